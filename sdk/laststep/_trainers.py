@@ -19,10 +19,16 @@ from laststep.protocol import SOCKET_VARIABLE
 MAX_FORWARDED_METRICS = 24
 """Fewer than a job takes, so that the script's own `job.report` finds room."""
 KEPT_FOLDER = "best"
+TRANSFORMERS_FILE, LIGHTNING_FILE = "trainer_state.json", "lightning.ckpt"
 
 
 def in_job() -> bool:
     return SOCKET_VARIABLE in os.environ
+
+
+def wrote(directory: Path) -> bool:
+    """In such a checkpoint, the `State` holds only the adapter's own bookkeeping."""
+    return any((directory / name).exists() for name in (TRANSFORMERS_FILE, LIGHTNING_FILE))
 
 
 def require_all_ranks(world_size: int, advice: str) -> None:
@@ -75,7 +81,7 @@ class Forwarder:
                     self._names.add(name)
 
 
-class Keeper:
+class BestModel:
     """Carries the framework's best model in each checkpoint.
 
     A checkpoint names that model by its path. By the time it is resumed, the path may have gone

@@ -21,8 +21,7 @@ from laststep.keeper import Keeper, Wish
 from laststep.loggers import Logger
 from laststep.loop import SECOND_LOOP, Steps
 from laststep.member import Member
-from laststep.protocol import End, RankOrders, Save
-from laststep.saving import printable
+from laststep.protocol import End, RankOrders, Save, printable
 from laststep.standalone import StopChannel
 from laststep.train_state import TrainState
 

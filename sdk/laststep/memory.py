@@ -17,9 +17,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from laststep.protocol import RUN_FOLDER
+
 FOLDER_VARIABLE = "LASTSTEP_MEMORY"
 """A folder in RAM that lasts as long as the worker. Empty turns the tier off."""
-POD_FOLDER = "/laststep/run/memory"
+POD_FOLDER = f"{RUN_FOLDER}/memory"
 SHARED_MEMORY = Path("/dev/shm")
 
 _SUFFIXES = _LABEL, _VERIFIED, _DRAFT, _STAGING = [

@@ -32,6 +32,11 @@ PRELOAD_VARIABLE = "LASTSTEP_PRELOAD"
 RANKS_VARIABLE = "LASTSTEP_RANKS_PER_WORKER"
 """Comes with `PRELOAD_VARIABLE`, since it decides the thread count that imports read."""
 
+RUN_FOLDER = "/laststep/run"
+"""In a pod: in RAM, and shared by the trainer and the sidecar."""
+STAGING_FOLDER = "/laststep/staging"
+"""Shared too, for checkpoints on their way to and from object storage."""
+
 Reason = Literal["preemption", "suspend", "resize", "stop", "final", "manual", "hint", "periodic"]
 """Why a save is made. A save with several reasons takes the one that comes first here."""
 
@@ -228,6 +233,7 @@ class RankOrders:
     """Why the last settled save failed."""
     best: Committed | None = None
     best_is_remote: bool = False
+    """It has yet to be fetched or verified, which happens once a rank `wants` it."""
     hold_at: int | None = None
     """A step to wait at, so that a drill strikes at the same step every time."""
 
@@ -289,3 +295,8 @@ class LauncherOrders:
     """Nothing more is wanted of this worker."""
     version: int = 0
     """As in `RankOrders`."""
+
+
+def printable(text: str) -> str:
+    """Fit for a message: bounded, and free of the lone surrogates that file names can bring."""
+    return text[:MAX_TEXT_LENGTH].encode(errors="replace").decode()

@@ -1,4 +1,4 @@
-"""A rank's side of the round protocol. No I/O, no clock and no lock: `job.Job` supplies those.
+"""A rank's side of the round protocol. No I/O, no clock and no lock: `Member` supplies those.
 
 The rules, each of which keeps the ranks from splitting or deadlocking:
 

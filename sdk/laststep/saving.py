@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from laststep.checkpoint import Checkpoint, State, rank_folder
-from laststep.protocol import MAX_DECLARED_BY_RANK, MAX_TEXT_LENGTH, SaveResult
+from laststep.protocol import MAX_DECLARED_BY_RANK, SaveResult, printable
 
 log = logging.getLogger("laststep")
 
@@ -112,11 +112,6 @@ class Saving:
         log.error("the save of step %d failed", checkpoint.step, exc_info=failure)
         error = f"rank {checkpoint.rank}: {type(failure).__name__}: {failure}"
         return dataclasses.replace(result, error=printable(error))
-
-
-def printable(text: str) -> str:
-    """Bounded, and free of the lone surrogates that file names can bring."""
-    return text[:MAX_TEXT_LENGTH].encode(errors="replace").decode()
 
 
 def _flush(checkpoint: Checkpoint) -> None:

@@ -13,17 +13,17 @@ from laststep_store.records import Attempt, Findings, Inspection, Report
 VISIBILITY_SECONDS = 3.0
 
 
-def share(files: Sequence[File], worker: int, workers: int) -> list[File]:
-    return sorted(files, key=lambda file: (-file.size, file.name))[worker::workers]
+def share(files: Sequence[File], position: int, workers: int) -> list[File]:
+    return sorted(files, key=lambda file: (-file.size, file.name))[position::workers]
 
 
-def needed_by(files: Sequence[File], worker: int, attempt: Attempt) -> list[File]:
+def needed_by(files: Sequence[File], position: int, attempt: Attempt) -> list[File]:
     ranks = attempt.ranks_per_worker
-    return [file for file in files if file.reader is None or file.reader // ranks == worker]
+    return [file for file in files if file.reader is None or file.reader // ranks == position]
 
 
 def to_verify(
-    files: Sequence[File], worker: int, attempt: Attempt, same_shape: bool, held: Container[str]
+    files: Sequence[File], position: int, attempt: Attempt, same_shape: bool, held: Container[str]
 ) -> list[File]:
     """What a worker reads from storage. Only a file that no rank will load from there is spared.
 
@@ -36,12 +36,26 @@ def to_verify(
             return file.reader // attempt.ranks_per_worker
         return 0 if workers == 1 else None
 
-    own = [file for file in files if only_reader(file) == worker and file.name not in held]
-    return own + share([file for file in files if only_reader(file) is None], worker, workers)
+    own = [file for file in files if only_reader(file) == position and file.name not in held]
+    return own + share([file for file in files if only_reader(file) is None], position, workers)
 
 
 def findings_of(reports: Sequence[Report], inspection: Inspection) -> list[Findings]:
     return [r.findings for r in reports if r.findings and r.findings.inspection == inspection]
+
+
+async def confirmed_damage(
+    repository: Repository, inspection: Inspection, findings: Sequence[Findings]
+) -> str | None:
+    """One worker's bad mount or stale cache must not condemn every checkpoint in turn."""
+    damage = next((each.damage for each in findings if each.damage and not each.missing), None)
+    if damage or not (missed := [each for each in findings if each.missing]):
+        return damage
+    try:
+        visible = await repository.files.sizes(inspection.name)
+    except FileNotFoundError:
+        visible = {}
+    return next((each.damage for each in missed if each.missing not in visible), None)
 
 
 class Inspector:
@@ -70,7 +84,8 @@ class Inspector:
         except Missing as damage:
             # It keeps looking, until the file shows or the coordinator cannot see it either.
             waited = self._missing.read((attempt.token, inspection), context.clock.monotonic())
-            if verify and waited > VISIBILITY_SECONDS and worker.is_in(attempt):
+            counts = verify or inspection.is_audit
+            if counts and waited > VISIBILITY_SECONDS and worker.is_in(attempt):
                 worker.findings = Findings(inspection, damage=str(damage), missing=damage.file)
             raise OSError(f"{damage} on this worker; do all nodes share the volume?") from None
         except Damage as damage:
@@ -81,13 +96,15 @@ class Inspector:
     async def _read(
         self, repository: Repository, inspection: Inspection, attempt: Attempt, verify: bool
     ) -> tuple[File, ...]:
-        name, worker = inspection.name, self._context.worker.position
+        name, position = inspection.name, self._context.worker.position
         manifest = await repository.manifest(name, inspection.manifest_checksum)
         listed = await repository.files_of(name, manifest)
         # The same share whether or not it verifies, so that the findings serve for both.
-        mine = share([file for file in listed if not file.checksum], worker, len(attempt.members))
+        mine = share([file for file in listed if not file.checksum], position, len(attempt.members))
         if verify:
-            mine += await prepare_resume(repository, name, manifest, listed, worker, attempt)
+            mine += await prepare_resume(repository, name, manifest, listed, position, attempt)
+        if inspection.is_audit:
+            mine = share(listed, position, len(attempt.members))
         if not inspection.checksummed:
             # The coordinator may not have seen every file yet, but each worker sees its own.
             known = {file.name for file in listed}
@@ -102,7 +119,7 @@ async def prepare_resume(
     name: str,
     manifest: Manifest,
     listed: list[File],
-    worker: int,
+    position: int,
     attempt: Attempt,
 ) -> list[File]:
     """Verify what is in memory, and fetch what is needed. Returns what is left to verify."""
@@ -111,8 +128,8 @@ async def prepare_resume(
     files = [file for file in listed if file.checksum]
     if repository.stage:
         uploaded = await repository.uploaded(name)
-        needed = needed_by(uploaded, worker, attempt) if same_shape else uploaded
+        needed = needed_by(uploaded, position, attempt) if same_shape else uploaded
         await repository.stage.fetch(name, [file for file in needed if file.name not in held])
         staged = {file.name for file in uploaded}
         files = [file for file in files if file.name not in staged]
-    return to_verify(files, worker, attempt, same_shape, held)
+    return to_verify(files, position, attempt, same_shape, held)

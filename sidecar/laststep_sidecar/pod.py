@@ -14,7 +14,8 @@ from laststep_sidecar.storage.locations import open_repository
 from laststep_sidecar.troubles import TroubleLog
 from laststep_sidecar.worker import Identity
 from laststep_store import logs
-from laststep_store.etcd import Connection, EtcdStore
+from laststep_store.connection import Connection
+from laststep_store.etcd import EtcdStore
 from laststep_store.keys import JobKey
 
 

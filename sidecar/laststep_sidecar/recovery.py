@@ -9,11 +9,11 @@ from dataclasses import replace
 
 from laststep.protocol import Committed
 from laststep_sidecar.context import Context
-from laststep_sidecar.inspector import findings_of
-from laststep_sidecar.storage.manifest import split_location, step_of
+from laststep_sidecar.inspector import confirmed_damage, findings_of
+from laststep_sidecar.storage.manifest import ABANDONED, split_location
 from laststep_sidecar.storage.repository import Damage, Repository, Survey, Unusable
 from laststep_store import keys
-from laststep_store.records import Attempt, Commit, Findings, Inspection, Ledger, Policy, best_of
+from laststep_store.records import Attempt, Commit, Inspection, Ledger, Policy, best_of
 
 RECORDS_PER_TRANSACTION = 100
 MAX_TOLD = 8
@@ -102,7 +102,9 @@ class Recovery:
             if not await transaction.commit(context.store):
                 return
         spared = await _spare(repository, survey, knows_the_run)
-        blank = Ledger(attempt.token, 1, first_sequence, rollback=rollback, spared=spared)
+        blank = Ledger(
+            attempt.token, 1, first_sequence, rollback=rollback, spared=spared, audited=""
+        )
         ledger = _first_ledger(blank, attempt, survey, lost)
         if await fresh.put(keys.LEDGER, ledger).commit(context.store):
             context.leftovers[:] = survey.unmarked
@@ -154,11 +156,10 @@ class Recovery:
     ) -> None:
         context = self._context
         findings = findings_of(context.records.member_reports(), inspection)
-        damage = next((each.damage for each in findings if each.damage and not each.missing), None)
-        if missed := [each for each in findings if each.missing]:
-            damage = damage or await self._confirm_missing(attempt, inspection, missed)
-            if not (damage and context.shows(ledger)):
-                return
+        source = context.open_repository(inspection.root) if inspection.root else repository
+        damage = await confirmed_damage(source, inspection, findings)
+        if any(each.missing for each in findings) and not (damage and context.shows(ledger)):
+            return
         if damage and inspection.root:
             fatal = _cannot_start(inspection.root, damage)
             await context.amend(ledger, fatal=fatal).commit(context.store)
@@ -171,17 +172,6 @@ class Recovery:
             await context.amend(ledger, ready=True, inspection=rest, best=best).commit(
                 context.store
             )
-
-    async def _confirm_missing(
-        self, attempt: Attempt, inspection: Inspection, missed: list[Findings]
-    ) -> str | None:
-        """One worker's bad mount or stale cache must not condemn every checkpoint in turn."""
-        repository = self._context.open_repository(inspection.root or attempt.policy.path or "")
-        try:
-            visible = await repository.files.sizes(inspection.name)
-        except FileNotFoundError:
-            visible = {}
-        return next((each.damage for each in missed if each.missing not in visible), None)
 
     async def _set_aside(self, ledger: Ledger, name: str, why: str, repository: Repository) -> None:
         context = self._context
@@ -215,12 +205,11 @@ async def _finish_commits(
 
 async def _spare(repository: Repository, survey: Survey, knows_the_run: bool) -> tuple[str, ...]:
     """Keep from the sweep what may be a checkpoint that has lost its marker, as in a bad copy."""
-    newest = max((commit.step for commit in survey.committed.values()), default=-1)
-    spared = []
+    newer, spared = survey.unmarked_and_newer(), []
     for name in list(survey.unmarked):
         if await repository.is_pinned(name):
             survey.unmarked.remove(name)
-        elif not knows_the_run and step_of(name) > newest and await repository.is_sealed(name):
+        elif not knows_the_run and name in newer and await repository.is_sealed(name):
             await repository.pin(name)
             survey.unmarked.remove(name)
             spared.append(name)
@@ -247,6 +236,8 @@ def _first_ledger(blank: Ledger, attempt: Attempt, survey: Survey, lost: list[st
 
 def _none_loads(attempt: Attempt, problems: tuple[str, ...]) -> str:
     why = "; ".join(problems[:MAX_TOLD]) or "they are all gone"
+    if attempt.policy.rollback:
+        why += f". To take back what a rollback went past, delete its {ABANDONED}"
     return (
         f"checkpoints were committed to {attempt.policy.path}, but none can be loaded: {why}. "
         f"To start from the beginning, use a new path"

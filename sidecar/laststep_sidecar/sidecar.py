@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 
-from laststep.protocol import MAX_TEXT_LENGTH, LauncherOrders, RankOrders
+from laststep.protocol import MAX_TEXT_LENGTH, STAGING_FOLDER, LauncherOrders, RankOrders
 from laststep_sidecar.chair import Chair
 from laststep_sidecar.commits import Committer
 from laststep_sidecar.context import Clock, Context, Duty
@@ -11,7 +11,6 @@ from laststep_sidecar.inspector import Inspector
 from laststep_sidecar.presence import Presence
 from laststep_sidecar.recovery import Recovery
 from laststep_sidecar.shipping import Shipping
-from laststep_sidecar.storage.files import STAGING
 from laststep_sidecar.storage.repository import Repository
 from laststep_sidecar.upkeep import Upkeep
 from laststep_sidecar.worker import Identity, Worker
@@ -32,7 +31,7 @@ class Sidecar:
         clock: Clock,
         open_repository: Callable[[str], Repository],
         progress_seconds: float = 1.0,
-        staging: str = STAGING,
+        staging: str = STAGING_FOLDER,
     ) -> None:
         self._staging = staging
         self.worker = Worker(identity, Mirror(job))

@@ -1,4 +1,4 @@
-"""The coordinator's duty after commits: missing checksums, retention, and sweeping.
+"""The coordinator's duty after commits: missing checksums, retention, sweeping, and audits.
 
 It runs beside the commits, so that no deadline waits for a second read or a slow deletion.
 """
@@ -7,15 +7,20 @@ from dataclasses import replace
 
 from laststep_sidecar import retention
 from laststep_sidecar.context import Context
-from laststep_sidecar.inspector import findings_of
+from laststep_sidecar.inspector import confirmed_damage, findings_of
 from laststep_sidecar.recovery import MAX_TOLD, best_for_ranks, commit_key
+from laststep_sidecar.stopwatch import Stopwatch
 from laststep_sidecar.storage.repository import Repository
+from laststep_store.mirror import Transaction
 from laststep_store.records import Attempt, Commit, Inspection, Ledger
+
+AUDIT_PATIENCE_SECONDS = 60.0
 
 
 class Upkeep:
     def __init__(self, context: Context) -> None:
         self._context = context
+        self._trouble = Stopwatch()
 
     async def tidy(self) -> None:
         context = self._context
@@ -28,21 +33,35 @@ class Upkeep:
         if context.leftovers:
             while context.leftovers:
                 await repository.remove(context.leftovers.pop())
+        elif transaction := self._arrange_audit(ledger):
+            await transaction.commit(context.store)
         elif ledger.inspection:
             await self._conclude(attempt, ledger, ledger.inspection, repository)
         elif ledger.tidied < ledger.settled:
             await self._take_next_step(attempt, ledger, repository)
 
-    def _settled(self, ledger: Ledger) -> list[Commit]:
-        """A commit is safe from a wiped store only once it is marked, and so settled."""
-        unsettled = ledger.first_sequence + ledger.settled
-        return [commit for commit in self._context.records.history() if commit.sequence < unsettled]
+    def _arrange_audit(self, ledger: Ledger) -> Transaction | None:
+        """Ranks wait for it. So it goes ahead of missing checksums, and does not try for ever."""
+        context, name = self._context, ledger.unaudited_best
+        reports = context.records.member_reports() if name else []
+        wanted = any(name in report.wants for report in reports)
+        troubled = wanted and any(report.storage_error for report in reports)
+        lasted = self._trouble.read((ledger.token, name, troubled), context.clock.monotonic())
+        if not (wanted and name):
+            return None
+        if troubled and lasted > AUDIT_PATIENCE_SECONDS:
+            return context.amend(ledger, audited=name, inspection=None)
+        commit = context.records.commits.get(name)
+        if not (commit and commit.checksummed):
+            return None
+        audit = Inspection(name, commit.manifest_checksum, verify=False, checksummed=True)
+        return None if ledger.inspection == audit else context.amend(ledger, inspection=audit)
 
     async def _take_next_step(
         self, attempt: Attempt, ledger: Ledger, repository: Repository
     ) -> None:
         context = self._context
-        history = self._settled(ledger)
+        history = context.records.settled_history(ledger)
         # Until a rollback is made, the checkpoint that the user is after could be any of them.
         rolling_back = attempt.policy.rollback not in (None, ledger.rollback)
         expired = [] if rolling_back else retention.expired(history, attempt.policy)
@@ -72,13 +91,21 @@ class Upkeep:
         reports = context.records.member_reports()
         findings = findings_of(reports, inspection)
         commit = context.records.commits.get(name)
-        if damage := next((f.damage for f in findings if f.damage), None):
+        damage = await confirmed_damage(repository, inspection, findings)
+        if any(each.missing for each in findings) and not (damage and context.shows(ledger)):
+            return
+        if damage:
             told = (*ledger.set_aside, damage)[-MAX_TOLD:]
-            rest = (other for other in self._settled(ledger) if other.name != name)
+            rest = (
+                other for other in context.records.settled_history(ledger) if other.name != name
+            )
             best = best_for_ranks(rest, attempt.policy)
             dropping = context.amend(ledger, inspection=None, set_aside=told, best=best)
             if await dropping.delete(commit_key(name)).commit(context.store):
                 await repository.set_aside(name, damage)
+        elif inspection.is_audit:
+            if len(findings) == len(attempt.members):
+                await context.amend(ledger, inspection=None, audited=name).commit(context.store)
         elif commit and len(findings) == len(attempt.members):
             await repository.add_checksums(name, (file for f in findings for file in f.files))
             current = context.records.ledger
@@ -93,4 +120,5 @@ class Upkeep:
             await context.amend(ledger, inspection=None).commit(context.store)
 
     def _has_newer(self, ledger: Ledger, commit: Commit) -> bool:
-        return any(other.sequence > commit.sequence for other in self._settled(ledger))
+        settled = self._context.records.settled_history(ledger)
+        return any(other.sequence > commit.sequence for other in settled)

@@ -207,12 +207,16 @@ class Worker:
             saves_allowed=self._saves_allowed(ledger, now),
             save_error=ledger.last.error if ledger.last else None,
             best=ledger.best,
-            best_is_remote=bool(
-                self._is_remote and ledger.best and ledger.best.name != self.staged_best
-            ),
+            best_is_remote=self._must_wait_for_best(ledger),
             hold_at=self.hold_at,
         )
         return self._orders
+
+    def _must_wait_for_best(self, ledger: Ledger) -> bool:
+        if self._is_remote and ledger.best and ledger.best.name != self.staged_best:
+            return True
+        # Within the loop a script mostly wants its metrics, which is not worth reading it for.
+        return bool(ledger.unaudited_best) and (self._is_remote or ledger.loop_has_ended)
 
     def _saves_allowed(self, ledger: Ledger, now: float) -> int | None:
         if not self._is_remote:
@@ -269,6 +273,7 @@ class Worker:
             pending = self.uploaded and results.find(merged, self.uploaded.save.ordinal)
             merged = (self.uploaded,) if self.uploaded and pending else ()
         metrics = {k: v for status in reversed(statuses) for k, v in status.metrics.items()}
+        unaudited = self.records.ledger.unaudited_best if self.records.ledger else None
         return Report(
             launcher=self.launcher,
             attached=self.attached,
@@ -279,7 +284,7 @@ class Worker:
             stalled=self._pace.stalled(now),
             activities=tuple(sorted({status.activity for status in statuses})),
             beat=sum(status.beat for status in statuses),
-            waiting=any(status.waiting for status in statuses),
+            waiting=any(s.waiting or (s.wants and s.wants == unaudited) for s in statuses),
             vote=_vote(statuses) if everyone else None,
             stop=min(stops, key=lambda stop: stop.step, default=None),
             saves_begun=max((status.saves_begun for status in statuses), default=0),
@@ -287,6 +292,7 @@ class Worker:
             ended_at=tuple(sorted({s.ended_at for s in statuses if s.ended_at is not None})),
             conflict=conflict,
             findings=self.findings,
+            wants=tuple(sorted({status.wants for status in statuses if status.wants})),
             storage_error=next(iter(self.storage_errors.values()), None),
             ending=attempt.stage != "running",
             rewound=self.rewound,

@@ -2,7 +2,6 @@
 
 import os
 import ssl
-import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Self
@@ -55,9 +54,9 @@ class Connection:
     def tls_context(self) -> ssl.SSLContext:
         context = ssl.create_default_context(cadata=self.ca or None)
         if self.cert:
-            # `ssl` loads a key only from a file.
-            with tempfile.NamedTemporaryFile("w") as file:
+            # `ssl` loads a key only from a file, and a sidecar has no private place to write one.
+            with os.fdopen(os.memfd_create("key"), "w") as file:
                 file.write(f"{self.cert}\n{self.key}\n")
                 file.flush()
-                context.load_cert_chain(file.name, password="")
+                context.load_cert_chain(f"/proc/self/fd/{file.fileno()}", password="")
         return context

@@ -34,8 +34,6 @@ from laststep_store.store import (
     Write,
 )
 
-__all__ = ["Connection", "EtcdStore"]
-
 PAGE_KEYS = 1000
 QUIET_SECONDS = 2.0
 MAX_BACKOFF_SECONDS = 2.0

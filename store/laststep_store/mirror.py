@@ -139,7 +139,7 @@ class Mirror:
         return record if record and attempt and record.token == attempt.token else None
 
     def member_reports(self) -> list[Report]:
-        """By worker. A worker that has said nothing about this attempt has an empty one."""
+        """By position. A worker that has said nothing about this attempt has an empty one."""
         if (attempt := self.attempt) is None:
             return []
         reports = map(self.reports.get, attempt.members)
@@ -148,6 +148,11 @@ class Mirror:
     def history(self) -> list[Commit]:
         """Newest first."""
         return sorted(self.commits.values(), key=lambda commit: commit.sequence, reverse=True)
+
+    def settled_history(self, ledger: Ledger) -> list[Commit]:
+        """A commit is safe from a wiped store only once it is marked, and so settled."""
+        unsettled = ledger.first_sequence + ledger.settled
+        return [commit for commit in self.history() if commit.sequence < unsettled]
 
     def transaction(self, token: str | None = None) -> "Transaction":
         """Given a token, it holds only while that attempt may write history."""

@@ -122,10 +122,10 @@ class Attempt:
     def world_size(self) -> int:
         return len(self.members) * self.ranks_per_worker
 
-    def launch(self, worker: int, directory: str | None) -> Launch:
+    def launch(self, position: int, directory: str | None) -> Launch:
         return Launch(
             self.number,
-            worker,
+            position,
             len(self.members),
             self.ranks_per_worker,
             self.per_worker,
@@ -193,6 +193,11 @@ class Inspection:
     root: str | None = None
     """Where the checkpoint lies, if not in the job's own path."""
 
+    @property
+    def is_audit(self) -> bool:
+        """No resume, and no checksum is missing: every file is compared, for `job.best`."""
+        return self.checksummed and not self.verify
+
 
 @dataclass(frozen=True)
 class Findings:
@@ -237,6 +242,17 @@ class Ledger:
     spared: tuple[str, ...] = ()
     """Folders with a manifest and no marker, which are neither resumed nor deleted."""
     fatal: str | None = None
+    audited: str | None = None
+    """The last `best` that was found whole. `None` from a coordinator too old to audit."""
+
+    @property
+    def unaudited_best(self) -> str | None:
+        name = self.best.name if self.best else None
+        return None if self.audited in (None, name) else name
+
+    @property
+    def loop_has_ended(self) -> bool:
+        return bool(self.last.save.end if self.last else self.resume and self.resume.end)
 
     @property
     def last(self) -> Outcome | None:
@@ -330,6 +346,8 @@ class Report:
     conflict: str | None = None
     """How its ranks differ about a save."""
     findings: Findings | None = None
+    wants: tuple[str, ...] = ()
+    """The checkpoints that its ranks last asked for as `job.best`."""
     storage_error: str | None = None
     """Why the sidecar cannot get on with the checkpoints just now."""
     ending: bool = False
@@ -340,3 +358,7 @@ class Report:
     train_state: dict[str, int | float | bool] = field(default_factory=dict)
     measures: Measures = field(default_factory=Measures)
     """Merged over the worker's ranks."""
+
+
+def slowest_step_seconds(reports: Iterable[Report]) -> float | None:
+    return max((report.step_seconds for report in reports if report.step_seconds), default=None)

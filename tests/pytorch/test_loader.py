@@ -450,3 +450,16 @@ def test_worker_seeds_differ_by_epoch_and_rank_and_survive_a_resume():
     assert len({*first["presharded"], *second["presharded"]}) == 4
     assert first["shared"] == second["shared"]
     assert len(set(first["shared"])) == 2
+
+
+class Curriculum(Photos):
+    def __len__(self):
+        return 12 + 2 * self.epoch
+
+
+def test_a_dataset_that_grows_with_each_epoch_resumes_in_the_middle_of_one():
+    loader, resumed = (Loader(Curriculum(), 2, shuffle=True) for _ in range(2))
+    list(loader)
+    next(batches := iter(loader))
+    resumed.load_state_dict(loader.state_dict())
+    assert torch.equal(torch.cat(list(resumed)), torch.cat(list(batches)))

@@ -8,6 +8,7 @@ import os
 import random
 import signal
 import socket
+import subprocess
 import sys
 from types import SimpleNamespace
 
@@ -22,6 +23,7 @@ from laststep.launcher.warm import rendezvous
 from laststep.protocol import PRELOAD_VARIABLE, RANKS_VARIABLE
 from tests.sdk.launchers import LAUNCH
 from tests.sidecar.rig import PATIENCE, until
+from tests.support import children
 
 EARLY = "import os, sys, __main__ as main\nPID, PATH = os.getpid(), sys.path[0]\n"
 IDLE = "import early, os, time; print(os.getpid(), early.PID); time.sleep(600)"
@@ -248,6 +250,14 @@ def test_the_templates_death_spares_the_ranks_and_later_ones_start_cold(warm):
     assert rank == importer
 
 
+def test_an_import_that_asks_for_its_rank_gets_no_further(warm, tmp_path):
+    mark = tmp_path / "only rank 0 writes this"
+    early = f"os.environ.get('RANK', '0') == '0' and open({str(mark)!r}, 'w').close()"
+    launcher = warm("pass", early=early)
+    launcher.until(lambda status: "reads RANK in early" in (status.cold or ""))
+    assert not mark.exists()
+
+
 NATIVE_THREAD = """
 import ctypes
 libc = ctypes.CDLL(None)
@@ -279,6 +289,28 @@ def test_where_forking_is_unsafe_ranks_start_cold_and_the_status_says_why(warm, 
     assert why in launcher.status.cold
     assert (launcher.status.warming, launcher.lines(1)) == (False, ["False"])
     assert psutil.Process(launcher.process.pid).children() == []
+
+
+DRIVER = """
+static int ready;
+int cuInit(unsigned flags) { ready = 1; return 0; }
+int cuDeviceGetCount(int *count) { *count = 1; return ready ? 0 : 3; }
+"""
+
+
+@pytest.mark.parametrize(("call", "is_warm"), [("", True), (".cuInit(0)", False)])
+def test_the_cuda_driver_may_be_loaded_but_not_initialised(warm, tmp_path, call, is_warm):
+    driver, variable = tmp_path / "libcuda.so.1", "PYTORCH_NVML_BASED_CUDA_CHECK"
+    build = [children.find("cc"), "-shared", "-fPIC", f"-Wl,-soname,{driver.name}", "-o", driver]
+    subprocess.run([*build, "-x", "c", "-"], input=DRIVER, text=True, check=True)
+    early = f"import ctypes; assert os.environ[{variable!r}]; ctypes.CDLL({str(driver)!r}){call}"
+    launcher = warm(
+        f"import os, sys; print('early' in sys.modules, {variable!r} in os.environ)", early
+    )
+    launcher.launch()
+    assert [exit.code for exit in launcher.exits()] == [0]
+    assert launcher.lines(1) == [f"{is_warm} False"]
+    assert launcher.status.cold == (None if is_warm else "importing early initialises CUDA")
 
 
 DRAW = """

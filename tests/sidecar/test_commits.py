@@ -3,7 +3,9 @@
 import asyncio
 import errno
 import json
+import threading
 import zlib
+from pathlib import Path
 
 import pytest
 
@@ -58,6 +60,63 @@ def test_the_best_is_kept_in_addition_to_keep(rig, mode, best):
     assert rig.restart(**policy) == [4, 4]
     assert rig.all("job.best.step") == [best] * 2
     assert rig.all("int(file_of(job.best).read_text())") == [best] * 2
+
+
+@pytest.mark.parametrize("restarted", [False, True])
+@pytest.mark.parametrize("harm", [Path.unlink, lambda file: file.write_text("00000009")])
+def test_a_damaged_best_makes_way_for_the_best_that_is_left(rig, harm, restarted):
+    policy = {"keep": 9, "best": LOWEST_LOSS}
+    rig.start(**policy)
+    save_with_losses(rig, [9, 1, 5])
+    assert rig.all("job.best.step") == [2, 2]
+    rig.all("loop(4)")
+    if restarted:
+        rig.restart(**policy)
+    harm(rig.folder(2) / "weights-1")
+
+    assert rig.all("job.best.step") == [3, 3]
+
+    [told] = rig.records.ledger.set_aside
+    assert told.startswith(f"{rig.folder(2).name}/weights-1 ")
+    until((rig.folder(2) / "laststep.damaged").exists)
+
+
+@pytest.mark.parametrize("unreadable", [3, 2], ids=["the final one", "the best"])
+def test_storage_that_cannot_be_read_does_not_keep_the_ranks_from_the_best(rig, unreadable):
+    broken = threading.Event()
+
+    async def failing(operation, arguments, proceed):
+        if broken.is_set() and operation == "measure" and f"{unreadable:09d}" in arguments[0]:
+            raise OSError(errno.EIO, "Input/output error")
+        return await proceed()
+
+    rig.start(keep=9, best=LOWEST_LOSS, tap=failing)
+    save_with_losses(rig, [9, 1])
+    broken.set()
+    rig.all("loop(3)")
+
+    asking = rig.begin("job.best.step")
+    if unreadable == 2:
+        until(lambda: rig.report(0).waiting and rig.report(0).storage_error)
+        until(lambda: rig.skip(61) or rig.records.ledger.audited)
+
+    assert results(asking) == [2, 2]
+    assert rig.records.ledger.set_aside == ()
+
+
+def test_retention_deletes_a_link_to_another_runs_checkpoint_and_not_that(rig, tmp_path_factory):
+    rig.start(every_steps=1, keep=1)
+    rig.all("train(1)")
+    rig.tidied(1)
+    link = rig.folder(1)
+    theirs = link.rename(tmp_path_factory.mktemp("base") / link.name)
+    link.symlink_to(theirs)
+    files = set(theirs.iterdir())
+
+    rig.all("train(2)")
+    rig.tidied(2)
+
+    assert (link.is_symlink(), set(theirs.iterdir())) == (False, files)
 
 
 def test_only_if_best_keeps_nothing_else(rig):

@@ -1,21 +1,14 @@
 """`fsdp_trainer.py FOLDER`: four steps of FSDP2. Each attempt notes the weights that it sees."""
 
 import hashlib
-import json
-import sys
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
+from trainer import note
 
 import laststep
 import laststep.torch
-
-
-def note(event, **details):
-    with Path(sys.argv[1], f"journal-{dist.get_rank()}").open("a") as journal:
-        journal.write(json.dumps({"event": event, **details}) + "\n")
 
 
 def digest(tensor):

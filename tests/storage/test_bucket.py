@@ -9,6 +9,7 @@ import zlib
 import pytest
 
 from laststep.protocol import File
+from laststep_sidecar.storage import parallel
 from laststep_sidecar.storage import stage as staging
 from laststep_sidecar.storage.bucket import PART_BYTES, Bucket
 from laststep_sidecar.storage.locations import open_repository
@@ -57,6 +58,40 @@ async def test_every_request_may_fail_once(proxy, bucket, here, there, fault):
     await files.delete_folder(NAME)
     assert list(bucket.snapshot()) == ["owner"]
     assert sum("partNumber" in request.query for _, request in proxy.faults) >= 3
+
+
+async def test_an_upload_outlasts_a_spell_of_throttling(proxy, bucket, here):
+    here.write(f"{NAME}/a", b"x")
+    proxy.rule = lambda request: "throttle" if len(proxy.faults) < 12 else None
+
+    assert await stage_of(bucket, here).upload(NAME, []) == (described("a", b"x"),)
+    assert (len(proxy.faults), bucket.read(f"{NAME}/a")) == (12, b"x")
+
+
+async def test_a_refused_upload_counts_only_if_its_twin_is_there(proxy, bucket, here):
+    here.write("a", b"same")
+    files = Bucket(bucket.url)
+    proxy.rule = lambda request: "deny" if request.method == "PUT" else None
+
+    with pytest.raises(OSError, match="403"):
+        await files.upload(here.path / "a", "a")
+    bucket.write("a", b"same")
+    await files.upload(here.path / "a", "a")
+    assert len(proxy.faults) == 2
+
+
+async def test_transfers_together_stay_within_their_budget():
+    budget, held, peaks = parallel.Budget(10), [], []
+
+    async def transfer(size):
+        async with budget.taking(size):
+            held.append(size)
+            peaks.append(sorted(held))
+            await asyncio.sleep(0)
+            held.remove(size)
+
+    await parallel.each(map(transfer, [4, 6, 5, 25, 1]), at_once=5)
+    assert peaks == [[4], [4, 6], [5], [25], [1]]
 
 
 async def test_an_answer_that_is_cut_short_is_not_taken_for_damage(proxy, bucket, there):

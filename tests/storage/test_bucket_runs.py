@@ -2,6 +2,7 @@
 
 import json
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -110,6 +111,15 @@ def test_a_worker_fetches_only_what_it_needs(runs, bucket, proxy):
     assert changed.journal("loaded")[0]["files"] == ["common", "state-0", "state-1"]
 
 
+def test_a_survivor_loads_its_share_from_memory(runs, bucket):
+    script = Path(__file__).with_name("torch_trainer.py")
+    run = runs(bucket, "--preempt-at", "3:1", script=script, steps=9)
+
+    assert run.states == [[9], [9]]
+    survivor, replacement = ({e["suffix"] for e in run.journal("read", rank)} for rank in (0, 1))
+    assert (survivor, replacement) == ({".laststep-staging", ".safetensors"}, {".safetensors"})
+
+
 def test_objects_written_straight_to_the_url_are_checksummed_too(runs, bucket):
     options = {"checkpoint": {"everySteps": 5}, "direct": True}
     run = runs(bucket, "--preempt-at", "2:1", steps=10, **options)
@@ -138,6 +148,17 @@ def test_the_best_checkpoint_is_kept_and_every_rank_can_read_it(runs, bucket):
         [best] = run.journal("best", rank)
         assert (best["step"], best["states"]) == (4, states(range(4)))
     assert bucket.steps() == [4, 14]
+
+
+def test_a_damaged_best_is_set_aside_and_not_fetched_for_ever(runs, bucket):
+    saving, losses = {"best": {"metric": "loss"}}, {2: 3.0, 4: 1.0}
+    runs(bucket, checkpoint=saving, steps=6, losses=losses)
+    bucket.flip(damaged := f"{bucket.folder(4)}/state-1")
+
+    run = runs(bucket, checkpoint=saving, steps=6, losses=losses)
+
+    assert [run.journal("best", rank)[0]["step"] for rank in (0, 1)] == [2, 2]
+    assert f"{damaged} does not match its checksum" in run.log
 
 
 def test_a_save_that_is_not_the_best_leaves_nothing_behind(runs, bucket):

@@ -14,6 +14,11 @@ from pathlib import Path
 import laststep
 
 
+def note(event, **details):
+    with Path(sys.argv[1], f"journal-{os.environ['RANK']}").open("a") as journal:
+        journal.write(json.dumps({"event": event, **details}) + "\n")
+
+
 def advanced(state, rank, steps, salt=""):
     for step in steps:
         state = hashlib.sha256(f"{state} {rank} {step} {salt}".encode()).hexdigest()
@@ -31,14 +36,14 @@ def objects_of(checkpoint):
 
 
 class Model:
-    def __init__(self, options, note):
+    def __init__(self, options):
         self.state = ""
-        self._options, self._note = options, note
+        self._options = options
 
     def save(self, checkpoint):
         name, data = f"state-{checkpoint.rank}", self.state.encode()
         path = checkpoint.directory / name
-        self._note("saved", step=checkpoint.step, beside=len(list(path.parent.parent.iterdir())))
+        note("saved", step=checkpoint.step, beside=len(list(path.parent.parent.iterdir())))
         if self._options.get("direct"):
             objects_of(checkpoint).put(name, data)
             return
@@ -53,7 +58,7 @@ class Model:
                 (checkpoint.directory / extra).write_text(text)
 
     def load(self, checkpoint):
-        self._note("loaded", step=checkpoint.step, files=names_in(checkpoint.directory))
+        note("loaded", step=checkpoint.step, files=names_in(checkpoint.directory))
         name = f"state-{checkpoint.rank}"
         if self._options.get("direct"):
             self.state = bytes(objects_of(checkpoint).get(name).bytes()).decode()
@@ -67,11 +72,7 @@ def main():
     folder, rank = Path(sys.argv[1]), int(os.environ["RANK"])
     options = json.loads((folder / "options.json").read_text())
 
-    def note(event, **details):
-        with (folder / f"journal-{rank}").open("a") as journal:
-            journal.write(json.dumps({"event": event, **details}) + "\n")
-
-    model = Model(options, note)
+    model = Model(options)
     job = laststep.join(model)
     url = job.checkpoint and job.checkpoint.url
     note("joined", step=job.step, url=url, train_state=job.train_state.state_dict())

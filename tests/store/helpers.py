@@ -2,7 +2,8 @@ import asyncio
 import contextlib
 import dataclasses
 
-from laststep_store.etcd import Connection, EtcdStore
+from laststep_store.connection import Connection
+from laststep_store.etcd import EtcdStore
 from laststep_store.store import Put, Snapshot, StoreUnavailable
 
 

@@ -1,6 +1,9 @@
+import tempfile
+
 import pytest
 
-from laststep_store.etcd import Connection
+from laststep_store.connection import Connection
+from tests.support.etcd import write_certificates
 
 
 def read(**values):
@@ -26,3 +29,13 @@ def test_settings_as_people_type_them_equal_clean_ones():
 def test_bad_settings_name_their_variable(values, message):
     with pytest.raises(ValueError, match=message):
         read(**values)
+
+
+def test_a_client_key_is_loaded_where_no_folder_can_be_written(tmp_path, monkeypatch):
+    write_certificates(tmp_path)
+    cert, key = ((tmp_path / f"member.{kind}").read_text() for kind in ("crt", "key"))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
+
+    assert read(ENDPOINTS="https://a", CERT=cert, KEY=key).key == key.strip()
+    with pytest.raises(ValueError, match="not usable PEM"):
+        read(ENDPOINTS="https://a", CERT=(tmp_path / "ca.crt").read_text(), KEY=key)

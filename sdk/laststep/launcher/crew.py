@@ -15,8 +15,7 @@ from laststep.launcher import family
 from laststep.launcher.environment import Start
 from laststep.launcher.output import Output
 from laststep.launcher.template import Template
-from laststep.protocol import Exit
-from laststep.saving import printable
+from laststep.protocol import Exit, printable
 
 CANNOT_START = 127
 MAX_LOGS = 32

@@ -13,15 +13,16 @@ import subprocess
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
+from laststep.launcher.invocation import ENVIRONMENT_MANAGERS, SHELLS
+
 _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
-_SHELLS = {"sh", "ash", "bash", "dash", "zsh"}
 _LAUNCHERS = {"accelerate", "accelerate-launch", "accelerate.commands.launch", "torchrun"}
 _WRAPPERS = {"time", "timeout"}
-_ENVIRONMENT_MANAGERS = {"uv", "poetry", "pdm", "pipenv", "pixi", "conda", "mamba", "micromamba"}
 _FILTERS = {"tee", "cat", "grep", "sed", "awk", "gawk", "mawk"}
-_RELAY_NAME = b"laststep-agent"
+# A launcher and a library of different releases know each other by it.
+RELAY_NAME = b"laststep-agent"
 _prctl = ctypes.CDLL(None).prctl
 
 
@@ -87,7 +88,7 @@ def rename(name: bytes) -> bytes:
 
 def become_relay() -> None:
     """Show that this process passes a notice's signal on to its ranks."""
-    rename(_RELAY_NAME)
+    rename(RELAY_NAME)
 
 
 def behind_shells(pid: int) -> list[int]:
@@ -101,7 +102,7 @@ def behind_shells(pid: int) -> list[int]:
 
 def _started_ranks(pid: int, children: Mapping[int, list[int]]) -> list[int]:
     """Below a launcher: the topmost processes with a LOCAL_RANK, or their relay."""
-    if _read(pid, "comm").strip() == _RELAY_NAME:
+    if _read(pid, "comm").strip() == RELAY_NAME:
         return [pid]
     if _local_rank(pid) is not None:
         return _programs(pid, children)
@@ -123,8 +124,8 @@ def _only_starts_others(pid: int) -> bool:
     words = os.fsdecode(_read(pid, "cmdline")).split("\0")
     script = next((word for word in words[1:] if not word.startswith("-")), "")
     program, name = _executable(pid), Path(script).name
-    runs_in_environment = "run" in words and bool({program, name} & _ENVIRONMENT_MANAGERS)
-    return program in _SHELLS | _WRAPPERS or name in _LAUNCHERS or runs_in_environment
+    runs_in_environment = "run" in words and bool({program, name} & ENVIRONMENT_MANAGERS)
+    return program in SHELLS | _WRAPPERS or name in _LAUNCHERS or runs_in_environment
 
 
 def _executable(pid: int) -> str:

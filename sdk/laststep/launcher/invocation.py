@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Literal
 
-_PYTHON = re.compile(r"python[0-9.]*t?")
+PYTHON = re.compile(r"python[0-9.]*t?")
+SHELLS = {"sh", "ash", "bash", "dash", "zsh"}
+ENVIRONMENT_MANAGERS = {"uv", "poetry", "pdm", "pipenv", "pixi", "conda", "mamba", "micromamba"}
 # -E and -I would hide the library. The others ask for something else than running a program.
 _OPTION = re.compile(r"-(?=.)([bBdOPqRsSuv]*)(?:([cmWX])(.*))?", re.DOTALL)
 
@@ -32,7 +34,7 @@ class Invocation:
 
 def parse(command: Sequence[str]) -> Invocation:
     program, words = command[0], iter(command[1:])
-    if not _PYTHON.fullmatch(PurePath(program).name):
+    if not PYTHON.fullmatch(PurePath(program).name):
         raise NotForkable(f"the command starts with {program}, and preload needs it to be python")
     interpreter = [program]
     for word in words:

@@ -16,7 +16,7 @@ from laststep.launcher import environment, family, invocation
 from laststep.launcher.environment import Start
 from laststep.launcher.invocation import NotForkable
 from laststep.launcher.output import Output
-from laststep.saving import printable
+from laststep.protocol import printable
 
 FORK_SECONDS = 30.0
 READY = b"ready"

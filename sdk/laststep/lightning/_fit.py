@@ -27,7 +27,6 @@ from laststep.lightning._data import Position
 from laststep.torch import State, _random
 from laststep.torch._ddp import Replicas
 
-FILE = "lightning.ckpt"
 _SAVER_FIELDS = (
     "_last_global_step_saved",
     "_last_checkpoint_saved",
@@ -47,7 +46,7 @@ class Fit(_trainers.Patches):
         self._unplaced = {key for key, saver in self._savers.items() if saver.dirpath is None}
         self._position = Position(self._loop)
         self._replicas = Replicas({})
-        self._keeper = _trainers.Keeper()
+        self._best_model = _trainers.BestModel()
         self._metrics = _trainers.Forwarder()
         self._saved: dict[str, Any] = {}
         """The checkpoint's, until training is under way again."""
@@ -84,7 +83,7 @@ class Fit(_trainers.Patches):
             self.set(epoch_loop, "_broadcast_sigterm_tensor", lambda: None)
         if job.checkpoint:
             # Hyperparameters are often objects, and the job wrote this file itself.
-            restore(str(job.checkpoint.directory / FILE), bool(weights_only))
+            restore(str(job.checkpoint.directory / _trainers.LIGHTNING_FILE), bool(weights_only))
         else:
             restore(path, weights_only)
 
@@ -115,11 +114,11 @@ class Fit(_trainers.Patches):
                 for key, saver in self._savers.items()
             },
         }
-        self._write(checkpoint.directory / FILE)
+        self._write(checkpoint.directory / _trainers.LIGHTNING_FILE)
         self._await_writing()
         if checkpoint.rank == 0:
             best = {Path(each.best_model_path) for each in self._savers.values() if each.monitor}
-            progress["best"] = self._keeper.keep(sorted(filter(Path.is_file, best)), checkpoint)
+            progress["best"] = self._best_model.keep(sorted(filter(Path.is_file, best)), checkpoint)
         return State(progress=progress).save(checkpoint)
 
     def _write(self, path: Path) -> None:
@@ -146,7 +145,7 @@ class Fit(_trainers.Patches):
 
     def load(self, checkpoint: Checkpoint) -> None:
         """The rest is loaded as `fit()` gets to it."""
-        if not (checkpoint.directory / FILE).exists():
+        if not (checkpoint.directory / _trainers.LIGHTNING_FILE).exists():
             raise UsageError(
                 f"{checkpoint.url} was not saved from a Lightning Trainer: start this run under "
                 "another checkpoint.path"
@@ -159,7 +158,7 @@ class Fit(_trainers.Patches):
             # A new rank keeps its own generators: copies would repeat another rank's draws.
             saved["random"] = saved["data"]["at_iter"] = saved["data"]["at_fetch"] = {}
         if checkpoint.rank == 0:
-            self._keeper.put_back(saved["best"], checkpoint)
+            self._best_model.put_back(saved["best"], checkpoint)
         for key, fields in saved["savers"].items():
             if saver := self._savers.get(key):
                 # The default folder is the logger's next version, which would forget the best.

@@ -56,6 +56,8 @@ class Indexed:
         return {"used": self._used, **self._order_settings()}
 
     def seek(self, position: Mapping[str, Any]) -> None:
+        if position["used"]:  # its length may depend on the epoch
+            self._settings.announce(position["epoch"])
         for key, now in self._order_settings().items():
             if position["used"] and position[key] != now:
                 raise ValueError(

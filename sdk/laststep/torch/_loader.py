@@ -93,6 +93,7 @@ class Loader:
     def __iter__(self) -> Iterator[Any]:
         if self._current is not None and self._source.at_end():
             # The last iterator gave its last batch and was dropped, as `islice` or `zip` do.
+            # A stream that ends on a full batch does not know that yet.
             self._next_epoch()
         self._current = token = object()
         return self._rest_of_epoch(token)

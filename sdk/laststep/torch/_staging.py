@@ -129,7 +129,7 @@ class Staging:
             slot = freed or (self._buffer and self._buffer.slot) or Slot.claim()
             self._buffer, self._had_slot = None, slot is not None
             # With a little room, so that a growing list of losses does not start this over.
-            self._buffer = Buffer(size + size // 128 + (1 << 20), device, slot)
+            self._buffer = Buffer(size + size // 1024 + (1 << 20), device, slot)
             self._buffer.touch(size)
             if slot and not self._buffer.slot:
                 _log.warning(

@@ -123,7 +123,7 @@ class Streamed:
         if replayed := sum(lane.samples for lane in lanes if lane.needs_replay):
             _log.warning(
                 "Restoring the position in %s by reading %d samples again. Give it state_dict() "
-                "and load_state_dict() to avoid that.",
+                "and load_state_dict() to avoid that, with any shuffled order in that state.",
                 type(self._settings.dataset).__name__,
                 replayed,
             )

@@ -10,11 +10,10 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from laststep._trainers import TRANSFORMERS_FILE
 from laststep.errors import UsageError
 
 log = logging.getLogger("laststep")
-
-TRAINER_STATE = "trainer_state.json"
 
 
 def set_aside(folder: Path) -> None:
@@ -40,7 +39,7 @@ def check_start(requested: Any, steps: list[int | None]) -> None:
     if requested and requested is not True and steps[0] is None:
         raise UsageError(
             f"resume_from_checkpoint names {requested}, which is missing or only half written "
-            f"(it has no whole {TRAINER_STATE}), and no earlier folder can take its place"
+            f"(it has no whole {TRANSFORMERS_FILE}), and no earlier folder can take its place"
         )
 
 
@@ -53,7 +52,7 @@ def newest_first(output: Path) -> list[tuple[int, Path]]:
 def recorded_step(folder: Path) -> int | None:
     """`None` for a half-written folder: the Trainer writes this file last."""
     try:
-        return int(json.loads((folder / TRAINER_STATE).read_bytes())["global_step"])
+        return int(json.loads((folder / TRANSFORMERS_FILE).read_bytes())["global_step"])
     except (FileNotFoundError, NotADirectoryError, ValueError):
         return None
 
@@ -79,5 +78,5 @@ def best_files(state: Any) -> list[Path]:
     """What it takes to load the best model, though not to resume from it."""
     best = state.best_model_checkpoint
     files = sorted(Path(best).rglob("*")) if best else []
-    resume_only = ("optimizer", "rng_state", "scheduler", "scaler", TRAINER_STATE)
+    resume_only = ("optimizer", "rng_state", "scheduler", "scaler", TRANSFORMERS_FILE)
     return [file for file in files if file.is_file() and not file.name.startswith(resume_only)]

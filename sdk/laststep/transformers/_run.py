@@ -37,7 +37,7 @@ class Run(_transformers.TrainerCallback):  # type: ignore[misc,name-defined]
         self._trainer = trainer
         self._output = Path(trainer.args.output_dir)
         self._saved: dict[str, Any] = {}
-        self._keeper = _trainers.Keeper()
+        self._best_model = _trainers.BestModel()
         self._metrics = _trainers.Forwarder()
         self._replicas = Replicas({})
         self._setup = _trainers.Patches()
@@ -104,14 +104,14 @@ class Run(_transformers.TrainerCallback):  # type: ignore[misc,name-defined]
         if checkpoint.rank == 0:
             callbacks = [*self._stateful_callbacks(), trainer.control]
             state = dataclasses.replace(trainer.state, stateful_callbacks=callbacks)
-            state.save_to_json(str(checkpoint.directory / _folders.TRAINER_STATE))
-            progress["best"] = self._keeper.keep(_folders.best_files(trainer.state), checkpoint)
+            state.save_to_json(str(checkpoint.directory / _trainers.TRANSFORMERS_FILE))
+            progress["best"] = self._best_model.keep(_folders.best_files(trainer.state), checkpoint)
             progress["output"] = [str(path) for _, path in _folders.newest_first(self._output)]
         return State(progress=progress).save(checkpoint)
 
     def load(self, checkpoint: Checkpoint) -> None:
         """The rest is loaded by `train()`."""
-        if not (checkpoint.directory / _folders.TRAINER_STATE).is_file():
+        if not (checkpoint.directory / _trainers.TRANSFORMERS_FILE).is_file():
             raise UsageError(
                 f"{checkpoint.url} was not saved from a transformers.Trainer: start this run "
                 "under another checkpoint.path"
@@ -123,7 +123,7 @@ class Run(_transformers.TrainerCallback):  # type: ignore[misc,name-defined]
             for step, folder in _folders.newest_first(self._output):
                 if step > checkpoint.step and str(folder) not in self._saved["output"]:
                     _folders.set_aside(folder)
-            self._keeper.put_back(self._saved["best"], checkpoint)
+            self._best_model.put_back(self._saved["best"], checkpoint)
         self._trainer.accelerator.wait_for_everyone()
 
     def _stateful_callbacks(self) -> list[Any]:

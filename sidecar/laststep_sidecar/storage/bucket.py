@@ -29,6 +29,14 @@ BUFFER_BYTES = 160 << 20
 # Besides the parts that it is sending, obstore holds one that it reads and one that it fills.
 _SPARE_PARTS = 2
 
+# Ten quick refusals take only about 3 s. Every duty but the upload is tried again as a whole.
+_BRIEFLY = {"max_retries": 10, "retry_timeout": timedelta(minutes=3)}
+_PATIENTLY = {
+    "max_retries": 10_000,
+    "retry_timeout": timedelta(minutes=3),
+    "backoff": {"max_backoff": timedelta(seconds=2)},
+}
+
 _VARIABLE_PREFIXES = {"s3": "AWS_", "gs": "GOOGLE_", "az": "AZURE_"}
 # All that obstore reads from the environment, but for `timeout`.
 _CONNECTION_SETTINGS = (
@@ -57,11 +65,7 @@ class Bucket:
     def __init__(self, url: str) -> None:
         self._url, self._buffers = url, parallel.Budget(BUFFER_BYTES)
         with self._as_os_errors():
-            self._store: ObjectStore = from_url(
-                quote(url, safe=":/"),  # a path means what it says, with any #, ? and % in it
-                client_options=_client_options(url),
-                retry_config={"max_retries": 10, "retry_timeout": timedelta(minutes=3)},
-            )
+            self._store, self._uploads = _connect(url, _BRIEFLY), _connect(url, _PATIENTLY)
 
     async def read(self, name: str) -> bytes | None:
         with self._as_os_errors(), contextlib.suppress(FileNotFoundError):
@@ -131,15 +135,16 @@ class Bucket:
         at_once = max(1, min(PARTS_AT_ONCE, BUFFER_BYTES // part - _SPARE_PARTS))
         held = size if size <= part else min(size, at_once * part) + _SPARE_PARTS * part
         async with self._buffers.taking(held):
-            with self._as_os_errors():
-                try:
+            try:
+                with self._as_os_errors():
                     await obstore.put_async(
-                        self._store, name, source, chunk_size=part, max_concurrency=at_once
+                        self._uploads, name, source, chunk_size=part, max_concurrency=at_once
                     )
-                except FileNotFoundError:
-                    # If the answer to its completion is lost, the retry finds no such upload.
-                    if await self._size(name) != size:
-                        raise
+            except OSError:
+                # It is there all the same if the answer to its completion was lost, or if another
+                # worker's equal file came first, which on Azure discards this one's blocks.
+                if await self._size(name) != size:
+                    raise
 
     async def download(self, name: str, destination: Path) -> None:
         """If there is no such object, there is no such file afterwards either."""
@@ -166,6 +171,11 @@ class Bucket:
         except (BaseError, FileNotFoundError, ValueError) as error:
             cause = str(error).partition("\n\nDebug source")[0]
             raise OSError(f"{self._url}: {cause}") from None
+
+
+def _connect(url: str, retries: Any) -> ObjectStore:
+    literal = quote(url, safe=":/")  # a path means what it says, with any #, ? and % in it
+    return from_url(literal, client_options=_client_options(url), retry_config=retries)
 
 
 def _client_options(url: str) -> Any:

@@ -6,7 +6,6 @@ from typing import Protocol
 from laststep.protocol import File
 
 MAX_READ_BYTES = 16 << 20
-STAGING = "/laststep/staging"
 
 
 class Files(Protocol):

@@ -3,15 +3,17 @@
 from pathlib import Path
 
 from laststep.memory import POD_FOLDER
+from laststep.protocol import STAGING_FOLDER
 from laststep_sidecar.storage import parallel
-from laststep_sidecar.storage.files import STAGING
 from laststep_sidecar.storage.repository import Repository
 from laststep_sidecar.storage.tier import MemoryTier
 from laststep_sidecar.storage.volume import Volume
 from laststep_store.records import in_object_storage
 
 
-def open_repository(path: str, staging: str = STAGING, memory: str = POD_FOLDER) -> Repository:
+def open_repository(
+    path: str, staging: str = STAGING_FOLDER, memory: str = POD_FOLDER
+) -> Repository:
     if not in_object_storage(path):
         tier = MemoryTier(Path(memory), Path(path))
         return Repository(Volume(Path(path)), parallel.each, tier=tier)

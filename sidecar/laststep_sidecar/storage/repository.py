@@ -43,6 +43,11 @@ class Survey:
     """Marked, but with a manifest that does not match the marker."""
     set_aside: dict[str, str] = field(default_factory=dict)
 
+    def unmarked_and_newer(self) -> list[str]:
+        """Than every commit. One with a manifest may be a checkpoint that has lost its marker."""
+        newest = max((commit.step for commit in self.committed.values()), default=-1)
+        return [name for name in self.unmarked if layout.step_of(name) > newest]
+
     def choose(self, name: str | None) -> Commit:
         """The checkpoint of this name, or else the newest."""
         problems = self.damaged | self.set_aside

@@ -37,11 +37,10 @@ class Volume:
             await asyncio.to_thread(_create, self._root / name, data)
 
     async def delete(self, name: str) -> None:
-        await asyncio.to_thread(_delete, self._root / name)
+        await asyncio.to_thread(_delete, self._root, name)
 
     async def delete_folder(self, folder: str) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            await asyncio.to_thread(shutil.rmtree, self._root / folder)
+        await asyncio.to_thread(_delete_folder, self._root / folder)
 
     async def folders(self) -> list[str]:
         return await asyncio.to_thread(_folders, self._root)
@@ -83,10 +82,18 @@ def _write_new(path: Path, data: bytes) -> None:
         os.fsync(file.fileno())
 
 
-def _delete(path: Path) -> None:
+def _delete(root: Path, name: str) -> None:
+    """Not through a link to a folder: what lies there is another run's."""
+    path = root / name
+    if path.parent == root or not path.parent.is_symlink():
+        with contextlib.suppress(FileNotFoundError):
+            path.unlink()
+            _flush_folder(path.parent)
+
+
+def _delete_folder(path: Path) -> None:
     with contextlib.suppress(FileNotFoundError):
-        path.unlink()
-        _flush_folder(path.parent)
+        path.unlink() if path.is_symlink() else shutil.rmtree(path)
 
 
 def _flush_folder(path: Path) -> None:

@@ -60,7 +60,8 @@ def _preload(modules: Sequence[str], seeds: Seeds) -> None:
             try:
                 _import(module)
             except BaseException as error:
-                raise NotForkable(f"importing {module} failed: {error!r}") from error
+                if not readers:
+                    raise NotForkable(f"importing {module} failed: {error!r}") from error
             if readers:
                 raise NotForkable(f"importing {module} reads {readers[0]}, which only a rank has")
             if hazard := hazards.find(descriptors):

@@ -20,6 +20,10 @@ _RANK_KEEPERS = {
 _PLUMBING = ("os", "collections.abc", "_collections_abc", __name__)
 
 
+class _Halt(BaseException):
+    """The import must not go on, or it would do in every pod what only rank 0 should."""
+
+
 @contextlib.contextmanager
 def watched() -> Iterator[list[str]]:
     """Yields a list that grows by `NAME in MODULE`. What compiled code reads is not seen."""
@@ -30,6 +34,7 @@ def watched() -> Iterator[list[str]]:
     def note_and_get(self: Any, key: Any) -> Any:
         if key in PER_RANK and (module := _caller()) not in _RANK_KEEPERS:
             readers.append(f"{key} in {module}")
+            raise _Halt
         return get(self, key)
 
     kind.__getitem__ = note_and_get

@@ -1,0 +1,42 @@
+"""`torch_trainer.py FOLDER` counts in two tensors, and notes the files that it loads them from."""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+from trainer import note
+
+import laststep
+from laststep.torch import State, _format
+
+SIZE = 1 << 22  # large enough for the ranks to share the writing
+
+
+def main():
+    folder, read = Path(sys.argv[1]), _format.Reader.read
+    options = json.loads((folder / "options.json").read_text())
+
+    def read_and_note(reader, extents, box, into):
+        for extent in extents:
+            note("read", suffix=extent.path.suffix)
+        read(reader, extents, box, into)
+
+    _format.Reader.read = read_and_note
+    dist.init_process_group("gloo")
+    model = torch.nn.ParameterList(torch.zeros(SIZE) for _ in range(2))
+    job = laststep.join(state := State(model=DistributedDataParallel(model)))
+    for _ in job.steps(options["steps"]):
+        if reserved := state._writer._staging._reserved:
+            reserved.result()  # An urgent save does not wait for its memory.
+        for count in model:
+            count.data += 1
+        dist.barrier()
+    note("finished", state=torch.cat(list(model)).unique().tolist())
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
