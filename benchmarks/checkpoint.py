@@ -31,7 +31,8 @@ from laststep.torch import State
 from laststep_sidecar.inspector import prepare_resume
 from laststep_sidecar.storage.locations import open_repository
 from laststep_sidecar.storage.manifest import Manifest
-from laststep_store.etcd import Connection, EtcdStore
+from laststep_store.connection import Connection
+from laststep_store.etcd import EtcdStore
 from laststep_store.keys import COMMITS, JobKey
 from laststep_store.mirror import Mirror
 from laststep_store.records import Attempt
@@ -226,6 +227,9 @@ def measure(methods, root, rounds):
             times[name, "durable"].append(time.perf_counter() - start)
             for phase, load in ("load", method.load), ("memory", method.load_from_memory):
                 if load:
+                    # Untimed, so that each method's page cache is memory that was just freed. On
+                    # a virtual machine, memory that has lain idle is several times slower to touch.
+                    load(folder)
                     flush(folder, evict=True)
                     start = time.perf_counter()
                     load(folder)

@@ -62,24 +62,31 @@ class Probe:
                 await self._changed.wait()
 
     async def measure(self):
+        """Until the notice is in the store, and until the API server had answered."""
         began = time.monotonic()
         await self.taint(TAINT)
+        answered = time.monotonic() - began
         await self.until_noticed()
         seconds = time.monotonic() - began
         await asyncio.sleep(GAP_SECONDS)
         await self.taint()
         await self.until_noticed(False)
         await asyncio.sleep(GAP_SECONDS)
-        return seconds
+        return seconds, answered
 
 
 async def latencies(name, probes, count):
     """Returns the 99th percentile."""
     turns = itertools.islice(itertools.cycle(probes), count)
-    ranked = sorted([await probe.measure() for probe in turns])
-    figures = [1000 * ranked[math.ceil(share * count) - 1] for share in (0.5, 0.9, 0.99, 1)]
-    print(f"{name:34}" + "".join(f"{figure:9.1f}" for figure in figures), flush=True)
-    return figures[2]
+    noticed, answered = zip(*[await probe.measure() for probe in turns], strict=True)
+    for label, times in (name, noticed), ("  the API server's answer alone", answered):
+        figures = (1000 * percentile(times, share) for share in (0.5, 0.9, 0.99, 1))
+        print(f"{label:34}" + "".join(f"{figure:9.1f}" for figure in figures), flush=True)
+    return percentile(noticed, 0.99)
+
+
+def percentile(times, share):
+    return sorted(times)[math.ceil(share * len(times)) - 1]
 
 
 async def scrape(operator):

@@ -18,8 +18,8 @@ from pathlib import Path
 from benchmarks.scale.cluster import bare_cluster, cpu_seconds, for_each, job_spec, persist, until
 from benchmarks.scale.table import print_table
 from benchmarks.scale.workers import Trainer, run_in_process, run_on_socket, sidecar_process
+from laststep_operator.api.names import WORKER_LABEL
 from laststep_operator.cluster.client import core_path, job_path
-from laststep_operator.cluster.pods import WORKER_LABEL
 from laststep_store import keys
 from laststep_store.etcd import EtcdStore
 from laststep_store.store import Delete
@@ -96,6 +96,7 @@ class LargeJob:
         before, began = meters(), time.monotonic()
         await act()
         seconds = time.monotonic() - began
+        print(f"  {act.__name__.strip('_')}: {seconds:.1f} s", flush=True)
         await self._until_quiet()
         return seconds, *(now - then for now, then in zip(meters(), before, strict=True))
 

@@ -20,7 +20,8 @@ from benchmarks.scale.workers import sidecar_process
 from laststep import protocol
 from laststep.link import Link
 from laststep_store import keys
-from laststep_store.etcd import Connection, EtcdStore
+from laststep_store.connection import Connection
+from laststep_store.etcd import EtcdStore
 from laststep_store.mirror import Mirror
 from laststep_store.records import Attempt, Policy
 from tests.sidecar.rig import Rank

@@ -21,7 +21,8 @@ from subprocess import Popen
 import laststep
 from laststep import protocol
 from laststep_store import keys
-from laststep_store.etcd import Connection, EtcdStore
+from laststep_store.connection import Connection
+from laststep_store.etcd import EtcdStore
 from laststep_store.mirror import Mirror
 from laststep_store.records import Attempt, Policy
 from laststep_store.store import Snapshot

@@ -510,7 +510,7 @@ spec:
                     description: Keeps the best checkpoint, in addition to `keep`.
                     properties:
                       metric:
-                        description: A key of the metrics given to `job.save`.
+                        description: A key of the metrics given to `job.save`, which takes up to 63 characters.
                         maxLength: 128
                         minLength: 1
                         type: string

@@ -42,7 +42,8 @@ def commands(*program):
     """The arguments of each use of a program in a shell block, with the page that it is on."""
     found = []
     for page in PAGES:
-        for line in "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines():
+        typed = re.findall(r"^\$ (.*\n)", "".join(blocks(page, "console")), re.MULTILINE)
+        for line in "".join(blocks(page, "sh") + typed).replace("\\\n", " ").splitlines():
             for part in re.split(r" (?:\||&&|>) ", line.partition(" # ")[0]):
                 if match := re.match(rf"(?:kubectl )?{re.escape(' '.join(program))} (.*)", part):
                     found.append(pytest.param(shlex.split(match[1]), id=f"{page.name}: {part}"))

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from laststep_operator.api.job import API_VERSION, JOB_LABEL, KIND
+from laststep_operator.api.names import API_VERSION, JOB_LABEL, KIND
 from laststep_operator.cluster.client import (
     Api,
     core_path,
@@ -21,6 +21,7 @@ from laststep_operator.cluster.client import (
     open_session,
 )
 from laststep_store import etcd
+from laststep_store.connection import Connection
 from laststep_store.store import StoreUnavailable
 from tests.e2e.harness.operator_replica import NAMESPACE, OperatorReplica
 from tests.support.control_plane import ControlPlane
@@ -48,7 +49,7 @@ async def bare_cluster(directory):
     etcd.QUIET_SECONDS = 3600
     with ControlPlane(directory, api_only=True) as plane, _Store(directory) as server:
         configuration = await load_configuration(str(plane.kubeconfig))
-        connection = etcd.Connection.from_environ(server.environ())
+        connection = Connection.from_environ(server.environ())
         async with Api(configuration) as api, etcd.EtcdStore(connection) as store:
             cluster = Cluster(directory, plane, server, configuration, api, store)
             await cluster.add_namespace(NAMESPACE)

@@ -10,7 +10,7 @@ import yaml
 
 from benchmarks.scale.cluster import CRDS, PATIENCE_SECONDS, for_each, job_spec, persist
 from laststep.protocol import LauncherStatus, Save
-from laststep_operator.api.job import JOB_LABEL
+from laststep_operator.api.names import JOB_LABEL
 from laststep_operator.api.status import AttemptEnd, CheckpointStatus, TrainingJobStatus
 from laststep_operator.planning.conditions import with_phase_conditions
 from laststep_store import keys

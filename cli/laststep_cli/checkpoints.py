@@ -15,7 +15,7 @@ from laststep_cli.locations import reading, resolve
 from laststep_cli.terminal import complain, plain
 from laststep_sidecar.storage import parallel
 from laststep_sidecar.storage.locations import open_repository
-from laststep_sidecar.storage.manifest import OWNER, split_location
+from laststep_sidecar.storage.manifest import MARKER, OWNER, split_location
 from laststep_sidecar.storage.repository import Damage, Repository, Survey, Unusable
 from laststep_store.records import Commit
 
@@ -55,6 +55,9 @@ async def _gather(path: str, only: str | None, verify: bool) -> tuple[list[Row],
         survey = Survey({only: survey.choose(only)})
     for name, why in survey.set_aside.items():
         complain(f"{name} was set aside: {why}")
+    for name in survey.unmarked_and_newer() if verify else ():
+        if await repository.is_sealed(name):
+            complain(f"{name} has no {MARKER}, and will not be resumed: is this a bad copy?")
     rows, problems = [], list(survey.damaged.values())
     if verify and not survey.committed:
         if survey.set_aside:

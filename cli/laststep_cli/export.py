@@ -5,10 +5,10 @@ from __future__ import annotations
 import asyncio
 import os
 import tempfile
-import uuid
 from pathlib import Path
 from typing import Any
 
+from laststep import _trainers
 from laststep.torch._format import DTYPES, Box, Reader, Stored, header, is_tensor
 from laststep_cli.locations import reading, resolve
 from laststep_cli.terminal import Refusal, plain
@@ -23,7 +23,7 @@ def export(location: str, destination: Path, item: str) -> None:
     root, name = split_location(resolve(location))
     with reading(root):
         _require_new(destination)
-        with tempfile.TemporaryDirectory(dir=destination.parent, prefix=".laststep-") as staging:
+        with _folder_beside(destination) as staging:
             directory, step = asyncio.run(_verified(root, name, staging))
             try:
                 export_model(directory, destination, item)
@@ -43,6 +43,10 @@ async def _verified(root: str, name: str | None, staging: str) -> tuple[Path, in
         return Path(staging, commit.name), commit.step
     await repository.check_all(commit.name, files)
     return Path(root, commit.name), commit.step
+
+
+def _folder_beside(destination: Path) -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(dir=destination.parent, prefix=".laststep-")
 
 
 def _require_new(destination: Path) -> None:
@@ -67,17 +71,19 @@ def export_model(directory: Path, destination: Path, item: str = "model") -> Non
                 "so there is no one model to export"
             )
     _require_new(destination)
-    partial = destination.with_name(f".laststep-export-{uuid.uuid4().hex}")
-    try:
-        _write(stored, tensors, partial)
+    with _folder_beside(destination) as folder:
+        _write(stored, tensors, partial := Path(folder, destination.name))
         partial.replace(destination)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def _tensors(stored: Stored, item: str) -> dict[str, Any]:
     items = stored.index["items"]
     modules = [name for name, saved in items.items() if saved["kind"] == "module"]
+    if item not in modules and _trainers.wrote(stored.directory):
+        raise ValueError(
+            f"{stored.directory} is a Trainer's, and needs no export: give the folder to "
+            "from_pretrained, or its lightning.ckpt to load_from_checkpoint"
+        )
     if item not in modules:
         raise ValueError(
             f"{stored.directory} holds no module called {item!r}; "

@@ -11,7 +11,8 @@ from typing import Any
 import yaml
 
 from laststep_cli import documents
-from laststep_operator.api.job import GROUP, KIND, InvalidJob, TrainingJob, parse_job
+from laststep_operator.api.job import InvalidJob, TrainingJob, parse_job
+from laststep_operator.api.names import GROUP, KIND
 
 MAX_BYTES = 3 * 2**20
 """The API server's limit on a request."""

@@ -13,8 +13,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from laststep_cli.local.display import Display
-from laststep_cli.local.drills import Drill
 from laststep_cli.local.runner import Runner
+from laststep_cli.local.strikes import Strike
 from laststep_cli.locations import resolve
 from laststep_cli.report import page
 from laststep_cli.terminal import Refusal, complain
@@ -38,8 +38,8 @@ def run_job(
     """Returns the exit code."""
     spec, name = job.spec, job.metadata.name
     try:
-        drills = [Drill.parse(text, True, spec.workers) for text in preempt_at]
-        drills += [Drill.parse(text, False, spec.workers) for text in kill_at]
+        strikes = [Strike.parse(text, True, spec.workers) for text in preempt_at]
+        strikes += [Strike.parse(text, False, spec.workers) for text in kill_at]
     except ValueError as error:
         raise Refusal(error) from None
     if report:
@@ -56,7 +56,7 @@ def run_job(
         )
         if path:
             display.say(f"Checkpoints go to {path}", "dim")
-        runner = execute(job, drills, display)
+        runner = execute(job, strikes, display)
         _sum_up(runner, display, resumable=spec.checkpoint is not None)
     status = runner.status
     if as_json:
@@ -82,13 +82,13 @@ def for_this_machine(job: TrainingJob, path: str | None, **changes: object) -> T
     return job.model_copy(update={"spec": spec.model_copy(update=changes)})
 
 
-def execute(job: TrainingJob, drills: list[Drill], display: Display) -> Runner:
+def execute(job: TrainingJob, strikes: list[Strike], display: Display) -> Runner:
     with tempfile.TemporaryDirectory(prefix="laststep-") as scratch:
-        return asyncio.run(_run(job, drills, display, Path(scratch)))
+        return asyncio.run(_run(job, strikes, display, Path(scratch)))
 
 
-async def _run(job: TrainingJob, drills: list[Drill], display: Display, scratch: Path) -> Runner:
-    runner = Runner(job, drills, display, scratch)
+async def _run(job: TrainingJob, strikes: list[Strike], display: Display, scratch: Path) -> Runner:
+    runner = Runner(job, strikes, display, scratch)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             asyncio.get_running_loop().add_signal_handler(number, runner.suspend)
@@ -122,19 +122,20 @@ def _reserved(directory: str, job_name: str) -> Iterator[str]:
 def _sum_up(runner: Runner, display: Display, resumable: bool) -> None:
     status = runner.status
     if status.phase == "Succeeded":
-        for drill in runner.drills:
+        for strike in runner.strikes:
             display.say(
-                f"{drill.flag} {drill.step} did not strike: the ranks never got there", "red"
+                f"{strike.flag} {strike.step} did not strike: the ranks never got there", "red"
             )
     if status.goodput:
         spent = status.goodput.at(time.time()).items()
         parts = (f"{part.replace('_', ' ')} {wording.span(s)}" for part, s in spent if s >= 0.005)
         display.say(f"Time: {', '.join(parts)}", "dim")
+    lost = status.totals.steps_lost
     counts = [
         wording.count(max(status.attempts, 1), "attempt"),
         wording.count(status.preemptions, "preemption"),
         wording.count(status.failures, "failure"),
-        f"{wording.count(runner.steps_lost, 'step') if runner.steps_lost else 'no step'} lost",
+        f"{wording.count(lost, 'step') if lost else 'no step'} lost",
     ]
     display.say(f"{status.phase} at step {status.step}: {', '.join(counts)}")
     if status.phase == "Suspended" and resumable:

@@ -27,7 +27,10 @@ def main() -> None:
         while isinstance(cause, BaseExceptionGroup):
             cause = cause.exceptions[0]
         log.critical("%s", cause)
-        sys.exit(1)
+    else:
+        return
+    # Not within `except*`, where early releases of Python 3.11 would wrap it in a group.
+    sys.exit(1)
 
 
 if __name__ == "__main__":

@@ -20,7 +20,8 @@ class Settings:
     namespace: str
     identity: str
     notices: Rules
-    metrics_address: str
+    metrics_address: str | None
+    """`None` for every address, of IPv4 and of IPv6."""
     metrics_port: int
     kubeconfig: str | None
     store: Connection
@@ -48,10 +49,6 @@ class Settings:
         port = read("LASTSTEP_METRICS_PORT", "8080")
         if not port.isdecimal() or int(port) > 65535:
             raise ValueError(f"LASTSTEP_METRICS_PORT must be a port number, not {port!r}")
-        try:
-            notices = Rules.from_json(read("LASTSTEP_NOTICES", "{}"))
-        except ValueError as error:
-            raise ValueError(f"LASTSTEP_NOTICES: {error}") from error
         namespaces = environ.get("LASTSTEP_NAMESPACES", "").replace(",", " ").split()
         for name in namespaces:
             if not _NAMESPACE.fullmatch(name):
@@ -70,8 +67,8 @@ class Settings:
             ),
             namespace=read("LASTSTEP_OPERATOR_NAMESPACE"),
             identity=read("LASTSTEP_OPERATOR_POD"),
-            notices=notices,
-            metrics_address=read("LASTSTEP_METRICS_ADDRESS", "0.0.0.0"),
+            notices=Rules.from_json(environ.get("LASTSTEP_NOTICES")),
+            metrics_address=environ.get("LASTSTEP_METRICS_ADDRESS", "").strip() or None,
             metrics_port=int(port),
             kubeconfig=environ.get("KUBECONFIG") or None,
             store=store,

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from laststep.launcher.warm.forking import PROCESS_NAME
 from tests.chaos.job import WORKERS
 from tests.e2e.harness.jobs import SIDECAR, SPOT_TAINT
 from tests.e2e.harness.operator_replica import NAMESPACE
@@ -59,7 +60,9 @@ def prepare(kind, job, operators, random):
         return _of_node(kind, job, worker)
     process = job.process(worker, SIDECAR if part == "sidecar" else "trainer")
     if part == "rank":
-        process = [child for child in process.children() if child.name() != "laststep-warm"].pop()
+        process = [
+            child for child in process.children() if child.name() != PROCESS_NAME.decode()
+        ].pop()
     target = f"worker {worker}'s {part}"
     if kind.endswith("paused"):
         return Fault(target, process.suspend, process.resume, 10 if part == "sidecar" else 3)

@@ -75,6 +75,19 @@ def test_an_upgrade_keeps_the_certificates_the_password_and_the_members(plane):
     assert state() == before
 
 
+def test_the_notes_give_commands_that_work_and_only_the_advice_that_applies(plane):
+    first = deploy(plane, "notes", {}).stdout
+    second = deploy(plane, "notes", AGENT).stdout
+
+    for advice in "does not upgrade the CRD", "privileged Pod Security level":
+        assert (advice in first, advice in second) == (False, True)
+    assert "helm test laststep-notes --namespace notes" in first
+    (line,) = (line for line in first.splitlines() if "create rolebinding" in line)
+    plane.kubectl(*line.replace("TEAM", "notes").split()[1:])
+    asked = "auth", "can-i", "create", "trainingjobs", "-n", "notes", "--as=a", "--as-group=GROUP"
+    until(lambda: plane.kubectl(*asked, check=False).returncode == 0)
+
+
 @pytest.mark.parametrize("release", ["1.a", "x" * 53])
 def test_any_release_name_works(plane, release):
     deploy(plane, "names", {}, release=release)

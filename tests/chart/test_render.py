@@ -5,7 +5,7 @@ import tomllib
 import pytest
 import yaml
 
-from laststep_operator.api.job import JOB_LABEL
+from laststep_operator.api.names import JOB_LABEL
 from tests.chart.helm import AGENT, CHART, EXTERNAL, MODES, ROOT, bundled, external, helm, render
 
 OPERATOR = ("Deployment", "laststep-operator")
@@ -194,7 +194,9 @@ def test_the_agent_runs_on_every_node_with_its_own_account():
 
 @pytest.mark.parametrize("files", [["values.yaml"], ["values.yaml", "values-emulated.yaml"]])
 def test_the_kubelet_suite_keeps_the_system_off_the_workers_nodes(files):
-    objects = render(flags=[f"--values={ROOT / 'tests/kubelet' / name}" for name in files])
+    flags = [f"--values={ROOT / 'tests/kubelet' / name}" for name in files]
+    own_store = '--set-json=store.external={"endpoints": [], "existingSecret": ""}'
+    objects = render(flags=flags) | render(flags=[*flags, own_store])
     for workload in OPERATOR, ETCD:
         assert "node-role.kubernetes.io/control-plane" in pod(objects[workload])["nodeSelector"]
 

@@ -80,6 +80,24 @@ def test_describe_says_that_a_stopped_job_will_roll_back():
     assert "from step 20," in what_next(done)
 
 
+def test_describe_warns_of_a_false_condition_unless_that_is_its_usual_state():
+    world = World().start(10)
+    for type in "CapacityReleased", "FitsNotice":
+        world.status = with_condition(world.status, world.now, type, False, "Why")
+    assert re.findall(r"Warning: +(\w+)", described(world)) == ["FitsNotice"]
+
+
+def test_the_log_of_a_sidecar_that_keeps_crashing_can_be_read():
+    def pod(**last_state):
+        status = {"name": "laststep-sidecar", "state": {"waiting": {}}, "lastState": last_state}
+        metadata = {"annotations": {"laststep.dev/trainer": "trainer"}}
+        return {"metadata": metadata, "status": {"initContainerStatuses": [status]}}
+
+    starting, crashing = pod(), pod(terminated={"exitCode": 1})
+    reader = logs._Reader(None, logs.Wish(sidecar=True))
+    assert reader.readable([starting, crashing]) == [crashing]
+
+
 def test_a_log_line_is_what_a_terminal_would_be_left_showing():
     assert log_line(" 10%|#\r100%|##\x1b[K\r") == "100%|##"
     assert log_line("\x1b[1;31ma\x1b[0m\tb\x1b[A\x9b") == r"a       b\x1b[A\x9b"

@@ -152,6 +152,12 @@ def test_all_that_a_pytorchjob_loses_is_listed():
     }
 
 
+def test_a_host_name_in_an_init_container_is_listed():
+    waiting = {"name": "wait", "image": "x", "command": ["nslookup", "gpt-0.gpt-svc"]}
+    _, notes = convert(indexed(template(pod={"initContainers": [waiting]})))
+    assert "spec.template.spec.initContainers[0].command" in notes
+
+
 def test_a_job_stays_in_its_queue():
     priority = {"kueue.x-k8s.io/priority-class": "high"}
     labels = {"kueue.x-k8s.io/queue-name": "gpus", **priority}

@@ -52,6 +52,15 @@ def test_several_drills_strike_in_the_order_of_their_steps(project):
     assert exports(said) == [weights_after(10)] * 2
 
 
+def test_a_strike_waits_for_a_worker_that_an_elastic_job_runs_without(project):
+    project.write(10, changes={"spec.minWorkers": 1, "spec.resizeDelay": "0s"})
+    result, said = project.run("--preempt-at", "2:1", "--preempt-at", "4:1")
+    assert (result["phase"], result["step"], result["failures"]) == ("Succeeded", 10, 0)
+    # Even its first attempt may begin, and end, without that worker.
+    assert result["preemptions"] + said.count("did not strike") == 2
+    assert set(exports(said)) == {weights_after(10)}
+
+
 def start_training(project):
     project.write(2000)
     (project.folder / "slowly").touch()

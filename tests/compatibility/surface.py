@@ -15,10 +15,12 @@ from pathlib import Path
 
 import griffe
 import typer.main
+import yaml
 from pydantic import TypeAdapter
 
 import laststep_operator
 from laststep import protocol
+from laststep.launcher import family
 from laststep_cli.main import app
 from laststep_operator.api import commands, crd
 from laststep_operator.metrics import page, table
@@ -26,6 +28,7 @@ from laststep_sidecar.storage import manifest
 from laststep_store import keys, records
 
 ROOT = Path(__file__).parents[2]
+CHART = ROOT / "charts" / "laststep"
 PIN = Path(__file__).with_name("surface.txt")
 LIBRARY = [
     "laststep",
@@ -141,15 +144,39 @@ def described(path, schema):
         yield from described(f"{path}[{index}]", item)
 
 
+def restrictions(path, schema):
+    """Which kinds each field has, so that a new one on an old field takes a fact away."""
+    kinds = [key for key in ("enum", "pattern", *_BOUNDS) if key in schema]
+    rules = len(schema.get("x-kubernetes-validations", []))
+    yield f"{path} is restricted by {kinds} and {rules} rules"
+    for group in "definitions", "$defs", "properties":
+        for name, field in schema.get(group, {}).items():
+            yield from restrictions(f"{path}.{name}", field)
+    for key, mark in {"items": "[]", "additionalProperties": ".*"}.items():
+        if isinstance(schema.get(key), dict):
+            yield from restrictions(path + mark, schema[key])
+
+
 def resource():
     yield f"resource {crd.NAME}"
-    yield from described("resource TrainingJob", crd.root_schema())
+    yield from described("resource TrainingJob", schema := crd.root_schema())
+    yield from restrictions("resource TrainingJob.spec", schema["properties"]["spec"])
 
 
 def chart():
     """Helm fills in the defaults, so nobody has to give what this schema requires."""
-    schema = json.loads((ROOT / "charts/laststep/values.schema.json").read_text())
-    return (fact for fact in described("chart values", schema) if " requires " not in fact)
+    schema = json.loads((CHART / "values.schema.json").read_text())
+    yield from (fact for fact in described("chart values", schema) if " requires " not in fact)
+    yield from restrictions("chart values", schema)
+    yield from _defaults("chart values", yaml.safe_load((CHART / "values.yaml").read_text()))
+
+
+def _defaults(path, value):
+    if isinstance(value, dict):
+        for name in value.keys() - {"tag", "resources"}:
+            yield from _defaults(f"{path}.{name}", value[name])
+    else:
+        yield f"{path} defaults to {json.dumps(value)}"
 
 
 def metrics():
@@ -172,6 +199,7 @@ def labels():
 def formats():
     """What builds of different ages exchange: socket messages, records and checkpoints' files."""
     yield f"format of messages: version {protocol.VERSION}"
+    yield f"format of names: the process {family.RELAY_NAME.decode()}"
     for module in protocol, records, manifest:
         for name, value in vars(module).items():
             own = isinstance(value, type) and value.__module__ == module.__name__

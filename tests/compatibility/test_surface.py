@@ -44,11 +44,13 @@ MODE = {"type": "string", "enum": ["min", "max"], "default": "min"}
         ({"mode": MODE | {"default": "max"}}, [], False),
         ({"mode": MODE | {"type": "integer"}}, [], False),
         ({"kind": MODE}, [], False),
+        ({"mode": MODE | {"maxLength": 2}}, [], False),
+        ({"mode": MODE | {"x-kubernetes-validations": [{"rule": "false"}]}}, [], False),
     ],
 )
 def test_a_schema_may_only_grow(fields, required, compatible):
     def facts(fields, required):
         schema = {"type": "object", "properties": fields, "required": required}
-        return set(surface.described("best", schema))
+        return {*surface.described("best", schema), *surface.restrictions("best", schema)}
 
     assert (facts({"mode": MODE}, []) <= facts(fields, required)) == compatible

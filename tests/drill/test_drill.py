@@ -70,6 +70,16 @@ def test_a_difference_that_no_metric_shows_is_found_in_the_final_state(tmp_path)
     assert found["final_items"] == ["file state.json"]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("example", ["transformers", "lightning"])
+def test_a_trainer_that_resumes_exactly_passes(example):
+    path = f"examples/{example}/job.yaml"
+    result = laststep("drill", path, "--steps", 6, "-o", "json", cwd=HERE.parents[1])
+
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "file model.safetensors" not in json.loads(result.stdout)["not_compared"]
+
+
 def test_a_job_that_differs_by_itself_does_not_pass(tmp_path):
     found = verdict(tmp_path, "plain_trainer.py", "unseeded")
 

@@ -73,6 +73,36 @@ def test_a_quota_for_two_pods_ends_the_handover(cluster):
     assert job.counts == (2, 1, 0)
 
 
+def test_a_volume_for_one_pod_ends_the_handover(cluster):
+    job = PlainJob(cluster, workers=1, handoverTimeout="1h", maxFailures=0)
+    job.template["volumes"] = [cluster.claim("shared", access="ReadWriteOncePod")]
+    job.start()
+
+    cluster.annotate(job.node(0), "1h")
+
+    job.await_training(2)
+    job.finish()
+    job.assert_no_step_lost()
+    assert job.counts == (2, 1, 0)
+
+
+def test_a_node_that_dies_in_a_handover_costs_no_step_from_before_the_notice(cluster):
+    job = SlowStartingJob(cluster).start()
+    write_whole(job.slow, "")
+    node, before = job.node(1), job.steps()[-1]
+    cluster.annotate(node, "1h")
+    first_save = job.await_handover(1)
+
+    cluster.node(node).power_off()
+    job.await_end(1)
+    job.slow.unlink()
+
+    job.await_training(2)
+    assert job.resumed_at(2) == first_save >= before
+    job.finish()
+    assert job.counts == (2, 1, 0)
+
+
 def test_a_job_goes_on_without_its_first_worker_grows_back_and_is_scaled(cluster):
     options = {"workers": 3, "minWorkers": 2, "resizeDelay": "0s", "handoverTimeout": "1s"}
     job = PlainJob(cluster, maxFailures=0, **options).apply()

@@ -6,6 +6,7 @@ import shutil
 import pytest
 import yaml
 
+from laststep.launcher.warm.forking import PROCESS_NAME
 from tests.e2e.harness.jobs import SPOT_TAINT, Job, spread, write_whole
 from tests.e2e.harness.prometheus import prometheus
 from tests.e2e.harness.sandbox import CHECKOUT
@@ -75,7 +76,7 @@ def test_gpt_survives_a_taint_a_drain_and_a_kill(cluster, tmp_path):
     job.until(lambda: (job.status["step"], job.status["lastCheckpoint"]["step"]) == (120, 100))
     assert job.pod_name(1) == second_pod
     launcher = cluster.process(second_pod, "trainer")
-    _, rank = (child for child in launcher.children() if child.name() != "laststep-warm")
+    _, rank = (child for child in launcher.children() if child.name() != PROCESS_NAME.decode())
     rank.kill()
     job.await_end(3)
     job.allow(STEPS)

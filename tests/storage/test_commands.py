@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import shutil
 import uuid
 from datetime import UTC, datetime
 from pathlib import Path
@@ -106,6 +107,14 @@ def out(tmp_path):
     return tmp_path / "out"
 
 
+def test_verify_names_a_newer_checkpoint_that_has_lost_its_marker(place):
+    place.fill(RUN_V1).delete(f"{place.folder(6)}/laststep.committed")
+
+    said = laststep("checkpoints", place.url, "--verify").stderr
+
+    assert f"{place.folder(6)} has no laststep.committed" in said
+
+
 def test_export_takes_a_path_or_a_checkpoint_and_overwrites_nothing(place, model, out):
     export_model(FIXTURES / "torch-v1", out / "expected")
 
@@ -133,6 +142,17 @@ def test_export_names_the_checkpoint_and_the_modules_that_it_has(place, model, o
 
     assert f"{place.url}/{model} holds no module called 'ema'" in refused.stderr
     assert "its modules are: model" in refused.stderr
+
+
+@pytest.mark.parametrize("name", ["trainer_state.json", "lightning.ckpt"])
+def test_export_says_how_to_load_a_trainers_checkpoint(tmp_path, out, name):
+    checkpoint = shutil.copytree(FIXTURES / "torch-v1", tmp_path / "checkpoint")
+    (checkpoint / name).touch()
+
+    with pytest.raises(ValueError, match="is a Trainer's, and needs no export"):
+        export_model(checkpoint, out / "model", item="absent")
+
+    assert list(out.iterdir()) == []
 
 
 def test_export_says_when_there_is_no_model(place, out):

@@ -48,7 +48,9 @@ class Release:
     def upgrade(self):
         """As a Deployment rolls: the new replica is up before the old one goes."""
         chart = CHECKOUT / "charts" / "laststep"
-        self._helm("upgrade", "laststep", chart, "--reset-then-reuse-values")
+        self._helm("upgrade", "laststep", chart, "--reset-then-reuse-values", "--set=image.tag=new")
+        wanted = self._cluster.api.get("deployment", "laststep-operator", NAMESPACE)["spec"]
+        assert wanted["template"]["spec"]["containers"][0]["image"].endswith(":new")
         old = self.operator
         self._start_operator(NEW)
         old.stop()

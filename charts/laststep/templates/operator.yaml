@@ -86,11 +86,6 @@ spec:
           resources: {{- toYaml .Values.operator.resources | nindent 12 }}
           securityContext: {{- include "laststep.containerSecurity" . | nindent 12 }}
           terminationMessagePolicy: FallbackToLogsOnError
-          volumeMounts:
-            - {name: tmp, mountPath: /tmp}
-      volumes:
-        # Python's ssl module loads a client key only from a file; this keeps it off the disk.
-        - {name: tmp, emptyDir: {medium: Memory, sizeLimit: 16Mi}}
 ---
 apiVersion: v1
 kind: Service

@@ -8,7 +8,8 @@ from laststep_cli import manifests
 from laststep_cli.authoring import indexed_job, printing, pytorchjob, templates
 from laststep_cli.authoring.draft import Draft, Json
 from laststep_cli.terminal import Refusal, complain
-from laststep_operator.api.job import API_VERSION, KIND, InvalidJob, Metadata, parse_as, parse_job
+from laststep_operator.api.job import InvalidJob, Metadata, parse_as, parse_job
+from laststep_operator.api.names import API_VERSION, KIND
 from laststep_operator.api.template import Open
 from laststep_operator.api.values import without_nulls
 

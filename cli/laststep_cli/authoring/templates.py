@@ -6,8 +6,7 @@ from typing import Any
 
 from laststep_cli.authoring.draft import Draft, Json
 from laststep_operator.api import template as rules
-from laststep_operator.api.job import JOB_LABEL
-from laststep_operator.cluster.pods import WORKER_LABEL
+from laststep_operator.api.names import JOB_LABEL, WORKER_LABEL
 
 WORKER_FIELD = f"metadata.labels['{WORKER_LABEL}']"
 
@@ -83,9 +82,12 @@ def _leave_out_topology(draft: Draft) -> None:
 
 def _find_host_names(draft: Draft, job_name: str) -> None:
     host = re.compile(rf"(?<![\w/-]){re.escape(job_name)}(-master|-worker)?-[0-9]+(?![\w/-])")
-    for key in "command", "args", "env":
-        if found := host.search(json.dumps(draft.trainer.get(key)).replace("://", " ")):
-            draft.note(f"{draft.trainer_field}.{key}", f"names {found[0]}, but {_NO_NAMES}")
+    for kind in "initContainers", "containers":
+        for index, container in enumerate(draft.pod.get(kind) or []):
+            for key in "command", "args", "env":
+                if found := host.search(json.dumps(container.get(key)).replace("://", " ")):
+                    field = f"{draft.template_field}.spec.{kind}[{index}].{key}"
+                    draft.note(field, f"names {found[0]}, but {_NO_NAMES}")
 
 
 def _relabelled(value: Any, key: str = "") -> Any:

@@ -91,12 +91,12 @@ def chosen(given: str | None, wide: bool, everywhere: bool) -> list[Column]:
 
 
 @dataclass(frozen=True)
-class Order:
+class Sorting:
     column: Column
     descending: bool = False
 
     @classmethod
-    def parse(cls, text: str) -> "Order":
+    def parse(cls, text: str) -> "Sorting":
         return cls(column(text.removeprefix("-")), text.startswith("-"))
 
     def sort(self, items: Sequence[Any], value: Callable[[Any], Value]) -> list[Any]:

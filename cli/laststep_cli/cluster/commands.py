@@ -109,11 +109,11 @@ def list_(
     kubeconfig: Kubeconfig = None,
 ) -> None:
     """List jobs, with the columns that you choose."""
-    from laststep_cli.cluster.columns import Order, chosen
+    from laststep_cli.cluster.columns import Sorting, chosen
     from laststep_cli.cluster.listing import list_jobs
 
     with refusals():
-        shown, order = chosen(columns, output == "wide", everywhere), Order.parse(sort_by)
+        shown, order = chosen(columns, output == "wide", everywhere), Sorting.parse(sort_by)
         connection = connect(invocation)
         list_jobs(connection, everywhere, selector, shown, order, output, watch, not no_headers)
 

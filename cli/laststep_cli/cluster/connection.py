@@ -20,11 +20,12 @@ from kubernetes.client.configuration import Configuration
 from kubernetes.client.rest import RESTClientObject
 from kubernetes.config.kube_config import KubeConfigLoader, KubeConfigMerger
 
-from laststep_cli.terminal import Refusal
+from laststep_cli.terminal import Refusal, complain
+from laststep_operator.api import names
 
 Body = dict[str, Any]
 
-JOBS_API = "/apis/laststep.dev/v1"
+JOBS_API = f"/apis/{names.API_VERSION}"
 NOT_INSTALLED = "this cluster has no TrainingJobs: laststep is not installed"
 _POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 _CONNECT_SECONDS = 10.0
@@ -79,7 +80,7 @@ class Connection:
         return self.request("PATCH", path, {**patch, "metadata": metadata})
 
     def pods(self, job: Body) -> list[Body]:
-        selector = f"laststep.dev/job={job['metadata']['name']}"
+        selector = f"{names.JOB_LABEL}={job['metadata']['name']}"
         pods = self.items(self.path("pods"), labelSelector=selector)
         uid = job["metadata"]["uid"]
         own = [
@@ -193,7 +194,7 @@ class Connection:
 
 
 def worker_of(pod: Body) -> int:
-    return int(pod["metadata"]["labels"]["laststep.dev/worker"])
+    return int(pod["metadata"]["labels"][names.WORKER_LABEL])
 
 
 def context_names(kubeconfig: str | None) -> list[str]:
@@ -240,9 +241,19 @@ def _load(kubeconfig: str | None, context: str | None) -> tuple[Configuration, s
             raise Refusal(f"{files} has no current context: give --context")
         if context not in [each["name"] for each in merger.config["contexts"]]:
             raise Refusal(f"{files} has no context named {context}")
-        loader = KubeConfigLoader(merger.config, active_context=context, config_base_path=None)
+        loader = KubeConfigLoader(
+            merger.config, context, config_base_path=None, config_persister=lambda: _save(merger)
+        )
         loader.load_and_set(settings)
     return settings, loader.current_context["context"].get("namespace") or "default"
+
+
+def _save(merger: KubeConfigMerger) -> None:
+    """Renewing an OIDC login spends its refresh token, so kubectl needs the new one."""
+    try:
+        merger.save_changes()
+    except OSError as error:
+        complain(f"cannot save the renewed login: {error}")
 
 
 def _refusal(path: str, status: int, data: bytes) -> ApiRefusal:

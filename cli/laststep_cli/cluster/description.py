@@ -10,19 +10,19 @@ from rich.text import Text
 
 from laststep_cli.cluster.connection import Body, Connection, worker_of
 from laststep_cli.cluster.control import status_of
-from laststep_cli.cluster.orders import condition
 from laststep_cli.cluster.output import age, print_data, seconds_since
 from laststep_cli.terminal import log_line, plain
 from laststep_operator.api.status import AttemptEnd, TrainingJobStatus
 from laststep_operator.planning import wording
+from laststep_operator.planning.conditions import PHASES, RELEASED
 from laststep_operator.planning.restarts import FAILURES
 
 MAX_PODS = 16
+MAX_PENDING_PODS = 3
 MAX_EVENTS = 10
 _LABEL_WIDTH = 13
 _PHASE_STYLES = {"Running": "green", "Succeeded": "green", "Failed": "red"}
-# These are false as a matter of course.
-_PHASE_CONDITIONS = ("Running", "Suspended", "Succeeded", "Failed")
+_USUALLY_FALSE = (*PHASES, RELEASED)
 
 
 def print_description(connection: Connection, name: str, form: str) -> None:
@@ -37,11 +37,20 @@ def print_description(connection: Connection, name: str, form: str) -> None:
         }
         print_data(answers, form)
         return
-    about = f"involvedObject.uid={job['metadata']['uid']}"
-    events = list(connection.items(connection.path("events"), fieldSelector=about))
+    pods, events = connection.pods(job), _events(connection, job)
+    # A kubelet tells of a volume that it cannot mount only in the pod's events.
+    for pod in [pod for pod in pods if _state(pod) == "Pending"][:MAX_PENDING_PODS]:
+        warnings = [each for each in _events(connection, pod) if each.get("type") == "Warning"]
+        name = pod["metadata"]["name"]
+        events += [each | {"message": f"{name}: {each.get('message', '')}"} for each in warnings]
     console = Console(soft_wrap=True)
-    for line in describe(job, status, connection.pods(job), events, now):
+    for line in describe(job, status, pods, events, now):
         console.print(line)
+
+
+def _events(connection: Connection, subject: Body) -> list[Body]:
+    about = f"involvedObject.uid={subject['metadata']['uid']}"
+    return list(connection.items(connection.path("events"), fieldSelector=about))
 
 
 def describe(
@@ -106,7 +115,7 @@ def what_next(name: str, spec: Body, status: TrainingJobStatus, now: float) -> s
         case _ if status.next_attempt_time and status.next_attempt_time.timestamp() > now:
             wait = age(-seconds_since(status.next_attempt_time, now))
             plan = f"Attempt {status.attempts + 1} starts in {wait}, {source}."
-        case _ if (valid := condition(status, "Valid")) and valid.status == "False":
+        case _ if (valid := status.condition("Valid")) and valid.status == "False":
             plan = "Nothing, until the spec is mended."
         case _:
             plan = f"Attempt {status.attempts + 1} starts {source}, once its workers are ready."
@@ -120,7 +129,7 @@ def what_next(name: str, spec: Body, status: TrainingJobStatus, now: float) -> s
 
 def _starting_point(spec: Body, status: TrainingJobStatus) -> str:
     if wish := (spec.get("checkpoint") or {}).get("rollback"):
-        said = condition(status, "RolledBack")
+        said = status.condition("RolledBack")
         if not (said and f"step {wish['step']} " in f"{said.message} "):
             return f"from step {wish['step']} (a rollback, if that checkpoint exists)"
     last = status.last_checkpoint
@@ -150,7 +159,7 @@ def _troubles(metadata: Body, status: TrainingJobStatus) -> Iterator[Text]:
     if status.observed_generation < metadata["generation"]:
         yield _field("Warning", "the operator has not seen the latest change of the spec", "yellow")
     for each in status.conditions if not status.completion_time else ():
-        is_news = each.type not in _PHASE_CONDITIONS and each.message != status.message
+        is_news = each.type not in _USUALLY_FALSE and each.message != status.message
         if each.status == "False" and is_news and each.reason != "Starting":
             why = f": {each.message}" if each.message else ""
             yield _field("Warning", f"{each.type} is false ({each.reason}){why}", "yellow")

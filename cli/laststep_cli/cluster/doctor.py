@@ -10,6 +10,7 @@ from laststep_cli.cluster import checks
 from laststep_cli.cluster.connection import JOBS_API, ApiRefusal, Body, Connection
 from laststep_cli.cluster.output import print_data
 from laststep_cli.terminal import plain
+from laststep_operator.api.names import LEASE_NAME
 
 _STYLES = {"ok": "green", "warning": "yellow", "failed": "bold red", "unknown": "dim"}
 _RIGHTS = {
@@ -64,6 +65,6 @@ def _gather(connection: Connection) -> checks.Facts:
         jobs=visible(connection.path("trainingjobs")),
         workloads=None if None in kinds else [each for kind in kinds for each in kind or ()],
         nodes=visible("/api/v1/nodes"),
-        leases=visible(leases, fieldSelector="metadata.name=laststep-operator"),
+        leases=visible(leases, fieldSelector=f"metadata.name={LEASE_NAME}"),
         now=time.time(),
     )

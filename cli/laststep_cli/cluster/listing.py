@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from laststep_cli.cluster.columns import Column, Order, Value
+from laststep_cli.cluster.columns import Column, Sorting, Value
 from laststep_cli.cluster.connection import Body, Change, Connection
 from laststep_cli.cluster.output import print_data, without_managed_fields
 from laststep_cli.terminal import plain
@@ -27,7 +27,7 @@ class Row(NamedTuple):
 
 
 class Table:
-    def __init__(self, columns: Sequence[Column], order: Order) -> None:
+    def __init__(self, columns: Sequence[Column], order: Sorting) -> None:
         self._columns, self._order = columns, order
         self._rows: dict[tuple[str, str], Row] = {}
         self._widths = [0] * len(columns)
@@ -72,7 +72,7 @@ def list_jobs(
     everywhere: bool,
     selector: str | None,
     columns: Sequence[Column],
-    order: Order,
+    order: Sorting,
     form: str,
     watch: bool,
     headed: bool,
@@ -105,7 +105,7 @@ def list_jobs(
             print(f"{job['metadata']['name']} was deleted", flush=True)
 
 
-def _print_objects(changes: Iterator[Change], order: Order, form: str, watch: bool) -> None:
+def _print_objects(changes: Iterator[Change], order: Sorting, form: str, watch: bool) -> None:
     jobs = (without_managed_fields(j) for each in changes for j in each.present + each.deleted)
     ordered = jobs if watch else order.sort(list(jobs), order.column.read)
     if form == "name":

@@ -18,6 +18,7 @@ from laststep_cli.cluster.connection import ApiRefusal, Body, Connection, worker
 from laststep_cli.cluster.control import status_of
 from laststep_cli.terminal import Refusal, complain, log_line, plain
 from laststep_operator.api import chronicle, values
+from laststep_operator.api.names import SIDECAR_CONTAINER, TRAINER_ANNOTATION
 from laststep_operator.api.status import TrainingJobStatus
 
 _PARALLEL_READS = 16
@@ -143,7 +144,9 @@ class _Reader:
         status = pod["status"]
         for each in status.get("initContainerStatuses", []) + status.get("containerStatuses", []):
             if each["name"] == self._container(pod):
-                return next((s for s in ("running", "terminated") if s in each["state"]), None)
+                # Between two crashes, the kubelet serves the last run's log.
+                states = each["state"] | each.get("lastState", {})
+                return next((s for s in ("running", "terminated") if s in states), None)
         return None
 
     def past(self, pod: Body) -> list[Line]:
@@ -184,8 +187,8 @@ class _Reader:
                 yield Line(moment, worker, text)
 
     def _container(self, pod: Body) -> str:
-        trainer: str = pod["metadata"]["annotations"]["laststep.dev/trainer"]
-        return "laststep-sidecar" if self._wish.sidecar else trainer
+        trainer: str = pod["metadata"]["annotations"][TRAINER_ANNOTATION]
+        return SIDECAR_CONTAINER if self._wish.sidecar else trainer
 
 
 def _follow(connection: Connection, job: Body, reader: _Reader, printer: Printer) -> None:
@@ -204,7 +207,7 @@ def _follow(connection: Connection, job: Body, reader: _Reader, printer: Printer
             if error.status != 404 and str(error) not in complaints:
                 complaints.add(str(error))
                 complain(f"cannot follow worker {worker_of(pod)}: {error}")
-        if reader.state(pod) == "terminated" and pod["status"]["phase"] != "Running":
+        if reader.state(pod) == "terminated" and pod["status"]["phase"] in ("Succeeded", "Failed"):
             drained.add(pod["metadata"]["uid"])
 
     while True:

@@ -11,7 +11,7 @@ from laststep.protocol import MAX_TEXT_LENGTH
 from laststep_cli.terminal import Refusal
 from laststep_operator.api import chronicle, values
 from laststep_operator.api.commands import PREEMPT, RESTART, RETRY, SAVE, STOP, annotation_of
-from laststep_operator.api.status import Condition, TrainingJobStatus
+from laststep_operator.api.status import TrainingJobStatus
 from laststep_operator.planning import wording
 
 Body = dict[str, Any]
@@ -57,7 +57,7 @@ def save(job: Target) -> Order:
         if last and last != before.last_checkpoint and last.step > before.step:
             return f"committed step {last.step} in {last.directory}"
         if failed := _failed_saves(status) - _failed_saves(before):
-            saving = condition(status, "Saving")
+            saving = status.condition("Saving")
             why = f": {saving.message}" if saving and saving.message else ""
             raise Refusal(f"the save of step {max(failed).step} failed{why}")
         if (status.phase, status.attempts) != ("Running", before.attempts):
@@ -128,14 +128,14 @@ def rollback(job: Target, step: int) -> Order:
     if job.status.attempts and (last is None or step > last.step):
         newest = f"its newest is of step {last.step}" if last else "it has none at all"
         raise Refusal(f"{job.name} has no checkpoint of step {step}: {newest}")
-    stale = condition(job.status, "RolledBack")
+    stale = job.status.condition("RolledBack")
 
     def outcome(status: TrainingJobStatus) -> str | None:
         if job.status.phase in ("Suspended", "Failed"):
             verb = "resume" if job.status.phase == "Suspended" else "retry"
             return f"goes back to step {step}, if that is saved, after `laststep {verb} {job.name}`"
         _expect_alive(job, status)
-        now = condition(status, "RolledBack")
+        now = status.condition("RolledBack")
         if now and now.reason == "NoSuchCheckpoint" and f"of step {step} " in now.message:
             raise Withdrawn(now.message.partition(". ")[0], _rolling_back(job, None))
         if not (now and now.reason == "Done" and status.attempts > job.status.attempts):
@@ -174,10 +174,6 @@ class Withdrawn(Refusal):
     def __init__(self, message: str, patch: Body) -> None:
         super().__init__(f"{message}. Nothing was changed.")
         self.patch = patch
-
-
-def condition(status: TrainingJobStatus, type: str) -> Condition | None:
-    return next((each for each in status.conditions if each.type == type), None)
 
 
 def _rolling_back(job: Target, wish: Body | None) -> Body:

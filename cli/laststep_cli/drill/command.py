@@ -10,7 +10,7 @@ from pathlib import Path
 from laststep import probe
 from laststep_cli.drill import states, traces
 from laststep_cli.local.display import Display
-from laststep_cli.local.drills import Drill
+from laststep_cli.local.strikes import Strike
 from laststep_cli.run import execute, for_this_machine
 from laststep_cli.terminal import Refusal, complain, plain
 from laststep_operator.api.job import TrainingJob
@@ -68,15 +68,15 @@ def drill(job: TrainingJob, steps: int, as_json: bool) -> int:
     return 0 if verdict.same else 1
 
 
-def _preemptions(job: TrainingJob, first: int, last: int) -> list[Drill]:
+def _preemptions(job: TrainingJob, first: int, last: int) -> list[Strike]:
     """Sync steps an odd number apart, so that not both can fall between epochs or cycles."""
     early = first + max((last - first) // 3, 1)
     late = early + ((last - first) // 3 | 1)
-    drills = [Drill(early, job.spec.workers - 1, announced=True)]
-    return [*drills, Drill(late, 0, announced=True)] if early + 1 < late < last - 1 else drills
+    strikes = [Strike(early, job.spec.workers - 1, announced=True)]
+    return [*strikes, Strike(late, 0, announced=True)] if early + 1 < late < last - 1 else strikes
 
 
-def _run(job: TrainingJob, directory: Path, steps: int, drills: list[Drill]) -> Run:
+def _run(job: TrainingJob, directory: Path, steps: int, strikes: list[Strike]) -> Run:
     complain(f"running the job {directory.name}")
     directory.mkdir()
     template = copy.deepcopy(job.spec.template)
@@ -89,7 +89,7 @@ def _run(job: TrainingJob, directory: Path, steps: int, drills: list[Drill]) -> 
     job = for_this_machine(job, str(directory / "checkpoints"), template=template, max_failures=0)
     log = directory / "log"
     with log.open("w") as file, Display(job.metadata.name, file, file) as display:
-        status = execute(job, drills, display).status
+        status = execute(job, strikes, display).status
     if status.phase != "Succeeded":
         lines = log.read_text(errors="replace").splitlines()[-_LOG_LINES:]
         raise Refusal(

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from laststep import _trainers
 from laststep.checkpoint import rank_folder
 from laststep.torch._format import DTYPES, INDEX, Reader, Stored, is_tensor
 from laststep_sidecar.storage.locations import open_repository
@@ -14,21 +15,25 @@ _BLOCK_ELEMENTS = 4 << 20
 
 
 async def fingerprints(path: Path) -> dict[str, object]:
-    """Of the newest checkpoint: by item for `laststep.torch.State`, and otherwise by file."""
+    """Of the newest checkpoint: by item for `laststep.torch.State`, and the rest by file."""
     repository = open_repository(str(path))
     commit = (await repository.survey()).choose(None)
     directory = path / commit.name
     files = await repository.listing(commit.name, commit.manifest_checksum)
-    if not (directory / rank_folder(0) / INDEX).exists():
-        return {f"file {file.name}": file.checksum for file in files}
+    has_items = (directory / rank_folder(0) / INDEX).exists()
+    folders = tuple(f"{rank_folder(rank)}/" for rank in range(commit.world_size) if has_items)
+    rest = {f"file {f.name}": f.checksum for f in files if not f.name.startswith(folders)}
+    if _trainers.wrote(directory):
+        # A pickle of equal content has other bytes after a resume. The probe sees its weights.
+        return {name: crc for name, crc in rest.items() if not name.endswith(".ckpt")}
     items: dict[str, list[object]] = {}
-    for rank in range(commit.world_size):
+    for rank in range(len(folders)):
         stored = Stored(directory, rank)
         for name, saved in stored.index["items"].items():
             # Where a tensor lies does not matter, and its content does.
             content = [_digest(stored, reference) for reference in _references(saved)]
             items.setdefault(name, []).append((json.dumps(saved, sort_keys=True), content))
-    return dict(items)
+    return {**rest, **items}
 
 
 def _references(node: Any) -> Iterator[dict[str, Any]]:

@@ -6,8 +6,8 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from laststep_operator.api.job import JOB_LABEL, TrainingJob
-from laststep_operator.cluster.pods import WORKER_LABEL
+from laststep_operator.api.job import TrainingJob
+from laststep_operator.api.names import JOB_LABEL, WORKER_LABEL
 
 _REFERENCE = re.compile(r"\$\$|\$\(([^)]*)\)")
 _TOOL_ENVIRONMENT_FILES = ("pipx_metadata.json", "uv-receipt.toml")

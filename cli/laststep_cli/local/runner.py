@@ -13,10 +13,10 @@ from pathlib import Path
 
 from laststep.memory import SHARED_MEMORY
 from laststep.protocol import PRELOAD_VARIABLE, RANKS_VARIABLE
-from laststep_cli.local import container, drills
+from laststep_cli.local import container, strikes
 from laststep_cli.local.display import Display
-from laststep_cli.local.drills import Drill
 from laststep_cli.local.pod import LocalPod
+from laststep_cli.local.strikes import Strike
 from laststep_operator.api.job import TrainingJob
 from laststep_operator.api.status import TrainingJobStatus
 from laststep_operator.planning.actions import Action, CreatePod, DeletePod
@@ -29,18 +29,18 @@ from laststep_sidecar.worker import Identity
 from laststep_store.keys import JobKey
 from laststep_store.memory import MemoryStore
 from laststep_store.mirror import Mirror, Transaction
+from laststep_store.records import Attempt
 
 TICK_SECONDS = 0.1
 
 
 class Runner:
     def __init__(
-        self, job: TrainingJob, planned: Iterable[Drill], display: Display, scratch: Path
+        self, job: TrainingJob, planned: Iterable[Strike], display: Display, scratch: Path
     ) -> None:
         self.status = TrainingJobStatus()
-        self.drills = list(planned)
+        self.strikes = list(planned)
         """Those that have not struck yet."""
-        self.steps_lost = 0
         self._job, self._spec = job, job.spec
         self._key = JobKey(job.metadata.namespace, job.metadata.name)
         self._uid = str(uuid.uuid4())
@@ -70,7 +70,7 @@ class Runner:
             while not self._is_over():
                 self._changed.clear()
                 await self._reconcile()
-                self._run_drills()
+                self._run_strikes()
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(TICK_SECONDS):
                         await self._changed.wait()
@@ -100,8 +100,6 @@ class Runner:
             time.time(),
             secrets.token_hex(16),
         )
-        if result.status.history != self.status.history:
-            self.steps_lost += result.status.history[-1].steps_lost
         self.status = result.status
         for event in result.events:
             if event.key not in self._told:
@@ -150,38 +148,46 @@ class Runner:
             pod.run(self._launcher, command, environment, display.rank_stdout, display.rank_stderr)
         ).add_done_callback(lambda _: self._changed.set())
 
-    def _run_drills(self) -> None:
+    def _run_strikes(self) -> None:
         attempt, rounds = self._records.attempt, self._records.rounds
         if self._spec.suspend:
             self._hold_at(None)
         elif attempt and attempt.number == self._struck_attempt and attempt.stage != "ended":
             if rounds and rounds.interruption:
                 self._hold_at(None)
-        elif due := drills.next_together(self.drills):
+        elif due := strikes.next_together(self._within_reach(attempt)):
             self._hold_at(due[0].step)
             reached = self.status.phase == "Running" and self.status.step >= due[0].step
             if attempt and attempt.stage == "running" and reached:
                 members = [self._pods[uid] for uid in attempt.members if uid in self._pods]
                 current = [pod for pod in members if pod.worker.attempt == attempt]
+                by_worker = {pod.view.worker: pod for pod in current}
                 ranks = [rank for pod in current for rank in pod.worker.ranks.values()]
-                if len(current) == len(attempt.members) and drills.is_time(
+                if len(current) == len(attempt.members) and strikes.is_time(
                     due, ranks, attempt.world_size
                 ):
                     self._struck_attempt = attempt.number
-                    for drill in due:
-                        self._strike(drill, members[drill.worker])
+                    for strike in due:
+                        self._strike(strike, by_worker[strike.worker])
         else:
             self._hold_at(None)
 
-    def _strike(self, drill: Drill, pod: LocalPod) -> None:
-        self.drills.remove(drill)
+    def _within_reach(self, attempt: Attempt | None) -> list[Strike]:
+        """An elastic job may be running without a strike's worker, which then has to wait."""
+        if attempt is None or attempt.stage != "running":
+            return self.strikes
+        workers = set(map(attempt.worker_at, range(len(attempt.members))))
+        return [strike for strike in self.strikes if strike.worker in workers]
+
+    def _strike(self, strike: Strike, pod: LocalPod) -> None:
+        self.strikes.remove(strike)
         self._changed.set()
-        if drill.announced:
+        if strike.announced:
             # Urgent, since a handover would end the attempt at another step every time.
-            pod.give_notice(Notice(drill.flag, lead_seconds=drills.NOTICE_SECONDS, urgent=True))
-            asyncio.get_running_loop().call_later(drills.NOTICE_SECONDS, pod.take_away)
+            pod.give_notice(Notice(strike.flag, lead_seconds=strikes.NOTICE_SECONDS, urgent=True))
+            asyncio.get_running_loop().call_later(strikes.NOTICE_SECONDS, pod.take_away)
         else:
-            self._display.say(f"Taking worker {drill.worker} away, with no notice", "yellow")
+            self._display.say(f"Taking worker {strike.worker} away, with no notice", "yellow")
             pod.take_away()
 
     def _hold_at(self, step: int | None) -> None:

@@ -11,7 +11,8 @@ from typing import Any
 
 import aiohttp
 
-from laststep_operator.api.annotation import AZURE_LEAD_SECONDS, Entry, parse_http_time, parse_time
+from laststep_operator.api.annotation import AZURE_LEAD_SECONDS, Entry
+from laststep_operator.api.times import parse_http_time, parse_time
 
 # GCP's `upcoming-maintenance` says this with the status of an outage.
 _NO_MAINTENANCE = "no notifications have been received"

@@ -15,7 +15,7 @@ Edit = Callable[[str | None], str | None]
 _RESYNC_SECONDS = 60
 _RETRY_SECONDS = 1
 
-log = logging.getLogger("laststep.agent")
+log = logging.getLogger(__name__)
 
 
 def updated(value: str | None, answers: Mapping[str, Sequence[Entry]]) -> str | None:

@@ -8,9 +8,9 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from email.utils import parsedate_to_datetime
 
 from laststep_operator.api import values
+from laststep_operator.api.times import parse_time
 
 NOTICE_ANNOTATION = "laststep.dev/notice"
 
@@ -55,24 +55,6 @@ def parse_entry(text: str) -> Entry:
         deadline=parse_time(when.upper()),
         lead_seconds=values.seconds(when.lower()) if values.is_duration(when.lower()) else None,
     )
-
-
-def parse_time(text: object) -> float | None:
-    """An RFC 3339 time. One without a zone is ambiguous, and counts as none."""
-    try:
-        time = datetime.fromisoformat(str(text))
-    except ValueError:
-        return None
-    return time.timestamp() if time.tzinfo else None
-
-
-def parse_http_time(text: object) -> float | None:
-    """A time such as `Mon, 19 Sep 2016 18:29:47 GMT`, with or without the day's name."""
-    try:
-        time = parsedate_to_datetime(str(text))
-    except ValueError:
-        return None
-    return time.timestamp() if time.tzinfo else None
 
 
 def agent_entries(value: str | None) -> list[Entry]:

@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 from pydantic import BaseModel
 
-from laststep_operator.api import editors, job, reference
+from laststep_operator.api import editors, job, names, reference
 from laststep_operator.api.rules import RULES
 from laststep_operator.api.spec import TrainingJobSpec
 from laststep_operator.api.status import TrainingJobStatus
@@ -17,7 +17,7 @@ from laststep_operator.api.template import PodTemplate
 
 Schema = dict[str, Any]
 
-NAME = f"{job.PLURAL}.{job.GROUP}"
+NAME = f"{names.PLURAL}.{names.GROUP}"
 FILE = Path("crds") / f"{NAME}.yaml"
 
 _COLUMNS = [
@@ -62,22 +62,22 @@ def _definition() -> Schema:
         for name, kind, path in group
     ]
     version = {
-        "name": job.VERSION,
+        "name": names.VERSION,
         "served": True,
         "storage": True,
         "subresources": {"status": {}, "scale": _SCALE},
         "additionalPrinterColumns": columns,
         "schema": {"openAPIV3Schema": root_schema()},
     }
-    names = {"kind": job.KIND, "plural": job.PLURAL, "singular": job.KIND.lower()}
+    spellings = {"kind": names.KIND, "plural": names.PLURAL, "singular": names.KIND.lower()}
     return {
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
         "metadata": {"name": NAME},
         "spec": {
-            "group": job.GROUP,
+            "group": names.GROUP,
             "scope": "Namespaced",
-            "names": {**names, "shortNames": ["tj"]},
+            "names": {**spellings, "shortNames": ["tj"]},
             "versions": [version],
         },
     }

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from laststep_operator.api import job, values
+from laststep_operator.api import names, values
 
 Schema = dict[str, Any]
 
@@ -11,13 +11,13 @@ Schema = dict[str, Any]
 def render(crd_schema: Schema) -> str:
     root = _plain(crd_schema)
     fields = root["properties"]
-    fields["apiVersion"]["enum"], fields["kind"]["enum"] = [job.API_VERSION], [job.KIND]
+    fields["apiVersion"]["enum"], fields["kind"]["enum"] = [names.API_VERSION], [names.KIND]
     fields["metadata"]["additionalProperties"] = True
     fields["status"] = {"type": "object", "description": "Written by the operator."}
     every = fields["spec"]["properties"]["checkpoint"]["properties"]["every"]
     every["pattern"] = f"^(auto|never)$|{values.DURATION_PATTERN}"
     root["required"] = ["apiVersion", "kind", "metadata", "spec"]
-    header = {"$schema": "http://json-schema.org/draft-07/schema#", "title": job.KIND}
+    header = {"$schema": "http://json-schema.org/draft-07/schema#", "title": names.KIND}
     return json.dumps(header | root, indent=2) + "\n"
 
 

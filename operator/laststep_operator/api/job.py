@@ -9,21 +9,14 @@ from typing import Any, Literal, Self, TypeVar, get_args
 from pydantic import BaseModel, Field, ValidationError, field_validator, model_validator
 from pydantic_core import ErrorDetails
 
+from laststep_operator.api.names import API_VERSION, DNS_LABEL, KIND
 from laststep_operator.api.spec import TrainingJobSpec
 from laststep_operator.api.template import PodTemplate, storage_fault
 from laststep_operator.api.values import FieldError, Strict
 
-GROUP = "laststep.dev"
-VERSION = "v1"
-API_VERSION = f"{GROUP}/{VERSION}"
-JOB_LABEL = f"{GROUP}/job"
-KIND = "TrainingJob"
-PLURAL = "trainingjobs"
-
 MAX_NAME_LENGTH = 63
 NAME_LENGTH_FAULT = f"must have at most {MAX_NAME_LENGTH} characters, since it becomes a label"
 
-_DNS_LABEL = "[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 _Parsed = TypeVar("_Parsed", bound=BaseModel)
 _MAX_FAULTS = 10
 _CAUSES = {
@@ -78,7 +71,7 @@ class Metadata(Strict):
     def _check_name(cls, name: str) -> str:
         if len(name) > MAX_NAME_LENGTH:
             raise ValueError(NAME_LENGTH_FAULT)
-        if not re.fullmatch(rf"{_DNS_LABEL}(\.{_DNS_LABEL})*", name):
+        if not re.fullmatch(rf"{DNS_LABEL}(\.{DNS_LABEL})*", name):
             raise ValueError(
                 f"must be lower-case letters and digits, with - or . between them, not {name!r}"
             )
@@ -87,7 +80,7 @@ class Metadata(Strict):
     @field_validator("namespace")
     @classmethod
     def _check_namespace(cls, namespace: str) -> str:
-        if len(namespace) > 63 or not re.fullmatch(_DNS_LABEL, namespace or "default"):
+        if len(namespace) > 63 or not re.fullmatch(DNS_LABEL, namespace or "default"):
             raise ValueError(
                 "must be up to 63 lower-case letters and digits, with - between them, "
                 f"not {namespace!r}"

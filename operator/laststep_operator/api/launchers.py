@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from itertools import dropwhile, pairwise, takewhile
 from posixpath import basename
 
+from laststep.launcher.invocation import ENVIRONMENT_MANAGERS, PYTHON, SHELLS
+
 _PROGRAMS = {"torchrun", "deepspeed", "accelerate-launch"}
 _MODULES = {
     "torch.distributed.run",
@@ -14,13 +16,10 @@ _MODULES = {
     "deepspeed.launcher.runner",
     "deepspeed.launcher.launch",
 }
-_SHELLS = {"sh", "bash", "dash", "ash", "zsh"}
 # Words that run the rest of their line, after options of their own.
 _WRAPPERS = {"exec", "env", "time", "timeout", "nice", "nohup", "numactl", "taskset", "stdbuf"}
 _WRAPPERS |= {"tini", "dumb-init", "nsys", "if", "then", "else", "do", "until", "while", "{"}
-_ENVIRONMENT_MANAGERS = {"uv", "poetry", "pdm", "pipenv", "pixi", "conda", "mamba", "micromamba"}
 _OPTIONS_THAT_NAME_PACKAGES = {"--with", "--extra", "--group", "--python", "--name"}
-_PYTHON = re.compile(r"python[0-9.]*")
 _ASSIGNMENT = re.compile(r"\w+=")
 _SEPARATORS = ";&|()\n"
 
@@ -31,9 +30,9 @@ def starts_own_ranks(command: Sequence[str]) -> bool:
     if not words:
         return False
     program, arguments = basename(words[0]), words[1:]
-    if program in _WRAPPERS or (program in _ENVIRONMENT_MANAGERS and "run" in arguments):
+    if program in _WRAPPERS or (program in ENVIRONMENT_MANAGERS and "run" in arguments):
         return starts_own_ranks(_unwrapped(words))
-    if program in _SHELLS:
+    if program in SHELLS:
         return any(starts_own_ranks(line) for line in _lines(_script(arguments)))
     if is_python(program):
         return _module(arguments) in _MODULES
@@ -41,7 +40,7 @@ def starts_own_ranks(command: Sequence[str]) -> bool:
 
 
 def is_python(program: str) -> bool:
-    return _PYTHON.fullmatch(basename(program)) is not None
+    return PYTHON.fullmatch(basename(program)) is not None
 
 
 def _unwrapped(words: list[str]) -> list[str]:
@@ -50,10 +49,10 @@ def _unwrapped(words: list[str]) -> list[str]:
         name = basename(word)
         if _ASSIGNMENT.match(word) or previous in _OPTIONS_THAT_NAME_PACKAGES:
             continue
-        if name in {*_PROGRAMS, *_SHELLS, "accelerate"} or is_python(name):
+        if name in {*_PROGRAMS, *SHELLS, "accelerate"} or is_python(name):
             return words[index:]
         is_option = word.startswith("-") or previous.startswith("-") or word[:1].isdecimal()
-        if not is_option and name not in {*_WRAPPERS, *_ENVIRONMENT_MANAGERS, "run", "profile"}:
+        if not is_option and name not in {*_WRAPPERS, *ENVIRONMENT_MANAGERS, "run", "profile"}:
             break
         if name.endswith((".py", ".sh")):
             break

@@ -3,12 +3,11 @@
 import hashlib
 import json
 import re
-from datetime import datetime
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from laststep_operator.api.base import Model
+from laststep_operator.api.names import DNS_LABEL
 from laststep_operator.api.values import Duration, FieldError, Strict
 
 QUEUE_REQUIRED_FAULT = "is required for Kueue: name a LocalQueue of the job's namespace"
@@ -21,8 +20,7 @@ EMPTY_FALLBACK_FAULT = "must have a nodeSelector, a nodeAffinity or tolerations"
 VALUES_FAULT = "In and NotIn need values, Gt and Lt one, and Exists and DoesNotExist none"
 TOLERATION_FAULT = "a toleration needs a key, unless its operator is Exists, which takes no value"
 
-_LABEL = "[a-z0-9]([-a-z0-9]*[a-z0-9])?"
-_SUBDOMAIN = f"{_LABEL}([.]{_LABEL})*"
+_SUBDOMAIN = f"{DNS_LABEL}([.]{DNS_LABEL})*"
 _WORD = "[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?"
 _KEY = f"({_SUBDOMAIN}/)?{_WORD}"
 
@@ -148,19 +146,3 @@ class Fallback(Strict):
         """Changes when the nodes do."""
         nodes = self.model_dump(exclude={"after"}, exclude_none=True)
         return hashlib.sha256(json.dumps(nodes, sort_keys=True).encode()).hexdigest()[:10]
-
-
-class Placement(Model):
-    """The job's wait for nodes, while there is one."""
-
-    spares: bool = Field(False, description="Whether the wait is beside a running attempt.")
-    waiting_since: datetime | None = Field(
-        None, description="Since when a pod has found no node. `fallback.after` counts from here."
-    )
-    holding_since: datetime | None = Field(
-        None,
-        description="Since when it has held pods that it cannot use without more. "
-        "`placementTimeout` counts from here.",
-    )
-    releases: int = Field(0, description="How often it has let go of them in this wait.")
-    retry_time: datetime | None = Field(None, description="When it will ask for pods again.")

@@ -50,7 +50,9 @@ class Best(Strict):
     """Keeps the best checkpoint, in addition to `keep`."""
 
     metric: str = Field(
-        min_length=1, max_length=128, description="A key of the metrics given to `job.save`."
+        min_length=1,
+        max_length=128,
+        description="A key of the metrics given to `job.save`, which takes up to 63 characters.",
     )
     mode: Literal["min", "max"] = Field("min", description="Whether less or more is better.")
 

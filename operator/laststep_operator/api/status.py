@@ -8,7 +8,6 @@ from pydantic import Field
 from laststep.protocol import Reason
 from laststep_operator.api.accounts import Goodput, Totals
 from laststep_operator.api.base import Model
-from laststep_operator.api.placement import Placement
 
 Phase = Literal["Pending", "Running", "Restarting", "Suspended", "Succeeded", "Failed"]
 
@@ -88,6 +87,22 @@ class Chronicle(Model):
     curve: list[str] = Field([], description="TIME STEP VALUE")
 
 
+class Placement(Model):
+    """The job's wait for nodes, while there is one."""
+
+    spares: bool = Field(False, description="Whether the wait is beside a running attempt.")
+    waiting_since: datetime | None = Field(
+        None, description="Since when a pod has found no node. `fallback.after` counts from here."
+    )
+    holding_since: datetime | None = Field(
+        None,
+        description="Since when it has held pods that it cannot use without more. "
+        "`placementTimeout` counts from here.",
+    )
+    releases: int = Field(0, description="How often it has let go of them in this wait.")
+    retry_time: datetime | None = Field(None, description="When it will ask for pods again.")
+
+
 class TrainingJobStatus(Model):
     """The job as the operator last saw it."""
 
@@ -131,3 +146,6 @@ class TrainingJobStatus(Model):
     history: list[AttemptEnd] = Field([], description=f"The last {MAX_HISTORY} attempts' ends.")
     chronicle: Chronicle | None = Field(None, description="An outline of its whole life.")
     conditions: list[Condition] = Field([], description="The standard conditions.")
+
+    def condition(self, type: str) -> Condition | None:
+        return next((each for each in self.conditions if each.type == type), None)

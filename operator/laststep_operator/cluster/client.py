@@ -13,7 +13,7 @@ from kubernetes.aio import config
 from kubernetes.aio.client.configuration import Configuration
 from kubernetes.aio.client.rest import RESTClientObject
 
-from laststep_operator.api.job import API_VERSION, PLURAL
+from laststep_operator.api.names import API_VERSION, PLURAL
 from laststep_store.keys import JobKey
 
 Body = dict[str, Any]

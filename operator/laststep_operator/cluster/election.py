@@ -12,11 +12,11 @@ import time
 from datetime import UTC, datetime
 from typing import NoReturn
 
+from laststep_operator.api.names import LEASE_NAME
 from laststep_operator.cluster.client import Api, ApiError, Body, leases_path
 
 log = logging.getLogger(__name__)
 
-LEASE_NAME = "laststep-operator"
 LEASE_SECONDS = 12
 # The margin is for the leader to stop in.
 GIVE_UP_SECONDS = 10.0

@@ -12,7 +12,7 @@ from typing import NoReturn
 
 import tenacity
 
-from laststep_operator.api.job import API_VERSION, KIND
+from laststep_operator.api.names import API_VERSION, KIND
 from laststep_operator.cluster.allowance import Allowance
 from laststep_operator.cluster.client import Api, ApiError, Body, core_path
 from laststep_operator.planning.actions import Event

@@ -7,11 +7,12 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from laststep_operator.api.annotation import parse_time
 from laststep_operator.api.commands import commands_in
-from laststep_operator.api.job import JOB_LABEL, InvalidJob, parse_spec
+from laststep_operator.api.job import InvalidJob, parse_spec
+from laststep_operator.api.names import JOB_LABEL
 from laststep_operator.api.spec import TrainingJobSpec
 from laststep_operator.api.status import TrainingJobStatus
+from laststep_operator.api.times import parse_time
 from laststep_operator.cluster.cache import Cache, name_of
 from laststep_operator.cluster.news import is_only_progress
 from laststep_operator.cluster.notices import Rules

@@ -8,19 +8,14 @@ from typing import Any
 from pydantic import Field, ValidationError
 
 from laststep_operator.api import annotation
-from laststep_operator.api.annotation import (
-    AZURE_LEAD_SECONDS,
-    HORIZON_SECONDS,
-    NOTICE_ANNOTATION,
-    parse_time,
-)
+from laststep_operator.api.annotation import AZURE_LEAD_SECONDS, HORIZON_SECONDS, NOTICE_ANNOTATION
+from laststep_operator.api.times import parse_http_time, parse_time
 from laststep_operator.api.values import Strict
 from laststep_operator.planning.scene import NODE_SHUTDOWN
-from laststep_operator.planning.world import Notice
+from laststep_operator.planning.world import DEFAULT_LEAD_SECONDS, Notice
 
 Body = Mapping[str, Any]
 
-DEFAULT_LEAD_SECONDS = 30.0
 
 _GKE_TAINT = "cloud.google.com/impending-node-termination"
 _GKE_ACTIVE_LABEL = "cloud.google.com/active-node-maintenance"
@@ -186,8 +181,11 @@ def _condition_notices(node: Body, rules: Rules) -> Iterator[Notice]:
 
 def _aks_notices(condition: Body) -> Iterator[Notice]:
     source = f"condition {condition['type']}"
-    events = _AKS_EVENT.findall(condition.get("message") or "")
-    if not events and (named := _AKS_CONDITIONS[condition["type"]]):
+    message = condition.get("message") or ""
+    events = _AKS_EVENT.findall(message)
+    # Advice to move comes under the same condition as an eviction.
+    is_advice = "SpotRebalanceRecommendation" in message
+    if not (events or is_advice) and (named := _AKS_CONDITIONS[condition["type"]]):
         events = [(named, "Scheduled", "")]
     if not events:
         # It may be a Freeze, which is common and harmless: worth a save, not a restart.
@@ -196,7 +194,7 @@ def _aks_notices(condition: Body) -> Iterator[Notice]:
         if event in AZURE_LEAD_SECONDS:
             yield Notice(
                 f"{source} ({event})",
-                deadline=annotation.parse_http_time(not_before),
+                deadline=parse_http_time(not_before),
                 lead_seconds=AZURE_LEAD_SECONDS[event if state == "Scheduled" else "Preempt"],
             )
 

@@ -3,8 +3,21 @@
 import copy
 from typing import Any
 
-from laststep.protocol import PRELOAD_VARIABLE, RANKS_VARIABLE, SOCKET_VARIABLE
-from laststep_operator.api.job import API_VERSION, JOB_LABEL, KIND
+from laststep.protocol import (
+    PRELOAD_VARIABLE,
+    RANKS_VARIABLE,
+    RUN_FOLDER,
+    SOCKET_VARIABLE,
+    STAGING_FOLDER,
+)
+from laststep_operator.api.names import (
+    API_VERSION,
+    JOB_LABEL,
+    KIND,
+    SIDECAR_CONTAINER,
+    TRAINER_ANNOTATION,
+    WORKER_LABEL,
+)
 from laststep_operator.api.spec import TrainingJobSpec
 from laststep_operator.api.template import STORE_SECRET, is_within, mount_holding
 from laststep_operator.cluster import affinity, gangs
@@ -15,20 +28,17 @@ from laststep_store.records import in_object_storage
 
 Json = dict[str, Any]
 
-WORKER_LABEL = "laststep.dev/worker"
 REVISION_LABEL = "laststep.dev/revision"
-TRAINER_ANNOTATION = "laststep.dev/trainer"
 EXCLUDED_NODES_ANNOTATION = "laststep.dev/excluded-nodes"
 FALLBACK_LABEL = "laststep.dev/fallback"
 
-SIDECAR_CONTAINER = "laststep-sidecar"
 LIBRARY_CONTAINER = "laststep-library"
 
 _LIBRARY = {"name": "laststep-lib", "mountPath": "/laststep/lib"}
-_RUN = {"name": "laststep-run", "mountPath": "/laststep/run"}
-_STAGING = {"name": "laststep-staging", "mountPath": "/laststep/staging"}
+_RUN = {"name": "laststep-run", "mountPath": RUN_FOLDER}
+_STAGING = {"name": "laststep-staging", "mountPath": STAGING_FOLDER}
 _SHM = {"name": "laststep-shm", "mountPath": "/dev/shm"}
-_SOCKET = {"name": SOCKET_VARIABLE, "value": f"{_RUN['mountPath']}/sidecar.sock"}
+_SOCKET = {"name": SOCKET_VARIABLE, "value": f"{RUN_FOLDER}/sidecar.sock"}
 
 _CREDENTIAL_VOLUME_KINDS = {"secret", "projected", "configMap", "csi"}
 # These describe the trainer's image, and would break or redirect the sidecar's Python.
@@ -68,10 +78,11 @@ def build_pod(job: Job, action: CreatePod, image: str, pull_policy: str) -> Json
         **({"dnsPolicy": "ClusterFirstWithHostNet"} if pod.get("hostNetwork") else {}),
         **pod,
         "restartPolicy": "Never",
-        # First, so that it connects to the store while the others run, and is stopped last.
         "initContainers": [
-            _sidecar(job, action, shared) | common,
+            # After the sidecar, its requests would be added to the sidecar's for the pod's life.
             library | common,
+            # Before the user's, so that it connects while they run, and is stopped last.
+            _sidecar(job, action, shared) | common,
             *pod.get("initContainers", []),
         ],
         "containers": [_trainer(job.spec, trainer_mounts), *others],
@@ -127,7 +138,8 @@ def _hostname(pod_name: str) -> Json:
 
 
 def _trainer(spec: TrainingJobSpec, mounts: list[dict[str, Any]]) -> Json:
-    given = {key: value for key, value in spec.trainer.items() if key != "args"}
+    # The API server refuses any `restartPolicy` here, even the one that the pod has.
+    given = {k: v for k, v in spec.trainer.items() if k not in ("args", "restartPolicy")}
     ours = (SOCKET_VARIABLE, PRELOAD_VARIABLE, RANKS_VARIABLE)
     env = [v for v in given.get("env", []) if v["name"] not in ours]
     if spec.preload:

@@ -27,6 +27,9 @@ from laststep_store.etcd import EtcdStore
 
 log = logging.getLogger(__name__)
 
+# Under load, Python's default of 10 makes a full collection every few seconds, for little garbage.
+_YOUNG_COLLECTIONS_PER_FULL_ONE = 200
+
 
 async def run(settings: Settings) -> None:
     """Until SIGTERM or SIGINT. Raises `LeadershipLost` in a group, as it does any failure."""
@@ -90,6 +93,7 @@ class _Replica:
         # A full collection stops the loop for as long as it takes to visit every object. Frozen
         # ones are not visited, and are still freed with their last reference.
         gc.freeze()
+        gc.set_threshold(*gc.get_threshold()[:2], _YOUNG_COLLECTIONS_PER_FULL_ONE)
         await self._watches.filled()
         await self._mirrors.tried.wait()
         gc.collect()
@@ -139,8 +143,8 @@ class _Replica:
     def _read(self) -> Reading:
         jobs = self._inventory.current_jobs() if self._acting else ()
         now = time.time()
-        figures = [
+        figures = (
             Figures.gather(job.key, job.uid, job.spec, job.status, self._mirrors.of(job.key), now)
             for job in jobs
-        ]
+        )
         return Reading(self._acting, self._mirrors.connected, figures)

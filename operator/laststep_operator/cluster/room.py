@@ -25,7 +25,7 @@ class Room:
         if key not in inside and len(inside) + len(self._entering - inside) >= self._most:
             raise NoRoom(
                 f"the operator has reached its limit of running jobs ({self._most}, "
-                "LASTSTEP_MAX_RUNNING_JOBS); this one starts when another has ended"
+                "operator.maxRunningJobs); this one starts when another has ended"
             )
         self._entering.add(key)
         try:

@@ -2,7 +2,8 @@
 
 import re
 
-from laststep_operator.api.annotation import parse_time
+from laststep_operator.api.names import TRAINER_ANNOTATION, WORKER_LABEL
+from laststep_operator.api.times import parse_time
 from laststep_operator.cluster import gangs, notices, pods
 from laststep_operator.cluster.notices import Body, Rules
 from laststep_operator.planning.world import Node, Pod, Termination
@@ -39,7 +40,7 @@ def pod_view(body: Body) -> Pod:
     """A pod that has the job label but is not ours gets no `job_uid`, and `worker` -1."""
     metadata = body["metadata"]
     labels = metadata.get("labels") or {}
-    worker = labels.get(pods.WORKER_LABEL, "")
+    worker = labels.get(WORKER_LABEL, "")
     owners = [o for o in metadata.get("ownerReferences") or [] if o["kind"] == "TrainingJob"]
     excluded = (metadata.get("annotations") or {}).get(pods.EXCLUDED_NODES_ANNOTATION, "")
     termination = _termination(body)
@@ -62,7 +63,15 @@ def pod_view(body: Body) -> Pod:
         fallback=labels.get(pods.FALLBACK_LABEL, ""),
         group=gangs.group_of(metadata),
         claim=gangs.claim_on(metadata),
+        placed=parse_time(body.get("status", {}).get("startTime")),
+        started=_started(body),
     )
+
+
+def _started(pod: Body) -> float | None:
+    containers = pod.get("status", {}).get("containerStatuses") or []
+    stamps = (each.get("state", {}).get("running", {}).get("startedAt") for each in containers)
+    return min(filter(None, map(parse_time, stamps)), default=None)
 
 
 def _is_finished(pod: Body) -> bool:
@@ -109,7 +118,7 @@ def _ended_container(pod: Body) -> tuple[str | None, Body]:
 
 def _trainer_name(pod: Body) -> str:
     # A webhook may have put a container of its own first.
-    name: str = (pod["metadata"].get("annotations") or {}).get(pods.TRAINER_ANNOTATION, "")
+    name: str = (pod["metadata"].get("annotations") or {}).get(TRAINER_ANNOTATION, "")
     return name or pod["spec"]["containers"][0]["name"]
 
 

@@ -19,7 +19,7 @@ import aiohttp
 import kopf
 from kubernetes.aio.client.configuration import Configuration
 
-from laststep_operator.api.job import GROUP, JOB_LABEL, PLURAL, VERSION
+from laststep_operator.api.names import GROUP, JOB_LABEL, PLURAL, VERSION
 from laststep_operator.cluster.cache import Cache, name_of, version_of
 from laststep_operator.cluster.client import Api, ApiError, open_session
 from laststep_operator.cluster.inventory import Inventory

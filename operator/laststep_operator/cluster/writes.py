@@ -1,6 +1,6 @@
 """The operator's writes to jobs and pods. Each answer goes into the inventory at once."""
 
-from laststep_operator.api.job import API_VERSION, JOB_LABEL, KIND
+from laststep_operator.api.names import API_VERSION, JOB_LABEL, KIND
 from laststep_operator.api.status import TrainingJobStatus
 from laststep_operator.cluster.client import (
     SLOW_REQUEST_SECONDS,

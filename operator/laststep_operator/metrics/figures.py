@@ -11,7 +11,7 @@ from laststep_operator.api.spec import TrainingJobSpec
 from laststep_operator.api.status import TrainingJobStatus
 from laststep_store.keys import JobKey
 from laststep_store.mirror import Mirror
-from laststep_store.records import Histogram, Policy, Report, Tally
+from laststep_store.records import Histogram, Policy, Report, Tally, slowest_step_seconds
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class Figures:
 
     @cached_property
     def step_seconds(self) -> float | None:
-        return max((r.step_seconds for r in self.reports if r.step_seconds), default=None)
+        return slowest_step_seconds(self.reports)
 
     @property
     def save_interval_seconds(self) -> float | None:

@@ -1,10 +1,11 @@
 """/metrics and /healthz."""
 
 import asyncio
+import contextlib
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable
 from dataclasses import dataclass
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 from aiohttp import web
 from prometheus_client import (
@@ -23,27 +24,30 @@ from laststep_operator.metrics.table import LEADER, LOOP_LAG, STORE_CONNECTED
 _LAG_TIMER_SECONDS = 0.25
 _SLICE_SECONDS = 0.0005
 
+_Item = TypeVar("_Item")
+
 
 @dataclass(frozen=True)
 class Reading:
     leader: bool
     store_connected: bool
-    jobs: Sequence[Figures]
+    jobs: Iterable[Figures]
 
 
-async def _join_slowly(pieces: Iterable[bytes]) -> bytes:
-    """In slices of the loop's time. A thread would make it wait after each of its system calls."""
-    joined, due = bytearray(), time.monotonic() + _SLICE_SECONDS
-    for piece in pieces:
-        joined += piece
+async def _in_slices(items: Iterable[_Item]) -> AsyncIterator[list[_Item]]:
+    """Of the loop's time. A thread would make the loop wait after each of its system calls."""
+    some, due = [], time.monotonic() + _SLICE_SECONDS
+    for item in items:
+        some.append(item)
         if time.monotonic() > due:
+            yield some
             await asyncio.sleep(0)
-            due = time.monotonic() + _SLICE_SECONDS
-    return bytes(joined)
+            some, due = [], time.monotonic() + _SLICE_SECONDS
+    yield some
 
 
 async def serve(
-    address: str, port: int, read: Callable[[], Reading], stale: Callable[[], list[str]]
+    address: str | None, port: int, read: Callable[[], Reading], stale: Callable[[], list[str]]
 ) -> NoReturn:
     registry = CollectorRegistry()
     ProcessCollector(registry=registry)
@@ -52,17 +56,23 @@ async def serve(
     lag = Histogram(LOOP_LAG.name, LOOP_LAG.help, buckets=LOOP_LAG.buckets, registry=registry)
     page, rendering = Page(), asyncio.Lock()
 
-    async def metrics(_: web.Request) -> web.Response:
+    async def metrics(request: web.Request) -> web.StreamResponse:
         # One at a time: each further one would lengthen every turn of the loop.
         async with rendering:
             reading = read()
             leader.set(reading.leader)
             connected.set(reading.store_connected)
-            body = generate_latest(registry) + await _join_slowly(page.render(reading.jobs))
-        response = web.Response(
-            body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4}, zlib_executor_size=0
-        )
+            jobs = [job async for some in _in_slices(reading.jobs) for job in some]
+            parts = [generate_latest(registry)]
+            parts += [b"".join(some) async for some in _in_slices(page.render(jobs))]
+        # In parts: a full cluster's page is too large to copy in one turn of the loop.
+        response = web.StreamResponse(headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
         response.enable_compression()
+        with contextlib.suppress(ConnectionError):
+            await response.prepare(request)
+            for part in parts:
+                await response.write(part)
+                await asyncio.sleep(0)
         return response
 
     async def health(_: web.Request) -> web.Response:

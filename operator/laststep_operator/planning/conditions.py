@@ -10,13 +10,13 @@ from laststep_operator.planning.scene import Scene, moment
 
 SLOW_START_SECONDS = 120.0
 RELEASED = "CapacityReleased"
-_PHASES = ("Running", "Suspended", "Succeeded", "Failed")
+PHASES = ("Running", "Suspended", "Succeeded", "Failed")
 
 
 def with_condition(
     status: TrainingJobStatus, now: float, type: str, holds: bool, reason: str, message: str = ""
 ) -> TrainingJobStatus:
-    old = next((each for each in status.conditions if each.type == type), None)
+    old = status.condition(type)
     message = message[:MAX_LOG_LENGTH]
     same = old is not None and old.status == str(holds)
     if old and same and (old.reason, old.message) == (reason, message):
@@ -34,7 +34,7 @@ def with_condition(
 
 
 def with_phase_conditions(status: TrainingJobStatus, now: float) -> TrainingJobStatus:
-    for phase in _PHASES:
+    for phase in PHASES:
         holds = status.phase == phase
         message = status.message if holds and phase != "Running" else ""
         status = with_condition(status, now, phase, holds, status.phase, message)
@@ -43,8 +43,8 @@ def with_phase_conditions(status: TrainingJobStatus, now: float) -> TrainingJobS
 
 def why_waiting(scene: Scene, status: TrainingJobStatus, workers: Roster) -> tuple[str, str]:
     """The reason and the message of `WorkersReady`."""
-    if waits.retry_time(scene, status):
-        return "Released", next(each.message for each in status.conditions if each.type == RELEASED)
+    if waits.retry_time(scene, status) and (released := status.condition(RELEASED)):
+        return "Released", released.message
     absent = [workers.chosen[worker] for worker in workers.absent if worker in workers.chosen]
     if scene.job.refusal:
         return "Refused", scene.job.refusal

@@ -200,20 +200,20 @@ class _Judge:
             return self._failure(*min(failures, key=lambda failure: _innocence(failure[1])))
         return self._loss(silent[0] if silent else None)
 
-    def _is_gone(self, worker: int) -> bool:
-        scene, pod = self.scene, self.scene.members[worker]
-        alive = self.attempt.members[worker] in scene.records.alive
+    def _is_gone(self, position: int) -> bool:
+        scene, pod = self.scene, self.scene.members[position]
+        alive = self.attempt.members[position] in scene.records.alive
         if pod is None:
             # A pod that was deleted by force may still be saving.
-            return not (alive and scene.reports[worker].attached and self.advancing)
+            return not (alive and scene.reports[position].attached and self.advancing)
         if pod.termination:
             return True
         if self.attempt.stage == "ending":
             return not alive
         return scene.is_on_dead_node(pod) and not self.advancing
 
-    def _has_stopped(self, worker: int) -> bool:
-        launcher = self.launchers[worker]
+    def _has_stopped(self, position: int) -> bool:
+        launcher = self.launchers[position]
         return launcher is not None and not launcher.running
 
     def _all_stopped(self) -> bool:
@@ -267,15 +267,15 @@ class _Judge:
         activity = max(doing, key=lambda name: (name.startswith("section:"), name != "step", name))
         return f"a rank was still in {activity}, short of step {rounds.interruption.step}"
 
-    def _loss(self, worker: int | None) -> AttemptEnd:
-        if worker is None:
+    def _loss(self, position: int | None) -> AttemptEnd:
+        if position is None:
             return self._end("WorkerLost", "a worker was out of reach")
-        pod = self.scene.members[worker]
+        pod = self.scene.members[position]
         ended = pod.termination if pod else None
         words = ": ".join(filter(None, [ended.reason, ended.message[:200]])) if ended else ""
         how = f" ({words})" if words else ""
         return self._end(
-            "WorkerLost", f"{self._place(worker)} was lost without notice{how}", worker
+            "WorkerLost", f"{self._place(position)} was lost without notice{how}", position
         )
 
     def _hang(self, hang: Hang) -> AttemptEnd:
@@ -292,7 +292,7 @@ class _Judge:
         message = f"no rank got anywhere for {wording.span(hang.seconds)}, in {hang.activity}"
         return self._end("Hung", message).model_copy(update={"log": log or None})
 
-    def _failure(self, worker: int, exit: Exit) -> AttemptEnd:
+    def _failure(self, position: int, exit: Exit) -> AttemptEnd:
         # As a shell reports it, so that 137 can be declared too.
         code = exit.code if exit.code >= 0 else 128 - exit.code
         killer = "OOMKilled" if exit.out_of_memory else _signal_name(exit.code)
@@ -302,8 +302,8 @@ class _Judge:
             how = f"exited with code {exit.code}"
         else:
             how = "exited without a final checkpoint: end the loop with break, or job.finish()"
-        message = f"rank {exit.rank} ({self._place(worker)}) {how}"
-        end = self._end(_cause_of_exit(self.scene, code), message, worker)
+        message = f"rank {exit.rank} ({self._place(position)}) {how}"
+        end = self._end(_cause_of_exit(self.scene, code), message, position)
         log = exit.log[-MAX_LOG_LENGTH:] or None
         return end.model_copy(
             update={"rank": exit.rank, "exit_code": code, "signal": killer, "log": log}
@@ -313,16 +313,16 @@ class _Judge:
         pod = self.scene.members[position]
         return wording.place(self.attempt.worker_at(position), pod.node if pod else None)
 
-    def _end(self, cause: Cause, message: str, worker: int | None = None) -> AttemptEnd:
-        known = worker is not None and 0 <= worker < len(self.scene.members)
-        pod = self.scene.members[worker] if worker is not None and known else None
+    def _end(self, cause: Cause, message: str, position: int | None = None) -> AttemptEnd:
+        known = position is not None and 0 <= position < len(self.scene.members)
+        pod = self.scene.members[position] if position is not None and known else None
         return self._with_steps(
             AttemptEnd(
                 attempt=self.attempt.number,
                 cause=cause,
                 message=message[:MAX_LOG_LENGTH],
                 time=moment(self.scene.now),
-                worker=self.attempt.worker_at(worker) if worker is not None and known else None,
+                worker=self.attempt.worker_at(position) if position is not None and known else None,
                 node=pod.node if pod else None,
             )
         )

@@ -140,5 +140,4 @@ def _by_group(pods: Iterable[Pod]) -> dict[Group, list[Pod]]:
 
 def _name(scene: Scene, *serial: int) -> str:
     seed = f"{scene.job.uid}/{scene.job.spec.revision}/{serial}"
-    stem = scene.job.key.name[:50].replace(".", "-").rstrip("-")
-    return f"{stem}-{hashlib.sha256(seed.encode()).hexdigest()[:8]}"
+    return f"{scene.stem}-{hashlib.sha256(seed.encode()).hexdigest()[:8]}"

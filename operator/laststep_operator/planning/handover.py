@@ -9,6 +9,7 @@ from dataclasses import replace
 from laststep_operator.api import values
 from laststep_operator.api.spec import TrainingJobSpec
 from laststep_operator.planning import sizes
+from laststep_operator.planning.conditions import notice_needed
 from laststep_operator.planning.roster import Roster
 from laststep_operator.planning.scene import Scene
 from laststep_store.records import Request
@@ -51,9 +52,8 @@ def timed(scene: Scene, notice: Request, spares: Roster) -> Request:
 
 
 def seconds_to_save(scene: Scene) -> float:
-    """Two steps to the sync step, a save that may be under way, and one more; with a margin."""
-    save = scene.records.tally.last_save_seconds or 0.0
-    return SAFETY_FACTOR * 2 * ((scene.step_seconds or 0.0) + save) + SAFETY_SECONDS
+    needed = notice_needed(scene.step_seconds or 0.0, scene.records.tally.last_save_seconds)
+    return SAFETY_FACTOR * needed + SAFETY_SECONDS
 
 
 def _latest_switch(scene: Scene, notice: Request) -> float:

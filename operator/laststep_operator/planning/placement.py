@@ -10,8 +10,7 @@ from collections.abc import Iterator
 from datetime import datetime
 
 from laststep_operator.api import values
-from laststep_operator.api.placement import Placement
-from laststep_operator.api.status import TrainingJobStatus
+from laststep_operator.api.status import Placement, TrainingJobStatus
 from laststep_operator.planning import conditions, sizes, waits, wording
 from laststep_operator.planning.actions import Event
 from laststep_operator.planning.conditions import RELEASED
@@ -22,6 +21,9 @@ from laststep_operator.planning.world import Pod
 FIRST_PAUSE_SECONDS = 60.0
 # A pod that is refused again and again looks well for a moment each time.
 UNPROVEN_SECONDS = 30.0
+# How long a slow pod may keep ready ones idle: a few timeouts, and time for the largest images.
+SLOW_POD_TIMEOUTS = 4
+LEAST_SLOW_POD_SECONDS = 3600.0
 
 
 def observe(scene: Scene, status: TrainingJobStatus, pods: Roster) -> TrainingJobStatus:
@@ -67,9 +69,8 @@ def next_change(scene: Scene, status: TrainingJobStatus) -> float | None:
 
 
 def events(scene: Scene, status: TrainingJobStatus) -> Iterator[Event]:
-    if until := waits.retry_time(scene, status):
-        message = next(each.message for each in status.conditions if each.type == RELEASED)
-        yield Event(f"released/{until}", "Released", message, "Warning")
+    if (until := waits.retry_time(scene, status)) and (released := status.condition(RELEASED)):
+        yield Event(f"released/{until}", "Released", released.message, "Warning")
     if (fallback := scene.job.spec.fallback) and waits.is_falling_back(scene, status):
         assert status.placement
         message = f"A pod has found no node for {fallback.after}, and may now use the fallback's"
@@ -103,15 +104,25 @@ def _holding_since(scene: Scene, old: Placement, pods: Roster, running: bool) ->
 def _is_stranded(scene: Scene, pods: Roster, running: bool) -> bool:
     """It holds nodes, but too few of its pods are on their way for it to use any of them.
 
-    A pod that is merely slow, with a large image or a long init container, is on its way. One
-    without an address is not: its volumes or its network cannot be set up.
+    A pod that is merely slow, with a large image or a long init container, is on its way, unless
+    it has long kept others waiting. One without an address is not: its volumes or its network
+    cannot be set up.
     """
-    if not _held(pods) or _is_handing_over(scene, running):
+    if not (held := _held(pods)) or _is_handing_over(scene, running):
         return False
     absent = set(pods.absent)
-    usable = sum(1 for p in _held(pods) if p.worker not in absent or (p.ip and not p.blocker))
+    ready = [pod for pod in held if pod.worker not in absent]
+    idle_since = min((pod.started for pod in ready if pod.started), default=scene.now)
+    slow = (pod for pod in held if pod.worker in absent and pod.ip and not pod.blocker)
+    usable = len(ready) + sum(not _is_overdue(scene, pod, idle_since) for pod in slow)
     size = len(scene.members) if running else 0
     return (sizes.largest(scene.job.spec, size + usable) or 0) <= size
+
+
+def _is_overdue(scene: Scene, pod: Pod, idle_since: float) -> bool:
+    awaited = scene.now - max(pod.placed or scene.now, idle_since)
+    allowed = SLOW_POD_TIMEOUTS * values.seconds(scene.job.spec.placement_timeout)
+    return awaited > max(allowed, LEAST_SLOW_POD_SECONDS)
 
 
 def _held(pods: Roster) -> list[Pod]:

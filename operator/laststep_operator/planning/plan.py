@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from laststep_operator.api.job import JOB_LABEL
+from laststep_operator.api.names import JOB_LABEL
 from laststep_operator.api.status import AttemptEnd, TrainingJobStatus
 from laststep_operator.planning import (
     chronicle,
@@ -230,6 +230,8 @@ class _Planner:
 
     def _count_crash(self) -> None:
         """A container that cannot even start its launcher must not be replaced for ever."""
+        if sizes.has_enough_pods(self.scene):
+            return
         history = self.status.history
         counted_until = history[-1].time.timestamp() if history else -1
         for pod in self.scene.pods.values():

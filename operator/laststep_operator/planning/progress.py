@@ -48,8 +48,7 @@ def observe(scene: Scene, status: TrainingJobStatus) -> TrainingJobStatus:
     if (reason := _stop_reason(scene)) is not None:
         update["stop_reason"] = reason[:MAX_TEXT_LENGTH]
     if (ledger := records.ledger) and ledger.ready:
-        unsettled = ledger.first_sequence + ledger.settled
-        history = [commit for commit in records.history() if commit.sequence < unsettled]
+        history = records.settled_history(ledger)
         if history:
             best = best_of(history, attempt.policy.best)
             update["last_checkpoint"] = _checkpoint(scene, history[0])

@@ -1,7 +1,8 @@
 """Turns notices, hints, commands and changes of the spec into requests for the coordinator."""
 
 import hashlib
-from collections.abc import Iterator
+import itertools
+from collections.abc import Container, Iterator
 from dataclasses import replace
 
 from laststep.protocol import REASONS, Reason
@@ -17,6 +18,7 @@ from laststep_store.mirror import Transaction
 from laststep_store.records import Attempt, Request
 
 NOTICE, FURTHER_NOTICE, HINT, SPEC = "notice", "further-notice", "hint", "spec"
+SAVE_RETRIES = 3
 
 
 def wanted(
@@ -89,24 +91,44 @@ def _notice(scene: Scene, attempt: Attempt) -> Request | None:
     request = _standing(scene, attempt, NOTICE) or Request(
         scene.fresh_token, "preemption", attempt.token, since=scene.now
     )
+    seen = scene.now
+    if _is_withdrawn(scene, request, {position for position, _, _ in signs}):
+        # When the other signs came is not kept, so take the earliest that it can have been.
+        request, seen = replace(request, deadline=None, causes=()), request.since
     causes = dict.fromkeys(request.causes)
     for worker, cause, notice in signs:
         # A sign without a deadline is timed from when it was first seen.
         if cause not in causes or notice.deadline is not None:
             causes[cause] = None
-            deadline = notice.deadline or scene.now + notice.lead_seconds
+            deadline = notice.deadline or seen + notice.lead_seconds
             if request.deadline is None or deadline < request.deadline:
                 request = replace(request, deadline=deadline, worker=worker)
     return _interrupting(replace(request, causes=tuple(causes)))
 
 
+def _is_withdrawn(scene: Scene, request: Request, noticed: Container[int]) -> bool:
+    """The worker whose deadline a handover goes by is staying after all."""
+    if request.interrupts or request.worker is None or request.worker in noticed:
+        return False
+    pod = scene.members[request.worker]
+    return pod is not None and not pod.termination
+
+
 def _further_notice(scene: Scene, notice: Request) -> Request | None:
-    """A handover saves at once for each worker that joins it, as it did for the first."""
+    """A handover saves at once for each worker that joins it, and again if a save fails."""
     leaving = [pod.uid for pod in scene.members if pod and scene.is_leaving(pod)]
-    if notice.interrupts or len(leaving) < 2:
+    outcomes = scene.records.ledger.outcomes if scene.records.ledger else ()
+    failed = list(itertools.takewhile(lambda outcome: outcome.error, reversed(outcomes)))
+    tries = min(sum(outcome.save.reason == "preemption" for outcome in failed), SAVE_RETRIES)
+    if notice.interrupts or (len(leaving) < 2 and not tries):
         return None
-    digest = hashlib.sha256(" ".join([notice.id, *leaving]).encode()).hexdigest()
-    return Request(digest[:32], "preemption", notice.token)
+    texts = (" ".join([notice.id, *leaving, *"+" * count]) for count in range(SAVE_RETRIES + 1))
+    ids = [hashlib.sha256(text.encode()).hexdigest()[:32] for text in texts]
+    standing = scene.records.requests.get(FURTHER_NOTICE)
+    # Never back to an earlier one, which would be asking again.
+    if standing and standing.id in ids[tries:]:
+        return standing
+    return Request(ids[tries], "preemption", notice.token)
 
 
 def _hint(scene: Scene) -> Request | None:

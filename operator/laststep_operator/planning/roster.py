@@ -230,10 +230,9 @@ def _disliked_nodes(status: TrainingJobStatus) -> dict[str, float]:
 
 def _pod_name(scene: Scene, status: TrainingJobStatus, worker: int, taken: set[str]) -> str:
     """The same on every pass until the pod is seen, so that it is created once."""
-    stem = scene.job.key.name[:50].replace(".", "-").rstrip("-")
     for spare in itertools.count():
         seed = f"{scene.job.uid}/{status.attempts}/{status.failures}/{worker}/{spare}"
-        name = f"{stem}-{worker}-{hashlib.sha256(seed.encode()).hexdigest()[:5]}"
+        name = f"{scene.stem}-{worker}-{hashlib.sha256(seed.encode()).hexdigest()[:5]}"
         if name not in taken:
             break
     return name

@@ -9,7 +9,7 @@ from laststep_operator.planning import wording
 from laststep_operator.planning.actions import DeletePod
 from laststep_operator.planning.world import Job, Node, Notice, Pod
 from laststep_store.mirror import Mirror
-from laststep_store.records import Attempt, Report, Rollback
+from laststep_store.records import Attempt, Report, Rollback, slowest_step_seconds
 
 # A kubelet renews its Lease every 10 s.
 NODE_SILENCE_SECONDS = 14.0
@@ -48,16 +48,21 @@ class Scene:
 
     @cached_property
     def members(self) -> list[Pod | None]:
-        """The attempt's pods, by worker; `None` where one no longer exists."""
+        """The attempt's pods, by position; `None` where one no longer exists."""
         return [self.pods.get(uid) for uid in self.attempt.members] if self.attempt else []
 
     @cached_property
     def step_seconds(self) -> float | None:
-        return max((r.step_seconds for r in self.reports if r.step_seconds), default=None)
+        return slowest_step_seconds(self.reports)
 
     @cached_property
     def path(self) -> str | None:
         return self.job.spec.checkpoint_path(self.job.key.name)
+
+    @property
+    def stem(self) -> str:
+        """What the names of the job's pods and groups begin with."""
+        return self.job.key.name[:50].replace(".", "-").rstrip("-")
 
     @property
     def grace_seconds(self) -> float:

@@ -27,6 +27,16 @@ def within_reach(scene: Scene, spares: Roster) -> int:
     return largest(scene.job.spec, staying + len(spares.warm)) or 0
 
 
+def has_enough_pods(scene: Scene) -> bool:
+    """An elastic job can go on with the pods that are up, whatever becomes of the rest."""
+    reports, alive = scene.records.reports, scene.records.alive
+    attached = (p for uid, p in scene.pods.items() if uid in reports and reports[uid].attached)
+    up = {
+        p.worker for p in attached if p.uid in alive and not (p.termination or scene.is_leaving(p))
+    }
+    return scene.job.spec.min_workers is not None and largest(scene.job.spec, len(up)) is not None
+
+
 def start(scene: Scene, status: TrainingJobStatus, workers: Roster) -> tuple[list[int], float]:
     """The workers that an attempt could start with now, and how much longer to wait for more."""
     absent = set(workers.absent)
@@ -80,12 +90,16 @@ def growth_time(
     spec, size = scene.job.spec, len(attempt.members)
     if within_reach(scene, spares) <= size:
         return None
-    if largest(spec, size) is None:  # it was scaled up, and is below its least size
-        return moment(scene.now)
     ledger = scene.records.ledger
     if ledger and ledger.last and ledger.last.error:  # to grow now would cost steps
         return None
-    return status.next_resize_time or moment(math.ceil(scene.now + _delay(scene)))
+    if largest(spec, size) is None:  # it was scaled up, and is below its least size
+        return moment(scene.now)
+    if not status.next_resize_time:
+        return moment(math.ceil(scene.now + _delay(scene)))
+    # The pods that it began to wait with may have made way for others.
+    oldest = min((spares.chosen[worker].started or 0 for worker in spares.warm), default=0)
+    return max(status.next_resize_time, moment(min(oldest, scene.now) + _delay(scene)))
 
 
 def _delay(scene: Scene) -> float:

@@ -8,6 +8,8 @@ from laststep_operator.api.spec import TrainingJobSpec
 from laststep_operator.api.status import TrainingJobStatus
 from laststep_store.keys import JobKey
 
+DEFAULT_LEAD_SECONDS = 30.0
+
 
 @dataclass(frozen=True)
 class Notice:
@@ -18,7 +20,7 @@ class Notice:
     hint: bool = False
     """It may come to nothing: worth one save, and no restart."""
     deadline: float | None = None
-    lead_seconds: float = 30.0
+    lead_seconds: float = DEFAULT_LEAD_SECONDS
     """The time that this source is known to give, for a signal that carries no deadline."""
     urgent: bool = False
     """Someone is waiting for the capacity, so the job stops at once."""
@@ -31,7 +33,7 @@ class Node:
     notices: tuple[Notice, ...] = ()
     barring_taints: frozenset[str] = frozenset()
     """The keys of its taints that keep pods off, unless they tolerate them."""
-    usual_notice_seconds: float = 30.0
+    usual_notice_seconds: float = DEFAULT_LEAD_SECONDS
     """What its cloud gives a spot machine."""
     heartbeat: float | None = None
     """When its kubelet last renewed its Lease. Looked up only for `Plan.suspect_nodes`."""
@@ -91,6 +93,10 @@ class Pod:
     """The `Fallback.digest` of the further nodes that it may use."""
     group: Group | None = None
     claim: Claim | None = None
+    placed: float | None = None
+    """When its kubelet took it."""
+    started: float | None = None
+    """When the first of its main containers did."""
 
 
 @dataclass(frozen=True)

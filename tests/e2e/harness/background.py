@@ -6,7 +6,8 @@ import contextlib
 import json
 import threading
 
-from laststep_store.etcd import Connection, EtcdStore
+from laststep_store.connection import Connection
+from laststep_store.etcd import EtcdStore
 from laststep_store.keys import JobKey
 from laststep_store.mirror import Mirror
 from tests.support.relay import Relay

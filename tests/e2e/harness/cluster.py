@@ -103,9 +103,9 @@ class Cluster:
         yield
         drain.result()
 
-    def claim(self, name="checkpoints"):
+    def claim(self, name="checkpoints", access="ReadWriteMany"):
         """Bind a PersistentVolumeClaim to `volume`, and return its entry for a pod's `volumes`."""
-        common = {"accessModes": ["ReadWriteMany"], "storageClassName": ""}
+        common = {"accessModes": [access], "storageClassName": ""}
         size, volume_name = {"storage": "1Ti"}, f"{self.namespace}-{name}"
         volume = {"capacity": size, "hostPath": self.volume.entry["hostPath"]}
         claim = {"resources": {"requests": size}, "volumeName": volume_name}

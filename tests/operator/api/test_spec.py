@@ -39,6 +39,7 @@ def test_ranks(limits, given, ranks):
         ["/opt/conda/bin/deepspeed", "train.py"],
         ["accelerate", "launch", "train.py"],
         ["python3.12", "-u", "-m", "torch.distributed.run", "train.py"],
+        ["python3.13t", "-m", "torch.distributed.run", "train.py"],
         ["python", "-um", "torch.distributed.launch", "train.py"],
         ["env", "A=/usr/bin/python", "torchrun", "train.py"],
         ["uv", "run", "--frozen", "torchrun", "train.py"],

@@ -70,6 +70,7 @@ def test_notices_and_their_lead_times(signal, lead):
         {"unschedulable": True, "taints": ["node.kubernetes.io/unschedulable"]},
         {"labels": {f"{GKE}/scheduled-maintenance-time": str(int(SOON))}},
         aks("an event of a new kind"),
+        aks("SpotRebalanceRecommendation Advisory: .", "PreemptionScheduled"),
     ],
 )
 def test_hints(signal):

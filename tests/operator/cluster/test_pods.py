@@ -33,7 +33,7 @@ def trainer(pod):
 
 
 def sidecar(pod):
-    return pod["spec"]["initContainers"][0]
+    return pod["spec"]["initContainers"][1]
 
 
 def env(container):
@@ -71,10 +71,10 @@ def test_the_command_is_wrapped_in_the_launcher():
     assert env(trainer(pod)) == {"LASTSTEP_SOCKET": "/laststep/run/sidecar.sock"}
 
 
-def test_the_sidecar_starts_first_and_knows_its_place():
+def test_the_sidecar_starts_before_the_users_containers_and_knows_its_place():
     pod = build({f"{POD}.initContainers": [{"name": "download"}]})
     names = [container["name"] for container in pod["spec"]["initContainers"]]
-    assert names == ["laststep-sidecar", "laststep-library", "download"]
+    assert names == ["laststep-library", "laststep-sidecar", "download"]
     assert sidecar(pod)["restartPolicy"] == "Always"
     assert sidecar(pod)["envFrom"] == [{"secretRef": {"name": "laststep-store"}}]
     assert env(sidecar(pod)) == {
@@ -187,6 +187,10 @@ def test_with_no_user_it_is_root_for_files_alone_and_meets_baseline(admit, chang
 )
 def test_a_restricted_template_stays_so(admit, changes):
     assert sidecar(admit(build(changes), "restricted"))["securityContext"]["runAsUser"] == 1000
+
+
+def test_a_trainer_may_repeat_the_pods_restart_policy(admit):
+    assert admit(build({f"{TRAINER}.restartPolicy": "Never"}))["spec"]["restartPolicy"] == "Never"
 
 
 def test_a_privileged_mount_does_not_need_a_privileged_sidecar(admit):

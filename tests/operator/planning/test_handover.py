@@ -215,3 +215,40 @@ def test_a_spare_for_scaling_up_does_not_stand_in_for_the_replacement():
     world.bring_up(world.spares[0])
     world.settle()
     assert request(world).interrupts
+
+
+def test_a_first_save_that_fails_is_tried_three_more_times():
+    world, asked = noticed(), set()
+    for step in range(11, 17):
+        earlier = world.records.ledger.outcomes
+        world.save(step, "preemption", error="the disk is full")
+        ledger = world.records.ledger
+        world.put(keys.LEDGER, replace(ledger, outcomes=earlier + ledger.outcomes))
+        world.settle()
+        asked.add(world.records.requests["further-notice"].id)
+    assert len(asked) == 3
+    world.save(17, "preemption")
+    world.settle()
+    assert world.records.requests.keys() == {"notice"}
+
+
+def test_the_deadline_of_a_withdrawn_notice_goes_with_it():
+    world = noticed(notice=Notice("taint", lead_seconds=30))
+    began = world.now
+    world.notify(0, Notice("maintenance", lead_seconds=3600))
+    world.now += 5
+    world.notify(1)
+    world.settle(60)
+    assert (request(world).worker, request(world).deadline) == (0, began + 3600)
+    assert (request(world).interrupts, len(request(world).causes)) == (False, 1)
+
+
+def test_a_retry_that_succeeds_asks_for_no_further_save():
+    world = noticed()
+    world.notify(0, TAINT)
+    world.save(11, "preemption", error="the disk is full")
+    world.settle()
+    retry = world.records.requests["further-notice"]
+    world.save(12, "preemption")
+    world.settle()
+    assert world.records.requests["further-notice"] == retry

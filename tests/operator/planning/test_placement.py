@@ -1,6 +1,7 @@
 """Where replacements may go, and what the status says while they do not come."""
 
 import signal
+from dataclasses import replace
 
 from laststep_operator.planning.world import Node, Notice, Termination
 from laststep_store import keys
@@ -107,3 +108,14 @@ def test_preemptions_that_get_nowhere_back_off_but_never_fail():
 
     assert pauses == [0, 0, 0, 0, 0, 2, 4]
     assert world.counts == (7, 7, 0)
+
+
+def test_events_name_a_damaged_file_and_a_folder_without_its_marker():
+    world = World().start()
+    found = {"set_aside": ("step-1/weights is missing",), "spared": ("step-2",)}
+    world.put(keys.LEDGER, replace(world.records.ledger, **found))
+    world.settle()
+
+    said = {event.reason: event.message for event in world.events.values()}
+    assert "step-1/weights is missing" in said["CheckpointDamaged"]
+    assert said["Uncommitted"].startswith("step-2 has a manifest")

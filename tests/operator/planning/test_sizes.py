@@ -1,8 +1,10 @@
 import pytest
 
 from laststep_operator.planning import sizes
-from laststep_operator.planning.world import Notice
-from tests.operator.planning.world import World, spec
+from laststep_operator.planning.world import Notice, Termination
+from laststep_store import keys
+from laststep_store.records import Report
+from tests.operator.planning.world import KEY, World, spec
 
 
 def workers(world):
@@ -232,3 +234,55 @@ def test_a_storage_error_names_the_worker_and_not_its_position():
     world.report(2, storage_error="stale file handle")
     world.settle()
     assert world.condition("Saving").message == "worker 3: stale file handle"
+
+
+def test_replacements_that_crash_do_not_fail_a_job_that_can_go_on_smaller():
+    world = World(workers=4, minWorkers=2, maxFailures=0).start()
+    lose(world, 0, without=[0])
+    for _ in range(5):
+        world.now += 1
+        world.change(world.spares[0], termination=Termination(False, 128), finished=True)
+        world.settle(5)
+        world.get_ready(without=[0])
+    world.settle(1)
+    assert (workers(world), world.counts) == ([1, 2, 3], (2, 1, 0))
+
+
+def test_a_job_that_is_scaled_up_waits_until_it_can_save():
+    world = World(workers=2).start()
+    world.save(10, error="the disk is full")
+    world.spec = spec(workers=3)
+    world.settle()
+    world.bring_up(world.spares[0])
+    world.settle(60)
+    assert world.records.requests == {}
+    world.save(20)
+    world.settle()
+    assert world.records.requests["spec"].reason == "resize"
+
+
+def test_a_pod_that_takes_anothers_place_must_stay_as_long():
+    world = World(workers=4, minWorkers=2)
+    world.settle()
+    world.get_ready(without=[2, 3])
+    world.settle()
+    world.settle(30)
+    first, second = world.train().spares
+    world.bring_up(first)
+    world.settle()
+    world.settle(28)
+    world.bring_up(second)
+    del world.pods[first.uid]
+    world.settle(29)
+    assert world.records.requests == {}
+    world.settle(1)
+    assert world.records.requests["spec"].reason == "resize"
+
+
+def test_a_crash_counts_while_the_other_pods_have_only_their_sidecars():
+    world = World(workers=2, minWorkers=1, maxFailures=0)
+    world.settle()
+    other = list(world.pods)[1]
+    world.store[KEY.prefix + keys.ALIVE + other] = b"1"
+    world.put(keys.REPORTS + other, Report())
+    assert world.crash_at_start().status.phase == "Failed"

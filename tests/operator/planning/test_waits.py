@@ -2,7 +2,7 @@
 
 import pytest
 
-from laststep_operator.planning.world import Notice
+from laststep_operator.planning.world import Node, Notice
 from tests.operator.planning.world import World, spec
 
 NO_NODE = "Unschedulable: 0/3 nodes are available: 3 Insufficient nvidia.com/gpu"
@@ -92,6 +92,24 @@ def test_a_slow_pod_is_waited_for_and_a_blocked_one_is_not(blocker, kept):
     world.change(live(world)[1], node="node-0", ip="10.0.0.9", blocker=blocker)
     world.settle(60)
     world.settle(900)
+    assert len(live(world)) == kept
+
+
+@pytest.mark.parametrize(("alone", "kept"), [(True, 0), (False, 2)])
+def test_a_pod_that_never_starts_does_not_keep_a_ready_one_for_ever(alone, kept):
+    world = World()
+    world.settle()
+    world.now += 86_400  # in a queue, which does not count
+    for pod in live(world).values():
+        world.nodes[pod.name] = Node(pod.name)
+        world.change(pod, node=pod.name, ip="10.0.0.9", placed=world.now)
+    world.settle(7200)  # nor does a long start that they share
+    if alone:
+        world.bring_up(live(world)[0])
+    for seconds in 0, 3600, 1, 899:
+        world.settle(seconds)
+        assert len(live(world)) == 2
+    world.settle(1)
     assert len(live(world)) == kept
 
 

@@ -166,7 +166,8 @@ class World:
         if pod.node is None:
             node = Node(f"node-{len(self.nodes)}")
             self.nodes[node.name] = node
-            self.change(pod, node=node.name, ip=f"10.0.0.{len(self.nodes)}")
+            self.change(pod, node=node.name, ip=f"10.0.0.{len(self.nodes)}", placed=self.now)
+        self.change(self.pods[pod.uid], started=self.pods[pod.uid].started or self.now)
         self.store[KEY.prefix + keys.ALIVE + pod.uid] = b"1"
         status = LauncherStatus(20_000 + self.status.attempts, token, **launcher)
         self.put(keys.REPORTS + pod.uid, Report(status, attached=True, token=token))

@@ -1,11 +1,16 @@
+import asyncio
+import contextlib
 import subprocess
+import time
 from dataclasses import replace
 
+import aiohttp
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from laststep.protocol import REASONS, Measures, Timer
 from laststep_operator.api.status import Straggler
+from laststep_operator.metrics import server
 from laststep_operator.metrics.figures import Figures
 from laststep_operator.metrics.page import Page
 from laststep_operator.metrics.table import OF_JOBS
@@ -13,12 +18,22 @@ from laststep_operator.planning.world import Notice
 from laststep_store import keys
 from laststep_store.records import Histogram, Tally
 from tests.operator.planning.world import KEY, World
+from tests.operator.shell.helpers import eventually, running
+from tests.support.etcd import free_ports
 
 SAVES = "laststep_checkpoint_save_duration_seconds"
 
 
 def figures(world, uid="job"):
     return Figures.gather(KEY, uid, world.spec, world.status, world.records, world.now)
+
+
+async def scrape(port, encoding="identity"):
+    """The page's encoding and the page, or None until the server listens."""
+    url, headers = f"http://127.0.0.1:{port}/metrics", {"Accept-Encoding": encoding}
+    with contextlib.suppress(aiohttp.ClientConnectorError):
+        async with aiohttp.request("GET", url, headers=headers) as response:
+            return response.headers.get("Content-Encoding", "identity"), await response.read()
 
 
 def samples(*jobs, page=None):
@@ -139,3 +154,45 @@ def test_a_page_follows_changes_and_forgets_a_job_that_is_gone(eventful):
     eventful.settle(10)
     assert samples(figures(eventful), page=page) == samples(figures(eventful)) != before
     assert samples(page=page) == {}
+
+
+@pytest.mark.parametrize("encoding", ["gzip", "identity"])
+async def test_a_scrape_lets_the_loop_turn_between_jobs(eventful, monkeypatch, encoding):
+    monkeypatch.setattr(server, "_SLICE_SECONDS", -1)
+    jobs = [replace(figures(eventful), key=keys.JobKey("team", name)) for name in "ab"]
+    order, [port] = [], free_ports(1)
+
+    def gathered():
+        for job in jobs:
+            order.append(job.key.name)
+            asyncio.get_running_loop().call_soon(order.append, "other work")
+            yield job
+
+    reading = server.Reading(True, True, gathered())
+    async with running(server.serve("127.0.0.1", port, lambda: reading, list)):
+        encoded, page = await eventually(lambda: scrape(port, encoding))
+
+    assert order == ["a", "other work", "b", "other work"]
+    assert encoded == encoding
+    assert page.endswith(b"".join(Page().render(jobs)))
+
+
+async def test_a_blocked_loop_shows_as_lag():
+    [port] = free_ports(1)
+
+    async def lag(part):
+        if not (answer := await scrape(port)):
+            return None
+        families = text_string_to_metric_families(answer[1].decode())
+        found = {sample.name: sample.value for each in families for sample in each.samples}
+        return found[f"laststep_operator_loop_lag_seconds_{part}"]
+
+    async def has_risen():
+        return await lag("sum") >= before + 0.5
+
+    reading = server.Reading(True, True, [])
+    async with running(server.serve("127.0.0.1", port, lambda: reading, list)):
+        await eventually(lambda: lag("count"))
+        before = await lag("sum")
+        time.sleep(server._LAG_TIMER_SECONDS + 0.5)
+        await eventually(has_risen)

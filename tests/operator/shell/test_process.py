@@ -8,7 +8,8 @@ import pytest
 
 from laststep_operator.cluster.client import core_path, job_path, leases_path
 from laststep_store import keys
-from laststep_store.etcd import Connection, EtcdStore
+from laststep_store.connection import Connection
+from laststep_store.etcd import EtcdStore
 from laststep_store.mirror import encode
 from laststep_store.records import Histogram, Tally
 from laststep_store.store import StoreUnavailable

@@ -17,7 +17,8 @@ from laststep_operator.cluster.notices import Rules
 from laststep_operator.cluster.queue import Turn
 from laststep_operator.cluster.room import NoRoom, Room
 from laststep_operator.planning.actions import CreatePod, DeleteJob, DeletePod, Event, Plan
-from laststep_store.etcd import Connection, EtcdStore
+from laststep_store.connection import Connection
+from laststep_store.etcd import EtcdStore
 from laststep_store.keys import ROOT, JobKey
 from laststep_store.store import Put, StoreUnavailable
 from tests.operator.shell.helpers import create_job, eventually, items, patch, running
@@ -125,7 +126,7 @@ async def test_a_job_past_the_limit_is_told_why_it_waits(shell, admin, namespace
     shell.inventory.jobs.put(other | {"status": {"phase": "Running"}})
     for _ in range(2):
         await shell.carry_out(actions=[CreatePod("gpt-0", 0)])
-    assert "limit of running jobs (1, LASTSTEP_MAX_RUNNING_JOBS)" in shell.seen.job.refusal
+    assert "limit of running jobs (1, operator.maxRunningJobs)" in shell.seen.job.refusal
     assert await pod_names(admin, namespace) == []
     shell.inventory.jobs.deleted(other)
     shell.restart()

@@ -13,6 +13,7 @@ LEAST = {
 def test_defaults():
     settings = Settings.from_environ(LEAST)
     assert (settings.metrics_port, settings.manages_store) == (8080, False)
+    assert settings.metrics_address is None  # A kubelet may probe over IPv6.
 
 
 @pytest.mark.parametrize(

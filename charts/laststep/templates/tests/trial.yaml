@@ -27,7 +27,7 @@ spec:
 
 {{- $job := include "laststep.trial.job" . | fromYaml }}
 {{- $name := printf "%s-trial" (include "laststep.name" .) }}
-{{- $role := printf "%s-trial" (include "laststep.sharedName" .) }}
+{{- /* One name for all: `helm test --logs` asks for a pod named after each hook. */}}
 {{- $labels := include "laststep.labels" (list . "trial") }}
 {{- $before := dict "helm.sh/hook" "test" "helm.sh/hook-weight" "-1" "helm.sh/hook-delete-policy" "before-hook-creation,hook-succeeded" | toJson }}
 apiVersion: v1
@@ -41,7 +41,7 @@ metadata:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
-  name: {{ $role }}
+  name: {{ $name }}
   namespace: {{ quote $job.metadata.namespace }}
   labels: {{- $labels | nindent 4 }}
   annotations: {{ $before }}
@@ -53,11 +53,11 @@ rules:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
 metadata:
-  name: {{ $role }}
+  name: {{ $name }}
   namespace: {{ quote $job.metadata.namespace }}
   labels: {{- $labels | nindent 4 }}
   annotations: {{ $before }}
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $role }}}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}}
 subjects:
   - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ .Release.Namespace | quote }}}
 {{- if .Values.networkPolicy.enabled }}
