@@ -32,4 +32,12 @@ start_cluster() {
   inside kubectl taint node node1 node-role.kubernetes.io/control-plane:NoSchedule
 }
 
+prepare_store() {
+  vm store
+  inside kubectl --namespace "$NAMESPACE" create secret generic store \
+    --from-literal username=root --from-file "$CACHE/run/password" --from-file "$CACHE/run/ca.crt"
+}
+
 stop_cluster() { vm down; }
+
+power() { vm "$1" "$2"; }

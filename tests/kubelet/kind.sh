@@ -25,9 +25,13 @@ start_cluster() {
   kind load docker-image --name "$NAME" "$IMAGE" $TRAINER_IMAGE
 }
 
+prepare_store() { :; }  # the chart's own
+
 stop_cluster() {
   # Pods leave files that only root may delete.
   docker exec "$NAME-control-plane" find "$VOLUME" -mindepth 1 -delete 2>/dev/null || true
   kind delete cluster --name "$NAME"
   rm -rf "$CACHE/kind"
 }
+
+power() { if [ "$1" = on ]; then docker start "$2"; else docker kill "$2"; fi; }
