@@ -12,7 +12,7 @@ demo: $(VENV)/.demo-installed
 	$(RUN) laststep run examples/gpt/job.yaml --dir "$$(mktemp -d -t laststep-demo.XXXXXX)" --preempt-at 60:1
 
 test: programs lint
-	$(RUN) pytest --numprocesses 2 --dist loadfile -m 'not slow' $(PYTEST_ARGS)
+	$(RUN) pytest --numprocesses 3 --dist loadfile -m 'not slow' $(PYTEST_ARGS)
 
 test-slow: programs
 	$(RUN) pytest --numprocesses 2 -m slow $(PYTEST_ARGS)
