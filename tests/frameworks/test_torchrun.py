@@ -43,6 +43,15 @@ def test_accelerate_and_then_bash_continue_one_run_exactly(calm, tmp_path):
     assert outcome(then)[1] in (tmp_path / "worker-0.log").read_text()
 
 
+def test_the_first_workers_store_lasts_until_the_others_have_left_the_exit_barrier(tmp_path):
+    command = ["python", "-m", "tests.frameworks.scripts.slow_agent", tmp_path]
+
+    run = run_example("torchrun", tmp_path, command=command, spec={"launch": "PerWorker"})
+
+    assert run.printed("left after the other: (.*)") == ["True", "True"]
+    assert "Traceback" not in run.output
+
+
 def test_ranks_that_never_join_get_the_signal_and_all_the_time_to_save(tmp_path):
     # Each worker's own rendezvous, restarts, no time to shut down, and a `tee` to break.
     script = tmp_path / "train.sh"

@@ -6,6 +6,7 @@ process groups, kills all ranks 30 s after the first has exited, and hides their
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import math
@@ -15,6 +16,7 @@ import signal
 import sys
 import time
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any, NoReturn
 
 from laststep.errors import INTERRUPTED_EXIT_CODE
@@ -25,6 +27,7 @@ NOTICE_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, 
 # Longer than the operator gives an interrupted script's `finally` blocks.
 CLEAN_UP_SECONDS = 15.0
 POLL_SECONDS = 0.1
+FAREWELL_SECONDS = 15.0
 
 
 class _Ended(BaseException):
@@ -42,6 +45,7 @@ def adapt(api: Any) -> None:
         if text := os.environ.pop(LAUNCH_VARIABLE, None):
             _configure(config, json.loads(text))
             _watch_ranks()
+            _have_the_host_leave_last(api.LocalElasticAgent)
         try:
             return launch_agent(config, *args, **kwargs)
         except _Ended as ended:
@@ -82,6 +86,23 @@ def _watch_ranks() -> None:
         return wait(self, *args, **kwargs)
 
     context.wait = wait_for_ranks
+
+
+def _have_the_host_leave_last(agent: Any) -> None:
+    """The first agent takes the store with it, and one still in the barrier prints a traceback."""
+    exit_barrier = agent._exit_barrier
+
+    def leave(self: Any) -> None:
+        exit_barrier(self)
+        group = self._worker_group
+        farewells = [f"laststep/left/{rank}" for rank in range(1, group.group_world_size)]
+        with contextlib.suppress(RuntimeError):  # a lost peer is the operator's to report
+            if group.group_rank:
+                self._store.set(farewells[group.group_rank - 1], "")  # awaits no answer
+            elif farewells:
+                self._store.wait(farewells, timedelta(seconds=FAREWELL_SECONDS))
+
+    agent._exit_barrier = leave
 
 
 class _Watch:
