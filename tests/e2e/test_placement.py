@@ -1,5 +1,6 @@
 """A job that finds too few nodes, with the real scheduler."""
 
+from tests.docs.manual import line, shell
 from tests.e2e.harness.jobs import PlainJob, spread
 
 CAPACITY = "example.com/capacity"
@@ -33,6 +34,9 @@ def test_a_job_lets_go_of_half_its_nodes_and_later_falls_back_to_others(cluster)
     assert (job.pod_name(0), job.node(1)) == (survivor, on_demand)
     assert "laststep.dev/fallback" in job.pod(1)["metadata"]["labels"]
     job.await_event("FallingBack")
+    moving_back = line("docs/queues.md", "delete pods").replace("gpt", "job")
+    dry_run = f"{moving_back} --namespace {cluster.namespace} --dry-run=server --output name"
+    assert shell(dry_run, KUBECONFIG=cluster.kubeconfig) == f"pod/{job.pod_name(1)}\n"
 
     job.finish()
     job.assert_no_step_lost()

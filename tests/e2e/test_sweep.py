@@ -8,6 +8,7 @@ import sys
 import pytest
 import yaml
 
+from tests.docs.manual import line, shell
 from tests.e2e.harness.jobs import Job
 from tests.e2e.harness.sandbox import CHECKOUT
 
@@ -46,3 +47,11 @@ def test_each_trial_has_its_own_path_and_its_best_in_status(cluster, monkeypatch
         assert json.loads(lines[last["directory"]]) == json.loads(alone.partition("line: ")[2])
         bests.add(best["metrics"]["val_loss"])
     assert len(bests) == 20
+
+    def follow(words):
+        command = f"{line('docs/scripts.md', words)} --namespace {cluster.namespace}"
+        return shell(command, KUBECONFIG=cluster.kubeconfig)
+
+    assert follow("kubectl wait").count("condition met") == 20
+    ranking = [float(row.split()[1]) for row in follow("kubectl get").splitlines()[1:]]
+    assert ranking == sorted(bests)

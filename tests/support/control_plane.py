@@ -56,10 +56,11 @@ class ControlPlane:
     namespace, or makes the `default` service account that a pod needs.
     """
 
-    def __init__(self, directory, api_only=False):
+    def __init__(self, directory, api_only=False, more_controllers=()):
         self.directory = Path(directory) / "control-plane"
         self.directory.mkdir(parents=True)
         self.api_only = api_only
+        self._controllers = [*CONTROLLERS, *more_controllers]
         self._port, self._etcd_port, self._peer_port = free_ports(3)
         self.url = f"https://127.0.0.1:{self._port}"
         self.etcd_url = f"http://127.0.0.1:{self._etcd_port}"
@@ -165,7 +166,7 @@ class ControlPlane:
         self._start(
             "kube-controller-manager",
             *common,
-            f"--controllers={','.join(CONTROLLERS)}",
+            f"--controllers={','.join(self._controllers)}",
             "--service-account-private-key-file=member.key",
             "--root-ca-file=ca.crt",
             "--kube-api-qps=200",

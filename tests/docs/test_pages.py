@@ -6,9 +6,6 @@ import itertools
 import json
 import re
 import shlex
-import subprocess
-import textwrap
-from pathlib import Path
 
 import jsonschema
 import pytest
@@ -20,31 +17,19 @@ from laststep_operator.api import crd
 from laststep_operator.api.job import parse_job
 from tests.chart.helm import CHART, helm
 from tests.compatibility import surface
+from tests.docs.manual import PAGES, ROOT, blocks, lines, prose
 from tests.operator.api.jobs import manifest
 
-ROOT = Path(__file__).parents[1]
-PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md")), ROOT / "examples/README.md"]
-FENCE = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
 VALUES = yaml.safe_load((CHART / "values.yaml").read_text())
 FIELDS = crd.root_schema()["properties"]
-
-
-def blocks(page, language):
-    found = FENCE.findall(page.read_text())
-    return [textwrap.dedent(text) for _, kind, text in found if kind == language]
-
-
-def prose(page):
-    return FENCE.sub("", page.read_text())
 
 
 def commands(*program):
     """The arguments of each use of a program in a shell block, with the page that it is on."""
     found = []
     for page in PAGES:
-        typed = re.findall(r"^\$ (.*\n)", "".join(blocks(page, "console")), re.MULTILINE)
-        for line in "".join(blocks(page, "sh") + typed).replace("\\\n", " ").splitlines():
-            for part in re.split(r" (?:\||&&|>) ", line.partition(" # ")[0]):
+        for line in lines(page):
+            for part in re.split(r" (?:\||&&|>) ", line):
                 if match := re.match(rf"(?:kubectl )?{re.escape(' '.join(program))} (.*)", part):
                     found.append(pytest.param(shlex.split(match[1]), id=f"{page.name}: {part}"))
     assert found
@@ -152,13 +137,6 @@ def test_the_chart_takes_these_values(arguments):
     settings = [value for flag, value in itertools.pairwise(arguments) if flag == "--set"]
     release, chart = arguments[:2]
     assert helm("template", release, ROOT / chart, *(f"--set={each}" for each in settings)).stdout
-
-
-def test_the_commands_for_writing_a_manifest_work(tmp_path):
-    (tmp_path / "examples").symlink_to(ROOT / "examples")
-    script = "".join(blocks(ROOT / "docs" / "migrating.md", "sh"))
-    done = subprocess.run(["bash", "-ec", script], cwd=tmp_path, capture_output=True, text=True)
-    assert (done.returncode, done.stdout) == (0, "gpt-train: valid\nline: valid\n"), done.stderr
 
 
 def test_the_tests_that_back_the_guarantees_exist():
