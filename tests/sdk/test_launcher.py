@@ -14,6 +14,7 @@ import pytest
 from laststep import protocol
 from tests.sdk.launchers import LAUNCH
 from tests.sidecar.rig import LIBRARY, PATIENCE
+from tests.support.wait import until
 
 DUMP = "import json, os, sys; print(json.dumps([sys.argv[1:], dict(os.environ)]))"
 IDLE = "import os, time; print(os.getpid()); time.sleep(600)"
@@ -180,6 +181,28 @@ def test_every_hung_ranks_stack_is_captured(start):
     launcher.lines(2)
     launcher.order(dump_stacks=True)
     assert [(e.ordered, "stuck_here" in e.log) for e in launcher.exits()] == [(True, True)] * 2
+
+
+WAITS_FOR_A_PEER = """
+import os, sys, threading, time
+for _ in range(8):
+    threading.Thread(target=time.sleep, args=[600], daemon=True).start()
+def waiting_here(peer):
+    print(os.getpid())
+    os.read(peer, 1)
+waiting_here(os.open(sys.argv[1], os.O_RDONLY))
+"""
+
+
+def test_a_stack_shows_the_hang_though_another_workers_ranks_have_died_first(start, tmp_path):
+    os.mkfifo(path := tmp_path / "peer")
+    launcher = start(python(WAITS_FOR_A_PEER, str(path)))
+    with path.open("r+b", buffering=0):
+        launcher.launch(ranks_per_worker=4)
+        ranks = [psutil.Process(int(pid)) for pid in launcher.lines(4)]
+        launcher.order(dump_stacks=True)
+        until(lambda: all(rank.status() == psutil.STATUS_STOPPED for rank in ranks))
+    assert [(e.ordered, "waiting_here" in e.log) for e in launcher.exits()] == [(True, True)] * 4
 
 
 CREW = """

@@ -19,6 +19,8 @@ from laststep.protocol import Exit, printable
 
 CANNOT_START = 127
 MAX_LOGS = 32
+# For every worker to stop its ranks, before the first death unblocks those that wait for it.
+STANDSTILL_SECONDS = 2.0
 STACK_DUMP_SECONDS = 3.0
 TRACEBACK_TO_EXIT_SECONDS = 30.0
 OOM_COUNTERS = (
@@ -44,6 +46,7 @@ class Crew:
         self._outputs: list[Output] = []
         self._oom_counters = oom_counters
         self._oom_kills = family.out_of_memory_kills(oom_counters)
+        self._abort_at: float | None = None
         self._kill_at: float | None = None
         self._ordered = self.signalled = self._has_children = False
 
@@ -104,14 +107,20 @@ class Crew:
         self._waiting = ()
         if dump_stacks and not self._ordered:
             self._ordered = True
-            family.abort(self._descendants() if self._members else [])
-        at = time.monotonic() + (STACK_DUMP_SECONDS if dump_stacks else linger_seconds)
+            if self._members:
+                family.send(self._descendants(), signal.SIGSTOP)
+                self._abort_at = time.monotonic() + STANDSTILL_SECONDS
+        grace = STANDSTILL_SECONDS + STACK_DUMP_SECONDS if dump_stacks else linger_seconds
+        at = time.monotonic() + grace
         self._kill_at = min(at, self._kill_at or at)
 
     def tend(self) -> None:
         """Reap what has ended, start what can, and kill what is due or has outlived all ranks."""
         self._reap()
         self._start_waiting()
+        if self._abort_at is not None and time.monotonic() >= self._abort_at:
+            self._abort_at = None
+            family.abort(self._descendants())
         due = self._kill_at is not None and time.monotonic() >= self._kill_at
         if self._has_children and (due or not self._members):
             self._ordered = True

@@ -23,7 +23,8 @@ _WRAPPERS = {"time", "timeout"}
 _FILTERS = {"tee", "cat", "grep", "sed", "awk", "gawk", "mawk"}
 # A launcher and a library of different releases know each other by it.
 RELAY_NAME = b"laststep-agent"
-_prctl = ctypes.CDLL(None).prctl
+_libc = ctypes.CDLL(None)
+_prctl = _libc.prctl
 
 
 def adopt_orphans() -> None:
@@ -154,12 +155,16 @@ def send(pids: Iterable[int], number: int) -> None:
 
 
 def abort(pids: list[int]) -> None:
-    """Make each print its stack and die. All stop first, so that none is unblocked by a death."""
-    send(pids, signal.SIGSTOP)
+    """Make each of these stopped processes print its stack, as it is now, and die."""
     for pid in pids:
         with contextlib.suppress(OSError):
             resource.prlimit(pid, resource.RLIMIT_CORE, (0, 0))
-    send(pids, signal.SIGABRT)
+        # Were another thread to take the signal, the main one would run on. But one that could
+        # not stop is stuck in the kernel, and takes none; and only glibc has `tgkill`.
+        if _read(pid, "stat").rpartition(b")")[2].startswith(b" T") and hasattr(_libc, "tgkill"):
+            _libc.tgkill(pid, pid, signal.SIGABRT)
+        else:
+            send([pid], signal.SIGABRT)
     send(pids, signal.SIGCONT)
 
 
