@@ -1,7 +1,10 @@
 # Needs Linux, Python 3.11 or newer, and make. Everything it installs goes into .venv and .tools.
 PYTHON ?= python3
 VENV := .venv
-INSTALL := $(VENV)/bin/python -m pip install --quiet torch==2.13.0 --editable
+INSTALL := $(VENV)/bin/python -m pip install --quiet --no-compile torch==2.13.0 --editable
+# pip would compile on one core, and spend most of that on modules that nothing here imports.
+# As for pip, a file that does not compile, being written for a later Python, is no fault.
+COMPILE := $(VENV)/bin/python -m compileall -qq -j0 -x '/tests/|/transformers/models/(?!auto|gpt2)' $(VENV)/lib || true
 # The shell, not make, fills in the paths, so that they may hold spaces.
 RUN := PATH="$$PWD/$(VENV)/bin:$$PWD/.tools/bin:$$PATH"
 
@@ -11,8 +14,9 @@ RUN := PATH="$$PWD/$(VENV)/bin:$$PWD/.tools/bin:$$PATH"
 demo: $(VENV)/.demo-installed
 	$(RUN) laststep run examples/gpt/job.yaml --dir "$$(mktemp -d -t laststep-demo.XXXXXX)" --preempt-at 60:1
 
+# In the files' own order, so that each process starts a package's cluster only once.
 test: programs lint
-	$(RUN) pytest --numprocesses 3 --dist loadfile -m 'not slow' $(PYTEST_ARGS)
+	$(RUN) pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder -m 'not slow' $(PYTEST_ARGS)
 
 test-slow: programs
 	$(RUN) pytest --numprocesses 2 -m slow $(PYTEST_ARGS)
@@ -41,10 +45,12 @@ $(VENV)/bin/pip:
 
 $(VENV)/.demo-installed: pyproject.toml | $(VENV)/bin/pip
 	$(INSTALL) '.[torch]'
+	$(COMPILE)
 	@touch $@
 
 $(VENV)/.test-installed: pyproject.toml | $(VENV)/bin/pip
 	$(INSTALL) '.[torch,jax,transformers,lightning,test]'
+	$(COMPILE)
 	@touch $(VENV)/.demo-installed $@
 
 .tools/.installed: tests/support/programs.py | $(VENV)/.test-installed

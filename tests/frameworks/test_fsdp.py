@@ -13,6 +13,7 @@ def calm(tmp_path_factory):
     return run_example("fsdp", tmp_path_factory.mktemp("calm"), spec=ONE_POD)
 
 
+@pytest.mark.slow
 def test_it_resumes_exactly(calm, tmp_path):
     run = run_example("fsdp", tmp_path, preempt_at=TWICE)
 

@@ -37,6 +37,7 @@ def test_the_example_on_four_ranks_ends_as_if_undisturbed(tmp_path):
     assert best.name == calm.name
 
 
+@pytest.mark.slow
 def test_a_kill_in_a_save_then_a_stop_then_a_run_after_the_end(tmp_path):
     assert "loss" in trainer_jobs.killed_stopped_and_resumed("lightning", tmp_path)
 

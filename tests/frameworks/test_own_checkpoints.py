@@ -19,6 +19,7 @@ def calm(tmp_path_factory):
     )
 
 
+@pytest.mark.slow
 def test_a_script_that_never_joins_saves_on_its_signal_and_is_restarted_for_free(calm, tmp_path):
     script = ["examples/unchanged-script/train.py", "--checkpoint", tmp_path / "run.pt"]
     command = ["python", HELD, tmp_path, ",".join(map(str, SAVED_AT)), *script]

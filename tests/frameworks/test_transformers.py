@@ -30,6 +30,7 @@ def test_the_example_on_four_ranks_ends_as_if_undisturbed(tmp_path):
     assert digest(last) == trainer_jobs.ending(run)[1]
 
 
+@pytest.mark.slow
 def test_a_kill_in_a_save_then_a_stop_then_a_run_after_the_end(tmp_path):
     reported = trainer_jobs.killed_stopped_and_resumed("transformers", tmp_path)
     assert {"loss", "eval_loss", "learning_rate"} <= reported
