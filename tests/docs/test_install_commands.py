@@ -63,3 +63,7 @@ def test_installing_mending_upgrading_and_uninstalling(plane, tmp_path):
     follow(block(PAGE, "sh", "my-etcd"))
     [operator] = get("deployments,statefulsets")["items"]
     assert "https://etcd-0.example.com:2379,https://etcd-1" in json.dumps(operator)
+
+    follow(line(PAGE, "helm uninstall"))
+    follow(line("README.md", "helm install"))
+    assert until(members)

@@ -154,7 +154,7 @@ def test_lightning(code):
 
     model = BoringModel()
     loaders = {"train_loader": model.train_dataloader(), "val_loader": model.val_dataloader()}
-    code = code.replace(", ...]", "], max_steps=3, logger=False")
+    code = code.replace(", ...]", "], max_steps=3, logger=False, accelerator='cpu'")
     assert run(code, lightning=lightning, model=model, **loaders).trainer.global_step == 3
 
 
@@ -239,14 +239,28 @@ def test_going_back_to_the_best(code, tmp_path):
     assert run_preempted(tmp_path, before + code, best={"metric": "val_loss"}) == {"updates": 2000}
 
 
+LOGGING_SCRIPT = """
+import threading
+from laststep import loggers
+
+opened = threading.Semaphore(0)
+for kind in loggers.TensorBoard, loggers.WandB:
+    kind.open = lambda *given, open=kind.open: (open(*given), opened.release())
+job = laststep.join(state)
+{}
+opened.acquire(), opened.acquire()  # or the loop could be over before they are
+for _ in job.steps(total):
+    job.report(loss=train_one_step())
+"""
+
+
 @given("docs/library.md", "job.log_to")
 def test_loggers(code, tmp_path, monkeypatch):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    logging = code.replace("/checkpoints/", "")
-    loop = "for _ in job.steps(total): job.report(loss=train_one_step())"
-    run_preempted(tmp_path, f"job = laststep.join(state)\n{logging}{loop}")
+    run_preempted(tmp_path, LOGGING_SCRIPT.format(code.replace("/checkpoints/", "")))
     assert EventAccumulator("logs").Reload().Scalars("loss")[0].value == 1
-    assert len({file.name for file in tmp_path.glob("wandb/offline-run-*/*.wandb")}) == 1
+    first, second = tmp_path.glob("wandb/offline-run-*/*.wandb")
+    assert first.name == second.name

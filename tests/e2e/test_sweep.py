@@ -21,6 +21,10 @@ def test_each_trial_has_its_own_path_and_its_best_in_status(cluster, monkeypatch
         runpy.run_path(str(CHECKOUT / "examples/sweep" / script), run_name="__main__")
         return capsys.readouterr().out
 
+    def follow(words, flag=""):
+        command = f"{line('docs/scripts.md', words)} --namespace {cluster.namespace} {flag}"
+        return shell(command, KUBECONFIG=cluster.kubeconfig)
+
     cluster.patience = 600
     cluster.claim("checkpoints")
     manifests = list(yaml.safe_load_all(output_of("sweep.py")))
@@ -28,6 +32,7 @@ def test_each_trial_has_its_own_path_and_its_best_in_status(cluster, monkeypatch
     for trainer in trainers:
         trainer["workingDir"] = str(CHECKOUT)
 
+    assert follow("kubectl apply", "--dry-run=server").count("created") == 20
     cluster.apply(*manifests)
 
     bests = set()
@@ -47,10 +52,6 @@ def test_each_trial_has_its_own_path_and_its_best_in_status(cluster, monkeypatch
         assert json.loads(lines[last["directory"]]) == json.loads(alone.partition("line: ")[2])
         bests.add(best["metrics"]["val_loss"])
     assert len(bests) == 20
-
-    def follow(words):
-        command = f"{line('docs/scripts.md', words)} --namespace {cluster.namespace}"
-        return shell(command, KUBECONFIG=cluster.kubeconfig)
 
     assert follow("kubectl wait").count("condition met") == 20
     ranking = [float(row.split()[1]) for row in follow("kubectl get").splitlines()[1:]]
