@@ -34,7 +34,7 @@ benchmarks: programs
 lint: $(VENV)/.test-installed
 	$(RUN) ruff check
 	$(RUN) ruff format --check
-	$(RUN) mypy
+	$(RUN) mypy --num-workers auto
 	$(RUN) lint-imports
 
 programs: $(VENV)/.test-installed .tools/.installed
