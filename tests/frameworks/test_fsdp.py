@@ -7,13 +7,14 @@ import pytest
 from tests.frameworks.examples import ONE_POD, run_example
 from tests.frameworks.outcomes import SAVED_AT, TWICE, outcome, resumed_at
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def calm(tmp_path_factory):
     return run_example("fsdp", tmp_path_factory.mktemp("calm"), spec=ONE_POD)
 
 
-@pytest.mark.slow
 def test_it_resumes_exactly(calm, tmp_path):
     run = run_example("fsdp", tmp_path, preempt_at=TWICE)
 

@@ -15,6 +15,7 @@ def calm(tmp_path_factory):
     return run_example("jax", tmp_path_factory.mktemp("calm"), spec=ONE_POD)
 
 
+@pytest.mark.slow
 def test_it_resumes_exactly(calm, tmp_path):
     run = run_example("jax", tmp_path, preempt_at=TWICE)
 

@@ -1,7 +1,10 @@
+import pytest
+
 from tests.frameworks.examples import run_example
 from tests.frameworks.outcomes import resumed_at
 
 
+@pytest.mark.slow
 def test_a_trial_resumes_exactly(tmp_path):
     calm = run_example("sweep", tmp_path / "calm")
 

@@ -23,6 +23,7 @@ def calm(tmp_path_factory):
     return run_example("torchrun", tmp_path_factory.mktemp("calm"), command=command, spec=spec)
 
 
+@pytest.mark.slow
 def test_elastic_torchrun_resumes_exactly(calm, tmp_path):
     run = run_example("torchrun", tmp_path, preempt_at=TWICE)
 
