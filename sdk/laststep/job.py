@@ -12,8 +12,8 @@ import uuid
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from laststep import main_stack, probe, protocol
 from laststep import metrics as metric_values
-from laststep import probe, protocol
 from laststep.checkpoint import Checkpoint, State
 from laststep.errors import Interrupted, SaveFailed, UsageError
 from laststep.feed import Feed
@@ -239,6 +239,7 @@ class Job:
             self._stops = StopChannel()
             rank.hear(RankOrders(gate="open"))
             return
+        main_stack.print_on_signal()
         self._member.connect(socket_path)
         os.register_at_fork(after_in_child=self._disown)
         with self._lock:

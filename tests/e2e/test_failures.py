@@ -27,6 +27,7 @@ def test_a_hang_is_restarted_with_every_ranks_stack(cluster):
         3: False,
     }
     assert all("in gather" in stacks[rank] for rank in (0, 1, 3))
+    assert "Stack (most recent call first)" in cluster.logs(job.pod_name(1), "trainer")
     job.await_training(2)
     assert job.resumed_at(2) == saved
     job.finish()

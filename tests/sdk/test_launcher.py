@@ -205,6 +205,35 @@ def test_a_stack_shows_the_hang_though_another_workers_ranks_have_died_first(sta
     assert [(e.ordered, "waiting_here" in e.log) for e in launcher.exits()] == [(True, True)] * 4
 
 
+AMONG_THREADS = """
+import os, sys, threading, time
+from laststep import main_stack
+main_stack.print_on_signal()
+def descend(depth):
+    return depth and [descend(depth - 1) for _ in "."]
+def busy():
+    while True:
+        descend(200)
+def idle():
+    time.sleep(600)
+for _ in range(int(sys.argv[2])):
+    threading.Thread(target=globals()[sys.argv[1]], daemon=True).start()
+def stuck_here():
+    print(os.getpid())
+    time.sleep(600)
+stuck_here()
+"""
+
+
+@pytest.mark.parametrize(("kind", "count"), [("busy", "1"), ("idle", "120")])
+def test_other_threads_do_not_hide_the_main_ones_stack(start, kind, count):
+    launcher = start(python(AMONG_THREADS, kind, count))
+    launcher.launch(ranks_per_worker=2)
+    launcher.lines(2)
+    launcher.order(dump_stacks=True)
+    assert [(e.ordered, "stuck_here" in e.log) for e in launcher.exits()] == [(True, True)] * 2
+
+
 CREW = """
 import os, sys, time
 from pathlib import Path

@@ -157,7 +157,8 @@ class Crew:
         now, raised = time.time(), member.output.traceback_time
         # A rank that raised can outlast the peers that it brought down, so date it by its error.
         recent = code > 0 and raised is not None and now - raised < TRACEBACK_TO_EXIT_SECONDS
-        ordered = self._ordered and code in (-signal.SIGKILL, -signal.SIGABRT)
+        # A stack dump can end in SIGSEGV.
+        ordered = self._ordered and -code in (signal.SIGKILL, signal.SIGABRT, signal.SIGSEGV)
         out_of_memory = (
             code != 0
             and not ordered

@@ -13,6 +13,7 @@ import subprocess
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
+from laststep import main_stack
 from laststep.launcher.invocation import ENVIRONMENT_MANAGERS, SHELLS
 
 _PR_SET_PDEATHSIG = 1
@@ -162,6 +163,7 @@ def abort(pids: list[int]) -> None:
         # Were another thread to take the signal, the main one would run on. But one that could
         # not stop is stuck in the kernel, and takes none; and only glibc has `tgkill`.
         if _read(pid, "stat").rpartition(b")")[2].startswith(b" T") and hasattr(_libc, "tgkill"):
+            _libc.tgkill(pid, pid, main_stack.SIGNAL)
             _libc.tgkill(pid, pid, signal.SIGABRT)
         else:
             send([pid], signal.SIGABRT)

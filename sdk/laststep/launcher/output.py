@@ -17,6 +17,7 @@ _PARTIAL_LINE_MILLISECONDS = 200
 _QUIET_MILLISECONDS = 5000  # only for what `tail` has read meanwhile
 _TRACEBACK = b"Traceback (most recent call last)"
 _STACK_DUMP = "Fatal Python error: Aborted"
+_MAIN_STACK = re.compile(r"Stack \(most recent call first\):\n((?:  .*\n)+)\Z")
 _THREAD_STACK = re.compile(r"[Tt]hread 0x.*\(most recent call first\):\n((?:  .*\n)+)")
 
 _writing = threading.Lock()
@@ -56,9 +57,9 @@ class Output:
         for source in list(self._sources):
             self._read(source)
         text = self._recent.decode(errors="replace")
-        _, dumped, dump = text.rpartition(_STACK_DUMP)
-        # Any thread may have got the signal, but the main one is always printed last.
-        if dumped and (stacks := _THREAD_STACK.findall(dump)):
+        before, dumped, dump = text.rpartition(_STACK_DUMP)
+        # Any thread may have got the signal, but a whole dump ends with the main one.
+        if dumped and (stacks := _MAIN_STACK.findall(before) or _THREAD_STACK.findall(dump)):
             return str(stacks[-1]).rstrip()[:MAX_LOG_LENGTH]
         return "\n".join(text.splitlines()[-30:])[-MAX_LOG_LENGTH:]
 

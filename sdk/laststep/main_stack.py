@@ -1,0 +1,16 @@
+"""The main thread's stack, printed ahead of Python's dump of all threads.
+
+That dump comes to the main thread last, and may never get there: it stops after 100 threads, and
+can crash on the frames of one that is running.
+"""
+
+import faulthandler
+import signal
+
+SIGNAL = signal.SIGURG
+"""Harmless to a process that has not asked for it. Linux runs its handler before SIGABRT's when
+both are pending, since it stacks handlers from the lowest number up."""
+
+
+def print_on_signal() -> None:
+    faulthandler.register(SIGNAL, file=2, all_threads=False, chain=True)
