@@ -5,6 +5,7 @@ can crash on the frames of one that is running.
 """
 
 import faulthandler
+import os
 import signal
 
 SIGNAL = signal.SIGURG
@@ -14,3 +15,5 @@ both are pending, since it stacks handlers from the lowest number up."""
 
 def print_on_signal() -> None:
     faulthandler.register(SIGNAL, file=2, all_threads=False, chain=True)
+    # The launcher tells a rank from its loader's workers by who handles the signal.
+    os.register_at_fork(after_in_child=lambda: faulthandler.unregister(SIGNAL))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -214,24 +215,55 @@ def descend(depth):
 def busy():
     while True:
         descend(200)
-def idle():
-    time.sleep(600)
+def deep(depth=50):
+    deep(depth - 1) if depth else time.sleep(600)
+def talking():
+    while True:
+        print("talk", flush=True)
+        time.sleep(0.001)
 for _ in range(int(sys.argv[2])):
     threading.Thread(target=globals()[sys.argv[1]], daemon=True).start()
 def stuck_here():
-    print(os.getpid())
+    open(f"{sys.argv[3]}/ready-{os.getpid()}", "w").close()
     time.sleep(600)
 stuck_here()
 """
 
 
-@pytest.mark.parametrize(("kind", "count"), [("busy", "1"), ("idle", "120")])
-def test_other_threads_do_not_hide_the_main_ones_stack(start, kind, count):
-    launcher = start(python(AMONG_THREADS, kind, count))
+@pytest.mark.parametrize(("kind", "count"), [("busy", "1"), ("deep", "120"), ("talking", "1")])
+def test_other_threads_do_not_hide_the_main_ones_stack(start, tmp_path, kind, count):
+    launcher = start(python(AMONG_THREADS, kind, count, str(tmp_path)))
     launcher.launch(ranks_per_worker=2)
-    launcher.lines(2)
+    until(lambda: len(list(tmp_path.glob("ready-*"))) == 2)
     launcher.order(dump_stacks=True)
     assert [(e.ordered, "stuck_here" in e.log) for e in launcher.exits()] == [(True, True)] * 2
+
+
+WITH_LOADER_WORKERS = """
+import os, time
+from laststep import main_stack
+main_stack.print_on_signal()
+def wait():
+    os.write(1, b"ready\\n")
+    time.sleep(600)
+def loading():
+    wait()
+def stuck_here():
+    wait()
+for _ in range(4):
+    os.fork() or loading()
+stuck_here()
+"""
+
+
+def test_a_ranks_stack_is_kept_apart_from_those_of_its_children(start):
+    launcher = start(python(WITH_LOADER_WORKERS))
+    launcher.launch(ranks_per_worker=2)
+    launcher.lines(10)
+    launcher.order(dump_stacks=True)
+    stacks = [re.findall(r" in (\S+)", exit.log) for exit in launcher.exits()]
+    assert stacks == [["wait", "stuck_here", "<module>"]] * 2
+    until(lambda: launcher.log.read_text().count("loading") == 8)
 
 
 CREW = """

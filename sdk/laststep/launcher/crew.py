@@ -108,7 +108,9 @@ class Crew:
         if dump_stacks and not self._ordered:
             self._ordered = True
             if self._members:
-                family.send(self._descendants(), signal.SIGSTOP)
+                family.send(everyone := self._descendants(), signal.SIGSTOP)
+                # These write to their rank's pipe, and would garble its stack if they went with it.
+                family.abort(family.helpers_among(everyone))
                 self._abort_at = time.monotonic() + STANDSTILL_SECONDS
         grace = STANDSTILL_SECONDS + STACK_DUMP_SECONDS if dump_stacks else linger_seconds
         at = time.monotonic() + grace
@@ -120,6 +122,8 @@ class Crew:
         self._start_waiting()
         if self._abort_at is not None and time.monotonic() >= self._abort_at:
             self._abort_at = None
+            for output in self._outputs:
+                output.expect_stack()
             family.abort(self._descendants())
         due = self._kill_at is not None and time.monotonic() >= self._kill_at
         if self._has_children and (due or not self._members):

@@ -149,6 +149,21 @@ def _read(pid: int, name: str) -> bytes:
         return b""
 
 
+def helpers_among(pids: list[int]) -> list[int]:
+    """What ranks that have joined have started, such as a loader's workers."""
+    children = _children()
+    ranks = [pid for pid in pids if _handles(pid, main_stack.SIGNAL)]
+    found = list(ranks)
+    for pid in found:
+        found.extend(children.pop(pid, ()))
+    return [pid for pid in found if pid not in ranks]
+
+
+def _handles(pid: int, number: int) -> bool:
+    mask = re.search(rb"\nSigCgt:\s*([0-9a-f]+)", _read(pid, "status"))
+    return bool(mask and int(mask[1], 16) >> (number - 1) & 1)
+
+
 def send(pids: Iterable[int], number: int) -> None:
     for pid in pids:
         with contextlib.suppress(ProcessLookupError, PermissionError):
@@ -156,7 +171,7 @@ def send(pids: Iterable[int], number: int) -> None:
 
 
 def abort(pids: list[int]) -> None:
-    """Make each of these stopped processes print its stack, as it is now, and die."""
+    """Make each print its stack and die. A stopped one shows where it was stopped."""
     for pid in pids:
         with contextlib.suppress(OSError):
             resource.prlimit(pid, resource.RLIMIT_CORE, (0, 0))

@@ -17,7 +17,7 @@ _PARTIAL_LINE_MILLISECONDS = 200
 _QUIET_MILLISECONDS = 5000  # only for what `tail` has read meanwhile
 _TRACEBACK = b"Traceback (most recent call last)"
 _STACK_DUMP = "Fatal Python error: Aborted"
-_MAIN_STACK = re.compile(r"Stack \(most recent call first\):\n((?:  .*\n)+)\Z")
+_MAIN_STACK = re.compile(r"Stack \(most recent call first\):\n((?:  .*\n)+)")
 _THREAD_STACK = re.compile(r"[Tt]hread 0x.*\(most recent call first\):\n((?:  .*\n)+)")
 
 _writing = threading.Lock()
@@ -27,8 +27,9 @@ class Output:
     def __init__(self) -> None:
         self.traceback_time: float | None = None
         self._recent = b""
+        self._errors_since_abort: bytes | None = None
         self._reading = threading.Lock()
-        self._sources: set[int] = set()
+        self._destinations: dict[int, int] = {}
         self._unsent: dict[int, bytes] = {}
         self._threads: list[threading.Thread] = []
 
@@ -45,21 +46,27 @@ class Output:
     def _pipe_to(self, destination: int) -> int:
         source, sink = os.pipe()
         os.set_blocking(source, False)
-        self._sources.add(source)
+        self._destinations[source] = destination
         self._unsent[source] = b""
         thread = threading.Thread(target=self._pump, args=(source, destination), daemon=True)
         self._threads.append(thread)
         thread.start()
         return sink
 
+    def expect_stack(self) -> None:
+        """Keep what comes next on standard error, however much follows it."""
+        self._errors_since_abort = b""
+
     def tail(self) -> str:
         """The last lines. After a stack dump, the main thread's stack."""
-        for source in list(self._sources):
+        for source in list(self._destinations):
             self._read(source)
+        if main := _MAIN_STACK.search((self._errors_since_abort or b"").decode(errors="replace")):
+            return main[1].rstrip()[:MAX_LOG_LENGTH]
         text = self._recent.decode(errors="replace")
-        before, dumped, dump = text.rpartition(_STACK_DUMP)
+        _, dumped, dump = text.rpartition(_STACK_DUMP)
         # Any thread may have got the signal, but a whole dump ends with the main one.
-        if dumped and (stacks := _MAIN_STACK.findall(before) or _THREAD_STACK.findall(dump)):
+        if dumped and (stacks := _THREAD_STACK.findall(dump)):
             return str(stacks[-1]).rstrip()[:MAX_LOG_LENGTH]
         return "\n".join(text.splitlines()[-30:])[-MAX_LOG_LENGTH:]
 
@@ -70,7 +77,7 @@ class Output:
     def _read(self, source: int) -> bool:
         """Whether there may be more."""
         with self._reading:
-            if source not in self._sources:
+            if source not in self._destinations:
                 return False
             try:
                 data = os.read(source, _KEPT_BYTES)
@@ -79,9 +86,11 @@ class Output:
             if _TRACEBACK in self._recent[-len(_TRACEBACK) + 1 :] + data:
                 self.traceback_time = time.time()
             self._recent = (self._recent + data)[-_KEPT_BYTES:]
+            if self._errors_since_abort is not None and self._destinations[source] == 2:
+                self._errors_since_abort = (self._errors_since_abort + data)[:_KEPT_BYTES]
             self._unsent[source] += data
             if not data:
-                self._sources.remove(source)
+                del self._destinations[source]
             return bool(data)
 
     def _pump(self, source: int, destination: int) -> None:
