@@ -66,14 +66,14 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         if seconds := query.get("sinceSeconds"):
             since = datetime.datetime.now(datetime.UTC) - datetime.timedelta(seconds=int(seconds))
         sent = 0
-        if tail := query.get("tailLines"):
-            sent = max(len(scribe.lines(*source)) - int(tail), 0)
         self.send_response(200)
         self.end_headers()
         with contextlib.suppress(OSError):
             while True:
                 more = "follow" in query and scribe.is_running(*source)
                 lines = scribe.lines(*source)
+                if tail := query.pop("tailLines", None):
+                    sent = max(len(lines) - int(tail), 0)
                 for time, line in lines[sent:]:
                     stamp = f"{time:%Y-%m-%dT%H:%M:%S.%f}000Z " if "timestamps" in query else ""
                     if time >= since:
