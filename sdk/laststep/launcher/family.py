@@ -62,11 +62,16 @@ def _children() -> dict[int, list[int]]:
     return children
 
 
-def descendants(but_session: int | None = None) -> list[int]:
+def _below(roots: Iterable[int]) -> list[int]:
     children = _children()
-    found = list(children[os.getpid()])
+    found = [child for root in roots for child in children.pop(root, ())]
     for pid in found:
         found.extend(children.pop(pid, ()))
+    return found
+
+
+def descendants(but_session: int | None = None) -> list[int]:
+    found = _below([os.getpid()])
     return [pid for pid in found if but_session is None or _session(pid) != but_session]
 
 
@@ -151,12 +156,8 @@ def _read(pid: int, name: str) -> bytes:
 
 def helpers_among(pids: list[int]) -> list[int]:
     """What ranks that have joined have started, such as a loader's workers."""
-    children = _children()
     ranks = [pid for pid in pids if _handles(pid, main_stack.SIGNAL)]
-    found = list(ranks)
-    for pid in found:
-        found.extend(children.pop(pid, ()))
-    return [pid for pid in found if pid not in ranks]
+    return [pid for pid in _below(ranks) if pid not in ranks]
 
 
 def _handles(pid: int, number: int) -> bool:
