@@ -14,6 +14,7 @@ from typing import Any
 
 from laststep import main_stack, probe, protocol
 from laststep import metrics as metric_values
+from laststep.adapter import Adapter
 from laststep.checkpoint import Checkpoint, State
 from laststep.errors import Interrupted, SaveFailed, UsageError
 from laststep.feed import Feed
@@ -22,6 +23,7 @@ from laststep.loggers import Logger
 from laststep.loop import SECOND_LOOP, Steps
 from laststep.member import Member
 from laststep.protocol import End, RankOrders, Save, printable
+from laststep.resume_check import ResumeCheck
 from laststep.standalone import StopChannel
 from laststep.train_state import TrainState
 
@@ -38,6 +40,8 @@ def join(state: State, *, step: int = 0) -> Job:
             f"laststep.torch.State(model=model, optimizer=optimizer), not {type(state).__name__}"
         )
     job = Job(state, _count(step, "step"))
+    if isinstance(state, Adapter):
+        state.on_join()
     job._begin(os.environ.get(protocol.SOCKET_VARIABLE))
     return job
 
@@ -60,6 +64,7 @@ class Job:
         self._rank, self._lock = member.rank, member.lock
         self._counters = vars(member.train_state)  # `advance` has no time for its checks
         self._state, self._keeper = state, Keeper(state, member)
+        self._check = ResumeCheck(state, member)
         self._pid = os.getpid()
         self._stops: StopChannel | None = None
         self._listeners: list[Callable[[int, Mapping[str, Any]], None]] = []
@@ -140,13 +145,17 @@ class Job:
             return False
         if self._stops and not rank.stop_decided and (stop := self._stops.poll()):
             rank.stop, rank.stop_decided = stop, True
+        if not self._stepped and isinstance(self._state, Adapter):
+            self._state.check_first_step()
         if self._probe:
             self._probe.stepped(rank.step + 1)
+        self._check.stepped(rank.step + 1)
         wish, self._wish = self._wish, None
         with self._lock:
             self._counters["step"] = rank.step = rank.step + 1
             self._member.wait_until(lambda: not rank.fenced, for_round=True)
             save, only_wished = rank.arrive(manual=wish is not None)
+            rank.attention = min(rank.attention, self._check.next_step)
             if self._probe or (self._stops and self._stops.shared):
                 rank.attention = 0
             if rank.activity in ("startup", "done"):
@@ -249,6 +258,7 @@ class Job:
         self._member.timesheet.start()
         self.checkpoint = self._keeper.load()
         self.train_state.step = rank.step
+        self._check.joined(self.checkpoint)
         if directory := os.environ.get(probe.DIRECTORY_VARIABLE):
             self._start_probe(directory)
         if self.done:
@@ -271,6 +281,9 @@ class Job:
     def _save(self, save: Save, wish: Wish | None) -> None:
         rank = self._rank
         self._keeper.save(save, wish)
+        self._check.saved(save)
+        with self._lock:
+            rank.attention = min(rank.attention, self._check.next_step)
         if save.interrupts:
             self._interruption, rank.attention, rank.activity = save.reason, 0, "done"
             raise Interrupted(save.reason)

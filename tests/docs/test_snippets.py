@@ -68,7 +68,7 @@ def test_joining(code, parts):
     assert run(code, loader=laststep.torch.Loader(range(4), 2), **parts).job.step == 0
 
 
-@given("docs/pytorch.md", "**dataloader_kwargs")
+@given("docs/loader.md", "**dataloader_kwargs")
 def test_the_loaders_signature_shows_its_defaults(code):
     shown = run(f"def {code.strip()}: ...").Loader
     assert defaults_of(shown) == defaults_of(laststep.torch.Loader)
@@ -78,7 +78,7 @@ def defaults_of(function):
     return [(each.name, each.default) for each in inspect.signature(function).parameters.values()]
 
 
-@given("docs/pytorch.md", "for epoch in")
+@given("docs/loader.md", "for epoch in")
 def test_a_loop_over_epochs(code, job):
     batches, epochs = [], []
     scheduler = types.SimpleNamespace(step=lambda: epochs.append(job.step))
@@ -87,14 +87,14 @@ def test_a_loop_over_epochs(code, job):
     assert (len(batches), epochs, job.done) == (30, list(range(3, 31, 3)), True)
 
 
-@given("docs/pytorch.md", "def endless")
+@given("docs/loader.md", "def endless")
 def test_an_endless_loader(code, job):
     batches, code = [], code.replace("10_000", "7")
     run(code, job=job, loader=laststep.torch.Loader(range(3), 1), train=batches.append)
     assert torch.cat(batches).tolist() == [0, 1, 2, 0, 1, 2, 0]
 
 
-@given("docs/pytorch.md", "global_batch.accumulate")
+@given("docs/loader.md", "global_batch.accumulate")
 def test_a_global_batch(code, job, parts):
     model, dataset = parts["model"], torch.arange(96.0).unsqueeze(1)
     run(code, job=job, dataset=dataset, mean_loss=lambda batch: model(batch).mean(), **parts)

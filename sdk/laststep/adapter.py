@@ -1,0 +1,33 @@
+"""The base class of the states that come with laststep."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+
+class Adapter:
+    """A state that the job tells about more than saves and loads, so that it can check a resume.
+
+    A script's own state needs only `save` and `load`, and is not an `Adapter`.
+    """
+
+    def on_join(self) -> None:
+        """Note what the script has built, before any checkpoint is loaded over it.
+
+        Raises `UsageError` if a resume of this script could not be right.
+        """
+
+    def check_first_step(self) -> None:
+        """Raise `UsageError` if the attempt's first step used state that would not be saved.
+
+        The job calls this before it counts that step.
+        """
+
+    def optimizers(self) -> Sequence[Any]:
+        """Return the PyTorch optimizers whose learning rates a repeated step must repeat."""
+        return ()
+
+    def modules(self) -> Sequence[Any]:
+        """Return the PyTorch modules that are being trained."""
+        return ()
