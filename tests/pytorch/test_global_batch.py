@@ -112,7 +112,7 @@ def test_misuse_is_named(monkeypatch, dataset, options, message):
     monkeypatch.setenv("WORLD_SIZE", "4")
     monkeypatch.setenv("RANK", "0")
     with pytest.raises(ValueError, match=message):
-        Loader(dataset, 2, **options)
+        list(Loader(dataset, 2, **options))
 
 
 def test_accumulation_steps_keep_the_global_batch_or_name_the_sizes_that_would(monkeypatch):

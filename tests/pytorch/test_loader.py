@@ -117,7 +117,7 @@ def test_ranks_share_an_epoch_in_equal_counts_of_batches(as_rank):
         as_rank(0, world_size)
         if drop_last and size < full:
             with pytest.raises(ValueError, match="gives no batch"):
-                Loader(range(size), batch_size, drop_last=True)
+                list(Loader(range(size), batch_size, drop_last=True))
             continue
         seen = []
         for rank in range(world_size):

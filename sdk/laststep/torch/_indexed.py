@@ -13,8 +13,8 @@ import torch
 from torch.utils.data import Dataset
 
 from laststep.torch._batches import Settings, set_worker_seed
+from laststep.torch._mesh import DataParallel
 from laststep.torch._random import derive, seeded
-from laststep.torch._ranks import rank_and_world_size
 
 _Request = tuple[int, int, Any]
 """The epoch, the batch's seed, and a `Settings.part` of the step's indices."""
@@ -32,17 +32,19 @@ def step_size(left: int, batch_size: int, world_size: int, drop_last: bool) -> i
 
 
 class Indexed:
-    def __init__(self, settings: Settings, shuffle: bool) -> None:
+    def __init__(self, settings: Settings, shuffle: bool, ranks: DataParallel) -> None:
+        self._ranks = ranks
         self._settings = settings
         self._shuffle = shuffle
         self._epoch = 0
         self._used = 0
         self._fetcher = _Fetcher(settings)
         self._loader = settings.data_loader(self._fetcher, sampler=_Requests(self))
-        self._require_batches()
+        if not len(settings.dataset):
+            raise ValueError("a dataset of 0 samples gives no batch")
 
     def batch_count(self) -> int:
-        full = self._settings.full_step(rank_and_world_size()[1])
+        full = self._settings.full_step(self._ranks.rank_and_size()[1])
         size = len(self._settings.dataset)
         return size // full if self._settings.drop_last else -(-size // full)
 
@@ -68,7 +70,7 @@ class Indexed:
 
     def batches(self, epoch: int) -> Iterator[Any]:
         self._epoch = epoch
-        self._fetcher.base_seed = self._settings.base_seed(epoch, rank_and_world_size()[0])
+        self._fetcher.base_seed = self._settings.base_seed(epoch, self._ranks.rank_and_size()[0])
         self._settings.announce(epoch)
         self._require_batches()
         for batch in self._loader:
@@ -77,7 +79,7 @@ class Indexed:
 
     def requests(self) -> Iterator[_Request]:
         """For each batch that is still to come."""
-        rank, world_size = rank_and_world_size()
+        rank, world_size = self._ranks.rank_and_size()
         seed, epoch, used = self._settings.seed, self._epoch, self._used
         order = None
         if self._shuffle:
@@ -98,7 +100,9 @@ class Indexed:
         left = max(0, len(settings.dataset) - used)
         if settings.global_batch_size:  # the same steps at any world size
             return step_size(left, settings.global_batch_size, 1, settings.drop_last)
-        return step_size(left, settings.batch_size, rank_and_world_size()[1], settings.drop_last)
+        return step_size(
+            left, settings.batch_size, self._ranks.rank_and_size()[1], settings.drop_last
+        )
 
     def _order_settings(self) -> dict[str, Any]:
         seed = self._settings.seed if self._shuffle else None
@@ -107,7 +111,7 @@ class Indexed:
     def _require_batches(self) -> None:
         if not self.batch_count():
             settings = self._settings
-            each = f"{settings.batch_size} on each of {rank_and_world_size()[1]} ranks"
+            each = f"{settings.batch_size} on each of {self._ranks.rank_and_size()[1]} ranks"
             raise ValueError(
                 f"a dataset of {len(settings.dataset)} samples gives no batch of "
                 f"{settings.global_batch_size or each}"

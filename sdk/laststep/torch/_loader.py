@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import inspect
 import operator
-from collections.abc import Iterator, Mapping
+import weakref
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch.utils.data import IterableDataset, default_collate
 
+from laststep import resume_check
 from laststep.batching import positive
 from laststep.torch._batches import Settings
 from laststep.torch._globalbatch import GlobalBatch
 from laststep.torch._indexed import Indexed
-from laststep.torch._ranks import rank_and_world_size
+from laststep.torch._mesh import DataParallel
 from laststep.torch._streams import Streamed
 
 _REFUSED = {
@@ -46,13 +49,16 @@ class Loader:
         *,
         presharded: bool = False,
         global_batch_size: int | None = None,
+        mesh: Any = None,
+        data_parallel: Any = None,
         **dataloader_kwargs: Any,
     ) -> None:
         self.batch_size = positive(batch_size, "batch_size")
+        self._ranks = DataParallel(mesh, data_parallel)
         self.global_batch_size = None
         if global_batch_size is not None:
             self.global_batch_size = positive(global_batch_size, "global_batch_size")
-            _require_shareable(self.global_batch_size, presharded)
+            _require_shareable(self.global_batch_size, presharded, 1)
         for keyword, advice in _REFUSED.items():
             if dataloader_kwargs.pop(keyword, None) is not None:
                 raise TypeError(f"Loader takes no {keyword}; {advice}")
@@ -73,34 +79,52 @@ class Loader:
         if isinstance(dataset, IterableDataset):
             if shuffle:
                 raise ValueError("a streaming dataset has to shuffle itself: leave shuffle out")
-            self._source = Streamed(settings, presharded)
+            self._source = Streamed(settings, presharded, self._ranks)
         else:
             if presharded:
                 raise ValueError("presharded is for streaming datasets: pass the whole dataset")
-            self._source = Indexed(settings, bool(shuffle))
+            self._source = Indexed(settings, bool(shuffle), self._ranks)
         self._epoch = 0
         self._current: object | None = None
+        self._batches: Callable[[], Any] = lambda: None
 
     @property
     def epoch(self) -> int:
         """The current epoch, counted from 0."""
         return self._epoch
 
+    def on_join(self) -> None:
+        """Check what depends on the number of data-parallel ranks. `State` calls this."""
+        self._require_shareable()
+
+    def _require_shareable(self) -> None:
+        if self.global_batch_size:
+            _require_shareable(self.global_batch_size, False, self._ranks.rank_and_size()[1])
+
     def __len__(self) -> int:
         """Batches on each rank in a whole epoch."""
         return self._source.batch_count()
 
     def __iter__(self) -> Iterator[Any]:
+        self._require_shareable()
         if self._current is not None and self._source.at_end():
             # The last iterator gave its last batch and was dropped, as `islice` or `zip` do.
             # A stream that ends on a full batch does not know that yet.
             self._next_epoch()
         self._current = token = object()
-        return self._rest_of_epoch(token)
+        batches = self._rest_of_epoch(token)
+        self._batches = weakref.ref(batches)
+        return batches
+
+    def is_open(self) -> bool:
+        """Return whether the script still holds an iterator that has given a batch."""
+        batches = self._batches()
+        return batches is not None and inspect.getgeneratorstate(batches) == inspect.GEN_SUSPENDED
 
     def _rest_of_epoch(self, token: object) -> Iterator[Any]:
         self._require_current(token)
         for batch in self._source.batches(self._epoch):
+            resume_check.saw_batch(batch)
             yield batch if self.global_batch_size is None else GlobalBatch(*batch)
             self._require_current(token)
         self._next_epoch()
@@ -127,13 +151,13 @@ class Loader:
         self._current = None
 
 
-def _require_shareable(global_batch_size: int, presharded: bool) -> None:
+def _require_shareable(global_batch_size: int, presharded: bool, world_size: int) -> None:
     if presharded:
         raise ValueError(
             "a presharded stream gives other samples at another world size, so it can have no "
             "global_batch_size: see laststep.batching.accumulation_steps"
         )
-    if (world_size := rank_and_world_size()[1]) > global_batch_size:
+    if world_size > global_batch_size:
         raise ValueError(
             f"{world_size} ranks cannot share a global batch of {global_batch_size}: "
             "raise global_batch_size, or lower spec.workers"

@@ -22,8 +22,8 @@ from typing import Any
 from torch.utils.data import IterableDataset, get_worker_info
 
 from laststep.torch._batches import Settings, set_worker_seed
+from laststep.torch._mesh import DataParallel
 from laststep.torch._random import derive, seeded
-from laststep.torch._ranks import rank_and_world_size
 
 _log = logging.getLogger("laststep")
 
@@ -59,7 +59,8 @@ class _Lane:
 
 
 class Streamed:
-    def __init__(self, settings: Settings, presharded: bool) -> None:
+    def __init__(self, settings: Settings, presharded: bool, ranks: DataParallel) -> None:
+        self._ranks = ranks
         self._settings = settings
         self._presharded = presharded
         self._workers: int = settings.options.get("num_workers", 0)
@@ -69,12 +70,12 @@ class Streamed:
         self._read_here = False
         """Whether this process's dataset has itself been read up to the lane's position."""
         # Only to have DataLoader check its keywords now.
-        self._data_loader(0)
+        settings.data_loader(settings.dataset, persistent_workers=False)
 
     def batch_count(self) -> int:
         if not hasattr(self._settings.dataset, "__len__"):
             raise TypeError("this streaming dataset has no length")
-        full = self._settings.full_step(1 if self._presharded else rank_and_world_size()[1])
+        full = self._settings.full_step(1 if self._presharded else self._ranks.rank_and_size()[1])
         size = len(self._settings.dataset)
         return size // full if self._settings.drop_last else -(-size // full)
 
@@ -90,7 +91,7 @@ class Streamed:
         return {
             "lanes": [dict(vars(lane)) for lane in self._lanes],
             "turn": self._turn,
-            "shards": rank_and_world_size()[1] if self._presharded else None,
+            "shards": self._ranks.rank_and_size()[1] if self._presharded else None,
         }
 
     def seek(self, position: Mapping[str, Any]) -> None:
@@ -145,7 +146,7 @@ class Streamed:
             )
 
     def _data_loader(self, epoch: int) -> Any:
-        place = rank_and_world_size()
+        place = self._ranks.rank_and_size()
         starts = [_Lane() if self._read_here and not lane.reads else lane for lane in self._lanes]
         lanes = _Lanes(self._settings, self._presharded, place, epoch, starts, self._turn)
         # Workers learn their positions when they start, so they cannot be kept.
