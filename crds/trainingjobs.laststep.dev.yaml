@@ -1174,6 +1174,55 @@ spec:
                 - worker
                 - slowerPercent
                 type: object
+              edits:
+                description: The last 16 edits of the script that a resume has noticed.
+                items:
+                  description: Something that the script builds differently than when its checkpoint was
+                    saved.
+                  properties:
+                    item:
+                      description: What was edited.
+                      type: string
+                    message:
+                      description: The old and the new value, and which of them holds.
+                      type: string
+                    attempt:
+                      description: The attempt that first noticed the edit.
+                      type: integer
+                  required:
+                  - item
+                  - message
+                  - attempt
+                  type: object
+                type: array
+              differences:
+                description: The first 16 items in which a resume was not exact.
+                items:
+                  description: Something that a resume did not bring back as it was.
+                  properties:
+                    item:
+                      description: What differs.
+                      type: string
+                    step:
+                      description: The count of completed steps at which it was seen to differ.
+                      type: integer
+                    message:
+                      description: How it differs.
+                      type: string
+                    attempt:
+                      description: The attempt that found the difference.
+                      type: integer
+                    rank:
+                      description: A rank on which it differs.
+                      type: integer
+                  required:
+                  - item
+                  - step
+                  - message
+                  - attempt
+                  - rank
+                  type: object
+                type: array
               lastCheckpoint:
                 description: What a restart resumes.
                 properties:

@@ -19,7 +19,7 @@ from laststep_cli.locations import resolve
 from laststep_cli.report import page
 from laststep_cli.terminal import Refusal, complain
 from laststep_operator.api.job import TrainingJob
-from laststep_operator.planning import wording
+from laststep_operator.planning import findings, wording
 from laststep_store.records import in_object_storage
 
 DEFAULT_ROOT = Path(".laststep")
@@ -61,7 +61,7 @@ def run_job(
     status = runner.status
     if as_json:
         summary = status.model_dump(
-            include={"phase", "step", "attempts", "preemptions", "failures"}
+            include={"phase", "step", "attempts", "preemptions", "failures", "edits", "differences"}
         )
         print(json.dumps({**summary, "attempts": max(status.attempts, 1)}))
     if report:
@@ -130,6 +130,10 @@ def _sum_up(runner: Runner, display: Display, resumable: bool) -> None:
         spent = status.goodput.at(time.time()).items()
         parts = (f"{part.replace('_', ' ')} {wording.span(s)}" for part, s in spent if s >= 0.005)
         display.say(f"Time: {', '.join(parts)}", "dim")
+    for edit in status.edits:
+        display.say(f"Edited: {findings.describe_edit(edit)}", "yellow")
+    for difference in status.differences:
+        display.say(f"Not exact: {findings.describe_difference(difference)}", "red")
     lost = status.totals.steps_lost
     counts = [
         wording.count(max(status.attempts, 1), "attempt"),
@@ -137,6 +141,8 @@ def _sum_up(runner: Runner, display: Display, resumable: bool) -> None:
         wording.count(status.failures, "failure"),
         f"{wording.count(lost, 'step') if lost else 'no step'} lost",
     ]
+    if status.differences:
+        counts.append("but a resume was NOT EXACT")
     display.say(f"{status.phase} at step {status.step}: {', '.join(counts)}")
     if status.phase == "Suspended" and resumable:
         display.say("Run the same command to resume.")

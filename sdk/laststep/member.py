@@ -9,7 +9,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 
-from laststep import collectives, protocol
+from laststep import collectives, findings, protocol
 from laststep.energy import Meter
 from laststep.errors import UsageError
 from laststep.link import Link
@@ -54,6 +54,7 @@ class Member:
             on_refusal=self._hear_refusal,
         )
         self._link.start()
+        findings.noted.send = self._link.flush
         atexit.register(self._link.close)
         self._meter.start()  # after that, so that its last reading is still sent
 
@@ -116,6 +117,8 @@ class Member:
             metrics=self.metrics.latest(),
             train_state=self.train_state.state_dict(),
             measures=measures,
+            edits=findings.noted.edits,
+            differences=findings.noted.differences,
         )
 
     def _hear(self, orders: RankOrders) -> None:

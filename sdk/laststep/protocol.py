@@ -21,6 +21,10 @@ MAX_GPUS = 64
 MAX_NAME_LENGTH = 63
 MAX_TEXT_LENGTH = 1024
 MAX_LOG_LENGTH = 4096
+MAX_FINDINGS = 16
+"""How many edits, and how many differences, a rank, a worker or a job keeps."""
+MAX_ITEM_LENGTH = 128
+MAX_FINDING_LENGTH = 512
 
 TERMINATED = 143
 """The exit code of a launcher that a SIGTERM has ended."""
@@ -178,6 +182,25 @@ class Measures:
 
 
 @dataclass(frozen=True)
+class Edit:
+    """Something that the script builds differently than when the checkpoint was saved."""
+
+    item: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Difference:
+    """Something that is not what it was in the run that this attempt continues."""
+
+    item: str
+    message: str
+    step: int
+    rank: int = 0
+    """The sidecar fills this in, from the connection that the difference came through."""
+
+
+@dataclass(frozen=True)
 class RankStatus:
     begun: bool = False
     """It is past the gate, so `step` is the real count."""
@@ -203,6 +226,8 @@ class RankStatus:
     metrics: dict[str, float] = field(default_factory=dict)
     train_state: dict[str, int | float | bool] = field(default_factory=dict)
     measures: Measures = field(default_factory=Measures)
+    edits: tuple[Edit, ...] = ()
+    differences: tuple[Difference, ...] = ()
 
 
 @dataclass(frozen=True)

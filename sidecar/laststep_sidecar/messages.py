@@ -33,6 +33,7 @@ def _check(status: RankStatus) -> None:
     _check_numbers(status.metrics)
     _check_numbers(status.train_state)
     _check_measures(status.measures)
+    _check_findings(status)
     for result in status.results:
         _check_numbers(result.metrics)
         _check_numbers(result.train_state)
@@ -57,6 +58,18 @@ def _check_measures(measures: Measures) -> None:
         and all(0 <= amount < MAX_COUNT for amount in (*amounts, *joules.values()))
     ):
         raise ValueError("there are too many measures, or one is out of range")
+
+
+def _check_findings(status: RankStatus) -> None:
+    texts = [(each.item, each.message) for each in status.edits]
+    texts += [(each.item, each.message) for each in status.differences]
+    if not (
+        max(len(status.edits), len(status.differences)) <= protocol.MAX_FINDINGS
+        and all(len(item) <= protocol.MAX_ITEM_LENGTH for item, _ in texts)
+        and all(len(message) <= protocol.MAX_FINDING_LENGTH for _, message in texts)
+        and all(0 <= each.step < MAX_COUNT for each in status.differences)
+    ):
+        raise ValueError("there are too many edits or differences, or one is out of range")
 
 
 def _check_numbers(numbers: Mapping[str, float]) -> None:

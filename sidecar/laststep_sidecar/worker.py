@@ -5,8 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from laststep import measures, protocol
+from laststep.findings import distinct_edits, earliest_differences
 from laststep.protocol import (
     TERMINATED,
+    Difference,
     Hello,
     LauncherOrders,
     LauncherStatus,
@@ -299,6 +301,15 @@ class Worker:
             metrics=dict(itertools.islice(metrics.items(), protocol.MAX_METRICS)),
             train_state=statuses[0].train_state if statuses and self.position == 0 else {},
             measures=measures.merge([status.measures for status in statuses]),
+            edits=distinct_edits(edit for status in statuses for edit in status.edits),
+            differences=self._differences(),
+        )
+
+    def _differences(self) -> tuple[Difference, ...]:
+        return earliest_differences(
+            replace(difference, rank=rank)
+            for rank, status in self.ranks.items()
+            for difference in status.differences
         )
 
 

@@ -12,6 +12,8 @@ from typing import Literal
 from laststep.protocol import (
     Committed,
     Decision,
+    Difference,
+    Edit,
     File,
     Launch,
     LauncherStatus,
@@ -358,6 +360,8 @@ class Report:
     train_state: dict[str, int | float | bool] = field(default_factory=dict)
     measures: Measures = field(default_factory=Measures)
     """Merged over the worker's ranks."""
+    edits: tuple[Edit, ...] = ()
+    differences: tuple[Difference, ...] = ()
 
 
 def slowest_step_seconds(reports: Iterable[Report]) -> float | None:

@@ -23,7 +23,7 @@ def weights_after(steps):
 
 
 def summary(phase="Succeeded", step=10, attempts=1, preemptions=0, failures=0):
-    return locals()
+    return {**locals(), "edits": [], "differences": []}
 
 
 class Project:

@@ -13,7 +13,7 @@ from laststep_cli.cluster.control import status_of
 from laststep_cli.cluster.output import age, print_data, seconds_since
 from laststep_cli.terminal import log_line, plain
 from laststep_operator.api.status import AttemptEnd, TrainingJobStatus
-from laststep_operator.planning import wording
+from laststep_operator.planning import findings, wording
 from laststep_operator.planning.conditions import PHASES, RELEASED
 from laststep_operator.planning.restarts import FAILURES
 
@@ -163,6 +163,10 @@ def _troubles(metadata: Body, status: TrainingJobStatus) -> Iterator[Text]:
         if each.status == "False" and is_news and each.reason != "Starting":
             why = f": {each.message}" if each.message else ""
             yield _field("Warning", f"{each.type} is false ({each.reason}){why}", "yellow")
+    for difference in status.differences:
+        yield _field("Not exact", findings.describe_difference(difference), "red")
+    for edit in status.edits:
+        yield _field("Edited", findings.describe_edit(edit))
     if slow := status.straggler:
         place = wording.place(slow.worker, slow.node)
         text = f"rank {slow.rank} ({place}) is {slow.slower_percent}% slower than the others"

@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from laststep.protocol import Reason
+from laststep.protocol import MAX_FINDINGS, Reason
 from laststep_operator.api.accounts import Goodput, Totals
 from laststep_operator.api.base import Model
 
@@ -77,6 +77,24 @@ class Straggler(Model):
     slower_percent: int = Field(description="How much longer it works on a step than the others.")
 
 
+class ScriptEdit(Model):
+    """Something that the script builds differently than when its checkpoint was saved."""
+
+    item: str = Field(description="What was edited.")
+    message: str = Field(description="The old and the new value, and which of them holds.")
+    attempt: int = Field(description="The attempt that first noticed the edit.")
+
+
+class ResumeDifference(Model):
+    """Something that a resume did not bring back as it was."""
+
+    item: str = Field(description="What differs.")
+    step: int = Field(description="The count of completed steps at which it was seen to differ.")
+    message: str = Field(description="How it differs.")
+    attempt: int = Field(description="The attempt that found the difference.")
+    rank: int = Field(description="A rank on which it differs.")
+
+
 class Chronicle(Model):
     """An outline of the job's whole life, thinned to a fixed size, for `laststep report`."""
 
@@ -123,6 +141,12 @@ class TrainingJobStatus(Model):
     goodput: Goodput | None = Field(None, description="Where the job's time has gone.")
     totals: Totals = Field(Totals(), description="Notices, lost steps and energy, so far.")
     straggler: Straggler | None = Field(None, description="The rank that holds the rest back.")
+    edits: list[ScriptEdit] = Field(
+        [], description=f"The last {MAX_FINDINGS} edits of the script that a resume has noticed."
+    )
+    differences: list[ResumeDifference] = Field(
+        [], description=f"The first {MAX_FINDINGS} items in which a resume was not exact."
+    )
     last_checkpoint: CheckpointStatus | None = Field(None, description="What a restart resumes.")
     best_checkpoint: CheckpointStatus | None = Field(None, description="By `checkpoint.best`.")
     save_interval: str | None = Field(None, description="The time between saves, and why.")

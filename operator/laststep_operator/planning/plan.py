@@ -17,6 +17,7 @@ from laststep_operator.planning import (
     conditions,
     drill,
     endings,
+    findings,
     gangs,
     goodput,
     handover,
@@ -83,6 +84,7 @@ class _Planner:
             scene, totals.observe(scene, self.status, self.pending)
         )
         self._set(straggler=stragglers.find(scene, self.status))
+        self.result.status = findings.observe(scene, self.status)
         self._set(observed_generation=scene.job.generation)
         self._condition("Valid", True, "Valid")
         self.result.status = conditions.with_phase_conditions(self.status, scene.now)
@@ -90,6 +92,9 @@ class _Planner:
             self.result.status = chronicle.updated(scene, self.status, self.pending)
             self.result.events = list(story.events(scene, self.status, self.pending))
             self.result.events += placement.events(scene, self.status)
+        # A finding can arrive after the job's end, and is then still worth its event.
+        if not was_finished or self.status != scene.job.status:
+            self.result.events += findings.events(self.status)
         drill.carry_out(scene, self.result)
         return self.result
 
