@@ -261,6 +261,9 @@ class RankOrders:
     """It has yet to be fetched or verified, which happens once a rank `wants` it."""
     hold_at: int | None = None
     """A step to wait at, so that a drill strikes at the same step every time."""
+    best_metric: str | None = None
+    """The metric of `checkpoint.best`. Empty if the job has none; `None` from an older sidecar."""
+    best_mode: str = "min"
 
 
 @dataclass(frozen=True)

@@ -211,6 +211,8 @@ class Worker:
             best=ledger.best,
             best_is_remote=self._must_wait_for_best(ledger),
             hold_at=self.hold_at,
+            best_metric=policy.best.metric if policy.best else "",
+            best_mode=policy.best.mode if policy.best else "min",
         )
         return self._orders
 
