@@ -1,0 +1,43 @@
+"""Lets a data loader ask how far the job of this process has come."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+_job: Callable[[], Any] = lambda: None  # noqa: E731
+_waiting: list[weakref.WeakMethod[Callable[[], None]]] = []
+
+
+def after_join(method: Callable[[], None]) -> None:
+    """Have `method` called once, when the `join` that is under way has loaded its checkpoint."""
+    _waiting.append(weakref.WeakMethod(method))
+
+
+def joined(job: Any) -> None:
+    """Note that `join` is about to return `job`."""
+    global _job
+    _job = weakref.ref(job)
+    while _waiting:
+        if method := _waiting.pop(0)():
+            method()
+
+
+def step() -> int | None:
+    """Return the count of completed steps, or None if there is no job."""
+    job = _job()
+    return None if job is None else int(job.step)
+
+
+def is_counting_a_step() -> bool:
+    """Return whether the caller runs inside `job.advance()`, as a save at a step's end does."""
+    job = _job()
+    frame: FrameType | None = sys._getframe()
+    while job is not None and frame is not None:
+        if frame.f_code is type(job).advance.__code__:
+            return True
+        frame = frame.f_back
+    return False
