@@ -38,8 +38,9 @@ class Noted:
     def __init__(self) -> None:
         self.edits: tuple[Edit, ...] = ()
         self.differences: tuple[Difference, ...] = ()
+        self.changes = 0
         self.send: Callable[[], None] = lambda: None
-        """Sends the rank's status at once, since the process may be about to end."""
+        """Returns once the sidecar has the findings, since the process may be about to end."""
         self._lock = threading.Lock()
 
     def add(self, finding: Edit | Difference) -> None:
@@ -50,6 +51,7 @@ class Noted:
             else:
                 self.differences = earliest_differences([*self.differences, finding])
             is_news = (self.edits, self.differences) != before
+            self.changes += is_news
         if is_news:
             self.send()
 

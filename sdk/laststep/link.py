@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-import queue
 import select
 import socket
 import threading
@@ -23,7 +22,6 @@ PROGRESS_MILLISECONDS = 200
 # Each update takes a core from training, here and in the sidecar, so a calm job sends fewer.
 CALM_PROGRESS_MILLISECONDS = 1000
 CALM_AFTER_SECONDS = 2.0
-FLUSH_SECONDS = 1.0
 
 
 class Link(Generic[Orders]):
@@ -45,7 +43,6 @@ class Link(Generic[Orders]):
         self._nudge.setblocking(False)
         self._socket: socket.socket | None = None
         self._closing = False
-        self._flushes: queue.SimpleQueue[threading.Event] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="laststep-link", daemon=True)
         self.connected = False
 
@@ -58,19 +55,11 @@ class Link(Generic[Orders]):
         with contextlib.suppress(OSError):  # full: a nudge is already on its way
             self._nudge.send(b".")
 
-    def flush(self) -> None:
-        """Send the status now, and wait until it is sent, if the sidecar is there to take it."""
-        if self.connected:
-            sent = threading.Event()
-            self._flushes.put(sent)
-            self.nudge()
-            sent.wait(FLUSH_SECONDS)
-
     def close(self) -> None:
         """Send the status a last time, if the sidecar is there to take it."""
         self._closing = True
         self.nudge()
-        self._thread.join(timeout=FLUSH_SECONDS)
+        self._thread.join(timeout=1)
 
     def _drop_inherited_sockets(self) -> None:
         for inherited in (self._socket, self._nudge, self._nudged):
@@ -109,7 +98,6 @@ class Link(Generic[Orders]):
             if self._nudged.fileno() in readable:
                 self._nudged.recv(4096)
             closing = self._closing
-            flushes = [self._flushes.get() for _ in range(self._flushes.qsize())]
             if peer.fileno() in readable:
                 if not (data := peer.recv(1 << 16)):
                     return
@@ -119,8 +107,6 @@ class Link(Generic[Orders]):
             if self.connected and (status := self._status()) != sent:
                 peer.sendall(wire.encode(status))
                 sent = status
-            for flush in flushes:
-                flush.set()
             if closing:
                 return
 

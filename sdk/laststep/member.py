@@ -15,10 +15,12 @@ from laststep.errors import UsageError
 from laststep.link import Link
 from laststep.measures import Timesheet
 from laststep.metrics import Metrics
-from laststep.protocol import Hello, RankOrders, RankStatus, Save, SaveResult
+from laststep.protocol import Hello, RankOrders, RankStatus, Save, SaveResult, StepSeries
 from laststep.rank import Rank
 from laststep.train_state import TrainState
 from laststep.workload import Workload
+
+FINDINGS_PATIENCE_SECONDS = 5.0
 
 
 class Member:
@@ -38,6 +40,8 @@ class Member:
         self._changed = threading.Condition(self.lock)
         self._link: Link[RankOrders] | None = None
         self._refusal: str | None = None
+        self._pid = os.getpid()
+        self._series: tuple[StepSeries, ...] = ()
 
     @property
     def alone(self) -> bool:
@@ -54,7 +58,7 @@ class Member:
             on_refusal=self._hear_refusal,
         )
         self._link.start()
-        findings.noted.send = self._link.flush
+        findings.noted.send = self._send_findings
         atexit.register(self._link.close)
         self._meter.start()  # after that, so that its last reading is still sent
 
@@ -105,6 +109,25 @@ class Member:
                 self.rank.end_save(result)
             self._link.nudge()
 
+    def publish_series(self, series: tuple[StepSeries, ...]) -> None:
+        """Send the recorded steps to the sidecar at once, since the rank may be lost any moment."""
+        if self._link is not None and series != self._series:
+            self._series = series
+            self._link.nudge()
+
+    def _send_findings(self) -> None:
+        """Wait for the sidecar's answer: what a process sends just before it ends can be lost."""
+        changes = findings.noted.changes
+
+        def is_heard() -> bool:
+            heard = self.rank.orders.findings_heard
+            return heard is None or heard.get(str(self.index), 0) >= changes
+
+        if self._link and self._link.connected and os.getpid() == self._pid:
+            self._link.nudge()
+            with self.lock:
+                self._changed.wait_for(is_heard, FINDINGS_PATIENCE_SECONDS)
+
     def _status(self) -> RankStatus:
         with self.lock:
             status = self.rank.status()
@@ -117,8 +140,10 @@ class Member:
             metrics=self.metrics.latest(),
             train_state=self.train_state.state_dict(),
             measures=measures,
+            findings=findings.noted.changes,  # first, so that it never counts one that is missing
             edits=findings.noted.edits,
             differences=findings.noted.differences,
+            series=self._series,
         )
 
     def _hear(self, orders: RankOrders) -> None:

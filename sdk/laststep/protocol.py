@@ -25,6 +25,15 @@ MAX_FINDINGS = 16
 """How many edits, and how many differences, a rank, a worker or a job keeps."""
 MAX_ITEM_LENGTH = 128
 MAX_FINDING_LENGTH = 512
+MAX_RECORDING_RANKS = 8
+MAX_SERIES = 3
+MAX_RECORDED_STEPS = 16
+"""After one checkpoint."""
+MAX_DIGESTS = 8
+MAX_RATES = 8
+
+BATCH, MODEL_INPUT, GENERATOR = "batch", "model input", "generator"
+"""The items of `StepRecord.digests`. A generator's is its name followed by this word."""
 
 TERMINATED = 143
 """The exit code of a launcher that a SIGTERM has ended."""
@@ -201,6 +210,31 @@ class Difference:
 
 
 @dataclass(frozen=True)
+class StepRecord:
+    """What one step must be like if it is trained again."""
+
+    step: int
+    """The count of steps that were complete when it began."""
+    digests: dict[str, int] = field(default_factory=dict)
+    """By item. What follows a slash in a key only keeps unlike digests from being compared."""
+    rates: tuple[float, ...] = ()
+    """The learning rates of the first parameter groups."""
+
+
+@dataclass(frozen=True)
+class StepSeries:
+    """The recorded steps that one rank has trained since one checkpoint."""
+
+    checkpoint: str
+    """Its UUID."""
+    edits: int = 0
+    """A checksum of the edits that were applied on top of the checkpoint."""
+    rates: tuple[float, ...] = ()
+    """The learning rates at the checkpoint."""
+    steps: tuple[StepRecord, ...] = ()
+
+
+@dataclass(frozen=True)
 class RankStatus:
     begun: bool = False
     """It is past the gate, so `step` is the real count."""
@@ -228,6 +262,10 @@ class RankStatus:
     measures: Measures = field(default_factory=Measures)
     edits: tuple[Edit, ...] = ()
     differences: tuple[Difference, ...] = ()
+    findings: int = 0
+    """How often `edits` or `differences` has changed."""
+    series: tuple[StepSeries, ...] = ()
+    """After the checkpoint that it resumed from, and after its last two saves. Oldest first."""
 
 
 @dataclass(frozen=True)
@@ -264,6 +302,8 @@ class RankOrders:
     best_metric: str | None = None
     """The metric of `checkpoint.best`. Empty if the job has none; `None` from an older sidecar."""
     best_mode: str = "min"
+    findings_heard: dict[str, int] | None = None
+    """The `findings` of each rank that has any, by rank. `None` from an older sidecar."""
 
 
 @dataclass(frozen=True)
@@ -323,6 +363,15 @@ class LauncherOrders:
     """Nothing more is wanted of this worker."""
     version: int = 0
     """As in `RankOrders`."""
+
+
+def recording_ranks(world_size: int) -> list[int]:
+    """Return the ranks that record steps: all of a small job, and a few spread over a large one.
+
+    The first and the last are among them, since they read the data in a pipeline.
+    """
+    count = min(world_size, MAX_RECORDING_RANKS)
+    return [number * (world_size - 1) // max(count - 1, 1) for number in range(count)]
 
 
 def printable(text: str) -> str:

@@ -1,14 +1,15 @@
 """Reads what the launcher and the ranks send. They run the user's code, so nothing is trusted."""
 
+import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 from pydantic import TypeAdapter
 
 from laststep import protocol
 from laststep.checkpoint import stays_inside
-from laststep.protocol import Hello, LauncherStatus, Measures, RankStatus
+from laststep.protocol import Hello, LauncherStatus, Measures, RankStatus, StepSeries
 
 Message = TypeVar("Message", Hello, LauncherStatus, RankStatus)
 
@@ -34,6 +35,7 @@ def _check(status: RankStatus) -> None:
     _check_numbers(status.train_state)
     _check_measures(status.measures)
     _check_findings(status)
+    check_series(status.series)
     for result in status.results:
         _check_numbers(result.metrics)
         _check_numbers(result.train_state)
@@ -67,9 +69,29 @@ def _check_findings(status: RankStatus) -> None:
         max(len(status.edits), len(status.differences)) <= protocol.MAX_FINDINGS
         and all(len(item) <= protocol.MAX_ITEM_LENGTH for item, _ in texts)
         and all(len(message) <= protocol.MAX_FINDING_LENGTH for _, message in texts)
+        and 0 <= status.findings < MAX_COUNT
         and all(0 <= each.step < MAX_COUNT for each in status.differences)
     ):
         raise ValueError("there are too many edits or differences, or one is out of range")
+
+
+def check_series(series: Sequence[StepSeries]) -> None:
+    """Raise `ValueError` for recorded steps that are too many, too large or out of range."""
+    records = [record for each in series for record in each.steps]
+    names = [each.checkpoint for each in series] + [n for r in records for n in r.digests]
+    counts = [each.edits for each in series]
+    counts += [count for record in records for count in (record.step, *record.digests.values())]
+    rates = [each.rates for each in series] + [record.rates for record in records]
+    if not (
+        len(series) <= protocol.MAX_SERIES
+        and all(len(each.steps) <= protocol.MAX_RECORDED_STEPS for each in series)
+        and all(a.step < b.step for each in series for a, b in itertools.pairwise(each.steps))
+        and all(len(record.digests) <= protocol.MAX_DIGESTS for record in records)
+        and all(len(name) <= protocol.MAX_NAME_LENGTH for name in names)
+        and all(0 <= count < MAX_COUNT for count in counts)
+        and all(len(own) <= protocol.MAX_RATES and all(map(math.isfinite, own)) for own in rates)
+    ):
+        raise ValueError("there are too many recorded steps, or one is out of range")
 
 
 def _check_numbers(numbers: Mapping[str, float]) -> None:

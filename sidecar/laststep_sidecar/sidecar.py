@@ -11,6 +11,7 @@ from laststep_sidecar.inspector import Inspector
 from laststep_sidecar.presence import Presence
 from laststep_sidecar.recovery import Recovery
 from laststep_sidecar.shipping import Shipping
+from laststep_sidecar.step_history import StepHistories
 from laststep_sidecar.storage.repository import Repository
 from laststep_sidecar.upkeep import Upkeep
 from laststep_sidecar.worker import Identity, Worker
@@ -41,6 +42,7 @@ class Sidecar:
             "lease": self._presence.keep_alive,
             "report": self._presence.report,
             "inspection": self._on_storage(Inspector(self.context).inspect),
+            "steps": StepHistories(self.context, progress_seconds).exchange,
         }
         shipping = Shipping(self.context)
         self.duties |= {

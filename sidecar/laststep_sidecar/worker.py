@@ -20,6 +20,7 @@ from laststep.protocol import (
 )
 from laststep_sidecar import results, watchdog
 from laststep_sidecar.pace import Pace
+from laststep_sidecar.repeats import Repeats
 from laststep_sidecar.stopwatch import Stopwatch
 from laststep_store.mirror import Mirror
 from laststep_store.records import Attempt, Findings, Ledger, Report, Rounds, in_object_storage
@@ -51,6 +52,7 @@ class Worker:
     def _forget_attempt(self) -> None:
         self.ranks: dict[int, RankStatus] = {}
         self.findings: Findings | None = None
+        self.repeats = Repeats()
         self.uploaded: SaveResult | None = None
         self.staged_best: str | None = None
         self.storage_errors: dict[str, str] = {}
@@ -70,7 +72,7 @@ class Worker:
     def fruits(self) -> tuple[object, ...]:
         """What duties leave here for other duties, and for orders, to act on."""
         said = self.published.launcher if self.published else None
-        return said, self.findings, self.uploaded, self.staged_best
+        return said, self.findings, self.uploaded, self.staged_best, self.repeats.earlier
 
     def is_in(self, attempt: Attempt) -> bool:
         """After an `await`: whether it is still that attempt."""
@@ -87,6 +89,11 @@ class Worker:
         ledger = self.records.ledger
         result = results.find(merged, ledger.settled if ledger else 0)
         return None if self.uploaded and result and result.save == self.uploaded.save else result
+
+    def has_unstored_steps(self) -> bool:
+        """Return whether its ranks have recorded steps that would be lost with this pod."""
+        attempt, ledger = self.attempt, self.records.ledger
+        return attempt is not None and bool(self.repeats.unstored(attempt, ledger, self.ranks))
 
     def _merged_results(self) -> tuple[tuple[SaveResult, ...], str | None]:
         if self.attempt is None or len(self.ranks) < self.attempt.ranks_per_worker:
@@ -184,9 +191,10 @@ class Worker:
         attempt = self.active
         if self.attempt is None or self.attempt.token != token:
             return None
+        heard = {str(rank): s.findings for rank, s in self.ranks.items() if s.findings}
         if attempt is None:
             # No rank may wait for an upload that the store's absence holds up.
-            return replace(self._orders, saves_allowed=None) if self._orders else None
+            return self._orders and replace(self._orders, saves_allowed=None, findings_heard=heard)
         rounds = self.records.rounds or Rounds(token)
         ledger = self.records.ledger or Ledger(token)
         policy = attempt.policy
@@ -213,6 +221,7 @@ class Worker:
             hold_at=self.hold_at,
             best_metric=policy.best.metric if policy.best else "",
             best_mode=policy.best.mode if policy.best else "min",
+            findings_heard=heard,
         )
         return self._orders
 
@@ -311,7 +320,7 @@ class Worker:
         return earliest_differences(
             replace(difference, rank=rank)
             for rank, status in self.ranks.items()
-            for difference in status.differences
+            for difference in (*status.differences, *self.repeats.differences(rank, status))
         )
 
 

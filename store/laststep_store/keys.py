@@ -19,6 +19,9 @@ REPORTS = "reports/"
 ALIVE = "alive/"
 COMMITS = "commits/"
 
+# A few sidecars write these, and read them once in each attempt.
+STEPS = "steps/"
+
 
 def namespace_prefix(namespace: str) -> str:
     return f"{ROOT}{namespace}/"

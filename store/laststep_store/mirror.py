@@ -8,7 +8,17 @@ from typing import Any, Self
 from pydantic import TypeAdapter
 
 from laststep_store import keys
-from laststep_store.records import Attempt, Commit, Ledger, Pulse, Report, Request, Rounds, Tally
+from laststep_store.records import (
+    Attempt,
+    Commit,
+    Ledger,
+    Pulse,
+    Report,
+    Request,
+    Rounds,
+    StepHistory,
+    Tally,
+)
 from laststep_store.store import (
     MAX_VALUE_BYTES,
     Changes,
@@ -23,7 +33,7 @@ from laststep_store.store import (
 
 log = logging.getLogger(__name__)
 
-Record = Attempt | Rounds | Ledger | Tally | Pulse | Request | Report | Commit
+Record = Attempt | Rounds | Ledger | Tally | Pulse | Request | Report | Commit | StepHistory
 
 _TYPES: dict[str, type[Record]] = {
     keys.ATTEMPT: Attempt,
@@ -36,7 +46,7 @@ _TYPES: dict[str, type[Record]] = {
     keys.COMMITS: Commit,
 }
 _ADAPTERS: dict[type[Record], TypeAdapter[Any]] = {
-    kind: TypeAdapter(kind) for kind in _TYPES.values()
+    kind: TypeAdapter(kind) for kind in (*_TYPES.values(), StepHistory)
 }
 
 

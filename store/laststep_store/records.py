@@ -21,6 +21,7 @@ from laststep.protocol import (
     Reason,
     Save,
     SaveResult,
+    StepSeries,
     Stop,
     Vote,
 )
@@ -362,6 +363,15 @@ class Report:
     """Merged over the worker's ranks."""
     edits: tuple[Edit, ...] = ()
     differences: tuple[Difference, ...] = ()
+
+
+@dataclass(frozen=True)
+class StepHistory:
+    """A sidecar's copy of one rank's recorded steps, for an attempt that trains them again."""
+
+    setup: str
+    """A checksum of the job's spec and size. Steps of another setup may rightly differ."""
+    series: tuple[StepSeries, ...] = ()
 
 
 def slowest_step_seconds(reports: Iterable[Report]) -> float | None:

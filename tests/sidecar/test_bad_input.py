@@ -27,6 +27,14 @@ BAD_STATUSES = [
     {"metrics": {str(number): 1 for number in range(33)}},
     {"stop": {"step": 1, "reason": "x" * 5000}},
     {"results": [{"save": SAVE | {"reason": "whim"}}]},
+    {"edits": [{"item": "x", "message": ""}] * 17},
+    {"edits": [{"item": "x" * 200, "message": ""}]},
+    {"differences": [{"item": "x", "message": "x" * 600, "step": 1}]},
+    {"differences": [{"item": "x", "message": "", "step": -1}]},
+    {"series": [{"checkpoint": "x"}] * 4},
+    {"series": [{"checkpoint": "x", "rates": [float("nan")]}]},
+    {"series": [{"checkpoint": "x", "steps": [{"step": 1}] * 2}]},
+    {"series": [{"checkpoint": "x", "steps": [{"step": 1, "digests": {"x" * 100: 0}}]}]},
     *(
         {"results": [{"save": SAVE, "files": [{"name": name, "size": 1, "checksum": "crc32:0"}]}]}
         for name in ("../other", "/absolute")

@@ -36,11 +36,13 @@ class SidecarProcess(Process):
             JOB, identity, store, self.kernel, lambda _: Repository(files), REPORT_SECONDS
         )
         self.busy = set()
-        self._flags = {name: Flag(self.kernel) for name in self.core.duties}
+        # The simulated ranks record no steps, so that duty would have nothing to do.
+        duties = {name: duty for name, duty in self.core.duties.items() if name != "steps"}
+        self._flags = {name: Flag(self.kernel) for name in duties}
         eager = {name: flag for name, flag in self._flags.items() if name not in _ONLY_ON_TICKS}
         self._eager = list(eager.values())
         self._coordinating = [flag for name, flag in eager.items() if name not in _NOT_FOR_REPORTS]
-        for name, duty in self.core.duties.items():
+        for name, duty in duties.items():
             self.spawn(self._perform(name, duty))
         store.follow(self.core.watched, self._hear_store)
         self.after(0, self._tick)

@@ -163,9 +163,10 @@ class Runner:
                 current = [pod for pod in members if pod.worker.attempt == attempt]
                 by_worker = {pod.view.worker: pod for pod in current}
                 ranks = [rank for pod in current for rank in pod.worker.ranks.values()]
-                if len(current) == len(attempt.members) and strikes.is_time(
-                    due, ranks, attempt.world_size
-                ):
+                # On a cluster a second's steps may be lost unrecorded. Here that is no coin toss.
+                recorded = not any(pod.worker.has_unstored_steps() for pod in current)
+                present = len(current) == len(attempt.members)
+                if present and recorded and strikes.is_time(due, ranks, attempt.world_size):
                     self._struck_attempt = attempt.number
                     for strike in due:
                         self._strike(strike, by_worker[strike.worker])

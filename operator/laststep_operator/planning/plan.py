@@ -332,7 +332,8 @@ class _Planner:
         if live or keys.TOKEN in self.records.raw:
             self._close_attempt(exit_code=0 if self.status.phase == "Succeeded" else 1)
         elif self.records.reports and not self.records.alive:
-            self.result.actions.append(self.records.transaction().delete(keys.REPORTS, prefix=True))
+            transaction = self.records.transaction().delete(keys.REPORTS, prefix=True)
+            self.result.actions.append(transaction.delete(keys.STEPS, prefix=True))
 
     def _prune_reports(self) -> None:
         scene = self.scene

@@ -1,0 +1,64 @@
+"""Trains a few steps twice in this process, and compares the two records as a sidecar would."""
+
+from pathlib import Path
+
+from laststep import resume_check
+from laststep.checkpoint import Checkpoint
+from laststep.member import Member
+from laststep.naming import checkpoint_uuid
+from laststep.protocol import RankOrders, Save
+from laststep_sidecar.messages import check_series
+from laststep_sidecar.repeats import compare
+
+SAVED_AT = 10
+SAVE = Save(0, SAVED_AT, "periodic")
+
+
+class Recorder(Member):
+    """A member of a job, which keeps what it would send to its sidecar."""
+
+    alone = False
+    series = ()
+
+    def publish_series(self, series):
+        check_series(series)
+        self.series = series
+
+
+def attempt(step, *, resumed, state=None, steps=8, after_join=None):
+    """Call `step(number)` up to `steps` past the checkpoint, and return the recorded series.
+
+    The first attempt starts from nothing and saves that checkpoint. A resumed one starts from it.
+    """
+    member = Recorder(SAVED_AT if resumed else 0)
+    member.rank.orders = RankOrders(gate="open", directory="checkpoints")
+    check = resume_check.ResumeCheck(state, member)
+    uuid = checkpoint_uuid(member.token, SAVE)
+    check.joined(Checkpoint(Path(), "", SAVED_AT, "periodic", uuid=uuid) if resumed else None)
+    try:
+        if after_join:
+            after_join()
+        for number in range(member.rank.step, SAVED_AT + steps):
+            step(number)
+            if number + 1 >= check.next_step:
+                check.stepped(number + 1)
+            member.rank.step = number + 1
+            if number + 1 == SAVED_AT:
+                check.saved(SAVE)
+    finally:
+        check.saved(Save(1, member.rank.step, "final", end="total"))
+    (series,) = member.series
+    return series
+
+
+def differences(first, again):
+    """Return the earliest step at which each item differs."""
+    found = {}
+    for difference in compare(first, again):
+        found.setdefault(difference.item, difference.step)
+    return found
+
+
+def items(series):
+    """Return the items that any step of the series has a digest of."""
+    return {name.partition("/")[0] for record in series.steps for name in record.digests}

@@ -1,0 +1,14 @@
+import pytest
+
+from laststep import findings, resume_check
+from tests.sidecar.conftest import rig
+
+__all__ = ["rig"]
+
+
+@pytest.fixture(autouse=True)
+def _as_in_a_new_process(monkeypatch):
+    monkeypatch.setattr(findings, "noted", findings.Noted())
+    monkeypatch.setattr(resume_check, "_active", None)
+    for name in ("RANK", "WORLD_SIZE"):
+        monkeypatch.delenv(name, raising=False)
