@@ -8,6 +8,7 @@ NAMES = (
     "checkpoint",
     "upload",
     "advance",
+    "resume_check",
     "sync",
     "calm",
     "restart",

@@ -17,6 +17,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from laststep import variables
+from laststep.adapter import Adapter
 from laststep.metrics import to_float
 
 DIRECTORY_VARIABLE = "LASTSTEP_DRILL_DIRECTORY"
@@ -59,17 +61,36 @@ class Probe:
             signs["rng:numpy"] = _digest(numpy_random.get_state())
         if self._torch:
             signs |= self._torch_signs(self._torch)
-        if (jax := sys.modules.get("jax")) and hasattr(self._state, "value"):
-            for path, leaf in jax.tree_util.tree_flatten_with_path(self._state.value)[0]:
+        # Not `value`: a JAX state notes whether the script itself has read that.
+        attribute = "_value" if hasattr(self._state, "_value") else "value"
+        if (jax := sys.modules.get("jax")) and hasattr(self._state, attribute):
+            for path, leaf in jax.tree_util.tree_flatten_with_path(getattr(self._state, attribute))[
+                0
+            ]:
                 signs[f"item:{jax.tree_util.keystr(path)}"] = _digest_leaf(jax, leaf)
-        return signs
+        return signs | variables.read(self._weights())
 
-    def _torch_signs(self, torch: Any) -> dict[str, Any]:
+    def _groups(self) -> list[Any]:
+        return [group for each in self._optimizers for group in getattr(each, "param_groups", ())]
+
+    def _weights(self) -> set[int]:
+        """Return the `id` of each tensor that is known to belong to the model."""
+        modules = self._state.modules() if isinstance(self._state, Adapter) else ()
+        tensors = [tensor for each in modules for tensor in (*each.parameters(), *each.buffers())]
+        return set(map(id, tensors + [p for group in self._groups() for p in group["params"]]))
+
+    def _find_optimizers(self, torch: Any) -> None:
+        """Take the state's optimizers, or else those on the heap. No state shows its schedulers."""
+        known = self._state.optimizers() if isinstance(self._state, Adapter) else ()
         if not self._optimizers:  # a framework may make them only when its loop begins
-            everything = gc.get_objects()
+            everything = _all_objects()
             self._optimizers = _instances(everything, torch.optim.Optimizer)
             self._schedulers = _instances(everything, torch.optim.lr_scheduler.LRScheduler)
-        groups = [group for each in self._optimizers for group in getattr(each, "param_groups", ())]
+        self._optimizers = list(known) or self._optimizers
+
+    def _torch_signs(self, torch: Any) -> dict[str, Any]:
+        self._find_optimizers(torch)
+        groups = self._groups()
         parameters = {id(p): p for group in groups for p in group["params"]}.values()
         signs = {
             "rng:torch": _digest_tensor(torch, torch.get_rng_state()),
@@ -88,6 +109,16 @@ class Probe:
         torch: Any = self._torch
         if self._inputs is None and (tensors := [t for t in inputs if torch.is_tensor(t)]):
             self._inputs = sum(_digest_tensor(torch, tensor) for tensor in tensors)
+
+
+def _all_objects() -> list[Any]:
+    """Return what the garbage collector tracks, including what `gc.freeze()` has hidden."""
+    was_frozen = gc.get_freeze_count() > 0
+    gc.unfreeze()
+    objects = gc.get_objects()
+    if was_frozen:
+        gc.freeze()
+    return objects
 
 
 def _instances(objects: list[Any], kind: type) -> list[Any]:

@@ -13,10 +13,10 @@ if flaw != "unseeded":
 
 
 class State:
-    value = hidden = 0.0
+    value = _hidden = 0.0
 
     def save(self, checkpoint):
-        saved = [self.value, self.hidden, random.getstate()]
+        saved = [self.value, self._hidden, random.getstate()]
         (checkpoint.directory / "state.json").write_text(json.dumps(saved))
         if flaw == "timestamp":
             (checkpoint.directory / "when").write_text(str(time.time()))
@@ -25,7 +25,7 @@ class State:
         text = (checkpoint.directory / "state.json").read_text()
         self.value, hidden, (version, words, gauss) = json.loads(text)
         if flaw != "hidden":
-            self.hidden = hidden
+            self._hidden = hidden
         if flaw != "rng":
             random.setstate((version, tuple(words), gauss))
 
@@ -35,5 +35,5 @@ if flaw != "absent":
     job = laststep.join(state)
     for _ in job.steps(3 if flaw == "short" else 12):
         state.value += random.random()
-        state.hidden += 1
+        state._hidden += 1
         job.report(loss=state.value)

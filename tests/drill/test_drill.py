@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from laststep.variables import CARRIED, INDEX, kinds
 from tests.support.local import laststep, manifest
 
 HERE = Path(__file__).parent
@@ -37,7 +38,9 @@ def test_it_names_the_first_step_and_what_was_forgotten(tmp_path, forgotten, ite
 
     assert (found["steps"], found["resumed_at"], found["first_step"]) == (5, [2], 2)
     assert item in found["first_items"]
-    assert [each.partition(":")[0] for each in found["causes"]] == [cause]
+    assert found["variables"] == (["position (torch_trainer.py)"] if forgotten == "data" else [])
+    causes = found["causes"][len(found["variables"]) :]
+    assert [each.partition(":")[0] for each in causes] == [cause]
     assert found["not_compared"] == ["clock"]
 
 
@@ -68,6 +71,53 @@ def test_a_difference_that_no_metric_shows_is_found_in_the_final_state(tmp_path)
 
     assert (found["same"], found["first_step"]) == (False, None)
     assert found["final_items"] == ["file state.json"]
+
+
+@pytest.mark.parametrize(
+    ("habit", "variables", "cause"),
+    [
+        ("fetch ahead", ["batch"], "a resume does not restore the variable batch"),
+        ("average", ["average"], "a resume does not restore the variable average"),
+        pytest.param("counter", ["count"], "the variable count", marks=pytest.mark.slow),
+        pytest.param("enumerate", ["i"], "the loop variable i", marks=pytest.mark.slow),
+    ],
+)
+def test_state_in_a_local_variable_is_named_with_its_step(tmp_path, habit, variables, cause):
+    found = verdict(tmp_path, "local_trainer.py", habit, "--steps", 5)
+
+    assert (found["same"], found["resumed_at"], found["first_step"]) == (False, [2], 2)
+    assert found["variables"][:1] == [f"{name} (local_trainer.py, train())" for name in variables]
+    assert cause in found["causes"][0]
+
+
+def test_clocks_and_loop_variables_that_no_result_depends_on_pass(tmp_path):
+    found = verdict(tmp_path, "local_trainer.py", "none", "--steps", 5)
+
+    assert (found["same"], found["variables"]) == (True, [])
+
+
+@pytest.mark.slow
+def test_a_difference_that_the_job_finds_by_itself_fails_the_drill(tmp_path):
+    result = drill(tmp_path, "local_trainer.py", "finding", "--steps", 5)
+
+    assert result.returncode == 1
+    assert "Not exact: total at step 2 (attempt 2, rank 0): it is another\n" in result.stdout
+
+
+def test_only_variables_that_outlive_an_iteration_are_read():
+    source = """
+best = 0
+def train(model):
+    for epoch in range(3):
+        running = 0
+        for i, (x, y) in enumerate(loader):
+            loss = sum(each for each in x)
+            running += loss
+"""
+    indices = dict.fromkeys(["epoch", "i", "x", "y"], INDEX)
+
+    assert kinds(source, "train") == {"model": CARRIED, "running": CARRIED, **indices}
+    assert kinds(source, "<module>") == {"best": CARRIED}
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """A script with checkpoint code of its own, which forgets what its argument names."""
 
+import gc
 import os
 import sys
 import time
@@ -36,6 +37,7 @@ class State:
             position = saved[4]
 
 
+gc.freeze()  # which hides the optimizer from a plain search of the heap
 job = laststep.join(State())
 for _ in job.steps(1_000_000):
     loss = model(data[position : position + 4]).square().mean()

@@ -8,13 +8,14 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from laststep import probe
-from laststep_cli.drill import states, traces
+from laststep_cli.drill import states, traces, variables
 from laststep_cli.local.display import Display
 from laststep_cli.local.strikes import Strike
 from laststep_cli.run import execute, for_this_machine
 from laststep_cli.terminal import Refusal, complain, plain
 from laststep_operator.api.job import TrainingJob
-from laststep_operator.planning import wording
+from laststep_operator.api.status import ResumeDifference, ScriptEdit, TrainingJobStatus
+from laststep_operator.planning import findings, wording
 
 LEAST_STEPS = 4
 _LOG_LINES = 30
@@ -22,9 +23,13 @@ _LOG_LINES = 30
 
 @dataclass(frozen=True)
 class Run:
-    step: int
+    status: TrainingJobStatus
     traces: dict[int, traces.Trace]
     state: dict[str, object]
+
+    @property
+    def step(self) -> int:
+        return self.status.step
 
 
 @dataclass
@@ -38,6 +43,11 @@ class Verdict:
     final_items: list[str] = field(default_factory=list)
     causes: list[str] = field(default_factory=list)
     not_compared: list[str] = field(default_factory=list)
+    variables: list[str] = field(default_factory=list)
+    """The script's variables that the resume did not restore."""
+    differences: list[ResumeDifference] = field(default_factory=list)
+    edits: list[ScriptEdit] = field(default_factory=list)
+    """These two are what the preempted run found by itself."""
 
 
 def drill(job: TrainingJob, steps: int, as_json: bool) -> int:
@@ -57,15 +67,21 @@ def drill(job: TrainingJob, steps: int, as_json: bool) -> int:
         if len(preempted.traces[0].joined) < 2:
             raise Refusal("the preempted run never resumed: `laststep run` shows why")
         verdict = _judge(calm, preempted)
-        if verdict.final_items and verdict.first_step is None:
-            # Files may hold a time or a random name. Another calm run shows which.
+        if _may_be_chance(verdict):
+            # Files and variables may hold a time or a random name. Another calm run shows which.
             again = _run(job, Path(scratch, "calm again"), steps, [])
             verdict = _judge(calm, preempted, again)
     if as_json:
-        print(json.dumps(asdict(verdict)))
+        print(json.dumps(asdict(verdict), default=lambda model: model.model_dump()))
     else:
         print("\n".join(map(plain, _in_words(verdict))))
     return 0 if verdict.same else 1
+
+
+def _may_be_chance(verdict: Verdict) -> bool:
+    """Return whether only files or variables differ, and no step's metrics, weights or batch."""
+    only_variables = set(verdict.first_items) <= set(verdict.variables)
+    return only_variables and bool(verdict.final_items or verdict.first_items)
 
 
 def _preemptions(job: TrainingJob, first: int, last: int) -> list[Strike]:
@@ -97,7 +113,7 @@ def _run(job: TrainingJob, directory: Path, steps: int, strikes: list[Strike]) -
         )
     found = traces.read(directory)
     state = asyncio.run(states.fingerprints(directory / "checkpoints")) if found else {}
-    return Run(status.step, found, state)
+    return Run(status, found, state)
 
 
 def _judge(calm: Run, preempted: Run, again: Run | None = None) -> Verdict:
@@ -117,25 +133,32 @@ def _judge(calm: Run, preempted: Run, again: Run | None = None) -> Verdict:
                 resumes,
                 final_items=final,
                 causes=[traces.CAUSES["nondeterminism"]],
+                differences=preempted.status.differences,
+                edits=preempted.status.edits,
             )
     if calm.step != preempted.step:
         final.append(f"the last step ({calm.step} calm, {preempted.step} preempted)")
     divergence = traces.first_divergence(calm.traces, preempted.traces, frozenset(ignored))
+    lost = variables.lost_for_good(calm.traces, preempted.traces, (again or calm).traces)
     verdict = Verdict(
-        same=not (divergence or final),
+        same=not (divergence or lost or final or preempted.status.differences),
         steps=calm.step,
         resumed_at=resumes,
         final_items=final,
         not_compared=sorted(ignored | accidental),
+        differences=preempted.status.differences,
+        edits=preempted.status.edits,
     )
-    if divergence:
-        rank = divergence.rank
-        verdict.first_step, verdict.rank, verdict.first_items = (
-            divergence.step,
-            rank,
-            divergence.items,
-        )
-        verdict.causes = traces.likely_causes(calm.traces[rank], preempted.traces[rank], divergence)
+    if first := divergence or lost:
+        verdict.first_step, verdict.rank, verdict.first_items = first.step, first.rank, first.items
+        ours = calm.traces[first.rank], preempted.traces[first.rank]
+        if divergence:
+            named = variables.suspects(*ours, divergence)
+            verdict.causes = traces.likely_causes(*ours, divergence, variables.causes(named))
+        else:
+            named = [variables.Variable(name, is_index=False) for name in first.items]
+            verdict.causes = variables.causes(named)
+        verdict.variables = [each.name for each in named]
     elif final:
         verdict.causes = [traces.CAUSES["other"]]
     return verdict
@@ -157,6 +180,8 @@ def _in_words(verdict: Verdict) -> list[str]:
             lines.append(f"  {name}{values}")
     if verdict.final_items:
         lines.append(f"Different at the end: {_some(verdict.final_items)}")
+    lines += [f"Not exact: {findings.describe_difference(each)}" for each in verdict.differences]
+    lines += [f"Edited: {findings.describe_edit(each)}" for each in verdict.edits]
     lines += [f"Likely cause: {cause}" for cause in verdict.causes]
     if verdict.not_compared:
         lines.append(f"Not compared, as it differs in any two runs: {_some(verdict.not_compared)}")

@@ -70,8 +70,8 @@ def _divergences(
     rank: int, calm: Trace, other: Trace, ignored: frozenset[str]
 ) -> Iterator[Divergence]:
     for step in sorted({*calm.metrics, *(count - 1 for count in calm.stepped)}):
-        items = _differing(calm.metrics.get(step, {}), other.metrics.get(step, {}))
-        after = _differing(calm.stepped.get(step + 1, {}), other.stepped.get(step + 1, {}))
+        items = differing(calm.metrics.get(step, {}), other.metrics.get(step, {}))
+        after = differing(calm.stepped.get(step + 1, {}), other.stepped.get(step + 1, {}))
         # A generator that differs does no harm until something is drawn from it.
         items |= {
             name.removeprefix("item:"): values
@@ -91,20 +91,24 @@ def unsteady_metrics(
         for rank in calm
         for step, values in calm[rank].metrics.items()
         if step < before
-        for name in _differing(values, other[rank].metrics.get(step, {}))
+        for name in differing(values, other[rank].metrics.get(step, {}))
     }
 
 
-def likely_causes(calm: Trace, other: Trace, divergence: Divergence) -> list[str]:
+def likely_causes(
+    calm: Trace, other: Trace, divergence: Divergence, of_variables: list[str]
+) -> list[str]:
+    """Return the causes, the likeliest first. `of_variables` concern the script's variables."""
     resumes = sorted(other.joined)[1:]
     if not resumes or divergence.step < resumes[0]:
         return [CAUSES["nondeterminism"]]
     resumed = max(step for step in resumes if step <= divergence.step)
-    lost = _differing(calm.stepped.get(resumed, {}), other.joined[resumed])
+    lost = differing(calm.stepped.get(resumed, {}), other.joined[resumed])
     causes = [CAUSES["weights"]] if "weights" in lost else []
     generators = [n[4:] for n in lost if n.startswith("rng:") and _is_drawn_from(calm, n)]
     if generators:
         causes.append(CAUSES["rng"].format(", ".join(generators)))
+    causes += of_variables
     for kind, clue in _CLUES.items():
         # A batch that is drawn at random differs because of the generator.
         explained = kind == "data" and generators
@@ -117,7 +121,8 @@ def _is_drawn_from(trace: Trace, generator: str) -> bool:
     return len({values.get(generator) for values in trace.stepped.values()} - {None}) > 1
 
 
-def _differing(calm: Values, other: Values) -> dict[str, tuple[Any, Any]]:
+def differing(calm: Values, other: Values) -> dict[str, tuple[Any, Any]]:
+    """Return the two values of each name that both runs have, where they are not equal."""
     return {
         name: (value, other[name])
         for name, value in calm.items()

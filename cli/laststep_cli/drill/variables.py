@@ -1,0 +1,91 @@
+"""Finds, in the traces of two runs, the script's variables that a resume has not restored."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from laststep.variables import CARRIED, INDEX
+from laststep_cli.drill.traces import Divergence, Trace, differing
+from laststep_operator.planning import wording
+
+
+@dataclass(frozen=True)
+class Variable:
+    name: str
+    """With its file and function."""
+    is_index: bool
+
+    @classmethod
+    def of(cls, key: str) -> "Variable":
+        return cls(key.partition(":")[2], key.startswith(INDEX))
+
+
+def suspects(calm: Trace, other: Trace, divergence: Divergence) -> list[Variable]:
+    """Return the variables that were wrong right after the last resume before `divergence`."""
+    resumes = [step for step in sorted(other.joined)[1:] if step <= divergence.step]
+    if not resumes:
+        return []
+    resumed, comparable = resumes[-1], _comparable(calm, other)
+    at_join = differing(calm.stepped.get(resumed, {}), other.joined[resumed])
+    after_a_step = differing(calm.stepped.get(resumed + 1, {}), other.stepped.get(resumed + 1, {}))
+    # One that was right at `join` has been restored, and only shows the harm that another did.
+    lost = [key for key in after_a_step if key in at_join or key not in other.joined[resumed]]
+    # A batch that was fetched ahead is wrong at `join`, and is right again after one step.
+    ranked = dict.fromkeys([*lost, *at_join])
+    found = [Variable.of(key) for key in ranked if key in comparable]
+    # The count of `enumerate` always starts again, and mostly does no harm.
+    return sorted(found, key=lambda each: each.is_index)
+
+
+def lost_for_good(
+    calm: Mapping[int, Trace], other: Mapping[int, Trace], again: Mapping[int, Trace]
+) -> Divergence | None:
+    """Return where a variable first differs that still differs at the end of the run.
+
+    `again` is another calm run. What differs between two calm runs is no fault of a resume.
+    """
+    found = []
+    for rank, trace in calm.items():
+        last = max(trace.stepped, default=0)
+        ends = [runs[rank].stepped.get(last, {}) for runs in (calm, other, again)]
+        lost = differing(ends[0], ends[1]).keys() - differing(ends[0], ends[2]).keys()
+        lost = {key for key in lost & _comparable(trace, other[rank]) if key.startswith(CARRIED)}
+        for count in sorted(trace.stepped):
+            both = differing(trace.stepped[count], other[rank].stepped.get(count, {}))
+            if items := {Variable.of(key).name: both[key] for key in both if key in lost}:
+                found.append(Divergence(count - 1, rank, items))
+                break
+    return min(found, key=lambda each: (each.step, each.rank), default=None)
+
+
+def causes(variables: list[Variable]) -> list[str]:
+    """Return what to tell the user about these variables."""
+    told = []
+    if names := [each.name for each in variables if not each.is_index]:
+        told.append(
+            f"a resume does not restore the variable {wording.some(names)}: keep its value in an "
+            f"object that the state holds. If it has no bearing on the result, begin its name "
+            f"with an underscore"
+        )
+    if names := [each.name for each in variables if each.is_index]:
+        told.append(
+            f"the loop variable {wording.some(names)} starts again after a resume: count from "
+            f"job.step, or from the loader's position"
+        )
+    return told
+
+
+def _comparable(calm: Trace, other: Trace) -> set[str]:
+    """Return the variables that change in a calm run, and agree until the first preemption."""
+    preempted = min(sorted(other.joined)[1:], default=0)
+    seen: dict[str, set[object]] = {}
+    for values in (*calm.joined.values(), *calm.stepped.values()):
+        for key, value in values.items():
+            if key.startswith((CARRIED, INDEX)):
+                seen.setdefault(key, set()).add(value)
+    unsteady = {
+        key
+        for count, values in calm.stepped.items()
+        if count <= preempted
+        for key in differing(values, other.stepped.get(count, {}))
+    }
+    return {key for key, values in seen.items() if len(values) > 1} - unsteady
