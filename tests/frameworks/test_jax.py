@@ -2,8 +2,12 @@
 
 from pathlib import Path
 
+import jax
+import jax.numpy as jnp
 import pytest
 
+from laststep import Checkpoint, UsageError
+from laststep.jax import State
 from tests.frameworks.examples import ONE_POD, run_example
 from tests.frameworks.outcomes import SAVED_AT, TWICE, outcome, resumed_at
 
@@ -38,6 +42,10 @@ def test_the_scripts_own_manager_saves_at_the_sync_step(calm, tmp_path):
 
 def test_each_process_gets_its_own_leaves_back_and_an_error_ends_the_attempt(tmp_path):
     spec = {"ranksPerWorker": 1, "maxFailures": 0, "preload": None}
+    alone = tmp_path / "alone"
+    alone.mkdir()
+    tree = {"key": jax.random.key(5), "same_key": jax.random.key(6), "expert": jnp.full(2, 7)}
+    State(tree).save(Checkpoint(alone, str(alone), 1, "resize")).result()
 
     run = run_example(
         "jax", tmp_path, command=["python", LEAVES, tmp_path], spec=spec, phase="Failed"
@@ -45,3 +53,7 @@ def test_each_process_gets_its_own_leaves_back_and_an_error_ends_the_attempt(tmp
 
     assert sorted(run.printed(r"^rank (\d) has all its leaves back$")) == ["0", "1"]
     assert "rank 1 (worker 1 on local-2) exited with code 1" in run.output
+    by_two = Checkpoint(tmp_path / "volume", "volume", 1, "resize", world_size=2)
+    grid = jnp.zeros((4, 6), jnp.bfloat16)
+    with pytest.raises(UsageError, match="each process has its own local, position"):
+        State({"shared": grid, "local": jnp.int32(0), "position": 0}).load(by_two)

@@ -15,30 +15,47 @@ from laststep.jax._rank_files import Entry
 
 Address = tuple[str, ...]
 
+MAX_LISTED = 20
+"""How many leaves an error message names."""
+
 _ARRAYS = (jax.Array, np.ndarray, np.generic)
 _PLAIN = (bool, int, float, str, bytes)
 
 
 def addressed(tree: Any) -> dict[Address, Any]:
-    """In the order of `jax.tree.leaves`."""
+    """Return all leaves by their paths, in the order of `jax.tree.leaves`."""
     leaves: dict[Address, Any] = {}
     for path, leaf in jax.tree.leaves_with_path(tree):
         address = tuple(jax.tree_util.keystr((key,), simple=True) for key in path) or ("value",)
         if address in leaves:
             raise UsageError(f"two leaves are both named {name_of(address)}: rename one")
-        is_text_array = isinstance(leaf, np.ndarray) and leaf.dtype.kind in "OSU"
-        if is_text_array or not isinstance(leaf, _ARRAYS + _PLAIN):
-            raise UsageError(
-                f"cannot save {name_of(address)}, of type {type(leaf).__name__}: a leaf must be "
-                f"an array of numbers, a number, a string or bytes. Leave it out of the tree, or "
-                f"put its state there"
-            )
         leaves[address] = leaf
     return leaves
 
 
 def name_of(address: Address) -> str:
     return "/".join(key.replace("%", "%25").replace("/", "%2F") for key in address)
+
+
+def named(tree: Any) -> dict[str, Any]:
+    """Return the leaves that the index can describe, by their names."""
+    return {name_of(address): leaf for address, leaf in addressed(tree).items() if is_data(leaf)}
+
+
+def require_data(tree: Any) -> None:
+    """Raise `UsageError` if `tree` has a leaf that the index cannot describe."""
+    for address, leaf in addressed(tree).items():
+        if not is_data(leaf):
+            raise UsageError(
+                f"cannot save {name_of(address)}, of type {type(leaf).__name__}: a leaf must be "
+                f"an array of numbers, a number, a string or bytes. Leave it out of the tree, or "
+                f"put its state there"
+            )
+
+
+def is_data(leaf: Any) -> bool:
+    is_text_array = isinstance(leaf, np.ndarray) and leaf.dtype.kind in "OSU"
+    return isinstance(leaf, _ARRAYS + _PLAIN) and not is_text_array
 
 
 def is_key(leaf: Any) -> bool:
@@ -49,12 +66,18 @@ def data_of(leaf: Any) -> Any:
     return jax.random.key_data(leaf) if is_key(leaf) else leaf
 
 
+def is_local(leaf: Any) -> bool:
+    """Return whether this process holds all of `leaf`, and shares it with no other process."""
+    return not isinstance(leaf, jax.Array) or leaf.sharding.is_fully_addressable
+
+
 def describe(leaf: Any) -> Entry:
     if isinstance(leaf, bytes):
         return {"bytes": base64.b64encode(leaf).decode()}
     if not isinstance(leaf, _ARRAYS):
         return {"value": leaf}
-    data = data_of(leaf)
+    # A key that a step has donated no longer has its data, only the shape of it.
+    data = jax.eval_shape(jax.random.key_data, leaf) if is_key(leaf) else leaf
     return {"dtype": data.dtype.name, "shape": list(data.shape), "parts": []}
 
 
@@ -62,13 +85,20 @@ def plain_value(entry: Entry) -> Any:
     return base64.b64decode(entry["bytes"]) if "bytes" in entry else entry["value"]
 
 
-def differences(saved: Mapping[str, Entry], leaves: Mapping[str, Any]) -> Iterator[str]:
+def differences(
+    saved: Mapping[str, Entry], leaves: Mapping[str, Any], built_alike: set[str]
+) -> Iterator[str]:
+    """Yield a line for each leaf that keeps the checkpoint from loading into `leaves`.
+
+    `built_alike` names the leaves that the script builds as it did in the run that saved. Those
+    fit whatever their shape and dtype, since it was the steps that changed them.
+    """
     for name in sorted(saved.keys() - leaves.keys()):
         yield f"{name}: only in the checkpoint"
     for name, leaf in leaves.items():
         if name not in saved:
             yield f"{name}: not in the checkpoint"
-        elif not _fits(saved[name], leaf):
+        elif name not in built_alike and not _fits(saved[name], leaf):
             yield f"{name}: {_words(saved[name])} in the checkpoint, {_words(describe(leaf))} now"
 
 

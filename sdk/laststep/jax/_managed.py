@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import collections
 import json
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from typing import Any
 
+import jax
+import numpy as np
 import orbax.checkpoint as ocp  # type: ignore[import-untyped]
 
-from laststep.checkpoint import Checkpoint
+from laststep.checkpoint import Checkpoint, rank_folder
 from laststep.errors import UsageError
+from laststep.jax import _forms, _leaves, _rank_files, _resize
 from laststep.jax._background import in_background
+from laststep.jax._leaves import name_of
+from laststep.jax._tree_state import Load, TreeState
 
 POINTER = "manager.json"
 TAG = "laststep_uuid"
@@ -20,7 +26,7 @@ TAG = "laststep_uuid"
 log = logging.getLogger("laststep")
 
 
-class ManagedState:
+class ManagedState(TreeState):
     """As `State`, but the data goes to `manager`, and the job's checkpoint only points to it.
 
     `save_args` and `restore_args` make the `args` of the manager's methods from `value`.
@@ -34,25 +40,28 @@ class ManagedState:
         restore_args: Callable[[Any], Any] = ocp.args.StandardRestore,
     ) -> None:
         _require_room_for_two(manager._options)
-        self.value = tree
+        # With the script's own arguments, or an abstract tree, Orbax decides what is restored.
+        only_data = 0 < len(_leaves.named(tree)) == len(jax.tree.leaves(tree))
+        super().__init__(tree, loads_whole=only_data and restore_args is ocp.args.StandardRestore)
         self._manager, self._save_args, self._restore_args = manager, save_args, restore_args
         self._newest: tuple[int, str] | None = None
         """The step and the tag of the last save that a commit may point to."""
 
     def save(self, checkpoint: Checkpoint) -> Future[None]:
-        manager, step = self._manager, checkpoint.step
+        manager, step, writer = self._manager, checkpoint.step, self._index_for(checkpoint)
         if self._newest and self._newest[0] == step and step in manager.all_steps():
             tag = self._newest[1]  # a manager holds a step once, and this one must not go
         else:
             self._make_way_for(step)
             tag = checkpoint.uuid
-            arguments = self._save_args(self.value)
+            arguments = self._save_args(self._value)
             metrics = dict(checkpoint.metrics) or None
             manager.save(
                 step, args=arguments, metrics=metrics, force=True, custom_metadata={TAG: tag}
             )
 
         def finish() -> None:
+            writer.write(checkpoint)
             manager.wait_until_finished()
             kept = manager.all_steps()
             if checkpoint.rank == 0 and self._newest and self._newest[0] not in kept:
@@ -83,8 +92,66 @@ class ManagedState:
                 f"{manager.directory} does not have that save. Keep the manager's directory on a "
                 f"lasting volume, with a max_to_keep above the job's checkpoint.keep"
             )
-        self.value = manager.restore(step, args=self._restore_args(self.value))
+        if _has_index(checkpoint):
+            self._restore(checkpoint, _rank_files.Reader(checkpoint, _rank_files.MANAGED_INDEX))
+        else:
+            self._take(manager.restore(step, args=self._restore_args(self._value)), None)
         self._newest = step, pointer["tag"]
+
+    def _index_for(self, checkpoint: Checkpoint) -> _rank_files.Writer:
+        writer = self._begin_index(_rank_files.MANAGED_INDEX)
+        for name, leaf in _leaves.named(self._value).items():
+            entry = writer.entries[name]
+            if "dtype" not in entry:
+                continue
+            entry.update(where="manager", local=_leaves.is_local(leaf))
+            # Of what each process has on its host, the manager keeps only process 0's copy.
+            if checkpoint.world_size > 1 and not isinstance(leaf, jax.Array):
+                entry["where"] = "own"
+                writer.add_part(name, _rank_files.whole(leaf.shape), leaf)
+        return writer
+
+    def _restore(self, checkpoint: Checkpoint, reader: _rank_files.Reader) -> None:
+        with self._saved_structure(checkpoint, reader):
+            if not (fits := not self._misfits(reader)):
+                self._refuse_other_shapes(checkpoint, reader)
+            load = self._plan_load(checkpoint, reader)
+        if not fits:
+            # Orbax may still load it, by a cast or in part. If not, nothing may be lost.
+            spared = set(load.targets)
+        elif self._restore_args is ocp.args.StandardRestore:
+            spared = set()
+        else:
+            # The script's own arguments may leave out frozen weights, which it then still needs.
+            spared = {name for name in load.targets if reader.entries[name].get("fate") == "leaf"}
+        arguments = self._restore_args(_template(self._value, load, concrete=spared))
+        if fits:
+            self._value = None
+        load.free_arrays(spared)
+        restored = self._manager.restore(checkpoint.step, args=arguments)
+        del arguments
+
+        # A `Composite` is no pytree, and its items may wrap the tree or be its parts.
+        is_composite = isinstance(restored, ocp.args.Composite)
+        tree = dict(restored.items()) if is_composite else restored
+        leaves = _leaves.addressed(tree)
+        names = _match(leaves, load.targets, may_be_wrapped=is_composite)
+        values = {name: _own_or(leaves[at], reader, name) for at, name in names.items()}
+        self._finish_load(load, values)
+        leaves.update({address: values[name] for address, name in names.items()})
+        tree = jax.tree.unflatten(jax.tree.structure(tree), leaves.values())
+        self._take(ocp.args.Composite(**tree) if is_composite else tree, load)
+
+    def _refuse_other_shapes(self, checkpoint: Checkpoint, reader: _rank_files.Reader) -> None:
+        """Name the arrays that `StandardRestore` would fail on, which its own error does not."""
+        resized = [
+            name
+            for name, leaf in _leaves.named(self._value).items()
+            if isinstance(leaf, jax.Array) and "shape" in reader.entries.get(name, {})
+            if reader.entries[name]["shape"] != _leaves.describe(leaf)["shape"]
+        ]
+        if resized and self._restore_args is ocp.args.StandardRestore:
+            raise self._misfit_error(checkpoint, reader)
 
     def _make_way_for(self, step: int) -> None:
         """An earlier attempt may have written this step, and ended before its commit."""
@@ -103,6 +170,57 @@ class ManagedState:
 
     def _tag_of(self, step: int) -> str | None:
         return (self._manager.metadata(step).custom_metadata or {}).get(TAG)
+
+
+def _has_index(checkpoint: Checkpoint) -> bool:
+    """Return whether the ranks' folders that a load needs are there. Release 0.1.0 wrote none."""
+    resized = checkpoint.world_size != _resize.world_size()
+    ranks = range(checkpoint.world_size) if resized else [checkpoint.rank]
+    folders = (checkpoint.directory / rank_folder(rank) for rank in ranks)
+    return all((folder / _rank_files.MANAGED_INDEX).exists() for folder in folders)
+
+
+def _template(tree: Any, load: Load, concrete: set[str]) -> Any:
+    """Return `tree` with each leaf in the form to restore, and with no array's memory behind it."""
+    leaves = []
+    for address, leaf in _leaves.addressed(tree).items():
+        name = name_of(address)
+        if name in load.targets and name not in concrete:
+            leaf = _placeholder(load.reader.entries[name], load.targets[name])
+        leaves.append(leaf)
+    return jax.tree.unflatten(jax.tree.structure(tree), leaves)
+
+
+def _placeholder(entry: _rank_files.Entry, target: _forms.Target) -> Any:
+    if "dtype" not in entry:
+        return _leaves.plain_value(entry)
+    shape, dtype = entry["shape"], jax.numpy.dtype(entry["dtype"])
+    if target.kind != "jax" or target.key is not None:
+        return _forms.in_form(np.zeros(shape, dtype), target)
+    # Without a sharding, Orbax would use the saved one, whose devices may be gone.
+    sharding = target.sharding or jax.device_put(np.float32(0)).sharding
+    return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)  # type: ignore[no-untyped-call]
+
+
+def _match(
+    leaves: Mapping[_leaves.Address, Any], names: Mapping[str, Any], may_be_wrapped: bool
+) -> dict[_leaves.Address, str]:
+    """Return the name in the saved tree of each restored leaf that has one."""
+    restored = [address for address, leaf in leaves.items() if _leaves.is_data(leaf)]
+    matched = {address: name_of(address) for address in restored if name_of(address) in names}
+    if matched or not may_be_wrapped:
+        return matched
+    inner = {address: name_of(address[1:]) for address in restored}
+    counts = collections.Counter(inner.values())
+    return {at: name for at, name in inner.items() if name in names and counts[name] == 1}
+
+
+def _own_or(restored: Any, reader: _rank_files.Reader, name: str) -> Any:
+    """Return this rank's own value of a leaf if its folder has one, and else the manager's."""
+    entry = reader.entries[name]
+    if "dtype" not in entry:
+        return _leaves.plain_value(entry)
+    return reader.read(name) if entry["where"] == "own" else restored
 
 
 def _require_room_for_two(options: Any) -> None:

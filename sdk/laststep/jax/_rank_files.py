@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
@@ -18,14 +19,21 @@ from laststep.errors import UsageError
 
 FORMAT, VERSION = "laststep.jax", 1
 INDEX, DATA = "index.json", "arrays.bin"
+MANAGED_INDEX = "managed.json"
+"""The index of a `ManagedState`. `State` must not take it for one of its own."""
 
 Entry = dict[str, Any]
 Region = tuple[slice, ...]
 
 
 class Writer:
-    def __init__(self) -> None:
+    """Collects one rank's index and data on the training thread, to be written on another."""
+
+    def __init__(self, index_name: str) -> None:
         self.entries: dict[str, Entry] = {}
+        self.header: dict[str, Any] = {}
+        """What the index holds beside its leaves."""
+        self._index_name = index_name
         self._parts: list[NDArray[Any]] = []
         self._size = 0
 
@@ -45,27 +53,35 @@ class Writer:
         with (folder / DATA).open("wb") as file:
             for part in self._parts:
                 file.write(part.reshape(-1).view(np.uint8).data)
-        index = {"format": FORMAT, "version": VERSION, "leaves": self.entries}
-        (folder / INDEX).write_text(json.dumps(index))
+        index = {"format": FORMAT, "version": VERSION, **self.header, "leaves": self.entries}
+        # Digests that a device computes are still arrays, so that training did not wait for them.
+        text = json.dumps(index, default=lambda digest: int(jax.device_get(digest)))
+        (folder / self._index_name).write_text(text)
 
 
 class Reader:
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self._checkpoint = checkpoint
-        self._own = checkpoint.rank % checkpoint.world_size
-        self._index = functools.cache(self._read_index)
-        self.entries = self._index(self._own)
+    """Reads the ranks' folders. `entries` and `header` are those of rank `rank % world_size`."""
 
-    def read(self, name: str, region: Region | None = None) -> NDArray[Any]:
+    def __init__(self, checkpoint: Checkpoint, index_name: str) -> None:
+        self._checkpoint, self._index_name = checkpoint, index_name
+        self._own = checkpoint.rank % checkpoint.world_size
+        self.index = functools.cache(self._read_index)
+        self.header = self.index(self._own)
+        self.entries: dict[str, Entry] = self.header["leaves"]
+
+    def read(
+        self, name: str, region: Region | None = None, writer: int | None = None
+    ) -> NDArray[Any]:
         """Touches only the parts that overlap `region`, and of those only the overlap."""
-        entry = self.entries[name]
+        writer = self._own if writer is None else writer
+        entry = self.index(writer)["leaves"][name]
         shape, dtype = entry["shape"], jnp.dtype(entry["dtype"])
         sides = [s.indices(n) for s, n in zip(region or whole(shape), shape, strict=True)]
         low, high = [side[0] for side in sides], [side[1] for side in sides]
         result = np.empty([side[1] - side[0] for side in sides], dtype)
-        ranks = range(self._checkpoint.world_size) if entry["where"] == "ranks" else [self._own]
+        ranks = range(self._checkpoint.world_size) if entry["where"] == "ranks" else [writer]
         for rank in ranks:
-            for part in self._index(rank)[name]["parts"]:
+            for part in self.index(rank)["leaves"][name]["parts"]:
                 start = part["start"]
                 end = [at + length for at, length in zip(start, part["shape"], strict=True)]
                 overlap = list(zip(map(max, low, start), map(min, high, end), strict=True))
@@ -82,15 +98,14 @@ class Reader:
     def _folder(self, rank: int) -> Path:
         return self._checkpoint.directory / rank_folder(rank)
 
-    def _read_index(self, rank: int) -> dict[str, Entry]:
-        path = self._folder(rank) / INDEX
+    def _read_index(self, rank: int) -> dict[str, Any]:
+        path = self._folder(rank) / self._index_name
         if not path.exists():
             raise UsageError(f"{self._checkpoint.url} was not written by laststep.jax.State")
-        index = json.loads(path.read_text())
+        index: dict[str, Any] = json.loads(path.read_text())
         if index["version"] > VERSION:
             raise UsageError(f"{self._checkpoint.url} was written by a later release of laststep")
-        leaves: dict[str, Entry] = index["leaves"]
-        return leaves
+        return index
 
 
 def whole(shape: Sequence[int]) -> Region:

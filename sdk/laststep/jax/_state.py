@@ -16,17 +16,21 @@ from laststep.errors import UsageError
 from laststep.jax import _leaves, _rank_files
 from laststep.jax._background import in_background
 from laststep.jax._leaves import Address, name_of
+from laststep.jax._tree_state import TreeState
 
 ORBAX_FOLDER = "orbax"
-MAX_DIFFERENCES = 20
 
 
-class State:
+class State(TreeState):
     """Holds a pytree as `value`. Assign it after each step, and read it again after `join`."""
 
     def __init__(self, tree: Any) -> None:
-        _leaves.addressed(tree)
-        self.value = tree
+        _leaves.require_data(tree)
+        super().__init__(tree)
+
+    def check_first_step(self) -> None:
+        _leaves.require_data(self._value)
+        super().check_first_step()
 
     @functools.cached_property
     def _checkpointer(self) -> Any:
@@ -34,10 +38,11 @@ class State:
 
     def save(self, checkpoint: Checkpoint) -> Future[None]:
         """Returns once the arrays are copied to the host, so the next step may donate them."""
-        writer, for_orbax = _rank_files.Writer(), {}
-        for address, leaf in _leaves.addressed(self.value).items():
+        _leaves.require_data(self._value)
+        writer, for_orbax = self._begin_index(_rank_files.INDEX), {}
+        for address, leaf in _leaves.addressed(self._value).items():
             name, data = name_of(address), _leaves.data_of(leaf)
-            entry = writer.entries[name] = _leaves.describe(leaf)
+            entry = writer.entries[name]
             if "dtype" not in entry:
                 continue
             entry["where"] = _place_for(data, checkpoint)
@@ -49,39 +54,48 @@ class State:
                 for shard in data.addressable_shards:
                     if shard.replica_id == 0:
                         writer.add_part(name, shard.index, shard.data)
-        if for_orbax:
+        if uses_orbax := bool(for_orbax):
             arguments = ocp.args.PyTreeSave(_nested(for_orbax))
             self._checkpointer.save(checkpoint.directory / ORBAX_FOLDER, args=arguments)
 
         def finish() -> None:
             writer.write(checkpoint)
-            if for_orbax:
+            if uses_orbax:
                 self._checkpointer.wait_until_finished()
 
         return in_background(finish)
 
     def load(self, checkpoint: Checkpoint) -> None:
-        """Each array gets the sharding of the leaf that it replaces."""
-        reader, leaves = _rank_files.Reader(checkpoint), _leaves.addressed(self.value)
-        named = {name_of(address): leaf for address, leaf in leaves.items()}
-        if found := list(_leaves.differences(reader.entries, named)):
-            lines = "\n".join(found[:MAX_DIFFERENCES])
-            raise UsageError(f"the tree does not fit {checkpoint.url}:\n{lines}")
+        """Replace `value`, freeing its arrays first. A refused checkpoint changes nothing."""
+        _leaves.require_data(self._value)
+        reader = _rank_files.Reader(checkpoint, _rank_files.INDEX)
+        uses_orbax = any(entry.get("where") == "orbax" for entry in reader.entries.values())
+        if uses_orbax and not (checkpoint.directory / ORBAX_FOLDER).is_dir():
+            raise UsageError(f"{checkpoint.url} lacks its {ORBAX_FOLDER} folder")
+        with self._saved_structure(checkpoint, reader):
+            if self._misfits(reader):
+                raise self._misfit_error(checkpoint, reader)
+            load = self._plan_load(checkpoint, reader)
+        structure = jax.tree.structure(self._value)
+        names = {address: name_of(address) for address in _leaves.addressed(self._value)}
         in_orbax = {
-            address: _sharding_of(leaf)
-            for address, leaf in leaves.items()
-            if reader.entries[name_of(address)].get("where") == "orbax"
+            address: load.targets[name].sharding
+            for address, name in names.items()
+            if reader.entries[name].get("where") == "orbax"
         }
+
+        self._value = None
+        load.free_arrays()
         values = self._from_orbax(checkpoint, in_orbax)
-        for address in leaves:
-            if address not in values:
-                values[address] = _from_ranks(reader, name_of(address), leaves[address])
-        restored = [_like(leaf, values[address]) for address, leaf in leaves.items()]
-        self.value = jax.tree.unflatten(jax.tree.structure(self.value), restored)
+        for name in names.values():
+            if name not in values:
+                values[name] = _from_ranks(reader, name, load.targets[name].sharding)
+        self._finish_load(load, values)
+        self._take(jax.tree.unflatten(structure, [values[name] for name in names.values()]), load)
 
     def _from_orbax(
         self, checkpoint: Checkpoint, shardings: Mapping[Address, Any]
-    ) -> dict[Address, Any]:
+    ) -> dict[str, Any]:
         if not shardings:
             return {}
         to_host = ocp.RestoreArgs(restore_type=np.ndarray)
@@ -91,11 +105,11 @@ class State:
         }
         arguments = ocp.args.PyTreeRestore(restore_args=_nested(how))
         tree = self._checkpointer.restore(checkpoint.directory / ORBAX_FOLDER, args=arguments)
-        return _leaves.addressed(tree)
+        return _leaves.named(tree)
 
 
 def _place_for(data: Any, checkpoint: Checkpoint) -> str:
-    alone = jax.process_count() == 1
+    alone = jax.process_count() == checkpoint.world_size == 1
     # Orbax would keep only process 0's copy of what each has for itself, and refuses empty arrays.
     if not isinstance(data, jax.Array) or (data.is_fully_addressable and not alone):
         return "own"
@@ -111,27 +125,11 @@ def _nested(leaves: Mapping[Address, Any]) -> dict[str, Any]:
     return tree
 
 
-def _sharding_of(leaf: Any) -> Any:
-    """None for what was never placed. It must stay so, or `jit` could no longer move it."""
-    placed = isinstance(leaf, jax.Array) and leaf.committed
-    return _leaves.data_of(leaf).sharding if placed else None
-
-
-def _from_ranks(reader: _rank_files.Reader, name: str, leaf: Any) -> Any:
-    entry, sharding = reader.entries[name], _sharding_of(leaf)
+def _from_ranks(reader: _rank_files.Reader, name: str, sharding: Any) -> Any:
+    entry = reader.entries[name]
     if "dtype" not in entry:
         return _leaves.plain_value(entry)
     if sharding is None:
         return reader.read(name)
     read = functools.partial(reader.read, name)
     return jax.make_array_from_callback(tuple(entry["shape"]), sharding, read)
-
-
-def _like(leaf: Any, value: Any) -> Any:
-    if _leaves.is_key(leaf):
-        return jax.random.wrap_key_data(value, impl=jax.random.key_impl(leaf))
-    if not isinstance(value, np.ndarray):
-        return value
-    if isinstance(leaf, jax.Array):
-        return jax.numpy.asarray(value)
-    return value if isinstance(leaf, np.ndarray) else value[()]

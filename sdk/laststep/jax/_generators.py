@@ -1,0 +1,90 @@
+"""The global generators of `random` and NumPy, from which JAX scripts draw their batches."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import random
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+
+def capture() -> dict[str, Any]:
+    """Return each generator's state, as JSON can store it."""
+    states = {"random": random.getstate(), "numpy.random": np.random.get_state(legacy=False)}
+    captured: dict[str, Any] = json.loads(json.dumps(states, default=np.ndarray.tolist))
+    return captured
+
+
+def restore(states: Mapping[str, Any]) -> None:
+    if "random" in states:
+        version, words, gauss = states["random"]
+        random.setstate((version, tuple(words), gauss))
+    if "numpy.random" in states:
+        np.random.set_state(states["numpy.random"])
+
+
+def _reseeded(name: str, step: int) -> Any:
+    """Return a state for a new rank: one of its own, and not the one that a run begins with."""
+    before = capture()
+    seed = hashlib.sha256(json.dumps([before[name], step]).encode()).digest()
+    random.seed(seed)
+    np.random.seed(np.frombuffer(seed, np.uint32))
+    state = capture()[name]
+    restore(before)
+    return state
+
+
+class Generators:
+    """Saves the generators, and restores each after the draws that precede the loop.
+
+    A script may draw between `join` and its loop, as for a validation split. It does so again after
+    a resume, and must get the same numbers as the first time.
+    """
+
+    def __init__(self) -> None:
+        self._at_join = capture()
+        self._pending: dict[str, Any] = {}
+        self._drawn_before_loop: set[str] | None = None
+        """None in a loop of the script's own, whose start cannot be seen."""
+        self._after_first_step: dict[str, Any] = {}
+        self._drawn_in_steps: set[str] = set()
+        self.has_stepped_twice = False
+
+    def loop_started(self) -> None:
+        self._drawn_before_loop = _changed(self._at_join)
+        self._restore_pending()
+
+    def first_step_ended(self) -> None:
+        self._restore_pending()
+        self._after_first_step = capture()
+
+    def header(self) -> dict[str, Any]:
+        """Return the index's fields."""
+        early = self._drawn_before_loop
+        if early is None and self.has_stepped_twice:
+            # What has not moved since the first step was most likely drawn from before it.
+            early = _changed(self._at_join) - _changed(self._after_first_step)
+            early -= self._drawn_in_steps
+        late = sorted({*(early or ()), *self._pending})
+        return {"generators": capture() | self._pending, "drawn_before_loop": late}
+
+    def load(self, header: Mapping[str, Any], own: set[str], step: int) -> None:
+        """Restore from an index. This rank is new, and needs its own stream, for those in `own`."""
+        states = dict(header.get("generators", {}))
+        states.update({name: _reseeded(name, step) for name in own & states.keys()})
+        self._pending = {name: states.pop(name) for name in header.get("drawn_before_loop", ())}
+        restore(states)
+        self._drawn_in_steps = _changed(self._at_join)
+        self._at_join = capture()
+
+    def _restore_pending(self) -> None:
+        restore(self._pending)
+        self._pending = {}
+
+
+def _changed(since: Mapping[str, Any]) -> set[str]:
+    now = capture()
+    return {name for name in since if now[name] != since[name]}

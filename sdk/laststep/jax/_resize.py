@@ -1,0 +1,150 @@
+"""Decides what each rank gets of the per-process leaves when the number of processes has changed.
+
+Rank `r` reads the folder of rank `r % old size`. That is right only for what all writers had alike.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import orbax.checkpoint as ocp  # type: ignore[import-untyped]
+
+from laststep.checkpoint import Checkpoint
+from laststep.errors import UsageError
+from laststep.jax import _digests, _edits, _generators, _leaves
+from laststep.jax._rank_files import Entry, Reader
+
+RANK_0_TIMEOUT_MS = 120_000
+_RAW_KEY = re.compile(r"key|rng", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Resize:
+    """What this rank must not simply take from the folder that it reads."""
+
+    keys: set[str] = field(default_factory=set)
+    """Another rank's random keys, into which this rank folds its number."""
+    constants: set[str] = field(default_factory=set)
+    """Leaves that no step changes, such as a rank's number. They stay as the script built them."""
+    generators: set[str] = field(default_factory=set)
+    """Global generators that each rank has seeded for itself."""
+
+
+def world_size() -> int:
+    return max(jax.process_count(), int(os.environ.get("WORLD_SIZE", 1)))
+
+
+def plan(
+    checkpoint: Checkpoint, reader: Reader, leaves: Mapping[str, Any], resuming: bool
+) -> Resize:
+    """Raise `UsageError` if the checkpoint has per-process state that this size cannot take."""
+    old, new = checkpoint.world_size, world_size()
+    if old == new or (old == 1 and not resuming):
+        return Resize()
+    if old == 1:
+        differing, generators = _differences_from_rank_0(checkpoint, leaves)
+    else:
+        differing, generators = _differences_among_writers(old, reader)
+    keys = {name for name in differing if _is_key(name, leaves.get(name))}
+    constants = {
+        name
+        for name in differing & leaves.keys() - keys
+        if all(_is_constant(reader.index(rank)["leaves"][name]) for rank in range(old))
+    }
+    if refused := sorted(differing - keys - constants):
+        raise UsageError(
+            f"{checkpoint.url} was saved at a size of {old} and cannot be loaded at {new}, since "
+            f"each process has its own {', '.join(refused[: _leaves.MAX_LISTED])}. Run the "
+            f"job at its old size. For a job that may change its size, make such a leaf an array "
+            f"that spans all processes, or a function of the step"
+        )
+    return Resize(keys, constants, generators) if checkpoint.rank >= old else Resize()
+
+
+def folded(key: Any, checkpoint: Checkpoint) -> Any:
+    """Return a key, typed or raw, that no other rank has, in the shape of `key`."""
+    typed = key if _leaves.is_key(key) else jax.random.wrap_key_data(key, impl=_raw_impl(key))
+    keys = jax.vmap(lambda one: jax.random.fold_in(one, checkpoint.rank))(typed.reshape(-1))
+    return jax.random.key_data(keys.reshape(typed.shape))
+
+
+def _raw_impl(key: Any) -> str:
+    return "threefry2x32" if key.shape[-1] == 2 else "rbg"
+
+
+def _is_key(name: str, leaf: Any) -> bool:
+    is_raw = getattr(leaf, "dtype", None) == "uint32" and leaf.shape[-1:] in ((2,), (4,))
+    return _leaves.is_key(leaf) or (is_raw and _RAW_KEY.search(name) is not None)
+
+
+def _is_constant(entry: Entry) -> bool:
+    return "built" in entry and _edits.same(entry["built"], entry.get("small"))
+
+
+def _differences_among_writers(writers: int, reader: Reader) -> tuple[set[str], set[str]]:
+    others = range(1, writers)
+    first = reader.index(0)
+    leaves = set()
+    for name, entry in first["leaves"].items():
+        if entry.get("where", "own") == "own" or entry.get("local"):
+            contents = _contents(reader, name, writers)
+            if contents.count(contents[0]) < writers:
+                leaves.add(name)
+    generators = {
+        name
+        for name, state in first.get("generators", {}).items()
+        if any(reader.index(rank).get("generators", {}).get(name) != state for rank in others)
+    }
+    return leaves & reader.entries.keys(), generators
+
+
+def _contents(reader: Reader, name: str, writers: int) -> list[Any]:
+    """Return a value for each writer. Two are equal only if those writers' leaves are."""
+    entries = [reader.index(rank)["leaves"].get(name, {"value": None}) for rank in range(writers)]
+    has_digests = all("digests" in entry for entry in entries)  # older releases write none
+
+    def content(rank: int, entry: Entry) -> Any:
+        if "dtype" not in entry:
+            return ascii(_leaves.plain_value(entry))
+        return entry["digests"] if has_digests else _digests.of(reader.read(name, writer=rank))
+
+    return [content(rank, entry) for rank, entry in enumerate(entries)]
+
+
+def _differences_from_rank_0(
+    checkpoint: Checkpoint, leaves: Mapping[str, Any]
+) -> tuple[set[str], set[str]]:
+    """Find what is per-process by what the ranks have built, since one writer cannot show it.
+
+    This goes through the cluster's key-value store and not through a collective, which a rank of
+    an older release would not join.
+    """
+    local = {name: _digests.of(leaf) for name, leaf in leaves.items() if _leaves.is_local(leaf)}
+    own = {"leaves": local, "generators": _generators.capture()}
+    if jax.process_count() == 1:
+        raise UsageError(
+            f"{checkpoint.url} was saved by one process, and these {world_size()} are not one JAX "
+            f"cluster: call laststep.jax.initialize(), or run the job at its old size"
+        )
+    client, key = ocp.multihost.get_jax_distributed_client(), f"laststep/built/{checkpoint.url}"
+    if checkpoint.rank == 0:
+        client.key_value_set(key, json.dumps(own), allow_overwrite=True)
+        return set(), set()
+    try:
+        theirs = json.loads(client.blocking_key_value_get(key, RANK_0_TIMEOUT_MS))
+    except jax.errors.JaxRuntimeError as error:
+        raise UsageError(
+            "rank 0 did not say what it has built, so this rank cannot tell which leaves are its "
+            "own: run the same release of laststep in all pods"
+        ) from error
+    differing = {
+        part: {name for name, value in values.items() if theirs[part].get(name) != value}
+        for part, values in own.items()
+    }
+    return differing["leaves"], differing["generators"]

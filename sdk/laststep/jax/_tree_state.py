@@ -1,0 +1,302 @@
+"""What `State` and `ManagedState` share: everything but the writing and reading of the arrays."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from laststep import findings
+from laststep.adapter import Adapter
+from laststep.checkpoint import Checkpoint
+from laststep.errors import UsageError
+from laststep.jax import (
+    _digests,
+    _edits,
+    _first_tree,
+    _forms,
+    _generators,
+    _leaves,
+    _resize,
+    _structure,
+)
+from laststep.jax._first_step import FirstStep
+from laststep.jax._rank_files import Reader, Writer
+
+log = logging.getLogger("laststep")
+
+_STATIC = "only leaves are saved, so make that field a leaf"
+
+
+@dataclass
+class Load:
+    """One load, decided before anything is changed. It refers to no array that it replaces."""
+
+    checkpoint: Checkpoint
+    reader: Reader
+    targets: dict[str, _forms.Target]
+    kept: dict[str, Any]
+    """The leaves that keep their present value."""
+    in_place: dict[str, Any]
+    """The script's arrays that get the values of these leaves."""
+    unchanged: set[str]
+    """The numbers, strings and bytes that were saved as the script has built them."""
+    decisions: dict[str, _edits.Decision]
+    resize: _resize.Resize
+
+    def free_arrays(self, spared: Collection[str] = ()) -> None:
+        """Free the memory of the arrays that are filled in place, but for the `spared` leaves'."""
+        for name, array in self.in_place.items():
+            if name not in spared:
+                _first_tree.empty(array)
+
+
+class TreeState(Adapter):
+    """Holds a pytree as `value`, and compares it with what the script had built at `join`."""
+
+    def __init__(self, tree: Any, loads_whole: bool = True) -> None:
+        self._value = tree
+        self._loads_whole = loads_whole
+        """Whether a load restores exactly the leaves of the tree that it is given."""
+        self._joined = self._must_be_read = self._was_ignored = False
+        self._first_step: FirstStep | None = None
+        self._built: dict[str, Any] = {}
+        self._generators = _generators.Generators()
+        self._note_first_tree()
+
+    @property
+    def value(self) -> Any:
+        """The tree. Read it again after `join`, and assign it in every step."""
+        self._must_be_read = False
+        return self._value
+
+    @value.setter
+    def value(self, tree: Any) -> None:
+        if not self._first_step:
+            self._generators.has_stepped_twice = True
+        elif not self._first_step.assigned:
+            self._first_step.assigned, self._was_ignored = True, self._must_be_read
+            self._first.note_donated(self._first_step.donated())
+        self._value = tree
+
+    def on_join(self) -> None:
+        self._joined = True
+        self._note_first_tree()
+        self._built = _edits.small_values(_leaves.named(self._value))
+        self._generators = _generators.Generators()
+        self._first_step = FirstStep(self._value)
+
+    def on_loop_start(self) -> None:
+        """Restore the generators from which the script draws between `join` and its loop."""
+        self._generators.loop_started()
+
+    def check_first_step(self) -> None:
+        first_step, self._first_step, self._may_resume = self._first_step, None, False
+        self._generators.first_step_ended()
+        if self._was_ignored or self._must_be_read:
+            raise UsageError(
+                "join() has loaded a checkpoint into state.value, but the script trains on with "
+                "what it built before: read state.value again after join()"
+            )
+        if changed := self._changed_static_fields():
+            raise UsageError(f"the step has changed {changed[0]}: {_STATIC}")
+        if self._loads_whole and _leaves.named(self._value).keys() != self._first_forms.keys():
+            # Raises now what the first resume would.
+            outline = _structure.outline(jax.tree.structure(self._value))
+            _structure.rebuild(outline, self._first_structure)
+        if first_step:
+            first_step.check(self._value)
+            self._first.note_made_after_join(first_step.new_arrays(self._value))
+
+    def prepare(self) -> None:
+        """Compile the digests now, so that the save after a notice does not have to."""
+        if self._first_step is None:  # the first step may change the leaves' shardings
+            for leaf in _leaves.named(self._value).values():
+                if isinstance(leaf, jax.Array):
+                    _digests.start(leaf)
+
+    def _note_first_tree(self) -> None:
+        leaves = _leaves.named(self._value)
+        self._first = _first_tree.FirstTree(leaves)
+        self._first_forms = {name: _forms.form_of(leaf) for name, leaf in leaves.items()}
+        self._first_structure = jax.tree.structure(self._value)
+        self._may_resume = True
+
+    def _changed_static_fields(self) -> list[str]:
+        now = jax.tree.structure(self._value)
+        classes = _structure.changed_static_fields(self._first_structure, now)
+        return sorted({f"a static field of {name}" for name in classes})
+
+    def _begin_index(self, index_name: str) -> Writer:
+        """Describe the tree for a save. The caller adds where each array's data is."""
+        self._may_resume = False
+        writer, leaves = Writer(index_name), _leaves.named(self._value)
+        writer.header = {
+            "cluster": _forms.cluster(),
+            "structure": _structure.outline(jax.tree.structure(self._value)),
+            "removed": sorted(self._first_forms.keys() - leaves.keys()),
+            "unsaved": self._changed_static_fields(),
+            **self._generators.header(),
+        }
+        fates, small = self._first.fates(leaves), _edits.small_values(leaves)
+        for name, leaf in leaves.items():
+            entry = writer.entries[name] = _leaves.describe(leaf)
+            entry.update(form=_forms.form_of(leaf), first_form=self._first_forms.get(name))
+            if "dtype" in entry:
+                entry.update(fate=fates[name], digests=_digests.start(leaf))
+            if name in self._built and name in small:
+                entry.update(built=self._built[name], small=small[name])
+        return writer
+
+    @contextlib.contextmanager
+    def _saved_structure(self, checkpoint: Checkpoint, reader: Reader) -> Iterator[None]:
+        """Give `value` the leaves that the saving run's steps had added or removed.
+
+        An added leaf is a placeholder until it is loaded. An exception puts the old tree back.
+        """
+        before, saved = self._value, reader.entries
+        leaves = _leaves.named(before)
+        added = {name for name, entry in saved.items() if entry.get("first_form") is None}
+        first = saved.keys() - added | set(reader.header.get("removed", ()))
+        is_unedited = "structure" in reader.header and first == self._first_forms.keys()
+        if self._loads_whole and is_unedited and saved.keys() != leaves.keys():
+            placed = sorted(n for n in added - leaves.keys() if "placement" in saved[n]["form"])
+            if placed and reader.header["cluster"] != _forms.cluster():
+                raise UsageError(
+                    f"the steps have added {placed[0]} to the tree, so it has no sharding for "
+                    f"other devices than those of {checkpoint.url}: build the tree with it"
+                )
+            structure = _structure.rebuild(reader.header["structure"], jax.tree.structure(before))
+            self._value = jax.tree.unflatten(structure, [leaves.get(name, 0) for name in saved])
+        try:
+            yield
+        except BaseException:
+            self._value = before
+            raise
+
+    def _misfits(self, reader: Reader) -> list[str]:
+        built_alike = {
+            name
+            for name, entry in reader.entries.items()
+            if "form" in entry
+            and _forms.same_but_for_placement(self._first_forms.get(name), entry["first_form"])
+        }
+        return list(_leaves.differences(reader.entries, _leaves.named(self._value), built_alike))
+
+    def _misfit_error(self, checkpoint: Checkpoint, reader: Reader) -> UsageError:
+        lines = "\n".join(self._misfits(reader)[: _leaves.MAX_LISTED])
+        return UsageError(f"the tree does not fit {checkpoint.url}:\n{lines}")
+
+    def _plan_load(self, checkpoint: Checkpoint, reader: Reader) -> Load:
+        """Decide on each leaf that fits. Raises `UsageError` if the load could not be right."""
+        saved, resuming = reader.entries, self._may_resume
+        leaves = {name: leaf for name, leaf in _leaves.named(self._value).items() if name in saved}
+        resize = _resize.plan(checkpoint, reader, leaves, resuming)
+        decisions = {
+            name: decision
+            for name in self._built.keys() & leaves.keys() - resize.constants
+            if "built" in saved[name] and (decision := self._decide(name, saved[name], leaves))
+        }
+        refused = [
+            f"{n}: {d.message}" for n, d in sorted(decisions.items()) if d.action == "refuse"
+        ]
+        if refused and resuming:
+            raise UsageError(
+                f"an edit has no clear meaning for {checkpoint.url}:\n"
+                + "\n".join(refused[: _leaves.MAX_LISTED])
+                + "\nBuild it as before. To change it from here on, set it in state.value after "
+                "join()"
+            )
+        edited = {name for name, decision in decisions.items() if decision.action == "use_built"}
+        kept = {name: leaves.pop(name) for name in edited | resize.constants}
+        in_place = self._first.to_fill(leaves, saved, resuming)
+        same_devices = reader.header.get("cluster") == _forms.cluster()
+        targets = {
+            name: _forms.target_for(leaf, self._first_forms.get(name), saved[name], same_devices)
+            for name, leaf in (leaves | kept).items()
+        }
+        unshared = {
+            name: array
+            for name, array in in_place.items()
+            if not any(array is leaf for leaf in kept.values())
+            and (targets[name].kind == "jax") == isinstance(array, jax.Array)
+        }
+        unchanged = {
+            name
+            for name, leaf in leaves.items()
+            if "dtype" not in saved[name] and _leaves.describe(leaf).items() <= saved[name].items()
+        }
+        return Load(checkpoint, reader, targets, kept, unshared, unchanged, decisions, resize)
+
+    def _decide(
+        self, name: str, entry: Mapping[str, Any], leaves: Mapping[str, Any]
+    ) -> _edits.Decision | None:
+        return _edits.decide(
+            name,
+            before=entry["built"],
+            saved=entry["small"],
+            now=self._built[name],
+            is_array=self._first_forms[name]["kind"] != "plain",
+            scheduled=_edits.is_scheduled(name, leaves),
+        )
+
+    def _finish_load(self, load: Load, values: dict[str, Any]) -> None:
+        """Turn the values that were read into the leaves of the new tree, in `values` itself."""
+        for name in values:
+            if name in load.kept:
+                values[name] = load.kept[name]
+                continue
+            target = load.targets[name]
+            value = values[name] = _forms.in_form(values[name], target)
+            self._verify(load, name, value)
+            if name in load.resize.keys:
+                value = _forms.in_form(_resize.folded(value, load.checkpoint), target)
+            if name in load.in_place:
+                value = _first_tree.fill(load.in_place[name], value)
+            values[name] = value
+
+    def _verify(self, load: Load, name: str, value: Any) -> None:
+        entry = load.reader.entries[name]
+        form, saved = _forms.form_of(value), entry.get("form", {})
+        comparable = all(form[field] == saved.get(field) for field in ("kind", "dtype", "shape"))
+        if comparable and _digests.disagree(entry.get("digests", {}), _digests.of(value)):
+            message = f"what was restored from {load.checkpoint.url} is not what was saved"
+            findings.note_difference(name, load.checkpoint.step, message)
+
+    def _take(self, tree: Any, load: Load | None) -> None:
+        """Make a loaded tree the value. `load` is None if the checkpoint has no index."""
+        resumed = self._may_resume and self._joined
+        self._value, self._may_resume = tree, False
+        if self._first_step:
+            self._first_step.begin_from(tree)
+        if not resumed:
+            return
+        leaves = _leaves.named(tree)
+        self._report_edits(load, leaves)
+        up_to_date = load.in_place.keys() | load.kept.keys() | load.unchanged if load else set()
+        self._must_be_read = bool(leaves.keys() - up_to_date)
+        if load:
+            self._generators.load(load.reader.header, load.resize.generators, load.checkpoint.step)
+            for item in load.reader.header.get("unsaved", ()):
+                message = f"the steps had changed it, and it has started again: {_STATIC}"
+                findings.note_difference(item, load.checkpoint.step, message)
+
+    def _report_edits(self, load: Load | None, leaves: Mapping[str, Any]) -> None:
+        saved, decisions = (load.reader.entries, dict(load.decisions)) if load else ({}, {})
+        unrecorded = {n: leaves[n] for n in leaves if "form" not in saved.get(n, {})}
+        for name, value in _edits.small_values(unrecorded).items():
+            now, scheduled = self._built.get(name, value), _edits.is_scheduled(name, leaves)
+            if found := _edits.decide_without_record(
+                name, saved=value, now=now, scheduled=scheduled
+            ):
+                decisions[name] = found
+        for name, decision in sorted(decisions.items()):
+            if decision.action == "identifier":
+                log.info("%s differs at each start, and keeps its saved value", name)
+                self._built[name] = saved[name]["built"]  # so that it still counts as constant
+            else:
+                findings.note_edit(name, decision.message)
