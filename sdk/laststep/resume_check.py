@@ -34,6 +34,9 @@ log = logging.getLogger("laststep")
 
 OFFSETS = (1, 2, 3, *(4 << power for power in range(protocol.MAX_RECORDED_STEPS - 3)))
 """Which steps after a checkpoint are recorded. The first one is 1."""
+FREE_RECORDS, STEPS_PER_RECORD = 64, 4
+"""Past the free records, a checkpoint is passed over if more than one step in four is recorded.
+That bounds the cost in a job that saves every few steps."""
 STEADY_STEPS = 8
 MAX_BATCHES_READ = 4
 """Of a step that accumulates gradients over more batches, the rest are only counted."""
@@ -114,6 +117,7 @@ class ResumeCheck:
         self._hooks = StepHooks()
         self._counts = BatchCounts(0)
         self._fed_by_thread = False
+        self._first_step = self._records = 0
         self._resumed: _Recording | None = None
         self._recordings: collections.deque[_Recording] = collections.deque(maxlen=2)
         """The newest checkpoint may never be committed, so the one before it is kept too."""
@@ -128,6 +132,7 @@ class ResumeCheck:
         if member.alone or orders.directory is None or not records:
             return
         _active, self._enabled = self, True
+        self._first_step = member.rank.step
         self._counts = BatchCounts(member.rank.step)
         # A run that starts from another run's checkpoint does not continue that run.
         if checkpoint and not (orders.resume and orders.resume.root):
@@ -144,7 +149,7 @@ class ResumeCheck:
         if save.blocking:
             self._guarded(self._publish)
             self._rest()
-        else:
+        elif self._records <= FREE_RECORDS + (save.step - self._first_step) // STEPS_PER_RECORD:
             self._guarded(self._begin, checkpoint_uuid(self._member.token, save), save.step)
 
     def saw_batch(self, batch: Any) -> None:
@@ -176,7 +181,6 @@ class ResumeCheck:
     def _begin(self, uuid: str, step: int) -> None:
         series = StepSeries(uuid, rates=self._rates([]))
         self._recordings.append(_Recording(series, step, _generators()))
-        self._publish()
         self._plan(step)
 
     def _after_step(self, count: int) -> None:
@@ -195,6 +199,7 @@ class ResumeCheck:
         self.next_step = count + 1 if waiting else max(due - 1, count + 1)
 
     def _record(self, recording: _Recording, step: int, batches: list[Digest]) -> None:
+        self._records += 1
         inputs, used_rates = self._hooks.remove()
         parts: dict[str, list[Digest]] = {}
         drawn = 0 if self._fed_by_thread else self._counts.steady(step)

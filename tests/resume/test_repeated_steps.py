@@ -12,9 +12,9 @@ from torch.optim import lr_scheduler
 
 from laststep import digests, findings
 from laststep.adapter import Adapter
-from laststep.protocol import MAX_RECORDED_STEPS, recording_ranks
-from laststep.resume_check import saw_batch
-from tests.resume.attempts import SAVED_AT, attempt, differences, items
+from laststep.protocol import MAX_RECORDED_STEPS, RankOrders, Save, recording_ranks
+from laststep.resume_check import FREE_RECORDS, ResumeCheck, saw_batch
+from tests.resume.attempts import SAVED_AT, Recorder, attempt, differences, items
 
 
 @pytest.fixture(autouse=True)
@@ -38,6 +38,20 @@ def test_the_first_steps_after_a_checkpoint_are_recorded_and_then_ever_fewer():
     offsets = [record.step - SAVED_AT + 1 for record in series.steps]
     assert offsets[:7] == [1, 2, 3, 4, 8, 16, 32]
     assert len(offsets) == MAX_RECORDED_STEPS
+
+
+def test_a_job_that_saves_at_every_step_records_one_step_in_four():
+    member, recorded = Recorder(0), set()
+    member.rank.orders = RankOrders(gate="open", directory="checkpoints")
+    check = ResumeCheck(None, member)
+    check.joined(None)
+    for count in range(1, 1001):
+        check.stepped(count)
+        check.saved(Save(count, count, "periodic", end="total" if count == 1000 else None))
+        recorded |= {record.step for series in member.series for record in series.steps}
+
+    assert recorded >= set(range(1, FREE_RECORDS))
+    assert len(recorded) <= FREE_RECORDS + 1000 / 4 + 16
 
 
 @pytest.mark.parametrize(

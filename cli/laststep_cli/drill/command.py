@@ -80,7 +80,7 @@ def drill(job: TrainingJob, steps: int, as_json: bool) -> int:
 
 def _may_be_chance(verdict: Verdict) -> bool:
     """Return whether only files or variables differ, and no step's metrics, weights or batch."""
-    only_variables = set(verdict.first_items) <= set(verdict.variables)
+    only_variables = all(name.startswith(variables.ITEM) for name in verdict.first_items)
     return only_variables and bool(verdict.final_items or verdict.first_items)
 
 
@@ -152,12 +152,8 @@ def _judge(calm: Run, preempted: Run, again: Run | None = None) -> Verdict:
     if first := divergence or lost:
         verdict.first_step, verdict.rank, verdict.first_items = first.step, first.rank, first.items
         ours = calm.traces[first.rank], preempted.traces[first.rank]
-        if divergence:
-            named = variables.suspects(*ours, divergence)
-            verdict.causes = traces.likely_causes(*ours, divergence, variables.causes(named))
-        else:
-            named = [variables.Variable(name, is_index=False) for name in first.items]
-            verdict.causes = variables.causes(named)
+        named = variables.suspects(*ours, first)
+        verdict.causes = traces.likely_causes(*ours, first, variables.causes(named))
         verdict.variables = [each.name for each in named]
     elif final:
         verdict.causes = [traces.CAUSES["other"]]

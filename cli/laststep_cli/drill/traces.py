@@ -112,7 +112,8 @@ def likely_causes(
     for kind, clue in _CLUES.items():
         # A batch that is drawn at random differs because of the generator.
         explained = kind == "data" and generators
-        if not explained and any(name == kind or clue.search(name) for name in divergence.items):
+        names = (name for name in divergence.items if " " not in name)  # not the variables
+        if not explained and any(name == kind or clue.search(name) for name in names):
             causes.append(CAUSES[kind])
     return causes or [CAUSES["other"]]
 

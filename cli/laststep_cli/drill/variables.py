@@ -7,6 +7,9 @@ from laststep.variables import CARRIED, INDEX
 from laststep_cli.drill.traces import Divergence, Trace, differing
 from laststep_operator.planning import wording
 
+ITEM = "variable "
+"""What a variable's name begins with among the items of a `Divergence`."""
+
 
 @dataclass(frozen=True)
 class Variable:
@@ -51,7 +54,7 @@ def lost_for_good(
         lost = {key for key in lost & _comparable(trace, other[rank]) if key.startswith(CARRIED)}
         for count in sorted(trace.stepped):
             both = differing(trace.stepped[count], other[rank].stepped.get(count, {}))
-            if items := {Variable.of(key).name: both[key] for key in both if key in lost}:
+            if items := {ITEM + Variable.of(key).name: both[key] for key in both if key in lost}:
                 found.append(Divergence(count - 1, rank, items))
                 break
     return min(found, key=lambda each: (each.step, each.rank), default=None)
