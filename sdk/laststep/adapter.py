@@ -18,6 +18,9 @@ class Adapter:
         Raises `UsageError` if a resume of this script could not be right.
         """
 
+    def on_loop_start(self) -> None:
+        """Finish a resume, now that the script's set-up is over and `job.steps()` begins."""
+
     def check_first_step(self) -> None:
         """Raise `UsageError` if the attempt's first step used state that would not be saved.
 

@@ -3,21 +3,43 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
+from laststep.torch._attributes import Attributes, Coverage
+from laststep.torch._digests import generator_state, set_generator_state
 from laststep.torch._format import DTYPES, is_tensor
-from laststep.torch._tensors import CODES, Collector, Restorer, Scope, fits
-from laststep.torch._values import decode, encode
+from laststep.torch._object_graph import is_data, tensors_in, unwrap
+from laststep.torch._schedules import is_scheduler
+from laststep.torch._tensors import CODES, TYPES, Collector, Restorer, Scope, Scopes, fits
+from laststep.torch._values import NotSaved, decode, encode
 
-Scopes = Mapping[int, Scope]
-Names = Callable[[], Mapping[int, str]]
-"""Gives the names that tensors have in the State, by their `id`."""
 _WRAPPERS = re.compile(r"(?<![^.])(?:_orig_mod|_checkpoint_wrapped_module)\.")
+
+
+class AttributesOf:
+    """An item that saves only what the `state_dict` of `value` leaves out and the run changed.
+
+    It is for the adapter of a framework that saves the `state_dict` itself. Load its State after
+    the framework's own load and before `Hyperparameters.apply_edits`. Such an item may be missing
+    from the checkpoint or from the State. Attributes named in `ignore` are left out at any depth.
+    """
+
+    def __init__(self, value: Any, ignore: Iterable[str] = ()) -> None:
+        self.value = value
+        self.covered = Coverage(weights=True, edits=is_scheduler(value), names=frozenset(ignore))
+        self.attributes: Attributes | None = None
+
+    def on_join(self, name: str, others: Iterable[Any] = ()) -> None:
+        """Take `value` as the script built it now, rather than at the `on_join` of its State.
+
+        `name` is its name in that State, and `others` are objects that are saved apart from it.
+        """
+        self.attributes = Attributes(name, self.value, {*map(id, others)}, self.covered)
+        self.attributes.remember(Collector(0, 1))
 
 
 class Item:
@@ -30,6 +52,22 @@ class Item:
     def __init__(self, name: str, value: Any) -> None:
         self.name = name
         self.value = value
+        self.optional = False
+        """The script did not name it, so a checkpoint need not have it, nor the next script."""
+
+    def remember(self) -> None:
+        """Take the item's present condition as what the script built."""
+
+    def notes(self) -> dict[str, Any]:
+        """Return what `grow` will need to know."""
+        return {}
+
+    def grow(self, saved: Any, notes: Mapping[str, Any]) -> None:
+        """Add the parts that the run had added to the item, so that `saved` fits it."""
+
+    def tensors(self) -> Iterable[Any]:
+        """Return tensors that a load has to restore, always in the same order."""
+        return tensors_in(self.value.state_dict())
 
     def named_tensors(self) -> Iterable[tuple[str, Any]]:
         """What an optimizer may be training."""
@@ -42,9 +80,41 @@ class Item:
         return iter(())
 
     def load(self, saved: Any, tensors: Restorer) -> None:
-        state = decode(saved, self.value.state_dict(), tensors)
+        state = decode(saved, self.value.state_dict(), tensors, fill_tensors=True)
         tensors.read()
         self.value.load_state_dict(state)
+
+
+class Scheduler(Item):
+    """Its `state_dict` is all of its attributes, which may be functions and other schedulers."""
+
+    def save(self, tensors: Collector, scopes: Scopes) -> Any:
+        return encode(_only_data(self.value.state_dict()), self.name, tensors)
+
+    def notes(self) -> dict[str, Any]:
+        return {"class": type(self.value).__name__}
+
+    def grow(self, saved: Any, notes: Mapping[str, Any]) -> None:
+        self._replaced = notes.get("class") not in (None, type(self.value).__name__)
+
+    def load(self, saved: Any, tensors: Restorer) -> None:
+        if not self._replaced:  # `Hyperparameters` brings another kind to the run's step
+            super().load(saved, tensors)
+
+
+class Unsaved(Item):
+    """An `AttributesOf`, which has no value of its own to save."""
+
+    kind = "attributes"
+
+    def tensors(self) -> Iterable[Any]:
+        return ()
+
+    def save(self, tensors: Collector, scopes: Scopes) -> Any:
+        return None
+
+    def load(self, saved: Any, tensors: Restorer) -> None:
+        pass
 
 
 class Container(Item):
@@ -52,6 +122,9 @@ class Container(Item):
 
     def named_tensors(self) -> Iterable[tuple[str, Any]]:
         return _tensors_in(self.name, self.value)
+
+    def tensors(self) -> Iterable[Any]:
+        return tensors_in(self.value)
 
     def save(self, tensors: Collector, scopes: Scopes) -> Any:
         return encode(self.value, self.name, tensors)
@@ -77,13 +150,16 @@ class Tensor(Container):
 class Generator(Item):
     kind = "generator"
 
+    def tensors(self) -> Iterable[Any]:
+        return ()
+
     def save(self, tensors: Collector, scopes: Scopes) -> Any:
-        return encode(self.value.get_state(), self.name, tensors)
+        return encode(generator_state(self.value), self.name, tensors)
 
     def load(self, saved: Any, tensors: Restorer) -> None:
         state = decode(saved, None, tensors)
         tensors.read()
-        self.value.set_state(state)
+        set_generator_state(self.value, state)
 
 
 class Module(Item):
@@ -93,30 +169,53 @@ class Module(Item):
     precedence = 0
 
     def _bare(self) -> nn.Module:
-        module: nn.Module = self.value
-        while True:
-            if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
-                module = module.module
-            elif inner := module._modules.get("_orig_mod"):
-                module = inner
-            else:
-                return module
+        return unwrap(self.value)
 
-    def _entries(self) -> dict[str, Any]:
+    def _buffers(self) -> dict[str, torch.Tensor]:
+        found = self._bare().named_buffers(remove_duplicate=False)
+        return {_plain(key): each for key, each in found}
+
+    def remember(self) -> None:
+        self._built_buffers = {key: _shape_of(each) for key, each in self._buffers().items()}
+
+    def notes(self) -> dict[str, Any]:
+        now, built = self._buffers(), self._built_buffers
+        return {"new_buffers": [key for key in now if _shape_of(now[key]) != built.get(key)]}
+
+    def grow(self, saved: Any, notes: Mapping[str, Any]) -> None:
+        """Register the buffers that the run had added, or given another shape."""
+        wanted = [key for key in notes.get("new_buffers", ()) if is_tensor(saved.get(key))]
+        modules = self._bare().named_modules(remove_duplicate=False) if wanted else ()
+        owners = {_plain(f"{path}.").removesuffix("."): module for path, module in modules}
+        for key in wanted:
+            path, _, name = key.rpartition(".")
+            owner, node = owners.get(path), saved[key]
+            if owner is not None and not fits(node, owner._buffers.get(name)):
+                on_gpu = node["device"] == "cuda" and torch.cuda.is_available()
+                device = "cuda" if on_gpu else "cpu"
+                vars(owner).pop(name, None)
+                empty = torch.empty(node["shape"], dtype=TYPES[node["dtype"]], device=device)
+                owner.register_buffer(name, empty)
+
+    def tensors(self) -> Iterable[Any]:
+        return tensors_in(self.entries())
+
+    def entries(self) -> dict[str, Any]:
+        """Return the `state_dict`, with the parameters themselves and without wrappers' names."""
         state = self._bare().state_dict(keep_vars=True)
         return {_plain(key): value for key, value in state.items()}
 
     def named_tensors(self) -> Iterable[tuple[str, Any]]:
-        return _tensors_in(self.name, self._entries())
+        return _tensors_in(self.name, self.entries())
 
     def save(self, tensors: Collector, scopes: Scopes) -> Any:
         return {
             key: encode(value, f"{self.name}/{key}", tensors, scopes.get(id(value), Scope.OWN))
-            for key, value in self._entries().items()
+            for key, value in self.entries().items()
         }
 
     def differences(self, saved: Any) -> Iterator[str]:
-        entries = self._entries()
+        entries = self.entries()
         for key in saved:
             if key not in entries:
                 yield f"{self.name}/{key}: only in the checkpoint"
@@ -137,259 +236,37 @@ class Module(Item):
         self._bare().load_state_dict(state)
 
 
-class AnyOptimizer(Item):
-    """One whose state we cannot take apart, so its parameters have to keep their order."""
-
-    kind = "opaque-optimizer"
-
-    def __init__(self, name: str, value: Any, names: Names) -> None:
-        super().__init__(name, value)
-        self._known_names = names
-
-    def _names(self) -> list[list[str | None]]:
-        known = self._known_names()
-        groups = []
-        for group in getattr(self.value, "param_groups", ()):
-            own = dict(enumerate(group.get("param_names", ())))
-            names = [known.get(id(each), own.get(i)) for i, each in enumerate(group["params"])]
-            groups.append(names)
-        return groups
-
-    def _reordered(self, saved: Any) -> Iterator[str]:
-        for before, now in zip(_flat(saved["names"]), _flat(self._names()), strict=False):
-            if before != now and before and now:
-                yield (
-                    f"{self.name}: has {now} where the checkpoint has {before}, and "
-                    f"{type(self.value).__name__} needs its parameters in the same order"
-                )
-                return
-
-    def save(self, tensors: Collector, scopes: Scopes) -> Any:
-        return {"names": self._names(), "state": super().save(tensors, scopes)}
-
-    def differences(self, saved: Any) -> Iterator[str]:
-        return self._reordered(saved)
-
-    def load(self, saved: Any, tensors: Restorer) -> None:
-        super().load(saved["state"], tensors)
-
-
-class Optimizer(AnyOptimizer):
-    """Its state follows each parameter's name, or its position if it has none."""
-
-    kind = "optimizer"
-    precedence = 1
-
-    def _parameters(self) -> list[Any]:
-        return [parameter for group in self.value.param_groups for parameter in group["params"]]
-
-    def _shapes(self) -> list[list[list[int]]]:
-        return [[list(each.shape) for each in group["params"]] for group in self.value.param_groups]
-
-    def save(self, tensors: Collector, scopes: Scopes) -> Any:
-        rest = dict(self.value.state_dict())
-        parameters = dict(enumerate(self._parameters()))
-        # Optimizers from elsewhere may spread their state over the ranks, even under DDP.
-        mirrored = type(self.value).__module__.startswith("torch.optim.")
-        names = self._names()
-        labels = dict(enumerate(_flat(names)))
-        state = []
-        for index, values in rest.pop("state").items():
-            scope = scopes.get(id(parameters.get(index)), Scope.OWN) if mirrored else Scope.OWN
-            # Ranks share the writing by this path, and need not list their parameters alike.
-            path = f"{self.name}/{labels.get(index) or index}"
-            state.append([index, encode(values, path, tensors, scope)])
-        return {
-            "names": names,
-            "shapes": self._shapes(),
-            "state": state,
-            "rest": encode(rest, self.name, tensors),
-        }
-
-    def differences(self, saved: Any) -> Iterator[str]:
-        before, now = ([len(group) for group in each] for each in (saved["shapes"], self._shapes()))
-        if before != now:
-            yield f"{self.name}: groups of {before} parameters in the checkpoint, {now} now"
-            return
-        names = self._names()
-        if found := [f"{self.name}: {each}" for each in _regrouped(saved["names"], names)]:
-            yield from found
-            return
-        if isinstance(self.value, torch.optim.LBFGS):
-            # It keeps one flat vector for all parameters.
-            yield from self._reordered(saved)
-        shapes, moves = _flat(self._shapes()), _moves(saved["names"], names)
-        for index, shape in enumerate(_flat(saved["shapes"])):
-            if shape != shapes[moves[index]]:
-                yield f"{self.name}/{index}: {shape} in the checkpoint, {shapes[moves[index]]} now"
-
-    def load(self, saved: Any, tensors: Restorer) -> None:
-        parameters = dict(enumerate(self._parameters()))
-        moves = _moves(saved["names"], self._names())
-        nodes = {moves.get(index, index): node for index, node in saved["state"]}
-        # The state does not exist before the first step, so each parameter stands in for its own.
-        state = {
-            index: decode(node, _stand_ins(node, parameters.get(index)), tensors)
-            for index, node in nodes.items()
-        }
-        rest = decode(saved["rest"], None, tensors)
-        for group, now in zip(rest["param_groups"], self.value.param_groups, strict=True):
-            _keep_own_names(group, now)
-        tensors.read()
-        self.value.load_state_dict({"state": state, **rest})
-        # load_state_dict casts state to its parameter's type, rounding float32 to bfloat16.
-        for index, values in state.items():
-            loaded = self.value.state.get(parameters.get(index), {})
-            for key, now in loaded.items():
-                was = values.get(key)
-                if torch.is_tensor(was) and torch.is_tensor(now) and was.dtype != now.dtype:
-                    loaded[key] = was.to(now.device)
-
-
-class ZeroOptimizer(Optimizer):
-    """ZeroRedundancyOptimizer, whose own `state_dict` needs a collective first."""
-
-    kind = "zero-optimizer"
-
-    def _local(self) -> Optimizer:
-        return Optimizer(self.name, self.value.optim, self._known_names)
-
-    def save(self, tensors: Collector, scopes: Scopes) -> Any:
-        tensors.resizable = False
-        groups = [
-            {key: value for key, value in group.items() if key != "params"}
-            for group in self.value.param_groups
-        ]
-        local = self._local().save(tensors, {})
-        return {"local": local, "groups": encode(groups, f"{self.name}/groups", tensors)}
-
-    def differences(self, saved: Any) -> Iterator[str]:
-        return self._local().differences(saved["local"])
-
-    def load(self, saved: Any, tensors: Restorer) -> None:
-        groups = decode(saved["groups"], None, tensors)
-        self._local().load(saved["local"], tensors)
-        for group, settings in zip(self.value.param_groups, groups, strict=True):
-            _keep_own_names(settings, group)
-            group.update(settings)
-
-
-def names_in(items: Iterable[Item]) -> dict[int, str]:
-    """A tied tensor gets the first of its names in the alphabet, however its module is built."""
-    names: dict[int, str] = {}
-    for item in items:
-        own = sorted((name, id(tensor)) for name, tensor in item.named_tensors())
-        for name, identity in own:
-            names.setdefault(identity, name)
-    return names
-
-
-def items_of(name: str, value: Any, names: Names) -> Iterator[Item]:
-    """The item that saves `value`, or one for each member if it is a collection of such things."""
-    if _is_a(value, "FullyShardedDataParallel"):
-        raise TypeError(f"{name} uses the first FSDP: shard it with fully_shard (FSDP2) instead")
-    if isinstance(value, nn.Module):
-        yield Module(name, value)
-    elif _is_a(value, "ZeroRedundancyOptimizer"):
-        yield ZeroOptimizer(name, value, names)
-    elif isinstance(value, torch.optim.Optimizer):
-        yield (Optimizer if _has_usual_state(value) else AnyOptimizer)(name, value, names)
-    elif isinstance(value, torch.Generator):
-        yield Generator(name, value)
-    elif isinstance(value, torch.Tensor) and not value.is_sparse:
-        yield Tensor(name, value)
-    elif _is_stateful(value):
-        yield Item(name, value)
-    elif _holds_stateful(value):
-        for key, member in _members(value):
-            yield from items_of(f"{name}/{key}", member, names)
-    elif isinstance(value, dict | list):
-        yield Container(name, value)
-    elif isinstance(value, torch.utils.data.DataLoader):
-        raise TypeError(
-            f"{name} is a DataLoader, which cannot tell or restore its position: "
-            "use laststep.torch.Loader(dataset, batch_size, ...) in its place"
-        )
-    else:
-        raise TypeError(
-            f"{name} is of type {type(value).__qualname__}, which cannot be restored in place. "
-            f"Keep it in a dict that the script holds on to: progress = {{{name!r}: ...}}, then "
-            f"State(progress=progress), and read and write progress[{name!r}] from there on. "
-            "Or pass an object with state_dict() and load_state_dict()."
-        )
-
-
-def _is_a(value: Any, name: str) -> bool:
-    """By name, since importing these classes takes seconds."""
-    return any(kind.__name__ == name for kind in type(value).__mro__)
-
-
-def _has_usual_state(optimizer: torch.optim.Optimizer) -> bool:
-    return type(optimizer).state_dict is torch.optim.Optimizer.state_dict
-
-
-def _is_stateful(value: Any) -> bool:
-    return all(callable(getattr(value, name, None)) for name in ("state_dict", "load_state_dict"))
-
-
-def _members(value: Any) -> list[tuple[Any, Any]]:
+def members(value: Any) -> list[tuple[Any, Any]]:
     if isinstance(value, dict):
         return list(value.items())
     return list(enumerate(value)) if isinstance(value, list | tuple) else []
 
 
-def _holds_stateful(value: Any) -> bool:
-    return any(
-        _is_stateful(member) or isinstance(member, torch.Generator) or _holds_stateful(member)
-        for _, member in _members(value)
-    )
-
-
 def _tensors_in(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(value, torch.Tensor):
         yield name, value
-    for key, member in _members(value):
+    for key, member in members(value):
         if isinstance(member, torch.Tensor | dict | list | tuple):
             yield from _tensors_in(f"{name}/{key}", member)
-
-
-def _flat(groups: list[list[Any]]) -> list[Any]:
-    return [member for group in groups for member in group]
-
-
-def _regrouped(before: list[list[Any]], now: list[list[Any]]) -> Iterator[str]:
-    for number, (old, new) in enumerate(zip(before, now, strict=True)):
-        if any(old) and any(new):
-            for name in filter(None, Counter(old) - Counter(new)):
-                yield f"{name} is in group {number} only in the checkpoint"
-            for name in filter(None, Counter(new) - Counter(old)):
-                yield f"{name} is not in group {number} in the checkpoint"
-
-
-def _moves(before: list[list[Any]], now: list[list[Any]]) -> dict[int, int]:
-    """For each parameter's index in the checkpoint, its index now. Nameless ones stay in order."""
-    moves: dict[int, int] = {}
-    for old, new in zip(before, now, strict=True):
-        start = len(moves)
-        sources, targets = (
-            sorted((name or "" if any(old) and any(new) else "", i) for i, name in enumerate(names))
-            for names in (old, new)
-        )
-        moves |= {start + a: start + b for (_, a), (_, b) in zip(sources, targets, strict=True)}
-    return moves
-
-
-def _keep_own_names(saved_group: dict[str, Any], group: dict[str, Any]) -> None:
-    if "param_names" in saved_group and "param_names" in group:
-        saved_group["param_names"] = group["param_names"]
 
 
 def _plain(key: str) -> str:
     return _WRAPPERS.sub("", key)
 
 
-def _stand_ins(node: Any, parameter: Any) -> Any:
-    return dict.fromkeys(node, parameter) if isinstance(node, dict) else None
+def _shape_of(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.dtype
+
+
+def _only_data(value: Any) -> Any:
+    """Return a `state_dict` with `NotSaved` in place of each function or other object."""
+    if is_data(value):
+        return value
+    if isinstance(value, dict):
+        return {key: _only_data(member) for key, member in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_only_data, value))
+    return NotSaved
 
 
 def _mismatch(name: str, saved: dict[str, Any], tensor: torch.Tensor) -> str:

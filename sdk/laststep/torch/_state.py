@@ -4,59 +4,120 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any
 
 import torch
 
 from laststep import memory
+from laststep.adapter import Adapter
 from laststep.checkpoint import Checkpoint
-from laststep.torch import _random
+from laststep.errors import UsageError
+from laststep.torch import _mesh, _optimizer_steps, _random, _replicas, _resize
 from laststep.torch._ddp import Replicas
 from laststep.torch._format import FORMAT, VERSION, Stored
-from laststep.torch._items import Generator, Item, Module, items_of, names_in
+from laststep.torch._holdings import Holdings
+from laststep.torch._items import AttributesOf, Generator, Item, Module, Unsaved
+from laststep.torch._kinds import items_of, parameters_in
+from laststep.torch._mesh import DataParallel
+from laststep.torch._object_graph import join
+from laststep.torch._omissions import Omissions
+from laststep.torch._optimizers import AnyOptimizer, ZeroOptimizer, optimizer_item
 from laststep.torch._ranks import rank_and_world_size
+from laststep.torch._run_state import RunState, attributes_of, held_objects
 from laststep.torch._tensors import Collector, Piece, Restorer
+from laststep.torch._topology import Topology, is_topology
 from laststep.torch._values import decode, encode
 from laststep.torch._writer import Writer
 
 _DIFFERENCES_SHOWN = 20
 
 
-class State:
+class State(Adapter):
     """Named items, and each rank's random number generators, saved and restored in place.
 
-    An item is a module, an optimizer, a tensor, a `torch.Generator`, a `Loader`, anything else
-    with `state_dict` and `load_state_dict`, or a dict or list. What cannot be saved raises here.
+    An item is a module, an optimizer, a tensor, a generator, a `Loader`, anything else with
+    `state_dict` and `load_state_dict`, or a dict or list. What cannot be saved raises `TypeError`.
+
+    A job with model parallelism may pass its `DeviceMesh` as `mesh=`, or the ranks that take
+    different samples as `data_parallel=`. Otherwise both are derived from the items.
+
+        state = State(model=model, optimizer=optimizer, data=loader)
+        job = laststep.join(state)
     """
 
     def __init__(self, /, **items: Any) -> None:
-        # Not a method: a cycle through the State would keep its staging memory past its end.
+        self._topology = Topology({k: v for k, v in items.items() if is_topology(v)})
+        self._given = {name: value for name, value in items.items() if not is_topology(value)}
         self._items: list[Item] = []
-        names = functools.partial(names_in, self._items)
-        found = [item for name, value in items.items() for item in items_of(name, value, names)]
-        self._items += sorted(found, key=lambda item: (item.precedence, item.name))
-        for name, count in Counter(item.name for item in found).items():
-            if count > 1:
-                raise ValueError(f"{count} items are called {name}: give them different keys")
+        # Not a method: a cycle through the State would keep its staging memory past its end.
+        self._parameters = functools.partial(parameters_in, self._items)
+        self._add([i for pair in self._given.items() for i in items_of(*pair, self._parameters)])
+        self._add(list(self._inner_optimizers()))
         self._writer = Writer()
+        self._excluded: list[Any] = []
+        self._run: RunState | None = None
+        self._omissions: Omissions | None = None
+        self._joined = self._resumed = self._stepped = self._has_loop = False
+        self._generators_for_loop: dict[str, Any] | None = None
+        self._generators_at_join: dict[str, Any] | None = None
         # A trial, so that a mistake shows now and not when the machine is about to go.
-        trial = Collector(*rank_and_world_size())
+        self._collect_items()
+        self._find_ranks()
+        _optimizer_steps.install()
+
+    def exclude(self, *objects: Any) -> None:
+        """Let these optimizers, schedulers, modules, tensors or loaders stay outside the State.
+
+        Call it before `join`, for what the script restores by itself or builds anew in each step.
+        """
+        self._excluded += objects
+
+    def on_join(self) -> None:
+        self._run, self._joined = None, True
+        self._find_ranks()
+        self._generators_at_join = _random.capture()
+        self._run_state()
+        if any(isinstance(value, AttributesOf) for value in self._given.values()):
+            return  # a framework saves the model and its optimizer
+        if any(ranks.layout is None for ranks in self._loader_ranks()):
+            self._topology.require_replicas([p for m in self.modules() for p in m.parameters()])
+        for ranks in self._loader_ranks():
+            ranks.rank_and_size()
         for item in self._items:
-            item.save(trial, {})
-        # Checks the DDP wrappers there are. They are looked up again, as more may follow.
-        Replicas(self._modules())
+            if type(item) is Item and hasattr(item.value, "on_join"):
+                item.value.on_join()
+        values = [item.value for item in self._items]
+        self._omissions = Omissions(self._holdings().__contains__, values)
+        self._omissions.check_at_join()
 
-    def _modules(self) -> dict[str, Any]:
-        return {item.name: item.value for item in self._items if isinstance(item, Module)}
+    def on_loop_start(self) -> None:
+        self._has_loop = True
+        if self._generators_for_loop:
+            _random.restore(self._generators_for_loop)
+            self._generators_for_loop = None
 
-    @functools.cached_property
-    def _replicas(self) -> Replicas:
-        return Replicas(self._modules())
+    def check_first_step(self) -> None:
+        self._stepped = True
+        self._ddp.look_again()
+        if self._generators_for_loop:
+            raise UsageError(
+                "the checkpoint was saved in a loop over job.steps(), and restores the random "
+                "number generators when that begins: use job.steps() again"
+            )
+        if self._omissions:
+            self._omissions.check_first_step(self.modules())
+        self._run_state().compare_after_first_step()
+
+    def optimizers(self) -> list[Any]:
+        return [item.value for item in self._items if isinstance(item, AnyOptimizer)]
+
+    def modules(self) -> list[Any]:
+        return [item.value for item in self._items if isinstance(item, Module)]
 
     def prepare(self) -> None:
         """Get staging memory ready in the background, so that the next save only has to copy."""
-        self._replicas.look_again()
         self._writer.prepare(self._collect(*rank_and_world_size())[1])
 
     def save(self, checkpoint: Checkpoint) -> Future[None]:
@@ -66,7 +127,7 @@ class State:
         """
         try:
             index, share = self._collect(checkpoint.rank, checkpoint.world_size)
-            index |= {"step": checkpoint.step, "ddp": self._replicas.describe()}
+            index |= {"step": checkpoint.step, "ddp": self._ddp.describe()}
             return self._writer.save(checkpoint, index, share)
         except Exception as error:
             failed: Future[None] = Future()
@@ -74,58 +135,146 @@ class State:
             return failed
 
     def load(self, checkpoint: Checkpoint) -> None:
-        """Restore every item. All ranks call this together."""
+        """Restore every item. All ranks call this together.
+
+        Raises `ValueError` if the checkpoint does not fit the script or the job's shape, and
+        `UsageError` for an edit of the script that has no clear meaning.
+        """
         with memory.offers(memory.folder(), checkpoint.uuid) as offers:
-            writer = checkpoint.rank % checkpoint.world_size
-            verified = (offer for offer in offers if offer.verified)
-            self._load(checkpoint, Stored(checkpoint.directory, writer, verified))
+            verified = [offer for offer in offers if offer.verified]
+            stored = Stored(checkpoint.directory, checkpoint.rank % checkpoint.world_size, verified)
+            world_size = rank_and_world_size()[1]
+            layout = self._topology.layout
+            source = _resize.source_of(checkpoint.rank, world_size, layout, stored.index)
+            if source.writer != stored.rank:
+                stored = Stored(checkpoint.directory, source.writer, verified)
+            with torch.no_grad():
+                self._load(checkpoint, stored, source)
 
-    def _load(self, checkpoint: Checkpoint, stored: Stored) -> None:
-        world_size = rank_and_world_size()[1]
-        if world_size != stored.world_size and not stored.index["resizable"]:
-            raise ValueError(
-                f"{checkpoint.url} holds state that is tied to its {stored.world_size} ranks "
-                f"(a ZeroRedundancyOptimizer or a partial device mesh), not {world_size}"
-            )
-        saved = stored.index["items"]
+    def _load(self, checkpoint: Checkpoint, stored: Stored, source: _resize.Source) -> None:
+        run, saved = self._run_state(), stored.index["items"]
+        records = stored.index.get("run", {})
+        # Any later load is the script's own, as of its best weights.
+        resuming = not (self._resumed or self._stepped or self._has_loop)
+        self._resumed = True
+        if not source.unchanged:
+            _replicas.require_replicas(self._items, run, self._topology, checkpoint, stored, source)
+        present = [i for i in self._items if saved.get(i.name, {}).get("kind") == i.kind]
+        for item in present:
+            item.grow(saved[item.name]["value"], records.get(item.name, {}))
         self._require_fit(saved, checkpoint)
-        if world_size == stored.world_size:
-            self._replicas.restore(stored.index["ddp"])
-        # A rank that is new keeps its own generators: copies would repeat another rank's draws.
-        is_new = checkpoint.rank != stored.rank
+        if source.unchanged and resuming:
+            with torch.enable_grad():
+                self._ddp.restore(stored.index["ddp"], checkpoint.step)
         tensors = Restorer(stored)
-        with torch.no_grad():
-            for item in self._items:
-                if not (is_new and isinstance(item, Generator)):
-                    item.load(saved[item.name]["value"], tensors)
-        if not is_new:
-            generators = decode(stored.index["random"], None, tensors)
-            tensors.read()
-            _random.restore(generators)
+        for item in present:
+            if not (source.is_new and isinstance(item, Generator)):
+                item.load(saved[item.name]["value"], tensors)
+        run.load(records, tensors, resuming=resuming, edits=resuming and self._joined)
+        if resuming and self._joined:
+            if source.unchanged:
+                run.compare(records, checkpoint.step)
+            run.apply_edits(records)
+        if not source.is_new:
+            self._restore_generators(stored.index, tensors, resuming)
 
-    def _collect(self, rank: int, world_size: int) -> tuple[dict[str, Any], list[Piece]]:
-        tensors = Collector(rank, world_size)
-        scopes = self._replicas.scopes(world_size)
+    def _restore_generators(
+        self, index: Mapping[str, Any], tensors: Restorer, resuming: bool
+    ) -> None:
+        generators = decode([index["random"], index.get("random_at_join")], None, tensors)
+        tensors.read()
+        at_save, at_join = generators
+        if resuming and self._joined and at_join:
+            # What the script draws between join() and its loop is then the same at every start.
+            self._generators_at_join, self._generators_for_loop = at_join, at_save
+            _random.restore(at_join)
+        else:
+            _random.restore(at_save)
+
+    def _add(self, items: list[Item]) -> None:
+        self._items += items
+        self._items.sort(key=lambda item: (item.precedence, item.name))
+        for name, count in Counter(item.name for item in self._items).items():
+            if count > 1:
+                raise ValueError(f"{count} items are called {name}: give them different keys")
+
+    def _inner_optimizers(self) -> Iterator[Item]:
+        """Yield an item for each optimizer that another item holds as an attribute."""
+        held = held_objects(self._items)
+        for item in self._items:
+            attributes = None if isinstance(item, Unsaved) else attributes_of(item, held)
+            for path, owner in attributes.graph().owners.items() if attributes else ():
+                if isinstance(owner, torch.optim.Optimizer) and id(owner) not in held:
+                    held.add(id(owner))
+                    inner = optimizer_item(join(item.name, path), owner, self._parameters)
+                    inner.optional = True
+                    yield inner
+
+    def _find_ranks(self) -> None:
+        """Find the DDP wrappers and the layout. A script may wrap its model until `join`."""
+        self._ddp = Replicas({i.name: i.value for i in self._items if isinstance(i, Module)})
+        names, held = {item.name for item in self._items}, held_objects(self._items)
+        for name, state in self._ddp.hook_states().items():
+            if name not in names and id(state) not in held and not isinstance(state, dict):
+                self._add(list(items_of(name, AttributesOf(state), self._parameters)))
+        named = [ranks.layout for ranks in self._loader_ranks() if ranks.layout]
+        tensors = [tensor for _, tensor in self._parameters().values()]
+        tensors += [p for each in self.optimizers() for g in each.param_groups for p in g["params"]]
+        if tensors or named or self._topology.is_named or self._loader_ranks():
+            found = self._topology.resolve(self.modules(), tensors, self._ddp.wrappers, named)
+            _mesh.share(found, joined=self._joined)
+
+    def _loader_ranks(self) -> list[DataParallel]:
+        objects = [item.value for item in self._items if type(item) is Item]
+        found = (value for each in objects for value in getattr(each, "__dict__", {}).values())
+        return [each for each in found if isinstance(each, DataParallel)]
+
+    def _holdings(self) -> Holdings:
+        known = [*self._given.values(), *self._excluded, *self._ddp.wrappers]
+        known += [each.value.optim for each in self._items if isinstance(each, ZeroOptimizer)]
+        return Holdings(self._items, self._run_state(), known)
+
+    def _run_state(self) -> RunState:
+        if self._run is None:
+            self._run = RunState(self._items, self._collect_items()[1])
+        return self._run
+
+    def _collect_items(
+        self, tensors: Collector | None = None, scopes: Any = None
+    ) -> tuple[dict[str, Any], Collector]:
+        tensors = tensors or Collector(*rank_and_world_size())
         items = {
-            item.name: {"kind": item.kind, "value": item.save(tensors, scopes)}
+            item.name: {"kind": item.kind, "value": item.save(tensors, scopes or {})}
+            | ({"optional": True} if item.optional else {})
             for item in self._items
         }
+        return items, tensors
+
+    def _collect(self, rank: int, world_size: int) -> tuple[dict[str, Any], list[Piece]]:
+        run, scopes = self._run_state(), self._ddp.scopes(world_size)
+        items, tensors = self._collect_items(Collector(rank, world_size), scopes)
+        generators = self._generators_for_loop or _random.capture()
+        at_join = self._generators_at_join if self._has_loop or self._generators_for_loop else None
         index = {
             "format": FORMAT,
             "version": VERSION,
             "world_size": world_size,
-            "resizable": tensors.resizable,
+            "layout": _resize.describe(self._topology.layout),
             "items": items,
-            "random": encode(_random.capture(), "$random", tensors),
+            "run": run.save(tensors, scopes),
+            "random": encode(generators, "$random", tensors),
+            "random_at_join": encode(at_join, "$random_at_join", tensors),
+            "resizable": tensors.resizable,
         }
         return index, tensors.share()
 
     def _require_fit(self, saved: dict[str, Any], checkpoint: Checkpoint) -> None:
         names = {item.name for item in self._items}
-        found = [f"{name}: only in the checkpoint" for name in saved if name not in names]
+        extra = [name for name in saved if name not in names and not saved[name].get("optional")]
+        found = [f"{name}: only in the checkpoint" for name in extra]
         for item in self._items:
             if item.name not in saved:
-                found.append(f"{item.name}: not in the checkpoint")
+                found += [] if item.optional else [f"{item.name}: not in the checkpoint"]
             elif (kind := saved[item.name]["kind"]) != item.kind:
                 found.append(f"{item.name}: {kind} in the checkpoint, {item.kind} now")
             else:
@@ -135,6 +284,7 @@ class State:
             lines = found[:_DIFFERENCES_SHOWN] + ([f"and {hidden} more"] if hidden > 0 else [])
             raise ValueError(
                 f"the checkpoint of step {checkpoint.step} at {checkpoint.url} does not fit this "
-                "script. Undo the change, or start a new run under another checkpoint.path.\n  "
+                "script. Undo the change, or start a new run under another checkpoint.path. What "
+                "the run added to a model has to be built before laststep.join().\n  "
                 + "\n  ".join(lines)
             )

@@ -8,7 +8,7 @@ import enum
 import functools
 import sys
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -30,6 +30,10 @@ class Scope(enum.Enum):
     """Equal on all ranks, which share the work of writing it once."""
     FIRST = enum.auto()
     """Rank 0's is the one that counts."""
+
+
+Scopes = Mapping[int, Scope]
+"""The scope of each tensor, by its `id`. A tensor that is not listed is the rank's own."""
 
 
 @dataclass(frozen=True)
@@ -80,7 +84,7 @@ def is_flat(tensor: torch.Tensor) -> bool:
     return tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
 
 
-def _local(name: str, tensor: Any) -> Piece:
+def local_piece(name: str, tensor: Any) -> Piece:
     """The part of a tensor that is in this process."""
     if not is_sharded(tensor):
         return Piece(name, Box.whole(tensor.shape), tensor.detach())
@@ -107,6 +111,14 @@ def _identity(data: torch.Tensor) -> tuple[Any, ...]:
     return (data.device, data.data_ptr(), *view)
 
 
+def address_of(tensor: Any) -> tuple[Any, ...]:
+    """Return a key that is equal for tensors over the same memory."""
+    local = tensor._local_tensor if is_sharded(tensor) else tensor
+    if local.layout != torch.strided or local.is_nested or torch.nn.parameter.is_lazy(local):
+        return (id(tensor),)
+    return local.data_ptr(), local.shape, local.dtype
+
+
 class Collector:
     """Turns tensors into references, and keeps what this rank must write of them."""
 
@@ -119,6 +131,11 @@ class Collector:
         self._names: set[str] = {"__metadata__"}
         # Holds each tensor, so that no later one can be given its address.
         self._seen: dict[tuple[Any, ...], tuple[dict[str, Any], torch.Tensor]] = {}
+        self._addresses: set[tuple[Any, ...]] = set()
+
+    def holds(self, tensor: Any) -> bool:
+        """Return whether this very tensor, or one with the same memory, has been added."""
+        return address_of(tensor) in self._addresses
 
     def add(self, name: str, tensor: Any, scope: Scope) -> dict[str, Any]:
         while name in self._names:
@@ -129,7 +146,7 @@ class Collector:
             name += f"@{int(tensor.device_mesh.mesh.min())}"
             self.resizable = False
         _require_storable(name, tensor._local_tensor if sharded else tensor)
-        piece = _local(name, tensor)
+        piece = local_piece(name, tensor)
         # A shard may be empty on some ranks only, so its address cannot show that it is tied.
         key = (id(tensor),) if sharded else _identity(piece.data)
         if key in self._seen:
@@ -157,6 +174,7 @@ class Collector:
             )
             destination.append(dataclasses.replace(piece, private=not shared))
         self._names.add(name)
+        self._addresses.add(address_of(tensor))
         self._seen[key] = (reference, tensor)
         return reference
 
@@ -199,6 +217,7 @@ class Restorer:
         self._claims: dict[Any, tuple[Any, Any]] = {}
         self._arrays: dict[int, list[Any]] = {}
         self._layouts: dict[str, Any] = {}
+        self._filled: set[tuple[Any, ...]] = set()
 
     def claim(self, target: Any, node: Any) -> bool:
         """Whether `node` may be restored into `target` itself.
@@ -237,7 +256,12 @@ class Restorer:
             in_place = False
         keep = in_place and fits(reference, like) and self.claim(like, reference)
         target: torch.Tensor = like if keep else _allocate(reference, like)
-        self._wanted.append((reference, _local(reference["$tensor"], target)))
+        piece = local_piece(reference["$tensor"], target)
+        # Several items may hold one tensor. `claim` keeps it alive, so its address stays its own.
+        if (key := (piece.name, *_identity(piece.data))) not in self._filled:
+            self._wanted.append((reference, piece))
+        if keep:
+            self._filled.add(key)
         return target
 
     def read(self) -> None:

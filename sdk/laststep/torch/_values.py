@@ -28,6 +28,10 @@ _SEQUENCES: dict[str, Any] = {
 _MAPPINGS: dict[str, Any] = {"$counter": Counter, "$ordered": OrderedDict, "$dict": dict}
 
 
+class NotSaved:
+    """Stands for a value that the script builds again, such as a function in a scheduler."""
+
+
 def encode(value: Any, path: str, tensors: Collector, scope: Scope = Scope.OWN) -> Any:
     """A copy of `value` that JSON can hold. Its tensors are handed to `tensors`."""
     if value is None or type(value) in (bool, int, str):
@@ -70,6 +74,8 @@ def _encode_leaf(value: Any, path: str, tensors: Collector) -> Any:
             raw = torch.frombuffer(bytearray(raw), dtype=torch.uint8)
         shape = list(value.shape) if isinstance(value, numpy.ndarray) else None
         return {"$numpy": [value.dtype.str, shape, encode(raw, path, tensors)]}
+    if value is NotSaved:
+        return {"$built": None}
     if type(value) is bytes:
         return {"$bytes": base64.b64encode(value).decode()}
     if isinstance(value, complex):
@@ -87,23 +93,29 @@ def _encode_leaf(value: Any, path: str, tensors: Collector) -> Any:
     )
 
 
-def decode(node: Any, like: Any, tensors: Restorer, in_place: bool = False) -> Any:
+def decode(
+    node: Any, like: Any, tensors: Restorer, in_place: bool = False, *, fill_tensors: bool = False
+) -> Any:
     """The value that `encode` was given. Its tensors are filled by `tensors.read()`.
 
     `like` is the value there now. It lends devices, meshes and container classes, and with
-    `in_place` its containers, arrays and tensors are themselves refilled.
+    `in_place` its containers, arrays and tensors are themselves refilled. With `fill_tensors`
+    only its tensors are.
     """
     if not isinstance(node, list | dict):
         return node
 
+    def member(node: Any, old: Any) -> Any:
+        return decode(node, old, tensors, in_place, fill_tensors=fill_tensors)
+
     def each(nodes: list[Any]) -> list[Any]:
         olds = list(like) if isinstance(like, list | tuple | deque) else []
         olds += [None] * (len(nodes) - len(olds))
-        return [decode(one, old, tensors, in_place) for one, old in zip(nodes, olds, strict=False)]
+        return [member(one, old) for one, old in zip(nodes, olds, strict=False)]
 
     def mapping(kind: Any, pairs: Any) -> Any:
         olds = like if isinstance(like, Mapping) else {}
-        values = {key: decode(one, olds.get(key), tensors, in_place) for key, one in pairs}
+        values = {key: member(one, olds.get(key)) for key, one in pairs}
         if in_place and isinstance(like, dict) and tensors.claim(like, node):
             like.clear()
             like.update(values)
@@ -118,11 +130,13 @@ def decode(node: Any, like: Any, tensors: Restorer, in_place: bool = False) -> A
             return like
         return each(node)
     if "$tensor" in node:
-        return tensors.tensor(node, like, in_place)
+        return tensors.tensor(node, like, in_place or fill_tensors)
     tag = next(iter(node), "")
     if tag[:1] != "$":
         return mapping(dict, node.items())
     body = node[tag]
+    if tag == "$built":
+        return like
     if tag in _MAPPINGS:
         return mapping(_MAPPINGS[tag], [(decode(key, None, tensors), one) for key, one in body])
     if tag == "$tuple" and len(getattr(like, "_fields", "")) == len(body) > 0:

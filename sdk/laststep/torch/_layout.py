@@ -1,0 +1,152 @@
+"""Works out which ranks share a batch, from the groups that this rank belongs to. No I/O.
+
+A group is a set of ranks. A mesh repeats each of its groups across the job, so this rank's groups
+tell how all ranks are arranged, and no collective is needed.
+"""
+
+from __future__ import annotations
+
+import enum
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+_DATA_WORDS = {"dp", "ddp", "fsdp", "hsdp", "data", "batch", "replicate", "replica", "shard"}
+_MODEL_WORDS = {"tp", "pp", "cp", "sp", "mp", "etp", "tensor", "model", "pipeline", "pipe"}
+_MODEL_WORDS |= {"stage", "context", "sequence", "seq", "ulysses", "ring"}
+_EXPERT_WORDS = {"ep", "expert", "experts", "efsdp"}
+
+
+class Role(enum.Enum):
+    """What the ranks of a group do with a step's samples."""
+
+    DATA = enum.auto()
+    """Each takes its own, as under DDP and FSDP."""
+    MODEL = enum.auto()
+    """All take the same, as with tensor, pipeline and context parallelism."""
+    EXPERT = enum.auto()
+    """Frameworks differ, so the group that reduces the other parameters decides."""
+    UNKNOWN = enum.auto()
+
+
+@dataclass(frozen=True)
+class Group:
+    """Ranks that work together, one of which is this rank."""
+
+    name: str
+    role: Role
+    ranks: tuple[int, ...]
+    held: bool = True
+    """The State's items use it, or the script named it. Any other may serve another purpose."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The ranks of a job as a table, with a row for each part of the model.
+
+    The ranks of one column share a batch. Without model parallelism there is one row.
+    """
+
+    rows: tuple[tuple[int, ...], ...]
+    names: tuple[str, ...] = ()
+    """The model-parallel dimensions with their sizes, where a mesh names them."""
+
+    def place(self, rank: int) -> tuple[int, int]:
+        """Return the row and the column of `rank`."""
+        return next((n, row.index(rank)) for n, row in enumerate(self.rows) if rank in row)
+
+    def has_parts_of(self, other: Layout) -> bool:
+        """Return whether both split the model in the same way, at whatever data-parallel size."""
+        named_alike = not (self.names and other.names) or self.names == other.names
+        return len(self.rows) == len(other.rows) and named_alike
+
+
+class Unclear(Exception):
+    """The groups do not tell which ranks are data parallel. The message says why."""
+
+
+def all_data_parallel(world_size: int) -> Layout:
+    """Return the layout in which every rank takes samples of its own."""
+    return Layout((tuple(range(world_size)),))
+
+
+def role_of(name: str) -> Role:
+    """Return the role that the name of a mesh's dimension stands for."""
+    words = set(re.split(r"[^a-z]+", name.lower()))
+    roles = [(Role.DATA, _DATA_WORDS), (Role.MODEL, _MODEL_WORDS)]
+    found = [role for role, known in roles if words & known]
+    if words & _EXPERT_WORDS and Role.MODEL not in found:
+        return Role.EXPERT
+    return found[0] if len(found) == 1 else Role.UNKNOWN
+
+
+def from_data_group(ranks: Sequence[int], world_size: int) -> Layout:
+    """Return the layout in which `ranks` is one of the data-parallel groups."""
+    return Layout(_repeated(ranks, world_size))
+
+
+def from_groups(groups: Iterable[Group], rank: int, world_size: int) -> Layout:
+    """Return the layout that this rank's groups add up to, or raise `Unclear`."""
+    groups = [each for each in groups if len(each.ranks) > 1]
+    reduced = _span([g for g in groups if g.role is Role.DATA and g.held], rank, world_size)
+    model = [each for each in groups if each.role is Role.MODEL]
+    for group in model:
+        explained = any(set(group.ranks) <= set(g.ranks) for g in model if g.held)
+        if not explained and len(reduced & set(group.ranks)) > 1:
+            raise Unclear(
+                f"gradients are averaged across the dimension {group.name!r}, which by its name "
+                "is not data parallel"
+            )
+    known = [each for each in groups if each.role in (Role.DATA, Role.MODEL)]
+    if len(_span(known, rank, world_size)) < world_size and groups:
+        rest = dict.fromkeys(each.name for each in groups if each not in known)
+        raise Unclear(
+            f"nothing says whether the ranks of {' and '.join(rest)} share a batch"
+            if rest
+            else f"{' and '.join(dict.fromkeys(g.name for g in known))} cover only some ranks"
+        )
+    columns = _components(model, world_size)
+    if len({len(column) for column in columns}) > 1:
+        raise Unclear("the model-parallel groups do not form a grid")
+    sizes = sorted({(each.ranks, each.name) for each in model}, reverse=True)
+    names = dict.fromkeys(f"{name}={len(ranks)}" for ranks, name in sizes if name.isidentifier())
+    return Layout(tuple(zip(*columns, strict=True)), tuple(names))
+
+
+def _repeated(ranks: Sequence[int], world_size: int) -> tuple[tuple[int, ...], ...]:
+    """Return `ranks` and the groups of the same shape that hold all other ranks."""
+    offsets = [each - min(ranks) for each in ranks]
+    groups, left = [], set(range(world_size))
+    for start in range(world_size):
+        if start in left:
+            groups.append(tuple(start + offset for offset in offsets))
+            if not left.issuperset(groups[-1]):
+                break
+            left.difference_update(groups[-1])
+    if left or tuple(ranks) not in groups:
+        raise Unclear(f"the group of ranks {list(ranks)} is not a slice of a regular mesh")
+    return tuple(groups)
+
+
+def _components(groups: Iterable[Group], world_size: int) -> list[list[int]]:
+    """Return the sets of ranks that these groups, and their copies across the job, connect."""
+    parent = list(range(world_size))
+
+    def root(rank: int) -> int:
+        while parent[rank] != rank:
+            parent[rank] = parent[parent[rank]]
+            rank = parent[rank]
+        return rank
+
+    for ranks in {each.ranks for each in groups}:
+        for first, *others in _repeated(ranks, world_size):
+            for other in others:
+                parent[root(other)] = root(first)
+    components: dict[int, list[int]] = {}
+    for rank in range(world_size):
+        components.setdefault(root(rank), []).append(rank)
+    return list(components.values())
+
+
+def _span(groups: Iterable[Group], rank: int, world_size: int) -> set[int]:
+    return next(set(each) for each in _components(groups, world_size) if rank in each)
