@@ -16,7 +16,7 @@ import pytest
 
 from tests.chart.helm import bundled, render
 from tests.support import children
-from tests.support.etcd import free_ports
+from tests.support.ports import free_ports
 from tests.support.wait import until
 
 KEY, VALUE = "a2V5", "dmFsdWU="

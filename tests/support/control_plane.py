@@ -15,7 +15,8 @@ import urllib.request
 from pathlib import Path
 
 from tests.support import children
-from tests.support.etcd import free_ports, write_certificates
+from tests.support.etcd import write_certificates
+from tests.support.ports import free_ports
 from tests.support.wait import until
 
 CONTROLLERS = [

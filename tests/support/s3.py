@@ -15,7 +15,7 @@ from urllib.parse import quote, unquote, urlsplit
 from obstore.store import S3Store
 
 from tests.support import children
-from tests.support.etcd import free_ports
+from tests.support.ports import free_ports
 from tests.support.wait import until
 
 KEY, SECRET, REGION = "laststep", "laststep-test-secret", "us-east-1"

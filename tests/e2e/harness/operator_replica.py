@@ -8,7 +8,7 @@ import urllib.request
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support import children
-from tests.support.etcd import free_ports
+from tests.support.ports import free_ports
 from tests.support.wait import until
 
 NAMESPACE = "laststep"

@@ -8,7 +8,7 @@ import urllib.request
 
 from tests.chart.helm import render
 from tests.support import children
-from tests.support.etcd import free_ports
+from tests.support.ports import free_ports
 
 
 def _monitored():
