@@ -17,6 +17,8 @@ CHECKOUT = Path(__file__).resolve().parents[3]
 DEFAULT_SHM_BYTES = 64 << 20  # As containerd's.
 _SYSTEM = ["/bin", "/etc", "/lib", "/lib64", "/sbin", "/sys", "/usr"]
 _PYTHON = [sys.prefix, sys.base_prefix, os.path.realpath(sys.base_prefix)]
+# A virtual environment may take its packages from another one, through a .pth file.
+_PYTHON += [path for path in sys.path if path.endswith("site-packages")]
 _IMAGE_FILES = sorted({Path(path) for path in [*_SYSTEM, *_PYTHON, CHECKOUT]})
 _IMAGE_VARIABLES = {
     "PATH": f"{Path(sys.executable).parent}:/usr/local/bin:/usr/bin:/bin:{CHECKOUT}/.tools/bin",
