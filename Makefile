@@ -7,25 +7,27 @@ INSTALL := $(VENV)/bin/python -m pip install --quiet --no-compile torch==2.13.0 
 COMPILE := $(VENV)/bin/python -m compileall -qq -j0 -x '/tests/|/transformers/models/(?!auto|gpt2)' $(VENV)/lib || true
 # The shell, not make, fills in the paths, so that they may hold spaces.
 RUN := PATH="$$PWD/$(VENV)/bin:$$PWD/.tools/bin:$$PATH"
+# The last release, from which the upgrade is tested.
+FROM := 33143aa
 
-.PHONY: demo test test-slow test-kubelet test-upgrade benchmarks lint programs
+.PHONY: demo test test-all test-kubelet test-upgrade benchmarks lint programs
 .NOTPARALLEL:
 
 demo: $(VENV)/.demo-installed
 	$(RUN) laststep run examples/gpt/job.yaml --dir "$$(mktemp -d -t laststep-demo.XXXXXX)" --preempt-at 60:1
 
-# In the files' own order, so that each process starts a package's cluster only once.
 test: programs lint
-	$(RUN) pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder -m 'not slow' $(PYTEST_ARGS)
+	$(RUN) pytest --numprocesses 2 -m 'not slow' $(PYTEST_ARGS)
 
-test-slow: programs
-	$(RUN) pytest --numprocesses 2 -m slow $(PYTEST_ARGS)
+# Many slow tests only wait for timers, so a third worker keeps two cores busy.
+test-all: programs lint
+	$(RUN) LASTSTEP_UPGRADE_FROM='$(FROM)' pytest --numprocesses 3 \
+		--override-ini 'python_files=test_*.py check_upgrade.py' $(PYTEST_ARGS)
 
 test-kubelet: programs
 	$(RUN) tests/kubelet/run
 
 test-upgrade: programs
-	$(if $(FROM),,$(error Name the git ref to upgrade from: make test-upgrade FROM=REF))
 	$(RUN) LASTSTEP_UPGRADE_FROM='$(FROM)' pytest --exitfirst --verbose tests/upgrade/check_upgrade.py
 
 benchmarks: programs

@@ -2,13 +2,15 @@ import compileall
 import gc
 import os
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
 
-from tests.support.control_plane import ControlPlane
+from tests import tiers
 
 CHECKOUT = Path(__file__).parent.parent
+LONG_FILE_SECONDS = 5
 TOOLS = CHECKOUT / ".tools" / "bin"
 os.environ["PATH"] = os.pathsep.join(
     [str(Path(sys.executable).parent), str(TOOLS), os.environ["PATH"]]
@@ -23,20 +25,35 @@ def pytest_sessionstart():
         compileall.compile_dir(CHECKOUT / package, quiet=2)
 
 
+@pytest.hookimpl(tryfirst=True)  # Before `-m` selects by the marks.
+def pytest_collection_modifyitems(config, items):
+    """Applies the tables of tests/tiers.py."""
+
+    def name(item):
+        return item.nodeid.removeprefix("tests/").partition("[")[0]
+
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(tiers.group_of(name(item))))
+        if tiers.is_slow(name(item)):
+            item.add_marker(pytest.mark.slow)
+    if hasattr(config, "workerinput"):  # Only an xdist worker has it.
+        items.sort(key=lambda item: tiers.start_order(name(item)))
+
+
 def pytest_collection_finish():
     """Trainers collect garbage at every run, which would visit all four frameworks each time."""
     gc.freeze()
 
 
-@pytest.fixture(scope="session")
-def api_server(tmp_path_factory):
-    """kube-apiserver and its etcd alone: for schemas, admission and RBAC."""
-    with ControlPlane(tmp_path_factory.mktemp("api-server"), api_only=True) as plane:
-        yield plane
-
-
-@pytest.fixture(scope="session")
-def control_plane(tmp_path_factory):
-    """With the controller manager and the scheduler too, and no nodes."""
-    with ControlPlane(tmp_path_factory.mktemp("control-plane")) as plane:
-        yield plane
+def pytest_terminal_summary(terminalreporter):
+    """Lists the files that took longest, set-up included. `--durations` lists single tests."""
+    seconds = Counter()
+    for reports in terminalreporter.stats.values():
+        for report in reports:
+            if isinstance(report, pytest.TestReport):
+                seconds[report.nodeid.partition("::")[0]] += report.duration
+    long = [(file, took) for file, took in seconds.most_common() if took >= LONG_FILE_SECONDS]
+    if long:
+        terminalreporter.section(f"slowest files, of {seconds.total():.0f}s in all")
+        for file, took in long:
+            terminalreporter.line(f"{took:.0f}s {file}")

@@ -16,11 +16,12 @@ jobs:
   test:
     strategy:
       fail-fast: false
-      matrix: {target: [test, test-slow]}
+      matrix: {target: [test, test-all]}
     runs-on: ubuntu-24.04
-    timeout-minutes: 60
+    timeout-minutes: 90
     steps:
       - uses: actions/checkout@v4
+        with: {fetch-depth: 0}  # The upgrade test installs the last release from the history.
       - uses: actions/setup-python@v5
         with: {python-version: "3.11"}
       - name: Let the test nodes run pods with bubblewrap
