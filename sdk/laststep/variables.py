@@ -13,7 +13,6 @@ import functools
 import linecache
 import random
 import sys
-import sysconfig
 from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
 from types import FrameType
@@ -26,7 +25,8 @@ CARRIED, INDEX = "variable:", "index:"
 MAX_ENTRIES = 10_000
 """A larger container is taken for data, and only its length is read."""
 _MODULE = "<module>"
-_NOT_THE_SCRIPTS = (sysconfig.get_path("stdlib"), str(Path(__file__).parent))
+_NOT_THE_SCRIPTS = (f"{Path(ast.__file__).parent}/", f"{Path(__file__).parent}/")
+"""The folders of the standard library and of laststep."""
 
 
 def read(saved: Container[int]) -> dict[str, object]:
