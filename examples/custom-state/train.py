@@ -22,8 +22,7 @@ torch.manual_seed(0)
 samples = torch.randn(256, 16)
 torch.manual_seed(rank)
 layers = nn.Sequential(nn.Linear(16, 32), nn.Tanh(), nn.Dropout(0.1), nn.Linear(32, 1))
-# The option keeps DDP from regrouping gradients after its first step, which changes the rounding.
-model = DistributedDataParallel(layers, find_unused_parameters=True)
+model = DistributedDataParallel(layers)
 optimizer = torch.optim.AdamW(model.parameters(), lr=0.02)
 checkpointer = Checkpointer(model=model, optimizer=optimizer)
 

@@ -38,7 +38,7 @@ def validate():
 loader = laststep.torch.Loader(training, batch_size=8, shuffle=True)
 progress = {"best": math.inf, "bad_epochs": 0}
 state = laststep.torch.State(model=model, optimizer=optimizer, data=loader, progress=progress)
-job = laststep.join(state)
+job = laststep.join(state, best=("val_loss", "min"))
 
 while not job.done and loader.epoch < EPOCHS:
     for batch in loader:

@@ -20,7 +20,7 @@ class Checkpoint:
     step: int
     reason: str
     blocking: bool = False
-    """Training will not go on, so there is nothing to gain from saving in the background."""
+    """Training will not go on until it is written, so a background save gains nothing."""
     uuid: str = ""
     metrics: Mapping[str, float] = field(default_factory=dict)
     rank: int = 0

@@ -12,7 +12,7 @@ class Interrupted(SystemExit):
 
 
 class SaveFailed(RuntimeError):
-    """The checkpoint that ends the loop could not be committed."""
+    """A save has failed, and the script cannot go on without it."""
 
 
 class UsageError(RuntimeError):

@@ -5,44 +5,55 @@ from __future__ import annotations
 import contextlib
 import operator
 import os
+import sys
 import threading
 import time
-import traceback
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import FrameType
 from typing import Any
 
-from laststep import main_stack, probe, protocol
+from laststep import best as best_checkpoint
+from laststep import current_job, frames, main_stack, probe, protocol
 from laststep import metrics as metric_values
 from laststep.adapter import Adapter
+from laststep.best import Criterion, SaveRequest
 from laststep.checkpoint import Checkpoint, State
 from laststep.errors import Interrupted, SaveFailed, UsageError
+from laststep.exit_hook import ExitHook
 from laststep.feed import Feed
-from laststep.keeper import Keeper, Wish
+from laststep.keeper import Keeper
 from laststep.loggers import Logger
-from laststep.loop import SECOND_LOOP, Steps
+from laststep.loop import SECOND_LOOP, Loop, Steps
 from laststep.member import Member
+from laststep.peers import Peers
 from laststep.protocol import End, RankOrders, Save, printable
 from laststep.resume_check import ResumeCheck
-from laststep.standalone import StopChannel
+from laststep.standalone import Standalone
 from laststep.train_state import TrainState
 
 
-def join(state: State, *, step: int = 0) -> Job:
+def join(state: State, *, step: int = 0, best: tuple[str, str] | None = None) -> Job:
     """Join the job, once on every rank, and load its checkpoint into `state` if there is one.
 
     `step` is the count to begin at when there is none, for a run that was begun elsewhere.
-    Outside a TrainingJob nothing is loaded or saved, and the script simply trains.
+    `best` is the metric and the mode that choose `job.best`, as in `("val_loss", "min")`.
+    Outside a TrainingJob the script trains from the start, and only its best checkpoint is saved.
     """
     if not (callable(getattr(state, "save", None)) and callable(getattr(state, "load", None))):
         raise UsageError(
             f"join() needs an object with save(checkpoint) and load(checkpoint), such as "
             f"laststep.torch.State(model=model, optimizer=optimizer), not {type(state).__name__}"
         )
-    job = Job(state, _count(step, "step"))
+    job, criterion = Job(state, _count(step, "step")), best_checkpoint.parse(best)
     if isinstance(state, Adapter):
         state.on_join()
-    job._begin(os.environ.get(protocol.SOCKET_VARIABLE))
+    if (socket_path := os.environ.get(protocol.SOCKET_VARIABLE)) is None:
+        job._begin_outside(criterion)
+    else:
+        job._begin(socket_path, criterion, sys._getframe(1))
+    current_job.joined(job)
     return job
 
 
@@ -66,13 +77,17 @@ class Job:
         self._state, self._keeper = state, Keeper(state, member)
         self._check = ResumeCheck(state, member)
         self._pid = os.getpid()
-        self._stops: StopChannel | None = None
+        self._outside: Standalone | None = None
+        self._exit_hook: ExitHook | None = None
         self._listeners: list[Callable[[int, Mapping[str, Any]], None]] = []
         self._probe: probe.Probe | None = None
         self._sections: set[str] = set()
-        self._wish: Wish | None = None
-        self._interruption: str | None = None
-        self._looped = self._looping = self._stepped = False
+        self._request: SaveRequest | None = None
+        self._ended_by: Interrupted | SaveFailed | None = None
+        """What has ended the attempt. Every later call raises it again."""
+        # Weak, since a cycle would keep the state's memory after the script has dropped the job.
+        self._loop: Callable[[], Loop | None] = lambda: None
+        self._looped = self._announced = self._stepped = False
 
     @property
     def step(self) -> int:
@@ -90,8 +105,9 @@ class Job:
 
     @property
     def best(self) -> Checkpoint | None:
-        """The best checkpoint by `checkpoint.best`. Waits until `save` has been judged."""
-        return self._keeper.best()
+        """The best checkpoint of those given metrics. Waits until `save` has been judged."""
+        self._finish_if_loop_was_left()
+        return self._outside.best() if self._outside else self._keeper.best()
 
     def steps(self, total: int | None = None) -> Steps:
         """The training loop: yields `step`, and counts one for each iteration that completes."""
@@ -104,30 +120,28 @@ class Job:
             if self._rank.end == "total" and (total is None or total > self.step):
                 self._rank.end = None
         remaining = 0 if self.done else total and max(total - self.step, 0)
-        return Steps(self._steps(total), remaining, self._on_break)
+        resumable = self._rank.orders.directory is not None
+        loop = Loop(self, self._state, sys._getframe(1), resumable=resumable)
+        self._loop = weakref.ref(loop)
+        return Steps(loop, remaining)
 
-    def _steps(self, total: int | None) -> Iterator[int]:
-        if total is not None and self.step >= total:
+    def _announce_loop(self) -> None:
+        if not self._announced and isinstance(self._state, Adapter):
+            self._announced = True
+            if on_loop_start := getattr(self._state, "on_loop_start", None):
+                on_loop_start()
+
+    def _begin_loop(self, asked_from: Iterable[frames.Position]) -> None:
+        self._announce_loop()
+        if self._exit_hook:
+            self._exit_hook.trains_at(asked_from)
+        if self._rank.total is not None and self.step >= self._rank.total:
             self._finish("total")
-        self._looping = True
-        try:
-            while not self.done:
-                step = self.step
-                yield step
-                if self.step != step:
-                    raise UsageError("job.steps() counts the steps: remove job.advance() from it")
-                if not self.done:
-                    self.advance()
-        finally:
-            self._looping = False
 
-    def _on_break(self) -> None:
-        try:
-            self.finish()
-        except BaseException:
-            # Python ignores what is raised here, and the script would run on as if all were well.
-            traceback.print_exc()
-            os._exit(1)
+    def _finish_if_loop_was_left(self) -> None:
+        loop = self._loop()
+        if loop and not self.done and loop.was_left(sys._getframe(1)):
+            loop.finish()
 
     def advance(self) -> bool:
         """Count one completed step. `False` means a stop; an interruption raises `Interrupted`."""
@@ -143,32 +157,36 @@ class Job:
         rank = self._rank
         if self._stopped:
             return False
-        if self._stops and not rank.stop_decided and (stop := self._stops.poll()):
+        if self._outside and not rank.stop_decided and (stop := self._outside.poll_stop()):
             rank.stop, rank.stop_decided = stop, True
-        if not self._stepped and isinstance(self._state, Adapter):
-            self._state.check_first_step()
-        if self._probe:
-            self._probe.stepped(rank.step + 1)
-        self._check.stepped(rank.step + 1)
-        wish, self._wish = self._wish, None
+        self._inspect_step()
+        request, self._request = self._request, None
         with self._lock:
             self._counters["step"] = rank.step = rank.step + 1
             self._member.wait_until(lambda: not rank.fenced, for_round=True)
-            save, only_wished = rank.arrive(manual=wish is not None)
+            save, only_requested = rank.arrive(manual=request is not None)
             rank.attention = min(rank.attention, self._check.next_step)
-            if self._probe or (self._stops and self._stops.shared):
+            if self._probe or (self._outside and self._outside.peers):
                 rank.attention = 0
             if rank.activity in ("startup", "done"):
                 rank.activity = "step"
         if save:
-            self._save(
-                save, Wish(wish.metrics, wish.only_if_best and only_wished) if wish else None
-            )
+            self._save(save, request, only_requested)
         if not self._stepped and not self.done:
             self._stepped = True
             self._member.watch_collectives()
             self._keeper.prepare()
+            if self._exit_hook and not self._looped:
+                self._exit_hook.trains_at(map(frames.position, frames.stack(sys._getframe(2))))
         return not self._stopped
+
+    def _inspect_step(self) -> None:
+        """Check the step that is about to be counted."""
+        if not self._stepped and isinstance(self._state, Adapter):
+            self._state.check_first_step()
+        if self._probe:
+            self._probe.stepped(self.step + 1)
+        self._check.stepped(self.step + 1)
 
     @property
     def _stopped(self) -> bool:
@@ -176,16 +194,33 @@ class Job:
 
     def finish(self) -> None:
         """End the loop here, on all ranks, with a final checkpoint."""
-        self._finish("finish")
+        if loop := self._loop():
+            loop.finish()
+        else:
+            self._finish("finish")
 
-    def _finish(self, end: End) -> None:
+    def _finish_iteration(self, trained: bool) -> None:
+        """End the loop within an iteration, which counts if any rank has `trained` in it."""
         self._check_usable()
         if self.done:
             return
-        wish, self._wish = self._wish, None
+        # A rank without an optimizer cannot tell, and ranks must end at the same count.
+        if not self._outside and (peers := Peers.of_process_group(self._member.token)):
+            trained = peers.vote("last-iteration", trained)
+        if trained:
+            self._inspect_step()
+        self._finish("finish", count=trained)
+
+    def _finish(self, end: End, *, count: bool = False) -> None:
+        self._check_usable()
+        if self.done:
+            return
+        rank, request, self._request = self._rank, self._request, None
         with self._lock:
-            save = self._rank.finish(end)
-        self._save(save, wish and Wish(wish.metrics))
+            # Any other save at this step would be resumed as a run that has not left its loop.
+            self._counters["step"] = rank.step = rank.step + count
+            save = rank.finish(end)
+        self._save(save, request, only_requested=False)
 
     def stop(self, reason: str = "stopped") -> None:
         """Have all ranks leave the loop at one step, two from now. Any one rank may call it."""
@@ -196,23 +231,28 @@ class Job:
                 return
             rank.ask_to_stop(printable(str(reason)))
             rank.attention = 0
-            if self._stops and rank.stop:
-                rank.stop, rank.stop_decided = self._stops.propose(rank.stop), True
+            if self._outside and rank.stop:
+                rank.stop, rank.stop_decided = self._outside.propose_stop(rank.stop), True
             self._member.wait_until(lambda: rank.stop_answered, for_round=True)
 
     def save(self, metrics: Mapping[str, Any] | None = None, only_if_best: bool = False) -> None:
         """Save, on all ranks: inside `steps()` when this iteration ends, and otherwise at once."""
         self._check_usable()
-        wish = Wish(metric_values.read_now(metrics or {}), only_if_best)
+        metrics = metrics or {}
+        request = SaveRequest(metric_values.read_now(metrics), only_if_best, frozenset(metrics))
+        self._finish_if_loop_was_left()
+        loop = self._loop()
         with self._lock:
-            if self._looping and not self.done:
-                self._wish, self._rank.attention = wish, 0
+            if loop and loop.running and not self.done:
+                self._request = self._request.merged(request) if self._request else request
+                self._rank.attention = 0
                 return
             save = self._rank.begin_save("manual")
-        self._save(save, wish)
+        self._save(save, request, only_requested=True)
 
     def report(self, **metrics: Any) -> None:
         """Show numbers, or tensors of one element, in the job's status. Never blocks."""
+        metrics = metric_values.all_local(metrics)
         self._member.metrics.update(metrics)
         for listener in self._listeners:
             listener(self._rank.step, metrics)
@@ -242,12 +282,13 @@ class Job:
         finally:
             self._member.timesheet.add_to_section(name, time.monotonic() - began)
 
-    def _begin(self, socket_path: str | None) -> None:
+    def _begin_outside(self, criterion: Criterion | None) -> None:
+        self._outside = Standalone(self._state, self.rank, self.world_size, criterion)
+        self.rank, self.world_size = self._outside.identity
+        self._rank.hear(RankOrders(gate="open"))
+
+    def _begin(self, socket_path: str, criterion: Criterion | None, caller: FrameType) -> None:
         rank = self._rank
-        if socket_path is None:
-            self._stops = StopChannel()
-            rank.hear(RankOrders(gate="open"))
-            return
         main_stack.print_on_signal()
         self._member.connect(socket_path)
         os.register_at_fork(after_in_child=self._disown)
@@ -255,6 +296,9 @@ class Job:
             self._member.wait_until(lambda: rank.orders.gate != "closed")
         if rank.orders.gate == "dismissed":
             raise Interrupted
+        if criterion:
+            self._keeper.require_criterion(criterion)
+        self._exit_hook = ExitHook(self, caller)
         self._member.timesheet.start()
         self.checkpoint = self._keeper.load()
         self.train_state.step = rank.step
@@ -278,15 +322,22 @@ class Job:
         with self._lock:
             rank.limit = self._probe.last_step()
 
-    def _save(self, save: Save, wish: Wish | None) -> None:
+    def _save(self, save: Save, request: SaveRequest | None, only_requested: bool) -> None:
         rank = self._rank
-        self._keeper.save(save, wish)
+        try:
+            if not self._outside:
+                self._keeper.save(save, request, only_requested)
+            elif request:
+                self._outside.save(save, request)
+        except SaveFailed as failure:
+            self._ended_by, rank.attention = failure, 0
+            raise
         self._check.saved(save)
         with self._lock:
             rank.attention = min(rank.attention, self._check.next_step)
         if save.interrupts:
-            self._interruption, rank.attention, rank.activity = save.reason, 0, "done"
-            raise Interrupted(save.reason)
+            self._ended_by, rank.attention, rank.activity = Interrupted(save.reason), 0, "done"
+            raise self._ended_by
         if save.end:
             if error := rank.orders.save_error:
                 raise SaveFailed(f"the last checkpoint, of step {save.step}, failed: {error}")
@@ -295,8 +346,8 @@ class Job:
     def _check_usable(self) -> None:
         if os.getpid() != self._pid:
             raise UsageError("only the process that called join() may use the job, not a fork")
-        if self._interruption is not None:
-            raise Interrupted(self._interruption)
+        if self._ended_by is not None:
+            raise self._ended_by
 
     def _disown(self) -> None:
         self._lock = threading.Lock()  # another thread may have held it at the fork

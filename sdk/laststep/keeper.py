@@ -2,29 +2,41 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+import logging
 from pathlib import Path
 
+from laststep import best
+from laststep.adapter import Adapter
+from laststep.best import Criterion, SaveRequest
 from laststep.checkpoint import Checkpoint, State
+from laststep.ddp_order import DdpOrder
+from laststep.errors import UsageError
+from laststep.lockstep import Lockstep
 from laststep.member import Member
 from laststep.naming import checkpoint_name, checkpoint_uuid
 from laststep.protocol import Committed, Save, SaveResult
 from laststep.saving import Saving
 
-
-@dataclass(frozen=True)
-class Wish:
-    """A call of `job.save`."""
-
-    metrics: dict[str, float] = field(default_factory=dict)
-    only_if_best: bool = False
+log = logging.getLogger("laststep")
 
 
 class Keeper:
+    """One rank's checkpoints in a TrainingJob."""
+
     def __init__(self, state: State, member: Member) -> None:
         self._state, self._member, self._rank = state, member, member.rank
+        self._lockstep = Lockstep(state, member.world_size, member.token)
+        self._ddp_order = None if isinstance(state, Adapter) else DdpOrder()
         self._saving: Saving | None = None
-        self._last_wished: Save | None = None
+        self._last_requested: Save | None = None
+        self._metric_names: set[str] = set()
+
+    def require_criterion(self, named: Criterion) -> None:
+        """Raise `UsageError` unless the job chooses its best checkpoint as the script says."""
+        if complaint := self._lacks_criterion("join(best=...)", named):
+            raise UsageError(complaint)
+        if self._criterion and self._criterion != named:
+            raise UsageError(best.disagreement(named, self._criterion))
 
     def load(self) -> Checkpoint | None:
         resume = self._rank.orders.resume
@@ -32,35 +44,88 @@ class Keeper:
         if resume and checkpoint:
             self._member.train_state.load_state_dict(resume.train_state)
             with self._member.activity("restore"), self._member.timesheet.pause("restore"):
+                if self._ddp_order:
+                    self._ddp_order.load(checkpoint, self._member.world_size)
                 self._state.load(checkpoint)
         return checkpoint
 
     def prepare(self) -> None:
-        if self._rank.orders.directory and (prepare := getattr(self._state, "prepare", None)):
+        if not self._rank.orders.directory:
+            return
+        if self._ddp_order:
+            self._ddp_order.find_wrappers()
+        if prepare := getattr(self._state, "prepare", None):
             prepare()
 
-    def save(self, save: Save, wish: Wish | None) -> None:
-        if wish:  # whatever its metrics: only rank 0's count, and all ranks must wait alike
-            self._last_wished = save
+    def save(self, save: Save, request: SaveRequest | None, only_requested: bool) -> None:
+        """Save. A request that the job cannot meet is refused after that, to lose no step.
+
+        Unless the request is its only reason, a save is kept even if it is not the best.
+        """
+        refusal, on_all_ranks = None, False
+        if request:  # whatever its metrics: only rank 0's count, and all ranks must wait alike
+            self._last_requested = save
+            self._note_metrics(request.names)
+            if request.only_if_best and not save.interrupts:
+                refusal = self._lacks_criterion("only_if_best")
+                on_all_ranks = refusal is not None
+                refusal = refusal or self._lacks_metric()
+            if refusal or not only_requested:
+                request = SaveRequest(request.metrics)
         with self._member.activity("save"), self._member.timesheet.pause("stall"):
             # Never skipped because the last one still runs: the other ranks cannot know that.
             self._finish_saving()
             if not save.blocking:
                 self._member.wait_for_upload(save)
-            self._start_saving(save, wish or Wish())
-            if save.blocking:
+            self._start_saving(save, request or SaveRequest())
+            can_wait = on_all_ranks or not (self._saving and self._saving.may_be_collective)
+            if save.blocking or (refusal and can_wait):
                 # The first rank to exit would break the collectives of those still saving.
                 self._await_settling(save)
+        if refusal:
+            raise UsageError(refusal)
 
     def best(self) -> Checkpoint | None:
         with self._member.activity("save"), self._member.timesheet.pause("stall"):
-            if self._last_wished is not None:
-                self._await_settling(self._last_wished)
+            if self._last_requested is not None:
+                self._await_settling(self._last_requested)
             with self._member.lock:
-                while (best := self._rank.orders.best) and self._rank.orders.best_is_remote:
-                    self._rank.wants = best.name
+                while (found := self._rank.orders.best) and self._rank.orders.best_is_remote:
+                    self._rank.wants = found.name
                     self._member.wait_until(self._best_is_local_or_another)
-        return self._checkpoint_of(best)
+        if complaint := self._lacks_criterion("job.best") or self._lacks_metric():
+            raise UsageError(complaint)
+        return self._checkpoint_of(found)
+
+    @property
+    def _criterion(self) -> Criterion | None:
+        orders = self._rank.orders
+        return Criterion(orders.best_metric, orders.best_mode) if orders.best_metric else None
+
+    def _lacks_criterion(self, use: str, example: Criterion | None = None) -> str | None:
+        orders = self._rank.orders
+        if orders.best_metric != "":  # an older sidecar does not say
+            return None
+        example = example or best.infer(self._metric_names)
+        return best.not_kept(use, example, keeps_checkpoints=orders.directory is not None)
+
+    def _lacks_metric(self) -> str | None:
+        if self._criterion is None or self._rank.orders.best is not None:
+            return None
+        return best.absent(self._criterion, self._metric_names)
+
+    def _note_metrics(self, names: frozenset[str]) -> None:
+        if self._member.index or names <= self._metric_names:
+            return
+        self._metric_names |= names
+        usual, chosen = best.infer(self._metric_names), self._criterion
+        if usual and chosen and usual.metric == chosen.metric and usual != chosen:
+            log.warning(
+                "spec.checkpoint.best is %s, which for a metric of that name usually keeps the "
+                "worst checkpoint. Change its mode, or, if it is meant, pass best=(%r, %r) to "
+                "laststep.join(), so that the script does the same outside a job.",
+                *(chosen, chosen.metric, chosen.mode),
+            )
 
     def _best_is_local_or_another(self) -> bool:
         orders = self._rank.orders
@@ -82,13 +147,13 @@ class Keeper:
             world_size=committed.world_size,
         )
 
-    def _start_saving(self, save: Save, wish: Wish) -> None:
+    def _start_saving(self, save: Save, request: SaveRequest) -> None:
         member, orders = self._member, self._rank.orders
         blank = SaveResult(
             save,
             stop=self._rank.stop,
-            metrics=wish.metrics,
-            only_if_best=wish.only_if_best,
+            metrics=request.metrics,
+            only_if_best=request.only_if_best,
             train_state=member.train_state.state_dict(),
         )
         if orders.directory is None:
@@ -102,12 +167,13 @@ class Keeper:
             reason=save.reason,
             blocking=save.blocking,
             uuid=checkpoint_uuid(member.token, save),
-            metrics=wish.metrics,
+            metrics=request.metrics,
             rank=member.index,
             world_size=member.world_size,
         )
-        self._saving = Saving(checkpoint, blank, member.deliver)
-        self._saving.start(self._state, orders.save_timeout)
+        self._saving = Saving(checkpoint, blank, member.deliver, self._lockstep)
+        extras = self._ddp_order.save if self._ddp_order else None
+        self._saving.start(self._state, orders.save_timeout, extras)
 
     def _finish_saving(self) -> None:
         if self._saving is not None:
@@ -115,7 +181,7 @@ class Keeper:
             self._saving = None
 
     def _await_settling(self, save: Save) -> None:
-        if self._member.alone or self._rank.settled(save):
+        if self._rank.settled(save):
             return
         self._finish_saving()
         with self._member.lock:

@@ -1,22 +1,47 @@
-"""The iterable behind `job.steps()`, which tells a `break` from an exception."""
+"""The loop behind `job.steps()`: it counts the iterations, and notices how the script leaves it."""
 
 from __future__ import annotations
 
-import dis
-import inspect
+import contextlib
+import os
 import sys
+import threading
+import traceback
+import weakref
 from collections.abc import Callable, Generator, Iterator
 from types import FrameType
+from typing import TYPE_CHECKING, Any
 
+from laststep import frames, loop_wrappers
 from laststep.errors import UsageError
+
+if TYPE_CHECKING:
+    from laststep.job import Job
 
 SECOND_LOOP = (
     "a job has one loop: call job.steps() once and iterate over it once. For several epochs or "
     "phases, write the loops yourself, with job.advance() and job.finish()"
 )
+_LOADER_FIRST = (
+    "zip() takes the next batch before job.steps() can count and save the last step, so a resume "
+    "would skip a batch. Put the steps first: for step, batch in zip(job.steps(n), loader)"
+)
+_SLICED = (
+    "islice() around job.steps() counts from zero again after a resume, so the job would train too "
+    "many steps. Remove it, and give the limit to job.steps()"
+)
 
-_DISCARDS_ITERATOR = {"POP_TOP", "POP_ITER"}
-_SUSPENDED = {"YIELD_VALUE", "YIELD_FROM", "RESUME"}
+_awaiting_batches: weakref.ref[Loop] | None = None
+
+
+def before_batch() -> None:
+    """Tell the loop that a loader is about to fetch a batch, or to end its epoch.
+
+    In `zip(loader, job.steps(n))` this counts the finished step, so it may save or raise
+    `Interrupted`.
+    """
+    if _awaiting_batches is not None and (loop := _awaiting_batches()):
+        loop.before_batch(sys._getframe(1))
 
 
 class Steps:
@@ -25,21 +50,16 @@ class Steps:
     A `break` then drops it at once, even if a variable or a progress bar holds this object.
     """
 
-    def __init__(
-        self, steps: Iterator[int], remaining: int | None, on_break: Callable[[], None]
-    ) -> None:
-        self._steps: Iterator[int] | None = steps
-        self._remaining, self._on_break = remaining, on_break
+    def __init__(self, loop: Loop, remaining: int | None) -> None:
+        self._loop: Loop | None = loop
+        self._remaining = remaining
         self._by_hand: Iterator[int] | None = None
 
-    def __iter__(self) -> Generator[int, None, None]:
-        steps, self._steps = self._steps, None
-        if steps is None:
-            raise UsageError(SECOND_LOOP)
-        return self._until_left(steps)
+    def __iter__(self) -> Iterator[int]:
+        return self._iterator(wrapped=not frames.is_plain_for(sys._getframe(1)), by_hand=False)
 
     def __next__(self) -> int:
-        self._by_hand = self._by_hand or iter(self)
+        self._by_hand = self._by_hand or self._iterator(wrapped=False, by_hand=True)
         return next(self._by_hand)
 
     def __len__(self) -> int:
@@ -50,34 +70,168 @@ class Steps:
     def __bool__(self) -> bool:
         return True
 
-    def _until_left(self, steps: Iterator[int]) -> Generator[int, None, None]:
-        for step in steps:
-            try:
+    def __del__(self) -> None:
+        # A progress bar never calls `iter()` if the loader before it in a `zip` is empty.
+        if self._loop is not None and not sys.is_finalizing():
+            self._loop.dropped(sys._getframe().f_back)
+
+    def _iterator(self, wrapped: bool, by_hand: bool) -> Iterator[int]:
+        loop, self._loop = self._loop, None
+        if loop is None:
+            raise UsageError(SECOND_LOOP)
+        steps = loop.run(wrapped, by_hand)
+        next(steps)  # a generator that has not been started is not told when it is dropped
+        return steps
+
+
+class Loop:
+    def __init__(self, job: Job, state: object, creator: FrameType, *, resumable: bool) -> None:
+        global _awaiting_batches
+        self._job, self._resumable = job, resumable
+        self._creator = frames.position(creator)
+        self._thread, self._pid = threading.get_ident(), os.getpid()
+        self._updates = _Updates(state)
+        self._wrappers = loop_wrappers.Wrappers()
+        self._statement: frames.Position | None = None
+        self._asked_from: list[frames.Position] = []
+        self._uncounted: int | None = None
+        self._loader_came_first = False
+        self.running = False
+        _awaiting_batches = weakref.ref(self)
+
+    def run(self, wrapped: bool, by_hand: bool) -> Generator[int, None, None]:
+        """Yield one value that means nothing, and then the steps."""
+        job = self._job
+        try:
+            yield -1
+            self._start(sys._getframe(), wrapped)
+            while not job.done:
+                self._uncounted = step = job.step
+                self._updates.reset()
                 yield step
-            except GeneratorExit:
-                if self._by_hand is None and _left_on_purpose(sys._getframe().f_back):
-                    self._on_break()
-                raise
+                self._count()
+        except GeneratorExit:
+            if not (by_hand or sys.is_finalizing()):
+                self.dropped(sys._getframe().f_back)
+            raise
+        finally:
+            self.running, self._uncounted = False, None
+            self._updates.stop_watching()
+
+    def _start(self, frame: FrameType, wrapped: bool) -> None:
+        global _awaiting_batches
+        self._asked_from = [frames.position(each) for each in frames.stack(frame.f_back)]
+        self._statement = frames.for_statement(frame.f_back)
+        if wrapped:
+            self._wrappers = loop_wrappers.find(frame)
+        found = self._wrappers
+        loader_counts = (
+            self._loader_came_first
+            and self._statement is not None
+            and (found.loaders_before, found.asked_after) == (1, 0)
+        )
+        if not loader_counts:
+            _awaiting_batches = None
+        if self._resumable and not self._job.done:
+            if found.sliced:
+                raise UsageError(_SLICED)
+            if found.loaders_before and not loader_counts:
+                raise UsageError(_LOADER_FIRST)
+        self._job._begin_loop(self._asked_from)
+        self._updates.watch()
+        self.running = True
+
+    def _count(self) -> None:
+        step, self._uncounted = self._uncounted, None
+        if step is not None and not self._job.done:
+            if self._job.step != step:
+                raise UsageError("job.steps() counts the steps: remove job.advance() from it")
+            self._job.advance()
+
+    def before_batch(self, frame: FrameType) -> None:
+        if (threading.get_ident(), os.getpid()) != (self._thread, self._pid):
+            return
+        if not self._asked_from:
+            self._loader_came_first = True
+            self._job._announce_loop()
+        elif self._statement and any(map(self._statement.is_at, frames.stack(frame))):
+            self._count()
+
+    def dropped(self, frame: FrameType | None) -> None:
+        """Finish the job if `frame` has let go of the iterator without an exception."""
+        if not self._asked_from:
+            how = "exhausted" if frames.ran_out_unasked(frame, self._creator) else None
+        else:
+            how = frames.departure(frame, self._asked_from)
+        if how is not None:
+            with exit_on_error():
+                self.finish(self._wrappers.last_step_was_used if how == "exhausted" else None)
+
+    def finish(self, step_was_used: bool | None = None) -> None:
+        """End the job, and count the current iteration if it has made its update."""
+        if self._uncounted != self._job.step:
+            self._job._finish("finish")
+            return
+        if step_was_used is None and self._has_run_out():
+            step_was_used = self._wrappers.last_step_was_used
+        self._job._finish_iteration(self._updates.any() if step_was_used is None else step_was_used)
+
+    def _has_run_out(self) -> bool:
+        """Return whether the script is past a loop that it can only have left at its end."""
+        statement = self._statement
+        if statement is None or frames.has_break(statement):
+            return False
+        return self.was_left(sys._getframe())
+
+    def was_left(self, frame: FrameType) -> bool:
+        """Return whether `frame` runs after the loop, which did not end with an exception.
+
+        Python does not drop the iterator of a loop that a variable still holds.
+        """
+        return (
+            self.running
+            and self._statement is not None
+            and threading.get_ident() == self._thread
+            and sys.exc_info()[0] is None
+            and frames.is_outside(self._statement, frame)
+            and not frames.may_swallow_exception(self._asked_from)
+        )
 
 
-def _left_on_purpose(frame: FrameType | None) -> bool:
-    """Python closes a loop's generator in the same way for `break`, `return` and an exception.
-
-    Only the instruction that the loop's frame stands at differs: the first two discard the
-    iterator themselves. A final checkpoint after an exception would hold a torn step.
-    """
-    while frame is not None:
-        instruction = dis.opname[frame.f_code.co_code[frame.f_lasti]]
-        is_generator = frame.f_code.co_flags & inspect.CO_GENERATOR
-        if not (is_generator and _is_being_closed(frame, instruction)):
-            return instruction in _DISCARDS_ITERATOR
-        frame = frame.f_back  # a wrapper, such as a progress bar
-    return False
+@contextlib.contextmanager
+def exit_on_error() -> Iterator[None]:
+    """Python ignores what a finalizer or an exit hook raises, as if all were well."""
+    try:
+        yield
+    except BaseException:
+        traceback.print_exc()
+        with contextlib.suppress(OSError, ValueError):
+            sys.stdout.flush()
+        os._exit(1)
 
 
-def _is_being_closed(frame: FrameType, instruction: str) -> bool:
-    if instruction in _SUSPENDED:
-        return True
-    # From Python 3.13 on, a suspended generator is shown at the instruction after its `yield`.
-    before = dis.opname[frame.f_code.co_code[max(frame.f_lasti - 2, 0)]]
-    return before == "YIELD_VALUE" and sys.version_info >= (3, 13)
+class _Updates:
+    """Tells whether an iteration has stepped a PyTorch optimizer, or replaced a JAX state."""
+
+    def __init__(self, state: Any) -> None:
+        holds_tree = "jax" in sys.modules and hasattr(state, "value")
+        self._tree_id: Callable[[], int] = (lambda: id(state.value)) if holds_tree else int
+        self._stepped, self._first_tree_id = False, 0
+        self._hook: Any = None
+
+    def watch(self) -> None:
+        if optimizers := sys.modules.get("torch.optim.optimizer"):
+            self._hook = optimizers.register_optimizer_step_post_hook(self._on_step)
+
+    def stop_watching(self) -> None:
+        if self._hook is not None:
+            self._hook.remove()
+
+    def reset(self) -> None:
+        self._stepped, self._first_tree_id = False, self._tree_id()
+
+    def any(self) -> bool:
+        return self._stepped or self._tree_id() != self._first_tree_id
+
+    def _on_step(self, *_: Any) -> None:
+        self._stepped = True  # not a count, on which `torch.compile` would specialise

@@ -27,6 +27,28 @@ def _check_number(name: str, value: Any) -> None:
         raise TypeError(f"the metric {name!r} must be a single number, not {value!r:.80}")
 
 
+def local(value: Any, what: str) -> Any:
+    """Return a DTensor's value as a plain tensor, so that reading it is never a collective."""
+    if not hasattr(value, "device_mesh"):
+        return value
+    mesh = value.device_mesh
+    split = any(not p.is_replicate() and mesh.size(i) > 1 for i, p in enumerate(value.placements))
+    if split or mesh.get_coordinate() is None:
+        raise TypeError(
+            f"{what} is a DTensor of which this rank does not hold the whole value "
+            f"({', '.join(map(repr, value.placements))}). Call full_tensor() on it, on all ranks "
+            f"of its mesh, and pass the result"
+        )
+    return value.detach().to_local()
+
+
+def all_local(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: value if type(value) is float else local(value, f"the metric {name!r}")
+        for name, value in metrics.items()
+    }
+
+
 def to_float(value: Any) -> float:
     return float(value.item() if hasattr(value, "item") else value)
 
@@ -47,7 +69,7 @@ def read_now(metrics: Mapping[str, Any]) -> dict[str, float]:
     for name, value in metrics.items():
         check_name(name, "a metric")
         _check_number(name, value)
-    return finite({name: to_float(value) for name, value in metrics.items()})
+    return finite({name: to_float(value) for name, value in all_local(metrics).items()})
 
 
 class Metrics:

@@ -17,6 +17,8 @@ from pathlib import Path
 from typing import Any
 
 from laststep.checkpoint import Checkpoint, State, rank_folder
+from laststep.errors import SaveFailed
+from laststep.lockstep import Lockstep
 from laststep.protocol import MAX_DECLARED_BY_RANK, SaveResult, printable
 
 log = logging.getLogger("laststep")
@@ -26,33 +28,55 @@ _RANK_FOLDER = re.compile(r"rank-\d{5,}")
 
 
 class Saving:
-    """One save of one rank. Whatever happens, `deliver` gets its result exactly once."""
+    """One save of one rank. Whatever happens, `deliver` gets its result exactly once.
+
+    `start` and `wait` raise `SaveFailed` if a failure may have left the ranks out of step.
+    """
 
     def __init__(
-        self, checkpoint: Checkpoint, blank: SaveResult, deliver: Callable[[SaveResult], None]
+        self,
+        checkpoint: Checkpoint,
+        blank: SaveResult,
+        deliver: Callable[[SaveResult], None],
+        lockstep: Lockstep | None = None,
     ) -> None:
         self._checkpoint, self._result, self._deliver = checkpoint, blank, deliver
+        self._lockstep = lockstep or Lockstep(None, checkpoint.world_size, checkpoint.uuid)
         self._began = time.monotonic()
         self._handle: Any = None
+        self._failure: BaseException | None = None
         self._timeout: float | None = None
         self._concluding = threading.Lock()
         self._concluded = threading.Event()
+        self._number = 2 * blank.save.ordinal  # of the call of `save`; `result` has the next
 
-    def start(self, state: State, timeout: float | None) -> None:
-        failure = None
+    @property
+    def may_be_collective(self) -> bool:
+        """Whether `wait` may issue a collective. A `Future` completes without this thread."""
+        return self._handle is not None and not isinstance(self._handle, Future)
+
+    def start(
+        self,
+        state: State,
+        timeout: float | None,
+        write_extras: Callable[[Checkpoint], None] | None = None,
+    ) -> None:
+        checkpoint = self._checkpoint
         try:
-            self._checkpoint.directory.mkdir(parents=True, exist_ok=True)
-            returned = state.save(self._checkpoint)
-            self._handle = returned if hasattr(returned, "result") else None
+            checkpoint.directory.mkdir(parents=True, exist_ok=True)
+            if write_extras:
+                write_extras(checkpoint)
         except Exception as error:
-            failure = error
+            self._failure = error  # the state is called even so, or it would skip its collectives
+        returned, failure = self._lockstep.run(self._number, lambda: state.save(checkpoint))
+        self._handle = returned if hasattr(returned, "result") else None
         stall = time.monotonic() - self._began
         self._result = dataclasses.replace(self._result, stall_seconds=stall)
-        # A notice cannot wait for the next save to call `result()`.
-        may_linger = self._handle is not None and not isinstance(self._handle, Future)
-        pressed = self._checkpoint.reason == "preemption" and may_linger
-        if failure or self._checkpoint.blocking or pressed:
+        if failure is not None:
             self._conclude(failure)
+            self._require_lockstep()
+        elif checkpoint.blocking or (checkpoint.reason == "preemption" and self.may_be_collective):
+            self.wait()  # a notice cannot wait for the next save to call `result()`
         else:
             # Any other kind of handle may be waiting for `result()`, and is never given up.
             self._timeout = timeout if isinstance(self._handle, Future) else None
@@ -62,7 +86,27 @@ class Saving:
         """On the training thread, at a step that all ranks share: `result()` may be collective."""
         if self._timeout is not None:
             self._concluded.wait()
+        if self.may_be_collective:
+            with self._concluding:
+                # Also if it has concluded here: another rank may need to know that.
+                failure = self._lockstep.run(self._number + 1, self._finalize)[1]
+                self._handle, self._failure = None, self._failure or failure
         self._conclude()
+        self._require_lockstep()
+
+    def _finalize(self) -> None:
+        if not self._concluded.is_set():
+            self._handle.result()
+
+    def _require_lockstep(self) -> None:
+        if self._lockstep.broken:
+            raise SaveFailed(
+                f"the save of step {self._checkpoint.step} raised on rank {self._checkpoint.rank} "
+                f"({type(self._failure).__name__}: {self._failure}). The other ranks may be in a "
+                f"collective that this one has skipped, so training cannot go on in this attempt. "
+                f"A save can report a failure that concerns only itself by returning a failed "
+                f"concurrent.futures.Future"
+            ) from self._failure
 
     def _watch(self) -> None:
         pause = 0.001
@@ -81,7 +125,7 @@ class Saving:
 
     def _is_done(self) -> bool:
         with self._concluding:  # never `done()` beside a `result()` on the other thread
-            return self._concluded.is_set() or bool(self._handle.done())
+            return self._concluded.is_set() or self._handle is None or bool(self._handle.done())
 
     def _conclude(self, failure: BaseException | None = None) -> None:
         with self._concluding:
@@ -94,13 +138,15 @@ class Saving:
                 if isinstance(error, (KeyboardInterrupt, SystemExit)):
                     raise
                 failure = error  # asyncio's CancelledError, for one, is no Exception
-            self._deliver(self._outcome(failure))
+            self._failure = self._failure or failure
+            self._deliver(self._outcome(self._failure))
             self._concluded.set()
 
     def _complete(self) -> None:
         if self._handle is not None:
             self._handle.result()
-        _flush(self._checkpoint)
+        if self._failure is None:
+            _flush(self._checkpoint)
 
     def _outcome(self, failure: BaseException | None) -> SaveResult:
         checkpoint = self._checkpoint

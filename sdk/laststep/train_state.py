@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
+from laststep.metrics import local
+
 
 @dataclass
 class TrainState:
@@ -25,6 +27,7 @@ class TrainState:
         """Keeps plain numbers, so that a bad value fails here, and not in some later save."""
         if name not in _TYPES:
             raise AttributeError(f"TrainState has no {name!r}; it has {', '.join(_TYPES)}")
+        value = local(value, name)
         if not math.isfinite(value):
             raise ValueError(f"{name} must be finite, not {value}")
         self.__dict__[name] = _TYPES[name](value)

@@ -7,7 +7,7 @@ from tests.sidecar.rig import Raised, interrupted, results, store_is_down, until
 
 
 def test_join_waits_for_every_rank(rig):
-    first, second = rig.launch()
+    first, second = rig.launch(best=Best("loss", "min"))
     joining = first.begin("join()")
     until(lambda: rig.report(0).joined and rig.tidied(0))
     assert not joining.done()

@@ -20,7 +20,7 @@ def job():
     return laststep.join(Untouchable())
 
 
-def test_it_trains_and_neither_loads_nor_saves(job, tmp_path, monkeypatch):
+def test_without_metrics_it_trains_and_neither_loads_nor_saves(job, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert (job.rank, job.world_size, job.step, job.checkpoint) == (0, 1, 0, None)
     seen = []
@@ -28,7 +28,7 @@ def test_it_trains_and_neither_loads_nor_saves(job, tmp_path, monkeypatch):
         seen.append((step, job.step, job.done))
         job.report(loss=1 / (step + 1))
         with job.section("eval"):
-            job.save({"loss": 1}, only_if_best=True)
+            job.save()
     assert seen == [(0, 0, False), (1, 1, False), (2, 2, False)]
     assert (job.step, job.done, job.best, job.train_state.step) == (3, True, None, 3)
     assert list(tmp_path.iterdir()) == []
@@ -100,6 +100,8 @@ def enter_sections(job, names):
     [
         (lambda job: laststep.join({"model": 1}), laststep.UsageError, "save.*load.*not dict"),
         (lambda job: laststep.join(Untouchable(), step=-1), ValueError, "step must not be neg"),
+        (lambda job: laststep.join(Untouchable(), best="loss"), ValueError, "metric and .min. or"),
+        (lambda job: laststep.join(Untouchable(), best=("", "min")), ValueError, "1 to 63"),
         (lambda job: job.steps(-1), ValueError, "total must not be negative"),
         (lambda job: job.steps(2.5), TypeError, "float"),
         (lambda job: job.report(loss="low"), TypeError, "'loss' must be a single number"),

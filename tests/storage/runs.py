@@ -120,7 +120,7 @@ class Run:
         (folder / "job.yaml").write_text(
             json.dumps(manifest | {"metadata": {"name": name}, "spec": spec})
         )
-        (folder / "options.json").write_text(json.dumps(options))
+        (folder / "options.json").write_text(json.dumps({"best": "best" in checkpoint} | options))
         command = ["run", folder / "job.yaml", "-o", "json"]
         self.process = forks.Command([*command, "--dir", place.url, *flags], folder)
 

@@ -87,7 +87,7 @@ def main():
         job.train_state.do_train = True
         if (loss := options.get("losses", {}).get(str(step + 1))) is not None:
             job.save({"loss": loss}, only_if_best=options.get("only_if_best", False))
-    if best := job.best:
+    if options.get("best") and (best := job.best):
         states = [(best.directory / f"state-{r}").read_text() for r in range(job.world_size)]
         note("best", step=best.step, states=states)
     note("finished", step=job.step, state=model.state, train_state=job.train_state.state_dict())

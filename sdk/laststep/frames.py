@@ -1,0 +1,194 @@
+"""Reads from the Python stack how the script has left its training loop.
+
+Python tells an iterator nothing when a loop ends early: it only drops it, and does so in the same
+way for `break`, for an exhausted `zip` and for an exception. A final checkpoint after an exception
+would hold half a step, so whatever cannot be told apart here counts as an exception.
+"""
+
+from __future__ import annotations
+
+import ast
+import dis
+import gc
+import inspect
+import linecache
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from types import CodeType, FrameType, TracebackType
+from typing import Literal
+
+Departure = Literal["break", "exhausted"]
+"""The loop was left by `break` or `return`, or something around the iterator ran out."""
+
+_ASKS_FOR_ITEM = {"FOR_ITER", "SEND", "YIELD_FROM"}
+_DISCARDS_ITERATOR = {"POP_TOP", "POP_ITER"}
+_SUSPENDED = {"YIELD_VALUE", "YIELD_FROM", "RESUME"}
+_LOOPS = (ast.For, ast.While)
+
+
+@dataclass(frozen=True)
+class Position:
+    """Where a frame stood. It does not hold the frame, which would keep its variables alive."""
+
+    frame_id: int
+    code: CodeType
+    offset: int
+    line: int
+
+    def is_in(self, frame: FrameType) -> bool:
+        return id(frame) == self.frame_id and frame.f_code is self.code
+
+    def is_at(self, frame: FrameType) -> bool:
+        return self.is_in(frame) and _offset(frame) == self.offset
+
+
+def stack(frame: FrameType | None) -> Iterator[FrameType]:
+    """Yield `frame` and its callers, up to the top level of the script's module."""
+    while frame is not None:
+        yield frame
+        frame = None if frame.f_code.co_name == "<module>" else frame.f_back
+
+
+def position(frame: FrameType) -> Position:
+    return Position(id(frame), frame.f_code, _offset(frame), frame.f_lineno)
+
+
+def is_plain_for(frame: FrameType) -> bool:
+    """Return whether `frame` is starting a `for` loop that no other iterator drives."""
+    return _instruction(frame) == "GET_ITER" and not _is_generator(frame)
+
+
+def for_statement(frame: FrameType | None) -> Position | None:
+    """Return the `for` statement that is asking for an item, past any wrappers in between."""
+    for caller in stack(frame):
+        if not _is_wrapper(caller.f_code):
+            return position(caller) if _instruction(caller) == "FOR_ITER" else None
+    return None
+
+
+def departure(frame: FrameType | None, asked_from: Iterable[Position]) -> Departure | None:
+    """Return why `frame` is dropping the loop's iterator, or `None` if it may be an exception.
+
+    `asked_from` is the stack from which the loop asks for its items.
+    """
+    for caller in stack(frame):
+        instruction = _instruction(caller)
+        if instruction in _ASKS_FOR_ITEM and any(each.is_at(caller) for each in asked_from):
+            return None if _is_raising(caller) else "exhausted"
+        if instruction == "END_SEND":
+            return "exhausted"
+        if instruction in _DISCARDS_ITERATOR:
+            return "exhausted" if _instruction(caller, back=1) == "END_FOR" else "break"
+        if not _is_being_closed(caller):  # as is a wrapper, such as a progress bar
+            break
+    return None
+
+
+def ran_out_unasked(frame: FrameType | None, creator: Position) -> bool:
+    """Return whether a loop in `creator`'s frame has ended before it asked for its first step."""
+    if frame is None or not creator.is_in(frame):
+        return False
+    return departure(frame, [position(frame)]) == "exhausted"
+
+
+def is_outside(statement: Position, frame: FrameType) -> bool:
+    """Return whether the code that runs in `frame` has left the body of that `for` statement."""
+    owner = next((caller for caller in stack(frame) if statement.is_in(caller)), None)
+    if owner is None:
+        return True
+    body = _body(statement)
+    return bool(body) and not statement.line <= owner.f_lineno <= (body[-1].end_lineno or 0)
+
+
+def has_break(statement: Position) -> bool:
+    """Return whether the body of that `for` statement may contain a `break` or a `return`."""
+    nodes = [inner for part in _body(statement) for inner in ast.walk(part)]
+    return not nodes or any(isinstance(node, (ast.Break, ast.Return)) for node in nodes)
+
+
+def has_returned(frame: FrameType) -> bool:
+    """Return whether a frame that is over ran to its end, and was not ended by an exception."""
+    return _instruction(frame).startswith("RETURN_")
+
+
+def may_swallow_exception(positions: Iterable[Position]) -> bool:
+    """Return whether the script could catch an exception from its training loop and go on.
+
+    It could if a handler surrounds one of the positions, or any loop in one of their files.
+    """
+    for each in positions:
+        if _is_wrapper(each.code):  # what the loop's body raises never passes through it
+            continue
+        if (nodes := _nodes(each.code)) is None:
+            return True
+        for guarded in filter(None, map(_guarded_statements, nodes)):
+            if guarded[0].lineno <= each.line <= (guarded[-1].end_lineno or sys.maxsize):
+                return True
+            if any(isinstance(inner, _LOOPS) for part in guarded for inner in ast.walk(part)):
+                return True
+    return False
+
+
+def source_of(code: CodeType) -> str:
+    """Return the text of the file that `code` is from, which is empty if it cannot be read."""
+    return "".join(linecache.getlines(code.co_filename))
+
+
+def _nodes(code: CodeType) -> list[ast.AST] | None:
+    try:
+        return list(ast.walk(ast.parse(source))) if (source := source_of(code)) else None
+    except (SyntaxError, ValueError):  # the file has been edited since it was imported
+        return None
+
+
+def _body(statement: Position) -> list[ast.stmt]:
+    for node in _nodes(statement.code) or ():
+        if isinstance(node, ast.For) and node.lineno <= statement.line <= (
+            node.iter.end_lineno or 0
+        ):
+            return node.body
+    return []
+
+
+def _guarded_statements(node: ast.AST) -> list[ast.stmt]:
+    suppresses = isinstance(node, ast.With) and any(
+        word in ast.unparse(item) for item in node.items for word in ("suppress", "catch")
+    )
+    return getattr(node, "body", []) if suppresses or getattr(node, "handlers", None) else []
+
+
+def _is_raising(frame: FrameType) -> bool:
+    """An exception is hidden from finalizers, but its traceback already refers to the frame."""
+    return any(
+        isinstance(each, TracebackType)
+        and each.tb_frame is frame
+        and each.tb_lasti == frame.f_lasti
+        for each in gc.get_referrers(frame)
+    )
+
+
+def _is_wrapper(code: CodeType) -> bool:
+    return bool(code.co_flags & inspect.CO_GENERATOR) or code.co_name == "__next__"
+
+
+def _is_generator(frame: FrameType) -> bool:
+    return bool(frame.f_code.co_flags & inspect.CO_GENERATOR)
+
+
+def _is_being_closed(frame: FrameType) -> bool:
+    # From Python 3.13 on, a suspended generator is shown at the instruction after its `yield`.
+    after_yield = sys.version_info >= (3, 13) and _instruction(frame, back=1) == "YIELD_VALUE"
+    return _is_generator(frame) and (_instruction(frame) in _SUSPENDED or after_yield)
+
+
+def _offset(frame: FrameType) -> int:
+    """While a frame waits for a Python function, it may be shown at its instruction's cache."""
+    code, offset = frame.f_code.co_code, max(frame.f_lasti, 0)
+    while offset and dis.opname[code[offset]] == "CACHE":
+        offset -= 2
+    return offset
+
+
+def _instruction(frame: FrameType, back: int = 0) -> str:
+    return dis.opname[frame.f_code.co_code[max(_offset(frame) - 2 * back, 0)]]

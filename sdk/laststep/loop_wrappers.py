@@ -1,0 +1,65 @@
+"""Finds the `zip` and `islice` objects that a script has put around `job.steps()`.
+
+Their order decides whether a step that was handed out has reached the loop's body when one of them
+runs out, and whether data is fetched before the previous step is counted.
+"""
+
+from __future__ import annotations
+
+import gc
+import itertools
+from dataclasses import dataclass
+from types import FrameType, GeneratorType
+from typing import Any
+
+from laststep import frames
+
+_MAX_DEPTH = 8
+_IN_MEMORY = {type(iter(each)) for each in ([], (), range(0), "", itertools.count())}
+_IN_MEMORY.add(itertools.repeat)
+
+
+@dataclass(frozen=True)
+class Wrappers:
+    asked_before: int = 0
+    """How many iterators `zip` asks for an item before it asks for the step."""
+    loaders_before: int = 0
+    """How many of those may have a position that a checkpoint holds, unlike a list or a range."""
+    asked_after: int = 0
+    sliced: bool = False
+
+    @property
+    def last_step_was_used(self) -> bool | None:
+        """Whether the body got the last step, once a wrapper has run out. `None` if unknown."""
+        ends_before = bool(self.asked_before or self.sliced)
+        return None if ends_before == bool(self.asked_after) else ends_before
+
+
+def find(frame: FrameType) -> Wrappers:
+    """Return the wrappers that are waiting for the generator which runs in `frame`."""
+    running = {id(each) for each in frames.stack(frame)}
+    before: list[Any] = []
+    after, sliced = 0, False
+    # Nothing leads from an iterator to its wrapper, so this looks at every object, once a job.
+    for wrapper in [each for each in gc.get_objects() if type(each) in (zip, itertools.islice)]:
+        if type(wrapper) is itertools.islice:
+            sliced = sliced or _leads_to(wrapper, running)
+            continue
+        inputs = wrapper.__reduce__()[1]
+        for index, each in enumerate(inputs):
+            if _leads_to(each, running):
+                before += inputs[:index]
+                after += len(inputs) - index - 1
+                break
+    loaders = sum(type(each) not in _IN_MEMORY for each in before)
+    return Wrappers(len(before), loaders, after, sliced)
+
+
+def _leads_to(item: Any, running: set[int], depth: int = _MAX_DEPTH) -> bool:
+    kind = type(item)
+    if kind is GeneratorType:
+        return id(item.gi_frame) in running
+    if not depth or kind in _IN_MEMORY or not (kind in (tuple, dict) or hasattr(kind, "__next__")):
+        return False
+    inner = (each for each in gc.get_referents(item) if not isinstance(each, type))
+    return any(_leads_to(each, running, depth - 1) for each in inner)

@@ -1,0 +1,147 @@
+"""Lets ranks exchange small values through the key-value store that their framework already has.
+
+It is no collective: it works beside a process group in any state, and cannot disturb one.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import sys
+import time
+from typing import Any
+
+VOTE_SECONDS = 30.0
+_POLL_SECONDS = 0.005
+_JAX_TIMEOUT_MILLISECONDS = 30 * 60 * 1000
+
+
+def torch_distributed() -> Any:
+    """Return `torch.distributed` if the script has a process group, and otherwise `None`."""
+    module = sys.modules.get("torch.distributed")
+    return module if module and module.is_available() and module.is_initialized() else None
+
+
+def jax_cluster() -> Any:
+    """Return JAX's distributed state if the script has initialised it, and otherwise `None`."""
+    state = getattr(sys.modules.get("jax._src.distributed"), "global_state", None)
+    return state if state and state.client is not None else None
+
+
+def rank_and_world_size() -> tuple[int, int] | None:
+    """Return them as the framework has them. Launchers other than torchrun set no variables."""
+    if distributed := torch_distributed():
+        return distributed.get_rank(), distributed.get_world_size()
+    if cluster := jax_cluster():
+        return cluster.process_id, cluster.num_processes
+    return None
+
+
+class Peers:
+    """The ranks of one job. They all call `broadcast` and `gather` in the same order."""
+
+    def __init__(self, store: Any, name: str, rank: int, world_size: int) -> None:
+        self._store, self._prefix = store, f"laststep/{name}/"
+        self.rank, self.world_size = rank, world_size
+        self._exchanges = 0
+
+    @classmethod
+    def of_process_group(cls, name: str) -> Peers | None:
+        if not (distributed := torch_distributed()):
+            return None
+        store = distributed.distributed_c10d._get_default_store()
+        return cls(store, name, distributed.get_rank(), distributed.get_world_size())
+
+    @classmethod
+    def find(cls, name: str, rank: int, world_size: int) -> Peers | None:
+        """Use the store of PyTorch's process group, of JAX's cluster, or of torchrun itself."""
+        if peers := cls.of_process_group(name):
+            return peers
+        if cluster := jax_cluster():
+            return cls(_JaxStore(cluster.client), name, cluster.process_id, cluster.num_processes)
+        distributed, variables = sys.modules.get("torch.distributed"), os.environ
+        if distributed and variables.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+            store = distributed.TCPStore(variables["MASTER_ADDR"], int(variables["MASTER_PORT"]))
+            return cls(store, name, rank, world_size)
+        return None
+
+    def put(self, key: str, value: Any) -> None:
+        self._store.set(self._prefix + key, json.dumps(value))
+
+    def peek(self, key: str) -> Any:
+        """Return the value, or `None` if there is none yet."""
+        return self._wait_for(key) if self._store.check([self._prefix + key]) else None
+
+    def delete(self, key: str) -> None:
+        self._store.delete_key(self._prefix + key)
+
+    def propose(self, key: str, value: Any) -> Any:
+        """Return the first value that any rank has proposed under `key`."""
+        return json.loads(self._store.compare_set(self._prefix + key, "", json.dumps(value)))
+
+    def gather(self, value: Any) -> list[Any]:
+        """Return every rank's value on rank 0, and an empty list on the others."""
+        self._exchanges += 1
+        if self.rank:
+            self.put(f"{self._exchanges}/{self.rank}", value)
+            return []
+        keys = [f"{self._exchanges}/{rank}" for rank in range(1, self.world_size)]
+        values = [value, *map(self._wait_for, keys)]
+        for key in keys:
+            self.delete(key)
+        return values
+
+    def broadcast(self, value: Any) -> Any:
+        """Return rank 0's value on every rank."""
+        self._exchanges += 1
+        key = str(self._exchanges)
+        if self.rank == 0:
+            self.put(key, value)
+        value = self._wait_for(key)
+        self.gather(None)  # rank 0 may be the store's host, and must not exit before all have read
+        if self.rank == 0:
+            self.delete(key)
+        return value
+
+    def vote(self, key: str, yes: bool) -> bool:
+        """Return whether any rank says yes, or false on all ranks if one does not vote in time."""
+        self._store.add(f"{self._prefix}{key}/yes", int(yes))
+        if self._store.add(f"{self._prefix}{key}/votes", 1) == self.world_size:
+            return bool(self.propose(key, self._store.add(f"{self._prefix}{key}/yes", 0) > 0))
+        deadline = time.monotonic() + VOTE_SECONDS
+        while self.peek(key) is None and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+        return bool(self.propose(key, False))
+
+    def _wait_for(self, key: str) -> Any:
+        return json.loads(self._store.get(self._prefix + key))
+
+
+class _JaxStore:
+    """Gives JAX's coordination service the methods of a `torch.distributed.Store`."""
+
+    def __init__(self, client: Any) -> None:
+        self._client = client
+
+    def set(self, key: str, value: str) -> None:
+        self._client.key_value_set(key, value)
+
+    def get(self, key: str) -> Any:
+        return self._client.blocking_key_value_get(key, _JAX_TIMEOUT_MILLISECONDS)
+
+    def check(self, keys: list[str]) -> bool:
+        try:
+            for key in keys:
+                self._client.key_value_try_get(key)
+        except RuntimeError:
+            return False
+        return True
+
+    def compare_set(self, key: str, expected: str, value: str) -> Any:
+        with contextlib.suppress(RuntimeError):  # a key is set only once
+            self.set(key, value)
+        return self.get(key)
+
+    def delete_key(self, key: str) -> None:
+        self._client.key_value_delete(key)

@@ -1,0 +1,71 @@
+"""A temporary folder that the ranks of a run share, and that the last of them deletes.
+
+Each rank holds a lock on a file of its own in it. So a later run can tell that the ranks on its
+host were killed, and delete what they left.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import multiprocessing.util
+import os
+import shutil
+import socket
+import tempfile
+from pathlib import Path
+
+VARIABLE = "LASTSTEP_TMPDIR"
+_PREFIX = ".laststep-best-"
+_USERS = "users"
+
+
+def parents() -> list[str]:
+    """Return where to try, in order. A cluster's machines often share the working directory."""
+    chosen = os.environ.get(VARIABLE)
+    return [chosen] if chosen else [tempfile.gettempdir(), os.curdir]
+
+
+def create(parent: str) -> str:
+    for folder in Path(parent).glob(f"{_PREFIX}*"):
+        with contextlib.suppress(OSError):
+            _delete_if_abandoned(folder)
+    folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent)).absolute()
+    (folder / _USERS).mkdir()
+    return str(folder)
+
+
+def use(folder: Path, rank: int) -> None:
+    """Keep `folder` until this process exits. Raises `OSError` if this host does not have it."""
+    draft, mark = folder / f"rank-{rank}", folder / _USERS / f"{rank}@{socket.gethostname()}"
+    descriptor = os.open(draft, os.O_CREAT | os.O_RDWR, 0o600)
+    with contextlib.suppress(OSError):  # without locks, only an orderly exit cleans up
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+    draft.rename(mark)
+    # Unlike `atexit`, this also runs in a rank that `multiprocessing` has started.
+    multiprocessing.util.Finalize(None, _leave, (descriptor, mark), exitpriority=0)
+
+
+def _leave(descriptor: int, mark: Path) -> None:
+    os.close(descriptor)
+    with contextlib.suppress(OSError):
+        mark.unlink()
+        _delete_unless_used(mark.parent.parent)
+
+
+def _delete_unless_used(folder: Path) -> None:
+    (folder / _USERS).rmdir()
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def _delete_if_abandoned(folder: Path) -> None:
+    if folder.is_symlink() or folder.stat().st_uid != os.getuid():
+        return
+    host = socket.gethostname()
+    marks = [mark for mark in (folder / _USERS).iterdir() if mark.name.endswith(f"@{host}")]
+    for mark in marks:
+        with mark.open("r+") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        mark.unlink()
+    if marks:
+        _delete_unless_used(folder)

@@ -1,0 +1,200 @@
+"""However a script's loop ends, the final checkpoint has the right step, and never half a step."""
+
+import json
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from laststep import protocol
+from laststep_store.records import Best
+from tests.sdk import loop_ends
+from tests.sidecar.rig import LIBRARY, PATIENCE, Raised, interrupted, results
+from tests.support import children
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.mark.parametrize("python", ["python", "python3.10"])
+def test_data_that_runs_out_finishes_the_job_and_data_that_raises_does_not(python):
+    done = subprocess.run(
+        [children.find(python), "-S", "-B", loop_ends.__file__],
+        env={"PYTHONPATH": f"{LIBRARY}:{ROOT}"},
+        capture_output=True,
+        text=True,
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+    outcomes = json.loads(done.stdout)
+    loops = loop_ends.LOOPS
+    assert outcomes["runs out"] == {loop: [4, 4, True, True] for loop in loops + loop_ends.SLICES}
+    assert outcomes["raises"] == dict.fromkeys(loops, False)
+    # A loop that never asks for a step, from inside another generator, is left to the exit hook.
+    unseen = [loop for loop, ending in outcomes["is empty"].items() if ending != [0, 0, True, True]]
+    assert set(unseen) <= {loop for loop in loops if loop.startswith(("bar(", "(pair"))}
+
+
+LOADER = """
+def loader(size):
+    while laststep.loop.before_batch() or state.value < size:
+        state.value += 1  # its position is what is saved
+        yield state.value
+def run(size, total=99):
+    seen = []
+    for batch, step in zip(loader(size), job.steps(total)):
+        seen.append(batch)
+    return seen
+"""
+
+
+def test_a_loader_that_ends_first_leaves_a_final_checkpoint_of_its_last_step(rig):
+    script = "for step, batch in zip(job.steps(99), range(5)): state.value += 1\nstate.value = -1"
+    results([rank.begin(script, mode="exec") for rank in rig.start()])
+    assert rig.commits == [(5, "final")]
+    assert rig.restart() == [5, 5]
+    assert rig.all("(job.done, list(zip(job.steps(99), range(5))))") == [[True, []]] * 2
+
+
+@pytest.mark.parametrize("preempted_at", [1, 4], ids=["early", "at the last step"])
+def test_a_loader_before_the_steps_in_zip_resumes_with_the_next_batch(rig, preempted_at):
+    (rank,) = rig.start(workers=1)
+    rank.do(f"train({preempted_at - 1})")
+    rig.notice()
+    rig.decision()
+    rank.run(LOADER)
+    assert interrupted([rank.begin("run(4)")])
+    assert rig.restart() == [preempted_at]
+    rig.ranks[0].run(LOADER)
+    assert rig.all("run(4)") == [list(range(preempted_at + 1, 5))]
+    assert rig.commits == [(preempted_at, "preemption"), (4, "final")]
+
+
+def test_the_last_iteration_is_counted_and_finished_in_one_save_even_under_a_notice(rig):
+    ranks = rig.start()
+    rig.notice()
+    assert rig.decision().step == 1
+    script = "for _, step in zip([0], job.steps(99)): state.value += 1"
+    results([rank.begin(script, mode="exec") for rank in ranks])
+    assert rig.commits == [(1, "final")]
+    assert rig.restart() == [1, 1]
+    assert rig.all("job.done") == [True] * 2
+
+
+@pytest.mark.parametrize(
+    ("loop", "remedy"),
+    [
+        ("zip((n for n in range(5)), job.steps(9))", r"zip\(job.steps\(n\), loader\)"),
+        ("zip(loader(5), job.steps(9), loader(5))", r"zip\(job.steps\(n\), loader\)"),
+        ("__import__('itertools').islice(job.steps(9), 5)", r"give the limit to job.steps"),
+    ],
+)
+def test_a_loop_that_would_resume_wrongly_is_refused_before_its_first_step(rig, loop, remedy):
+    (rank,) = rig.start(workers=1)
+    with pytest.raises(Raised, match=f"UsageError.*{remedy}"):
+        rank.run(f"{LOADER}\nfor _ in {loop}: raise AssertionError")
+    assert (rank.do("job.done"), rank.saves) == (False, [])
+
+
+PRELUDE = """
+import contextlib, sys
+import laststep
+
+class State:
+    value = 0
+    def save(self, checkpoint):
+        (checkpoint.directory / "weights-0").write_text(str(self.value))
+    def load(self, checkpoint):
+        self.value = int((checkpoint.directory / "weights-0").read_text())
+
+def update(fails_at=None):
+    state.value += 1
+    if state.value == fails_at:
+        raise OSError
+
+state = State()
+job = laststep.join(state)
+"""
+OWN_LOOP = "while job.step < 4:\n    update()\n    job.advance()"
+
+
+def run_script(rig, folder, body, **policy):
+    rig.launch(workers=1, **policy)
+    (script := folder / "train.py").write_text(PRELUDE + textwrap.dedent(body))
+    environment = {
+        "PYTHONPATH": str(LIBRARY),
+        protocol.SOCKET_VARIABLE: str(rig.pods[0].socket),
+        protocol.TOKEN_VARIABLE: rig.attempt.token,
+    }
+    command = [sys.executable, "-S", script]
+    return subprocess.run(
+        command, env=environment, capture_output=True, text=True, timeout=PATIENCE
+    )
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        OWN_LOOP,
+        "pairs = zip(job.steps(9), range(4))\nfor _ in pairs:\n    update()",
+        "pairs = zip(range(4), job.steps(9))\nfor _ in pairs:\n    update()",
+    ],
+    ids=["a loop of one's own", "a held zip", "a held zip with the steps last"],
+)
+def test_a_script_that_ends_without_finishing_gets_its_final_checkpoint(rig, tmp_path, body):
+    done = run_script(rig, tmp_path, body)
+    assert (done.returncode, rig.commits) == (0, [(4, "final")])
+    assert "Call job.finish() right after the loop" in done.stderr
+    assert rig.restart() == [4]
+
+
+def test_so_does_one_that_resumes_after_its_last_step(rig, tmp_path):
+    rig.start(workers=1)
+    rig.all("(train(4), job.save())")
+    rig.settled(1)
+    rig.kill()
+    assert run_script(rig, tmp_path, OWN_LOOP).returncode == 0
+    assert rig.commits == [(4, "manual"), (4, "final")]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "while True:\n    update(fails_at=3)\n    job.advance()",
+        "update()\njob.advance()\nupdate()\nsys.exit(0)",
+        "with contextlib.suppress(OSError):\n    while job.advance(): update(fails_at=3)",
+        """
+        def train():
+            for _ in held:
+                update(fails_at=3)
+        held = enumerate(job.steps(9))
+        try:
+            train()
+        except OSError:
+            pass
+        job.best
+        """,
+        "job.advance()\nif job.step > 5:\n    job.finish()",
+        "",
+    ],
+    ids=["raises", "exits", "suppresses", "catches", "skips finish", "never trains"],
+)
+def test_a_script_that_may_have_stopped_within_a_step_gets_none(rig, tmp_path, body):
+    done = run_script(rig, tmp_path, body, best=Best("loss", "min"))
+    assert "laststep/" not in done.stderr
+    assert (rig.commits, rig.steps_on_disk()) == ([], [])
+
+
+def test_a_held_loop_is_finished_before_the_script_loads_its_best(rig, tmp_path):
+    body = """
+        pairs = zip(job.steps(9), [5, 1, 3, 4])
+        for step, loss in pairs:
+            update()
+            job.save({"loss": loss}, only_if_best=True)
+            print(job.best and job.best.step)
+        state.load(job.best)
+        print(state.value)
+    """
+    done = run_script(rig, tmp_path, body, best=Best("loss", "min"))
+    assert (done.stdout.split(), done.stderr) == (["None", "1", "2", "2", "2"], "")
+    assert rig.restart() == [4]
