@@ -6,7 +6,6 @@ adapters restore it themselves. A script's own `save` does not know of it.
 
 from __future__ import annotations
 
-import gc
 import json
 import sys
 from pathlib import Path
@@ -23,17 +22,18 @@ class DdpOrder:
 
     def find_wrappers(self) -> None:
         """Look for the process's DDP wrappers, unless they have been found already."""
-        if self._wrappers or not peers.torch_distributed():
+        if self._wrappers or not (distributed := peers.torch_distributed()):
             return
+        from laststep.torch._ddp import Replicas
+        from laststep.torch._heap import instances
+
         ddp = sys.modules["torch"].nn.parallel.DistributedDataParallel
-        candidates = gc.get_referrers(ddp, *ddp.__subclasses__())
-        found = [each for each in candidates if issubclass(type(each), ddp)]
+        # The lists of process groups are older than any wrapper, which `gc.freeze()` may hide.
+        found = instances((ddp,), since=distributed.distributed_c10d._world.tags_to_pg.values())
         # The garbage collector's order may differ between ranks, and restoring is a collective.
         self._wrappers = sorted((each for each in found if "reducer" in vars(each)), key=_shapes)
         if self._wrappers:
-            from laststep.torch._ddp import Replicas
-
-            self._replicas = Replicas({str(i): each for i, each in enumerate(self._wrappers)})
+            self._replicas = Replicas({f"DDP {i}": each for i, each in enumerate(self._wrappers)})
 
     def save(self, checkpoint: Checkpoint) -> None:
         if self._wrappers:
@@ -56,7 +56,8 @@ class DdpOrder:
         ranks = {rank for each in self._wrappers for rank in members(each.process_group)}
         # A rank of an earlier release has written no file, and would not join the collective.
         if all(_file(checkpoint, rank).exists() for rank in ranks):
-            self._replicas.restore(json.loads(_file(checkpoint, checkpoint.rank).read_text()))
+            saved = json.loads(_file(checkpoint, checkpoint.rank).read_text())
+            self._replicas.restore(saved, checkpoint.step)
 
 
 def _file(checkpoint: Checkpoint, rank: int) -> Path:

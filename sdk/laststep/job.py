@@ -48,6 +48,8 @@ def join(state: State, *, step: int = 0, best: tuple[str, str] | None = None) ->
         )
     job, criterion = Job(state, _count(step, "step")), best_checkpoint.parse(best)
     if isinstance(state, Adapter):
+        rank = job._rank  # not the job, which holds the state
+        state.current_step = lambda: rank.step
         state.on_join()
     if (socket_path := os.environ.get(protocol.SOCKET_VARIABLE)) is None:
         job._begin_outside(criterion)
@@ -128,8 +130,7 @@ class Job:
     def _announce_loop(self) -> None:
         if not self._announced and isinstance(self._state, Adapter):
             self._announced = True
-            if on_loop_start := getattr(self._state, "on_loop_start", None):
-                on_loop_start()
+            self._state.on_loop_start()
 
     def _begin_loop(self, asked_from: Iterable[frames.Position]) -> None:
         self._announce_loop()

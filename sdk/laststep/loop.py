@@ -165,6 +165,7 @@ class Loop:
             how = frames.departure(frame, self._asked_from)
         if how is not None:
             with exit_on_error():
+                self._job._announce_loop()
                 self.finish(self._wrappers.last_step_was_used if how == "exhausted" else None)
 
     def finish(self, step_was_used: bool | None = None) -> None:

@@ -1,5 +1,6 @@
 """The job with real process groups: failed saves, DTensors as metrics, the best, and own states."""
 
+import gc
 import itertools
 import os
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -266,6 +267,7 @@ def train_with_own_state(environments, total, delegates=False):
         def load(self, checkpoint):
             model.load_state_dict(torch.load(checkpoint.directory / f"{checkpoint.rank}.pt"))
 
+    gc.freeze()
     inner = laststep.torch.State(model=model)
     job = laststep.join(SimpleNamespace(save=inner.save, load=inner.load) if delegates else Own())
     for step in job.steps(total):

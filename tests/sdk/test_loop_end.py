@@ -30,9 +30,7 @@ def test_data_that_runs_out_finishes_the_job_and_data_that_raises_does_not(pytho
     loops = loop_ends.LOOPS
     assert outcomes["runs out"] == {loop: [4, 4, True, True] for loop in loops + loop_ends.SLICES}
     assert outcomes["raises"] == dict.fromkeys(loops, False)
-    # A loop that never asks for a step, from inside another generator, is left to the exit hook.
-    unseen = [loop for loop, ending in outcomes["is empty"].items() if ending != [0, 0, True, True]]
-    assert set(unseen) <= {loop for loop in loops if loop.startswith(("bar(", "(pair"))}
+    assert outcomes["is empty"] == {loop: [0, 0, True, True] for loop in loops}
 
 
 LOADER = """
