@@ -9,10 +9,12 @@ from __future__ import annotations
 
 import ast
 import dis
+import functools
 import gc
 import inspect
 import linecache
 import sys
+import traceback
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from types import CodeType, FrameType, TracebackType
@@ -94,9 +96,12 @@ def ran_out_unasked(frame: FrameType | None, creator: Position) -> bool:
 
 def is_outside(statement: Position, frame: FrameType) -> bool:
     """Return whether the code that runs in `frame` has left the body of that `for` statement."""
-    owner = next((caller for caller in stack(frame) if statement.is_in(caller)), None)
-    if owner is None:
-        return True
+    callers = (caller for caller, _ in traceback.walk_stack(frame))
+    if (owner := next(filter(statement.is_in, callers), None)) is None:
+        return not statement.code.co_flags & inspect.CO_COROUTINE  # which may be suspended
+    # The file may have been edited, and the compiler may move parts of the body: both must agree.
+    if statement.offset <= _offset(owner) < _end_offset(statement):
+        return False
     body = _body(statement)
     return bool(body) and not statement.line <= owner.f_lineno <= (body[-1].end_lineno or 0)
 
@@ -140,6 +145,12 @@ def _nodes(code: CodeType) -> list[ast.AST] | None:
         return list(ast.walk(ast.parse(source))) if (source := source_of(code)) else None
     except (SyntaxError, ValueError):  # the file has been edited since it was imported
         return None
+
+
+@functools.lru_cache(maxsize=1)
+def _end_offset(statement: Position) -> int:
+    instructions = dis.get_instructions(statement.code)
+    return next(int(each.argval) for each in instructions if each.offset == statement.offset)
 
 
 def _body(statement: Position) -> list[ast.stmt]:

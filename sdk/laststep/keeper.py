@@ -30,6 +30,7 @@ class Keeper:
         self._saving: Saving | None = None
         self._last_requested: Save | None = None
         self._metric_names: set[str] = set()
+        self._best_offered: dict[str, float] | None = None
 
     def require_criterion(self, named: Criterion) -> None:
         """Raise `UsageError` unless the job chooses its best checkpoint as the script says."""
@@ -65,7 +66,7 @@ class Keeper:
         refusal, on_all_ranks = None, False
         if request:  # whatever its metrics: only rank 0's count, and all ranks must wait alike
             self._last_requested = save
-            self._note_metrics(request.names)
+            self._note_metrics(request)
             if request.only_if_best and not save.interrupts:
                 refusal = self._lacks_criterion("only_if_best")
                 on_all_ranks = refusal is not None
@@ -95,6 +96,12 @@ class Keeper:
                     self._member.wait_until(self._best_is_local_or_another)
         if complaint := self._lacks_criterion("job.best") or self._lacks_metric():
             raise UsageError(complaint)
+        offered, criterion = self._best_offered, self._criterion
+        if offered and criterion and criterion.prefers(offered, found.metrics if found else None):
+            log.warning(
+                "job.best is not the checkpoint with %s, since that could not be saved or read.",
+                offered,
+            )
         return self._checkpoint_of(found)
 
     @property
@@ -114,10 +121,14 @@ class Keeper:
             return None
         return best.absent(self._criterion, self._metric_names)
 
-    def _note_metrics(self, names: frozenset[str]) -> None:
-        if self._member.index or names <= self._metric_names:
+    def _note_metrics(self, request: SaveRequest) -> None:
+        if self._member.index:
             return
-        self._metric_names |= names
+        if self._criterion and self._criterion.prefers(request.metrics, self._best_offered):
+            self._best_offered = request.metrics
+        if request.names <= self._metric_names:
+            return
+        self._metric_names |= request.names
         usual, chosen = best.infer(self._metric_names), self._criterion
         if usual and chosen and usual.metric == chosen.metric and usual != chosen:
             log.warning(

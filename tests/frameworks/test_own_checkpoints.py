@@ -1,4 +1,4 @@
-"""Scripts with checkpoint code of their own. The two examples train alike, so share a calm run."""
+"""Scripts with checkpoint code of their own."""
 
 from pathlib import Path
 
@@ -37,7 +37,8 @@ def test_a_script_that_never_joins_saves_on_its_signal_and_is_restarted_for_free
 
 
 @pytest.mark.slow
-def test_a_save_that_ends_in_a_collective_is_committed_only_after_it(calm, tmp_path):
+def test_a_save_that_ends_in_a_collective_is_committed_only_after_it(tmp_path):
+    calm = run_example("custom-state", tmp_path / "calm", spec=ONE_POD)
     run = run_example("custom-state", tmp_path, spec={"checkpoint": {"keep": 9}}, preempt_at=TWICE)
 
     assert (run.counts, resumed_at(run)) == ((3, 2, 0), SAVED_AT)

@@ -8,9 +8,10 @@ from pathlib import Path
 
 import pytest
 
+import laststep
 from laststep import protocol
 from laststep_store.records import Best
-from tests.sdk import loop_ends
+from tests.sdk import loop_ends, loop_exits
 from tests.sidecar.rig import LIBRARY, PATIENCE, Raised, interrupted, results
 from tests.support import children
 
@@ -31,6 +32,15 @@ def test_data_that_runs_out_finishes_the_job_and_data_that_raises_does_not(pytho
     assert outcomes["runs out"] == {loop: [4, 4, True, True] for loop in loops + loop_ends.SLICES}
     assert outcomes["raises"] == dict.fromkeys(loops, False)
     assert outcomes["is empty"] == {loop: [0, 0, True, True] for loop in loops}
+
+
+def test_a_save_from_code_that_the_loop_runs_as_a_module_does_not_end_the_loop(tmp_path):
+    source = "for step in job.steps(3):\n    exec('job.save()')\n    job.best\n"
+    # As if the file had been edited while the script runs.
+    (script := tmp_path / "train.py").write_text("for step in job.steps(3): pass\n")
+    job = laststep.join(loop_exits.Nothing())
+    exec(compile(source, str(script), "exec"), {"job": job})
+    assert job.step == 3
 
 
 LOADER = """
@@ -181,6 +191,21 @@ def test_a_script_that_may_have_stopped_within_a_step_gets_none(rig, tmp_path, b
     done = run_script(rig, tmp_path, body, best=Best("loss", "min"))
     assert "laststep/" not in done.stderr
     assert (rig.commits, rig.steps_on_disk()) == ([], [])
+
+
+def test_the_script_is_told_of_a_best_that_was_lost_and_of_an_unusual_mode(rig, tmp_path):
+    body = """
+        save = state.save
+        for step in job.steps(3):
+            update()
+            state.save = (lambda checkpoint: 1 / 0) if step == 1 else save
+            job.save({"loss": [1, 3, 2][step]})
+        print(job.best.step)
+    """
+    done = run_script(rig, tmp_path, body, best=Best("loss", "max"))
+    assert done.stdout == "3\n"
+    assert "job.best is not the checkpoint with {'loss': 3.0}" in done.stderr
+    assert "usually keeps the worst checkpoint" in done.stderr
 
 
 def test_a_held_loop_is_finished_before_the_script_loads_its_best(rig, tmp_path):
