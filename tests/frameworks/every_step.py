@@ -8,15 +8,17 @@ import contextlib
 import hashlib
 from concurrent.futures import Future
 
+import torch
+
 from laststep import Checkpoint
+from laststep.adapter import Adapter
 
 
 class SavingJob:
     """Saves at every step, and at the end."""
 
-    rank, world_size = 0, 1
-
-    def __init__(self, folder, resume=None, stop_at=None):
+    def __init__(self, folder, resume=None, stop_at=None, rank=0, world_size=1):
+        self.rank, self.world_size = rank, world_size
         self.checkpoint, self.saves, self.metrics = resume, [], {}
         self.done = resume is not None and resume.reason in ("final", "stop")
         self._folder, self._stop_at = folder, stop_at
@@ -28,6 +30,8 @@ class SavingJob:
         return self
 
     def advance(self):
+        if not self.saves and isinstance(self._state, Adapter):
+            self._state.check_first_step()
         self.step += 1
         self.done = self.step == self._stop_at
         self._save("stop" if self.done else "periodic")
@@ -49,11 +53,14 @@ class SavingJob:
 
     def _save(self, reason):
         directory = self._folder / f"{self.step}-{reason}"
-        directory.mkdir(parents=True)
-        self.saves.append(Checkpoint(directory, str(directory), self.step, reason, blocking=True))
+        directory.mkdir(parents=True, exist_ok=self.world_size > 1)
+        place = {"rank": self.rank, "world_size": self.world_size}
+        self.saves.append(Checkpoint(directory, str(directory), self.step, reason, True, **place))
         written = self._state.save(self.saves[-1])
         assert isinstance(written, Future)
         written.result()
+        if self.world_size > 1:
+            torch.distributed.barrier()  # a job commits a checkpoint once all ranks have written
 
 
 def digest(model):

@@ -11,7 +11,8 @@ import laststep.transformers
 from laststep import UsageError
 from laststep.protocol import SOCKET_VARIABLE
 from tests.frameworks import trainer_jobs
-from tests.frameworks.every_step import SavingJob, digest
+from tests.frameworks.every_step import digest
+from tests.frameworks.trainers import TOKENS, Jobs, Stream, build, gpt2, outcome
 
 
 @pytest.mark.slow
@@ -40,24 +41,7 @@ def folders(output):
     return sorted(int(path.name.split("-")[1]) for path in output.glob("checkpoint-*"))
 
 
-def passages(count):
-    generator = torch.Generator().manual_seed(count)
-    rows = torch.randint(16, (count, 4), generator=generator)
-    return [{"input_ids": row, "labels": row} for row in rows]
-
-
-class Stream(torch.utils.data.IterableDataset):
-    def __iter__(self):
-        return iter(passages(12))
-
-
-TOKENS = {"vocab_size": 16, "bos_token_id": 0, "eos_token_id": 0}
 SIZES = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-
-
-def gpt2(**changes):
-    sizes = {"n_positions": 4, "n_embd": 8, "n_layer": 1, "n_head": 1}
-    return transformers.GPT2LMHeadModel(transformers.GPT2Config(**TOKENS | sizes | changes))
 
 
 def neox():
@@ -71,53 +55,9 @@ def mixtral():
     return transformers.MixtralForCausalLM(config)
 
 
-def build(output, data=None, patience=None, model=gpt2, **options):
-    transformers.set_seed(0)
-    defaults = {
-        "num_train_epochs": 2,
-        "per_device_train_batch_size": 2,
-        "gradient_accumulation_steps": 2,
-        "learning_rate": 0.05,
-        "logging_steps": 2,
-        "save_strategy": "no",
-        "use_cpu": True,
-        "disable_tqdm": True,
-    }
-    # The first evaluation stays the best, so that early stopping and the best model matter.
-    scores = lambda _: {"score": -trainer.state.global_step}  # noqa: E731
-    trainer = transformers.Trainer(
-        model(),
-        transformers.TrainingArguments(output, **defaults | options),
-        train_dataset=data or passages(10),
-        eval_dataset=passages(2),
-        compute_metrics=scores,
-        callbacks=[transformers.EarlyStoppingCallback(patience)] if patience else [],
-    )
-    return trainer
-
-
-def outcome(trainer):
-    history = [
-        {name: entry.get(name) for name in ("step", "loss", "eval_loss", "train_loss")}
-        for entry in trainer.state.log_history
-    ]
-    return digest(trainer.model), trainer.state.global_step, history
-
-
 @pytest.fixture
-def train(tmp_path, monkeypatch):
-    """Runs a trainer in a `SavingJob`."""
-    monkeypatch.setenv(SOCKET_VARIABLE, "unused")
-    jobs = []
-
-    def train(trainer, resume=None, stop_at=None, **options):
-        jobs.append(job := SavingJob(tmp_path / f"job-{len(jobs)}", resume, stop_at))
-        monkeypatch.setattr("laststep.transformers._run.join", job.join)
-        laststep.transformers.attach(trainer)
-        trainer.train(**options)
-        return job
-
-    return train
+def train(tmp_path):
+    return Jobs(tmp_path)
 
 
 BEST = {"load_best_model_at_end": True, "metric_for_best_model": "score", "save_total_limit": 1}
@@ -211,15 +151,6 @@ def test_weights_that_are_ignored_on_save_may_be_missing(tmp_path, train):
     assert outcome(resumed) == outcome(calm)
 
 
-def test_another_epoch_length_is_refused_unless_steps_set_the_end(tmp_path, train):
-    save = train(build(tmp_path)).saves[3]
-    larger = {"per_device_train_batch_size": 4}
-    with pytest.raises(UsageError, match=r"had 3 steps and now has 2.*gradient_accumulation_steps"):
-        train(build(tmp_path, **larger), save)
-    assert train(build(tmp_path, **larger, gradient_accumulation_steps=1), save).step == 6
-    assert train(build(tmp_path, **larger, max_steps=6), save).step == 6
-
-
 def test_ranks_that_find_different_starts_are_refused(tmp_path, train, monkeypatch):
     save = train(build(tmp_path, max_steps=2, **BY_STEP)).saves[0]
     # A second rank, whose output_dir is empty.
@@ -238,21 +169,6 @@ def test_a_named_start_that_is_not_whole_is_refused_while_it_matters(tmp_path, t
         train(build(output), **start)
     save = train(build(output, max_steps=1), resume_from_checkpoint=True).saves[0]
     assert train(build(output, max_steps=2), save, **start).step == 2
-
-
-def test_an_overridden_save_is_warned_of(tmp_path, monkeypatch):
-    class Averaging(transformers.Trainer):
-        def _save_checkpoint(self, model, trial):
-            super()._save_checkpoint(model, trial)
-
-    warnings = []
-    monkeypatch.setattr(
-        laststep.transformers.log, "warning", lambda text, *args: warnings.append(text % args)
-    )
-    laststep.transformers.attach(plain := build(tmp_path))
-    assert not warnings
-    laststep.transformers.attach(Averaging(gpt2(), plain.args))
-    assert [text.split(",")[0] for text in warnings] == ["Averaging overrides _save_checkpoint"]
 
 
 def test_later_folders_are_set_aside_if_whole_and_older_ones_stay(tmp_path, train):
@@ -291,6 +207,7 @@ def test_outside_a_job_it_simply_trains(tmp_path):
 
 
 def test_misuse_is_named(tmp_path, train, monkeypatch):
+    monkeypatch.setenv(SOCKET_VARIABLE, "unused")
     attach = laststep.transformers.attach
     with pytest.raises(UsageError, match=r"needs a transformers\.Trainer, not dict"):
         attach({})
@@ -307,6 +224,22 @@ def test_misuse_is_named(tmp_path, train, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "4")
     with pytest.raises(UsageError, match="4 ranks, but the Trainer works with 1"):
         attach(trainer)
+
+
+@pytest.mark.parametrize("size", ["tp_size", "cp_size", "sp_size"])
+def test_ranks_that_share_a_batch_are_refused(tmp_path, train, size):
+    trainer = build(tmp_path)
+    # Afterwards, since Accelerate would want two devices.
+    trainer.args.parallelism_config = accelerate.ParallelismConfig(**{size: 2})
+    with pytest.raises(UsageError, match=f"{size} is 2.*data parallelism or fsdp"):
+        train(trainer)
+    assert trainer.state.global_step == 0
+
+
+def test_deepspeed_is_refused(tmp_path, train):
+    (trainer := build(tmp_path)).is_deepspeed_enabled = True
+    with pytest.raises(UsageError, match=r"DeepSpeed.*set fsdp"):
+        train(trainer)
 
 
 @pytest.mark.parametrize("version", ["4.57.1", "5.3.0", "6.0.0.dev0"])

@@ -22,6 +22,7 @@ def calm_and_preempted(example, folder, *, args, preempt_at):
     ]
     assert [run.counts for run in runs] == [(1, 0, 0), (3, 2, 0)]
     assert ending(runs[0]) == ending(runs[1])
+    assert runs[1].summary["differences"] == runs[1].summary["edits"] == []
     assert runs[0].step == runs[1].step == ending(runs[0])[0]
     return runs
 
@@ -42,6 +43,7 @@ def killed_stopped_and_resumed(example, folder):
     }
     run = run_example(example, folder, **options)
     assert run.counts == (2, 0, 1)
+    assert run.summary["differences"] == run.summary["edits"] == []
     assert run.printed(r"joined at (\d+)") == ["0", "3"]
     assert [int(step) for step in run.printed(r"step (\d+), SIG")] == [*range(1, 7), *range(4, 10)]
     assert all("SIG_DFL" in handler for handler in run.printed(r"SIGTERM is (.*)"))

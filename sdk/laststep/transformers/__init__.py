@@ -6,7 +6,6 @@ Our checkpoints have the layout of the Trainer's, and it resumes them itself, bu
 
 from __future__ import annotations
 
-import logging
 from typing import Any
 
 from laststep import _trainers, packages
@@ -16,11 +15,10 @@ from laststep.job import Job
 _transformers = packages.require("transformers")
 packages.require("accelerate")
 
-from laststep.transformers._run import Run  # noqa: E402 - a missing package is named first
+from laststep.transformers import _support  # noqa: E402 - a missing package is named first
+from laststep.transformers._run import Run  # noqa: E402
 
 __all__ = ["Attachment", "attach"]
-
-log = logging.getLogger("laststep")
 
 
 def attach(trainer: Any) -> Attachment:
@@ -29,18 +27,8 @@ def attach(trainer: Any) -> Attachment:
         raise UsageError(f"attach() needs a transformers.Trainer, not {type(trainer).__name__}")
     if isinstance(getattr(trainer.train, "__self__", None), Attachment):
         raise UsageError("this trainer is already attached: call attach() once")
-    if trainer.args.enable_jit_checkpoint and _trainers.in_job():
-        raise UsageError(
-            "enable_jit_checkpoint saves on SIGTERM with no agreement between ranks, and laststep "
-            "does that work instead: remove it from the TrainingArguments"
-        )
-    _trainers.require_all_ranks(trainer.args.world_size, "without accelerators, set use_cpu=True")
-    if type(trainer)._save_checkpoint is not _transformers.Trainer._save_checkpoint:
-        log.warning(
-            "%s overrides _save_checkpoint, which the job's checkpoints do not call: what it adds "
-            "will not survive a resume. Keep that state in an ExportableState callback",
-            type(trainer).__name__,
-        )
+    if _trainers.in_job():
+        _support.require_resumable(trainer)
     attachment = Attachment(trainer)
     trainer.train = attachment._train
     return attachment

@@ -3,25 +3,32 @@
 A step is counted only when all that belongs to it is over: its logging, evaluation and save, and
 for an epoch's last step those of the epoch. The Trainer would not make them up after a resume. No
 callback event falls at that point, so some of this one trainer's methods are wrapped.
+
+On a resume the callbacks hear `on_train_begin` again, and `on_epoch_begin` of an epoch that is
+under way, since they may open files or prepare data there. The checkpoint is loaded after that, so
+whatever else they do there is not done twice.
 """
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
 from laststep import _trainers, packages
+from laststep.adapter import Adapter
 from laststep.checkpoint import Checkpoint
 from laststep.errors import UsageError
 from laststep.job import join
 from laststep.torch import State, _random
 from laststep.torch._ddp import Replicas
-from laststep.transformers import _folders, _weights
+from laststep.transformers import _arguments, _folders, _saving, _weights
+from laststep.transformers._changes import Changes, plain_optimizer
+from laststep.transformers._epochs import Epochs
 
 _transformers = packages.require("transformers")
 _accelerate = packages.require("accelerate")
@@ -30,20 +37,20 @@ _TIMINGS = ("_runtime", "_per_second", "_preparation_time")
 Method = Callable[..., Any]
 
 
-class Run(_transformers.TrainerCallback):  # type: ignore[misc,name-defined]
+class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-defined]
     """One call of `train()`: the job's state, and the trainer's last callback."""
 
     def __init__(self, trainer: Any, requested: Any) -> None:
         self._trainer = trainer
         self._output = Path(trainer.args.output_dir)
         self._saved: dict[str, Any] = {}
+        self._arguments: dict[str, Any] = {}
+        self._epochs = Epochs(trainer, self._saved)
+        self._changes: Changes | None = None
         self._best_model = _trainers.BestModel()
         self._metrics = _trainers.Forwarder()
         self._replicas = Replicas({})
         self._setup = _trainers.Patches()
-        self._epoch: dict[str, Any] = {}
-        """Where the epoch began: its `number`, `first_step` and the generators' state then."""
-        self._steps_per_epoch = 0
         self._began = time.time()
         self._between_steps = self._finishing = self._stopped_early = False
         self.source = _folders.whole_start(requested, self._output)
@@ -60,7 +67,10 @@ class Run(_transformers.TrainerCallback):  # type: ignore[misc,name-defined]
     def in_charge(self) -> Iterator[None]:
         trainer = self._trainer
         with _trainers.Patches() as patches, self._setup:
-            patches.wrap(trainer, "_init_training_state", self._find_position)
+            self._epochs.wrap(patches)
+            patches.wrap(trainer, "_init_training_state", self._init_state)
+            patches.wrap(trainer.callback_handler, "on_train_begin", self._begin_training)
+            patches.wrap(trainer.callback_handler, "on_epoch_begin", self._begin_epoch)
             patches.wrap(trainer, "_run_epoch", self._run_epoch)
             patches.wrap(trainer, "_maybe_log_save_evaluate", self._conclude_step)
             patches.wrap(trainer, "_finalize_training", self._finalize)
@@ -72,25 +82,48 @@ class Run(_transformers.TrainerCallback):  # type: ignore[misc,name-defined]
             if self._saved:
                 # That evaluation is behind us, and another would cost early stopping its patience.
                 self._setup.set(trainer.args, "eval_on_start", False)
+                self._setup.set(trainer, "_load_optimizer_and_scheduler", lambda _: None)
+            if "arguments" in self._saved:
+                # It would make the callbacks anew, with the arguments that they had.
+                self._setup.set(trainer, "_load_callback_state", lambda: None)
             trainer.add_callback(self)
             patches.callback(trainer.remove_callback, self)
             yield
 
     # The job's state.
 
-    def save(self, checkpoint: Checkpoint) -> Any:
-        if not self._between_steps:
-            raise UsageError("a Trainer is saved only between steps: use save_steps, not job.save")
-        trainer, folder = self._trainer, str(checkpoint.directory)
-        with _trainers.Patches() as patches:
-            patches.set(trainer.args, "save_on_each_node", False)  # all nodes share this folder
-            self._save_loadably(trainer.save_model, folder, _internal_call=True)
-            trainer._save_optimizer_and_scheduler(folder)
-            trainer._save_scaler(folder)
-            trainer._save_rng_state(folder)
-        progress = {
-            "epoch": self._epoch,
-            "steps_per_epoch": self._steps_per_epoch,
+    def check_first_step(self) -> None:
+        if self._changes:
+            self._changes.check_first_step()
+
+    def optimizers(self) -> Sequence[Any]:
+        optimizer = self._trainer.optimizer
+        return () if optimizer is None else (plain_optimizer(optimizer),)
+
+    def modules(self) -> Sequence[Any]:
+        return (self._trainer.model,)
+
+    def save(self, checkpoint: Checkpoint) -> Future[None]:
+        """Raise only if the ranks may be out of step. Otherwise the future has the failure."""
+        if not self._between_steps or self._changes is None:
+            advice = "a Trainer is saved only between steps: use save_steps, not job.save"
+            return _failed(UsageError(advice))
+        try:
+            _saving.write(self._trainer, checkpoint.directory)
+        except Exception as error:
+            if _saving.may_use_collectives(self._trainer):
+                raise
+            return _failed(error)
+        try:
+            return self._changes.save(checkpoint, self._write_progress(checkpoint))
+        except Exception as error:
+            return _failed(error)
+
+    def _write_progress(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        """Write the `TrainerState` and the best model, and return what else a resume needs."""
+        trainer = self._trainer
+        progress = self._epochs.describe() | {
+            "arguments": self._arguments,
             "stopped_early": self._stopped_early,
             "finished": self._finishing,
             "seconds": time.time() - self._began,
@@ -102,15 +135,15 @@ class Run(_transformers.TrainerCallback):  # type: ignore[misc,name-defined]
             "ddp": self._replicas.describe(),
         }
         if checkpoint.rank == 0:
-            callbacks = [*self._stateful_callbacks(), trainer.control]
+            callbacks = [*_arguments.exportable_callbacks(trainer), trainer.control]
             state = dataclasses.replace(trainer.state, stateful_callbacks=callbacks)
             state.save_to_json(str(checkpoint.directory / _trainers.TRANSFORMERS_FILE))
             progress["best"] = self._best_model.keep(_folders.best_files(trainer.state), checkpoint)
             progress["output"] = [str(path) for _, path in _folders.newest_first(self._output)]
-        return State(progress=progress).save(checkpoint)
+        return progress
 
     def load(self, checkpoint: Checkpoint) -> None:
-        """The rest is loaded by `train()`."""
+        """Read the progress. The rest is loaded during `train()`."""
         if not (checkpoint.directory / _trainers.TRANSFORMERS_FILE).is_file():
             raise UsageError(
                 f"{checkpoint.url} was not saved from a transformers.Trainer: start this run "
@@ -124,36 +157,52 @@ class Run(_transformers.TrainerCallback):  # type: ignore[misc,name-defined]
                 if step > checkpoint.step and str(folder) not in self._saved["output"]:
                     _folders.set_aside(folder)
             self._best_model.put_back(self._saved["best"], checkpoint)
+        if self._trainer.args.local_process_index == 0:
+            _saving.put_back(checkpoint.directory, self._output)
         self._trainer.accelerator.wait_for_everyone()
-
-    def _stateful_callbacks(self) -> list[Any]:
-        exportable = _transformers.trainer_callback.ExportableState
-        return [c for c in self._trainer.callback_handler.callbacks if isinstance(c, exportable)]
 
     # The trainer's events.
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def _begin_training(self, method: Method, args: Any, state: Any, control: Any) -> Any:
         if state.global_step != self.job.step and _trainers.in_job():
             raise UsageError(
                 f"the Trainer went back to step {state.global_step} from {self.job.step}, as "
                 "auto_find_batch_size does when memory runs out: set a batch size that fits"
             )
-        trainer, saved, checkpoint = self._trainer, self._saved, self.job.checkpoint
+        trainer, checkpoint = self._trainer, self.job.checkpoint
         self._replicas = Replicas({"model": trainer.model_wrapped})
-        self._began = time.time() - saved.get("seconds", 0)
-        if checkpoint is None:
-            return
-        if checkpoint.world_size == args.world_size:
-            self._replicas.restore(saved["ddp"])
+        self._began = time.time() - self._saved.get("seconds", 0)
+        if not _trainers.in_job():
+            return method(args, state, control)
+        self._changes = changes = Changes(trainer)
+        weights = _weights.fingerprint(trainer) if checkpoint else None
+        control = method(args, state, control)
+        changes.note_optimizer()
+        if checkpoint:
+            self._epochs.repeat_beginning()
+            self._restore(checkpoint, changes, _weights.fingerprint(trainer) != weights)
+        return control
+
+    def _restore(self, checkpoint: Checkpoint, changes: Changes, weights_too: bool) -> None:
+        trainer, saved = self._trainer, self._saved
+        if weights_too:
+            trainer._load_from_checkpoint(self.source)
+        if checkpoint.world_size == trainer.args.world_size:
+            self._replicas.restore(saved["ddp"], checkpoint.step)
         trainer._tr_loss += saved["unlogged_loss"]
         trainer._total_loss_scalar = saved["logged_loss"]
         trainer._globalstep_last_logged = saved["logged_step"]
         trainer._initial_global_step = saved["first_step"]
         trainer.current_flos = saved["flos"]
+        exportable = _arguments.exportable_callbacks(trainer)
+        _restore_attributes(exportable, trainer.state.stateful_callbacks)
+        changes.load(checkpoint, saved)
         trainer._load_rng_state(self.source)
-        _restore_attributes(self._stateful_callbacks(), state.stateful_callbacks)
         self._stopped_early = saved["stopped_early"] or (self.job.done and not saved["finished"])
         self.job._restored()
+
+    def _begin_epoch(self, method: Method, args: Any, state: Any, control: Any) -> Any:
+        return control if self._is_over else self._epochs.begin(method, args, state, control)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
         metrics = {name: value for name, value in logs.items() if not name.endswith(_TIMINGS)}
@@ -170,64 +219,42 @@ class Run(_transformers.TrainerCallback):  # type: ignore[misc,name-defined]
         _weights.require_fit(self._trainer.model, result, folder)
         method(result)
 
-    def _find_position(
-        self, method: Method, max_steps: int, steps_per_epoch: int, epochs: int, *rest: Any
-    ) -> tuple[int, int]:
-        """The epoch to begin in, and the batches of it to skip."""
-        position: tuple[int, int] = method(max_steps, steps_per_epoch, epochs, *rest)
-        self._steps_per_epoch = steps_per_epoch
-        saved, args = self._saved, self._trainer.args
-        if saved and args.max_steps < 0 and saved["steps_per_epoch"] != steps_per_epoch:
-            raise UsageError(
-                f"an epoch had {saved['steps_per_epoch']} steps and now has {steps_per_epoch}, so "
-                "num_train_epochs would end the run at the wrong point: change "
-                "gradient_accumulation_steps to keep the total batch size, or set max_steps"
-            )
-        # The Trainer divides the step by an epoch's length, which a stream does not have and a
-        # callback can cut short.
-        if saved and (saved["steps_per_epoch"] == steps_per_epoch or epochs == sys.maxsize):
-            self._epoch = saved["epoch"]
-            steps = 0 if args.ignore_data_skip else self.job.step - self._epoch["first_step"]
-            return self._epoch["number"], steps * args.gradient_accumulation_steps
-        return position
-
-    def _run_epoch(self, method: Method, **options: Any) -> None:
-        trainer, number = self._trainer, options["epoch"]
-        state = trainer.state
-        self._setup.close()
-        if self._stopped_early or state.global_step >= state.max_steps:
-            trainer.control.should_training_stop = True  # it would train a step before it looked
-            return
-        resumed = number == options["epochs_trained"]
-        batches = options["steps_trained_in_current_epoch"] if resumed else 0
-        if batches and self._epoch and self.job.rank < self._ranks_before:
-            # Some samplers shuffle with these. The Trainer sets them anew after the first fetch.
-            _random.restore(self._epoch["random"])
-        done = batches // trainer.args.gradient_accumulation_steps
-        self._mark_epoch(number, state.global_step - done)
-        method(**options)
-        at_limit = state.global_step >= state.max_steps
-        self._stopped_early = trainer.control.should_training_stop and not at_limit
-        if state.global_step - self._epoch["first_step"] >= self._steps_per_epoch or not at_limit:
-            self._mark_epoch(number + 1, state.global_step)
-        self._count_step()
+    def _init_state(self, method: Method, max_steps: int, *rest: Any) -> tuple[int, int]:
+        """Return the epoch to begin in, and the batches of it that are done."""
+        self._arguments = _arguments.describe(self._trainer, max_steps)
+        guess = method(max_steps, *rest)
+        if self._saved:
+            _arguments.apply_edits(self._trainer, self._saved.get("arguments"), self._arguments)
+        ranks_before = self.job.checkpoint.world_size if self.job.checkpoint else 0
+        return self._epochs.find_position(guess, knows_generators=self.job.rank < ranks_before)
 
     @property
-    def _ranks_before(self) -> int:
-        return self.job.checkpoint.world_size if self.job.checkpoint else 0
+    def _is_over(self) -> bool:
+        state = self._trainer.state
+        return bool(self._stopped_early or state.global_step >= state.max_steps)
 
-    def _mark_epoch(self, number: int, first_step: int) -> None:
-        self._epoch = {"number": number, "first_step": first_step, "random": _random.capture()}
+    def _run_epoch(self, method: Method, **options: Any) -> None:
+        trainer, state = self._trainer, self._trainer.state
+        self._setup.close()
+        if self._is_over:
+            trainer.control.should_training_stop = True  # it would train a step before it looked
+            return
+        self._epochs.run(method, options)
+        at_limit = state.global_step >= state.max_steps
+        self._stopped_early = trainer.control.should_training_stop and not at_limit
+        self._count_step()
 
     def _conclude_step(self, method: Method, *args: Any, **kwargs: Any) -> None:
         method(*args, **kwargs)
-        state, control = self._trainer.state, self._trainer.control
-        last = state.global_step - self._epoch["first_step"] >= self._steps_per_epoch
-        if not (last or control.should_epoch_stop or control.should_training_stop):
+        control = self._trainer.control
+        ends = control.should_epoch_stop or control.should_training_stop
+        if not (ends or self._epochs.at_last_step):
             self._count_step()
 
     def _count_step(self) -> None:
         if self._trainer.state.global_step > self.job.step:
+            if self._changes:
+                self._changes.check_step()
             with self._saveable():
                 if not self.job.advance():
                     self._trainer.control.should_training_stop = True
@@ -247,6 +274,12 @@ class Run(_transformers.TrainerCallback):  # type: ignore[misc,name-defined]
             yield
         finally:
             self._between_steps = False
+
+
+def _failed(error: Exception) -> Future[None]:
+    future: Future[None] = Future()
+    future.set_exception(error)
+    return future
 
 
 def _restore_attributes(callbacks: list[Any], saved: Mapping[str, Any]) -> None:

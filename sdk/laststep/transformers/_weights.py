@@ -9,6 +9,7 @@ from typing import Any
 
 from laststep import _trainers, packages
 from laststep.errors import UsageError
+from laststep.torch._digests import digest
 
 _transformers = packages.require("transformers")
 
@@ -22,6 +23,13 @@ def under_loadable_names(trainer: Any) -> Iterator[None]:
             save = functools.partial(model.save_pretrained, save_original_format=False)
             patches.set(model, "save_pretrained", save)
         yield
+
+
+def fingerprint(trainer: Any) -> list[Any]:
+    """Return something that changes when the model's weights are written to."""
+    tensors = [*trainer.model.parameters(), *trainer.model.buffers()]
+    # Loading into FSDP is a collective, so its ranks must agree, and their shards might not.
+    return [(each._version, trainer.is_fsdp_enabled or digest(each)) for each in tensors]
 
 
 def require_fit(model: Any, loaded: Any, folder: str | None) -> None:

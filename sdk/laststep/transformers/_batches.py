@@ -1,0 +1,92 @@
+"""What a batch depends on besides its samples, and a fingerprint to compare two batches by."""
+
+from __future__ import annotations
+
+import functools
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from laststep.torch._held_generators import _members
+
+_COMPARED_ELEMENTS = 1 << 16
+
+
+class Settings:
+    """The numbers that a collator or dataset keeps, such as a masking rate that a callback raises.
+
+    Only those that the run has changed are captured, so the script's edits of the others hold.
+    """
+
+    def __init__(self, owners: Mapping[str, Any]) -> None:
+        self._built = {
+            f"{path}/{name}": (vars(owner), name, value)
+            for path, owner in owners.items()
+            for name, value in getattr(owner, "__dict__", {}).items()
+            if type(value) in (int, float)
+        }
+
+    def capture(self) -> dict[str, Any]:
+        found = ((key, owner.get(name), built) for key, (owner, name, built) in self._built.items())
+        return {key: now for key, now, built in found if type(now) in (int, float) and now != built}
+
+    def restore(self, changed: Mapping[str, Any]) -> None:
+        for key in self._built.keys() & (changed.keys() | self.capture().keys()):
+            owner, name, built = self._built[key]
+            owner[name] = changed.get(key, built)
+
+
+class Fingerprint:
+    """A checksum of a batch's tensors. It is computed on demand, since that waits for the GPU."""
+
+    def __init__(self, batch: Any) -> None:
+        self._tensors = [(tensor, tensor._version) for tensor in _tensors_in(batch)]
+
+    def value(self) -> int | None:
+        """Return the checksum, or `None` if the step has changed the batch in place."""
+        if not self._tensors or any(each._version != version for each, version in self._tensors):
+            return None
+        checksum = 0
+        for tensor, _ in self._tensors:
+            sample = tensor.detach().flatten()[:: tensor.numel() // _COMPARED_ELEMENTS + 1]
+            checksum = zlib.crc32(repr((tensor.shape, sample.tolist())).encode(), checksum)
+        return checksum
+
+
+def create_generators_early(loader: Any) -> None:
+    """Have collators with a `seed` make their generator now, in the process that collates.
+
+    They would do so at their first batch, and so replace the one that a resume has restored.
+    """
+    collators = list({id(each): each for each in _seeded_collators(loader.collate_fn, 3)}.values())
+    if collators and loader.num_workers:
+        loader.worker_init_fn = functools.partial(_start_worker, loader.worker_init_fn, collators)
+    elif collators:
+        _start_worker(None, [each for each in collators if each.generator is None], 0)
+
+
+def _start_worker(init: Callable[[int], None] | None, collators: list[Any], number: int) -> None:
+    if init is not None:
+        init(number)
+    for collator in collators:
+        collator.create_rng()
+
+
+def _seeded_collators(owner: Any, depth: int) -> Iterator[Any]:
+    if hasattr(type(owner), "create_rng"):
+        if getattr(owner, "seed", None) is not None:
+            yield owner
+    elif depth:
+        for member in _members(owner).values():
+            yield from _seeded_collators(member, depth - 1)
+
+
+def _tensors_in(batch: Any) -> Iterator[torch.Tensor]:
+    if isinstance(batch, torch.Tensor):
+        if batch.layout == torch.strided and not (batch.is_nested or batch.is_inference()):
+            yield batch
+    elif isinstance(batch, Mapping | list | tuple):
+        for member in batch.values() if isinstance(batch, Mapping) else batch:
+            yield from _tensors_in(member)

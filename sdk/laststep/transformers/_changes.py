@@ -1,0 +1,256 @@
+"""Saves and restores what a run changes and the Trainer's own files leave out.
+
+That is what the model's `state_dict` lacks, the optimizer's groups, and the attributes of the
+script's callbacks and of a subclass of the Trainer.
+"""
+
+from __future__ import annotations
+
+import dis
+import functools
+import inspect
+import itertools
+import types
+from collections import Counter
+from collections.abc import Mapping
+from concurrent.futures import Future
+from typing import Any
+
+import torch
+
+from laststep import findings, packages
+from laststep.checkpoint import Checkpoint
+from laststep.errors import UsageError
+from laststep.torch import State
+from laststep.torch._hyperparameters import Hyperparameters
+from laststep.torch._items import AttributesOf
+from laststep.torch._object_graph import Graph
+from laststep.torch._tensors import is_sharded
+from laststep.transformers._batches import Settings
+from laststep.transformers._groups import Groups, plain_name
+
+_transformers = packages.require("transformers")
+
+_LARGE_BUFFER_BYTES = 1 << 20
+
+
+def plain_optimizer(optimizer: Any) -> Any:
+    """Return the optimizer inside Accelerate's wrapper."""
+    is_wrapped = isinstance(
+        optimizer, packages.require("accelerate").optimizer.AcceleratedOptimizer
+    )
+    return optimizer.optimizer if is_wrapped else optimizer
+
+
+class Changes:
+    """Make it before the callbacks' `on_train_begin`, and call `note_optimizer` after that."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._optimizer = plain_optimizer(trainer.optimizer)
+        self._progress: dict[str, Any] = {}
+        parts = trainer.model_wrapped.modules()
+        has_ddp = any(isinstance(each, torch.nn.parallel.DistributedDataParallel) for each in parts)
+        frozen = {id(each) for each in trainer.model.parameters() if not each.requires_grad}
+        self._not_reduced = frozen if has_ddp and trainer.args.world_size > 1 else set()
+        self._arguments = Settings({"args": trainer.args})
+        self._additions = {
+            "trainer": _Additions(trainer, _transformers.Trainer),
+            "trainer.state": _Additions(trainer.state, _transformers.TrainerState),
+        }
+        self._holders = _own_callbacks(trainer) | {
+            name: each.namespace for name, each in self._additions.items()
+        }
+        self._main = {
+            "model": trainer.model,
+            "optimizer": self._optimizer,
+            "lr_scheduler": trainer.lr_scheduler,
+        }
+        items = {name: AttributesOf(each) for name, each in (self._main | self._holders).items()}
+        self._state = State(progress=self._progress, **items)
+        self._state.on_join()
+
+    def note_optimizer(self) -> None:
+        """Take the optimizer's groups and settings for what the script has built."""
+        model, scheduler = self._trainer.model, self._trainer.lr_scheduler
+        self._groups = Groups(model, self._optimizer, scheduler)
+        self._hyperparameters = Hyperparameters("optimizer", self._optimizer, [scheduler])
+
+    def check_first_step(self) -> None:
+        """Note what the run had made along the way, and this attempt has not made again."""
+        self._state.check_first_step()
+
+    def check_step(self) -> None:
+        """Raise `UsageError` if the last step has changed what a resume could not restore."""
+        self._groups.check()
+        for group in self._optimizer.param_groups if self._not_reduced else ():
+            if any(
+                id(each) in self._not_reduced and each.requires_grad for each in group["params"]
+            ):
+                raise UsageError(
+                    "a layer that was frozen before trainer.train() is now being trained. DDP does "
+                    "not average its gradients, so the ranks drift apart, and a checkpoint has "
+                    "only rank 0's weights: freeze it in a callback's on_train_begin instead"
+                )
+
+    def save(self, checkpoint: Checkpoint, progress: Mapping[str, Any]) -> Future[None]:
+        """Write these changes and `progress`, which `State(progress=...)` reads back."""
+        for each in self._additions.values():
+            each.read()
+        others = {path: each.state_dict() for path, each in self._other_optimizers().items()}
+        self._progress.clear()
+        self._progress |= {
+            **progress,
+            "groups": self._groups.describe(),
+            "hyperparameters": self._hyperparameters.describe(),
+            "changed_arguments": self._arguments.capture(),
+            "tensors": {name: each.detach() for name, each in self._unsaved_tensors().items()},
+            # The Trainer clears only the model's gradients.
+            "gradients": {name: each.grad for name, each in self._groups.outside_model.items()},
+            "other_optimizers": others,
+        }
+        return self._state.save(checkpoint)
+
+    def load(self, checkpoint: Checkpoint, saved: Mapping[str, Any]) -> None:
+        """Load the optimizer and the changes, and then apply the script's edits."""
+        trainer = self._trainer
+        if "groups" in saved:
+            self._groups.restore(saved["groups"])
+        built = [dict(group) for group in self._optimizer.param_groups]
+        type(trainer)._load_optimizer_and_scheduler(trainer, str(checkpoint.directory))
+        for each in self._additions.values():
+            each.read()
+        self._progress.clear()  # so that the load fills none of the tensors of an earlier save
+        self._state.load(checkpoint)
+        for each in self._additions.values():
+            each.write()
+        self._arguments.restore(saved.get("changed_arguments", {}))
+        _fill(self._unsaved_tensors(), saved.get("tensors", {}))
+        for name, gradient in saved.get("gradients", {}).items():
+            parameter = self._groups.outside_model[name]
+            parameter.grad = None if gradient is None else gradient.to(parameter.device)
+        for path, optimizer in self._other_optimizers().items():
+            if path in saved.get("other_optimizers", {}):
+                optimizer.load_state_dict(saved["other_optimizers"][path])
+        if "hyperparameters" not in saved:
+            # A callback may have set the others during the run.
+            keys = () if _own_callbacks(trainer) else ("weight_decay", "betas", "eps")
+            _apply_built_settings(built, keys, self._optimizer, trainer.lr_scheduler)
+        self._hyperparameters.apply_edits(saved.get("hyperparameters"))
+        if saved["finished"] and not saved["stopped_early"]:
+            self._require_rate()
+
+    def _require_rate(self) -> None:
+        state, rates = (
+            self._trainer.state,
+            [each.get("lr") for each in self._optimizer.param_groups],
+        )
+        if state.global_step < state.max_steps and all(rate == 0 for rate in rates):
+            raise UsageError(
+                f"the run ended at step {state.global_step} and now goes on to {state.max_steps}, "
+                "but its schedule has brought the learning rate to 0: make the scheduler longer "
+                "too, or leave it to the Trainer to build"
+            )
+
+    def _unsaved_tensors(self) -> dict[str, torch.Tensor]:
+        """Return the tensors that the Trainer's files may not have as this rank has them."""
+        model, args = self._trainer.model, self._trainer.args
+        found = dict(self._groups.outside_model)
+        adapters = set(getattr(model, "peft_config", ()))  # of such a model, only they are saved
+        if adapters:
+            trained = {
+                id(each) for group in self._optimizer.param_groups for each in group["params"]
+            }
+            found |= {
+                name: each
+                for name, each in self._groups.parameters.items()
+                if id(each) in trained and adapters.isdisjoint(name.split("."))
+            }
+        if adapters or args.world_size > 1:
+            # Each rank has its own statistics, until DDP's next broadcast if there is one.
+            any_size = args.ddp_broadcast_buffers is False or self._trainer.is_fsdp_enabled
+            found |= {
+                plain_name(f"{path}.{name}"): each
+                for path, module in model.named_modules()
+                for name, each in module.named_buffers(recurse=False)
+                if name not in module._non_persistent_buffers_set and not is_sharded(each)
+                if any_size or each.nbytes < _LARGE_BUFFER_BYTES
+            }
+        return found
+
+    def _other_optimizers(self) -> dict[str, Any]:
+        """Return the optimizers that a callback or a subclass steps by itself."""
+        main = {id(each) for each in (*self._main.values(), self._trainer.optimizer)}
+        return {
+            f"{name}.{path}": each
+            for name, holder in self._holders.items()
+            for path, each in Graph(holder, main).owners.items()
+            if isinstance(each, torch.optim.Optimizer) and each is plain_optimizer(each)
+        }
+
+
+class _Additions:
+    """The attributes of an object that its base class does not know, in one namespace."""
+
+    def __init__(self, owner: Any, base: type) -> None:
+        self._owner, self._known = owner, _names_used_by(base)
+        self.namespace = types.SimpleNamespace()
+        self.read()
+
+    def read(self) -> None:
+        found = vars(self._owner).items()
+        vars(self.namespace).clear()
+        vars(self.namespace).update((key, each) for key, each in found if key not in self._known)
+
+    def write(self) -> None:
+        for name in vars(self._owner).keys() - self._known - vars(self.namespace).keys():
+            delattr(self._owner, name)
+        vars(self._owner).update(vars(self.namespace))
+
+
+@functools.cache
+def _names_used_by(kind: type) -> frozenset[str]:
+    """Return the class's own names, and the attributes that its methods assign to."""
+    functions = [inspect.unwrap(each) for each in vars(kind).values() if inspect.isfunction(each)]
+    code = (each for function in functions for each in dis.get_instructions(function))
+    assigned = {
+        store.argval
+        for load, store in itertools.pairwise(code)
+        # Since Python 3.13, one instruction may load two variables.
+        if store.opname == "STORE_ATTR" and load.argrepr.rpartition(" ")[2] == "self"
+    }
+    return frozenset({*dir(kind), *assigned})
+
+
+def _own_callbacks(trainer: Any) -> dict[str, Any]:
+    """Return the callbacks by name, but for progress bars, loggers and others of Transformers."""
+    found, counts = {}, Counter[str]()
+    for callback in trainer.callback_handler.callbacks:
+        kind = type(callback)
+        if kind.__module__.partition(".")[0] not in ("transformers", "laststep"):
+            counts[name := kind.__name__] += 1
+            found[name if counts[name] == 1 else f"{name}#{counts[name]}"] = callback
+    return found
+
+
+def _fill(tensors: Mapping[str, torch.Tensor], saved: Mapping[str, torch.Tensor]) -> None:
+    with torch.no_grad():
+        for name in tensors.keys() & saved.keys():
+            if tensors[name].shape == saved[name].shape:
+                tensors[name].copy_(saved[name])
+
+
+def _apply_built_settings(
+    built: list[dict[str, Any]], keys: tuple[str, ...], optimizer: Any, scheduler: Any
+) -> None:
+    """Apply the built schedule and `keys` over a checkpoint that does not say what was built."""
+    if type(scheduler) is not torch.optim.lr_scheduler.LambdaLR:
+        return
+    for number, (old, new) in enumerate(zip(optimizer.param_groups, built, strict=True)):
+        rate = new["initial_lr"] * scheduler.lr_lambdas[number](scheduler.last_epoch)
+        for key, value in (new | {"lr": rate}).items():
+            if key in ("lr", "initial_lr", *keys) and old[key] != value:
+                change = f"{key} of group {number} from {old[key]} to {value}"
+                findings.note_edit("optimizer", f"the script changed {change}")
+                old[key] = value
+        scheduler.base_lrs[number], scheduler._last_lr[number] = old["initial_lr"], old["lr"]

@@ -1,0 +1,309 @@
+"""The Trainer's training data, followed so that an epoch can be continued exactly.
+
+`TrackedLoader` does that for PyTorch's DataLoader. Accelerate wraps the DataLoader, and loads a
+batch ahead of the step. That batch was collated before the last step drew its random numbers, so
+a resume collates it again with the generators as they were then.
+"""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch.utils.data import BatchSampler, IterableDataset
+
+from laststep import findings, packages, resume_check
+from laststep.torch import _random
+from laststep.torch._held_generators import DrawLog, Generators
+from laststep.torch._tracked_loader import TrackedLoader, can_track
+from laststep.transformers import _batches
+from laststep.transformers._position import Batching, Position, same_pass
+
+_loaders = packages.require("accelerate").data_loader
+_END = object()
+
+
+def track(prepared: Any) -> TrackedLoader | None:
+    """Start following the DataLoader in what Accelerate has prepared, if there is a plain one."""
+    loader = getattr(prepared, "base_dataloader", prepared)
+    if not can_track(loader):
+        return None
+    _batches.create_generators_early(loader)
+    return TrackedLoader(loader)
+
+
+class TrainingData:
+    """Stands in for the training DataLoader in the Trainer's epochs."""
+
+    def __init__(self, prepared: Any, trainer: Any) -> None:
+        self.prepared = prepared
+        self._tracked = track(prepared)
+        self._loader = loader = self._tracked.loader if self._tracked else prepared
+        self._dispatches = type(prepared) is _loaders.DataLoaderDispatcher
+        self._reads = not self._dispatches or trainer.args.process_index == 0
+        self._is_indexed = self._tracked is not None and not self._tracked.is_stream
+        self.batching = _batching(prepared, loader, trainer)
+        self.position = Position()
+        roots = {name: getattr(loader, name, None) for name in ("collate_fn", "dataset")}
+        others = {"eval": trainer.eval_dataset} | ({} if self._tracked else {"loader": prepared})
+        self._generators = Generators(roots | others, with_globals=True)
+        self._settings = _batches.Settings(roots | {"collator": trainer.data_collator})
+        self._first_settings: dict[str, Any] | None = None
+        """The settings when the current pass began, or when its workers were started."""
+        self._recent: dict[int, dict[str, Any]] = {}
+        """What the latest batches of the pass were loaded with, by their number."""
+        self._next_number = 0
+        self._draws: DrawLog | None = None
+        self._last_batch = _batches.Fingerprint(None)
+        self._resume: dict[str, Any] | None = None
+        if self._tracked and not loader.num_workers:
+            loader._get_iterator = functools.partial(self._load_here, loader._get_iterator)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("prepared"), name)
+
+    def __len__(self) -> int:
+        return len(self.prepared)
+
+    def __bool__(self) -> bool:
+        return True  # a stream has no length to decide by
+
+    def close(self) -> None:
+        if self._tracked:
+            self._tracked.close()
+
+    def describe(self, mid_epoch: bool) -> dict[str, Any] | None:
+        """Return plain data for `resume`, or `None` if no more is known than `skip` was told."""
+        if self._resume is not None:
+            return self._resume.get("saved")  # nothing has been loaded since
+        position = self.position if mid_epoch else Position()
+        self._generators.search()
+        generators = self._generators.capture()
+        described: dict[str, Any] = {
+            "batching": dataclasses.asdict(self.batching),
+            "position": dataclasses.asdict(position),
+            "generators": {path: each for path, each in generators.items() if path[0] == "/"},
+            "settings": self._settings.capture(),
+            "first_settings": self._first_settings if mid_epoch or self._reuses_workers else None,
+        }
+        if self._tracked:
+            described["loader"] = self._tracked.describe(self._unloaded() if mid_epoch else None)
+        if mid_epoch:
+            described["recent"] = dict(self._recent)
+            described["draws"] = self._draws.describe() if self._draws else None
+            described["last_batch"] = self._last_batch.value()
+        return described
+
+    def resume(self, saved: Mapping[str, Any], position: Position, step: int) -> None:
+        """Have the next pass go on from `position`, where `describe` returned `saved`."""
+        before = Batching(**saved["batching"])
+        self._generators.restore(saved["generators"])
+        self._settings.restore(saved["settings"])
+        self.position = position
+        self._resume = {"saved": saved, "step": step}
+        if same_pass(before, self.batching):
+            self._resume |= saved
+        elif position != Position() and "loader" in saved:
+            self._resume["loader"] = _for_other_batches(saved["loader"], self._is_indexed)
+        elif position == Position() and "loader" in saved and "draws" not in saved["loader"]:
+            self._resume["loader"] = saved["loader"] | {"reused": False, "seed": None}
+        self._prepare_pass()
+
+    def skip(self, batches: int, generators: Mapping[str, Any] | None) -> None:
+        """Have the next pass leave out `batches`, where a checkpoint tells no more than that.
+
+        `generators` has the global generators as the epoch began, if that is known.
+        """
+        if self._is_indexed:
+            self.position = Position(skipped=batches * self.batching.samples_per_batch)
+        else:
+            self.position = Position(taken=batches)
+        self._resume = {"epoch_generators": generators}
+        self._prepare_pass()
+
+    def __iter__(self) -> Iterator[Any]:
+        resume, self._resume = self._resume, None
+        if resume is None:
+            self.position, self._recent = Position(), {}
+            batches = self._begin_pass({})
+        else:
+            batches = self._continue_pass(resume)
+        for batch in batches:
+            self.position = Position(self.position.skipped, self.position.taken + 1)
+            self._last_batch = _batches.Fingerprint(batch)
+            resume_check.saw_batch(batch)
+            yield batch
+
+    @property
+    def _reuses_workers(self) -> bool:
+        return bool(getattr(self._loader, "persistent_workers", False))
+
+    def _unloaded(self) -> int:
+        """Return how many of the DataLoader's batches a resume skips before it yields any."""
+        if self._is_indexed:
+            # The last batch is loaded again, to check it. The dispatcher needs the pass's first
+            # batch too, with which it fills up the last.
+            return 0 if self._dispatches else max(self.position.taken - 1, 0)
+        return self.position.skipped // self.batching.batch_size if self._reads else 0
+
+    def _prepare_pass(self) -> None:
+        if self._tracked is None or self._resume is None:
+            return
+        self._tracked.resume(self._resume.get("loader"), self._unloaded())
+        if self._is_indexed and self.position.skipped:
+            sampler, batching = self._loader._index_sampler, self.batching
+            each = batching.batch_size if self._dispatches else batching.samples_per_batch
+            self._tracked.replace_next_pass(_after(sampler, self.position.skipped, each))
+
+    def _begin_pass(self, saved: Mapping[str, Any]) -> Iterator[Any]:
+        if self._first_settings is None or not self._reuses_workers:
+            self._first_settings = self._settings.capture()
+        self._next_number = self._unloaded()
+        if self._tracked:
+            batches: Iterator[Any] = iter(self.prepared)
+            return batches
+        self._draws = draws = DrawLog(self._generators, saved.get("draws"))
+        fetch = functools.partial(next, draws.call(lambda: iter(self.prepared)), _END)
+        calls = (draws.call(fetch) for _ in itertools.count())
+        return itertools.takewhile(lambda batch: batch is not _END, calls)
+
+    def _continue_pass(self, saved: Mapping[str, Any]) -> Iterator[Any]:
+        """Load again what the pass had loaded, and leave everything else as it is now."""
+        settings = self._settings.capture()
+        self._recent = dict(saved.get("recent", {}))
+        if saved.get("first_settings") is not None:
+            self._settings.restore(saved["first_settings"])
+        generators = self._generators.capture()
+        if earlier := saved.get("epoch_generators"):
+            _random.restore(earlier)  # some samplers shuffle with them
+        batches = self._begin_pass(saved)
+        again = self.position.taken - (self._unloaded() if self._is_indexed else 0)
+        if not again:
+            return self._restore_after_first(batches, settings, generators if earlier else {})
+        for batch in itertools.islice(batches, again):
+            self._last_batch = _batches.Fingerprint(batch)
+        self._settings.restore(saved.get("settings", settings))
+        if earlier or "step" in saved:
+            self._generators.restore(generators)
+        if saved.get("last_batch") not in (None, self._last_batch.value()):
+            findings.note_difference(
+                "train_dataset",
+                saved["step"],
+                "this step's last batch came out differently when it was loaded again. The data "
+                "has changed, or the dataset or collator draws from a generator that has no seed",
+            )
+        return batches
+
+    def _restore_after_first(
+        self, batches: Iterator[Any], settings: dict[str, Any], generators: dict[str, Any]
+    ) -> Iterator[Any]:
+        """Accelerate starts the sampler and the workers only when it is asked for a batch."""
+        first = list(itertools.islice(batches, 1))
+        if self._reuses_workers:
+            self._settings.restore(settings)
+        self._generators.restore(generators)
+        return itertools.chain(first, batches)
+
+    def _load_here(self, make_iterator: Any) -> Iterator[Any]:
+        """Iterate over a DataLoader with no workers, and record what each batch is loaded with."""
+        batches = make_iterator()
+
+        def each() -> Iterator[Any]:
+            while True:
+                self._before_loading()
+                if (batch := next(batches, _END)) is _END:
+                    return
+                yield batch
+
+        return each()
+
+    def _before_loading(self) -> None:
+        number, self._next_number = self._next_number, self._next_number + 1
+        if number == 1:
+            self._generators.search()  # some are made for the first batch
+        if number in self._recent:
+            self._generators.restore(self._recent[number]["generators"])
+            self._settings.restore(self._recent[number]["settings"])
+        elif number > max(self._recent, default=-1):
+            # A stream's draws are in the log of the `TrackedLoader`.
+            generators = self._generators.capture() if self._is_indexed else {}
+            self._recent[number] = {"generators": generators, "settings": self._settings.capture()}
+            # The last batch that was taken and the one ahead of it, and the attempt past the end.
+            expired = number - 2 * (self.batching.shares if self._dispatches else 1) - 1
+            if expired > 0:
+                self._recent.pop(expired, None)
+
+
+def _batching(prepared: Any, loader: Any, trainer: Any) -> Batching:
+    args = trainer.args
+    dataset = getattr(loader, "dataset", None)
+    is_stream = isinstance(dataset, IterableDataset)
+    shard: Any = getattr(loader, "batch_sampler", None)
+    batches = shard.batch_sampler if type(shard) is _loaders.BatchSamplerShard else shard
+    sampler = getattr(batches, "sampler", None)
+    order = {"data_seed": args.data_seed}
+    if hasattr(trainer.train_dataset, "__len__"):
+        order["the length of train_dataset"] = len(trainer.train_dataset)
+    if not is_stream:
+        order["the sampler"] = type(batches if sampler is None else sampler).__name__
+        # group_by_length sorts within groups of this size.
+        order["the sampler's batch size"] = getattr(sampler, "batch_size", None)
+    shares = 1 if getattr(shard, "split_batches", False) else args.world_size
+    if type(prepared) is _loaders.DataLoaderDispatcher:
+        shares = 1 if prepared.split_batches else args.world_size
+    if not can_track(loader):
+        kind = "fixed"
+    elif is_stream:
+        kind = "stream" if type(prepared) is _loaders.DataLoaderDispatcher else "fixed"
+    else:
+        splits_itself = hasattr(sampler, "num_replicas") or (prepared is loader and shares > 1)
+        kind = "indexed" if type(batches) is BatchSampler and not splits_itself else "fixed"
+    return Batching(
+        order,
+        kind,
+        batch_size=getattr(batches, "batch_size", None) or trainer._train_batch_size,
+        shares=shares,
+        workers=getattr(loader, "num_workers", 0),
+        accumulation=args.gradient_accumulation_steps,
+    )
+
+
+def _for_other_batches(saved: Mapping[str, Any], is_indexed: bool) -> dict[str, Any]:
+    """Return what still holds of a pass's description when its samples are regrouped."""
+    if not is_indexed or "draws" not in saved:
+        return dict(saved)
+    # The sampler shuffles in one of its first three calls, depending on the loader's workers.
+    shuffle: dict[str, Any] = {}
+    for _, entry in sorted(saved["draws"]["entries"].items(), reverse=True):
+        shuffle |= entry
+    fresh: dict[str, Any] = {"seed": None, "reused": False, "first_states": [], "states": None}
+    return {**saved, **fresh, "draws": {"calls": 3, "entries": {0: shuffle}}}
+
+
+def _after(batches: Any, samples: int, samples_per_batch: int) -> Any:
+    """Return a batch sampler like `batches` that leaves out the first `samples` of all ranks."""
+    shard = type(batches) is _loaders.BatchSamplerShard
+    whole, rest = divmod(samples, samples_per_batch)
+    if not rest:
+        return _Rest(batches, whole)
+    regrouped = copy.copy(batches)
+    if shard:
+        regrouped.batch_sampler = copy.copy(batches.batch_sampler)
+    inner = regrouped.batch_sampler if shard else regrouped
+    inner.sampler = _Rest(inner.sampler, samples)
+    return regrouped
+
+
+@dataclasses.dataclass(frozen=True)
+class _Rest:
+    """An iterable without its first `count` items."""
+
+    items: Any
+    count: int
+
+    def __iter__(self) -> Iterator[Any]:
+        return itertools.islice(self.items, self.count, None)

@@ -1,0 +1,197 @@
+"""Keeps track of the Trainer's epoch and of the position in it, and goes back there on a resume."""
+
+from __future__ import annotations
+
+import copy
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from laststep import _trainers, findings
+from laststep.errors import UsageError
+from laststep.torch import _random
+from laststep.torch._tracked_loader import TrackedLoader
+from laststep.transformers import _arguments, _data, _saving
+from laststep.transformers._position import Batching, Position, carry_over
+
+Method = Callable[..., Any]
+
+
+class Epochs:
+    """The epochs of one call of `train()`. `saved` gets a checkpoint's progress, if any."""
+
+    def __init__(self, trainer: Any, saved: Mapping[str, Any]) -> None:
+        self._trainer, self._saved = trainer, saved
+        self._data: _data.TrainingData | None = None
+        self._evaluations: dict[str, TrackedLoader] = {}
+        self._number = self._first_step = self._steps_per_epoch = 0
+        self._generators: Mapping[str, Any] = {}
+        """The global generators as the epoch began."""
+        self._beginning: Mapping[str, Any] | None = None
+        """What the callbacks found at the current epoch's `on_epoch_begin`."""
+        self._has_length = True
+        self._length_changed = False
+        self.under_way = False
+        """Whether the current epoch has had a step."""
+
+    def wrap(self, patches: _trainers.Patches) -> None:
+        patches.wrap(self._trainer, "set_initial_training_values", self._measure)
+        patches.wrap(self._trainer, "_get_dataloader", self._make_loader)
+        patches.callback(self._close)
+
+    def describe(self) -> dict[str, Any]:
+        evaluations = {key: each.describe(None) for key, each in self._evaluations.items()}
+        epoch = {"number": self._number, "first_step": self._first_step, "random": self._generators}
+        return {
+            "epoch": epoch,
+            "epoch_beginning": self._beginning,
+            "steps_per_epoch": self._steps_per_epoch,
+            "epoch_length_changed": self._length_changed,
+            "data": self._data.describe(self.under_way) if self._data else None,
+            "evaluations": self._saved.get("evaluations", {}) | evaluations,
+        }
+
+    @property
+    def at_last_step(self) -> bool:
+        steps = self._trainer.state.global_step - self._first_step
+        return bool(steps >= self._steps_per_epoch)
+
+    def find_position(self, guess: tuple[int, int], knows_generators: bool) -> tuple[int, int]:
+        """Return the epoch to begin in, and the batches of it that the Trainer counts as done.
+
+        The Trainer's `guess` divides the step by an epoch's length, which a stream does not have
+        and a callback can cut short. It serves only for a run that was begun elsewhere.
+        """
+        saved, args, step = self._saved, self._trainer.args, self._trainer.state.global_step
+        steps = guess[1] // args.gradient_accumulation_steps
+        self._number, self._generators = guess[0], _random.capture()
+        if saved:
+            self._number, self._generators = saved["epoch"]["number"], saved["epoch"]["random"]
+            steps = step - saved["epoch"]["first_step"]
+            if args.ignore_data_skip and not saved.get("data"):
+                steps = 0  # its earlier attempts began the epoch again, so no position is known
+            self._beginning = saved.get("epoch_beginning")
+        self.under_way = steps > 0
+        if self._data and saved.get("data"):
+            position = self._carry_over(saved["data"], self._data.batching)
+            self._data.resume(saved["data"], position, step)
+            steps, self.under_way = position.steps(self._data.batching), position != Position()
+        elif steps and saved and self._has_length and self._length_changed:
+            self._begin_anew(f"an epoch's length was {saved['steps_per_epoch']} steps")
+            steps, self.under_way = 0, False
+        elif steps and self._data:
+            earlier = self._generators if saved and knows_generators else None
+            self._data.skip(steps * args.gradient_accumulation_steps, earlier)
+        self._first_step = step - steps
+        return self._number, steps * args.gradient_accumulation_steps
+
+    def begin(self, method: Method, args: Any, state: Any, control: Any) -> Any:
+        """Call the callbacks' `on_epoch_begin`, unless `repeat_beginning` has done so."""
+        if self.under_way and self._beginning:
+            return control
+        self._beginning = {
+            "epoch": state.epoch,
+            "step": state.global_step,
+            "random": _random.capture(),
+        }
+        return method(args, state, control)
+
+    def repeat_beginning(self) -> None:
+        """Call `on_epoch_begin` as it was called for the epoch that is being resumed."""
+        if self.under_way and (then := self._beginning):
+            handler, state = self._trainer.callback_handler, copy.copy(self._trainer.state)
+            state.epoch, state.global_step = then["epoch"], then["step"]
+            _random.restore(then["random"])
+            control = copy.copy(self._trainer.control)
+            type(handler).on_epoch_begin(handler, self._trainer.args, state, control)
+
+    def run(self, method: Method, options: dict[str, Any]) -> None:
+        """Call the Trainer's `_run_epoch`, and move on to the next epoch if it has ended."""
+        trainer, state = self._trainer, self._trainer.state
+        if not self.under_way:
+            self._begin(options["epoch"])
+        self.under_way = True
+        with _trainers.Patches() as patches:
+            if self._data and options["train_dataloader"] is not self._data.prepared:
+                self._give_up("the Trainer trains on another loader than get_train_dataloader()'s")
+            if self._data:
+                options["train_dataloader"] = self._data
+                patches.set(trainer, "get_resumed_dataloader", lambda loader, _: loader)
+            if self._saved:
+                # They are restored already, and loading a batch has to move them on.
+                patches.set(trainer, "_load_rng_state", lambda _: None)
+            method(**options)
+        # A stream's "epoch" is as long as the run, so reaching its last step ends nothing.
+        if state.global_step < state.max_steps or (self._has_length and self.at_last_step):
+            self._begin(self._number + 1)
+
+    def _give_up(self, reason: str) -> None:
+        if _trainers.in_job():
+            raise UsageError(f"{reason}, so a resume would lose its place: return that one from it")
+        self._close()
+
+    def _begin(self, number: int) -> None:
+        self._number, self._first_step = number, self._trainer.state.global_step
+        self._generators, self.under_way = _random.capture(), False
+
+    def _carry_over(self, saved: Mapping[str, Any], now: Batching) -> Position:
+        before, position = Batching(**saved["batching"]), Position(**saved["position"])
+        changes = now.changes_since(before)
+        carried = position if position == Position() else carry_over(position, before, now)
+        if carried is None:
+            self._begin_anew(", ".join(f"{name} {change}" for name, change in changes.items()))
+        changes.pop("the number of ranks", None)  # a resize is no edit of the script
+        for name, change in changes.items():
+            _arguments.note(name, change, self._trainer.state.global_step)
+        return carried or Position()
+
+    def _begin_anew(self, change: str) -> None:
+        if not self._trainer.args.ignore_data_skip:
+            raise UsageError(
+                f"{change}, so the samples that are left of this epoch cannot be told from those "
+                "that have been trained on: undo the change, set ignore_data_skip=True to begin "
+                f"the epoch again, or {_arguments.NEW_RUN}"
+            )
+        findings.note_edit("ignore_data_skip", f"{change}, so the epoch begins again")
+
+    def _measure(self, method: Method, args: Any, loader: Any) -> tuple[Any, ...]:
+        epochs, self._steps_per_epoch, *rest = method(args, loader)
+        self._has_length = epochs != sys.maxsize
+        self._close()
+        # Outside a job there is no resume to prepare for, so the script's own ways may stay.
+        skips_itself = _saving.overrides(self._trainer, "get_resumed_dataloader")
+        if _trainers.in_job() or (getattr(loader, "in_order", True) and not skips_itself):
+            self._data = _data.TrainingData(loader, self._trainer)
+        if args.ignore_data_skip and _trainers.in_job() and not (self._has_length or self._saved):
+            raise UsageError(
+                "a job reads a stream up to its position when it resumes, and ignore_data_skip "
+                "suggests that the script does too: remove it, and any skipping of the script's own"
+            )
+        self._length_changed = self._saved.get("epoch_length_changed", False)
+        before = self._saved.get("steps_per_epoch", self._steps_per_epoch)
+        if self._has_length and before != self._steps_per_epoch:
+            if args.max_steps < 0:
+                raise UsageError(
+                    f"an epoch had {before} steps and now has {self._steps_per_epoch}, so "
+                    "num_train_epochs would end the run at the wrong point: change "
+                    "gradient_accumulation_steps to keep the total batch size, or set max_steps"
+                )
+            self._length_changed = True
+        if self._has_length and self._length_changed and args.max_steps > 0:
+            epochs += self._saved["epoch"]["number"] + 1  # max_steps ends the run, as it should
+        return epochs, self._steps_per_epoch, *rest
+
+    def _make_loader(self, method: Method, *args: Any, **kwargs: Any) -> Any:
+        """Persistent workers outlast an evaluation, and so their generators' states matter."""
+        prepared, key = method(*args, **kwargs), kwargs.get("dataloader_key")
+        keeps_workers = self._trainer.args.dataloader_persistent_workers and _trainers.in_job()
+        if key is not None and keeps_workers and (tracked := _data.track(prepared)):
+            self._evaluations[key] = tracked
+            if saved := self._saved.get("evaluations", {}).get(key):
+                tracked.resume(saved)
+        return prepared
+
+    def _close(self) -> None:
+        if self._data:
+            self._data.close()
+        self._data = None

@@ -1,0 +1,94 @@
+"""Writes the files of a Trainer's checkpoint into a checkpoint of the job."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import shutil
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from laststep import _trainers, packages
+from laststep.torch import _random
+from laststep.transformers import _weights
+
+_transformers = packages.require("transformers")
+
+_PARTS = ("save_model", "_save_optimizer_and_scheduler", "_save_scaler", "_save_rng_state")
+_BESIDE = "output_dir"
+"""The folder for what a subclass writes to `output_dir` itself, beside `checkpoint-N`."""
+
+
+def may_use_collectives(trainer: Any) -> bool:
+    """Return whether a failure in `write` may leave the ranks in different collectives."""
+    overridden = any(overrides(trainer, name) for name in (*_PARTS, "_save", "_save_checkpoint"))
+    sharded = trainer.is_fsdp_enabled or trainer.is_fsdp_xla_enabled
+    return trainer.args.world_size > 1 and bool(sharded or overridden)
+
+
+def write(trainer: Any, folder: Path) -> None:
+    """Write the weights, the optimizer, the generators, and what a subclass adds to them."""
+    generators = _random.capture()
+    with _trainers.Patches() as patches, _weights.under_loadable_names(trainer):
+        patches.callback(_random.restore, generators)
+        patches.set(trainer.args, "save_on_each_node", False)  # all nodes share this folder
+        written: set[str] = set()
+        if overrides(trainer, "_save_checkpoint"):
+            written = _write_as_subclass(trainer, folder)
+        for name in _PARTS:
+            if name not in written:
+                _random.restore(generators)
+                options = {"_internal_call": True} if name == "save_model" else {}
+                getattr(trainer, name)(str(folder), **options)
+
+
+def put_back(folder: Path, output: Path) -> None:
+    """Copy to `output` what a subclass wrote there when `folder` was saved."""
+    if (folder / _BESIDE).is_dir():
+        shutil.copytree(folder / _BESIDE, output, copy_function=shutil.copyfile, dirs_exist_ok=True)
+
+
+def overrides(trainer: Any, name: str) -> bool:
+    """Return whether the trainer's class has its own method `name`."""
+    return getattr(type(trainer), name) is not getattr(_transformers.Trainer, name)
+
+
+def _write_as_subclass(trainer: Any, folder: Path) -> set[str]:
+    """Call a subclass's `_save_checkpoint`, and return which of the usual parts it has written.
+
+    It writes to `checkpoint-N` in `output_dir`, so for the moment that leads to `folder`.
+    """
+    written: set[str] = set()
+
+    def note(name: str, part: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        target = args[0] if args else kwargs.get("output_dir")
+        # The generators are written again, in case the subclass has drawn from them.
+        if target and Path(target).resolve() == folder.resolve() and name != "_save_rng_state":
+            written.add(name)
+        return part(*args, **kwargs)
+
+    args = trainer.args
+    with tempfile.TemporaryDirectory() as output, _trainers.Patches() as patches:
+        link = Path(output, f"checkpoint-{trainer.state.global_step}")
+        link.symlink_to(folder.resolve())
+        patches.set(args, "output_dir", output)
+        patches.set(args, "save_only_model", False)
+        patches.set(args, "save_total_limit", None)
+        patches.set(args, "push_to_hub", False)
+        # The Trainer would take this folder for its best, and move its counters on.
+        patches.set(args, "save_strategy", type(args.save_strategy).NO)
+        state = copy.copy(trainer.state)
+        state.stateful_callbacks = copy.deepcopy(state.stateful_callbacks)
+        patches.set(trainer, "state", state)
+        patches.set(trainer, "store_flos", lambda: None)
+        for name in _PARTS:
+            patches.wrap(trainer, name, functools.partial(note, name))
+        type(trainer)._save_checkpoint(trainer, trainer.model_wrapped, None)
+        link.unlink()
+        for file in (each for each in Path(output).rglob("*") if each.is_file()):
+            kept = folder / _BESIDE / file.relative_to(output)
+            kept.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, kept)
+    return written

@@ -1,0 +1,40 @@
+"""Refuses the Trainers that a job could not resume rightly."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from laststep import _trainers
+from laststep.errors import UsageError
+from laststep.torch._tensors import is_sharded
+
+_OWN_LOOP = "or write the loop yourself, with laststep.torch.State and Loader, which take a mesh"
+
+
+def require_resumable(trainer: Any) -> None:
+    """Raise `UsageError`, with the remedy, for settings that would lose state or hang a save."""
+    args = trainer.args
+    if args.enable_jit_checkpoint:
+        raise UsageError(
+            "enable_jit_checkpoint saves on SIGTERM with no agreement between ranks, and laststep "
+            "does that work instead: remove it from the TrainingArguments"
+        )
+    _trainers.require_all_ranks(args.world_size, "without accelerators, set use_cpu=True")
+    if trainer.is_deepspeed_enabled:
+        raise UsageError(
+            "laststep cannot resume a Trainer with DeepSpeed exactly: remove deepspeed from the "
+            "TrainingArguments, and set fsdp if the model has to be sharded"
+        )
+    config = args.parallelism_config or getattr(trainer.accelerator, "parallelism_config", None)
+    for name in ("tp_size", "cp_size", "sp_size"):
+        if (size := getattr(config, name, 1)) > 1:
+            raise UsageError(
+                f"laststep cannot resume a Trainer with tensor, context or sequence parallelism "
+                f"({name} is {size}): use data parallelism or fsdp alone, {_OWN_LOOP}"
+            )
+    if not trainer.is_fsdp_enabled and any(map(is_sharded, trainer.model.parameters())):
+        raise UsageError(
+            "the model was sharded before the Trainer got it (by tp_plan, distributed_config or "
+            "by hand), and the Trainer would save only rank 0's part of the optimizer: give it "
+            f"the whole model and set fsdp in the TrainingArguments, {_OWN_LOOP}"
+        )
