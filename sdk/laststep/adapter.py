@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 
@@ -11,6 +11,9 @@ class Adapter:
 
     A script's own state needs only `save` and `load`, and is not an `Adapter`.
     """
+
+    current_step: Callable[[], int] = staticmethod(lambda: 0)
+    """Returns the job's count of completed steps. `join` sets it."""
 
     def on_join(self) -> None:
         """Note what the script has built, before any checkpoint is loaded over it.

@@ -1,5 +1,6 @@
 """Four ranks, because adding two numbers hides any difference in summing order."""
 
+import gc
 import random
 from contextlib import nullcontext
 from unittest import mock
@@ -10,8 +11,11 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel
 
+import laststep
+from laststep import findings
 from laststep.torch import Loader, State, _ddp
 from tests.pytorch.ranks import checkpoint_at, run_ranks, same
 
@@ -53,17 +57,22 @@ def train(folder, variant, start=None, save=()):
     # DDP's own bucket sizes, which the compiler insists on, need a wide net. Small is quicker.
     wide = variant in ("default", "compiled")
     width, buckets = (540, {}) if wide else (54, {"bucket_cap_mb": 0.01})
+    buckets = {} if variant == "power" else buckets
     net = Net(width, sparse=variant == "sparse")
     seed = dist.get_rank() + (0 if start is None else 100)
     torch.manual_seed(seed), random.seed(seed), numpy.random.seed(seed)
     options = {
         "views": {"gradient_as_bucket_view": True},
+        "static": {"static_graph": True},
         "unused": {"find_unused_parameters": True},
     }
     model = ddp = DistributedDataParallel(net, **buckets, **options.get(variant, {}))
     hook = CountingHook()
     if variant == "hook":
         ddp.register_comm_hook(hook.state, hook.hook)
+    if variant == "power":
+        # It starts collectives from callbacks, which gloo keeps in order only for one bucket.
+        ddp.register_comm_hook(PowerSGDState(None, start_powerSGD_iter=2), powerSGD_hook)
     if variant == "compiled":
         model = torch.compile(ddp, backend="eager")
     if variant == "zero":
@@ -77,8 +86,10 @@ def train(folder, variant, start=None, save=()):
     schedule = torch.optim.lr_scheduler.MultiStepLR(optimizer, [2, 4])
     loader = Loader(data, 5, shuffle=True)
     scores = []
+    if variant == "frozen":
+        gc.freeze()
     state = State(
-        model=net if variant == "inner" else model,
+        model=net if variant in ("inner", "frozen") else model,
         optimizer=optimizer,
         schedule=schedule,
         data=loader,
@@ -128,10 +139,15 @@ def calm_then_resumed(folder, variant, steps):
 
 
 @pytest.mark.parametrize(
-    "variant", ["inner", "accumulate", "hook", "views", "unused", "sparse", "zero", "compiled"]
+    "variant",
+    [
+        *("inner", "frozen", "accumulate", "hook", "power", "views"),
+        *("unused", "static", "sparse", "zero", "compiled"),
+    ],
 )
 def test_resume_is_exact(tmp_path, variant):
-    for outcome in run_ranks(4, calm_then_resumed, tmp_path, variant, (0, 1, 2, 4)):
+    steps = (0, 2, 4) if variant == "static" else (0, 1, 2, 4)
+    for outcome in run_ranks(4, calm_then_resumed, tmp_path, variant, steps):
         assert outcome == dict.fromkeys(outcome, True)
 
 
@@ -149,15 +165,26 @@ def test_new_processes_resume_exactly_and_only_thanks_to_the_bucket_order(tmp_pa
     torch.testing.assert_close(calm[0][0]["head.weight"], broken[0][0]["head.weight"])
 
 
-def load_without_the_order(folder):
-    model = DistributedDataParallel(nn.Linear(1, 1), static_graph=True)
-    State(model=model).save(checkpoint_at(folder)).result()
+def wrap_after_join():
+    model = nn.Linear(1, 1)
+    job = laststep.join(State(model=model))
+    wrapper = DistributedDataParallel(model)
+    wrapper(torch.ones(1)).backward()
+    with pytest.raises(laststep.UsageError, match=r"wrap it before join\(\)"):
+        job.advance()
+    return job.step
+
+
+def test_a_model_that_is_wrapped_after_join_is_refused_before_its_first_step_counts():
+    assert run_ranks(3, wrap_after_join) == [0] * 3
+
+
+def static_graph_after_one_pass(folder):
+    train(folder, "static", save=(1,))
     dist.barrier()
-    with pytest.warns(UserWarning, match="static_graph"):
-        State(model=model).load(checkpoint_at(folder))
-    with pytest.warns(UserWarning, match=r"wrap the model before laststep\.join"):
-        State(model=nn.Linear(1, 1)).load(checkpoint_at(folder))
+    train(folder, "static", (folder / "1", 1))
+    return [(each.item, each.step) for each in findings.noted.differences]
 
 
-def test_a_resume_that_cannot_be_exact_says_so(tmp_path):
-    run_ranks(2, load_without_the_order, tmp_path)
+def test_a_static_graph_that_was_saved_before_its_order_was_known_says_so(tmp_path):
+    assert run_ranks(4, static_graph_after_one_pass, tmp_path) == [[("model", 1)]] * 4

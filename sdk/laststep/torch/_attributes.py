@@ -128,7 +128,7 @@ class Attributes:
             wanted |= dict.fromkeys(self._apply_edits(saved, graph))
         values = saved.get("values", {})
         # A flag such as `initialized` would keep the script from making such an object again.
-        rebuilt = {path.rpartition(".")[0] for path in wanted if self._is_lazy(path, values)}
+        rebuilt = {path.rpartition(".")[0] for path in wanted if _is_missing(path, values, graph)}
         for path in wanted:
             entry = values.get(path)
             if entry is None or entry["owner"] not in graph.owners:
@@ -198,11 +198,6 @@ class Attributes:
             entry["persistent"] = slot.key not in owner._non_persistent_buffers_set
         return {path: entry | {"value": encode(value, f"{self._name}/{path}", tensors, scope)}}
 
-    def _is_lazy(self, path: str, values: Container[str]) -> bool:
-        """Return whether the run made an object that cannot be restored, where there was none."""
-        assert self._built
-        return path not in values and self._built.digests.get(path, "None") == "None"
-
     def _apply_edits(self, saved: dict[str, Any], graph: Graph) -> list[str]:
         """Deal with the slots that the script builds differently now. Return those to restore."""
         built = self._built
@@ -267,6 +262,11 @@ def _delete(owner: Any, key: Any) -> None:
         del owner[key]
     elif not isinstance(owner, list | tuple):
         delattr(owner, key)
+
+
+def _is_missing(path: str, values: Container[str], graph: Graph) -> bool:
+    """Return whether the run made an object that cannot be restored, where there is none now."""
+    return path not in values and (path not in graph.slots or graph.slots[path].value is None)
 
 
 def _is_gone(path: str, graph: Graph) -> bool:

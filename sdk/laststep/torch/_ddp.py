@@ -259,7 +259,9 @@ def _replay(wrapper: Any, order: list[int]) -> None:
     reducer = wrapper.reducer
     gradients = [(parameter, parameter.grad) for parameter in wrapper.module.parameters()]
     for parameter, _ in gradients:
-        parameter.grad = None
+        # With a static graph, a parameter that has no gradient now would count as unused for good.
+        is_used = wrapper.static_graph and parameter.requires_grad
+        parameter.grad = torch.zeros_like(parameter) if is_used else None
     for module in wrapper.module.modules():
         if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse:
             # The reducer takes a missing gradient for zeros, unless it expects a sparse one.

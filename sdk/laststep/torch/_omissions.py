@@ -29,14 +29,14 @@ class Omissions:
     `is_saved` says whether the State holds an object, and `items` are its items' values.
     """
 
-    def __init__(self, is_saved: Callable[[Any], bool], items: list[Any]) -> None:
-        self._is_saved, self._items = is_saved, items
+    def __init__(
+        self, is_saved: Callable[[Any], bool], items: list[Any], current_step: Callable[[], int]
+    ) -> None:
+        self._is_saved, self._items, self._current_step = is_saved, items, current_step
         self._loaders = UnsavedLoaders(is_saved)
         self._watched: list[tuple[weakref.ref[Any], str]] = []
-        self._updates = 0
-        """How many steps the State's own optimizers have made."""
         self._strangers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
-        """Each other optimizer, with that count at its first step, or -1 if older than `join`."""
+        """Each other optimizer, with the job's step at its first use, or -1 if older than `join`."""
         self._groups: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
     def check_at_join(self) -> None:
@@ -50,6 +50,9 @@ class Omissions:
     def check_first_step(self, modules: Iterable[nn.Module]) -> None:
         """Raise `UsageError` if the step changed an object that would be left out."""
         self._loaders.check()
+        for optimizer in list(self._strangers):
+            if optimizer.state and self._trains_the_state(optimizer):
+                raise UsageError(_missing(optimizer, "that trains the State's parameters"))
         watched, self._watched = self._watched, []
         for reference, before in watched:
             if (each := reference()) is not None and _signs(each) != before:
@@ -111,14 +114,13 @@ class Omissions:
 
     def _stepped(self, optimizer: Optimizer) -> None:
         if self._is_saved(optimizer):
-            self._updates += 1
             if self._groups.get(optimizer) != len(_groups(optimizer)):
                 for problem in self._missing_parameters(optimizer):
                     raise UsageError(problem)
             return
         # One that lives within a step, as in an inner loop or a probe, has nothing to save.
-        first = self._strangers.setdefault(optimizer, self._updates)
-        lasts = first < 0 or first < self._updates
+        first = self._strangers.setdefault(optimizer, self._current_step())
+        lasts = first < self._current_step()
         if lasts and (optimizer.state or (first < 0 and not self._trains_the_state(optimizer))):
             raise UsageError(_missing(optimizer, "that has just made a step"))
 

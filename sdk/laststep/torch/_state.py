@@ -89,7 +89,7 @@ class State(Adapter):
             if type(item) is Item and hasattr(item.value, "on_join"):
                 item.value.on_join()
         values = [item.value for item in self._items]
-        self._omissions = Omissions(self._holdings().__contains__, values)
+        self._omissions = Omissions(self._holdings().__contains__, values, self.current_step)
         self._omissions.check_at_join()
 
     def on_loop_start(self) -> None:

@@ -1,0 +1,57 @@
+"""Runs a script's attempts in this process, with the real `Job` and no sidecar."""
+
+import torch.distributed as dist
+
+import laststep
+from laststep import findings
+from tests.pytorch.ranks import checkpoint_at
+
+
+class Preempted(Exception):
+    pass
+
+
+class Attempts:
+    """Stands for `laststep.join`. Each attempt resumes from the save that ended the one before."""
+
+    def __init__(self, folder, step=None, writers=None):
+        self.folder, self.step, self.writers = folder, step, writers
+        self.edits, self.differences = [], []
+        self._preempt_at = None
+
+    def join(self, state):
+        job = laststep.join(state, step=self.step or 0)
+        if self.step is not None:
+            state.load(checkpoint_at(self.folder / str(self.step), self.step, writers=self.writers))
+        advance = job.advance
+
+        def advance_then_leave():
+            going_on = advance()
+            if job.step == self._preempt_at:
+                state.save(checkpoint_at(self.folder / str(job.step), job.step)).result()
+                self.step, self.writers = job.step, None
+                raise Preempted
+            return going_on
+
+        job.advance = advance_then_leave
+        return job
+
+    def run(self, script, *args, until=None, **kwargs):
+        """One attempt of `script(join, ...)`. Returns its result, unless it ends at `until`."""
+        self._preempt_at = until
+        findings.noted.edits = findings.noted.differences = ()
+        try:
+            return script(self.join, *args, **kwargs)
+        except Preempted:
+            return None
+        finally:
+            self.edits += [f"{each.item}: {each.message}" for each in findings.noted.edits]
+            self.differences += findings.noted.differences
+            if dist.is_initialized():
+                dist.barrier()
+
+    def finish(self, script, *args, preempt_at=(), **kwargs):
+        """The script's result, after a preemption at each of those steps."""
+        for step in preempt_at:
+            assert self.run(script, *args, until=step, **kwargs) is None, "it was not preempted"
+        return self.run(script, *args, **kwargs)

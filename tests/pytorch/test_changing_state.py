@@ -1,0 +1,301 @@
+"""What a loop changes in a module, an optimizer or a scheduler survives a resume."""
+
+import copy
+import random
+import types
+
+import numpy
+import pytest
+import torch
+from torch import nn
+from torch.optim import lr_scheduler
+
+import laststep
+from laststep.torch import State
+from tests.pytorch.attempts import Attempts
+from tests.pytorch.ranks import checkpoint_at, same
+
+
+class Statistics:
+    def __init__(self):
+        self.total, self.recent = 0.0, []
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = nn.Linear(4, 4), nn.Linear(4, 1)
+        self.norm, self.dropout = nn.BatchNorm1d(4), nn.Dropout(0.0)
+        self.activation = torch.tanh
+        self.scale, self.hidden, self.statistics = 1.0, None, Statistics()
+        self.settings = types.SimpleNamespace(shift=0.0)
+        self.noise = [numpy.random.default_rng(0), random.Random(0), torch.Generator()]
+        self.teacher = [nn.Linear(4, 1)]
+        self.register_buffer("calls", torch.zeros(()), persistent=False)
+        self.register_buffer("centre", None)
+        self.register_buffer("queue", torch.zeros(0))
+
+    def forward(self, x):
+        x = self.dropout(self.activation(self.norm(self.body(x))))
+        x = x + sum(each.mean() for each in (self.hidden, self.centre) if each is not None)
+        offset = self.settings.shift + self.statistics.total + sum(self.statistics.recent)
+        offset += self.calls + self.queue.sum() + getattr(self, "late", 0)
+        return self.scale * self.head(x) + offset / 10 + self.teacher[0](x).detach()
+
+
+class Lookahead(torch.optim.Optimizer):
+    """Keeps a count and an optimizer where `state_dict` does not look."""
+
+    def __init__(self, parameters, lr):
+        super().__init__(parameters, {"lr": lr})
+        self.inner, self.count = torch.optim.Adam(self.param_groups), 0
+
+    def step(self):
+        self.count += 1
+        for _ in range(1 + (self.count % 4 == 0)):
+            self.inner.step()
+
+
+class WarmUp(lr_scheduler.LRScheduler):
+    def __init__(self, optimizer, after):
+        self.after, self.shape = after, lambda fraction: fraction**2
+        super().__init__(optimizer)
+
+    def get_lr(self):
+        if self.last_epoch < 3:
+            return [rate * self.shape((self.last_epoch + 1) / 3) for rate in self.base_lrs]
+        self.after.step()
+        return self.after.get_last_lr()
+
+
+def once(change):
+    return lambda net, optimizer, step: step == 2 and change(net, optimizer)
+
+
+def add_group(net, optimizer):
+    net.body.requires_grad_(True)
+    optimizer.add_param_group({"params": net.body.parameters(), "lr": 0.003})
+
+
+def draw(net, _, step):
+    first, second, third = net.noise
+    net.settings.shift = first.random() + second.random() + torch.rand((), generator=third).item()
+
+
+HABITS = {
+    "unfreeze": once(lambda net, _: net.body.requires_grad_(True)),
+    "freeze": once(lambda net, _: net.head.requires_grad_(False)),
+    "added group": once(add_group),
+    "frozen statistics": once(lambda net, _: net.norm.eval()),
+    "dropout rate": once(lambda net, _: setattr(net.dropout, "p", 0.5)),
+    "new attribute": once(lambda net, _: setattr(net, "late", 3)),
+    "late buffer": once(lambda net, _: setattr(net, "centre", torch.randn(4))),
+    "counter": lambda net, _, step: setattr(net, "scale", net.scale * 0.9),
+    "unlisted buffer": lambda net, _, step: net.calls.data.add_(1),
+    "growing buffer": lambda net, _, step: setattr(
+        net, "queue", torch.cat([net.queue, torch.rand(1)])
+    ),
+    "hidden state": lambda net, _, step: setattr(
+        net, "hidden", net.body.weight.sum(0).detach() if step % 3 == 0 else net.hidden
+    ),
+    "helper object": lambda net, _, step: net.statistics.recent.append(step / 10),
+    "own generators": draw,
+    "unregistered module": lambda net, _, step: net.teacher[0].weight.data.lerp_(
+        net.head.weight.data, 0.3
+    ),
+    "inner optimizer": lambda *_: None,
+    "nested scheduler": lambda *_: None,
+    "accumulation": lambda *_: None,
+    "gradients never zeroed": lambda *_: None,
+}
+
+
+def script(join, habit):
+    torch.manual_seed(0)
+    net = Net()
+    net.body.requires_grad_(habit not in ("unfreeze", "added group"))
+    kind = Lookahead if habit == "inner optimizer" else torch.optim.AdamW
+    optimizer = kind((net.head if habit == "added group" else net).parameters(), lr=0.03)
+    schedulers = []
+    if habit == "nested scheduler":
+        schedulers = [WarmUp(optimizer, lr_scheduler.CosineAnnealingLR(optimizer, 9))]
+    job = join(State(model=net, optimizer=optimizer, schedulers=schedulers))
+    validation = torch.randperm(9)
+    for step in job.steps(10):
+        HABITS.get(habit, lambda *_: None)(net, optimizer, step)
+        (net(torch.randn(5, 4)) - 1).square().mean().backward()
+        if habit != "accumulation" or step % 4 == 3:
+            optimizer.step()
+            if habit != "gradients never zeroed":
+                optimizer.zero_grad()
+        for each in schedulers:
+            each.step()
+    return [each.detach() for each in net.parameters()], validation
+
+
+@pytest.mark.parametrize("habit", HABITS)
+def test_a_resume_keeps_what_the_loop_changed(tmp_path, habit):
+    calm = script(laststep.join, habit)
+    assert not same(calm, script(laststep.join, "none")), "the habit has no effect"
+    attempts = Attempts(tmp_path)
+    assert same(calm, attempts.finish(script, habit, preempt_at=(2, 5, 6)))
+    assert (attempts.edits, attempts.differences) == ([], [])
+
+
+def test_gradients_that_an_optimizer_has_applied_are_not_saved(tmp_path):
+    net = nn.Linear(300, 300)
+    optimizer = torch.optim.SGD(net.parameters())
+    state = State(model=net, optimizer=optimizer)
+    for _ in range(3):
+        optimizer.zero_grad()
+        net(torch.ones(300)).sum().backward()
+        optimizer.step()
+    state.save(checkpoint_at(tmp_path)).result()
+    assert sum(path.stat().st_size for path in tmp_path.glob("*/*")) < 1.2 * net.weight.nbytes
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        (
+            lambda net: setattr(net, "activation", torch.relu),
+            "activation was <relu>, and is <tanh>",
+        ),
+        (lambda net: setattr(net, "dropout", nn.Identity()), "dropout was <Identity>"),
+        (lambda net: net.head.register_forward_hook(lambda *_: None), "head.forward hooks was"),
+    ],
+    ids=["function", "submodule", "hook"],
+)
+def test_a_change_that_cannot_be_restored_is_reported(tmp_path, change, named):
+    def changing(join):
+        job = join(State(model=(net := Net())))
+        for step in job.steps(6):
+            if step == 2:
+                change(net)
+
+    attempts = Attempts(tmp_path)
+    attempts.finish(changing, preempt_at=[4])
+    [difference] = attempts.differences
+    assert (difference.item, difference.step) == ("model", 4)
+    assert named in difference.message
+
+
+def test_an_object_that_each_start_makes_on_first_use_is_made_again(tmp_path):
+    def lazy(join):
+        net = Net()
+        net.ready = False
+        for _ in join(State(model=net)).steps(4):
+            if not net.ready:
+                net.ready, net.compiled = True, lambda x: x
+            net.scale += net.compiled(1)
+        return net.scale
+
+    attempts = Attempts(tmp_path)
+    assert (attempts.finish(lazy, preempt_at=[2]), attempts.differences) == (5, [])
+
+
+class Forgetful:
+    def __init__(self):
+        self.shadow, self.updates = torch.zeros(2), 0
+
+    def state_dict(self):
+        return {"shadow": self.shadow.clone()}
+
+    def load_state_dict(self, state):
+        pass
+
+
+def test_an_object_is_restored_whole_though_its_own_methods_are_not(tmp_path):
+    def averaging(join):
+        average = Forgetful()
+        for _ in join(State(average=average)).steps(5):
+            average.updates += 1
+            average.shadow += average.updates
+        return average.shadow.tolist()
+
+    assert Attempts(tmp_path).finish(averaging, preempt_at=[3]) == [15, 15]
+
+
+def test_a_load_that_drops_what_it_is_given_is_reported(tmp_path):
+    def averaging(join):
+        shadow = torch.zeros(2)
+        average = types.SimpleNamespace(
+            state_dict=lambda: {"shadow": shadow.clone()}, load_state_dict=lambda state: None
+        )
+        for _ in join(State(average=average)).steps(5):
+            shadow += 1
+
+    attempts = Attempts(tmp_path)
+    attempts.finish(averaging, preempt_at=[3])
+    assert [(each.item, each.step) for each in attempts.differences] == [("average", 3)]
+
+
+def test_a_random_constant_of_an_unseeded_script_stays_what_it_was(tmp_path):
+    drawn = []
+
+    def unseeded(join):
+        net = nn.Linear(1, 1)
+        net.projection = torch.randn(9)
+        job = join(State(model=net))
+        drawn.append(net.projection.clone())
+        for _ in job.steps(3):
+            pass
+
+    Attempts(tmp_path).finish(unseeded, preempt_at=[1, 2])
+    assert same(drawn, [drawn[0]] * 3)
+
+
+def test_loading_the_best_weights_keeps_the_mode_and_the_groups_added_since(tmp_path):
+    net = Net()
+    optimizer = torch.optim.AdamW(net.head.parameters())
+    state = State(model=net, optimizer=optimizer)
+    for step in laststep.join(state).steps(2):
+        if step == 0:
+            state.save(checkpoint_at(tmp_path)).result()
+            best = copy.deepcopy(net.state_dict())
+            add_group(net, optimizer)
+        net(torch.randn(3, 4)).sum().backward()
+        optimizer.step()
+    net.eval()
+    state.load(checkpoint_at(tmp_path))
+    assert same(best, net.state_dict())
+    assert (net.training, len(optimizer.param_groups)) == (False, 2)
+
+
+class OwnFormat(torch.optim.AdamW):
+    def state_dict(self):
+        return super().state_dict()
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype"),
+    [(torch.optim.AdamW, torch.float32), (torch.optim.NAdam, torch.bfloat16), (OwnFormat, None)],
+)
+def test_a_load_fills_the_tensors_and_groups_that_the_optimizer_has(tmp_path, kind, dtype):
+    def build(steps):
+        net, rate = nn.Linear(3, 3, dtype=dtype), torch.tensor(0.1 * steps)
+        optimizer = kind(net.parameters(), lr=rate)
+        for _ in range(steps):
+            net(torch.randn(3, dtype=dtype)).sum().backward()
+            optimizer.step()
+        return net, optimizer
+
+    def parts(optimizer):
+        [group] = optimizer.param_groups
+        return [
+            group["lr"],
+            *(each for state in optimizer.state.values() for each in state.values()),
+        ]
+
+    net, saved = build(3)
+    State(model=net, optimizer=saved).save(checkpoint_at(tmp_path)).result()
+    net, optimizer = build(1)
+    group, held = optimizer.param_groups[0], parts(optimizer)
+    addresses = [each.data_ptr() for each in held]
+    with torch.profiler.profile(profile_memory=True) as profile:
+        State(model=net, optimizer=optimizer).load(checkpoint_at(tmp_path))
+    assert optimizer.param_groups[0] is group
+    assert [each.data_ptr() for each in parts(optimizer)] == addresses
+    assert same(held, parts(saved))
+    allocated = [each.cpu_memory_usage for each in profile.events()]
+    assert allocated and net.weight.nbytes not in allocated, "a second copy of a moment"

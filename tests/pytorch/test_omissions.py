@@ -1,0 +1,155 @@
+"""A script that trains with state that its State lacks is refused before a step is counted."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.optim import SGD, Adam, lr_scheduler, swa_utils
+
+import laststep
+from laststep.torch import State
+from tests.pytorch.ranks import run_ranks
+
+
+@pytest.fixture
+def model():
+    return nn.Linear(2, 1)
+
+
+def update(model, *optimizers):
+    model(torch.ones(2)).backward()
+    for each in optimizers:
+        each.step()
+        each.zero_grad()
+
+
+def test_an_optimizer_of_the_states_model_is_missed_at_join(model):
+    optimizer = Adam(model.parameters())
+    with pytest.raises(laststep.UsageError, match=r"lacks the Adam.*add it to the State"):
+        laststep.join(State(model=model))
+    laststep.join(State(model=model, optimizer=optimizer))
+
+
+def test_a_scheduler_is_missed_at_join(model):
+    optimizer = Adam(model.parameters())
+    scheduler = lr_scheduler.StepLR(optimizer, 1)
+    with pytest.raises(laststep.UsageError, match="lacks the StepLR"):
+        laststep.join(state := State(model=model, optimizer=optimizer))
+    state.exclude(scheduler)
+    laststep.join(state)
+
+
+def test_a_trained_parameter_is_missed_at_join_and_when_its_group_is_added(model):
+    temperature = nn.Parameter(torch.ones(7))
+    optimizer = Adam([*model.parameters(), temperature])
+    with pytest.raises(laststep.UsageError, match=r"parameter of shape \[7\], in group 0"):
+        laststep.join(State(model=model, optimizer=optimizer))
+    job = laststep.join(State(model=model, optimizer=optimizer, temperature=temperature))
+    update(model, optimizer)
+    job.advance()
+    optimizer.add_param_group({"params": nn.Parameter(torch.ones(3))})
+    with pytest.raises(laststep.UsageError, match=r"parameter of shape \[3\], in group 1"):
+        update(model, optimizer)
+
+
+@pytest.mark.parametrize("kind", [Adam, SGD])
+def test_the_optimizer_of_another_model_is_missed_at_its_first_step(model, kind):
+    critic = nn.Linear(2, 1)
+    optimizer = kind(critic.parameters())
+    job = laststep.join(State(model=model))
+    with pytest.raises(laststep.UsageError, match=f"lacks the {kind.__name__} that has just"):
+        update(critic, optimizer)
+    assert job.step == 0
+
+
+def test_an_optimizer_that_is_built_after_join_is_missed(model):
+    job = laststep.join(State(model=model))
+    optimizer = Adam(model.parameters())
+    with pytest.raises(laststep.UsageError, match=r"lacks the Adam.*before laststep\.join"):
+        for _ in job.steps(3):
+            update(model, optimizer)
+    assert job.step == 0
+
+
+def test_an_optimizer_that_the_loop_builds_and_keeps_is_missed_at_its_second_step(model):
+    optimizer = Adam(model.parameters())
+    job = laststep.join(State(model=model, optimizer=optimizer))
+    with pytest.raises(laststep.UsageError, match="lacks the Adam"):
+        for step in job.steps(9):
+            optimizer = Adam(model.parameters()) if step == 3 else optimizer
+            update(model, optimizer)
+    assert job.step == 4
+
+
+@pytest.mark.parametrize("missing", ["AveragedModel", "Linear", "GradScaler"])
+def test_an_average_or_a_scaler_that_the_first_step_changes_is_missed(model, missing):
+    optimizer = Adam(model.parameters())
+    others = {
+        "AveragedModel": swa_utils.AveragedModel(model),
+        "Linear": copy.deepcopy(model),
+        "GradScaler": torch.amp.GradScaler("cpu"),
+    }
+    held = {name: each for name, each in others.items() if name != missing}
+    job = laststep.join(State(model=model, optimizer=optimizer, **held))
+    others["GradScaler"].scale(model(torch.ones(2))).backward()
+    others["GradScaler"].step(optimizer)
+    others["GradScaler"].update()
+    others["AveragedModel"].update_parameters(model)
+    others["Linear"].weight.data.lerp_(model.weight.data, 0.5)
+    with pytest.raises(laststep.UsageError, match=f"lacks the {missing} that the first step"):
+        job.advance()
+    assert job.step == 0
+
+
+def test_what_keeps_nothing_between_steps_may_stay_outside(model):
+    Adam(model.parameters())  # dropped at once, as after a search for the learning rate
+    optimizer, teacher = SGD(model.parameters()), nn.Sequential(nn.Linear(2, 2), nn.Dropout())
+    scaler = torch.amp.GradScaler("cpu", enabled=False)
+    job = laststep.join(State(model=model))
+    for _ in job.steps(3):
+        attack = torch.zeros(2, requires_grad=True)
+        inner = Adam([attack])
+        for _ in range(2):
+            scaler.scale(teacher(attack).sum()).backward()
+            inner.step()
+        update(model, optimizer)
+    assert job.step == 3
+
+
+class Trainer:
+    def __init__(self, model):
+        self.model, self.optimizer = model, Adam(model.parameters())
+        self.scheduler = lr_scheduler.StepLR(self.optimizer, 1)
+
+    def state_dict(self):
+        return {name: each.state_dict() for name, each in vars(self).items()}
+
+    def load_state_dict(self, state):
+        for name, each in vars(self).items():
+            each.load_state_dict(state[name])
+
+
+def test_what_an_item_holds_is_not_missed(model):
+    trainer = Trainer(model)
+    job = laststep.join(State(trainer=trainer))
+    for _ in job.steps(3):
+        update(model, trainer.optimizer)
+        trainer.scheduler.step()
+    assert job.step == 3
+
+
+def end_a_step_without_reducing():
+    model = fully_shard(nn.Linear(2, 2))
+    job = laststep.join(State(model=model))
+    model.set_requires_gradient_sync(False)
+    model(torch.ones(2)).sum().backward()
+    with pytest.raises(laststep.UsageError, match="one step for each optimizer update"):
+        job.advance()
+    dist.barrier()
+
+
+def test_gradients_that_fsdp_has_not_reduced_are_refused():
+    run_ranks(2, end_a_step_without_reducing)
