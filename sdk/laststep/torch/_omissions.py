@@ -36,7 +36,7 @@ class Omissions:
         self._loaders = UnsavedLoaders(is_saved)
         self._watched: list[tuple[weakref.ref[Any], str]] = []
         self._strangers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
-        """Each other optimizer, with the job's step at its first use, or -1 if older than `join`."""
+        """Each other optimizer, with the step of its first use, or -1 if older than `join`."""
         self._groups: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
     def check_at_join(self) -> None:
