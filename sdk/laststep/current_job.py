@@ -32,6 +32,11 @@ def step() -> int | None:
     return None if job is None else int(job.step)
 
 
+def counts_its_own_steps() -> bool:
+    """Return whether the script has called `job.steps()`."""
+    return bool(getattr(_job(), "_looped", False))
+
+
 def is_counting_a_step() -> bool:
     """Return whether the caller runs inside `job.advance()`, as a save at a step's end does."""
     job = _job()

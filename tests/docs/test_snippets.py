@@ -79,25 +79,27 @@ def defaults_of(function):
 
 
 @given("docs/loader.md", "for epoch in")
-def test_a_loop_over_epochs(code, job):
-    batches, epochs = [], []
+def test_a_loop_over_epochs(code):
+    batches, epochs, loader = [], [], laststep.torch.Loader(range(6), 2)
+    job = laststep.join(laststep.torch.State(data=loader))
     scheduler = types.SimpleNamespace(step=lambda: epochs.append(job.step))
-    loader = laststep.torch.Loader(range(6), 2)
     run(code, job=job, loader=loader, train=batches.append, scheduler=scheduler)
     assert (len(batches), epochs, job.done) == (30, list(range(3, 31, 3)), True)
 
 
 @given("docs/loader.md", "def endless")
-def test_an_endless_loader(code, job):
+def test_an_endless_loader(code):
     batches, code = [], code.replace("10_000", "7")
-    run(code, job=job, loader=laststep.torch.Loader(range(3), 1), train=batches.append)
+    loader = laststep.torch.Loader(range(3), 1)
+    job = laststep.join(laststep.torch.State(data=loader))
+    run(code, job=job, loader=loader, train=batches.append)
     assert torch.cat(batches).tolist() == [0, 1, 2, 0, 1, 2, 0]
 
 
 @given("docs/loader.md", "global_batch.accumulate")
-def test_a_global_batch(code, job, parts):
+def test_a_global_batch(code, parts):
     model, dataset = parts["model"], torch.arange(96.0).unsqueeze(1)
-    run(code, job=job, dataset=dataset, mean_loss=lambda batch: model(batch).mean(), **parts)
+    job = run(code, dataset=dataset, mean_loss=lambda batch: model(batch).mean(), **parts).job
     # Each of the two steps takes off the mean of its own half of the samples.
     assert (job.step, model.weight.item()) == (2, pytest.approx(-2 * 47.5))
 

@@ -260,16 +260,16 @@ def test_two_preemptions_in_the_second_of_three_epochs(tmp_path):
         assert same(weights, attempts[-1][rank][1])
 
 
-@pytest.mark.parametrize(("dataset", "replayed"), [(Seekable, 0), (Stream, 2000)])
+@pytest.mark.parametrize(("dataset", "replayed"), [(Seekable, 48), (Stream, 400)])
 def test_a_stream_is_replayed_only_if_it_must_be_and_then_while_loading(caplog, dataset, replayed):
     loader = Loader(dataset(5000), 2)
-    assert len(list(itertools.islice(loader, 1000))) == 1000
+    assert len(list(itertools.islice(loader, 200))) == 200
     resumed = Loader(dataset(5000), 2)
     with caplog.at_level(logging.WARNING, "laststep"):
         resumed.load_state_dict(loader.state_dict())
     assert resumed.dataset.fetched == replayed
-    assert ("reading 2000 samples again" in caplog.text) == bool(replayed)
-    assert indices([next(iter(resumed))]) == [2000, 2001]
+    assert ("reading 400 samples again" in caplog.text) == (replayed == 400)
+    assert indices([next(iter(resumed))]) == [400, 401]
     assert resumed.dataset.fetched == replayed + 2
 
 
@@ -402,12 +402,11 @@ def test_each_worker_keeps_its_stream_state_from_one_epoch_to_the_next(tmp_path)
     run_ranks(1, resume_between_passes, tmp_path, PassesFromABookmark, 5, 2)
 
 
-def test_stream_state_that_no_longer_fits_between_epochs_is_dropped_with_a_warning(caplog):
+def test_stream_state_that_no_longer_fits_between_epochs_is_refused():
     loader, resumed = Loader(Passes(4), 3), Loader(Passes(4), 3, num_workers=2)
     list(loader)
-    resumed.load_state_dict(loader.state_dict())
-    assert "Passes starts epoch 1 without its saved state" in caplog.text
-    assert resumed.epoch == 1
+    with pytest.raises(ValueError, match="from its saved state with another num_workers"):
+        resumed.load_state_dict(loader.state_dict())
 
 
 class SeedsByIndex(Dataset):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -12,6 +12,23 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from laststep.batching import micro_batches
 from laststep.torch._random import derive, seeded
+
+ONE_FORKED_WORKER = {"num_workers": 1, "multiprocessing_context": "fork"}
+"""Options that read a copy of the dataset, in a process that has generators of its own."""
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How a pass is to be read."""
+
+    aside: bool = False
+    """Another pass is under way, and must not be disturbed."""
+    threaded: bool = False
+    """It runs beside the training thread, whose draws seeding the global generators would upset."""
+    patient: bool = False
+    """It looks like the training loop, which the other ranks will start too."""
+    feeds_steps: Callable[[], bool] = bool
+    """Returns whether the pass is known by now to feed the steps."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +40,7 @@ class Settings:
     collate: Callable[[list[Any]], Any]
     options: dict[str, Any]
     global_batch_size: int | None = None
+    _announced: list[int] = field(default_factory=list)
 
     def full_step(self, world_size: int) -> int:
         """How many samples a step takes, over all ranks."""
@@ -57,8 +75,10 @@ class Settings:
         """A worker's seed is this plus its id: datasets subtract the id to shuffle alike."""
         return derive(self.seed, epoch, rank, "workers") >> 2
 
-    def announce(self, epoch: int) -> None:
-        if hasattr(self.dataset, "set_epoch"):
+    def announce(self, epoch: int, again: bool = True) -> None:
+        """Tell the dataset the epoch; without `again`, only if it was last told another."""
+        if hasattr(self.dataset, "set_epoch") and (again or self._announced != [epoch]):
+            self._announced[:] = [epoch]
             self.dataset.set_epoch(epoch)
 
 
@@ -85,3 +105,8 @@ def _start_worker(then: Callable[[int], None] | None, worker: int) -> None:
     if then is not None:
         with seeded(info.seed):
             then(worker)
+
+
+def is_ours(dataset: Any) -> bool:
+    """Return whether `dataset` belongs to a DataLoader that a Loader runs."""
+    return isinstance(getattr(dataset, "__dict__", {}).get("settings"), Settings)

@@ -6,13 +6,15 @@ Neither depends on the number of ranks or of loader workers.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Generator, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch.utils.data import Dataset
 
-from laststep.torch._batches import Settings, set_worker_seed
+from laststep.torch._batches import ONE_FORKED_WORKER, Reading, Settings, set_worker_seed
+from laststep.torch._dataset_state import OwnGenerators
 from laststep.torch._mesh import DataParallel
 from laststep.torch._random import derive, seeded
 
@@ -32,32 +34,50 @@ def step_size(left: int, batch_size: int, world_size: int, drop_last: bool) -> i
 
 
 class Indexed:
+    """A source of batches whose cursor is the number of used samples."""
+
+    first = 0
+
     def __init__(self, settings: Settings, shuffle: bool, ranks: DataParallel) -> None:
-        self._ranks = ranks
-        self._settings = settings
-        self._shuffle = shuffle
-        self._epoch = 0
-        self._used = 0
-        self._fetcher = _Fetcher(settings)
-        self._loader = settings.data_loader(self._fetcher, sampler=_Requests(self))
+        self._settings, self._shuffle, self._ranks = settings, shuffle, ranks
+        self._idle = [self._data_loader()]
+        """A DataLoader that no pass is using. It may have persistent workers."""
         if not len(settings.dataset):
             raise ValueError("a dataset of 0 samples gives no batch")
 
+    def _data_loader(self, **options: Any) -> Any:
+        return self._settings.data_loader(_Fetcher(self._settings), sampler=_Requests(), **options)
+
+    def after_join(self) -> None:
+        """Check that the ranks have a batch to share."""
+        self._require_batches()
+
     def batch_count(self) -> int:
+        """Return the number of batches in a whole epoch."""
+        return self.batches_left(0)
+
+    def batches_left(self, used: int) -> int:
+        """Return the number of batches in the rest of the epoch."""
         full = self._settings.full_step(self._ranks.rank_and_size()[1])
-        size = len(self._settings.dataset)
-        return size // full if self._settings.drop_last else -(-size // full)
+        left = max(0, len(self._settings.dataset) - used)
+        return left // full if self._settings.drop_last else -(-left // full)
 
-    def at_end(self) -> bool:
-        return not self._step_size(self._used)
+    def at_end(self, used: int) -> bool:
+        """Return whether the epoch has no more batches."""
+        return not self._step_size(used)
 
-    def rewind(self) -> None:
-        self._used = 0
+    def next_epoch(self, epoch: int, used: int, ran_out: bool) -> int:
+        """Return the cursor at the start of the next epoch."""
+        return 0
 
-    def position(self) -> dict[str, Any]:
-        return {"used": self._used, **self._order_settings()}
+    def describe(self, used: int) -> dict[str, Any]:
+        """Return a cursor as a checkpoint stores it."""
+        return {"used": used, **self._order_settings()}
 
-    def seek(self, position: Mapping[str, Any]) -> None:
+    def seek(self, position: Mapping[str, Any]) -> int:
+        """Return the cursor of a stored position, if it still means the same."""
+        if "used" not in position:
+            raise ValueError("the saved position is that of another kind of dataset or loader")
         if position["used"]:  # its length may depend on the epoch
             self._settings.announce(position["epoch"])
         for key, now in self._order_settings().items():
@@ -66,22 +86,32 @@ class Indexed:
                     f"the Loader cannot go on in the middle of an epoch: its {key} was "
                     f"{position[key]} in the checkpoint, and is {now} now"
                 )
-        self._used = position["used"]
+        return int(position["used"])
 
-    def batches(self, epoch: int) -> Iterator[Any]:
-        self._epoch = epoch
-        self._fetcher.base_seed = self._settings.base_seed(epoch, self._ranks.rank_and_size()[0])
+    def read(
+        self, epoch: int, used: int, reading: Reading
+    ) -> Generator[tuple[Any, int], None, None]:
+        """Yield the rest of an epoch, each batch with the cursor behind it."""
         self._settings.announce(epoch)
         self._require_batches()
-        for batch in self._loader:
-            self._used += self._step_size(self._used)
-            yield batch
+        forks = reading.threaded and not self._settings.options.get("num_workers")
+        idle = [] if forks else self._idle
+        loader = idle.pop() if idle else self._data_loader(**(ONE_FORKED_WORKER if forks else {}))
+        loader.dataset.base_seed = self._settings.base_seed(epoch, self._ranks.rank_and_size()[0])
+        loader.sampler.make = functools.partial(self._requests, epoch, used)
+        try:
+            for batch in loader:
+                used += self._step_size(used)
+                yield batch, used
+                self._settings.announce(epoch, again=False)  # a look may have changed it
+        finally:
+            loader.sampler.make = None
+            idle[:] = idle or [loader]
 
-    def requests(self) -> Iterator[_Request]:
-        """For each batch that is still to come."""
+    def _requests(self, epoch: int, used: int) -> Iterator[_Request]:
+        """Yield a request for each batch that is still to come."""
         rank, world_size = self._ranks.rank_and_size()
-        seed, epoch, used = self._settings.seed, self._epoch, self._used
-        order = None
+        seed, order = self._settings.seed, None
         if self._shuffle:
             generator = torch.Generator().manual_seed(derive(seed, epoch))
             order = torch.randperm(len(self._settings.dataset), generator=generator, device="cpu")
@@ -119,11 +149,12 @@ class Indexed:
 
 
 class _Requests:
-    def __init__(self, source: Indexed) -> None:
-        self._source = source
+    """The sampler of whichever pass is using the DataLoader."""
+
+    make: Any = None
 
     def __iter__(self) -> Iterator[_Request]:
-        return self._source.requests()
+        return iter(self.make())
 
 
 class _Fetcher(Dataset[Any]):
@@ -131,6 +162,7 @@ class _Fetcher(Dataset[Any]):
         self.settings = settings
         self.base_seed = 0
         self._epoch: int | None = None
+        self._generators: OwnGenerators | None = None
 
     def __getitem__(self, request: _Request) -> Any:
         epoch, seed, part = request
@@ -140,7 +172,18 @@ class _Fetcher(Dataset[Any]):
             self.settings.announce(epoch)
         # The batch's own, since after a resume another worker may be the one to fetch it.
         set_worker_seed(seed)
-        with seeded(seed):
+        is_first = self._generators is None
+        self._generators = self._generators or OwnGenerators(
+            self.settings.dataset, self.settings.collate
+        )
+        batch = self._fetch(self._generators, seed, part)
+        if is_first and self._generators.found_more():
+            # A generator that is made on first use has to be seeded for this batch too.
+            batch = self._fetch(self._generators, seed, part)
+        return batch
+
+    def _fetch(self, generators: OwnGenerators, seed: int, part: Any) -> Any:
+        with seeded(seed), generators.seeded(seed):
             return self.settings.batch(part, self._samples)
 
     def _samples(self, indices: list[int]) -> Any:

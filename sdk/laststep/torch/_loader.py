@@ -2,25 +2,32 @@
 
 from __future__ import annotations
 
-import inspect
 import operator
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch.utils.data import IterableDataset, default_collate
 
-from laststep import resume_check
 from laststep.batching import positive
+from laststep.torch import _accelerate
 from laststep.torch._batches import Settings
+from laststep.torch._feed import Feed
 from laststep.torch._globalbatch import GlobalBatch
 from laststep.torch._indexed import Indexed
 from laststep.torch._mesh import DataParallel
+from laststep.torch._passes import Mark
 from laststep.torch._streams import Streamed
 
 _REFUSED = {
-    "sampler": "Loader shards and shuffles by itself: use shuffle= and seed=",
-    "batch_sampler": "Loader forms the batches itself: use batch_size=",
+    "sampler": (
+        "it shards and shuffles by itself, with shuffle= and seed=. For another order, write an "
+        "IterableDataset that yields dataset[index] for index in sampler, and pass that"
+    ),
+    "batch_sampler": (
+        "it forms the batches itself, with batch_size=. For other batches, pass an IterableDataset "
+        "that yields them, with batch_size=1 and collate_fn=operator.itemgetter(0)"
+    ),
     "generator": "use seed=",
 }
 
@@ -28,12 +35,13 @@ _REFUSED = {
 class Loader:
     """Batches of this rank's share of `dataset`, resumable after any batch and at any world size.
 
-    One `iter()` yields the rest of the current epoch, and the epoch ends when that runs out. So
-    after a resume just behind an epoch's last batch the first `iter()` is empty, and the code that
+    Each `iter()` that feeds the steps is an epoch, and the first one after a resume yields the rest
+    of the interrupted epoch. Just behind an epoch's last batch that rest is empty, so the code that
     follows the inner loop runs exactly once.
 
-    `batch_size` is per rank. `presharded` says that a streaming dataset yields only this rank's
-    samples. Other keywords go to `torch.utils.data.DataLoader`.
+    `batch_size` is per data-parallel rank, and `mesh` or `data_parallel` says which ranks those
+    are. `presharded` says that a streaming dataset yields only this rank's samples, which is
+    checked. Other keywords go to `torch.utils.data.DataLoader`.
 
     With `global_batch_size`, a step takes the same samples at any world size. It comes as a
     `GlobalBatch` of micro-batches, each of at most `batch_size`.
@@ -84,18 +92,20 @@ class Loader:
             if presharded:
                 raise ValueError("presharded is for streaming datasets: pass the whole dataset")
             self._source = Indexed(settings, bool(shuffle), self._ranks)
-        self._epoch = 0
-        self._current: object | None = None
-        self._batches: Callable[[], Any] = lambda: None
+        self._feed = Feed(self._source)
+        self._accelerator: _accelerate.Prepared | None = None
+        _accelerate.watch_prepare()
+        _all.add(self)
 
     @property
     def epoch(self) -> int:
         """The current epoch, counted from 0."""
-        return self._epoch
+        return self._feed.epoch()
 
     def on_join(self) -> None:
-        """Check what depends on the number of data-parallel ranks. `State` calls this."""
+        """Start to follow the script's steps. `State` calls this before a checkpoint is loaded."""
         self._require_shareable()
+        self._feed.on_join()
 
     def _require_shareable(self) -> None:
         if self.global_batch_size:
@@ -105,50 +115,44 @@ class Loader:
         """Batches on each rank in a whole epoch."""
         return self._source.batch_count()
 
+    def batches_left(self) -> int | None:
+        """Return how many batches of the current epoch are still to come, or None for a stream."""
+        if isinstance(self._source, Streamed):
+            return None
+        return self._source.batches_left(self._feed.used().cursor)
+
     def __iter__(self) -> Iterator[Any]:
         self._require_shareable()
-        if self._current is not None and self._source.at_end():
-            # The last iterator gave its last batch and was dropped, as `islice` or `zip` do.
-            # A stream that ends on a full batch does not know that yet.
-            self._next_epoch()
-        self._current = token = object()
-        batches = self._rest_of_epoch(token)
-        self._batches = weakref.ref(batches)
-        return batches
+        batches = self._feed.iterate(self._finish)
+        return batches if self._accelerator is None else self._accelerator.follow(batches)
 
-    def is_open(self) -> bool:
-        """Return whether the script still holds an iterator that has given a batch."""
-        batches = self._batches()
-        return batches is not None and inspect.getgeneratorstate(batches) == inspect.GEN_SUSPENDED
+    def _finish(self, batch: Any, mark: Mark) -> Any:
+        if self._accelerator is not None:
+            batch = self._accelerator.finish(batch, self._source.at_end(mark.cursor))
+        return batch if self.global_batch_size is None else GlobalBatch(*batch)
 
-    def _rest_of_epoch(self, token: object) -> Iterator[Any]:
-        self._require_current(token)
-        for batch in self._source.batches(self._epoch):
-            resume_check.saw_batch(batch)
-            yield batch if self.global_batch_size is None else GlobalBatch(*batch)
-            self._require_current(token)
-        self._next_epoch()
-
-    def _require_current(self, token: object) -> None:
-        if self._current is not token:
-            raise RuntimeError(
-                "this iterator is out of date: a Loader has one position, which a later iter() "
-                "or a loaded checkpoint has taken over. Call iter(loader) after laststep.join()."
-            )
-
-    def _next_epoch(self) -> None:
-        self._epoch += 1
-        self._source.rewind()
+    def _prepare_for(self, accelerator: Any) -> None:
+        self._accelerator = _accelerate.Prepared(accelerator, isinstance(self._source, Streamed))
 
     def state_dict(self) -> dict[str, Any]:
-        return {"epoch": self._epoch, **self._source.position()}
+        """Return the position behind the batches that the steps have used."""
+        mark, script = self._feed.describe()
+        more = {"batches": mark.batches, "script": script}
+        return {"epoch": mark.epoch, **self._source.describe(mark.cursor), **more}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if state.keys() != self.state_dict().keys():
-            raise ValueError("the saved position is that of another kind of dataset or loader")
-        self._source.seek(state)
-        self._epoch = state["epoch"]
-        self._current = None
+        """Have the next `iter()` go on from a position that `state_dict` returned."""
+        cursor = self._source.seek(state)
+        mark = Mark(state["epoch"], cursor, state.get("batches", 0))
+        self._feed.restart(mark, state.get("script", {}))
+
+
+_all: weakref.WeakSet[Loader] = weakref.WeakSet()
+
+
+def feeds() -> list[tuple[Loader, Feed]]:
+    """Return each Loader of this process, with its iterators."""
+    return [(loader, loader._feed) for loader in _all]
 
 
 def _require_shareable(global_batch_size: int, presharded: bool, world_size: int) -> None:
