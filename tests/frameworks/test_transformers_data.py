@@ -120,6 +120,13 @@ IN_WORKERS = {
 
 
 @pytest.mark.parametrize("options", IN_PROCESS.values(), ids=IN_PROCESS)
+def test_what_is_drawn_for_a_batch_is_the_same_after_a_resume(train, caplog, options):
+    train.check_resumes([4], model=Small, **options)
+    assert "not exact" not in caplog.text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", IN_PROCESS.values(), ids=IN_PROCESS)
 def test_what_is_drawn_for_a_batch_is_the_same_after_every_resume(train, caplog, options):
     train.check_resumes(model=Small, **options)
     assert "not exact" not in caplog.text

@@ -1,5 +1,6 @@
 """The Trainer on several ranks. This file is also the program that forks them."""
 
+import contextlib
 import dataclasses
 import errno
 import multiprocessing
@@ -11,6 +12,7 @@ from datetime import timedelta
 from pathlib import Path
 from unittest import mock
 
+import accelerate
 import pytest
 import torch
 import torch.distributed as dist
@@ -79,6 +81,38 @@ def a_failure_that_may_be_between_collectives_is_raised(train):
             train(build(train.folder, model=Small, kind=Gathering))
 
 
+@contextlib.contextmanager
+def fsdp_on_cpus():
+    """Accelerate turns FSDP on only for accelerators, though FSDP2 runs on gloo too."""
+    plain = accelerate.state.AcceleratorState.__init__
+
+    def init(state, *args, fsdp_plugin=None, **kwargs):
+        plain(state, *args, fsdp_plugin=fsdp_plugin, **kwargs)
+        if fsdp_plugin is not None:
+            state.distributed_type, state.fsdp_plugin = accelerate.DistributedType.FSDP, fsdp_plugin
+            accelerate.PartialState().distributed_type = state.distributed_type
+
+    with mock.patch.object(accelerate.state.AcceleratorState, "__init__", init):
+        yield
+
+
+def shards(trainer):
+    weights = [each.full_tensor().tolist() for each in trainer.model.parameters()]
+    return weights, [each.get("loss") for each in trainer.state.log_history]
+
+
+def fsdp_resumes_exactly_and_raises_a_failed_save(train):
+    with fsdp_on_cpus():
+        for kind in ("FULL_STATE_DICT", "SHARDED_STATE_DICT"):
+            options = {"fsdp": True, "fsdp_config": {"version": 2, "state_dict_type": kind}}
+            train.check_resumes([1, 3], shards, collator=masking(), **options)
+        trainer = build(train.folder, fsdp=True, fsdp_config={"version": 2})
+        # On both ranks, since no job is here to end the one that would be left waiting.
+        trainer._save_rng_state = mock.Mock(side_effect=OSError(errno.ENOSPC, "no space"))
+        with pytest.raises(OSError, match="no space"):
+            train(trainer)
+
+
 def a_model_with_tensor_parallelism_is_refused(train):
     from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
@@ -124,6 +158,7 @@ SCENARIOS = {
     each_rank_keeps_its_own_buffers: [2],
     a_layer_may_be_unfrozen_only_if_ddp_knows_it: [2],
     a_failure_that_may_be_between_collectives_is_raised: [2],
+    fsdp_resumes_exactly_and_raises_a_failed_save: [2],
     a_model_with_tensor_parallelism_is_refused: [2],
     a_resize_goes_on_with_the_next_sample: [2, 3],
 }
