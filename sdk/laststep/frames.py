@@ -87,9 +87,12 @@ def departure(frame: FrameType | None, asked_from: Iterable[Position]) -> Depart
     return None
 
 
-def ran_out_unasked(frame: FrameType | None, creator: Position) -> bool:
-    """Return whether a loop in `creator`'s frame has ended before it asked for its first step."""
-    if frame is None or not creator.is_in(frame):
+def ran_out_unasked(frame: FrameType | None, creators: Iterable[Position]) -> bool:
+    """Return whether a loop has ended before it asked for its first step.
+
+    `creators` is the stack that called `job.steps()`.
+    """
+    if frame is None or not any(each.is_in(frame) for each in creators):
         return False
     return departure(frame, [position(frame)]) == "exhausted"
 

@@ -88,7 +88,7 @@ class Loop:
     def __init__(self, job: Job, state: object, creator: FrameType, *, resumable: bool) -> None:
         global _awaiting_batches
         self._job, self._resumable = job, resumable
-        self._creator = frames.position(creator)
+        self._creators = [frames.position(each) for each in frames.stack(creator)]
         self._thread, self._pid = threading.get_ident(), os.getpid()
         self._updates = _Updates(state)
         self._wrappers = loop_wrappers.Wrappers()
@@ -160,7 +160,7 @@ class Loop:
     def dropped(self, frame: FrameType | None) -> None:
         """Finish the job if `frame` has let go of the iterator without an exception."""
         if not self._asked_from:
-            how = "exhausted" if frames.ran_out_unasked(frame, self._creator) else None
+            how = "exhausted" if frames.ran_out_unasked(frame, self._creators) else None
         else:
             how = frames.departure(frame, self._asked_from)
         if how is not None:

@@ -3,6 +3,7 @@
 import gc
 import itertools
 import os
+import shutil
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
@@ -284,3 +285,35 @@ def test_ddp_resumes_bit_for_bit_with_a_scripts_own_state(rig, delegates):
     run_in_job(rig, 3, train_with_own_state, 2, delegates)
     assert same(run_in_job(rig, 3, train_with_own_state, 4, delegates), undisturbed)
     assert rig.commits == [(2, "final"), (4, "final")]
+
+
+ZIPS = {
+    "steps first": lambda job, loader: zip(job.steps(99), loader, strict=False),
+    "loader first": lambda job, loader: zip(loader, job.steps(99), strict=False),
+    "in a bar": lambda job, loader: tqdm(zip(loader, job.steps(99), strict=False)),
+    "with bars": lambda job, loader: zip(tqdm(loader), tqdm(job.steps(99)), strict=False),
+}
+
+
+def train_on_a_zip(environments, form, saves_at):
+    enter(environments)
+    seen, loader = [], laststep.torch.Loader(range(4), batch_size=1)
+    job = laststep.join(laststep.torch.State(data=loader, seen=seen))
+    for pair in ZIPS[form](job, loader):
+        seen += [each.item() for each in pair if torch.is_tensor(each)]
+        if job.step + 1 == saves_at:
+            job.save()
+    return job.checkpoint and job.checkpoint.step, seen, job.step, job.done
+
+
+@pytest.mark.parametrize("form", ZIPS)
+@pytest.mark.parametrize("saves_at", [2, 4], ids=["early", "at the last step"])
+def test_a_zip_with_a_loader_ends_the_same_way_when_it_is_resumed(rig, form, saves_at):
+    ending = [0, 1, 2, 3], 4, True
+    assert run_in_job(rig, 1, train_on_a_zip, form, saves_at) == [(None, *ending)]
+    assert rig.commits == [(saves_at, "manual"), (4, "final")]
+    (final,) = rig.path.glob(f"*{rig.records.history()[0].uuid}")
+    rig.kill()
+    shutil.rmtree(final)
+    assert run_in_job(rig, 1, train_on_a_zip, form, None) == [(saves_at, *ending)]
+    assert rig.commits == [(saves_at, "manual"), (4, "final")]
