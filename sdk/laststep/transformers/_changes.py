@@ -32,6 +32,8 @@ from laststep.transformers._groups import Groups, plain_name
 _transformers = packages.require("transformers")
 
 _LARGE_BUFFER_BYTES = 1 << 20
+_PER_PROCESS = ("_original_object_hash",)
+"""Attributes that Transformers computes differently in every process, and so are no edits."""
 
 
 def plain_optimizer(optimizer: Any) -> Any:
@@ -66,7 +68,8 @@ class Changes:
             "optimizer": self._optimizer,
             "lr_scheduler": trainer.lr_scheduler,
         }
-        items = {name: AttributesOf(each) for name, each in (self._main | self._holders).items()}
+        owners = self._main | self._holders
+        items = {name: AttributesOf(each, _PER_PROCESS) for name, each in owners.items()}
         self._state = State(progress=self._progress, **items)
         self._state.on_join()
 
