@@ -20,7 +20,7 @@ test: programs lint
 	$(RUN) pytest --numprocesses 2 -m 'not slow' $(PYTEST_ARGS)
 
 # Many slow tests only wait for timers, so a third worker keeps two cores busy.
-test-all: programs lint
+test-all: programs lint .tools/deepspeed
 	$(RUN) LASTSTEP_UPGRADE_FROM='$(FROM)' pytest --numprocesses 3 \
 		--override-ini 'python_files=test_*.py check_upgrade.py' $(PYTEST_ARGS)
 
@@ -58,3 +58,7 @@ $(VENV)/.test-installed: pyproject.toml | $(VENV)/bin/pip
 .tools/.installed: tests/support/programs.py | $(VENV)/.test-installed
 	$(VENV)/bin/python -m tests.support.programs .tools
 	@touch $@
+
+# Not in .venv, where Accelerate would import it in every test.
+.tools/deepspeed: | $(VENV)/.test-installed
+	$(VENV)/bin/python -m pip install --quiet --no-deps --target $@ deepspeed einops hjson msgpack ninja py-cpuinfo

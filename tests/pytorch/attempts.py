@@ -1,5 +1,7 @@
 """Runs a script's attempts in this process, with the real `Job` and no sidecar."""
 
+from unittest import mock
+
 import torch.distributed as dist
 
 import laststep
@@ -20,9 +22,17 @@ class Attempts:
         self._preempt_at = None
 
     def join(self, state):
-        job = laststep.join(state, step=self.step or 0)
-        if self.step is not None:
-            state.load(checkpoint_at(self.folder / str(self.step), self.step, writers=self.writers))
+        begin = laststep.Job._begin_outside
+
+        def begin_from_the_checkpoint(job, *args):
+            begin(job, *args)
+            if self.step is not None:
+                folder = self.folder / str(self.step)
+                job.checkpoint = checkpoint_at(folder, self.step, writers=self.writers)
+                state.load(job.checkpoint)
+
+        with mock.patch.object(laststep.Job, "_begin_outside", begin_from_the_checkpoint):
+            job = laststep.join(state, step=self.step or 0)
         advance = job.advance
 
         def advance_then_leave():

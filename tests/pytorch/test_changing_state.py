@@ -262,6 +262,20 @@ def test_loading_the_best_weights_keeps_the_mode_and_the_groups_added_since(tmp_
     assert (net.training, len(optimizer.param_groups)) == (False, 2)
 
 
+def test_an_added_group_with_a_rate_of_its_own_does_not_share_the_first_ones_tensor(tmp_path):
+    def two_rates(join):
+        net, rate = Net(), torch.tensor(0.5)
+        optimizer = torch.optim.SGD(net.head.parameters(), lr=rate)
+        for step in join(State(model=net, optimizer=optimizer)).steps(4):
+            if step == 1:
+                optimizer.add_param_group({"params": net.body.parameters(), "lr": 0.125})
+                optimizer.add_param_group({"params": net.norm.parameters()})
+            rate.fill_(step)
+        return [float(group["lr"]) for group in optimizer.param_groups]
+
+    assert Attempts(tmp_path).finish(two_rates, preempt_at=[2, 3]) == [3, 0.125, 3]
+
+
 class OwnFormat(torch.optim.AdamW):
     def state_dict(self):
         return super().state_dict()

@@ -27,7 +27,7 @@ def mark_spent(optimizer: torch.optim.Optimizer) -> None:
                 # One that outlived an earlier update was not set to None, and may not have been
                 # zeroed. Views of DDP's buckets outlive updates either way.
                 outlived = hasattr(gradient, _MARK) and not gradient._is_view()
-                setattr(gradient, _MARK, _KEPT_ACROSS_UPDATES if outlived else gradient._version)
+                setattr(gradient, _MARK, _KEPT_ACROSS_UPDATES if outlived else _writes(gradient))
 
 
 def save(name: str, parameters: Mapping[str, Any], tensors: Collector) -> dict[str, Any]:
@@ -35,7 +35,7 @@ def save(name: str, parameters: Mapping[str, Any], tensors: Collector) -> dict[s
     saved = {}
     for path, parameter in parameters.items():
         gradient = parameter.grad
-        if gradient is None or getattr(gradient, _MARK, None) == gradient._version:
+        if gradient is None or getattr(gradient, _MARK, None) == _writes(gradient):
             continue
         if is_sharded(gradient):
             # Ranks have to agree on what is written, and one rank's shard may be all zeros.
@@ -63,6 +63,12 @@ def load(saved: Mapping[str, Any], parameters: Mapping[str, Any], tensors: Resto
         setattr(gradient, _MARK, _KEPT_ACROSS_UPDATES)
         parameter.grad = gradient
     tensors.read()
+
+
+def _writes(gradient: Any) -> int:
+    """Return a count that rises with each write. FSDP adds to a DTensor's shard directly."""
+    shard = gradient._local_tensor._version if is_sharded(gradient) else 0
+    return int(gradient._version + shard)
 
 
 def _partial_axes(gradient: Any) -> list[bool]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -32,9 +33,19 @@ class AnyOptimizer(Item):
 
     def remember(self) -> None:
         self.built_groups = len(self.value.param_groups)
+        self._built = [dict(group) for group in self.value.param_groups]
 
     def notes(self) -> dict[str, Any]:
-        return {"built_groups": self.built_groups}
+        # Groups may share a tensor, such as a learning rate, until the run gives one its own value.
+        defaults = itertools.repeat(getattr(self.value, "defaults", {}))
+        groups = zip(self.value.param_groups, itertools.chain(self._built, defaults), strict=False)
+        replaced = [
+            [number, key]
+            for number, (group, built) in enumerate(groups)
+            for key, value in built.items()
+            if torch.is_tensor(value) and group.get(key) is not value
+        ]
+        return {"built_groups": self.built_groups, "replaced_tensors": replaced}
 
     def grow(self, saved: Any, notes: Mapping[str, Any]) -> None:
         """Add the parameter groups that the run had added."""
@@ -49,6 +60,8 @@ class AnyOptimizer(Item):
             named = "param_names" in groups[0]
             members = list(zip(names, parameters, strict=True)) if named else parameters
             self.value.add_param_group({"params": members})
+        for number, key in notes.get("replaced_tensors", ()):
+            groups[number][key] = None  # so that the load does not write into the shared one
 
     def _names(self) -> list[list[str | None]]:
         known = {identity: name for identity, (name, _) in self._known().items()}
