@@ -19,6 +19,7 @@ from laststep import UsageError
 from laststep.protocol import SOCKET_VARIABLE
 from tests.frameworks import trainer_jobs
 from tests.frameworks.every_step import SavingJob, digest
+from tests.frameworks.examples import run_example
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 
@@ -40,6 +41,15 @@ def test_the_example_on_four_ranks_ends_as_if_undisturbed(tmp_path):
 @pytest.mark.slow
 def test_a_kill_in_a_save_then_a_stop_then_a_run_after_the_end(tmp_path):
     assert "loss" in trainer_jobs.killed_stopped_and_resumed("lightning", tmp_path)
+
+
+@pytest.mark.slow
+def test_steps_that_are_trained_again_after_a_kill_show_no_difference(tmp_path):
+    spec = {"workers": 1, "ranksPerWorker": 2, "checkpoint": {"everySteps": 15}}
+    args = ["--epochs", 2, "--output", tmp_path / "output"]
+    run = run_example("lightning", tmp_path, args=args, spec=spec, preempt_at=[2], kill_at=[24])
+    assert (run.summary["attempts"], run.step) == (3, 40)
+    assert (run.summary["differences"], run.summary["edits"]) == ([], [])
 
 
 ROWS = list(torch.linspace(-1, 1, 20).reshape(10, 2))
@@ -234,7 +244,7 @@ def test_skipped_batches_are_not_loaded(in_job):
     after_four_batches = in_job(**options).saves[1]
     Noisy.fetched = 0
     in_job(after_four_batches, **options)
-    assert Noisy.fetched == 4  # the last batch that was used, and the one that is left
+    assert Noisy.fetched == 2  # the one batch that is left
 
 
 def test_a_stop_overrules_min_epochs_and_lasts(in_job):

@@ -133,6 +133,16 @@ def test_batches_that_were_read_ahead_come_again():
     assert list(resumed.loader) == batches[3:]
 
 
+def test_a_generator_that_the_steps_share_with_the_dataset_is_as_they_left_it():
+    tracked, resumed = (TrackedLoader(loader_of("shuffled")) for _ in range(2))
+    next(iter(tracked.loader))
+    shared = tracked.loader.dataset.transforms[0]["rng"]
+    shared.random()
+    resumed.resume(tracked.describe(1), 1)
+    iter(resumed.loader)
+    assert resumed.loader.dataset.transforms[0]["rng"].random() == shared.random()
+
+
 def test_batches_in_no_fixed_order_are_refused():
     with pytest.raises(UsageError, match="leave in_order out"):
         TrackedLoader(loader_of("shuffled", in_order=False, **WORKERS))

@@ -64,9 +64,10 @@ class Callback(_lightning.Callback):  # type: ignore[misc,name-defined]
                 f"this process is rank {rank} of the job, but rank {trainer.global_rank} of the "
                 "Trainer: set spec.launch to PerRank, so that the job starts the ranks"
             )
+        if _trainers.in_job():
+            _require_resumable(trainer)
         self._has_fitted = True
-        savers = [each for each in trainer.callbacks if isinstance(each, kinds.ModelCheckpoint)]
-        self._fit = Fit(trainer, savers)
+        self._fit = Fit(trainer)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if self._fit is not None:
@@ -75,3 +76,27 @@ class Callback(_lightning.Callback):  # type: ignore[misc,name-defined]
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         if self._fit is not None:
             self._fit.close()
+
+
+def _require_resumable(trainer: Any) -> None:
+    """Refuse the parts of Lightning whose state a resume would not bring back."""
+    strategies = _lightning.strategies
+    resumable = strategies.SingleDeviceStrategy, strategies.DDPStrategy
+    others = (
+        strategies.DeepSpeedStrategy,
+        strategies.SingleDeviceXLAStrategy,
+        strategies.XLAStrategy,
+    )
+    strategy = trainer.strategy
+    if isinstance(strategy, others) or not isinstance(
+        strategy, (*resumable, strategies.ModelParallelStrategy)
+    ):
+        raise UsageError(
+            f"laststep cannot resume a {type(strategy).__name__} exactly: use strategy='ddp', or "
+            "ModelParallelStrategy with fully_shard (FSDP2) in configure_model"
+        )
+    if any(isinstance(each, _lightning.callbacks.ModelPruning) for each in trainer.callbacks):
+        raise UsageError(
+            "ModelPruning's masks are not in Lightning's checkpoints, so pruned weights would grow "
+            "back after a resume: prune with torch.nn.utils.prune before fit(), or after it"
+        )

@@ -12,136 +12,122 @@ loops are given their counts and told that they are not restarting.
 from __future__ import annotations
 
 import contextlib
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from laststep import _trainers
+from laststep import _trainers, resume_check
+from laststep.adapter import Adapter
 from laststep.checkpoint import Checkpoint
 from laststep.errors import UsageError
 from laststep.job import Job, join
-from laststep.lightning._data import Position
-from laststep.torch import State, _random
-from laststep.torch._ddp import Replicas
+from laststep.lightning import _settings, _writing
+from laststep.lightning._attributes import data_parallel, state_of
+from laststep.lightning._model import Model
+from laststep.lightning._progress import Progress
+from laststep.torch import _mesh, _random
+from laststep.torch._loader import Loader
 
-_SAVER_FIELDS = (
-    "_last_global_step_saved",
-    "_last_checkpoint_saved",
-    "_defer_save_until_validation",
-)
-"""What `ModelCheckpoint` leaves out of its state, and would save a step twice without."""
 Method = Callable[..., Any]
 
 
-class Fit(_trainers.Patches):
-    def __init__(self, trainer: Any, savers: list[Any]) -> None:
-        super().__init__()
+class Fit(Adapter):
+    """Joins the job for one Trainer, counts its steps, and saves and loads it."""
+
+    def __init__(self, trainer: Any) -> None:
         self.job: Job | None = None
         self._trainer = trainer
-        self._loop, self._epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
-        self._savers = {saver.state_key: saver for saver in savers}
-        self._unplaced = {key for key, saver in self._savers.items() if saver.dirpath is None}
-        self._position = Position(self._loop)
-        self._replicas = Replicas({})
+        self._loop = loop = trainer.fit_loop
+        self._epoch_loop = epoch_loop = loop.epoch_loop
+        self._patches = patches = _trainers.Patches()
+        if layout := _mesh.named_layout(None, data_parallel(trainer)):
+            _mesh.share(layout, joined=True)  # with each Loader that names none
+        self._settings = _settings.Settings(trainer)
+        self._progress = Progress(trainer, patches)
         self._best_model = _trainers.BestModel()
         self._metrics = _trainers.Forwarder()
         self._saved: dict[str, Any] = {}
         """The checkpoint's, until training is under way again."""
-        self._sums: dict[str, Any] = {}
-        self._at_build: dict[str, Any] = {}
-        """The generators, as `train_dataloader()` and `val_dataloader()` last found them."""
         self._counted = 0
         """The `global_step` of the last count. It rises by two for a GAN's one step."""
         self._mid_epoch: bool | None = None
         """`None` wherever there can be no save."""
-        self._finishing = False
-        self.wrap(trainer._checkpoint_connector, "_restore_modules_and_callbacks", self._join)
+        self._has_started = self._has_ended = self._finishing = False
+        patches.wrap(trainer._checkpoint_connector, "_restore_modules_and_callbacks", self._join)
+        patches.wrap(trainer.strategy, "setup", self._set_up_strategy)
+        patches.wrap(trainer, "_run_sanity_check", self._sanity_check)
+        patches.wrap(loop, "run", self._run)
+        patches.wrap(loop, "on_advance_start", self._before_epoch)
+        patches.wrap(epoch_loop, "reset", self._reset_counts)
+        patches.wrap(epoch_loop, "on_run_start", self._start_loader)
+        patches.wrap(epoch_loop, "advance", self._before_batch)
+        patches.wrap(trainer.precision_plugin, "convert_input", self._see_batch)
+        patches.wrap(loop, "on_advance_end", self._end_epoch)
+
+    def close(self) -> None:
+        """Give the Trainer its own methods back."""
+        self._patches.close()
 
     @property
     def _job(self) -> Job:
         assert self.job is not None
         return self.job
 
-    def _join(self, restore: Method, path: Any = None, weights_only: bool | None = None) -> None:
-        trainer, loop, epoch_loop = self._trainer, self._loop, self._epoch_loop
-        self.job = job = join(self, step=_step_of(path, weights_only))
-        self.wrap(loop, "run", self._run)
-        for kind, owner in ("train", loop), ("val", epoch_loop.val_loop):
-            self.wrap(owner, "setup_data", functools.partial(self._build_loaders, kind, owner))
-        self.wrap(loop, "_load_combined_loader_states", self._before_first_iter)
-        self.wrap(loop, "on_advance_start", self._before_epoch)
-        self.wrap(epoch_loop, "reset", self._reset_counts)
-        self.wrap(epoch_loop, "on_run_start", self._start_loader)
-        self.wrap(epoch_loop, "advance", self._before_batch)
-        self.section(epoch_loop.val_loop, "run", job, "validate")
-        if _trainers.in_job():
-            # Its handler starts a broadcast on one rank alone, and then exits as if all were well.
-            self.set(trainer._signal_connector, "register_signal_handlers", lambda: None)
-            self.set(epoch_loop, "_broadcast_sigterm_tensor", lambda: None)
-        if job.checkpoint:
-            # Hyperparameters are often objects, and the job wrote this file itself.
-            restore(str(job.checkpoint.directory / _trainers.LIGHTNING_FILE), bool(weights_only))
-        else:
-            restore(path, weights_only)
+    @property
+    def _checkpoint(self) -> Checkpoint:
+        assert self._job.checkpoint is not None
+        return self._job.checkpoint
 
     # The job's state.
 
+    def check_first_step(self) -> None:
+        self._model.check_first_step()
+        self._progress.check_first_step()
+
+    def optimizers(self) -> Sequence[Any]:
+        return list(self._trainer.optimizers)
+
+    def modules(self) -> Sequence[Any]:
+        return [self._trainer.lightning_module]
+
     def save(self, checkpoint: Checkpoint) -> Any:
+        """Raises only where the ranks may be out of step. Other failures are in the future."""
         if self._mid_epoch is None:
             raise UsageError("a Trainer is saved only between steps: remove job.save()")
-        trainer, loop = self._trainer, self._loop
-        progress = {
-            "mid_epoch": self._mid_epoch,
-            "finished": self._finishing,
+        random = _random.capture()
+        failure = _writing.write(self._trainer, checkpoint.directory / _trainers.LIGHTNING_FILE)
+        _random.restore(random)  # the script's hooks for saving may have drawn
+        try:
+            if failure is None:
+                return self._model.attributes.save(checkpoint, self._describe(checkpoint, random))
+        except Exception as error:
+            failure = error
+        failed: Future[None] = Future()
+        failed.set_exception(failure)
+        return failed
+
+    def _describe(self, checkpoint: Checkpoint, random: dict[str, Any]) -> dict[str, Any]:
+        trainer, mid_epoch = self._trainer, bool(self._mid_epoch)
+        described = dict(self._saved) or {  # a run that had no step left is where it was
+            "mid_epoch": mid_epoch,
+            "ended": self._has_ended,
             "should_stop": bool(trainer.should_stop),
-            "accumulate": trainer.accumulate_grad_batches,
-            "reloaded": [
-                loop._last_train_dl_reload_epoch,
-                self._epoch_loop.val_loop._last_val_dl_reload_epoch,
-            ],
-            "at_build": dict(self._at_build),
-            "validated": any(map(_has_workers, self._val_loaders())),
-            "data": self._position.describe(self._mid_epoch),
-            "random": self._position.capture_random(),
+            "random": {"global": random},
+            "peers": _ranks_per_replica(trainer),
             "metrics": dict(trainer.callback_metrics),
-            "sums": self._sums | self._epoch_sums() if self._mid_epoch else {},
-            "ddp": self._replicas.describe(),
-            "savers": {
-                key: {name: vars(saver).get(name) for name in ("dirpath", *_SAVER_FIELDS)}
-                for key, saver in self._savers.items()
-            },
+            **self._progress.describe(mid_epoch),
+            **self._settings.describe(),
+            **self._model.describe(),
         }
-        self._write(checkpoint.directory / _trainers.LIGHTNING_FILE)
-        self._await_writing()
+        described["finished"] = self._finishing
         if checkpoint.rank == 0:
-            best = {Path(each.best_model_path) for each in self._savers.values() if each.monitor}
-            progress["best"] = self._best_model.keep(sorted(filter(Path.is_file, best)), checkpoint)
-        return State(progress=progress).save(checkpoint)
-
-    def _write(self, path: Path) -> None:
-        """A rank whose write fails must still reach the barrier at which the others wait."""
-        failures: list[Exception] = []
-
-        def hold_failure(write: Method, *args: Any, **kwargs: Any) -> None:
-            try:
-                write(*args, **kwargs)
-            except Exception as failure:
-                failures.append(failure)
-
-        with _trainers.Patches() as patches:
-            patches.wrap(self._trainer.strategy, "save_checkpoint", hold_failure)
-            self._trainer.save_checkpoint(path, weights_only=False)
-        if failures:
-            raise failures.pop()
-
-    def _await_writing(self) -> None:
-        """`AsyncCheckpointIO` returns early. This joins its thread, and it starts another."""
-        writer = self._trainer.strategy.checkpoint_io
-        if getattr(writer, "_executor", None) is not None:
-            writer.teardown()
+            savers = self._settings.savers.values()
+            best = filter(Path.is_file, {Path(s.best_model_path) for s in savers if s.monitor})
+            described["best"] = self._best_model.keep(sorted(best), checkpoint)
+        return described
 
     def load(self, checkpoint: Checkpoint) -> None:
         """The rest is loaded as `fit()` gets to it."""
@@ -150,159 +136,172 @@ class Fit(_trainers.Patches):
                 f"{checkpoint.url} was not saved from a Lightning Trainer: start this run under "
                 "another checkpoint.path"
             )
-        saved, before = self._saved, _random.capture()
-        State(progress=saved).load(checkpoint)
-        _random.restore(before)  # so that what is still to be set up draws as it did at first
-        self._at_build = dict(saved.get("at_build", {}))
-        if checkpoint.rank >= checkpoint.world_size:
-            # A new rank keeps its own generators: copies would repeat another rank's draws.
-            saved["random"] = saved["data"]["at_iter"] = saved["data"]["at_fetch"] = {}
+        saved, own, peers = self._saved, _random.capture(), _ranks_per_replica(self._trainer)
+        state_of(self._trainer, progress=saved).load(checkpoint)
+        _random.restore(own)  # so that what is still to be set up draws as it did at first
+        if checkpoint.rank >= checkpoint.world_size or saved.get("peers", peers) != peers:
+            # Copies would repeat another rank's draws, and tensor-parallel peers must draw alike.
+            saved["random"] = {"global": own}
         if checkpoint.rank == 0:
             self._best_model.put_back(saved["best"], checkpoint)
-        for key, fields in saved["savers"].items():
-            if saver := self._savers.get(key):
-                # The default folder is the logger's next version, which would forget the best.
-                dirpath = fields["dirpath"] if key in self._unplaced else saver.dirpath
-                vars(saver).update(fields, dirpath=dirpath)
+        self._settings.restore_savers(saved)
 
-    def _val_loaders(self) -> list[Any]:
-        combined = self._epoch_loop.val_loop._combined_loader
-        return [] if combined is None else combined.flattened
+    # The Trainer's methods, in the order in which they are first called.
 
-    def _epoch_sums(self) -> dict[str, Any]:
-        """What `self.log(..., on_epoch=True)` has gathered so far."""
-        return {
-            key: {name: getattr(metric, name) for name in metric._defaults}
-            for key, metric in self._epoch_loop._results.items()
-            if metric.is_tensor and metric.meta.on_epoch and not metric.has_reset
-        }
+    def _join(self, restore: Method, path: Any = None, weights_only: bool | None = None) -> None:
+        trainer, patches = self._trainer, self._patches
+        self._model = Model(trainer)
+        for loaders in self._progress.loaders.values():
+            loaders.on_join()
+        self.job = job = join(self, step=_step_of(path, weights_only))
+        patches.section(self._epoch_loop.val_loop, "run", job, "validate")
+        if _trainers.in_job():
+            # Its handler starts a broadcast on one rank alone, and then exits as if all were well.
+            patches.set(trainer._signal_connector, "register_signal_handlers", lambda: None)
+            patches.set(self._epoch_loop, "_broadcast_sigterm_tensor", lambda: None)
+        if self._saved.get("adopted") if job.checkpoint else path:
+            self._model.adopt()
+        if not job.checkpoint:
+            restore(path, weights_only)
+            return
+        # Hyperparameters are often objects, and the job wrote these files itself.
+        self._progress.expect(self._saved, job.checkpoint.step, may_unpickle=not weights_only)
+        file = job.checkpoint.directory / _trainers.LIGHTNING_FILE
+        self._model.begin_loading(restore, file, bool(weights_only), patches)
 
-    def _add_to_sums(self, update: Method, key: str, *args: Any) -> None:
-        # A sum exists only once the module has logged to it again.
-        metric = self._epoch_loop._results[key]
-        for name, value in self._sums.pop(key, {}).items():
-            setattr(metric, name, value.to(getattr(metric, name).device))
-        update(key, *args)
+    def _set_up_strategy(self, set_up: Method, trainer: Any) -> None:
+        set_up(trainer)
+        if self.job is not None:  # a strategy that shards the module joins after this
+            self._model.before_start_up(self._saved or None)
 
-    # The loops' methods, in the order in which they are first called.
+    def _sanity_check(self, check: Method) -> None:
+        trainer = self._trainer
+        if not self._saved:
+            check()
+        elif trainer.enable_validation and trainer.num_sanity_val_steps:
+            trainer.validating = True
+            self._epoch_loop.val_loop.setup_data()  # `on_train_start` may count on that
+            trainer.training = True
 
     def _run(self, run: Method) -> None:
         trainer, job, saved = self._trainer, self._job, self._saved
-        self._replicas = Replicas({"model": trainer.model})
+        self._settings.accept(_settings.ENDS)
         self._counted = trainer.global_step
-        if job.checkpoint:
-            trainer.should_stop = saved["should_stop"]
-            trainer.accumulate_grad_batches = saved["accumulate"]
-            trainer.callback_metrics.update(saved["metrics"])
-            if job.done and not saved["finished"]:
-                self._stop()
-            if job.checkpoint.world_size == job.world_size:
-                self._replicas.restore(saved["ddp"])
-            elif saved["mid_epoch"]:
-                self._rescale_position(job.checkpoint.world_size / job.world_size)
-        job._restored()
+        self._model.find_replicas(
+            saved, bool(saved) and self._checkpoint.world_size == job.world_size
+        )
+        if saved:
+            self._resume_loops(saved)
         run()
-        self._position.restore_random(self._saved.get("random", {}))  # if nothing was left to do
-        with self._saveable(mid_epoch=False):
+        if not self._has_started:
+            if saved:
+                _start_up_again(trainer)
+            self._start(trains=False)
+        self._has_ended = True
+        with self._saveable(mid_epoch=self._was_cut_short()):
             self._count_step()
             self._finishing = True
             job.finish()
 
-    def _rescale_position(self, factor: float) -> None:
-        counts, group = self._batch_counts, self._trainer.accumulate_grad_batches
-        batches = int(counts.ready * factor) // group * group
-        counts.ready = counts.started = counts.processed = counts.completed = batches
+    def _resume_loops(self, saved: dict[str, Any]) -> None:
+        trainer = self._trainer
+        trainer.should_stop |= saved["should_stop"] and not self._settings.lifts_stop(saved)
+        self._settings.restore(saved, only=_settings.ENDS)
+        trainer.callback_metrics.update(saved["metrics"])
+        if self._job.done and not saved["finished"]:
+            self._stop()
+        if saved["mid_epoch"] and saved.get("ended") and not self._is_told_to_end():
+            # Lightning counted the epoch that the run ended in. The run now goes on within it.
+            epochs = self._loop.epoch_progress
+            for counts in (epochs.total, epochs.current):
+                counts.processed = counts.completed = counts.processed - 1
+            self._loop.restarting = True
 
-    @property
-    def _batch_counts(self) -> Any:
-        return self._epoch_loop.batch_progress.current
+    def _is_told_to_end(self) -> bool:
+        trainer = self._trainer
+        is_stopping = trainer.should_stop and self._loop._can_stop_early
+        return bool(is_stopping or 0 <= trainer.max_steps <= trainer.global_step)
 
-    @property
-    def _resuming_mid_epoch(self) -> bool:
-        return bool(self._saved.get("mid_epoch"))
-
-    def _build_loaders(self, kind: str, loop: Any, build: Method) -> None:
-        """A resume builds them from the same draws, which may have chosen their data."""
-        if loop._combined_loader is not None and not getattr(loop, f"_should_reload_{kind}_dl"):
-            build()  # keeps those that it has
-            return
-        own = _random.capture()
-        if self._saved and kind in self._at_build:
-            _random.restore(self._at_build[kind])
-        else:
-            self._at_build[kind] = own
-        build()
-        if self._saved and not self._saved["random"]:  # a new rank
-            _random.restore(own)
-
-    def _before_first_iter(self, load_loaders: Method) -> None:
-        if not self._saved:
-            load_loaders()
-            self._position.before_iter()
-            return
-        self._loop._combined_loader_states_to_load = []  # rank 0's, where each rank has its own
-        if not self._resuming_mid_epoch:
-            self._position.load_loaders(self._saved["data"])
-            return
-        self._position.prepare_to_skip()
-        if self._trainer.current_epoch == 0:  # any later epoch calls `iter()` again
-            self._position.rewind(self._saved["data"], self._batch_counts.ready)
+    def _was_cut_short(self) -> bool:
+        """Return whether the run has ended before its last epoch's last batch."""
+        has_batches_left = not self._epoch_loop._num_ready_batches_reached()
+        return self._has_started and has_batches_left and self._is_told_to_end()
 
     def _before_epoch(self, begin: Method) -> None:
-        if self._saved:
-            self._take_over()
+        if not self._has_started:
+            self._has_started = True
+            self._start(trains=True)
         with self._saveable(mid_epoch=False):
             if not self._count_step():
                 raise StopIteration
-        if not self._resuming_mid_epoch:
-            self._sums.clear()
         begin()
 
-    def _take_over(self) -> None:
-        saved, loop, val_loop = self._saved, self._loop, self._epoch_loop.val_loop
+    def _start(self, trains: bool) -> None:
+        """Take over from the start-up hooks. `trains` is false if no step is left to do."""
+        saved, loop, progress = self._saved, self._loop, self._progress
+        self._settings.accept(_settings.OF_TRAINER)
+        self._model.after_start_up()
+        for loaders in progress.loaders.values():
+            loaders.datasets.forget_changes()
+        if not saved:
+            self._model.start()
+            return
         # The fit loop keeps its restart stage, which spares a second `on_train_epoch_start`.
         loop._restarting = loop._resuming_from_checkpoint = False
         self._epoch_loop.on_iteration_done()
-        val_loop.on_iteration_done()
-        loop._last_train_dl_reload_epoch, val_loop._last_val_dl_reload_epoch = saved["reloaded"]
-        for loader in self._val_loaders() if saved["validated"] else ():
-            if getattr(loader, "persistent_workers", False):
-                iter(loader)  # only the first one draws a seed
-        if self._resuming_mid_epoch:
-            self._sums = saved["sums"]
-            self.wrap(self._epoch_loop._results, "update_metrics", self._add_to_sums)
-        else:
-            if loop._data_fetcher.length is None:  # the first `iter()` has read a batch ahead
-                self._position.load_loaders(saved["data"])
-            self._position.restore_random(saved["random"])
+        self._epoch_loop.val_loop.on_iteration_done()
+        is_edited = self._settings.note_edits(saved) or progress.is_resized(saved)
+        self._settings.restore(saved)
+        self._model.finish_loading(saved, self._checkpoint, trains=trains, is_edited=is_edited)
+        if trains:
+            progress.catch_up(saved, self._checkpoint)
+        self._settings.restore_clocks(saved)
+        self._job._restored()
+        progress.position.restore_random(saved["random"])
+        if trains and not saved["mid_epoch"]:
             self._saved = {}
 
     def _reset_counts(self, reset: Method) -> None:
-        if not self._resuming_mid_epoch:
+        if not self._saved:
             reset()
 
     def _start_loader(self, start: Method, fetcher: Any) -> None:
-        position, saved, batches = self._position, self._saved, self._batch_counts.ready
-        if self._trainer.current_epoch > 0:
-            position.rewind(saved["data"], batches) if saved else position.before_iter()
-        start(fetcher)
+        saved, epoch_loop = self._saved, self._epoch_loop
         if not saved:
-            position.before_first_batch()
+            start(fetcher)
+            self._progress.begin_epoch()
             return
         with self._job.section("skip-batches"):
-            position.move_forward(saved["data"], batches)
-        position.restore_random(saved["random"])
+            self._progress.resume_in_epoch(saved, self._checkpoint)
+        with _trainers.Patches() as patches:
+            patches.set(epoch_loop, "_restarting", True)  # so that it does not call `iter()` again
+            start(fetcher)
+        self._progress.position.restore_random(saved["random"])
         self._saved = {}
+        if epoch_loop._num_ready_batches_reached():
+            # What is left fills no batch of the new size. This would have followed the last one.
+            epoch_loop.batch_progress.is_last_batch = True
+            epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=False)
+            epoch_loop.on_advance_end(fetcher)
 
     def _before_batch(self, advance: Method, fetcher: Any) -> None:
         with self._saveable(mid_epoch=True):
             if not self._count_step():
                 raise StopIteration
-        self._position.before_batch()
         advance(fetcher)
 
+    def _see_batch(self, convert: Method, batch: Any) -> Any:
+        loaders = self._progress.loaders["train"].all
+        if self._trainer.training and not all(isinstance(each, Loader) for each in loaders):
+            resume_check.saw_batch(batch)
+        return convert(batch)
+
+    def _end_epoch(self, end: Method) -> None:
+        with self._progress.sums.ending_epoch():
+            end()
+
     def _count_step(self) -> bool:
-        """Whether to go on."""
+        """Count the step that has been trained, if there is one. Returns whether to go on."""
         trainer = self._trainer
         if trainer.global_step == self._counted:
             return True
@@ -314,10 +313,10 @@ class Fit(_trainers.Patches):
 
     def _stop(self) -> None:
         self._trainer.should_stop = True
-        self.set(self._loop, "min_epochs", 0)
-        self.set(self._epoch_loop, "min_steps", None)
+        self._patches.set(self._loop, "min_epochs", 0)
+        self._patches.set(self._epoch_loop, "min_steps", None)
         # The epoch has not ended, and its end's hooks would look for a validation that never ran.
-        self.set(self._loop, "on_advance_end", lambda: None)
+        self._patches.set(self._loop, "on_advance_end", lambda: None)
 
     @contextlib.contextmanager
     def _saveable(self, mid_epoch: bool) -> Iterator[None]:
@@ -328,12 +327,28 @@ class Fit(_trainers.Patches):
             self._mid_epoch = None
 
 
-def _has_workers(loader: Any) -> bool:
-    return getattr(loader, "_iterator", None) is not None
+def _start_up_again(trainer: Any) -> None:
+    """Run the script's `on_train_start` hooks, which Lightning skips when no step is left.
+
+    They may make objects that the checkpoint fills and that the code after `fit()` uses.
+    """
+    for callback in trainer.callbacks:
+        if not _settings.is_lightnings(callback.on_train_start):
+            callback.on_train_start(trainer, trainer.lightning_module)
+    trainer.lightning_module.on_train_start()
+
+
+def _ranks_per_replica(trainer: Any) -> int:
+    """Return how many ranks share one batch, as those of tensor parallelism do."""
+    replicas = (trainer.distributed_sampler_kwargs or {}).get("num_replicas", trainer.world_size)
+    return int(trainer.world_size // replicas)
 
 
 def _step_of(path: Any, weights_only: bool | None) -> int:
-    """Of the `ckpt_path` from which a job begins while it has no checkpoint of its own."""
-    if not (path and _trainers.in_job() and Path(path).is_file()):
+    """Return the step of the `ckpt_path` from which a job begins while it has no checkpoint."""
+    if not (path and _trainers.in_job()):
         return 0
-    return int(torch.load(path, "cpu", weights_only=weights_only, mmap=True)["global_step"])
+    file = Path(path, "meta.pt") if Path(path).is_dir() else Path(path)
+    if not file.is_file():
+        return 0
+    return int(torch.load(file, "cpu", weights_only=weights_only, mmap=True)["global_step"])

@@ -165,9 +165,10 @@ def _members(owner: Any) -> Mapping[Any, Any]:
     if isinstance(owner, types.FunctionType):
         return _outer_variables(owner)
     attributes = getattr(owner, "__dict__", None)
-    if not isinstance(attributes, dict):
-        return {}
     kind = type(owner)
+    # A bound method that collates leads to its framework's Trainer, and from there to everything.
+    if not isinstance(attributes, dict) or any(each.__name__ == "Trainer" for each in kind.__mro__):
+        return {}
     if kind.__module__.startswith("torch."):
         return attributes
     return {name: getattr(kind, name, None) for name in _LOADING_METHODS} | attributes

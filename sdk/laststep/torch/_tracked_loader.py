@@ -84,13 +84,15 @@ class TrackedLoader:
                 "reused": upcoming.reused,
                 "first_states": upcoming.first_states,
             }
+        # In this process, a step may have drawn from a dataset's generator since its batch came.
+        is_current = not self.loader.num_workers and batches == current.batches
         return {
             "held": held,
             "attributes": current.attributes,
             "seed": current.seed,
             "reused": current.reused,
             "first_states": current.first_states,
-            "states": None if self.is_stream else current.states_after(batches),
+            "states": [None] if self.is_stream or is_current else current.states_after(batches),
             "draws": current.draws.describe(),
         }
 
@@ -185,7 +187,8 @@ class _Pass:
         self._tracked._set_attributes(saved["attributes"])
         if len(saved["first_states"]) == len(self.first_states):  # unless num_workers has changed
             self.first_states = list(saved["first_states"])
-            self.states = list((self.skip and saved.get("states")) or self.first_states)
+            skips_indices = self.skip and not self._tracked.is_stream
+            self.states = list((skips_indices and saved.get("states")) or self.first_states)
 
     def begin(self) -> None:
         self.attributes = self._tracked._changed_attributes()

@@ -1,0 +1,164 @@
+"""Saves what Lightning leaves out of the module, the callbacks, the data module and the optimizers.
+
+These are compared with how they were at `join`, so what the start-up hooks assign counts as the
+run's doing and is restored. That would overrule an edit from which a hook derives a number, such as
+the total of steps. So after an edit, such a number keeps the value that the hook has just given it.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from concurrent.futures import Future
+from typing import Any
+
+from laststep import findings
+from laststep.checkpoint import Checkpoint
+from laststep.lightning._extras import Extras
+from laststep.lightning._settings import callbacks_named, is_lightnings
+from laststep.torch import State
+from laststep.torch._edits import is_typed_by_user
+from laststep.torch._items import AttributesOf
+
+_LIGHTNINGS_OWN = frozenset(
+    {
+        *("_trainer", "trainer", "_device", "_dtype", "_device_mesh", "_compiler_ctx", "log"),
+        *("log_dict", "_current_fx_name", "_metric_attributes", "_hparams_initial"),
+        *("_average_model", "_last_time_checked", "_fs", "dirpath"),  # of Lightning's callbacks
+        *("_forward_cache", "_computed"),  # caches of torchmetrics
+    }
+)
+_RESTORED_BY_THEMSELVES = ("ProgressBar", "Timer", "StochasticWeightAveraging")
+Scalars = dict[tuple[str, str], Any]
+"""Numbers and strings, under the names of the item and of its attribute."""
+
+
+def state_of(trainer: Any, **items: Any) -> State:
+    """Return a State of `items` that knows which of the Trainer's ranks are data parallel."""
+    if (ranks := data_parallel(trainer)) is not None:
+        items["data_parallel"] = ranks
+    return State(**items)
+
+
+def data_parallel(trainer: Any) -> Any:
+    """Return the mesh of the ranks that take different samples, or `None` if all of them do."""
+    mesh = getattr(trainer.strategy, "_device_mesh", None)
+    return None if mesh is None else mesh["data_parallel"]
+
+
+class Attributes:
+    """One fit's `State`. Make this before a checkpoint is loaded."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer, self._progress = trainer, dict[str, Any]()
+        self._objects = _objects_of(trainer)
+        self._extras = Extras(trainer, self._objects, _LIGHTNINGS_OWN)
+        self._items = {name: AttributesOf(o, _LIGHTNINGS_OWN) for name, o in self._objects.items()}
+        self._items["extras"] = self._extras.item
+        others = [*self._objects.values(), *trainer.lightning_module.modules()]
+        for name, item in self._items.items():
+            item.on_join(name, others)
+        self._as_built = self._before_start_up = self._scalars()
+        self._from_start_up: Scalars = {}
+
+    def before_start_up(self) -> None:
+        """Call this when Lightning has loaded its checkpoint, if it has one."""
+        self._before_start_up = self._scalars()
+
+    def note_optimizers(self) -> None:
+        """Take the optimizers and schedulers as they are now for what the script has built."""
+        trainer = self._trainer
+        later = {f"optimizer {n}": each for n, each in enumerate(trainer.optimizers)}
+        later |= {f"scheduler {n}": c.scheduler for n, c in enumerate(trainer.lr_scheduler_configs)}
+        others = [*later.values(), *self._objects.values(), *trainer.lightning_module.modules()]
+        for name, value in later.items():
+            self._items[name] = item = AttributesOf(value, _LIGHTNINGS_OWN)
+            item.on_join(name, others)
+
+    def after_start_up(self, hook_states: Mapping[str, Any]) -> None:
+        """Call this when `on_train_start` has run, with the states of DDP's communication hooks."""
+        items = self._items | {name: AttributesOf(each) for name, each in hook_states.items()}
+        self._state = state_of(self._trainer, progress=self._progress, **items)
+        self._state.on_join()
+        self._extras.after_start_up()
+        self._from_start_up = dict(self._scalars().items() - self._before_start_up.items())
+
+    def check_first_step(self) -> None:
+        """Report what the attempt's first step should have made again, and has not."""
+        self._state.check_first_step()
+
+    def save(self, checkpoint: Checkpoint, progress: Mapping[str, Any]) -> Future[None]:
+        """Write this rank's attributes, together with `progress`."""
+        now = self._scalars()
+        scalars = {
+            "built": self._as_built,
+            "changed": dict(now.items() - self._as_built.items()),
+            "from start-up": dict(now.items() & self._from_start_up.items()),
+        }
+        self._progress.update(progress, scalars=scalars, made=self._extras.describe())
+        try:
+            return self._state.save(checkpoint)
+        finally:
+            self._progress.clear()
+
+    def load_scalars(self, saved: Mapping[str, Any]) -> None:
+        """Restore just the numbers that the run has changed, ahead of `load`."""
+        self._assign(saved["scalars"]["changed"])
+
+    def load(
+        self, checkpoint: Checkpoint, saved: Mapping[str, Any], is_edited: bool, may_unpickle: bool
+    ) -> None:
+        """Restore the attributes. `is_edited` says that the Trainer's arguments have changed."""
+        if "scalars" not in saved:
+            return
+        self._extras.restore(saved["made"] if may_unpickle else {})
+        self._state.load(checkpoint)
+        self._progress.clear()
+        built = saved["scalars"]["built"]
+        is_edited |= any(
+            built.get(key, value) != value and is_typed_by_user(value)
+            for key, value in self._as_built.items()
+        )
+        moved = saved["scalars"]["changed"].keys() - saved["scalars"]["from start-up"].keys()
+        restored = self._scalars()
+        for (item, name), now in self._from_start_up.items() if is_edited else ():
+            if (item, name) not in moved and (before := restored.get((item, name))) != now:
+                self._assign({(item, name): now})
+                findings.note_edit(item, f"the script now sets {name} to {now}, not {before}")
+
+    def _scalars(self) -> Scalars:
+        found = {name: vars(each) for name, each in self._objects.items()}
+        found |= {
+            f"{name}.hparams": hparams
+            for name, each in self._objects.items()
+            if isinstance(hparams := vars(each).get("_hparams"), dict)
+        }
+        return {
+            (item, name): value
+            for item, attributes in found.items()
+            for name, value in attributes.items()
+            if type(value) in (bool, int, float, str) and name not in _LIGHTNINGS_OWN
+            if value == value  # NaN would differ every time
+        }
+
+    def _assign(self, scalars: Scalars) -> None:
+        for (item, name), value in scalars.items():
+            owner = self._objects.get(item.removesuffix(".hparams"))
+            if owner is not None:
+                (owner.hparams if item.endswith(".hparams") else vars(owner))[name] = value
+
+
+def _objects_of(trainer: Any) -> dict[str, Any]:
+    """Return the script's objects by names that stay the same from one attempt to the next."""
+    objects = {"module": trainer.lightning_module}
+    if trainer.datamodule is not None:
+        objects["datamodule"] = trainer.datamodule
+    left_out = [each for name in _RESTORED_BY_THEMSELVES for each in callbacks_named(trainer, name)]
+    namesakes: Counter[str] = Counter()
+    for callback in trainer.callbacks:
+        kind = type(callback)
+        if is_lightnings(kind) or kind.__module__.startswith("laststep.") or callback in left_out:
+            continue
+        namesakes[kind.__name__] += 1
+        objects[f"{kind.__name__} {namesakes[kind.__name__]}"] = callback
+    return objects

@@ -1,0 +1,103 @@
+"""The modules and optimizers that are in neither Lightning's checkpoint nor a fit's first State.
+
+A callback may keep a moving average of the model and have no `state_dict`, a LightningModule may
+hide one in a list, and a run may build its optimizers again.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import io
+import pickle
+import types
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from laststep.torch._items import AttributesOf
+from laststep.torch._object_graph import Graph
+
+Place = tuple[str, str]
+"""The names of one of the script's objects and of its attribute."""
+
+
+class Extras:
+    """Finds them among the attributes of the script's `objects`, except those in `ignore`."""
+
+    def __init__(self, trainer: Any, objects: Mapping[str, Any], ignore: frozenset[str]) -> None:
+        self._trainer, self._objects, self._ignore = trainer, objects, ignore
+        self._found = types.SimpleNamespace(modules={}, optimizers=[])
+        self._first_optimizers: list[Any] | None = None
+        self._at_start_up: dict[Place, Any] = {}
+        self.item = AttributesOf(self._found, ignore)
+        """Saves whatever has changed in them, their weights included."""
+        self.item.covered = dataclasses.replace(self.item.covered, weights=False)
+        self._find(skip={})
+
+    def after_start_up(self) -> None:
+        """Note what exists at this point of every attempt."""
+        self._first_optimizers = list(self._trainer.optimizers)
+        self._at_start_up = self._held_modules()
+
+    def describe(self) -> dict[Place, torch.Tensor]:
+        """Prepare `item` for a save, and return pickles of the modules that steps have made.
+
+        A resume would have no object to load those into.
+        """
+        made = {}
+        for place, module in self._made().items():
+            with contextlib.suppress(pickle.PicklingError, TypeError, AttributeError, RuntimeError):
+                torch.save(module, buffer := io.BytesIO())
+                made[place] = torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8)
+        self._find(skip=made)
+        return made
+
+    def restore(self, made: Mapping[Place, torch.Tensor]) -> None:
+        """Put back what `describe` returned, and prepare `item` for a load."""
+        for (item, name), content in made.items():
+            if item in self._objects:
+                file = io.BytesIO(content.numpy().tobytes())
+                module = torch.load(file, self._to_own_device, weights_only=False)
+                vars(self._objects[item])[name] = module
+        self._find(skip=made)
+
+    def _to_own_device(self, storage: Any, location: str) -> Any:
+        return (
+            storage if location == "cpu" else storage.to(device=self._trainer.strategy.root_device)
+        )
+
+    def _held_modules(self) -> dict[Place, nn.Module]:
+        return {
+            (item, name): value
+            for item, owner in self._objects.items()
+            for name, value in vars(owner).items()
+            if isinstance(value, nn.Module) and name not in self._ignore
+        }
+
+    def _made(self) -> dict[Place, nn.Module]:
+        trained = set(map(id, self._trainer.lightning_module.parameters()))
+        return {
+            place: module
+            for place, module in self._held_modules().items()
+            if place not in self._at_start_up and trained.isdisjoint(map(id, module.parameters()))
+        }
+
+    def _find(self, skip: Mapping[Place, Any]) -> None:
+        held = self._held_modules()
+        known = [self._trainer.lightning_module, *(held[each] for each in skip if each in held)]
+        seen = {id(part) for module in known for part in module.modules()}
+        others = {id(each) for each in self._objects.values()}
+        modules = {}
+        for item, root in self._objects.items():
+            for path, owner in Graph(root, others, self._ignore).owners.items():
+                if isinstance(owner, nn.Module) and id(owner) not in seen:
+                    seen |= set(map(id, owner.modules()))
+                    modules[f"{item}.{path}"] = owner
+        self._found.modules = modules
+        if (first := self._first_optimizers) is not None:
+            self._found.optimizers = [
+                each for each in self._trainer.optimizers if each not in first
+            ]

@@ -1,0 +1,157 @@
+"""The module, its optimizers and the callbacks: what is loaded when, around Lightning's loading.
+
+Lightning loads the module and the callbacks, runs the start-up hooks, and trains. A resume has to
+end up where the saved run was whatever those hooks do, so the rest is loaded after them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from laststep import _trainers
+from laststep.checkpoint import Checkpoint
+from laststep.lightning._attributes import Attributes
+from laststep.lightning._optimizers import Optimizers
+from laststep.lightning._settings import callbacks_named
+from laststep.lightning._weights import Weights
+from laststep.torch._ddp import Replicas
+
+Method = Callable[..., Any]
+
+
+class Model:
+    """What one fit trains. Make this before a checkpoint is loaded."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._is_sharded = trainer.strategy.restore_checkpoint_after_setup
+        self._weights = None if self._is_sharded else Weights(trainer)
+        self.attributes = Attributes(trainer)
+        self._optimizers: Optimizers | None = None
+        self._replicas = Replicas({})
+        self._may_unpickle = False
+        self._is_adopted = False
+        """Whether the run began from a `ckpt_path`, which Lightning loads in its own order."""
+        self._load_optimizers: Callable[[Mapping[str, Any]], None] = lambda _: None
+
+    def describe(self) -> dict[str, Any]:
+        """Return the entries of a checkpoint that the methods for resuming read."""
+        assert self._optimizers
+        return {
+            "adopted": self._is_adopted,
+            "ddp": self._replicas.describe(),
+            "optimizers": self._optimizers.describe(),
+            "weights": self._weights.describe() if self._weights else {},
+        }
+
+    def check_first_step(self) -> None:
+        """Raise `UsageError` if the first step has changed what a resume could not load."""
+        if self._weights:
+            self._weights.check_first_step()
+        self.attributes.check_first_step()
+
+    def adopt(self) -> None:
+        """Note that the run begins, or has begun, from a checkpoint that is not the job's."""
+        self._is_adopted = True
+        if self._is_sharded:  # the strategy has been set up already
+            self._note_optimizers()
+
+    def _note_optimizers(self) -> None:
+        self._optimizers = Optimizers(self._trainer)
+        self.attributes.note_optimizers()
+
+    def begin_loading(
+        self, restore: Method, path: Path, weights_only: bool, patches: _trainers.Patches
+    ) -> None:
+        """Call `restore`, which is Lightning's, and hold back what `start` is to load."""
+        trainer = self._trainer
+        self._may_unpickle = not weights_only
+        strategy, connector = trainer.strategy, trainer._checkpoint_connector
+        with _trainers.Patches() as loading:
+            if self._weights:
+                loading.wrap(strategy, "load_model_state_dict", self._weights.load_what_exists)
+            else:
+                loading.set(strategy, "load_checkpoint", _load_all_but_shards)
+            restore(str(path), weights_only)
+        self.attributes.before_start_up()
+        loaded = [connector._loaded_checkpoint]
+        restore_optimizers = connector.restore_optimizers_and_schedulers
+        patches.set(connector, "restore_optimizers_and_schedulers", lambda: None)
+        # Both would change the optimizers in `on_fit_start`, before they are noted as built.
+        for callback in callbacks_named(trainer, "BaseFinetuning"):
+            callback._restarting = False
+        for callback in callbacks_named(trainer, "StochasticWeightAveraging"):
+            patches.set(callback, "_clear_schedulers", lambda _: None)
+
+        def load_optimizers(saved: Mapping[str, Any]) -> None:
+            if self._is_sharded:
+                _load_shards(trainer, path, weights_only, saved.get("with state"))
+            with _trainers.Patches() as loading:
+                loading.set(connector, "_loaded_checkpoint", loaded.pop())
+                restore_optimizers()
+
+        self._load_optimizers = load_optimizers
+
+    def before_start_up(self, saved: Mapping[str, Any] | None) -> None:
+        """Call this when the strategy has been set up, before `on_fit_start`."""
+        if self._weights:
+            self._weights.before_start_up(saved and saved.get("weights", {}))
+        if self._is_adopted:
+            self._note_optimizers()
+
+    def find_replicas(self, saved: Mapping[str, Any] | None, same_ranks: bool) -> None:
+        """Give DDP the order in which it summed gradients. This is a collective."""
+        self._replicas = Replicas({"model": self._trainer.model})
+        if saved and same_ranks:
+            self._replicas.restore(saved["ddp"], self._trainer.global_step)
+
+    def after_start_up(self) -> None:
+        """Call this when `on_train_start` has run."""
+        if not self._is_adopted:
+            self._note_optimizers()
+        self.attributes.after_start_up(self._replicas.hook_states())
+
+    def start(self) -> None:
+        """Begin a run that has no checkpoint."""
+        if self._weights:
+            self._weights.after_start_up(None, same_ranks=False)
+
+    def finish_loading(
+        self, saved: Mapping[str, Any], checkpoint: Checkpoint, *, trains: bool, is_edited: bool
+    ) -> None:
+        """Load all that is left. Edits of the optimizers matter only if the run `trains` on."""
+        assert self._optimizers
+        described = saved.get("optimizers", {})
+        if described.get("new optimizers"):  # `configure_optimizers` may read which phase this is
+            self.attributes.load_scalars(saved)
+        self._optimizers.load(described, lambda: self._load_optimizers(described))
+        if self._weights:
+            same_ranks = checkpoint.world_size == self._trainer.world_size
+            self._weights.after_start_up(saved.get("weights"), same_ranks)
+        self.attributes.load(checkpoint, saved, is_edited, self._may_unpickle)
+        if trains:
+            self._optimizers.apply_edits(described)
+
+
+def _load_all_but_shards(path: str, weights_only: bool | None = None) -> Any:
+    file = Path(path, "meta.pt") if Path(path).is_dir() else path
+    return torch.load(file, "cpu", weights_only=weights_only, mmap=True)
+
+
+def _load_shards(
+    trainer: Any, path: Path, weights_only: bool, with_state: list[str] | None
+) -> None:
+    """Load a sharded module and its optimizers, which Lightning does in one call."""
+    module = trainer.lightning_module
+    module.zero_grad()
+    trainable = {each: each.requires_grad for each in module.parameters()}
+    # PyTorch expects an optimizer's state for just those parameters that require a gradient.
+    for name, parameter in module.named_parameters() if with_state is not None else ():
+        parameter.requires_grad_(name in (with_state or ()))
+    trainer.strategy.load_checkpoint(path, weights_only=weights_only)
+    for parameter, flag in trainable.items():
+        parameter.requires_grad_(flag)

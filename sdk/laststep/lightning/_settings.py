@@ -1,0 +1,155 @@
+"""The arguments of the Trainer and of Lightning's own callbacks, across a resume.
+
+One that the run has changed comes back from the checkpoint. One that the script now gives
+differently takes effect. If both have happened, the edit is refused.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from laststep import findings
+from laststep.errors import UsageError
+
+OF_TRAINER = (
+    "accumulate_grad_batches",
+    "gradient_clip_val",
+    "limit_train_batches",
+    "limit_val_batches",
+    "val_check_interval",
+    "check_val_every_n_epoch",
+    "reload_dataloaders_every_n_epochs",
+)
+ENDS = ("max_epochs", "min_epochs", "max_steps", "min_steps")
+_SAVER_FIELDS = (
+    "dirpath",
+    "_last_global_step_saved",
+    "_last_checkpoint_saved",
+    "_defer_save_until_validation",
+)
+"""What `ModelCheckpoint` leaves out of its state, and would save a step twice without."""
+
+
+def callbacks_named(trainer: Any, name: str) -> list[Any]:
+    """Return the callbacks that are of Lightning's class `name`, in either of its packages."""
+    return [
+        callback
+        for callback in trainer.callbacks
+        if any(kind.__name__ == name and is_lightnings(kind) for kind in type(callback).__mro__)
+    ]
+
+
+def is_lightnings(definition: Any) -> bool:
+    """Return whether Lightning defines a class or a function."""
+    return definition.__module__.partition(".")[0] in ("lightning", "pytorch_lightning")
+
+
+class Settings:
+    """One Trainer's arguments. Make this before a checkpoint is loaded."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer, loop = trainer, trainer.fit_loop
+        self._places = {name: (trainer, name) for name in OF_TRAINER}
+        self._places |= {
+            name: (loop if "epochs" in name else loop.epoch_loop, name) for name in ENDS
+        }
+        for stopper in callbacks_named(trainer, "EarlyStopping"):
+            self._places[f"patience for {stopper.monitor}"] = stopper, "patience"
+        for timer in callbacks_named(trainer, "Timer"):
+            self._places["max_time"] = timer, "_duration"
+        self._as_built = self._values()
+        self.savers = {each.state_key: each for each in callbacks_named(trainer, "ModelCheckpoint")}
+        self._unplaced = {key for key, saver in self.savers.items() if saver.dirpath is None}
+
+    def _values(self) -> dict[str, Any]:
+        values = {name: getattr(*place, "") for name, place in self._places.items()}
+        return {k: v for k, v in values.items() if v is None or type(v) in (int, float)}
+
+    def accept(self, names: tuple[str, ...]) -> None:
+        """Take these values as they are now for the script's. Start-up hooks may have set them."""
+        self._as_built |= {name: value for name, value in self._values().items() if name in names}
+
+    def describe(self) -> dict[str, Any]:
+        """Return the entries of a checkpoint that the other methods read."""
+        now = time.monotonic()
+        return {
+            "settings": {"built": self._as_built, "now": self._values()},
+            "savers": {
+                key: {name: vars(saver).get(name) for name in _SAVER_FIELDS}
+                for key, saver in self.savers.items()
+            },
+            "waited": {
+                key: now - since
+                for key, place in self._clocks().items()
+                if (since := getattr(*place, None)) is not None
+            },
+        }
+
+    def _clocks(self) -> dict[str, tuple[Any, str]]:
+        """Return when the last validation or save by the clock was, which a restart would reset."""
+        savers = {key: (saver, "_last_time_checked") for key, saver in self.savers.items()}
+        return {"validation": (self._trainer, "_last_val_time")} | savers
+
+    def restore_savers(self, saved: Mapping[str, Any]) -> None:
+        """Call this before Lightning loads the callbacks, which compares their folders."""
+        for key, fields in saved["savers"].items():
+            if saver := self.savers.get(key):
+                # The default folder is the logger's next version, which would forget the best.
+                dirpath = fields["dirpath"] if key in self._unplaced else saver.dirpath
+                vars(saver).update(fields, dirpath=dirpath)
+
+    def restore_clocks(self, saved: Mapping[str, Any]) -> None:
+        """Have validation and saving by the clock wait only for the rest of their intervals."""
+        clocks = self._clocks()
+        for key, seconds in saved.get("waited", {}).items():
+            if key in clocks:
+                setattr(*clocks[key], time.monotonic() - seconds)
+
+    def restore(self, saved: Mapping[str, Any], only: tuple[str, ...] | None = None) -> None:
+        """Set each argument, or `only` those named, to the run's value or to its edited one."""
+        built, now = self._saved_values(saved)
+        for name in built.keys() & self._as_built.keys() & set(only or built):
+            is_edited = built[name] != self._as_built[name]
+            setattr(*self._places[name], self._as_built[name] if is_edited else now.get(name))
+
+    def note_edits(self, saved: Mapping[str, Any]) -> bool:
+        """Report or refuse the arguments that are given differently. Returns whether any are."""
+        built, now = self._saved_values(saved)
+        for name, new in self._as_built.items():
+            if built.get(name, new) == new:
+                continue
+            change = f"the script changed {name} from {built[name]} to {new}"
+            if now.get(name) not in (built[name], new):
+                raise UsageError(
+                    f"{change}, which has no clear meaning now, because the run has set it to "
+                    f"{now.get(name)} since. Undo the edit, or start a new run under another "
+                    "checkpoint.path"
+                )
+            findings.note_edit(name, change)
+        return any(built.get(name, new) != new for name, new in self._as_built.items())
+
+    def _saved_values(self, saved: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        if "settings" in saved:
+            return saved["settings"]["built"], saved["settings"]["now"]
+        # Such a checkpoint has only the values in use, and Lightning has loaded the patience.
+        name = "accumulate_grad_batches"
+        patience = {key: value for key, value in self._values().items() if "patience" in key}
+        return patience | {name: self._as_built[name]}, patience | {name: saved["accumulate"]}
+
+    def lifts_stop(self, saved: Mapping[str, Any]) -> bool:
+        """Return whether an edit has given more patience or time to a run that ran out of it."""
+        built, lifted = self._saved_values(saved)[0], False
+        for name, (callback, attribute) in self._places.items():
+            before, now = built.get(name), self._as_built.get(name)
+            if before is None or now is None or now <= before:
+                continue
+            if attribute == "_duration":
+                lifted |= before <= callback._offset < now
+            elif attribute == "patience" and before <= callback.wait_count < now:
+                reasons = type(callback.stopping_reason)
+                if callback.stopping_reason == reasons.PATIENCE_EXHAUSTED:
+                    callback.stopping_reason, callback.stopped_epoch = reasons.NOT_STOPPED, 0
+                    lifted = True
+        return lifted

@@ -1,0 +1,149 @@
+"""The module's parameters and buffers, where Lightning's own loading would not bring them back.
+
+Lightning loads rank 0's `state_dict` into all ranks, and runs `on_fit_start` and `on_train_start`
+after that. Those hooks may initialize weights or add modules, and ranks may differ from rank 0.
+"""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from laststep.errors import UsageError
+from laststep.lightning._settings import is_lightnings
+from laststep.torch._ddp import _broadcasts_buffers
+
+_LARGE_BUFFER = 1 << 20
+_BYTES_COMPARED = 1024
+
+
+class Weights:
+    """For strategies in which each rank holds the whole module."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer, self._module = trainer, trainer.lightning_module
+        self._held_back: dict[str, Any] = {}
+        """Loaded tensors that wait for the start-up hooks to have run."""
+        self._checksums: dict[str, str] = {}
+        self._initialized: list[str] = []
+        """The tensors that the start-up hooks wrote to in the run's first attempt."""
+        self._keys: set[str] = set()
+        self._frozen: dict[str, int] = {}
+        """The parameters that DDP does not average, each with its count of writes at the start."""
+
+    def _tensors(self) -> dict[str, Any]:
+        tensors = dict(self._module.named_parameters()) | dict(self._module.named_buffers())
+        return {name: t for name, t in tensors.items() if not torch.nn.parameter.is_lazy(t)}
+
+    def load_what_exists(
+        self, load: Callable[..., None], checkpoint: Mapping[str, Any], **options: Any
+    ) -> None:
+        """Stand in for the strategy's `load_model_state_dict`."""
+        known, state = self._module.state_dict().keys(), checkpoint["state_dict"]
+        if known <= state.keys():  # otherwise a hook renames them as they are loaded
+            self._held_back = {key: state.pop(key) for key in list(state) if key not in known}
+        load(checkpoint, **options)
+
+    def before_start_up(self, saved: Mapping[str, Any] | None) -> None:
+        """Prepare for the start-up hooks, once the module has been wrapped in DDP."""
+        tensors = self._tensors()
+        parameters = self._module.named_parameters()
+        self._frozen = {name: 0 for name, each in parameters if not each.requires_grad}
+        if saved is None:
+            self._checksums = {name: _checksum(each) for name, each in tensors.items()}
+            return
+        self._initialized = list(saved.get("initialized", ()))
+        for name in tensors.keys() & self._initialized:
+            self._held_back[name] = tensors[name].detach().to("cpu", copy=True)
+
+    def after_start_up(self, saved: Mapping[str, Any] | None, same_ranks: bool) -> None:
+        """Finish loading. The optimizers must have been loaded."""
+        tensors = self._tensors()
+        for name, before in self._checksums.items():
+            if name in tensors and _checksum(tensors[name]) != before:
+                self._initialized.append(name)
+        self._keys = set(self._module.state_dict())
+        if self._held_back:
+            self._load_held_back()
+        self._frozen = {name: tensors[name]._version for name in self._frozen if name in tensors}
+        if saved and same_ranks:
+            self._restore_own(saved, tensors)
+
+    def _load_held_back(self) -> None:
+        held_back, self._held_back = self._held_back, {}
+        result = self._module.load_state_dict(self._module.state_dict() | held_back, strict=False)
+        missing = set(result.unexpected_keys) - set(self._initialized)
+        if missing and self._module.strict_loading:
+            raise _refusal("the checkpoint has", min(missing), "that the module does not")
+
+    def check_first_step(self) -> None:
+        """Refuse a module that has grown in a way that a resume would not repeat."""
+        has_hook = not is_lightnings(self._module.on_load_checkpoint)
+        if not has_hook and (added := self._module.state_dict().keys() - self._keys):
+            raise _refusal("the first step added", min(added), "to the module")
+
+    def describe(self) -> dict[str, Any]:
+        """Return what this rank needs beyond Lightning's checkpoint."""
+        trainer = self._trainer
+        described: dict[str, Any] = {"initialized": self._initialized, "own": {}, "optimizers": []}
+        if trainer.global_rank == 0 or not isinstance(trainer.model, DistributedDataParallel):
+            return described
+        # Rank 0's buffers replace the others', but not before every forward pass.
+        everything = not _broadcasts_buffers(trainer.model)
+        for name, buffer in self._module.named_buffers():
+            if name in self._keys and (everything or buffer.nbytes < _LARGE_BUFFER):
+                described["own"][name] = buffer
+        # DDP ignores what was frozen when it was built, so each rank trains those by itself.
+        tensors = self._tensors()
+        frozen = self._frozen.keys() & tensors.keys()
+        written = sorted(name for name in frozen if tensors[name]._version != self._frozen[name])
+        for optimizer in trainer.optimizers:
+            members = {id(each) for group in optimizer.param_groups for each in group["params"]}
+            trained = {name: tensors[name] for name in written if id(tensors[name]) in members}
+            described["own"] |= {name: each.detach() for name, each in trained.items()}
+            states = {name: optimizer.state.get(each, {}) for name, each in trained.items()}
+            described["optimizers"].append(states)
+        return described
+
+    @torch.no_grad()
+    def _restore_own(self, saved: Mapping[str, Any], tensors: Mapping[str, Any]) -> None:
+        for name, value in saved.get("own", {}).items():
+            if name in tensors:
+                _fill(tensors[name], value)
+            if name in self._frozen:
+                self._frozen[name] = -1
+        states = zip(self._trainer.optimizers, saved.get("optimizers", ()), strict=False)
+        for optimizer, by_name in states:
+            for name, own in by_name.items():
+                loaded = optimizer.state[tensors[name]]
+                for key, value in own.items():
+                    like = loaded.get(key, tensors[name])
+                    loaded[key] = value.to(like.device) if torch.is_tensor(value) else value
+
+
+def _fill(tensor: torch.Tensor, value: torch.Tensor) -> None:
+    if tensor.shape == value.shape:
+        tensor.copy_(value)
+    else:
+        tensor.data = value.to(tensor.device)
+
+
+def _checksum(tensor: torch.Tensor) -> str:
+    """Return a value that differs if the tensor has been given other values."""
+    values = tensor.detach()
+    values = values.to_dense() if values.is_sparse else values
+    words = values.reshape(-1).view(torch.uint8)
+    step = len(words) // _BYTES_COMPARED | 1  # odd, so that it meets every byte of a number
+    return repr((tensor._version, zlib.crc32(bytes(words[::step].tolist()))))
+
+
+def _refusal(what: str, key: str, where: str) -> UsageError:
+    return UsageError(
+        f"{what} {key} {where}, and a resume cannot load it. Create it in __init__, setup, "
+        "configure_model or on_train_start, or again in on_load_checkpoint. If the script has been "
+        "edited, undo that, or start a new run under another checkpoint.path"
+    )

@@ -1,0 +1,151 @@
+"""Fits on several ranks: DDP at another size, a sharded module, and saves that fail."""
+
+import contextlib
+import errno
+from unittest import mock
+
+import pytest
+import torch
+from lightning.pytorch.callbacks import BackboneFinetuning
+from lightning.pytorch.plugins.io import TorchCheckpointIO
+from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
+from torch import distributed, nn
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.utils.data import DataLoader, WeightedRandomSampler
+
+from laststep import UsageError
+from laststep.torch import Loader
+from laststep.torch._ranks import rank_and_world_size
+from tests.frameworks.lightning_fits import Fits, Net, checkpoint_in, numbers, samples, weights
+from tests.frameworks.test_lightning_state import Counts, Unfreezes
+from tests.pytorch.ranks import run_ranks
+
+pytestmark = pytest.mark.slow
+COUNT = 23
+LOADERS = {
+    "a DataLoader": lambda: numbers(COUNT),
+    "our Loader": lambda: Loader(range(COUNT), 2, shuffle=True),
+    "a sampler": lambda: DataLoader(range(COUNT), 2, sampler=WeightedRandomSampler([1] * 23, 23)),
+}
+
+
+def one_epoch(loader):
+    if loader == "shards":
+        return sharded(rank_and_world_size()[1], 1, numbers(COUNT + 4)) | {"max_epochs": 1}
+    return {"train": LOADERS[loader](), "max_epochs": 1}
+
+
+def two_steps(folder, loader, resume=None):
+    """Returns this rank's samples in the first two steps and in all, and the second checkpoint."""
+    trainer = Fits(folder).in_job(one_epoch, resume and checkpoint_in(*resume), loader=loader)
+    first = [sample for batch in trainer.seen[:2] for sample in batch]
+    return first, samples(trainer), (trainer.saves[1].directory, rank_and_world_size()[1])
+
+
+def on_two_ranks(folder, begun):
+    resized = {name: two_steps(folder / name, name, resume) for name, resume in begun.items()}
+    return resized | {name: two_steps(folder / name, name) for name in ("a sampler", "shards")}
+
+
+def on_three_ranks(folder, begun):
+    with pytest.raises(UsageError, match=r"number of ranks from 2 to 3.*laststep.torch.Loader"):
+        two_steps(folder / "sampler", "a sampler", begun.pop("a sampler"))
+    return {name: two_steps(folder / name, name, resume) for name, resume in begun.items()}
+
+
+def test_each_sample_is_used_once_as_the_ranks_go_from_one_to_two_to_three(tmp_path):
+    names = ["a DataLoader", "our Loader"]
+    one = {name: two_steps(tmp_path / "1" / name, name) for name in names}
+    two = run_ranks(2, on_two_ranks, tmp_path / "2", {name: one[name][2] for name in names})
+    three = run_ranks(3, on_three_ranks, tmp_path / "3", {k: v[2] for k, v in two[0].items()})
+    for name in names:
+        used = [one[name][0], *(rank[name][0] for rank in two), *(rank[name][1] for rank in three)]
+        assert sorted(sample for each in used for sample in each) == list(range(COUNT)), name
+    used = [*(rank["shards"][0] for rank in two), *(rank["shards"][1] for rank in three)]
+    assert sorted(sample for each in used for sample in each) == list(range(COUNT + 4))
+
+
+class Normalized(Net):
+    def __init__(self):
+        super().__init__()
+        self.backbone.append(nn.BatchNorm1d(4))
+
+
+class Sharded(Unfreezes):
+    def configure_model(self):
+        mesh = self.device_mesh
+        if mesh["tensor_parallel"].size() > 1:
+            self.backbone[1] = nn.Identity()
+            plan = {"backbone.0": ColwiseParallel(), "head": RowwiseParallel()}
+            parallelize_module(self, mesh["tensor_parallel"], plan)
+        else:
+            for part in (self.backbone, self.head):
+                fully_shard(part, mesh=mesh["data_parallel"], reshard_after_forward=True)
+
+
+def sharded(data, tensor, train):
+    strategy = ModelParallelStrategy(data, tensor)
+    return {"model": Sharded(), "strategy": strategy, "train": train}
+
+
+def resume_exactly(folder):
+    fits, saves = Fits(folder), slice(2, 4)
+    # DDP does not average what was frozen when it was built, so the ranks' backbones differ.
+    fits.assert_exact(lambda: {"train": numbers(12), "callbacks": [BackboneFinetuning(1)]}, saves)
+    fits.assert_exact(lambda: {"train": numbers(12), "model": Counts()}, saves)
+    own_buffers = lambda: {"strategy": DDPStrategy(broadcast_buffers=False)}  # noqa: E731
+    fits.assert_exact(lambda: {"train": numbers(12), "model": Normalized(), **own_buffers()}, saves)
+    fits.assert_exact(lambda: sharded(2, 1, numbers(12)), slice(0, 4, 3))
+
+    def tensor_parallel():
+        options = sharded(1, 2, Loader(range(6), 2, shuffle=True))
+        options["model"].make_optimizer = lambda each: torch.optim.SGD(each, 0.1, foreach=False)
+        return options
+
+    calm = fits.in_job(tensor_parallel)
+    resumed = fits.in_job(tensor_parallel, calm.saves[3])
+    assert (resumed.seen, weights(resumed)) == (calm.seen[4:], weights(calm))
+    return calm.seen
+
+
+def fail_to_save(folder):
+    class FullDisk(TorchCheckpointIO):
+        def save_checkpoint(self, *args, **kwargs):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    fits = Fits(folder)
+    strategy = DDPStrategy(checkpoint_io=FullDisk())
+    unwritten = fits.in_job(lambda: {"strategy": strategy, "max_epochs": 1}, tolerant=True)
+    with contextlib.ExitStack() as stack:
+        if distributed.get_rank() == 1:
+            writer = "torch.distributed.checkpoint.filesystem._write_files_from_queue"
+            stack.enter_context(mock.patch(writer, FullDisk().save_checkpoint))
+        shards = fits.in_job(lambda: sharded(2, 1, numbers()) | {"max_epochs": 1}, tolerant=True)
+    return [
+        (each.global_step, sum("No space left" in str(failure) for failure in each.failures))
+        for each in (unwritten, shards)
+    ]
+
+
+def both(folder):
+    seen = resume_exactly(folder / "exact")
+    distributed.barrier()
+    return seen, fail_to_save(folder / "full")
+
+
+@pytest.fixture(scope="module")
+def two_ranks(tmp_path_factory):
+    """Importing Lightning is what a rank costs, so these share two."""
+    return run_ranks(2, both, tmp_path_factory.mktemp("ranks"))
+
+
+def test_replicas_and_shards_resume_exactly_and_tensor_parallel_peers_share_batches(two_ranks):
+    (first, _), (second, _) = two_ranks
+    assert first == second
+    assert sorted(torch.tensor(first[:3]).flatten().tolist()) == list(range(6))
+
+
+def test_ranks_train_on_in_step_after_a_write_that_failed(two_ranks):
+    # Two steps and three saves. Only rank 0 writes for DDP, and all hear of a failed shard.
+    assert [outcome for _, outcome in two_ranks] == [[(2, 3), (2, 3)], [(2, 0), (2, 3)]]
