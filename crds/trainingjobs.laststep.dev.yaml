@@ -1349,6 +1349,22 @@ spec:
                     type: string
                     description: When it will ask for pods again.
                 type: object
+              acceptedSpec:
+                description: The spec from which pods are made until an edit of it has been tried.
+                properties:
+                  revision:
+                    description: The label `laststep.dev/revision` of its pods.
+                    type: string
+                  spec:
+                    description: The spec, as JSON.
+                    type: string
+                  refusedRevision:
+                    type: string
+                    description: The revision of an edit that failed.
+                required:
+                - revision
+                - spec
+                type: object
               completionTime:
                 format: date-time
                 type: string
@@ -1421,6 +1437,9 @@ spec:
                     log:
                       type: string
                       description: Its last lines; for a hang, the ranks' stacks.
+                    shortage:
+                      type: string
+                      description: The resource that a node ran out of, if it evicted a worker for that.
                   required:
                   - attempt
                   - cause

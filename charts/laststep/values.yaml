@@ -48,7 +48,7 @@ networkPolicy:
 operator:
   # One acts; the others wait for its Lease.
   replicas: 2
-  # Further jobs wait for their turn.
+  # Further jobs wait for their turn. One namespace may take four fifths of what others leave.
   maxRunningJobs: 2000
   resources:
     requests: {cpu: 100m, memory: 256Mi}

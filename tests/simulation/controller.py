@@ -3,8 +3,9 @@
 import dataclasses
 import math
 
-from laststep_operator.planning.actions import CreatePod, DeletePod
+from laststep_operator.planning.actions import CreatePod, DeletePod, EndTrial, TryEdit
 from laststep_operator.planning.plan import plan
+from laststep_operator.planning.world import Trial
 from laststep_store.mirror import Mirror, Transaction
 from laststep_store.store import StoreUnavailable
 from tests.simulation.etcd import Client
@@ -24,6 +25,7 @@ class Controller(Process):
         self._world, self._api = world, world.api
         self.deposed = False
         """Another has the Lease, which this one finds out only after its pass."""
+        self._trial = None
         self._changed, self._due = Flag(self.kernel), math.inf
         self._cache = {kind: dict(objects) for kind, objects in self._api.objects.items()}
         # Each kind has a watch of its own, so one may be far behind another.
@@ -69,6 +71,7 @@ class Controller(Process):
     def _plan(self, heartbeats):
         self._changed.is_set = False
         version, job = self._cache["job"][JOB.name]
+        job = dataclasses.replace(job, trial=self._trial)
         pods = [view for _, view in self._cache["pod"].values() if view]
         nodes = {}
         for pod in pods:
@@ -101,7 +104,7 @@ class Controller(Process):
                 self._changed.set()
             await sleep(self.latency(API_SECONDS))
         for action in result.actions:
-            if not await self._act(action, job):
+            if not await self._act(action, job, result.pod_spec or job.spec):
                 return AGAIN_SECONDS
         return result.recheck_seconds if relayed else AGAIN_SECONDS
 
@@ -111,13 +114,17 @@ class Controller(Process):
         except StoreUnavailable:
             return False
 
-    async def _act(self, action, job):
+    async def _act(self, action, job, pod_spec):
         if isinstance(action, Transaction):
             return await self._commit(action)
         await sleep(self.latency(API_SECONDS))
         if isinstance(action, CreatePod):
-            self._refresh("pod", self._api.create_pod(action, job.spec.revision))
-        else:
+            self._refresh("pod", self._api.create_pod(action, pod_spec.revision))
+        elif isinstance(action, TryEdit):
+            # Every edit in a simulation is one that can run.
+            self._trial = Trial(job.spec.revision, asked_for_images=True)
+            self._changed.set()
+        elif not isinstance(action, EndTrial):
             assert isinstance(action, DeletePod), action
             self._api.pod(action.uid).delete(action.grace_seconds)
             self._refresh("pod", action.uid)

@@ -66,6 +66,9 @@ class AttemptEnd(Model):
     exit_code: int | None = Field(None, description="The rank's exit code.")
     signal: str | None = Field(None, description="The signal that killed it, or OOMKilled.")
     log: str | None = Field(None, description="Its last lines; for a hang, the ranks' stacks.")
+    shortage: str | None = Field(
+        None, description="The resource that a node ran out of, if it evicted a worker for that."
+    )
 
 
 class Straggler(Model):
@@ -121,6 +124,14 @@ class Placement(Model):
     retry_time: datetime | None = Field(None, description="When it will ask for pods again.")
 
 
+class AcceptedSpec(Model):
+    """The spec from which pods are made until an edit of it has been tried."""
+
+    revision: str = Field(description="The label `laststep.dev/revision` of its pods.")
+    spec: str = Field(description="The spec, as JSON.")
+    refused_revision: str | None = Field(None, description="The revision of an edit that failed.")
+
+
 class TrainingJobStatus(Model):
     """The job as the operator last saw it."""
 
@@ -160,6 +171,7 @@ class TrainingJobStatus(Model):
         None, description="When it will grow, if the pods that have come back stay."
     )
     placement: Placement | None = None
+    accepted_spec: AcceptedSpec | None = None
     completion_time: datetime | None = Field(None, description="When it succeeded or failed.")
     longest_seconds: dict[str, float] = Field(
         {}, description="The longest that each activity has taken; the watchdog's basis."

@@ -35,6 +35,11 @@ class ApiError(Exception):
         self.status = status
         self.reason = reason
 
+    @property
+    def is_transient(self) -> bool:
+        """Whether it says nothing of the request: no answer, a stale token, throttling, a race."""
+        return self.status in (0, 401, 429) or self.reason == "Conflict"
+
 
 async def load_configuration(kubeconfig: str | None) -> Configuration:
     configuration = Configuration()

@@ -16,14 +16,20 @@ async def prepare(api: Api, job: Job, creation: CreatePod) -> None:
     if job.spec.gang is None:
         return
     kind = job.spec.gang.kind
-    if not (path := await _collection(api, kind, job.key.namespace)):
-        group, plural = _resource(kind)
-        message = f"spec.gang asks for {kind}, but the cluster has no CRD {plural}.{group}"
-        raise ApiError(404, "NotFound", message)
+    path = await required_collection(api, kind, job.key.namespace)
     if kind != "Kueue":  # which makes the Workload itself
         body = gangs.build_pod_group(job.spec, creation.group, owner_reference(job))
         with _unless("AlreadyExists"):
             await api.request("POST", path, body)
+
+
+async def required_collection(api: Api, kind: GangKind, namespace: str) -> str:
+    """Returns the path of such groups. Raises `ApiError` if their CRD is not installed."""
+    if not (path := await _collection(api, kind, namespace)):
+        group, plural = _resource(kind)
+        message = f"spec.gang asks for {kind}, but the cluster has no CRD {plural}.{group}"
+        raise ApiError(404, "NotFound", message)
+    return path
 
 
 async def carry_out(api: Api, namespace: str, actions: Sequence[Action]) -> None:

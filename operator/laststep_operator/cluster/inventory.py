@@ -3,6 +3,7 @@
 import json
 import logging
 import time
+from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -127,6 +128,9 @@ class Inventory:
         self.jobs: Cache[KnownJob | ShelvedJob] = Cache(job_view, self._job_changed)
         self.active_jobs: set[JobKey] = set()
         """Those that run, or have a pod that has not finished."""
+        self.admitted_jobs: set[JobKey] = set()
+        """Those that count towards the limit of running jobs: they exist, and own such a pod."""
+        self.admitted_by_namespace: Counter[str] = Counter()
         self._current: dict[JobKey, KnownJob] = {}
         self.pods: Cache[KnownPod] = Cache(known_pod, self._pod_changed)
         self.nodes: Cache[Node] = Cache(lambda body, _: node_view(body, rules), self._node_changed)
@@ -222,6 +226,14 @@ class Inventory:
             self.active_jobs.add(key)
         else:
             self.active_jobs.discard(key)
+        owned = (pod for pod in pods.values() if job and pod.job_uid == job.uid)
+        admitted = (job and job.running) or not all(pod.finished for pod in owned)
+        if admitted and key not in self.admitted_jobs:
+            self.admitted_jobs.add(key)
+            self.admitted_by_namespace[key.namespace] += 1
+        elif not admitted and key in self.admitted_jobs:
+            self.admitted_jobs.remove(key)
+            self.admitted_by_namespace -= Counter([key.namespace])
 
     def _notice_lane(self, key: JobKey) -> Lane | None:
         """A job that does not run has nothing to save."""

@@ -24,6 +24,13 @@ _GKE_SPOT_LABELS = ("cloud.google.com/gke-spot", "cloud.google.com/gke-preemptib
 _GKE_MAINTENANCE_SECONDS = 3600.0
 _GKE_SPOT_SECONDS = 15.0
 _AWS_SPOT_SECONDS = 120.0
+# Each has the value `spot`, in either case, on a spot node.
+_CAPACITY_LABELS = (
+    "karpenter.sh/capacity-type",
+    "eks.amazonaws.com/capacityType",
+    "node.kubernetes.io/lifecycle",
+    "kubernetes.azure.com/scalesetpriority",
+)
 
 # Conditions that name their event only in their message, and those named after it.
 _AKS_CONDITIONS = {"VMEventScheduled": None, "PreemptionScheduled": "Preempt"} | {
@@ -127,9 +134,16 @@ def pod_notices(pod: Body) -> tuple[Notice, ...]:
 
 
 def usual_notice_seconds(node: Body) -> float:
-    if node.get("spec", {}).get("providerID", "").startswith("aws:"):
+    if _is_on_aws(node):
         return _AWS_SPOT_SECONDS
     return _GKE_SPOT_SECONDS if _is_gke_spot(node) else DEFAULT_LEAD_SECONDS
+
+
+def may_be_spot(node: Body) -> bool:
+    """Returns whether the node is spot. One on AWS that has no label to tell counts as spot."""
+    labels = node["metadata"].get("labels") or {}
+    kinds = {labels[label].lower() for label in _CAPACITY_LABELS if label in labels}
+    return "spot" in kinds or _is_gke_spot(node) or (_is_on_aws(node) and not kinds)
 
 
 def conditions(body: Body) -> list[Body]:
@@ -228,6 +242,10 @@ def _last_written(node: Body) -> float | None:
     stamps = [condition.get("lastHeartbeatTime") for condition in conditions(node)]
     stamps += [entry.get("time") for entry in node["metadata"].get("managedFields") or []]
     return max(filter(None, map(parse_time, stamps)), default=None)
+
+
+def _is_on_aws(node: Body) -> bool:
+    return bool(node.get("spec", {}).get("providerID", "").startswith("aws:"))
 
 
 def _is_gke_spot(node: Body) -> bool:

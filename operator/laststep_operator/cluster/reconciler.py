@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from laststep_operator.api.status import TrainingJobStatus
-from laststep_operator.cluster import groups, nodes
+from laststep_operator.cluster import groups, nodes, trials
 from laststep_operator.cluster.access import StoreAccess
 from laststep_operator.cluster.allowance import Allowance
 from laststep_operator.cluster.client import Api, ApiError
@@ -30,12 +30,14 @@ from laststep_operator.planning.actions import (
     DeleteJob,
     DeletePod,
     DropPod,
+    EndTrial,
     Plan,
+    TryEdit,
 )
 from laststep_operator.planning.invalid import plan_invalid
 from laststep_operator.planning.orphans import plan_orphans
 from laststep_operator.planning.plan import plan
-from laststep_operator.planning.world import Job
+from laststep_operator.planning.world import Job, Trial
 from laststep_operator.settings import Settings
 from laststep_store import logs
 from laststep_store.gateway import Refused
@@ -45,6 +47,7 @@ from laststep_store.store import StoreUnavailable
 
 AGAIN_SECONDS = 1.0
 MAX_REFUSAL_SECONDS = 30.0
+RETRIAL_SECONDS = 10.0
 # However fast its workers report, one job gets only this much of the event loop.
 CPU_SHARE = 0.2
 CPU_BURST_SECONDS = 0.05
@@ -70,6 +73,8 @@ class _Memo:
     refusal_seconds: float = 0.0
     create_after: float = 0.0
     live_pods: int = 0
+    trial: Trial | None = None
+    try_after: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -98,7 +103,7 @@ class Reconciler:
         self._access = access
         self._events = events
         self._writes = Writes(api, inventory)
-        self._room = Room(inventory, settings.max_running_jobs)
+        self._room = Room(inventory, settings.max_running_jobs, len(settings.namespaces) != 1)
         self._memos: dict[JobKey, _Memo] = {}
 
     async def reconcile(self, key: JobKey, turn: Turn) -> float | None:
@@ -137,6 +142,7 @@ class Reconciler:
                 memo.refusal,
                 known.commands,
                 created=known.created,
+                trial=memo.trial,
             )
             pods = self._inventory.pods_of(key)
             around = nodes.nodes_for(self._inventory, pods, memo.gone_nodes)
@@ -208,7 +214,7 @@ class Reconciler:
             memo.gone_nodes
         ):
             delay = _soonest(delay, AGAIN_SECONDS)
-        return _soonest(delay, await self._act(known.key, result.actions, decision.job, memo))
+        return _soonest(delay, await self._act(known.key, result.actions, decision))
 
     async def _look_closer(self, decision: _Decision) -> _Decision | None:
         """Plans again if the API server has to be asked about nodes."""
@@ -239,12 +245,13 @@ class Reconciler:
         if orphan_actions() and _JOB_NAME.fullmatch(key.name):
             # The watch of jobs may be behind those of pods and records.
             await self._writes.refresh_job(key)
-        return await self._act(key, orphan_actions(), None, None)
+        return await self._act(key, orphan_actions(), None)
 
     async def _act(
-        self, key: JobKey, actions: Sequence[Action], job: Job | None, memo: _Memo | None
+        self, key: JobKey, actions: Sequence[Action], decision: _Decision | None
     ) -> float | None:
         """In order. An action that fails does not hold up the others; a lost race does."""
+        job = decision.job if decision else None
         delay = None
         failure: Exception | None = None
         for _, group in itertools.groupby(actions, type):
@@ -262,9 +269,16 @@ class Reconciler:
                             for action in alike
                             if isinstance(action, DeletePod)
                         )
-                    case CreatePod() if job and memo:
+                    case CreatePod() if job and decision:
                         creations = [action for action in alike if isinstance(action, CreatePod)]
-                        delay = _soonest(delay, await self._create(job, memo, creations))
+                        source = dataclasses.replace(job, spec=decision.plan.pod_spec or job.spec)
+                        memo = self._memo(decision.known)
+                        delay = _soonest(delay, await self._create(source, memo, creations))
+                    case TryEdit() as edit if job and decision:
+                        memo = self._memo(decision.known)
+                        delay = _soonest(delay, await self._try(job, memo, edit))
+                    case EndTrial(name):
+                        await trials.end(self._api, key.namespace, name)
                     case CloseGroup() | DropPod() | DeleteGroup():
                         await groups.carry_out(self._api, key.namespace, alike)
                     case DeleteJob() if job:
@@ -274,6 +288,18 @@ class Reconciler:
         if failure:
             raise failure
         return delay
+
+    async def _try(self, job: Job, memo: _Memo, edit: TryEdit) -> float:
+        """Repeats a trial that has failed too, because its cause may be mended outside the job."""
+        if (wait := memo.try_after - time.monotonic()) > 0:
+            return wait
+        image, policy = self._settings.image, self._settings.image_pull_policy
+        trial = await trials.run(self._api, job, edit, image, policy)
+        earlier, memo.trial = memo.trial, trial
+        pulling = trial.pulling_since is not None and not trial.pull_errors
+        pause = AGAIN_SECONDS if pulling else RETRIAL_SECONDS
+        memo.try_after = time.monotonic() + pause
+        return pause if trial == earlier else 0.0
 
     async def _create(self, job: Job, memo: _Memo, actions: Sequence[CreatePod]) -> float | None:
         live_pods = sum(not pod.finished for pod in self._inventory.pods_of(job.key))
@@ -293,10 +319,7 @@ class Reconciler:
                     for action in actions
                 )
         except (ApiError, Refused, NoRoom) as error:
-            # These say nothing about the pod: no answer, a stale token, too many requests, a race.
-            if isinstance(error, ApiError) and (
-                error.status in (0, 401, 429) or error.reason == "Conflict"
-            ):
+            if isinstance(error, ApiError) and error.is_transient:
                 raise
             memo.refusal = str(error)
             memo.refusal_seconds = min(2 * memo.refusal_seconds or 1.0, MAX_REFUSAL_SECONDS)

@@ -16,6 +16,7 @@ _OWN_LIMIT = re.compile(
     r"Usage of EmptyDir volume|ephemeral local storage usage exceeds"
     r"|exceeded its local ephemeral storage limit"
 )
+_SHORTAGE = re.compile(r"The node was low on resource: ([\w-]{1,63})")
 _MAX_MESSAGE_LENGTH = 2048
 
 
@@ -33,6 +34,7 @@ def node_view(body: Body, rules: Rules) -> Node:
             if taint.get("effect") in ("NoSchedule", "NoExecute")
         ),
         usual_notice_seconds=notices.usual_notice_seconds(body),
+        spot=notices.may_be_spot(body),
     )
 
 
@@ -65,7 +67,13 @@ def pod_view(body: Body) -> Pod:
         claim=gangs.claim_on(metadata),
         placed=parse_time(body.get("status", {}).get("startTime")),
         started=_started(body),
+        deleted=_deleted(metadata),
     )
+
+
+def _deleted(metadata: Body) -> float | None:
+    deadline = parse_time(metadata.get("deletionTimestamp"))
+    return deadline and deadline - float(metadata.get("deletionGracePeriodSeconds") or 0)
 
 
 def _started(pod: Body) -> float | None:
@@ -98,11 +106,13 @@ def _termination(pod: Body) -> Termination | None:
     )
     if reason != "OOMKilled":
         reason = pod_reason or target.get("reason") or reason
+    shortage = _SHORTAGE.search(pod_message or target.get("message") or "")
     return Termination(
         disrupted=disrupted and not _OWN_LIMIT.search(pod_message),
         exit_code=ended.get("exitCode"),
         reason=reason,
         message=(pod_message or target.get("message") or message)[-_MAX_MESSAGE_LENGTH:],
+        shortage=shortage[1] if shortage else None,
     )
 
 

@@ -15,7 +15,7 @@ from laststep_operator.planning.actions import DeletePod
 from laststep_store.keys import JobKey
 
 # Otherwise a misspelt field of the template would be dropped without a word.
-_STRICT = {"fieldValidation": "Strict"}
+STRICT = {"fieldValidation": "Strict"}
 
 
 class Writes:
@@ -54,7 +54,7 @@ class Writes:
         path = core_path(key.namespace, "pods")
         try:
             body = await self._api.request(
-                "POST", path, manifest, params=_STRICT, seconds=SLOW_REQUEST_SECONDS
+                "POST", path, manifest, params=STRICT, seconds=SLOW_REQUEST_SECONDS
             )
         except ApiError as error:
             if error.reason != "AlreadyExists":

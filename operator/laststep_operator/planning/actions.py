@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from laststep_operator.api.spec import TrainingJobSpec
 from laststep_operator.api.status import TrainingJobStatus
 from laststep_operator.planning.world import Group
 from laststep_store.mirror import Transaction
@@ -56,7 +57,36 @@ class DeleteGroup:
     group: Group
 
 
-Action = CreatePod | DeletePod | DeleteJob | CloseGroup | DropPod | DeleteGroup | Transaction
+@dataclass(frozen=True)
+class TryEdit:
+    """Find out whether pods of the job's edited spec could start, and report it in `Job.trial`."""
+
+    name: str
+    """The name of the pod that pulls the images."""
+    node: str | None
+    """The node that is to pull them, if the job has one."""
+    images: tuple[tuple[str, str], ...] = ()
+    """The field and the name of each image that the edit brings in."""
+
+
+@dataclass(frozen=True)
+class EndTrial:
+    """Delete the pod of a `TryEdit`, if there is one."""
+
+    name: str
+
+
+Action = (
+    CreatePod
+    | DeletePod
+    | DeleteJob
+    | CloseGroup
+    | DropPod
+    | DeleteGroup
+    | TryEdit
+    | EndTrial
+    | Transaction
+)
 
 
 @dataclass(frozen=True)
@@ -84,3 +114,5 @@ class Plan:
     """Nodes whose `heartbeat` the next plan needs."""
     recheck_seconds: float | None = None
     """Plan again this soon, even if nothing changes."""
+    pod_spec: TrainingJobSpec | None = None
+    """What to make pods from instead of the job's own spec, while an edit is held back."""

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from laststep_operator.planning import gangs
-from laststep_operator.planning.actions import Action
+from laststep_operator.planning.actions import Action, DeletePod
+from laststep_operator.planning.scene import Scene
 from laststep_operator.planning.world import Pod
 from laststep_store import keys
 from laststep_store.mirror import Mirror, Transaction
@@ -14,6 +15,23 @@ def plan_orphans(pods: Sequence[Pod], records: Mirror) -> list[Action]:
     if not records.connected or may_be_saving(pods, records) or not has_records(records):
         return gangs.abandoned(pods)
     return [*gangs.abandoned(pods), forget(records)]
+
+
+def deletions(scene: Scene) -> list[Action]:
+    """Deletes the workers that `kubectl delete --cascade=orphan` left under the job's name.
+
+    They keep their whole grace period, in which they save the step that the job then resumes.
+    """
+    return [
+        DeletePod(pod.name, pod.uid)
+        for pod in scene.all_pods
+        if not (pod.job_uid or pod.deleting)
+        # Anyone may put the job's label on a pod, but only a worker has all of these.
+        and pod.revision
+        and pod.name.startswith(f"{scene.stem}-{pod.worker}-")
+        # One that has ended is kept for its logs, unless it holds quota in Kueue.
+        and (not pod.finished or (pod.claim and pod.claim.held))
+    ]
 
 
 def may_be_saving(pods: Sequence[Pod], records: Mirror) -> bool:

@@ -16,7 +16,9 @@ from laststep_operator.planning import (
     commands,
     conditions,
     drill,
+    edits,
     endings,
+    evictions,
     findings,
     gangs,
     goodput,
@@ -56,13 +58,16 @@ def plan(
     now: float,
     fresh_token: str,
 ) -> Plan:
-    return _Planner(Scene(job, pods, nodes, records, now, fresh_token)).plan()
+    scene, status, edit = edits.review(Scene(job, pods, nodes, records, now, fresh_token))
+    result = _Planner(scene, status).plan()
+    edits.settle(scene, result, edit)
+    return result
 
 
 class _Planner:
-    def __init__(self, scene: Scene) -> None:
+    def __init__(self, scene: Scene, status: TrainingJobStatus) -> None:
         self.scene, self.spec, self.records = scene, scene.job.spec, scene.records
-        self.result = Plan(scene.job.status)
+        self.result = Plan(status)
         self.pending: dict[str, Request | None] = {}
 
     @property
@@ -112,6 +117,7 @@ class _Planner:
                 self._fail_for_deadline()
             self._recheck(WAITING_SECONDS if scene.past_deadline else None)
             return
+        self.result.actions += orphans.deletions(scene)
         if self.records.attempt and not attempt:
             self._succeed_predecessor()
             return
@@ -197,6 +203,7 @@ class _Planner:
         self._recheck(gangs.next_change(scene, self.status))
 
     def _end(self, end: AttemptEnd) -> None:
+        end = evictions.classify(self.scene, self.status, end)
         self.result.status = restarts.after(self.scene, self.status, end)
 
     def _prepare(self) -> None:

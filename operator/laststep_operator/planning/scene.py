@@ -1,7 +1,7 @@
 """One job and its surroundings at one moment, with the questions that all planners ask."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import cached_property
 
@@ -21,6 +21,14 @@ NODE_SHUTDOWN = "node shutdown"
 def moment(seconds: float) -> datetime:
     """In whole seconds, as Kubernetes keeps its own."""
     return datetime.fromtimestamp(int(seconds), UTC)
+
+
+def _on_spot_node(notice: Notice, pod: Pod, node: Node) -> Notice:
+    """A drain may be the only sign that the cloud is taking the node, whatever the grace period."""
+    seconds, deadline = node.usual_notice_seconds, notice.deadline
+    if deadline is not None and pod.deleted is not None:
+        deadline = min(deadline, pod.deleted + seconds)
+    return replace(notice, deadline=deadline, lead_seconds=min(notice.lead_seconds, seconds))
 
 
 @dataclass
@@ -94,7 +102,10 @@ class Scene:
 
     def notices(self, pod: Pod) -> list[Notice]:
         node = self.nodes.get(pod.node or "")
-        notices = [*(node.notices if node else ()), *pod.notices]
+        own = [
+            _on_spot_node(each, pod, node) if node and node.spot else each for each in pod.notices
+        ]
+        notices = [*(node.notices if node else ()), *own]
         # A pod's own notice says how long its SIGTERM gives. Its node's may be for much later.
         explained = pod.notices or any(n.source == NODE_SHUTDOWN for n in notices)
         if self.got_sigterm(pod.uid) and not explained:

@@ -35,6 +35,8 @@ class Node:
     """The keys of its taints that keep pods off, unless they tolerate them."""
     usual_notice_seconds: float = DEFAULT_LEAD_SECONDS
     """What its cloud gives a spot machine."""
+    spot: bool = False
+    """Its cloud may take it back, so a drain may give no more than `usual_notice_seconds`."""
     heartbeat: float | None = None
     """When its kubelet last renewed its Lease. Looked up only for `Plan.suspect_nodes`."""
 
@@ -48,6 +50,8 @@ class Termination:
     exit_code: int | None = None
     reason: str = ""
     message: str = ""
+    shortage: str | None = None
+    """The resource that its node ran out of, if the kubelet evicted it for that."""
 
 
 @dataclass(frozen=True)
@@ -97,6 +101,23 @@ class Pod:
     """When its kubelet took it."""
     started: float | None = None
     """When the first of its main containers did."""
+    deleted: float | None = None
+    """When its deletion was asked for, which is when its grace period began."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    """What trying an edited pod spec has shown so far."""
+
+    revision: str
+    refusal: str | None = None
+    """Why the API server refused a worker pod in a dry run."""
+    asked_for_images: bool = False
+    """A node has been asked to pull the new images, or the cluster forbids asking."""
+    pull_errors: Mapping[str, str] = field(default_factory=dict)
+    """The kubelet's words for each image that it failed to pull."""
+    pulling_since: float | None = None
+    """When the node was asked, as long as it has not pulled every image."""
 
 
 @dataclass(frozen=True)
@@ -111,3 +132,5 @@ class Job:
     commands: Mapping[str, str] = field(default_factory=dict)
     """The annotations of `api.commands`, by verb."""
     created: float | None = None
+    trial: Trial | None = None
+    """The outcome of the last `TryEdit`."""

@@ -6,9 +6,9 @@ from dataclasses import replace
 from laststep.protocol import Decision, Exit, LauncherStatus, Save
 from laststep_operator.api.spec import TrainingJobSpec
 from laststep_operator.api.status import TrainingJobStatus
-from laststep_operator.planning.actions import CreatePod, DeleteJob, DeletePod
+from laststep_operator.planning.actions import CreatePod, DeleteJob, DeletePod, EndTrial, TryEdit
 from laststep_operator.planning.plan import plan
-from laststep_operator.planning.world import Group, Job, Node, Pod, Termination
+from laststep_operator.planning.world import Group, Job, Node, Pod, Termination, Trial
 from laststep_store import keys
 from laststep_store.mirror import Mirror, encode
 from laststep_store.records import Commit, Ledger, Outcome, Report, Rounds
@@ -30,6 +30,8 @@ class World:
         self.pods, self.nodes, self.store = {}, {}, {}
         self.created, self.events, self.commands = [], {}, {}
         self.created_at = None
+        # What trying an edit will find, what it has found, and the trial that is under way.
+        self.findings, self.trial, self.trying, self._pod_spec = {}, None, None, None
         self._serials = itertools.count()
 
     @property
@@ -62,7 +64,7 @@ class World:
 
     def plan(self, status=None, records=None):
         job = Job(KEY, "job", 1, self.spec, status or self.status, self.refusal, self.commands)
-        job = replace(job, created=self.created_at)
+        job = replace(job, created=self.created_at, trial=self.trial)
         token = f"token-{next(self._serials)}"
         pods = list(self.pods.values())
         return plan(job, pods, self.nodes, records or self.records, self.now, token)
@@ -71,14 +73,14 @@ class World:
         """Plan until nothing changes any more, or an attempt ends. Returns the last plan."""
         self.now += seconds
         for _ in range(10):
-            before = (self.status, dict(self.store), dict(self.pods))
+            before = (self.status, dict(self.store), dict(self.pods), self.trial)
             result = self.plan()
-            self.status = result.status
+            self.status, self._pod_spec = result.status, result.pod_spec
             self.events |= {event.key: event for event in result.events}
             for action in (*result.relays, *result.actions):
                 self.act(action)
             ended = before[0].history != self.status.history
-            if ended or before == (self.status, self.store, self.pods):
+            if ended or before == (self.status, self.store, self.pods, self.trial):
                 return result
         raise AssertionError(f"the plan never rests: {result}")
 
@@ -87,17 +89,22 @@ class World:
             case CreatePod(name, worker) if not self.refusal:
                 self.created.append(action)
                 uid = f"pod-{next(self._serials)}"
-                self.pods[uid] = Pod(name, uid, "job", worker, self.spec.revision, self.now)
+                source = self._pod_spec or self.spec
+                self.pods[uid] = Pod(name, uid, "job", worker, source.revision, self.now)
                 self.change(
                     self.pods[uid],
                     excluded_nodes=action.excluded_nodes,
-                    fallback=self.spec.fallback.digest if action.fallback else "",
-                    group=Group(self.spec.gang.kind, action.group) if action.group else None,
+                    fallback=source.fallback.digest if action.fallback else "",
+                    group=Group(source.gang.kind, action.group) if action.group else None,
                 )
             case CreatePod():
                 pass
             case DeletePod():
                 self.change(self.pods[action.uid], deleting=True)
+            case TryEdit():
+                self.trying, self.trial = action, Trial(self.spec.revision, **self.findings)
+            case EndTrial():
+                self.trying = None
             case DeleteJob():
                 self.deleted = True
             case _ if all(self.store.get(key) == value for key, value in action.guards.items()):

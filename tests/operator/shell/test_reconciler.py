@@ -34,7 +34,9 @@ class Shell:
         self.mirrors = Mirrors(store, lambda *_: None, lambda: None)
         self.events = Events(api)
         self._parts = (
-            SimpleNamespace(image="laststep:test", image_pull_policy="Never", max_running_jobs=1),
+            SimpleNamespace(
+                image="laststep:test", image_pull_policy="Never", max_running_jobs=1, namespaces=()
+            ),
             api,
             self.inventory,
             self.mirrors,
@@ -137,10 +139,12 @@ async def test_a_job_past_the_limit_is_told_why_it_waits(shell, admin, namespace
 def test_jobs_that_come_at_once_do_not_overrun_the_limit():
     inventory = Inventory(Rules.from_json("{}"), lambda *_: None)
     room = Room(inventory, most=1)
-    with room.for_job("first"), pytest.raises(NoRoom), room.for_job("second"):
+    first, second = JobKey("a", "first"), JobKey("b", "second")
+    with room.for_job(first), pytest.raises(NoRoom), room.for_job(second):
         pass
-    inventory.active_jobs |= {"second", "third"}
-    with room.for_job("second"), pytest.raises(NoRoom), room.for_job("first"):
+    inventory.admitted_jobs.add(second)
+    inventory.admitted_by_namespace.update(["b", "c"])
+    with room.for_job(second), pytest.raises(NoRoom), room.for_job(first):
         pass
 
 
