@@ -84,6 +84,17 @@ def test_a_stream_whose_state_is_not_whole_resumes_exactly(tmp_path, caplog, mak
     assert "not exact" not in caplog.text
 
 
+def hugging_face_in_workers(folder):
+    return calm_and_resumed(folder, two_epochs, hugging_face, 5, {"num_workers": 2}, at=(31, 75))
+
+
+@pytest.mark.slow
+def test_a_shuffled_hugging_face_stream_resumes_exactly_in_workers(tmp_path):
+    [(calm, resumed)] = run_ranks(1, hugging_face_in_workers, tmp_path)
+    assert [sorted(each) for each in calm] == [list(range(200))] * 2
+    assert resumed[31] == resumed[75] == calm
+
+
 class Unseeded(IterableDataset):
     def __iter__(self):
         return iter(numpy.random.default_rng().permutation(200).tolist())

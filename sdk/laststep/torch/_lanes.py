@@ -178,15 +178,11 @@ class Lanes(IterableDataset[Any]):
         if len(lane.anchors) == 2 and (lane.digests or not is_hugging_face(dataset)):
             snapshot = Snapshot(dataset)
             self._restore_kept()
-            samples = self._load(index, lane.anchors[0])
-            if self._read_up_to(samples, index, lane, lane.anchors[0][2][1]) == (
-                lane.samples,
-                True,
-            ):
+            if (samples := self._from_anchor(index, lane)) is not None:
                 return samples, Ready(0, True)
-            del samples  # so that its generator's cleanup comes first
             snapshot.undo()()
-        if lane.before:
+        # A Hugging Face stream starts each epoch from set_epoch() alone.
+        if lane.before and not is_hugging_face(dataset):
             epoch, position, size = lane.before[2]
             earlier = replace(self, epoch=epoch)
             earlier._announce(index)
@@ -200,6 +196,18 @@ class Lanes(IterableDataset[Any]):
                 f"the stream ended after {position} samples; the checkpoint is at {lane.samples}"
             )
         return samples, Ready(position, repeats)
+
+    def _from_anchor(self, index: int, lane: Lane) -> Iterator[Any] | None:
+        """Return the samples behind the lane's position, if a saved state leads there."""
+        anchor = lane.anchors[0]
+        try:
+            samples = self._load(index, anchor)
+            position, matched = self._read_up_to(samples, index, lane, anchor[2][1])
+        except Exception:
+            # A shuffled Hugging Face stream cannot load its own state in a worker. An error that
+            # has another cause comes again when the lane is read from its start.
+            return None
+        return samples if matched and position == lane.samples else None
 
     def _restore_kept(self) -> None:
         if self.kept:
