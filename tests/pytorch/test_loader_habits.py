@@ -255,6 +255,53 @@ def test_a_new_iterator_in_each_step_gives_new_batches(tmp_path):
     assert resumed[1] == resumed[3] == calm == [[10 * step] for step in range(8)]
 
 
+def one_epoch_after_an_unused_iterator(join):
+    loader, trace = Loader(Rows(), 1), []
+    job = join(data=loader, trace=trace)
+    unused = iter(loader)
+    for batch in loader:
+        trace.append(int(batch))
+        job.advance()
+    del unused
+    return trace
+
+
+def renewed_by_count(join):
+    loader, trace = Loader(Rows(), 1), []
+    job = join(data=loader, trace=trace)
+    batches = iter(loader)
+    next(iter(loader))
+    for step in job.steps(8):
+        if step == len(loader):
+            batches = iter(loader)
+        trace.append(int(next(batches)))
+    return trace
+
+
+@pytest.mark.parametrize(
+    ("script", "expected"),
+    [(one_epoch_after_an_unused_iterator, [*range(6)]), (renewed_by_count, [*range(6), 10, 11])],
+)
+def test_an_iterator_that_a_resumed_script_never_asks(tmp_path, script, expected):
+    calm, resumed = calm_and_resumed(tmp_path, script, at=(5, 6))
+    assert resumed[5] == resumed[6] == calm == expected
+
+
+class PassesOn:
+    def __init__(self, loader):
+        self.batches = iter(loader)
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        return next(self.batches)
+
+
+def test_a_wrapper_that_holds_nothing_back_is_no_prefetcher(tmp_path):
+    require_as_plain(tmp_path, lambda loader: enumerate(PassesOn(loader)), Rows, 4)
+
+
 def bare_epochs(join, wrap):
     loader, trace = Loader(Rows(), 1), []
     job = join(data=loader, trace=trace)
@@ -312,13 +359,20 @@ def test_what_a_resume_would_get_wrong_is_refused_in_the_first_step(tmp_path, ar
     assert not (tmp_path / "1").exists()
 
 
-def refused_future(folder):
+def refused_threads(folder):
     with pytest.raises(UsageError, match=r"other means than a queue\.Queue"):
         Attempt(folder).run(steps_over, with_a_future)
 
+    def started(loader):
+        next(batches := in_a_thread(loader))
+        return batches
 
-def test_a_thread_that_hands_batches_over_unseen_is_refused(tmp_path):
-    run_ranks(1, refused_future, tmp_path)
+    with pytest.raises(UsageError, match=r"drew batches before laststep\.join"):
+        Attempt(folder).run(steps_over, started, 1, True)
+
+
+def test_a_thread_that_starts_before_join_or_hands_batches_over_unseen_is_refused(tmp_path):
+    run_ranks(1, refused_threads, tmp_path)
 
 
 def counted_by_hand(join):

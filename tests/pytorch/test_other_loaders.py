@@ -23,10 +23,10 @@ def stateful(dataset=ROWS, **options):
     return StatefulDataLoader(dataset, 2, **options)
 
 
-def own_sampler(ranks=1):
+def own_sampler(ranks=1, **options):
     from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
-    return stateful(sampler=StatefulDistributedSampler(ROWS, ranks, 0))
+    return stateful(sampler=StatefulDistributedSampler(ROWS, ranks, 0), **options)
 
 
 def three_epochs(join, make):
@@ -75,16 +75,30 @@ def test_a_stateful_data_loader_whose_state_is_not_whole_is_refused(tmp_path, ma
         Attempt(tmp_path).run(three_epochs, make)
 
 
-def augmenting_workers(folder):
+def with_workers(folder):
     def make():
         return stateful(num_workers=1, collate_fn=lambda rows: random.random())
 
     with pytest.raises(UsageError, match="draws random numbers from generators"):
         Attempt(folder).run(three_epochs, make)
+    loaders = {
+        "shuffled": lambda: stateful(num_workers=1, shuffle=True),
+        "distributed": lambda: own_sampler(num_workers=1),
+    }
+    for name, plain in loaders.items():
+        calm, resumed = calm_and_resumed(folder / name, three_epochs, plain, at=(4, 6))
+        assert resumed[4] == resumed[6] == calm
+
+    def persistent():
+        return DataLoader(ROWS, 2, num_workers=1, persistent_workers=True)
+
+    assert Attempt(folder).run(one_step, persistent, lambda loader: next(iter(loader)))[0] == 1
+    with pytest.raises(UsageError, match="not in the State"):
+        Attempt(folder).run(one_step, persistent, keep_open)
 
 
-def test_a_stateful_data_loader_whose_workers_augment_is_refused(tmp_path):
-    run_ranks(1, augmenting_workers, tmp_path)
+def test_loaders_with_workers_are_refused_only_if_a_resume_would_differ(tmp_path):
+    run_ranks(1, with_workers, tmp_path)
 
 
 def test_a_stateful_data_loader_refuses_another_size_and_reports_another_order(tmp_path, caplog):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Generator, Mapping
@@ -134,16 +135,17 @@ class Feed:
         self._iterators[one] = weakref.ref(iterator)
         return iterator
 
-    def _begin(self, site: int, around: Loop) -> Pass:
+    def _begin(self, site: int, around: Loop, must_give: bool = False) -> Pass:
         step, old = current_job.step(), self._passes.current
         if old and self._handover.threaded and old is self._received is not self._seen_to_end:
             # The epoch ends where the steps have left it, not wherever its thread has got to.
             old.end, old.after = "dropped", self._next_epoch(self._usage.position(step or 0)[0])
         # A script that counts an epoch's batches itself never asks for the one after the last.
         at_end = old is not None and not old.end and self._source.at_end(old.last.cursor)
-        used_up = bool(old and at_end and not (self.joined and old.asked))
+        used_up = at_end and (must_give or bool(old and old.asked and not self.joined))
         one = self._passes.begin(site, step, torch.is_grad_enabled(), used_up)
         one.loop = around
+        one.follows_unused = bool(old and at_end and not old.asked and not used_up)
         if old and one.previous is old and (old.end or old.site == site):
             self._compare_lengths(old)
         return one
@@ -159,11 +161,16 @@ class Feed:
         if not self._handover.on_training_thread:
             self._loaded.wait()
         iterator = self._iterators[one]
-        if passes is not self._passes and self._passes.current is None:
-            # It was made before the position was loaded, and has given nothing yet.
-            with self._lock:
-                passes, one = self._passes, self._begin(one.site, one.loop)
+        with self._lock:
+            now = self._passes.current
+            # It was made before the position was loaded, or before a look, and starts only now.
+            is_late = now is None or (now is not one and now.end and not now.fed_a_step)
+            # The script has renewed its iterator at the epoch's end, and calls next() on it.
+            must_give = now is one and one.follows_unused and _script.calls_next()
+            if is_late or must_give:
+                passes, one = self._passes, self._begin(one.site, one.loop, must_give)
                 self._iterators[one] = iterator
+        is_exiting = sys.is_finalizing  # by then this module's names may be gone
         continues = one.start is passes.origin and bool(one.start.batches)
         saved = self._saved.get("loop") if continues else None
         one.loop.expect(saved)
@@ -177,7 +184,7 @@ class Feed:
             return
         before = one.previous
         threaded = not self._handover.on_training_thread
-        is_a_loop = threaded or one.loop.statement or _script.is_generator(_script.stack()[0])
+        is_a_loop = threaded or one.loop.statement or _script.is_looping()
         one.is_looped_over = bool(is_a_loop) and not threaded
         reading = Reading(
             aside=bool(before and before.fed_a_step and not before.end and before.site != one.site),
@@ -196,7 +203,8 @@ class Feed:
                     if not self._may_go_on(passes, one):
                         return
         except GeneratorExit:
-            self._finish(passes, one, None)
+            if not is_exiting():
+                self._finish(passes, one, None)
             raise
         self._finish(passes, one, self._next_epoch(one.last, ran_out=True))
 
@@ -227,7 +235,9 @@ class Feed:
             and self._handover.on_training_thread
         ):
             frames = _script.stack()[:2]
-            wrapper = frames[0].f_code.co_name.startswith("__") or _script.is_generator(frames[0])
+            # In a __next__, the StopIteration of an empty pass ends the loop as it should.
+            starts = any(each.f_code.co_name in ("__init__", "__iter__") for each in frames)
+            wrapper = starts or _script.is_generator(frames[0])
             self._needs_a_batch = wrapper and _script.needs_a_batch(frames[0])
             self._restarts_itself = _script.is_generator(frames[-1]) and len(frames) > 1
 
@@ -284,6 +294,8 @@ class Feed:
         if before and before.site != one.site and not before.start.batches and not one.end:
             raise UsageError(_PASS_BEFORE_THE_LOOP)
         self._usage.first_step_ends()
+        if one.last.batches - one.start.batches == 1 and not one.end:
+            self._needs_a_batch = False  # it holds no batch back, so it is no prefetcher
         statement = one.loop.statement
         if statement and statement.running_in():
             if one.loop.owns_iterator:

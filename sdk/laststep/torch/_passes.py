@@ -37,6 +37,8 @@ class Pass:
     last: Mark
     trains: bool = True
     """False under `torch.no_grad()`."""
+    follows_unused: bool = False
+    """Whether it takes the place of an iterator at an epoch's end that was never asked."""
     asked: bool = False
     first_step: int | None = None
     last_step: int | None = None
@@ -69,7 +71,7 @@ class Passes:
         """
         self.settle(step)
         old = self.current
-        if old and old.is_looped_over and not old.end and old.site != site:
+        if old and old.is_looped_over and not (old.end or used_up) and old.site != site:
             old.fed_a_step = self.any_step = True  # the new pass is a look within its first step
         if old is None:
             start, base, previous = self.origin, self.origin, None

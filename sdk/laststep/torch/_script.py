@@ -58,6 +58,20 @@ def asks_for_item(frame: FrameType) -> bool:
     return dis.opname[code[offset]] == "FOR_ITER"
 
 
+def is_looping() -> bool:
+    """Return whether it is a `for` statement or a generator of the script that calls laststep."""
+    return any(is_generator(frame) or asks_for_item(frame) for frame in stack()[:1])
+
+
+def calls_next() -> bool:
+    """Return whether the script's line that calls laststep is a call of `next`."""
+    return any(
+        "next(" in linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)
+        and not asks_for_item(frame)
+        for frame in stack()[:1]
+    )
+
+
 def variables(frame: FrameType) -> dict[str, Any]:
     """Return a copy of the local variables of `frame`."""
     found = frame.f_locals

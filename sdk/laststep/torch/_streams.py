@@ -11,6 +11,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import logging
+import sys
 from collections.abc import Generator, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -160,7 +161,7 @@ class Streamed:
             self._check_start(epoch, cursor, reading)
         place, own = self._ranks.rank_and_size(), self._own_batches(epoch, cursor, reading)
         keeps_step = self._split and self._compared and place[1] > 1 and StreamRanks.exist()
-        first_checksum = None
+        first_checksum, is_exiting = None, sys.is_finalizing
         try:
             for batch, cursor in own:
                 if cursor.batches == 1:
@@ -176,7 +177,7 @@ class Streamed:
                 self._check_claim()
         finally:
             own.close()
-            if keeps_step and reading.feeds_steps():
+            if keeps_step and not is_exiting() and reading.feeds_steps():
                 self._others.report(epoch, place, cursor.batches, ended=True)
         self._used_claim = not self._compared
         if keeps_step and reading.feeds_steps():
@@ -201,6 +202,7 @@ class Streamed:
             yield next(again)[0], cursor
 
     def _own_batches(self, epoch: int, cursor: Cursor, reading: Reading) -> Batches:
+        is_exiting = sys.is_finalizing  # by then this module's names may be gone
         # After a cut at its very last batch, a stream may need one more pass to notice its end.
         for _ in range(2 if epoch and not cursor.batches else 1):
             cursor, messages = self._open(epoch, cursor, reading)
@@ -218,7 +220,7 @@ class Streamed:
                     yield batch, cursor
             finally:
                 del messages
-                if opened:
+                if opened and not is_exiting():
                     opened.close()
             if cursor.batches:
                 return
