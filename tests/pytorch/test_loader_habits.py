@@ -12,6 +12,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 from tqdm import tqdm
 
+from laststep import current_job
 from laststep.errors import UsageError
 from laststep.torch import Loader
 from tests.pytorch.ranks import run_ranks
@@ -285,6 +286,15 @@ def renewed_by_count(join):
 def test_an_iterator_that_a_resumed_script_never_asks(tmp_path, script, expected):
     calm, resumed = calm_and_resumed(tmp_path, script, at=(5, 6))
     assert resumed[5] == resumed[6] == calm == expected
+
+
+def test_without_a_job_a_capped_pass_is_an_epoch_and_one_batch_is_a_look(monkeypatch):
+    monkeypatch.setattr(current_job, "step", lambda: None)
+    loader = Loader(Rows(), 1)
+    assert int(next(iter(loader))) == 0
+    first = [int(batch) for batch in itertools.islice(loader, 2)]
+    second = [int(batch) for batch in itertools.islice(loader, 2)]
+    assert (first, second) == ([0, 1], [10, 11])
 
 
 class PassesOn:

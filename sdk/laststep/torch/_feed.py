@@ -143,6 +143,8 @@ class Feed:
         # A script that counts an epoch's batches itself never asks for the one after the last.
         at_end = old is not None and not old.end and self._source.at_end(old.last.cursor)
         used_up = at_end and (must_give or bool(old and old.asked and not self.joined))
+        if step is None and not self.joined and old and old.last.batches > old.start.batches + 1:
+            used_up = True  # no job counts the steps, and this was more than a look at one batch
         one = self._passes.begin(site, step, torch.is_grad_enabled(), used_up)
         one.loop = around
         one.follows_unused = bool(old and at_end and not old.asked and not used_up)
