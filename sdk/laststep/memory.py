@@ -143,7 +143,11 @@ class Offer:
             return False
 
     def mark_verified(self) -> None:
-        self.staging.with_suffix(_VERIFIED).write_text(self.uuid)
+        # The sidecar calls this, and must not write through a link that has the file's name.
+        path = self.staging.with_suffix(_VERIFIED)
+        path.unlink(missing_ok=True)
+        with path.open("x") as file:
+            file.write(self.uuid)
 
     def discard(self) -> None:
         self.staging.with_suffix(_LABEL).unlink(missing_ok=True)

@@ -4,13 +4,16 @@ Each side sends its whole state, never a change to it: a status goes up, orders 
 lost, repeated or coalesced message does no harm, and a restarted sidecar needs no memory.
 
 A message is one line of JSON. Readers ignore fields that they do not know, and new fields have
-defaults, so that sidecars and libraries of different releases can talk.
+defaults, so that sidecars and libraries of different releases can talk. For the same reason every
+enum says what a value that a later release has added is read as.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Literal, get_args
+from typing import Annotated, Literal, get_args
+
+from laststep.wire import Otherwise
 
 VERSION = 1
 MAX_MESSAGE_BYTES = 1 << 20
@@ -58,6 +61,12 @@ REASONS: tuple[Reason, ...] = get_args(Reason)
 End = Literal["total", "finish", "stop"]
 """How a loop ended. Only a run that reached its total can be continued with a larger one."""
 
+# The same enums as the types of fields, which a later release may have filled.
+AnyReason = Annotated[Reason, Otherwise("manual")]
+AnyEnd = Annotated[End, Otherwise("finish")]
+Gate = Annotated[Literal["closed", "open", "dismissed", "unknown"], Otherwise("unknown")]
+"""Nobody writes `unknown`. Whoever reads it keeps the gate as it was."""
+
 
 @dataclass(frozen=True)
 class Hello:
@@ -77,7 +86,7 @@ class Welcome:
     refusal: str | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)  # a sidecar may hold 125,000
 class File:
     name: str
     size: int
@@ -102,7 +111,7 @@ class Vote:
 class Decision:
     round: int
     step: int
-    reason: Reason
+    reason: AnyReason
     interrupts: bool = False
     stop: str | None = None
 
@@ -113,9 +122,9 @@ class Save:
 
     ordinal: int
     step: int
-    reason: Reason
+    reason: AnyReason
     interrupts: bool = False
-    end: End | None = None
+    end: AnyEnd | None = None
 
     @property
     def blocking(self) -> bool:
@@ -145,12 +154,12 @@ class Committed:
     uuid: str
     name: str
     step: int
-    reason: Reason
+    reason: AnyReason
     world_size: int
     run: str = ""
     root: str | None = None
     """The other run's path, for a checkpoint that is not this run's own."""
-    end: End | None = None
+    end: AnyEnd | None = None
     stop: Stop | None = None
     metrics: dict[str, float] = field(default_factory=dict)
     train_state: dict[str, int | float | bool] = field(default_factory=dict)
@@ -272,7 +281,7 @@ class RankStatus:
 class RankOrders:
     version: int = 0
     """Never falls, unless the store went back in time."""
-    gate: Literal["closed", "open", "dismissed"] = "closed"
+    gate: Gate = "closed"
     """Opens once every rank has joined. Dismissed: interrupted before that."""
     run: str = ""
     """Names the whole run, across attempts and recreated jobs."""

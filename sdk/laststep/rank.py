@@ -12,6 +12,7 @@ The rules, each of which keeps the ranks from splitting or deadlocking:
 from __future__ import annotations
 
 import collections
+import dataclasses
 import itertools
 import sys
 
@@ -56,6 +57,8 @@ class Rank:
         before = self.orders
         if orders.version < before.version:
             return  # the store went back in time, and the attempt is about to be ended for it
+        if orders.gate == "unknown":
+            orders = dataclasses.replace(orders, gate=before.gate)
         self.orders = orders
         if before.gate == "closed" and orders.gate == "open" and orders.resume:
             self.step, self.end = orders.resume.step, orders.resume.end

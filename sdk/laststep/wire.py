@@ -5,15 +5,35 @@ from __future__ import annotations
 import dataclasses
 import functools
 import json
-from typing import Any, TypeVar, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, TypeVar, get_args, get_origin, get_type_hints
 
 T = TypeVar("T")
 
-_hints = functools.cache(get_type_hints)
+_hints = functools.cache(functools.partial(get_type_hints, include_extras=True))
+
+
+@dataclasses.dataclass(frozen=True)
+class Otherwise:
+    """Annotates a `Literal` with the value that any other string is read as."""
+
+    fallback: str
+
+    def read(self, literal: Any, value: Any) -> Any:
+        is_unknown = isinstance(value, str) and value not in get_args(literal)
+        return self.fallback if is_unknown else value
+
+    def __get_pydantic_core_schema__(self, literal: Any, handler: Any) -> Any:
+        """Make pydantic, which the sidecar and the operator read with, do the same."""
+        function = {"type": "no-info", "function": functools.partial(self.read, literal)}
+        return {"type": "function-before", "function": function, "schema": handler(literal)}
 
 
 def encode(message: object) -> bytes:
-    return json.dumps(message, default=vars, separators=(",", ":")).encode() + b"\n"
+    return json.dumps(message, default=_fields, separators=(",", ":")).encode() + b"\n"
+
+
+def _fields(message: Any) -> dict[str, Any]:
+    return {name: getattr(message, name) for name in message.__dataclass_fields__}
 
 
 def decode(kind: type[T], line: bytes) -> T:
@@ -28,6 +48,8 @@ def _build(kind: Any, value: Any) -> Any:
         hints = _hints(kind)
         return kind(**{name: _build(hints[name], value[name]) for name in hints if name in value})
     arguments = get_args(kind)
+    if get_origin(kind) is Annotated:
+        return arguments[1].read(arguments[0], value)
     if get_origin(kind) is tuple:
         return tuple(_build(arguments[0], item) for item in value)
     if type(None) in arguments:

@@ -5,12 +5,14 @@ from collections.abc import Container, Sequence
 from laststep.protocol import File
 from laststep_sidecar.context import Context
 from laststep_sidecar.stopwatch import Stopwatch
-from laststep_sidecar.storage.manifest import Manifest
+from laststep_sidecar.storage.manifest import Checksums, Manifest, part_name
 from laststep_sidecar.storage.repository import Damage, Missing, Repository
 from laststep_store.records import Attempt, Findings, Inspection, Report
 
 # How long a file that another node wrote may stay invisible before it counts as lost.
 VISIBILITY_SECONDS = 3.0
+# A worker's checksums travel in its report up to this size, and beyond it through the storage.
+MAX_REPORTED_BYTES = 64 << 10
 
 
 def share(files: Sequence[File], position: int, workers: int) -> list[File]:
@@ -58,10 +60,24 @@ async def confirmed_damage(
     return next((each.damage for each in missed if each.missing not in visible), None)
 
 
+def _report(
+    inspection: Inspection, files: tuple[File, ...], parts_are_read: bool
+) -> tuple[Findings, bytes | None]:
+    """Return the findings for these new checksums, and the part that they name, if any."""
+    if inspection.root or inspection.checksummed:  # nobody will write them down
+        return Findings(inspection), None
+    data = Checksums(files=files).to_bytes()
+    if len(data) <= MAX_REPORTED_BYTES or not parts_are_read:
+        return Findings(inspection, files), None
+    return Findings(inspection, part=part_name(data)), data
+
+
 class Inspector:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._missing = Stopwatch()
+        self._unwritten: bytes | None = None
+        """The part that this worker's findings name, until it is in the storage."""
 
     async def inspect(self) -> None:
         context, worker = self._context, self._context.worker
@@ -69,18 +85,20 @@ class Inspector:
         if not (attempt and attempt.policy.path and ledger and ledger.inspection):
             return
         inspection = ledger.inspection
+        repository = context.open_repository(inspection.root or attempt.policy.path)
         if (
             worker.findings
             and worker.findings.inspection == inspection
             and not worker.findings.missing
         ):
+            await self._write_part(repository, inspection)
             return
-        repository = context.open_repository(inspection.root or attempt.policy.path)
+        self._unwritten = None
         # Once the ranks may have loaded it, only its missing checksums are still wanted.
         verify = inspection.verify and not ledger.ready
         try:
             files = await self._read(repository, inspection, attempt, verify)
-            findings = Findings(inspection, files)
+            findings, self._unwritten = _report(inspection, files, ledger.reads_parts)
         except Missing as damage:
             # It keeps looking, until the file shows or the coordinator cannot see it either.
             waited = self._missing.read((attempt.token, inspection), context.clock.monotonic())
@@ -90,8 +108,16 @@ class Inspector:
             raise OSError(f"{damage} on this worker; do all nodes share the volume?") from None
         except Damage as damage:
             findings = Findings(inspection, damage=str(damage))
-        if worker.is_in(attempt):
-            worker.findings = findings
+        try:
+            await self._write_part(repository, inspection)
+        finally:  # a full disk must not hold up a resume, so the part may follow later
+            if worker.is_in(attempt):
+                worker.findings = findings
+
+    async def _write_part(self, repository: Repository, inspection: Inspection) -> None:
+        if self._unwritten is not None:
+            await repository.add_part(inspection.name, self._unwritten)
+            self._unwritten = None
 
     async def _read(
         self, repository: Repository, inspection: Inspection, attempt: Attempt, verify: bool

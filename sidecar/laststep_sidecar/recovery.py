@@ -13,6 +13,7 @@ from laststep_sidecar.inspector import confirmed_damage, findings_of
 from laststep_sidecar.storage.manifest import ABANDONED, split_location
 from laststep_sidecar.storage.repository import Damage, Repository, Survey, Unusable
 from laststep_store import keys
+from laststep_store.mirror import Transaction
 from laststep_store.records import Attempt, Commit, Inspection, Ledger, Policy, best_of
 
 RECORDS_PER_TRANSACTION = 100
@@ -68,15 +69,16 @@ class Recovery:
             survey = await repository.survey()
             rollback = await repository.last_rollback()
         except Unusable as error:
-            fatal = unusable(attempt, error)
-            await fresh.put(keys.LEDGER, Ledger(attempt.token, 1, fatal=fatal)).commit(
-                context.store
-            )
+            await self._refuse(attempt, fresh, error)
             return
         # The token still holds after the survey, so all that it found is of older attempts.
         if not await fresh.fork().commit(context.store):
             return
-        lost = await _finish_commits(repository, survey, recorded)
+        try:
+            lost = await _finish_commits(repository, survey, recorded)
+        except Unusable as error:
+            await self._refuse(attempt, fresh, error)
+            return
         for name, why in survey.damaged.items():
             await repository.set_aside(name, why)
         first_sequence = 1 + max(
@@ -103,11 +105,21 @@ class Recovery:
                 return
         spared = await _spare(repository, survey, knows_the_run)
         blank = Ledger(
-            attempt.token, 1, first_sequence, rollback=rollback, spared=spared, audited=""
+            attempt.token,
+            1,
+            first_sequence,
+            rollback=rollback,
+            spared=spared,
+            audited="",
+            reads_parts=True,
         )
         ledger = _first_ledger(blank, attempt, survey, lost)
         if await fresh.put(keys.LEDGER, ledger).commit(context.store):
             context.leftovers[:] = survey.unmarked
+
+    async def _refuse(self, attempt: Attempt, fresh: Transaction, error: Unusable) -> None:
+        ledger = Ledger(attempt.token, 1, fatal=unusable(attempt, error))
+        await fresh.put(keys.LEDGER, ledger).commit(self._context.store)
 
     async def _nominate(self, attempt: Attempt, ledger: Ledger, repository: Repository) -> None:
         context = self._context

@@ -1,8 +1,9 @@
 """Puts the results of one save together: a worker's ranks' first, and then all workers'."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from laststep.protocol import MAX_TEXT_LENGTH, SaveResult
+from laststep.protocol import MAX_TEXT_LENGTH, REASONS, SaveResult
 
 
 class Conflict(Exception):
@@ -17,7 +18,8 @@ def merge(parts: Sequence[SaveResult | None]) -> SaveResult | None:
     """`None` until every part is there. The first part speaks for the metrics."""
     present = [part for part in parts if part is not None]
     saves = {part.save for part in present}
-    if len(saves) > 1:
+    # The reason is only a label, and ranks of two releases may know it by different names.
+    if len({replace(save, reason="manual") for save in saves}) > 1:
         ordered = sorted(saves, key=lambda save: (save.step, save.reason))
         told = ", ".join(f"step {save.step} ({save.reason})" for save in ordered[:8])
         raise Conflict(
@@ -30,7 +32,7 @@ def merge(parts: Sequence[SaveResult | None]) -> SaveResult | None:
     errors = [part.error for part in present if part.error]
     stops = [part.stop for part in present if part.stop]
     return SaveResult(
-        save=first.save,
+        save=min(saves, key=lambda save: REASONS.index(save.reason)),
         error="; ".join(errors)[:MAX_TEXT_LENGTH] or None,
         files=tuple(file for part in present for file in part.files),
         seconds=max(part.seconds for part in present),

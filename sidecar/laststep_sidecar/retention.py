@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from laststep_store.records import Commit, Policy, best_of
+from laststep_store.records import Best, Commit, Policy, best_of
 
 
 def expired(history: Sequence[Commit], policy: Policy) -> list[Commit]:
@@ -23,4 +23,10 @@ def expired(history: Sequence[Commit], policy: Policy) -> list[Commit]:
         and commit.step not in policy.pinned_steps
         and commit is not best
         and commit is not best_safe
+        and not _may_be_best(commit, policy.best)
     ]
+
+
+def _may_be_best(commit: Commit, best: Best | None) -> bool:
+    """Return whether a later release's way to compare metrics could choose this checkpoint."""
+    return best is not None and best.mode == "unknown" and best.metric in commit.metrics

@@ -54,7 +54,7 @@ class Demand:
 
 def next_rounds(rounds: Rounds, now: Situation) -> Rounds:
     """The same object if there is nothing to do."""
-    if rounds.gate == "dismissed" or rounds.interruption:
+    if rounds.gate in ("dismissed", "unknown") or rounds.interruption:
         return rounds
     demand = _demand(rounds, now)
     if rounds.gate == "closed":

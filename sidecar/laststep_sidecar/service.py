@@ -13,6 +13,7 @@ from laststep.protocol import Hello, LauncherStatus, RankStatus, Welcome
 from laststep_sidecar import messages
 from laststep_sidecar.context import Duty
 from laststep_sidecar.sidecar import Sidecar
+from laststep_sidecar.storage import nofollow
 from laststep_store import keys
 from laststep_store.store import Changes, StoreUnavailable, Update
 
@@ -46,10 +47,12 @@ class Service:
 
     async def run(self) -> None:
         """Until cancelled."""
+        self._socket_path.unlink(missing_ok=True)  # an earlier sidecar's, or a trainer's link
         server = await asyncio.start_unix_server(
             self._converse, self._socket_path, limit=protocol.MAX_MESSAGE_BYTES
         )
-        self._socket_path.chmod(0o666)  # the trainer may be any user; only the pod sees the volume
+        # The trainer may be any user, and only the pod sees the volume.
+        nofollow.chmod_socket(self._socket_path, 0o666)
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._watch())

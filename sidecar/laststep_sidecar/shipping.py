@@ -40,7 +40,7 @@ class Shipping:
             files = () if result.error else await stage.upload(name, result.files)
             seconds = result.seconds + context.clock.monotonic() - began
             result = replace(result, files=files, seconds=seconds)
-        except (OSError, Damage) as error:  # the library has tried again already
+        except (OSError, Damage) as error:  # passing errors have been tried again already
             text = f"worker {worker.identity.worker}: the upload: {error}"
             result = replace(result, files=(), error=text[:MAX_TEXT_LENGTH])
         if worker.is_in(attempt):

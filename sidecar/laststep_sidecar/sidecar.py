@@ -12,7 +12,7 @@ from laststep_sidecar.presence import Presence
 from laststep_sidecar.recovery import Recovery
 from laststep_sidecar.shipping import Shipping
 from laststep_sidecar.step_history import StepHistories
-from laststep_sidecar.storage.repository import Repository
+from laststep_sidecar.storage.repository import Repository, Unusable
 from laststep_sidecar.upkeep import Upkeep
 from laststep_sidecar.worker import Identity, Worker
 from laststep_store import keys
@@ -104,8 +104,11 @@ class Sidecar:
         async def reporting() -> None:
             try:
                 await duty()
-            except OSError as error:
+            except (OSError, Unusable) as error:
                 self.worker.storage_errors[duty.__name__] = str(error)[:MAX_TEXT_LENGTH]
+                # A coordinator of a later release may choose what this worker cannot read.
+                if isinstance(error, Unusable):
+                    raise OSError(str(error)) from None
                 raise
             self.worker.storage_errors.pop(duty.__name__, None)
 

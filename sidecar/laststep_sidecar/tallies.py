@@ -22,7 +22,8 @@ def tallied(
             **tally.save_seconds,
             reason: tally.save_seconds.get(reason, Histogram()).observe(seconds),
         },
-        stage_seconds={
+        stage_seconds=tally.stage_seconds
+        | {
             stage: tally.stage_seconds.get(stage, Histogram()).observe(spent)
             for stage, spent in stages.items()
         },

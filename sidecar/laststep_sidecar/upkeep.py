@@ -94,6 +94,10 @@ class Upkeep:
         damage = await confirmed_damage(repository, inspection, findings)
         if any(each.missing for each in findings) and not (damage and context.shows(ledger)):
             return
+        parts = [each.part for each in findings if each.part]
+        # One that cannot be read must not keep the newer ones from their checksums.
+        troubled = any(report.storage_error for report in reports)
+        gives_way = commit is not None and troubled and self._has_newer(ledger, commit)
         if damage:
             told = (*ledger.set_aside, damage)[-MAX_TOLD:]
             rest = (
@@ -106,17 +110,15 @@ class Upkeep:
         elif inspection.is_audit:
             if len(findings) == len(attempt.members):
                 await context.amend(ledger, inspection=None, audited=name).commit(context.store)
-        elif commit and len(findings) == len(attempt.members):
-            await repository.add_checksums(name, (file for f in findings for file in f.files))
+        elif commit and len(findings) == len(attempt.members) and not (parts and gives_way):
+            files = (file for each in findings for file in each.files)
+            await repository.add_checksums(name, files, parts)
             current = context.records.ledger
             if current and current.token == ledger.token and current.inspection == inspection:
                 done = context.amend(current, inspection=None)
                 done.put(commit_key(name), replace(commit, checksummed=True))
                 await done.commit(context.store)
-        elif commit is None or (
-            any(report.storage_error for report in reports) and self._has_newer(ledger, commit)
-        ):
-            # One that cannot be read must not keep the newer ones from their checksums.
+        elif commit is None or gives_way:
             await context.amend(ledger, inspection=None).commit(context.store)
 
     def _has_newer(self, ledger: Ledger, commit: Commit) -> bool:

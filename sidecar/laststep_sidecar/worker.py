@@ -23,7 +23,15 @@ from laststep_sidecar.pace import Pace
 from laststep_sidecar.repeats import Repeats
 from laststep_sidecar.stopwatch import Stopwatch
 from laststep_store.mirror import Mirror
-from laststep_store.records import Attempt, Findings, Ledger, Report, Rounds, in_object_storage
+from laststep_store.records import (
+    Attempt,
+    Best,
+    Findings,
+    Ledger,
+    Report,
+    Rounds,
+    in_object_storage,
+)
 
 # After this, an uploaded save is waiting for a sidecar that is down, and ranks go on.
 COMMIT_PATIENCE_SECONDS = 10.0
@@ -197,14 +205,18 @@ class Worker:
             return self._orders and replace(self._orders, saves_allowed=None, findings_heard=heard)
         rounds = self.records.rounds or Rounds(token)
         ledger = self.records.ledger or Ledger(token)
-        policy = attempt.policy
+        policy, gate = attempt.policy, rounds.gate
+        if gate == "unknown":
+            if not any(status.begun for status in self.ranks.values()):
+                return None
+            gate = "open"
         self._orders = RankOrders(
             version=self._stored_version(),
-            gate=rounds.gate,
+            gate=gate,
             run=ledger.run(attempt),
             directory=local(policy.path) if policy.path else None,
             url=policy.path,
-            resume=ledger.resume if rounds.gate == "open" else None,
+            resume=ledger.resume if gate == "open" else None,
             resume_directory=local(ledger.resume.root)
             if ledger.resume and ledger.resume.root
             else None,
@@ -219,7 +231,7 @@ class Worker:
             best=ledger.best,
             best_is_remote=self._must_wait_for_best(ledger),
             hold_at=self.hold_at,
-            best_metric=policy.best.metric if policy.best else "",
+            best_metric=_best_metric(policy.best),
             best_mode=policy.best.mode if policy.best else "min",
             findings_heard=heard,
         )
@@ -338,6 +350,13 @@ def without_progress(report: Report) -> Report:
         train_state={},
         measures=Measures(),
     )
+
+
+def _best_metric(best: Best | None) -> str | None:
+    """A sidecar that does not know the mode tells as little as one that is too old to tell."""
+    if best is None:
+        return ""
+    return None if best.mode == "unknown" else best.metric
 
 
 def _vote(statuses: list[RankStatus]) -> Vote | None:

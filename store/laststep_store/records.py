@@ -1,30 +1,33 @@
 """The records of one job. Each has one writer, named in its docstring.
 
 They are stored as JSON. Readers ignore unknown fields and new fields have defaults, so the
-processes of different releases can share a store.
+processes of different releases can share a store. Every enum says, with `Otherwise`, what a value
+that a later release has added is read as.
 """
 
 import bisect
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Annotated, Literal
 
 from laststep.protocol import (
+    AnyReason,
     Committed,
     Decision,
     Difference,
     Edit,
     File,
+    Gate,
     Launch,
     LauncherStatus,
     Measures,
-    Reason,
     Save,
     SaveResult,
     StepSeries,
     Stop,
     Vote,
 )
+from laststep.wire import Otherwise
 
 LEASE_SECONDS = 8
 SAVE_SECONDS_BUCKETS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 15, 30, 60, 120, 300, 600)
@@ -51,7 +54,8 @@ class Histogram:
 @dataclass(frozen=True)
 class Best:
     metric: str
-    mode: Literal["min", "max"]
+    mode: Annotated[Literal["min", "max", "unknown"], Otherwise("unknown")]
+    """If `unknown`, none is the best, and all that have the metric are kept."""
 
     def badness(self, metrics: Mapping[str, float]) -> float:
         return metrics[self.metric] if self.mode == "min" else -metrics[self.metric]
@@ -96,7 +100,7 @@ class Attempt:
     job_uid: str
     number: int
     token: str
-    stage: Literal["running", "ending", "ended"]
+    stage: Annotated[Literal["running", "ending", "ended"], Otherwise("running")]
     """While it is ending, every live worker stops its ranks and says so."""
     members: tuple[str, ...] = ()
     """Pod UIDs, in the order of their ranks."""
@@ -143,7 +147,7 @@ class Request:
     """The operator's wish for a save. One with a token holds only for that attempt."""
 
     id: str
-    reason: Reason
+    reason: AnyReason
     token: str = ""
     interrupts: bool = False
     causes: tuple[str, ...] = ()
@@ -166,7 +170,7 @@ class Rounds:
     token: str
     version: int = 0
     """Rises with every write, so that a store that went back in time is noticed."""
-    gate: Literal["closed", "open", "dismissed"] = "closed"
+    gate: Gate = "closed"
     closed: int = 0
     open: bool = False
     """Whether round `closed + 1` is open."""
@@ -210,6 +214,8 @@ class Findings:
     damage: str | None = None
     missing: str | None = None
     """The file, if the damage is that this worker cannot see it."""
+    part: str | None = None
+    """A file in the checkpoint's folder that lists `files`, if they are too many for a record."""
 
 
 @dataclass(frozen=True)
@@ -247,6 +253,8 @@ class Ledger:
     fatal: str | None = None
     audited: str | None = None
     """The last `best` that was found whole. `None` from a coordinator too old to audit."""
+    reads_parts: bool = False
+    """Whether the coordinator is new enough to know `Findings.part`."""
 
     @property
     def unaudited_best(self) -> str | None:
@@ -274,7 +282,7 @@ class Commit:
     name: str
     sequence: int
     step: int
-    reason: Reason
+    reason: AnyReason
     timestamp: float
     world_size: int
     manifest_checksum: str
@@ -286,7 +294,7 @@ class Commit:
 
 def best_of(history: Iterable[Commit], best: Best | None) -> Commit | None:
     """Of equals, the earliest."""
-    if best is None:
+    if best is None or best.mode == "unknown":
         return None
     rated = (commit for commit in history if best.metric in commit.metrics)
     return min(
@@ -298,11 +306,12 @@ def best_of(history: Iterable[Commit], best: Best | None) -> Commit | None:
 class Tally:
     """The coordinator's. It changes in the transaction that settles a save: once per save."""
 
-    save_seconds: dict[Reason, Histogram] = field(default_factory=dict)
+    save_seconds: dict[str, Histogram] = field(default_factory=dict)
+    """By `Reason`. Keys of a later release are kept as they are, here and in `stage_seconds`."""
     failed_saves: int = 0
     last_save_seconds: float | None = None
     last_stall_seconds: float | None = None
-    stage_seconds: dict[Stage, Histogram] = field(default_factory=dict)
+    stage_seconds: dict[str, Histogram] = field(default_factory=dict)
     saved_bytes: int = 0
     rescued_seconds: float = 0.0
 

@@ -1,7 +1,6 @@
 """What is garbled or too large is refused, and the job goes on."""
 
 import contextlib
-import hashlib
 import json
 import socket
 
@@ -26,7 +25,7 @@ BAD_STATUSES = [
     {"metrics": {"loss": float("inf")}},
     {"metrics": {str(number): 1 for number in range(33)}},
     {"stop": {"step": 1, "reason": "x" * 5000}},
-    {"results": [{"save": SAVE | {"reason": "whim"}}]},
+    {"results": [{"save": SAVE | {"reason": 7}}]},
     {"edits": [{"item": "x", "message": ""}] * 17},
     {"edits": [{"item": "x" * 200, "message": ""}]},
     {"differences": [{"item": "x", "message": "x" * 600, "step": 1}]},
@@ -90,41 +89,3 @@ def test_a_garbled_record_harms_nothing_else(rig):
     rig.commit(transaction)
     rig.all("loop(2)")
     assert (rig.commits, rig.tallied()) == ([(2, "final")], {"final": 1})
-
-
-def rewrite_manifest(folder, **changes):
-    """With a marker to match, as a tool that edits checkpoints would leave it."""
-    path = folder / "laststep.manifest.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-    checksum = hashlib.sha256(path.read_bytes()).hexdigest()
-    (folder / "laststep.committed").write_text(f"sha256:{checksum}\n")
-
-
-@pytest.fixture
-def saved_twice(rig):
-    rig.start(workers=1, every_steps=1)
-    rig.all("train(2)")
-    rig.tidied(2)
-    rig.kill()
-    return rig
-
-
-@pytest.mark.parametrize(
-    "changes",
-    [{"files": [{"name": "../laststep.owner.json", "size": 1}]}, {"step": "two"}, {"step": -1}],
-    ids=str,
-)
-def test_an_invalid_manifest_is_set_aside(saved_twice, changes):
-    rig = saved_twice
-    rewrite_manifest(rig.folder(2), **changes)
-    rig.launch(workers=1)
-    assert rig.tidied(0).resume.step == 1
-    assert "laststep.manifest.json is invalid" in rig.records.ledger.set_aside[0]
-
-
-def test_a_checkpoint_of_a_later_format_is_neither_skipped_nor_set_aside(saved_twice):
-    rig = saved_twice
-    rewrite_manifest(rig.folder(2), format=2)
-    rig.launch(workers=1)
-    assert "needs a newer laststep" in rig.fatal()
-    assert rig.steps_on_disk("laststep.damaged") == []

@@ -9,6 +9,7 @@ import zlib
 import pytest
 
 from laststep.protocol import File
+from laststep_sidecar.storage import bucket as buckets
 from laststep_sidecar.storage import parallel
 from laststep_sidecar.storage import stage as staging
 from laststep_sidecar.storage.bucket import PART_BYTES, Bucket
@@ -68,15 +69,57 @@ async def test_an_upload_outlasts_a_spell_of_throttling(proxy, bucket, here):
     assert (len(proxy.faults), bucket.read(f"{NAME}/a")) == (12, b"x")
 
 
+@pytest.fixture
+def no_pauses(monkeypatch):
+    monkeypatch.setattr(buckets, "RETRY_PAUSES_SECONDS", (0, 0, 0), raising=False)
+
+
+@pytest.mark.usefixtures("no_pauses")
+@pytest.mark.parametrize(
+    "fault",
+    ["400 RequestTimeout", "400 IncompleteBody", "400 ExpiredToken", "404 NoSuchUpload", "babble"],
+)
+async def test_a_passing_error_that_obstore_does_not_retry_fails_no_write(
+    proxy, bucket, here, fault
+):
+    contents = {"large": LARGE, "small": b"x"}
+    for name, data in contents.items():
+        here.write(f"{NAME}/{name}", data)
+
+    def strike_each_object_once(request):
+        struck = any(request.path == earlier.path for _, earlier in proxy.faults)
+        is_due = "partNumber=2" in request.query or not request.query
+        return fault if request.method == "PUT" and is_due and not struck else None
+
+    proxy.rule = strike_each_object_once
+    await stage_of(bucket, here).upload(NAME, [])
+    await Bucket(bucket.url).write("note", b"hello")
+
+    assert {name: bucket.read(f"{NAME}/{name}") for name in contents} == contents
+    assert (bucket.read("note"), len(proxy.faults)) == (b"hello", 3)
+
+
+@pytest.mark.usefixtures("no_pauses")
+@pytest.mark.parametrize(("code", "tries"), [("RequestTimeout", 4), ("InvalidArgument", 1)])
+async def test_an_error_that_stays_fails_the_upload_by_its_name(proxy, bucket, here, code, tries):
+    here.write(f"{NAME}/a", b"x")
+    proxy.rule = lambda request: f"400 {code}" if request.method == "PUT" else None
+
+    with pytest.raises(OSError, match=code):
+        await stage_of(bucket, here).upload(NAME, [])
+    assert len(proxy.faults) == tries
+
+
 async def test_a_refused_upload_counts_only_if_its_twin_is_there(proxy, bucket, here):
     here.write("a", b"same")
     files = Bucket(bucket.url)
     proxy.rule = lambda request: "deny" if request.method == "PUT" else None
 
-    with pytest.raises(OSError, match="403"):
-        await files.upload(here.path / "a", "a")
-    bucket.write("a", b"same")
-    await files.upload(here.path / "a", "a")
+    with (here.path / "a").open("rb") as source:
+        with pytest.raises(OSError, match="403"):
+            await files.upload(source, "a")
+        bucket.write("a", b"same")
+        await files.upload(source, "a")
     assert len(proxy.faults) == 2
 
 

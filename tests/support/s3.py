@@ -130,6 +130,8 @@ class Proxy(http.server.ThreadingHTTPServer):
 
     throttle   503 SlowDown
     deny       403 AccessDenied
+    400 CODE   that status, with this error code
+    babble     an answer that is not HTTP
     drop       the connection closes before the server has seen the request
     mute       it closes after the server has carried the request out
     cut        it closes half way through the answer's body
@@ -164,10 +166,13 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         self.server.requests.append(request)
         if fault := self.server.rule(request):
             self.server.faults.append((fault, request))
-        if fault in ("throttle", "deny"):
-            status, code = (503, "SlowDown") if fault == "throttle" else (403, "AccessDenied")
+        refusal = {"throttle": "503 SlowDown", "deny": "403 AccessDenied"}.get(fault, fault or "")
+        if refusal[:3].isdigit():
+            status, code = refusal.split()
             text = f"<Error><Code>{code}</Code></Error>".encode()
-            self._answer(status, [("Content-Length", len(text))], text)
+            self._answer(int(status), [("Content-Length", len(text))], text)
+        elif fault == "babble":
+            self.wfile.write(b"not HTTP\r\n\r\n")
         elif fault != "drop":
             headers = dict(self.headers)
             response, data = _exchange(self.server.target, self.command, self.path, body, headers)

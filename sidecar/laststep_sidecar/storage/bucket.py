@@ -2,11 +2,12 @@
 
 import asyncio
 import contextlib
+import logging
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Awaitable, Callable, Iterator
 from datetime import timedelta
-from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 from urllib.parse import quote
 
 import obstore
@@ -16,8 +17,10 @@ from zlib_ng import zlib_ng
 
 from laststep.checkpoint import checksum_text
 from laststep.protocol import File
-from laststep_sidecar.storage import parallel
+from laststep_sidecar.storage import nofollow, parallel
 from laststep_sidecar.storage.files import MAX_READ_BYTES
+
+log = logging.getLogger(__name__)
 
 PART_BYTES = 8 << 20
 PARTS_AT_ONCE = 8
@@ -36,6 +39,39 @@ _PATIENTLY = {
     "retry_timeout": timedelta(minutes=3),
     "backoff": {"max_backoff": timedelta(seconds=2)},
 }
+
+RETRY_PAUSES_SECONDS = (0.1, 0.5, 1, 2, 4, 8, 15)
+# obstore retries only the statuses 5xx, 408 and 429. These codes come with others, mostly 400.
+_PASSING_CODES = (
+    # The server waited too long for the body, or got another than was sent.
+    "RequestTimeout",
+    "RequestTimeoutException",
+    "IncompleteBody",
+    "BadDigest",
+    "XAmzContentSHA256Mismatch",
+    "Md5Mismatch",
+    "Crc64Mismatch",
+    # Another request was in the way, or the server has lost the parts.
+    "PriorRequestNotComplete",
+    "OperationAborted",
+    "ConditionalRequestConflict",
+    "NoSuchUpload",
+    "InvalidPart",
+    "InvalidBlockList",
+    # A request is signed once, so its signature can grow old while obstore retries it.
+    "ExpiredToken",
+    "TokenRefreshRequired",
+    "RequestExpired",
+    "RequestTimeTooSkewed",
+    # Throttling, by the server or by its key service.
+    "SlowDown",
+    "Throttling",
+    "ThrottlingException",
+    "KMS.ThrottlingException",
+    "RequestThrottled",
+    "RequestLimitExceeded",
+    "BandwidthLimitExceeded",
+)
 
 _VARIABLE_PREFIXES = {"s3": "AWS_", "gs": "GOOGLE_", "az": "AZURE_"}
 # All that obstore reads from the environment, but for `timeout`.
@@ -79,8 +115,11 @@ class Bucket:
         return None
 
     async def write(self, name: str, data: bytes) -> None:
-        with self._as_os_errors():
-            await obstore.put_async(self._store, name, data)
+        async def put() -> None:
+            with self._as_os_errors():
+                await obstore.put_async(self._store, name, data)
+
+        await _retrying(put)
 
     async def create(self, name: str, data: bytes) -> None:
         if await self.read(name) is None:  # some servers ignore the condition
@@ -129,16 +168,19 @@ class Bucket:
             return File(name, size, checksum_text(crc))
         return None
 
-    async def upload(self, source: Path, name: str) -> None:
-        size = source.stat().st_size
+    async def upload(self, source: BinaryIO, name: str) -> None:
+        size = os.fstat(source.fileno()).st_size
+        # Given a path, obstore reads the file itself, with no copy through Python.
+        path = nofollow.path_of(source.fileno())
         part = max(PART_BYTES, size // MAX_PARTS)
         at_once = max(1, min(PARTS_AT_ONCE, BUFFER_BYTES // part - _SPARE_PARTS))
         held = size if size <= part else min(size, at_once * part) + _SPARE_PARTS * part
-        async with self._buffers.taking(held):
+
+        async def put() -> None:
             try:
                 with self._as_os_errors():
                     await obstore.put_async(
-                        self._uploads, name, source, chunk_size=part, max_concurrency=at_once
+                        self._uploads, name, path, chunk_size=part, max_concurrency=at_once
                     )
             except OSError:
                 # It is there all the same if the answer to its completion was lost, or if another
@@ -146,16 +188,18 @@ class Bucket:
                 if await self._size(name) != size:
                     raise
 
-    async def download(self, name: str, destination: Path) -> None:
-        """If there is no such object, there is no such file afterwards either."""
-        destination.unlink(missing_ok=True)
+        async with self._buffers.taking(held):
+            await _retrying(put)
+
+    async def download(self, name: str, destination: BinaryIO) -> bool:
+        """Fill an empty file with an object. Return whether there is such an object."""
         if (size := await self._size(name)) is None:
-            return
-        destination.parent.mkdir(parents=True, exist_ok=True)
-        with self._as_os_errors(), destination.open("xb", buffering=0) as file:
+            return False
+        with self._as_os_errors():
             starts = range(0, size, PART_BYTES)
-            parts = (self._download_part(name, at, size, file.fileno()) for at in starts)
+            parts = (self._download_part(name, at, size, destination.fileno()) for at in starts)
             await parallel.each(parts, PARTS_AT_ONCE)
+        return True
 
     async def _download_part(self, name: str, start: int, size: int, descriptor: int) -> None:
         end = min(start + PART_BYTES, size)
@@ -171,6 +215,29 @@ class Bucket:
         except (BaseError, FileNotFoundError, ValueError) as error:
             cause = str(error).partition("\n\nDebug source")[0]
             raise OSError(f"{self._url}: {cause}") from None
+
+
+async def _retrying(put: Callable[[], Awaitable[None]]) -> None:
+    """Write an object, and begin again after a passing error that obstore does not retry."""
+    for pause in RETRY_PAUSES_SECONDS:
+        try:
+            return await put()
+        except OSError as error:
+            if not _is_passing(str(error)):
+                raise
+            log.warning("%s; trying again", error)
+        await asyncio.sleep(pause)
+    return await put()
+
+
+def _is_passing(error: str) -> bool:
+    """Return whether an error of obstore's may pass, and obstore has not waited for that itself."""
+    if code := re.search(r"<Code>([\w.]+)</Code>", error):
+        waited = re.search(r"status code: (5\d\d|408|429)", error)
+        return code[1] in _PASSING_CODES and not waited
+    # It gives up at once on a broken exchange that it cannot classify.
+    waited = re.search(r"after \d{2,} retries| in \d{3,}[\d.]*s\b", error)
+    return "HTTP error" in error and not waited
 
 
 def _connect(url: str, retries: Any) -> ObjectStore:

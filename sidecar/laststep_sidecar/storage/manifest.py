@@ -1,17 +1,23 @@
 """The format of a checkpoint's own files. docs/checkpoints.md describes it for people."""
 
+import contextlib
 import hashlib
+import json
 import re
 from datetime import datetime
-from typing import Annotated
+from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
 from laststep.checkpoint import stays_inside
-from laststep.protocol import Committed, End, File, Reason, Stop
+from laststep.protocol import AnyEnd, AnyReason, Committed, File, Stop
 from laststep_store.records import Commit, Rollback
 
 FORMAT = 1
+MAX_FILES = 125_000
+# A longer list of files is written without indentation, which would take a fifth of its room.
+_MAX_INDENTED = 1000
+_MAX_PARSED_AT_ONCE = 1 << 20
 
 RESERVED = "laststep."
 OWNER = RESERVED + "owner.json"
@@ -50,13 +56,34 @@ Count = Annotated[int, Field(ge=0, lt=2**53)]
 ListedFile = Annotated[File, AfterValidator(_check_file)]
 
 
+_FILE = TypeAdapter(File)
+
+
+def _as_file(fields: dict[str, Any]) -> object:
+    """Return a `File` for a JSON object that describes one, and any other as it is."""
+    try:
+        return _FILE.validate_python(fields)
+    except ValidationError:
+        return fields
+
+
 class Document(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
     format: int = FORMAT
 
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Self:
+        """Parse a document. Raises `ValidationError`."""
+        if len(data) > _MAX_PARSED_AT_ONCE:
+            # pydantic would first build a tree of the whole, several times the size of the result.
+            with contextlib.suppress(ValueError, RecursionError):
+                return cls.model_validate(json.loads(data, object_hook=_as_file))
+        return cls.model_validate_json(data)
+
     def to_bytes(self) -> bytes:
-        return self.model_dump_json(indent=1).encode() + b"\n"
+        indent = 1 if len(getattr(self, "files", ())) <= _MAX_INDENTED else None
+        return self.model_dump_json(indent=indent).encode() + b"\n"
 
 
 class Owner(Document):
@@ -82,12 +109,12 @@ class Manifest(Document):
     sequence: Count
     attempt: Count
     step: Count
-    reason: Reason
+    reason: AnyReason
     timestamp: datetime
     world_size: Annotated[int, Field(ge=1)]
     revision: str = ""
     """Of the spec. While it and the world size stay, each rank needs what it needed before."""
-    end: End | None = None
+    end: AnyEnd | None = None
     stop: Stop | None = None
     metrics: dict[str, float] = {}
     train_state: dict[str, int | float | bool] = {}
@@ -129,3 +156,30 @@ class Manifest(Document):
 
 def checksum_of(manifest: bytes) -> str:
     return "sha256:" + hashlib.sha256(manifest).hexdigest()
+
+
+def part_name(data: bytes) -> str:
+    """Name one worker's share of the checksums after its content, which a reader can then check."""
+    return f"{RESERVED}checksums.{hashlib.sha256(data).hexdigest()[:32]}.json"
+
+
+def novelty(document: bytes, intact: bool) -> str | None:
+    """Return what a later release has put into a document that this one cannot do without.
+
+    The document is searched rather than parsed, since it may be longer than this release reads.
+    It is `intact` if a digest has shown that it is as it was written.
+    """
+    found = re.match(rb'\s*\{\s*"format":\s*(\d{1,9})\b', document)
+    if found and int(found[1]) > FORMAT:
+        return f"format {int(found[1])}"
+    kinds = set(re.findall(rb'"checksum":\s*"([\w-]{1,32}):', document))
+    # Without a digest, one odd checksum among ours is a flipped bit.
+    if (others := kinds - {b"crc32"}) and (intact or others == kinds):
+        return f"checksums of the kind {min(others).decode()}"
+    return None
+
+
+def is_later_marker(marker: str, manifest: bytes) -> bool:
+    """Return whether a marker holds another kind of digest, rather than a damaged one of ours."""
+    found = re.fullmatch(r"(?!sha256:)[\w-]{1,32}:([0-9a-f]{8,})", marker)
+    return found is not None and not checksum_of(manifest).endswith(found[1])

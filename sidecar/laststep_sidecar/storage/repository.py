@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,9 +11,12 @@ from pydantic import ValidationError
 from laststep.protocol import MAX_TEXT_LENGTH, File
 from laststep_sidecar.storage import manifest as layout
 from laststep_sidecar.storage.files import MAX_READ_BYTES, Files, Stage, Tier
-from laststep_sidecar.storage.manifest import Checksums, Document, Manifest, Owner, RollbackNote
+from laststep_sidecar.storage.manifest import Checksums, Manifest, Owner, RollbackNote
+from laststep_sidecar.storage.nofollow import LinkError
 from laststep_store.keys import JobKey
 from laststep_store.records import Commit, Rollback
+
+_CHECKSUM_BYTES = len('"crc32:00000000"') - len("null")
 
 
 class Damage(Exception):
@@ -33,6 +36,16 @@ class Missing(Damage):
 
 class Unusable(Exception):
     """The path is not this job's to use, or not this release's."""
+
+
+class Unreadable(Unusable):
+    """A checkpoint may be whole, but this release cannot read it."""
+
+    def __init__(self, name: str, novelty: str) -> None:
+        super().__init__(
+            f"{name} has {novelty}, which needs a newer laststep; upgrade, or move that folder "
+            "away to go on without it"
+        )
 
 
 @dataclass
@@ -79,13 +92,13 @@ class Repository:
     async def claim(self, job: JobKey, adopt: bool = False) -> None:
         ours = Owner(namespace=job.namespace, name=job.name).to_bytes()
         await self.files.create(layout.OWNER, ours)
-        found = await self.files.read(layout.OWNER)
+        found = await self._read_note(layout.OWNER)
         if found != ours and (adopt or not found):
             await self.files.write(layout.OWNER, ours)
         await self.require_owner(job)
 
     async def require_owner(self, job: JobKey) -> None:
-        if not (found := await self.files.read(layout.OWNER)):
+        if not (found := await self._read_note(layout.OWNER)):
             return
         try:
             owner = Owner.model_validate_json(found)
@@ -100,7 +113,13 @@ class Repository:
     async def survey(self) -> Survey:
         survey = Survey()
         names = sorted(filter(layout.FOLDER_NAME.fullmatch, await self.files.folders()))
-        await self._gather(self._classify(name, survey) for name in names)
+        try:
+            await self._gather(self._classify(name, survey) for name in names)
+        except LinkError as error:
+            raise Unusable(
+                f"{error}; put what it points to in its place, or delete it. To start from "
+                "another run's checkpoint, set checkpoint.initFrom"
+            ) from None
         return survey
 
     async def _classify(self, name: str, survey: Survey) -> None:
@@ -119,23 +138,36 @@ class Repository:
 
     async def describe(self, name: str, checksum: str) -> Commit:
         manifest = await self.manifest(name, checksum)
-        checksummed = manifest.complete or await self._has(f"{name}/{layout.CHECKSUMS}")
+        checksummed = manifest.complete or await self._checksums(name) is not None
         return manifest.commit(name, checksum, checksummed)
+
+    async def _checksums(self, name: str) -> bytes | None:
+        if (data := await self.files.read(f"{name}/{layout.CHECKSUMS}")) is not None:
+            _require_known(name, data)
+        return data
 
     async def manifest(self, name: str, checksum: str) -> Manifest:
         path = f"{name}/{layout.MANIFEST}"
         if (data := await self.files.read(path)) is None:
             raise Missing(path)
+        if layout.is_later_marker(checksum, data):
+            raise Unreadable(name, f"a marker of the kind {checksum.partition(':')[0]}")
         if len(data) >= MAX_READ_BYTES:
+            _require_known(name, data)
             raise Damage(path, "is larger than the limit of 16 MiB")
         if layout.checksum_of(data) != checksum:
             raise Damage(path, f"does not match the checksum in {layout.MARKER}")
+        # From here on it is what was committed, so whatever cannot be read is no damage.
+        _require_known(name, data, intact=True)
         try:
-            if (found := Document.model_validate_json(data).format) > layout.FORMAT:
-                raise Unusable(f"{name} has format {found}, which needs a newer laststep")
-            return Manifest.model_validate_json(data)
+            manifest = Manifest.from_bytes(data)
         except ValidationError as error:
-            raise Damage(path, f"is invalid: {error.errors()[0]['msg']}") from None
+            first = error.errors()[0]
+            field = ".".join(map(str, first["loc"]))
+            raise Unreadable(name, f"an invalid manifest ({field}: {first['msg']})") from None
+        if manifest.format > layout.FORMAT:
+            raise Unreadable(name, f"format {manifest.format}")
+        return manifest
 
     async def listing(self, name: str, checksum: str) -> list[File]:
         """A checkpoint's files, with every checksum that is known."""
@@ -144,9 +176,9 @@ class Repository:
     async def files_of(self, name: str, manifest: Manifest) -> list[File]:
         files = {file.name: file for file in manifest.files}
         path = f"{name}/{layout.CHECKSUMS}"
-        if (data := await self.files.read(path)) is not None:
+        if (data := await self._checksums(name)) is not None:
             try:
-                files |= {file.name: file for file in Checksums.model_validate_json(data).files}
+                files |= {file.name: file for file in Checksums.from_bytes(data).files}
             except ValidationError:
                 raise Damage(path, "is garbled") from None
         return list(files.values())
@@ -177,17 +209,23 @@ class Repository:
             # A state that copies an older checkpoint brings that one's bookkeeping along.
             for stale in layout.MARKS:
                 await self.files.delete(f"{name}/{stale}")
-        seen = {file: File(file, size) for file, size in (await self.contents(name)).items()}
-        files = seen | {file.name: file for file in draft.files}
+        seen, declared = await self.contents(name), {file.name: file for file in draft.files}
+        names = sorted(seen.keys() | declared.keys())
+        if len(names) > layout.MAX_FILES:
+            raise ValueError(
+                f"a checkpoint can have {layout.MAX_FILES:,} files, and this one has "
+                f"{len(names):,}; write fewer and larger ones"
+            )
         manifest = draft.model_copy(
             update={
-                "files": tuple(files[file] for file in sorted(files)),
-                "complete": draft.complete and seen.keys() == {file.name for file in draft.files},
+                "files": tuple(declared.get(file) or File(file, seen[file]) for file in names),
+                "complete": draft.complete and seen.keys() == declared.keys(),
             }
         )
         data = manifest.to_bytes()
-        if len(data) >= MAX_READ_BYTES:
-            raise ValueError(f"{len(files)} files are too many: the manifest would pass 16 MiB")
+        # The list is written once more with its checksums, and has to be readable then too.
+        if len(data) + _CHECKSUM_BYTES * len(names) >= MAX_READ_BYTES:
+            raise ValueError(_too_long(len(names)))
         await self.files.write(path, data)
         return manifest.commit(name, layout.checksum_of(data), manifest.complete)
 
@@ -210,19 +248,35 @@ class Repository:
             raise Damage(path, "does not match its checksum")
         return dataclasses.replace(expected, size=found.size, checksum=found.checksum)
 
-    async def add_checksums(self, name: str, files: Iterable[File]) -> None:
-        """The first that are written stand."""
+    async def add_part(self, name: str, data: bytes) -> None:
+        """Leave one worker's `Checksums` in the folder, for `add_checksums` to collect."""
+        await self.files.write(f"{name}/{layout.part_name(data)}", data)
+
+    async def add_checksums(
+        self, name: str, files: Iterable[File], parts: Collection[str] = ()
+    ) -> None:
+        """Write the checksums of `files` and of the parts, unless some were written before."""
         path = f"{name}/{layout.CHECKSUMS}"
         if not await self._has(path):
-            unique = sorted({file.name: file for file in files}.values(), key=lambda f: f.name)
-            await self.files.write(path, Checksums(files=tuple(unique)).to_bytes())
+            unique = {file.name: file for file in files}
+            for part in parts:
+                data = await self.files.read(f"{name}/{part}")
+                if data is None or layout.part_name(data) != part:
+                    raise OSError(f"{name}/{part}, which a worker wrote, cannot be read yet")
+                unique.update((f.name, f) for f in Checksums.from_bytes(data).files)
+            data = Checksums(files=tuple(unique[file] for file in sorted(unique))).to_bytes()
+            if len(data) >= MAX_READ_BYTES:  # it would be taken for damage
+                raise OSError(_too_long(len(unique)))
+            await self.files.write(path, data)
+        for part in parts:
+            await self.files.delete(f"{name}/{part}")
 
     async def set_aside(self, name: str, why: str) -> None:
         with contextlib.suppress(FileNotFoundError):
             await self.files.write(f"{name}/{layout.DAMAGED}", why.encode(errors="replace") + b"\n")
 
     async def last_rollback(self) -> Rollback | None:
-        data = await self.files.read(layout.ROLLBACK)
+        data = await self._read_note(layout.ROLLBACK)
         try:
             return RollbackNote.model_validate_json(data).rollback if data else None
         except ValidationError:
@@ -244,7 +298,10 @@ class Repository:
         await self.files.write(f"{name}/{layout.PINNED}", b"")
 
     async def is_pinned(self, name: str) -> bool:
-        return await self._has(f"{name}/{layout.PINNED}")
+        try:
+            return await self._has(f"{name}/{layout.PINNED}")
+        except LinkError as error:
+            return error.path.name == layout.PINNED
 
     async def remove(self, name: str) -> None:
         """The marker goes first, so that half a checkpoint is never taken for a whole one."""
@@ -254,8 +311,26 @@ class Repository:
         await self.files.delete(f"{name}/{layout.MANIFEST}")
         await self.files.delete_folder(name)
 
+    async def _read_note(self, name: str) -> bytes | None:
+        try:
+            return await self.files.read(name)
+        except LinkError as error:
+            raise Unusable(f"{error}; put what it points to in its place") from None
+
     async def _has(self, path: str) -> bool:
         return await self.files.read(path) is not None
+
+
+def _require_known(name: str, document: bytes, intact: bool = False) -> None:
+    if novelty := layout.novelty(document, intact):
+        raise Unreadable(name, novelty)
+
+
+def _too_long(count: int) -> str:
+    return (
+        f"the list of this checkpoint's {count:,} files would pass the limit of 16 MiB; write "
+        "fewer files, or give them shorter names"
+    )
 
 
 def _text(data: bytes) -> str:

@@ -3,11 +3,13 @@
 import asyncio
 import contextlib
 import json
+import os
+import stat
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from laststep.protocol import File
-from laststep_sidecar.storage import parallel
+from laststep_sidecar.storage import nofollow, parallel
 from laststep_sidecar.storage.bucket import REQUESTS_AT_ONCE, Bucket
 from laststep_sidecar.storage.manifest import FOLDER_NAME
 from laststep_sidecar.storage.repository import Damage, Repository
@@ -26,7 +28,7 @@ class BucketStage:
     async def upload(self, name: str, declared: Iterable[File]) -> tuple[File, ...]:
         sizes = await self._local.contents(name)
         _require_few(list(sizes))
-        await asyncio.to_thread(_require_no_link, self._root / name)
+        await asyncio.to_thread(_require_no_link, self._root, name)
         files = {file: File(file, size) for file, size in sizes.items()}
         for file in declared:
             if file.name not in sizes:
@@ -38,18 +40,30 @@ class BucketStage:
         return tuple(await parallel.each(uploads, REQUESTS_AT_ONCE))
 
     async def _upload(self, name: str, file: File) -> File:
-        await self._bucket.upload(self._root / name / file.name, f"{name}/{file.name}")
+        path = f"{name}/{file.name}"
+        with nofollow.open_file(self._root, path) as source:
+            await self._bucket.upload(source, path)
         return file if file.checksum else await self._local.check(name, file)
 
     async def fetch(self, name: str, files: Iterable[File]) -> None:
+        self._root.mkdir(parents=True, exist_ok=True)
         await parallel.each((self._fetch(name, file) for file in files), REQUESTS_AT_ONCE)
-        (self._root / name).mkdir(exist_ok=True)
+        with nofollow.folder(self._root, name, make=True):
+            pass  # the ranks expect the folder even if they need no file
 
     async def _fetch(self, name: str, file: File) -> None:
-        with contextlib.suppress(Damage):  # a survivor still has what it wrote itself
+        # A survivor still has what it wrote itself.
+        with contextlib.suppress(Damage, nofollow.LinkError):
             await self._local.check(name, file)
             return
-        await self._bucket.download(f"{name}/{file.name}", self._root / name / file.name)
+        path = f"{name}/{file.name}"
+        parent, _, last = path.rpartition("/")
+        with nofollow.folder(self._root, parent, make=True) as place:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(last, dir_fd=place)
+            with nofollow.create_file(place, last) as destination:
+                if not await self._bucket.download(path, destination):
+                    os.unlink(last, dir_fd=place)
         await self._local.check(name, file)
 
     async def clear(self, unwanted: Callable[[str], bool]) -> None:
@@ -65,8 +79,8 @@ def _require_few(names: list[str]) -> None:
         raise OSError(f"a worker's file names may take {MAX_NAMES_BYTES} bytes in all, not {size}")
 
 
-def _require_no_link(directory: Path) -> None:
+def _require_no_link(root: Path, folder: str) -> None:
     """It would be left out, and only a resume on another node would show that."""
-    if link := next(filter(Path.is_symlink, directory.rglob("*")), None):
-        name = link.relative_to(directory)
-        raise OSError(f"{name} is a symbolic link, which object storage cannot hold")
+    for name, status in nofollow.walk(root, folder):
+        if stat.S_ISLNK(status.st_mode):
+            raise OSError(f"{name} is a symbolic link, which object storage cannot hold")
