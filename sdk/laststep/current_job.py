@@ -32,6 +32,11 @@ def step() -> int | None:
     return None if job is None else int(job.step)
 
 
+def state() -> Any:
+    """Return what the script gave to `join`, or None if there is no job."""
+    return getattr(_job(), "_state", None)
+
+
 def counts_its_own_steps() -> bool:
     """Return whether the script has called `job.steps()`."""
     return bool(getattr(_job(), "_looped", False))

@@ -96,15 +96,32 @@ class Apex:
         return batch
 
 
+_prefetching = []
+
+
+def end_prefetching_threads():
+    """As the end of a process would. One that draws on would seem to feed the next run's steps."""
+    while _prefetching:
+        thread, channel, stop = _prefetching.pop()
+        stop.set()
+        with channel.mutex:
+            channel.queue.clear()
+            channel.not_full.notify()
+        thread.join()
+
+
 def in_a_thread(batches):
-    channel = queue.Queue(3)
+    channel, stop = queue.Queue(3), threading.Event()
 
     def fill():
         for batch in batches:
             channel.put(batch)
+            if stop.is_set():
+                return
         channel.put(None)
 
-    threading.Thread(target=fill, daemon=True).start()
+    _prefetching.append((thread := threading.Thread(target=fill, daemon=True), channel, stop))
+    thread.start()
     while (batch := channel.get()) is not None:
         yield batch
 
@@ -158,6 +175,7 @@ def epochs(join, wrap, dataset=Rows, cap=None, look=None, accumulate=1):
         if look == "between epochs":
             with torch.no_grad():
                 assert len(list(loader)) == 6
+    end_prefetching_threads()
     return trace, looked
 
 
