@@ -32,7 +32,7 @@ _CONNECT_SECONDS = 10.0
 _ANSWER_SECONDS = 60.0
 _WATCH_SECONDS = 300
 _PAGE_OBJECTS = 500
-_BULKY = {"annotations", "managedFields", "chronicle", "conditions", "history"}
+_BULKY = {"acceptedSpec", "annotations", "managedFields", "chronicle", "conditions", "history"}
 
 
 class ApiRefusal(Refusal):
