@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -37,3 +38,11 @@ class Adapter:
     def modules(self) -> Sequence[Any]:
         """Return the PyTorch modules that are being trained."""
         return ()
+
+
+def jax_tree(state: object) -> Any:
+    """Return the tree that a JAX state holds, or `None`."""
+    if "jax" not in sys.modules:
+        return None
+    # Our own states note whether the script has read `value`, and refuse it if it has not.
+    return getattr(state, "_value" if isinstance(state, Adapter) else "value", None)

@@ -44,13 +44,14 @@ class DdpOrder:
         if checkpoint.world_size != world_size or not _file(checkpoint, checkpoint.rank).exists():
             return
         self.find_wrappers()
-        if not self._wrappers:
+        if not self._wrappers and world_size > 2:  # two numbers add up alike in either order
             findings.note_difference(
                 "DistributedDataParallel",
                 checkpoint.step,
                 "the model is wrapped after laststep.join(), so the first step after a resume "
                 "adds its gradients in another order. Wrap it before",
             )
+        if not self._wrappers:
             return
         members = peers.torch_distributed().get_process_group_ranks
         ranks = {rank for each in self._wrappers for rank in members(each.process_group)}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import logging
 import os
 import threading
@@ -27,6 +28,8 @@ class ExitHook:
         self._script = callers[-1]
         self._positions = [frames.position(each) for each in callers]
         self._has_trained = False
+        # Hooks run last to first, and the one that this import adds shuts down all thread pools.
+        importlib.import_module("concurrent.futures.thread")
         # Unlike `atexit`, this runs while threads can still be started, which a save needs.
         threading._register_atexit(self._run)  # type: ignore[attr-defined]
 

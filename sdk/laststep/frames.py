@@ -15,7 +15,7 @@ import inspect
 import linecache
 import sys
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from types import CodeType, FrameType, TracebackType
 from typing import Literal
@@ -109,6 +109,30 @@ def is_outside(statement: Position, frame: FrameType) -> bool:
     return bool(body) and not statement.line <= owner.f_lineno <= (body[-1].end_lineno or 0)
 
 
+def may_continue(statement: Position, asked_from: Sequence[Position], frame: FrameType) -> bool:
+    """Return whether the script could go on with the iterator of a `for` that it has left.
+
+    It could from within a loop, such as one over epochs, or in a later loop over the same variable.
+    """
+    for caller in stack(frame):
+        if any(each.is_in(caller) for each in asked_from):
+            loops = (node for node in _nodes(caller.f_code) or () if isinstance(node, _LOOPS))
+            if any(each.lineno <= caller.f_lineno <= (each.end_lineno or 0) for each in loops):
+                return True
+    own = _for_node(statement)
+    return own is not None and any(
+        isinstance(node, ast.For) and node.lineno > own.lineno and _uses(node) & _uses(own)
+        for node in _nodes(statement.code) or ()
+    )
+
+
+def _uses(loop: ast.For) -> set[str]:
+    """Return the variables that a `for` statement takes its items from."""
+    nodes = list(ast.walk(loop.iter))
+    called = [each.func for each in nodes if isinstance(each, ast.Call)]
+    return {each.id for each in nodes if isinstance(each, ast.Name) and each not in called}
+
+
 def has_break(statement: Position) -> bool:
     """Return whether the body of that `for` statement may contain a `break` or a `return`."""
     nodes = [inner for part in _body(statement) for inner in ast.walk(part)]
@@ -156,13 +180,17 @@ def _end_offset(statement: Position) -> int:
     return next(int(each.argval) for each in instructions if each.offset == statement.offset)
 
 
-def _body(statement: Position) -> list[ast.stmt]:
+def _for_node(statement: Position) -> ast.For | None:
     for node in _nodes(statement.code) or ():
         if isinstance(node, ast.For) and node.lineno <= statement.line <= (
             node.iter.end_lineno or 0
         ):
-            return node.body
-    return []
+            return node
+    return None
+
+
+def _body(statement: Position) -> list[ast.stmt]:
+    return node.body if (node := _for_node(statement)) else []
 
 
 def _guarded_statements(node: ast.AST) -> list[ast.stmt]:

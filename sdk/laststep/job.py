@@ -108,7 +108,9 @@ class Job:
     @property
     def best(self) -> Checkpoint | None:
         """The best checkpoint of those given metrics. Waits until `save` has been judged."""
-        self._finish_if_loop_was_left()
+        loop = self._loop()
+        if loop and not self.done and loop.is_over(sys._getframe()):
+            loop.finish()
         return self._outside.best() if self._outside else self._keeper.best()
 
     def steps(self, total: int | None = None) -> Steps:
@@ -128,9 +130,12 @@ class Job:
         return Steps(loop, remaining)
 
     def _announce_loop(self) -> None:
-        if not self._announced and isinstance(self._state, Adapter):
-            self._announced = True
+        if self._announced:
+            return
+        self._announced = True
+        if isinstance(self._state, Adapter):
             self._state.on_loop_start()
+        self._check.loop_begins()
 
     def _begin_loop(self, asked_from: Iterable[frames.Position]) -> None:
         self._announce_loop()
@@ -138,11 +143,6 @@ class Job:
             self._exit_hook.trains_at(asked_from)
         if self._rank.total is not None and self.step >= self._rank.total:
             self._finish("total")
-
-    def _finish_if_loop_was_left(self) -> None:
-        loop = self._loop()
-        if loop and not self.done and loop.was_left(sys._getframe(1)):
-            loop.finish()
 
     def advance(self) -> bool:
         """Count one completed step. `False` means a stop; an interruption raises `Interrupted`."""
@@ -241,10 +241,9 @@ class Job:
         self._check_usable()
         metrics = metrics or {}
         request = SaveRequest(metric_values.read_now(metrics), only_if_best, frozenset(metrics))
-        self._finish_if_loop_was_left()
         loop = self._loop()
         with self._lock:
-            if loop and loop.running and not self.done:
+            if loop and loop.in_iteration and not self.done:
                 self._request = self._request.merged(request) if self._request else request
                 self._rank.attention = 0
                 return

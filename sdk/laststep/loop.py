@@ -13,6 +13,7 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from laststep import frames, loop_wrappers
+from laststep.adapter import jax_tree
 from laststep.errors import UsageError
 
 if TYPE_CHECKING:
@@ -96,8 +97,14 @@ class Loop:
         self._asked_from: list[frames.Position] = []
         self._uncounted: int | None = None
         self._loader_came_first = False
-        self.running = False
+        self._searched: set[object] = set()
+        self._running = False
         _awaiting_batches = weakref.ref(self)
+
+    @property
+    def in_iteration(self) -> bool:
+        """Whether a step has been handed out, and has not been counted yet."""
+        return self._uncounted is not None
 
     def run(self, wrapped: bool, by_hand: bool) -> Generator[int, None, None]:
         """Yield one value that means nothing, and then the steps."""
@@ -115,7 +122,7 @@ class Loop:
                 self.dropped(sys._getframe().f_back)
             raise
         finally:
-            self.running, self._uncounted = False, None
+            self._running, self._uncounted = False, None
             self._updates.stop_watching()
 
     def _start(self, frame: FrameType, wrapped: bool) -> None:
@@ -139,7 +146,7 @@ class Loop:
                 raise UsageError(_LOADER_FIRST)
         self._job._begin_loop(self._asked_from)
         self._updates.watch()
-        self.running = True
+        self._running = True
 
     def _count(self) -> None:
         step, self._uncounted = self._uncounted, None
@@ -152,10 +159,19 @@ class Loop:
         if (threading.get_ident(), os.getpid()) != (self._thread, self._pid):
             return
         if not self._asked_from:
-            self._loader_came_first = True
-            self._job._announce_loop()
+            if self._is_in_a_zip(frame):
+                self._loader_came_first = True
+                self._job._announce_loop()
         elif self._statement and any(map(self._statement.is_at, frames.stack(frame))):
             self._count()
+
+    def _is_in_a_zip(self, frame: FrameType) -> bool:
+        """Return whether a `zip` asks for this batch first. Otherwise it is part of the set-up."""
+        place = tuple((each.f_code, each.f_lasti) for each in frames.stack(frame))
+        if place in self._searched:  # the search reads the whole heap
+            return False
+        self._searched.add(place)
+        return loop_wrappers.find(frame).asked_after > 0
 
     def dropped(self, frame: FrameType | None) -> None:
         """Finish the job if `frame` has let go of the iterator without an exception."""
@@ -182,15 +198,23 @@ class Loop:
         statement = self._statement
         if statement is None or frames.has_break(statement):
             return False
-        return self.was_left(sys._getframe())
+        return self._was_left(sys._getframe())
 
-    def was_left(self, frame: FrameType) -> bool:
+    def is_over(self, frame: FrameType) -> bool:
+        """Return whether the script has left the loop, and will not ask it for another step."""
+        return (
+            self._statement is not None
+            and self._was_left(frame)
+            and not frames.may_continue(self._statement, self._asked_from, frame)
+        )
+
+    def _was_left(self, frame: FrameType) -> bool:
         """Return whether `frame` runs after the loop, which did not end with an exception.
 
         Python does not drop the iterator of a loop that a variable still holds.
         """
         return (
-            self.running
+            self._running
             and self._statement is not None
             and threading.get_ident() == self._thread
             and sys.exc_info()[0] is None
@@ -215,8 +239,7 @@ class _Updates:
     """Tells whether an iteration has stepped a PyTorch optimizer, or replaced a JAX state."""
 
     def __init__(self, state: Any) -> None:
-        holds_tree = "jax" in sys.modules and hasattr(state, "value")
-        self._tree_id: Callable[[], int] = (lambda: id(state.value)) if holds_tree else int
+        self._tree_id: Callable[[], int] = lambda: id(jax_tree(state))
         self._stepped, self._first_tree_id = False, 0
         self._hook: Any = None
 

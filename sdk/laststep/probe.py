@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from laststep import variables
-from laststep.adapter import Adapter
+from laststep.adapter import Adapter, jax_tree
 from laststep.metrics import to_float
 
 DIRECTORY_VARIABLE = "LASTSTEP_DRILL_DIRECTORY"
@@ -61,12 +61,9 @@ class Probe:
             signs["rng:numpy"] = _digest(numpy_random.get_state())
         if self._torch:
             signs |= self._torch_signs(self._torch)
-        # Not `value`: a JAX state notes whether the script itself has read that.
-        attribute = "_value" if hasattr(self._state, "_value") else "value"
-        if (jax := sys.modules.get("jax")) and hasattr(self._state, attribute):
-            for path, leaf in jax.tree_util.tree_flatten_with_path(getattr(self._state, attribute))[
-                0
-            ]:
+        if (tree := jax_tree(self._state)) is not None:
+            jax = sys.modules["jax"]
+            for path, leaf in jax.tree_util.tree_flatten_with_path(tree)[0]:
                 signs[f"item:{jax.tree_util.keystr(path)}"] = _digest_leaf(jax, leaf)
         return signs | variables.read(self._weights())
 

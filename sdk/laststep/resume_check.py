@@ -117,6 +117,7 @@ class ResumeCheck:
         self._hooks = StepHooks()
         self._counts = BatchCounts(0)
         self._fed_by_thread = False
+        self._in_set_up = True
         self._first_step = self._records = 0
         self._resumed: _Recording | None = None
         self._recordings: collections.deque[_Recording] = collections.deque(maxlen=2)
@@ -139,8 +140,15 @@ class ResumeCheck:
             self._guarded(self._begin, checkpoint.uuid, checkpoint.step)
             self._resumed = next(iter(self._recordings), None)
 
+    def loop_begins(self) -> None:
+        """Forget what the script's set-up has given the model, as in a trial of its shapes."""
+        self._in_set_up = False
+        if self._batches is not None:
+            self._guarded(self._watch_step)
+
     def stepped(self, step: int) -> None:
         """Record the step that brings the count to `step`, or prepare to record the next one."""
+        self._in_set_up = False
         if step >= self.next_step:
             self._guarded(self._after_step, step)
 
@@ -156,6 +164,9 @@ class ResumeCheck:
         if threading.get_ident() != self._thread:
             self._fed_by_thread = True
             return
+        if self._in_set_up:  # a loop of the script's own begins with its first batch
+            self._in_set_up = False
+            self._hooks.forget_inputs()
         self._counts.add(self._member.rank.step)
         if self._batches is not None and len(self._batches) < MAX_BATCHES_READ:
             self._guarded(self._read_batch, self._batches, batch)
@@ -194,9 +205,12 @@ class ResumeCheck:
         due = self._recordings[-1].next_count(count)
         if due == count + 1:
             self._batches = []
-            self._hooks.install(optimizers=not isinstance(self._state, Adapter))
+            self._watch_step()
         waiting = any(recording.waiting for recording in self._recordings)
         self.next_step = count + 1 if waiting else max(due - 1, count + 1)
+
+    def _watch_step(self) -> None:
+        self._hooks.install(optimizers=not isinstance(self._state, Adapter))
 
     def _record(self, recording: _Recording, step: int, batches: list[Digest]) -> None:
         self._records += 1

@@ -50,6 +50,10 @@ class StepHooks:
             register = sys.modules["torch.optim.optimizer"].register_optimizer_step_pre_hook
             self._handles["step"] = register(self._on_optimizer_step)
 
+    def forget_inputs(self) -> None:
+        """Drop what the model has been given so far."""
+        self._inputs = []
+
     def remove(self) -> tuple[list[Any], list[float]]:
         """Return the tensors that the model was given, and the rates that optimizers used."""
         for name in list(self._handles):

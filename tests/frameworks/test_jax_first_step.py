@@ -152,3 +152,15 @@ def test_a_first_step_that_loses_nothing_is_not_refused(first_step):
         variables.append(first_step(state))
 
     assert job.step == 1
+
+
+def test_the_loop_does_not_read_the_tree_in_the_scripts_place(tmp_path):
+    runs, tree = Runs(tmp_path), create()
+    first = runs.join(create(), None)
+    first.value = step(first.value)
+    job = laststep.Job(state := runs.join(tree, runs.save(first)), 1)
+    job._begin_outside(None)
+
+    with pytest.raises(UsageError, match=r"read state.value again after join"):
+        for _ in job.steps(3):
+            state.value = step(tree)

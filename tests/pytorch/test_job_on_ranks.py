@@ -21,6 +21,7 @@ import laststep
 import laststep.torch
 from laststep import peers, protocol, scratch
 from laststep.adapter import Adapter
+from laststep.ddp_order import DdpOrder
 from laststep.lockstep import Lockstep
 from laststep.protocol import Save, SaveResult
 from laststep.saving import Saving
@@ -317,3 +318,12 @@ def test_a_zip_with_a_loader_ends_the_same_way_when_it_is_resumed(rig, form, sav
     shutil.rmtree(final)
     assert run_in_job(rig, 1, train_on_a_zip, form, None) == [(saves_at, *ending)]
     assert rig.commits == [(saves_at, "manual"), (4, "final")]
+
+
+@pytest.mark.parametrize(("ranks", "differs"), [(2, False), (3, True)])
+def test_ddp_after_join_is_a_difference_only_where_it_changes_the_sums(
+    tmp_path, caplog, ranks, differs
+):
+    (tmp_path / "laststep-ddp-00000.json").write_text("{}")
+    DdpOrder().load(checkpoint_at(tmp_path, writers=ranks), ranks)
+    assert ("Wrap it before" in caplog.text) == differs

@@ -25,7 +25,7 @@ class Recorder(Member):
         self.series = series
 
 
-def attempt(step, *, resumed, state=None, steps=8, after_join=None):
+def attempt(step, *, resumed, state=None, steps=8, after_join=None, announced=False):
     """Call `step(number)` up to `steps` past the checkpoint, and return the recorded series.
 
     The first attempt starts from nothing and saves that checkpoint. A resumed one starts from it.
@@ -38,6 +38,8 @@ def attempt(step, *, resumed, state=None, steps=8, after_join=None):
     try:
         if after_join:
             after_join()
+        if announced:  # as by job.steps()
+            check.loop_begins()
         for number in range(member.rank.step, SAVED_AT + steps):
             step(number)
             if number + 1 >= check.next_step:

@@ -246,6 +246,26 @@ def test_a_script_that_makes_its_own_batches_is_known_by_its_models_input(keywor
     assert twice(feeding(0), feeding(1)) == {"model input": 10}
 
 
+@pytest.mark.parametrize("announced", [True, False], ids=["job.steps", "a loop over a Loader"])
+def test_a_trial_of_the_model_before_the_loop_raises_no_alarm(announced):
+    model = Tagger()
+
+    def step(number):
+        if not announced:
+            saw_batch(batch(number))
+        model(batch(number)["tokens"])
+
+    def trial():
+        model(batch(50)["tokens"])
+
+    first, again = (
+        attempt(step, resumed=each, after_join=trial, announced=announced) for each in (False, True)
+    )
+
+    assert "model input" in items(again)
+    assert differences(first, again) == {}
+
+
 def test_an_input_that_the_weights_produced_raises_no_alarm():
     generator, critic = torch.nn.Linear(1, 1), torch.nn.Linear(1, 1)
     torch.optim.SGD(critic.parameters())

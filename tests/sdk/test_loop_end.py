@@ -221,3 +221,48 @@ def test_a_held_loop_is_finished_before_the_script_loads_its_best(rig, tmp_path)
     done = run_script(rig, tmp_path, body, best=Best("loss", "min"))
     assert (done.stdout.split(), done.stderr) == (["None", "1", "2", "2", "2"], "")
     assert rig.restart() == [4]
+
+
+def test_a_state_can_use_a_thread_pool_in_the_save_at_exit(rig, tmp_path):
+    body = """
+        from concurrent.futures import ThreadPoolExecutor
+        pool, save = ThreadPoolExecutor(1), state.save
+        state.save = lambda checkpoint: pool.submit(save, checkpoint)
+    """
+    done = run_script(rig, tmp_path, textwrap.dedent(body) + OWN_LOOP)
+    assert (done.returncode, rig.commits) == (0, [(4, "final")])
+
+
+EPOCHS = """
+def loader():
+    for batch in range(2):
+        laststep.loop.before_batch()
+        yield batch
+    laststep.loop.before_batch()
+
+steps = iter(job.steps(6))
+for epoch in range(3):
+    for batch, step in zip(loader(), steps):
+        update()
+    job.save({"loss": [2, 1, 3][epoch]})
+    job.best
+"""
+PHASES = """
+steps = iter(job.steps(6))
+for step in steps:
+    update()
+    if step == 3:
+        break
+job.save({"loss": 1})
+job.best
+for step in steps:
+    update()
+    job.best
+"""
+
+
+@pytest.mark.parametrize("body", [EPOCHS, PHASES], ids=["epochs", "phases"])
+def test_a_save_between_two_loops_over_one_iterator_does_not_end_the_job(rig, tmp_path, body):
+    ending = "state.load(job.best)\nprint(job.step, job.done, state.value)"
+    done = run_script(rig, tmp_path, body + ending, best=Best("loss", "min"))
+    assert (done.stdout.split(), done.stderr) == (["6", "True", "4"], "")
