@@ -42,6 +42,12 @@ def counts_its_own_steps() -> bool:
     return bool(getattr(_job(), "_looped", False))
 
 
+def is_in_an_iteration() -> bool:
+    """Return whether `job.steps()` has handed out a step that is still under way."""
+    loop = job._loop() if (job := _job()) else None
+    return bool(loop and loop.in_iteration)
+
+
 def is_counting_a_step() -> bool:
     """Return whether the caller runs inside `job.advance()`, as a save at a step's end does."""
     job = _job()

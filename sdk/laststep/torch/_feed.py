@@ -128,7 +128,8 @@ class Feed:
         site = _script.site(frames)
         with self._lock:
             passes = self._passes
-            if site in self._saved.get("looks", ()) and not passes.any_step:
+            in_set_up = not (passes.any_step or current_job.is_in_an_iteration())
+            if in_set_up and site in self._saved.get("looks", ()):
                 return self._first_look(finish)
             one = self._begin(site, Loop(self._wrappers))
         iterator = self._run(passes, one, finish)
@@ -178,10 +179,13 @@ class Feed:
         one.loop.expect(saved)
         if not self._may_go_on(passes, one):
             return
+        if saved and _is_an_evaluation(one, saved):
+            passes.set_aside(one)
+            continues, saved = False, None
         if self.joined and not passes.any_step and one.loop.statement and one.trains:
             self._epoch_start.first_batch(bool(saved and saved["in_its_loop"]))
         if saved and saved["ends"]:
-            one.fed_a_step = True
+            one.fed_a_step = passes.any_step = True
             self._finish(passes, one, None)
             return
         before = one.previous
@@ -189,7 +193,8 @@ class Feed:
         is_a_loop = threaded or one.loop.statement or _script.is_looping()
         one.is_looped_over = bool(is_a_loop) and not threaded
         reading = Reading(
-            aside=bool(before and before.fed_a_step and not before.end and before.site != one.site),
+            aside=one.is_aside
+            or bool(before and before.fed_a_step and not before.end and before.site != one.site),
             threaded=threaded,
             patient=bool(self.joined and one.trains and is_a_loop),
             feeds_steps=lambda: self.joined and (one.fed_a_step or (continues and one.trains)),
@@ -208,6 +213,9 @@ class Feed:
             if not is_exiting():
                 self._finish(passes, one, None)
             raise
+        if saved and saved["in_its_loop"] and one.trains:
+            # It did so before the checkpoint, even if its rest was empty.
+            one.fed_a_step = passes.any_step = True
         self._finish(passes, one, self._next_epoch(one.last, ran_out=True))
 
     def _may_go_on(self, passes: Passes, one: Pass) -> bool:
@@ -256,7 +264,7 @@ class Feed:
             if not event.is_end and one.trains and torch.is_grad_enabled():
                 resume_check.saw_batch(event.batch)
             self._seen_to_end = one if event.is_end else None
-            if not self.joined or (event.is_end and one is not self._received):
+            if not self.joined or one.is_aside or (event.is_end and one is not self._received):
                 continue
             if self._handover.threaded:
                 self._inspect(one)
@@ -365,6 +373,7 @@ class Feed:
         around = self._saved.get("loop") if mark is self._passes.origin else None
         if one is not None and mark.epoch == one.start.epoch and not around:
             around = one.loop.describe(mark.batches)
+            around |= {"site": one.site, "trains": one.trains, "by_next": not one.loop.statement}
             if around["ends"] and self._needs_a_batch:
                 mark, around = self._next_epoch(mark), None
         return mark, {
@@ -376,6 +385,15 @@ class Feed:
             "per_step": self._usage.per_step,
             "lengths": self._lengths,
         }
+
+
+def _is_an_evaluation(one: Pass, saved: Mapping[str, Any]) -> bool:
+    """Return whether the first pass after a resume is not the one that the checkpoint was in."""
+    if saved.get("site", one.site) == one.site:
+        return False
+    # An edit changes the site too, so the pass must also be of another kind.
+    has_its_own_loop = bool(one.loop.statement and one.loop.owns_iterator)
+    return bool((saved["trains"] and not one.trains) or (saved["by_next"] and has_its_own_loop))
 
 
 def _differs(message: str) -> None:

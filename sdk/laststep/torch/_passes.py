@@ -39,6 +39,8 @@ class Pass:
     """False under `torch.no_grad()`."""
     follows_unused: bool = False
     """Whether it takes the place of an iterator at an epoch's end that was never asked."""
+    is_aside: bool = False
+    """Whether it is a look that comes before the rest of a resumed epoch."""
     asked: bool = False
     first_step: int | None = None
     last_step: int | None = None
@@ -81,7 +83,7 @@ class Passes:
         elif not old.asked:
             start, base, previous = old.start, old.base, old.previous
         elif site != old.site and not old.fed_a_step and (not old.after or self._is_look(old)):
-            (self.looks.discard if self.any_step else self.looks.add)(old.site)
+            (self.looks.discard if self.any_step or old.is_aside else self.looks.add)(old.site)
             start, base, previous = old.base, old.base, old.previous
         else:
             start = old.after or self._cut(old.last)
@@ -91,6 +93,11 @@ class Passes:
             previous.previous = None
         self.current = Pass(start, site, previous, base, start, trains)
         return self.current
+
+    def set_aside(self, one: Pass) -> None:
+        """Make `one` a look at the next epoch, as it is while the steps' own pass is open."""
+        one.start = one.last = self._cut(one.start)
+        one.is_aside, one.trains = True, False
 
     def may_go_on(self, one: Pass, step: int | None) -> bool:
         """Return whether `one` may give a batch. It takes the position back from a look."""
