@@ -1,8 +1,11 @@
 """What a loop changes in a module, an optimizer or a scheduler survives a resume."""
 
+import collections
 import copy
 import random
+import time
 import types
+import weakref
 
 import numpy
 import pytest
@@ -313,3 +316,129 @@ def test_a_load_fills_the_tensors_and_groups_that_the_optimizer_has(tmp_path, ki
     assert same(held, parts(saved))
     allocated = [each.cpu_memory_usage for each in profile.events()]
     assert allocated and net.weight.nbytes not in allocated, "a second copy of a moment"
+
+
+def outcomes(folder, script, *args):
+    """Returns whether two resumes end as an undisturbed run does, and all that they reported."""
+    attempts = Attempts(folder)
+    resumed = attempts.finish(script, *args, preempt_at=[2, 3])
+    return same(script(laststep.join, *args), resumed), attempts.edits + attempts.differences
+
+
+@pytest.mark.parametrize("zeros", [numpy.zeros, torch.zeros, lambda count: [0.0] * count])
+def test_a_write_to_a_few_elements_of_a_large_attribute_is_restored(tmp_path, zeros):
+    def counting(join):
+        net = nn.Linear(1, 1)
+        net.seen = zeros(100_000)
+        seen = net.seen.data if torch.is_tensor(net.seen) else net.seen
+        for step in join(State(model=net)).steps(4):
+            seen[2 * step + 1] += 1
+        return [float(each) for each in net.seen[:8]]
+
+    assert outcomes(tmp_path, counting) == (True, [])
+
+
+def test_a_tensor_that_a_module_shares_with_another_item_comes_back_in_both(tmp_path):
+    def recurrent(join):
+        net, progress = nn.Linear(1, 1), {}
+        net.hidden = None
+        for _ in join(State(model=net, progress=progress)).steps(4):
+            progress["hidden"] = net.hidden = (
+                torch.ones(2) if net.hidden is None else net.hidden + 1
+            )
+        return net.hidden, progress
+
+    assert outcomes(tmp_path, recurrent) == (True, [])
+
+
+def test_a_list_of_weights_that_is_made_on_first_use_refers_to_the_weights(tmp_path):
+    def decaying(join):
+        torch.manual_seed(0)
+        net = nn.Linear(1, 1)
+        net.decayed = None
+        for _ in join(State(model=net)).steps(4):
+            net.decayed = net.decayed or [each.data for each in net.parameters()]
+            torch._foreach_mul_(net.decayed, 0.5)
+        return net.state_dict()
+
+    assert outcomes(tmp_path, decaying) == (True, [])
+
+
+@pytest.mark.parametrize(("name", "unset"), [("length", None), ("cached_length", 0)])
+def test_an_object_that_is_cached_for_a_length_is_made_again(tmp_path, name, unset):
+    def masking(join):
+        net, total = nn.Linear(1, 1), {"sum": 0}
+        net.mask = None
+        setattr(net, name, unset)
+        for _ in join(State(model=net, total=total)).steps(4):
+            if getattr(net, name) != 3:
+                net.mask = range(3)
+                setattr(net, name, 3)
+            total["sum"] += sum(net.mask or ())
+        return total
+
+    assert outcomes(tmp_path, masking) == (True, [])
+
+
+def test_hooks_that_a_model_installs_in_its_layers_on_first_use_are_installed_again(tmp_path):
+    def capturing(join):
+        net, captured = nn.Sequential(nn.Identity()), []
+        for step in join(State(model=net, captured=captured)).steps(4):
+            if not getattr(net, "_installed", False):
+                net._installed = True
+                net[0].register_forward_hook(lambda _, __, output: captured.append(output))
+            net(step)
+        return captured
+
+    assert outcomes(tmp_path, capturing) == (True, [])
+
+
+def test_a_nested_defaultdict_takes_new_keys_after_a_resume(tmp_path):
+    def counting(join):
+        net = nn.Linear(1, 1)
+        net.counts = collections.defaultdict(lambda: collections.defaultdict(int))
+        for step in join(State(model=net)).steps(4):
+            net.counts["train"][step] += 1
+        return net.counts
+
+    assert outcomes(tmp_path, counting) == (True, [])
+
+
+def test_a_timer_keeps_the_clock_of_its_own_process(tmp_path):
+    def timed(join):
+        net = nn.Linear(1, 1)
+        net.began, net.last = clocks = time.time(), time.perf_counter()
+        job = join(State(model=net))
+        is_kept = (net.began, net.last) == clocks
+        for _ in job.steps(4):
+            net.last = time.perf_counter()
+        return is_kept
+
+    assert outcomes(tmp_path, timed) == (True, [])
+
+
+class Closed(collections.UserDict):
+    def __getitem__(self, key):
+        raise OSError("the file is closed")
+
+
+def test_attributes_that_cannot_be_read_do_not_fail_a_save(tmp_path):
+    def odd(join):
+        net, parent = nn.Linear(1, 1), Statistics()
+        net.tree, net.file, net.parent = {}, Closed(a=1), weakref.proxy(parent)
+        net.tree["parent"] = net.tree
+        whole = torch.ones(8)
+        net._freed = whole[4:]
+        whole.untyped_storage().resize_(0)
+        del parent
+        for _ in join(State(model=net)).steps(4):
+            torch.vmap(lambda x: setattr(net, "_activation", x) or x)(torch.ones(2, 2))
+
+    assert outcomes(tmp_path, odd) == (True, [])
+
+
+def test_a_long_list_is_stored_once(tmp_path):
+    state = State(losses=(losses := [0.5] * 20_000))
+    laststep.join(state)
+    state.save(checkpoint_at(tmp_path)).result()
+    assert next(tmp_path.glob("*/state.json")).stat().st_size < 2 * len(str(losses))

@@ -200,3 +200,35 @@ def test_a_checkpoint_that_does_not_record_what_was_built_says_that_its_values_a
     state.load(checkpoint_at(FIXTURE, writers=2))
     assert items["optimizer"].param_groups[0]["momentum"] == 0.5
     assert "may have changed momentum from 0.5 to 0.9" in caplog.text
+
+
+def test_random_integers_are_restored_though_the_command_has_those_numbers(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["train.py", "--epochs", "1", "--workers", "2"])
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+
+    def drawing(join, order):
+        split = {"fold": order[0]}
+        for _ in join(State(order=order, split=split)).steps(2):
+            pass
+        return order, split["fold"]
+
+    attempts = Attempts(tmp_path)
+    attempts.run(drawing, [2, 1, 987], until=1)
+    assert attempts.run(drawing, [1, 987, 2]) == ([2, 1, 987], 2)
+
+
+@pytest.mark.parametrize("source", ["argument", "variable"])
+def test_an_integer_in_a_dict_follows_its_argument_or_its_variable(tmp_path, monkeypatch, source):
+    def configured(join, patience):
+        if source == "argument":
+            monkeypatch.setattr(sys, "argv", ["train.py", f"--wait={patience}"])
+        else:
+            monkeypatch.setenv("TRAIN_PATIENCE", str(patience))
+        config = {"patience": patience}
+        for _ in join(State(config=config)).steps(2):
+            pass
+        return config["patience"]
+
+    attempts = Attempts(tmp_path)
+    attempts.run(configured, 3, until=1)
+    assert attempts.run(configured, 5) == 5

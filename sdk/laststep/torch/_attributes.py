@@ -7,7 +7,7 @@ changed is saved. One that it did not change comes from the script again, so an 
 from __future__ import annotations
 
 import sys
-from collections.abc import Container
+from collections.abc import Collection, Container
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,13 +16,22 @@ from torch import nn
 
 from laststep import findings
 from laststep.torch import _gradients
-from laststep.torch._digests import SCALARS, digest, generator_state, set_generator_state
-from laststep.torch._edits import is_typed_by_user, listed
+from laststep.torch._digests import (
+    SCALARS,
+    digest,
+    generator_state,
+    set_generator_state,
+    write_marks,
+)
+from laststep.torch._edits import command_digest, is_clock_reading, is_typed_by_user, listed
 from laststep.torch._object_graph import Graph, Slot, assign, is_data, join, tensors_in
+from laststep.torch._resize import references
 from laststep.torch._tensors import Collector, Restorer, Scope, Scopes, fits
 from laststep.torch._values import decode, encode
 
 _ABSENT = "<absent>"
+_EMPTY = ("None", "False", "[]", "{}")
+"""The digests of a slot that the script fills on first use."""
 
 
 @dataclass(frozen=True)
@@ -44,10 +53,15 @@ class _Built:
     """An item as the script built it."""
 
     digests: dict[str, str]
-    versions: dict[str, tuple[Any, ...]]
+    marks: dict[str, list[Any]]
     scalars: dict[str, tuple[Any, Slot]] = field(repr=False)
     """Each number or string, with the object that has it."""
     seeds: str
+    command: str
+    clocks: set[str]
+    """The slots of timers. Their readings mean nothing on another machine."""
+    held: set[str]
+    """The slots whose tensors a `state_dict` has."""
 
 
 class Attributes:
@@ -57,6 +71,7 @@ class Attributes:
         self._name, self._root, self._others, self._covered = name, root, others, covered
         self._built: _Built | None = None
         self._expected: dict[str, str] = {}
+        self._markers: set[str] = set()
         self._step = 0
 
     def graph(self) -> Graph:
@@ -68,31 +83,42 @@ class Attributes:
         if self._built:
             return
         graph = self.graph()
-        slots = self._slots(graph, saved_elsewhere)
+        slots = self._slots(graph)
+        held = {path for path, slot in slots.items() if _is_held(slot.value, saved_elsewhere)}
+        slots = {path: slot for path, slot in slots.items() if path not in held}
         self._built = _Built(
             {path: digest(slot.value) for path, slot in slots.items()},
-            {path: _versions(slot.value) for path, slot in slots.items()},
+            {path: _marks(slot.value) for path, slot in slots.items()},
             {
                 path: (graph.owners[slot.owner], slot)
                 for path, slot in slots.items()
                 if type(slot.value) in SCALARS or _is_flat_tuple(slot.value)
             },
             _seeds(),
+            command_digest(),
+            {path for path, slot in slots.items() if is_clock_reading(slot.value)},
+            held,
         )
 
     def save(self, tensors: Collector, scopes: Scopes) -> dict[str, Any]:
         """Return the slots to restore. `tensors` must have the item's `state_dict` already."""
-        built, graph = self._built, self.graph()
+        built = self._built
         assert built
-        saved: dict[str, Any] = {"built": built.digests, "seeds": built.seeds}
+        saved: dict[str, Any] = {"built": built.digests}
+        saved |= {"seeds": built.seeds, "command": built.command}
         if self._covered.values:
             return saved
-        slots = self._slots(graph, tensors)
+        graph = self.graph()
+        slots = {
+            path: slot
+            for path, slot in self._slots(graph).items()
+            if not self._is_left_out(path, slot.value, graph, tensors)
+        }
         changed: dict[str, str] = {}
         values: dict[str, Any] = {}
         for path, slot in slots.items():
             now, owner = digest(slot.value), graph.owners[slot.owner]
-            if now != built.digests.get(path) or _versions(slot.value) != built.versions[path]:
+            if now != built.digests.get(path) or _marks(slot.value) != built.marks[path]:
                 changed[path] = now
             # A module's constant may be a random draw that the next start would not repeat.
             is_constant = isinstance(owner, nn.Module) and not _is_weight(owner, slot.key)
@@ -127,18 +153,16 @@ class Attributes:
         if edits and not self._covered.edits:
             wanted |= dict.fromkeys(self._apply_edits(saved, graph))
         values = saved.get("values", {})
-        # A flag such as `initialized` would keep the script from making such an object again.
         rebuilt = {path.rpartition(".")[0] for path in wanted if _is_missing(path, values, graph)}
+        self._markers = set()
         for path in wanted:
             entry = values.get(path)
             if entry is None or entry["owner"] not in graph.owners:
                 continue
-            is_flag = type(entry["value"]) is bool and entry["key"] != "training"
-            if (is_flag and entry["owner"] in rebuilt) or (
-                entry["key"] == "training" and not resuming
-            ):
-                continue
-            _restore(entry, graph, tensors)
+            if _is_marker(entry, saved["built"].get(path), rebuilt):
+                self._markers.add(path)
+            elif resuming or entry["key"] != "training":
+                _restore(entry, graph, tensors)
         tensors.read()
         if resuming:
             for path in saved.get("deleted", ()):
@@ -154,7 +178,8 @@ class Attributes:
             now = digest(slots[path].value) if path in slots else _ABSENT
             if now == before:
                 continue
-            if saved["built"].get(path, "None") not in ("None", "False", "[]", "{}"):
+            was_empty = saved["built"].get(path, "None") in _EMPTY
+            if not was_empty and path not in self._markers:
                 found[path] = before, now
             elif not any(part.startswith("_") for part in path.split(".")):
                 self._expected[path] = before
@@ -177,13 +202,24 @@ class Attributes:
                 "before laststep.join(), and switch it by a number or flag that the item holds",
             )
 
-    def _slots(self, graph: Graph, saved_elsewhere: Collector) -> dict[str, Slot]:
-        slots = graph.slots if self._covered.weights else graph.slots | graph.weights
-        return {
-            path: slot
-            for path, slot in slots.items()
-            if type(slot.value) in SCALARS or not _is_held(slot.value, saved_elsewhere)
-        }
+    def _slots(self, graph: Graph) -> dict[str, Slot]:
+        return graph.slots if self._covered.weights else graph.slots | graph.weights
+
+    def _is_left_out(self, path: str, value: Any, graph: Graph, tensors: Collector) -> bool:
+        """Return whether a slot is a timer's, or only refers to tensors that are saved already."""
+        assert self._built
+        if type(value) in SCALARS:
+            return path in self._built.clocks and is_clock_reading(value)
+        if path in self._built.held or path in graph.weights:
+            return _is_held(value, tensors)
+        if self._built.digests.get(path, "None") not in _EMPTY or not is_data(value):
+            return False
+        # A list of parameters that the script makes on first use must not come back as copies.
+        found = list(tensors_in(value))
+        return bool(found) and all(
+            tensors.holds_as_weight(each) or (self._covered.weights and type(each) is nn.Parameter)
+            for each in found
+        )
 
     def _encode(
         self, path: str, slot: Slot, owner: Any, tensors: Collector, scope: Scope
@@ -203,24 +239,28 @@ class Attributes:
         built = self._built
         assert built
         notes, restored = [], []
+        command_changed = saved.get("command") != built.command
         for path, new in built.digests.items():
             old = saved["built"].get(path)
             owner, slot = built.scalars.get(path, (None, None))
             if old is None and slot and self._covered.values and path not in graph.slots:
                 assign(owner, slot.key, slot.value)  # a new key, which the load has dropped
-            if old in (None, new):
+            if old in (None, new) or path in built.clocks:
                 continue
+            is_typed = slot and is_typed_by_user(
+                slot.key, slot.value, command_changed=command_changed
+            )
             now = digest(graph.slots[path].value) if path in graph.slots else new
             change = f"{path} from {old} to {new}"
             if path in saved.get("changed", ()) or now not in (old, new):
-                if slot and is_typed_by_user(slot.value):
+                if is_typed:
                     notes.append(f"{change}, but that is a start value, and the run's goes on")
             elif self._is_random(path, saved, graph):
                 restored.append(path)
                 notes.append(f"{change}, but from other seeds, so the checkpoint's is kept")
             elif now == new:
                 notes.append(change)
-            elif slot and is_typed_by_user(slot.value):
+            elif slot and is_typed:
                 assign(graph.owners[slot.owner], slot.key, slot.value)
                 notes.append(change)
             else:
@@ -269,6 +309,21 @@ def _is_missing(path: str, values: Container[str], graph: Graph) -> bool:
     return path not in values and (path not in graph.slots or graph.slots[path].value is None)
 
 
+def _is_marker(entry: dict[str, Any], built: str | None, rebuilt: Collection[str]) -> bool:
+    """Return whether a slot may say that an object exists, which the script has to make again.
+
+    Examples are a flag `initialized`, and the length for which a mask was cached. `rebuilt` has the
+    paths of the objects that lack such an attribute now.
+    """
+    owner, key, value = entry["owner"], str(entry["key"]), entry["value"]
+    is_flag = type(value) is bool and key != "training"
+    if owner in rebuilt:
+        is_key = ("cache" in key or built == "None") and not any(references(value))
+        return is_flag or is_key
+    is_above = any(each.startswith(join(owner, "")) for each in rebuilt)
+    return is_flag and key.startswith("_") and is_above
+
+
 def _is_gone(path: str, graph: Graph) -> bool:
     places = graph.slots, graph.weights, graph.owners
     return all(path not in each for each in places) and path.rpartition(".")[0] in graph.owners
@@ -286,7 +341,7 @@ def _parameters(graph: Graph) -> dict[str, Any]:
 
 
 def _is_held(value: Any, tensors: Collector) -> bool:
-    found = list(tensors_in(value))
+    found = list(tensors_in(value)) if type(value) not in SCALARS and is_data(value) else []
     return bool(found) and all(map(tensors.holds, found))
 
 
@@ -303,11 +358,8 @@ def _is_flat_tuple(value: Any) -> bool:
     return type(value) is tuple and SCALARS.issuperset(map(type, value))
 
 
-def _versions(value: Any) -> tuple[int, ...]:
-    """Return the counts of writes to its tensors, since a digest reads only part of a large one."""
-    if type(value) in SCALARS:
-        return ()
-    return tuple(each._version for each in tensors_in(value) if not each.is_inference())
+def _marks(value: Any) -> list[Any]:
+    return write_marks(value) if type(value) not in SCALARS and is_data(value) else []
 
 
 def _seeds() -> str:

@@ -6,6 +6,7 @@ import ctypes
 import itertools
 import random
 import sys
+import threading
 import zlib
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -21,14 +22,39 @@ SEQUENCES = (list, tuple, deque, set, frozenset)
 _LONGEST_TEXT = 60
 _ELEMENTS_READ = 4096
 _MEMBERS_READ = 100_000
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_open = threading.local()
 
 
 def digest(value: Any) -> str:
     """Return a small value's `repr`, a larger one's checksum, or else the name of its type."""
-    text = repr(value) if type(value) in SCALARS else _text(value)
+    text = repr(value) if type(value) in SCALARS else _text_or_type(value)
     if len(text) <= _LONGEST_TEXT:
         return text
     return f"<{type(value).__name__} {zlib.crc32(text.encode(errors='replace')):08x}>"
+
+
+def write_marks(value: Any) -> list[Any]:
+    """Return numbers that a write to any part of some plain data changes, in this process.
+
+    A digest reads only part of a large value, and would miss a write to a few of its elements.
+    """
+    numpy = sys.modules.get("numpy")
+    if isinstance(value, torch.Tensor):
+        version = None if value.is_inference() else value._version
+        # An update of a parameter changes it throughout, and a frozen model may be very large.
+        return [version, None if isinstance(value, torch.nn.Parameter) else _sum_of_bits(value)]
+    if numpy and isinstance(value, numpy.ndarray):
+        # A file that is mapped into memory may be far larger than the memory.
+        if value.size <= _ELEMENTS_READ or isinstance(value, numpy.memmap):
+            return []
+        return [zlib.crc32(value.ravel("K"))] if value.flags.writeable else []
+    if not isinstance(value, dict | list | tuple | deque):
+        return []
+    members = tuple(value.values() if isinstance(value, dict) else value)
+    if SCALARS.issuperset(map(type, members)):
+        return [hash(members)] if len(members) >= _MEMBERS_READ else []
+    return [mark for each in members for mark in write_marks(each)]
 
 
 def generator_state(value: Any) -> Any:
@@ -62,7 +88,35 @@ def has_data(tensor: Any) -> bool:
         return False
     if local.layout != torch.strided or local.is_nested:
         return False
-    return not local.numel() or bool(local.data_ptr())
+    try:
+        # FSDP frees a parameter's storage and leaves the views of it, with their offsets.
+        return not local.numel() or bool(local.data_ptr() and local.untyped_storage().nbytes())
+    except RuntimeError:  # it was made inside vmap() or another function transform
+        return False
+
+
+def _sum_of_bits(tensor: Any) -> int | None:
+    """Return a checksum that shows a write through `.data`, which PyTorch does not count."""
+    local = tensor._local_tensor if is_sharded(tensor) else tensor
+    is_flat = local.layout == torch.strided and local.is_contiguous() and not local.is_complex()
+    if not is_flat or local.is_neg() or local.numel() <= _ELEMENTS_READ:
+        return None
+    kind = _INTEGERS[local.itemsize]
+    return int(local.detach().view(kind).sum(dtype=kind))  # a wider type would need a copy
+
+
+def _text_or_type(value: Any) -> str:
+    """Return the text of a value, or its type if it holds itself or cannot be read."""
+    ancestors = vars(_open).setdefault("ids", set())
+    if id(value) in ancestors:
+        return f"<{type(value).__name__}>"
+    ancestors.add(id(value))
+    try:
+        return _text(value)
+    except Exception:  # a mapping may be a closed file, or a configuration with a missing value
+        return f"<{type(value).__name__}>"
+    finally:
+        ancestors.remove(id(value))
 
 
 def _text(value: Any) -> str:

@@ -6,6 +6,8 @@ import contextlib
 import os
 import re
 import sys
+import time
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,28 +15,52 @@ from typing import Any
 _NUMBER = re.compile(r"(?<![\w.])[-+]?(?:\d[\d_]*\.?\d*|\.\d+)(?:[eE][-+]?\d+)?(?![\w.])")
 _LARGEST_FILE = 1 << 20
 _SHOWN = 4
+_IMPORTED = time.monotonic()
+_LONGEST_START_SECONDS = 3600
 
 
-def is_typed_by_user(value: Any) -> bool:
+def command_digest() -> str:
+    """Return a checksum of the script's arguments and of the files that they name."""
+    return f"{zlib.crc32(_command().encode(errors='replace')):08x}"
+
+
+def is_typed_by_user(key: str | int, value: Any, *, command_changed: bool) -> bool:
     """Return whether `value` is written in the command, the environment, or a file of the command.
 
     A run's id, a time or a random seed is in none of those. Scripts keep such values in a State
     so that they are restored, whereas a setting that they keep there has to follow an edit.
     """
+    if not isinstance(key, str):
+        return False  # a member of a list, such as a random order
     if value is None or isinstance(value, bool):
         return True
     if isinstance(value, tuple):
-        return all(map(is_typed_by_user, value))
-    text = "\n".join([*sys.argv, *os.environ.values(), *map(_content, sys.argv)])
+        return all(is_typed_by_user(key, each, command_changed=command_changed) for each in value)
+    # Any command and any environment have some small integers, which a random draw may match.
+    is_common = type(value) is int
+    variables = [v for name, v in os.environ.items() if not is_common or key.upper() in name]
+    text = "\n".join([*variables, _command() if command_changed or not is_common else ""])
     if isinstance(value, int | float):
         return value in {float(each.replace("_", "")) for each in _NUMBER.findall(text)}
     return str(value) in text
+
+
+def is_clock_reading(value: Any) -> bool:
+    """Return whether `value` is what `time.time()` or `time.perf_counter()` gave just now."""
+    if type(value) is not float or round(value, 3) == value:
+        return False
+    is_wall_time = 0 <= time.time() - value <= _LONGEST_START_SECONDS
+    return is_wall_time or _IMPORTED <= value <= time.monotonic()
 
 
 def listed(notes: Sequence[str]) -> str:
     """Return the first few notes as one text, with the count of the rest."""
     hidden = len(notes) - _SHOWN
     return "; ".join([*notes[:_SHOWN], *([f"and {hidden} more"] if hidden > 0 else [])])
+
+
+def _command() -> str:
+    return "\n".join([*sys.argv, *map(_content, sys.argv)])
 
 
 def _content(argument: str) -> str:

@@ -11,6 +11,7 @@ import functools
 import sys
 import sysconfig
 import types
+import weakref
 from collections import deque
 from collections.abc import Container, Iterator, Mapping
 from pathlib import Path, PurePath
@@ -61,7 +62,10 @@ class Graph:
         """The `id` of everything that was seen, entered or not."""
         self._others, self._ignore = others, ignore
         self._entered: set[int] = set()
-        self._enter("", root, 0)
+        if _is_long_data(root):
+            self.owners[""] = root
+        else:
+            self._enter("", root, 0)
 
     def _enter(self, path: str, owner: Any, depth: int) -> None:
         owner = unwrap(owner) if isinstance(owner, nn.Module) else owner
@@ -92,10 +96,12 @@ class Graph:
             (weights if lasting else self.slots)[join(path, key)] = Slot(path, key, buffer)
         hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
         # The hooks of FSDP and tensor parallelism come and go with the layout.
-        if hooks := [
-            each for each in hooks if _package(getattr(each, "__module__", "")) != "torch"
-        ]:
-            self.slots[join(path, "forward hooks")] = Slot(path, "forward hooks", hooks)
+        if hooks := [each for each in hooks if _package_of(each) != "torch"]:
+            # Hooks that a library puts on its own modules are private, like its attributes.
+            library = None if _is_the_scripts(type(module).__module__) else _package_of(module)
+            private = all(_package_of(each) == library for each in hooks)
+            key = "_forward hooks" if private else "forward hooks"
+            self.slots[join(path, key)] = Slot(path, key, hooks)
         for key, child in module._modules.items():
             if child is not None and key not in self._ignore:
                 self.slots[join(path, key)] = Slot(path, key, type(unwrap(child)))
@@ -103,6 +109,8 @@ class Graph:
 
     def _add(self, path: str, owner: Any, key: str | int, value: Any, depth: int) -> None:
         name = join(path, key)
+        if type(value) in weakref.ProxyTypes:
+            return  # even isinstance() raises once its object is gone
         if type(value) not in SCALARS:
             self.reached.add(id(value))
             if id(value) in self._others or id(value) in self._entered:
@@ -149,6 +157,8 @@ def assign(owner: Any, key: str | int, value: Any) -> None:
 
 def is_data(value: Any, depth: int = 0) -> bool:
     """Return whether `value` consists only of what a checkpoint can hold."""
+    if type(value) in weakref.ProxyTypes:
+        return False
     if type(value) in SCALARS or isinstance(value, PurePath | torch.dtype | torch.device):
         return True
     if isinstance(value, torch.Tensor):
@@ -175,16 +185,21 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
                 yield from tensors_in(member)
 
 
+def _is_long_data(value: Any) -> bool:
+    """Return whether it is a history or an index, whose members need no paths of their own."""
+    return isinstance(value, dict | list) and len(value) > _MOST_MEMBERS and is_data(value)
+
+
 def _fields(owner: Any) -> Iterator[tuple[str | int, Any]]:
     if isinstance(owner, dict):
-        yield from ((key, value) for key, value in owner.items() if type(key) in (str, int))
+        yield from (pair for pair in list(owner.items()) if type(pair[0]) in (str, int))
         return
     if isinstance(owner, list | tuple):
         yield from enumerate(owner)
         return
     kind: type = type(owner)
     hidden, hides_private = _hidden_fields(kind)
-    for key, value in getattr(owner, "__dict__", {}).items():
+    for key, value in list(getattr(owner, "__dict__", {}).items()):
         if key not in hidden and not key.startswith("_" if hides_private else "__"):
             yield key, value
     for key in _slot_names(kind):
@@ -236,6 +251,7 @@ def _may_enter_type(kind: type, holders_package: str) -> bool:
     )
 
 
+@functools.cache
 def _is_the_scripts(module: str) -> bool:
     """Return whether a module is the script's own, and not Python's or an installed library's."""
     if module == "__main__":
@@ -246,6 +262,10 @@ def _is_the_scripts(module: str) -> bool:
     path = Path(file)
     is_installed = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
     return not is_installed and not path.is_relative_to(sysconfig.get_path("stdlib"))
+
+
+def _package_of(value: Any) -> str:
+    return _package(getattr(value, "__module__", None))
 
 
 def _package(module: str | None) -> str:

@@ -79,7 +79,7 @@ def unequal_tensors(
                 yield name
                 continue
             ours, theirs = ([each.get(key) for key in keys] for each in (ours, theirs))
-        mine, yours = (sorted(_references(each), key=_name) for each in (ours, theirs))
+        mine, yours = (sorted(references(each), key=_name) for each in (ours, theirs))
         if len(mine) != len(yours):
             yield name
             continue
@@ -92,12 +92,13 @@ def _name(reference: dict[str, Any]) -> str:
     return str(reference["$tensor"]).partition("@")[0]
 
 
-def _references(node: Any) -> Iterator[dict[str, Any]]:
+def references(node: Any) -> Iterator[dict[str, Any]]:
+    """Yield the references to tensors in a saved value."""
     if is_tensor(node):
         yield node
     elif isinstance(node, dict | list):
         for member in node.values() if isinstance(node, dict) else node:
-            yield from _references(member)
+            yield from references(member)
 
 
 def _equal(ours: Stored, one: dict[str, Any], theirs: Stored, another: dict[str, Any]) -> bool:

@@ -243,11 +243,12 @@ class State(Adapter):
         self, tensors: Collector | None = None, scopes: Any = None
     ) -> tuple[dict[str, Any], Collector]:
         tensors = tensors or Collector(*rank_and_world_size())
-        items = {
-            item.name: {"kind": item.kind, "value": item.save(tensors, scopes or {})}
-            | ({"optional": True} if item.optional else {})
-            for item in self._items
-        }
+        items: dict[str, Any] = {}
+        for item in self._items:
+            tensors.adding_weights = isinstance(item, Module | AnyOptimizer)
+            items[item.name] = {"kind": item.kind, "value": item.save(tensors, scopes or {})}
+            items[item.name] |= {"optional": True} if item.optional else {}
+        tensors.adding_weights = False
         return items, tensors
 
     def _collect(self, rank: int, world_size: int) -> tuple[dict[str, Any], list[Piece]]:

@@ -131,11 +131,17 @@ class Collector:
         self._names: set[str] = {"__metadata__"}
         # Holds each tensor, so that no later one can be given its address.
         self._seen: dict[tuple[Any, ...], tuple[dict[str, Any], torch.Tensor]] = {}
-        self._addresses: set[tuple[Any, ...]] = set()
+        self._addresses: dict[tuple[Any, ...], bool] = {}
+        self.adding_weights = False
+        """What is added now belongs to a module or an optimizer, which updates it in place."""
 
     def holds(self, tensor: Any) -> bool:
         """Return whether this very tensor, or one with the same memory, has been added."""
         return address_of(tensor) in self._addresses
+
+    def holds_as_weight(self, tensor: Any) -> bool:
+        """Return whether it has been added as a tensor of a module or an optimizer."""
+        return bool(tensor.numel()) and self._addresses.get(address_of(tensor), False)
 
     def add(self, name: str, tensor: Any, scope: Scope) -> dict[str, Any]:
         while name in self._names:
@@ -174,7 +180,7 @@ class Collector:
             )
             destination.append(dataclasses.replace(piece, private=not shared))
         self._names.add(name)
-        self._addresses.add(address_of(tensor))
+        self._addresses.setdefault(address_of(tensor), self.adding_weights)
         self._seen[key] = (reference, tensor)
         return reference
 

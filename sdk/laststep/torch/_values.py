@@ -115,7 +115,12 @@ def decode(
 
     def mapping(kind: Any, pairs: Any) -> Any:
         olds = like if isinstance(like, Mapping) else {}
-        values = {key: member(one, olds.get(key)) for key, one in pairs}
+        # A new member of a defaultdict is like its default, which may be a defaultdict too.
+        default = like.default_factory if isinstance(like, defaultdict) else None
+        values = {
+            key: member(one, default() if default and _is_new(key, one, olds) else olds.get(key))
+            for key, one in pairs
+        }
         if in_place and isinstance(like, dict) and tensors.claim(like, node):
             like.clear()
             like.update(values)
@@ -156,6 +161,11 @@ def decode(
         return deque(each(body[0]), body[1])
     value = _decode_leaf(tag, body, tensors)
     return _refill_array(like, value, tensors) if tag == "$numpy" and in_place else value
+
+
+def _is_new(key: Any, node: Any, olds: Mapping[Any, Any]) -> bool:
+    """Return whether `node` is a container that has no counterpart in `olds`."""
+    return key not in olds and isinstance(node, dict) and "$tensor" not in node
 
 
 def _refill_array(like: Any, saved: Any, tensors: Restorer) -> Any:
