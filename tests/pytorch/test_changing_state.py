@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import enum
 import random
 import time
 import types
@@ -442,3 +443,21 @@ def test_a_long_list_is_stored_once(tmp_path):
     laststep.join(state)
     state.save(checkpoint_at(tmp_path)).result()
     assert next(tmp_path.glob("*/state.json")).stat().st_size < 2 * len(str(losses))
+
+
+class Phase(enum.Enum):
+    WARM_UP = 1
+    MAIN = 2
+
+
+def test_a_switch_is_restored_beside_an_object_that_each_step_makes(tmp_path):
+    def switching(join):
+        net = nn.Linear(1, 1)
+        net.use_prior, net.best, net.phase = False, None, Phase.WARM_UP
+        for step in join(State(model=net)).steps(4):
+            net.posterior = torch.distributions.Normal(0.0, 1.0)
+            if step == 1:
+                net.use_prior, net.best, net.phase = True, 0.5, Phase.MAIN
+        return net.use_prior, net.best, net.phase
+
+    assert outcomes(tmp_path, switching) == (True, [])

@@ -6,8 +6,10 @@ changed is saved. One that it did not change comes from the script again, so an 
 
 from __future__ import annotations
 
+import enum
+import re
 import sys
-from collections.abc import Collection, Container
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,6 +31,8 @@ from laststep.torch._resize import references
 from laststep.torch._tensors import Collector, Restorer, Scope, Scopes, fits
 from laststep.torch._values import decode, encode
 
+_MADE = re.compile("init|ready|buil[dt]|set_?up|prepared|created|loaded|compiled|cache|first|has_")
+_MADE_FOR = re.compile("len|size|shape|key|device|dtype")
 _ABSENT = "<absent>"
 _EMPTY = ("None", "False", "[]", "{}")
 """The digests of a slot that the script fills on first use."""
@@ -153,13 +157,13 @@ class Attributes:
         if edits and not self._covered.edits:
             wanted |= dict.fromkeys(self._apply_edits(saved, graph))
         values = saved.get("values", {})
-        rebuilt = {path.rpartition(".")[0] for path in wanted if _is_missing(path, values, graph)}
+        missing = [path for path in wanted if _is_missing(path, values, graph)]
         self._markers = set()
         for path in wanted:
             entry = values.get(path)
             if entry is None or entry["owner"] not in graph.owners:
                 continue
-            if _is_marker(entry, saved["built"].get(path), rebuilt):
+            if _is_marker(entry, saved["built"].get(path), missing):
                 self._markers.add(path)
             elif resuming or entry["key"] != "training":
                 _restore(entry, graph, tensors)
@@ -228,6 +232,8 @@ class Attributes:
         value = slot.value
         if (state := generator_state(value)) is not None:
             value, entry["generator"] = state, True
+        elif isinstance(value, enum.Enum):
+            value, entry["member"] = value.name, True
         elif not is_data(value):
             return {}
         if isinstance(owner, nn.Module) and slot.key in owner._buffers:
@@ -288,6 +294,8 @@ def _restore(entry: dict[str, Any], graph: Graph, tensors: Restorer) -> None:
             set_generator_state(old, state)
         return
     value = decode(entry["value"], old, tensors, in_place=True)
+    if entry.get("member"):  # only a member that is there now leads to its class
+        value = getattr(type(old), "__members__", {}).get(value, old)
     if (slot and value is old) or isinstance(old, nn.Parameter) or isinstance(owner, tuple):
         return
     if "persistent" in entry:
@@ -309,19 +317,20 @@ def _is_missing(path: str, values: Container[str], graph: Graph) -> bool:
     return path not in values and (path not in graph.slots or graph.slots[path].value is None)
 
 
-def _is_marker(entry: dict[str, Any], built: str | None, rebuilt: Collection[str]) -> bool:
-    """Return whether a slot may say that an object exists, which the script has to make again.
+def _is_marker(entry: dict[str, Any], built: str | None, missing: Iterable[str]) -> bool:
+    """Return whether a slot says that an object exists, which the script has to make again.
 
-    Examples are a flag `initialized`, and the length for which a mask was cached. `rebuilt` has the
-    paths of the objects that lack such an attribute now.
+    Examples are a flag `initialized`, and the length for which a mask was cached. `missing` has the
+    paths of such objects. Only names tell, and a wrong guess is reported after the first step.
     """
-    owner, key, value = entry["owner"], str(entry["key"]), entry["value"]
-    is_flag = type(value) is bool and key != "training"
-    if owner in rebuilt:
-        is_key = ("cache" in key or built == "None") and not any(references(value))
-        return is_flag or is_key
-    is_above = any(each.startswith(join(owner, "")) for each in rebuilt)
-    return is_flag and key.startswith("_") and is_above
+    key, value = str(entry["key"]), entry["value"]
+    nearby = [each for each in missing if each.startswith(join(entry["owner"], ""))]
+    if not nearby or key == "training" or any(references(value)):
+        return False
+    if type(value) is bool:
+        is_named_in = any(key in each.rpartition(".")[2] for each in nearby)
+        return is_named_in or bool(_MADE.search(key)) or (built is None and key.startswith("_"))
+    return "cache" in key or (built in (None, "None") and bool(_MADE_FOR.search(key)))
 
 
 def _is_gone(path: str, graph: Graph) -> bool:

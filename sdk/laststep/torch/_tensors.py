@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import dataclasses
 import enum
 import functools
 import sys
@@ -116,7 +115,11 @@ def address_of(tensor: Any) -> tuple[Any, ...]:
     local = tensor._local_tensor if is_sharded(tensor) else tensor
     if local.layout != torch.strided or local.is_nested or torch.nn.parameter.is_lazy(local):
         return (id(tensor),)
-    return local.data_ptr(), local.shape, local.dtype
+    return _address(local)
+
+
+def _address(data: torch.Tensor) -> tuple[Any, ...]:
+    return data.data_ptr(), data.shape, data.dtype
 
 
 class Collector:
@@ -178,9 +181,9 @@ class Collector:
                 if sharded
                 else scope is not Scope.OWN
             )
-            destination.append(dataclasses.replace(piece, private=not shared))
+            destination.append(Piece(name, piece.box, piece.data, private=not shared))
         self._names.add(name)
-        self._addresses.setdefault(address_of(tensor), self.adding_weights)
+        self._addresses.setdefault(_address(piece.data), self.adding_weights)
         self._seen[key] = (reference, tensor)
         return reference
 

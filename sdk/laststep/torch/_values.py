@@ -123,7 +123,8 @@ def decode(
         }
         if in_place and isinstance(like, dict) and tensors.claim(like, node):
             like.clear()
-            like.update(values)
+            for key, value in values.items():  # a model's output may refuse update()
+                like[key] = value
             return like
         if isinstance(like, defaultdict):
             return defaultdict(like.default_factory, values)
