@@ -232,3 +232,15 @@ def test_an_integer_in_a_dict_follows_its_argument_or_its_variable(tmp_path, mon
     attempts = Attempts(tmp_path)
     attempts.run(configured, 3, until=1)
     assert attempts.run(configured, 5) == 5
+
+
+def test_a_list_that_the_script_builds_longer_now_is_restored(tmp_path):
+    def consuming(join, count):
+        queue = list(range(count))
+        for _ in join(State(queue=queue)).steps(2):
+            queue.pop()
+        return queue
+
+    attempts = Attempts(tmp_path)
+    attempts.run(consuming, 3, until=1)
+    assert attempts.run(consuming, 5) == [0]

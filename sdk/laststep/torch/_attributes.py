@@ -249,8 +249,9 @@ class Attributes:
         for path, new in built.digests.items():
             old = saved["built"].get(path)
             owner, slot = built.scalars.get(path, (None, None))
-            if old is None and slot and self._covered.values and path not in graph.slots:
-                assign(owner, slot.key, slot.value)  # a new key, which the load has dropped
+            is_new_key = old is None and isinstance(owner, dict) and path not in graph.slots
+            if is_new_key and slot and self._covered.values:
+                assign(owner, slot.key, slot.value)  # the load has dropped it
             if old in (None, new) or path in built.clocks:
                 continue
             is_typed = slot and is_typed_by_user(
