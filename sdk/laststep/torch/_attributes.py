@@ -220,10 +220,7 @@ class Attributes:
             return False
         # A list of parameters that the script makes on first use must not come back as copies.
         found = list(tensors_in(value))
-        return bool(found) and all(
-            tensors.holds_as_weight(each) or (self._covered.weights and type(each) is nn.Parameter)
-            for each in found
-        )
+        return bool(found) and all(map(tensors.holds_as_weight, found))
 
     def _encode(
         self, path: str, slot: Slot, owner: Any, tensors: Collector, scope: Scope
@@ -236,6 +233,8 @@ class Attributes:
             value, entry["member"] = value.name, True
         elif not is_data(value):
             return {}
+        if any(isinstance(each, nn.Parameter) for each in tensors_in(value)):
+            entry["parameters"] = True
         if isinstance(owner, nn.Module) and slot.key in owner._buffers:
             entry["persistent"] = slot.key not in owner._non_persistent_buffers_set
         return {path: entry | {"value": encode(value, f"{self._name}/{path}", tensors, scope)}}
@@ -288,6 +287,8 @@ def _restore(entry: dict[str, Any], graph: Graph, tensors: Restorer) -> None:
     owner, key = graph.owners[entry["owner"]], entry["key"]
     slot = graph.slots.get(path := join(entry["owner"], key)) or graph.weights.get(path)
     old = slot.value if slot else None
+    if entry.get("parameters") and next(tensors_in(old), None) is None:
+        return  # copies would be plain tensors, which no optimizer trains
     if entry.get("generator"):
         if generator_state(old) is not None:
             state = decode(entry["value"], None, tensors)
