@@ -254,7 +254,7 @@ class Attributes:
             if old in (None, new) or path in built.clocks:
                 continue
             is_typed = slot and is_typed_by_user(
-                slot.key, slot.value, command_changed=command_changed
+                slot.value, slot.key, command_changed=command_changed
             )
             now = digest(graph.slots[path].value) if path in graph.slots else new
             change = f"{path} from {old} to {new}"

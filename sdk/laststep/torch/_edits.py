@@ -24,18 +24,19 @@ def command_digest() -> str:
     return f"{zlib.crc32(_command().encode(errors='replace')):08x}"
 
 
-def is_typed_by_user(key: str | int, value: Any, *, command_changed: bool) -> bool:
+def is_typed_by_user(value: Any, key: str | int = "", *, command_changed: bool = True) -> bool:
     """Return whether `value` is written in the command, the environment, or a file of the command.
 
     A run's id, a time or a random seed is in none of those. Scripts keep such values in a State
     so that they are restored, whereas a setting that they keep there has to follow an edit.
+    An integer counts only in a command that has changed, or in a variable named after its `key`.
     """
     if not isinstance(key, str):
         return False  # a member of a list, such as a random order
     if value is None or isinstance(value, bool):
         return True
     if isinstance(value, tuple):
-        return all(is_typed_by_user(key, each, command_changed=command_changed) for each in value)
+        return all(is_typed_by_user(each, key, command_changed=command_changed) for each in value)
     # Any command and any environment have some small integers, which a random draw may match.
     is_common = type(value) is int
     variables = [v for name, v in os.environ.items() if not is_common or key.upper() in name]
