@@ -17,6 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 import laststep
 from laststep import findings
 from laststep.torch import Loader, State, _ddp
+from tests.pytorch.attempts import Attempts
 from tests.pytorch.ranks import checkpoint_at, run_ranks, same
 
 STEPS = 6
@@ -188,3 +189,28 @@ def static_graph_after_one_pass(folder):
 
 def test_a_static_graph_that_was_saved_before_its_order_was_known_says_so(tmp_path):
     assert run_ranks(4, static_graph_after_one_pass, tmp_path) == [[("model", 1)]] * 4
+
+
+def train_with_zero(join):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    torch.manual_seed(0)
+    model = DistributedDataParallel(nn.Linear(3, 3))
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, lr=0.1)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+    for _ in join(State(model=model, optimizer=optimizer, scheduler=scheduler)).steps(4):
+        model(torch.randn(3) + dist.get_rank()).square().sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        scheduler.step()
+    return model.state_dict()
+
+
+def resume_with_zero(folder):
+    attempts = Attempts(folder)
+    assert same(attempts.finish(train_with_zero, preempt_at=[2]), train_with_zero(laststep.join))
+    assert (attempts.edits, attempts.differences) == ([], [])
+
+
+def test_a_job_with_a_zero_redundancy_optimizer_joins_and_resumes(tmp_path):
+    run_ranks(2, resume_with_zero, tmp_path)

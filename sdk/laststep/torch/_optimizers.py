@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -184,6 +184,9 @@ class ZeroOptimizer(Optimizer):
 
     def _local(self) -> Optimizer:
         return Optimizer(self.name, self.value.optim, self._known)
+
+    def tensors(self) -> Iterable[Any]:
+        return self._local().tensors()
 
     def grow(self, saved: Any, notes: Mapping[str, Any]) -> None:
         super().grow({"names": notes.get("names", [])}, notes)
