@@ -11,6 +11,7 @@ from torch.optim import SGD, Adam, lr_scheduler, swa_utils
 
 import laststep
 from laststep.torch import State
+from tests.pytorch.attempts import Attempts
 from tests.pytorch.ranks import run_ranks
 
 
@@ -117,6 +118,18 @@ def test_what_keeps_nothing_between_steps_may_stay_outside(model):
             inner.step()
         update(model, optimizer)
     assert job.step == 3
+
+
+def test_the_rate_of_a_plain_sgd_outside_the_state_is_saved_all_the_same(tmp_path):
+    def halving(join):
+        model = nn.Linear(2, 1)
+        optimizer = SGD(model.parameters(), lr=16)
+        for _ in join(State(model=model)).steps(4):
+            update(model, optimizer)
+            optimizer.param_groups[0]["lr"] /= 2
+        return optimizer.param_groups[0]["lr"]
+
+    assert Attempts(tmp_path).finish(halving, preempt_at=[1, 3]) == 1
 
 
 class Trainer:

@@ -39,13 +39,17 @@ class Omissions:
         """Each other optimizer, with the step of its first use, or -1 if older than `join`."""
         self._groups: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
-    def check_at_join(self) -> None:
-        """Raise `UsageError` for an optimizer, scheduler or parameter that would be left out."""
+    def check_at_join(self) -> list[Optimizer]:
+        """Raise `UsageError` for an optimizer, scheduler or parameter that would be left out.
+
+        Returns the optimizers with no state that train the State's parameters, which are allowed.
+        """
         if next(self._problems(), None):
             gc.collect()  # what the script has dropped may still be on the heap
             if problem := next(self._problems(), None):
                 raise UsageError(problem)
         _optimizer_steps.listen(self._stepped)
+        return [each for each in self._strangers if self._trains_the_state(each)]
 
     def check_first_step(self, modules: Iterable[nn.Module]) -> None:
         """Raise `UsageError` if the step changed an object that would be left out."""

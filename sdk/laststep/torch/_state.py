@@ -10,10 +10,9 @@ from typing import Any
 
 import torch
 
-from laststep import memory
+from laststep import findings, memory
 from laststep.adapter import Adapter
 from laststep.checkpoint import Checkpoint
-from laststep.errors import UsageError
 from laststep.torch import _mesh, _optimizer_steps, _random, _replicas, _resize
 from laststep.torch._ddp import Replicas
 from laststep.torch._format import FORMAT, VERSION, Stored
@@ -90,7 +89,13 @@ class State(Adapter):
                 item.value.on_join()
         values = [item.value for item in self._items]
         self._omissions = Omissions(self._holdings().__contains__, values, self.current_step)
-        self._omissions.check_at_join()
+        plain = self._omissions.check_at_join()
+        # A script may leave SGD with no momentum out, but its loop may still change the rate.
+        if plain:
+            for each in plain:
+                self._add([self._optional(f"SGD of {self._first_name(each)}", each)])
+            self._run = None
+            self._run_state()
 
     def on_loop_start(self) -> None:
         self._has_loop = True
@@ -102,9 +107,12 @@ class State(Adapter):
         self._stepped = True
         self._ddp.look_again()
         if self._generators_for_loop:
-            raise UsageError(
-                "the checkpoint was saved in a loop over job.steps(), and restores the random "
-                "number generators when that begins: use job.steps() again"
+            _random.restore(self._generators_for_loop)
+            self._generators_for_loop = None
+            findings.note_edit(
+                "generators",
+                "the checkpoint is of a loop over job.steps(), and this script has a loop of its "
+                "own, so the global random number generators were restored after its first step",
             )
         if self._omissions:
             self._omissions.check_first_step(self.modules())
@@ -206,9 +214,19 @@ class State(Adapter):
             for path, owner in attributes.graph().owners.items() if attributes else ():
                 if isinstance(owner, torch.optim.Optimizer) and id(owner) not in held:
                     held.add(id(owner))
-                    inner = optimizer_item(join(item.name, path), owner, self._parameters)
-                    inner.optional = True
-                    yield inner
+                    yield self._optional(join(item.name, path), owner)
+
+    def _optional(self, name: str, optimizer: Any) -> Item:
+        while any(name == item.name for item in self._items):
+            name += "'"
+        item = optimizer_item(name, optimizer, self._parameters)
+        item.optional = True
+        return item
+
+    def _first_name(self, optimizer: Any) -> str:
+        known = self._parameters()
+        trained = (id(each) for group in optimizer.param_groups for each in group["params"])
+        return min((known[each][0] for each in trained if each in known), default="an item")
 
     def _find_ranks(self) -> None:
         """Find the DDP wrappers and the layout. A script may wrap its model until `join`."""
