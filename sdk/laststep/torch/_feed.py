@@ -155,7 +155,8 @@ class Feed:
 
     def _first_look(self, finish: Callable[[Any, Mark], Any]) -> Generator[Any, None, None]:
         """Yield what a look before the loop got in the run that this one continues."""
-        for batch, cursor in self._source.read(0, self._source.first, Reading(aside=True)):
+        start = Mark(0, self._source.first)
+        for batch, cursor in self._source.read(0, start.cursor, Reading(aside=True)):
             yield finish(batch, Mark(0, cursor))
 
     def _run(
