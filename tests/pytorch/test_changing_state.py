@@ -280,6 +280,18 @@ def test_an_added_group_with_a_rate_of_its_own_does_not_share_the_first_ones_ten
     assert Attempts(tmp_path).finish(two_rates, preempt_at=[2, 3]) == [3, 0.125, 3]
 
 
+def test_a_save_before_the_loop_does_not_move_the_draws_that_came_before_it(tmp_path):
+    def saving_first(join):
+        torch.manual_seed(0)
+        job = join(state := State())
+        split = torch.rand(3)
+        if job.checkpoint is None:
+            state.save(checkpoint_at(tmp_path / "0")).result()
+        return split, [torch.rand(1) for _ in job.steps(2)]
+
+    assert same(saving_first(laststep.join), Attempts(tmp_path, 0).run(saving_first))
+
+
 class OwnFormat(torch.optim.AdamW):
     def state_dict(self):
         return super().state_dict()

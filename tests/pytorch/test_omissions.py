@@ -132,6 +132,25 @@ def test_the_rate_of_a_plain_sgd_outside_the_state_is_saved_all_the_same(tmp_pat
     assert Attempts(tmp_path).finish(halving, preempt_at=[1, 3]) == 1
 
 
+@pytest.mark.parametrize("late", ["scheduler", "progress"])
+def test_an_item_that_changes_after_advance_is_refused(model, late):
+    optimizer, progress = Adam(model.parameters()), {"seen": 0}
+    scheduler = lr_scheduler.StepLR(optimizer, 1)
+    state = State(model=model, optimizer=optimizer, scheduler=scheduler, progress=progress)
+    job, log = laststep.join(state), []
+    with pytest.raises(laststep.UsageError, match=rf"changes {late} after job\.advance\(\)"):
+        for _ in range(late == "scheduler"):
+            update(model, optimizer)
+            job.advance()
+            scheduler.step()
+        for _ in range(2):
+            if not job.advance():
+                break
+            log.append(job.step)
+            progress["seen"] += 1
+    assert job.step == 0
+
+
 class Trainer:
     def __init__(self, model):
         self.model, self.optimizer = model, Adam(model.parameters())

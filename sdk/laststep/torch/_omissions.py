@@ -14,6 +14,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from laststep.errors import UsageError
 from laststep.torch import _optimizer_steps
+from laststep.torch._after_advance import require_advance_last
 from laststep.torch._digests import digest
 from laststep.torch._groups import fsdp_groups
 from laststep.torch._heap import instances
@@ -54,6 +55,7 @@ class Omissions:
     def check_first_step(self, modules: Iterable[nn.Module]) -> None:
         """Raise `UsageError` if the step changed an object that would be left out."""
         self._loaders.check()
+        require_advance_last(self._is_saved)
         for optimizer in list(self._strangers):
             if optimizer.state and self._trains_the_state(optimizer):
                 raise UsageError(_missing(optimizer, "that trains the State's parameters"))

@@ -137,6 +137,18 @@ def needs_a_batch(frame: FrameType) -> bool:
     return any(isinstance(each, ast.Expr) and isinstance(each.value, ast.Yield) for each in after)
 
 
+def after_call_in_iteration(frame: FrameType, method: str) -> list[ast.stmt]:
+    """Return the rest of the loop's iteration, if `frame` stands at a call of `method`."""
+    path = _path_of(frame)
+    loops = [at for at, each in enumerate(path[:-1]) if isinstance(each, ast.For | ast.While)]
+    if not loops or isinstance(path[-1], ast.For):
+        return []
+    if not any(getattr(each, "attr", None) == method for each in ast.walk(path[-1])):
+        return []
+    rest = _rest_of_iteration(path[loops[-1] :])
+    return list(itertools.takewhile(lambda each: not isinstance(each, ast.Continue), rest))
+
+
 def _path_of(frame: FrameType) -> list[ast.stmt]:
     return _path(frame.f_code, frame.f_lineno or 0)
 

@@ -197,6 +197,7 @@ class State(Adapter):
             self._generators_at_join, self._generators_for_loop = at_join, at_save
             _random.restore(at_join)
         else:
+            self._generators_at_join = at_save if resuming else self._generators_at_join
             _random.restore(at_save)
 
     def _add(self, items: list[Item]) -> None:
@@ -272,7 +273,10 @@ class State(Adapter):
     def _collect(self, rank: int, world_size: int) -> tuple[dict[str, Any], list[Piece]]:
         run, scopes = self._run_state(), self._ddp.scopes(world_size)
         items, tensors = self._collect_items(Collector(rank, world_size), scopes)
-        generators = self._generators_for_loop or _random.capture()
+        # The code before the first step runs again after a resume, and makes its draws again.
+        before_loop = self._omissions and not (self._stepped or self._has_loop)
+        generators = self._generators_for_loop or (before_loop and self._generators_at_join)
+        generators = generators or _random.capture()
         at_join = self._generators_at_join if self._has_loop or self._generators_for_loop else None
         index = {
             "format": FORMAT,
