@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from laststep import _trainers
-from laststep.torch._format import DTYPES, Box, Reader, Stored, header, is_tensor
+from laststep.torch._checkpoint._format import DTYPES, Box, Reader, Stored, header, is_tensor
 from laststep_cli.locations import reading, resolve
 from laststep_cli.terminal import Refusal, plain
 from laststep_sidecar.storage.locations import open_repository

@@ -24,8 +24,8 @@ class DdpOrder:
         """Look for the process's DDP wrappers, unless they have been found already."""
         if self._wrappers or not (distributed := peers.torch_distributed()):
             return
-        from laststep.torch._ddp import Replicas
         from laststep.torch._heap import instances
+        from laststep.torch._parallel._ddp import Replicas
 
         ddp = sys.modules["torch"].nn.parallel.DistributedDataParallel
         # The lists of process groups are older than any wrapper, which `gc.freeze()` may hide.

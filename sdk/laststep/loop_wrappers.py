@@ -15,8 +15,8 @@ from typing import Any
 from laststep import frames
 
 _MAX_DEPTH = 8
-_IN_MEMORY = {type(iter(each)) for each in ([], (), range(0), "", itertools.count())}
-_IN_MEMORY.add(itertools.repeat)
+_IN_MEMORY: set[type] = {type(iter([])), type(iter(())), type(iter(range(0))), type(iter(""))}
+_IN_MEMORY |= {itertools.count, itertools.repeat}
 
 
 @dataclass(frozen=True)

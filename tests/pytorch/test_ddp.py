@@ -16,7 +16,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import laststep
 from laststep import findings
-from laststep.torch import Loader, State, _ddp
+from laststep.torch import Loader, State
+from laststep.torch._parallel import _ddp
 from tests.pytorch.attempts import Attempts
 from tests.pytorch.ranks import checkpoint_at, run_ranks, same
 

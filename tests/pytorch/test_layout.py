@@ -5,8 +5,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from laststep.torch._layout import Group, Layout, Unclear, from_data_group, from_groups, role_of
-from laststep.torch._resize import describe, source_of
+from laststep.torch._parallel._layout import (
+    Group,
+    Layout,
+    Unclear,
+    from_data_group,
+    from_groups,
+    role_of,
+)
+from laststep.torch._parallel._resize import describe, source_of
 
 NAMES = ["pp", "dp_replicate", "dp_shard", "cp", "tp"]
 

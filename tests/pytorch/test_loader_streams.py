@@ -10,7 +10,8 @@ import torch.distributed as dist
 from torch.utils.data import IterableDataset
 
 from laststep.errors import UsageError
-from laststep.torch import Loader, _streams
+from laststep.torch import Loader
+from laststep.torch._streams import _streams
 from tests.pytorch.ranks import run_ranks
 from tests.pytorch.resumes import Attempt, calm_and_resumed
 

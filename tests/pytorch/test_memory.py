@@ -12,7 +12,8 @@ import pytest
 import torch
 
 from laststep import memory
-from laststep.torch import State, _writer
+from laststep.torch import State
+from laststep.torch._checkpoint import _writer
 from laststep_sidecar.storage.tier import MemoryTier
 from tests.pytorch.ranks import checkpoint_at
 

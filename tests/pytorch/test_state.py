@@ -21,9 +21,10 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 from laststep.checkpoint import checksum_text
-from laststep.torch import State, _writer
-from laststep.torch._format import Box
-from laststep.torch._tensors import CODES
+from laststep.torch import State
+from laststep.torch._checkpoint import _writer
+from laststep.torch._checkpoint._format import Box
+from laststep.torch._checkpoint._tensors import CODES
 from tests.pytorch.ranks import checkpoint_at, run_ranks, same
 
 both_ways = pytest.mark.parametrize("blocking", [False, True], ids=["background", "blocking"])

@@ -9,7 +9,8 @@ import torch
 
 from laststep.protocol import Save, SaveResult
 from laststep.saving import Saving
-from laststep.torch import State, _threads, _writer
+from laststep.torch import State
+from laststep.torch._checkpoint import _threads, _writer
 from tests.pytorch.ranks import checkpoint_at
 
 
@@ -94,7 +95,8 @@ def test_a_write_that_was_not_given_up_keeps_its_values(tmp_path):
 EXIT_WHILE_STUCK = """
 import pathlib, sys, threading
 from laststep.checkpoint import Checkpoint
-from laststep.torch import State, _writer
+from laststep.torch import State
+from laststep.torch._checkpoint import _writer
 
 writing = threading.Event()
 _writer._write_file = lambda *_: (writing.set(), threading.Event().wait())

@@ -10,7 +10,8 @@ from torch.nn.parallel import DistributedDataParallel
 from trainer import note
 
 import laststep
-from laststep.torch import State, _format
+from laststep.torch import State
+from laststep.torch._checkpoint import _format
 
 SIZE = 1 << 22  # large enough for the ranks to share the writing
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from laststep import _trainers
 from laststep.checkpoint import rank_folder
-from laststep.torch._format import DTYPES, INDEX, Reader, Stored, is_tensor
+from laststep.torch._checkpoint._format import DTYPES, INDEX, Reader, Stored, is_tensor
 from laststep_sidecar.storage.locations import open_repository
 
 _BLOCK_ELEMENTS = 4 << 20

@@ -17,8 +17,8 @@ from laststep.checkpoint import Checkpoint
 from laststep.lightning._extras import Extras
 from laststep.lightning._settings import callbacks_named, is_lightnings
 from laststep.torch import State
-from laststep.torch._edits import is_typed_by_user
-from laststep.torch._items import AttributesOf
+from laststep.torch._changes._edits import is_typed_by_user
+from laststep.torch._state._items import AttributesOf
 
 _LIGHTNINGS_OWN = frozenset(
     {

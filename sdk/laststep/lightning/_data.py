@@ -20,9 +20,9 @@ from laststep.lightning._loaders import Loaders
 from laststep.lightning._other_loaders import has_whole_state, is_stateful
 from laststep.lightning._rebatching import Rest, shuffle_state
 from laststep.torch import _random
-from laststep.torch._held_generators import DrawLog, Generators
-from laststep.torch._loader import Loader
-from laststep.torch._tracked_loader import TrackedLoader
+from laststep.torch._data._held_generators import DrawLog, Generators
+from laststep.torch._data._loader import Loader
+from laststep.torch._data._tracked_loader import TrackedLoader
 
 
 class Position:

@@ -28,8 +28,9 @@ from laststep.lightning import _settings, _writing
 from laststep.lightning._attributes import data_parallel, state_of
 from laststep.lightning._model import Model
 from laststep.lightning._progress import Progress
-from laststep.torch import _mesh, _random
-from laststep.torch._loader import Loader
+from laststep.torch import _random
+from laststep.torch._data._loader import Loader
+from laststep.torch._parallel import _mesh
 
 Method = Callable[..., Any]
 

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from laststep.errors import UsageError
 from laststep.lightning._other_loaders import is_stateful, is_torchdatas
 from laststep.lightning._rebatching import order_of
-from laststep.torch._loader import Loader
+from laststep.torch._data._loader import Loader
 
 
 def describe(trainer: Any, loaders: list[Any]) -> dict[str, Any]:

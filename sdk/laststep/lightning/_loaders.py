@@ -17,7 +17,7 @@ from laststep import _trainers
 from laststep.lightning._datasets import DatasetChanges
 from laststep.lightning._other_loaders import is_stateful, watch_workers
 from laststep.torch import _random
-from laststep.torch._tracked_loader import TrackedLoader, can_track
+from laststep.torch._data._tracked_loader import TrackedLoader, can_track
 
 Build = Mapping[str, Any]
 """The conditions of one call: its `number`, the `epoch`, the `random` state and the `scalars`."""

@@ -18,7 +18,7 @@ from laststep.lightning._attributes import Attributes
 from laststep.lightning._optimizers import Optimizers
 from laststep.lightning._settings import callbacks_named
 from laststep.lightning._weights import Weights
-from laststep.torch._ddp import Replicas
+from laststep.torch._parallel._ddp import Replicas
 
 Method = Callable[..., Any]
 

@@ -12,7 +12,7 @@ from typing import Any
 from laststep.errors import UsageError
 from laststep.lightning._loaders import at_epoch
 from laststep.lightning._settings import callbacks_named
-from laststep.torch._hyperparameters import Hyperparameters
+from laststep.torch._changes._hyperparameters import Hyperparameters
 
 Groups = list[list[str | None]]
 """For each parameter group, the names that its parameters have in the module."""

@@ -13,7 +13,7 @@ from torch.utils import data
 
 from laststep import _trainers
 from laststep.errors import UsageError
-from laststep.torch._held_generators import Generators, States
+from laststep.torch._data._held_generators import Generators, States
 
 
 def is_stateful(loader: Any) -> bool:

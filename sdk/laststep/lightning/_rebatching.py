@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.utils import data
 
-from laststep.torch._held_generators import Generators
+from laststep.torch._data._held_generators import Generators
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,17 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from laststep.torch._globalbatch import GlobalBatch
-    from laststep.torch._loader import Loader
-    from laststep.torch._state import State
+    from laststep.torch._data._globalbatch import GlobalBatch
+    from laststep.torch._data._loader import Loader
+    from laststep.torch._state._state import State
 
 __all__ = ["GlobalBatch", "Loader", "State"]
 
+_MODULES = {
+    "GlobalBatch": "_data._globalbatch",
+    "Loader": "_data._loader",
+    "State": "_state._state",
+}
 _OLDEST_TORCH = (2, 6)
 
 
@@ -32,5 +37,5 @@ def __getattr__(name: str) -> Any:
     # Imported on first use, so that `_format` can read checkpoints where torch is not installed.
     if name in __all__:
         _require_supported(importlib.import_module("torch").__version__)
-        return getattr(importlib.import_module(f"{__name__}._{name.lower()}"), name)
+        return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -22,10 +22,10 @@ from laststep import findings, packages
 from laststep.checkpoint import Checkpoint
 from laststep.errors import UsageError
 from laststep.torch import State
-from laststep.torch._hyperparameters import Hyperparameters
-from laststep.torch._items import AttributesOf
-from laststep.torch._object_graph import Graph
-from laststep.torch._tensors import is_sharded
+from laststep.torch._changes._hyperparameters import Hyperparameters
+from laststep.torch._changes._object_graph import Graph
+from laststep.torch._checkpoint._tensors import is_sharded
+from laststep.torch._state._items import AttributesOf
 from laststep.transformers._batches import Settings
 from laststep.transformers._groups import Groups, plain_name
 

@@ -18,8 +18,8 @@ from torch.utils.data import BatchSampler, IterableDataset
 
 from laststep import findings, packages, resume_check
 from laststep.torch import _random
-from laststep.torch._held_generators import DrawLog, Generators
-from laststep.torch._tracked_loader import TrackedLoader, can_track
+from laststep.torch._data._held_generators import DrawLog, Generators
+from laststep.torch._data._tracked_loader import TrackedLoader, can_track
 from laststep.transformers import _batches
 from laststep.transformers._position import Batching, Position, same_pass
 

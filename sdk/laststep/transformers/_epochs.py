@@ -10,7 +10,7 @@ from typing import Any
 from laststep import _trainers, findings
 from laststep.errors import UsageError
 from laststep.torch import _random
-from laststep.torch._tracked_loader import TrackedLoader
+from laststep.torch._data._tracked_loader import TrackedLoader
 from laststep.transformers import _arguments, _data, _saving
 from laststep.transformers._position import Batching, Position, carry_over
 

@@ -25,7 +25,7 @@ from laststep.checkpoint import Checkpoint
 from laststep.errors import UsageError
 from laststep.job import join
 from laststep.torch import State, _random
-from laststep.torch._ddp import Replicas
+from laststep.torch._parallel._ddp import Replicas
 from laststep.transformers import _arguments, _folders, _saving, _weights
 from laststep.transformers._changes import Changes, plain_optimizer
 from laststep.transformers._epochs import Epochs

@@ -6,7 +6,7 @@ from typing import Any
 
 from laststep import _trainers
 from laststep.errors import UsageError
-from laststep.torch._tensors import is_sharded
+from laststep.torch._checkpoint._tensors import is_sharded
 
 _OWN_LOOP = "or write the loop yourself, with laststep.torch.State and Loader, which take a mesh"
 

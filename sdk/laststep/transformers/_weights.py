@@ -9,7 +9,7 @@ from typing import Any
 
 from laststep import _trainers, packages
 from laststep.errors import UsageError
-from laststep.torch._digests import digest
+from laststep.torch._changes._digests import digest
 
 _transformers = packages.require("transformers")
 

@@ -11,7 +11,8 @@ from pathlib import Path
 import leashed
 
 from laststep.job import Job
-from laststep.torch import GlobalBatch, _format
+from laststep.torch import GlobalBatch
+from laststep.torch._checkpoint import _format
 
 
 def main():

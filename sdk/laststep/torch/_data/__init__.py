@@ -1,0 +1,1 @@
+"""`Loader`, and what makes other libraries' data loaders resumable."""

@@ -1,0 +1,251 @@
+"""Saves and restores what counts a Loader's batches: `enumerate`, `islice` and `zip(range(n))`.
+
+A script that resumes in the middle of an epoch builds these anew, so they would count from the
+start: a fractional epoch would jump back, and a cap on an epoch's steps would allow too many.
+Python has no call that moves them while they wait for a batch, so their fields are written with
+ctypes, once a trial has shown where those fields are. If that fails, the resume says so.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import gc
+import itertools
+import operator
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from types import FrameType, GeneratorType
+from typing import Any
+
+from laststep.torch._loop import _script
+
+_RANGE = type(iter(range(0)))
+_WRAPPERS = frozenset({enumerate, itertools.islice, itertools.cycle, zip, map, filter})
+_KINDS = _WRAPPERS | {GeneratorType}
+_MAX_INSPECTIONS = 64
+_WORD = ctypes.sizeof(ctypes.c_ssize_t)
+# Counted in words behind the object's header, as in CPython's enumobject and isliceobject.
+_ENUMERATE_INDEX, _ISLICE_STOP, _ISLICE_STEP, _ISLICE_COUNT = 0, 2, 3, 4
+
+
+@dataclass(frozen=True)
+class _Counter:
+    """One counter. It holds no reference, which would keep the Loader's iterator alive."""
+
+    kind: str
+    identity: int
+    first: int
+    """Its value at the start of the epoch. That of a range is minus the number of items left."""
+    limit: int | None
+    direct: bool
+    """Whether it counts exactly the Loader's batches, with no Python code in between."""
+    outer: bool
+    """Whether it is the script's loop that uses it, and not a generator in between."""
+
+
+class Loop:
+    """The script's loop over one `iter(loader)`, and the counters between the two."""
+
+    def __init__(self, known: dict[Any, int]) -> None:
+        self._to_restore: list[list[Any]] = []
+        self._inspections = 0
+        self._known = known
+        """How many wrappers an earlier epoch had at each place in the script."""
+        self._counters: dict[int, _Counter] = {}
+        self._places: set[Any] = set()
+        self._started_at = {(id(f), f.f_lineno): _script.asks_for_item(f) for f in _script.stack()}
+        self.statement: _script.ForStatement | None = None
+        self.owns_iterator = False
+        """Whether leaving the statement ends the epoch, since nothing else holds the iterator."""
+        self.cycles = False
+
+    def expect(self, saved: Mapping[str, Any] | None) -> None:
+        """Have the counters go on from what `describe` returned, as soon as they are found."""
+        self._to_restore = list(saved["counters"]) if saved else []
+
+    def wants_inspection(self) -> bool:
+        """Return whether to call `inspect` now. A prefetcher may draw before its loop starts."""
+        self._inspections += 1
+        return self.statement is None and self._inspections <= _MAX_INSPECTIONS
+
+    @property
+    def unrestored(self) -> list[str]:
+        """The kinds of the saved counters that have not been found again."""
+        return [kind for kind, *_ in self._to_restore]
+
+    def inspect(self, iterator: Callable[[], Any], on_training_thread: bool) -> None:
+        """Find the counters that are waiting for a batch now, and restore those that were saved."""
+        # Another thread's loop only fills a queue.
+        frames = _script.stack() if on_training_thread else []
+        place = tuple((frame.f_code, frame.f_lasti) for frame in frames)
+        if place in self._places:
+            return
+        self._places.add(place)
+        loop = next((each for each in frames if _is_for_statement(each)), None)
+        between = frames[: frames.index(loop)] if loop else frames
+        if not loop and self._known.get(place) == 0:
+            return
+        chain, direct, outermost = self._chain(place, iterator, between)
+        # One reference is the list's, one is the argument, and one is that of the next wrapper.
+        shared = [sys.getrefcount(chain[at]) > 3 for at in range(len(chain))]
+        if loop:
+            self.statement = _script.ForStatement(id(loop), loop.f_code, loop.f_lineno)
+            lazily = self._started_at.get((id(loop), loop.f_lineno))
+            # A class that calls iter() in its __next__ may well call it again.
+            restarts = lazily and any(each.f_code.co_name == "__next__" for each in between)
+            made_here = (
+                lazily is not None and not restarts and not (outermost and shared[outermost])
+            )
+            self.owns_iterator = made_here or not any(shared)
+        for at, wrapper in enumerate(chain):
+            self.cycles = self.cycles or type(wrapper) is itertools.cycle
+            self._adopt(wrapper, chain, at < direct and not shared[0], at >= outermost)
+
+    def _chain(
+        self, place: Any, iterator: Callable[[], Any], between: list[FrameType]
+    ) -> tuple[list[Any], int, int]:
+        """Search the young objects alone, if they hold as much as an earlier epoch has found."""
+        found = _chain(iterator(), between, gc.get_objects(0) + gc.get_objects(1))
+        if len(found[0]) - 1 < self._known.get(place, sys.maxsize):
+            found = _chain(iterator(), between, gc.get_objects())
+        has_counters = any(type(each) in _WRAPPERS for each in found[0])
+        self._known[place] = len(found[0]) - 1 if has_counters or found[2] else 0
+        return found
+
+    def _adopt(self, wrapper: Any, chain: list[Any], direct: bool, outer: bool) -> None:
+        counter, slot = wrapper, None
+        if type(wrapper) is zip:
+            inputs = _inputs(wrapper)
+            counter = next((each for each in inputs if type(each) is _RANGE), None)
+            ours = next(at for at, each in enumerate(inputs) if any(each is one for one in chain))
+            slot = next((at for at, each in enumerate(inputs[:ours]) if each is counter), None)
+        if id(counter) in self._counters or (reading := _read(counter)) is None:
+            return
+        kind, first, limit = reading
+        first -= slot is not None  # zip has already taken this batch's number
+        saved = next((each for each in self._to_restore if each[0] == kind), None)
+        if saved:
+            self._to_restore.remove(saved)
+            _, was_first, was_limit, value = saved
+            # Otherwise the script has allowed for the resume itself, as by `start=job.step`.
+            if limit == was_limit and first <= was_first:
+                if value is None or (kind == "islice" and limit is not None and value >= limit):
+                    self._to_restore.append(saved)
+                else:
+                    _write(wrapper, counter, slot, value)
+                    first = was_first
+            else:
+                direct = False
+        self._counters[id(counter)] = _Counter(kind, id(counter), first, limit, direct, outer)
+
+    def describe(self, batches: int) -> dict[str, Any]:
+        """Return what a resume needs, once the steps have used `batches` of the epoch."""
+        counters = list(self._counters.values())
+        values = {each.identity: each.first + batches for each in counters if each.direct}
+        if wanted := {each.identity for each in counters if not each.direct}:
+            for each in gc.get_objects():
+                if id(each) in wanted or type(each) is zip:
+                    for one in _inputs(each) if type(each) is zip else [each]:
+                        if id(one) in wanted and (reading := _read(one)):
+                            values[id(one)] = reading[1]
+        running = self.statement is not None and self.statement.running_in() is not None
+        rows = [
+            [each.kind, each.first, each.limit, values.get(each.identity)]
+            for each in counters
+            if each.identity in values or (running and each.outer)
+        ]
+        capped = any(
+            (each.direct or self.owns_iterator) and _is_spent(each, values.get(each.identity))
+            for each in counters
+        )
+        breaks = self.owns_iterator and self.statement and self.statement.is_about_to_break()
+        return {
+            "counters": rows + self._to_restore,
+            "ends": bool(capped or breaks),
+            "in_its_loop": running and self.owns_iterator,
+        }
+
+
+def _is_for_statement(frame: FrameType) -> bool:
+    return not _script.is_generator(frame) and _script.asks_for_item(frame)
+
+
+def _is_spent(counter: _Counter, value: int | None) -> bool:
+    return value is not None and value == (0 if counter.kind == "range" else counter.limit)
+
+
+def _chain(
+    iterator: Any, between: list[FrameType], objects: Iterable[Any]
+) -> tuple[list[Any], int, int]:
+    """Return `iterator` and what is waiting for it, from the inside out.
+
+    With it come the number of those that have no Python code inside them, and the index of the
+    outermost generator, or 0.
+    """
+    candidates = [each for each in objects if type(each) in _KINDS]
+    wrappers = [each for each in candidates if type(each) in _WRAPPERS]
+    running = [each for each in candidates if type(each) is GeneratorType and each.gi_running]
+    chain: list[Any] = []
+
+    def follow(inner: Any) -> None:
+        while not any(inner is each for each in chain):
+            chain.append(inner)
+            inner = next((w for w in wrappers if any(one is inner for one in _inputs(w))), inner)
+
+    follow(iterator or object())  # a thread may have used it up
+    direct, outermost = len(chain), 0
+    for frame in between:
+        if generator := next((each for each in running if each.gi_frame is frame), None):
+            outermost = len(chain)
+            follow(generator)
+        elif frame.f_code.co_name == "__next__" and frame.f_code.co_argcount:
+            follow(_script.variables(frame).get(frame.f_code.co_varnames[0]))
+    return chain, direct, outermost
+
+
+def _inputs(wrapper: Any) -> list[Any]:
+    held = [each for each in gc.get_referents(wrapper) if not isinstance(each, type)]
+    return list(held[0]) if type(wrapper) in (zip, map) else held
+
+
+def _field(value: Any, index: int) -> ctypes.c_ssize_t:
+    return ctypes.c_ssize_t.from_address(id(value) + object.__basicsize__ + index * _WORD)
+
+
+@functools.cache
+def _fields_are_known() -> bool:
+    numbered, sliced = enumerate("", 12345), itertools.islice("abcdef", 2, 6789, 3)
+    next(sliced)
+    found = [_field(sliced, each).value for each in (_ISLICE_STOP, _ISLICE_STEP, _ISLICE_COUNT)]
+    return _field(numbered, _ENUMERATE_INDEX).value == 12345 and found == [6789, 3, 3]
+
+
+def _read(counter: Any) -> tuple[str, int, int | None] | None:
+    """Return a counter's kind, value and limit, or None if it is no counter."""
+    if type(counter) is _RANGE:
+        pickled: Any = counter.__reduce__()
+        return "range", -operator.length_hint(counter), pickled[1][0].stop
+    if type(counter) not in (enumerate, itertools.islice) or not _fields_are_known():
+        return None
+    if type(counter) is enumerate:
+        return "enumerate", _field(counter, _ENUMERATE_INDEX).value, None
+    stop = _field(counter, _ISLICE_STOP).value
+    return "islice", _field(counter, _ISLICE_COUNT).value, None if stop < 0 else stop
+
+
+def _write(wrapper: Any, counter: Any, slot: int | None, value: int) -> None:
+    if type(counter) is not _RANGE:
+        index = _ENUMERATE_INDEX if type(counter) is enumerate else _ISLICE_COUNT
+        _field(counter, index).value = value
+        return
+    skipped = value + operator.length_hint(counter) + (slot is not None)
+    number = next(itertools.islice(counter, skipped - 1, None), None) if skipped > 0 else None
+    if slot is not None and number is not None:
+        # zip has put the range's first number into the tuple that it is about to return.
+        result = gc.get_referents(wrapper)[-1]
+        item = ctypes.c_void_p.from_address(id(result) + tuple.__basicsize__ + slot * _WORD)
+        if type(result[slot]) is int and item.value == id(result[slot]):
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(number))
+            item.value = id(number)

@@ -1,0 +1,1 @@
+"""How ranks are arranged: DDP, meshes, and the change from one size to another."""

@@ -1,0 +1,1 @@
+"""Reads streaming datasets, and finds the way back to a position in them."""
