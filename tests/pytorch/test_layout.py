@@ -32,6 +32,7 @@ def test_every_rank_derives_the_table_that_the_whole_mesh_shows(names, sizes, da
     table = numpy.moveaxis(mesh, model, range(3)).reshape(numpy.prod([sizes[n] for n in model]), -1)
     layout = from_groups(groups, rank, mesh.size)
     assert layout.rows == tuple(map(tuple, table.tolist()))
+    assert layout.names == tuple(f"{names[n]}={sizes[n]}" for n in model if sizes[n] > 1)
     assert from_data_group(layout.rows[layout.place(rank)[0]], mesh.size).rows == layout.rows
 
 

@@ -108,8 +108,9 @@ def from_groups(groups: Iterable[Group], rank: int, world_size: int) -> Layout:
     columns = _components(model, world_size)
     if len({len(column) for column in columns}) > 1:
         raise Unclear("the model-parallel groups do not form a grid")
-    sizes = sorted({(each.ranks, each.name) for each in model}, reverse=True)
-    names = dict.fromkeys(f"{name}={len(ranks)}" for ranks, name in sizes if name.isidentifier())
+    # The widest stride first, which is the mesh's own order on every rank and at every size.
+    model.sort(key=lambda each: (-abs(each.ranks[1] - each.ranks[0]), each.name))
+    names = dict.fromkeys(f"{g.name}={len(g.ranks)}" for g in model if g.name.isidentifier())
     return Layout(tuple(zip(*columns, strict=True)), tuple(names))
 
 
