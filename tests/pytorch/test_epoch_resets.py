@@ -1,6 +1,8 @@
 """The top of a loop over epochs runs again in a resumed epoch, and must not wipe what came back."""
 
+import gc
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -62,3 +64,16 @@ def test_any_other_change_that_is_made_twice_is_reported(tmp_path, path, change)
     attempts = Attempts(tmp_path)
     attempts.finish(script, change, preempt_at=[2])
     assert [(each.item, each.step) for each in attempts.differences] == [(path, 2)]
+
+
+def test_an_endless_generator_does_not_have_the_whole_heap_searched_in_each_epoch():
+    loader = Loader(range(2), 1)
+    batches = (batch for _ in range(99) for batch in loader)
+    job = laststep.join(State(data=loader))
+    gc.collect()  # which makes the generator old
+    with mock.patch.object(gc, "get_objects", wraps=gc.get_objects) as get_objects:
+        for step in job.steps(40):
+            next(batches)
+            if step == 3:
+                get_objects.reset_mock()
+    assert get_objects.call_args_list.count(mock.call()) < 3

@@ -14,6 +14,7 @@ import gc
 import itertools
 import operator
 import sys
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from types import FrameType, GeneratorType
@@ -28,6 +29,8 @@ _MAX_INSPECTIONS = 64
 _WORD = ctypes.sizeof(ctypes.c_ssize_t)
 # Counted in words behind the object's header, as in CPython's enumobject and isliceobject.
 _ENUMERATE_INDEX, _ISLICE_STOP, _ISLICE_STEP, _ISLICE_COUNT = 0, 2, 3, 4
+# A generator that runs through all epochs is old, and would take a search of the heap in each.
+_found_generators: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 @dataclass(frozen=True)
@@ -107,9 +110,11 @@ class Loop:
         self, place: Any, iterator: Callable[[], Any], between: list[FrameType]
     ) -> tuple[list[Any], int, int]:
         """Search the young objects alone, if they hold as much as an earlier epoch has found."""
-        found = _chain(iterator(), between, gc.get_objects(0) + gc.get_objects(1))
+        young = [*_found_generators, *gc.get_objects(0), *gc.get_objects(1)]
+        found = _chain(iterator(), between, young)
         if len(found[0]) - 1 < self._known.get(place, sys.maxsize):
             found = _chain(iterator(), between, gc.get_objects())
+        _found_generators.update(each for each in found[0] if type(each) is GeneratorType)
         has_counters = any(type(each) in _WRAPPERS for each in found[0])
         self._known[place] = len(found[0]) - 1 if has_counters or found[2] else 0
         return found
