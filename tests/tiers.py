@@ -6,18 +6,26 @@ all its parameters. A test that no entry covers runs in `make test`, unless it i
 
 from pathlib import PurePosixPath
 
-# These wait out production timers, or start many servers or whole jobs.
+# These wait out production timers, start many servers or whole jobs, or make many resumes.
 SLOW = (
     "chart/test_etcd.py",
     "chart/test_install.py",
     "docs/test_install_commands.py",
+    "drill/test_drill.py",
     "e2e",
+    "frameworks/test_lightning.py",
     "frameworks/test_torchrun.py",
+    "frameworks/test_transformers_data.py",
     "operator/shell/test_process.py",
     "operator/shell/test_rewinds.py",
+    "pytorch/test_changing_state.py",
+    "pytorch/test_ddp.py",
+    "pytorch/test_edits.py",
+    "pytorch/test_loader_habits.py",
     "sdk/test_stragglers.py",
     "storage/test_bucket_runs.py",
     "storage/test_fsdp.py",
+    "storage/test_history.py",
     "store/test_etcd_faults.py",
     "upgrade",
 )
