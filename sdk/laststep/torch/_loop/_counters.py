@@ -110,7 +110,8 @@ class Loop:
         self, place: Any, iterator: Callable[[], Any], between: list[FrameType]
     ) -> tuple[list[Any], int, int]:
         """Search the young objects alone, if they hold as much as an earlier epoch has found."""
-        young = [*_found_generators, *gc.get_objects(0), *gc.get_objects(1)]
+        # Not a list display, which would list itself, and so keep all of these alive.
+        young = gc.get_objects(0) + gc.get_objects(1) + list(_found_generators)
         found = _chain(iterator(), between, young)
         if len(found[0]) - 1 < self._known.get(place, sys.maxsize):
             found = _chain(iterator(), between, gc.get_objects())
