@@ -28,6 +28,15 @@ class Checkpoint:
     world_size: int = 1
     """The number of ranks that write, or wrote, this checkpoint."""
     declared: list[File] = field(default_factory=list, repr=False, compare=False)
+    not_finite: list[str] = field(default_factory=list, repr=False, compare=False)
+
+    def mark_not_finite(self, what: str) -> None:
+        """Say that `what`, a part of the state that is being saved, holds NaN or infinity.
+
+        The last checkpoint without such a mark is then kept, and the job does not succeed with a
+        marked one. Any thread may call this until the save is done.
+        """
+        self.not_finite.append(str(what))
 
     def declare(self, path: Path, size: int, crc32: int, *, private: bool = False) -> None:
         """Vouch for a file that this rank has written and flushed, to spare it a second read.

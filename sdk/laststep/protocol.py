@@ -114,6 +114,10 @@ class Decision:
     reason: AnyReason
     interrupts: bool = False
     stop: str | None = None
+    max_unsaved_steps: int | None = None
+    """From this step on, ranks save unasked once they are this many steps past their last save."""
+    saves: bool = True
+    """False for a round that only sets `max_unsaved_steps`."""
 
 
 @dataclass(frozen=True)
@@ -145,6 +149,10 @@ class SaveResult:
     metrics: dict[str, float] = field(default_factory=dict)
     only_if_best: bool = False
     train_state: dict[str, int | float | bool] = field(default_factory=dict)
+    not_finite: str | None = None
+    """Names a part of the saved state that holds NaN or infinity."""
+    superseded: bool = False
+    """It was given up in favour of a newer save. `error` is set too, for older coordinators."""
 
 
 @dataclass(frozen=True)
@@ -163,6 +171,7 @@ class Committed:
     stop: Stop | None = None
     metrics: dict[str, float] = field(default_factory=dict)
     train_state: dict[str, int | float | bool] = field(default_factory=dict)
+    not_finite: str | None = None
 
 
 @dataclass(frozen=True)
@@ -275,6 +284,8 @@ class RankStatus:
     """How often `edits` or `differences` has changed."""
     series: tuple[StepSeries, ...] = ()
     """After the checkpoint that it resumed from, and after its last two saves. Oldest first."""
+    saves_unasked: bool = False
+    """Whether its library is new enough to follow `Decision.max_unsaved_steps`."""
 
 
 @dataclass(frozen=True)

@@ -55,6 +55,11 @@ class Saving:
         """Whether `wait` may issue a collective. A `Future` completes without this thread."""
         return self._handle is not None and not isinstance(self._handle, Future)
 
+    @property
+    def failure(self) -> BaseException | None:
+        """What this rank's save has raised, if anything."""
+        return self._failure
+
     def start(
         self,
         state: State,
@@ -154,7 +159,8 @@ class Saving:
         if failure is None:
             # The sidecars read any further files, as they do undeclared ones.
             files = tuple(checkpoint.declared[:MAX_DECLARED_BY_RANK])
-            return dataclasses.replace(result, files=files)
+            marks = (printable(f"rank {checkpoint.rank}: {what}") for what in checkpoint.not_finite)
+            return dataclasses.replace(result, files=files, not_finite=next(marks, None))
         log.error("the save of step %d failed", checkpoint.step, exc_info=failure)
         error = f"rank {checkpoint.rank}: {type(failure).__name__}: {failure}"
         return dataclasses.replace(result, error=printable(error))

@@ -41,6 +41,8 @@ def merge(parts: Sequence[SaveResult | None]) -> SaveResult | None:
         metrics=first.metrics,
         only_if_best=first.only_if_best,
         train_state=first.train_state,
+        not_finite=next((part.not_finite for part in present if part.not_finite), None),
+        superseded=any(part.superseded for part in present),
     )
 
 

@@ -326,6 +326,7 @@ class Worker:
             measures=measures.merge([status.measures for status in statuses]),
             edits=distinct_edits(edit for status in statuses for edit in status.edits),
             differences=self._differences(),
+            saves_unasked=everyone and all(status.saves_unasked for status in statuses),
         )
 
     def _differences(self) -> tuple[Difference, ...]:

@@ -225,6 +225,8 @@ class Outcome:
     seconds: float = 0.0
     error: str | None = None
     kept: bool = True
+    not_finite: str | None = None
+    """Names a part of the saved state that holds NaN or infinity."""
 
 
 @dataclass(frozen=True)
@@ -290,6 +292,8 @@ class Commit:
     metrics: dict[str, float] = field(default_factory=dict)
     size: int = 0
     """Of the files that its manifest lists."""
+    not_finite: str | None = None
+    """Names a part of its state that holds NaN or infinity."""
 
 
 def best_of(history: Iterable[Commit], best: Best | None) -> Commit | None:
@@ -372,6 +376,8 @@ class Report:
     """Merged over the worker's ranks."""
     edits: tuple[Edit, ...] = ()
     differences: tuple[Difference, ...] = ()
+    saves_unasked: bool = False
+    """Whether all of its ranks follow `Decision.max_unsaved_steps`."""
 
 
 @dataclass(frozen=True)
