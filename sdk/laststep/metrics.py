@@ -59,7 +59,7 @@ def snapshot(value: Any) -> Any:
 
 
 def finite(values: Mapping[str, Any]) -> dict[str, Any]:
-    """JSON has no NaN, so such a metric is absent rather than stale."""
+    """Return the values that JSON can hold, which NaN and infinity are not."""
     return {name: value for name, value in values.items() if math.isfinite(value)}
 
 
@@ -77,28 +77,35 @@ class Metrics:
 
     def __init__(self) -> None:
         self._values: dict[str, float] = {}
+        self._previous: dict[str, float | None] = {}
+        """Has every name that was reported, with the value before its latest."""
         self._on_device: dict[str, Any] = {}
+        self._fetching = threading.Lock()
         self._fetcher: threading.Thread | None = None
 
     def update(self, metrics: Mapping[str, Any]) -> None:
         for name, value in metrics.items():
-            if name not in self._values:
+            if name not in self._previous:
                 self._admit(name, value)
             if isinstance(value, (float, numbers.Real)):
-                self._values[name] = float(value)
+                self._set(name, float(value))
                 continue
             _check_number(name, value)
             if getattr(value, "is_cpu", False):
-                self._values[name] = to_float(value)
+                self._set(name, to_float(value))
             else:
                 self._fetch_later(name, value)
 
     def _admit(self, name: str, value: Any) -> None:
         check_name(name, "a metric")
         _check_number(name, value)
-        if len(self._values) >= MAX_METRICS:
+        if len(self._previous) >= MAX_METRICS:
             raise ValueError(f"a job reports at most {MAX_METRICS} metrics; {name!r} is one more")
-        self._values[name] = math.nan
+        self._previous[name] = None
+
+    def _set(self, name: str, value: float) -> None:
+        self._previous[name] = self._values.get(name)
+        self._values[name] = value
 
     def _fetch_later(self, name: str, value: Any) -> None:
         self._on_device[name] = snapshot(value)
@@ -109,9 +116,28 @@ class Metrics:
     def _fetch(self) -> None:
         while True:
             for name in list(self._on_device):
-                with contextlib.suppress(RuntimeError):  # a donated buffer: the next one will do
-                    self._values[name] = to_float(self._on_device.pop(name))
+                self._fetch_one(name)
             time.sleep(FETCH_SECONDS)
 
+    def _fetch_one(self, name: str) -> None:
+        # A donated buffer raises, and the next one will do.
+        with self._fetching, contextlib.suppress(RuntimeError):
+            if (value := self._on_device.pop(name, None)) is not None:
+                self._set(name, to_float(value))
+
+    def names(self) -> list[str]:
+        return list(self._previous)
+
+    def last_two(self, name: str) -> tuple[float | None, float | None]:
+        """Return the last two values that were read. It waits for one that is on a device."""
+        self._fetch_one(name)
+        return self._previous.get(name), self._values.get(name)
+
     def latest(self) -> dict[str, float]:
+        """Return the latest values that are finite."""
         return finite(self._values.copy())
+
+    def not_finite(self) -> dict[str, str]:
+        """Return the other latest values, as `nan`, `inf` or `-inf`."""
+        values = self._values.copy()
+        return {name: str(value) for name, value in values.items() if not math.isfinite(value)}

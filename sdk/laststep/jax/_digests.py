@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -23,7 +23,10 @@ def start(leaf: Any) -> dict[str, Any]:
     if not isinstance(data, jax.Array):
         return {_region((), np.shape(data)): _on_host(data)}
     shards = {_region(shard.index, data.shape): shard for shard in data.addressable_shards}
-    return {region: _of_shard(shard.data, shard.device) for region, shard in shards.items()}
+    return {
+        region: of_shard(shard.data, shard.device, _on_host, _weighted_sum)
+        for region, shard in shards.items()
+    }
 
 
 def of(leaf: Any) -> dict[str, int]:
@@ -40,12 +43,15 @@ def _region(index: tuple[slice, ...], shape: tuple[int, ...]) -> str:
     return ",".join("{}:{}".format(*side.indices(length)) for side, length in sides)
 
 
-def _of_shard(data: Any, device: Any) -> Any:
+def of_shard(
+    data: Any, device: Any, on_host: Callable[[Any], Any], on_device: Callable[[Any], Any]
+) -> Any:
+    """Return the result of whichever of the two functions suits the shard's size and place."""
     is_offloaded = data.sharding.memory_kind != device.default_memory().kind
     if is_offloaded or data.nbytes <= MAX_BYTES_ON_HOST:
-        return _on_host(jax.device_get(data))
+        return on_host(jax.device_get(data))
     with jax.set_mesh(None):  # under the script's mesh, `jit` refuses an array on one device
-        return _weighted_sum(data)
+        return on_device(data)
 
 
 def _on_host(data: Any) -> int:

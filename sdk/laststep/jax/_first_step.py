@@ -76,7 +76,7 @@ class FirstStep:
         return any(_digests.of(array) not in known and _has_values(array) for array in alike)
 
     def _check_optimizers(self, tree: Any, new: set[int]) -> None:
-        inside = [node for node in _nodes(tree) if _is_optimizer_state(node)]
+        inside = [node for node in _nodes(tree) if is_optimizer_state(node)]
         leaves = _leaves.named(tree)
         arrays = _on_devices(leaves)
         on_host = [leaf for name, leaf in leaves.items() if name not in arrays]
@@ -138,7 +138,7 @@ def _is_finite(state: Any) -> bool:
     return all((abs(shard) < jnp.inf).all() for leaf in floats for shard in _host_shards(leaf))
 
 
-def _is_optimizer_state(thing: Any) -> bool:
+def is_optimizer_state(thing: Any) -> bool:
     kind = type(thing)
     return issubclass(kind, tuple) and str(kind.__module__).startswith("optax.")
 
@@ -147,7 +147,7 @@ def _optimizer_states() -> list[Any]:
     """Return every Optax state in the process that holds arrays, and no tracers or shapes."""
     if "optax" not in sys.modules:
         return []
-    states = [thing for thing in gc.get_objects() if _is_optimizer_state(thing)]
+    states = [thing for thing in gc.get_objects() if is_optimizer_state(thing)]
     return [
         state
         for state in states

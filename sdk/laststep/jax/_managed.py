@@ -15,7 +15,7 @@ import orbax.checkpoint as ocp  # type: ignore[import-untyped]
 
 from laststep.checkpoint import Checkpoint, rank_folder
 from laststep.errors import UsageError
-from laststep.jax import _forms, _leaves, _rank_files, _resize
+from laststep.jax import _finite, _forms, _leaves, _rank_files, _resize
 from laststep.jax._background import in_background
 from laststep.jax._leaves import name_of
 from laststep.jax._tree_state import Load, TreeState
@@ -49,6 +49,7 @@ class ManagedState(TreeState):
 
     def save(self, checkpoint: Checkpoint) -> Future[None]:
         manager, step, writer = self._manager, checkpoint.step, self._index_for(checkpoint)
+        checks = _finite.start(self._value)
         if self._newest and self._newest[0] == step and step in manager.all_steps():
             tag = self._newest[1]  # a manager holds a step once, and this one must not go
         else:
@@ -61,6 +62,7 @@ class ManagedState(TreeState):
             )
 
         def finish() -> None:
+            self._finite.mark(checkpoint, checks)
             writer.write(checkpoint)
             manager.wait_until_finished()
             kept = manager.all_steps()

@@ -13,7 +13,7 @@ import orbax.checkpoint as ocp  # type: ignore[import-untyped]
 
 from laststep.checkpoint import Checkpoint
 from laststep.errors import UsageError
-from laststep.jax import _leaves, _rank_files
+from laststep.jax import _finite, _leaves, _rank_files
 from laststep.jax._background import in_background
 from laststep.jax._leaves import Address, name_of
 from laststep.jax._tree_state import TreeState
@@ -40,6 +40,7 @@ class State(TreeState):
         """Returns once the arrays are copied to the host, so the next step may donate them."""
         _leaves.require_data(self._value)
         writer, for_orbax = self._begin_index(_rank_files.INDEX), {}
+        checks = _finite.start(self._value)
         for address, leaf in _leaves.addressed(self._value).items():
             name, data = name_of(address), _leaves.data_of(leaf)
             entry = writer.entries[name]
@@ -59,6 +60,7 @@ class State(TreeState):
             self._checkpointer.save(checkpoint.directory / ORBAX_FOLDER, args=arguments)
 
         def finish() -> None:
+            self._finite.mark(checkpoint, checks)
             writer.write(checkpoint)
             if uses_orbax:
                 self._checkpointer.wait_until_finished()

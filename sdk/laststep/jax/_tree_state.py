@@ -17,6 +17,7 @@ from laststep.errors import UsageError
 from laststep.jax import (
     _digests,
     _edits,
+    _finite,
     _first_tree,
     _forms,
     _generators,
@@ -66,6 +67,7 @@ class TreeState(Adapter):
         self._first_step: FirstStep | None = None
         self._built: dict[str, Any] = {}
         self._generators = _generators.Generators()
+        self._finite = _finite.FiniteCheck()
         self._note_first_tree()
 
     @property
@@ -88,11 +90,14 @@ class TreeState(Adapter):
         self._note_first_tree()
         self._built = _edits.small_values(_leaves.named(self._value))
         self._generators = _generators.Generators()
+        self._finite.note_start(self._value)
         self._first_step = FirstStep(self._value)
 
     def on_loop_start(self) -> None:
         """Restore the generators from which the script draws between `join` and its loop."""
         self._generators.loop_started()
+        if self._may_resume:  # nothing was loaded, but the script may have set pretrained weights
+            self._finite.note_start(self._value)
 
     def check_first_step(self) -> None:
         first_step, self._first_step, self._may_resume = self._first_step, None, False
@@ -113,11 +118,12 @@ class TreeState(Adapter):
             self._first.note_made_after_join(first_step.new_arrays(self._value))
 
     def prepare(self) -> None:
-        """Compile the digests now, so that the save after a notice does not have to."""
+        """Compile the digests and checks now, so that the save after a notice does not have to."""
         if self._first_step is None:  # the first step may change the leaves' shardings
             for leaf in _leaves.named(self._value).values():
                 if isinstance(leaf, jax.Array):
                     _digests.start(leaf)
+            _finite.start(self._value)
 
     def _note_first_tree(self) -> None:
         leaves = _leaves.named(self._value)
@@ -140,6 +146,7 @@ class TreeState(Adapter):
             "structure": _structure.outline(jax.tree.structure(self._value)),
             "removed": sorted(self._first_forms.keys() - leaves.keys()),
             "unsaved": self._changed_static_fields(),
+            "not_finite_at_start": self._finite.allowed,
             **self._generators.header(),
         }
         fates, small = self._first.fates(leaves), _edits.small_values(leaves)
@@ -280,6 +287,7 @@ class TreeState(Adapter):
         up_to_date = load.in_place.keys() | load.kept.keys() | load.unchanged if load else set()
         self._must_be_read = bool(leaves.keys() - up_to_date)
         if load:
+            self._finite.allow(load.reader.header.get("not_finite_at_start", {}))
             self._generators.load(load.reader.header, load.resize.generators, load.checkpoint.step)
             for item in load.reader.header.get("unsaved", ()):
                 message = f"the steps had changed it, and it has started again: {_STATIC}"

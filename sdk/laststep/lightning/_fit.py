@@ -29,6 +29,7 @@ from laststep.lightning._attributes import data_parallel, state_of
 from laststep.lightning._model import Model
 from laststep.lightning._progress import Progress
 from laststep.torch import _random
+from laststep.torch._checkpoint._finite import FiniteCheck
 from laststep.torch._data._loader import Loader
 from laststep.torch._parallel import _mesh
 
@@ -50,6 +51,7 @@ class Fit(Adapter):
         self._progress = Progress(trainer, patches)
         self._best_model = _trainers.BestModel()
         self._metrics = _trainers.Forwarder()
+        self._finite = FiniteCheck()
         self._saved: dict[str, Any] = {}
         """The checkpoint's, until training is under way again."""
         self._counted = 0
@@ -94,6 +96,9 @@ class Fit(Adapter):
     def modules(self) -> Sequence[Any]:
         return [self._trainer.lightning_module]
 
+    def _parameters(self) -> list[tuple[str, Any]]:
+        return list(self._trainer.lightning_module.named_parameters())
+
     def save(self, checkpoint: Checkpoint) -> Any:
         """Raises only where the ranks may be out of step. Other failures are in the future."""
         if self._mid_epoch is None:
@@ -103,6 +108,7 @@ class Fit(Adapter):
         _random.restore(random)  # the script's hooks for saving may have drawn
         try:
             if failure is None:
+                self._finite.mark(checkpoint, self._parameters(), self.optimizers())
                 return self._model.attributes.save(checkpoint, self._describe(checkpoint, random))
         except Exception as error:
             failure = error
@@ -119,6 +125,7 @@ class Fit(Adapter):
             "random": {"global": random},
             "peers": _ranks_per_replica(trainer),
             "metrics": dict(trainer.callback_metrics),
+            "not_finite_at_start": self._finite.describe(),
             **self._progress.describe(mid_epoch),
             **self._settings.describe(),
             **self._model.describe(),
@@ -139,6 +146,8 @@ class Fit(Adapter):
             )
         saved, own, peers = self._saved, _random.capture(), _ranks_per_replica(self._trainer)
         state_of(self._trainer, progress=saved).load(checkpoint)
+        self._finite.note_start(self._parameters())
+        self._finite.resume(saved.get("not_finite_at_start", {}))
         _random.restore(own)  # so that what is still to be set up draws as it did at first
         if checkpoint.rank >= checkpoint.world_size or saved.get("peers", peers) != peers:
             # Copies would repeat another rank's draws, and tensor-parallel peers must draw alike.
@@ -245,6 +254,7 @@ class Fit(Adapter):
         for loaders in progress.loaders.values():
             loaders.datasets.forget_changes()
         if not saved:
+            self._finite.note_start(self._parameters())
             self._model.start()
             return
         # The fit loop keeps its restart stage, which spares a second `on_train_epoch_start`.

@@ -25,10 +25,12 @@ from laststep.checkpoint import Checkpoint
 from laststep.errors import UsageError
 from laststep.job import join
 from laststep.torch import State, _random
+from laststep.torch._checkpoint._finite import FiniteCheck
 from laststep.torch._parallel._ddp import Replicas
 from laststep.transformers import _arguments, _folders, _saving, _weights
 from laststep.transformers._changes import Changes, plain_optimizer
 from laststep.transformers._epochs import Epochs
+from laststep.transformers._groups import plain_name
 
 _transformers = packages.require("transformers")
 _accelerate = packages.require("accelerate")
@@ -50,6 +52,7 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
         self._best_model = _trainers.BestModel()
         self._metrics = _trainers.Forwarder()
         self._replicas = Replicas({})
+        self._finite = FiniteCheck()
         self._setup = _trainers.Patches()
         self._began = time.time()
         self._between_steps = self._finishing = self._stopped_early = False
@@ -103,6 +106,9 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
     def modules(self) -> Sequence[Any]:
         return (self._trainer.model,)
 
+    def _parameters(self) -> list[tuple[str, Any]]:
+        return [(plain_name(name), each) for name, each in self._trainer.model.named_parameters()]
+
     def save(self, checkpoint: Checkpoint) -> Future[None]:
         """Raise only if the ranks may be out of step. Otherwise the future has the failure."""
         if not self._between_steps or self._changes is None:
@@ -115,6 +121,7 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
                 raise
             return _failed(error)
         try:
+            self._finite.mark(checkpoint, self._parameters(), self.optimizers())
             return self._changes.save(checkpoint, self._write_progress(checkpoint))
         except Exception as error:
             return _failed(error)
@@ -133,6 +140,7 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
             "first_step": trainer._initial_global_step,
             "flos": trainer.current_flos,
             "ddp": self._replicas.describe(),
+            "not_finite_at_start": self._finite.describe(),
         }
         if checkpoint.rank == 0:
             callbacks = [*_arguments.exportable_callbacks(trainer), trainer.control]
@@ -151,6 +159,8 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
             )
         before = _random.capture()
         State(progress=self._saved).load(checkpoint)
+        self._finite.note_start(self._parameters())
+        self._finite.resume(self._saved.get("not_finite_at_start", {}))
         _random.restore(before)  # the Trainer has yet to build its sampler from the initial seed
         if checkpoint.rank == 0:
             for step, folder in _folders.newest_first(self._output):
@@ -181,6 +191,8 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
         if checkpoint:
             self._epochs.repeat_beginning()
             self._restore(checkpoint, changes, _weights.fingerprint(trainer) != weights)
+        else:
+            self._finite.note_start(self._parameters())
         return control
 
     def _restore(self, checkpoint: Checkpoint, changes: Changes, weights_too: bool) -> None:

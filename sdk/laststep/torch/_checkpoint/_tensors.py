@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import dataclasses
 import enum
 import functools
 import sys
@@ -44,13 +45,15 @@ class Piece:
     data: torch.Tensor
     private: bool = False
     """No other rank reads it back, unless the job changes its shape."""
+    allowed: frozenset[str] | None = None
+    """Which of `nan`, `inf` and `-inf` it may hold. `None` if it is not to be checked."""
 
     def part(self, box: Box) -> Piece:
         if box == self.box:
             return self
         starts = [a - b for a, b in zip(box.offsets, self.box.offsets, strict=True)]
         slices = tuple(slice(a, a + n) for a, n in zip(starts, box.shape, strict=True))
-        return Piece(self.name, box, self.data[slices], self.private)
+        return dataclasses.replace(self, box=box, data=self.data[slices])
 
 
 def cut(pieces: Sequence[Piece], parts: int) -> list[list[Piece]]:
@@ -125,7 +128,11 @@ def _address(data: torch.Tensor) -> tuple[Any, ...]:
 class Collector:
     """Turns tensors into references, and keeps what this rank must write of them."""
 
-    def __init__(self, rank: int, world_size: int) -> None:
+    def __init__(
+        self, rank: int, world_size: int, watched: Mapping[Any, frozenset[str]] | None = None
+    ) -> None:
+        self._watched = watched or {}
+        """The `Piece.allowed` of each tensor that has to be finite, by its `address_of`."""
         self.rank = rank
         self.world_size = world_size
         self.resizable = True
@@ -181,7 +188,8 @@ class Collector:
                 if sharded
                 else scope is not Scope.OWN
             )
-            destination.append(Piece(name, piece.box, piece.data, private=not shared))
+            allowed = self._watched.get(_address(piece.data))
+            destination.append(Piece(name, piece.box, piece.data, not shared, allowed))
         self._names.add(name)
         self._addresses.setdefault(_address(piece.data), self.adding_weights)
         self._seen[key] = (reference, tensor)

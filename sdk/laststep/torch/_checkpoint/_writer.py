@@ -17,7 +17,7 @@ import shutil
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,7 @@ import torch
 
 from laststep.checkpoint import Checkpoint, rank_folder
 from laststep.memory import Copy, stamp_of
+from laststep.torch._checkpoint import _finite
 from laststep.torch._checkpoint._format import BLOCK, INDEX, header, padded
 from laststep.torch._checkpoint._staging import Buffer, Staging
 from laststep.torch._checkpoint._tensors import CODES, Piece, cut
@@ -60,6 +61,9 @@ class Writer:
         files = _files(share)
         private = [all(piece.private for piece in pieces) for pieces in files]
         _synchronize(share)
+        # A device checks its tensors in a small part of the time that it takes to copy them. Those
+        # on the host are checked later, in their copies, unless training waits for the write.
+        _check(checkpoint, [each for each in share if checkpoint.blocking or not each.data.is_cpu])
         if checkpoint.blocking:
             self._write_now(checkpoint, index, files, private, _cuda_device(share))
             done: Future[None] = Future()
@@ -67,17 +71,23 @@ class Writer:
             return done
         buffer = self._staging.reserve(_staged_size(files), _cuda_device(share)).result()
         buffer.withdraw()
-        regions = _regions(files)
+        regions, copies = _regions(files), []
         for region, pieces in zip(regions, files, strict=True):
             position = region.start
             for piece in pieces:
                 buffer.put(position, piece.data)
-                position += piece.data.nbytes
+                end = position + piece.data.nbytes
+                if piece.allowed is not None and piece.data.is_cpu:
+                    copies.append(
+                        replace(piece, data=buffer.bytes[position:end].view(piece.data.dtype))
+                    )
+                position = end
         _synchronize(share)
 
         def write(given_up: Callable[[], bool]) -> None:
             contents = [_staged(region, buffer) for region in regions]
             _write(checkpoint, index, contents, private, given_up)
+            _check(checkpoint, copies)
             _offer(checkpoint, regions, buffer)
 
         self._last = BackgroundWrite(write)
@@ -121,6 +131,10 @@ class _Region:
     @functools.cached_property
     def head(self) -> bytes:
         return header(self.entries)
+
+
+def _check(checkpoint: Checkpoint, pieces: Sequence[Piece]) -> None:
+    _finite.mark(checkpoint, [(p.name, p.data, p.allowed) for p in pieces if p.allowed is not None])
 
 
 def _regions(files: list[list[Piece]]) -> list[_Region]:
