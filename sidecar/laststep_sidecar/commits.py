@@ -50,7 +50,7 @@ def next_result(ledger: Ledger, reports: Sequence[Report]) -> SaveResult | None:
 def is_wanted(result: SaveResult, history: Sequence[Commit], best: Best | None) -> bool:
     if not result.only_if_best or best is None:
         return True
-    if best.metric not in result.metrics:
+    if best.metric not in result.metrics or result.not_finite:
         return False
     leader = best_of(history, best)
     return leader is None or best.badness(result.metrics) < best.badness(leader.metrics)
@@ -84,13 +84,22 @@ class Committer:
             return
         if result is None:
             return
-        outcome = Outcome(
-            result.save, context.clock.time(), result.seconds, result.error, kept=False
-        )
         name = checkpoint_name(attempt.token, result.save)
+        if name in context.records.commits:
+            # A sidecar that has restarted since may no longer find what it had uploaded.
+            result = replace(result, error=None, superseded=False)
+        outcome = Outcome(
+            result.save,
+            context.clock.time(),
+            result.seconds,
+            None if result.superseded else result.error,
+            kept=False,
+            not_finite=result.not_finite,
+        )
         wanted = name in context.records.commits or is_wanted(
             result, context.records.history(), attempt.policy.best
         )
+        wanted = wanted and not result.superseded
         if attempt.policy.path is None:
             await self._close(attempt, ledger, outcome, name)
             return
@@ -149,9 +158,8 @@ class Committer:
         if not await repository.is_marked(name):
             await repository.mark(commit)
         seconds = result.seconds + context.clock.monotonic() - began
-        await self._close(
-            attempt, ledger, Outcome(result.save, commit.timestamp, seconds), name, commit
-        )
+        outcome = Outcome(result.save, commit.timestamp, seconds, not_finite=commit.not_finite)
+        await self._close(attempt, ledger, outcome, name, commit)
 
     def _draft(self, attempt: Attempt, ledger: Ledger, result: SaveResult) -> Manifest:
         save, reports = result.save, self._context.records.member_reports()
@@ -170,6 +178,7 @@ class Committer:
             stop=result.stop,
             metrics=result.metrics,
             train_state=result.train_state,
+            not_finite=result.not_finite,
             files=distinct(result.files),
             staged=in_object_storage(attempt.policy.path or "/"),
             # An attempt's first is always inspected, which shows a volume that is not shared.

@@ -123,6 +123,8 @@ class Manifest(Document):
     """Written through a stage, so that a file without a checksum went straight to the URL."""
     complete: bool = False
     """`files` lists every file, each with its checksum."""
+    not_finite: str | None = None
+    """Names a part of the state that holds NaN or infinity."""
 
     def commit(self, name: str, checksum: str, checksummed: bool) -> Commit:
         return Commit(
@@ -137,6 +139,7 @@ class Manifest(Document):
             checksummed=checksummed,
             metrics=self.metrics,
             size=sum(file.size for file in self.files),
+            not_finite=self.not_finite,
         )
 
     def for_ranks(self, name: str) -> Committed:
@@ -151,6 +154,7 @@ class Manifest(Document):
             stop=self.stop,
             metrics=self.metrics,
             train_state=self.train_state,
+            not_finite=self.not_finite,
         )
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from laststep import done_files
 from laststep.protocol import MAX_TEXT_LENGTH, File
 from laststep_sidecar.storage import manifest as layout
 from laststep_sidecar.storage.files import MAX_READ_BYTES, Files, Stage, Tier
@@ -293,6 +294,10 @@ class Repository:
 
     async def is_sealed(self, name: str) -> bool:
         return await self._has(f"{name}/{layout.MANIFEST}")
+
+    async def is_superseded(self, name: str) -> bool:
+        """Return whether the ranks have given this save up, and may have deleted its files."""
+        return await self._has(f"{done_files.folder(name)}/{done_files.SUPERSEDED}")
 
     async def pin(self, name: str) -> None:
         await self.files.write(f"{name}/{layout.PINNED}", b"")
