@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -29,6 +30,8 @@ class Checkpoint:
     """The number of ranks that write, or wrote, this checkpoint."""
     declared: list[File] = field(default_factory=list, repr=False, compare=False)
     not_finite: list[str] = field(default_factory=list, repr=False, compare=False)
+    superseded: threading.Event = field(default_factory=threading.Event, repr=False, compare=False)
+    """Set when a notice's save waits for this one, which may then give up by failing."""
 
     def mark_not_finite(self, what: str) -> None:
         """Say that `what`, a part of the state that is being saved, holds NaN or infinity.

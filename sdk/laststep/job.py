@@ -335,12 +335,13 @@ class Job:
         self._check.saved(save)
         with self._lock:
             rank.attention = min(rank.attention, self._check.next_step)
-        if save.interrupts:
+        if save.interrupts and rank.orders.save_error:
+            with self._lock:  # the stop was to travel in that save, and now needs a round
+                self._member.wait_until(lambda: rank.stop_answered, for_round=True)
+        elif save.interrupts:
             self._ended_by, rank.attention, rank.activity = Interrupted(save.reason), 0, "done"
             raise self._ended_by
         if save.end:
-            if error := rank.orders.save_error:
-                raise SaveFailed(f"the last checkpoint, of step {save.step}, failed: {error}")
             rank.activity = "done"
 
     def _check_usable(self) -> None:

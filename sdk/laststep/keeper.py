@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import logging
+import pickle
+import time
 from pathlib import Path
 
 from laststep import best
@@ -10,14 +12,28 @@ from laststep.adapter import Adapter
 from laststep.best import Criterion, SaveRequest
 from laststep.checkpoint import Checkpoint, State
 from laststep.ddp_order import DdpOrder
-from laststep.errors import UsageError
+from laststep.errors import SaveFailed, UsageError
 from laststep.lockstep import Lockstep
 from laststep.member import Member
 from laststep.naming import checkpoint_name, checkpoint_uuid
 from laststep.protocol import Committed, Save, SaveResult
+from laststep.rank import retry_seconds
 from laststep.saving import Saving
 
 log = logging.getLogger("laststep")
+
+# No storage raises these, so a save that does will not succeed by being repeated.
+_SCRIPT_ERRORS = (
+    AssertionError,
+    AttributeError,
+    ImportError,
+    LookupError,
+    NameError,
+    NotImplementedError,
+    TypeError,
+    UsageError,
+    pickle.PicklingError,
+)
 
 
 class Keeper:
@@ -28,6 +44,10 @@ class Keeper:
         self._lockstep = Lockstep(state, member.world_size, member.token)
         self._ddp_order = None if isinstance(state, Adapter) else DdpOrder()
         self._saving: Saving | None = None
+        self._timed_checkpoint: Checkpoint | None = None
+        """What `_saving` writes, if nothing is lost when a newer save takes its place."""
+        self._failure: BaseException | None = None
+        """What this rank's last finished save raised."""
         self._last_requested: Save | None = None
         self._metric_names: set[str] = set()
         self._best_offered: dict[str, float] | None = None
@@ -74,6 +94,8 @@ class Keeper:
             if refusal or not only_requested:
                 request = SaveRequest(request.metrics)
         with self._member.activity("save"), self._member.timesheet.pause("stall"):
+            if self._rank.supersedes and self._timed_checkpoint:
+                self._timed_checkpoint.superseded.set()
             # Never skipped because the last one still runs: the other ranks cannot know that.
             self._finish_saving()
             if not save.blocking:
@@ -83,8 +105,37 @@ class Keeper:
             if save.blocking or (refusal and can_wait):
                 # The first rank to exit would break the collectives of those still saving.
                 self._await_settling(save)
+            if save.end:
+                self._repeat_until_committed(save, request)
+            elif save.interrupts and (error := self._rank.orders.save_error):
+                log.warning(
+                    "the save of step %d failed (%s). Training goes on, and it is tried again.",
+                    *(save.step, error),
+                )
         if refusal:
             raise UsageError(refusal)
+
+    def _repeat_until_committed(self, save: Save, request: SaveRequest | None) -> None:
+        """Make the save that ends the loop again while it fails: only the ranks hold its steps."""
+        rank, failures = self._rank, 0
+        while error := rank.orders.save_error:
+            if isinstance(self._failure, _SCRIPT_ERRORS):
+                raise SaveFailed(
+                    f"the last checkpoint, of step {save.step}, failed: {error}"
+                ) from self._failure
+            failures += 1
+            log.warning(
+                "the last checkpoint, of step %d, failed (%s). It is tried again in %g s.",
+                *(save.step, error, retry_seconds(failures)),
+            )
+            time.sleep(retry_seconds(failures))
+            with self._member.lock:
+                save = rank.repeat(save)
+                rank.beat += 1
+            if request:
+                self._last_requested = save
+            self._start_saving(save, request or SaveRequest())
+            self._await_settling(save)
 
     def best(self) -> Checkpoint | None:
         with self._member.activity("save"), self._member.timesheet.pause("stall"):
@@ -182,6 +233,8 @@ class Keeper:
             rank=member.index,
             world_size=member.world_size,
         )
+        is_timed = save.reason in ("periodic", "hint") and save != self._last_requested
+        self._timed_checkpoint = checkpoint if is_timed else None
         self._saving = Saving(checkpoint, blank, member.deliver, self._lockstep)
         extras = self._ddp_order.save if self._ddp_order else None
         self._saving.start(self._state, orders.save_timeout, extras)
@@ -189,10 +242,10 @@ class Keeper:
     def _finish_saving(self) -> None:
         if self._saving is not None:
             self._saving.wait()
-            self._saving = None
+            self._failure, self._saving = self._saving.failure, None
 
     def _await_settling(self, save: Save) -> None:
-        if self._rank.settled(save):
+        if self._rank.settled(save) and not save.blocking:
             return
         self._finish_saving()
         with self._member.lock:

@@ -117,7 +117,9 @@ class Decision:
     max_unsaved_steps: int | None = None
     """From this step on, ranks save unasked once they are this many steps past their last save."""
     saves: bool = True
-    """False for a round that only sets `max_unsaved_steps`."""
+    """False for a round that only sets `max_unsaved_steps`, and once its save has failed."""
+    supersedes: bool = False
+    """Its save has time before a deadline, so a timed save that is under way should make way."""
 
 
 @dataclass(frozen=True)
@@ -286,6 +288,8 @@ class RankStatus:
     """After the checkpoint that it resumed from, and after its last two saves. Oldest first."""
     saves_unasked: bool = False
     """Whether its library is new enough to follow `Decision.max_unsaved_steps`."""
+    not_finite_metrics: dict[str, str] = field(default_factory=dict)
+    """The metrics whose latest value is `nan`, `inf` or `-inf`, which JSON cannot hold."""
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,10 @@ The rules, each of which keeps the ranks from splitting or deadlocking:
 - It keeps every decided step, and the reasons that fall on one step make one save.
 - A decision beyond the loop's end is never reached, and so is void.
 - Every save result carries the stop that is still to come, if there is one.
+- It leaves for an interruption only once that save is committed, and trains on if it fails.
+- It repeats a save that ends the loop until that is committed.
+- It saves unasked when it is a decided number of steps past its last save, so that timed saves go
+  on while no round can be held.
 """
 
 from __future__ import annotations
@@ -30,6 +34,12 @@ from laststep.protocol import (
 )
 
 RESULTS_PER_STATUS = 4
+MAX_RETRY_SECONDS = 8.0
+
+
+def retry_seconds(failures: int) -> float:
+    """Return how long to wait before the last save is made again, after so many have failed."""
+    return min(2.0 ** min(failures - 1, 10), MAX_RETRY_SECONDS)
 
 
 class Rank:
@@ -50,6 +60,10 @@ class Rank:
         self.beat = 0
         self.waiting = False
         self.wants: str | None = None
+        self.supersedes = False
+        """Whether the save of this step may have a timed save that is under way given up."""
+        self._max_unsaved_steps: int | None = None
+        self._saved_step = step
         self._decided: list[Decision] = []
         self._results: collections.deque[SaveResult] = collections.deque()
 
@@ -62,6 +76,7 @@ class Rank:
         self.orders = orders
         if before.gate == "closed" and orders.gate == "open" and orders.resume:
             self.step, self.end = orders.resume.step, orders.resume.end
+            self._saved_step = self.step
             self.stop, self.stop_decided = orders.resume.stop, orders.resume.stop is not None
             if self.stop and self.stop.step <= self.step:
                 self.end = "stop"
@@ -94,8 +109,12 @@ class Rank:
 
     @property
     def stop_answered(self) -> bool:
-        """No round follows an interruption, so the stop then travels in the save's result."""
-        return self.stop_decided or any(decision.interrupts for decision in self._decided)
+        """Whether the rank may train on: it has asked for no stop, or that stop is sure to hold.
+
+        No round follows an interruption, so the stop then travels in the save's result.
+        """
+        interrupting = any(decision.interrupts for decision in self._decided)
+        return self.stop is None or self.stop_decided or interrupting
 
     def arrive(self, *, manual: bool = False) -> tuple[Save | None, bool]:
         """Act on a completed step: the save that is due, and whether `manual` is its only reason.
@@ -104,7 +123,10 @@ class Rank:
         """
         here = [decision for decision in self._decided if decision.step == self.step]
         self._decided = [decision for decision in self._decided if decision.step > self.step]
-        reasons: set[Reason] = {decision.reason for decision in here}
+        reasons: set[Reason] = {decision.reason for decision in here if decision.saves}
+        self.supersedes = any(decision.supersedes for decision in here)
+        if here:
+            self._max_unsaved_steps = here[-1].max_unsaved_steps
         stopping = self.stop and self.stop_decided and self.step >= self.stop.step
         if stopping or self.step == self.limit:
             self.end = "stop"
@@ -116,14 +138,22 @@ class Rank:
             self.end = None
         if self.orders.every_steps and self.step % self.orders.every_steps == 0:
             reasons.add("periodic")
+        if self._unasked_step is not None and self.step >= self._unasked_step:
+            reasons.add("periodic")
         only_manual = manual and not reasons
         if manual:
             reasons.add("manual")
+        save = None
+        if reasons:
+            interrupts = any(decision.interrupts for decision in here)
+            save = self.begin_save(min(reasons, key=REASONS.index), interrupts)
         self.attention = self._next_attention()
-        if not reasons:
-            return None, False
-        interrupts = any(decision.interrupts for decision in here)
-        return self.begin_save(min(reasons, key=REASONS.index), interrupts), only_manual
+        return save, only_manual
+
+    @property
+    def _unasked_step(self) -> int | None:
+        """The step of the next save, unless something else calls for one before it."""
+        return self._max_unsaved_steps and self._saved_step + self._max_unsaved_steps
 
     def _next_attention(self) -> int:
         every = self.orders.every_steps
@@ -132,6 +162,7 @@ class Rank:
             self.orders.hold_at,
             self.vote and self.vote.fence,
             self.stop and self.stop.step,
+            self._unasked_step,
             every and (self.step // every + 1) * every,
             *(decision.step for decision in self._decided),
         ]
@@ -143,7 +174,12 @@ class Rank:
 
     def begin_save(self, reason: Reason, interrupts: bool = False) -> Save:
         self.saves_begun += 1
+        self._saved_step = self.step
         return Save(self.saves_begun - 1, self.step, reason, interrupts, self.end)
+
+    def repeat(self, save: Save) -> Save:
+        """Begin the save that takes the place of a failed one."""
+        return self.begin_save(save.reason, save.interrupts)
 
     def end_save(self, result: SaveResult) -> None:
         """Results queue until they are settled, however long the store is away."""
@@ -169,4 +205,5 @@ class Rank:
             results=tuple(itertools.islice(self._results, RESULTS_PER_STATUS)),
             wants=self.wants,
             ended_at=self.step if self.end and unsettled else None,
+            saves_unasked=True,
         )

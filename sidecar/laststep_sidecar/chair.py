@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from laststep_sidecar.context import Context
 from laststep_sidecar.rounds import Situation, next_rounds, unheeded_sigterm
+from laststep_sidecar.schedule import TypicalStep
 from laststep_sidecar.stopwatch import Stopwatch
 from laststep_sidecar.watchdog import Watchdog
 from laststep_store import keys
@@ -14,6 +15,7 @@ class Chair:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._unchanged, self._unsaved, self._terminating = Stopwatch(), Stopwatch(), Stopwatch()
+        self._typical_step = TypicalStep()
         self._watchdog = Watchdog()
         self._pulse = Pulse("")
 
@@ -28,9 +30,10 @@ class Chair:
         )
         now = context.clock.monotonic()
         newest = max((commit.sequence for commit in records.commits.values()), default=0)
-        saved = (rounds.token, rounds.gate, newest, rounds.decisions)
+        saved = (rounds.token, rounds.gate, newest, [d for d in rounds.decisions if d.saves])
         reports, requests = records.member_reports(), list(records.requests.values())
         terminating = rounds.token, unheeded_sigterm(attempt, reports, requests)
+        self._typical_step.observe(reports)
         situation = Situation(
             attempt=attempt,
             ledger=records.ledger,
@@ -41,10 +44,11 @@ class Chair:
             seconds_unsaved=self._unsaved.read(saved, now),
             time=context.clock.time(),
             seconds_terminating=self._terminating.read(terminating, now),
+            step_seconds=self._typical_step.seconds,
         )
         if (following := next_rounds(rounds, situation)) is not rounds:
             latency = rounds.latency
-            if following.decisions != rounds.decisions:
+            if following.closed > rounds.closed and not following.aborts:
                 latency = latency.observe(situation.seconds_unchanged, ROUND_SECONDS_BUCKETS)
             following = replace(following, version=rounds.version + 1, latency=latency)
             transaction = records.transaction(attempt.token).swap(keys.ROUNDS, following)

@@ -6,17 +6,20 @@ past that step. Opening, deciding and aborting are all a compare-and-swap on one
 everyone sees one outcome. `laststep.rank` is the other side.
 """
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from laststep.protocol import REASONS, Decision, Reason, Stop
+from laststep_sidecar import schedule
 from laststep_store.records import Attempt, Ledger, Report, Request, Rounds
 
 ROUND_SECONDS = 10.0
 MAX_URGENT_BACKOFF_SECONDS = 4.0
 MAX_BACKOFF_SECONDS = 120.0
-# A timed save waits for the one under way, but not for ever: some only end at the next save.
-SAVE_PATIENCE_SECONDS = 60.0
+MAX_SAVE_BACKOFF_SECONDS = 30.0
+# The least time between another round and one that only sets `max_unsaved_steps`.
+RESCHEDULE_SECONDS = 30.0
 # For the operator to make a handover of a SIGTERM. The job has saved meanwhile.
 OPERATOR_PATIENCE_SECONDS = 3.0
 # A drain's evictions follow its cordon at once, and one save serves for both.
@@ -37,6 +40,11 @@ class Situation:
     time: float = 0.0
     seconds_terminating: float = 0.0
     """For how long there has been an `unheeded_sigterm`."""
+    step_seconds: float | None = None
+
+    @property
+    def max_unsaved_steps(self) -> int | None:
+        return schedule.max_unsaved_steps(self.attempt.policy, self.reports, self.step_seconds)
 
 
 @dataclass(frozen=True)
@@ -46,6 +54,11 @@ class Demand:
     reasons: frozenset[Reason]
     interrupts: bool
     stop: Stop | None
+    reschedules: bool = False
+    """Whether `Decision.max_unsaved_steps` no longer fits the interval or the steps' speed."""
+
+    def __bool__(self) -> bool:
+        return bool(self.reasons) or self.reschedules
 
     @property
     def urgent(self) -> bool:
@@ -54,14 +67,18 @@ class Demand:
 
 def next_rounds(rounds: Rounds, now: Situation) -> Rounds:
     """The same object if there is nothing to do."""
-    if rounds.gate in ("dismissed", "unknown") or rounds.interruption:
+    if rounds.gate in ("dismissed", "unknown"):
+        return rounds
+    if failed := [decision for decision in rounds.decisions if _has_failed(decision, now.ledger)]:
+        return _withdraw(rounds, failed)
+    if rounds.interruption:
         return rounds
     demand = _demand(rounds, now)
     if rounds.gate == "closed":
         return _at_gate(rounds, now, demand)
     if rounds.open:
         return _while_open(rounds, now, demand)
-    if demand.reasons and (demand.urgent or now.all_alive) and _rested(rounds, now, demand):
+    if demand and (demand.urgent or now.all_alive) and _rested(rounds, now, demand):
         return replace(rounds, open=True)
     return rounds
 
@@ -77,6 +94,26 @@ def unheeded_sigterm(
     )
 
 
+def _has_failed(decision: Decision, ledger: Ledger | None) -> bool:
+    """Return whether the save that was decided has been settled with an error."""
+    return decision.saves and any(
+        (outcome.error and outcome.save.step == decision.step)
+        # The ledger keeps only the last outcomes, but no rank passes a committed interruption.
+        or (decision.interrupts and outcome.save.step > decision.step)
+        for outcome in (ledger.outcomes if ledger else ())
+    )
+
+
+def _withdraw(rounds: Rounds, failed: Sequence[Decision]) -> Rounds:
+    """Take back the decisions whose saves failed, so that their requests get another round."""
+    decisions = tuple(
+        replace(decision, saves=False, interrupts=False) if decision in failed else decision
+        for decision in rounds.decisions
+    )
+    was_requested = any(decision.reason != "periodic" for decision in failed)
+    return replace(rounds, decisions=decisions, answered=() if was_requested else rounds.answered)
+
+
 def _at_gate(rounds: Rounds, now: Situation, demand: Demand) -> Rounds:
     if demand.interrupts or "preemption" in demand.reasons:
         return replace(rounds, gate="dismissed")  # no rank has begun, so there is nothing to save
@@ -89,10 +126,10 @@ def _at_gate(rounds: Rounds, now: Situation, demand: Demand) -> Rounds:
 def _while_open(rounds: Rounds, now: Situation, demand: Demand) -> Rounds:
     number = rounds.closed + 1
     fences = [r.vote.fence for r in now.reports if r.vote and r.vote.round == number]
-    if demand.reasons and len(fences) == len(now.reports):
+    if demand and len(fences) == len(now.reports):
         return _decide(rounds, now, demand, max(fences))
     hopeless = now.seconds_unchanged > ROUND_SECONDS or not (demand.urgent or now.all_alive)
-    if hopeless or not demand.reasons:
+    if hopeless or not demand:
         return replace(rounds, open=False, closed=number, aborts=rounds.aborts + 1)
     return rounds
 
@@ -101,21 +138,40 @@ def _decide(rounds: Rounds, now: Situation, demand: Demand, highest_fence: int) 
     decision = Decision(
         round=rounds.closed + 1,
         step=max(highest_fence, demand.stop.step if demand.stop else 0),
-        reason=min(demand.reasons, key=REASONS.index),
+        reason=min(demand.reasons, key=REASONS.index, default="periodic"),
         interrupts=demand.interrupts,
         stop=demand.stop.reason if demand.stop else None,
+        max_unsaved_steps=now.max_unsaved_steps,
+        saves=bool(demand.reasons),
+        supersedes="preemption" in demand.reasons and _has_time_to_save(now),
     )
     # Every rank has passed, and so has heard, what lies before a settled save.
     passed = now.ledger.last.save.step if now.ledger and now.ledger.last else -1
-    ahead = (d for d in rounds.decisions if d.step > passed or d.stop is not None)
+    ahead = (
+        earlier
+        for earlier in rounds.decisions
+        if earlier.stop is not None
+        or (earlier.saves and (earlier.step > passed or not decision.saves))
+    )
     return replace(
         rounds,
         open=False,
         closed=decision.round,
         decisions=(*ahead, decision),
-        answered=_answered(rounds, now),
+        answered=_answered(rounds, now) if decision.saves else rounds.answered,
         aborts=0,
     )
+
+
+def _has_time_to_save(now: Situation) -> bool:
+    """Return whether a save that begins now is likely to end before the notices' deadlines.
+
+    If not, the save that is under way is the only one that can still be committed.
+    """
+    deadline = min((r.deadline for r in now.requests if r.deadline is not None), default=None)
+    outcomes = now.ledger.outcomes if now.ledger else ()
+    seconds = [outcome.seconds for outcome in outcomes if outcome.kept]
+    return bool(seconds) and (deadline is None or now.time + seconds[-1] < deadline)
 
 
 def _answered(rounds: Rounds, now: Situation) -> tuple[str, ...]:
@@ -130,10 +186,26 @@ def _sigterm_id(rounds: Rounds) -> str:
 
 
 def _rested(rounds: Rounds, now: Situation, demand: Demand) -> bool:
-    if rounds.aborts == 0:
-        return True
-    longest = MAX_URGENT_BACKOFF_SECONDS if demand.urgent else MAX_BACKOFF_SECONDS
-    return now.seconds_unchanged >= min(2.0 ** min(rounds.aborts - 1, 10), longest)
+    """Return whether the pause after aborted rounds, or after failed saves, is over."""
+    failures = 0 if demand.stop else _failed_saves(now.ledger, demand)
+    pause = max(
+        _backoff(rounds.aborts, MAX_BACKOFF_SECONDS), _backoff(failures, MAX_SAVE_BACKOFF_SECONDS)
+    )
+    if demand.urgent:
+        pause = min(pause, MAX_URGENT_BACKOFF_SECONDS)
+    return now.seconds_unchanged >= pause
+
+
+def _backoff(failures: int, longest: float) -> float:
+    return min(2.0 ** min(failures - 1, 10), longest) if failures else 0.0
+
+
+def _failed_saves(ledger: Ledger | None, demand: Demand) -> int:
+    """Count the saves for the demand's first reason that have failed since the last commit."""
+    reason = min(demand.reasons - {"periodic"}, key=REASONS.index, default=None)
+    outcomes = reversed(ledger.outcomes if ledger else ())
+    failed = itertools.takewhile(lambda outcome: not outcome.kept, outcomes)
+    return sum(bool(outcome.error) and outcome.save.reason == reason for outcome in failed)
 
 
 def _demand(rounds: Rounds, now: Situation) -> Demand:
@@ -167,20 +239,9 @@ def _demand(rounds: Rounds, now: Situation) -> Demand:
         stop = min(stops, key=lambda stop: stop.step, default=None)
     if stop:
         reasons.add("stop")
-    if _timed_save_is_due(rounds, now):
+    policy = now.attempt.policy
+    if schedule.is_due(policy, rounds, now.ledger, now.reports, now.seconds_unsaved):
         reasons.add("periodic")
-    return Demand(frozenset(reasons), interrupts, stop)
-
-
-def _timed_save_is_due(rounds: Rounds, now: Situation) -> bool:
-    interval = now.attempt.policy.every_seconds
-    if interval is None or now.ledger is None or now.seconds_unsaved < interval:
-        return False
-    slowest = min(report.step or 0 for report in now.reports)
-    settled = now.ledger.last.save.step if now.ledger.last else -1
-    if any(decision.step > max(slowest, settled) for decision in rounds.decisions):
-        return False
-    under_way = any(report.saves_begun > now.ledger.settled for report in now.reports) or any(
-        decision.step > settled for decision in rounds.decisions
-    )
-    return not under_way or now.seconds_unsaved >= SAVE_PATIENCE_SECONDS
+    may_reschedule = rounds.open or now.seconds_unchanged >= RESCHEDULE_SECONDS
+    reschedules = may_reschedule and schedule.is_stale(policy, rounds, now.max_unsaved_steps)
+    return Demand(frozenset(reasons), interrupts, stop, reschedules)

@@ -378,6 +378,8 @@ class Report:
     differences: tuple[Difference, ...] = ()
     saves_unasked: bool = False
     """Whether all of its ranks follow `Decision.max_unsaved_steps`."""
+    not_finite_metrics: dict[str, str] = field(default_factory=dict)
+    """The metrics whose latest value is `nan`, `inf` or `-inf`, which JSON cannot hold."""
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import pytest
 
 from laststep_store import keys
 from laststep_store.records import Best
-from tests.sidecar.rig import Raised, interrupted, results, until
+from tests.sidecar.rig import Raised, results, until
 
 LOWEST_LOSS = Best("loss", "min")
 
@@ -308,24 +308,6 @@ def test_a_file_name_that_is_not_text_fails_only_that_save(rig):
     assert rig.commits == [(2, "periodic")]
 
 
-def test_a_final_save_that_fails_raises_on_every_rank(rig):
-    _, second = rig.start()
-    second.next_save("on_full_disk")
-    for ending in rig.begin("loop(2)"):
-        with pytest.raises(Raised, match=r"SaveFailed: .*step 2.*rank 1.*No space"):
-            results([ending])
-
-
-def test_an_interruption_whose_save_fails_still_interrupts(rig):
-    _, second = rig.start()
-    second.next_save("on_full_disk")
-    rig.notice()
-    rig.decision()
-    assert interrupted(rig.begin("loop(9)"))
-    assert rig.commits == []
-
-
-@pytest.mark.parametrize("victim", [0, 1])
 def test_field_case_6_a_rank_is_killed_halfway_through_a_save(etcd_rig, victim):
     rig = etcd_rig
     ranks = rig.start(every_steps=10)
