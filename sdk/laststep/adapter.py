@@ -23,13 +23,23 @@ class Adapter:
         """
 
     def on_loop_start(self) -> None:
-        """Finish a resume, now that the script's set-up is over and `job.steps()` begins."""
+        """Finish a resume, now that the script's set-up is over and `job.steps()` begins.
+
+        `loop_start.watch` tells a state when a loop of the script's own begins.
+        """
 
     def check_first_step(self) -> None:
         """Raise `UsageError` if the attempt's first step used state that would not be saved.
 
         The job calls this before it counts that step.
         """
+
+    def why_unresumable(self) -> str | None:
+        """Return why this script could not load a checkpoint of the state as it is now, or None.
+
+        The job asks at each save that training goes on after, and raises once that save is done.
+        """
+        return None
 
     def optimizers(self) -> Sequence[Any]:
         """Return the PyTorch optimizers whose learning rates a repeated step must repeat."""
