@@ -70,6 +70,10 @@ Kubeconfig = Annotated[
 _OUTPUT = typer.Option("--output", "-o", help="The format of standard output.")
 Wait = Annotated[bool, typer.Option("--wait/--no-wait", help="Wait until it is done.")]
 Timeout = Annotated[str, typer.Option(metavar="DURATION", help="How long to wait.")]
+Force = Annotated[
+    bool,
+    typer.Option("--force", help="Do not save. The steps since the last checkpoint are lost."),
+]
 TIMEOUT = "10m"
 
 
@@ -171,12 +175,20 @@ def logs(
 
 
 def _give(
-    invocation: typer.Context, job: str, make: "Callable[[Target], Order]", wait: bool, timeout: str
+    invocation: typer.Context,
+    job: str,
+    make: "Callable[[Target], Order]",
+    wait: bool,
+    timeout: str,
+    force: bool = False,
 ) -> None:
-    from laststep_cli.cluster import control
+    from laststep_cli.cluster import control, orders
+
+    def order(target: "Target") -> "Order":
+        return orders.forced(target, make(target)) if force else make(target)
 
     with refusals():
-        control.give(connect(invocation), job, make, wait, timeout)
+        control.give(connect(invocation), job, order, wait, timeout)
 
 
 def _add_plain_order(verb: str, help: str) -> None:
@@ -195,10 +207,27 @@ def _add_plain_order(verb: str, help: str) -> None:
         _give(invocation, job, getattr(orders, verb), wait, timeout)
 
 
+def _add_forcible_order(verb: str, help: str) -> None:
+    @app.command(verb, help=help)
+    def command(
+        invocation: typer.Context,
+        job: Job,
+        force: Force = False,
+        wait: Wait = True,
+        timeout: Timeout = TIMEOUT,
+        namespace: Namespace = None,
+        context: Context = None,
+        kubeconfig: Kubeconfig = None,
+    ) -> None:
+        from laststep_cli.cluster import orders
+
+        _give(invocation, job, getattr(orders, verb), wait, timeout, force)
+
+
 _add_plain_order("save", "Commit a checkpoint now, and train on.")
-_add_plain_order("suspend", "Save, and give up the pods.")
+_add_forcible_order("suspend", "Save, and give up the pods.")
 _add_plain_order("resume", "Let a suspended job go on.")
-_add_plain_order("restart", "Save, and start the ranks anew in the same pods.")
+_add_forcible_order("restart", "Save, and start the ranks anew in the same pods.")
 _add_plain_order("retry", "Run a failed job again, from its last checkpoint.")
 
 
@@ -209,6 +238,7 @@ def stop(
     reason: Annotated[
         str, typer.Option(metavar="TEXT", help="For status.stopReason.")
     ] = "stopped by hand",
+    force: Force = False,
     wait: Wait = True,
     timeout: Timeout = TIMEOUT,
     namespace: Namespace = None,
@@ -218,7 +248,7 @@ def stop(
     """Save, and end the loop for good, as job.stop() does."""
     from laststep_cli.cluster import orders
 
-    _give(invocation, job, lambda target: orders.stop(target, reason), wait, timeout)
+    _give(invocation, job, lambda target: orders.stop(target, reason), wait, timeout, force)
 
 
 @app.command()

@@ -52,6 +52,7 @@ def drill(connection: Connection, worker: int, notice: str | None) -> Callable[[
 
 def _outcome(connection: Connection, job: Body, order: Order, timeout: str) -> str:
     metadata, said = job["metadata"], status_of(job).message
+    told = ""
     changes = connection.changes(
         connection.path("trainingjobs"),
         time.monotonic() + values.seconds(timeout),
@@ -65,6 +66,9 @@ def _outcome(connection: Connection, job: Body, order: Order, timeout: str) -> s
             continue
         if outcome := order.outcome(status):
             return outcome
-        if said != (said := status.message) and sys.stderr.isatty():
-            print(f"  {plain(said)}", file=sys.stderr)
+        saving = status.condition("Saving")
+        is_held_up = saving is not None and saving.status == "False"
+        if status.message != told and (sys.stderr.isatty() or is_held_up):
+            print(f"  {plain(told := status.message)}", file=sys.stderr)
+        said = status.message
     raise Refusal(f"not done after {timeout}, but the order stands. The job says: {said}")

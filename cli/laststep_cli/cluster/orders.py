@@ -4,13 +4,13 @@ Each is one patch of the job, so plain kubectl can do the same.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from laststep.protocol import MAX_TEXT_LENGTH
 from laststep_cli.terminal import Refusal
 from laststep_operator.api import chronicle, values
-from laststep_operator.api.commands import PREEMPT, RESTART, RETRY, SAVE, STOP, annotation_of
+from laststep_operator.api.commands import FORCE, PREEMPT, RESTART, RETRY, SAVE, STOP, annotation_of
 from laststep_operator.api.status import TrainingJobStatus
 from laststep_operator.planning import wording
 
@@ -50,7 +50,7 @@ def save(job: Target) -> Order:
     before = job.status
 
     def outcome(status: TrainingJobStatus) -> str | None:
-        # The mark says only that the ranks have agreed on a step, which is past the one we saw.
+        # The job tries until a save is committed, or until the attempt ends.
         if status.commands_done.get(SAVE) != job.nonce:
             return None
         last = status.last_checkpoint
@@ -166,6 +166,13 @@ def preempt(job: Target, pod: str, notice: str | None) -> Order:
         return running and f"lost no step at step {end.step} ({end.cause}), and {running}"
 
     return Order(_annotated(PREEMPT, f"{pod} {notice}" if notice else pod), outcome)
+
+
+def forced(job: Target, order: Order) -> Order:
+    """Return the order so that it does not wait for its save."""
+    annotations = order.patch.get("metadata", {}).get("annotations", {})
+    metadata = {"annotations": annotations | {annotation_of(FORCE): job.nonce}}
+    return replace(order, patch=order.patch | {"metadata": metadata})
 
 
 class Withdrawn(Refusal):

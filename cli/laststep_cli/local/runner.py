@@ -93,7 +93,7 @@ class Runner:
         }
         pods = self._pods.values()
         result = plan(
-            Job(self._key, self._uid, 1, self._spec, self.status),
+            Job(self._key, self._uid, 1, self._spec, self.status, is_local=True),
             [pod.view for pod in pods],
             {pod.node.name: pod.node for pod in pods},
             self._records,

@@ -8,7 +8,8 @@ from collections.abc import Mapping
 
 from laststep.protocol import MAX_TEXT_LENGTH
 
-SAVE, STOP, RESTART, RETRY, PREEMPT = VERBS = "save", "stop", "restart", "retry", "preempt"
+VERBS = "save", "stop", "restart", "retry", "preempt", "force"
+SAVE, STOP, RESTART, RETRY, PREEMPT, FORCE = VERBS
 
 
 def annotation_of(verb: str) -> str:

@@ -2,9 +2,9 @@
 
 import hashlib
 
-from laststep_operator.api.commands import PREEMPT, RESTART, RETRY, SAVE, STOP
+from laststep_operator.api.commands import FORCE, PREEMPT, RESTART, RETRY, SAVE, STOP
 from laststep_operator.api.status import TrainingJobStatus
-from laststep_operator.planning import drill
+from laststep_operator.planning import drill, progress
 from laststep_operator.planning.scene import Scene
 from laststep_store.records import Attempt, Request
 
@@ -36,16 +36,16 @@ def retried(scene: Scene, status: TrainingJobStatus) -> TrainingJobStatus:
     return status.model_copy(update=fresh | {"completion_time": None, "start_time": None})
 
 
-def settle(scene: Scene, status: TrainingJobStatus) -> TrainingJobStatus:
+def settle(scene: Scene, status: TrainingJobStatus, nothing_to_force: bool) -> TrainingJobStatus:
     """Marks what has been carried out, or has nothing left to do."""
-    before, rounds = scene.job.status, scene.records.rounds
-    save = save_request(scene, status)
+    before, save = scene.job.status, save_request(scene, status)
     done = {
-        SAVE: status.phase != "Running" or not save or bool(rounds and save.id in rounds.answered),
+        SAVE: status.phase != "Running" or not save or progress.has_saved_for(scene, save.id),
         STOP: status.completion_time is not None,
         RESTART: status.phase != "Running",
         RETRY: before.phase != "Failed" or status.phase != "Failed",
         PREEMPT: drill.strike(scene, status) is None,
+        FORCE: status.phase != "Running" or nothing_to_force,
     }
     # Those that a new job brings along were meant for the one that it was copied from.
     inherited = before.observed_generation == 0

@@ -4,7 +4,7 @@ import math
 
 from laststep.protocol import MAX_LOG_LENGTH
 from laststep_operator.api.status import Condition, TrainingJobStatus
-from laststep_operator.planning import waits, wording
+from laststep_operator.planning import progress, waits, wording
 from laststep_operator.planning.roster import Roster, rejected
 from laststep_operator.planning.scene import Scene, moment
 
@@ -72,8 +72,8 @@ def with_save_conditions(scene: Scene, status: TrainingJobStatus) -> TrainingJob
     troubles = [(w, r.storage_error) for w, r in enumerate(scene.reports) if r.storage_error]
     if status.phase == "Running" and (outage := scene.sidecar_outage):
         status = with_condition(status, scene.now, "Saving", False, "SidecarAway", outage)
-    elif ledger and ledger.last and ledger.last.error:
-        status = with_condition(status, scene.now, "Saving", False, "SaveFailed", ledger.last.error)
+    elif (failed := progress.failed_save(scene)) and failed.error:
+        status = with_condition(status, scene.now, "Saving", False, "SaveFailed", failed.error)
     elif troubles:
         message = f"worker {scene.attempt.worker_at(troubles[0][0])}: {troubles[0][1]}"
         status = with_condition(status, scene.now, "Saving", False, "StorageError", message)

@@ -1,18 +1,21 @@
 """A fire drill: takes one pod of one job away as its cloud would, and touches no node.
 
 The pod is deleted with the notice's length as its grace period. So the job meets a real notice, a
-real SIGTERM and, if it is too slow, a real SIGKILL.
+real SIGTERM and, if it is too slow, a real SIGKILL. A deletion cannot be taken back, so the job
+commits a save first: a drill of a job whose storage is broken waits, and costs nothing.
 """
 
+import hashlib
 import math
 
 from laststep_operator.api import values
 from laststep_operator.api.commands import PREEMPT
 from laststep_operator.api.status import TrainingJobStatus
-from laststep_operator.planning import wording
+from laststep_operator.planning import progress, wording
 from laststep_operator.planning.actions import DeletePod, Event, Plan
 from laststep_operator.planning.scene import Scene
 from laststep_operator.planning.world import Node
+from laststep_store.records import Request
 
 
 def strike(scene: Scene, status: TrainingJobStatus) -> DeletePod | None:
@@ -29,8 +32,23 @@ def strike(scene: Scene, status: TrainingJobStatus) -> DeletePod | None:
     return DeletePod(pod.name, pod.uid, max(math.ceil(seconds), 1))
 
 
+def save_request(scene: Scene, status: TrainingJobStatus) -> Request | None:
+    """Return the request for the save that precedes a drill, until that save is committed."""
+    deletion, attempt, rounds = strike(scene, status), scene.attempt, scene.records.rounds
+    if not (deletion and attempt and scene.path and status.phase == "Running"):
+        return None
+    if rounds is None or rounds.gate != "open" or progress.has_committed_end(scene):
+        return None
+    digest = hashlib.sha256(f"{attempt.token}/{deletion.uid}".encode()).hexdigest()[:32]
+    if progress.has_saved_for(scene, digest):
+        return None
+    return Request(digest, "manual", attempt.token)
+
+
 def carry_out(scene: Scene, result: Plan) -> None:
     if (order := _order(scene, scene.job.status)) is None:
+        return
+    if save_request(scene, result.status):
         return
     if deletion := strike(scene, result.status):
         notice = wording.span(deletion.grace_seconds or 0)

@@ -3,6 +3,9 @@
 The cause is the first one, whatever the exit codes: the survivors of a lost peer exit 1, and may do
 so before the loss is known. So an attempt is never judged on an exit alone. It first goes through
 the stage `ending`, in which every worker must either answer or be found lost.
+
+A request ends an attempt only once its save is committed. After a save that failed, the ranks train
+on and the coordinator tries again, until a worker is gone or a person forces the end.
 """
 
 import signal
@@ -10,9 +13,11 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 from typing import Any
 
+from laststep.errors import INTERRUPTED_EXIT_CODE
 from laststep.protocol import MAX_LOG_LENGTH, TERMINATED, Exit, LauncherStatus, Reason
+from laststep_operator.api.commands import FORCE, STOP
 from laststep_operator.api.status import AttemptEnd, Cause
-from laststep_operator.planning import progress, wording
+from laststep_operator.planning import commands, progress, restart_timeout, wording
 from laststep_operator.planning.scene import Scene, moment
 from laststep_operator.planning.world import Pod
 from laststep_store.records import Attempt, Hang, Ledger, Request
@@ -105,7 +110,11 @@ class _Judge:
         self.gone = [worker for worker in range(len(attempt.members)) if self._is_gone(worker)]
         self.signalled = any(launcher and launcher.signalled for launcher in self.launchers)
         last = self.ledger.last
-        self.interrupted = last if last and last.save.interrupts else None
+        # Ranks of an earlier release exit even if the save has failed.
+        has_left = any(exit.code == INTERRUPTED_EXIT_CODE for _, exit in self.exits)
+        is_over = last is not None and last.save.interrupts and (not last.error or has_left)
+        self.interrupted = last if is_over else None
+        self.forced = self._is_forced()
 
     def verdict(self) -> AttemptEnd | Attempt | Wait:
         if any(report.rewound for report in self.scene.reports):
@@ -119,6 +128,8 @@ class _Judge:
             return self._after_interruption(self.interrupted.save.reason, self.interrupted.time)
         if self.attempt.stage == "ending":
             return self._once_all_have_answered()
+        if self.forced:
+            return self._begin_ending()
         if self.signalled or self.gate == "dismissed":
             return self._after_signal()
         return self._while_running()
@@ -133,22 +144,26 @@ class _Judge:
                 dump_stacks=not self.gone and all(e.code == -signal.SIGABRT for _, e in failures),
                 for_failure=bool(failures) and not self.gone,
             )
-        if self.request and (patience := self._patience(self.request)) is not None:
-            left = self.request.since + patience - self.scene.now
+        if self.request and (deadline := self._deadline(self.request)) is not None:
+            left = deadline - self.scene.now
             return Wait(left) if left > 0 else self._begin_ending()
         return Wait()
 
-    def _patience(self, request: Request) -> float | None:
-        """A deadline or a restart must end even ranks that hang."""
+    def _deadline(self, request: Request) -> float | None:
+        """Return when the attempt is ended without the request's save, if it ever is."""
         if request.reason == "stop":
-            return self.scene.grace_seconds
-        if RESTART_CAUSE not in request.causes:
-            return None
-        save = self.scene.records.tally.last_save_seconds
-        saving = any("save" in report.activities for report in self.scene.reports)
-        if saving and save is None:
-            return self.scene.grace_seconds
-        return ANSWER_SECONDS + 4 * ((self.scene.step_seconds or 0) + (save or 0))
+            return request.since + self.scene.grace_seconds
+        if RESTART_CAUSE in request.causes and not self.advancing:
+            return restart_timeout.deadline(self.scene, request)
+        return None
+
+    def _is_forced(self) -> bool:
+        """Return whether the attempt waits for a save, and a person has said to do without it."""
+        scene, status = self.scene, self.scene.job.status
+        if not commands.pending(scene, status, FORCE):
+            return False
+        stopping = commands.pending(scene, status, STOP) and not progress.has_committed_end(scene)
+        return bool(self.request or stopping or progress.awaits_final_save(scene))
 
     def _begin_ending(self, **how: Any) -> Attempt:
         return replace(self.attempt, stage="ending", ending_since=self.scene.now, **how)
@@ -187,6 +202,8 @@ class _Judge:
             return Wait(left)
         if self.request:
             return self._interruption(self.request.reason)
+        if self.forced:
+            return self._end("Fatal", f"the final save was given up by force{self._last_error()}")
         if any(map(self.scene.got_sigterm, self.attempt.members)):
             return self._interruption("preemption")
         crashed = [pod for pod in self.scene.members if pod and has_crashed(self.scene, pod)]
@@ -256,6 +273,10 @@ class _Judge:
         history = self.scene.records.history()
         if history and history[0].step >= progress.step(self.scene):
             return None
+        if self.forced:
+            return f"it was given up by force{self._last_error()}"
+        if failed := progress.failed_save(self.scene):
+            return failed.error
         rounds = self.scene.records.rounds
         if rounds is None or rounds.interruption is None:
             if any(outcome.save.reason == "preemption" for outcome in self.ledger.outcomes):
@@ -266,6 +287,10 @@ class _Judge:
             return f"writing step {rounds.interruption.step} took longer than the notice gave"
         activity = max(doing, key=lambda name: (name.startswith("section:"), name != "step", name))
         return f"a rank was still in {activity}, short of step {rounds.interruption.step}"
+
+    def _last_error(self) -> str:
+        failed = progress.failed_save(self.scene)
+        return f" ({failed.error})" if failed else ""
 
     def _loss(self, position: int | None) -> AttemptEnd:
         if position is None:

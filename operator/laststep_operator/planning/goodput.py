@@ -163,7 +163,7 @@ class _Books:
             return current
         if self._end.cause == "Completed":
             return "training"
-        if ledger and ledger.last and ledger.last.save.interrupts:
+        if ledger and ledger.last and ledger.last.save.interrupts and not ledger.last.error:
             return "save_stall"
         return current if current == "restoring" else "repeated_work"
 

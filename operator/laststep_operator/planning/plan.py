@@ -9,9 +9,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from laststep_operator.api.commands import FORCE
 from laststep_operator.api.names import JOB_LABEL
 from laststep_operator.api.status import AttemptEnd, TrainingJobStatus
 from laststep_operator.planning import (
+    awaited_save,
     chronicle,
     commands,
     conditions,
@@ -69,6 +71,7 @@ class _Planner:
         self.scene, self.spec, self.records = scene, scene.job.spec, scene.records
         self.result = Plan(status)
         self.pending: dict[str, Request | None] = {}
+        self.nothing_to_force = False
 
     @property
     def status(self) -> TrainingJobStatus:
@@ -82,7 +85,7 @@ class _Planner:
             self._advance()
         if self.status.completion_time:
             self._wind_up(self.status.completion_time.timestamp())
-        self.result.status = commands.settle(scene, self.status)
+        self.result.status = commands.settle(scene, self.status, self.nothing_to_force)
         self._describe_size()
         self._settle_placement()
         self.result.status = goodput.observe(
@@ -96,6 +99,7 @@ class _Planner:
         if not was_finished:
             self.result.status = chronicle.updated(scene, self.status, self.pending)
             self.result.events = list(story.events(scene, self.status, self.pending))
+            self.result.events += awaited_save.events(scene, self.status, self.pending)
             self.result.events += placement.events(scene, self.status)
         # A finding can arrive after the job's end, and is then still worth its event.
         if not was_finished or self.status != scene.job.status:
@@ -155,14 +159,17 @@ class _Planner:
         self.pending = requests.wanted(scene, self.status, attempt, extra)
         self.result.relays = requests.relays(scene, self.pending)
         self._suspect([pod for pod in scene.members if pod])
-        match endings.judge(scene, attempt, requests.interruption(self.pending)):
+        match endings.judge(scene, attempt, self._request()):
             case AttemptEnd() as end:
                 self._end(end)
             case Attempt() as ending:
                 self._write_attempt(ending)
             case endings.Wait(seconds):
                 self._recheck(seconds)
-                self._set(message=story.activity(scene, attempt, self.pending[requests.NOTICE]))
+                self.nothing_to_force = attempt.stage == "running"
+                activity = story.activity(scene, attempt, self.pending[requests.NOTICE])
+                awaited = awaited_save.message(scene, self.status, self.pending)
+                self._set(message=awaited if awaited and attempt.stage == "running" else activity)
                 # Ranks must agree on `every_steps`, so that changes only with a new attempt.
                 current = policy.policy(scene, self.status)
                 current = replace(current, every_steps=attempt.policy.every_steps)
@@ -174,6 +181,12 @@ class _Planner:
                 elif silent := {pod.worker for pod in silence.silent_members(scene)}:
                     self.result.actions += [new for new in extra.create if new.worker in silent]
                 self._recheck(silence.seconds_to_answer(scene))
+
+    def _request(self) -> Request | None:
+        """Return the request that is to end the attempt. A forced handover switches at once."""
+        forced = commands.pending(self.scene, self.status, FORCE)
+        notice = self.pending[requests.NOTICE] if forced else None
+        return requests.interruption(self.pending) or notice
 
     def _tend_spares(self, extra: Roster) -> None:
         self.result.actions += [*extra.delete, *extra.create]

@@ -6,7 +6,7 @@ from typing import Any
 from laststep.protocol import MAX_METRICS, MAX_SECTIONS, MAX_TEXT_LENGTH
 from laststep_operator.api.status import CheckpointStatus, TrainingJobStatus
 from laststep_operator.planning.scene import Scene, moment
-from laststep_store.records import Commit, best_of
+from laststep_store.records import Commit, Outcome, best_of
 
 _MAX_KEY_LENGTH = 128
 
@@ -30,6 +30,33 @@ def has_committed_end(scene: Scene) -> bool:
         ends += [resume.step] if resume.end or stopped else []
     # A run that was continued past an end has to end again.
     return bool(ends) and all((report.step or 0) <= max(ends) for report in scene.reports)
+
+
+def failed_save(scene: Scene) -> Outcome | None:
+    """Return the attempt's latest save that failed, unless another has been committed since."""
+    outcomes = reversed(scene.records.ledger.outcomes if scene.records.ledger else ())
+    # One that was superseded, or was not the best, says nothing about the storage.
+    last = next((outcome for outcome in outcomes if outcome.error or outcome.kept), None)
+    return last if last and last.error else None
+
+
+def awaits_final_save(scene: Scene) -> bool:
+    """Return whether the loop has ended, and its last steps are not committed yet."""
+    ledger = scene.records.ledger
+    has_ended = any(report.ended_at for report in scene.reports) or bool(
+        ledger and ledger.last and ledger.last.save.end
+    )
+    return has_ended and not has_committed_end(scene)
+
+
+def has_saved_for(scene: Scene, request_id: str) -> bool:
+    """Return whether a save has been committed for a request that does not interrupt."""
+    rounds, ledger = scene.records.rounds, scene.records.ledger
+    if not (rounds and ledger and request_id in rounds.answered):
+        return False
+    committed = max((outcome.save.step for outcome in ledger.outcomes if outcome.kept), default=-1)
+    requested = (each for each in rounds.decisions if each.saves and each.reason != "periodic")
+    return all(decision.step <= committed for decision in requested)
 
 
 def observe(scene: Scene, status: TrainingJobStatus) -> TrainingJobStatus:

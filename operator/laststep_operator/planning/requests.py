@@ -1,14 +1,13 @@
 """Turns notices, hints, commands and changes of the spec into requests for the coordinator."""
 
 import hashlib
-import itertools
 from collections.abc import Container, Iterator
 from dataclasses import replace
 
 from laststep.protocol import REASONS, Reason
 from laststep_operator.api.commands import RESTART, SAVE, STOP
 from laststep_operator.api.status import TrainingJobStatus
-from laststep_operator.planning import commands, handover, sizes, wording
+from laststep_operator.planning import commands, drill, handover, sizes, wording
 from laststep_operator.planning.endings import RESTART_CAUSE
 from laststep_operator.planning.roster import Roster
 from laststep_operator.planning.scene import Scene
@@ -17,8 +16,7 @@ from laststep_store import keys
 from laststep_store.mirror import Transaction
 from laststep_store.records import Attempt, Request
 
-NOTICE, FURTHER_NOTICE, HINT, SPEC = "notice", "further-notice", "hint", "spec"
-SAVE_RETRIES = 3
+NOTICE, FURTHER_NOTICE, HINT, SPEC, DRILL = "notice", "further-notice", "hint", "spec", "drill"
 
 
 def wanted(
@@ -34,6 +32,7 @@ def wanted(
         HINT: _hint(scene),
         SPEC: change,
         SAVE: commands.save_request(scene, status),
+        DRILL: drill.save_request(scene, status),
         STOP: commands.stop_request(scene, status, attempt),
     }
     if is_irrevocable(scene, attempt):
@@ -45,7 +44,7 @@ def wanted(
 
 
 def is_irrevocable(scene: Scene, attempt: Attempt) -> bool:
-    """The attempt is going to end, whatever is withdrawn now."""
+    """Return whether it is too late to withdraw a request, unless the save for it fails."""
     rounds = scene.records.rounds
     too_late = rounds is not None and (rounds.interruption or rounds.gate == "dismissed")
     carried_out = any(pod is None or pod.termination for pod in scene.members)
@@ -115,20 +114,12 @@ def _is_withdrawn(scene: Scene, request: Request, noticed: Container[int]) -> bo
 
 
 def _further_notice(scene: Scene, notice: Request) -> Request | None:
-    """A handover saves at once for each worker that joins it, and again if a save fails."""
+    """Return the request by which a handover saves at once for each worker that joins it."""
     leaving = [pod.uid for pod in scene.members if pod and scene.is_leaving(pod)]
-    outcomes = scene.records.ledger.outcomes if scene.records.ledger else ()
-    failed = list(itertools.takewhile(lambda outcome: outcome.error, reversed(outcomes)))
-    tries = min(sum(outcome.save.reason == "preemption" for outcome in failed), SAVE_RETRIES)
-    if notice.interrupts or (len(leaving) < 2 and not tries):
+    if notice.interrupts or len(leaving) < 2:
         return None
-    texts = (" ".join([notice.id, *leaving, *"+" * count]) for count in range(SAVE_RETRIES + 1))
-    ids = [hashlib.sha256(text.encode()).hexdigest()[:32] for text in texts]
-    standing = scene.records.requests.get(FURTHER_NOTICE)
-    # Never back to an earlier one, which would be asking again.
-    if standing and standing.id in ids[tries:]:
-        return standing
-    return Request(ids[tries], "preemption", notice.token)
+    digest = hashlib.sha256(" ".join([notice.id, *leaving]).encode()).hexdigest()
+    return Request(digest[:32], "preemption", notice.token)
 
 
 def _hint(scene: Scene) -> Request | None:

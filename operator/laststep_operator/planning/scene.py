@@ -109,7 +109,8 @@ class Scene:
         # A pod's own notice says how long its SIGTERM gives. Its node's may be for much later.
         explained = pod.notices or any(n.source == NODE_SHUTDOWN for n in notices)
         if self.got_sigterm(pod.uid) and not explained:
-            notices.append(Notice("SIGTERM"))
+            # Nobody has promised any time, as at a machine's shutdown, so there is no handover.
+            notices.append(Notice("SIGTERM", urgent=True))
         return notices
 
     def is_leaving(self, pod: Pod) -> bool:

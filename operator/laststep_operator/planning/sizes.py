@@ -90,9 +90,6 @@ def growth_time(
     spec, size = scene.job.spec, len(attempt.members)
     if within_reach(scene, spares) <= size:
         return None
-    ledger = scene.records.ledger
-    if ledger and ledger.last and ledger.last.error:  # to grow now would cost steps
-        return None
     if largest(spec, size) is None:  # it was scaled up, and is below its least size
         return moment(scene.now)
     if not status.next_resize_time:

@@ -88,7 +88,7 @@ def _of_attempt(
     yield from _of_requests(pending)
     rounds = scene.records.rounds
     told = [(outcome.save.step, _of_outcome(token, outcome)) for outcome in ledger.outcomes]
-    for decision in rounds.decisions if rounds else ():
+    for decision in (each for each in rounds.decisions if each.saves) if rounds else ():
         why = decision.reason if decision.stop is None else f"stop: {decision.stop}"
         message = f"All ranks will save at step {decision.step} ({why})"
         routine = decision.reason == "periodic"

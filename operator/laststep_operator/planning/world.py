@@ -23,7 +23,7 @@ class Notice:
     lead_seconds: float = DEFAULT_LEAD_SECONDS
     """The time that this source is known to give, for a signal that carries no deadline."""
     urgent: bool = False
-    """Someone is waiting for the capacity, so the job stops at once."""
+    """The job stops at once: someone waits for the capacity, or the deadline is unknown."""
 
 
 @dataclass(frozen=True)
@@ -134,3 +134,5 @@ class Job:
     created: float | None = None
     trial: Trial | None = None
     """The outcome of the last `TryEdit`."""
+    is_local: bool = False
+    """Whether `laststep run` runs it, where no command reaches it."""

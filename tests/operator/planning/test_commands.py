@@ -1,6 +1,3 @@
-from dataclasses import replace
-
-from laststep_store import keys
 from tests.operator.planning.world import World
 
 
@@ -10,7 +7,13 @@ def test_a_save_is_asked_for_once_for_each_value():
     world.settle()
     asked = world.records.requests["save"]
     assert (asked.reason, asked.interrupts, world.status.commands_done) == ("manual", False, {})
-    world.put(keys.ROUNDS, replace(world.records.rounds, answered=(asked.id,)))
+    world.agree_to_save(11)
+    world.save(11, "manual", error="the disk is full")
+    world.settle()
+    assert (world.records.requests["save"], world.status.commands_done) == (asked, {})
+    assert world.status.message.endswith("asked for. Saving fails: the disk is full")
+    world.agree_to_save(12)
+    world.save(12, "manual")
     world.settle()
     assert (world.records.requests, world.status.commands_done) == ({}, {"save": "1"})
     world.commands = {"save": "2"}
@@ -40,6 +43,8 @@ def test_a_restart_saves_and_keeps_the_pods():
 def test_a_restart_ends_ranks_that_hang():
     world = World(maxFailures=0).start()
     world.commands = {"restart": "1"}
+    for worker in 0, 1:
+        world.report(worker, stalled=True)
     world.settle()
     world.settle(61)
     world.answer()

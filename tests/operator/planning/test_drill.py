@@ -9,11 +9,19 @@ from tests.operator.planning.world import World
 @pytest.mark.parametrize(
     ("notice", "grace"), [("", 120), (" 45s", 45), ("  1m30s ", 90), (" 1ms", 1), (" 2h", 600)]
 )
-def test_it_deletes_that_pod_once_with_the_notice_as_its_grace(notice, grace):
+def test_after_a_save_it_deletes_that_pod_once_with_the_notice_as_its_grace(notice, grace):
     world = World().start()
     world.change_node(1, usual_notice_seconds=120)
     pod = world.pod(1)
     world.commands = {"preempt": pod.name + notice}
+    world.settle()
+    world.agree_to_save(11)
+    world.save(11, "manual", error="the disk is full")
+    world.settle(3600)
+    assert not world.pod(1).deleting
+    assert world.status.message.startswith("waiting for a save before the fire drill")
+    world.agree_to_save(12)
+    world.save(12, "manual")
     first = world.plan()
     assert first.actions == [DeletePod(pod.name, pod.uid, grace)]
     assert first.status.commands_done == {}

@@ -134,13 +134,12 @@ def test_every_leaving_worker_needs_its_replacement():
     assert request(world).interrupts
 
 
-def test_a_sigterm_shortens_a_notice_that_was_for_much_later():
+def test_a_sigterm_that_nothing_explains_ends_a_handover_at_once():
     world = noticed(notice=Notice("maintenance", lead_seconds=3600))
-    assert request(world).terminating == ()
+    assert not request(world).interrupts
     world.report(1, {"terminating": True})
     world.settle()
-    assert request(world).terminating == (world.pod(1).uid,)
-    assert request(world).switch_at == world.now + 30 - 12
+    assert request(world).interrupts
 
 
 def test_a_replacement_that_crashes_is_no_failure_and_is_not_made_again_and_again():
@@ -217,21 +216,6 @@ def test_a_spare_for_scaling_up_does_not_stand_in_for_the_replacement():
     assert request(world).interrupts
 
 
-def test_a_first_save_that_fails_is_tried_three_more_times():
-    world, asked = noticed(), set()
-    for step in range(11, 17):
-        earlier = world.records.ledger.outcomes
-        world.save(step, "preemption", error="the disk is full")
-        ledger = world.records.ledger
-        world.put(keys.LEDGER, replace(ledger, outcomes=earlier + ledger.outcomes))
-        world.settle()
-        asked.add(world.records.requests["further-notice"].id)
-    assert len(asked) == 3
-    world.save(17, "preemption")
-    world.settle()
-    assert world.records.requests.keys() == {"notice"}
-
-
 def test_the_deadline_of_a_withdrawn_notice_goes_with_it():
     world = noticed(notice=Notice("taint", lead_seconds=30))
     began = world.now
@@ -241,14 +225,3 @@ def test_the_deadline_of_a_withdrawn_notice_goes_with_it():
     world.settle(60)
     assert (request(world).worker, request(world).deadline) == (0, began + 3600)
     assert (request(world).interrupts, len(request(world).causes)) == (False, 1)
-
-
-def test_a_retry_that_succeeds_asks_for_no_further_save():
-    world = noticed()
-    world.notify(0, TAINT)
-    world.save(11, "preemption", error="the disk is full")
-    world.settle()
-    retry = world.records.requests["further-notice"]
-    world.save(12, "preemption")
-    world.settle()
-    assert world.records.requests["further-notice"] == retry

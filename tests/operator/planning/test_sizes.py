@@ -179,19 +179,6 @@ def test_a_replacement_is_no_reason_to_grow():
     assert not any(each.interrupts for each in world.records.requests.values())
 
 
-def test_it_does_not_grow_while_its_saves_fail():
-    world = shrunk()
-    world.save(20, error="no space left on device")
-    world.bring_up(world.spares[0])
-    world.settle()
-    world.settle(60)
-    assert world.records.requests == {}
-    world.save(30)
-    world.settle()
-    world.settle(30)
-    assert world.records.requests["spec"].reason == "resize"
-
-
 def test_a_pod_that_was_left_out_because_its_ranks_do_not_die_is_replaced():
     world = World(workers=3, minWorkers=1).start()
     stuck = world.pod(2)
@@ -246,19 +233,6 @@ def test_replacements_that_crash_do_not_fail_a_job_that_can_go_on_smaller():
         world.get_ready(without=[0])
     world.settle(1)
     assert (workers(world), world.counts) == ([1, 2, 3], (2, 1, 0))
-
-
-def test_a_job_that_is_scaled_up_waits_until_it_can_save():
-    world = World(workers=2).start()
-    world.save(10, error="the disk is full")
-    world.spec = spec(workers=3)
-    world.settle()
-    world.bring_up(world.spares[0])
-    world.settle(60)
-    assert world.records.requests == {}
-    world.save(20)
-    world.settle()
-    assert world.records.requests["spec"].reason == "resize"
 
 
 def test_a_pod_that_takes_anothers_place_must_stay_as_long():

@@ -254,6 +254,23 @@ class World:
             self.exit(worker, 75)
         return self.settle()
 
+    def fail_to_save(self, step, reason="preemption", error="rank 1: Permission denied"):
+        """An interrupting save fails, the coordinator takes it back, and the ranks train on."""
+        self.settle()
+        self.decide(step, reason)
+        self.settle()
+        self.save(step, reason, error, interrupts=True)
+        self.settle()
+        self.put(keys.ROUNDS, replace(self.records.rounds, decisions=()))
+        return self.settle()
+
+    def agree_to_save(self, step):
+        """The coordinator answers the requests that do not interrupt."""
+        answered = tuple(request.id for request in self.records.requests.values())
+        decisions = (Decision(1, step, "manual"),)
+        self.put(keys.ROUNDS, replace(self.records.rounds, decisions=decisions, answered=answered))
+        return self.settle()
+
     def complete(self, step=100):
         self.save(step, "final", end="total")
         for worker in range(len(self.attempt.members)):
