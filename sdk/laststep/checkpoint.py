@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
+from laststep.errors import UsageError
 from laststep.protocol import File
 
 
@@ -48,7 +49,7 @@ class Checkpoint:
         """
         name = Path(path).relative_to(self.directory).as_posix()
         if not stays_inside(name):
-            raise ValueError(f"{path!r} is not a plain path inside the checkpoint")
+            raise UsageError(f"{path!r} is not a plain path inside the checkpoint")
         checksum = checksum_text(operator.index(crc32))
         reader = self.rank if private else None
         self.declared.append(File(name, operator.index(size), checksum, reader))

@@ -7,7 +7,7 @@ import pickle
 import time
 from pathlib import Path
 
-from laststep import best
+from laststep import best, reported_loss
 from laststep.adapter import Adapter
 from laststep.best import Criterion, SaveRequest
 from laststep.checkpoint import Checkpoint, State
@@ -233,6 +233,7 @@ class Keeper:
             rank=member.index,
             world_size=member.world_size,
         )
+        reported_loss.check(self._state, member.metrics, checkpoint)
         is_timed = save.reason in ("periodic", "hint") and save != self._last_requested
         self._timed_checkpoint = checkpoint if is_timed else None
         self._saving = Saving(checkpoint, blank, member.deliver, self._lockstep)

@@ -138,6 +138,7 @@ class Member:
         return dataclasses.replace(
             status,
             metrics=self.metrics.latest(),
+            not_finite_metrics=self.metrics.not_finite(),
             train_state=self.train_state.state_dict(),
             measures=measures,
             findings=findings.noted.changes,  # first, so that it never counts one that is missing

@@ -272,7 +272,7 @@ class RankStatus:
     stop: Stop | None = None
     saves_begun: int = 0
     results: tuple[SaveResult, ...] = ()
-    """The oldest results that are not settled yet."""
+    """The oldest results that are not settled, and the first from `RankOrders.results_from`."""
     wants: str | None = None
     """A checkpoint that it is waiting to have as local files."""
     ended_at: int | None = None
@@ -315,7 +315,7 @@ class RankOrders:
     settled_saves: int = 0
     """Every save with a lower ordinal is committed or has failed."""
     saves_allowed: int | None = None
-    """A background save with this ordinal would only pile up behind an upload, and waits."""
+    """A background save waits until its ordinal is below this, so the stage cannot fill."""
     save_error: str | None = None
     """Why the last settled save failed."""
     best: Committed | None = None
@@ -328,6 +328,13 @@ class RankOrders:
     best_mode: str = "min"
     findings_heard: dict[str, int] | None = None
     """The `findings` of each rank that has any, by rank. `None` from an older sidecar."""
+    results_from: int = 0
+    """The sidecar has the results of all saves with a lower ordinal, and asks for the next ones."""
+    origin: str | None = None
+    """Opaque text for the done files of `laststep.done_files`. With `None`, ranks write none."""
+    keep: int = 1
+    pinned_steps: tuple[int, ...] = ()
+    ranks_per_worker: int = 1
 
 
 @dataclass(frozen=True)

@@ -145,6 +145,8 @@ class Rank:
             reasons.add("manual")
         save = None
         if reasons:
+            if not only_manual:  # the script's own may be discarded for not being the best
+                self._saved_step = self.step
             interrupts = any(decision.interrupts for decision in here)
             save = self.begin_save(min(reasons, key=REASONS.index), interrupts)
         self.attention = self._next_attention()
@@ -174,7 +176,6 @@ class Rank:
 
     def begin_save(self, reason: Reason, interrupts: bool = False) -> Save:
         self.saves_begun += 1
-        self._saved_step = self.step
         return Save(self.saves_begun - 1, self.step, reason, interrupts, self.end)
 
     def repeat(self, save: Save) -> Save:
@@ -189,6 +190,15 @@ class Rank:
     def settled(self, save: Save) -> bool:
         return save.ordinal < self.orders.settled_saves
 
+    def _results_to_send(self) -> tuple[SaveResult, ...]:
+        """Return the oldest results, and the next that a sidecar which uploads has yet to hear."""
+        results = iter(self._results)
+        oldest = tuple(itertools.islice(results, RESULTS_PER_STATUS))
+        if not (first := self.orders.results_from):
+            return oldest
+        unheard = (result for result in results if result.save.ordinal >= first)
+        return (*oldest, *itertools.islice(unheard, RESULTS_PER_STATUS))
+
     def status(self) -> RankStatus:
         unsettled = self.saves_begun > self.orders.settled_saves
         return RankStatus(
@@ -202,7 +212,7 @@ class Rank:
             vote=self.vote,
             stop=None if self.stop_decided else self.stop,
             saves_begun=self.saves_begun,
-            results=tuple(itertools.islice(self._results, RESULTS_PER_STATUS)),
+            results=self._results_to_send(),
             wants=self.wants,
             ended_at=self.step if self.end and unsettled else None,
             saves_unasked=True,

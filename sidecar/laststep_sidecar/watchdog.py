@@ -58,7 +58,9 @@ class Watchdog:
             self._signs, self._silence = signs, 0.0
             self._activities = _activities(attempt, reports, longest)
             return pulse
-        if not any(report.waiting for report in reports):
+        # Killing ranks that wait for storage to come back would only lose their steps.
+        awaits_storage = "save" in self._activities and any(r.storage_error for r in reports)
+        if not (awaits_storage or any(report.waiting for report in reports)):
             self._silence += elapsed
         limits = {name: timeout(name, attempt.policy, longest) for name in self._activities}
         if not limits or self._silence <= max(limits.values()) + REPORT_DELAY_SECONDS:

@@ -9,6 +9,7 @@ CONTROL = "control/"
 ATTEMPT = CONTROL + "attempt"
 ROUNDS = CONTROL + "rounds"
 LEDGER = CONTROL + "ledger"
+UPLOADS = CONTROL + "uploads"
 
 # Only the coordinator and the operator read these.
 TOKEN = "token"

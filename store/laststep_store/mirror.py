@@ -18,6 +18,7 @@ from laststep_store.records import (
     Rounds,
     StepHistory,
     Tally,
+    UploadAdvice,
 )
 from laststep_store.store import (
     MAX_VALUE_BYTES,
@@ -33,12 +34,24 @@ from laststep_store.store import (
 
 log = logging.getLogger(__name__)
 
-Record = Attempt | Rounds | Ledger | Tally | Pulse | Request | Report | Commit | StepHistory
+Record = (
+    Attempt
+    | Rounds
+    | Ledger
+    | Tally
+    | Pulse
+    | Request
+    | Report
+    | Commit
+    | StepHistory
+    | UploadAdvice
+)
 
 _TYPES: dict[str, type[Record]] = {
     keys.ATTEMPT: Attempt,
     keys.ROUNDS: Rounds,
     keys.LEDGER: Ledger,
+    keys.UPLOADS: UploadAdvice,
     keys.TALLY: Tally,
     keys.PULSE: Pulse,
     keys.REQUESTS: Request,
@@ -143,6 +156,10 @@ class Mirror:
     @property
     def pulse(self) -> Pulse | None:
         return self._of_attempt(self._single.get(keys.PULSE))  # type: ignore[no-any-return]
+
+    @property
+    def upload_advice(self) -> UploadAdvice | None:
+        return self._of_attempt(self._single.get(keys.UPLOADS))  # type: ignore[no-any-return]
 
     def _of_attempt(self, record: Any) -> Any:
         attempt = self.attempt

@@ -188,6 +188,19 @@ class Rounds:
 
 
 @dataclass(frozen=True)
+class UploadAdvice:
+    """The coordinator's. It tells the workers of a job in object storage what only it knows."""
+
+    token: str
+    compared: int = 0
+    """The saves with a lower ordinal have been compared by the metric of `checkpoint.best`."""
+    contenders: tuple[int, ...] = ()
+    """The ordinals of those among them that may still become the best checkpoint."""
+    finish_upload: bool = False
+    """A new upload would miss a notice's deadline, so the one under way is not cancelled."""
+
+
+@dataclass(frozen=True)
 class Inspection:
     """Asks each worker to read its share of a checkpoint's files."""
 
@@ -257,6 +270,8 @@ class Ledger:
     """The last `best` that was found whole. `None` from a coordinator too old to audit."""
     reads_parts: bool = False
     """Whether the coordinator is new enough to know `Findings.part`."""
+    origin: str | None = None
+    """What this attempt's saves descend from, for their done files. `None` if it adopts none."""
 
     @property
     def unaudited_best(self) -> str | None:
@@ -297,10 +312,10 @@ class Commit:
 
 
 def best_of(history: Iterable[Commit], best: Best | None) -> Commit | None:
-    """Of equals, the earliest."""
+    """Return the finite checkpoint with the best metric, and the earliest of several."""
     if best is None or best.mode == "unknown":
         return None
-    rated = (commit for commit in history if best.metric in commit.metrics)
+    rated = (c for c in history if best.metric in c.metrics and not c.not_finite)
     return min(
         rated, key=lambda commit: (best.badness(commit.metrics), commit.sequence), default=None
     )
@@ -380,6 +395,8 @@ class Report:
     """Whether all of its ranks follow `Decision.max_unsaved_steps`."""
     not_finite_metrics: dict[str, str] = field(default_factory=dict)
     """The metrics whose latest value is `nan`, `inf` or `-inf`, which JSON cannot hold."""
+    uploading: str | None = None
+    """The token of an earlier attempt whose last save it is still uploading, to be adopted."""
 
 
 @dataclass(frozen=True)

@@ -117,9 +117,9 @@ def test_an_exception_in_the_loop_saves_nothing(rig):
     assert (rank.do("job.done"), rank.saves) == (False, [])
 
 
-def test_a_break_whose_checkpoint_fails_ends_the_process(rig):
+def test_a_break_whose_checkpoint_cannot_be_saved_ends_the_process(rig):
     (rank,) = rig.start(workers=1)
-    rank.next_save("on_full_disk")
+    rank.next_save("lambda checkpoint: checkpoint.no_such_attribute")
     rank.begin("for step in job.steps(): break", mode="exec")
     assert rank.process.wait(30) == 1
 

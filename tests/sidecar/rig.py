@@ -156,6 +156,7 @@ class Pod:
     def __init__(self, rig, worker):
         self.rig, self.worker, self.uid = rig, worker, f"pod-{secrets.token_hex(4)}"
         self.socket = rig.sockets / self.uid
+        self.stage = rig.path.with_name(f"stage-{self.uid}")
         self.tap, self.watched = untouched, []
         self.hearing = asyncio.Event()
         self.hearing.set()
@@ -178,8 +179,9 @@ class Pod:
                 Identity(self.uid, self.worker),
                 _Tapped(self.rig.store, self),
                 self.rig.clock,
-                lambda path: Repository(_Tapped(Volume(Path(path)), self)),
+                lambda path: self.rig.open_repository(path, self),
                 progress_seconds=0,
+                staging=str(self.stage),
             )
             self.service = Service(sidecar, self.socket)
             self.serving = asyncio.create_task(self.service.run())
@@ -233,6 +235,9 @@ class Rig:
         store = await EtcdStore(connection).__aenter__()
         self._cleanup.callback(lambda: self.call(store.__aexit__(None, None, None)))
         return store
+
+    def open_repository(self, path, pod):
+        return Repository(_Tapped(Volume(Path(path)), pod))
 
     def __enter__(self):
         return self

@@ -308,6 +308,7 @@ def test_a_file_name_that_is_not_text_fails_only_that_save(rig):
     assert rig.commits == [(2, "periodic")]
 
 
+@pytest.mark.parametrize("victim", [0, 1])
 def test_field_case_6_a_rank_is_killed_halfway_through_a_save(etcd_rig, victim):
     rig = etcd_rig
     ranks = rig.start(every_steps=10)

@@ -43,13 +43,22 @@ def test_ranks_save_at_the_same_steps_while_their_sidecars_are_down(rig):
     assert rig.commits[-1] == (2 * every, "periodic")
 
 
-def test_any_other_save_puts_the_unasked_one_off(rig):
+def test_a_save_for_another_reason_puts_the_unasked_one_off(rig):
+    decide_schedule(rig)
+    rig.request("manual")
+    decision = rig.decision(2)
+    unasked = decision.step + decision.max_unsaved_steps
+    rig.all(f"train({unasked})")
+    assert rig.ranks[0].saves == [(decision.step, "manual"), (unasked, "periodic")]
+
+
+def test_a_save_that_may_be_discarded_does_not_put_it_off(rig):
     every = decide_schedule(rig).max_unsaved_steps
     for pod in rig.pods:
         pod.kill_sidecar()
     rig.all("train(5), job.save()")
-    rig.all(f"train({5 + every})")
-    assert rig.ranks[0].saves == [(5, "manual"), (5 + every, "periodic")]
+    rig.all(f"train({every})")
+    assert rig.ranks[0].saves == [(5, "manual"), (every, "periodic")]
 
 
 def test_no_rank_saves_unasked_beside_one_that_is_too_old_to():

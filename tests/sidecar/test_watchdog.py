@@ -18,11 +18,11 @@ class Watch:
         self.attempt = Attempt("job", 1, "token", "running", ("a", "b"), policy=Policy(**policy))
         self.watchdog, self.pulse, self.now, self.beat = Watchdog(), Pulse("token"), 0, 0
 
-    def spend(self, seconds, *activities, blind=False, joined=1, waiting=False):
+    def spend(self, seconds, *activities, blind=False, joined=1, **fields):
         """The ranks get somewhere, then stay silent. Returns after how long it fired, if it did."""
         self.beat += joined
         reports = [
-            Report(joined=joined, beat=self.beat, activities=(name,) * joined, waiting=waiting)
+            Report(joined=joined, beat=self.beat, activities=(name,) * joined, **fields)
             for name in (activities * 2)[:2]
         ]
         for second in range(seconds):
@@ -43,6 +43,12 @@ def test_it_never_fires_before_10_minutes_however_quick_the_steps():
         watch.spend(1, "step")
     assert 600 <= watch.spend(DAY, "step") <= 610
     assert watch.pulse.hang.activity == "step"
+
+
+def test_a_save_that_waits_for_storage_to_come_back_is_no_hang():
+    watch = Watch(timeouts={"save": 60, "step": 60})
+    assert watch.spend(7200, "save", storage_error="the bucket does not answer") is None
+    assert watch.spend(7200, "step", storage_error="the bucket does not answer") == about(60)
 
 
 def test_slow_steps_lengthen_the_timeout():
