@@ -44,7 +44,9 @@ class Situation:
 
     @property
     def max_unsaved_steps(self) -> int | None:
-        return schedule.max_unsaved_steps(self.attempt.policy, self.reports, self.step_seconds)
+        return schedule.max_unsaved_steps(
+            self.attempt.policy, self.ledger, self.reports, self.step_seconds
+        )
 
 
 @dataclass(frozen=True)

@@ -69,13 +69,16 @@ def is_due(
 
 
 def max_unsaved_steps(
-    policy: Policy, reports: Sequence[Report], step_seconds: float | None
+    policy: Policy, ledger: Ledger | None, reports: Sequence[Report], step_seconds: float | None
 ) -> int | None:
     """Return after how many steps without a save the ranks should save unasked."""
     # Ranks that do not know of unasked saves would not make the same saves as the others.
     if not (policy.every_seconds and step_seconds and all(r.saves_unasked for r in reports)):
         return None
-    seconds = UNASKED_INTERVALS * policy.every_seconds + ROUND_ALLOWANCE_SECONDS
+    # The interval runs from a commit, and the ranks count from the step that was saved.
+    saves = [outcome.seconds for outcome in (ledger.outcomes if ledger else ()) if outcome.kept]
+    cycle = policy.every_seconds + statistics.median_low(saves or [0.0])
+    seconds = UNASKED_INTERVALS * cycle + ROUND_ALLOWANCE_SECONDS
     return math.ceil(seconds / step_seconds) + ROUND_ALLOWANCE_STEPS
 
 

@@ -4,9 +4,10 @@ import dataclasses
 
 import pytest
 
+from laststep.protocol import Save
 from laststep_sidecar import schedule
 from laststep_sidecar.rounds import RESCHEDULE_SECONDS
-from laststep_store.records import Policy, Report
+from laststep_store.records import Ledger, Outcome, Policy, Report
 from tests.sidecar.rig import until
 
 INTERVAL = 600
@@ -63,8 +64,14 @@ def test_a_save_that_may_be_discarded_does_not_put_it_off(rig):
 
 def test_no_rank_saves_unasked_beside_one_that_is_too_old_to():
     policy, report = Policy(every_seconds=INTERVAL), Report(saves_unasked=True)
-    assert schedule.max_unsaved_steps(policy, [report, report], 1.0) > INTERVAL
-    assert schedule.max_unsaved_steps(policy, [report, Report()], 1.0) is None
+    assert schedule.max_unsaved_steps(policy, None, [report, report], 1.0) > INTERVAL
+    assert schedule.max_unsaved_steps(policy, None, [report, Report()], 1.0) is None
+
+
+def test_a_slow_save_and_the_interval_after_it_end_before_an_unasked_save():
+    ledger = Ledger("token", outcomes=(Outcome(Save(0, 9, "periodic"), 0.0, seconds=900.0),))
+    policy, reports = Policy(every_seconds=INTERVAL), [Report(saves_unasked=True)]
+    assert schedule.max_unsaved_steps(policy, ledger, reports, 1.0) > 900 + INTERVAL
 
 
 def test_one_long_evaluation_does_not_change_the_typical_step():
