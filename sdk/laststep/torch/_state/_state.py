@@ -15,6 +15,7 @@ from laststep.adapter import Adapter
 from laststep.checkpoint import Checkpoint
 from laststep.torch import _random
 from laststep.torch._changes._object_graph import join
+from laststep.torch._checkpoint._finite import FiniteCheck
 from laststep.torch._checkpoint._format import FORMAT, VERSION, Stored
 from laststep.torch._checkpoint._tensors import Collector, Piece, Restorer
 from laststep.torch._checkpoint._values import decode, encode
@@ -57,6 +58,7 @@ class State(Adapter):
         self._add([i for pair in self._given.items() for i in items_of(*pair, self._parameters)])
         self._add(list(self._inner_optimizers()))
         self._writer = Writer()
+        self._finite = FiniteCheck()
         self._excluded: list[Any] = []
         self._run: RunState | None = None
         self._omissions: Omissions | None = None
@@ -79,6 +81,7 @@ class State(Adapter):
         self._run, self._joined = None, True
         self._find_ranks()
         self._generators_at_join = _random.capture()
+        self._finite.note_start(self._parameters().values())
         self._run_state()
         if any(isinstance(value, AttributesOf) for value in self._given.values()):
             return  # a framework saves the model and its optimizer
@@ -101,6 +104,8 @@ class State(Adapter):
 
     def on_loop_start(self) -> None:
         self._has_loop = True
+        if not self._resumed:  # the script may have loaded pretrained weights since `join`
+            self._finite.note_start(self._parameters().values())
         if self._generators_for_loop:
             _random.restore(self._generators_for_loop)
             self._generators_for_loop = None
@@ -167,6 +172,7 @@ class State(Adapter):
         # Any later load is the script's own, as of its best weights.
         resuming = not (self._resumed or self._stepped or self._has_loop)
         self._resumed = True
+        self._finite.resume(stored.index.get("not_finite_at_start", {}))
         if not source.unchanged:
             _replicas.require_replicas(self._items, run, self._topology, checkpoint, stored, source)
         present = [i for i in self._items if saved.get(i.name, {}).get("kind") == i.kind]
@@ -274,7 +280,8 @@ class State(Adapter):
 
     def _collect(self, rank: int, world_size: int) -> tuple[dict[str, Any], list[Piece]]:
         run, scopes = self._run_state(), self._ddp.scopes(world_size)
-        items, tensors = self._collect_items(Collector(rank, world_size), scopes)
+        watched = self._finite.by_address(self._parameters().values(), self.optimizers())
+        items, tensors = self._collect_items(Collector(rank, world_size, watched), scopes)
         # The code before the first step runs again after a resume, and makes its draws again.
         before_loop = self._omissions and not (self._stepped or self._has_loop)
         generators = self._generators_for_loop or (before_loop and self._generators_at_join)
@@ -290,6 +297,7 @@ class State(Adapter):
             "random": encode(generators, "$random", tensors),
             "random_at_join": encode(at_join, "$random_at_join", tensors),
             "resizable": tensors.resizable,
+            "not_finite_at_start": self._finite.describe(),
         }
         return index, tensors.share()
 
