@@ -200,6 +200,11 @@ class Loop:
             return False
         return self._was_left(sys._getframe())
 
+    def catch_up(self, frame: FrameType) -> None:
+        """Finish the job if the script has left the loop for good."""
+        if self.is_over(frame):
+            self.finish()
+
     def is_over(self, frame: FrameType) -> bool:
         """Return whether the script has left the loop, and will not ask it for another step."""
         return (
