@@ -109,8 +109,8 @@ class Job:
     def best(self) -> Checkpoint | None:
         """The best checkpoint of those given metrics. Waits until `save` has been judged."""
         loop = self._loop()
-        if loop and not self.done and loop.is_over(sys._getframe()):
-            loop.finish()
+        if loop and not self.done:
+            loop.catch_up(sys._getframe())
         return self._outside.best() if self._outside else self._keeper.best()
 
     def steps(self, total: int | None = None) -> Steps:

@@ -19,6 +19,7 @@ from laststep.naming import checkpoint_name, checkpoint_uuid
 from laststep.protocol import Committed, Save, SaveResult
 from laststep.rank import retry_seconds
 from laststep.saving import Saving
+from laststep.sequences import Sequences
 
 log = logging.getLogger("laststep")
 
@@ -43,6 +44,7 @@ class Keeper:
         self._state, self._member, self._rank = state, member, member.rank
         self._lockstep = Lockstep(state, member.world_size, member.token)
         self._ddp_order = None if isinstance(state, Adapter) else DdpOrder()
+        self.sequences = Sequences()
         self._saving: Saving | None = None
         self._timed_checkpoint: Checkpoint | None = None
         """What `_saving` writes, if nothing is lost when a newer save takes its place."""
@@ -67,6 +69,8 @@ class Keeper:
             with self._member.activity("restore"), self._member.timesheet.pause("restore"):
                 if self._ddp_order:
                     self._ddp_order.load(checkpoint, self._member.world_size)
+                if not resume.root:  # a run that starts from another's checkpoint has its own data
+                    self.sequences.load(checkpoint)
                 self._state.load(checkpoint)
         return checkpoint
 
@@ -93,6 +97,9 @@ class Keeper:
                 refusal = refusal or self._lacks_metric()
             if refusal or not only_requested:
                 request = SaveRequest(request.metrics)
+        keeps_training = not (save.end or save.interrupts)
+        if keeps_training and self._rank.orders.directory and isinstance(self._state, Adapter):
+            refusal = refusal or self._state.why_unresumable()
         with self._member.activity("save"), self._member.timesheet.pause("stall"):
             if self._rank.supersedes and self._timed_checkpoint:
                 self._timed_checkpoint.superseded.set()
@@ -237,8 +244,12 @@ class Keeper:
         is_timed = save.reason in ("periodic", "hint") and save != self._last_requested
         self._timed_checkpoint = checkpoint if is_timed else None
         self._saving = Saving(checkpoint, blank, member.deliver, self._lockstep)
-        extras = self._ddp_order.save if self._ddp_order else None
-        self._saving.start(self._state, orders.save_timeout, extras)
+        self._saving.start(self._state, orders.save_timeout, self._write_extras)
+
+    def _write_extras(self, checkpoint: Checkpoint) -> None:
+        self.sequences.save(checkpoint)
+        if self._ddp_order:
+            self._ddp_order.save(checkpoint)
 
     def _finish_saving(self) -> None:
         if self._saving is not None:

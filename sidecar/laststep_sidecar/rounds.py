@@ -172,8 +172,10 @@ def _has_time_to_save(now: Situation) -> bool:
     """
     deadline = min((r.deadline for r in now.requests if r.deadline is not None), default=None)
     outcomes = now.ledger.outcomes if now.ledger else ()
-    seconds = [outcome.seconds for outcome in outcomes if outcome.kept]
-    return bool(seconds) and (deadline is None or now.time + seconds[-1] < deadline)
+    measured = (outcome.seconds for outcome in reversed(outcomes) if outcome.kept)
+    # Without a measured save, a new one takes at least as long as the one under way has so far.
+    seconds = next(measured, now.seconds_unsaved)
+    return deadline is None or now.time + seconds < deadline
 
 
 def _answered(rounds: Rounds, now: Situation) -> tuple[str, ...]:

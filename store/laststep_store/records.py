@@ -196,8 +196,6 @@ class UploadAdvice:
     """The saves with a lower ordinal have been compared by the metric of `checkpoint.best`."""
     contenders: tuple[int, ...] = ()
     """The ordinals of those among them that may still become the best checkpoint."""
-    finish_upload: bool = False
-    """A new upload would miss a notice's deadline, so the one under way is not cancelled."""
 
 
 @dataclass(frozen=True)
