@@ -1,5 +1,6 @@
 """What a training script imports. Standard library only."""
 
+from laststep import shutdown
 from laststep.checkpoint import Checkpoint, State
 from laststep.errors import Interrupted, SaveFailed, UsageError
 from laststep.job import Job, join
@@ -15,3 +16,5 @@ __all__ = [
     "UsageError",
     "join",
 ]
+
+shutdown.shield_children()

@@ -1,7 +1,6 @@
-"""The sidecar as a container: set up from the environment, and ended by SIGTERM."""
+"""The sidecar as a container: set up from the environment, and stopped by SIGTERM."""
 
 import asyncio
-import contextlib
 import os
 import signal
 import time
@@ -32,12 +31,16 @@ async def _serve() -> None:
         logs.concerning(lambda: _subject(sidecar))
         sidecar.duties["log"] = TroubleLog(sidecar).tell
         service = Service(sidecar, Path(os.environ[protocol.SOCKET_VARIABLE]))
-        serving = asyncio.create_task(service.run())
-        # The kubelet sends this only after the trainer has exited, so nothing is left to do.
-        # The lease is left to lapse: by then the pod's status says why the worker went.
-        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, serving.cancel)
-        with contextlib.suppress(asyncio.CancelledError):
-            await serving
+        terminated = asyncio.Event()
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminated.set)
+        async with asyncio.TaskGroup() as tasks:
+            serving = tasks.create_task(service.run())
+            await terminated.wait()
+            # The kubelet sends SIGTERM after the trainer has exited, but a machine that shuts
+            # down sends it to all at once. The launcher then stays until the save is committed.
+            await service.launcher_gone()
+            # The lease is left to lapse: by then the pod's status says why the worker went.
+            serving.cancel()
 
 
 def _subject(sidecar: Sidecar) -> dict[str, object]:

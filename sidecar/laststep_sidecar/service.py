@@ -64,6 +64,17 @@ class Service:
             for writer in self._conversations:
                 writer.close()
 
+    async def launcher_gone(self) -> None:
+        """Return once no launcher is connected."""
+        changed = asyncio.Event()
+        self._listeners.add(changed)
+        try:
+            while self.sidecar.worker.attached:
+                changed.clear()
+                await changed.wait()
+        finally:
+            self._listeners.discard(changed)
+
     async def _watch(self) -> None:
         while True:
             updates = self.sidecar.context.store.watch(self.sidecar.watched)

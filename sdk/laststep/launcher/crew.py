@@ -11,11 +11,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from laststep.launcher import family
+from laststep.launcher import family, notice
 from laststep.launcher.environment import Start
 from laststep.launcher.output import Output
 from laststep.launcher.template import Template
-from laststep.protocol import Exit, printable
+from laststep.protocol import TERMINATED, Exit, printable
 
 CANNOT_START = 127
 MAX_LOGS = 32
@@ -23,6 +23,7 @@ MAX_LOGS = 32
 STANDSTILL_SECONDS = 2.0
 STACK_DUMP_SECONDS = 3.0
 TRACEBACK_TO_EXIT_SECONDS = 30.0
+_ENDED_BY_SIGTERM = (-signal.SIGTERM, TERMINATED)
 OOM_COUNTERS = (
     Path("/sys/fs/cgroup/memory.events"),
     Path("/sys/fs/cgroup/memory/memory.oom_control"),
@@ -35,6 +36,10 @@ class _Member:
     process: subprocess.Popen[bytes] | None
     """`None` for one that the template forked."""
     output: Output
+    session: int
+    code: int = 0
+    """How the command has ended, while what it had started still runs."""
+    orphaned_at: float | None = None
 
 
 class Crew:
@@ -91,7 +96,7 @@ class Crew:
             if (pid := self._template.fork(start, pipes)) is None:
                 process = family.spawn(start.command, start.environment, pipes)
                 pid = process.pid
-        self._members[pid] = _Member(start.rank, process, output)
+        self._members[pid] = _Member(start.rank, process, output, session=pid)
         self._has_children = True
 
     def signal_once(self, name: str) -> None:
@@ -116,9 +121,11 @@ class Crew:
         at = time.monotonic() + grace
         self._kill_at = min(at, self._kill_at or at)
 
-    def tend(self) -> None:
+    def tend(self, terminating: bool = False) -> None:
         """Reap what has ended, start what can, and kill what is due or has outlived all ranks."""
-        self._reap()
+        self._reap(terminating)
+        if not terminating:
+            self._disown_orphans()
         self._start_waiting()
         if self._abort_at is not None and time.monotonic() >= self._abort_at:
             self._abort_at = None
@@ -139,7 +146,7 @@ class Crew:
         for output in self._outputs:
             output.flush()
 
-    def _reap(self) -> None:
+    def _reap(self, terminating: bool) -> None:
         while True:
             try:
                 pid, status = os.waitpid(-1, os.WNOHANG)
@@ -152,9 +159,39 @@ class Crew:
             if pid == self._template.pid:
                 self._template.note_exit(code)
             elif member := self._members.pop(pid, None):
-                if member.process:
+                if member.process and pid == member.session:
                     member.process.returncode = code
-                self.exits.append(self._exit_of(member, code))
+                if code not in (0, *_ENDED_BY_SIGTERM) or pid == member.session:
+                    member.code = code
+                if not self._adopt_orphans(member, terminating):
+                    self.exits.append(self._exit_of(member, member.code))
+
+    def _adopt_orphans(self, member: _Member, terminating: bool) -> bool:
+        """Return whether the member lives on in the processes that its command had started.
+
+        A SIGTERM to the whole pod ends a wrapping shell, while the rank behind it is still saving.
+        """
+        if member.orphaned_at is None:
+            by_sigterm = member.code in _ENDED_BY_SIGTERM
+            if not member.process or self.signalled or not (by_sigterm or terminating):
+                return False
+            if not (
+                by_sigterm or family.has_joined_rank(family.children_in_session(member.session))
+            ):
+                return False
+            member.orphaned_at = time.monotonic()
+        orphans = family.children_in_session(member.session)
+        self._members.update(dict.fromkeys(orphans, member))
+        return bool(orphans)
+
+    def _disown_orphans(self) -> None:
+        """Report the end of a command whose SIGTERM has turned out not to be the whole pod's."""
+        due = time.monotonic() - notice.SPREAD_SECONDS
+        for pid, member in list(self._members.items()):
+            if member.orphaned_at is not None and member.orphaned_at < due:
+                del self._members[pid]
+                if not any(other is member for other in self._members.values()):
+                    self.exits.append(self._exit_of(member, member.code))
 
     def _exit_of(self, member: _Member, code: int) -> Exit:
         log = member.output.tail() if code and len(self.exits) < MAX_LOGS else ""

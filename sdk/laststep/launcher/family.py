@@ -79,6 +79,10 @@ def descendants_in_session(session: int) -> list[int]:
     return [pid for pid in descendants() if _session(pid) == session]
 
 
+def children_in_session(session: int) -> list[int]:
+    return [pid for pid in _children()[os.getpid()] if _session(pid) == session]
+
+
 def _session(pid: int) -> int | None:
     try:
         return os.getsid(pid)
@@ -158,6 +162,11 @@ def helpers_among(pids: list[int]) -> list[int]:
     """What ranks that have joined have started, such as a loader's workers."""
     ranks = [pid for pid in pids if _handles(pid, main_stack.SIGNAL)]
     return [pid for pid in _below(ranks) if pid not in ranks]
+
+
+def has_joined_rank(pids: list[int]) -> bool:
+    """Return whether one of these processes or of their descendants has called `join`."""
+    return any(_handles(pid, main_stack.SIGNAL) for pid in [*pids, *_below(pids)])
 
 
 def _handles(pid: int, number: int) -> bool:

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from laststep import protocol
-from laststep.launcher import environment, family
+from laststep.launcher import environment, family, notice
 from laststep.launcher.crew import Crew
 from laststep.launcher.template import Template
 from laststep.link import Link
@@ -58,6 +58,7 @@ class Supervisor:
         )
 
     def run(self) -> int:
+        family.rename(notice.LAUNCHER_NAME)
         # A notice for the whole job. It is not passed on: no rank may stop by itself.
         signal.signal(signal.SIGTERM, lambda *_: self._hear_sigterm())
         signal.signal(signal.SIGHUP, lambda *_: self._abandon("hung up"))
@@ -102,7 +103,7 @@ class Supervisor:
         if current:
             self._heard = max(self._heard, orders.version)
         self._template.tend()
-        self._crew.tend()
+        self._crew.tend(self._terminating)
         if not current and not self._crew.running and self._abandoned is None:
             self._begin(orders)
 
@@ -132,7 +133,8 @@ class Supervisor:
             crew.signalled,
             self._heard if crew.exits else 0,
             self._template.warming,
-            self._template.cold,
+            # The SIGTERM may have ended the template, but this pod will start no more ranks.
+            self._status.cold if self._terminating else self._template.cold,
         )
         if status != self._status:
             self._status = status
@@ -155,6 +157,7 @@ class Supervisor:
 
     def _hear_sigterm(self) -> None:
         self._terminating = True
+        family.rename(notice.TERMINATING_NAME)
         self._wakeups.put(None)
 
     def _abandon(self, why: str) -> None:
