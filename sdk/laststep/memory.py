@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import functools
 import json
 import os
 import weakref
@@ -17,6 +18,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from laststep import host_memory
 from laststep.protocol import RUN_FOLDER
 
 FOLDER_VARIABLE = "LASTSTEP_MEMORY"
@@ -88,16 +90,20 @@ class Slot:
         """Not in a forked child, which shares the memory."""
         return self._pid == os.getpid()
 
-    def allocate(self, size: int) -> int | None:
-        """A descriptor to map, with what was there before. Without room the slot is emptied."""
+    def allocate(self, size: int, spare_share: float) -> int | None:
+        """Return a descriptor to map, with what was there before. Without room, empty the slot.
+
+        `spare_share` of the container's memory limit must stay free.
+        """
         descriptor = self._descriptor
         with contextlib.suppress(OSError):
-            if self._has_room(size - os.fstat(descriptor).st_size):
-                # A page that the file system could not supply later would be a SIGBUS.
-                os.posix_fallocate(descriptor, 0, size)
-                if self._has_room(0):  # the other ranks have been taking theirs meanwhile
-                    self._size = size
-                    return descriptor
+            held = os.fstat(descriptor).st_size
+            # A page that the file system could not supply later would be a SIGBUS.
+            fill = functools.partial(os.posix_fallocate, descriptor)
+            filled = self._has_room(size - held) and host_memory.take(held, size, spare_share, fill)
+            if filled and self._has_room(0):  # the other ranks have been taking theirs meanwhile
+                self._size = size
+                return descriptor
         self.withdraw()
         os.ftruncate(descriptor, 0)
         return None

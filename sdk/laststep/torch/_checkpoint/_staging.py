@@ -13,6 +13,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
 
+from laststep import host_memory
 from laststep.memory import Slot
 from laststep.torch._checkpoint._format import BLOCK, padded
 from laststep.torch._checkpoint._tensors import is_flat
@@ -22,20 +23,32 @@ _log = logging.getLogger("laststep")
 _MADV_HUGEPAGE, _MADV_WIPEONFORK, _MADV_COLLAPSE, _MAP_FIXED = 14, 18, 25, 0x10
 _HUGE_PAGE = 2 << 20
 _PAGES_AT_ONCE = 16_384  # few enough that torch starts no threads for them
+# The share of the container's memory limit that staging leaves free. Before the first step, the
+# script has yet to start its loader's workers and to fill its optimizer.
+_SPARE_SHARE, _SPARE_SHARE_BEFORE_TRAINING = 0.1, 0.5
 
 
 class Buffer:
-    """Page-aligned memory, pinned if it is to receive tensors from a CUDA device."""
+    """Page-aligned memory, pinned if it is to receive tensors from a CUDA device.
+
+    Raises `MemoryError` if it would not leave `spare_share` of the container's memory free.
+    """
 
     def __init__(
-        self, size: int, device: torch.device | None = None, slot: Slot | None = None
+        self,
+        size: int,
+        device: torch.device | None = None,
+        slot: Slot | None = None,
+        spare_share: float = 0.0,
     ) -> None:
         size = padded(size)
-        descriptor = slot.allocate(size) if slot else None
+        descriptor = slot.allocate(size, spare_share) if slot else None
         self.slot = None if descriptor is None else slot
         self.view = _private(size) if descriptor is None else _shared(descriptor, size)
         with torch.inference_mode(False):
             self.bytes = torch.frombuffer(self.view, dtype=torch.uint8)
+        if self.slot is None and not host_memory.take(0, size, spare_share, self.touch):
+            raise MemoryError
         self.device = device
         if device is not None:
             self._pin(device)
@@ -56,9 +69,9 @@ class Buffer:
     def fits(self, size: int, device: torch.device | None) -> bool:
         return size <= len(self.view) and device == self.device
 
-    def touch(self, size: int) -> None:
+    def touch(self, start: int, length: int) -> None:
         """Take the page faults now. It changes nothing, as a slot may hold the last checkpoint."""
-        for pages in torch.split(self.bytes[:size:BLOCK], _PAGES_AT_ONCE):
+        for pages in torch.split(self.bytes[start : start + length : BLOCK], _PAGES_AT_ONCE):
             pages.add_(0)
 
     def withdraw(self) -> None:
@@ -107,13 +120,21 @@ class Staging:
     def __init__(self) -> None:
         # Only ever sets up memory, so it cannot get stuck on storage.
         self._reserver = ThreadPoolExecutor(1, "laststep-staging")
-        self._reserved: Future[Buffer] | None = None
+        self._reserved: Future[Buffer | None] | None = None
         self._buffer: Buffer | None = None
-        self._had_slot = False
+        self._had_slot = self._has_warned = False
 
-    def reserve(self, size: int, device: torch.device | None) -> Future[Buffer]:
+    def prepare(self, size: int, device: torch.device | None) -> None:
+        """Reserve ahead of a save. The job calls this at `join`, and again after the first step."""
+        spare_share = _SPARE_SHARE if self._reserved else _SPARE_SHARE_BEFORE_TRAINING
+        self.reserve(size, device, spare_share)
+
+    def reserve(
+        self, size: int, device: torch.device | None, spare_share: float = _SPARE_SHARE
+    ) -> Future[Buffer | None]:
+        """The future's result is `None` if the container's memory has no room for the buffer."""
         self._reserved = None  # it would keep a buffer that is being replaced
-        self._reserved = self._reserver.submit(self._reserve, size, device)
+        self._reserved = self._reserver.submit(self._reserve, size, device, spare_share)
         return self._reserved
 
     def lasting(self, size: int, device: torch.device | None) -> Buffer | None:
@@ -122,19 +143,35 @@ class Staging:
         usable = buffer and buffer.slot and buffer.slot.ours and buffer.fits(size, device)
         return buffer if usable else None
 
-    def _reserve(self, size: int, device: torch.device | None) -> Buffer:
+    def _reserve(self, size: int, device: torch.device | None, spare_share: float) -> Buffer | None:
         # A write that was given up keeps the slot until it ends. Moving in then frees a copy.
         freed = None if self._had_slot else Slot.claim()
         if freed or self._buffer is None or not self._buffer.fits(size, device):
             slot = freed or (self._buffer and self._buffer.slot) or Slot.claim()
             self._buffer, self._had_slot = None, slot is not None
-            # With a little room, so that a growing list of losses does not start this over.
-            self._buffer = Buffer(size + size // 1024 + (1 << 20), device, slot)
-            self._buffer.touch(size)
-            if slot and not self._buffer.slot:
+            try:
+                # With a little room, so that a growing list of losses does not start this over.
+                self._buffer = Buffer(size + size // 1024 + (1 << 20), device, slot, spare_share)
+            except MemoryError:
+                if spare_share == _SPARE_SHARE:
+                    self._warn_of_no_memory(size)
+                return None
+            if self._buffer.slot:
+                self._buffer.touch(0, size)
+            elif slot:
                 _log.warning(
                     "The memory tier has no room for this rank's %d MiB, so a restart will read "
                     "them from storage.",
                     -(-size >> 20),
                 )
         return self._buffer
+
+    def _warn_of_no_memory(self, size: int) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            _log.warning(
+                "A copy of this rank's %d MiB does not fit in the container's memory, so training "
+                "waits while each checkpoint is written. To save in the background, raise the "
+                "memory limit by that much for each rank of the pod.",
+                -(-size >> 20),
+            )

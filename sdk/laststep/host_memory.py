@@ -1,0 +1,77 @@
+"""How much more memory this container can take before the kernel kills one of its processes."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+PROC = Path("/proc")
+CGROUPS = Path("/sys/fs/cgroup")
+PIECE_BYTES = 64 << 20
+"""How much is taken between two checks. A need that is no larger is not checked."""
+
+
+@dataclass(frozen=True)
+class Budget:
+    """One limit on memory, in bytes. The page cache counts as free, since it can be dropped."""
+
+    limit: int
+    free: int
+
+
+def take(start: int, end: int, spare_share: float, allocate: Callable[[int, int], object]) -> bool:
+    """Call `allocate(offset, length)` for each piece of a range, while the rest of it has room.
+
+    A pod's ranks do this side by side, so one check at the start would not see the others' needs.
+    Returns whether the whole range was allocated.
+    """
+    for offset in range(start, end, PIECE_BYTES):
+        if end - start > PIECE_BYTES and not has_room(end - offset, spare_share):
+            return False
+        allocate(offset, min(PIECE_BYTES, end - offset))
+    return True
+
+
+def has_room(size: int, spare_share: float) -> bool:
+    """Return whether `size` more bytes leave that share of every limit free."""
+    return all(each.free - size >= spare_share * each.limit for each in _budgets())
+
+
+def _budgets() -> Iterator[Budget]:
+    with contextlib.suppress(OSError, KeyError, ValueError):
+        node = _numbers(PROC / "meminfo")
+        yield Budget(node["MemTotal:"] << 10, node["MemAvailable:"] << 10)
+    for folder in _cgroups("", CGROUPS):
+        yield from _budget(folder, "memory.max", "memory.current", "")
+    for folder in _cgroups("memory", CGROUPS / "memory"):
+        yield from _budget(folder, "memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
+
+
+def _cgroups(controller: str, mount: Path) -> list[Path]:
+    """Return this process's cgroup and those above it. Version 2 names no controller.
+
+    The mount is the container's own cgroup, unless the container is privileged.
+    """
+    with contextlib.suppress(OSError, ValueError):
+        for line in (PROC / "self" / "cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if controller in controllers.split(","):
+                own = PurePosixPath(path).relative_to("/")
+                return [mount / each for each in (own, *own.parents)]
+    return [mount]
+
+
+def _budget(folder: Path, limit_file: str, usage_file: str, prefix: str) -> Iterator[Budget]:
+    with contextlib.suppress(OSError, ValueError):  # no such cgroup, or a limit of "max"
+        limit, used = (int((folder / name).read_text()) for name in (limit_file, usage_file))
+        counters = _numbers(folder / "memory.stat")
+        # Files in a tmpfs, such as the memory tier's, are on neither list.
+        cache = sum(counters.get(f"{prefix}{name}_file", 0) for name in ("active", "inactive"))
+        yield Budget(limit, limit - used + cache)
+
+
+def _numbers(path: Path) -> dict[str, int]:
+    lines = map(str.split, path.read_text().splitlines())
+    return {name: int(value) for name, value, *_ in lines}
