@@ -1014,6 +1014,25 @@ spec:
                 type: object
                 additionalProperties:
                   type: number
+              notFiniteMetrics:
+                description: The metrics that it last reported as `nan`, `inf` or `-inf`.
+                type: object
+                additionalProperties:
+                  type: string
+              lossChange:
+                description: When the reported loss last changed. It tells one overflow from a loss that
+                  stays NaN.
+                properties:
+                  step:
+                    description: The count of completed steps at that time.
+                    type: integer
+                  stepsBetween:
+                    description: The steps since the change before.
+                    type: integer
+                required:
+                - step
+                - stepsBetween
+                type: object
               trainState:
                 description: The script's `laststep.TrainState`.
                 type: object
@@ -1120,6 +1139,10 @@ spec:
                   stepsLost:
                     default: 0
                     description: Completed steps that no checkpoint held.
+                    type: integer
+                  stepsUnconfirmed:
+                    default: 0
+                    description: Those of them that the next attempt may yet find in an uncommitted save.
                     type: integer
                   hangs:
                     default: 0
@@ -1256,6 +1279,9 @@ spec:
                     type: object
                     additionalProperties:
                       type: number
+                  notFinite:
+                    type: string
+                    description: A part of it that holds NaN or infinity.
                 required:
                 - uuid
                 - step
@@ -1296,6 +1322,9 @@ spec:
                     type: object
                     additionalProperties:
                       type: number
+                  notFinite:
+                    type: string
+                    description: A part of it that holds NaN or infinity.
                 required:
                 - uuid
                 - step
@@ -1419,6 +1448,13 @@ spec:
                       default: 0
                       description: Completed steps that no checkpoint holds.
                       type: integer
+                    stepsRecovered:
+                      default: 0
+                      description: Steps that the next attempt found in a save that was not committed.
+                      type: integer
+                    trainingSeconds:
+                      description: For how long its ranks trained.
+                      type: number
                     worker:
                       type: integer
                       description: The worker that the cause lay with.

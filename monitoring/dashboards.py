@@ -76,7 +76,7 @@ def fleet() -> models.Dashboard:
             *_save_durations(jobs),
             ranking(
                 "Share of the notice needed",
-                "Two steps and two saves, against the notice. Above 100%, a notice may cost steps.",
+                "Two steps and a save, against the notice. Above 100%, a notice may cost steps.",
                 "percentunit",
                 f"topk(8, {needed})",
             ),
@@ -297,7 +297,7 @@ def _save_durations(scope: Scope) -> list[Any]:
     return [
         points(
             "Save duration against the notice",
-            "A notice must leave time for two steps and two saves.",
+            "A notice must leave time for two steps and a save.",
             {
                 "median": scope.quantile(0.5, SAVES),
                 "99th percentile": scope.quantile(0.99, SAVES),

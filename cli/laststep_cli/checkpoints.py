@@ -28,6 +28,7 @@ class Row:
     timestamp: str
     directory: str
     bytes: int
+    not_finite: str | None
 
 
 def list_checkpoints(path: str, verify: bool, as_json: bool) -> int:
@@ -72,7 +73,17 @@ async def _gather(path: str, only: str | None, verify: bool) -> tuple[list[Row],
         problems += found
         timestamp = datetime.fromtimestamp(commit.timestamp, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
         directory = f"{path}/{commit.name}"
-        rows.append(Row(commit.uuid, commit.step, commit.reason, timestamp, directory, size))
+        rows.append(
+            Row(
+                commit.uuid,
+                commit.step,
+                commit.reason,
+                timestamp,
+                directory,
+                size,
+                commit.not_finite,
+            )
+        )
     overtaken = survey.committed and not rows and not only
     return await _gather(path, only, verify) if overtaken else (rows, problems)
 
@@ -108,6 +119,7 @@ def _print_table(rows: list[Row]) -> None:
             row.timestamp,
             filesize.decimal(row.bytes),
             row.directory,
+            *([f"NOT FINITE: {row.not_finite}"] if row.not_finite else []),
         )
         table.add_row(*(Text(plain(cell)) for cell in cells))
     # Wide enough that a directory is never folded, and can be copied.

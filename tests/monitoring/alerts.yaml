@@ -81,6 +81,33 @@ tests:
                 why.
       - {eval_time: 20m, alertname: LaststepSavesFailing}
 
+  - name: a job that diverges and is rolled back, and one with no finite checkpoint
+    interval: 1m
+    input_series:
+      - *leader
+      - {series: 'laststep_not_finite{namespace="ml",training_job="gpt"}', values: _x5 1x4 0x9}
+      - series: 'laststep_checkpoint_last_finite_step{namespace="ml",training_job="gpt"}'
+        values: _x5 1200000x4 stale
+      - {series: 'laststep_not_finite{namespace="ml",training_job="new"}', values: _x12 1x4}
+    alert_rule_test:
+      - {eval_time: 4m, alertname: LaststepNotFinite}
+      - eval_time: 5m
+        alertname: LaststepNotFinite
+        exp_alerts:
+          - exp_labels: {namespace: ml, training_job: gpt, severity: critical}
+            exp_annotations:
+              summary: A job's weights or loss are NaN or infinite.
+              description: >-
+                ml/gpt has diverged. Roll it back to its last finite checkpoint, of step 1200000.
+      - {eval_time: 11m, alertname: LaststepNotFinite}
+      - eval_time: 12m
+        alertname: LaststepNotFinite
+        exp_alerts:
+          - exp_labels: {namespace: ml, training_job: new, severity: critical}
+            exp_annotations:
+              summary: A job's weights or loss are NaN or infinite.
+              description: ml/new has diverged. It has no finite checkpoint.
+
   - name: a save too slow for the notice
     interval: 1m
     input_series:
@@ -94,7 +121,7 @@ tests:
           - exp_labels: *warning
             exp_annotations:
               summary: A job needs a longer notice than its nodes give.
-              description: ml/gpt needs 45s for two steps and two saves.
+              description: ml/gpt needs 45s for two steps and a save.
 
   - name: a hang, even one that is counted while the replicas change
     interval: 1m

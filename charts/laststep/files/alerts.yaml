@@ -23,6 +23,20 @@ groups:
           description: >-
             {{ $labels.namespace }}/{{ $labels.training_job }} cannot save, so a preemption would
             lose its work. Its Saving condition says why.
+      - alert: LaststepNotFinite
+        # The value is the step of the last finite checkpoint, or -1 if there is none.
+        expr: |
+          (
+            max by (namespace, training_job) (laststep_checkpoint_last_finite_step)
+            or -(max by (namespace, training_job) (laststep_not_finite) == 1)
+          ) unless on (namespace, training_job) laststep_phase{phase=~"Suspended|Succeeded"}
+        labels: {severity: critical}
+        annotations:
+          summary: A job's weights or loss are NaN or infinite.
+          description: >-
+            {{ $labels.namespace }}/{{ $labels.training_job }} has diverged.
+            {{ if lt $value 0.0 }}It has no finite checkpoint.{{ else }}Roll it back to its last
+            finite checkpoint, of step {{ printf "%.0f" $value }}.{{ end }}
       - alert: LaststepSaveTooSlowForNotice
         expr: |
           max by (namespace, training_job) (laststep_notice_needed_seconds)
@@ -33,7 +47,7 @@ groups:
           summary: A job needs a longer notice than its nodes give.
           description: >-
             {{ $labels.namespace }}/{{ $labels.training_job }} needs
-            {{ $value | humanizeDuration }} for two steps and two saves.
+            {{ $value | humanizeDuration }} for two steps and a save.
       - alert: LaststepJobHung
         expr: increase(max by (namespace, training_job) (laststep_hangs_total)[30m:1m]) > 0
         labels: {severity: warning}

@@ -53,6 +53,9 @@ class Column:
     def read(self, job: dict[str, Any]) -> Value:
         """An age is read as minus its time, which stays true and sorts as the age does."""
         value: Any = job
+        not_finite = job.get("status", {}).get("notFiniteMetrics", {})
+        if self.path[:-1] == ("status", "metrics") and self.path[-1] in not_finite:
+            return str(not_finite[self.path[-1]])
         for key in self.path:
             if (value := value.get(key)) is None:
                 return None

@@ -64,7 +64,7 @@ def describe(
     yield _field(
         "Status", f"{status.phase}: {status.message}", _PHASE_STYLES.get(status.phase, "yellow")
     )
-    numbers = (f"{name} {value:.5g}" for name, value in status.metrics.items())
+    numbers = (f"{name} {value:.5g}" for name, value in status.all_metrics().items())
     yield _field("Progress", ", ".join([f"step {status.step}", *numbers]))
     counts = [
         wording.count(status.attempts, "attempt"),
@@ -104,6 +104,8 @@ def what_next(name: str, spec: Body, status: TrainingJobStatus, now: float) -> s
     match status.phase:
         case "Succeeded":
             return "Nothing: it is done."
+        case "Failed" if status.last_checkpoint and status.last_checkpoint.not_finite:
+            return f"Nothing, until `laststep rollback {name} STEP` and `laststep retry {name}`."
         case "Failed":
             return f"Nothing, until `laststep retry {name}` runs it again {source}."
         case "Suspended":
@@ -181,7 +183,9 @@ def _saved(spec: Body, status: TrainingJobStatus, now: float) -> Iterator[Text]:
         ahead = max(status.step - last.step, 0)
         since = f"; {wording.count(ahead, 'step')} since" if ahead else ""
         text = f"step {last.step} ({last.reason}), {_ago(last.timestamp, now)}{since}"
-        yield _field("Saved", text, "green")
+        if last.not_finite:
+            text += f"; NOT FINITE ({last.not_finite})"
+        yield _field("Saved", text, "red" if last.not_finite else "green")
         yield _field("", last.directory)
     else:
         yield _field("Saved", "nothing yet", "yellow")

@@ -157,7 +157,7 @@ def preempt(job: Target, pod: str, notice: str | None) -> Order:
         # Containers that crashed before the attempt began have its number too.
         since = (each for each in status.history if each not in job.status.history)
         end = next((each for each in since if each.attempt == attempt), None)
-        if end is None:
+        if end is None or (status.totals.steps_unconfirmed and status.phase != "Suspended"):
             return None
         if end.steps_lost:
             lost = wording.count(end.steps_lost, "step")

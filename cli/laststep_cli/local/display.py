@@ -50,7 +50,7 @@ class Display:
             self._bar.stop()
 
     def show(self, status: TrainingJobStatus, total: int | None) -> None:
-        metrics = list(status.metrics.items())[:_METRICS_SHOWN]
+        metrics = list(status.all_metrics().items())[:_METRICS_SHOWN]
         numbers = " ".join(f"{name} {value:.4g}" for name, value in metrics)
         training = status.message == "training"
         state = plain(numbers if training else status.message)[:60]

@@ -59,6 +59,9 @@ class Totals(Model):
     """Counts over the job's whole life."""
 
     steps_lost: int = Field(0, description="Completed steps that no checkpoint held.")
+    steps_unconfirmed: int = Field(
+        0, description="Those of them that the next attempt may yet find in an uncommitted save."
+    )
     hangs: int = Field(0, description="Attempts that the watchdog ended.")
     restores: int = Field(0, description="Attempts that loaded a checkpoint.")
     joules: float | None = Field(None, description="The energy that its GPUs used, by NVML.")

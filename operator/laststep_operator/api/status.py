@@ -49,6 +49,7 @@ class CheckpointStatus(Model):
     timestamp: datetime = Field(description="When it was committed.")
     directory: str = Field(description="Where it is.")
     metrics: dict[str, float] = Field({}, description="What the script gave `job.save`.")
+    not_finite: str | None = Field(None, description="A part of it that holds NaN or infinity.")
 
 
 class AttemptEnd(Model):
@@ -60,6 +61,10 @@ class AttemptEnd(Model):
     time: datetime = Field(description="When it ended.")
     step: int = Field(0, description="The last step that it was seen to complete.")
     steps_lost: int = Field(0, description="Completed steps that no checkpoint holds.")
+    steps_recovered: int = Field(
+        0, description="Steps that the next attempt found in a save that was not committed."
+    )
+    training_seconds: float = Field(0.0, description="For how long its ranks trained.")
     worker: int | None = Field(None, description="The worker that the cause lay with.")
     rank: int | None = Field(None, description="The rank that the cause lay with.")
     node: str | None = Field(None, description="That worker's node.")
@@ -69,6 +74,13 @@ class AttemptEnd(Model):
     shortage: str | None = Field(
         None, description="The resource that a node ran out of, if it evicted a worker for that."
     )
+
+
+class LossChange(Model):
+    """When the reported loss last changed. It tells one overflow from a loss that stays NaN."""
+
+    step: int = Field(description="The count of completed steps at that time.")
+    steps_between: int = Field(description="The steps since the change before.")
 
 
 class Straggler(Model):
@@ -140,6 +152,10 @@ class TrainingJobStatus(Model):
     observed_generation: int = Field(0, description="The generation that this status describes.")
     step: int = Field(0, description="The count of completed steps.")
     metrics: dict[str, float] = Field({}, description="What the script last gave `job.report`.")
+    not_finite_metrics: dict[str, str] = Field(
+        {}, description="The metrics that it last reported as `nan`, `inf` or `-inf`."
+    )
+    loss_change: LossChange | None = None
     train_state: dict[str, str] = Field({}, description="The script's `laststep.TrainState`.")
     workers: int = Field(0, description="The workers of the running attempt.")
     selector: str = Field("", description="Selects the job's pods, for `kubectl scale`.")
@@ -182,6 +198,10 @@ class TrainingJobStatus(Model):
     history: list[AttemptEnd] = Field([], description=f"The last {MAX_HISTORY} attempts' ends.")
     chronicle: Chronicle | None = Field(None, description="An outline of its whole life.")
     conditions: list[Condition] = Field([], description="The standard conditions.")
+
+    def all_metrics(self) -> dict[str, float]:
+        """Return what the script last reported, with the values that are not finite first."""
+        return {name: float(text) for name, text in self.not_finite_metrics.items()} | self.metrics
 
     def condition(self, type: str) -> Condition | None:
         return next((each for each in self.conditions if each.type == type), None)

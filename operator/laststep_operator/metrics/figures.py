@@ -29,6 +29,7 @@ class Figures:
     policy: Policy | None = None
     reports: Sequence[Report] = ()
     """Like `policy`, only of a running attempt."""
+    last_finite_step: int | None = None
 
     @classmethod
     def gather(
@@ -58,6 +59,7 @@ class Figures:
             commit.size if commit else None,
             running.policy if running else None,
             records.member_reports() if running else (),
+            next((each.step for each in records.history() if each.not_finite is None), None),
         )
 
     @cached_property

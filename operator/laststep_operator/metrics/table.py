@@ -12,6 +12,7 @@ from laststep.protocol import REASONS, Timer
 from laststep_operator.api.accounts import NoticeOutcome, NoticeSource
 from laststep_operator.metrics.figures import Figures
 from laststep_operator.planning.conditions import notice_needed
+from laststep_operator.planning.divergence import FINITE
 from laststep_store.records import ROUND_SECONDS_BUCKETS, SAVE_SECONDS_BUCKETS, Histogram, Stage
 
 Value = float | Histogram | Timer
@@ -45,6 +46,15 @@ def _saving_fails(job: Figures) -> float | None:
     if job.status.phase != "Running":
         return None
     return any(each.type == "Saving" and each.status == "False" for each in job.status.conditions)
+
+
+def _not_finite(job: Figures) -> float | None:
+    finite = job.status.condition(FINITE)
+    return None if finite is None else finite.status == "False"
+
+
+def _last_finite_step(job: Figures) -> float | None:
+    return job.last_finite_step if _not_finite(job) else None
 
 
 def _last_commit(job: Figures) -> float | None:
@@ -131,6 +141,18 @@ SAVES = (
         of="begun jobs that save",
     ),
     JobMetric(
+        "laststep_not_finite",
+        "gauge",
+        "1 while the newest checkpoint or the reported loss is not finite. Absent until then.",
+        read=_not_finite,
+    ),
+    JobMetric(
+        "laststep_checkpoint_last_finite_step",
+        "gauge",
+        "The step of the last finite checkpoint, while laststep_not_finite is 1.",
+        read=_last_finite_step,
+    ),
+    JobMetric(
         "laststep_checkpoint_last_commit_timestamp_seconds",
         "gauge",
         "When the last checkpoint was committed. Subtract it from time() for its age.",
@@ -175,10 +197,8 @@ INTERRUPTIONS = (
     JobMetric(
         "laststep_notice_needed_seconds",
         "gauge",
-        "The notice that a running job needs to lose nothing: two steps and two saves.",
-        read=lambda job: (
-            (step := job.step_seconds) and notice_needed(step, job.tally.last_save_seconds)
-        ),
+        "The notice that a running job needs to lose nothing: two steps and a save.",
+        read=lambda job: (step := job.step_seconds) and notice_needed(step, job.tally),
         of="begun jobs that save",
     ),
     JobMetric(
@@ -205,7 +225,8 @@ INTERRUPTIONS = (
         "laststep_lost_steps_total",
         "counter",
         "Completed steps that no checkpoint held when their attempt ended.",
-        read=lambda job: job.status.totals.steps_lost,
+        # Steps that may yet be recovered are counted later, since a counter must not fall.
+        read=lambda job: job.status.totals.steps_lost - job.status.totals.steps_unconfirmed,
     ),
     JobMetric(
         "laststep_preemptions_total",

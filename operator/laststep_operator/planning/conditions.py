@@ -7,6 +7,7 @@ from laststep_operator.api.status import Condition, TrainingJobStatus
 from laststep_operator.planning import progress, waits, wording
 from laststep_operator.planning.roster import Roster, rejected
 from laststep_operator.planning.scene import Scene, moment
+from laststep_store.records import Tally
 
 SLOW_START_SECONDS = 120.0
 RELEASED = "CapacityReleased"
@@ -105,9 +106,12 @@ def _with_rollback(scene: Scene, status: TrainingJobStatus) -> TrainingJobStatus
     return with_condition(status, scene.now, "RolledBack", False, "NoSuchCheckpoint", message)
 
 
-def notice_needed(step_seconds: float, save_seconds: float | None) -> float:
-    """Two steps, a save that may be under way, and one more."""
-    return 2 * step_seconds + 2 * (save_seconds or 0)
+def notice_needed(step_seconds: float, tally: Tally) -> float:
+    """Return the time from a notice to its commit: two steps, and one save.
+
+    A timed save that is under way gives way to that one, but only after its stall.
+    """
+    return 2 * step_seconds + (tally.last_stall_seconds or 0) + (tally.last_save_seconds or 0)
 
 
 def _with_notice_fit(scene: Scene, status: TrainingJobStatus) -> TrainingJobStatus:
@@ -118,11 +122,11 @@ def _with_notice_fit(scene: Scene, status: TrainingJobStatus) -> TrainingJobStat
     given = min([scene.grace_seconds, *(node.usual_notice_seconds for node in nodes if node)])
     if status.phase == "Running" and given != status.notice_seconds:
         status = status.model_copy(update={"notice_seconds": given})
-    needed = notice_needed(step, save)
+    needed = notice_needed(step, scene.records.tally)
     if needed > given:
         # In steps of a third or so, lest every new measurement be a write.
         about = round(1.3 ** math.ceil(math.log(min(needed, 1e9), 1.3)))
-        message = f"two steps and two saves take up to {about} s, and a notice gives {given:g} s"
+        message = f"two steps and a save take up to {about} s, and a notice gives {given:g} s"
         return with_condition(status, scene.now, "FitsNotice", False, "TooSlow", message)
     if save is None:
         return status

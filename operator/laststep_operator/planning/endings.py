@@ -17,7 +17,14 @@ from laststep.errors import INTERRUPTED_EXIT_CODE
 from laststep.protocol import MAX_LOG_LENGTH, TERMINATED, Exit, LauncherStatus, Reason
 from laststep_operator.api.commands import FORCE, STOP
 from laststep_operator.api.status import AttemptEnd, Cause
-from laststep_operator.planning import commands, progress, restart_timeout, wording
+from laststep_operator.planning import (
+    commands,
+    finite_checkpoints,
+    goodput,
+    progress,
+    restart_timeout,
+    wording,
+)
 from laststep_operator.planning.scene import Scene, moment
 from laststep_operator.planning.world import Pod
 from laststep_store.records import Attempt, Hang, Ledger, Request
@@ -121,7 +128,7 @@ class _Judge:
             return store_reset(self.scene)
         if self._all_succeeded():
             since = max(exit.time for _, exit in self.exits)
-            return self._await_tidy(since) or self._end("Completed", "all ranks finished")
+            return self._await_tidy(since) or self._completion()
         if self.ledger.fatal:
             return self._end("Fatal", self.ledger.fatal)
         if self.interrupted:
@@ -133,6 +140,12 @@ class _Judge:
         if self.signalled or self.gate == "dismissed":
             return self._after_signal()
         return self._while_running()
+
+    def _completion(self) -> AttemptEnd:
+        if problem := finite_checkpoints.problem(self.scene):
+            remedy = finite_checkpoints.remedy(self.scene)
+            return self._end("Fatal", f"training has ended, but {problem}. {remedy}")
+        return self._end("Completed", "all ranks finished")
 
     def _while_running(self) -> Attempt | Wait:
         failures = self._failures()
@@ -357,7 +370,9 @@ class _Judge:
         resumed = self.ledger.resume.step if self.ledger.resume else 0
         saved = history[0].step if history else resumed
         lost = 0 if end.cause == "Completed" or self.gate != "open" else max(step - saved, 0)
-        return end.model_copy(update={"step": step, "steps_lost": lost})
+        seconds = goodput.seconds_trained(self.scene, self.scene.job.status)
+        update = {"step": step, "steps_lost": lost, "training_seconds": seconds}
+        return end.model_copy(update=update)
 
 
 def _innocence(exit: Exit) -> tuple[bool, bool, float]:

@@ -11,6 +11,7 @@ from datetime import UTC, datetime
 from laststep.measures import merge
 from laststep_operator.api.accounts import Booked, Goodput, Part
 from laststep_operator.api.status import AttemptEnd, TrainingJobStatus
+from laststep_operator.planning import progress
 from laststep_operator.planning.scene import Scene, moment
 
 # Ranks that take longer to join, in a job that has never counted a step, are taken never to.
@@ -36,7 +37,10 @@ def observe(scene: Scene, status: TrainingJobStatus) -> TrainingJobStatus:
 
 def new_end(scene: Scene, status: TrainingJobStatus) -> AttemptEnd | None:
     """The end that this very plan has found."""
-    return status.history[-1] if status.history[-1:] != scene.job.status.history[-1:] else None
+    # An earlier end may have had its lost steps corrected, which does not make it a new one.
+    last = status.history[-1] if status.history else None
+    is_new = last is not None and not last.steps_recovered
+    return last if is_new and [last] != scene.job.status.history[-1:] else None
 
 
 def measured(scene: Scene, status: TrainingJobStatus) -> Booked | None:
@@ -47,7 +51,7 @@ def measured(scene: Scene, status: TrainingJobStatus) -> Booked | None:
         return booked
     booked = booked or _nothing_booked(scene)
     measures = merge([report.measures for report in scene.reports])
-    step = min((report.step for report in scene.reports if report.step is not None), default=0)
+    step = progress.reported_step(scene) or 0
     totals = {
         "step": step,
         "restore_seconds": measures.restore_seconds,
@@ -57,6 +61,15 @@ def measured(scene: Scene, status: TrainingJobStatus) -> Booked | None:
     }
     risen = {k: round(v, 6) for k, v in totals.items() if getattr(booked, k) < v < _MOST}
     return booked.model_copy(update=risen)
+
+
+def seconds_trained(scene: Scene, status: TrainingJobStatus) -> float:
+    """Return for how long the running attempt has trained, its saves included."""
+    if (totals := measured(scene, status)) is None:
+        return 0.0
+    # Ranks that have yet to report a measure are timed from the gate.
+    seconds = totals.training_seconds + totals.stall_seconds
+    return round(seconds or max(scene.now - totals.since.timestamp(), 0.0), 3)
 
 
 def _nothing_booked(scene: Scene) -> Booked:

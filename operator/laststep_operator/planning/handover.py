@@ -9,7 +9,6 @@ from dataclasses import replace
 from laststep_operator.api import values
 from laststep_operator.api.spec import TrainingJobSpec
 from laststep_operator.planning import sizes
-from laststep_operator.planning.conditions import notice_needed
 from laststep_operator.planning.roster import Roster
 from laststep_operator.planning.scene import Scene
 from laststep_store.records import Request
@@ -52,7 +51,8 @@ def timed(scene: Scene, notice: Request, spares: Roster) -> Request:
 
 
 def seconds_to_save(scene: Scene) -> float:
-    needed = notice_needed(scene.step_seconds or 0.0, scene.records.tally.last_save_seconds)
+    # The handover's first save may still be under way, and does not give way to the second.
+    needed = 2 * (scene.step_seconds or 0.0) + 2 * (scene.records.tally.last_save_seconds or 0.0)
     return SAFETY_FACTOR * needed + SAFETY_SECONDS
 
 

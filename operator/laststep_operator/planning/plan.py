@@ -17,6 +17,7 @@ from laststep_operator.planning import (
     chronicle,
     commands,
     conditions,
+    divergence,
     drill,
     edits,
     endings,
@@ -25,6 +26,7 @@ from laststep_operator.planning import (
     gangs,
     goodput,
     handover,
+    lost_steps,
     orphans,
     placement,
     policy,
@@ -91,6 +93,8 @@ class _Planner:
         self.result.status = goodput.observe(
             scene, totals.observe(scene, self.status, self.pending)
         )
+        if self.status.completion_time:
+            self.result.status = lost_steps.confirm(scene, self.status)
         self._set(straggler=stragglers.find(scene, self.status))
         self.result.status = findings.observe(scene, self.status)
         self._set(observed_generation=scene.job.generation)
@@ -100,6 +104,10 @@ class _Planner:
             self.result.status = chronicle.updated(scene, self.status, self.pending)
             self.result.events = list(story.events(scene, self.status, self.pending))
             self.result.events += awaited_save.events(scene, self.status, self.pending)
+            self.result.events += [
+                *divergence.events(self.status),
+                *lost_steps.events(scene, self.status),
+            ]
             self.result.events += placement.events(scene, self.status)
         # A finding can arrive after the job's end, and is then still worth its event.
         if not was_finished or self.status != scene.job.status:
@@ -129,7 +137,9 @@ class _Planner:
             self._set(phase="Running", attempts=attempt.number, next_attempt_time=None)
             self._condition("WorkersReady", True, "AllPresent")
         self.result.status = progress.observe(scene, self.status)
+        self.result.status = lost_steps.confirm(scene, self.status)
         self.result.status = conditions.with_save_conditions(scene, self.status)
+        self.result.status = divergence.observe(scene, self.status)
         self._set(save_interval=policy.interval(scene, self.status)[1])
         if self.status.phase == "Running":
             self._supervise()

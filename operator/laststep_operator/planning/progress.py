@@ -1,24 +1,36 @@
 """What the records say of how far the job has come."""
 
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 from laststep.protocol import MAX_METRICS, MAX_SECTIONS, MAX_TEXT_LENGTH
 from laststep_operator.api.status import CheckpointStatus, TrainingJobStatus
 from laststep_operator.planning.scene import Scene, moment
-from laststep_store.records import Commit, Outcome, best_of
+from laststep_store.records import Commit, Outcome, Report, best_of
 
 _MAX_KEY_LENGTH = 128
 
 
 def step(scene: Scene) -> int:
-    """The count that all workers are known to have reached."""
-    ledger = scene.records.ledger
-    reported = min((r.step for r in scene.reports if r.step is not None), default=None)
+    """Return the count of steps that the attempt is known to have reached."""
+    ledger, status = scene.records.ledger, scene.job.status
+    reported = reported_step(scene)
     saved = ledger.last.save.step if ledger and ledger.last else None
     resumed = ledger.resume.step if ledger and ledger.ready and ledger.resume else None
     known = [count for count in (reported, saved, resumed) if count is not None]
-    return max(known, default=scene.job.status.step)
+    if known and status.goodput and status.goodput.booked:
+        known.append(status.goodput.booked.step)
+    if known and scene.attempt and status.phase != "Running":
+        known += [end.step for end in status.history if end.attempt == scene.attempt.number]
+    return max(known, default=status.step)
+
+
+def reported_step(scene: Scene) -> int | None:
+    """Return the workers' count. The ranks of a sidecar that is away are past its last report."""
+    if scene.live_reports:
+        return min(report.step or 0 for report in scene.live_reports)
+    return max((report.step for report in scene.reports if report.step is not None), default=None)
 
 
 def has_committed_end(scene: Scene) -> bool:
@@ -64,8 +76,7 @@ def observe(scene: Scene, status: TrainingJobStatus) -> TrainingJobStatus:
     if attempt is None or attempt.number != status.attempts:
         return status
     update: dict[str, Any] = {"step": step(scene)}
-    if metrics := {k: v for r in reversed(scene.reports) for k, v in r.metrics.items()}:
-        update["metrics"] = _bounded(metrics, MAX_METRICS)
+    update |= _metrics(scene.live_reports) or _metrics(scene.reports)
     if scene.reports and scene.reports[0].step is not None:
         counters = _bounded(scene.reports[0].train_state, MAX_METRICS)
         update["train_state"] = {name: str(value).lower() for name, value in counters.items()}
@@ -85,6 +96,23 @@ def observe(scene: Scene, status: TrainingJobStatus) -> TrainingJobStatus:
     return status.model_copy(update=update)
 
 
+def _metrics(reports: Sequence[Report]) -> dict[str, Any]:
+    """Return the status's metrics. One that is not finite on any worker is shown as that."""
+    not_finite = {
+        name: text
+        for report in reversed(reports)
+        for name, text in report.not_finite_metrics.items()
+        if len(name) <= _MAX_KEY_LENGTH and text in ("nan", "inf", "-inf")
+    }
+    finite = {k: v for r in reversed(reports) for k, v in r.metrics.items() if k not in not_finite}
+    if not (finite or not_finite):
+        return {}
+    return {
+        "metrics": _bounded(finite, MAX_METRICS),
+        "not_finite_metrics": dict(itertools.islice(not_finite.items(), MAX_METRICS)),
+    }
+
+
 def _stop_reason(scene: Scene) -> str | None:
     rounds, ledger = scene.records.rounds, scene.records.ledger
     if ledger and ledger.resume and ledger.resume.stop:
@@ -100,6 +128,7 @@ def _checkpoint(scene: Scene, commit: Commit) -> CheckpointStatus:
         timestamp=moment(commit.timestamp),
         directory=f"{scene.path}/{commit.name}",
         metrics=_bounded(commit.metrics, MAX_METRICS),
+        not_finite=commit.not_finite and commit.not_finite[:MAX_TEXT_LENGTH],
     )
 
 

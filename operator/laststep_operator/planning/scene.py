@@ -55,6 +55,12 @@ class Scene:
         return self.records.member_reports() if self.attempt else []
 
     @cached_property
+    def live_reports(self) -> list[Report]:
+        """The reports of the members that train, less the stale ones of sidecars that are away."""
+        members = zip(self.attempt.members if self.attempt else (), self.reports, strict=True)
+        return [r for uid, r in members if r.step is not None and uid in self.records.alive]
+
+    @cached_property
     def members(self) -> list[Pod | None]:
         """The attempt's pods, by position; `None` where one no longer exists."""
         return [self.pods.get(uid) for uid in self.attempt.members] if self.attempt else []

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from laststep_operator.api.accounts import NoticeOutcome, NoticeSource, Totals
 from laststep_operator.api.status import AttemptEnd, TrainingJobStatus
-from laststep_operator.planning import goodput
+from laststep_operator.planning import goodput, lost_steps
 from laststep_operator.planning.requests import NOTICE
 from laststep_operator.planning.scene import NODE_SHUTDOWN, Scene
 from laststep_store.records import Request
@@ -29,6 +29,9 @@ def observe(
     if end:
         lost, hangs = totals.steps_lost + end.steps_lost, totals.hangs + (end.cause == "Hung")
         totals = totals.model_copy(update={"steps_lost": lost, "hangs": hangs})
+    if end and end.steps_lost:
+        unconfirmed = end.steps_lost if lost_steps.may_be_recovered(scene) else 0
+        totals = totals.model_copy(update={"steps_unconfirmed": unconfirmed})
     if pending or end:
         totals = _with_notice(scene, totals, pending.get(NOTICE), end)
     if scene.job.status.phase == "Running" or status.attempts > scene.job.status.attempts:

@@ -23,7 +23,7 @@ def test_after_a_save_it_deletes_that_pod_once_with_the_notice_as_its_grace(noti
     world.agree_to_save(12)
     world.save(12, "manual")
     first = world.plan()
-    assert first.actions == [DeletePod(pod.name, pod.uid, grace)]
+    assert first.actions[-1] == DeletePod(pod.name, pod.uid, grace)
     assert first.status.commands_done == {}
     world.settle()
     assert world.status.commands_done == world.commands

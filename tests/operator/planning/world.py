@@ -208,7 +208,7 @@ class World:
         decisions = (Decision(1, step, reason, interrupts=True),)
         self.put(keys.ROUNDS, replace(self.records.rounds, closed=1, decisions=decisions))
 
-    def save(self, step, reason="periodic", error=None, **how):
+    def save(self, step, reason="periodic", error=None, not_finite=None, **how):
         ledger = self.records.ledger
         outcome = Outcome(
             Save(ledger.settled, step, reason, **how), self.now, 1.0, error, not error
@@ -218,6 +218,7 @@ class World:
         if not error:
             name = f"save-{sequence}"
             commit = Commit(name, name, sequence, step, reason, self.now, 2, "", True)
+            commit = replace(commit, not_finite=not_finite)
             self.put(keys.COMMITS + name, commit)
         for worker in range(len(self.attempt.members)):
             self.report(worker, step=step)
