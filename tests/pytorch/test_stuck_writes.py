@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import threading
+from concurrent.futures import CancelledError
 
 import pytest
 import torch
@@ -108,3 +109,16 @@ assert saving.cancel()
 
 def test_a_stuck_write_does_not_hold_up_the_exit(tmp_path):
     subprocess.run([sys.executable, "-c", EXIT_WHILE_STUCK, tmp_path], check=True, timeout=240)
+
+
+def test_a_superseded_write_ends_at_its_next_chunk_and_leaves_nothing(tmp_path, storage):
+    value, timed = torch.ones(()), checkpoint_at(tmp_path / "stuck")
+    state = State(value=value)
+    written = state.save(timed)
+    timed.superseded.set()
+    storage.recover()
+    assert isinstance(written.exception(), CancelledError)
+    assert (timed.declared, list(timed.directory.iterdir())) == ([], [])
+    value += 1
+    state.save(checkpoint_at(tmp_path / "next")).result()
+    assert value_in(tmp_path / "next") == 2

@@ -84,10 +84,13 @@ class Writer:
                 position = end
         _synchronize(share)
 
-        def write(given_up: Callable[[], bool]) -> None:
+        def write(cancelled: Callable[[], bool]) -> None:
+            def given_up() -> bool:
+                return cancelled() or checkpoint.superseded.is_set()
+
+            _check(checkpoint, copies)
             contents = [_staged(region, buffer) for region in regions]
             _write(checkpoint, index, contents, private, given_up)
-            _check(checkpoint, copies)
             _offer(checkpoint, regions, buffer)
 
         self._last = BackgroundWrite(write)
