@@ -15,11 +15,12 @@ from types import FrameType
 from typing import Any
 
 from laststep import best as best_checkpoint
-from laststep import current_job, frames, main_stack, probe, protocol
+from laststep import current_job, frames, main_stack, probe, protocol, run_ahead
 from laststep import metrics as metric_values
 from laststep.adapter import Adapter
 from laststep.best import Criterion, SaveRequest
 from laststep.checkpoint import Checkpoint, State
+from laststep.collective_timeouts import CollectiveTimeouts
 from laststep.errors import Interrupted, SaveFailed, UsageError
 from laststep.exit_hook import ExitHook
 from laststep.feed import Feed
@@ -30,6 +31,7 @@ from laststep.member import Member
 from laststep.peers import Peers
 from laststep.protocol import End, RankOrders, Save, printable
 from laststep.resume_check import ResumeCheck
+from laststep.shutdown.rank import hold_sigterm
 from laststep.standalone import Standalone
 from laststep.train_state import TrainState
 
@@ -79,6 +81,8 @@ class Job:
         self._state, self._keeper = state, Keeper(state, member)
         self._check = ResumeCheck(state, member)
         self._pid = os.getpid()
+        self._timeouts = CollectiveTimeouts()
+        self._wait_for_device: Callable[[], None] | None = None
         self._outside: Standalone | None = None
         self._exit_hook: ExitHook | None = None
         self._listeners: list[Callable[[int, Mapping[str, Any]], None]] = []
@@ -147,6 +151,8 @@ class Job:
     def advance(self) -> bool:
         """Count one completed step. `False` means a stop; an interruption raises `Interrupted`."""
         rank = self._rank
+        if self._wait_for_device:
+            self._wait_for_device()
         with self._lock:
             if rank.step + 1 < rank.attention:
                 self._counters["step"] = rank.step = rank.step + 1
@@ -176,6 +182,9 @@ class Job:
         if not self._stepped and not self.done:
             self._stepped = True
             self._member.watch_collectives()
+            if not self._outside:
+                self._timeouts.lift()  # of the groups that were made since `join`
+                self._wait_for_device = run_ahead.limiter(self._state)
             self._keeper.prepare()
             if self._exit_hook and not self._looped:
                 self._exit_hook.trains_at(map(frames.position, frames.stack(sys._getframe(2))))
@@ -296,6 +305,8 @@ class Job:
             self._member.wait_until(lambda: rank.orders.gate != "closed")
         if rank.orders.gate == "dismissed":
             raise Interrupted
+        hold_sigterm()
+        self._timeouts.lift()
         if criterion:
             self._keeper.require_criterion(criterion)
         self._exit_hook = ExitHook(self, caller)
@@ -306,6 +317,7 @@ class Job:
         if directory := os.environ.get(probe.DIRECTORY_VARIABLE):
             self._start_probe(directory)
         if self.done:
+            self._timeouts.restore()
             rank.activity = "done"
         else:
             self._keeper.prepare()
@@ -342,6 +354,7 @@ class Job:
             self._ended_by, rank.attention, rank.activity = Interrupted(save.reason), 0, "done"
             raise self._ended_by
         if save.end:
+            self._timeouts.restore()
             rank.activity = "done"
 
     def _check_usable(self) -> None:
