@@ -117,9 +117,16 @@ class Committer:
             except (OSError, ValueError, Damage) as error:
                 if isinstance(error, OSError) and self._is_worth_retrying(name, result.save):
                     raise
+                if isinstance(error, OSError) and not result.save.blocking:
+                    await self._require_bucket(attempt.policy.path)
                 outcome = replace(outcome, error=f"the commit: {error}"[:MAX_TEXT_LENGTH])
         if await self._close(attempt, ledger, outcome, name):
             context.leftovers.append(name)
+
+    async def _require_bucket(self, path: str) -> None:
+        """Raise `OSError` while a bucket is away, so that what was uploaded outlasts that."""
+        if stage := self._context.open_repository(path).stage:
+            await stage.probe(write=True)
 
     def _is_worth_retrying(self, name: str, save: Save) -> bool:
         """Not for ever: on a full disk, retention has to get its turn."""

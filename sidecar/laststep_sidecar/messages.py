@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 
 from laststep import protocol
 from laststep.checkpoint import stays_inside
-from laststep.protocol import Hello, LauncherStatus, Measures, RankStatus, StepSeries
+from laststep.protocol import Hello, LauncherStatus, Measures, RankStatus, SaveResult, StepSeries
 
 Message = TypeVar("Message", Hello, LauncherStatus, RankStatus)
 
@@ -36,14 +36,27 @@ def _check(status: RankStatus) -> None:
     _check_measures(status.measures)
     _check_findings(status)
     check_series(status.series)
+    _check_numbers(dict.fromkeys(status.not_finite_metrics, 0))
+    if not set(status.not_finite_metrics.values()) <= {"nan", "inf", "-inf"}:
+        raise ValueError("a metric that is not finite must be nan, inf or -inf")
     for result in status.results:
-        _check_numbers(result.metrics)
-        _check_numbers(result.train_state)
-        _check_numbers({"seconds": result.seconds, "stall": result.stall_seconds})
-        if not all(stays_inside(file.name) and file.checksum for file in result.files):
-            raise ValueError("a declared file lies outside its checkpoint, or has no checksum")
-    texts = [status.stop.reason if status.stop else "", *(r.error or "" for r in status.results)]
-    if max(map(len, texts)) > protocol.MAX_TEXT_LENGTH:
+        check_result(result)
+    _check_text(status.stop.reason if status.stop else None)
+
+
+def check_result(result: SaveResult) -> None:
+    """Raise `ValueError` for a rank's save result that is too large or out of range."""
+    _check_numbers(result.metrics)
+    _check_numbers(result.train_state)
+    _check_numbers({"seconds": result.seconds, "stall": result.stall_seconds})
+    if not all(stays_inside(file.name) and file.checksum for file in result.files):
+        raise ValueError("a declared file lies outside its checkpoint, or has no checksum")
+    _check_text(result.error)
+    _check_text(result.not_finite)
+
+
+def _check_text(text: str | None) -> None:
+    if text and len(text) > protocol.MAX_TEXT_LENGTH:
         raise ValueError("a text is too long")
 
 

@@ -29,7 +29,9 @@ def merge(parts: Sequence[SaveResult | None]) -> SaveResult | None:
     if not present or len(present) < len(parts):
         return None
     first = present[0]
-    errors = [part.error for part in present if part.error]
+    # A real failure must show, even if another worker has given the same save up.
+    failures = [part.error for part in present if part.error and not part.superseded]
+    errors = failures or [part.error for part in present if part.error][:1]
     stops = [part.stop for part in present if part.stop]
     return SaveResult(
         save=min(saves, key=lambda save: REASONS.index(save.reason)),
@@ -42,7 +44,7 @@ def merge(parts: Sequence[SaveResult | None]) -> SaveResult | None:
         only_if_best=first.only_if_best,
         train_state=first.train_state,
         not_finite=next((part.not_finite for part in present if part.not_finite), None),
-        superseded=any(part.superseded for part in present),
+        superseded=not failures and any(part.superseded for part in present),
     )
 
 

@@ -45,11 +45,7 @@ class Sidecar:
             "steps": StepHistories(self.context, progress_seconds).exchange,
         }
         shipping = Shipping(self.context)
-        self.duties |= {
-            "upload": self._on_storage(shipping.upload),
-            "fetch": self._on_storage(shipping.fetch_best),
-            "stage": self._on_storage(shipping.make_room),
-        }
+        self.duties |= {name: self._on_storage(duty) for name, duty in shipping.duties.items()}
         chair = Chair(self.context)
         coordinating = {
             "rounds": chair.run_rounds,

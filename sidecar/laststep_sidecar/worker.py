@@ -19,9 +19,9 @@ from laststep.protocol import (
     Vote,
 )
 from laststep_sidecar import results, watchdog
+from laststep_sidecar.backlog import Backlog
 from laststep_sidecar.pace import Pace
 from laststep_sidecar.repeats import Repeats
-from laststep_sidecar.stopwatch import Stopwatch
 from laststep_store.mirror import Mirror
 from laststep_store.records import (
     Attempt,
@@ -33,8 +33,6 @@ from laststep_store.records import (
     in_object_storage,
 )
 
-# After this, an uploaded save is waiting for a sidecar that is down, and ranks go on.
-COMMIT_PATIENCE_SECONDS = 10.0
 MAX_DECLARED_BY_WORKER = 1024
 
 
@@ -55,19 +53,21 @@ class Worker:
         self.hold_at: int | None = None
         self.attempt: Attempt | None = None
         """The last one seen. A store that loses it is no reason to stop the ranks."""
+        self.earlier_backlog: Backlog | None = None
+        """An ended attempt's, while its last save may still be uploaded for this one to adopt."""
         self._forget_attempt()
 
     def _forget_attempt(self) -> None:
         self.ranks: dict[int, RankStatus] = {}
         self.findings: Findings | None = None
         self.repeats = Repeats()
-        self.uploaded: SaveResult | None = None
+        self.backlog: Backlog | None = None
+        """Only for a member of an attempt that saves to object storage."""
         self.staged_best: str | None = None
         self.storage_errors: dict[str, str] = {}
         self.rewound = False
         self._version = 0
         self._orders: RankOrders | None = None
-        self._since_upload = Stopwatch()
         self._pace = Pace()
 
     @property
@@ -80,7 +80,8 @@ class Worker:
     def fruits(self) -> tuple[object, ...]:
         """What duties leave here for other duties, and for orders, to act on."""
         said = self.published.launcher if self.published else None
-        return said, self.findings, self.uploaded, self.staged_best, self.repeats.earlier
+        uploads = [each and each.changes for each in (self.backlog, self.earlier_backlog)]
+        return said, self.findings, self.staged_best, self.repeats.earlier, *uploads
 
     def is_in(self, attempt: Attempt) -> bool:
         """After an `await`: whether it is still that attempt."""
@@ -91,19 +92,19 @@ class Worker:
         path = self.attempt.policy.path if self.attempt else None
         return path is not None and in_object_storage(path)
 
-    def next_to_upload(self) -> SaveResult | None:
-        """One at a time, so that a report never lists the files of more than one save."""
-        merged, _ = self._merged_results()
-        ledger = self.records.ledger
-        result = results.find(merged, ledger.settled if ledger else 0)
-        return None if self.uploaded and result and result.save == self.uploaded.save else result
+    @property
+    def bucket_outage(self) -> str | None:
+        """Why the job's bucket cannot be used just now."""
+        backlog = self.earlier_backlog or self.backlog
+        return backlog.outage if backlog else None
 
     def has_unstored_steps(self) -> bool:
         """Return whether its ranks have recorded steps that would be lost with this pod."""
         attempt, ledger = self.attempt, self.records.ledger
         return attempt is not None and bool(self.repeats.unstored(attempt, ledger, self.ranks))
 
-    def _merged_results(self) -> tuple[tuple[SaveResult, ...], str | None]:
+    def merged_results(self) -> tuple[tuple[SaveResult, ...], str | None]:
+        """Return the results that all of its ranks have, and how they differ about a save."""
         if self.attempt is None or len(self.ranks) < self.attempt.ranks_per_worker:
             return (), None
         return _merge_results([self.ranks[rank] for rank in sorted(self.ranks)])
@@ -133,11 +134,25 @@ class Worker:
             if older and attempt.stage != "ended":
                 self.rewound = True
                 return
+            if self.backlog and self.backlog.ledger.ready:
+                self.earlier_backlog, self.backlog.is_over = self.backlog, True
             self._forget_attempt()
         self.attempt = attempt
+        self._update_backlogs(attempt)
         self._check_version(self._version)
         self._check_launcher_version()
         self._version = max(self._version, self._stored_version())
+
+    def _update_backlogs(self, attempt: Attempt) -> None:
+        position = self.position_in(attempt)
+        if position is not None and self._is_remote:
+            self.backlog = self.backlog or Backlog(attempt, position)
+            self.backlog.hear_records(attempt, self.records.ledger, self.records.upload_advice)
+        # Once there is a ledger, the coordinator has looked for saves to adopt.
+        if (earlier := self.earlier_backlog) and (
+            position is None or self.records.ledger or earlier.attempt.job_uid != attempt.job_uid
+        ):
+            self.earlier_backlog = None
 
     def _stored_version(self) -> int:
         return sum(
@@ -200,9 +215,13 @@ class Worker:
         if self.attempt is None or self.attempt.token != token:
             return None
         heard = {str(rank): s.findings for rank, s in self.ranks.items() if s.findings}
+        backlog = self.backlog
+        allowed = backlog.saves_allowed(now, store_is_up=bool(attempt)) if backlog else None
+        first = backlog.heard if backlog else 0
         if attempt is None:
-            # No rank may wait for an upload that the store's absence holds up.
-            return self._orders and replace(self._orders, saves_allowed=None, findings_heard=heard)
+            return self._orders and replace(
+                self._orders, saves_allowed=allowed, results_from=first, findings_heard=heard
+            )
         rounds = self.records.rounds or Rounds(token)
         ledger = self.records.ledger or Ledger(token)
         policy, gate = attempt.policy, rounds.gate
@@ -226,7 +245,8 @@ class Worker:
             closed_rounds=rounds.closed,
             decisions=rounds.decisions,
             settled_saves=ledger.settled,
-            saves_allowed=self._saves_allowed(ledger, now),
+            saves_allowed=allowed,
+            results_from=first,
             save_error=ledger.last.error if ledger.last else None,
             best=ledger.best,
             best_is_remote=self._must_wait_for_best(ledger),
@@ -234,6 +254,10 @@ class Worker:
             best_metric=_best_metric(policy.best),
             best_mode=policy.best.mode if policy.best else "min",
             findings_heard=heard,
+            origin=ledger.origin,
+            keep=policy.keep,
+            pinned_steps=policy.pinned_steps,
+            ranks_per_worker=attempt.ranks_per_worker,
         )
         return self._orders
 
@@ -242,14 +266,6 @@ class Worker:
             return True
         # Within the loop a script mostly wants its metrics, which is not worth reading it for.
         return bool(ledger.unaudited_best) and (self._is_remote or ledger.loop_has_ended)
-
-    def _saves_allowed(self, ledger: Ledger, now: float) -> int | None:
-        if not self._is_remote:
-            return None
-        unsettled = self.uploaded is not None and self.uploaded.save.ordinal >= ledger.settled
-        waited = self._since_upload.read(self.uploaded and self.uploaded.save, now)
-        overdue = unsettled and waited > COMMIT_PATIENCE_SECONDS
-        return None if overdue else ledger.settled + 1
 
     def launcher_orders(self, local: Callable[[str], str]) -> LauncherOrders | None:
         """`None`: the last orders stand."""
@@ -293,10 +309,12 @@ class Worker:
         statuses = [self.ranks[rank] for rank in sorted(self.ranks)]
         everyone = len(statuses) == attempt.ranks_per_worker
         stops = [status.stop for status in statuses if status.stop]
-        merged, conflict = self._merged_results()
+        merged, conflict = self.merged_results()
         if self._is_remote:
-            pending = self.uploaded and results.find(merged, self.uploaded.save.ordinal)
-            merged = (self.uploaded,) if self.uploaded and pending else ()
+            merged = self.backlog.to_report() if self.backlog else ()
+        not_finite = {k: v for s in reversed(statuses) for k, v in s.not_finite_metrics.items()}
+        # Ranks that wait for a bucket do not hang, and a restart would lose what they hold.
+        held_up = self.bucket_outage and any(status.activity == "save" for status in statuses)
         metrics = {k: v for status in reversed(statuses) for k, v in status.metrics.items()}
         unaudited = self.records.ledger.unaudited_best if self.records.ledger else None
         return Report(
@@ -309,7 +327,8 @@ class Worker:
             stalled=self._pace.stalled(now),
             activities=tuple(sorted({status.activity for status in statuses})),
             beat=sum(status.beat for status in statuses),
-            waiting=any(s.waiting or (s.wants and s.wants == unaudited) for s in statuses),
+            waiting=bool(held_up)
+            or any(s.waiting or (s.wants and s.wants == unaudited) for s in statuses),
             vote=_vote(statuses) if everyone else None,
             stop=min(stops, key=lambda stop: stop.step, default=None),
             saves_begun=max((status.saves_begun for status in statuses), default=0),
@@ -318,7 +337,7 @@ class Worker:
             conflict=conflict,
             findings=self.findings,
             wants=tuple(sorted({status.wants for status in statuses if status.wants})),
-            storage_error=next(iter(self.storage_errors.values()), None),
+            storage_error=self.bucket_outage or next(iter(self.storage_errors.values()), None),
             ending=attempt.stage != "running",
             rewound=self.rewound,
             metrics=dict(itertools.islice(metrics.items(), protocol.MAX_METRICS)),
@@ -327,6 +346,8 @@ class Worker:
             edits=distinct_edits(edit for status in statuses for edit in status.edits),
             differences=self._differences(),
             saves_unasked=everyone and all(status.saves_unasked for status in statuses),
+            not_finite_metrics=dict(itertools.islice(not_finite.items(), protocol.MAX_METRICS)),
+            uploading=self.earlier_backlog.attempt.token if self.earlier_backlog else None,
         )
 
     def _differences(self) -> tuple[Difference, ...]:
@@ -348,6 +369,7 @@ def without_progress(report: Report) -> Report:
         waiting=False,
         saves_begun=0,
         metrics={},
+        not_finite_metrics={},
         train_state={},
         measures=Measures(),
     )

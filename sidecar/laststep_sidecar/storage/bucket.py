@@ -5,6 +5,7 @@ import contextlib
 import logging
 import os
 import re
+import secrets
 from collections.abc import Awaitable, Callable, Iterator
 from datetime import timedelta
 from typing import Any, BinaryIO
@@ -19,6 +20,7 @@ from laststep.checkpoint import checksum_text
 from laststep.protocol import File
 from laststep_sidecar.storage import nofollow, parallel
 from laststep_sidecar.storage.files import MAX_READ_BYTES
+from laststep_sidecar.storage.manifest import OWNER, RESERVED
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +42,7 @@ _PATIENTLY = {
     "backoff": {"max_backoff": timedelta(seconds=2)},
 }
 
+PROBE_TIMEOUT_SECONDS = 10.0
 RETRY_PAUSES_SECONDS = (0.1, 0.5, 1, 2, 4, 8, 15)
 # obstore retries only the statuses 5xx, 408 and 429. These codes come with others, mostly 400.
 _PASSING_CODES = (
@@ -102,6 +105,20 @@ class Bucket:
         self._url, self._buffers = url, parallel.Budget(BUFFER_BYTES)
         with self._as_os_errors():
             self._store, self._uploads = _connect(url, _BRIEFLY), _connect(url, _PATIENTLY)
+        # Each sidecar has a name of its own, since a store may limit the writes to one object.
+        self._probe_name = f"{RESERVED}probe.{secrets.token_hex(8)}"
+
+    async def probe(self, write: bool) -> None:
+        """Raise `OSError` unless a tiny request succeeds soon. A transfer shows no progress."""
+        try:
+            async with asyncio.timeout(PROBE_TIMEOUT_SECONDS):
+                if write:
+                    await self.write(self._probe_name, b"")
+                    await self.delete(self._probe_name)
+                else:
+                    await self._size(OWNER)
+        except TimeoutError:
+            raise OSError(f"{self._url}: no answer within {PROBE_TIMEOUT_SECONDS:g} s") from None
 
     async def read(self, name: str) -> bytes | None:
         with self._as_os_errors(), contextlib.suppress(FileNotFoundError):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Protocol
 
-from laststep.protocol import File
+from laststep.protocol import File, SaveResult
 
 MAX_READ_BYTES = 16 << 20
 
@@ -40,7 +40,19 @@ class Stage(Protocol):
     """The local side of storage that ranks cannot reach as files."""
 
     async def upload(self, name: str, declared: Iterable[File]) -> tuple[File, ...]:
-        """All that this worker's ranks wrote for a checkpoint. Returns it with checksums."""
+        """All that this worker's ranks wrote for a checkpoint. Returns it with checksums.
+
+        Raises `FileNotFoundError` if, and only if, the save has been deleted from the stage.
+        """
+
+    def cancel_upload(self) -> None:
+        """Make the `upload` that is under way, if there is one, raise `OSError`."""
+
+    async def probe(self, write: bool) -> None:
+        """Raise `OSError`, within seconds, if the storage refuses a tiny request or is silent."""
+
+    async def finished(self, ranks: range) -> dict[str, list[SaveResult]]:
+        """Return the ranks' results, by folder, of the staged saves that all of them finished."""
 
     async def fetch(self, name: str, files: Iterable[File]) -> None:
         """Bring these files here, verified."""

@@ -4,28 +4,75 @@ import asyncio
 import contextlib
 import json
 import os
+import secrets
 import stat
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from laststep.protocol import File
-from laststep_sidecar.storage import nofollow, parallel
+from laststep import done_files
+from laststep.protocol import File, SaveResult
+from laststep_sidecar.storage import nofollow, parallel, uncommitted
 from laststep_sidecar.storage.bucket import REQUESTS_AT_ONCE, Bucket
-from laststep_sidecar.storage.manifest import FOLDER_NAME
+from laststep_sidecar.storage.manifest import FOLDER_NAME, RESERVED
 from laststep_sidecar.storage.repository import Damage, Repository
 from laststep_sidecar.storage.volume import Volume
 
 # A worker's report lists them all, and has to fit in one of the store's values.
 MAX_FILES = 4096
 MAX_NAMES_BYTES = 256 << 10
+_DELETED = RESERVED + "deleted."
 
 
 class BucketStage:
     def __init__(self, bucket: Bucket, directory: Path) -> None:
         self._bucket, self._root = bucket, directory
         self._local = Repository(Volume(directory))
+        self._uploading: asyncio.Timeout | None = None
+
+    async def probe(self, write: bool) -> None:
+        await self._bucket.probe(write)
 
     async def upload(self, name: str, declared: Iterable[File]) -> tuple[File, ...]:
+        try:
+            async with asyncio.timeout(None) as self._uploading:
+                files = await self._upload_all(name, declared)
+        except FileNotFoundError as error:  # of one file, unless the folder is gone too
+            await self._require_staged(name)
+            raise OSError(str(error)) from None
+        except (OSError, Damage):
+            await self._require_staged(name)
+            raise
+        finally:
+            self._uploading = None
+        await self._require_staged(name)
+        return files
+
+    def cancel_upload(self) -> None:
+        if self._uploading and self._uploading.when() is None:
+            self._uploading.reschedule(0)
+
+    async def _require_staged(self, name: str) -> None:
+        """Ranks delete old saves while their sidecar is away, and may have been at this one."""
+        is_there = name in await self._local.files.folders()
+        if not is_there or done_files.SUPERSEDED in await uncommitted.done_names(self._local, name):
+            raise FileNotFoundError(f"{name} is no longer in the stage")
+
+    async def finished(self, ranks: range) -> dict[str, list[SaveResult]]:
+        found = {}
+        for name in filter(FOLDER_NAME.fullmatch, await self._folders()):
+            with contextlib.suppress(OSError, ValueError):  # the trainer has written these
+                files = await uncommitted.done_names(self._local, name)
+                if done_files.status_of(files, ranks) in done_files.WHOLE:
+                    found[name] = [
+                        (await uncommitted.read_done(self._local, name, file)).result
+                        for file in done_files.finished(files)
+                    ]
+        return found
+
+    async def _folders(self) -> list[str]:
+        return await self._local.files.folders() if self._root.exists() else []
+
+    async def _upload_all(self, name: str, declared: Iterable[File]) -> tuple[File, ...]:
         sizes = await self._local.contents(name)
         _require_few(list(sizes))
         await asyncio.to_thread(_require_no_link, self._root, name)
@@ -67,9 +114,16 @@ class BucketStage:
         await self._local.check(name, file)
 
     async def clear(self, unwanted: Callable[[str], bool]) -> None:
-        for name in await self._local.files.folders():
-            if FOLDER_NAME.fullmatch(name) and unwanted(name):
-                await self._local.files.delete_folder(name)
+        for folder in await self._folders():
+            name = folder.removeprefix(done_files.PREFIX)
+            if folder.startswith(_DELETED):
+                await self._local.files.delete_folder(folder)
+            elif FOLDER_NAME.fullmatch(name) and unwanted(name):
+                # A sidecar that restarts meanwhile must not upload what is left of a save.
+                deleted = self._root / f"{_DELETED}{secrets.token_hex(8)}"
+                with contextlib.suppress(FileNotFoundError):
+                    (self._root / folder).rename(deleted)
+                await self._local.files.delete_folder(deleted.name)
 
 
 def _require_few(names: list[str]) -> None:

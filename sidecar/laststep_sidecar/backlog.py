@@ -1,0 +1,190 @@
+"""One worker's saves on their way from its stage to object storage. No I/O, and no clock."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from laststep.naming import checkpoint_name
+from laststep.protocol import MAX_TEXT_LENGTH, Decision, SaveResult
+from laststep_sidecar import superseding
+from laststep_store.records import Attempt, Ledger, UploadAdvice
+
+# While saves are committed this quickly, the ranks wait for each, and none has to be given up.
+QUICK_SECONDS = 5.0
+# With this many saves in the stage that may not be given up, the ranks wait before they add one.
+MAX_IRREPLACEABLE = 4
+RESULTS_PER_REPORT = 8
+
+
+class Backlog:
+    """The saves of one attempt that this worker's ranks have staged, until they are settled."""
+
+    def __init__(self, attempt: Attempt, position: int) -> None:
+        self.attempt, self.position = attempt, position
+        self.ledger = Ledger(attempt.token)
+        self.advice = UploadAdvice(attempt.token)
+        self.heard = 0
+        """Every save with a lower ordinal is waiting, finished or settled."""
+        self.last_step = 0
+        """The step of the newest save that it has heard of. No later save has a lower one."""
+        self.waiting: dict[int, SaveResult] = {}
+        """The saves that have yet to be uploaded, by ordinal. It includes `running`."""
+        self.finished: dict[int, SaveResult] = {}
+        """The saves that were uploaded, have failed or were given up, by ordinal."""
+        self.running: SaveResult | None = None
+        self.outage: str | None = None
+        """Why the bucket cannot be used just now."""
+        self.is_over = False
+        """Whether a later attempt has begun, which can only adopt these saves."""
+        self.changes = 0
+        self._heard_at: dict[int, float] = {}
+        self._was_slow = False
+
+    def name_of(self, result: SaveResult) -> str:
+        return checkpoint_name(self.attempt.token, result.save)
+
+    def ranks_at(self, position: int) -> range:
+        count = self.attempt.ranks_per_worker
+        return range(position * count, (position + 1) * count)
+
+    @property
+    def uploaded(self) -> list[SaveResult]:
+        """The saves that are in the bucket and not settled yet, oldest first."""
+        return [result for _, result in sorted(self.finished.items()) if not result.error]
+
+    def hear_records(
+        self, attempt: Attempt, ledger: Ledger | None, advice: UploadAdvice | None
+    ) -> None:
+        self.attempt = attempt
+        if ledger and ledger.version >= self.ledger.version:
+            self.ledger, self.heard = ledger, max(self.heard, ledger.settled)
+        if advice and self.position > 0:  # worker 0 makes its own
+            self.advice = advice
+
+    def forget_settled(self, now: float) -> None:
+        for ordinal in [n for n in self._heard_at if n < self.ledger.settled]:
+            self.waiting.pop(ordinal, None)
+            result = self.finished.pop(ordinal, None)
+            slow = now - self._heard_at.pop(ordinal) > QUICK_SECONDS
+            if slow or (result and not result.error):
+                self._was_slow = slow
+            self.changes += 1
+
+    def hear_results(self, results: Iterable[SaveResult], now: float) -> None:
+        """Take the ranks' results, in order and without gaps."""
+        for result in results:
+            if result.save.ordinal == self.heard:
+                self.add(result, now)
+
+    def add(self, result: SaveResult, now: float) -> None:
+        ordinal = result.save.ordinal
+        self.heard, self._heard_at[ordinal] = max(self.heard, ordinal + 1), now
+        self.waiting[ordinal], self.last_step = result, result.save.step
+        self.changes += 1
+        if result.error:
+            self.finish(replace(result, files=()))
+
+    def finish(self, result: SaveResult) -> None:
+        self.waiting.pop(result.save.ordinal, None)
+        if result.save.ordinal in self._heard_at:  # or else it has been settled meanwhile
+            self.finished[result.save.ordinal] = result
+        self.changes += 1
+        if self.running and self.running.save == result.save:
+            self.running = None
+
+    def fail(self, result: SaveResult, cause: object) -> None:
+        text = f"worker {self.attempt.worker_at(self.position)}: the upload: {cause}"
+        self.finish(replace(result, files=(), error=text[:MAX_TEXT_LENGTH]))
+
+    def give_up(self, result: SaveResult) -> None:
+        error = "a newer save has superseded it"
+        self.finish(replace(result, files=(), error=error, superseded=True))
+
+    def set_outage(self, outage: str | None) -> None:
+        if outage != self.outage:
+            self.outage, self.changes = outage, self.changes + 1
+
+    def is_irreplaceable(self, result: SaveResult) -> bool:
+        return superseding.is_irreplaceable(result, self.attempt.policy, self.advice)
+
+    def next_to_upload(self) -> SaveResult | None:
+        """Return a notice's save if there is one, or else the oldest. In an outage, none."""
+        if self.outage or not self.waiting:
+            return None
+        return self._urgent or self.waiting[min(self.waiting)]
+
+    def compare(self) -> None:
+        """On worker 0, which has rank 0's metrics: note which saves may still become the best."""
+        results = [*self.waiting.values(), *self.finished.values()]
+        requested = [r.save.ordinal for r in results if not superseding.is_timed(r)]
+        if (best := self.attempt.policy.best) and requested and self.position == 0:
+            contenders = superseding.contenders(results, best)
+            self.advice = UploadAdvice(self.attempt.token, max(requested) + 1, contenders)
+
+    def review(self, decisions: Sequence[Decision], now: float) -> None:
+        """Give up what a newer save replaces, and clear `running` if that upload has to stop."""
+        if not self.waiting:
+            return
+        newest = self.waiting[max(self.waiting)]
+        older = [result for result in self.waiting.values() if result is not newest]
+        # The ranks are standing still for it, and saves are settled in order. So it can fail only
+        # together with those before it, and the ranks go on waiting rather than lose one of those.
+        is_stuck = self.outage and newest.save.blocking and not self.is_over
+        if is_stuck and not any(map(self.is_irreplaceable, older)):
+            for result in older:
+                self.give_up(result)
+            self.fail(newest, self.outage)
+            return
+        urgent = self._urgent
+        has_time = urgent and any(d.supersedes and d.step == urgent.save.step for d in decisions)
+        if has_time and self.running not in (None, urgent):
+            self.running = None
+            self.changes += 1
+        queued = [
+            result for _, result in sorted(self.waiting.items()) if result is not self.running
+        ]
+        if not (urgent or self.outage or self.is_over or self._is_slow(now) or len(queued) > 2):
+            return
+        # When no further save will come, or none can start, all workers take the newest next.
+        newest_only = bool(urgent or self.outage or self.is_over or newest.save.blocking)
+        for result in superseding.superseded(queued, newest_only=newest_only):
+            if result is not urgent and not self.is_irreplaceable(result):
+                self.give_up(result)
+
+    @property
+    def _urgent(self) -> SaveResult | None:
+        saves = (r for r in self.waiting.values() if r.save.reason == "preemption")
+        return max(saves, key=lambda result: result.save.ordinal, default=None)
+
+    def _is_slow(self, now: float) -> bool:
+        since = self._heard_at.get(self.ledger.settled, now)
+        return self._was_slow or now - since > QUICK_SECONDS
+
+    def saves_allowed(self, now: float, *, store_is_up: bool) -> int:
+        """Return the ordinal of the first background save that the ranks may not begin yet."""
+        if sum(map(self.is_irreplaceable, self.waiting.values())) >= MAX_IRREPLACEABLE:
+            return self.heard
+        if store_is_up and not (self.outage or self._is_slow(now)):
+            return self.ledger.settled + 1
+        return self.heard + 2  # what the sidecar has not heard of, it cannot give up
+
+    def to_keep_staged(self) -> set[str]:
+        """Return the folders that the stage still needs, among those that have been heard of."""
+        ledger, token = self.ledger, self.attempt.token
+        names = {self.name_of(result) for result in self.waiting.values()}
+        committed = [checkpoint_name(token, each.save) for each in ledger.outcomes if each.kept]
+        if ledger.best:
+            names.add(ledger.best.name)
+        if ledger.resume and not committed:  # the script may read it until the next commit
+            names.add(ledger.resume.name)
+        if len(self.waiting) <= 1:
+            # What a survivor wrote itself it need not fetch, but that is not worth a full disk.
+            names.update(committed[-1:])
+        if not self.waiting:
+            names.update(map(self.name_of, self.uploaded[-1:]))
+        return names
+
+    def to_report(self) -> tuple[SaveResult, ...]:
+        """Return the next results to be settled. To bound the size, only the first lists files."""
+        first = self.ledger.settled
+        found = (self.finished.get(n) for n in range(first, first + RESULTS_PER_REPORT))
+        return tuple(r for r in found if r and (r.error or r.save.ordinal == first))
