@@ -3,14 +3,19 @@
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, field
+from typing import Any, Self
 
+from pydantic import TypeAdapter, ValidationError
+
+from laststep_operator.cluster.isolation import Isolation
 from laststep_operator.cluster.notices import Rules
 from laststep_store.connection import Connection
+from laststep_store.usage import DEFAULT_QUOTA_BYTES
 
 MAX_RUNNING_JOBS = 2000
 _NAMESPACE = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
+_PEERS = TypeAdapter(list[dict[str, Any]])
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,8 @@ class Settings:
     namespaces: frozenset[str] = frozenset()
     """Those whose jobs it runs; all, if empty."""
     max_running_jobs: int = MAX_RUNNING_JOBS
+    store_quota_bytes: int = DEFAULT_QUOTA_BYTES
+    isolation: Isolation = field(default_factory=Isolation)
 
     @classmethod
     def from_environ(cls, environ: Mapping[str, str] = os.environ) -> Self:
@@ -46,6 +53,12 @@ class Settings:
                     return choice
             raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
 
+        def read_count(name: str, default: int) -> int:
+            value = read(name, str(default))
+            if not value.isdecimal() or int(value) < 1:
+                raise ValueError(f"{name} must be 1 or more, not {value!r}")
+            return int(value)
+
         port = read("LASTSTEP_METRICS_PORT", "8080")
         if not port.isdecimal() or int(port) > 65535:
             raise ValueError(f"LASTSTEP_METRICS_PORT must be a port number, not {port!r}")
@@ -53,9 +66,13 @@ class Settings:
         for name in namespaces:
             if not _NAMESPACE.fullmatch(name):
                 raise ValueError(f"LASTSTEP_NAMESPACES: {name!r} is not a namespace's name")
-        most = read("LASTSTEP_MAX_RUNNING_JOBS", str(MAX_RUNNING_JOBS))
-        if not most.isdecimal() or int(most) < 1:
-            raise ValueError(f"LASTSTEP_MAX_RUNNING_JOBS must be 1 or more, not {most!r}")
+        isolates = read("LASTSTEP_ISOLATE_JOBS", "true", ("true", "false")) == "true"
+        try:
+            peers = _PEERS.validate_json(read("LASTSTEP_METRICS_FROM", "[]"))
+        except ValidationError as error:
+            raise ValueError(
+                "LASTSTEP_METRICS_FROM must be a JSON list of NetworkPolicy peers"
+            ) from error
         store = Connection.from_environ(environ)
         manages_store = read("LASTSTEP_STORE_MANAGE_AUTH", "false", ("true", "false")) == "true"
         if manages_store and store.username != "root":
@@ -74,5 +91,7 @@ class Settings:
             store=store,
             manages_store=manages_store,
             namespaces=frozenset(namespaces),
-            max_running_jobs=int(most),
+            max_running_jobs=read_count("LASTSTEP_MAX_RUNNING_JOBS", MAX_RUNNING_JOBS),
+            store_quota_bytes=read_count("LASTSTEP_STORE_QUOTA_BYTES", DEFAULT_QUOTA_BYTES),
+            isolation=Isolation(isolates, peers),
         )

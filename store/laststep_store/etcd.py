@@ -16,6 +16,7 @@ from laststep_store.gateway import (
     MemberFailed,
     Message,
     Refused,
+    Reply,
     decode_key,
     encode,
     prefix_end,
@@ -35,6 +36,8 @@ from laststep_store.store import (
 )
 
 PAGE_KEYS = 1000
+SHORT_PAGE_KEYS = 32
+PAGE_BYTES = 8 << 20
 QUIET_SECONDS = 2.0
 MAX_BACKOFF_SECONDS = 2.0
 
@@ -114,17 +117,36 @@ class EtcdStore:
             await asyncio.sleep(backoff * random.uniform(0.5, 1))
             backoff = min(2 * backoff or 0.1, MAX_BACKOFF_SECONDS)
 
-    async def _read(self, prefix: str) -> tuple[dict[str, bytes], _Position]:
-        request = prefix_range(prefix) | {"limit": PAGE_KEYS}
-        values = {}
+    async def pages(self, prefix: str, *, keys_only: bool = False) -> AsyncGenerator[Reply]:
+        """Yields etcd's answers for all keys under a prefix, as of the first one's revision."""
+        # etcd limits a page only by its number of keys, and a page of large values can take too
+        # long. So pages are short at first, after a large one, and after one that failed.
+        short = min(SHORT_PAGE_KEYS, PAGE_KEYS)
+        request = prefix_range(prefix) | {"limit": short, "keys_only": keys_only}
         while True:
-            reply = await self.gateway.call("kv/range", request)
+            try:
+                reply = await self.gateway.call("kv/range", request)
+            except StoreUnavailable as error:
+                if isinstance(error, Refused) or request["limit"] == short:
+                    raise
+                request["limit"] = short
+                continue
             request.setdefault("revision", reply.body["header"]["revision"])
+            yield reply
+            if not reply.body.get("more"):
+                return
+            entries = reply.body["kvs"]
+            size = sum(len(entry["key"]) + len(entry.get("value", "")) for entry in entries)
+            request["limit"] = max(short, min(PAGE_KEYS, len(entries) * PAGE_BYTES // size))
+            request["key"] = encode(base64.b64decode(entries[-1]["key"]) + b"\0")
+
+    async def _read(self, prefix: str) -> tuple[dict[str, bytes], _Position]:
+        values, revision = {}, 0
+        async for reply in self.pages(prefix):
+            revision = revision or int(reply.body["header"]["revision"])
             entries = reply.body.get("kvs", [])
             values.update({decode_key(entry["key"]): _value(entry) for entry in entries})
-            if not reply.body.get("more"):
-                return values, _Position(reply.endpoint, int(request["revision"]), len(values))
-            request["key"] = encode(base64.b64decode(entries[-1]["key"]) + b"\0")
+        return values, _Position(reply.endpoint, revision, len(values))
 
     async def _follow(self, prefix: str) -> AsyncGenerator[Update]:
         """One connection's worth. It never resumes: the store may have been replaced since."""
@@ -136,7 +158,7 @@ class EtcdStore:
             if not (created := await stream.next(ANSWER_SECONDS)):
                 raise MemberFailed("no answer to a watch")
             _events(created)
-            yield Snapshot(values)
+            yield Snapshot(values, position.revision)
             del values
             behind = False
             while True:
@@ -185,13 +207,16 @@ def _events(message: Message) -> list[Message]:
 def _advance(position: _Position, events: list[Message]) -> Changes:
     """Unless a watch asks for fragments, etcd never splits a revision between messages."""
     values: dict[str, bytes | None] = {}
+    superseded = []
     for event in events:
         entry = event["kv"]
         deleted = event.get("type") == "DELETE"
-        values[decode_key(entry["key"])] = None if deleted else _value(entry)
+        if (key := decode_key(entry["key"])) in values:
+            superseded.append((key, len(values[key] or b"")))
+        values[key] = None if deleted else _value(entry)
         position.keys += -1 if deleted else int(entry["version"]) == 1
         position.revision = int(entry["mod_revision"])
-    return Changes(values)
+    return Changes(values, position.revision, superseded)
 
 
 def _comparison(key: str, value: bytes | None) -> Message:

@@ -43,6 +43,7 @@ class Snapshot:
     """All keys under the watched prefix. It replaces whatever was known."""
 
     values: Mapping[str, bytes] = field(default_factory=dict)
+    revision: int = field(default=0, compare=False)
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,9 @@ class Changes:
     """One or more whole transactions, in order. `None` is a deletion."""
 
     values: Mapping[str, bytes | None]
+    revision: int = field(default=0, compare=False)
+    superseded: Sequence[tuple[str, int]] = field(default=(), compare=False)
+    """The key and the value's length of each write that a later one in `values` has replaced."""
 
 
 @dataclass(frozen=True)

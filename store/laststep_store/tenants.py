@@ -56,6 +56,12 @@ class Tenants:
         if name not in (user or {}).get("roles", []):
             await self._call("user/grant", {"user": name, "role": name})
 
+    async def remove(self, namespace: str) -> None:
+        """Logs the namespace's clients out, and refuses their password until `ensure`."""
+        if self._own.username:
+            name = self.connection(namespace).username
+            await self._call("user/delete", {"name": name}, unless="not found")
+
     async def _accepts(self, user: Connection) -> bool | None:
         """Whether etcd takes this password; `None` while auth is off."""
         try:

@@ -22,6 +22,10 @@
 - apiGroups: [scheduling.volcano.sh, scheduling.x-k8s.io]
   resources: [podgroups]
   verbs: [create, delete]
+# Each job's own policy. It is written by server-side apply, which needs both create and patch.
+- apiGroups: [networking.k8s.io]
+  resources: [networkpolicies]
+  verbs: [create, patch, delete]
 - apiGroups: [""]
   resources: [events]
   verbs: [create]

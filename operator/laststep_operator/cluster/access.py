@@ -31,6 +31,7 @@ class StoreAccess:
         # Each holds the epoch of the store for which the work was done.
         self._secured = 0
         self._admitted: dict[str, int] = {}
+        self._expelled: dict[str, int] = {}
         self._published: set[str] = set()
         self._securing = asyncio.Lock()
         self._admitting: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
@@ -40,6 +41,22 @@ class StoreAccess:
         await self._publish(namespace)
         if self._mirrors.connected:
             await self._admit(namespace)
+
+    async def expel(self, namespace: str) -> None:
+        """Takes the store away from the sidecars of a namespace that has been stopped."""
+        async with self._admitting[namespace]:
+            epoch = self._mirrors.epoch
+            if self._expelled.get(namespace) != epoch:
+                self._admitted.pop(namespace, None)
+                await self._tenants.remove(namespace)
+                self._expelled[namespace] = epoch
+
+    async def readmit(self, namespace: str) -> None:
+        """Lets a stopped namespace's sidecars log in again, and then its jobs be planned."""
+        async with self._admitting[namespace]:
+            self._expelled.pop(namespace, None)
+            await self._tenants.ensure(namespace)
+            self._mirrors.resume(namespace)
 
     async def run(self, namespaces: Callable[[], set[str]]) -> NoReturn:
         while True:
@@ -75,7 +92,7 @@ class StoreAccess:
         await self._secure()
         async with self._admitting[namespace]:
             epoch = self._mirrors.epoch
-            if self._admitted.get(namespace) != epoch:
+            if self._admitted.get(namespace) != epoch and namespace not in self._mirrors.stopped:
                 await self._tenants.ensure(namespace)
                 self._admitted[namespace] = epoch
 

@@ -13,6 +13,7 @@ from laststep_store import keys
 from laststep_store.keys import JobKey
 from laststep_store.mirror import Mirror, Transaction
 from laststep_store.store import Changes, Outage, Put, Snapshot, Store, Write
+from laststep_store.usage import Usage
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +45,9 @@ class Mirrors:
         """Rises with each new connection, after which the store may be another."""
         self.tried = asyncio.Event()
         """The mirrors are filled, or the store is known to be out."""
+        self.usage = Usage()
+        self.stopped: dict[str, str] = {}
+        """Why each of these namespaces has no access to the store just now."""
 
     def of(self, key: JobKey) -> Mirror:
         if (mirror := self._mirrors.get(key)) is None:
@@ -51,8 +55,20 @@ class Mirrors:
             if values := self._shelved.pop(key, None):
                 mirror.apply(Snapshot(values))
                 self._mirrors[key] = mirror
-        mirror.connected = self.connected
+        mirror.connected = self.connected and key.namespace not in self.stopped
         return mirror
+
+    def serves(self, namespace: str) -> bool:
+        return not self._namespaces or namespace in self._namespaces
+
+    def stop(self, namespace: str, why: str) -> None:
+        """Makes the store count as unreachable for this namespace's jobs."""
+        self.stopped[namespace] = why
+        self._wake_all()
+
+    def resume(self, namespace: str) -> None:
+        del self.stopped[namespace]
+        self._wake_all()
 
     def shelve(self, key: JobKey) -> None:
         """Its records are unlikely to be needed again."""
@@ -68,6 +84,7 @@ class Mirrors:
 
     async def run(self) -> None:
         async for update in self._store.watch(keys.ROOT):
+            self.usage.apply(update)
             match update:
                 case Changes(values):
                     for key, own in (await self._by_job(values)).items():
@@ -149,7 +166,7 @@ class Mirrors:
         for count, (name, value) in enumerate(values.items(), 1):
             key = keys.job_of(name)
             # Another namespace's records are another operator's, and no orphans.
-            if key and (not self._namespaces or key.namespace in self._namespaces):
+            if key and self.serves(key.namespace):
                 by_job.setdefault(key, {})[name] = value
             if count % _KEYS_PER_TURN == 0:
                 await asyncio.sleep(0)

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from kubernetes.aio.client.configuration import Configuration
 
-from laststep_operator.cluster import rewinds
+from laststep_operator.cluster import isolation, rewinds
 from laststep_operator.cluster.access import StoreAccess
 from laststep_operator.cluster.client import Api, load_configuration
 from laststep_operator.cluster.election import Election
@@ -19,6 +19,7 @@ from laststep_operator.cluster.inventory import Inventory, ShelvedJob
 from laststep_operator.cluster.mirrors import Mirrors
 from laststep_operator.cluster.queue import Lane, WorkQueue
 from laststep_operator.cluster.reconciler import Reconciler
+from laststep_operator.cluster.shares import Shares
 from laststep_operator.cluster.watches import Watches
 from laststep_operator.metrics.figures import Figures
 from laststep_operator.metrics.server import Reading, serve
@@ -62,6 +63,14 @@ class _Replica:
         self._sweep_due = asyncio.Event()
         self._mirrors = Mirrors(store, self._queue.wake, self._sweep_due.set, settings.namespaces)
         self._access = StoreAccess(api, store.gateway, self._mirrors, settings.manages_store)
+        self._shares = Shares(
+            store,
+            self._mirrors,
+            self._access,
+            lambda: {job.key for job in self._inventory.jobs},
+            settings.store_quota_bytes,
+            settings.manages_store,
+        )
         self._events = Events(api)
         self._reconciler = Reconciler(
             settings, api, self._inventory, self._mirrors, self._access, self._events
@@ -108,6 +117,10 @@ class _Replica:
                 tasks.create_task(self._access.run(self._namespaces))
                 tasks.create_task(self._queue.run(self._reconciler.reconcile))
                 tasks.create_task(self._sweep())
+                tasks.create_task(self._shares.run())
+                tasks.create_task(
+                    isolation.keep_current(self._api, self._settings.isolation, self._inventory)
+                )
         finally:
             self._acting = False
 
