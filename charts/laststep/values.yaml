@@ -35,13 +35,16 @@ userRoles:
   # Adds them to Kubernetes' own view, edit and admin.
   aggregate: true
 
-# Lets only the operator and worker pods reach the store.
 networkPolicy:
+  # Gives each job a policy that lets only its own pods connect to its pods.
+  isolateJobs: true
+  # Lets only the operator and worker pods reach the store.
   enabled: false
   # Further clients of the store. Workers on the host's network need their nodes' range:
   # - ipBlock: {cidr: 10.0.0.0/16}
   storeFrom: []
-  # Who may read metrics. By default, anyone.
+  # Who may read the metrics of the operator and of jobs. By default, the release's namespace
+  # and those in which Prometheus usually runs.
   # - namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: monitoring}}
   metricsFrom: []
 
@@ -101,8 +104,8 @@ store:
       tag: v3.6.14
       digest: ""
       pullPolicy: IfNotPresent
-    # A Secret with ca.crt, tls.crt, tls.key and password. Without one the chart generates these,
-    # which needs a real `helm install`: `helm template` makes new ones every time.
+    # A Secret with ca.crt, tls.crt, tls.key and password. Without one, they are generated in
+    # the cluster at the operator's first start.
     existingSecret: ""
     # Fixed once installed.
     persistence:
@@ -131,6 +134,8 @@ store:
     endpoints: []
     # A Secret with username and password, and optionally ca.crt, tls.crt and tls.key.
     existingSecret: ""
+    # That etcd's quota-backend-bytes, of which each namespace gets a share.
+    quotaBytes: 2147483648
 
 # Reads the cloud's own notices on each node. It needs the host's network.
 nodeAgent:

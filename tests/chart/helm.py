@@ -1,8 +1,12 @@
 import json
+import os
 import subprocess
+import sys
 from pathlib import Path
 
 import yaml
+
+from tests.support.wait import until
 
 ROOT = Path(__file__).parents[2]
 CHART = ROOT / "charts" / "laststep"
@@ -24,6 +28,16 @@ def render(values=None, release="laststep", chart=CHART, flags=()):
     """The chart's objects by (kind, name)."""
     text = helm("template", release, chart, "--namespace", "system", *flags, values=values).stdout
     return {(o["kind"], o["metadata"]["name"]): o for o in yaml.safe_load_all(text) if o}
+
+
+def create_store_secret(plane, namespace, operator):
+    """Runs the init containers of the operator's Deployment, with its service account."""
+    found = plane.kubectl("get", "deployment", operator, "-n", namespace, "-o", "json").stdout
+    environ = os.environ | {"KUBECONFIG": str(plane.kubeconfig_for(namespace, operator))}
+    for container in json.loads(found)["spec"]["template"]["spec"].get("initContainers", []):
+        command = [sys.executable, *container["command"][1:]]
+        # The API server takes a moment to honour a new role, and a kubelet would try again too.
+        until(lambda command=command: subprocess.run(command, env=environ).returncode == 0)
 
 
 def bundled(**values):

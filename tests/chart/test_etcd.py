@@ -1,9 +1,8 @@
-"""Real etcd members, started as their pods start them: join.py, then etcd.
+"""Real etcd members, started as their pods start them: join.py, then etcd and `secure` beside it.
 
-They get the chart's configuration and certificates, with only addresses and paths changed.
+They get the chart's configuration and a generated Secret, with only addresses and paths changed.
 """
 
-import base64
 import json
 import os
 import shutil
@@ -14,6 +13,7 @@ import urllib.request
 
 import pytest
 
+from laststep_operator import store_secret
 from tests.chart.helm import bundled, render
 from tests.support import children
 from tests.support.ports import free_ports
@@ -26,16 +26,17 @@ class Members:
     def __init__(self, directory, count):
         self.directory, self.all, self.processes = directory, range(count), {}
         objects = render(bundled(members=count))
-        for name, value in objects["Secret", "laststep-etcd"]["data"].items():
-            (directory / name).write_bytes(base64.b64decode(value))
+        for name, value in store_secret.generate([]).items():
+            (directory / name).write_bytes(value)
         self.password = (directory / "password").read_text()
         self.tls = ssl.create_default_context(cafile=directory / "ca.crt")
         self.tls.verify_flags |= ssl.VERIFY_X509_STRICT  # The default from Python 3.13.
-        free = iter(free_ports(3 * count))
-        self.ports = {(i, port): next(free) for i in self.all for port in (2379, 2380, 2381)}
+        free = iter(free_ports(4 * count))
+        self.ports = {(i, port): next(free) for i in self.all for port in range(2378, 2382)}
         files = objects["ConfigMap", "laststep-etcd"]["data"]
-        (directory / "join.py").write_text(files["join.py"])
         for member in self.all:
+            script = files["join.py"].replace(":2378", f":{self.ports[member, 2378]}")
+            (directory / f"join-{member}.py").write_text(script)
             text = files[f"laststep-etcd-{member}.json"]
             for (i, port), local in self.ports.items():
                 host = f"laststep-etcd-{i}.laststep-etcd.system.svc"
@@ -50,14 +51,37 @@ class Members:
         return (self.directory / f"{member}.log").read_text()
 
     def join(self, member):
-        command = [sys.executable, "join.py", f"{member}.json", f"{member}.run.json"]
-        return self._spawn(member, command, env=os.environ | {"ROOT_PASSWORD": self.password})
+        self.processes[member] = self._script(member, "join")
+        return self.processes[member]
 
     def start(self, *members):
+        self.start_etcd(*members)
+        self.secure(*members)
+
+    def start_etcd(self, *members):
         for member in members:
             assert self.join(member).wait(120) == 0, self.log(member)
-            self._spawn(member, ["etcd", "--config-file", f"{member}.run.json"])
-            until(lambda member=member: self._listens(member))
+            self._run_etcd(member)
+            until(lambda member=member: self.listens(member, 2380))
+
+    def secure(self, *members):
+        """Runs the container `secure`, and restarts an etcd that ends, as a kubelet would."""
+        helpers = [self._script(member, "secure") for member in members]
+
+        def all_open():
+            for member in members:
+                if self.processes[member].poll() is not None:
+                    self._run_etcd(member)
+            markers = list(self.directory.glob("*.unsecured"))
+            return not markers and all(self.listens(member, 2379) for member in members)
+
+        try:
+            until(all_open, 120)
+            assert all(helper.poll() is None for helper in helpers)
+        finally:
+            for helper in helpers:
+                helper.kill()
+                helper.wait()
 
     def stop(self, *members, wipe=False):
         for member in members:
@@ -77,17 +101,12 @@ class Members:
             url = f"http://127.0.0.1:{self.ports[member, 2381]}/health?exclude=NOSPACE"
             until(lambda url=url: self._fetch(url)["health"] == "true")
 
-    def enable_auth(self):
-        self.call(0, "auth/user/add", {"name": "root", "password": self.password})
-        self.call(0, "auth/role/add", {"name": "root"})
-        self.call(0, "auth/user/grant", {"user": "root", "role": "root"})
-        self.call(0, "auth/enable", {})
-
     def log_in(self, member):
         login = {"name": "root", "password": self.password}
         return until(lambda: self.call(member, "auth/authenticate", login))["token"]
 
-    def read(self, member, token=None):
+    def read(self, member):
+        token = self.log_in(member)
         reply = until(lambda: self.call(member, "kv/range", {"key": KEY}, token))
         return [pair["value"] for pair in reply.get("kvs", [])]
 
@@ -98,14 +117,22 @@ class Members:
         except OSError as error:
             raise AssertionError(error) from error
 
-    def _listens(self, member):
+    def listens(self, member, port):
         with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", self.ports[member, 2380])) == 0
+            return probe.connect_ex(("127.0.0.1", self.ports[member, port])) == 0
 
-    def _spawn(self, member, command, **options):
+    def _script(self, member, command):
+        files = f"{member}.json", str(self.directory / f"{member}.run.json")
+        environ = os.environ | {"ROOT_PASSWORD": self.password}
+        return self._spawn(member, [sys.executable, f"join-{member}.py", command, *files], environ)
+
+    def _run_etcd(self, member):
+        command = ["etcd", "--config-file", str(self.directory / f"{member}.run.json")]
+        self.processes[member] = self._spawn(member, command, os.environ)
+
+    def _spawn(self, member, command, environ):
         log = self.directory / f"{member}.log"
-        self.processes[member] = children.spawn(command, log, cwd=self.directory, **options)
-        return self.processes[member]
+        return children.spawn(command, log, cwd=self.directory, env=environ)
 
 
 @pytest.fixture
@@ -114,7 +141,7 @@ def etcd(request, tmp_path):
     try:
         members.start(*members.all)
         members.await_ready()
-        members.call(0, "kv/put", {"key": KEY, "value": VALUE})
+        members.call(0, "kv/put", {"key": KEY, "value": VALUE}, members.log_in(0))
         yield members
     finally:
         members.stop(*members.processes)
@@ -130,22 +157,39 @@ def test_data_survives_a_restart_of_all_and_a_wipe_starts_afresh(etcd):
     assert etcd.read(0) == []
 
 
+def test_a_new_store_takes_no_client_until_it_demands_a_password(tmp_path):
+    etcd = Members(tmp_path, 1)
+    try:
+        # The second start is that of a pod that was deleted before authentication was on.
+        for _ in range(2):
+            etcd.stop(*etcd.processes)
+            etcd.start_etcd(0)
+            health = f"http://127.0.0.1:{etcd.ports[0, 2378]}/health"
+            until(lambda url=health: etcd._fetch(url)["health"] == "true")
+            assert not etcd.listens(0, 2379) and not etcd.listens(0, 2381)
+        etcd.secure(0)
+        assert not etcd.listens(0, 2378)
+        with pytest.raises(AssertionError, match="400"):
+            etcd.call(0, "kv/put", {"key": KEY, "value": VALUE})
+        assert etcd.read(0) == []
+    finally:
+        etcd.stop(*etcd.processes)
+
+
 def test_every_member_in_turn_loses_its_data_and_the_store_loses_none(etcd):
     for member in etcd.all:
-        if member == 1:
-            etcd.enable_auth()
         etcd.stop(member, wipe=True)
         etcd.start(member)
         etcd.await_ready()
     for member in etcd.all:
-        assert etcd.read(member, etcd.log_in(member)) == [VALUE]
+        assert etcd.read(member) == [VALUE]
     assert len(etcd.call(0, "cluster/member/list", {}, etcd.log_in(0))["members"]) == 3
 
 
 def test_a_member_stopped_between_removal_and_return_still_returns(etcd):
-    own = etcd.call(2, "cluster/member/list", {})["header"]["member_id"]
+    own = etcd.call(2, "cluster/member/list", {}, etcd.log_in(2))["header"]["member_id"]
     etcd.stop(2, wipe=True)
-    until(lambda: etcd.call(0, "cluster/member/remove", {"ID": own}))
+    until(lambda: etcd.call(0, "cluster/member/remove", {"ID": own}, etcd.log_in(0)))
     etcd.start(2)
     assert etcd.read(2) == [VALUE]
 

@@ -1,10 +1,11 @@
 """The chart against a real API server. Nothing runs its pods here; tests/kubelet does that."""
 
 import json
+import shutil
 
 import pytest
 
-from tests.chart.helm import AGENT, CHART, MODES, bundled, helm
+from tests.chart.helm import AGENT, CHART, MODES, bundled, create_store_secret, helm
 from tests.support.control_plane import ControlPlane, kubectl
 from tests.support.wait import until
 
@@ -62,17 +63,36 @@ def test_an_upgrade_keeps_the_certificates_the_password_and_the_members(plane):
             get(plane, "upgraded", "statefulset", "laststep-upgraded-etcd")["spec"],
         )
 
-    deploy(plane, "upgraded", {})
+    # With the fewest rights that the chart gives.
+    deploy(plane, "upgraded", {"namespaces": ["default"]})
+    create_store_secret(plane, "upgraded", "laststep-upgraded-operator")
     before = state()
     assert before[0].keys() == {"ca.crt", "tls.crt", "tls.key", "password"}
 
     deploy(plane, "upgraded", {"operator": {"replicas": 3}})
+    create_store_secret(plane, "upgraded", "laststep-upgraded-operator")
     assert get(plane, "upgraded", "deployments")["items"][0]["spec"]["replicas"] == 3
     assert state() == before
 
     resized = deploy(plane, "upgraded", bundled(members=5), check=False)
     assert "the store has 3 members" in resized.stderr
     assert state() == before
+
+
+def test_an_upgrade_keeps_a_secret_that_an_earlier_chart_rendered(plane, tmp_path):
+    data = dict.fromkeys(("ca.crt", "tls.crt", "tls.key", "password"), "a2VwdA==")
+    secret = {"apiVersion": "v1", "kind": "Secret", "type": "kubernetes.io/tls", "data": data}
+    (tmp_path / "templates").mkdir()
+    (tmp_path / "templates/secret.yaml").write_text(
+        json.dumps(secret | {"metadata": {"name": "laststep-old-etcd"}})
+    )
+    shutil.copy(CHART / "Chart.yaml", tmp_path)
+    place = "--namespace", "old", "--create-namespace", "--kubeconfig", plane.kubeconfig
+    helm("install", "laststep-old", tmp_path, *place)
+
+    for _ in range(2):
+        deploy(plane, "old", {})
+        assert get(plane, "old", "secret", "laststep-old-etcd")["data"] == data
 
 
 def test_the_notes_give_commands_that_work_and_only_the_advice_that_applies(plane):

@@ -6,6 +6,7 @@ import pytest
 import yaml
 
 from laststep_operator.api.names import JOB_LABEL
+from laststep_operator.settings import Settings
 from tests.chart.helm import AGENT, CHART, EXTERNAL, MODES, ROOT, bundled, external, helm, render
 
 OPERATOR = ("Deployment", "laststep-operator")
@@ -63,8 +64,8 @@ def test_a_single_member_does_not_block_a_drain():
     assert "volumeClaimTemplates" not in objects[ETCD]["spec"]
 
 
-@pytest.mark.parametrize("store", ["own-secret", "external"])
-def test_with_an_existing_secret_rendering_is_repeatable(store):
+@pytest.mark.parametrize("store", ["default", "own-secret", "external"])
+def test_rendering_is_repeatable(store):
     values = MODES[store] | MODES["agent"] | MODES["scoped"] | MODES["locked-down"]
     first, second = (helm("template", CHART, values=values).stdout for _ in range(2))
     assert first == second
@@ -72,7 +73,8 @@ def test_with_an_existing_secret_rendering_is_repeatable(store):
 
 def test_an_existing_secret_replaces_the_generated_one():
     objects = render(MODES["own-secret"])
-    assert "Secret" not in {kind for kind, _ in objects}
+    assert "initContainers" not in pod(objects[OPERATOR])
+    assert "secrets" not in json.dumps(objects["Role", "laststep-operator"])
     assert environment(objects)["LASTSTEP_STORE_CA"] == {"name": "mine", "key": "ca.crt"}
 
 
@@ -126,6 +128,33 @@ def test_the_network_policy_opens_the_store_to_its_clients_alone():
     ]
 
 
+def settings(objects):
+    given = {name: text for name, text in environment(objects).items() if isinstance(text, str)}
+    pod_fields = {"LASTSTEP_OPERATOR_NAMESPACE": "system", "LASTSTEP_OPERATOR_POD": "a"}
+    login = {"LASTSTEP_STORE_USERNAME": "root", "LASTSTEP_STORE_PASSWORD": "a"}
+    return Settings.from_environ(given | pod_fields | login)
+
+
+def test_by_default_jobs_are_isolated_and_only_monitoring_namespaces_read_metrics(default):
+    policy = default["NetworkPolicy", "laststep-operator"]["spec"]
+    [rule] = policy["ingress"]
+    [names] = rule["from"][0]["namespaceSelector"]["matchExpressions"]
+    assert {"system", "monitoring"} <= set(names["values"]) and "default" not in names["values"]
+    assert policy["policyTypes"] == ["Ingress"]
+    isolation = settings(default).isolation
+    assert (isolation.enabled, isolation.metrics_from) == (True, rule["from"])
+
+
+def test_the_network_settings_and_the_quota_reach_the_operator():
+    peers = [{"ipBlock": {"cidr": "10.0.0.0/8"}}]
+    values = {"networkPolicy": {"isolateJobs": False, "metricsFrom": peers}}
+    given = settings(render(values | bundled(config={"quota-backend-bytes": 8 << 30})))
+    assert (given.isolation.enabled, given.isolation.metrics_from) == (False, peers)
+    assert given.store_quota_bytes == 8 << 30
+    values = external(**EXTERNAL["store"]["external"], quotaBytes=4 << 30)
+    assert settings(render(values)).store_quota_bytes == 4 << 30
+
+
 def test_the_manual_lists_every_value():
     def leaves(values, prefix=""):
         for key, value in values.items():
@@ -167,7 +196,8 @@ def test_each_component_takes_the_usual_pod_settings():
         spec = pod(objects[workload])
         assert spec == spec | given | {"imagePullSecrets": secrets}
         for container in spec["containers"] + spec.get("initContainers", []):
-            assert container["resources"]["limits"] == limits
+            if container["name"] != "secure":
+                assert container["resources"]["limits"] == limits
 
 
 def test_a_changed_etcd_setting_restarts_the_members(default):

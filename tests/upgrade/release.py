@@ -4,7 +4,7 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.chart.helm import helm
+from tests.chart.helm import create_store_secret, helm
 from tests.e2e.harness.operator_replica import NAMESPACE, OperatorReplica
 from tests.e2e.harness.sandbox import CHECKOUT, python_path
 
@@ -72,6 +72,7 @@ class Release:
         helm(*arguments, *place, values=values)
 
     def _start_operator(self, build):
+        create_store_secret(self._cluster.control_plane, NAMESPACE, "laststep-operator")
         name = build.image.replace(":", "-")
         access = self._cluster.control_plane.kubeconfig_for(NAMESPACE, "laststep-operator")
         log = self._directory / f"{name}.log"

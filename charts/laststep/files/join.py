@@ -1,11 +1,17 @@
-"""Runs before etcd, and lets a member that has lost its data back into the cluster.
+"""Brings a member of etcd that has no data into the cluster, and never open to strangers.
 
-Raft forbids a member to forget what it has acknowledged, so etcd will not start an empty
-member under its old identity. That member is removed, added anew, and then fed by the leader.
+Usage: join.py join|secure CONFIG OUTPUT. etcd reads its configuration from OUTPUT.
 
-Usage: join.py CONFIG OUTPUT. Copies etcd's configuration with `initial-cluster-state` filled in.
+`join` runs before etcd. Raft forbids a member to forget what it has acknowledged, so etcd will not
+start an empty member under its old identity. That member is removed, added anew, and then fed by
+the leader.
+
+`secure` runs beside etcd. A new etcd accepts any client until one turns authentication on, so
+`join` lets an empty member listen for clients only inside its pod. `secure` turns authentication
+on there, and then restarts etcd with its real addresses.
 """
 
+import contextlib
 import enum
 import http.client
 import json
@@ -20,6 +26,8 @@ from pathlib import Path
 from typing import Any
 
 Member = dict[str, Any]
+
+SETUP_URL = "http://127.0.0.1:2378"
 
 
 class Move(enum.Enum):
@@ -42,6 +50,36 @@ def choose(peer_url: str, views: list[list[Member]]) -> tuple[Move, Member | Non
     return (Move.JOIN if all(entries) else Move.ADD), None
 
 
+class Client:
+    """Calls etcd over HTTP. Every failure is an `OSError`, with etcd's words."""
+
+    def __init__(self, tls: ssl.SSLContext | None = None) -> None:
+        self._opener = urllib.request.build_opener(
+            urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=tls)
+        )
+
+    def log_in(self, url: str, password: str) -> str | None:
+        """Returns root's token, or `None` while authentication is off."""
+        login = {"name": "root", "password": password}
+        try:
+            return str(self.request(f"{url}/v3/auth/authenticate", login)["token"])
+        except OSError as error:
+            if "authentication is not enabled" in str(error):
+                return None
+            raise
+
+    def request(self, url: str, body: object = None, token: str | None = None) -> Any:
+        data = None if body is None else json.dumps(body).encode()
+        request = urllib.request.Request(url, data, {"Authorization": token} if token else {})
+        try:
+            with self._opener.open(request, timeout=10) as response:
+                return json.load(response)
+        except urllib.error.HTTPError as error:
+            raise OSError(error.read().decode(errors="replace").strip()) from error
+        except http.client.HTTPException as error:
+            raise OSError(repr(error)) from error
+
+
 class Peers:
     def __init__(self, config: dict[str, Any], password: str) -> None:
         self.own_url: str = config["initial-advertise-peer-urls"]
@@ -51,16 +89,14 @@ class Peers:
         files = config["peer-transport-security"]
         tls = ssl.create_default_context(cafile=files["trusted-ca-file"])
         tls.load_cert_chain(files["cert-file"], files["key-file"])
-        self._opener = urllib.request.build_opener(
-            urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=tls)
-        )
+        self._client = Client(tls)
 
     def views(self) -> list[list[Member]]:
         """Empty only if every peer's pod is there and runs no etcd: a silent one may have data."""
         views, silence = [], None
         for url in self._urls:
             try:
-                views.append(self._request(f"{url}/members"))
+                views.append(self._client.request(f"{url}/members"))
             except OSError as error:
                 if not isinstance(getattr(error, "reason", None), ConnectionRefusedError):
                     silence = f"cannot reach {url}: {error}"
@@ -73,7 +109,8 @@ class Peers:
         refusals = []
         for url in (url for member in others for url in member.get("clientURLs") or []):
             try:
-                self._request(f"{url}/v3/cluster/member/{verb}", body, self._log_in(url))
+                token = self._client.log_in(url, self._password)
+                self._client.request(f"{url}/v3/cluster/member/{verb}", body, token)
                 return
             except OSError as error:
                 refusals.append(f"{url}: {error}")
@@ -81,26 +118,6 @@ class Peers:
             f"cannot {verb} this member ({'; '.join(refusals)}). That needs a majority of "
             "members with their data; if most have lost it, wipe the store."
         )
-
-    def _log_in(self, url: str) -> str | None:
-        login = {"name": "root", "password": self._password}
-        try:
-            return str(self._request(f"{url}/v3/auth/authenticate", login)["token"])
-        except OSError as error:
-            if "authentication is not enabled" in str(error):
-                return None
-            raise
-
-    def _request(self, url: str, body: object = None, token: str | None = None) -> Any:
-        data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(url, data, {"Authorization": token} if token else {})
-        try:
-            with self._opener.open(request, timeout=10) as response:
-                return json.load(response)
-        except urllib.error.HTTPError as error:
-            raise OSError(error.read().decode(errors="replace").strip()) from error
-        except http.client.HTTPException as error:
-            raise OSError(repr(error)) from error
 
 
 def enter(peers: Peers) -> str:
@@ -123,14 +140,78 @@ def enter(peers: Peers) -> str:
         time.sleep(1)
 
 
-def main(source: str, output: str) -> None:
-    config = json.loads(Path(source).read_text())
+def enable_auth(password: str) -> None:
+    """Works until this member accepts root's password. Other members may be doing the same."""
+    client = Client()
+    steps = {
+        "user/add": {"name": "root", "password": password},
+        "role/add": {"name": "root"},
+        "user/grant": {"user": "root", "role": "root"},
+        "enable": {},
+    }
+    while True:
+        try:
+            if client.log_in(SETUP_URL, password):
+                return
+            for path, body in steps.items():
+                try:
+                    client.request(f"{SETUP_URL}/v3/auth/{path}", body)
+                except OSError as error:
+                    if "already exists" not in str(error):
+                        raise
+        except OSError as error:
+            print(f"waiting to turn authentication on: {error}", flush=True)
+            time.sleep(1)
+
+
+def stop_etcd(config_file: Path) -> None:
+    """Ends the process that was started with this file. The kubelet then starts it again."""
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            arguments = (process / "cmdline").read_bytes().split(b"\0")
+            if arguments[1:3] == [b"--config-file", bytes(config_file)]:
+                os.kill(int(process.name), signal.SIGTERM)
+
+
+def unsecured_marker(config: dict[str, Any]) -> Path:
+    """Returns the file that exists for as long as this member may have authentication off."""
+    return Path(config["data-dir"] + ".unsecured")
+
+
+def join(config: dict[str, Any], output: Path, password: str) -> None:
     if not any(Path(config["data-dir"]).glob("member/wal/*.wal")):
-        config["initial-cluster-state"] = enter(Peers(config, os.environ["ROOT_PASSWORD"]))
-    Path(output).write_text(json.dumps(config))
+        config["initial-cluster-state"] = enter(Peers(config, password))
+        with unsecured_marker(config).open("w") as marker:
+            os.fsync(marker.fileno())
+    if unsecured_marker(config).exists():
+        # Without its metrics port the pod is not ready, so a rolling update waits for it.
+        del config["listen-metrics-urls"]
+        config.pop("listen-client-http-urls", None)
+        config["listen-client-urls"] = SETUP_URL
+    output.write_text(json.dumps(config))
+
+
+def secure(config: dict[str, Any], output: Path, password: str) -> None:
+    if unsecured_marker(config).exists():
+        enable_auth(password)
+        # etcd has data by now, and so ignores `initial-cluster-state`.
+        draft = output.with_suffix(".draft")
+        draft.write_text(json.dumps(config))
+        draft.replace(output)
+        stop_etcd(output)
+        unsecured_marker(config).unlink()
+    print("authentication is on, and this member is open to clients", flush=True)
+    # The kubelet would restart a container that ends.
+    signal.pause()
 
 
 if __name__ == "__main__":
     # Process 1 of a container ignores SIGTERM unless it has a handler.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
-    main(*sys.argv[1:])
+    command, source, target = sys.argv[1:]
+    {"join": join, "secure": secure}[command](
+        json.loads(Path(source).read_text()),
+        Path(target),
+        # The operator, too, drops the newline that ends a Secret made from a file.
+        os.environ["ROOT_PASSWORD"].strip(),
+    )

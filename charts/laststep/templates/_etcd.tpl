@@ -6,6 +6,11 @@
 {{ .Values.store.bundled.existingSecret | default (include "laststep.etcd.name" .) }}
 {{- end -}}
 
+{{/* Empty unless the bundled store's Secret is generated. */}}
+{{- define "laststep.etcd.generatesSecret" -}}
+{{ if not (or .Values.store.external.endpoints .Values.store.bundled.existingSecret) }}true{{ end }}
+{{- end -}}
+
 {{/* A JSON object from each member's name to its host name. */}}
 {{- define "laststep.etcd.hosts" -}}
 {{- $name := include "laststep.etcd.name" . }}

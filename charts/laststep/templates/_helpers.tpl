@@ -65,6 +65,14 @@ imagePullSecrets: {{- toYaml . | nindent 2 }}
 {{- end }}
 {{- end -}}
 
+{{/* A JSON list of the NetworkPolicy peers that may read metrics. */}}
+{{- define "laststep.metricsFrom" -}}
+{{- /* By namespace, because a tenant can give a pod any label. */}}
+{{- $usual := list .Release.Namespace "monitoring" "prometheus" "observability" "kube-prometheus-stack" "kube-system" "gmp-system" "gke-gmp-system" "cattle-monitoring-system" "openshift-monitoring" "openshift-user-workload-monitoring" | uniq }}
+{{- $names := dict "key" "kubernetes.io/metadata.name" "operator" "In" "values" $usual }}
+{{- .Values.networkPolicy.metricsFrom | default (list (dict "namespaceSelector" (dict "matchExpressions" (list $names)))) | toJson }}
+{{- end -}}
+
 {{/* NotIn also matches a node without the label, so this holds on any cloud and on none. */}}
 {{- define "laststep.notSpot" -}}
 matchExpressions:

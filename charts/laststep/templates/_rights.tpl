@@ -55,6 +55,18 @@
   verbs: [get, update, patch]
 {{- end -}}
 
+{{- define "laststep.rules.storeSecret" -}}
+{{- if include "laststep.etcd.generatesSecret" . -}}
+- apiGroups: [""]
+  resources: [secrets]
+  verbs: [create]
+- apiGroups: [""]
+  resources: [secrets]
+  resourceNames: [{{ include "laststep.etcd.name" . }}]
+  verbs: [get]
+{{- end }}
+{{- end -}}
+
 {{- define "laststep.rules.heartbeats" -}}
 # A kubelet's heartbeat tells a dead node from a dead sidecar.
 - apiGroups: [coordination.k8s.io]

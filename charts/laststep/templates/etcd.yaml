@@ -49,9 +49,11 @@ spec:
   template:
     metadata:
       labels: {{- $labels | nindent 8 }}
-      annotations: {{- merge (dict "laststep.dev/config-checksum" (sha256sum $files)) (default dict $etcd.podAnnotations) | toYaml | nindent 8 }}
+      annotations: {{- merge (dict "laststep.dev/config-checksum" (sha256sum $files) "kubectl.kubernetes.io/default-container" "etcd") (default dict $etcd.podAnnotations) | toYaml | nindent 8 }}
     spec:
       automountServiceAccountToken: false
+      # The container `secure` restarts etcd.
+      shareProcessNamespace: true
       {{- include "laststep.pod" (list . $etcd) | nindent 6 }}
       {{- if not $etcd.affinity }}
       affinity:
@@ -65,7 +67,7 @@ spec:
         - name: join
           image: {{ include "laststep.image" . | quote }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
-          command: [python, /etc/etcd/config/join.py, "/etc/etcd/config/$(MEMBER).json", /run/etcd/etcd.json]
+          command: [python, /etc/etcd/config/join.py, join, "/etc/etcd/config/$(MEMBER).json", /run/etcd/etcd.json]
           env:
             - name: MEMBER
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
@@ -107,6 +109,24 @@ spec:
             - {name: tls, mountPath: /etc/etcd/tls, readOnly: true}
             - {name: run, mountPath: /run/etcd, readOnly: true}
             - {name: data, mountPath: /var/lib/etcd}
+        - name: secure
+          image: {{ include "laststep.image" . | quote }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          command: [python, /etc/etcd/config/join.py, secure, "/etc/etcd/config/$(MEMBER).json", /run/etcd/etcd.json]
+          env:
+            - name: MEMBER
+              valueFrom: {fieldRef: {fieldPath: metadata.name}}
+            - name: ROOT_PASSWORD
+              valueFrom: {secretKeyRef: {name: {{ include "laststep.etcd.secret" . | quote }}, key: password}}
+          # Requests equal limits, so that the pod's QoS class can still be Guaranteed.
+          resources:
+            requests: {cpu: 100m, memory: 64Mi}
+            limits: {cpu: 100m, memory: 64Mi}
+          securityContext: {{- include "laststep.containerSecurity" . | nindent 12 }}
+          volumeMounts:
+            - {name: config, mountPath: /etc/etcd/config, readOnly: true}
+            - {name: run, mountPath: /run/etcd}
+            - {name: data, mountPath: /var/lib/etcd}
       volumes:
         - name: config
           configMap: {name: {{ $name }}}
@@ -122,7 +142,7 @@ spec:
         - {name: data, emptyDir: {}}
         {{- end }}
   {{- if $etcd.persistence.enabled }}
-  # Data left by an uninstall would lock out the next install, which has a new root password.
+  # Data left by an uninstall would lock out the next install, if that has a new root password.
   persistentVolumeClaimRetentionPolicy: {whenDeleted: Delete, whenScaled: Retain}
   volumeClaimTemplates:
     - apiVersion: v1

@@ -1,4 +1,3 @@
-{{- if .Values.networkPolicy.enabled }}
 {{- $policy := .Values.networkPolicy }}
 {{- $operator := include "laststep.selector" (list . "operator") | fromYaml }}
 {{- $etcd := include "laststep.selector" (list . "etcd") | fromYaml }}
@@ -10,15 +9,18 @@ metadata:
   labels: {{- include "laststep.labels" (list . "operator") | nindent 4 }}
 spec:
   podSelector: {matchLabels: {{ toJson $operator }}}
-  policyTypes: [Ingress, Egress]
+  # The metrics show every namespace's jobs, so this holds without networkPolicy.enabled too.
   ingress:
     - ports: [{port: 8080}]
-      {{- with $policy.metricsFrom }}
-      from: {{ toJson . }}
-      {{- end }}
+      from: {{ include "laststep.metricsFrom" . }}
+  {{- if $policy.enabled }}
+  policyTypes: [Ingress, Egress]
   # No selector matches the API server.
   egress: [{}]
-{{- if not .Values.store.external.endpoints }}
+  {{- else }}
+  policyTypes: [Ingress]
+  {{- end }}
+{{- if and $policy.enabled (not .Values.store.external.endpoints) }}
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
@@ -48,13 +50,10 @@ spec:
         - {{ toJson . }}
         {{- end }}
     - ports: [{port: 2381}]
-      {{- with $policy.metricsFrom }}
-      from: {{ toJson . }}
-      {{- end }}
+      from: {{ include "laststep.metricsFrom" . }}
   egress:
     - ports: [{port: 2379}, {port: 2380}]
       to:
         - podSelector: {matchLabels: {{ toJson $etcd }}}
     - ports: [{port: 53, protocol: UDP}, {port: 53, protocol: TCP}]
-{{- end }}
 {{- end }}

@@ -12,5 +12,6 @@ metadata:
 {{- range .Values.namespaces }}
 {{- include "laststep.grant" (list $ (print $shared "-jobs") . $jobs) }}
 {{- end }}
-{{- include "laststep.grant" (list . $name .Release.Namespace (include "laststep.rules.election" .)) }}
+{{- $own := print (include "laststep.rules.election" .) "\n" (include "laststep.rules.storeSecret" .) | trim }}
+{{- include "laststep.grant" (list . $name .Release.Namespace $own) }}
 {{- include "laststep.grant" (list . (print $shared "-node-leases") "kube-node-lease" (include "laststep.rules.heartbeats" .)) }}

@@ -31,6 +31,26 @@ spec:
               preference: {{- include "laststep.notSpot" . | nindent 16 }}
         {{- include "laststep.spread" (list . "operator") | nindent 8 }}
       {{- end }}
+      {{- if include "laststep.etcd.generatesSecret" . }}
+      {{- $store := include "laststep.etcd.name" . }}
+      initContainers:
+        - name: store-secret
+          image: {{ include "laststep.image" . | quote }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          command:
+            - python
+            - -m
+            - laststep_operator.store_secret
+            - {{ .Release.Namespace | quote }}
+            - {{ $store }}
+            {{- /* As many as there can be, since the Secret outlasts an uninstall. */}}
+            {{- range until 5 }}
+            - {{ printf "%s-%d.%s.%s.svc" $store . $store $.Release.Namespace }}
+            {{- end }}
+          resources: {{- toYaml .Values.operator.resources | nindent 12 }}
+          securityContext: {{- include "laststep.containerSecurity" . | nindent 12 }}
+          terminationMessagePolicy: FallbackToLogsOnError
+      {{- end }}
       containers:
         - name: operator
           image: {{ include "laststep.image" . | quote }}
@@ -49,6 +69,12 @@ spec:
             {{- end }}
             {{- with .Values.operator.maxRunningJobs }}
             - {name: LASTSTEP_MAX_RUNNING_JOBS, value: {{ int . | quote }}}
+            {{- end }}
+            {{- /* `helm upgrade --reuse-values` leaves new values unset. */}}
+            - {name: LASTSTEP_ISOLATE_JOBS, value: {{ dig "isolateJobs" true .Values.networkPolicy | quote }}}
+            - {name: LASTSTEP_METRICS_FROM, value: {{ include "laststep.metricsFrom" . | quote }}}
+            {{- with ternary (get .Values.store.bundled.config "quota-backend-bytes") $external.quotaBytes (empty $external.endpoints) }}
+            - {name: LASTSTEP_STORE_QUOTA_BYTES, value: {{ int64 . | quote }}}
             {{- end }}
             {{- if $external.endpoints }}
             - {name: LASTSTEP_STORE_ENDPOINTS, value: {{ join "," $external.endpoints | quote }}}
