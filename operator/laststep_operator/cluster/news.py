@@ -7,6 +7,8 @@ from laststep_store.records import Report
 PROGRESS_FIELDS = {
     "step",
     "metrics",
+    "not_finite_metrics",
+    "loss_change",
     "train_state",
     "longest_seconds",
     "save_interval",
