@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from laststep.checkpoint import Checkpoint, State, rank_folder
+from laststep.done_files import DoneFile
 from laststep.errors import SaveFailed
 from laststep.lockstep import Lockstep
 from laststep.protocol import MAX_DECLARED_BY_RANK, SaveResult, printable
@@ -39,7 +40,9 @@ class Saving:
         blank: SaveResult,
         deliver: Callable[[SaveResult], None],
         lockstep: Lockstep | None = None,
+        done_file: DoneFile | None = None,
     ) -> None:
+        self._done_file = done_file
         self._checkpoint, self._result, self._deliver = checkpoint, blank, deliver
         self._lockstep = lockstep or Lockstep(None, checkpoint.world_size, checkpoint.uuid)
         self._began = time.monotonic()
@@ -67,6 +70,8 @@ class Saving:
         write_extras: Callable[[Checkpoint], None] | None = None,
     ) -> None:
         checkpoint = self._checkpoint
+        if self._done_file:
+            self._done_file.begin()
         try:
             checkpoint.directory.mkdir(parents=True, exist_ok=True)
             if write_extras:
@@ -144,7 +149,10 @@ class Saving:
                     raise
                 failure = error  # asyncio's CancelledError, for one, is no Exception
             self._failure = self._failure or failure
-            self._deliver(self._outcome(self._failure))
+            result = self._outcome(self._failure)
+            if self._done_file:
+                self._done_file.finish(result)
+            self._deliver(result)
             self._concluded.set()
 
     def _complete(self) -> None:
@@ -161,9 +169,11 @@ class Saving:
             files = tuple(checkpoint.declared[:MAX_DECLARED_BY_RANK])
             marks = (printable(f"rank {checkpoint.rank}: {what}") for what in checkpoint.not_finite)
             return dataclasses.replace(result, files=files, not_finite=next(marks, None))
-        log.error("the save of step %d failed", checkpoint.step, exc_info=failure)
+        superseded = checkpoint.superseded.is_set()
+        if not superseded:
+            log.error("the save of step %d failed", checkpoint.step, exc_info=failure)
         error = f"rank {checkpoint.rank}: {type(failure).__name__}: {failure}"
-        return dataclasses.replace(result, error=printable(error))
+        return dataclasses.replace(result, error=printable(error), superseded=superseded)
 
 
 def _flush(checkpoint: Checkpoint) -> None:

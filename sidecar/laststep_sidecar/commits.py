@@ -7,12 +7,12 @@ only after the third.
 
 from collections.abc import Sequence
 from dataclasses import replace
-from datetime import UTC, datetime
 
-from laststep.naming import checkpoint_name, checkpoint_uuid
-from laststep.protocol import MAX_TEXT_LENGTH, File, Save, SaveResult
+from laststep.naming import checkpoint_name
+from laststep.protocol import MAX_TEXT_LENGTH, Save, SaveResult
 from laststep_sidecar import results
 from laststep_sidecar.context import Context
+from laststep_sidecar.drafts import draft, is_wanted, origin_of
 from laststep_sidecar.recovery import best_for_ranks, commit_key, unusable
 from laststep_sidecar.stopwatch import Stopwatch
 from laststep_sidecar.storage.manifest import Manifest
@@ -21,13 +21,10 @@ from laststep_sidecar.tallies import rescued_by, tallied
 from laststep_store import keys
 from laststep_store.records import (
     Attempt,
-    Best,
     Commit,
     Ledger,
     Outcome,
     Report,
-    best_of,
-    in_object_storage,
 )
 
 OUTCOMES_KEPT = 8
@@ -47,23 +44,28 @@ def next_result(ledger: Ledger, reports: Sequence[Report]) -> SaveResult | None:
     return results.merge([results.find(report.results, ledger.settled) for report in reports])
 
 
-def is_wanted(result: SaveResult, history: Sequence[Commit], best: Best | None) -> bool:
-    if not result.only_if_best or best is None:
-        return True
-    if best.metric not in result.metrics or result.not_finite:
-        return False
-    leader = best_of(history, best)
-    return leader is None or best.badness(result.metrics) < best.badness(leader.metrics)
+def _recent(outcomes: tuple[Outcome, ...]) -> tuple[Outcome, ...]:
+    """Return the last few outcomes, always with that of the last save that was kept."""
+    recent = outcomes[-OUTCOMES_KEPT:]
+    kept = [outcome for outcome in outcomes if outcome.kept]
+    return (kept[-1], *recent[1:]) if kept and kept[-1] not in recent else recent
 
 
-def distinct(files: Sequence[File]) -> tuple[File, ...]:
-    by_name: dict[str, File] = {}
-    for file in files:
-        if (twin := by_name.setdefault(file.name, file)).checksum != file.checksum:
-            raise ValueError(f"ranks wrote {file.name} with different contents; give each its own")
-        if twin.reader != file.reader:
-            by_name[file.name] = replace(file, reader=None)
-    return tuple(by_name.values())
+class _Superseded(Exception):
+    """The save's own ranks, or a worker, have deleted it in favour of a newer one."""
+
+
+async def _seal(repository: Repository, name: str, manifest: Manifest) -> Commit:
+    """Write the manifest, and only then look for the sign that the save is being deleted."""
+    try:
+        commit = await repository.seal(name, manifest)
+    except OSError:
+        if not await repository.is_superseded(name):
+            raise
+    else:
+        if not await repository.is_superseded(name):
+            return commit
+    raise _Superseded
 
 
 class Committer:
@@ -108,6 +110,8 @@ class Committer:
                 repository = context.open_repository(attempt.policy.path)
                 await self._commit(attempt, ledger, result, name, repository)
                 return
+            except _Superseded:
+                pass
             except Unusable as error:
                 if context.shows(ledger):
                     await context.amend(ledger, fatal=unusable(attempt, error)).commit(
@@ -151,7 +155,7 @@ class Committer:
         commit = context.records.commits.get(name)
         if commit is None:
             await repository.require_owner(context.job)
-            commit = await repository.seal(name, self._draft(attempt, ledger, result))
+            commit = await _seal(repository, name, self._draft(attempt, ledger, result))
             sealing = context.clock.monotonic() - began
             if not context.shows(ledger):
                 return
@@ -171,26 +175,10 @@ class Committer:
     def _draft(self, attempt: Attempt, ledger: Ledger, result: SaveResult) -> Manifest:
         save, reports = result.save, self._context.records.member_reports()
         parts = (results.find(report.results, save.ordinal) for report in reports)
-        return Manifest(
-            uuid=checkpoint_uuid(attempt.token, save),
-            run=ledger.run(attempt),
-            sequence=ledger.first_sequence + save.ordinal,
-            attempt=attempt.number,
-            step=save.step,
-            reason=save.reason,
-            timestamp=datetime.fromtimestamp(self._context.clock.time(), UTC),
-            world_size=attempt.world_size,
-            revision=attempt.revision,
-            end=save.end,
-            stop=result.stop,
-            metrics=result.metrics,
-            train_state=result.train_state,
-            not_finite=result.not_finite,
-            files=distinct(result.files),
-            staged=in_object_storage(attempt.policy.path or "/"),
-            # An attempt's first is always inspected, which shows a volume that is not shared.
-            complete=save.ordinal > 0 and all(part and part.files for part in parts),
-        )
+        # An attempt's first is always inspected, which shows a volume that is not shared.
+        complete = save.ordinal > 0 and all(part and part.files for part in parts)
+        now = self._context.clock.time()
+        return draft(origin_of(attempt, ledger), result, now, attempt, complete)
 
     async def _close(
         self,
@@ -209,7 +197,7 @@ class Committer:
         closing = context.amend(
             current,
             settled=current.settled + 1,
-            outcomes=(*current.outcomes, outcome)[-OUTCOMES_KEPT:],
+            outcomes=_recent((*current.outcomes, outcome)),
             best=best_for_ranks([*history, commit] if commit else history, attempt.policy),
         )
         if commit is None:

@@ -33,7 +33,7 @@ class Context:
     clock: Clock
     open_repository: Callable[[str], Repository]
     leftovers: list[str] = field(default_factory=list)
-    """Folders that can never be committed, waiting to be deleted."""
+    """The folders of saves that will not be committed, and done folders, to be deleted."""
 
     @property
     def records(self) -> Mirror:

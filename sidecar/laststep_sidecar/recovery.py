@@ -1,20 +1,25 @@
 """The coordinator's duty at the start of an attempt: choose one checkpoint for all ranks.
 
 Storage is the truth about the past, and the records are made to match it, so a wiped or restored
-store loses nothing. Then the newest checkpoint is verified, while the ranks are still importing.
+store loses nothing. Saves that the last attempt finished and did not commit are adopted. Then the
+newest checkpoint is verified, while the ranks are still importing.
 """
 
+import errno
 from collections.abc import Iterable
 from dataclasses import replace
 
+from laststep import done_files
 from laststep.protocol import Committed
+from laststep_sidecar import adoption, leftovers
 from laststep_sidecar.context import Context
+from laststep_sidecar.drafts import origin_of
 from laststep_sidecar.inspector import confirmed_damage, findings_of
 from laststep_sidecar.storage.manifest import ABANDONED, split_location
-from laststep_sidecar.storage.repository import Damage, Repository, Survey, Unusable
+from laststep_sidecar.storage.repository import ROLLED_BACK, Damage, Repository, Survey, Unusable
 from laststep_store import keys
 from laststep_store.mirror import Transaction
-from laststep_store.records import Attempt, Commit, Inspection, Ledger, Policy, best_of
+from laststep_store.records import Attempt, Commit, Inspection, Ledger, Policy, Rollback, best_of
 
 RECORDS_PER_TRANSACTION = 100
 MAX_TOLD = 8
@@ -76,6 +81,8 @@ class Recovery:
             return
         try:
             lost = await _finish_commits(repository, survey, recorded)
+            if not await self._adopt(attempt, repository, survey, rollback, fresh):
+                return
         except Unusable as error:
             await self._refuse(attempt, fresh, error)
             return
@@ -90,7 +97,10 @@ class Recovery:
             rollback = wish
             for name in later:
                 del survey.committed[name]
+                survey.set_aside[name] = ROLLED_BACK
         stale = [name for name in recorded if name not in survey.committed]
+        if wish:  # it may have gone past an adopted save, whose record the mirror does not show yet
+            stale += [name for name in survey.set_aside if name not in recorded]
         new = [c for name, c in survey.committed.items() if recorded.get(name) != c]
         changes: list[str | Commit] = [*new, *stale]
         while batch := changes[:RECORDS_PER_TRANSACTION]:
@@ -114,8 +124,41 @@ class Recovery:
             reads_parts=True,
         )
         ledger = _first_ledger(blank, attempt, survey, lost)
+        if ledger.ready:
+            ledger = replace(ledger, origin=_origin(attempt, ledger))
         if await fresh.put(keys.LEDGER, ledger).commit(context.store):
-            context.leftovers[:] = survey.unmarked
+            others = sorted(survey.with_done_files.difference(survey.unmarked))
+            context.leftovers[:] = [*survey.unmarked, *map(done_files.folder, others)]
+
+    async def _adopt(
+        self,
+        attempt: Attempt,
+        repository: Repository,
+        survey: Survey,
+        rollback: Rollback | None,
+        fresh: Transaction,
+    ) -> bool:
+        """Commit the last attempt's finished saves. Returns whether this attempt may go on."""
+        context = self._context
+        newest = max(survey.committed.values(), key=lambda commit: commit.sequence, default=None)
+        chosen = adoption.choose(await adoption.find(repository, survey), newest, rollback, attempt)
+        try:
+            for save in chosen:
+                history = list(survey.committed.values())
+                if commit := await adoption.seal(context, attempt, repository, save, history):
+                    recording = fresh.fork().put(commit_key(save.name), commit)
+                    if not await recording.commit(context.store):
+                        return False
+                    await repository.mark(commit)
+                    survey.unmarked.remove(save.name)
+                    survey.committed[save.name] = commit
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):  # make room for the next try
+                for name in sorted(set(survey.unmarked) - {save.name for save in chosen}):
+                    if not (await repository.is_sealed(name) or await repository.is_pinned(name)):
+                        await leftovers.discard(context, attempt.token, repository, name)
+            raise
+        return True
 
     async def _refuse(self, attempt: Attempt, fresh: Transaction, error: Unusable) -> None:
         ledger = Ledger(attempt.token, 1, fatal=unusable(attempt, error))
@@ -181,9 +224,9 @@ class Recovery:
             best = best_for_ranks(context.records.history(), attempt.policy)
             # Upkeep takes the missing checksums from these same findings, with no second read.
             rest = None if inspection.checksummed or inspection.root else inspection
-            await context.amend(ledger, ready=True, inspection=rest, best=best).commit(
-                context.store
-            )
+            origin = _origin(attempt, ledger)
+            ready = context.amend(ledger, ready=True, inspection=rest, best=best, origin=origin)
+            await ready.commit(context.store)
 
     async def _set_aside(self, ledger: Ledger, name: str, why: str, repository: Repository) -> None:
         context = self._context
@@ -193,6 +236,10 @@ class Recovery:
         fallback = context.amend(ledger, resume=None, inspection=None, set_aside=told)
         if await fallback.delete(commit_key(name)).commit(context.store):
             await repository.set_aside(name, why)
+
+
+def _origin(attempt: Attempt, ledger: Ledger) -> str:
+    return origin_of(attempt, ledger).model_dump_json()
 
 
 async def _finish_commits(

@@ -5,12 +5,13 @@ It runs beside the commits, so that no deadline waits for a second read or a slo
 
 from dataclasses import replace
 
-from laststep_sidecar import retention
+from laststep import done_files
+from laststep_sidecar import leftovers, retention
 from laststep_sidecar.context import Context
 from laststep_sidecar.inspector import confirmed_damage, findings_of
 from laststep_sidecar.recovery import MAX_TOLD, best_for_ranks, commit_key
 from laststep_sidecar.stopwatch import Stopwatch
-from laststep_sidecar.storage.repository import Repository
+from laststep_sidecar.storage.repository import Repository, with_done_files
 from laststep_store.mirror import Transaction
 from laststep_store.records import Attempt, Commit, Inspection, Ledger
 
@@ -21,6 +22,8 @@ class Upkeep:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._trouble = Stopwatch()
+        self._swept_for: str | None = None
+        """The token of the attempt whose leftovers this process has looked for."""
 
     async def tidy(self) -> None:
         context = self._context
@@ -30,13 +33,25 @@ class Upkeep:
         if attempt.policy.path is None:
             return
         repository = context.open_repository(attempt.policy.path)
-        if context.leftovers:
-            while context.leftovers:
-                await repository.remove(context.leftovers.pop())
-        elif transaction := self._arrange_audit(ledger):
-            await transaction.commit(context.store)
+        if self._swept_for != attempt.token:
+            context.leftovers += await leftovers.find_forgotten(context, ledger, repository)
+            self._swept_for = attempt.token
+        # One folder that cannot be deleted must not keep retention from making room.
+        failure = await leftovers.sweep(context, attempt.token, repository)
+        if context.shows(ledger):
+            await self._advance(attempt, ledger, repository)
+        if failure:
+            raise failure
+
+    async def _advance(self, attempt: Attempt, ledger: Ledger, repository: Repository) -> None:
+        if transaction := self._arrange_audit(ledger):
+            await transaction.commit(self._context.store)
         elif ledger.inspection:
-            await self._conclude(attempt, ledger, ledger.inspection, repository)
+            try:
+                await self._conclude(attempt, ledger, ledger.inspection, repository)
+            except OSError:  # on a full disk, the checksums need the room
+                await self._delete_expired(attempt, ledger, repository)
+                raise
         elif ledger.tidied < ledger.settled:
             await self._take_next_step(attempt, ledger, repository)
 
@@ -57,9 +72,10 @@ class Upkeep:
         audit = Inspection(name, commit.manifest_checksum, verify=False, checksummed=True)
         return None if ledger.inspection == audit else context.amend(ledger, inspection=audit)
 
-    async def _take_next_step(
+    async def _delete_expired(
         self, attempt: Attempt, ledger: Ledger, repository: Repository
-    ) -> None:
+    ) -> list[Commit] | None:
+        """Apply retention. Returns the checkpoints that stay, or `None` if the attempt is over."""
         context = self._context
         history = context.records.settled_history(ledger)
         # Until a rollback is made, the checkpoint that the user is after could be any of them.
@@ -72,12 +88,27 @@ class Upkeep:
                 continue
             dropping = context.records.transaction(attempt.token).delete(commit_key(commit.name))
             if not await dropping.commit(context.store):
-                return
-            await repository.remove(commit.name)
+                return None
+            try:
+                await repository.remove(commit.name)
+            except OSError:  # its record is gone, so retention will not come back to it
+                context.leftovers.append(commit.name)
+                raise
+        return [commit for commit in history if commit not in expired or commit in pinned]
+
+    async def _take_next_step(
+        self, attempt: Attempt, ledger: Ledger, repository: Repository
+    ) -> None:
+        context = self._context
+        settled = [commit.name for commit in context.records.settled_history(ledger)]
+        kept = await self._delete_expired(attempt, ledger, repository)
+        if kept is None:
+            return
+        for name in sorted(with_done_files(await repository.files.folders()).intersection(settled)):
+            await repository.files.delete_folder(done_files.folder(name))
         current = context.records.ledger
         if current is None or current.token != ledger.token or current.inspection:
             return
-        kept = (commit for commit in history if commit not in expired or commit in pinned)
         if unchecked := next((commit for commit in kept if not commit.checksummed), None):
             inspection = Inspection(unchecked.name, unchecked.manifest_checksum, False, False)
             await context.amend(current, inspection=inspection).commit(context.store)

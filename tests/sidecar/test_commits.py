@@ -224,7 +224,7 @@ def test_an_old_attempt_can_neither_commit_nor_delete(etcd_rig, write):
     until(lambda: rig.records.reports[old.uid].token == rig.attempt.token)
     assert not any(outcomes)
     assert (rig.commits, sorted(rig.path.rglob("*"))) == before
-    assert rig.steps_on_disk("laststep.committed") == ([1] if write == "Put" else [1, 2])
+    assert rig.steps_on_disk("laststep.committed") == [1, 2], "the successor has adopted step 2"
 
 
 def test_a_rank_of_an_old_attempt_is_refused(rig):

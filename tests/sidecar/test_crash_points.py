@@ -1,10 +1,11 @@
-"""The coordinator is killed at every operation of a commit and of retention, in turn."""
+"""The coordinator is killed at every operation of a commit, retention and adoption, in turn."""
 
 import asyncio
 import itertools
 
 import pytest
 
+from laststep import done_files
 from laststep_store import keys
 from tests.sidecar.rig import Rig, until, untouched
 
@@ -20,7 +21,8 @@ class Guillotine:
         if change and len(self.done) == self.allowed and not self.fallen:
             self.fallen = True
             if operation == "delete_folder":  # the one operation that can be cut in half
-                (self._rig.path / arguments[0] / "weights-0").unlink()
+                for file in sorted((self._rig.path / arguments[0]).glob("[w0]*"))[:1]:
+                    file.unlink()
         if self.fallen:
             await asyncio.Future()
         self.done += [change] if change else []
@@ -28,10 +30,12 @@ class Guillotine:
 
     @staticmethod
     def _change(operation, arguments):
-        if operation == "transact":
+        if operation == "transact" and arguments[1]:
             first = arguments[1][0]
             routine = any(part in first.key for part in (keys.REPORTS, keys.ALIVE, keys.PULSE))
             return None if routine else f"{type(first).__name__} {first.key.split('/')[5]}"
+        if operation == "delete_folder" and arguments[0].startswith(done_files.PREFIX):
+            return "delete done files"
         if operation in ("write", "create", "delete", "delete_folder"):
             return f"{operation} {arguments[0].partition('/')[2]}".strip()
         return None
@@ -57,14 +61,13 @@ def restart_sidecar(rig, done):
 
 
 def restart_attempt(rig, done):
-    assert rig.restart(keep=1) == ([2] if "Put commits" in done else [1])
+    assert rig.restart(keep=1) == [2]
 
 
 def restart_attempt_with_a_wiped_store(rig, done):
-    marked = 2 in rig.steps_on_disk("laststep.committed")
-    assert marked or "Delete commits" not in done
+    assert 2 in rig.steps_on_disk("laststep.committed") or "Delete commits" not in done
     rig.commit(rig.records.transaction().delete("", prefix=True))
-    assert rig.restart(keep=1, must_resume=True) == ([2] if marked else [1])
+    assert rig.restart(keep=1, must_resume=True) == [2]
 
 
 @pytest.mark.parametrize(
@@ -76,13 +79,9 @@ def test_what_remains_always_resumes(tmp_path, recover):
             guillotine = kill_during_second_save(rig, allowed)
             print("killed after", guillotine.done)
             recover(rig, guillotine.done)
-            ledger, steps = rig.tidied(0), rig.all("job.step")
-            assert ledger.set_aside == ()
-            # With the store gone, a manifest with no marker may be a checkpoint's: it is kept.
-            sealed = "write laststep.manifest.json" in guillotine.done
-            doubtful = recover is restart_attempt_with_a_wiped_store and sealed and steps == [1]
-            assert len(ledger.spared) == doubtful
-            until(lambda kept=steps + [2] * doubtful: rig.steps_on_disk() == kept)
+            ledger = rig.tidied(0)
+            assert ledger.set_aside == ledger.spared == ()
+            until(lambda: rig.steps_on_disk() == [2] and not any(rig.path.glob("laststep.done.*")))
         if not guillotine.fallen:
             break
     order = [
@@ -95,3 +94,21 @@ def test_what_remains_always_resumes(tmp_path, recover):
         "delete_folder",
     ]
     assert list(dict.fromkeys(change for change in guillotine.done if change in order)) == order
+
+
+def test_an_adoption_that_is_cut_short_is_finished_by_the_next_attempt(tmp_path):
+    for allowed in itertools.count():
+        with Rig(tmp_path / str(allowed)) as rig:
+            (rank,) = rig.start(workers=1, every_steps=1)
+            rig.pods[0].kill_sidecar()
+            rank.do("(train(1), job._keeper._finish_saving())")
+            rig.kill()
+            guillotine = Guillotine(allowed, rig)
+            rig.launch(workers=1, tap=guillotine)
+            until(lambda cut=guillotine: cut.fallen or rig.records.ledger)
+            recorded = "Put commits" in guillotine.done
+            assert recorded or rig.steps_on_disk("laststep.committed") == []
+            assert rig.restart() == [1]
+            assert (rig.commits, rig.tidied(0).set_aside) == ([(1, "periodic")], ())
+        if "write laststep.committed" in guillotine.done:
+            break

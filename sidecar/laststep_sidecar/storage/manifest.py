@@ -162,6 +162,11 @@ def checksum_of(manifest: bytes) -> str:
     return "sha256:" + hashlib.sha256(manifest).hexdigest()
 
 
+def copy_name(checksum: str) -> str:
+    """Name the copy of an adopted checkpoint's manifest after the checksum in its marker."""
+    return f"{RESERVED}manifest.{hashlib.sha256(checksum.encode()).hexdigest()[:16]}.json"
+
+
 def part_name(data: bytes) -> str:
     """Name one worker's share of the checksums after its content, which a reader can then check."""
     return f"{RESERVED}checksums.{hashlib.sha256(data).hexdigest()[:32]}.json"

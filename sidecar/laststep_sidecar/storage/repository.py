@@ -17,6 +17,7 @@ from laststep_sidecar.storage.nofollow import LinkError
 from laststep_store.keys import JobKey
 from laststep_store.records import Commit, Rollback
 
+ROLLED_BACK = "a rollback went back past it"
 _CHECKSUM_BYTES = len('"crc32:00000000"') - len("null")
 
 
@@ -33,6 +34,10 @@ class Missing(Damage):
     def __init__(self, path: str) -> None:
         super().__init__(path, "is missing")
         self.file = path.partition("/")[2]
+
+
+class BadName(OSError):
+    """A checkpoint holds a file whose name no manifest can list."""
 
 
 class Unusable(Exception):
@@ -56,6 +61,8 @@ class Survey:
     damaged: dict[str, str] = field(default_factory=dict)
     """Marked, but with a manifest that does not match the marker."""
     set_aside: dict[str, str] = field(default_factory=dict)
+    with_done_files: set[str] = field(default_factory=set)
+    """The saves that have a folder of `laststep.done_files`, whatever is left of their own."""
 
     def unmarked_and_newer(self) -> list[str]:
         """Than every commit. One with a manifest may be a checkpoint that has lost its marker."""
@@ -88,7 +95,7 @@ class Repository:
         stage: Stage | None = None,
         tier: Tier | None = None,
     ) -> None:
-        self.files, self._gather, self.stage, self.tier = files, gather, stage, tier
+        self.files, self.gather, self.stage, self.tier = files, gather, stage, tier
 
     async def claim(self, job: JobKey, adopt: bool = False) -> None:
         ours = Owner(namespace=job.namespace, name=job.name).to_bytes()
@@ -112,10 +119,11 @@ class Repository:
             )
 
     async def survey(self) -> Survey:
-        survey = Survey()
-        names = sorted(filter(layout.FOLDER_NAME.fullmatch, await self.files.folders()))
+        folders = await self.files.folders()
+        survey = Survey(with_done_files=with_done_files(folders))
+        names = sorted(filter(layout.FOLDER_NAME.fullmatch, folders))
         try:
-            await self._gather(self._classify(name, survey) for name in names)
+            await self.gather(self._classify(name, survey) for name in names)
         except LinkError as error:
             raise Unusable(
                 f"{error}; put what it points to in its place, or delete it. To start from "
@@ -127,7 +135,7 @@ class Repository:
         if (why := await self.files.read(f"{name}/{layout.DAMAGED}")) is not None:
             survey.set_aside[name] = _text(why)[:MAX_TEXT_LENGTH]
         elif await self._has(f"{name}/{layout.ABANDONED}"):
-            survey.set_aside[name] = "a rollback went back past it"
+            survey.set_aside[name] = ROLLED_BACK
         elif (marker := await self.files.read(f"{name}/{layout.MARKER}")) is None:
             survey.unmarked.append(name)
         else:
@@ -151,6 +159,8 @@ class Repository:
         path = f"{name}/{layout.MANIFEST}"
         if (data := await self.files.read(path)) is None:
             raise Missing(path)
+        if layout.checksum_of(data) != checksum:
+            data = await self.files.read(f"{name}/{layout.copy_name(checksum)}") or data
         if layout.is_later_marker(checksum, data):
             raise Unreadable(name, f"a marker of the kind {checksum.partition(':')[0]}")
         if len(data) >= MAX_READ_BYTES:
@@ -197,15 +207,21 @@ class Repository:
         sizes = await self.files.sizes(name)
         for file in sizes:
             if file.encode(errors="replace").decode() != file:
-                raise OSError(f"the file name {file!a} is not UTF-8")
+                raise BadName(f"the file name {file!a} is not UTF-8")
         return {file: size for file, size in sizes.items() if not file.startswith(layout.RESERVED)}
 
-    async def seal(self, name: str, draft: Manifest) -> Commit:
-        """Write the manifest, once: the draft's declared files, and any others that are there."""
+    async def seal(self, name: str, draft: Manifest, keep_copy: bool = False) -> Commit:
+        """Write the manifest, once: the draft's declared files, and any others that are there.
+
+        Another attempt's save needs `keep_copy`. That attempt's coordinator may have been frozen
+        just before it wrote a manifest of its own, and would replace this one when it thaws.
+        """
         path = f"{name}/{layout.MANIFEST}"
         if (data := await self.files.read(path)) is not None:
             with contextlib.suppress(ValidationError):
                 if Manifest.model_validate_json(data).uuid == draft.uuid:
+                    if keep_copy:
+                        await self._copy_manifest(name, data)
                     return await self.describe(name, layout.checksum_of(data))
             # A state that copies an older checkpoint brings that one's bookkeeping along.
             for stale in layout.MARKS:
@@ -228,14 +244,19 @@ class Repository:
         if len(data) + _CHECKSUM_BYTES * len(names) >= MAX_READ_BYTES:
             raise ValueError(_too_long(len(names)))
         await self.files.write(path, data)
+        if keep_copy:
+            await self._copy_manifest(name, data)
         return manifest.commit(name, layout.checksum_of(data), manifest.complete)
+
+    async def _copy_manifest(self, name: str, data: bytes) -> None:
+        await self.files.write(f"{name}/{layout.copy_name(layout.checksum_of(data))}", data)
 
     async def mark(self, commit: Commit) -> None:
         marker = commit.manifest_checksum.encode() + b"\n"
         await self.files.write(f"{commit.name}/{layout.MARKER}", marker)
 
     async def check_all(self, name: str, files: Iterable[File]) -> list[File]:
-        return await self._gather(self.check(name, file) for file in files)
+        return await self.gather(self.check(name, file) for file in files)
 
     async def check(self, name: str, expected: File) -> File:
         """Read one file, and return it with its checksum."""
@@ -324,6 +345,13 @@ class Repository:
 
     async def _has(self, path: str) -> bool:
         return await self.files.read(path) is not None
+
+
+def with_done_files(folders: Iterable[str]) -> set[str]:
+    """Return the names of the saves whose done folders are among these."""
+    prefix = done_files.PREFIX
+    names = (folder.removeprefix(prefix) for folder in folders if folder.startswith(prefix))
+    return set(filter(layout.FOLDER_NAME.fullmatch, names))
 
 
 def _require_known(name: str, document: bytes, intact: bool = False) -> None:

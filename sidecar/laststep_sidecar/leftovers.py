@@ -1,0 +1,58 @@
+"""Deletes the folders of saves that failed, were not wanted, or were left by earlier attempts."""
+
+from laststep import done_files
+from laststep.naming import checkpoint_name
+from laststep.protocol import Save
+from laststep_sidecar.context import Context
+from laststep_sidecar.storage import manifest as layout
+from laststep_sidecar.storage.repository import Repository, with_done_files
+from laststep_store.records import Ledger
+
+# How many of the last settled saves a restarted coordinator looks for.
+REMEMBERED_SAVES = 1000
+
+
+async def discard(context: Context, token: str, repository: Repository, name: str) -> None:
+    """Delete a save that is not committed, unless a later attempt may have adopted it."""
+    if name in context.records.commits:  # an earlier attempt gave it up, and this one adopted it
+        return
+    await repository.files.delete_folder(done_files.folder(name))
+    # An attempt that starts after this check finds no done files, and so adopts nothing.
+    if await context.records.transaction(token).commit(context.store):
+        await repository.remove(name)
+
+
+async def sweep(context: Context, token: str, repository: Repository) -> OSError | None:
+    """Delete `context.leftovers`. Those that fail stay in it, and the last error is returned."""
+    failure = None
+    while batch := [] if failure else list(context.leftovers):
+        for name in batch:
+            if name not in context.leftovers:  # a new attempt has made the list anew
+                return None
+            try:
+                if name.startswith(done_files.PREFIX):
+                    await repository.files.delete_folder(name)
+                else:
+                    await discard(context, token, repository, name)
+            except OSError as error:
+                failure = error
+            else:
+                context.leftovers[:] = [other for other in context.leftovers if other != name]
+    return failure
+
+
+async def find_forgotten(context: Context, ledger: Ledger, repository: Repository) -> list[str]:
+    """Return this attempt's leftovers that an earlier process of this sidecar did not delete."""
+    ordinals = range(max(ledger.settled - REMEMBERED_SAVES, 0), ledger.settled)
+    if not ordinals:
+        return []
+    folders = await repository.files.folders()
+    names = with_done_files(folders).union(filter(layout.FOLDER_NAME.fullmatch, folders))
+    found = []
+    for name in sorted(names - context.records.commits.keys()):
+        saves = (Save(ordinal, layout.step_of(name), "manual") for ordinal in ordinals)
+        if any(name == checkpoint_name(ledger.token, save) for save in saves) and not (
+            await repository.is_marked(name) or await repository.is_pinned(name)
+        ):
+            found.append(name)
+    return found
