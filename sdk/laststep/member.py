@@ -48,6 +48,11 @@ class Member:
         """Outside a TrainingJob."""
         return self._link is None
 
+    @property
+    def connected(self) -> bool:
+        """Whether the sidecar is there just now."""
+        return self._link is not None and self._link.connected
+
     def connect(self, socket_path: str) -> None:
         self._link = Link(
             socket_path,
