@@ -45,11 +45,8 @@ class Keeper:
         self._state, self._member, self._rank = state, member, member.rank
         self._lockstep = Lockstep(state, member.world_size, member.token)
         self._ddp_order = None if isinstance(state, Adapter) else DdpOrder()
-<<<<<<< ours
         self.sequences = Sequences()
-=======
         self._backlog = Backlog(member)
->>>>>>> theirs
         self._saving: Saving | None = None
         self._timed_checkpoint: Checkpoint | None = None
         """What `_saving` writes, if nothing is lost when a newer save takes its place."""
@@ -248,20 +245,14 @@ class Keeper:
         reported_loss.check(self._state, member.metrics, checkpoint)
         is_timed = save.reason in ("periodic", "hint") and save != self._last_requested
         self._timed_checkpoint = checkpoint if is_timed else None
-<<<<<<< ours
-        self._saving = Saving(checkpoint, blank, member.deliver, self._lockstep)
+        done_file = self._backlog.add(checkpoint, blank)
+        self._saving = Saving(checkpoint, blank, member.deliver, self._lockstep, done_file)
         self._saving.start(self._state, orders.save_timeout, self._write_extras)
 
     def _write_extras(self, checkpoint: Checkpoint) -> None:
         self.sequences.save(checkpoint)
         if self._ddp_order:
             self._ddp_order.save(checkpoint)
-=======
-        done_file = self._backlog.add(checkpoint, blank)
-        self._saving = Saving(checkpoint, blank, member.deliver, self._lockstep, done_file)
-        extras = self._ddp_order.save if self._ddp_order else None
-        self._saving.start(self._state, orders.save_timeout, extras)
->>>>>>> theirs
 
     def _finish_saving(self) -> None:
         if self._saving is not None:
