@@ -48,7 +48,7 @@ class Writer:
 
     def prepare(self, share: Sequence[Piece]) -> None:
         if self._last is None or not self._last.running:
-            self._staging.reserve(_staged_size(_files(share)), _cuda_device(share))
+            self._staging.prepare(_staged_size(_files(share)), _cuda_device(share))
 
     def save(self, checkpoint: Checkpoint, index: Any, share: Sequence[Piece]) -> Future[None]:
         """Cancelling the future gives the write up: nothing waits for it any more."""
@@ -70,6 +70,15 @@ class Writer:
             done.set_result(None)
             return done
         buffer = self._staging.reserve(_staged_size(files), _cuda_device(share)).result()
+        if buffer is None:  # no memory for a copy, so training waits for the write
+            unstaged: Future[None] = Future()
+            try:
+                _check(checkpoint, [each for each in share if each.data.is_cpu])
+                self._write_now(checkpoint, index, files, private, _cuda_device(share))
+                unstaged.set_result(None)
+            except OSError as error:  # as from a background write, which fails only the save
+                unstaged.set_exception(error)
+            return unstaged
         buffer.withdraw()
         regions, copies = _regions(files), []
         for region, pieces in zip(regions, files, strict=True):
