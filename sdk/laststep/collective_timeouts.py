@@ -26,6 +26,7 @@ class CollectiveTimeouts:
     def __init__(self) -> None:
         # Weak, since a group's connections close only when it is freed.
         self._own: weakref.WeakKeyDictionary[Any, list[timedelta]] = weakref.WeakKeyDictionary()
+        self._store_timeout: timedelta | None = None
 
     def lift(self) -> None:
         """Lift the timeout of every group that exists by now."""
@@ -37,6 +38,11 @@ class CollectiveTimeouts:
                     self._own[group] = [each.options._timeout for each in _backends(group)]
                     for backend in _backends(group):
                         backend._set_default_timeout(LIFTED)
+            # NCCL connects a group at its first collective, and waits for the peers in the store.
+            store = _store(distributed)
+            if store.timeout != LIFTED:
+                self._store_timeout = store.timeout
+                store.set_timeout(LIFTED)
         except Exception as error:  # PyTorch promises little of this, and training matters more
             log.warning("This PyTorch keeps its own timeouts for collectives: %s", error)
 
@@ -46,6 +52,17 @@ class CollectiveTimeouts:
             group, timeouts = self._own.popitem()
             for backend, timeout in zip(_backends(group), timeouts, strict=True):
                 backend._set_default_timeout(timeout)
+        if self._store_timeout and (distributed := torch_distributed()):
+            _store(distributed).set_timeout(self._store_timeout)
+        self._store_timeout = None
+
+
+def _store(distributed: Any) -> Any:
+    """Return the key-value store that all groups share, each under a prefix."""
+    store = distributed.distributed_c10d._get_default_store()
+    while hasattr(store, "underlying_store"):
+        store = store.underlying_store
+    return store
 
 
 def _backends(group: Any) -> list[Any]:

@@ -138,3 +138,11 @@ def test_jax_stays_close_to_its_device_with_donation_with_any_state_and_under_a_
     assert unlimited > 2, "or this would test nothing"
     # The step before may show as pending for a moment after the wait for it has ended.
     assert [lead in (1, 2) for lead in limited] == [True] * 3, limited
+
+
+def test_a_job_waits_for_the_device_before_it_counts_each_step_after_the_first(rig):
+    (rank,) = rig.start(workers=1)
+    rank.run("waits = []")
+    rank.run("laststep.run_ahead.limiter = lambda state: lambda: waits.append(job.step)")
+    rank.do("train(50)")
+    assert rank.do("waits") == list(range(1, 50))
