@@ -8,32 +8,32 @@ from laststep_sidecar.storage import manifest as layout
 from laststep_sidecar.storage.repository import Repository, with_done_files
 from laststep_store.records import Ledger
 
-# How many of the last settled saves a restarted coordinator looks for.
+# How many of the last settled saves are looked for in the storage.
 REMEMBERED_SAVES = 1000
 
 
-async def discard(context: Context, token: str, repository: Repository, name: str) -> None:
-    """Delete a save that is not committed, unless a later attempt may have adopted it."""
+async def discard(context: Context, token: str, repository: Repository, name: str) -> bool:
+    """Delete a save that is not committed. Returns `False` if the attempt is over."""
     if name in context.records.commits:  # an earlier attempt gave it up, and this one adopted it
-        return
+        return True
     await repository.files.delete_folder(done_files.folder(name))
     # An attempt that starts after this check finds no done files, and so adopts nothing.
-    if await context.records.transaction(token).commit(context.store):
-        await repository.remove(name)
+    if not await context.records.transaction(token).commit(context.store):
+        return False
+    await repository.remove(name)
+    return True
 
 
 async def sweep(context: Context, token: str, repository: Repository) -> OSError | None:
     """Delete `context.leftovers`. Those that fail stay in it, and the last error is returned."""
     failure = None
-    while batch := [] if failure else list(context.leftovers):
+    while batch := [] if failure else list(dict.fromkeys(context.leftovers)):
         for name in batch:
-            if name not in context.leftovers:  # a new attempt has made the list anew
-                return None
             try:
                 if name.startswith(done_files.PREFIX):
                     await repository.files.delete_folder(name)
-                else:
-                    await discard(context, token, repository, name)
+                elif not await discard(context, token, repository, name):
+                    return None
             except OSError as error:
                 failure = error
             else:
@@ -42,7 +42,10 @@ async def sweep(context: Context, token: str, repository: Repository) -> OSError
 
 
 async def find_forgotten(context: Context, ledger: Ledger, repository: Repository) -> list[str]:
-    """Return this attempt's leftovers that an earlier process of this sidecar did not delete."""
+    """Return this attempt's leftovers that are in the storage.
+
+    A restarted sidecar knows of none, and a save that was given up may have written on since.
+    """
     ordinals = range(max(ledger.settled - REMEMBERED_SAVES, 0), ledger.settled)
     if not ordinals:
         return []

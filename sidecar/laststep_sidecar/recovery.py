@@ -66,6 +66,9 @@ class Recovery:
 
     async def _open_ledger(self, attempt: Attempt, repository: Repository) -> None:
         context = self._context
+        reports = context.records.member_reports() if repository.stage else []
+        if any(report.token != attempt.token or report.uploading for report in reports):
+            return  # a surviving worker may be uploading a save that can then be adopted
         fresh = context.records.transaction(attempt.token).unchanged(keys.LEDGER)
         recorded = dict(context.records.commits)
         knows_the_run = keys.LEDGER in context.records.raw

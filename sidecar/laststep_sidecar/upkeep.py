@@ -22,8 +22,8 @@ class Upkeep:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._trouble = Stopwatch()
-        self._swept_for: str | None = None
-        """The token of the attempt whose leftovers this process has looked for."""
+        self._swept_for: tuple[str, int] | None = None
+        """When this process last looked for leftovers: the attempt, and the saves settled."""
 
     async def tidy(self) -> None:
         context = self._context
@@ -33,9 +33,10 @@ class Upkeep:
         if attempt.policy.path is None:
             return
         repository = context.open_repository(attempt.policy.path)
-        if self._swept_for != attempt.token:
+        recently_failed = any(outcome.error for outcome in ledger.outcomes)
+        if self._swept_for != (moment := (attempt.token, ledger.settled if recently_failed else 0)):
             context.leftovers += await leftovers.find_forgotten(context, ledger, repository)
-            self._swept_for = attempt.token
+            self._swept_for = moment
         # One folder that cannot be deleted must not keep retention from making room.
         failure = await leftovers.sweep(context, attempt.token, repository)
         if context.shows(ledger):

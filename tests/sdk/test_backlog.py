@@ -1,9 +1,12 @@
 """Which unsettled saves the ranks delete, and what a listing of done files says about a save."""
 
+from types import SimpleNamespace
+
 import pytest
 
-from laststep import done_files
+from laststep import backlog, done_files
 from laststep.backlog import expendable
+from laststep.checkpoint import Checkpoint
 from laststep.protocol import Committed, RankOrders, Save, SaveResult
 
 STATUSES = {"D": "done", "N": "not-finite", "W": "writing", "F": "failed"}
@@ -57,3 +60,31 @@ def test_a_save_is_whole_only_if_its_done_files_cover_every_rank_once():
     for status in ("writing", "failed", "not-finite"):
         first = done_files.file_name(range(8), world, status)
         assert done_files.status_of([first, *names[1:]]) == status
+
+
+@pytest.mark.parametrize("connected", [False, True])
+def test_a_workers_first_rank_prunes_its_stage_only_while_the_sidecar_is_away(
+    tmp_path, monkeypatch, connected
+):
+    monkeypatch.setattr(backlog, "PATIENCE_SECONDS", -1)
+    orders = RankOrders(
+        directory=str(tmp_path), url="s3://runs/a", origin="", best_metric="", ranks_per_worker=2
+    )
+    rank, backlogs = SimpleNamespace(orders=orders), {}
+    for index in (2, 3):
+        member = SimpleNamespace(rank=rank, index=index, world_size=4, connected=connected)
+        backlogs[index] = backlog.Backlog(member)
+        backlogs[index]._watching = True  # the test takes the thread's place
+    for step, index in [(0, 2), (0, 3), (1, 2), (1, 3), (2, 2)]:
+        result, directory = SaveResult(Save(step, step, "periodic")), tmp_path / f"step-{step}"
+        checkpoint = Checkpoint(directory, "", step, "periodic", rank=index, world_size=4)
+        done_file = backlogs[index].add(checkpoint, result)
+        done_file.begin()
+        directory.mkdir(exist_ok=True)
+        done_file.finish(result)
+
+    backlogs[2]._prune(list(backlogs[2]._saves))
+
+    staged = sorted(path.name for path in tmp_path.glob("step-*"))
+    assert staged == ["step-0"] * connected + ["step-1", "step-2"]
+    assert (tmp_path / "laststep.done.step-0" / "superseded").exists() != connected
