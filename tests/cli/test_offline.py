@@ -62,7 +62,7 @@ def path(original, tmp_path):
 def test_checkpoints_lists_the_committed_ones_newest_first(path):
     rows = json.loads(laststep("checkpoints", path, "-o", "json").stdout)
     assert [list(row) for row in rows] == [
-        ["uuid", "step", "reason", "timestamp", "directory", "bytes"]
+        ["uuid", "step", "reason", "timestamp", "directory", "bytes", "not_finite"]
     ] * 2
     for row, step in zip(rows, (3, 2), strict=True):
         assert (row["step"], row["reason"], row["bytes"]) == (step, "periodic", 16)

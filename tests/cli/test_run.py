@@ -82,6 +82,17 @@ def test_ctrl_c_saves_and_the_same_command_resumes(project):
     assert exports(said) == [weights_after(2000)] * 2
 
 
+def test_ctrl_c_waits_for_a_save_that_fails_at_first(project):
+    process = start_training(project)
+    (project.folder / "saves-fail").touch()
+    os.killpg(process.pid, signal.SIGINT)
+    until(lambda: "the disk is full. To give up all steps, press Ctrl-C again" in project.said)
+    (project.folder / "saves-fail").unlink()
+    assert process.wait(PATIENCE) == 130
+    assert [reason for _, reason in project.saved()] == ["suspend"]
+    assert "no step lost" in project.said
+
+
 def test_a_second_ctrl_c_does_not_wait_for_the_save(project):
     process = start_training(project)
     (project.folder / "saves-hang").touch()

@@ -12,6 +12,8 @@ class Weights:
     value = 0
 
     def save(self, checkpoint):
+        if Path("saves-fail").exists():
+            raise OSError("the disk is full")
         if Path("saves-hang").exists():
             print("saving for ever")
             time.sleep(600)

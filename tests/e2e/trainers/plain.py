@@ -10,6 +10,7 @@ VERB.RANK or VERB.all:
     exit         exit once, with the code that the file holds
     raise        raise, in every attempt
     measure      report a loss, count samples and time a section in every step
+    diverge      report a loss of NaN in every step
     finish       end the loop on all ranks (rank 0 reads it)
 """
 
@@ -142,6 +143,8 @@ def main():
                 job.report(loss=1 / (step + 1))
                 job.train_state.consumed_train_samples += 8
                 job.train_state.floating_point_operations_so_far += 1e9
+        if desk.order("diverge"):
+            job.report(loss=float("nan"))
         if order := desk.order("exit"):
             code = int(order.read_text())
             order.unlink()
