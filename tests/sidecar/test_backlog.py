@@ -1,0 +1,137 @@
+"""Which staged saves a worker uploads, gives up and waits for."""
+
+import itertools
+from dataclasses import replace
+
+import pytest
+
+from laststep.protocol import Decision, Save, SaveResult
+from laststep_sidecar import results
+from laststep_sidecar.backlog import MAX_IRREPLACEABLE, QUICK_SECONDS, Backlog
+from laststep_store.records import Attempt, Best, Ledger, Policy
+
+LATE = QUICK_SECONDS + 1
+BEST = Best("loss", "min")
+
+
+def backlog_of(*saves, position=0, **policy):
+    attempt = Attempt("job", 1, "token", "running", ("a", "b"), policy=Policy("s3://b", **policy))
+    backlog = Backlog(attempt, position)
+    backlog.hear_results(saves, now=0)
+    return backlog
+
+
+def save(ordinal, reason="periodic", interrupts=False, **fields):
+    return SaveResult(Save(ordinal, 10 * ordinal, reason, interrupts), **fields)
+
+
+def evaluation(ordinal, loss):
+    return save(ordinal, "manual", metrics={"loss": loss}, only_if_best=True)
+
+
+def uploads(make_save, upload_seconds, saves=200, **policy):
+    """Return the ordinals that a worker uploads at a save a second, and the most that waited."""
+    backlog, done_at, most = backlog_of(**policy), 0, 0
+    for now in range(saves + 5 * upload_seconds):
+        if backlog.running and now >= done_at:
+            backlog.finish(backlog.running)
+        backlog.hear_results([make_save(now)] if now < saves else [], now)
+        backlog.compare()
+        backlog.review((), now)
+        if not backlog.running:
+            backlog.running, done_at = backlog.next_to_upload(), now + upload_seconds
+        most = max(most, len(backlog.waiting))
+    return {result.save.ordinal for result in backlog.uploaded}, most
+
+
+@pytest.mark.parametrize("speeds", [(2, 3), (1, 7), (5, 6, 7), (9, 11, 13, 15)])
+def test_workers_of_different_speeds_keep_completing_saves_from_a_small_stage(speeds):
+    each = [uploads(save, seconds) for seconds in speeds]
+
+    complete = sorted(set.intersection(*(ordinals for ordinals, _ in each)))
+    assert (complete[0], complete[-1]) == (0, 199)
+    assert max(b - a for a, b in itertools.pairwise(complete)) <= 2 * max(speeds)
+    assert max(most for _, most in each) == 3
+
+
+def test_saves_that_are_kept_only_if_best_do_not_crowd_out_the_timed_ones_or_each_other():
+    def alternating(ordinal):
+        return save(ordinal) if ordinal % 2 else evaluation(ordinal, loss=-ordinal)
+
+    complete = set.intersection(*(uploads(alternating, n, best=BEST)[0] for n in (3, 5)))
+
+    for parity in 0, 1:
+        alike = sorted(ordinal for ordinal in complete if ordinal % 2 == parity)
+        assert max(b - a for a, b in itertools.pairwise([0, *alike, 200])) <= 32
+
+
+def test_the_last_finite_save_is_not_given_up_for_one_that_holds_nan():
+    backlog = backlog_of(save(0), save(1), *(save(n, not_finite="weight") for n in (2, 3)))
+    backlog.set_outage("away")
+
+    backlog.review((), 0)
+
+    assert list(backlog.waiting) == [1, 3]
+
+
+def test_another_worker_keeps_every_requested_save_until_worker_0_has_compared_them():
+    saves = [evaluation(n, loss) for n, loss in enumerate([3, 1, 2, 4])]
+    first = backlog_of(*saves, best=BEST)
+    other = backlog_of(*(replace(each, metrics={}) for each in saves), position=1, best=BEST)
+    other.set_outage("away")
+    other.review((), LATE)
+    assert (len(other.waiting), other.saves_allowed(LATE, store_is_up=True)) == (4, 4)
+
+    first.compare()
+    other.hear_records(other.attempt, None, first.advice)
+    other.review((), LATE)
+
+    assert list(other.waiting) == [1, 3]
+
+
+def test_ranks_wait_behind_quick_uploads_and_pinned_saves_but_not_behind_slow_uploads():
+    backlog = backlog_of(save(0))
+    assert backlog.saves_allowed(0, store_is_up=True) == 1
+    assert backlog.saves_allowed(0, store_is_up=False) > 1
+    assert backlog.saves_allowed(LATE, store_is_up=True) > 1
+
+    backlog.finish(save(0))
+    backlog.hear_records(backlog.attempt, Ledger("token", 1, settled=1), None)
+    backlog.forget_settled(LATE)
+    backlog.hear_results([save(1)], LATE)
+    assert backlog.saves_allowed(LATE, store_is_up=True) > 2
+
+    ordinals = range(MAX_IRREPLACEABLE)
+    pinned = backlog_of(*map(save, ordinals), pinned_steps=tuple(10 * n for n in ordinals))
+    assert pinned.saves_allowed(LATE, store_is_up=True) == MAX_IRREPLACEABLE
+
+
+def test_a_notice_goes_ahead_of_a_pinned_save_which_is_uploaded_after_it():
+    notice = save(2, "preemption", interrupts=True)
+    backlog = backlog_of(save(0), save(1), notice, pinned_steps=(0,))
+    backlog.running = backlog.waiting[0]
+
+    backlog.review([Decision(1, 20, "preemption", True, supersedes=True)], 0)
+
+    assert (backlog.running, backlog.next_to_upload()) == (None, notice)
+    assert list(backlog.waiting) == [0, 2]
+
+
+@pytest.mark.parametrize(("pinned", "waiting"), [((), []), ((0,), [0, 1])])
+def test_a_blocking_save_fails_in_an_outage_unless_that_would_lose_a_pinned_one(pinned, waiting):
+    backlog = backlog_of(save(0), save(1, "suspend", interrupts=True), pinned_steps=pinned)
+    backlog.set_outage("away")
+
+    backlog.review((), 0)
+
+    assert list(backlog.waiting) == waiting
+    failures = [result.error for result in backlog.to_report() if not result.superseded]
+    assert failures == ([] if pinned else ["worker 0: the upload: away"])
+
+
+def test_a_failure_shows_even_if_another_worker_has_given_the_save_up():
+    given_up = save(0, error="superseded", superseded=True)
+
+    assert results.merge([given_up, save(0)]).superseded
+    failed = results.merge([given_up, save(0, error="disk full")])
+    assert (failed.error, failed.superseded) == ("disk full", False)
