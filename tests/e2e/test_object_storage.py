@@ -49,3 +49,28 @@ def test_a_job_in_a_bucket_survives_a_preemption_and_is_rolled_back_once(cluster
     listed = [each["directory"] for each in bucket.checkpoints()]
     assert listed[-1] == status["lastCheckpoint"]["directory"]
     assert f"{bucket.url}/{abandoned}" not in listed
+
+
+@pytest.mark.slow
+def test_a_job_trains_through_an_outage_of_its_bucket_and_then_saves_again(cluster, minio):
+    bucket = BucketPlace(minio)
+    secret = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "s3"}}
+    cluster.apply(secret | {"stringData": s3.environ(minio.url)})
+    job = PlainJob(
+        cluster,
+        checkpoint={"path": bucket.url, "everySteps": 10},
+        trainer={"envFrom": [{"secretRef": {"name": "s3"}}]},
+    ).start()
+    job.until(lambda: job.status["lastCheckpoint"])
+
+    with minio.stopped():
+        job.until(lambda: job.condition("Saving")["status"] == "False")
+        assert bucket.url in job.condition("Saving")["message"]
+        job.await_steps(1, count=60)
+        trained = job.steps()[-1]
+
+    job.until(lambda: job.status["lastCheckpoint"]["step"] >= trained)
+    job.until(lambda: job.condition("Saving")["status"] == "True")
+    job.finish()
+    assert job.counts == (1, 0, 0)
+    job.assert_no_step_lost()

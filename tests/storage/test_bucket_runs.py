@@ -52,7 +52,9 @@ def test_a_commit_follows_the_upload(runs, bucket, proxy):
     run.ends()
     puts = [r.path for r in proxy.requests if r.method == "PUT" and bucket.folder(5) in r.path]
     names = [path.rpartition("/")[2] for path in puts]
-    assert names[2:4] == ["laststep.manifest.json", "laststep.committed"]
+    sealed = names.index("laststep.manifest.json")
+    assert {"state-0", "state-1"} <= set(names[:sealed])
+    assert names[sealed + 1] == "laststep.committed"
 
 
 @pytest.mark.parametrize("refused", ["state-1", "laststep.manifest.json"])

@@ -43,7 +43,7 @@ class Model:
     def save(self, checkpoint):
         name, data = f"state-{checkpoint.rank}", self.state.encode()
         path = checkpoint.directory / name
-        note("saved", step=checkpoint.step, beside=len(list(path.parent.parent.iterdir())))
+        note("saved", step=checkpoint.step, beside=len(list(path.parent.parent.glob("step-*"))))
         if self._options.get("direct"):
             objects_of(checkpoint).put(name, data)
             return

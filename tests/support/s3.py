@@ -1,5 +1,6 @@
 """A real MinIO on loopback, and a proxy in front of it that misbehaves on request."""
 
+import contextlib
 import hashlib
 import hmac
 import http.client
@@ -69,6 +70,15 @@ class Minio:
     def __exit__(self, *_):
         self._process.kill()
         self._process.wait()
+
+    @contextlib.contextmanager
+    def stopped(self):
+        """Refuse all connections for a while, and then come back with the same objects."""
+        self.__exit__()
+        try:
+            yield
+        finally:
+            self.__enter__()
 
     def new_bucket(self):
         name = f"test-{secrets.token_hex(4)}"
