@@ -109,8 +109,11 @@ def _store(facts: Facts) -> Iterator[Finding]:
         yield Finding("store", "unknown", f"its members: {_NO_WORKLOADS}")
     for each in _component(facts, "etcd"):
         yield _readiness("store", each, least=_wanted(each) // 2 + 1)
-    said = {each["status"] for _, each in _conditions(facts) if each["type"] == "StoreReachable"}
-    if "False" in said:
+    conditions = [each for _, each in _conditions(facts) if each["type"] == "StoreReachable"]
+    said = {each["status"] for each in conditions}
+    if over := next((each for each in conditions if each.get("reason") == "OverShare"), None):
+        yield Finding("store", "failed", over["message"])
+    elif "False" in said:
         message = "the operator cannot reach it: jobs train on, but nothing is committed"
         yield Finding("store", "failed", message)
     elif said:

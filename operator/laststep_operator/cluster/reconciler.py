@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from laststep_operator.api.status import TrainingJobStatus
-from laststep_operator.cluster import groups, nodes, trials
+from laststep_operator.cluster import groups, isolation, nodes, trials
 from laststep_operator.cluster.access import StoreAccess
 from laststep_operator.cluster.allowance import Allowance
 from laststep_operator.cluster.client import Api, ApiError
@@ -143,6 +143,7 @@ class Reconciler:
                 known.commands,
                 created=known.created,
                 trial=memo.trial,
+                store_refusal=self._mirrors.stopped.get(key.namespace),
             )
             pods = self._inventory.pods_of(key)
             around = nodes.nodes_for(self._inventory, pods, memo.gone_nodes)
@@ -313,6 +314,14 @@ class Reconciler:
         try:
             with self._room.for_job(job.key):
                 await self._access.prepare(job.key.namespace)
+                await isolation.apply(
+                    self._api,
+                    self._settings.isolation,
+                    job.key,
+                    job.uid,
+                    job.spec,
+                    self._inventory.pods_of(job.key),
+                )
                 await groups.prepare(self._api, job, actions[0])
                 await _in_batches(
                     self._writes.create_pod(job.key, build_pod(job, action, image, policy))

@@ -160,4 +160,4 @@ class _Replica:
             Figures.gather(job.key, job.uid, job.spec, job.status, self._mirrors.of(job.key), now)
             for job in jobs
         )
-        return Reading(self._acting, self._mirrors.connected, figures)
+        return Reading(self._acting, self._mirrors.connected, figures, self._mirrors.stopped)

@@ -19,7 +19,7 @@ from prometheus_client import (
 
 from laststep_operator.metrics.figures import Figures
 from laststep_operator.metrics.page import Page
-from laststep_operator.metrics.table import LEADER, LOOP_LAG, STORE_CONNECTED
+from laststep_operator.metrics.table import LEADER, LOOP_LAG, STORE_CONNECTED, STORE_OVER_SHARE
 
 _LAG_TIMER_SECONDS = 0.25
 _SLICE_SECONDS = 0.0005
@@ -32,6 +32,8 @@ class Reading:
     leader: bool
     store_connected: bool
     jobs: Iterable[Figures]
+    over_share: Iterable[str] = ()
+    """The namespaces that have no access to the store."""
 
 
 async def _in_slices(items: Iterable[_Item]) -> AsyncIterator[list[_Item]]:
@@ -53,6 +55,9 @@ async def serve(
     ProcessCollector(registry=registry)
     leader = Gauge(LEADER.name, LEADER.help, registry=registry)
     connected = Gauge(STORE_CONNECTED.name, STORE_CONNECTED.help, registry=registry)
+    over_share = Gauge(
+        STORE_OVER_SHARE.name, STORE_OVER_SHARE.help, STORE_OVER_SHARE.labels, registry=registry
+    )
     lag = Histogram(LOOP_LAG.name, LOOP_LAG.help, buckets=LOOP_LAG.buckets, registry=registry)
     page, rendering = Page(), asyncio.Lock()
 
@@ -62,6 +67,9 @@ async def serve(
             reading = read()
             leader.set(reading.leader)
             connected.set(reading.store_connected)
+            over_share.clear()
+            for namespace in reading.over_share:
+                over_share.labels(namespace).set(1)
             jobs = [job async for some in _in_slices(reading.jobs) for job in some]
             parts = [generate_latest(registry)]
             parts += [b"".join(some) async for some in _in_slices(page.render(jobs))]

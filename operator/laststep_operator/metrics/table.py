@@ -331,6 +331,12 @@ PROGRESS = (
 OF_JOBS = (*SAVES, *INTERRUPTIONS, *PROGRESS)
 
 LEADER = Metric("laststep_operator_leader", "gauge", "1 on the replica that acts.")
+STORE_OVER_SHARE = Metric(
+    "laststep_store_over_share",
+    "gauge",
+    "1 for a namespace that has passed its share of the store, and has no access to it.",
+    ("tenant",),
+)
 STORE_CONNECTED = Metric("laststep_store_connected", "gauge", "1 if this replica reaches etcd.")
 LOOP_LAG = Metric(
     "laststep_operator_loop_lag_seconds",
@@ -338,4 +344,4 @@ LOOP_LAG = Metric(
     "How late the operator's event loop runs a timer.",
     buckets=(0.005, 0.025, 0.1, 0.25, 1, 2.5, 10),
 )
-OF_THE_OPERATOR = (LEADER, STORE_CONNECTED, LOOP_LAG)
+OF_THE_OPERATOR = (LEADER, STORE_CONNECTED, STORE_OVER_SHARE, LOOP_LAG)

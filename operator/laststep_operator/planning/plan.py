@@ -122,7 +122,11 @@ class _Planner:
         if scene.deadline is not None and not scene.past_deadline:
             self._recheck(scene.deadline - scene.now)
         reachable = self.records.connected
-        self._condition("StoreReachable", reachable, "Connected" if reachable else "Unreachable")
+        if refusal := scene.job.store_refusal:
+            self._condition("StoreReachable", False, "OverShare", refusal)
+        else:
+            reason = "Connected" if reachable else "Unreachable"
+            self._condition("StoreReachable", reachable, reason)
         if not reachable:
             # It says nothing about the workers, so nothing is concluded.
             if scene.deadline is not None and scene.now > scene.deadline + scene.grace_seconds:

@@ -20,6 +20,10 @@ def events(
     if attempt and attempt.members and attempt.number == status.attempts:
         yield from _of_attempt(scene, attempt, pending)
         yield from stragglers.events(attempt, status)
+    if (store := status.condition("StoreReachable")) and store.reason == "OverShare":
+        yield Event(
+            f"over-share/{store.last_transition_time}", "OverShare", store.message, "Warning"
+        )
     end = status.history[-1] if status.history else None
     if end and end.cause != "Completed" and status.phase != "Running":
         yield _of_end(end, status)

@@ -134,5 +134,7 @@ class Job:
     created: float | None = None
     trial: Trial | None = None
     """The outcome of the last `TryEdit`."""
+    store_refusal: str | None = None
+    """Why the job's namespace has lost its access to the store, if it has."""
     is_local: bool = False
     """Whether `laststep run` runs it, where no command reaches it."""

@@ -12,6 +12,7 @@ from laststep_operator.cluster.access import StoreAccess
 from laststep_operator.cluster.client import core_path, job_path, leases_path
 from laststep_operator.cluster.events import Events
 from laststep_operator.cluster.inventory import Inventory
+from laststep_operator.cluster.isolation import Isolation
 from laststep_operator.cluster.mirrors import Mirrors
 from laststep_operator.cluster.notices import Rules
 from laststep_operator.cluster.queue import Turn
@@ -35,7 +36,11 @@ class Shell:
         self.events = Events(api)
         self._parts = (
             SimpleNamespace(
-                image="laststep:test", image_pull_policy="Never", max_running_jobs=1, namespaces=()
+                image="laststep:test",
+                image_pull_policy="Never",
+                max_running_jobs=1,
+                namespaces=(),
+                isolation=Isolation(),
             ),
             api,
             self.inventory,
