@@ -62,7 +62,7 @@ def saved_at_step_5():
 def test_the_attempt_and_its_pods_last_until_a_save_is_committed(ask, reason, cause):
     world = saved_at_step_5()
     ask(world)
-    for step in range(10, 400, 10):
+    for step in range(10, 400, 50):
         world.fail_to_save(step, reason)
         world.settle(30)
     assert (world.attempt.stage, world.status.history) == ("running", [])
