@@ -3,18 +3,20 @@
 import argparse
 import collections
 import functools
-import gc
 import json
 import multiprocessing
 import sys
 import time
 
-from tests.simulation.faults import FAULTS, PHASES
+from tests.simulation.faults import FAULTS
+from tests.simulation.injector import PHASES
 from tests.simulation.mutations import SEEDS, remembered_seeds
 from tests.simulation.rules import MUTATIONS
+from tests.simulation.speed import speed_up
 from tests.simulation.world import simulate
 
 VIOLATIONS_SHOWN = 20
+PROGRESS_SECONDS = 30
 
 
 def main(arguments=None):
@@ -54,7 +56,11 @@ def _hunt_mutations():
 def _run_seeds(options):
     faults, seen, failed = collections.Counter(), collections.Counter(), []
     began, simulated = time.monotonic(), 0.0
-    for result in _results(options):
+    progress_due = began + PROGRESS_SECONDS
+    for done, result in enumerate(_results(options), 1):
+        if (now := time.monotonic()) >= progress_due:
+            progress_due = now + PROGRESS_SECONDS
+            _print_progress(done, options.seeds, len(failed), now - began)
         faults.update(result.faults)
         seen.update(result.seen)
         simulated += result.seconds
@@ -74,8 +80,14 @@ def _run_seeds(options):
     )
     for checker in sorted({result.violation.checker for result in failed}):
         seeds = [result.seed for result in failed if result.violation.checker == checker]
-        print(f"  {checker}: {len(seeds)}, such as", *seeds[:VIOLATIONS_SHOWN])
+        print(f"  {checker}: {len(seeds)}, in the seeds", *seeds)
     return 1 if failed else 0
+
+
+def _print_progress(done, total, violations, seconds):
+    left = (total - done) * seconds / done
+    line = f"{done} of {total} seeds, {violations} violations, about {left / 60:.1f} minutes to go"
+    print(line, file=sys.stderr, flush=True)
 
 
 def _positive(text):
@@ -111,6 +123,5 @@ def _print_counts(faults, seen):
 
 
 if __name__ == "__main__":
-    gc.freeze()
-    gc.set_threshold(50_000)
+    speed_up()
     sys.exit(main())

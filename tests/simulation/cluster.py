@@ -9,6 +9,7 @@ from tests.simulation.kernel import Host, Process
 from tests.simulation.launcher import Launcher
 from tests.simulation.scenario import GRACE_SECONDS, JOB
 from tests.simulation.sidecar import SidecarProcess
+from tests.simulation.volume import Volume
 
 HEARTBEAT_SECONDS = 10.0
 NOT_READY_SECONDS = 50.0
@@ -120,8 +121,10 @@ class Pod:
         self.uid, self.worker = f"pod-{serial}", worker
         self.node = Node(world, f"node-{serial}")
         self.links = []
+        self.disk = Volume(world.kernel) if world.scenario.bucket else world.volume
+        """Where its ranks write and read checkpoints."""
         self.sidecar = self.launcher = None
-        self.deleting = self.over = False
+        self.deleting = self.over = self.shutting_down = False
         self._api.put("node", self.node.name, views.Node(self.node.name))
         wait = max(self._api.full_until - world.kernel.now, 0)
         world.kernel.after(wait, lambda: self.node.sync(self._start))
@@ -140,7 +143,7 @@ class Pod:
             self.launcher = Launcher(self._world, self)
 
     def start_sidecar(self):
-        if not self.over:
+        if not (self.over or self.shutting_down):
             self.sidecar = SidecarProcess(self._world, self)
 
     def delete(self, grace_seconds=None):
@@ -165,6 +168,14 @@ class Pod:
         if self.running:
             self.launcher.hear_sigterm()
             self.node.kubelet.after(grace_seconds, self._end_grace)
+
+    def signal_all(self):
+        """Sends SIGTERM to every process at once. No container is started again after that."""
+        self.shutting_down = True
+        self.launcher.hear_sigterm()
+        self.sidecar.kill()
+        for trainer in self.launcher.trainers:
+            self.launcher.reap(trainer, -15)
 
     def _end_grace(self):
         if self.running:

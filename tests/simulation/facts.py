@@ -28,6 +28,11 @@ class Checkpoint:
     save: Save
     age: tuple[int, int]
     """The true order: of attempts, and of saves within one."""
+    world_size: int
+    only_if_best: bool = False
+    finished_ranks: set[int] = field(default_factory=set)
+    finished_at: float | None = None
+    """When the last rank's share reached the job's storage."""
     recorded: bool = False
     dropped: bool = False
     marked_at: float | None = None
@@ -38,6 +43,11 @@ class Checkpoint:
     @property
     def usable(self):
         return self.marked_at is not None and self.damaged_at is None and not self.deleted
+
+    @property
+    def whole(self):
+        """Whether the storage holds all of it, committed or not."""
+        return self.finished_at is not None and self.damaged_at is None and not self.deleted
 
 
 @dataclass
@@ -90,9 +100,16 @@ class Facts:
     def on_loaded(self, trainer, _name, _data):
         self.runs[trainer.token].trainers.append(trainer)
 
-    def on_saving(self, trainer, save, name):
+    def on_saving(self, trainer, save, name, only_if_best):
         age = self.runs[trainer.token].serial, save.ordinal
-        self.checkpoints.setdefault(name, Checkpoint(name, trainer.token, save, age))
+        begun = Checkpoint(name, trainer.token, save, age, trainer.world_size, only_if_best)
+        self.checkpoints.setdefault(name, begun)
+
+    def on_finished(self, name, ranks):
+        checkpoint = self.checkpoints[name]
+        checkpoint.finished_ranks.update(ranks)
+        if len(checkpoint.finished_ranks) == checkpoint.world_size and not checkpoint.finished_at:
+            checkpoint.finished_at = self._world.kernel.now
 
     def on_writing(self, _process, _token, folder, file, data):
         if (checkpoint := self.checkpoints.get(folder)) is None:
@@ -102,7 +119,7 @@ class Facts:
             self._world.tell("marked", checkpoint)
         elif file in (layout.MANIFEST, layout.CHECKSUMS):
             listed = [each for each in json.loads(data)["files"] if each["checksum"]]
-            checkpoint.checksummed |= len(listed) == self._world.scenario.world_size
+            checkpoint.checksummed |= len(listed) == checkpoint.world_size
 
     def on_deleting(self, _process, _token, folder, _file):
         if checkpoint := self.checkpoints.get(folder):

@@ -1,17 +1,11 @@
-"""The faults, and when they strike.
-
-Each seed draws a few kinds and uses only those, so that rare pairs meet often. Most strikes wait
-for a moment that matters, such as a round that has just opened.
-"""
+"""The faults. `injector` decides which of them strike, and when."""
 
 from laststep_operator.planning.world import Notice
 from laststep_sidecar.storage import manifest as layout
-from laststep_store import keys
 from laststep_store.records import LEASE_SECONDS
-from tests.simulation.kernel import Flag, sleep
+from tests.simulation.kernel import sleep
 from tests.simulation.scenario import GRACE_SECONDS, JOB, shard_name
 
-PHASES = ("restart", "restore", "training", "round", "save", "commit")
 FAULTS = {}
 """By name: a coroutine that strikes a pod or the cluster, and lasts until it has healed."""
 
@@ -24,98 +18,17 @@ def fault(*durations):
     return register
 
 
-class Injector:
-    def __init__(self, world, names):
-        self._world, self._random = world, world.random
-        self._names = self._random.sample(names, min(len(names), self._random.randint(1, 4)))
-        self._awaited, self._moment = None, Flag(world.kernel)
-        self._unhealed = 1
-        world.kernel.spawn(self._run())
-
-    async def _run(self):
-        world, random = self._world, self._random
-        length = world.scenario.steps * world.scenario.step_seconds
-        await sleep(1 + random.random() * length * 0.4)
-        for _ in range(random.randint(2, 6) if self._names else 0):
-            moment = self._moment = Flag(world.kernel)
-            self._awaited = random.choice([*PHASES, "round", "fence", "record", "upkeep"])
-            world.kernel.after(random.random() * (1 + length / 2), moment.set)
-            await moment
-            await sleep(random.choice([0, 0.03, 0.15]) * random.random())
-            world.kernel.spawn(self._strike(random.choice(self._names)))
-            self._unhealed += 1
-        self._heal()
-
-    async def _strike(self, name):
-        world, random = self._world, self._random
-        strike, durations = FAULTS[name]
-        if pods := [pod for pod in world.api.pods if pod.running]:
-            coordinators = [pod for pod in pods if pod.worker == 0]
-            pod = random.choice(pods + coordinators)
-            seconds = random.choice(durations) * random.uniform(0.7, 1.3)
-            if _applies(world, name, pod):
-                world.tell("fault", name, self._phase(), pod, seconds)
-                await strike(world, pod, seconds)
-        self._heal()
-
-    def _heal(self):
-        self._unhealed -= 1
-        if not self._unhealed:
-            self._world.tell("healed")
-
-    def _phase(self):
-        facts = self._world.facts
-        attempt, rounds = facts.records[keys.ATTEMPT], facts.records[keys.ROUNDS]
-        if attempt is None or attempt.stage != "running":
-            return "restart"
-        trainers = facts.runs[attempt.token].trainers
-        if len(trainers) < attempt.world_size:
-            return "restore"
-        if rounds and rounds.open:
-            return "round"
-        if "commits" in self._world.api.pod(attempt.members[0]).sidecar.busy:
-            return "commit"
-        return "save" if any(trainer.saving for trainer in trainers) else "training"
-
-    def _reach(self, phase):
-        if phase == self._awaited:
-            self._moment.set()
-
-    def on_attempt(self, _before, attempt):
-        self._reach("restore" if attempt.stage == "running" else "restart")
-
-    def on_rounds(self, _before, rounds):
-        if rounds.open:
-            self._reach("round")
-
-    def on_fenced(self, _trainer, _step, _open_round):
-        self._reach("fence")
-
-    def on_recorded(self, _checkpoint):
-        self._reach("record")
-
-    def on_ledger(self, before, ledger):
-        if before and ledger.settled > before.settled:
-            self._reach("upkeep")
-
-    def on_saving(self, _trainer, _save, _name):
-        self._reach("save")
-
-    def on_writing(self, _process, _token, _folder, file, _data):
-        if file == layout.MANIFEST:
-            self._reach("commit")
-
-
-def _applies(world, name, pod):
+def applies(world, name, pod):
+    """Returns whether the fault has something to strike just now."""
     if name in ("rank_kill", "rank_pause", "hang", "failed_save"):
         return pod.launcher.trainers and not pod.node.frozen
     if name == "damage":
         return _sound_checkpoints(world)
-    if name == "sidecar_kill":
+    if name in ("sidecar_kill", "sidecar_away"):
         return pod.sidecar.alive and not pod.node.frozen
     if name in ("operator_kill", "operator_freeze"):
         return world.controller.alive and not world.controller.host.frozen
-    return not (pod.node.frozen and name in ("launcher_kill", "freeze", "zombie"))
+    return not (pod.node.frozen and name in ("launcher_kill", "freeze", "zombie", "shutdown"))
 
 
 def _sound_checkpoints(world):
@@ -144,6 +57,12 @@ async def sidecar_kill(_world, pod, seconds):
     pod.sidecar.kill()
     await sleep(seconds)
     pod.node.kubelet.after(0, pod.start_sidecar)
+
+
+@fault(30, 80)
+async def sidecar_away(world, pod, seconds):
+    """A sidecar stays down for many intervals between saves, as in a crash loop."""
+    await sidecar_kill(world, pod, seconds)
 
 
 @fault(0.5, 3, 12)
@@ -328,11 +247,21 @@ async def sigterm(world, pod, _seconds):
     pod.terminate(GRACE_SECONDS)
 
 
+@fault(5, 20, 30)
+async def shutdown(world, pod, seconds):
+    """SIGTERM reaches all of a pod's processes at once, and then its machine is switched off."""
+    world.tell("noticed", pod, seconds)
+    pod.signal_all()
+    await sleep(seconds)
+    pod.lose_node()
+
+
 @fault(0.2, 0.6, 3)
 async def withdrawn_notice(world, pod, seconds):
     given = _give_notice(world, pod, "taint autoscaler", 120)
     await sleep(seconds)
     _withdraw(pod, given)
+    world.tell("withdrawn", pod)
 
 
 @fault(0.5, 5, 15)
@@ -367,6 +296,12 @@ async def template_change(world, _pod, _seconds):
 
 
 @fault()
+async def resize(world, _pod, _seconds):
+    others = [workers for workers in (1, 2, 3) if workers != world.api.job.spec.workers]
+    world.change_spec(workers=world.random.choice(others))
+
+
+@fault()
 async def command(world, _pod, _seconds):
     given = {world.random.choice(["save", "restart"]): str(world.kernel.now)}
     world.api.amend("job", JOB.name, commands={**world.api.job.commands, **given})
@@ -384,12 +319,32 @@ async def storage_errors(world, _pod, seconds):
     await sleep(seconds)
 
 
+@fault(2, 8, 20, 40)
+async def storage_refuses(world, _pod, seconds):
+    """The volume or the bucket refuses every write and deletion, and can still be read."""
+    world.volume.refusing_until = max(world.volume.refusing_until, world.kernel.now + seconds)
+    await sleep(seconds)
+
+
+@fault(5, 25)
+async def slow_storage(world, _pod, seconds):
+    world.volume.slow_until = max(world.volume.slow_until, world.kernel.now + seconds)
+    await sleep(seconds)
+
+
+@fault(3, 15, 15, 40, 40, 200)
+async def bucket_outage(world, _pod, seconds):
+    """The longest outlasts the client's own retries of an upload."""
+    world.volume.away_until = max(world.volume.away_until, world.kernel.now + seconds)
+    await sleep(seconds)
+
+
 @fault()
 async def damage(world, pod, _seconds):
     """The newest checkpoint rots, and a lost node makes the job need it."""
-    name = max(_sound_checkpoints(world), key=lambda checkpoint: checkpoint.age).name
-    files = world.volume.folders[name]
-    file = shard_name(world.random.randrange(world.scenario.world_size))
+    newest = max(_sound_checkpoints(world), key=lambda checkpoint: checkpoint.age)
+    name, files = newest.name, world.volume.folders[newest.name]
+    file = shard_name(world.random.randrange(newest.world_size))
     how = world.random.choice(["flipped", "truncated", "missing", "manifest"])
     if how == "missing":
         del files[file]

@@ -100,15 +100,16 @@ class Launcher(Process):
         over = orders.token in self._past_tokens
         if (launch := orders.launch) and not (orders.signal or over or self._terminating):
             first = launch.worker * launch.ranks_per_worker
+            size = launch.workers * launch.ranks_per_worker
             self.trainers = [
-                Trainer(self._world, self.pod, orders.token, number, self.reap)
+                Trainer(self._world, self.pod, orders.token, number, size, self.reap)
                 for number in range(first, first + launch.ranks_per_worker)
             ]
 
     def reap(self, trainer, code, ordered=False):
         if trainer.alive:
+            self._world.tell("exiting", trainer, code)
             trainer.die()
-            self._world.tell("exited", trainer, code)
             self.trainers = [each for each in self.trainers if each is not trainer]
             self._exits += (Exit(trainer.number, code, self.kernel.time(), ordered=ordered),)
             self.after(self.latency(0.02), self._turn)

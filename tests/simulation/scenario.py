@@ -33,11 +33,15 @@ class Scenario:
     only_if_best: bool
     stop_at: int | None
     stopper: int
+    bucket: bool
+    """Checkpoints go to object storage, through each pod's stage, rather than to a volume."""
 
     @classmethod
-    def draw(cls, random):
+    def draw(cls, random, faults):
+        """Draws a job that the named faults can do harm to."""
         workers, ranks = random.choice([(1, 1), (1, 2), (2, 1), (2, 1), (2, 1), (2, 2), (3, 1)])
-        steps = random.randint(5, 10)
+        outlasts_a_sidecar = "sidecar_away" in faults and random.random() < 0.5
+        steps = random.randint(14, 22) if outlasts_a_sidecar else random.randint(5, 10)
         return cls(
             workers=workers,
             ranks_per_worker=ranks,
@@ -48,27 +52,35 @@ class Scenario:
             background=random.random() < 0.5,
             declares=random.random() < 0.6,
             knows_total=random.random() < 0.8,
-            every=random.choice(["never", "never", "2s", "5s"]),
+            every="2s" if outlasts_a_sidecar else random.choice(["never", "never", "2s", "5s"]),
             every_steps=random.choice([None, None, 3, 4]),
             keep=random.choice([1, 1, 2]),
             manual_saves=tuple(random.sample(range(steps), random.choice([0, 0, 0, 1, 2]))),
             only_if_best=random.random() < 0.3,
             stop_at=random.randrange(1, steps) if random.random() < 0.3 else None,
             stopper=random.randrange(workers * ranks),
+            bucket="bucket_outage" in faults or random.random() < 0.15,
         )
 
     @property
-    def world_size(self):
-        return self.workers * self.ranks_per_worker
+    def every_seconds(self):
+        return None if self.every == "never" else float(self.every.removesuffix("s"))
 
-    def spec(self, image="toy:0", suspend=False):
-        shape = self.workers, self.ranks_per_worker, self.every, self.every_steps, self.keep
-        return _spec(*shape, self.only_if_best, image, suspend)
+    @property
+    def whole_save_seconds(self):
+        """The longest that a save takes together with its upload, which takes as long again."""
+        return self.save_seconds * (2 if self.bucket else 1)
+
+    def spec(self, image="toy:0", suspend=False, workers=None):
+        path = "s3://toys/toy" if self.bucket else "/data/toy"
+        shape = workers or self.workers, self.ranks_per_worker
+        saving = path, self.every, self.every_steps, self.keep, self.only_if_best
+        return _spec(*shape, *saving, image, suspend)
 
 
 @functools.cache
-def _spec(workers, ranks, every, every_steps, keep, best, image, suspend):
-    checkpoint = {"path": "/data/toy", "every": every, "everySteps": every_steps, "keep": keep}
+def _spec(workers, ranks, path, every, every_steps, keep, best, image, suspend):
+    checkpoint = {"path": path, "every": every, "everySteps": every_steps, "keep": keep}
     trainer = {
         "name": "trainer",
         "image": image,
@@ -94,19 +106,19 @@ def _spec(workers, ranks, every, every_steps, keep, best, image, suspend):
     )
 
 
-def trained(weights, rank, step):
+def trained(weights, step):
     """One step. Any step that is skipped, repeated or out of order changes all that follows."""
-    return (weights * 1_000_003 + 31 * step + rank + 1) % (2**61 - 1)
+    return (weights * 1_000_003 + 31 * step + 1) % (2**61 - 1)
 
 
 @functools.cache
-def undisturbed(rank, steps):
-    return trained(undisturbed(rank, steps - 1), rank, steps - 1) if steps else 0
+def undisturbed(steps):
+    return trained(undisturbed(steps - 1), steps - 1) if steps else 0
 
 
 def shard_name(rank):
     return f"rank-{rank:05d}/weights"
 
 
-def shard(step, weights):
-    return b"%d %d" % (step, weights)
+def shard(rank, step, weights):
+    return b"%d %d %d" % (rank, step, weights)

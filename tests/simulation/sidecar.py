@@ -2,12 +2,14 @@
 
 import dataclasses
 import math
+import operator
 
 from laststep_sidecar.sidecar import Sidecar
 from laststep_sidecar.storage.repository import Repository
 from laststep_sidecar.worker import Identity
 from laststep_store import keys
 from laststep_store.store import Changes, StoreUnavailable
+from tests.simulation.bucket import Bucket, Stage
 from tests.simulation.etcd import Client
 from tests.simulation.kernel import Channel, Flag, Process, sleep
 from tests.simulation.scenario import JOB
@@ -22,7 +24,8 @@ PROGRESS_SECONDS = 0.2
 
 _CONTROL = JOB.prefix + keys.CONTROL
 # Production wakes every duty for every change. These are spared what cannot concern them.
-_ONLY_ON_TICKS = ("lease", "watchdog", "upload", "fetch", "stage")
+_ONLY_ON_TICKS = ("lease", "watchdog")
+_ONLY_FOR_BUCKETS = ("upload", "fetch", "stage")
 _NOT_FOR_REPORTS = ("report", "inspection")
 
 
@@ -30,18 +33,22 @@ class SidecarProcess(Process):
     def __init__(self, world, pod):
         super().__init__(pod.node, f"{pod.uid}/sidecar")
         self.pod = pod
-        store, files = Client(world, self), Files(world, self)
-        identity = Identity(pod.uid, pod.worker)
-        self.core = Sidecar(
-            JOB, identity, store, self.kernel, lambda _: Repository(files), REPORT_SECONDS
-        )
+        store, identity = Client(world, self), Identity(pod.uid, pod.worker)
+        if world.scenario.bucket:
+            bucket = Bucket(world, self)
+            repository = Repository(bucket, stage=Stage(world, self, bucket))
+        else:
+            repository = Repository(Files(world, self))
+        self.core = Sidecar(JOB, identity, store, self.kernel, lambda _: repository, REPORT_SECONDS)
         self.busy = set()
         # The simulated ranks record no steps, so that duty would have nothing to do.
-        duties = {name: duty for name, duty in self.core.duties.items() if name != "steps"}
+        idle = ("steps", *(() if world.scenario.bucket else _ONLY_FOR_BUCKETS))
+        duties = {name: duty for name, duty in self.core.duties.items() if name not in idle}
         self._flags = {name: Flag(self.kernel) for name in duties}
         eager = {name: flag for name, flag in self._flags.items() if name not in _ONLY_ON_TICKS}
         self._eager = list(eager.values())
         self._coordinating = [flag for name, flag in eager.items() if name not in _NOT_FOR_REPORTS]
+        self._for_ranks = [f for n, f in eager.items() if n in ("report", *_ONLY_FOR_BUCKETS)]
         for name, duty in duties.items():
             self.spawn(self._perform(name, duty))
         store.follow(self.core.watched, self._hear_store)
@@ -78,7 +85,7 @@ class SidecarProcess(Process):
         worker, changed, task = self.core.worker, self._flags[name], self.kernel.task
         while True:
             changed.is_set = False
-            findings, published = worker.findings, worker.published
+            fruits, published = worker.fruits()[1:], worker.published
             task.token = worker.attempt and worker.attempt.token
             self.busy.add(name)
             try:
@@ -87,9 +94,9 @@ class SidecarProcess(Process):
                 await sleep(RETRY_SECONDS)
                 continue
             self.busy.remove(name)
-            if worker.findings is not findings:
-                self._flags["report"].set()
-            if worker.published is not published:
+            if any(map(operator.is_not, worker.fruits()[1:], fruits)):
+                self._wake()
+            elif worker.published is not published:
                 self.converse(ranks=False)
             await changed
 
@@ -111,7 +118,8 @@ class SidecarProcess(Process):
             self._wake()
         else:
             worker.hear_rank(hello, status, self.kernel.monotonic())
-            self._flags["report"].set()
+            for flag in self._for_ranks:
+                flag.set()
 
     def hang_up(self, hello):
         if hello.rank is None:

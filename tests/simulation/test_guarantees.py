@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.simulation.faults import FAULTS, PHASES
+from tests.simulation.faults import FAULTS
+from tests.simulation.injector import PHASES
 from tests.simulation.world import simulate
 
 ROOT = Path(__file__).parents[2]

@@ -4,17 +4,16 @@ The decisions are the real `Rank`'s. Where the library blocks, the methods here 
 """
 
 import dataclasses
-import zlib
 
 from laststep import protocol
-from laststep.checkpoint import checksum_text
 from laststep.errors import Interrupted
 from laststep.naming import checkpoint_name
-from laststep.protocol import File, Hello, SaveResult
+from laststep.protocol import Hello, SaveResult
 from laststep.rank import Rank
 from tests.simulation.kernel import Flag, Process, sleep
 from tests.simulation.scenario import shard, shard_name, trained
 from tests.simulation.sidecar import PROGRESS_SECONDS, Link
+from tests.simulation.volume import SLOW_SAVE_SECONDS, measured
 
 
 class Crash(Exception):
@@ -38,10 +37,10 @@ class Group:
 
 
 class Trainer(Process):
-    def __init__(self, world, pod, token, number, on_exit):
+    def __init__(self, world, pod, token, number, world_size, on_exit):
         super().__init__(pod.node, f"{pod.uid}/rank-{number}")
         self._world, self._script, self._on_exit = world, world.scenario, on_exit
-        self.pod, self.token, self.number = pod, token, number
+        self.pod, self.token, self.number, self.world_size = pod, token, number, world_size
         self.rank, self.changed = Rank(), Flag(self.kernel)
         self.group = world.groups.setdefault(token, Group())
         self.group.members.append(self)
@@ -85,10 +84,10 @@ class Trainer(Process):
                 self._world.tell("hung", self)
                 await Flag(self.kernel)
             await self._collective()
-            self.weights = trained(self.weights, self.number, step)
+            self.weights = trained(self.weights, step)
             if step in script.manual_saves:
                 self._wish, rank.attention = {"loss": float(step * 7 % 5)}, 0
-            if step == script.stop_at and self.number == script.stopper:
+            if step == script.stop_at and self.number == script.stopper % self.world_size:
                 await self._stop()
             await self._advance()
         if rank.end is None:
@@ -101,7 +100,7 @@ class Trainer(Process):
         if not self._script.synchronised:
             return
         self.collectives += 1
-        group, size = self.group, self._script.world_size
+        group, size = self.group, self.world_size
         group.stir()
         while sum(member.collectives >= self.collectives for member in group.members) < size:
             if group.broken:
@@ -119,11 +118,12 @@ class Trainer(Process):
         if resume:
             outer = self._enter("restore")
             await sleep(self._about(self._script.save_seconds))
-            data = self._world.volume.folders.get(resume.name, {}).get(shard_name(self.number))
+            file = shard_name(self.number % resume.world_size)
+            data = self.pod.disk.folders.get(resume.name, {}).get(file)
             self._world.tell("loaded", self, resume.name, data)
             if data is None or not data.replace(b" ", b"").isdigit():
                 raise Crash("the checkpoint does not load")
-            self.weights = int(data.split()[1])
+            self.weights = int(data.split()[2])
             self._enter(outer)
         else:
             self._world.tell("loaded", self, None, None)
@@ -161,14 +161,14 @@ class Trainer(Process):
         while self.saving:
             await self.changed
         name = checkpoint_name(self.token, save)
-        self._world.tell("saving", self, save, name)
+        self._world.tell("saving", self, save, name, only_if_best)
         blank = SaveResult(save, stop=rank.stop, metrics=metrics or {}, only_if_best=only_if_best)
-        self.saving = True
+        self.saving, data = True, shard(self.number, save.step, self.weights)
         if self._script.background and not blocking:
-            self.spawn(self._write(name, blank, shard(save.step, self.weights)))
+            self.spawn(self._write(name, blank, data))
         else:
             await self._collective()
-            await self._write(name, blank, shard(save.step, self.weights))
+            await self._write(name, blank, data)
         if blocking:
             await self._wait_until(lambda: rank.settled(save), at_fence=False)
         self._enter("done" if blocking else outer)
@@ -178,24 +178,32 @@ class Trainer(Process):
             raise Crash("the last save failed")
 
     async def _write(self, name, blank, data):
-        folders, file = self._world.volume.folders, shard_name(self.number)
-        seconds = self._about(self._script.save_seconds)
-        self._world.tell("writing", self, self.token, name, file, data[:1])
-        folders.setdefault(name, {})[file] = data[:1]
-        await sleep(seconds)
-        if self.fails_a_save or name not in folders:
+        disk, file, began = self.pod.disk, shard_name(self.number), self.kernel.now
+        if written := self._put(name, file, data[:1], make_folder=True):
+            await sleep(self._about(self._script.save_seconds) + disk.slowness(SLOW_SAVE_SECONDS))
+            written = not self.fails_a_save and self._put(name, file, data)
+        if written:
+            outcome = {"files": (measured(file, data),) if self._script.declares else ()}
+            if disk is self._world.volume:
+                self._world.tell("finished", name, [self.number])
+        else:
             self.fails_a_save = False
             self._world.tell("save_failed", self, name)
             outcome = {"error": f"rank {self.number}: OSError: No space left on device"}
-        else:
-            self._world.tell("writing", self, self.token, name, file, data)
-            folders[name][file] = data
-            declared = File(file, len(data), checksum_text(zlib.crc32(data)))
-            outcome = {"files": (declared,) if self._script.declares else ()}
-        self.rank.end_save(dataclasses.replace(blank, seconds=seconds, **outcome))
+        self.rank.end_save(dataclasses.replace(blank, seconds=self.kernel.now - began, **outcome))
         self.saving = False
         self.changed.set()
         self._link.nudge()
+
+    def _put(self, name, file, data, make_folder=False):
+        """Writes one file of a checkpoint, and returns whether that worked."""
+        disk = self.pod.disk
+        if disk.refuses_writes or not (make_folder or name in disk.folders):
+            return False
+        if disk is self._world.volume:
+            self._world.tell("writing", self, self.token, name, file, data)
+        disk.folders.setdefault(name, {})[file] = data
+        return True
 
     def _enter(self, activity):
         rank = self.rank

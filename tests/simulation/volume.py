@@ -1,4 +1,4 @@
-"""The shared volume, and a sidecar's `Files` on it. It fails as `storage.volume.Volume` does."""
+"""The job's storage, and a sidecar's `Files` on it. It fails as `storage.volume.Volume` does."""
 
 import errno
 import zlib
@@ -8,13 +8,31 @@ from laststep.protocol import File
 from tests.simulation.kernel import sleep
 
 OPERATION_SECONDS = 0.01
+SLOW_OPERATION_SECONDS = 1.0
+SLOW_SAVE_SECONDS = 15.0
 
 
 class Volume:
-    def __init__(self):
+    """The shared volume or the bucket, or else the disk that a pod's stage is on."""
+
+    def __init__(self, kernel):
+        self._kernel = kernel
         self.folders = {"": {}}
         """The files in each folder at the top, by their names within it."""
-        self.failing_until = 0.0
+        self.failing_until = self.refusing_until = self.slow_until = self.away_until = 0.0
+
+    @property
+    def refuses_writes(self):
+        return self._kernel.now < self.refusing_until
+
+    @property
+    def is_away(self):
+        return self._kernel.now < self.away_until
+
+    def slowness(self, most_seconds):
+        """Returns how much longer than usual an operation takes. It speeds up with the storage."""
+        left = self.slow_until - self._kernel.now
+        return min(left, self._kernel.random.random() * most_seconds) if left > 0 else 0.0
 
 
 def _split(name):
@@ -24,13 +42,17 @@ def _split(name):
 
 class Files:
     def __init__(self, world, process):
-        self._world, self._process, self._folders = world, process, world.volume.folders
+        self._world, self._process = world, process
+        self._volume, self._folders = world.volume, world.volume.folders
 
-    async def _travel(self):
-        world = self._world
-        await sleep(self._process.latency(OPERATION_SECONDS))
-        if world.kernel.now < world.volume.failing_until and world.random.random() < 0.4:
+    async def _travel(self, writes=False):
+        world, volume = self._world, self._volume
+        usual = self._process.latency(OPERATION_SECONDS)
+        await sleep(usual + volume.slowness(SLOW_OPERATION_SECONDS))
+        if world.kernel.now < volume.failing_until and world.random.random() < 0.4:
             raise OSError(errno.EIO, "Input/output error")
+        if writes and volume.refuses_writes:
+            raise OSError(errno.EROFS, "Read-only file system")
 
     def _tell(self, event, *what):
         self._world.tell(event, self._process, self._world.kernel.task.token, *what)
@@ -40,15 +62,18 @@ class Files:
             raise FileNotFoundError(errno.ENOENT, "No such file or directory", folder)
         return self._folders[folder]
 
+    def _folder_to_write(self, folder):
+        return self._folder(folder)
+
     async def read(self, name):
         await self._travel()
         folder, file = _split(name)
         return self._folders.get(folder, {}).get(file)
 
     async def write(self, name, data):
-        await self._travel()
+        await self._travel(writes=True)
         folder, file = _split(name)
-        files = self._folder(folder)
+        files = self._folder_to_write(folder)
         self._tell("writing", folder, file, data)
         files[file] = data
         await sleep(self._process.latency(OPERATION_SECONDS))
@@ -56,15 +81,18 @@ class Files:
     async def create(self, name, data):
         await self._travel()
         folder, file = _split(name)
-        files = self._folder(folder)
-        if file not in files:
+        if file not in self._folder_to_write(folder):
+            await self._travel(writes=True)
+            files = self._folder_to_write(folder)
+            if file in files:
+                return
             files[file] = b""
             await self._travel()
             self._tell("writing", folder, file, data)
             files[file] = data
 
     async def delete(self, name):
-        await self._travel()
+        await self._travel(writes=True)
         self._unlink(*_split(name))
 
     def _unlink(self, folder, file):
@@ -76,9 +104,9 @@ class Files:
         files = list(self._folders.get(folder, ()))
         self._world.random.shuffle(files)
         for file in files:
-            await self._travel()
+            await self._travel(writes=True)
             self._unlink(folder, file)
-        await self._travel()
+        await self._travel(writes=True)
         for file in list(self._folders.get(folder, ())):
             self._unlink(folder, file)
         self._folders.pop(folder, None)
@@ -93,4 +121,8 @@ class Files:
 
     async def measure(self, name):
         data = await self.read(name)
-        return None if data is None else File(name, len(data), checksum_text(zlib.crc32(data)))
+        return None if data is None else measured(name, data)
+
+
+def measured(name, data):
+    return File(name, len(data), checksum_text(zlib.crc32(data)))

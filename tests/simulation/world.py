@@ -12,7 +12,8 @@ from tests.simulation.cluster import Api
 from tests.simulation.controller import Controller
 from tests.simulation.etcd import Etcd
 from tests.simulation.facts import Facts
-from tests.simulation.faults import FAULTS, Injector
+from tests.simulation.faults import FAULTS
+from tests.simulation.injector import Injector, draw_kinds
 from tests.simulation.kernel import Kernel
 from tests.simulation.scenario import Scenario
 from tests.simulation.volume import Volume
@@ -55,16 +56,17 @@ class World:
         self.result, self._traced = Result(seed), traced
         self.kernel = Kernel(seed)
         self.random = self.kernel.random
-        self.scenario = Scenario.draw(self.random)
+        kinds = draw_kinds(self.random, list(faults))
+        self.scenario = Scenario.draw(self.random, kinds)
         self.facts = Facts(self)
         self.groups, self._spec_changes = {}, {}
         self._listeners = collections.defaultdict(list)
         # The checkers hear of an event before the facts are changed by it.
         checkers = [checker(self) for checker in CHECKERS]
-        for listener in (self, *checkers, self.facts, Injector(self, list(faults))):
+        for listener in (self, *checkers, self.facts, Injector(self, kinds)):
             for name in _events_heard_by(type(listener)):
                 self._listeners[name.removeprefix("on_")].append(getattr(listener, name))
-        self.etcd, self.volume, self.api = Etcd(self), Volume(), Api(self)
+        self.etcd, self.volume, self.api = Etcd(self), Volume(self.kernel), Api(self)
         self._elections = 0
         self.elect()
         if traced:
@@ -102,6 +104,9 @@ class World:
 
     def on_marked(self, checkpoint):
         self.result.seen[f"commits for {checkpoint.save.reason}"] += 1
+
+    def on_ended_with_all_saved(self, _attempt):
+        self.result.seen["attempts that ended with every rank alive and every step saved"] += 1
 
     def on_promise_kept(self, _pod, _step):
         self.result.seen["notices that left enough time"] += 1

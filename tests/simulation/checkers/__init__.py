@@ -8,6 +8,7 @@ from tests.simulation.checkers.checkpoints import (
     SameResult,
     TalliedOnce,
 )
+from tests.simulation.checkers.losses import NothingHeldIsLost
 from tests.simulation.checkers.rounds import HandoverLosesNoStep, NoticeLosesNoStep, OrderlyRounds
 
 CHECKERS = (
@@ -19,6 +20,7 @@ CHECKERS = (
     OnlyTheCurrentAttemptWrites,
     DoNoHarm,
     InterruptionsAreFree,
+    NothingHeldIsLost,
     TalliedOnce,
     OrderlyRounds,
     Progress,

@@ -25,7 +25,7 @@ class Causes(Checker):
             self.doomed_pods.add(pod.uid)
         elif name == "launcher_kill":
             self.crashed_pods.add(pod.node.name)
-        elif name in ("suspension", "template_change", "command"):
+        elif name in ("suspension", "template_change", "resize", "command"):
             self.spec_changed = True
 
     def on_noticed(self, pod, _lead_seconds):
@@ -51,7 +51,7 @@ class Causes(Checker):
 
     def on_crashed(self, trainer, why):
         blamed = {
-            "the last save failed": ("failed_save", "storage_errors"),
+            "the last save failed": ("failed_save", "storage_errors", "storage_refuses", "bucket_outage"),
             "the checkpoint does not load": ("damage",),
         }
         if any(name in self.facts.faults for name in blamed.get(why, ())):
@@ -144,8 +144,8 @@ class InterruptionsAreFree(Causes):
     def on_attempt_ended(self, end):
         self._ends.append(end)
         if end.cause == "Completed":
-            token = self.runs_of(end)[-1].attempt.token
-            if any((token, n) not in self._exported for n in range(self.scenario.world_size)):
+            attempt = self.runs_of(end)[-1].attempt
+            if any((attempt.token, n) not in self._exported for n in range(attempt.world_size)):
                 self.fail(f"attempt {end.attempt} counts as a success, and a rank did not finish")
         elif end.cause == "Fatal":
             checkpoints = self.facts.checkpoints.values()

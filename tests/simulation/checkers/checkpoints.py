@@ -15,7 +15,7 @@ class OneStep(Checker):
         super().__init__(world)
         self._saves, self._passed, self._decided = {}, {}, set()
 
-    def on_saving(self, trainer, save, _name):
+    def on_saving(self, trainer, save, _name, _only_if_best):
         first = self._saves.setdefault((trainer.token, save.ordinal), save)
         if save != first:
             self.fail(f"{trainer} makes {save}, where another rank made {first}")
@@ -35,8 +35,8 @@ class OneStep(Checker):
 
     def on_recorded(self, checkpoint):
         files, step = self.world.volume.folders.get(checkpoint.name, {}), checkpoint.save.step
-        for rank in range(self.scenario.world_size):
-            if (held := files.get(shard_name(rank))) != shard(step, undisturbed(rank, step)):
+        for rank in range(checkpoint.world_size):
+            if (held := files.get(shard_name(rank))) != shard(rank, step, undisturbed(step)):
                 self.fail(f"{checkpoint.name} is committed, and rank {rank}'s file holds {held}")
 
 
@@ -99,7 +99,7 @@ class SameResult(Checker):
 
     def on_exported(self, trainer, step, weights):
         script = self.scenario
-        if weights != undisturbed(trainer.number, step):
+        if weights != undisturbed(step):
             self.fail(f"{trainer} has other weights at step {step} than a calm run")
         least = script.steps if script.stop_at is None else min(script.stop_at + 2, script.steps)
         if not least <= step <= (least if script.synchronised else script.steps):

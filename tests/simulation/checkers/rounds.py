@@ -6,6 +6,16 @@ from laststep_store import keys
 from tests.simulation.checkers.base import Checker
 from tests.simulation.scenario import JOB
 
+PROTOCOL_SECONDS = 3.0
+
+
+def seconds_to_save(script, steps):
+    """Returns the time that a notice must leave to ranks that have completed these steps."""
+    drift = 0 if script.synchronised else max(steps) - min(steps)
+    needed = (2 + drift) * (script.step_seconds + script.whole_save_seconds)
+    saves_of_its_own = script.every_steps or script.manual_saves or script.every != "never"
+    return needed + (script.whole_save_seconds if saves_of_its_own else 0) + PROTOCOL_SECONDS
+
 
 class NoticeLosesNoStep(Checker):
     """3. Given time for two steps, a save under way, one more save and its commit.
@@ -14,10 +24,9 @@ class NoticeLosesNoStep(Checker):
     ranks do not synchronise, the slowest also needs the time to catch up with the fastest.
     """
 
-    PROTOCOL_SECONDS = 3.0
     AFTERMATH_SECONDS = 10.0
     HARMLESS = ("notice", "repeated_notice", "notice_on_all_nodes", "late_replacement")
-    HARMLESS += ("eviction", "sigterm", "hint")
+    HARMLESS += ("eviction", "sigterm", "shutdown", "hint")
 
     def __init__(self, world):
         super().__init__(world)
@@ -42,13 +51,9 @@ class NoticeLosesNoStep(Checker):
         if run is None or self.now < self._calm_from or pod.uid not in run.attempt.members:
             return
         steps = [trainer.rank.step for trainer in run.trainers if trainer.alive]
-        if len(steps) < script.world_size:
+        if len(steps) < run.attempt.world_size:
             return
-        drift = 0 if script.synchronised else max(steps) - min(steps)
-        needed = (2 + drift) * (script.step_seconds + script.save_seconds)
-        saves_of_its_own = script.every_steps or script.manual_saves or script.every != "never"
-        needed += script.save_seconds if saves_of_its_own else 0
-        needed += self.PROTOCOL_SECONDS
+        needed = seconds_to_save(script, steps)
         if lead_seconds >= needed:
             promise = pod, min(steps)
             self._promises.append(promise)
@@ -86,9 +91,7 @@ class HandoverLosesNoStep(Checker):
 
     def on_attempt_ended(self, end):
         script = self.scenario
-        needed = (
-            3 * (script.step_seconds + script.save_seconds) + NoticeLosesNoStep.PROTOCOL_SECONDS
-        )
+        needed = 3 * (script.step_seconds + script.whole_save_seconds) + PROTOCOL_SECONDS
         calm = set(self.facts.faults) <= {"late_replacement"} and script.synchronised
         if calm and self._shortest_lead >= needed and end.steps_lost:
             self.fail(f"attempt {end.attempt} loses {end.steps_lost} steps: {end.message}")

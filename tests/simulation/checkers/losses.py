@@ -1,0 +1,197 @@
+"""Judges whether steps are lost that the job could have kept."""
+
+import collections
+import math
+from dataclasses import dataclass
+
+from tests.simulation.checkers.base import Checker
+from tests.simulation.checkers.rounds import NoticeLosesNoStep, seconds_to_save
+from tests.simulation.scenario import STEP_TIMEOUT_SECONDS
+
+# The operator may act on a node's silence this long after the node is back.
+SILENCE_SECONDS = 20.0
+# After a fault has healed: for a sidecar to reconnect, and for the pause between two tries.
+RECOVERY_SECONDS = 8.0
+CLOCK_SECONDS = 0.5
+
+
+@dataclass
+class Promise:
+    """The step that was complete when a pod had its notice."""
+
+    pod: object
+    step: int
+    given: float
+
+
+class NothingHeldIsLost(Checker):
+    """8. Steps are lost only when no process and no storage still holds them.
+
+    An attempt's ranks hold their steps while all of them are alive. The storage holds a save once
+    every rank's share is there, whether or not it was committed. Faults may take either away, and
+    the product may not.
+    """
+
+    def __init__(self, world):
+        super().__init__(world)
+        self._broken = set()
+        """The tokens of attempts that a fault has taken a rank from, or the store."""
+        self._paused = collections.Counter()
+        self._deadlines = collections.defaultdict(list)
+        self._silent_until = collections.defaultdict(float)
+        self._troubled_until = 0.0
+        self._promises = []
+        self._last_saves, self._timed = {}, set()
+
+    def _steps_in_ranks(self, run):
+        """Returns each rank's count, or nothing if the attempt can no longer make a save."""
+        if run is None or run.attempt.token in self._broken:
+            return []
+        steps = [trainer.rank.step for trainer in run.trainers if trainer.alive]
+        return steps if len(steps) == run.attempt.world_size else []
+
+    def _stored(self):
+        """Returns the whole saves, but for those that were to be kept only if they are the best."""
+        checkpoints = self.facts.checkpoints.values()
+        return [c for c in checkpoints if c.whole and (c.marked_at or not c.only_if_best)]
+
+    def _stored_step(self):
+        return max((checkpoint.save.step for checkpoint in self._stored()), default=0)
+
+    def on_fault(self, name, _phase, pod, seconds):
+        if name not in NoticeLosesNoStep.HARMLESS:
+            self._troubled_until = max(self._troubled_until, self.now + seconds)
+        if name in ("freeze", "zombie", "isolation"):
+            until = self.now + seconds + SILENCE_SECONDS
+            self._silent_until[pod.uid] = max(self._silent_until[pod.uid], until)
+        elif name == "forced_deletion":
+            self._deadlines[pod.uid].append(self.now)
+
+    def on_save_failed(self, _trainer, _name):
+        self._troubled_until = max(self._troubled_until, self.now)
+
+    def on_rank_killed(self, trainer):
+        self._broken.add(trainer.token)
+
+    def on_hung(self, trainer):
+        self._broken.add(trainer.token)
+
+    def on_rank_paused(self, trainer, seconds):
+        """Enough of that is a hang."""
+        self._paused[trainer.token] += seconds
+        if self._paused[trainer.token] > STEP_TIMEOUT_SECONDS - 5:
+            self._broken.add(trainer.token)
+
+    def on_damaged(self, _name, _how):
+        self._promises.clear()
+
+    def on_store_reset(self, _values):
+        """Without their records the ranks cannot agree on a step to save at."""
+        self._broken.update(self.facts.runs)
+
+    # An attempt is not ended while its ranks hold steps that the storage does not.
+
+    def on_attempt(self, _before, attempt):
+        if attempt.stage != "running":
+            self._require_saved(self.facts.runs.get(attempt.token), "the operator ends it")
+
+    def on_attempt_ended(self, end):
+        run = self.facts.current
+        if run and run.attempt.number == end.attempt:
+            self._require_saved(run, f"it is ended as {end.cause} ({end.message})")
+
+    def on_exiting(self, trainer, code):
+        self._require_saved(self.facts.runs[trainer.token], f"{trainer} exits with code {code}")
+
+    def _require_saved(self, run, ending):
+        if not (steps := self._steps_in_ranks(run)):
+            return
+        self._broken.add(run.attempt.token)
+        if any(map(self._is_as_good_as_gone, run.attempt.members)):
+            return
+        if min(steps) > (stored := self._stored_step()):
+            self.fail(
+                f"all ranks of attempt {run.attempt.number} hold step {min(steps)} and the storage "
+                f"step {stored}, and yet {ending}"
+            )
+        self.world.tell("ended_with_all_saved", run.attempt.number)
+
+    def _is_as_good_as_gone(self, uid):
+        """Returns whether the pod's deadline has come, or its node cannot be told from a dead one."""
+        overdue = min(self._deadlines[uid], default=math.inf) <= self.now + CLOCK_SECONDS
+        return overdue or self.now < self._silent_until[uid]
+
+    # A notice that leaves time after the last fault has healed loses nothing.
+
+    def on_noticed(self, pod, lead_seconds):
+        self._deadlines[pod.uid].append(self.now + lead_seconds)
+        run = self.facts.current
+        if (steps := self._steps_in_ranks(run)) and pod.uid in run.attempt.members:
+            self._promises.append(Promise(pod, min(steps), self.now))
+
+    def on_withdrawn(self, pod):
+        self._promises = [promise for promise in self._promises if promise.pod is not pod]
+
+    def on_loaded(self, trainer, name, _data):
+        self._promises.clear()
+        self._require_newest(trainer, name)
+
+    def on_taken_away(self, _pod):
+        self._require_promises_kept()
+
+    def _require_promises_kept(self):
+        if not (self._promises and (steps := self._steps_in_ranks(self.facts.current))):
+            return
+        needed = RECOVERY_SECONDS + seconds_to_save(self.scenario, steps)
+        for promise in self._promises:
+            calm = self.now - max(promise.given, self._troubled_until)
+            if calm > needed and promise.step > (stored := self._stored_step()):
+                self.fail(
+                    f"step {promise.step} was complete at {promise.pod}'s notice, and after "
+                    f"{calm:.0f} s without a fault the storage holds step {stored}"
+                )
+
+    # What the storage holds is resumed, and is not deleted before that.
+
+    def _require_newest(self, trainer, name):
+        run = self.facts.runs[trainer.token]
+        if run is not self.facts.current:
+            return
+        loaded = self.facts.checkpoints.get(name)
+        for other in self._stored():
+            if other.save.step > (loaded.save.step if loaded else 0) and self._was_in_time(other):
+                self.fail(f"{trainer} resumes {name or 'nothing'}, though {other.name} is whole")
+
+    def _was_in_time(self, checkpoint):
+        """Returns whether the save was finished before a later attempt began."""
+        later = (run for run in self.facts.runs.values() if run.serial > checkpoint.age[0])
+        return all(checkpoint.finished_at < run.started for run in later)
+
+    def on_deleting(self, process, _token, folder, _file):
+        checkpoint, stored = self.facts.checkpoints[folder], self._stored()
+        if checkpoint not in stored or not self._was_in_time(checkpoint):
+            return
+        held = [other.save.step for other in stored if other is not checkpoint]
+        held.append(min(self._steps_in_ranks(self.facts.current), default=0))
+        if checkpoint.save.step > max(held):
+            self.fail(f"{process} deletes {folder}, and nothing else holds its steps")
+
+    # Timed saves go on, whatever else is away.
+
+    def on_saving(self, trainer, save, _name, _only_if_best):
+        self._last_saves[trainer] = save.step
+        if save.reason == "periodic" and save.step % (self.scenario.every_steps or math.inf):
+            self._timed.add(trainer)
+
+    def on_stepped(self, trainer, step, save):
+        self._require_promises_kept()
+        script = self.scenario
+        if save or trainer not in self._timed:
+            return
+        # Two intervals of the quickest steps, and the two steps that a round may take.
+        most = math.ceil(2 * script.every_seconds / (script.step_seconds / 2)) + 2
+        if step - self._last_saves[trainer] > most:
+            self.fail(
+                f"{trainer} is at step {step} and last saved step {self._last_saves[trainer]}, "
+                f"though it is to save every {script.every}"
+            )

@@ -1,0 +1,109 @@
+"""Decides which faults a seed uses, and when they strike.
+
+Each seed draws a few kinds and uses only those, so that rare pairs meet often. Most strikes wait
+for a moment that matters, such as a round that has just opened.
+"""
+
+from laststep_sidecar.storage import manifest as layout
+from laststep_store import keys
+from tests.simulation.faults import FAULTS, applies
+from tests.simulation.kernel import Flag, sleep
+
+PHASES = ("restart", "restore", "training", "round", "save", "commit")
+
+# A share of the seeds pairs a fault that keeps saves from being committed with one that needs one.
+PAIRED_SHARE = 0.3
+HINDRANCES = ("storage_refuses", "slow_storage", "bucket_outage", "sidecar_away", "store_outage")
+ENDINGS = ("notice", "late_replacement", "eviction", "shutdown", "node_kill", "rank_kill")
+ENDINGS += ("suspension", "template_change", "resize", "command")
+
+
+def draw_kinds(random, allowed):
+    """Returns up to four of the allowed kinds of fault."""
+    kinds = random.sample(allowed, min(len(allowed), random.randint(1, 4)))
+    groups = [[name for name in group if name in allowed] for group in (HINDRANCES, ENDINGS)]
+    if all(groups) and random.random() < PAIRED_SHARE:
+        return [*map(random.choice, groups), *kinds[2:3]]
+    return kinds
+
+
+class Injector:
+    def __init__(self, world, names):
+        self._world, self._random = world, world.random
+        self._names = names
+        self._awaited, self._moment = None, Flag(world.kernel)
+        self._unhealed = 1
+        world.kernel.spawn(self._run())
+
+    async def _run(self):
+        world, random = self._world, self._random
+        length = world.scenario.steps * world.scenario.step_seconds
+        await sleep(1 + random.random() * length * 0.4)
+        for _ in range(random.randint(2, 6) if self._names else 0):
+            moment = self._moment = Flag(world.kernel)
+            self._awaited = random.choice([*PHASES, "round", "fence", "record", "upkeep"])
+            world.kernel.after(random.random() * (1 + length / 2), moment.set)
+            await moment
+            await sleep(random.choice([0, 0.03, 0.15]) * random.random())
+            world.kernel.spawn(self._strike(random.choice(self._names)))
+            self._unhealed += 1
+        self._heal()
+
+    async def _strike(self, name):
+        world, random = self._world, self._random
+        strike, durations = FAULTS[name]
+        if pods := [pod for pod in world.api.pods if pod.running]:
+            coordinators = [pod for pod in pods if pod.worker == 0]
+            pod = random.choice(pods + coordinators)
+            seconds = random.choice(durations) * random.uniform(0.7, 1.3)
+            if applies(world, name, pod):
+                world.tell("fault", name, self._phase(), pod, seconds)
+                await strike(world, pod, seconds)
+        self._heal()
+
+    def _heal(self):
+        self._unhealed -= 1
+        if not self._unhealed:
+            self._world.tell("healed")
+
+    def _phase(self):
+        facts = self._world.facts
+        attempt, rounds = facts.records[keys.ATTEMPT], facts.records[keys.ROUNDS]
+        if attempt is None or attempt.stage != "running":
+            return "restart"
+        trainers = facts.runs[attempt.token].trainers
+        if len(trainers) < attempt.world_size:
+            return "restore"
+        if rounds and rounds.open:
+            return "round"
+        if "commits" in self._world.api.pod(attempt.members[0]).sidecar.busy:
+            return "commit"
+        return "save" if any(trainer.saving for trainer in trainers) else "training"
+
+    def _reach(self, phase):
+        if phase == self._awaited:
+            self._moment.set()
+
+    def on_attempt(self, _before, attempt):
+        self._reach("restore" if attempt.stage == "running" else "restart")
+
+    def on_rounds(self, _before, rounds):
+        if rounds.open:
+            self._reach("round")
+
+    def on_fenced(self, _trainer, _step, _open_round):
+        self._reach("fence")
+
+    def on_recorded(self, _checkpoint):
+        self._reach("record")
+
+    def on_ledger(self, before, ledger):
+        if before and ledger.settled > before.settled:
+            self._reach("upkeep")
+
+    def on_saving(self, _trainer, _save, _name, _only_if_best):
+        self._reach("save")
+
+    def on_writing(self, _process, _token, _folder, file, _data):
+        if file == layout.MANIFEST:
+            self._reach("commit")
