@@ -1,10 +1,13 @@
 """Random faults against a real DDP job, on a real control plane with a three-member store.
 
-It exits 0 if the job never hangs, no checkpoint is torn, no interruption counts as a failure, and
-the final weights equal a calm run's. A seed repeats the draws, but not the timing.
+Three quarters of them strike a job on a volume, and the rest one in a bucket. It exits 0 if neither
+hangs, no checkpoint is torn, no step is lost that a process or the storage still held, no
+interruption counts as a failure, and the final weights equal a calm run's. A seed repeats the
+draws, but not the timing.
 """
 
 import argparse
+import collections
 import os
 import random
 import secrets
@@ -21,6 +24,7 @@ from rich.table import Table
 from tests.chaos.faults import MAY_COUNT_AS_FAILURES, WEIGHTS
 from tests.chaos.job import WORKERS, DdpJob
 from tests.chaos.phases import PHASES
+from tests.chaos.storage import SharedVolume, bucket
 from tests.chaos.storm import RECOVERY_SECONDS, Storm, Violation
 from tests.e2e.harness.background import watching
 from tests.e2e.harness.process_cluster import process_cluster
@@ -35,20 +39,35 @@ def print_table(dealt):
     Console(width=100).print(table)
 
 
-def weather(cluster, faults, seed):
-    job = DdpJob(cluster, "stormy").apply()
+def weather(cluster, directory, faults, seed):
+    operators = [cluster.operator, cluster.add_operator()]
+    draws, dealt, in_bucket = random.Random(seed), collections.Counter(), faults // 4
+    try:
+        strike_job(cluster, SharedVolume(cluster), operators, faults - in_bucket, draws, dealt)
+        if in_bucket:
+            with bucket(directory / "minio") as storage:
+                strike_job(cluster, storage, operators, in_bucket, draws, dealt)
+    finally:
+        print_table(dealt)
+
+
+def strike_job(cluster, storage, operators, faults, draws, dealt):
+    """Runs one job through that many faults, and adds them to `dealt`."""
+    print(f"{faults} faults for the job with its checkpoints in a {storage.name}", flush=True)
+    job = DdpJob(cluster, storage.name, storage).apply()
     with watching(job) as records:
-        storm = Storm(job, records, random.Random(seed))
+        storm = Storm(job, records, operators, draws)
         try:
             storm.run(faults)
         finally:
-            print_table(storm.dealt)
+            dealt.update(storm.dealt)
     job.stop()
     status = job.await_phase("Succeeded")
     storm.check_checkpoints()
     kills = sum(n for (kind, _), n in storm.dealt.items() if kind in MAY_COUNT_AS_FAILURES)
     print("{step} steps, {attempts} attempts, {preemptions} preemptions".format(**status))
     print(f"{status['failures']} failures, for {kills} kills of a rank or a launcher")
+    print(f"{storm.check_losses()} attempts were ended with all ranks alive, and lost no step")
     waits = storm.recovery_seconds
     print(
         f"from a burst's end to a new commit: {statistics.median(waits):.1f} s in the median, "
@@ -57,7 +76,7 @@ def weather(cluster, faults, seed):
     if status["failures"] > kills:
         raise Violation("an interruption was counted as a failure")
 
-    calm = DdpJob(cluster, "calm", status["step"]).apply()
+    calm = DdpJob(cluster, f"calm-{storage.name}", steps=status["step"]).apply()
     calm.await_phase("Succeeded")
     print(f"weights: {job.weights()[0]}\n   calm: {calm.weights()[0]}")
     if job.weights() != calm.weights():
@@ -79,7 +98,7 @@ def main():
         cluster.begin()
         cluster.patience = RECOVERY_SECONDS
         try:
-            weather(cluster, options.faults, options.seed)
+            weather(cluster, directory, options.faults, options.seed)
         except (Violation, TimeoutError, RuntimeError) as error:
             report = directory / "report.txt"
             report.write_text("".join(f"=== {a}\n{b}\n" for a, b in cluster.describe()))

@@ -1,5 +1,7 @@
 """The faults. Each is made ready first, so that it can strike within a moment of a phase."""
 
+import signal
+import time
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -10,13 +12,19 @@ from tests.e2e.harness.operator_replica import NAMESPACE
 
 # Only these are the job's own fault.
 MAY_COUNT_AS_FAILURES = ("rank killed", "launcher killed")
+# These may take steps with them: they end a rank at once or at a deadline, or lose the records.
+DESTRUCTIVE = (*MAY_COUNT_AS_FAILURES, "node shut down", "node powered off", "node frozen")
+DESTRUCTIVE += ("pod deleted by force", "pod signalled", "etcd wiped")
+# These keep saves from being committed for as long as they last.
+HINDRANCES = ("storage refusing", "storage away", "sidecar away")
 
 WEIGHTS = {
     "rank killed": 4,
     "rank paused": 3,
     "launcher killed": 2,
     "launcher terminated": 2,
-    "sidecar killed": 8,
+    "sidecar killed": 6,
+    "sidecar away": 2,
     "sidecar paused": 3,
     "node tainted": 3,
     "node drained": 2,
@@ -25,6 +33,12 @@ WEIGHTS = {
     "node powered off": 2,
     "node frozen": 2,
     "pod deleted by force": 1,
+    "pod signalled": 2,
+    "template edited": 2,
+    "job suspended": 2,
+    "storage refusing": 4,
+    "storage slow": 2,
+    "storage away": 4,
     "operator killed": 4,
     "operator frozen": 2,
     "etcd member killed": 2,
@@ -43,8 +57,13 @@ class Fault(NamedTuple):
     longest_seconds: float = 0
 
 
+def kinds_for(storage):
+    return [kind for kind in WEIGHTS if kind != "storage away" or hasattr(storage, "go_away")]
+
+
 def restarts_the_job(kind):
-    harmless = kind.startswith(("sidecar", "operator", "etcd")) or kind.endswith("paused")
+    parts = ("sidecar", "operator", "etcd", "storage")
+    harmless = kind.startswith(parts) or kind.endswith("paused")
     return kind == "etcd wiped" or not (harmless or kind == "node cordoned")
 
 
@@ -55,6 +74,13 @@ def prepare(kind, job, operators, random):
         return _of_store(kind, job.cluster.store, random)
     if part == "operator":
         return _of_operator(kind, job.cluster, operators)
+    if part == "storage":
+        return _of_storage(kind, job.storage)
+    if kind == "template edited":
+        labels = {"edited": str(time.time_ns())}
+        return Fault("template", lambda: job.patch(template={"metadata": {"labels": labels}}))
+    if kind == "job suspended":
+        return Fault("job", lambda: job.patch(suspend=True), lambda: job.patch(suspend=False), 8)
     worker = random.choice([0, *range(WORKERS)])  # The coordinator has the most to lose.
     if part in ("node", "pod"):
         return _of_node(kind, job, worker)
@@ -64,9 +90,35 @@ def prepare(kind, job, operators, random):
             child for child in process.children() if child.name() != PROCESS_NAME.decode()
         ].pop()
     target = f"worker {worker}'s {part}"
+    if kind == "sidecar away":
+        return _keep_down(target, _on_node(job, job.pod(worker)).containers[SIDECAR], process)
     if kind.endswith("paused"):
         return Fault(target, process.suspend, process.resume, 10 if part == "sidecar" else 3)
     return Fault(target, process.kill if kind.endswith("killed") else process.terminate)
+
+
+def _on_node(job, pod):
+    """Returns the pod as its node runs it."""
+    return job.cluster.node(pod["spec"]["nodeName"]).pods[pod["metadata"]["uid"]]
+
+
+def _keep_down(target, container, process):
+    def strike():
+        process.kill()
+        container.kept_down = True
+
+    def heal():
+        container.kept_down = False
+
+    return Fault(target, strike, heal, 22)
+
+
+def _of_storage(kind, storage):
+    if kind == "storage refusing":
+        return Fault("storage", storage.refuse_writes, storage.heal, 20)
+    if kind == "storage slow":
+        return Fault("storage", storage.slow_down, storage.heal, 12)
+    return Fault("storage", storage.go_away, storage.heal, 22)
 
 
 def _of_node(kind, job, worker):
@@ -85,6 +137,10 @@ def _of_node(kind, job, worker):
         node.power_off()  # If its pods have not ended by now, their time is up.
         node.power_on()
 
+    def signal_all():
+        for sandbox in _on_node(job, pod).sandboxes():
+            sandbox.send_to_all(signal.SIGTERM)
+
     def uncordon():
         cluster.cordon(name, False)
 
@@ -96,6 +152,7 @@ def _of_node(kind, job, worker):
         "node shut down": Fault(name, node.shut_down, boot, 8),
         "node powered off": Fault(name, node.power_off, node.power_on, 18),
         "node frozen": Fault(name, node.freeze, node.thaw, 22),
+        "pod signalled": Fault(name, signal_all, boot, 15),
         "pod deleted by force": Fault(
             pod_name, lambda: cluster.delete("pod", pod_name, gracePeriodSeconds=0)
         ),

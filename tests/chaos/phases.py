@@ -16,7 +16,7 @@ def phase(records):
     if written:
         return "commit"
     settled_step = ledger.last.save.step if ledger.last else -1
-    decided = any(decision.step > settled_step for decision in rounds.decisions)
+    decided = any(each.saves and each.step > settled_step for each in rounds.decisions)
     if decided or any(report.saves_begun > ledger.settled for report in reports):
         return "save"
     if any({"startup", "restore"} & set(report.activities) for report in reports):

@@ -8,11 +8,15 @@ from collections import Counter
 
 import psutil
 
-from tests.chaos import faults
+from tests.chaos import faults, losses
 from tests.chaos.phases import phase
 from tests.support.wait import until
 
-BURST = (6, 18)
+BURST = (8, 18)
+# The share of the bursts in which no fault takes a rank, so that no step at all may be lost.
+GENTLE_SHARE = 0.4
+# The operator may end an attempt this long after a node has thawed, or a wiped store is back.
+AFTERMATH_SECONDS = 10
 AIM_SECONDS = 3
 RECOVERY_SECONDS = 240
 
@@ -22,13 +26,14 @@ class Violation(Exception):
 
 
 class Storm:
-    def __init__(self, job, records, random):
+    def __init__(self, job, records, operators, random):
         self.dealt = Counter()
         """By kind and phase."""
         self.recovery_seconds = []
         self._job, self._records, self._random = job, records, random
-        self._operators = [job.cluster.operator, job.cluster.add_operator()]
+        self._operators = operators
         self._healing = {}
+        self._harms = []
         self._started = time.monotonic()
 
     def run(self, total):
@@ -39,11 +44,8 @@ class Storm:
 
     def _burst(self, size):
         job, failures = self._job, self._job.status["failures"]
-        # Those that need no restart first, or nearly all would fall into one.
-        kinds = self._random.choices(list(faults.WEIGHTS), faults.WEIGHTS.values(), k=size)
-        kinds.sort(key=lambda kind: self._random.random() + 0.6 * faults.restarts_the_job(kind))
         dealt = []
-        for kind in kinds:
+        for kind in self._draw(size):
             if self._deal(kind, restart_is_due=any(map(faults.restarts_the_job, dealt))):
                 dealt.append(kind)
         while self._healing:
@@ -61,7 +63,27 @@ class Storm:
             if failed and end.get("exitCode") != 128 + signal.SIGKILL:
                 raise Violation(f"attempt {end['attempt']} failed of no kill: {end['message']}")
         self.check_checkpoints()
+        self.check_losses()
         self._say(f"well again: attempt {status['attempts']}, step {status['step']}")
+
+    def _draw(self, size):
+        random, allowed = self._random, faults.kinds_for(self._job.storage)
+        if gentle := random.random() < GENTLE_SHARE:
+            allowed = [kind for kind in allowed if kind not in faults.DESTRUCTIVE]
+        kinds = random.choices(allowed, [faults.WEIGHTS[kind] for kind in allowed], k=size)
+        # Those that need no restart first, or nearly all would fall into one.
+        kinds.sort(key=lambda kind: random.random() + 0.6 * faults.restarts_the_job(kind))
+        first = next((n for n, kind in enumerate(kinds) if faults.restarts_the_job(kind)), 0)
+        if gentle and first:  # so that a save is needed just when it cannot be committed
+            kinds[first - 1] = random.choice([k for k in allowed if k in faults.HINDRANCES])
+        return kinds
+
+    def check_losses(self):
+        """Returns how many attempts were ended with all of their ranks alive."""
+        attempts = self._job.attempts()
+        for loss in losses.losses(attempts, self._harms, self._job.storage.ranks_write_to_it):
+            raise Violation(loss)
+        return len(losses.unharmed(attempts, self._harms))
 
     def check_checkpoints(self):
         if damaged := self._job.events("CheckpointDamaged"):
@@ -83,10 +105,14 @@ class Storm:
             if fault.target in busy:
                 return False
             struck_in = self._aim(restart_is_due)
+            struck_at = time.time()
             fault.strike()
         except (LookupError, psutil.NoSuchProcess):
             return False
         seconds = fault.longest_seconds * self._random.uniform(0.1, 1)
+        if kind in faults.DESTRUCTIVE:
+            aftermath = AFTERMATH_SECONDS if kind in ("node frozen", "etcd wiped") else 2
+            self._harms.append((struck_at, time.time() + seconds + aftermath))
         if healed := self._healing.get(fault.target):
             healed.result()
         self._healing[fault.target] = self._healers.submit(_heal, fault, seconds)

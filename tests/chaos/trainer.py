@@ -1,10 +1,11 @@
 """A tiny DDP job whose weights depend on every step, every rank's RNG and the order of its data.
 
 `trainer.py FOLDER` trains slowly until FOLDER/stop exists. `trainer.py FOLDER STEPS` trains that
-far at full speed.
+far at full speed. Each rank writes down what it does in FOLDER/journal, for `losses`.
 """
 
 import hashlib
+import json
 import os
 import sys
 import time
@@ -19,14 +20,34 @@ import laststep.torch
 
 STEP_SECONDS = 0.1
 SAVE_SECONDS = 0.3
+SLOW_SAVE_SECONDS = 4.0
+FOLDER = Path(sys.argv[1])
+
+
+def note(event, step=0):
+    name = f"{os.environ['LASTSTEP_ATTEMPT_TOKEN']}.{os.environ['RANK']}"
+    with (FOLDER / "journal" / name).open("a") as journal:
+        journal.write(json.dumps({"event": event, "step": step, "time": time.time()}) + "\n")
 
 
 class SlowState(laststep.torch.State):
+    _last = None
+
     def save(self, checkpoint):
         """Long enough for a fault to land in, with files written and no result yet."""
+        # The library has concluded the last save, with its flush, before it begins this one.
+        if self._last and has_succeeded(self._last[1]):
+            note("written", self._last[0])
+        note("saving", checkpoint.step)
+        self._last = None
         writing = super().save(checkpoint)
-        time.sleep(SAVE_SECONDS)
+        self._last = checkpoint.step, writing
+        time.sleep(SLOW_SAVE_SECONDS if (FOLDER / "slow").exists() else SAVE_SECONDS)
         return writing
+
+
+def has_succeeded(writing):
+    return writing is None or (not writing.cancelled() and writing.exception() is None)
 
 
 def endless(loader):
@@ -41,6 +62,7 @@ def publish(path, text):
 
 
 def train(folder, total):
+    note("started")
     torch.set_num_threads(1)
     dist.init_process_group("gloo")
     torch.manual_seed(0)
@@ -52,6 +74,7 @@ def train(folder, total):
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
     loader = laststep.torch.Loader(rows, batch_size=8, shuffle=True)
     job = laststep.join(SlowState(model=model, optimizer=optimizer, data=loader))
+    note("joined", job.step)
     attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"]) + 1
     batches = endless(loader)
     for step in job.steps(total):
@@ -60,6 +83,7 @@ def train(folder, total):
         nn.functional.mse_loss(model(batch[:, :-1]), batch[:, -1:]).backward()
         optimizer.step()
         if total is None:
+            note("trained", step + 1)
             time.sleep(STEP_SECONDS)
         if total is None and job.rank == 0:
             publish(folder / "progress", f"{attempt} {step}")
@@ -72,7 +96,8 @@ def train(folder, total):
 
 if __name__ == "__main__":
     try:
-        train(Path(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else None)
+        train(FOLDER, int(sys.argv[2]) if sys.argv[2:] else None)
     except laststep.Interrupted as interruption:
+        note("interrupted")
         os._exit(interruption.code)  # Unloading PyTorch takes a second.
     os._exit(0)

@@ -38,7 +38,9 @@ def _is_plain(kind):
     return (
         not any(hasattr(kind, name) for name in special)
         and not any(isinstance(member, functools.cached_property) for member in members)
-        and all(each.init and each.compare and not each.kw_only for each in dataclasses.fields(kind))
+        and all(
+            each.init and each.compare and not each.kw_only for each in dataclasses.fields(kind)
+        )
     )
 
 

@@ -17,6 +17,8 @@ class Container:
         self.restart_policy = restart_policy
         self.message_file = directory / f"{self.name}.termination-log"
         self.runs = []
+        self.kept_down = False
+        """A test sets this to put off the next start, as a long crash loop does."""
         self.state = {"waiting": {"reason": "ContainerCreating"}}
         self._last_state = {}
         self._not_before = 0
@@ -39,7 +41,8 @@ class Container:
 
     @property
     def due(self):
-        return not self.running and not self.finished and time.monotonic() >= self._not_before
+        waits = self.kept_down or time.monotonic() < self._not_before
+        return not (self.running or self.finished or waits)
 
     def wait(self, reason, message):
         self._enter({"waiting": {"reason": reason, "message": message}})

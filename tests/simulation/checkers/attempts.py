@@ -51,7 +51,12 @@ class Causes(Checker):
 
     def on_crashed(self, trainer, why):
         blamed = {
-            "the last save failed": ("failed_save", "storage_errors", "storage_refuses", "bucket_outage"),
+            "the last save failed": (
+                "failed_save",
+                "storage_errors",
+                "storage_refuses",
+                "bucket_outage",
+            ),
             "the checkpoint does not load": ("damage",),
         }
         if any(name in self.facts.faults for name in blamed.get(why, ())):
