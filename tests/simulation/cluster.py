@@ -170,12 +170,17 @@ class Pod:
             self.node.kubelet.after(grace_seconds, self._end_grace)
 
     def signal_all(self):
-        """Sends SIGTERM to every process at once. No container is started again after that."""
+        """Sends SIGTERM to every process at once. No container is started again after that.
+
+        The sidecar stays while its launcher does, and so do the ranks that are past the gate.
+        """
         self.shutting_down = True
         self.launcher.hear_sigterm()
-        self.sidecar.kill()
+        if not self.sidecar.core.worker.attached:
+            self.sidecar.kill()
         for trainer in self.launcher.trainers:
-            self.launcher.reap(trainer, -15)
+            if not trainer.has_begun:
+                self.launcher.reap(trainer, -15)
 
     def _end_grace(self):
         if self.running:

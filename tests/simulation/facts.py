@@ -29,7 +29,8 @@ class Checkpoint:
     age: tuple[int, int]
     """The true order: of attempts, and of saves within one."""
     world_size: int
-    only_if_best: bool = False
+    only_if_best: bool
+    begun_at: float
     finished_ranks: set[int] = field(default_factory=set)
     finished_at: float | None = None
     """When the last rank's share reached the job's storage."""
@@ -102,7 +103,8 @@ class Facts:
 
     def on_saving(self, trainer, save, name, only_if_best):
         age = self.runs[trainer.token].serial, save.ordinal
-        begun = Checkpoint(name, trainer.token, save, age, trainer.world_size, only_if_best)
+        size, now = trainer.world_size, self._world.kernel.now
+        begun = Checkpoint(name, trainer.token, save, age, size, only_if_best, now)
         self.checkpoints.setdefault(name, begun)
 
     def on_finished(self, name, ranks):

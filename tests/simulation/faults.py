@@ -309,7 +309,7 @@ async def command(world, _pod, _seconds):
 
 @fault()
 async def failed_save(world, pod, _seconds):
-    world.random.choice(pod.launcher.trainers).fails_a_save = True
+    world.random.choice(pod.launcher.trainers).saver.fails_once = True
 
 
 @fault(0.3, 3)

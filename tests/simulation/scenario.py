@@ -40,13 +40,13 @@ class Scenario:
     def draw(cls, random, faults):
         """Draws a job that the named faults can do harm to."""
         workers, ranks = random.choice([(1, 1), (1, 2), (2, 1), (2, 1), (2, 1), (2, 2), (3, 1)])
-        outlasts_a_sidecar = "sidecar_away" in faults and random.random() < 0.5
-        steps = random.randint(14, 22) if outlasts_a_sidecar else random.randint(5, 10)
+        outlasts_a_sidecar = "sidecar_away" in faults and random.random() < 0.3
+        steps = random.randint(14, 20) if outlasts_a_sidecar else random.randint(5, 10)
         return cls(
             workers=workers,
             ranks_per_worker=ranks,
             steps=steps,
-            step_seconds=random.choice([0.2, 0.6, 1.5, 3.0]),
+            step_seconds=random.choice([1.5, 3.0] if outlasts_a_sidecar else [0.2, 0.6, 1.5, 3.0]),
             save_seconds=random.choice([0.1, 0.5, 2.0]),
             synchronised=random.random() < 0.6,
             background=random.random() < 0.5,

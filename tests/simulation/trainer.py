@@ -3,17 +3,17 @@
 The decisions are the real `Rank`'s. Where the library blocks, the methods here await.
 """
 
-import dataclasses
+import math
 
 from laststep import protocol
 from laststep.errors import Interrupted
 from laststep.naming import checkpoint_name
 from laststep.protocol import Hello, SaveResult
-from laststep.rank import Rank
+from laststep.rank import Rank, retry_seconds
 from tests.simulation.kernel import Flag, Process, sleep
+from tests.simulation.saver import Saver
 from tests.simulation.scenario import shard, shard_name, trained
 from tests.simulation.sidecar import PROGRESS_SECONDS, Link
-from tests.simulation.volume import SLOW_SAVE_SECONDS, measured
 
 
 class Crash(Exception):
@@ -45,15 +45,16 @@ class Trainer(Process):
         self.group = world.groups.setdefault(token, Group())
         self.group.members.append(self)
         self.weights = self.collectives = 0
-        self.saving = self.hangs = self.fails_a_save = False
-        self._link = self._refusal = self._wish = None
+        self.saving = self.hangs = self._saving_for_time = self.has_begun = False
+        self.saver = Saver(world, self)
+        self.link = self._refusal = self._wish = None
         self.spawn(self._main())
 
     def die(self, noticed=True):
         """`noticed`: its peers' connections are reset, rather than left hanging."""
         self.alive = False
-        if self._link:
-            self._link.close()
+        if self.link:
+            self.link.close()
         if noticed:
             self.kernel.after(self.latency(0.1), self.group.break_up)
 
@@ -70,7 +71,7 @@ class Trainer(Process):
             self._world.tell("crashed", self, str(crash))
             code = 1
         await sleep(self.latency(0.1))
-        self._link.flush()
+        self.link.flush()
         self._on_exit(self, code)
 
     async def _train(self):
@@ -110,11 +111,11 @@ class Trainer(Process):
     async def _begin(self):
         rank = self.rank
         hello = Hello(protocol.VERSION, self.number, self.token)
-        self._link = Link(self, self.pod, hello, rank.status, self._hear, self._hear_refusal)
+        self.link = Link(self, self.pod, hello, rank.status, self._hear, self._hear_refusal)
         await self._wait_until(lambda: rank.orders.gate != "closed", at_fence=False)
         if rank.orders.gate == "dismissed":
             raise Interrupted
-        resume = rank.orders.resume
+        resume, self.has_begun = rank.orders.resume, True
         if resume:
             outer = self._enter("restore")
             await sleep(self._about(self._script.save_seconds))
@@ -133,7 +134,7 @@ class Trainer(Process):
     async def _advance(self):
         rank = self.rank
         rank.step += 1
-        self._link.nudge(PROGRESS_SECONDS)
+        self.link.nudge(PROGRESS_SECONDS)
         save, only_wished, wish = None, False, None
         if rank.step >= rank.attention:
             wish, self._wish = self._wish, None
@@ -155,72 +156,69 @@ class Trainer(Process):
             await self._wait_until(lambda: rank.stop_answered)
 
     async def _save(self, save, metrics, only_if_best):
-        rank = self.rank
-        blocking = save.interrupts or save.end is not None
-        outer = self._enter("save")
+        rank, outer = self.rank, self._enter("save")
+        self.saver.superseded |= rank.supersedes and self._saving_for_time
         while self.saving:
             await self.changed
-        name = checkpoint_name(self.token, save)
+        if not save.blocking:
+            await self._wait_for_upload(save)
+        await self._make(save, metrics, only_if_best)
+        failures = 0
+        while save.end and rank.orders.save_error:
+            failures += 1
+            await sleep(retry_seconds(failures))
+            save = rank.repeat(save)
+            self._enter("save")
+            await self._make(save, metrics, only_if_best)
+        leaves = save.interrupts and not rank.orders.save_error
+        self._enter("done" if leaves or save.end else outer)
+        if leaves:
+            raise Interrupted(save.reason)
+        if save.interrupts:
+            await self._wait_until(lambda: rank.stop_answered)
+
+    async def _wait_for_upload(self, save):
+        began = self.kernel.now
+        while self.link.peer and save.ordinal >= (self.rank.orders.saves_allowed or math.inf):
+            await sleep(0.25)
+            self._world.tell("held_up", self, self.kernel.now - began)
+
+    async def _make(self, save, metrics, only_if_best):
+        rank, name = self.rank, checkpoint_name(self.token, save)
         self._world.tell("saving", self, save, name, only_if_best)
         blank = SaveResult(save, stop=rank.stop, metrics=metrics or {}, only_if_best=only_if_best)
         self.saving, data = True, shard(self.number, save.step, self.weights)
-        if self._script.background and not blocking:
+        self._saving_for_time = save.reason in ("periodic", "hint") and metrics is None
+        if self._script.background and not save.blocking:
             self.spawn(self._write(name, blank, data))
         else:
             await self._collective()
             await self._write(name, blank, data)
-        if blocking:
+        if save.blocking:
             await self._wait_until(lambda: rank.settled(save), at_fence=False)
-        self._enter("done" if blocking else outer)
-        if save.interrupts:
-            raise Interrupted(save.reason)
-        if blocking and rank.orders.save_error:
-            raise Crash("the last save failed")
 
     async def _write(self, name, blank, data):
-        disk, file, began = self.pod.disk, shard_name(self.number), self.kernel.now
-        if written := self._put(name, file, data[:1], make_folder=True):
-            await sleep(self._about(self._script.save_seconds) + disk.slowness(SLOW_SAVE_SECONDS))
-            written = not self.fails_a_save and self._put(name, file, data)
-        if written:
-            outcome = {"files": (measured(file, data),) if self._script.declares else ()}
-            if disk is self._world.volume:
-                self._world.tell("finished", name, [self.number])
-        else:
-            self.fails_a_save = False
-            self._world.tell("save_failed", self, name)
-            outcome = {"error": f"rank {self.number}: OSError: No space left on device"}
-        self.rank.end_save(dataclasses.replace(blank, seconds=self.kernel.now - began, **outcome))
+        self.rank.end_save(await self.saver.write(name, blank, data))
         self.saving = False
         self.changed.set()
-        self._link.nudge()
-
-    def _put(self, name, file, data, make_folder=False):
-        """Writes one file of a checkpoint, and returns whether that worked."""
-        disk = self.pod.disk
-        if disk.refuses_writes or not (make_folder or name in disk.folders):
-            return False
-        if disk is self._world.volume:
-            self._world.tell("writing", self, self.token, name, file, data)
-        disk.folders.setdefault(name, {})[file] = data
-        return True
+        self.link.nudge()
 
     def _enter(self, activity):
         rank = self.rank
         outer, rank.activity = rank.activity, activity
         rank.beat += 1
-        self._link.nudge(PROGRESS_SECONDS)
+        self.link.nudge(PROGRESS_SECONDS)
         return outer
 
     async def _wait_until(self, condition, at_fence=True):
         if condition():
             return
         self.rank.waiting = at_fence
-        self._link.nudge()
+        self.link.nudge()
         while not (self._refusal or condition()):
             await self.changed
         self.rank.waiting = False
-        self._link.nudge(PROGRESS_SECONDS)
+        self.link.nudge(PROGRESS_SECONDS)
         if self._refusal:
             raise Crash(self._refusal)
 

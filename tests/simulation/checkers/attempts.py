@@ -50,16 +50,7 @@ class Causes(Checker):
             self.failed_tokens.add(trainer.token)
 
     def on_crashed(self, trainer, why):
-        blamed = {
-            "the last save failed": (
-                "failed_save",
-                "storage_errors",
-                "storage_refuses",
-                "bucket_outage",
-            ),
-            "the checkpoint does not load": ("damage",),
-        }
-        if any(name in self.facts.faults for name in blamed.get(why, ())):
+        if why == "the checkpoint does not load" and "damage" in self.facts.faults:
             self.failed_tokens.add(trainer.token)
 
     def runs_of(self, end):

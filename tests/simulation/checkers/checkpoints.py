@@ -24,7 +24,8 @@ class OneStep(Checker):
         for decision in rounds.decisions:
             if (rounds.token, decision.step, decision.round) not in self._decided:
                 self._decided |= {(rounds.token, decision.step, decision.round)}
-                self._decided |= {(rounds.token, decision.step)}
+                if decision.saves:
+                    self._decided |= {(rounds.token, decision.step)}
                 if self._passed.get(rounds.token, 0) >= decision.step:
                     self.fail(f"a rank is already past {decision}")
 

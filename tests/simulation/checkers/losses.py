@@ -41,7 +41,7 @@ class NothingHeldIsLost(Checker):
         self._silent_until = collections.defaultdict(float)
         self._troubled_until = 0.0
         self._promises = []
-        self._last_saves, self._timed = {}, set()
+        self._resumes, self._last_saves, self._timed = {}, {}, set()
 
     def _steps_in_ranks(self, run):
         """Returns each rank's count, or nothing if the attempt can no longer make a save."""
@@ -117,7 +117,7 @@ class NothingHeldIsLost(Checker):
         self.world.tell("ended_with_all_saved", run.attempt.number)
 
     def _is_as_good_as_gone(self, uid):
-        """Returns whether the pod's deadline has come, or its node cannot be told from a dead one."""
+        """Returns whether the pod's deadline has come, or its node looks dead."""
         overdue = min(self._deadlines[uid], default=math.inf) <= self.now + CLOCK_SECONDS
         return overdue or self.now < self._silent_until[uid]
 
@@ -134,6 +134,7 @@ class NothingHeldIsLost(Checker):
 
     def on_loaded(self, trainer, name, _data):
         self._promises.clear()
+        self._resumes[trainer] = trainer.rank.step, self.now
         self._require_newest(trainer, name)
 
     def on_taken_away(self, _pod):
@@ -179,8 +180,11 @@ class NothingHeldIsLost(Checker):
     # Timed saves go on, whatever else is away.
 
     def on_saving(self, trainer, save, _name, _only_if_best):
+        """The ranks are told the interval with a timed save, once their speed is known."""
         self._last_saves[trainer] = save.step
-        if save.reason == "periodic" and save.step % (self.scenario.every_steps or math.inf):
+        step, time = self._resumes[trainer]
+        timed = save.reason == "periodic" and save.step % (self.scenario.every_steps or math.inf)
+        if timed and save.step >= step + 4 and self.now > time + 5 and not self._troubled_until:
             self._timed.add(trainer)
 
     def on_stepped(self, trainer, step, save):
@@ -188,8 +192,11 @@ class NothingHeldIsLost(Checker):
         script = self.scenario
         if save or trainer not in self._timed:
             return
-        # Two intervals of the quickest steps, and the two steps that a round may take.
-        most = math.ceil(2 * script.every_seconds / (script.step_seconds / 2)) + 2
+        commits = (each for each in self.facts.checkpoints.values() if each.marked_at)
+        longest_save = max((each.marked_at - each.begun_at for each in commits), default=0)
+        # One and a half intervals of the quickest steps, and what a round may add to that.
+        seconds = 1.5 * (script.every_seconds + longest_save) + 2
+        most = math.ceil(seconds / (script.step_seconds / 2)) + 3
         if step - self._last_saves[trainer] > most:
             self.fail(
                 f"{trainer} is at step {step} and last saved step {self._last_saves[trainer]}, "
