@@ -1,25 +1,30 @@
 """Object storage and a pod's stage, as `storage.bucket` and `storage.stage` behave."""
 
+from pydantic import TypeAdapter
+
+from laststep import done_files
 from laststep_sidecar.storage.repository import Damage, Missing
+from laststep_sidecar.storage.uncommitted import Done
 from tests.simulation.kernel import sleep
-from tests.simulation.scenario import shard_name
-from tests.simulation.volume import SLOW_SAVE_SECONDS, Files, measured
+from tests.simulation.volume import OPERATION_SECONDS, SLOW_SAVE_SECONDS, Files, measured
 
 # How long the client repeats a request to a bucket that is away, before it raises.
 REQUEST_PATIENCE_SECONDS = 3.0
 UPLOAD_PATIENCE_SECONDS = 180.0
-UPLOAD_BACKOFF_SECONDS = 2.0
+CANCEL_SECONDS = 0.5
+
+_DONE = TypeAdapter(Done)
 
 
 class Bucket(Files):
     """Unlike a volume it has no folders of its own, and it can be out of reach."""
 
-    async def _travel(self, writes=False):
+    async def travel(self, writes=False):
         if self._volume.is_away:
             await sleep(self._world.random.random() * REQUEST_PATIENCE_SECONDS)
         if self._volume.is_away:
             raise OSError("error sending request: connection refused")
-        await super()._travel(writes)
+        await super().travel(writes)
 
     def _folder(self, folder):
         return self._folders.get(folder, {})
@@ -37,21 +42,44 @@ class Stage:
     def __init__(self, world, process, bucket):
         self._world, self._process, self._bucket = world, process, bucket
         self._local = process.pod.disk.folders
+        self._cancelled = False
 
-    async def upload(self, name, declared):
-        world, files = self._world, dict(self._local.get(name, {}))
-        if not files:
-            raise FileNotFoundError(f"{name} is not on the stage")
+    async def probe(self, write):
+        await self._bucket.travel(write)
+
+    async def upload(self, name, _declared):
+        world, volume = self._world, self._world.volume
+        self._cancelled, files = False, dict(self._require_staged(name))
         seconds = world.scenario.save_seconds * world.random.uniform(0.3, 0.9)
-        await sleep(seconds + world.volume.slowness(SLOW_SAVE_SECONDS))
-        patience = world.kernel.now + UPLOAD_PATIENCE_SECONDS
-        while world.volume.is_away and world.kernel.now < patience:
-            await sleep(UPLOAD_BACKOFF_SECONDS)
+        done = world.kernel.now + seconds + volume.slowness(SLOW_SAVE_SECONDS)
+        patience = done + UPLOAD_PATIENCE_SECONDS
+        while (now := world.kernel.now) < done or (volume.is_away and now < patience):
+            await sleep(min(done - now, CANCEL_SECONDS) if now < done else CANCEL_SECONDS)
+            if self._cancelled:
+                raise TimeoutError
         for file, data in files.items():
             await self._bucket.write(f"{name}/{file}", data)
-        size = world.facts.checkpoints[name].world_size
-        world.tell("finished", name, [rank for rank in range(size) if shard_name(rank) in files])
+        self._require_staged(name)
         return tuple(measured(file, data) for file, data in files.items())
+
+    def cancel_upload(self):
+        self._cancelled = True
+
+    def _require_staged(self, name):
+        if name not in self._local or done_files.SUPERSEDED in self._done_files(name):
+            raise FileNotFoundError(f"{name} is no longer in the stage")
+        return self._local[name]
+
+    def _done_files(self, name):
+        return self._local.get(done_files.folder(name), {})
+
+    async def finished(self, ranks):
+        await sleep(self._process.latency(OPERATION_SECONDS))
+        return {
+            name: [_DONE.validate_json(files[file]).result for file in done_files.finished(files)]
+            for name in self._local
+            if done_files.status_of(files := self._done_files(name), ranks) in done_files.WHOLE
+        }
 
     async def fetch(self, name, files):
         for file in files:
@@ -65,7 +93,7 @@ class Stage:
                 raise Damage(path, "does not match its checksum")
 
     async def clear(self, unwanted):
-        for name in [folder for folder in self._local if folder]:
-            if unwanted(name):
-                await sleep(self._process.latency(0.01))
-                self._local.pop(name, None)
+        for folder in [folder for folder in self._local if folder]:
+            if unwanted(folder.removeprefix(done_files.PREFIX)):
+                self._local.pop(folder, None)
+                await sleep(self._process.latency(OPERATION_SECONDS))

@@ -80,7 +80,7 @@ class Facts:
             value = values.get(JOB.prefix + name)
             self.records[name] = value and mirror.decode(kind, value)
 
-    def on_stored(self, _process, _token, changes):
+    def on_stored(self, _process, token, changes):
         tell = self._world.tell
         for key, value in changes.items():
             name = key.removeprefix(JOB.prefix)
@@ -96,6 +96,9 @@ class Facts:
                     checkpoint.dropped = True
                 elif not checkpoint.recorded:
                     checkpoint.recorded = True
+                    self.on_finished(checkpoint.name, range(checkpoint.world_size))
+                    if token != checkpoint.token:
+                        tell("adopted", checkpoint)
                     tell("recorded", checkpoint)
 
     def on_loaded(self, trainer, _name, _data):
@@ -106,6 +109,12 @@ class Facts:
         size, now = trainer.world_size, self._world.kernel.now
         begun = Checkpoint(name, trainer.token, save, age, size, only_if_best, now)
         self.checkpoints.setdefault(name, begun)
+
+    def on_writing_done_file(self, _process, _token, name, file, _data):
+        """An upload is finished with its last object, which names the worker's ranks."""
+        if self._world.scenario.bucket and file.endswith(".done"):
+            first, last, _ = file.split("-", 2)
+            self.on_finished(name, range(int(first), int(last) + 1))
 
     def on_finished(self, name, ranks):
         checkpoint = self.checkpoints[name]

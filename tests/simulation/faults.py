@@ -1,7 +1,6 @@
 """The faults. `injector` decides which of them strike, and when."""
 
 from laststep_operator.planning.world import Notice
-from laststep_sidecar.storage import manifest as layout
 from laststep_store.records import LEASE_SECONDS
 from tests.simulation.kernel import sleep
 from tests.simulation.scenario import GRACE_SECONDS, JOB, shard_name
@@ -349,7 +348,8 @@ async def damage(world, pod, _seconds):
     if how == "missing":
         del files[file]
     elif how == "manifest":
-        files[layout.MANIFEST] = files[layout.MANIFEST][:-9]
+        for copy in [each for each in files if each.startswith("laststep.manifest.")]:
+            files[copy] = files[copy][:-9]
     else:
         files[file] = files[file][:-1] + b"x" if how == "flipped" else b""
     world.tell("damaged", name, how)

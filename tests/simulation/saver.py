@@ -7,7 +7,7 @@ from laststep.protocol import SaveResult
 from laststep_sidecar.storage import manifest as layout
 from tests.simulation.kernel import sleep
 from tests.simulation.scenario import shard_name
-from tests.simulation.volume import SLOW_SAVE_SECONDS, measured
+from tests.simulation.volume import SLOW_SAVE_SECONDS, measured, tell_of_file
 
 # A write that takes longer looks this often whether a notice's save is waiting for it.
 PIECE_SECONDS = 0.5
@@ -83,7 +83,7 @@ class Saver:
 
     def _tell(self, event, *what):
         if self._disk is self._world.volume:
-            self._world.tell(event, self._trainer, self._trainer.token, *what)
+            tell_of_file(self._world, event, self._trainer, self._trainer.token, *what)
 
     @property
     def _writers(self):
@@ -113,7 +113,10 @@ class Saver:
         if not overdue or (staged and self._trainer.link.peer):
             return
         states = [
-            (save.blank, done_files.status_of(folders.get(done_files.folder(save.name), ()), writers))
+            (
+                save.blank,
+                done_files.status_of(folders.get(done_files.folder(save.name), ()), writers),
+            )
             for save in saves
         ]
         sealed = sum(layout.MANIFEST in files for files in folders.values())

@@ -24,9 +24,11 @@ PROGRESS_SECONDS = 0.2
 
 _CONTROL = JOB.prefix + keys.CONTROL
 # Production wakes every duty for every change. These are spared what cannot concern them.
-_ONLY_ON_TICKS = ("lease", "watchdog")
-_ONLY_FOR_BUCKETS = ("upload", "fetch", "stage")
-_NOT_FOR_REPORTS = ("report", "inspection")
+_ONLY_ON_TICKS = ("lease", "watchdog", "probe", "prune", "fetch")
+_FOR_REPORTS = ("rounds", "recovery", "commits", "upkeep")
+_FOR_RANKS = ("report", "backlog")
+_ONLY_FOR_COORDINATORS = (*_FOR_REPORTS, "watchdog")
+_ONLY_FOR_BUCKETS = ("backlog", "upload", "probe", "advice", "fetch", "stage", "salvage", "prune")
 
 
 class SidecarProcess(Process):
@@ -42,13 +44,15 @@ class SidecarProcess(Process):
         self.core = Sidecar(JOB, identity, store, self.kernel, lambda _: repository, REPORT_SECONDS)
         self.busy = set()
         # The simulated ranks record no steps, so that duty would have nothing to do.
-        idle = ("steps", *(() if world.scenario.bucket else _ONLY_FOR_BUCKETS))
+        idle = ["steps"]
+        idle += () if world.scenario.bucket else _ONLY_FOR_BUCKETS
+        idle += _ONLY_FOR_COORDINATORS if pod.worker else ()
         duties = {name: duty for name, duty in self.core.duties.items() if name not in idle}
         self._flags = {name: Flag(self.kernel) for name in duties}
         eager = {name: flag for name, flag in self._flags.items() if name not in _ONLY_ON_TICKS}
         self._eager = list(eager.values())
-        self._coordinating = [flag for name, flag in eager.items() if name not in _NOT_FOR_REPORTS]
-        self._for_ranks = [f for n, f in eager.items() if n in ("report", *_ONLY_FOR_BUCKETS)]
+        self._coordinating = [flag for name, flag in eager.items() if name in _FOR_REPORTS]
+        self._for_ranks = [flag for name, flag in eager.items() if name in _FOR_RANKS]
         for name, duty in duties.items():
             self.spawn(self._perform(name, duty))
         store.follow(self.core.watched, self._hear_store)

@@ -3,6 +3,7 @@
 import errno
 import zlib
 
+from laststep import done_files
 from laststep.checkpoint import checksum_text
 from laststep.protocol import File
 from tests.simulation.kernel import sleep
@@ -35,6 +36,12 @@ class Volume:
         return min(left, self._kernel.random.random() * most_seconds) if left > 0 else 0.0
 
 
+def tell_of_file(world, event, process, token, folder, *what):
+    """Tells of a write or a deletion. Those of done files are events of their own."""
+    suffix = "_done_file" if folder.startswith(done_files.PREFIX) else ""
+    world.tell(event + suffix, process, token, folder.removeprefix(done_files.PREFIX), *what)
+
+
 def _split(name):
     folder, _, rest = name.partition("/")
     return (folder, rest) if rest else ("", name)
@@ -45,7 +52,7 @@ class Files:
         self._world, self._process = world, process
         self._volume, self._folders = world.volume, world.volume.folders
 
-    async def _travel(self, writes=False):
+    async def travel(self, writes=False):
         world, volume = self._world, self._volume
         usual = self._process.latency(OPERATION_SECONDS)
         await sleep(usual + volume.slowness(SLOW_OPERATION_SECONDS))
@@ -54,8 +61,10 @@ class Files:
         if writes and volume.refuses_writes:
             raise OSError(errno.EROFS, "Read-only file system")
 
-    def _tell(self, event, *what):
-        self._world.tell(event, self._process, self._world.kernel.task.token, *what)
+    def _tell(self, event, folder, *what):
+        tell_of_file(
+            self._world, event, self._process, self._world.kernel.task.token, folder, *what
+        )
 
     def _folder(self, folder):
         if folder not in self._folders:
@@ -66,12 +75,12 @@ class Files:
         return self._folder(folder)
 
     async def read(self, name):
-        await self._travel()
+        await self.travel()
         folder, file = _split(name)
         return self._folders.get(folder, {}).get(file)
 
     async def write(self, name, data):
-        await self._travel(writes=True)
+        await self.travel(writes=True)
         folder, file = _split(name)
         files = self._folder_to_write(folder)
         self._tell("writing", folder, file, data)
@@ -79,20 +88,20 @@ class Files:
         await sleep(self._process.latency(OPERATION_SECONDS))
 
     async def create(self, name, data):
-        await self._travel()
+        await self.travel()
         folder, file = _split(name)
         if file not in self._folder_to_write(folder):
-            await self._travel(writes=True)
+            await self.travel(writes=True)
             files = self._folder_to_write(folder)
             if file in files:
                 return
             files[file] = b""
-            await self._travel()
+            await self.travel()
             self._tell("writing", folder, file, data)
             files[file] = data
 
     async def delete(self, name):
-        await self._travel(writes=True)
+        await self.travel(writes=True)
         self._unlink(*_split(name))
 
     def _unlink(self, folder, file):
@@ -104,19 +113,19 @@ class Files:
         files = list(self._folders.get(folder, ()))
         self._world.random.shuffle(files)
         for file in files:
-            await self._travel(writes=True)
+            await self.travel(writes=True)
             self._unlink(folder, file)
-        await self._travel(writes=True)
+        await self.travel(writes=True)
         for file in list(self._folders.get(folder, ())):
             self._unlink(folder, file)
         self._folders.pop(folder, None)
 
     async def folders(self):
-        await self._travel()
+        await self.travel()
         return [folder for folder in self._folders if folder]
 
     async def sizes(self, folder):
-        await self._travel()
+        await self.travel()
         return {file: len(data) for file, data in self._folder(folder).items()}
 
     async def measure(self, name):

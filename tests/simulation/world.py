@@ -105,6 +105,10 @@ class World:
     def on_marked(self, checkpoint):
         self.result.seen[f"commits for {checkpoint.save.reason}"] += 1
 
+    def on_adopted(self, _checkpoint):
+        place = "bucket" if self.scenario.bucket else "volume"
+        self.result.seen[f"saves in a {place} that a later attempt adopted"] += 1
+
     def on_ended_with_all_saved(self, _attempt):
         self.result.seen["attempts that ended with every rank alive and every step saved"] += 1
 

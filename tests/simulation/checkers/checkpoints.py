@@ -122,7 +122,10 @@ class OnlyTheCurrentAttemptWrites(Checker):
 
     def on_writing(self, process, _token, folder, file, data):
         checkpoint = self.facts.checkpoints.get(folder)
-        held = self.world.volume.folders.get(folder, {}).get(file, data)
+        files = self.world.volume.folders.get(folder, {})
+        held = files.get(file, data)
+        if file == layout.MANIFEST and layout.copy_name(layout.checksum_of(held)) in files:
+            return  # an adopted save keeps a copy, for its old coordinator's late manifest
         if held != data and checkpoint and checkpoint.recorded and not checkpoint.damaged_at:
             self.fail(f"{process} overwrites {file} of the committed {folder}")
 
@@ -135,7 +138,10 @@ class OnlyTheCurrentAttemptWrites(Checker):
 
 
 class TalliedOnce(Checker):
-    """Each save is counted in the metrics once, as a success or as a failure."""
+    """Each save is counted in the metrics once, as a success or as a failure.
+
+    One that a later attempt adopts is not counted, since nobody has timed it.
+    """
 
     def __init__(self, world):
         super().__init__(world)
@@ -149,7 +155,8 @@ class TalliedOnce(Checker):
         tallies = JOB.prefix + keys.TALLY in changes
         for key, value in changes.items():
             checkpoint = self.facts.checkpoints.get(key.removeprefix(JOB.prefix + keys.COMMITS))
-            if checkpoint and value and not checkpoint.recorded and not tallies:
+            is_new = checkpoint and value and not checkpoint.recorded
+            if is_new and checkpoint.token == token and not tallies:
                 self.fail(f"{checkpoint.name} is committed without being tallied")
         if tallies:
             save = token, self.facts.records[keys.LEDGER].settled
