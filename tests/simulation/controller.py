@@ -10,7 +10,7 @@ from laststep_store.mirror import Mirror, Transaction
 from laststep_store.store import StoreUnavailable
 from tests.simulation.etcd import Client
 from tests.simulation.kernel import Channel, Flag, Host, Process, sleep
-from tests.simulation.scenario import JOB
+from tests.simulation.scenario import JOB, TYPO
 
 API_SECONDS = 0.03
 WATCH_SECONDS = 0.2
@@ -121,8 +121,9 @@ class Controller(Process):
         if isinstance(action, CreatePod):
             self._refresh("pod", self._api.create_pod(action, pod_spec.revision))
         elif isinstance(action, TryEdit):
-            # Every edit in a simulation is one that can run.
-            self._trial = Trial(job.spec.revision, asked_for_images=True)
+            image = job.spec.template["spec"]["containers"][0]["image"]
+            refusal = "must not have leading or trailing whitespace" if image == TYPO else None
+            self._trial = Trial(job.spec.revision, refusal, asked_for_images=not refusal)
             self._changed.set()
         elif not isinstance(action, EndTrial):
             assert isinstance(action, DeletePod), action

@@ -3,7 +3,7 @@
 from laststep_operator.planning.world import Notice
 from laststep_store.records import LEASE_SECONDS
 from tests.simulation.kernel import sleep
-from tests.simulation.scenario import GRACE_SECONDS, JOB, shard_name
+from tests.simulation.scenario import GRACE_SECONDS, JOB, TYPO, shard_name
 
 FAULTS = {}
 """By name: a coroutine that strikes a pod or the cluster, and lasts until it has healed."""
@@ -21,6 +21,8 @@ def applies(world, name, pod):
     """Returns whether the fault has something to strike just now."""
     if name in ("rank_kill", "rank_pause", "hang", "failed_save"):
         return pod.launcher.trainers and not pod.node.frozen
+    if name == "refused_edit":
+        return world.api.job.status.accepted_spec and _image(world) != TYPO
     if name == "damage":
         return _sound_checkpoints(world)
     if name in ("sidecar_kill", "sidecar_away"):
@@ -292,6 +294,20 @@ async def suspension(world, _pod, seconds):
 @fault()
 async def template_change(world, _pod, _seconds):
     world.change_spec(image=f"toy:{len(world.facts.faults)}")
+
+
+@fault(2, 10)
+async def refused_edit(world, _pod, seconds):
+    """An edit has a typo, and is taken back later."""
+    image = _image(world)
+    world.change_spec(image=TYPO)
+    await sleep(seconds)
+    if _image(world) == TYPO:
+        world.change_spec(image=image)
+
+
+def _image(world):
+    return world.api.job.spec.template["spec"]["containers"][0]["image"]
 
 
 @fault()

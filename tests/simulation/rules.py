@@ -3,6 +3,7 @@
 The rules that `laststep.job` keeps by blocking its thread are broken in the model of that thread.
 """
 
+from tests.simulation.loss_rules import LOSS_MUTATIONS
 from tests.simulation.mutations import Mutation
 
 RANK = "laststep.rank"
@@ -467,4 +468,5 @@ MUTATIONS = [
         "node_kill",
         "InterruptionsAreFree",
     ),
+    *LOSS_MUTATIONS,
 ]

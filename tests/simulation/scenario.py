@@ -9,6 +9,8 @@ from laststep_store.keys import JobKey
 JOB = JobKey("team", "toy")
 GRACE_SECONDS = 30
 STEP_TIMEOUT_SECONDS = 25
+TYPO = "toy:0 "
+"""An image for which the API server refuses a pod."""
 
 
 @dataclass(frozen=True)

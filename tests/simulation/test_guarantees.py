@@ -30,9 +30,12 @@ def test_every_fault_strikes_and_every_phase_is_struck(results):
 
 def test_the_checkers_have_something_to_judge(results):
     causes = ("Completed", "Preempted", "WorkerLost", "RankFailed", "StoreReset", "Suspended")
+    causes += ("SpecChanged", "Resized", "Restarted")
     reasons = ("preemption", "suspend", "stop", "final", "manual", "periodic")
     assert {what for result in results for what in result.seen} >= {
         "notices that left enough time",
+        "attempts that ended with every rank alive and every step saved",
+        *(f"saves in a {place} that a later attempt adopted" for place in ("volume", "bucket")),
         *(f"attempts ended as {cause}" for cause in causes),
         *(f"commits for {reason}" for reason in reasons),
     }
@@ -47,6 +50,7 @@ def test_a_calm_job_needs_one_attempt(seed):
 
 
 def test_a_seed_replays_in_another_process_whatever_ran_before(results):
+    """The command runs with `speed_up`, so this also shows that that changes nothing."""
     seeds = range(40, 46)
     traced = [simulate(seed, traced=True) for seed in seeds]
     assert [run.seconds for run in traced] == [results[seed].seconds for seed in seeds]

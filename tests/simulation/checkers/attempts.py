@@ -9,6 +9,7 @@ from tests.simulation.scenario import STEP_TIMEOUT_SECONDS
 
 FAILURES = ("RankFailed", "Hung", "Fatal")
 PREEMPTIONS = ("Preempted", "WorkerLost")
+UPLOAD_WAIT_SECONDS = 10.0
 
 
 class Causes(Checker):
@@ -71,7 +72,10 @@ class Causes(Checker):
 
 
 class DoNoHarm(Causes):
-    """6. Training goes on while the operator, etcd or a sidecar is down, except in a round."""
+    """6. Training goes on while the operator, etcd, a sidecar or the bucket is down.
+
+    The exception is a rank that is in a round.
+    """
 
     def __init__(self, world):
         super().__init__(world)
@@ -80,6 +84,12 @@ class DoNoHarm(Causes):
     def on_fenced(self, trainer, step, open_round):
         if open_round is None:
             self.fail(f"{trainer} waits at step {step}, and is in no round")
+
+    def on_held_up(self, trainer, seconds):
+        """Ranks may wait for a quick upload, and only a sidecar that runs can say it is slow."""
+        slow_sidecar = {"sidecar_pause", "rank_pause", "freeze", "zombie", "delay"}
+        if seconds > UPLOAD_WAIT_SECONDS and slow_sidecar.isdisjoint(self.facts.faults):
+            self.fail(f"{trainer} has waited {seconds:.0f} s for an upload, instead of training")
 
     def on_ending_ranks(self, launcher, token):
         attempt = self.facts.records[keys.ATTEMPT]

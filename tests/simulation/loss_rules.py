@@ -1,0 +1,99 @@
+"""The mutations for the rules that keep a job from giving up steps that it still holds."""
+
+from tests.simulation.mutations import Mutation
+
+THREAD = "tests.simulation.trainer"
+ROUNDS = "laststep_sidecar.rounds"
+ENDINGS = "laststep_operator.planning.endings"
+LOST = "NothingHeldIsLost"
+
+LOSS_MUTATIONS = [
+    Mutation(
+        "ranks_train_on_after_a_failed_interruption",
+        THREAD,
+        "save.interrupts and not rank.orders.save_error",
+        "save.interrupts",
+        "storage_refuses suspension",
+        LOST,
+    ),
+    Mutation(
+        "a_failed_interruption_does_not_end_the_attempt",
+        ENDINGS,
+        "(not last.error or has_left)",
+        "True",
+        "storage_refuses suspension",
+        LOST,
+    ),
+    Mutation(
+        "a_failed_final_save_is_repeated",
+        THREAD,
+        "            failures += 1\n",
+        '            raise Crash("the last save failed")\n',
+        "storage_refuses",
+        LOST,
+    ),
+    Mutation(
+        "a_failed_interruption_gets_another_round",
+        ROUNDS,
+        "return _withdraw(rounds, failed)",
+        "pass",
+        "storage_refuses notice",
+        LOST,
+    ),
+    Mutation(
+        "a_failed_save_for_a_handover_gets_another_round",
+        ROUNDS,
+        "answered=() if was_requested else rounds.answered",
+        "answered=rounds.answered",
+        "failed_save late_replacement",
+        LOST,
+    ),
+    Mutation(
+        "a_finished_save_is_adopted",
+        "laststep_sidecar.adoption",
+        "return sorted(own, key=lambda each: each.save.ordinal)",
+        "return []",
+        "store_outage node_kill",
+        LOST,
+    ),
+    Mutation(
+        "the_newest_finished_save_is_resumed",
+        "laststep_sidecar.adoption",
+        "key=lambda each: each.save.ordinal)",
+        "key=lambda each: each.save.ordinal)[:1]",
+        "sidecar_away node_kill",
+        LOST,
+    ),
+    Mutation(
+        "ranks_save_unasked",
+        "laststep.rank",
+        "self._max_unsaved_steps = here[-1].max_unsaved_steps",
+        "pass",
+        "sidecar_away",
+        LOST,
+    ),
+    Mutation(
+        "waiting_for_the_storage_is_no_hang",
+        "laststep_sidecar.watchdog",
+        "if not (awaits_storage or any(",
+        "if not (any(",
+        "bucket_outage",
+        f"{LOST} DoNoHarm",
+    ),
+    Mutation(
+        "training_goes_on_while_the_bucket_is_away",
+        "laststep_sidecar.backlog",
+        "if store_is_up and not (self.outage or self._is_slow(now)):",
+        "if True:",
+        "bucket_outage",
+        "DoNoHarm",
+    ),
+    Mutation(
+        "a_refused_edit_leaves_the_job_running",
+        "laststep_operator.planning.edits",
+        "if trial.refusal:",
+        "if False:",
+        "refused_edit",
+        "DoNoHarm",
+    ),
+]
