@@ -4,6 +4,7 @@ import argparse
 import collections
 import functools
 import json
+import logging
 import multiprocessing
 import sys
 import time
@@ -123,5 +124,6 @@ def _print_counts(faults, seen):
 
 
 if __name__ == "__main__":
+    logging.disable()  # the sidecars warn of every fault
     speed_up()
     sys.exit(main())

@@ -88,7 +88,12 @@ class World:
         self.api.change_spec(self.scenario.spec(**self._spec_changes))
 
     def on_status(self, before, status):
-        if status.history and status.history != before.history:
+        # The last entry's lost steps are corrected later, when the next attempt adopts a save.
+        last, earlier = (
+            [(end.attempt, end.cause, end.time) for end in each.history[-1:]]
+            for each in (status, before)
+        )
+        if last != earlier:
             self.tell("attempt_ended", status.history[-1])
         if status.completion_time:
             self.kernel.stopped = True
