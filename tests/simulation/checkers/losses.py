@@ -173,6 +173,8 @@ class NothingHeldIsLost(Checker):
         if checkpoint not in stored or not self._was_in_time(checkpoint):
             return
         held = [other.save.step for other in stored if other is not checkpoint]
+        # Nobody can know that a successor has rotted until it is read again.
+        held += [each.save.step for each in self.facts.checkpoints.values() if each.damaged_at]
         held.append(min(self._steps_in_ranks(self.facts.current), default=0))
         if checkpoint.save.step > max(held):
             self.fail(f"{process} deletes {folder}, and nothing else holds its steps")
