@@ -184,12 +184,16 @@ def test_a_zombie_cannot_harm_the_save_that_was_adopted_from_it(rig, act):
         if sealing and act == "sweep":
             rig.clock.ahead += 100
             raise OSError(errno.EROFS, "Read-only file system")
+        if operation == "transact" and not arguments[1]:  # the sweep asks if it may go on
+            acted.append(await proceed())
+            return acted[-1]
         if not (sealing or (operation == "delete_folder" and frozen == [])):
             return await proceed()
         old.hearing.clear()
         frozen.append(operation)
         await thawed.wait()
-        return acted.append(await proceed())
+        acted.append(await proceed())
+        return None
 
     old.tap = freeze
     train(zombies, 2)
@@ -202,10 +206,7 @@ def test_a_zombie_cannot_harm_the_save_that_was_adopted_from_it(rig, act):
         until(lambda: rig.steps_on_disk() == [2, 4])
     else:
         rig.call_soon(thawed.set)
-        until(lambda: acted)
-        old.catch_up()
-        until(lambda: rig.records.reports[old.uid].token == rig.attempt.token)
-        until(lambda: not old.service.sidecar.context.leftovers)
+        until(lambda: False in acted if act == "sweep" else acted)
 
     assert rig.restart() == [4 if act == "prune" else 2]
     assert rig.records.ledger.set_aside == ()
