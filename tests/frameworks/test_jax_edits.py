@@ -81,7 +81,6 @@ def test_weights_keys_counters_ids_and_times_are_no_edits(tmp_path, caplog):
             "params": {"bias": jnp.float32(seed), "temperature": jnp.float32(seed)},
             "offset": jnp.float32(seed),
             "key": jax.random.key(seed),
-            "seed": seed,
             "steps": seed,
             "run": f"{seed:03}{uuid.uuid4().hex}",
             "run_id": "abc"[seed],
@@ -96,6 +95,16 @@ def test_weights_keys_counters_ids_and_times_are_no_edits(tmp_path, caplog):
     second = runs.join(build(2), runs.save(first))
 
     assert (second.value, messages(caplog)) == (first.value, [])
+
+
+def test_what_may_be_an_edit_or_a_random_value_keeps_its_saved_value_and_says_so(tmp_path, caplog):
+    runs, built = Runs(tmp_path), {"seed": 1, "samples": 1_281_167, "data": "crawl/2024"}
+    checkpoint = runs.save(runs.join(dict(built)))
+
+    resumed = runs.join({"seed": 2, "samples": 1_431_167, "data": "crawl/2025"}, checkpoint)
+
+    assert resumed.value == built
+    assert ["The saved value applies" in each for each in messages(caplog)] == [True] * 3
 
 
 @pytest.fixture

@@ -28,6 +28,7 @@ _HYPERPARAMETER = re.compile(
 _WEIGHTS = re.compile(r"(^|/)(params|weights|model|batch_stats|inner_state|mu|nu|trace|ema)/")
 _IDENTIFIER = re.compile(r"(^|[/_])(id|uuid|pid|name|host|hostname|seed|key|rng|started|at)$")
 _MAX_TYPED_DIGITS = 5
+_MIN_GENERATED_DIGITS = 9
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,10 @@ class Decision:
     """What becomes of one leaf."""
 
     action: Literal["use_built", "use_saved", "refuse", "identifier"]
-    """An `identifier` differs at each start. It is no edit, and gets its saved value."""
+    """An `identifier` may differ at each start, and gets its saved value.
+
+    It has a message if it could also be an edit.
+    """
     message: str = ""
 
 
@@ -95,7 +99,10 @@ def decide(
     if same(before, saved):
         if by_name or typed:
             return Decision("use_built", f"{change}. The new value applies")
-        return Decision("identifier")
+        if _is_generated(now) or (_IDENTIFIER.search(name) and not name.endswith("seed")):
+            return Decision("identifier")
+        advice = "The saved value applies. If that is an edit, set it in state.value after join()"
+        return Decision("identifier", f"{change}. {advice}")
     # What the steps change is a counter if it is an integer, and may be a weight if it is an array.
     if (by_name or (typed and not is_array)) and not isinstance(saved, int):
         return Decision("refuse", f"{change}, but the steps had changed it to {saved!r}")
@@ -118,6 +125,13 @@ def is_scheduled(name: str, leaves: Mapping[str, Any]) -> bool:
     parent, found, own = name.rpartition("hyperparams/")
     state = f"{parent}hyperparams_states/{own}/"
     return bool(found) and any(f"{other}/".startswith(state) for other in leaves)
+
+
+def _is_generated(value: Any) -> bool:
+    """Return whether `value` is surely a time or a random id."""
+    if isinstance(value, str):
+        return re.search(r"[0-9a-f]{12}|\d\d[-:]?\d\d[-:]?\d\d[-_T ]\d\d", value) is not None
+    return len(re.sub(r"e.*|\D", "", repr(value)).strip("0")) >= _MIN_GENERATED_DIGITS
 
 
 def _is_typed(value: Any) -> bool:

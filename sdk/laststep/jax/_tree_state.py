@@ -306,5 +306,5 @@ class TreeState(Adapter):
             if decision.action == "identifier":
                 log.info("%s differs at each start, and keeps its saved value", name)
                 self._built[name] = saved[name]["built"]  # so that it still counts as constant
-            else:
+            if decision.message:
                 findings.note_edit(name, decision.message)

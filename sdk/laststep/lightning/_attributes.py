@@ -18,6 +18,7 @@ from laststep.lightning._extras import Extras
 from laststep.lightning._settings import callbacks_named, is_lightnings
 from laststep.torch import State
 from laststep.torch._changes._edits import is_typed_by_user
+from laststep.torch._checkpoint._made_objects import MadeObjects
 from laststep.torch._state._items import AttributesOf
 
 _LIGHTNINGS_OWN = frozenset(
@@ -81,7 +82,13 @@ class Attributes:
         self._state = state_of(self._trainer, progress=self._progress, **items)
         self._state.on_join()
         self._extras.after_start_up()
+        self.made = MadeObjects(self._objects, self._shared, _LIGHTNINGS_OWN)
         self._from_start_up = dict(self._scalars().items() - self._before_start_up.items())
+
+    def _shared(self) -> dict[str, Any]:
+        trainer = self._trainer
+        optimizers = {f"optimizer {n}": each for n, each in enumerate(trainer.optimizers)}
+        return {"trainer": trainer, "module": trainer.lightning_module, **optimizers}
 
     def check_first_step(self) -> None:
         """Report what the attempt's first step should have made again, and has not."""
@@ -95,7 +102,9 @@ class Attributes:
             "changed": dict(now.items() - self._as_built.items()),
             "from start-up": dict(now.items() & self._from_start_up.items()),
         }
-        self._progress.update(progress, scalars=scalars, made=self._extras.describe())
+        modules = self._extras.describe()
+        self._progress.update(progress, scalars=scalars, made=modules)
+        self._progress["objects"] = self.made.describe(skip=modules)
         try:
             return self._state.save(checkpoint)
         finally:
@@ -111,6 +120,7 @@ class Attributes:
         """Restore the attributes. `is_edited` says that the Trainer's arguments have changed."""
         if "scalars" not in saved:
             return
+        self.made.restore(saved.get("objects", {}) if may_unpickle else {})
         self._extras.restore(saved["made"] if may_unpickle else {})
         self._state.load(checkpoint)
         self._progress.clear()

@@ -15,11 +15,11 @@ from typing import Any
 import torch
 
 from laststep.lightning import _layout
-from laststep.lightning._datasets import pack
 from laststep.lightning._loaders import Loaders
 from laststep.lightning._other_loaders import has_whole_state, is_stateful
 from laststep.lightning._rebatching import Rest, shuffle_state
 from laststep.torch import _random
+from laststep.torch._data._dataset_changes import pack
 from laststep.torch._data._held_generators import DrawLog, Generators
 from laststep.torch._data._loader import Loader
 from laststep.torch._data._tracked_loader import TrackedLoader
@@ -218,10 +218,11 @@ class Position:
         self._generators(False).restore(saved.get("held", {}))
         self._loaders.resume_tracked(saved.get("tracked", ()), exactly)
 
-    def resume_in_epoch(self, saved: Mapping[str, Any], batches: int, old_world_size: int) -> int:
+    def resume_in_epoch(
+        self, saved: Mapping[str, Any], batches: int, old_world_size: int, changes: list[str]
+    ) -> int:
         """Start the loaders after `batches`. Returns Lightning's count, which a resize changes."""
         loaders, tracked = self._loaders.all, self._only_tracked
-        changes = _layout.changes(self._trainer, loaders, saved, old_world_size)
         _layout.require_resumable_state(loaders, changes, mid_epoch=True)
         first_batch = saved.get("first_batch", 0)
         if tracked and (changes or saved.get("rest")):

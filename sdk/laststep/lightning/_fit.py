@@ -26,6 +26,7 @@ from laststep.errors import UsageError
 from laststep.job import Job, join
 from laststep.lightning import _settings, _writing
 from laststep.lightning._attributes import data_parallel, state_of
+from laststep.lightning._last_weights import LastWeights
 from laststep.lightning._model import Model
 from laststep.lightning._progress import Progress
 from laststep.torch import _random
@@ -52,6 +53,7 @@ class Fit(Adapter):
         self._best_model = _trainers.BestModel()
         self._metrics = _trainers.Forwarder()
         self._finite = FiniteCheck()
+        self._last_weights = LastWeights(trainer)
         self._saved: dict[str, Any] = {}
         """The checkpoint's, until training is under way again."""
         self._counted = 0
@@ -69,6 +71,8 @@ class Fit(Adapter):
         patches.wrap(epoch_loop, "advance", self._before_batch)
         patches.wrap(trainer.precision_plugin, "convert_input", self._see_batch)
         patches.wrap(loop, "on_advance_end", self._end_epoch)
+        if _trainers.in_job():
+            patches.wrap(loop, "on_run_end", self._last_weights.end_training)
 
     def close(self) -> None:
         """Give the Trainer its own methods back."""
@@ -89,6 +93,9 @@ class Fit(Adapter):
     def check_first_step(self) -> None:
         self._model.check_first_step()
         self._progress.check_first_step()
+        if _trainers.in_job():
+            resumed = self._job.checkpoint
+            self._model.attributes.made.check_iterators(resumed.step if resumed else None)
 
     def optimizers(self) -> Sequence[Any]:
         return list(self._trainer.optimizers)
@@ -131,6 +138,7 @@ class Fit(Adapter):
             **self._model.describe(),
         }
         described["finished"] = self._finishing
+        described["replaced at the end"] = self._last_weights.save(checkpoint)
         if checkpoint.rank == 0:
             savers = self._settings.savers.values()
             best = filter(Path.is_file, {Path(s.best_model_path) for s in savers if s.monitor})
@@ -238,13 +246,17 @@ class Fit(Adapter):
         return self._has_started and has_batches_left and self._is_told_to_end()
 
     def _before_epoch(self, begin: Method) -> None:
-        if not self._has_started:
+        if is_first := not self._has_started:
             self._has_started = True
             self._start(trains=True)
         with self._saveable(mid_epoch=False):
             if not self._count_step():
                 raise StopIteration
         begin()
+        if is_first and _trainers.in_job() and not self._job.checkpoint:
+            made = self._model.attributes.made
+            made.check_iterators(None)
+            made.require_restorable("on_train_epoch_start", "make it in on_train_start as well")
 
     def _start(self, trains: bool) -> None:
         """Take over from the start-up hooks. `trains` is false if no step is left to do."""
@@ -264,6 +276,7 @@ class Fit(Adapter):
         is_edited = self._settings.note_edits(saved) or progress.is_resized(saved)
         self._settings.restore(saved)
         self._model.finish_loading(saved, self._checkpoint, trains=trains, is_edited=is_edited)
+        self._last_weights.load(self._checkpoint, saved.get("replaced at the end", []), trains)
         if trains:
             progress.catch_up(saved, self._checkpoint)
         self._settings.restore_clocks(saved)

@@ -14,9 +14,9 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from laststep import _trainers
-from laststep.lightning._datasets import DatasetChanges
 from laststep.lightning._other_loaders import is_stateful, watch_workers
 from laststep.torch import _random
+from laststep.torch._data._dataset_changes import DatasetChanges
 from laststep.torch._data._tracked_loader import TrackedLoader, can_track
 
 Build = Mapping[str, Any]

@@ -13,6 +13,7 @@ from laststep.errors import UsageError
 from laststep.lightning._loaders import at_epoch
 from laststep.lightning._settings import callbacks_named
 from laststep.torch._changes._hyperparameters import Hyperparameters
+from laststep.torch._checkpoint._framework_files import keeping_dtypes, keys_with_own_dtype
 
 Groups = list[list[str | None]]
 """For each parameter group, the names that its parameters have in the module."""
@@ -57,6 +58,7 @@ class Optimizers:
             "hyperparameters": [each.describe() for each in self._hyperparameters],
             "groups": None if groups == self._groups_as_built else groups,
             "classes": self._classes(),
+            "own dtypes": keys_with_own_dtype(optimizers),
             "new optimizers": not _same_objects(optimizers, self._as_built[0]),
             "new schedulers": not _same_objects(self._schedulers(), self._as_built[1]),
             "with state": [
@@ -85,7 +87,8 @@ class Optimizers:
                 "or start a new run under another checkpoint.path. A run that switches them has "
                 "to do so by calling trainer.strategy.setup_optimizers(trainer)"
             )
-        load()
+        with keeping_dtypes(trainer.optimizers, saved.get("own dtypes", ())):
+            load()
 
     def apply_edits(self, saved: Mapping[str, Any]) -> None:
         """Put the settings that the script now builds differently in place of the loaded ones."""

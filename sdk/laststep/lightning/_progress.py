@@ -7,11 +7,12 @@ from typing import Any
 
 from laststep import _trainers, findings
 from laststep.checkpoint import Checkpoint
+from laststep.lightning import _layout
 from laststep.lightning._data import Position
-from laststep.lightning._datasets import DatasetChanges, pack
 from laststep.lightning._loaders import Loaders
 from laststep.lightning._logged import EpochSums
 from laststep.lightning._other_loaders import require_resumable_workers
+from laststep.torch._data._dataset_changes import DatasetChanges, pack
 
 Method = Callable[..., Any]
 
@@ -141,9 +142,14 @@ class Progress:
     def resume_in_epoch(self, saved: Mapping[str, Any], checkpoint: Checkpoint) -> None:
         """Start the loaders where the saved run was, and set Lightning's count to match."""
         counts, before = self._counts, self._counts.ready
-        self._assign("train", saved["data"].get("datasets", {}))  # as workers found them
-        batches = self.position.resume_in_epoch(saved["data"], before, checkpoint.world_size)
-        self._assign("train", saved.get("datasets", {}).get("train", {}))
+        data, at_save = saved["data"], saved.get("datasets", {}).get("train", {})
+        loaders, old_size = self.loaders["train"], checkpoint.world_size
+        self._assign("train", at_save)  # a hook may have changed a dataset's length
+        changes = _layout.changes(self._trainer, loaders.all, data, old_size)
+        loaders.datasets.undo()
+        self._assign("train", data.get("datasets", {}))  # as workers found them
+        batches = self.position.resume_in_epoch(data, before, old_size, changes)
+        self._assign("train", at_save)
         counts.ready = counts.started = counts.processed = counts.completed = batches
         is_same = batches == before and saved["accumulate"] == self._trainer.accumulate_grad_batches
         self._accumulating_from = saved.get("accumulating_from", 0) if is_same else batches

@@ -14,7 +14,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from laststep.errors import UsageError
-from laststep.lightning._settings import is_lightnings
+from laststep.lightning._settings import callbacks_named, is_lightnings
 from laststep.torch._parallel._ddp import _broadcasts_buffers
 
 _LARGE_BUFFER = 1 << 20
@@ -70,6 +70,8 @@ class Weights:
         if self._held_back:
             self._load_held_back()
         self._frozen = {name: tensors[name]._version for name in self._frozen if name in tensors}
+        for name, gradient in (saved or {}).get("gradients", {}).items():
+            tensors[name].grad = None if gradient is None else gradient.to(tensors[name].device)
         if saved and same_ranks:
             self._restore_own(saved, tensors)
 
@@ -90,6 +92,9 @@ class Weights:
         """Return what this rank needs beyond Lightning's checkpoint."""
         trainer = self._trainer
         described: dict[str, Any] = {"initialized": self._initialized, "own": {}, "optimizers": []}
+        if _is_before_statistics_epoch(trainer):
+            parameters = self._module.named_parameters()
+            described["gradients"] = {name: each.grad for name, each in parameters}
         if trainer.global_rank == 0 or not isinstance(trainer.model, DistributedDataParallel):
             return described
         # Rank 0's buffers replace the others', but not before every forward pass.
@@ -123,6 +128,17 @@ class Weights:
                 for key, value in own.items():
                     like = loaded.get(key, tensors[name])
                     loaded[key] = value.to(like.device) if torch.is_tensor(value) else value
+
+
+def _is_before_statistics_epoch(trainer: Any) -> bool:
+    """Return whether SWA's epoch for batch normalization is next.
+
+    That epoch computes no gradients, and ends in an update with those of the step before it.
+    """
+    return any(
+        each._model_contains_batch_norm and trainer.current_epoch == each.swa_end + 1
+        for each in callbacks_named(trainer, "StochasticWeightAveraging")
+    )
 
 
 def _fill(tensor: torch.Tensor, value: torch.Tensor) -> None:

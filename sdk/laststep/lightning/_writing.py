@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from laststep import _trainers
+from laststep.torch._checkpoint._framework_files import save_only_data
 
 
 def write(trainer: Any, path: Path) -> Exception | None:
@@ -27,6 +28,8 @@ def write(trainer: Any, path: Path) -> Exception | None:
     writer = trainer.strategy.checkpoint_io
     with _trainers.Patches() as patches:
         patches.wrap(writer, "save_checkpoint", hold_failure)  # only rank 0 calls it
+        for config in trainer.lr_scheduler_configs:
+            save_only_data(config.scheduler, patches)
         try:
             trainer.save_checkpoint(path, weights_only=False)
         except BaseException as failure:

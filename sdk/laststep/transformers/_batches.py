@@ -20,17 +20,18 @@ class Settings:
     Only those that the run has changed are captured, so the script's edits of the others hold.
     """
 
-    def __init__(self, owners: Mapping[str, Any]) -> None:
+    def __init__(self, owners: Mapping[str, Any], types: tuple[type, ...] = (int, float)) -> None:
+        self._types = types
         self._built = {
             f"{path}/{name}": (vars(owner), name, value)
             for path, owner in owners.items()
             for name, value in getattr(owner, "__dict__", {}).items()
-            if type(value) in (int, float)
+            if type(value) in types
         }
 
     def capture(self) -> dict[str, Any]:
         found = ((key, owner.get(name), built) for key, (owner, name, built) in self._built.items())
-        return {key: now for key, now, built in found if type(now) in (int, float) and now != built}
+        return {key: now for key, now, built in found if type(now) in self._types and now != built}
 
     def restore(self, changed: Mapping[str, Any]) -> None:
         for key in self._built.keys() & (changed.keys() | self.capture().keys()):

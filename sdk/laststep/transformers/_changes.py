@@ -24,8 +24,11 @@ from laststep.errors import UsageError
 from laststep.torch import State
 from laststep.torch._changes._hyperparameters import Hyperparameters
 from laststep.torch._changes._object_graph import Graph
+from laststep.torch._checkpoint._framework_files import keeping_dtypes, keys_with_own_dtype
+from laststep.torch._checkpoint._made_objects import MadeObjects
 from laststep.torch._checkpoint._tensors import is_sharded
 from laststep.torch._state._items import AttributesOf
+from laststep.transformers import _saving
 from laststep.transformers._batches import Settings
 from laststep.transformers._groups import Groups, plain_name
 
@@ -45,7 +48,7 @@ def plain_optimizer(optimizer: Any) -> Any:
 
 
 class Changes:
-    """Make it before the callbacks' `on_train_begin`, and call `note_optimizer` after that."""
+    """Make it before the callbacks' `on_train_begin`, and call `after_start_up` after that."""
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
@@ -56,13 +59,13 @@ class Changes:
         frozen = {id(each) for each in trainer.model.parameters() if not each.requires_grad}
         self._not_reduced = frozen if has_ddp and trainer.args.world_size > 1 else set()
         self._arguments = Settings({"args": trainer.args})
+        self._configs = Settings(_configs(trainer.model), (bool, int, float))
         self._additions = {
             "trainer": _Additions(trainer, _transformers.Trainer),
             "trainer.state": _Additions(trainer.state, _transformers.TrainerState),
         }
-        self._holders = _own_callbacks(trainer) | {
-            name: each.namespace for name, each in self._additions.items()
-        }
+        self._holders = _own_callbacks(trainer) | _own_functions(trainer)
+        self._holders |= {name: each.namespace for name, each in self._additions.items()}
         self._main = {
             "model": trainer.model,
             "optimizer": self._optimizer,
@@ -73,14 +76,23 @@ class Changes:
         self._state = State(progress=self._progress, **items)
         self._state.on_join()
 
-    def note_optimizer(self) -> None:
-        """Take the optimizer's groups and settings for what the script has built."""
+    def after_start_up(self) -> None:
+        """Take the optimizer and the callbacks' objects for what the script has built."""
+        self._read_additions()
+        shared = {"the trainer": self._trainer, "wrapper": self._trainer.optimizer, **self._main}
+        self._made = MadeObjects(self._holders, lambda: shared)
         model, scheduler = self._trainer.model, self._trainer.lr_scheduler
         self._groups = Groups(model, self._optimizer, scheduler)
         self._hyperparameters = Hyperparameters("optimizer", self._optimizer, [scheduler])
 
-    def check_first_step(self) -> None:
-        """Note what the run had made along the way, and this attempt has not made again."""
+    def _read_additions(self) -> None:
+        for each in self._additions.values():
+            each.read()
+
+    def check_first_step(self, resumed_at: int | None) -> None:
+        """Refuse iterators, and note what the run had made that this attempt has not made again."""
+        self._read_additions()
+        self._made.check_iterators(resumed_at)
         self._state.check_first_step()
 
     def check_step(self) -> None:
@@ -98,8 +110,7 @@ class Changes:
 
     def save(self, checkpoint: Checkpoint, progress: Mapping[str, Any]) -> Future[None]:
         """Write these changes and `progress`, which `State(progress=...)` reads back."""
-        for each in self._additions.values():
-            each.read()
+        self._read_additions()
         others = {path: each.state_dict() for path, each in self._other_optimizers().items()}
         self._progress.clear()
         self._progress |= {
@@ -107,6 +118,9 @@ class Changes:
             "groups": self._groups.describe(),
             "hyperparameters": self._hyperparameters.describe(),
             "changed_arguments": self._arguments.capture(),
+            "changed_configs": self._configs.capture(),
+            "own_dtypes": keys_with_own_dtype([self._optimizer]),
+            "objects": self._made.describe(),
             "tensors": {name: each.detach() for name, each in self._unsaved_tensors().items()},
             # The Trainer clears only the model's gradients.
             "gradients": {name: each.grad for name, each in self._groups.outside_model.items()},
@@ -120,14 +134,16 @@ class Changes:
         if "groups" in saved:
             self._groups.restore(saved["groups"])
         built = [dict(group) for group in self._optimizer.param_groups]
-        type(trainer)._load_optimizer_and_scheduler(trainer, str(checkpoint.directory))
-        for each in self._additions.values():
-            each.read()
+        with keeping_dtypes([self._optimizer], saved.get("own_dtypes", ())):
+            _saving.load_optimizer(trainer, checkpoint.directory)
+        self._read_additions()
+        self._made.restore(saved.get("objects", {}))
         self._progress.clear()  # so that the load fills none of the tensors of an earlier save
         self._state.load(checkpoint)
         for each in self._additions.values():
             each.write()
         self._arguments.restore(saved.get("changed_arguments", {}))
+        self._configs.restore(saved.get("changed_configs", {}))
         _fill(self._unsaved_tensors(), saved.get("tensors", {}))
         for name, gradient in saved.get("gradients", {}).items():
             parameter = self._groups.outside_model[name]
@@ -160,15 +176,15 @@ class Changes:
         model, args = self._trainer.model, self._trainer.args
         found = dict(self._groups.outside_model)
         adapters = set(getattr(model, "peft_config", ()))  # of such a model, only they are saved
-        if adapters:
-            trained = {
-                id(each) for group in self._optimizer.param_groups for each in group["params"]
-            }
-            found |= {
-                name: each
-                for name, each in self._groups.parameters.items()
-                if id(each) in trained and adapters.isdisjoint(name.split("."))
-            }
+        ignored = set(getattr(model, "_keys_to_ignore_on_save", None) or ())
+        trained = {id(each) for group in self._optimizer.param_groups for each in group["params"]}
+        found |= {
+            name: each
+            for name, each in self._groups.parameters.items()
+            if id(each) in trained
+            if (adapters and adapters.isdisjoint(name.split(".")))
+            or (name in ignored and not self._trainer.is_fsdp_enabled)
+        }
         if adapters or args.world_size > 1:
             # Each rank has its own statistics, until DDP's next broadcast if there is one.
             any_size = args.ddp_broadcast_buffers is False or self._trainer.is_fsdp_enabled
@@ -234,6 +250,26 @@ def _own_callbacks(trainer: Any) -> dict[str, Any]:
             counts[name := kind.__name__] += 1
             found[name if counts[name] == 1 else f"{name}#{counts[name]}"] = callback
     return found
+
+
+def _own_functions(trainer: Any) -> dict[str, Any]:
+    """Return the objects behind the functions that the Trainer was given, such as a loss module."""
+    found = {}
+    for name in ("compute_loss_func", "compute_metrics", "preprocess_logits_for_metrics"):
+        owner = getattr(function := getattr(trainer, name, None), "__self__", function)
+        if not (owner is None or inspect.isroutine(owner) or owner is trainer.model):
+            found[name] = owner
+    # In a namespace, a module is saved with its weights, and another library's object is not.
+    return {"functions": types.SimpleNamespace(**found)} if found else {}
+
+
+def _configs(model: Any) -> dict[str, Any]:
+    """Return the configurations of the model and of its parts, each under one name."""
+    found: dict[int, tuple[str, Any]] = {}
+    for path, module in model.named_modules():
+        if isinstance(config := vars(module).get("config"), _transformers.PreTrainedConfig):
+            found.setdefault(id(config), (plain_name(f"{path}.config").lstrip("."), config))
+    return dict(found.values())
 
 
 def _fill(tensors: Mapping[str, torch.Tensor], saved: Mapping[str, torch.Tensor]) -> None:

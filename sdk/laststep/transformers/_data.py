@@ -11,6 +11,7 @@ import copy
 import dataclasses
 import functools
 import itertools
+import types
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -18,6 +19,7 @@ from torch.utils.data import BatchSampler, IterableDataset
 
 from laststep import findings, packages, resume_check
 from laststep.torch import _random
+from laststep.torch._data._dataset_changes import DatasetChanges, pack
 from laststep.torch._data._held_generators import DrawLog, Generators
 from laststep.torch._data._tracked_loader import TrackedLoader, can_track
 from laststep.transformers import _batches
@@ -52,6 +54,11 @@ class TrainingData:
         others = {"eval": trainer.eval_dataset} | ({} if self._tracked else {"loader": prepared})
         self._generators = Generators(roots | others, with_globals=True)
         self._settings = _batches.Settings(roots | {"collator": trainer.data_collator})
+        self.datasets = DatasetChanges(with_generators=False)
+        parts = {"dataset": trainer.train_dataset, "collate_fn": trainer.data_collator}
+        self.datasets.follow([types.SimpleNamespace(**parts)])
+        self._first_changes: dict[Any, Any] = {}
+        """The changes to the dataset that the current pass, or its workers, began with."""
         self._first_settings: dict[str, Any] | None = None
         """The settings when the current pass began, or when its workers were started."""
         self._recent: dict[int, dict[str, Any]] = {}
@@ -89,7 +96,10 @@ class TrainingData:
             "generators": {path: each for path, each in generators.items() if path[0] == "/"},
             "settings": self._settings.capture(),
             "first_settings": self._first_settings if mid_epoch or self._reuses_workers else None,
+            "datasets": pack(self.datasets.changes()),
         }
+        if self._reuses_workers or (mid_epoch and not self._loads_by_index_here):
+            described["first_datasets"] = pack(self._first_changes)
         if self._tracked:
             described["loader"] = self._tracked.describe(self._unloaded() if mid_epoch else None)
         if mid_epoch:
@@ -112,6 +122,15 @@ class TrainingData:
         elif position == Position() and "loader" in saved and "draws" not in saved["loader"]:
             self._resume["loader"] = saved["loader"] | {"reused": False, "seed": None}
         self._prepare_pass()
+
+    def restore_datasets(self, packed: Mapping[Any, Any], step: int) -> None:
+        for name in self.datasets.restore(packed, unpickle=True):
+            findings.note_difference(
+                name,
+                step,
+                "a callback assigned an object that cannot be pickled. Have the callback set a "
+                "number, and the dataset choose the object by that",
+            )
 
     def skip(self, batches: int, generators: Mapping[str, Any] | None) -> None:
         """Have the next pass leave out `batches`, where a checkpoint tells no more than that.
@@ -142,6 +161,10 @@ class TrainingData:
     def _reuses_workers(self) -> bool:
         return bool(getattr(self._loader, "persistent_workers", False))
 
+    @property
+    def _loads_by_index_here(self) -> bool:
+        return self._is_indexed and not self._loader.num_workers
+
     def _unloaded(self) -> int:
         """Return how many of the DataLoader's batches a resume skips before it yields any."""
         if self._is_indexed:
@@ -162,18 +185,26 @@ class TrainingData:
     def _begin_pass(self, saved: Mapping[str, Any]) -> Iterator[Any]:
         if self._first_settings is None or not self._reuses_workers:
             self._first_settings = self._settings.capture()
+            self._first_changes = self.datasets.changes()
         self._next_number = self._unloaded()
         if self._tracked:
             batches: Iterator[Any] = iter(self.prepared)
             return batches
         self._draws = draws = DrawLog(self._generators, saved.get("draws"))
         fetch = functools.partial(next, draws.call(lambda: iter(self.prepared)), _END)
-        calls = (draws.call(fetch) for _ in itertools.count())
+        calls = (self._load(draws.call, fetch) for _ in itertools.count())
         return itertools.takewhile(lambda batch: batch is not _END, calls)
+
+    def _load(self, function: Any, *args: Any) -> Any:
+        with self.datasets.loading():
+            return function(*args)
 
     def _continue_pass(self, saved: Mapping[str, Any]) -> Iterator[Any]:
         """Load again what the pass had loaded, and leave everything else as it is now."""
-        settings = self._settings.capture()
+        settings, changes = self._settings.capture(), self.datasets.changes()
+        if "first_datasets" in saved:
+            self.datasets.undo()
+            self.datasets.restore(saved["first_datasets"], unpickle=True)
         self._recent = dict(saved.get("recent", {}))
         if saved.get("first_settings") is not None:
             self._settings.restore(saved["first_settings"])
@@ -183,9 +214,13 @@ class TrainingData:
         batches = self._begin_pass(saved)
         again = self.position.taken - (self._unloaded() if self._is_indexed else 0)
         if not again:
-            return self._restore_after_first(batches, settings, generators if earlier else {})
+            batches = self._restore_after_first(batches, settings, generators if earlier else {})
+            if "first_datasets" in saved:
+                self._set_datasets(changes)
+            return batches
         for batch in itertools.islice(batches, again):
             self._last_batch = _batches.Fingerprint(batch)
+        self._set_datasets(changes)
         self._settings.restore(saved.get("settings", settings))
         if earlier or "step" in saved:
             self._generators.restore(generators)
@@ -197,6 +232,10 @@ class TrainingData:
                 "has changed, or the dataset or collator draws from a generator that has no seed",
             )
         return batches
+
+    def _set_datasets(self, changes: Mapping[Any, Any]) -> None:
+        self.datasets.undo()
+        self.datasets.assign(changes)
 
     def _restore_after_first(
         self, batches: Iterator[Any], settings: dict[str, Any], generators: dict[str, Any]
@@ -210,12 +249,12 @@ class TrainingData:
 
     def _load_here(self, make_iterator: Any) -> Iterator[Any]:
         """Iterate over a DataLoader with no workers, and record what each batch is loaded with."""
-        batches = make_iterator()
+        batches = self._load(make_iterator)
 
         def each() -> Iterator[Any]:
             while True:
                 self._before_loading()
-                if (batch := next(batches, _END)) is _END:
+                if (batch := self._load(next, batches, _END)) is _END:
                     return
                 yield batch
 
@@ -227,11 +266,14 @@ class TrainingData:
             self._generators.search()  # some are made for the first batch
         if number in self._recent:
             self._generators.restore(self._recent[number]["generators"])
+            if "scalars" in self._recent[number]:
+                self.datasets.set_scalars(self._recent[number]["scalars"])
             self._settings.restore(self._recent[number]["settings"])
         elif number > max(self._recent, default=-1):
             # A stream's draws are in the log of the `TrackedLoader`.
             generators = self._generators.capture() if self._is_indexed else {}
             self._recent[number] = {"generators": generators, "settings": self._settings.capture()}
+            self._recent[number]["scalars"] = self.datasets.scalars()
             # The last batch that was taken and the one ahead of it, and the attempt past the end.
             expired = number - 2 * (self.batching.shares if self._dispatches else 1) - 1
             if expired > 0:

@@ -96,6 +96,16 @@ class Epochs:
         }
         return method(args, state, control)
 
+    def after_start_up(self) -> None:
+        """Call this when the callbacks' `on_train_begin` has run."""
+        if self._data:
+            self._data.datasets.forget_changes()
+
+    def restore_datasets(self) -> None:
+        """Do to the dataset and the collator what the callbacks had done to them."""
+        if self._data and (saved := self._saved.get("data")):
+            self._data.restore_datasets(saved.get("datasets", {}), self._trainer.state.global_step)
+
     def repeat_beginning(self) -> None:
         """Call `on_epoch_begin` as it was called for the epoch that is being resumed."""
         if self.under_way and (then := self._beginning):

@@ -97,7 +97,8 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
 
     def check_first_step(self) -> None:
         if self._changes:
-            self._changes.check_first_step()
+            resumed = self.job.checkpoint
+            self._changes.check_first_step(resumed.step if resumed else None)
 
     def optimizers(self) -> Sequence[Any]:
         optimizer = self._trainer.optimizer
@@ -144,7 +145,10 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
         }
         if checkpoint.rank == 0:
             callbacks = [*_arguments.exportable_callbacks(trainer), trainer.control]
-            state = dataclasses.replace(trainer.state, stateful_callbacks=callbacks)
+            history = _saving.plain_history(trainer.state)
+            state = dataclasses.replace(
+                trainer.state, stateful_callbacks=callbacks, log_history=history
+            )
             state.save_to_json(str(checkpoint.directory / _trainers.TRANSFORMERS_FILE))
             progress["best"] = self._best_model.keep(_folders.best_files(trainer.state), checkpoint)
             progress["output"] = [str(path) for _, path in _folders.newest_first(self._output)]
@@ -187,7 +191,8 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
         self._changes = changes = Changes(trainer)
         weights = _weights.fingerprint(trainer) if checkpoint else None
         control = method(args, state, control)
-        changes.note_optimizer()
+        changes.after_start_up()
+        self._epochs.after_start_up()
         if checkpoint:
             self._epochs.repeat_beginning()
             self._restore(checkpoint, changes, _weights.fingerprint(trainer) != weights)
@@ -209,6 +214,7 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
         exportable = _arguments.exportable_callbacks(trainer)
         _restore_attributes(exportable, trainer.state.stateful_callbacks)
         changes.load(checkpoint, saved)
+        self._epochs.restore_datasets()
         trainer._load_rng_state(self.source)
         self._stopped_early = saved["stopped_early"] or (self.job.done and not saved["finished"])
         self.job._restored()

@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import copy
 import functools
+import json
 import shutil
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy
+import torch
+
 from laststep import _trainers, packages
 from laststep.torch import _random
+from laststep.torch._checkpoint._framework_files import save_only_data
 from laststep.transformers import _weights
 
 _transformers = packages.require("transformers")
@@ -34,6 +39,10 @@ def write(trainer: Any, folder: Path) -> None:
     with _trainers.Patches() as patches, _weights.under_loadable_names(trainer):
         patches.callback(_random.restore, generators)
         patches.set(trainer.args, "save_on_each_node", False)  # all nodes share this folder
+        patches.set(trainer.state, "log_history", plain_history(trainer.state))
+        save_only_data(trainer.lr_scheduler, patches)
+        if not overrides(trainer, "_save"):
+            patches.wrap(trainer, "_save", functools.partial(_weights.save_any_module, trainer))
         written: set[str] = set()
         if overrides(trainer, "_save_checkpoint"):
             written = _write_as_subclass(trainer, folder)
@@ -42,6 +51,27 @@ def write(trainer: Any, folder: Path) -> None:
                 _random.restore(generators)
                 options = {"_internal_call": True} if name == "save_model" else {}
                 getattr(trainer, name)(str(folder), **options)
+
+
+def plain_history(state: Any) -> Any:
+    """Return the `log_history` as JSON can hold it. A script may have logged tensors."""
+
+    def plain(value: Any) -> Any:
+        return value.tolist() if hasattr(value, "tolist") else repr(value)
+
+    return json.loads(json.dumps(state.log_history, default=plain, skipkeys=True))
+
+
+def load_optimizer(trainer: Any, folder: Path) -> None:
+    """Have the Trainer load its optimizer and scheduler, even if they hold NumPy's numbers."""
+    samples = numpy.float64(0), numpy.zeros(1)
+    types = (type(numpy.dtype(code)) for code in "efdilq?")
+    makers = (each.__reduce__()[0] for each in samples)
+    wanted = {*makers, *types, numpy.dtype, numpy.ndarray}
+    # The context takes back all that it was given, also what the script had allowed before.
+    allowed = list(wanted.difference(torch.serialization.get_safe_globals()))
+    with torch.serialization.safe_globals(allowed):
+        type(trainer)._load_optimizer_and_scheduler(trainer, str(folder))
 
 
 def put_back(folder: Path, output: Path) -> None:

@@ -25,6 +25,11 @@ def require_resumable(trainer: Any) -> None:
             "laststep cannot resume a Trainer with DeepSpeed exactly: remove deepspeed from the "
             "TrainingArguments, and set fsdp if the model has to be sharded"
         )
+    if args.optim.value.endswith("_layerwise"):
+        raise UsageError(
+            f"optim={args.optim.value} keeps an optimizer for each layer where no checkpoint has "
+            f"it: use {args.optim.value.removesuffix('_layerwise')}"
+        )
     config = args.parallelism_config or getattr(trainer.accelerator, "parallelism_config", None)
     for name in ("tp_size", "cp_size", "sp_size"):
         if (size := getattr(config, name, 1)) > 1:

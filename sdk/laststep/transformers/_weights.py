@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
+
+import torch
 
 from laststep import _trainers, packages
 from laststep.errors import UsageError
@@ -23,6 +25,31 @@ def under_loadable_names(trainer: Any) -> Iterator[None]:
             save = functools.partial(model.save_pretrained, save_original_format=False)
             patches.set(model, "save_pretrained", save)
         yield
+
+
+def save_any_module(
+    trainer: Any, save: Callable[..., None], output_dir: str, state_dict: Any = None
+) -> None:
+    """Stand in for the Trainer's `_save`, which fails on a module's tied or strided weights."""
+    model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
+    if trainer.args.should_save and not hasattr(model, "save_pretrained"):
+        state_dict = dict(trainer.model.state_dict() if state_dict is None else state_dict)
+        for name, tensor in _not_apart(state_dict):
+            state_dict[name] = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+    save(output_dir, state_dict=state_dict)
+
+
+def _not_apart(state_dict: dict[str, Any]) -> list[tuple[str, Any]]:
+    """Return the tensors that do not have one stretch of memory to themselves."""
+    found, seen = [], set()
+    for name, tensor in state_dict.items():
+        if torch.is_tensor(tensor) and tensor.layout == torch.strided:
+            storage = tensor.untyped_storage()
+            is_whole = tensor.is_contiguous() and tensor.nbytes == storage.nbytes()
+            if storage.data_ptr() in seen or not is_whole:
+                found.append((name, tensor))
+            seen.add(storage.data_ptr())
+    return found
 
 
 def fingerprint(trainer: Any) -> list[Any]:

@@ -1,0 +1,78 @@
+"""The weights of a run's last step, where `on_train_end` replaces them, as with their average.
+
+The final checkpoint has what that hook left. A run that is then given more steps has to go on from
+the weights that belong with its optimizer's state.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from laststep.checkpoint import Checkpoint
+from laststep.errors import UsageError
+from laststep.lightning._settings import callbacks_named, is_lightnings
+from laststep.torch._changes._digests import digest
+from laststep.torch._checkpoint._tensors import is_sharded
+
+FILE = "last-weights.pt"
+MAX_COPIED_BYTES = 4 << 30
+"""Up to this size the weights are copied to the host, in case a hook replaces them."""
+
+
+class LastWeights:
+    """Keeps them on rank 0, for the final checkpoint."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._replaced: list[str] = []
+        self._copies: dict[str, torch.Tensor] = {}
+
+    def _tensors(self) -> dict[str, Any]:
+        module = self._trainer.lightning_module
+        return dict(module.named_parameters()) | dict(module.named_buffers())
+
+    def end_training(self, call_hooks: Callable[[], None]) -> None:
+        """Call the `on_train_end` hooks, and keep what they replace."""
+        trainer, tensors = self._trainer, self._tensors()
+        averagers = ("WeightAveraging", "StochasticWeightAveraging")
+        averages = any(callbacks_named(trainer, name) for name in averagers)
+        hooks = [each.on_train_end for each in (trainer.lightning_module, *trainer.callbacks)]
+        if not averages and all(map(is_lightnings, hooks)):
+            call_hooks()
+            return
+        before, copies = {name: digest(each) for name, each in tensors.items()}, {}
+        fits = averages or sum(each.nbytes for each in tensors.values()) <= MAX_COPIED_BYTES
+        if fits and trainer.global_rank == 0 and not any(map(is_sharded, tensors.values())):
+            copies = {name: each.detach().to("cpu", copy=True) for name, each in tensors.items()}
+        call_hooks()
+        now = self._tensors()
+        self._replaced = [n for n in before if n in now and digest(now[n]) != before[n]]
+        self._copies = {name: copies[name] for name in self._replaced if name in copies}
+
+    def save(self, checkpoint: Checkpoint) -> list[str]:
+        """Write the copies, and return the names of the tensors that were replaced."""
+        if self._copies:
+            torch.save(self._copies, checkpoint.directory / FILE)
+        return self._replaced
+
+    @torch.no_grad()
+    def load(self, checkpoint: Checkpoint, replaced: list[str], trains: bool) -> None:
+        """Put them back if the run `trains` on. Otherwise keep them for its next checkpoint."""
+        path = checkpoint.directory / FILE
+        copies: Mapping[str, Any] = torch.load(path, "cpu", mmap=True) if path.exists() else {}
+        if not trains:
+            self._replaced = replaced
+            self._copies = dict(copies) if self._trainer.global_rank == 0 else {}
+        elif replaced and not copies:
+            raise UsageError(
+                f"on_train_end replaced {replaced[0]} when this run ended, so the weights that "
+                "more steps would go on from are gone. Undo the edit, or start a new run from "
+                "these weights under another checkpoint.path"
+            )
+        else:
+            tensors = self._tensors()
+            for name, value in copies.items():
+                tensors[name].copy_(value)
