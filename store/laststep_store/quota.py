@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 
 from laststep_store import keys
 from laststep_store.etcd import EtcdStore
-from laststep_store.gateway import Gateway, MemberFailed, Refused, encode, prefix_end
+from laststep_store.gateway import Gateway, MemberFailed, Message, Refused, encode, prefix_end
 
 _SLOW_SECONDS = 120.0
 _REVOCATIONS_AT_ONCE = 64
@@ -86,7 +86,7 @@ async def revoke_leases(gateway: Gateway, leases: Collection[str]) -> None:
 
 
 async def _call_slowly(
-    gateway: Gateway, path: str, request: dict[str, object], unless: str | None = None
+    gateway: Gateway, path: str, request: Message, unless: str | None = None
 ) -> None:
     """Makes a call that may take long, and ignores a refusal that contains `unless`."""
     # A quick call first finds a member that answers.

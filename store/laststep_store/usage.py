@@ -61,9 +61,9 @@ class Usage:
                 self._store(key, value)
         elif isinstance(update, Changes):
             self.revision = update.revision
-            for key, value in update.values.items():
-                self._store(key, value)
-                self._write(key, len(value or b""))
+            for key, change in update.values.items():
+                self._store(key, change)
+                self._write(key, len(change or b""))
             for key, length in update.superseded:
                 self._write(key, length)
 

@@ -25,6 +25,8 @@ def test_defaults():
         ("LASTSTEP_MAX_RUNNING_JOBS", "0"),
         ("LASTSTEP_NAMESPACES", "team,team-*"),
         ("LASTSTEP_NOTICES", "{"),
+        ("LASTSTEP_METRICS_FROM", "monitoring"),
+        ("LASTSTEP_STORE_QUOTA_BYTES", "2Gi"),
         ("LASTSTEP_STORE_MANAGE_AUTH", "maybe"),
         ("LASTSTEP_STORE_MANAGE_AUTH", "true"),
     ],
