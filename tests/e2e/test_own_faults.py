@@ -58,6 +58,8 @@ def test_training_goes_on_while_sidecars_are_down(cluster):
         assert records.wait_for(lambda mirror: uid not in mirror.alive, cluster.patience)
     job.await_pass()
     job.await_steps(1, count=10)
+    reached = job.steps()[-1]
+    job.until(lambda: job.status["step"] >= reached, "the status to follow the other worker")
     coordinator.kill()
     job.process(1, SIDECAR).kill()
 

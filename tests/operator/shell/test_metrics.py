@@ -9,6 +9,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from laststep.protocol import REASONS, Measures, Timer
+from laststep_operator.api.accounts import Totals
 from laststep_operator.api.status import Straggler
 from laststep_operator.metrics import server
 from laststep_operator.metrics.figures import Figures
@@ -57,7 +58,7 @@ def eventful():
     world.start(step=20)
     saves = {"preemption": Histogram().observe(0.2).observe(0.25).observe(700)}
     world.put(keys.TALLY, Tally(saves, failed_saves=2, last_save_seconds=4, last_stall_seconds=1))
-    world.save(20)
+    world.save(20, not_finite="rank 0: model.weight")
     world.report(
         0,
         step_seconds=1.5,
@@ -85,7 +86,9 @@ def test_figures_come_from_the_status_and_the_records(eventful):
         ("laststep_notices_total", "saved", "taint"): 1,
         ("laststep_notice_margin_seconds",): 115,
         ("laststep_notice_given_seconds",): 30,
-        ("laststep_notice_needed_seconds",): 11,
+        ("laststep_notice_needed_seconds",): 8,
+        ("laststep_not_finite",): 1,
+        ("laststep_checkpoint_last_finite_step",): 11,
         ("laststep_preemptions_total",): 1,
         ("laststep_phase", "Running"): 1,
         ("laststep_goodput_seconds", "training"): 40,
@@ -98,6 +101,12 @@ def test_figures_come_from_the_status_and_the_records(eventful):
     }
     found = samples(figures(eventful))
     assert {name: found.get(name) for name in expected} == expected
+
+
+def test_the_counter_of_lost_steps_leaves_out_those_that_may_be_recovered(eventful):
+    totals = Totals(steps_lost=30, steps_unconfirmed=20)
+    eventful.status = eventful.status.model_copy(update={"totals": totals})
+    assert samples(figures(eventful))["laststep_lost_steps_total",] == 10
 
 
 def test_promtool_finds_no_fault_with_any_metric(eventful):
