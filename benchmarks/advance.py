@@ -43,7 +43,7 @@ def methods(folder):
             job.advance()
 
     def iterate(count):
-        for _ in zip(range(count), loop, strict=False):
+        for _ in zip(loop, range(count - 1), strict=False):  # one step more than numbers
             pass
 
     def sync_point(count):

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from laststep import loop_start
+
 _job: Callable[[], Any] = lambda: None  # noqa: E731
 _waiting: list[weakref.WeakMethod[Callable[[], None]]] = []
 
@@ -24,12 +26,18 @@ def joined(job: Any) -> None:
     while _waiting:
         if method := _waiting.pop(0)():
             method()
+    loop_start.joined(job)
 
 
 def step() -> int | None:
     """Return the count of completed steps, or None if there is no job."""
     job = _job()
     return None if job is None else int(job.step)
+
+
+def is_done() -> bool:
+    """Return whether the job's loop has ended, in this attempt or in the one that it resumed."""
+    return bool(getattr(_job(), "done", False))
 
 
 def state() -> Any:

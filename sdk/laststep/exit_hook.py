@@ -11,6 +11,7 @@ from types import FrameType
 from typing import TYPE_CHECKING
 
 from laststep import frames
+from laststep.errors import UsageError
 from laststep.loop import exit_on_error
 
 if TYPE_CHECKING:
@@ -34,8 +35,19 @@ class ExitHook:
         threading._register_atexit(self._run)  # type: ignore[attr-defined]
 
     def trains_at(self, positions: Iterable[frames.Position]) -> None:
+        """Note where the loop is. Raises `UsageError` if nothing would make its last checkpoint."""
         self._has_trained = True
-        self._positions += positions
+        self._positions += (loop := list(positions))
+        if self._job._looped or self._job._rank.orders.directory is None:
+            return
+        if not frames.exits_after(loop):
+            return
+        sources = [*frames.script_sources(), *(frames.source_of(p.code) for p in self._positions)]
+        if not any(word in each for each in sources for word in (".finish", ".stop(")):
+            raise UsageError(
+                "the script exits without job.finish(), so the steps since its last checkpoint "
+                "would be lost: call job.finish() right after the loop"
+            )
 
     def _run(self) -> None:
         job = self._job

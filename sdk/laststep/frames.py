@@ -15,9 +15,10 @@ import inspect
 import linecache
 import sys
 import traceback
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from types import CodeType, FrameType, TracebackType
+from pathlib import Path
+from types import CodeType, FrameType, ModuleType, TracebackType
 from typing import Literal
 
 Departure = Literal["break", "exhausted"]
@@ -27,6 +28,8 @@ _ASKS_FOR_ITEM = {"FOR_ITER", "SEND", "YIELD_FROM"}
 _DISCARDS_ITERATOR = {"POP_TOP", "POP_ITER"}
 _SUSPENDED = {"YIELD_VALUE", "YIELD_FROM", "RESUME"}
 _LOOPS = (ast.For, ast.While)
+_NOT_THE_SCRIPTS = (f"{Path(ast.__file__).parent}/", f"{Path(__file__).parent}/")
+"""The folders of the standard library and of laststep."""
 
 
 @dataclass(frozen=True)
@@ -109,30 +112,6 @@ def is_outside(statement: Position, frame: FrameType) -> bool:
     return bool(body) and not statement.line <= owner.f_lineno <= (body[-1].end_lineno or 0)
 
 
-def may_continue(statement: Position, asked_from: Sequence[Position], frame: FrameType) -> bool:
-    """Return whether the script could go on with the iterator of a `for` that it has left.
-
-    It could from within a loop, such as one over epochs, or in a later loop over the same variable.
-    """
-    for caller in stack(frame):
-        if any(each.is_in(caller) for each in asked_from):
-            loops = (node for node in _nodes(caller.f_code) or () if isinstance(node, _LOOPS))
-            if any(each.lineno <= caller.f_lineno <= (each.end_lineno or 0) for each in loops):
-                return True
-    own = _for_node(statement)
-    return own is not None and any(
-        isinstance(node, ast.For) and node.lineno > own.lineno and _uses(node) & _uses(own)
-        for node in _nodes(statement.code) or ()
-    )
-
-
-def _uses(loop: ast.For) -> set[str]:
-    """Return the variables that a `for` statement takes its items from."""
-    nodes = list(ast.walk(loop.iter))
-    called = [each.func for each in nodes if isinstance(each, ast.Call)]
-    return {each.id for each in nodes if isinstance(each, ast.Name) and each not in called}
-
-
 def has_break(statement: Position) -> bool:
     """Return whether the body of that `for` statement may contain a `break` or a `return`."""
     nodes = [inner for part in _body(statement) for inner in ast.walk(part)]
@@ -167,11 +146,58 @@ def source_of(code: CodeType) -> str:
     return "".join(linecache.getlines(code.co_filename))
 
 
-def _nodes(code: CodeType) -> list[ast.AST] | None:
+def is_the_scripts(file: str) -> bool:
+    """Return whether a file is the script's own, and not Python's or an installed library's."""
+    is_installed = "/site-packages/" in file or "/dist-packages/" in file
+    return file.endswith(".py") and not (is_installed or file.startswith(_NOT_THE_SCRIPTS))
+
+
+def script_sources() -> list[str]:
+    """Return the text of each of the script's own files that is running or has been imported."""
+    # Not getattr(), which would make a lazy module import itself.
+    modules = [each for each in list(sys.modules.values()) if issubclass(type(each), ModuleType)]
+    files = {object.__getattribute__(each, "__dict__").get("__file__") for each in modules}
+    files |= {each.f_code.co_filename for each in stack(sys._getframe())}
+    own = (each for each in files if isinstance(each, str) and is_the_scripts(each))
+    return ["".join(linecache.getlines(each)) for each in own]
+
+
+@functools.lru_cache(maxsize=64)
+def parse(source: str) -> ast.Module:
+    """Return the tree of a file's text, which is empty if that is no Python."""
     try:
-        return list(ast.walk(ast.parse(source))) if (source := source_of(code)) else None
+        return ast.parse(source)
     except (SyntaxError, ValueError):  # the file has been edited since it was imported
-        return None
+        return ast.Module([], [])
+
+
+def definition(code: CodeType) -> ast.FunctionDef | None:
+    """Return the `def` statement that `code` was compiled from, if it can be read."""
+    return _definitions(source_of(code)).get((code.co_name, code.co_firstlineno))
+
+
+@functools.lru_cache(maxsize=64)
+def _definitions(source: str) -> dict[tuple[str, int], ast.FunctionDef]:
+    functions = (each for each in ast.walk(parse(source)) if isinstance(each, ast.FunctionDef))
+    return {(f.name, min([f.lineno, *(d.lineno for d in f.decorator_list)])): f for f in functions}
+
+
+def exits_after(positions: Iterable[Position]) -> bool:
+    """Return whether a call that may exit with code 0 is at or after one of the positions."""
+    return any(
+        isinstance(node, ast.Call)
+        and ast.unparse(node.func) in ("sys.exit", "exit", "SystemExit")
+        and not any(getattr(code, "value", None) for code in node.args)
+        and node.lineno >= each.line
+        for each in positions
+        if is_the_scripts(each.code.co_filename)
+        for node in _nodes(each.code) or ()
+    )
+
+
+def _nodes(code: CodeType) -> list[ast.AST] | None:
+    tree = parse(source_of(code))
+    return list(ast.walk(tree)) if tree.body else None
 
 
 @functools.lru_cache(maxsize=1)

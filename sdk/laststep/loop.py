@@ -12,7 +12,7 @@ from collections.abc import Callable, Generator, Iterator
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from laststep import frames, loop_wrappers
+from laststep import frames, loop_wrappers, sequences
 from laststep.adapter import jax_tree
 from laststep.errors import UsageError
 
@@ -24,8 +24,8 @@ SECOND_LOOP = (
     "phases, write the loops yourself, with job.advance() and job.finish()"
 )
 _LOADER_FIRST = (
-    "zip() takes the next batch before job.steps() can count and save the last step, so a resume "
-    "would skip a batch. Put the steps first: for step, batch in zip(job.steps(n), loader)"
+    "zip() takes the next item before job.steps() can count and save the last step, so a resume "
+    "would go on with another. Put the steps first: for step, batch in zip(job.steps(n), loader)"
 )
 _SLICED = (
     "islice() around job.steps() counts from zero again after a resume, so the job would train too "
@@ -81,6 +81,7 @@ class Steps:
         if loop is None:
             raise UsageError(SECOND_LOOP)
         steps = loop.run(wrapped, by_hand)
+        loop.iterator = weakref.ref(steps)
         next(steps)  # a generator that has not been started is not told when it is dropped
         return steps
 
@@ -92,7 +93,10 @@ class Loop:
         self._creators = [frames.position(each) for each in frames.stack(creator)]
         self._thread, self._pid = threading.get_ident(), os.getpid()
         self._updates = _Updates(state)
-        self._wrappers = loop_wrappers.Wrappers()
+        self.iterator: Callable[[], object] = lambda: None
+        self._last_step_was_used: bool | None = None
+        self._ends_with_wrapper = False
+        """Whether nothing can ask for another step once the wrapper around the loop has run out."""
         self._statement: frames.Position | None = None
         self._asked_from: list[frames.Position] = []
         self._uncounted: int | None = None
@@ -129,21 +133,23 @@ class Loop:
         global _awaiting_batches
         self._asked_from = [frames.position(each) for each in frames.stack(frame.f_back)]
         self._statement = frames.for_statement(frame.f_back)
-        if wrapped:
-            self._wrappers = loop_wrappers.find(frame)
-        found = self._wrappers
+        found = loop_wrappers.find(frame) if wrapped else loop_wrappers.Wrappers()
+        self._last_step_was_used = found.last_step_was_used
+        # One reference is the wrapper's, and one is the argument.
+        self._ends_with_wrapper = not found.shared and sys.getrefcount(self.iterator()) <= 2
         loader_counts = (
             self._loader_came_first
             and self._statement is not None
-            and (found.loaders_before, found.asked_after) == (1, 0)
+            and (len(found.before), len(found.after)) == (1, 0)
         )
         if not loader_counts:
             _awaiting_batches = None
         if self._resumable and not self._job.done:
             if found.sliced:
                 raise UsageError(_SLICED)
-            if found.loaders_before and not loader_counts:
+            if found.before and (not loader_counts or any(sequences.cursors(found.before[0]))):
                 raise UsageError(_LOADER_FIRST)
+            self._job._keeper.sequences.move_to(self._job.step, found.after)
         self._job._begin_loop(self._asked_from)
         self._updates.watch()
         self._running = True
@@ -171,7 +177,7 @@ class Loop:
         if place in self._searched:  # the search reads the whole heap
             return False
         self._searched.add(place)
-        return loop_wrappers.find(frame).asked_after > 0
+        return bool(loop_wrappers.find(frame).after)
 
     def dropped(self, frame: FrameType | None) -> None:
         """Finish the job if `frame` has let go of the iterator without an exception."""
@@ -182,7 +188,7 @@ class Loop:
         if how is not None:
             with exit_on_error():
                 self._job._announce_loop()
-                self.finish(self._wrappers.last_step_was_used if how == "exhausted" else None)
+                self.finish(self._last_step_was_used if how == "exhausted" else None)
 
     def finish(self, step_was_used: bool | None = None) -> None:
         """End the job, and count the current iteration if it has made its update."""
@@ -190,7 +196,7 @@ class Loop:
             self._job._finish("finish")
             return
         if step_was_used is None and self._has_run_out():
-            step_was_used = self._wrappers.last_step_was_used
+            step_was_used = self._last_step_was_used
         self._job._finish_iteration(self._updates.any() if step_was_used is None else step_was_used)
 
     def _has_run_out(self) -> bool:
@@ -201,17 +207,13 @@ class Loop:
         return self._was_left(sys._getframe())
 
     def catch_up(self, frame: FrameType) -> None:
-        """Finish the job if the script has left the loop for good."""
-        if self.is_over(frame):
+        """Make the save that is due if the script has left a loop whose iterator it holds."""
+        if not self._was_left(frame):
+            return
+        if self._ends_with_wrapper and self._has_run_out():
             self.finish()
-
-    def is_over(self, frame: FrameType) -> bool:
-        """Return whether the script has left the loop, and will not ask it for another step."""
-        return (
-            self._statement is not None
-            and self._was_left(frame)
-            and not frames.may_continue(self._statement, self._asked_from, frame)
-        )
+        elif self._job._request is not None:
+            self._count()  # as it would be if the script goes on with the iterator
 
     def _was_left(self, frame: FrameType) -> bool:
         """Return whether `frame` runs after the loop, which did not end with an exception.

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import gc
 import itertools
+import sys
 from dataclasses import dataclass
 from types import FrameType, GeneratorType
 from typing import Any
@@ -21,38 +22,46 @@ _IN_MEMORY |= {itertools.count, itertools.repeat}
 
 @dataclass(frozen=True)
 class Wrappers:
-    asked_before: int = 0
-    """How many iterators `zip` asks for an item before it asks for the step."""
-    loaders_before: int = 0
-    """How many of those may have a position that a checkpoint holds, unlike a list or a range."""
-    asked_after: int = 0
+    before: tuple[Any, ...] = ()
+    """The iterators that `zip` asks for an item before it asks for the step."""
+    after: tuple[Any, ...] = ()
     sliced: bool = False
+    shared: bool = False
+    """Whether something beside a `zip` holds the steps' iterator, and could go on with it."""
 
     @property
     def last_step_was_used(self) -> bool | None:
         """Whether the body got the last step, once a wrapper has run out. `None` if unknown."""
-        ends_before = bool(self.asked_before or self.sliced)
-        return None if ends_before == bool(self.asked_after) else ends_before
+        ends_before = bool(self.before or self.sliced)
+        return None if ends_before == bool(self.after) else ends_before
 
 
 def find(frame: FrameType) -> Wrappers:
-    """Return the wrappers that are waiting for the generator which runs in `frame`."""
+    """Return the wrappers that are waiting for the generator which runs in `frame`.
+
+    Do not keep the result: a loader's iterator has to end when the script drops it.
+    """
     running = {id(each) for each in frames.stack(frame)}
-    before: list[Any] = []
-    after, sliced = 0, False
+    before: tuple[Any, ...] = ()
+    after: tuple[Any, ...] = ()
+    sliced = shared = False
     # Nothing leads from an iterator to its wrapper, so this looks at every object, once a job.
     for wrapper in [each for each in gc.get_objects() if type(each) in (zip, itertools.islice)]:
         if type(wrapper) is itertools.islice:
             sliced = sliced or _leads_to(wrapper, running)
             continue
         inputs = wrapper.__reduce__()[1]
-        for index, each in enumerate(inputs):
-            if _leads_to(each, running):
-                before += inputs[:index]
-                after += len(inputs) - index - 1
+        for index in range(len(inputs)):
+            if _leads_to(inputs[index], running):
+                before, after = before + inputs[:index], after + inputs[index + 1 :]
+                shared = shared or _is_shared(inputs, index)
                 break
-    loaders = sum(type(each) not in _IN_MEMORY for each in before)
-    return Wrappers(len(before), loaders, after, sliced)
+    return Wrappers(before, after, sliced, shared)
+
+
+def _is_shared(inputs: tuple[Any, ...], index: int) -> bool:
+    # The tuple has one reference and the call another. The list in `find` holds each zip too.
+    return sys.getrefcount(inputs[index]) > 2 + (type(inputs[index]) is zip)
 
 
 def _leads_to(item: Any, running: set[int], depth: int = _MAX_DEPTH) -> bool:

@@ -127,7 +127,7 @@ def _of_generator(generator: Any) -> Iterator[Cursor]:
         if names.count("FOR_ITER") == 1 and not any("_IF_" in each for each in names):
             yield from cursors(variables[".0"])
         return
-    owner = variables.get("self") if code.co_name == "__iter__" else None
+    owner: Any = variables.get("self") if code.co_name == "__iter__" else None
     owner = getattr(owner, "iterable", owner)
     if not hasattr(owner, "__len__") or _has_state(owner):
         return

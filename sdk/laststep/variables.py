@@ -18,15 +18,13 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from laststep import digests
+from laststep import digests, frames
 
 CARRIED, INDEX = "variable:", "index:"
 """What a name begins with: one that is set before a loop, or one that a `for` statement sets."""
 MAX_ENTRIES = 10_000
 """A larger container is taken for data, and only its length is read."""
 _MODULE = "<module>"
-_NOT_THE_SCRIPTS = (f"{Path(ast.__file__).parent}/", f"{Path(__file__).parent}/")
-"""The folders of the standard library and of laststep."""
 
 
 def read(saved: Container[int]) -> dict[str, object]:
@@ -88,22 +86,17 @@ def _namespaces() -> Iterator[tuple[str, str, Mapping[str, Any]]]:
     frame: FrameType | None = sys._getframe()
     while frame is not None:
         file, scope = frame.f_code.co_filename, frame.f_code.co_name
-        if _is_the_scripts(file):
+        if frames.is_the_scripts(file):
             yield file, _MODULE, frame.f_globals
             if scope != _MODULE:
                 yield file, scope, frame.f_locals
         frame = frame.f_back
 
 
-def _is_the_scripts(file: str) -> bool:
-    is_installed = {"site-packages", "dist-packages"} & set(Path(file).parts)
-    return file.endswith(".py") and not (is_installed or file.startswith(_NOT_THE_SCRIPTS))
-
-
 def _attributes(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     """Yield a variable, or its attributes if it is an object of one of the script's own classes."""
     file = getattr(sys.modules.get(type(value).__module__), "__file__", None) or ""
-    if _is_the_scripts(file) and hasattr(value, "__dict__") and not _is_module(value):
+    if frames.is_the_scripts(file) and hasattr(value, "__dict__") and not _is_module(value):
         if not name.startswith("_"):
             yield from ((f"{name}.{key}", each) for key, each in list(vars(value).items()))
     else:

@@ -66,14 +66,37 @@ def test_any_other_change_that_is_made_twice_is_reported(tmp_path, path, change)
     assert [(each.item, each.step) for each in attempts.differences] == [(path, 2)]
 
 
-def test_an_endless_generator_does_not_have_the_whole_heap_searched_in_each_epoch():
+@pytest.mark.parametrize(
+    "wrap", [iter, enumerate, lambda batches: zip(range(99), batches, strict=False)]
+)
+def test_an_endless_generator_does_not_have_the_whole_heap_searched_in_each_epoch(wrap):
     loader = Loader(range(2), 1)
-    batches = (batch for _ in range(99) for batch in loader)
+    batches = wrap(batch for _ in range(99) for batch in loader)
     job = laststep.join(State(data=loader))
-    gc.collect()  # which makes the generator old
+    gc.collect()  # which makes the generator and its wrapper old
     with mock.patch.object(gc, "get_objects", wraps=gc.get_objects) as get_objects:
-        for step in job.steps(40):
-            next(batches)
-            if step == 3:
+        for _ in batches:
+            job.advance()
+            if job.step == 6:
                 get_objects.reset_mock()
-    assert get_objects.call_args_list.count(mock.call()) < 3
+            if job.step == 40:
+                break
+    assert get_objects.call_args_list.count(mock.call()) == 0
+
+
+def test_a_counter_around_an_endless_generator_is_restored_in_any_epoch(tmp_path):
+    def numbered(join):
+        loader, seen = Loader(range(2), 1), []
+        batches = enumerate(batch for _ in range(99) for batch in loader)
+        job = join(State(data=loader, seen=seen))
+        gc.collect(1)
+        for number, _ in batches:
+            seen.append(number)
+            job.advance()
+            if job.step == 20:
+                break
+        return seen
+
+    attempts = Attempts(tmp_path)
+    assert attempts.finish(numbered, preempt_at=[9, 18]) == list(range(20))
+    assert attempts.differences == []

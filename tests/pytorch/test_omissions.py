@@ -76,13 +76,46 @@ def test_an_optimizer_that_is_built_after_join_is_missed(model):
 
 
 def test_an_optimizer_that_the_loop_builds_and_keeps_is_missed_at_its_second_step(model):
-    optimizer = Adam(model.parameters())
-    job = laststep.join(State(model=model, optimizer=optimizer))
+    optimizers = [Adam(model.parameters())]
+    job = laststep.join(State(model=model, optimizer=optimizers[0]))
     with pytest.raises(laststep.UsageError, match="lacks the Adam"):
         for step in job.steps(9):
-            optimizer = Adam(model.parameters()) if step == 3 else optimizer
-            update(model, optimizer)
+            optimizers += [Adam(model.parameters())] if step == 3 else []
+            update(model, optimizers[-1])
     assert job.step == 4
+
+
+def test_a_loop_that_will_replace_its_optimizer_is_refused_in_its_first_step(model):
+    optimizer = Adam(model.parameters())
+    job = laststep.join(State(model=model, optimizer=optimizer))
+    with pytest.raises(laststep.UsageError, match=r"replaces the State's Adam.*Build both"):
+        for step in job.steps(9):
+            optimizer = SGD(model.parameters()) if step == 3 else optimizer
+            update(model, optimizer)
+    assert job.step == 0
+
+
+def test_a_loop_may_choose_among_the_states_optimizers(model):
+    optimizers = [Adam(model.parameters()), SGD(model.parameters())]
+    job = laststep.join(State(model=model, optimizers=optimizers))
+    for step in job.steps(4):
+        optimizer = optimizers[step // 2]
+        update(model, optimizer)
+    assert job.step == 4
+
+
+def test_parameters_that_are_added_after_join_make_a_checkpoint_unresumable(model):
+    job = laststep.join(state := State(model=model))
+    job.advance()
+    model.dropout = nn.Dropout()
+    assert state.why_unresumable() is None
+    model.head = nn.Linear(1, 1, bias=False)
+    assert "model/head.weight since laststep.join()" in state.why_unresumable()
+
+    job = laststep.join(State(model=model))
+    model.head = nn.Linear(1, 2, bias=False)
+    with pytest.raises(laststep.UsageError, match="Build the model whole before join"):
+        job.advance()
 
 
 @pytest.mark.parametrize("missing", ["AveragedModel", "Linear", "GradScaler"])
@@ -149,6 +182,72 @@ def test_an_item_that_changes_after_advance_is_refused(model, late):
             log.append(job.step)
             progress["seen"] += 1
     assert job.step == 0
+
+
+def set_rate(optimizer, rate):
+    for group in optimizer.param_groups:
+        group["lr"] = rate
+
+
+class Average:
+    def __init__(self, model):
+        self.copy = copy.deepcopy(model)
+
+    def follow(self, model):
+        for own, other in zip(self.copy.parameters(), model.parameters(), strict=True):
+            own.data.lerp_(other.data, 0.1)
+
+    def look_at(self, model):
+        scores = {}
+        for name, each in model.named_parameters():
+            scores[name] = each.detach().clone().abs_()
+
+
+def rate_in_a_function(job, model, optimizer, average, total):
+    for _ in range(2):
+        job.advance()
+        set_rate(optimizer, 0.1)
+
+
+def average_in_a_method(job, model, optimizer, average, total):
+    for _ in range(2):
+        if job.advance():
+            average.follow(model)
+
+
+def sum_in_the_caller(job, model, optimizer, average, total):
+    def step():
+        job.advance()
+
+    for _ in range(2):
+        step()
+        total += 1
+
+
+def only_looks(job, model, optimizer, average, total):
+    count = 0
+    for _ in range(2):
+        job.advance()
+        average.look_at(model)
+        optimizer.zero_grad()
+        count += job.step
+
+
+def run_with_items(loop, model):
+    optimizer, average, total = Adam(model.parameters()), Average(model), torch.zeros(())
+    job = laststep.join(State(model=model, optimizer=optimizer, average=average.copy, total=total))
+    loop(job, model, optimizer, average, total)
+    return job.step
+
+
+@pytest.mark.parametrize("loop", [rate_in_a_function, average_in_a_method, sum_in_the_caller])
+def test_so_is_one_that_another_function_changes_after_advance(model, loop):
+    with pytest.raises(laststep.UsageError, match=r"after job\.advance\(\)"):
+        run_with_items(loop, model)
+
+
+def test_code_after_advance_that_changes_no_item_is_allowed(model):
+    assert run_with_items(only_looks, model) == 2
 
 
 class Trainer:

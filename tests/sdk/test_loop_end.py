@@ -82,7 +82,9 @@ def test_the_last_iteration_is_counted_and_finished_in_one_save_even_under_a_not
     ranks = rig.start()
     rig.notice()
     assert rig.decision().step == 1
-    script = "for _, step in zip([0], job.steps(99)): state.value += 1"
+    # Only a loader before the steps ends the loop in a used iteration, unless an optimizer tells.
+    script = "def data():\n    laststep.loop.before_batch()\n    yield\n"
+    script += "for _, step in zip(data(), job.steps(99)): state.value += 1"
     results([rank.begin(script, mode="exec") for rank in ranks])
     assert rig.commits == [(1, "final")]
     assert rig.restart() == [1, 1]
@@ -93,6 +95,8 @@ def test_the_last_iteration_is_counted_and_finished_in_one_save_even_under_a_not
     ("loop", "remedy"),
     [
         ("zip((n for n in range(5)), job.steps(9))", r"zip\(job.steps\(n\), loader\)"),
+        ("zip([1, 2], job.steps(9))", r"zip\(job.steps\(n\), loader\)"),
+        ("zip(zip(loader(5), [1, 2]), job.steps(9))", r"zip\(job.steps\(n\), loader\)"),
         ("zip(loader(5), job.steps(9), loader(5))", r"zip\(job.steps\(n\), loader\)"),
         ("__import__('itertools').islice(job.steps(9), 5)", r"give the limit to job.steps"),
     ],
@@ -123,12 +127,13 @@ def update(fails_at=None):
 state = State()
 job = laststep.join(state)
 """
+JOIN = "job = laststep.join(state)\n"
 OWN_LOOP = "while job.step < 4:\n    update()\n    job.advance()"
 
 
-def run_script(rig, folder, body, **policy):
+def run_script(rig, folder, body, prelude=PRELUDE, **policy):
     rig.launch(workers=1, **policy)
-    (script := folder / "train.py").write_text(PRELUDE + textwrap.dedent(body))
+    (script := folder / "train.py").write_text(prelude + textwrap.dedent(body))
     environment = {
         "PYTHONPATH": str(LIBRARY),
         protocol.SOCKET_VARIABLE: str(rig.pods[0].socket),
@@ -145,9 +150,8 @@ def run_script(rig, folder, body, **policy):
     [
         OWN_LOOP,
         "pairs = zip(job.steps(9), range(4))\nfor _ in pairs:\n    update()",
-        "pairs = zip(range(4), job.steps(9))\nfor _ in pairs:\n    update()",
     ],
-    ids=["a loop of one's own", "a held zip", "a held zip with the steps last"],
+    ids=["a loop of one's own", "a held zip"],
 )
 def test_a_script_that_ends_without_finishing_gets_its_final_checkpoint(rig, tmp_path, body):
     done = run_script(rig, tmp_path, body)
@@ -169,7 +173,7 @@ def test_so_does_one_that_resumes_after_its_last_step(rig, tmp_path):
     "body",
     [
         "while True:\n    update(fails_at=3)\n    job.advance()",
-        "update()\njob.advance()\nupdate()\nsys.exit(0)",
+        "update()\njob.advance()\nupdate()\nsys.exit(0)\njob.finish()",
         "with contextlib.suppress(OSError):\n    while job.advance(): update(fails_at=3)",
         """
         def train():
@@ -191,6 +195,31 @@ def test_a_script_that_may_have_stopped_within_a_step_gets_none(rig, tmp_path, b
     done = run_script(rig, tmp_path, body, best=Best("loss", "min"))
     assert "laststep/" not in done.stderr
     assert (rig.commits, rig.steps_on_disk()) == ([], [])
+
+
+@pytest.mark.parametrize(
+    "ending", ["sys.exit(0)", "sys.exit()", "raise SystemExit(state.value - 4)"]
+)
+def test_a_script_that_would_exit_without_finishing_is_refused(rig, tmp_path, ending):
+    done = run_script(rig, tmp_path, f"{OWN_LOOP}\n    print(job.step)\n{ending}")
+    assert done.stdout == ""
+    assert "UsageError: the script exits without job.finish()" in done.stderr
+
+
+def test_a_state_that_could_not_be_resumed_ends_the_attempt_after_its_save(rig, tmp_path):
+    script = """
+        class Growing(State, laststep.adapter.Adapter):
+            def why_unresumable(self):
+                return "it has grown" if self.value > 2 else None
+        job = laststep.join(state := Growing())
+        for step in job.steps(9):
+            update()
+            if step % 2:
+                job.save()
+    """
+    done = run_script(rig, tmp_path, script, prelude=PRELUDE.removesuffix(JOIN))
+    assert "UsageError: it has grown" in done.stderr
+    assert rig.commits == [(2, "manual"), (4, "manual")]
 
 
 def test_the_script_is_told_of_a_best_that_was_lost_and_of_an_unusual_mode(rig, tmp_path):
@@ -259,9 +288,42 @@ for step in steps:
     update()
     job.best
 """
+CALLS = """
+def phase(last, loss):
+    for step in steps:
+        update()
+        if step == last:
+            job.save({"loss": loss})
+            break
+
+steps = iter(job.steps(6))
+phase(3, 1)
+assert job.best.step == 4
+phase(None, 2)
+"""
+ZIPS = """
+def phase(size):
+    for batch, step in zip(loader(size), steps):
+        update()
+
+def loader(size):
+    for batch in range(size + 1):
+        laststep.loop.before_batch()
+        if batch < size:
+            yield batch
+
+steps = iter(job.steps(6))
+phase(4)
+job.save({"loss": 1})
+job.best
+phase(2)
+job.finish()
+"""
 
 
-@pytest.mark.parametrize("body", [EPOCHS, PHASES], ids=["epochs", "phases"])
+@pytest.mark.parametrize(
+    "body", [EPOCHS, PHASES, CALLS, ZIPS], ids=["epochs", "phases", "calls", "calls with a zip"]
+)
 def test_a_save_between_two_loops_over_one_iterator_does_not_end_the_job(rig, tmp_path, body):
     ending = "state.load(job.best)\nprint(job.step, job.done, state.value)"
     done = run_script(rig, tmp_path, body + ending, best=Best("loss", "min"))

@@ -31,6 +31,29 @@ def restore(state: dict[str, Any]) -> None:
             torch.cuda.set_rng_state(saved, device)
 
 
+def changed(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    """Return the names of the generators whose states differ between two captures."""
+    return [name for name in now if _comparable(now[name]) != _comparable(before.get(name))]
+
+
+def is_just_seeded(name: str, state: Any) -> bool:
+    """Return whether nothing has been drawn from a captured generator since it was seeded."""
+    if name == "torch":
+        return torch.equal(state, torch.Generator().manual_seed(torch.initial_seed()).get_state())
+    if name == "cuda":  # each device's seed is followed by how far it has got
+        return not any(each[8:].any() for each in state)
+    # A Mersenne Twister is seeded at the end of its 624 words.
+    return (state[1][-1] if name == "python" else state["state"].get("pos", 0)) >= 623
+
+
+def _comparable(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {key: _comparable(each) for key, each in state.items()}
+    if isinstance(state, list):
+        return list(map(_comparable, state))
+    return state.tolist() if hasattr(state, "tolist") else state
+
+
 def derive(*parts: object) -> int:
     """A seed that depends on all the parts, and on nothing else."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little")

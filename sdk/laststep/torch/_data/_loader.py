@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch.utils.data import IterableDataset, default_collate
@@ -14,6 +15,7 @@ from laststep.torch._data import _accelerate
 from laststep.torch._data._batches import Settings
 from laststep.torch._data._globalbatch import GlobalBatch
 from laststep.torch._data._indexed import Indexed
+from laststep.torch._loop import _script
 from laststep.torch._loop._feed import Feed
 from laststep.torch._loop._passes import Mark
 from laststep.torch._parallel._mesh import DataParallel
@@ -95,7 +97,10 @@ class Loader:
         self._feed = Feed(self._source)
         self._accelerator: _accelerate.Prepared | None = None
         _accelerate.watch_prepare()
-        _all.add(self)
+        self._site = _script.site(_script.stack()[:2])
+        _all[next(_serials)] = self
+        if listener := _on_build():
+            listener()
 
     @property
     def epoch(self) -> int:
@@ -136,7 +141,13 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position behind the batches that the steps have used."""
-        mark, script = self._feed.describe()
+        return self._state_at(*self._feed.describe())
+
+    def _side_state(self) -> dict[str, Any]:
+        """Return the position of a Loader that feeds no step, for `load_state_dict`."""
+        return self._state_at(self._feed.next_start(), {})
+
+    def _state_at(self, mark: Mark, script: dict[str, Any]) -> dict[str, Any]:
         more = {"batches": mark.batches, "script": script}
         return {"epoch": mark.epoch, **self._source.describe(mark.cursor), **more}
 
@@ -147,12 +158,20 @@ class Loader:
         self._feed.restart(mark, state.get("script", {}))
 
 
-_all: weakref.WeakSet[Loader] = weakref.WeakSet()
+_all: weakref.WeakValueDictionary[int, Loader] = weakref.WeakValueDictionary()
+_serials = itertools.count()
+_on_build: Callable[[], Callable[[], None] | None] = lambda: None  # noqa: E731
 
 
 def feeds() -> list[tuple[Loader, Feed]]:
-    """Return each Loader of this process, with its iterators."""
-    return [(loader, loader._feed) for loader in _all]
+    """Return each Loader of this process with its iterators, in the order of their making."""
+    return [(loader, loader._feed) for loader in list(_all.values())]
+
+
+def on_build(method: Callable[[], None]) -> None:
+    """Call `method` for each new Loader, until its object is gone or another takes its place."""
+    global _on_build
+    _on_build = weakref.WeakMethod(method)
 
 
 def _require_shareable(global_batch_size: int, presharded: bool, world_size: int) -> None:

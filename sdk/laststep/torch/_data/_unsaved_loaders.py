@@ -10,6 +10,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from laststep import current_job
 from laststep.errors import UsageError
 from laststep.torch import _heap
 from laststep.torch._data import _loader, _other_loaders
@@ -37,7 +38,12 @@ class UnsavedLoaders:
             if self._is_saved(loader):
                 saved_datasets.append(loader.dataset)
                 feed.check_first_step()
-            elif feed.is_open() and feed.drawn > self._drawn.get(loader, 0):
+            # A later attempt may begin with a step that evaluates. `SideLoaders` saves that Loader.
+            elif (
+                not current_job.step()
+                and feed.is_open()
+                and feed.drawn > self._drawn.get(loader, 0)
+            ):
                 raise UsageError(
                     "a Loader feeds the steps and is not in the State, so a resume would start "
                     f"its data again: add it, as in State(..., data=loader). {_OR_EXCLUDE}"

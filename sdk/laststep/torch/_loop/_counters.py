@@ -48,14 +48,28 @@ class _Counter:
     """Whether it is the script's loop that uses it, and not a generator in between."""
 
 
+@dataclass(frozen=True)
+class Found:
+    """What a search of the whole heap has found at one place in the script."""
+
+    wrappers: frozenset[int]
+    """The `id` of each `zip`, `enumerate` and the like."""
+    lasting: frozenset[int]
+    """Those of them that an earlier epoch has had too, around the same generator."""
+    length: int
+    """How many other objects there were between the Loader and the script."""
+    counters: dict[int, _Counter]
+    """The counters of the lasting wrappers."""
+
+
 class Loop:
     """The script's loop over one `iter(loader)`, and the counters between the two."""
 
-    def __init__(self, known: dict[Any, int]) -> None:
+    def __init__(self, known: dict[Any, Found]) -> None:
         self._to_restore: list[list[Any]] = []
         self._inspections = 0
         self._known = known
-        """How many wrappers an earlier epoch had at each place in the script."""
+        """What an earlier epoch had at each place in the script."""
         self._counters: dict[int, _Counter] = {}
         self._places: set[Any] = set()
         self._started_at = {(id(f), f.f_lineno): _script.asks_for_item(f) for f in _script.stack()}
@@ -88,7 +102,7 @@ class Loop:
         self._places.add(place)
         loop = next((each for each in frames if _is_for_statement(each)), None)
         between = frames[: frames.index(loop)] if loop else frames
-        if not loop and self._known.get(place) == 0:
+        if not loop and place in self._known and not self._known[place].wrappers:
             return
         chain, direct, outermost = self._chain(place, iterator, between)
         # One reference is the list's, one is the argument, and one is that of the next wrapper.
@@ -104,23 +118,30 @@ class Loop:
             self.owns_iterator = made_here or not any(shared)
         for at, wrapper in enumerate(chain):
             self.cycles = self.cycles or type(wrapper) is itertools.cycle
-            self._adopt(wrapper, chain, at < direct and not shared[0], at >= outermost)
+            counter = self._adopt(wrapper, chain, at < direct and not shared[0], at >= outermost)
+            if counter and id(wrapper) in self._known[place].lasting:
+                self._known[place].counters[counter.identity] = counter
+        self._counters |= self._known[place].counters
 
     def _chain(
         self, place: Any, iterator: Callable[[], Any], between: list[FrameType]
     ) -> tuple[list[Any], int, int]:
         """Search the young objects alone, if they hold as much as an earlier epoch has found."""
-        # Not a list display, which would list itself, and so keep all of these alive.
-        young = gc.get_objects(0) + gc.get_objects(1) + list(_found_generators)
-        found = _chain(iterator(), between, young)
-        if len(found[0]) - 1 < self._known.get(place, sys.maxsize):
-            found = _chain(iterator(), between, gc.get_objects())
+        if known := self._known.get(place):
+            # Not a list display, which would list itself, and so keep all of these alive.
+            young = gc.get_objects(0) + gc.get_objects(1) + list(_found_generators)
+            found = _chain(iterator(), between, young)
+            is_whole = sum(id(each) not in known.lasting for each in found[0]) == known.length
+            if is_whole and _outliving(found[0], known) <= known.lasting:
+                return found
+        found = _chain(iterator(), between, gc.get_objects())
+        lasting = _outliving(found[0], known) if known else frozenset()
+        wrappers = frozenset(id(each) for each in found[0] if type(each) in _WRAPPERS)
+        self._known[place] = Found(wrappers, lasting, len(found[0]) - len(lasting), {})
         _found_generators.update(each for each in found[0] if type(each) is GeneratorType)
-        has_counters = any(type(each) in _WRAPPERS for each in found[0])
-        self._known[place] = len(found[0]) - 1 if has_counters or found[2] else 0
         return found
 
-    def _adopt(self, wrapper: Any, chain: list[Any], direct: bool, outer: bool) -> None:
+    def _adopt(self, wrapper: Any, chain: list[Any], direct: bool, outer: bool) -> _Counter | None:
         counter, slot = wrapper, None
         if type(wrapper) is zip:
             inputs = _inputs(wrapper)
@@ -128,7 +149,7 @@ class Loop:
             ours = next(at for at, each in enumerate(inputs) if any(each is one for one in chain))
             slot = next((at for at, each in enumerate(inputs[:ours]) if each is counter), None)
         if id(counter) in self._counters or (reading := _read(counter)) is None:
-            return
+            return None
         kind, first, limit = reading
         first -= slot is not None  # zip has already taken this batch's number
         saved = next((each for each in self._to_restore if each[0] == kind), None)
@@ -145,6 +166,7 @@ class Loop:
             else:
                 direct = False
         self._counters[id(counter)] = _Counter(kind, id(counter), first, limit, direct, outer)
+        return self._counters[id(counter)]
 
     def describe(self, batches: int) -> dict[str, Any]:
         """Return what a resume needs, once the steps have used `batches` of the epoch."""
@@ -172,6 +194,13 @@ class Loop:
             "ends": bool(capped or breaks),
             "in_its_loop": running and self.owns_iterator,
         }
+
+
+def _outliving(chain: list[Any], known: Found) -> frozenset[int]:
+    """Return the wrappers that were there before, around a generator that runs through epochs."""
+    is_old = [type(each) is GeneratorType and each in _found_generators for each in chain]
+    outer = chain[is_old.index(True) :] if any(is_old) else []
+    return known.wrappers.intersection(map(id, outer))
 
 
 def _is_for_statement(frame: FrameType) -> bool:

@@ -37,6 +37,11 @@ class EpochStart:
             items = getattr(current_job.state(), "_items", ())
             self._restored = Restored({i.name: i.value for i in items if _holds_values(i)})
 
+    def loop_starts(self) -> None:
+        """Leave out what the script has drawn before its loop, which the State allows for."""
+        if self._generators is not None:
+            self._generators = _random.capture()
+
     def first_batch(self, in_mid_epoch: bool) -> None:
         """Compare, when a `for` statement first asks for a batch."""
         for reference, count in self._schedulers:
@@ -55,18 +60,18 @@ class EpochStart:
                 "again in the middle of an epoch. Change it after that loop, or work it out from "
                 "the epoch's number",
             )
-        just_seeded = torch.Generator().manual_seed(torch.initial_seed()).get_state()
-        now = torch.get_rng_state()
-        drew = not any(torch.equal(each, now) for each in (before["torch"], just_seeded))
+        now = _random.capture()
+        moved = [name for name in _random.changed(before, now) if name in before]
+        drew = [name for name in moved if not _random.is_just_seeded(name, now[name])]
         # The draws of the steps go on as they would have, also if the epoch begins with a seed.
         _random.restore(before)
         if drew:
             findings.note_difference(
                 "Loader",
                 current_job.step() or 0,
-                "the code between join() and the loop over batches used torch's random generator "
-                "again in the middle of an epoch, so any numbers that it drew are new ones. Draw "
-                "them before join(), or from a torch.Generator that is seeded with the epoch",
+                f"the code before the loop over batches used {drew[0]}'s random generator again in "
+                "the middle of an epoch, so any numbers that it drew are new ones. Draw them from "
+                "a generator of their own that is seeded with the epoch",
             )
 
     def check(self) -> None:

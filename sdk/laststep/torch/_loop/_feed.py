@@ -17,7 +17,7 @@ from laststep.errors import UsageError
 from laststep.torch._data._batches import Reading
 from laststep.torch._data._indexed import Indexed
 from laststep.torch._loop import _script
-from laststep.torch._loop._counters import Loop
+from laststep.torch._loop._counters import Found, Loop
 from laststep.torch._loop._epoch_start import EpochStart
 from laststep.torch._loop._passes import Mark, Pass, Passes
 from laststep.torch._loop._prefetch import Handover, Usage
@@ -75,10 +75,14 @@ class Feed:
         self.joined = False
         self.drawn = 0
         """How many batches all passes have given."""
+        self.was_moved = self.served_several_steps = False
+        """Of a Loader outside the State: whether a resume has set its position, and whether more
+        than one step has called `iter()` or drawn from an iterator."""
+        self._in_loop = self._keeps_iterators = False
         self._loaded = threading.Event()
         self._loaded.set()
         self._handover = Handover(self._receive)
-        self._wrappers: dict[Any, int] = {}
+        self._wrappers: dict[Any, Found] = {}
         self._iterators: weakref.WeakKeyDictionary[Pass, Callable[[], Any]]
         self._iterators = weakref.WeakKeyDictionary()
         self._around_join: set[tuple[int, int]] = set()
@@ -94,6 +98,7 @@ class Feed:
         """Go to `origin`. `saved` is what `describe` said of the script's loop there."""
         self._saved = dict(saved)
         self._passes = Passes(origin, self._next_epoch)
+        self._has_trained = saved.get("has_trained", bool(saved))
         self._passes.looks = set(saved.get("looks", ()))
         self._usage: Usage[Mark] = Usage(saved.get("ahead"), saved.get("per_step", 1))
         self._received: Pass | None = None
@@ -118,6 +123,16 @@ class Feed:
             self._epoch_start.after_join()
         finally:
             self._loaded.set()
+
+    def loop_starts(self) -> None:
+        """Note that the script's set-up, which runs again at every start, is over."""
+        self._in_loop = True
+        if self.joined:
+            self._passes.forget_evaluation()
+            self._epoch_start.loop_starts()
+
+    def _now(self) -> tuple[int | None, bool]:
+        return current_job.step(), self._in_loop
 
     def _next_epoch(self, last: Mark, ran_out: bool = False) -> Mark:
         return Mark(last.epoch + 1, self._source.next_epoch(last.epoch, last.cursor, ran_out))
@@ -147,7 +162,9 @@ class Feed:
         if step is None and not self.joined and old and old.last.batches > old.start.batches + 1:
             used_up = True  # no job counts the steps, and this was more than a look at one batch
         one = self._passes.begin(site, step, torch.is_grad_enabled(), used_up)
-        one.loop = around
+        one.loop, one.made_at = around, self._now()
+        self._has_trained |= one.trains and self.joined
+        self.served_several_steps |= bool(old and old.made_at and old.made_at[0] != step)
         one.follows_unused = bool(old and at_end and not old.asked and not used_up)
         if old and one.previous is old and (old.end or old.site == site):
             self._compare_lengths(old)
@@ -208,12 +225,17 @@ class Feed:
                     batch, self.drawn = finish(batch, one.last), self.drawn + 1
                     self._handover.send([_Event(one, one.last, batch)])
                     yield batch
+                    if self.was_moved and passes is not self._passes:
+                        break
                     if not self._may_go_on(passes, one):
                         return
         except GeneratorExit:
             if not is_exiting():
                 self._finish(passes, one, None)
             raise
+        if self.was_moved and passes is not self._passes:
+            yield from self.iterate(finish)  # the script has kept this iterator from its set-up
+            return
         if saved and saved["in_its_loop"] and one.trains:
             # It did so before the checkpoint, even if its rest was empty.
             one.fed_a_step = passes.any_step = True
@@ -230,6 +252,8 @@ class Feed:
                 return False  # the thread of an epoch that the script has left
             if passes is not self._passes or not passes.may_go_on(one, current_job.step()):
                 raise UsageError(_DRAWN_BEFORE_JOIN if one is self._too_early else _OUT_OF_DATE)
+        if not self.joined and one.made_at != self._now():
+            self._keeps_iterators = self.served_several_steps = True
         self._inspect(one)
         return True
 
@@ -286,9 +310,9 @@ class Feed:
             _differs("the script draws another number of batches ahead of its steps than before")
 
     def is_open(self) -> bool:
-        """Return whether the script holds an iterator that has been asked for a batch."""
+        """Return whether the script holds an iterator that has given batches to train on."""
         one = self._passes.current
-        return one is not None and one.asked and not one.end
+        return one is not None and one.asked and one.trains and not one.end
 
     def check_first_step(self) -> None:
         """Raise `UsageError` if a resume could not continue what the first step has done."""
@@ -343,6 +367,17 @@ class Feed:
         """Return the position behind the batches that the steps have used."""
         return self._position(saving=False)[0]
 
+    def next_start(self) -> Mark:
+        """Return where the next batch of a Loader that feeds no step will come from."""
+        one = self._passes.current
+        if one is None or not one.asked:
+            return one.start if one else self._passes.origin
+        if one.after:
+            return one.after
+        # An iterator that a variable still holds may be replaced by the next evaluation.
+        goes_on = one.is_looped_over or self._keeps_iterators or one.start.batches
+        return one.last if goes_on else self._next_epoch(one.last)
+
     def _position(self, saving: bool) -> tuple[Mark, Pass | None]:
         """Return the position, and the pass that it lies in if the script is still in that."""
         step = current_job.step()
@@ -351,6 +386,8 @@ class Feed:
             now = self._passes.current
         if saving and not self.joined and now and now.end == "dropped" and not now.fed_a_step:
             return now.last, None  # without a job, nothing says that these batches were not used
+        if saving and self.joined and step and now and now.after and not self._has_trained:
+            return now.after, None  # an evaluation that no step has followed yet
         threaded, usage = self._handover.threaded, self._usage
         if not self.joined or not (threaded or usage.ahead(step or 0)):
             return mark, one if one and mark is one.last else None
@@ -385,6 +422,7 @@ class Feed:
             else self._usage.depth,
             "per_step": self._usage.per_step,
             "lengths": self._lengths,
+            "has_trained": self._has_trained,
         }
 
 

@@ -52,6 +52,8 @@ class Pass:
     after: Mark | None = None
     """The start of the next epoch, once this pass has ended."""
     loop: Any = None
+    made_at: tuple[int | None, bool] | None = None
+    """The job's step count when `iter()` was called, and whether its loop had begun."""
 
 
 class Passes:
@@ -98,6 +100,13 @@ class Passes:
         """Make `one` a look at the next epoch, as it is while the steps' own pass is open."""
         one.start = one.last = self._cut(one.start)
         one.is_aside, one.trains = True, False
+
+    def forget_evaluation(self) -> None:
+        """Make a look of a finished pass under `no_grad`, with which the script's set-up ends."""
+        now = self.current
+        if now and now.end and not now.trains and not self.any_step:
+            self.looks.add(now.site)
+            self.current = None
 
     def may_go_on(self, one: Pass, step: int | None) -> bool:
         """Return whether `one` may give a batch. It takes the position back from a look."""

@@ -19,6 +19,8 @@ from dataclasses import dataclass
 from types import CodeType, FrameType
 from typing import Any
 
+from laststep.frames import parse, source_of
+
 _PLUMBING = ("laststep.", "queue.")
 _VALUES = (ast.Name, ast.Constant, ast.Attribute, ast.Subscript, ast.Tuple)
 _OPERATIONS = (ast.Compare, ast.BoolOp, ast.BinOp, ast.UnaryOp, ast.Call)
@@ -138,16 +140,53 @@ def needs_a_batch(frame: FrameType) -> bool:
     return any(isinstance(each, ast.Expr) and isinstance(each.value, ast.Yield) for each in after)
 
 
-def after_call_in_iteration(frame: FrameType, method: str) -> list[ast.stmt]:
-    """Return the rest of the loop's iteration, if `frame` stands at a call of `method`."""
+def rest_of_pass(frame: FrameType) -> tuple[list[ast.stmt], bool]:
+    """Return what follows the frame's statement in its loop's iteration, or else in its function.
+
+    With it comes whether that is where the iteration ends.
+    """
     path = _path_of(frame)
-    loops = [at for at, each in enumerate(path[:-1]) if isinstance(each, ast.For | ast.While)]
-    if not loops or isinstance(path[-1], ast.For):
-        return []
-    if not any(getattr(each, "attr", None) == method for each in ast.walk(path[-1])):
-        return []
-    rest = _rest_of_iteration(path[loops[-1] :])
-    return list(itertools.takewhile(lambda each: not isinstance(each, ast.Continue), rest))
+    if not path or isinstance(path[-1], ast.For | ast.While):
+        return [], bool(path)
+    loops = [at for at, each in enumerate(path) if isinstance(each, ast.For | ast.While)]
+    rest = list(_rest_of_iteration(path[loops[-1] if loops else 0 :]))
+    if isinstance(here := path[-1], ast.If) and not _leaves(here.body[-1]):
+        rest = here.body + rest
+    rest = list(itertools.takewhile(lambda each: not isinstance(each, ast.Continue), rest))
+    if is_generator(frame):  # its iteration ends where it hands out the next step
+        return list(itertools.takewhile(lambda each: not _yields(each), rest)), True
+    return rest, bool(loops)
+
+
+def certain_to_run(statements: list[ast.stmt], frame: FrameType) -> list[ast.stmt]:
+    """Return those of the coming statements that are under no `if`, or under one that holds now."""
+    found: list[ast.stmt] = []
+    for each in statements:
+        if not isinstance(each, ast.If):
+            found.append(each)
+        elif _holds(
+            each.test, frame, {n.id for s in found for n in ast.walk(s) if _is_assigned(n)}
+        ):  # type: ignore[attr-defined]
+            found += certain_to_run(each.body, frame)
+        if found and (_leaves(found[-1]) or isinstance(found[-1], ast.Continue)):
+            break
+    return found
+
+
+def loop_after_join(frame: FrameType) -> list[ast.stmt]:
+    """Return the body of the outermost loop that `frame` is in, but for one that calls `join`."""
+    for each in _path_of(frame):
+        if isinstance(each, ast.For | ast.While) and not any(map(_joins, ast.walk(each))):
+            return each.body
+    return []
+
+
+def _joins(node: ast.AST) -> bool:
+    return isinstance(node, ast.Call) and ast.unparse(node.func) in ("join", "laststep.join")
+
+
+def _yields(statement: ast.stmt) -> bool:
+    return any(isinstance(each, ast.Yield | ast.YieldFrom) for each in ast.walk(statement))
 
 
 def _path_of(frame: FrameType) -> list[ast.stmt]:
@@ -158,18 +197,10 @@ def _path_of(frame: FrameType) -> list[ast.stmt]:
 def _path(code: CodeType, line: int) -> list[ast.stmt]:
     """Return the statements around `line`, from its function or the top level inwards."""
     path: list[ast.stmt] = []
-    for node in ast.walk(_tree(code.co_filename)):
+    for node in ast.walk(parse(source_of(code))):
         if isinstance(node, ast.stmt) and node.lineno <= line <= (node.end_lineno or 0):
             path = [node] if isinstance(node, ast.FunctionDef) else [*path, node]
     return path
-
-
-@functools.cache
-def _tree(filename: str) -> ast.Module:
-    try:
-        return ast.parse("".join(linecache.getlines(filename)))
-    except (SyntaxError, ValueError):  # the file has been edited since it was imported
-        return ast.Module([], [])
 
 
 def _rest_of_iteration(path: list[ast.stmt]) -> Iterator[ast.stmt]:

@@ -185,6 +185,16 @@ class Module(Item):
 
     def remember(self) -> None:
         self._built_buffers = {key: _shape_of(each) for key, each in self._buffers().items()}
+        self._built_parameters = self._parameter_shapes()
+
+    def _parameter_shapes(self) -> dict[str, Any]:
+        entries = self.entries().items()
+        return {key: each.shape for key, each in entries if isinstance(each, nn.Parameter)}
+
+    def new_parameters(self) -> list[str]:
+        """Return the parameters that the run has added, removed or resized since `join`."""
+        changed = self._parameter_shapes().items() ^ self._built_parameters.items()
+        return sorted({f"{self.name}/{key}" for key, _ in changed})
 
     def notes(self) -> dict[str, Any]:
         now, built = self._buffers(), self._built_buffers

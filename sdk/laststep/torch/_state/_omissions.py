@@ -16,7 +16,7 @@ from laststep.errors import UsageError
 from laststep.torch._changes._digests import digest
 from laststep.torch._data._unsaved_loaders import UnsavedLoaders
 from laststep.torch._heap import instances
-from laststep.torch._loop._after_advance import require_advance_last
+from laststep.torch._loop._loop_body import require_advance_last, require_same_optimizers
 from laststep.torch._parallel._groups import fsdp_groups
 from laststep.torch._state import _optimizer_steps
 from laststep.torch._state._kinds import DEEPSPEED_REMEDY, is_deepspeeds
@@ -56,6 +56,7 @@ class Omissions:
         """Raise `UsageError` if the step changed an object that would be left out."""
         self._loaders.check()
         require_advance_last(self._is_saved)
+        require_same_optimizers(self._is_saved)
         for optimizer in list(self._strangers):
             if optimizer.state and self._trains_the_state(optimizer):
                 raise UsageError(_missing(optimizer, "that trains the State's parameters"))

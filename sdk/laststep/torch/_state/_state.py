@@ -4,28 +4,33 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from concurrent.futures import Future
 from typing import Any
 
 import torch
 
-from laststep import findings, memory
+from laststep import current_job, findings, loop_start, memory
 from laststep.adapter import Adapter
 from laststep.checkpoint import Checkpoint
-from laststep.torch import _random
+from laststep.errors import UsageError
+from laststep.torch._changes._edits import listed
 from laststep.torch._changes._object_graph import join
 from laststep.torch._checkpoint._finite import FiniteCheck
 from laststep.torch._checkpoint._format import FORMAT, VERSION, Stored
 from laststep.torch._checkpoint._tensors import Collector, Piece, Restorer
 from laststep.torch._checkpoint._values import decode, encode
 from laststep.torch._checkpoint._writer import Writer
+from laststep.torch._data._loader import feeds
+from laststep.torch._data._side_loaders import SideLoaders
+from laststep.torch._loop._loop_body import skipped_by_a_resume
 from laststep.torch._parallel import _mesh, _resize
 from laststep.torch._parallel._ddp import Replicas
 from laststep.torch._parallel._mesh import DataParallel
 from laststep.torch._parallel._ranks import rank_and_world_size
 from laststep.torch._parallel._topology import Topology, is_topology
 from laststep.torch._state import _optimizer_steps, _replicas
+from laststep.torch._state._generators import GlobalGenerators
 from laststep.torch._state._holdings import Holdings
 from laststep.torch._state._items import AttributesOf, Generator, Item, Module, Unsaved
 from laststep.torch._state._kinds import items_of, parameters_in
@@ -63,8 +68,8 @@ class State(Adapter):
         self._run: RunState | None = None
         self._omissions: Omissions | None = None
         self._joined = self._resumed = self._stepped = self._has_loop = False
-        self._generators_for_loop: dict[str, Any] | None = None
-        self._generators_at_join: dict[str, Any] | None = None
+        self._generators = GlobalGenerators()
+        self._side_loaders: SideLoaders | None = None
         # A trial, so that a mistake shows now and not when the machine is about to go.
         self._collect_items()
         self._find_ranks()
@@ -80,11 +85,13 @@ class State(Adapter):
     def on_join(self) -> None:
         self._run, self._joined = None, True
         self._find_ranks()
-        self._generators_at_join = _random.capture()
+        in_framework = any(isinstance(value, AttributesOf) for value in self._given.values())
+        self._generators.join(has_set_up=not in_framework)
         self._finite.note_start(self._parameters().values())
         self._run_state()
-        if any(isinstance(value, AttributesOf) for value in self._given.values()):
-            return  # a framework saves the model and its optimizer
+        if in_framework:
+            return  # it saves the model and its optimizer
+        loop_start.watch(self._on_own_loop_start)
         if any(ranks.layout is None for ranks in self._loader_ranks()):
             self._topology.require_replicas([p for m in self.modules() for p in m.parameters()])
         for ranks in self._loader_ranks():
@@ -93,7 +100,9 @@ class State(Adapter):
             if type(item) is Item and hasattr(item.value, "on_join"):
                 item.value.on_join()
         values = [item.value for item in self._items]
-        self._omissions = Omissions(self._holdings().__contains__, values, self.current_step)
+        is_saved = self._holdings().__contains__
+        self._omissions = Omissions(is_saved, values, self.current_step)
+        self._side_loaders = SideLoaders(is_saved)
         plain = self._omissions.check_at_join()
         # A script may leave SGD with no momentum out, but its loop may still change the rate.
         if plain:
@@ -103,27 +112,44 @@ class State(Adapter):
             self._run_state()
 
     def on_loop_start(self) -> None:
+        if self._has_loop:
+            return
         self._has_loop = True
         if not self._resumed:  # the script may have loaded pretrained weights since `join`
             self._finite.note_start(self._parameters().values())
-        if self._generators_for_loop:
-            _random.restore(self._generators_for_loop)
-            self._generators_for_loop = None
+        if self._side_loaders:
+            self._side_loaders.loop_starts()
+        self._generators.loop_starts()
+        for _, feed in feeds():
+            feed.loop_starts()
+
+    def _on_own_loop_start(self) -> None:
+        # A finished run whose set-up draws nothing has had its generators back since join().
+        if current_job.is_done() and not self._generators.set_up_draws:
+            self._generators.keep_present()
+        self.on_loop_start()
 
     def check_first_step(self) -> None:
         self._stepped = True
         self._ddp.look_again()
-        if self._generators_for_loop:
-            _random.restore(self._generators_for_loop)
-            self._generators_for_loop = None
-            findings.note_edit(
-                "generators",
-                "the checkpoint is of a loop over job.steps(), and this script has a loop of its "
-                "own, so the global random number generators were restored after its first step",
-            )
+        self._generators.first_step_ends()
+        if self._side_loaders and not self._has_loop:
+            self._side_loaders.loop_starts()
         if self._omissions:
             self._omissions.check_first_step(self.modules())
+        if reason := self.why_unresumable():
+            raise UsageError(reason)
         self._run_state().compare_after_first_step()
+
+    def why_unresumable(self) -> str | None:
+        modules = [item for item in self._items if isinstance(item, Module)]
+        if not (self._omissions and (names := [n for m in modules for n in m.new_parameters()])):
+            return None
+        return (
+            f"the script has added, removed or resized {listed(names)} since laststep.join(), so "
+            "it could not load its own checkpoint. Build the model whole before join(), and switch "
+            "its parts by a flag or by requires_grad. It then goes on from the last checkpoint"
+        )
 
     def optimizers(self) -> list[Any]:
         return [item.value for item in self._items if isinstance(item, AnyOptimizer)]
@@ -143,6 +169,10 @@ class State(Adapter):
         try:
             index, share = self._collect(checkpoint.rank, checkpoint.world_size)
             index |= {"step": checkpoint.step, "ddp": self._ddp.describe()}
+            # After these, either no step follows or the code that follows does run.
+            runs_on = checkpoint.reason in ("final", "stop", "periodic", "hint")
+            if self._omissions and not runs_on and current_job.is_counting_a_step():
+                index["after_advance"] = skipped_by_a_resume()
             return self._writer.save(checkpoint, index, share)
         except Exception as error:
             failed: Future[None] = Future()
@@ -191,22 +221,21 @@ class State(Adapter):
             if source.unchanged:
                 run.compare(records, checkpoint.step)
             run.apply_edits(records)
-        if not source.is_new:
-            self._restore_generators(stored.index, tensors, resuming)
-
-    def _restore_generators(
-        self, index: Mapping[str, Any], tensors: Restorer, resuming: bool
-    ) -> None:
-        generators = decode([index["random"], index.get("random_at_join")], None, tensors)
+        index = stored.index
+        parts = [index["random"], index.get("random_at_join"), index.get("side_loaders", {})]
+        at_save, at_join, side_loaders = decode(parts, None, tensors)
         tensors.read()
-        at_save, at_join = generators
-        if resuming and self._joined and at_join:
-            # What the script draws between join() and its loop is then the same at every start.
-            self._generators_at_join, self._generators_for_loop = at_join, at_save
-            _random.restore(at_join)
+        if resuming and self._side_loaders:
+            self._side_loaders.load(side_loaders, at_once=not index.get("saw_loop"))
+        if resuming and (line := index.get("after_advance")):
+            message = f"the resume skips {line} after job.advance(). Move it before that call"
+            findings.note_difference("job.advance()", checkpoint.step, message)
+        if source.is_new:
+            return
+        if resuming and self._joined:
+            self._generators.resume(at_save, at_join, index.get("saw_loop", False))
         else:
-            self._generators_at_join = at_save if resuming else self._generators_at_join
-            _random.restore(at_save)
+            self._generators.load(at_save)
 
     def _add(self, items: list[Item]) -> None:
         self._items += items
@@ -282,11 +311,8 @@ class State(Adapter):
         run, scopes = self._run_state(), self._ddp.scopes(world_size)
         watched = self._finite.by_address(self._parameters().values(), self.optimizers())
         items, tensors = self._collect_items(Collector(rank, world_size, watched), scopes)
-        # The code before the first step runs again after a resume, and makes its draws again.
-        before_loop = self._omissions and not (self._stepped or self._has_loop)
-        generators = self._generators_for_loop or (before_loop and self._generators_at_join)
-        generators = generators or _random.capture()
-        at_join = self._generators_at_join if self._has_loop or self._generators_for_loop else None
+        generators, at_join, saw_loop = self._generators.describe()
+        side_loaders = self._side_loaders.describe() if self._side_loaders else {}
         index = {
             "format": FORMAT,
             "version": VERSION,
@@ -296,6 +322,8 @@ class State(Adapter):
             "run": run.save(tensors, scopes),
             "random": encode(generators, "$random", tensors),
             "random_at_join": encode(at_join, "$random_at_join", tensors),
+            "saw_loop": saw_loop,
+            "side_loaders": encode(side_loaders, "$side_loaders", tensors),
             "resizable": tensors.resizable,
             "not_finite_at_start": self._finite.describe(),
         }
