@@ -60,7 +60,7 @@ async def sidecar_kill(_world, pod, seconds):
     pod.node.kubelet.after(0, pod.start_sidecar)
 
 
-@fault(30, 80)
+@fault(20, 45)
 async def sidecar_away(world, pod, seconds):
     """A sidecar stays down for many intervals between saves, as in a crash loop."""
     await sidecar_kill(world, pod, seconds)
@@ -334,7 +334,7 @@ async def storage_errors(world, _pod, seconds):
     await sleep(seconds)
 
 
-@fault(2, 8, 20, 40)
+@fault(2, 8, 15, 30)
 async def storage_refuses(world, _pod, seconds):
     """The volume or the bucket refuses every write and deletion, and can still be read."""
     world.volume.refusing_until = max(world.volume.refusing_until, world.kernel.now + seconds)
@@ -347,9 +347,9 @@ async def slow_storage(world, _pod, seconds):
     await sleep(seconds)
 
 
-@fault(3, 15, 15, 40, 40, 200)
+@fault(2, 5, 5, 10, 10, 20, 30, 70)
 async def bucket_outage(world, _pod, seconds):
-    """The longest outlasts the client's own retries of an upload."""
+    """The longest outlasts the timeout of a save, and the coordinator's patience with a marker."""
     world.volume.away_until = max(world.volume.away_until, world.kernel.now + seconds)
     await sleep(seconds)
 

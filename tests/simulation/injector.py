@@ -8,12 +8,12 @@ from laststep_sidecar.storage import manifest as layout
 from laststep_store import keys
 from tests.simulation.faults import FAULTS, applies
 from tests.simulation.kernel import Flag, sleep
+from tests.simulation.scenario import HINDRANCES
 
 PHASES = ("restart", "restore", "training", "round", "save", "commit")
 
 # A share of the seeds pairs a fault that keeps saves from being committed with one that needs one.
 PAIRED_SHARE = 0.3
-HINDRANCES = ("storage_refuses", "slow_storage", "bucket_outage", "sidecar_away", "store_outage")
 ENDINGS = ("notice", "late_replacement", "eviction", "shutdown", "node_kill", "rank_kill")
 ENDINGS += ("suspension", "template_change", "resize", "command")
 

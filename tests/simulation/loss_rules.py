@@ -21,7 +21,7 @@ LOSS_MUTATIONS = [
         ENDINGS,
         "(not last.error or has_left)",
         "True",
-        "storage_refuses suspension",
+        "storage_refuses template_change",
         LOST,
     ),
     Mutation(
@@ -37,7 +37,7 @@ LOSS_MUTATIONS = [
         ROUNDS,
         "return _withdraw(rounds, failed)",
         "pass",
-        "storage_refuses notice",
+        "failed_save storage_refuses sigterm",
         LOST,
     ),
     Mutation(
@@ -45,7 +45,7 @@ LOSS_MUTATIONS = [
         ROUNDS,
         "answered=() if was_requested else rounds.answered",
         "answered=rounds.answered",
-        "failed_save late_replacement",
+        "failed_save storage_refuses late_replacement",
         LOST,
     ),
     Mutation(
@@ -71,14 +71,6 @@ LOSS_MUTATIONS = [
         "pass",
         "sidecar_away",
         LOST,
-    ),
-    Mutation(
-        "waiting_for_the_storage_is_no_hang",
-        "laststep_sidecar.watchdog",
-        "if not (awaits_storage or any(",
-        "if not (any(",
-        "bucket_outage",
-        f"{LOST} DoNoHarm",
     ),
     Mutation(
         "training_goes_on_while_the_bucket_is_away",

@@ -140,7 +140,7 @@ class Saver:
         if layout.MANIFEST in folders.get(name, ()):
             return
         await sleep(self._trainer.latency(0.02))
-        if all([self._remove(name, file) for file in list(folders.get(name, ()))]):
+        if all(self._remove(name, file) for file in list(folders.get(name, ()))):
             folders.pop(name, None)
         for file in list(folders.get(done, ())):
             if file != done_files.SUPERSEDED:

@@ -9,6 +9,8 @@ from laststep_store.keys import JobKey
 JOB = JobKey("team", "toy")
 GRACE_SECONDS = 30
 STEP_TIMEOUT_SECONDS = 25
+HINDRANCES = ("storage_refuses", "slow_storage", "bucket_outage", "sidecar_away", "store_outage")
+"""The faults that keep saves from being committed."""
 TYPO = "toy:0 "
 """An image for which the API server refuses a pod."""
 
@@ -42,13 +44,15 @@ class Scenario:
     def draw(cls, random, faults):
         """Draws a job that the named faults can do harm to."""
         workers, ranks = random.choice([(1, 1), (1, 2), (2, 1), (2, 1), (2, 1), (2, 2), (3, 1)])
-        outlasts_a_sidecar = "sidecar_away" in faults and random.random() < 0.3
-        steps = random.randint(14, 20) if outlasts_a_sidecar else random.randint(5, 10)
+        # A short job would reach its final save before such a fault has had its effect.
+        is_long = any(name in faults for name in HINDRANCES) and random.random() < 0.3
+        outlasts_a_sidecar = is_long and "sidecar_away" in faults
+        steps = random.randint(14, 20) if is_long else random.randint(5, 10)
         return cls(
             workers=workers,
             ranks_per_worker=ranks,
             steps=steps,
-            step_seconds=random.choice([1.5, 3.0] if outlasts_a_sidecar else [0.2, 0.6, 1.5, 3.0]),
+            step_seconds=random.choice([1.5, 3.0] if is_long else [0.2, 0.6, 1.5, 3.0]),
             save_seconds=random.choice([0.1, 0.5, 2.0]),
             synchronised=random.random() < 0.6,
             background=random.random() < 0.5,
