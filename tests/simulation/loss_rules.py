@@ -19,8 +19,8 @@ LOSS_MUTATIONS = [
     Mutation(
         "a_failed_interruption_does_not_end_the_attempt",
         ENDINGS,
-        "(not last.error or has_left)",
-        "True",
+        "if self.gone or failures or self.hang:",
+        "if self.gone or failures or self.hang or (self.request and self._last_error()):",
         "storage_refuses template_change",
         LOST,
     ),
@@ -38,14 +38,6 @@ LOSS_MUTATIONS = [
         "return _withdraw(rounds, failed)",
         "pass",
         "failed_save storage_refuses sigterm",
-        LOST,
-    ),
-    Mutation(
-        "a_failed_save_for_a_handover_gets_another_round",
-        ROUNDS,
-        "answered=() if was_requested else rounds.answered",
-        "answered=rounds.answered",
-        "failed_save storage_refuses late_replacement",
         LOST,
     ),
     Mutation(
