@@ -9,6 +9,7 @@ import functools
 import gc
 import sys
 
+from laststep_sidecar import shipping
 from laststep_store import mirror
 
 _PACKAGES = ("laststep", "tests.simulation")
@@ -25,6 +26,8 @@ def speed_up():
     dataclasses.replace = _replace
     # The operator, the sidecars and the checkers all decode the same bytes, to frozen records.
     mirror.decode = functools.lru_cache(maxsize=256)(mirror.decode)
+    # In the simulator a rank's every save is heard of long before it has begun this many more.
+    shipping.UNHEARD_SAVES = 32
     gc.freeze()
     gc.set_threshold(100_000)
 
@@ -53,7 +56,10 @@ def _speed_up_class(kind):
     scope, parameters, values = {"set_attribute": object.__setattr__, "MISSING": object()}, [], []
     for each in dataclasses.fields(kind):
         name = value = each.name
-        if each.default_factory is not dataclasses.MISSING:
+        if isinstance(each.default_factory, type) and _is_plain(each.default_factory):
+            scope[f"default_{name}"] = each.default_factory()  # frozen, so all can share one
+            parameters.append(f"{name}=default_{name}")
+        elif each.default_factory is not dataclasses.MISSING:
             scope[f"make_{name}"] = each.default_factory
             parameters.append(f"{name}=MISSING")
             value = f"make_{name}() if {name} is MISSING else {name}"
