@@ -50,6 +50,11 @@ def activity(scene: Scene, attempt: Attempt, notice: Request | None) -> str:
     if rounds is None or rounds.gate != "open":
         if ledger and ledger.resume and not ledger.ready:
             return f"verifying the checkpoint of step {ledger.resume.step}"
+        for position, report in enumerate(scene.reports if ledger is None else ()):
+            if report.uploading:
+                trouble = f": {report.storage_error[:500]}" if report.storage_error else ""
+                worker = attempt.worker_at(position)
+                return f"waiting for worker {worker} to upload the last attempt's save{trouble}"
         return f"{wording.count(attempt.world_size, 'rank')} started"
     activities = {activity for report in scene.reports for activity in report.activities}
     if ledger and ledger.resume and activities & {"restore", "startup"}:
