@@ -244,7 +244,8 @@ class Keeper:
         )
         reported_loss.check(self._state, member.metrics, checkpoint)
         is_timed = save.reason in ("periodic", "hint") and save != self._last_requested
-        self._timed_checkpoint = checkpoint if is_timed else None
+        is_pinned = save.step in orders.pinned_steps
+        self._timed_checkpoint = checkpoint if is_timed and not is_pinned else None
         done_file = self._backlog.add(checkpoint, blank)
         self._saving = Saving(checkpoint, blank, member.deliver, self._lockstep, done_file)
         self._saving.start(self._state, orders.save_timeout, self._write_extras)

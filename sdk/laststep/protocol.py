@@ -155,6 +155,8 @@ class SaveResult:
     """Names a part of the saved state that holds NaN or infinity."""
     superseded: bool = False
     """It was given up in favour of a newer save. `error` is set too, for older coordinators."""
+    permanent: bool = False
+    """The error lies in the files that the script writes, so another try would fail too."""
 
 
 @dataclass(frozen=True)

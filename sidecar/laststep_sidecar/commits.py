@@ -5,6 +5,7 @@ manifest. Each can be repeated, so a restarted sidecar finishes what was left. T
 only after the third.
 """
 
+import errno
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -31,6 +32,19 @@ OUTCOMES_KEPT = 8
 MANIFEST_PATIENCE_SECONDS = 2.0
 LAST_SAVE_PATIENCE_SECONDS = 20.0
 MARKER_PATIENCE_SECONDS = 60.0
+# A volume gives these while it is away or read-only. They say nothing about the save.
+_OUTAGE_ERRNOS = frozenset(
+    {
+        errno.EACCES,
+        errno.EHOSTDOWN,
+        errno.EIO,
+        errno.ENOTCONN,
+        errno.EPERM,
+        errno.EROFS,
+        errno.ESTALE,
+        errno.ETIMEDOUT,
+    }
+)
 
 
 def next_result(ledger: Ledger, reports: Sequence[Report]) -> SaveResult | None:
@@ -42,6 +56,25 @@ def next_result(ledger: Ledger, reports: Sequence[Report]) -> SaveResult | None:
         [report.step for report in reports if report.step is not None],
     )
     return results.merge([results.find(report.results, ledger.settled) for report in reports])
+
+
+def _has_successor(save: Save, reports: Sequence[Report]) -> bool:
+    """Return whether every worker has written a later save that is sure to be wanted."""
+    written = (
+        {r.save.ordinal for r in report.results if not (r.error or r.only_if_best)}
+        for report in reports
+    )
+    return max(set.intersection(*written), default=-1) > save.ordinal
+
+
+def _can_never_save(save: Save, ledger: Ledger) -> bool:
+    """Return whether a save that failed through the script's own files should fail the job.
+
+    The last save would be repeated for ever. And a run whose first two saves fail so is refused
+    then, rather than after days of training.
+    """
+    has_saved = ledger.resume is not None or any(outcome.kept for outcome in ledger.outcomes)
+    return save.end is not None or (not has_saved and bool(ledger.last and ledger.last.error))
 
 
 def _recent(outcomes: tuple[Outcome, ...]) -> tuple[Outcome, ...]:
@@ -105,6 +138,7 @@ class Committer:
         if attempt.policy.path is None:
             await self._close(attempt, ledger, outcome, name)
             return
+        permanent = result.permanent
         if wanted and result.error is None:
             try:
                 repository = context.open_repository(attempt.policy.path)
@@ -119,11 +153,17 @@ class Committer:
                     )
                 return
             except (OSError, ValueError, Damage) as error:
-                if isinstance(error, OSError) and self._is_worth_retrying(name, result.save):
+                if isinstance(error, OSError) and self._is_worth_retrying(name, result.save, error):
                     raise
                 if isinstance(error, OSError) and not result.save.blocking:
                     await self._require_bucket(attempt.policy.path)
                 outcome = replace(outcome, error=f"the commit: {error}"[:MAX_TEXT_LENGTH])
+                permanent = isinstance(error, ValueError)
+        if permanent and outcome.error and _can_never_save(result.save, ledger):
+            if context.shows(ledger):
+                fatal = f"the script's checkpoints cannot be saved: {outcome.error}"
+                await context.amend(ledger, fatal=fatal).commit(context.store)
+            return
         if await self._close(attempt, ledger, outcome, name):
             context.leftovers.append(name)
 
@@ -132,8 +172,14 @@ class Committer:
         if stage := self._context.open_repository(path).stage:
             await stage.probe(write=True)
 
-    def _is_worth_retrying(self, name: str, save: Save) -> bool:
-        """Not for ever: on a full disk, retention has to get its turn."""
+    def _is_worth_retrying(self, name: str, save: Save, error: OSError) -> bool:
+        """Return whether to keep a whole save whose commit has failed, and to try that again.
+
+        An outage is waited out. Any other error is not: on a full disk retention needs its turn.
+        """
+        reports = self._context.records.member_reports()
+        if error.errno in _OUTAGE_ERRNOS and not _has_successor(save, reports):
+            return True
         recorded = name in self._context.records.commits or name == self._recorded
         failing = self._failing.read((name, recorded), self._context.clock.monotonic())
         if recorded:
@@ -202,7 +248,7 @@ class Committer:
         )
         if commit is None:
             closing.unchanged(commit_key(name)).delete(commit_key(name))
-        if outcome.error:
+        if outcome.error and name not in records.commits:  # or it has been counted as saved
             tally = records.tally
             closing.swap(keys.TALLY, replace(tally, failed_saves=tally.failed_saves + 1))
         return await closing.commit(context.store)

@@ -22,6 +22,8 @@ MAX_SAVE_BACKOFF_SECONDS = 30.0
 RESCHEDULE_SECONDS = 30.0
 # For the operator to make a handover of a SIGTERM. The job has saved meanwhile.
 OPERATOR_PATIENCE_SECONDS = 3.0
+# What a SIGTERM leaves when the operator has given it no deadline: Kubernetes' default.
+ASSUMED_GRACE_SECONDS = 30.0
 # A drain's evictions follow its cordon at once, and one save serves for both.
 HINT_PATIENCE_SECONDS = 1.0
 
@@ -170,12 +172,15 @@ def _has_time_to_save(now: Situation) -> bool:
 
     If not, the save that is under way is the only one that can still be committed.
     """
-    deadline = min((r.deadline for r in now.requests if r.deadline is not None), default=None)
+    deadline = min(
+        (request.deadline for request in now.requests if request.deadline is not None),
+        default=now.time + ASSUMED_GRACE_SECONDS,
+    )
     outcomes = now.ledger.outcomes if now.ledger else ()
     measured = (outcome.seconds for outcome in reversed(outcomes) if outcome.kept)
     # Without a measured save, a new one takes at least as long as the one under way has so far.
     seconds = next(measured, now.seconds_unsaved)
-    return deadline is None or now.time + seconds < deadline
+    return now.time + 2 * (now.step_seconds or 0) + seconds < deadline
 
 
 def _answered(rounds: Rounds, now: Situation) -> tuple[str, ...]:

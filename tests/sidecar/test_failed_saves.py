@@ -1,10 +1,12 @@
 """A save that fails gives up no step: the ranks keep them, and the save is made again."""
 
+import errno
+
 import pytest
 
 from laststep_sidecar.rounds import MAX_SAVE_BACKOFF_SECONDS, MAX_URGENT_BACKOFF_SECONDS
 from laststep_sidecar.schedule import RETRY_SECONDS
-from tests.sidecar.rig import Raised, interrupted, results, until
+from tests.sidecar.rig import Raised, interrupted, results, until, untouched
 
 
 def fail_once(rig, round, pause):
@@ -87,3 +89,40 @@ def test_a_final_save_that_fails_by_a_fault_of_the_script_raises(rig):
     rank.next_save("lambda checkpoint: json.dumps(checkpoint)")
     with pytest.raises(Raised, match=r"SaveFailed: .*step 2.*rank 0: TypeError"):
         results(rig.begin("loop(2)"))
+
+
+def test_a_whole_save_outlasts_an_outage_that_begins_at_its_commit(rig):
+    refused = []
+
+    async def volume_is_away(operation, arguments, proceed):
+        if operation == "write":
+            refused.append(arguments[0])
+            raise OSError(errno.ESTALE, "Stale file handle")
+        return await proceed()
+
+    rig.start()
+    rig.pods[0].tap = volume_is_away
+    rig.notice()
+    step = rig.decision().step
+    leaving = rig.begin("train(9)")
+    for tries in range(1, 5):
+        until(lambda tries=tries: len(refused) >= tries)
+        rig.skip(100)
+    rig.pods[0].tap = untouched
+    assert interrupted(leaving)
+    assert rig.commits == [(step, "preemption")]
+    assert rig.ranks[0].saves == [(step, "preemption")]
+
+
+CLASH = "lambda c: (write(c), c.declare(c.directory / 'weights-0', 8, c.rank))"
+
+
+@pytest.mark.parametrize(
+    ("policy", "script"), [({}, "loop(2)"), ({"every_steps": 1}, "train(2)")], ids=["last", "first"]
+)
+def test_files_that_can_never_be_committed_fail_the_job(rig, policy, script):
+    for rank in rig.start(**policy):
+        rank.next_save(CLASH)
+        rank.next_save(CLASH)
+    rig.begin(script)
+    assert "weights-0 with different contents" in rig.fatal()
