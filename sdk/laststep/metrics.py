@@ -5,14 +5,15 @@ from __future__ import annotations
 import contextlib
 import math
 import numbers
+import queue
 import threading
-import time
 from collections.abc import Mapping
 from typing import Any
 
 from laststep.protocol import MAX_METRICS, MAX_NAME_LENGTH
 
 FETCH_SECONDS = 0.2
+CATCH_UP_SECONDS = 2.0
 
 
 def check_name(name: object, what: str) -> None:
@@ -80,7 +81,7 @@ class Metrics:
         self._previous: dict[str, float | None] = {}
         """Has every name that was reported, with the value before its latest."""
         self._on_device: dict[str, Any] = {}
-        self._fetching = threading.Lock()
+        self._waiting: queue.SimpleQueue[threading.Event] = queue.SimpleQueue()
         self._fetcher: threading.Thread | None = None
 
     def update(self, metrics: Mapping[str, Any]) -> None:
@@ -115,22 +116,26 @@ class Metrics:
 
     def _fetch(self) -> None:
         while True:
+            waiting = [self._waiting.get() for _ in range(self._waiting.qsize())]
             for name in list(self._on_device):
-                self._fetch_one(name)
-            time.sleep(FETCH_SECONDS)
+                with contextlib.suppress(RuntimeError):  # a donated buffer: the next one will do
+                    self._set(name, to_float(self._on_device.pop(name)))
+            for read in waiting:
+                read.set()
+            with contextlib.suppress(queue.Empty):
+                self._waiting.put(self._waiting.get(timeout=FETCH_SECONDS))
 
-    def _fetch_one(self, name: str) -> None:
-        # A donated buffer raises, and the next one will do.
-        with self._fetching, contextlib.suppress(RuntimeError):
-            if (value := self._on_device.pop(name, None)) is not None:
-                self._set(name, to_float(value))
+    def catch_up(self) -> None:
+        """Wait for the values that are still on a device, unless it takes very long over them."""
+        if self._fetcher is not None:
+            self._waiting.put(read := threading.Event())
+            read.wait(CATCH_UP_SECONDS)
 
     def names(self) -> list[str]:
         return list(self._previous)
 
     def last_two(self, name: str) -> tuple[float | None, float | None]:
-        """Return the last two values that were read. It waits for one that is on a device."""
-        self._fetch_one(name)
+        """Return the last two values that were read."""
         return self._previous.get(name), self._values.get(name)
 
     def latest(self) -> dict[str, float]:

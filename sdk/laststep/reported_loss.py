@@ -28,6 +28,7 @@ def check(state: object, metrics: Metrics, checkpoint: Checkpoint) -> None:
     ):
         return
     for name in filter(is_training_loss, metrics.names()):
+        metrics.catch_up()
         before, last = metrics.last_two(name)
         if last is None or math.isfinite(last):
             continue
