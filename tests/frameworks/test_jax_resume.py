@@ -4,6 +4,7 @@ import json
 import random
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ import optax
 import orbax.checkpoint as ocp
 import pytest
 
+import laststep
 from laststep import Checkpoint, UsageError
 from laststep.jax import _digests
 from tests.frameworks.jax_runs import Runs, messages, train
@@ -259,6 +261,33 @@ def test_a_loop_of_the_scripts_own_draws_the_same_numbers_after_resumes(tmp_path
         checkpoint = runs.save(attempt(checkpoint, end), end)
 
     assert attempt(checkpoint, 9).value == attempt(None, 9).value
+
+
+@pytest.mark.parametrize("seeded", [True, False])
+def test_draws_both_before_a_loop_of_the_scripts_own_and_in_it_are_repeated(tmp_path, seeded):
+    runs = Runs(tmp_path)
+
+    def attempt(checkpoint, end):
+        if seeded or not checkpoint:
+            random.seed(1)
+            np.random.seed(1)
+        state = runs.state({"sum": 0.0})
+        with mock.patch.object(laststep.Job, "_begin_outside", resuming(state, checkpoint)):
+            job = laststep.join(state, step=checkpoint.step if checkpoint else 0)
+        split = sum(draw())
+        while job.step < end:
+            state.value = {"sum": state.value["sum"] + split * sum(draw())}
+            job.advance()
+        return state
+
+    def resuming(state, checkpoint, begin=laststep.Job._begin_outside):
+        return lambda job, *args: (begin(job, *args), checkpoint and state.load(checkpoint))
+
+    checkpoint = None
+    for end in 1, 3:
+        checkpoint = runs.save(attempt(checkpoint, end), end)
+
+    assert attempt(checkpoint, 5).value == attempt(None, 5).value
 
 
 def test_a_leaf_that_is_not_restored_as_it_was_saved_is_reported(tmp_path, caplog):

@@ -46,16 +46,19 @@ class Generators:
 
     def __init__(self) -> None:
         self._at_join = capture()
+        self._set_up_from: dict[str, Any] = self._at_join
+        """The states at the run's first `join`, which an unseeded script would not have again."""
         self._pending: dict[str, Any] = {}
         self._drawn_before_loop: set[str] | None = None
-        """None in a loop of the script's own, whose start cannot be seen."""
+        """None until the loop starts, and for good if its start cannot be seen."""
         self._after_first_step: dict[str, Any] = {}
         self._drawn_in_steps: set[str] = set()
         self.has_stepped_twice = False
 
     def loop_started(self) -> None:
-        self._drawn_before_loop = _changed(self._at_join)
-        self._restore_pending()
+        if self._drawn_before_loop is None:
+            self._drawn_before_loop = _changed(self._at_join)
+            self._restore_pending()
 
     def first_step_ended(self) -> None:
         self._restore_pending()
@@ -69,7 +72,11 @@ class Generators:
             early = _changed(self._at_join) - _changed(self._after_first_step)
             early -= self._drawn_in_steps
         late = sorted({*(early or ()), *self._pending})
-        return {"generators": capture() | self._pending, "drawn_before_loop": late}
+        return {
+            "generators": capture() | self._pending,
+            "drawn_before_loop": late,
+            "generators_at_join": {name: self._set_up_from[name] for name in late},
+        }
 
     def load(self, header: Mapping[str, Any], own: set[str], step: int) -> None:
         """Restore from an index. This rank is new, and needs its own stream, for those in `own`."""
@@ -78,7 +85,9 @@ class Generators:
         self._pending = {name: states.pop(name) for name in header.get("drawn_before_loop", ())}
         restore(states)
         self._drawn_in_steps = _changed(self._at_join)
-        self._at_join = capture()
+        at_join = header.get("generators_at_join", {})
+        restore({name: state for name, state in at_join.items() if name not in own})
+        self._at_join = self._set_up_from = capture()
 
     def _restore_pending(self) -> None:
         restore(self._pending)

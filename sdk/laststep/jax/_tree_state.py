@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-from laststep import findings
+from laststep import findings, loop_start
 from laststep.adapter import Adapter
 from laststep.checkpoint import Checkpoint
 from laststep.errors import UsageError
@@ -92,6 +92,7 @@ class TreeState(Adapter):
         self._generators = _generators.Generators()
         self._finite.note_start(self._value)
         self._first_step = FirstStep(self._value)
+        loop_start.watch(self.on_loop_start)
 
     def on_loop_start(self) -> None:
         """Restore the generators from which the script draws between `join` and its loop."""

@@ -67,9 +67,9 @@ def load_optimizer(trainer: Any, folder: Path) -> None:
     samples = numpy.float64(0), numpy.zeros(1)
     types = (type(numpy.dtype(code)) for code in "efdilq?")
     makers = (each.__reduce__()[0] for each in samples)
-    wanted = {*makers, *types, numpy.dtype, numpy.ndarray}
+    wanted: set[Any] = {*makers, *types, numpy.dtype, numpy.ndarray}
     # The context takes back all that it was given, also what the script had allowed before.
-    allowed = list(wanted.difference(torch.serialization.get_safe_globals()))
+    allowed: list[Any] = list(wanted.difference(torch.serialization.get_safe_globals()))
     with torch.serialization.safe_globals(allowed):
         type(trainer)._load_optimizer_and_scheduler(trainer, str(folder))
 

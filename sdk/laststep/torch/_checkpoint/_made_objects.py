@@ -60,7 +60,7 @@ class MadeObjects:
         for (owner, name), content in saved.items():
             if owner in self._owners:
                 unpickler = pickle.Unpickler(io.BytesIO(content.numpy().tobytes()))
-                unpickler.persistent_load = references.__getitem__  # type: ignore[method-assign,assignment]
+                unpickler.persistent_load = references.__getitem__  # type: ignore[method-assign]
                 # The script may no longer have its class. The resume reports what is then missing.
                 with contextlib.suppress(KeyError, AttributeError, ImportError):
                     vars(self._owners[owner])[name] = unpickler.load()
@@ -136,7 +136,7 @@ def _pickled(value: Any, references: Mapping[str, Any]) -> torch.Tensor | None:
         return names.get(id(part))
 
     pickler = pickle.Pickler(buffer := io.BytesIO())
-    pickler.persistent_id = reference_to  # type: ignore[method-assign,assignment]
+    pickler.persistent_id = reference_to  # type: ignore[method-assign]
     with contextlib.suppress(Exception):  # an object's `__reduce__` may raise anything
         pickler.dump(value)
         return torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8)
