@@ -1,4 +1,4 @@
-"""Finds the `zip` and `islice` objects that a script has put around `job.steps()`.
+"""Finds the `zip`, `enumerate` and `islice` objects that a script has put around `job.steps()`.
 
 Their order decides whether a step that was handed out has reached the loop's body when one of them
 runs out, and whether data is fetched before the previous step is counted.
@@ -16,6 +16,7 @@ from typing import Any
 from laststep import frames
 
 _MAX_DEPTH = 8
+_WRAPPERS = (zip, enumerate, itertools.islice)
 _IN_MEMORY: set[type] = {type(iter([])), type(iter(())), type(iter(range(0))), type(iter(""))}
 _IN_MEMORY |= {itertools.count, itertools.repeat}
 
@@ -25,6 +26,8 @@ class Wrappers:
     before: tuple[Any, ...] = ()
     """The iterators that `zip` asks for an item before it asks for the step."""
     after: tuple[Any, ...] = ()
+    enumerators: tuple[Any, ...] = ()
+    """The `enumerate` objects that count the steps."""
     sliced: bool = False
     shared: bool = False
     """Whether something beside a `zip` holds the steps' iterator, and could go on with it."""
@@ -44,9 +47,13 @@ def find(frame: FrameType) -> Wrappers:
     running = {id(each) for each in frames.stack(frame)}
     before: tuple[Any, ...] = ()
     after: tuple[Any, ...] = ()
+    enumerators: tuple[Any, ...] = ()
     sliced = shared = False
     # Nothing leads from an iterator to its wrapper, so this looks at every object, once a job.
-    for wrapper in [each for each in gc.get_objects() if type(each) in (zip, itertools.islice)]:
+    for wrapper in [each for each in gc.get_objects() if type(each) in _WRAPPERS]:
+        if type(wrapper) is enumerate:
+            enumerators += (wrapper,) * _leads_to(wrapper, running)
+            continue
         if type(wrapper) is itertools.islice:
             sliced = sliced or _leads_to(wrapper, running)
             continue
@@ -56,12 +63,12 @@ def find(frame: FrameType) -> Wrappers:
                 before, after = before + inputs[:index], after + inputs[index + 1 :]
                 shared = shared or _is_shared(inputs, index)
                 break
-    return Wrappers(before, after, sliced, shared)
+    return Wrappers(before, after, enumerators, sliced, shared)
 
 
 def _is_shared(inputs: tuple[Any, ...], index: int) -> bool:
-    # The tuple has one reference and the call another. The list in `find` holds each zip too.
-    return sys.getrefcount(inputs[index]) > 2 + (type(inputs[index]) is zip)
+    # The tuple has one reference and the call another. The list in `find` holds each wrapper too.
+    return sys.getrefcount(inputs[index]) > 2 + (type(inputs[index]) in _WRAPPERS)
 
 
 def _leads_to(item: Any, running: set[int], depth: int = _MAX_DEPTH) -> bool:

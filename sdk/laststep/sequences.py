@@ -22,6 +22,7 @@ from types import GeneratorType
 from typing import Any
 
 from laststep import findings
+from laststep import iterator_fields as fields
 from laststep.checkpoint import Checkpoint
 from laststep.errors import UsageError
 
@@ -46,6 +47,13 @@ class Cursor:
             collections.deque(itertools.islice(self.iterator, count), maxlen=0)
 
 
+class _Numbering(Cursor):
+    """An `enumerate` that is waiting for the step."""
+
+    def skip(self, count: int) -> None:
+        fields.field(self.iterator, fields.ENUMERATE_INDEX).value += count
+
+
 class Sequences:
     """One rank's record of the cursors in its loop."""
 
@@ -65,9 +73,11 @@ class Sequences:
         self._origins = json.loads(file.read_text()) if file.exists() else []
         self._resumed = checkpoint.step > 0
 
-    def move_to(self, step: int, inputs: Iterable[Any]) -> None:
-        """Have each of the other inputs of the loop's `zip` give the item of `step` next."""
+    def move_to(self, step: int, inputs: Iterable[Any], enumerators: Iterable[Any] = ()) -> None:
+        """Have the other inputs of the loop's `zip`, and any `enumerate`, go on at `step`."""
         found = [cursor for each in inputs for cursor in cursors(each)]
+        for each in enumerators if fields.are_known() else ():
+            found.append(_Numbering(each, fields.field(each, fields.ENUMERATE_INDEX).value))
         origins, self._origins = self._origins, []
         if len(origins) != len(found):
             origins = [[step, None if self._resumed else each.position] for each in found]

@@ -102,11 +102,13 @@ def test_an_iterable_with_a_length_needs_indices_or_a_state(start):
 
 
 def test_a_preempted_job_goes_on_in_its_list(rig):
-    loop = "for step, item in zip(job.steps(9), [1, 20, 100]): state.value += item"
+    loop = (
+        "for n, (_, item) in enumerate(zip(job.steps(9), [1, 10, 100]), 1): state.value += n * item"
+    )
     (rank,) = rig.start(workers=1)
     rig.notice()
     assert rig.decision().step == 1
     assert interrupted([rank.begin(loop, mode="exec")])
     assert rig.restart() == [1]
     rig.ranks[0].run(loop)
-    assert rig.all("(job.step, state.value)") == [[3, 121]]
+    assert rig.all("(job.step, state.value)") == [[3, 321]]

@@ -9,7 +9,6 @@ ctypes, once a trial has shown where those fields are. If that fails, the resume
 from __future__ import annotations
 
 import ctypes
-import functools
 import gc
 import itertools
 import operator
@@ -20,15 +19,13 @@ from dataclasses import dataclass
 from types import FrameType, GeneratorType
 from typing import Any
 
+from laststep import iterator_fields as fields
 from laststep.torch._loop import _script
 
 _RANGE = type(iter(range(0)))
 _WRAPPERS = frozenset({enumerate, itertools.islice, itertools.cycle, zip, map, filter})
 _KINDS = _WRAPPERS | {GeneratorType}
 _MAX_INSPECTIONS = 64
-_WORD = ctypes.sizeof(ctypes.c_ssize_t)
-# Counted in words behind the object's header, as in CPython's enumobject and isliceobject.
-_ENUMERATE_INDEX, _ISLICE_STOP, _ISLICE_STEP, _ISLICE_COUNT = 0, 2, 3, 4
 # A generator that runs through all epochs is old, and would take a search of the heap in each.
 _found_generators: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -245,42 +242,30 @@ def _inputs(wrapper: Any) -> list[Any]:
     return list(held[0]) if type(wrapper) in (zip, map) else held
 
 
-def _field(value: Any, index: int) -> ctypes.c_ssize_t:
-    return ctypes.c_ssize_t.from_address(id(value) + object.__basicsize__ + index * _WORD)
-
-
-@functools.cache
-def _fields_are_known() -> bool:
-    numbered, sliced = enumerate("", 12345), itertools.islice("abcdef", 2, 6789, 3)
-    next(sliced)
-    found = [_field(sliced, each).value for each in (_ISLICE_STOP, _ISLICE_STEP, _ISLICE_COUNT)]
-    return _field(numbered, _ENUMERATE_INDEX).value == 12345 and found == [6789, 3, 3]
-
-
 def _read(counter: Any) -> tuple[str, int, int | None] | None:
     """Return a counter's kind, value and limit, or None if it is no counter."""
     if type(counter) is _RANGE:
         pickled: Any = counter.__reduce__()
         return "range", -operator.length_hint(counter), pickled[1][0].stop
-    if type(counter) not in (enumerate, itertools.islice) or not _fields_are_known():
+    if type(counter) not in (enumerate, itertools.islice) or not fields.are_known():
         return None
     if type(counter) is enumerate:
-        return "enumerate", _field(counter, _ENUMERATE_INDEX).value, None
-    stop = _field(counter, _ISLICE_STOP).value
-    return "islice", _field(counter, _ISLICE_COUNT).value, None if stop < 0 else stop
+        return "enumerate", fields.field(counter, fields.ENUMERATE_INDEX).value, None
+    stop = fields.field(counter, fields.ISLICE_STOP).value
+    return "islice", fields.field(counter, fields.ISLICE_COUNT).value, None if stop < 0 else stop
 
 
 def _write(wrapper: Any, counter: Any, slot: int | None, value: int) -> None:
     if type(counter) is not _RANGE:
-        index = _ENUMERATE_INDEX if type(counter) is enumerate else _ISLICE_COUNT
-        _field(counter, index).value = value
+        index = fields.ENUMERATE_INDEX if type(counter) is enumerate else fields.ISLICE_COUNT
+        fields.field(counter, index).value = value
         return
     skipped = value + operator.length_hint(counter) + (slot is not None)
     number = next(itertools.islice(counter, skipped - 1, None), None) if skipped > 0 else None
     if slot is not None and number is not None:
         # zip has put the range's first number into the tuple that it is about to return.
         result = gc.get_referents(wrapper)[-1]
-        item = ctypes.c_void_p.from_address(id(result) + tuple.__basicsize__ + slot * _WORD)
+        item = ctypes.c_void_p.from_address(id(result) + tuple.__basicsize__ + slot * fields.WORD)
         if type(result[slot]) is int and item.value == id(result[slot]):
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(number))
             item.value = id(number)
