@@ -8,6 +8,7 @@ import zlib
 
 import pytest
 
+from laststep import done_files
 from laststep.protocol import File
 from laststep_sidecar.storage import bucket as buckets
 from laststep_sidecar.storage import parallel
@@ -121,6 +122,22 @@ async def test_a_refused_upload_counts_only_if_its_twin_is_there(proxy, bucket, 
         bucket.write("a", b"same")
         await files.upload(source, "a")
     assert len(proxy.faults) == 2
+
+
+async def test_a_bucket_that_forbids_deleting_is_not_taken_for_one_that_is_away(proxy, bucket):
+    proxy.rule = lambda r: "deny" if r.method == "DELETE" or "delete" in r.query else None
+
+    await Bucket(bucket.url).probe(write=True)
+
+    assert len(proxy.faults) == len(bucket.snapshot()) == 1
+
+
+async def test_a_save_that_the_ranks_have_begun_to_delete_does_not_count_as_uploaded(bucket, here):
+    here.write(f"{NAME}/what-is-left", b"x")
+    here.write(f"{done_files.folder(NAME)}/{done_files.SUPERSEDED}", b"")
+
+    with pytest.raises(FileNotFoundError, match="no longer in the stage"):
+        await stage_of(bucket, here).upload(NAME, [])
 
 
 async def test_transfers_together_stay_within_their_budget():

@@ -114,7 +114,8 @@ class Bucket:
             async with asyncio.timeout(PROBE_TIMEOUT_SECONDS):
                 if write:
                     await self.write(self._probe_name, b"")
-                    await self.delete(self._probe_name)
+                    with contextlib.suppress(OSError):  # saves work without the right to delete
+                        await self.delete(self._probe_name)
                 else:
                     await self._size(OWNER)
         except TimeoutError:
