@@ -6,6 +6,7 @@ from dataclasses import replace
 from laststep.naming import checkpoint_name
 from laststep.protocol import MAX_TEXT_LENGTH, Decision, SaveResult
 from laststep_sidecar import superseding
+from laststep_sidecar.stopwatch import Stopwatch
 from laststep_store.records import Attempt, Ledger, UploadAdvice
 
 # While saves are committed this quickly, the ranks wait for each, and none has to be given up.
@@ -13,6 +14,9 @@ QUICK_SECONDS = 5.0
 # With this many saves in the stage that may not be given up, the ranks wait before they add one.
 MAX_IRREPLACEABLE = 4
 RESULTS_PER_REPORT = 8
+# About how long an outage has lasted when a probe finds it.
+DETECTION_SECONDS = 15.0
+MAX_STUCK_SECONDS = 180.0
 
 
 class Backlog:
@@ -35,7 +39,11 @@ class Backlog:
         """Why the bucket cannot be used just now."""
         self.is_over = False
         """Whether a later attempt has begun, which can only adopt these saves."""
+        self.is_surveyed = False
+        """After that: whether the saves that a lost worker never uploaded have been given up."""
         self.changes = 0
+        self._outage_watch = Stopwatch()
+        self._late_steps: set[int] = set()
         self._heard_at: dict[int, float] = {}
         self._was_slow = False
 
@@ -108,7 +116,7 @@ class Backlog:
 
     def next_to_upload(self) -> SaveResult | None:
         """Return a notice's save if there is one, or else the oldest. In an outage, none."""
-        if self.outage or not self.waiting:
+        if self.outage or self._awaits_survey or not self.waiting:
             return None
         return self._urgent or self.waiting[min(self.waiting)]
 
@@ -122,38 +130,58 @@ class Backlog:
 
     def review(self, decisions: Sequence[Decision], now: float) -> None:
         """Give up what a newer save replaces, and clear `running` if that upload has to stop."""
-        if not self.waiting:
+        outage_seconds = self._outage_watch.read(bool(self.outage), now)
+        self._late_steps = {d.step for d in decisions if not d.supersedes}
+        if not self.waiting or self._awaits_survey:
             return
         newest = self.waiting[max(self.waiting)]
         older = [result for result in self.waiting.values() if result is not newest]
-        # The ranks are standing still for it, and saves are settled in order. So it can fail only
-        # together with those before it, and the ranks go on waiting rather than lose one of those.
-        is_stuck = self.outage and newest.save.blocking and not self.is_over
-        if is_stuck and not any(map(self.is_irreplaceable, older)):
+        # Saves are settled in order, so it can fail only together with those before it. The ranks
+        # go on waiting rather than lose one that is irreplaceable.
+        if self._is_stuck(newest, outage_seconds, now) and not any(
+            map(self.is_irreplaceable, older)
+        ):
             for result in older:
                 self.give_up(result)
             self.fail(newest, self.outage)
             return
         urgent = self._urgent
-        has_time = urgent and any(d.supersedes and d.step == urgent.save.step for d in decisions)
-        if has_time and self.running not in (None, urgent):
+        if urgent and self.running not in (None, urgent):
             self.running = None
             self.changes += 1
-        queued = [
-            result for _, result in sorted(self.waiting.items()) if result is not self.running
-        ]
+        queued = [each for _, each in sorted(self.waiting.items()) if each is not self.running]
         if not (urgent or self.outage or self.is_over or self._is_slow(now) or len(queued) > 2):
             return
         # When no further save will come, or none can start, all workers take the newest next.
-        newest_only = bool(urgent or self.outage or self.is_over or newest.save.blocking)
+        is_last = self.is_over or (newest.save.blocking and newest.save.reason != "preemption")
+        newest_only = bool(urgent or self.outage or is_last)
         for result in superseding.superseded(queued, newest_only=newest_only):
             if result is not urgent and not self.is_irreplaceable(result):
                 self.give_up(result)
 
+    def _is_stuck(self, result: SaveResult, outage_seconds: float, now: float) -> bool:
+        """Return whether a save should fail for an outage, so that the ranks can train on.
+
+        One that ends the loop never does: the ranks would only write it again. And the more of an
+        upload would be lost, the longer it waits for the bucket.
+        """
+        save = result.save
+        if not (self.outage and save.interrupts) or save.end or self.is_over:
+            return False
+        invested = now - outage_seconds - self._heard_at[save.ordinal] - DETECTION_SECONDS
+        return outage_seconds >= min(invested, MAX_STUCK_SECONDS)
+
     @property
     def _urgent(self) -> SaveResult | None:
+        """The newest save for a notice, unless older ones stand a better chance to be in time."""
         saves = (r for r in self.waiting.values() if r.save.reason == "preemption")
-        return max(saves, key=lambda result: result.save.ordinal, default=None)
+        newest = max(saves, key=lambda result: result.save.ordinal, default=None)
+        is_late = self.is_over or (newest and newest.save.step in self._late_steps)
+        return None if is_late else newest
+
+    @property
+    def _awaits_survey(self) -> bool:
+        return self.is_over and not self.is_surveyed
 
     def _is_slow(self, now: float) -> bool:
         since = self._heard_at.get(self.ledger.settled, now)

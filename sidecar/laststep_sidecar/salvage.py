@@ -54,6 +54,7 @@ class Salvage:
             await self._find_unheard(backlog)
             await self._drop_incomplete(backlog, survivors=attempt.members)
             self._surveyed_for = attempt.token
+            backlog.is_surveyed = True
             backlog.changes += 1
         elif not backlog.waiting:
             worker.earlier_backlog = None

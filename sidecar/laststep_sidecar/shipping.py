@@ -16,7 +16,7 @@ from laststep_sidecar.context import Context, Duty
 from laststep_sidecar.salvage import Salvage, storage_of
 from laststep_sidecar.stopwatch import Stopwatch
 from laststep_sidecar.storage import uncommitted
-from laststep_sidecar.storage.files import Stage
+from laststep_sidecar.storage.files import Stage, Unstorable
 from laststep_sidecar.storage.manifest import step_of
 from laststep_sidecar.storage.repository import Damage
 from laststep_store import keys
@@ -127,15 +127,16 @@ class Shipping:
     ) -> None:
         """Fail the save, unless the bucket is to blame: then it waits, and is uploaded again."""
         is_gone = isinstance(error, FileNotFoundError)
-        if not is_gone and self._last_outage < began:
+        is_local = is_gone or isinstance(error, Unstorable)
+        if not is_local and self._last_outage < began:
             await self._probe(backlog, write=True)
         if result.save.ordinal not in backlog.waiting:
             return
         begun = max((rank.saves_begun for rank in self._context.worker.ranks.values()), default=0)
         if is_gone and begun > result.save.ordinal + 1 and not backlog.is_irreplaceable(result):
             backlog.give_up(result)
-        elif is_gone or self._last_outage < began:
-            backlog.fail(result, error)
+        elif is_local or self._last_outage < began:
+            backlog.fail(replace(result, permanent=isinstance(error, Unstorable)), error)
         else:
             log.warning("%s; the save of step %d waits for the bucket", error, result.save.step)
 

@@ -96,7 +96,8 @@ def test_yaml_is_a_valid_job_or_part_of_one_or_valid_values(page):
         elif body.keys() & VALUES.keys():
             jsonschema.validate(merged(VALUES, body), values_schema)
         else:
-            assert body.keys() <= {"nodeSelector", "tolerations", "serviceAccountName", "affinity"}
+            scheduling = {"nodeSelector", "tolerations", "serviceAccountName", "affinity"}
+            assert body.keys() <= {*scheduling, "containers"}
 
 
 def test_python_parses_and_uses_only_public_names():

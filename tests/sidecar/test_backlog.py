@@ -135,3 +135,41 @@ def test_a_failure_shows_even_if_another_worker_has_given_the_save_up():
     assert results.merge([given_up, save(0)]).superseded
     failed = results.merge([given_up, save(0, error="disk full")])
     assert (failed.error, failed.superseded) == ("disk full", False)
+
+
+def test_a_short_outage_throws_away_neither_a_long_upload_nor_the_final_save():
+    suspend = backlog_of(save(0, "suspend", interrupts=True))
+    final = backlog_of(SaveResult(Save(0, 10, "final", end="total")))
+    for backlog in suspend, final:
+        backlog.running = backlog.waiting[0]
+        backlog.set_outage("away")
+        backlog.review((), 600)
+        backlog.review((), 660)
+    assert suspend.running
+
+    for backlog in suspend, final:
+        backlog.review((), 800)
+
+    assert (bool(suspend.waiting), bool(final.running)) == (False, True)
+
+
+def test_a_notice_without_time_does_not_displace_the_save_that_all_workers_prefer():
+    backlog = backlog_of(*map(save, range(3)), save(3, "preemption", interrupts=True))
+    backlog.running = backlog.waiting[0]
+
+    backlog.review([Decision(1, 30, "preemption", True, supersedes=False)], LATE)
+
+    assert (backlog.running, list(backlog.waiting)) == (save(0), [0, 2, 3])
+
+
+def test_after_its_attempt_nothing_is_given_up_until_it_is_known_what_can_be_completed():
+    backlog = backlog_of(save(0), save(1), save(2))
+    backlog.is_over = True
+    backlog.review((), LATE)
+    assert (list(backlog.waiting), backlog.next_to_upload()) == ([0, 1, 2], None)
+
+    backlog.give_up(save(2))
+    backlog.is_surveyed = True
+    backlog.review((), LATE)
+
+    assert list(backlog.waiting) == [1]

@@ -14,6 +14,7 @@ from laststep_sidecar.storage import bucket as buckets
 from laststep_sidecar.storage import parallel
 from laststep_sidecar.storage import stage as staging
 from laststep_sidecar.storage.bucket import PART_BYTES, Bucket
+from laststep_sidecar.storage.files import Unstorable
 from laststep_sidecar.storage.locations import open_repository
 from laststep_sidecar.storage.repository import Damage
 from tests.storage.runs import VolumePlace, laststep
@@ -269,7 +270,7 @@ async def test_a_fetch_names_a_damaged_object(bucket, there, stored, problem):
 )
 async def test_a_false_declaration_fails_the_upload(bucket, here, declared, problem):
     here.write(f"{NAME}/a", b"x")
-    with pytest.raises(OSError, match=problem):
+    with pytest.raises(Unstorable, match=problem):
         await stage_of(bucket, here).upload(NAME, [declared])
     assert bucket.snapshot() == {}
 
@@ -277,14 +278,14 @@ async def test_a_false_declaration_fails_the_upload(bucket, here, declared, prob
 async def test_a_link_fails_the_upload_rather_than_the_resume(bucket, here):
     here.write(f"{NAME}/deep/a", b"x")
     (here.path / NAME / "deep/latest").symlink_to("a")
-    with pytest.raises(OSError, match="deep/latest is a symbolic link"):
+    with pytest.raises(Unstorable, match="deep/latest is a symbolic link"):
         await stage_of(bucket, here).upload(NAME, [])
 
 
 @pytest.mark.parametrize("name", ["a\nb", os.fsdecode(b"a\xff")])
 async def test_a_name_that_no_object_can_have_fails_the_upload(bucket, here, name):
     here.write(f"{NAME}/{name}", b"x")
-    with pytest.raises(OSError, match=r"illegal character|is not UTF-8"):
+    with pytest.raises(Unstorable, match="is not UTF-8, or has a control character"):
         await stage_of(bucket, here).upload(NAME, [])
 
 
@@ -295,6 +296,6 @@ async def test_a_name_that_no_object_can_have_fails_the_upload(bucket, here, nam
 async def test_too_many_files_are_refused_before_any_is_sent(bucket, here, count, stem, problem):
     for number in range(count):
         here.write(f"{NAME}/{stem}{number}", b"")
-    with pytest.raises(OSError, match=problem):
+    with pytest.raises(Unstorable, match=problem):
         await stage_of(bucket, here).upload(NAME, [])
     assert bucket.snapshot() == {}

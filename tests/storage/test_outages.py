@@ -332,3 +332,12 @@ def test_no_attempt_waits_for_the_upload_of_a_save_that_a_lost_worker_had_not_up
     rig.heard(2)
 
     assert results(rig.next_attempt(survivors={0})) == [5, 5]
+
+
+def test_a_save_that_no_bucket_can_hold_is_not_taken_for_a_passing_failure(rig):
+    rig.start()
+    rig.ranks[1].next_save("lambda checkpoint: (checkpoint.directory / 'last').symlink_to('x')")
+
+    rig.begin("loop(1)")
+
+    assert "last is a symbolic link" in rig.fatal()

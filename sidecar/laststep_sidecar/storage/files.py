@@ -8,6 +8,10 @@ from laststep.protocol import File, SaveResult
 MAX_READ_BYTES = 16 << 20
 
 
+class Unstorable(OSError):
+    """Object storage cannot take the files that the script wrote, however often it is tried."""
+
+
 class Files(Protocol):
     """Every method may raise `OSError`. What a method has written is durable when it returns."""
 

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import os
+import re
 import secrets
 import stat
 from collections.abc import Callable, Iterable
@@ -13,6 +14,7 @@ from laststep import done_files
 from laststep.protocol import File, SaveResult
 from laststep_sidecar.storage import nofollow, parallel, uncommitted
 from laststep_sidecar.storage.bucket import REQUESTS_AT_ONCE, Bucket
+from laststep_sidecar.storage.files import Unstorable
 from laststep_sidecar.storage.manifest import FOLDER_NAME, RESERVED
 from laststep_sidecar.storage.repository import Damage, Repository
 from laststep_sidecar.storage.volume import Volume
@@ -20,6 +22,7 @@ from laststep_sidecar.storage.volume import Volume
 # A worker's report lists them all, and has to fit in one of the store's values.
 MAX_FILES = 4096
 MAX_NAMES_BYTES = 256 << 10
+_NOT_IN_KEYS = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]")
 _DELETED = RESERVED + "deleted."
 
 
@@ -73,15 +76,15 @@ class BucketStage:
         return await self._local.files.folders() if self._root.exists() else []
 
     async def _upload_all(self, name: str, declared: Iterable[File]) -> tuple[File, ...]:
+        await asyncio.to_thread(_require_storable, self._root, name)
         sizes = await self._local.contents(name)
         _require_few(list(sizes))
-        await asyncio.to_thread(_require_no_link, self._root, name)
         files = {file: File(file, size) for file, size in sizes.items()}
         for file in declared:
             if file.name not in sizes:
-                raise OSError(f"{file.name} was declared, but is not there")
+                raise Unstorable(f"{file.name} was declared, but is not there")
             if (size := sizes[file.name]) != file.size:
-                raise OSError(f"{file.name} has {size} bytes, but {file.size} were declared")
+                raise Unstorable(f"{file.name} has {size} bytes, but {file.size} were declared")
             files[file.name] = file
         uploads = (self._upload(name, file) for file in files.values())
         return tuple(await parallel.each(uploads, REQUESTS_AT_ONCE))
@@ -128,13 +131,17 @@ class BucketStage:
 
 def _require_few(names: list[str]) -> None:
     if len(names) > MAX_FILES:
-        raise OSError(f"a worker can upload {MAX_FILES} files for a save, not {len(names)}")
+        raise Unstorable(f"a worker can upload {MAX_FILES} files for a save, not {len(names)}")
     if (size := len(json.dumps(names))) > MAX_NAMES_BYTES:
-        raise OSError(f"a worker's file names may take {MAX_NAMES_BYTES} bytes in all, not {size}")
+        raise Unstorable(
+            f"a worker's file names may take {MAX_NAMES_BYTES} bytes in all, not {size}"
+        )
 
 
-def _require_no_link(root: Path, folder: str) -> None:
-    """It would be left out, and only a resume on another node would show that."""
+def _require_storable(root: Path, folder: str) -> None:
     for name, status in nofollow.walk(root, folder):
+        if _NOT_IN_KEYS.search(name):
+            raise Unstorable(f"the file name {name!a} is not UTF-8, or has a control character")
+        # A link would be left out, and only a resume on another node would show that.
         if stat.S_ISLNK(status.st_mode):
-            raise OSError(f"{name} is a symbolic link, which object storage cannot hold")
+            raise Unstorable(f"{name} is a symbolic link, which object storage cannot hold")
