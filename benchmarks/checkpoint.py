@@ -26,16 +26,17 @@ from pathlib import Path
 import torch
 import torch.distributed.checkpoint as dcp
 
-from laststep import Checkpoint, memory
+from laststep import Checkpoint
 from laststep.torch import State
-from laststep_sidecar.inspector import prepare_resume
+from laststep_protocol import shared_memory
 from laststep_sidecar.storage.locations import open_repository
 from laststep_sidecar.storage.manifest import Manifest
-from laststep_store.connection import Connection
-from laststep_store.etcd import EtcdStore
-from laststep_store.keys import COMMITS, JobKey
-from laststep_store.mirror import Mirror
-from laststep_store.records import Attempt
+from laststep_sidecar.worker.verifier import prepare_resume
+from laststep_store.kv.etcd.client import EtcdStore
+from laststep_store.kv.etcd.connection import Connection
+from laststep_store.schema.keys import COMMITS, JobKey
+from laststep_store.schema.record_cache import Mirror
+from laststep_store.schema.records import Attempt
 from tests.support.etcd import Etcd
 
 JOB = JobKey("default", "benchmark")
@@ -205,7 +206,7 @@ class Ours(Method):
 
 class OursWithTier(Ours):
     def load_from_memory(self, folder):
-        self._resume(folder, memory.folder(), from_storage=1)
+        self._resume(folder, shared_memory.folder(), from_storage=1)
 
 
 class OursBlocking(Ours):
@@ -275,12 +276,12 @@ def growth(sidecar, size, count, root, rounds):
 @contextlib.contextmanager
 def memory_tier():
     """As a pod has it. Only one State at a time gets the slot."""
-    with tempfile.TemporaryDirectory(dir=memory.SHARED_MEMORY) as folder:
-        os.environ[memory.FOLDER_VARIABLE] = folder
+    with tempfile.TemporaryDirectory(dir=shared_memory.SHARED_MEMORY) as folder:
+        os.environ[shared_memory.FOLDER_VARIABLE] = folder
         try:
             yield
         finally:
-            del os.environ[memory.FOLDER_VARIABLE]
+            del os.environ[shared_memory.FOLDER_VARIABLE]
 
 
 def compare(sidecar, size, count, root, rounds):

@@ -20,7 +20,7 @@ from pathlib import Path
 
 import psutil
 
-from laststep_operator.planning.roster import FAILURES_TO_AVOID_A_NODE
+from laststep_operator.plan.pods.pod_set import FAILURES_TO_AVOID_A_NODE
 from tests.e2e.harness.jobs import PlainJob
 from tests.e2e.harness.process_cluster import process_cluster
 from tests.e2e.harness.sandbox import innermost_pid

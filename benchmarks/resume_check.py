@@ -14,11 +14,12 @@ import time
 import numpy
 import torch
 
-from laststep import resume_check, wire
-from laststep.adapter import Adapter
-from laststep.member import Member
-from laststep.protocol import RankOrders, RankStatus, Save
-from laststep_sidecar import messages, repeats
+from laststep._adapters.base import Adapter
+from laststep._resume_check import recorder
+from laststep._runtime.session import Member
+from laststep_protocol import codec
+from laststep_protocol.messages import RankOrders, RankStatus, Save
+from laststep_sidecar.worker import repeats, validation
 
 STEP_SECONDS = 0.1
 TARGET = 0.01
@@ -47,7 +48,7 @@ class Connected(Member):
     def publish_series(self, series):
         if series != self._series:
             self._series = series
-            status = messages.parse(RankStatus, wire.encode(self._status()))
+            status = validation.parse(RankStatus, codec.encode(self._status()))
             for each in status.series[:1]:
                 list(repeats.compare(each, each))
 
@@ -55,7 +56,7 @@ class Connected(Member):
 def cpu_seconds_a_step(batch, save_interval, checked):
     model, member = Model(), Connected(0)
     member.rank.orders = RankOrders(gate="open", directory="checkpoints")
-    check = resume_check.ResumeCheck(model, member)
+    check = recorder.ResumeCheck(model, member)
     if checked:
         check.joined(None)
     began = time.process_time()
@@ -63,7 +64,7 @@ def cpu_seconds_a_step(batch, save_interval, checked):
         if checked and step % save_interval == 0:
             check.saved(Save(step, step, "periodic"))
         if checked:
-            resume_check.saw_batch(batch)
+            recorder.saw_batch(batch)
         torch.rand(1), numpy.random.rand()
         model(batch[0])
         if step + 1 >= check.next_step:

@@ -28,9 +28,9 @@ from benchmarks.scale.cluster import (
     until,
 )
 from benchmarks.scale.table import print_table
-from laststep_operator.planning.requests import NOTICE
-from laststep_store import keys
-from laststep_store.mirror import Mirror
+from laststep_operator.plan.preemption.save_requests import NOTICE
+from laststep_store.schema import keys
+from laststep_store.schema.record_cache import Mirror
 
 PROBED_JOBS = 20
 NAMESPACES = 10

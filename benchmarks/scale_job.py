@@ -19,11 +19,11 @@ from benchmarks.scale.cluster import bare_cluster, cpu_seconds, for_each, job_sp
 from benchmarks.scale.table import print_table
 from benchmarks.scale.workers import Trainer, run_in_process, run_on_socket, sidecar_process
 from laststep_operator.api.names import WORKER_LABEL
-from laststep_operator.cluster.client import core_path, job_path
-from laststep_store import keys
-from laststep_store.etcd import EtcdStore
-from laststep_store.store import Delete
-from laststep_store.tenants import Tenants
+from laststep_operator.kube.client import core_path, job_path
+from laststep_store.kv.etcd.auth import Tenants
+from laststep_store.kv.etcd.client import EtcdStore
+from laststep_store.kv.interface import Delete
+from laststep_store.schema import keys
 
 WORKERS_PER_CLIENT = 32
 SETTLE_SECONDS = 1.5

@@ -17,13 +17,13 @@ from pathlib import Path
 from benchmarks.scale.cluster import cpu_seconds
 from benchmarks.scale.table import print_table
 from benchmarks.scale.workers import sidecar_process
-from laststep import protocol
-from laststep.link import Link
-from laststep_store import keys
-from laststep_store.connection import Connection
-from laststep_store.etcd import EtcdStore
-from laststep_store.mirror import Mirror
-from laststep_store.records import Attempt, Policy
+from laststep_protocol import messages
+from laststep_protocol.connection import Link
+from laststep_store.kv.etcd.client import EtcdStore
+from laststep_store.kv.etcd.connection import Connection
+from laststep_store.schema import keys
+from laststep_store.schema.record_cache import Mirror
+from laststep_store.schema.records import Attempt, Policy
 from tests.sidecar.rig import Rank
 from tests.support.etcd import Etcd
 
@@ -67,18 +67,18 @@ async def until_tidy(connection, saves):
 
 
 def start_worker(stack, socket):
-    status = protocol.LauncherStatus(1, TOKEN, running=True)
+    status = messages.LauncherStatus(1, TOKEN, running=True)
     launcher = Link(
         str(socket),
-        protocol.Hello(protocol.VERSION),
-        protocol.LauncherOrders,
+        messages.Hello(messages.VERSION),
+        messages.LauncherOrders,
         status=lambda: status,
         on_orders=lambda _: None,
         on_refusal=print,
     )
     launcher.start()
     stack.callback(launcher.close)
-    variables = {protocol.SOCKET_VARIABLE: str(socket), protocol.TOKEN_VARIABLE: TOKEN}
+    variables = {messages.SOCKET_VARIABLE: str(socket), messages.TOKEN_VARIABLE: TOKEN}
     rank = Rank({"RANK": "0", "WORLD_SIZE": "1", **variables})
     stack.callback(rank.kill)
     rank.run(SCRIPT)

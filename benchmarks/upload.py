@@ -23,9 +23,9 @@ import obstore
 from obstore.store import from_url
 
 from laststep.checkpoint import checksum_text
-from laststep.protocol import File
-from laststep_sidecar.storage.bucket import Bucket
-from laststep_sidecar.storage.stage import BucketStage
+from laststep_protocol.messages import File
+from laststep_sidecar.storage.backends.bucket import Bucket
+from laststep_sidecar.storage.backends.bucket_stage import BucketStage
 from tests.support import s3
 
 NAME = "checkpoint"

@@ -19,13 +19,13 @@ from pathlib import Path
 from subprocess import Popen
 
 import laststep
-from laststep import protocol
-from laststep_store import keys
-from laststep_store.connection import Connection
-from laststep_store.etcd import EtcdStore
-from laststep_store.mirror import Mirror
-from laststep_store.records import Attempt, Policy
-from laststep_store.store import Snapshot
+from laststep_protocol import messages
+from laststep_store.kv.etcd.client import EtcdStore
+from laststep_store.kv.etcd.connection import Connection
+from laststep_store.kv.interface import Snapshot
+from laststep_store.schema import keys
+from laststep_store.schema.record_cache import Mirror
+from laststep_store.schema.records import Attempt, Policy
 from tests.support import children
 from tests.support.etcd import Etcd, free_ports
 
@@ -146,7 +146,7 @@ class Job(contextlib.ExitStack):
         return self._spawn(["-I", _LAUNCHER, "--", "sleep", "infinity"], socket, {})
 
     def _spawn(self, arguments, socket, environment):
-        environment = {**os.environ, **environment, protocol.SOCKET_VARIABLE: str(socket)}
+        environment = {**os.environ, **environment, messages.SOCKET_VARIABLE: str(socket)}
         process = children.spawn([sys.executable, *arguments], self.folder / "log", env=environment)
         self.callback(process.wait)
         self.callback(process.kill)
@@ -179,7 +179,7 @@ class Job(contextlib.ExitStack):
 
         self._await(launched)
         return [
-            {protocol.SOCKET_VARIABLE: worker.socket, protocol.TOKEN_VARIABLE: attempt.token}
+            {messages.SOCKET_VARIABLE: worker.socket, messages.TOKEN_VARIABLE: attempt.token}
             for worker in self.workers
             for _ in range(self._ranks_per_worker)
         ]

@@ -13,16 +13,16 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from laststep_operator.api.names import API_VERSION, JOB_LABEL, KIND
-from laststep_operator.cluster.client import (
+from laststep_operator.kube.client import (
     Api,
     core_path,
     job_path,
     load_configuration,
     open_session,
 )
-from laststep_store import etcd
-from laststep_store.connection import Connection
-from laststep_store.store import StoreUnavailable
+from laststep_store.kv.etcd import client
+from laststep_store.kv.etcd.connection import Connection
+from laststep_store.kv.interface import StoreUnavailable
 from tests.e2e.harness.operator_replica import NAMESPACE, OperatorReplica
 from tests.support.control_plane import ControlPlane
 from tests.support.etcd import Etcd, free_ports
@@ -46,11 +46,11 @@ async def bare_cluster(directory):
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     # Or else this process would probe a thousand quiet watches on the cores under test.
-    etcd.QUIET_SECONDS = 3600
+    client.QUIET_SECONDS = 3600
     with ControlPlane(directory, api_only=True) as plane, _Store(directory) as server:
         configuration = await load_configuration(str(plane.kubeconfig))
         connection = Connection.from_environ(server.environ())
-        async with Api(configuration) as api, etcd.EtcdStore(connection) as store:
+        async with Api(configuration) as api, client.EtcdStore(connection) as store:
             cluster = Cluster(directory, plane, server, configuration, api, store)
             await cluster.add_namespace(NAMESPACE)
             try:

@@ -9,15 +9,15 @@ from datetime import UTC, datetime, timedelta
 import yaml
 
 from benchmarks.scale.cluster import CRDS, PATIENCE_SECONDS, for_each, job_spec, persist
-from laststep.protocol import LauncherStatus, Save
 from laststep_operator.api.names import JOB_LABEL
 from laststep_operator.api.status import AttemptEnd, CheckpointStatus, TrainingJobStatus
-from laststep_operator.planning.conditions import with_phase_conditions
-from laststep_store import keys
-from laststep_store.etcd import EtcdStore
-from laststep_store.mirror import Mirror
-from laststep_store.records import Attempt, Commit, Ledger, Outcome, Report, Rounds, Tally
-from laststep_store.store import Snapshot
+from laststep_operator.plan.status.conditions import with_phase_conditions
+from laststep_protocol.messages import LauncherStatus, Save
+from laststep_store.kv.etcd.client import EtcdStore
+from laststep_store.kv.interface import Snapshot
+from laststep_store.schema import keys
+from laststep_store.schema.record_cache import Mirror
+from laststep_store.schema.records import Attempt, Commit, Ledger, Outcome, Report, Rounds, Tally
 
 SPEC = job_spec(1, "/checkpoints")
 HISTORY = timedelta(days=30)

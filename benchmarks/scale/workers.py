@@ -13,16 +13,16 @@ from stat import S_IWOTH
 import psutil
 
 from benchmarks.scale.cluster import persist, until
-from laststep import protocol, wire
+from laststep._runtime.sync_state import Rank
 from laststep.checkpoint import checksum_text
-from laststep.naming import checkpoint_name
-from laststep.protocol import Exit, File, Hello, LauncherStatus, SaveResult
-from laststep.rank import Rank
-from laststep_sidecar.sidecar import Sidecar
+from laststep_protocol import codec, messages
+from laststep_protocol.messages import Exit, File, Hello, LauncherStatus, SaveResult
+from laststep_protocol.naming import checkpoint_name
+from laststep_sidecar.app import Sidecar
+from laststep_sidecar.storage.backends.volume import Volume
 from laststep_sidecar.storage.repository import Repository
-from laststep_sidecar.storage.volume import Volume
-from laststep_sidecar.worker import Identity
-from laststep_store import keys
+from laststep_sidecar.worker.state import Identity
+from laststep_store.schema import keys
 from tests.support import children
 
 
@@ -37,7 +37,7 @@ class Trainer:
 
     @property
     def hello(self):
-        return Hello(protocol.VERSION, self.worker, self.launcher.token)
+        return Hello(messages.VERSION, self.worker, self.launcher.token)
 
     def hear_launcher(self, orders):
         if orders.launch and orders.token != self.launcher.token:
@@ -119,7 +119,7 @@ def sidecar_process(key, uid, connection, directory):
         "LASTSTEP_JOB": key.name,
         "LASTSTEP_POD_UID": uid,
         "LASTSTEP_WORKER": "0",
-        protocol.SOCKET_VARIABLE: str(socket),
+        messages.SOCKET_VARIABLE: str(socket),
     }
     command = [sys.executable, "-m", "laststep_sidecar", "run"]
     process = children.spawn(command, directory / "sidecar.log", env=environ)
@@ -138,22 +138,22 @@ async def run_on_socket(trainer, socket):
     async def converse(role, hello, kind, hear):
         reader, writer = await asyncio.open_unix_connection(socket)
         with contextlib.closing(writer):
-            writer.write(wire.encode(hello))
-            assert wire.decode(protocol.Welcome, await reader.readline()).refusal is None
+            writer.write(codec.encode(hello))
+            assert codec.decode(messages.Welcome, await reader.readline()).refusal is None
             writers[role] = writer
             trainer.changed.set()
             async for line in reader:
-                hear(wire.decode(kind, line))
+                hear(codec.decode(kind, line))
                 trainer.changed.set()
 
     async with asyncio.TaskGroup() as tasks:
-        hello, rank = Hello(protocol.VERSION), None
-        tasks.create_task(converse(None, hello, protocol.LauncherOrders, trainer.hear_launcher))
+        hello, rank = Hello(messages.VERSION), None
+        tasks.create_task(converse(None, hello, messages.LauncherOrders, trainer.hear_launcher))
         while True:
             await trainer.changed.wait()
             trainer.changed.clear()
-            writers[None].write(wire.encode(trainer.launcher))
+            writers[None].write(codec.encode(trainer.launcher))
             if trainer.rank is not rank and (rank := trainer.rank):
-                tasks.create_task(converse(rank, trainer.hello, protocol.RankOrders, rank.hear))
+                tasks.create_task(converse(rank, trainer.hello, messages.RankOrders, rank.hear))
             if rank and rank in writers:
-                writers[rank].write(wire.encode(rank.status()))
+                writers[rank].write(codec.encode(rank.status()))

@@ -10,14 +10,14 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from laststep.protocol import File
 from laststep_cli.locations import reading, resolve
 from laststep_cli.terminal import complain, plain
-from laststep_sidecar.storage import parallel
+from laststep_protocol.messages import File
+from laststep_sidecar.storage.backends import parallel
 from laststep_sidecar.storage.locations import open_repository
 from laststep_sidecar.storage.manifest import MARKER, OWNER, split_location
 from laststep_sidecar.storage.repository import Damage, Repository, Survey, Unusable
-from laststep_store.records import Commit
+from laststep_store.schema.records import Commit
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import typer
 
 from laststep_cli.cluster import commands as cluster
 from laststep_cli.terminal import Refusal, refusals
-from laststep_operator.planning import wording
+from laststep_operator.plan import formatting
 
 if TYPE_CHECKING:
     from laststep_operator.api.job import TrainingJob
@@ -52,7 +52,7 @@ def _one_job(file: Path) -> "TrainingJob":
 
     jobs = read_jobs(file)
     if len(jobs) > 1:
-        names = wording.some([job.metadata.name for job in jobs])
+        names = formatting.some([job.metadata.name for job in jobs])
         raise Refusal(f"{file} holds {len(jobs)} TrainingJobs ({names}); this command takes one")
     return jobs[0]
 
@@ -188,9 +188,9 @@ def convert(
 @app.command()
 def schema() -> None:
     """Print the JSON Schema of a TrainingJob, for editors."""
-    from laststep_operator.api import crd, editors
+    from laststep_operator.api.codegen import crd, json_schema
 
-    print(editors.render(crd.root_schema()), end="")
+    print(json_schema.render(crd.root_schema()), end="")
 
 
 @app.command()

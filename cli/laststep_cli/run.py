@@ -19,8 +19,9 @@ from laststep_cli.locations import resolve
 from laststep_cli.report import page
 from laststep_cli.terminal import Refusal, complain
 from laststep_operator.api.job import TrainingJob
-from laststep_operator.planning import findings, wording
-from laststep_store.records import in_object_storage
+from laststep_operator.plan import formatting
+from laststep_operator.plan.status import findings
+from laststep_store.schema.records import in_object_storage
 
 DEFAULT_ROOT = Path(".laststep")
 MAX_RANKS = 64
@@ -128,7 +129,9 @@ def _sum_up(runner: Runner, display: Display, resumable: bool) -> None:
             )
     if status.goodput:
         spent = status.goodput.at(time.time()).items()
-        parts = (f"{part.replace('_', ' ')} {wording.span(s)}" for part, s in spent if s >= 0.005)
+        parts = (
+            f"{part.replace('_', ' ')} {formatting.span(s)}" for part, s in spent if s >= 0.005
+        )
         display.say(f"Time: {', '.join(parts)}", "dim")
     for edit in status.edits:
         display.say(f"Edited: {findings.describe_edit(edit)}", "yellow")
@@ -136,10 +139,10 @@ def _sum_up(runner: Runner, display: Display, resumable: bool) -> None:
         display.say(f"Not exact: {findings.describe_difference(difference)}", "red")
     lost = status.totals.steps_lost
     counts = [
-        wording.count(max(status.attempts, 1), "attempt"),
-        wording.count(status.preemptions, "preemption"),
-        wording.count(status.failures, "failure"),
-        f"{wording.count(lost, 'step') if lost else 'no step'} lost",
+        formatting.count(max(status.attempts, 1), "attempt"),
+        formatting.count(status.preemptions, "preemption"),
+        formatting.count(status.failures, "failure"),
+        f"{formatting.count(lost, 'step') if lost else 'no step'} lost",
     ]
     if status.differences:
         counts.append("but a resume was NOT EXACT")

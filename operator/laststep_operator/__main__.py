@@ -4,9 +4,9 @@ import sys
 
 from kubernetes.aio.config.config_exception import ConfigException
 
-from laststep_operator.cluster import replica
-from laststep_operator.cluster.election import LeadershipLost
-from laststep_operator.cluster.rewinds import Rewound
+from laststep_operator.controller import manager
+from laststep_operator.controller.api_restore import Rewound
+from laststep_operator.controller.leader_election import LeadershipLost
 from laststep_operator.settings import Settings
 from laststep_store import logs
 
@@ -21,7 +21,7 @@ def main() -> None:
         log.critical("%s", error)
         sys.exit(1)
     try:
-        asyncio.run(replica.run(settings))
+        asyncio.run(manager.run(settings))
     except* (LeadershipLost, Rewound, ConfigException) as group:
         cause: BaseException = group
         while isinstance(cause, BaseExceptionGroup):

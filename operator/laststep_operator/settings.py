@@ -8,10 +8,10 @@ from typing import Any, Self
 
 from pydantic import TypeAdapter, ValidationError
 
-from laststep_operator.cluster.isolation import Isolation
-from laststep_operator.cluster.notices import Rules
-from laststep_store.connection import Connection
-from laststep_store.usage import DEFAULT_QUOTA_BYTES
+from laststep_operator.kube.network_policy import Isolation
+from laststep_operator.kube.notice_sources import Rules
+from laststep_store.kv.etcd.connection import Connection
+from laststep_store.kv.etcd.usage import DEFAULT_QUOTA_BYTES
 
 MAX_RUNNING_JOBS = 2000
 _NAMESPACE = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")

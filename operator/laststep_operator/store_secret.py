@@ -20,7 +20,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-from laststep_operator.cluster.client import Api, ApiError, core_path, load_configuration
+from laststep_operator.kube.client import Api, ApiError, core_path, load_configuration
 
 VALID_DAYS = 3650
 

@@ -1,6 +1,6 @@
 """What a training script imports. Standard library only."""
 
-from laststep import shutdown
+from laststep import _shutdown
 from laststep.checkpoint import Checkpoint, State
 from laststep.errors import Interrupted, SaveFailed, UsageError
 from laststep.job import Job, join
@@ -17,4 +17,4 @@ __all__ = [
     "join",
 ]
 
-shutdown.shield_children()
+_shutdown.shield_children()

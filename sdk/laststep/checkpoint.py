@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from laststep.errors import UsageError
-from laststep.protocol import File
+from laststep_protocol.messages import File
 
 
 @dataclass(frozen=True)

@@ -14,26 +14,30 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import FrameType
 from typing import Any
 
-from laststep import best as best_checkpoint
-from laststep import current_job, frames, main_stack, probe, protocol, run_ahead
-from laststep import metrics as metric_values
-from laststep.adapter import Adapter
-from laststep.best import Criterion, SaveRequest
+from laststep._adapters.base import Adapter
+from laststep._loop import frames
+from laststep._loop.exit_hook import ExitHook
+from laststep._loop.steps import SECOND_LOOP, Loop, Steps
+from laststep._resume_check import drill_probe
+from laststep._resume_check.recorder import ResumeCheck
+from laststep._runtime import current_job, run_ahead
+from laststep._runtime.collective_timeouts import CollectiveTimeouts
+from laststep._runtime.peers import Peers
+from laststep._runtime.session import Member
+from laststep._runtime.standalone import Standalone
+from laststep._saving import best as best_checkpoint
+from laststep._saving.best import Criterion, SaveRequest
+from laststep._saving.checkpointer import Keeper
+from laststep._shutdown.rank import hold_sigterm
+from laststep._telemetry import metrics as metric_values
+from laststep._telemetry import stack_dump
+from laststep._telemetry.logger_queue import Feed
 from laststep.checkpoint import Checkpoint, State
-from laststep.collective_timeouts import CollectiveTimeouts
 from laststep.errors import Interrupted, SaveFailed, UsageError
-from laststep.exit_hook import ExitHook
-from laststep.feed import Feed
-from laststep.keeper import Keeper
 from laststep.loggers import Logger
-from laststep.loop import SECOND_LOOP, Loop, Steps
-from laststep.member import Member
-from laststep.peers import Peers
-from laststep.protocol import End, RankOrders, Save, printable
-from laststep.resume_check import ResumeCheck
-from laststep.shutdown.rank import hold_sigterm
-from laststep.standalone import Standalone
 from laststep.train_state import TrainState
+from laststep_protocol import messages
+from laststep_protocol.messages import End, RankOrders, Save, printable
 
 
 def join(state: State, *, step: int = 0, best: tuple[str, str] | None = None) -> Job:
@@ -53,7 +57,7 @@ def join(state: State, *, step: int = 0, best: tuple[str, str] | None = None) ->
         rank = job._rank  # not the job, which holds the state
         state.current_step = lambda: rank.step
         state.on_join()
-    if (socket_path := os.environ.get(protocol.SOCKET_VARIABLE)) is None:
+    if (socket_path := os.environ.get(messages.SOCKET_VARIABLE)) is None:
         job._begin_outside(criterion)
     else:
         job._begin(socket_path, criterion, sys._getframe(1))
@@ -86,7 +90,7 @@ class Job:
         self._outside: Standalone | None = None
         self._exit_hook: ExitHook | None = None
         self._listeners: list[Callable[[int, Mapping[str, Any]], None]] = []
-        self._probe: probe.Probe | None = None
+        self._probe: drill_probe.Probe | None = None
         self._sections: set[str] = set()
         self._request: SaveRequest | None = None
         self._ended_by: Interrupted | SaveFailed | None = None
@@ -278,9 +282,9 @@ class Job:
         """Time a part of the script, such as an evaluation, and give it a timeout of its own."""
         if name not in self._sections:
             metric_values.check_name(name, "a section")
-            if len(self._sections) >= protocol.MAX_SECTIONS:
+            if len(self._sections) >= messages.MAX_SECTIONS:
                 raise ValueError(
-                    f"a job has at most {protocol.MAX_SECTIONS} section names; {name!r} is one "
+                    f"a job has at most {messages.MAX_SECTIONS} section names; {name!r} is one "
                     f"more. Leave step and epoch numbers out of them"
                 )
             self._sections.add(name)
@@ -298,7 +302,7 @@ class Job:
 
     def _begin(self, socket_path: str, criterion: Criterion | None, caller: FrameType) -> None:
         rank = self._rank
-        main_stack.print_on_signal()
+        stack_dump.print_on_signal()
         self._member.connect(socket_path)
         os.register_at_fork(after_in_child=self._disown)
         with self._lock:
@@ -314,7 +318,7 @@ class Job:
         self.checkpoint = self._keeper.load()
         self.train_state.step = rank.step
         self._check.joined(self.checkpoint)
-        if directory := os.environ.get(probe.DIRECTORY_VARIABLE):
+        if directory := os.environ.get(drill_probe.DIRECTORY_VARIABLE):
             self._start_probe(directory)
         if self.done:
             self._timeouts.restore()
@@ -328,7 +332,7 @@ class Job:
             self._member.timesheet.book_as_restore()
 
     def _start_probe(self, directory: str) -> None:
-        rank, self._probe = self._rank, probe.Probe(directory, self.rank, self._state)
+        rank, self._probe = self._rank, drill_probe.Probe(directory, self.rank, self._state)
         self._listeners.append(self._probe.reported)
         self._probe.joined(rank.step)
         with self._lock:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
-from laststep.packages import require
+from laststep._adapters.packages import require
 
 
 class Logger(Protocol):

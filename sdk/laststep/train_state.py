@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from laststep.metrics import local
+from laststep._telemetry.metrics import local
 
 
 @dataclass

@@ -16,9 +16,9 @@ def main() -> None:
         install_library(arguments.directory)
         return
     # Imported late, because every pod's start waits for `install`.
-    from laststep_sidecar import pod
+    from laststep_sidecar import container
 
-    pod.run()
+    container.run()
 
 
 if __name__ == "__main__":

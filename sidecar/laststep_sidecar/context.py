@@ -5,11 +5,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from laststep_sidecar.storage.repository import Repository
-from laststep_sidecar.worker import Worker
-from laststep_store import keys
-from laststep_store.mirror import Mirror, Transaction
-from laststep_store.records import Ledger
-from laststep_store.store import Store
+from laststep_sidecar.worker.state import Worker
+from laststep_store.kv.interface import Store
+from laststep_store.schema import keys
+from laststep_store.schema.record_cache import Mirror, Transaction
+from laststep_store.schema.records import Ledger
 
 Duty = Callable[[], Awaitable[None]]
 """One pass at one job: it looks at the state, and takes the next step if there is one.

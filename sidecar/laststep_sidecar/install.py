@@ -8,7 +8,10 @@ import laststep
 
 def install_library(destination: Path) -> Path:
     """Returns the launcher's path."""
-    copy = destination / "laststep"
-    source = Path(laststep.__file__).parent
-    shutil.copytree(source, copy, ignore=shutil.ignore_patterns("__pycache__"), dirs_exist_ok=True)
-    return copy / "launcher"
+    library = Path(laststep.__file__).parents[1]
+    compiled = shutil.ignore_patterns("__pycache__")
+    for package in ("laststep", "laststep_protocol"):
+        shutil.copytree(
+            library / package, destination / package, ignore=compiled, dirs_exist_ok=True
+        )
+    return destination / "laststep" / "launcher"

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from laststep.launcher.warm.forking import PROCESS_NAME
+from laststep.launcher.forkserver.forking import PROCESS_NAME
 from tests.chaos.job import WORKERS
 from tests.e2e.harness.jobs import SIDECAR, SPOT_TAINT
 from tests.e2e.harness.operator_replica import NAMESPACE

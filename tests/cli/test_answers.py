@@ -9,10 +9,10 @@ import pytest
 from laststep_cli.cluster import checks, description, logs, orders
 from laststep_cli.report import figures, page
 from laststep_cli.terminal import Refusal, log_line
-from laststep_operator.api.chronicle import Point
 from laststep_operator.api.status import TrainingJobStatus
-from laststep_operator.planning.conditions import with_condition
-from laststep_operator.planning.world import Notice
+from laststep_operator.api.status_timeline import Point
+from laststep_operator.plan.objects import Notice
+from laststep_operator.plan.status.conditions import with_condition
 from tests.operator.planning.world import World
 
 NASTY = '"><script>alert(1)</script>{{ 7 * 7 }}[/red]\x1b[2J\u202e'

@@ -19,13 +19,14 @@ import yaml
 from pydantic import TypeAdapter
 
 import laststep_operator
-from laststep import protocol
-from laststep.launcher import family
+from laststep.launcher import process_tree
 from laststep_cli.main import app
-from laststep_operator.api import commands, crd
+from laststep_operator.api import commands
+from laststep_operator.api.codegen import crd
 from laststep_operator.metrics import page, table
+from laststep_protocol import messages
 from laststep_sidecar.storage import manifest
-from laststep_store import keys, records
+from laststep_store.schema import keys, records
 
 ROOT = Path(__file__).parents[2]
 CHART = ROOT / "charts" / "laststep"
@@ -198,9 +199,9 @@ def labels():
 
 def formats():
     """What builds of different ages exchange: socket messages, records and checkpoints' files."""
-    yield f"format of messages: version {protocol.VERSION}"
-    yield f"format of names: the process {family.RELAY_NAME.decode()}"
-    for module in protocol, records, manifest:
+    yield f"format of messages: version {messages.VERSION}"
+    yield f"format of names: the process {process_tree.RELAY_NAME.decode()}"
+    for module in messages, records, manifest:
         for name, value in vars(module).items():
             own = isinstance(value, type) and value.__module__ == module.__name__
             if own and (dataclasses.is_dataclass(value) or issubclass(value, manifest.Document)):

@@ -13,7 +13,7 @@ import typer.main
 import yaml
 
 from laststep_cli.main import app
-from laststep_operator.api import crd
+from laststep_operator.api.codegen import crd
 from laststep_operator.api.job import parse_job
 from tests.chart.helm import CHART, helm
 from tests.compatibility import surface

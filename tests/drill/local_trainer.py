@@ -6,7 +6,7 @@ import sys
 import time
 
 import laststep
-from laststep import findings
+from laststep._resume_check import findings
 
 
 class State:

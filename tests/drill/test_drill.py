@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from laststep.variables import CARRIED, INDEX, kinds
+from laststep._resume_check.drill_variables import CARRIED, INDEX, kinds
 from tests.support.local import laststep, manifest
 
 HERE = Path(__file__).parent

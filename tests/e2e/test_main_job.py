@@ -6,7 +6,7 @@ import shutil
 import pytest
 import yaml
 
-from laststep.launcher.warm.forking import PROCESS_NAME
+from laststep.launcher.forkserver.forking import PROCESS_NAME
 from tests.e2e.harness.jobs import SPOT_TAINT, Job, spread, write_whole
 from tests.e2e.harness.prometheus import prometheus
 from tests.e2e.harness.sandbox import CHECKOUT

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from laststep_operator.cluster.notices import Rules, node_notices
+from laststep_operator.kube.notice_sources import Rules, node_notices
 from tests.docs.manual import line, lines, shell
 from tests.e2e.harness.jobs import PlainJob
 from tests.e2e.harness.pod_logs import serving_logs

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from laststep_store.records import LEASE_SECONDS
+from laststep_store.schema.records import LEASE_SECONDS
 from tests.e2e.harness.background import relayed, watching
 from tests.e2e.harness.jobs import SPOT_TAINT, PlainJob
 

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from laststep_store import keys
+from laststep_store.schema import keys
 from tests.e2e.harness.background import watching
 from tests.e2e.harness.jobs import SIDECAR, SPOT_TAINT, PlainJob
 

@@ -3,10 +3,10 @@
 import asyncio
 import base64
 
-from laststep_store.connection import Connection
-from laststep_store.etcd import EtcdStore
-from laststep_store.keys import namespace_prefix
-from laststep_store.store import Put
+from laststep_store.kv.etcd.client import EtcdStore
+from laststep_store.kv.etcd.connection import Connection
+from laststep_store.kv.interface import Put
+from laststep_store.schema.keys import namespace_prefix
 from tests.e2e.harness.jobs import PlainJob
 
 OVER_SHARE = "laststep_store_over_share"

@@ -11,7 +11,7 @@ from concurrent.futures import Future
 import torch
 
 from laststep import Checkpoint
-from laststep.adapter import Adapter
+from laststep._adapters.base import Adapter
 
 
 class SavingJob:

@@ -15,7 +15,7 @@ import pytest
 
 import laststep
 from laststep import Checkpoint, UsageError
-from laststep.jax import _digests
+from laststep.jax._tree import digests
 from tests.frameworks.jax_runs import Runs, messages, train
 
 SIZE = 1 << 17
@@ -308,7 +308,7 @@ def test_a_digest_on_the_device_sees_two_elements_change_places(dtype):
     array = np.zeros((SIZE, 8), dtype)
     array[0, 1] = 1
 
-    one, same, other = (_digests.of(jax.device_put(each)) for each in (array, array, array[::-1]))
+    one, same, other = (digests.of(jax.device_put(each)) for each in (array, array, array[::-1]))
 
     assert one == same != other
 

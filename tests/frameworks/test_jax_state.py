@@ -13,7 +13,8 @@ import orbax.checkpoint as ocp
 import pytest
 from orbax.checkpoint import checkpoint_managers as policies
 
-from laststep import Checkpoint, UsageError, packages
+from laststep import Checkpoint, UsageError
+from laststep._adapters import packages
 from laststep.jax import ManagedState, State, _startup, initialize
 from tests.frameworks.examples import ROOT
 

@@ -263,5 +263,7 @@ def test_the_resume_check_sees_each_training_batch_and_no_skipped_one(fits, monk
         return {"model": Validated(), "train": DataLoader(Shuffling(), 2), "val": numbers()}
 
     save, shown = fits.in_job(script).saves[1], []
-    monkeypatch.setattr("laststep.resume_check.saw_batch", lambda each: shown.append(each.tolist()))
+    monkeypatch.setattr(
+        "laststep._resume_check.recorder.saw_batch", lambda each: shown.append(each.tolist())
+    )
     assert fits.in_job(script, save).seen == shown

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, WeightedRandomSampler
 
 from laststep import UsageError
 from laststep.torch import Loader
-from laststep.torch._parallel._ranks import rank_and_world_size
+from laststep.torch._parallel.ranks import rank_and_world_size
 from tests.frameworks.lightning_fits import Fits, Net, checkpoint_in, numbers, samples, weights
 from tests.frameworks.test_lightning_state import Counts, Unfreezes
 from tests.pytorch.ranks import run_ranks

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from laststep import scratch
+from laststep._runtime import scratch
 from tests.frameworks.examples import PATIENCE_SECONDS, ROOT, run_example
 
 pytestmark = pytest.mark.slow

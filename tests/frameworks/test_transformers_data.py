@@ -9,7 +9,8 @@ import torch
 import transformers
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from laststep import UsageError, resume_check
+from laststep import UsageError
+from laststep._resume_check import recorder
 from tests.frameworks import trainers
 from tests.frameworks.trainers import SEEN, Jobs, ShuffledStream, Small, Stream, masking, passages
 
@@ -152,7 +153,7 @@ def test_a_resume_loads_again_only_the_last_batch_that_was_trained_on(tmp_path, 
 
 def test_the_resume_check_sees_each_batch_that_is_trained_on(tmp_path, train, monkeypatch):
     save, seen = train(build(tmp_path)).saves[0], []
-    monkeypatch.setattr(resume_check, "saw_batch", lambda each: seen.append(each["input_ids"]))
+    monkeypatch.setattr(recorder, "saw_batch", lambda each: seen.append(each["input_ids"]))
     train(build(tmp_path), save)
     assert [each.tolist() for each in seen] == SEEN and len(SEEN) == 8
 

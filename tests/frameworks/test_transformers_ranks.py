@@ -179,7 +179,7 @@ def run_rank(scenario, folder, rank, size):
     dist.init_process_group("gloo", store, timeout, size, rank)
     result = "passed"
     try:
-        with mock.patch("laststep.findings.note_difference") as differences:
+        with mock.patch("laststep._resume_check.findings.note_difference") as differences:
             scenario(Jobs(folder / str(size), rank, size))
         assert not differences.call_args_list
         dist.barrier()

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from laststep import feed
+from laststep._telemetry import logger_queue
 from tests.support.local import laststep, manifest
 from tests.support.wait import until
 
@@ -83,13 +83,13 @@ def clock(monkeypatch):
         def monotonic(self):
             return self.now
 
-    monkeypatch.setattr(feed, "time", clock := Clock())
+    monkeypatch.setattr(logger_queue, "time", clock := Clock())
     return clock
 
 
 def test_a_fast_loop_is_thinned_and_does_not_wait_for_a_stuck_logger(clock):
     logger, step = Recorder(), 0
-    fed = feed.Feed(logger, "run", lambda: step, lambda: False)
+    fed = logger_queue.Feed(logger, "run", lambda: step, lambda: False)
     for step in range(1024):
         clock.now = step / 1024
         fed.offer(step, {"loss": step})
@@ -106,7 +106,7 @@ def test_a_fast_loop_is_thinned_and_does_not_wait_for_a_stuck_logger(clock):
 
 
 def test_a_logger_that_raises_is_told_of_once_and_tried_again(clock, caplog, monkeypatch):
-    monkeypatch.setattr(feed, "REOPEN_SECONDS", 0)
+    monkeypatch.setattr(logger_queue, "REOPEN_SECONDS", 0)
 
     class Flaky(Recorder):
         down = True
@@ -122,7 +122,7 @@ def test_a_logger_that_raises_is_told_of_once_and_tried_again(clock, caplog, mon
             self.rows.append(step)
 
     logger = Flaky()
-    fed = feed.Feed(logger, "run", lambda: 3, lambda: False)
+    fed = logger_queue.Feed(logger, "run", lambda: 3, lambda: False)
     for step in range(3):
         clock.now = step
         fed.offer(step, {"loss": 1.0})
@@ -136,7 +136,7 @@ def test_a_logger_that_raises_is_told_of_once_and_tried_again(clock, caplog, mon
     ("logger", "package"), [("TensorBoard('x')", "tensorboard"), ("WandB()", "wandb")]
 )
 def test_a_missing_package_is_named(logger, package):
-    library = str(Path(feed.__file__).parents[1])
+    library = str(Path(logger_queue.__file__).parents[1])
     code = f"import sys; sys.path.insert(0, {library!r}); import laststep.loggers as l; l.{logger}"
     result = subprocess.run([sys.executable, "-IS", "-c", code], capture_output=True, text=True)
 

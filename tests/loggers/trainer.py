@@ -4,7 +4,8 @@ import queue
 import sys
 
 import laststep
-from laststep import feed, loggers
+from laststep import loggers
+from laststep._telemetry import logger_queue
 
 
 class Nothing:
@@ -14,8 +15,8 @@ class Nothing:
     load = save
 
 
-feed.DRAIN_SECONDS = 0.005
-feed.SECONDS_BETWEEN_VALUES = 0  # the tests want every step
+logger_queue.DRAIN_SECONDS = 0.005
+logger_queue.SECONDS_BETWEEN_VALUES = 0  # the tests want every step
 kind, directory = sys.argv[1:]
 job = laststep.join(Nothing())
 if kind == "tensorboard":

@@ -5,7 +5,7 @@ from unittest import mock
 import torch.distributed as dist
 
 import laststep
-from laststep import findings
+from laststep._resume_check import findings
 from tests.pytorch.ranks import checkpoint_at
 
 

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from laststep.checkpoint import Checkpoint
-from laststep.torch._parallel._ranks import rank_and_world_size
+from laststep.torch._parallel.ranks import rank_and_world_size
 
 # Not a plain fork: other tests leave threads in the pytest process.
 CONTEXT = multiprocessing.get_context("forkserver")

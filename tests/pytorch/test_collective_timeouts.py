@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from laststep.collective_timeouts import CollectiveTimeouts
+from laststep._runtime.collective_timeouts import CollectiveTimeouts
 from tests.pytorch.ranks import run_ranks
 
 SHORT = timedelta(seconds=0.2)

@@ -15,9 +15,9 @@ from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDSt
 from torch.nn.parallel import DistributedDataParallel
 
 import laststep
-from laststep import findings
+from laststep._resume_check import findings
 from laststep.torch import Loader, State
-from laststep.torch._parallel import _ddp
+from laststep.torch._parallel import ddp as _ddp
 from tests.pytorch.attempts import Attempts
 from tests.pytorch.ranks import checkpoint_at, run_ranks, same
 

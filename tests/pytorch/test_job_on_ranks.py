@@ -19,12 +19,13 @@ from tqdm import tqdm
 
 import laststep
 import laststep.torch
-from laststep import peers, protocol, scratch
-from laststep.adapter import Adapter
-from laststep.ddp_order import DdpOrder
-from laststep.lockstep import Lockstep
-from laststep.protocol import Save, SaveResult
-from laststep.saving import Saving
+from laststep._adapters.base import Adapter
+from laststep._runtime import peers, scratch
+from laststep._saving.ddp_order import DdpOrder
+from laststep._saving.lockstep import Lockstep
+from laststep._saving.save_task import Saving
+from laststep_protocol import messages
+from laststep_protocol.messages import Save, SaveResult
 from tests.pytorch.ranks import checkpoint_at, run_ranks, same
 from tests.sidecar.conftest import rig
 
@@ -219,8 +220,8 @@ def run_in_job(rig, ranks, function, *arguments, **policy):
         {
             "RANK": str(rank),
             "WORLD_SIZE": str(ranks),
-            protocol.SOCKET_VARIABLE: str(rig.pods[0].socket),
-            protocol.TOKEN_VARIABLE: rig.attempt.token,
+            messages.SOCKET_VARIABLE: str(rig.pods[0].socket),
+            messages.TOKEN_VARIABLE: rig.attempt.token,
         }
         for rank in range(ranks)
     ]

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from laststep.torch._parallel._layout import (
+from laststep.torch._parallel.layout import (
     Group,
     Layout,
     Unclear,
@@ -13,7 +13,7 @@ from laststep.torch._parallel._layout import (
     from_groups,
     role_of,
 )
-from laststep.torch._parallel._resize import describe, source_of
+from laststep.torch._parallel.resize import describe, source_of
 
 NAMES = ["pp", "dp_replicate", "dp_shard", "cp", "tp"]
 

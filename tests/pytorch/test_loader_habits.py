@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 from tqdm import tqdm
 
-from laststep import current_job
+from laststep._runtime import current_job
 from laststep.errors import UsageError
 from laststep.torch import Loader
 from tests.pytorch.ranks import run_ranks

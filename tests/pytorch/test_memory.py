@@ -11,10 +11,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from laststep import memory
 from laststep.torch import State
-from laststep.torch._checkpoint import _writer
-from laststep_sidecar.storage.tier import MemoryTier
+from laststep.torch._checkpoint import writer
+from laststep_protocol import shared_memory
+from laststep_sidecar.storage.backends.memory_tier import MemoryTier
 from tests.pytorch.ranks import checkpoint_at
 
 SIZE = 300_001
@@ -23,7 +23,7 @@ TENSORS = "rank-00000/tensors-00000.safetensors"
 
 @pytest.fixture(autouse=True)
 def tier(tmp_path, monkeypatch):
-    monkeypatch.setenv(memory.FOLDER_VARIABLE, str(folder := tmp_path / "memory"))
+    monkeypatch.setenv(shared_memory.FOLDER_VARIABLE, str(folder := tmp_path / "memory"))
     monkeypatch.delenv("LOCAL_RANK", raising=False)
     return folder
 
@@ -59,7 +59,7 @@ def end_threads(state):
 
 
 def verify(checkpoint):
-    tier = MemoryTier(memory.folder(), checkpoint.directory.parent)
+    tier = MemoryTier(shared_memory.folder(), checkpoint.directory.parent)
     return asyncio.run(tier.verify(checkpoint.directory.name, checkpoint.uuid, checkpoint.declared))
 
 
@@ -85,8 +85,8 @@ def staging(tier):
 
 @pytest.mark.parametrize("blocking", [False, True], ids=["background", "blocking"])
 def test_a_verified_copy_is_loaded_in_place_of_the_files(tmp_path, monkeypatch, blocking):
-    monkeypatch.setattr(_writer, "_CHUNK", 64 << 10)
-    monkeypatch.setattr(_writer, "_SMALLEST_FILE", 300 << 10)
+    monkeypatch.setattr(writer, "_CHUNK", 64 << 10)
+    monkeypatch.setattr(writer, "_SMALLEST_FILE", 300 << 10)
     checkpoint = save(tmp_path / "a", 1, blocking=blocking)
     assert torch.equal(load(checkpoint), weights(1)), "the files are whole too"
     files = {file.name for file in checkpoint.declared} - {"rank-00000/state.json"}
@@ -150,7 +150,7 @@ def test_it_holds_one_share_however_many_saves_and_attempts(tmp_path, tier):
     for number, size in enumerate([SIZE, 8 * SIZE, 8 * SIZE, 2 * SIZE]):
         save(tmp_path / str(number), number, size=size)
         assert sum(path.stat().st_size for path in tier.iterdir()) < 4.1 * size + (1 << 20)
-    memory.clear(tier)
+    shared_memory.clear(tier)
     assert not tier.exists()
 
 
@@ -164,8 +164,8 @@ def test_without_room_or_when_turned_off_saves_go_on(tmp_path, tier, monkeypatch
     assert caplog.text.count("no room") == 1
     assert (verify(checkpoint), staging(tier).stat().st_size) == (set(), 0)
     assert torch.equal(load(checkpoint), weights(1))
-    memory.clear(tier)
-    monkeypatch.setenv(memory.FOLDER_VARIABLE, "")
+    shared_memory.clear(tier)
+    monkeypatch.setenv(shared_memory.FOLDER_VARIABLE, "")
     assert torch.equal(load(save(tmp_path / "b", 2)), weights(2))
     assert not tier.exists()
 
@@ -190,7 +190,7 @@ def test_no_save_overwrites_a_copy_that_another_rank_is_reading(tmp_path, tier):
     checkpoint = save(tmp_path / "a", 1)
     state, before = ready_state([weights(2)]), staging(tier).read_bytes()
     saving = threading.Thread(target=lambda: state.save(named(tmp_path / "b")).result())
-    with memory.offers(tier, checkpoint.uuid) as offers:
+    with shared_memory.offers(tier, checkpoint.uuid) as offers:
         assert len(offers) == 1
         saving.start()
         saving.join(0.2)

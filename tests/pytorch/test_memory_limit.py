@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from laststep import host_memory, memory
+from laststep._saving import host_memory
 from laststep.torch import State
+from laststep_protocol import shared_memory
 from tests.pytorch.test_memory import end_threads, load, named, staging, weights
 
 MIB = 1 << 20
@@ -33,7 +34,7 @@ def machine(tmp_path, monkeypatch):
     monkeypatch.setattr(host_memory, "PROC", tmp_path / "proc")
     monkeypatch.setattr(host_memory, "CGROUPS", tmp_path / "cgroup")
     monkeypatch.setattr(host_memory, "PIECE_BYTES", MIB)
-    monkeypatch.setenv(memory.FOLDER_VARIABLE, str(tmp_path / "memory"))
+    monkeypatch.setenv(shared_memory.FOLDER_VARIABLE, str(tmp_path / "memory"))
     monkeypatch.delenv("LOCAL_RANK", raising=False)
     return Machine(tmp_path)
 
@@ -91,7 +92,7 @@ def test_a_share_that_does_not_fit_is_written_without_a_copy(
     machine, tmp_path, monkeypatch, caplog, tier
 ):
     if not tier:
-        monkeypatch.setenv(memory.FOLDER_VARIABLE, "")
+        monkeypatch.setenv(shared_memory.FOLDER_VARIABLE, "")
     machine.limit(100, used=85)
     state = State(values=[values := weights(1, SIZE)])
     assert [prepared(state), prepared(state)] == [None, None]

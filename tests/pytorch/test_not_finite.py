@@ -7,10 +7,10 @@ import pytest
 import torch
 from torch import nn
 
-from laststep import reported_loss
-from laststep.metrics import Metrics
+from laststep._saving import reported_loss
+from laststep._telemetry.metrics import Metrics
 from laststep.torch import State
-from laststep.torch._checkpoint._finite import not_finite
+from laststep.torch._checkpoint.finite import not_finite
 from tests.pytorch.ranks import checkpoint_at, run_ranks
 
 both_ways = pytest.mark.parametrize("blocking", [False, True], ids=["background", "blocking"])

@@ -72,7 +72,7 @@ def test_draws_before_a_loop_of_ones_own_are_the_same_at_each_start(tmp_path, ca
 
 def test_a_resume_that_cannot_see_its_loop_begin_says_so(tmp_path, caplog):
     Attempt(tmp_path, saves=[2]).run(with_a_split, while_loop)
-    with mock.patch.object(laststep.loop_start, "joined"):
+    with mock.patch.object(laststep._loop.start, "joined"):
         Attempt(tmp_path, 2).run(with_a_split, while_loop)
     assert "generators were restored one step late" in caplog.text
 
@@ -186,7 +186,7 @@ def test_a_resume_reports_what_it_skips_after_advance(tmp_path, caplog, step, ca
 
     with (
         mock.patch.object(laststep.Job, "_inspect_step", save_in_advance),
-        mock.patch.object(laststep.rank.Rank, "_next_attention", return_value=0),
+        mock.patch.object(laststep._runtime.sync_state.Rank, "_next_attention", return_value=0),
     ):
         Attempt(tmp_path).run(judged_after_advance)
     Attempt(tmp_path, step).run(judged_after_advance)

@@ -22,9 +22,9 @@ from torch.optim import lr_scheduler
 
 from laststep.checkpoint import checksum_text
 from laststep.torch import State
-from laststep.torch._checkpoint import _writer
-from laststep.torch._checkpoint._format import Box
-from laststep.torch._checkpoint._tensors import CODES
+from laststep.torch._checkpoint import writer
+from laststep.torch._checkpoint.tensors import CODES
+from laststep_protocol.tensor_files import Box
 from tests.pytorch.ranks import checkpoint_at, run_ranks, same
 
 both_ways = pytest.mark.parametrize("blocking", [False, True], ids=["background", "blocking"])
@@ -188,7 +188,7 @@ def test_a_background_save_holds_the_values_at_its_start(tmp_path):
     values = {"tensor": torch.ones(1000), "list": [1]}
     expected = copy.deepcopy(values)
     state = State(values=values)
-    write = _writer._write
+    write = writer._write
 
     def after_a_change(*args):
         values["tensor"].zero_()
@@ -196,7 +196,7 @@ def test_a_background_save_holds_the_values_at_its_start(tmp_path):
         write(*args)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_writer, "_write", after_a_change)
+        patch.setattr(writer, "_write", after_a_change)
         state.save(checkpoint_at(tmp_path)).result()
     assert not same(values, expected)
     state.load(checkpoint_at(tmp_path))
@@ -206,10 +206,10 @@ def test_a_background_save_holds_the_values_at_its_start(tmp_path):
 @both_ways
 @pytest.mark.parametrize("direct", ["direct", "refused"])
 def test_files_are_declared_and_are_real_safetensors(tmp_path, monkeypatch, blocking, direct):
-    monkeypatch.setattr(_writer, "_SMALLEST_FILE", 100_000)
-    monkeypatch.setattr(_writer, "_CHUNK", 8192)
+    monkeypatch.setattr(writer, "_SMALLEST_FILE", 100_000)
+    monkeypatch.setattr(writer, "_CHUNK", 8192)
     if direct == "refused":
-        write, flags = os.write, _writer.fcntl
+        write, flags = os.write, writer.fcntl
 
         def no_direct_writes(descriptor, data):
             if flags.fcntl(descriptor, flags.F_GETFL) & os.O_DIRECT:

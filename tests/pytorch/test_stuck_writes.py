@@ -8,10 +8,10 @@ from concurrent.futures import CancelledError
 import pytest
 import torch
 
-from laststep.protocol import Save, SaveResult
-from laststep.saving import Saving
+from laststep._saving.save_task import Saving
 from laststep.torch import State
-from laststep.torch._checkpoint import _threads, _writer
+from laststep.torch._checkpoint import threads, writer
+from laststep_protocol.messages import Save, SaveResult
 from tests.pytorch.ranks import checkpoint_at
 
 
@@ -19,7 +19,7 @@ class Storage:
     """Writes into a folder whose name starts with "stuck" wait until `recover`."""
 
     def __init__(self):
-        self._write_file = _writer._write_file
+        self._write_file = writer._write_file
         self._answering = threading.Event()
 
     def write_file(self, path, chunks):
@@ -29,14 +29,14 @@ class Storage:
 
     def recover(self):
         self._answering.set()
-        for write in _threads._writes:
+        for write in threads._writes:
             write._thread.join()
 
 
 @pytest.fixture
 def storage(monkeypatch):
     storage = Storage()
-    monkeypatch.setattr(_writer, "_write_file", storage.write_file)
+    monkeypatch.setattr(writer, "_write_file", storage.write_file)
     yield storage
     storage.recover()
 
@@ -63,7 +63,7 @@ def test_the_next_save_does_not_wait_for_one_that_was_given_up(tmp_path, storage
     value += 1
     state.prepare()
     state.save(checkpoint_at(tmp_path / "next", blocking=blocking)).result()
-    assert [write.abandoned for write in _threads._writes].count(True) == 1
+    assert [write.abandoned for write in threads._writes].count(True) == 1
     storage.recover()
     assert value_in(tmp_path / "next") == 2
     assert (stuck.declared, list(stuck.directory.iterdir())) == ([], [])

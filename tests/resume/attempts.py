@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-from laststep import resume_check
+from laststep._resume_check import recorder
+from laststep._runtime.session import Member
 from laststep.checkpoint import Checkpoint
-from laststep.member import Member
-from laststep.naming import checkpoint_uuid
-from laststep.protocol import RankOrders, Save
-from laststep_sidecar.messages import check_series
-from laststep_sidecar.repeats import compare
+from laststep_protocol.messages import RankOrders, Save
+from laststep_protocol.naming import checkpoint_uuid
+from laststep_sidecar.worker.repeats import compare
+from laststep_sidecar.worker.validation import check_series
 
 SAVED_AT = 10
 SAVE = Save(0, SAVED_AT, "periodic")
@@ -32,7 +32,7 @@ def attempt(step, *, resumed, state=None, steps=8, after_join=None, announced=Fa
     """
     member = Recorder(SAVED_AT if resumed else 0)
     member.rank.orders = RankOrders(gate="open", directory="checkpoints")
-    check = resume_check.ResumeCheck(state, member)
+    check = recorder.ResumeCheck(state, member)
     uuid = checkpoint_uuid(member.token, SAVE)
     check.joined(Checkpoint(Path(), "", SAVED_AT, "periodic", uuid=uuid) if resumed else None)
     try:

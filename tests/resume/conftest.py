@@ -1,6 +1,6 @@
 import pytest
 
-from laststep import findings, resume_check
+from laststep._resume_check import findings, recorder
 from tests.sidecar.conftest import rig
 
 __all__ = ["rig"]
@@ -9,6 +9,6 @@ __all__ = ["rig"]
 @pytest.fixture(autouse=True)
 def _as_in_a_new_process(monkeypatch):
     monkeypatch.setattr(findings, "noted", findings.Noted())
-    monkeypatch.setattr(resume_check, "_active", None)
+    monkeypatch.setattr(recorder, "_active", None)
     for name in ("RANK", "WORLD_SIZE"):
         monkeypatch.delenv(name, raising=False)

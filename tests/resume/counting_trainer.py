@@ -5,7 +5,7 @@ import random
 import sys
 
 import laststep
-from laststep.resume_check import saw_batch
+from laststep._resume_check.recorder import saw_batch
 
 
 class State:

@@ -3,7 +3,7 @@
 import os
 
 import laststep
-from laststep import findings
+from laststep._resume_check import findings
 
 
 class Nothing:

@@ -2,14 +2,14 @@
 
 import pytest
 
-from laststep.protocol import Difference
-from laststep_store import keys
-from laststep_store.mirror import decode
-from laststep_store.records import Rollback, StepHistory
+from laststep_protocol.messages import Difference
+from laststep_store.schema import keys
+from laststep_store.schema.record_cache import decode
+from laststep_store.schema.records import Rollback, StepHistory
 from tests.sidecar.rig import until
 
 FEEDING = """
-from laststep.resume_check import saw_batch
+from laststep._resume_check.recorder import saw_batch
 
 def feed(until, offset=0):
     while job.step < until:

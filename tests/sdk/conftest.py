@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from laststep import protocol
+from laststep_protocol import messages
 from laststep_sidecar.install import install_library
 from tests.sdk.launchers import Launcher
 from tests.sidecar.conftest import rig
@@ -13,7 +13,7 @@ __all__ = ["rig"]
 
 @pytest.fixture(autouse=True)
 def _outside_any_job(monkeypatch):
-    for name in (protocol.SOCKET_VARIABLE, "RANK", "WORLD_SIZE"):
+    for name in (messages.SOCKET_VARIABLE, "RANK", "WORLD_SIZE"):
         monkeypatch.delenv(name, raising=False)
 
 

@@ -7,8 +7,8 @@ import signal
 import socket
 import tempfile
 
-from laststep import protocol, wire
-from laststep.protocol import Launch, LauncherOrders, LauncherStatus
+from laststep_protocol import codec, messages
+from laststep_protocol.messages import Launch, LauncherOrders, LauncherStatus
 from tests.sidecar.rig import PATIENCE, until
 from tests.support import children
 
@@ -35,7 +35,7 @@ class Launcher:
         self.process = children.spawn(
             [interpreter, "-I", program, "--", *command],
             log,
-            env={"PATH": os.defpath, protocol.SOCKET_VARIABLE: address, **environment},
+            env={"PATH": os.defpath, messages.SOCKET_VARIABLE: address, **environment},
         )
         stack.callback(self._end)
         self.accept()
@@ -44,9 +44,9 @@ class Launcher:
         self.peer, _ = self._server.accept()
         self.peer.settimeout(IMPORT_PATIENCE)
         self._lines = self.peer.makefile("rb")
-        assert json.loads(self._lines.readline())["version"] == protocol.VERSION
-        self.peer.sendall(wire.encode(protocol.Welcome()))
-        self.status = wire.decode(LauncherStatus, self._lines.readline())
+        assert json.loads(self._lines.readline())["version"] == messages.VERSION
+        self.peer.sendall(codec.encode(messages.Welcome()))
+        self.status = codec.decode(LauncherStatus, self._lines.readline())
 
     def hang_up(self):
         self._lines.close()
@@ -58,14 +58,14 @@ class Launcher:
         self.hang_up()
 
     def order(self, token="first", **orders):
-        self.peer.sendall(wire.encode(LauncherOrders(token, **orders)))
+        self.peer.sendall(codec.encode(LauncherOrders(token, **orders)))
 
     def launch(self, token="first", **changes):
         self.order(token, launch=dataclasses.replace(LAUNCH, **changes))
 
     def until(self, condition):
         while not condition(self.status):
-            self.status = wire.decode(LauncherStatus, self._lines.readline())
+            self.status = codec.decode(LauncherStatus, self._lines.readline())
         return self.status
 
     def exits(self):

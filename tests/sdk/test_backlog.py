@@ -4,10 +4,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from laststep import backlog, done_files
-from laststep.backlog import expendable
+from laststep._saving import backlog
+from laststep._saving.backlog import expendable
 from laststep.checkpoint import Checkpoint
-from laststep.protocol import Committed, RankOrders, Save, SaveResult
+from laststep_protocol import done_files
+from laststep_protocol.messages import Committed, RankOrders, Save, SaveResult
 
 STATUSES = {"D": "done", "N": "not-finite", "W": "writing", "F": "failed"}
 NO_BEST = RankOrders(best_metric="")

@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 
 import laststep
-from laststep import best, scratch
-from laststep_store.records import Best
+from laststep._runtime import scratch
+from laststep._saving import best
+from laststep_store.schema.records import Best
 from tests.sidecar.rig import LIBRARY, Raised
 
 

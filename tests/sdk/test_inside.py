@@ -2,7 +2,7 @@
 
 import pytest
 
-from laststep_store.records import Best
+from laststep_store.schema.records import Best
 from tests.sidecar.rig import Raised, interrupted, results, store_is_down, until, untouched
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from laststep import protocol
+from laststep_protocol import messages
 from tests.sdk.launchers import LAUNCH
 from tests.sidecar.rig import LIBRARY, PATIENCE
 from tests.support.wait import until
@@ -170,7 +170,7 @@ def test_output_passes_whole_and_a_failure_carries_its_last_lines(start):
     launcher.launch()
     (exit,) = launcher.exits()
     assert exit.log.endswith("ZeroDivisionError: division by zero")
-    assert len(exit.log) <= protocol.MAX_LOG_LENGTH
+    assert len(exit.log) <= messages.MAX_LOG_LENGTH
     launcher.order(exit_code=1)
     launcher.process.wait(PATIENCE)
     assert launcher.log.read_bytes().startswith(b"line\n" * 50_000 + b"\xff\nTraceback")
@@ -269,9 +269,9 @@ def test_a_ranks_stack_is_kept_apart_from_those_of_its_children(start):
 CREW = """
 import os, sys, time
 from pathlib import Path
-from laststep.launcher.crew import Crew
+from laststep.launcher.rank_processes import Crew
 from laststep.launcher.environment import Start
-from laststep.launcher.template import Template
+from laststep.launcher.forkserver_client import Template
 crew = Crew(Template(), [Path(sys.argv[1] + ".absent"), Path(sys.argv[1])])
 crew.start([Start(0, ["sh", "-c", sys.argv[2], sys.argv[1]], dict(os.environ))], None)
 while crew.running:
@@ -300,4 +300,4 @@ def test_a_kill_is_named_out_of_memory_only_if_the_counter_rose(tmp_path, script
 def test_without_a_sidecar_to_name_it_says_how_it_is_used(program):
     done = subprocess.run([sys.executable, "-I", program, "--", "true"], capture_output=True)
     assert done.returncode == 2
-    assert protocol.SOCKET_VARIABLE.encode() in done.stderr
+    assert messages.SOCKET_VARIABLE.encode() in done.stderr

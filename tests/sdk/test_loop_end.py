@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 import laststep
-from laststep import protocol
-from laststep_store.records import Best
+from laststep_protocol import messages
+from laststep_store.schema.records import Best
 from tests.sdk import loop_ends, loop_exits
 from tests.sidecar.rig import LIBRARY, PATIENCE, Raised, interrupted, results
 from tests.support import children
@@ -45,7 +45,7 @@ def test_a_save_from_code_that_the_loop_runs_as_a_module_does_not_end_the_loop(t
 
 LOADER = """
 def loader(size):
-    while laststep.loop.before_batch() or state.value < size:
+    while laststep._loop.steps.before_batch() or state.value < size:
         state.value += 1  # its position is what is saved
         yield state.value
 def run(size, total=99):
@@ -83,7 +83,7 @@ def test_the_last_iteration_is_counted_and_finished_in_one_save_even_under_a_not
     rig.notice()
     assert rig.decision().step == 1
     # Only a loader before the steps ends the loop in a used iteration, unless an optimizer tells.
-    script = "def data():\n    laststep.loop.before_batch()\n    yield\n"
+    script = "def data():\n    laststep._loop.steps.before_batch()\n    yield\n"
     script += "for _, step in zip(data(), job.steps(99)): state.value += 1"
     results([rank.begin(script, mode="exec") for rank in ranks])
     assert rig.commits == [(1, "final")]
@@ -136,8 +136,8 @@ def run_script(rig, folder, body, prelude=PRELUDE, **policy):
     (script := folder / "train.py").write_text(prelude + textwrap.dedent(body))
     environment = {
         "PYTHONPATH": str(LIBRARY),
-        protocol.SOCKET_VARIABLE: str(rig.pods[0].socket),
-        protocol.TOKEN_VARIABLE: rig.attempt.token,
+        messages.SOCKET_VARIABLE: str(rig.pods[0].socket),
+        messages.TOKEN_VARIABLE: rig.attempt.token,
     }
     command = [sys.executable, "-S", script]
     return subprocess.run(
@@ -208,7 +208,7 @@ def test_a_script_that_would_exit_without_finishing_is_refused(rig, tmp_path, en
 
 def test_a_state_that_could_not_be_resumed_ends_the_attempt_after_its_save(rig, tmp_path):
     script = """
-        class Growing(State, laststep.adapter.Adapter):
+        class Growing(State, laststep._adapters.base.Adapter):
             def why_unresumable(self):
                 return "it has grown" if self.value > 2 else None
         job = laststep.join(state := Growing())
@@ -265,9 +265,9 @@ def test_a_state_can_use_a_thread_pool_in_the_save_at_exit(rig, tmp_path):
 EPOCHS = """
 def loader():
     for batch in range(2):
-        laststep.loop.before_batch()
+        laststep._loop.steps.before_batch()
         yield batch
-    laststep.loop.before_batch()
+    laststep._loop.steps.before_batch()
 
 steps = iter(job.steps(6))
 for epoch in range(3):
@@ -308,7 +308,7 @@ def phase(size):
 
 def loader(size):
     for batch in range(size + 1):
-        laststep.loop.before_batch()
+        laststep._loop.steps.before_batch()
         if batch < size:
             yield batch
 

@@ -6,11 +6,13 @@ import subprocess
 
 import pytest
 
-from laststep import energy, protocol, wire
-from laststep.measures import Timesheet, merge
-from laststep.protocol import Measures, RankStatus, Timer
-from laststep_sidecar import messages
-from laststep_sidecar.pace import Pace
+from laststep._telemetry import energy
+from laststep._telemetry.timing import Timesheet, merge
+from laststep_protocol import codec
+from laststep_protocol import messages as protocol
+from laststep_protocol.messages import Measures, RankStatus, Timer
+from laststep_sidecar.worker import validation
+from laststep_sidecar.worker.step_rate import Pace
 from tests.sidecar.rig import until
 from tests.support import children
 
@@ -130,7 +132,9 @@ def test_energy_counts_each_of_the_pods_gpus_once_up_to_the_ranks_exit(rig, tmp_
         {},  # the library is there, and the driver is not
     ]
     for rank, environment in zip(rig.launch(workers=1, ranks=3), environments, strict=True):
-        rank.run(f"laststep.energy.LIBRARY = {str(library)!r}; os.environ.update({environment})")
+        rank.run(
+            f"laststep._telemetry.energy.LIBRARY = {str(library)!r}; os.environ.update({environment})"
+        )
     rig.all("join()")
     until(lambda: rig.report(0).measures.joules == {"GPU-0": 0})
     counter.write_text(str(2**40 + 1500))
@@ -170,4 +174,4 @@ def test_which_gpus_are_a_ranks_own(environment, own):
 )
 def test_the_sidecar_refuses_measures_that_are_out_of_bounds(measures):
     with pytest.raises(ValueError, match="measures"):
-        messages.parse(RankStatus, wire.encode(RankStatus(measures=measures)))
+        validation.parse(RankStatus, codec.encode(RankStatus(measures=measures)))

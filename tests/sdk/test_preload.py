@@ -18,9 +18,9 @@ import pytest
 import torch
 
 from laststep.launcher import invocation
+from laststep.launcher.forkserver import rendezvous
 from laststep.launcher.invocation import Invocation, NotForkable
-from laststep.launcher.warm import rendezvous
-from laststep.protocol import PRELOAD_VARIABLE, RANKS_VARIABLE
+from laststep_protocol.messages import PRELOAD_VARIABLE, RANKS_VARIABLE
 from tests.sdk.launchers import LAUNCH
 from tests.sidecar.rig import PATIENCE, until
 from tests.support import children

@@ -5,8 +5,9 @@ import sys
 
 import pytest
 
-from laststep import Checkpoint, reported_loss
-from laststep.metrics import Metrics
+from laststep import Checkpoint
+from laststep._saving import reported_loss
+from laststep._telemetry.metrics import Metrics
 
 
 class OnDevice:

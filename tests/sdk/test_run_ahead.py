@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from laststep import run_ahead
+from laststep._runtime import run_ahead
 
 
 class Cuda:
@@ -143,6 +143,6 @@ def test_jax_stays_close_to_its_device_with_donation_with_any_state_and_under_a_
 def test_a_job_waits_for_the_device_before_it_counts_each_step_after_the_first(rig):
     (rank,) = rig.start(workers=1)
     rank.run("waits = []")
-    rank.run("laststep.run_ahead.limiter = lambda state: lambda: waits.append(job.step)")
+    rank.run("laststep._runtime.run_ahead.limiter = lambda state: lambda: waits.append(job.step)")
     rank.do("train(50)")
     assert rank.do("waits") == list(range(1, 50))

@@ -17,7 +17,7 @@ import multiprocessing, os, re, signal, subprocess, sys, time
 from pathlib import Path
 import laststep
 from laststep import main_stack
-from laststep.shutdown.rank import hold_sigterm
+from laststep._shutdown.rank import hold_sigterm
 
 def join():
     main_stack.print_on_signal()

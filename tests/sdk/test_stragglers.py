@@ -13,9 +13,10 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import laststep
-from laststep import collectives, protocol, workload
-from laststep.protocol import Work
-from laststep_operator.planning.stragglers import judge
+from laststep._telemetry import collectives, workload
+from laststep_operator.plan.status.stragglers import judge
+from laststep_protocol import messages
+from laststep_protocol.messages import Work
 from tests.pytorch.ranks import run_ranks
 from tests.sidecar.rig import Rig
 from tests.support import wait
@@ -75,8 +76,8 @@ class Training(Rig):
         return {
             "RANK": str(rank),
             "WORLD_SIZE": "4",
-            protocol.SOCKET_VARIABLE: str(pod.socket),
-            protocol.TOKEN_VARIABLE: self.attempt.token,
+            messages.SOCKET_VARIABLE: str(pod.socket),
+            messages.TOKEN_VARIABLE: self.attempt.token,
         }
 
     def until(self, condition):

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from laststep.collective_timeouts import LIFTED
+from laststep._runtime.collective_timeouts import LIFTED
 
 SET_UP = """
 import datetime, torch, torch.distributed as dist

@@ -4,9 +4,10 @@ import itertools
 
 import pytest
 
-from laststep import UsageError, findings
+from laststep import UsageError
+from laststep._loop.sequences import Sequences
+from laststep._resume_check import findings
 from laststep.checkpoint import Checkpoint
-from laststep.sequences import Sequences
 from tests.sdk.loop_exits import Bar
 from tests.sidecar.rig import interrupted
 

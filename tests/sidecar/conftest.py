@@ -1,6 +1,6 @@
 import pytest
 
-from laststep_store.connection import Connection
+from laststep_store.kv.etcd.connection import Connection
 from tests.sidecar.rig import Rig
 from tests.support.etcd import Etcd
 

@@ -16,19 +16,19 @@ import time
 from pathlib import Path
 
 import laststep
-from laststep import protocol
-from laststep.link import Link
-from laststep_sidecar.service import Service
-from laststep_sidecar.sidecar import Sidecar
+from laststep_protocol import messages
+from laststep_protocol.connection import Link
+from laststep_sidecar.app import Sidecar
+from laststep_sidecar.server import Service
+from laststep_sidecar.storage.backends.volume import Volume
 from laststep_sidecar.storage.repository import Repository
-from laststep_sidecar.storage.volume import Volume
-from laststep_sidecar.worker import Identity
-from laststep_store import keys
-from laststep_store.etcd import EtcdStore
-from laststep_store.memory import MemoryStore
-from laststep_store.mirror import Mirror
-from laststep_store.records import Attempt, Policy, Request
-from laststep_store.store import Snapshot, StoreUnavailable
+from laststep_sidecar.worker.state import Identity
+from laststep_store.kv.etcd.client import EtcdStore
+from laststep_store.kv.interface import Snapshot, StoreUnavailable
+from laststep_store.kv.memory import MemoryStore
+from laststep_store.schema import keys
+from laststep_store.schema.record_cache import Mirror
+from laststep_store.schema.records import Attempt, Policy, Request
 from tests.support import wait
 
 PATIENCE = 30
@@ -160,12 +160,12 @@ class Pod:
         self.tap, self.watched = untouched, []
         self.hearing = asyncio.Event()
         self.hearing.set()
-        self.launcher = protocol.LauncherStatus(port=1)
+        self.launcher = messages.LauncherStatus(port=1)
         self.start_sidecar()
         self._link = Link(
             str(self.socket),
-            protocol.Hello(protocol.VERSION),
-            protocol.LauncherOrders,
+            messages.Hello(messages.VERSION),
+            messages.LauncherOrders,
             status=lambda: self.launcher,
             on_orders=lambda orders: None,
             on_refusal=print,
@@ -292,8 +292,8 @@ class Rig:
             {
                 "RANK": str(rank),
                 "WORLD_SIZE": str(self.attempt.world_size),
-                protocol.SOCKET_VARIABLE: str(pod.socket),
-                protocol.TOKEN_VARIABLE: token or self.attempt.token,
+                messages.SOCKET_VARIABLE: str(pod.socket),
+                messages.TOKEN_VARIABLE: token or self.attempt.token,
             }
         )
         self._cleanup.callback(process.kill)

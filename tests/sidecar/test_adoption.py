@@ -7,8 +7,8 @@ import os
 
 import pytest
 
-from laststep import done_files
-from laststep_store.records import Best, Rollback
+from laststep_protocol import done_files
+from laststep_store.schema.records import Best, Rollback
 from tests.sidecar.rig import store_is_down, until, untouched
 
 LOWEST_LOSS = Best("loss", "min")
@@ -49,7 +49,9 @@ def commit_first_step(rig, **options):
 
 def lose_patience(ranks):
     for rank in ranks:
-        rank.run("laststep.backlog.PATIENCE_SECONDS, laststep.backlog.POLL_SECONDS = 0, 0.02")
+        rank.run(
+            "laststep._saving.backlog.PATIENCE_SECONDS, laststep._saving.backlog.POLL_SECONDS = 0, 0.02"
+        )
 
 
 def done_folders(rig):

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import pytest
 
-from laststep.protocol import Decision, Save, SaveResult
+from laststep_protocol.messages import Decision, Save, SaveResult
 from laststep_sidecar import results
-from laststep_sidecar.backlog import MAX_IRREPLACEABLE, QUICK_SECONDS, Backlog
-from laststep_store.records import Attempt, Best, Ledger, Policy
+from laststep_sidecar.worker.uploads.queue import MAX_IRREPLACEABLE, QUICK_SECONDS, Backlog
+from laststep_store.schema.records import Attempt, Best, Ledger, Policy
 
 LATE = QUICK_SECONDS + 1
 BEST = Best("loss", "min")

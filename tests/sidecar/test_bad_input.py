@@ -6,8 +6,8 @@ import socket
 
 import pytest
 
-from laststep import protocol, wire
-from laststep_store import keys
+from laststep_protocol import codec, messages
+from laststep_store.schema import keys
 from tests.sidecar.rig import PATIENCE, Raised
 
 SAVE = {"ordinal": 0, "step": 1, "reason": "manual"}
@@ -15,7 +15,7 @@ BAD_LINES = [
     b"\xff\xfe not json\n",
     b"[]\n",
     b"[" * 100_000 + b"\n",
-    b"x" * (protocol.MAX_MESSAGE_BYTES + 2),
+    b"x" * (messages.MAX_MESSAGE_BYTES + 2),
 ]
 BAD_STATUSES = [
     {"step": "many"},
@@ -59,14 +59,14 @@ def say(pod, *lines):
 def test_a_bad_socket_message_ends_its_connection_and_nothing_else(rig):
     rig.start()
     pod = rig.pods[0]
-    as_rank = wire.encode(protocol.Hello(protocol.VERSION, 0, rig.attempt.token, returning=True))
-    as_launcher = wire.encode(protocol.Hello(protocol.VERSION))
+    as_rank = codec.encode(messages.Hello(messages.VERSION, 0, rig.attempt.token, returning=True))
+    as_launcher = codec.encode(messages.Hello(messages.VERSION))
     for line in BAD_LINES:
         assert say(pod, line) == b""
         say(pod, as_rank, line)
         say(pod, as_launcher, line)
     for status in BAD_STATUSES:
-        say(pod, as_rank, wire.encode(status))
+        say(pod, as_rank, codec.encode(status))
     assert rig.all("loop(2)") == [[0, 1]] * 2
     assert rig.commits == [(2, "final")]
     assert rig.report(0).attached
@@ -74,7 +74,7 @@ def test_a_bad_socket_message_ends_its_connection_and_nothing_else(rig):
 
 def test_another_version_of_the_protocol_is_told_so(rig):
     rig.launch(workers=1)
-    answer = json.loads(say(rig.pods[0], wire.encode(protocol.Hello(99))))
+    answer = json.loads(say(rig.pods[0], codec.encode(messages.Hello(99))))
     assert "protocol 99" in answer["refusal"]
 
 

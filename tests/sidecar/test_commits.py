@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from laststep_store import keys
-from laststep_store.records import Best
+from laststep_store.schema import keys
+from laststep_store.schema.records import Best
 from tests.sidecar.rig import Raised, results, until
 
 LOWEST_LOSS = Best("loss", "min")

@@ -5,8 +5,8 @@ import itertools
 
 import pytest
 
-from laststep import done_files
-from laststep_store import keys
+from laststep_protocol import done_files
+from laststep_store.schema import keys
 from tests.sidecar.rig import Rig, until, untouched
 
 

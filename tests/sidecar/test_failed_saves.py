@@ -4,8 +4,8 @@ import errno
 
 import pytest
 
-from laststep_sidecar.rounds import MAX_SAVE_BACKOFF_SECONDS, MAX_URGENT_BACKOFF_SECONDS
-from laststep_sidecar.schedule import RETRY_SECONDS
+from laststep_sidecar.coordinator.rounds import MAX_SAVE_BACKOFF_SECONDS, MAX_URGENT_BACKOFF_SECONDS
+from laststep_sidecar.coordinator.schedule import RETRY_SECONDS
 from tests.sidecar.rig import Raised, interrupted, results, until, untouched
 
 

@@ -2,10 +2,10 @@
 
 import dataclasses
 
-from laststep.protocol import Vote
-from laststep_sidecar.rounds import OPERATOR_PATIENCE_SECONDS, Situation, next_rounds
-from laststep_store import keys
-from laststep_store.records import Attempt, Report, Request, Rounds
+from laststep_protocol.messages import Vote
+from laststep_sidecar.coordinator.rounds import OPERATOR_PATIENCE_SECONDS, Situation, next_rounds
+from laststep_store.schema import keys
+from laststep_store.schema.records import Attempt, Report, Request, Rounds
 from tests.sidecar.rig import interrupted, until
 
 

@@ -8,13 +8,14 @@ import typing
 import pytest
 from pydantic import TypeAdapter
 
-from laststep import protocol, wire
-from laststep.protocol import RankOrders, Save, SaveResult
-from laststep.rank import Rank
-from laststep_sidecar import results, retention, tallies
+from laststep._runtime.sync_state import Rank
+from laststep_protocol import codec, messages
+from laststep_protocol.messages import RankOrders, Save, SaveResult
+from laststep_sidecar import results
+from laststep_sidecar.coordinator.checkpoints import retention, save_metrics
 from laststep_sidecar.storage import manifest
-from laststep_store import keys, mirror, records
-from laststep_store.records import Commit, Policy, Tally
+from laststep_store.schema import keys, record_cache, records
+from laststep_store.schema.records import Commit, Policy, Tally
 from tests.sidecar.rig import interrupted, until
 
 MANIFEST, MARKER = manifest.MANIFEST, manifest.MARKER
@@ -33,7 +34,7 @@ def enums_in(hint):
 def test_every_enum_in_every_message_record_and_manifest_takes_an_unknown_value():
     kinds = [
         kind
-        for module in (protocol, records, manifest)
+        for module in (messages, records, manifest)
         for kind in vars(module).values()
         if isinstance(kind, type) and kind.__module__ == module.__name__
     ]
@@ -104,7 +105,7 @@ def test_an_attempt_in_an_unknown_stage_keeps_training(rig):
 def test_the_library_reads_orders_with_unknown_values_and_keeps_its_gate():
     resume = {"uuid": "u", "name": "n", "step": 1, "reason": "novel", "world_size": 1}
     line = json.dumps({"gate": "novel", "resume": resume | {"end": "novel"}}).encode()
-    orders = wire.decode(RankOrders, line)
+    orders = codec.decode(RankOrders, line)
     assert (orders.resume.reason, orders.resume.end) == ("manual", "finish")
     for gate in "closed", "open":
         rank = Rank()
@@ -133,7 +134,7 @@ def test_a_tally_keeps_the_counts_of_unknown_reasons_and_stages():
     counts = {"novel": {"counts": [1], "total": 2}}
     stored = json.dumps({"save_seconds": counts, "stage_seconds": counts}).encode()
     result = SaveResult(Save(0, 1, "manual"))
-    tally = tallies.tallied(mirror.decode(Tally, stored), commit_of(1), result, 0, 0)
+    tally = save_metrics.tallied(record_cache.decode(Tally, stored), commit_of(1), result, 0, 0)
     for histograms in tally.save_seconds, tally.stage_seconds:
         assert dataclasses.astuple(histograms["novel"]) == ((1,), 2)
 

@@ -7,11 +7,11 @@ from datetime import UTC, datetime
 
 import pytest
 
-from laststep.protocol import File
+from laststep_protocol.messages import File
 from laststep_sidecar.storage import manifest
-from laststep_sidecar.storage.files import MAX_READ_BYTES
+from laststep_sidecar.storage.backends.interface import MAX_READ_BYTES
 from laststep_sidecar.storage.repository import Repository
-from laststep_store import keys
+from laststep_store.schema import keys
 from tests.sidecar.rig import until, untouched
 
 # Long names pass the store's limit of 1 MiB with few files, which keeps these tests quick.

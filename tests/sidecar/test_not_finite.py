@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from laststep_sidecar import retention
-from laststep_store.records import Best, Commit, Policy
+from laststep_sidecar.coordinator.checkpoints import retention
+from laststep_store.schema.records import Best, Commit, Policy
 from tests.sidecar.rig import until
 
 NOT_FINITE = "lambda checkpoint: (write(checkpoint), checkpoint.mark_not_finite('model.bias'))"

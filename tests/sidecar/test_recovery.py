@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from laststep_store import keys
+from laststep_store.schema import keys
 from tests.sidecar.rig import results, until, untouched
 
 MANIFEST = "laststep.manifest.json"

@@ -4,8 +4,8 @@ import signal
 
 import pytest
 
-from laststep_sidecar.rounds import ROUND_SECONDS
-from laststep_store import keys
+from laststep_sidecar.coordinator.rounds import ROUND_SECONDS
+from laststep_store.schema import keys
 from tests.sidecar.rig import Raised, interrupted, results, store_is_down, until, untouched
 
 

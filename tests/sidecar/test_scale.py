@@ -7,16 +7,16 @@ from types import SimpleNamespace
 
 import pytest
 
-from laststep import protocol
-from laststep.protocol import Hello, RankStatus, Save, Vote
-from laststep_sidecar.presence import PROGRESS_REPORTS_PER_JOB, REPEAT_SECONDS
-from laststep_sidecar.sidecar import Sidecar
-from laststep_sidecar.troubles import TroubleLog
-from laststep_sidecar.worker import Identity
-from laststep_store import keys
-from laststep_store.mirror import encode
-from laststep_store.records import Attempt, Ledger, Outcome, Rounds
-from laststep_store.store import Changes, Snapshot
+from laststep_protocol import messages
+from laststep_protocol.messages import Hello, RankStatus, Save, Vote
+from laststep_sidecar.app import Sidecar
+from laststep_sidecar.coordinator.warning_log import TroubleLog
+from laststep_sidecar.worker.heartbeat import PROGRESS_REPORTS_PER_JOB, REPEAT_SECONDS
+from laststep_sidecar.worker.state import Identity
+from laststep_store.kv.interface import Changes, Snapshot
+from laststep_store.schema import keys
+from laststep_store.schema.record_cache import encode
+from laststep_store.schema.records import Attempt, Ledger, Outcome, Rounds
 
 KEY = keys.JobKey("team", "gpt")
 
@@ -30,7 +30,7 @@ class Member:
         self.sidecar = Sidecar(KEY, Identity(str(worker), worker), self, clock, lambda _: None)
         attempt = Attempt("job", 1, "token", "running", tuple(map(str, range(workers))))
         self.sidecar.hear_store(Snapshot({KEY.prefix + keys.ATTEMPT: encode(attempt)}))
-        self._hello = Hello(protocol.VERSION, worker, "token")
+        self._hello = Hello(messages.VERSION, worker, "token")
 
     async def transact(self, guards, writes):
         self.writes += 1

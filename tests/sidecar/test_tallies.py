@@ -1,8 +1,8 @@
 import pytest
 
-from laststep.protocol import Committed, Measures, Save, SaveResult
-from laststep_sidecar.tallies import rescued_by, tallied
-from laststep_store.records import Commit, Ledger, Outcome, Report, Tally
+from laststep_protocol.messages import Committed, Measures, Save, SaveResult
+from laststep_sidecar.coordinator.checkpoints.save_metrics import rescued_by, tallied
+from laststep_store.schema.records import Commit, Ledger, Outcome, Report, Tally
 
 
 def commit(step, reason="preemption"):

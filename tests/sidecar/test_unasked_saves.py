@@ -4,10 +4,10 @@ import dataclasses
 
 import pytest
 
-from laststep.protocol import Save
-from laststep_sidecar import schedule
-from laststep_sidecar.rounds import RESCHEDULE_SECONDS
-from laststep_store.records import Ledger, Outcome, Policy, Report
+from laststep_protocol.messages import Save
+from laststep_sidecar.coordinator import schedule
+from laststep_sidecar.coordinator.rounds import RESCHEDULE_SECONDS
+from laststep_store.schema.records import Ledger, Outcome, Policy, Report
 from tests.sidecar.rig import until
 
 INTERVAL = 600

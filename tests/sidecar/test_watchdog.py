@@ -3,9 +3,9 @@ import signal
 
 import pytest
 
-from laststep.protocol import Save
-from laststep_sidecar.watchdog import Watchdog, background_save_timeout
-from laststep_store.records import Attempt, Ledger, Outcome, Policy, Pulse, Report
+from laststep_protocol.messages import Save
+from laststep_sidecar.coordinator.watchdog import Watchdog, background_save_timeout
+from laststep_store.schema.records import Attempt, Ledger, Outcome, Policy, Pulse, Report
 from tests.sidecar.rig import until
 
 DAY = 24 * 3600

@@ -4,7 +4,7 @@ import itertools
 from dataclasses import replace
 
 from laststep_operator.api.status import TrainingJobStatus
-from laststep_operator.planning import world as views
+from laststep_operator.plan import objects as views
 from tests.simulation.kernel import Host, Process
 from tests.simulation.launcher import Launcher
 from tests.simulation.scenario import GRACE_SECONDS, JOB

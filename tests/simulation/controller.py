@@ -1,13 +1,13 @@
-"""The operator: the real `plan`, carried out as `laststep_operator.cluster.reconciler` does."""
+"""The operator: the real `plan`, carried out as `laststep_operator.controller.reconciler` does."""
 
 import dataclasses
 import math
 
-from laststep_operator.planning.actions import CreatePod, DeletePod, EndTrial, TryEdit
-from laststep_operator.planning.plan import plan
-from laststep_operator.planning.world import Trial
-from laststep_store.mirror import Mirror, Transaction
-from laststep_store.store import StoreUnavailable
+from laststep_operator.plan.actions import CreatePod, DeletePod, EndTrial, TryEdit
+from laststep_operator.plan.objects import Trial
+from laststep_operator.plan.planner import plan
+from laststep_store.kv.interface import StoreUnavailable
+from laststep_store.schema.record_cache import Mirror, Transaction
 from tests.simulation.etcd import Client
 from tests.simulation.kernel import Channel, Flag, Host, Process, sleep
 from tests.simulation.scenario import JOB, TYPO

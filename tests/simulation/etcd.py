@@ -3,7 +3,7 @@
 import itertools
 from dataclasses import dataclass
 
-from laststep_store.store import Changes, Outage, Put, Snapshot, StoreUnavailable
+from laststep_store.kv.interface import Changes, Outage, Put, Snapshot, StoreUnavailable
 from tests.simulation.kernel import Channel, sleep
 
 REQUEST_SECONDS = 0.02

@@ -6,10 +6,10 @@ It also passes on what it reads from the store's changes, as events of their own
 import json
 from dataclasses import dataclass, field
 
-from laststep.protocol import Save
+from laststep_protocol.messages import Save
 from laststep_sidecar.storage import manifest as layout
-from laststep_store import keys, mirror
-from laststep_store.records import Attempt, Ledger, Pulse, Rounds, Tally
+from laststep_store.schema import keys, record_cache
+from laststep_store.schema.records import Attempt, Ledger, Pulse, Rounds, Tally
 from tests.simulation.scenario import JOB
 
 _SINGLE = {
@@ -78,7 +78,7 @@ class Facts:
     def on_store_reset(self, values):
         for name, kind in _SINGLE.items():
             value = values.get(JOB.prefix + name)
-            self.records[name] = value and mirror.decode(kind, value)
+            self.records[name] = value and record_cache.decode(kind, value)
 
     def on_stored(self, _process, token, changes):
         tell = self._world.tell
@@ -86,7 +86,7 @@ class Facts:
             name = key.removeprefix(JOB.prefix)
             if kind := _SINGLE.get(name):
                 before = self.records[name]
-                record = self.records[name] = value and mirror.decode(kind, value)
+                record = self.records[name] = value and record_cache.decode(kind, value)
                 if kind is Attempt and record.members and record.token not in self.runs:
                     self.current = Run(record, len(self.runs), self._world.kernel.now)
                     self.runs[record.token] = self.current

@@ -1,7 +1,7 @@
 """The faults. `injector` decides which of them strike, and when."""
 
-from laststep_operator.planning.world import Notice
-from laststep_store.records import LEASE_SECONDS
+from laststep_operator.plan.objects import Notice
+from laststep_store.schema.records import LEASE_SECONDS
 from tests.simulation.kernel import sleep
 from tests.simulation.scenario import GRACE_SECONDS, JOB, TYPO, shard_name
 

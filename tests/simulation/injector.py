@@ -5,7 +5,7 @@ for a moment that matters, such as a round that has just opened.
 """
 
 from laststep_sidecar.storage import manifest as layout
-from laststep_store import keys
+from laststep_store.schema import keys
 from tests.simulation.faults import FAULTS, applies
 from tests.simulation.kernel import Flag, sleep
 from tests.simulation.scenario import HINDRANCES

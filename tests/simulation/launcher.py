@@ -2,10 +2,10 @@
 
 import signal
 
-from laststep import protocol
-from laststep.launcher.crew import STACK_DUMP_SECONDS
+from laststep.launcher.rank_processes import STACK_DUMP_SECONDS
 from laststep.launcher.supervisor import SIDECAR_PATIENCE_SECONDS
-from laststep.protocol import TERMINATED, Exit, Hello, LauncherOrders, LauncherStatus
+from laststep_protocol import messages
+from laststep_protocol.messages import TERMINATED, Exit, Hello, LauncherOrders, LauncherStatus
 from tests.simulation.kernel import Process
 from tests.simulation.sidecar import Link
 from tests.simulation.trainer import Trainer
@@ -20,7 +20,7 @@ class Launcher(Process):
         self._exits, self._port, self._heard = (), 20_000, 0
         self._terminating = self._signalled = self._ending = False
         self._sidecar_seen = 0.0
-        self._link = Link(self, pod, Hello(protocol.VERSION), self._status, self._hear, None)
+        self._link = Link(self, pod, Hello(messages.VERSION), self._status, self._hear, None)
 
     def die(self, noticed=True):
         self.alive = False

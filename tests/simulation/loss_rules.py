@@ -3,8 +3,8 @@
 from tests.simulation.mutations import Mutation
 
 THREAD = "tests.simulation.trainer"
-ROUNDS = "laststep_sidecar.rounds"
-ENDINGS = "laststep_operator.planning.endings"
+ROUNDS = "laststep_sidecar.coordinator.rounds"
+ENDINGS = "laststep_operator.plan.attempt.outcome"
 LOST = "NothingHeldIsLost"
 
 LOSS_MUTATIONS = [
@@ -42,7 +42,7 @@ LOSS_MUTATIONS = [
     ),
     Mutation(
         "a_finished_save_is_adopted",
-        "laststep_sidecar.adoption",
+        "laststep_sidecar.coordinator.checkpoints.adoption",
         "return sorted(own, key=lambda each: each.save.ordinal)",
         "return []",
         "store_outage node_kill",
@@ -50,7 +50,7 @@ LOSS_MUTATIONS = [
     ),
     Mutation(
         "the_newest_finished_save_is_resumed",
-        "laststep_sidecar.adoption",
+        "laststep_sidecar.coordinator.checkpoints.adoption",
         "key=lambda each: each.save.ordinal)",
         "key=lambda each: each.save.ordinal)[:1]",
         "sidecar_away node_kill",
@@ -58,7 +58,7 @@ LOSS_MUTATIONS = [
     ),
     Mutation(
         "ranks_save_unasked",
-        "laststep.rank",
+        "laststep._runtime.sync_state",
         "self._max_unsaved_steps = here[-1].max_unsaved_steps",
         "pass",
         "sidecar_away",
@@ -66,7 +66,7 @@ LOSS_MUTATIONS = [
     ),
     Mutation(
         "training_goes_on_while_the_bucket_is_away",
-        "laststep_sidecar.backlog",
+        "laststep_sidecar.worker.uploads.queue",
         "if store_is_up and not (self.outage or self._is_slow(now)):",
         "if True:",
         "bucket_outage",
@@ -74,7 +74,7 @@ LOSS_MUTATIONS = [
     ),
     Mutation(
         "a_refused_edit_leaves_the_job_running",
-        "laststep_operator.planning.edits",
+        "laststep_operator.plan.edits",
         "if trial.refusal:",
         "if False:",
         "refused_edit",

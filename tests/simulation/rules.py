@@ -6,21 +6,21 @@ The rules that `laststep.job` keeps by blocking its thread are broken in the mod
 from tests.simulation.loss_rules import LOSS_MUTATIONS
 from tests.simulation.mutations import Mutation
 
-RANK = "laststep.rank"
+RANK = "laststep._runtime.sync_state"
 THREAD = "tests.simulation.trainer"
-MIRROR = "laststep_store.mirror"
-WORKER = "laststep_sidecar.worker"
-ROUNDS = "laststep_sidecar.rounds"
-CHAIR = "laststep_sidecar.chair"
-COMMITS = "laststep_sidecar.commits"
+MIRROR = "laststep_store.schema.record_cache"
+WORKER = "laststep_sidecar.worker.state"
+ROUNDS = "laststep_sidecar.coordinator.rounds"
+CHAIR = "laststep_sidecar.coordinator.sync"
+COMMITS = "laststep_sidecar.coordinator.checkpoints.commit"
 RESULTS = "laststep_sidecar.results"
-RECOVERY = "laststep_sidecar.recovery"
-RETENTION = "laststep_sidecar.retention"
-UPKEEP = "laststep_sidecar.upkeep"
+RECOVERY = "laststep_sidecar.coordinator.checkpoints.resume"
+RETENTION = "laststep_sidecar.coordinator.checkpoints.retention"
+UPKEEP = "laststep_sidecar.coordinator.checkpoints.garbage_collection"
 REPOSITORY = "laststep_sidecar.storage.repository"
-PLAN = "laststep_operator.planning.plan"
-ENDINGS = "laststep_operator.planning.endings"
-RESTARTS = "laststep_operator.planning.restarts"
+PLAN = "laststep_operator.plan.planner"
+ENDINGS = "laststep_operator.plan.attempt.outcome"
+RESTARTS = "laststep_operator.plan.attempt.failure_policy"
 
 MUTATIONS = [
     Mutation(
@@ -41,7 +41,7 @@ MUTATIONS = [
     ),
     Mutation(
         "a_handover_switches_before_the_deadline",
-        "laststep_operator.planning.handover",
+        "laststep_operator.plan.preemption.handover",
         "notice.deadline - math.ceil(margin)",
         "notice.deadline",
         "late_replacement",
@@ -203,7 +203,7 @@ MUTATIONS = [
     ),
     Mutation(
         "all_derive_the_same_uuid",
-        "laststep.naming",
+        "laststep_protocol.naming",
         'f"{token}/{save.step}/{save.ordinal}"',
         "str(uuid.uuid4())",
         "",

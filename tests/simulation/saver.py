@@ -1,9 +1,10 @@
-"""A rank's writes to its disk, as `laststep.saving`, `done_files` and `backlog` make them."""
+"""A rank's writes to its disk, as `laststep._saving.save_task`, `done_files` and `backlog` make them."""
 
 import dataclasses
 
-from laststep import backlog, done_files
-from laststep.protocol import SaveResult
+from laststep._saving import backlog
+from laststep_protocol import done_files
+from laststep_protocol.messages import SaveResult
 from laststep_sidecar.storage import manifest as layout
 from tests.simulation.kernel import sleep
 from tests.simulation.scenario import shard_name

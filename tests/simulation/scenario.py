@@ -4,7 +4,7 @@ import functools
 from dataclasses import dataclass
 
 from laststep_operator.api.spec import TrainingJobSpec
-from laststep_store.keys import JobKey
+from laststep_store.schema.keys import JobKey
 
 JOB = JobKey("team", "toy")
 GRACE_SECONDS = 30

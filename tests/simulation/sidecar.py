@@ -1,14 +1,14 @@
-"""Runs a real `Sidecar` as `laststep_sidecar.service` does, with `Link` for the socket."""
+"""Runs a real `Sidecar` as `laststep_sidecar.server` does, with `Link` for the socket."""
 
 import dataclasses
 import math
 import operator
 
-from laststep_sidecar.sidecar import Sidecar
+from laststep_sidecar.app import Sidecar
 from laststep_sidecar.storage.repository import Repository
-from laststep_sidecar.worker import Identity
-from laststep_store import keys
-from laststep_store.store import Changes, StoreUnavailable
+from laststep_sidecar.worker.state import Identity
+from laststep_store.kv.interface import Changes, StoreUnavailable
+from laststep_store.schema import keys
 from tests.simulation.bucket import Bucket, Stage
 from tests.simulation.etcd import Client
 from tests.simulation.kernel import Channel, Flag, Process, sleep
@@ -136,7 +136,7 @@ def _touches_control(changes):
 
 
 class Link:
-    """As `laststep.link.Link`: it redials, and says its whole state again."""
+    """As `laststep_protocol.connection.Link`: it redials, and says its whole state again."""
 
     def __init__(self, process, pod, hello, status, on_orders, on_refusal):
         self._process, self._pod, self.hello = process, pod, hello

@@ -9,8 +9,8 @@ import functools
 import gc
 import sys
 
-from laststep_sidecar import shipping
-from laststep_store import mirror
+from laststep_sidecar.worker.uploads import uploader
+from laststep_store.schema import record_cache
 
 _PACKAGES = ("laststep", "tests.simulation")
 
@@ -25,9 +25,9 @@ def speed_up():
                 module.replace = _replace
     dataclasses.replace = _replace
     # The operator, the sidecars and the checkers all decode the same bytes, to frozen records.
-    mirror.decode = functools.lru_cache(maxsize=256)(mirror.decode)
+    record_cache.decode = functools.lru_cache(maxsize=256)(record_cache.decode)
     # In the simulator a rank's every save is heard of long before it has begun this many more.
-    shipping.UNHEARD_SAVES = 32
+    uploader.UNHEARD_SAVES = 32
     gc.freeze()
     gc.set_threshold(100_000)
 

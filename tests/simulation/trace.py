@@ -2,7 +2,7 @@
 
 import json
 
-from laststep_store import keys
+from laststep_store.schema import keys
 from tests.simulation.scenario import JOB
 
 # Each of these says again what a line for `stored` has said.

@@ -5,11 +5,11 @@ The decisions are the real `Rank`'s. Where the library blocks, the methods here 
 
 import math
 
-from laststep import protocol
+from laststep._runtime.sync_state import Rank, retry_seconds
 from laststep.errors import Interrupted
-from laststep.naming import checkpoint_name
-from laststep.protocol import Hello, SaveResult
-from laststep.rank import Rank, retry_seconds
+from laststep_protocol import messages
+from laststep_protocol.messages import Hello, SaveResult
+from laststep_protocol.naming import checkpoint_name
 from tests.simulation.kernel import Flag, Process, sleep
 from tests.simulation.saver import Saver
 from tests.simulation.scenario import shard, shard_name, trained
@@ -110,7 +110,7 @@ class Trainer(Process):
 
     async def _begin(self):
         rank = self.rank
-        hello = Hello(protocol.VERSION, self.number, self.token)
+        hello = Hello(messages.VERSION, self.number, self.token)
         self.link = Link(self, self.pod, hello, rank.status, self._hear, self._hear_refusal)
         await self._wait_until(lambda: rank.orders.gate != "closed", at_fence=False)
         if rank.orders.gate == "dismissed":

@@ -3,9 +3,9 @@
 import errno
 import zlib
 
-from laststep import done_files
 from laststep.checkpoint import checksum_text
-from laststep.protocol import File
+from laststep_protocol import done_files
+from laststep_protocol.messages import File
 from tests.simulation.kernel import sleep
 
 OPERATION_SECONDS = 0.01

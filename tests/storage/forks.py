@@ -48,10 +48,10 @@ class Command:
 
 def _serve(requests):
     import laststep_cli.run  # noqa: F401
-    import laststep_sidecar.storage.stage  # noqa: F401
-    from laststep_sidecar import inspector
+    import laststep_sidecar.storage.backends.bucket_stage  # noqa: F401
+    from laststep_sidecar.worker import verifier
 
-    inspector.VISIBILITY_SECONDS = 0.0  # these workers share one disk, with no stale caches
+    verifier.VISIBILITY_SECONDS = 0.0  # these workers share one disk, with no stale caches
 
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     for line in requests:
@@ -71,7 +71,7 @@ def _serve(requests):
 
 
 def _become(arguments, folder, environ):
-    from laststep.launcher.family import die_with_parent
+    from laststep.launcher.process_tree import die_with_parent
     from laststep_cli.main import app
 
     os.setsid()

@@ -8,13 +8,13 @@ import zlib
 
 import pytest
 
-from laststep import done_files
-from laststep.protocol import File
-from laststep_sidecar.storage import bucket as buckets
-from laststep_sidecar.storage import parallel
-from laststep_sidecar.storage import stage as staging
-from laststep_sidecar.storage.bucket import PART_BYTES, Bucket
-from laststep_sidecar.storage.files import Unstorable
+from laststep_protocol import done_files
+from laststep_protocol.messages import File
+from laststep_sidecar.storage.backends import bucket as buckets
+from laststep_sidecar.storage.backends import bucket_stage as staging
+from laststep_sidecar.storage.backends import parallel
+from laststep_sidecar.storage.backends.bucket import PART_BYTES, Bucket
+from laststep_sidecar.storage.backends.interface import Unstorable
 from laststep_sidecar.storage.locations import open_repository
 from laststep_sidecar.storage.repository import Damage
 from tests.storage.runs import VolumePlace, laststep

@@ -6,9 +6,9 @@ import zlib
 
 import pytest
 
-from laststep.protocol import File
-from laststep_sidecar.storage import parallel
-from laststep_sidecar.storage.files import MAX_READ_BYTES
+from laststep_protocol.messages import File
+from laststep_sidecar.storage.backends import parallel
+from laststep_sidecar.storage.backends.interface import MAX_READ_BYTES
 from laststep_sidecar.storage.locations import open_repository
 
 AWKWARD = ["a b", " a ", "100%", "%2F", "a%20b", "#1", "a?b=c&d", "a+b", "模型 é", "[a]{b}~*^|\\"]

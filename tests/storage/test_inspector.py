@@ -9,11 +9,11 @@ from datetime import UTC, datetime
 import pytest
 
 from laststep.checkpoint import checksum_text
-from laststep.protocol import File
-from laststep_sidecar.inspector import prepare_resume, to_verify
+from laststep_protocol.messages import File
 from laststep_sidecar.storage.locations import open_repository
 from laststep_sidecar.storage.manifest import Manifest
-from laststep_store.records import Attempt
+from laststep_sidecar.worker.verifier import prepare_resume, to_verify
+from laststep_store.schema.records import Attempt
 from tests.storage.trainer import names_in
 
 

@@ -12,15 +12,15 @@ from pathlib import Path
 
 import pytest
 
-from laststep import memory
-from laststep.protocol import File
-from laststep_sidecar.storage.bucket import Bucket
+from laststep_protocol import shared_memory
+from laststep_protocol.messages import File
+from laststep_sidecar.storage.backends.bucket import Bucket
+from laststep_sidecar.storage.backends.bucket_stage import BucketStage
+from laststep_sidecar.storage.backends.memory_tier import MemoryTier
+from laststep_sidecar.storage.backends.volume import Volume
 from laststep_sidecar.storage.locations import open_repository
 from laststep_sidecar.storage.repository import Repository, Unusable
-from laststep_sidecar.storage.stage import BucketStage
-from laststep_sidecar.storage.tier import MemoryTier
-from laststep_sidecar.storage.volume import Volume
-from laststep_store.keys import JobKey
+from laststep_store.schema.keys import JobKey
 from tests.sidecar.rig import Rig
 
 NAME = "step-000000001-00000000-0000-5000-8000-000000000000"
@@ -147,7 +147,7 @@ def offer(place, root):
     """Leave a good copy of the checkpoint's one file in memory, as a rank does."""
     place.mkdir()
     original = root / NAME / PUBLIC.name
-    files = [[str(original), "", 0, PUBLIC.size, *memory.stamp_of(original)]]
+    files = [[str(original), "", 0, PUBLIC.size, *shared_memory.stamp_of(original)]]
     (place / "0.laststep-staging").write_bytes(b"public")
     (place / "0.laststep-label").write_text(json.dumps({"uuid": "u", "files": files}))
     return place

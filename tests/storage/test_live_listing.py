@@ -3,8 +3,8 @@
 import shutil
 from pathlib import Path
 
+from laststep_sidecar.storage.backends.volume import Volume
 from laststep_sidecar.storage.repository import Repository
-from laststep_sidecar.storage.volume import Volume
 
 RUN = Path(__file__).parents[1] / "fixtures" / "run-v1"
 

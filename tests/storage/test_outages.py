@@ -6,13 +6,13 @@ import threading
 
 import pytest
 
-from laststep import done_files
-from laststep_sidecar.storage import bucket as buckets
+from laststep_protocol import done_files
+from laststep_sidecar.storage.backends import bucket as buckets
 from laststep_sidecar.storage.locations import open_repository
 from laststep_sidecar.storage.manifest import FOLDER_NAME, step_of
-from laststep_store import keys
-from laststep_store.records import Best, Request
-from laststep_store.store import Outage
+from laststep_store.kv.interface import Outage
+from laststep_store.schema import keys
+from laststep_store.schema.records import Best, Request
 from tests.sidecar.rig import Pod, Rig, interrupted, results, store_is_down, until, untouched
 
 

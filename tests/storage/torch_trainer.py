@@ -11,13 +11,13 @@ from trainer import note
 
 import laststep
 from laststep.torch import State
-from laststep.torch._checkpoint import _format
+from laststep_protocol import tensor_files
 
 SIZE = 1 << 22  # large enough for the ranks to share the writing
 
 
 def main():
-    folder, read = Path(sys.argv[1]), _format.Reader.read
+    folder, read = Path(sys.argv[1]), tensor_files.Reader.read
     options = json.loads((folder / "options.json").read_text())
 
     def read_and_note(reader, extents, box, into):
@@ -25,7 +25,7 @@ def main():
             note("read", suffix=extent.path.suffix)
         read(reader, extents, box, into)
 
-    _format.Reader.read = read_and_note
+    tensor_files.Reader.read = read_and_note
     dist.init_process_group("gloo")
     model = torch.nn.ParameterList(torch.zeros(SIZE) for _ in range(2))
     job = laststep.join(state := State(model=DistributedDataParallel(model)))

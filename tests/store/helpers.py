@@ -2,9 +2,9 @@ import asyncio
 import contextlib
 import dataclasses
 
-from laststep_store.connection import Connection
-from laststep_store.etcd import EtcdStore
-from laststep_store.store import Put, Snapshot, StoreUnavailable
+from laststep_store.kv.etcd.client import EtcdStore
+from laststep_store.kv.etcd.connection import Connection
+from laststep_store.kv.interface import Put, Snapshot, StoreUnavailable
 
 
 def connect(etcd, **changes):

@@ -5,9 +5,16 @@ import uuid
 
 import pytest
 
-from laststep_store.memory import MemoryStore
-from laststep_store.store import MAX_OPERATIONS, MAX_VALUE_BYTES, Changes, Delete, Put, Snapshot
-from laststep_store.tenants import Tenants
+from laststep_store.kv.etcd.auth import Tenants
+from laststep_store.kv.interface import (
+    MAX_OPERATIONS,
+    MAX_VALUE_BYTES,
+    Changes,
+    Delete,
+    Put,
+    Snapshot,
+)
+from laststep_store.kv.memory import MemoryStore
 from tests.store.helpers import connect, take, watching
 from tests.support.etcd import Etcd
 

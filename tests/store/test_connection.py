@@ -2,7 +2,7 @@ import tempfile
 
 import pytest
 
-from laststep_store.connection import Connection
+from laststep_store.kv.etcd.connection import Connection
 from tests.support.etcd import write_certificates
 
 

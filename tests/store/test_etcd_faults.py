@@ -4,11 +4,11 @@ import json
 
 import pytest
 
-from laststep_store import etcd as client
-from laststep_store.gateway import MemberFailed, _parse, encode
-from laststep_store.quota import reclaim_space
-from laststep_store.store import Changes, Delete, Outage, Put, Snapshot, StoreUnavailable
-from laststep_store.tenants import Tenants
+from laststep_store.kv.etcd import client
+from laststep_store.kv.etcd.auth import Tenants
+from laststep_store.kv.etcd.gateway import MemberFailed, _parse, encode
+from laststep_store.kv.etcd.quota import reclaim_space
+from laststep_store.kv.interface import Changes, Delete, Outage, Put, Snapshot, StoreUnavailable
 from tests.store.helpers import connect, next_snapshot, put, take, watching
 from tests.support.etcd import Etcd, write_certificates
 from tests.support.relay import Relay

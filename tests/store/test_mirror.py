@@ -1,10 +1,10 @@
 import pytest
 
-from laststep_store import keys
-from laststep_store.memory import MemoryStore
-from laststep_store.mirror import Mirror, encode
-from laststep_store.records import Attempt, Report, Rounds
-from laststep_store.store import MAX_VALUE_BYTES, Changes, Outage, Put, Snapshot
+from laststep_store.kv.interface import MAX_VALUE_BYTES, Changes, Outage, Put, Snapshot
+from laststep_store.kv.memory import MemoryStore
+from laststep_store.schema import keys
+from laststep_store.schema.record_cache import Mirror, encode
+from laststep_store.schema.records import Attempt, Report, Rounds
 
 JOB = keys.JobKey("team", "gpt")
 ATTEMPT = Attempt("uid", 1, "token", "running", members=("a", "b"))

@@ -1,10 +1,10 @@
 import pytest
 
-from laststep_store.etcd import EtcdStore
-from laststep_store.gateway import prefix_range
-from laststep_store.keys import ROOT, namespace_prefix
-from laststep_store.store import Changes, Delete, Outage, Put, StoreUnavailable
-from laststep_store.tenants import Tenants
+from laststep_store.kv.etcd.auth import Tenants
+from laststep_store.kv.etcd.client import EtcdStore
+from laststep_store.kv.etcd.gateway import prefix_range
+from laststep_store.kv.interface import Changes, Delete, Outage, Put, StoreUnavailable
+from laststep_store.schema.keys import ROOT, namespace_prefix
 from tests.store.helpers import connect, next_snapshot, put, take, watching
 from tests.support.etcd import Etcd
 

@@ -1,6 +1,6 @@
-from laststep_store.keys import namespace_prefix
-from laststep_store.store import Changes, Snapshot
-from laststep_store.usage import OVERHEAD_BYTES, Usage
+from laststep_store.kv.etcd.usage import OVERHEAD_BYTES, Usage
+from laststep_store.kv.interface import Changes, Snapshot
+from laststep_store.schema.keys import namespace_prefix
 
 KEY = namespace_prefix("team") + "gpt/token"
 EMPTY = len(KEY) + OVERHEAD_BYTES

@@ -31,7 +31,7 @@ spec:
         - name: agent
           image: {{ include "laststep.image" . | quote }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
-          command: [python, -m, laststep_operator.agent, --cloud, {{ .Values.nodeAgent.cloud }}]
+          command: [python, -m, laststep_operator.node_agent, --cloud, {{ .Values.nodeAgent.cloud }}]
           env:
             - name: LASTSTEP_NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}

@@ -10,7 +10,7 @@ from laststep_cli.terminal import Refusal
 from laststep_operator.api import launchers
 from laststep_operator.api.job import MAX_NAME_LENGTH, parse_job
 from laststep_operator.api.names import API_VERSION, KIND
-from laststep_store.records import in_object_storage
+from laststep_store.schema.records import in_object_storage
 
 _MAX_SCRIPT_BYTES = 2**20
 _VOLUME = "checkpoints"

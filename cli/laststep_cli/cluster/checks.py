@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from laststep_cli.cluster.output import age, seconds_since
-from laststep_operator.api import chronicle
-from laststep_operator.cluster.notices import Rules, node_notices
-from laststep_operator.planning import wording
+from laststep_operator.api import status_timeline
+from laststep_operator.kube.notice_sources import Rules, node_notices
+from laststep_operator.plan import formatting
 
 Body = dict[str, Any]
 
@@ -97,7 +97,9 @@ def _operator(facts: Facts) -> Iterator[Finding]:
     ]
     if ignored:
         why = f"it is down, or does not watch {facts.namespace}"
-        yield Finding("operator", "failed", f"it has not taken up {wording.some(ignored)}: {why}")
+        yield Finding(
+            "operator", "failed", f"it has not taken up {formatting.some(ignored)}: {why}"
+        )
     elif written:
         seconds = seconds_since(max(written), facts.now)
         message = f"it last wrote a job's status in {facts.namespace} {age(seconds)} ago"
@@ -165,9 +167,9 @@ def _signals(facts: Facts) -> Iterator[Finding]:
         yield Finding("notices", "unknown", "which nodes have one now: you may not list Nodes")
     else:
         raised = Counter(each.source for node in facts.nodes for each in node_notices(node, rules))
-        now = [f"{source} on {wording.count(n, 'node')}" for source, n in raised.most_common()]
-        nodes = wording.count(len(facts.nodes), "node")
-        yield Finding("notices", "ok", f"raised now: {wording.some(now) or f'none, on {nodes}'}")
+        now = [f"{source} on {formatting.count(n, 'node')}" for source, n in raised.most_common()]
+        nodes = formatting.count(len(facts.nodes), "node")
+        yield Finding("notices", "ok", f"raised now: {formatting.some(now) or f'none, on {nodes}'}")
     lines = [
         line
         for job in facts.jobs or ()
@@ -175,10 +177,10 @@ def _signals(facts: Facts) -> Iterator[Finding]:
     ]
     latest = {
         notice.source.partition(" for worker")[0]: notice.time
-        for notice in sorted(chronicle.read(chronicle.Noticed, lines))
+        for notice in sorted(status_timeline.read(status_timeline.Noticed, lines))
     }
     if seen := [f"{source}, {age(facts.now - at)} ago" for source, at in reversed(latest.items())]:
-        yield Finding("notices", "ok", f"have reached jobs here: {wording.some(seen, 5)}")
+        yield Finding("notices", "ok", f"have reached jobs here: {formatting.some(seen, 5)}")
 
 
 def _jobs(facts: Facts) -> Iterator[Finding]:
@@ -187,7 +189,7 @@ def _jobs(facts: Facts) -> Iterator[Finding]:
         if each["type"] in ("Valid", "Saving", "FitsNotice") and each["status"] == "False":
             troubled.setdefault(each["type"], []).append(f"{name}: {each.get('message', '')}")
     for messages in troubled.values():
-        yield Finding("jobs", "warning", wording.some(messages))
+        yield Finding("jobs", "warning", formatting.some(messages))
 
 
 def _conditions(facts: Facts) -> Iterator[tuple[str, Body]]:
@@ -207,7 +209,7 @@ def _readiness(subject: str, workload: Body, least: int) -> Finding:
     if status.get("desiredNumberScheduled") == 0:  # a pool of spot nodes may have shrunk to none
         return Finding(subject, "warning", f"{_name(workload)} has no node to run on at present")
     ready = status.get("readyReplicas", status.get("numberReady", 0))
-    message = f"{_name(workload)} has {ready} of {wording.count(wanted, 'pod')} ready"
+    message = f"{_name(workload)} has {ready} of {formatting.count(wanted, 'pod')} ready"
     if ready < least:
         return Finding(subject, "failed", message)
     return Finding(subject, "warning" if ready < wanted else "ok", message)

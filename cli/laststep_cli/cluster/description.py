@@ -13,9 +13,10 @@ from laststep_cli.cluster.control import status_of
 from laststep_cli.cluster.output import age, print_data, seconds_since
 from laststep_cli.terminal import log_line, plain
 from laststep_operator.api.status import AttemptEnd, TrainingJobStatus
-from laststep_operator.planning import findings, wording
-from laststep_operator.planning.conditions import PHASES, RELEASED
-from laststep_operator.planning.restarts import FAILURES
+from laststep_operator.plan import formatting
+from laststep_operator.plan.attempt.failure_policy import FAILURES
+from laststep_operator.plan.status import findings
+from laststep_operator.plan.status.conditions import PHASES, RELEASED
 
 MAX_PODS = 16
 MAX_PENDING_PODS = 3
@@ -67,9 +68,9 @@ def describe(
     numbers = (f"{name} {value:.5g}" for name, value in status.all_metrics().items())
     yield _field("Progress", ", ".join([f"step {status.step}", *numbers]))
     counts = [
-        wording.count(status.attempts, "attempt"),
-        wording.count(status.preemptions, "preemption"),
-        wording.count(status.failures, "failure"),
+        formatting.count(status.attempts, "attempt"),
+        formatting.count(status.preemptions, "preemption"),
+        formatting.count(status.failures, "failure"),
     ]
     yield _field("So far", ", ".join(counts))
     parts = status.goodput.at(now) if status.goodput else {}
@@ -125,7 +126,9 @@ def what_next(name: str, spec: Body, status: TrainingJobStatus, now: float) -> s
         plan += f" It grows in {age(-seconds_since(status.next_resize_time, now))}."
     if status.recent_failures:
         left = max(spec["maxFailures"] - status.recent_failures, 0) + 1
-        plan += f" It gives up after {wording.count(left, 'more failure')} with no new checkpoint."
+        plan += (
+            f" It gives up after {formatting.count(left, 'more failure')} with no new checkpoint."
+        )
     return plan
 
 
@@ -170,7 +173,7 @@ def _troubles(metadata: Body, status: TrainingJobStatus) -> Iterator[Text]:
     for edit in status.edits:
         yield _field("Edited", findings.describe_edit(edit))
     if slow := status.straggler:
-        place = wording.place(slow.worker, slow.node)
+        place = formatting.place(slow.worker, slow.node)
         text = f"rank {slow.rank} ({place}) is {slow.slower_percent}% slower than the others"
         yield _field("Straggler", text, "yellow")
 
@@ -181,7 +184,7 @@ def _saved(spec: Body, status: TrainingJobStatus, now: float) -> Iterator[Text]:
         return
     if last := status.last_checkpoint:
         ahead = max(status.step - last.step, 0)
-        since = f"; {wording.count(ahead, 'step')} since" if ahead else ""
+        since = f"; {formatting.count(ahead, 'step')} since" if ahead else ""
         text = f"step {last.step} ({last.reason}), {_ago(last.timestamp, now)}{since}"
         if last.not_finite:
             text += f"; NOT FINITE ({last.not_finite})"

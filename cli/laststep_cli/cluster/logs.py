@@ -17,7 +17,7 @@ from typing import NamedTuple
 from laststep_cli.cluster.connection import ApiRefusal, Body, Connection, worker_of
 from laststep_cli.cluster.control import status_of
 from laststep_cli.terminal import Refusal, complain, log_line, plain
-from laststep_operator.api import chronicle, values
+from laststep_operator.api import status_timeline, values
 from laststep_operator.api.names import SIDECAR_CONTAINER, TRAINER_ANNOTATION
 from laststep_operator.api.status import TrainingJobStatus
 
@@ -50,11 +50,11 @@ class Attempts:
 
     def __init__(self, status: TrainingJobStatus) -> None:
         outline = status.chronicle.attempts if status.chronicle else []
-        self.spans = chronicle.read(chronicle.Span, outline)
+        self.spans = status_timeline.read(status_timeline.Span, outline)
         # The middle of the pause between two, since the nodes' clocks are not the operator's.
         self._borders = [(a.end + b.start) / 2 for a, b in itertools.pairwise(self.spans)]
 
-    def at(self, moment: float) -> chronicle.Span | None:
+    def at(self, moment: float) -> status_timeline.Span | None:
         return self.spans[bisect.bisect(self._borders, moment)] if self.spans else None
 
 

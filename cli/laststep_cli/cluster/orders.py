@@ -7,12 +7,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from laststep.protocol import MAX_TEXT_LENGTH
 from laststep_cli.terminal import Refusal
-from laststep_operator.api import chronicle, values
+from laststep_operator.api import status_timeline, values
 from laststep_operator.api.commands import FORCE, PREEMPT, RESTART, RETRY, SAVE, STOP, annotation_of
 from laststep_operator.api.status import TrainingJobStatus
-from laststep_operator.planning import wording
+from laststep_operator.plan import formatting
+from laststep_protocol.messages import MAX_TEXT_LENGTH
 
 Body = dict[str, Any]
 
@@ -160,7 +160,7 @@ def preempt(job: Target, pod: str, notice: str | None) -> Order:
         if end is None or (status.totals.steps_unconfirmed and status.phase != "Suspended"):
             return None
         if end.steps_lost:
-            lost = wording.count(end.steps_lost, "step")
+            lost = formatting.count(end.steps_lost, "step")
             raise Refusal(f"the drill cost {job.name} {lost}: {end.message}")
         running = _running(job, status, attempt)
         return running and f"lost no step at step {end.step} ({end.cause}), and {running}"
@@ -201,8 +201,10 @@ def _expect_alive(job: Target, status: TrainingJobStatus) -> None:
         raise Refusal(f"{job.name} has {status.phase.lower()}: {status.message}")
 
 
-def _failed_saves(status: TrainingJobStatus) -> set[chronicle.Saved]:
-    saves = chronicle.read(chronicle.Saved, status.chronicle.saves if status.chronicle else [])
+def _failed_saves(status: TrainingJobStatus) -> set[status_timeline.Saved]:
+    saves = status_timeline.read(
+        status_timeline.Saved, status.chronicle.saves if status.chronicle else []
+    )
     return {each for each in saves if each.outcome == "failed"}
 
 

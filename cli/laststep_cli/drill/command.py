@@ -7,7 +7,7 @@ import tempfile
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from laststep import probe
+from laststep._resume_check import drill_probe
 from laststep_cli.drill import states, traces, variables
 from laststep_cli.local.display import Display
 from laststep_cli.local.strikes import Strike
@@ -15,7 +15,8 @@ from laststep_cli.run import execute, for_this_machine
 from laststep_cli.terminal import Refusal, complain, plain
 from laststep_operator.api.job import TrainingJob
 from laststep_operator.api.status import ResumeDifference, ScriptEdit, TrainingJobStatus
-from laststep_operator.planning import findings, wording
+from laststep_operator.plan import formatting
+from laststep_operator.plan.status import findings
 
 LEAST_STEPS = 4
 _LOG_LINES = 30
@@ -98,8 +99,8 @@ def _run(job: TrainingJob, directory: Path, steps: int, strikes: list[Strike]) -
     template = copy.deepcopy(job.spec.template)
     template["spec"]["containers"][0].setdefault("env", []).extend(
         [
-            {"name": probe.DIRECTORY_VARIABLE, "value": str(directory)},
-            {"name": probe.STEPS_VARIABLE, "value": str(steps)},
+            {"name": drill_probe.DIRECTORY_VARIABLE, "value": str(directory)},
+            {"name": drill_probe.STEPS_VARIABLE, "value": str(steps)},
         ]
     )
     job = for_this_machine(job, str(directory / "checkpoints"), template=template, max_failures=0)
@@ -185,4 +186,4 @@ def _in_words(verdict: Verdict) -> list[str]:
 
 
 def _some(names: list[str]) -> str:
-    return wording.some(names, shown=10)
+    return formatting.some(names, shown=10)

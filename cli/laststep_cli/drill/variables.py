@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from laststep.variables import CARRIED, INDEX
+from laststep._resume_check.drill_variables import CARRIED, INDEX
 from laststep_cli.drill.traces import Divergence, Trace, differing
-from laststep_operator.planning import wording
+from laststep_operator.plan import formatting
 
 ITEM = "variable "
 """What a variable's name begins with among the items of a `Divergence`."""
@@ -65,13 +65,13 @@ def causes(variables: list[Variable]) -> list[str]:
     told = []
     if names := [each.name for each in variables if not each.is_index]:
         told.append(
-            f"a resume does not restore the variable {wording.some(names)}: keep its value in an "
+            f"a resume does not restore the variable {formatting.some(names)}: keep its value in an "
             f"object that the state holds. If it has no bearing on the result, begin its name "
             f"with an underscore"
         )
     if names := [each.name for each in variables if each.is_index]:
         told.append(
-            f"the loop variable {wording.some(names)} starts again after a resume: count from "
+            f"the loop variable {formatting.some(names)} starts again after a resume: count from "
             f"job.step, or from the loader's position"
         )
     return told

@@ -12,7 +12,7 @@ from rich.text import Text
 
 from laststep_cli.terminal import plain
 from laststep_operator.api.status import TrainingJobStatus
-from laststep_operator.planning.actions import Event
+from laststep_operator.plan.actions import Event
 
 _STYLES = {"Notice": "yellow", "Preempted": "yellow", "Committed": "green", "Succeeded": "green"}
 _METRICS_SHOWN = 3

@@ -11,11 +11,11 @@ from pathlib import Path
 
 import psutil
 
-from laststep import memory, protocol
-from laststep.launcher import family
-from laststep_operator.planning.world import Node, Notice, Pod, Termination
-from laststep_sidecar.service import Service
-from laststep_sidecar.sidecar import Sidecar
+from laststep.launcher import process_tree
+from laststep_operator.plan.objects import Node, Notice, Pod, Termination
+from laststep_protocol import messages, shared_memory
+from laststep_sidecar.app import Sidecar
+from laststep_sidecar.server import Service
 
 Sink = Callable[[bytes], None]
 
@@ -39,16 +39,16 @@ class LocalPod:
         stderr: Sink,
     ) -> None:
         """Until the launcher has exited."""
-        environment = {memory.FOLDER_VARIABLE: str(self._tier), **environment}
+        environment = {shared_memory.FOLDER_VARIABLE: str(self._tier), **environment}
         try:
             self._launcher = process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-I", str(launcher), "--", *command),
-                env={**environment, protocol.SOCKET_VARIABLE: str(self._socket_path)},
+                env={**environment, messages.SOCKET_VARIABLE: str(self._socket_path)},
                 stdin=asyncio.subprocess.DEVNULL,
                 stdout=asyncio.subprocess.PIPE,
                 stderr=asyncio.subprocess.PIPE,
                 start_new_session=True,  # Ctrl-C is for us, to turn into a save
-                preexec_fn=functools.partial(family.die_with_parent, signal.SIGHUP),
+                preexec_fn=functools.partial(process_tree.die_with_parent, signal.SIGHUP),
             )
             assert process.stdout and process.stderr
             if self.view.deleting:
@@ -60,7 +60,7 @@ class LocalPod:
                 self._serving.cancel()
         finally:
             self.kill()
-            memory.clear(self._tier)
+            shared_memory.clear(self._tier)
         ended = Termination(self._taken or self.view.deleting, code if code >= 0 else 128 - code)
         self.view = dataclasses.replace(self.view, termination=ended, finished=True)
 
@@ -85,7 +85,7 @@ class LocalPod:
         with contextlib.suppress(psutil.NoSuchProcess):
             launcher = psutil.Process(self._launcher.pid)
             launcher.suspend()
-            family.send([p.pid for p in launcher.children(recursive=True)], signal.SIGKILL)
+            process_tree.send([p.pid for p in launcher.children(recursive=True)], signal.SIGKILL)
             launcher.kill()
 
 

@@ -11,25 +11,25 @@ import uuid
 from collections.abc import Iterable
 from pathlib import Path
 
-from laststep.memory import SHARED_MEMORY
-from laststep.protocol import PRELOAD_VARIABLE, RANKS_VARIABLE
 from laststep_cli.local import container, strikes
 from laststep_cli.local.display import Display
 from laststep_cli.local.pod import LocalPod
 from laststep_cli.local.strikes import Strike
 from laststep_operator.api.job import TrainingJob
 from laststep_operator.api.status import TrainingJobStatus
-from laststep_operator.planning.actions import Action, CreatePod, DeletePod
-from laststep_operator.planning.plan import plan
-from laststep_operator.planning.world import Job, Notice, Pod
+from laststep_operator.plan.actions import Action, CreatePod, DeletePod
+from laststep_operator.plan.objects import Job, Notice, Pod
+from laststep_operator.plan.planner import plan
+from laststep_protocol.messages import PRELOAD_VARIABLE, RANKS_VARIABLE
+from laststep_protocol.shared_memory import SHARED_MEMORY
+from laststep_sidecar.app import Sidecar
 from laststep_sidecar.install import install_library
-from laststep_sidecar.sidecar import Sidecar
 from laststep_sidecar.storage.locations import open_repository
-from laststep_sidecar.worker import Identity
-from laststep_store.keys import JobKey
-from laststep_store.memory import MemoryStore
-from laststep_store.mirror import Mirror, Transaction
-from laststep_store.records import Attempt
+from laststep_sidecar.worker.state import Identity
+from laststep_store.kv.memory import MemoryStore
+from laststep_store.schema.keys import JobKey
+from laststep_store.schema.record_cache import Mirror, Transaction
+from laststep_store.schema.records import Attempt
 
 TICK_SECONDS = 0.1
 

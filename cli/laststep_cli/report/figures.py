@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from laststep_operator.api.chronicle import Noticed, Point, Saved, Span
-from laststep_operator.planning import wording
-from laststep_operator.planning.restarts import FAILURES
+from laststep_operator.api.status_timeline import Noticed, Point, Saved, Span
+from laststep_operator.plan import formatting
+from laststep_operator.plan.attempt.failure_policy import FAILURES
 
 _TIME_UNITS = ((86_400, "d"), (3600, "h"), (60, "min"), (1, "s"))
 _TICKS = 6
@@ -64,7 +64,7 @@ def duration(seconds: float) -> str:
     for size, unit in _TIME_UNITS[:-1]:
         if seconds >= 2 * size:
             return f"{seconds / size:.1f} {unit}"
-    return wording.span(max(seconds, 0.0))
+    return formatting.span(max(seconds, 0.0))
 
 
 def timeline(
@@ -116,7 +116,7 @@ def curve(points: Sequence[Point]) -> Curve | None:
 def _attempt(scale: Scale, span: Span, now: float) -> Iterator[Mark]:
     end, merged = span.end or now, span.first != span.last
     name = f"attempts {span.first} to {span.last}, the last" if merged else f"attempt {span.last}"
-    lost = f", {wording.count(span.steps_lost, 'step')} lost" if span.steps_lost else ""
+    lost = f", {formatting.count(span.steps_lost, 'step')} lost" if span.steps_lost else ""
     tip = f"{name}: {span.cause}; {duration(end - span.start)}{lost}"
     label = f"{span.first}-{span.last}" if merged else str(span.last)
     yield scale.mark(span.start, span.training or end, "starting", tip)

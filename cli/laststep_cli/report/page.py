@@ -6,8 +6,8 @@ from pathlib import Path
 
 from laststep_cli.report import figures
 from laststep_cli.terminal import Refusal, log_line, plain
-from laststep_operator.api.chronicle import Noticed, Point, Saved, Span, read
 from laststep_operator.api.status import Chronicle, TrainingJobStatus
+from laststep_operator.api.status_timeline import Noticed, Point, Saved, Span, read
 
 _BEGINNING = b"<!doctype html><!-- laststep report -->"
 

@@ -8,7 +8,6 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from laststep.protocol import MAX_SECTIONS
 from laststep_operator.api import launchers, placement, values
 from laststep_operator.api.template import (
     MAX_PATH_LENGTH,
@@ -18,7 +17,8 @@ from laststep_operator.api.template import (
     storage_fault,
 )
 from laststep_operator.api.values import Duration, FieldError, Quantity, Strict, Wait
-from laststep_store.records import in_object_storage
+from laststep_protocol.messages import MAX_SECTIONS
+from laststep_store.schema.records import in_object_storage
 
 JOB_NAME = "$(JOB_NAME)"
 BUCKET_PATTERN = "^(s3|gs|az)://[A-Za-z0-9$][A-Za-z0-9._$()-]*(/|$)"

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Self
 
-from laststep import measures
-from laststep.protocol import Measures
+from laststep._telemetry import timing
 from laststep_operator.api.spec import TrainingJobSpec
 from laststep_operator.api.status import TrainingJobStatus
-from laststep_store.keys import JobKey
-from laststep_store.mirror import Mirror
-from laststep_store.records import Histogram, Policy, Report, Tally, slowest_step_seconds
+from laststep_protocol.messages import Measures
+from laststep_store.schema.keys import JobKey
+from laststep_store.schema.record_cache import Mirror
+from laststep_store.schema.records import Histogram, Policy, Report, Tally, slowest_step_seconds
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class Figures:
 
     @cached_property
     def measures(self) -> Measures:
-        return measures.merge([report.measures for report in self.reports])
+        return timing.merge([report.measures for report in self.reports])
 
     @cached_property
     def step_seconds(self) -> float | None:

@@ -8,11 +8,11 @@ from prometheus_client import core, generate_latest
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from laststep.protocol import Timer
 from laststep_operator.metrics.figures import Figures
 from laststep_operator.metrics.table import OF_JOBS, JobMetric, Series, Value
-from laststep_store.keys import JobKey
-from laststep_store.records import Histogram
+from laststep_protocol.messages import Timer
+from laststep_store.schema.keys import JobKey
+from laststep_store.schema.records import Histogram
 
 # Not `job`, which Prometheus keeps for the scrape.
 JOB_LABELS = ("namespace", "training_job")

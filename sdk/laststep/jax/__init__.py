@@ -1,6 +1,6 @@
 """Multi-process start-up and checkpoints for JAX."""
 
-from laststep import packages
+from laststep._adapters import packages
 
 packages.require("jax")
 packages.require("orbax.checkpoint", "orbax-checkpoint")

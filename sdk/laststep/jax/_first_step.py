@@ -13,8 +13,9 @@ import jax
 import jax.numpy as jnp
 
 from laststep.errors import UsageError
-from laststep.jax import _digests, _leaves
-from laststep.jax._first_tree import Identities, is_deleted
+from laststep.jax._tree import digests
+from laststep.jax._tree import leaves as _leaves
+from laststep.jax._tree.first_tree import Identities, is_deleted
 
 _ASSIGN = "assign what each step returns to state.value"
 
@@ -71,9 +72,9 @@ class FirstStep:
         matched = kinds & collections.Counter((array.shape, array.dtype) for array in alike)
         if 2 * matched.total() <= len(old):
             return False
-        known = [_digests.of(array) for array in old]
+        known = [digests.of(array) for array in old]
         # Neither a copy of the tree nor a buffer of zeros is the result of a step.
-        return any(_digests.of(array) not in known and _has_values(array) for array in alike)
+        return any(digests.of(array) not in known and _has_values(array) for array in alike)
 
     def _check_optimizers(self, tree: Any, new: set[int]) -> None:
         inside = [node for node in _nodes(tree) if is_optimizer_state(node)]

@@ -15,9 +15,11 @@ import orbax.checkpoint as ocp  # type: ignore[import-untyped]
 
 from laststep.checkpoint import Checkpoint, rank_folder
 from laststep.errors import UsageError
-from laststep.jax import _finite, _forms, _leaves, _rank_files, _resize
+from laststep.jax import _rank_files, _resize
 from laststep.jax._background import in_background
-from laststep.jax._leaves import name_of
+from laststep.jax._tree import finite, forms
+from laststep.jax._tree import leaves as _leaves
+from laststep.jax._tree.leaves import name_of
 from laststep.jax._tree_state import Load, TreeState
 
 POINTER = "manager.json"
@@ -49,7 +51,7 @@ class ManagedState(TreeState):
 
     def save(self, checkpoint: Checkpoint) -> Future[None]:
         manager, step, writer = self._manager, checkpoint.step, self._index_for(checkpoint)
-        checks = _finite.start(self._value)
+        checks = finite.start(self._value)
         if self._newest and self._newest[0] == step and step in manager.all_steps():
             tag = self._newest[1]  # a manager holds a step once, and this one must not go
         else:
@@ -193,12 +195,12 @@ def _template(tree: Any, load: Load, concrete: set[str]) -> Any:
     return jax.tree.unflatten(jax.tree.structure(tree), leaves)
 
 
-def _placeholder(entry: _rank_files.Entry, target: _forms.Target) -> Any:
+def _placeholder(entry: _rank_files.Entry, target: forms.Target) -> Any:
     if "dtype" not in entry:
         return _leaves.plain_value(entry)
     shape, dtype = entry["shape"], jax.numpy.dtype(entry["dtype"])
     if target.kind != "jax" or target.key is not None:
-        return _forms.in_form(np.zeros(shape, dtype), target)
+        return forms.in_form(np.zeros(shape, dtype), target)
     # Without a sharding, Orbax would use the saved one, whose devices may be gone.
     sharding = target.sharding or jax.device_put(np.float32(0)).sharding
     return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)  # type: ignore[no-untyped-call]

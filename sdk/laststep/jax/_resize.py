@@ -17,8 +17,10 @@ import orbax.checkpoint as ocp  # type: ignore[import-untyped]
 
 from laststep.checkpoint import Checkpoint
 from laststep.errors import UsageError
-from laststep.jax import _digests, _edits, _generators, _leaves
+from laststep.jax import _generators
 from laststep.jax._rank_files import Entry, Reader
+from laststep.jax._tree import digests, edits
+from laststep.jax._tree import leaves as _leaves
 
 RANK_0_TIMEOUT_MS = 120_000
 _RAW_KEY = re.compile(r"key|rng", re.IGNORECASE)
@@ -84,7 +86,7 @@ def _is_key(name: str, leaf: Any) -> bool:
 
 
 def _is_constant(entry: Entry) -> bool:
-    return "built" in entry and _edits.same(entry["built"], entry.get("small"))
+    return "built" in entry and edits.same(entry["built"], entry.get("small"))
 
 
 def _differences_among_writers(writers: int, reader: Reader) -> tuple[set[str], set[str]]:
@@ -112,7 +114,7 @@ def _contents(reader: Reader, name: str, writers: int) -> list[Any]:
     def content(rank: int, entry: Entry) -> Any:
         if "dtype" not in entry:
             return ascii(_leaves.plain_value(entry))
-        return entry["digests"] if has_digests else _digests.of(reader.read(name, writer=rank))
+        return entry["digests"] if has_digests else digests.of(reader.read(name, writer=rank))
 
     return [content(rank, entry) for rank, entry in enumerate(entries)]
 
@@ -125,7 +127,7 @@ def _differences_from_rank_0(
     This goes through the cluster's key-value store and not through a collective, which a rank of
     an older release would not join.
     """
-    local = {name: _digests.of(leaf) for name, leaf in leaves.items() if _leaves.is_local(leaf)}
+    local = {name: digests.of(leaf) for name, leaf in leaves.items() if _leaves.is_local(leaf)}
     own = {"leaves": local, "generators": _generators.capture()}
     if jax.process_count() == 1:
         raise UsageError(

@@ -13,9 +13,11 @@ import orbax.checkpoint as ocp  # type: ignore[import-untyped]
 
 from laststep.checkpoint import Checkpoint
 from laststep.errors import UsageError
-from laststep.jax import _finite, _leaves, _rank_files
+from laststep.jax import _rank_files
 from laststep.jax._background import in_background
-from laststep.jax._leaves import Address, name_of
+from laststep.jax._tree import finite
+from laststep.jax._tree import leaves as _leaves
+from laststep.jax._tree.leaves import Address, name_of
 from laststep.jax._tree_state import TreeState
 
 ORBAX_FOLDER = "orbax"
@@ -40,7 +42,7 @@ class State(TreeState):
         """Returns once the arrays are copied to the host, so the next step may donate them."""
         _leaves.require_data(self._value)
         writer, for_orbax = self._begin_index(_rank_files.INDEX), {}
-        checks = _finite.start(self._value)
+        checks = finite.start(self._value)
         for address, leaf in _leaves.addressed(self._value).items():
             name, data = name_of(address), _leaves.data_of(leaf)
             entry = writer.entries[name]

@@ -10,23 +10,17 @@ from typing import Any
 
 import jax
 
-from laststep import findings, loop_start
-from laststep.adapter import Adapter
+from laststep._adapters.base import Adapter
+from laststep._loop import start
+from laststep._resume_check import findings
 from laststep.checkpoint import Checkpoint
 from laststep.errors import UsageError
-from laststep.jax import (
-    _digests,
-    _edits,
-    _finite,
-    _first_tree,
-    _forms,
-    _generators,
-    _leaves,
-    _resize,
-    _structure,
-)
+from laststep.jax import _generators, _resize
 from laststep.jax._first_step import FirstStep
 from laststep.jax._rank_files import Reader, Writer
+from laststep.jax._tree import digests, edits, finite, first_tree, forms
+from laststep.jax._tree import leaves as _leaves
+from laststep.jax._tree import structure as _structure
 
 log = logging.getLogger("laststep")
 
@@ -39,21 +33,21 @@ class Load:
 
     checkpoint: Checkpoint
     reader: Reader
-    targets: dict[str, _forms.Target]
+    targets: dict[str, forms.Target]
     kept: dict[str, Any]
     """The leaves that keep their present value."""
     in_place: dict[str, Any]
     """The script's arrays that get the values of these leaves."""
     unchanged: set[str]
     """The numbers, strings and bytes that were saved as the script has built them."""
-    decisions: dict[str, _edits.Decision]
+    decisions: dict[str, edits.Decision]
     resize: _resize.Resize
 
     def free_arrays(self, spared: Collection[str] = ()) -> None:
         """Free the memory of the arrays that are filled in place, but for the `spared` leaves'."""
         for name, array in self.in_place.items():
             if name not in spared:
-                _first_tree.empty(array)
+                first_tree.empty(array)
 
 
 class TreeState(Adapter):
@@ -67,7 +61,7 @@ class TreeState(Adapter):
         self._first_step: FirstStep | None = None
         self._built: dict[str, Any] = {}
         self._generators = _generators.Generators()
-        self._finite = _finite.FiniteCheck()
+        self._finite = finite.FiniteCheck()
         self._note_first_tree()
 
     @property
@@ -88,11 +82,11 @@ class TreeState(Adapter):
     def on_join(self) -> None:
         self._joined = True
         self._note_first_tree()
-        self._built = _edits.small_values(_leaves.named(self._value))
+        self._built = edits.small_values(_leaves.named(self._value))
         self._generators = _generators.Generators()
         self._finite.note_start(self._value)
         self._first_step = FirstStep(self._value)
-        loop_start.watch(self.on_loop_start)
+        start.watch(self.on_loop_start)
 
     def on_loop_start(self) -> None:
         """Restore the generators from which the script draws between `join` and its loop."""
@@ -123,13 +117,13 @@ class TreeState(Adapter):
         if self._first_step is None:  # the first step may change the leaves' shardings
             for leaf in _leaves.named(self._value).values():
                 if isinstance(leaf, jax.Array):
-                    _digests.start(leaf)
-            _finite.start(self._value)
+                    digests.start(leaf)
+            finite.start(self._value)
 
     def _note_first_tree(self) -> None:
         leaves = _leaves.named(self._value)
-        self._first = _first_tree.FirstTree(leaves)
-        self._first_forms = {name: _forms.form_of(leaf) for name, leaf in leaves.items()}
+        self._first = first_tree.FirstTree(leaves)
+        self._first_forms = {name: forms.form_of(leaf) for name, leaf in leaves.items()}
         self._first_structure = jax.tree.structure(self._value)
         self._may_resume = True
 
@@ -143,19 +137,19 @@ class TreeState(Adapter):
         self._may_resume = False
         writer, leaves = Writer(index_name), _leaves.named(self._value)
         writer.header = {
-            "cluster": _forms.cluster(),
+            "cluster": forms.cluster(),
             "structure": _structure.outline(jax.tree.structure(self._value)),
             "removed": sorted(self._first_forms.keys() - leaves.keys()),
             "unsaved": self._changed_static_fields(),
             "not_finite_at_start": self._finite.allowed,
             **self._generators.header(),
         }
-        fates, small = self._first.fates(leaves), _edits.small_values(leaves)
+        fates, small = self._first.fates(leaves), edits.small_values(leaves)
         for name, leaf in leaves.items():
             entry = writer.entries[name] = _leaves.describe(leaf)
-            entry.update(form=_forms.form_of(leaf), first_form=self._first_forms.get(name))
+            entry.update(form=forms.form_of(leaf), first_form=self._first_forms.get(name))
             if "dtype" in entry:
-                entry.update(fate=fates[name], digests=_digests.start(leaf))
+                entry.update(fate=fates[name], digests=digests.start(leaf))
             if name in self._built and name in small:
                 entry.update(built=self._built[name], small=small[name])
         return writer
@@ -173,7 +167,7 @@ class TreeState(Adapter):
         is_unedited = "structure" in reader.header and first == self._first_forms.keys()
         if self._loads_whole and is_unedited and saved.keys() != leaves.keys():
             placed = sorted(n for n in added - leaves.keys() if "placement" in saved[n]["form"])
-            if placed and reader.header["cluster"] != _forms.cluster():
+            if placed and reader.header["cluster"] != forms.cluster():
                 raise UsageError(
                     f"the steps have added {placed[0]} to the tree, so it has no sharding for "
                     f"other devices than those of {checkpoint.url}: build the tree with it"
@@ -191,7 +185,7 @@ class TreeState(Adapter):
             name
             for name, entry in reader.entries.items()
             if "form" in entry
-            and _forms.same_but_for_placement(self._first_forms.get(name), entry["first_form"])
+            and forms.same_but_for_placement(self._first_forms.get(name), entry["first_form"])
         }
         return list(_leaves.differences(reader.entries, _leaves.named(self._value), built_alike))
 
@@ -222,9 +216,9 @@ class TreeState(Adapter):
         edited = {name for name, decision in decisions.items() if decision.action == "use_built"}
         kept = {name: leaves.pop(name) for name in edited | resize.constants}
         in_place = self._first.to_fill(leaves, saved, resuming)
-        same_devices = reader.header.get("cluster") == _forms.cluster()
+        same_devices = reader.header.get("cluster") == forms.cluster()
         targets = {
-            name: _forms.target_for(leaf, self._first_forms.get(name), saved[name], same_devices)
+            name: forms.target_for(leaf, self._first_forms.get(name), saved[name], same_devices)
             for name, leaf in (leaves | kept).items()
         }
         unshared = {
@@ -242,14 +236,14 @@ class TreeState(Adapter):
 
     def _decide(
         self, name: str, entry: Mapping[str, Any], leaves: Mapping[str, Any]
-    ) -> _edits.Decision | None:
-        return _edits.decide(
+    ) -> edits.Decision | None:
+        return edits.decide(
             name,
             before=entry["built"],
             saved=entry["small"],
             now=self._built[name],
             is_array=self._first_forms[name]["kind"] != "plain",
-            scheduled=_edits.is_scheduled(name, leaves),
+            scheduled=edits.is_scheduled(name, leaves),
         )
 
     def _finish_load(self, load: Load, values: dict[str, Any]) -> None:
@@ -259,19 +253,19 @@ class TreeState(Adapter):
                 values[name] = load.kept[name]
                 continue
             target = load.targets[name]
-            value = values[name] = _forms.in_form(values[name], target)
+            value = values[name] = forms.in_form(values[name], target)
             self._verify(load, name, value)
             if name in load.resize.keys:
-                value = _forms.in_form(_resize.folded(value, load.checkpoint), target)
+                value = forms.in_form(_resize.folded(value, load.checkpoint), target)
             if name in load.in_place:
-                value = _first_tree.fill(load.in_place[name], value)
+                value = first_tree.fill(load.in_place[name], value)
             values[name] = value
 
     def _verify(self, load: Load, name: str, value: Any) -> None:
         entry = load.reader.entries[name]
-        form, saved = _forms.form_of(value), entry.get("form", {})
+        form, saved = forms.form_of(value), entry.get("form", {})
         comparable = all(form[field] == saved.get(field) for field in ("kind", "dtype", "shape"))
-        if comparable and _digests.disagree(entry.get("digests", {}), _digests.of(value)):
+        if comparable and digests.disagree(entry.get("digests", {}), digests.of(value)):
             message = f"what was restored from {load.checkpoint.url} is not what was saved"
             findings.note_difference(name, load.checkpoint.step, message)
 
@@ -297,9 +291,9 @@ class TreeState(Adapter):
     def _report_edits(self, load: Load | None, leaves: Mapping[str, Any]) -> None:
         saved, decisions = (load.reader.entries, dict(load.decisions)) if load else ({}, {})
         unrecorded = {n: leaves[n] for n in leaves if "form" not in saved.get(n, {})}
-        for name, value in _edits.small_values(unrecorded).items():
-            now, scheduled = self._built.get(name, value), _edits.is_scheduled(name, leaves)
-            if found := _edits.decide_without_record(
+        for name, value in edits.small_values(unrecorded).items():
+            now, scheduled = self._built.get(name, value), edits.is_scheduled(name, leaves)
+            if found := edits.decide_without_record(
                 name, saved=value, now=now, scheduled=scheduled
             ):
                 decisions[name] = found

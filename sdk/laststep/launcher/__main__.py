@@ -7,10 +7,10 @@ if __name__ == "__main__":
     library = Path(__file__).absolute().parents[2]
     sys.path[0] = str(library)
 
-    from laststep import memory
     from laststep.launcher.supervisor import main
+    from laststep_protocol import shared_memory
 
     try:
         sys.exit(main(sys.argv[1:], library))
     finally:
-        memory.clear(memory.folder())
+        shared_memory.clear(shared_memory.folder())

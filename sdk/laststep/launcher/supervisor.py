@@ -13,12 +13,12 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from laststep import protocol
-from laststep.launcher import environment, family, notice
-from laststep.launcher.crew import Crew
-from laststep.launcher.template import Template
-from laststep.link import Link
-from laststep.protocol import Hello, LauncherOrders, LauncherStatus
+from laststep.launcher import environment, pod_sigterm, process_tree
+from laststep.launcher.forkserver_client import Template
+from laststep.launcher.rank_processes import Crew
+from laststep_protocol import messages
+from laststep_protocol.connection import Link
+from laststep_protocol.messages import Hello, LauncherOrders, LauncherStatus
 
 SIDECAR_PATIENCE_SECONDS = 10.0
 # Below the ephemeral range, where an outgoing connection could take the port meanwhile.
@@ -26,11 +26,11 @@ RENDEZVOUS_PORTS = range(20_000, 30_000)
 
 
 def main(arguments: Sequence[str], library: Path) -> int:
-    socket_path = os.environ.get(protocol.SOCKET_VARIABLE)
+    socket_path = os.environ.get(messages.SOCKET_VARIABLE)
     if len(arguments) < 2 or arguments[0] != "--" or not socket_path:
-        print(f"usage: {protocol.SOCKET_VARIABLE}=PATH launcher -- COMMAND...", file=sys.stderr)
+        print(f"usage: {messages.SOCKET_VARIABLE}=PATH launcher -- COMMAND...", file=sys.stderr)
         return 2
-    family.adopt_orphans()
+    process_tree.adopt_orphans()
     return Supervisor(socket_path, arguments[1:], library).run()
 
 
@@ -50,7 +50,7 @@ class Supervisor:
         self._status = LauncherStatus(self._port)
         self._link = Link(
             socket_path,
-            Hello(protocol.VERSION),
+            Hello(messages.VERSION),
             LauncherOrders,
             status=lambda: self._status,
             on_orders=self._hear,
@@ -58,7 +58,7 @@ class Supervisor:
         )
 
     def run(self) -> int:
-        family.rename(notice.LAUNCHER_NAME)
+        process_tree.rename(pod_sigterm.LAUNCHER_NAME)
         # A notice for the whole job. It is not passed on: no rank may stop by itself.
         signal.signal(signal.SIGTERM, lambda *_: self._hear_sigterm())
         signal.signal(signal.SIGHUP, lambda *_: self._abandon("hung up"))
@@ -89,7 +89,7 @@ class Supervisor:
                 print(f"laststep: {self._abandoned}", file=sys.stderr)
             return 1
         if self._terminating and alone:
-            return protocol.TERMINATED
+            return messages.TERMINATED
         return orders.exit_code
 
     def _obey(self, orders: LauncherOrders) -> None:
@@ -157,7 +157,7 @@ class Supervisor:
 
     def _hear_sigterm(self) -> None:
         self._terminating = True
-        family.rename(notice.TERMINATING_NAME)
+        process_tree.rename(pod_sigterm.TERMINATING_NAME)
         self._wakeups.put(None)
 
     def _abandon(self, why: str) -> None:

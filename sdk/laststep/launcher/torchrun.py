@@ -20,7 +20,7 @@ from datetime import timedelta
 from typing import Any, NoReturn
 
 from laststep.errors import INTERRUPTED_EXIT_CODE
-from laststep.launcher import family
+from laststep.launcher import process_tree
 from laststep.launcher.environment import LAUNCH_VARIABLE
 
 NOTICE_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
@@ -117,12 +117,12 @@ class _Watch:
         handlers[signal.SIGABRT] = self._stand_by  # the stacks of a hang are the ranks' to print
         for number, handler in handlers.items():
             signal.signal(number, handler)
-        family.become_relay()
+        process_tree.become_relay()
 
     def _pass_on(self, number: int, _: object) -> None:
         self._signalled = True
         for pid in list(self._running.values()):
-            family.send(family.behind_shells(pid), number)
+            process_tree.send(process_tree.behind_shells(pid), number)
 
     def _stand_by(self, *_: object) -> None:
         self._signalled = True
@@ -139,7 +139,7 @@ class _Watch:
             return False
         if self._failure is None and not self._signalled:
             return True
-        family.send(self._running.values(), signal.SIGKILL)
+        process_tree.send(self._running.values(), signal.SIGKILL)
         raise _Ended(self._failure or 0)
 
     def _note_failure(self, code: int) -> None:

@@ -12,14 +12,14 @@ from collections.abc import Mapping
 from concurrent.futures import Future
 from typing import Any
 
-from laststep import findings
+from laststep._resume_check import findings
 from laststep.checkpoint import Checkpoint
 from laststep.lightning._extras import Extras
 from laststep.lightning._settings import callbacks_named, is_lightnings
 from laststep.torch import State
-from laststep.torch._changes._edits import is_typed_by_user
-from laststep.torch._checkpoint._made_objects import MadeObjects
-from laststep.torch._state._items import AttributesOf
+from laststep.torch._changes.edits import is_typed_by_user
+from laststep.torch._checkpoint.made_objects import MadeObjects
+from laststep.torch._state.items import AttributesOf
 
 _LIGHTNINGS_OWN = frozenset(
     {

@@ -7,7 +7,7 @@ import os
 import sys
 from typing import Any
 
-from laststep import _trainers, packages
+from laststep._adapters import packages, trainers
 from laststep.errors import UsageError
 from laststep.job import Job
 
@@ -50,21 +50,21 @@ class Callback(_lightning.Callback):  # type: ignore[misc,name-defined]
                 "a training_step that takes dataloader_iter cannot be resumed in the middle of "
                 "an epoch: have it take a batch"
             )
-        if self._has_fitted and _trainers.in_job():
+        if self._has_fitted and trainers.in_job():
             raise UsageError(
                 "a TrainingJob is one run, so it takes one call of fit(): give each run a job "
                 "of its own"
             )
-        _trainers.require_all_ranks(
+        trainers.require_all_ranks(
             trainer.world_size, "set its num_nodes to spec.workers and devices to ranksPerWorker"
         )
         rank = int(os.environ.get("RANK", 0))
-        if _trainers.in_job() and trainer.global_rank != rank:
+        if trainers.in_job() and trainer.global_rank != rank:
             raise UsageError(
                 f"this process is rank {rank} of the job, but rank {trainer.global_rank} of the "
                 "Trainer: set spec.launch to PerRank, so that the job starts the ranks"
             )
-        if _trainers.in_job():
+        if trainers.in_job():
             _require_resumable(trainer)
         self._has_fitted = True
         self._fit = Fit(trainer)

@@ -17,8 +17,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from laststep.torch._changes._object_graph import Graph
-from laststep.torch._state._items import AttributesOf
+from laststep.torch._changes.object_graph import Graph
+from laststep.torch._state.items import AttributesOf
 
 Place = tuple[str, str]
 """The names of one of the script's objects and of its attribute."""

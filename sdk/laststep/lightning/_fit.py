@@ -19,8 +19,9 @@ from typing import Any
 
 import torch
 
-from laststep import _trainers, resume_check
-from laststep.adapter import Adapter
+from laststep._adapters import trainers
+from laststep._adapters.base import Adapter
+from laststep._resume_check import recorder
 from laststep.checkpoint import Checkpoint
 from laststep.errors import UsageError
 from laststep.job import Job, join
@@ -30,9 +31,9 @@ from laststep.lightning._last_weights import LastWeights
 from laststep.lightning._model import Model
 from laststep.lightning._progress import Progress
 from laststep.torch import _random
-from laststep.torch._checkpoint._finite import FiniteCheck
-from laststep.torch._data._loader import Loader
-from laststep.torch._parallel import _mesh
+from laststep.torch._checkpoint.finite import FiniteCheck
+from laststep.torch._data.loader import Loader
+from laststep.torch._parallel import mesh
 
 Method = Callable[..., Any]
 
@@ -45,13 +46,13 @@ class Fit(Adapter):
         self._trainer = trainer
         self._loop = loop = trainer.fit_loop
         self._epoch_loop = epoch_loop = loop.epoch_loop
-        self._patches = patches = _trainers.Patches()
-        if layout := _mesh.named_layout(None, data_parallel(trainer)):
-            _mesh.share(layout, joined=True)  # with each Loader that names none
+        self._patches = patches = trainers.Patches()
+        if layout := mesh.named_layout(None, data_parallel(trainer)):
+            mesh.share(layout, joined=True)  # with each Loader that names none
         self._settings = _settings.Settings(trainer)
         self._progress = Progress(trainer, patches)
-        self._best_model = _trainers.BestModel()
-        self._metrics = _trainers.Forwarder()
+        self._best_model = trainers.BestModel()
+        self._metrics = trainers.Forwarder()
         self._finite = FiniteCheck()
         self._last_weights = LastWeights(trainer)
         self._saved: dict[str, Any] = {}
@@ -71,7 +72,7 @@ class Fit(Adapter):
         patches.wrap(epoch_loop, "advance", self._before_batch)
         patches.wrap(trainer.precision_plugin, "convert_input", self._see_batch)
         patches.wrap(loop, "on_advance_end", self._end_epoch)
-        if _trainers.in_job():
+        if trainers.in_job():
             patches.wrap(loop, "on_run_end", self._last_weights.end_training)
 
     def close(self) -> None:
@@ -93,7 +94,7 @@ class Fit(Adapter):
     def check_first_step(self) -> None:
         self._model.check_first_step()
         self._progress.check_first_step()
-        if _trainers.in_job():
+        if trainers.in_job():
             resumed = self._job.checkpoint
             self._model.attributes.made.check_iterators(resumed.step if resumed else None)
 
@@ -111,7 +112,7 @@ class Fit(Adapter):
         if self._mid_epoch is None:
             raise UsageError("a Trainer is saved only between steps: remove job.save()")
         random = _random.capture()
-        failure = _writing.write(self._trainer, checkpoint.directory / _trainers.LIGHTNING_FILE)
+        failure = _writing.write(self._trainer, checkpoint.directory / trainers.LIGHTNING_FILE)
         _random.restore(random)  # the script's hooks for saving may have drawn
         try:
             if failure is None:
@@ -147,7 +148,7 @@ class Fit(Adapter):
 
     def load(self, checkpoint: Checkpoint) -> None:
         """The rest is loaded as `fit()` gets to it."""
-        if not (checkpoint.directory / _trainers.LIGHTNING_FILE).exists():
+        if not (checkpoint.directory / trainers.LIGHTNING_FILE).exists():
             raise UsageError(
                 f"{checkpoint.url} was not saved from a Lightning Trainer: start this run under "
                 "another checkpoint.path"
@@ -173,7 +174,7 @@ class Fit(Adapter):
             loaders.on_join()
         self.job = job = join(self, step=_step_of(path, weights_only))
         patches.section(self._epoch_loop.val_loop, "run", job, "validate")
-        if _trainers.in_job():
+        if trainers.in_job():
             # Its handler starts a broadcast on one rank alone, and then exits as if all were well.
             patches.set(trainer._signal_connector, "register_signal_handlers", lambda: None)
             patches.set(self._epoch_loop, "_broadcast_sigterm_tensor", lambda: None)
@@ -184,7 +185,7 @@ class Fit(Adapter):
             return
         # Hyperparameters are often objects, and the job wrote these files itself.
         self._progress.expect(self._saved, job.checkpoint.step, may_unpickle=not weights_only)
-        file = job.checkpoint.directory / _trainers.LIGHTNING_FILE
+        file = job.checkpoint.directory / trainers.LIGHTNING_FILE
         self._model.begin_loading(restore, file, bool(weights_only), patches)
 
     def _set_up_strategy(self, set_up: Method, trainer: Any) -> None:
@@ -253,7 +254,7 @@ class Fit(Adapter):
             if not self._count_step():
                 raise StopIteration
         begin()
-        if is_first and _trainers.in_job() and not self._job.checkpoint:
+        if is_first and trainers.in_job() and not self._job.checkpoint:
             made = self._model.attributes.made
             made.check_iterators(None)
             made.require_restorable("on_train_epoch_start", "make it in on_train_start as well")
@@ -297,7 +298,7 @@ class Fit(Adapter):
             return
         with self._job.section("skip-batches"):
             self._progress.resume_in_epoch(saved, self._checkpoint)
-        with _trainers.Patches() as patches:
+        with trainers.Patches() as patches:
             patches.set(epoch_loop, "_restarting", True)  # so that it does not call `iter()` again
             start(fetcher)
         self._progress.position.restore_random(saved["random"])
@@ -317,7 +318,7 @@ class Fit(Adapter):
     def _see_batch(self, convert: Method, batch: Any) -> Any:
         loaders = self._progress.loaders["train"].all
         if self._trainer.training and not all(isinstance(each, Loader) for each in loaders):
-            resume_check.saw_batch(batch)
+            recorder.saw_batch(batch)
         return convert(batch)
 
     def _end_epoch(self, end: Method) -> None:
@@ -370,7 +371,7 @@ def _ranks_per_replica(trainer: Any) -> int:
 
 def _step_of(path: Any, weights_only: bool | None) -> int:
     """Return the step of the `ckpt_path` from which a job begins while it has no checkpoint."""
-    if not (path and _trainers.in_job()):
+    if not (path and trainers.in_job()):
         return 0
     file = Path(path, "meta.pt") if Path(path).is_dir() else Path(path)
     if not file.is_file():

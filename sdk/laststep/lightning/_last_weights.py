@@ -14,8 +14,8 @@ import torch
 from laststep.checkpoint import Checkpoint
 from laststep.errors import UsageError
 from laststep.lightning._settings import callbacks_named, is_lightnings
-from laststep.torch._changes._digests import digest
-from laststep.torch._checkpoint._tensors import is_sharded
+from laststep.torch._changes.digests import digest
+from laststep.torch._checkpoint.tensors import is_sharded
 
 FILE = "last-weights.pt"
 MAX_COPIED_BYTES = 4 << 30

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from laststep import _trainers
+from laststep._adapters import trainers
 
 _OPTIONS = ("fx", "name", "prog_bar", "logger", "on_step")
 
@@ -36,7 +36,7 @@ class EpochSums:
         options = {key: _options_of(metric.meta) for key, metric in gathering.items()}
         return {"sums": self._waiting | sums, "logged_as": self._options | options}
 
-    def restore(self, saved: Mapping[str, Any], patches: _trainers.Patches) -> None:
+    def restore(self, saved: Mapping[str, Any], patches: trainers.Patches) -> None:
         """Have the saved sums go on."""
         self._waiting, self._options = dict(saved["sums"]), dict(saved.get("logged_as", {}))
         patches.wrap(self._results, "update_metrics", self._update)

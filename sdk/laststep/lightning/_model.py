@@ -12,13 +12,13 @@ from typing import Any
 
 import torch
 
-from laststep import _trainers
+from laststep._adapters import trainers
 from laststep.checkpoint import Checkpoint
 from laststep.lightning._attributes import Attributes
 from laststep.lightning._optimizers import Optimizers
 from laststep.lightning._settings import callbacks_named
 from laststep.lightning._weights import Weights
-from laststep.torch._parallel._ddp import Replicas
+from laststep.torch._parallel.ddp import Replicas
 
 Method = Callable[..., Any]
 
@@ -65,13 +65,13 @@ class Model:
         self.attributes.note_optimizers()
 
     def begin_loading(
-        self, restore: Method, path: Path, weights_only: bool, patches: _trainers.Patches
+        self, restore: Method, path: Path, weights_only: bool, patches: trainers.Patches
     ) -> None:
         """Call `restore`, which is Lightning's, and hold back what `start` is to load."""
         trainer = self._trainer
         self._may_unpickle = not weights_only
         strategy, connector = trainer.strategy, trainer._checkpoint_connector
-        with _trainers.Patches() as loading:
+        with trainers.Patches() as loading:
             if self._weights:
                 loading.wrap(strategy, "load_model_state_dict", self._weights.load_what_exists)
             else:
@@ -90,7 +90,7 @@ class Model:
         def load_optimizers(saved: Mapping[str, Any]) -> None:
             if self._is_sharded:
                 _load_shards(trainer, path, weights_only, saved.get("with state"))
-            with _trainers.Patches() as loading:
+            with trainers.Patches() as loading:
                 loading.set(connector, "_loaded_checkpoint", loaded.pop())
                 restore_optimizers()
 

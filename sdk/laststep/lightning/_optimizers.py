@@ -10,10 +10,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from laststep.errors import UsageError
-from laststep.lightning._loaders import at_epoch
+from laststep.lightning._data.loaders import at_epoch
 from laststep.lightning._settings import callbacks_named
-from laststep.torch._changes._hyperparameters import Hyperparameters
-from laststep.torch._checkpoint._framework_files import keeping_dtypes, keys_with_own_dtype
+from laststep.torch._changes.hyperparameters import Hyperparameters
+from laststep.torch._checkpoint.framework_files import keeping_dtypes, keys_with_own_dtype
 
 Groups = list[list[str | None]]
 """For each parameter group, the names that its parameters have in the module."""

@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from laststep import _trainers, findings
+from laststep._adapters import trainers
+from laststep._resume_check import findings
 from laststep.checkpoint import Checkpoint
-from laststep.lightning import _layout
-from laststep.lightning._data import Position
-from laststep.lightning._loaders import Loaders
+from laststep.lightning._data import layout
+from laststep.lightning._data.loaders import Loaders
+from laststep.lightning._data.other_loaders import require_resumable_workers
+from laststep.lightning._data.position import Position
 from laststep.lightning._logged import EpochSums
-from laststep.lightning._other_loaders import require_resumable_workers
-from laststep.torch._data._dataset_changes import DatasetChanges, pack
+from laststep.torch._data.dataset_changes import DatasetChanges, pack
 
 Method = Callable[..., Any]
 
@@ -20,7 +21,7 @@ Method = Callable[..., Any]
 class Progress:
     """The data and the epoch's bookkeeping of one fit. It wraps Lightning's loops."""
 
-    def __init__(self, trainer: Any, patches: _trainers.Patches) -> None:
+    def __init__(self, trainer: Any, patches: trainers.Patches) -> None:
         self._trainer, self._patches = trainer, patches
         self._loop, self._epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
         self.loaders = {kind: Loaders(trainer, kind) for kind in ("train", "val")}
@@ -145,7 +146,7 @@ class Progress:
         data, at_save = saved["data"], saved.get("datasets", {}).get("train", {})
         loaders, old_size = self.loaders["train"], checkpoint.world_size
         self._assign("train", at_save)  # a hook may have changed a dataset's length
-        changes = _layout.changes(self._trainer, loaders.all, data, old_size)
+        changes = layout.changes(self._trainer, loaders.all, data, old_size)
         loaders.datasets.undo()
         self._assign("train", data.get("datasets", {}))  # as workers found them
         batches = self.position.resume_in_epoch(data, before, old_size, changes)

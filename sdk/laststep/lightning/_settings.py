@@ -10,7 +10,7 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from laststep import findings
+from laststep._resume_check import findings
 from laststep.errors import UsageError
 
 OF_TRAINER = (

@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from laststep.errors import UsageError
 from laststep.lightning._settings import callbacks_named, is_lightnings
-from laststep.torch._parallel._ddp import _broadcasts_buffers
+from laststep.torch._parallel.ddp import _broadcasts_buffers
 
 _LARGE_BUFFER = 1 << 20
 _BYTES_COMPARED = 1024

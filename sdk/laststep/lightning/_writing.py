@@ -6,8 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from laststep import _trainers
-from laststep.torch._checkpoint._framework_files import save_only_data
+from laststep._adapters import trainers
+from laststep.torch._checkpoint.framework_files import save_only_data
 
 
 def write(trainer: Any, path: Path) -> Exception | None:
@@ -26,7 +26,7 @@ def write(trainer: Any, path: Path) -> Exception | None:
             failures.append(failure)
 
     writer = trainer.strategy.checkpoint_io
-    with _trainers.Patches() as patches:
+    with trainers.Patches() as patches:
         patches.wrap(writer, "save_checkpoint", hold_failure)  # only rank 0 calls it
         for config in trainer.lr_scheduler_configs:
             save_only_data(config.scheduler, patches)

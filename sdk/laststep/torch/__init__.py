@@ -8,9 +8,9 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from laststep.torch._data._globalbatch import GlobalBatch
-    from laststep.torch._data._loader import Loader
-    from laststep.torch._state._state import State
+    from laststep.torch._data.globalbatch import GlobalBatch
+    from laststep.torch._data.loader import Loader
+    from laststep.torch._state.state import State
 
 __all__ = ["GlobalBatch", "Loader", "State"]
 

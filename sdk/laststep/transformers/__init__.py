@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from laststep import _trainers, packages
+from laststep._adapters import packages, trainers
 from laststep.errors import UsageError
 from laststep.job import Job
 
@@ -27,7 +27,7 @@ def attach(trainer: Any) -> Attachment:
         raise UsageError(f"attach() needs a transformers.Trainer, not {type(trainer).__name__}")
     if isinstance(getattr(trainer.train, "__self__", None), Attachment):
         raise UsageError("this trainer is already attached: call attach() once")
-    if _trainers.in_job():
+    if trainers.in_job():
         _support.require_resumable(trainer)
     attachment = Attachment(trainer)
     trainer.train = attachment._train
@@ -52,7 +52,7 @@ class Attachment:
     def _train(
         self, resume_from_checkpoint: Any = None, trial: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
-        if _trainers.in_job() and (self._run is not None or trial is not None):
+        if trainers.in_job() and (self._run is not None or trial is not None):
             raise UsageError(
                 "a TrainingJob is one run, so it takes one call of train() and no "
                 "hyperparameter_search(): give each run a job of its own"

@@ -10,7 +10,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from laststep import findings, packages
+from laststep._adapters import packages
+from laststep._resume_check import findings
 from laststep.errors import UsageError
 
 _transformers = packages.require("transformers")

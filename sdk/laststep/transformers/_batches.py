@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from laststep.torch._data._held_generators import _members
+from laststep.torch._data.held_generators import _members
 
 _COMPARED_ELEMENTS = 1 << 16
 

@@ -18,16 +18,17 @@ from typing import Any
 
 import torch
 
-from laststep import findings, packages
+from laststep._adapters import packages
+from laststep._resume_check import findings
 from laststep.checkpoint import Checkpoint
 from laststep.errors import UsageError
 from laststep.torch import State
-from laststep.torch._changes._hyperparameters import Hyperparameters
-from laststep.torch._changes._object_graph import Graph
-from laststep.torch._checkpoint._framework_files import keeping_dtypes, keys_with_own_dtype
-from laststep.torch._checkpoint._made_objects import MadeObjects
-from laststep.torch._checkpoint._tensors import is_sharded
-from laststep.torch._state._items import AttributesOf
+from laststep.torch._changes.hyperparameters import Hyperparameters
+from laststep.torch._changes.object_graph import Graph
+from laststep.torch._checkpoint.framework_files import keeping_dtypes, keys_with_own_dtype
+from laststep.torch._checkpoint.made_objects import MadeObjects
+from laststep.torch._checkpoint.tensors import is_sharded
+from laststep.torch._state.items import AttributesOf
 from laststep.transformers import _saving
 from laststep.transformers._batches import Settings
 from laststep.transformers._groups import Groups, plain_name

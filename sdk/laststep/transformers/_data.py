@@ -17,11 +17,12 @@ from typing import Any
 
 from torch.utils.data import BatchSampler, IterableDataset
 
-from laststep import findings, packages, resume_check
+from laststep._adapters import packages
+from laststep._resume_check import findings, recorder
 from laststep.torch import _random
-from laststep.torch._data._dataset_changes import DatasetChanges, pack
-from laststep.torch._data._held_generators import DrawLog, Generators
-from laststep.torch._data._tracked_loader import TrackedLoader, can_track
+from laststep.torch._data.dataset_changes import DatasetChanges, pack
+from laststep.torch._data.held_generators import DrawLog, Generators
+from laststep.torch._data.tracked_loader import TrackedLoader, can_track
 from laststep.transformers import _batches
 from laststep.transformers._position import Batching, Position, same_pass
 
@@ -154,7 +155,7 @@ class TrainingData:
         for batch in batches:
             self.position = Position(self.position.skipped, self.position.taken + 1)
             self._last_batch = _batches.Fingerprint(batch)
-            resume_check.saw_batch(batch)
+            recorder.saw_batch(batch)
             yield batch
 
     @property

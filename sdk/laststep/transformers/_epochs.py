@@ -7,10 +7,11 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from laststep import _trainers, findings
+from laststep._adapters import trainers
+from laststep._resume_check import findings
 from laststep.errors import UsageError
 from laststep.torch import _random
-from laststep.torch._data._tracked_loader import TrackedLoader
+from laststep.torch._data.tracked_loader import TrackedLoader
 from laststep.transformers import _arguments, _data, _saving
 from laststep.transformers._position import Batching, Position, carry_over
 
@@ -34,7 +35,7 @@ class Epochs:
         self.under_way = False
         """Whether the current epoch has had a step."""
 
-    def wrap(self, patches: _trainers.Patches) -> None:
+    def wrap(self, patches: trainers.Patches) -> None:
         patches.wrap(self._trainer, "set_initial_training_values", self._measure)
         patches.wrap(self._trainer, "_get_dataloader", self._make_loader)
         patches.callback(self._close)
@@ -121,7 +122,7 @@ class Epochs:
         if not self.under_way:
             self._begin(options["epoch"])
         self.under_way = True
-        with _trainers.Patches() as patches:
+        with trainers.Patches() as patches:
             if self._data and options["train_dataloader"] is not self._data.prepared:
                 self._give_up("the Trainer trains on another loader than get_train_dataloader()'s")
             if self._data:
@@ -136,7 +137,7 @@ class Epochs:
             self._begin(self._number + 1)
 
     def _give_up(self, reason: str) -> None:
-        if _trainers.in_job():
+        if trainers.in_job():
             raise UsageError(f"{reason}, so a resume would lose its place: return that one from it")
         self._close()
 
@@ -170,9 +171,9 @@ class Epochs:
         self._close()
         # Outside a job there is no resume to prepare for, so the script's own ways may stay.
         skips_itself = _saving.overrides(self._trainer, "get_resumed_dataloader")
-        if _trainers.in_job() or (getattr(loader, "in_order", True) and not skips_itself):
+        if trainers.in_job() or (getattr(loader, "in_order", True) and not skips_itself):
             self._data = _data.TrainingData(loader, self._trainer)
-        if args.ignore_data_skip and _trainers.in_job() and not (self._has_length or self._saved):
+        if args.ignore_data_skip and trainers.in_job() and not (self._has_length or self._saved):
             raise UsageError(
                 "a job reads a stream up to its position when it resumes, and ignore_data_skip "
                 "suggests that the script does too: remove it, and any skipping of the script's own"
@@ -194,7 +195,7 @@ class Epochs:
     def _make_loader(self, method: Method, *args: Any, **kwargs: Any) -> Any:
         """Persistent workers outlast an evaluation, and so their generators' states matter."""
         prepared, key = method(*args, **kwargs), kwargs.get("dataloader_key")
-        keeps_workers = self._trainer.args.dataloader_persistent_workers and _trainers.in_job()
+        keeps_workers = self._trainer.args.dataloader_persistent_workers and trainers.in_job()
         if key is not None and keeps_workers and (tracked := _data.track(prepared)):
             self._evaluations[key] = tracked
             if saved := self._saved.get("evaluations", {}).get(key):

@@ -10,7 +10,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from laststep._trainers import TRANSFORMERS_FILE
+from laststep._adapters.trainers import TRANSFORMERS_FILE
 from laststep.errors import UsageError
 
 log = logging.getLogger("laststep")

@@ -19,14 +19,14 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
-from laststep import _trainers, packages
-from laststep.adapter import Adapter
+from laststep._adapters import packages, trainers
+from laststep._adapters.base import Adapter
 from laststep.checkpoint import Checkpoint
 from laststep.errors import UsageError
 from laststep.job import join
 from laststep.torch import State, _random
-from laststep.torch._checkpoint._finite import FiniteCheck
-from laststep.torch._parallel._ddp import Replicas
+from laststep.torch._checkpoint.finite import FiniteCheck
+from laststep.torch._parallel.ddp import Replicas
 from laststep.transformers import _arguments, _folders, _saving, _weights
 from laststep.transformers._changes import Changes, plain_optimizer
 from laststep.transformers._epochs import Epochs
@@ -49,11 +49,11 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
         self._arguments: dict[str, Any] = {}
         self._epochs = Epochs(trainer, self._saved)
         self._changes: Changes | None = None
-        self._best_model = _trainers.BestModel()
-        self._metrics = _trainers.Forwarder()
+        self._best_model = trainers.BestModel()
+        self._metrics = trainers.Forwarder()
         self._replicas = Replicas({})
         self._finite = FiniteCheck()
-        self._setup = _trainers.Patches()
+        self._setup = trainers.Patches()
         self._began = time.time()
         self._between_steps = self._finishing = self._stopped_early = False
         self.source = _folders.whole_start(requested, self._output)
@@ -61,7 +61,7 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
         self.job = join(self, step=step or 0)
         if self.job.checkpoint:
             self.source = str(self.job.checkpoint.directory)
-        elif not _trainers.in_job():
+        elif not trainers.in_job():
             self.source = requested
         else:
             _folders.check_start(requested, _accelerate.utils.gather_object([step]))
@@ -69,7 +69,7 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
     @contextlib.contextmanager
     def in_charge(self) -> Iterator[None]:
         trainer = self._trainer
-        with _trainers.Patches() as patches, self._setup:
+        with trainers.Patches() as patches, self._setup:
             self._epochs.wrap(patches)
             patches.wrap(trainer, "_init_training_state", self._init_state)
             patches.wrap(trainer.callback_handler, "on_train_begin", self._begin_training)
@@ -78,7 +78,7 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
             patches.wrap(trainer, "_maybe_log_save_evaluate", self._conclude_step)
             patches.wrap(trainer, "_finalize_training", self._finalize)
             patches.wrap(trainer, "_save_checkpoint", self._save_loadably)
-            if _trainers.in_job():
+            if trainers.in_job():
                 patches.wrap(trainer, "_issue_warnings_after_load", self._check_weights)
             patches.section(trainer, "_evaluate", self.job, "evaluate")
             patches.section(trainer, "_save_checkpoint", self.job, "trainer-save")
@@ -149,14 +149,14 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
             state = dataclasses.replace(
                 trainer.state, stateful_callbacks=callbacks, log_history=history
             )
-            state.save_to_json(str(checkpoint.directory / _trainers.TRANSFORMERS_FILE))
+            state.save_to_json(str(checkpoint.directory / trainers.TRANSFORMERS_FILE))
             progress["best"] = self._best_model.keep(_folders.best_files(trainer.state), checkpoint)
             progress["output"] = [str(path) for _, path in _folders.newest_first(self._output)]
         return progress
 
     def load(self, checkpoint: Checkpoint) -> None:
         """Read the progress. The rest is loaded during `train()`."""
-        if not (checkpoint.directory / _trainers.TRANSFORMERS_FILE).is_file():
+        if not (checkpoint.directory / trainers.TRANSFORMERS_FILE).is_file():
             raise UsageError(
                 f"{checkpoint.url} was not saved from a transformers.Trainer: start this run "
                 "under another checkpoint.path"
@@ -178,7 +178,7 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
     # The trainer's events.
 
     def _begin_training(self, method: Method, args: Any, state: Any, control: Any) -> Any:
-        if state.global_step != self.job.step and _trainers.in_job():
+        if state.global_step != self.job.step and trainers.in_job():
             raise UsageError(
                 f"the Trainer went back to step {state.global_step} from {self.job.step}, as "
                 "auto_find_batch_size does when memory runs out: set a batch size that fits"
@@ -186,7 +186,7 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
         trainer, checkpoint = self._trainer, self.job.checkpoint
         self._replicas = Replicas({"model": trainer.model_wrapped})
         self._began = time.time() - self._saved.get("seconds", 0)
-        if not _trainers.in_job():
+        if not trainers.in_job():
             return method(args, state, control)
         self._changes = changes = Changes(trainer)
         weights = _weights.fingerprint(trainer) if checkpoint else None

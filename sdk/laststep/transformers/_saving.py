@@ -14,9 +14,9 @@ from typing import Any
 import numpy
 import torch
 
-from laststep import _trainers, packages
+from laststep._adapters import packages, trainers
 from laststep.torch import _random
-from laststep.torch._checkpoint._framework_files import save_only_data
+from laststep.torch._checkpoint.framework_files import save_only_data
 from laststep.transformers import _weights
 
 _transformers = packages.require("transformers")
@@ -36,7 +36,7 @@ def may_use_collectives(trainer: Any) -> bool:
 def write(trainer: Any, folder: Path) -> None:
     """Write the weights, the optimizer, the generators, and what a subclass adds to them."""
     generators = _random.capture()
-    with _trainers.Patches() as patches, _weights.under_loadable_names(trainer):
+    with trainers.Patches() as patches, _weights.under_loadable_names(trainer):
         patches.callback(_random.restore, generators)
         patches.set(trainer.args, "save_on_each_node", False)  # all nodes share this folder
         patches.set(trainer.state, "log_history", plain_history(trainer.state))
@@ -100,7 +100,7 @@ def _write_as_subclass(trainer: Any, folder: Path) -> set[str]:
         return part(*args, **kwargs)
 
     args = trainer.args
-    with tempfile.TemporaryDirectory() as output, _trainers.Patches() as patches:
+    with tempfile.TemporaryDirectory() as output, trainers.Patches() as patches:
         link = Path(output, f"checkpoint-{trainer.state.global_step}")
         link.symlink_to(folder.resolve())
         patches.set(args, "output_dir", output)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from laststep import _trainers
+from laststep._adapters import trainers
 from laststep.errors import UsageError
-from laststep.torch._checkpoint._tensors import is_sharded
+from laststep.torch._checkpoint.tensors import is_sharded
 
 _OWN_LOOP = "or write the loop yourself, with laststep.torch.State and Loader, which take a mesh"
 
@@ -19,7 +19,7 @@ def require_resumable(trainer: Any) -> None:
             "enable_jit_checkpoint saves on SIGTERM with no agreement between ranks, and laststep "
             "does that work instead: remove it from the TrainingArguments"
         )
-    _trainers.require_all_ranks(args.world_size, "without accelerators, set use_cpu=True")
+    trainers.require_all_ranks(args.world_size, "without accelerators, set use_cpu=True")
     if trainer.is_deepspeed_enabled:
         raise UsageError(
             "laststep cannot resume a Trainer with DeepSpeed exactly: remove deepspeed from the "

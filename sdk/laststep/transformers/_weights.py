@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from laststep import _trainers, packages
+from laststep._adapters import packages, trainers
 from laststep.errors import UsageError
-from laststep.torch._changes._digests import digest
+from laststep.torch._changes.digests import digest
 
 _transformers = packages.require("transformers")
 
@@ -20,7 +20,7 @@ _transformers = packages.require("transformers")
 def under_loadable_names(trainer: Any) -> Iterator[None]:
     """By default, weights are saved under legacy names that the Trainer does not load."""
     model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
-    with _trainers.Patches() as patches:
+    with trainers.Patches() as patches:
         if isinstance(model, _transformers.PreTrainedModel):
             save = functools.partial(model.save_pretrained, save_original_format=False)
             patches.set(model, "save_pretrained", save)

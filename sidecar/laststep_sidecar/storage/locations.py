@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-from laststep.memory import POD_FOLDER
-from laststep.protocol import STAGING_FOLDER
-from laststep_sidecar.storage import parallel
+from laststep_protocol.messages import STAGING_FOLDER
+from laststep_protocol.shared_memory import POD_FOLDER
+from laststep_sidecar.storage.backends import parallel
+from laststep_sidecar.storage.backends.memory_tier import MemoryTier
+from laststep_sidecar.storage.backends.volume import Volume
 from laststep_sidecar.storage.repository import Repository
-from laststep_sidecar.storage.tier import MemoryTier
-from laststep_sidecar.storage.volume import Volume
-from laststep_store.records import in_object_storage
+from laststep_store.schema.records import in_object_storage
 
 
 def open_repository(
@@ -18,8 +18,8 @@ def open_repository(
         tier = MemoryTier(Path(memory), Path(path))
         return Repository(Volume(Path(path)), parallel.each, tier=tier)
     # Imported late, to spare the memory of sidecars that use a volume.
-    from laststep_sidecar.storage.bucket import Bucket
-    from laststep_sidecar.storage.stage import BucketStage
+    from laststep_sidecar.storage.backends.bucket import Bucket
+    from laststep_sidecar.storage.backends.bucket_stage import BucketStage
 
     bucket = Bucket(path)
     tier = MemoryTier(Path(memory), Path(staging))

@@ -10,8 +10,8 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
 from laststep.checkpoint import stays_inside
-from laststep.protocol import AnyEnd, AnyReason, Committed, File, Stop
-from laststep_store.records import Commit, Rollback
+from laststep_protocol.messages import AnyEnd, AnyReason, Committed, File, Stop
+from laststep_store.schema.records import Commit, Rollback
 
 FORMAT = 1
 MAX_FILES = 125_000

@@ -8,14 +8,14 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from laststep import done_files
-from laststep.protocol import MAX_TEXT_LENGTH, File
+from laststep_protocol import done_files
+from laststep_protocol.messages import MAX_TEXT_LENGTH, File
 from laststep_sidecar.storage import manifest as layout
-from laststep_sidecar.storage.files import MAX_READ_BYTES, Files, Stage, Tier
+from laststep_sidecar.storage.backends.interface import MAX_READ_BYTES, Files, Stage, Tier
+from laststep_sidecar.storage.backends.nofollow import LinkError
 from laststep_sidecar.storage.manifest import Checksums, Manifest, Owner, RollbackNote
-from laststep_sidecar.storage.nofollow import LinkError
-from laststep_store.keys import JobKey
-from laststep_store.records import Commit, Rollback
+from laststep_store.schema.keys import JobKey
+from laststep_store.schema.records import Commit, Rollback
 
 ROLLED_BACK = "a rollback went back past it"
 _CHECKSUM_BYTES = len('"crc32:00000000"') - len("null")
@@ -62,7 +62,7 @@ class Survey:
     """Marked, but with a manifest that does not match the marker."""
     set_aside: dict[str, str] = field(default_factory=dict)
     with_done_files: set[str] = field(default_factory=set)
-    """The saves that have a folder of `laststep.done_files`, whatever is left of their own."""
+    """The saves that have a folder of `laststep_protocol.done_files`, whatever is left of their own."""
 
     def unmarked_and_newer(self) -> list[str]:
         """Than every commit. One with a manifest may be a checkpoint that has lost its marker."""

@@ -6,10 +6,10 @@ import contextlib
 import json
 import threading
 
-from laststep_store.connection import Connection
-from laststep_store.etcd import EtcdStore
-from laststep_store.keys import JobKey
-from laststep_store.mirror import Mirror
+from laststep_store.kv.etcd.client import EtcdStore
+from laststep_store.kv.etcd.connection import Connection
+from laststep_store.schema.keys import JobKey
+from laststep_store.schema.record_cache import Mirror
 from tests.support.relay import Relay
 
 

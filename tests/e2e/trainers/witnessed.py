@@ -12,12 +12,12 @@ import leashed
 
 from laststep.job import Job
 from laststep.torch import GlobalBatch
-from laststep.torch._checkpoint import _format
+from laststep_protocol import tensor_files
 
 
 def main():
     folder, taken = Path(sys.argv[1]), []
-    accumulate, report, read = GlobalBatch.accumulate, Job.report, _format.Reader.read
+    accumulate, report, read = GlobalBatch.accumulate, Job.report, tensor_files.Reader.read
 
     def note(**entry):
         entry |= {"rank": int(os.environ["RANK"]), "ranks": int(os.environ["WORLD_SIZE"])}
@@ -39,7 +39,7 @@ def main():
         read(reader, extents, box, into)
 
     GlobalBatch.accumulate, Job.report = accumulate_and_note, report_and_note
-    _format.Reader.read = read_and_note
+    tensor_files.Reader.read = read_and_note
     leashed.main()
 
 

@@ -12,7 +12,7 @@ import pytest
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-import laststep.findings
+import laststep._resume_check.findings
 import laststep.jax
 
 # Beyond the test's patience, so that it fails if the error waits for the other process.
@@ -64,7 +64,7 @@ def managed(tree):
 
 
 # Arrays get the sharding that the step gave them, and each rank its own leaves, from either state.
-laststep.findings.note_difference = pytest.fail
+laststep._resume_check.findings.note_difference = pytest.fail
 by_rows = NamedSharding(mesh, PartitionSpec("x"))
 step = jax.jit(lambda weights: weights * 2, out_shardings=by_rows)
 for name, make in [("plain", laststep.jax.State), ("managed", managed)]:

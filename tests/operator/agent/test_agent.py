@@ -7,14 +7,14 @@ import sys
 
 import pytest
 
-from laststep_operator.agent.node import OwnNode
-from laststep_operator.api.annotation import NOTICE_ANNOTATION
-from laststep_operator.cluster.notices import Rules
-from laststep_operator.cluster.views import node_view
+from laststep_operator.api.notice_annotation import NOTICE_ANNOTATION
+from laststep_operator.kube.notice_sources import Rules
+from laststep_operator.kube.views import node_view
+from laststep_operator.node_agent.node import OwnNode
 from tests.operator.agent.mocks import GcpService
 from tests.support.wait import until
 
-AGENT = [sys.executable, "-m", "laststep_operator.agent", "--cloud=gcp"]
+AGENT = [sys.executable, "-m", "laststep_operator.node_agent", "--cloud=gcp"]
 
 
 @pytest.fixture

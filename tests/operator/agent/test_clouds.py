@@ -3,9 +3,9 @@ from contextlib import asynccontextmanager
 import aiohttp
 import pytest
 
-from laststep_operator.agent.clouds import Aws, Azure, Gcp, Metadata
-from laststep_operator.agent.relay import updated
-from laststep_operator.api.annotation import Entry
+from laststep_operator.api.notice_annotation import Entry
+from laststep_operator.node_agent.clouds import Aws, Azure, Gcp, Metadata
+from laststep_operator.node_agent.relay import updated
 from tests.operator.agent.mocks import AwsService, AzureService, GcpService
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from laststep_operator.api import crd
+from laststep_operator.api.codegen import crd
 from laststep_operator.api.job import InvalidJob, parse_job, parse_spec
 from laststep_operator.api.status import TrainingJobStatus
 from laststep_operator.api.template import MAX_VOLUMES
@@ -169,7 +169,7 @@ def kubectl(api_server):
 
 def test_the_generated_files_are_current():
     stale = [p for p, text in crd.files().items() if (CRD.parents[1] / p).read_text() != text]
-    assert stale == [], "run python -m laststep_operator.api.crd"
+    assert stale == [], "run python -m laststep_operator.api.codegen.crd"
 
 
 @pytest.mark.parametrize("row", BAD + BAD_PAST_THE_SCHEMA, ids=row_id)

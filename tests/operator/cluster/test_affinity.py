@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from laststep_operator.api.placement import Fallback
-from laststep_operator.cluster.affinity import narrowed, widened
+from laststep_operator.kube.affinity import narrowed, widened
 
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"

@@ -3,9 +3,9 @@ from datetime import datetime
 
 import pytest
 
-from laststep_operator.cluster.notices import Rules
-from laststep_operator.cluster.views import node_view
-from laststep_operator.planning.world import Notice
+from laststep_operator.kube.notice_sources import Rules
+from laststep_operator.kube.views import node_view
+from laststep_operator.plan.objects import Notice
 
 NOW = "2026-03-02T19:00:00Z"
 SOON = datetime.fromisoformat("2026-03-02T19:01:45Z").timestamp()

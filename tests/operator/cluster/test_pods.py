@@ -5,11 +5,11 @@ import pytest
 
 from laststep_operator.api.job import parse_job
 from laststep_operator.api.status import TrainingJobStatus
-from laststep_operator.cluster.pods import build_pod
-from laststep_operator.cluster.views import pod_view
-from laststep_operator.planning.actions import CreatePod
-from laststep_operator.planning.world import Job
-from laststep_store.keys import JobKey
+from laststep_operator.kube.pod_builder import build_pod
+from laststep_operator.kube.views import pod_view
+from laststep_operator.plan.actions import CreatePod
+from laststep_operator.plan.objects import Job
+from laststep_store.schema.keys import JobKey
 from tests.operator.api.jobs import ABSENT, POD, TRAINER, manifest
 
 SIZE = {"cpu": "2", "memory": "1Gi"}

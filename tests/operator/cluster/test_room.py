@@ -4,9 +4,9 @@ from collections import Counter
 
 import pytest
 
-from laststep_operator.cluster.inventory import Inventory
-from laststep_operator.cluster.notices import Rules
-from laststep_operator.cluster.room import refusal
+from laststep_operator.controller.informer_cache import Inventory
+from laststep_operator.controller.job_limit import refusal
+from laststep_operator.kube.notice_sources import Rules
 from tests.operator.api.jobs import manifest
 
 

@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import pytest
 
-from laststep.protocol import LauncherStatus, Vote
-from laststep_operator.cluster.inventory import Inventory, ShelvedJob
-from laststep_operator.cluster.news import is_only_progress, lane_for_report
-from laststep_operator.cluster.notices import Rules
-from laststep_operator.cluster.queue import Lane
-from laststep_store import keys
-from laststep_store.records import Pulse, Report
+from laststep_operator.controller.informer_cache import Inventory, ShelvedJob
+from laststep_operator.controller.predicates import is_only_progress, lane_for_report
+from laststep_operator.controller.workqueue import Lane
+from laststep_operator.kube.notice_sources import Rules
+from laststep_protocol.messages import LauncherStatus, Vote
+from laststep_store.schema import keys
+from laststep_store.schema.records import Pulse, Report
 from tests.operator.api.jobs import manifest
 from tests.operator.planning.world import KEY, World
 

@@ -1,7 +1,7 @@
 import pytest
 
-from laststep_operator.cluster.views import pod_view
-from laststep_operator.planning.world import Notice, Termination
+from laststep_operator.kube.views import pod_view
+from laststep_operator.plan.objects import Notice, Termination
 
 DEADLINE = "1970-01-01T00:10:00Z"
 RUNNING = {"running": {}}

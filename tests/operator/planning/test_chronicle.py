@@ -2,9 +2,9 @@
 
 import itertools
 
-from laststep_operator.api.chronicle import Noticed, Point, Saved, Span, read
 from laststep_operator.api.status import Chronicle
-from laststep_operator.planning.world import Notice
+from laststep_operator.api.status_timeline import Noticed, Point, Saved, Span, read
+from laststep_operator.plan.objects import Notice
 from tests.operator.planning.world import World
 
 

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from laststep.protocol import Committed
-from laststep_store import keys
+from laststep_protocol.messages import Committed
+from laststep_store.schema import keys
 from tests.operator.planning.world import World
 
 WAY_BACK = "is of step 10: to go back to it, run `laststep rollback gpt 10 -n team`"

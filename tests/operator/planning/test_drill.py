@@ -2,7 +2,7 @@
 
 import pytest
 
-from laststep_operator.planning.actions import DeletePod
+from laststep_operator.plan.actions import DeletePod
 from tests.operator.planning.world import World
 
 

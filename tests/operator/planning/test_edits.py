@@ -3,8 +3,8 @@
 import pytest
 
 from laststep_operator.api.status import TrainingJobStatus
-from laststep_operator.planning.edits import PULL_SECONDS
-from laststep_operator.planning.world import Notice
+from laststep_operator.plan.edits import PULL_SECONDS
+from laststep_operator.plan.objects import Notice
 from tests.operator.planning.world import World, spec
 
 TYPO = {"template.spec.containers.0.workdir": "/data"}

@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 
 from laststep_operator.api.status import MAX_HISTORY
-from laststep_operator.planning.world import Notice, Termination
-from laststep_store import keys
-from laststep_store.records import Hang, Pulse
+from laststep_operator.plan.objects import Notice, Termination
+from laststep_store.schema import keys
+from laststep_store.schema.records import Hang, Pulse
 from tests.operator.planning.world import World
 
 

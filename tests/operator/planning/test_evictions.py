@@ -4,8 +4,8 @@ from datetime import UTC, datetime
 
 import pytest
 
-from laststep_operator.cluster.notices import Rules
-from laststep_operator.cluster.views import node_view, pod_view
+from laststep_operator.kube.notice_sources import Rules
+from laststep_operator.kube.views import node_view, pod_view
 from tests.operator.planning.world import World
 
 FULL = "The node was low on resource: ephemeral-storage. Threshold quantity: 2139512454."

@@ -2,7 +2,7 @@
 
 import pytest
 
-from laststep_operator.planning.world import Notice
+from laststep_operator.plan.objects import Notice
 from tests.operator.planning.world import World, spec
 
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from laststep.protocol import MAX_FINDINGS, Difference, Edit
 from laststep_cli.cluster.description import describe
+from laststep_protocol.messages import MAX_FINDINGS, Difference, Edit
 from tests.operator.planning.world import World
 
 RATE = Edit("optimizer", "lr was 0.1 and is now 0.01")

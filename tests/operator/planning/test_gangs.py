@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from laststep_operator.planning.actions import CloseGroup, CreatePod, DeleteGroup, DropPod
-from laststep_operator.planning.gangs import OVERDUE_SECONDS
-from laststep_operator.planning.orphans import plan_orphans
-from laststep_operator.planning.world import Claim, Notice, Termination
+from laststep_operator.plan.actions import CloseGroup, CreatePod, DeleteGroup, DropPod
+from laststep_operator.plan.objects import Claim, Notice, Termination
+from laststep_operator.plan.orphans import plan_orphans
+from laststep_operator.plan.pods.gang import OVERDUE_SECONDS
 from tests.operator.planning.world import World, spec
 
 KUEUE = {"kind": "Kueue", "queue": "team-a"}

@@ -2,12 +2,12 @@ from dataclasses import replace
 
 import pytest
 
-from laststep.protocol import Committed, Measures
-from laststep_operator.api.accounts import PARTS
 from laststep_operator.api.status import TrainingJobStatus
-from laststep_operator.planning.world import Notice
-from laststep_store import keys
-from laststep_store.records import Hang, Pulse
+from laststep_operator.api.status_totals import PARTS
+from laststep_operator.plan.objects import Notice
+from laststep_protocol.messages import Committed, Measures
+from laststep_store.schema import keys
+from laststep_store.schema.records import Hang, Pulse
 from tests.operator.planning.world import World
 
 TAINT = Notice("taint spot", lead_seconds=120)

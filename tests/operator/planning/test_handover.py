@@ -2,11 +2,11 @@ from dataclasses import replace
 
 import pytest
 
-from laststep.protocol import Vote
-from laststep_operator.planning.world import Notice, Termination
-from laststep_sidecar.rounds import Situation, next_rounds
-from laststep_store import keys
-from laststep_store.records import Tally
+from laststep_operator.plan.objects import Notice, Termination
+from laststep_protocol.messages import Vote
+from laststep_sidecar.coordinator.rounds import Situation, next_rounds
+from laststep_store.schema import keys
+from laststep_store.schema.records import Tally
 from tests.operator.planning.world import KEY, World, spec
 
 TAINT = Notice("taint", lead_seconds=120)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from laststep_store import keys
+from laststep_store.schema import keys
 from tests.operator.planning.world import World, spec
 
 

@@ -2,10 +2,10 @@
 
 import pytest
 
-from laststep.protocol import Committed, Measures
-from laststep_operator.api.chronicle import Span, read
-from laststep_store import keys
-from laststep_store.records import Ledger
+from laststep_operator.api.status_timeline import Span, read
+from laststep_protocol.messages import Committed, Measures
+from laststep_store.schema import keys
+from laststep_store.schema.records import Ledger
 from tests.operator.planning.world import World
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from laststep_operator.planning.world import Notice
+from laststep_operator.plan.objects import Notice
 from tests.operator.planning.world import World
 
 TAINT, CORDON = Notice("taint", lead_seconds=120), Notice("cordon", hint=True)

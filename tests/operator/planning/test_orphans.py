@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from laststep_operator.api.status import TrainingJobStatus
-from laststep_operator.planning.actions import DeletePod
-from laststep_store import keys
+from laststep_operator.plan.actions import DeletePod
+from laststep_store.schema import keys
 from tests.operator.planning.world import World
 
 

@@ -3,9 +3,9 @@
 import signal
 from dataclasses import replace
 
-from laststep_operator.planning.world import Node, Notice, Termination
-from laststep_store import keys
-from laststep_store.records import Report
+from laststep_operator.plan.objects import Node, Notice, Termination
+from laststep_store.schema import keys
+from laststep_store.schema.records import Report
 from tests.operator.planning.world import World
 
 NOTICE = Notice("taint example.com/going")

@@ -4,11 +4,11 @@ import math
 
 import pytest
 
-from laststep.protocol import Measures
-from laststep_operator.planning.policy import automatic_interval
-from laststep_operator.planning.world import Notice
-from laststep_store import keys
-from laststep_store.records import Tally
+from laststep_operator.plan.attempt.save_policy import automatic_interval
+from laststep_operator.plan.objects import Notice
+from laststep_protocol.messages import Measures
+from laststep_store.schema import keys
+from laststep_store.schema.records import Tally
 from tests.operator.planning.world import World
 
 HOUR = 3600

@@ -1,9 +1,9 @@
 import pytest
 
-from laststep_operator.planning import sizes
-from laststep_operator.planning.world import Notice, Termination
-from laststep_store import keys
-from laststep_store.records import Report
+from laststep_operator.plan.objects import Notice, Termination
+from laststep_operator.plan.pods import elastic
+from laststep_store.schema import keys
+from laststep_store.schema.records import Report
 from tests.operator.planning.world import KEY, World, spec
 
 
@@ -38,7 +38,7 @@ def shrunk(**more):
 )
 def test_the_largest_size(given, by_available):
     job = spec(workers=4, **given)
-    assert [sizes.largest(job, available) for available in range(1, 6)] == by_available
+    assert [elastic.largest(job, available) for available in range(1, 6)] == by_available
 
 
 def test_it_goes_on_smaller_in_the_pods_that_it_has():

@@ -2,7 +2,7 @@
 
 import pytest
 
-from laststep_operator.planning.world import Node, Notice
+from laststep_operator.plan.objects import Node, Notice
 from tests.operator.planning.world import World, spec
 
 NO_NODE = "Unschedulable: 0/3 nodes are available: 3 Insufficient nvidia.com/gpu"

@@ -3,16 +3,16 @@
 import itertools
 from dataclasses import replace
 
-from laststep.protocol import Decision, Exit, LauncherStatus, Save
 from laststep_operator.api.spec import TrainingJobSpec
 from laststep_operator.api.status import TrainingJobStatus
-from laststep_operator.planning.actions import CreatePod, DeleteJob, DeletePod, EndTrial, TryEdit
-from laststep_operator.planning.plan import plan
-from laststep_operator.planning.world import Group, Job, Node, Pod, Termination, Trial
-from laststep_store import keys
-from laststep_store.mirror import Mirror, encode
-from laststep_store.records import Commit, Ledger, Outcome, Report, Rounds
-from laststep_store.store import Put, Snapshot
+from laststep_operator.plan.actions import CreatePod, DeleteJob, DeletePod, EndTrial, TryEdit
+from laststep_operator.plan.objects import Group, Job, Node, Pod, Termination, Trial
+from laststep_operator.plan.planner import plan
+from laststep_protocol.messages import Decision, Exit, LauncherStatus, Save
+from laststep_store.kv.interface import Put, Snapshot
+from laststep_store.schema import keys
+from laststep_store.schema.record_cache import Mirror, encode
+from laststep_store.schema.records import Commit, Ledger, Outcome, Report, Rounds
 from tests.operator.api.jobs import manifest
 
 KEY = keys.JobKey("team", "gpt")

@@ -6,7 +6,7 @@ import uuid
 import pytest
 import yaml
 
-from laststep_operator.cluster.client import Api, load_configuration
+from laststep_operator.kube.client import Api, load_configuration
 from tests.operator.shell.helpers import CHECKOUT, OPERATOR_NAMESPACE
 from tests.support import children
 from tests.support.control_plane import ControlPlane

@@ -3,7 +3,7 @@ import contextlib
 import inspect
 from pathlib import Path
 
-from laststep_operator.cluster.client import core_path, job_path
+from laststep_operator.kube.client import core_path, job_path
 
 CHECKOUT = Path(__file__).parents[3]
 OPERATOR_NAMESPACE = "laststep"

@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from laststep_operator.cluster.cache import Cache
+from laststep_operator.controller.object_cache import Cache
 
 NAME = ("team", "pod")
 

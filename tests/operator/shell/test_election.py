@@ -3,27 +3,27 @@ import time
 
 import pytest
 
-from laststep_operator.cluster import election
-from laststep_operator.cluster.client import Api, leases_path, load_configuration
-from laststep_operator.cluster.election import Election, LeadershipLost
+from laststep_operator.controller import leader_election
+from laststep_operator.controller.leader_election import Election, LeadershipLost
+from laststep_operator.kube.client import Api, leases_path, load_configuration
 from tests.operator.shell.helpers import patch, running
 from tests.support.relay import Relay
 
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
-    monkeypatch.setattr(election, "RETRY_SECONDS", 0.1)
-    monkeypatch.setattr(election, "LEASE_SECONDS", 3)
-    monkeypatch.setattr(election, "GIVE_UP_SECONDS", 2)
+    monkeypatch.setattr(leader_election, "RETRY_SECONDS", 0.1)
+    monkeypatch.setattr(leader_election, "LEASE_SECONDS", 3)
+    monkeypatch.setattr(leader_election, "GIVE_UP_SECONDS", 2)
 
 
 @pytest.fixture
 def lease(namespace):
-    return f"{leases_path(namespace)}/{election.LEASE_NAME}"
+    return f"{leases_path(namespace)}/{leader_election.LEASE_NAME}"
 
 
 async def test_one_of_many_wins_and_a_release_hands_over(admin, namespace, lease, monkeypatch):
-    monkeypatch.setattr(election, "LEASE_SECONDS", 3600)
+    monkeypatch.setattr(leader_election, "LEASE_SECONDS", 3600)
     replicas = [Election(admin, namespace, name) for name in "abcd"]
     won = await asyncio.gather(*(each._claim() for each in replicas), return_exceptions=True)
     assert won.count(True) == 1
@@ -58,7 +58,7 @@ async def test_a_lease_is_timed_from_when_it_was_seen_to_change(admin, namespace
     assert not await standby._claim()
     await admin.request("DELETE", lease)
     await standby.win()
-    assert time.monotonic() - began >= election.LEASE_SECONDS
+    assert time.monotonic() - began >= leader_election.LEASE_SECONDS
 
 
 async def test_a_leader_notices_a_usurper(admin, namespace, lease):

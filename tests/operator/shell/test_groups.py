@@ -6,13 +6,13 @@ import pytest
 
 from laststep_operator.api.job import parse_spec
 from laststep_operator.api.status import TrainingJobStatus
-from laststep_operator.cluster import groups
-from laststep_operator.cluster.client import ApiError, core_path
-from laststep_operator.cluster.pods import build_pod
-from laststep_operator.cluster.views import pod_view
-from laststep_operator.planning.actions import CloseGroup, CreatePod, DeleteGroup, DropPod
-from laststep_operator.planning.world import Claim, Group, Job
-from laststep_store.keys import JobKey
+from laststep_operator.kube import gang_writes
+from laststep_operator.kube.client import ApiError, core_path
+from laststep_operator.kube.pod_builder import build_pod
+from laststep_operator.kube.views import pod_view
+from laststep_operator.plan.actions import CloseGroup, CreatePod, DeleteGroup, DropPod
+from laststep_operator.plan.objects import Claim, Group, Job
+from laststep_store.schema.keys import JobKey
 from tests.operator.shell.helpers import create_job, eventually, items
 
 CREATION = CreatePod("gpt-1", 1, group="gpt-group")
@@ -40,7 +40,7 @@ def definition(group, version, kind):
 async def install(admin, api, job):
     """Returns the path of the job's group."""
     with pytest.raises(ApiError, match=f"{job.spec.gang.kind}, but the cluster has no CRD"):
-        await groups.prepare(api, job, CREATION)
+        await gang_writes.prepare(api, job, CREATION)
     group, version, kind = KINDS[job.spec.gang.kind]
     crds = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
     await admin.request("POST", crds, definition(group, version, kind))
@@ -49,7 +49,7 @@ async def install(admin, api, job):
     async def served():
         with contextlib.suppress(ApiError):
             await admin.request("GET", path)
-            await groups.prepare(api, job, CREATION)
+            await gang_writes.prepare(api, job, CREATION)
             return True
 
     await eventually(served)
@@ -72,7 +72,7 @@ async def gang_job(admin, namespace, **spec):
 async def test_a_podgroup_comes_and_goes(admin, api, namespace, gang, scheduler, where, key):
     job = await gang_job(admin, namespace, gang=gang, minWorkers=1, allowedWorkers=[2, 4])
     path = await install(admin, api, job)
-    await groups.prepare(api, job, CREATION)
+    await gang_writes.prepare(api, job, CREATION)
     stored = await admin.find(path)
     assert (stored["spec"]["minMember"], stored["spec"].get("queue")) == (2, gang.get("queue"))
     assert stored["metadata"]["ownerReferences"][0]["uid"] == job.uid
@@ -82,7 +82,7 @@ async def test_a_podgroup_comes_and_goes(admin, api, namespace, gang, scheduler,
     assert pod["spec"]["schedulerName"] == scheduler
     assert pod["metadata"][where][f"scheduling.{key}"] == CREATION.group
 
-    await groups.carry_out(api, namespace, [DeleteGroup(pod_view(pod).group)] * 2)
+    await gang_writes.carry_out(api, namespace, [DeleteGroup(pod_view(pod).group)] * 2)
     assert await admin.find(path) is None
 
 
@@ -115,7 +115,7 @@ async def test_kueue_is_told_of_a_group_and_of_its_end(admin, api, namespace):
     await admin.request("POST", path.rpartition("/")[0], workload)
 
     ending = [CloseGroup(pod.name, pod.uid), DropPod(pod.name, pod.uid), DeleteGroup(pod.group)]
-    await groups.carry_out(api, namespace, ending * 2)
+    await gang_writes.carry_out(api, namespace, ending * 2)
     [left] = await items(admin, namespace, "pods")
     assert pod_view(left).claim == Claim(held=False, final=True)
     assert left["metadata"]["finalizers"] == ["example.com/other"]

@@ -4,15 +4,15 @@ import pytest
 import yaml
 
 from laststep_operator.api.names import JOB_LABEL
-from laststep_operator.cluster import isolation
-from laststep_operator.cluster.client import core_path
-from laststep_operator.cluster.inventory import Inventory
-from laststep_operator.cluster.isolation import Isolation, policy_path
-from laststep_operator.cluster.notices import Rules
-from laststep_operator.cluster.pods import build_pod
-from laststep_operator.planning.actions import CreatePod
-from laststep_operator.planning.world import Job
-from laststep_store.keys import JobKey
+from laststep_operator.controller.informer_cache import Inventory
+from laststep_operator.kube import network_policy
+from laststep_operator.kube.client import core_path
+from laststep_operator.kube.network_policy import Isolation, policy_path
+from laststep_operator.kube.notice_sources import Rules
+from laststep_operator.kube.pod_builder import build_pod
+from laststep_operator.plan.actions import CreatePod
+from laststep_operator.plan.objects import Job
+from laststep_store.schema.keys import JobKey
 from tests.docs.manual import block
 from tests.operator.shell.helpers import create_job, eventually, running
 
@@ -41,7 +41,7 @@ async def test_a_jobs_pods_admit_each_other_and_prometheus_only_to_metrics(
         "spec": {"containers": [TRAINER | {"ports": ports}]},
     }
     job = await submit(admin, inventory, JobKey(namespace, "1." + "a" * 61), template=template)
-    await isolation.apply(api, Isolation(True, PROMETHEUS), job.key, job.uid, job.spec, [])
+    await network_policy.apply(api, Isolation(True, PROMETHEUS), job.key, job.uid, job.spec, [])
 
     own = {"matchLabels": {JOB_LABEL: job.key.name}}
     metrics = [{"port": port, "protocol": "TCP"} for port in (8000, 9400)]
@@ -61,24 +61,24 @@ async def test_a_job_on_the_hosts_network_or_with_isolation_off_has_no_policy(
     on_host = await submit(admin, inventory, JobKey(namespace, "host"), template=template)
     job = await submit(admin, inventory, JobKey(namespace, "gpt"))
     for settings, spec in (Isolation(), on_host.spec), (Isolation(enabled=False), job.spec):
-        await isolation.apply(api, Isolation(True, PROMETHEUS), job.key, job.uid, job.spec, [])
+        await network_policy.apply(api, Isolation(True, PROMETHEUS), job.key, job.uid, job.spec, [])
         assert len((await admin.find(policy_path(job.key)))["spec"]["ingress"]) == 1
         for _ in range(2):
-            await isolation.apply(api, settings, job.key, job.uid, spec, [])
+            await network_policy.apply(api, settings, job.key, job.uid, spec, [])
         assert await admin.find(policy_path(job.key)) is None
 
 
 async def test_a_running_job_gets_a_policy_that_its_first_pod_keeps_alive(
     api, admin, namespace, inventory, monkeypatch
 ):
-    monkeypatch.setattr(isolation, "CHECK_SECONDS", 0.05)
+    monkeypatch.setattr(network_policy, "CHECK_SECONDS", 0.05)
     job = await submit(admin, inventory, JobKey(namespace, "gpt"), workers=2)
 
     async def is_owned_by(*names):
         policy = await admin.find(policy_path(job.key)) or {}
         return tuple(owner["name"] for owner in policy["metadata"]["ownerReferences"]) == names
 
-    async with running(isolation.keep_current(api, Isolation(), inventory)):
+    async with running(network_policy.keep_current(api, Isolation(), inventory)):
         for worker in 1, 0:
             name = f"gpt-{worker}"
             pod = build_pod(job, CreatePod(name, worker), "laststep", "Never")

@@ -8,16 +8,16 @@ import aiohttp
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from laststep.protocol import REASONS, Measures, Timer
-from laststep_operator.api.accounts import Totals
 from laststep_operator.api.status import Straggler
+from laststep_operator.api.status_totals import Totals
 from laststep_operator.metrics import server
 from laststep_operator.metrics.figures import Figures
 from laststep_operator.metrics.page import Page
 from laststep_operator.metrics.table import OF_JOBS
-from laststep_operator.planning.world import Notice
-from laststep_store import keys
-from laststep_store.records import Histogram, Tally
+from laststep_operator.plan.objects import Notice
+from laststep_protocol.messages import REASONS, Measures, Timer
+from laststep_store.schema import keys
+from laststep_store.schema.records import Histogram, Tally
 from tests.operator.planning.world import KEY, World
 from tests.operator.shell.helpers import eventually, running
 from tests.support.etcd import free_ports

@@ -6,13 +6,13 @@ import json
 
 import pytest
 
-from laststep_operator.cluster.client import core_path, job_path, leases_path
-from laststep_store import keys
-from laststep_store.connection import Connection
-from laststep_store.etcd import EtcdStore
-from laststep_store.mirror import encode
-from laststep_store.records import Histogram, Tally
-from laststep_store.store import StoreUnavailable
+from laststep_operator.kube.client import core_path, job_path, leases_path
+from laststep_store.kv.etcd.client import EtcdStore
+from laststep_store.kv.etcd.connection import Connection
+from laststep_store.kv.interface import StoreUnavailable
+from laststep_store.schema import keys
+from laststep_store.schema.record_cache import encode
+from laststep_store.schema.records import Histogram, Tally
 from tests.e2e.harness.operator_replica import OperatorReplica
 from tests.operator.shell.helpers import OPERATOR_NAMESPACE, create_job, eventually, items, patch
 from tests.store.helpers import connect, put

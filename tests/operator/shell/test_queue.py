@@ -3,9 +3,9 @@ import contextlib
 
 import pytest
 
-from laststep_operator.cluster import queue as queue_module
-from laststep_operator.cluster.allowance import Allowance
-from laststep_operator.cluster.queue import MAX_PASSES_AT_ONCE, Lane, WorkQueue
+from laststep_operator.controller import workqueue as queue_module
+from laststep_operator.controller.token_bucket import Allowance
+from laststep_operator.controller.workqueue import MAX_PASSES_AT_ONCE, Lane, WorkQueue
 from tests.operator.shell.helpers import eventually, running
 
 

@@ -7,21 +7,21 @@ from types import SimpleNamespace
 import pytest
 
 from laststep_operator.api.status import TrainingJobStatus
-from laststep_operator.cluster import reconciler
-from laststep_operator.cluster.access import StoreAccess
-from laststep_operator.cluster.client import core_path, job_path, leases_path
-from laststep_operator.cluster.events import Events
-from laststep_operator.cluster.inventory import Inventory
-from laststep_operator.cluster.isolation import Isolation
-from laststep_operator.cluster.mirrors import Mirrors
-from laststep_operator.cluster.notices import Rules
-from laststep_operator.cluster.queue import Turn
-from laststep_operator.cluster.room import NoRoom, Room
-from laststep_operator.planning.actions import CreatePod, DeleteJob, DeletePod, Event, Plan
-from laststep_store.connection import Connection
-from laststep_store.etcd import EtcdStore
-from laststep_store.keys import ROOT, JobKey
-from laststep_store.store import Put, StoreUnavailable
+from laststep_operator.controller import reconciler
+from laststep_operator.controller.informer_cache import Inventory
+from laststep_operator.controller.job_limit import NoRoom, Room
+from laststep_operator.controller.store.access import StoreAccess
+from laststep_operator.controller.store.record_caches import Mirrors
+from laststep_operator.controller.workqueue import Turn
+from laststep_operator.kube.client import core_path, job_path, leases_path
+from laststep_operator.kube.events import Events
+from laststep_operator.kube.network_policy import Isolation
+from laststep_operator.kube.notice_sources import Rules
+from laststep_operator.plan.actions import CreatePod, DeleteJob, DeletePod, Event, Plan
+from laststep_store.kv.etcd.client import EtcdStore
+from laststep_store.kv.etcd.connection import Connection
+from laststep_store.kv.interface import Put, StoreUnavailable
+from laststep_store.schema.keys import ROOT, JobKey
 from tests.operator.shell.helpers import create_job, eventually, items, patch, running
 
 

@@ -2,14 +2,14 @@ import asyncio
 
 import pytest
 
-from laststep_operator.cluster import rewinds
-from laststep_operator.cluster.client import Api, load_configuration
+from laststep_operator.controller import api_restore
+from laststep_operator.kube.client import Api, load_configuration
 from tests.operator.shell.helpers import eventually, running
 from tests.support.control_plane import ControlPlane
 
 
 async def test_a_restored_kubernetes_is_noticed_and_a_restarted_one_is_not(tmp_path, monkeypatch):
-    monkeypatch.setattr(rewinds, "LOOK_SECONDS", 0.05)
+    monkeypatch.setattr(api_restore, "LOOK_SECONDS", 0.05)
     with ControlPlane(tmp_path, api_only=True) as plane:
         async with Api(await load_configuration(str(plane.kubeconfig))) as api:
             request, answers = api.request, []
@@ -23,7 +23,7 @@ async def test_a_restored_kubernetes_is_noticed_and_a_restarted_one_is_not(tmp_p
                 await eventually(lambda: len(answers) > count + 1)
 
             monkeypatch.setattr(api, "request", counted)
-            async with running(rewinds.watch(api)) as [watching]:
+            async with running(api_restore.watch(api)) as [watching]:
                 await looked_again()
                 backup = await asyncio.to_thread(plane.back_up)
                 await looked_again()
@@ -34,5 +34,5 @@ async def test_a_restored_kubernetes_is_noticed_and_a_restarted_one_is_not(tmp_p
                 assert not watching.done()
 
                 await asyncio.to_thread(plane.restore, backup)
-                with pytest.raises(rewinds.Rewound, match="gone back from resource version"):
+                with pytest.raises(api_restore.Rewound, match="gone back from resource version"):
                     await asyncio.wait_for(watching, 90)

@@ -5,17 +5,17 @@ import contextlib
 
 import pytest
 
-from laststep_operator.cluster import shares
-from laststep_operator.cluster.access import StoreAccess
-from laststep_operator.cluster.mirrors import Mirrors
-from laststep_operator.cluster.shares import BUNDLED_WINDOW_SECONDS
-from laststep_store import etcd as client
-from laststep_store.etcd import EtcdStore
-from laststep_store.gateway import MemberFailed
-from laststep_store.keys import ROOT, JobKey, namespace_prefix
-from laststep_store.store import MAX_VALUE_BYTES, Changes, Put, Snapshot, StoreUnavailable
-from laststep_store.tenants import Tenants
-from laststep_store.usage import DEFAULT_QUOTA_BYTES, Share, Usage
+from laststep_operator.controller.store import shares
+from laststep_operator.controller.store.access import StoreAccess
+from laststep_operator.controller.store.record_caches import Mirrors
+from laststep_operator.controller.store.shares import BUNDLED_WINDOW_SECONDS
+from laststep_store.kv.etcd import client
+from laststep_store.kv.etcd.auth import Tenants
+from laststep_store.kv.etcd.client import EtcdStore
+from laststep_store.kv.etcd.gateway import MemberFailed
+from laststep_store.kv.etcd.usage import DEFAULT_QUOTA_BYTES, Share, Usage
+from laststep_store.kv.interface import MAX_VALUE_BYTES, Changes, Put, Snapshot, StoreUnavailable
+from laststep_store.schema.keys import ROOT, JobKey, namespace_prefix
 from tests.operator.shell.helpers import eventually, running
 from tests.store.helpers import connect, put
 from tests.support.etcd import Etcd

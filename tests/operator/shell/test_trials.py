@@ -6,11 +6,11 @@ import pytest
 
 from laststep_operator.api.job import parse_spec
 from laststep_operator.api.status import TrainingJobStatus
-from laststep_operator.cluster import trials
-from laststep_operator.cluster.client import core_path
-from laststep_operator.planning.actions import TryEdit
-from laststep_operator.planning.world import Job
-from laststep_store.keys import JobKey
+from laststep_operator.kube import edit_trials
+from laststep_operator.kube.client import core_path
+from laststep_operator.plan.actions import TryEdit
+from laststep_operator.plan.objects import Job
+from laststep_store.schema.keys import JobKey
 from tests.operator.shell.helpers import eventually, items, patch
 
 EDIT = TryEdit("gpt-try", "node-1")
@@ -21,7 +21,7 @@ async def run(api, namespace, action, **trainer):
     trainer = {"name": "trainer", "image": "newer", "command": ["python"]} | trainer
     spec = parse_spec({"spec": {"template": {"spec": {"containers": [trainer]}}}})
     job = Job(JobKey(namespace, "gpt"), "uid", 1, spec, TrainingJobStatus())
-    return await trials.run(api, job, action, "laststep:test", "Never")
+    return await edit_trials.run(api, job, action, "laststep:test", "Never")
 
 
 @pytest.mark.parametrize(
@@ -42,7 +42,7 @@ async def test_a_quota_that_the_old_pods_have_used_up_holds_no_edit_back(api, ad
     await patch(admin, f"{quotas}/full/status", {"status": hard | {"used": {"pods": "2"}}})
 
     async def check_is_forbidden():
-        await trials.end(api, namespace, EDIT.name)
+        await edit_trials.end(api, namespace, EDIT.name)
         trial = await run(api, namespace, NEW_IMAGE)
         assert trial.refusal is None
         return trial.asked_for_images and trial.pulling_since is None
@@ -72,5 +72,5 @@ async def test_the_image_check_takes_no_gpu_and_reports_what_its_kubelet_says(
 
     # A further edit gets a check of its own.
     assert (await run(api, namespace, NEW_IMAGE)).pulling_since
-    await trials.end(api, namespace, EDIT.name)
+    await edit_trials.end(api, namespace, EDIT.name)
     assert await items(api, namespace, "pods") == []

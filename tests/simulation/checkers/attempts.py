@@ -3,7 +3,7 @@
 import collections
 import math
 
-from laststep_store import keys
+from laststep_store.schema import keys
 from tests.simulation.checkers.base import Checker
 from tests.simulation.scenario import STEP_TIMEOUT_SECONDS
 

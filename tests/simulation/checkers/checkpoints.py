@@ -3,7 +3,7 @@
 import math
 
 from laststep_sidecar.storage import manifest as layout
-from laststep_store import keys
+from laststep_store.schema import keys
 from tests.simulation.checkers.base import Checker
 from tests.simulation.scenario import JOB, shard, shard_name, undisturbed
 

@@ -2,7 +2,7 @@
 
 import math
 
-from laststep_store import keys
+from laststep_store.schema import keys
 from tests.simulation.checkers.base import Checker
 from tests.simulation.scenario import JOB
 

@@ -1,0 +1,35 @@
+"""Notices that Kubernetes' own etcd has been restored without a bump of its revision.
+
+Resource versions are then handed out again. Watches wait for versions that are yet to come, and the
+caches take every object for older than their own. A process that starts afresh has neither trouble.
+"""
+
+import asyncio
+import contextlib
+from typing import NoReturn
+
+from laststep_operator.controller.object_cache import version_of
+from laststep_operator.kube.client import Api, ApiError
+
+LOOK_SECONDS = 10.0
+# No node has such a name. The answer still has the present version.
+_NOTHING = {"fieldSelector": "metadata.name=-"}
+
+
+class Rewound(Exception):
+    pass
+
+
+async def watch(api: Api) -> NoReturn:
+    """Raises `Rewound`."""
+    before = 0
+    while True:
+        with contextlib.suppress(ApiError):
+            version = version_of(await api.request("GET", "/api/v1/nodes", params=_NOTHING))
+            if version < before:
+                raise Rewound(
+                    f"Kubernetes has gone back from resource version {before} to {version}, "
+                    f"as when its etcd is restored: exiting, to start afresh"
+                )
+            before = version
+        await asyncio.sleep(LOOK_SECONDS)

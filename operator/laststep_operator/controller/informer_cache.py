@@ -1,0 +1,249 @@
+"""The jobs, pods and nodes that the operator knows, and which job each change concerns."""
+
+import json
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from laststep_operator.api.commands import commands_in
+from laststep_operator.api.job import InvalidJob, parse_spec
+from laststep_operator.api.names import JOB_LABEL
+from laststep_operator.api.spec import TrainingJobSpec
+from laststep_operator.api.status import TrainingJobStatus
+from laststep_operator.api.times import parse_time
+from laststep_operator.controller.object_cache import Cache, name_of
+from laststep_operator.controller.predicates import is_only_progress
+from laststep_operator.controller.workqueue import Lane
+from laststep_operator.kube.notice_sources import Rules
+from laststep_operator.kube.views import node_view, pod_view
+from laststep_operator.plan.objects import Node, Pod
+from laststep_store.schema.keys import JobKey
+
+log = logging.getLogger(__name__)
+
+RECENT_SECONDS = 3600.0
+_FINISHED = ("Succeeded", "Failed")
+
+
+@dataclass(frozen=True)
+class KnownJob:
+    key: JobKey
+    uid: str
+    generation: int
+    status: TrainingJobStatus
+    deleting: bool
+    spec: TrainingJobSpec | None
+    """The last valid one that this process has seen."""
+    fault: str | None
+    """What is wrong with the current one."""
+    commands: Mapping[str, str]
+    created: float | None
+
+    @property
+    def finished(self) -> bool:
+        return self.status.phase in _FINISHED
+
+    @property
+    def running(self) -> bool:
+        return self.status.phase in ("Running", "Restarting")
+
+
+@dataclass(frozen=True, slots=True)
+class ShelvedJob:
+    """Finished, and its status has answered all that was asked. It is parsed only on demand."""
+
+    key: JobKey
+    uid: str
+    finished_at: float
+    expires: bool
+    body: str
+
+    def unpack(self) -> KnownJob | None:
+        """`None` for a status that this release cannot read."""
+        try:
+            return known_job(json.loads(self.body), None)
+        except ValueError as error:
+            log.warning("cannot read %s: %.500r", self.key, error)
+            return None
+
+
+@dataclass(frozen=True)
+class KnownPod:
+    job: JobKey
+    pod: Pod
+
+
+def known_job(body: Mapping[str, Any], previous: KnownJob | None) -> KnownJob:
+    metadata = body["metadata"]
+    spec, fault = (previous.spec, previous.fault) if previous else (None, None)
+    if not previous or previous.generation != metadata["generation"]:
+        try:
+            spec, fault = parse_spec(body), None
+        except InvalidJob as error:
+            fault = str(error)
+    return KnownJob(
+        key=JobKey(*name_of(body)),
+        uid=metadata["uid"],
+        generation=metadata["generation"],
+        status=TrainingJobStatus.model_validate(body.get("status") or {}),
+        deleting="deletionTimestamp" in metadata,
+        spec=spec,
+        fault=fault,
+        commands=commands_in(metadata.get("annotations") or {}),
+        created=parse_time(metadata.get("creationTimestamp")),
+    )
+
+
+def job_view(
+    body: Mapping[str, Any], previous: KnownJob | ShelvedJob | None
+) -> KnownJob | ShelvedJob:
+    metadata, status = body["metadata"], body.get("status") or {}
+    if (
+        status.get("phase") not in _FINISHED
+        or status.get("observedGeneration") != metadata["generation"]
+        or commands_in(metadata.get("annotations") or {}) != status.get("commandsDone", {})
+        or "deletionTimestamp" in metadata
+    ):
+        return known_job(body, previous if isinstance(previous, KnownJob) else None)
+    return ShelvedJob(
+        key=JobKey(*name_of(body)),
+        uid=metadata["uid"],
+        finished_at=parse_time(status.get("completionTime")) or 0.0,
+        expires="ttlSecondsAfterFinished" in body["spec"],
+        body=json.dumps({**body, "metadata": {**metadata, "managedFields": []}}),
+    )
+
+
+def known_pod(body: Mapping[str, Any], _: KnownPod | None) -> KnownPod:
+    metadata = body["metadata"]
+    return KnownPod(JobKey(metadata["namespace"], metadata["labels"][JOB_LABEL]), pod_view(body))
+
+
+class Inventory:
+    def __init__(self, rules: Rules, wake: Callable[[JobKey, Lane | None], None]) -> None:
+        self._wake = wake
+        self.jobs: Cache[KnownJob | ShelvedJob] = Cache(job_view, self._job_changed)
+        self.active_jobs: set[JobKey] = set()
+        """Those that run, or have a pod that has not finished."""
+        self.admitted_jobs: set[JobKey] = set()
+        """Those that count towards the limit of running jobs: they exist, and own such a pod."""
+        self.admitted_by_namespace: Counter[str] = Counter()
+        self._current: dict[JobKey, KnownJob] = {}
+        self.pods: Cache[KnownPod] = Cache(known_pod, self._pod_changed)
+        self.nodes: Cache[Node] = Cache(lambda body, _: node_view(body, rules), self._node_changed)
+        self.noticed_nodes: dict[str, Node] = {}
+        self._pods_by_job: dict[JobKey, dict[str, Pod]] = {}
+        # Pods that wait for a node are under None.
+        self._jobs_by_node: dict[str | None, dict[str, JobKey]] = {}
+
+    def job(self, key: JobKey) -> KnownJob | None:
+        view = self._current.get(key) or self.jobs.get((key.namespace, key.name))
+        return view.unpack() if isinstance(view, ShelvedJob) else view
+
+    def current_jobs(self) -> list[KnownJob]:
+        """All but those that finished long ago."""
+        long_ago = time.time() - RECENT_SECONDS
+        for key, job in list(self._current.items()):
+            if job.finished:
+                view = self.jobs.get((key.namespace, key.name))
+                if isinstance(view, ShelvedJob) and view.finished_at < long_ago:
+                    del self._current[key]
+                    self._wake(key, Lane.IDLE)
+        return list(self._current.values())
+
+    def noticed_jobs(self) -> set[JobKey]:
+        return {
+            key
+            for node, jobs in self._jobs_by_node.items()
+            for uid, key in jobs.items()
+            if node in self.noticed_nodes or self._pods_by_job[key][uid].notices
+        }
+
+    def usual_lane(self, key: JobKey) -> Lane:
+        job = self._current.get(key)
+        resuming = job and job.status.phase == "Pending" and job.status.attempts > 0
+        begun = job and (job.running or (resuming and key in self.active_jobs))
+        return Lane.RUNNING if begun else Lane.WAITING
+
+    def pods_of(self, key: JobKey) -> list[Pod]:
+        return list(self._pods_by_job.get(key, {}).values())
+
+    def job_keys(self) -> set[JobKey]:
+        return {job.key for job in self.jobs} | self._pods_by_job.keys()
+
+    def _job_changed(
+        self, old: KnownJob | ShelvedJob | None, new: KnownJob | ShelvedJob | None
+    ) -> None:
+        if not (job := new or old):
+            return
+        before = self._current.pop(job.key, None)
+        if isinstance(new, ShelvedJob):
+            new = new.unpack() if new.finished_at > time.time() - RECENT_SECONDS else None
+        if new:
+            self._current[job.key] = new
+        self._count(job.key)
+        if before and new and replace(before, status=new.status) == new:
+            if not is_only_progress(before.status, new.status):
+                self._wake(job.key, None)
+        else:
+            # A command or an edit may ask for a save, which is relayed as a notice is.
+            self._wake(job.key, Lane.NOTICE if before and before.running else None)
+
+    def _pod_changed(self, old: KnownPod | None, new: KnownPod | None) -> None:
+        if old:
+            _unfile(self._pods_by_job, old.job, old.pod.uid)
+            if not old.pod.finished:
+                _unfile(self._jobs_by_node, old.pod.node, old.pod.uid)
+            self._count(old.job)
+            self._wake(old.job, None)
+        if new:
+            self._pods_by_job.setdefault(new.job, {})[new.pod.uid] = new.pod
+            if not new.pod.finished:
+                self._jobs_by_node.setdefault(new.pod.node, {})[new.pod.uid] = new.job
+            self._count(new.job)
+            noticed = new.pod.notices not in ((), old and old.pod.notices)
+            self._wake(new.job, self._notice_lane(new.job) if noticed else None)
+
+    def _node_changed(self, old: Node | None, new: Node | None) -> None:
+        if not (node := new or old):
+            return
+        was_noticed = self.noticed_nodes.pop(node.name, None)
+        if new and new.notices:
+            self.noticed_nodes[new.name] = new
+        for job in set(self._jobs_by_node.get(node.name, {}).values()):
+            self._wake(job, self._notice_lane(job) if node.notices else None)
+        if was_noticed or node.notices:
+            # A waiting pod is to be kept off such nodes, and only such.
+            for job in set(self._jobs_by_node.get(None, {}).values()):
+                self._wake(job, None)
+
+    def _count(self, key: JobKey) -> None:
+        job, pods = self._current.get(key), self._pods_by_job.get(key, {})
+        if (job and job.running) or not all(pod.finished for pod in pods.values()):
+            self.active_jobs.add(key)
+        else:
+            self.active_jobs.discard(key)
+        owned = (pod for pod in pods.values() if job and pod.job_uid == job.uid)
+        admitted = (job and job.running) or not all(pod.finished for pod in owned)
+        if admitted and key not in self.admitted_jobs:
+            self.admitted_jobs.add(key)
+            self.admitted_by_namespace[key.namespace] += 1
+        elif not admitted and key in self.admitted_jobs:
+            self.admitted_jobs.remove(key)
+            self.admitted_by_namespace -= Counter([key.namespace])
+
+    def _notice_lane(self, key: JobKey) -> Lane | None:
+        """A job that does not run has nothing to save."""
+        return Lane.NOTICE if self.usual_lane(key) is Lane.RUNNING else None
+
+
+_Group = TypeVar("_Group", bound=Hashable)
+
+
+def _unfile(index: dict[_Group, dict[str, Any]], group: _Group, uid: str) -> None:
+    del index[group][uid]
+    if not index[group]:
+        del index[group]

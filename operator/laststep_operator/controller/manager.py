@@ -1,0 +1,166 @@
+"""One operator process. Every replica watches, so that a standby can act as soon as it wins."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import signal
+import time
+from typing import NoReturn
+
+from kubernetes.aio.client.configuration import Configuration
+
+from laststep_operator.controller import api_restore
+from laststep_operator.controller.informer_cache import Inventory, ShelvedJob
+from laststep_operator.controller.leader_election import Election
+from laststep_operator.controller.reconciler import Reconciler
+from laststep_operator.controller.store.access import StoreAccess
+from laststep_operator.controller.store.record_caches import Mirrors
+from laststep_operator.controller.store.shares import Shares
+from laststep_operator.controller.watches import Watches
+from laststep_operator.controller.workqueue import Lane, WorkQueue
+from laststep_operator.kube import network_policy
+from laststep_operator.kube.client import Api, load_configuration
+from laststep_operator.kube.events import Events
+from laststep_operator.metrics.figures import Figures
+from laststep_operator.metrics.server import Reading, serve
+from laststep_operator.settings import Settings
+from laststep_store.kv.etcd.client import EtcdStore
+
+log = logging.getLogger(__name__)
+
+# Under load, Python's default of 10 makes a full collection every few seconds, for little garbage.
+_YOUNG_COLLECTIONS_PER_FULL_ONE = 200
+
+
+async def run(settings: Settings) -> None:
+    """Until SIGTERM or SIGINT. Raises `LeadershipLost` in a group, as it does any failure."""
+    configuration = await load_configuration(settings.kubeconfig)
+    async with (
+        Api(configuration) as api,
+        Api(configuration, connections=1) as election_api,
+        EtcdStore(settings.store) as store,
+    ):
+        election = Election(election_api, settings.namespace, settings.identity)
+        await _Replica(settings, configuration, api, store, election).run()
+
+
+class _Replica:
+    def __init__(
+        self,
+        settings: Settings,
+        configuration: Configuration,
+        api: Api,
+        store: EtcdStore,
+        election: Election,
+    ) -> None:
+        self._settings = settings
+        self._api = api
+        self._election = election
+        self._acting = False
+        self._queue: WorkQueue = WorkQueue(lambda key: self._inventory.usual_lane(key))
+        self._inventory = Inventory(settings.notices, self._queue.wake)
+        self._watches = Watches(configuration, api, self._inventory, settings.namespaces)
+        self._sweep_due = asyncio.Event()
+        self._mirrors = Mirrors(store, self._queue.wake, self._sweep_due.set, settings.namespaces)
+        self._access = StoreAccess(api, store.gateway, self._mirrors, settings.manages_store)
+        self._shares = Shares(
+            store,
+            self._mirrors,
+            self._access,
+            lambda: {job.key for job in self._inventory.jobs},
+            settings.store_quota_bytes,
+            settings.manages_store,
+        )
+        self._events = Events(api)
+        self._reconciler = Reconciler(
+            settings, api, self._inventory, self._mirrors, self._access, self._events
+        )
+
+    async def run(self) -> None:
+        address, port = self._settings.metrics_address, self._settings.metrics_port
+        async with asyncio.TaskGroup() as tasks:
+            leading = tasks.create_task(self._lead())
+            others = [
+                tasks.create_task(serve(address, port, self._read, self._watches.stale)),
+                tasks.create_task(self._mirrors.run()),
+                tasks.create_task(self._watches.run()),
+                tasks.create_task(api_restore.watch(self._api)),
+            ]
+            await self._watches.started.wait()
+            stop = asyncio.Event()
+            for number in (signal.SIGTERM, signal.SIGINT):
+                asyncio.get_running_loop().add_signal_handler(number, stop.set)
+            await stop.wait()
+            leading.cancel()
+            with contextlib.suppress(asyncio.CancelledError):
+                await leading
+            await self._election.release()
+            for task in others:
+                task.cancel()
+
+    async def _lead(self) -> None:
+        # A full collection stops the loop for as long as it takes to visit every object. Frozen
+        # ones are not visited, and are still freed with their last reference.
+        gc.freeze()
+        gc.set_threshold(*gc.get_threshold()[:2], _YOUNG_COLLECTIONS_PER_FULL_ONE)
+        await self._watches.filled()
+        await self._mirrors.tried.wait()
+        gc.collect()
+        gc.freeze()
+        await self._election.win()
+        log.info("%s is the acting replica", self._settings.identity)
+        self._acting = True
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._election.hold())
+                tasks.create_task(self._events.run())
+                tasks.create_task(self._access.run(self._namespaces))
+                tasks.create_task(self._queue.run(self._reconciler.reconcile))
+                tasks.create_task(self._sweep())
+                tasks.create_task(self._shares.run())
+                tasks.create_task(
+                    network_policy.keep_current(
+                        self._api, self._settings.isolation, self._inventory
+                    )
+                )
+        finally:
+            self._acting = False
+
+    def _namespaces(self) -> set[str]:
+        return {
+            job.key.namespace
+            for job in self._inventory.current_jobs()
+            if not job.finished or job.key in self._inventory.active_jobs
+        }
+
+    async def _sweep(self) -> NoReturn:
+        """Plans every job: at first, and whenever the store has gone or come back."""
+        inventory, is_at_rest = self._inventory, self._mirrors.is_at_rest
+        while True:
+            self._sweep_due.clear()
+            for key in inventory.noticed_jobs():
+                self._queue.wake(key, Lane.NOTICE)
+            await asyncio.sleep(0)
+            for job in sorted(inventory.current_jobs(), key=lambda job: not job.running):
+                if not job.finished:
+                    self._queue.wake(job.key, Lane.WAITING)
+            await asyncio.sleep(0)
+            for key in inventory.job_keys() | self._mirrors.job_keys():
+                view = inventory.jobs.get((key.namespace, key.name))
+                if not isinstance(view, ShelvedJob):
+                    if view is None or view.finished:
+                        self._queue.wake(key, Lane.WAITING)
+                elif view.expires or key in inventory.active_jobs or not is_at_rest(key):
+                    self._queue.wake(key, Lane.IDLE)
+                await asyncio.sleep(0)
+            await self._sweep_due.wait()
+
+    def _read(self) -> Reading:
+        jobs = self._inventory.current_jobs() if self._acting else ()
+        now = time.time()
+        figures = (
+            Figures.gather(job.key, job.uid, job.spec, job.status, self._mirrors.of(job.key), now)
+            for job in jobs
+        )
+        return Reading(self._acting, self._mirrors.connected, figures, self._mirrors.stopped)

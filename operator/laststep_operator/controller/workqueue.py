@@ -1,0 +1,186 @@
+"""Decides which job is planned next: one pass at a time for each job, and many jobs at once.
+
+A pass starts on each turn of the event loop at most, so whatever arrives next is never far behind.
+An idle job has no task.
+"""
+
+import asyncio
+import contextlib
+import enum
+import logging
+import math
+import time
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import NoReturn
+
+from laststep_operator.controller.token_bucket import Allowance
+from laststep_operator.kube.client import ApiError
+from laststep_store import logs
+from laststep_store.kv.interface import StoreUnavailable
+from laststep_store.schema.keys import JobKey
+
+log = logging.getLogger(__name__)
+
+FIRST_RETRY_SECONDS = 0.25
+MAX_RETRY_SECONDS = 10.0
+# As many as the API server has connections for. A notice is not held to it.
+MAX_PASSES_AT_ONCE = 64
+PROGRESS_SECONDS = 1.0
+PROGRESS_PER_SECOND = 20
+
+
+class Lane(enum.IntEnum):
+    """In order of precedence."""
+
+    NOTICE = enum.auto()
+    RUNNING = enum.auto()
+    """News of a job that holds its machines."""
+    WAITING = enum.auto()
+    """News of any other."""
+    PROGRESS = enum.auto()
+    """Nothing to act on, only to show."""
+    IDLE = enum.auto()
+    """Another look at a job that does not run, and of which there is no news."""
+
+
+@dataclass
+class Turn:
+    """What passes between the queue and one pass."""
+
+    shows_progress: bool = False
+    """The pass may write a status that differs in progress alone. It resets this when it has."""
+    owes_progress: bool = False
+    """Set by a pass that has left such a status unwritten."""
+    noticed: asyncio.Event = field(default_factory=asyncio.Event)
+    """Something has come up that cannot wait for the pass to end."""
+
+
+Pass = Callable[[JobKey, Turn], Awaitable[float | None]]
+"""Returns how soon to run again."""
+
+
+class WorkQueue:
+    """Wishes are dropped until `run` starts."""
+
+    def __init__(self, usual_lane: Callable[[JobKey], Lane]) -> None:
+        self._usual_lane = usual_lane
+        self._open = False
+        # In order of arrival, each with the time from which it may go.
+        self._lanes: dict[Lane, OrderedDict[JobKey, float]] = {lane: OrderedDict() for lane in Lane}
+        self._paces = {
+            Lane.WAITING: Allowance(200, burst=100),
+            Lane.PROGRESS: Allowance(PROGRESS_PER_SECOND, burst=PROGRESS_PER_SECOND),
+            Lane.IDLE: Allowance(50, burst=100),
+        }
+        self._wanted: dict[JobKey, Lane] = {}
+        self._may_show_progress: set[JobKey] = set()
+        self._running: dict[JobKey, tuple[asyncio.Task[None], Turn]] = {}
+        self._timers: dict[JobKey, asyncio.TimerHandle] = {}
+        self._failures: dict[JobKey, int] = {}
+        self._stirred = asyncio.Event()
+
+    def wake(self, key: JobKey, lane: Lane | None = None) -> None:
+        if not self._open:
+            return
+        lane = lane or self._usual_lane(key)
+        if lane is Lane.PROGRESS:
+            if key not in self._lanes[lane]:
+                self._line_up(key, lane, time.monotonic() + PROGRESS_SECONDS)
+            return
+        if lane is Lane.NOTICE and key in self._running:
+            self._running[key][1].noticed.set()
+        if (earlier := self._wanted.get(key)) and earlier <= lane:
+            return
+        if earlier:
+            self._lanes[earlier].pop(key, None)
+        self._wanted[key] = lane
+        if key not in self._running:
+            self._line_up(key, lane)
+
+    async def run(self, one_pass: Pass) -> NoReturn:
+        self._open = True
+        try:
+            while True:
+                self._stirred.clear()
+                if (wait := self._start_next(one_pass)) == 0:
+                    await asyncio.sleep(0)
+                    continue
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(None if wait == math.inf else wait):
+                        await self._stirred.wait()
+        finally:
+            self._open = False
+            for timer in self._timers.values():
+                timer.cancel()
+            tasks = [task for task, _ in self._running.values()]
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    def _line_up(self, key: JobKey, lane: Lane, due: float = 0.0) -> None:
+        self._lanes[lane][key] = due
+        self._stirred.set()
+
+    def _start_next(self, one_pass: Pass) -> float:
+        """Returns 0, or else how long it is until a job may go."""
+        now, soonest = time.monotonic(), math.inf
+        for lane, line in self._lanes.items():
+            if not line or (lane is not Lane.NOTICE and len(self._running) >= MAX_PASSES_AT_ONCE):
+                continue
+            key, due = next(iter(line.items()))
+            pace = self._paces.get(lane)
+            wait = max(due - now, pace.wait(now) if pace else 0.0)
+            if lane is Lane.PROGRESS and not wait and self._is_showing_progress():
+                wait = 1 / PROGRESS_PER_SECOND
+            if wait > 0:
+                soonest = min(soonest, wait)
+                continue
+            del line[key]
+            if pace:
+                pace.spend(now)
+            if lane is Lane.PROGRESS:
+                self._may_show_progress.add(key)
+                self.wake(key, Lane.RUNNING)
+            else:
+                self._start(one_pass, key)
+            return 0
+        return soonest
+
+    def _is_showing_progress(self) -> bool:
+        """One at a time, so that a slow API server gets fewer writes and not a pile of them."""
+        return any(turn.shows_progress for _, turn in self._running.values())
+
+    def _start(self, one_pass: Pass, key: JobKey) -> None:
+        del self._wanted[key]
+        if timer := self._timers.pop(key, None):
+            timer.cancel()
+        turn = Turn(shows_progress=key in self._may_show_progress)
+        self._may_show_progress.discard(key)
+        self._running[key] = asyncio.create_task(self._work(one_pass, key, turn)), turn
+
+    async def _work(self, one_pass: Pass, key: JobKey, turn: Turn) -> None:
+        logs.concerning(lambda: {"job": str(key)})
+        try:
+            delay = await one_pass(key, turn)
+            self._failures.pop(key, None)
+        except Exception as error:
+            failures = self._failures[key] = self._failures.get(key, 0) + 1
+            delay = min(FIRST_RETRY_SECONDS * 2 ** min(failures - 1, 16), MAX_RETRY_SECONDS)
+            if failures.bit_count() == 1:  # The 1st, 2nd, 4th, 8th...
+                foreseen = isinstance(error, ApiError | StoreUnavailable)
+                log.warning("will try again: %s", error, exc_info=not foreseen)
+        finally:
+            del self._running[key]
+            self._stirred.set()
+        if turn.owes_progress:
+            self.wake(key, Lane.PROGRESS)
+        if lane := self._wanted.get(key):
+            self._line_up(key, lane)
+        elif delay is not None:
+            self._timers[key] = asyncio.get_running_loop().call_later(delay, self._look_again, key)
+
+    def _look_again(self, key: JobKey) -> None:
+        del self._timers[key]
+        self.wake(key, Lane.RUNNING if self._usual_lane(key) is Lane.RUNNING else Lane.IDLE)

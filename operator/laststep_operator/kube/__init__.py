@@ -1,0 +1,1 @@
+"""Reads and writes Kubernetes objects, and translates them for the plan."""

@@ -1,0 +1,119 @@
+"""Posts each of a job's Events once, in the background."""
+
+import asyncio
+import contextlib
+import hashlib
+import logging
+import time
+from collections import deque
+from collections.abc import Iterable
+from datetime import UTC, datetime
+from typing import NoReturn
+
+import tenacity
+
+from laststep_operator.api.names import API_VERSION, KIND
+from laststep_operator.controller.token_bucket import Allowance
+from laststep_operator.kube.client import Api, ApiError, Body, core_path
+from laststep_operator.plan.actions import Event
+from laststep_store.schema.keys import JobKey
+
+log = logging.getLogger(__name__)
+
+_MAX_WAITING = 10_000
+_MAX_REMEMBERED = 4096
+_MAX_MESSAGE = 1024
+_REPEATS_PER_SECOND = 10
+
+
+class Events:
+    def __init__(self, api: Api) -> None:
+        self._api = api
+        self._news: deque[Body] = deque()
+        self._repeats: deque[Body] = deque()
+        self._repeating = Allowance(_REPEATS_PER_SECOND, burst=5 * _REPEATS_PER_SECOND)
+        self._stirred = asyncio.Event()
+
+    def tell(
+        self,
+        job: JobKey,
+        uid: str,
+        events: Iterable[Event],
+        told: dict[str, None],
+        likely_repeats: bool = False,
+    ) -> None:
+        """`told` is the job's keys so far, oldest first. It only saves requests.
+
+        What an earlier operator has likely posted goes last, and slowly.
+        """
+        waiting = self._repeats if likely_repeats else self._news
+        for event in events:
+            if event.routine:
+                continue
+            if event.key not in told and len(waiting) < _MAX_WAITING:
+                waiting.append(_manifest(job, uid, event))
+                self._stirred.set()
+                if event.type == "Warning" and not likely_repeats:
+                    log.warning("%s", event.message[:_MAX_MESSAGE], extra={"reason": event.reason})
+            told.pop(event.key, None)
+            told[event.key] = None
+            if len(told) > _MAX_REMEMBERED:
+                del told[next(iter(told))]
+
+    async def run(self) -> NoReturn:
+        while True:
+            body = await self._next()
+            try:
+                await self._post(body)
+            except ApiError as error:
+                if error.reason != "AlreadyExists":
+                    job = "{namespace}/{name}".format_map(body["involvedObject"])
+                    log.warning("dropped an event: %s", error, extra={"job": job})
+
+    async def _next(self) -> Body:
+        while not self._news:
+            wait = self._repeating.wait(time.monotonic()) if self._repeats else None
+            if wait == 0:
+                self._repeating.spend(time.monotonic())
+                return self._repeats.popleft()
+            self._stirred.clear()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(wait):
+                    await self._stirred.wait()
+        return self._news.popleft()
+
+    @tenacity.retry(
+        retry=tenacity.retry_if_exception(
+            lambda error: isinstance(error, ApiError) and error.status in (0, 429, 500, 503, 504)
+        ),
+        wait=tenacity.wait_exponential(max=8),
+        stop=tenacity.stop_after_attempt(6),
+        reraise=True,
+    )
+    async def _post(self, body: Body) -> None:
+        await self._api.request("POST", core_path(body["metadata"]["namespace"], "events"), body)
+
+
+def _manifest(job: JobKey, uid: str, event: Event) -> Body:
+    # The name is what makes a restarted operator's repeat fail.
+    digest = hashlib.sha256(f"{uid}/{event.key}".encode(errors="replace")).hexdigest()[:20]
+    now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    return {
+        "apiVersion": "v1",
+        "kind": "Event",
+        "metadata": {"namespace": job.namespace, "name": f"{job.name}.{digest}"},
+        "involvedObject": {
+            "apiVersion": API_VERSION,
+            "kind": KIND,
+            "namespace": job.namespace,
+            "name": job.name,
+            "uid": uid,
+        },
+        "type": event.type,
+        "reason": event.reason,
+        "message": event.message[:_MAX_MESSAGE],
+        "source": {"component": "laststep"},
+        "firstTimestamp": now,
+        "lastTimestamp": now,
+        "count": 1,
+    }

@@ -1,0 +1,84 @@
+"""How Kueue, Volcano and Coscheduling are told of a group of pods, and what Kueue writes back."""
+
+from collections.abc import Mapping
+from typing import Any, get_args
+
+from laststep_operator.api.placement import GangKind
+from laststep_operator.api.spec import TrainingJobSpec
+from laststep_operator.plan.actions import CreatePod
+from laststep_operator.plan.objects import Claim, Group
+
+Json = dict[str, Any]
+
+# Our own, so that a group that a template names is never taken for one that we may delete.
+GANG_LABEL = "laststep.dev/gang"
+GROUP_LABEL = "laststep.dev/group"
+
+KUEUE = "kueue.x-k8s.io"
+RETRIABLE_ANNOTATION = f"{KUEUE}/retriable-in-group"
+MANAGED = f"{KUEUE}/managed"  # both a label and a finalizer
+
+POD_GROUP_VERSIONS: Mapping[GangKind, str] = {
+    "Volcano": "scheduling.volcano.sh/v1beta1",
+    "Coscheduling": "scheduling.x-k8s.io/v1alpha1",
+}
+# As their charts name them.
+_SCHEDULERS = {"Volcano": "volcano", "Coscheduling": "scheduler-plugins-scheduler"}
+
+
+def enrol(pod: Json, spec: TrainingJobSpec, action: CreatePod) -> None:
+    """Makes the pod a member of the action's group."""
+    labels, annotations = pod["metadata"]["labels"], pod["metadata"]["annotations"]
+    if spec.gang is None:
+        labels.pop(GROUP_LABEL, None)
+        return
+    labels |= {GANG_LABEL: spec.gang.kind, GROUP_LABEL: action.group}
+    match spec.gang.kind:
+        case "Kueue":
+            labels[f"{KUEUE}/queue-name"] = spec.gang.queue
+            labels[f"{KUEUE}/pod-group-name"] = action.group
+            labels[f"{KUEUE}/pod-group-pod-index"] = str(action.worker)
+            annotations[f"{KUEUE}/pod-group-total-count"] = str(spec.workers)
+            # Kueue would hash the affinity, take a replacement that shuns a node for a pod of
+            # another role, and stop the whole group.
+            annotations[f"{KUEUE}/role-hash"] = "workers"
+            annotations.pop(RETRIABLE_ANNOTATION, None)
+        case "Volcano":
+            annotations["scheduling.k8s.io/group-name"] = action.group
+        case "Coscheduling":
+            labels["scheduling.x-k8s.io/pod-group"] = action.group
+    if scheduler := _SCHEDULERS.get(spec.gang.kind):
+        pod["spec"].setdefault("schedulerName", scheduler)
+
+
+def build_pod_group(spec: TrainingJobSpec, name: str, owner: Json) -> Json:
+    """No `minResources`: Volcano would set quota aside for those even while there are no pods."""
+    assert spec.gang
+    group: Json = {"minMember": spec.least_workers}
+    if spec.gang.queue:
+        group["queue"] = spec.gang.queue
+    priority = spec.template["spec"].get("priorityClassName")
+    if priority and spec.gang.kind == "Volcano":
+        group["priorityClassName"] = priority
+    return {
+        "apiVersion": POD_GROUP_VERSIONS[spec.gang.kind],
+        "kind": "PodGroup",
+        "metadata": {"name": name, "ownerReferences": [owner]},
+        "spec": group,
+    }
+
+
+def group_of(metadata: Mapping[str, Any]) -> Group | None:
+    labels = metadata.get("labels") or {}
+    kind, name = labels.get(GANG_LABEL, ""), labels.get(GROUP_LABEL)
+    return Group(kind, name) if name and kind in get_args(GangKind) else None
+
+
+def claim_on(metadata: Mapping[str, Any]) -> Claim | None:
+    labels = metadata.get("labels") or {}
+    if labels.get(GANG_LABEL) != "Kueue" or labels.get(MANAGED) != "true":
+        return None
+    return Claim(
+        held=MANAGED in (metadata.get("finalizers") or []),
+        final=(metadata.get("annotations") or {}).get(RETRIABLE_ANNOTATION) == "false",
+    )

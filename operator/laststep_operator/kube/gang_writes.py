@@ -1,0 +1,85 @@
+"""The operator's writes to PodGroups and to Kueue's Workloads. It watches neither."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+from laststep_operator.api.placement import GangKind
+from laststep_operator.kube import gang_objects
+from laststep_operator.kube.client import Api, ApiError, Body, core_path
+from laststep_operator.kube.pod_builder import owner_reference
+from laststep_operator.plan.actions import Action, CloseGroup, CreatePod, DeleteGroup, DropPod
+from laststep_operator.plan.objects import Job
+
+
+async def prepare(api: Api, job: Job, creation: CreatePod) -> None:
+    """Before a group's pods are created. Raises `ApiError` if the cluster cannot take the group."""
+    if job.spec.gang is None:
+        return
+    kind = job.spec.gang.kind
+    path = await required_collection(api, kind, job.key.namespace)
+    if kind != "Kueue":  # which makes the Workload itself
+        body = gang_objects.build_pod_group(job.spec, creation.group, owner_reference(job))
+        with _unless("AlreadyExists"):
+            await api.request("POST", path, body)
+
+
+async def required_collection(api: Api, kind: GangKind, namespace: str) -> str:
+    """Returns the path of such groups. Raises `ApiError` if their CRD is not installed."""
+    if not (path := await _collection(api, kind, namespace)):
+        group, plural = _resource(kind)
+        message = f"spec.gang asks for {kind}, but the cluster has no CRD {plural}.{group}"
+        raise ApiError(404, "NotFound", message)
+    return path
+
+
+async def carry_out(api: Api, namespace: str, actions: Sequence[Action]) -> None:
+    pods = core_path(namespace, "pods")
+    for action in actions:
+        with _unless("NotFound"):
+            match action:
+                case CloseGroup(name, uid):
+                    closing = {"annotations": {gang_objects.RETRIABLE_ANNOTATION: "false"}}
+                    await _patch_metadata(api, f"{pods}/{name}", uid, closing)
+                case DropPod(name, uid):
+                    # In this order: the finalizer is what has the next pass finish the work.
+                    if await api.delete(f"{pods}/{name}", uid, gracePeriodSeconds=0):
+                        lifting = {"$deleteFromPrimitiveList/finalizers": [gang_objects.MANAGED]}
+                        await _patch_metadata(api, f"{pods}/{name}", uid, lifting)
+                case DeleteGroup(group) if path := await _collection(api, group.kind, namespace):
+                    await api.request("DELETE", f"{path}/{group.name}")
+
+
+async def _patch_metadata(api: Api, path: str, uid: str, changes: Body) -> None:
+    patch = {"metadata": {"uid": uid, **changes}}
+    await api.request("PATCH", path, patch, content_type="application/strategic-merge-patch+json")
+
+
+@contextlib.contextmanager
+def _unless(reason: str) -> Iterator[None]:
+    """That refusal means that it is done already."""
+    try:
+        yield
+    except ApiError as error:
+        if error.reason != reason:
+            raise
+
+
+def _resource(kind: GangKind) -> tuple[str, str]:
+    if kind == "Kueue":
+        return gang_objects.KUEUE, "workloads"
+    return gang_objects.POD_GROUP_VERSIONS[kind].partition("/")[0], "podgroups"
+
+
+async def _collection(api: Api, kind: GangKind, namespace: str) -> str | None:
+    """Its path, if its CRD is installed. Kueue's releases differ in the version that they serve."""
+    group, plural = _resource(kind)
+    served = {each["name"]: each for each in (await api.request("GET", "/apis"))["groups"]}
+    if group not in served:
+        return None
+    version = gang_objects.POD_GROUP_VERSIONS.get(
+        kind, served[group]["preferredVersion"]["groupVersion"]
+    )
+    resources = (await api.request("GET", f"/apis/{version}"))["resources"]
+    if not any(each["name"] == plural for each in resources):
+        return None
+    return f"/apis/{version}/namespaces/{namespace}/{plural}"

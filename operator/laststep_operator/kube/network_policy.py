@@ -1,0 +1,135 @@
+"""Gives each job a NetworkPolicy that lets only its own pods connect to its pods.
+
+The ports of PyTorch and JAX have no authentication, so whoever reaches them controls the job.
+"""
+
+import asyncio
+import logging
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NoReturn
+
+from laststep_operator.api.names import API_VERSION, JOB_LABEL, KIND
+from laststep_operator.api.spec import TrainingJobSpec
+from laststep_operator.controller.informer_cache import Inventory
+from laststep_operator.kube.client import Api, ApiError, Body
+from laststep_operator.plan.objects import Pod
+from laststep_store.schema.keys import JobKey
+
+log = logging.getLogger(__name__)
+
+CHECK_SECONDS = 5.0
+_METRICS_PORT_NAME = re.compile(r"(.*-)?(metrics|prometheus)(-.*)?")
+_PORT_ANNOTATION = "prometheus.io/port"
+
+
+@dataclass(frozen=True)
+class Isolation:
+    enabled: bool = True
+    metrics_from: Sequence[Body] = ()
+    """The NetworkPolicy peers that may reach a job's metrics ports."""
+
+
+def policy_path(key: JobKey) -> str:
+    policies = f"/apis/networking.k8s.io/v1/namespaces/{key.namespace}/networkpolicies"
+    return f"{policies}/laststep-job-{key.name}"
+
+
+def build_policy(
+    isolation: Isolation, key: JobKey, uid: str, spec: TrainingJobSpec, pods: Sequence[Pod]
+) -> Body | None:
+    """Returns the job's policy, or `None` if it is to have none."""
+    # A plugin that enforced it on the host's network would take the job's pods for strangers.
+    if not isolation.enabled or spec.template["spec"].get("hostNetwork"):
+        return None
+    own_pods = {"matchLabels": {JOB_LABEL: key.name}}
+    ingress: list[Body] = [{"from": [{"podSelector": own_pods}]}]
+    if isolation.metrics_from and (ports := _metrics_ports(spec)):
+        ingress.append(
+            {"from": list(isolation.metrics_from), "ports": [{"port": port} for port in ports]}
+        )
+    owners = [{"apiVersion": API_VERSION, "kind": KIND, "name": key.name, "uid": uid}]
+    # The pods of a deleted job go on saving. With one as an owner, the policy stays that long.
+    if first := _first_pod(uid, pods):
+        owners.append({"apiVersion": "v1", "kind": "Pod", "name": first.name, "uid": first.uid})
+    return {
+        "apiVersion": "networking.k8s.io/v1",
+        "kind": "NetworkPolicy",
+        "metadata": {
+            "name": policy_path(key).rpartition("/")[2],
+            "labels": {"app.kubernetes.io/managed-by": "laststep", JOB_LABEL: key.name},
+            "ownerReferences": owners,
+        },
+        "spec": {"podSelector": own_pods, "policyTypes": ["Ingress"], "ingress": ingress},
+    }
+
+
+async def apply(
+    api: Api,
+    isolation: Isolation,
+    key: JobKey,
+    uid: str,
+    spec: TrainingJobSpec,
+    pods: Sequence[Pod],
+) -> None:
+    """Makes the job's policy what it should be. Call it before creating a pod."""
+    if policy := build_policy(isolation, key, uid, spec, pods):
+        await api.request(
+            "PATCH",
+            policy_path(key),
+            policy,
+            params={"fieldManager": "laststep", "force": "true"},
+            content_type="application/apply-patch+yaml",
+        )
+        return
+    try:
+        await api.request("DELETE", policy_path(key))
+    except ApiError as error:
+        # Whoever turns the policies off may also withhold the right to them.
+        if error.status not in (403, 404):
+            raise
+
+
+async def keep_current(api: Api, isolation: Isolation, inventory: Inventory) -> NoReturn:
+    """Updates the policies of jobs that have pods, as their pods and the settings change."""
+    applied: dict[JobKey, tuple[str, str | None]] = {}
+    while True:
+        applied = {key: applied[key] for key in applied.keys() & inventory.admitted_jobs}
+        for key in list(inventory.admitted_jobs):
+            await asyncio.sleep(0)
+            job, pods = inventory.job(key), inventory.pods_of(key)
+            if not (job and job.spec) or job.deleting:
+                continue
+            first = _first_pod(job.uid, pods)
+            if (owners := (job.uid, first.uid if first else None)) == applied.get(key):
+                continue
+            try:
+                await apply(api, isolation, key, job.uid, job.spec, pods)
+            except ApiError as error:
+                if error.is_transient or error.status >= 500:
+                    continue
+                log.warning("cannot write the NetworkPolicy: %s", error, extra={"job": str(key)})
+            applied[key] = owners
+        await asyncio.sleep(CHECK_SECONDS)
+
+
+def _first_pod(job_uid: str, pods: Sequence[Pod]) -> Pod | None:
+    """Returns the live pod with the lowest worker number, whose sidecar commits the last save."""
+    live = (pod for pod in pods if pod.job_uid == job_uid and not pod.finished)
+    return min(live, key=lambda pod: (pod.deleting, pod.worker, pod.created), default=None)
+
+
+def _metrics_ports(spec: TrainingJobSpec) -> list[int]:
+    """Returns the ports that the template offers to Prometheus, by name or by annotation."""
+    pod = spec.template["spec"]
+    ports = {
+        str(port.get("containerPort"))
+        for container in [*pod["containers"], *pod.get("initContainers", [])]
+        for port in container.get("ports") or []
+        if isinstance(port, dict) and _METRICS_PORT_NAME.fullmatch(str(port.get("name")))
+    }
+    annotations = spec.template.get("metadata", {}).get("annotations", {})
+    ports.add(str(annotations.get(_PORT_ANNOTATION)))
+    numbers = {int(port) for port in ports if re.fullmatch(r"[0-9]{1,5}", port)}
+    return sorted(number for number in numbers if 0 < number < 65536)

@@ -1,0 +1,54 @@
+"""The nodes that a job's plan needs, with what only a direct question can tell."""
+
+import asyncio
+import contextlib
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+
+from laststep_operator.controller.informer_cache import Inventory
+from laststep_operator.kube.client import Api, ApiError, leases_path
+from laststep_operator.plan.objects import Node, Pod
+
+_LOOKUP_SECONDS = 2.0
+
+
+def nodes_for(inventory: Inventory, pods: Sequence[Pod], gone: set[str]) -> dict[str, Node]:
+    """A node that the inventory lacks may just be new, so it counts as there unless in `gone`."""
+    nodes = dict(inventory.noticed_nodes)
+    for name in {pod.node for pod in pods if pod.node}:
+        if node := inventory.nodes.get(("", name)):
+            nodes[name] = node
+        elif name not in gone:
+            nodes[name] = Node(name)
+    return nodes
+
+
+def unknown_nodes(inventory: Inventory, pods: Sequence[Pod]) -> set[str]:
+    return {pod.node for pod in pods if pod.node and not inventory.nodes.entry(("", pod.node))}
+
+
+async def confirm_gone(api: Api, inventory: Inventory, names: Iterable[str]) -> set[str]:
+    gone = set()
+
+    async def look_up(name: str) -> None:
+        with contextlib.suppress(ApiError):
+            if body := await api.find(f"/api/v1/nodes/{name}", _LOOKUP_SECONDS):
+                inventory.nodes.put(body)
+            else:
+                gone.add(name)
+
+    await asyncio.gather(*map(look_up, names))
+    return gone
+
+
+async def fetch_heartbeats(api: Api, names: Iterable[str]) -> dict[str, float]:
+    heartbeats = {}
+
+    async def look_up(name: str) -> None:
+        with contextlib.suppress(ApiError):
+            lease = await api.find(f"{leases_path('kube-node-lease')}/{name}", _LOOKUP_SECONDS)
+            if renewed := (lease or {}).get("spec", {}).get("renewTime"):
+                heartbeats[name] = datetime.fromisoformat(renewed).timestamp()
+
+    await asyncio.gather(*map(look_up, names))
+    return heartbeats

@@ -1,0 +1,257 @@
+"""Which signs on a Node or a Pod say that it is about to go, and how long each gives."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic import Field, ValidationError
+
+from laststep_operator.api import notice_annotation
+from laststep_operator.api.notice_annotation import (
+    AZURE_LEAD_SECONDS,
+    HORIZON_SECONDS,
+    NOTICE_ANNOTATION,
+)
+from laststep_operator.api.times import parse_http_time, parse_time
+from laststep_operator.api.values import Strict
+from laststep_operator.plan.objects import DEFAULT_LEAD_SECONDS, Notice
+from laststep_operator.plan.snapshot import NODE_SHUTDOWN
+
+Body = Mapping[str, Any]
+
+
+_GKE_TAINT = "cloud.google.com/impending-node-termination"
+_GKE_ACTIVE_LABEL = "cloud.google.com/active-node-maintenance"
+_GKE_SCHEDULED_LABEL = "cloud.google.com/scheduled-maintenance-time"
+_GKE_SPOT_LABELS = ("cloud.google.com/gke-spot", "cloud.google.com/gke-preemptible")
+_GKE_MAINTENANCE_SECONDS = 3600.0
+_GKE_SPOT_SECONDS = 15.0
+_AWS_SPOT_SECONDS = 120.0
+# Each has the value `spot`, in either case, on a spot node.
+_CAPACITY_LABELS = (
+    "karpenter.sh/capacity-type",
+    "eks.amazonaws.com/capacityType",
+    "node.kubernetes.io/lifecycle",
+    "kubernetes.azure.com/scalesetpriority",
+)
+
+# Conditions that name their event only in their message, and those named after it.
+_AKS_CONDITIONS = {"VMEventScheduled": None, "PreemptionScheduled": "Preempt"} | {
+    f"{event}Scheduled": event for event in AZURE_LEAD_SECONDS
+}
+_AKS_EVENT = re.compile(
+    r"\b(Preempt|Terminate|Redeploy|Reboot|Freeze) ?(Scheduled|Started)\b"
+    r"(?: ?: ?(\w{3}, \d\d? \w{3} \d{4} [\d:]{8} GMT))?"
+)
+
+
+class Rule(Strict):
+    hint: bool = False
+    lead_seconds: float = Field(DEFAULT_LEAD_SECONDS, ge=0, allow_inf_nan=False)
+
+    def notice(self, source: str) -> Notice:
+        return Notice(source, hint=self.hint, lead_seconds=self.lead_seconds)
+
+
+class _TaintRule(Rule):
+    key: str = Field(min_length=1)
+
+
+class _ConditionRule(Rule):
+    type: str = Field(min_length=1)
+
+
+class _Settings(Strict):
+    taints: list[_TaintRule] = Field([])
+    conditions: list[_ConditionRule] = Field([])
+
+
+_BUILT_IN_TAINTS = {
+    "aws-node-termination-handler/spot-itn": Rule(lead_seconds=120),
+    "aws-node-termination-handler/asg-lifecycle-termination": Rule(lead_seconds=120),
+    "aws-node-termination-handler/scheduled-maintenance": Rule(lead_seconds=120),
+    "aws-node-termination-handler/rebalance-recommendation": Rule(hint=True),
+    # The taint does not say why, so assume the shortest cause: a spot interruption.
+    "karpenter.sh/disrupted": Rule(lead_seconds=120),
+    "ToBeDeletedByClusterAutoscaler": Rule(lead_seconds=600),
+}
+
+
+@dataclass(frozen=True)
+class Rules:
+    """The taints and conditions that count. One that is configured replaces a built-in one."""
+
+    taints: Mapping[str, Rule] = field(default_factory=_BUILT_IN_TAINTS.copy)
+    conditions: Mapping[str, Rule] = field(default_factory=dict)
+
+    @classmethod
+    def from_json(cls, text: str | None) -> "Rules":
+        """The built-in rules and those of `LASTSTEP_NOTICES`. Raises `ValueError`."""
+        try:
+            settings = _Settings.model_validate_json((text or "").strip() or "{}")
+        except ValidationError as error:
+            faults = [f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors()]
+            raise ValueError(f"LASTSTEP_NOTICES is not valid: {'; '.join(faults)}") from None
+        return cls(
+            taints={**_BUILT_IN_TAINTS, **{rule.key: rule for rule in settings.taints}},
+            conditions={rule.type: rule for rule in settings.conditions},
+        )
+
+
+def node_notices(node: Body, rules: Rules) -> tuple[Notice, ...]:
+    found = [
+        *_taint_notices(node, rules),
+        *_condition_notices(node, rules),
+        *_gke_label_notices(node),
+        *_annotation_notices(node),
+    ]
+    now = _last_written(node)
+    due = [
+        notice
+        for notice in found
+        if now is None or notice.deadline is None or notice.deadline - now <= HORIZON_SECONDS
+    ]
+    # One notice for each source, since a taint may be there with several effects.
+    due.sort(key=lambda notice: (notice.source, -(notice.deadline or 0)))
+    return tuple({notice.source: notice for notice in due}.values())
+
+
+def pod_notices(pod: Body) -> tuple[Notice, ...]:
+    deadline = parse_time(pod["metadata"].get("deletionTimestamp"))
+    grace = pod.get("spec", {}).get("terminationGracePeriodSeconds", DEFAULT_LEAD_SECONDS)
+    notices = []
+    # TerminationTarget is Kueue's.
+    for kind in "DisruptionTarget", "TerminationTarget":
+        if condition := true_condition(pod, kind):
+            reason = condition.get("reason", "")
+            # A deletion follows, with the pod's own grace; only the kubelet gives less.
+            lead = min(grace, DEFAULT_LEAD_SECONDS) if reason == "TerminationByKubelet" else grace
+            known = None if reason == "TerminationByKubelet" else deadline
+            # Volcano gives the scheduler's reason too. A handover would keep its capacity waiting.
+            urgent = kind == "TerminationTarget" or reason == "PreemptionByScheduler"
+            source = f"{kind} {reason}".strip()
+            notices.append(Notice(source, deadline=known, lead_seconds=lead, urgent=urgent))
+    if deadline is not None:
+        notices.append(Notice("pod deletion", deadline=deadline))
+    return tuple(notices)
+
+
+def usual_notice_seconds(node: Body) -> float:
+    if _is_on_aws(node):
+        return _AWS_SPOT_SECONDS
+    return _GKE_SPOT_SECONDS if _is_gke_spot(node) else DEFAULT_LEAD_SECONDS
+
+
+def may_be_spot(node: Body) -> bool:
+    """Returns whether the node is spot. One on AWS that has no label to tell counts as spot."""
+    labels = node["metadata"].get("labels") or {}
+    kinds = {labels[label].lower() for label in _CAPACITY_LABELS if label in labels}
+    return "spot" in kinds or _is_gke_spot(node) or (_is_on_aws(node) and not kinds)
+
+
+def conditions(body: Body) -> list[Body]:
+    return body.get("status", {}).get("conditions") or []
+
+
+def true_condition(body: Body, kind: str) -> Body | None:
+    return next((c for c in conditions(body) if c["type"] == kind and c["status"] == "True"), None)
+
+
+def taint_keys(node: Body) -> set[str]:
+    return {taint["key"] for taint in node.get("spec", {}).get("taints") or []}
+
+
+def is_shutting_down(node: Body) -> bool:
+    return any(
+        condition["type"] == "Ready"
+        and condition["status"] == "False"
+        and "node is shutting down" in f"{condition.get('reason')} {condition.get('message')}"
+        for condition in conditions(node)
+    )
+
+
+def _taint_notices(node: Body, rules: Rules) -> Iterator[Notice]:
+    keys = taint_keys(node)
+    for key in keys:
+        if key in rules.taints:
+            yield rules.taints[key].notice(f"taint {key}")
+        elif key == _GKE_TAINT:
+            lead = _GKE_SPOT_SECONDS if _is_gke_spot(node) else _GKE_MAINTENANCE_SECONDS
+            yield Notice(f"taint {key}", lead_seconds=lead)
+    if node.get("spec", {}).get("unschedulable") or "node.kubernetes.io/unschedulable" in keys:
+        yield Notice("cordon", hint=True)
+
+
+def _condition_notices(node: Body, rules: Rules) -> Iterator[Notice]:
+    if is_shutting_down(node):
+        lead = _GKE_SPOT_SECONDS if _is_gke_spot(node) else DEFAULT_LEAD_SECONDS
+        yield Notice(NODE_SHUTDOWN, lead_seconds=lead)
+    for condition in conditions(node):
+        kind = condition["type"]
+        if condition["status"] != "True":
+            continue
+        if kind in rules.conditions:
+            yield rules.conditions[kind].notice(f"condition {kind}")
+        elif kind in _AKS_CONDITIONS:
+            yield from _aks_notices(condition)
+
+
+def _aks_notices(condition: Body) -> Iterator[Notice]:
+    source = f"condition {condition['type']}"
+    message = condition.get("message") or ""
+    events = _AKS_EVENT.findall(message)
+    # Advice to move comes under the same condition as an eviction.
+    is_advice = "SpotRebalanceRecommendation" in message
+    if not (events or is_advice) and (named := _AKS_CONDITIONS[condition["type"]]):
+        events = [(named, "Scheduled", "")]
+    if not events:
+        # It may be a Freeze, which is common and harmless: worth a save, not a restart.
+        yield Notice(source, hint=True)
+    for event, state, not_before in events:
+        if event in AZURE_LEAD_SECONDS:
+            yield Notice(
+                f"{source} ({event})",
+                deadline=parse_http_time(not_before),
+                lead_seconds=AZURE_LEAD_SECONDS[event if state == "Scheduled" else "Preempt"],
+            )
+
+
+def _gke_label_notices(node: Body) -> Iterator[Notice]:
+    labels = node["metadata"].get("labels") or {}
+    if labels.get(_GKE_ACTIVE_LABEL) == "ONGOING":
+        yield Notice(f"label {_GKE_ACTIVE_LABEL}", lead_seconds=_GKE_MAINTENANCE_SECONDS)
+    if (start := labels.get(_GKE_SCHEDULED_LABEL, "")).isdecimal():
+        yield Notice(f"label {_GKE_SCHEDULED_LABEL}", hint=True, deadline=float(start))
+
+
+def _annotation_notices(node: Body) -> Iterator[Notice]:
+    value = (node["metadata"].get("annotations") or {}).get(NOTICE_ANNOTATION)
+    entries = [(f"node agent: {e.text}", e) for e in notice_annotation.agent_entries(value)]
+    if (personal := notice_annotation.personal_part(value)) is not None:
+        entry = notice_annotation.parse_entry(personal)
+        entries.append((f"annotation {NOTICE_ANNOTATION}{'=hint' if entry.hint else ''}", entry))
+    for source, entry in entries:
+        yield Notice(
+            source[:120], entry.hint, entry.deadline, entry.lead_seconds or DEFAULT_LEAD_SECONDS
+        )
+
+
+def _last_written(node: Body) -> float | None:
+    """The Node's own clock, so that a view needs none.
+
+    It moves when a notice is written, and with each status report: every five minutes at most.
+    Each move is also a watch event, so a far-off event comes into view without a timer.
+    """
+    stamps = [condition.get("lastHeartbeatTime") for condition in conditions(node)]
+    stamps += [entry.get("time") for entry in node["metadata"].get("managedFields") or []]
+    return max(filter(None, map(parse_time, stamps)), default=None)
+
+
+def _is_on_aws(node: Body) -> bool:
+    return bool(node.get("spec", {}).get("providerID", "").startswith("aws:"))
+
+
+def _is_gke_spot(node: Body) -> bool:
+    labels = node["metadata"].get("labels") or {}
+    return any(labels.get(label) == "true" for label in _GKE_SPOT_LABELS)

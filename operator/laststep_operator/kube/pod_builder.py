@@ -1,0 +1,254 @@
+"""Builds a worker pod: the user's template, with the library, the launcher and the sidecar."""
+
+import copy
+from typing import Any
+
+from laststep_operator.api.names import (
+    API_VERSION,
+    JOB_LABEL,
+    KIND,
+    SIDECAR_CONTAINER,
+    TRAINER_ANNOTATION,
+    WORKER_LABEL,
+)
+from laststep_operator.api.spec import TrainingJobSpec
+from laststep_operator.api.template import STORE_SECRET, is_within, mount_holding
+from laststep_operator.kube import affinity, gang_objects
+from laststep_operator.plan.actions import CreatePod
+from laststep_operator.plan.objects import Job
+from laststep_operator.plan.snapshot import DEFAULT_GRACE_SECONDS
+from laststep_protocol.messages import (
+    PRELOAD_VARIABLE,
+    RANKS_VARIABLE,
+    RUN_FOLDER,
+    SOCKET_VARIABLE,
+    STAGING_FOLDER,
+)
+from laststep_store.schema.records import in_object_storage
+
+Json = dict[str, Any]
+
+REVISION_LABEL = "laststep.dev/revision"
+EXCLUDED_NODES_ANNOTATION = "laststep.dev/excluded-nodes"
+FALLBACK_LABEL = "laststep.dev/fallback"
+
+LIBRARY_CONTAINER = "laststep-library"
+
+_LIBRARY = {"name": "laststep-lib", "mountPath": "/laststep/lib"}
+_RUN = {"name": "laststep-run", "mountPath": RUN_FOLDER}
+_STAGING = {"name": "laststep-staging", "mountPath": STAGING_FOLDER}
+_SHM = {"name": "laststep-shm", "mountPath": "/dev/shm"}
+_SOCKET = {"name": SOCKET_VARIABLE, "value": f"{RUN_FOLDER}/sidecar.sock"}
+
+_CREDENTIAL_VOLUME_KINDS = {"secret", "projected", "configMap", "csi"}
+# These describe the trainer's image, and would break or redirect the sidecar's Python.
+_LOADER_VARIABLES = ("PYTHONPATH", "PYTHONHOME", "LD_PRELOAD", "LD_LIBRARY_PATH")
+_NOT_INHERITED = ("LASTSTEP_", "PYTHON", "LD_")
+_MAX_HOSTNAME_LENGTH = 63
+
+
+def build_pod(job: Job, action: CreatePod, image: str, pull_policy: str) -> Json:
+    pod = job.spec.template["spec"]
+    trainer, *others = pod["containers"]
+    shared, volumes = [_RUN], [_empty_dir(_LIBRARY), _empty_dir(_RUN, medium="Memory")]
+    if job.spec.checkpoint and job.spec.checkpoint.in_object_storage:
+        shared.append(_STAGING)
+        volumes.append(_empty_dir(_STAGING))
+    trainer_mounts: list[Json] = [{**_LIBRARY, "readOnly": True}, *shared]
+    if not pod.get("hostIPC") and not mount_holding(trainer, _SHM["mountPath"]):
+        trainer_mounts.append(_SHM)
+        volumes.append(_empty_dir(_SHM, medium="Memory"))
+
+    common = {
+        "image": image,
+        "imagePullPolicy": pull_policy,
+        "resources": _resources(job.spec),
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+    }
+    library = {
+        "name": LIBRARY_CONTAINER,
+        "command": ["python", "-m", "laststep_sidecar", "install", _LIBRARY["mountPath"]],
+        "securityContext": _security_context(job.spec, handles_files=False),
+        "volumeMounts": [_LIBRARY],
+    }
+    spec = {
+        "terminationGracePeriodSeconds": DEFAULT_GRACE_SECONDS,
+        **_hostname(action.name),
+        # On the host's network, the default would not resolve the store's Service.
+        **({"dnsPolicy": "ClusterFirstWithHostNet"} if pod.get("hostNetwork") else {}),
+        **pod,
+        "restartPolicy": "Never",
+        "initContainers": [
+            # After the sidecar, its requests would be added to the sidecar's for the pod's life.
+            library | common,
+            # Before the user's, so that it connects while they run, and is stopped last.
+            _sidecar(job, action, shared) | common,
+            *pod.get("initContainers", []),
+        ],
+        "containers": [_trainer(job.spec, trainer_mounts), *others],
+        "volumes": [*pod.get("volumes", []), *volumes],
+    }
+    if action.fallback and job.spec.fallback:
+        spec = affinity.widened(spec, job.spec.fallback)
+    spec = affinity.narrowed(spec, action.excluded_nodes, action.disliked_nodes)
+    body = {"apiVersion": "v1", "kind": "Pod", "metadata": _metadata(job, action), "spec": spec}
+    gang_objects.enrol(body, job.spec, action)
+    return copy.deepcopy(body)
+
+
+def owner_reference(job: Job) -> Json:
+    owner = {"apiVersion": API_VERSION, "kind": KIND, "name": job.key.name, "uid": job.uid}
+    return {**owner, "controller": True, "blockOwnerDeletion": True}
+
+
+def _metadata(job: Job, action: CreatePod) -> Json:
+    given = job.spec.template.get("metadata", {})
+    annotations = {
+        "kubectl.kubernetes.io/default-container": job.spec.trainer["name"],
+        **given.get("annotations", {}),
+        TRAINER_ANNOTATION: job.spec.trainer["name"],
+    }
+    annotations.pop(EXCLUDED_NODES_ANNOTATION, None)
+    if action.excluded_nodes:
+        annotations[EXCLUDED_NODES_ANNOTATION] = ",".join(sorted(action.excluded_nodes))
+    labels = {
+        **given.get("labels", {}),
+        JOB_LABEL: job.key.name,
+        WORKER_LABEL: str(action.worker),
+        REVISION_LABEL: job.spec.revision,
+    }
+    labels.pop(FALLBACK_LABEL, None)
+    if action.fallback and job.spec.fallback:
+        labels[FALLBACK_LABEL] = job.spec.fallback.digest
+    return {
+        "name": action.name,
+        "namespace": job.key.namespace,
+        "labels": labels,
+        "annotations": annotations,
+        "ownerReferences": [owner_reference(job)],
+        **({"finalizers": given["finalizers"]} if "finalizers" in given else {}),
+    }
+
+
+def _hostname(pod_name: str) -> Json:
+    """A kubelet keeps the head of a long name, but it is the tail that tells workers apart."""
+    if len(pod_name) <= _MAX_HOSTNAME_LENGTH:
+        return {}
+    return {"hostname": pod_name.replace(".", "-")[-_MAX_HOSTNAME_LENGTH:].lstrip("-")}
+
+
+def _trainer(spec: TrainingJobSpec, mounts: list[dict[str, Any]]) -> Json:
+    # The API server refuses any `restartPolicy` here, even the one that the pod has.
+    given = {k: v for k, v in spec.trainer.items() if k not in ("args", "restartPolicy")}
+    ours = (SOCKET_VARIABLE, PRELOAD_VARIABLE, RANKS_VARIABLE)
+    env = [v for v in given.get("env", []) if v["name"] not in ours]
+    if spec.preload:
+        env.append({"name": PRELOAD_VARIABLE, "value": ",".join(spec.preload)})
+        env.append({"name": RANKS_VARIABLE, "value": str(spec.ranks)})
+    return {
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+        **given,
+        "command": [spec.python, "-I", "/laststep/lib/laststep/launcher", "--", *spec.command],
+        "env": [*env, _SOCKET],
+        "volumeMounts": [*given.get("volumeMounts", []), *mounts],
+    }
+
+
+def _sidecar(job: Job, action: CreatePod, shared: list[dict[str, str]]) -> Json:
+    mounts = [_without_privilege(mount) for mount in _storage_mounts(job)]
+    remote = job.spec.checkpoint and job.spec.checkpoint.in_object_storage
+    # `subPathExpr` is expanded from the environment of the container that mounts it.
+    inherits = remote or any("subPathExpr" in mount for mount in mounts)
+    env, env_from = _inherited_environment(job.spec.trainer) if inherits else ([], [])
+    return {
+        "name": SIDECAR_CONTAINER,
+        "restartPolicy": "Always",
+        "command": ["python", "-m", "laststep_sidecar", "run"],
+        "env": [
+            *env,
+            {"name": "LASTSTEP_NAMESPACE", "value": job.key.namespace},
+            {"name": "LASTSTEP_JOB", "value": job.key.name},
+            {"name": "LASTSTEP_POD_UID", "valueFrom": {"fieldRef": {"fieldPath": "metadata.uid"}}},
+            {"name": "LASTSTEP_WORKER", "value": str(action.worker)},
+            _SOCKET,
+        ],
+        "envFrom": [*env_from, {"secretRef": {"name": STORE_SECRET}}],
+        "securityContext": _security_context(job.spec, handles_files=True),
+        "volumeMounts": [*mounts, *shared],
+    }
+
+
+def _storage_mounts(job: Job) -> list[Json]:
+    """The trainer's mounts that hold the checkpoints, or else the credentials for them."""
+    spec, name = job.spec, job.key.name
+    paths = filter(None, [spec.checkpoint_path(name), spec.init_from(name)])
+    wanted = [mount for path in paths for mount in _mounts_for(spec, path)]
+    return [mount for mount in spec.trainer.get("volumeMounts", []) if mount in wanted]
+
+
+def _mounts_for(spec: TrainingJobSpec, path: str) -> list[Json]:
+    mounts: list[Json] = spec.trainer.get("volumeMounts", [])
+    if not in_object_storage(path):
+        holder = mount_holding(spec.trainer, path)
+        return [m for m in mounts if m is holder or is_within(m["mountPath"], path)]
+    volumes = spec.template["spec"].get("volumes", [])
+    names = {volume["name"] for volume in volumes if _CREDENTIAL_VOLUME_KINDS & volume.keys()}
+    return [mount for mount in mounts if mount["name"] in names]
+
+
+def _without_privilege(mount: Json) -> Json:
+    if mount.get("mountPropagation") == "Bidirectional":
+        return {**mount, "mountPropagation": "HostToContainer"}
+    return mount
+
+
+def _inherited_environment(trainer: Json) -> tuple[list[Json], list[Json]]:
+    env = [
+        variable
+        for variable in trainer.get("env", [])
+        if variable["name"] != "PATH" and not variable["name"].startswith(_NOT_INHERITED)
+    ]
+    env_from = trainer.get("envFrom", [])
+    if env_from:
+        # Its keys cannot be seen from here, but `env` wins over it.
+        env += [{"name": name, "value": ""} for name in _LOADER_VARIABLES]
+    return env, env_from
+
+
+def _security_context(spec: TrainingJobSpec, *, handles_files: bool) -> Json:
+    """As tight as the `restricted` level, unless the trainer's files may be anyone's."""
+    pod = spec.template["spec"].get("securityContext", {})
+    trainer = pod | spec.trainer.get("securityContext", {})
+    shared = ("runAsUser", "runAsGroup", "runAsNonRoot", "seLinuxOptions", "appArmorProfile")
+    context = {
+        "allowPrivilegeEscalation": False,
+        "readOnlyRootFilesystem": True,
+        "capabilities": {"drop": ["ALL"]},
+        "seccompProfile": trainer.get("seccompProfile", {"type": "RuntimeDefault"}),
+        **{key: trainer[key] for key in shared if key in trainer},
+    }
+    if handles_files and not trainer.get("runAsUser"):
+        context |= {"runAsUser": 0, "runAsNonRoot": False}
+        context["capabilities"]["add"] = ["DAC_OVERRIDE", "FOWNER"]
+    return context
+
+
+def _resources(spec: TrainingJobSpec) -> Json:
+    """Requests equal limits, or there are none, so that the pod keeps its QoS class."""
+    pod = spec.template["spec"]
+    remote = spec.checkpoint and spec.checkpoint.in_object_storage
+    default = {"cpu": "500m", "memory": "512Mi" if remote else "256Mi"}
+    if given := spec.sidecar.resources:
+        limits = default | given.requests | given.limits
+        return {"requests": limits | given.requests, "limits": limits}
+    sized = any(
+        default.keys() & container.get("resources", {}).get(side, {}).keys()
+        for container in [*pod["containers"], *pod.get("initContainers", [])]
+        for side in ("requests", "limits")
+    )
+    # Resources of the pod as a whole set its class, and every container shares them.
+    return {"requests": default, "limits": default} if sized and not pod.get("resources") else {}
+
+
+def _empty_dir(mount: dict[str, str], **options: str) -> Json:
+    return {"name": mount["name"], "emptyDir": options}

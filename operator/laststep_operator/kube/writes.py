@@ -1,0 +1,79 @@
+"""The operator's writes to jobs and pods. Each answer goes into the inventory at once."""
+
+from laststep_operator.api.names import API_VERSION, JOB_LABEL, KIND
+from laststep_operator.api.status import TrainingJobStatus
+from laststep_operator.controller.informer_cache import Inventory
+from laststep_operator.kube.client import (
+    SLOW_REQUEST_SECONDS,
+    Api,
+    ApiError,
+    Body,
+    core_path,
+    job_path,
+)
+from laststep_operator.plan.actions import DeletePod
+from laststep_store.schema.keys import JobKey
+
+# Otherwise a misspelt field of the template would be dropped without a word.
+STRICT = {"fieldValidation": "Strict"}
+
+
+class Writes:
+    def __init__(self, api: Api, inventory: Inventory) -> None:
+        self._api = api
+        self._inventory = inventory
+
+    async def status(self, key: JobKey, version: int, status: TrainingJobStatus) -> bool:
+        """`False` if the job has changed since that version."""
+        body = {
+            "apiVersion": API_VERSION,
+            "kind": KIND,
+            "metadata": {"name": key.name, "resourceVersion": str(version)},
+            "status": status.model_dump(mode="json", exclude_none=True),
+        }
+        try:
+            self._inventory.jobs.put(
+                await self._api.request("PUT", f"{job_path(key)}/status", body)
+            )
+        except ApiError as error:
+            if error.status not in (404, 409):
+                raise
+            await self.refresh_job(key)
+            return False
+        return True
+
+    async def refresh_job(self, key: JobKey) -> None:
+        name = key.namespace, key.name
+        known = self._inventory.jobs.entry(name)
+        if body := await self._api.find(job_path(key)):
+            self._inventory.jobs.put(body)
+        elif known:
+            self._inventory.jobs.forget(name, known.uid)
+
+    async def create_pod(self, key: JobKey, manifest: Body) -> None:
+        path = core_path(key.namespace, "pods")
+        try:
+            body = await self._api.request(
+                "POST", path, manifest, params=STRICT, seconds=SLOW_REQUEST_SECONDS
+            )
+        except ApiError as error:
+            if error.reason != "AlreadyExists":
+                raise
+            existing = await self._api.find(f"{path}/{manifest['metadata']['name']}")
+            # No watch would ever show a stranger's pod of this name, so the user must be told.
+            if not existing or existing["metadata"].get("labels", {}).get(JOB_LABEL) != key.name:
+                raise
+            body = existing
+        self._inventory.pods.put(body)
+
+    async def delete_pod(self, key: JobKey, action: DeletePod) -> None:
+        path = f"{core_path(key.namespace, 'pods')}/{action.name}"
+        body = await self._api.delete(path, action.uid, gracePeriodSeconds=action.grace_seconds)
+        if body:
+            self._inventory.pods.put(body)
+        else:
+            self._inventory.pods.forget((key.namespace, action.name), action.uid)
+
+    async def delete_job(self, key: JobKey, uid: str) -> None:
+        await self._api.delete(job_path(key), uid, propagationPolicy="Background")
+        await self.refresh_job(key)

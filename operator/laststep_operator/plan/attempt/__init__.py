@@ -1,0 +1,1 @@
+"""Decides when an attempt ends, why, and what follows from that."""

@@ -1,0 +1,60 @@
+"""Tells a job that exhausts its nodes' disk or memory from one that is merely preempted."""
+
+from laststep_operator.api.status import AttemptEnd, TrainingJobStatus
+from laststep_operator.plan import formatting
+from laststep_operator.plan.objects import Pod
+from laststep_operator.plan.snapshot import Scene
+
+# A kubelet reports the pressure on its node before it reports the pod that it has evicted.
+_PRESSURE_TAINTS = {
+    "node.kubernetes.io/disk-pressure": "ephemeral-storage",
+    "node.kubernetes.io/memory-pressure": "memory",
+    "node.kubernetes.io/pid-pressure": "pids",
+}
+_REMEDIES = {
+    "ephemeral-storage": "Request ephemeral-storage for all that a worker writes to its node, "
+    "which includes the checkpoints that it stages for a bucket, or use nodes with larger disks",
+    "memory": "Request as much memory as a worker uses",
+}
+
+
+def classify(scene: Scene, status: TrainingJobStatus, end: AttemptEnd) -> AttemptEnd:
+    """Returns the end, as a failure if it repeats an eviction with no new checkpoint between.
+
+    The first eviction is free, because another pod on the node may have caused it.
+    """
+    if end.cause not in ("Preempted", "WorkerLost"):
+        return end
+    evicted = ((pod, what) for pod in scene.members if pod and (what := _shortage(scene, pod)))
+    if (first := next(evicted, None)) is None:
+        return end
+    pod, shortage = first
+    end = end.model_copy(update={"shortage": shortage})
+    if not any(each.shortage and _saved_step(each) >= _saved_step(end) for each in status.history):
+        return end
+    message = (
+        f"{formatting.place(pod.worker, pod.node)} was evicted because its node ran out of "
+        f"{shortage}, and no checkpoint has advanced since the last such eviction. "
+        + _REMEDIES.get(shortage, "Use less of it, or nodes that have more")
+    )
+    return end.model_copy(
+        update={"cause": "RankFailed", "message": message, "worker": pod.worker, "node": pod.node}
+    )
+
+
+def _shortage(scene: Scene, pod: Pod) -> str | None:
+    """Returns the resource for lack of which the kubelet has ended the pod, if it has."""
+    if pod.termination and pod.termination.shortage:
+        return pod.termination.shortage
+    node = scene.nodes.get(pod.node or "")
+    if node is None or pod.deleting or any(not notice.hint for notice in node.notices):
+        return None
+    if not (pod.termination or scene.is_leaving(pod) or scene.has_lapsed(pod.uid)):
+        return None
+    return next(
+        (what for key, what in _PRESSURE_TAINTS.items() if key in node.barring_taints), None
+    )
+
+
+def _saved_step(end: AttemptEnd) -> int:
+    return end.step - end.steps_lost

@@ -1,0 +1,159 @@
+"""Keeps a job on the pod spec that works until an edit of it has been tried.
+
+The status holds the last spec that was accepted. While an edit that needs new pods is being tried,
+or has been refused, the rest of the plan sees the job with the accepted pod spec. So the job
+trains on, and a pod that it loses meanwhile is replaced by one that can run.
+"""
+
+import functools
+import hashlib
+import json
+from collections.abc import Iterator
+from dataclasses import replace
+
+from laststep_operator.api.job import InvalidJob, parse_spec
+from laststep_operator.api.spec import TrainingJobSpec
+from laststep_operator.api.status import AcceptedSpec, TrainingJobStatus
+from laststep_operator.plan.actions import EndTrial, Event, Plan, TryEdit
+from laststep_operator.plan.snapshot import Scene
+from laststep_operator.plan.status.conditions import with_condition
+
+ACCEPTED = "EditAccepted"
+CHECKING, REFUSED, PULL_FAILED = "Checking", "Refused", "ImagePullFailed"
+# A registry says within seconds that an image does not exist. Pulling one may take many minutes.
+PULL_SECONDS = 30.0
+
+_POD_FIELDS = ("template", "ranks_per_worker", "launch", "python", "preload", "gang", "sidecar")
+_POD_FIELDS_OF_CHECKPOINT = ("init_from", "every_steps")
+_GANG_FIELDS = ("workers", "min_workers", "allowed_workers", "fallback")
+
+
+def review(scene: Scene) -> tuple[Scene, TrainingJobStatus, TryEdit | None]:
+    """Returns the scene to plan for, the status to start from, and the edit to try, if any."""
+    spec, status = scene.job.spec, scene.job.status
+    accepted = status.accepted_spec
+    if accepted is None or (accepted.revision == spec.revision and not _is_holding(status)):
+        return scene, status, None
+    old = _parse(accepted.spec, scene.job.key.name)
+    # An edit that is taken back needs no trial.
+    if old is None or spec.revision == old.revision or _is_running(scene, status):
+        return scene, _accept(scene, status), None
+    edit = TryEdit(_trial_name(scene), _trial_node(scene), _new_images(old, spec))
+    if (objection := _objection(scene, accepted, edit)) is None:
+        return scene, _accept(scene, status), None
+    status = with_condition(status, scene.now, ACCEPTED, False, *objection)
+    refused = None if objection[0] == CHECKING else spec.revision
+    accepted = accepted.model_copy(update={"refused_revision": refused})
+    held = replace(scene, job=replace(scene.job, spec=_with_pods_of(old, spec)))
+    return held, status.model_copy(update={"accepted_spec": accepted}), edit
+
+
+def settle(scene: Scene, result: Plan, edit: TryEdit | None) -> None:
+    """Adds to a finished plan what concerns edits. `scene` is the one that `review` returned."""
+    status = result.status
+    if edit:
+        result.pod_spec = scene.job.spec
+    if status.phase == "Suspended" or status.completion_time:
+        # There is no training to protect, and the job must not resume with an outdated spec.
+        if status.accepted_spec:
+            others = [each for each in status.conditions if each.type != ACCEPTED]
+            result.status = status.model_copy(update={"accepted_spec": None, "conditions": others})
+    elif edit:
+        result.actions.append(edit)
+        result.events += _events(status)
+    elif status.accepted_spec is None and _is_running(scene, status):
+        result.status = status.model_copy(update={"accepted_spec": _record(scene.job.spec)})
+    if _is_holding(scene.job.status) and not _is_holding(result.status):
+        result.actions.append(EndTrial(_trial_name(scene)))
+
+
+def _objection(scene: Scene, accepted: AcceptedSpec, edit: TryEdit) -> tuple[str, str] | None:
+    """Returns the reason and the message for holding the edit back, or None to accept it."""
+    trial, revision = scene.job.trial, scene.job.spec.revision
+    condition = scene.job.status.condition(ACCEPTED)
+    # A refusal stands until a trial overturns it, across a restart of the operator too.
+    standing = CHECKING, "trying the edited pod before the job restarts with it"
+    if condition and accepted.refused_revision == revision:
+        standing = condition.reason, condition.message
+    if trial is None or trial.revision != revision:
+        return standing
+    if trial.refusal:
+        return REFUSED, f"the job goes on without the edit of spec.template: {trial.refusal}"
+    for field, image in edit.images:
+        if error := trial.pull_errors.get(image):
+            return PULL_FAILED, f"the job goes on without the edit: {field} is {image}: {error}"
+    if trial.pulling_since is not None and scene.now < trial.pulling_since + PULL_SECONDS:
+        return standing
+    return standing if standing[0] == PULL_FAILED and not trial.asked_for_images else None
+
+
+def _is_holding(status: TrainingJobStatus) -> bool:
+    condition = status.condition(ACCEPTED)
+    return condition is not None and condition.status == "False"
+
+
+def _is_running(scene: Scene, status: TrainingJobStatus) -> bool:
+    """Returns whether an attempt runs in pods that were made from the scene's spec."""
+    attempt = scene.attempt
+    return bool(
+        status.phase == "Running" and attempt and attempt.revision == scene.job.spec.revision
+    )
+
+
+def _accept(scene: Scene, status: TrainingJobStatus) -> TrainingJobStatus:
+    status = with_condition(status, scene.now, ACCEPTED, True, "Accepted")
+    return status.model_copy(update={"accepted_spec": _record(scene.job.spec)})
+
+
+def _record(spec: TrainingJobSpec) -> AcceptedSpec:
+    return AcceptedSpec(revision=spec.revision, spec=spec.model_dump_json(exclude_defaults=True))
+
+
+@functools.lru_cache(maxsize=256)
+def _parse(text: str, job_name: str) -> TrainingJobSpec | None:
+    """Returns None for a spec that another release stored and this one refuses."""
+    try:
+        return parse_spec({"metadata": {"name": job_name}, "spec": json.loads(text)})
+    except (InvalidJob, json.JSONDecodeError):
+        return None
+
+
+def _with_pods_of(old: TrainingJobSpec, new: TrainingJobSpec) -> TrainingJobSpec:
+    """Returns the new spec with the old one's revision. Edits that need no new pods stay in."""
+    update = {name: getattr(old, name) for name in _POD_FIELDS}
+    if old.checkpoint and new.checkpoint:
+        kept = {name: getattr(old.checkpoint, name) for name in _POD_FIELDS_OF_CHECKPOINT}
+        update["checkpoint"] = new.checkpoint.model_copy(update=kept)
+    if old.gang:  # A group's size is fixed when it is made.
+        update |= {name: getattr(old, name) for name in _GANG_FIELDS}
+    return new.model_copy(update=update)
+
+
+def _new_images(old: TrainingJobSpec, new: TrainingJobSpec) -> tuple[tuple[str, str], ...]:
+    known = {image for _, image in _images(old)}
+    return tuple((field, image) for field, image in _images(new) if image not in known)
+
+
+def _images(spec: TrainingJobSpec) -> Iterator[tuple[str, str]]:
+    for kind in "containers", "initContainers":
+        for index, container in enumerate(spec.template["spec"].get(kind, [])):
+            if isinstance(image := container.get("image"), str):
+                yield f"spec.template.spec.{kind}[{index}].image", image
+
+
+def _trial_node(scene: Scene) -> str | None:
+    """Returns a node of one of the job's workers, which has their access to the registry."""
+    pods = scene.pods.values()
+    up = (pod for pod in pods if pod.uid in scene.records.alive and not scene.is_leaving(pod))
+    return min((pod.node for pod in up if pod.node), default=None)
+
+
+def _trial_name(scene: Scene) -> str:
+    return f"{scene.stem}-try-{hashlib.sha256(scene.job.uid.encode()).hexdigest()[:5]}"
+
+
+def _events(status: TrainingJobStatus) -> Iterator[Event]:
+    condition, accepted = status.condition(ACCEPTED), status.accepted_spec
+    if condition and accepted and accepted.refused_revision:
+        message = condition.message[0].upper() + condition.message[1:]
+        yield Event(f"edit/{accepted.refused_revision}", "EditRefused", message, "Warning")

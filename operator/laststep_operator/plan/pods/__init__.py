@@ -1,0 +1,1 @@
+"""Decides which pods a job has."""

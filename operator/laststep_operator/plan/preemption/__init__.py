@@ -1,0 +1,1 @@
+"""Turns preemption notices into save requests and handovers."""

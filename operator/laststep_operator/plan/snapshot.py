@@ -1,0 +1,150 @@
+"""One job and its surroundings at one moment, with the questions that all planners ask."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from functools import cached_property
+
+from laststep_operator.plan import formatting
+from laststep_operator.plan.actions import DeletePod
+from laststep_operator.plan.objects import Job, Node, Notice, Pod
+from laststep_store.schema.record_cache import Mirror
+from laststep_store.schema.records import Attempt, Report, Rollback, slowest_step_seconds
+
+# A kubelet renews its Lease every 10 s.
+NODE_SILENCE_SECONDS = 14.0
+DEFAULT_GRACE_SECONDS = 600
+IDLE_GRACE_SECONDS = 15
+NODE_SHUTDOWN = "node shutdown"
+
+
+def moment(seconds: float) -> datetime:
+    """In whole seconds, as Kubernetes keeps its own."""
+    return datetime.fromtimestamp(int(seconds), UTC)
+
+
+def _on_spot_node(notice: Notice, pod: Pod, node: Node) -> Notice:
+    """A drain may be the only sign that the cloud is taking the node, whatever the grace period."""
+    seconds, deadline = node.usual_notice_seconds, notice.deadline
+    if deadline is not None and pod.deleted is not None:
+        deadline = min(deadline, pod.deleted + seconds)
+    return replace(notice, deadline=deadline, lead_seconds=min(notice.lead_seconds, seconds))
+
+
+@dataclass
+class Scene:
+    job: Job
+    all_pods: Sequence[Pod]
+    """A predecessor of the same name may have left some."""
+    nodes: Mapping[str, Node]
+    records: Mirror
+    now: float
+    fresh_token: str
+
+    @cached_property
+    def pods(self) -> dict[str, Pod]:
+        return {pod.uid: pod for pod in self.all_pods if pod.job_uid == self.job.uid}
+
+    @cached_property
+    def attempt(self) -> Attempt | None:
+        attempt = self.records.attempt
+        return attempt if attempt and attempt.job_uid == self.job.uid else None
+
+    @cached_property
+    def reports(self) -> list[Report]:
+        return self.records.member_reports() if self.attempt else []
+
+    @cached_property
+    def live_reports(self) -> list[Report]:
+        """The reports of the members that train, less the stale ones of sidecars that are away."""
+        members = zip(self.attempt.members if self.attempt else (), self.reports, strict=True)
+        return [r for uid, r in members if r.step is not None and uid in self.records.alive]
+
+    @cached_property
+    def members(self) -> list[Pod | None]:
+        """The attempt's pods, by position; `None` where one no longer exists."""
+        return [self.pods.get(uid) for uid in self.attempt.members] if self.attempt else []
+
+    @cached_property
+    def step_seconds(self) -> float | None:
+        return slowest_step_seconds(self.reports)
+
+    @cached_property
+    def path(self) -> str | None:
+        return self.job.spec.checkpoint_path(self.job.key.name)
+
+    @property
+    def stem(self) -> str:
+        """What the names of the job's pods and groups begin with."""
+        return self.job.key.name[:50].replace(".", "-").rstrip("-")
+
+    @property
+    def grace_seconds(self) -> float:
+        pod = self.job.spec.template["spec"]
+        return float(pod.get("terminationGracePeriodSeconds", DEFAULT_GRACE_SECONDS))
+
+    @property
+    def deadline(self) -> float | None:
+        limit, start = self.job.spec.active_deadline_seconds, self.job.status.start_time
+        return start.timestamp() + limit if limit and start else None
+
+    @property
+    def past_deadline(self) -> bool:
+        return self.deadline is not None and self.now >= self.deadline
+
+    @property
+    def pending_rollback(self) -> Rollback | None:
+        """Read from the attempt's policy, so that retention has stopped before anyone saves."""
+        ledger = self.records.ledger
+        wish = self.attempt.policy.rollback if self.attempt else None
+        return wish if ledger and ledger.ready and wish != ledger.rollback else None
+
+    def has_checkpoint_of(self, step: int) -> bool:
+        return any(commit.step == step for commit in self.records.commits.values())
+
+    def deletion(self, pod: Pod) -> DeletePod:
+        """Between attempts there is nothing to save, so a stubborn container gets little time."""
+        return DeletePod(pod.name, pod.uid, int(min(self.grace_seconds, IDLE_GRACE_SECONDS)))
+
+    def notices(self, pod: Pod) -> list[Notice]:
+        node = self.nodes.get(pod.node or "")
+        own = [
+            _on_spot_node(each, pod, node) if node and node.spot else each for each in pod.notices
+        ]
+        notices = [*(node.notices if node else ()), *own]
+        # A pod's own notice says how long its SIGTERM gives. Its node's may be for much later.
+        explained = pod.notices or any(n.source == NODE_SHUTDOWN for n in notices)
+        if self.got_sigterm(pod.uid) and not explained:
+            # Nobody has promised any time, as at a machine's shutdown, so there is no handover.
+            notices.append(Notice("SIGTERM", urgent=True))
+        return notices
+
+    def is_leaving(self, pod: Pod) -> bool:
+        return any(not notice.hint for notice in self.notices(pod))
+
+    def got_sigterm(self, uid: str) -> bool:
+        report = self.records.reports.get(uid)
+        return bool(report and report.launcher and report.launcher.terminating)
+
+    def has_lapsed(self, uid: str) -> bool:
+        return uid in self.records.reports and uid not in self.records.alive
+
+    @property
+    def sidecar_outage(self) -> str | None:
+        """Training goes on without a sidecar, but nothing is committed meanwhile."""
+        for pod in self.members:
+            if pod and not pod.termination and self.has_lapsed(pod.uid):
+                why = f": {pod.blocker}" if pod.blocker else ""
+                return (
+                    f"the sidecar of {formatting.place(pod.worker, pod.node)} is not answering{why}"
+                )
+        return None
+
+    def is_on_dead_node(self, pod: Pod) -> bool:
+        """It takes two witnesses: a lapsed lease alone may be only a sidecar's trouble."""
+        if pod.node is None or pod.uid in self.records.alive:
+            return False
+        node = self.nodes.get(pod.node)
+        if node is None or not node.ready:
+            return True
+        return node.heartbeat is not None and self.now - node.heartbeat > NODE_SILENCE_SECONDS

@@ -1,0 +1,151 @@
+"""The Events and the message that tell a job's story, read off its status and records."""
+
+import re
+from collections.abc import Iterator
+
+from laststep_operator.api.status import AttemptEnd, TrainingJobStatus
+from laststep_operator.plan import formatting
+from laststep_operator.plan.actions import Event
+from laststep_operator.plan.preemption import save_requests
+from laststep_operator.plan.snapshot import Scene
+from laststep_operator.plan.status import stragglers
+from laststep_store.schema.records import Attempt, Ledger, Outcome, Request
+
+MAX_NOTICES_TOLD = 5
+_CALM_CAUSES = ("Preempted", "Suspended", "SpecChanged", "Resized", "Restarted", "FreeExit")
+
+
+def events(
+    scene: Scene, status: TrainingJobStatus, pending: dict[str, Request | None]
+) -> Iterator[Event]:
+    attempt = scene.attempt
+    if attempt and attempt.members and attempt.number == status.attempts:
+        yield from _of_attempt(scene, attempt, pending)
+        yield from stragglers.events(attempt, status)
+    if (store := status.condition("StoreReachable")) and store.reason == "OverShare":
+        yield Event(
+            f"over-share/{store.last_transition_time}", "OverShare", store.message, "Warning"
+        )
+    end = status.history[-1] if status.history else None
+    if end and end.cause != "Completed" and status.phase != "Running":
+        yield _of_end(end, status)
+    if status.phase == "Suspended":
+        yield Event(f"suspended/{status.attempts}", "Suspended", "The job is suspended")
+    elif status.phase == "Succeeded":
+        yield Event("succeeded", "Succeeded", f"The job {status.message}")
+    elif status.phase == "Failed":
+        yield Event(
+            f"failed/{status.attempts}/{status.failures}",
+            "Failed",
+            f"The job failed: {status.message}",
+            "Warning",
+        )
+
+
+def activity(scene: Scene, attempt: Attempt, notice: Request | None) -> str:
+    """The status message of a running job."""
+    rounds, ledger = scene.records.rounds, scene.records.ledger
+    if attempt.stage == "ending":
+        return "stopping the ranks"
+    if rounds and rounds.interruption:
+        return f"saving at step {rounds.interruption.step} ({rounds.interruption.reason})"
+    if rounds is None or rounds.gate != "open":
+        if ledger and ledger.resume and not ledger.ready:
+            return f"verifying the checkpoint of step {ledger.resume.step}"
+        for position, report in enumerate(scene.reports if ledger is None else ()):
+            if report.uploading:
+                trouble = f": {report.storage_error[:500]}" if report.storage_error else ""
+                worker = attempt.worker_at(position)
+                return f"waiting for worker {worker} to upload the last attempt's save{trouble}"
+        return f"{formatting.count(attempt.world_size, 'rank')} started"
+    activities = {activity for report in scene.reports for activity in report.activities}
+    if ledger and ledger.resume and activities & {"restore", "startup"}:
+        return f"restoring step {ledger.resume.step}"
+    if activities == {"done"}:
+        return "finishing"
+    if notice and not notice.interrupts:
+        return "training while a replacement starts"
+    size, full = len(attempt.members), scene.job.spec.workers
+    return f"training on {size} of {full} workers" if size < full else "training"
+
+
+def _of_attempt(
+    scene: Scene, attempt: Attempt, pending: dict[str, Request | None]
+) -> Iterator[Event]:
+    number, token = attempt.number, attempt.token
+    ranks, workers = formatting.count(attempt.world_size, "rank"), len(attempt.members)
+    message = f"Attempt {number} started: {ranks} on {formatting.count(workers, 'worker')}"
+    yield Event(f"started/{token}", "Started", message)
+    ledger = scene.records.ledger or Ledger(token)
+    for problem in ledger.set_aside:
+        message = f"A checkpoint is damaged, and is set aside: {problem}"
+        yield Event(f"damaged/{problem}", "CheckpointDamaged", message, "Warning")
+    for name in ledger.spared:
+        message = f"{name} has a manifest but no commit marker, so it is kept but not resumed"
+        yield Event(f"spared/{name}", "Uncommitted", message, "Warning")
+    if ledger.ready and ledger.resume:
+        foreign = number == 1 or ledger.resume.root
+        earlier = f", of an earlier run in {ledger.resume.root or scene.path}" if foreign else ""
+        message = f"Attempt {number} resumes from step {ledger.resume.step}{earlier}"
+        yield Event(f"resumed/{token}", "Resumed", message)
+    if (wish := scene.pending_rollback) and not scene.has_checkpoint_of(wish.step):
+        message = f"Cannot roll back: there is no checkpoint of step {wish.step}"
+        yield Event(f"rollback/{wish.step}/{wish.id}", "RollbackRefused", message, "Warning")
+    if attempt.stage == "running" and (outage := scene.sidecar_outage):
+        message = f"No checkpoint can be committed: {outage}"
+        yield Event(f"away/{token}/{ledger.settled}", "SidecarAway", message, "Warning")
+    if cold := next((r.launcher.cold for r in scene.reports if r.launcher and r.launcher.cold), ""):
+        yield Event(f"cold/{cold[:100]}", "ColdStart", f"Ranks start cold: {cold}", "Warning")
+    yield from _of_requests(pending)
+    rounds = scene.records.rounds
+    told = [(outcome.save.step, _of_outcome(token, outcome)) for outcome in ledger.outcomes]
+    for decision in (each for each in rounds.decisions if each.saves) if rounds else ():
+        why = decision.reason if decision.stop is None else f"stop: {decision.stop}"
+        message = f"All ranks will save at step {decision.step} ({why})"
+        routine = decision.reason == "periodic"
+        event = Event(f"round/{token}/{decision.round}", "SyncStep", message, routine=routine)
+        told.insert(0, (decision.step, event))
+    yield from (event for _, event in sorted(told, key=lambda each: each[0]) if event)
+
+
+def _of_requests(pending: dict[str, Request | None]) -> Iterator[Event]:
+    if hint := pending.get(save_requests.HINT):
+        yield Event(
+            f"hint/{hint.id}", "Hint", f"Saving once for a hint: {formatting.some(hint.causes)}"
+        )
+    if notice := pending.get(save_requests.NOTICE):
+        left = formatting.span(max((notice.deadline or 0) - notice.since, 0))
+        for cause in notice.causes[:MAX_NOTICES_TOLD]:
+            yield Event(f"notice/{notice.id}/{cause}", "Notice", f"Notice of {left}: {cause}")
+        if notice.switch_at is not None:
+            left = formatting.span(max(notice.switch_at - notice.since, 0))
+            message = f"Saving, and training on for up to {left} while a replacement starts"
+            yield Event(f"handover/{notice.id}", "Handover", message)
+    if change := pending.get(save_requests.SPEC):
+        yield Event(f"change/{change.id}", "Saving", f"Saving, as {formatting.some(change.causes)}")
+
+
+def _of_outcome(token: str, outcome: Outcome) -> Event | None:
+    save = outcome.save
+    if outcome.error:
+        # A full disk fails every save, and is one piece of news.
+        kind = re.sub(r"[0-9a-f-]{2,}|\d", "", outcome.error)
+        message = f"The save of step {save.step} failed: {outcome.error}"
+        return Event(f"unsaved/{token}/{kind}", "SaveFailed", message, "Warning")
+    if not outcome.kept:
+        return None
+    message = f"Committed step {save.step} ({save.reason}) in {formatting.span(outcome.seconds)}"
+    routine = save.reason in ("periodic", "manual") and not save.interrupts
+    return Event(f"committed/{token}/{save.ordinal}", "Committed", message, routine=routine)
+
+
+def _of_end(end: AttemptEnd, status: TrainingJobStatus) -> Event:
+    lost = formatting.count(end.steps_lost, "step") if end.steps_lost else "no step"
+    cost = f" at step {end.step}, with {lost} lost" if end.step else ""
+    calm = end.cause in _CALM_CAUSES and not end.steps_lost
+    return Event(
+        f"ended/{end.attempt}/{status.failures}",
+        end.cause,
+        f"Attempt {end.attempt} ended{cost}: {end.message}",
+        "Normal" if calm else "Warning",
+    )

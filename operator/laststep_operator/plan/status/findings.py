@@ -1,0 +1,89 @@
+"""Keeps in the status what resumed ranks have found: edits of the script, and inexact resumes.
+
+A report is gone with its attempt, so only the status remembers a finding to the job's end.
+"""
+
+from collections.abc import Iterator
+
+from laststep._resume_check.findings import distinct_edits, earliest_differences
+from laststep_operator.api.status import ResumeDifference, ScriptEdit, TrainingJobStatus
+from laststep_operator.plan import formatting
+from laststep_operator.plan.actions import Event
+from laststep_operator.plan.snapshot import Scene
+from laststep_operator.plan.status import conditions
+from laststep_protocol.messages import MAX_FINDING_LENGTH, MAX_FINDINGS, MAX_ITEM_LENGTH
+
+DIFFERS = "ResumeDiffers"
+_MAX_COUNT = 2**53
+
+
+def observe(scene: Scene, status: TrainingJobStatus) -> TrainingJobStatus:
+    """Return the status with the findings of the attempt's reports added to it."""
+    if scene.attempt is None:
+        return status
+    edits = _edits(scene, scene.attempt.number, status.edits)
+    differences = _differences(scene, scene.attempt.number, status.differences)
+    if (edits, differences) != (status.edits, status.differences):
+        status = status.model_copy(update={"edits": edits, "differences": differences})
+    if not differences:
+        return status
+    message = formatting.some([describe_difference(each) for each in differences])
+    return conditions.with_condition(status, scene.now, DIFFERS, True, "NotExact", message)
+
+
+def events(status: TrainingJobStatus) -> Iterator[Event]:
+    """Yield one event for each finding in the status."""
+    for edit in status.edits:
+        key = f"edit/{edit.attempt}/{edit.item}/{edit.message}"
+        yield Event(key, "Edited", f"The script was edited: {describe_edit(edit)}")
+    for difference in status.differences:
+        message = f"The resume is not exact: {describe_difference(difference)}"
+        yield Event(f"differs/{difference.item}", DIFFERS, message, "Warning")
+
+
+def describe_edit(edit: ScriptEdit) -> str:
+    return f"{edit.item} (attempt {edit.attempt}): {edit.message}"
+
+
+def describe_difference(difference: ResumeDifference) -> str:
+    place = f"attempt {difference.attempt}, rank {difference.rank}"
+    return f"{difference.item} at step {difference.step} ({place}): {difference.message}"
+
+
+def _edits(scene: Scene, attempt: int, known: list[ScriptEdit]) -> list[ScriptEdit]:
+    """Return the latest edits. One that is noted again, as after a lost attempt, is no news."""
+    reported = (edit for report in scene.reports for edit in report.edits[:MAX_FINDINGS])
+    told = {(each.item, each.message) for each in known}
+    new = [
+        ScriptEdit(**vars(each), attempt=attempt)
+        for each in distinct_edits(reported)
+        if _fits(each.item, each.message) and (each.item, each.message) not in told
+    ]
+    # An attempt's edits push out only those of earlier attempts, or the status would never rest.
+    room = max(MAX_FINDINGS - sum(each.attempt == attempt for each in known), 0)
+    return [*known, *new[:room]][-MAX_FINDINGS:]
+
+
+def _differences(
+    scene: Scene, attempt: int, known: list[ResumeDifference]
+) -> list[ResumeDifference]:
+    """Return the first difference that was found in each item. Later ones may follow from it."""
+    reported = (
+        each
+        for report in scene.reports
+        for each in report.differences[:MAX_FINDINGS]
+        if _fits(each.item, each.message, each.step, each.rank)
+    )
+    items = {each.item for each in known}
+    new = [
+        ResumeDifference(**vars(each), attempt=attempt)
+        for each in earliest_differences(reported)
+        if each.item not in items
+    ]
+    return [*known, *new][:MAX_FINDINGS]
+
+
+def _fits(item: str, message: str, *counts: int) -> bool:
+    """A tenant can write anything into the store, and the status has to stay small and valid."""
+    is_short = len(item) <= MAX_ITEM_LENGTH and len(message) <= MAX_FINDING_LENGTH
+    return is_short and all(0 <= count < _MAX_COUNT for count in counts)

@@ -1,0 +1,72 @@
+"""Corrects the count of lost steps when an attempt resumes a save that nobody had committed.
+
+When an attempt ends, its steps after the last commit count as lost. If all its ranks had begun
+another save, the next attempt may find that one whole. Until then those steps are `unconfirmed`.
+"""
+
+from collections.abc import Iterator
+
+from laststep_operator.api.status import AttemptEnd, TrainingJobStatus
+from laststep_operator.api.status_timeline import Span, read, write
+from laststep_operator.plan import formatting
+from laststep_operator.plan.actions import Event
+from laststep_operator.plan.snapshot import Scene
+
+
+def may_be_recovered(scene: Scene) -> bool:
+    """Return whether the ending attempt may have left a whole save that is not committed."""
+    ledger = scene.records.ledger
+    if scene.path is None or ledger is None:
+        return False
+    return all(report.saves_begun > ledger.settled for report in scene.live_reports)
+
+
+def confirm(scene: Scene, status: TrainingJobStatus) -> TrainingJobStatus:
+    """Return the status with the true count, once a later attempt has chosen its checkpoint."""
+    if not status.totals.steps_unconfirmed:
+        return status
+    end = next((each for each in reversed(status.history) if each.steps_lost), None)
+    attempt, ledger = scene.attempt, scene.records.ledger
+    has_chosen = end and attempt and attempt.number > end.attempt and ledger and ledger.ready
+    if end and not has_chosen and not status.completion_time:
+        return status
+    resume = ledger.resume if has_chosen and ledger else None
+    if end and resume and not resume.root and resume.step > end.step - end.steps_lost:
+        status = _corrected(status, end, resume.step)
+    totals = status.totals.model_copy(update={"steps_unconfirmed": 0})
+    return status.model_copy(update={"totals": totals})
+
+
+def events(scene: Scene, status: TrainingJobStatus) -> Iterator[Event]:
+    """Yield an event if this plan has lowered the count."""
+    before = {end.attempt: end.steps_lost for end in scene.job.status.history}
+    for end in status.history:
+        if end.steps_recovered and before.get(end.attempt, 0) > end.steps_lost:
+            steps = formatting.count(end.steps_recovered, "step")
+            message = f"Recovered {steps} from a save that attempt {end.attempt} had not committed"
+            yield Event(f"recovered/{end.attempt}", "Recovered", message)
+
+
+def _corrected(status: TrainingJobStatus, end: AttemptEnd, resumed: int) -> TrainingJobStatus:
+    lost = max(end.step - resumed, 0)
+    recovered = end.steps_lost - lost
+    true_end = end.model_copy(
+        update={
+            "step": max(end.step, resumed),
+            "steps_lost": lost,
+            "steps_recovered": recovered,
+            "message": f"{end.message}; the next attempt found a whole save of step {resumed}",
+        }
+    )
+    totals = status.totals.model_copy(update={"steps_lost": status.totals.steps_lost - recovered})
+    chronicle = status.chronicle
+    if chronicle:
+        spans = [
+            span._replace(steps_lost=max(span.steps_lost - recovered, 0))
+            if span.first <= end.attempt <= span.last
+            else span
+            for span in read(Span, chronicle.attempts)
+        ]
+        chronicle = chronicle.model_copy(update={"attempts": write(spans)})
+    history = [true_end if each is end else each for each in status.history]
+    return status.model_copy(update={"history": history, "totals": totals, "chronicle": chronicle})

@@ -1,0 +1,169 @@
+"""Keeps an outline of the job's whole life in its status, for when Events and pods are gone.
+
+It is brought up to date only when the status changes anyway, so it causes no write. Each list has
+a fixed length. A full one is thinned where it is densest, and so always spans the whole life.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+
+from laststep_operator.api.status import Chronicle, TrainingJobStatus
+from laststep_operator.api.status_timeline import Entry, Noticed, Point, Saved, Span, read, write
+from laststep_operator.plan.preemption import save_requests
+from laststep_operator.plan.snapshot import Scene
+from laststep_store.schema.records import Request
+
+MAX_SPANS = 20
+MAX_SAVES = 32
+MAX_NOTICES = 16
+MAX_POINTS = 64
+_MAX_SOURCE_LENGTH = 64
+_MAX_SECONDS = 10**7
+
+
+def updated(
+    scene: Scene, status: TrainingJobStatus, pending: Mapping[str, Request | None]
+) -> TrainingJobStatus:
+    if not status.attempts or status == scene.job.status:
+        return status
+    old = status.chronicle or Chronicle()
+    metric = _metric(old.metric, status.metrics)
+    new = Chronicle(
+        attempts=_attempts(scene, status, old.attempts),
+        saves=_saves(scene, old.saves),
+        notices=_notices(scene, pending, old.notices),
+        metric=metric,
+        curve=_curve(scene, status, metric, old.curve if metric == old.metric else []),
+    )
+    return status if new == old else status.model_copy(update={"chronicle": new})
+
+
+def _attempts(scene: Scene, status: TrainingJobStatus, lines: list[str]) -> list[str]:
+    now, number = round(scene.now, 2), status.attempts
+    span = next(iter(read(Span, lines[-1:])), None)
+    if span and span.last == number:
+        if span.end:
+            return lines
+        lines = lines[:-1]
+    elif "Running" in (status.phase, scene.job.status.phase) or scene.job.status.attempts < number:
+        span = Span(number, number, now, 0.0, 0.0, 0, "Running")
+    else:  # it ended under a release that kept no chronicle
+        return lines
+    if not span.training and any(report.step is not None for report in scene.reports):
+        span = span._replace(training=now)
+    if status.phase != "Running":
+        # The last, since containers that crashed before it began have its number too.
+        end = next((each for each in reversed(status.history) if each.attempt == number), None)
+        cause, lost = (end.cause, end.steps_lost) if end else (status.phase, 0)
+        span = span._replace(end=now, steps_lost=lost, cause=cause)
+    if len(lines) >= MAX_SPANS:
+        lines = write(_merge_shortest(read(Span, lines)))
+    return lines + write([span])
+
+
+def _merge_shortest(spans: list[Span]) -> list[Span]:
+    if len(spans) < 2:
+        return spans
+    at = min(range(len(spans) - 1), key=lambda i: spans[i + 1].end - spans[i].start)
+    one, other = spans[at : at + 2]
+    merged = other._replace(
+        first=one.first,
+        start=one.start,
+        training=one.training or other.training,
+        steps_lost=one.steps_lost + other.steps_lost,
+    )
+    return [*spans[:at], merged, *spans[at + 2 :]]
+
+
+def _saves(scene: Scene, lines: list[str]) -> list[str]:
+    attempt, ledger = scene.attempt, scene.records.ledger
+    if not (attempt and ledger):
+        return lines
+    known = max(((each.attempt, each.ordinal) for each in read(Saved, lines[-1:])), default=(0, 0))
+    fresh = [
+        Saved(
+            _within(outcome.time, scene.now),
+            attempt.number,
+            outcome.save.ordinal,
+            outcome.save.step,
+            _within(outcome.seconds, _MAX_SECONDS),
+            "failed" if outcome.error else "committed",
+            outcome.save.reason,
+        )
+        for outcome in ledger.outcomes[-MAX_SAVES:]
+        if (attempt.number, outcome.save.ordinal) > known and (outcome.kept or outcome.error)
+    ]
+    if not fresh:
+        return lines
+
+    def worth(before: Saved, save: Saved, after: Saved) -> float:
+        routine = save.reason == "periodic" and save.outcome == "committed"
+        return (after.time - before.time) * (1 if routine else 8)
+
+    return write(_thinned(read(Saved, lines) + fresh, MAX_SAVES, worth))
+
+
+def _notices(scene: Scene, pending: Mapping[str, Request | None], lines: list[str]) -> list[str]:
+    known = max((each.time for each in read(Noticed, lines[-1:])), default=0.0)
+    fresh = sorted(
+        Noticed(
+            round(request.since, 2),
+            round(_within((request.deadline or 0) - request.since, _MAX_SECONDS)),
+            slot,
+            "; ".join(request.causes)[:_MAX_SOURCE_LENGTH],
+        )
+        for slot in (save_requests.HINT, save_requests.NOTICE)
+        if (request := pending.get(slot))
+        and request.since <= scene.now
+        and round(request.since, 2) > known
+    )
+    if not fresh:
+        return lines
+    notices = read(Noticed, lines) + fresh
+    return write(_thinned(notices, MAX_NOTICES, lambda before, _, after: after.time - before.time))
+
+
+def _metric(current: str, reported: Iterable[str]) -> str:
+    """The likeliest to be the training loss. Of equals, the one that is being followed."""
+
+    def fitness(name: str) -> tuple[bool, bool, bool]:
+        loss = "loss" in name.lower()
+        return name == "loss", loss, loss and "val" not in name.lower()
+
+    return max(filter(None, [current, *reported]), key=fitness, default="")
+
+
+def _curve(scene: Scene, status: TrainingJobStatus, metric: str, lines: list[str]) -> list[str]:
+    # Until a new attempt reports, the status holds the last one's value, of another step.
+    report = next((each for each in scene.reports if metric in each.metrics), None)
+    if metric not in status.metrics or not (report and report.step and report.step < 2**53):
+        return lines
+    point = Point(round(scene.now, 2), report.step, float(f"{status.metrics[metric]:.5g}"))
+    match read(Point, lines[:1] + lines[-2:]):
+        case [*_, last] if last.step == point.step:
+            return lines
+        # The last point moves along until it is far enough from the one before to stay.
+        case [first, before, last] if last.step < point.step and (
+            0 < last.step - before.step < (last.step - first.step) / MAX_POINTS
+        ):
+            return lines[:-1] + write([point])
+
+    def worth(before: Point, point: Point, after: Point) -> float:
+        return abs(point.step - before.step) + abs(after.step - point.step)
+
+    return write(_thinned([*read(Point, lines), point], MAX_POINTS, worth))
+
+
+def _thinned(
+    entries: list[Entry], most: int, worth: Callable[[Entry, Entry, Entry], float]
+) -> list[Entry]:
+    """`worth` rates an entry between its neighbours. The first and the last always stay."""
+    while len(entries) > most:
+        rated = [worth(*three) for three in zip(entries, entries[1:], entries[2:], strict=False)]
+        del entries[1 + rated.index(min(rated))]
+    return entries
+
+
+def _within(seconds: float, most: float) -> float:
+    """A tenant can write any number into the store."""
+    return round(min(max(seconds, 0.0), most), 2) if math.isfinite(seconds) else 0.0

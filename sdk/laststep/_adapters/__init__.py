@@ -1,0 +1,1 @@
+"""What the adapters for PyTorch, Transformers, Lightning and JAX have in common."""

@@ -1,0 +1,123 @@
+"""What the adapters share for frameworks that own the training loop. Imports no framework."""
+
+from __future__ import annotations
+
+import contextlib
+import filecmp
+import functools
+import os
+import shutil
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from laststep.checkpoint import Checkpoint
+from laststep.errors import UsageError
+from laststep.job import Job
+from laststep_protocol.messages import SOCKET_VARIABLE
+
+MAX_FORWARDED_METRICS = 24
+"""Fewer than a job takes, so that the script's own `job.report` finds room."""
+KEPT_FOLDER = "best"
+TRANSFORMERS_FILE, LIGHTNING_FILE = "trainer_state.json", "lightning.ckpt"
+
+
+def in_job() -> bool:
+    return SOCKET_VARIABLE in os.environ
+
+
+def wrote(directory: Path) -> bool:
+    """In such a checkpoint, the `State` holds only the adapter's own bookkeeping."""
+    return any((directory / name).exists() for name in (TRANSFORMERS_FILE, LIGHTNING_FILE))
+
+
+def require_all_ranks(world_size: int, advice: str) -> None:
+    ranks = int(os.environ.get("WORLD_SIZE", 1))
+    if in_job() and world_size != ranks:
+        raise UsageError(
+            f"the job has {ranks} ranks, but the Trainer works with {world_size}: {advice}"
+        )
+
+
+class Patches(contextlib.ExitStack):
+    """Changes to single objects, never to their classes, that are undone on closing."""
+
+    def set(self, target: Any, name: str, value: Any) -> None:
+        if not hasattr(target, name):
+            raise UsageError(
+                f"this release's {type(target).__name__} has no {name}, which laststep relies "
+                "on: upgrade laststep, or install an earlier release of the framework"
+            )
+        attributes = vars(target)
+        if name in attributes:
+            self.callback(attributes.__setitem__, name, attributes[name])
+        else:
+            self.callback(attributes.pop, name)
+        attributes[name] = value
+
+    def wrap(self, target: Any, name: str, wrapper: Callable[..., Any]) -> None:
+        """`wrapper` is called in the method's place, with the method as its first argument."""
+        self.set(target, name, functools.partial(wrapper, getattr(target, name, None)))
+
+    def section(self, target: Any, name: str, job: Job, section: str) -> None:
+        def inside(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            with job.section(section):
+                return method(*args, **kwargs)
+
+        self.wrap(target, name, inside)
+
+
+class Forwarder:
+    """Reports a framework's metrics. They were not written for us, so none may end the run."""
+
+    def __init__(self) -> None:
+        self._names: set[str] = set()
+
+    def report(self, job: Job, metrics: Mapping[str, Any]) -> None:
+        for name, value in metrics.items():
+            if name in self._names or len(self._names) < MAX_FORWARDED_METRICS:
+                with contextlib.suppress(TypeError, ValueError):
+                    job.report(**{name: value})
+                    self._names.add(name)
+
+
+class BestModel:
+    """Carries the framework's best model in each checkpoint.
+
+    A checkpoint names that model by its path. By the time it is resumed, the path may have gone
+    with the pod, or been rotated away by steps that were then lost.
+    """
+
+    def __init__(self) -> None:
+        self._copies: dict[tuple[Path, int, int], Path] = {}
+
+    def keep(self, files: Iterable[Path], checkpoint: Checkpoint) -> dict[str, str]:
+        """Returns what `put_back` needs. An unchanged file is copied once, and linked after."""
+        kept = {}
+        for number, file in enumerate(files):
+            name = f"{KEPT_FOLDER}/{number}-{file.name}"
+            copy, identity = checkpoint.directory / name, _identity(file)
+            copy.parent.mkdir(exist_ok=True)
+            try:
+                # Never a link to the file itself, which the framework may rewrite in place.
+                os.link(self._copies[identity], copy)
+            except (KeyError, OSError):
+                shutil.copyfile(file, copy)
+            self._copies[identity] = copy
+            kept[str(file)] = name
+        return kept
+
+    def put_back(self, kept: Mapping[str, str], checkpoint: Checkpoint) -> None:
+        for path, name in kept.items():
+            file, copy = Path(path), checkpoint.directory / name
+            if not (file.is_file() and filecmp.cmp(file, copy, shallow=False)):
+                file.parent.mkdir(parents=True, exist_ok=True)
+                partial = file.with_name(f".{file.name}.{checkpoint.rank}.partial")
+                shutil.copyfile(copy, partial)
+                partial.replace(file)
+            self._copies[_identity(file)] = copy
+
+
+def _identity(file: Path) -> tuple[Path, int, int]:
+    status = file.stat()
+    return file, status.st_size, status.st_mtime_ns

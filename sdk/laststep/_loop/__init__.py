@@ -1,0 +1,1 @@
+"""Follows the script's training loop: its iterations, and how it ends."""

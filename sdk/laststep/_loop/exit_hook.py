@@ -1,0 +1,75 @@
+"""Makes the final checkpoint of a script that runs to its end without having finished the job."""
+
+from __future__ import annotations
+
+import importlib
+import logging
+import os
+import threading
+from collections.abc import Iterable
+from types import FrameType
+from typing import TYPE_CHECKING
+
+from laststep._loop import frames
+from laststep._loop.steps import exit_on_error
+from laststep.errors import UsageError
+
+if TYPE_CHECKING:
+    from laststep.job import Job
+
+log = logging.getLogger("laststep")
+
+
+class ExitHook:
+    """It acts only where no exception can have ended the loop: the job would pass for complete."""
+
+    def __init__(self, job: Job, joined_from: FrameType) -> None:
+        callers = list(frames.stack(joined_from))
+        self._job, self._pid = job, os.getpid()
+        self._script = callers[-1]
+        self._positions = [frames.position(each) for each in callers]
+        self._has_trained = False
+        # Hooks run last to first, and the one that this import adds shuts down all thread pools.
+        importlib.import_module("concurrent.futures.thread")
+        # Unlike `atexit`, this runs while threads can still be started, which a save needs.
+        threading._register_atexit(self._run)  # type: ignore[attr-defined]
+
+    def trains_at(self, positions: Iterable[frames.Position]) -> None:
+        """Note where the loop is. Raises `UsageError` if nothing would make its last checkpoint."""
+        self._has_trained = True
+        self._positions += (loop := list(positions))
+        if self._job._looped or self._job._rank.orders.directory is None:
+            return
+        if not frames.exits_after(loop):
+            return
+        sources = [*frames.script_sources(), *(frames.source_of(p.code) for p in self._positions)]
+        if not any(word in each for each in sources for word in (".finish", ".stop(")):
+            raise UsageError(
+                "the script exits without job.finish(), so the steps since its last checkpoint "
+                "would be lost: call job.finish() right after the loop"
+            )
+
+    def _run(self) -> None:
+        job = self._job
+        if os.getpid() != self._pid or job.done or job._ended_by is not None:
+            return
+        if self._ended_cleanly():
+            log.warning(
+                "The script ended without job.finish(), so the final checkpoint holds the state as "
+                "the script left it, with any changes made after the loop. Call job.finish() "
+                "right after the loop."
+            )
+            with exit_on_error():
+                job.finish()
+
+    def _ended_cleanly(self) -> bool:
+        if self._script.f_globals.get("__name__") != "__main__":
+            return False
+        if not frames.has_returned(self._script) or frames.may_swallow_exception(self._positions):
+            return False
+        source = "".join(frames.source_of(each.code) for each in self._positions)
+        if "job.finish(" in source:  # it was not forgotten, so the script took another way out
+            return False
+        # An attempt that resumes after the last step has nothing left to train.
+        shows_loop = ".advance(" in source or ".steps(" in source
+        return self._has_trained or (self._job.checkpoint is not None and shows_loop)

@@ -1,0 +1,160 @@
+"""Moves a list or a range that is zipped with `job.steps()` to the step that a resume begins at.
+
+Each start builds such an iterator anew. A checkpoint records where it stood when the run began, so
+a resume can tell one that starts over from one that the script has cut at `job.step` by itself.
+"""
+
+from __future__ import annotations
+
+import ast
+import collections
+import dis
+import gc
+import inspect
+import itertools
+import json
+import operator
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from types import GeneratorType
+from typing import Any
+
+from laststep._loop import iterator_fields as fields
+from laststep._resume_check import findings
+from laststep.checkpoint import Checkpoint
+from laststep.errors import UsageError
+
+_RANGE = type(iter(range(0)))
+_STANDARD_MODULES = ("builtins", "collections", "_collections", "itertools")
+
+
+@dataclass(frozen=True)
+class Cursor:
+    """An iterator that gives one item for each step, and whose position no state holds."""
+
+    iterator: Any
+    position: float
+    """A number that grows by one with each item."""
+    left: int = sys.maxsize
+
+    def skip(self, count: int) -> None:
+        """Drop the next `count` items."""
+        if type(self.iterator).__name__ == "iterator":  # it would call __getitem__ for each
+            self.iterator.__setstate__(self.iterator.__reduce__()[2] + count)
+        else:
+            collections.deque(itertools.islice(self.iterator, count), maxlen=0)
+
+
+class _Numbering(Cursor):
+    """An `enumerate` that is waiting for the step."""
+
+    def skip(self, count: int) -> None:
+        fields.field(self.iterator, fields.ENUMERATE_INDEX).value += count
+
+
+class Sequences:
+    """One rank's record of the cursors in its loop."""
+
+    def __init__(self) -> None:
+        self._origins: list[list[Any]] = []
+        """For each cursor, a step and the position that the script built for it at that step."""
+        self._resumed = False
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        """Write the record, if the loop has any cursor."""
+        if self._origins:
+            _file(checkpoint, checkpoint.rank).write_text(json.dumps(self._origins))
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        """Read the record of the run that this attempt continues."""
+        file = _file(checkpoint, checkpoint.rank % checkpoint.world_size)
+        self._origins = json.loads(file.read_text()) if file.exists() else []
+        self._resumed = checkpoint.step > 0
+
+    def move_to(self, step: int, inputs: Iterable[Any], enumerators: Iterable[Any] = ()) -> None:
+        """Have the other inputs of the loop's `zip`, and any `enumerate`, go on at `step`."""
+        found = [cursor for each in inputs for cursor in cursors(each)]
+        for each in enumerators if fields.are_known() else ():
+            found.append(_Numbering(each, fields.field(each, fields.ENUMERATE_INDEX).value))
+        origins, self._origins = self._origins, []
+        if len(origins) != len(found):
+            origins = [[step, None if self._resumed else each.position] for each in found]
+        for cursor, (first, position) in zip(found, origins, strict=True):
+            if cursor.position == position and step - first <= cursor.left:
+                cursor.skip(step - first)
+            elif position is None or cursor.position != position + step - first:
+                first, position = step, cursor.position
+                findings.note_difference(
+                    "zip",
+                    step,
+                    "the checkpoint does not tell where the sequence that is zipped with "
+                    "job.steps() goes on, as when its length has changed, so it is read from its "
+                    "first item. Index it by the step, or use a laststep.torch.Loader",
+                )
+            self._origins.append([first, position])
+
+
+def cursors(iterator: Any) -> Iterator[Cursor]:
+    """Yield the cursors that `iterator` takes one item from for each item that it gives.
+
+    Raises `UsageError` for an object of a fixed length whose position cannot be known.
+    """
+    kind = type(iterator)
+    if kind in (zip, map, enumerate, itertools.cycle):
+        held = [each for each in gc.get_referents(iterator) if not isinstance(each, type)]
+        inputs = held[0] if kind in (zip, map) else held[:1]
+        for inner in (cursor for each in inputs for cursor in cursors(each)):
+            if kind in (zip, map):
+                yield inner
+            else:  # these count or keep what passes through them
+                left = inner.left if kind is enumerate else sys.maxsize
+                yield Cursor(iterator, inner.position, left)
+                return
+    elif kind is itertools.count:
+        start, stride = ast.literal_eval(repr(iterator)[len("count(") : -1] + ", 1")[:2]
+        yield Cursor(iterator, start / (stride or 1))
+    elif kind is _RANGE:
+        _, (whole,), index = iterator.__reduce__()
+        position = whole.start // whole.step + (index or 0)
+        yield Cursor(iterator, position, operator.length_hint(iterator))
+    elif kind is GeneratorType:
+        yield from _of_generator(iterator)
+    elif kind.__module__ in _STANDARD_MODULES:
+        left = operator.length_hint(iterator, -1)
+        if left >= 0 and not any(map(_has_state, gc.get_referents(iterator)[:2])):
+            yield Cursor(iterator, -left, left)
+
+
+def _of_generator(generator: Any) -> Iterator[Cursor]:
+    """Handle a generator expression, and the `__iter__` of a dataset or of a progress bar."""
+    if inspect.getgeneratorstate(generator) != inspect.GEN_CREATED:
+        return
+    code, variables = generator.gi_code, inspect.getgeneratorlocals(generator)
+    if code.co_name == "<genexpr>":
+        names = [each.opname for each in dis.get_instructions(code)]
+        if names.count("FOR_ITER") == 1 and not any("_IF_" in each for each in names):
+            yield from cursors(variables[".0"])
+        return
+    owner: Any = variables.get("self") if code.co_name == "__iter__" else None
+    owner = getattr(owner, "iterable", owner)
+    if not hasattr(owner, "__len__") or _has_state(owner):
+        return
+    if hasattr(owner, "__getitem__"):
+        yield Cursor(generator, -len(owner), len(owner))
+    elif not any(map(_has_state, getattr(owner, "__dict__", {}).values())):
+        raise UsageError(
+            f"the {type(owner).__name__} that is zipped with job.steps() would start again after "
+            "a resume. Give it state_dict() and load_state_dict() and save it with the state, or "
+            "use a list or a laststep.torch.Loader"
+        )
+
+
+def _has_state(value: Any) -> bool:
+    """Return whether the script can save the position of `value`, or that of its sampler."""
+    return any(hasattr(each, "load_state_dict") for each in (value, getattr(value, "sampler", 0)))
+
+
+def _file(checkpoint: Checkpoint, rank: int) -> Path:
+    return checkpoint.directory / f"laststep-zip-{rank:05d}.json"

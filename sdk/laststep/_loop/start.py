@@ -1,0 +1,171 @@
+"""Notices when a script reaches a training loop of its own, or passes by that of a finished run.
+
+What a script does between `join` and its loop is done again at every start, so a state restores its
+generators only when the loop begins. `job.steps()` says when that is. A loop around `job.advance()`
+does not, so the script's lines are traced from `join` until it gets there.
+"""
+
+from __future__ import annotations
+
+import ast
+import functools
+import os
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from types import CodeType, FrameType
+from typing import Any
+
+from laststep._loop import frames
+
+_waiting: list[weakref.WeakMethod[Callable[[], None]]] = []
+
+
+def watch(method: Callable[[], None]) -> None:
+    """Have `method` called when the loop that follows the `join` under way begins.
+
+    It is not called for `job.steps()`, under a debugger, or if the loop's source cannot be read.
+    """
+    _waiting.append(weakref.WeakMethod(method))
+
+
+def joined(job: Any) -> None:
+    """Start to trace the script, if a state is waiting and the script has such a loop."""
+    listeners, _waiting[:] = list(_waiting), []
+    _stop()
+    if not listeners or sys.gettrace() is not None:
+        return
+    words = ("advance", "steps") if job.done else ("advance",)
+    sources = [each for each in frames.script_sources() if any(f".{w}(" in each for w in words)]
+    if sources:
+        _Tracer(job, listeners, _functions_that_call(words, sources)).start()
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """Where one function, or the top level of a module, trains."""
+
+    loops: list[range]
+    """The lines of each loop."""
+    own_loops: list[range]
+    """The lines of each loop that leads to `advance()`."""
+    last_line: int
+    """The last line that leads to any kind of training, or 0."""
+
+
+class _Tracer:
+    def __init__(self, job: Any, listeners: list[Any], trainers: frozenset[str]) -> None:
+        self._job, self._listeners, self._trainers = weakref.ref(job), listeners, trainers
+        self._done = job.done
+        self._ends = {getattr(type(job), name).__code__ for name in ("advance", "steps")}
+        self._around_join = [frames.position(each) for each in frames.stack(sys._getframe())]
+        self._layouts: dict[CodeType, _Layout] = {}
+
+    def start(self) -> None:
+        for frame in frames.stack(sys._getframe()):
+            frame.f_trace = self._tracer_for(frame.f_code)
+        sys.settrace(self)
+
+    def __call__(self, frame: FrameType, event: str, argument: Any) -> Any:
+        """Python calls this for each call of a function."""
+        if frame.f_code in self._ends or self._job() is None:
+            return _stop()
+        return self._tracer_for(frame.f_code)
+
+    def _tracer_for(self, code: CodeType) -> Any:
+        names = (*code.co_names, *code.co_freevars, *code.co_varnames)
+        if self._trainers.isdisjoint(names) or not frames.is_the_scripts(code.co_filename):
+            return None
+        return self._on_line if self._layout(code).last_line else None
+
+    def _on_line(self, frame: FrameType, event: str, argument: Any) -> Any:
+        active: object = sys.gettrace()
+        if active is not self:
+            return None
+        layout, line = self._layout(frame.f_code), frame.f_lineno
+        has_passed = self._done and (event == "return" or line > layout.last_line)
+        if not (has_passed or any(line in each for each in layout.own_loops)):
+            return self._on_line
+        is_inner = self._is_called_in_a_loop(frame)
+        _stop()
+        for listener in () if is_inner else self._listeners:
+            if method := listener():
+                method()
+        return None
+
+    def _is_called_in_a_loop(self, frame: FrameType) -> bool:
+        """Return whether the training began earlier, in a loop that was not recognised."""
+        return any(
+            caller.f_lineno in lines
+            for caller in list(frames.stack(frame))[1:]
+            if frames.is_the_scripts(caller.f_code.co_filename)
+            and not any(each.is_at(caller) for each in self._around_join)
+            for lines in self._layout(caller.f_code).loops
+        )
+
+    def _layout(self, code: CodeType) -> _Layout:
+        if code not in self._layouts:
+            self._layouts[code] = _layout(code, self._trainers)
+        return self._layouts[code]
+
+
+def _stop() -> None:
+    if isinstance(sys.gettrace(), _Tracer):
+        sys.settrace(None)
+        for frame in frames.stack(sys._getframe()):
+            frame.f_trace = None
+
+
+os.register_at_fork(after_in_child=_stop)
+
+
+def _functions_that_call(words: tuple[str, ...], sources: list[str]) -> frozenset[str]:
+    """Return `words`, and the names of the functions that lead to a call of one of them."""
+    functions = [each for source in sources for each in _calls_by_function(source)]
+    found = set(words)
+    while more := {name for name, calls in functions if calls & found} - found:
+        found |= more
+    # Each class has such methods, so their names would match anything.
+    return frozenset(each for each in found if not each.startswith("__"))
+
+
+@functools.lru_cache(maxsize=64)
+def _calls_by_function(source: str) -> list[tuple[str, set[str]]]:
+    nodes = ast.walk(frames.parse(source))
+    return [(each.name, _calls(each)) for each in nodes if isinstance(each, ast.FunctionDef)]
+
+
+def _layout(code: CodeType, trainers: frozenset[str]) -> _Layout:
+    is_module = code.co_name == "<module>"
+    scope = frames.parse(frames.source_of(code)) if is_module else frames.definition(code)
+    nodes = list(_own_nodes(scope)) if scope else []
+    loops = [each for each in nodes if isinstance(each, ast.For | ast.While)]
+    training = [each for each in loops if _calls(each) & trainers]
+    calls = [each for each in nodes if isinstance(each, ast.Call) and _name(each) in trainers]
+    return _Layout(
+        [_lines(each) for each in loops],
+        [_lines(each) for each in training if "steps" not in _calls(each)],
+        max((each.end_lineno or 0 for each in [*training, *calls]), default=0),
+    )
+
+
+def _own_nodes(scope: ast.AST) -> Iterator[ast.AST]:
+    for child in ast.iter_child_nodes(scope):
+        if not isinstance(child, ast.FunctionDef):
+            yield child
+            yield from _own_nodes(child)
+
+
+def _calls(node: ast.AST) -> set[str]:
+    return {_name(each) for each in _own_nodes(node) if isinstance(each, ast.Call)}
+
+
+def _name(call: ast.Call) -> str:
+    name: str = getattr(call.func, "attr", getattr(call.func, "id", ""))
+    # A progress bar's advance() takes arguments, and the job's takes none.
+    return "" if name == "advance" and call.args else name
+
+
+def _lines(node: ast.stmt) -> range:
+    return range(node.lineno, (node.end_lineno or node.lineno) + 1)

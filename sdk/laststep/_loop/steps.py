@@ -1,0 +1,271 @@
+"""The loop behind `job.steps()`: it counts the iterations, and notices how the script leaves it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import threading
+import traceback
+import weakref
+from collections.abc import Callable, Generator, Iterator
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+from laststep._adapters.base import jax_tree
+from laststep._loop import frames, sequences, wrappers
+from laststep.errors import UsageError
+
+if TYPE_CHECKING:
+    from laststep.job import Job
+
+SECOND_LOOP = (
+    "a job has one loop: call job.steps() once and iterate over it once. For several epochs or "
+    "phases, write the loops yourself, with job.advance() and job.finish()"
+)
+_LOADER_FIRST = (
+    "zip() takes the next item before job.steps() can count and save the last step, so a resume "
+    "would go on with another. Put the steps first: for step, batch in zip(job.steps(n), loader)"
+)
+_SLICED = (
+    "islice() around job.steps() counts from zero again after a resume, so the job would train too "
+    "many steps. Remove it, and give the limit to job.steps()"
+)
+
+_awaiting_batches: weakref.ref[Loop] | None = None
+
+
+def before_batch() -> None:
+    """Tell the loop that a loader is about to fetch a batch, or to end its epoch.
+
+    In `zip(loader, job.steps(n))` this counts the finished step, so it may save or raise
+    `Interrupted`.
+    """
+    if _awaiting_batches is not None and (loop := _awaiting_batches()):
+        loop.before_batch(sys._getframe(1))
+
+
+class Steps:
+    """An iterable rather than a generator, so that only the `for` statement holds the generator.
+
+    A `break` then drops it at once, even if a variable or a progress bar holds this object.
+    """
+
+    def __init__(self, loop: Loop, remaining: int | None) -> None:
+        self._loop: Loop | None = loop
+        self._remaining = remaining
+        self._by_hand: Iterator[int] | None = None
+
+    def __iter__(self) -> Iterator[int]:
+        return self._iterator(wrapped=not frames.is_plain_for(sys._getframe(1)), by_hand=False)
+
+    def __next__(self) -> int:
+        self._by_hand = self._by_hand or self._iterator(wrapped=False, by_hand=True)
+        return next(self._by_hand)
+
+    def __len__(self) -> int:
+        if self._remaining is None:
+            raise TypeError("a loop without a total has no length")
+        return self._remaining
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __del__(self) -> None:
+        # A progress bar never calls `iter()` if the loader before it in a `zip` is empty.
+        if self._loop is not None and not sys.is_finalizing():
+            self._loop.dropped(sys._getframe().f_back)
+
+    def _iterator(self, wrapped: bool, by_hand: bool) -> Iterator[int]:
+        loop, self._loop = self._loop, None
+        if loop is None:
+            raise UsageError(SECOND_LOOP)
+        steps = loop.run(wrapped, by_hand)
+        loop.iterator = weakref.ref(steps)
+        next(steps)  # a generator that has not been started is not told when it is dropped
+        return steps
+
+
+class Loop:
+    def __init__(self, job: Job, state: object, creator: FrameType, *, resumable: bool) -> None:
+        global _awaiting_batches
+        self._job, self._resumable = job, resumable
+        self._creators = [frames.position(each) for each in frames.stack(creator)]
+        self._thread, self._pid = threading.get_ident(), os.getpid()
+        self._updates = _Updates(state)
+        self.iterator: Callable[[], object] = lambda: None
+        self._last_step_was_used: bool | None = None
+        self._ends_with_wrapper = False
+        """Whether nothing can ask for another step once the wrapper around the loop has run out."""
+        self._statement: frames.Position | None = None
+        self._asked_from: list[frames.Position] = []
+        self._uncounted: int | None = None
+        self._loader_came_first = False
+        self._searched: set[object] = set()
+        self._running = False
+        _awaiting_batches = weakref.ref(self)
+
+    @property
+    def in_iteration(self) -> bool:
+        """Whether a step has been handed out, and has not been counted yet."""
+        return self._uncounted is not None
+
+    def run(self, wrapped: bool, by_hand: bool) -> Generator[int, None, None]:
+        """Yield one value that means nothing, and then the steps."""
+        job = self._job
+        try:
+            yield -1
+            self._start(sys._getframe(), wrapped)
+            while not job.done:
+                self._uncounted = step = job.step
+                self._updates.reset()
+                yield step
+                self._count()
+        except GeneratorExit:
+            if not (by_hand or sys.is_finalizing()):
+                self.dropped(sys._getframe().f_back)
+            raise
+        finally:
+            self._running, self._uncounted = False, None
+            self._updates.stop_watching()
+
+    def _start(self, frame: FrameType, wrapped: bool) -> None:
+        global _awaiting_batches
+        self._asked_from = [frames.position(each) for each in frames.stack(frame.f_back)]
+        self._statement = frames.for_statement(frame.f_back)
+        found = wrappers.find(frame) if wrapped else wrappers.Wrappers()
+        self._last_step_was_used = found.last_step_was_used
+        # One reference is the wrapper's, and one is the argument.
+        self._ends_with_wrapper = not found.shared and sys.getrefcount(self.iterator()) <= 2
+        loader_counts = (
+            self._loader_came_first
+            and self._statement is not None
+            and (len(found.before), len(found.after)) == (1, 0)
+        )
+        if not loader_counts:
+            _awaiting_batches = None
+        if self._resumable and not self._job.done:
+            if found.sliced:
+                raise UsageError(_SLICED)
+            if found.before and (not loader_counts or any(sequences.cursors(found.before[0]))):
+                raise UsageError(_LOADER_FIRST)
+            # A loader restores what counts its batches.
+            has_loader = found.before or not all(any(sequences.cursors(x)) for x in found.after)
+            enumerators = () if has_loader else found.enumerators
+            self._job._keeper.sequences.move_to(self._job.step, found.after, enumerators)
+        self._job._begin_loop(self._asked_from)
+        self._updates.watch()
+        self._running = True
+
+    def _count(self) -> None:
+        step, self._uncounted = self._uncounted, None
+        if step is not None and not self._job.done:
+            if self._job.step != step:
+                raise UsageError("job.steps() counts the steps: remove job.advance() from it")
+            self._job.advance()
+
+    def before_batch(self, frame: FrameType) -> None:
+        if (threading.get_ident(), os.getpid()) != (self._thread, self._pid):
+            return
+        if not self._asked_from:
+            if self._is_in_a_zip(frame):
+                self._loader_came_first = True
+                self._job._announce_loop()
+        elif self._statement and any(map(self._statement.is_at, frames.stack(frame))):
+            self._count()
+
+    def _is_in_a_zip(self, frame: FrameType) -> bool:
+        """Return whether a `zip` asks for this batch first. Otherwise it is part of the set-up."""
+        place = tuple((each.f_code, each.f_lasti) for each in frames.stack(frame))
+        if place in self._searched:  # the search reads the whole heap
+            return False
+        self._searched.add(place)
+        return bool(wrappers.find(frame).after)
+
+    def dropped(self, frame: FrameType | None) -> None:
+        """Finish the job if `frame` has let go of the iterator without an exception."""
+        if not self._asked_from:
+            how = "exhausted" if frames.ran_out_unasked(frame, self._creators) else None
+        else:
+            how = frames.departure(frame, self._asked_from)
+        if how is not None:
+            with exit_on_error():
+                self._job._announce_loop()
+                self.finish(self._last_step_was_used if how == "exhausted" else None)
+
+    def finish(self, step_was_used: bool | None = None) -> None:
+        """End the job, and count the current iteration if it has made its update."""
+        if self._uncounted != self._job.step:
+            self._job._finish("finish")
+            return
+        if step_was_used is None and self._has_run_out():
+            step_was_used = self._last_step_was_used
+        self._job._finish_iteration(self._updates.any() if step_was_used is None else step_was_used)
+
+    def _has_run_out(self) -> bool:
+        """Return whether the script is past a loop that it can only have left at its end."""
+        statement = self._statement
+        if statement is None or frames.has_break(statement):
+            return False
+        return self._was_left(sys._getframe())
+
+    def catch_up(self, frame: FrameType) -> None:
+        """Make the save that is due if the script has left a loop whose iterator it holds."""
+        if not self._was_left(frame):
+            return
+        if self._ends_with_wrapper and self._has_run_out():
+            self.finish()
+        elif self._job._request is not None:
+            self._count()  # as it would be if the script goes on with the iterator
+
+    def _was_left(self, frame: FrameType) -> bool:
+        """Return whether `frame` runs after the loop, which did not end with an exception.
+
+        Python does not drop the iterator of a loop that a variable still holds.
+        """
+        return (
+            self._running
+            and self._statement is not None
+            and threading.get_ident() == self._thread
+            and sys.exc_info()[0] is None
+            and frames.is_outside(self._statement, frame)
+            and not frames.may_swallow_exception(self._asked_from)
+        )
+
+
+@contextlib.contextmanager
+def exit_on_error() -> Iterator[None]:
+    """Python ignores what a finalizer or an exit hook raises, as if all were well."""
+    try:
+        yield
+    except BaseException:
+        traceback.print_exc()
+        with contextlib.suppress(OSError, ValueError):
+            sys.stdout.flush()
+        os._exit(1)
+
+
+class _Updates:
+    """Tells whether an iteration has stepped a PyTorch optimizer, or replaced a JAX state."""
+
+    def __init__(self, state: Any) -> None:
+        self._tree_id: Callable[[], int] = lambda: id(jax_tree(state))
+        self._stepped, self._first_tree_id = False, 0
+        self._hook: Any = None
+
+    def watch(self) -> None:
+        if optimizers := sys.modules.get("torch.optim.optimizer"):
+            self._hook = optimizers.register_optimizer_step_post_hook(self._on_step)
+
+    def stop_watching(self) -> None:
+        if self._hook is not None:
+            self._hook.remove()
+
+    def reset(self) -> None:
+        self._stepped, self._first_tree_id = False, self._tree_id()
+
+    def any(self) -> bool:
+        return self._stepped or self._tree_id() != self._first_tree_id
+
+    def _on_step(self, *_: Any) -> None:
+        self._stepped = True  # not a count, on which `torch.compile` would specialise

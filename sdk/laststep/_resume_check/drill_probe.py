@@ -1,0 +1,141 @@
+"""What `laststep drill` records inside each rank: the metrics, and signs of why two runs differ.
+
+It imports no framework, and looks only at those that the script has imported.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+import json
+import os
+import pickle
+import random
+import sys
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from laststep._adapters.base import Adapter, jax_tree
+from laststep._resume_check import drill_variables
+from laststep._telemetry.metrics import to_float
+
+DIRECTORY_VARIABLE = "LASTSTEP_DRILL_DIRECTORY"
+STEPS_VARIABLE = "LASTSTEP_DRILL_STEPS"
+
+
+class Probe:
+    def __init__(self, directory: str, rank: int, state: object) -> None:
+        self._path = Path(directory, f"{rank}.jsonl")
+        self._state = state
+        self._torch = sys.modules.get("torch")
+        self._inputs: int | None = None
+        self._optimizers: list[Any] = []
+        self._schedulers: list[Any] = []
+        if self._torch:
+            self._torch.nn.modules.module.register_module_forward_pre_hook(self._see_inputs)
+
+    def last_step(self) -> int:
+        """The drill's length counts from where the first attempt joined."""
+        with self._path.open() as file:
+            return int(json.loads(file.readline())["step"]) + int(os.environ[STEPS_VARIABLE])
+
+    def reported(self, step: int, metrics: Mapping[str, Any]) -> None:
+        self._write("metrics", step, {name: repr(to_float(v)) for name, v in metrics.items()})
+
+    def joined(self, step: int) -> None:
+        self._write("joined", step, self._signs())
+
+    def stepped(self, step: int) -> None:
+        self._write("stepped", step, {**self._signs(), "data": self._inputs})
+        self._inputs = None
+
+    def _write(self, kind: str, step: int, values: Mapping[str, Any]) -> None:
+        with self._path.open("a") as file:
+            file.write(json.dumps({"kind": kind, "step": step, "values": values}) + "\n")
+
+    def _signs(self) -> dict[str, Any]:
+        signs: dict[str, Any] = {"rng:random": _digest(random.getstate())}
+        if numpy_random := sys.modules.get("numpy.random"):
+            signs["rng:numpy"] = _digest(numpy_random.get_state())
+        if self._torch:
+            signs |= self._torch_signs(self._torch)
+        if (tree := jax_tree(self._state)) is not None:
+            jax = sys.modules["jax"]
+            for path, leaf in jax.tree_util.tree_flatten_with_path(tree)[0]:
+                signs[f"item:{jax.tree_util.keystr(path)}"] = _digest_leaf(jax, leaf)
+        return signs | drill_variables.read(self._weights())
+
+    def _groups(self) -> list[Any]:
+        return [group for each in self._optimizers for group in getattr(each, "param_groups", ())]
+
+    def _weights(self) -> set[int]:
+        """Return the `id` of each tensor that is known to belong to the model."""
+        modules = self._state.modules() if isinstance(self._state, Adapter) else ()
+        tensors = [tensor for each in modules for tensor in (*each.parameters(), *each.buffers())]
+        return set(map(id, tensors + [p for group in self._groups() for p in group["params"]]))
+
+    def _find_optimizers(self, torch: Any) -> None:
+        """Take the state's optimizers, or else those on the heap. No state shows its schedulers."""
+        known = self._state.optimizers() if isinstance(self._state, Adapter) else ()
+        if not self._optimizers:  # a framework may make them only when its loop begins
+            everything = _all_objects()
+            self._optimizers = _instances(everything, torch.optim.Optimizer)
+            self._schedulers = _instances(everything, torch.optim.lr_scheduler.LRScheduler)
+        self._optimizers = list(known) or self._optimizers
+
+    def _torch_signs(self, torch: Any) -> dict[str, Any]:
+        self._find_optimizers(torch)
+        groups = self._groups()
+        parameters = {id(p): p for group in groups for p in group["params"]}.values()
+        signs = {
+            "rng:torch": _digest_tensor(torch, torch.get_rng_state()),
+            "schedule": [
+                sorted({to_float(group["lr"]) for group in groups if "lr" in group}),
+                sorted(getattr(each, "last_epoch", 0) for each in self._schedulers),
+            ],
+            "weights": sum(_digest_tensor(torch, p) for p in parameters) if groups else None,
+        }
+        if torch.cuda.is_initialized():
+            signs["rng:cuda"] = _digest_tensor(torch, torch.cuda.get_rng_state())
+        return signs
+
+    def _see_inputs(self, module: Any, inputs: tuple[Any, ...]) -> None:
+        """The first tensors that a step gives any module are its batch."""
+        torch: Any = self._torch
+        if self._inputs is None and (tensors := [t for t in inputs if torch.is_tensor(t)]):
+            self._inputs = sum(_digest_tensor(torch, tensor) for tensor in tensors)
+
+
+def _all_objects() -> list[Any]:
+    """Return what the garbage collector tracks, including what `gc.freeze()` has hidden."""
+    was_frozen = gc.get_freeze_count() > 0
+    gc.unfreeze()
+    objects = gc.get_objects()
+    if was_frozen:
+        gc.freeze()
+    return objects
+
+
+def _instances(objects: list[Any], kind: type) -> list[Any]:
+    return [each for each in objects if issubclass(type(each), kind)]
+
+
+def _digest(value: object) -> int:
+    return zlib.crc32(pickle.dumps(value))
+
+
+def _digest_tensor(torch: Any, tensor: Any) -> int:
+    local = tensor.detach()
+    local = local.to_local() if hasattr(local, "to_local") else local
+    flat = local.to_dense().cpu().contiguous().reshape(-1).view(torch.uint8)
+    return zlib.crc32(ctypes.string_at(flat.data_ptr(), flat.numel())) if flat.numel() else 0
+
+
+def _digest_leaf(jax: Any, leaf: Any) -> int:
+    if not isinstance(leaf, jax.Array):
+        return zlib.crc32(sys.modules["numpy"].asarray(leaf).tobytes())
+    if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        leaf = jax.random.key_data(leaf)
+    return sum(zlib.crc32(shard.data.tobytes()) for shard in leaf.addressable_shards)

@@ -1,0 +1,267 @@
+"""Records a few steps after each checkpoint, so that a repeat of them can be compared.
+
+Steps are trained a second time when an attempt is lost and the next one resumes from its last
+checkpoint. Both attempts record the same steps after that checkpoint: the first four, and then
+the 8th, the 16th and so on. The records travel in the rank's status. Its sidecar stores them and
+compares them, in `laststep_sidecar.worker.repeats`.
+
+Only what must be the same both times is recorded. That rules out weights and losses, which a GPU
+may round differently, and all steps before the first checkpoint, which no attempt continues.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import logging
+import math
+import sys
+import threading
+import zlib
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from laststep._adapters.base import Adapter
+from laststep._resume_check import digests, findings
+from laststep._resume_check.digests import Digest
+from laststep._resume_check.step_hooks import StepHooks, learning_rates
+from laststep._runtime.session import Member
+from laststep.checkpoint import Checkpoint, State
+from laststep_protocol import messages
+from laststep_protocol.messages import Save, StepRecord, StepSeries
+from laststep_protocol.naming import checkpoint_uuid
+
+log = logging.getLogger("laststep")
+
+OFFSETS = (1, 2, 3, *(4 << power for power in range(messages.MAX_RECORDED_STEPS - 3)))
+"""Which steps after a checkpoint are recorded. The first one is 1."""
+FREE_RECORDS, STEPS_PER_RECORD = 64, 4
+"""Past the free records, a checkpoint is passed over if more than one step in four is recorded.
+That bounds the cost in a job that saves every few steps."""
+STEADY_STEPS = 8
+MAX_BATCHES_READ = 4
+"""Of a step that accumulates gradients over more batches, the rest are only counted."""
+
+_active: ResumeCheck | None = None
+
+
+def saw_batch(batch: Any) -> None:
+    """Tell the check about a batch that a loader has just given to the training loop."""
+    if _active is not None:
+        _active.saw_batch(batch)
+
+
+class BatchCounts:
+    """Counts the batches that recent steps drew, to tell whether a step trains on what it draws.
+
+    A prefetcher draws more in an attempt's first step, and none in an epoch's last. A validation
+    draws more whenever it runs. A step near any of those is not known by the batches that it drew.
+    """
+
+    def __init__(self, first_step: int) -> None:
+        self._step = first_step
+        self._counts = collections.deque([0], maxlen=STEADY_STEPS)
+        self._runs_ahead = False
+
+    def add(self, step: int) -> None:
+        self._move_to(step)
+        self._counts[-1] += 1
+
+    def steady(self, step: int) -> int:
+        """Return how many batches `step` and the steps before it drew each, or 0 if that varied."""
+        self._move_to(step)
+        return 0 if self._runs_ahead or len(set(self._counts)) > 1 else self._counts[-1]
+
+    def _move_to(self, step: int) -> None:
+        if step > self._step:
+            self._runs_ahead |= self._counts[-1] == 0 or step > self._step + 1
+            self._counts.append(0)
+            self._step = step
+
+
+@dataclasses.dataclass
+class _Recording:
+    """The steps after one checkpoint, while they are being recorded."""
+
+    series: StepSeries
+    start: int
+    generators: dict[str, int]
+    """Those that the script has drawn from between any two records, as they were at the last."""
+    waiting: list[tuple[StepRecord, dict[str, list[Digest]]]] = dataclasses.field(
+        default_factory=list
+    )
+    """Records whose tensors have yet to arrive from a GPU."""
+
+    def next_count(self, count: int) -> int:
+        """Return the count that the next recorded step after `count` brings."""
+        counts = (self.start + offset for offset in OFFSETS)
+        return next((each for each in counts if each > count), sys.maxsize)
+
+    def collect(self) -> None:
+        """Move the records that are complete into the series."""
+        while self.waiting and all(d.ready for own in self.waiting[0][1].values() for d in own):
+            record, parts = self.waiting.pop(0)
+            arrived = {name: Digest(d.value for d in own).value for name, own in parts.items()}
+            record = dataclasses.replace(record, digests=record.digests | arrived)
+            self.series = dataclasses.replace(self.series, steps=(*self.series.steps, record))
+
+
+class ResumeCheck:
+    """One rank's recording. Only the training thread calls its methods, but for `saw_batch`."""
+
+    def __init__(self, state: State, member: Member) -> None:
+        self._state, self._member = state, member
+        self.next_step = sys.maxsize
+        """The next count at which `stepped` has to be called."""
+        self._enabled = False
+        self._thread = threading.get_ident()
+        self._hooks = StepHooks()
+        self._counts = BatchCounts(0)
+        self._fed_by_thread = False
+        self._in_set_up = True
+        self._first_step = self._records = 0
+        self._resumed: _Recording | None = None
+        self._recordings: collections.deque[_Recording] = collections.deque(maxlen=2)
+        """The newest checkpoint may never be committed, so the one before it is kept too."""
+        self._batches: list[Digest] | None = None
+        """The batches of the step under way, if that step is to be recorded."""
+
+    def joined(self, checkpoint: Checkpoint | None) -> None:
+        """Begin, once `checkpoint` has been loaded."""
+        global _active
+        member, orders = self._member, self._member.rank.orders
+        records = member.index in messages.recording_ranks(member.world_size)
+        if member.alone or orders.directory is None or not records:
+            return
+        _active, self._enabled = self, True
+        self._first_step = member.rank.step
+        self._counts = BatchCounts(member.rank.step)
+        # A run that starts from another run's checkpoint does not continue that run.
+        if checkpoint and not (orders.resume and orders.resume.root):
+            self._guarded(self._begin, checkpoint.uuid, checkpoint.step)
+            self._resumed = next(iter(self._recordings), None)
+
+    def loop_begins(self) -> None:
+        """Forget what the script's set-up has given the model, as in a trial of its shapes."""
+        self._in_set_up = False
+        if self._batches is not None:
+            self._guarded(self._watch_step)
+
+    def stepped(self, step: int) -> None:
+        """Record the step that brings the count to `step`, or prepare to record the next one."""
+        self._in_set_up = False
+        if step >= self.next_step:
+            self._guarded(self._after_step, step)
+
+    def saved(self, save: Save) -> None:
+        """Note that a later attempt may resume from `save`."""
+        if save.blocking:
+            self._guarded(self._publish)
+            self._rest()
+        elif self._records <= FREE_RECORDS + (save.step - self._first_step) // STEPS_PER_RECORD:
+            self._guarded(self._begin, checkpoint_uuid(self._member.token, save), save.step)
+
+    def saw_batch(self, batch: Any) -> None:
+        if threading.get_ident() != self._thread:
+            self._fed_by_thread = True
+            return
+        if self._in_set_up:  # a loop of the script's own begins with its first batch
+            self._in_set_up = False
+            self._hooks.forget_inputs()
+        self._counts.add(self._member.rank.step)
+        if self._batches is not None and len(self._batches) < MAX_BATCHES_READ:
+            self._guarded(self._read_batch, self._batches, batch)
+
+    @staticmethod
+    def _read_batch(batches: list[Digest], batch: Any) -> None:
+        batches.append(Digest(digests.content(batch)))
+
+    def _guarded(self, action: Callable[..., None], *arguments: Any) -> None:
+        """The check reads the script's objects, and must not end the job if one of them raises."""
+        try:
+            if self._enabled:
+                action(*arguments)
+        except Exception:
+            log.exception("repeated steps are no longer checked on this rank; training goes on")
+            self._enabled = False
+            self._rest()
+
+    def _rest(self) -> None:
+        self._hooks.remove()
+        self.next_step, self._batches = sys.maxsize, None
+
+    def _begin(self, uuid: str, step: int) -> None:
+        series = StepSeries(uuid, rates=self._rates([]))
+        self._recordings.append(_Recording(series, step, _generators()))
+        self._plan(step)
+
+    def _after_step(self, count: int) -> None:
+        if self._batches is not None:
+            self._record(self._recordings[-1], count - 1, self._batches)
+        self._publish()
+        self._plan(count)
+
+    def _plan(self, count: int) -> None:
+        self._rest()
+        due = self._recordings[-1].next_count(count)
+        if due == count + 1:
+            self._batches = []
+            self._watch_step()
+        waiting = any(recording.waiting for recording in self._recordings)
+        self.next_step = count + 1 if waiting else max(due - 1, count + 1)
+
+    def _watch_step(self) -> None:
+        self._hooks.install(optimizers=not isinstance(self._state, Adapter))
+
+    def _record(self, recording: _Recording, step: int, batches: list[Digest]) -> None:
+        self._records += 1
+        inputs, used_rates = self._hooks.remove()
+        parts: dict[str, list[Digest]] = {}
+        drawn = 0 if self._fed_by_thread else self._counts.steady(step)
+        if drawn and not any(batch.empty for batch in batches):
+            parts[_name(messages.BATCH, drawn, *{batch.device for batch in batches})] = batches
+        # What an earlier step computed on a GPU, such as a recurrent state, may be an input now.
+        rounded = step > recording.start and any(
+            t.is_cuda and t.is_floating_point() for t in inputs
+        )
+        if not rounded and not (given := Digest(inputs)).empty:
+            parts[_name(messages.MODEL_INPUT, given.device)] = [given]
+        # A generator that the script seldom draws from may be unseeded, or serve only a validation
+        # that runs by the clock. One that another thread draws from is in no fixed state.
+        before, now = recording.generators, {} if self._fed_by_thread else _generators()
+        recording.generators = {
+            name: state for name, state in now.items() if before.get(name, state) != state
+        }
+        record = StepRecord(step, recording.generators, self._rates(used_rates))
+        recording.waiting.append((record, parts))
+        if recording is self._resumed and findings.noted.edits:
+            edits = zlib.crc32(repr(findings.noted.edits).encode())
+            recording.series = dataclasses.replace(recording.series, edits=edits)
+
+    def _rates(self, used: Iterable[float]) -> tuple[float, ...]:
+        state = self._state
+        rates = learning_rates(state.optimizers()) if isinstance(state, Adapter) else list(used)
+        return tuple(rates[: messages.MAX_RATES]) if all(map(math.isfinite, rates)) else ()
+
+    def _publish(self) -> None:
+        recordings = list(self._recordings)
+        if self._resumed and all(each is not self._resumed for each in recordings):
+            recordings.insert(0, self._resumed)  # the sidecar may not have compared it yet
+        for recording in recordings:
+            recording.collect()
+        self._member.publish_series(tuple(r.series for r in recordings if r.series.steps))
+
+
+def _generators() -> dict[str, int]:
+    found = {}
+    for name, state in digests.generators().items():
+        # How far a draw moves CUDA's generator depends on the model of the GPU.
+        device = sys.modules["torch"].cuda.get_device_name() if name == "cuda" else ""
+        found[_name(f"{name} {messages.GENERATOR}", device)] = state
+    return found
+
+
+def _name(item: str, *circumstances: object) -> str:
+    """Return the key of a digest, which is compared only with one of the same circumstances."""
+    words = sorted(str(each) for each in circumstances if each)
+    return "/".join([item, *words])[: messages.MAX_NAME_LENGTH]

@@ -1,0 +1,67 @@
+"""Lets a data loader ask how far the job of this process has come."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from laststep._loop import start
+
+_job: Callable[[], Any] = lambda: None  # noqa: E731
+_waiting: list[weakref.WeakMethod[Callable[[], None]]] = []
+
+
+def after_join(method: Callable[[], None]) -> None:
+    """Have `method` called once, when the `join` that is under way has loaded its checkpoint."""
+    _waiting.append(weakref.WeakMethod(method))
+
+
+def joined(job: Any) -> None:
+    """Note that `join` is about to return `job`."""
+    global _job
+    _job = weakref.ref(job)
+    while _waiting:
+        if method := _waiting.pop(0)():
+            method()
+    start.joined(job)
+
+
+def step() -> int | None:
+    """Return the count of completed steps, or None if there is no job."""
+    job = _job()
+    return None if job is None else int(job.step)
+
+
+def is_done() -> bool:
+    """Return whether the job's loop has ended, in this attempt or in the one that it resumed."""
+    return bool(getattr(_job(), "done", False))
+
+
+def state() -> Any:
+    """Return what the script gave to `join`, or None if there is no job."""
+    return getattr(_job(), "_state", None)
+
+
+def counts_its_own_steps() -> bool:
+    """Return whether the script has called `job.steps()`."""
+    return bool(getattr(_job(), "_looped", False))
+
+
+def is_in_an_iteration() -> bool:
+    """Return whether `job.steps()` has handed out a step that is still under way."""
+    loop = job._loop() if (job := _job()) else None
+    return bool(loop and loop.in_iteration)
+
+
+def is_counting_a_step() -> bool:
+    """Return whether the caller runs inside `job.advance()`, as a save at a step's end does."""
+    job = _job()
+    frame: FrameType | None = sys._getframe()
+    while job is not None and frame is not None:
+        if frame.f_code is type(job).advance.__code__:
+            return True
+        frame = frame.f_back
+    return False

@@ -1,0 +1,126 @@
+"""Keeps the host from dispatching steps far ahead of its device.
+
+JAX and CUDA graphs let a loop count some 30 steps that the device has yet to run. A notice's save
+comes after all steps that were counted, so with slow steps it would come too late. At the end of a
+step, the host therefore waits for the step before it. The device still has this step to work on.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from laststep._adapters.base import jax_tree
+
+Wait = Callable[[], object]
+Mark = Callable[[], Wait | None]
+"""Returns a function that waits for the work dispatched so far, or `None` if there is none."""
+
+MARK_SECONDS = 0.2
+"""Steps that are shorter than this share a mark, which keeps the marks' cost negligible."""
+MAX_STEPS_PER_MARK = 16
+
+
+def limiter(state: object) -> Callable[[], None] | None:
+    """Return what to call at the end of each step, or `None` if no device runs behind the host.
+
+    Call this after a step, when the script has chosen its device.
+    """
+    marks = [mark for mark in (_jax_mark(state), _cuda_mark()) if mark]
+    return Limiter(marks).end_step if marks else None
+
+
+class Limiter:
+    """Waits for the last mark in the device's queue, and marks the end of this step."""
+
+    def __init__(self, marks: list[Mark], clock: Callable[[], float] = time.monotonic) -> None:
+        self._marks, self._clock = marks, clock
+        self._waits: list[Wait | None] = []
+        self._steps_per_mark = self._steps_left = 1
+        self._marked_at = clock()
+
+    def end_step(self) -> None:
+        self._steps_left -= 1
+        if self._steps_left:
+            return
+        earlier = self._waits
+        for wait in filter(None, earlier):
+            wait()
+        # After the wait, so that whatever is still pending belongs to the latest steps.
+        self._waits = [mark() for mark in self._marks]
+        now = self._clock()
+        seconds, self._marked_at = now - self._marked_at, now
+        if seconds > MARK_SECONDS:
+            self._steps_per_mark = max(int(self._steps_per_mark * MARK_SECONDS / seconds), 1)
+        elif earlier and seconds < MARK_SECONDS / 4:
+            self._steps_per_mark = min(2 * self._steps_per_mark, MAX_STEPS_PER_MARK)
+        self._steps_left = self._steps_per_mark
+
+
+def _cuda_mark() -> Mark | None:
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    if cuda is None or not cuda.is_initialized():
+        return None
+    # Not the current device: without `set_device`, an event would create a context on GPU 0.
+    device = max(range(cuda.device_count()), key=cuda.memory_reserved)
+    if not cuda.memory_reserved(device):
+        return None
+
+    def mark() -> Wait | None:
+        with cuda.device(device):
+            if cuda.is_current_stream_capturing():
+                return None
+            event = cuda.Event(blocking=True)  # or the wait would keep a core busy
+            event.record()
+        return functools.partial(_wait_for_event, cuda, device, event)
+
+    return mark
+
+
+def _wait_for_event(cuda: Any, device: int, event: Any) -> None:
+    with cuda.device(device):
+        if not cuda.is_current_stream_capturing():
+            event.synchronize()
+
+
+def _jax_mark(state: object) -> Mark | None:
+    if not getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", None):
+        return None
+    jax = sys.modules["jax"]
+    first_element = jax.jit(lambda array: array[(0,) * array.ndim])
+    # Under the script's mesh, JAX refuses to compute on one device alone.
+    without_mesh = getattr(jax, "set_mesh", lambda _: contextlib.nullcontext())
+    # An earlier step's array may still show as pending for a moment after its step has ended.
+    seen: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+    def mark() -> Wait | None:
+        tree = jax_tree(state)
+        arrays = jax.live_arrays() if tree is None else jax.tree.leaves(tree)
+        fresh = (each for each in arrays if isinstance(each, jax.Array) and id(each) not in seen)
+        pending = list(filter(_is_pending, fresh))
+        seen.update({id(each): each for each in pending})
+        if not pending:
+            return None
+        smallest = min(pending, key=lambda array: array.size)
+        try:
+            # The next step may donate the array itself, so the mark is a value derived from it.
+            shard = smallest.addressable_data(0)
+            seen[id(shard)] = shard
+            with without_mesh(None):
+                wait: Wait = first_element(shard).block_until_ready
+        except (ValueError, TypeError, IndexError, RuntimeError):  # as for some kinds of memory
+            smallest.block_until_ready()
+            return None
+        return wait
+
+    return mark
+
+
+def _is_pending(array: Any) -> bool:
+    can_tell = hasattr(array, "is_ready")  # an array of random keys cannot
+    return bool(can_tell and array.size and not array.is_deleted() and not array.is_ready())

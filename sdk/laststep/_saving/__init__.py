@@ -1,0 +1,1 @@
+"""Saves and loads the script's state on one rank."""

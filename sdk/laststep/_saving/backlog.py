@@ -1,0 +1,206 @@
+"""Keeps saves from filling the storage while nobody settles them.
+
+Ranks go on saving while the store or a sidecar is away. One rank then deletes the saves that newer
+ones have replaced: rank 0 on a volume, and each worker's first rank in a bucket job's stage. It
+leaves `done_files.SUPERSEDED` behind, from which the sidecars learn what became of the save.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import shutil
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from laststep._runtime.session import Member
+from laststep._saving.best import Criterion
+from laststep.checkpoint import Checkpoint
+from laststep_protocol import done_files
+from laststep_protocol.done_files import DoneFile, Status
+from laststep_protocol.messages import RankOrders, SaveResult
+
+log = logging.getLogger("laststep")
+
+PATIENCE_SECONDS = 10.0
+"""A younger save is left to the coordinator, which commits every one while all is well."""
+POLL_SECONDS = 1.0
+
+_MANIFEST, _PINNED = "laststep.manifest.json", "laststep.pinned"
+
+
+def expendable(
+    saves: Sequence[tuple[SaveResult, Status]],
+    orders: RankOrders,
+    room: int = 1,
+    knows_metrics: bool = True,
+) -> list[int]:
+    """Return the ordinals of the unsettled saves, given oldest first, that may be deleted.
+
+    The newest whole save stays, and the `room` newest with finite ones preferred, and any that is
+    pinned or may be the best. Only rank 0 `knows_metrics`, since only its values count.
+    """
+    whole = [
+        (status == "done", result.save.ordinal)
+        for result, status in saves
+        if status in done_files.WHOLE and not result.only_if_best
+    ]
+    newest = whole[-1][1] if whole else -1
+    kept = {newest, *(ordinal for _, ordinal in sorted(whole)[-room:])}
+    kept |= _may_be_best(saves, orders, knows_metrics)
+
+    def may_go(result: SaveResult, status: Status) -> bool:
+        if status == "failed":
+            return True
+        if result.save.ordinal in kept or result.save.step in orders.pinned_steps:
+            return False
+        return result.save.ordinal < newest or (result.only_if_best and status != "writing")
+
+    return [result.save.ordinal for result, status in saves if may_go(result, status)]
+
+
+def _may_be_best(
+    saves: Sequence[tuple[SaveResult, Status]], orders: RankOrders, knows_metrics: bool
+) -> set[int]:
+    if orders.best_metric == "":
+        return set()
+    if orders.best_metric is None or not knows_metrics:
+        return {r.save.ordinal for r, _ in saves if r.metrics or r.save.reason == "manual"}
+    criterion = Criterion(orders.best_metric, orders.best_mode)
+    leader, best = orders.best.metrics if orders.best else None, -1
+    if leader is not None and criterion.metric not in leader:
+        leader = None
+    unknown = set()
+    for result, status in saves:
+        if criterion.prefers(result.metrics, leader):
+            if status == "done":
+                leader, best = result.metrics, result.save.ordinal
+            elif status == "writing":  # it may be whole, and only lack a done file
+                unknown.add(result.save.ordinal)
+    return {best, *unknown}
+
+
+@dataclass
+class _Unsettled:
+    result: SaveResult
+    directory: Path
+    done_file: DoneFile
+    began: float
+    status: Status = "writing"
+
+
+class Backlog:
+    """One rank's saves that are not settled yet. A thread looks after them while there are any."""
+
+    def __init__(self, member: Member) -> None:
+        self._member = member
+        self._lock = threading.Lock()
+        self._saves: list[_Unsettled] = []
+        self._watching = False
+
+    def add(self, checkpoint: Checkpoint, blank: SaveResult) -> DoneFile | None:
+        """Note a save that is about to begin, and return its done file, if the job wants one."""
+        orders = self._member.rank.orders
+        if orders.origin is None:  # this coordinator would not know what became of a save
+            return None
+        done_file = DoneFile(checkpoint, orders.origin)
+        if checkpoint.rank == self._writers(orders).start:
+            with self._lock:
+                self._saves.append(
+                    _Unsettled(blank, checkpoint.directory, done_file, time.monotonic())
+                )
+                if not self._watching:
+                    self._watching = True
+                    threading.Thread(target=self._run, name="laststep-backlog", daemon=True).start()
+        return done_file
+
+    def _writers(self, orders: RankOrders) -> range:
+        """Return the ranks that write into the same folder as this one."""
+        if not _is_staged(orders):
+            return range(self._member.world_size)
+        first = self._member.index - self._member.index % orders.ranks_per_worker
+        return range(first, first + orders.ranks_per_worker)
+
+    def _run(self) -> None:
+        while True:
+            time.sleep(POLL_SECONDS)
+            with self._lock:
+                settled = self._member.rank.orders.settled_saves
+                self._saves = [s for s in self._saves if s.result.save.ordinal >= settled]
+                if not (saves := list(self._saves)):
+                    self._watching = False
+                    return
+            try:
+                self._prune(saves)
+            except OSError as error:
+                log.debug("cannot look after the unsettled saves: %s", error)
+
+    def _prune(self, saves: list[_Unsettled]) -> None:
+        orders, now = self._member.rank.orders, time.monotonic()
+        overdue = {s.result.save.ordinal: s for s in saves if now - s.began > PATIENCE_SECONDS}
+        # A sidecar that is there looks after its stage, and knows which save it is uploading.
+        if not overdue or (_is_staged(orders) and self._member.connected):
+            return
+        writers = self._writers(orders)
+        for save in saves:
+            if save.status == "writing":
+                save.status = done_files.status_of(_names(save.done_file.path.parent), writers)
+        states = [(save.result, save.status) for save in saves]
+        if not overdue.keys() & expendable(states, orders, 1, writers.start == 0):
+            return
+        room = 1 if _is_staged(orders) else max(1, orders.keep - _count_checkpoints(saves))
+        for ordinal in expendable(states, orders, room, writers.start == 0):
+            if ordinal in overdue:
+                _delete(overdue[ordinal])
+                with self._lock:
+                    self._saves.remove(overdue[ordinal])
+
+
+def _is_staged(orders: RankOrders) -> bool:
+    return orders.url != orders.directory
+
+
+def _names(folder: Path) -> list[str]:
+    """List a folder. On NFS that shows a new file, where a lookup may answer from its cache."""
+    try:
+        return [path.name for path in folder.iterdir()]
+    except FileNotFoundError:
+        return []
+
+
+def _count_checkpoints(saves: Sequence[_Unsettled]) -> int:
+    return sum(1 for _ in saves[0].directory.parent.glob(f"step-*/{_MANIFEST}"))
+
+
+def _delete(save: _Unsettled) -> None:
+    """Delete a save, unless it is pinned or a coordinator has begun to commit it.
+
+    A coordinator writes the manifest and then looks for `SUPERSEDED`. This does the reverse, so at
+    least one of the two sees what the other has done.
+    """
+
+    def is_claimed() -> bool:
+        return not {_MANIFEST, _PINNED}.isdisjoint(_names(save.directory))
+
+    if is_claimed():
+        return
+    done_folder = save.done_file.path.parent
+    sign = done_folder / done_files.SUPERSEDED
+    try:
+        save.done_file.path.rename(sign)  # this needs no room on a full disk
+    except FileNotFoundError:
+        if not done_folder.exists():  # a coordinator has settled it, or a later attempt has
+            return
+        sign.touch()
+    done_files.flush_folder(done_folder)
+    if is_claimed():
+        return
+    log.info("deleting %s, which is not committed and no longer needed", save.directory.name)
+    with contextlib.suppress(FileNotFoundError):
+        shutil.rmtree(save.directory)
+    for name in _names(done_folder):
+        if name != sign.name:
+            (done_folder / name).unlink(missing_ok=True)

@@ -1,0 +1,105 @@
+"""Decides which metric makes a checkpoint the best one, and words the refusals. It does no I/O."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+from laststep._telemetry.metrics import check_name
+
+_MODES = dict.fromkeys(
+    ("loss", "error", "err", "perplexity", "ppl", "nll", "mse", "rmse", "mae", "wer", "cer"), "min"
+) | dict.fromkeys(
+    ("accuracy", "acc", "f1", "auc", "auroc", "precision", "recall", "bleu", "iou", "reward"), "max"
+)
+# Any other word may turn the direction around, as in `neg_loss` or `accuracy_drop`.
+_QUALIFIER = re.compile(r"val|valid|validation|eval|dev|test|train|mean|avg|rate|(top)?\d*")
+_NOT_QUALITIES = {"epoch", "step", "lr", "learning_rate"}
+
+
+@dataclass(frozen=True)
+class SaveRequest:
+    """What the script has asked for with `job.save`."""
+
+    metrics: dict[str, float] = field(default_factory=dict)
+    only_if_best: bool = False
+    names: frozenset[str] = frozenset()
+    """The names of the metrics, with those whose values were NaN or infinite."""
+
+    def merged(self, later: SaveRequest) -> SaveRequest:
+        """Return the one save that serves two calls in the same iteration."""
+        only_if_best = self.only_if_best and later.only_if_best
+        return SaveRequest(self.metrics | later.metrics, only_if_best, self.names | later.names)
+
+
+@dataclass(frozen=True)
+class Criterion:
+    metric: str
+    mode: str
+
+    def __str__(self) -> str:
+        return f"{{metric: {self.metric}, mode: {self.mode}}}"
+
+    def prefers(self, metrics: Mapping[str, float], leader: Mapping[str, float] | None) -> bool:
+        """Return whether `metrics` beat the leader's. Of two that tie, the leader stays."""
+        if self.metric not in metrics:
+            return False
+        sign = 1 if self.mode == "min" else -1
+        return leader is None or sign * metrics[self.metric] < sign * leader[self.metric]
+
+
+def parse(best: object) -> Criterion | None:
+    """Check the `best` argument of `join`."""
+    if best is None:
+        return None
+    if not (isinstance(best, (tuple, list)) and len(best) == 2 and best[1] in ("min", "max")):
+        raise ValueError(
+            f'best must be a metric and "min" or "max", as in ("val_loss", "min"), not {best!r:.80}'
+        )
+    check_name(best[0], "the metric of best")
+    return Criterion(*best)
+
+
+def infer(names: Collection[str]) -> Criterion | None:
+    """Return the criterion if there is one metric, and its name leaves no doubt of its mode."""
+    candidates = set(names) - _NOT_QUALITIES
+    if len(candidates) != 1:
+        return None
+    (name,) = candidates
+    words = [word for word in re.split(r"[_/. -]", name.lower()) if not _QUALIFIER.fullmatch(word)]
+    return Criterion(name, _MODES[words[0]]) if len(words) == 1 and words[0] in _MODES else None
+
+
+def ambiguous(names: Collection[str]) -> str:
+    return (
+        f"outside a TrainingJob there is no checkpoint.best, and the metrics given to job.save() "
+        f"({', '.join(sorted(names))}) do not say which checkpoint is the best. Name the metric, "
+        f'and whether less or more is better: laststep.join(state, best=("METRIC", "min" or "max"))'
+    )
+
+
+def absent(criterion: Criterion, names: Collection[str]) -> str | None:
+    """Return a complaint if the script gives metrics, but has never given the one that counts."""
+    if not names or criterion.metric in names:
+        return None
+    return (
+        f"the best checkpoint is chosen by {criterion.metric!r}, but job.save() has only been "
+        f"given {', '.join(sorted(names))}. Pass that metric, or choose by one of these"
+    )
+
+
+def not_kept(use: str, example: Criterion | None, keeps_checkpoints: bool) -> str:
+    lacks = "spec.checkpoint.best" if keeps_checkpoints else "spec.checkpoint"
+    path = "" if keeps_checkpoints else "spec.checkpoint.path, and "
+    return (
+        f"the script uses {use}, but the job has no {lacks}, so no best checkpoint is kept. Set "
+        f"{path}spec.checkpoint.best: {example or Criterion('METRIC', 'min or max')}"
+    )
+
+
+def disagreement(in_script: Criterion, in_job: Criterion) -> str:
+    return (
+        f"the script chooses its best checkpoint by {in_script}, and spec.checkpoint.best by "
+        f"{in_job}. Make that field and the `best` argument of laststep.join() agree"
+    )

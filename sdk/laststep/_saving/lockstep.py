@@ -1,0 +1,143 @@
+"""Decides whether ranks can train on after a save has raised on the training thread.
+
+A rank that leaves a save early may skip collectives that the others issue. Its next all-reduce
+would then meet their barrier, and NCCL would hang or mix the data. So it trains on only if the
+ranks are known to have issued the same collectives. To show that, each rank publishes how many
+every process group has issued during the call.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from laststep._adapters.base import Adapter
+from laststep._runtime import peers
+from laststep._runtime.peers import Peers
+
+PATIENCE_SECONDS = 600.0
+"""How long a rank whose save has raised waits for the others to finish theirs."""
+_POLL_SECONDS = 0.05
+_CALLS_KEPT = 16
+_UNCOUNTED_LIBRARIES = ("mpi4py.MPI", "horovod", "torch_xla", "cupy.cuda.nccl", "paddle")
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far one rank has got in a call of `save` or `result`."""
+
+    collectives: Mapping[str, int]
+    """How many it has issued, by the name of the process group."""
+    returned: bool = False
+    continues: bool = False
+    """It has returned a handle, so its save may issue more collectives later."""
+
+
+def in_step(own: Progress, others: Sequence[Progress | None]) -> bool | None:
+    """Return whether a rank whose call has raised is in step, or `None` if it is too early."""
+    for other in filter(None, others):
+        shared = own.collectives.keys() & other.collectives.keys()
+        ahead = [other.collectives[group] - own.collectives[group] for group in shared]
+        if other.continues or any(n > 0 or (n < 0 and other.returned) for n in ahead):
+            return False
+    return True if all(other and other.returned for other in others) else None
+
+
+class Lockstep:
+    """Runs one rank's calls of `save` and `result`."""
+
+    def __init__(self, state: object, world_size: int, name: str) -> None:
+        self._world_size, self._name = world_size, f"{name}/saves"
+        # An adapter reports a local failure through a future, and raises only for any other.
+        self._counts = world_size > 1 and not isinstance(state, Adapter)
+        self.broken = False
+        """A call has raised, and the ranks may be out of step."""
+
+    def run(self, number: int, call: Callable[[], Any]) -> tuple[Any, BaseException | None]:
+        """Return the result of `call`, which may issue collectives, or what it has raised.
+
+        `number` names the call, and is the same on all ranks.
+        """
+        publisher = self._publisher(number)
+        result = failure = None
+        try:
+            result = call()
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as error:  # asyncio's CancelledError, for one, is no Exception
+            failure = error
+        finally:
+            if publisher:
+                publisher.finish(continues=hasattr(result, "result"))
+        if failure is not None and self._world_size > 1:
+            self.broken = self.broken or not _can_train_on(publisher)
+        return result, failure
+
+    def _publisher(self, number: int) -> _Publisher | None:
+        channel = Peers.of_process_group(self._name) if self._counts else None
+        try:
+            return _Publisher(channel, number) if channel else None
+        except (AttributeError, RuntimeError):  # a backend that does not count its collectives
+            return None
+
+
+def _can_train_on(publisher: _Publisher | None) -> bool:
+    if peers.jax_cluster() or any(name in sys.modules for name in _UNCOUNTED_LIBRARIES):
+        return False
+    return publisher.others_are_in_step() if publisher else not peers.torch_distributed()
+
+
+class _Publisher:
+    """Publishes from a thread too, since a rank that waits in a collective never returns."""
+
+    def __init__(self, channel: Peers, call: int) -> None:
+        self._channel, self._call = channel, call
+        self._groups = dict(peers.torch_distributed().distributed_c10d._world.pg_names)
+        self._before = self._totals()
+        self._own = Progress(self._issued())
+        self._finished = threading.Event()
+        self._thread = threading.Thread(target=self._follow, name="laststep-count", daemon=True)
+        self._thread.start()
+
+    def _totals(self) -> dict[str, int]:
+        groups = self._groups.items()
+        return {name: group._get_sequence_number_for_group() for group, name in groups}
+
+    def _issued(self) -> dict[str, int]:
+        return {name: total - self._before[name] for name, total in self._totals().items()}
+
+    def _follow(self) -> None:
+        with contextlib.suppress(RuntimeError):
+            while not self._finished.wait(_POLL_SECONDS):
+                if (issued := self._issued()) != self._own.collectives:
+                    self._publish(Progress(issued))
+
+    def _publish(self, progress: Progress) -> None:
+        self._own = progress
+        self._channel.put(f"{self._call}/{self._channel.rank}", vars(progress))
+
+    def finish(self, continues: bool) -> None:
+        self._finished.set()
+        self._thread.join()
+        with contextlib.suppress(RuntimeError):  # the store's host has gone, and the attempt too
+            self._publish(Progress(self._issued(), returned=True, continues=continues))
+            self._channel.delete(f"{self._call - _CALLS_KEPT}/{self._channel.rank}")
+
+    def others_are_in_step(self) -> bool:
+        others: list[Progress | None] = [None] * self._channel.world_size
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        with contextlib.suppress(RuntimeError):
+            while time.monotonic() < deadline:
+                for rank, known in enumerate(others):
+                    if not (known and known.returned):
+                        published = self._channel.peek(f"{self._call}/{rank}")
+                        others[rank] = Progress(**published) if published else None
+                if (verdict := in_step(self._own, others)) is not None:
+                    return verdict
+                time.sleep(_POLL_SECONDS)
+        return False

@@ -1,0 +1,56 @@
+"""Tells from the reported loss whether a save is not finite, for a state that does not check."""
+
+from __future__ import annotations
+
+import gc
+import math
+import re
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from laststep._adapters.base import Adapter, jax_tree
+from laststep._telemetry.metrics import Metrics
+from laststep.checkpoint import Checkpoint
+
+_STEP_SKIPPERS = {"DynamicScale", "DynamicLossScale", "ApplyIfFiniteState", "LossScaleOptimizer"}
+"""The classes with which Flax, JMP, Optax and Keras skip a step that has overflowed."""
+
+
+def check(state: object, metrics: Metrics, checkpoint: Checkpoint) -> None:
+    """Mark the checkpoint if the last training loss was NaN, unless that step was skipped.
+
+    A `GradScaler`, or the script itself, may skip such a step. So where the process has PyTorch
+    optimizers, their parameters decide. With another library's loss scaler, it takes two in a row.
+    """
+    if isinstance(state, Adapter) and (
+        state.modules() or state.optimizers() or jax_tree(state) is not None
+    ):
+        return
+    for name in filter(is_training_loss, metrics.names()):
+        metrics.catch_up()
+        before, last = metrics.last_two(name)
+        if last is None or math.isfinite(last):
+            continue
+        objects = gc.get_objects()
+        kinds = set(map(type, objects))
+        if optimizers := _torch_optimizers(objects, kinds):
+            from laststep.torch._checkpoint.finite import FiniteCheck
+
+            FiniteCheck().mark(checkpoint, (), optimizers)
+        elif math.isnan(last):
+            may_be_skipped = any(kind.__name__ in _STEP_SKIPPERS for kind in kinds)
+            if not may_be_skipped or (before is not None and math.isnan(before)):
+                checkpoint.mark_not_finite(f"the reported {name}")
+        return
+
+
+def is_training_loss(name: str) -> bool:
+    """Return whether `name` is one such as `loss`, `train_loss` or `Loss/train`."""
+    return set(re.findall(r"[a-z0-9]+", name.lower())) - {"train", "training", "total"} == {"loss"}
+
+
+def _torch_optimizers(objects: Sequence[Any], kinds: set[type]) -> list[Any]:
+    base = getattr(sys.modules.get("torch.optim"), "Optimizer", None)
+    wanted = {kind for kind in kinds if base and type.__subclasscheck__(base, kind)}
+    return [each for each in objects if type(each) in wanted and hasattr(each, "param_groups")]

@@ -1,0 +1,130 @@
+"""Tells a `Workload` when PyTorch's DDP or `fully_shard` makes this rank wait for the others.
+
+It imports no framework, so it serves any script, whatever its state is. It adds no collective, no
+synchronisation with a GPU, and no hook on a module, which `torch.compile` and copies would pick up.
+"""
+
+from __future__ import annotations
+
+import functools
+import gc
+import logging
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from laststep._telemetry.workload import HostTimeline, Timeline, Workload
+
+log = logging.getLogger("laststep")
+
+SWITCH_VARIABLE = "LASTSTEP_FIND_STRAGGLERS"
+
+_FSDP_MODULE = "torch.distributed.fsdp._fully_shard._fsdp_param_group"
+_FSDP_WAITS = ("unshard", "wait_for_unshard", "post_backward", "finalize_backward")
+
+
+def watch(rank: int, world_size: int, current_step: Callable[[], int]) -> Workload | None:
+    """Call it after a step, when every wrapper exists. `None`: this is not such a job."""
+    if os.environ.get(SWITCH_VARIABLE, "").strip().lower() in ("0", "false", "no", "off"):
+        return None
+    distributed = sys.modules.get("torch.distributed")
+    if not (distributed and distributed.is_available() and distributed.is_initialized()):
+        return None
+    try:
+        return _watch(sys.modules["torch"], rank, world_size, current_step)
+    except Exception as error:  # PyTorch promises little of this, and training matters more
+        log.warning("stragglers cannot be found with this PyTorch: %s", error)
+        return None
+
+
+def _watch(
+    torch: Any, rank: int, world_size: int, current_step: Callable[[], int]
+) -> Workload | None:
+    ddp = torch.nn.parallel.DistributedDataParallel
+    fsdp = getattr(sys.modules.get(_FSDP_MODULE), "FSDPParamGroup", None)
+    found = gc.get_referrers(ddp, *ddp.__subclasses__(), *filter(None, [fsdp]))
+    wrappers = [each for each in found if issubclass(type(each), ddp) and "reducer" in vars(each)]
+    groups = [each for each in found if type(each) is fsdp]
+    # In a pipeline, say, ranks do unlike work and wait where we cannot see it.
+    sizes = {each.process_group.size() for each in wrappers}
+    sizes |= {each.mesh_info.mesh.size() for each in groups}
+    if world_size not in sizes:
+        return None
+    timeline = _timeline(torch, (wrappers or groups)[0].device)
+    if timeline is None:
+        return None
+    workload = Workload(rank, timeline, current_step)
+    for wrapper in wrappers:
+        _time_reduction(torch, wrapper, workload)
+    if any(wrapper.modules_buffers for wrapper in wrappers):
+        _time_method(torch, ddp, "_sync_buffers", workload)
+    for name in _FSDP_WAITS if groups else ():
+        _time_method(torch, fsdp, name, workload)
+    return workload
+
+
+def _timeline(torch: Any, device: Any) -> Timeline | None:
+    if device.type == "cuda":
+        return CudaTimeline(torch.cuda, device)
+    return HostTimeline() if device.type == "cpu" else None
+
+
+class CudaTimeline:
+    """With NCCL it is the stream that waits, and not the host."""
+
+    def __init__(self, cuda: Any, device: Any) -> None:
+        self._cuda, self._device = cuda, device
+
+    def mark(self) -> Any:
+        event = self._cuda.Event(enable_timing=True)
+        event.record(self._cuda.current_stream(self._device))
+        return event
+
+    def has_passed(self, mark: Any) -> bool:
+        return bool(mark.query())
+
+    def seconds(self, earlier: Any, later: Any) -> float:
+        return float(earlier.elapsed_time(later)) / 1000
+
+    def is_live(self) -> bool:
+        return not self._cuda.is_current_stream_capturing()
+
+
+def _time_reduction(torch: Any, wrapper: Any, workload: Workload) -> None:
+    """DDP waits in a callback that it queues for the end of the backward pass.
+
+    It does so after the last gradient. So a callback that any gradient queues runs just before
+    that one, and a callback that this one queues in turn runs just after.
+    """
+    queue = torch.autograd.Variable._execution_engine.queue_callback
+    is_compiling = torch.compiler.is_compiling
+
+    def on_gradients_ready() -> None:
+        workload.begin_wait()
+        queue(workload.end_wait)
+
+    def on_gradient(_: Any) -> None:
+        if not is_compiling() and workload.is_watching():
+            queue(on_gradients_ready)
+
+    # The first gets its gradient last, which matters where a backward pass has others inside it.
+    trained = [each for each in wrapper.module.parameters() if each.requires_grad]
+    for parameter in trained[:1] + (trained[-1:] if wrapper.find_unused_parameters else []):
+        parameter.register_post_accumulate_grad_hook(on_gradient)
+
+
+def _time_method(torch: Any, owner: Any, name: str, workload: Workload) -> None:
+    method = getattr(owner, name)
+
+    @functools.wraps(method)
+    def timed(*arguments: Any, **keywords: Any) -> Any:
+        if not workload.is_watching():
+            return method(*arguments, **keywords)
+        workload.begin_wait()
+        try:
+            return method(*arguments, **keywords)
+        finally:
+            workload.end_wait()
+
+    setattr(owner, name, torch.compiler.disable(timed))

@@ -1,0 +1,96 @@
+"""Carries reported metrics to a logger, without the training thread ever waiting for it."""
+
+from __future__ import annotations
+
+import atexit
+import collections
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from laststep._telemetry.metrics import snapshot, to_float
+from laststep.loggers import Logger
+
+log = logging.getLogger("laststep")
+
+SECONDS_BETWEEN_VALUES = 0.1
+DRAIN_SECONDS = 0.1
+MAX_WAITING_STEPS = 10_000
+CLOSE_SECONDS = 8.0
+REOPEN_SECONDS = 60.0
+
+
+class Feed:
+    """Each metric is thinned by itself, so that a rare one is never lost among frequent ones."""
+
+    def __init__(
+        self,
+        logger: Logger,
+        run: str,
+        current_step: Callable[[], int],
+        unfinished: Callable[[], bool],
+    ) -> None:
+        self._logger, self._current_step, self._unfinished = logger, current_step, unfinished
+        self._opening = (run, current_step())
+        self._waiting: collections.deque[tuple[int, dict[str, Any]]] = collections.deque(
+            maxlen=MAX_WAITING_STEPS
+        )
+        self._taken_at: dict[str, float] = {}
+        self._lock = threading.Lock()
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="laststep-log", daemon=True)
+        self._thread.start()
+        atexit.register(self.close)
+
+    def offer(self, step: int, metrics: Mapping[str, Any]) -> None:
+        now = time.monotonic()
+        for name, value in metrics.items():
+            if now - self._taken_at.get(name, -math.inf) >= SECONDS_BETWEEN_VALUES:
+                self._taken_at[name] = now
+                with self._lock:
+                    if not self._waiting or self._waiting[-1][0] != step:
+                        self._waiting.append((step, {}))
+                    self._waiting[-1][1][name] = snapshot(value)
+
+    def close(self) -> None:
+        if not self._closing.is_set():
+            self._closing.set()
+            self._thread.join(CLOSE_SECONDS)
+
+    def _run(self) -> None:
+        while True:
+            try:
+                self._logger.open(*self._opening)
+                break
+            except Exception:
+                log.exception("a logger cannot be opened; training goes on")
+                if self._closing.wait(REOPEN_SECONDS):
+                    return
+        atexit.register(self.close)  # again, to come before any exit hook of the logger's own
+        self._drain()
+        self._logger.close(self._unfinished())
+
+    def _drain(self) -> None:
+        failing = False
+        while True:
+            closing = self._closing.wait(DRAIN_SECONDS)
+            while entry := self._next(closing):
+                step, metrics = entry
+                try:
+                    self._logger.log(step, {name: to_float(v) for name, v in metrics.items()})
+                    failing = False
+                except Exception:
+                    if not failing:
+                        log.exception("a logger failed at step %d; training goes on", step)
+                    failing = True
+            if closing:
+                return
+
+    def _next(self, closing: bool) -> tuple[int, dict[str, Any]] | None:
+        """A step is logged once, so it waits until nothing more can be reported for it."""
+        with self._lock:
+            ready = self._waiting and (closing or self._waiting[0][0] < self._current_step())
+            return self._waiting.popleft() if ready else None

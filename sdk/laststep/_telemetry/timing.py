@@ -1,0 +1,105 @@
+"""Where a rank's time goes, and how the measures of several ranks make one."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Literal
+
+from laststep_protocol.messages import MAX_GPUS, MAX_SECTIONS, Measures, Timer
+
+
+class Timesheet:
+    """`advance()` has no time to read a clock, so a step is booked when anyone next looks."""
+
+    def __init__(
+        self, current_step: Callable[[], int], clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self._current_step, self._clock = current_step, clock
+        self._lock = threading.Lock()
+        self._seconds = {"restore": 0.0, "stall": 0.0, "training": 0.0}
+        self._sections: dict[str, Timer] = {}
+        self._step: int | None = None
+        self._since = 0.0
+        self._in_unfinished_step = 0.0
+        self._paused = False
+
+    def start(self) -> None:
+        with self._lock:
+            self._step, self._since = self._current_step(), self._clock()
+
+    @contextlib.contextmanager
+    def pause(self, kind: Literal["restore", "stall"]) -> Iterator[None]:
+        """A time in which the rank does not train. Pauses do not nest."""
+        with self._lock:
+            self._book_steps()
+            self._in_unfinished_step += self._lap()
+            self._paused = True
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._seconds[kind] += self._lap()
+                self._paused = False
+
+    def book_as_restore(self) -> None:
+        """The time since the last step or pause."""
+        with self._lock:
+            self._book_steps()
+            self._seconds["restore"] += self._lap()
+
+    def add_to_section(self, name: str, seconds: float) -> None:
+        timer = self._sections.get(name) or Timer()
+        self._sections[name] = Timer(timer.count + 1, timer.seconds + seconds)
+
+    def read(self) -> Measures:
+        with self._lock:
+            self._book_steps()
+            return Measures(
+                restore_seconds=self._seconds["restore"],
+                stall_seconds=self._seconds["stall"],
+                training_seconds=self._seconds["training"],
+                sections=self._sections.copy(),
+            )
+
+    def _book_steps(self) -> None:
+        step = self._current_step()
+        if self._step is not None and step != self._step and not self._paused:
+            self._seconds["training"] += self._in_unfinished_step + self._lap()
+            self._step, self._in_unfinished_step = step, 0.0
+
+    def _lap(self) -> float:
+        since, self._since = self._since, self._clock()
+        return self._since - since
+
+
+def merge(parts: Sequence[Measures]) -> Measures:
+    """Of a worker's ranks, or of a job's workers.
+
+    While one rank restores or stalls, the others wait for it inside a step. So the job loses what
+    its worst rank loses, and only the rest is training.
+    """
+    restore = max((part.restore_seconds for part in parts), default=0.0)
+    stall = max((part.stall_seconds for part in parts), default=0.0)
+    sections: dict[str, Timer] = {}
+    joules: dict[str, float] = {}
+    training = 0.0
+    for part in parts:
+        waited = (restore - part.restore_seconds) + (stall - part.stall_seconds)
+        training = max(training, part.training_seconds - waited)
+        for name, timer in part.sections.items():
+            if name not in sections or timer.seconds > sections[name].seconds:
+                sections[name] = timer
+        for gpu, used in itertools.islice(part.joules.items(), MAX_GPUS):
+            joules[gpu] = max(joules.get(gpu, 0.0), used)
+    return Measures(
+        restore_seconds=restore,
+        stall_seconds=stall,
+        training_seconds=training,
+        sections=dict(itertools.islice(sections.items(), MAX_SECTIONS)),
+        joules=joules,
+        work=tuple(work for part in parts for work in part.work),
+    )

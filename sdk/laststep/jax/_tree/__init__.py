@@ -1,0 +1,1 @@
+"""Describes, compares and checks the leaves of a pytree."""

@@ -1,0 +1,77 @@
+"""Digests of the parts of an array that this process holds. No other process takes part."""
+
+from __future__ import annotations
+
+import math
+import zlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from laststep.jax._tree import leaves
+
+MAX_BYTES_ON_HOST = 1 << 18
+"""A larger shard is summed on its device. For a smaller one, compiling that would take longer."""
+
+
+def start(leaf: Any) -> dict[str, Any]:
+    """Return a digest for each region of `leaf`, as a number or as an array that will hold it."""
+    data = leaves.data_of(leaf)
+    if not isinstance(data, jax.Array):
+        return {_region((), np.shape(data)): _on_host(data)}
+    shards = {_region(shard.index, data.shape): shard for shard in data.addressable_shards}
+    return {
+        region: of_shard(shard.data, shard.device, _on_host, _weighted_sum)
+        for region, shard in shards.items()
+    }
+
+
+def of(leaf: Any) -> dict[str, int]:
+    return {region: int(jax.device_get(digest)) for region, digest in start(leaf).items()}
+
+
+def disagree(one: Mapping[str, int], other: Mapping[str, int]) -> bool:
+    """Return whether a region that both have differs. Another sharding has other regions."""
+    return any(one[region] != other[region] for region in one.keys() & other.keys())
+
+
+def _region(index: tuple[slice, ...], shape: tuple[int, ...]) -> str:
+    sides = zip(index or (slice(None),) * len(shape), shape, strict=True)
+    return ",".join("{}:{}".format(*side.indices(length)) for side, length in sides)
+
+
+def of_shard(
+    data: Any, device: Any, on_host: Callable[[Any], Any], on_device: Callable[[Any], Any]
+) -> Any:
+    """Return the result of whichever of the two functions suits the shard's size and place."""
+    is_offloaded = data.sharding.memory_kind != device.default_memory().kind
+    if is_offloaded or data.nbytes <= MAX_BYTES_ON_HOST:
+        return on_host(jax.device_get(data))
+    with jax.set_mesh(None):  # under the script's mesh, `jit` refuses an array on one device
+        return on_device(data)
+
+
+def _on_host(data: Any) -> int:
+    if isinstance(data, int | float | str | bytes) and not isinstance(data, np.generic):
+        return zlib.crc32(ascii(data).encode())
+    return zlib.crc32(np.ascontiguousarray(data).reshape(-1).view(np.uint8).data)
+
+
+@jax.jit
+def _weighted_sum(data: Any) -> Any:
+    """Sum the elements' bits, each mixed with its position. Integers add up alike in any order."""
+    if jnp.issubdtype(data.dtype, jnp.complexfloating):
+        data = jnp.stack([data.real, data.imag])
+    if data.dtype == jnp.bool_ or jax.dtypes.itemsize_bits(data.dtype) < 8:
+        data = data.astype(jnp.float32)
+    unsigned = jnp.dtype(f"uint{8 * min(data.dtype.itemsize, 4)}")
+    words = jax.lax.bitcast_convert_type(data, unsigned).astype(jnp.uint32)
+    position = jnp.uint32(0)
+    for axis in range(words.ndim):
+        stride = np.uint32(math.prod(words.shape[axis + 1 :]) % 2**32)
+        position += jax.lax.broadcasted_iota(jnp.uint32, words.shape, axis) * stride
+    mixed = (words ^ (position * np.uint32(0x9E3779B1))) * np.uint32(0x85EBCA6B)
+    return jnp.sum(mixed ^ (mixed >> np.uint32(15)), dtype=jnp.uint32)

@@ -1,0 +1,112 @@
+"""Finds NaN and infinity in the leaves that hold a model's weights or an optimizer's state.
+
+A tree does not say which leaves those are, so their paths and Optax's types do. Gradients, losses,
+masks and the like are left out, and so is what a leaf held before training began.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from laststep.checkpoint import Checkpoint
+from laststep.jax._first_step import is_optimizer_state
+from laststep.jax._tree import digests, leaves
+from laststep.jax._tree.first_tree import is_deleted
+
+_KINDS = ("nan", "inf", "-inf")
+_WEIGHTS = re.compile(r"param|weight|model|^opt")
+_OTHERS = re.compile(
+    r"(?<![a-z])(grad|gradient|loss|losse|metric|history|best|mask|cache|buffer|replay|stat|a?min"
+    r"|a?max|scale|scaler)s?(?![a-z])"
+)
+_ELEMENTS_AT_ONCE = 1 << 22
+
+Pending = dict[str, list[Any]]
+"""For each leaf and each of its shards, three flags. A device may still be computing them."""
+
+
+class FiniteCheck:
+    """Knows what each leaf held before training began."""
+
+    def __init__(self) -> None:
+        self.allowed: dict[str, list[str]] = {}
+        self._knows_start = False
+
+    def note_start(self, tree: Any) -> None:
+        """Allow the leaves of `tree` to keep the values that are not finite in them now."""
+        self._knows_start = True
+        self.allow({name: _kinds(flags) for name, flags in start(tree).items()})
+
+    def allow(self, more: Mapping[str, Iterable[str]]) -> None:
+        for name, kinds in more.items():
+            if merged := sorted({*kinds, *self.allowed.get(name, ())}):
+                self.allowed[name] = merged
+
+    def mark(self, checkpoint: Checkpoint, pending: Pending) -> None:
+        """Wait for what `start` began, and mark the checkpoint with the first leaf that is bad."""
+        for name, flags in pending.items():
+            # Without a look at the start, no infinity can be told from one that is meant.
+            allowed = self.allowed.get(name, ()) if self._knows_start else _KINDS[1:]
+            if _kinds(flags).difference(allowed):
+                checkpoint.mark_not_finite(name)
+                return
+
+
+def start(tree: Any) -> Pending:
+    """Begin to check this process's shards. The script may donate them once this returns."""
+    return {name: _flags_of(leaf) for name, leaf in weights_in(tree).items()}
+
+
+def weights_in(tree: Any) -> dict[str, Any]:
+    """Return the leaves that have to be finite, by name."""
+    floats = {
+        name: leaf
+        for name, leaf in leaves.named(tree).items()
+        if hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.inexact)
+        if not (is_deleted(leaf) or _OTHERS.search(name.lower()))
+    }
+    # A lone number beside arrays is a counter, a bound or a best value.
+    floats = {name: leaf for name, leaf in floats.items() if leaf.ndim} or floats
+    states = filter(is_optimizer_state, jax.tree.leaves(tree, is_leaf=is_optimizer_state))
+    trained = {np.shape(leaf) for leaf in jax.tree.leaves(list(states))}
+    known = {n: f for n, f in floats.items() if f.shape in trained or _WEIGHTS.search(n.lower())}
+    return known or floats
+
+
+def _kinds(flags: list[Any]) -> set[str]:
+    rows = jax.device_get(flags)
+    return {kind for row in rows for kind, found in zip(_KINDS, row, strict=True) if found}
+
+
+def _flags_of(leaf: Any) -> list[Any]:
+    if not isinstance(leaf, jax.Array):
+        return [_on_host(leaf)]
+    shards = {str(shard.index): shard for shard in leaf.addressable_shards}.values()
+    return [digests.of_shard(each.data, each.device, _on_host, _on_device) for each in shards]
+
+
+def _on_host(data: Any) -> Any:
+    flags = np.zeros(len(_KINDS), bool)
+    flat = np.ravel(data, order="K")
+    for first in range(0, flat.size, _ELEMENTS_AT_ONCE):
+        part = flat[first : first + _ELEMENTS_AT_ONCE]
+        if not np.isfinite(part).all():
+            flags |= _flags(np, part)
+    return flags
+
+
+@jax.jit
+def _on_device(data: Any) -> Any:
+    return _flags(jnp, data)
+
+
+def _flags(numpy: Any, data: Any) -> Any:
+    infinite = numpy.isinf(data)
+    tests = (numpy.isnan(data), infinite & (data.real >= 0), infinite & (data.real < 0))
+    return numpy.stack([each.any() for each in tests])

@@ -1,0 +1,141 @@
+"""The arrays that a script built before `join`, and which of them a resume may fill in place.
+
+The script's variables usually still refer to them, so dropping the tree frees nothing. Filling them
+all would be wrong: a script may keep its first weights as a reference while it trains on. So each
+save records what has become of each first array, its *fate*, and the resume goes by that.
+
+| Fate | In the run that saved, the first array was | The resume |
+|---|---|---|
+| `leaf` | still the leaf, as frozen weights are | fills it |
+| `gone` | donated or dropped | fills it |
+| `kept` | alive beside the leaf, or copied after `join` | leaves it; that run held both too |
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from laststep.jax._rank_files import Entry
+from laststep.jax._tree import leaves as _leaves
+
+MAX_KEY_SIZE = 4
+"""The size of the largest raw random key."""
+
+
+class Identities:
+    """Remembers which objects some leaves were, and keeps no array alive."""
+
+    def __init__(self, leaves: Mapping[str, Any]) -> None:
+        self._arrays = {
+            name: weakref.ref(leaf)
+            for name, leaf in leaves.items()
+            if isinstance(leaf, jax.Array | np.ndarray)
+        }
+
+    def names(self) -> Iterable[str]:
+        return self._arrays.keys()
+
+    def get(self, name: str) -> Any:
+        """Return the array, or None if nothing refers to it any more."""
+        return self._arrays[name]() if name in self._arrays else None
+
+
+class FirstTree:
+    """Follows the arrays of the tree as it was at `join`."""
+
+    def __init__(self, leaves: Mapping[str, Any]) -> None:
+        self._first = Identities(leaves)
+        self._donated: set[str] = set()
+        self._made_after_join: list[weakref.ref[Any]] = []
+
+    def note_donated(self, names: Iterable[str]) -> None:
+        """Note that the steps donate these leaves, so that a fresh run loses their first arrays."""
+        self._donated.update(names)
+
+    def note_made_after_join(self, arrays: Iterable[Any]) -> None:
+        """Note arrays outside the tree. One that lasts may be a copy of a first array."""
+        self._made_after_join = [weakref.ref(array) for array in arrays]
+
+    def fates(self, leaves: Mapping[str, Any]) -> dict[str, str]:
+        lasting = (ref() for ref in self._made_after_join)
+        copied = {array.shape for array in lasting if array is not None and not is_deleted(array)}
+        fates = {}
+        for name, leaf in leaves.items():
+            first = self._first.get(name)
+            is_alive = first is not None and not is_deleted(first) and name not in self._donated
+            if first is leaf:
+                fates[name] = "leaf"
+            else:
+                fates[name] = "kept" if is_alive or np.shape(leaf) in copied else "gone"
+        return fates
+
+    def to_fill(
+        self, leaves: Mapping[str, Any], saved: Mapping[str, Entry], resuming: bool
+    ) -> dict[str, Any]:
+        """Return the arrays that a load fills in place, by the name of the leaf that each gets.
+
+        A load other than the resume, as of `job.best`, changes no `jax.Array`: the script may have
+        kept the tree of its last step.
+        """
+        names_of: dict[int, list[str]] = {}
+        for name, leaf in leaves.items():
+            if leaf is self._first.get(name):
+                names_of.setdefault(id(leaf), []).append(name)
+        chosen = {}
+        for names in names_of.values():  # several, if leaves are one array
+            array, fates = leaves[names[0]], {name: saved[name].get("fate") for name in names}
+            still = [name for name in names if fates[name] == "leaf"]
+            still = [n for n in still if saved[n]["digests"] == saved[still[0]]["digests"]]
+            if isinstance(array, np.ndarray):
+                # Unless the steps wrote into it, it may be data that the script still reads.
+                chosen.update({name: array for name in still if array.flags.writeable})
+            elif resuming and still:
+                chosen.update(dict.fromkeys(still, array))
+            elif resuming and set(fates.values()) == {"gone"} and not _may_be_a_seed(array):
+                chosen[names[0]] = array
+        return chosen
+
+
+def _may_be_a_seed(array: Any) -> bool:
+    """Return whether the script may derive other values from `array` before its first step."""
+    return _leaves.is_key(array) or array.size <= MAX_KEY_SIZE
+
+
+def is_deleted(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and leaf.is_deleted()
+
+
+def empty(array: Any) -> None:
+    """Free the device memory of `array`, which counts as deleted until it is filled.
+
+    `array.delete()` would also delete other arrays that share its buffers.
+    """
+    if isinstance(array, jax.Array) and not _leaves.is_key(array) and not array.is_deleted():
+        nothing = jax.device_put(np.float32(0), array.addressable_shards[0].device)
+        nothing.delete()
+        _replace(array, nothing)
+
+
+def fill(array: Any, value: Any) -> Any:
+    """Return `array` with the content of `value`, or `value` if `array` cannot take it."""
+    if isinstance(array, np.ndarray):
+        alike = isinstance(value, np.ndarray) and value.dtype == array.dtype
+        if not alike or value.shape != array.shape:
+            return value
+        array[...] = value
+    elif type(array) is type(value):
+        _replace(array, value)
+    else:
+        return value
+    return array
+
+
+def _replace(array: Any, value: Any) -> None:
+    array._replace_with(value)  # how JAX itself writes to a `jax.Ref`
+    if not _leaves.is_key(array):
+        vars(array).clear()  # cached shards would keep the old buffers

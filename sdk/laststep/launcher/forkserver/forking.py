@@ -1,0 +1,76 @@
+"""The template's life: import, give a verdict, and fork. Each fork ends up running the command."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import importlib
+import os
+import socket
+from collections.abc import Iterator, Sequence
+
+from laststep.launcher import environment, invocation, process_tree
+from laststep.launcher.forkserver import ending, hazards, program, rendezvous, standbys, variables
+from laststep.launcher.forkserver.seeds import Seeds
+from laststep.launcher.invocation import NotForkable
+from laststep_protocol import messages
+
+PROCESS_NAME = b"laststep-warm"
+
+
+def main(descriptor: int, command: Sequence[str]) -> None:
+    channel = socket.socket(fileno=descriptor)
+    channel.set_inheritable(False)
+    seeds = Seeds()
+    try:
+        program.prepare(invocation.parse(command))
+        with _without_collections():
+            _preload(os.environ[messages.PRELOAD_VARIABLE].split(","), seeds)
+    except NotForkable as why:
+        channel.send(str(why)[: messages.MAX_TEXT_LENGTH].encode(errors="replace"))
+        channel.recv(1)  # until the launcher kills it, with whatever the imports started
+        os._exit(1)
+    rendezvous.dial_without_back_off()
+    ending.freeze()
+    name = process_tree.rename(PROCESS_NAME)
+    own = standbys.serve(channel, int(os.environ.get(messages.RANKS_VARIABLE, 1)))
+
+    channel.close()
+    process_tree.rename(name)
+    variables.adopt(own)
+    seeds.renew()
+    with ending.hurried_before_a_restart():
+        program.run(environment.expand(command, own))
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """Imports make many objects and little garbage."""
+    usual = gc.get_threshold()[0]
+    gc.set_threshold(0)
+    yield
+    if gc.get_threshold()[0] == 0:  # or an import has chosen its own
+        gc.set_threshold(usual)
+
+
+def _preload(modules: Sequence[str], seeds: Seeds) -> None:
+    descriptors = hazards.descriptors()
+    with seeds.watched(), variables.watched() as readers, hazards.cuda_left_alone():
+        for module in modules:
+            try:
+                _import(module)
+            except BaseException as error:
+                if not readers:
+                    raise NotForkable(f"importing {module} failed: {error!r}") from error
+            if readers:
+                raise NotForkable(f"importing {module} reads {readers[0]}, which only a rank has")
+            if hazard := hazards.find(descriptors):
+                raise NotForkable(f"importing {module} {hazard}")
+    ending.flush_output()  # or every rank would print it again
+
+
+def _import(name: str) -> None:
+    module = importlib.import_module(name)
+    if name.startswith("laststep."):  # an adapter may put its imports off until they are used
+        for export in getattr(module, "__all__", ()):
+            getattr(module, export)

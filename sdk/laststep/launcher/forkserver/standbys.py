@@ -1,0 +1,79 @@
+"""Processes that are forked ahead of time, and become ranks when the launcher asks.
+
+The launcher adopts them, so it sees a rank exit as it sees a cold one. All wait on one channel, and
+whichever gets a request answers it. Until then they stay in the template's session.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import select
+import socket
+import time
+
+from laststep.launcher import process_tree
+from laststep.launcher.forkserver_client import MAX_PACKET_BYTES, READY
+
+# Forking the next ones at once would take the cores from the ranks that are just starting.
+REFILL_SECONDS = 0.5
+
+
+def serve(channel: socket.socket, count: int) -> dict[str, str]:
+    """Returns only in a rank, with the variables that are its own."""
+    launcher, announced = os.getppid(), False
+    lifelines: list[int] = []  # each is closed when its standby has become a rank, or has died
+    while True:
+        while len(lifelines) < count:
+            lifeline, held = os.pipe()
+            lifelines.append(lifeline)
+            if _fork_for(launcher):
+                own = _await_request(channel)
+                for descriptor in (*lifelines, held):
+                    os.close(descriptor)
+                return own
+            os.close(held)
+        if not announced:
+            announced = bool(channel.send(READY))
+        _closed(lifelines, None)
+        time.sleep(REFILL_SECONDS)
+        for lifeline in _closed(lifelines, 0):
+            lifelines.remove(lifeline)
+            os.close(lifeline)
+
+
+def _closed(pipes: list[int], timeout: int | None) -> list[int]:
+    poller = select.poll()
+    for pipe in pipes:
+        poller.register(pipe, select.POLLIN)
+    return [pipe for pipe, _ in poller.poll(timeout)]
+
+
+def _fork_for(launcher: int) -> bool:
+    """Whether this is the new process. Its parent exits, so that the launcher adopts it."""
+    if middle := os.fork():
+        os.waitpid(middle, 0)
+        return False
+    middle = os.getpid()
+    if os.fork():
+        os._exit(0)
+    while os.getppid() == middle:
+        time.sleep(0.001)
+    process_tree.die_with_parent()
+    if os.getppid() != launcher:
+        os._exit(0)
+    return True
+
+
+def _await_request(channel: socket.socket) -> dict[str, str]:
+    try:
+        request, pipes, _, _ = socket.recv_fds(channel, MAX_PACKET_BYTES, 2)
+        os.setsid()
+        channel.send(b"%d" % os.getpid())
+    except OSError:  # the launcher has given up on the template
+        os._exit(0)
+    for pipe, stream in zip(pipes, (1, 2), strict=True):
+        os.dup2(pipe, stream)
+        os.close(pipe)
+    own: dict[str, str] = json.loads(request)
+    return own

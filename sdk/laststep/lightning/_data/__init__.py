@@ -1,0 +1,1 @@
+"""Resumes a fit's data loaders in the middle of an epoch."""

@@ -1,0 +1,100 @@
+"""Finds out what another library's loader leaves out of its `state_dict`.
+
+A loader whose state is not whole is read again from its epoch's start instead.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils import data
+
+from laststep._adapters import trainers
+from laststep.errors import UsageError
+from laststep.torch._data.held_generators import Generators, States
+
+
+def is_stateful(loader: Any) -> bool:
+    """Return whether `loader` has a state of its own to save."""
+    return all(hasattr(loader, name) for name in ("state_dict", "load_state_dict"))
+
+
+def is_torchdatas(value: Any) -> bool:
+    """Return whether a loader or a sampler is of a class of torchdata's."""
+    return any(kind.__module__.startswith("torchdata.stateful") for kind in type(value).__mro__)
+
+
+def has_whole_state(loader: Any) -> bool:
+    """Return whether loading the loader's own state brings back all that decides its batches."""
+    if not is_stateful(loader) or _workers_have_drawn(loader):
+        return False
+    if not is_torchdatas(loader):
+        return True
+    if isinstance(loader.dataset, data.IterableDataset):
+        return not _has_shuffle_buffer(getattr(loader.dataset, "_ex_iterable", None))
+    # It skips through any other sampler, which may by then have shuffled differently.
+    batches = loader._index_sampler
+    sampler = batches.sampler if is_torchdatas(batches) else batches
+    is_fixed = type(sampler) in (data.SequentialSampler, data.DistributedSampler)
+    return is_fixed or is_torchdatas(sampler) or is_stateful(sampler)
+
+
+def watch_workers(loader: Any, patches: trainers.Patches) -> None:
+    """Have the workers of a subclass of DataLoader report whether they draw random numbers."""
+    is_watched = isinstance(getattr(loader, "collate_fn", None), _Watch)
+    if isinstance(loader, data.DataLoader) and loader.num_workers and not is_watched:
+        watch = _Watch(loader.collate_fn, loader.worker_init_fn)
+        patches.set(loader, "collate_fn", watch)
+        patches.set(loader, "worker_init_fn", watch.start)
+
+
+def require_resumable_workers(loader: Any) -> None:
+    """Refuse workers whose generators go on from one epoch to the next, and cannot be saved."""
+    if _workers_have_drawn(loader) and loader.persistent_workers and trainers.in_job():
+        raise UsageError(
+            f"the persistent workers of a {type(loader).__name__} draw random numbers, and their "
+            "generators cannot be saved: set persistent_workers=False, or use a plain DataLoader, "
+            "which laststep resumes by itself"
+        )
+
+
+class _Watch:
+    """A `collate_fn` that raises a flag once its worker's generators have been used."""
+
+    def __init__(self, collate: Callable[[Any], Any], init: Callable[[int], None] | None) -> None:
+        self._collate, self._init = collate, init
+        self.flag = torch.zeros((), dtype=torch.bool, device="cpu")
+        self.flag.share_memory_()  # type: ignore[no-untyped-call]
+        self._generators: Generators | None = None
+        self._at_start: States = {}
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("_collate"), name)
+
+    def start(self, worker: int) -> None:
+        if self._init is not None:
+            self._init(worker)
+        dataset = getattr(data.get_worker_info(), "dataset", None)
+        roots = {"collate_fn": self._collate, "dataset": None if is_stateful(dataset) else dataset}
+        self._generators = Generators(roots, with_globals=True)
+        self._at_start = self._generators.capture()
+
+    def __call__(self, samples: Any) -> Any:
+        batch = self._collate(samples)
+        if self._generators and not self.flag and self._generators.capture() != self._at_start:
+            self.flag.fill_(True)
+        return batch
+
+
+def _workers_have_drawn(loader: Any) -> bool:
+    watch = getattr(loader, "collate_fn", None)
+    return isinstance(watch, _Watch) and bool(watch.flag)
+
+
+def _has_shuffle_buffer(examples: Any) -> bool:
+    """Return whether a Hugging Face stream shuffles, which its state does not record."""
+    inner = [getattr(examples, "ex_iterable", None), *getattr(examples, "ex_iterables", ())]
+    is_buffer = "BufferShuffled" in type(examples).__name__
+    return is_buffer or any(_has_shuffle_buffer(each) for each in inner if each is not None)

@@ -1,0 +1,349 @@
+"""The position in an epoch's training data.
+
+Lightning restores the count of batches but starts the loader anew, so the epoch would repeat its
+first batches and miss its last. There are three ways back to the position: one plain DataLoader
+skips by itself, loaders with a state of their own are given it, and all others are read again.
+"""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from laststep.lightning._data import layout
+from laststep.lightning._data.loaders import Loaders
+from laststep.lightning._data.other_loaders import has_whole_state, is_stateful
+from laststep.lightning._data.rebatching import Rest, shuffle_state
+from laststep.torch import _random
+from laststep.torch._data.dataset_changes import pack
+from laststep.torch._data.held_generators import DrawLog, Generators
+from laststep.torch._data.loader import Loader
+from laststep.torch._data.tracked_loader import TrackedLoader
+
+
+class Position:
+    """Stands between Lightning's fetcher and its training loaders, and follows each epoch."""
+
+    def __init__(self, trainer: Any, loaders: Loaders) -> None:
+        self._trainer, self._loop, self._loaders = trainer, trainer.fit_loop, loaders
+        self._combined: Any = None
+        self._real_loaders: list[Any] = []
+        self._counters_as_built: list[dict[str, int]] = []
+        self._was_iterated = False
+        self._is_past_start = False
+        """Whether the next `iter()` begins in mid-epoch, so that nothing could be read again."""
+        self._epoch_start: dict[str, Any] = {}
+        """What has to be as it was then, for `iter()` to give the same batches again."""
+        self._draws: DrawLog | None = None
+        self._saved_draws: Mapping[str, Any] | None = None
+        self._before_read_ahead: dict[str, Any] | None = None
+        self._rest: Rest | None = None
+        self._first_batch = 0
+        """Lightning's count of the epoch's batches where the loaders, or `_rest`, began."""
+
+    @property
+    def _fetcher(self) -> Any:
+        return self._loop._data_fetcher
+
+    @property
+    def _only_tracked(self) -> TrackedLoader | None:
+        return self._loaders.tracked[0] if len(self._loaders.all) == 1 else None
+
+    @property
+    def _has_whole_state(self) -> bool:
+        return all(map(has_whole_state, self._loaders.all))
+
+    @property
+    def _stateful(self) -> list[Any]:
+        return list(filter(is_stateful, self._loaders.all))
+
+    # While Lightning builds the loaders.
+
+    def hold_back_loaders(self) -> None:
+        """Have Lightning's first `iter()` find stand-ins, until `attach` can follow it."""
+        combined = self._loop._combined_loader
+        self._real_loaders = combined._flattened
+        combined._flattened = [_Length(loader) for loader in self._real_loaders]
+
+    def release_loaders(self) -> None:
+        """Undo `hold_back_loaders`."""
+        if self._real_loaders:
+            self._loop._combined_loader._flattened, self._real_loaders = self._real_loaders, []
+
+    def attach(self, resuming: bool) -> None:
+        """Follow the loaders that have just been built, and make Lightning's first `iter()`."""
+        self._combined, self._fetcher._combined_loader = self._loop._combined_loader, self
+        self._counters_as_built, self._was_iterated = self._counters(), False
+        if not resuming:
+            iter(self._fetcher)
+            return
+        for tracked in filter(None, self._loaders.tracked):
+            # As at first, this draws a seed and starts persistent workers.
+            if not tracked.is_stream or tracked.loader.persistent_workers:
+                with self._loaders.datasets.loading():
+                    iter(tracked.loader)
+
+    def count_from(self, batches: int) -> None:
+        """Note Lightning's count as the loaders begin. After a `ckpt_path` it need not be 0."""
+        self._first_batch = batches
+
+    # What Lightning's fetcher calls.
+
+    def __len__(self) -> int:
+        return len(self._combined)
+
+    def reset(self) -> None:
+        """Shut the loaders' workers down."""
+        self._combined.reset()
+
+    def __iter__(self) -> Iterator[Any]:
+        for loader in () if self._is_past_start else self._loaders.all:
+            if isinstance(loader, Loader):
+                _end_epoch(loader)
+        # Whether a state is whole may show only once workers have loaded some batches.
+        has_workers = any(getattr(each, "num_workers", 0) for each in self._loaders.all)
+        is_replayed = not self._only_tracked and (has_workers or not self._has_whole_state)
+        is_replayed, self._is_past_start = is_replayed and not self._is_past_start, False
+        self._epoch_start = {
+            "random": self._capture_random(),
+            "datasets": self._loaders.datasets.changes(),
+            "loaders": self._between_epochs() if is_replayed else None,
+        }
+        self._rest, self._first_batch, self._before_read_ahead = None, 0, None
+        self._draws = DrawLog(self._generators(True), self._saved_draws) if is_replayed else None
+        self._was_iterated, self._saved_draws = True, None
+        self._load(self._combined.__iter__)
+        return self
+
+    def __next__(self) -> Any:
+        uses_states = self._stateful and (not self._draws or self._has_whole_state)
+        if uses_states and self._fetcher.length is None:
+            # Lightning reads a stream one batch ahead, so a resume has to read this one again.
+            self._before_read_ahead = {
+                "loaders": self._states(),
+                "at_iter": self._capture_random(),
+                "now": self._generators(False).capture(),
+            }
+        return self._load(self._combined.__next__)
+
+    def _load(self, function: Any) -> Any:
+        with self._loaders.datasets.loading():
+            return self._draws.call(function) if self._draws else function()
+
+    # Saving.
+
+    def describe(self, batches: int | None) -> dict[str, Any]:
+        """Describe the position after `batches` of this epoch, or with `None` between epochs."""
+        described: dict[str, Any] = {"layout": layout.describe(self._trainer, self._loaders.all)}
+        if batches is None:
+            return described | self._between_epochs()
+        start = self._epoch_start
+        described |= {"datasets": pack(start["datasets"]), "at_iter": start["random"]}
+        described["first_batch"] = self._first_batch
+        if tracked := self._only_tracked:
+            rest = self._rest and dataclasses.asdict(self._rest)
+            position = tracked.describe(batches - self._first_batch)
+            return described | {"pass": position, "rest": rest}
+        described["now"] = self._generators(False).capture()
+        if self._draws is not None and not self._has_whole_state:
+            return described | {**start["loaders"], "draws": self._draws.describe()}
+        return described | (self._before_read_ahead or {"loaders": self._states()})
+
+    def _between_epochs(self) -> dict[str, Any]:
+        counters = zip(self._counters(), self._counters_as_built, strict=True)
+        return {
+            "loaders": self._states() if self._was_iterated else [],
+            "tracked": [each and each.describe(None) for each in self._loaders.tracked],
+            "counters": [dict(now.items() - built.items()) for now, built in counters],
+            "held": self._generators(False).capture(),
+        }
+
+    def _states(self) -> list[Any]:
+        return copy.deepcopy([loader.state_dict() for loader in self._stateful])
+
+    def _counters(self) -> list[dict[str, int]]:
+        """Return the whole numbers of each iterable, which may count its epochs in one."""
+        return [
+            {
+                name: value
+                for name, value in getattr(loader, "__dict__", {}).items()
+                if type(value) is int and not (tracked or is_stateful(loader))
+            }
+            for loader, tracked in zip(self._loaders.all, self._loaders.tracked, strict=True)
+        ]
+
+    def _generators(self, with_globals: bool) -> Generators:
+        return Generators({"loaders": self._loaders.all}, with_globals)
+
+    def _own_generators(self) -> list[torch.Generator]:
+        owners = [
+            owner
+            for loader in self._loaders.all
+            for batches in [getattr(loader, "batch_sampler", None)]
+            for owner in (loader, getattr(loader, "sampler", None), batches)
+        ]
+        found = (getattr(owner, "generator", None) for owner in owners)
+        return [each for each in found if isinstance(each, torch.Generator)]
+
+    def _capture_random(self) -> dict[str, Any]:
+        return {"global": _random.capture(), "own": [g.get_state() for g in self._own_generators()]}
+
+    def restore_random(self, saved: Mapping[str, Any]) -> None:
+        """Restore the global generators, and any that `saved` has of the loaders' own."""
+        _random.restore(saved["global"])
+        for generator, state in zip(self._own_generators(), saved.get("own", ()), strict=False):
+            generator.set_state(state)
+
+    # Resuming. Each method may disturb the global generators.
+
+    def resume_between_epochs(self, saved: Mapping[str, Any], old_world_size: int) -> None:
+        """Have the next `iter()` begin the epoch that follows the saved one."""
+        changes = layout.changes(self._trainer, self._loaders.all, saved, old_world_size)
+        layout.require_resumable_state(self._loaders.all, changes, mid_epoch=False)
+        self._restore_between_epochs(saved, exactly=not changes)
+
+    def _restore_between_epochs(self, saved: Mapping[str, Any], exactly: bool) -> None:
+        for loader, state in zip(self._stateful, saved["loaders"], strict=False):
+            loader.load_state_dict(state)
+            self._was_iterated = True
+            if self._fetcher.length is not None:
+                iter(loader)  # the rest of the last epoch, whose end Lightning did not ask for
+        counted = zip(self._loaders.all, saved.get("counters", ()), strict=False)
+        for loader, counters in counted:
+            getattr(loader, "__dict__", {}).update(counters)
+        self._generators(False).restore(saved.get("held", {}))
+        self._loaders.resume_tracked(saved.get("tracked", ()), exactly)
+
+    def resume_in_epoch(
+        self, saved: Mapping[str, Any], batches: int, old_world_size: int, changes: list[str]
+    ) -> int:
+        """Start the loaders after `batches`. Returns Lightning's count, which a resize changes."""
+        loaders, tracked = self._loaders.all, self._only_tracked
+        layout.require_resumable_state(loaders, changes, mid_epoch=True)
+        first_batch = saved.get("first_batch", 0)
+        if tracked and (changes or saved.get("rest")):
+            return self._rebatch(tracked, saved, batches, changes, old_world_size)
+        if "pass" in saved:
+            layout.refuse_unless(tracked is not None, changes)
+            assert tracked
+            tracked.resume(saved["pass"], batches - first_batch)
+            iter(self._fetcher)
+        elif all(map(is_stateful, loaders)) and "draws" not in saved:
+            for loader, state in zip(loaders, saved["loaders"], strict=True):
+                loader.load_state_dict(state)
+            self.restore_random(saved["at_iter"])
+            self._is_past_start = True
+            if self._fetcher.length is None:  # `iter()` reads a batch of a stream
+                self._generators(False).restore(saved.get("now", {}))
+            iter(self._fetcher)
+            if self._fetcher.length is not None:
+                self._generators(False).restore(saved.get("now", {}))
+            return layout.count_for_state(self._trainer, loaders, batches) if changes else batches
+        else:
+            layout.refuse_unless(not changes, changes)
+            read_again = self._read_again if "draws" in saved else self._read_old_again
+            read_again(saved, batches - first_batch)
+        self._first_batch = first_batch
+        return batches
+
+    def _read_again(self, saved: Mapping[str, Any], batches: int) -> None:
+        self._restore_between_epochs(saved, exactly=True)
+        self._saved_draws = saved["draws"]
+        iter(self._fetcher)
+        self._discard(batches)
+        self._generators(False).restore(saved["now"])
+
+    def _read_old_again(self, saved: Mapping[str, Any], batches: int) -> None:
+        """Resume a checkpoint that has only the generators' states at the epoch's start."""
+        for loader, state in zip(self._stateful, saved["loaders"], strict=False):
+            loader.load_state_dict(state)
+        for each in filter(None, self._loaders.tracked):
+            if self._trainer.current_epoch == 0:
+                each.loader._iterator = None  # persistent workers draw a seed only at first
+        if (tracked := self._only_tracked) and not tracked.is_stream:
+            tracked.resume(None, batches - 1)  # fetching the last one makes the sampler shuffle
+            batches = 1
+        self.restore_random(saved["at_iter"])
+        iter(self._fetcher)
+        self.restore_random(saved["at_fetch"])
+        self._discard(batches)
+
+    def _discard(self, batches: int) -> None:
+        fetcher = self._fetcher
+        counted = fetcher.fetched
+        for _ in range(batches):
+            next(fetcher, None)
+        fetcher.fetched = counted  # Lightning adds its own count
+
+    def _rebatch(
+        self,
+        tracked: TrackedLoader,
+        saved: Mapping[str, Any],
+        batches: int,
+        changes: list[str],
+        old_world_size: int,
+    ) -> int:
+        """Go on with the samples that no rank has used yet."""
+        trainer, first_batch = self._trainer, saved.get("first_batch", 0)
+        if not changes:
+            rest = Rest(**saved["rest"])
+            tracked.resume(saved["pass"], batches - first_batch)
+        else:
+            (now,) = layout.describe(trainer, [tracked.loader])["loaders"]
+            before = self._batching_before(saved, now, changes, old_world_size)
+            used = before.samples_used(batches - first_batch)
+            rest = Rest(before.order, used, now["batch size"], now["replicas"], now["drop_last"])
+            if "pass" in saved:
+                self._generators(False).restore(_below("/loaders/0", saved["pass"]["held"]))
+            left = sum(1 for _ in rest.step_sizes())
+            done = used // (rest.batch_size * rest.replicas)
+            first_batch = batches = layout.count_at(trainer, tracked.loader, left, done, batches)
+        tracked.replace_next_pass(rest.batches(layout.replica(tracked.loader)))
+        iter(self._fetcher)
+        self._rest, self._first_batch = rest, first_batch
+        return batches
+
+    def _batching_before(
+        self, saved: Mapping[str, Any], now: Mapping[str, Any], changes: list[str], old_size: int
+    ) -> Rest:
+        layouts = saved["layout"]["loaders"] if "layout" in saved else [layout.at(now, old_size)]
+        order: Any = layouts[0].get("order")
+        same_samples = len(layouts) == 1 and layouts[0]["samples"] == now["samples"]
+        layout.refuse_unless(bool(same_samples and order and now["order"]), changes)
+        if saved.get("rest"):
+            return Rest(**saved["rest"])
+        order = {**order, "epoch": self._trainer.current_epoch}
+        if order["kind"] == "random":
+            order["state"] = shuffle_state(saved["pass"]["draws"])
+        return Rest(order, 0, layouts[0]["batch size"], layouts[0]["replicas"], None)
+
+
+class _Length:
+    """An empty stand-in for a loader, with that loader's length."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(())
+
+
+def _end_epoch(loader: Loader) -> None:
+    """Move a Loader on to its next epoch, unless it is at the start of one.
+
+    It would otherwise have to guess whether an epoch that Lightning cut short was only a look.
+    """
+    feed = loader._feed
+    if (position := feed.used()).batches:
+        feed.restart(feed._next_epoch(position), {})
+
+
+def _below(path: str, states: Mapping[str, Any]) -> dict[str, Any]:
+    return {path + inner: state for inner, state in states.items()}

@@ -1,0 +1,92 @@
+"""Shares out the rest of an epoch when the number of ranks or the batch size has changed.
+
+PyTorch's samplers put the whole dataset in one order, and the ranks take samples from it in turn.
+So the samples that have been used are a prefix of that order, and the rest can be batched anew.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils import data
+
+from laststep.torch._data.held_generators import Generators
+
+
+@dataclass(frozen=True)
+class Rest:
+    """The part of an epoch that follows a change, and how it is batched."""
+
+    order: Mapping[str, Any]
+    """What `order_of` returned for the sampler with which the epoch began."""
+    first_sample: int
+    batch_size: int
+    replicas: int
+    drop_last: bool | None
+    """`None` for the epoch as PyTorch batches it, where only the last batch can be short."""
+
+    def step_sizes(self) -> Iterator[int]:
+        """Yield how many samples the ranks together take for each batch."""
+        left, full = self.order["samples"] - self.first_sample, self.batch_size * self.replicas
+        while left >= (full if self.drop_last else 1):
+            size = min(left, full)
+            leaves_too_few = full < left < full + self.replicas and left >= 2 * self.replicas
+            if leaves_too_few and self.drop_last is False:
+                size = left - self.replicas  # so that the last batch has a sample for each rank
+            yield size
+            left -= size
+
+    def samples_used(self, batches: int) -> int:
+        """Return how much of the order has been used after `batches` of the rest."""
+        return self.first_sample + sum(itertools.islice(self.step_sizes(), batches))
+
+    def batches(self, rank: int) -> list[list[int]]:
+        """Return one rank's batches. If fewer samples than ranks are left, some are used twice."""
+        indices, start, batches = _indices(self.order), self.first_sample, []
+        for size in self.step_sizes():
+            step = indices[start : start + size]
+            batches.append(step[rank :: self.replicas] or [step[rank % size]])
+            start += size
+        return batches
+
+
+def order_of(loader: Any, world_size: int) -> dict[str, Any] | None:
+    """Describe the order in which all ranks together go through a DataLoader's dataset.
+
+    Returns `None` if the loader's samplers are not ones whose order is known.
+    """
+    if type(loader.batch_sampler) is not data.BatchSampler:
+        return None
+    sampler: Any = loader.batch_sampler.sampler
+    if sampler.__class__ is data.DistributedSampler:
+        kind = "distributed" if sampler.shuffle else "sequential"
+        return {"kind": kind, "samples": len(loader.dataset), "seed": sampler.seed}
+    if world_size == 1 and type(sampler) is data.SequentialSampler:
+        return {"kind": "sequential", "samples": len(sampler)}
+    if world_size == 1 and type(sampler) is data.RandomSampler and not sampler.replacement:
+        return {"kind": "random", "samples": len(sampler), "of": len(sampler.data_source)}
+    return None
+
+
+def shuffle_state(draws: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the generator's state at a RandomSampler's one draw, from the pass's `DrawLog`."""
+    ((path, state),) = draws["entries"][max(draws["entries"])].items()
+    return {"torch" if path == "torch" else "/own": state}
+
+
+def _indices(order: Mapping[str, Any]) -> list[int]:
+    samples: Any = range(order.get("of", order["samples"]))
+    if order["kind"] == "sequential":
+        return list(samples)
+    if order["kind"] == "distributed":
+        sampler: Any = data.DistributedSampler(samples, num_replicas=1, rank=0, seed=order["seed"])
+        sampler.set_epoch(order["epoch"])
+        return list(sampler)
+    own = torch.Generator() if "/own" in order["state"] else None
+    with torch.random.fork_rng(devices=[]):
+        Generators({"own": own}, with_globals=True).restore(order["state"])
+        return list(data.RandomSampler(samples, num_samples=order["samples"], generator=own))

@@ -1,0 +1,388 @@
+"""Saves and restores what an item's `state_dict` leaves out and the run has changed.
+
+Each slot of the item is compared with what the script had built at `join`. A slot that the run
+changed is saved. One that it did not change comes from the script again, so an edit takes effect.
+"""
+
+from __future__ import annotations
+
+import enum
+import re
+import sys
+from collections.abc import Container, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from laststep._resume_check import findings
+from laststep.torch._changes import gradients
+from laststep.torch._changes.digests import (
+    SCALARS,
+    digest,
+    generator_state,
+    set_generator_state,
+    write_marks,
+)
+from laststep.torch._changes.edits import (
+    command_digest,
+    is_clock_reading,
+    is_typed_by_user,
+    listed,
+)
+from laststep.torch._changes.object_graph import Graph, Slot, assign, is_data, join, tensors_in
+from laststep.torch._checkpoint.tensors import Collector, Restorer, Scope, Scopes, fits
+from laststep.torch._checkpoint.values import decode, encode
+from laststep.torch._parallel.resize import references
+
+_MADE = re.compile("init|ready|buil[dt]|set_?up|prepared|created|loaded|compiled|cache|first|has_")
+_MADE_FOR = re.compile("len|size|shape|key|device|dtype")
+_ABSENT = "<absent>"
+_EMPTY = ("None", "False", "[]", "{}")
+"""The digests of a slot that the script fills on first use."""
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """What is already saved or compared elsewhere, for one item."""
+
+    weights: bool = False
+    """A framework saves the parameters and persistent buffers."""
+    values: bool = False
+    """The item is a dict or list that is saved whole, so only edits are of interest."""
+    edits: bool = False
+    """The item is a scheduler, whose edits `Hyperparameters` applies."""
+    names: frozenset[str] = frozenset()
+    """Attributes with these names are a framework's own."""
+
+
+@dataclass
+class _Built:
+    """An item as the script built it."""
+
+    digests: dict[str, str]
+    marks: dict[str, list[Any]]
+    scalars: dict[str, tuple[Any, Slot]] = field(repr=False)
+    """Each number or string, with the object that has it."""
+    seeds: str
+    command: str
+    clocks: set[str]
+    """The slots of timers. Their readings mean nothing on another machine."""
+    held: set[str]
+    """The slots whose tensors a `state_dict` has."""
+
+
+class Attributes:
+    """The attributes of one item. `others` has the `id` of what the State saves by itself."""
+
+    def __init__(self, name: str, root: Any, others: Container[int], covered: Coverage) -> None:
+        self._name, self._root, self._others, self._covered = name, root, others, covered
+        self._built: _Built | None = None
+        self._expected: dict[str, str] = {}
+        self._markers: set[str] = set()
+        self._step = 0
+
+    def graph(self) -> Graph:
+        """Walk the item as it is now."""
+        return Graph(self._root, self._others, self._covered.names)
+
+    def remember(self, saved_elsewhere: Collector) -> None:
+        """Take the item's present condition as what the script built, unless that is known."""
+        if self._built:
+            return
+        graph = self.graph()
+        slots = self._slots(graph)
+        held = {path for path, slot in slots.items() if _is_held(slot.value, saved_elsewhere)}
+        slots = {path: slot for path, slot in slots.items() if path not in held}
+        self._built = _Built(
+            {path: digest(slot.value) for path, slot in slots.items()},
+            {path: _marks(slot.value) for path, slot in slots.items()},
+            {
+                path: (graph.owners[slot.owner], slot)
+                for path, slot in slots.items()
+                if type(slot.value) in SCALARS or _is_flat_tuple(slot.value)
+            },
+            _seeds(),
+            command_digest(),
+            {path for path, slot in slots.items() if is_clock_reading(slot.value)},
+            held,
+        )
+
+    def save(self, tensors: Collector, scopes: Scopes) -> dict[str, Any]:
+        """Return the slots to restore. `tensors` must have the item's `state_dict` already."""
+        built = self._built
+        assert built
+        saved: dict[str, Any] = {"built": built.digests}
+        saved |= {"seeds": built.seeds, "command": built.command}
+        if self._covered.values:
+            return saved
+        graph = self.graph()
+        slots = {
+            path: slot
+            for path, slot in self._slots(graph).items()
+            if not self._is_left_out(path, slot.value, graph, tensors)
+        }
+        changed: dict[str, str] = {}
+        values: dict[str, Any] = {}
+        for path, slot in slots.items():
+            now, owner = digest(slot.value), graph.owners[slot.owner]
+            if now != built.digests.get(path) or _marks(slot.value) != built.marks[path]:
+                changed[path] = now
+            # A module's constant may be a random draw that the next start would not repeat.
+            is_constant = isinstance(owner, nn.Module) and not _is_weight(owner, slot.key)
+            if path in changed or (is_constant and _is_float_tensor(slot.value)):
+                scope = scopes.get(id(slot.value), Scope.OWN)
+                values |= self._encode(path, slot, owner, tensors, scope)
+        saved |= {"changed": changed, "values": values}
+        saved["deleted"] = [path for path in built.scalars if _is_gone(path, graph)]
+        saved["gradients"] = gradients.save(self._name, _parameters(graph), tensors)
+        return saved
+
+    def load(
+        self, saved: dict[str, Any], tensors: Restorer, *, resuming: bool, edits: bool
+    ) -> None:
+        """Restore the slots, after the item's own `load_state_dict`.
+
+        Unless the job is `resuming`, the script asked for these weights in the middle of its work,
+        and keeps its training mode and its gradients. With `edits`, what the script builds
+        differently now takes effect.
+        """
+        graph, built = self.graph(), self._built
+        assert built
+        wanted = dict.fromkeys(saved.get("changed", ()))
+        if resuming and self._covered.weights:
+            # A framework's hooks have run again by now, and may have changed what the run has
+            # since changed back.
+            for path in (built.scalars.keys() & graph.slots.keys()) - wanted.keys():
+                slot, value = graph.slots[path], built.scalars[path][1].value
+                if slot.value is not value and not isinstance(graph.owners[slot.owner], tuple):
+                    assign(graph.owners[slot.owner], slot.key, value)
+            graph = self.graph()
+        if edits and not self._covered.edits:
+            wanted |= dict.fromkeys(self._apply_edits(saved, graph))
+        values = saved.get("values", {})
+        missing = [path for path in wanted if _is_missing(path, values, graph)]
+        self._markers = set()
+        for path in wanted:
+            entry = values.get(path)
+            if entry is None or entry["owner"] not in graph.owners:
+                continue
+            if _is_marker(entry, saved["built"].get(path), missing):
+                self._markers.add(path)
+            elif resuming or entry["key"] != "training":
+                _restore(entry, graph, tensors)
+        tensors.read()
+        if resuming:
+            for path in saved.get("deleted", ()):
+                if path in graph.slots:
+                    _delete(graph.owners[graph.slots[path].owner], graph.slots[path].key)
+            gradients.load(saved.get("gradients", {}), _parameters(graph), tensors)
+
+    def compare(self, saved: dict[str, Any], step: int) -> None:
+        """Note what has not come back. What a first step may make again is left for after it."""
+        graph, self._step, self._expected = self.graph(), step, {}
+        slots, found = graph.slots | graph.weights, {}
+        for path, before in saved.get("changed", {}).items():
+            now = digest(slots[path].value) if path in slots else _ABSENT
+            if now == before:
+                continue
+            was_empty = saved["built"].get(path, "None") in _EMPTY
+            if not was_empty and path not in self._markers:
+                found[path] = before, now
+            elif not any(part.startswith("_") for part in path.split(".")):
+                self._expected[path] = before
+        self._note_differences(found)
+
+    def compare_after_first_step(self) -> None:
+        """Note what the run had made along the way, and the first step has not made again."""
+        expected, self._expected = self._expected, {}
+        slots = self.graph().slots if expected else {}
+        now = {path: digest(slots[path].value) if path in slots else _ABSENT for path in expected}
+        self._note_differences({p: (was, now[p]) for p, was in expected.items() if now[p] != was})
+
+    def _note_differences(self, found: dict[str, tuple[str, str]]) -> None:
+        if found:
+            changes = [f"{path} was {was}, and is {now}" for path, (was, now) in found.items()]
+            findings.note_difference(
+                self._name,
+                self._step,
+                f"the run changed what a checkpoint cannot hold: {listed(changes)}. Build it "
+                "before laststep.join(), and switch it by a number or flag that the item holds",
+            )
+
+    def _slots(self, graph: Graph) -> dict[str, Slot]:
+        return graph.slots if self._covered.weights else graph.slots | graph.weights
+
+    def _is_left_out(self, path: str, value: Any, graph: Graph, tensors: Collector) -> bool:
+        """Return whether a slot is a timer's, or only refers to tensors that are saved already."""
+        assert self._built
+        if type(value) in SCALARS:
+            return path in self._built.clocks and is_clock_reading(value)
+        if path in self._built.held or path in graph.weights:
+            return _is_held(value, tensors)
+        if self._built.digests.get(path, "None") not in _EMPTY or not is_data(value):
+            return False
+        # A list of parameters that the script makes on first use must not come back as copies.
+        found = list(tensors_in(value))
+        return bool(found) and all(map(tensors.holds_as_weight, found))
+
+    def _encode(
+        self, path: str, slot: Slot, owner: Any, tensors: Collector, scope: Scope
+    ) -> dict[str, Any]:
+        entry: dict[str, Any] = {"owner": slot.owner, "key": slot.key}
+        value = slot.value
+        if (state := generator_state(value)) is not None:
+            value, entry["generator"] = state, True
+        elif isinstance(value, enum.Enum):
+            value, entry["member"] = value.name, True
+        elif not is_data(value):
+            return {}
+        if any(isinstance(each, nn.Parameter) for each in tensors_in(value)):
+            entry["parameters"] = True
+        if isinstance(owner, nn.Module) and slot.key in owner._buffers:
+            entry["persistent"] = slot.key not in owner._non_persistent_buffers_set
+        return {path: entry | {"value": encode(value, f"{self._name}/{path}", tensors, scope)}}
+
+    def _apply_edits(self, saved: dict[str, Any], graph: Graph) -> list[str]:
+        """Deal with the slots that the script builds differently now. Return those to restore."""
+        built = self._built
+        assert built
+        notes, restored = [], []
+        command_changed = saved.get("command") != built.command
+        for path, new in built.digests.items():
+            old = saved["built"].get(path)
+            owner, slot = built.scalars.get(path, (None, None))
+            is_new_key = old is None and isinstance(owner, dict) and path not in graph.slots
+            if is_new_key and slot and self._covered.values:
+                assign(owner, slot.key, slot.value)  # the load has dropped it
+            if old in (None, new) or path in built.clocks:
+                continue
+            is_typed = slot and is_typed_by_user(
+                slot.value, slot.key, command_changed=command_changed
+            )
+            now = digest(graph.slots[path].value) if path in graph.slots else new
+            change = f"{path} from {old} to {new}"
+            if path in saved.get("changed", ()) or now not in (old, new):
+                if is_typed:
+                    notes.append(f"{change}, but that is a start value, and the run's goes on")
+            elif self._is_random(path, saved, graph):
+                restored.append(path)
+                notes.append(f"{change}, but from other seeds, so the checkpoint's is kept")
+            elif now == new:
+                notes.append(change)
+            elif slot and is_typed:
+                assign(graph.owners[slot.owner], slot.key, slot.value)
+                notes.append(change)
+            else:
+                notes.append(f"{change}, but not as a setting, so the checkpoint's is kept")
+        if notes:
+            findings.note_edit(self._name, f"the script changed {listed(notes)}")
+        return restored
+
+    def _is_random(self, path: str, saved: dict[str, Any], graph: Graph) -> bool:
+        assert self._built
+        node = saved.get("values", {}).get(path, {}).get("value")
+        if node is None or saved["seeds"] == self._built.seeds or path not in graph.slots:
+            return False
+        return fits(node, graph.slots[path].value)
+
+
+def _restore(entry: dict[str, Any], graph: Graph, tensors: Restorer) -> None:
+    owner, key = graph.owners[entry["owner"]], entry["key"]
+    slot = graph.slots.get(path := join(entry["owner"], key)) or graph.weights.get(path)
+    old = slot.value if slot else None
+    if entry.get("parameters") and next(tensors_in(old), None) is None:
+        return  # copies would be plain tensors, which no optimizer trains
+    if entry.get("generator"):
+        if generator_state(old) is not None:
+            state = decode(entry["value"], None, tensors)
+            tensors.read()
+            set_generator_state(old, state)
+        return
+    value = decode(entry["value"], old, tensors, in_place=True)
+    if entry.get("member"):  # only a member that is there now leads to its class
+        value = getattr(type(old), "__members__", {}).get(value, old)
+    if (slot and value is old) or isinstance(old, nn.Parameter) or isinstance(owner, tuple):
+        return
+    if "persistent" in entry:
+        vars(owner).pop(key, None)
+        owner.register_buffer(key, value, persistent=entry["persistent"])
+    elif not isinstance(owner, list) or key < len(owner):
+        assign(owner, key, value)
+
+
+def _delete(owner: Any, key: Any) -> None:
+    if isinstance(owner, dict):
+        del owner[key]
+    elif not isinstance(owner, list | tuple):
+        delattr(owner, key)
+
+
+def _is_missing(path: str, values: Container[str], graph: Graph) -> bool:
+    """Return whether the run made an object that cannot be restored, where there is none now."""
+    return path not in values and (path not in graph.slots or graph.slots[path].value is None)
+
+
+def _is_marker(entry: dict[str, Any], built: str | None, missing: Iterable[str]) -> bool:
+    """Return whether a slot says that an object exists, which the script has to make again.
+
+    Examples are a flag `initialized`, and the length for which a mask was cached. `missing` has the
+    paths of such objects. Only names tell, and a wrong guess is reported after the first step.
+    """
+    key, value = str(entry["key"]), entry["value"]
+    nearby = [each for each in missing if each.startswith(join(entry["owner"], ""))]
+    if not nearby or key == "training" or any(references(value)):
+        return False
+    if type(value) is bool:
+        is_named_in = any(key in each.rpartition(".")[2] for each in nearby)
+        return is_named_in or bool(_MADE.search(key)) or (built is None and key.startswith("_"))
+    return "cache" in key or (built in (None, "None") and bool(_MADE_FOR.search(key)))
+
+
+def _is_gone(path: str, graph: Graph) -> bool:
+    places = graph.slots, graph.weights, graph.owners
+    return all(path not in each for each in places) and path.rpartition(".")[0] in graph.owners
+
+
+def _parameters(graph: Graph) -> dict[str, Any]:
+    if isinstance(root := graph.owners[""], torch.Tensor):
+        return {"": root} if root.is_leaf else {}
+    slots = (graph.weights | graph.slots).items()
+    return {
+        path: value
+        for path, (_, _, value) in slots
+        if isinstance(value, torch.Tensor) and value.is_leaf and value.grad is not None
+    } | {path: each for path, each in graph.owners.items() if isinstance(each, nn.Parameter)}
+
+
+def _is_held(value: Any, tensors: Collector) -> bool:
+    found = list(tensors_in(value)) if type(value) not in SCALARS and is_data(value) else []
+    return bool(found) and all(map(tensors.holds, found))
+
+
+def _is_weight(module: nn.Module, key: Any) -> bool:
+    lasting = key in module._buffers and key not in module._non_persistent_buffers_set
+    return lasting or key in module._parameters
+
+
+def _is_float_tensor(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_floating_point()
+
+
+def _is_flat_tuple(value: Any) -> bool:
+    return type(value) is tuple and SCALARS.issuperset(map(type, value))
+
+
+def _marks(value: Any) -> list[Any]:
+    return write_marks(value) if type(value) not in SCALARS and is_data(value) else []
+
+
+def _seeds() -> str:
+    """Return a digest of the generators that the script has drawn from so far."""
+    states = [torch.get_rng_state()]
+    if numpy_random := sys.modules.get("numpy.random"):
+        state = numpy_random.get_state(legacy=False)["state"]
+        # Unused since it was seeded, perhaps by the system, it stands at the end of its 624 words.
+        states += [state] if state.get("pos", 0) < 623 else []
+    return digest(states)

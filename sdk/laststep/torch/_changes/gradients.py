@@ -1,0 +1,88 @@
+"""Tells gradients that a later step will use from those that an optimizer is done with.
+
+A loop that counts each micro-batch as a step has gradients pending between steps, and they belong
+in a checkpoint. A loop that calls `zero_grad()` first has spent ones, which do not.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from laststep.torch._checkpoint.tensors import Collector, Restorer, is_sharded
+from laststep.torch._checkpoint.values import decode, encode
+
+_MARK = "_laststep_spent_at"
+_KEPT_ACROSS_UPDATES = -1
+_ZEROS = "zeros"
+
+
+def mark_spent(optimizer: torch.optim.Optimizer) -> None:
+    """Note that `optimizer` has just applied its gradients."""
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            if (gradient := parameter.grad) is not None:
+                # One that outlived an earlier update was not set to None, and may not have been
+                # zeroed. Views of DDP's buckets outlive updates either way.
+                outlived = hasattr(gradient, _MARK) and not gradient._is_view()
+                setattr(gradient, _MARK, _KEPT_ACROSS_UPDATES if outlived else _writes(gradient))
+
+
+def save(name: str, parameters: Mapping[str, Any], tensors: Collector) -> dict[str, Any]:
+    """Return the pending gradients of these parameters, by the parameters' paths."""
+    saved = {}
+    for path, parameter in parameters.items():
+        gradient = parameter.grad
+        if gradient is None or getattr(gradient, _MARK, None) == _writes(gradient):
+            continue
+        if is_sharded(gradient):
+            # Ranks have to agree on what is written, and one rank's shard may be all zeros.
+            partial = any(each.is_partial() for each in gradient.placements)
+            value = [gradient._local_tensor, _partial_axes(gradient)] if partial else gradient
+        else:
+            value = gradient if gradient.is_sparse or gradient.any() else _ZEROS
+        saved[path] = encode(value, f"{name}/{path}.grad", tensors)
+    return saved
+
+
+def load(saved: Mapping[str, Any], parameters: Mapping[str, Any], tensors: Restorer) -> None:
+    """Give the parameters the gradients that `save` returned, in place where they have some."""
+    for path, node in saved.items():
+        if (parameter := parameters.get(path)) is None:
+            continue
+        if node == _ZEROS:
+            old = parameter.grad
+            gradient = torch.zeros_like(parameter) if old is None else old.zero_()
+        elif isinstance(node, list):
+            gradient = _as_partial(parameter, *decode(node, None, tensors))
+        else:
+            has_one = parameter.grad is not None
+            gradient = decode(node, parameter.grad if has_one else parameter, tensors, has_one)
+        setattr(gradient, _MARK, _KEPT_ACROSS_UPDATES)
+        parameter.grad = gradient
+    tensors.read()
+
+
+def _writes(gradient: Any) -> int:
+    """Return a count that rises with each write. FSDP adds to a DTensor's shard directly."""
+    shard = gradient._local_tensor._version if is_sharded(gradient) else 0
+    return int(gradient._version + shard)
+
+
+def _partial_axes(gradient: Any) -> list[bool]:
+    return [each.is_partial() for each in gradient.placements]
+
+
+def _as_partial(parameter: Any, local: torch.Tensor, axes: list[bool]) -> Any:
+    from torch.distributed.tensor import DTensor, Partial
+
+    placements = [
+        Partial() if partial else each
+        for partial, each in zip(axes, parameter.placements, strict=True)
+    ]
+    mesh = parameter.device_mesh
+    return DTensor.from_local(
+        local, mesh, placements, shape=parameter.shape, stride=parameter.stride()
+    )

@@ -1,0 +1,177 @@
+"""The memory that a rank's share is copied into: in the pod's memory tier, if that has room."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import logging
+import mmap
+import sys
+import warnings
+import weakref
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import torch
+
+from laststep._saving import host_memory
+from laststep.torch._checkpoint.tensors import is_flat
+from laststep_protocol.shared_memory import Slot
+from laststep_protocol.tensor_files import BLOCK, padded
+
+_log = logging.getLogger("laststep")
+
+_MADV_HUGEPAGE, _MADV_WIPEONFORK, _MADV_COLLAPSE, _MAP_FIXED = 14, 18, 25, 0x10
+_HUGE_PAGE = 2 << 20
+_PAGES_AT_ONCE = 16_384  # few enough that torch starts no threads for them
+# The share of the container's memory limit that staging leaves free. Before the first step, the
+# script has yet to start its loader's workers and to fill its optimizer.
+_SPARE_SHARE, _SPARE_SHARE_BEFORE_TRAINING = 0.1, 0.5
+
+
+class Buffer:
+    """Page-aligned memory, pinned if it is to receive tensors from a CUDA device.
+
+    Raises `MemoryError` if it would not leave `spare_share` of the container's memory free.
+    """
+
+    def __init__(
+        self,
+        size: int,
+        device: torch.device | None = None,
+        slot: Slot | None = None,
+        spare_share: float = 0.0,
+    ) -> None:
+        size = padded(size)
+        descriptor = slot.allocate(size, spare_share) if slot else None
+        self.slot = None if descriptor is None else slot
+        self.view = _private(size) if descriptor is None else _shared(descriptor, size)
+        with torch.inference_mode(False):
+            self.bytes = torch.frombuffer(self.view, dtype=torch.uint8)
+        if self.slot is None and not host_memory.take(0, size, spare_share, self.touch):
+            raise MemoryError
+        self.device = device
+        if device is not None:
+            self._pin(device)
+
+    def _pin(self, device: torch.device) -> None:
+        # torch's own pinned allocator rounds sizes up to a power of two.
+        runtime = torch.cuda.cudart()  # type: ignore[no-untyped-call]
+        with torch.cuda.device(device):
+            status = int(runtime.cudaHostRegister(self.bytes.data_ptr(), len(self.view), 0))
+        if status:
+            warnings.warn(
+                f"cannot pin memory (CUDA error {status}): saves are slower", stacklevel=1
+            )
+        else:
+            pinned = self.bytes
+            weakref.finalize(self, lambda: runtime.cudaHostUnregister(pinned.data_ptr()))
+
+    def fits(self, size: int, device: torch.device | None) -> bool:
+        return size <= len(self.view) and device == self.device
+
+    def touch(self, start: int, length: int) -> None:
+        """Take the page faults now. It changes nothing, as a slot may hold the last checkpoint."""
+        for pages in torch.split(self.bytes[start : start + length : BLOCK], _PAGES_AT_ONCE):
+            pages.add_(0)
+
+    def withdraw(self) -> None:
+        """Call this before `put`."""
+        if self.slot:
+            self.slot.withdraw()
+
+    def put(self, position: int, data: torch.Tensor) -> None:
+        """Copy a tensor in. A copy from CUDA is complete only once the device is synchronized."""
+        if is_flat(data):
+            ctypes.memmove(self.bytes.data_ptr() + position, data.data_ptr(), data.nbytes)
+        else:
+            target = self.bytes[position : position + data.nbytes].view(data.dtype)
+            target.view(data.shape).copy_(data, non_blocking=data.is_cuda)
+
+
+def _private(size: int) -> memoryview:
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    if sys.platform == "linux":
+        # Otherwise each fork of a loader worker would make the next copy fault on every page.
+        for advice in (_MADV_HUGEPAGE, _MADV_WIPEONFORK):
+            with contextlib.suppress(OSError):
+                memory.madvise(advice)
+    return memoryview(memory)
+
+
+def _shared(descriptor: int, size: int) -> memoryview:
+    """The file, in huge pages if the kernel can: direct writes from small ones are far slower."""
+    # Huge pages need an aligned address, which `mmap.mmap` cannot ask for.
+    room = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    base = ctypes.addressof(ctypes.c_char.from_buffer(room))
+    skip = -base % _HUGE_PAGE
+    address, length = ctypes.c_void_p(base + skip), ctypes.c_size_t(size)
+    libc = ctypes.CDLL(None, use_errno=True)
+    libc.mmap.restype = ctypes.c_ssize_t
+    protection, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
+    if libc.mmap(address, length, protection, flags, descriptor, ctypes.c_long(0)) == -1:
+        raise OSError(ctypes.get_errno(), "cannot map the staging memory")
+    libc.madvise(address, length, _MADV_COLLAPSE)  # from Linux 6.1 on
+    return memoryview(room)[skip : skip + size]
+
+
+class Staging:
+    """One buffer, which grows with the share."""
+
+    def __init__(self) -> None:
+        # Only ever sets up memory, so it cannot get stuck on storage.
+        self._reserver = ThreadPoolExecutor(1, "laststep-staging")
+        self._reserved: Future[Buffer | None] | None = None
+        self._buffer: Buffer | None = None
+        self._had_slot = self._has_warned = False
+
+    def prepare(self, size: int, device: torch.device | None) -> None:
+        """Reserve ahead of a save. The job calls this at `join`, and again after the first step."""
+        spare_share = _SPARE_SHARE if self._reserved else _SPARE_SHARE_BEFORE_TRAINING
+        self.reserve(size, device, spare_share)
+
+    def reserve(
+        self, size: int, device: torch.device | None, spare_share: float = _SPARE_SHARE
+    ) -> Future[Buffer | None]:
+        """The future's result is `None` if the container's memory has no room for the buffer."""
+        self._reserved = None  # it would keep a buffer that is being replaced
+        self._reserved = self._reserver.submit(self._reserve, size, device, spare_share)
+        return self._reserved
+
+    def lasting(self, size: int, device: torch.device | None) -> Buffer | None:
+        """The buffer, if it is ready now, is large enough, and will outlive this process."""
+        buffer = self._buffer if self._reserved and self._reserved.done() else None
+        usable = buffer and buffer.slot and buffer.slot.ours and buffer.fits(size, device)
+        return buffer if usable else None
+
+    def _reserve(self, size: int, device: torch.device | None, spare_share: float) -> Buffer | None:
+        # A write that was given up keeps the slot until it ends. Moving in then frees a copy.
+        freed = None if self._had_slot else Slot.claim()
+        if freed or self._buffer is None or not self._buffer.fits(size, device):
+            slot = freed or (self._buffer and self._buffer.slot) or Slot.claim()
+            self._buffer, self._had_slot = None, slot is not None
+            try:
+                # With a little room, so that a growing list of losses does not start this over.
+                self._buffer = Buffer(size + size // 1024 + (1 << 20), device, slot, spare_share)
+            except MemoryError:
+                if spare_share == _SPARE_SHARE:
+                    self._warn_of_no_memory(size)
+                return None
+            if self._buffer.slot:
+                self._buffer.touch(0, size)
+            elif slot:
+                _log.warning(
+                    "The memory tier has no room for this rank's %d MiB, so a restart will read "
+                    "them from storage.",
+                    -(-size >> 20),
+                )
+        return self._buffer
+
+    def _warn_of_no_memory(self, size: int) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            _log.warning(
+                "A copy of this rank's %d MiB does not fit in the container's memory, so training "
+                "waits while each checkpoint is written. To save in the background, raise the "
+                "memory limit by that much for each rank of the pod.",
+                -(-size >> 20),
+            )

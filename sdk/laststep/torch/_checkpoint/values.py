@@ -1,0 +1,216 @@
+"""Python values as JSON and back, keeping their types, with no pickle.
+
+What JSON lacks is an object with one key that starts with `$`. Only the types named here are ever
+built from a checkpoint.
+"""
+
+from __future__ import annotations
+
+import base64
+import math
+import sys
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Mapping
+from pathlib import Path, PurePath
+from typing import Any
+
+import torch
+
+from laststep.torch._checkpoint.tensors import Collector, Restorer, Scope
+
+_INLINE_BYTES = 4096
+_SEQUENCES: dict[str, Any] = {
+    "$size": torch.Size,
+    "$tuple": tuple,
+    "$set": set,
+    "$frozenset": frozenset,
+}
+_MAPPINGS: dict[str, Any] = {"$counter": Counter, "$ordered": OrderedDict, "$dict": dict}
+
+
+class NotSaved:
+    """Stands for a value that the script builds again, such as a function in a scheduler."""
+
+
+def encode(value: Any, path: str, tensors: Collector, scope: Scope = Scope.OWN) -> Any:
+    """A copy of `value` that JSON can hold. Its tensors are handed to `tensors`."""
+    if value is None or type(value) in (bool, int, str):
+        return value
+    if type(value) is float:
+        return value if math.isfinite(value) else {"$float": repr(value)}
+    if isinstance(value, torch.Tensor):
+        if value.layout != torch.sparse_coo:
+            return tensors.add(path, value, scope)
+        parts = [value._indices(), value._values(), list(value.shape), value.is_coalesced()]
+        return {"$sparse": encode(parts, path, tensors)}
+
+    def each(values: Any) -> list[Any]:
+        return [encode(one, f"{path}/{i}", tensors, scope) for i, one in enumerate(values)]
+
+    if isinstance(value, Mapping):
+        pairs = [
+            (encode(key, path, tensors), encode(one, f"{path}/{key}", tensors, scope))
+            for key, one in value.items()
+        ]
+        tag = next((tag for tag, kind in _MAPPINGS.items() if isinstance(value, kind)), "$dict")
+        if tag == "$dict" and all(type(key) is str and key[:1] != "$" for key in value):
+            return dict(pairs)
+        return {tag: pairs}
+    if isinstance(value, list):
+        return each(value)
+    if isinstance(value, deque):
+        return {"$deque": [each(value), value.maxlen]}
+    for tag, kind in _SEQUENCES.items():
+        if isinstance(value, kind):
+            return {tag: each(value)}
+    return _encode_leaf(value, path, tensors)
+
+
+def _encode_leaf(value: Any, path: str, tensors: Collector) -> Any:
+    numpy = sys.modules.get("numpy")
+    if numpy and isinstance(value, numpy.ndarray | numpy.generic) and value.dtype.kind in "biufcSU":
+        raw = value.tobytes()
+        if len(raw) > _INLINE_BYTES:
+            raw = torch.frombuffer(bytearray(raw), dtype=torch.uint8)
+        shape = list(value.shape) if isinstance(value, numpy.ndarray) else None
+        return {"$numpy": [value.dtype.str, shape, encode(raw, path, tensors)]}
+    if value is NotSaved:
+        return {"$built": None}
+    if type(value) is bytes:
+        return {"$bytes": base64.b64encode(value).decode()}
+    if isinstance(value, complex):
+        return {"$complex": repr(value)}
+    if isinstance(value, PurePath):
+        return {"$path": str(value)}
+    if isinstance(value, torch.dtype):
+        return {"$dtype": str(value).removeprefix("torch.")}
+    if isinstance(value, torch.device):
+        return {"$device": str(value)}
+    raise TypeError(
+        f"{path} is a {type(value).__qualname__}, which cannot be saved without pickle. Keep "
+        "tensors, arrays, numbers, strings and containers of them, or pass an object whose "
+        "state_dict() and load_state_dict() convert it."
+    )
+
+
+def decode(
+    node: Any, like: Any, tensors: Restorer, in_place: bool = False, *, fill_tensors: bool = False
+) -> Any:
+    """The value that `encode` was given. Its tensors are filled by `tensors.read()`.
+
+    `like` is the value there now. It lends devices, meshes and container classes, and with
+    `in_place` its containers, arrays and tensors are themselves refilled. With `fill_tensors`
+    only its tensors are.
+    """
+    if not isinstance(node, list | dict):
+        return node
+
+    def member(node: Any, old: Any) -> Any:
+        return decode(node, old, tensors, in_place, fill_tensors=fill_tensors)
+
+    def each(nodes: list[Any]) -> list[Any]:
+        olds = list(like) if isinstance(like, list | tuple | deque) else []
+        olds += [None] * (len(nodes) - len(olds))
+        return [member(one, old) for one, old in zip(nodes, olds, strict=False)]
+
+    def mapping(kind: Any, pairs: Any) -> Any:
+        olds = like if isinstance(like, Mapping) else {}
+        # A new member of a defaultdict is like its default, which may be a defaultdict too.
+        default = like.default_factory if isinstance(like, defaultdict) else None
+        values = {
+            key: member(one, default() if default and _is_new(key, one, olds) else olds.get(key))
+            for key, one in pairs
+        }
+        if in_place and isinstance(like, dict) and tensors.claim(like, node):
+            like.clear()
+            for key, value in values.items():  # a model's output may refuse update()
+                like[key] = value
+            return like
+        if isinstance(like, defaultdict):
+            return defaultdict(like.default_factory, values)
+        return kind(values)
+
+    if isinstance(node, list):
+        if in_place and isinstance(like, list) and tensors.claim(like, node):
+            like[:] = each(node)
+            return like
+        return each(node)
+    if "$tensor" in node:
+        return tensors.tensor(node, like, in_place or fill_tensors)
+    tag = next(iter(node), "")
+    if tag[:1] != "$":
+        return mapping(dict, node.items())
+    body = node[tag]
+    if tag == "$built":
+        return like
+    if tag in _MAPPINGS:
+        return mapping(_MAPPINGS[tag], [(decode(key, None, tensors), one) for key, one in body])
+    if tag == "$tuple" and len(getattr(like, "_fields", "")) == len(body) > 0:
+        return type(like)(*each(body))
+    if tag == "$set" and in_place and isinstance(like, set) and tensors.claim(like, node):
+        like.clear()
+        like.update(each(body))
+        return like
+    if tag in _SEQUENCES:
+        return _SEQUENCES[tag](each(body))
+    if tag == "$deque":
+        if in_place and isinstance(like, deque) and tensors.claim(like, node):
+            members = each(body[0])
+            like.clear()
+            like.extend(members)
+            return like
+        return deque(each(body[0]), body[1])
+    value = _decode_leaf(tag, body, tensors)
+    return _refill_array(like, value, tensors) if tag == "$numpy" and in_place else value
+
+
+def _is_new(key: Any, node: Any, olds: Mapping[Any, Any]) -> bool:
+    """Return whether `node` is a container that has no counterpart in `olds`."""
+    return key not in olds and isinstance(node, dict) and "$tensor" not in node
+
+
+def _refill_array(like: Any, saved: Any, tensors: Restorer) -> Any:
+    """`like` with the saved content, if it can take that without changing another entry."""
+    import numpy
+
+    if not (isinstance(like, numpy.ndarray) and isinstance(saved, numpy.ndarray)):
+        return saved
+    if (like.shape, like.dtype) != (saved.shape, saved.dtype):
+        return saved
+    if like.flags.writeable and tensors.claim_array(like):
+        like[...] = saved
+        return like
+    # It may be a view of something that is restored too, and so be right already.
+    tensors.read()
+    return like if like.tobytes() == saved.tobytes() else saved
+
+
+def _decode_leaf(tag: str, body: Any, tensors: Restorer) -> Any:
+    match tag:
+        case "$float":
+            return float(body)
+        case "$complex":
+            return complex(body)
+        case "$bytes":
+            return base64.b64decode(body)
+        case "$path":
+            return Path(body)
+        case "$device":
+            return torch.device(body)
+        case "$dtype" if isinstance(vars(torch).get(body), torch.dtype):
+            return vars(torch)[body]
+        case "$sparse":
+            indices, values, shape, coalesced = decode(body, None, tensors)
+            tensors.read()
+            return torch.sparse_coo_tensor(
+                indices, values, shape, is_coalesced=coalesced, check_invariants=True
+            )
+        case "$numpy":
+            import numpy
+
+            dtype, shape, raw = decode(body, None, tensors)
+            if isinstance(raw, torch.Tensor):
+                tensors.read()
+            array = numpy.frombuffer(bytearray(raw) if type(raw) is bytes else raw.numpy(), dtype)
+            return array[0] if shape is None else array.reshape(shape)
+    raise ValueError(f"the checkpoint holds a value of unknown kind {tag}: upgrade laststep")

@@ -1,0 +1,339 @@
+"""Writes a rank's share at the disk's speed.
+
+The share is cut into files that a few threads write side by side, so one file's checksum overlaps
+another's I/O; copying, CRC-32 and writing all release the GIL. Writes are direct where the file
+system allows, which saves a copy and keeps checkpoints out of the pod's page cache.
+"""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import functools
+import json
+import mmap
+import os
+import shutil
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import CancelledError, Future
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from laststep.checkpoint import Checkpoint, rank_folder
+from laststep.torch._checkpoint import finite
+from laststep.torch._checkpoint.staging import Buffer, Staging
+from laststep.torch._checkpoint.tensors import CODES, Piece, cut
+from laststep.torch._checkpoint.threads import BackgroundWrite, require_few_abandoned, side_by_side
+from laststep_protocol.shared_memory import Copy, stamp_of
+from laststep_protocol.tensor_files import BLOCK, INDEX, header, padded
+
+_THREADS = 4
+_CHUNK = 8 << 20
+_SMALLEST_FILE = 32 << 20
+_WORTH_KEEPING_APART = 1 << 20
+_LARGEST_FILE = 2 << 30
+_O_DIRECT = getattr(os, "O_DIRECT", 0)
+
+
+class Writer:
+    """Writes through the staging memory, which is kept from one save to the next."""
+
+    def __init__(self) -> None:
+        self._staging = Staging()
+        self._last: BackgroundWrite | None = None
+
+    def prepare(self, share: Sequence[Piece]) -> None:
+        if self._last is None or not self._last.running:
+            self._staging.prepare(_staged_size(_files(share)), _cuda_device(share))
+
+    def save(self, checkpoint: Checkpoint, index: Any, share: Sequence[Piece]) -> Future[None]:
+        """Cancelling the future gives the write up: nothing waits for it any more."""
+        if self._last is not None and not checkpoint.blocking:
+            self._last.wait()
+            if self._last.abandoned:
+                self._staging = Staging()  # that write may still read the old one
+            self._last = None
+        require_few_abandoned()
+        files = _files(share)
+        private = [all(piece.private for piece in pieces) for pieces in files]
+        _synchronize(share)
+        # A device checks its tensors in a small part of the time that it takes to copy them. Those
+        # on the host are checked later, in their copies, unless training waits for the write.
+        _check(checkpoint, [each for each in share if checkpoint.blocking or not each.data.is_cpu])
+        if checkpoint.blocking:
+            self._write_now(checkpoint, index, files, private, _cuda_device(share))
+            done: Future[None] = Future()
+            done.set_result(None)
+            return done
+        buffer = self._staging.reserve(_staged_size(files), _cuda_device(share)).result()
+        if buffer is None:  # no memory for a copy, so training waits for the write
+            unstaged: Future[None] = Future()
+            try:
+                _check(checkpoint, [each for each in share if each.data.is_cpu])
+                self._write_now(checkpoint, index, files, private, _cuda_device(share))
+                unstaged.set_result(None)
+            except OSError as error:  # as from a background write, which fails only the save
+                unstaged.set_exception(error)
+            return unstaged
+        buffer.withdraw()
+        regions, copies = _regions(files), []
+        for region, pieces in zip(regions, files, strict=True):
+            position = region.start
+            for piece in pieces:
+                buffer.put(position, piece.data)
+                end = position + piece.data.nbytes
+                if piece.allowed is not None and piece.data.is_cpu:
+                    copies.append(
+                        replace(piece, data=buffer.bytes[position:end].view(piece.data.dtype))
+                    )
+                position = end
+        _synchronize(share)
+
+        def write(cancelled: Callable[[], bool]) -> None:
+            def given_up() -> bool:
+                return cancelled() or checkpoint.superseded.is_set()
+
+            _check(checkpoint, copies)
+            contents = [_staged(region, buffer) for region in regions]
+            _write(checkpoint, index, contents, private, given_up)
+            _offer(checkpoint, regions, buffer)
+
+        self._last = BackgroundWrite(write)
+        return self._last.future
+
+    def _write_now(
+        self,
+        checkpoint: Checkpoint,
+        index: Any,
+        files: list[list[Piece]],
+        private: Sequence[bool],
+        device: torch.device | None,
+    ) -> None:
+        """Takes no staging memory, but passes through what is there, to leave a copy behind."""
+        size, last = _staged_size(files), self._last
+        busy = last is not None and (last.abandoned or not last.future.done())
+        buffer = None if busy else self._staging.lasting(size, device)
+        if buffer is None:
+            chunk = min(_CHUNK, padded(size // (32 * _THREADS) + 16 * BLOCK))
+            _write(checkpoint, index, [_streamed(pieces, chunk) for pieces in files], private)
+            return
+        buffer.withdraw()
+        regions = _regions(files)
+        contents = [_staging(*each, buffer) for each in zip(files, regions, strict=True)]
+        try:
+            _write(checkpoint, index, contents, private)
+        except BaseException:
+            self._staging = Staging()  # after an interrupt, the threads are still filling it
+            raise
+        _offer(checkpoint, regions, buffer)
+
+
+@dataclass
+class _Region:
+    """Where a file's tensors lie in the staging memory."""
+
+    entries: list[Any]
+    start: int
+    end: int
+
+    @functools.cached_property
+    def head(self) -> bytes:
+        return header(self.entries)
+
+
+def _check(checkpoint: Checkpoint, pieces: Sequence[Piece]) -> None:
+    finite.mark(checkpoint, [(p.name, p.data, p.allowed) for p in pieces if p.allowed is not None])
+
+
+def _regions(files: list[list[Piece]]) -> list[_Region]:
+    regions, start = [], 0
+    for pieces in files:
+        end = start + sum(piece.data.nbytes for piece in pieces)
+        regions.append(_Region(_entries(pieces), start, end))
+        start = padded(end)
+    return regions
+
+
+def _offer(checkpoint: Checkpoint, regions: Sequence[_Region], buffer: Buffer) -> None:
+    if buffer.slot and checkpoint.uuid:
+        paths = (_tensor_file(checkpoint, number) for number in range(len(regions)))
+        copies = (
+            Copy(path, each.head, each.start, each.end - each.start, stamp_of(path))
+            for path, each in zip(paths, regions, strict=True)
+        )
+        buffer.slot.offer(checkpoint.uuid, copies)
+
+
+def _tensor_file(checkpoint: Checkpoint, number: int) -> Path:
+    return checkpoint.directory / rank_folder(checkpoint.rank) / f"tensors-{number:05d}.safetensors"
+
+
+_Chunks = Iterable[tuple[memoryview, int]]
+"""A file's content: whole blocks of aligned memory, each with how many of its bytes count."""
+
+
+def _files(share: Sequence[Piece]) -> list[list[Piece]]:
+    """What only this rank needs gets files of its own, if it is worth not fetching elsewhere."""
+    private = [piece for piece in share if piece.private]
+    if sum(piece.data.nbytes for piece in private) < _WORTH_KEEPING_APART:
+        return _cut_into_files(share)
+    return _cut_into_files([piece for piece in share if not piece.private]) + _cut_into_files(
+        private
+    )
+
+
+def _cut_into_files(share: Sequence[Piece]) -> list[list[Piece]]:
+    size = sum(piece.data.nbytes for piece in share)
+    count = max(1, min(2 * _THREADS, size // _SMALLEST_FILE), -(-size // _LARGEST_FILE))
+    # The widest type first keeps every tensor aligned, as safetensors allows no gaps.
+    return [sorted(run, key=lambda piece: -piece.data.itemsize) for run in cut(share, count) if run]
+
+
+def _staged_size(files: list[list[Piece]]) -> int:
+    return sum(padded(sum(piece.data.nbytes for piece in pieces)) for pieces in files)
+
+
+def _cuda_device(share: Sequence[Piece]) -> torch.device | None:
+    return next((piece.data.device for piece in share if piece.data.is_cuda), None)
+
+
+def _synchronize(share: Sequence[Piece]) -> None:
+    for device in {piece.data.device for piece in share if piece.data.is_cuda}:
+        torch.cuda.synchronize(device)
+
+
+def _entries(pieces: Sequence[Piece]) -> list[Any]:
+    return [(piece.name, CODES[piece.data.dtype], piece.box) for piece in pieces]
+
+
+def _aligned(content: bytes) -> tuple[memoryview, int]:
+    view = memoryview(mmap.mmap(-1, padded(len(content))))
+    view[: len(content)] = content
+    return view, len(content)
+
+
+def _staged(region: _Region, buffer: Buffer) -> _Chunks:
+    yield _aligned(region.head)
+    for position in range(region.start, region.end, _CHUNK):
+        size = min(_CHUNK, region.end - position)
+        yield buffer.view[position : position + padded(size)], size
+
+
+def _staging(pieces: Sequence[Piece], region: _Region, buffer: Buffer) -> _Chunks:
+    """Each chunk is copied in just before it is written."""
+    yield _aligned(region.head)
+    written = filled = region.start
+    for part in _parts(pieces, _CHUNK):
+        buffer.put(filled, part.data)
+        _synchronize([part])
+        filled += part.data.nbytes
+        if filled - written >= _CHUNK:
+            whole = filled - filled % BLOCK
+            yield buffer.view[written:whole], whole - written
+            written = whole
+    yield buffer.view[written : padded(filled)], filled - written
+
+
+def _parts(pieces: Sequence[Piece], largest: int) -> Iterator[Piece]:
+    for piece in pieces:
+        for box in piece.box.blocks(largest // piece.data.itemsize):
+            yield piece.part(box)
+
+
+def _streamed(pieces: Sequence[Piece], chunk: int) -> _Chunks:
+    """Straight from the tensors, through one small buffer."""
+    yield _aligned(header(_entries(pieces)))
+    buffer = Buffer(chunk + BLOCK, _cuda_device(pieces))
+    filled = 0
+    for part in _parts(pieces, chunk):
+        if filled + part.data.nbytes > len(buffer.view):
+            whole, filled = filled - filled % BLOCK, filled % BLOCK
+            yield buffer.view[:whole], whole
+            buffer.view[:filled] = buffer.view[whole : whole + filled]
+        buffer.put(filled, part.data)
+        _synchronize([part])
+        filled += part.data.nbytes
+    yield buffer.view[: padded(filled)], filled
+
+
+def _write(
+    checkpoint: Checkpoint,
+    index: Any,
+    contents: Sequence[_Chunks],
+    private: Sequence[bool],
+    given_up: Callable[[], bool] = lambda: False,
+) -> None:
+    folder = checkpoint.directory / rank_folder(checkpoint.rank)
+    files = {_tensor_file(checkpoint, i): each for i, each in enumerate(contents)}
+    files[folder / INDEX] = _index_chunks(index)
+    folder.mkdir(parents=True)
+    try:
+        tasks = [
+            functools.partial(_write_file, path, _until(given_up, chunks))
+            for path, chunks in files.items()
+        ]
+        results = side_by_side(tasks, _THREADS)
+        for directory in (folder, checkpoint.directory):
+            descriptor = os.open(directory, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+        if given_up():
+            raise CancelledError
+    except BaseException:
+        # On a full disk, these remains would be what fails the next save.
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+    for path, (size, crc32), own in zip(files, results, [*private, False], strict=True):
+        checkpoint.declare(path, size, crc32, private=own)
+
+
+def _until(given_up: Callable[[], bool], chunks: _Chunks) -> _Chunks:
+    for chunk in chunks:
+        if given_up():
+            raise CancelledError
+        yield chunk
+
+
+def _index_chunks(index: Any) -> Iterator[tuple[memoryview, int]]:
+    yield _aligned(json.dumps(index, allow_nan=False, separators=(",", ":")).encode())
+
+
+def _write_file(path: Path, chunks: _Chunks) -> tuple[int, int]:
+    size = crc32 = 0
+    try:
+        with path.open("xb", buffering=0) as file:
+            descriptor = file.fileno()
+            direct = _set_direct(descriptor, True)
+            for view, length in chunks:
+                crc32 = zlib.crc32(view[:length], crc32)
+                size += length
+                rest = view if direct else view[:length]
+                while rest:
+                    try:
+                        rest = rest[os.write(descriptor, rest) :]
+                    except OSError as error:
+                        # Some file systems accept the flag, then refuse these writes.
+                        if not direct or error.errno != errno.EINVAL:
+                            raise
+                        direct = _set_direct(descriptor, False)
+            if file.tell() != size:
+                file.truncate(size)
+            os.fsync(descriptor)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    return size, crc32
+
+
+def _set_direct(descriptor: int, wanted: bool) -> bool:
+    flags = fcntl.fcntl(descriptor, fcntl.F_GETFL) & ~_O_DIRECT
+    try:
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, flags | (_O_DIRECT if wanted else 0))
+    except OSError:
+        return False
+    return wanted and bool(_O_DIRECT)

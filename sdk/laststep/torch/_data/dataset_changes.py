@@ -1,0 +1,240 @@
+"""Keeps what a trainer's hooks do to datasets, transforms and samplers, such as set an image size.
+
+Those hooks have run before the checkpoint and do not run again. They may assign an attribute, add
+to a list, or shuffle a dataset's list or array of indices in place. What an object assigns to
+itself while it loads a batch, such as an open file or a cache, is left out.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+import pickle
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.data import IterableDataset
+
+from laststep.torch._changes.digests import generator_state
+
+_PARTS = (
+    "dataset",
+    "datasets",
+    "transform",
+    "transforms",
+    "collate_fn",
+    "batch_sampler",
+    "sampler",
+)
+_MAX_OWNERS = 64
+_MAX_VECTOR_BYTES = 256 << 20
+_SCALARS = (type(None), bool, int, float, str)
+_MISSING = object()
+Key = tuple[str, str]
+"""The path to an object, and the name of one of its attributes."""
+
+
+@dataclass(frozen=True)
+class _Order:
+    """For each member of a sequence that was shuffled in place, the position that it had."""
+
+    positions: Any
+
+
+@dataclass(frozen=True)
+class _Members:
+    """The members of a list that was made longer or shorter in place."""
+
+    members: list[Any]
+
+
+class DatasetChanges:
+    """Follows the attributes of the objects that some loaders are made of."""
+
+    def __init__(self, with_generators: bool = True) -> None:
+        self._with_generators = with_generators
+        self._members: dict[Key, Any] = {}
+        """A copy of each sequence of a dataset, as it was built."""
+        self._owners: dict[str, Any] = {}
+        self._as_built: dict[str, dict[str, Any]] = {}
+        self._set_by_loading: set[Key] = set()
+
+    def follow(self, loaders: list[Any]) -> None:
+        """Follow these loaders. Objects that the earlier ones had too keep their history."""
+        earlier, self._owners = self._owners, {}
+        queue = [(str(number), loader) for number, loader in enumerate(loaders)]
+        for path, owner in queue:  # grows as it is read
+            if len(queue) < _MAX_OWNERS:
+                queue += _parts_of(path, owner)
+            if "/" in path and isinstance(getattr(owner, "__dict__", None), dict):
+                self._owners[path] = owner
+                if earlier.get(path) is not owner:
+                    self._note_as_built(path)
+
+    def forget_changes(self) -> None:
+        """Take the objects as they are now for the way in which every attempt finds them."""
+        for path in self._owners:
+            self._note_as_built(path)
+
+    def _note_as_built(self, path: str) -> None:
+        owner = self._owners[path]
+        self._as_built[path] = dict(vars(owner))
+        self._members = {key: each for key, each in self._members.items() if key[0] != path}
+        # `TrackedLoader` follows the sequences of streams and samplers.
+        if "sampler" not in path and not isinstance(owner, IterableDataset):
+            sequences = (pair for pair in vars(owner).items() if _may_be_shuffled(pair[1]))
+            self._members |= {(path, name): value.copy() for name, value in sequences}
+
+    @contextlib.contextmanager
+    def loading(self) -> Iterator[None]:
+        """Leave out whatever is assigned within this block."""
+        before, lengths = self._snapshot(), self._lengths()
+        try:
+            yield
+        finally:
+            self._set_by_loading |= self._changed_since(before).keys()
+            self._set_by_loading |= {key for key, _ in self._lengths().items() - lengths.items()}
+
+    def assignments(self) -> dict[Key, Any]:
+        """Return the attributes that hooks have assigned. This is cheap enough for each batch."""
+        return {
+            key: value
+            for key, value in self._changed_since(self._as_built).items()
+            if key not in self._set_by_loading
+            if self._with_generators or generator_state(value) is None
+        }
+
+    def changes(self) -> dict[Key, Any]:
+        """Return the assignments, and the sequences that have been changed in place."""
+        changed = self.assignments()
+        for key in self._members.keys() - changed.keys() - self._set_by_loading:
+            built, now = self._members[key], self._as_built[key[0]][key[1]]
+            if len(now) != len(built):
+                changed[key] = _Members(list(now))
+            elif (positions := _positions(built, now)) is not None:
+                changed[key] = _Order(positions)
+        return {key: list(v) if type(v) is list else v for key, v in changed.items()}
+
+    def scalars(self) -> dict[Key, Any]:
+        """Return the numbers, flags and strings among the assignments."""
+        return {key: value for key, value in self.assignments().items() if type(value) in _SCALARS}
+
+    def set_scalars(self, scalars: Mapping[Key, Any]) -> None:
+        """Go back to what `scalars` returned."""
+        built = {(path, name): self._as_built[path].get(name) for path, name in self.scalars()}
+        self.assign({k: v for k, v in built.items() if type(v) in _SCALARS} | dict(scalars))
+
+    def undo(self) -> None:
+        """Give back to each attribute that hooks have changed the value that it was built with."""
+        for (path, name), value in self.changes().items():
+            if isinstance(value, _Order | _Members):
+                self._as_built[path][name][:] = self._members[path, name]
+            elif name in self._as_built[path]:
+                vars(self._owners[path])[name] = self._as_built[path][name]
+
+    def assign(self, changes: Mapping[Key, Any]) -> None:
+        """Make the changes that `changes` returned."""
+        for (path, name), value in changes.items():
+            if path not in self._owners:
+                continue
+            members, sequence = self._members.get((path, name)), self._as_built[path].get(name)
+            if isinstance(value, _Members):
+                vars(self._owners[path])[name][:] = value.members  # others may refer to the list
+            elif not isinstance(value, _Order):
+                vars(self._owners[path])[name] = value
+            elif (
+                members is not None
+                and sequence is not None
+                and len(members) == len(value.positions)
+            ):
+                order, is_list = value.positions.tolist(), type(members) is list
+                sequence[:] = [members[i] for i in order] if is_list else members[order]
+
+    def restore(self, packed: Mapping[Key, Any], unpickle: bool) -> list[str]:
+        """Assign what `pack` returned. Returns the names of attributes that could not be kept."""
+        lost = []
+        for (path, name), (kind, value) in packed.items():
+            if path not in self._owners:
+                continue
+            if kind in ("scalar", "order"):
+                self.assign({(path, name): _Order(value) if kind == "order" else value})
+            elif kind in ("pickle", "members") and unpickle:
+                loaded = pickle.loads(value)
+                self.assign({(path, name): _Members(loaded) if kind == "members" else loaded})
+            elif (path, name) not in self.assignments():  # unless a hook has just made it again
+                lost.append(f"{type(self._owners[path]).__name__}.{name}")
+        return lost
+
+    def _lengths(self) -> dict[Key, int]:
+        return {(path, name): len(self._as_built[path][name]) for path, name in self._members}
+
+    def _snapshot(self) -> dict[str, dict[str, Any]]:
+        return {path: dict(vars(owner)) for path, owner in self._owners.items()}
+
+    def _changed_since(self, snapshot: Mapping[str, Mapping[str, Any]]) -> dict[Key, Any]:
+        return {
+            (path, name): value
+            for path, owner in self._owners.items()
+            for name, value in vars(owner).items()
+            if not _same(snapshot[path].get(name, _MISSING), value)
+        }
+
+
+def pack(changes: Mapping[Key, Any]) -> dict[Key, tuple[str, Any]]:
+    """Return `changes` as data that a checkpoint can hold."""
+    return {key: _packed(value) for key, value in changes.items()}
+
+
+def _packed(value: Any) -> tuple[str, Any]:
+    if type(value) in _SCALARS:
+        return "scalar", value
+    if isinstance(value, _Order):
+        return "order", torch.from_numpy(value.positions)
+    # A copy of the model that is being trained would not follow its training.
+    if not (isinstance(value, nn.Module) and any(p.requires_grad for p in value.parameters())):
+        with contextlib.suppress(pickle.PicklingError, TypeError, AttributeError, RuntimeError):
+            if isinstance(value, _Members):
+                return "members", pickle.dumps(value.members)
+            return "pickle", pickle.dumps(value)
+    return "lost", None
+
+
+def _may_be_shuffled(value: Any) -> bool:
+    """Return whether `value` is a list, or a vector that could hold indices."""
+    if type(value) is np.ndarray:
+        return value.ndim == 1 and value.dtype.kind == "i" and value.nbytes <= _MAX_VECTOR_BYTES
+    return type(value) is list
+
+
+def _positions(built: Any, now: Any) -> Any:
+    """Return where each member of `now` is in `built`, or `None` unless it was shuffled.
+
+    Other changes in place are most likely those of a cache, which is not to be saved.
+    """
+    if type(built) is list:
+        if all(map(operator.is_, built, now)):
+            return None
+        built, now = (np.fromiter(map(id, each), np.uint64, len(each)) for each in (built, now))
+    elif np.array_equal(built, now):
+        return None
+    positions = np.empty(len(now), np.int64)
+    positions[np.argsort(now)] = np.argsort(built)
+    return positions if np.array_equal(built[positions], now) else None
+
+
+def _parts_of(path: str, owner: Any) -> list[tuple[str, Any]]:
+    if isinstance(owner, list | tuple):
+        is_data = path.endswith("/dataset")
+        return (
+            [] if is_data else [(f"{path}/{i}", one) for i, one in enumerate(owner[:_MAX_OWNERS])]
+        )
+    attributes = getattr(owner, "__dict__", {})
+    return [(f"{path}/{name}", attributes[name]) for name in _PARTS if name in attributes]
+
+
+def _same(before: Any, now: Any) -> bool:
+    return before is now or (type(before) is type(now) and type(now) in _SCALARS and before == now)

@@ -1,0 +1,194 @@
+"""Batches from a dataset with a length and indices.
+
+An epoch is one order of all samples, and the position is how many of them the whole job has used.
+Neither depends on the number of ranks or of loader workers.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Generator, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.utils.data import Dataset
+
+from laststep.torch._data.batches import ONE_FORKED_WORKER, Reading, Settings, set_worker_seed
+from laststep.torch._parallel.mesh import DataParallel
+from laststep.torch._random import derive, seeded
+from laststep.torch._streams.dataset_state import OwnGenerators
+
+_Request = tuple[int, int, Any]
+"""The epoch, the batch's seed, and a `Settings.part` of the step's indices."""
+
+
+def step_size(left: int, batch_size: int, world_size: int, drop_last: bool) -> int:
+    """How many of the samples that are left the next step takes, over all ranks."""
+    full = batch_size * world_size
+    if drop_last:
+        return full if left >= full else 0
+    if full < left < full + world_size and left >= 2 * world_size:
+        # Leave enough for the last step to give every rank a sample of its own.
+        return left - world_size
+    return min(left, full)
+
+
+class Indexed:
+    """A source of batches whose cursor is the number of used samples."""
+
+    first = 0
+
+    def __init__(self, settings: Settings, shuffle: bool, ranks: DataParallel) -> None:
+        self._settings, self._shuffle, self._ranks = settings, shuffle, ranks
+        self._idle = [self._data_loader()]
+        """A DataLoader that no pass is using. It may have persistent workers."""
+        if not len(settings.dataset):
+            raise ValueError("a dataset of 0 samples gives no batch")
+
+    def _data_loader(self, **options: Any) -> Any:
+        return self._settings.data_loader(_Fetcher(self._settings), sampler=_Requests(), **options)
+
+    def after_join(self) -> None:
+        """Check that the ranks have a batch to share."""
+        self._require_batches()
+
+    def batch_count(self) -> int:
+        """Return the number of batches in a whole epoch."""
+        return self.batches_left(0)
+
+    def batches_left(self, used: int) -> int:
+        """Return the number of batches in the rest of the epoch."""
+        full = self._settings.full_step(self._ranks.rank_and_size()[1])
+        left = max(0, len(self._settings.dataset) - used)
+        return left // full if self._settings.drop_last else -(-left // full)
+
+    def at_end(self, used: int) -> bool:
+        """Return whether the epoch has no more batches."""
+        return not self._step_size(used)
+
+    def next_epoch(self, epoch: int, used: int, ran_out: bool) -> int:
+        """Return the cursor at the start of the next epoch."""
+        return 0
+
+    def describe(self, used: int) -> dict[str, Any]:
+        """Return a cursor as a checkpoint stores it."""
+        return {"used": used, **self._order_settings()}
+
+    def seek(self, position: Mapping[str, Any]) -> int:
+        """Return the cursor of a stored position, if it still means the same."""
+        if "used" not in position:
+            raise ValueError("the saved position is that of another kind of dataset or loader")
+        if position["used"]:  # its length may depend on the epoch
+            self._settings.announce(position["epoch"])
+        for key, now in self._order_settings().items():
+            if position["used"] and position[key] != now:
+                raise ValueError(
+                    f"the Loader cannot go on in the middle of an epoch: its {key} was "
+                    f"{position[key]} in the checkpoint, and is {now} now"
+                )
+        return int(position["used"])
+
+    def read(
+        self, epoch: int, used: int, reading: Reading
+    ) -> Generator[tuple[Any, int], None, None]:
+        """Yield the rest of an epoch, each batch with the cursor behind it."""
+        self._settings.announce(epoch)
+        self._require_batches()
+        forks = reading.threaded and not self._settings.options.get("num_workers")
+        idle = [] if forks else self._idle
+        loader = idle.pop() if idle else self._data_loader(**(ONE_FORKED_WORKER if forks else {}))
+        loader.dataset.base_seed = self._settings.base_seed(epoch, self._ranks.rank_and_size()[0])
+        loader.sampler.make = functools.partial(self._requests, epoch, used)
+        try:
+            for batch in loader:
+                used += self._step_size(used)
+                yield batch, used
+                self._settings.announce(epoch, again=False)  # a look may have changed it
+        finally:
+            loader.sampler.make = None
+            idle[:] = idle or [loader]
+
+    def _requests(self, epoch: int, used: int) -> Iterator[_Request]:
+        """Yield a request for each batch that is still to come."""
+        rank, world_size = self._ranks.rank_and_size()
+        seed, order = self._settings.seed, None
+        if self._shuffle:
+            generator = torch.Generator().manual_seed(derive(seed, epoch))
+            order = torch.randperm(len(self._settings.dataset), generator=generator, device="cpu")
+        while size := self._step_size(used):
+            span = range(used, used + size)
+            indices = list(span) if order is None else order[span.start : span.stop].tolist()
+            yield (
+                epoch,
+                derive(seed, epoch, used, rank),
+                self._settings.part(indices, rank, world_size),
+            )
+            used += size
+
+    def _step_size(self, used: int) -> int:
+        settings = self._settings
+        left = max(0, len(settings.dataset) - used)
+        if settings.global_batch_size:  # the same steps at any world size
+            return step_size(left, settings.global_batch_size, 1, settings.drop_last)
+        return step_size(
+            left, settings.batch_size, self._ranks.rank_and_size()[1], settings.drop_last
+        )
+
+    def _order_settings(self) -> dict[str, Any]:
+        seed = self._settings.seed if self._shuffle else None
+        return {"length": len(self._settings.dataset), "shuffle": self._shuffle, "seed": seed}
+
+    def _require_batches(self) -> None:
+        if not self.batch_count():
+            settings = self._settings
+            each = f"{settings.batch_size} on each of {self._ranks.rank_and_size()[1]} ranks"
+            raise ValueError(
+                f"a dataset of {len(settings.dataset)} samples gives no batch of "
+                f"{settings.global_batch_size or each}"
+            )
+
+
+class _Requests:
+    """The sampler of whichever pass is using the DataLoader."""
+
+    make: Any = None
+
+    def __iter__(self) -> Iterator[_Request]:
+        requests: Iterator[_Request] = iter(self.make())
+        return requests
+
+
+class _Fetcher(Dataset[Any]):
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.base_seed = 0
+        self._epoch: int | None = None
+        self._generators: OwnGenerators | None = None
+
+    def __getitem__(self, request: _Request) -> Any:
+        epoch, seed, part = request
+        if epoch != self._epoch and torch.utils.data.get_worker_info():
+            # A persistent worker's copy of the dataset is from the first epoch.
+            self._epoch = epoch
+            self.settings.announce(epoch)
+        # The batch's own, since after a resume another worker may be the one to fetch it.
+        set_worker_seed(seed)
+        is_first = self._generators is None
+        self._generators = self._generators or OwnGenerators(
+            self.settings.dataset, self.settings.collate
+        )
+        batch = self._fetch(self._generators, seed, part)
+        if is_first and self._generators.found_more():
+            # A generator that is made on first use has to be seeded for this batch too.
+            batch = self._fetch(self._generators, seed, part)
+        return batch
+
+    def _fetch(self, generators: OwnGenerators, seed: int, part: Any) -> Any:
+        with seeded(seed), generators.seeded(seed):
+            return self.settings.batch(part, self._samples)
+
+    def _samples(self, indices: list[int]) -> Any:
+        dataset = self.settings.dataset
+        if fetch_all := getattr(dataset, "__getitems__", None):
+            return fetch_all(indices)
+        return [dataset[index] for index in indices]

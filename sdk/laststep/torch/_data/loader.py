@@ -1,0 +1,187 @@
+"""A data loader that knows its position."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from torch.utils.data import IterableDataset, default_collate
+
+from laststep.batching import positive
+from laststep.torch._data import accelerate
+from laststep.torch._data.batches import Settings
+from laststep.torch._data.globalbatch import GlobalBatch
+from laststep.torch._data.indexed import Indexed
+from laststep.torch._loop import script as _script
+from laststep.torch._loop.feed import Feed
+from laststep.torch._loop.passes import Mark
+from laststep.torch._parallel.mesh import DataParallel
+from laststep.torch._streams.streams import Streamed
+
+_REFUSED = {
+    "sampler": (
+        "it shards and shuffles by itself, with shuffle= and seed=. For another order, write an "
+        "IterableDataset that yields dataset[index] for index in sampler, and pass that"
+    ),
+    "batch_sampler": (
+        "it forms the batches itself, with batch_size=. For other batches, pass an IterableDataset "
+        "that yields them, with batch_size=1 and collate_fn=operator.itemgetter(0)"
+    ),
+    "generator": "use seed=",
+}
+
+
+class Loader:
+    """Batches of this rank's share of `dataset`, resumable after any batch and at any world size.
+
+    Each `iter()` that feeds the steps is an epoch, and the first one after a resume yields the rest
+    of the interrupted epoch. Just behind an epoch's last batch that rest is empty, so the code that
+    follows the inner loop runs exactly once.
+
+    `batch_size` is per data-parallel rank, and `mesh` or `data_parallel` says which ranks those
+    are. `presharded` says that a streaming dataset yields only this rank's samples, which is
+    checked. Other keywords go to `torch.utils.data.DataLoader`.
+
+    With `global_batch_size`, a step takes the same samples at any world size. It comes as a
+    `GlobalBatch` of micro-batches, each of at most `batch_size`.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int,
+        shuffle: bool = False,
+        seed: int = 0,
+        drop_last: bool = False,
+        *,
+        presharded: bool = False,
+        global_batch_size: int | None = None,
+        mesh: Any = None,
+        data_parallel: Any = None,
+        **dataloader_kwargs: Any,
+    ) -> None:
+        self.batch_size = positive(batch_size, "batch_size")
+        self._ranks = DataParallel(mesh, data_parallel)
+        self.global_batch_size = None
+        if global_batch_size is not None:
+            self.global_batch_size = positive(global_batch_size, "global_batch_size")
+            _require_shareable(self.global_batch_size, presharded, 1)
+        for keyword, advice in _REFUSED.items():
+            if dataloader_kwargs.pop(keyword, None) is not None:
+                raise TypeError(f"Loader takes no {keyword}; {advice}")
+        if not dataloader_kwargs.get("in_order", True):
+            raise ValueError("with in_order=False no position can be saved: leave it out")
+        self.dataset = dataset
+        collate = dataloader_kwargs.pop("collate_fn", None) or default_collate
+        settings = Settings(
+            dataset,
+            self.batch_size,
+            operator.index(seed),
+            drop_last,
+            collate,
+            dataloader_kwargs,
+            self.global_batch_size,
+        )
+        self._source: Indexed | Streamed
+        if isinstance(dataset, IterableDataset):
+            if shuffle:
+                raise ValueError("a streaming dataset has to shuffle itself: leave shuffle out")
+            self._source = Streamed(settings, presharded, self._ranks)
+        else:
+            if presharded:
+                raise ValueError("presharded is for streaming datasets: pass the whole dataset")
+            self._source = Indexed(settings, bool(shuffle), self._ranks)
+        self._feed = Feed(self._source)
+        self._accelerator: accelerate.Prepared | None = None
+        accelerate.watch_prepare()
+        self._site = _script.site(_script.stack()[:2])
+        _all[next(_serials)] = self
+        if listener := _on_build():
+            listener()
+
+    @property
+    def epoch(self) -> int:
+        """The current epoch, counted from 0."""
+        return self._feed.epoch()
+
+    def on_join(self) -> None:
+        """Start to follow the script's steps. `State` calls this before a checkpoint is loaded."""
+        self._require_shareable()
+        self._feed.on_join()
+
+    def _require_shareable(self) -> None:
+        if self.global_batch_size:
+            _require_shareable(self.global_batch_size, False, self._ranks.rank_and_size()[1])
+
+    def __len__(self) -> int:
+        """Batches on each rank in a whole epoch."""
+        return self._source.batch_count()
+
+    def batches_left(self) -> int | None:
+        """Return how many batches of the current epoch are still to come, or None for a stream."""
+        if isinstance(self._source, Streamed):
+            return None
+        return self._source.batches_left(self._feed.used().cursor)
+
+    def __iter__(self) -> Iterator[Any]:
+        self._require_shareable()
+        batches = self._feed.iterate(self._finish)
+        return batches if self._accelerator is None else self._accelerator.follow(batches)
+
+    def _finish(self, batch: Any, mark: Mark) -> Any:
+        if self._accelerator is not None:
+            batch = self._accelerator.finish(batch, self._source.at_end(mark.cursor))
+        return batch if self.global_batch_size is None else GlobalBatch(*batch)
+
+    def _prepare_for(self, accelerator: Any) -> None:
+        self._accelerator = accelerate.Prepared(accelerator, isinstance(self._source, Streamed))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the position behind the batches that the steps have used."""
+        return self._state_at(*self._feed.describe())
+
+    def _side_state(self) -> dict[str, Any]:
+        """Return the position of a Loader that feeds no step, for `load_state_dict`."""
+        return self._state_at(self._feed.next_start(), {})
+
+    def _state_at(self, mark: Mark, script: dict[str, Any]) -> dict[str, Any]:
+        more = {"batches": mark.batches, "script": script}
+        return {"epoch": mark.epoch, **self._source.describe(mark.cursor), **more}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Have the next `iter()` go on from a position that `state_dict` returned."""
+        cursor = self._source.seek(state)
+        mark = Mark(state["epoch"], cursor, state.get("batches", 0))
+        self._feed.restart(mark, state.get("script", {}))
+
+
+_all: weakref.WeakValueDictionary[int, Loader] = weakref.WeakValueDictionary()
+_serials = itertools.count()
+_on_build: Callable[[], Callable[[], None] | None] = lambda: None  # noqa: E731
+
+
+def feeds() -> list[tuple[Loader, Feed]]:
+    """Return each Loader of this process with its iterators, in the order of their making."""
+    return [(loader, loader._feed) for loader in list(_all.values())]
+
+
+def on_build(method: Callable[[], None]) -> None:
+    """Call `method` for each new Loader, until its object is gone or another takes its place."""
+    global _on_build
+    _on_build = weakref.WeakMethod(method)
+
+
+def _require_shareable(global_batch_size: int, presharded: bool, world_size: int) -> None:
+    if presharded:
+        raise ValueError(
+            "a presharded stream gives other samples at another world size, so it can have no "
+            "global_batch_size: see laststep.batching.accumulation_steps"
+        )
+    if world_size > global_batch_size:
+        raise ValueError(
+            f"{world_size} ranks cannot share a global batch of {global_batch_size}: "
+            "raise global_batch_size, or lower spec.workers"
+        )

@@ -1,0 +1,383 @@
+"""Resumes a plain `torch.utils.data.DataLoader` exactly, without changing what it yields.
+
+A *pass* is what one `iter(loader)` yields. To continue a pass in a new process takes three things:
+the sampler's draws, so that the order is the same; the state of each worker's generators after the
+last batch that was used, so that augmentation is the same; and giving each remaining batch to the
+worker that would have loaded it.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter, _SingleProcessDataLoaderIter
+
+from laststep.errors import UsageError
+from laststep.torch._data import tracked_workers
+from laststep.torch._data.held_generators import DrawLog, Generators
+
+_MAX_READ_AHEAD = 16
+"""How many batches a framework may have taken from the loader and not yet used."""
+_END = object()
+
+
+def can_track(loader: Any) -> bool:
+    """Return whether `loader` is a DataLoader that uses PyTorch's own iterators."""
+    return getattr(type(loader), "_get_iterator", None) is DataLoader._get_iterator
+
+
+class TrackedLoader:
+    """Follows the passes over one DataLoader, from now until `close()`.
+
+    Make it before the first `iter(loader)`. `describe` returns plain data for a checkpoint, and
+    `resume` has the next `iter(loader)` go on from there.
+    """
+
+    def __init__(self, loader: Any) -> None:
+        if loader.num_workers > 1 and not getattr(loader, "in_order", True):
+            raise UsageError(
+                "a DataLoader with in_order=False yields its batches in no fixed order, so it "
+                "cannot be resumed: leave in_order out"
+            )
+        self.loader = loader
+        self.is_stream = isinstance(loader.dataset, IterableDataset)
+        self._as_built = self._attributes()
+        self._pass: _Pass | None = None
+        self._next: _Pass | None = None
+        # Workers that an earlier `iter()` has left running do not report their states.
+        vars(loader).update(_get_iterator=self._new_iterator, _iterator=None)
+
+    def close(self) -> None:
+        """Stop following the loader."""
+        vars(self.loader).pop("_get_iterator", None)
+        if self.loader._iterator is not None:
+            self.loader._iterator._shutdown_workers()
+            self.loader._iterator = None
+
+    @property
+    def batches(self) -> int:
+        """How many batches the current pass has yielded or skipped."""
+        return self._pass.batches if self._pass else 0
+
+    def describe(self, batches: int | None) -> dict[str, Any]:
+        """Describe the current pass as it was when `batches` of it had been used.
+
+        `None` means that the pass is over, used up or not, and the next `iter()` begins another.
+        """
+        current = self._pass
+        held = self._generators(with_globals=False).capture()
+        if batches is None or current is None:
+            upcoming, running = self._next or _Pass(self, 0), self.loader._iterator
+            if self._next is None and running is not None:
+                upcoming.seed, upcoming.reused = running.seed, True
+                upcoming.first_states = running.finish_tasks()
+            return {
+                "held": held,
+                "attributes": self._changed_attributes(),
+                "seed": upcoming.seed,
+                "reused": upcoming.reused,
+                "first_states": upcoming.first_states,
+            }
+        # In this process, a step may have drawn from a dataset's generator since its batch came.
+        is_current = not self.loader.num_workers and batches == current.batches
+        return {
+            "held": held,
+            "attributes": current.attributes,
+            "seed": current.seed,
+            "reused": current.reused,
+            "first_states": current.first_states,
+            "states": [None] if self.is_stream or is_current else current.states_after(batches),
+            "draws": current.draws.describe(),
+        }
+
+    def resume(self, saved: Mapping[str, Any] | None, batches: int = 0) -> None:
+        """Have the next `iter(loader)` continue what `describe(batches)` described.
+
+        The skipped batches of a dataset with indices are not loaded. A stream is read again, within
+        `iter()`. Neither touches the global generators, which the caller restores. With `batches`
+        of 0, the described pass starts again. Without `saved`, batches are only skipped.
+        """
+        self._next = upcoming = _Pass(self, batches)
+        if saved is None:
+            return
+        if not saved["reused"]:
+            self.loader._iterator = None
+        replays_stream = self.is_stream and "draws" in saved
+        self._generators(with_globals=False).restore(saved["held"], create=not replays_stream)
+        upcoming.take_on(saved)
+
+    def replace_next_pass(self, batches: Iterable[list[int]]) -> None:
+        """Have the next `iter(loader)` load these batches of indices, not its sampler's."""
+        self._next = self._next or _Pass(self, 0)
+        self._next.sampler = batches
+
+    def _begin_pass(self) -> _Pass:
+        self._pass, self._next = self._next or _Pass(self, 0), None
+        self._pass.begin()
+        return self._pass
+
+    def _new_iterator(self) -> Any:
+        if not self.loader.num_workers:
+            return _InProcess(self)
+        self.loader.check_worker_number_rationality()
+        return _InWorkers(self)
+
+    def _generators(self, with_globals: bool) -> Generators:
+        names = ("generator", "sampler", "batch_sampler", "collate_fn", "dataset")
+        return Generators({name: getattr(self.loader, name) for name in names}, with_globals)
+
+    def _owners(self) -> dict[str, Any]:
+        """Return the samplers, or the stream, which may keep state from one pass to the next."""
+        found = {"dataset": self.loader.dataset} if self.is_stream else {}
+        path, sampler = "sampler", self.loader._index_sampler
+        while sampler is not None and not any(sampler is each for each in found.values()):
+            found[path] = sampler
+            # Lightning's DistributedSamplerWrapper keeps the script's sampler in its `dataset`.
+            inner = getattr(getattr(sampler, "dataset", None), "_sampler", None)
+            for name in ("sampler", "batch_sampler"):
+                inner = getattr(sampler, name, None) if inner is None else inner
+            path, sampler = f"{path}/sampler", inner
+        return {path: each for path, each in found.items() if hasattr(each, "__dict__")}
+
+    def _attributes(self) -> dict[tuple[str, str], Any]:
+        """Return copies of counters, and of lists that may get shuffled in place."""
+        return {
+            (path, name): _copied(value)
+            for path, owner in self._owners().items()
+            for name, value in vars(owner).items()
+            if _is_order(value) and name not in ("dataset", "data_source")
+        }
+
+    def _changed_attributes(self) -> dict[tuple[str, str], Any]:
+        built, now = self._as_built, self._attributes()
+        return {key: now[key] for key in built if key in now and not _equal(built[key], now[key])}
+
+    def _set_attributes(self, changed: Mapping[tuple[str, str], Any]) -> None:
+        owners = self._owners()
+        # An `iter()` whose batches were discarded may have changed others.
+        for (path, name), value in (self._as_built | dict(changed)).items():
+            if path in owners and not _equal(vars(owners[path]).get(name), value):
+                vars(owners[path])[name] = _copied(value)
+
+
+class _Pass:
+    """What is known of one pass. It is also the sampler that PyTorch's iterator is given."""
+
+    def __init__(self, tracked: TrackedLoader, skip: int) -> None:
+        self._tracked, self.skip, self.batches = tracked, skip, skip
+        self.sampler: Iterable[Any] = tracked.loader._index_sampler
+        self.seed: int | None = None
+        self.reused = False
+        """Whether its persistent workers were started for an earlier pass."""
+        self.first_states: list[Any] = [None] * max(tracked.loader.num_workers, 1)
+        self.states = self.first_states
+        self.attributes: dict[tuple[str, str], Any] = {}
+        self._saved_draws: Mapping[str, Any] | None = None
+        self._history: deque[list[Any]] = deque(maxlen=_MAX_READ_AHEAD)
+
+    def take_on(self, saved: Mapping[str, Any]) -> None:
+        self.seed, self.reused = saved["seed"], saved["reused"]
+        self._saved_draws = saved.get("draws")
+        self._tracked._set_attributes(saved["attributes"])
+        if len(saved["first_states"]) == len(self.first_states):  # unless num_workers has changed
+            self.first_states = list(saved["first_states"])
+            skips_indices = self.skip and not self._tracked.is_stream
+            self.states = list((skips_indices and saved.get("states")) or self.first_states)
+
+    def begin(self) -> None:
+        self.attributes = self._tracked._changed_attributes()
+        self.draws = DrawLog(self._tracked._generators(with_globals=True), self._saved_draws)
+
+    def indices(self) -> Iterator[Any]:
+        if self._tracked.is_stream:
+            return iter(self.sampler)
+        return self._rest(self.draws.call(lambda: iter(self.sampler)))
+
+    def _rest(self, indices: Iterator[Any]) -> Iterator[Any]:
+        fetch = functools.partial(next, indices, _END)
+        self.draws.repeat(fetch, self.skip)
+        while (index := self.draws.call(fetch)) is not _END:
+            yield index
+
+    def count_batch(self, worker: int, state: Any) -> None:
+        self._history.append(self.states)
+        self.states = [*self.states[:worker], state, *self.states[worker + 1 :]]
+        self.batches += 1
+
+    def states_after(self, batches: int) -> list[Any]:
+        ahead = self.batches - batches
+        if not 0 <= ahead <= len(self._history):
+            raise ValueError(f"the loader is at batch {self.batches}, too far from {batches}")
+        return self._history[-ahead] if ahead else self.states
+
+
+class _Indices:
+    """The sampler of whichever pass is under way, for an iterator that may serve many."""
+
+    def __init__(self, tracked: TrackedLoader, unused_passes: int) -> None:
+        self._tracked, self._unused_passes = tracked, unused_passes
+
+    def __len__(self) -> int:
+        return len(self._tracked.loader._index_sampler)
+
+    def __iter__(self) -> Iterator[Any]:
+        self._unused_passes -= 1
+        if self._unused_passes >= 0 or self._tracked._pass is None:
+            return iter(())
+        return self._tracked._pass.indices()
+
+
+class _View:
+    """The loader as PyTorch's iterator sees it while it is being made."""
+
+    def __init__(self, tracked: TrackedLoader, current: _Pass) -> None:
+        self._loader = loader = tracked.loader
+        # New workers start the sampler twice and draw a seed. Reused ones did neither.
+        self._index_sampler = _Indices(tracked, unused_passes=int(current.reused))
+        self.generator = loader.generator if current.seed is None else torch.Generator()
+        self.multiprocessing_context = tracked_workers.Context(
+            loader.multiprocessing_context, current.seed, current.states
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+
+class _InProcess(_SingleProcessDataLoaderIter):
+    """The iterator of a loader with no workers."""
+
+    def __init__(self, tracked: TrackedLoader) -> None:
+        self._is_stream, loader = tracked.is_stream, tracked.loader
+        self._pass = current = tracked._begin_pass()
+        current.reused = False
+        if self._is_stream:
+            current.seed = None  # drawing it is part of the replay
+        start = functools.partial(super().__init__, _View(tracked, current))
+        roots = {"collate_fn": loader.collate_fn, "dataset": loader.dataset}
+        self._generators = Generators(roots, with_globals=False)
+        if self._is_stream:
+            current.draws.call(start)
+            current.draws.repeat(self._discard_batch, current.skip)
+        else:
+            start()
+            self._generators.restore((current.states[0] or {}).get("generators", {}))
+            current.first_states = current.first_states if current.skip else [self._state()]
+            current.states = [self._state()]
+        current.seed = int(self._base_seed)
+
+    def _state(self) -> dict[str, Any]:
+        return {"generators": self._generators.capture(), "counters": {}}
+
+    def _discard_batch(self) -> None:
+        try:
+            super()._next_data()  # type: ignore[no-untyped-call]
+        except StopIteration:
+            return
+
+    def _next_data(self) -> Any:
+        fetch: Any = super()._next_data
+        batch = self._pass.draws.call(fetch) if self._is_stream else fetch()
+        if self._pass.batches == self._pass.skip:
+            self._generators.search()
+        self._pass.count_batch(0, self._state())
+        return batch
+
+
+class _InWorkers(_MultiProcessingDataLoaderIter):
+    """The iterator of a loader with workers. With persistent workers it serves every pass."""
+
+    _shutdown = True  # for `__del__`, should the constructor fail early
+
+    def __init__(self, tracked: TrackedLoader) -> None:
+        self._tracked = tracked
+        self._pass = tracked._begin_pass()
+        self._arrived: dict[int, tracked_workers.Stamped] = {}
+        self._latest = list(self._pass.states)
+        self._turns_to_skip = 0
+        super().__init__(_View(tracked, self._pass))
+
+    def _reset(self, loader: Any, first_iter: bool = False) -> None:
+        if not first_iter:
+            self._pass = self._tracked._begin_pass()
+            self._pass.reused = True
+            for queue, state in zip(self._index_queues, self._pass.states, strict=True):
+                if state is not None:
+                    queue.put(tracked_workers.Restore(state))
+        current, is_stream = self._pass, self._tracked.is_stream
+        if first_iter:
+            self.seed = int(self._base_seed) if current.seed is None else current.seed
+        current.seed = self.seed
+        self._turns_to_skip = 0 if is_stream else current.skip % self._num_workers
+        super()._reset(loader, first_iter)
+        self._arrived.clear()
+        if not first_iter and (is_stream or not current.skip):
+            # Each worker has finished the last pass's tasks, and confirmed the new pass.
+            current.first_states = current.states = list(self._latest)
+        if is_stream:
+            current.batches = 0
+            for _ in range(current.skip):
+                next(self, None)
+
+    def _try_put_index(self) -> None:
+        for _ in range(self._turns_to_skip):
+            next(self._worker_queue_idx_cycle)
+        self._turns_to_skip = 0
+        super()._try_put_index()
+
+    def _get_data(self) -> Any:
+        stamp, data = super()._get_data()  # type: ignore[no-untyped-call]
+        self._latest[stamp.worker] = stamp.state
+        if isinstance(stamp.task, int):
+            self._arrived[stamp.task] = stamp
+        return stamp.task, data
+
+    def _next_data(self) -> Any:
+        batch = super()._next_data()  # type: ignore[no-untyped-call]
+        stamp = self._arrived.pop(self._rcvd_idx - 1)
+        self._pass.count_batch(stamp.worker, stamp.state)
+        return batch
+
+    def finish_tasks(self) -> list[Any]:
+        """Wait for the batches that were asked for and not used, and return the workers' states.
+
+        Persistent workers load those before they begin the next pass, and so draw for them.
+        """
+        for task, info in list(self._task_info.items()):
+            while len(self._task_info[task]) == 1 and self._workers_status[info[0]]:
+                number, data = self._get_data()
+                self._tasks_outstanding -= 1
+                self._task_info[number] = (self._arrived[number].worker, data)
+                if type(data).__name__ == "_IterableDatasetStopIteration":
+                    self._workers_status[data.worker_id] = False
+        return list(self._latest)
+
+
+def _is_order(value: Any) -> bool:
+    """Return whether `value` is a whole number, or a sequence that a sampler might shuffle."""
+    if isinstance(value, list):
+        return not value or type(value[0]) is str or _is_order(value[0])
+    is_array = isinstance(value, torch.Tensor) or type(value).__name__ == "ndarray"
+    return type(value) is int or (is_array and value.ndim == 1 and "int" in str(value.dtype))
+
+
+def _copied(value: Any) -> Any:
+    if isinstance(value, list):
+        is_flat = not value or type(value[0]) in (int, str)
+        return list(value) if is_flat else [_copied(each) for each in value]
+    return value.clone() if isinstance(value, torch.Tensor) else copy.copy(value)
+
+
+def _equal(one: Any, other: Any) -> bool:
+    if type(one) is not type(other):
+        return False
+    if isinstance(one, list) and one and type(one[0]) not in (int, str):
+        return len(one) == len(other) and all(map(_equal, one, other))
+    if hasattr(one, "shape"):
+        return one.shape == other.shape and bool((one == other).all())
+    return bool(one == other)

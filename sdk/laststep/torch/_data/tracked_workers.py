@@ -1,0 +1,106 @@
+"""The side of `_tracked_loader` that runs in a DataLoader's worker processes.
+
+PyTorch's own worker loop runs unchanged, with its two queues wrapped. Whatever a worker sends, it
+sends the states of its generators too. They travel with the task's number rather than with the
+batch, so that `collate_fn` and `pin_memory` never see them.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.data import IterableDataset
+
+from laststep.torch._data.held_generators import Generators
+
+WorkerState = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Stamped:
+    """A task's number, with the state of the worker that has just finished it."""
+
+    task: Any
+    worker: int
+    state: WorkerState
+
+
+@dataclass(frozen=True)
+class Restore:
+    """Tells a running worker to take on a state."""
+
+    state: WorkerState
+
+
+class Context:
+    """A multiprocessing context whose processes are workers that report their states."""
+
+    def __init__(self, inner: Any, seed: int | None, states: list[WorkerState | None]) -> None:
+        self._inner = inner or torch.multiprocessing
+        self._seed, self._states = seed, states
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._inner, name)
+
+    def Process(self, target: Callable[..., None], args: tuple[Any, ...]) -> Any:
+        arguments = dict(inspect.signature(target).bind(*args).arguments)
+        if self._seed is not None:
+            arguments["base_seed"] = self._seed
+        state = self._states[arguments["worker_id"]]
+        return self._inner.Process(target=_work, args=(target, arguments, state))
+
+
+def _work(loop: Callable[..., None], arguments: dict[str, Any], state: WorkerState | None) -> None:
+    worker = _Worker(arguments, state)
+    loop(**arguments | {"index_queue": worker, "data_queue": worker, "init_fn": worker.start})
+
+
+class _Worker:
+    """Stands in for both of a worker's queues, and for its `worker_init_fn`."""
+
+    def __init__(self, arguments: dict[str, Any], state: WorkerState | None) -> None:
+        self._tasks, self._results = arguments["index_queue"], arguments["data_queue"]
+        self._dataset, self._number = arguments["dataset"], arguments["worker_id"]
+        self._init, self._first_state = arguments["init_fn"], state
+        roots = {"dataset": self._dataset, "collate_fn": arguments["collate_fn"]}
+        self._generators = Generators(roots, with_globals=True)
+        self._first_counters = self._counters()
+        self._searched = False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._results, name)
+
+    def start(self, number: int) -> None:
+        if self._init is not None:
+            self._init(number)
+        self._first_counters = self._counters()
+        if self._first_state is not None:
+            self._restore(self._first_state)
+
+    def get(self, timeout: float) -> Any:
+        while isinstance(task := self._tasks.get(timeout=timeout), Restore):
+            self._restore(task.state)
+        return task
+
+    def put(self, result: tuple[Any, Any]) -> None:
+        if not self._searched:
+            self._generators.search()
+            self._searched = True
+        counters = dict(self._counters().items() - self._first_counters.items())
+        state = {"generators": self._generators.capture(), "counters": counters}
+        self._results.put((Stamped(result[0], self._number, state), result[1]))
+
+    def _counters(self) -> dict[str, int]:
+        """Return a stream's whole-number attributes. It may count its epochs in one."""
+        stream = self._dataset if isinstance(self._dataset, IterableDataset) else None
+        attributes = getattr(stream, "__dict__", {})
+        return {name: value for name, value in attributes.items() if type(value) is int}
+
+    def _restore(self, state: WorkerState) -> None:
+        self._generators.restore(state["generators"])
+        for name, value in self._first_counters.items():
+            vars(self._dataset)[name] = state["counters"].get(name, value)

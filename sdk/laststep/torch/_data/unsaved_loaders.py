@@ -1,0 +1,112 @@
+"""Finds a data loader that feeds the steps and that the `State` lacks."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torch.utils.data import DataLoader
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from laststep._runtime import current_job
+from laststep.errors import UsageError
+from laststep.torch import _heap
+from laststep.torch._data import loader as _loader
+from laststep.torch._data import other_loaders
+from laststep.torch._data.batches import is_ours
+
+_OR_EXCLUDE = "If the script restores its position itself, call state.exclude(loader) before join()"
+
+
+class UnsavedLoaders:
+    """Built at `join`, and asked at the end of the attempt's first step.
+
+    A loader feeds the steps if one of its iterators has advanced since `join` and is still open.
+    """
+
+    def __init__(self, is_saved: Callable[[object], bool]) -> None:
+        self._is_saved = is_saved
+        self._drawn: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._drawn.update({each: each._num_yielded for each in _iterators()})
+        self._drawn.update({loader: feed.drawn for loader, feed in _loader.feeds()})
+
+    def check(self) -> None:
+        """Raise `UsageError` if a resume would not continue the data that the step has drawn."""
+        saved_datasets = [each.loader.dataset for each in other_loaders.adapted]
+        for loader, feed in _loader.feeds():
+            if self._is_saved(loader):
+                saved_datasets.append(loader.dataset)
+                feed.check_first_step()
+            # A later attempt may begin with a step that evaluates. `SideLoaders` saves that Loader.
+            elif (
+                not current_job.step()
+                and feed.is_open()
+                and feed.drawn > self._drawn.get(loader, 0)
+            ):
+                raise UsageError(
+                    "a Loader feeds the steps and is not in the State, so a resume would start "
+                    f"its data again: add it, as in State(..., data=loader). {_OR_EXCLUDE}"
+                )
+        iterators = [each for each in _iterators() if self._has_advanced(each)]
+        loaders = _heap.instances((DataLoader,)) if iterators else []
+        for at in range(len(iterators)):
+            owners = [each for each in loaders if _is_made_by(iterators[at], each)]
+            # A loader with persistent workers keeps its iterator when the script has dropped it.
+            kept = sum(vars(each).get("_iterator") is iterators[at] for each in owners)
+            is_held = sys.getrefcount(iterators[at]) > 2 + kept
+            if is_held and not self._is_restored(iterators[at], owners, saved_datasets):
+                raise UsageError(
+                    f"a {type(owners[0]).__name__ if owners else 'DataLoader'} feeds the steps and "
+                    "is not in the State, so a resume would start its data again: use "
+                    "laststep.torch.Loader(dataset, batch_size, ...) in its place, and add that, "
+                    f"as in State(..., data=loader). {_OR_EXCLUDE}"
+                )
+
+    def _has_advanced(self, iterator: Any) -> bool:
+        if is_ours(iterator._dataset) or iterator._num_yielded == self._drawn.get(iterator, 0):
+            return False
+        fetcher = getattr(iterator, "_dataset_fetcher", None)
+        if getattr(iterator, "_shutdown", False) or getattr(fetcher, "ended", False):
+            return False
+        try:
+            return bool(iterator._num_yielded < len(iterator))
+        except TypeError:  # a stream has no length
+            return True
+
+    def _is_restored(self, iterator: Any, owners: list[Any], saved_datasets: list[Any]) -> bool:
+        # Accelerate's loaders are not of DataLoader's type, and hold the one that does the work.
+        wrappers = [
+            each
+            for each in _accelerate_loaders()
+            if any(vars(each).get("base_dataloader") is owner for owner in owners)
+        ]
+        parts = [*owners, *wrappers]
+        if not any(iterator._dataset is each for each in saved_datasets):
+            # A tensor or a list in the State has no position.
+            has_position = not isinstance(iterator._dataset, dict | list) and not hasattr(
+                iterator._dataset, "shape"
+            )
+            parts += [iterator._dataset] * has_position
+        sampler = iterator._index_sampler
+        while sampler is not None and not any(sampler is each for each in parts):
+            parts.append(sampler)
+            sampler = getattr(sampler, "batch_sampler", getattr(sampler, "sampler", None))
+        return any(map(self._is_saved, parts))
+
+
+def _iterators() -> list[Any]:
+    found = _heap.instances((_BaseDataLoaderIter,))
+    return [each for each in found if hasattr(each, "_num_yielded")]
+
+
+def _accelerate_loaders() -> list[Any]:
+    kind = getattr(sys.modules.get("accelerate.data_loader"), "DataLoaderAdapter", None)
+    return _heap.instances((kind,)) if kind else []
+
+
+def _is_made_by(iterator: Any, loader: Any) -> bool:
+    attributes = vars(loader)
+    samplers = (attributes.get("sampler"), attributes.get("batch_sampler"))
+    return any(each is iterator._index_sampler for each in samplers)

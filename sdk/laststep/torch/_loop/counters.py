@@ -1,0 +1,271 @@
+"""Saves and restores what counts a Loader's batches: `enumerate`, `islice` and `zip(range(n))`.
+
+A script that resumes in the middle of an epoch builds these anew, so they would count from the
+start: a fractional epoch would jump back, and a cap on an epoch's steps would allow too many.
+Python has no call that moves them while they wait for a batch, so their fields are written with
+ctypes, once a trial has shown where those fields are. If that fails, the resume says so.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+import itertools
+import operator
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from types import FrameType, GeneratorType
+from typing import Any
+
+from laststep._loop import iterator_fields as fields
+from laststep.torch._loop import script
+
+_RANGE = type(iter(range(0)))
+_WRAPPERS = frozenset({enumerate, itertools.islice, itertools.cycle, zip, map, filter})
+_KINDS = _WRAPPERS | {GeneratorType}
+_MAX_INSPECTIONS = 64
+# A generator that runs through all epochs is old, and would take a search of the heap in each.
+_found_generators: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+@dataclass(frozen=True)
+class _Counter:
+    """One counter. It holds no reference, which would keep the Loader's iterator alive."""
+
+    kind: str
+    identity: int
+    first: int
+    """Its value at the start of the epoch. That of a range is minus the number of items left."""
+    limit: int | None
+    direct: bool
+    """Whether it counts exactly the Loader's batches, with no Python code in between."""
+    outer: bool
+    """Whether it is the script's loop that uses it, and not a generator in between."""
+
+
+@dataclass(frozen=True)
+class Found:
+    """What a search of the whole heap has found at one place in the script."""
+
+    wrappers: frozenset[int]
+    """The `id` of each `zip`, `enumerate` and the like."""
+    lasting: frozenset[int]
+    """Those of them that an earlier epoch has had too, around the same generator."""
+    length: int
+    """How many other objects there were between the Loader and the script."""
+    counters: dict[int, _Counter]
+    """The counters of the lasting wrappers."""
+
+
+class Loop:
+    """The script's loop over one `iter(loader)`, and the counters between the two."""
+
+    def __init__(self, known: dict[Any, Found]) -> None:
+        self._to_restore: list[list[Any]] = []
+        self._inspections = 0
+        self._known = known
+        """What an earlier epoch had at each place in the script."""
+        self._counters: dict[int, _Counter] = {}
+        self._places: set[Any] = set()
+        self._started_at = {(id(f), f.f_lineno): script.asks_for_item(f) for f in script.stack()}
+        self.statement: script.ForStatement | None = None
+        self.owns_iterator = False
+        """Whether leaving the statement ends the epoch, since nothing else holds the iterator."""
+        self.cycles = False
+
+    def expect(self, saved: Mapping[str, Any] | None) -> None:
+        """Have the counters go on from what `describe` returned, as soon as they are found."""
+        self._to_restore = list(saved["counters"]) if saved else []
+
+    def wants_inspection(self) -> bool:
+        """Return whether to call `inspect` now. A prefetcher may draw before its loop starts."""
+        self._inspections += 1
+        return self.statement is None and self._inspections <= _MAX_INSPECTIONS
+
+    @property
+    def unrestored(self) -> list[str]:
+        """The kinds of the saved counters that have not been found again."""
+        return [kind for kind, *_ in self._to_restore]
+
+    def inspect(self, iterator: Callable[[], Any], on_training_thread: bool) -> None:
+        """Find the counters that are waiting for a batch now, and restore those that were saved."""
+        # Another thread's loop only fills a queue.
+        frames = script.stack() if on_training_thread else []
+        place = tuple((frame.f_code, frame.f_lasti) for frame in frames)
+        if place in self._places:
+            return
+        self._places.add(place)
+        loop = next((each for each in frames if _is_for_statement(each)), None)
+        between = frames[: frames.index(loop)] if loop else frames
+        if not loop and place in self._known and not self._known[place].wrappers:
+            return
+        chain, direct, outermost = self._chain(place, iterator, between)
+        # One reference is the list's, one is the argument, and one is that of the next wrapper.
+        shared = [sys.getrefcount(chain[at]) > 3 for at in range(len(chain))]
+        if loop:
+            self.statement = script.ForStatement(id(loop), loop.f_code, loop.f_lineno)
+            lazily = self._started_at.get((id(loop), loop.f_lineno))
+            # A class that calls iter() in its __next__ may well call it again.
+            restarts = lazily and any(each.f_code.co_name == "__next__" for each in between)
+            made_here = (
+                lazily is not None and not restarts and not (outermost and shared[outermost])
+            )
+            self.owns_iterator = made_here or not any(shared)
+        for at, wrapper in enumerate(chain):
+            self.cycles = self.cycles or type(wrapper) is itertools.cycle
+            counter = self._adopt(wrapper, chain, at < direct and not shared[0], at >= outermost)
+            if counter and id(wrapper) in self._known[place].lasting:
+                self._known[place].counters[counter.identity] = counter
+        self._counters |= self._known[place].counters
+
+    def _chain(
+        self, place: Any, iterator: Callable[[], Any], between: list[FrameType]
+    ) -> tuple[list[Any], int, int]:
+        """Search the young objects alone, if they hold as much as an earlier epoch has found."""
+        if known := self._known.get(place):
+            # Not a list display, which would list itself, and so keep all of these alive.
+            young = gc.get_objects(0) + gc.get_objects(1) + list(_found_generators)
+            found = _chain(iterator(), between, young)
+            is_whole = sum(id(each) not in known.lasting for each in found[0]) == known.length
+            if is_whole and _outliving(found[0], known) <= known.lasting:
+                return found
+        found = _chain(iterator(), between, gc.get_objects())
+        lasting = _outliving(found[0], known) if known else frozenset()
+        wrappers = frozenset(id(each) for each in found[0] if type(each) in _WRAPPERS)
+        self._known[place] = Found(wrappers, lasting, len(found[0]) - len(lasting), {})
+        _found_generators.update(each for each in found[0] if type(each) is GeneratorType)
+        return found
+
+    def _adopt(self, wrapper: Any, chain: list[Any], direct: bool, outer: bool) -> _Counter | None:
+        counter, slot = wrapper, None
+        if type(wrapper) is zip:
+            inputs = _inputs(wrapper)
+            counter = next((each for each in inputs if type(each) is _RANGE), None)
+            ours = next(at for at, each in enumerate(inputs) if any(each is one for one in chain))
+            slot = next((at for at, each in enumerate(inputs[:ours]) if each is counter), None)
+        if id(counter) in self._counters or (reading := _read(counter)) is None:
+            return None
+        kind, first, limit = reading
+        first -= slot is not None  # zip has already taken this batch's number
+        saved = next((each for each in self._to_restore if each[0] == kind), None)
+        if saved:
+            self._to_restore.remove(saved)
+            _, was_first, was_limit, value = saved
+            # Otherwise the script has allowed for the resume itself, as by `start=job.step`.
+            if limit == was_limit and first <= was_first:
+                if value is None or (kind == "islice" and limit is not None and value >= limit):
+                    self._to_restore.append(saved)
+                else:
+                    _write(wrapper, counter, slot, value)
+                    first = was_first
+            else:
+                direct = False
+        self._counters[id(counter)] = _Counter(kind, id(counter), first, limit, direct, outer)
+        return self._counters[id(counter)]
+
+    def describe(self, batches: int) -> dict[str, Any]:
+        """Return what a resume needs, once the steps have used `batches` of the epoch."""
+        counters = list(self._counters.values())
+        values = {each.identity: each.first + batches for each in counters if each.direct}
+        if wanted := {each.identity for each in counters if not each.direct}:
+            for each in gc.get_objects():
+                if id(each) in wanted or type(each) is zip:
+                    for one in _inputs(each) if type(each) is zip else [each]:
+                        if id(one) in wanted and (reading := _read(one)):
+                            values[id(one)] = reading[1]
+        running = self.statement is not None and self.statement.running_in() is not None
+        rows = [
+            [each.kind, each.first, each.limit, values.get(each.identity)]
+            for each in counters
+            if each.identity in values or (running and each.outer)
+        ]
+        capped = any(
+            (each.direct or self.owns_iterator) and _is_spent(each, values.get(each.identity))
+            for each in counters
+        )
+        breaks = self.owns_iterator and self.statement and self.statement.is_about_to_break()
+        return {
+            "counters": rows + self._to_restore,
+            "ends": bool(capped or breaks),
+            "in_its_loop": running and self.owns_iterator,
+        }
+
+
+def _outliving(chain: list[Any], known: Found) -> frozenset[int]:
+    """Return the wrappers that were there before, around a generator that runs through epochs."""
+    is_old = [type(each) is GeneratorType and each in _found_generators for each in chain]
+    outer = chain[is_old.index(True) :] if any(is_old) else []
+    return known.wrappers.intersection(map(id, outer))
+
+
+def _is_for_statement(frame: FrameType) -> bool:
+    return not script.is_generator(frame) and script.asks_for_item(frame)
+
+
+def _is_spent(counter: _Counter, value: int | None) -> bool:
+    return value is not None and value == (0 if counter.kind == "range" else counter.limit)
+
+
+def _chain(
+    iterator: Any, between: list[FrameType], objects: Iterable[Any]
+) -> tuple[list[Any], int, int]:
+    """Return `iterator` and what is waiting for it, from the inside out.
+
+    With it come the number of those that have no Python code inside them, and the index of the
+    outermost generator, or 0.
+    """
+    candidates = [each for each in objects if type(each) in _KINDS]
+    wrappers = [each for each in candidates if type(each) in _WRAPPERS]
+    running = [each for each in candidates if type(each) is GeneratorType and each.gi_running]
+    chain: list[Any] = []
+
+    def follow(inner: Any) -> None:
+        while not any(inner is each for each in chain):
+            chain.append(inner)
+            inner = next((w for w in wrappers if any(one is inner for one in _inputs(w))), inner)
+
+    follow(iterator or object())  # a thread may have used it up
+    direct, outermost = len(chain), 0
+    for frame in between:
+        if generator := next((each for each in running if each.gi_frame is frame), None):
+            outermost = len(chain)
+            follow(generator)
+        elif frame.f_code.co_name == "__next__" and frame.f_code.co_argcount:
+            follow(script.variables(frame).get(frame.f_code.co_varnames[0]))
+    return chain, direct, outermost
+
+
+def _inputs(wrapper: Any) -> list[Any]:
+    held = [each for each in gc.get_referents(wrapper) if not isinstance(each, type)]
+    return list(held[0]) if type(wrapper) in (zip, map) else held
+
+
+def _read(counter: Any) -> tuple[str, int, int | None] | None:
+    """Return a counter's kind, value and limit, or None if it is no counter."""
+    if type(counter) is _RANGE:
+        pickled: Any = counter.__reduce__()
+        return "range", -operator.length_hint(counter), pickled[1][0].stop
+    if type(counter) not in (enumerate, itertools.islice) or not fields.are_known():
+        return None
+    if type(counter) is enumerate:
+        return "enumerate", fields.field(counter, fields.ENUMERATE_INDEX).value, None
+    stop = fields.field(counter, fields.ISLICE_STOP).value
+    return "islice", fields.field(counter, fields.ISLICE_COUNT).value, None if stop < 0 else stop
+
+
+def _write(wrapper: Any, counter: Any, slot: int | None, value: int) -> None:
+    if type(counter) is not _RANGE:
+        index = fields.ENUMERATE_INDEX if type(counter) is enumerate else fields.ISLICE_COUNT
+        fields.field(counter, index).value = value
+        return
+    skipped = value + operator.length_hint(counter) + (slot is not None)
+    number = next(itertools.islice(counter, skipped - 1, None), None) if skipped > 0 else None
+    if slot is not None and number is not None:
+        # zip has put the range's first number into the tuple that it is about to return.
+        result = gc.get_referents(wrapper)[-1]
+        item = ctypes.c_void_p.from_address(id(result) + tuple.__basicsize__ + slot * fields.WORD)
+        if type(result[slot]) is int and item.value == id(result[slot]):
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(number))
+            item.value = id(number)

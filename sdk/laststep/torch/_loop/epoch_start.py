@@ -1,0 +1,89 @@
+"""Watches the code between `join` and the first batch, which runs again at every resume.
+
+It is usually the top of the loop over epochs. In the middle of an epoch it has already had its
+effect once, and that effect is in the checkpoint.
+"""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import torch
+
+from laststep._resume_check import findings
+from laststep._runtime import current_job
+from laststep.errors import UsageError
+from laststep.torch import _heap, _random
+from laststep.torch._changes.edits import listed
+from laststep.torch._loop.resets import Restored
+from laststep.torch._state.items import Item
+
+
+class EpochStart:
+    """Compares the State's items, the schedulers and the global generators at those two moments."""
+
+    def __init__(self) -> None:
+        self._schedulers: list[tuple[weakref.ref[Any], Any]] = []
+        self._generators: dict[str, Any] | None = None
+        self._stepped: str | None = None
+        self._restored: Restored | None = None
+
+    def after_join(self) -> None:
+        """Note the state that the script starts from."""
+        found = _heap.instances((torch.optim.lr_scheduler.LRScheduler,))
+        self._schedulers = [(weakref.ref(each), getattr(each, "last_epoch", 0)) for each in found]
+        self._generators = _random.capture()
+        if current_job.step():
+            items = getattr(current_job.state(), "_items", ())
+            self._restored = Restored({i.name: i.value for i in items if _holds_values(i)})
+
+    def loop_starts(self) -> None:
+        """Leave out what the script has drawn before its loop, which the State allows for."""
+        if self._generators is not None:
+            self._generators = _random.capture()
+
+    def first_batch(self, in_mid_epoch: bool) -> None:
+        """Compare, when a `for` statement first asks for a batch."""
+        for reference, count in self._schedulers:
+            if (scheduler := reference()) and getattr(scheduler, "last_epoch", 0) != count:
+                self._stepped = type(scheduler).__name__
+        before, self._generators, self._schedulers = self._generators, None, []
+        restored, self._restored = self._restored, None
+        # With job.steps(), the State restores the generators when that loop begins.
+        if before is None or not in_mid_epoch or current_job.counts_its_own_steps():
+            return
+        if changed := restored.undo_resets() if restored else []:
+            findings.note_difference(
+                changed[0],
+                current_job.step() or 0,
+                f"the code between join() and the loop over batches changed {listed(changed)} "
+                "again in the middle of an epoch. Change it after that loop, or work it out from "
+                "the epoch's number",
+            )
+        now = _random.capture()
+        moved = [name for name in _random.changed(before, now) if name in before]
+        drew = [name for name in moved if not _random.is_just_seeded(name, now[name])]
+        # The draws of the steps go on as they would have, also if the epoch begins with a seed.
+        _random.restore(before)
+        if drew:
+            findings.note_difference(
+                "Loader",
+                current_job.step() or 0,
+                f"the code before the loop over batches used {drew[0]}'s random generator again in "
+                "the middle of an epoch, so any numbers that it drew are new ones. Draw them from "
+                "a generator of their own that is seeded with the epoch",
+            )
+
+    def check(self) -> None:
+        """Raise `UsageError` if a resume in the middle of an epoch would step a scheduler twice."""
+        if self._stepped:
+            raise UsageError(
+                f"the script steps its {self._stepped} before the loop over the Loader, so a "
+                "resume in the middle of an epoch would step it once more. Step it after that loop"
+            )
+
+
+def _holds_values(item: Item) -> bool:
+    is_loader = type(item) is Item and hasattr(item.value, "on_join")
+    return not is_loader and item.kind not in ("attributes", "generator")

@@ -1,0 +1,232 @@
+"""Works out how many of the batches that a script has drawn its steps have used.
+
+A prefetcher in the training thread draws its extra batches once, at its start. So its depth is what
+the first step draws more than the second. A prefetcher in another thread hands its batches over in
+a `queue.Queue`, which is watched: a batch counts as drawn when the training thread takes it out.
+"""
+
+from __future__ import annotations
+
+import queue
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+import torch
+
+from laststep.torch._loop import script
+
+T = TypeVar("T")
+MAX_DEPTH = 64
+_MAX_DRAWS = 1024
+
+
+@dataclass(frozen=True)
+class Draw:
+    """What was seen when a batch was drawn in one of an attempt's first two steps."""
+
+    step: int
+    place: Any
+    """The stack from which it was drawn."""
+    wrapped: bool
+    """Whether it was drawn by a generator, which could hold it back."""
+    work: int
+    """A count that grows with every operation that autograd records."""
+
+
+def depth_of(first: list[Draw], second: list[Draw]) -> int:
+    """Return how many batches a script draws ahead, from the draws of its first two steps.
+
+    A step may also draw more because it skips a batch or fills a budget. It then draws from the
+    same place as other steps, and directly or with computation in between.
+    """
+    extra = len(first) - len(second)
+    if extra <= 0 or not second:
+        return 0
+    primed = first[0].place not in {each.place for each in second}
+    held_back = first[0].wrapped and first[0].work == first[extra].work
+    return extra if primed or held_back else 0
+
+
+@dataclass
+class Usage(Generic[T]):
+    """The positions behind the batches that the training thread has drawn lately."""
+
+    depth: int | None = None
+    """How many batches are drawn and not yet used at the end of a step, once that is known."""
+    per_step: int = 1
+    _marks: deque[T] = field(default_factory=lambda: deque(maxlen=MAX_DEPTH + 1))
+    _count: int = 0
+    _step: int | None = None
+    _count_at_step: int = 0
+    _count_at_pass: int = 0
+    _end: tuple[T, int] | None = None
+    """If the epoch has ended since the last batch: the position after it, and the step."""
+    _draws: list[Draw] | None = field(default_factory=list)
+    _first_batches: list[Any] = field(default_factory=list)
+    _guess: int = 0
+    contradicted: bool = False
+    """Whether this attempt draws ahead by another number than the one that saved the position."""
+
+    def begin_pass(self, start: T) -> None:
+        """Note an `iter()` that will feed the steps."""
+        if not self._count:
+            self._marks.clear()
+            self._marks.append(start)
+        elif self.depth is None and not self._guess:
+            self._draws = []  # the first two steps did not lie in one epoch; the next two may
+        elif self._draws:
+            self._stop_learning()
+        self._count_at_pass, self._end = self._count, None
+
+    def drew(self, mark: T, step: int, batch: Any) -> None:
+        """Note that the training thread has drawn `batch`, behind which lies `mark`."""
+        self._move_to(step)
+        self._marks.append(mark)
+        self._count, self._end = self._count + 1, None
+        if self._draws is not None:
+            frames = script.stack()
+            place = tuple((each.f_code, each.f_lasti) for each in frames)
+            wrapped = bool(frames) and script.is_generator(frames[0])
+            self._draws.append(Draw(step, place, wrapped, _work()))
+            if step == self._draws[0].step and self._count == len(self._draws) <= MAX_DEPTH:
+                self._first_batches.append(batch)
+            if len(self._draws) > _MAX_DRAWS:
+                self._stop_learning()
+
+    def ended(self, mark: T, step: int) -> None:
+        """Note that the training thread has met the end of the epoch."""
+        self._move_to(step)
+        self._end = self._end or (mark, step)
+        if self._draws and step != self._draws[0].step:
+            self._stop_learning()
+
+    def _move_to(self, step: int) -> None:
+        self._learn(step)
+        if step != self._step and self._end is None:
+            self._step, self._count_at_step = step, self._count
+
+    def _learn(self, step: int) -> None:
+        if self._draws and step >= self._draws[0].step + 2:
+            first = [each for each in self._draws if each.step == self._draws[0].step]
+            second = [each for each in self._draws if each.step == self._draws[0].step + 1]
+            depth = min(depth_of(first, second), MAX_DEPTH)
+            self.contradicted = self.depth not in (None, depth)
+            self.depth, self.per_step = depth, max(len(second), 1)
+            self._stop_learning()
+
+    def _stop_learning(self) -> None:
+        self._draws, self._first_batches = None, []
+
+    def first_step_ends(self) -> None:
+        """Guess the depth from what the loop holds, for a save before the second step has ended."""
+        batches, self._first_batches = self._first_batches, []
+        if self.depth is not None or not self._draws or not 1 < len(batches) == self._count:
+            return
+        frames = [each for each in script.stack() if not script.is_generator(each)]
+        held = {
+            id(one) for each in frames for one in _tensors(list(script.variables(each).values()))
+        }
+        seen = [any(id(one) in held for one in _tensors(batch)) for batch in batches]
+        first, last = self._draws[0], self._draws[-1]
+        if first.work < last.work == _work():  # nothing was computed from the last batch
+            self._guess = 1
+        elif any(seen) and not seen[-1] and first.work == self._draws[1].work:
+            self._guess = seen[::-1].index(True)
+        self.per_step = len(batches) - self._guess
+
+    def ahead(self, step: int) -> int:
+        """Return how many batches are taken to be drawn ahead."""
+        self._learn(step)
+        return self._guess if self.depth is None else self.depth
+
+    def position(self, step: int) -> tuple[T, T | None]:
+        """Return the mark behind the last used batch, and the next epoch's if it may have begun."""
+        depth = self.ahead(step)
+        if self._end is None:
+            return self._back(depth), None
+        after, end_step = self._end
+        # The prefetcher hands out what it still holds, and draws no more.
+        used = max(self._count_at_step - depth, self._count_at_pass)
+        left = self._count - used - self.per_step * (step - end_step) if depth else 0
+        return self._back(max(left, 0)), after if left <= 0 else None
+
+    def _back(self, batches: int) -> T:
+        return self._marks[max(len(self._marks) - 1 - batches, 0)]
+
+
+def _work() -> int:
+    return int(torch.autograd._get_sequence_nr())  # type: ignore[attr-defined]
+
+
+def _tensors(value: Any, depth: int = 4) -> Iterator[Any]:
+    if issubclass(type(value), torch.Tensor):
+        yield value
+    elif depth and issubclass(type(value), dict | list | tuple) and len(value) <= MAX_DEPTH:
+        for each in list(value.values() if isinstance(value, Mapping) else value):
+            yield from _tensors(each, depth - 1)
+
+
+class Handover(Generic[T]):
+    """Carries events from the threads that draw batches to the training thread."""
+
+    def __init__(self, receive: Callable[[list[T]], None]) -> None:
+        self._receive = receive
+        self._training_thread = threading.current_thread()
+        self._local = threading.local()
+        self.threaded = False
+        """Whether another thread has drawn a batch."""
+        self.delivered = False
+        """Whether a batch from another thread has reached the training thread."""
+
+    @property
+    def on_training_thread(self) -> bool:
+        """Whether the caller is the training thread."""
+        return threading.current_thread() is self._training_thread
+
+    def send(self, events: list[T]) -> None:
+        """Pass `events` on, now or with the next item that this thread puts into a queue."""
+        if self.on_training_thread:
+            self._receive(events)
+            return
+        self.threaded = True
+        if not hasattr(self._local, "events"):
+            self._local.events = []
+            for each in _queues_in_reach():
+                self._watch(each)
+        self._local.events += events
+
+    def _watch(self, channel: Any) -> None:
+        if self in (watchers := vars(channel).setdefault("_laststep_watchers", [])):
+            return
+        watchers.append(self)
+        put, get = channel._put, channel._get
+        carried: deque[list[T]] = deque()
+
+        # Queue calls these two with its lock held.
+        def watched_put(item: Any) -> None:
+            carried.append(events := getattr(self._local, "events", []))
+            if events:
+                self._local.events = []
+            put(item)
+
+        def watched_get() -> Any:
+            if len(carried) >= channel._qsize() and (events := carried.popleft()):
+                self.delivered = self.delivered or self.on_training_thread
+                self.send(events)
+            return get()
+
+        vars(channel).update(_put=watched_put, _get=watched_get)
+
+
+def _queues_in_reach() -> list[Any]:
+    """Return the queues in this thread's variables, and in the attributes of those."""
+    values: list[Any] = []
+    for frame in script.stack():
+        names = frame.f_globals
+        values += script.variables(frame).values()
+        values += [names[name] for name in frame.f_code.co_names if name in names]
+    values += [one for each in values for one in list(getattr(each, "__dict__", {}).values())]
+    return [each for each in values if issubclass(type(each), queue.Queue)]

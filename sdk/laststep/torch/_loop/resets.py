@@ -1,0 +1,108 @@
+"""Undoes what the top of an epoch resets when it runs again in the middle of that epoch.
+
+A loop over epochs often begins with `progress["loss"] = 0`, `hidden = None` or `zero_grad()`. A
+resume in mid-epoch runs those lines a second time, over the values that it has just restored.
+"""
+
+from __future__ import annotations
+
+import copy
+import math
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from laststep.torch._changes.digests import SCALARS, digest
+from laststep.torch._changes.object_graph import Graph, assign, is_data, join, tensors_in
+
+_LARGEST_COPY = 16 << 20
+
+
+class Restored:
+    """The values of a State's items, by their names, right after a resume."""
+
+    def __init__(self, items: Mapping[str, Any]) -> None:
+        self._items, self._began = items, _clocks()
+        self._values = {
+            path: (digest(value), copy.deepcopy(value) if _is_small(value) else None)
+            for path, _, _, value in self._places()
+        }
+        modules = [each for each in items.values() if isinstance(each, torch.nn.Module)]
+        parameters = (parameter for each in modules for parameter in each.parameters())
+        self._gradients = [
+            (each, each.grad, each.grad._version) for each in parameters if each.grad is not None
+        ]
+
+    def undo_resets(self) -> list[str]:
+        """Put back what has been zeroed or emptied. Return the paths of what changed otherwise."""
+        changed = []
+        for path, owner, key, value in list(self._places()):
+            before, kept = self._values.get(path, (None, None))
+            if before in (None, digest(value)) or _is_label_or_time(value, self._began):
+                continue
+            if kept is not None and _is_blank(value) and not isinstance(owner, tuple):
+                _put_back(owner, key, value, kept)
+            else:
+                changed.append(path)
+        for parameter, gradient, version in self._gradients:
+            parameter.grad = gradient
+            if gradient._version != version:
+                changed.append("the pending gradients")
+        return list(dict.fromkeys(changed))
+
+    def _places(self) -> Iterator[tuple[str, Any, Any, Any]]:
+        """Yield the path, the owner, the key and the value of each piece of data."""
+        others = set(map(id, self._items.values()))
+        for name, item in self._items.items():
+            if isinstance(item, torch.optim.Optimizer):
+                # The empty tuple as its owner keeps a rate from being put back: it may be an edit.
+                rates = [group.get("lr") for group in item.param_groups]
+                yield f"{name}.lr", (), "lr", rates
+            elif isinstance(item, list | torch.Tensor):
+                yield from [(name, None, None, item)] if is_data(item) else ()
+            else:
+                graph = Graph(item, others)
+                for path, slot in graph.slots.items():
+                    if is_data(slot.value):
+                        yield join(name, path), graph.owners[slot.owner], slot.key, slot.value
+
+
+def _is_small(value: Any) -> bool:
+    tensors = list(tensors_in(value))
+    copyable = all(each.is_leaf for each in tensors)
+    return copyable and sum(each.nbytes for each in tensors if not each.is_sparse) <= _LARGEST_COPY
+
+
+def _is_blank(value: Any) -> bool:
+    """Return whether a sum, a best value, a list or a mode would be reset to this."""
+    if value is None or isinstance(value, bool):
+        return True
+    if isinstance(value, int | float):
+        return value == 0 or math.isinf(value)
+    if hasattr(value, "any"):
+        return not value.any()
+    members = value.values() if isinstance(value, dict) else value
+    return type(value) not in SCALARS and hasattr(value, "__len__") and all(map(_is_blank, members))
+
+
+def _is_label_or_time(value: Any, began: tuple[float, ...]) -> bool:
+    """Return whether it is a text, or what a clock has shown since the readings in `began`."""
+    spans = zip(began, _clocks(), strict=True)
+    is_time = type(value) is float and any(start <= value <= now for start, now in spans)
+    return is_time or isinstance(value, str)
+
+
+def _clocks() -> tuple[float, ...]:
+    return time.time(), time.monotonic(), time.perf_counter()
+
+
+def _put_back(owner: Any, key: Any, value: Any, kept: Any) -> None:
+    """Refill the value where that is possible, since a variable may refer to it."""
+    if isinstance(value, list) and isinstance(kept, list):
+        value[:] = kept
+    elif torch.is_tensor(value) and torch.is_tensor(kept) and value.shape == kept.shape:
+        value.detach().copy_(kept)
+    else:
+        assign(owner, key, kept)

@@ -1,0 +1,245 @@
+"""Reads the stack and the source of the script that draws a Loader's batches.
+
+An iterator is told nothing about the loop around it, and a resume starts that loop again. What the
+loop would have done next has to be read from the script. Without its source, nothing is assumed.
+"""
+
+from __future__ import annotations
+
+import ast
+import dis
+import functools
+import inspect
+import itertools
+import linecache
+import sys
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import CodeType, FrameType
+from typing import Any
+
+from laststep._loop.frames import parse, source_of
+
+_PLUMBING = ("laststep.", "queue.")
+_VALUES = (ast.Name, ast.Constant, ast.Attribute, ast.Subscript, ast.Tuple)
+_OPERATIONS = (ast.Compare, ast.BoolOp, ast.BinOp, ast.UnaryOp, ast.Call)
+
+
+def stack() -> list[FrameType]:
+    """Return this thread's frames, innermost first, without those of laststep and of `queue`."""
+    found = []
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if not f"{frame.f_globals.get('__name__')}.".startswith(_PLUMBING):
+            found.append(frame)
+        frame = None if frame.f_code.co_name == "<module>" else frame.f_back
+    return found
+
+
+def site(frames: list[FrameType]) -> int:
+    """Return a number for this place in the script, which edits to other lines leave the same."""
+    parts = []
+    for frame in frames:
+        lines, at = linecache.getlines(frame.f_code.co_filename), frame.f_lineno or 0
+        line = (lines[at - 1], lines[:at].count(lines[at - 1])) if 0 < at <= len(lines) else at
+        parts.append((frame.f_code.co_name, line))
+    return zlib.crc32(repr(parts).encode())
+
+
+def is_generator(frame: FrameType) -> bool:
+    """Return whether `frame` is that of a generator."""
+    return bool(frame.f_code.co_flags & inspect.CO_GENERATOR)
+
+
+def asks_for_item(frame: FrameType) -> bool:
+    """Return whether a `for` statement in `frame` is waiting for its next item."""
+    code, offset = frame.f_code.co_code, max(frame.f_lasti, 0)
+    while offset and dis.opname[code[offset]] == "CACHE":
+        offset -= 2
+    return dis.opname[code[offset]] == "FOR_ITER"
+
+
+def is_looping() -> bool:
+    """Return whether it is a `for` statement or a generator of the script that calls laststep."""
+    return any(is_generator(frame) or asks_for_item(frame) for frame in stack()[:1])
+
+
+def calls_next() -> bool:
+    """Return whether the script's line that calls laststep is a call of `next`."""
+    return any(
+        "next(" in linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)
+        and not asks_for_item(frame)
+        for frame in stack()[:1]
+    )
+
+
+def variables(frame: FrameType) -> dict[str, Any]:
+    """Return a copy of the local variables of `frame`."""
+    found = frame.f_locals
+    copied = dict(found)
+    is_snapshot = frame.f_code.co_flags & inspect.CO_OPTIMIZED and type(found) is dict
+    # The frame keeps its snapshot, and with it this step's activations, until the function ends.
+    # More references mean that the script has called locals().
+    if is_snapshot and sys.getrefcount(found) <= 3 and frame.f_trace is None:
+        found.clear()
+    return copied
+
+
+@dataclass(frozen=True)
+class ForStatement:
+    """A running `for` loop. It does not hold the frame, which would keep its variables alive."""
+
+    frame_id: int
+    code: CodeType
+    line: int
+
+    def running_in(self) -> FrameType | None:
+        """Return the loop's frame if this thread is still inside the loop."""
+        for frame in stack():
+            if id(frame) == self.frame_id and frame.f_code is self.code:
+                path = _path(self.code, self.line)
+                inside = not path or any(each is path[-1] for each in _path_of(frame))
+                return frame if inside else None
+        return None
+
+    def is_about_to_break(self) -> bool:
+        """Return whether an `if ...: break` later in this iteration has a condition that holds."""
+        frame, path = self.running_in(), _path(self.code, self.line)
+        if frame is None or not path:
+            return False
+        assigned: set[str] = set()
+        for statement in _rest_of_iteration(_path_of(frame)[len(path) - 1 :]):
+            if isinstance(statement, ast.If) and _leaves(statement.body[-1]):
+                if _holds(statement.test, frame, assigned):
+                    return True
+            elif _leaves(statement):
+                return True
+            assigned |= {each.id for each in ast.walk(statement) if _is_assigned(each)}  # type: ignore[attr-defined]
+        return False
+
+    def may_be_followed_by_code(self) -> bool:
+        """Return whether code may run between this loop's end and its next start."""
+        path = _path(self.code, self.line)
+        outer = path[:-1]
+        if outer and isinstance(outer[-1], ast.For | ast.While):
+            return outer[-1].body[-1] is not path[-1]
+        in_a_loop = any(isinstance(each, ast.For | ast.While) for each in outer)
+        return in_a_loop or self.code.co_name != "<module>"
+
+
+def needs_a_batch(frame: FrameType) -> bool:
+    """Return whether the code that is drawing a first batch in `frame` fails if there is none."""
+    path = _path_of(frame)
+    if not path or any(isinstance(each, ast.Try) for each in path):
+        return False
+    if not isinstance(path[-1], ast.For):
+        return any(_is_call(each, "next") and len(each.args) == 1 for each in ast.walk(path[-1]))  # type: ignore[attr-defined]
+    # A generator that yields its last batch after the loop, as timm's PrefetchLoader does.
+    after = _statements_after(path[-2], path[-1]) if len(path) > 1 else []
+    return any(isinstance(each, ast.Expr) and isinstance(each.value, ast.Yield) for each in after)
+
+
+def rest_of_pass(frame: FrameType) -> tuple[list[ast.stmt], bool]:
+    """Return what follows the frame's statement in its loop's iteration, or else in its function.
+
+    With it comes whether that is where the iteration ends.
+    """
+    path = _path_of(frame)
+    if not path or isinstance(path[-1], ast.For | ast.While):
+        return [], bool(path)
+    loops = [at for at, each in enumerate(path) if isinstance(each, ast.For | ast.While)]
+    rest = list(_rest_of_iteration(path[loops[-1] if loops else 0 :]))
+    if isinstance(here := path[-1], ast.If) and not _leaves(here.body[-1]):
+        rest = here.body + rest
+    rest = list(itertools.takewhile(lambda each: not isinstance(each, ast.Continue), rest))
+    if is_generator(frame):  # its iteration ends where it hands out the next step
+        return list(itertools.takewhile(lambda each: not _yields(each), rest)), True
+    return rest, bool(loops)
+
+
+def certain_to_run(statements: list[ast.stmt], frame: FrameType) -> list[ast.stmt]:
+    """Return those of the coming statements that are under no `if`, or under one that holds now."""
+    found: list[ast.stmt] = []
+    for each in statements:
+        if not isinstance(each, ast.If):
+            found.append(each)
+        elif _holds(
+            each.test, frame, {n.id for s in found for n in ast.walk(s) if _is_assigned(n)}
+        ):  # type: ignore[attr-defined]
+            found += certain_to_run(each.body, frame)
+        if found and (_leaves(found[-1]) or isinstance(found[-1], ast.Continue)):
+            break
+    return found
+
+
+def loop_after_join(frame: FrameType) -> list[ast.stmt]:
+    """Return the body of the outermost loop that `frame` is in, but for one that calls `join`."""
+    for each in _path_of(frame):
+        if isinstance(each, ast.For | ast.While) and not any(map(_joins, ast.walk(each))):
+            return each.body
+    return []
+
+
+def _joins(node: ast.AST) -> bool:
+    return isinstance(node, ast.Call) and ast.unparse(node.func) in ("join", "laststep.join")
+
+
+def _yields(statement: ast.stmt) -> bool:
+    return any(isinstance(each, ast.Yield | ast.YieldFrom) for each in ast.walk(statement))
+
+
+def _path_of(frame: FrameType) -> list[ast.stmt]:
+    return _path(frame.f_code, frame.f_lineno or 0)
+
+
+@functools.lru_cache(maxsize=256)
+def _path(code: CodeType, line: int) -> list[ast.stmt]:
+    """Return the statements around `line`, from its function or the top level inwards."""
+    path: list[ast.stmt] = []
+    for node in ast.walk(parse(source_of(code))):
+        if isinstance(node, ast.stmt) and node.lineno <= line <= (node.end_lineno or 0):
+            path = [node] if isinstance(node, ast.FunctionDef) else [*path, node]
+    return path
+
+
+def _rest_of_iteration(path: list[ast.stmt]) -> Iterator[ast.stmt]:
+    """Yield the statements that follow `path[-1]` in the body of the loop `path[0]`."""
+    if not any(isinstance(each, ast.For | ast.While) for each in path[1:]):
+        for parent, child in reversed(list(itertools.pairwise(path))):
+            yield from _statements_after(parent, child)
+
+
+def _statements_after(parent: ast.stmt, child: ast.stmt) -> list[ast.stmt]:
+    for name in ("body", "orelse"):
+        if child in (block := getattr(parent, name, [])):
+            return list(block[block.index(child) + 1 :])
+    return []
+
+
+def _leaves(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.Break | ast.Return)
+
+
+def _is_assigned(node: ast.AST) -> bool:
+    return isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
+
+
+def _is_call(node: ast.AST, name: str) -> bool:
+    return isinstance(node, ast.Call) and getattr(node.func, "id", None) == name
+
+
+def _holds(condition: ast.expr, frame: FrameType, assigned: set[str]) -> bool:
+    """Evaluate a condition that calls nothing but `len`, and whose variables keep their values."""
+    for node in ast.walk(condition):
+        if isinstance(node, ast.expr) and not isinstance(node, _VALUES + _OPERATIONS):
+            return False
+        if isinstance(node, ast.Call) and not _is_call(node, "len"):
+            return False
+        if isinstance(node, ast.Name) and node.id in assigned:
+            return False
+    try:
+        code = compile(ast.Expression(condition), frame.f_code.co_filename, "eval")
+        return bool(eval(code, frame.f_globals, variables(frame)))
+    except Exception:  # the script will meet the same error, and the save must not
+        return False

@@ -1,0 +1,297 @@
+"""What DistributedDataParallel means for a checkpoint: who holds copies, and the summing order.
+
+DDP reduces its first backward pass in one bucket, then regroups the gradients in the order in which
+they became ready. The grouping decides the order in which ranks' numbers are added, so a resumed
+run would round its first step differently. The order is therefore saved, and on loading is played
+to the new reducer as a backward pass with no gradients. That needs no input and runs no model code.
+"""
+
+from __future__ import annotations
+
+import operator
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import distributed, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from laststep._resume_check import findings
+from laststep.errors import UsageError
+from laststep.torch._checkpoint.tensors import Scope, is_sharded
+from laststep.torch._heap import instances
+
+_LARGE_BUFFER = 1 << 20
+_NEEDED = (
+    "_comm_hooks",
+    "find_unused_parameters",
+    "logger",
+    "mixed_precision",
+    "modules_buffers",
+    "parameters_to_ignore",
+    "process_group",
+    "require_forward_param_sync",
+    "static_graph",
+)
+_NEEDED_TO_REGROUP = (
+    "_get_ddp_logging_data",
+    "logger.set_runtime_stats_and_log",
+    "reducer._autograd_hook",
+    "reducer._reset_state",
+    "reducer.prepare_for_backward",
+    "reducer.prepare_for_forward",
+)
+
+
+class Replicas:
+    """The DDP wrappers around some modules, whether the script passed the wrapper or its inside."""
+
+    def __init__(self, modules: Mapping[str, nn.Module]) -> None:
+        self._modules = modules
+        self._wrappers = _find_wrappers(modules)
+        self._orders: dict[str, list[int]] = {}
+        self._diverged: set[int] = set()
+        self._frozen = {id(each) for w in self.wrappers for each in _not_reduced(w)}
+
+    @property
+    def wrappers(self) -> list[Any]:
+        return list(self._wrappers.values())
+
+    def look_again(self) -> None:
+        """Find the wrappers of a script that wraps its model after `join`.
+
+        Raises `UsageError` if a resume would then add the gradients in another order.
+        """
+        if not self._wrappers:
+            self._wrappers = _find_wrappers(self._modules)
+            self._frozen = {id(each) for w in self.wrappers for each in _not_reduced(w)}
+            # Composable replicate() makes its wrapper in the first forward pass, whatever we ask.
+            own = [w for w in self.wrappers if not isinstance(w.module, nn.ParameterList)]
+            if any(_regroups(each) and _order_matters(each) for each in own):
+                raise UsageError(
+                    "the model was wrapped in DistributedDataParallel after laststep.join(), too "
+                    "late to restore the order of its gradients: wrap it before join()"
+                )
+
+    def hook_states(self) -> dict[str, Any]:
+        """Return the state of each communication hook that has one, such as PowerSGD's."""
+        return {
+            f"{key}/hook": state
+            for key, wrapper in self._wrappers.items()
+            for _, state in wrapper._comm_hooks
+            if state is not None and not isinstance(state, distributed.ProcessGroup)
+        }
+
+    def scopes(self, world_size: int) -> dict[int, Scope]:
+        """The scope of each tensor that ranks need not all write, by its `id`."""
+        scopes = {}
+        for wrapper in self._wrappers.values():
+            hooks = [getattr(hook, "__name__", "") for hook, _ in wrapper._comm_hooks]
+            if wrapper.process_group.size() != world_size or "post_localSGD_hook" in hooks:
+                continue
+            for name, parameter in wrapper.module.named_parameters():
+                # DDP never reduces a parameter that was frozen when it was built, so one that the
+                # script has trained since has gone its own way on each rank.
+                if id(parameter) in self._frozen and parameter.requires_grad:
+                    self._diverged.add(id(parameter))
+                if name not in wrapper.parameters_to_ignore and id(parameter) not in self._diverged:
+                    scopes[id(parameter)] = Scope.REPLICATED
+            if wrapper.modules_buffers and _broadcasts_buffers(wrapper):
+                # Buffers drift apart during a step, and rank 0's replace them at the next. Small
+                # ones are kept for each rank even so: an evaluation may come in between.
+                for name, buffer in wrapper.module.named_buffers():
+                    if buffer.nbytes >= _LARGE_BUFFER and name not in wrapper.parameters_to_ignore:
+                        scopes[id(buffer)] = Scope.FIRST
+        return scopes
+
+    def describe(self) -> dict[str, Any]:
+        """Return what `restore` needs, as plain data."""
+        described = {}
+        for key, wrapper in self._wrappers.items():
+            order = self._orders.get(key) or _gradient_order(wrapper)
+            parameters = enumerate(wrapper.module.parameters())
+            described[key] = {
+                "order": [] if wrapper.static_graph else order,
+                "static_order": order if wrapper.static_graph else [],
+                "static_begun": vars(wrapper).get("_static_graph_delay_allreduce_enqueued", False),
+                "sync_buffers": wrapper.require_forward_param_sync,
+                "diverged": [index for index, each in parameters if id(each) in self._diverged],
+            }
+        return described
+
+    def restore(self, saved: Mapping[str, Any], step: int = 0) -> None:
+        """Bring each wrapper to where it was at `step`. All of its ranks call this together.
+
+        It passes through communication hooks, so their state is loaded afterwards.
+        """
+        for key, described in saved.items():
+            if (wrapper := self._wrappers.get(key)) is None:
+                continue
+            wrapper.require_forward_param_sync = described["sync_buffers"]
+            parameters = list(wrapper.module.parameters())
+            self._diverged |= {id(parameters[index]) for index in described.get("diverged", ())}
+            order = (
+                described.get("static_order", []) if wrapper.static_graph else described["order"]
+            )
+            if order and _can_replay(wrapper, order):
+                _replay(wrapper, order)
+                self._orders[key] = order
+            elif _order_matters(wrapper) and (described["order"] or described.get("static_begun")):
+                findings.note_difference(
+                    key.partition("/")[0],
+                    step,
+                    "DistributedDataParallel adds the gradients of the next steps in another "
+                    "order than before, so they round differently",
+                )
+
+
+def _not_reduced(wrapper: Any) -> list[Any]:
+    """Return the parameters that were frozen when the wrapper was built."""
+    parameters = list(wrapper.module.parameters())
+    reduced = len(parameters) if wrapper.logger is None else _reduced_count(wrapper)
+    frozen = [each for each in parameters if not each.requires_grad]
+    ignored = len(wrapper.parameters_to_ignore)
+    # If the counts disagree, some have been unfrozen since, and there is no telling which.
+    return frozen if len(parameters) - len(frozen) <= reduced + ignored else parameters
+
+
+def _reduced_count(wrapper: Any) -> int:
+    return int(wrapper._get_ddp_logging_data()["num_parameter_tensors"])
+
+
+def _order_matters(wrapper: Any) -> bool:
+    """Return whether the buckets change the sums. Two numbers add up the same in either order."""
+    return bool(wrapper.process_group.size() > 2)
+
+
+def _can_replay(wrapper: Any, order: list[int]) -> bool:
+    if not _regroups(wrapper) or wrapper.mixed_precision is not None:
+        return False
+    if wrapper.static_graph:  # where a gradient may come several times in a pass, or never
+        return max(order) < _reduced_count(wrapper)
+    return sorted(order) == list(range(_reduced_count(wrapper)))
+
+
+def _broadcasts_buffers(wrapper: Any) -> bool:
+    settings = vars(wrapper)
+    wanted = settings.get("forward_sync_buffers", settings.get("broadcast_buffers"))
+    return bool(wanted) and "buffer_hook" not in settings
+
+
+def _find_wrappers(modules: Mapping[str, nn.Module]) -> dict[str, Any]:
+    """Each wrapper under the name of an item's first parameter in it, which all ranks agree on."""
+    if not (distributed.is_available() and distributed.is_initialized()):
+        return {}
+    parameters = [
+        (f"{item}/{i}", parameter)
+        for item, module in modules.items()
+        for i, parameter in enumerate(module.parameters())
+        if not is_sharded(parameter)
+    ]
+    owners = _owners(inner for module in modules.values() for inner in module.modules())
+    if any(id(parameter) not in owners for _, parameter in parameters):
+        # Nothing leads from a module to its wrapper, and scripts often keep the two apart.
+        owners = _owners(instances((DistributedDataParallel,), modules.values())) | owners
+    found: dict[int, tuple[str, Any]] = {}
+    for key, parameter in parameters:
+        if wrapper := owners.get(id(parameter)):
+            found.setdefault(id(wrapper), (key, wrapper))
+    for _, wrapper in found.values():
+        _require_internals(wrapper)
+        if wrapper.mixed_precision is not None and _regroups(wrapper) and _order_matters(wrapper):
+            raise UsageError(
+                "the order in which DDP adds gradients cannot be restored with its mixed_precision "
+                "argument: use torch.autocast, or pass find_unused_parameters=True"
+            )
+    return dict(found.values())
+
+
+def _require_internals(wrapper: Any) -> None:
+    """PyTorch promises none of these, and most are first used by a save or a resume."""
+    missing = [name for name in _NEEDED if not _has(wrapper, name)]
+    if not missing and _regroups(wrapper):
+        missing = [name for name in _NEEDED_TO_REGROUP if not _has(wrapper, name)]
+    if missing:
+        raise RuntimeError(
+            f"DistributedDataParallel in PyTorch {torch.__version__} lacks {', '.join(missing)}, "
+            "which laststep needs to resume it: upgrade laststep, or use an earlier PyTorch"
+        )
+
+
+def _has(wrapper: Any, path: str) -> bool:
+    try:
+        operator.attrgetter(path)(wrapper)
+    except AttributeError:
+        return False
+    return True
+
+
+def _owners(candidates: Iterable[Any]) -> dict[int, Any]:
+    return {
+        id(parameter): candidate
+        for candidate in candidates
+        if issubclass(type(candidate), DistributedDataParallel) and "reducer" in vars(candidate)
+        for parameter in candidate.module.parameters()
+    }
+
+
+def _regroups(wrapper: Any) -> bool:
+    return wrapper.logger is not None and (
+        wrapper.static_graph or not wrapper.find_unused_parameters
+    )
+
+
+def _gradient_order(wrapper: Any) -> list[int]:
+    """The order that the buckets have, or will be given at the next forward pass."""
+    if not _regroups(wrapper):
+        return []
+    # The log lags behind the reducer by a pass, unless it is brought up to date.
+    wrapper.logger.set_runtime_stats_and_log()
+    log = wrapper._get_ddp_logging_data()
+    text = log.get("prev_iteration_grad_ready_order_indices", "")
+    if not wrapper.static_graph:
+        text = log.get("rebuilt_per_bucket_param_indices") or text
+    return [int(index) for index in re.findall(r"\d+", text)]
+
+
+def _replay(wrapper: Any, order: list[int]) -> None:
+    reducer = wrapper.reducer
+    gradients = [(parameter, parameter.grad) for parameter in wrapper.module.parameters()]
+    for parameter, _ in gradients:
+        # With a static graph, a parameter that has no gradient now would count as unused for good.
+        is_used = wrapper.static_graph and parameter.requires_grad
+        parameter.grad = torch.zeros_like(parameter) if is_used else None
+    for module in wrapper.module.modules():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse:
+            # The reducer takes a missing gradient for zeros, unless it expects a sparse one.
+            module.weight.grad = _no_rows(module.weight)
+
+    reducer._reset_state()
+    if wrapper.static_graph:
+        # Its first pass only counts the gradients, and reduces them all at the end.
+        _backward(reducer, order, then=reducer._delay_all_reduce)
+        wrapper._static_graph_delay_allreduce_enqueued = True
+    _backward(reducer, order)
+    for parameter, gradient in gradients:
+        parameter.grad = gradient
+
+
+def _backward(reducer: Any, order: list[int], then: Callable[[], None] | None = None) -> None:
+    def announce(_: torch.Tensor) -> None:
+        for index in order:
+            reducer._autograd_hook(index)
+        if then:
+            then()
+
+    reducer.prepare_for_forward()
+    reducer.prepare_for_backward([])
+    # The reducer finishes in a callback of the autograd engine, so this has to run inside it.
+    trigger = torch.zeros((), device="cpu", requires_grad=True)
+    trigger.register_hook(announce)  # type: ignore[no-untyped-call]
+    trigger.backward()  # type: ignore[no-untyped-call]
+
+
+def _no_rows(weight: torch.Tensor) -> torch.Tensor:
+    rows = torch.zeros((1, 0), dtype=torch.int64, device=weight.device)
+    return torch.sparse_coo_tensor(rows, weight.detach()[:0], weight.shape, check_invariants=True)

@@ -1,0 +1,131 @@
+"""Tells a Loader which ranks are data parallel: as the script names them, or as the State found."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import distributed
+
+from laststep.errors import UsageError
+from laststep.torch._parallel.groups import (
+    dimensions,
+    groups_of,
+    is_mesh,
+    is_process_group,
+    ranks_of,
+)
+from laststep.torch._parallel.layout import (
+    Group,
+    Layout,
+    Role,
+    Unclear,
+    all_data_parallel,
+    from_data_group,
+    from_groups,
+)
+from laststep.torch._parallel.ranks import rank_and_world_size
+
+REMEDY = (
+    'Name the ranks that take different samples, as in Loader(..., data_parallel=mesh["dp"]). It '
+    "takes a mesh or a process group; torch.distributed.group.WORLD stands for all ranks"
+)
+
+
+class _Process:
+    """What this process knows, so that a Loader outside the State, as for validation, agrees."""
+
+    def __init__(self) -> None:
+        self.layout: Layout | Unclear | None = None
+        """What the newest State was given or has found."""
+        self.world: Any = None
+        """The default process group at that time."""
+        self.joined = False
+
+
+_process = _Process()
+
+
+class DataParallel:
+    """A loader's place among the ranks that take different samples.
+
+    `mesh` is the job's whole mesh, whose dimensions are told apart by their names. `group` is a
+    process group, or a mesh, of the ranks that take different samples. With neither, the answer
+    is the State's.
+    """
+
+    def __init__(self, mesh: Any = None, group: Any = None) -> None:
+        self.layout = named_layout(mesh, group)
+        self._given: tuple[int, int] | None = None
+
+    def rank_and_size(self) -> tuple[int, int]:
+        """Return this rank's index among the data-parallel ranks, and their number.
+
+        Raises `UsageError` if that is not known, or is not what an earlier call returned.
+        """
+        rank, world_size = rank_and_world_size()
+        layout = self.layout or _shared_layout(world_size)
+        if isinstance(layout, Unclear):
+            raise UsageError(
+                f"a Loader cannot tell which ranks are data parallel: {layout}. {REMEDY}"
+            )
+        answer = layout.place(rank)[1], len(layout.rows[0])
+        if len(layout.rows) > 1 and self._given not in (None, answer):
+            raise UsageError(
+                f"a Loader was used as one of {self._given[1]} data-parallel ranks before the "
+                f"State showed that there are {answer[1]}, so its length was wrong. {REMEDY}"
+            )
+        self._given = answer
+        return answer
+
+
+def named_layout(mesh: Any, group: Any) -> Layout | None:
+    """Return the layout that a `mesh=` or a `data_parallel=` argument stands for."""
+    if mesh is not None and group is not None:
+        raise TypeError("pass either mesh= or data_parallel=, not both")
+    if mesh is not None and not is_mesh(mesh):
+        raise TypeError(f"mesh= takes a DeviceMesh, not {type(mesh).__name__}. {REMEDY}")
+    if group is not None and not (is_mesh(group) or is_process_group(group)):
+        raise TypeError(f"data_parallel= takes no {type(group).__name__}. {REMEDY}")
+    rank, world_size = rank_and_world_size()
+    try:
+        if group is not None:
+            return from_data_group(ranks_of(group), world_size)
+        return None if mesh is None else from_groups(dimensions(mesh), rank, world_size)
+    except Unclear as error:
+        raise UsageError(f"cannot tell which ranks are data parallel: {error}. {REMEDY}") from None
+
+
+def derive(groups: Iterable[Group]) -> Layout | Unclear:
+    """Return the layout that this rank's groups add up to, or the reason why they do not."""
+    try:
+        return from_groups(groups, *rank_and_world_size())
+    except Unclear as error:
+        return error
+
+
+def share(layout: Layout | Unclear, *, joined: bool) -> None:
+    """Make `layout` that of every Loader that names none. The State that has `joined` decides."""
+    if joined or not _process.joined or _process.world is not _world():
+        _process.layout, _process.world, _process.joined = layout, _world(), joined
+
+
+def is_distributed() -> bool:
+    """Return whether the process has a default process group."""
+    return distributed.is_available() and distributed.is_initialized()
+
+
+def _world() -> Any:
+    return distributed.group.WORLD if is_distributed() else None
+
+
+def _shared_layout(world_size: int) -> Layout | Unclear:
+    if not is_distributed():
+        return all_data_parallel(world_size)
+    if _process.layout is not None and _process.world is _world():
+        return _process.layout
+    # No State yet, or a script that has none. Only meshes with telling names are evidence then.
+    named = [each for each in groups_of([], [], []) if each.role is not Role.UNKNOWN]
+    if any(each.role is Role.MODEL and len(each.ranks) > 1 for each in named):
+        return derive(named)
+    return all_data_parallel(world_size)

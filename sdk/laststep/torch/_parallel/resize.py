@@ -1,0 +1,121 @@
+"""Picks the rank of a checkpoint whose state this rank takes, when the job has changed its shape.
+
+A rank takes the state of one that held the same part of the model. That is right only if the ranks
+that held that part were replicas, so their weights are compared before any is loaded.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from laststep.torch._parallel.layout import Layout, all_data_parallel
+from laststep_protocol.tensor_files import DTYPES, Box, Reader, Stored, is_tensor
+
+_BLOCK_ELEMENTS = 4 << 20
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where one rank finds its state in a checkpoint."""
+
+    writer: int
+    unchanged: bool = False
+    """The job has the shape that it had."""
+    is_new: bool = False
+    """No rank had this place before, so copies of the writer's generators would repeat draws."""
+    compared: tuple[int, ...] = ()
+    """Ranks of the checkpoint that this rank checks to be replicas of the writer."""
+    replicas: int = 1
+    """How many ranks of the checkpoint the writer stands for."""
+
+
+def describe(layout: Layout | None) -> dict[str, Any] | None:
+    """Return a layout as plain data, for a checkpoint."""
+    return {"rows": layout.rows, "names": layout.names} if layout else None
+
+
+def source_of(
+    rank: int, world_size: int, layout: Layout | None, index: Mapping[str, Any]
+) -> Source:
+    """Return the source for `rank`, from the index of any rank of the checkpoint."""
+    old_size, described = index["world_size"], index.get("layout")
+    old = described and Layout(tuple(map(tuple, described["rows"])), tuple(described["names"]))
+    if world_size == old_size and (not (old and layout) or old.rows == layout.rows):
+        renamed = old and layout and not old.has_parts_of(layout)
+        if not renamed:
+            return Source(rank, unchanged=True)
+    old, new = old or all_data_parallel(old_size), layout or all_data_parallel(world_size)
+    same_parts = old.has_parts_of(new)
+    if not same_parts:
+        old, new = all_data_parallel(old_size), all_data_parallel(world_size)
+    part, replica = new.place(rank)
+    writers, readers = old.rows[part], len(new.rows[part])
+    # Each writer is compared with the next, and each reader makes at least one comparison.
+    writer = replica % len(writers)
+    others = {*range(replica + readers, len(writers), readers), writer + 1}
+    return Source(
+        writers[writer],
+        is_new=replica >= len(writers) or not same_parts,
+        compared=tuple(writers[n % len(writers)] for n in sorted(others) if len(writers) > 1),
+        replicas=len(writers),
+    )
+
+
+def unequal_tensors(
+    directory: Path, stored: Stored, other_rank: int, wanted: Mapping[str, Sequence[str] | None]
+) -> Iterator[str]:
+    """Yield the names of the tensors that `stored` and another rank of the checkpoint differ in.
+
+    `wanted` has the items to compare, each with its keys, or `None` for the whole item.
+    """
+    other = Stored(directory, other_rank)
+    for name, keys in wanted.items():
+        ours, theirs = (each.index["items"].get(name, {}).get("value") for each in (stored, other))
+        if keys is not None and theirs is not None:
+            if ours.keys() != theirs.keys():
+                yield name
+                continue
+            ours, theirs = ([each.get(key) for key in keys] for each in (ours, theirs))
+        mine, yours = (sorted(references(each), key=_name) for each in (ours, theirs))
+        if len(mine) != len(yours):
+            yield name
+            continue
+        for one, another in zip(mine, yours, strict=True):
+            if not _equal(stored, one, other, another):
+                yield _name(one)
+
+
+def _name(reference: dict[str, Any]) -> str:
+    return str(reference["$tensor"]).partition("@")[0]
+
+
+def references(node: Any) -> Iterator[dict[str, Any]]:
+    """Yield the references to tensors in a saved value."""
+    if is_tensor(node):
+        yield node
+    elif isinstance(node, dict | list):
+        for member in node.values() if isinstance(node, dict) else node:
+            yield from references(member)
+
+
+def _equal(ours: Stored, one: dict[str, Any], theirs: Stored, another: dict[str, Any]) -> bool:
+    if one == another:  # written once for both
+        return True
+    if (one["shape"], one["dtype"]) != (another["shape"], another["dtype"]):
+        return False
+    size = DTYPES[one["dtype"]][1]
+    # What the writer itself wrote: over the ranks of its mesh, that is the whole tensor.
+    boxes = [extent.box for extent in ours.written(one)] or [Box.whole(one["shape"])]
+    with Reader() as first, Reader() as second:
+        for box in (
+            block for each in boxes if each.count for block in each.blocks(_BLOCK_ELEMENTS)
+        ):
+            contents = bytearray(box.count * size), bytearray(box.count * size)
+            first.read(ours.locate(one, box), box, memoryview(contents[0]))
+            second.read(theirs.locate(another, box), box, memoryview(contents[1]))
+            if contents[0] != contents[1]:
+                return False
+    return True

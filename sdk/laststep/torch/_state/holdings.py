@@ -1,0 +1,40 @@
+"""Says whether a State saves an object, directly or inside one of its items."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from laststep.torch._checkpoint.tensors import address_of
+from laststep.torch._state.items import Item, members
+from laststep.torch._state.run_state import RunState, held_objects
+
+
+class Holdings:
+    """The objects in `items` and in `others`, as they are when this is built."""
+
+    def __init__(self, items: list[Item], run: RunState, others: Iterable[Any]) -> None:
+        self._objects = held_objects(items) | run.reached()
+        # A state_dict gives other tensor objects than the parameters, with the same memory.
+        self._addresses = {address_of(each) for item in items for each in item.tensors()}
+        for each in [*(item.value for item in items), *others]:
+            self._add(each)
+
+    def __contains__(self, value: Any) -> bool:
+        if id(value) in self._objects:
+            return True
+        return isinstance(value, torch.Tensor) and address_of(value) in self._addresses
+
+    def _add(self, value: Any) -> None:
+        self._objects.add(id(value))
+        if isinstance(value, torch.nn.Module):
+            self._objects |= {*map(id, value.modules()), *map(id, value.parameters())}
+        elif not isinstance(value, dict | list | tuple):
+            # What an object holds, or takes its state_dict from, is for its state_dict to save.
+            for each in getattr(value, "__dict__", {}).values():
+                self._objects.add(id(getattr(each, "__self__", each) if callable(each) else each))
+        for _, member in members(value):
+            if not isinstance(member, int | float | str):
+                self._add(member)

@@ -1,0 +1,101 @@
+"""Turns the values that a script gives a State into items."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from laststep.torch._changes.digests import generator_state
+from laststep.torch._changes.schedules import is_scheduler
+from laststep.torch._data import other_loaders
+from laststep.torch._heap import is_a
+from laststep.torch._state.items import (
+    AttributesOf,
+    Container,
+    Generator,
+    Item,
+    Module,
+    Scheduler,
+    Tensor,
+    Unsaved,
+    members,
+)
+from laststep.torch._state.optimizers import Parameters, optimizer_item
+
+DEEPSPEED_REMEDY = (
+    "which keeps training state where State cannot reach it. Give laststep.join() an object whose "
+    "save(checkpoint) and load(checkpoint) call engine.save_checkpoint(checkpoint.directory) and "
+    "engine.load_checkpoint(checkpoint.directory)"
+)
+
+
+def items_of(name: str, value: Any, parameters: Parameters) -> Iterator[Item]:
+    """Yield the item that saves `value`, or one for each member of a collection of such things.
+
+    Raises `TypeError` for a value that cannot be restored in place.
+    """
+    if isinstance(value, AttributesOf):
+        yield (item := Unsaved(name, value))
+        item.optional = True
+        return
+    _require_supported(name, value)
+    if (loader := other_loaders.adapt(name, value)) is not None:
+        yield Item(name, loader)
+    elif isinstance(value, nn.Module):
+        yield Module(name, value)
+    elif isinstance(value, torch.optim.Optimizer):
+        yield optimizer_item(name, value, parameters)
+    elif generator_state(value) is not None:
+        yield Generator(name, value)
+    elif isinstance(value, torch.Tensor) and not value.is_sparse:
+        yield Tensor(name, value)
+    elif _is_stateful(value):
+        yield (Scheduler if is_scheduler(value) else Item)(name, value)
+    elif _holds_stateful(value):
+        for key, member in members(value):
+            yield from items_of(f"{name}/{key}", member, parameters)
+    elif isinstance(value, dict | list):
+        yield Container(name, value)
+    else:
+        raise TypeError(
+            f"{name} is of type {type(value).__qualname__}, which cannot be restored in place. "
+            f"Keep it in a dict that the script holds on to: progress = {{{name!r}: ...}}, then "
+            f"State(progress=progress), and read and write progress[{name!r}] from there on. "
+            "Or pass an object with state_dict() and load_state_dict()."
+        )
+
+
+def parameters_in(items: Iterable[Item]) -> dict[int, tuple[str, Any]]:
+    """Return each named tensor by its `id`. A tied one gets the first name in the alphabet."""
+    found: dict[int, tuple[str, Any]] = {}
+    for item in items:
+        for name, tensor in sorted(item.named_tensors(), key=lambda pair: pair[0]):
+            found.setdefault(id(tensor), (name, tensor))
+    return found
+
+
+def is_deepspeeds(value: Any) -> bool:
+    """Return whether `value` is DeepSpeed's engine, or one of the optimizers that it wraps."""
+    return is_a(value, "DeepSpeedEngine", "DeepSpeedOptimizer")
+
+
+def _require_supported(name: str, value: Any) -> None:
+    parts = list(value.modules()) if isinstance(value, nn.Module) else [value]
+    if any(is_a(part, "FullyShardedDataParallel") for part in parts):
+        raise TypeError(f"{name} uses the first FSDP: shard it with fully_shard (FSDP2) instead")
+    if any(map(is_deepspeeds, parts)):
+        raise TypeError(f"{name} is part of a DeepSpeed engine, {DEEPSPEED_REMEDY}")
+
+
+def _is_stateful(value: Any) -> bool:
+    return all(callable(getattr(value, name, None)) for name in ("state_dict", "load_state_dict"))
+
+
+def _holds_stateful(value: Any) -> bool:
+    return any(
+        _is_stateful(member) or generator_state(member) is not None or _holds_stateful(member)
+        for _, member in members(value)
+    )

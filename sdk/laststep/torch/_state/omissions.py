@@ -1,0 +1,168 @@
+"""Refuses a script that trains with state that its State does not hold."""
+
+from __future__ import annotations
+
+import gc
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from laststep.errors import UsageError
+from laststep.torch._changes.digests import digest
+from laststep.torch._data.unsaved_loaders import UnsavedLoaders
+from laststep.torch._heap import instances
+from laststep.torch._loop.loop_body import require_advance_last, require_same_optimizers
+from laststep.torch._parallel.groups import fsdp_groups
+from laststep.torch._state import optimizer_steps
+from laststep.torch._state.kinds import DEEPSPEED_REMEDY, is_deepspeeds
+
+_EXCLUDE = "If the script restores it by itself, say so with state.exclude()"
+
+
+class Omissions:
+    """Looks for such state at `join`, at the end of the first step, and when an optimizer steps.
+
+    `is_saved` says whether the State holds an object, and `items` are its items' values.
+    """
+
+    def __init__(
+        self, is_saved: Callable[[Any], bool], items: list[Any], current_step: Callable[[], int]
+    ) -> None:
+        self._is_saved, self._items, self._current_step = is_saved, items, current_step
+        self._loaders = UnsavedLoaders(is_saved)
+        self._watched: list[tuple[weakref.ref[Any], str]] = []
+        self._strangers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        """Each other optimizer, with the step of its first use, or -1 if older than `join`."""
+        self._groups: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+
+    def check_at_join(self) -> list[Optimizer]:
+        """Raise `UsageError` for an optimizer, scheduler or parameter that would be left out.
+
+        Returns the optimizers with no state that train the State's parameters, which are allowed.
+        """
+        if next(self._problems(), None):
+            gc.collect()  # what the script has dropped may still be on the heap
+            if problem := next(self._problems(), None):
+                raise UsageError(problem)
+        optimizer_steps.listen(self._stepped)
+        return [each for each in self._strangers if self._trains_the_state(each)]
+
+    def check_first_step(self, modules: Iterable[nn.Module]) -> None:
+        """Raise `UsageError` if the step changed an object that would be left out."""
+        self._loaders.check()
+        require_advance_last(self._is_saved)
+        require_same_optimizers(self._is_saved)
+        for optimizer in list(self._strangers):
+            if optimizer.state and self._trains_the_state(optimizer):
+                raise UsageError(_missing(optimizer, "that trains the State's parameters"))
+        watched, self._watched = self._watched, []
+        for reference, before in watched:
+            if (each := reference()) is not None and _signs(each) != before:
+                raise UsageError(_missing(each, "that the first step changed"))
+        for group in fsdp_groups(modules):
+            if not (group.reduce_grads and group.all_reduce_grads):
+                raise UsageError(
+                    "a step ended while fully_shard held gradients that it had not reduced, which "
+                    "cannot be saved: count one step for each optimizer update, not for each pass"
+                )
+
+    def _problems(self) -> Iterator[str]:
+        kinds = nn.Module, Optimizer, LRScheduler, torch.amp.GradScaler
+        found = instances(kinds, self._items)
+        others = [each for each in found if not self._is_saved(each)]
+        for each in others:
+            if is_deepspeeds(each) and isinstance(each, nn.Module) and self._is_saved(each.module):
+                yield f"the State's model is trained by a DeepSpeed engine, {DEEPSPEED_REMEDY}"
+        for each in found:
+            if isinstance(each, Optimizer) and self._is_saved(each):
+                yield from self._missing_parameters(each)
+        for each in others:
+            if isinstance(each, Optimizer) and self._trains_the_state(each):
+                self._strangers[each] = -1
+                if not _is_stateless(each):
+                    yield _missing(each, "that trains the State's parameters")
+            elif isinstance(each, Optimizer):
+                self._strangers[each] = -1
+            elif isinstance(each, LRScheduler) and self._trains_the_state(
+                vars(each).get("optimizer")
+            ):
+                yield _missing(each, "that sets the learning rate")
+        inner = {id(c) for each in found if isinstance(each, nn.Module) for c in _children(each)}
+        watched = [
+            each
+            for each in others
+            if isinstance(each, torch.amp.GradScaler)
+            or (isinstance(each, nn.Module) and id(each) not in inner)
+        ]
+        self._watched = [
+            (weakref.ref(each), _signs(each))
+            for each in watched
+            if not any(map(self._is_saved, _tensors(each)))
+        ]
+
+    def _missing_parameters(self, optimizer: Optimizer) -> Iterator[str]:
+        self._groups[optimizer] = len(groups := _groups(optimizer))
+        for number, group in enumerate(groups):
+            for parameter in group["params"]:
+                if parameter.requires_grad and not self._is_saved(parameter):
+                    yield (
+                        f"the State's {type(optimizer).__name__} trains a parameter of shape "
+                        f"{list(parameter.shape)}, in group {number}, that the State lacks: add "
+                        f"the module or the tensor that it belongs to. {_EXCLUDE}"
+                    )
+
+    def _trains_the_state(self, optimizer: Any) -> bool:
+        return any(self._is_saved(each) for group in _groups(optimizer) for each in group["params"])
+
+    def _stepped(self, optimizer: Optimizer) -> None:
+        if self._is_saved(optimizer):
+            if self._groups.get(optimizer) != len(_groups(optimizer)):
+                for problem in self._missing_parameters(optimizer):
+                    raise UsageError(problem)
+            return
+        # One that lives within a step, as in an inner loop or a probe, has nothing to save.
+        first = self._strangers.setdefault(optimizer, self._current_step())
+        lasts = first < self._current_step()
+        if lasts and (optimizer.state or (first < 0 and not self._trains_the_state(optimizer))):
+            raise UsageError(_missing(optimizer, "that has just made a step"))
+
+
+def _groups(optimizer: Any) -> list[dict[str, Any]]:
+    return list(getattr(optimizer, "param_groups", ()))
+
+
+def _children(module: nn.Module) -> Iterable[Any]:
+    return list(vars(module).get("_modules", {}).values())  # its constructor may have failed
+
+
+def _is_stateless(optimizer: Optimizer) -> bool:
+    is_sgd = type(optimizer) is torch.optim.SGD
+    return is_sgd and not any(group["momentum"] for group in optimizer.param_groups)
+
+
+def _tensors(value: Any) -> list[Any]:
+    if not (isinstance(value, nn.Module) and "_parameters" in vars(value)):
+        return []
+    parameters, buffers = list(value.parameters()), list(value.buffers())
+    return parameters[:1] + parameters[-1:] + buffers[:1]
+
+
+def _signs(value: Any) -> str:
+    """Return a digest that changes when a module is trained or averaged, or a scaler is used."""
+    if isinstance(value, torch.amp.GradScaler):
+        return digest(value.is_enabled() and value.state_dict())
+    # FSDP replaces a module's parameters whenever it runs.
+    plain = [each for each in _tensors(value) if type(each) in (nn.Parameter, torch.Tensor)]
+    return digest(plain if all(type(p) is nn.Parameter for p in _tensors(value)[:1]) else [])
+
+
+def _missing(value: Any, which: str) -> str:
+    return (
+        f"the State lacks the {type(value).__name__} {which}, so a resume would start it again: "
+        f"build it before laststep.join(), and add it to the State. {_EXCLUDE}"
+    )

@@ -1,0 +1,36 @@
+"""One hook, on all optimizers of the process, for what has to know that an optimizer stepped."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from laststep.torch._changes import gradients
+
+_listener: Callable[[], Callable[[torch.optim.Optimizer], None] | None] = lambda: None  # noqa: E731
+
+
+@functools.cache
+def install() -> None:
+    """Mark gradients as spent after every optimizer's step, from now on."""
+    register_optimizer_step_post_hook(_after_step)
+
+
+def listen(method: Callable[[torch.optim.Optimizer], None]) -> None:
+    """Call `method` after each step, until its object is gone or another method takes its place."""
+    global _listener
+    install()
+    _listener = weakref.WeakMethod(method)
+
+
+def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    # A compiled step would have its graph broken here. Its gradients then count as pending.
+    if not torch.compiler.is_compiling():
+        gradients.mark_spent(optimizer)
+        if listener := _listener():
+            listener(optimizer)

@@ -1,0 +1,311 @@
+"""How an optimizer is saved, compared with a checkpoint, and restored in place."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from laststep.torch._checkpoint.tensors import Collector, Restorer, Scope, Scopes, fits
+from laststep.torch._checkpoint.values import decode, encode
+from laststep.torch._heap import is_a
+from laststep.torch._state.items import Item
+from laststep_protocol.tensor_files import is_tensor
+
+Parameters = Callable[[], Mapping[int, tuple[str, Any]]]
+"""Gives each tensor that the State holds with its name there, by the tensor's `id`."""
+
+
+class AnyOptimizer(Item):
+    """One whose state we cannot take apart, so its parameters have to keep their order."""
+
+    kind = "opaque-optimizer"
+
+    def __init__(self, name: str, value: Any, parameters: Parameters) -> None:
+        super().__init__(name, value)
+        self._known = parameters
+        self.built_groups = len(value.param_groups)
+        """How many groups the script had built at `join`."""
+
+    def remember(self) -> None:
+        self.built_groups = len(self.value.param_groups)
+        self._built = [dict(group) for group in self.value.param_groups]
+
+    def notes(self) -> dict[str, Any]:
+        # Groups may share a tensor, such as a learning rate, until the run gives one its own value.
+        defaults = itertools.repeat(getattr(self.value, "defaults", {}))
+        groups = zip(self.value.param_groups, itertools.chain(self._built, defaults), strict=False)
+        replaced = [
+            [number, key]
+            for number, (group, built) in enumerate(groups)
+            for key, value in built.items()
+            if torch.is_tensor(value) and group.get(key) is not value
+        ]
+        return {"built_groups": self.built_groups, "replaced_tensors": replaced}
+
+    def grow(self, saved: Any, notes: Mapping[str, Any]) -> None:
+        """Add the parameter groups that the run had added."""
+        groups = self.value.param_groups
+        if len(groups) < notes.get("built_groups", len(saved["names"])):
+            return  # the script has dropped a group, which `differences` reports
+        by_name = dict(self._known().values())
+        for names in saved["names"][len(groups) :]:
+            if not by_name.keys() >= set(names):
+                return
+            parameters = [by_name[name] for name in names]
+            named = "param_names" in groups[0]
+            members = list(zip(names, parameters, strict=True)) if named else parameters
+            self.value.add_param_group({"params": members})
+        for number, key in notes.get("replaced_tensors", ()):
+            groups[number][key] = None  # so that the load does not write into the shared one
+
+    def _names(self) -> list[list[str | None]]:
+        known = {identity: name for identity, (name, _) in self._known().items()}
+        groups = []
+        for group in self.value.param_groups:
+            own = dict(enumerate(group.get("param_names", ())))
+            names = [known.get(id(each), own.get(i)) for i, each in enumerate(group["params"])]
+            groups.append(names)
+        return groups
+
+    def _reordered(self, saved: Any) -> Iterator[str]:
+        for before, now in zip(_flat(saved["names"]), _flat(self._names()), strict=False):
+            if before != now and before and now:
+                yield (
+                    f"{self.name}: has {now} where the checkpoint has {before}, and "
+                    f"{type(self.value).__name__} needs its parameters in the same order"
+                )
+                return
+
+    def save(self, tensors: Collector, scopes: Scopes) -> Any:
+        return {"names": self._names(), "state": super().save(tensors, scopes)}
+
+    def differences(self, saved: Any) -> Iterator[str]:
+        return self._reordered(saved)
+
+    def load(self, saved: Any, tensors: Restorer) -> None:
+        with keeping_references(self.value):
+            super().load(saved["state"], tensors)
+
+
+class Optimizer(AnyOptimizer):
+    """Its state follows each parameter's name, or its position if it has none."""
+
+    kind = "optimizer"
+    precedence = 1
+
+    def _parameters(self) -> list[Any]:
+        return [parameter for group in self.value.param_groups for parameter in group["params"]]
+
+    def _shapes(self) -> list[list[list[int]]]:
+        return [[list(each.shape) for each in group["params"]] for group in self.value.param_groups]
+
+    def save(self, tensors: Collector, scopes: Scopes) -> Any:
+        rest = dict(self.value.state_dict())
+        parameters = dict(enumerate(self._parameters()))
+        # Optimizers from elsewhere may spread their state over the ranks, even under DDP.
+        mirrored = type(self.value).__module__.startswith("torch.optim.")
+        names = self._names()
+        labels = dict(enumerate(_flat(names)))
+        state = []
+        for index, values in rest.pop("state").items():
+            scope = scopes.get(id(parameters.get(index)), Scope.OWN) if mirrored else Scope.OWN
+            # Ranks share the writing by this path, and need not list their parameters alike.
+            path = f"{self.name}/{labels.get(index) or index}"
+            state.append([index, encode(values, path, tensors, scope)])
+        return {
+            "names": names,
+            "shapes": self._shapes(),
+            "state": state,
+            "rest": encode(rest, self.name, tensors),
+        }
+
+    def differences(self, saved: Any) -> Iterator[str]:
+        # A checkpoint from before the run added a group, such as the best one, leaves it alone.
+        count = max(len(saved["shapes"]), self.built_groups)
+        before, now = ([len(group) for group in each] for each in (saved["shapes"], self._shapes()))
+        if before != now[:count]:
+            yield f"{self.name}: groups of {before} parameters in the checkpoint, {now} now"
+            return
+        names = self._names()[:count]
+        if found := [f"{self.name}: {each}" for each in _regrouped(saved["names"], names)]:
+            yield from found
+            return
+        if isinstance(self.value, torch.optim.LBFGS):
+            # It keeps one flat vector for all parameters.
+            yield from self._reordered(saved)
+        shapes, moves = _flat(self._shapes()), _moves(saved["names"], names)
+        for index, shape in enumerate(_flat(saved["shapes"])):
+            if shape != shapes[moves[index]]:
+                yield f"{self.name}/{index}: {shape} in the checkpoint, {shapes[moves[index]]} now"
+
+    def load(self, saved: Any, tensors: Restorer) -> None:
+        optimizer, count = self.value, len(saved["names"])
+        parameters = dict(enumerate(self._parameters()))
+        moves = _moves(saved["names"], self._names()[:count])
+        present = optimizer.state_dict()
+        state = {
+            i: each for i, each in present["state"].items() if i in parameters and i not in moves
+        }
+        for index, node in saved["state"]:
+            index = moves.get(index, index)
+            old = present["state"].get(index)
+            state[index] = _decode_state(node, parameters.get(index), old, tensors)
+        rest = decode(saved["rest"], None, tensors)
+        rest["param_groups"] += present["param_groups"][count:]
+        for group, now in zip(rest["param_groups"], optimizer.param_groups, strict=True):
+            _keep_own_names(group, now)
+        tensors.read()
+        # load_state_dict would make a copy of each tensor in its parameter's type, and so round
+        # float32 to bfloat16. Such tensors get their places afterwards.
+        direct = {
+            (index, key): value
+            for index, values in state.items()
+            if index in parameters and isinstance(values, dict)
+            for key, value in values.items()
+            if torch.is_tensor(value) and key != "step" and value.dtype != parameters[index].dtype
+        }
+        for (index, key), value in direct.items():
+            state[index][key] = value.new_empty(0) if type(value) is torch.Tensor else value
+        with keeping_references(optimizer):
+            optimizer.load_state_dict({"state": state, **rest})
+            for (index, key), value in direct.items():
+                optimizer.state[parameters[index]][key] = value.to(parameters[index].device)
+
+
+class ZeroOptimizer(Optimizer):
+    """ZeroRedundancyOptimizer, whose own `state_dict` needs a collective first."""
+
+    kind = "zero-optimizer"
+
+    def _local(self) -> Optimizer:
+        return Optimizer(self.name, self.value.optim, self._known)
+
+    def tensors(self) -> Iterable[Any]:
+        return self._local().tensors()
+
+    def grow(self, saved: Any, notes: Mapping[str, Any]) -> None:
+        super().grow({"names": notes.get("names", [])}, notes)
+
+    def notes(self) -> dict[str, Any]:
+        return super().notes() | {"names": self._names()}
+
+    def save(self, tensors: Collector, scopes: Scopes) -> Any:
+        tensors.resizable = False
+        groups = [
+            {key: value for key, value in group.items() if key != "params"}
+            for group in self.value.param_groups
+        ]
+        local = self._local().save(tensors, {})
+        return {"local": local, "groups": encode(groups, f"{self.name}/groups", tensors)}
+
+    def differences(self, saved: Any) -> Iterator[str]:
+        return self._local().differences(saved["local"])
+
+    def load(self, saved: Any, tensors: Restorer) -> None:
+        groups = decode(saved["groups"], None, tensors)
+        self._local().load(saved["local"], tensors)
+        for group, settings in zip(self.value.param_groups, groups, strict=True):
+            _keep_own_names(settings, group)
+            group.update({key: _in_place(group.get(key), new) for key, new in settings.items()})
+
+
+def optimizer_item(name: str, optimizer: Any, parameters: Parameters) -> AnyOptimizer:
+    """Return the kind of item that saves this optimizer."""
+    if is_a(optimizer, "ZeroRedundancyOptimizer"):
+        return ZeroOptimizer(name, optimizer, parameters)
+    has_usual_state = type(optimizer).state_dict is torch.optim.Optimizer.state_dict
+    return (Optimizer if has_usual_state else AnyOptimizer)(name, optimizer, parameters)
+
+
+@contextlib.contextmanager
+def keeping_references(optimizer: Any) -> Iterator[None]:
+    """Put what a `load_state_dict` loads into the groups and tensors that the optimizer had.
+
+    It makes new ones, while a script or a captured CUDA graph goes on using the old ones.
+    """
+    groups, state = optimizer.param_groups, optimizer.state
+    members, entries = list(groups), dict(state)
+    yield
+    for old, new in zip(members, optimizer.param_groups, strict=False):
+        _refill(old, new)
+    groups[:] = members + optimizer.param_groups[len(members) :]
+    loaded = dict(optimizer.state)
+    for key in loaded.keys() & entries.keys():
+        if isinstance(entries[key], dict) and isinstance(loaded[key], dict):
+            loaded[key] = _refill(entries[key], loaded[key])
+    state.clear()
+    state.update(loaded)
+    if optimizer.param_groups is not groups:
+        optimizer.param_groups = groups
+    if optimizer.state is not state:
+        optimizer.state = state
+
+
+def _refill(old: dict[Any, Any], new: Mapping[Any, Any]) -> dict[Any, Any]:
+    merged = {key: _in_place(old.get(key), value) for key, value in new.items()}
+    old.clear()
+    old.update(merged)
+    return old
+
+
+def _in_place(old: Any, new: Any) -> Any:
+    if type(old) is tuple and type(new) is tuple and len(old) == len(new):
+        return tuple(map(_in_place, old, new))
+    if not isinstance(old, torch.Tensor) or old is new or old.is_sparse:
+        return new
+    if isinstance(new, int | float) and old.numel() == 1:
+        return old.fill_(new)
+    alike = isinstance(new, torch.Tensor) and (old.shape, old.dtype) == (new.shape, new.dtype)
+    return old.copy_(new) if alike and not new.is_sparse else new
+
+
+def _flat(groups: list[list[Any]]) -> list[Any]:
+    return [member for group in groups for member in group]
+
+
+def _regrouped(before: list[list[Any]], now: list[list[Any]]) -> Iterator[str]:
+    for number, (old, new) in enumerate(zip(before, now, strict=True)):
+        if any(old) and any(new):
+            for name in filter(None, Counter(old) - Counter(new)):
+                yield f"{name} is in group {number} only in the checkpoint"
+            for name in filter(None, Counter(new) - Counter(old)):
+                yield f"{name} is not in group {number} in the checkpoint"
+
+
+def _moves(before: list[list[Any]], now: list[list[Any]]) -> dict[int, int]:
+    """For each parameter's index in the checkpoint, its index now. Nameless ones stay in order."""
+    moves: dict[int, int] = {}
+    for old, new in zip(before, now, strict=True):
+        start = len(moves)
+        sources, targets = (
+            sorted((name or "" if any(old) and any(new) else "", i) for i, name in enumerate(names))
+            for names in (old, new)
+        )
+        moves |= {start + a: start + b for (_, a), (_, b) in zip(sources, targets, strict=True)}
+    return moves
+
+
+def _keep_own_names(saved_group: dict[str, Any], group: dict[str, Any]) -> None:
+    if "param_names" in saved_group and "param_names" in group:
+        saved_group["param_names"] = group["param_names"]
+
+
+def _stand_ins(node: Any, parameter: Any) -> Any:
+    return dict.fromkeys(node, parameter) if isinstance(node, dict) else None
+
+
+def _decode_state(node: Any, parameter: Any, old: Any, tensors: Restorer) -> Any:
+    """Fill the tensors that exist. For the others, the parameter lends its device and mesh."""
+    if not (old and isinstance(old, dict) and isinstance(node, dict) and node.keys() & old.keys()):
+        return decode(node, _stand_ins(node, parameter), tensors)
+    return {
+        key: decode(one, old[key], tensors, fill_tensors=True)
+        if key in old and (not is_tensor(one) or fits(one, old[key]))
+        else decode(one, parameter, tensors)
+        for key, one in node.items()
+    }

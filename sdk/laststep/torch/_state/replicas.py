@@ -1,0 +1,98 @@
+"""Refuses a change of the job's shape that would give a rank another rank's parameters."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from laststep.checkpoint import Checkpoint
+from laststep.torch._changes.edits import listed
+from laststep.torch._checkpoint.tensors import is_sharded
+from laststep.torch._parallel import mesh, resize
+from laststep.torch._parallel.layout import all_data_parallel
+from laststep.torch._parallel.ranks import rank_and_world_size
+from laststep.torch._parallel.topology import Topology, differ
+from laststep.torch._state.items import Container, Item, Module
+from laststep.torch._state.optimizers import AnyOptimizer, ZeroOptimizer
+from laststep.torch._state.run_state import RunState
+from laststep_protocol.tensor_files import Stored
+
+
+def require_replicas(
+    items: list[Item],
+    run: RunState,
+    topology: Topology,
+    checkpoint: Checkpoint,
+    stored: Stored,
+    source: resize.Source,
+) -> None:
+    """Raise `ValueError` unless the rank of the checkpoint in `source` can stand for this rank."""
+    reason = next(_reasons(items, run, topology, stored, source), None)
+    if reason:
+        raise ValueError(
+            f"{checkpoint.url} holds state that is tied to its {stored.world_size} ranks and their "
+            f"mesh, and cannot be loaded by these {rank_and_world_size()[1]}: {reason}. Go back to "
+            "that size. A job can change its data-parallel size if its State knows the mesh, and "
+            "any other size if what is split across it is a DTensor."
+        )
+
+
+def _reasons(
+    items: list[Item], run: RunState, topology: Topology, stored: Stored, source: resize.Source
+) -> Iterator[str]:
+    if any(saved["kind"] == ZeroOptimizer.kind for saved in stored.index["items"].values()):
+        yield "it has a ZeroRedundancyOptimizer"
+    optimizers = [item.value for item in items if isinstance(item, AnyOptimizer)]
+    trained = {id(p) for each in optimizers for group in each.param_groups for p in group["params"]}
+    records = stored.index.get("run", {})
+    wanted: dict[str, Sequence[str] | None] = {}
+    for item in (each for each in items if each.name in stored.index["items"]):
+        if isinstance(item, Module):
+            # A moving average may be kept up on one rank alone, and follows the model's layout.
+            untrained = trained and trained.isdisjoint(map(id, item.value.parameters()))
+            if not (untrained and _is_updated(stored, item.name, records)):
+                wanted[item.name] = _weights(item, topology.wrapped)
+        elif _is_trained(item, run):
+            wanted[item.name] = None
+    for other in source.compared:
+        if names := list(resize.unequal_tensors(stored.directory, stored, other, wanted)):
+            yield f"its ranks {stored.rank} and {other} differ in {listed(names)}"
+    rank, world_size = rank_and_world_size()
+    layout = topology.layout or all_data_parallel(world_size)
+    peers = layout.rows[layout.place(rank)[0]]
+    if source.replicas == 1 and len(peers) > 1 and mesh.is_distributed():
+        # One writer shows nothing. What the script has just built on each rank does.
+        modules = [item.value for item in items if isinstance(item, Module) and item.name in wanted]
+        own = [p for module in modules for p in module.parameters() if not is_sharded(p)]
+        if differ(own, peers):
+            yield "the script builds other parameters on each rank, and one rank wrote them"
+
+
+def _is_trained(item: Item, run: RunState) -> bool:
+    if isinstance(item, Container):
+        return any(each.requires_grad for each in item.tensors())
+    return isinstance(item, AnyOptimizer) or run.holds_parameters(item.name)
+
+
+def _is_updated(stored: Stored, name: str, records: Any) -> bool:
+    first = Stored(stored.directory).index.get("run", {}) if stored.rank else records
+    # A checkpoint that does not say is taken to be of a moving average.
+    return bool(first.get(name, {}).get("changed", True))
+
+
+def _weights(item: Module, wrapped: set[int]) -> list[str]:
+    """Return the keys of the tensors that replicas agree on.
+
+    They may differ in their statistics, and in any buffer of a model under DDP or FSDP.
+    """
+    entries = item.entries()
+    is_wrapped = any(id(each) in wrapped or is_sharded(each) for each in entries.values())
+    return [
+        key
+        for key, value in entries.items()
+        if isinstance(value, nn.Parameter)
+        or (torch.is_tensor(value) and value.dim() > 1 and not is_wrapped)
+    ]

@@ -1,0 +1,145 @@
+"""What a State keeps beside its items' own values: attributes, hyperparameters and digests."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from laststep._resume_check import findings
+from laststep.torch._changes.attributes import Attributes, Coverage
+from laststep.torch._changes.digests import digest
+from laststep.torch._changes.hyperparameters import Hyperparameters
+from laststep.torch._changes.schedules import is_scheduler
+from laststep.torch._checkpoint.tensors import Collector, Restorer, Scopes
+from laststep.torch._state.items import (
+    AttributesOf,
+    Container,
+    Generator,
+    Item,
+    Module,
+    Scheduler,
+    Unsaved,
+)
+from laststep.torch._state.optimizers import AnyOptimizer, ZeroOptimizer
+
+_SAMPLED = 8
+
+
+def attributes_of(item: Item, others: set[int]) -> Attributes | None:
+    """Return what looks after an item's attributes, or `None` if its `state_dict` is all it has."""
+    value = item.value
+    if isinstance(value, AttributesOf):
+        return value.attributes or Attributes(item.name, value.value, others, value.covered)
+    # A loader's attributes describe iterators, which only its own load_state_dict can make again.
+    is_loader = type(item) is Item and (hasattr(value, "__iter__") or hasattr(value, "on_join"))
+    if is_loader or isinstance(item, Generator | ZeroOptimizer):
+        return None
+    covered = Coverage(values=isinstance(item, Container), edits=isinstance(item, Scheduler))
+    return Attributes(item.name, value, others, covered)
+
+
+def held_objects(items: Iterable[Item]) -> set[int]:
+    """Return the `id` of each item's value, and of each submodule."""
+    values = [each.value.value if isinstance(each, Unsaved) else each.value for each in items]
+    modules = [each for each in values if isinstance(each, torch.nn.Module)]
+    return {id(each) for each in values} | {id(part) for m in modules for part in m.modules()}
+
+
+class RunState:
+    """Remembers the items as the script built them, and saves how the run has changed them."""
+
+    def __init__(self, items: list[Item], held: Collector) -> None:
+        self._items = items
+        others = held_objects(items)
+        found = {item.name: attributes_of(item, others) for item in items}
+        self._attributes = {name: each for name, each in found.items() if each}
+        for item in items:
+            item.remember()
+        for each in self._attributes.values():
+            each.remember(held)
+        self._hyperparameters = dict(self._find_hyperparameters())
+        self._built = {item.name: _samples(item) for item in items if isinstance(item, Module)}
+
+    def reached(self) -> set[int]:
+        """Return the `id` of every object that the items hold."""
+        return {each for graph in self._graphs() for each in graph.reached}
+
+    def holds_parameters(self, name: str) -> bool:
+        """Return whether the item has a module's parameters somewhere in it."""
+        owners = self._attributes[name].graph().owners if name in self._attributes else {}
+        return any(isinstance(each, torch.nn.Parameter) for each in owners.values())
+
+    def save(self, tensors: Collector, scopes: Scopes) -> dict[str, Any]:
+        """Return a record for each item. `tensors` must have the items' own values already."""
+        records = {item.name: item.notes() | {"samples": _samples(item)} for item in self._items}
+        for name, built in self._built.items():
+            records[name]["changed"] = records[name]["samples"] != built
+        for name, attributes in self._attributes.items():
+            records[name]["attributes"] = attributes.save(tensors, scopes)
+        for name, hyperparameters in self._hyperparameters.items():
+            records[name]["hyperparameters"] = hyperparameters.describe()
+        return records
+
+    def load(
+        self, records: Mapping[str, Any], tensors: Restorer, *, resuming: bool, edits: bool
+    ) -> None:
+        """Restore the attributes, after the items' own values."""
+        for name, saved in self._saved_attributes(records):
+            self._attributes[name].load(saved, tensors, resuming=resuming, edits=edits)
+
+    def compare(self, records: Mapping[str, Any], step: int) -> None:
+        """Note each item that is not what it was when `records` were saved."""
+        for name, saved in self._saved_attributes(records):
+            self._attributes[name].compare(saved, step)
+        for item in self._items:
+            before, now = records.get(item.name, {}).get("samples", []), _samples(item)
+            if _shapes(before) == _shapes(now) and sorted(before) != sorted(now):
+                findings.note_difference(
+                    item.name, step, "its load_state_dict() did not bring back what was saved"
+                )
+
+    def compare_after_first_step(self) -> None:
+        """Note the attributes that the first step should have made again, and has not."""
+        for each in self._attributes.values():
+            each.compare_after_first_step()
+
+    def apply_edits(self, records: Mapping[str, Any]) -> None:
+        """Make the optimizers' and schedulers' edited settings take effect."""
+        for name, hyperparameters in self._hyperparameters.items():
+            hyperparameters.apply_edits(records.get(name, {}).get("hyperparameters"))
+
+    def _graphs(self) -> Iterator[Any]:
+        return (each.graph() for each in self._attributes.values())
+
+    def _saved_attributes(self, records: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+        for name in self._attributes:
+            if saved := records.get(name, {}).get("attributes"):
+                yield name, saved
+
+    def _find_hyperparameters(self) -> Iterator[tuple[str, Hyperparameters]]:
+        owners = {id(each): each for graph in self._graphs() for each in graph.owners.values()}
+        schedulers = [each for each in owners.values() if is_scheduler(each)]
+        seen = set()
+        for item in self._items:
+            # A wrapper shares its groups with the optimizer inside it.
+            if isinstance(item, AnyOptimizer) and (key := _first_group(item.value)) not in seen:
+                seen.add(key)
+                own = [s for s in schedulers if _first_group(vars(s).get("optimizer")) == key]
+                yield item.name, Hyperparameters(item.name, item.value, own)
+
+
+def _first_group(optimizer: Any) -> int:
+    return id(next(iter(getattr(optimizer, "param_groups", ())), optimizer))
+
+
+def _samples(item: Item) -> list[str]:
+    """Return the digests of a few of the item's tensors. Each one makes a GPU wait."""
+    # An optimizer's are loaded by name, so their order may change. Its files have checksums.
+    tensors = [] if isinstance(item, AnyOptimizer) else list(item.tensors())
+    return [digest(each) for each in tensors[:: len(tensors) // _SAMPLED + 1]]
+
+
+def _shapes(samples: list[str]) -> list[str]:
+    return [each.rpartition(" ")[0] for each in samples]

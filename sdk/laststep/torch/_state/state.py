@@ -1,0 +1,354 @@
+"""Everything that a PyTorch run needs in order to go on as if it had never stopped."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import Future
+from typing import Any
+
+import torch
+
+from laststep._adapters.base import Adapter
+from laststep._loop import start
+from laststep._resume_check import findings
+from laststep._runtime import current_job
+from laststep.checkpoint import Checkpoint
+from laststep.errors import UsageError
+from laststep.torch._changes.edits import listed
+from laststep.torch._changes.object_graph import join
+from laststep.torch._checkpoint.finite import FiniteCheck
+from laststep.torch._checkpoint.tensors import Collector, Piece, Restorer
+from laststep.torch._checkpoint.values import decode, encode
+from laststep.torch._checkpoint.writer import Writer
+from laststep.torch._data.loader import feeds
+from laststep.torch._data.side_loaders import SideLoaders
+from laststep.torch._loop.loop_body import skipped_by_a_resume
+from laststep.torch._parallel import mesh, resize
+from laststep.torch._parallel.ddp import Replicas
+from laststep.torch._parallel.mesh import DataParallel
+from laststep.torch._parallel.ranks import rank_and_world_size
+from laststep.torch._parallel.topology import Topology, is_topology
+from laststep.torch._state import optimizer_steps, replicas
+from laststep.torch._state.generators import GlobalGenerators
+from laststep.torch._state.holdings import Holdings
+from laststep.torch._state.items import AttributesOf, Generator, Item, Module, Unsaved
+from laststep.torch._state.kinds import items_of, parameters_in
+from laststep.torch._state.omissions import Omissions
+from laststep.torch._state.optimizers import AnyOptimizer, ZeroOptimizer, optimizer_item
+from laststep.torch._state.run_state import RunState, attributes_of, held_objects
+from laststep_protocol import shared_memory
+from laststep_protocol.tensor_files import FORMAT, VERSION, Stored
+
+_DIFFERENCES_SHOWN = 20
+
+
+class State(Adapter):
+    """Named items, and each rank's random number generators, saved and restored in place.
+
+    An item is a module, an optimizer, a tensor, a generator, a `Loader`, anything else with
+    `state_dict` and `load_state_dict`, or a dict or list. What cannot be saved raises `TypeError`.
+
+    A job with model parallelism may pass its `DeviceMesh` as `mesh=`, or the ranks that take
+    different samples as `data_parallel=`. Otherwise both are derived from the items.
+
+        state = State(model=model, optimizer=optimizer, data=loader)
+        job = laststep.join(state)
+    """
+
+    def __init__(self, /, **items: Any) -> None:
+        self._topology = Topology({k: v for k, v in items.items() if is_topology(v)})
+        self._given = {name: value for name, value in items.items() if not is_topology(value)}
+        self._items: list[Item] = []
+        # Not a method: a cycle through the State would keep its staging memory past its end.
+        self._parameters = functools.partial(parameters_in, self._items)
+        self._add([i for pair in self._given.items() for i in items_of(*pair, self._parameters)])
+        self._add(list(self._inner_optimizers()))
+        self._writer = Writer()
+        self._finite = FiniteCheck()
+        self._excluded: list[Any] = []
+        self._run: RunState | None = None
+        self._omissions: Omissions | None = None
+        self._joined = self._resumed = self._stepped = self._has_loop = False
+        self._generators = GlobalGenerators()
+        self._side_loaders: SideLoaders | None = None
+        # A trial, so that a mistake shows now and not when the machine is about to go.
+        self._collect_items()
+        self._find_ranks()
+        optimizer_steps.install()
+
+    def exclude(self, *objects: Any) -> None:
+        """Let these optimizers, schedulers, modules, tensors or loaders stay outside the State.
+
+        Call it before `join`, for what the script restores by itself or builds anew in each step.
+        """
+        self._excluded += objects
+
+    def on_join(self) -> None:
+        self._run, self._joined = None, True
+        self._find_ranks()
+        in_framework = any(isinstance(value, AttributesOf) for value in self._given.values())
+        self._generators.join(has_set_up=not in_framework)
+        self._finite.note_start(self._parameters().values())
+        self._run_state()
+        if in_framework:
+            return  # it saves the model and its optimizer
+        start.watch(self._on_own_loop_start)
+        if any(ranks.layout is None for ranks in self._loader_ranks()):
+            self._topology.require_replicas([p for m in self.modules() for p in m.parameters()])
+        for ranks in self._loader_ranks():
+            ranks.rank_and_size()
+        for item in self._items:
+            if type(item) is Item and hasattr(item.value, "on_join"):
+                item.value.on_join()
+        values = [item.value for item in self._items]
+        is_saved = self._holdings().__contains__
+        self._omissions = Omissions(is_saved, values, self.current_step)
+        self._side_loaders = SideLoaders(is_saved)
+        plain = self._omissions.check_at_join()
+        # A script may leave SGD with no momentum out, but its loop may still change the rate.
+        if plain:
+            for each in plain:
+                self._add([self._optional(f"SGD of {self._first_name(each)}", each)])
+            self._run = None
+            self._run_state()
+
+    def on_loop_start(self) -> None:
+        if self._has_loop:
+            return
+        self._has_loop = True
+        if not self._resumed:  # the script may have loaded pretrained weights since `join`
+            self._finite.note_start(self._parameters().values())
+        if self._side_loaders:
+            self._side_loaders.loop_starts()
+        self._generators.loop_starts()
+        for _, feed in feeds():
+            feed.loop_starts()
+
+    def _on_own_loop_start(self) -> None:
+        # A finished run whose set-up draws nothing has had its generators back since join().
+        if current_job.is_done() and not self._generators.set_up_draws:
+            self._generators.keep_present()
+        self.on_loop_start()
+
+    def check_first_step(self) -> None:
+        self._stepped = True
+        self._ddp.look_again()
+        self._generators.first_step_ends()
+        if self._side_loaders and not self._has_loop:
+            self._side_loaders.loop_starts()
+        if self._omissions:
+            self._omissions.check_first_step(self.modules())
+        if reason := self.why_unresumable():
+            raise UsageError(reason)
+        self._run_state().compare_after_first_step()
+
+    def why_unresumable(self) -> str | None:
+        modules = [item for item in self._items if isinstance(item, Module)]
+        if not (self._omissions and (names := [n for m in modules for n in m.new_parameters()])):
+            return None
+        return (
+            f"the script has added, removed or resized {listed(names)} since laststep.join(), so "
+            "it could not load its own checkpoint. Build the model whole before join(), and switch "
+            "its parts by a flag or by requires_grad. It then goes on from the last checkpoint"
+        )
+
+    def optimizers(self) -> list[Any]:
+        return [item.value for item in self._items if isinstance(item, AnyOptimizer)]
+
+    def modules(self) -> list[Any]:
+        return [item.value for item in self._items if isinstance(item, Module)]
+
+    def prepare(self) -> None:
+        """Get staging memory ready in the background, so that the next save only has to copy."""
+        self._writer.prepare(self._collect(*rank_and_world_size())[1])
+
+    def save(self, checkpoint: Checkpoint) -> Future[None]:
+        """Write this rank's share, using no collective. Any failure is raised by the future.
+
+        The items may change as soon as this returns.
+        """
+        try:
+            index, share = self._collect(checkpoint.rank, checkpoint.world_size)
+            index |= {"step": checkpoint.step, "ddp": self._ddp.describe()}
+            # After these, either no step follows or the code that follows does run.
+            runs_on = checkpoint.reason in ("final", "stop", "periodic", "hint")
+            if self._omissions and not runs_on and current_job.is_counting_a_step():
+                index["after_advance"] = skipped_by_a_resume()
+            return self._writer.save(checkpoint, index, share)
+        except Exception as error:
+            failed: Future[None] = Future()
+            failed.set_exception(error)
+            return failed
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        """Restore every item. All ranks call this together.
+
+        Raises `ValueError` if the checkpoint does not fit the script or the job's shape, and
+        `UsageError` for an edit of the script that has no clear meaning.
+        """
+        with shared_memory.offers(shared_memory.folder(), checkpoint.uuid) as offers:
+            verified = [offer for offer in offers if offer.verified]
+            stored = Stored(checkpoint.directory, checkpoint.rank % checkpoint.world_size, verified)
+            world_size = rank_and_world_size()[1]
+            layout = self._topology.layout
+            source = resize.source_of(checkpoint.rank, world_size, layout, stored.index)
+            if source.writer != stored.rank:
+                stored = Stored(checkpoint.directory, source.writer, verified)
+            with torch.no_grad():
+                self._load(checkpoint, stored, source)
+
+    def _load(self, checkpoint: Checkpoint, stored: Stored, source: resize.Source) -> None:
+        run, saved = self._run_state(), stored.index["items"]
+        records = stored.index.get("run", {})
+        # Any later load is the script's own, as of its best weights.
+        resuming = not (self._resumed or self._stepped or self._has_loop)
+        self._resumed = True
+        self._finite.resume(stored.index.get("not_finite_at_start", {}))
+        if not source.unchanged:
+            replicas.require_replicas(self._items, run, self._topology, checkpoint, stored, source)
+        present = [i for i in self._items if saved.get(i.name, {}).get("kind") == i.kind]
+        for item in present:
+            item.grow(saved[item.name]["value"], records.get(item.name, {}))
+        self._require_fit(saved, checkpoint)
+        if source.unchanged and resuming:
+            with torch.enable_grad():
+                self._ddp.restore(stored.index["ddp"], checkpoint.step)
+        tensors = Restorer(stored)
+        for item in present:
+            if not (source.is_new and isinstance(item, Generator)):
+                item.load(saved[item.name]["value"], tensors)
+        run.load(records, tensors, resuming=resuming, edits=resuming and self._joined)
+        if resuming and self._joined:
+            if source.unchanged:
+                run.compare(records, checkpoint.step)
+            run.apply_edits(records)
+        index = stored.index
+        parts = [index["random"], index.get("random_at_join"), index.get("side_loaders", {})]
+        at_save, at_join, side_loaders = decode(parts, None, tensors)
+        tensors.read()
+        if resuming and self._side_loaders:
+            self._side_loaders.load(side_loaders, at_once=not index.get("saw_loop"))
+        if resuming and (line := index.get("after_advance")):
+            message = f"the resume skips {line} after job.advance(). Move it before that call"
+            findings.note_difference("job.advance()", checkpoint.step, message)
+        if source.is_new:
+            return
+        if resuming and self._joined:
+            self._generators.resume(at_save, at_join, index.get("saw_loop", False))
+        else:
+            self._generators.load(at_save)
+
+    def _add(self, items: list[Item]) -> None:
+        self._items += items
+        self._items.sort(key=lambda item: (item.precedence, item.name))
+        for name, count in Counter(item.name for item in self._items).items():
+            if count > 1:
+                raise ValueError(f"{count} items are called {name}: give them different keys")
+
+    def _inner_optimizers(self) -> Iterator[Item]:
+        """Yield an item for each optimizer that another item holds as an attribute."""
+        held = held_objects(self._items)
+        for item in self._items:
+            attributes = None if isinstance(item, Unsaved) else attributes_of(item, held)
+            for path, owner in attributes.graph().owners.items() if attributes else ():
+                if isinstance(owner, torch.optim.Optimizer) and id(owner) not in held:
+                    held.add(id(owner))
+                    yield self._optional(join(item.name, path), owner)
+
+    def _optional(self, name: str, optimizer: Any) -> Item:
+        while any(name == item.name for item in self._items):
+            name += "'"
+        item = optimizer_item(name, optimizer, self._parameters)
+        item.optional = True
+        return item
+
+    def _first_name(self, optimizer: Any) -> str:
+        known = self._parameters()
+        trained = (id(each) for group in optimizer.param_groups for each in group["params"])
+        return min((known[each][0] for each in trained if each in known), default="an item")
+
+    def _find_ranks(self) -> None:
+        """Find the DDP wrappers and the layout. A script may wrap its model until `join`."""
+        self._ddp = Replicas({i.name: i.value for i in self._items if isinstance(i, Module)})
+        names, held = {item.name for item in self._items}, held_objects(self._items)
+        for name, state in self._ddp.hook_states().items():
+            if name not in names and id(state) not in held and not isinstance(state, dict):
+                self._add(list(items_of(name, AttributesOf(state), self._parameters)))
+        named = [ranks.layout for ranks in self._loader_ranks() if ranks.layout]
+        tensors = [tensor for _, tensor in self._parameters().values()]
+        tensors += [p for each in self.optimizers() for g in each.param_groups for p in g["params"]]
+        if tensors or named or self._topology.is_named or self._loader_ranks():
+            found = self._topology.resolve(self.modules(), tensors, self._ddp.wrappers, named)
+            mesh.share(found, joined=self._joined)
+
+    def _loader_ranks(self) -> list[DataParallel]:
+        objects = [item.value for item in self._items if type(item) is Item]
+        found = (value for each in objects for value in getattr(each, "__dict__", {}).values())
+        return [each for each in found if isinstance(each, DataParallel)]
+
+    def _holdings(self) -> Holdings:
+        known = [*self._given.values(), *self._excluded, *self._ddp.wrappers]
+        known += [each.value.optim for each in self._items if isinstance(each, ZeroOptimizer)]
+        return Holdings(self._items, self._run_state(), known)
+
+    def _run_state(self) -> RunState:
+        if self._run is None:
+            self._run = RunState(self._items, self._collect_items()[1])
+        return self._run
+
+    def _collect_items(
+        self, tensors: Collector | None = None, scopes: Any = None
+    ) -> tuple[dict[str, Any], Collector]:
+        tensors = tensors or Collector(*rank_and_world_size())
+        items: dict[str, Any] = {}
+        for item in self._items:
+            tensors.adding_weights = isinstance(item, Module | AnyOptimizer)
+            items[item.name] = {"kind": item.kind, "value": item.save(tensors, scopes or {})}
+            items[item.name] |= {"optional": True} if item.optional else {}
+        tensors.adding_weights = False
+        return items, tensors
+
+    def _collect(self, rank: int, world_size: int) -> tuple[dict[str, Any], list[Piece]]:
+        run, scopes = self._run_state(), self._ddp.scopes(world_size)
+        watched = self._finite.by_address(self._parameters().values(), self.optimizers())
+        items, tensors = self._collect_items(Collector(rank, world_size, watched), scopes)
+        generators, at_join, saw_loop = self._generators.describe()
+        side_loaders = self._side_loaders.describe() if self._side_loaders else {}
+        index = {
+            "format": FORMAT,
+            "version": VERSION,
+            "world_size": world_size,
+            "layout": resize.describe(self._topology.layout),
+            "items": items,
+            "run": run.save(tensors, scopes),
+            "random": encode(generators, "$random", tensors),
+            "random_at_join": encode(at_join, "$random_at_join", tensors),
+            "saw_loop": saw_loop,
+            "side_loaders": encode(side_loaders, "$side_loaders", tensors),
+            "resizable": tensors.resizable,
+            "not_finite_at_start": self._finite.describe(),
+        }
+        return index, tensors.share()
+
+    def _require_fit(self, saved: dict[str, Any], checkpoint: Checkpoint) -> None:
+        names = {item.name for item in self._items}
+        extra = [name for name in saved if name not in names and not saved[name].get("optional")]
+        found = [f"{name}: only in the checkpoint" for name in extra]
+        for item in self._items:
+            if item.name not in saved:
+                found += [] if item.optional else [f"{item.name}: not in the checkpoint"]
+            elif (kind := saved[item.name]["kind"]) != item.kind:
+                found.append(f"{item.name}: {kind} in the checkpoint, {item.kind} now")
+            else:
+                found.extend(item.differences(saved[item.name]["value"]))
+        if found:
+            hidden = len(found) - _DIFFERENCES_SHOWN
+            lines = found[:_DIFFERENCES_SHOWN] + ([f"and {hidden} more"] if hidden > 0 else [])
+            raise ValueError(
+                f"the checkpoint of step {checkpoint.step} at {checkpoint.url} does not fit this "
+                "script. Undo the change, or start a new run under another checkpoint.path. What "
+                "the run added to a model has to be built before laststep.join().\n  "
+                + "\n  ".join(lines)
+            )

@@ -1,0 +1,294 @@
+"""What a dataset keeps outside any `state_dict`: generators, counters and other attributes."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import io
+import os
+import random
+import stat
+import sys
+import types
+import zlib
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from laststep.torch._data.held_generators import Generators
+from laststep.torch._random import derive
+
+Path = tuple[Any, ...]
+_MAX_OBJECTS = 2000
+_MAX_MEMBERS = 100_000
+_MAX_FOLLOWED = 256
+_MAX_BYTES = 1 << 16
+_SHARED_PACKAGES = frozenset(
+    ["asyncio", "concurrent", "fsspec", "laststep", "logging", "multiprocessing", "queue"]
+) | {"threading", "tqdm", "huggingface_hub"}
+_CODE = (type, types.ModuleType, types.FunctionType, types.MethodType)
+_MISSING = object()
+
+
+class OwnGenerators:
+    """The generators that a dataset and its collate function hold."""
+
+    def __init__(self, dataset: Any, collate: Any) -> None:
+        self._all = Generators({"dataset": dataset, "collate": collate}, with_globals=False)
+
+    def found_more(self) -> bool:
+        """Look again, and return whether there are new ones."""
+        before = self._all.capture().keys()
+        self._all.search()
+        return self._all.capture().keys() != before
+
+    @contextlib.contextmanager
+    def seeded(self, seed: int) -> Iterator[None]:
+        """Run a block with each generator seeded, and then put them back as they were."""
+        before = self._all.capture()
+        fresh = {
+            path: _like(kind, state, derive(seed, path)) for path, (kind, state) in before.items()
+        }
+        states = Generators(fresh, with_globals=False).capture() if fresh else {}
+        self._all.restore({path: states[f"/{path}"] for path in fresh})
+        try:
+            yield
+        finally:
+            self._all.restore(before)
+
+
+def _like(kind: str, state: Any, seed: int) -> Any:
+    """Return a new generator of the kind that has this state."""
+    if kind == "torch":
+        return torch.Generator().manual_seed(seed)
+    if kind == "python":
+        return random.Random(seed)
+    module = sys.modules["numpy.random"]
+    bits = getattr(module, state["bit_generator"])(seed)
+    return module.Generator(bits) if kind == "numpy" else module.RandomState(bits)
+
+
+class Snapshot:
+    """The attributes and generators of an object, and of the objects that it holds."""
+
+    def __init__(self, root: Any) -> None:
+        self._root = root
+        self._copies = [(path, each, copy.copy(each)) for path, each in _containers(root)]
+        self._generators = Generators({"root": root}, with_globals=False)
+        self._states = self._generators.capture()
+        self._saved = _own_state(root)
+
+    def undo(self) -> Callable[[], None]:
+        """Return a function that takes back the changes so far, and leaves later ones alone."""
+        changes = [(now, old, _changed_keys(now, old)) for _, now, old in self._copies]
+        drawn = self._generators.capture()
+
+        def take_back() -> None:
+            for now, old, keys in changes:
+                _put_back(now, old, keys)
+            states = self._states
+            self._generators.restore(
+                {at: states[at] for at in states if states[at] != drawn.get(at)}
+            )
+            # Its position may be where attributes do not reach, as in an extension module.
+            if self._saved is not None and digest(_own_state(self._root)) != digest(self._saved):
+                self._root.load_state_dict(copy.deepcopy(self._saved))
+
+        return take_back
+
+    def changed_values(self) -> set[Path]:
+        """Return the paths of the numbers, and lists of plain values, that have changed."""
+        found = set()
+        for path, now, old in self._copies:
+            for key in _changed_keys(now, old):
+                if not isinstance(now, dict):
+                    found.add(path)
+                elif type(key) in (str, int) and type(old.get(key)) is type(now.get(key)):
+                    found.add((*path, key))
+        return found
+
+
+@contextlib.contextmanager
+def undone(root: Any) -> Iterator[None]:
+    """Take back afterwards what the block does to `root`."""
+    snapshot = Snapshot(root)
+    try:
+        yield
+    finally:
+        snapshot.undo()()
+
+
+def capture(root: Any, paths: Iterable[Path]) -> dict[str, Any]:
+    """Return the states of the generators in `root`, and the plain values at `paths`."""
+    values = [(path, _follow(root, path)) for path in sorted(paths, key=repr)]
+    return {
+        "generators": Generators({"root": root}, with_globals=False).capture(),
+        "values": [(path, copy.copy(value)) for path, value in values if _is_plain(value)],
+    }
+
+
+def restore(root: Any, saved: Mapping[str, Any]) -> None:
+    """Put back what `capture` returned."""
+    Generators({"root": root}, with_globals=False).restore(saved["generators"], create=False)
+    for path, value in saved["values"]:
+        owner, now = _container(_follow(root, path[:-1])), _follow(root, path)
+        if type(now) is list and type(value) is list:
+            now[:] = value
+        elif type(now) is type(value) and isinstance(owner, dict):
+            owner[path[-1]] = value
+
+
+def open_iterators(root: Any) -> list[Any]:
+    """Return the iterators and files in `root`, which reading would use up for good."""
+    members = (one for _, each in _containers(root) for _, one in _members(each))
+    is_builtin = ("builtins", "itertools", "_io", "_csv")
+    return [
+        each
+        for each in members
+        if isinstance(each, io.IOBase)
+        or (hasattr(type(each), "__next__") and type(each).__module__ in is_builtin)
+    ]
+
+
+@contextlib.contextmanager
+def file_offsets_kept(root: Any) -> Iterator[None]:
+    """Put back the offsets of the files in `root`, which a forked process shares with this one."""
+    offsets = {}
+    for each in open_iterators(root):
+        with contextlib.suppress(AttributeError, OSError, ValueError):
+            if each.readable() and stat.S_ISREG(os.fstat(number := each.fileno()).st_mode):
+                offsets[number] = os.lseek(number, 0, os.SEEK_CUR)
+    try:
+        yield
+    finally:
+        for number, offset in offsets.items():
+            os.lseek(number, offset, os.SEEK_SET)
+
+
+def shuffles_without_a_seed(root: Any) -> bool:
+    """Return whether `root` holds a Hugging Face stream that the operating system has seeded.
+
+    Such a stream has shuffled its shards when it was built, so its generator cannot restore that.
+    """
+    for _, each in _containers(root):
+        for _, member in _members(each):
+            if is_hugging_face(member):
+                bits = getattr(_container(member).get("generator"), "bit_generator", None)
+                entropy = getattr(getattr(bits, "seed_seq", None), "entropy", None)
+                if isinstance(entropy, int) and entropy >= 2**64:
+                    return True
+    return False
+
+
+def is_hugging_face(value: Any) -> bool:
+    """Return whether `value` is part of a stream of the `datasets` library."""
+    return type(value).__module__ == "datasets.iterable_dataset"
+
+
+def has_state(value: Any) -> bool:
+    """Return whether `value` follows the convention of `state_dict` and `load_state_dict`."""
+    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+
+
+def digest(value: Any, crc: int = 0, depth: int = 6) -> int:
+    """Return a checksum of a sample, which is the same in every process."""
+    if isinstance(value, torch.Tensor):
+        if value.layout != torch.strided or value.is_nested:
+            return crc
+        flat = value.detach().flatten()
+        return digest(flat[:: len(flat) // 512 + 1].tolist(), crc)
+    if value is None or isinstance(value, str | int | float | complex | os.PathLike):
+        return zlib.crc32(ascii(value).encode(), crc)
+    if isinstance(value, bytes | bytearray):
+        return zlib.crc32(value[:: len(value) // _MAX_BYTES + 1], crc)
+    if getattr(getattr(value, "dtype", None), "hasobject", False):
+        value = value.tolist()
+    elif hasattr(type(value), "tobytes"):  # arrays and images
+        return digest(value.tobytes(), crc)
+    if isinstance(value, list | tuple) and all(type(each) in (int, float) for each in value):
+        return zlib.crc32(repr(list(value)).encode(), crc)
+    parts: Iterable[Any] = ()
+    if isinstance(value, Mapping):
+        # WebDataset adds the path of its local copy, which may differ by machine.
+        parts = [value[key] for key in sorted(value, key=str) if key != "__local_path__"]
+    elif isinstance(value, list | tuple):
+        parts = value
+    elif isinstance(value, (set, frozenset)):
+        parts = sorted(value, key=str)
+    elif not isinstance(value, _CODE):
+        slots = [getattr(value, name, None) for name in getattr(type(value), "__slots__", ())]
+        parts = [*slots, *getattr(value, "__dict__", {}).values()]
+    for part in parts if depth else ():
+        crc = digest(part, crc, depth - 1)
+    return crc
+
+
+def _own_state(root: Any) -> Any:
+    try:
+        return copy.deepcopy(root.state_dict()) if has_state(root) else None
+    except Exception:  # some have a state only once they are being read
+        return None
+
+
+def _container(value: Any) -> Any:
+    """Return the dict, list, set or deque that holds the members of `value`, or None."""
+    if isinstance(value, dict | list | set | deque):
+        return value if len(value) <= _MAX_MEMBERS else None
+    if isinstance(value, (*_CODE, torch.Tensor, torch.nn.Module, random.Random)):
+        return None
+    attributes = getattr(value, "__dict__", None)
+    is_shared = type(value).__module__.partition(".")[0] in _SHARED_PACKAGES
+    return attributes if type(attributes) is dict and not is_shared else None
+
+
+def _members(container: Any) -> list[tuple[Any, Any]]:
+    if len(container) > _MAX_FOLLOWED or isinstance(container, set):
+        return []
+    return list(container.items() if isinstance(container, dict) else enumerate(container))
+
+
+def _containers(root: Any) -> Iterator[tuple[Path, Any]]:
+    seen: set[int] = set()
+    waiting: deque[tuple[Path, Any]] = deque([((), root)])
+    while waiting and len(seen) < _MAX_OBJECTS:
+        path, value = waiting.popleft()
+        container = _container(value)
+        if container is not None and id(container) not in seen:
+            seen.add(id(container))
+            yield path, container
+            waiting.extend(((*path, key), member) for key, member in _members(container))
+
+
+def _follow(root: Any, path: Iterable[Any]) -> Any:
+    for key in path:
+        root = dict(_members(_container(root) or ())).get(key)
+    return root
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) is list:
+        return all(
+            type(each) in (int, float, str) or isinstance(each, os.PathLike) for each in value
+        )
+    return type(value) in (int, float)
+
+
+def _changed_keys(now: Any, old: Any) -> list[Any]:
+    """Return the keys of a dict whose values were replaced; for other containers, None if any."""
+    if isinstance(now, dict):
+        return [key for key in {*now, *old} if now.get(key, _MISSING) is not old.get(key, _MISSING)]
+    same = len(now) == len(old) and all(a is b for a, b in zip(now, old, strict=True))
+    return [] if same else [None]
+
+
+def _put_back(now: Any, old: Any, keys: list[Any]) -> None:
+    for key in keys:
+        if not isinstance(now, dict):
+            now.clear()
+            (now.update if isinstance(now, set) else now.extend)(old)
+        elif key in old:
+            now[key] = old[key]
+        else:
+            now.pop(key, None)

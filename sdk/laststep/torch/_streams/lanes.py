@@ -1,0 +1,260 @@
+"""Reads one loader worker's copy of a streaming dataset, which is called a lane.
+
+Every batch arrives with its lane's position just after it, so what was only prefetched never
+counts. A dataset's own state is not trusted to be whole, since it may leave out a shuffle buffer.
+A resume loads a state from a little earlier, reads on to the position, and compares the samples
+with saved digests. If they differ, it reads the lane again from the start of the epoch.
+
+A dataset's state may outlast an epoch, as a count of passes does. Its state after the end will not
+do to restore that: loaded, it means "nothing is left" to some datasets and "start again" to others.
+So a lane keeps the last state from before the end, and a new copy reads from there to the end.
+"""
+
+from __future__ import annotations
+
+import copy
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch.utils.data import IterableDataset, get_worker_info
+
+from laststep.torch._data.batches import Settings, set_worker_seed
+from laststep.torch._random import derive, seeded
+from laststep.torch._streams import dataset_state
+from laststep.torch._streams.dataset_state import Snapshot, digest, has_state, is_hugging_face
+
+CHECKED_SAMPLES = 32
+"""A resume reads at least this many samples from a saved state before it trusts that state."""
+
+Saved = tuple[Any, Any, tuple[int, int, int]]
+"""The states of the dataset and its iterator, and the epoch, position and size of the next read."""
+
+
+@dataclass(frozen=True)
+class Lane:
+    """A lane's position. It is not a dict or a tuple, so that pin_memory leaves it alone."""
+
+    reads: tuple[tuple[int, int], ...] = ()
+    """Runs of (samples at a time, times). A replay repeats them, to meet the same seeds."""
+    ended: bool = False
+    digests: tuple[tuple[int, int], ...] = ()
+    """The position behind each of the latest reads, and a digest of its first and last samples."""
+    latest: Saved | None = None
+    prior: Saved | None = None
+    """The state before the latest read."""
+    anchors: tuple[Saved, ...] = ()
+    """Up to two older states, the first of which a resume starts from."""
+    before: Saved | None = None
+    """The state from which the epoch before this one is read to its end."""
+
+    @property
+    def samples(self) -> int:
+        """How many samples of the epoch have been read."""
+        return sum(size * times for size, times in self.reads)
+
+    def after(self, size: int, checksum: int) -> Lane:
+        """Return the lane after one more read."""
+        *earlier, (last, times) = self.reads or [(size, 0)]
+        runs = [(size, times + 1)] if last == size else [(last, times), (size, 1)]
+        digests = (*self.digests, (self.samples + size, checksum))[-CHECKED_SAMPLES:]
+        return replace(self, reads=(*earlier, *runs), digests=digests)
+
+    def following(self, old: Lane) -> Lane:
+        """Return the lane with the older states of `old`, which workers do not send each time."""
+        anchors = old.anchors
+        if self.latest and not self.ended:
+            since = self.samples - (anchors[-1][2][1] if anchors else 0)
+            anchors = (*anchors[-1:], self.latest) if since >= CHECKED_SAMPLES else anchors
+        return replace(self, anchors=anchors, before=old.before)
+
+    def next_epoch(self, ran_out: bool) -> Lane:
+        """Return the lane at the start of the next epoch."""
+        state = self.latest if ran_out or self.ended else self.prior
+        return Lane(before=(state or self.latest) if self.reads else self.before)
+
+    def describe(self) -> dict[str, Any]:
+        """Return the lane as a checkpoint stores it."""
+        return dict(vars(self))
+
+    @classmethod
+    def of(cls, saved: Mapping[str, Any]) -> Lane:
+        """Return the lane that a checkpoint describes."""
+        if "latest" in saved:
+            return cls(**saved)
+        # The first release kept one state, and no digests.
+        state = (saved["dataset"], saved["iterator"], saved["next_read"])
+        latest = None if state[0] is None and state[1] is None else state
+        if not saved["reads"]:
+            return cls(before=latest)
+        return cls(
+            saved["reads"], saved["ended"], (), latest, None, (latest,) * 2 if latest else ()
+        )
+
+
+@dataclass(frozen=True)
+class Ready:
+    """What a worker says once its lane is in position."""
+
+    replayed: int
+    """How many samples it has read from the start of the epoch to get there."""
+    repeats: bool
+    """Whether the samples before the position were those of the checkpoint."""
+
+
+@dataclass
+class Lanes(IterableDataset[Any]):
+    """Yields `Ready`, and then (lane index, lane, batch), or None for a turn that is passed."""
+
+    settings: Settings
+    rank: int
+    share: tuple[int, int]
+    """Which of how many parts of each read this rank keeps."""
+    seeds_by_rank: bool
+    epoch: int
+    lanes: tuple[Lane, ...]
+    turn: int
+    kept: Mapping[str, Any] | None = None
+    """The dataset's generators and counters at the start of the epoch, if they must be restored."""
+    undo: Callable[[], None] | None = None
+    """Takes back, in a forked worker, what another pass has done to the dataset."""
+
+    @property
+    def base_seed(self) -> int:
+        """The seed of worker 0."""
+        return self.settings.base_seed(self.epoch, self._shard)
+
+    @property
+    def _shard(self) -> int | None:
+        # Ranks that share a stream must draw alike, or a stream that shuffles would differ.
+        return self.rank if self.seeds_by_rank else None
+
+    def __iter__(self) -> Iterator[Any]:
+        info = get_worker_info()
+        index = info.id if info else 0
+        lane = self.lanes[index]
+        if self.undo:
+            self.undo()
+            self._announce(index)
+        samples, ready = (iter(()), Ready(0, True)) if lane.ended else self._open(index, lane)
+        yield ready
+        if index < self.turn:
+            # DataLoader always starts with worker 0, and this one has had its turn.
+            yield None
+        lane = replace(lane, anchors=(), before=None)
+        size = self.settings.full_step(self.share[1])
+        while not lane.ended:
+            with seeded(self._seed(index, lane.samples)):
+                step = list(itertools.islice(samples, size if lane.reads else 1))
+                prior = lane.latest
+                if step and not lane.reads:
+                    # In case the lane ends, or is left, within its first batch.
+                    lane = replace(lane, latest=self._state(samples, 0, size))
+                    prior = lane.latest and (*lane.latest[:2], (self.epoch, 0, size - 1))
+                    step += itertools.islice(samples, size - 1)
+            if not step or (len(step) < size and self.settings.drop_last):
+                return
+            # Before collating, which may change the samples.
+            seed, lane = self._seed(index, lane.samples), lane.after(len(step), _checksum(step))
+            with seeded(derive(seed, self.rank)):
+                batch = self.settings.batch(self.settings.part(step, *self.share))
+            if len(step) < size:
+                lane = replace(lane, ended=True)
+            else:
+                lane = replace(lane, prior=prior, latest=self._state(samples, lane.samples, size))
+            yield index, lane, batch
+
+    def _state(self, samples: Iterator[Any], position: int, size: int) -> Saved | None:
+        dataset = self.settings.dataset
+        states = [_state_of(dataset), None if samples is dataset else _state_of(samples)]
+        if all(each is None for each in states):
+            return None
+        return states[0], states[1], (self.epoch, position, size)
+
+    def _open(self, index: int, lane: Lane) -> tuple[Iterator[Any], Ready]:
+        dataset = self.settings.dataset
+        # Without digests nothing would show that a shuffle buffer is missing from the state.
+        if len(lane.anchors) == 2 and (lane.digests or not is_hugging_face(dataset)):
+            snapshot = Snapshot(dataset)
+            self._restore_kept()
+            if (samples := self._from_anchor(index, lane)) is not None:
+                return samples, Ready(0, True)
+            snapshot.undo()()
+        # A Hugging Face stream starts each epoch from set_epoch() alone.
+        if lane.before and not is_hugging_face(dataset):
+            epoch, position, size = lane.before[2]
+            earlier = replace(self, epoch=epoch)
+            earlier._announce(index)
+            earlier._read(earlier._load(index, lane.before), index, position, size)
+            self._announce(index)
+        self._restore_kept()
+        samples = self._load(index, None)
+        position, repeats = self._read_up_to(samples, index, lane, 0)
+        if position != lane.samples:
+            raise ValueError(
+                f"the stream ended after {position} samples; the checkpoint is at {lane.samples}"
+            )
+        return samples, Ready(position, repeats)
+
+    def _from_anchor(self, index: int, lane: Lane) -> Iterator[Any] | None:
+        """Return the samples behind the lane's position, if a saved state leads there."""
+        anchor = lane.anchors[0]
+        try:
+            samples = self._load(index, anchor)
+            position, matched = self._read_up_to(samples, index, lane, anchor[2][1])
+        except Exception:
+            # A shuffled Hugging Face stream cannot load its own state in a worker. An error that
+            # has another cause comes again when the lane is read from its start.
+            return None
+        return samples if matched and position == lane.samples else None
+
+    def _restore_kept(self) -> None:
+        if self.kept:
+            dataset_state.restore(self.settings.dataset, self.kept)
+
+    def _read_up_to(
+        self, samples: Iterator[Any], index: int, lane: Lane, position: int
+    ) -> tuple[int, bool]:
+        """Repeat the lane's reads from `position`. Return their end, and whether they matched."""
+        digests, matched, start = dict(lane.digests), True, 0
+        for size, times in lane.reads:
+            start, todo = start + size * times, range(start, start + size * times, size)
+            for _ in todo[max(0, position - todo.start) // size :]:
+                step = self._read(samples, index, position, size)
+                position += len(step)
+                if len(step) < size:
+                    return position, False
+                matched = matched and (
+                    position not in digests or digests[position] == _checksum(step)
+                )
+        return position, matched
+
+    def _announce(self, index: int) -> None:
+        self.settings.announce(self.epoch)
+        set_worker_seed(self.base_seed + index)
+
+    def _load(self, index: int, saved: Saved | None) -> Iterator[Any]:
+        dataset, iterator, _ = saved or (None, None, None)
+        with seeded(self._seed(index, "open")):
+            if dataset is not None:
+                self.settings.dataset.load_state_dict(copy.deepcopy(dataset))
+            samples: Any = iter(self.settings.dataset)
+            if iterator is not None:
+                samples.load_state_dict(copy.deepcopy(iterator))
+        return samples  # type: ignore[no-any-return]
+
+    def _read(self, samples: Iterator[Any], index: int, position: int, size: int) -> list[Any]:
+        with seeded(self._seed(index, position)):
+            return list(itertools.islice(samples, size))
+
+    def _seed(self, index: int, position: int | str) -> int:
+        return derive(self.settings.seed, self.epoch, self._shard, index, position)
+
+
+def _checksum(step: list[Any]) -> int:
+    return digest(step[0], digest(step[-1]) if len(step) > 1 else 0)
+
+
+def _state_of(source: Any) -> Any:
+    return copy.deepcopy(source.state_dict()) if has_state(source) else None

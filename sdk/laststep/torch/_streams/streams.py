@@ -1,0 +1,392 @@
+"""Batches from a streaming dataset.
+
+Each loader worker reads one lane: its copy of the dataset, which splits itself between workers as
+for any DataLoader. If all ranks have the same stream, each reads all of it and keeps its own part
+of each step's samples; positions then mean the same at any world size. If the stream is split by
+rank, each rank uses all of its own. Which it is, is found by comparing their first samples.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import logging
+import sys
+from collections.abc import Generator, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from laststep._resume_check import findings
+from laststep._runtime import current_job
+from laststep.errors import UsageError
+from laststep.torch._data.batches import ONE_FORKED_WORKER, Reading, Settings
+from laststep.torch._loop import script
+from laststep.torch._parallel.mesh import DataParallel
+from laststep.torch._streams import dataset_state
+from laststep.torch._streams.lanes import CHECKED_SAMPLES, Lane, Lanes
+from laststep.torch._streams.stream_cursor import Cursor, Opened
+from laststep.torch._streams.stream_ranks import StreamRanks
+
+_log = logging.getLogger("laststep")
+PATIENCE_SECONDS = {True: 120.0, False: 10.0}
+"""How long a rank waits for the others to begin reading, by whether it is about to train."""
+_PROBE_BATCH, _PROBE_BATCHES = 16, 16
+
+Batches = Generator[tuple[Any, Cursor], None, None]
+
+
+class Streamed:
+    """A source of batches whose cursor is a `Cursor`."""
+
+    def __init__(self, settings: Settings, presharded: bool, ranks: DataParallel) -> None:
+        self._settings, self._ranks = settings, ranks
+        self._name = type(settings.dataset).__name__
+        self._claimed = self._split = presharded
+        self._compared = False
+        """Whether `_split` comes from a comparison of several ranks."""
+        self._others = StreamRanks(script.site(script.stack()))
+        self._waited = self._joined = self._loaded = self._repeats = self._used_claim = False
+        self._workers: int = settings.options.get("num_workers", 0)
+        self._is_used_up = not self._workers and bool(
+            dataset_state.open_iterators(settings.dataset)
+        )
+        """Whether reading the dataset here may use up something that cannot be put back."""
+        self.first = Cursor((Lane(),) * max(1, self._workers))
+        self._token: object = None
+        self._counters: set[dataset_state.Path] = set()
+        self._opened: Opened | None = None
+        self._started: tuple[Cursor, Iterator[Any]] | None = None
+        # Only to have DataLoader check its keywords now.
+        settings.data_loader(settings.dataset, persistent_workers=False)
+
+    def after_join(self) -> None:
+        """Refuse what a resume could not repeat, as far as that shows without reading."""
+        self._joined = True
+        if dataset_state.shuffles_without_a_seed(self._settings.dataset):
+            raise UsageError(
+                "the stream is shuffled without a seed, so a resume would read it in another "
+                "order: give shuffle() a seed, the same on every rank"
+            )
+
+    def batch_count(self) -> int:
+        """Return the number of batches in a whole epoch, if the dataset has a length."""
+        if not hasattr(self._settings.dataset, "__len__"):
+            raise TypeError("this streaming dataset has no length")
+        if self._opened is None and self._others.epoch is None and not self._loaded:
+            self._compare(0, self.first, patient=False)
+        full = self._settings.full_step(self._share()[1])
+        size = len(self._settings.dataset)
+        return size // full if self._settings.drop_last else -(-size // full)
+
+    def _share(self) -> tuple[int, int]:
+        return (0, 1) if self._split else self._ranks.rank_and_size()
+
+    def _shards(self) -> int | None:
+        return self._ranks.rank_and_size()[1] if self._split else None
+
+    def next_epoch(self, epoch: int, cursor: Cursor, ran_out: bool) -> Cursor:
+        """Return the cursor at the start of the next epoch."""
+        lanes = tuple(lane.next_epoch(ran_out) for lane in cursor.lanes)
+        is_live = cursor.token is self._token
+        kept = self._kept_now() if is_live else cursor.kept_at_end or cursor.kept
+        return Cursor(lanes, kept=kept, token=cursor.token)
+
+    def _kept_now(self) -> dict[str, Any]:
+        if self._opened:
+            self._counters |= self._opened.changed_values()
+        return dataset_state.capture(self._settings.dataset, self._counters)
+
+    def at_end(self, cursor: Cursor) -> bool:
+        """Return whether the epoch is known to have no more batches."""
+        return all(lane.ended for lane in cursor.lanes) and not self._split
+
+    def describe(self, cursor: Cursor) -> dict[str, Any]:
+        """Return a cursor as a checkpoint stores it."""
+        return {
+            "lanes": [lane.describe() for lane in cursor.lanes],
+            "turn": cursor.turn,
+            "shards": self._shards(),
+            "ranks": self._ranks.rank_and_size()[1] if cursor.batches else None,
+            "compared": self._compared,
+            "padded": cursor.padded,
+            "kept": cursor.kept,
+            "kept_at_end": cursor.kept_at_end,
+        }
+
+    def seek(self, position: Mapping[str, Any]) -> Cursor:
+        """Return the cursor of a stored position, and move the dataset there."""
+        if "lanes" not in position:
+            raise ValueError("the saved position is that of another kind of dataset or loader")
+        lanes, epoch = tuple(map(Lane.of, position["lanes"])), position["epoch"]
+        kept = position.get("kept"), position.get("kept_at_end")
+        cursor = Cursor(lanes, position["turn"], position.get("padded", 0), *kept)
+        self._started, self._token, self._loaded = None, None, True
+        self._counters |= {tuple(path) for path, _ in (kept[1] or kept[0] or {}).get("values", ())}
+        if self._opened:
+            self._opened.undo()
+            self._opened = None
+        if position.get("compared"):
+            self._compared, self._split = True, position["shards"] is not None
+        elif position.get("ranks") == 1 < self._ranks.rank_and_size()[1]:
+            self._compare(0, self.first, patient=True)
+        fits = (len(lanes), position["shards"]) == (len(self.first.lanes), self._shards())
+        if not fits:
+            self._require_movable(cursor, position["shards"])
+            return Cursor(self.first.lanes)
+        if cursor.batches:
+            # Now, while the job is known to be restoring, and not within a step that is timed.
+            self._started = cursor, self._open(epoch, cursor, Reading())[1]
+        return cursor
+
+    def _require_movable(self, cursor: Cursor, shards: int | None) -> None:
+        has_state = any(lane.before for lane in cursor.lanes)
+        # A Hugging Face stream starts each epoch from set_epoch() alone.
+        if not cursor.batches and (
+            not has_state or dataset_state.is_hugging_face(self._settings.dataset)
+        ):
+            return
+        when = "in the middle of an epoch" if cursor.batches else "from its saved state"
+        if len(cursor.lanes) != len(self.first.lanes):
+            raise ValueError(
+                f"a stream cannot go on {when} with another num_workers: "
+                f"it was read by {len(cursor.lanes)}, and is by {len(self.first.lanes)} now"
+            )
+        raise ValueError(
+            f"a stream that is split by rank can go on {when} only with the same number of ranks "
+            f"(it had {shards or 1} parts, and has {self._shards() or 1} now). Go back to that "
+            "number; a stream that is the same on all ranks can change it"
+        )
+
+    def read(self, epoch: int, cursor: Cursor, reading: Reading) -> Batches:
+        """Yield the rest of an epoch, each batch with the cursor behind it."""
+        if not (cursor.batches or reading.aside):
+            self._check_start(epoch, cursor, reading)
+        place, own = self._ranks.rank_and_size(), self._own_batches(epoch, cursor, reading)
+        keeps_step = self._split and self._compared and place[1] > 1 and StreamRanks.exist()
+        first_checksum, is_exiting = None, sys.is_finalizing
+        try:
+            for batch, cursor in own:
+                if cursor.batches == 1:
+                    first_checksum = cursor.lanes[cursor.turn - 1].digests[-1][1]
+                if reading.feeds_steps() and StreamRanks.exist():
+                    if first_checksum is not None and (self._compared or place[1] == 1):
+                        shard = place[0] if self._split else None
+                        self._others.require_same_start(epoch, shard, first_checksum)
+                    first_checksum = None
+                    if keeps_step:
+                        self._others.report(epoch, place, cursor.batches, ended=False)
+                yield batch, cursor
+                self._check_claim()
+        finally:
+            own.close()
+            if keeps_step and not is_exiting() and reading.feeds_steps():
+                self._others.report(epoch, place, cursor.batches, ended=True)
+        self._used_claim = not self._compared
+        if keeps_step and reading.feeds_steps():
+            yield from self._padding(epoch, cursor, reading)
+
+    def _padding(self, epoch: int, cursor: Cursor, reading: Reading) -> Batches:
+        """Repeat this rank's first batches until every rank's stream has ended."""
+        size = self._ranks.rank_and_size()[1]
+        start = Cursor(tuple(Lane(before=lane.before) for lane in cursor.lanes), kept=cursor.kept)
+        reading = replace(reading, aside=True)
+        passes = (self._own_batches(epoch, start, reading) for _ in itertools.count())
+        again = itertools.islice(itertools.chain.from_iterable(passes), cursor.padded, None)
+        while self._others.any_has_more(epoch, size, cursor.batches + cursor.padded):
+            if not cursor.padded:
+                _log.warning(
+                    "%s has ended after %d batches on this rank, and goes on on others. Its first "
+                    "batches are repeated until the epoch ends everywhere.",
+                    self._name,
+                    cursor.batches,
+                )
+            cursor = replace(cursor, padded=cursor.padded + 1)
+            yield next(again)[0], cursor
+
+    def _own_batches(self, epoch: int, cursor: Cursor, reading: Reading) -> Batches:
+        is_exiting = sys.is_finalizing  # by then this module's names may be gone
+        # After a cut at its very last batch, a stream may need one more pass to notice its end.
+        for _ in range(2 if epoch and not cursor.batches else 1):
+            cursor, messages = self._open(epoch, cursor, reading)
+            opened = None if self._is_apart(reading) else self._opened
+            try:
+                for index, lane, batch in filter(None, messages):
+                    lanes = list(cursor.lanes)
+                    lanes[index] = lane.following(lanes[index])
+                    cursor = replace(cursor, lanes=tuple(lanes), turn=index + 1, token=object())
+                    if opened:
+                        self._token = cursor.token
+                        opened.saw(cursor)
+                        if lane.ended:
+                            cursor = replace(cursor, kept_at_end=self._kept_now())
+                    yield batch, cursor
+            finally:
+                del messages
+                if opened and not is_exiting():
+                    opened.close()
+            if cursor.batches:
+                return
+            cursor = Cursor(self.first.lanes, token=self._token)
+        raise ValueError(
+            f"{self._name} gave no batch in epoch {epoch}: "
+            "each iter() of a streaming dataset that has run out must start it again"
+        )
+
+    def _is_apart(self, reading: Reading) -> bool:
+        """Return whether other processes read, which leaves this one's dataset as it is."""
+        return bool(self._workers or reading.aside or reading.threaded)
+
+    def _open(self, epoch: int, cursor: Cursor, reading: Reading) -> tuple[Cursor, Iterator[Any]]:
+        """Return the cursor with what the dataset keeps, and the messages that follow it."""
+        dataset, opened, apart = self._settings.dataset, self._opened, self._is_apart(reading)
+        if self._started and self._started[0] is cursor and (self._workers or not apart):
+            started, self._started = self._started, None
+            return started
+        if not reading.aside:
+            self._started, self._token = None, None if apart else self._token
+        again = opened if opened and opened.cursor is cursor else None
+        is_live = not apart and (again.was_live if again else cursor.token is self._token)
+        if again and not apart:
+            again.undo()
+        if not reading.aside:
+            self._settings.announce(epoch)
+        kept = None if is_live else cursor.kept
+        lanes = self._lanes(epoch, Cursor(self.first.lanes) if is_live else cursor, kept)
+        options: dict[str, Any] = {"persistent_workers": False}  # they learn their positions once
+        if apart and not self._workers:
+            options |= ONE_FORKED_WORKER
+            lanes.undo = opened.undo if opened else _nothing
+        elif not apart:
+            self._opened = Opened(dataset, cursor, is_live, again if self._is_used_up else None)
+            is_in_position = cursor.batches and not cursor.lanes[0].ended
+            self._token = cursor.token if is_in_position else object()
+        elif reading.aside:
+            lanes.undo = _nothing  # it makes the worker announce the epoch to its own copy
+        if kept is None:
+            cursor = replace(cursor, kept=dataset_state.capture(dataset, self._counters))
+        messages: Iterator[Any] = iter(self._settings.data_loader(lanes, **options))
+        self._report([next(messages) for _ in cursor.lanes], cursor)
+        return cursor, messages
+
+    def _lanes(self, epoch: int, cursor: Cursor, kept: Mapping[str, Any] | None) -> Lanes:
+        rank, by_rank = self._ranks.rank_and_size()[0], self._claimed and self._split
+        return Lanes(
+            self._settings, rank, self._share(), by_rank, epoch, cursor.lanes, cursor.turn, kept
+        )
+
+    def _report(self, workers: list[Any], cursor: Cursor) -> None:
+        if (replayed := sum(each.replayed for each in workers)) > 4 * CHECKED_SAMPLES * len(
+            workers
+        ):
+            _log.warning(
+                "Restored the position in %s by reading %d samples again. A state_dict() and "
+                "load_state_dict() that hold any shuffle buffer or shuffled order avoid that.",
+                self._name,
+                replayed,
+            )
+        if not all(each.repeats for each in workers):
+            findings.note_difference(
+                "Loader",
+                current_job.step() or 0,
+                f"{self._name} gives other samples before the saved position than it did then, so "
+                "this epoch may miss some and repeat others. Its data or its seed has changed",
+            )
+
+    def _check_start(self, epoch: int, cursor: Cursor, reading: Reading) -> None:
+        """Before an epoch: compare the ranks' streams, and require that this one repeats."""
+        if self._joined and not (self._repeats or self._loaded):
+            first, second = (self._probe(epoch, cursor, reading, 1) for _ in range(2))
+            if first != second:
+                raise UsageError(
+                    f"{self._name} gives other samples each time that it is read, so a resume "
+                    "could not find its position. Seed it, or have it draw from the global "
+                    "generators of torch, NumPy or random, which the Loader seeds"
+                )
+            self._repeats = True
+        self._compare(epoch, cursor, reading.patient and not self._loaded, reading)
+
+    def _compare(
+        self, epoch: int, cursor: Cursor, patient: bool, reading: Reading | None = None
+    ) -> None:
+        if self._compared or not StreamRanks.exist():
+            return
+        place, is_first = self._ranks.rank_and_size(), self._others.epoch is None
+        if is_first:
+            how = reading or Reading()
+            self._others.offer(
+                epoch, place, lambda: self._probe(epoch, cursor, how, _PROBE_BATCHES)
+            )
+        if place[1] == 1:
+            return
+        waits = not self._used_claim and (is_first or (patient and not self._waited))
+        self._waited = self._waited or patient
+        split = self._others.compare(place, self._claimed, PATIENCE_SECONDS[patient] * waits)
+        if split is not None:
+            self._accept(split, may_change=not self._used_claim)
+
+    def _check_claim(self) -> None:
+        """In an epoch that began before all ranks were reading: see whether they are by now."""
+        if not self._compared and self._others.epoch is not None and StreamRanks.exist():
+            place = self._ranks.rank_and_size()
+            split = self._others.compare(place, self._claimed, 0) if place[1] > 1 else None
+            if split is not None:
+                self._accept(split, may_change=False)
+
+    def _accept(self, split: bool, may_change: bool) -> None:
+        if split != self._split and not may_change:
+            raise UsageError(
+                f"{self._name} is {'split by rank' if split else 'the same on all ranks'}, which "
+                f"showed only after this rank had begun to use it: pass presharded={split}"
+            )
+        if split and self._settings.global_batch_size:
+            raise UsageError(
+                f"{self._name} is split by rank, so it gives other samples at another world size "
+                "and can have no global_batch_size: pass the whole stream on every rank"
+            )
+        self._compared, self._split = True, split
+
+    def _probe(self, epoch: int, cursor: Cursor, reading: Reading, batches: int) -> list[int]:
+        """Return the digests of the first samples, and leave the dataset as it is."""
+        dataset = self._settings.dataset
+        settings = replace(
+            self._settings,
+            batch_size=_PROBE_BATCH,
+            collate=_digests,
+            drop_last=False,
+            global_batch_size=None,
+        )
+        lanes = Lanes(
+            settings,
+            self._ranks.rank_and_size()[0],
+            (0, 1),
+            self._claimed,
+            epoch,
+            cursor.lanes,
+            0,
+            cursor.kept,
+        )
+        options: dict[str, Any] = {"persistent_workers": False, "pin_memory": False}
+        with contextlib.ExitStack() as cleanup:
+            if self._opened and self._opened.cursor is cursor:
+                self._opened.undo()
+            settings.announce(epoch)
+            cleanup.enter_context(dataset_state.file_offsets_kept(dataset))
+            if not self._workers and (self._is_used_up or reading.threaded):
+                options |= ONE_FORKED_WORKER
+            elif not self._workers:
+                cleanup.enter_context(dataset_state.undone(dataset))
+            messages = (
+                each
+                for each in settings.data_loader(lanes, **options)
+                if isinstance(each, tuple | list)
+            )
+            cleanup.callback(messages.close)
+            return [one for each in itertools.islice(messages, batches) for one in each[2]]
+
+
+def _digests(samples: list[Any]) -> list[int]:
+    return [dataset_state.digest(each) for each in samples]
+
+
+def _nothing() -> None:
+    pass

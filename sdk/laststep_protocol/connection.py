@@ -1,0 +1,121 @@
+"""A connection to the sidecar that outlives the sidecar: it redials, and says everything again."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import select
+import socket
+import threading
+import time
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+from laststep_protocol import codec
+from laststep_protocol.messages import Hello, Welcome
+
+Orders = TypeVar("Orders")
+
+REDIAL_SECONDS = 0.1
+PROGRESS_MILLISECONDS = 200
+# Each update takes a core from training, here and in the sidecar, so a calm job sends fewer.
+CALM_PROGRESS_MILLISECONDS = 1000
+CALM_AFTER_SECONDS = 2.0
+
+
+class Link(Generic[Orders]):
+    """All I/O happens on its own thread, which also runs the three callbacks."""
+
+    def __init__(
+        self,
+        path: str,
+        hello: Hello,
+        orders_type: type[Orders],
+        *,
+        status: Callable[[], object],
+        on_orders: Callable[[Orders], None],
+        on_refusal: Callable[[str], None],
+    ) -> None:
+        self._path, self._hello, self._orders_type = path, hello, orders_type
+        self._status, self._on_orders, self._on_refusal = status, on_orders, on_refusal
+        self._nudged, self._nudge = socket.socketpair()
+        self._nudge.setblocking(False)
+        self._socket: socket.socket | None = None
+        self._closing = False
+        self._thread = threading.Thread(target=self._run, name="laststep-link", daemon=True)
+        self.connected = False
+
+    def start(self) -> None:
+        os.register_at_fork(after_in_child=self._drop_inherited_sockets)
+        self._thread.start()
+
+    def nudge(self) -> None:
+        """Send the status now, rather than with the next progress update."""
+        with contextlib.suppress(OSError):  # full: a nudge is already on its way
+            self._nudge.send(b".")
+
+    def close(self) -> None:
+        """Send the status a last time, if the sidecar is there to take it."""
+        self._closing = True
+        self.nudge()
+        self._thread.join(timeout=1)
+
+    def _drop_inherited_sockets(self) -> None:
+        for inherited in (self._socket, self._nudge, self._nudged):
+            if inherited is not None:
+                inherited.close()
+
+    def _run(self) -> None:
+        try:
+            self._keep_dialling()
+        except Exception as error:  # otherwise whoever waits for orders would wait for ever
+            self._on_refusal(f"the connection to the sidecar broke down: {error!r}")
+            raise
+
+    def _keep_dialling(self) -> None:
+        while not self._closing:
+            with socket.socket(socket.AF_UNIX) as self._socket, contextlib.suppress(OSError):
+                self._socket.connect(self._path)
+                self._converse(self._socket)
+            self.connected = False
+            if not self._closing:
+                time.sleep(REDIAL_SECONDS)
+
+    def _converse(self, peer: socket.socket) -> None:
+        peer.sendall(codec.encode(self._hello))
+        poller = select.poll()  # select() fails in a process with over 1,024 open files
+        poller.register(peer, select.POLLIN)
+        poller.register(self._nudged, select.POLLIN)
+        unread = b""
+        sent: object = None
+        stirred = time.monotonic()
+        while True:
+            calm = time.monotonic() - stirred > CALM_AFTER_SECONDS
+            timeout = CALM_PROGRESS_MILLISECONDS if calm else PROGRESS_MILLISECONDS
+            if readable := {descriptor for descriptor, _ in poller.poll(timeout)}:
+                stirred = time.monotonic()
+            if self._nudged.fileno() in readable:
+                self._nudged.recv(4096)
+            closing = self._closing
+            if peer.fileno() in readable:
+                if not (data := peer.recv(1 << 16)):
+                    return
+                *lines, unread = (unread + data).split(b"\n")
+                for line in lines:
+                    self._receive(line)
+            if self.connected and (status := self._status()) != sent:
+                peer.sendall(codec.encode(status))
+                sent = status
+            if closing:
+                return
+
+    def _receive(self, line: bytes) -> None:
+        if self.connected:
+            self._on_orders(codec.decode(self._orders_type, line))
+        elif refusal := codec.decode(Welcome, line).refusal:
+            self._closing = True
+            self._on_refusal(refusal)
+        else:
+            self.connected = True
+            self._hello = dataclasses.replace(self._hello, returning=True)

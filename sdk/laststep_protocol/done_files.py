@@ -1,0 +1,120 @@
+"""The files in which ranks record that they have finished a save.
+
+With them the next attempt can commit a save that all ranks wrote, even if no sidecar heard of it.
+They lie in a folder beside the checkpoint's, so a script never sees them. A file's name says which
+ranks it is for and how their save went, so one listing tells the state of a save of any size.
+"""
+
+from __future__ import annotations
+
+import logging
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Literal
+
+from laststep.checkpoint import Checkpoint
+from laststep_protocol import codec
+from laststep_protocol.messages import SaveResult
+
+log = logging.getLogger("laststep")
+
+PREFIX = "laststep.done."
+SUPERSEDED = "superseded"
+"""A file in a save's done folder. It says that the ranks may have deleted the save."""
+
+Status = Literal["writing", "failed", "not-finite", "done"]
+WHOLE: tuple[Status, ...] = ("not-finite", "done")
+_NAME = re.compile(r"(\d{5,9})-(\d{5,9})-of-(\d{5,9})\.(failed|not-finite|done)")
+
+
+def folder(checkpoint_name: str) -> str:
+    return PREFIX + checkpoint_name
+
+
+def file_name(ranks: range, world_size: int, status: Status) -> str:
+    return f"{ranks[0]:05d}-{ranks[-1]:05d}-of-{world_size:05d}.{status}"
+
+
+def entry(
+    checkpoint_name: str, origin: str, result: SaveResult, ranks: range, world_size: int
+) -> tuple[str, bytes]:
+    """Return the path, relative to the job's, and the content of these ranks' done file."""
+    status: Status = "failed" if result.error else "not-finite" if result.not_finite else "done"
+    path = f"{folder(checkpoint_name)}/{file_name(ranks, world_size, status)}"
+    return path, codec.encode({"origin": origin, "result": result})
+
+
+def finished(names: Iterable[str]) -> list[str]:
+    """Return those of the names in a done folder that hold a result, in the order of the ranks."""
+    matches = filter(None, map(_NAME.fullmatch, names))
+    return [match[0] for match in sorted(matches, key=lambda match: int(match[1]))]
+
+
+def world_size_of(name: str) -> int:
+    return int(name.partition("-of-")[2].partition(".")[0])
+
+
+def status_of(names: Iterable[str], ranks: range | None = None) -> Status:
+    """Return how a save stands on these ranks, or on all, given the names in its done folder."""
+    files = finished(names)
+    if len(sizes := set(map(world_size_of, files))) != 1:
+        return "writing"
+    ranks = range(*sizes) if ranks is None else ranks
+    expected = ranks.start
+    for name in files:
+        first, last, _ = name.split("-", 2)
+        if int(first) != expected:
+            return "writing"
+        expected = int(last) + 1
+    if expected != ranks.stop:
+        return "writing"
+    found = {name.partition(".")[2] for name in files}
+    return "failed" if "failed" in found else "not-finite" if "not-finite" in found else "done"
+
+
+class DoneFile:
+    """One rank's done file for one save. A save does not fail for want of it.
+
+    It is created before the save's first file, and only renamed afterwards. Whoever deletes a save
+    deletes its done folder first, so a save that lost files while it was written stays unfinished.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, origin: str) -> None:
+        self._root, self._name = checkpoint.directory.parent, checkpoint.directory.name
+        self._ranks = range(checkpoint.rank, checkpoint.rank + 1)
+        self._world_size, self._origin = checkpoint.world_size, origin
+        name = file_name(self._ranks, self._world_size, "writing")
+        self.path = self._root / folder(self._name) / name
+
+    def begin(self) -> None:
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            self.path.touch()
+        except OSError as error:
+            log.debug("cannot create %s: %s", self.path, error)  # `finish` warns
+
+    def finish(self, result: SaveResult) -> None:
+        """Record the result. Call it only once the rank's files are flushed."""
+        name, data = entry(self._name, self._origin, result, self._ranks, self._world_size)
+        try:
+            if not result.error:  # on a full disk the rename alone may still work
+                with self.path.open("r+b") as file:
+                    file.write(data)
+                    file.flush()
+                    os.fsync(file.fileno())
+            self.path = self.path.rename(self._root / name)
+            flush_folder(self.path.parent)
+        except OSError as error:
+            if not result.error:
+                step = result.save.step
+                log.warning("only this attempt can commit the save of step %d: %s", step, error)
+
+
+def flush_folder(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,17 @@
+"""What a save is called. Every rank and sidecar works it out alone, and gets the same."""
+
+from __future__ import annotations
+
+import uuid
+
+from laststep_protocol.messages import Save
+
+_NAMESPACE = uuid.UUID("5d0f3c1e-7b52-4c57-9a43-6c6173747374")
+
+
+def checkpoint_uuid(token: str, save: Save) -> str:
+    return str(uuid.uuid5(_NAMESPACE, f"{token}/{save.step}/{save.ordinal}"))
+
+
+def checkpoint_name(token: str, save: Save) -> str:
+    return f"step-{save.step:09d}-{checkpoint_uuid(token, save)}"

@@ -1,0 +1,249 @@
+"""The files of a checkpoint, as docs/pytorch.md specifies them. Needs no torch.
+
+Each rank writes `state.json`, a tree whose tensors are references, and safetensors files that
+hold boxes: rectangular parts of those tensors. Any box can be read back, however it was cut.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import itertools
+import json
+import math
+import os
+import struct
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from laststep.checkpoint import rank_folder
+from laststep_protocol.shared_memory import Offer
+
+FORMAT = "laststep.torch"
+VERSION = 1
+INDEX = "state.json"
+BLOCK = 4096
+"""Headers are padded to this, which is what direct I/O asks of addresses and lengths."""
+
+DTYPES = {
+    "BOOL": ("bool", 1),
+    "U8": ("uint8", 1),
+    "I8": ("int8", 1),
+    "F8_E4M3": ("float8_e4m3fn", 1),
+    "F8_E5M2": ("float8_e5m2", 1),
+    "U16": ("uint16", 2),
+    "I16": ("int16", 2),
+    "F16": ("float16", 2),
+    "BF16": ("bfloat16", 2),
+    "U32": ("uint32", 4),
+    "I32": ("int32", 4),
+    "F32": ("float32", 4),
+    "U64": ("uint64", 8),
+    "I64": ("int64", 8),
+    "F64": ("float64", 8),
+    "C64": ("complex64", 8),
+}
+"""For each safetensors type, its name in torch and its size."""
+
+
+@dataclass(frozen=True)
+class Box:
+    offsets: tuple[int, ...]
+    shape: tuple[int, ...]
+
+    @classmethod
+    def whole(cls, shape: Sequence[int]) -> Box:
+        return cls((0,) * len(shape), tuple(shape))
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+    def narrow(self, axis: int, start: int, length: int) -> Box:
+        offsets, shape = list(self.offsets), list(self.shape)
+        offsets[axis] += start
+        shape[axis] = length
+        return Box(tuple(offsets), tuple(shape))
+
+    def overlap(self, other: Box) -> Box:
+        if self == other:
+            return self
+        starts = tuple(map(max, self.offsets, other.offsets))
+        ends = map(min, self._ends(), other._ends())
+        return Box(starts, tuple(max(0, b - a) for a, b in zip(starts, ends, strict=True)))
+
+    def blocks(self, limit: int) -> Iterator[Box]:
+        """Consecutive parts of at most `limit` elements, in row-major order."""
+        if self.count <= limit:
+            yield self
+            return
+        axis = next(axis for axis, length in enumerate(self.shape) if length > 1)
+        rows = self.shape[axis]
+        step = max(1, limit // (self.count // rows))
+        for start in range(0, rows, step):
+            yield from self.narrow(axis, start, min(step, rows - start)).blocks(limit)
+
+    def runs(self, source: Box, target: Box) -> Iterator[tuple[int, int, int]]:
+        """Its stretches that are contiguous in both boxes: (source index, target index, count)."""
+        if self == source == target:
+            yield 0, 0, self.count
+            return
+        axis = len(self.shape) - 1
+        while axis > 0 and self.shape[axis] == source.shape[axis] == target.shape[axis]:
+            axis -= 1
+        count = math.prod(self.shape[axis:])
+        for outer in itertools.product(*map(range, self.offsets[:axis], self._ends()[:axis])):
+            point = outer + self.offsets[axis:]
+            yield source._index(point), target._index(point), count
+
+    def _ends(self) -> tuple[int, ...]:
+        return tuple(a + b for a, b in zip(self.offsets, self.shape, strict=True))
+
+    def _index(self, point: tuple[int, ...]) -> int:
+        index = 0
+        for at, offset, length in zip(point, self.offsets, self.shape, strict=True):
+            index = index * length + at - offset
+        return index
+
+
+def padded(size: int) -> int:
+    return -(-size // BLOCK) * BLOCK
+
+
+def header(entries: Iterable[tuple[str, str, Box]]) -> bytes:
+    """The start of a safetensors file that holds these (name, dtype, box) in this order."""
+    table: dict[str, Any] = {}
+    offsets = {}
+    end = 0
+    for name, dtype, box in entries:
+        start, end = end, end + box.count * DTYPES[dtype][1]
+        table[name] = {"dtype": dtype, "shape": box.shape, "data_offsets": [start, end]}
+        if any(box.offsets):
+            offsets[name] = box.offsets
+    table["__metadata__"] = {"format": "pt"} | ({"offsets": json.dumps(offsets)} if offsets else {})
+    text = json.dumps(table, separators=(",", ":")).encode()
+    length = padded(8 + len(text)) - 8
+    return struct.pack("<Q", length) + text.ljust(length)
+
+
+def is_tensor(node: Any) -> bool:
+    return isinstance(node, dict) and "$tensor" in node
+
+
+@dataclass(frozen=True)
+class Extent:
+    """Where in a file a box lies."""
+
+    path: Path
+    start: int
+    box: Box
+
+
+class Stored:
+    """A checkpoint on disk, as the rank `rank` wrote it. What `offers` hold is read from there."""
+
+    def __init__(self, directory: Path, rank: int = 0, offers: Iterable[Offer] = ()) -> None:
+        self._copies = {c.original: (offer.staging, c) for offer in offers for c in offer.copies}
+        self.directory = directory
+        self.rank = rank
+        path = directory / rank_folder(rank) / INDEX
+        try:
+            self.index: dict[str, Any] = json.loads(path.read_bytes())
+        except (FileNotFoundError, NotADirectoryError):
+            raise ValueError(
+                f"{directory} is not a checkpoint of laststep.torch.State: {path} is missing"
+            ) from None
+        except ValueError as error:
+            raise ValueError(f"{path} is damaged: {error}") from None
+        if not isinstance(self.index, dict) or self.index.get("format") != FORMAT:
+            raise ValueError(f"{path} was not written by laststep.torch.State")
+        if self.index["version"] > VERSION:
+            raise ValueError(
+                f"{path} has format version {self.index['version']}, and this release reads "
+                f"up to {VERSION}: upgrade laststep"
+            )
+        self.world_size: int = self.index["world_size"]
+        self._extents: dict[int, dict[str, list[Extent]]] = {}
+        self._shared: dict[str, list[Extent]] = {}
+
+    def locate(self, reference: dict[str, Any], box: Box) -> list[Extent]:
+        """The extents that together hold that box of a tensor."""
+        name = reference["$tensor"]
+        # Sharded state at an unchanged size is all in one folder: look no further then.
+        for everywhere in (False,) if "rank" in reference else (False, True):
+            known = self._of_all() if everywhere else self._of(reference.get("rank", self.rank))
+            counts = [(each, box.overlap(each.box).count) for each in known.get(name, [])]
+            if sum(count for _, count in counts) == box.count:
+                return [extent for extent, count in counts if count]
+        raise ValueError(f"{self.directory} does not hold all of the tensor {name}")
+
+    def written(self, reference: dict[str, Any]) -> list[Extent]:
+        """The parts of a tensor that this rank wrote."""
+        extents = self._of(self.rank).get(reference["$tensor"], [])
+        return sorted(extents, key=lambda extent: extent.box.offsets)
+
+    def _of_all(self) -> dict[str, list[Extent]]:
+        if not self._shared:
+            for rank in range(self.world_size):
+                for name, extents in self._of(rank).items():
+                    self._shared.setdefault(name, []).extend(extents)
+        return self._shared
+
+    def _of(self, rank: int) -> dict[str, list[Extent]]:
+        if rank not in self._extents:
+            extents = self._extents[rank] = {}
+            for path in (self.directory / rank_folder(rank)).glob("tensors-*.safetensors"):
+                for name, extent in self._extents_in(path):
+                    extents.setdefault(name, []).append(extent)
+        return self._extents[rank]
+
+    def _extents_in(self, path: Path) -> Iterator[tuple[str, Extent]]:
+        if path in self._copies:
+            staging, copy = self._copies[path]
+            table, _ = _read_header(path, io.BytesIO(copy.head), len(copy.head))
+            return _extents(table, staging, copy.start)
+        with path.open("rb") as file:
+            table, start = _read_header(path, file, path.stat().st_size)
+        return _extents(table, path, start)
+
+
+class Reader(contextlib.ExitStack):
+    """Keeps the last file open, which spares a round trip and keeps the kernel reading ahead."""
+
+    _path: Path | None = None
+
+    def read(self, extents: Sequence[Extent], box: Box, into: memoryview) -> None:
+        """Fill `into` with the box, in row-major order."""
+        for extent in extents:
+            if extent.path != self._path:
+                self.close()
+                self._file = self.enter_context(extent.path.open("rb", buffering=0))
+                self._path = extent.path
+            size = len(into) // box.count
+            for source, target, count in box.overlap(extent.box).runs(extent.box, box):
+                rest = into[target * size : (target + count) * size]
+                position = extent.start + source * size
+                while rest:
+                    done = os.preadv(self._file.fileno(), [rest], position)
+                    if not done:
+                        raise ValueError(f"{extent.path} is cut short")
+                    rest, position = rest[done:], position + done
+
+
+def _read_header(path: Path, file: BinaryIO, size: int) -> tuple[Any, int]:
+    """Its table, and where the data starts."""
+    length = int.from_bytes(file.read(8), "little")
+    try:
+        return json.loads(file.read(min(length, size))), 8 + length
+    except ValueError as error:
+        raise ValueError(f"{path} is damaged: {error}") from None
+
+
+def _extents(table: Any, path: Path, start: int) -> Iterator[tuple[str, Extent]]:
+    offsets = json.loads(table.pop("__metadata__").get("offsets", "{}"))
+    for name, entry in table.items():
+        shape = tuple(entry["shape"])
+        box = Box(tuple(offsets.get(name, (0,) * len(shape))), shape)
+        yield name, Extent(path, start + entry["data_offsets"][0], box)

@@ -1,0 +1,111 @@
+"""A whole sidecar, less its event loop and its socket. `service` adds those."""
+
+import functools
+from collections.abc import Callable
+
+from laststep_protocol.messages import MAX_TEXT_LENGTH, STAGING_FOLDER, LauncherOrders, RankOrders
+from laststep_sidecar.context import Clock, Context, Duty
+from laststep_sidecar.coordinator.checkpoints.commit import Committer
+from laststep_sidecar.coordinator.checkpoints.garbage_collection import Upkeep
+from laststep_sidecar.coordinator.checkpoints.resume import Recovery
+from laststep_sidecar.coordinator.sync import Chair
+from laststep_sidecar.storage.repository import Repository, Unusable
+from laststep_sidecar.worker.heartbeat import Presence
+from laststep_sidecar.worker.state import Identity, Worker
+from laststep_sidecar.worker.step_history import StepHistories
+from laststep_sidecar.worker.uploads.uploader import Shipping
+from laststep_sidecar.worker.verifier import Inspector
+from laststep_store.kv.interface import Snapshot, Store, Update
+from laststep_store.schema import keys
+from laststep_store.schema.record_cache import Mirror
+from laststep_store.schema.records import in_object_storage
+
+COORDINATOR = 0
+
+
+class Sidecar:
+    def __init__(
+        self,
+        job: keys.JobKey,
+        identity: Identity,
+        store: Store,
+        clock: Clock,
+        open_repository: Callable[[str], Repository],
+        progress_seconds: float = 1.0,
+        staging: str = STAGING_FOLDER,
+    ) -> None:
+        self._staging = staging
+        self.worker = Worker(identity, Mirror(job))
+        self.context = Context(job, self.worker, store, clock, functools.cache(open_repository))
+        self._presence = Presence(self.context, progress_seconds)
+        self.duties: dict[str, Duty] = {
+            "lease": self._presence.keep_alive,
+            "report": self._presence.report,
+            "inspection": self._on_storage(Inspector(self.context).inspect),
+            "steps": StepHistories(self.context, progress_seconds).exchange,
+        }
+        shipping = Shipping(self.context)
+        self.duties |= {name: self._on_storage(duty) for name, duty in shipping.duties.items()}
+        chair = Chair(self.context)
+        coordinating = {
+            "rounds": chair.run_rounds,
+            "watchdog": chair.watch_for_hangs,
+            "recovery": self._on_storage(Recovery(self.context).recover),
+            "commits": self._on_storage(Committer(self.context).settle),
+            "upkeep": self._on_storage(Upkeep(self.context).tidy),
+        }
+        self.duties |= {name: self._as_coordinator(duty) for name, duty in coordinating.items()}
+        self._heard_from: str | None = None
+
+    @property
+    def watched(self) -> str:
+        """Only the coordinator reads what every worker writes, so traffic is linear in workers."""
+        return self.context.job.prefix + ("" if self.is_coordinator else keys.CONTROL)
+
+    @property
+    def is_coordinator(self) -> bool:
+        """A round needs every rank anyway, so there is nothing to gain from an election."""
+        return self.worker.position == COORDINATOR
+
+    def hear_store(self, update: Update) -> bool:
+        """From a watch of `watched`. False: that has changed, so begin a new watch."""
+        watched = self.watched
+        self.worker.records.apply(update)
+        self.worker.hear_records()
+        if isinstance(update, Snapshot):
+            self._presence.doubt()
+        self._heard_from = watched
+        return watched == self.watched
+
+    def _as_coordinator(self, duty: Duty) -> Duty:
+        async def coordinating() -> None:
+            # One that has just moved up knows no commits yet, and must not act as if none existed.
+            if self.is_coordinator and self._heard_from == self.watched:
+                await duty()
+
+        return coordinating
+
+    def launcher_orders(self) -> LauncherOrders | None:
+        return self.worker.launcher_orders(self._local_directory)
+
+    def rank_orders(self, token: str) -> RankOrders | None:
+        return self.worker.rank_orders(token, self._local_directory, self.context.clock.monotonic())
+
+    def _local_directory(self, path: str) -> str:
+        return self._staging if in_object_storage(path) else path
+
+    def _on_storage(self, duty: Duty) -> Duty:
+        """Storage that fails is tried again, and meanwhile shows in the job's status."""
+
+        async def reporting() -> None:
+            try:
+                await duty()
+            except (OSError, Unusable) as error:
+                self.worker.storage_errors[duty.__name__] = str(error)[:MAX_TEXT_LENGTH]
+                # A coordinator of a later release may choose what this worker cannot read.
+                if isinstance(error, Unusable):
+                    raise OSError(str(error)) from None
+                raise
+            self.worker.storage_errors.pop(duty.__name__, None)
+
+        return reporting

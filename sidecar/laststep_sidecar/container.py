@@ -1,0 +1,53 @@
+"""The sidecar as a container: set up from the environment, and stopped by SIGTERM."""
+
+import asyncio
+import os
+import signal
+import time
+from pathlib import Path
+
+from laststep_protocol import messages
+from laststep_sidecar.app import Sidecar
+from laststep_sidecar.coordinator.warning_log import TroubleLog
+from laststep_sidecar.server import Service
+from laststep_sidecar.storage.locations import open_repository
+from laststep_sidecar.worker.state import Identity
+from laststep_store import logs
+from laststep_store.kv.etcd.client import EtcdStore
+from laststep_store.kv.etcd.connection import Connection
+from laststep_store.schema.keys import JobKey
+
+
+def run() -> None:
+    logs.configure("laststep_sidecar")
+    asyncio.run(_serve())
+
+
+async def _serve() -> None:
+    job = JobKey(os.environ["LASTSTEP_NAMESPACE"], os.environ["LASTSTEP_JOB"])
+    identity = Identity(os.environ["LASTSTEP_POD_UID"], int(os.environ["LASTSTEP_WORKER"]))
+    async with EtcdStore(Connection.from_environ()) as store:
+        sidecar = Sidecar(job, identity, store, time, open_repository)
+        logs.concerning(lambda: _subject(sidecar))
+        sidecar.duties["log"] = TroubleLog(sidecar).tell
+        service = Service(sidecar, Path(os.environ[messages.SOCKET_VARIABLE]))
+        terminated = asyncio.Event()
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminated.set)
+        async with asyncio.TaskGroup() as tasks:
+            serving = tasks.create_task(service.run())
+            await terminated.wait()
+            # The kubelet sends SIGTERM after the trainer has exited, but a machine that shuts
+            # down sends it to all at once. The launcher then stays until the save is committed.
+            await service.launcher_gone()
+            # The lease is left to lapse: by then the pod's status says why the worker went.
+            serving.cancel()
+
+
+def _subject(sidecar: Sidecar) -> dict[str, object]:
+    worker, rounds = sidecar.worker, sidecar.worker.records.rounds
+    return {
+        "job": str(sidecar.context.job),
+        "worker": worker.identity.worker,
+        "attempt": worker.attempt.number if worker.attempt else None,
+        "round": rounds.closed + 1 if rounds and rounds.open else None,
+    }

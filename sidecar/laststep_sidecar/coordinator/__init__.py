@@ -1,0 +1,1 @@
+"""What only the coordinator runs, which is the sidecar of an attempt's first worker."""

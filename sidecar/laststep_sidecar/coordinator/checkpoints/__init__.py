@@ -1,0 +1,1 @@
+"""Commits, resumes and deletes checkpoints, on the coordinator."""

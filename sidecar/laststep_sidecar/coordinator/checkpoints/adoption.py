@@ -1,0 +1,142 @@
+"""Finds the saves that an earlier attempt finished and did not commit, for the next one to commit.
+
+A save is adopted only if it continues the run as the storage now has it. Ranks that live on after
+their attempt may finish saves at any time, and those never outrank a later attempt's.
+"""
+
+import contextlib
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from laststep_protocol import done_files
+from laststep_protocol.messages import (
+    MAX_METRICS,
+    MAX_NAME_LENGTH,
+    MAX_TEXT_LENGTH,
+    Save,
+    SaveResult,
+)
+from laststep_protocol.naming import checkpoint_name
+from laststep_sidecar import results
+from laststep_sidecar.context import Context
+from laststep_sidecar.coordinator.checkpoints.drafts import Origin, draft, is_wanted
+from laststep_sidecar.storage import uncommitted
+from laststep_sidecar.storage.backends.nofollow import LinkError
+from laststep_sidecar.storage.repository import BadName, Damage, Repository, Survey
+from laststep_store.schema.records import Attempt, Commit, Rollback
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A save that all of its ranks have finished."""
+
+    name: str
+    origin: Origin
+    save: Save
+    done_names: tuple[str, ...] = ()
+
+
+def continues(
+    candidate: Candidate, newest: Commit | None, rollback: Rollback | None, init_from: str | None
+) -> bool:
+    """Return whether a save was trained on from the run's newest checkpoint."""
+    origin = candidate.origin
+    if origin.rollback != rollback:
+        return False
+    if newest is None:
+        return origin.parent is None and origin.init_from == init_from
+    if origin.first_sequence + candidate.save.ordinal <= newest.sequence:
+        return False
+    as_sibling = Save(newest.sequence - origin.first_sequence, newest.step, newest.reason)
+    return newest.name in (origin.parent, checkpoint_name(origin.token, as_sibling))
+
+
+def choose(
+    candidates: Sequence[Candidate],
+    newest: Commit | None,
+    rollback: Rollback | None,
+    attempt: Attempt,
+) -> list[Candidate]:
+    """Return the saves to adopt, oldest first. They are all of one attempt, the latest."""
+    init_from = attempt.policy.init_from
+    fit = [each for each in candidates if continues(each, newest, rollback, init_from)]
+
+    def recency(each: Candidate) -> tuple[bool, int, int]:
+        # A job that was deleted and created again counts its attempts from the start.
+        return each.origin.job_uid == attempt.job_uid, each.origin.attempt, each.save.step
+
+    if (latest := max(fit, key=recency, default=None)) is None:
+        return []
+    own = (each for each in fit if each.origin == latest.origin)
+    return sorted(own, key=lambda each: each.save.ordinal)
+
+
+async def find(repository: Repository, survey: Survey) -> list[Candidate]:
+    """Return the finished saves among the uncommitted ones. Of each it reads one done file."""
+    found = []
+    for name in survey.unmarked:
+        if name in survey.with_done_files:
+            with contextlib.suppress(ValueError, LinkError):
+                found += await _candidate(repository, name)
+    return found
+
+
+async def _candidate(repository: Repository, name: str) -> list[Candidate]:
+    names = await uncommitted.done_names(repository, name)
+    if done_files.SUPERSEDED in names or done_files.status_of(names) not in done_files.WHOLE:
+        return []
+    names = done_files.finished(names)
+    first = await uncommitted.read_done(repository, name, names[0])
+    origin, save = Origin.model_validate_json(first.origin), first.result.save
+    fits = origin.world_size == done_files.world_size_of(names[0])
+    fits = fits and name == checkpoint_name(origin.token, save)
+    return [Candidate(name, origin, save, tuple(names))] if fits else []
+
+
+async def seal(
+    context: Context,
+    attempt: Attempt,
+    repository: Repository,
+    candidate: Candidate,
+    history: Sequence[Commit],
+) -> Commit | None:
+    """Write a save's manifest. Returns `None` if its own attempt would not have committed it."""
+    name = candidate.name
+    try:
+        result = await _merged_result(repository, candidate)
+        if result.error or not is_wanted(result, history, attempt.policy.best):
+            return None
+        present = await repository.contents(name)
+        if lacking := next((file for file in result.files if file.name not in present), None):
+            raise ValueError(f"{lacking.name} is missing")
+        # Never `complete`, so every worker lists the folder before the save is resumed.
+        manifest = draft(candidate.origin, result, context.clock.time(), attempt, complete=False)
+        commit = await repository.seal(name, manifest, keep_copy=True)
+    except (ValueError, results.Conflict, Damage, BadName, LinkError, FileNotFoundError) as error:
+        log.warning("%s is not adopted: %.300s", name, error)
+        return None
+    if await uncommitted.status(repository, name) not in done_files.WHOLE:
+        return None  # its ranks are still running, and have just superseded it
+    return commit
+
+
+async def _merged_result(repository: Repository, candidate: Candidate) -> SaveResult:
+    parts = await repository.gather(
+        uncommitted.read_done(repository, candidate.name, file) for file in candidate.done_names
+    )
+    result = results.merge([part.result for part in parts])
+    if result is None or len({part.origin for part in parts}) > 1:
+        raise ValueError("its done files are of different attempts")
+    # The script can write these files, and what they say goes into the store's records.
+    names = [*result.metrics, *result.train_state]
+    texts = [result.not_finite or "", result.stop.reason if result.stop else ""]
+    if (
+        len(names) > 2 * MAX_METRICS
+        or any(len(name) > MAX_NAME_LENGTH for name in names)
+        or any(len(text) > MAX_TEXT_LENGTH for text in texts)
+    ):
+        raise ValueError("its done files hold too many numbers, or too long a text")
+    return result

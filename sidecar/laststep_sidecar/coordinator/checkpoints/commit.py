@@ -1,0 +1,254 @@
+"""The coordinator's duty to settle each save, in order: commit it, or give it up.
+
+A commit is three steps: the manifest, a record under the attempt's token, and a marker beside the
+manifest. Each can be repeated, so a restarted sidecar finishes what was left. The ranks hear of it
+only after the third.
+"""
+
+import errno
+from collections.abc import Sequence
+from dataclasses import replace
+
+from laststep_protocol.messages import MAX_TEXT_LENGTH, Save, SaveResult
+from laststep_protocol.naming import checkpoint_name
+from laststep_sidecar import results
+from laststep_sidecar.context import Context
+from laststep_sidecar.coordinator.checkpoints.drafts import draft, is_wanted, origin_of
+from laststep_sidecar.coordinator.checkpoints.resume import best_for_ranks, commit_key, unusable
+from laststep_sidecar.coordinator.checkpoints.save_metrics import rescued_by, tallied
+from laststep_sidecar.stopwatch import Stopwatch
+from laststep_sidecar.storage.manifest import Manifest
+from laststep_sidecar.storage.repository import Damage, Repository, Unusable
+from laststep_store.schema import keys
+from laststep_store.schema.records import (
+    Attempt,
+    Commit,
+    Ledger,
+    Outcome,
+    Report,
+)
+
+OUTCOMES_KEPT = 8
+MANIFEST_PATIENCE_SECONDS = 2.0
+LAST_SAVE_PATIENCE_SECONDS = 20.0
+MARKER_PATIENCE_SECONDS = 60.0
+# A volume gives these while it is away or read-only. They say nothing about the save.
+_OUTAGE_ERRNOS = frozenset(
+    {
+        errno.EACCES,
+        errno.EHOSTDOWN,
+        errno.EIO,
+        errno.ENOTCONN,
+        errno.EPERM,
+        errno.EROFS,
+        errno.ESTALE,
+        errno.ETIMEDOUT,
+    }
+)
+
+
+def next_result(ledger: Ledger, reports: Sequence[Report]) -> SaveResult | None:
+    """The next save, once every rank has a result for it. Raises `results.Conflict`."""
+    if conflict := next((report.conflict for report in reports if report.conflict), None):
+        raise results.Conflict(conflict)
+    results.check_ends(
+        [step for r in reports if r.saves_begun > ledger.settled for step in r.ended_at],
+        [report.step for report in reports if report.step is not None],
+    )
+    return results.merge([results.find(report.results, ledger.settled) for report in reports])
+
+
+def _has_successor(save: Save, reports: Sequence[Report]) -> bool:
+    """Return whether every worker has written a later save that is sure to be wanted."""
+    written = (
+        {r.save.ordinal for r in report.results if not (r.error or r.only_if_best)}
+        for report in reports
+    )
+    return max(set.intersection(*written), default=-1) > save.ordinal
+
+
+def _can_never_save(save: Save, ledger: Ledger) -> bool:
+    """Return whether a save that failed through the script's own files should fail the job.
+
+    The last save would be repeated for ever. And a run whose first two saves fail so is refused
+    then, rather than after days of training.
+    """
+    has_saved = ledger.resume is not None or any(outcome.kept for outcome in ledger.outcomes)
+    return save.end is not None or (not has_saved and bool(ledger.last and ledger.last.error))
+
+
+def _recent(outcomes: tuple[Outcome, ...]) -> tuple[Outcome, ...]:
+    """Return the last few outcomes, always with that of the last save that was kept."""
+    recent = outcomes[-OUTCOMES_KEPT:]
+    kept = [outcome for outcome in outcomes if outcome.kept]
+    return (kept[-1], *recent[1:]) if kept and kept[-1] not in recent else recent
+
+
+class _Superseded(Exception):
+    """The save's own ranks, or a worker, have deleted it in favour of a newer one."""
+
+
+async def _seal(repository: Repository, name: str, manifest: Manifest) -> Commit:
+    """Write the manifest, and only then look for the sign that the save is being deleted."""
+    try:
+        commit = await repository.seal(name, manifest)
+    except OSError:
+        if not await repository.is_superseded(name):
+            raise
+    else:
+        if not await repository.is_superseded(name):
+            return commit
+    raise _Superseded
+
+
+class Committer:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._failing = Stopwatch()
+        self._recorded = ""
+
+    async def settle(self) -> None:
+        context = self._context
+        attempt, ledger = context.worker.active, context.records.ledger
+        if not (attempt and attempt.stage != "ended" and ledger and ledger.ready) or ledger.fatal:
+            return
+        try:
+            result = next_result(ledger, context.records.member_reports())
+        except results.Conflict as conflict:
+            await context.amend(ledger, fatal=str(conflict)).commit(context.store)
+            return
+        if result is None:
+            return
+        name = checkpoint_name(attempt.token, result.save)
+        if name in context.records.commits:
+            # A sidecar that has restarted since may no longer find what it had uploaded.
+            result = replace(result, error=None, superseded=False)
+        outcome = Outcome(
+            result.save,
+            context.clock.time(),
+            result.seconds,
+            None if result.superseded else result.error,
+            kept=False,
+            not_finite=result.not_finite,
+        )
+        wanted = name in context.records.commits or is_wanted(
+            result, context.records.history(), attempt.policy.best
+        )
+        wanted = wanted and not result.superseded
+        if attempt.policy.path is None:
+            await self._close(attempt, ledger, outcome, name)
+            return
+        permanent = result.permanent
+        if wanted and result.error is None:
+            try:
+                repository = context.open_repository(attempt.policy.path)
+                await self._commit(attempt, ledger, result, name, repository)
+                return
+            except _Superseded:
+                pass
+            except Unusable as error:
+                if context.shows(ledger):
+                    await context.amend(ledger, fatal=unusable(attempt, error)).commit(
+                        context.store
+                    )
+                return
+            except (OSError, ValueError, Damage) as error:
+                if isinstance(error, OSError) and self._is_worth_retrying(name, result.save, error):
+                    raise
+                if isinstance(error, OSError) and not result.save.blocking:
+                    await self._require_bucket(attempt.policy.path)
+                outcome = replace(outcome, error=f"the commit: {error}"[:MAX_TEXT_LENGTH])
+                permanent = isinstance(error, ValueError)
+        if permanent and outcome.error and _can_never_save(result.save, ledger):
+            if context.shows(ledger):
+                fatal = f"the script's checkpoints cannot be saved: {outcome.error}"
+                await context.amend(ledger, fatal=fatal).commit(context.store)
+            return
+        if await self._close(attempt, ledger, outcome, name):
+            context.leftovers.append(name)
+
+    async def _require_bucket(self, path: str) -> None:
+        """Raise `OSError` while a bucket is away, so that what was uploaded outlasts that."""
+        if stage := self._context.open_repository(path).stage:
+            await stage.probe(write=True)
+
+    def _is_worth_retrying(self, name: str, save: Save, error: OSError) -> bool:
+        """Return whether to keep a whole save whose commit has failed, and to try that again.
+
+        An outage is waited out. Any other error is not: on a full disk retention needs its turn.
+        """
+        reports = self._context.records.member_reports()
+        if error.errno in _OUTAGE_ERRNOS and not _has_successor(save, reports):
+            return True
+        recorded = name in self._context.records.commits or name == self._recorded
+        failing = self._failing.read((name, recorded), self._context.clock.monotonic())
+        if recorded:
+            return failing < MARKER_PATIENCE_SECONDS
+        return failing < (
+            LAST_SAVE_PATIENCE_SECONDS if save.blocking else MANIFEST_PATIENCE_SECONDS
+        )
+
+    async def _commit(
+        self,
+        attempt: Attempt,
+        ledger: Ledger,
+        result: SaveResult,
+        name: str,
+        repository: Repository,
+    ) -> None:
+        context = self._context
+        began = context.clock.monotonic()
+        commit = context.records.commits.get(name)
+        if commit is None:
+            await repository.require_owner(context.job)
+            commit = await _seal(repository, name, self._draft(attempt, ledger, result))
+            sealing = context.clock.monotonic() - began
+            if not context.shows(ledger):
+                return
+            rescued = rescued_by(commit, ledger, context.records.member_reports())
+            tally = tallied(context.records.tally, commit, result, sealing, rescued)
+            recording = context.records.transaction(attempt.token).unchanged(keys.LEDGER)
+            recording.absent(commit_key(name)).put(commit_key(name), commit).swap(keys.TALLY, tally)
+            if not await recording.commit(context.store):
+                return
+        self._recorded = name
+        if not await repository.is_marked(name):
+            await repository.mark(commit)
+        seconds = result.seconds + context.clock.monotonic() - began
+        outcome = Outcome(result.save, commit.timestamp, seconds, not_finite=commit.not_finite)
+        await self._close(attempt, ledger, outcome, name, commit)
+
+    def _draft(self, attempt: Attempt, ledger: Ledger, result: SaveResult) -> Manifest:
+        save, reports = result.save, self._context.records.member_reports()
+        parts = (results.find(report.results, save.ordinal) for report in reports)
+        # An attempt's first is always inspected, which shows a volume that is not shared.
+        complete = save.ordinal > 0 and all(part and part.files for part in parts)
+        now = self._context.clock.time()
+        return draft(origin_of(attempt, ledger), result, now, attempt, complete)
+
+    async def _close(
+        self,
+        attempt: Attempt,
+        ledger: Ledger,
+        outcome: Outcome,
+        name: str,
+        commit: Commit | None = None,
+    ) -> bool:
+        context, records = self._context, self._context.records
+        current = records.ledger
+        # Upkeep may have amended the ledger meanwhile, which is no reason to start again.
+        if current is None or (current.token, current.settled) != (ledger.token, ledger.settled):
+            return False
+        history = [c for c in records.commits.values() if c.name != name]
+        closing = context.amend(
+            current,
+            settled=current.settled + 1,
+            outcomes=_recent((*current.outcomes, outcome)),
+            best=best_for_ranks([*history, commit] if commit else history, attempt.policy),
+        )
+        if commit is None:
+            closing.unchanged(commit_key(name)).delete(commit_key(name))
+        if outcome.error and name not in records.commits:  # or it has been counted as saved
+            tally = records.tally
+            closing.swap(keys.TALLY, replace(tally, failed_saves=tally.failed_saves + 1))
+        return await closing.commit(context.store)

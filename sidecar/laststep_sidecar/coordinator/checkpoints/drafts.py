@@ -1,0 +1,100 @@
+"""Decides whether a finished save becomes a checkpoint, and drafts its manifest. It does no I/O."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import UTC, datetime
+
+from pydantic import BaseModel, ConfigDict
+
+from laststep_protocol.messages import File, SaveResult
+from laststep_protocol.naming import checkpoint_uuid
+from laststep_sidecar.storage.manifest import Manifest
+from laststep_store.schema.records import (
+    Attempt,
+    Best,
+    Commit,
+    Ledger,
+    Rollback,
+    best_of,
+    in_object_storage,
+)
+
+
+class Origin(BaseModel):
+    """The attempt that makes a save, and what that attempt began from. Done files carry it."""
+
+    model_config = ConfigDict(frozen=True)
+
+    token: str
+    job_uid: str
+    attempt: int
+    revision: str
+    world_size: int
+    run: str
+    first_sequence: int
+    parent: str | None = None
+    """The name of the run's own checkpoint that it resumed."""
+    init_from: str | None = None
+    rollback: Rollback | None = None
+    """The last one that had been made in the path."""
+
+
+def origin_of(attempt: Attempt, ledger: Ledger) -> Origin:
+    resume = ledger.resume
+    return Origin(
+        token=attempt.token,
+        job_uid=attempt.job_uid,
+        attempt=attempt.number,
+        revision=attempt.revision,
+        world_size=attempt.world_size,
+        run=ledger.run(attempt),
+        first_sequence=ledger.first_sequence,
+        parent=resume.name if resume and not resume.root else None,
+        init_from=attempt.policy.init_from,
+        rollback=ledger.rollback,
+    )
+
+
+def is_wanted(result: SaveResult, history: Sequence[Commit], best: Best | None) -> bool:
+    if not result.only_if_best or best is None:
+        return True
+    if best.metric not in result.metrics or result.not_finite:
+        return False
+    leader = best_of(history, best)
+    return leader is None or best.badness(result.metrics) < best.badness(leader.metrics)
+
+
+def distinct(files: Sequence[File]) -> tuple[File, ...]:
+    by_name: dict[str, File] = {}
+    for file in files:
+        if (twin := by_name.setdefault(file.name, file)).checksum != file.checksum:
+            raise ValueError(f"ranks wrote {file.name} with different contents; give each its own")
+        if twin.reader != file.reader:
+            by_name[file.name] = replace(file, reader=None)
+    return tuple(by_name.values())
+
+
+def draft(
+    origin: Origin, result: SaveResult, now: float, committing: Attempt, complete: bool
+) -> Manifest:
+    """Return a save's manifest, with the files that were declared. Raises `ValueError`."""
+    save = result.save
+    return Manifest(
+        uuid=checkpoint_uuid(origin.token, save),
+        run=origin.run,
+        sequence=origin.first_sequence + save.ordinal,
+        attempt=origin.attempt,
+        step=save.step,
+        reason=save.reason,
+        timestamp=datetime.fromtimestamp(now, UTC),
+        world_size=origin.world_size,
+        revision=origin.revision,
+        end=save.end,
+        stop=result.stop,
+        metrics=result.metrics,
+        train_state=result.train_state,
+        not_finite=result.not_finite,
+        files=distinct(result.files),
+        staged=in_object_storage(committing.policy.path or "/"),
+        complete=complete,
+    )

@@ -1,0 +1,61 @@
+"""Deletes the folders of saves that failed, were not wanted, or were left by earlier attempts."""
+
+from laststep_protocol import done_files
+from laststep_protocol.messages import Save
+from laststep_protocol.naming import checkpoint_name
+from laststep_sidecar.context import Context
+from laststep_sidecar.storage import manifest as layout
+from laststep_sidecar.storage.repository import Repository, with_done_files
+from laststep_store.schema.records import Ledger
+
+# How many of the last settled saves are looked for in the storage.
+REMEMBERED_SAVES = 1000
+
+
+async def discard(context: Context, token: str, repository: Repository, name: str) -> bool:
+    """Delete a save that is not committed. Returns `False` if the attempt is over."""
+    if name in context.records.commits:  # an earlier attempt gave it up, and this one adopted it
+        return True
+    await repository.files.delete_folder(done_files.folder(name))
+    # An attempt that starts after this check finds no done files, and so adopts nothing.
+    if not await context.records.transaction(token).commit(context.store):
+        return False
+    await repository.remove(name)
+    return True
+
+
+async def sweep(context: Context, token: str, repository: Repository) -> OSError | None:
+    """Delete `context.leftovers`. Those that fail stay in it, and the last error is returned."""
+    failure = None
+    while batch := [] if failure else list(dict.fromkeys(context.leftovers)):
+        for name in batch:
+            try:
+                if name.startswith(done_files.PREFIX):
+                    await repository.files.delete_folder(name)
+                elif not await discard(context, token, repository, name):
+                    return None
+            except OSError as error:
+                failure = error
+            else:
+                context.leftovers[:] = [other for other in context.leftovers if other != name]
+    return failure
+
+
+async def find_forgotten(context: Context, ledger: Ledger, repository: Repository) -> list[str]:
+    """Return this attempt's leftovers that are in the storage.
+
+    A restarted sidecar knows of none, and a save that was given up may have written on since.
+    """
+    ordinals = range(max(ledger.settled - REMEMBERED_SAVES, 0), ledger.settled)
+    if not ordinals:
+        return []
+    folders = await repository.files.folders()
+    names = with_done_files(folders).union(filter(layout.FOLDER_NAME.fullmatch, folders))
+    found = []
+    for name in sorted(names - context.records.commits.keys()):
+        saves = (Save(ordinal, layout.step_of(name), "manual") for ordinal in ordinals)
+        if any(name == checkpoint_name(ledger.token, save) for save in saves) and not (
+            await repository.is_marked(name) or await repository.is_pinned(name)
+        ):
+            found.append(name)
+    return found

@@ -1,0 +1,38 @@
+"""Which checkpoints may go."""
+
+from collections.abc import Sequence
+
+from laststep_store.schema.records import Best, Commit, Policy, best_of
+
+
+def expired(history: Sequence[Commit], policy: Policy) -> list[Commit]:
+    """Given the settled commits, newest first, those that may go, oldest first.
+
+    Only a checksummed checkpoint counts towards `keep`, so none goes before its successor is safe.
+    One that is not finite never takes the place of one that is, though the newest always stays.
+    """
+    safe = [commit for commit in history if commit.checksummed]
+    if len(safe) < policy.keep:
+        return []
+    least_kept = sorted(map(_worth, safe), reverse=True)[policy.keep - 1]
+    best = best_of(history, policy.best)
+    best_safe = best_of(safe, policy.best)
+    return [
+        commit
+        for commit in reversed(history)
+        if _worth(commit) < least_kept
+        and commit.sequence < safe[0].sequence
+        and commit.step not in policy.pinned_steps
+        and commit is not best
+        and commit is not best_safe
+        and not _may_be_best(commit, policy.best)
+    ]
+
+
+def _worth(commit: Commit) -> tuple[bool, int]:
+    return commit.not_finite is None, commit.sequence
+
+
+def _may_be_best(commit: Commit, best: Best | None) -> bool:
+    """Return whether a later release's way to compare metrics could choose this checkpoint."""
+    return best is not None and best.mode == "unknown" and best.metric in commit.metrics

@@ -1,0 +1,47 @@
+"""What a commit adds to the job's tally, from which the operator serves its metrics."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from laststep_protocol.messages import SaveResult
+from laststep_store.schema.records import Commit, Histogram, Ledger, Report, Stage, Tally
+
+
+def tallied(
+    tally: Tally, commit: Commit, result: SaveResult, commit_seconds: float, rescued_seconds: float
+) -> Tally:
+    seconds, reason = result.seconds + commit_seconds, commit.reason
+    stages: dict[Stage, float] = {
+        "stall": result.stall_seconds,
+        "write": max(result.seconds - result.stall_seconds, 0.0),
+        "commit": commit_seconds,
+    }
+    return replace(
+        tally,
+        save_seconds={
+            **tally.save_seconds,
+            reason: tally.save_seconds.get(reason, Histogram()).observe(seconds),
+        },
+        stage_seconds=tally.stage_seconds
+        | {
+            stage: tally.stage_seconds.get(stage, Histogram()).observe(spent)
+            for stage, spent in stages.items()
+        },
+        saved_bytes=tally.saved_bytes + commit.size,
+        rescued_seconds=tally.rescued_seconds + rescued_seconds,
+        last_save_seconds=seconds,
+        last_stall_seconds=result.stall_seconds,
+    )
+
+
+def rescued_by(commit: Commit, ledger: Ledger, reports: Sequence[Report]) -> float:
+    """The seconds of training that only this save holds, if a notice was its reason."""
+    if commit.reason != "preemption":
+        return 0.0
+    earlier = [outcome.save.step for outcome in ledger.outcomes if outcome.kept]
+    safe = max(earlier, default=ledger.resume.step if ledger.resume else 0)
+    trained = max(report.measures.training_seconds for report in reports)
+    pace = max(report.step_seconds or 0.0 for report in reports)
+    steps = max(commit.step - safe, 0)
+    # Without a pace, the attempt has only just begun.
+    return min(steps * pace, trained) if pace or not steps else trained

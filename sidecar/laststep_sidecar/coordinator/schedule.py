@@ -1,0 +1,91 @@
+"""When timed saves are made.
+
+The coordinator opens a round for one whenever the interval has passed. That needs the store and
+every sidecar, so each decision also gives the ranks a somewhat longer interval in steps, after
+which they save unasked.
+"""
+
+import collections
+import math
+import statistics
+from collections.abc import Sequence
+
+from laststep_store.schema.records import Ledger, Policy, Report, Rounds, slowest_step_seconds
+
+# A timed save waits for the one under way, but not for ever: some only end at the next save.
+SAVE_PATIENCE_SECONDS = 60.0
+RETRY_SECONDS = 30.0
+# Repeating a failed save may take one part in this many of the job's time.
+RETRY_SPACING = 10
+
+UNASKED_INTERVALS = 1.5
+# The round has to come first, although it takes time to hold, and its step lies ahead.
+ROUND_ALLOWANCE_SECONDS = 2.0
+ROUND_ALLOWANCE_STEPS = 3
+STALE_FACTOR = 1.4
+SPEED_SAMPLES = 200
+
+
+class TypicalStep:
+    """The median of recent step times, which one long evaluation or compilation does not move."""
+
+    def __init__(self) -> None:
+        self.seconds: float | None = None
+        self._step: int | None = None
+        self._samples: collections.deque[float] = collections.deque(maxlen=SPEED_SAMPLES)
+
+    def observe(self, reports: Sequence[Report]) -> None:
+        step = reports[0].step if reports else None
+        if step != self._step and (seconds := slowest_step_seconds(reports)):
+            self._step = step
+            self._samples.append(seconds)
+            self.seconds = statistics.median(self._samples)
+
+
+def is_due(
+    policy: Policy,
+    rounds: Rounds,
+    ledger: Ledger | None,
+    reports: Sequence[Report],
+    seconds_unsaved: float,
+) -> bool:
+    """Return whether a round should be opened for a timed save."""
+    interval = policy.every_seconds
+    if interval is None or ledger is None:
+        return False
+    if ledger.last and ledger.last.error:
+        interval = min(interval, max(RETRY_SECONDS, RETRY_SPACING * ledger.last.seconds))
+    if seconds_unsaved < interval:
+        return False
+    slowest = min(report.step or 0 for report in reports)
+    settled = ledger.last.save.step if ledger.last else -1
+    decided = [decision.step for decision in rounds.decisions if decision.saves]
+    if any(step > max(slowest, settled) for step in decided):
+        return False
+    under_way = any(report.saves_begun > ledger.settled for report in reports) or any(
+        step > settled for step in decided
+    )
+    return not under_way or seconds_unsaved >= SAVE_PATIENCE_SECONDS
+
+
+def max_unsaved_steps(
+    policy: Policy, ledger: Ledger | None, reports: Sequence[Report], step_seconds: float | None
+) -> int | None:
+    """Return after how many steps without a save the ranks should save unasked."""
+    # Ranks that do not know of unasked saves would not make the same saves as the others.
+    if not (policy.every_seconds and step_seconds and all(r.saves_unasked for r in reports)):
+        return None
+    # The interval runs from a commit, and the ranks count from the step that was saved.
+    saves = [outcome.seconds for outcome in (ledger.outcomes if ledger else ()) if outcome.kept]
+    cycle = policy.every_seconds + statistics.median_low(saves or [0.0])
+    seconds = UNASKED_INTERVALS * cycle + ROUND_ALLOWANCE_SECONDS
+    return math.ceil(seconds / step_seconds) + ROUND_ALLOWANCE_STEPS
+
+
+def is_stale(policy: Policy, rounds: Rounds, wanted: int | None) -> bool:
+    """Return whether a round should be held only to tell the ranks a new `max_unsaved_steps`."""
+    told = rounds.decisions[-1].max_unsaved_steps if rounds.decisions else None
+    if told is None or wanted is None:
+        # A coordinator that has just restarted knows no speed yet, which is no reason for a change.
+        return wanted is not None or (told is not None and policy.every_seconds is None)
+    return max(told / wanted, wanted / told) > STALE_FACTOR

@@ -1,0 +1,75 @@
+"""The coordinator's duties that only need the store: it runs the rounds and the watchdog."""
+
+from dataclasses import replace
+
+from laststep_sidecar.context import Context
+from laststep_sidecar.coordinator.rounds import Situation, next_rounds, unheeded_sigterm
+from laststep_sidecar.coordinator.schedule import TypicalStep
+from laststep_sidecar.coordinator.watchdog import Watchdog
+from laststep_sidecar.stopwatch import Stopwatch
+from laststep_store.schema import keys
+from laststep_store.schema.records import ROUND_SECONDS_BUCKETS, Attempt, Pulse, Rounds
+
+
+class Chair:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._unchanged, self._unsaved, self._terminating = Stopwatch(), Stopwatch(), Stopwatch()
+        self._typical_step = TypicalStep()
+        self._watchdog = Watchdog()
+        self._pulse = Pulse("")
+
+    async def run_rounds(self) -> None:
+        context, records = self._context, self._context.records
+        attempt = context.worker.active
+        if attempt is None or attempt.stage != "running":
+            return
+        earlier = records.latest_rounds or Rounds("")
+        rounds = records.rounds or Rounds(
+            attempt.token, answered=earlier.answered, latency=earlier.latency
+        )
+        now = context.clock.monotonic()
+        newest = max((commit.sequence for commit in records.commits.values()), default=0)
+        saved = (rounds.token, rounds.gate, newest, [d for d in rounds.decisions if d.saves])
+        reports, requests = records.member_reports(), list(records.requests.values())
+        terminating = rounds.token, unheeded_sigterm(attempt, reports, requests)
+        self._typical_step.observe(reports)
+        situation = Situation(
+            attempt=attempt,
+            ledger=records.ledger,
+            reports=reports,
+            requests=requests,
+            all_alive=self._all_alive(attempt),
+            seconds_unchanged=self._unchanged.read((rounds.token, rounds.version), now),
+            seconds_unsaved=self._unsaved.read(saved, now),
+            time=context.clock.time(),
+            seconds_terminating=self._terminating.read(terminating, now),
+            step_seconds=self._typical_step.seconds,
+        )
+        if (following := next_rounds(rounds, situation)) is not rounds:
+            latency = rounds.latency
+            if following.closed > rounds.closed and not following.aborts:
+                latency = latency.observe(situation.seconds_unchanged, ROUND_SECONDS_BUCKETS)
+            following = replace(following, version=rounds.version + 1, latency=latency)
+            transaction = records.transaction(attempt.token).swap(keys.ROUNDS, following)
+            await transaction.commit(context.store)
+
+    async def watch_for_hangs(self) -> None:
+        context, records = self._context, self._context.records
+        attempt = records.attempt
+        if attempt is None or attempt.stage != "running":
+            return
+        if self._pulse.token != attempt.token:
+            self._watchdog, self._pulse = Watchdog(), records.pulse or Pulse(attempt.token)
+        # Ranks that wait for a checkpoint to be fetched and verified are not hung.
+        verifying = records.ledger is None or not records.ledger.ready
+        blind = verifying or context.worker.active is None or not self._all_alive(attempt)
+        self._pulse = self._watchdog.look(
+            self._pulse, attempt, records.member_reports(), blind, context.clock.monotonic()
+        )
+        if not blind and self._pulse != (records.pulse or Pulse(attempt.token)):
+            transaction = records.transaction(attempt.token).swap(keys.PULSE, self._pulse)
+            await transaction.commit(context.store)
+
+    def _all_alive(self, attempt: Attempt) -> bool:
+        return self._context.records.alive.issuperset(attempt.members)

@@ -1,0 +1,104 @@
+"""Finds hangs. One hung rank stops them all, so it watches the job's silence as a whole.
+
+A rank that waits in a collective for another's long evaluation is then not taken for hung: the
+longest timeout among the ranks' activities applies.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from laststep_store.schema.records import Attempt, Hang, Ledger, Policy, Pulse, Report
+
+LEAST_SECONDS = 600.0
+UNSEEN_SECONDS = 3600.0
+MARGIN = 5
+REPORT_DELAY_SECONDS = 2.0
+# A longer gap between two looks is the sidecar's own absence, and says nothing about the ranks.
+LONGEST_LOOK_SECONDS = 5.0
+
+_PRECEDENCE = ("step", "startup", "restore", "save")
+
+
+def timeout(activity: str, policy: Policy, longest: Mapping[str, float]) -> float:
+    if activity in policy.timeouts:
+        return policy.timeouts[activity]
+    if activity in longest:
+        # A short stall says nothing of a blocking save, nor an early resume of a late one.
+        least = UNSEEN_SECONDS if activity in ("save", "restore") else LEAST_SECONDS
+        return max(least, MARGIN * longest[activity])
+    return UNSEEN_SECONDS
+
+
+def background_save_timeout(policy: Policy, ledger: Ledger) -> float:
+    """One that was given up counts too, so the next has longer."""
+    seen = (MARGIN * outcome.seconds for outcome in ledger.outcomes)
+    return policy.timeouts.get("save") or max([UNSEEN_SECONDS, *seen])
+
+
+class Watchdog:
+    def __init__(self) -> None:
+        self._signs: object = None
+        self._activities: set[str] = set()
+        self._silence = 0.0
+        self._looked: float | None = None
+
+    def look(
+        self, pulse: Pulse, attempt: Attempt, reports: Sequence[Report], blind: bool, now: float
+    ) -> Pulse:
+        """`blind`: the store or a sidecar is away, so silence means nothing."""
+        elapsed = 0.0 if self._looked is None else min(now - self._looked, LONGEST_LOOK_SECONDS)
+        self._looked = now
+        if pulse.hang:
+            return pulse
+        longest = _greater(attempt.policy.longest_seconds, pulse.longest_seconds)
+        signs = [(report.beat, report.joined, report.activities) for report in reports]
+        if blind or signs != self._signs:
+            if not blind and any(report.joined for report in reports):
+                pulse = self._learn(pulse, longest)
+            self._signs, self._silence = signs, 0.0
+            self._activities = _activities(attempt, reports, longest)
+            return pulse
+        # Killing ranks that wait for storage to come back would only lose their steps.
+        awaits_storage = "save" in self._activities and any(r.storage_error for r in reports)
+        if not (awaits_storage or any(report.waiting for report in reports)):
+            self._silence += elapsed
+        limits = {name: timeout(name, attempt.policy, longest) for name in self._activities}
+        if not limits or self._silence <= max(limits.values()) + REPORT_DELAY_SECONDS:
+            return pulse
+        activity = _leading(self._activities)
+        limit = max(limits.values())
+        # It may only have been slow, so next time it gets twice as long.
+        lengthened = _greater(pulse.longest_seconds, {activity: 2 * limit / MARGIN})
+        return replace(pulse, hang=Hang(activity, limit), longest_seconds=lengthened)
+
+    def _learn(self, pulse: Pulse, longest: Mapping[str, float]) -> Pulse:
+        if self._signs is None:
+            return pulse
+        activity = _leading(self._activities or {"startup"})
+        seconds = max(round(self._silence), 1)
+        if seconds <= 1.2 * longest.get(activity, 0):
+            return pulse
+        return replace(pulse, longest_seconds={**pulse.longest_seconds, activity: seconds})
+
+
+def _activities(attempt: Attempt, reports: Sequence[Report], seen: Mapping[str, float]) -> set[str]:
+    if not any(report.joined for report in reports):
+        # A script that never joins gives no sign of life, and gets no watchdog.
+        return {"startup"} & {*attempt.policy.timeouts, *seen}
+    activities = {activity for report in reports for activity in report.activities} - {"done"}
+    if any(report.joined < attempt.ranks_per_worker for report in reports):
+        activities.add("startup")
+    return activities
+
+
+def _leading(activities: set[str]) -> str:
+    """The one that the others are most likely waiting for; a section before all."""
+
+    def precedence(name: str) -> tuple[int, str]:
+        return (_PRECEDENCE.index(name) if name in _PRECEDENCE else len(_PRECEDENCE)), name
+
+    return max(activities, key=precedence)
+
+
+def _greater(one: Mapping[str, float], other: Mapping[str, float]) -> dict[str, float]:
+    return {name: max(one.get(name, 0), other.get(name, 0)) for name in {**one, **other}}

@@ -1,0 +1,190 @@
+"""Runs a `Sidecar` on asyncio: its watch, its duties and its socket."""
+
+import asyncio
+import contextlib
+import logging
+import operator
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from laststep_protocol import codec
+from laststep_protocol import messages as protocol
+from laststep_protocol.messages import Hello, LauncherStatus, RankStatus, Welcome
+from laststep_sidecar.app import Sidecar
+from laststep_sidecar.context import Duty
+from laststep_sidecar.storage.backends import nofollow
+from laststep_sidecar.worker import validation
+from laststep_store.kv.interface import Changes, StoreUnavailable, Update
+from laststep_store.schema import keys
+
+log = logging.getLogger(__name__)
+
+TICK_SECONDS = 0.5
+RETRY_SECONDS = 0.5
+# A coordinator's look takes time in proportion to its workers, and so do their reports. It gathers
+# them for this long per worker before it looks, or else a round would take quadratic time.
+GATHER_SECONDS_PER_WORKER = 0.00005
+LEAST_GATHER_SECONDS = 0.001
+
+
+class Service:
+    def __init__(self, sidecar: Sidecar, socket_path: Path) -> None:
+        self.sidecar, self._socket_path = sidecar, socket_path
+        self._listeners: set[asyncio.Event] = set()
+        self._conversations: set[asyncio.StreamWriter] = set()
+        self._launcher: asyncio.StreamWriter | None = None
+        self._gathering: asyncio.TimerHandle | None = None
+        self._woken = 0.0
+
+    def wake(self) -> None:
+        """Something has changed: every duty and every conversation looks again."""
+        self._woken = time.monotonic()
+        if self._gathering:
+            self._gathering.cancel()
+            self._gathering = None
+        for listener in self._listeners:
+            listener.set()
+
+    async def run(self) -> None:
+        """Until cancelled."""
+        self._socket_path.unlink(missing_ok=True)  # an earlier sidecar's, or a trainer's link
+        server = await asyncio.start_unix_server(
+            self._converse, self._socket_path, limit=protocol.MAX_MESSAGE_BYTES
+        )
+        # The trainer may be any user, and only the pod sees the volume.
+        nofollow.chmod_socket(self._socket_path, 0o666)
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._watch())
+                tasks.create_task(self._tick())
+                for name, duty in self.sidecar.duties.items():
+                    tasks.create_task(self._perform(name, duty))
+        finally:
+            server.close()
+            for writer in self._conversations:
+                writer.close()
+
+    async def launcher_gone(self) -> None:
+        """Return once no launcher is connected."""
+        changed = asyncio.Event()
+        self._listeners.add(changed)
+        try:
+            while self.sidecar.worker.attached:
+                changed.clear()
+                await changed.wait()
+        finally:
+            self._listeners.discard(changed)
+
+    async def _watch(self) -> None:
+        while True:
+            updates = self.sidecar.context.store.watch(self.sidecar.watched)
+            async with contextlib.aclosing(updates):
+                async for update in updates:
+                    same_keys = self.sidecar.hear_store(update)
+                    self._wake_for(update)
+                    if not same_keys:
+                        break
+
+    def _wake_for(self, update: Update) -> None:
+        seconds = GATHER_SECONDS_PER_WORKER * len(self.sidecar.worker.records.reports)
+        prefix = self.sidecar.context.job.prefix
+        from_workers = isinstance(update, Changes) and all(
+            key.startswith((prefix + keys.REPORTS, prefix + keys.ALIVE)) for key in update.values
+        )
+        if seconds < LEAST_GATHER_SECONDS or not from_workers:
+            self.wake()
+        elif self._gathering is None:
+            self._gathering = asyncio.get_running_loop().call_later(seconds, self.wake)
+
+    async def _tick(self) -> None:
+        while True:
+            while (left := self._woken + TICK_SECONDS - time.monotonic()) > 0:
+                await asyncio.sleep(left)
+            self.wake()
+
+    async def _perform(self, name: str, duty: Duty) -> None:
+        changed = asyncio.Event()
+        self._listeners.add(changed)
+        worker, complaint = self.sidecar.worker, None
+        while True:
+            changed.clear()
+            before = worker.fruits()
+            try:
+                await duty()
+                complaint = None
+            except (StoreUnavailable, OSError) as error:
+                if complaint != str(error):
+                    complaint = str(error)
+                    log.warning("%s: %s; trying again", name, error)
+                await asyncio.sleep(RETRY_SECONDS)
+                continue
+            if any(map(operator.is_not, worker.fruits(), before)):
+                self.wake()
+            await changed.wait()
+
+    async def _converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        changed = asyncio.Event()
+        self._listeners.add(changed)
+        self._conversations.add(writer)
+        worker = self.sidecar.worker
+        try:
+            hello = validation.parse(Hello, await reader.readuntil())
+            while not worker.knows(hello):
+                changed.clear()
+                await changed.wait()
+            refusal = worker.refusal(hello)
+            writer.write(codec.encode(Welcome(refusal)))
+            if refusal is None:
+                await self._exchange(hello, reader, writer, changed)
+        except (asyncio.IncompleteReadError, ConnectionError):
+            pass
+        except (ValueError, asyncio.LimitOverrunError) as error:
+            log.warning("refused a message: %.300s", error)
+        finally:
+            self._listeners.discard(changed)
+            self._conversations.discard(writer)
+            writer.close()
+
+    async def _exchange(
+        self,
+        hello: Hello,
+        reader: asyncio.StreamReader,
+        writer: asyncio.StreamWriter,
+        changed: asyncio.Event,
+    ) -> None:
+        sidecar, worker = self.sidecar, self.sidecar.worker
+        is_launcher = hello.rank is None
+        orders = (
+            sidecar.launcher_orders if is_launcher else lambda: sidecar.rank_orders(hello.token)
+        )
+        sending = asyncio.create_task(_send(orders, writer, changed))
+        try:
+            while True:
+                line = await reader.readuntil()
+                if is_launcher:
+                    worker.hear_launcher(validation.parse(LauncherStatus, line))
+                    self._launcher = writer
+                else:
+                    now = sidecar.context.clock.monotonic()
+                    worker.hear_rank(hello, validation.parse(RankStatus, line), now)
+                self.wake()
+        finally:
+            sending.cancel()
+            if self._launcher is writer:
+                worker.attached = False
+                self.wake()
+
+
+async def _send(
+    orders: Callable[[], object], writer: asyncio.StreamWriter, changed: asyncio.Event
+) -> None:
+    sent = None
+    with contextlib.suppress(ConnectionError):
+        while True:
+            changed.clear()
+            if (current := orders()) is not None and current != sent:
+                writer.write(codec.encode(current))
+                sent = current
+                await writer.drain()
+            await changed.wait()

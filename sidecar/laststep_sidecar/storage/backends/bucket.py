@@ -1,0 +1,281 @@
+"""`Files` in object storage, through obstore, which finds the pod's credentials and retries."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import re
+import secrets
+from collections.abc import Awaitable, Callable, Iterator
+from datetime import timedelta
+from typing import Any, BinaryIO
+from urllib.parse import quote
+
+import obstore
+from obstore.exceptions import AlreadyExistsError, BaseError
+from obstore.store import ObjectStore, from_url
+from zlib_ng import zlib_ng
+
+from laststep.checkpoint import checksum_text
+from laststep_protocol.messages import File
+from laststep_sidecar.storage.backends import nofollow, parallel
+from laststep_sidecar.storage.backends.interface import MAX_READ_BYTES
+from laststep_sidecar.storage.manifest import OWNER, RESERVED
+
+log = logging.getLogger(__name__)
+
+PART_BYTES = 8 << 20
+PARTS_AT_ONCE = 8
+_CHUNK_BYTES = 1 << 20
+MAX_PARTS = 9_000  # S3 allows 10,000
+REQUESTS_AT_ONCE = 16
+# For all transfers together: a sidecar has 512Mi.
+BUFFER_BYTES = 160 << 20
+# Besides the parts that it is sending, obstore holds one that it reads and one that it fills.
+_SPARE_PARTS = 2
+
+# Ten quick refusals take only about 3 s. Every duty but the upload is tried again as a whole.
+_BRIEFLY = {"max_retries": 10, "retry_timeout": timedelta(minutes=3)}
+_PATIENTLY = {
+    "max_retries": 10_000,
+    "retry_timeout": timedelta(minutes=3),
+    "backoff": {"max_backoff": timedelta(seconds=2)},
+}
+
+PROBE_TIMEOUT_SECONDS = 10.0
+RETRY_PAUSES_SECONDS = (0.1, 0.5, 1, 2, 4, 8, 15)
+# obstore retries only the statuses 5xx, 408 and 429. These codes come with others, mostly 400.
+_PASSING_CODES = (
+    # The server waited too long for the body, or got another than was sent.
+    "RequestTimeout",
+    "RequestTimeoutException",
+    "IncompleteBody",
+    "BadDigest",
+    "XAmzContentSHA256Mismatch",
+    "Md5Mismatch",
+    "Crc64Mismatch",
+    # Another request was in the way, or the server has lost the parts.
+    "PriorRequestNotComplete",
+    "OperationAborted",
+    "ConditionalRequestConflict",
+    "NoSuchUpload",
+    "InvalidPart",
+    "InvalidBlockList",
+    # A request is signed once, so its signature can grow old while obstore retries it.
+    "ExpiredToken",
+    "TokenRefreshRequired",
+    "RequestExpired",
+    "RequestTimeTooSkewed",
+    # Throttling, by the server or by its key service.
+    "SlowDown",
+    "Throttling",
+    "ThrottlingException",
+    "KMS.ThrottlingException",
+    "RequestThrottled",
+    "RequestLimitExceeded",
+    "BandwidthLimitExceeded",
+)
+
+_VARIABLE_PREFIXES = {"s3": "AWS_", "gs": "GOOGLE_", "az": "AZURE_"}
+# All that obstore reads from the environment, but for `timeout`.
+_CONNECTION_SETTINGS = (
+    "allow_http",
+    "allow_invalid_certificates",
+    "connect_timeout",
+    "default_content_type",
+    "http1_only",
+    "http2_keep_alive_interval",
+    "http2_keep_alive_timeout",
+    "http2_keep_alive_while_idle",
+    "http2_max_frame_size",
+    "http2_only",
+    "pool_idle_timeout",
+    "pool_max_idle_per_host",
+    "proxy_ca_certificate",
+    "proxy_excludes",
+    "proxy_url",
+    "randomize_addresses",
+    "read_timeout",
+    "user_agent",
+)
+
+
+class Bucket:
+    def __init__(self, url: str) -> None:
+        self._url, self._buffers = url, parallel.Budget(BUFFER_BYTES)
+        with self._as_os_errors():
+            self._store, self._uploads = _connect(url, _BRIEFLY), _connect(url, _PATIENTLY)
+        # Each sidecar has a name of its own, since a store may limit the writes to one object.
+        self._probe_name = f"{RESERVED}probe.{secrets.token_hex(8)}"
+
+    async def probe(self, write: bool) -> None:
+        """Raise `OSError` unless a tiny request succeeds soon. A transfer shows no progress."""
+        try:
+            async with asyncio.timeout(PROBE_TIMEOUT_SECONDS):
+                if write:
+                    await self.write(self._probe_name, b"")
+                    with contextlib.suppress(OSError):  # saves work without the right to delete
+                        await self.delete(self._probe_name)
+                else:
+                    await self._size(OWNER)
+        except TimeoutError:
+            raise OSError(f"{self._url}: no answer within {PROBE_TIMEOUT_SECONDS:g} s") from None
+
+    async def read(self, name: str) -> bytes | None:
+        with self._as_os_errors(), contextlib.suppress(FileNotFoundError):
+            data = bytearray()
+            async for chunk in (await obstore.get_async(self._store, name)).stream(_CHUNK_BYTES):
+                data += chunk
+                if len(data) >= MAX_READ_BYTES:
+                    del data[MAX_READ_BYTES:]
+                    break
+            return bytes(data)
+        return None
+
+    async def write(self, name: str, data: bytes) -> None:
+        async def put() -> None:
+            with self._as_os_errors():
+                await obstore.put_async(self._store, name, data)
+
+        await _retrying(put)
+
+    async def create(self, name: str, data: bytes) -> None:
+        if await self.read(name) is None:  # some servers ignore the condition
+            with self._as_os_errors(), contextlib.suppress(AlreadyExistsError):
+                try:
+                    await obstore.put_async(self._store, name, data, mode="create")
+                except NotImplementedError:  # AWS_CONDITIONAL_PUT=disabled, for one that refuses it
+                    await self.write(name, data)
+
+    async def delete(self, name: str) -> None:
+        with self._as_os_errors(), contextlib.suppress(FileNotFoundError):
+            await obstore.delete_async(self._store, name)
+
+    async def delete_folder(self, folder: str) -> None:
+        names = await self.sizes(folder)
+        await parallel.each((self.delete(f"{folder}/{name}") for name in names), REQUESTS_AT_ONCE)
+
+    async def folders(self) -> list[str]:
+        with self._as_os_errors():
+            return list((await obstore.list_with_delimiter_async(self._store))["common_prefixes"])
+
+    async def sizes(self, folder: str) -> dict[str, int]:
+        with self._as_os_errors():
+            found = await obstore.list(self._store, folder).collect_async()
+        sizes = {each["path"]: each["size"] for each in found}
+        # Some tools mark a folder with an empty object, "name/", which obstore lists as "name".
+        empty = [path for path, size in sizes.items() if size == 0]
+        exact = await parallel.each(map(self._size, empty), REQUESTS_AT_ONCE)
+        marks = {path for path, size in zip(empty, exact, strict=True) if size is None}
+        return {
+            path.removeprefix(f"{folder}/"): size
+            for path, size in sizes.items()
+            if path not in marks
+        }
+
+    async def _size(self, name: str) -> int | None:
+        with self._as_os_errors(), contextlib.suppress(FileNotFoundError):
+            return (await obstore.head_async(self._store, name))["size"]
+        return None
+
+    async def measure(self, name: str) -> File | None:
+        size = crc = 0
+        with self._as_os_errors(), contextlib.suppress(FileNotFoundError):
+            async for chunk in (await obstore.get_async(self._store, name)).stream(_CHUNK_BYTES):
+                size, crc = size + len(chunk), zlib_ng.crc32(chunk, crc)
+            return File(name, size, checksum_text(crc))
+        return None
+
+    async def upload(self, source: BinaryIO, name: str) -> None:
+        size = os.fstat(source.fileno()).st_size
+        # Given a path, obstore reads the file itself, with no copy through Python.
+        path = nofollow.path_of(source.fileno())
+        part = max(PART_BYTES, size // MAX_PARTS)
+        at_once = max(1, min(PARTS_AT_ONCE, BUFFER_BYTES // part - _SPARE_PARTS))
+        held = size if size <= part else min(size, at_once * part) + _SPARE_PARTS * part
+
+        async def put() -> None:
+            try:
+                with self._as_os_errors():
+                    await obstore.put_async(
+                        self._uploads, name, path, chunk_size=part, max_concurrency=at_once
+                    )
+            except OSError:
+                # It is there all the same if the answer to its completion was lost, or if another
+                # worker's equal file came first, which on Azure discards this one's blocks.
+                if await self._size(name) != size:
+                    raise
+
+        async with self._buffers.taking(held):
+            await _retrying(put)
+
+    async def download(self, name: str, destination: BinaryIO) -> bool:
+        """Fill an empty file with an object. Return whether there is such an object."""
+        if (size := await self._size(name)) is None:
+            return False
+        with self._as_os_errors():
+            starts = range(0, size, PART_BYTES)
+            parts = (self._download_part(name, at, size, destination.fileno()) for at in starts)
+            await parallel.each(parts, PARTS_AT_ONCE)
+        return True
+
+    async def _download_part(self, name: str, start: int, size: int, descriptor: int) -> None:
+        end = min(start + PART_BYTES, size)
+        async with self._buffers.taking(end - start):
+            data = await obstore.get_range_async(self._store, name, start=start, end=end)
+            # The thread has a descriptor of its own, since it outlives a task that is cancelled.
+            await asyncio.to_thread(_write_and_close, os.dup(descriptor), memoryview(data), start)
+
+    @contextlib.contextmanager
+    def _as_os_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (BaseError, FileNotFoundError, ValueError) as error:
+            cause = str(error).partition("\n\nDebug source")[0]
+            raise OSError(f"{self._url}: {cause}") from None
+
+
+async def _retrying(put: Callable[[], Awaitable[None]]) -> None:
+    """Write an object, and begin again after a passing error that obstore does not retry."""
+    for pause in RETRY_PAUSES_SECONDS:
+        try:
+            return await put()
+        except OSError as error:
+            if not _is_passing(str(error)):
+                raise
+            log.warning("%s; trying again", error)
+        await asyncio.sleep(pause)
+    return await put()
+
+
+def _is_passing(error: str) -> bool:
+    """Return whether an error of obstore's may pass, and obstore has not waited for that itself."""
+    if code := re.search(r"<Code>([\w.]+)</Code>", error):
+        waited = re.search(r"status code: (5\d\d|408|429)", error)
+        return code[1] in _PASSING_CODES and not waited
+    # It gives up at once on a broken exchange that it cannot classify.
+    waited = re.search(r"after \d{2,} retries| in \d{3,}[\d.]*s\b", error)
+    return "HTTP error" in error and not waited
+
+
+def _connect(url: str, retries: Any) -> ObjectStore:
+    literal = quote(url, safe=":/")  # a path means what it says, with any #, ? and % in it
+    return from_url(literal, client_options=_client_options(url), retry_config=retries)
+
+
+def _client_options(url: str) -> Any:
+    """Any that are given displace all of the environment's, so those have to be repeated."""
+    prefix = _VARIABLE_PREFIXES[url.partition("://")[0]]
+    given = {key: os.environ.get(prefix + key.upper()) for key in _CONNECTION_SETTINGS}
+    # The limit is on silence: a whole request may be a very large file.
+    limits = {"timeout": timedelta(days=1), "read_timeout": timedelta(seconds=60)}
+    return limits | {key: value for key, value in given.items() if value}
+
+
+def _write_and_close(descriptor: int, data: memoryview, position: int) -> None:
+    try:
+        while data:
+            written = os.pwrite(descriptor, data, position)
+            data, position = data[written:], position + written
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,67 @@
+"""The sidecar's side of the memory tier: it verifies the copies that the ranks will load."""
+
+import asyncio
+import contextlib
+import logging
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from zlib_ng import zlib_ng
+
+from laststep.checkpoint import checksum_text
+from laststep_protocol import shared_memory
+from laststep_protocol.messages import File
+from laststep_sidecar.storage.backends import nofollow, parallel
+from laststep_sidecar.storage.backends.volume import read_through
+
+log = logging.getLogger(__name__)
+
+
+class MemoryTier:
+    def __init__(self, folder: Path, root: Path) -> None:
+        """`root` is where the ranks find checkpoints: the job's path, or else the stage."""
+        self._folder, self._root = folder, root
+
+    async def verify(self, name: str, uuid: str, files: Iterable[File]) -> set[str]:
+        listed = {self._root / name / file.name: file for file in files}
+        held: set[str] = set()
+        with contextlib.ExitStack() as stack:
+            try:
+                place = stack.enter_context(nofollow.folder(self._folder.parent, self._folder.name))
+            except OSError as error:
+                if not isinstance(error, FileNotFoundError):
+                    log.warning("no copy in memory is used: %s", error)
+                return held
+            for offer in stack.enter_context(shared_memory.offers(nofollow.path_of(place), uuid)):
+                try:
+                    await parallel.each(
+                        asyncio.to_thread(self._check, offer, copy, listed.get(copy.original))
+                        for copy in offer.copies
+                    )
+                    offer.mark_verified()
+                except (OSError, ValueError, OverflowError) as error:
+                    log.warning("the copy of %s in memory is not used: %s", name, error)
+                    offer.discard()
+                else:
+                    held.update(listed[copy.original].name for copy in offer.copies)
+        if held:
+            log.info("%d of the %d files of %s are in memory", len(held), len(listed), name)
+        return held
+
+    def _check(
+        self, offer: shared_memory.Offer, copy: shared_memory.Copy, expected: File | None
+    ) -> None:
+        if expected is None or expected.checksum is None:
+            raise ValueError(f"there is no checksum for {copy.original}")
+        # A good copy must not hide that the next worker to need this file would find it damaged.
+        with nofollow.open_file(self._root, str(copy.original.relative_to(self._root))) as file:
+            status = os.fstat(file.fileno())
+        if (status.st_size, status.st_mtime_ns) != copy.stamp:
+            raise ValueError(f"{expected.name} has changed in storage")
+        slot = f"{self._folder.name}/{offer.staging.name}"
+        with nofollow.open_file(self._folder.parent, slot) as file:
+            size, crc = read_through(file, copy.start, copy.length, zlib_ng.crc32(copy.head))
+        found = (size, len(copy.head) + size, checksum_text(crc))
+        if found != (copy.length, expected.size, expected.checksum):
+            raise ValueError(f"it does not match the checksum of {expected.name}")

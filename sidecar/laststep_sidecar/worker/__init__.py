@@ -1,0 +1,1 @@
+"""What the sidecar of every worker runs."""

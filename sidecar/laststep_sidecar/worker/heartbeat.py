@@ -1,0 +1,88 @@
+"""The duties that tell the others about this worker: its lease and its report."""
+
+from dataclasses import replace
+
+from laststep_sidecar.context import Context
+from laststep_sidecar.stopwatch import Stopwatch
+from laststep_sidecar.worker.state import without_progress
+from laststep_store.kv.interface import MAX_VALUE_BYTES
+from laststep_store.schema import keys, record_cache
+from laststep_store.schema.records import LEASE_SECONDS, Report
+
+RENEW_SECONDS = LEASE_SECONDS / 4
+# A write that timed out can still land, on top of a newer one.
+REPEAT_SECONDS = 15.0
+# What a job's workers may write in all, for each of worker 0's reports of mere progress.
+PROGRESS_REPORTS_PER_JOB = 32
+TOO_MANY = "a checkpoint has too many files: their names must fit in 1 MiB for each worker"
+
+
+class Presence:
+    def __init__(self, context: Context, progress_seconds: float) -> None:
+        self._context, self._progress_seconds = context, progress_seconds
+        self._lease: int | None = None
+        self._renewed = self._reported = 0.0
+        self._doubts = self._doubts_answered = 0
+        self._activity = Stopwatch()
+
+    def doubt(self) -> None:
+        """The store may have lost the report."""
+        self._doubts += 1
+
+    async def keep_alive(self) -> None:
+        context = self._context
+        now = context.clock.monotonic()
+        if self._lease is not None and now - self._renewed < RENEW_SECONDS:
+            return
+        if self._lease is None or not await context.store.renew(self._lease):
+            self._lease = None
+            lease = await context.store.grant(LEASE_SECONDS)
+            name = keys.ALIVE + context.worker.identity.pod_uid
+            if await context.records.transaction().put(name, b"1", lease).commit(context.store):
+                self._lease = lease
+                self.doubt()
+        self._renewed = now
+
+    async def report(self) -> None:
+        context, worker = self._context, self._context.worker
+        now, doubts = context.clock.monotonic(), self._doubts
+        report = worker.report(now)
+        if doubts == self._doubts_answered and not self._is_news(report, now):
+            return
+        self.doubt()  # until the write is known to have landed
+        name = keys.REPORTS + worker.identity.pod_uid
+        await context.records.transaction().put(name, _bounded(report)).commit(context.store)
+        worker.published, self._reported, self._doubts_answered = report, now, doubts + 1
+
+    def _is_news(self, report: Report, now: float) -> bool:
+        published, age = self._context.worker.published, now - self._reported
+        if published is None or age >= REPEAT_SECONDS:
+            return True
+        lasted = self._activity.read((report.activities, report.waiting), now)
+        if report == published:
+            return False
+        # The watchdog has to hear of an activity that lasts, and of any beat without a step.
+        moved_on = (report.activities, report.waiting) != (published.activities, published.waiting)
+        watched = report.stalled or (moved_on and lasted >= self._progress_seconds)
+        soon = age >= self._progress_seconds * (1 if watched else self._thinning())
+        return soon or without_progress(report) != without_progress(published)
+
+    def _thinning(self) -> float:
+        """The ranks of a job step together, so in a large one worker 0 speaks for the rest."""
+        worker = self._context.worker
+        if worker.attempt is None or worker.position == 0:
+            return 1
+        return max(1, len(worker.attempt.members) / PROGRESS_REPORTS_PER_JOB)
+
+
+def _bounded(report: Report) -> bytes:
+    data = record_cache.encode(report)
+    if len(data) <= MAX_VALUE_BYTES:
+        return data
+    trimmed = replace(
+        report,
+        results=tuple(replace(result, files=(), error=TOO_MANY) for result in report.results),
+        findings=None,
+        storage_error=TOO_MANY,
+    )
+    return record_cache.encode(trimmed)

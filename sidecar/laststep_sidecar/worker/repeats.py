@@ -1,0 +1,150 @@
+"""Compares the steps that a rank trains a second time with the first time. No I/O.
+
+`laststep._resume_check.recorder` says what ranks record. `step_history` keeps those records in the store,
+where they outlive the rank and its pod.
+"""
+
+import hashlib
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from laststep_protocol.messages import (
+    BATCH,
+    GENERATOR,
+    MODEL_INPUT,
+    Difference,
+    RankStatus,
+    StepSeries,
+)
+from laststep_protocol.naming import checkpoint_uuid
+from laststep_store.schema.records import Attempt, Ledger, StepHistory
+
+LEARNING_RATE = "learning rate"
+_AGAIN = "when this step was trained again"
+_DATA_REMEDY = "Save the position in the data, and any batch that is fetched ahead"
+_MESSAGES = {
+    BATCH: f"the loader gave another batch {_AGAIN}. {_DATA_REMEDY}",
+    MODEL_INPUT: f"the model was given another input {_AGAIN}. {_DATA_REMEDY}",
+    GENERATOR: (
+        f"it was in another state {_AGAIN}. Save its state, and let no code that a resume skips "
+        f"or that runs by the clock draw from it"
+    ),
+}
+
+
+def setup(attempt: Attempt) -> str:
+    """Return a checksum of all that gives an attempt the right to train other steps."""
+    parts = attempt.job_uid, attempt.revision, attempt.world_size, attempt.policy.rollback
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+
+def compare(first: StepSeries, again: StepSeries) -> Iterator[Difference]:
+    """Yield what differs between two attempts' steps after a checkpoint."""
+    if (first.checkpoint, first.edits) != (again.checkpoint, again.edits):
+        return
+    second_step = again.steps[1].digests if len(again.steps) > 1 else {}
+    for before, now in zip(first.steps, again.steps, strict=False):
+        for name, digest in now.digests.items():
+            item = name.partition("/")[0]
+            # A generator that moved only in the first step may have been restored or validated
+            # with there, and mean nothing to training.
+            if item.endswith(GENERATOR) and name not in second_step:
+                continue
+            message = _MESSAGES.get(GENERATOR if item.endswith(GENERATOR) else item)
+            if message and before.step == now.step and before.digests.get(name, digest) != digest:
+                yield Difference(item, message, now.step)
+    yield from _compare_rates(first, again)
+
+
+def _compare_rates(first: StepSeries, again: StepSeries) -> Iterator[Difference]:
+    groups = max((len(record.rates) for record in again.steps), default=0)
+    steps = [
+        record.step
+        for record, other in zip(first.steps, again.steps, strict=False)
+        if record.step == other.step and len(record.rates) == len(other.rates) == groups
+    ]
+    for group in range(groups):
+        saved = [first.rates[group]] if len(first.rates) == groups else []
+        before, now = (
+            saved + [record.rates[group] for record in series.steps if record.step in steps]
+            for series in (first, again)
+        )
+        pairs = enumerate(zip(before, now, strict=False))
+        index = next((i for i, (one, other) in pairs if one != other), None)
+        if index is None or (_may_follow_a_loss(before, index) and _may_follow_a_loss(now, index)):
+            continue
+        message = (
+            f"it was {before[index]:.9g} the first time, and {now[index]:.9g} {_AGAIN}. Save the "
+            f"scheduler, or whatever the rate is worked out from"
+        )
+        yield Difference(LEARNING_RATE, message, steps[index - len(saved)])
+
+
+def _may_follow_a_loss(rates: Sequence[float], index: int) -> bool:
+    """Return whether `rates`, from `index` on, could be those of `ReduceLROnPlateau`.
+
+    Such a rate stays level and is cut now and then. A GPU's rounding of the loss can move a cut to
+    another step, but cannot change the rate that the checkpoint holds, which is `rates[0]`.
+    """
+    if index == 0:
+        return False
+    rises = any(later > earlier for earlier, later in itertools.pairwise(rates[index - 1 :]))
+    rests = any(later == earlier for earlier, later in itertools.pairwise(rates))
+    return not rises and (rests or len(rates) < 3)
+
+
+def extended(known: StepSeries | None, recorded: StepSeries) -> StepSeries:
+    """Return the series to keep, in which each step is as it was the first time."""
+    if known is None or known.edits != recorded.edits:
+        return recorded
+    return replace(known, steps=known.steps + recorded.steps[len(known.steps) :])
+
+
+class Repeats:
+    """What one worker knows, in one attempt, of its ranks' recorded steps."""
+
+    def __init__(self) -> None:
+        self.earlier: Mapping[int, StepHistory] | None = None
+        """By rank, what the store held when the attempt began. `None` until it has been read."""
+        self.stored: dict[int, StepHistory] = {}
+        self._series: dict[int, dict[str, StepSeries]] = {}
+        self._committed: str | None = None
+
+    def begin(self, attempt: Attempt, found: Mapping[int, StepHistory]) -> None:
+        self.earlier = {rank: each for rank, each in found.items() if each.setup == setup(attempt)}
+        self.stored = dict(self.earlier)
+        for rank, history in self.earlier.items():
+            self._series[rank] = {series.checkpoint: series for series in history.series}
+
+    def differences(self, rank: int, status: RankStatus) -> Iterator[Difference]:
+        history = self.earlier.get(rank) if self.earlier else None
+        for first, again in itertools.product(history.series if history else (), status.series):
+            yield from compare(first, again)
+
+    def unstored(
+        self, attempt: Attempt, ledger: Ledger | None, ranks: Mapping[int, RankStatus]
+    ) -> dict[int, StepHistory]:
+        """Take in the ranks' series, and return the histories that the store does not have yet."""
+        if self.earlier is None or ledger is None:
+            return {}
+        kept = [outcome.save for outcome in ledger.outcomes if outcome.kept]
+        if kept:
+            self._committed = checkpoint_uuid(attempt.token, kept[-1])
+        elif self._committed is None and ledger.resume:
+            self._committed = ledger.resume.uuid
+        news = {}
+        for rank, status in ranks.items():
+            if status.series:
+                history = StepHistory(setup(attempt), self._take_in(rank, status.series))
+                if history != self.stored.get(rank):
+                    news[rank] = history
+        return news
+
+    def _take_in(self, rank: int, recorded: Sequence[StepSeries]) -> tuple[StepSeries, ...]:
+        """Keep the series of the checkpoint that would be resumed, and of those that may be."""
+        known = self._series.get(rank, {})
+        known |= {s.checkpoint: extended(known.get(s.checkpoint), s) for s in recorded}
+        wanted = {self._committed, *(series.checkpoint for series in recorded[-2:])}
+        self._series[rank] = {uuid: series for uuid, series in known.items() if uuid in wanted}
+        return tuple(self._series[rank].values())

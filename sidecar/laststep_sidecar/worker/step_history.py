@@ -1,0 +1,57 @@
+"""The duty that keeps the ranks' recorded steps in the store, and reads an earlier attempt's."""
+
+import contextlib
+import math
+
+from laststep_protocol.messages import recording_ranks
+from laststep_sidecar.context import Context
+from laststep_sidecar.worker import validation
+from laststep_store.schema import keys, record_cache
+from laststep_store.schema.records import Attempt, StepHistory
+
+
+class StepHistories:
+    def __init__(self, context: Context, seconds_between_writes: float) -> None:
+        self._context, self._seconds_between_writes = context, seconds_between_writes
+        self._written = -math.inf
+
+    async def exchange(self) -> None:
+        context, worker = self._context, self._context.worker
+        attempt, repeats = worker.active, worker.repeats
+        if attempt is None or attempt.stage == "ended":
+            return
+        # The keys are numbered rather than named after ranks, so that a resize leaves none behind.
+        names = {
+            rank: f"{keys.STEPS}{number}"
+            for number, rank in enumerate(recording_ranks(attempt.world_size))
+            if rank in worker.ranks
+        }
+        if names and repeats.earlier is None:
+            values = await context.store.read(context.job.prefix + keys.STEPS)
+            repeats.begin(attempt, self._decode(attempt, values))
+            return
+        ranks = {rank: worker.ranks[rank] for rank in names}
+        news, now = (
+            repeats.unstored(attempt, context.records.ledger, ranks),
+            context.clock.monotonic(),
+        )
+        # An attempt that is ending has no later moment to write at.
+        is_due = attempt.stage == "ending" or now - self._written >= self._seconds_between_writes
+        if news and is_due:
+            transaction = context.records.transaction(attempt.token)
+            for rank, history in news.items():
+                transaction.put(names[rank], history)
+            await transaction.commit(context.store)
+            repeats.stored |= news
+            self._written = now
+
+    def _decode(self, attempt: Attempt, values: dict[str, bytes]) -> dict[int, StepHistory]:
+        """A record that is missing, garbled or too large counts as absent."""
+        found = {}
+        for number, rank in enumerate(recording_ranks(attempt.world_size)):
+            with contextlib.suppress(KeyError, ValueError):
+                value = values[f"{self._context.job.prefix}{keys.STEPS}{number}"]
+                history = record_cache.decode(StepHistory, value)
+                validation.check_series(history.series)
+                found[rank] = history
+        return found

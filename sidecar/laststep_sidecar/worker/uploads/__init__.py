@@ -1,0 +1,1 @@
+"""Moves a worker's saves from its local stage to object storage."""

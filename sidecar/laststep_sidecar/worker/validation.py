@@ -1,0 +1,122 @@
+"""Reads what the launcher and the ranks send. They run the user's code, so nothing is trusted."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter
+
+from laststep.checkpoint import stays_inside
+from laststep_protocol import messages
+from laststep_protocol.messages import (
+    Hello,
+    LauncherStatus,
+    Measures,
+    RankStatus,
+    SaveResult,
+    StepSeries,
+)
+
+Message = TypeVar("Message", Hello, LauncherStatus, RankStatus)
+
+MAX_COUNT = 2**53
+
+_ADAPTERS: dict[type, TypeAdapter[Any]] = {
+    kind: TypeAdapter(kind) for kind in (Hello, LauncherStatus, RankStatus)
+}
+
+
+def parse(kind: type[Message], line: bytes) -> Message:
+    """Raises `ValueError`."""
+    message: Message = _ADAPTERS[kind].validate_json(line)
+    if isinstance(message, RankStatus):
+        _check(message)
+    return message
+
+
+def _check(status: RankStatus) -> None:
+    if not 0 <= status.step < MAX_COUNT or len(status.activity) > 2 * messages.MAX_NAME_LENGTH:
+        raise ValueError("the step or the activity is out of range")
+    _check_numbers(status.metrics)
+    _check_numbers(status.train_state)
+    _check_measures(status.measures)
+    _check_findings(status)
+    check_series(status.series)
+    _check_numbers(dict.fromkeys(status.not_finite_metrics, 0))
+    if not set(status.not_finite_metrics.values()) <= {"nan", "inf", "-inf"}:
+        raise ValueError("a metric that is not finite must be nan, inf or -inf")
+    for result in status.results:
+        check_result(result)
+    _check_text(status.stop.reason if status.stop else None)
+
+
+def check_result(result: SaveResult) -> None:
+    """Raise `ValueError` for a rank's save result that is too large or out of range."""
+    _check_numbers(result.metrics)
+    _check_numbers(result.train_state)
+    _check_numbers({"seconds": result.seconds, "stall": result.stall_seconds})
+    if not all(stays_inside(file.name) and file.checksum for file in result.files):
+        raise ValueError("a declared file lies outside its checkpoint, or has no checksum")
+    _check_text(result.error)
+    _check_text(result.not_finite)
+
+
+def _check_text(text: str | None) -> None:
+    if text and len(text) > messages.MAX_TEXT_LENGTH:
+        raise ValueError("a text is too long")
+
+
+def _check_measures(measures: Measures) -> None:
+    sections, joules = measures.sections, measures.joules
+    amounts = [measures.restore_seconds, measures.stall_seconds, measures.training_seconds]
+    amounts += [each for timer in sections.values() for each in vars(timer).values()]
+    amounts += [each for work in measures.work for each in vars(work).values()]
+    if not (
+        len(sections) <= messages.MAX_SECTIONS
+        and len(joules) <= messages.MAX_GPUS
+        and len(measures.work) <= 1
+        and all(len(name) <= messages.MAX_NAME_LENGTH for name in (*sections, *joules))
+        and all(0 <= amount < MAX_COUNT for amount in (*amounts, *joules.values()))
+    ):
+        raise ValueError("there are too many measures, or one is out of range")
+
+
+def _check_findings(status: RankStatus) -> None:
+    texts = [(each.item, each.message) for each in status.edits]
+    texts += [(each.item, each.message) for each in status.differences]
+    if not (
+        max(len(status.edits), len(status.differences)) <= messages.MAX_FINDINGS
+        and all(len(item) <= messages.MAX_ITEM_LENGTH for item, _ in texts)
+        and all(len(message) <= messages.MAX_FINDING_LENGTH for _, message in texts)
+        and 0 <= status.findings < MAX_COUNT
+        and all(0 <= each.step < MAX_COUNT for each in status.differences)
+    ):
+        raise ValueError("there are too many edits or differences, or one is out of range")
+
+
+def check_series(series: Sequence[StepSeries]) -> None:
+    """Raise `ValueError` for recorded steps that are too many, too large or out of range."""
+    records = [record for each in series for record in each.steps]
+    names = [each.checkpoint for each in series] + [n for r in records for n in r.digests]
+    counts = [each.edits for each in series]
+    counts += [count for record in records for count in (record.step, *record.digests.values())]
+    rates = [each.rates for each in series] + [record.rates for record in records]
+    if not (
+        len(series) <= messages.MAX_SERIES
+        and all(len(each.steps) <= messages.MAX_RECORDED_STEPS for each in series)
+        and all(a.step < b.step for each in series for a, b in itertools.pairwise(each.steps))
+        and all(len(record.digests) <= messages.MAX_DIGESTS for record in records)
+        and all(len(name) <= messages.MAX_NAME_LENGTH for name in names)
+        and all(0 <= count < MAX_COUNT for count in counts)
+        and all(len(own) <= messages.MAX_RATES and all(map(math.isfinite, own)) for own in rates)
+    ):
+        raise ValueError("there are too many recorded steps, or one is out of range")
+
+
+def _check_numbers(numbers: Mapping[str, float]) -> None:
+    if len(numbers) > messages.MAX_METRICS or not all(
+        len(name) <= messages.MAX_NAME_LENGTH and abs(value) < math.inf
+        for name, value in numbers.items()
+    ):
+        raise ValueError("there are too many numbers, or one is not finite or has too long a name")

@@ -1,0 +1,161 @@
+"""The duty of every worker to read its share of a checkpoint: to verify it, or to checksum it."""
+
+from collections.abc import Container, Sequence
+
+from laststep_protocol.messages import File
+from laststep_sidecar.context import Context
+from laststep_sidecar.stopwatch import Stopwatch
+from laststep_sidecar.storage.manifest import Checksums, Manifest, part_name
+from laststep_sidecar.storage.repository import Damage, Missing, Repository
+from laststep_store.schema.records import Attempt, Findings, Inspection, Report
+
+# How long a file that another node wrote may stay invisible before it counts as lost.
+VISIBILITY_SECONDS = 3.0
+# A worker's checksums travel in its report up to this size, and beyond it through the storage.
+MAX_REPORTED_BYTES = 64 << 10
+
+
+def share(files: Sequence[File], position: int, workers: int) -> list[File]:
+    return sorted(files, key=lambda file: (-file.size, file.name))[position::workers]
+
+
+def needed_by(files: Sequence[File], position: int, attempt: Attempt) -> list[File]:
+    ranks = attempt.ranks_per_worker
+    return [file for file in files if file.reader is None or file.reader // ranks == position]
+
+
+def to_verify(
+    files: Sequence[File], position: int, attempt: Attempt, same_shape: bool, held: Container[str]
+) -> list[File]:
+    """What a worker reads from storage. Only a file that no rank will load from there is spared.
+
+    A file that one worker alone loads is verified by that one, into its own node's page cache.
+    """
+    workers = len(attempt.members)
+
+    def only_reader(file: File) -> int | None:
+        if same_shape and file.reader is not None and file.reader < attempt.world_size:
+            return file.reader // attempt.ranks_per_worker
+        return 0 if workers == 1 else None
+
+    own = [file for file in files if only_reader(file) == position and file.name not in held]
+    return own + share([file for file in files if only_reader(file) is None], position, workers)
+
+
+def findings_of(reports: Sequence[Report], inspection: Inspection) -> list[Findings]:
+    return [r.findings for r in reports if r.findings and r.findings.inspection == inspection]
+
+
+async def confirmed_damage(
+    repository: Repository, inspection: Inspection, findings: Sequence[Findings]
+) -> str | None:
+    """One worker's bad mount or stale cache must not condemn every checkpoint in turn."""
+    damage = next((each.damage for each in findings if each.damage and not each.missing), None)
+    if damage or not (missed := [each for each in findings if each.missing]):
+        return damage
+    try:
+        visible = await repository.files.sizes(inspection.name)
+    except FileNotFoundError:
+        visible = {}
+    return next((each.damage for each in missed if each.missing not in visible), None)
+
+
+def _report(
+    inspection: Inspection, files: tuple[File, ...], parts_are_read: bool
+) -> tuple[Findings, bytes | None]:
+    """Return the findings for these new checksums, and the part that they name, if any."""
+    if inspection.root or inspection.checksummed:  # nobody will write them down
+        return Findings(inspection), None
+    data = Checksums(files=files).to_bytes()
+    if len(data) <= MAX_REPORTED_BYTES or not parts_are_read:
+        return Findings(inspection, files), None
+    return Findings(inspection, part=part_name(data)), data
+
+
+class Inspector:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._missing = Stopwatch()
+        self._unwritten: bytes | None = None
+        """The part that this worker's findings name, until it is in the storage."""
+
+    async def inspect(self) -> None:
+        context, worker = self._context, self._context.worker
+        attempt, ledger = worker.active, context.records.ledger
+        if not (attempt and attempt.policy.path and ledger and ledger.inspection):
+            return
+        inspection = ledger.inspection
+        repository = context.open_repository(inspection.root or attempt.policy.path)
+        if (
+            worker.findings
+            and worker.findings.inspection == inspection
+            and not worker.findings.missing
+        ):
+            await self._write_part(repository, inspection)
+            return
+        self._unwritten = None
+        # Once the ranks may have loaded it, only its missing checksums are still wanted.
+        verify = inspection.verify and not ledger.ready
+        try:
+            files = await self._read(repository, inspection, attempt, verify)
+            findings, self._unwritten = _report(inspection, files, ledger.reads_parts)
+        except Missing as damage:
+            # It keeps looking, until the file shows or the coordinator cannot see it either.
+            waited = self._missing.read((attempt.token, inspection), context.clock.monotonic())
+            counts = verify or inspection.is_audit
+            if counts and waited > VISIBILITY_SECONDS and worker.is_in(attempt):
+                worker.findings = Findings(inspection, damage=str(damage), missing=damage.file)
+            raise OSError(f"{damage} on this worker; do all nodes share the volume?") from None
+        except Damage as damage:
+            findings = Findings(inspection, damage=str(damage))
+        try:
+            await self._write_part(repository, inspection)
+        finally:  # a full disk must not hold up a resume, so the part may follow later
+            if worker.is_in(attempt):
+                worker.findings = findings
+
+    async def _write_part(self, repository: Repository, inspection: Inspection) -> None:
+        if self._unwritten is not None:
+            await repository.add_part(inspection.name, self._unwritten)
+            self._unwritten = None
+
+    async def _read(
+        self, repository: Repository, inspection: Inspection, attempt: Attempt, verify: bool
+    ) -> tuple[File, ...]:
+        name, position = inspection.name, self._context.worker.position
+        manifest = await repository.manifest(name, inspection.manifest_checksum)
+        listed = await repository.files_of(name, manifest)
+        # The same share whether or not it verifies, so that the findings serve for both.
+        mine = share([file for file in listed if not file.checksum], position, len(attempt.members))
+        if verify:
+            mine += await prepare_resume(repository, name, manifest, listed, position, attempt)
+        if inspection.is_audit:
+            mine = share(listed, position, len(attempt.members))
+        if not inspection.checksummed:
+            # The coordinator may not have seen every file yet, but each worker sees its own.
+            known = {file.name for file in listed}
+            contents = await repository.contents(name)
+            mine += [File(file, size) for file, size in contents.items() if file not in known]
+        found = await repository.check_all(name, mine)
+        return tuple(file for file, was in zip(found, mine, strict=True) if was.checksum is None)
+
+
+async def prepare_resume(
+    repository: Repository,
+    name: str,
+    manifest: Manifest,
+    listed: list[File],
+    position: int,
+    attempt: Attempt,
+) -> list[File]:
+    """Verify what is in memory, and fetch what is needed. Returns what is left to verify."""
+    same_shape = (manifest.revision, manifest.world_size) == (attempt.revision, attempt.world_size)
+    held = await repository.tier.verify(name, manifest.uuid, listed) if repository.tier else set()
+    files = [file for file in listed if file.checksum]
+    if repository.stage:
+        uploaded = await repository.uploaded(name)
+        needed = needed_by(uploaded, position, attempt) if same_shape else uploaded
+        await repository.stage.fetch(name, [file for file in needed if file.name not in held])
+        staged = {file.name for file in uploaded}
+        files = [file for file in files if file.name not in staged]
+    return to_verify(files, position, attempt, same_shape, held)

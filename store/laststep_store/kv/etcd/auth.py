@@ -1,0 +1,93 @@
+"""The operator's side of etcd's access control: one user for each namespace.
+
+Nothing is changed that is already right, since each change makes etcd rebuild its permission
+cache and a new password logs out every sidecar that has the old token.
+"""
+
+import dataclasses
+import hmac
+
+from laststep_store.kv.etcd.connection import Connection
+from laststep_store.kv.etcd.gateway import Gateway, Message, Refused, prefix_range
+from laststep_store.schema import keys
+
+
+class Tenants:
+    """Each method is safe to repeat, and may raise `StoreUnavailable`."""
+
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+        self._own = gateway.connection
+
+    def connection(self, namespace: str) -> Connection:
+        """What a namespace's sidecars get. The password is derived, so it needs no keeping."""
+        if not self._own.username:
+            return self._own
+        name = f"laststep-{namespace}"
+        if name == self._own.username:
+            name += ".jobs"  # No namespace has a dot.
+        password = hmac.digest(self._own.password.encode(), name.encode(), "sha256").hex()
+        return dataclasses.replace(self._own, username=name, password=password)
+
+    async def enable_auth(self) -> None:
+        """Make the operator's own user root, unless auth is on already."""
+        if await self._accepts(self._own) is not None:
+            return
+        await self._set_password(self._own)
+        await self._call("role/add", {"name": "root"}, unless="already exists")
+        await self._call("user/grant", {"user": self._own.username, "role": "root"})
+        await self._call("enable", {})
+
+    async def ensure(self, namespace: str) -> None:
+        """Let `connection(namespace)` reach that namespace's keys."""
+        if not self._own.username:
+            return
+        tenant = self.connection(namespace)
+        name = tenant.username
+        permission = prefix_range(keys.namespace_prefix(namespace)) | {"permType": "READWRITE"}
+        role = await self._call("role/get", {"role": name}, unless="not found")
+        if role is None:
+            await self._call("role/add", {"name": name}, unless="already exists")
+        if permission not in (role or {}).get("perm", []):
+            await self._call("role/grant", {"name": name, "perm": permission})
+        user = await self._call("user/get", {"name": name}, unless="not found")
+        if user is None or await self._accepts(tenant) is False:
+            await self._set_password(tenant)
+        if name not in (user or {}).get("roles", []):
+            await self._call("user/grant", {"user": name, "role": name})
+
+    async def remove(self, namespace: str) -> None:
+        """Logs the namespace's clients out, and refuses their password until `ensure`."""
+        if self._own.username:
+            name = self.connection(namespace).username
+            await self._call("user/delete", {"name": name}, unless="not found")
+
+    async def _accepts(self, user: Connection) -> bool | None:
+        """Whether etcd takes this password; `None` while auth is off."""
+        try:
+            await self._call("authenticate", _credential(user))
+        except Refused as error:
+            if "authentication is not enabled" in str(error):
+                return None
+            if "authentication failed" in str(error) and user is not self._own:
+                return False
+            raise
+        return True
+
+    async def _set_password(self, user: Connection) -> None:
+        request = _credential(user) | {"options": {"no_password": False}}
+        if await self._call("user/add", request, unless="already exists") is None:
+            await self._call("user/changepw", _credential(user))
+
+    async def _call(self, path: str, request: Message, unless: str | None = None) -> Message | None:
+        """`None` for a refusal that contains `unless`."""
+        try:
+            return (await self._gateway.call(f"auth/{path}", request)).body
+        except Refused as error:
+            if unless and unless in str(error):
+                return None
+            raise
+
+
+def _credential(user: Connection) -> Message:
+    return {"name": user.username, "password": user.password}

@@ -1,0 +1,257 @@
+"""The store on etcd."""
+
+import asyncio
+import base64
+import contextlib
+import random
+import time
+from collections.abc import AsyncGenerator, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from laststep_store.kv.etcd.connection import Connection
+from laststep_store.kv.etcd.gateway import (
+    ANSWER_SECONDS,
+    Gateway,
+    MemberFailed,
+    Message,
+    Refused,
+    Reply,
+    decode_key,
+    encode,
+    prefix_end,
+    prefix_range,
+)
+from laststep_store.kv.interface import (
+    Changes,
+    Delete,
+    Guards,
+    Outage,
+    Put,
+    Snapshot,
+    StoreUnavailable,
+    Update,
+    Write,
+)
+from laststep_store.kv.limits import check_transaction
+
+PAGE_KEYS = 1000
+SHORT_PAGE_KEYS = 32
+PAGE_BYTES = 8 << 20
+QUIET_SECONDS = 2.0
+MAX_BACKOFF_SECONDS = 2.0
+
+
+@dataclass
+class _Position:
+    """How far a watch has come."""
+
+    endpoint: str
+    revision: int
+    keys: int
+
+
+class EtcdStore:
+    """Use as `async with EtcdStore(connection) as store`. Entering makes no call."""
+
+    gateway: Gateway
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    async def __aenter__(self) -> Self:
+        self.gateway = Gateway(self._connection)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.gateway.close()
+
+    async def read(self, prefix: str) -> dict[str, bytes]:
+        values, _ = await self._read(prefix)
+        return values
+
+    async def transact(self, guards: Guards, writes: Sequence[Write]) -> bool:
+        check_transaction(guards, writes)
+        request = {
+            "compare": [_comparison(key, value) for key, value in guards.items()],
+            "success": _operations(writes),
+        }
+        try:
+            reply = await self.gateway.call("kv/txn", request)
+        except Refused as error:
+            if "requested lease not found" in str(error):
+                return False
+            raise
+        if reply.body.get("succeeded"):
+            return True
+        if reply.repeated:
+            # The guards may have failed on the effect of this very transaction.
+            raise StoreUnavailable("a member failed while it had the transaction")
+        return False
+
+    async def grant(self, seconds: int) -> int:
+        reply = await self.gateway.call("lease/grant", {"TTL": seconds})
+        return int(reply.body["ID"])
+
+    async def renew(self, lease: int) -> bool:
+        reply = await self.gateway.call("lease/keepalive", {"ID": str(lease)})
+        return int(reply.body.get("TTL", 0)) > 0
+
+    async def watch(self, prefix: str) -> AsyncGenerator[Update]:
+        backoff = 0.0
+        outage_told = False
+        while True:
+            connected_at = None
+            try:
+                async with contextlib.aclosing(self._follow(prefix)) as updates:
+                    async for update in updates:
+                        connected_at = connected_at or time.monotonic()
+                        outage_told = False
+                        yield update
+            except StoreUnavailable as error:
+                if connected_at and time.monotonic() - connected_at > MAX_BACKOFF_SECONDS:
+                    backoff = 0.0
+                if not outage_told:
+                    outage_told = True
+                    yield Outage(str(error))
+            await asyncio.sleep(backoff * random.uniform(0.5, 1))
+            backoff = min(2 * backoff or 0.1, MAX_BACKOFF_SECONDS)
+
+    async def pages(self, prefix: str, *, keys_only: bool = False) -> AsyncGenerator[Reply]:
+        """Yields etcd's answers for all keys under a prefix, as of the first one's revision."""
+        # etcd limits a page only by its number of keys, and a page of large values can take too
+        # long. So pages are short at first, after a large one, and after one that failed.
+        short = min(SHORT_PAGE_KEYS, PAGE_KEYS)
+        request = prefix_range(prefix) | {"limit": short, "keys_only": keys_only}
+        while True:
+            try:
+                reply = await self.gateway.call("kv/range", request)
+            except StoreUnavailable as error:
+                if isinstance(error, Refused) or request["limit"] == short:
+                    raise
+                request["limit"] = short
+                continue
+            request.setdefault("revision", reply.body["header"]["revision"])
+            yield reply
+            if not reply.body.get("more"):
+                return
+            entries = reply.body["kvs"]
+            size = sum(len(entry["key"]) + len(entry.get("value", "")) for entry in entries)
+            request["limit"] = max(short, min(PAGE_KEYS, len(entries) * PAGE_BYTES // size))
+            request["key"] = encode(base64.b64decode(entries[-1]["key"]) + b"\0")
+
+    async def _read(self, prefix: str) -> tuple[dict[str, bytes], _Position]:
+        values, revision = {}, 0
+        async for reply in self.pages(prefix):
+            revision = revision or int(reply.body["header"]["revision"])
+            entries = reply.body.get("kvs", [])
+            values.update({decode_key(entry["key"]): _value(entry) for entry in entries})
+        return values, _Position(reply.endpoint, revision, len(values))
+
+    async def _follow(self, prefix: str) -> AsyncGenerator[Update]:
+        """One connection's worth. It never resumes: the store may have been replaced since."""
+        values, position = await self._read(prefix)
+        request = {
+            "create_request": prefix_range(prefix) | {"start_revision": str(position.revision + 1)}
+        }
+        async with self.gateway.stream(position.endpoint, "watch", request) as stream:
+            if not (created := await stream.next(ANSWER_SECONDS)):
+                raise MemberFailed("no answer to a watch")
+            _events(created)
+            yield Snapshot(values, position.revision)
+            del values
+            behind = False
+            while True:
+                message = await stream.next(QUIET_SECONDS)
+                if message is None:
+                    if behind:
+                        raise MemberFailed("the watch has gone silent")
+                    behind = await self._is_behind(prefix, position)
+                elif events := _events(message):
+                    behind = False
+                    yield _advance(position, events)
+
+    async def _is_behind(self, prefix: str, position: _Position) -> bool:
+        """Whether a quiet watch owes events. The gateway's stream has no way back to ask on."""
+
+        async def ask(request: Message) -> Message:
+            return await self.gateway.call_member(position.endpoint, "kv/range", request)
+
+        if position.keys > PAGE_KEYS:
+            # Spare etcd the scan when nothing at all has been written.
+            body = await ask({"key": encode(prefix or "\0"), "count_only": True})
+            if int(body["header"]["revision"]) == position.revision:
+                return False
+        newer = {"min_mod_revision": str(position.revision + 1), "keys_only": True, "limit": 1}
+        body = await ask(prefix_range(prefix) | newer)
+        # The count is of the whole range, whatever the filter, so it shows deletions.
+        return (
+            "kvs" in body
+            or int(body.get("count", 0)) != position.keys
+            or int(body["header"]["revision"]) < position.revision
+        )
+
+
+def _value(entry: Message) -> bytes:
+    return base64.b64decode(entry.get("value", ""))
+
+
+def _events(message: Message) -> list[Message]:
+    if message.get("canceled"):
+        reason = "compacted" if "compact_revision" in message else message.get("cancel_reason")
+        raise Refused(f"etcd ended the watch: {reason}")
+    events: list[Message] = message.get("events", [])
+    return events
+
+
+def _advance(position: _Position, events: list[Message]) -> Changes:
+    """Unless a watch asks for fragments, etcd never splits a revision between messages."""
+    values: dict[str, bytes | None] = {}
+    superseded = []
+    for event in events:
+        entry = event["kv"]
+        deleted = event.get("type") == "DELETE"
+        if (key := decode_key(entry["key"])) in values:
+            superseded.append((key, len(values[key] or b"")))
+        values[key] = None if deleted else _value(entry)
+        position.keys += -1 if deleted else int(entry["version"]) == 1
+        position.revision = int(entry["mod_revision"])
+    return Changes(values, position.revision, superseded)
+
+
+def _comparison(key: str, value: bytes | None) -> Message:
+    if value is None:
+        return {"key": encode(key), "target": "VERSION", "result": "EQUAL", "version": "0"}
+    return {"key": encode(key), "target": "VALUE", "result": "EQUAL", "value": encode(value)}
+
+
+def _operations(writes: Sequence[Write]) -> list[Message]:
+    """Later writes win. etcd refuses a put that another write of the transaction touches."""
+    puts: dict[str, Put] = {}
+    for write in writes:
+        if isinstance(write, Put):
+            puts[write.key] = write
+        else:
+            puts = {key: put for key, put in puts.items() if not _covers(write, key)}
+    operations: list[Message] = [
+        {"request_delete_range": {"key": encode(start), "range_end": encode(end)}}
+        for write in writes
+        if isinstance(write, Delete)
+        for start, end in _ranges(write, [key for key in puts if _covers(write, key)])
+    ]
+    for put in puts.values():
+        fields = {"key": encode(put.key), "value": encode(put.value), "lease": str(put.lease or 0)}
+        operations.append({"request_put": fields})
+    return operations
+
+
+def _covers(delete: Delete, key: str) -> bool:
+    return key.startswith(delete.key) if delete.prefix else key == delete.key
+
+
+def _ranges(delete: Delete, spared: list[str]) -> list[tuple[str, str | bytes]]:
+    if not delete.prefix:
+        return [] if spared else [(delete.key, "")]
+    starts = [delete.key or "\0", *(key + "\0" for key in sorted(spared))]
+    ends: list[str | bytes] = [*sorted(spared), prefix_end(delete.key)]
+    return [(start, end) for start, end in zip(starts, ends, strict=True) if start != end]

@@ -1,0 +1,105 @@
+"""Frees space in etcd. Only `delete_all_but` is for an etcd that others use too."""
+
+import asyncio
+import bisect
+from collections.abc import Collection, Iterable
+
+from laststep_store.kv.etcd.client import EtcdStore
+from laststep_store.kv.etcd.gateway import (
+    Gateway,
+    MemberFailed,
+    Message,
+    Refused,
+    encode,
+    prefix_end,
+)
+from laststep_store.schema import keys
+
+_SLOW_SECONDS = 120.0
+_REVOCATIONS_AT_ONCE = 64
+
+
+async def current_revision(gateway: Gateway) -> int:
+    reply = await gateway.call("kv/range", {"key": encode(keys.ROOT), "count_only": True})
+    return int(reply.body["header"]["revision"])
+
+
+async def compact(gateway: Gateway, revision: int) -> None:
+    """Drops the history before this revision, so that new writes can use its pages."""
+    await _call_slowly(
+        gateway, "kv/compaction", {"revision": str(revision), "physical": True}, "been compacted"
+    )
+
+
+async def reclaim_space(gateway: Gateway) -> bool:
+    """Whether it was full. Such an etcd refuses writes until someone disarms its alarm."""
+    reply = await gateway.call("maintenance/alarm", {"action": "GET"})
+    alarms = [alarm for alarm in reply.body.get("alarms", []) if alarm.get("alarm") == "NOSPACE"]
+    if not alarms:
+        return False
+    await compact(gateway, await current_revision(gateway))
+    # One at a time: a member serves nothing while it rewrites its file.
+    for endpoint in gateway.connection.endpoints:
+        try:
+            await gateway.call_member(endpoint, "maintenance/defragment", {}, _SLOW_SECONDS)
+        except MemberFailed:
+            continue  # If it returns still full, it raises the alarm again.
+    for alarm in alarms:
+        await gateway.call("maintenance/alarm", alarm | {"action": "DEACTIVATE"})
+    return True
+
+
+async def delete_all_but(
+    gateway: Gateway, prefix: str, kept_prefixes: Iterable[str], known_keys: Iterable[str]
+) -> None:
+    """Deletes the keys under `prefix` that have none of the kept prefixes.
+
+    It makes one call for each gap between those prefixes that holds one of the known keys.
+    """
+    bounds = [prefix.encode()]
+    for kept in sorted(kept_prefixes):
+        bounds += [kept.encode(), prefix_end(kept)]
+    bounds.append(prefix_end(prefix))
+    raw_keys = (key.encode(errors="surrogateescape") for key in known_keys)
+    ends = {bisect.bisect_right(bounds, key) for key in raw_keys}
+    # The bounds open and close gaps in turn, so an odd position is the end of a gap.
+    for end in (end for end in ends if end % 2):
+        gap = {"key": encode(bounds[end - 1]), "range_end": encode(bounds[end])}
+        await _call_slowly(gateway, "kv/deleterange", gap)
+
+
+async def unused_leases(store: EtcdStore, tolerated: int) -> set[str]:
+    """Returns the leases that hold no key, unless there are at most `tolerated` leases in all."""
+    reply = await store.gateway.call("lease/leases", {})
+    leases = {lease["ID"] for lease in reply.body.get("leases", [])}
+    if len(leases) <= tolerated:
+        return set()
+    async for page in store.pages(keys.ROOT, keys_only=True):
+        leases.difference_update(entry.get("lease") for entry in page.body.get("kvs", []))
+    return leases
+
+
+async def revoke_leases(gateway: Gateway, leases: Collection[str]) -> None:
+    async def revoke(lease: str) -> None:
+        try:
+            await gateway.call("lease/revoke", {"ID": lease})
+        except Refused as error:
+            if "lease not found" not in str(error):
+                raise
+
+    listed = list(leases)
+    for start in range(0, len(listed), _REVOCATIONS_AT_ONCE):
+        await asyncio.gather(*map(revoke, listed[start : start + _REVOCATIONS_AT_ONCE]))
+
+
+async def _call_slowly(
+    gateway: Gateway, path: str, request: Message, unless: str | None = None
+) -> None:
+    """Makes a call that may take long, and ignores a refusal that contains `unless`."""
+    # A quick call first finds a member that answers.
+    reply = await gateway.call("kv/range", {"key": encode(keys.ROOT), "count_only": True})
+    try:
+        await gateway.call_member(reply.endpoint, path, request, _SLOW_SECONDS)
+    except Refused as error:
+        if not unless or unless not in str(error):
+            raise

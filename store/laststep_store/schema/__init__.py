@@ -1,0 +1,1 @@
+"""A job's keys and records, and a typed cache of them."""
