@@ -63,7 +63,7 @@ class Contender(workers.Ranks):
         self.steps = self.seconds = 0
 
     def warm_up(self):
-        self.hear()
+        self.apply_orders()
         self.send(signal.SIGSTOP)
 
     def send(self, number):

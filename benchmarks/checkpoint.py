@@ -35,7 +35,7 @@ from laststep_sidecar.worker.verifier import prepare_resume
 from laststep_store.kv.etcd.client import EtcdStore
 from laststep_store.kv.etcd.connection import Connection
 from laststep_store.schema.keys import COMMITS, JobKey
-from laststep_store.schema.record_cache import Mirror
+from laststep_store.schema.record_cache import RecordCache
 from laststep_store.schema.records import Attempt
 from tests.support.etcd import Etcd
 
@@ -162,7 +162,7 @@ class Sidecar:
         )
         await repository.require_owner(JOB)
         commit = await repository.seal(name, draft)
-        record = Mirror(JOB).transaction().absent(COMMITS + name).put(COMMITS + name, commit)
+        record = RecordCache(JOB).transaction().absent(COMMITS + name).put(COMMITS + name, commit)
         if not (commit.checksummed and await record.commit(self.store)):
             raise RuntimeError(f"{name} was not committed with all its checksums")
         await repository.mark(commit)

@@ -16,7 +16,7 @@ import torch
 
 from laststep._adapters.base import Adapter
 from laststep._resume_check import recorder
-from laststep._runtime.session import Member
+from laststep._runtime.session import RankSession
 from laststep_protocol import codec
 from laststep_protocol.messages import RankOrders, RankStatus, Save
 from laststep_sidecar.worker import repeats, validation
@@ -40,7 +40,7 @@ class Model(Adapter, torch.nn.Module):
         return [self.optimizer]
 
 
-class Connected(Member):
+class Connected(RankSession):
     """Does the work of the link's thread and of the sidecar at once, where it can be timed."""
 
     alone = False

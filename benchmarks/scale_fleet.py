@@ -30,7 +30,7 @@ from benchmarks.scale.cluster import (
 from benchmarks.scale.table import print_table
 from laststep_operator.plan.preemption.save_requests import NOTICE
 from laststep_store.schema import keys
-from laststep_store.schema.record_cache import Mirror
+from laststep_store.schema.record_cache import RecordCache
 
 PROBED_JOBS = 20
 NAMESPACES = 10
@@ -44,7 +44,7 @@ class Probe:
 
     def __init__(self, cluster, key):
         self._cluster, self._key = cluster, key
-        self._records, self._changed = Mirror(key), asyncio.Event()
+        self._records, self._changed = RecordCache(key), asyncio.Event()
 
     async def watch(self):
         async for update in self._cluster.store.watch(self._key.prefix + keys.REQUESTS):

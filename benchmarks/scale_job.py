@@ -101,9 +101,12 @@ class LargeJob:
         return seconds, *(now - then for now, then in zip(meters(), before, strict=True))
 
     async def _until_quiet(self):
-        ledger = self._key.prefix + keys.LEDGER
+        checkpoint_state = self._key.prefix + keys.CHECKPOINT_STATE
         await asyncio.sleep(SETTLE_SECONDS)
-        while b'"inspection"' in (await persist(lambda: self._cluster.store.read(ledger)))[ledger]:
+        while (
+            b'"inspection"'
+            in (await persist(lambda: self._cluster.store.read(checkpoint_state)))[checkpoint_state]
+        ):
             await asyncio.sleep(SETTLE_SECONDS)
 
     async def _until_all(self, holds, what):

@@ -18,11 +18,11 @@ from benchmarks.scale.cluster import cpu_seconds
 from benchmarks.scale.table import print_table
 from benchmarks.scale.workers import sidecar_process
 from laststep_protocol import messages
-from laststep_protocol.connection import Link
+from laststep_protocol.connection import SidecarConnection
 from laststep_store.kv.etcd.client import EtcdStore
 from laststep_store.kv.etcd.connection import Connection
 from laststep_store.schema import keys
-from laststep_store.schema.record_cache import Mirror
+from laststep_store.schema.record_cache import RecordCache
 from laststep_store.schema.records import Attempt, Policy
 from tests.sidecar.rig import Rank
 from tests.support.etcd import Etcd
@@ -47,28 +47,30 @@ def save(count):
 
 async def start_attempt(connection, path):
     attempt = Attempt("job", 1, TOKEN, "running", (POD,), policy=Policy(str(path)))
-    start = Mirror(KEY).transaction().put(keys.ATTEMPT, attempt).put(keys.TOKEN, TOKEN.encode())
+    start = (
+        RecordCache(KEY).transaction().put(keys.ATTEMPT, attempt).put(keys.TOKEN, TOKEN.encode())
+    )
     async with EtcdStore(connection) as store:
         await start.commit(store)
 
 
 async def until_tidy(connection, saves):
     """Returns how many bytes the job has in the store."""
-    records = Mirror(KEY)
+    records = RecordCache(KEY)
     async with (
         asyncio.timeout(600),
         EtcdStore(connection) as store,
         contextlib.aclosing(store.watch(KEY.prefix)) as updates,
     ):
-        while not (records.ledger and records.ledger.tidied >= saves):
+        while not (records.checkpoint_state and records.checkpoint_state.tidied >= saves):
             records.apply(await anext(updates))
-    assert records.tally.failed_saves == 0
+    assert records.save_metrics.failed_saves == 0
     return sum(map(len, records.raw.values()))
 
 
 def start_worker(stack, socket):
     status = messages.LauncherStatus(1, TOKEN, running=True)
-    launcher = Link(
+    launcher = SidecarConnection(
         str(socket),
         messages.Hello(messages.VERSION),
         messages.LauncherOrders,

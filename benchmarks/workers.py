@@ -24,7 +24,7 @@ from laststep_store.kv.etcd.client import EtcdStore
 from laststep_store.kv.etcd.connection import Connection
 from laststep_store.kv.interface import Snapshot
 from laststep_store.schema import keys
-from laststep_store.schema.record_cache import Mirror
+from laststep_store.schema.record_cache import RecordCache
 from laststep_store.schema.records import Attempt, Policy
 from tests.support import children
 from tests.support.etcd import Etcd, free_ports
@@ -74,7 +74,7 @@ class Ranks(contextlib.AbstractContextManager):
         for process in self.processes:
             process.start()
 
-    def hear(self):
+    def apply_orders(self):
         """The next value from each rank."""
         return [self._next(told) for told in self._told]
 
@@ -111,7 +111,7 @@ class Job(contextlib.ExitStack):
         super().__init__()
         self._size, self._ranks_per_worker = workers, ranks_per_worker
         self._numbers = itertools.count(1)
-        self._records = Mirror(keys.JobKey("default", "benchmark"))
+        self._records = RecordCache(keys.JobKey("default", "benchmark"))
 
     def __enter__(self):
         with contextlib.ExitStack() as on_failure:

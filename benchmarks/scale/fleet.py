@@ -16,8 +16,16 @@ from laststep_protocol.messages import LauncherStatus, Save
 from laststep_store.kv.etcd.client import EtcdStore
 from laststep_store.kv.interface import Snapshot
 from laststep_store.schema import keys
-from laststep_store.schema.record_cache import Mirror
-from laststep_store.schema.records import Attempt, Commit, Ledger, Outcome, Report, Rounds, Tally
+from laststep_store.schema.record_cache import RecordCache
+from laststep_store.schema.records import (
+    Attempt,
+    CheckpointState,
+    Commit,
+    Outcome,
+    Report,
+    Rounds,
+    SaveMetrics,
+)
 
 SPEC = job_spec(1, "/checkpoints")
 HISTORY = timedelta(days=30)
@@ -61,10 +69,12 @@ def _final_status(end):
 
 async def add_finished_records(cluster, key):
     token, outcome = 32 * "0", Outcome(Save(0, 1000, "final"), 0.0)
-    transaction = Mirror(key).transaction().put(keys.TALLY, Tally())
+    transaction = RecordCache(key).transaction().put(keys.SAVE_METRICS, SaveMetrics())
     transaction.put(keys.ATTEMPT, Attempt("uid", 3, token, "ended", exit_code=0))
     transaction.put(keys.ROUNDS, Rounds(token, gate="open"))
-    transaction.put(keys.LEDGER, Ledger(token, ready=True, outcomes=8 * (outcome,)))
+    transaction.put(
+        keys.CHECKPOINT_STATE, CheckpointState(token, ready=True, outcomes=8 * (outcome,))
+    )
     for number in range(3):
         commit = Commit(36 * "0", f"step-{number}", number, number, "final", 0.0, 1, token, True)
         transaction.put(keys.COMMITS + commit.name, commit)
@@ -79,18 +89,18 @@ async def start_jobs(cluster, jobs):
         metadata = pod["metadata"]
         key = keys.JobKey(metadata["namespace"], metadata["labels"][JOB_LABEL])
         await cluster.run_pod(pod, node_of(key))
-        arrival = Mirror(key).transaction().put(keys.ALIVE + metadata["uid"], b"1")
+        arrival = RecordCache(key).transaction().put(keys.ALIVE + metadata["uid"], b"1")
         arrival.put(keys.REPORTS + metadata["uid"], Report(LauncherStatus(1), attached=True))
         await persist(lambda: arrival.commit(store))
 
     async def open_gate(key):
-        records = Mirror(key)
+        records = RecordCache(key)
         while records.attempt is None:
             await asyncio.sleep(0.1)
             records.apply(Snapshot(await persist(lambda: store.read(key.prefix))))
         attempt = attempts[key] = records.attempt
         opening = _reporting(key, attempt, 1).put(keys.ROUNDS, Rounds(attempt.token, gate="open"))
-        opening.put(keys.LEDGER, Ledger(attempt.token, ready=True))
+        opening.put(keys.CHECKPOINT_STATE, CheckpointState(attempt.token, ready=True))
         await persist(lambda: opening.commit(store))
 
     async def start(key):
@@ -115,7 +125,7 @@ def _reporting(key, attempt, step):
         beat=step,
         metrics={"loss": 1 / step, "accuracy": 1 - 1 / step},
     )
-    return Mirror(key).transaction().put(keys.REPORTS + attempt.members[0], report)
+    return RecordCache(key).transaction().put(keys.REPORTS + attempt.members[0], report)
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ from stat import S_IWOTH
 import psutil
 
 from benchmarks.scale.cluster import persist, until
-from laststep._runtime.sync_state import Rank
+from laststep._runtime.sync_state import SyncState
 from laststep.checkpoint import checksum_text
 from laststep_protocol import codec, messages
 from laststep_protocol.messages import Exit, File, Hello, LauncherStatus, SaveResult
@@ -39,9 +39,9 @@ class Trainer:
     def hello(self):
         return Hello(messages.VERSION, self.worker, self.launcher.token)
 
-    def hear_launcher(self, orders):
+    def observe_launcher(self, orders):
         if orders.launch and orders.token != self.launcher.token:
-            self.launcher, self.rank = LauncherStatus(1, orders.token, running=True), Rank()
+            self.launcher, self.rank = LauncherStatus(1, orders.token, running=True), SyncState()
         elif not orders.launch and (self.rank or orders.token != self.launcher.token):
             exits = (Exit(self.worker, -9, time.time(), ordered=True),) if self.rank else ()
             self.launcher, self.rank = LauncherStatus(1, orders.token, exits=exits), None
@@ -89,15 +89,15 @@ async def run_in_process(trainer, key, uid, store):
                 trainer.changed.set()
 
     async def look():
-        worker.hear_launcher(trainer.launcher)
+        worker.observe_launcher(trainer.launcher)
         if orders := sidecar.launcher_orders():
-            trainer.hear_launcher(orders)
-            worker.hear_launcher(trainer.launcher)
+            trainer.observe_launcher(orders)
+            worker.observe_launcher(trainer.launcher)
         if trainer.rank and (orders := sidecar.rank_orders(trainer.launcher.token)):
-            trainer.rank.hear(orders)
-            worker.hear_rank(trainer.hello, trainer.rank.status(), time.monotonic())
-        await sidecar.duties["inspection"]()
-        await sidecar.duties["report"]()
+            trainer.rank.apply_orders(orders)
+            worker.observe_rank(trainer.hello, trainer.rank.status(), time.monotonic())
+        await sidecar.tasks["inspection"]()
+        await sidecar.tasks["report"]()
 
     alive = worker.records.transaction().put(keys.ALIVE + uid, b"1")
     await persist(lambda: alive.commit(store))
@@ -135,7 +135,7 @@ async def run_on_socket(trainer, socket):
     await until(lambda: socket.exists() and socket.stat().st_mode & S_IWOTH, "the sidecar")
     writers = {}
 
-    async def converse(role, hello, kind, hear):
+    async def converse(role, hello, kind, apply_orders):
         reader, writer = await asyncio.open_unix_connection(socket)
         with contextlib.closing(writer):
             writer.write(codec.encode(hello))
@@ -143,17 +143,19 @@ async def run_on_socket(trainer, socket):
             writers[role] = writer
             trainer.changed.set()
             async for line in reader:
-                hear(codec.decode(kind, line))
+                apply_orders(codec.decode(kind, line))
                 trainer.changed.set()
 
     async with asyncio.TaskGroup() as tasks:
         hello, rank = Hello(messages.VERSION), None
-        tasks.create_task(converse(None, hello, messages.LauncherOrders, trainer.hear_launcher))
+        tasks.create_task(converse(None, hello, messages.LauncherOrders, trainer.observe_launcher))
         while True:
             await trainer.changed.wait()
             trainer.changed.clear()
             writers[None].write(codec.encode(trainer.launcher))
             if trainer.rank is not rank and (rank := trainer.rank):
-                tasks.create_task(converse(rank, trainer.hello, messages.RankOrders, rank.hear))
+                tasks.create_task(
+                    converse(rank, trainer.hello, messages.RankOrders, rank.apply_orders)
+                )
             if rank and rank in writers:
                 writers[rank].write(codec.encode(rank.status()))

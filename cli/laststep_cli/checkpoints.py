@@ -16,7 +16,7 @@ from laststep_protocol.messages import File
 from laststep_sidecar.storage.backends import parallel
 from laststep_sidecar.storage.locations import open_repository
 from laststep_sidecar.storage.manifest import MARKER, OWNER, split_location
-from laststep_sidecar.storage.repository import Damage, Repository, Survey, Unusable
+from laststep_sidecar.storage.repository import Damage, Listing, Repository, Unusable
 from laststep_store.schema.records import Commit
 
 
@@ -53,7 +53,7 @@ async def _gather(path: str, only: str | None, verify: bool) -> tuple[list[Row],
     repository = open_repository(path)
     survey = await repository.survey()
     if only:
-        survey = Survey({only: survey.choose(only)})
+        survey = Listing({only: survey.choose(only)})
     for name, why in survey.set_aside.items():
         complain(f"{name} was set aside: {why}")
     for name in survey.unmarked_and_newer() if verify else ():

@@ -63,7 +63,7 @@ class _Composer(Composer, CParser, BaseResolver):
         event = self.peek_event()
         if isinstance(event, yaml.AliasEvent):
             return super().compose_node(parent, index)
-        self.anchors.pop(getattr(event, "anchor", None), None)  # An anchor may be set again.
+        self.anchors.pop(getattr(event, "anchor", ""), None)  # An anchor may be set again.
         node = super().compose_node(parent, index)
         line = node.start_mark.line + self._lines_above
         node.start_mark = yaml.Mark("", 0, line, 0, None, 0)

@@ -23,15 +23,15 @@ from laststep._resume_check.recorder import ResumeCheck
 from laststep._runtime import current_job, run_ahead
 from laststep._runtime.collective_timeouts import CollectiveTimeouts
 from laststep._runtime.peers import Peers
-from laststep._runtime.session import Member
+from laststep._runtime.session import RankSession
 from laststep._runtime.standalone import Standalone
 from laststep._saving import best as best_checkpoint
 from laststep._saving.best import Criterion, SaveRequest
-from laststep._saving.checkpointer import Keeper
+from laststep._saving.checkpointer import Checkpointer
 from laststep._shutdown.rank import hold_sigterm
 from laststep._telemetry import metrics as metric_values
 from laststep._telemetry import stack_dump
-from laststep._telemetry.logger_queue import Feed
+from laststep._telemetry.logger_queue import LoggerQueue
 from laststep.checkpoint import Checkpoint, State
 from laststep.errors import Interrupted, SaveFailed, UsageError
 from laststep.loggers import Logger
@@ -76,14 +76,14 @@ class Job:
     """One rank's handle on the job. Only the training thread calls its methods."""
 
     def __init__(self, state: State, step: int) -> None:
-        self._member = member = Member(step)
-        self.rank, self.world_size = member.index, member.world_size
+        self._session = session = RankSession(step)
+        self.rank, self.world_size = session.index, session.world_size
         self.checkpoint: Checkpoint | None = None
         """What this attempt resumed from."""
-        self._rank, self._lock = member.rank, member.lock
-        self._counters = vars(member.train_state)  # `advance` has no time for its checks
-        self._state, self._keeper = state, Keeper(state, member)
-        self._check = ResumeCheck(state, member)
+        self._rank, self._lock = session.rank, session.lock
+        self._counters = vars(session.train_state)  # `advance` has no time for its checks
+        self._state, self._checkpointer = state, Checkpointer(state, session)
+        self._check = ResumeCheck(state, session)
         self._pid = os.getpid()
         self._timeouts = CollectiveTimeouts()
         self._wait_for_device: Callable[[], None] | None = None
@@ -106,7 +106,7 @@ class Job:
 
     @property
     def train_state(self) -> TrainState:
-        return self._member.train_state
+        return self._session.train_state
 
     @property
     def done(self) -> bool:
@@ -119,7 +119,7 @@ class Job:
         loop = self._loop()
         if loop and not self.done:
             loop.catch_up(sys._getframe())
-        return self._outside.best() if self._outside else self._keeper.best()
+        return self._outside.best() if self._outside else self._checkpointer.best()
 
     def steps(self, total: int | None = None) -> Steps:
         """The training loop: yields `step`, and counts one for each iteration that completes."""
@@ -128,7 +128,7 @@ class Job:
         total = None if total is None else _count(total, "total")
         self._looped = True
         with self._lock:
-            self._rank.total, self._rank.attention = total, 0
+            self._rank.total, self._rank.next_check_step = total, 0
             if self._rank.end == "total" and (total is None or total > self.step):
                 self._rank.end = None
         remaining = 0 if self.done else total and max(total - self.step, 0)
@@ -158,12 +158,12 @@ class Job:
         if self._wait_for_device:
             self._wait_for_device()
         with self._lock:
-            if rank.step + 1 < rank.attention:
+            if rank.step + 1 < rank.next_check_step:
                 self._counters["step"] = rank.step = rank.step + 1
                 return True
-        return self._advance_attentively()
+        return self._advance_slow_path()
 
-    def _advance_attentively(self) -> bool:
+    def _advance_slow_path(self) -> bool:
         self._check_usable()
         rank = self._rank
         if self._stopped:
@@ -174,22 +174,22 @@ class Job:
         request, self._request = self._request, None
         with self._lock:
             self._counters["step"] = rank.step = rank.step + 1
-            self._member.wait_until(lambda: not rank.fenced, for_round=True)
+            self._session.wait_until(lambda: not rank.fenced, for_round=True)
             save, only_requested = rank.arrive(manual=request is not None)
-            rank.attention = min(rank.attention, self._check.next_step)
+            rank.next_check_step = min(rank.next_check_step, self._check.next_step)
             if self._probe or (self._outside and self._outside.peers):
-                rank.attention = 0
+                rank.next_check_step = 0
             if rank.activity in ("startup", "done"):
                 rank.activity = "step"
         if save:
             self._save(save, request, only_requested)
         if not self._stepped and not self.done:
             self._stepped = True
-            self._member.watch_collectives()
+            self._session.watch_collectives()
             if not self._outside:
                 self._timeouts.lift()  # of the groups that were made since `join`
                 self._wait_for_device = run_ahead.limiter(self._state)
-            self._keeper.prepare()
+            self._checkpointer.prepare()
             if self._exit_hook and not self._looped:
                 self._exit_hook.trains_at(map(frames.position, frames.stack(sys._getframe(2))))
         return not self._stopped
@@ -219,7 +219,7 @@ class Job:
         if self.done:
             return
         # A rank without an optimizer cannot tell, and ranks must end at the same count.
-        if not self._outside and (peers := Peers.of_process_group(self._member.token)):
+        if not self._outside and (peers := Peers.of_process_group(self._session.token)):
             trained = peers.vote("last-iteration", trained)
         if trained:
             self._inspect_step()
@@ -244,10 +244,10 @@ class Job:
             if rank.end or rank.stop_decided:
                 return
             rank.ask_to_stop(printable(str(reason)))
-            rank.attention = 0
+            rank.next_check_step = 0
             if self._outside and rank.stop:
                 rank.stop, rank.stop_decided = self._outside.propose_stop(rank.stop), True
-            self._member.wait_until(lambda: rank.stop_answered, for_round=True)
+            self._session.wait_until(lambda: rank.stop_answered, for_round=True)
 
     def save(self, metrics: Mapping[str, Any] | None = None, only_if_best: bool = False) -> None:
         """Save, on all ranks: inside `steps()` when this iteration ends, and otherwise at once."""
@@ -258,7 +258,7 @@ class Job:
         with self._lock:
             if loop and loop.in_iteration and not self.done:
                 self._request = self._request.merged(request) if self._request else request
-                self._rank.attention = 0
+                self._rank.next_check_step = 0
                 return
             save = self._rank.begin_save("manual")
         self._save(save, request, only_requested=True)
@@ -266,7 +266,7 @@ class Job:
     def report(self, **metrics: Any) -> None:
         """Show numbers, or tensors of one element, in the job's status. Never blocks."""
         metrics = metric_values.all_local(metrics)
-        self._member.metrics.update(metrics)
+        self._session.metrics.update(metrics)
         for listener in self._listeners:
             listener(self._rank.step, metrics)
 
@@ -274,7 +274,7 @@ class Job:
         """Send rank 0's reports to a logger too, as one run across all attempts."""
         if self.rank == 0 and not self._probe:  # a drill's runs are not the user's
             run = self._rank.orders.run or uuid.uuid4().hex
-            feed = Feed(logger, run, lambda: self._rank.step, lambda: not self.done)
+            feed = LoggerQueue(logger, run, lambda: self._rank.step, lambda: not self.done)
             self._listeners.append(feed.offer)
 
     @contextlib.contextmanager
@@ -290,32 +290,32 @@ class Job:
             self._sections.add(name)
         began = time.monotonic()
         try:
-            with self._member.activity(f"section:{name}"):
+            with self._session.activity(f"section:{name}"):
                 yield
         finally:
-            self._member.timesheet.add_to_section(name, time.monotonic() - began)
+            self._session.time_breakdown.add_to_section(name, time.monotonic() - began)
 
     def _begin_outside(self, criterion: Criterion | None) -> None:
         self._outside = Standalone(self._state, self.rank, self.world_size, criterion)
         self.rank, self.world_size = self._outside.identity
-        self._rank.hear(RankOrders(gate="open"))
+        self._rank.apply_orders(RankOrders(gate="open"))
 
     def _begin(self, socket_path: str, criterion: Criterion | None, caller: FrameType) -> None:
         rank = self._rank
         stack_dump.print_on_signal()
-        self._member.connect(socket_path)
+        self._session.connect(socket_path)
         os.register_at_fork(after_in_child=self._disown)
         with self._lock:
-            self._member.wait_until(lambda: rank.orders.gate != "closed")
+            self._session.wait_until(lambda: rank.orders.gate != "closed")
         if rank.orders.gate == "dismissed":
             raise Interrupted
         hold_sigterm()
         self._timeouts.lift()
         if criterion:
-            self._keeper.require_criterion(criterion)
+            self._checkpointer.require_criterion(criterion)
         self._exit_hook = ExitHook(self, caller)
-        self._member.timesheet.start()
-        self.checkpoint = self._keeper.load()
+        self._session.time_breakdown.start()
+        self.checkpoint = self._checkpointer.load()
         self.train_state.step = rank.step
         self._check.joined(self.checkpoint)
         if directory := os.environ.get(drill_probe.DIRECTORY_VARIABLE):
@@ -324,12 +324,12 @@ class Job:
             self._timeouts.restore()
             rank.activity = "done"
         else:
-            self._keeper.prepare()
+            self._checkpointer.prepare()
 
     def _restored(self) -> None:
         """For the adapter of a framework that does its loading after `join`, once that is done."""
         if self.checkpoint:
-            self._member.timesheet.book_as_restore()
+            self._session.time_breakdown.book_as_restore()
 
     def _start_probe(self, directory: str) -> None:
         rank, self._probe = self._rank, drill_probe.Probe(directory, self.rank, self._state)
@@ -342,20 +342,24 @@ class Job:
         rank = self._rank
         try:
             if not self._outside:
-                self._keeper.save(save, request, only_requested)
+                self._checkpointer.save(save, request, only_requested)
             elif request:
                 self._outside.save(save, request)
         except SaveFailed as failure:
-            self._ended_by, rank.attention = failure, 0
+            self._ended_by, rank.next_check_step = failure, 0
             raise
         self._check.saved(save)
         with self._lock:
-            rank.attention = min(rank.attention, self._check.next_step)
+            rank.next_check_step = min(rank.next_check_step, self._check.next_step)
         if save.interrupts and rank.orders.save_error:
             with self._lock:  # the stop was to travel in that save, and now needs a round
-                self._member.wait_until(lambda: rank.stop_answered, for_round=True)
+                self._session.wait_until(lambda: rank.stop_answered, for_round=True)
         elif save.interrupts:
-            self._ended_by, rank.attention, rank.activity = Interrupted(save.reason), 0, "done"
+            self._ended_by, rank.next_check_step, rank.activity = (
+                Interrupted(save.reason),
+                0,
+                "done",
+            )
             raise self._ended_by
         if save.end:
             self._timeouts.restore()
@@ -369,4 +373,4 @@ class Job:
 
     def _disown(self) -> None:
         self._lock = threading.Lock()  # another thread may have held it at the fork
-        self._rank.attention = 0
+        self._rank.next_check_step = 0

@@ -24,7 +24,7 @@ CALM_PROGRESS_MILLISECONDS = 1000
 CALM_AFTER_SECONDS = 2.0
 
 
-class Link(Generic[Orders]):
+class SidecarConnection(Generic[Orders]):
     """All I/O happens on its own thread, which also runs the three callbacks."""
 
     def __init__(

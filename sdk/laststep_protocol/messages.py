@@ -333,7 +333,7 @@ class RankOrders:
     results_from: int = 0
     """The sidecar has the results of all saves with a lower ordinal, and asks for the next ones."""
     origin: str | None = None
-    """Opaque text for the done files of `laststep_protocol.done_files`. With `None`, ranks write none."""
+    """Opaque text for the files of `done_files`. With `None`, ranks write none."""
     keep: int = 1
     pinned_steps: tuple[int, ...] = ()
     ranks_per_worker: int = 1

@@ -4,20 +4,20 @@ import functools
 from collections.abc import Callable
 
 from laststep_protocol.messages import MAX_TEXT_LENGTH, STAGING_FOLDER, LauncherOrders, RankOrders
-from laststep_sidecar.context import Clock, Context, Duty
+from laststep_sidecar.context import Clock, Context, Task
 from laststep_sidecar.coordinator.checkpoints.commit import Committer
-from laststep_sidecar.coordinator.checkpoints.garbage_collection import Upkeep
+from laststep_sidecar.coordinator.checkpoints.garbage_collection import GarbageCollector
 from laststep_sidecar.coordinator.checkpoints.resume import Recovery
-from laststep_sidecar.coordinator.sync import Chair
+from laststep_sidecar.coordinator.sync import SyncCoordinator
 from laststep_sidecar.storage.repository import Repository, Unusable
-from laststep_sidecar.worker.heartbeat import Presence
+from laststep_sidecar.worker.heartbeat import Heartbeat
 from laststep_sidecar.worker.state import Identity, Worker
 from laststep_sidecar.worker.step_history import StepHistories
-from laststep_sidecar.worker.uploads.uploader import Shipping
-from laststep_sidecar.worker.verifier import Inspector
+from laststep_sidecar.worker.uploads.uploader import Uploader
+from laststep_sidecar.worker.verifier import Verifier
 from laststep_store.kv.interface import Snapshot, Store, Update
 from laststep_store.schema import keys
-from laststep_store.schema.record_cache import Mirror
+from laststep_store.schema.record_cache import RecordCache
 from laststep_store.schema.records import in_object_storage
 
 COORDINATOR = 0
@@ -35,26 +35,26 @@ class Sidecar:
         staging: str = STAGING_FOLDER,
     ) -> None:
         self._staging = staging
-        self.worker = Worker(identity, Mirror(job))
+        self.worker = Worker(identity, RecordCache(job))
         self.context = Context(job, self.worker, store, clock, functools.cache(open_repository))
-        self._presence = Presence(self.context, progress_seconds)
-        self.duties: dict[str, Duty] = {
+        self._presence = Heartbeat(self.context, progress_seconds)
+        self.tasks: dict[str, Task] = {
             "lease": self._presence.keep_alive,
             "report": self._presence.report,
-            "inspection": self._on_storage(Inspector(self.context).inspect),
+            "inspection": self._on_storage(Verifier(self.context).inspect),
             "steps": StepHistories(self.context, progress_seconds).exchange,
         }
-        shipping = Shipping(self.context)
-        self.duties |= {name: self._on_storage(duty) for name, duty in shipping.duties.items()}
-        chair = Chair(self.context)
+        uploader = Uploader(self.context)
+        self.tasks |= {name: self._on_storage(task) for name, task in uploader.tasks.items()}
+        sync = SyncCoordinator(self.context)
         coordinating = {
-            "rounds": chair.run_rounds,
-            "watchdog": chair.watch_for_hangs,
+            "rounds": sync.run_rounds,
+            "watchdog": sync.watch_for_hangs,
             "recovery": self._on_storage(Recovery(self.context).recover),
             "commits": self._on_storage(Committer(self.context).settle),
-            "upkeep": self._on_storage(Upkeep(self.context).tidy),
+            "upkeep": self._on_storage(GarbageCollector(self.context).tidy),
         }
-        self.duties |= {name: self._as_coordinator(duty) for name, duty in coordinating.items()}
+        self.tasks |= {name: self._as_coordinator(task) for name, task in coordinating.items()}
         self._heard_from: str | None = None
 
     @property
@@ -71,17 +71,17 @@ class Sidecar:
         """From a watch of `watched`. False: that has changed, so begin a new watch."""
         watched = self.watched
         self.worker.records.apply(update)
-        self.worker.hear_records()
+        self.worker.observe_records()
         if isinstance(update, Snapshot):
             self._presence.doubt()
         self._heard_from = watched
         return watched == self.watched
 
-    def _as_coordinator(self, duty: Duty) -> Duty:
+    def _as_coordinator(self, task: Task) -> Task:
         async def coordinating() -> None:
             # One that has just moved up knows no commits yet, and must not act as if none existed.
             if self.is_coordinator and self._heard_from == self.watched:
-                await duty()
+                await task()
 
         return coordinating
 
@@ -94,18 +94,18 @@ class Sidecar:
     def _local_directory(self, path: str) -> str:
         return self._staging if in_object_storage(path) else path
 
-    def _on_storage(self, duty: Duty) -> Duty:
+    def _on_storage(self, task: Task) -> Task:
         """Storage that fails is tried again, and meanwhile shows in the job's status."""
 
         async def reporting() -> None:
             try:
-                await duty()
+                await task()
             except (OSError, Unusable) as error:
-                self.worker.storage_errors[duty.__name__] = str(error)[:MAX_TEXT_LENGTH]
+                self.worker.storage_errors[task.__name__] = str(error)[:MAX_TEXT_LENGTH]
                 # A coordinator of a later release may choose what this worker cannot read.
                 if isinstance(error, Unusable):
                     raise OSError(str(error)) from None
                 raise
-            self.worker.storage_errors.pop(duty.__name__, None)
+            self.worker.storage_errors.pop(task.__name__, None)
 
         return reporting

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from laststep_protocol import messages
 from laststep_sidecar.app import Sidecar
-from laststep_sidecar.coordinator.warning_log import TroubleLog
+from laststep_sidecar.coordinator.warning_log import WarningLog
 from laststep_sidecar.server import Service
 from laststep_sidecar.storage.locations import open_repository
 from laststep_sidecar.worker.state import Identity
@@ -29,7 +29,7 @@ async def _serve() -> None:
     async with EtcdStore(Connection.from_environ()) as store:
         sidecar = Sidecar(job, identity, store, time, open_repository)
         logs.concerning(lambda: _subject(sidecar))
-        sidecar.duties["log"] = TroubleLog(sidecar).tell
+        sidecar.tasks["log"] = WarningLog(sidecar).tell
         service = Service(sidecar, Path(os.environ[messages.SOCKET_VARIABLE]))
         terminated = asyncio.Event()
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminated.set)

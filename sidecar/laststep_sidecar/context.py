@@ -8,10 +8,10 @@ from laststep_sidecar.storage.repository import Repository
 from laststep_sidecar.worker.state import Worker
 from laststep_store.kv.interface import Store
 from laststep_store.schema import keys
-from laststep_store.schema.record_cache import Mirror, Transaction
-from laststep_store.schema.records import Ledger
+from laststep_store.schema.record_cache import RecordCache, Transaction
+from laststep_store.schema.records import CheckpointState
 
-Duty = Callable[[], Awaitable[None]]
+Task = Callable[[], Awaitable[None]]
 """One pass at one job: it looks at the state, and takes the next step if there is one.
 
 It is called again whenever anything changes, and at least once a second, but never twice at once.
@@ -36,14 +36,14 @@ class Context:
     """The folders of saves that will not be committed, and done folders, to be deleted."""
 
     @property
-    def records(self) -> Mirror:
+    def records(self) -> RecordCache:
         return self.worker.records
 
-    def amend(self, ledger: Ledger, **changes: Any) -> Transaction:
+    def amend(self, checkpoint_state: CheckpointState, **changes: Any) -> Transaction:
         """Call it before any `await`, while the mirror still shows this very ledger."""
-        amended = replace(ledger, version=ledger.version + 1, **changes)
-        return self.records.transaction(ledger.token).swap(keys.LEDGER, amended)
+        amended = replace(checkpoint_state, version=checkpoint_state.version + 1, **changes)
+        return self.records.transaction(checkpoint_state.token).swap(keys.CHECKPOINT_STATE, amended)
 
-    def shows(self, ledger: Ledger) -> bool:
+    def shows(self, checkpoint_state: CheckpointState) -> bool:
         """After an `await`: whether a decision made from this ledger still stands."""
-        return self.records.ledger is ledger and self.worker.active is not None
+        return self.records.checkpoint_state is checkpoint_state and self.worker.active is not None

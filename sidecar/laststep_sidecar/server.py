@@ -12,7 +12,7 @@ from laststep_protocol import codec
 from laststep_protocol import messages as protocol
 from laststep_protocol.messages import Hello, LauncherStatus, RankStatus, Welcome
 from laststep_sidecar.app import Sidecar
-from laststep_sidecar.context import Duty
+from laststep_sidecar.context import Task
 from laststep_sidecar.storage.backends import nofollow
 from laststep_sidecar.worker import validation
 from laststep_store.kv.interface import Changes, StoreUnavailable, Update
@@ -58,8 +58,8 @@ class Service:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._watch())
                 tasks.create_task(self._tick())
-                for name, duty in self.sidecar.duties.items():
-                    tasks.create_task(self._perform(name, duty))
+                for name, task in self.sidecar.tasks.items():
+                    tasks.create_task(self._perform(name, task))
         finally:
             server.close()
             for writer in self._conversations:
@@ -103,15 +103,15 @@ class Service:
                 await asyncio.sleep(left)
             self.wake()
 
-    async def _perform(self, name: str, duty: Duty) -> None:
+    async def _perform(self, name: str, task: Task) -> None:
         changed = asyncio.Event()
         self._listeners.add(changed)
         worker, complaint = self.sidecar.worker, None
         while True:
             changed.clear()
-            before = worker.fruits()
+            before = worker.outputs()
             try:
-                await duty()
+                await task()
                 complaint = None
             except (StoreUnavailable, OSError) as error:
                 if complaint != str(error):
@@ -119,7 +119,7 @@ class Service:
                     log.warning("%s: %s; trying again", name, error)
                 await asyncio.sleep(RETRY_SECONDS)
                 continue
-            if any(map(operator.is_not, worker.fruits(), before)):
+            if any(map(operator.is_not, worker.outputs(), before)):
                 self.wake()
             await changed.wait()
 
@@ -163,11 +163,11 @@ class Service:
             while True:
                 line = await reader.readuntil()
                 if is_launcher:
-                    worker.hear_launcher(validation.parse(LauncherStatus, line))
+                    worker.observe_launcher(validation.parse(LauncherStatus, line))
                     self._launcher = writer
                 else:
                     now = sidecar.context.clock.monotonic()
-                    worker.hear_rank(hello, validation.parse(RankStatus, line), now)
+                    worker.observe_rank(hello, validation.parse(RankStatus, line), now)
                 self.wake()
         finally:
             sending.cancel()

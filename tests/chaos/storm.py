@@ -128,7 +128,9 @@ class Storm:
             wanted = "restart"
         if self._records.read(phase) == "restart":
             time.sleep(self._random.uniform(0, AIM_SECONDS / 2))
-        elif self._records.wait_for(lambda mirror: phase(mirror) == wanted, AIM_SECONDS):
+        elif self._records.wait_for(
+            lambda record_cache: phase(record_cache) == wanted, AIM_SECONDS
+        ):
             return wanted
         return self._records.read(phase)
 

@@ -191,7 +191,7 @@ def labels():
     """And annotations."""
     yield from (f"label {commands.annotation_of(verb)}" for verb in commands.VERBS)
     for found in pkgutil.walk_packages(laststep_operator.__path__, "laststep_operator."):
-        if found.name.split(".")[1] in ("api", "cluster"):
+        if found.name.split(".")[1] in ("api", "controller", "kube"):
             for name, value in vars(importlib.import_module(found.name)).items():
                 if name.endswith(("_LABEL", "_ANNOTATION")) and value.startswith("laststep.dev/"):
                     yield f"label {value}"

@@ -56,7 +56,7 @@ def test_a_job_saves_and_fails_at_its_deadline_and_is_deleted_after_its_ttl(clus
         job.patch(ttlSecondsAfterFinished=2)
         job.until(lambda: not cluster.exists("trainingjob", job.name))
         job.await_no_pods()
-        assert records.wait_for(lambda mirror: not mirror.raw, cluster.patience)
+        assert records.wait_for(lambda record_cache: not record_cache.raw, cluster.patience)
     assert [each["uuid"] for each in job.checkpoints()] == [status["lastCheckpoint"]["uuid"]]
 
 

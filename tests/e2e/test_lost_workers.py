@@ -17,7 +17,9 @@ def test_a_node_that_dies_silently_is_noticed_through_its_lease(cluster):
 
     with watching(job) as records:
         cluster.node(node).power_off()
-        assert records.wait_for(lambda mirror: uid not in mirror.alive, cluster.patience)
+        assert records.wait_for(
+            lambda record_cache: uid not in record_cache.alive, cluster.patience
+        )
     lapsed_at = time.monotonic()
 
     job.until(lambda: job.status["attempts"] == 2)

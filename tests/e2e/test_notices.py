@@ -117,9 +117,9 @@ def test_a_notice_that_is_withdrawn_before_its_round_is_decided_stops_nothing(cl
     job.await_event("Notice")
 
     with watching(job) as records:
-        assert records.wait_for(lambda mirror: mirror.rounds.open, cluster.patience)
+        assert records.wait_for(lambda record_cache: record_cache.rounds.open, cluster.patience)
         cluster.annotate(node, None)
-        assert records.wait_for(lambda mirror: not mirror.rounds.open, cluster.patience)
+        assert records.wait_for(lambda record_cache: not record_cache.rounds.open, cluster.patience)
     voter.resume()
 
     job.await_steps(1)

@@ -55,7 +55,9 @@ def test_training_goes_on_while_sidecars_are_down(cluster):
     with watching(job) as records:
         coordinator = job.process(0, SIDECAR)
         coordinator.suspend()
-        assert records.wait_for(lambda mirror: uid not in mirror.alive, cluster.patience)
+        assert records.wait_for(
+            lambda record_cache: uid not in record_cache.alive, cluster.patience
+        )
     job.await_pass()
     job.await_steps(1, count=10)
     reached = job.steps()[-1]
@@ -114,7 +116,13 @@ def test_a_standby_operator_takes_over_in_the_middle_of_a_notice(cluster):
 
 def test_broken_jobs_do_not_stall_a_healthy_one(cluster):
     prefix = keys.JobKey(cluster.namespace, "garbled").prefix
-    for name in keys.ATTEMPT, keys.LEDGER, keys.TALLY, keys.REPORTS + "x", keys.COMMITS + "x":
+    for name in (
+        keys.ATTEMPT,
+        keys.CHECKPOINT_STATE,
+        keys.SAVE_METRICS,
+        keys.REPORTS + "x",
+        keys.COMMITS + "x",
+    ):
         cluster.store.etcdctl("put", prefix + name, '{"token": [')
     garbled = PlainJob(cluster, "garbled", workers=1).apply()
     refused = PlainJob(cluster, "refused", trainer={"ports": [{"containerPort": 99999}]}).apply()

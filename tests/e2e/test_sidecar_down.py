@@ -15,7 +15,8 @@ def test_timed_saves_go_on_without_a_sidecar_and_the_next_attempt_adopts_the_las
     job.until(lambda: job.status["lastCheckpoint"])
     with watching(job) as records:
         assert records.wait_for(
-            lambda mirror: mirror.rounds.decisions[-1].max_unsaved_steps, cluster.patience
+            lambda record_cache: record_cache.rounds.decisions[-1].max_unsaved_steps,
+            cluster.patience,
         )
     folders = []
 

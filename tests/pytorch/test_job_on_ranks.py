@@ -23,7 +23,7 @@ from laststep._adapters.base import Adapter
 from laststep._runtime import peers, scratch
 from laststep._saving.ddp_order import DdpOrder
 from laststep._saving.lockstep import Lockstep
-from laststep._saving.save_task import Saving
+from laststep._saving.save_task import SaveTask
 from laststep_protocol import messages
 from laststep_protocol.messages import Save, SaveResult
 from tests.pytorch.ranks import checkpoint_at, run_ranks, same
@@ -87,7 +87,9 @@ def fail_each_save(folder):
     for ordinal, (name, (base, function, _)) in enumerate(SAVES.items()):
         state, delivered = type("State", (base,), {"save": staticmethod(function)})(), []
         blank = SaveResult(Save(ordinal, 1, "periodic"))
-        saving = Saving(checkpoint_at(folder), blank, delivered.append, Lockstep(state, 2, "test"))
+        saving = SaveTask(
+            checkpoint_at(folder), blank, delivered.append, Lockstep(state, 2, "test")
+        )
         try:
             saving.start(state, None)
             if function is not write_then_hand_over:
@@ -115,7 +117,7 @@ def save_into_a_file(folder):
     delivered, calls = [], []
     state = type("State", (Adapter,), {"save": lambda *_: calls.append(dist.barrier())})()
     checkpoint = checkpoint_at(folder / ("file/step" if dist.get_rank() == 0 else "step"))
-    saving = Saving(checkpoint, SaveResult(Save(0, 1, "periodic")), delivered.append)
+    saving = SaveTask(checkpoint, SaveResult(Save(0, 1, "periodic")), delivered.append)
     saving.start(state, None)
     saving.wait()
     return len(calls), delivered[0].error

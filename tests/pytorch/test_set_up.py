@@ -182,11 +182,13 @@ def test_a_resume_reports_what_it_skips_after_advance(tmp_path, caplog, step, ca
         if job.step + 1 == step:
             with mock.patch.object(laststep.Job, "step", step):
                 job._state.save(checkpoint_at(tmp_path / str(step), step)).result()
-        job._rank.attention = 0
+        job._rank.next_check_step = 0
 
     with (
         mock.patch.object(laststep.Job, "_inspect_step", save_in_advance),
-        mock.patch.object(laststep._runtime.sync_state.Rank, "_next_attention", return_value=0),
+        mock.patch.object(
+            laststep._runtime.sync_state.SyncState, "_next_check_step", return_value=0
+        ),
     ):
         Attempt(tmp_path).run(judged_after_advance)
     Attempt(tmp_path, step).run(judged_after_advance)

@@ -8,7 +8,7 @@ from concurrent.futures import CancelledError
 import pytest
 import torch
 
-from laststep._saving.save_task import Saving
+from laststep._saving.save_task import SaveTask
 from laststep.torch import State
 from laststep.torch._checkpoint import threads, writer
 from laststep_protocol.messages import Save, SaveResult
@@ -43,7 +43,7 @@ def storage(monkeypatch):
 
 def give_up(state, checkpoint):
     results = []
-    saving = Saving(checkpoint, SaveResult(Save(0, 1, "manual")), results.append)
+    saving = SaveTask(checkpoint, SaveResult(Save(0, 1, "manual")), results.append)
     saving.start(state, 0.01)
     saving.wait()
     assert "given up" in results[0].error

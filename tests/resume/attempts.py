@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from laststep._resume_check import recorder
-from laststep._runtime.session import Member
+from laststep._runtime.session import RankSession
 from laststep.checkpoint import Checkpoint
 from laststep_protocol.messages import RankOrders, Save
 from laststep_protocol.naming import checkpoint_uuid
@@ -14,7 +14,7 @@ SAVED_AT = 10
 SAVE = Save(0, SAVED_AT, "periodic")
 
 
-class Recorder(Member):
+class Recorder(RankSession):
     """A member of a job, which keeps what it would send to its sidecar."""
 
     alone = False

@@ -7,12 +7,12 @@ import subprocess
 import pytest
 
 from laststep._telemetry import energy
-from laststep._telemetry.timing import Timesheet, merge
+from laststep._telemetry.timing import TimeBreakdown, merge
 from laststep_protocol import codec
 from laststep_protocol import messages as protocol
 from laststep_protocol.messages import Measures, RankStatus, Timer
 from laststep_sidecar.worker import validation
-from laststep_sidecar.worker.step_rate import Pace
+from laststep_sidecar.worker.step_rate import StepRate
 from tests.sidecar.rig import until
 from tests.support import children
 
@@ -45,7 +45,7 @@ def times(measures):
 
 def test_every_second_is_booked_once_and_only_when_its_step_has_ended():
     now, step = 100, 0
-    sheet = Timesheet(lambda: step, lambda: now)
+    sheet = TimeBreakdown(lambda: step, lambda: now)
     now, step = 105, 40  # at the gate
     assert times(sheet.read()) == (0, 0, 0)
     sheet.start()
@@ -101,7 +101,7 @@ wall = time.monotonic() - began
 
 @pytest.mark.parametrize("seconds", [0.01, 0.7, 1.5, 30])
 def test_the_step_time_is_right_although_the_count_is_seen_only_once_a_second(seconds):
-    pace, seen = Pace(), []
+    pace, seen = StepRate(), []
     for now in range(600):
         pace.observe(int(now / seconds), now)
         seen.append(pace.step_seconds)
@@ -133,7 +133,8 @@ def test_energy_counts_each_of_the_pods_gpus_once_up_to_the_ranks_exit(rig, tmp_
     ]
     for rank, environment in zip(rig.launch(workers=1, ranks=3), environments, strict=True):
         rank.run(
-            f"laststep._telemetry.energy.LIBRARY = {str(library)!r}; os.environ.update({environment})"
+            f"laststep._telemetry.energy.LIBRARY = {str(library)!r}; "
+            f"os.environ.update({environment})"
         )
     rig.all("join()")
     until(lambda: rig.report(0).measures.joules == {"GPU-0": 0})

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import laststep
 from laststep_protocol import messages
-from laststep_protocol.connection import Link
+from laststep_protocol.connection import SidecarConnection
 from laststep_sidecar.app import Sidecar
 from laststep_sidecar.server import Service
 from laststep_sidecar.storage.backends.volume import Volume
@@ -27,7 +27,7 @@ from laststep_store.kv.etcd.client import EtcdStore
 from laststep_store.kv.interface import Snapshot, StoreUnavailable
 from laststep_store.kv.memory import MemoryStore
 from laststep_store.schema import keys
-from laststep_store.schema.record_cache import Mirror
+from laststep_store.schema.record_cache import RecordCache
 from laststep_store.schema.records import Attempt, Policy, Request
 from tests.support import wait
 
@@ -162,7 +162,7 @@ class Pod:
         self.hearing.set()
         self.launcher = messages.LauncherStatus(port=1)
         self.start_sidecar()
-        self._link = Link(
+        self._link = SidecarConnection(
             str(self.socket),
             messages.Hello(messages.VERSION),
             messages.LauncherOrders,
@@ -344,9 +344,9 @@ class Rig:
 
     @property
     def records(self):
-        mirror = Mirror(self.key)
-        mirror.apply(Snapshot(self.call(self.store.read(self.key.prefix))))
-        return mirror
+        record_cache = RecordCache(self.key)
+        record_cache.apply(Snapshot(self.call(self.store.read(self.key.prefix))))
+        return record_cache
 
     def report(self, worker):
         return self.records.member_reports()[worker]
@@ -359,17 +359,23 @@ class Rig:
         return until(decided)
 
     def _ledger(self, condition):
-        return until(lambda: (ledger := self.records.ledger) and condition(ledger) and ledger)
+        return until(
+            lambda: (
+                (checkpoint_state := self.records.checkpoint_state)
+                and condition(checkpoint_state)
+                and checkpoint_state
+            )
+        )
 
     def settled(self, saves):
-        return self._ledger(lambda ledger: ledger.settled >= saves)
+        return self._ledger(lambda checkpoint_state: checkpoint_state.settled >= saves)
 
     def tidied(self, saves):
         """Checksums and retention are done too."""
-        return self._ledger(lambda ledger: ledger.tidied >= saves)
+        return self._ledger(lambda checkpoint_state: checkpoint_state.tidied >= saves)
 
     def fatal(self):
-        return self._ledger(lambda ledger: ledger.fatal).fatal
+        return self._ledger(lambda checkpoint_state: checkpoint_state.fatal).fatal
 
     @property
     def commits(self):
@@ -385,5 +391,5 @@ class Rig:
         return sorted(int(path.relative_to(self.path).parts[0].split("-")[1]) for path in found)
 
     def tallied(self):
-        histograms = self.records.tally.save_seconds
+        histograms = self.records.save_metrics.save_seconds
         return {reason: sum(histogram.counts) for reason, histogram in histograms.items()}

@@ -24,7 +24,7 @@ def declaring(checkpoint):
 def train(ranks, step, then="None"):
     """Train, and wait until the last save has its done file."""
     for rank in ranks:
-        rank.do(f"(train({step}), {then}, job._keeper._finish_saving())")
+        rank.do(f"(train({step}), {then}, job._checkpointer._finish_saving())")
 
 
 def cut_off(rig):
@@ -50,7 +50,8 @@ def commit_first_step(rig, **options):
 def lose_patience(ranks):
     for rank in ranks:
         rank.run(
-            "laststep._saving.backlog.PATIENCE_SECONDS, laststep._saving.backlog.POLL_SECONDS = 0, 0.02"
+            "laststep._saving.backlog.PATIENCE_SECONDS = 0; "
+            "laststep._saving.backlog.POLL_SECONDS = 0.02"
         )
 
 
@@ -93,9 +94,16 @@ def test_a_first_save_is_adopted_with_all_that_a_commit_would_hold(rig):
 
     assert rig.restart(best=LOWEST_LOSS) == [3, 3]
     assert rig.all("(job.done, job.train_state.consumed_train_samples)") == [[True, 64]] * 2
-    ledger = rig.records.ledger
-    assert (ledger.resume.end, ledger.resume.stop.reason) == ("finish", "diverged")
-    assert (ledger.resume.run, ledger.best.step, ledger.best.metrics) == (run, 2, {"loss": 2})
+    checkpoint_state = rig.records.checkpoint_state
+    assert (checkpoint_state.resume.end, checkpoint_state.resume.stop.reason) == (
+        "finish",
+        "diverged",
+    )
+    assert (
+        checkpoint_state.resume.run,
+        checkpoint_state.best.step,
+        checkpoint_state.best.metrics,
+    ) == (run, 2, {"loss": 2})
     assert [c.not_finite for c in rig.records.history()] == [None, None, "rank 1: bias"]
     assert json.loads((rig.folder(3) / "laststep.manifest.json").read_text())["attempt"] == 1
 
@@ -119,7 +127,7 @@ def test_an_uncommitted_save_is_resumed_only_if_it_is_proven_whole(rig, harm):
     ranks[1].run(DECLARING)
     ranks[1].next_save("declaring")
     if harm == "old rank":
-        ranks[1].run("job._keeper._backlog.add = lambda *_: None")
+        ranks[1].run("job._checkpointer._backlog.add = lambda *_: None")
     train(ranks, 2)
     if harm == "changed":
         (rig.folder(2) / "weights-1").write_text("00000009")
@@ -171,7 +179,7 @@ def test_a_save_that_was_swept_while_a_zombie_wrote_it_is_not_adopted(rig):
     zombie.do("train(2)")
     rig.start(workers=1)
     until(lambda: rig.steps_on_disk() == [1])
-    zombie.do("(state.last.directory.mkdir(), complete(), job._keeper._finish_saving())")
+    zombie.do("(state.last.directory.mkdir(), complete(), job._checkpointer._finish_saving())")
 
     assert rig.restart() == [1]
 
@@ -211,7 +219,7 @@ def test_a_zombie_cannot_harm_the_save_that_was_adopted_from_it(rig, act):
         until(lambda: False in acted if act == "sweep" else acted)
 
     assert rig.restart() == [4 if act == "prune" else 2]
-    assert rig.records.ledger.set_aside == ()
+    assert rig.records.checkpoint_state.set_aside == ()
     assert (rig.folder(2) / "weights-0").read_text() == "00000002"
 
 
@@ -246,10 +254,13 @@ def test_saves_do_not_pile_up_in_an_outage_and_are_settled_as_superseded(rig):
     until(lambda: rig.steps_on_disk() == [1, 3, 4, 5, 9])
 
     reconnect(rig)
-    ledger = rig.tidied(11)
-    assert (ledger.best.metrics, rig.records.tally.failed_saves) == ({"loss": 1}, 1)
+    checkpoint_state = rig.tidied(11)
+    assert (checkpoint_state.best.metrics, rig.records.save_metrics.failed_saves) == (
+        {"loss": 1},
+        1,
+    )
     assert [step for step, _ in rig.commits] == [3, 4, 5, 9]
-    assert [(o.kept, o.error) for o in ledger.outcomes[-3:-1]] == [(False, None)] * 2
+    assert [(o.kept, o.error) for o in checkpoint_state.outcomes[-3:-1]] == [(False, None)] * 2
     until(lambda: rig.steps_on_disk() == [3, 4, 5, 9] and not done_folders(rig))
 
 
@@ -272,8 +283,10 @@ def test_a_save_that_is_deleted_during_its_commit_is_not_committed(rig):
     until(lambda: rig.steps_on_disk() == [1, 3])
     rig.call_soon(thawed.set)
 
-    ledger = rig.tidied(3)
-    assert [(o.kept, o.error) for o in ledger.outcomes] == [(k, None) for k in (True, False, True)]
+    checkpoint_state = rig.tidied(3)
+    assert [(o.kept, o.error) for o in checkpoint_state.outcomes] == [
+        (k, None) for k in (True, False, True)
+    ]
     until(lambda: rig.steps_on_disk() == [3])
 
 

@@ -8,7 +8,7 @@ import pytest
 from laststep_protocol.messages import Decision, Save, SaveResult
 from laststep_sidecar import results
 from laststep_sidecar.worker.uploads.queue import MAX_IRREPLACEABLE, QUICK_SECONDS, Backlog
-from laststep_store.schema.records import Attempt, Best, Ledger, Policy
+from laststep_store.schema.records import Attempt, Best, CheckpointState, Policy
 
 LATE = QUICK_SECONDS + 1
 BEST = Best("loss", "min")
@@ -83,7 +83,7 @@ def test_another_worker_keeps_every_requested_save_until_worker_0_has_compared_t
     assert (len(other.waiting), other.saves_allowed(LATE, store_is_up=True)) == (4, 4)
 
     first.compare()
-    other.hear_records(other.attempt, None, first.advice)
+    other.observe_records(other.attempt, None, first.advice)
     other.review((), LATE)
 
     assert list(other.waiting) == [1, 3]
@@ -96,7 +96,7 @@ def test_ranks_wait_behind_quick_uploads_and_pinned_saves_but_not_behind_slow_up
     assert backlog.saves_allowed(LATE, store_is_up=True) > 1
 
     backlog.finish(save(0))
-    backlog.hear_records(backlog.attempt, Ledger("token", 1, settled=1), None)
+    backlog.observe_records(backlog.attempt, CheckpointState("token", 1, settled=1), None)
     backlog.forget_settled(LATE)
     backlog.hear_results([save(1)], LATE)
     assert backlog.saves_allowed(LATE, store_is_up=True) > 2

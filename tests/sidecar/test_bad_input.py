@@ -87,7 +87,13 @@ def test_a_rank_that_the_worker_does_not_have_is_told_what_to_set(rig):
 def test_a_garbled_record_harms_nothing_else(rig):
     rig.start()
     transaction = rig.records.transaction()
-    for name in (keys.TALLY, keys.PULSE, keys.REQUESTS + "x", keys.COMMITS + "x", "unheard-of"):
+    for name in (
+        keys.SAVE_METRICS,
+        keys.WATCHDOG_STATE,
+        keys.REQUESTS + "x",
+        keys.COMMITS + "x",
+        "unheard-of",
+    ):
         transaction.put(name, b"\xff{")
     rig.commit(transaction)
     rig.all("loop(2)")

@@ -76,7 +76,7 @@ def test_a_damaged_best_makes_way_for_the_best_that_is_left(rig, harm, restarted
 
     assert rig.all("job.best.step") == [3, 3]
 
-    [told] = rig.records.ledger.set_aside
+    [told] = rig.records.checkpoint_state.set_aside
     assert told.startswith(f"{rig.folder(2).name}/weights-1 ")
     until((rig.folder(2) / "laststep.damaged").exists)
 
@@ -98,10 +98,10 @@ def test_storage_that_cannot_be_read_does_not_keep_the_ranks_from_the_best(rig, 
     asking = rig.begin("job.best.step")
     if unreadable == 2:
         until(lambda: rig.report(0).waiting and rig.report(0).storage_error)
-        until(lambda: rig.skip(61) or rig.records.ledger.audited)
+        until(lambda: rig.skip(61) or rig.records.checkpoint_state.audited)
 
     assert results(asking) == [2, 2]
-    assert rig.records.ledger.set_aside == ()
+    assert rig.records.checkpoint_state.set_aside == ()
 
 
 def test_retention_deletes_a_link_to_another_runs_checkpoint_and_not_that(rig, tmp_path_factory):
@@ -124,7 +124,7 @@ def test_only_if_best_keeps_nothing_else(rig):
     save_with_losses(rig, [5, 6, 4, 4, "float('nan')"], ", only_if_best=True")
     until(lambda: rig.steps_on_disk() == [1, 3])
     assert rig.commits == [(1, "manual"), (3, "manual")]
-    assert rig.records.tally.failed_saves == 0
+    assert rig.records.save_metrics.failed_saves == 0
 
 
 def test_only_if_best_does_not_cancel_another_reason_to_save(rig):
@@ -273,7 +273,7 @@ def test_a_bad_save_commits_nothing_names_the_rank_and_spares_the_next(rig, kind
     until(lambda: rig.steps_on_disk() == [2])
     rig.all("train(6)")
     assert rig.tidied(3).last.error is None
-    assert (rig.tallied(), rig.records.tally.failed_saves) == ({"periodic": 2}, 1)
+    assert (rig.tallied(), rig.records.save_metrics.failed_saves) == ({"periodic": 2}, 1)
     assert rig.restart() == [6, 6]
 
 
@@ -303,8 +303,8 @@ def test_a_file_name_that_is_not_text_fails_only_that_save(rig):
     (rank,) = rig.start(workers=1, every_steps=1)
     rank.next_save("lambda checkpoint: (checkpoint.directory / os.fsdecode(b'odd-\\xff')).touch()")
     rank.do("train(2)")
-    until(lambda: rig.records.ledger.settled == 2 or rig.pods[0].serving.done())
-    assert "odd-" in rig.records.ledger.outcomes[0].error
+    until(lambda: rig.records.checkpoint_state.settled == 2 or rig.pods[0].serving.done())
+    assert "odd-" in rig.records.checkpoint_state.outcomes[0].error
     assert rig.commits == [(2, "periodic")]
 
 

@@ -32,7 +32,9 @@ class Guillotine:
     def _change(operation, arguments):
         if operation == "transact" and arguments[1]:
             first = arguments[1][0]
-            routine = any(part in first.key for part in (keys.REPORTS, keys.ALIVE, keys.PULSE))
+            routine = any(
+                part in first.key for part in (keys.REPORTS, keys.ALIVE, keys.WATCHDOG_STATE)
+            )
             return None if routine else f"{type(first).__name__} {first.key.split('/')[5]}"
         if operation == "delete_folder" and arguments[0].startswith(done_files.PREFIX):
             return "delete done files"
@@ -47,7 +49,7 @@ def kill_during_second_save(rig, allowed):
     rig.tidied(1)
     guillotine = rig.pods[0].tap = Guillotine(allowed, rig)
     rank.do("train(2)")
-    until(lambda: guillotine.fallen or rig.records.ledger.tidied == 2)
+    until(lambda: guillotine.fallen or rig.records.checkpoint_state.tidied == 2)
     rig.pods[0].kill_sidecar()
     return guillotine
 
@@ -79,8 +81,8 @@ def test_what_remains_always_resumes(tmp_path, recover):
             guillotine = kill_during_second_save(rig, allowed)
             print("killed after", guillotine.done)
             recover(rig, guillotine.done)
-            ledger = rig.tidied(0)
-            assert ledger.set_aside == ledger.spared == ()
+            checkpoint_state = rig.tidied(0)
+            assert checkpoint_state.set_aside == checkpoint_state.spared == ()
             until(lambda: rig.steps_on_disk() == [2] and not any(rig.path.glob("laststep.done.*")))
         if not guillotine.fallen:
             break
@@ -101,11 +103,11 @@ def test_an_adoption_that_is_cut_short_is_finished_by_the_next_attempt(tmp_path)
         with Rig(tmp_path / str(allowed)) as rig:
             (rank,) = rig.start(workers=1, every_steps=1)
             rig.pods[0].kill_sidecar()
-            rank.do("(train(1), job._keeper._finish_saving())")
+            rank.do("(train(1), job._checkpointer._finish_saving())")
             rig.kill()
             guillotine = Guillotine(allowed, rig)
             rig.launch(workers=1, tap=guillotine)
-            until(lambda cut=guillotine: cut.fallen or rig.records.ledger)
+            until(lambda cut=guillotine: cut.fallen or rig.records.checkpoint_state)
             recorded = "Put commits" in guillotine.done
             assert recorded or rig.steps_on_disk("laststep.committed") == []
             assert rig.restart() == [1]

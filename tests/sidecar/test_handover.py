@@ -3,7 +3,7 @@
 import dataclasses
 
 from laststep_protocol.messages import Vote
-from laststep_sidecar.coordinator.rounds import OPERATOR_PATIENCE_SECONDS, Situation, next_rounds
+from laststep_sidecar.coordinator.rounds import OPERATOR_PATIENCE_SECONDS, RoundInputs, next_rounds
 from laststep_store.schema import keys
 from laststep_store.schema.records import Attempt, Report, Request, Rounds
 from tests.sidecar.rig import interrupted, until
@@ -85,7 +85,7 @@ def test_a_cordon_waits_a_moment_and_shares_the_save_of_the_eviction_that_follow
     voted = [Report(vote=Vote(1, 5))]
 
     def after(rounds, time, *requests):
-        return next_rounds(rounds, Situation(attempt, None, voted, requests, True, 0, 0, time))
+        return next_rounds(rounds, RoundInputs(attempt, None, voted, requests, True, 0, 0, time))
 
     calm = Rounds("token", gate="open")
     opens = [after(calm, time, hint).open for time in (50.0, 100.5, 101.0)]

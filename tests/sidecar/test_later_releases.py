@@ -8,14 +8,14 @@ import typing
 import pytest
 from pydantic import TypeAdapter
 
-from laststep._runtime.sync_state import Rank
+from laststep._runtime.sync_state import SyncState
 from laststep_protocol import codec, messages
 from laststep_protocol.messages import RankOrders, Save, SaveResult
 from laststep_sidecar import results
 from laststep_sidecar.coordinator.checkpoints import retention, save_metrics
 from laststep_sidecar.storage import manifest
 from laststep_store.schema import keys, record_cache, records
-from laststep_store.schema.records import Commit, Policy, Tally
+from laststep_store.schema.records import Commit, Policy, SaveMetrics
 from tests.sidecar.rig import interrupted, until
 
 MANIFEST, MARKER = manifest.MANIFEST, manifest.MARKER
@@ -108,9 +108,9 @@ def test_the_library_reads_orders_with_unknown_values_and_keeps_its_gate():
     orders = codec.decode(RankOrders, line)
     assert (orders.resume.reason, orders.resume.end) == ("manual", "finish")
     for gate in "closed", "open":
-        rank = Rank()
-        rank.hear(RankOrders(gate=gate))
-        rank.hear(orders)
+        rank = SyncState()
+        rank.apply_orders(RankOrders(gate=gate))
+        rank.apply_orders(orders)
         assert (rank.orders.gate, rank.step) == (gate, 0)
 
 
@@ -134,8 +134,10 @@ def test_a_tally_keeps_the_counts_of_unknown_reasons_and_stages():
     counts = {"novel": {"counts": [1], "total": 2}}
     stored = json.dumps({"save_seconds": counts, "stage_seconds": counts}).encode()
     result = SaveResult(Save(0, 1, "manual"))
-    tally = save_metrics.tallied(record_cache.decode(Tally, stored), commit_of(1), result, 0, 0)
-    for histograms in tally.save_seconds, tally.stage_seconds:
+    metrics = save_metrics.tallied(
+        record_cache.decode(SaveMetrics, stored), commit_of(1), result, 0, 0
+    )
+    for histograms in metrics.save_seconds, metrics.stage_seconds:
         assert dataclasses.astuple(histograms["novel"]) == ((1,), 2)
 
 
@@ -194,7 +196,7 @@ def test_a_checkpoint_that_cannot_be_read_fails_the_job_and_is_left_as_it_is(sav
 
     assert cause in rig.fatal()
     assert "needs a newer laststep" in rig.fatal()
-    assert (rig.records.ledger.resume, set(rig.path.rglob("*"))) == (None, before)
+    assert (rig.records.checkpoint_state.resume, set(rig.path.rglob("*"))) == (None, before)
 
 
 def test_a_recorded_commit_without_a_marker_that_cannot_be_read_is_not_swept(saved_twice):

@@ -87,9 +87,11 @@ def test_a_disk_too_full_for_the_checksums_does_not_hold_up_a_resume(rig):
 def test_a_coordinator_that_knows_no_parts_gets_the_checksums_in_the_report(rig):
     rig.start(workers=1, every_steps=1)
     rig.tidied(0)
-    ledger = json.loads(rig.records.raw[keys.LEDGER])
-    del ledger["reads_parts"]
-    rig.commit(rig.records.transaction().put(keys.LEDGER, json.dumps(ledger).encode()))
+    checkpoint_state = json.loads(rig.records.raw[keys.CHECKPOINT_STATE])
+    del checkpoint_state["reads_parts"]
+    rig.commit(
+        rig.records.transaction().put(keys.CHECKPOINT_STATE, json.dumps(checkpoint_state).encode())
+    )
     save_many(rig, 100)
     rig.tidied(1)
     assert len(rig.report(0).findings.files) == len(checksums_in(rig.folder(1))) == 101

@@ -42,15 +42,15 @@ def test_one_ranks_mark_reaches_the_manifest_the_records_and_the_next_attempt(ri
     for step, only_if_best in [(2, False), (3, False), (4, True)]:
         second.next_save(NOT_FINITE)
         rig.all(f"(train({step}), job.save({{'loss': 1}}, only_if_best={only_if_best}))")
-    ledger, mark = rig.tidied(4), "rank 1: model.bias"
-    assert [outcome.not_finite for outcome in ledger.outcomes] == [None, mark, mark, mark]
-    assert ledger.best.step == 1
+    checkpoint_state, mark = rig.tidied(4), "rank 1: model.bias"
+    assert [outcome.not_finite for outcome in checkpoint_state.outcomes] == [None, mark, mark, mark]
+    assert checkpoint_state.best.step == 1
     until(lambda: rig.steps_on_disk() == [1, 3])
     assert json.loads((rig.folder(3) / "laststep.manifest.json").read_text())["not_finite"] == mark
 
     rig.commit(rig.records.transaction().delete("", prefix=True))
     assert rig.restart(**policy) == [3, 3]
-    assert rig.records.ledger.resume.not_finite == mark
+    assert rig.records.checkpoint_state.resume.not_finite == mark
     assert [commit.not_finite for commit in rig.records.history()] == [mark, None]
 
 
@@ -58,10 +58,10 @@ def test_a_superseded_result_is_neither_kept_nor_a_failure(rig):
     _, second = rig.start(every_steps=1)
     second.run("""
 import dataclasses
-deliver = job._member.deliver
-job._member.deliver = lambda r: deliver(dataclasses.replace(r, superseded=True, error="given up"))
+deliver = job._session.deliver
+job._session.deliver = lambda r: deliver(dataclasses.replace(r, superseded=True, error="given up"))
 """)
     rig.all("train(1)")
     outcome = rig.settled(1).last
-    assert (outcome.kept, outcome.error, rig.records.tally.failed_saves) == (False, None, 0)
+    assert (outcome.kept, outcome.error, rig.records.save_metrics.failed_saves) == (False, None, 0)
     until(lambda: rig.steps_on_disk() == [])

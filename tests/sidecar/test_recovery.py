@@ -59,7 +59,7 @@ def test_all_ranks_fall_back_together_and_the_file_is_named(rig, harm, file):
     bad = rig.folder(2)
     harm(bad / file)
     assert rig.restart(every_steps=1, keep=1) == [1, 1]
-    (why,) = rig.records.ledger.set_aside
+    (why,) = rig.records.checkpoint_state.set_aside
     assert f"{bad.name}/{file}" in why
     rig.all("train(3)")
     rig.tidied(2)
@@ -73,7 +73,7 @@ def test_it_falls_back_past_several(etcd_rig):
     cut(rig.folder(3) / "weights-0")
     flip_a_bit(rig.folder(2) / "weights-1")
     assert rig.restart() == [1, 1]
-    assert len(rig.records.ledger.set_aside) == 2
+    assert len(rig.records.checkpoint_state.set_aside) == 2
 
 
 def test_if_none_loads_the_job_fails_and_says_why_in_every_later_attempt(rig):
@@ -124,7 +124,7 @@ def test_a_restored_store_loses_no_checkpoint(rig):
         transaction.put(name, value)
     rig.commit(transaction)
     assert rig.restart() == [3, 3]
-    assert (rig.commits, rig.records.ledger.set_aside) == ([(3, "periodic")], ())
+    assert (rig.commits, rig.records.checkpoint_state.set_aside) == ([(3, "periodic")], ())
 
 
 def test_order_comes_from_the_sequence_number_not_from_step_name_or_time(rig):

@@ -10,13 +10,13 @@ import pytest
 from laststep_protocol import messages
 from laststep_protocol.messages import Hello, RankStatus, Save, Vote
 from laststep_sidecar.app import Sidecar
-from laststep_sidecar.coordinator.warning_log import TroubleLog
+from laststep_sidecar.coordinator.warning_log import WarningLog
 from laststep_sidecar.worker.heartbeat import PROGRESS_REPORTS_PER_JOB, REPEAT_SECONDS
 from laststep_sidecar.worker.state import Identity
 from laststep_store.kv.interface import Changes, Snapshot
 from laststep_store.schema import keys
 from laststep_store.schema.record_cache import encode
-from laststep_store.schema.records import Attempt, Ledger, Outcome, Rounds
+from laststep_store.schema.records import Attempt, CheckpointState, Outcome, Rounds
 
 KEY = keys.JobKey("team", "gpt")
 
@@ -36,11 +36,11 @@ class Member:
         self.writes += 1
         return True
 
-    async def hear(self, step, **changes):
+    async def apply_orders(self, step, **changes):
         self.now += 0.125
         status = RankStatus(True, step, beat=step, metrics={"loss": step}, **changes)
-        self.sidecar.worker.hear_rank(self._hello, status, self.now)
-        await self.sidecar.duties["report"]()
+        self.sidecar.worker.observe_rank(self._hello, status, self.now)
+        await self.sidecar.tasks["report"]()
 
 
 @pytest.mark.parametrize(
@@ -50,30 +50,30 @@ class Member:
 async def test_progress_is_reported_less_often_in_a_large_job(worker, workers, seconds):
     member = Member(worker, workers)
     for step in range(480):
-        await member.hear(step)
+        await member.apply_orders(step)
     assert member.writes == 60 / seconds
 
 
 async def test_a_vote_and_a_lasting_activity_do_not_wait_in_a_large_job():
     member = Member(1, 1024)
-    await member.hear(1)
-    await member.hear(1, vote=Vote(1, 2))
+    await member.apply_orders(1)
+    await member.apply_orders(1, vote=Vote(1, 2))
     assert member.writes == 2
     for _ in range(10):
-        await member.hear(1, vote=Vote(1, 2), activity="section:eval")
+        await member.apply_orders(1, vote=Vote(1, 2), activity="section:eval")
     assert member.sidecar.worker.published.activities == ("section:eval",)
 
 
 async def test_each_trouble_is_logged_once_and_nothing_else(caplog):
     sidecar = Member(0, 2).sidecar
-    troubles = TroubleLog(sidecar)
+    troubles = WarningLog(sidecar)
     saved, failed = Outcome(Save(0, 5, "manual"), 0), Outcome(Save(1, 9, "manual"), 0, 0, "full")
     for name, record in [
         (keys.ROUNDS, Rounds("token", closed=1)),
-        (keys.LEDGER, Ledger("token", outcomes=(saved,))),
+        (keys.CHECKPOINT_STATE, CheckpointState("token", outcomes=(saved,))),
         (keys.ROUNDS, Rounds("token", closed=2, aborts=1)),
         (keys.ROUNDS, Rounds("token", closed=2, aborts=1, open=True)),
-        (keys.LEDGER, Ledger("token", outcomes=(saved, failed))),
+        (keys.CHECKPOINT_STATE, CheckpointState("token", outcomes=(saved, failed))),
         (keys.ROUNDS, Rounds("token", closed=3)),
     ]:
         sidecar.hear_store(Changes({KEY.prefix + name: encode(record)}))

@@ -2,7 +2,7 @@ import pytest
 
 from laststep_protocol.messages import Committed, Measures, Save, SaveResult
 from laststep_sidecar.coordinator.checkpoints.save_metrics import rescued_by, tallied
-from laststep_store.schema.records import Commit, Ledger, Outcome, Report, Tally
+from laststep_store.schema.records import CheckpointState, Commit, Outcome, Report, SaveMetrics
 
 
 def commit(step, reason="preemption"):
@@ -11,13 +11,13 @@ def commit(step, reason="preemption"):
 
 def test_the_stages_of_a_save_add_up_to_its_duration():
     result = SaveResult(Save(0, 5, "preemption"), seconds=10.0, stall_seconds=2.0)
-    tally = Tally()
+    save_metrics = SaveMetrics()
     for _ in range(2):
-        tally = tallied(tally, commit(5), result, 0.5, 30.0)
-    stages = {stage: histogram.total for stage, histogram in tally.stage_seconds.items()}
+        save_metrics = tallied(save_metrics, commit(5), result, 0.5, 30.0)
+    stages = {stage: histogram.total for stage, histogram in save_metrics.stage_seconds.items()}
     assert stages == {"stall": 4, "write": 16, "commit": 1}
-    assert tally.save_seconds["preemption"].total == 21
-    assert (tally.saved_bytes, tally.rescued_seconds) == (200, 60)
+    assert save_metrics.save_seconds["preemption"].total == 21
+    assert (save_metrics.saved_bytes, save_metrics.rescued_seconds) == (200, 60)
 
 
 @pytest.mark.parametrize(
@@ -31,10 +31,10 @@ def test_the_stages_of_a_save_add_up_to_its_duration():
     ],
 )
 def test_rescued_work(saved, resumed, outcomes, seconds):
-    ledger = Ledger(
+    checkpoint_state = CheckpointState(
         "token",
         resume=resumed and Committed("uuid", "name", resumed, "periodic", 2),
         outcomes=tuple(Outcome(Save(0, step, "periodic"), 0, kept=kept) for step, kept in outcomes),
     )
     reports = [Report(step_seconds=2.0, measures=Measures(training_seconds=70.0))]
-    assert rescued_by(saved, ledger, reports) == seconds
+    assert rescued_by(saved, checkpoint_state, reports) == seconds

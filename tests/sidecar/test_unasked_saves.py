@@ -7,7 +7,7 @@ import pytest
 from laststep_protocol.messages import Save
 from laststep_sidecar.coordinator import schedule
 from laststep_sidecar.coordinator.rounds import RESCHEDULE_SECONDS
-from laststep_store.schema.records import Ledger, Outcome, Policy, Report
+from laststep_store.schema.records import CheckpointState, Outcome, Policy, Report
 from tests.sidecar.rig import until
 
 INTERVAL = 600
@@ -69,9 +69,11 @@ def test_no_rank_saves_unasked_beside_one_that_is_too_old_to():
 
 
 def test_a_slow_save_and_the_interval_after_it_end_before_an_unasked_save():
-    ledger = Ledger("token", outcomes=(Outcome(Save(0, 9, "periodic"), 0.0, seconds=900.0),))
+    checkpoint_state = CheckpointState(
+        "token", outcomes=(Outcome(Save(0, 9, "periodic"), 0.0, seconds=900.0),)
+    )
     policy, reports = Policy(every_seconds=INTERVAL), [Report(saves_unasked=True)]
-    assert schedule.max_unsaved_steps(policy, ledger, reports, 1.0) > 900 + INTERVAL
+    assert schedule.max_unsaved_steps(policy, checkpoint_state, reports, 1.0) > 900 + INTERVAL
 
 
 def test_one_long_evaluation_does_not_change_the_typical_step():

@@ -5,7 +5,14 @@ import pytest
 
 from laststep_protocol.messages import Save
 from laststep_sidecar.coordinator.watchdog import Watchdog, background_save_timeout
-from laststep_store.schema.records import Attempt, Ledger, Outcome, Policy, Pulse, Report
+from laststep_store.schema.records import (
+    Attempt,
+    CheckpointState,
+    Outcome,
+    Policy,
+    Report,
+    WatchdogState,
+)
 from tests.sidecar.rig import until
 
 DAY = 24 * 3600
@@ -16,7 +23,12 @@ class Watch:
 
     def __init__(self, **policy):
         self.attempt = Attempt("job", 1, "token", "running", ("a", "b"), policy=Policy(**policy))
-        self.watchdog, self.pulse, self.now, self.beat = Watchdog(), Pulse("token"), 0, 0
+        self.watchdog, self.watchdog_state, self.now, self.beat = (
+            Watchdog(),
+            WatchdogState("token"),
+            0,
+            0,
+        )
 
     def spend(self, seconds, *activities, blind=False, joined=1, **fields):
         """The ranks get somewhere, then stay silent. Returns after how long it fired, if it did."""
@@ -27,8 +39,10 @@ class Watch:
         ]
         for second in range(seconds):
             self.now += 1
-            self.pulse = self.watchdog.look(self.pulse, self.attempt, reports, blind, self.now)
-            if self.pulse.hang:
+            self.watchdog_state = self.watchdog.look(
+                self.watchdog_state, self.attempt, reports, blind, self.now
+            )
+            if self.watchdog_state.hang:
                 return second
         return None
 
@@ -42,7 +56,7 @@ def test_it_never_fires_before_10_minutes_however_quick_the_steps():
     for _ in range(20):
         watch.spend(1, "step")
     assert 600 <= watch.spend(DAY, "step") <= 610
-    assert watch.pulse.hang.activity == "step"
+    assert watch.watchdog_state.hang.activity == "step"
 
 
 def test_a_save_that_waits_for_storage_to_come_back_is_no_hang():
@@ -62,28 +76,30 @@ def test_each_activity_has_a_timeout_of_its_own(activity):
     timeouts = {"startup": 20, "step": 40, "save": 60, "section:eval": 80}
     watch = Watch(timeouts=timeouts)
     assert watch.spend(DAY, activity) == about(timeouts[activity])
-    assert watch.pulse.hang.activity == activity
+    assert watch.watchdog_state.hang.activity == activity
 
 
 def test_a_rank_that_waits_for_anothers_section_gets_that_sections_time():
     watch = Watch(timeouts={"step": 10, "section:eval": 500})
     assert watch.spend(DAY, "step", "section:eval") == about(500)
-    assert watch.pulse.hang.activity == "section:eval"
+    assert watch.watchdog_state.hang.activity == "section:eval"
 
 
 def test_what_it_has_seen_holds_for_the_next_attempt():
     first = Watch()
     first.spend(400, "section:eval")
     first.spend(1, "step")
-    assert Watch(longest_seconds=first.pulse.longest_seconds).spend(DAY, "section:eval") == about(
-        2000
-    )
+    assert Watch(longest_seconds=first.watchdog_state.longest_seconds).spend(
+        DAY, "section:eval"
+    ) == about(2000)
 
 
 def test_a_timeout_that_fired_is_longer_next_time():
     first = Watch(longest_seconds={"step": 1})
     assert first.spend(DAY, "step") == about(600)
-    assert Watch(longest_seconds=first.pulse.longest_seconds).spend(DAY, "step") == about(1200)
+    assert Watch(longest_seconds=first.watchdog_state.longest_seconds).spend(DAY, "step") == about(
+        1200
+    )
 
 
 def test_the_watchdog_ignores_time_at_a_fence():
@@ -121,7 +137,7 @@ def time_flies(rig):
     def hang():
         for _ in range(5):
             rig.skip(1)
-        return (pulse := rig.records.pulse) and pulse.hang
+        return (watchdog_state := rig.records.watchdog_state) and watchdog_state.hang
 
     return until(hang)
 
@@ -152,5 +168,7 @@ def test_a_quick_save_or_load_does_not_shorten_the_hour_that_the_next_gets(activ
 
 def test_a_background_save_that_was_given_up_gets_longer_next_time():
     given_up = Outcome(Save(0, 1, "periodic"), 0, seconds=3600, error="given up", kept=False)
-    assert background_save_timeout(Policy(), Ledger("token")) == 3600
-    assert background_save_timeout(Policy(), Ledger("token", outcomes=(given_up,))) == 18_000
+    assert background_save_timeout(Policy(), CheckpointState("token")) == 3600
+    assert (
+        background_save_timeout(Policy(), CheckpointState("token", outcomes=(given_up,))) == 18_000
+    )

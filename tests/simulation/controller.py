@@ -7,7 +7,7 @@ from laststep_operator.plan.actions import CreatePod, DeletePod, EndTrial, TryEd
 from laststep_operator.plan.objects import Trial
 from laststep_operator.plan.planner import plan
 from laststep_store.kv.interface import StoreUnavailable
-from laststep_store.schema.record_cache import Mirror, Transaction
+from laststep_store.schema.record_cache import RecordCache, Transaction
 from tests.simulation.etcd import Client
 from tests.simulation.kernel import Channel, Flag, Host, Process, sleep
 from tests.simulation.scenario import JOB, TYPO
@@ -31,7 +31,7 @@ class Controller(Process):
         # Each kind has a watch of its own, so one may be far behind another.
         self._watches = {kind: Channel(self, WATCH_SECONDS, self._hear_api) for kind in self._cache}
         self._api.watchers.append(self._watch)
-        self._records, self._store = Mirror(JOB), Client(world, self)
+        self._records, self._store = RecordCache(JOB), Client(world, self)
         self._store.follow(JOB.prefix, self._hear_store)
         self.spawn(self._run())
 

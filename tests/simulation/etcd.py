@@ -64,7 +64,7 @@ class Etcd:
             self.backups.append((dict(self.values), dict(self._owners)))
         self._world.tell("stored", process, token, changes)
         for client in self.clients:
-            client.hear(changes)
+            client.apply_orders(changes)
 
     def grant(self, seconds):
         lease = next(self._lease_ids)
@@ -133,7 +133,7 @@ class Client:
         self._connect()
         self._admit_outage()
 
-    def hear(self, changes):
+    def apply_orders(self, changes):
         if self._watching and self.process.alive:
             prefix = self._prefix
             if seen := {key: value for key, value in changes.items() if key.startswith(prefix)}:

@@ -9,15 +9,21 @@ from dataclasses import dataclass, field
 from laststep_protocol.messages import Save
 from laststep_sidecar.storage import manifest as layout
 from laststep_store.schema import keys, record_cache
-from laststep_store.schema.records import Attempt, Ledger, Pulse, Rounds, Tally
+from laststep_store.schema.records import (
+    Attempt,
+    CheckpointState,
+    Rounds,
+    SaveMetrics,
+    WatchdogState,
+)
 from tests.simulation.scenario import JOB
 
 _SINGLE = {
     keys.ATTEMPT: Attempt,
     keys.ROUNDS: Rounds,
-    keys.LEDGER: Ledger,
-    keys.TALLY: Tally,
-    keys.PULSE: Pulse,
+    keys.CHECKPOINT_STATE: CheckpointState,
+    keys.SAVE_METRICS: SaveMetrics,
+    keys.WATCHDOG_STATE: WatchdogState,
 }
 
 

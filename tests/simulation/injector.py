@@ -97,8 +97,8 @@ class Injector:
     def on_recorded(self, _checkpoint):
         self._reach("record")
 
-    def on_ledger(self, before, ledger):
-        if before and ledger.settled > before.settled:
+    def on_ledger(self, before, checkpoint_state):
+        if before and checkpoint_state.settled > before.settled:
             self._reach("upkeep")
 
     def on_saving(self, _trainer, _save, _name, _only_if_best):

@@ -7,7 +7,7 @@ from laststep.launcher.supervisor import SIDECAR_PATIENCE_SECONDS
 from laststep_protocol import messages
 from laststep_protocol.messages import TERMINATED, Exit, Hello, LauncherOrders, LauncherStatus
 from tests.simulation.kernel import Process
-from tests.simulation.sidecar import Link
+from tests.simulation.sidecar import SidecarConnection
 from tests.simulation.trainer import Trainer
 
 
@@ -20,7 +20,9 @@ class Launcher(Process):
         self._exits, self._port, self._heard = (), 20_000, 0
         self._terminating = self._signalled = self._ending = False
         self._sidecar_seen = 0.0
-        self._link = Link(self, pod, Hello(messages.VERSION), self._status, self._hear, None)
+        self._link = SidecarConnection(
+            self, pod, Hello(messages.VERSION), self._status, self._hear, None
+        )
 
     def die(self, noticed=True):
         self.alive = False

@@ -284,8 +284,8 @@ MUTATIONS = [
     Mutation(
         "the_record_comes_before_the_marker",
         COMMITS,
-        "            tally = tallied(",
-        "            await repository.mark(commit)\n            tally = tallied(",
+        "            save_metrics = tallied(",
+        "            await repository.mark(commit)\n            save_metrics = tallied(",
         "",
         "CommittedMeansWhole",
     ),
@@ -308,8 +308,9 @@ MUTATIONS = [
     Mutation(
         "a_commit_is_recorded_once",
         COMMITS,
-        "recording.absent(commit_key(name)).put(commit_key(name), commit).swap(keys.TALLY, tally)",
-        "recording.put(commit_key(name), commit).put(keys.TALLY, tally)",
+        "recording.absent(commit_key(name)).put(commit_key(name), commit)\n"
+        "            recording.swap(keys.SAVE_METRICS, save_metrics)",
+        "recording.put(commit_key(name), commit).put(keys.SAVE_METRICS, save_metrics)",
         "uncertain_writes delay",
         "TalliedOnce",
     ),
@@ -382,8 +383,8 @@ MUTATIONS = [
     Mutation(
         "a_job_never_starts_from_zero_silently",
         RECOVERY,
-        "fatal = _none_loads(attempt, ledger.set_aside)",
-        "ledger, fatal = replace(ledger, ready=True), None",
+        "fatal = _none_loads(attempt, checkpoint_state.set_aside)",
+        "checkpoint_state, fatal = replace(checkpoint_state, ready=True), None",
         "damage",
         "CommittedMeansWhole",
     ),
@@ -398,7 +399,7 @@ MUTATIONS = [
     Mutation(
         "the_token_guards_the_commit",
         COMMITS,
-        "context.records.transaction(attempt.token).unchanged(keys.LEDGER)",
+        "context.records.transaction(attempt.token).unchanged(keys.CHECKPOINT_STATE)",
         "context.records.transaction()",
         "zombie rank_kill delay",
         "OnlyTheCurrentAttemptWrites",
@@ -408,14 +409,14 @@ MUTATIONS = [
         PLAN,
         "if not reachable:\n",
         'if not reachable and self.status.phase == "Running":\n'
-        "            self._end(endings.store_reset(scene))\n        if not reachable:\n",
+        "            self._end(endings.store_reset(snapshot))\n        if not reachable:\n",
         "store_outage",
         "DoNoHarm",
     ),
     Mutation(
         "a_lapsed_lease_alone_is_no_loss",
         ENDINGS,
-        "scene.is_on_dead_node(pod) and not self.advancing",
+        "snapshot.is_on_dead_node(pod) and not self.advancing",
         "not alive and not self.advancing",
         "sidecar_kill",
         "DoNoHarm",
@@ -423,8 +424,8 @@ MUTATIONS = [
     Mutation(
         "a_job_that_advances_is_left_alone",
         ENDINGS,
-        "scene.is_on_dead_node(pod) and not self.advancing",
-        "scene.is_on_dead_node(pod)",
+        "snapshot.is_on_dead_node(pod) and not self.advancing",
+        "snapshot.is_on_dead_node(pod)",
         "isolation",
         "DoNoHarm",
     ),

@@ -1,4 +1,4 @@
-"""A rank's writes to its disk, as `laststep._saving.save_task`, `done_files` and `backlog` make them."""
+"""A rank's writes to its disk, as `save_task`, `done_files` and `backlog` make them."""
 
 import dataclasses
 

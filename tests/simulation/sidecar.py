@@ -1,4 +1,4 @@
-"""Runs a real `Sidecar` as `laststep_sidecar.server` does, with `Link` for the socket."""
+"""Runs a real `Sidecar` as `laststep_sidecar.server` does, with a model of the socket."""
 
 import dataclasses
 import math
@@ -47,14 +47,14 @@ class SidecarProcess(Process):
         idle = ["steps"]
         idle += () if world.scenario.bucket else _ONLY_FOR_BUCKETS
         idle += _ONLY_FOR_COORDINATORS if pod.worker else ()
-        duties = {name: duty for name, duty in self.core.duties.items() if name not in idle}
-        self._flags = {name: Flag(self.kernel) for name in duties}
+        tasks = {name: task for name, task in self.core.tasks.items() if name not in idle}
+        self._flags = {name: Flag(self.kernel) for name in tasks}
         eager = {name: flag for name, flag in self._flags.items() if name not in _ONLY_ON_TICKS}
         self._eager = list(eager.values())
         self._coordinating = [flag for name, flag in eager.items() if name in _FOR_REPORTS]
         self._for_ranks = [flag for name, flag in eager.items() if name in _FOR_RANKS]
-        for name, duty in duties.items():
-            self.spawn(self._perform(name, duty))
+        for name, task in tasks.items():
+            self.spawn(self._perform(name, task))
         store.follow(self.core.watched, self._hear_store)
         self.after(0, self._tick)
 
@@ -85,20 +85,20 @@ class SidecarProcess(Process):
             for flag in self._coordinating:
                 flag.set()
 
-    async def _perform(self, name, duty):
+    async def _perform(self, name, run_once):
         worker, changed, task = self.core.worker, self._flags[name], self.kernel.task
         while True:
             changed.is_set = False
-            fruits, published = worker.fruits()[1:], worker.published
+            outputs, published = worker.outputs()[1:], worker.published
             task.token = worker.attempt and worker.attempt.token
             self.busy.add(name)
             try:
-                await duty()
+                await run_once()
             except (StoreUnavailable, OSError):
                 await sleep(RETRY_SECONDS)
                 continue
             self.busy.remove(name)
-            if any(map(operator.is_not, worker.fruits()[1:], fruits)):
+            if any(map(operator.is_not, worker.outputs()[1:], outputs)):
                 self._wake()
             elif worker.published is not published:
                 self.converse(ranks=False)
@@ -115,13 +115,13 @@ class SidecarProcess(Process):
             elif link.peer and ranks:
                 link.order(core.rank_orders(link.hello.token))
 
-    def hear(self, hello, status):
+    def observe(self, hello, status):
         worker = self.core.worker
         if hello.rank is None:
-            worker.hear_launcher(status)
+            worker.observe_launcher(status)
             self._wake()
         else:
-            worker.hear_rank(hello, status, self.kernel.monotonic())
+            worker.observe_rank(hello, status, self.kernel.monotonic())
             for flag in self._for_ranks:
                 flag.set()
 
@@ -135,8 +135,8 @@ def _touches_control(changes):
     return any(key.startswith(_CONTROL) for key in changes.values)
 
 
-class Link:
-    """As `laststep_protocol.connection.Link`: it redials, and says its whole state again."""
+class SidecarConnection:
+    """Models the library's connection: it redials, and says its whole state again."""
 
     def __init__(self, process, pod, hello, status, on_orders, on_refusal):
         self._process, self._pod, self.hello = process, pod, hello
@@ -176,7 +176,7 @@ class Link:
         self._due = math.inf
         if self.peer and (status := self._status()) != self._said:
             self._said = status
-            self.peer.hear(self.hello, status)
+            self.peer.observe(self.hello, status)
 
     def close(self):
         if peer := self.peer:

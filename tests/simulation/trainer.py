@@ -1,11 +1,11 @@
 """A rank's process: a toy script, and the training thread as `laststep.job` has it.
 
-The decisions are the real `Rank`'s. Where the library blocks, the methods here await.
+The decisions are the real `SyncState`'s. Where the library blocks, the methods here await.
 """
 
 import math
 
-from laststep._runtime.sync_state import Rank, retry_seconds
+from laststep._runtime.sync_state import SyncState, retry_seconds
 from laststep.errors import Interrupted
 from laststep_protocol import messages
 from laststep_protocol.messages import Hello, SaveResult
@@ -13,7 +13,7 @@ from laststep_protocol.naming import checkpoint_name
 from tests.simulation.kernel import Flag, Process, sleep
 from tests.simulation.saver import Saver
 from tests.simulation.scenario import shard, shard_name, trained
-from tests.simulation.sidecar import PROGRESS_SECONDS, Link
+from tests.simulation.sidecar import PROGRESS_SECONDS, SidecarConnection
 
 
 class Crash(Exception):
@@ -41,7 +41,7 @@ class Trainer(Process):
         super().__init__(pod.node, f"{pod.uid}/rank-{number}")
         self._world, self._script, self._on_exit = world, world.scenario, on_exit
         self.pod, self.token, self.number, self.world_size = pod, token, number, world_size
-        self.rank, self.changed = Rank(), Flag(self.kernel)
+        self.rank, self.changed = SyncState(), Flag(self.kernel)
         self.group = world.groups.setdefault(token, Group())
         self.group.members.append(self)
         self.weights = self.collectives = 0
@@ -77,7 +77,7 @@ class Trainer(Process):
     async def _train(self):
         rank, script = self.rank, self._script
         if script.knows_total:
-            rank.total, rank.attention = script.steps, 0
+            rank.total, rank.next_check_step = script.steps, 0
         while rank.end is None and rank.step < script.steps:
             step = rank.step
             await sleep(self._about(script.step_seconds))
@@ -87,7 +87,7 @@ class Trainer(Process):
             await self._collective()
             self.weights = trained(self.weights, step)
             if step in script.manual_saves:
-                self._wish, rank.attention = {"loss": float(step * 7 % 5)}, 0
+                self._wish, rank.next_check_step = {"loss": float(step * 7 % 5)}, 0
             if step == script.stop_at and self.number == script.stopper % self.world_size:
                 await self._stop()
             await self._advance()
@@ -111,7 +111,9 @@ class Trainer(Process):
     async def _begin(self):
         rank = self.rank
         hello = Hello(messages.VERSION, self.number, self.token)
-        self.link = Link(self, self.pod, hello, rank.status, self._hear, self._hear_refusal)
+        self.link = SidecarConnection(
+            self, self.pod, hello, rank.status, self._hear, self._hear_refusal
+        )
         await self._wait_until(lambda: rank.orders.gate != "closed", at_fence=False)
         if rank.orders.gate == "dismissed":
             raise Interrupted
@@ -136,7 +138,7 @@ class Trainer(Process):
         rank.step += 1
         self.link.nudge(PROGRESS_SECONDS)
         save, only_wished, wish = None, False, None
-        if rank.step >= rank.attention:
+        if rank.step >= rank.next_check_step:
             wish, self._wish = self._wish, None
             if rank.fenced:
                 self._world.tell("fenced", self, rank.step, rank.orders.open_round)
@@ -152,7 +154,7 @@ class Trainer(Process):
         rank = self.rank
         if not (rank.end or rank.stop_decided):
             rank.ask_to_stop("converged")
-            rank.attention = 0
+            rank.next_check_step = 0
             await self._wait_until(lambda: rank.stop_answered)
 
     async def _save(self, save, metrics, only_if_best):
@@ -223,7 +225,7 @@ class Trainer(Process):
             raise Crash(self._refusal)
 
     def _hear(self, orders):
-        self.rank.hear(orders)
+        self.rank.apply_orders(orders)
         self.changed.set()
 
     def _hear_refusal(self, refusal):

@@ -147,7 +147,7 @@ def test_ranks_train_through_an_outage_and_the_newest_save_is_committed_after_it
     until(lambda: rig.staged(0) == rig.staged(1) == [20])
     mend(rig, proxy)
     rig.settled(20)
-    assert (rig.commits, rig.records.tally.failed_saves) == ([(20, "periodic")], 0)
+    assert (rig.commits, rig.records.save_metrics.failed_saves) == ([(20, "periodic")], 0)
     assert rig.restart(ranks=2) == [20] * 4
 
 
@@ -197,7 +197,7 @@ def test_a_slow_worker_skips_saves_and_what_the_others_uploaded_of_them_is_delet
     rig.tidied(12)
     assert [step for step, _ in rig.commits] == [1, 9, 12]
     until(lambda: rig.in_bucket() == [1, 9, 12])
-    assert rig.records.tally.failed_saves == 0
+    assert rig.records.save_metrics.failed_saves == 0
 
 
 def test_the_best_and_a_pinned_save_outlast_an_outage(rig, proxy):
@@ -229,7 +229,7 @@ def test_an_interrupting_save_fails_in_an_outage_and_is_made_again_after_it(rig,
 
     rig.soon(lambda: all(future.done() for future in training))
     assert results(training) == [step, step]
-    assert "403" in rig.records.ledger.last.error
+    assert "403" in rig.records.checkpoint_state.last.error
     mend(rig, proxy)
     again = rig.soon(lambda: rig.records.rounds.interruption).step
     assert interrupted(rig.begin(f"train({again})"))
@@ -292,7 +292,7 @@ def test_saves_of_a_store_outage_are_settled_after_it_also_by_restarted_sidecars
         pod.start_sidecar()
 
     rig.settled(7)
-    assert (rig.commits[-1], rig.records.tally.failed_saves) == ((7, "periodic"), 0)
+    assert (rig.commits[-1], rig.records.save_metrics.failed_saves) == ((7, "periodic"), 0)
     assert rig.restart() == [7, 7]
 
 

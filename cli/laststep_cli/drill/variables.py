@@ -65,7 +65,8 @@ def causes(variables: list[Variable]) -> list[str]:
     told = []
     if names := [each.name for each in variables if not each.is_index]:
         told.append(
-            f"a resume does not restore the variable {formatting.some(names)}: keep its value in an "
+            f"a resume does not restore the variable {formatting.some(names)}: keep its value in "
+            "an "
             f"object that the state holds. If it has no bearing on the result, begin its name "
             f"with an underscore"
         )

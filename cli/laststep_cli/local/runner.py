@@ -18,7 +18,7 @@ from laststep_cli.local.strikes import Strike
 from laststep_operator.api.job import TrainingJob
 from laststep_operator.api.status import TrainingJobStatus
 from laststep_operator.plan.actions import Action, CreatePod, DeletePod
-from laststep_operator.plan.objects import Job, Notice, Pod
+from laststep_operator.plan.objects import JobView, Notice, Pod
 from laststep_operator.plan.planner import plan
 from laststep_protocol.messages import PRELOAD_VARIABLE, RANKS_VARIABLE
 from laststep_protocol.shared_memory import SHARED_MEMORY
@@ -28,7 +28,7 @@ from laststep_sidecar.storage.locations import open_repository
 from laststep_sidecar.worker.state import Identity
 from laststep_store.kv.memory import MemoryStore
 from laststep_store.schema.keys import JobKey
-from laststep_store.schema.record_cache import Mirror, Transaction
+from laststep_store.schema.record_cache import RecordCache, Transaction
 from laststep_store.schema.records import Attempt
 
 TICK_SECONDS = 0.1
@@ -46,7 +46,7 @@ class Runner:
         self._uid = str(uuid.uuid4())
         self._display, self._scratch = display, scratch
         self._launcher = install_library(scratch)
-        self._store, self._records = MemoryStore(), Mirror(self._key)
+        self._store, self._records = MemoryStore(), RecordCache(self._key)
         self._pods: dict[str, LocalPod] = {}
         self._serials = itertools.count(1)
         self._changed = asyncio.Event()
@@ -93,7 +93,7 @@ class Runner:
         }
         pods = self._pods.values()
         result = plan(
-            Job(self._key, self._uid, 1, self._spec, self.status, is_local=True),
+            JobView(self._key, self._uid, 1, self._spec, self.status, is_local=True),
             [pod.view for pod in pods],
             {pod.node.name: pod.node for pod in pods},
             self._records,

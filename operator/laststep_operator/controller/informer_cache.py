@@ -122,7 +122,7 @@ def known_pod(body: Mapping[str, Any], _: KnownPod | None) -> KnownPod:
     return KnownPod(JobKey(metadata["namespace"], metadata["labels"][JOB_LABEL]), pod_view(body))
 
 
-class Inventory:
+class InformerCache:
     def __init__(self, rules: Rules, wake: Callable[[JobKey, Lane | None], None]) -> None:
         self._wake = wake
         self.jobs: Cache[KnownJob | ShelvedJob] = Cache(job_view, self._job_changed)

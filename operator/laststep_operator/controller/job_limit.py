@@ -4,11 +4,11 @@ import contextlib
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
-from laststep_operator.controller.informer_cache import Inventory
+from laststep_operator.controller.informer_cache import InformerCache
 from laststep_store.schema.keys import JobKey
 
 
-class NoRoom(Exception):
+class JobLimitReached(Exception):
     pass
 
 
@@ -31,10 +31,10 @@ def refusal(running: Mapping[str, int], namespace: str, most: int, shared: bool)
     return f"{limit}operator.maxRunningJobs); this one starts when another has ended"
 
 
-class Room:
-    def __init__(self, inventory: Inventory, most: int, shared: bool = True) -> None:
+class JobLimit:
+    def __init__(self, informer_cache: InformerCache, most: int, shared: bool = True) -> None:
         """`shared` is false for an operator that serves one namespace, which may take it all."""
-        self._inventory = inventory
+        self._informer_cache = informer_cache
         self._most = most
         self._shared = shared
         # Their first pod is on its way, so the inventory does not count them yet.
@@ -42,13 +42,13 @@ class Room:
 
     @contextlib.contextmanager
     def for_job(self, key: JobKey) -> Iterator[None]:
-        """Around the creation of pods. Raises `NoRoom`, but never for a job that is in already."""
-        inside = self._inventory.admitted_jobs
+        """Wraps the creation of pods. Raises `JobLimitReached`, unless the job is counted."""
+        inside = self._informer_cache.admitted_jobs
         if key not in inside:
             running = Counter(each.namespace for each in self._entering - inside)
-            running.update(self._inventory.admitted_by_namespace)
+            running.update(self._informer_cache.admitted_by_namespace)
             if why := refusal(running, key.namespace, self._most, self._shared):
-                raise NoRoom(why)
+                raise JobLimitReached(why)
         self._entering.add(key)
         try:
             yield

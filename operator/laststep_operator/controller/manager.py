@@ -11,11 +11,11 @@ from typing import NoReturn
 from kubernetes.aio.client.configuration import Configuration
 
 from laststep_operator.controller import api_restore
-from laststep_operator.controller.informer_cache import Inventory, ShelvedJob
+from laststep_operator.controller.informer_cache import InformerCache, ShelvedJob
 from laststep_operator.controller.leader_election import Election
 from laststep_operator.controller.reconciler import Reconciler
 from laststep_operator.controller.store.access import StoreAccess
-from laststep_operator.controller.store.record_caches import Mirrors
+from laststep_operator.controller.store.record_caches import RecordCaches
 from laststep_operator.controller.store.shares import Shares
 from laststep_operator.controller.watches import Watches
 from laststep_operator.controller.workqueue import Lane, WorkQueue
@@ -58,23 +58,25 @@ class _Replica:
         self._api = api
         self._election = election
         self._acting = False
-        self._queue: WorkQueue = WorkQueue(lambda key: self._inventory.usual_lane(key))
-        self._inventory = Inventory(settings.notices, self._queue.wake)
-        self._watches = Watches(configuration, api, self._inventory, settings.namespaces)
+        self._queue: WorkQueue = WorkQueue(lambda key: self._informer_cache.usual_lane(key))
+        self._informer_cache = InformerCache(settings.notices, self._queue.wake)
+        self._watches = Watches(configuration, api, self._informer_cache, settings.namespaces)
         self._sweep_due = asyncio.Event()
-        self._mirrors = Mirrors(store, self._queue.wake, self._sweep_due.set, settings.namespaces)
-        self._access = StoreAccess(api, store.gateway, self._mirrors, settings.manages_store)
+        self._record_caches = RecordCaches(
+            store, self._queue.wake, self._sweep_due.set, settings.namespaces
+        )
+        self._access = StoreAccess(api, store.gateway, self._record_caches, settings.manages_store)
         self._shares = Shares(
             store,
-            self._mirrors,
+            self._record_caches,
             self._access,
-            lambda: {job.key for job in self._inventory.jobs},
+            lambda: {job.key for job in self._informer_cache.jobs},
             settings.store_quota_bytes,
             settings.manages_store,
         )
         self._events = Events(api)
         self._reconciler = Reconciler(
-            settings, api, self._inventory, self._mirrors, self._access, self._events
+            settings, api, self._informer_cache, self._record_caches, self._access, self._events
         )
 
     async def run(self) -> None:
@@ -83,7 +85,7 @@ class _Replica:
             leading = tasks.create_task(self._lead())
             others = [
                 tasks.create_task(serve(address, port, self._read, self._watches.stale)),
-                tasks.create_task(self._mirrors.run()),
+                tasks.create_task(self._record_caches.run()),
                 tasks.create_task(self._watches.run()),
                 tasks.create_task(api_restore.watch(self._api)),
             ]
@@ -105,7 +107,7 @@ class _Replica:
         gc.freeze()
         gc.set_threshold(*gc.get_threshold()[:2], _YOUNG_COLLECTIONS_PER_FULL_ONE)
         await self._watches.filled()
-        await self._mirrors.tried.wait()
+        await self._record_caches.tried.wait()
         gc.collect()
         gc.freeze()
         await self._election.win()
@@ -121,7 +123,7 @@ class _Replica:
                 tasks.create_task(self._shares.run())
                 tasks.create_task(
                     network_policy.keep_current(
-                        self._api, self._settings.isolation, self._inventory
+                        self._api, self._settings.isolation, self._informer_cache
                     )
                 )
         finally:
@@ -130,37 +132,41 @@ class _Replica:
     def _namespaces(self) -> set[str]:
         return {
             job.key.namespace
-            for job in self._inventory.current_jobs()
-            if not job.finished or job.key in self._inventory.active_jobs
+            for job in self._informer_cache.current_jobs()
+            if not job.finished or job.key in self._informer_cache.active_jobs
         }
 
     async def _sweep(self) -> NoReturn:
         """Plans every job: at first, and whenever the store has gone or come back."""
-        inventory, is_at_rest = self._inventory, self._mirrors.is_at_rest
+        informer_cache, is_at_rest = self._informer_cache, self._record_caches.is_at_rest
         while True:
             self._sweep_due.clear()
-            for key in inventory.noticed_jobs():
+            for key in informer_cache.noticed_jobs():
                 self._queue.wake(key, Lane.NOTICE)
             await asyncio.sleep(0)
-            for job in sorted(inventory.current_jobs(), key=lambda job: not job.running):
+            for job in sorted(informer_cache.current_jobs(), key=lambda job: not job.running):
                 if not job.finished:
                     self._queue.wake(job.key, Lane.WAITING)
             await asyncio.sleep(0)
-            for key in inventory.job_keys() | self._mirrors.job_keys():
-                view = inventory.jobs.get((key.namespace, key.name))
+            for key in informer_cache.job_keys() | self._record_caches.job_keys():
+                view = informer_cache.jobs.get((key.namespace, key.name))
                 if not isinstance(view, ShelvedJob):
                     if view is None or view.finished:
                         self._queue.wake(key, Lane.WAITING)
-                elif view.expires or key in inventory.active_jobs or not is_at_rest(key):
+                elif view.expires or key in informer_cache.active_jobs or not is_at_rest(key):
                     self._queue.wake(key, Lane.IDLE)
                 await asyncio.sleep(0)
             await self._sweep_due.wait()
 
     def _read(self) -> Reading:
-        jobs = self._inventory.current_jobs() if self._acting else ()
+        jobs = self._informer_cache.current_jobs() if self._acting else ()
         now = time.time()
         figures = (
-            Figures.gather(job.key, job.uid, job.spec, job.status, self._mirrors.of(job.key), now)
+            Figures.gather(
+                job.key, job.uid, job.spec, job.status, self._record_caches.of(job.key), now
+            )
             for job in jobs
         )
-        return Reading(self._acting, self._mirrors.connected, figures, self._mirrors.stopped)
+        return Reading(
+            self._acting, self._record_caches.connected, figures, self._record_caches.stopped
+        )

@@ -10,13 +10,13 @@ from collections.abc import Awaitable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from laststep_operator.api.status import TrainingJobStatus
-from laststep_operator.controller.informer_cache import Inventory, KnownJob
-from laststep_operator.controller.job_limit import NoRoom, Room
+from laststep_operator.controller.informer_cache import InformerCache, KnownJob
+from laststep_operator.controller.job_limit import JobLimit, JobLimitReached
 from laststep_operator.controller.predicates import is_only_progress
 from laststep_operator.controller.store.access import StoreAccess
-from laststep_operator.controller.store.record_caches import Mirrors
-from laststep_operator.controller.token_bucket import Allowance
-from laststep_operator.controller.workqueue import Turn
+from laststep_operator.controller.store.record_caches import RecordCaches
+from laststep_operator.controller.token_bucket import TokenBucket
+from laststep_operator.controller.workqueue import ReconcileContext
 from laststep_operator.kube import edit_trials, gang_writes, network_policy, nodes
 from laststep_operator.kube.client import Api, ApiError
 from laststep_operator.kube.events import Events
@@ -34,7 +34,7 @@ from laststep_operator.plan.actions import (
     Plan,
     TryEdit,
 )
-from laststep_operator.plan.objects import Job, Trial
+from laststep_operator.plan.objects import JobView, Trial
 from laststep_operator.plan.orphans import plan_orphans
 from laststep_operator.plan.planner import plan
 from laststep_operator.plan.status.invalid import plan_invalid
@@ -64,8 +64,10 @@ class _Memo:
 
     uid: str
     generation: int
-    cpu: Allowance = field(default_factory=lambda: Allowance(CPU_SHARE, CPU_BURST_SECONDS))
-    writes: Allowance = field(default_factory=lambda: Allowance(STATUS_PER_SECOND, STATUS_BURST))
+    cpu: TokenBucket = field(default_factory=lambda: TokenBucket(CPU_SHARE, CPU_BURST_SECONDS))
+    writes: TokenBucket = field(
+        default_factory=lambda: TokenBucket(STATUS_PER_SECOND, STATUS_BURST)
+    )
     seen: bool = False
     told: dict[str, None] = field(default_factory=dict)
     gone_nodes: set[str] = field(default_factory=set)
@@ -81,7 +83,7 @@ class _Memo:
 class _Decision:
     known: KnownJob
     version: int
-    job: Job | None
+    job: JobView | None
     """`None` if there is no spec to go by."""
     plan: Plan
 
@@ -91,22 +93,24 @@ class Reconciler:
         self,
         settings: Settings,
         api: Api,
-        inventory: Inventory,
-        mirrors: Mirrors,
+        informer_cache: InformerCache,
+        record_caches: RecordCaches,
         access: StoreAccess,
         events: Events,
     ) -> None:
         self._settings = settings
         self._api = api
-        self._inventory = inventory
-        self._mirrors = mirrors
+        self._informer_cache = informer_cache
+        self._record_caches = record_caches
         self._access = access
         self._events = events
-        self._writes = Writes(api, inventory)
-        self._room = Room(inventory, settings.max_running_jobs, len(settings.namespaces) != 1)
+        self._writes = Writes(api, informer_cache)
+        self._room = JobLimit(
+            informer_cache, settings.max_running_jobs, len(settings.namespaces) != 1
+        )
         self._memos: dict[JobKey, _Memo] = {}
 
-    async def reconcile(self, key: JobKey, turn: Turn) -> float | None:
+    async def reconcile(self, key: JobKey, turn: ReconcileContext) -> float | None:
         """Returns how soon to look again."""
         if not (decision := self._decide(key)):
             self._memos.pop(key, None)
@@ -122,18 +126,18 @@ class Reconciler:
         delay = rest.result()
         if decision.known.finished and not decision.plan.actions:
             self._memos.pop(key, None)
-            self._mirrors.shelve(key)
+            self._record_caches.shelve(key)
         return delay if relayed else _soonest(delay, AGAIN_SECONDS)
 
     def _decide(self, key: JobKey, heartbeats: Mapping[str, float] = {}) -> _Decision | None:
-        entry = self._inventory.jobs.entry((key.namespace, key.name))
-        if not entry or not (known := self._inventory.job(key)) or known.deleting:
+        entry = self._informer_cache.jobs.entry((key.namespace, key.name))
+        if not entry or not (known := self._informer_cache.job(key)) or known.deleting:
             return None
         memo = self._memo(known)
         started, now = time.thread_time(), time.time()
         job, result = None, Plan(known.status)
         if known.spec and not (known.fault and known.status.attempts == 0):
-            job = Job(
+            job = JobView(
                 key,
                 known.uid,
                 known.generation,
@@ -143,13 +147,15 @@ class Reconciler:
                 known.commands,
                 created=known.created,
                 trial=memo.trial,
-                store_refusal=self._mirrors.stopped.get(key.namespace),
+                store_refusal=self._record_caches.stopped.get(key.namespace),
             )
-            pods = self._inventory.pods_of(key)
-            around = nodes.nodes_for(self._inventory, pods, memo.gone_nodes)
+            pods = self._informer_cache.pods_of(key)
+            around = nodes.nodes_for(self._informer_cache, pods, memo.gone_nodes)
             for name in heartbeats.keys() & around.keys():
                 around[name] = dataclasses.replace(around[name], heartbeat=heartbeats[name])
-            result = plan(job, pods, around, self._mirrors.of(key), now, secrets.token_hex(16))
+            result = plan(
+                job, pods, around, self._record_caches.of(key), now, secrets.token_hex(16)
+            )
         if known.fault:
             status = plan_invalid(result.status, known.generation, known.fault, now)
             result.status = _keep_transition_times(status, known.status)
@@ -167,13 +173,13 @@ class Reconciler:
         relayed = True
         for transaction in result.relays:
             try:
-                relayed &= await self._mirrors.commit(key, transaction)
+                relayed &= await self._record_caches.commit(key, transaction)
             except StoreUnavailable:
                 return False
         return relayed
 
     async def _relay_during(
-        self, rest: asyncio.Task[float | None], key: JobKey, turn: Turn
+        self, rest: asyncio.Task[float | None], key: JobKey, turn: ReconcileContext
     ) -> None:
         rest.add_done_callback(lambda _: turn.noticed.set())
         while not rest.done():
@@ -182,13 +188,15 @@ class Reconciler:
             if not rest.done() and (decision := self._decide(key)):
                 await self._relay(key, decision.plan)
 
-    async def _carry_out_and_pause(self, decision: _Decision, turn: Turn) -> float | None:
+    async def _carry_out_and_pause(
+        self, decision: _Decision, turn: ReconcileContext
+    ) -> float | None:
         delay = await self._carry_out(decision, turn)
         if pause := self._memo(decision.known).cpu.wait(time.monotonic()):
             await asyncio.sleep(pause)
         return delay and max(delay - pause, 0.0)
 
-    async def _carry_out(self, first: _Decision, turn: Turn) -> float | None:
+    async def _carry_out(self, first: _Decision, turn: ReconcileContext) -> float | None:
         if not (decision := await self._look_closer(first)):
             return 0.0
         known, result = decision.known, decision.plan
@@ -211,7 +219,7 @@ class Reconciler:
         if not any(isinstance(action, CreatePod) for action in result.actions) and memo.refusal:
             memo.refusal, memo.refusal_seconds, memo.create_after = None, 0.0, 0.0
             delay = 0.0
-        if nodes.unknown_nodes(self._inventory, self._inventory.pods_of(known.key)) - (
+        if nodes.unknown_nodes(self._informer_cache, self._informer_cache.pods_of(known.key)) - (
             memo.gone_nodes
         ):
             delay = _soonest(delay, AGAIN_SECONDS)
@@ -220,12 +228,12 @@ class Reconciler:
     async def _look_closer(self, decision: _Decision) -> _Decision | None:
         """Plans again if the API server has to be asked about nodes."""
         key, memo = decision.known.key, self._memo(decision.known)
-        unknown = nodes.unknown_nodes(self._inventory, self._inventory.pods_of(key))
+        unknown = nodes.unknown_nodes(self._informer_cache, self._informer_cache.pods_of(key))
         memo.gone_nodes &= unknown
         unknown -= memo.gone_nodes
         if not unknown and not decision.plan.suspect_nodes:
             return decision
-        memo.gone_nodes |= await nodes.confirm_gone(self._api, self._inventory, unknown)
+        memo.gone_nodes |= await nodes.confirm_gone(self._api, self._informer_cache, unknown)
         closer = self._decide(
             key, await nodes.fetch_heartbeats(self._api, decision.plan.suspect_nodes)
         )
@@ -235,8 +243,8 @@ class Reconciler:
 
     async def _clean_up(self, key: JobKey) -> float | None:
         def orphan_actions() -> Sequence[Action]:
-            entry = self._inventory.jobs.entry((key.namespace, key.name))
-            pods, records = self._inventory.pods_of(key), self._mirrors.of(key)
+            entry = self._informer_cache.jobs.entry((key.namespace, key.name))
+            pods, records = self._informer_cache.pods_of(key), self._record_caches.of(key)
             # A job that cannot be read is left alone.
             deleting = entry and isinstance(entry.view, KnownJob) and entry.view.deleting
             if (entry and not deleting) or not (pods or records.raw):
@@ -262,7 +270,7 @@ class Reconciler:
                     case Transaction():
                         for action in alike:
                             assert isinstance(action, Transaction)
-                            if not await self._mirrors.commit(key, action):
+                            if not await self._record_caches.commit(key, action):
                                 return AGAIN_SECONDS
                     case DeletePod():
                         await _in_batches(
@@ -290,7 +298,7 @@ class Reconciler:
             raise failure
         return delay
 
-    async def _try(self, job: Job, memo: _Memo, edit: TryEdit) -> float:
+    async def _try(self, job: JobView, memo: _Memo, edit: TryEdit) -> float:
         """Repeats a trial that has failed too, because its cause may be mended outside the job."""
         if (wait := memo.try_after - time.monotonic()) > 0:
             return wait
@@ -302,8 +310,10 @@ class Reconciler:
         memo.try_after = time.monotonic() + pause
         return pause if trial == earlier else 0.0
 
-    async def _create(self, job: Job, memo: _Memo, actions: Sequence[CreatePod]) -> float | None:
-        live_pods = sum(not pod.finished for pod in self._inventory.pods_of(job.key))
+    async def _create(
+        self, job: JobView, memo: _Memo, actions: Sequence[CreatePod]
+    ) -> float | None:
+        live_pods = sum(not pod.finished for pod in self._informer_cache.pods_of(job.key))
         if live_pods < memo.live_pods:  # One that has ended may have been in the way.
             memo.refusal_seconds, memo.create_after = 0.0, 0.0
         memo.live_pods = live_pods
@@ -320,14 +330,14 @@ class Reconciler:
                     job.key,
                     job.uid,
                     job.spec,
-                    self._inventory.pods_of(job.key),
+                    self._informer_cache.pods_of(job.key),
                 )
                 await gang_writes.prepare(self._api, job, actions[0])
                 await _in_batches(
                     self._writes.create_pod(job.key, build_pod(job, action, image, policy))
                     for action in actions
                 )
-        except (ApiError, Refused, NoRoom) as error:
+        except (ApiError, Refused, JobLimitReached) as error:
             if isinstance(error, ApiError) and error.is_transient:
                 raise
             memo.refusal = str(error)

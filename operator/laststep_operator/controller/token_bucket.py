@@ -3,7 +3,7 @@
 import math
 
 
-class Allowance:
+class TokenBucket:
     def __init__(self, per_second: float, burst: float) -> None:
         self._per_second = per_second
         self._burst_seconds = burst / per_second

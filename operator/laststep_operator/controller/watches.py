@@ -20,7 +20,7 @@ import kopf
 from kubernetes.aio.client.configuration import Configuration
 
 from laststep_operator.api.names import GROUP, JOB_LABEL, PLURAL, VERSION
-from laststep_operator.controller.informer_cache import Inventory
+from laststep_operator.controller.informer_cache import InformerCache
 from laststep_operator.controller.object_cache import Cache, name_of, version_of
 from laststep_operator.kube.client import Api, ApiError, open_session
 
@@ -52,7 +52,7 @@ class _Kind:
         scope = f"/namespaces/{self.namespace}" if self.namespace else ""
         return f"{root}/{self.version}{scope}/{self.plural}"
 
-    def hear(self) -> None:
+    def apply_orders(self) -> None:
         self.heard_at = time.monotonic()
 
 
@@ -74,17 +74,17 @@ class Watches:
         self,
         configuration: Configuration,
         api: Api,
-        inventory: Inventory,
+        informer_cache: InformerCache,
         namespaces: Collection[str] = (),
     ) -> None:
         self._configuration = configuration
         self._api = api
         self._namespaces = sorted(namespaces)
-        self._kinds = [_Kind("", "v1", "nodes", inventory.nodes)]
+        self._kinds = [_Kind("", "v1", "nodes", informer_cache.nodes)]
         for namespace in self._namespaces or [""]:
             self._kinds += [
-                _Kind(GROUP, VERSION, PLURAL, inventory.jobs, "", namespace),
-                _Kind("", "v1", "pods", inventory.pods, JOB_LABEL, namespace),
+                _Kind(GROUP, VERSION, PLURAL, informer_cache.jobs, "", namespace),
+                _Kind("", "v1", "pods", informer_cache.pods, JOB_LABEL, namespace),
             ]
         self.started = asyncio.Event()
         """kopf has installed its signal handlers, which may now be replaced."""
@@ -153,7 +153,7 @@ class Watches:
             request.url = request.url.update_query(fieldSelector="metadata.name=-")
         response = await send(request)
         if kind and response.ok and watching:
-            response.content.on_eof(kind.hear)
+            response.content.on_eof(kind.apply_orders)
         elif kind and response.ok:
             kind.relisted.set()
         return response
@@ -192,7 +192,7 @@ class Watches:
 
 async def _on_event(*, event: kopf.RawEvent, param: Any = None, **_: Any) -> None:
     kind = param.get("") or param[name_of(event["object"])[0]]
-    kind.hear()
+    kind.apply_orders()
     if event["type"] == "DELETED":
         kind.cache.deleted(event["object"])
     else:

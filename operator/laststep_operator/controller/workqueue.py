@@ -15,7 +15,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import NoReturn
 
-from laststep_operator.controller.token_bucket import Allowance
+from laststep_operator.controller.token_bucket import TokenBucket
 from laststep_operator.kube.client import ApiError
 from laststep_store import logs
 from laststep_store.kv.interface import StoreUnavailable
@@ -46,7 +46,7 @@ class Lane(enum.IntEnum):
 
 
 @dataclass
-class Turn:
+class ReconcileContext:
     """What passes between the queue and one pass."""
 
     shows_progress: bool = False
@@ -57,7 +57,7 @@ class Turn:
     """Something has come up that cannot wait for the pass to end."""
 
 
-Pass = Callable[[JobKey, Turn], Awaitable[float | None]]
+Pass = Callable[[JobKey, ReconcileContext], Awaitable[float | None]]
 """Returns how soon to run again."""
 
 
@@ -70,13 +70,13 @@ class WorkQueue:
         # In order of arrival, each with the time from which it may go.
         self._lanes: dict[Lane, OrderedDict[JobKey, float]] = {lane: OrderedDict() for lane in Lane}
         self._paces = {
-            Lane.WAITING: Allowance(200, burst=100),
-            Lane.PROGRESS: Allowance(PROGRESS_PER_SECOND, burst=PROGRESS_PER_SECOND),
-            Lane.IDLE: Allowance(50, burst=100),
+            Lane.WAITING: TokenBucket(200, burst=100),
+            Lane.PROGRESS: TokenBucket(PROGRESS_PER_SECOND, burst=PROGRESS_PER_SECOND),
+            Lane.IDLE: TokenBucket(50, burst=100),
         }
         self._wanted: dict[JobKey, Lane] = {}
         self._may_show_progress: set[JobKey] = set()
-        self._running: dict[JobKey, tuple[asyncio.Task[None], Turn]] = {}
+        self._running: dict[JobKey, tuple[asyncio.Task[None], ReconcileContext]] = {}
         self._timers: dict[JobKey, asyncio.TimerHandle] = {}
         self._failures: dict[JobKey, int] = {}
         self._stirred = asyncio.Event()
@@ -156,11 +156,11 @@ class WorkQueue:
         del self._wanted[key]
         if timer := self._timers.pop(key, None):
             timer.cancel()
-        turn = Turn(shows_progress=key in self._may_show_progress)
+        turn = ReconcileContext(shows_progress=key in self._may_show_progress)
         self._may_show_progress.discard(key)
         self._running[key] = asyncio.create_task(self._work(one_pass, key, turn)), turn
 
-    async def _work(self, one_pass: Pass, key: JobKey, turn: Turn) -> None:
+    async def _work(self, one_pass: Pass, key: JobKey, turn: ReconcileContext) -> None:
         logs.concerning(lambda: {"job": str(key)})
         try:
             delay = await one_pass(key, turn)

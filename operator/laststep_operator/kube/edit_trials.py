@@ -8,7 +8,7 @@ from laststep_operator.kube.client import SLOW_REQUEST_SECONDS, Api, ApiError, B
 from laststep_operator.kube.pod_builder import REVISION_LABEL, build_pod, owner_reference
 from laststep_operator.kube.writes import STRICT
 from laststep_operator.plan.actions import CreatePod, TryEdit
-from laststep_operator.plan.objects import Job, Trial
+from laststep_operator.plan.objects import JobView, Trial
 
 # The pod lacks the job's label, so that nothing takes it for a worker.
 IMAGE_CHECK_LABEL = "laststep.dev/image-check"
@@ -22,7 +22,7 @@ _RESOURCES = {"requests": {"cpu": "0", "memory": "0"}, "limits": {"cpu": "100m",
 _MAX_MESSAGE_LENGTH = 1024
 
 
-async def run(api: Api, job: Job, action: TryEdit, image: str, pull_policy: str) -> Trial:
+async def run(api: Api, job: JobView, action: TryEdit, image: str, pull_policy: str) -> Trial:
     """Returns what is known so far. Raises `ApiError` if the API server gives no verdict."""
     trial = Trial(job.spec.revision)
     if refusal := await _dry_run(api, job, action, image, pull_policy):
@@ -53,7 +53,7 @@ async def end(api: Api, namespace: str, name: str) -> None:
         await api.delete(path, pod["metadata"]["uid"], gracePeriodSeconds=0)
 
 
-def build_image_check(job: Job, action: TryEdit) -> Body:
+def build_image_check(job: JobView, action: TryEdit) -> Body:
     """Returns a pod with a container for each new image. An image need not have `true` in it."""
     template = job.spec.template["spec"]
     given = [*template.get("initContainers", []), *template["containers"]]
@@ -100,7 +100,9 @@ def read_image_check(pod: Body, trial: Trial) -> Trial:
     return replace(trial, asked_for_images=True, pull_errors=errors, pulling_since=since)
 
 
-async def _dry_run(api: Api, job: Job, action: TryEdit, image: str, pull_policy: str) -> str | None:
+async def _dry_run(
+    api: Api, job: JobView, action: TryEdit, image: str, pull_policy: str
+) -> str | None:
     """Returns why a worker pod would be refused, if it would."""
     # The pod joins no group, because a scheduler's webhook may insist that the group exists.
     alone = replace(job, spec=job.spec.model_copy(update={"gang": None}))

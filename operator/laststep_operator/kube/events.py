@@ -13,7 +13,7 @@ from typing import NoReturn
 import tenacity
 
 from laststep_operator.api.names import API_VERSION, KIND
-from laststep_operator.controller.token_bucket import Allowance
+from laststep_operator.controller.token_bucket import TokenBucket
 from laststep_operator.kube.client import Api, ApiError, Body, core_path
 from laststep_operator.plan.actions import Event
 from laststep_store.schema.keys import JobKey
@@ -31,7 +31,7 @@ class Events:
         self._api = api
         self._news: deque[Body] = deque()
         self._repeats: deque[Body] = deque()
-        self._repeating = Allowance(_REPEATS_PER_SECOND, burst=5 * _REPEATS_PER_SECOND)
+        self._repeating = TokenBucket(_REPEATS_PER_SECOND, burst=5 * _REPEATS_PER_SECOND)
         self._stirred = asyncio.Event()
 
     def tell(

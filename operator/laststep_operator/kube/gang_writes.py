@@ -8,10 +8,10 @@ from laststep_operator.kube import gang_objects
 from laststep_operator.kube.client import Api, ApiError, Body, core_path
 from laststep_operator.kube.pod_builder import owner_reference
 from laststep_operator.plan.actions import Action, CloseGroup, CreatePod, DeleteGroup, DropPod
-from laststep_operator.plan.objects import Job
+from laststep_operator.plan.objects import JobView
 
 
-async def prepare(api: Api, job: Job, creation: CreatePod) -> None:
+async def prepare(api: Api, job: JobView, creation: CreatePod) -> None:
     """Before a group's pods are created. Raises `ApiError` if the cluster cannot take the group."""
     if job.spec.gang is None:
         return

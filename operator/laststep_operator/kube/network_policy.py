@@ -12,7 +12,7 @@ from typing import NoReturn
 
 from laststep_operator.api.names import API_VERSION, JOB_LABEL, KIND
 from laststep_operator.api.spec import TrainingJobSpec
-from laststep_operator.controller.informer_cache import Inventory
+from laststep_operator.controller.informer_cache import InformerCache
 from laststep_operator.kube.client import Api, ApiError, Body
 from laststep_operator.plan.objects import Pod
 from laststep_store.schema.keys import JobKey
@@ -91,14 +91,14 @@ async def apply(
             raise
 
 
-async def keep_current(api: Api, isolation: Isolation, inventory: Inventory) -> NoReturn:
+async def keep_current(api: Api, isolation: Isolation, informer_cache: InformerCache) -> NoReturn:
     """Updates the policies of jobs that have pods, as their pods and the settings change."""
     applied: dict[JobKey, tuple[str, str | None]] = {}
     while True:
-        applied = {key: applied[key] for key in applied.keys() & inventory.admitted_jobs}
-        for key in list(inventory.admitted_jobs):
+        applied = {key: applied[key] for key in applied.keys() & informer_cache.admitted_jobs}
+        for key in list(informer_cache.admitted_jobs):
             await asyncio.sleep(0)
-            job, pods = inventory.job(key), inventory.pods_of(key)
+            job, pods = informer_cache.job(key), informer_cache.pods_of(key)
             if not (job and job.spec) or job.deleting:
                 continue
             first = _first_pod(job.uid, pods)

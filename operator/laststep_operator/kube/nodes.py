@@ -5,35 +5,37 @@ import contextlib
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 
-from laststep_operator.controller.informer_cache import Inventory
+from laststep_operator.controller.informer_cache import InformerCache
 from laststep_operator.kube.client import Api, ApiError, leases_path
 from laststep_operator.plan.objects import Node, Pod
 
 _LOOKUP_SECONDS = 2.0
 
 
-def nodes_for(inventory: Inventory, pods: Sequence[Pod], gone: set[str]) -> dict[str, Node]:
+def nodes_for(
+    informer_cache: InformerCache, pods: Sequence[Pod], gone: set[str]
+) -> dict[str, Node]:
     """A node that the inventory lacks may just be new, so it counts as there unless in `gone`."""
-    nodes = dict(inventory.noticed_nodes)
+    nodes = dict(informer_cache.noticed_nodes)
     for name in {pod.node for pod in pods if pod.node}:
-        if node := inventory.nodes.get(("", name)):
+        if node := informer_cache.nodes.get(("", name)):
             nodes[name] = node
         elif name not in gone:
             nodes[name] = Node(name)
     return nodes
 
 
-def unknown_nodes(inventory: Inventory, pods: Sequence[Pod]) -> set[str]:
-    return {pod.node for pod in pods if pod.node and not inventory.nodes.entry(("", pod.node))}
+def unknown_nodes(informer_cache: InformerCache, pods: Sequence[Pod]) -> set[str]:
+    return {pod.node for pod in pods if pod.node and not informer_cache.nodes.entry(("", pod.node))}
 
 
-async def confirm_gone(api: Api, inventory: Inventory, names: Iterable[str]) -> set[str]:
+async def confirm_gone(api: Api, informer_cache: InformerCache, names: Iterable[str]) -> set[str]:
     gone = set()
 
     async def look_up(name: str) -> None:
         with contextlib.suppress(ApiError):
             if body := await api.find(f"/api/v1/nodes/{name}", _LOOKUP_SECONDS):
-                inventory.nodes.put(body)
+                informer_cache.nodes.put(body)
             else:
                 gone.add(name)
 

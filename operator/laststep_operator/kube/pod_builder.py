@@ -15,7 +15,7 @@ from laststep_operator.api.spec import TrainingJobSpec
 from laststep_operator.api.template import STORE_SECRET, is_within, mount_holding
 from laststep_operator.kube import affinity, gang_objects
 from laststep_operator.plan.actions import CreatePod
-from laststep_operator.plan.objects import Job
+from laststep_operator.plan.objects import JobView
 from laststep_operator.plan.snapshot import DEFAULT_GRACE_SECONDS
 from laststep_protocol.messages import (
     PRELOAD_VARIABLE,
@@ -47,7 +47,7 @@ _NOT_INHERITED = ("LASTSTEP_", "PYTHON", "LD_")
 _MAX_HOSTNAME_LENGTH = 63
 
 
-def build_pod(job: Job, action: CreatePod, image: str, pull_policy: str) -> Json:
+def build_pod(job: JobView, action: CreatePod, image: str, pull_policy: str) -> Json:
     pod = job.spec.template["spec"]
     trainer, *others = pod["containers"]
     shared, volumes = [_RUN], [_empty_dir(_LIBRARY), _empty_dir(_RUN, medium="Memory")]
@@ -96,12 +96,12 @@ def build_pod(job: Job, action: CreatePod, image: str, pull_policy: str) -> Json
     return copy.deepcopy(body)
 
 
-def owner_reference(job: Job) -> Json:
+def owner_reference(job: JobView) -> Json:
     owner = {"apiVersion": API_VERSION, "kind": KIND, "name": job.key.name, "uid": job.uid}
     return {**owner, "controller": True, "blockOwnerDeletion": True}
 
 
-def _metadata(job: Job, action: CreatePod) -> Json:
+def _metadata(job: JobView, action: CreatePod) -> Json:
     given = job.spec.template.get("metadata", {})
     annotations = {
         "kubectl.kubernetes.io/default-container": job.spec.trainer["name"],
@@ -154,7 +154,7 @@ def _trainer(spec: TrainingJobSpec, mounts: list[dict[str, Any]]) -> Json:
     }
 
 
-def _sidecar(job: Job, action: CreatePod, shared: list[dict[str, str]]) -> Json:
+def _sidecar(job: JobView, action: CreatePod, shared: list[dict[str, str]]) -> Json:
     mounts = [_without_privilege(mount) for mount in _storage_mounts(job)]
     remote = job.spec.checkpoint and job.spec.checkpoint.in_object_storage
     # `subPathExpr` is expanded from the environment of the container that mounts it.
@@ -178,7 +178,7 @@ def _sidecar(job: Job, action: CreatePod, shared: list[dict[str, str]]) -> Json:
     }
 
 
-def _storage_mounts(job: Job) -> list[Json]:
+def _storage_mounts(job: JobView) -> list[Json]:
     """The trainer's mounts that hold the checkpoints, or else the credentials for them."""
     spec, name = job.spec, job.key.name
     paths = filter(None, [spec.checkpoint_path(name), spec.init_from(name)])

@@ -2,7 +2,7 @@
 
 from laststep_operator.api.names import API_VERSION, JOB_LABEL, KIND
 from laststep_operator.api.status import TrainingJobStatus
-from laststep_operator.controller.informer_cache import Inventory
+from laststep_operator.controller.informer_cache import InformerCache
 from laststep_operator.kube.client import (
     SLOW_REQUEST_SECONDS,
     Api,
@@ -19,9 +19,9 @@ STRICT = {"fieldValidation": "Strict"}
 
 
 class Writes:
-    def __init__(self, api: Api, inventory: Inventory) -> None:
+    def __init__(self, api: Api, informer_cache: InformerCache) -> None:
         self._api = api
-        self._inventory = inventory
+        self._informer_cache = informer_cache
 
     async def status(self, key: JobKey, version: int, status: TrainingJobStatus) -> bool:
         """`False` if the job has changed since that version."""
@@ -32,7 +32,7 @@ class Writes:
             "status": status.model_dump(mode="json", exclude_none=True),
         }
         try:
-            self._inventory.jobs.put(
+            self._informer_cache.jobs.put(
                 await self._api.request("PUT", f"{job_path(key)}/status", body)
             )
         except ApiError as error:
@@ -44,11 +44,11 @@ class Writes:
 
     async def refresh_job(self, key: JobKey) -> None:
         name = key.namespace, key.name
-        known = self._inventory.jobs.entry(name)
+        known = self._informer_cache.jobs.entry(name)
         if body := await self._api.find(job_path(key)):
-            self._inventory.jobs.put(body)
+            self._informer_cache.jobs.put(body)
         elif known:
-            self._inventory.jobs.forget(name, known.uid)
+            self._informer_cache.jobs.forget(name, known.uid)
 
     async def create_pod(self, key: JobKey, manifest: Body) -> None:
         path = core_path(key.namespace, "pods")
@@ -64,15 +64,15 @@ class Writes:
             if not existing or existing["metadata"].get("labels", {}).get(JOB_LABEL) != key.name:
                 raise
             body = existing
-        self._inventory.pods.put(body)
+        self._informer_cache.pods.put(body)
 
     async def delete_pod(self, key: JobKey, action: DeletePod) -> None:
         path = f"{core_path(key.namespace, 'pods')}/{action.name}"
         body = await self._api.delete(path, action.uid, gracePeriodSeconds=action.grace_seconds)
         if body:
-            self._inventory.pods.put(body)
+            self._informer_cache.pods.put(body)
         else:
-            self._inventory.pods.forget((key.namespace, action.name), action.uid)
+            self._informer_cache.pods.forget((key.namespace, action.name), action.uid)
 
     async def delete_job(self, key: JobKey, uid: str) -> None:
         await self._api.delete(job_path(key), uid, propagationPolicy="Background")

@@ -10,8 +10,14 @@ from laststep_operator.api.spec import TrainingJobSpec
 from laststep_operator.api.status import TrainingJobStatus
 from laststep_protocol.messages import Measures
 from laststep_store.schema.keys import JobKey
-from laststep_store.schema.record_cache import Mirror
-from laststep_store.schema.records import Histogram, Policy, Report, Tally, slowest_step_seconds
+from laststep_store.schema.record_cache import RecordCache
+from laststep_store.schema.records import (
+    Histogram,
+    Policy,
+    Report,
+    SaveMetrics,
+    slowest_step_seconds,
+)
 
 
 @dataclass(frozen=True)
@@ -23,7 +29,7 @@ class Figures:
     now: float
     saves: bool = False
     """It keeps checkpoints, and its tally is known."""
-    tally: Tally = field(default_factory=Tally)
+    save_metrics: SaveMetrics = field(default_factory=SaveMetrics)
     round_latency: Histogram | None = None
     last_commit_size: int | None = None
     policy: Policy | None = None
@@ -38,7 +44,7 @@ class Figures:
         uid: str,
         spec: TrainingJobSpec | None,
         status: TrainingJobStatus,
-        records: Mirror,
+        records: RecordCache,
         now: float,
     ) -> Self:
         attempt, rounds = records.attempt, records.latest_rounds
@@ -53,8 +59,8 @@ class Figures:
             key,
             status,
             now,
-            bool(records.tally.save_seconds or (spec and spec.checkpoint)),
-            records.tally,
+            bool(records.save_metrics.save_seconds or (spec and spec.checkpoint)),
+            records.save_metrics,
             rounds.latency if rounds else Histogram(),
             commit.size if commit else None,
             running.policy if running else None,
@@ -67,7 +73,7 @@ class Figures:
         """It has had nodes. Its counters stand at zero from then, well before they can rise."""
         status, goodput = self.status, self.status.goodput
         starting = goodput is not None and goodput.current == "starting"
-        return bool(status.attempts or status.history or starting or self.tally.save_seconds)
+        return bool(status.attempts or status.history or starting or self.save_metrics.save_seconds)
 
     @cached_property
     def measures(self) -> Measures:

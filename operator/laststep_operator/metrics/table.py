@@ -106,7 +106,7 @@ SAVES = (
         "From a save's start on the slowest rank to its commit, counted once for the job.",
         ("reason",),
         SAVE_SECONDS_BUCKETS,
-        read=lambda job: _histograms(job.tally.save_seconds, REASONS),
+        read=lambda job: _histograms(job.save_metrics.save_seconds, REASONS),
         of="begun jobs that save",
     ),
     JobMetric(
@@ -115,14 +115,14 @@ SAVES = (
         "The same saves in three stages that add up: stall, write and commit.",
         ("stage",),
         SAVE_SECONDS_BUCKETS,
-        read=lambda job: _histograms(job.tally.stage_seconds, get_args(Stage)),
+        read=lambda job: _histograms(job.save_metrics.stage_seconds, get_args(Stage)),
         of="begun jobs that save",
     ),
     JobMetric(
         "laststep_checkpoint_saved_bytes_total",
         "counter",
         "The sizes of all committed checkpoints.",
-        read=lambda job: job.tally.saved_bytes,
+        read=lambda job: job.save_metrics.saved_bytes,
         of="begun jobs that save",
     ),
     JobMetric(
@@ -135,7 +135,7 @@ SAVES = (
         "laststep_checkpoint_save_failures_total",
         "counter",
         "Saves that failed.",
-        read=lambda job: job.tally.failed_saves,
+        read=lambda job: job.save_metrics.failed_saves,
         of="begun jobs that save",
     ),
     JobMetric(
@@ -203,7 +203,7 @@ INTERRUPTIONS = (
         "laststep_notice_needed_seconds",
         "gauge",
         "The notice that a running job needs to lose nothing: two steps and a save.",
-        read=lambda job: (step := job.step_seconds) and notice_needed(step, job.tally),
+        read=lambda job: (step := job.step_seconds) and notice_needed(step, job.save_metrics),
         of="begun jobs that save",
     ),
     JobMetric(
@@ -223,7 +223,7 @@ INTERRUPTIONS = (
         "laststep_rescued_work_seconds_total",
         "counter",
         "Training that only a preemption save held: the steps since the save before it.",
-        read=lambda job: job.tally.rescued_seconds,
+        read=lambda job: job.save_metrics.rescued_seconds,
         of="begun jobs that save",
     ),
     JobMetric(

@@ -5,54 +5,60 @@ import hashlib
 from laststep_operator.api.commands import FORCE, PREEMPT, RESTART, RETRY, SAVE, STOP
 from laststep_operator.api.status import TrainingJobStatus
 from laststep_operator.plan.preemption import fire_drill
-from laststep_operator.plan.snapshot import Scene
+from laststep_operator.plan.snapshot import JobSnapshot
 from laststep_operator.plan.status import progress
 from laststep_store.schema.records import Attempt, Request
 
 
-def pending(scene: Scene, status: TrainingJobStatus, verb: str) -> str | None:
-    value = scene.job.commands.get(verb)
+def pending(snapshot: JobSnapshot, status: TrainingJobStatus, verb: str) -> str | None:
+    value = snapshot.job.commands.get(verb)
     return value if value != status.commands_done.get(verb) else None
 
 
-def save_request(scene: Scene, status: TrainingJobStatus) -> Request | None:
-    value = pending(scene, status, SAVE)
-    return Request(_request_id(scene, value), "manual") if value and scene.path else None
+def save_request(snapshot: JobSnapshot, status: TrainingJobStatus) -> Request | None:
+    value = pending(snapshot, status, SAVE)
+    return Request(_request_id(snapshot, value), "manual") if value and snapshot.path else None
 
 
-def stop_request(scene: Scene, status: TrainingJobStatus, attempt: Attempt) -> Request | None:
+def stop_request(
+    snapshot: JobSnapshot, status: TrainingJobStatus, attempt: Attempt
+) -> Request | None:
     """Made anew in each attempt, until one has saved the stop."""
-    reason, ledger = pending(scene, status, STOP), scene.records.ledger
-    if reason is None or (ledger and ledger.resume and ledger.resume.stop):
+    reason, checkpoint_state = pending(snapshot, status, STOP), snapshot.records.checkpoint_state
+    if reason is None or (
+        checkpoint_state and checkpoint_state.resume and checkpoint_state.resume.stop
+    ):
         return None
-    return Request(_request_id(scene, reason), "stop", attempt.token, stop=reason)
+    return Request(_request_id(snapshot, reason), "stop", attempt.token, stop=reason)
 
 
-def retried(scene: Scene, status: TrainingJobStatus) -> TrainingJobStatus:
+def retried(snapshot: JobSnapshot, status: TrainingJobStatus) -> TrainingJobStatus:
     """Once the old pods have ended: one that is about to would fail the new attempt."""
-    ended = all(pod.finished or scene.is_on_dead_node(pod) for pod in scene.pods.values())
-    if status.phase != "Failed" or not pending(scene, status, RETRY) or not ended:
+    ended = all(pod.finished or snapshot.is_on_dead_node(pod) for pod in snapshot.pods.values())
+    if status.phase != "Failed" or not pending(snapshot, status, RETRY) or not ended:
         return status
     fresh = {"phase": "Pending", "message": "", "recent_failures": 0}
     return status.model_copy(update=fresh | {"completion_time": None, "start_time": None})
 
 
-def settle(scene: Scene, status: TrainingJobStatus, nothing_to_force: bool) -> TrainingJobStatus:
+def settle(
+    snapshot: JobSnapshot, status: TrainingJobStatus, nothing_to_force: bool
+) -> TrainingJobStatus:
     """Marks what has been carried out, or has nothing left to do."""
-    before, save = scene.job.status, save_request(scene, status)
+    before, save = snapshot.job.status, save_request(snapshot, status)
     done = {
-        SAVE: status.phase != "Running" or not save or progress.has_saved_for(scene, save.id),
+        SAVE: status.phase != "Running" or not save or progress.has_saved_for(snapshot, save.id),
         STOP: status.completion_time is not None,
         RESTART: status.phase != "Running",
         RETRY: before.phase != "Failed" or status.phase != "Failed",
-        PREEMPT: fire_drill.strike(scene, status) is None,
+        PREEMPT: fire_drill.strike(snapshot, status) is None,
         FORCE: status.phase != "Running" or nothing_to_force,
     }
     # Those that a new job brings along were meant for the one that it was copied from.
     inherited = before.observed_generation == 0
     marks = {
         verb: value if done[verb] or inherited else status.commands_done.get(verb)
-        for verb, value in scene.job.commands.items()
+        for verb, value in snapshot.job.commands.items()
     }
     kept = {verb: value for verb, value in marks.items() if value}
     return (
@@ -62,5 +68,5 @@ def settle(scene: Scene, status: TrainingJobStatus, nothing_to_force: bool) -> T
     )
 
 
-def _request_id(scene: Scene, value: str) -> str:
-    return hashlib.sha256(f"{scene.job.uid}/{value}".encode()).hexdigest()[:32]
+def _request_id(snapshot: JobSnapshot, value: str) -> str:
+    return hashlib.sha256(f"{snapshot.job.uid}/{value}".encode()).hexdigest()[:32]

@@ -15,7 +15,7 @@ from laststep_operator.api.job import InvalidJob, parse_spec
 from laststep_operator.api.spec import TrainingJobSpec
 from laststep_operator.api.status import AcceptedSpec, TrainingJobStatus
 from laststep_operator.plan.actions import EndTrial, Event, Plan, TryEdit
-from laststep_operator.plan.snapshot import Scene
+from laststep_operator.plan.snapshot import JobSnapshot
 from laststep_operator.plan.status.conditions import with_condition
 
 ACCEPTED = "EditAccepted"
@@ -28,31 +28,31 @@ _POD_FIELDS_OF_CHECKPOINT = ("init_from", "every_steps")
 _GANG_FIELDS = ("workers", "min_workers", "allowed_workers", "fallback")
 
 
-def review(scene: Scene) -> tuple[Scene, TrainingJobStatus, TryEdit | None]:
+def review(snapshot: JobSnapshot) -> tuple[JobSnapshot, TrainingJobStatus, TryEdit | None]:
     """Returns the scene to plan for, the status to start from, and the edit to try, if any."""
-    spec, status = scene.job.spec, scene.job.status
+    spec, status = snapshot.job.spec, snapshot.job.status
     accepted = status.accepted_spec
     if accepted is None or (accepted.revision == spec.revision and not _is_holding(status)):
-        return scene, status, None
-    old = _parse(accepted.spec, scene.job.key.name)
+        return snapshot, status, None
+    old = _parse(accepted.spec, snapshot.job.key.name)
     # An edit that is taken back needs no trial.
-    if old is None or spec.revision == old.revision or _is_running(scene, status):
-        return scene, _accept(scene, status), None
-    edit = TryEdit(_trial_name(scene), _trial_node(scene), _new_images(old, spec))
-    if (objection := _objection(scene, accepted, edit)) is None:
-        return scene, _accept(scene, status), None
-    status = with_condition(status, scene.now, ACCEPTED, False, *objection)
+    if old is None or spec.revision == old.revision or _is_running(snapshot, status):
+        return snapshot, _accept(snapshot, status), None
+    edit = TryEdit(_trial_name(snapshot), _trial_node(snapshot), _new_images(old, spec))
+    if (objection := _objection(snapshot, accepted, edit)) is None:
+        return snapshot, _accept(snapshot, status), None
+    status = with_condition(status, snapshot.now, ACCEPTED, False, *objection)
     refused = None if objection[0] == CHECKING else spec.revision
     accepted = accepted.model_copy(update={"refused_revision": refused})
-    held = replace(scene, job=replace(scene.job, spec=_with_pods_of(old, spec)))
+    held = replace(snapshot, job=replace(snapshot.job, spec=_with_pods_of(old, spec)))
     return held, status.model_copy(update={"accepted_spec": accepted}), edit
 
 
-def settle(scene: Scene, result: Plan, edit: TryEdit | None) -> None:
+def settle(snapshot: JobSnapshot, result: Plan, edit: TryEdit | None) -> None:
     """Adds to a finished plan what concerns edits. `scene` is the one that `review` returned."""
     status = result.status
     if edit:
-        result.pod_spec = scene.job.spec
+        result.pod_spec = snapshot.job.spec
     if status.phase == "Suspended" or status.completion_time:
         # There is no training to protect, and the job must not resume with an outdated spec.
         if status.accepted_spec:
@@ -61,16 +61,18 @@ def settle(scene: Scene, result: Plan, edit: TryEdit | None) -> None:
     elif edit:
         result.actions.append(edit)
         result.events += _events(status)
-    elif status.accepted_spec is None and _is_running(scene, status):
-        result.status = status.model_copy(update={"accepted_spec": _record(scene.job.spec)})
-    if _is_holding(scene.job.status) and not _is_holding(result.status):
-        result.actions.append(EndTrial(_trial_name(scene)))
+    elif status.accepted_spec is None and _is_running(snapshot, status):
+        result.status = status.model_copy(update={"accepted_spec": _record(snapshot.job.spec)})
+    if _is_holding(snapshot.job.status) and not _is_holding(result.status):
+        result.actions.append(EndTrial(_trial_name(snapshot)))
 
 
-def _objection(scene: Scene, accepted: AcceptedSpec, edit: TryEdit) -> tuple[str, str] | None:
+def _objection(
+    snapshot: JobSnapshot, accepted: AcceptedSpec, edit: TryEdit
+) -> tuple[str, str] | None:
     """Returns the reason and the message for holding the edit back, or None to accept it."""
-    trial, revision = scene.job.trial, scene.job.spec.revision
-    condition = scene.job.status.condition(ACCEPTED)
+    trial, revision = snapshot.job.trial, snapshot.job.spec.revision
+    condition = snapshot.job.status.condition(ACCEPTED)
     # A refusal stands until a trial overturns it, across a restart of the operator too.
     standing = CHECKING, "trying the edited pod before the job restarts with it"
     if condition and accepted.refused_revision == revision:
@@ -82,7 +84,7 @@ def _objection(scene: Scene, accepted: AcceptedSpec, edit: TryEdit) -> tuple[str
     for field, image in edit.images:
         if error := trial.pull_errors.get(image):
             return PULL_FAILED, f"the job goes on without the edit: {field} is {image}: {error}"
-    if trial.pulling_since is not None and scene.now < trial.pulling_since + PULL_SECONDS:
+    if trial.pulling_since is not None and snapshot.now < trial.pulling_since + PULL_SECONDS:
         return standing
     return standing if standing[0] == PULL_FAILED and not trial.asked_for_images else None
 
@@ -92,17 +94,17 @@ def _is_holding(status: TrainingJobStatus) -> bool:
     return condition is not None and condition.status == "False"
 
 
-def _is_running(scene: Scene, status: TrainingJobStatus) -> bool:
+def _is_running(snapshot: JobSnapshot, status: TrainingJobStatus) -> bool:
     """Returns whether an attempt runs in pods that were made from the scene's spec."""
-    attempt = scene.attempt
+    attempt = snapshot.attempt
     return bool(
-        status.phase == "Running" and attempt and attempt.revision == scene.job.spec.revision
+        status.phase == "Running" and attempt and attempt.revision == snapshot.job.spec.revision
     )
 
 
-def _accept(scene: Scene, status: TrainingJobStatus) -> TrainingJobStatus:
-    status = with_condition(status, scene.now, ACCEPTED, True, "Accepted")
-    return status.model_copy(update={"accepted_spec": _record(scene.job.spec)})
+def _accept(snapshot: JobSnapshot, status: TrainingJobStatus) -> TrainingJobStatus:
+    status = with_condition(status, snapshot.now, ACCEPTED, True, "Accepted")
+    return status.model_copy(update={"accepted_spec": _record(snapshot.job.spec)})
 
 
 def _record(spec: TrainingJobSpec) -> AcceptedSpec:
@@ -141,15 +143,15 @@ def _images(spec: TrainingJobSpec) -> Iterator[tuple[str, str]]:
                 yield f"spec.template.spec.{kind}[{index}].image", image
 
 
-def _trial_node(scene: Scene) -> str | None:
+def _trial_node(snapshot: JobSnapshot) -> str | None:
     """Returns a node of one of the job's workers, which has their access to the registry."""
-    pods = scene.pods.values()
-    up = (pod for pod in pods if pod.uid in scene.records.alive and not scene.is_leaving(pod))
+    pods = snapshot.pods.values()
+    up = (pod for pod in pods if pod.uid in snapshot.records.alive and not snapshot.is_leaving(pod))
     return min((pod.node for pod in up if pod.node), default=None)
 
 
-def _trial_name(scene: Scene) -> str:
-    return f"{scene.stem}-try-{hashlib.sha256(scene.job.uid.encode()).hexdigest()[:5]}"
+def _trial_name(snapshot: JobSnapshot) -> str:
+    return f"{snapshot.stem}-try-{hashlib.sha256(snapshot.job.uid.encode()).hexdigest()[:5]}"
 
 
 def _events(status: TrainingJobStatus) -> Iterator[Event]:

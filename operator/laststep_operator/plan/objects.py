@@ -121,7 +121,7 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class Job:
+class JobView:
     key: JobKey
     uid: str
     generation: int

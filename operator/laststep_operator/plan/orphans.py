@@ -5,44 +5,44 @@ from collections.abc import Sequence
 from laststep_operator.plan.actions import Action, DeletePod
 from laststep_operator.plan.objects import Pod
 from laststep_operator.plan.pods import gang
-from laststep_operator.plan.snapshot import Scene
+from laststep_operator.plan.snapshot import JobSnapshot
 from laststep_store.schema import keys
-from laststep_store.schema.record_cache import Mirror, Transaction
+from laststep_store.schema.record_cache import RecordCache, Transaction
 
 
-def plan_orphans(pods: Sequence[Pod], records: Mirror) -> list[Action]:
+def plan_orphans(pods: Sequence[Pod], records: RecordCache) -> list[Action]:
     """The garbage collector deletes the pods. They save as they go, which takes the records."""
     if not records.connected or may_be_saving(pods, records) or not has_records(records):
         return gang.abandoned(pods)
     return [*gang.abandoned(pods), forget(records)]
 
 
-def deletions(scene: Scene) -> list[Action]:
+def deletions(snapshot: JobSnapshot) -> list[Action]:
     """Deletes the workers that `kubectl delete --cascade=orphan` left under the job's name.
 
     They keep their whole grace period, in which they save the step that the job then resumes.
     """
     return [
         DeletePod(pod.name, pod.uid)
-        for pod in scene.all_pods
+        for pod in snapshot.all_pods
         if not (pod.job_uid or pod.deleting)
         # Anyone may put the job's label on a pod, but only a worker has all of these.
         and pod.revision
-        and pod.name.startswith(f"{scene.stem}-{pod.worker}-")
+        and pod.name.startswith(f"{snapshot.stem}-{pod.worker}-")
         # One that has ended is kept for its logs, unless it holds quota in Kueue.
         and (not pod.finished or (pod.claim and pod.claim.held))
     ]
 
 
-def may_be_saving(pods: Sequence[Pod], records: Mirror) -> bool:
+def may_be_saving(pods: Sequence[Pod], records: RecordCache) -> bool:
     return any(pod.uid in records.alive and not pod.termination for pod in pods)
 
 
-def has_records(records: Mirror) -> bool:
+def has_records(records: RecordCache) -> bool:
     return any(not name.startswith(keys.ALIVE) for name in records.raw)
 
 
-def forget(records: Mirror) -> Transaction:
+def forget(records: RecordCache) -> Transaction:
     """Leases are their holders' to keep, and lapse by themselves."""
     transaction = records.transaction().unchanged(keys.ATTEMPT)
     groups = {"".join(name.partition("/")[:2]) for name in records.raw} - {keys.ALIVE}

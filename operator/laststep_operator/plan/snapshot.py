@@ -7,8 +7,8 @@ from functools import cached_property
 
 from laststep_operator.plan import formatting
 from laststep_operator.plan.actions import DeletePod
-from laststep_operator.plan.objects import Job, Node, Notice, Pod
-from laststep_store.schema.record_cache import Mirror
+from laststep_operator.plan.objects import JobView, Node, Notice, Pod
+from laststep_store.schema.record_cache import RecordCache
 from laststep_store.schema.records import Attempt, Report, Rollback, slowest_step_seconds
 
 # A kubelet renews its Lease every 10 s.
@@ -32,12 +32,12 @@ def _on_spot_node(notice: Notice, pod: Pod, node: Node) -> Notice:
 
 
 @dataclass
-class Scene:
-    job: Job
+class JobSnapshot:
+    job: JobView
     all_pods: Sequence[Pod]
     """A predecessor of the same name may have left some."""
     nodes: Mapping[str, Node]
-    records: Mirror
+    records: RecordCache
     now: float
     fresh_token: str
 
@@ -95,9 +95,13 @@ class Scene:
     @property
     def pending_rollback(self) -> Rollback | None:
         """Read from the attempt's policy, so that retention has stopped before anyone saves."""
-        ledger = self.records.ledger
+        checkpoint_state = self.records.checkpoint_state
         wish = self.attempt.policy.rollback if self.attempt else None
-        return wish if ledger and ledger.ready and wish != ledger.rollback else None
+        return (
+            wish
+            if checkpoint_state and checkpoint_state.ready and wish != checkpoint_state.rollback
+            else None
+        )
 
     def has_checkpoint_of(self, step: int) -> bool:
         return any(commit.step == step for commit in self.records.commits.values())

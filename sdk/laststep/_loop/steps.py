@@ -152,7 +152,7 @@ class Loop:
             # A loader restores what counts its batches.
             has_loader = found.before or not all(any(sequences.cursors(x)) for x in found.after)
             enumerators = () if has_loader else found.enumerators
-            self._job._keeper.sequences.move_to(self._job.step, found.after, enumerators)
+            self._job._checkpointer.sequences.move_to(self._job.step, found.after, enumerators)
         self._job._begin_loop(self._asked_from)
         self._updates.watch()
         self._running = True

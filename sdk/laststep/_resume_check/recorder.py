@@ -25,7 +25,7 @@ from laststep._adapters.base import Adapter
 from laststep._resume_check import digests, findings
 from laststep._resume_check.digests import Digest
 from laststep._resume_check.step_hooks import StepHooks, learning_rates
-from laststep._runtime.session import Member
+from laststep._runtime.session import RankSession
 from laststep.checkpoint import Checkpoint, State
 from laststep_protocol import messages
 from laststep_protocol.messages import Save, StepRecord, StepSeries
@@ -109,8 +109,8 @@ class _Recording:
 class ResumeCheck:
     """One rank's recording. Only the training thread calls its methods, but for `saw_batch`."""
 
-    def __init__(self, state: State, member: Member) -> None:
-        self._state, self._member = state, member
+    def __init__(self, state: State, session: RankSession) -> None:
+        self._state, self._session = state, session
         self.next_step = sys.maxsize
         """The next count at which `stepped` has to be called."""
         self._enabled = False
@@ -129,13 +129,13 @@ class ResumeCheck:
     def joined(self, checkpoint: Checkpoint | None) -> None:
         """Begin, once `checkpoint` has been loaded."""
         global _active
-        member, orders = self._member, self._member.rank.orders
-        records = member.index in messages.recording_ranks(member.world_size)
-        if member.alone or orders.directory is None or not records:
+        session, orders = self._session, self._session.rank.orders
+        records = session.index in messages.recording_ranks(session.world_size)
+        if session.alone or orders.directory is None or not records:
             return
         _active, self._enabled = self, True
-        self._first_step = member.rank.step
-        self._counts = BatchCounts(member.rank.step)
+        self._first_step = session.rank.step
+        self._counts = BatchCounts(session.rank.step)
         # A run that starts from another run's checkpoint does not continue that run.
         if checkpoint and not (orders.resume and orders.resume.root):
             self._guarded(self._begin, checkpoint.uuid, checkpoint.step)
@@ -159,7 +159,7 @@ class ResumeCheck:
             self._guarded(self._publish)
             self._rest()
         elif self._records <= FREE_RECORDS + (save.step - self._first_step) // STEPS_PER_RECORD:
-            self._guarded(self._begin, checkpoint_uuid(self._member.token, save), save.step)
+            self._guarded(self._begin, checkpoint_uuid(self._session.token, save), save.step)
 
     def saw_batch(self, batch: Any) -> None:
         if threading.get_ident() != self._thread:
@@ -168,7 +168,7 @@ class ResumeCheck:
         if self._in_set_up:  # a loop of the script's own begins with its first batch
             self._in_set_up = False
             self._hooks.forget_inputs()
-        self._counts.add(self._member.rank.step)
+        self._counts.add(self._session.rank.step)
         if self._batches is not None and len(self._batches) < MAX_BATCHES_READ:
             self._guarded(self._read_batch, self._batches, batch)
 
@@ -249,7 +249,7 @@ class ResumeCheck:
             recordings.insert(0, self._resumed)  # the sidecar may not have compared it yet
         for recording in recordings:
             recording.collect()
-        self._member.publish_series(tuple(r.series for r in recordings if r.series.steps))
+        self._session.publish_series(tuple(r.series for r in recordings if r.series.steps))
 
 
 def _generators() -> dict[str, int]:

@@ -1,4 +1,4 @@
-"""A `Rank` as its threads share it: the training thread, the link's, and a save's."""
+"""A `SyncState` as its threads share it: the training thread, the link's, and a save's."""
 
 from __future__ import annotations
 
@@ -10,37 +10,37 @@ import threading
 from collections.abc import Callable, Iterator
 
 from laststep._resume_check import findings
-from laststep._runtime.sync_state import Rank
+from laststep._runtime.sync_state import SyncState
 from laststep._telemetry import collectives
 from laststep._telemetry.energy import Meter
 from laststep._telemetry.metrics import Metrics
-from laststep._telemetry.timing import Timesheet
+from laststep._telemetry.timing import TimeBreakdown
 from laststep._telemetry.workload import Workload
 from laststep.errors import UsageError
 from laststep.train_state import TrainState
 from laststep_protocol import messages
-from laststep_protocol.connection import Link
+from laststep_protocol.connection import SidecarConnection
 from laststep_protocol.messages import Hello, RankOrders, RankStatus, Save, SaveResult, StepSeries
 
 FINDINGS_PATIENCE_SECONDS = 5.0
 
 
-class Member:
+class RankSession:
     def __init__(self, step: int) -> None:
         self.index = int(os.environ.get("RANK", 0))
         self.world_size = int(os.environ.get("WORLD_SIZE", 1))
         self.token = os.environ.get(messages.TOKEN_VARIABLE, "")
-        self.rank = rank = Rank(step)
+        self.rank = rank = SyncState(step)
         self.metrics = Metrics()
         self.train_state = TrainState(step=step)
         self._current_step = lambda: rank.step
-        self.timesheet = Timesheet(self._current_step)
+        self.time_breakdown = TimeBreakdown(self._current_step)
         self._meter = Meter()
         self._workload: Workload | None = None
         # Guards `rank`. It is never held while saving or waiting, so a fence is always answered.
         self.lock = threading.Lock()
         self._changed = threading.Condition(self.lock)
-        self._link: Link[RankOrders] | None = None
+        self._link: SidecarConnection[RankOrders] | None = None
         self._refusal: str | None = None
         self._pid = os.getpid()
         self._series: tuple[StepSeries, ...] = ()
@@ -56,7 +56,7 @@ class Member:
         return self._link is not None and self._link.connected
 
     def connect(self, socket_path: str) -> None:
-        self._link = Link(
+        self._link = SidecarConnection(
             socket_path,
             Hello(messages.VERSION, self.index, self.token),
             RankOrders,
@@ -81,7 +81,7 @@ class Member:
         try:
             if self._link:
                 self._link.nudge()
-            with self.timesheet.pause("stall") if for_round else contextlib.nullcontext():
+            with self.time_breakdown.pause("stall") if for_round else contextlib.nullcontext():
                 self._changed.wait_for(lambda: self._refusal is not None or condition())
         finally:
             self.rank.waiting = False
@@ -140,7 +140,7 @@ class Member:
             status = self.rank.status()
         work = self._workload.work if self._workload else None
         measures = dataclasses.replace(
-            self.timesheet.read(), joules=self._meter.joules, work=(work,) if work else ()
+            self.time_breakdown.read(), joules=self._meter.joules, work=(work,) if work else ()
         )
         return dataclasses.replace(
             status,
@@ -156,7 +156,7 @@ class Member:
 
     def _hear(self, orders: RankOrders) -> None:
         with self.lock:
-            self.rank.hear(orders)
+            self.rank.apply_orders(orders)
             self._changed.notify_all()
 
     def _hear_refusal(self, refusal: str) -> None:

@@ -16,7 +16,7 @@ from laststep._runtime.peers import Peers
 from laststep._saving import best
 from laststep._saving.best import Criterion, SaveRequest
 from laststep._saving.lockstep import Lockstep
-from laststep._saving.save_task import Saving
+from laststep._saving.save_task import SaveTask
 from laststep.checkpoint import Checkpoint, State
 from laststep.errors import SaveFailed, UsageError
 from laststep_protocol.messages import Save, SaveResult, Stop
@@ -133,7 +133,7 @@ class Standalone:
             world_size=self._world_size,
         )
         results: list[SaveResult] = []
-        saving = Saving(checkpoint, SaveResult(save), results.append, self._lockstep)
+        saving = SaveTask(checkpoint, SaveResult(save), results.append, self._lockstep)
         saving.start(self._state, None)
         if error := self._first_error(results[0].error):
             if self._rank == 0:

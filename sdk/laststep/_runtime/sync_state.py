@@ -42,10 +42,10 @@ def retry_seconds(failures: int) -> float:
     return min(2.0 ** min(failures - 1, 10), MAX_RETRY_SECONDS)
 
 
-class Rank:
+class SyncState:
     def __init__(self, step: int = 0) -> None:
         self.step = step
-        self.attention = 0
+        self.next_check_step = 0
         """Below this count, a completed step needs nothing but counting."""
         self.total: int | None = None
         self.limit: int | None = None
@@ -67,7 +67,7 @@ class Rank:
         self._decided: list[Decision] = []
         self._results: collections.deque[SaveResult] = collections.deque()
 
-    def hear(self, orders: RankOrders) -> None:
+    def apply_orders(self, orders: RankOrders) -> None:
         before = self.orders
         if orders.version < before.version:
             return  # the store went back in time, and the attempt is about to be ended for it
@@ -89,7 +89,7 @@ class Rank:
             self.vote = Vote(orders.open_round, self.step + 1)
         while self._results and self._results[0].save.ordinal < orders.settled_saves:
             self._results.popleft()
-        self.attention = 0
+        self.next_check_step = 0
 
     def _keep(self, decision: Decision) -> None:
         self._decided.append(decision)
@@ -149,7 +149,7 @@ class Rank:
                 self._saved_step = self.step
             interrupts = any(decision.interrupts for decision in here)
             save = self.begin_save(min(reasons, key=REASONS.index), interrupts)
-        self.attention = self._next_attention()
+        self.next_check_step = self._next_check_step()
         return save, only_manual
 
     @property
@@ -157,7 +157,7 @@ class Rank:
         """The step of the next save, unless something else calls for one before it."""
         return self._max_unsaved_steps and self._saved_step + self._max_unsaved_steps
 
-    def _next_attention(self) -> int:
+    def _next_check_step(self) -> int:
         every = self.orders.every_steps
         steps = [
             self.total,
@@ -171,7 +171,7 @@ class Rank:
         return 0 if self.end else min((s for s in steps if isinstance(s, int)), default=sys.maxsize)
 
     def finish(self, end: End) -> Save:
-        self.end, self.attention = end, 0
+        self.end, self.next_check_step = end, 0
         return self.begin_save("final")
 
     def begin_save(self, reason: Reason, interrupts: bool = False) -> Save:

@@ -16,7 +16,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from laststep._runtime.session import Member
+from laststep._runtime.session import RankSession
 from laststep._saving.best import Criterion
 from laststep.checkpoint import Checkpoint
 from laststep_protocol import done_files
@@ -95,15 +95,15 @@ class _Unsettled:
 class Backlog:
     """One rank's saves that are not settled yet. A thread looks after them while there are any."""
 
-    def __init__(self, member: Member) -> None:
-        self._member = member
+    def __init__(self, session: RankSession) -> None:
+        self._session = session
         self._lock = threading.Lock()
         self._saves: list[_Unsettled] = []
         self._watching = False
 
     def add(self, checkpoint: Checkpoint, blank: SaveResult) -> DoneFile | None:
         """Note a save that is about to begin, and return its done file, if the job wants one."""
-        orders = self._member.rank.orders
+        orders = self._session.rank.orders
         if orders.origin is None:  # this coordinator would not know what became of a save
             return None
         done_file = DoneFile(checkpoint, orders.origin)
@@ -120,15 +120,15 @@ class Backlog:
     def _writers(self, orders: RankOrders) -> range:
         """Return the ranks that write into the same folder as this one."""
         if not _is_staged(orders):
-            return range(self._member.world_size)
-        first = self._member.index - self._member.index % orders.ranks_per_worker
+            return range(self._session.world_size)
+        first = self._session.index - self._session.index % orders.ranks_per_worker
         return range(first, first + orders.ranks_per_worker)
 
     def _run(self) -> None:
         while True:
             time.sleep(POLL_SECONDS)
             with self._lock:
-                settled = self._member.rank.orders.settled_saves
+                settled = self._session.rank.orders.settled_saves
                 self._saves = [s for s in self._saves if s.result.save.ordinal >= settled]
                 if not (saves := list(self._saves)):
                     self._watching = False
@@ -139,10 +139,10 @@ class Backlog:
                 log.debug("cannot look after the unsettled saves: %s", error)
 
     def _prune(self, saves: list[_Unsettled]) -> None:
-        orders, now = self._member.rank.orders, time.monotonic()
+        orders, now = self._session.rank.orders, time.monotonic()
         overdue = {s.result.save.ordinal: s for s in saves if now - s.began > PATIENCE_SECONDS}
         # A sidecar that is there looks after its stage, and knows which save it is uploading.
-        if not overdue or (_is_staged(orders) and self._member.connected):
+        if not overdue or (_is_staged(orders) and self._session.connected):
             return
         writers = self._writers(orders)
         for save in saves:

@@ -9,14 +9,14 @@ from pathlib import Path
 
 from laststep._adapters.base import Adapter
 from laststep._loop.sequences import Sequences
-from laststep._runtime.session import Member
+from laststep._runtime.session import RankSession
 from laststep._runtime.sync_state import retry_seconds
 from laststep._saving import best, reported_loss
 from laststep._saving.backlog import Backlog
 from laststep._saving.best import Criterion, SaveRequest
 from laststep._saving.ddp_order import DdpOrder
 from laststep._saving.lockstep import Lockstep
-from laststep._saving.save_task import Saving
+from laststep._saving.save_task import SaveTask
 from laststep.checkpoint import Checkpoint, State
 from laststep.errors import SaveFailed, UsageError
 from laststep_protocol.messages import Committed, Save, SaveResult
@@ -38,16 +38,16 @@ _SCRIPT_ERRORS = (
 )
 
 
-class Keeper:
+class Checkpointer:
     """One rank's checkpoints in a TrainingJob."""
 
-    def __init__(self, state: State, member: Member) -> None:
-        self._state, self._member, self._rank = state, member, member.rank
-        self._lockstep = Lockstep(state, member.world_size, member.token)
+    def __init__(self, state: State, session: RankSession) -> None:
+        self._state, self._session, self._rank = state, session, session.rank
+        self._lockstep = Lockstep(state, session.world_size, session.token)
         self._ddp_order = None if isinstance(state, Adapter) else DdpOrder()
         self.sequences = Sequences()
-        self._backlog = Backlog(member)
-        self._saving: Saving | None = None
+        self._backlog = Backlog(session)
+        self._saving: SaveTask | None = None
         self._timed_checkpoint: Checkpoint | None = None
         """What `_saving` writes, if nothing is lost when a newer save takes its place."""
         self._failure: BaseException | None = None
@@ -67,10 +67,10 @@ class Keeper:
         resume = self._rank.orders.resume
         checkpoint = self._checkpoint_of(resume)
         if resume and checkpoint:
-            self._member.train_state.load_state_dict(resume.train_state)
-            with self._member.activity("restore"), self._member.timesheet.pause("restore"):
+            self._session.train_state.load_state_dict(resume.train_state)
+            with self._session.activity("restore"), self._session.time_breakdown.pause("restore"):
                 if self._ddp_order:
-                    self._ddp_order.load(checkpoint, self._member.world_size)
+                    self._ddp_order.load(checkpoint, self._session.world_size)
                 if not resume.root:  # a run that starts from another's checkpoint has its own data
                     self.sequences.load(checkpoint)
                 self._state.load(checkpoint)
@@ -102,13 +102,13 @@ class Keeper:
         keeps_training = not (save.end or save.interrupts)
         if keeps_training and self._rank.orders.directory and isinstance(self._state, Adapter):
             refusal = refusal or self._state.why_unresumable()
-        with self._member.activity("save"), self._member.timesheet.pause("stall"):
+        with self._session.activity("save"), self._session.time_breakdown.pause("stall"):
             if self._rank.supersedes and self._timed_checkpoint:
                 self._timed_checkpoint.superseded.set()
             # Never skipped because the last one still runs: the other ranks cannot know that.
             self._finish_saving()
             if not save.blocking:
-                self._member.wait_for_upload(save)
+                self._session.wait_for_upload(save)
             self._start_saving(save, request or SaveRequest())
             can_wait = on_all_ranks or not (self._saving and self._saving.may_be_collective)
             if save.blocking or (refusal and can_wait):
@@ -138,7 +138,7 @@ class Keeper:
                 *(save.step, error, retry_seconds(failures)),
             )
             time.sleep(retry_seconds(failures))
-            with self._member.lock:
+            with self._session.lock:
                 save = rank.repeat(save)
                 rank.beat += 1
             if request:
@@ -147,13 +147,13 @@ class Keeper:
             self._await_settling(save)
 
     def best(self) -> Checkpoint | None:
-        with self._member.activity("save"), self._member.timesheet.pause("stall"):
+        with self._session.activity("save"), self._session.time_breakdown.pause("stall"):
             if self._last_requested is not None:
                 self._await_settling(self._last_requested)
-            with self._member.lock:
+            with self._session.lock:
                 while (found := self._rank.orders.best) and self._rank.orders.best_is_remote:
                     self._rank.wants = found.name
-                    self._member.wait_until(self._best_is_local_or_another)
+                    self._session.wait_until(self._best_is_local_or_another)
         if complaint := self._lacks_criterion("job.best") or self._lacks_metric():
             raise UsageError(complaint)
         offered, criterion = self._best_offered, self._criterion
@@ -182,7 +182,7 @@ class Keeper:
         return best.absent(self._criterion, self._metric_names)
 
     def _note_metrics(self, request: SaveRequest) -> None:
-        if self._member.index:
+        if self._session.index:
             return
         if self._criterion and self._criterion.prefers(request.metrics, self._best_offered):
             self._best_offered = request.metrics
@@ -214,40 +214,40 @@ class Keeper:
             reason=committed.reason,
             uuid=committed.uuid,
             metrics=committed.metrics,
-            rank=self._member.index,
+            rank=self._session.index,
             world_size=committed.world_size,
         )
 
     def _start_saving(self, save: Save, request: SaveRequest) -> None:
-        member, orders = self._member, self._rank.orders
+        session, orders = self._session, self._rank.orders
         blank = SaveResult(
             save,
             stop=self._rank.stop,
             metrics=request.metrics,
             only_if_best=request.only_if_best,
-            train_state=member.train_state.state_dict(),
+            train_state=session.train_state.state_dict(),
         )
         if orders.directory is None:
-            member.deliver(blank)
+            session.deliver(blank)
             return
-        name = checkpoint_name(member.token, save)
+        name = checkpoint_name(session.token, save)
         checkpoint = Checkpoint(
             directory=Path(orders.directory, name),
             url=f"{orders.url}/{name}",
             step=save.step,
             reason=save.reason,
             blocking=save.blocking,
-            uuid=checkpoint_uuid(member.token, save),
+            uuid=checkpoint_uuid(session.token, save),
             metrics=request.metrics,
-            rank=member.index,
-            world_size=member.world_size,
+            rank=session.index,
+            world_size=session.world_size,
         )
-        reported_loss.check(self._state, member.metrics, checkpoint)
+        reported_loss.check(self._state, session.metrics, checkpoint)
         is_timed = save.reason in ("periodic", "hint") and save != self._last_requested
         is_pinned = save.step in orders.pinned_steps
         self._timed_checkpoint = checkpoint if is_timed and not is_pinned else None
         done_file = self._backlog.add(checkpoint, blank)
-        self._saving = Saving(checkpoint, blank, member.deliver, self._lockstep, done_file)
+        self._saving = SaveTask(checkpoint, blank, session.deliver, self._lockstep, done_file)
         self._saving.start(self._state, orders.save_timeout, self._write_extras)
 
     def _write_extras(self, checkpoint: Checkpoint) -> None:
@@ -264,5 +264,5 @@ class Keeper:
         if self._rank.settled(save) and not save.blocking:
             return
         self._finish_saving()
-        with self._member.lock:
-            self._member.wait_until(lambda: self._rank.settled(save))
+        with self._session.lock:
+            self._session.wait_until(lambda: self._rank.settled(save))

@@ -28,7 +28,7 @@ MAX_SINGLE_FLUSHES = 64
 _RANK_FOLDER = re.compile(r"rank-\d{5,}")
 
 
-class Saving:
+class SaveTask:
     """One save of one rank. Whatever happens, `deliver` gets its result exactly once.
 
     `start` and `wait` raise `SaveFailed` if a failure may have left the ranks out of step.

@@ -23,7 +23,7 @@ CLOSE_SECONDS = 8.0
 REOPEN_SECONDS = 60.0
 
 
-class Feed:
+class LoggerQueue:
     """Each metric is thinned by itself, so that a rare one is never lost among frequent ones."""
 
     def __init__(

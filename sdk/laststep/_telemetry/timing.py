@@ -12,7 +12,7 @@ from typing import Literal
 from laststep_protocol.messages import MAX_GPUS, MAX_SECTIONS, Measures, Timer
 
 
-class Timesheet:
+class TimeBreakdown:
     """`advance()` has no time to read a clock, so a step is booked when anyone next looks."""
 
     def __init__(

@@ -23,7 +23,7 @@ READY = b"ready"
 MAX_PACKET_BYTES = 1 << 16
 
 
-class Template:
+class ForkServer:
     """Without `spec.preload` it has no process, and forks nothing."""
 
     def __init__(self) -> None:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from laststep.launcher import pod_sigterm, process_tree
 from laststep.launcher.environment import Start
-from laststep.launcher.forkserver_client import Template
+from laststep.launcher.forkserver_client import ForkServer
 from laststep.launcher.output import Output
 from laststep_protocol.messages import TERMINATED, Exit, printable
 
@@ -42,8 +42,8 @@ class _Member:
     orphaned_at: float | None = None
 
 
-class Crew:
-    def __init__(self, template: Template, oom_counters: Sequence[Path] = OOM_COUNTERS) -> None:
+class RankProcesses:
+    def __init__(self, template: ForkServer, oom_counters: Sequence[Path] = OOM_COUNTERS) -> None:
         self.exits: list[Exit] = []
         self._template = template
         self._waiting: Sequence[Start] = ()

@@ -14,10 +14,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from laststep.launcher import environment, pod_sigterm, process_tree
-from laststep.launcher.forkserver_client import Template
-from laststep.launcher.rank_processes import Crew
+from laststep.launcher.forkserver_client import ForkServer
+from laststep.launcher.rank_processes import RankProcesses
 from laststep_protocol import messages
-from laststep_protocol.connection import Link
+from laststep_protocol.connection import SidecarConnection
 from laststep_protocol.messages import Hello, LauncherOrders, LauncherStatus
 
 SIDECAR_PATIENCE_SECONDS = 10.0
@@ -39,8 +39,8 @@ class Supervisor:
         self._command, self._library = command, library
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._orders = LauncherOrders()
-        self._template = Template()
-        self._crew = Crew(self._template)
+        self._template = ForkServer()
+        self._rank_processes = RankProcesses(self._template)
         self._token, self._heard = "", 0
         self._past_tokens: set[str] = set()
         self._used_ports: set[int] = set()
@@ -48,7 +48,7 @@ class Supervisor:
         self._terminating = False
         self._abandoned: str | None = None
         self._status = LauncherStatus(self._port)
-        self._link = Link(
+        self._link = SidecarConnection(
             socket_path,
             Hello(messages.VERSION),
             LauncherOrders,
@@ -76,8 +76,11 @@ class Supervisor:
             if self._link.connected:
                 sidecar_seen = time.monotonic()
             alone = time.monotonic() - sidecar_seen > SIDECAR_PATIENCE_SECONDS
-            if not self._crew.running and (code := self._exit_code(orders, alone)) is not None:
-                self._crew.flush()
+            if (
+                not self._rank_processes.running
+                and (code := self._exit_code(orders, alone)) is not None
+            ):
+                self._rank_processes.flush()
                 self._link.close()
                 return code
             with contextlib.suppress(queue.Empty):
@@ -95,23 +98,23 @@ class Supervisor:
     def _obey(self, orders: LauncherOrders) -> None:
         current = orders.token == self._token
         if self._abandoned is not None or not current:
-            self._crew.end()
+            self._rank_processes.end()
         elif orders.launch is None:
-            self._crew.end(orders.linger_seconds, orders.dump_stacks)
+            self._rank_processes.end(orders.linger_seconds, orders.dump_stacks)
         elif orders.signal:
-            self._crew.signal_once(orders.signal)
+            self._rank_processes.signal_once(orders.signal)
         if current:
             self._heard = max(self._heard, orders.version)
         self._template.tend()
-        self._crew.tend(self._terminating)
-        if not current and not self._crew.running and self._abandoned is None:
+        self._rank_processes.tend(self._terminating)
+        if not current and not self._rank_processes.running and self._abandoned is None:
             self._begin(orders)
 
     def _begin(self, orders: LauncherOrders) -> None:
-        self._crew.flush()
+        self._rank_processes.flush()
         self._past_tokens.add(self._token)
         self._token, self._heard = orders.token, orders.version
-        self._crew = Crew(self._template)
+        self._rank_processes = RankProcesses(self._template)
         self._port = self._fresh_port()
         over = orders.token in self._past_tokens  # a restored store may bring one back
         if orders.launch and not (orders.signal or over or self._terminating):
@@ -120,18 +123,18 @@ class Supervisor:
             starts = environment.starts(
                 orders.launch, orders.token, self._command, os.environ, str(self._library)
             )
-            self._crew.start(starts, orders.launch.directory)
+            self._rank_processes.start(starts, orders.launch.directory)
 
     def _publish(self) -> None:
-        crew = self._crew
+        rank_processes = self._rank_processes
         status = LauncherStatus(
             self._port,
             self._token,
-            crew.running,
-            tuple(crew.exits),
+            rank_processes.running,
+            tuple(rank_processes.exits),
             self._terminating,
-            crew.signalled,
-            self._heard if crew.exits else 0,
+            rank_processes.signalled,
+            self._heard if rank_processes.exits else 0,
             self._template.warming,
             # The SIGTERM may have ended the template, but this pod will start no more ranks.
             self._status.cold if self._terminating else self._template.cold,

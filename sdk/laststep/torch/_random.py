@@ -43,7 +43,8 @@ def is_just_seeded(name: str, state: Any) -> bool:
     if name == "cuda":  # each device's seed is followed by how far it has got
         return not any(each[8:].any() for each in state)
     # A Mersenne Twister is seeded at the end of its 624 words.
-    return (state[1][-1] if name == "python" else state["state"].get("pos", 0)) >= 623
+    position: int = state[1][-1] if name == "python" else state["state"].get("pos", 0)
+    return position >= 623
 
 
 def _comparable(state: Any) -> Any:

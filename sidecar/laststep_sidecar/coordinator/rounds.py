@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 from laststep_protocol.messages import REASONS, Decision, Reason, Stop
 from laststep_sidecar.coordinator import schedule
-from laststep_store.schema.records import Attempt, Ledger, Report, Request, Rounds
+from laststep_store.schema.records import Attempt, CheckpointState, Report, Request, Rounds
 
 ROUND_SECONDS = 10.0
 MAX_URGENT_BACKOFF_SECONDS = 4.0
@@ -29,9 +29,9 @@ HINT_PATIENCE_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
-class Situation:
+class RoundInputs:
     attempt: Attempt
-    ledger: Ledger | None
+    checkpoint_state: CheckpointState | None
     reports: Sequence[Report]
     requests: Sequence[Request]
     all_alive: bool
@@ -47,12 +47,12 @@ class Situation:
     @property
     def max_unsaved_steps(self) -> int | None:
         return schedule.max_unsaved_steps(
-            self.attempt.policy, self.ledger, self.reports, self.step_seconds
+            self.attempt.policy, self.checkpoint_state, self.reports, self.step_seconds
         )
 
 
 @dataclass(frozen=True)
-class Demand:
+class PendingSaves:
     """All that is pending, as one."""
 
     reasons: frozenset[Reason]
@@ -69,11 +69,13 @@ class Demand:
         return "preemption" in self.reasons or self.stop is not None
 
 
-def next_rounds(rounds: Rounds, now: Situation) -> Rounds:
+def next_rounds(rounds: Rounds, now: RoundInputs) -> Rounds:
     """The same object if there is nothing to do."""
     if rounds.gate in ("dismissed", "unknown"):
         return rounds
-    if failed := [decision for decision in rounds.decisions if _has_failed(decision, now.ledger)]:
+    if failed := [
+        decision for decision in rounds.decisions if _has_failed(decision, now.checkpoint_state)
+    ]:
         return _withdraw(rounds, failed)
     if rounds.interruption:
         return rounds
@@ -98,13 +100,13 @@ def unheeded_sigterm(
     )
 
 
-def _has_failed(decision: Decision, ledger: Ledger | None) -> bool:
+def _has_failed(decision: Decision, checkpoint_state: CheckpointState | None) -> bool:
     """Return whether the save that was decided has been settled with an error."""
     return decision.saves and any(
         (outcome.error and outcome.save.step == decision.step)
         # The ledger keeps only the last outcomes, but no rank passes a committed interruption.
         or (decision.interrupts and outcome.save.step > decision.step)
-        for outcome in (ledger.outcomes if ledger else ())
+        for outcome in (checkpoint_state.outcomes if checkpoint_state else ())
     )
 
 
@@ -118,16 +120,16 @@ def _withdraw(rounds: Rounds, failed: Sequence[Decision]) -> Rounds:
     return replace(rounds, decisions=decisions, answered=() if was_requested else rounds.answered)
 
 
-def _at_gate(rounds: Rounds, now: Situation, demand: Demand) -> Rounds:
+def _at_gate(rounds: Rounds, now: RoundInputs, demand: PendingSaves) -> Rounds:
     if demand.interrupts or "preemption" in demand.reasons:
         return replace(rounds, gate="dismissed")  # no rank has begun, so there is nothing to save
     everyone = all(report.joined == now.attempt.ranks_per_worker for report in now.reports)
-    if everyone and now.ledger and now.ledger.ready:
+    if everyone and now.checkpoint_state and now.checkpoint_state.ready:
         return replace(rounds, gate="open")
     return rounds
 
 
-def _while_open(rounds: Rounds, now: Situation, demand: Demand) -> Rounds:
+def _while_open(rounds: Rounds, now: RoundInputs, demand: PendingSaves) -> Rounds:
     number = rounds.closed + 1
     fences = [r.vote.fence for r in now.reports if r.vote and r.vote.round == number]
     if demand and len(fences) == len(now.reports):
@@ -138,7 +140,7 @@ def _while_open(rounds: Rounds, now: Situation, demand: Demand) -> Rounds:
     return rounds
 
 
-def _decide(rounds: Rounds, now: Situation, demand: Demand, highest_fence: int) -> Rounds:
+def _decide(rounds: Rounds, now: RoundInputs, demand: PendingSaves, highest_fence: int) -> Rounds:
     decision = Decision(
         round=rounds.closed + 1,
         step=max(highest_fence, demand.stop.step if demand.stop else 0),
@@ -150,7 +152,11 @@ def _decide(rounds: Rounds, now: Situation, demand: Demand, highest_fence: int) 
         supersedes="preemption" in demand.reasons and _has_time_to_save(now),
     )
     # Every rank has passed, and so has heard, what lies before a settled save.
-    passed = now.ledger.last.save.step if now.ledger and now.ledger.last else -1
+    passed = (
+        now.checkpoint_state.last.save.step
+        if now.checkpoint_state and now.checkpoint_state.last
+        else -1
+    )
     ahead = (
         earlier
         for earlier in rounds.decisions
@@ -167,7 +173,7 @@ def _decide(rounds: Rounds, now: Situation, demand: Demand, highest_fence: int) 
     )
 
 
-def _has_time_to_save(now: Situation) -> bool:
+def _has_time_to_save(now: RoundInputs) -> bool:
     """Return whether a save that begins now is likely to end before the notices' deadlines.
 
     If not, the save that is under way is the only one that can still be committed.
@@ -176,14 +182,14 @@ def _has_time_to_save(now: Situation) -> bool:
         (request.deadline for request in now.requests if request.deadline is not None),
         default=now.time + ASSUMED_GRACE_SECONDS,
     )
-    outcomes = now.ledger.outcomes if now.ledger else ()
+    outcomes = now.checkpoint_state.outcomes if now.checkpoint_state else ()
     measured = (outcome.seconds for outcome in reversed(outcomes) if outcome.kept)
     # Without a measured save, a new one takes at least as long as the one under way has so far.
     seconds = next(measured, now.seconds_unsaved)
     return now.time + 2 * (now.step_seconds or 0) + seconds < deadline
 
 
-def _answered(rounds: Rounds, now: Situation) -> tuple[str, ...]:
+def _answered(rounds: Rounds, now: RoundInputs) -> tuple[str, ...]:
     saved = [request.id for request in now.requests if not request.interrupts]
     if any(report.launcher and report.launcher.terminating for report in now.reports):
         saved.append(_sigterm_id(rounds))
@@ -194,9 +200,9 @@ def _sigterm_id(rounds: Rounds) -> str:
     return f"SIGTERM/{rounds.token}"
 
 
-def _rested(rounds: Rounds, now: Situation, demand: Demand) -> bool:
+def _rested(rounds: Rounds, now: RoundInputs, demand: PendingSaves) -> bool:
     """Return whether the pause after aborted rounds, or after failed saves, is over."""
-    failures = 0 if demand.stop else _failed_saves(now.ledger, demand)
+    failures = 0 if demand.stop else _failed_saves(now.checkpoint_state, demand)
     pause = max(
         _backoff(rounds.aborts, MAX_BACKOFF_SECONDS), _backoff(failures, MAX_SAVE_BACKOFF_SECONDS)
     )
@@ -209,15 +215,15 @@ def _backoff(failures: int, longest: float) -> float:
     return min(2.0 ** min(failures - 1, 10), longest) if failures else 0.0
 
 
-def _failed_saves(ledger: Ledger | None, demand: Demand) -> int:
+def _failed_saves(checkpoint_state: CheckpointState | None, demand: PendingSaves) -> int:
     """Count the saves for the demand's first reason that have failed since the last commit."""
     reason = min(demand.reasons - {"periodic"}, key=REASONS.index, default=None)
-    outcomes = reversed(ledger.outcomes if ledger else ())
+    outcomes = reversed(checkpoint_state.outcomes if checkpoint_state else ())
     failed = itertools.takewhile(lambda outcome: not outcome.kept, outcomes)
     return sum(bool(outcome.error) and outcome.save.reason == reason for outcome in failed)
 
 
-def _demand(rounds: Rounds, now: Situation) -> Demand:
+def _demand(rounds: Rounds, now: RoundInputs) -> PendingSaves:
     requests = [request for request in now.requests if request.token in ("", rounds.token)]
     saved_for_sigterm = _sigterm_id(rounds) in rounds.answered
     reasons: set[Reason] = set()
@@ -249,8 +255,8 @@ def _demand(rounds: Rounds, now: Situation) -> Demand:
     if stop:
         reasons.add("stop")
     policy = now.attempt.policy
-    if schedule.is_due(policy, rounds, now.ledger, now.reports, now.seconds_unsaved):
+    if schedule.is_due(policy, rounds, now.checkpoint_state, now.reports, now.seconds_unsaved):
         reasons.add("periodic")
     may_reschedule = rounds.open or now.seconds_unchanged >= RESCHEDULE_SECONDS
     reschedules = may_reschedule and schedule.is_stale(policy, rounds, now.max_unsaved_steps)
-    return Demand(frozenset(reasons), interrupts, stop, reschedules)
+    return PendingSaves(frozenset(reasons), interrupts, stop, reschedules)

@@ -10,7 +10,13 @@ import math
 import statistics
 from collections.abc import Sequence
 
-from laststep_store.schema.records import Ledger, Policy, Report, Rounds, slowest_step_seconds
+from laststep_store.schema.records import (
+    CheckpointState,
+    Policy,
+    Report,
+    Rounds,
+    slowest_step_seconds,
+)
 
 # A timed save waits for the one under way, but not for ever: some only end at the next save.
 SAVE_PATIENCE_SECONDS = 60.0
@@ -45,38 +51,45 @@ class TypicalStep:
 def is_due(
     policy: Policy,
     rounds: Rounds,
-    ledger: Ledger | None,
+    checkpoint_state: CheckpointState | None,
     reports: Sequence[Report],
     seconds_unsaved: float,
 ) -> bool:
     """Return whether a round should be opened for a timed save."""
     interval = policy.every_seconds
-    if interval is None or ledger is None:
+    if interval is None or checkpoint_state is None:
         return False
-    if ledger.last and ledger.last.error:
-        interval = min(interval, max(RETRY_SECONDS, RETRY_SPACING * ledger.last.seconds))
+    if checkpoint_state.last and checkpoint_state.last.error:
+        interval = min(interval, max(RETRY_SECONDS, RETRY_SPACING * checkpoint_state.last.seconds))
     if seconds_unsaved < interval:
         return False
     slowest = min(report.step or 0 for report in reports)
-    settled = ledger.last.save.step if ledger.last else -1
+    settled = checkpoint_state.last.save.step if checkpoint_state.last else -1
     decided = [decision.step for decision in rounds.decisions if decision.saves]
     if any(step > max(slowest, settled) for step in decided):
         return False
-    under_way = any(report.saves_begun > ledger.settled for report in reports) or any(
+    under_way = any(report.saves_begun > checkpoint_state.settled for report in reports) or any(
         step > settled for step in decided
     )
     return not under_way or seconds_unsaved >= SAVE_PATIENCE_SECONDS
 
 
 def max_unsaved_steps(
-    policy: Policy, ledger: Ledger | None, reports: Sequence[Report], step_seconds: float | None
+    policy: Policy,
+    checkpoint_state: CheckpointState | None,
+    reports: Sequence[Report],
+    step_seconds: float | None,
 ) -> int | None:
     """Return after how many steps without a save the ranks should save unasked."""
     # Ranks that do not know of unasked saves would not make the same saves as the others.
     if not (policy.every_seconds and step_seconds and all(r.saves_unasked for r in reports)):
         return None
     # The interval runs from a commit, and the ranks count from the step that was saved.
-    saves = [outcome.seconds for outcome in (ledger.outcomes if ledger else ()) if outcome.kept]
+    saves = [
+        outcome.seconds
+        for outcome in (checkpoint_state.outcomes if checkpoint_state else ())
+        if outcome.kept
+    ]
     cycle = policy.every_seconds + statistics.median_low(saves or [0.0])
     seconds = UNASKED_INTERVALS * cycle + ROUND_ALLOWANCE_SECONDS
     return math.ceil(seconds / step_seconds) + ROUND_ALLOWANCE_STEPS

@@ -3,21 +3,21 @@
 from dataclasses import replace
 
 from laststep_sidecar.context import Context
-from laststep_sidecar.coordinator.rounds import Situation, next_rounds, unheeded_sigterm
+from laststep_sidecar.coordinator.rounds import RoundInputs, next_rounds, unheeded_sigterm
 from laststep_sidecar.coordinator.schedule import TypicalStep
 from laststep_sidecar.coordinator.watchdog import Watchdog
 from laststep_sidecar.stopwatch import Stopwatch
 from laststep_store.schema import keys
-from laststep_store.schema.records import ROUND_SECONDS_BUCKETS, Attempt, Pulse, Rounds
+from laststep_store.schema.records import ROUND_SECONDS_BUCKETS, Attempt, Rounds, WatchdogState
 
 
-class Chair:
+class SyncCoordinator:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._unchanged, self._unsaved, self._terminating = Stopwatch(), Stopwatch(), Stopwatch()
         self._typical_step = TypicalStep()
         self._watchdog = Watchdog()
-        self._pulse = Pulse("")
+        self._watchdog_state = WatchdogState("")
 
     async def run_rounds(self) -> None:
         context, records = self._context, self._context.records
@@ -34,9 +34,9 @@ class Chair:
         reports, requests = records.member_reports(), list(records.requests.values())
         terminating = rounds.token, unheeded_sigterm(attempt, reports, requests)
         self._typical_step.observe(reports)
-        situation = Situation(
+        situation = RoundInputs(
             attempt=attempt,
-            ledger=records.ledger,
+            checkpoint_state=records.checkpoint_state,
             reports=reports,
             requests=requests,
             all_alive=self._all_alive(attempt),
@@ -59,16 +59,27 @@ class Chair:
         attempt = records.attempt
         if attempt is None or attempt.stage != "running":
             return
-        if self._pulse.token != attempt.token:
-            self._watchdog, self._pulse = Watchdog(), records.pulse or Pulse(attempt.token)
+        if self._watchdog_state.token != attempt.token:
+            self._watchdog, self._watchdog_state = (
+                Watchdog(),
+                records.watchdog_state or WatchdogState(attempt.token),
+            )
         # Ranks that wait for a checkpoint to be fetched and verified are not hung.
-        verifying = records.ledger is None or not records.ledger.ready
+        verifying = records.checkpoint_state is None or not records.checkpoint_state.ready
         blind = verifying or context.worker.active is None or not self._all_alive(attempt)
-        self._pulse = self._watchdog.look(
-            self._pulse, attempt, records.member_reports(), blind, context.clock.monotonic()
+        self._watchdog_state = self._watchdog.look(
+            self._watchdog_state,
+            attempt,
+            records.member_reports(),
+            blind,
+            context.clock.monotonic(),
         )
-        if not blind and self._pulse != (records.pulse or Pulse(attempt.token)):
-            transaction = records.transaction(attempt.token).swap(keys.PULSE, self._pulse)
+        if not blind and self._watchdog_state != (
+            records.watchdog_state or WatchdogState(attempt.token)
+        ):
+            transaction = records.transaction(attempt.token).swap(
+                keys.WATCHDOG_STATE, self._watchdog_state
+            )
             await transaction.commit(context.store)
 
     def _all_alive(self, attempt: Attempt) -> bool:

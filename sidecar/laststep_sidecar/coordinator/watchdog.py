@@ -7,7 +7,14 @@ longest timeout among the ranks' activities applies.
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from laststep_store.schema.records import Attempt, Hang, Ledger, Policy, Pulse, Report
+from laststep_store.schema.records import (
+    Attempt,
+    CheckpointState,
+    Hang,
+    Policy,
+    Report,
+    WatchdogState,
+)
 
 LEAST_SECONDS = 600.0
 UNSEEN_SECONDS = 3600.0
@@ -29,9 +36,9 @@ def timeout(activity: str, policy: Policy, longest: Mapping[str, float]) -> floa
     return UNSEEN_SECONDS
 
 
-def background_save_timeout(policy: Policy, ledger: Ledger) -> float:
+def background_save_timeout(policy: Policy, checkpoint_state: CheckpointState) -> float:
     """One that was given up counts too, so the next has longer."""
-    seen = (MARGIN * outcome.seconds for outcome in ledger.outcomes)
+    seen = (MARGIN * outcome.seconds for outcome in checkpoint_state.outcomes)
     return policy.timeouts.get("save") or max([UNSEEN_SECONDS, *seen])
 
 
@@ -43,42 +50,49 @@ class Watchdog:
         self._looked: float | None = None
 
     def look(
-        self, pulse: Pulse, attempt: Attempt, reports: Sequence[Report], blind: bool, now: float
-    ) -> Pulse:
+        self,
+        watchdog_state: WatchdogState,
+        attempt: Attempt,
+        reports: Sequence[Report],
+        blind: bool,
+        now: float,
+    ) -> WatchdogState:
         """`blind`: the store or a sidecar is away, so silence means nothing."""
         elapsed = 0.0 if self._looked is None else min(now - self._looked, LONGEST_LOOK_SECONDS)
         self._looked = now
-        if pulse.hang:
-            return pulse
-        longest = _greater(attempt.policy.longest_seconds, pulse.longest_seconds)
+        if watchdog_state.hang:
+            return watchdog_state
+        longest = _greater(attempt.policy.longest_seconds, watchdog_state.longest_seconds)
         signs = [(report.beat, report.joined, report.activities) for report in reports]
         if blind or signs != self._signs:
             if not blind and any(report.joined for report in reports):
-                pulse = self._learn(pulse, longest)
+                watchdog_state = self._learn(watchdog_state, longest)
             self._signs, self._silence = signs, 0.0
             self._activities = _activities(attempt, reports, longest)
-            return pulse
+            return watchdog_state
         # Killing ranks that wait for storage to come back would only lose their steps.
         awaits_storage = "save" in self._activities and any(r.storage_error for r in reports)
         if not (awaits_storage or any(report.waiting for report in reports)):
             self._silence += elapsed
         limits = {name: timeout(name, attempt.policy, longest) for name in self._activities}
         if not limits or self._silence <= max(limits.values()) + REPORT_DELAY_SECONDS:
-            return pulse
+            return watchdog_state
         activity = _leading(self._activities)
         limit = max(limits.values())
         # It may only have been slow, so next time it gets twice as long.
-        lengthened = _greater(pulse.longest_seconds, {activity: 2 * limit / MARGIN})
-        return replace(pulse, hang=Hang(activity, limit), longest_seconds=lengthened)
+        lengthened = _greater(watchdog_state.longest_seconds, {activity: 2 * limit / MARGIN})
+        return replace(watchdog_state, hang=Hang(activity, limit), longest_seconds=lengthened)
 
-    def _learn(self, pulse: Pulse, longest: Mapping[str, float]) -> Pulse:
+    def _learn(self, watchdog_state: WatchdogState, longest: Mapping[str, float]) -> WatchdogState:
         if self._signs is None:
-            return pulse
+            return watchdog_state
         activity = _leading(self._activities or {"startup"})
         seconds = max(round(self._silence), 1)
         if seconds <= 1.2 * longest.get(activity, 0):
-            return pulse
-        return replace(pulse, longest_seconds={**pulse.longest_seconds, activity: seconds})
+            return watchdog_state
+        return replace(
+            watchdog_state, longest_seconds={**watchdog_state.longest_seconds, activity: seconds}
+        )
 
 
 def _activities(attempt: Attempt, reports: Sequence[Report], seen: Mapping[str, float]) -> set[str]:

@@ -55,14 +55,14 @@ class Unreadable(Unusable):
 
 
 @dataclass
-class Survey:
+class Listing:
     committed: dict[str, Commit] = field(default_factory=dict)
     unmarked: list[str] = field(default_factory=list)
     damaged: dict[str, str] = field(default_factory=dict)
     """Marked, but with a manifest that does not match the marker."""
     set_aside: dict[str, str] = field(default_factory=dict)
     with_done_files: set[str] = field(default_factory=set)
-    """The saves that have a folder of `laststep_protocol.done_files`, whatever is left of their own."""
+    """The saves that have a folder of done files, whatever is left of their own."""
 
     def unmarked_and_newer(self) -> list[str]:
         """Than every commit. One with a manifest may be a checkpoint that has lost its marker."""
@@ -118,9 +118,9 @@ class Repository:
                 "or set checkpoint.adopt to take the run over"
             )
 
-    async def survey(self) -> Survey:
+    async def survey(self) -> Listing:
         folders = await self.files.folders()
-        survey = Survey(with_done_files=with_done_files(folders))
+        survey = Listing(with_done_files=with_done_files(folders))
         names = sorted(filter(layout.FOLDER_NAME.fullmatch, folders))
         try:
             await self.gather(self._classify(name, survey) for name in names)
@@ -131,7 +131,7 @@ class Repository:
             ) from None
         return survey
 
-    async def _classify(self, name: str, survey: Survey) -> None:
+    async def _classify(self, name: str, survey: Listing) -> None:
         if (why := await self.files.read(f"{name}/{layout.DAMAGED}")) is not None:
             survey.set_aside[name] = _text(why)[:MAX_TEXT_LENGTH]
         elif await self._has(f"{name}/{layout.ABANDONED}"):

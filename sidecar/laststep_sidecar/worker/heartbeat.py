@@ -17,7 +17,7 @@ PROGRESS_REPORTS_PER_JOB = 32
 TOO_MANY = "a checkpoint has too many files: their names must fit in 1 MiB for each worker"
 
 
-class Presence:
+class Heartbeat:
     def __init__(self, context: Context, progress_seconds: float) -> None:
         self._context, self._progress_seconds = context, progress_seconds
         self._lease: int | None = None

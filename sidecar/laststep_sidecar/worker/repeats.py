@@ -1,6 +1,7 @@
 """Compares the steps that a rank trains a second time with the first time. No I/O.
 
-`laststep._resume_check.recorder` says what ranks record. `step_history` keeps those records in the store,
+`laststep._resume_check.recorder` says what ranks record. `step_history` keeps those records
+in the store,
 where they outlive the rank and its pod.
 """
 
@@ -18,7 +19,7 @@ from laststep_protocol.messages import (
     StepSeries,
 )
 from laststep_protocol.naming import checkpoint_uuid
-from laststep_store.schema.records import Attempt, Ledger, StepHistory
+from laststep_store.schema.records import Attempt, CheckpointState, StepHistory
 
 LEARNING_RATE = "learning rate"
 _AGAIN = "when this step was trained again"
@@ -123,16 +124,19 @@ class Repeats:
             yield from compare(first, again)
 
     def unstored(
-        self, attempt: Attempt, ledger: Ledger | None, ranks: Mapping[int, RankStatus]
+        self,
+        attempt: Attempt,
+        checkpoint_state: CheckpointState | None,
+        ranks: Mapping[int, RankStatus],
     ) -> dict[int, StepHistory]:
         """Take in the ranks' series, and return the histories that the store does not have yet."""
-        if self.earlier is None or ledger is None:
+        if self.earlier is None or checkpoint_state is None:
             return {}
-        kept = [outcome.save for outcome in ledger.outcomes if outcome.kept]
+        kept = [outcome.save for outcome in checkpoint_state.outcomes if outcome.kept]
         if kept:
             self._committed = checkpoint_uuid(attempt.token, kept[-1])
-        elif self._committed is None and ledger.resume:
-            self._committed = ledger.resume.uuid
+        elif self._committed is None and checkpoint_state.resume:
+            self._committed = checkpoint_state.resume.uuid
         news = {}
         for rank, status in ranks.items():
             if status.series:

@@ -22,16 +22,16 @@ from laststep_protocol.messages import (
 from laststep_sidecar import results
 from laststep_sidecar.coordinator import watchdog
 from laststep_sidecar.worker.repeats import Repeats
-from laststep_sidecar.worker.step_rate import Pace
+from laststep_sidecar.worker.step_rate import StepRate
 from laststep_sidecar.worker.uploads.queue import Backlog
-from laststep_store.schema.record_cache import Mirror
+from laststep_store.schema.record_cache import RecordCache
 from laststep_store.schema.records import (
     Attempt,
     Best,
-    Findings,
-    Ledger,
+    CheckpointState,
     Report,
     Rounds,
+    VerifyResult,
     in_object_storage,
 )
 
@@ -46,7 +46,7 @@ class Identity:
 
 
 class Worker:
-    def __init__(self, identity: Identity, records: Mirror) -> None:
+    def __init__(self, identity: Identity, records: RecordCache) -> None:
         self.identity, self.records = identity, records
         self.launcher: LauncherStatus | None = None
         self.attached = False
@@ -61,7 +61,7 @@ class Worker:
 
     def _forget_attempt(self) -> None:
         self.ranks: dict[int, RankStatus] = {}
-        self.findings: Findings | None = None
+        self.findings: VerifyResult | None = None
         self.repeats = Repeats()
         self.backlog: Backlog | None = None
         """Only for a member of an attempt that saves to object storage."""
@@ -70,7 +70,7 @@ class Worker:
         self.rewound = False
         self._version = 0
         self._orders: RankOrders | None = None
-        self._pace = Pace()
+        self._pace = StepRate()
 
     @property
     def active(self) -> Attempt | None:
@@ -79,7 +79,7 @@ class Worker:
         usable = self.records.connected and not self.rewound
         return attempt if usable and attempt and self._is_member(attempt) else None
 
-    def fruits(self) -> tuple[object, ...]:
+    def outputs(self) -> tuple[object, ...]:
         """What duties leave here for other duties, and for orders, to act on."""
         said = self.published.launcher if self.published else None
         uploads = [each and each.changes for each in (self.backlog, self.earlier_backlog)]
@@ -102,8 +102,10 @@ class Worker:
 
     def has_unstored_steps(self) -> bool:
         """Return whether its ranks have recorded steps that would be lost with this pod."""
-        attempt, ledger = self.attempt, self.records.ledger
-        return attempt is not None and bool(self.repeats.unstored(attempt, ledger, self.ranks))
+        attempt, checkpoint_state = self.attempt, self.records.checkpoint_state
+        return attempt is not None and bool(
+            self.repeats.unstored(attempt, checkpoint_state, self.ranks)
+        )
 
     def merged_results(self) -> tuple[tuple[SaveResult, ...], str | None]:
         """Return the results that all of its ranks have, and how they differ about a save."""
@@ -127,7 +129,7 @@ class Worker:
         position = self.position_in(self.attempt) if self.attempt else None
         return self.identity.worker if position is None else position
 
-    def hear_records(self) -> None:
+    def observe_records(self) -> None:
         attempt = self.records.attempt
         if attempt is None:
             return
@@ -136,7 +138,7 @@ class Worker:
             if older and attempt.stage != "ended":
                 self.rewound = True
                 return
-            if self.backlog and self.backlog.ledger.ready:
+            if self.backlog and self.backlog.checkpoint_state.ready:
                 self.earlier_backlog, self.backlog.is_over = self.backlog, True
             self._forget_attempt()
         self.attempt = attempt
@@ -149,16 +151,22 @@ class Worker:
         position = self.position_in(attempt)
         if position is not None and self._is_remote:
             self.backlog = self.backlog or Backlog(attempt, position)
-            self.backlog.hear_records(attempt, self.records.ledger, self.records.upload_advice)
+            self.backlog.observe_records(
+                attempt, self.records.checkpoint_state, self.records.upload_advice
+            )
         # Once there is a ledger, the coordinator has looked for saves to adopt.
         if (earlier := self.earlier_backlog) and (
-            position is None or self.records.ledger or earlier.attempt.job_uid != attempt.job_uid
+            position is None
+            or self.records.checkpoint_state
+            or earlier.attempt.job_uid != attempt.job_uid
         ):
             self.earlier_backlog = None
 
     def _stored_version(self) -> int:
         return sum(
-            record.version for record in (self.records.rounds, self.records.ledger) if record
+            record.version
+            for record in (self.records.rounds, self.records.checkpoint_state)
+            if record
         )
 
     def _check_version(self, known: int) -> None:
@@ -192,7 +200,7 @@ class Worker:
             return f"rank {hello.rank} has already joined: call laststep.join() once in each rank"
         return None
 
-    def hear_launcher(self, status: LauncherStatus) -> None:
+    def observe_launcher(self, status: LauncherStatus) -> None:
         self.launcher, self.attached = status, True
         self._check_launcher_version()
 
@@ -200,7 +208,7 @@ class Worker:
         if self.launcher and self.attempt and self.launcher.token == self.attempt.token:
             self._check_version(self.launcher.heard)
 
-    def hear_rank(self, hello: Hello, status: RankStatus, now: float) -> None:
+    def observe_rank(self, hello: Hello, status: RankStatus, now: float) -> None:
         if self.attempt is None or hello.token != self.attempt.token or hello.rank is None:
             return
         self.ranks[hello.rank] = status
@@ -225,7 +233,7 @@ class Worker:
                 self._orders, saves_allowed=allowed, results_from=first, findings_heard=heard
             )
         rounds = self.records.rounds or Rounds(token)
-        ledger = self.records.ledger or Ledger(token)
+        checkpoint_state = self.records.checkpoint_state or CheckpointState(token)
         policy, gate = attempt.policy, rounds.gate
         if gate == "unknown":
             if not any(status.begun for status in self.ranks.values()):
@@ -234,40 +242,46 @@ class Worker:
         self._orders = RankOrders(
             version=self._stored_version(),
             gate=gate,
-            run=ledger.run(attempt),
+            run=checkpoint_state.run(attempt),
             directory=local(policy.path) if policy.path else None,
             url=policy.path,
-            resume=ledger.resume if gate == "open" else None,
-            resume_directory=local(ledger.resume.root)
-            if ledger.resume and ledger.resume.root
+            resume=checkpoint_state.resume if gate == "open" else None,
+            resume_directory=local(checkpoint_state.resume.root)
+            if checkpoint_state.resume and checkpoint_state.resume.root
             else None,
             every_steps=policy.every_steps,
-            save_timeout=watchdog.background_save_timeout(policy, ledger),
+            save_timeout=watchdog.background_save_timeout(policy, checkpoint_state),
             open_round=rounds.closed + 1 if rounds.open else None,
             closed_rounds=rounds.closed,
             decisions=rounds.decisions,
-            settled_saves=ledger.settled,
+            settled_saves=checkpoint_state.settled,
             saves_allowed=allowed,
             results_from=first,
-            save_error=ledger.last.error if ledger.last else None,
-            best=ledger.best,
-            best_is_remote=self._must_wait_for_best(ledger),
+            save_error=checkpoint_state.last.error if checkpoint_state.last else None,
+            best=checkpoint_state.best,
+            best_is_remote=self._must_wait_for_best(checkpoint_state),
             hold_at=self.hold_at,
             best_metric=_best_metric(policy.best),
             best_mode=policy.best.mode if policy.best else "min",
             findings_heard=heard,
-            origin=ledger.origin,
+            origin=checkpoint_state.origin,
             keep=policy.keep,
             pinned_steps=policy.pinned_steps,
             ranks_per_worker=attempt.ranks_per_worker,
         )
         return self._orders
 
-    def _must_wait_for_best(self, ledger: Ledger) -> bool:
-        if self._is_remote and ledger.best and ledger.best.name != self.staged_best:
+    def _must_wait_for_best(self, checkpoint_state: CheckpointState) -> bool:
+        if (
+            self._is_remote
+            and checkpoint_state.best
+            and checkpoint_state.best.name != self.staged_best
+        ):
             return True
         # Within the loop a script mostly wants its metrics, which is not worth reading it for.
-        return bool(ledger.unaudited_best) and (self._is_remote or ledger.loop_has_ended)
+        return bool(checkpoint_state.unaudited_best) and (
+            self._is_remote or checkpoint_state.loop_has_ended
+        )
 
     def launcher_orders(self, local: Callable[[str], str]) -> LauncherOrders | None:
         """`None`: the last orders stand."""
@@ -318,7 +332,9 @@ class Worker:
         # Ranks that wait for a bucket do not hang, and a restart would lose what they hold.
         held_up = self.bucket_outage and any(status.activity == "save" for status in statuses)
         metrics = {k: v for status in reversed(statuses) for k, v in status.metrics.items()}
-        unaudited = self.records.ledger.unaudited_best if self.records.ledger else None
+        unaudited = (
+            self.records.checkpoint_state.unaudited_best if self.records.checkpoint_state else None
+        )
         return Report(
             launcher=self.launcher,
             attached=self.attached,

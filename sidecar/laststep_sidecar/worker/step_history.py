@@ -32,7 +32,7 @@ class StepHistories:
             return
         ranks = {rank: worker.ranks[rank] for rank in names}
         news, now = (
-            repeats.unstored(attempt, context.records.ledger, ranks),
+            repeats.unstored(attempt, context.records.checkpoint_state, ranks),
             context.clock.monotonic(),
         )
         # An attempt that is ending has no later moment to write at.

@@ -5,7 +5,7 @@ from laststep_sidecar.stopwatch import Stopwatch
 LEAST_STALL_SECONDS = 4.0
 
 
-class Pace:
+class StepRate:
     def __init__(self) -> None:
         self.step_seconds: float | None = None
         self._step: int | None = None

@@ -7,7 +7,7 @@ from laststep_sidecar.context import Context
 from laststep_sidecar.stopwatch import Stopwatch
 from laststep_sidecar.storage.manifest import Checksums, Manifest, part_name
 from laststep_sidecar.storage.repository import Damage, Missing, Repository
-from laststep_store.schema.records import Attempt, Findings, Inspection, Report
+from laststep_store.schema.records import Attempt, Report, VerifyRequest, VerifyResult
 
 # How long a file that another node wrote may stay invisible before it counts as lost.
 VISIBILITY_SECONDS = 3.0
@@ -42,12 +42,12 @@ def to_verify(
     return own + share([file for file in files if only_reader(file) is None], position, workers)
 
 
-def findings_of(reports: Sequence[Report], inspection: Inspection) -> list[Findings]:
+def findings_of(reports: Sequence[Report], inspection: VerifyRequest) -> list[VerifyResult]:
     return [r.findings for r in reports if r.findings and r.findings.inspection == inspection]
 
 
 async def confirmed_damage(
-    repository: Repository, inspection: Inspection, findings: Sequence[Findings]
+    repository: Repository, inspection: VerifyRequest, findings: Sequence[VerifyResult]
 ) -> str | None:
     """One worker's bad mount or stale cache must not condemn every checkpoint in turn."""
     damage = next((each.damage for each in findings if each.damage and not each.missing), None)
@@ -61,18 +61,18 @@ async def confirmed_damage(
 
 
 def _report(
-    inspection: Inspection, files: tuple[File, ...], parts_are_read: bool
-) -> tuple[Findings, bytes | None]:
+    inspection: VerifyRequest, files: tuple[File, ...], parts_are_read: bool
+) -> tuple[VerifyResult, bytes | None]:
     """Return the findings for these new checksums, and the part that they name, if any."""
     if inspection.root or inspection.checksummed:  # nobody will write them down
-        return Findings(inspection), None
+        return VerifyResult(inspection), None
     data = Checksums(files=files).to_bytes()
     if len(data) <= MAX_REPORTED_BYTES or not parts_are_read:
-        return Findings(inspection, files), None
-    return Findings(inspection, part=part_name(data)), data
+        return VerifyResult(inspection, files), None
+    return VerifyResult(inspection, part=part_name(data)), data
 
 
-class Inspector:
+class Verifier:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._missing = Stopwatch()
@@ -81,10 +81,12 @@ class Inspector:
 
     async def inspect(self) -> None:
         context, worker = self._context, self._context.worker
-        attempt, ledger = worker.active, context.records.ledger
-        if not (attempt and attempt.policy.path and ledger and ledger.inspection):
+        attempt, checkpoint_state = worker.active, context.records.checkpoint_state
+        if not (
+            attempt and attempt.policy.path and checkpoint_state and checkpoint_state.inspection
+        ):
             return
-        inspection = ledger.inspection
+        inspection = checkpoint_state.inspection
         repository = context.open_repository(inspection.root or attempt.policy.path)
         if (
             worker.findings
@@ -95,32 +97,32 @@ class Inspector:
             return
         self._unwritten = None
         # Once the ranks may have loaded it, only its missing checksums are still wanted.
-        verify = inspection.verify and not ledger.ready
+        verify = inspection.verify and not checkpoint_state.ready
         try:
             files = await self._read(repository, inspection, attempt, verify)
-            findings, self._unwritten = _report(inspection, files, ledger.reads_parts)
+            findings, self._unwritten = _report(inspection, files, checkpoint_state.reads_parts)
         except Missing as damage:
             # It keeps looking, until the file shows or the coordinator cannot see it either.
             waited = self._missing.read((attempt.token, inspection), context.clock.monotonic())
             counts = verify or inspection.is_audit
             if counts and waited > VISIBILITY_SECONDS and worker.is_in(attempt):
-                worker.findings = Findings(inspection, damage=str(damage), missing=damage.file)
+                worker.findings = VerifyResult(inspection, damage=str(damage), missing=damage.file)
             raise OSError(f"{damage} on this worker; do all nodes share the volume?") from None
         except Damage as damage:
-            findings = Findings(inspection, damage=str(damage))
+            findings = VerifyResult(inspection, damage=str(damage))
         try:
             await self._write_part(repository, inspection)
         finally:  # a full disk must not hold up a resume, so the part may follow later
             if worker.is_in(attempt):
                 worker.findings = findings
 
-    async def _write_part(self, repository: Repository, inspection: Inspection) -> None:
+    async def _write_part(self, repository: Repository, inspection: VerifyRequest) -> None:
         if self._unwritten is not None:
             await repository.add_part(inspection.name, self._unwritten)
             self._unwritten = None
 
     async def _read(
-        self, repository: Repository, inspection: Inspection, attempt: Attempt, verify: bool
+        self, repository: Repository, inspection: VerifyRequest, attempt: Attempt, verify: bool
     ) -> tuple[File, ...]:
         name, position = inspection.name, self._context.worker.position
         manifest = await repository.manifest(name, inspection.manifest_checksum)

@@ -21,15 +21,15 @@ from laststep_store.kv.interface import (
 from laststep_store.schema import keys
 from laststep_store.schema.records import (
     Attempt,
+    CheckpointState,
     Commit,
-    Ledger,
-    Pulse,
     Report,
     Request,
     Rounds,
+    SaveMetrics,
     StepHistory,
-    Tally,
     UploadAdvice,
+    WatchdogState,
 )
 
 log = logging.getLogger(__name__)
@@ -37,9 +37,9 @@ log = logging.getLogger(__name__)
 Record = (
     Attempt
     | Rounds
-    | Ledger
-    | Tally
-    | Pulse
+    | CheckpointState
+    | SaveMetrics
+    | WatchdogState
     | Request
     | Report
     | Commit
@@ -50,10 +50,10 @@ Record = (
 _TYPES: dict[str, type[Record]] = {
     keys.ATTEMPT: Attempt,
     keys.ROUNDS: Rounds,
-    keys.LEDGER: Ledger,
+    keys.CHECKPOINT_STATE: CheckpointState,
     keys.UPLOADS: UploadAdvice,
-    keys.TALLY: Tally,
-    keys.PULSE: Pulse,
+    keys.SAVE_METRICS: SaveMetrics,
+    keys.WATCHDOG_STATE: WatchdogState,
     keys.REQUESTS: Request,
     keys.REPORTS: Report,
     keys.COMMITS: Commit,
@@ -74,7 +74,7 @@ def decode(kind: type[Record], value: bytes) -> Any:
     return _ADAPTERS[kind].validate_json(value)
 
 
-class Mirror:
+class RecordCache:
     """A record that cannot be read counts as absent, and can be overwritten."""
 
     def __init__(self, job: keys.JobKey) -> None:
@@ -137,8 +137,8 @@ class Mirror:
         return self._single.get(keys.ATTEMPT)
 
     @property
-    def tally(self) -> Tally:
-        return self._single.get(keys.TALLY) or Tally()
+    def save_metrics(self) -> SaveMetrics:
+        return self._single.get(keys.SAVE_METRICS) or SaveMetrics()
 
     @property
     def latest_rounds(self) -> Rounds | None:
@@ -150,12 +150,12 @@ class Mirror:
         return self._of_attempt(self._single.get(keys.ROUNDS))  # type: ignore[no-any-return]
 
     @property
-    def ledger(self) -> Ledger | None:
-        return self._of_attempt(self._single.get(keys.LEDGER))  # type: ignore[no-any-return]
+    def checkpoint_state(self) -> CheckpointState | None:
+        return self._of_attempt(self._single.get(keys.CHECKPOINT_STATE))  # type: ignore[no-any-return]
 
     @property
-    def pulse(self) -> Pulse | None:
-        return self._of_attempt(self._single.get(keys.PULSE))  # type: ignore[no-any-return]
+    def watchdog_state(self) -> WatchdogState | None:
+        return self._of_attempt(self._single.get(keys.WATCHDOG_STATE))  # type: ignore[no-any-return]
 
     @property
     def upload_advice(self) -> UploadAdvice | None:
@@ -176,9 +176,9 @@ class Mirror:
         """Newest first."""
         return sorted(self.commits.values(), key=lambda commit: commit.sequence, reverse=True)
 
-    def settled_history(self, ledger: Ledger) -> list[Commit]:
+    def settled_history(self, checkpoint_state: CheckpointState) -> list[Commit]:
         """A commit is safe from a wiped store only once it is marked, and so settled."""
-        unsettled = ledger.first_sequence + ledger.settled
+        unsettled = checkpoint_state.first_sequence + checkpoint_state.settled
         return [commit for commit in self.history() if commit.sequence < unsettled]
 
     def transaction(self, token: str | None = None) -> "Transaction":
@@ -194,33 +194,33 @@ _SILENCE = Report()
 
 @dataclass
 class Transaction:
-    mirror: Mirror = field(repr=False, compare=False)
+    record_cache: RecordCache = field(repr=False, compare=False)
     guards: dict[str, bytes | None] = field(default_factory=dict)
     writes: list[Write] = field(default_factory=list)
 
     def fork(self) -> "Transaction":
         """Another transaction with the same guards, and no writes yet."""
-        return Transaction(self.mirror, dict(self.guards))
+        return Transaction(self.record_cache, dict(self.guards))
 
     def absent(self, name: str) -> Self:
-        self.guards[self.mirror.prefix + name] = None
+        self.guards[self.record_cache.prefix + name] = None
         return self
 
     def unchanged(self, name: str) -> Self:
         """Hold only if the record is still what the mirror shows now."""
-        self.guards[self.mirror.prefix + name] = self.mirror.raw.get(name)
+        self.guards[self.record_cache.prefix + name] = self.record_cache.raw.get(name)
         return self
 
     def put(self, name: str, value: Record | bytes, lease: int | None = None) -> Self:
         data = value if isinstance(value, bytes) else encode(value)
-        self.writes.append(Put(self.mirror.prefix + name, data, lease))
+        self.writes.append(Put(self.record_cache.prefix + name, data, lease))
         return self
 
     def swap(self, name: str, value: Record) -> Self:
         return self.unchanged(name).put(name, value)
 
     def delete(self, name: str, *, prefix: bool = False) -> Self:
-        self.writes.append(Delete(self.mirror.prefix + name, prefix))
+        self.writes.append(Delete(self.record_cache.prefix + name, prefix))
         return self
 
     async def commit(self, store: Store) -> bool:

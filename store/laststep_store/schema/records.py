@@ -199,7 +199,7 @@ class UploadAdvice:
 
 
 @dataclass(frozen=True)
-class Inspection:
+class VerifyRequest:
     """Asks each worker to read its share of a checkpoint's files."""
 
     name: str
@@ -218,8 +218,8 @@ class Inspection:
 
 
 @dataclass(frozen=True)
-class Findings:
-    inspection: Inspection
+class VerifyResult:
+    inspection: VerifyRequest
     files: tuple[File, ...] = ()
     """Those that had no checksum."""
     damage: str | None = None
@@ -241,7 +241,7 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Ledger:
+class CheckpointState:
     """The coordinator's account of the attempt's checkpoints."""
 
     token: str
@@ -253,7 +253,7 @@ class Ledger:
     best: Committed | None = None
     rollback: Rollback | None = None
     """The last one that was made in this path."""
-    inspection: Inspection | None = None
+    inspection: VerifyRequest | None = None
     settled: int = 0
     outcomes: tuple[Outcome, ...] = ()
     """Of the last few saves."""
@@ -267,7 +267,7 @@ class Ledger:
     audited: str | None = None
     """The last `best` that was found whole. `None` from a coordinator too old to audit."""
     reads_parts: bool = False
-    """Whether the coordinator is new enough to know `Findings.part`."""
+    """Whether the coordinator is new enough to know `VerifyResult.part`."""
     origin: str | None = None
     """What this attempt's saves descend from, for their done files. `None` if it adopts none."""
 
@@ -320,7 +320,7 @@ def best_of(history: Iterable[Commit], best: Best | None) -> Commit | None:
 
 
 @dataclass(frozen=True)
-class Tally:
+class SaveMetrics:
     """The coordinator's. It changes in the transaction that settles a save: once per save."""
 
     save_seconds: dict[str, Histogram] = field(default_factory=dict)
@@ -340,7 +340,7 @@ class Hang:
 
 
 @dataclass(frozen=True)
-class Pulse:
+class WatchdogState:
     """The findings of the coordinator's watchdog."""
 
     token: str
@@ -374,7 +374,7 @@ class Report:
     """The distinct steps at which ranks have ended the loop."""
     conflict: str | None = None
     """How its ranks differ about a save."""
-    findings: Findings | None = None
+    findings: VerifyResult | None = None
     wants: tuple[str, ...] = ()
     """The checkpoints that its ranks last asked for as `job.best`."""
     storage_error: str | None = None

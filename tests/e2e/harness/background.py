@@ -9,7 +9,7 @@ import threading
 from laststep_store.kv.etcd.client import EtcdStore
 from laststep_store.kv.etcd.connection import Connection
 from laststep_store.schema.keys import JobKey
-from laststep_store.schema.record_cache import Mirror
+from laststep_store.schema.record_cache import RecordCache
 from tests.support.relay import Relay
 
 
@@ -17,23 +17,23 @@ class Records:
     """A job's records in the store, as of the last change."""
 
     def __init__(self, job):
-        self._mirror = Mirror(job)
+        self._record_cache = RecordCache(job)
         self._changed = threading.Condition()
 
     def read(self, question):
         with self._changed:
-            return question(self._mirror)
+            return question(self._record_cache)
 
     def wait_for(self, question, timeout):
         """The first true answer, or a false one if time runs out."""
         with self._changed:
-            return self._changed.wait_for(lambda: question(self._mirror), timeout)
+            return self._changed.wait_for(lambda: question(self._record_cache), timeout)
 
     async def follow(self, connection):
         async with EtcdStore(connection) as store:
-            async for update in store.watch(self._mirror.prefix):
+            async for update in store.watch(self._record_cache.prefix):
                 with self._changed:
-                    self._mirror.apply(update)
+                    self._record_cache.apply(update)
                     self._changed.notify_all()
 
 
@@ -43,7 +43,7 @@ def watching(job):
     with _loop() as loop:
         connection = Connection.from_environ(job.cluster.store.environ())
         asyncio.run_coroutine_threadsafe(records.follow(connection), loop)
-        assert records.wait_for(lambda mirror: mirror.connected, job.cluster.patience)
+        assert records.wait_for(lambda record_cache: record_cache.connected, job.cluster.patience)
         yield records
 
 

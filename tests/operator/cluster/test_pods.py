@@ -8,7 +8,7 @@ from laststep_operator.api.status import TrainingJobStatus
 from laststep_operator.kube.pod_builder import build_pod
 from laststep_operator.kube.views import pod_view
 from laststep_operator.plan.actions import CreatePod
-from laststep_operator.plan.objects import Job
+from laststep_operator.plan.objects import JobView
 from laststep_store.schema.keys import JobKey
 from tests.operator.api.jobs import ABSENT, POD, TRAINER, manifest
 
@@ -21,7 +21,7 @@ NON_ROOT = {"runAsNonRoot": True, "runAsUser": 1000, "seccompProfile": {"type": 
 def job(changes=None):
     parsed = parse_job(manifest(changes))
     key = JobKey(namespace=parsed.metadata.namespace, name=parsed.metadata.name)
-    return Job(key, "job-uid", 1, parsed.spec, TrainingJobStatus())
+    return JobView(key, "job-uid", 1, parsed.spec, TrainingJobStatus())
 
 
 def build(changes=None, name="gpt-1-abcde", **options):

@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from laststep_operator.controller.informer_cache import Inventory
+from laststep_operator.controller.informer_cache import InformerCache
 from laststep_operator.controller.job_limit import refusal
 from laststep_operator.kube.notice_sources import Rules
 from tests.operator.api.jobs import manifest
@@ -38,11 +38,11 @@ def test_a_namespace_past_its_share_is_named_and_stops_only_itself():
 
 
 def test_only_pods_that_a_job_owns_take_a_place():
-    inventory = Inventory(Rules(), lambda *_: None)
+    informer_cache = InformerCache(Rules(), lambda *_: None)
     job = manifest({})
     job["metadata"] = {"namespace": "a", "name": "gpt", "uid": "job", "generation": 1}
     job["metadata"]["resourceVersion"] = "1"
-    inventory.jobs.put(job)
+    informer_cache.jobs.put(job)
 
     def pod(name, job_name, owner):
         metadata = {"namespace": "a", "name": name, "uid": name, "resourceVersion": "2"}
@@ -50,10 +50,10 @@ def test_only_pods_that_a_job_owns_take_a_place():
         metadata["ownerReferences"] = [{"kind": "TrainingJob", "uid": owner}]
         return {"metadata": metadata, "spec": {"containers": [{"name": "c"}]}}
 
-    inventory.pods.put(pod("labelled", "no-such-job", "none"))
-    inventory.pods.put(pod("left-behind", "gpt", "earlier"))
-    assert inventory.admitted_by_namespace == {}
-    inventory.pods.put(worker := pod("worker", "gpt", "job"))
-    assert inventory.admitted_by_namespace == {"a": 1}
-    inventory.pods.deleted(worker)
-    assert (inventory.admitted_by_namespace, inventory.admitted_jobs) == ({}, set())
+    informer_cache.pods.put(pod("labelled", "no-such-job", "none"))
+    informer_cache.pods.put(pod("left-behind", "gpt", "earlier"))
+    assert informer_cache.admitted_by_namespace == {}
+    informer_cache.pods.put(worker := pod("worker", "gpt", "job"))
+    assert informer_cache.admitted_by_namespace == {"a": 1}
+    informer_cache.pods.deleted(worker)
+    assert (informer_cache.admitted_by_namespace, informer_cache.admitted_jobs) == ({}, set())

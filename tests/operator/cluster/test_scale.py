@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import pytest
 
-from laststep_operator.controller.informer_cache import Inventory, ShelvedJob
+from laststep_operator.controller.informer_cache import InformerCache, ShelvedJob
 from laststep_operator.controller.predicates import is_only_progress, lane_for_report
 from laststep_operator.controller.workqueue import Lane
 from laststep_operator.kube.notice_sources import Rules
 from laststep_protocol.messages import LauncherStatus, Vote
 from laststep_store.schema import keys
-from laststep_store.schema.records import Pulse, Report
+from laststep_store.schema.records import Report, WatchdogState
 from tests.operator.api.jobs import manifest
 from tests.operator.planning.world import KEY, World
 
@@ -44,7 +44,7 @@ def test_steps_and_metrics_change_the_status_only_in_what_can_wait():
 def test_what_the_watchdog_learns_is_not_sent_back_to_every_worker():
     world = World().start()
     attempt = world.attempt
-    world.put(keys.PULSE, Pulse(attempt.token, {"save": 7}))
+    world.put(keys.WATCHDOG_STATE, WatchdogState(attempt.token, {"save": 7}))
     world.settle()
     assert (world.attempt, world.status.longest_seconds) == (attempt, {"save": 7})
 
@@ -78,16 +78,16 @@ def finished_job(version, annotations=None, **status):
 
 
 def test_a_finished_job_is_shelved_until_something_is_asked_of_it():
-    inventory = Inventory(Rules.from_json("{}"), lambda *_: None)
-    inventory.jobs.put(finished_job(1))
-    assert isinstance(inventory.jobs.get((KEY.namespace, KEY.name)), ShelvedJob)
-    assert (inventory.current_jobs(), inventory.active_jobs) == ([], set())
-    assert inventory.job(KEY).finished
-    inventory.jobs.put(finished_job(2, {"laststep.dev/retry": "1"}))
-    assert [job.commands for job in inventory.current_jobs()] == [{"retry": "1"}]
+    informer_cache = InformerCache(Rules.from_json("{}"), lambda *_: None)
+    informer_cache.jobs.put(finished_job(1))
+    assert isinstance(informer_cache.jobs.get((KEY.namespace, KEY.name)), ShelvedJob)
+    assert (informer_cache.current_jobs(), informer_cache.active_jobs) == ([], set())
+    assert informer_cache.job(KEY).finished
+    informer_cache.jobs.put(finished_job(2, {"laststep.dev/retry": "1"}))
+    assert [job.commands for job in informer_cache.current_jobs()] == [{"retry": "1"}]
 
 
 def test_a_finished_job_whose_status_cannot_be_read_harms_nothing():
-    inventory = Inventory(Rules.from_json("{}"), lambda *_: None)
-    inventory.jobs.put(finished_job(1, completionTime="2999-01-01T00:00:00Z", step="many"))
-    assert (inventory.job(KEY), inventory.current_jobs()) == (None, [])
+    informer_cache = InformerCache(Rules.from_json("{}"), lambda *_: None)
+    informer_cache.jobs.put(finished_job(1, completionTime="2999-01-01T00:00:00Z", step="many"))
+    assert (informer_cache.job(KEY), informer_cache.current_jobs()) == (None, [])

@@ -80,7 +80,7 @@ def test_a_job_whose_final_checkpoint_is_not_finite_fails(resumed):
         world.fail()
         world.start(100)
         resume = Committed("", "save-2", 100, "final", 2, end="total")
-        world.put(keys.LEDGER, replace(world.records.ledger, resume=resume))
+        world.put(keys.CHECKPOINT_STATE, replace(world.records.checkpoint_state, resume=resume))
     for worker in 0, 1:
         world.exit(worker, 0)
     world.settle()

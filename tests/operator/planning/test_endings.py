@@ -7,7 +7,7 @@ import pytest
 from laststep_operator.api.status import MAX_HISTORY
 from laststep_operator.plan.objects import Notice, Termination
 from laststep_store.schema import keys
-from laststep_store.schema.records import Hang, Pulse
+from laststep_store.schema.records import Hang, WatchdogState
 from tests.operator.planning.world import World
 
 
@@ -96,7 +96,9 @@ def test_a_container_that_crashes_before_any_attempt_is_counted_once():
 
 def test_a_hang_dumps_the_stacks_and_shows_the_odd_one_first():
     world = World(workers=3).start()
-    world.put(keys.PULSE, Pulse(world.attempt.token, {"step": 240}, Hang("step", 600)))
+    world.put(
+        keys.WATCHDOG_STATE, WatchdogState(world.attempt.token, {"step": 240}, Hang("step", 600))
+    )
     world.settle()
     assert world.attempt.dump_stacks
     for worker, stack in enumerate(["all_reduce", "all_reduce", "next(loader)"]):
@@ -160,7 +162,9 @@ def test_exit_codes_can_be_declared_fatal_or_free(code, cause, phase, failures):
 
 def test_what_the_coordinator_finds_fatal_fails_the_job_at_once():
     world = World().start()
-    world.put(keys.LEDGER, replace(world.records.ledger, fatal="none can be loaded"))
+    world.put(
+        keys.CHECKPOINT_STATE, replace(world.records.checkpoint_state, fatal="none can be loaded")
+    )
     world.settle()
     assert (world.status.phase, world.status.message) == ("Failed", "none can be loaded")
     assert keys.TOKEN not in world.records.raw

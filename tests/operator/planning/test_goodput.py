@@ -7,7 +7,7 @@ from laststep_operator.api.status_totals import PARTS
 from laststep_operator.plan.objects import Notice
 from laststep_protocol.messages import Committed, Measures
 from laststep_store.schema import keys
-from laststep_store.schema.records import Hang, Pulse
+from laststep_store.schema.records import Hang, WatchdogState
 from tests.operator.planning.world import World
 
 TAINT = Notice("taint spot", lead_seconds=120)
@@ -38,7 +38,7 @@ def launch(world, wait=0, start=0, resume=None):
     world.train(joined=False)
     if resume is not None:
         checkpoint = Committed("uuid", "name", resume, "periodic", 2)
-        world.put(keys.LEDGER, replace(world.records.ledger, resume=checkpoint))
+        world.put(keys.CHECKPOINT_STATE, replace(world.records.checkpoint_state, resume=checkpoint))
     world.now += start
     world.put(keys.ROUNDS, replace(world.records.rounds, gate="open"))
     return world
@@ -120,7 +120,7 @@ def test_a_hang_turns_out_not_to_have_been_training(world):
     work(world, 50, 50, training_seconds=50)
     world.settle(600)
     assert parts(world) == {"training": 650}
-    world.put(keys.PULSE, Pulse(world.attempt.token, hang=Hang("step", 600)))
+    world.put(keys.WATCHDOG_STATE, WatchdogState(world.attempt.token, hang=Hang("step", 600)))
     world.answer()
     assert parts(world) == {"training": 50, "repeated_work": 600}
     assert world.status.totals.hangs == 1

@@ -4,9 +4,9 @@ import pytest
 
 from laststep_operator.plan.objects import Notice, Termination
 from laststep_protocol.messages import Vote
-from laststep_sidecar.coordinator.rounds import Situation, next_rounds
+from laststep_sidecar.coordinator.rounds import RoundInputs, next_rounds
 from laststep_store.schema import keys
-from laststep_store.schema.records import Tally
+from laststep_store.schema.records import SaveMetrics
 from tests.operator.planning.world import KEY, World, spec
 
 TAINT = Notice("taint", lead_seconds=120)
@@ -14,7 +14,7 @@ TAINT = Notice("taint", lead_seconds=120)
 
 def noticed(save_seconds=2.0, notice=TAINT, **spec):
     world = World(maxFailures=0, **spec).start()
-    world.put(keys.TALLY, Tally(last_save_seconds=save_seconds))
+    world.put(keys.SAVE_METRICS, SaveMetrics(last_save_seconds=save_seconds))
     world.report(0, step_seconds=1.0)
     world.notify(1, notice)
     return world
@@ -188,7 +188,9 @@ def test_each_further_worker_that_gets_a_notice_is_worth_a_save_at_once():
         records = world.records
         before, requests = records.rounds, list(records.requests.values())
         votes = [replace(r, vote=Vote(before.closed + 1, 20)) for r in records.member_reports()]
-        now = Situation(world.attempt, records.ledger, votes, requests, True, 0, 0, world.now)
+        now = RoundInputs(
+            world.attempt, records.checkpoint_state, votes, requests, True, 0, 0, world.now
+        )
         after = next_rounds(next_rounds(before, now), now)
         world.put(keys.ROUNDS, after)
         world.settle(5)

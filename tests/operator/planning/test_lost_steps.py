@@ -5,7 +5,7 @@ import pytest
 from laststep_operator.api.status_timeline import Span, read
 from laststep_protocol.messages import Committed, Measures
 from laststep_store.schema import keys
-from laststep_store.schema.records import Ledger
+from laststep_store.schema.records import CheckpointState
 from tests.operator.planning.world import World
 
 
@@ -15,7 +15,9 @@ def resume_from(world, step):
     world.get_ready()
     world.settle()
     resume = Committed("", "adopted", step, "preemption", 2)
-    world.put(keys.LEDGER, Ledger(world.attempt.token, ready=True, resume=resume))
+    world.put(
+        keys.CHECKPOINT_STATE, CheckpointState(world.attempt.token, ready=True, resume=resume)
+    )
     world.settle()
 
 

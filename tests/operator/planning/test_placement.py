@@ -113,7 +113,7 @@ def test_preemptions_that_get_nowhere_back_off_but_never_fail():
 def test_events_name_a_damaged_file_and_a_folder_without_its_marker():
     world = World().start()
     found = {"set_aside": ("step-1/weights is missing",), "spared": ("step-2",)}
-    world.put(keys.LEDGER, replace(world.records.ledger, **found))
+    world.put(keys.CHECKPOINT_STATE, replace(world.records.checkpoint_state, **found))
     world.settle()
 
     said = {event.reason: event.message for event in world.events.values()}

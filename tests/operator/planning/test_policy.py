@@ -8,14 +8,14 @@ from laststep_operator.plan.attempt.save_policy import automatic_interval
 from laststep_operator.plan.objects import Notice
 from laststep_protocol.messages import Measures
 from laststep_store.schema import keys
-from laststep_store.schema.records import Tally
+from laststep_store.schema.records import SaveMetrics
 from tests.operator.planning.world import World
 
 HOUR = 3600
 
 
 def measured(world, save, stall):
-    world.put(keys.TALLY, Tally(last_save_seconds=save, last_stall_seconds=stall))
+    world.put(keys.SAVE_METRICS, SaveMetrics(last_save_seconds=save, last_stall_seconds=stall))
     world.settle()
     return world.attempt.policy.every_seconds
 
@@ -29,16 +29,16 @@ def test_the_first_interval(every, seconds):
 
 @pytest.mark.parametrize(("stall", "hours"), [(1, 1), (2, 6), (5, 24), (20, 48)])
 def test_auto_follows_young_and_daly(stall, hours):
-    tally = Tally(last_save_seconds=stall, last_stall_seconds=stall)
+    save_metrics = SaveMetrics(last_save_seconds=stall, last_stall_seconds=stall)
     optimum = math.sqrt(2 * stall * hours * HOUR)
-    assert optimum <= automatic_interval(tally, hours * HOUR)[0] <= 1.5 * optimum
+    assert optimum <= automatic_interval(save_metrics, hours * HOUR)[0] <= 1.5 * optimum
 
 
 @pytest.mark.parametrize("save", [0.01, 3, 22, 179, 181, 4000])
 def test_auto_keeps_saving_under_5_percent_while_losses_are_rare(save):
     for stall in (0, save):
-        tally = Tally(last_save_seconds=save, last_stall_seconds=stall)
-        assert save / automatic_interval(tally, 100 * HOUR)[0] <= 0.05
+        save_metrics = SaveMetrics(last_save_seconds=save, last_stall_seconds=stall)
+        assert save / automatic_interval(save_metrics, 100 * HOUR)[0] <= 0.05
 
 
 def test_a_22_second_save_never_backs_up_and_the_status_says_why():

@@ -6,13 +6,13 @@ from dataclasses import replace
 from laststep_operator.api.spec import TrainingJobSpec
 from laststep_operator.api.status import TrainingJobStatus
 from laststep_operator.plan.actions import CreatePod, DeleteJob, DeletePod, EndTrial, TryEdit
-from laststep_operator.plan.objects import Group, Job, Node, Pod, Termination, Trial
+from laststep_operator.plan.objects import Group, JobView, Node, Pod, Termination, Trial
 from laststep_operator.plan.planner import plan
 from laststep_protocol.messages import Decision, Exit, LauncherStatus, Save
 from laststep_store.kv.interface import Put, Snapshot
 from laststep_store.schema import keys
-from laststep_store.schema.record_cache import Mirror, encode
-from laststep_store.schema.records import Commit, Ledger, Outcome, Report, Rounds
+from laststep_store.schema.record_cache import RecordCache, encode
+from laststep_store.schema.records import CheckpointState, Commit, Outcome, Report, Rounds
 from tests.operator.api.jobs import manifest
 
 KEY = keys.JobKey("team", "gpt")
@@ -36,10 +36,10 @@ class World:
 
     @property
     def records(self):
-        mirror = Mirror(KEY)
-        mirror.apply(Snapshot(self.store))
-        mirror.connected = self.connected
-        return mirror
+        record_cache = RecordCache(KEY)
+        record_cache.apply(Snapshot(self.store))
+        record_cache.connected = self.connected
+        return record_cache
 
     @property
     def attempt(self):
@@ -63,7 +63,7 @@ class World:
     # The operator's shell.
 
     def plan(self, status=None, records=None):
-        job = Job(KEY, "job", 1, self.spec, status or self.status, self.refusal, self.commands)
+        job = JobView(KEY, "job", 1, self.spec, status or self.status, self.refusal, self.commands)
         job = replace(job, created=self.created_at, trial=self.trial)
         token = f"token-{next(self._serials)}"
         pods = list(self.pods.values())
@@ -197,7 +197,10 @@ class World:
         assert self.status.phase == "Running"
         token, first = self.attempt.token, len(self.records.commits) + 1
         self.put(keys.ROUNDS, Rounds(token, gate="open" if joined else "closed"))
-        self.put(keys.LEDGER, Ledger(token, first_sequence=first, ready=True, tidied=0))
+        self.put(
+            keys.CHECKPOINT_STATE,
+            CheckpointState(token, first_sequence=first, ready=True, tidied=0),
+        )
         for worker in range(len(self.attempt.members)):
             progress = {"joined": 1, "step": step, "activities": ("step",)} if joined else {}
             self.report(worker, {"token": token, "running": True}, token=token, **progress)
@@ -209,12 +212,18 @@ class World:
         self.put(keys.ROUNDS, replace(self.records.rounds, closed=1, decisions=decisions))
 
     def save(self, step, reason="periodic", error=None, not_finite=None, **how):
-        ledger = self.records.ledger
+        checkpoint_state = self.records.checkpoint_state
         outcome = Outcome(
-            Save(ledger.settled, step, reason, **how), self.now, 1.0, error, not error
+            Save(checkpoint_state.settled, step, reason, **how), self.now, 1.0, error, not error
         )
-        count, sequence = ledger.settled + 1, ledger.first_sequence + ledger.settled
-        self.put(keys.LEDGER, replace(ledger, settled=count, tidied=count, outcomes=(outcome,)))
+        count, sequence = (
+            checkpoint_state.settled + 1,
+            checkpoint_state.first_sequence + checkpoint_state.settled,
+        )
+        self.put(
+            keys.CHECKPOINT_STATE,
+            replace(checkpoint_state, settled=count, tidied=count, outcomes=(outcome,)),
+        )
         if not error:
             name = f"save-{sequence}"
             commit = Commit(name, name, sequence, step, reason, self.now, 2, "", True)

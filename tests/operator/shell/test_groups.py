@@ -11,7 +11,7 @@ from laststep_operator.kube.client import ApiError, core_path
 from laststep_operator.kube.pod_builder import build_pod
 from laststep_operator.kube.views import pod_view
 from laststep_operator.plan.actions import CloseGroup, CreatePod, DeleteGroup, DropPod
-from laststep_operator.plan.objects import Claim, Group, Job
+from laststep_operator.plan.objects import Claim, Group, JobView
 from laststep_store.schema.keys import JobKey
 from tests.operator.shell.helpers import create_job, eventually, items
 
@@ -59,7 +59,7 @@ async def install(admin, api, job):
 async def gang_job(admin, namespace, **spec):
     key = JobKey(namespace, "gpt")
     body = await create_job(admin, key, workers=4, **spec)
-    return Job(key, body["metadata"]["uid"], 1, parse_spec(body), TrainingJobStatus())
+    return JobView(key, body["metadata"]["uid"], 1, parse_spec(body), TrainingJobStatus())
 
 
 @pytest.mark.parametrize(

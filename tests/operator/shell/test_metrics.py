@@ -17,7 +17,7 @@ from laststep_operator.metrics.table import OF_JOBS
 from laststep_operator.plan.objects import Notice
 from laststep_protocol.messages import REASONS, Measures, Timer
 from laststep_store.schema import keys
-from laststep_store.schema.records import Histogram, Tally
+from laststep_store.schema.records import Histogram, SaveMetrics
 from tests.operator.planning.world import KEY, World
 from tests.operator.shell.helpers import eventually, running
 from tests.support.etcd import free_ports
@@ -57,7 +57,10 @@ def eventful():
     world.interrupt(11)
     world.start(step=20)
     saves = {"preemption": Histogram().observe(0.2).observe(0.25).observe(700)}
-    world.put(keys.TALLY, Tally(saves, failed_saves=2, last_save_seconds=4, last_stall_seconds=1))
+    world.put(
+        keys.SAVE_METRICS,
+        SaveMetrics(saves, failed_saves=2, last_save_seconds=4, last_stall_seconds=1),
+    )
     world.save(20, not_finite="rank 0: model.weight")
     world.report(
         0,
@@ -152,14 +155,16 @@ def test_a_garbled_tally_spoils_no_other_figure(eventful):
     good = figures(eventful)
     bad = replace(good, key=keys.JobKey("team", "bad"))
     for counts in (1,), (10**400,) * 15:
-        garbled = replace(bad, tally=Tally({"final": Histogram(counts)}, failed_saves=10**400))
+        garbled = replace(
+            bad, save_metrics=SaveMetrics({"final": Histogram(counts)}, failed_saves=10**400)
+        )
         assert samples(garbled, good) == samples(good)
 
 
 def test_a_page_follows_changes_and_forgets_a_job_that_is_gone(eventful):
     page = Page()
     before = samples(figures(eventful), page=page)
-    eventful.put(keys.TALLY, Tally({"final": Histogram().observe(1)}))
+    eventful.put(keys.SAVE_METRICS, SaveMetrics({"final": Histogram().observe(1)}))
     eventful.settle(10)
     assert samples(figures(eventful), page=page) == samples(figures(eventful)) != before
     assert samples(page=page) == {}

@@ -12,7 +12,7 @@ from laststep_store.kv.etcd.connection import Connection
 from laststep_store.kv.interface import StoreUnavailable
 from laststep_store.schema import keys
 from laststep_store.schema.record_cache import encode
-from laststep_store.schema.records import Histogram, Tally
+from laststep_store.schema.records import Histogram, SaveMetrics
 from tests.e2e.harness.operator_replica import OperatorReplica
 from tests.operator.shell.helpers import OPERATOR_NAMESPACE, create_job, eventually, items, patch
 from tests.store.helpers import connect, put
@@ -48,8 +48,8 @@ async def test_a_standby_takes_over_with_the_same_figures(start, admin, etcd, na
     [pod] = await eventually(lambda: items(admin, namespace, "pods"))
     second = await start()
     async with connect(etcd) as store:
-        tally = Tally({"periodic": Histogram((1,) * 15, 9.0)})
-        await put(store, key.prefix + keys.TALLY, encode(tally))
+        save_metrics = SaveMetrics({"periodic": Histogram((1,) * 15, 9.0)})
+        await put(store, key.prefix + keys.SAVE_METRICS, encode(save_metrics))
     await eventually(lambda: first.metric(SAVES, training_job="gpt") == 15)
     assert second.metric(SAVES) == second.metric("laststep_operator_leader") == 0
 

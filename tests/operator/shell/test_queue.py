@@ -4,7 +4,7 @@ import contextlib
 import pytest
 
 from laststep_operator.controller import workqueue as queue_module
-from laststep_operator.controller.token_bucket import Allowance
+from laststep_operator.controller.token_bucket import TokenBucket
 from laststep_operator.controller.workqueue import MAX_PASSES_AT_ONCE, Lane, WorkQueue
 from tests.operator.shell.helpers import eventually, running
 
@@ -95,7 +95,7 @@ async def test_progress_is_shown_in_turn_and_within_the_fleet_s_allowance(monkey
         (shown if turn.shows_progress else others).append(key)
 
     async with working(one_pass) as queue:
-        queue._paces[Lane.PROGRESS] = Allowance(1e-6, burst=4)
+        queue._paces[Lane.PROGRESS] = TokenBucket(1e-6, burst=4)
         for key in 100 * list(range(50)):
             queue.wake(key, Lane.PROGRESS)
         await eventually(lambda: len(shown) == 5)
@@ -137,7 +137,7 @@ async def test_progress_that_a_pass_left_unwritten_gets_a_pass_of_its_own(monkey
 
 
 def test_an_allowance_does_not_grow_past_its_burst():
-    allowance, granted = Allowance(per_second=10, burst=5), 0
+    allowance, granted = TokenBucket(per_second=10, burst=5), 0
     for now in (1000 + tick / 1000 for tick in range(10_000)):
         if allowance.wait(now) == 0:
             allowance.spend(now)

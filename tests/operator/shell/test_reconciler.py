@@ -8,11 +8,11 @@ import pytest
 
 from laststep_operator.api.status import TrainingJobStatus
 from laststep_operator.controller import reconciler
-from laststep_operator.controller.informer_cache import Inventory
-from laststep_operator.controller.job_limit import NoRoom, Room
+from laststep_operator.controller.informer_cache import InformerCache
+from laststep_operator.controller.job_limit import JobLimit, JobLimitReached
 from laststep_operator.controller.store.access import StoreAccess
-from laststep_operator.controller.store.record_caches import Mirrors
-from laststep_operator.controller.workqueue import Turn
+from laststep_operator.controller.store.record_caches import RecordCaches
+from laststep_operator.controller.workqueue import ReconcileContext
 from laststep_operator.kube.client import core_path, job_path, leases_path
 from laststep_operator.kube.events import Events
 from laststep_operator.kube.network_policy import Isolation
@@ -31,8 +31,8 @@ class Shell:
     def __init__(self, api, store, key):
         self.key = key
         self.store = store
-        self.inventory = Inventory(Rules.from_json("{}"), lambda *_: None)
-        self.mirrors = Mirrors(store, lambda *_: None, lambda: None)
+        self.informer_cache = InformerCache(Rules.from_json("{}"), lambda *_: None)
+        self.record_caches = RecordCaches(store, lambda *_: None, lambda: None)
         self.events = Events(api)
         self._parts = (
             SimpleNamespace(
@@ -43,9 +43,9 @@ class Shell:
                 isolation=Isolation(),
             ),
             api,
-            self.inventory,
-            self.mirrors,
-            StoreAccess(api, store.gateway, self.mirrors, manages_store=True),
+            self.informer_cache,
+            self.record_caches,
+            StoreAccess(api, store.gateway, self.record_caches, manages_store=True),
             self.events,
         )
         self.restart()
@@ -62,11 +62,11 @@ class Shell:
 
     async def carry_out(self, shows_progress=False, **fields):
         self.dictate(**fields)
-        self.turn = Turn(shows_progress)
+        self.turn = ReconcileContext(shows_progress)
         return await self.reconciler.reconcile(self.key, self.turn)
 
     def put(self, name, value=b"1"):
-        return self.mirrors.of(self.key).transaction().put(name, value)
+        return self.record_caches.of(self.key).transaction().put(name, value)
 
     async def records(self):
         return {key.removeprefix(self.key.prefix) for key in await self.store.read(self.key.prefix)}
@@ -77,9 +77,9 @@ async def shell(api, admin, etcd, namespace, monkeypatch):
     async with EtcdStore(Connection.from_environ(etcd.environ())) as store:
         shell = Shell(api, store, JobKey(namespace, "gpt"))
         monkeypatch.setattr(reconciler, "plan", shell.plan)
-        shell.inventory.jobs.put(await create_job(admin, shell.key))
-        async with running(shell.mirrors.run(), shell.events.run()):
-            await eventually(lambda: shell.mirrors.connected)
+        shell.informer_cache.jobs.put(await create_job(admin, shell.key))
+        async with running(shell.record_caches.run(), shell.events.run()):
+            await eventually(lambda: shell.record_caches.connected)
             yield shell
 
 
@@ -130,26 +130,26 @@ async def test_a_status_that_flaps_is_held_back_and_a_new_phase_is_not(shell, ad
 
 async def test_a_job_past_the_limit_is_told_why_it_waits(shell, admin, namespace):
     other = await create_job(admin, JobKey(namespace, "other"))
-    shell.inventory.jobs.put(other | {"status": {"phase": "Running"}})
+    shell.informer_cache.jobs.put(other | {"status": {"phase": "Running"}})
     for _ in range(2):
         await shell.carry_out(actions=[CreatePod("gpt-0", 0)])
     assert "limit of running jobs (1, operator.maxRunningJobs)" in shell.seen.job.refusal
     assert await pod_names(admin, namespace) == []
-    shell.inventory.jobs.deleted(other)
+    shell.informer_cache.jobs.deleted(other)
     shell.restart()
     await shell.carry_out(actions=[CreatePod("gpt-0", 0)])
     assert await pod_names(admin, namespace) == ["gpt-0"]
 
 
 def test_jobs_that_come_at_once_do_not_overrun_the_limit():
-    inventory = Inventory(Rules.from_json("{}"), lambda *_: None)
-    room = Room(inventory, most=1)
+    informer_cache = InformerCache(Rules.from_json("{}"), lambda *_: None)
+    room = JobLimit(informer_cache, most=1)
     first, second = JobKey("a", "first"), JobKey("b", "second")
-    with room.for_job(first), pytest.raises(NoRoom), room.for_job(second):
+    with room.for_job(first), pytest.raises(JobLimitReached), room.for_job(second):
         pass
-    inventory.admitted_jobs.add(second)
-    inventory.admitted_by_namespace.update(["b", "c"])
-    with room.for_job(second), pytest.raises(NoRoom), room.for_job(first):
+    informer_cache.admitted_jobs.add(second)
+    informer_cache.admitted_by_namespace.update(["b", "c"])
+    with room.for_job(second), pytest.raises(JobLimitReached), room.for_job(first):
         pass
 
 
@@ -176,12 +176,12 @@ async def test_actions_are_safe_to_repeat(shell, admin, namespace):
     assert (shell.seen.job.refusal, await pod_names(admin, namespace)) == (None, ["gpt-0"])
     deletion = DeletePod("gpt-0", shell.seen.pods[0].uid)
     await shell.carry_out(actions=[deletion, deletion, DeleteJob(), DeleteJob()])
-    assert await pod_names(admin, namespace) == shell.inventory.pods_of(shell.key) == []
+    assert await pod_names(admin, namespace) == shell.informer_cache.pods_of(shell.key) == []
     assert await admin.find(job_path(shell.key)) is None
 
 
 async def test_a_deletion_answered_by_a_status_means_gone(shell, api):
-    uid = shell.inventory.job(shell.key).uid
+    uid = shell.informer_cache.job(shell.key).uid
     assert await api.delete(job_path(shell.key), uid) is None
     assert await api.find(job_path(shell.key)) is None
 
@@ -208,7 +208,7 @@ async def test_a_refused_pod_is_tried_again_as_soon_as_another_has_gone(
     shell, admin, namespace, monkeypatch
 ):
     await shell.carry_out(actions=[CreatePod("gpt-0", 0)])
-    [old] = shell.inventory.pods_of(shell.key)
+    [old] = shell.informer_cache.pods_of(shell.key)
     stranger = {
         "metadata": {"name": "gpt-1"},
         "spec": {"containers": [{"name": "a", "image": "a"}]},
@@ -218,7 +218,7 @@ async def test_a_refused_pod_is_tried_again_as_soon_as_another_has_gone(
     monkeypatch.setattr(shell.reconciler._memos[shell.key], "create_after", float("inf"))
     await shell.carry_out(actions=[CreatePod("gpt-2", 0)])
     assert await pod_names(admin, namespace) == ["gpt-0", "gpt-1"]
-    shell.inventory.pods.forget((namespace, old.name), old.uid)
+    shell.informer_cache.pods.forget((namespace, old.name), old.uid)
     await shell.carry_out(actions=[CreatePod("gpt-2", 0)])
     assert await pod_names(admin, namespace) == ["gpt-0", "gpt-1", "gpt-2"]
 
@@ -243,7 +243,7 @@ async def test_pods_find_a_secret_that_opens_only_their_namespace(shell, admin, 
 
 async def test_status_and_pods_go_on_while_the_store_is_out(shell, admin, etcd, namespace):
     etcd.kill()
-    await eventually(lambda: not shell.mirrors.connected)
+    await eventually(lambda: not shell.record_caches.connected)
     with pytest.raises(StoreUnavailable):
         await shell.carry_out(
             status=TrainingJobStatus(message="waiting"),
@@ -278,7 +278,7 @@ async def test_nodes_are_gone_only_on_the_api_server_s_word(shell, admin, namesp
         path = f"{core_path(namespace, 'pods')}/{name}"
         binding = {"metadata": {"name": name}, "target": {"name": name}}
         await admin.request("POST", f"{path}/binding", binding)
-        shell.inventory.pods.put(await admin.find(path))
+        shell.informer_cache.pods.put(await admin.find(path))
     await shell.carry_out(suspect_nodes={new, gone})
     assert {name: node.heartbeat for name, node in shell.seen.nodes.items()} == {new: 100.5}
     await shell.carry_out()
@@ -287,11 +287,11 @@ async def test_nodes_are_gone_only_on_the_api_server_s_word(shell, admin, namesp
 
 async def test_records_are_no_orphans_while_their_job_is_merely_unseen(shell, admin):
     await shell.carry_out(actions=[shell.put("token")])
-    shell.inventory.jobs._entries.clear()
+    shell.informer_cache.jobs._entries.clear()
     await shell.carry_out()
     assert await shell.records() == {"token"}
 
-    shell.inventory.jobs.deleted(await admin.find(job_path(shell.key)))
+    shell.informer_cache.jobs.deleted(await admin.find(job_path(shell.key)))
     await admin.request("DELETE", job_path(shell.key))
     await shell.carry_out()
     assert await shell.records() == set()
@@ -301,7 +301,7 @@ async def test_a_running_job_outlives_an_invalid_edit(shell, admin):
     await shell.carry_out(status=TrainingJobStatus(phase="Running", attempts=1))
     body = await patch(admin, job_path(shell.key), {"spec": {"workers": 2}})
     # As if the schema had let it through.
-    shell.inventory.jobs.put(body | {"spec": body["spec"] | {"workers": 0}})
+    shell.informer_cache.jobs.put(body | {"spec": body["spec"] | {"workers": 0}})
     await shell.carry_out(actions=[shell.put("a")])
     assert (shell.seen.job.spec.workers, await shell.records()) == (1, {"a"})
     written = await admin.find(job_path(shell.key))

@@ -7,7 +7,7 @@ import pytest
 
 from laststep_operator.controller.store import shares
 from laststep_operator.controller.store.access import StoreAccess
-from laststep_operator.controller.store.record_caches import Mirrors
+from laststep_operator.controller.store.record_caches import RecordCaches
 from laststep_operator.controller.store.shares import BUNDLED_WINDOW_SECONDS
 from laststep_store.kv.etcd import client
 from laststep_store.kv.etcd.auth import Tenants
@@ -47,9 +47,11 @@ class Operator:
     def __init__(self, root, noisy, quiet):
         self.root, self.noisy, self.quiet = root, noisy, quiet
         self.jobs = {NOISY, QUIET}
-        self.mirrors = Mirrors(root, lambda *_: None, lambda: None)
-        self.access = StoreAccess(None, root.gateway, self.mirrors, manages_store=True)
-        self.shares = shares.Shares(root, self.mirrors, self.access, lambda: self.jobs, QUOTA, True)
+        self.record_caches = RecordCaches(root, lambda *_: None, lambda: None)
+        self.access = StoreAccess(None, root.gateway, self.record_caches, manages_store=True)
+        self.shares = shares.Shares(
+            root, self.record_caches, self.access, lambda: self.jobs, QUOTA, True
+        )
 
     async def await_stop(self):
         """Returns why the noisy namespace was stopped, after checking that only it was."""
@@ -60,11 +62,11 @@ class Operator:
         await eventually(is_refused)
         await self.access._admit(NOISY.namespace)
         assert await is_refused() and await can_write(self.quiet, QUIET)
-        assert [self.mirrors.of(key).connected for key in (NOISY, QUIET)] == [False, True]
-        return self.mirrors.stopped[NOISY.namespace]
+        assert [self.record_caches.of(key).connected for key in (NOISY, QUIET)] == [False, True]
+        return self.record_caches.stopped[NOISY.namespace]
 
     async def await_recovery(self):
-        await eventually(lambda: self.mirrors.of(NOISY).connected)
+        await eventually(lambda: self.record_caches.of(NOISY).connected)
         assert await can_write(self.noisy, NOISY)
 
 
@@ -86,7 +88,7 @@ async def operating(etcd):
             EtcdStore(tenants.connection(QUIET.namespace)) as quiet,
         ):
             operator = Operator(root, noisy, quiet)
-            async with running(operator.mirrors.run(), operator.shares.run()) as tasks:
+            async with running(operator.record_caches.run(), operator.shares.run()) as tasks:
                 await eventually(lambda: operator.shares._passed)
                 yield operator
                 assert not any(task.done() for task in tasks)
@@ -107,7 +109,7 @@ async def test_a_namespace_that_holds_too_much_is_stopped_until_the_job_is_delet
         why = await operator.await_stop()
         assert "the namespace team holds more than its share of the store (1 MiB)" in why
         assert why.endswith("The job with the largest records is gpt") and why in caplog.text
-        sizes = operator.mirrors.usage.sizes
+        sizes = operator.record_caches.usage.sizes
         await eventually(lambda: not sizes(NOISY.namespace).keys() & strays)
         assert len(await operator.root.read(NOISY.prefix + "reports/")) == 11
 
@@ -137,20 +139,20 @@ async def test_a_namespace_that_rewrites_one_key_too_often_is_stopped_for_a_whil
 async def test_writes_within_the_share_can_add_up_to_more_than_the_quota(etcd, monkeypatch):
     monkeypatch.setattr(shares, "BUNDLED_WINDOW_SECONDS", 0.01)
     async with operating(etcd) as operator:
-        usage, key = operator.mirrors.usage, NOISY.prefix + "steps/0"
+        usage, key = operator.record_caches.usage, NOISY.prefix + "steps/0"
         while usage.total_written < 2 * QUOTA:
             goal = usage.total_written + 7 * len(VALUE)
             for _ in range(7):
                 assert await operator.noisy.transact({}, [Put(key, VALUE)])
             await eventually(lambda goal=goal: operator.shares._written_at_compaction > goal - 6e5)
-        assert not operator.mirrors.stopped
+        assert not operator.record_caches.stopped
 
 
 async def test_leases_without_a_key_are_revoked_and_the_others_stay(etcd):
     async with operating(etcd) as operator:
         used = await operator.quiet.grant(3600)
         assert await operator.quiet.transact({}, [Put(QUIET.prefix + "alive/a", b"1", used)])
-        await eventually(lambda: operator.mirrors.usage.key_count)
+        await eventually(lambda: operator.record_caches.usage.key_count)
         await asyncio.gather(*(operator.noisy.grant(3600) for _ in range(100)))
 
         async def only_one_is_left():

@@ -9,7 +9,7 @@ from laststep_operator.api.status import TrainingJobStatus
 from laststep_operator.kube import edit_trials
 from laststep_operator.kube.client import core_path
 from laststep_operator.plan.actions import TryEdit
-from laststep_operator.plan.objects import Job
+from laststep_operator.plan.objects import JobView
 from laststep_store.schema.keys import JobKey
 from tests.operator.shell.helpers import eventually, items, patch
 
@@ -20,7 +20,7 @@ NEW_IMAGE = replace(EDIT, images=(("image", "newer"),))
 async def run(api, namespace, action, **trainer):
     trainer = {"name": "trainer", "image": "newer", "command": ["python"]} | trainer
     spec = parse_spec({"spec": {"template": {"spec": {"containers": [trainer]}}}})
-    job = Job(JobKey(namespace, "gpt"), "uid", 1, spec, TrainingJobStatus())
+    job = JobView(JobKey(namespace, "gpt"), "uid", 1, spec, TrainingJobStatus())
     return await edit_trials.run(api, job, action, "laststep:test", "Never")
 
 

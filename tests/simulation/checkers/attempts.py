@@ -110,9 +110,13 @@ class DoNoHarm(Causes):
             if witness and self.now - last < 1.5 and last - earlier < 3.5:
                 self.fail(f"attempt {attempt.number} is ended while {trainer} advances")
 
-    def on_pulse(self, _before, pulse):
-        if pulse.hang and pulse.token not in self.failed_tokens and not self._may_hang(pulse.token):
-            self.fail(f"the watchdog finds a hang, and there is none: {pulse.hang}")
+    def on_pulse(self, _before, watchdog_state):
+        if (
+            watchdog_state.hang
+            and watchdog_state.token not in self.failed_tokens
+            and not self._may_hang(watchdog_state.token)
+        ):
+            self.fail(f"the watchdog finds a hang, and there is none: {watchdog_state.hang}")
 
     def _may_hang(self, token):
         """The survivors of a lost peer may, and the operator may be away meanwhile."""

@@ -110,7 +110,10 @@ class SameResult(Checker):
 class OnlyTheCurrentAttemptWrites(Checker):
     """5. A process of an old attempt can neither commit, overwrite nor delete."""
 
-    HISTORY = tuple(JOB.prefix + n for n in (keys.COMMITS, keys.LEDGER, keys.ROUNDS, keys.TALLY))
+    HISTORY = tuple(
+        JOB.prefix + n
+        for n in (keys.COMMITS, keys.CHECKPOINT_STATE, keys.ROUNDS, keys.SAVE_METRICS)
+    )
 
     def on_stored(self, process, token, changes):
         for key in changes:
@@ -152,24 +155,26 @@ class TalliedOnce(Checker):
 
     def on_stored(self, _process, token, changes):
         """It hears of a change before `facts` does."""
-        tallies = JOB.prefix + keys.TALLY in changes
+        tallies = JOB.prefix + keys.SAVE_METRICS in changes
         for key, value in changes.items():
             checkpoint = self.facts.checkpoints.get(key.removeprefix(JOB.prefix + keys.COMMITS))
             is_new = checkpoint and value and not checkpoint.recorded
             if is_new and checkpoint.token == token and not tallies:
                 self.fail(f"{checkpoint.name} is committed without being tallied")
         if tallies:
-            save = token, self.facts.records[keys.LEDGER].settled
+            save = token, self.facts.records[keys.CHECKPOINT_STATE].settled
             if save in self._tallied:
                 self.fail(f"save {save[1]} of the attempt is tallied twice")
             self._tallied.add(save)
 
-    def on_tally(self, before, tally):
-        if (added := _saves_in(tally) - _saves_in(before)) != 1:
+    def on_tally(self, before, save_metrics):
+        if (added := _saves_in(save_metrics) - _saves_in(before)) != 1:
             self.fail(f"one save changed the tally by {added}")
 
 
-def _saves_in(tally):
-    if tally is None:
+def _saves_in(save_metrics):
+    if save_metrics is None:
         return 0
-    return tally.failed_saves + sum(sum(each.counts) for each in tally.save_seconds.values())
+    return save_metrics.failed_saves + sum(
+        sum(each.counts) for each in save_metrics.save_seconds.values()
+    )

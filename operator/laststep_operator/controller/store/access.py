@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from laststep_operator.api.template import STORE_SECRET
-from laststep_operator.controller.store.record_caches import Mirrors
+from laststep_operator.controller.store.record_caches import RecordCaches
 from laststep_operator.kube.client import Api, ApiError, core_path
 from laststep_store.kv.etcd.auth import Tenants
 from laststep_store.kv.etcd.gateway import Gateway
@@ -22,10 +22,12 @@ _CHECK_SECONDS = 5.0
 
 
 class StoreAccess:
-    def __init__(self, api: Api, gateway: Gateway, mirrors: Mirrors, manages_store: bool) -> None:
+    def __init__(
+        self, api: Api, gateway: Gateway, record_caches: RecordCaches, manages_store: bool
+    ) -> None:
         self._api = api
         self._gateway = gateway
-        self._mirrors = mirrors
+        self._record_caches = record_caches
         self._manages_store = manages_store
         self._tenants = Tenants(gateway)
         # Each holds the epoch of the store for which the work was done.
@@ -39,13 +41,13 @@ class StoreAccess:
     async def prepare(self, namespace: str) -> None:
         """Before pods are created. With the store out, their user follows when it is back."""
         await self._publish(namespace)
-        if self._mirrors.connected:
+        if self._record_caches.connected:
             await self._admit(namespace)
 
     async def expel(self, namespace: str) -> None:
         """Takes the store away from the sidecars of a namespace that has been stopped."""
         async with self._admitting[namespace]:
-            epoch = self._mirrors.epoch
+            epoch = self._record_caches.epoch
             if self._expelled.get(namespace) != epoch:
                 self._admitted.pop(namespace, None)
                 await self._tenants.remove(namespace)
@@ -56,19 +58,19 @@ class StoreAccess:
         async with self._admitting[namespace]:
             self._expelled.pop(namespace, None)
             await self._tenants.ensure(namespace)
-            self._mirrors.resume(namespace)
+            self._record_caches.resume(namespace)
 
     async def run(self, namespaces: Callable[[], set[str]]) -> NoReturn:
         while True:
-            epoch = self._mirrors.epoch
-            if self._mirrors.connected:
+            epoch = self._record_caches.epoch
+            if self._record_caches.connected:
                 try:
                     await self._tend(namespaces())
                 except StoreUnavailable as error:
                     log.warning("cannot tend the store: %s", error)
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_CHECK_SECONDS):
-                    await self._mirrors.reconnected(epoch)
+                    await self._record_caches.reconnected(epoch)
 
     async def _tend(self, namespaces: set[str]) -> None:
         await self._secure()
@@ -83,7 +85,7 @@ class StoreAccess:
 
     async def _secure(self) -> None:
         async with self._securing:
-            epoch = self._mirrors.epoch
+            epoch = self._record_caches.epoch
             if self._manages_store and self._secured != epoch:
                 await self._tenants.enable_auth()
                 self._secured = epoch
@@ -91,8 +93,11 @@ class StoreAccess:
     async def _admit(self, namespace: str) -> None:
         await self._secure()
         async with self._admitting[namespace]:
-            epoch = self._mirrors.epoch
-            if self._admitted.get(namespace) != epoch and namespace not in self._mirrors.stopped:
+            epoch = self._record_caches.epoch
+            if (
+                self._admitted.get(namespace) != epoch
+                and namespace not in self._record_caches.stopped
+            ):
                 await self._tenants.ensure(namespace)
                 self._admitted[namespace] = epoch
 

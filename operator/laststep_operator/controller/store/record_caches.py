@@ -13,7 +13,7 @@ from laststep_store.kv.etcd.usage import Usage
 from laststep_store.kv.interface import Changes, Outage, Put, Snapshot, Store, Write
 from laststep_store.schema import keys
 from laststep_store.schema.keys import JobKey
-from laststep_store.schema.record_cache import Mirror, Transaction
+from laststep_store.schema.record_cache import RecordCache, Transaction
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ _KEYS_PER_TURN = 500
 _Value = TypeVar("_Value")
 
 
-class Mirrors:
+class RecordCaches:
     def __init__(
         self,
         store: Store,
@@ -35,7 +35,7 @@ class Mirrors:
         self._wake = wake
         self._wake_all = wake_all
         self._namespaces = namespaces
-        self._mirrors: dict[JobKey, Mirror] = {}
+        self._record_caches: dict[JobKey, RecordCache] = {}
         # The records of jobs at rest, as they came: cheap to hold, and to collect garbage around.
         self._shelved: dict[JobKey, dict[str, bytes]] = {}
         self._echoes: WeakValueDictionary[JobKey, asyncio.Event] = WeakValueDictionary()
@@ -49,14 +49,14 @@ class Mirrors:
         self.stopped: dict[str, str] = {}
         """Why each of these namespaces has no access to the store just now."""
 
-    def of(self, key: JobKey) -> Mirror:
-        if (mirror := self._mirrors.get(key)) is None:
-            mirror = Mirror(key)
+    def of(self, key: JobKey) -> RecordCache:
+        if (record_cache := self._record_caches.get(key)) is None:
+            record_cache = RecordCache(key)
             if values := self._shelved.pop(key, None):
-                mirror.apply(Snapshot(values))
-                self._mirrors[key] = mirror
-        mirror.connected = self.connected and key.namespace not in self.stopped
-        return mirror
+                record_cache.apply(Snapshot(values))
+                self._record_caches[key] = record_cache
+        record_cache.connected = self.connected and key.namespace not in self.stopped
+        return record_cache
 
     def serves(self, namespace: str) -> bool:
         return not self._namespaces or namespace in self._namespaces
@@ -72,15 +72,17 @@ class Mirrors:
 
     def shelve(self, key: JobKey) -> None:
         """Its records are unlikely to be needed again."""
-        if (mirror := self._mirrors.get(key)) and _is_at_rest(key, values := _values(mirror)):
-            del self._mirrors[key]
+        if (record_cache := self._record_caches.get(key)) and _is_at_rest(
+            key, values := _values(record_cache)
+        ):
+            del self._record_caches[key]
             self._shelved[key] = values
 
     def is_at_rest(self, key: JobKey) -> bool:
-        return key not in self._mirrors
+        return key not in self._record_caches
 
     def job_keys(self) -> set[JobKey]:
-        return {*self._mirrors, *self._shelved}
+        return {*self._record_caches, *self._shelved}
 
     async def run(self) -> None:
         async for update in self._store.watch(keys.ROOT):
@@ -134,12 +136,12 @@ class Mirrors:
             await self._reconnection.wait_for(lambda: self.epoch != epoch)
 
     def _change(self, key: JobKey, values: Mapping[str, bytes | None]) -> None:
-        mirror, reports = self.of(key), key.prefix + keys.REPORTS
+        record_cache, reports = self.of(key), key.prefix + keys.REPORTS
         uids = [name.removeprefix(reports) for name in values if name.startswith(reports)]
-        before = [mirror.reports.get(uid) for uid in uids]
-        self._apply(key, mirror, Changes(values))
+        before = [record_cache.reports.get(uid) for uid in uids]
+        self._apply(key, record_cache, Changes(values))
         for uid, old in zip(uids, before, strict=True):
-            self._wake(key, lane_for_report(old, mirror.reports.get(uid)))
+            self._wake(key, lane_for_report(old, record_cache.reports.get(uid)))
         if len(uids) < len(values):
             self._wake(key, None)
         if echo := self._echoes.get(key):
@@ -149,17 +151,17 @@ class Mirrors:
         for key in self.job_keys() | by_job.keys():
             self._shelved.pop(key, None)
             values = by_job.get(key, {})
-            if key in self._mirrors or not _is_at_rest(key, values):
+            if key in self._record_caches or not _is_at_rest(key, values):
                 self._apply(key, self.of(key), Snapshot(values))
             elif values:
                 self._shelved[key] = values
             await asyncio.sleep(0)
 
-    def _apply(self, key: JobKey, mirror: Mirror, update: Snapshot | Changes) -> None:
-        mirror.apply(update)
-        self._mirrors[key] = mirror
-        if not mirror.raw:
-            del self._mirrors[key]
+    def _apply(self, key: JobKey, record_cache: RecordCache, update: Snapshot | Changes) -> None:
+        record_cache.apply(update)
+        self._record_caches[key] = record_cache
+        if not record_cache.raw:
+            del self._record_caches[key]
 
     async def _by_job(self, values: Mapping[str, _Value]) -> dict[JobKey, dict[str, _Value]]:
         by_job: dict[JobKey, dict[str, _Value]] = {}
@@ -173,8 +175,8 @@ class Mirrors:
         return by_job
 
 
-def _values(mirror: Mirror) -> dict[str, bytes]:
-    return {mirror.prefix + name: value for name, value in mirror.raw.items()}
+def _values(record_cache: RecordCache) -> dict[str, bytes]:
+    return {record_cache.prefix + name: value for name, value in record_cache.raw.items()}
 
 
 def _is_at_rest(key: JobKey, values: Mapping[str, bytes]) -> bool:
@@ -183,10 +185,10 @@ def _is_at_rest(key: JobKey, values: Mapping[str, bytes]) -> bool:
     return not any(name.startswith(live) for name in values)
 
 
-def _changed_by(write: Write, mirror: Mirror) -> list[str]:
-    name = write.key.removeprefix(mirror.prefix)
+def _changed_by(write: Write, record_cache: RecordCache) -> list[str]:
+    name = write.key.removeprefix(record_cache.prefix)
     if isinstance(write, Put):
-        return [] if mirror.raw.get(name) == write.value else [name]
+        return [] if record_cache.raw.get(name) == write.value else [name]
     if write.prefix:
-        return [known for known in mirror.raw if known.startswith(name)]
-    return [name] if name in mirror.raw else []
+        return [known for known in record_cache.raw if known.startswith(name)]
+    return [name] if name in record_cache.raw else []

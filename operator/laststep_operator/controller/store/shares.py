@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from laststep_operator.controller.store.access import StoreAccess
-from laststep_operator.controller.store.record_caches import Mirrors
+from laststep_operator.controller.store.record_caches import RecordCaches
 from laststep_store.kv.etcd import quota
 from laststep_store.kv.etcd.client import EtcdStore
 from laststep_store.kv.etcd.usage import Share
@@ -64,7 +64,7 @@ class Shares:
     def __init__(
         self,
         store: EtcdStore,
-        mirrors: Mirrors,
+        record_caches: RecordCaches,
         access: StoreAccess,
         jobs: Callable[[], Collection[JobKey]],
         quota_bytes: int,
@@ -72,8 +72,8 @@ class Shares:
     ) -> None:
         """`jobs` returns all that exist, finished ones included."""
         self._store = store
-        self._mirrors = mirrors
-        self._usage = mirrors.usage
+        self._record_caches = record_caches
+        self._usage = record_caches.usage
         self._access = access
         self._jobs = jobs
         self._manages_store = manages_store
@@ -99,7 +99,7 @@ class Shares:
 
     async def _repeat(self, work: Callable[[], Awaitable[None]], seconds: float) -> NoReturn:
         while True:
-            if self._mirrors.connected:
+            if self._record_caches.connected:
                 # The watch and `StoreAccess` log what is wrong with the store.
                 with contextlib.suppress(StoreUnavailable):
                     await work()
@@ -110,7 +110,7 @@ class Shares:
         now, stored = time.monotonic(), self._usage.stored
         for namespace in {*stored, *written, *self._stopped_at}:
             # On a shared etcd, the other namespaces are another operator's.
-            if not (self._manages_store or self._mirrors.serves(namespace)):
+            if not (self._manages_store or self._record_caches.serves(namespace)):
                 continue
             if why := excess(namespace, stored[namespace], written[namespace], self._share):
                 self._stop(namespace, why, now)
@@ -126,7 +126,7 @@ class Shares:
 
     def _stop(self, namespace: str, why: str, now: float) -> None:
         self._stopped_at.setdefault(namespace, now)
-        if self._mirrors.stopped.get(namespace, "").startswith(why):
+        if self._record_caches.stopped.get(namespace, "").startswith(why):
             return
         by_job: Counter[JobKey | None] = Counter()
         for key, size in self._usage.sizes(namespace).items():
@@ -135,7 +135,7 @@ class Shares:
         if largest and largest in self._jobs():
             why += f". The job with the largest records is {largest.name}"
         log.warning("%s", why, extra={"namespace": namespace})
-        self._mirrors.stop(namespace, why)
+        self._record_caches.stop(namespace, why)
 
     def _recent_writes(self) -> Counter[str]:
         """Dates writes by the store's revisions, so that a watch that lags hides no flood."""
@@ -143,8 +143,8 @@ class Shares:
         if not self._manages_store:
             # Others' writes raise its revision too, and the watch never sees those.
             return self._usage.advance(time.monotonic(), window)
-        if self._epoch != self._mirrors.epoch:
-            self._epoch = self._mirrors.epoch
+        if self._epoch != self._record_caches.epoch:
+            self._epoch = self._record_caches.epoch
             self._ahead.clear()
             self._passed.clear()
         while self._ahead and self._ahead[0].revision <= self._usage.revision:
@@ -175,7 +175,7 @@ class Shares:
         if written - self._written_at_compaction < self._share.written_bytes / 4:
             return
         old = [mark for mark in self._passed if mark.time < time.monotonic() - KEPT_HISTORY_SECONDS]
-        if old and self._epoch == self._mirrors.epoch:
+        if old and self._epoch == self._record_caches.epoch:
             await quota.compact(self._store.gateway, old[-1].revision)
             self._written_at_compaction = written
 

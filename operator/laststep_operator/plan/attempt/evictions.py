@@ -3,7 +3,7 @@
 from laststep_operator.api.status import AttemptEnd, TrainingJobStatus
 from laststep_operator.plan import formatting
 from laststep_operator.plan.objects import Pod
-from laststep_operator.plan.snapshot import Scene
+from laststep_operator.plan.snapshot import JobSnapshot
 
 # A kubelet reports the pressure on its node before it reports the pod that it has evicted.
 _PRESSURE_TAINTS = {
@@ -18,14 +18,16 @@ _REMEDIES = {
 }
 
 
-def classify(scene: Scene, status: TrainingJobStatus, end: AttemptEnd) -> AttemptEnd:
+def classify(snapshot: JobSnapshot, status: TrainingJobStatus, end: AttemptEnd) -> AttemptEnd:
     """Returns the end, as a failure if it repeats an eviction with no new checkpoint between.
 
     The first eviction is free, because another pod on the node may have caused it.
     """
     if end.cause not in ("Preempted", "WorkerLost"):
         return end
-    evicted = ((pod, what) for pod in scene.members if pod and (what := _shortage(scene, pod)))
+    evicted = (
+        (pod, what) for pod in snapshot.members if pod and (what := _shortage(snapshot, pod))
+    )
     if (first := next(evicted, None)) is None:
         return end
     pod, shortage = first
@@ -42,14 +44,14 @@ def classify(scene: Scene, status: TrainingJobStatus, end: AttemptEnd) -> Attemp
     )
 
 
-def _shortage(scene: Scene, pod: Pod) -> str | None:
+def _shortage(snapshot: JobSnapshot, pod: Pod) -> str | None:
     """Returns the resource for lack of which the kubelet has ended the pod, if it has."""
     if pod.termination and pod.termination.shortage:
         return pod.termination.shortage
-    node = scene.nodes.get(pod.node or "")
+    node = snapshot.nodes.get(pod.node or "")
     if node is None or pod.deleting or any(not notice.hint for notice in node.notices):
         return None
-    if not (pod.termination or scene.is_leaving(pod) or scene.has_lapsed(pod.uid)):
+    if not (pod.termination or snapshot.is_leaving(pod) or snapshot.has_lapsed(pod.uid)):
         return None
     return next(
         (what for key, what in _PRESSURE_TAINTS.items() if key in node.barring_taints), None

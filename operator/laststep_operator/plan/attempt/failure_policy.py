@@ -6,7 +6,7 @@ from typing import Any
 
 from laststep_operator.api.status import MAX_HISTORY, AttemptEnd, Phase, TrainingJobStatus
 from laststep_operator.plan import formatting
-from laststep_operator.plan.snapshot import Scene, moment
+from laststep_operator.plan.snapshot import JobSnapshot, moment
 
 MAX_BACKOFF_SECONDS = 300.0
 FUTILE_WITHIN_SECONDS = 600.0
@@ -21,7 +21,7 @@ def backoff_seconds(in_a_row: int) -> float:
     return 0.0 if in_a_row <= 1 else min(2.0 ** min(in_a_row - 1, 10), MAX_BACKOFF_SECONDS)
 
 
-def after(scene: Scene, status: TrainingJobStatus, end: AttemptEnd) -> TrainingJobStatus:
+def after(snapshot: JobSnapshot, status: TrainingJobStatus, end: AttemptEnd) -> TrainingJobStatus:
     failed = end.cause in FAILURES
     status = status.model_copy(
         update={
@@ -34,28 +34,30 @@ def after(scene: Scene, status: TrainingJobStatus, end: AttemptEnd) -> TrainingJ
     if end.cause == "Completed":
         stopped = f"stopped at step {end.step}: {status.stop_reason}"
         finished = f"finished at step {end.step}" if end.step else "finished"
-        return finish(scene, status, "Succeeded", stopped if status.stop_reason else finished)
+        return finish(snapshot, status, "Succeeded", stopped if status.stop_reason else finished)
     if end.cause == "Fatal":
-        return finish(scene, status, "Failed", end.message)
-    if failed and status.recent_failures > (most := scene.job.spec.max_failures):
+        return finish(snapshot, status, "Failed", end.message)
+    if failed and status.recent_failures > (most := snapshot.job.spec.max_failures):
         failures = formatting.count(status.recent_failures, "failure")
         message = f"{end.message}; {failures} without progress, and maxFailures is {most}"
-        return finish(scene, status, "Failed", message)
+        return finish(snapshot, status, "Failed", message)
     delay = backoff_seconds(status.recent_failures if failed else _futile_attempts(status))
     update: dict[str, Any] = {
         "phase": "Restarting",
         "message": end.message,
-        "next_attempt_time": moment(math.ceil(scene.now + delay)) if delay else None,
+        "next_attempt_time": moment(math.ceil(snapshot.now + delay)) if delay else None,
     }
     return status.model_copy(update=update)
 
 
-def finish(scene: Scene, status: TrainingJobStatus, phase: Phase, why: str) -> TrainingJobStatus:
+def finish(
+    snapshot: JobSnapshot, status: TrainingJobStatus, phase: Phase, why: str
+) -> TrainingJobStatus:
     return status.model_copy(
         update={
             "phase": phase,
             "message": why,
-            "completion_time": moment(scene.now),
+            "completion_time": moment(snapshot.now),
             "next_attempt_time": None,
         }
     )

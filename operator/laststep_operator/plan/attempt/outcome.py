@@ -19,10 +19,10 @@ from laststep_operator.api.status import AttemptEnd, Cause
 from laststep_operator.plan import commands, formatting
 from laststep_operator.plan.attempt import finite_checkpoints, restart_timeout
 from laststep_operator.plan.objects import Pod
-from laststep_operator.plan.snapshot import Scene, moment
+from laststep_operator.plan.snapshot import JobSnapshot, moment
 from laststep_operator.plan.status import goodput, progress
 from laststep_protocol.messages import MAX_LOG_LENGTH, TERMINATED, Exit, LauncherStatus, Reason
-from laststep_store.schema.records import Attempt, Hang, Ledger, Request
+from laststep_store.schema.records import Attempt, CheckpointState, Hang, Request
 
 # For an interrupted script's `finally` blocks.
 CLEAN_UP_SECONDS = 10.0
@@ -45,31 +45,33 @@ class Wait:
     seconds: float | None = None
 
 
-def judge(scene: Scene, attempt: Attempt, request: Request | None) -> AttemptEnd | Attempt | Wait:
+def judge(
+    snapshot: JobSnapshot, attempt: Attempt, request: Request | None
+) -> AttemptEnd | Attempt | Wait:
     """The end; or the attempt's record, changed to say that it is ending; or neither yet."""
-    return _Judge(scene, attempt, request).verdict()
+    return _Judge(snapshot, attempt, request).verdict()
 
 
-def store_reset(scene: Scene) -> AttemptEnd:
+def store_reset(snapshot: JobSnapshot) -> AttemptEnd:
     return AttemptEnd(
-        attempt=scene.job.status.attempts,
+        attempt=snapshot.job.status.attempts,
         cause="StoreReset",
         message="the store was wiped or restored",
-        time=moment(scene.now),
-        step=scene.job.status.step,
+        time=moment(snapshot.now),
+        step=snapshot.job.status.step,
     )
 
 
-def container_failure(scene: Scene, pod: Pod, attempt: int) -> AttemptEnd:
+def container_failure(snapshot: JobSnapshot, pod: Pod, attempt: int) -> AttemptEnd:
     """The trainer's container ended, and took the launcher with it."""
     assert pod.termination
     code, reason = pod.termination.exit_code, pod.termination.reason
     how = ", ".join(filter(None, [reason, "" if code is None else f"exit code {code}"]))
     return AttemptEnd(
         attempt=attempt,
-        cause=_cause_of_exit(scene, code),
+        cause=_cause_of_exit(snapshot, code),
         message=f"the pod of {formatting.place(pod.worker, pod.node)} ended ({how})",
-        time=moment(scene.now),
+        time=moment(snapshot.now),
         worker=pod.worker,
         node=pod.node,
         exit_code=code,
@@ -78,27 +80,29 @@ def container_failure(scene: Scene, pod: Pod, attempt: int) -> AttemptEnd:
     )
 
 
-def _cause_of_exit(scene: Scene, code: int | None) -> Cause:
-    codes = scene.job.spec.exit_codes
+def _cause_of_exit(snapshot: JobSnapshot, code: int | None) -> Cause:
+    codes = snapshot.job.spec.exit_codes
     return "Fatal" if code in codes.fatal else "FreeExit" if code in codes.free else "RankFailed"
 
 
-def has_crashed(scene: Scene, pod: Pod) -> bool:
+def has_crashed(snapshot: JobSnapshot, pod: Pod) -> bool:
     ended = pod.termination is not None and not pod.termination.disrupted
     # While the store is away, the launcher's exit code is the only word of a SIGTERM.
     signalled = pod.termination is not None and pod.termination.exit_code == TERMINATED
-    return ended and not (signalled or scene.got_sigterm(pod.uid))
+    return ended and not (signalled or snapshot.got_sigterm(pod.uid))
 
 
 class _Judge:
-    def __init__(self, scene: Scene, attempt: Attempt, request: Request | None) -> None:
-        self.scene, self.attempt, self.request = scene, attempt, request
-        self.ledger = scene.records.ledger or Ledger(attempt.token)
-        self.gate = scene.records.rounds.gate if scene.records.rounds else "closed"
-        self.hang = scene.records.pulse.hang if scene.records.pulse else None
+    def __init__(self, snapshot: JobSnapshot, attempt: Attempt, request: Request | None) -> None:
+        self.snapshot, self.attempt, self.request = snapshot, attempt, request
+        self.checkpoint_state = snapshot.records.checkpoint_state or CheckpointState(attempt.token)
+        self.gate = snapshot.records.rounds.gate if snapshot.records.rounds else "closed"
+        self.hang = (
+            snapshot.records.watchdog_state.hang if snapshot.records.watchdog_state else None
+        )
         self.launchers: list[LauncherStatus | None] = [
             report.launcher if report.launcher and report.launcher.token == attempt.token else None
-            for report in scene.reports
+            for report in snapshot.reports
         ]
         self.exits = [
             (worker, exit)
@@ -106,12 +110,12 @@ class _Judge:
             for exit in (launcher.exits if launcher else ())
         ]
         self.advancing = any(
-            uid in scene.records.alive and report.step is not None and not report.stalled
-            for uid, report in zip(attempt.members, scene.reports, strict=True)
+            uid in snapshot.records.alive and report.step is not None and not report.stalled
+            for uid, report in zip(attempt.members, snapshot.reports, strict=True)
         )
         self.gone = [worker for worker in range(len(attempt.members)) if self._is_gone(worker)]
         self.signalled = any(launcher and launcher.signalled for launcher in self.launchers)
-        last = self.ledger.last
+        last = self.checkpoint_state.last
         # Ranks of an earlier release exit even if the save has failed.
         has_left = any(exit.code == INTERRUPTED_EXIT_CODE for _, exit in self.exits)
         is_over = last is not None and last.save.interrupts and (not last.error or has_left)
@@ -119,13 +123,13 @@ class _Judge:
         self.forced = self._is_forced()
 
     def verdict(self) -> AttemptEnd | Attempt | Wait:
-        if any(report.rewound for report in self.scene.reports):
-            return store_reset(self.scene)
+        if any(report.rewound for report in self.snapshot.reports):
+            return store_reset(self.snapshot)
         if self._all_succeeded():
             since = max(exit.time for _, exit in self.exits)
             return self._await_tidy(since) or self._completion()
-        if self.ledger.fatal:
-            return self._end("Fatal", self.ledger.fatal)
+        if self.checkpoint_state.fatal:
+            return self._end("Fatal", self.checkpoint_state.fatal)
         if self.interrupted:
             return self._after_interruption(self.interrupted.save.reason, self.interrupted.time)
         if self.attempt.stage == "ending":
@@ -137,8 +141,8 @@ class _Judge:
         return self._while_running()
 
     def _completion(self) -> AttemptEnd:
-        if problem := finite_checkpoints.problem(self.scene):
-            remedy = finite_checkpoints.remedy(self.scene)
+        if problem := finite_checkpoints.problem(self.snapshot):
+            remedy = finite_checkpoints.remedy(self.snapshot)
             return self._end("Fatal", f"training has ended, but {problem}. {remedy}")
         return self._end("Completed", "all ranks finished")
 
@@ -153,34 +157,36 @@ class _Judge:
                 for_failure=bool(failures) and not self.gone,
             )
         if self.request and (deadline := self._deadline(self.request)) is not None:
-            left = deadline - self.scene.now
+            left = deadline - self.snapshot.now
             return Wait(left) if left > 0 else self._begin_ending()
         return Wait()
 
     def _deadline(self, request: Request) -> float | None:
         """Return when the attempt is ended without the request's save, if it ever is."""
         if request.reason == "stop":
-            return request.since + self.scene.grace_seconds
+            return request.since + self.snapshot.grace_seconds
         if RESTART_CAUSE in request.causes and not self.advancing:
-            return restart_timeout.deadline(self.scene, request)
+            return restart_timeout.deadline(self.snapshot, request)
         return None
 
     def _is_forced(self) -> bool:
         """Return whether the attempt waits for a save, and a person has said to do without it."""
-        scene, status = self.scene, self.scene.job.status
-        if not commands.pending(scene, status, FORCE):
+        snapshot, status = self.snapshot, self.snapshot.job.status
+        if not commands.pending(snapshot, status, FORCE):
             return False
-        stopping = commands.pending(scene, status, STOP) and not progress.has_committed_end(scene)
-        return bool(self.request or stopping or progress.awaits_final_save(scene))
+        stopping = commands.pending(snapshot, status, STOP) and not progress.has_committed_end(
+            snapshot
+        )
+        return bool(self.request or stopping or progress.awaits_final_save(snapshot))
 
     def _begin_ending(self, **how: Any) -> Attempt:
-        return replace(self.attempt, stage="ending", ending_since=self.scene.now, **how)
+        return replace(self.attempt, stage="ending", ending_since=self.snapshot.now, **how)
 
     def _after_interruption(self, reason: Reason, since: float) -> AttemptEnd | Wait:
         if reason != "preemption":  # the save may have taken its reason from a stop
             withdrawn: Reason = "manual" if reason == "stop" else reason
             reason = self.request.reason if self.request else withdrawn
-        left = since + CLEAN_UP_SECONDS - self.scene.now
+        left = since + CLEAN_UP_SECONDS - self.snapshot.now
         if 0 < left <= 2 * CLEAN_UP_SECONDS and not self._all_stopped():
             return Wait(left)
         # The next attempt can take the missing checksums, and no time is lost on them.
@@ -189,20 +195,20 @@ class _Judge:
 
     def _after_signal(self) -> AttemptEnd | Attempt | Wait:
         """Ranks that never join save by themselves, and have the grace period for it."""
-        grace = self.scene.grace_seconds
+        grace = self.snapshot.grace_seconds
         if self._all_stopped() or any(not self._has_stopped(worker) for worker in self.gone):
             return self._interruption(self.request.reason if self.request else "preemption")
         if self.request is None:  # its pod has gone, and nothing else would keep the time
             return self._begin_ending(linger_seconds=grace) if self.gone else Wait()
-        left = self.request.since + grace - self.scene.now
+        left = self.request.since + grace - self.snapshot.now
         return Wait(left) if left > 0 else self._interruption(self.request.reason)
 
     def _once_all_have_answered(self) -> AttemptEnd | Wait:
         patience = self.attempt.linger_seconds + ANSWER_SECONDS
-        left = (self.attempt.ending_since or 0) + patience - self.scene.now
+        left = (self.attempt.ending_since or 0) + patience - self.snapshot.now
         silent = [
             worker
-            for worker, report in enumerate(self.scene.reports)
+            for worker, report in enumerate(self.snapshot.reports)
             if worker not in self.gone
             and not (report.ending and report.attached and self._has_stopped(worker))
         ]
@@ -212,13 +218,15 @@ class _Judge:
             return self._interruption(self.request.reason)
         if self.forced:
             return self._end("Fatal", f"the final save was given up by force{self._last_error()}")
-        if any(map(self.scene.got_sigterm, self.attempt.members)):
+        if any(map(self.snapshot.got_sigterm, self.attempt.members)):
             return self._interruption("preemption")
-        crashed = [pod for pod in self.scene.members if pod and has_crashed(self.scene, pod)]
-        if lost := [worker for worker in self.gone if self.scene.members[worker] not in crashed]:
+        crashed = [pod for pod in self.snapshot.members if pod and has_crashed(self.snapshot, pod)]
+        if lost := [worker for worker in self.gone if self.snapshot.members[worker] not in crashed]:
             return self._loss(lost[0])
         if crashed:
-            return self._with_steps(container_failure(self.scene, crashed[0], self.attempt.number))
+            return self._with_steps(
+                container_failure(self.snapshot, crashed[0], self.attempt.number)
+            )
         if self.hang and self.attempt.dump_stacks:
             return self._hang(self.hang)
         if self.attempt.for_failure and (failures := self._failures()):
@@ -226,16 +234,16 @@ class _Judge:
         return self._loss(silent[0] if silent else None)
 
     def _is_gone(self, position: int) -> bool:
-        scene, pod = self.scene, self.scene.members[position]
-        alive = self.attempt.members[position] in scene.records.alive
+        snapshot, pod = self.snapshot, self.snapshot.members[position]
+        alive = self.attempt.members[position] in snapshot.records.alive
         if pod is None:
             # A pod that was deleted by force may still be saving.
-            return not (alive and scene.reports[position].attached and self.advancing)
+            return not (alive and snapshot.reports[position].attached and self.advancing)
         if pod.termination:
             return True
         if self.attempt.stage == "ending":
             return not alive
-        return scene.is_on_dead_node(pod) and not self.advancing
+        return snapshot.is_on_dead_node(pod) and not self.advancing
 
     def _has_stopped(self, position: int) -> bool:
         launcher = self.launchers[position]
@@ -251,16 +259,22 @@ class _Judge:
         return not self._failures() and not any(exit.code for _, exit in self.exits)
 
     def _failures(self) -> list[tuple[int, Exit]]:
-        unfinished = self.gate == "open" and not progress.has_committed_end(self.scene)
+        unfinished = self.gate == "open" and not progress.has_committed_end(self.snapshot)
         return [
             (w, exit) for w, exit in self.exits if not exit.ordered and (exit.code or unfinished)
         ]
 
     def _await_tidy(self, since: float) -> Wait | None:
-        left = since + TIDY_SECONDS - self.scene.now
-        ledger = self.ledger
-        untidy = self.gate == "open" and self.scene.path and ledger.tidied < ledger.settled
-        possible = not self.gone and not any(report.storage_error for report in self.scene.reports)
+        left = since + TIDY_SECONDS - self.snapshot.now
+        checkpoint_state = self.checkpoint_state
+        untidy = (
+            self.gate == "open"
+            and self.snapshot.path
+            and checkpoint_state.tidied < checkpoint_state.settled
+        )
+        possible = not self.gone and not any(
+            report.storage_error for report in self.snapshot.reports
+        )
         return Wait(left) if untidy and possible and left > 0 else None
 
     def _interruption(self, reason: Reason) -> AttemptEnd:
@@ -276,34 +290,39 @@ class _Judge:
     def _why_unsaved(self) -> str | None:
         if self.interrupted:
             return self.interrupted.error
-        if self.gate != "open" or self.scene.path is None:
+        if self.gate != "open" or self.snapshot.path is None:
             return None
-        history = self.scene.records.history()
-        if history and history[0].step >= progress.step(self.scene):
+        history = self.snapshot.records.history()
+        if history and history[0].step >= progress.step(self.snapshot):
             return None
         if self.forced:
             return f"it was given up by force{self._last_error()}"
-        if failed := progress.failed_save(self.scene):
+        if failed := progress.failed_save(self.snapshot):
             return failed.error
-        rounds = self.scene.records.rounds
+        rounds = self.snapshot.records.rounds
         if rounds is None or rounds.interruption is None:
-            if any(outcome.save.reason == "preemption" for outcome in self.ledger.outcomes):
+            if any(
+                outcome.save.reason == "preemption" for outcome in self.checkpoint_state.outcomes
+            ):
                 return "a worker was lost during the handover, after the first save"
             return "the ranks did not all answer in time"
-        doing = {a for report in self.scene.reports for a in report.activities} - {"save", "done"}
+        doing = {a for report in self.snapshot.reports for a in report.activities} - {
+            "save",
+            "done",
+        }
         if not doing:
             return f"writing step {rounds.interruption.step} took longer than the notice gave"
         activity = max(doing, key=lambda name: (name.startswith("section:"), name != "step", name))
         return f"a rank was still in {activity}, short of step {rounds.interruption.step}"
 
     def _last_error(self) -> str:
-        failed = progress.failed_save(self.scene)
+        failed = progress.failed_save(self.snapshot)
         return f" ({failed.error})" if failed else ""
 
     def _loss(self, position: int | None) -> AttemptEnd:
         if position is None:
             return self._end("WorkerLost", "a worker was out of reach")
-        pod = self.scene.members[position]
+        pod = self.snapshot.members[position]
         ended = pod.termination if pod else None
         words = ": ".join(filter(None, [ended.reason, ended.message[:200]])) if ended else ""
         how = f" ({words})" if words else ""
@@ -336,36 +355,36 @@ class _Judge:
         else:
             how = "exited without a final checkpoint: end the loop with break, or job.finish()"
         message = f"rank {exit.rank} ({self._place(position)}) {how}"
-        end = self._end(_cause_of_exit(self.scene, code), message, position)
+        end = self._end(_cause_of_exit(self.snapshot, code), message, position)
         log = exit.log[-MAX_LOG_LENGTH:] or None
         return end.model_copy(
             update={"rank": exit.rank, "exit_code": code, "signal": killer, "log": log}
         )
 
     def _place(self, position: int) -> str:
-        pod = self.scene.members[position]
+        pod = self.snapshot.members[position]
         return formatting.place(self.attempt.worker_at(position), pod.node if pod else None)
 
     def _end(self, cause: Cause, message: str, position: int | None = None) -> AttemptEnd:
-        known = position is not None and 0 <= position < len(self.scene.members)
-        pod = self.scene.members[position] if position is not None and known else None
+        known = position is not None and 0 <= position < len(self.snapshot.members)
+        pod = self.snapshot.members[position] if position is not None and known else None
         return self._with_steps(
             AttemptEnd(
                 attempt=self.attempt.number,
                 cause=cause,
                 message=message[:MAX_LOG_LENGTH],
-                time=moment(self.scene.now),
+                time=moment(self.snapshot.now),
                 worker=self.attempt.worker_at(position) if position is not None and known else None,
                 node=pod.node if pod else None,
             )
         )
 
     def _with_steps(self, end: AttemptEnd) -> AttemptEnd:
-        step, history = progress.step(self.scene), self.scene.records.history()
-        resumed = self.ledger.resume.step if self.ledger.resume else 0
+        step, history = progress.step(self.snapshot), self.snapshot.records.history()
+        resumed = self.checkpoint_state.resume.step if self.checkpoint_state.resume else 0
         saved = history[0].step if history else resumed
         lost = 0 if end.cause == "Completed" or self.gate != "open" else max(step - saved, 0)
-        seconds = goodput.seconds_trained(self.scene, self.scene.job.status)
+        seconds = goodput.seconds_trained(self.snapshot, self.snapshot.job.status)
         update = {"step": step, "steps_lost": lost, "training_seconds": seconds}
         return end.model_copy(update=update)
 

@@ -5,9 +5,9 @@ import math
 from laststep_operator.api.status import TrainingJobStatus
 from laststep_operator.plan import formatting
 from laststep_operator.plan.preemption import handover
-from laststep_operator.plan.snapshot import Scene
+from laststep_operator.plan.snapshot import JobSnapshot
 from laststep_operator.plan.status import goodput
-from laststep_store.schema.records import Best, Policy, Rollback, Tally
+from laststep_store.schema.records import Best, Policy, Rollback, SaveMetrics
 
 # An early first save proves that saving works, and measures it.
 FIRST_SAVE_SECONDS = 30.0
@@ -24,18 +24,18 @@ LADDER_SECONDS = (10, 15, 20, 30, 45, *(60 * m for m in (1, 2, 3, 5, 7, 10, 15, 
 _CHOSEN_CAUSES = ("Suspended", "SpecChanged", "Resized", "Restarted", "DeadlineExceeded")
 
 
-def policy(scene: Scene, status: TrainingJobStatus) -> Policy:
-    spec, checkpoint = scene.job.spec, scene.job.spec.checkpoint
+def policy(snapshot: JobSnapshot, status: TrainingJobStatus) -> Policy:
+    spec, checkpoint = snapshot.job.spec, snapshot.job.spec.checkpoint
     best = checkpoint.best if checkpoint else None
     wish = checkpoint.rollback if checkpoint else None
     return Policy(
-        path=scene.path,
-        every_seconds=interval(scene, status)[0],
+        path=snapshot.path,
+        every_seconds=interval(snapshot, status)[0],
         every_steps=checkpoint.every_steps if checkpoint else None,
         keep=checkpoint.keep if checkpoint else 1,
         best=Best(best.metric, best.mode) if best else None,
         pinned_steps=tuple(checkpoint.pinned_steps) if checkpoint else (),
-        init_from=spec.init_from(scene.job.key.name),
+        init_from=spec.init_from(snapshot.job.key.name),
         rollback=Rollback(wish.step, wish.id) if wish else None,
         adopt=checkpoint.adopt if checkpoint else False,
         notice_signal=spec.notice_signal,
@@ -45,61 +45,65 @@ def policy(scene: Scene, status: TrainingJobStatus) -> Policy:
     )
 
 
-def interval(scene: Scene, status: TrainingJobStatus) -> tuple[float | None, str | None]:
+def interval(snapshot: JobSnapshot, status: TrainingJobStatus) -> tuple[float | None, str | None]:
     """The seconds between timed saves, and that with its reason, for people."""
-    checkpoint = scene.job.spec.checkpoint
+    checkpoint = snapshot.job.spec.checkpoint
     if checkpoint is None:
         return None, None
     if checkpoint.every != "auto":
         return checkpoint.every_seconds, f"{checkpoint.every}: set in the spec"
-    tally = scene.records.tally if scene.attempt else Tally()
-    if tally.last_save_seconds is None and not _has_begun_to_save(scene, status):
+    save_metrics = snapshot.records.save_metrics if snapshot.attempt else SaveMetrics()
+    if save_metrics.last_save_seconds is None and not _has_begun_to_save(snapshot, status):
         seconds, why = FIRST_SAVE_SECONDS, "the first save comes early, to prove that saving works"
     else:
-        seconds, why = automatic_interval(tally, _seconds_between_losses(scene, status))
+        seconds, why = automatic_interval(save_metrics, _seconds_between_losses(snapshot, status))
     duration = f"{seconds:.0f}s" if seconds < 60 else f"{seconds / 60:.0f}m"
     return seconds, f"{duration}: {why}"
 
 
-def automatic_interval(tally: Tally, seconds_between_losses: float) -> tuple[float, str]:
+def automatic_interval(
+    save_metrics: SaveMetrics, seconds_between_losses: float
+) -> tuple[float, str]:
     """Return Young and Daly's balance between what saves cost and what losses cost, and why."""
     expected = f"an unannounced loss is expected every {_roughly(seconds_between_losses)}"
     longest = seconds_between_losses / LEAST_SAVES_BETWEEN_LOSSES
-    if tally.last_save_seconds is None or tally.last_stall_seconds is None:
+    if save_metrics.last_save_seconds is None or save_metrics.last_stall_seconds is None:
         return UNMEASURED_INTERVAL_SECONDS, "no save has been measured yet"
-    balanced = math.sqrt(2 * tally.last_stall_seconds * seconds_between_losses)
+    balanced = math.sqrt(2 * save_metrics.last_stall_seconds * seconds_between_losses)
     least = min(USUAL_LEAST_SECONDS, seconds_between_losses / 10)
     wanted = min(max(balanced, least), LADDER_SECONDS[-1])
-    why = f"a save stalls training for {formatting.span(tally.last_stall_seconds)}, and {expected}"
-    if (affordable := tally.last_save_seconds / MAX_SAVING_SHARE) > wanted:
+    stall = formatting.span(save_metrics.last_stall_seconds)
+    why = f"a save stalls training for {stall}, and {expected}"
+    if (affordable := save_metrics.last_save_seconds / MAX_SAVING_SHARE) > wanted:
         wanted = affordable
-        why = (
-            f"a save takes {formatting.span(tally.last_save_seconds)}, and may take 5% of the time"
-        )
+        duration = formatting.span(save_metrics.last_save_seconds)
+        why = f"a save takes {duration}, and may take 5% of the time"
     if wanted > longest:
         # Never so often that one save has to wait for another.
-        wanted, why = max(longest, tally.last_save_seconds), expected
+        wanted, why = max(longest, save_metrics.last_save_seconds), expected
     rounded = next((s for s in LADDER_SECONDS if s >= wanted), 1800 * math.ceil(wanted / 1800))
     return float(rounded), why
 
 
-def _has_begun_to_save(scene: Scene, status: TrainingJobStatus) -> bool:
+def _has_begun_to_save(snapshot: JobSnapshot, status: TrainingJobStatus) -> bool:
     """Return whether a save is under way. A slow one must not have others queue behind it."""
-    rounds, ledger = scene.records.rounds, scene.records.ledger
-    if status.phase != "Running" or rounds is None or ledger is None:
+    rounds, checkpoint_state = snapshot.records.rounds, snapshot.records.checkpoint_state
+    if status.phase != "Running" or rounds is None or checkpoint_state is None:
         return False
-    settled = ledger.last.save.step if ledger.last else -1
+    settled = checkpoint_state.last.save.step if checkpoint_state.last else -1
     decided = any(decision.saves and decision.step > settled for decision in rounds.decisions)
-    return decided or any(report.saves_begun > ledger.settled for report in scene.reports)
+    return decided or any(
+        report.saves_begun > checkpoint_state.settled for report in snapshot.reports
+    )
 
 
-def _seconds_between_losses(scene: Scene, status: TrainingJobStatus) -> float:
+def _seconds_between_losses(snapshot: JobSnapshot, status: TrainingJobStatus) -> float:
     """Return how long the job is expected to train between two ends that cost it steps.
 
     That is the shortest of the means over its last loss, its last two, and so on. So it falls at
     once when losses become frequent, and rises again with every second that passes without one.
     """
-    trained = goodput.seconds_trained(scene, status) if status.phase == "Running" else 0.0
+    trained = goodput.seconds_trained(snapshot, status) if status.phase == "Running" else 0.0
     means, losses = [], 0
     for end in reversed(status.history):
         if end.steps_lost and end.cause not in _CHOSEN_CAUSES and end.training_seconds:

@@ -17,55 +17,55 @@ from laststep_operator.api.status import TrainingJobStatus
 from laststep_operator.plan.actions import Action, CloseGroup, DeleteGroup, DropPod
 from laststep_operator.plan.objects import Group, Pod
 from laststep_operator.plan.pods import placement_state
-from laststep_operator.plan.snapshot import Scene
+from laststep_operator.plan.snapshot import JobSnapshot
 
 # For a pod to end after its grace period, and for Kueue to notice that a group has.
 OVERDUE_SECONDS = 120.0
 
 
-def current(scene: Scene, status: TrainingJobStatus) -> str:
+def current(snapshot: JobSnapshot, status: TrainingJobStatus) -> str:
     """The name of the group that new pods join. Empty for a job that is no gang."""
-    spec = scene.job.spec
+    spec = snapshot.job.spec
     if spec.gang is None:
         return ""
     if not spec.in_kueue:
-        return _name(scene)
-    ours = _by_group(pod for pod in scene.pods.values() if pod.revision == spec.revision)
-    sound = [group for group, pods in ours.items() if _can_be_filled(scene, pods)]
+        return _name(snapshot)
+    ours = _by_group(pod for pod in snapshot.pods.values() if pod.revision == spec.revision)
+    sound = [group for group, pods in ours.items() if _can_be_filled(snapshot, pods)]
     if sound:
         return max(sound, key=lambda g: (max(pod.created for pod in ours[g]), g.name)).name
-    taken = {group.name for group in _by_group(scene.all_pods)}
-    names = (_name(scene, status.attempts, status.failures, n) for n in itertools.count())
+    taken = {group.name for group in _by_group(snapshot.all_pods)}
+    names = (_name(snapshot, status.attempts, status.failures, n) for n in itertools.count())
     return next(name for name in names if name not in taken)
 
 
-def room(scene: Scene, name: str) -> int | None:
+def room(snapshot: JobSnapshot, name: str) -> int | None:
     """How many more pods the group takes now, if there is a limit."""
-    if not scene.job.spec.in_kueue:
+    if not snapshot.job.spec.in_kueue:
         return None
-    pods = _by_group(scene.pods.values()).get(Group("Kueue", name), [])
-    return max(scene.job.spec.workers - sum(map(_keeps_its_place, pods)), 0)
+    pods = _by_group(snapshot.pods.values()).get(Group("Kueue", name), [])
+    return max(snapshot.job.spec.workers - sum(map(_keeps_its_place, pods)), 0)
 
 
-def tidy(scene: Scene, status: TrainingJobStatus) -> list[Action]:
+def tidy(snapshot: JobSnapshot, status: TrainingJobStatus) -> list[Action]:
     """Gives back the quota of groups that the job no longer wants."""
     if status.phase == "Running":
         return []
-    actions = abandoned([pod for pod in scene.all_pods if pod.uid not in scene.pods])
-    groups = _by_group(scene.pods.values())
-    wanted = current(scene, status) if groups else ""
-    resting = status.phase == "Suspended" or placement_state.retry_time(scene, status)
+    actions = abandoned([pod for pod in snapshot.all_pods if pod.uid not in snapshot.pods])
+    groups = _by_group(snapshot.pods.values())
+    wanted = current(snapshot, status) if groups else ""
+    resting = status.phase == "Suspended" or placement_state.retry_time(snapshot, status)
     for group, pods in groups.items():
         held = [pod for pod in pods if _is_held(pod)]
         if group.kind != "Kueue":
             if group.name != wanted and not status.completion_time:
                 actions.append(DeleteGroup(group))
         elif held and status.completion_time:
-            actions += _wind_up(scene, group, held, status.completion_time.timestamp())
+            actions += _wind_up(snapshot, group, held, status.completion_time.timestamp())
         elif held and (resting or group.name != wanted):
             actions.append(DeleteGroup(group))
         else:
-            actions += [DropPod(pod.name, pod.uid) for pod in held if _is_lost(scene, pod)]
+            actions += [DropPod(pod.name, pod.uid) for pod in held if _is_lost(snapshot, pod)]
     return actions
 
 
@@ -78,17 +78,19 @@ def abandoned(pods: Sequence[Pod]) -> list[Action]:
     ]
 
 
-def next_change(scene: Scene, status: TrainingJobStatus) -> float | None:
+def next_change(snapshot: JobSnapshot, status: TrainingJobStatus) -> float | None:
     """In how many seconds a finished job stops waiting for Kueue to let go by itself."""
-    if not status.completion_time or not any(map(_is_held, scene.pods.values())):
+    if not status.completion_time or not any(map(_is_held, snapshot.pods.values())):
         return None
-    left = status.completion_time.timestamp() + OVERDUE_SECONDS - scene.now
+    left = status.completion_time.timestamp() + OVERDUE_SECONDS - snapshot.now
     return left if left > 0 else None
 
 
-def _wind_up(scene: Scene, group: Group, held: list[Pod], finished_at: float) -> list[Action]:
+def _wind_up(
+    snapshot: JobSnapshot, group: Group, held: list[Pod], finished_at: float
+) -> list[Action]:
     """Kueue deletes a Workload's pods with it, and their logs. So that is the last resort."""
-    if scene.now >= finished_at + OVERDUE_SECONDS:
+    if snapshot.now >= finished_at + OVERDUE_SECONDS:
         return [DeleteGroup(group)]
     if any(pod.claim and pod.claim.final for pod in held):
         return []
@@ -96,11 +98,11 @@ def _wind_up(scene: Scene, group: Group, held: list[Pod], finished_at: float) ->
     return [CloseGroup(keeper.name, keeper.uid)]
 
 
-def _can_be_filled(scene: Scene, pods: list[Pod]) -> bool:
+def _can_be_filled(snapshot: JobSnapshot, pods: list[Pod]) -> bool:
     claims = [pod.claim for pod in pods if pod.claim]
     if claims and (any(c.final for c in claims) or not any(c.held for c in claims)):
         return False
-    return not any(_has_succeeded(pod) or _is_overdue(scene, pod) for pod in pods)
+    return not any(_has_succeeded(pod) or _is_overdue(snapshot, pod) for pod in pods)
 
 
 def _is_held(pod: Pod) -> bool:
@@ -116,17 +118,17 @@ def _has_succeeded(pod: Pod) -> bool:
     return pod.finished and pod.termination is not None and pod.termination.exit_code == 0
 
 
-def _is_lost(scene: Scene, pod: Pod) -> bool:
+def _is_lost(snapshot: JobSnapshot, pod: Pod) -> bool:
     """Only Kubernetes' own verdict counts: until then it would put the replacement right there."""
-    node = scene.nodes.get(pod.node or "")
+    node = snapshot.nodes.get(pod.node or "")
     barred = node is None or not node.ready
-    return pod.deleting and not pod.finished and barred and scene.is_on_dead_node(pod)
+    return pod.deleting and not pod.finished and barred and snapshot.is_on_dead_node(pod)
 
 
-def _is_overdue(scene: Scene, pod: Pod) -> bool:
+def _is_overdue(snapshot: JobSnapshot, pod: Pod) -> bool:
     """It was deleted and does not end, as with a process that hangs in a GPU's driver."""
     deadlines = [notice.deadline for notice in pod.notices if notice.deadline is not None]
-    late = any(scene.now > deadline + OVERDUE_SECONDS for deadline in deadlines)
+    late = any(snapshot.now > deadline + OVERDUE_SECONDS for deadline in deadlines)
     return late and _keeps_its_place(pod)
 
 
@@ -138,6 +140,6 @@ def _by_group(pods: Iterable[Pod]) -> dict[Group, list[Pod]]:
     return groups
 
 
-def _name(scene: Scene, *serial: int) -> str:
-    seed = f"{scene.job.uid}/{scene.job.spec.revision}/{serial}"
-    return f"{scene.stem}-{hashlib.sha256(seed.encode()).hexdigest()[:8]}"
+def _name(snapshot: JobSnapshot, *serial: int) -> str:
+    seed = f"{snapshot.job.uid}/{snapshot.job.spec.revision}/{serial}"
+    return f"{snapshot.stem}-{hashlib.sha256(seed.encode()).hexdigest()[:8]}"

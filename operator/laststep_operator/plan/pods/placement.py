@@ -15,8 +15,8 @@ from laststep_operator.plan import formatting
 from laststep_operator.plan.actions import Event
 from laststep_operator.plan.objects import Pod
 from laststep_operator.plan.pods import elastic, placement_state
-from laststep_operator.plan.pods.pod_set import Roster
-from laststep_operator.plan.snapshot import Scene, moment
+from laststep_operator.plan.pods.pod_set import PodSet
+from laststep_operator.plan.snapshot import JobSnapshot, moment
 from laststep_operator.plan.status import conditions
 from laststep_operator.plan.status.conditions import RELEASED
 
@@ -28,58 +28,62 @@ SLOW_POD_TIMEOUTS = 4
 LEAST_SLOW_POD_SECONDS = 3600.0
 
 
-def observe(scene: Scene, status: TrainingJobStatus, pods: Roster) -> TrainingJobStatus:
+def observe(snapshot: JobSnapshot, status: TrainingJobStatus, pods: PodSet) -> TrainingJobStatus:
     """`pods` are the workers between attempts, and the spares during one."""
     if not (status.placement or pods.absent):
         return status
     running = status.phase == "Running"
     old = status.placement or Placement()
-    if old.spares != running or _is_handing_over(scene, running):
+    if old.spares != running or _is_handing_over(snapshot, running):
         old = Placement(waiting_since=old.waiting_since)
     wait = Placement(
         spares=running,
-        waiting_since=_waiting_since(scene, old, pods),
-        holding_since=_holding_since(scene, old, pods, running),
+        waiting_since=_waiting_since(snapshot, old, pods),
+        holding_since=_holding_since(snapshot, old, pods, running),
         releases=old.releases if pods.absent else 0,
         # A change of the spec may be the cure.
-        retry_time=old.retry_time if scene.job.generation == status.observed_generation else None,
+        retry_time=old.retry_time
+        if snapshot.job.generation == status.observed_generation
+        else None,
     )
     status = _with(status, wait)
-    if wait.retry_time and not placement_state.retry_time(scene, status):
+    if wait.retry_time and not placement_state.retry_time(snapshot, status):
         status = _with(status, wait.model_copy(update={"retry_time": None}))
-    due = placement_state.release_time(scene, status)
-    if due is not None and scene.now >= due and _is_stranded(scene, pods, running):
-        return _release(scene, status, wait, pods)
+    due = placement_state.release_time(snapshot, status)
+    if due is not None and snapshot.now >= due and _is_stranded(snapshot, pods, running):
+        return _release(snapshot, status, wait, pods)
     return status
 
 
-def settle(scene: Scene, status: TrainingJobStatus) -> TrainingJobStatus:
+def settle(snapshot: JobSnapshot, status: TrainingJobStatus) -> TrainingJobStatus:
     """At the end of every pass."""
     if status.placement and (status.phase == "Suspended" or status.completion_time):
         status = _with(status, Placement())
     released = any((each.type, each.status) == (RELEASED, "True") for each in status.conditions)
-    if released and not placement_state.retry_time(scene, status):
-        return conditions.with_condition(status, scene.now, RELEASED, False, "PauseOver")
+    if released and not placement_state.retry_time(snapshot, status):
+        return conditions.with_condition(status, snapshot.now, RELEASED, False, "PauseOver")
     return status
 
 
-def next_change(scene: Scene, status: TrainingJobStatus) -> float | None:
+def next_change(snapshot: JobSnapshot, status: TrainingJobStatus) -> float | None:
     """In how many seconds one of the clocks runs out."""
     clocks = placement_state.fallback_time, placement_state.release_time, placement_state.retry_time
-    left = [due - scene.now for clock in clocks if (due := clock(scene, status))]
+    left = [due - snapshot.now for clock in clocks if (due := clock(snapshot, status))]
     return min((seconds for seconds in left if seconds > 0), default=None)
 
 
-def events(scene: Scene, status: TrainingJobStatus) -> Iterator[Event]:
-    if (until := placement_state.retry_time(scene, status)) and (
+def events(snapshot: JobSnapshot, status: TrainingJobStatus) -> Iterator[Event]:
+    if (until := placement_state.retry_time(snapshot, status)) and (
         released := status.condition(RELEASED)
     ):
         yield Event(f"released/{until}", "Released", released.message, "Warning")
-    if (fallback := scene.job.spec.fallback) and placement_state.is_falling_back(scene, status):
+    if (fallback := snapshot.job.spec.fallback) and placement_state.is_falling_back(
+        snapshot, status
+    ):
         assert status.placement
         message = f"A pod has found no node for {fallback.after}, and may now use the fallback's"
         yield Event(f"fallback/{status.placement.waiting_since}", "FallingBack", message)
-    in_kueue = (pod for pod in scene.pods.values() if pod.group and pod.group.kind == "Kueue")
+    in_kueue = (pod for pod in snapshot.pods.values() if pod.group and pod.group.kind == "Kueue")
     if ignored := next((pod.group for pod in in_kueue if pod.claim is None), None):
         message = (
             "Kueue has not taken the job's pods, so they wait in no queue: "
@@ -88,73 +92,75 @@ def events(scene: Scene, status: TrainingJobStatus) -> Iterator[Event]:
         yield Event(f"unqueued/{ignored.name}", "NotQueued", message, "Warning")
 
 
-def _waiting_since(scene: Scene, old: Placement, pods: Roster) -> datetime | None:
+def _waiting_since(snapshot: JobSnapshot, old: Placement, pods: PodSet) -> datetime | None:
     """It outlasts the pods: a waiting one is replaced, by a release among other things."""
     absent = [pods.chosen.get(worker) for worker in pods.absent]
-    if scene.job.spec.fallback is None or all(pod and pod.node for pod in absent):
+    if snapshot.job.spec.fallback is None or all(pod and pod.node for pod in absent):
         return None
     turned_away = any(pod and not pod.node and pod.blocker and not pod.gated for pod in absent)
-    return old.waiting_since or (moment(math.ceil(scene.now)) if turned_away else None)
+    return old.waiting_since or (moment(math.ceil(snapshot.now)) if turned_away else None)
 
 
-def _holding_since(scene: Scene, old: Placement, pods: Roster, running: bool) -> datetime | None:
-    if _is_stranded(scene, pods, running):
-        return old.holding_since or moment(math.ceil(scene.now))
+def _holding_since(
+    snapshot: JobSnapshot, old: Placement, pods: PodSet, running: bool
+) -> datetime | None:
+    if _is_stranded(snapshot, pods, running):
+        return old.holding_since or moment(math.ceil(snapshot.now))
     starting = (pods.chosen[worker] for worker in pods.absent if worker in pods.chosen)
-    unproven = any(scene.now - pod.created < UNPROVEN_SECONDS for pod in starting)
+    unproven = any(snapshot.now - pod.created < UNPROVEN_SECONDS for pod in starting)
     return old.holding_since if unproven and _held(pods) else None
 
 
-def _is_stranded(scene: Scene, pods: Roster, running: bool) -> bool:
+def _is_stranded(snapshot: JobSnapshot, pods: PodSet, running: bool) -> bool:
     """It holds nodes, but too few of its pods are on their way for it to use any of them.
 
     A pod that is merely slow, with a large image or a long init container, is on its way, unless
     it has long kept others waiting. One without an address is not: its volumes or its network
     cannot be set up.
     """
-    if not (held := _held(pods)) or _is_handing_over(scene, running):
+    if not (held := _held(pods)) or _is_handing_over(snapshot, running):
         return False
     absent = set(pods.absent)
     ready = [pod for pod in held if pod.worker not in absent]
-    idle_since = min((pod.started for pod in ready if pod.started), default=scene.now)
+    idle_since = min((pod.started for pod in ready if pod.started), default=snapshot.now)
     slow = (pod for pod in held if pod.worker in absent and pod.ip and not pod.blocker)
-    usable = len(ready) + sum(not _is_overdue(scene, pod, idle_since) for pod in slow)
-    size = len(scene.members) if running else 0
-    return (elastic.largest(scene.job.spec, size + usable) or 0) <= size
+    usable = len(ready) + sum(not _is_overdue(snapshot, pod, idle_since) for pod in slow)
+    size = len(snapshot.members) if running else 0
+    return (elastic.largest(snapshot.job.spec, size + usable) or 0) <= size
 
 
-def _is_overdue(scene: Scene, pod: Pod, idle_since: float) -> bool:
-    awaited = scene.now - max(pod.placed or scene.now, idle_since)
-    allowed = SLOW_POD_TIMEOUTS * values.seconds(scene.job.spec.placement_timeout)
+def _is_overdue(snapshot: JobSnapshot, pod: Pod, idle_since: float) -> bool:
+    awaited = snapshot.now - max(pod.placed or snapshot.now, idle_since)
+    allowed = SLOW_POD_TIMEOUTS * values.seconds(snapshot.job.spec.placement_timeout)
     return awaited > max(allowed, LEAST_SLOW_POD_SECONDS)
 
 
-def _held(pods: Roster) -> list[Pod]:
+def _held(pods: PodSet) -> list[Pod]:
     return [pod for pod in pods.chosen.values() if pod.node and not pod.termination]
 
 
-def _is_handing_over(scene: Scene, running: bool) -> bool:
+def _is_handing_over(snapshot: JobSnapshot, running: bool) -> bool:
     """It needs spares then, and has a timeout of its own."""
-    return running and any(pod and scene.is_leaving(pod) for pod in scene.members)
+    return running and any(pod and snapshot.is_leaving(pod) for pod in snapshot.members)
 
 
 def _release(
-    scene: Scene, status: TrainingJobStatus, wait: Placement, pods: Roster
+    snapshot: JobSnapshot, status: TrainingJobStatus, wait: Placement, pods: PodSet
 ) -> TrainingJobStatus:
-    timeout = scene.job.spec.placement_timeout
+    timeout = snapshot.job.spec.placement_timeout
     usual = min(FIRST_PAUSE_SECONDS * 2 ** min(wait.releases, 16), values.seconds(timeout))
-    jitter = random.Random(f"{scene.job.uid}/{scene.fresh_token}").uniform(0.5, 1.5)
-    until = math.ceil(scene.now + usual * jitter)
+    jitter = random.Random(f"{snapshot.job.uid}/{snapshot.fresh_token}").uniform(0.5, 1.5)
+    until = math.ceil(snapshot.now + usual * jitter)
     update = {"holding_since": None, "releases": wait.releases + 1, "retry_time": moment(until)}
     held = formatting.count(len(_held(pods)), "spare pod" if wait.spares else "pod")
-    _, obstacle = conditions.why_waiting(scene, status, pods)
+    _, obstacle = conditions.why_waiting(snapshot, status, pods)
     message = (
         f"Let go of {held} that stood idle for {timeout}, to try again after "
-        f"{formatting.span(until - scene.now)}; the obstacle: {obstacle}"
+        f"{formatting.span(until - snapshot.now)}; the obstacle: {obstacle}"
     )
     status = _with(status, wait.model_copy(update=update))
     reason = "IdleSpares" if wait.spares else "PlacementTimeout"
-    return conditions.with_condition(status, scene.now, RELEASED, True, reason, message)
+    return conditions.with_condition(status, snapshot.now, RELEASED, True, reason, message)
 
 
 def _with(status: TrainingJobStatus, wait: Placement) -> TrainingJobStatus:

@@ -12,7 +12,7 @@ from laststep_operator.plan.attempt.outcome import ANSWER_SECONDS, has_crashed
 from laststep_operator.plan.objects import Node, Pod
 from laststep_operator.plan.pods import gang, placement_state
 from laststep_operator.plan.pods.unresponsive import silent_members
-from laststep_operator.plan.snapshot import Scene
+from laststep_operator.plan.snapshot import JobSnapshot
 from laststep_store.schema.records import Attempt
 
 MAX_EXCLUDED_NODES = 50
@@ -25,7 +25,7 @@ UNSCHEDULED_SECONDS = 20.0
 
 
 @dataclass
-class Roster:
+class PodSet:
     chosen: dict[int, Pod] = field(default_factory=dict)
     create: list[CreatePod] = field(default_factory=list)
     delete: list[DeletePod] = field(default_factory=list)
@@ -35,98 +35,103 @@ class Roster:
     """Workers that are ready, and have imported `spec.preload` too."""
 
 
-def roster(scene: Scene, status: TrainingJobStatus) -> Roster:
+def pod_set(snapshot: JobSnapshot, status: TrainingJobStatus) -> PodSet:
     """Between attempts."""
-    wanted = _worker_numbers(scene)
-    if placement_state.retry_time(scene, status):
-        return _released(scene, wanted, scene.pods.values())
-    return _roster(scene, status, wanted, scene.pods.values())
+    wanted = _worker_numbers(snapshot)
+    if placement_state.retry_time(snapshot, status):
+        return _released(snapshot, wanted, snapshot.pods.values())
+    return _roster(snapshot, status, wanted, snapshot.pods.values())
 
 
-def spares(scene: Scene, status: TrainingJobStatus, attempt: Attempt, handover: bool) -> Roster:
+def spares(
+    snapshot: JobSnapshot, status: TrainingJobStatus, attempt: Attempt, handover: bool
+) -> PodSet:
     """Beside a running attempt: pods for the workers that it lacks, and for those that leave."""
-    if scene.job.spec.in_kueue:  # It would delete them as excess.
-        return Roster()
-    silent = silent_members(scene)
+    if snapshot.job.spec.in_kueue:  # It would delete them as excess.
+        return PodSet()
+    silent = silent_members(snapshot)
     members = set(attempt.members)
-    others = [pod for pod in scene.pods.values() if pod.uid not in members]
+    others = [pod for pod in snapshot.pods.values() if pod.uid not in members]
     # A handover that is cut short keeps the replacements that it has.
     replaced = {pod.worker for pod in others if not pod.deleting}
     staying = {
         attempt.worker_at(position)
-        for position, pod in enumerate(scene.members)
-        if not (pod and (handover or pod.worker in replaced) and scene.is_leaving(pod))
+        for position, pod in enumerate(snapshot.members)
+        if not (pod and (handover or pod.worker in replaced) and snapshot.is_leaving(pod))
         and pod not in silent
     }
-    wanted = [worker for worker in _worker_numbers(scene) if worker not in staying]
+    wanted = [worker for worker in _worker_numbers(snapshot) if worker not in staying]
     if not wanted and not others:
-        return Roster()
-    if placement_state.retry_time(scene, status):
-        return _released(scene, wanted, others)
-    return _roster(scene, status, wanted, others, CRASHED_SPARE_SECONDS)
+        return PodSet()
+    if placement_state.retry_time(snapshot, status):
+        return _released(snapshot, wanted, others)
+    return _roster(snapshot, status, wanted, others, CRASHED_SPARE_SECONDS)
 
 
-def _worker_numbers(scene: Scene) -> list[int]:
+def _worker_numbers(snapshot: JobSnapshot) -> list[int]:
     """From 0 up, except that a job which is scaled down while it runs small keeps its members."""
-    spec, attempt = scene.job.spec, scene.attempt
+    spec, attempt = snapshot.job.spec, snapshot.attempt
     kept = attempt.workers[: spec.workers] if attempt and attempt.revision == spec.revision else ()
     unused = sorted(set(range(spec.workers)).difference(kept))
     return sorted([*kept, *unused[: spec.workers - len(kept)]])
 
 
-def _released(scene: Scene, wanted: Sequence[int], pods: Iterable[Pod]) -> Roster:
-    delete = [scene.deletion(pod) for pod in pods if not pod.deleting]
-    return Roster(delete=delete, absent=list(wanted))
+def _released(snapshot: JobSnapshot, wanted: Sequence[int], pods: Iterable[Pod]) -> PodSet:
+    delete = [snapshot.deletion(pod) for pod in pods if not pod.deleting]
+    return PodSet(delete=delete, absent=list(wanted))
 
 
 def _roster(
-    scene: Scene,
+    snapshot: JobSnapshot,
     status: TrainingJobStatus,
     wanted: Sequence[int],
     pods: Iterable[Pod],
     crashed_seconds: float = REFUSED_POD_SECONDS,
-) -> Roster:
-    result, open_places = Roster(), set(wanted)
-    excluded, disliked = _excluded_nodes(scene, status), _disliked_nodes(status)
-    members = set(scene.attempt.members if scene.attempt else ())
-    group, fallback = gang.current(scene, status), placement_state.is_falling_back(scene, status)
-    silent = silent_members(scene)
+) -> PodSet:
+    result, open_places = PodSet(), set(wanted)
+    excluded, disliked = _excluded_nodes(snapshot, status), _disliked_nodes(status)
+    members = set(snapshot.attempt.members if snapshot.attempt else ())
+    group, fallback = (
+        gang.current(snapshot, status),
+        placement_state.is_falling_back(snapshot, status),
+    )
+    silent = silent_members(snapshot)
     for pod in sorted(pods, key=lambda pod: (pod.created, pod.name)):
         if pod.deleting:
             continue
-        rest = crashed_seconds if has_crashed(scene, pod) else REFUSED_POD_SECONDS
+        rest = crashed_seconds if has_crashed(snapshot, pod) else REFUSED_POD_SECONDS
         just_refused = (
             pod.termination is not None
             and pod.uid not in members
-            and scene.now - pod.created < rest
+            and snapshot.now - pod.created < rest
         )
-        fit = just_refused or _is_fit(scene, status, pod, excluded, disliked)
+        fit = just_refused or _is_fit(snapshot, status, pod, excluded, disliked)
         if fit and pod in silent:
             continue
-        if fit and _is_current(scene, pod, group, fallback) and pod.worker in open_places:
+        if fit and _is_current(snapshot, pod, group, fallback) and pod.worker in open_places:
             open_places.remove(pod.worker)
             result.chosen[pod.worker] = pod
         else:
-            result.delete.append(scene.deletion(pod))
-    shunned = frozenset([*disliked, *(pod.node for pod in rejected(scene) + silent if pod.node)])
-    taken = {pod.name for pod in scene.all_pods}
+            result.delete.append(snapshot.deletion(pod))
+    shunned = frozenset([*disliked, *(pod.node for pod in rejected(snapshot) + silent if pod.node)])
+    taken = {pod.name for pod in snapshot.all_pods}
     for worker in wanted:
         if worker not in result.chosen:
-            name = _pod_name(scene, status, worker, taken)
+            name = _pod_name(snapshot, status, worker, taken)
             result.create.append(CreatePod(name, worker, excluded, shunned, fallback, group))
-        if worker not in result.chosen or not _is_ready(scene, result.chosen[worker]):
+        if worker not in result.chosen or not _is_ready(snapshot, result.chosen[worker]):
             result.absent.append(worker)
-        elif not _is_warming(scene, result.chosen[worker]):
+        elif not _is_warming(snapshot, result.chosen[worker]):
             result.warm.append(worker)
-    result.create = result.create[: gang.room(scene, group)]
+    result.create = result.create[: gang.room(snapshot, group)]
     return result
 
 
-def rejected(scene: Scene) -> list[Pod]:
+def rejected(snapshot: JobSnapshot) -> list[Pod]:
     """Pods that their kubelet refused to run."""
     return [
         pod
-        for pod in scene.pods.values()
+        for pod in snapshot.pods.values()
         if pod.termination
         and pod.termination.disrupted
         and pod.termination.exit_code is None
@@ -135,38 +140,42 @@ def rejected(scene: Scene) -> list[Pod]:
 
 
 def _is_fit(
-    scene: Scene,
+    snapshot: JobSnapshot,
     status: TrainingJobStatus,
     pod: Pod,
     excluded: frozenset[str],
     disliked: dict[str, float],
 ) -> bool:
-    if pod.termination or pod.revision != scene.job.spec.revision or scene.is_on_dead_node(pod):
+    if (
+        pod.termination
+        or pod.revision != snapshot.job.spec.revision
+        or snapshot.is_on_dead_node(pod)
+    ):
         return False
-    if scene.is_leaving(pod):
+    if snapshot.is_leaving(pod):
         return False
     if pod.node is None:
         # A pod's affinity cannot be changed, and the node that it shuns may be the only one left.
-        return pod.excluded_nodes <= excluded or scene.now - pod.created < UNSCHEDULED_SECONDS
+        return pod.excluded_nodes <= excluded or snapshot.now - pod.created < UNSCHEDULED_SECONDS
     # One that was put there in spite of the dislike stays: there is nowhere else.
     if pod.created < disliked.get(pod.node, 0):
         return False
-    return not _is_stuck(scene, status, pod)
+    return not _is_stuck(snapshot, status, pod)
 
 
-def _is_current(scene: Scene, pod: Pod, group: str, falling_back: bool) -> bool:
+def _is_current(snapshot: JobSnapshot, pod: Pod, group: str, falling_back: bool) -> bool:
     """A pod that has a node keeps it, and one that may use the fallback never loses that right."""
     if pod.group and pod.group.name != group:
         return False
     if pod.node or not (pod.fallback or falling_back):
         return True
-    fallback = scene.job.spec.fallback
+    fallback = snapshot.job.spec.fallback
     return fallback is not None and pod.fallback == fallback.digest
 
 
-def _is_stuck(scene: Scene, status: TrainingJobStatus, pod: Pod) -> bool:
+def _is_stuck(snapshot: JobSnapshot, status: TrainingJobStatus, pod: Pod) -> bool:
     """It has long failed to end the ranks of an attempt that is over."""
-    attempt, report = scene.attempt, scene.records.reports.get(pod.uid)
+    attempt, report = snapshot.attempt, snapshot.records.reports.get(pod.uid)
     if attempt is None or report is None or report.launcher is None:
         return False
     if pod.uid in attempt.members:
@@ -175,46 +184,46 @@ def _is_stuck(scene: Scene, status: TrainingJobStatus, pod: Pod) -> bool:
     else:  # The job has gone on smaller, without it.
         since = status.history[-1].time.timestamp() if status.history else None
         behind = report.launcher.running
-    return behind and since is not None and scene.now - since > 2 * ANSWER_SECONDS
+    return behind and since is not None and snapshot.now - since > 2 * ANSWER_SECONDS
 
 
-def _is_ready(scene: Scene, pod: Pod) -> bool:
+def _is_ready(snapshot: JobSnapshot, pod: Pod) -> bool:
     """Its old ranks are gone, and it has heard of the last attempt, so its port is fresh."""
-    report = scene.records.reports.get(pod.uid)
-    if not (pod.ip and pod.uid in scene.records.alive and report and report.attached):
+    report = snapshot.records.reports.get(pod.uid)
+    if not (pod.ip and pod.uid in snapshot.records.alive and report and report.attached):
         return False
     launcher = report.launcher
     if launcher is None or launcher.running or pod.termination:
         return False
-    return scene.attempt is None or launcher.token == scene.attempt.token
+    return snapshot.attempt is None or launcher.token == snapshot.attempt.token
 
 
-def _is_warming(scene: Scene, pod: Pod) -> bool:
-    launcher = scene.records.reports[pod.uid].launcher
+def _is_warming(snapshot: JobSnapshot, pod: Pod) -> bool:
+    launcher = snapshot.records.reports[pod.uid].launcher
     return launcher is not None and launcher.warming
 
 
-def _excluded_nodes(scene: Scene, status: TrainingJobStatus) -> frozenset[str]:
+def _excluded_nodes(snapshot: JobSnapshot, status: TrainingJobStatus) -> frozenset[str]:
     """As few as will do: Karpenter provisions nothing for a pod that excludes a node by name."""
-    pods = scene.pods.values()
+    pods = snapshot.pods.values()
     met = {pod.node for pod in pods} | {end.node for end in status.history}
     met |= {name for pod in pods for name in pod.excluded_nodes}
     # The scheduler takes a dead node for a good one for almost a minute.
-    dead = {pod.node for pod in pods if scene.is_on_dead_node(pod)}
+    dead = {pod.node for pod in pods if snapshot.is_on_dead_node(pod)}
     names = [
         node.name
-        for node in scene.nodes.values()
+        for node in snapshot.nodes.values()
         if node.name in met
         and (node.name in dead or any(not notice.hint for notice in node.notices))
-        and _would_be_scheduled_on(scene, node)
+        and _would_be_scheduled_on(snapshot, node)
     ]
     return frozenset(sorted(names)[:MAX_EXCLUDED_NODES])
 
 
-def _would_be_scheduled_on(scene: Scene, node: Node) -> bool:
-    tolerations = scene.job.spec.template["spec"].get("tolerations", [])
+def _would_be_scheduled_on(snapshot: JobSnapshot, node: Node) -> bool:
+    tolerations = snapshot.job.spec.template["spec"].get("tolerations", [])
     tolerated = {toleration.get("key", "") for toleration in tolerations}
-    if fallback := scene.job.spec.fallback:
+    if fallback := snapshot.job.spec.fallback:
         tolerated |= {toleration.key or "" for toleration in fallback.tolerations}
     return "" in tolerated or node.barring_taints <= tolerated
 
@@ -228,11 +237,13 @@ def _disliked_nodes(status: TrainingJobStatus) -> dict[str, float]:
     return {n: time.timestamp() for n, time in failed if counts[n] >= FAILURES_TO_AVOID_A_NODE}
 
 
-def _pod_name(scene: Scene, status: TrainingJobStatus, worker: int, taken: set[str]) -> str:
+def _pod_name(
+    snapshot: JobSnapshot, status: TrainingJobStatus, worker: int, taken: set[str]
+) -> str:
     """The same on every pass until the pod is seen, so that it is created once."""
     for spare in itertools.count():
-        seed = f"{scene.job.uid}/{status.attempts}/{status.failures}/{worker}/{spare}"
-        name = f"{scene.stem}-{worker}-{hashlib.sha256(seed.encode()).hexdigest()[:5]}"
+        seed = f"{snapshot.job.uid}/{status.attempts}/{status.failures}/{worker}/{spare}"
+        name = f"{snapshot.stem}-{worker}-{hashlib.sha256(seed.encode()).hexdigest()[:5]}"
         if name not in taken:
             break
     return name

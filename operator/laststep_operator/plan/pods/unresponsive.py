@@ -5,7 +5,7 @@ answers before the replacement is ready.
 """
 
 from laststep_operator.plan.objects import Pod
-from laststep_operator.plan.snapshot import Scene
+from laststep_operator.plan.snapshot import JobSnapshot
 
 # A live sidecar says within milliseconds that it has heard of an attempt's end.
 QUIET_SECONDS = 2.0
@@ -13,15 +13,15 @@ QUIET_SECONDS = 2.0
 MAX_SILENT = 4
 
 
-def silent_members(scene: Scene) -> list[Pod]:
-    attempt = scene.attempt
-    if attempt is None or attempt.ending_since is None or scene.job.spec.gang:
+def silent_members(snapshot: JobSnapshot) -> list[Pod]:
+    attempt = snapshot.attempt
+    if attempt is None or attempt.ending_since is None or snapshot.job.spec.gang:
         return []
-    overdue = attempt.stage == "ending" and not seconds_to_answer(scene)
+    overdue = attempt.stage == "ending" and not seconds_to_answer(snapshot)
     quiet = [
         pod
-        for pod, report in zip(scene.members, scene.reports, strict=True)
-        if pod and (scene.has_lapsed(pod.uid) or (overdue and not report.ending))
+        for pod, report in zip(snapshot.members, snapshot.reports, strict=True)
+        if pod and (snapshot.has_lapsed(pod.uid) or (overdue and not report.ending))
     ]
     if len(quiet) > min(MAX_SILENT, len(attempt.members) / 2):
         return []
@@ -29,9 +29,9 @@ def silent_members(scene: Scene) -> list[Pod]:
     return [pod for pod in quiet if not (pod.termination or pod.blocker or pod.deleting)]
 
 
-def seconds_to_answer(scene: Scene) -> float | None:
+def seconds_to_answer(snapshot: JobSnapshot) -> float | None:
     """How much longer the members have before they count as silent."""
-    attempt = scene.attempt
+    attempt = snapshot.attempt
     if attempt is None or attempt.stage != "ending" or attempt.ending_since is None:
         return None
-    return max(attempt.ending_since + QUIET_SECONDS - scene.now, 0) or None
+    return max(attempt.ending_since + QUIET_SECONDS - snapshot.now, 0) or None

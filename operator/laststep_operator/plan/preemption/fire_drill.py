@@ -14,44 +14,44 @@ from laststep_operator.api.status import TrainingJobStatus
 from laststep_operator.plan import formatting
 from laststep_operator.plan.actions import DeletePod, Event, Plan
 from laststep_operator.plan.objects import Node
-from laststep_operator.plan.snapshot import Scene
+from laststep_operator.plan.snapshot import JobSnapshot
 from laststep_operator.plan.status import progress
 from laststep_store.schema.records import Request
 
 
-def strike(scene: Scene, status: TrainingJobStatus) -> DeletePod | None:
+def strike(snapshot: JobSnapshot, status: TrainingJobStatus) -> DeletePod | None:
     """The annotation names a pod rather than a worker, so that it cannot hit the replacement."""
-    if (order := _order(scene, status)) is None:
+    if (order := _order(snapshot, status)) is None:
         return None
     name, _, notice = " ".join(order.split()).partition(" ")
-    pod = next((pod for pod in scene.pods.values() if pod.name == name), None)
+    pod = next((pod for pod in snapshot.pods.values() if pod.name == name), None)
     if pod is None or pod.deleting or (notice and not values.is_duration(notice)):
         return None
-    usual = scene.nodes.get(pod.node or "", Node("")).usual_notice_seconds
-    seconds = min(values.seconds(notice) if notice else usual, scene.grace_seconds)
+    usual = snapshot.nodes.get(pod.node or "", Node("")).usual_notice_seconds
+    seconds = min(values.seconds(notice) if notice else usual, snapshot.grace_seconds)
     # With no grace at all the pod would vanish from the API server, and its processes run on.
     return DeletePod(pod.name, pod.uid, max(math.ceil(seconds), 1))
 
 
-def save_request(scene: Scene, status: TrainingJobStatus) -> Request | None:
+def save_request(snapshot: JobSnapshot, status: TrainingJobStatus) -> Request | None:
     """Return the request for the save that precedes a drill, until that save is committed."""
-    deletion, attempt, rounds = strike(scene, status), scene.attempt, scene.records.rounds
-    if not (deletion and attempt and scene.path and status.phase == "Running"):
+    deletion, attempt, rounds = strike(snapshot, status), snapshot.attempt, snapshot.records.rounds
+    if not (deletion and attempt and snapshot.path and status.phase == "Running"):
         return None
-    if rounds is None or rounds.gate != "open" or progress.has_committed_end(scene):
+    if rounds is None or rounds.gate != "open" or progress.has_committed_end(snapshot):
         return None
     digest = hashlib.sha256(f"{attempt.token}/{deletion.uid}".encode()).hexdigest()[:32]
-    if progress.has_saved_for(scene, digest):
+    if progress.has_saved_for(snapshot, digest):
         return None
     return Request(digest, "manual", attempt.token)
 
 
-def carry_out(scene: Scene, result: Plan) -> None:
-    if (order := _order(scene, scene.job.status)) is None:
+def carry_out(snapshot: JobSnapshot, result: Plan) -> None:
+    if (order := _order(snapshot, snapshot.job.status)) is None:
         return
-    if save_request(scene, result.status):
+    if save_request(snapshot, result.status):
         return
-    if deletion := strike(scene, result.status):
+    if deletion := strike(snapshot, result.status):
         notice = formatting.span(deletion.grace_seconds or 0)
         result.actions.append(deletion)
         message = f"A fire drill takes {deletion.name} away, with a notice of {notice}"
@@ -62,7 +62,7 @@ def carry_out(scene: Scene, result: Plan) -> None:
         result.events.append(Event(f"drill/{order}", "FireDrill", message, "Warning"))
 
 
-def _order(scene: Scene, status: TrainingJobStatus) -> str | None:
-    order = scene.job.commands.get(PREEMPT)
-    is_new = order != status.commands_done.get(PREEMPT) and scene.job.status.observed_generation
+def _order(snapshot: JobSnapshot, status: TrainingJobStatus) -> str | None:
+    order = snapshot.job.commands.get(PREEMPT)
+    is_new = order != status.commands_done.get(PREEMPT) and snapshot.job.status.observed_generation
     return order if is_new else None

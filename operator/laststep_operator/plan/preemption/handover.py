@@ -9,8 +9,8 @@ from dataclasses import replace
 from laststep_operator.api import values
 from laststep_operator.api.spec import TrainingJobSpec
 from laststep_operator.plan.pods import elastic
-from laststep_operator.plan.pods.pod_set import Roster
-from laststep_operator.plan.snapshot import Scene
+from laststep_operator.plan.pods.pod_set import PodSet
+from laststep_operator.plan.snapshot import JobSnapshot
 from laststep_store.schema.records import Request
 
 # Steps and saves vary, clocks differ, and a notice reaches us a little late.
@@ -29,49 +29,57 @@ def is_enabled(spec: TrainingJobSpec) -> bool:
     return wanted and spec.checkpoint is not None and not spec.in_kueue
 
 
-def is_possible(scene: Scene) -> bool:
+def is_possible(snapshot: JobSnapshot) -> bool:
     """Whether the running attempt can go on in spite of its notices."""
-    rounds = scene.records.rounds
+    rounds = snapshot.records.rounds
     training = rounds is not None and rounds.gate == "open"
     return (
-        is_enabled(scene.job.spec)
+        is_enabled(snapshot.job.spec)
         and training
-        and all(pod and not pod.termination for pod in scene.members)
-        and not any(n.urgent for pod in scene.members if pod for n in scene.notices(pod))
+        and all(pod and not pod.termination for pod in snapshot.members)
+        and not any(n.urgent for pod in snapshot.members if pod for n in snapshot.notices(pod))
     )
 
 
-def timed(scene: Scene, notice: Request, spares: Roster) -> Request:
+def timed(snapshot: JobSnapshot, notice: Request, spares: PodSet) -> Request:
     """The notice's request, which interrupts once it is time to switch."""
-    switch_at = _latest_switch(scene, notice)
-    if scene.now >= switch_at or _is_covered(scene, spares) or _is_in_the_way(scene, spares):
+    switch_at = _latest_switch(snapshot, notice)
+    if (
+        snapshot.now >= switch_at
+        or _is_covered(snapshot, spares)
+        or _is_in_the_way(snapshot, spares)
+    ):
         return replace(notice, interrupts=True, switch_at=None, terminating=())
-    terminating = [p.uid for p in scene.members if p and (p.notices or scene.got_sigterm(p.uid))]
+    terminating = [
+        p.uid for p in snapshot.members if p and (p.notices or snapshot.got_sigterm(p.uid))
+    ]
     return replace(notice, interrupts=False, switch_at=switch_at, terminating=tuple(terminating))
 
 
-def seconds_to_save(scene: Scene) -> float:
+def seconds_to_save(snapshot: JobSnapshot) -> float:
     # The handover's first save may still be under way, and does not give way to the second.
-    needed = 2 * (scene.step_seconds or 0.0) + 2 * (scene.records.tally.last_save_seconds or 0.0)
+    needed = 2 * (snapshot.step_seconds or 0.0) + 2 * (
+        snapshot.records.save_metrics.last_save_seconds or 0.0
+    )
     return SAFETY_FACTOR * needed + SAFETY_SECONDS
 
 
-def _latest_switch(scene: Scene, notice: Request) -> float:
+def _latest_switch(snapshot: JobSnapshot, notice: Request) -> float:
     assert notice.deadline is not None
-    margin = seconds_to_save(scene)
-    if scene.records.tally.last_save_seconds is None:
+    margin = seconds_to_save(snapshot)
+    if snapshot.records.save_metrics.last_save_seconds is None:
         # The first save will tell. Until it has, keep half of the notice for the second.
         margin = max(margin, (notice.deadline - notice.since) / 2)
-    timeout = values.seconds(scene.job.spec.handover_timeout)
+    timeout = values.seconds(snapshot.job.spec.handover_timeout)
     # In whole seconds, lest every new measurement be a write.
     return min(notice.since + timeout, notice.deadline - math.ceil(margin))
 
 
-def _is_covered(scene: Scene, spares: Roster) -> bool:
-    return elastic.within_reach(scene, spares) >= len(scene.members)
+def _is_covered(snapshot: JobSnapshot, spares: PodSet) -> bool:
+    return elastic.within_reach(snapshot, spares) >= len(snapshot.members)
 
 
-def _is_in_the_way(scene: Scene, spares: Roster) -> bool:
+def _is_in_the_way(snapshot: JobSnapshot, spares: PodSet) -> bool:
     """A quota, or a volume for one pod, admits the replacement only after the old pod has gone."""
-    refused = "quota" in (scene.job.refusal or "").lower() and bool(spares.create)
+    refused = "quota" in (snapshot.job.refusal or "").lower() and bool(spares.create)
     return refused or any(_VOLUME_IN_USE in (pod.blocker or "") for pod in spares.chosen.values())

@@ -8,7 +8,7 @@ from laststep_operator.api.status import TrainingJobStatus
 from laststep_operator.plan import formatting
 from laststep_operator.plan.actions import Event
 from laststep_operator.plan.preemption import save_requests
-from laststep_operator.plan.snapshot import Scene
+from laststep_operator.plan.snapshot import JobSnapshot
 from laststep_operator.plan.status import progress
 from laststep_store.schema.records import Request
 
@@ -26,10 +26,10 @@ class _Purpose:
 
 
 def message(
-    scene: Scene, status: TrainingJobStatus, pending: Mapping[str, Request | None]
+    snapshot: JobSnapshot, status: TrainingJobStatus, pending: Mapping[str, Request | None]
 ) -> str | None:
     """Return the status message of a job that needs a save and cannot make one just now."""
-    purpose, saving = _purpose(scene, pending), status.condition("Saving")
+    purpose, saving = _purpose(snapshot, pending), status.condition("Saving")
     if purpose is None or saving is None or saving.status != "False":
         return None
     words = f"waiting for {purpose.words}. Saving fails: {saving.message[:_MAX_ERROR_LENGTH]}"
@@ -37,24 +37,24 @@ def message(
         return words
     last = status.last_checkpoint
     loss = f"the steps after {last.step}" if last else "all steps"
-    return f"{words}. To give up {loss}, {_how_to_force(scene, purpose.command)}"
+    return f"{words}. To give up {loss}, {_how_to_force(snapshot, purpose.command)}"
 
 
 def events(
-    scene: Scene, status: TrainingJobStatus, pending: Mapping[str, Request | None]
+    snapshot: JobSnapshot, status: TrainingJobStatus, pending: Mapping[str, Request | None]
 ) -> Iterator[Event]:
     """Yield one warning for each thing that has to wait."""
-    purpose, words = _purpose(scene, pending), message(scene, status, pending)
+    purpose, words = _purpose(snapshot, pending), message(snapshot, status, pending)
     if purpose and words and words == status.message:
         key = f"awaited/{status.attempts}/{purpose.key}"
         yield Event(key, "WaitingForSave", f"The job is {words}", "Warning")
 
 
-def _purpose(scene: Scene, pending: Mapping[str, Request | None]) -> _Purpose | None:
+def _purpose(snapshot: JobSnapshot, pending: Mapping[str, Request | None]) -> _Purpose | None:
     if change := pending.get(save_requests.SPEC):
         command = "suspend" if change.reason == "suspend" else "restart"
         return _Purpose(change.id, f"a save, as {formatting.some(change.causes)}", command)
-    if progress.awaits_final_save(scene) or pending.get(STOP):
+    if progress.awaits_final_save(snapshot) or pending.get(STOP):
         return _Purpose("final", "the final save", "stop")
     if notice := pending.get(save_requests.NOTICE):
         return _Purpose(notice.id, f"a save, for {formatting.some(notice.causes)}", "restart")
@@ -65,8 +65,8 @@ def _purpose(scene: Scene, pending: Mapping[str, Request | None]) -> _Purpose | 
     return None
 
 
-def _how_to_force(scene: Scene, command: str) -> str:
-    job = scene.job
+def _how_to_force(snapshot: JobSnapshot, command: str) -> str:
+    job = snapshot.job
     if job.is_local:
         return f"press Ctrl-C {'again' if job.spec.suspend else 'twice'}"
     return f"run `laststep {command} {job.key.name} -n {job.key.namespace} --force`"

@@ -5,11 +5,11 @@ import math
 from laststep_operator.api.status import Condition, TrainingJobStatus
 from laststep_operator.plan import formatting
 from laststep_operator.plan.pods import placement_state
-from laststep_operator.plan.pods.pod_set import Roster, rejected
-from laststep_operator.plan.snapshot import Scene, moment
+from laststep_operator.plan.pods.pod_set import PodSet, rejected
+from laststep_operator.plan.snapshot import JobSnapshot, moment
 from laststep_operator.plan.status import progress
 from laststep_protocol.messages import MAX_LOG_LENGTH
-from laststep_store.schema.records import Tally
+from laststep_store.schema.records import SaveMetrics
 
 SLOW_START_SECONDS = 120.0
 RELEASED = "CapacityReleased"
@@ -44,21 +44,25 @@ def with_phase_conditions(status: TrainingJobStatus, now: float) -> TrainingJobS
     return status
 
 
-def why_waiting(scene: Scene, status: TrainingJobStatus, workers: Roster) -> tuple[str, str]:
+def why_waiting(
+    snapshot: JobSnapshot, status: TrainingJobStatus, workers: PodSet
+) -> tuple[str, str]:
     """The reason and the message of `WorkersReady`."""
-    if placement_state.retry_time(scene, status) and (released := status.condition(RELEASED)):
+    if placement_state.retry_time(snapshot, status) and (released := status.condition(RELEASED)):
         return "Released", released.message
     absent = [workers.chosen[worker] for worker in workers.absent if worker in workers.chosen]
-    if scene.job.refusal:
-        return "Refused", scene.job.refusal
+    if snapshot.job.refusal:
+        return "Refused", snapshot.job.refusal
     if group := next((pod.group for pod in absent if pod.gated and pod.claim), None):
         return "Queued", f"waiting for Kueue to admit the Workload {group.name}"
     if blocked := next((pod for pod in absent if pod.blocker), None):
         return "Blocked", f"{blocked.name}: {blocked.blocker}"
-    for pod in rejected(scene):
+    for pod in rejected(snapshot):
         assert pod.termination
         return "Rejected", f"{pod.node}: {pod.termination.reason}: {pod.termination.message}"
-    if slow := next((pod for pod in absent if scene.now - pod.created > SLOW_START_SECONDS), None):
+    if slow := next(
+        (pod for pod in absent if snapshot.now - pod.created > SLOW_START_SECONDS), None
+    ):
         return (
             "Starting",
             f"waiting for the pod {slow.name}, {formatting.place(slow.worker, slow.node)}",
@@ -68,68 +72,74 @@ def why_waiting(scene: Scene, status: TrainingJobStatus, workers: Roster) -> tup
     return (old.reason, old.message) if old else ("Starting", "waiting for the workers' pods")
 
 
-def with_save_conditions(scene: Scene, status: TrainingJobStatus) -> TrainingJobStatus:
-    ledger = scene.records.ledger
-    if scene.path is None or scene.attempt is None:
+def with_save_conditions(snapshot: JobSnapshot, status: TrainingJobStatus) -> TrainingJobStatus:
+    checkpoint_state = snapshot.records.checkpoint_state
+    if snapshot.path is None or snapshot.attempt is None:
         return status
-    troubles = [(w, r.storage_error) for w, r in enumerate(scene.reports) if r.storage_error]
-    if status.phase == "Running" and (outage := scene.sidecar_outage):
-        status = with_condition(status, scene.now, "Saving", False, "SidecarAway", outage)
-    elif (failed := progress.failed_save(scene)) and failed.error:
-        status = with_condition(status, scene.now, "Saving", False, "SaveFailed", failed.error)
+    troubles = [(w, r.storage_error) for w, r in enumerate(snapshot.reports) if r.storage_error]
+    if status.phase == "Running" and (outage := snapshot.sidecar_outage):
+        status = with_condition(status, snapshot.now, "Saving", False, "SidecarAway", outage)
+    elif (failed := progress.failed_save(snapshot)) and failed.error:
+        status = with_condition(status, snapshot.now, "Saving", False, "SaveFailed", failed.error)
     elif troubles:
-        message = f"worker {scene.attempt.worker_at(troubles[0][0])}: {troubles[0][1]}"
-        status = with_condition(status, scene.now, "Saving", False, "StorageError", message)
-    elif ledger and ledger.ready:
-        status = with_condition(status, scene.now, "Saving", True, "AsExpected")
-    return _with_notice_fit(scene, _with_rollback(scene, status))
+        message = f"worker {snapshot.attempt.worker_at(troubles[0][0])}: {troubles[0][1]}"
+        status = with_condition(status, snapshot.now, "Saving", False, "StorageError", message)
+    elif checkpoint_state and checkpoint_state.ready:
+        status = with_condition(status, snapshot.now, "Saving", True, "AsExpected")
+    return _with_notice_fit(snapshot, _with_rollback(snapshot, status))
 
 
-def _with_rollback(scene: Scene, status: TrainingJobStatus) -> TrainingJobStatus:
-    ledger = scene.records.ledger
-    if not (scene.attempt and ledger and ledger.ready):
+def _with_rollback(snapshot: JobSnapshot, status: TrainingJobStatus) -> TrainingJobStatus:
+    checkpoint_state = snapshot.records.checkpoint_state
+    if not (snapshot.attempt and checkpoint_state and checkpoint_state.ready):
         return status
-    if (wish := scene.attempt.policy.rollback) is None:
+    if (wish := snapshot.attempt.policy.rollback) is None:
         others = [each for each in status.conditions if each.type != "RolledBack"]
         return (
             status
             if others == status.conditions
             else status.model_copy(update={"conditions": others})
         )
-    if scene.pending_rollback is None:
-        return with_condition(status, scene.now, "RolledBack", True, "Done", f"to step {wish.step}")
-    if scene.has_checkpoint_of(wish.step):
-        return with_condition(status, scene.now, "RolledBack", False, "InProgress")
-    steps = ", ".join(str(commit.step) for commit in scene.records.history()[-20:]) or "none"
+    if snapshot.pending_rollback is None:
+        return with_condition(
+            status, snapshot.now, "RolledBack", True, "Done", f"to step {wish.step}"
+        )
+    if snapshot.has_checkpoint_of(wish.step):
+        return with_condition(status, snapshot.now, "RolledBack", False, "InProgress")
+    steps = ", ".join(str(commit.step) for commit in snapshot.records.history()[-20:]) or "none"
     message = (
         f"there is no checkpoint of step {wish.step} (the oldest are: {steps}). Training goes on, "
         f"and no checkpoint is deleted until checkpoint.rollback is mended or removed"
     )
-    return with_condition(status, scene.now, "RolledBack", False, "NoSuchCheckpoint", message)
+    return with_condition(status, snapshot.now, "RolledBack", False, "NoSuchCheckpoint", message)
 
 
-def notice_needed(step_seconds: float, tally: Tally) -> float:
+def notice_needed(step_seconds: float, save_metrics: SaveMetrics) -> float:
     """Return the time from a notice to its commit: two steps, and one save.
 
     A timed save that is under way gives way to that one, but only after its stall.
     """
-    return 2 * step_seconds + (tally.last_stall_seconds or 0) + (tally.last_save_seconds or 0)
+    return (
+        2 * step_seconds
+        + (save_metrics.last_stall_seconds or 0)
+        + (save_metrics.last_save_seconds or 0)
+    )
 
 
-def _with_notice_fit(scene: Scene, status: TrainingJobStatus) -> TrainingJobStatus:
-    save, step = scene.records.tally.last_save_seconds, scene.step_seconds
+def _with_notice_fit(snapshot: JobSnapshot, status: TrainingJobStatus) -> TrainingJobStatus:
+    save, step = snapshot.records.save_metrics.last_save_seconds, snapshot.step_seconds
     if step is None:
         return status
-    nodes = (scene.nodes.get(pod.node or "") for pod in scene.members if pod)
-    given = min([scene.grace_seconds, *(node.usual_notice_seconds for node in nodes if node)])
+    nodes = (snapshot.nodes.get(pod.node or "") for pod in snapshot.members if pod)
+    given = min([snapshot.grace_seconds, *(node.usual_notice_seconds for node in nodes if node)])
     if status.phase == "Running" and given != status.notice_seconds:
         status = status.model_copy(update={"notice_seconds": given})
-    needed = notice_needed(step, scene.records.tally)
+    needed = notice_needed(step, snapshot.records.save_metrics)
     if needed > given:
         # In steps of a third or so, lest every new measurement be a write.
         about = round(1.3 ** math.ceil(math.log(min(needed, 1e9), 1.3)))
         message = f"two steps and a save take up to {about} s, and a notice gives {given:g} s"
-        return with_condition(status, scene.now, "FitsNotice", False, "TooSlow", message)
+        return with_condition(status, snapshot.now, "FitsNotice", False, "TooSlow", message)
     if save is None:
         return status
-    return with_condition(status, scene.now, "FitsNotice", True, "Measured")
+    return with_condition(status, snapshot.now, "FitsNotice", True, "Measured")

@@ -6,7 +6,7 @@ from laststep._saving.reported_loss import is_training_loss
 from laststep_operator.api.status import LossChange, TrainingJobStatus
 from laststep_operator.plan.actions import Event
 from laststep_operator.plan.attempt import finite_checkpoints
-from laststep_operator.plan.snapshot import Scene
+from laststep_operator.plan.snapshot import JobSnapshot
 from laststep_operator.plan.status.conditions import with_condition
 
 FINITE = "Finite"
@@ -16,22 +16,27 @@ LEAST_STEPS = 10
 FURTHER_REPORTS = 2
 
 
-def observe(scene: Scene, status: TrainingJobStatus) -> TrainingJobStatus:
+def observe(snapshot: JobSnapshot, status: TrainingJobStatus) -> TrainingJobStatus:
     """Return the status with its `Finite` condition, which a job gets once it has been false."""
-    ledger = scene.records.ledger
-    if not (status.phase == "Running" and scene.attempt and ledger and ledger.ready):
+    checkpoint_state = snapshot.records.checkpoint_state
+    if not (
+        status.phase == "Running"
+        and snapshot.attempt
+        and checkpoint_state
+        and checkpoint_state.ready
+    ):
         return status
-    status = _follow_loss(scene, status)
-    if problem := finite_checkpoints.problem(scene):
+    status = _follow_loss(snapshot, status)
+    if problem := finite_checkpoints.problem(snapshot):
         reason = "CheckpointNotFinite"
-    elif problem := _loss_problem(scene, status):
+    elif problem := _loss_problem(snapshot, status):
         reason = "LossNotFinite"
     elif status.condition(FINITE):
-        return with_condition(status, scene.now, FINITE, True, "Finite")
+        return with_condition(status, snapshot.now, FINITE, True, "Finite")
     else:
         return status
-    message = f"{problem}. {finite_checkpoints.remedy(scene)}"
-    return with_condition(status, scene.now, FINITE, False, reason, message)
+    message = f"{problem}. {finite_checkpoints.remedy(snapshot)}"
+    return with_condition(status, snapshot.now, FINITE, False, reason, message)
 
 
 def events(status: TrainingJobStatus) -> Iterator[Event]:
@@ -41,9 +46,9 @@ def events(status: TrainingJobStatus) -> Iterator[Event]:
         yield Event(key, "NotFinite", f"Training has diverged: {condition.message}", "Warning")
 
 
-def _follow_loss(scene: Scene, status: TrainingJobStatus) -> TrainingJobStatus:
+def _follow_loss(snapshot: JobSnapshot, status: TrainingJobStatus) -> TrainingJobStatus:
     """Note when the reported loss changes, which shows how often the script reports it."""
-    if _losses(status) == _losses(scene.job.status):
+    if _losses(status) == _losses(snapshot.job.status):
         return status
     before = status.loss_change.step if status.loss_change else 0
     change = LossChange(step=status.step, steps_between=max(status.step - before, 0))
@@ -56,9 +61,9 @@ def _losses(status: TrainingJobStatus) -> dict[str, float | None]:
     return {name: value for name, value in values.items() if is_training_loss(name)}
 
 
-def _loss_problem(scene: Scene, status: TrainingJobStatus) -> str | None:
+def _loss_problem(snapshot: JobSnapshot, status: TrainingJobStatus) -> str | None:
     # Until a new attempt reports, the status holds what the last one did.
-    reported = {name for report in scene.reports for name in report.not_finite_metrics}
+    reported = {name for report in snapshot.reports for name in report.not_finite_metrics}
     names = (name for name in status.not_finite_metrics if name in reported)
     name, change = next(filter(is_training_loss, names), None), status.loss_change
     if name is None or change is None:

@@ -7,20 +7,20 @@ from laststep_operator.api.status import AttemptEnd, TrainingJobStatus
 from laststep_operator.plan import formatting
 from laststep_operator.plan.actions import Event
 from laststep_operator.plan.preemption import save_requests
-from laststep_operator.plan.snapshot import Scene
+from laststep_operator.plan.snapshot import JobSnapshot
 from laststep_operator.plan.status import stragglers
-from laststep_store.schema.records import Attempt, Ledger, Outcome, Request
+from laststep_store.schema.records import Attempt, CheckpointState, Outcome, Request
 
 MAX_NOTICES_TOLD = 5
 _CALM_CAUSES = ("Preempted", "Suspended", "SpecChanged", "Resized", "Restarted", "FreeExit")
 
 
 def events(
-    scene: Scene, status: TrainingJobStatus, pending: dict[str, Request | None]
+    snapshot: JobSnapshot, status: TrainingJobStatus, pending: dict[str, Request | None]
 ) -> Iterator[Event]:
-    attempt = scene.attempt
+    attempt = snapshot.attempt
     if attempt and attempt.members and attempt.number == status.attempts:
-        yield from _of_attempt(scene, attempt, pending)
+        yield from _of_attempt(snapshot, attempt, pending)
         yield from stragglers.events(attempt, status)
     if (store := status.condition("StoreReachable")) and store.reason == "OverShare":
         yield Event(
@@ -42,63 +42,71 @@ def events(
         )
 
 
-def activity(scene: Scene, attempt: Attempt, notice: Request | None) -> str:
+def activity(snapshot: JobSnapshot, attempt: Attempt, notice: Request | None) -> str:
     """The status message of a running job."""
-    rounds, ledger = scene.records.rounds, scene.records.ledger
+    rounds, checkpoint_state = snapshot.records.rounds, snapshot.records.checkpoint_state
     if attempt.stage == "ending":
         return "stopping the ranks"
     if rounds and rounds.interruption:
         return f"saving at step {rounds.interruption.step} ({rounds.interruption.reason})"
     if rounds is None or rounds.gate != "open":
-        if ledger and ledger.resume and not ledger.ready:
-            return f"verifying the checkpoint of step {ledger.resume.step}"
-        for position, report in enumerate(scene.reports if ledger is None else ()):
+        if checkpoint_state and checkpoint_state.resume and not checkpoint_state.ready:
+            return f"verifying the checkpoint of step {checkpoint_state.resume.step}"
+        for position, report in enumerate(snapshot.reports if checkpoint_state is None else ()):
             if report.uploading:
                 trouble = f": {report.storage_error[:500]}" if report.storage_error else ""
                 worker = attempt.worker_at(position)
                 return f"waiting for worker {worker} to upload the last attempt's save{trouble}"
         return f"{formatting.count(attempt.world_size, 'rank')} started"
-    activities = {activity for report in scene.reports for activity in report.activities}
-    if ledger and ledger.resume and activities & {"restore", "startup"}:
-        return f"restoring step {ledger.resume.step}"
+    activities = {activity for report in snapshot.reports for activity in report.activities}
+    if checkpoint_state and checkpoint_state.resume and activities & {"restore", "startup"}:
+        return f"restoring step {checkpoint_state.resume.step}"
     if activities == {"done"}:
         return "finishing"
     if notice and not notice.interrupts:
         return "training while a replacement starts"
-    size, full = len(attempt.members), scene.job.spec.workers
+    size, full = len(attempt.members), snapshot.job.spec.workers
     return f"training on {size} of {full} workers" if size < full else "training"
 
 
 def _of_attempt(
-    scene: Scene, attempt: Attempt, pending: dict[str, Request | None]
+    snapshot: JobSnapshot, attempt: Attempt, pending: dict[str, Request | None]
 ) -> Iterator[Event]:
     number, token = attempt.number, attempt.token
     ranks, workers = formatting.count(attempt.world_size, "rank"), len(attempt.members)
     message = f"Attempt {number} started: {ranks} on {formatting.count(workers, 'worker')}"
     yield Event(f"started/{token}", "Started", message)
-    ledger = scene.records.ledger or Ledger(token)
-    for problem in ledger.set_aside:
+    checkpoint_state = snapshot.records.checkpoint_state or CheckpointState(token)
+    for problem in checkpoint_state.set_aside:
         message = f"A checkpoint is damaged, and is set aside: {problem}"
         yield Event(f"damaged/{problem}", "CheckpointDamaged", message, "Warning")
-    for name in ledger.spared:
+    for name in checkpoint_state.spared:
         message = f"{name} has a manifest but no commit marker, so it is kept but not resumed"
         yield Event(f"spared/{name}", "Uncommitted", message, "Warning")
-    if ledger.ready and ledger.resume:
-        foreign = number == 1 or ledger.resume.root
-        earlier = f", of an earlier run in {ledger.resume.root or scene.path}" if foreign else ""
-        message = f"Attempt {number} resumes from step {ledger.resume.step}{earlier}"
+    if checkpoint_state.ready and checkpoint_state.resume:
+        foreign = number == 1 or checkpoint_state.resume.root
+        earlier = (
+            f", of an earlier run in {checkpoint_state.resume.root or snapshot.path}"
+            if foreign
+            else ""
+        )
+        message = f"Attempt {number} resumes from step {checkpoint_state.resume.step}{earlier}"
         yield Event(f"resumed/{token}", "Resumed", message)
-    if (wish := scene.pending_rollback) and not scene.has_checkpoint_of(wish.step):
+    if (wish := snapshot.pending_rollback) and not snapshot.has_checkpoint_of(wish.step):
         message = f"Cannot roll back: there is no checkpoint of step {wish.step}"
         yield Event(f"rollback/{wish.step}/{wish.id}", "RollbackRefused", message, "Warning")
-    if attempt.stage == "running" and (outage := scene.sidecar_outage):
+    if attempt.stage == "running" and (outage := snapshot.sidecar_outage):
         message = f"No checkpoint can be committed: {outage}"
-        yield Event(f"away/{token}/{ledger.settled}", "SidecarAway", message, "Warning")
-    if cold := next((r.launcher.cold for r in scene.reports if r.launcher and r.launcher.cold), ""):
+        yield Event(f"away/{token}/{checkpoint_state.settled}", "SidecarAway", message, "Warning")
+    if cold := next(
+        (r.launcher.cold for r in snapshot.reports if r.launcher and r.launcher.cold), ""
+    ):
         yield Event(f"cold/{cold[:100]}", "ColdStart", f"Ranks start cold: {cold}", "Warning")
     yield from _of_requests(pending)
-    rounds = scene.records.rounds
-    told = [(outcome.save.step, _of_outcome(token, outcome)) for outcome in ledger.outcomes]
+    rounds = snapshot.records.rounds
+    told = [
+        (outcome.save.step, _of_outcome(token, outcome)) for outcome in checkpoint_state.outcomes
+    ]
     for decision in (each for each in rounds.decisions if each.saves) if rounds else ():
         why = decision.reason if decision.stop is None else f"stop: {decision.stop}"
         message = f"All ranks will save at step {decision.step} ({why})"

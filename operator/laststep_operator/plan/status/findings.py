@@ -9,7 +9,7 @@ from laststep._resume_check.findings import distinct_edits, earliest_differences
 from laststep_operator.api.status import ResumeDifference, ScriptEdit, TrainingJobStatus
 from laststep_operator.plan import formatting
 from laststep_operator.plan.actions import Event
-from laststep_operator.plan.snapshot import Scene
+from laststep_operator.plan.snapshot import JobSnapshot
 from laststep_operator.plan.status import conditions
 from laststep_protocol.messages import MAX_FINDING_LENGTH, MAX_FINDINGS, MAX_ITEM_LENGTH
 
@@ -17,18 +17,18 @@ DIFFERS = "ResumeDiffers"
 _MAX_COUNT = 2**53
 
 
-def observe(scene: Scene, status: TrainingJobStatus) -> TrainingJobStatus:
+def observe(snapshot: JobSnapshot, status: TrainingJobStatus) -> TrainingJobStatus:
     """Return the status with the findings of the attempt's reports added to it."""
-    if scene.attempt is None:
+    if snapshot.attempt is None:
         return status
-    edits = _edits(scene, scene.attempt.number, status.edits)
-    differences = _differences(scene, scene.attempt.number, status.differences)
+    edits = _edits(snapshot, snapshot.attempt.number, status.edits)
+    differences = _differences(snapshot, snapshot.attempt.number, status.differences)
     if (edits, differences) != (status.edits, status.differences):
         status = status.model_copy(update={"edits": edits, "differences": differences})
     if not differences:
         return status
     message = formatting.some([describe_difference(each) for each in differences])
-    return conditions.with_condition(status, scene.now, DIFFERS, True, "NotExact", message)
+    return conditions.with_condition(status, snapshot.now, DIFFERS, True, "NotExact", message)
 
 
 def events(status: TrainingJobStatus) -> Iterator[Event]:
@@ -50,9 +50,9 @@ def describe_difference(difference: ResumeDifference) -> str:
     return f"{difference.item} at step {difference.step} ({place}): {difference.message}"
 
 
-def _edits(scene: Scene, attempt: int, known: list[ScriptEdit]) -> list[ScriptEdit]:
+def _edits(snapshot: JobSnapshot, attempt: int, known: list[ScriptEdit]) -> list[ScriptEdit]:
     """Return the latest edits. One that is noted again, as after a lost attempt, is no news."""
-    reported = (edit for report in scene.reports for edit in report.edits[:MAX_FINDINGS])
+    reported = (edit for report in snapshot.reports for edit in report.edits[:MAX_FINDINGS])
     told = {(each.item, each.message) for each in known}
     new = [
         ScriptEdit(**vars(each), attempt=attempt)
@@ -65,12 +65,12 @@ def _edits(scene: Scene, attempt: int, known: list[ScriptEdit]) -> list[ScriptEd
 
 
 def _differences(
-    scene: Scene, attempt: int, known: list[ResumeDifference]
+    snapshot: JobSnapshot, attempt: int, known: list[ResumeDifference]
 ) -> list[ResumeDifference]:
     """Return the first difference that was found in each item. Later ones may follow from it."""
     reported = (
         each
-        for report in scene.reports
+        for report in snapshot.reports
         for each in report.differences[:MAX_FINDINGS]
         if _fits(each.item, each.message, each.step, each.rank)
     )

@@ -11,7 +11,7 @@ from datetime import UTC, datetime
 from laststep._telemetry.timing import merge
 from laststep_operator.api.status import AttemptEnd, TrainingJobStatus
 from laststep_operator.api.status_totals import Booked, Goodput, Part
-from laststep_operator.plan.snapshot import Scene, moment
+from laststep_operator.plan.snapshot import JobSnapshot, moment
 from laststep_operator.plan.status import progress
 
 # Ranks that take longer to join, in a job that has never counted a step, are taken never to.
@@ -20,38 +20,42 @@ LONGEST_START_SECONDS = 600.0
 _MOST = 1e15
 
 
-def observe(scene: Scene, status: TrainingJobStatus) -> TrainingJobStatus:
+def observe(snapshot: JobSnapshot, status: TrainingJobStatus) -> TrainingJobStatus:
     """`status` is the plan's, and is compared with the job's own to see what has just happened."""
-    before = scene.job.status
+    before = snapshot.job.status
     if before.completion_time and status.completion_time:
         return status
-    books = _Books(scene, status)
+    books = _Books(snapshot, status)
     if before.phase == "Running" or status.attempts > before.attempts:
         books.follow_attempt()
     if status.phase != "Running":
-        books.turn_to(_between_attempts(scene, status))
+        books.turn_to(_between_attempts(snapshot, status))
     if books.goodput == status.goodput:
         return status
     return status.model_copy(update={"goodput": books.goodput})
 
 
-def new_end(scene: Scene, status: TrainingJobStatus) -> AttemptEnd | None:
+def new_end(snapshot: JobSnapshot, status: TrainingJobStatus) -> AttemptEnd | None:
     """The end that this very plan has found."""
     # An earlier end may have had its lost steps corrected, which does not make it a new one.
     last = status.history[-1] if status.history else None
     is_new = last is not None and not last.steps_recovered
-    return last if is_new and [last] != scene.job.status.history[-1:] else None
+    return last if is_new and [last] != snapshot.job.status.history[-1:] else None
 
 
-def measured(scene: Scene, status: TrainingJobStatus) -> Booked | None:
+def measured(snapshot: JobSnapshot, status: TrainingJobStatus) -> Booked | None:
     """The running attempt's totals, once it is past the gate. None of them ever falls."""
-    booked, rounds = status.goodput.booked if status.goodput else None, scene.records.rounds
-    known = scene.records.connected and scene.attempt and scene.attempt.number == status.attempts
+    booked, rounds = status.goodput.booked if status.goodput else None, snapshot.records.rounds
+    known = (
+        snapshot.records.connected
+        and snapshot.attempt
+        and snapshot.attempt.number == status.attempts
+    )
     if not (known and rounds and rounds.gate == "open"):
         return booked
-    booked = booked or _nothing_booked(scene)
-    measures = merge([report.measures for report in scene.reports])
-    step = progress.reported_step(scene) or 0
+    booked = booked or _nothing_booked(snapshot)
+    measures = merge([report.measures for report in snapshot.reports])
+    step = progress.reported_step(snapshot) or 0
     totals = {
         "step": step,
         "restore_seconds": measures.restore_seconds,
@@ -63,61 +67,62 @@ def measured(scene: Scene, status: TrainingJobStatus) -> Booked | None:
     return booked.model_copy(update=risen)
 
 
-def seconds_trained(scene: Scene, status: TrainingJobStatus) -> float:
+def seconds_trained(snapshot: JobSnapshot, status: TrainingJobStatus) -> float:
     """Return for how long the running attempt has trained, its saves included."""
-    if (totals := measured(scene, status)) is None:
+    if (totals := measured(snapshot, status)) is None:
         return 0.0
     # Ranks that have yet to report a measure are timed from the gate.
     seconds = totals.training_seconds + totals.stall_seconds
-    return round(seconds or max(scene.now - totals.since.timestamp(), 0.0), 3)
+    return round(seconds or max(snapshot.now - totals.since.timestamp(), 0.0), 3)
 
 
-def _nothing_booked(scene: Scene) -> Booked:
-    ledger = scene.records.ledger
+def _nothing_booked(snapshot: JobSnapshot) -> Booked:
+    checkpoint_state = snapshot.records.checkpoint_state
     return Booked(
-        since=moment(scene.now), step=ledger.resume.step if ledger and ledger.resume else 0
+        since=moment(snapshot.now),
+        step=checkpoint_state.resume.step if checkpoint_state and checkpoint_state.resume else 0,
     )
 
 
-def _between_attempts(scene: Scene, status: TrainingJobStatus) -> Part | None:
+def _between_attempts(snapshot: JobSnapshot, status: TrainingJobStatus) -> Part | None:
     if status.completion_time:
         return None
     if status.phase == "Suspended":
         return "suspended"
     placed = {
         pod.worker
-        for pod in scene.pods.values()
-        if pod.node and not (pod.deleting or pod.termination or scene.is_leaving(pod))
+        for pod in snapshot.pods.values()
+        if pod.node and not (pod.deleting or pod.termination or snapshot.is_leaving(pod))
     }
-    resting = status.next_attempt_time and status.next_attempt_time.timestamp() > scene.now
-    ready = len(placed) >= scene.job.spec.workers and scene.records.connected and not resting
+    resting = status.next_attempt_time and status.next_attempt_time.timestamp() > snapshot.now
+    ready = len(placed) >= snapshot.job.spec.workers and snapshot.records.connected and not resting
     return "starting" if ready else "waiting"
 
 
 class _Books:
-    def __init__(self, scene: Scene, status: TrainingJobStatus) -> None:
-        self._scene, self._status = scene, status
-        self._end = new_end(scene, status)
-        ledger = scene.records.ledger
-        self._resumes = bool(ledger and ledger.resume)
+    def __init__(self, snapshot: JobSnapshot, status: TrainingJobStatus) -> None:
+        self._snapshot, self._status = snapshot, status
+        self._end = new_end(snapshot, status)
+        checkpoint_state = snapshot.records.checkpoint_state
+        self._resumes = bool(checkpoint_state and checkpoint_state.resume)
         # A job that ran under a release without these books begins them now.
-        created = scene.job.created if scene.job.status.attempts == 0 else None
+        created = snapshot.job.created if snapshot.job.status.attempts == 0 else None
         self.goodput = status.goodput or Goodput(
-            until=_instant(min(created or scene.now, scene.now)),
-            current="suspended" if scene.job.spec.suspend else "waiting",
+            until=_instant(min(created or snapshot.now, snapshot.now)),
+            current="suspended" if snapshot.job.spec.suspend else "waiting",
         )
 
     def turn_to(self, part: Part | None) -> None:
         if part != self.goodput.current:
-            self._book_until(self.goodput.current or "suspended", self._scene.now)
+            self._book_until(self.goodput.current or "suspended", self._snapshot.now)
             self._set(current=part)
 
     def follow_attempt(self) -> None:
         over = self._status.phase != "Running"
-        horizon = self._last_exit() if over else self._scene.now
-        if totals := measured(self._scene, self._status):
+        horizon = self._last_exit() if over else self._snapshot.now
+        if totals := measured(self._snapshot, self._status):
             self._book_timesheets(totals, horizon)
-        elif self._scene.records.connected:
+        elif self._snapshot.records.connected:
             self._await_gate(horizon)
         if over:
             self._book_until(self._last_stretch(), horizon)
@@ -126,19 +131,19 @@ class _Books:
             self._set(current="waiting", booked=None, furthest_step=furthest)
 
     def _await_gate(self, horizon: float) -> None:
-        scene, goodput = self._scene, self.goodput
-        if scene.job.status.phase != "Running" and goodput.current != "starting":
+        snapshot, goodput = self._snapshot, self.goodput
+        if snapshot.job.status.phase != "Running" and goodput.current != "starting":
             self.turn_to("starting")
-        elif scene.job.status.phase != "Running":
+        elif snapshot.job.status.phase != "Running":
             self._book_until("starting", horizon)
-        if not any(report.joined for report in scene.reports):
+        if not any(report.joined for report in snapshot.reports):
             if goodput.current != "restoring" and self._never_joins(horizon):
                 self._set(current="training")
             return
         if self.goodput.current == "training":
             self._set(current="starting")
-        ranks = sum(report.joined for report in scene.reports)
-        if scene.attempt and ranks == scene.attempt.world_size and self._resumes:
+        ranks = sum(report.joined for report in snapshot.reports)
+        if snapshot.attempt and ranks == snapshot.attempt.world_size and self._resumes:
             self.turn_to("restoring")
 
     def _never_joins(self, horizon: float) -> bool:
@@ -152,7 +157,7 @@ class _Books:
 
     def _book_timesheets(self, totals: Booked, horizon: float) -> None:
         goodput = self.goodput
-        booked = goodput.booked or _nothing_booked(self._scene)
+        booked = goodput.booked or _nothing_booked(self._snapshot)
         restore = totals.restore_seconds - booked.restore_seconds
         stall = totals.stall_seconds - booked.stall_seconds
         stepping = totals.training_seconds - booked.training_seconds
@@ -171,21 +176,31 @@ class _Books:
 
     def _last_stretch(self) -> Part:
         """What the time after the last thing that the ranks finished has turned out to be."""
-        current, ledger = self.goodput.current or "waiting", self._scene.records.ledger
+        current, checkpoint_state = (
+            self.goodput.current or "waiting",
+            self._snapshot.records.checkpoint_state,
+        )
         if self.goodput.booked is None or self._end is None or self._end.cause == "StoreReset":
             return current
         if self._end.cause == "Completed":
             return "training"
-        if ledger and ledger.last and ledger.last.save.interrupts and not ledger.last.error:
+        if (
+            checkpoint_state
+            and checkpoint_state.last
+            and checkpoint_state.last.save.interrupts
+            and not checkpoint_state.last.error
+        ):
             return "save_stall"
         return current if current == "restoring" else "repeated_work"
 
     def _last_exit(self) -> float:
-        scene = self._scene
-        token = scene.attempt.token if scene.attempt else None
-        launchers = (r.launcher for r in scene.reports if r.launcher and r.launcher.token == token)
+        snapshot = self._snapshot
+        token = snapshot.attempt.token if snapshot.attempt else None
+        launchers = (
+            r.launcher for r in snapshot.reports if r.launcher and r.launcher.token == token
+        )
         times = [exit.time for launcher in launchers for exit in launcher.exits]
-        return max((time for time in times if 0 < time < scene.now), default=scene.now)
+        return max((time for time in times if 0 < time < snapshot.now), default=snapshot.now)
 
     def _book_until(self, part: Part, time: float) -> None:
         self._book(part, _MOST, time)

@@ -10,36 +10,42 @@ from laststep_operator.api.status import AttemptEnd, TrainingJobStatus
 from laststep_operator.api.status_timeline import Span, read, write
 from laststep_operator.plan import formatting
 from laststep_operator.plan.actions import Event
-from laststep_operator.plan.snapshot import Scene
+from laststep_operator.plan.snapshot import JobSnapshot
 
 
-def may_be_recovered(scene: Scene) -> bool:
+def may_be_recovered(snapshot: JobSnapshot) -> bool:
     """Return whether the ending attempt may have left a whole save that is not committed."""
-    ledger = scene.records.ledger
-    if scene.path is None or ledger is None:
+    checkpoint_state = snapshot.records.checkpoint_state
+    if snapshot.path is None or checkpoint_state is None:
         return False
-    return all(report.saves_begun > ledger.settled for report in scene.live_reports)
+    return all(report.saves_begun > checkpoint_state.settled for report in snapshot.live_reports)
 
 
-def confirm(scene: Scene, status: TrainingJobStatus) -> TrainingJobStatus:
+def confirm(snapshot: JobSnapshot, status: TrainingJobStatus) -> TrainingJobStatus:
     """Return the status with the true count, once a later attempt has chosen its checkpoint."""
     if not status.totals.steps_unconfirmed:
         return status
     end = next((each for each in reversed(status.history) if each.steps_lost), None)
-    attempt, ledger = scene.attempt, scene.records.ledger
-    has_chosen = end and attempt and attempt.number > end.attempt and ledger and ledger.ready
+    attempt, checkpoint_state = snapshot.attempt, snapshot.records.checkpoint_state
+    has_chosen = (
+        end
+        and attempt
+        and attempt.number > end.attempt
+        and checkpoint_state
+        and checkpoint_state.ready
+    )
     if end and not has_chosen and not status.completion_time:
         return status
-    resume = ledger.resume if has_chosen and ledger else None
+    resume = checkpoint_state.resume if has_chosen and checkpoint_state else None
     if end and resume and not resume.root and resume.step > end.step - end.steps_lost:
         status = _corrected(status, end, resume.step)
     totals = status.totals.model_copy(update={"steps_unconfirmed": 0})
     return status.model_copy(update={"totals": totals})
 
 
-def events(scene: Scene, status: TrainingJobStatus) -> Iterator[Event]:
+def events(snapshot: JobSnapshot, status: TrainingJobStatus) -> Iterator[Event]:
     """Yield an event if this plan has lowered the count."""
-    before = {end.attempt: end.steps_lost for end in scene.job.status.history}
+    before = {end.attempt: end.steps_lost for end in snapshot.job.status.history}
     for end in status.history:
         if end.steps_recovered and before.get(end.attempt, 0) > end.steps_lost:
             steps = formatting.count(end.steps_recovered, "step")

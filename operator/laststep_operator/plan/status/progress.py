@@ -5,92 +5,102 @@ from collections.abc import Sequence
 from typing import Any
 
 from laststep_operator.api.status import CheckpointStatus, TrainingJobStatus
-from laststep_operator.plan.snapshot import Scene, moment
+from laststep_operator.plan.snapshot import JobSnapshot, moment
 from laststep_protocol.messages import MAX_METRICS, MAX_SECTIONS, MAX_TEXT_LENGTH
 from laststep_store.schema.records import Commit, Outcome, Report, best_of
 
 _MAX_KEY_LENGTH = 128
 
 
-def step(scene: Scene) -> int:
+def step(snapshot: JobSnapshot) -> int:
     """Return the count of steps that the attempt is known to have reached."""
-    ledger, status = scene.records.ledger, scene.job.status
-    reported = reported_step(scene)
-    saved = ledger.last.save.step if ledger and ledger.last else None
-    resumed = ledger.resume.step if ledger and ledger.ready and ledger.resume else None
+    checkpoint_state, status = snapshot.records.checkpoint_state, snapshot.job.status
+    reported = reported_step(snapshot)
+    saved = checkpoint_state.last.save.step if checkpoint_state and checkpoint_state.last else None
+    resumed = (
+        checkpoint_state.resume.step
+        if checkpoint_state and checkpoint_state.ready and checkpoint_state.resume
+        else None
+    )
     known = [count for count in (reported, saved, resumed) if count is not None]
     if known and status.goodput and status.goodput.booked:
         known.append(status.goodput.booked.step)
-    if known and scene.attempt and status.phase != "Running":
-        known += [end.step for end in status.history if end.attempt == scene.attempt.number]
+    if known and snapshot.attempt and status.phase != "Running":
+        known += [end.step for end in status.history if end.attempt == snapshot.attempt.number]
     return max(known, default=status.step)
 
 
-def reported_step(scene: Scene) -> int | None:
+def reported_step(snapshot: JobSnapshot) -> int | None:
     """Return the workers' count. The ranks of a sidecar that is away are past its last report."""
-    if scene.live_reports:
-        return min(report.step or 0 for report in scene.live_reports)
-    return max((report.step for report in scene.reports if report.step is not None), default=None)
+    if snapshot.live_reports:
+        return min(report.step or 0 for report in snapshot.live_reports)
+    return max(
+        (report.step for report in snapshot.reports if report.step is not None), default=None
+    )
 
 
-def has_committed_end(scene: Scene) -> bool:
-    if (ledger := scene.records.ledger) is None:
+def has_committed_end(snapshot: JobSnapshot) -> bool:
+    if (checkpoint_state := snapshot.records.checkpoint_state) is None:
         return False
-    ends = [o.save.step for o in ledger.outcomes if o.save.end and not o.error]
-    if resume := ledger.resume:
+    ends = [o.save.step for o in checkpoint_state.outcomes if o.save.end and not o.error]
+    if resume := checkpoint_state.resume:
         stopped = resume.stop is not None and resume.stop.step <= resume.step
         ends += [resume.step] if resume.end or stopped else []
     # A run that was continued past an end has to end again.
-    return bool(ends) and all((report.step or 0) <= max(ends) for report in scene.reports)
+    return bool(ends) and all((report.step or 0) <= max(ends) for report in snapshot.reports)
 
 
-def failed_save(scene: Scene) -> Outcome | None:
+def failed_save(snapshot: JobSnapshot) -> Outcome | None:
     """Return the attempt's latest save that failed, unless another has been committed since."""
-    outcomes = reversed(scene.records.ledger.outcomes if scene.records.ledger else ())
+    outcomes = reversed(
+        snapshot.records.checkpoint_state.outcomes if snapshot.records.checkpoint_state else ()
+    )
     # One that was superseded, or was not the best, says nothing about the storage.
     last = next((outcome for outcome in outcomes if outcome.error or outcome.kept), None)
     return last if last and last.error else None
 
 
-def awaits_final_save(scene: Scene) -> bool:
+def awaits_final_save(snapshot: JobSnapshot) -> bool:
     """Return whether the loop has ended, and its last steps are not committed yet."""
-    ledger = scene.records.ledger
-    has_ended = any(report.ended_at for report in scene.reports) or bool(
-        ledger and ledger.last and ledger.last.save.end
+    checkpoint_state = snapshot.records.checkpoint_state
+    has_ended = any(report.ended_at for report in snapshot.reports) or bool(
+        checkpoint_state and checkpoint_state.last and checkpoint_state.last.save.end
     )
-    return has_ended and not has_committed_end(scene)
+    return has_ended and not has_committed_end(snapshot)
 
 
-def has_saved_for(scene: Scene, request_id: str) -> bool:
+def has_saved_for(snapshot: JobSnapshot, request_id: str) -> bool:
     """Return whether a save has been committed for a request that does not interrupt."""
-    rounds, ledger = scene.records.rounds, scene.records.ledger
-    if not (rounds and ledger and request_id in rounds.answered):
+    rounds, checkpoint_state = snapshot.records.rounds, snapshot.records.checkpoint_state
+    if not (rounds and checkpoint_state and request_id in rounds.answered):
         return False
-    committed = max((outcome.save.step for outcome in ledger.outcomes if outcome.kept), default=-1)
+    committed = max(
+        (outcome.save.step for outcome in checkpoint_state.outcomes if outcome.kept), default=-1
+    )
     requested = (each for each in rounds.decisions if each.saves and each.reason != "periodic")
     return all(decision.step <= committed for decision in requested)
 
 
-def observe(scene: Scene, status: TrainingJobStatus) -> TrainingJobStatus:
-    attempt, records = scene.attempt, scene.records
+def observe(snapshot: JobSnapshot, status: TrainingJobStatus) -> TrainingJobStatus:
+    attempt, records = snapshot.attempt, snapshot.records
     if attempt is None or attempt.number != status.attempts:
         return status
-    update: dict[str, Any] = {"step": step(scene)}
-    update |= _metrics(scene.live_reports) or _metrics(scene.reports)
-    if scene.reports and scene.reports[0].step is not None:
-        counters = _bounded(scene.reports[0].train_state, MAX_METRICS)
+    update: dict[str, Any] = {"step": step(snapshot)}
+    update |= _metrics(snapshot.live_reports) or _metrics(snapshot.reports)
+    if snapshot.reports and snapshot.reports[0].step is not None:
+        counters = _bounded(snapshot.reports[0].train_state, MAX_METRICS)
         update["train_state"] = {name: str(value).lower() for name, value in counters.items()}
-    if records.pulse:
-        longest = status.longest_seconds | records.pulse.longest_seconds
+    if records.watchdog_state:
+        longest = status.longest_seconds | records.watchdog_state.longest_seconds
         update["longest_seconds"] = _bounded(longest, 2 * MAX_SECTIONS)
-    if (reason := _stop_reason(scene)) is not None:
+    if (reason := _stop_reason(snapshot)) is not None:
         update["stop_reason"] = reason[:MAX_TEXT_LENGTH]
-    if (ledger := records.ledger) and ledger.ready:
-        history = records.settled_history(ledger)
+    if (checkpoint_state := records.checkpoint_state) and checkpoint_state.ready:
+        history = records.settled_history(checkpoint_state)
         if history:
             best = best_of(history, attempt.policy.best)
-            update["last_checkpoint"] = _checkpoint(scene, history[0])
-            update["best_checkpoint"] = _checkpoint(scene, best) if best else None
+            update["last_checkpoint"] = _checkpoint(snapshot, history[0])
+            update["best_checkpoint"] = _checkpoint(snapshot, best) if best else None
             if history[0].step > (status.last_checkpoint.step if status.last_checkpoint else 0):
                 update["recent_failures"] = 0
     return status.model_copy(update=update)
@@ -113,20 +123,20 @@ def _metrics(reports: Sequence[Report]) -> dict[str, Any]:
     }
 
 
-def _stop_reason(scene: Scene) -> str | None:
-    rounds, ledger = scene.records.rounds, scene.records.ledger
-    if ledger and ledger.resume and ledger.resume.stop:
-        return ledger.resume.stop.reason
+def _stop_reason(snapshot: JobSnapshot) -> str | None:
+    rounds, checkpoint_state = snapshot.records.rounds, snapshot.records.checkpoint_state
+    if checkpoint_state and checkpoint_state.resume and checkpoint_state.resume.stop:
+        return checkpoint_state.resume.stop.reason
     return next((d.stop for d in rounds.decisions if d.stop is not None), None) if rounds else None
 
 
-def _checkpoint(scene: Scene, commit: Commit) -> CheckpointStatus:
+def _checkpoint(snapshot: JobSnapshot, commit: Commit) -> CheckpointStatus:
     return CheckpointStatus(
         uuid=commit.uuid,
         step=commit.step,
         reason=commit.reason,
         timestamp=moment(commit.timestamp),
-        directory=f"{scene.path}/{commit.name}",
+        directory=f"{snapshot.path}/{commit.name}",
         metrics=_bounded(commit.metrics, MAX_METRICS),
         not_finite=commit.not_finite and commit.not_finite[:MAX_TEXT_LENGTH],
     )

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from laststep_operator.api.status import Straggler, TrainingJobStatus
 from laststep_operator.plan import formatting
 from laststep_operator.plan.actions import Event
-from laststep_operator.plan.snapshot import Scene
+from laststep_operator.plan.snapshot import JobSnapshot
 from laststep_protocol.messages import Work
 from laststep_store.schema.records import Attempt
 
@@ -24,18 +24,18 @@ _CREDIBLE_SECONDS = (1e-6, 1e6)
 _MAX_PERCENT = 100_000
 
 
-def find(scene: Scene, status: TrainingJobStatus) -> Straggler | None:
-    attempt = scene.attempt
+def find(snapshot: JobSnapshot, status: TrainingJobStatus) -> Straggler | None:
+    attempt = snapshot.attempt
     if status.phase != "Running" or attempt is None or attempt.number != status.attempts:
         return None
     named = status.straggler
-    ranks = list(_credible_work(scene, attempt))
+    ranks = list(_credible_work(snapshot, attempt))
     verdict = judge(ranks, (named.rank, named.slower_percent) if named else None)
     if verdict is None:
         return None
     rank, percent = verdict
     position = rank // attempt.ranks_per_worker
-    pod = scene.members[position] if position < len(scene.members) else None
+    pod = snapshot.members[position] if position < len(snapshot.members) else None
     node = pod.node if pod else None
     worker = attempt.worker_at(position)
     return Straggler(rank=rank, worker=worker, node=node, slower_percent=percent)
@@ -68,7 +68,8 @@ def judge(ranks: Sequence[Work], named: tuple[int, int] | None) -> tuple[int, in
 def events(attempt: Attempt, status: TrainingJobStatus) -> Iterator[Event]:
     if straggler := status.straggler:
         message = (
-            f"Rank {straggler.rank} of {formatting.place(straggler.worker, straggler.node)} holds the "
+            f"Rank {straggler.rank} of {formatting.place(straggler.worker, straggler.node)} "
+            "holds the "
             f"others back: it works {straggler.slower_percent}% longer on each step"
         )
         yield Event(f"straggler/{attempt.token}/{straggler.rank}", "Straggler", message, "Warning")
@@ -78,10 +79,10 @@ def _percent(work: Work, usual: float) -> int:
     return min(round(100 * (work.median_seconds / usual - 1)), _MAX_PERCENT)
 
 
-def _credible_work(scene: Scene, attempt: Attempt) -> Iterator[Work]:
+def _credible_work(snapshot: JobSnapshot, attempt: Attempt) -> Iterator[Work]:
     """A tenant can write anything into the store."""
     least, most = _CREDIBLE_SECONDS
-    for position, report in enumerate(scene.reports):
+    for position, report in enumerate(snapshot.reports):
         for work in report.measures.work[: attempt.ranks_per_worker]:
             is_its_own = work.rank // attempt.ranks_per_worker == position
             quartile, median = work.lower_quartile_seconds, work.median_seconds

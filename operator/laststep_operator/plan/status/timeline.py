@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping
 from laststep_operator.api.status import Chronicle, TrainingJobStatus
 from laststep_operator.api.status_timeline import Entry, Noticed, Point, Saved, Span, read, write
 from laststep_operator.plan.preemption import save_requests
-from laststep_operator.plan.snapshot import Scene
+from laststep_operator.plan.snapshot import JobSnapshot
 from laststep_store.schema.records import Request
 
 MAX_SPANS = 20
@@ -22,34 +22,37 @@ _MAX_SECONDS = 10**7
 
 
 def updated(
-    scene: Scene, status: TrainingJobStatus, pending: Mapping[str, Request | None]
+    snapshot: JobSnapshot, status: TrainingJobStatus, pending: Mapping[str, Request | None]
 ) -> TrainingJobStatus:
-    if not status.attempts or status == scene.job.status:
+    if not status.attempts or status == snapshot.job.status:
         return status
     old = status.chronicle or Chronicle()
     metric = _metric(old.metric, status.metrics)
     new = Chronicle(
-        attempts=_attempts(scene, status, old.attempts),
-        saves=_saves(scene, old.saves),
-        notices=_notices(scene, pending, old.notices),
+        attempts=_attempts(snapshot, status, old.attempts),
+        saves=_saves(snapshot, old.saves),
+        notices=_notices(snapshot, pending, old.notices),
         metric=metric,
-        curve=_curve(scene, status, metric, old.curve if metric == old.metric else []),
+        curve=_curve(snapshot, status, metric, old.curve if metric == old.metric else []),
     )
     return status if new == old else status.model_copy(update={"chronicle": new})
 
 
-def _attempts(scene: Scene, status: TrainingJobStatus, lines: list[str]) -> list[str]:
-    now, number = round(scene.now, 2), status.attempts
+def _attempts(snapshot: JobSnapshot, status: TrainingJobStatus, lines: list[str]) -> list[str]:
+    now, number = round(snapshot.now, 2), status.attempts
     span = next(iter(read(Span, lines[-1:])), None)
     if span and span.last == number:
         if span.end:
             return lines
         lines = lines[:-1]
-    elif "Running" in (status.phase, scene.job.status.phase) or scene.job.status.attempts < number:
+    elif (
+        "Running" in (status.phase, snapshot.job.status.phase)
+        or snapshot.job.status.attempts < number
+    ):
         span = Span(number, number, now, 0.0, 0.0, 0, "Running")
     else:  # it ended under a release that kept no chronicle
         return lines
-    if not span.training and any(report.step is not None for report in scene.reports):
+    if not span.training and any(report.step is not None for report in snapshot.reports):
         span = span._replace(training=now)
     if status.phase != "Running":
         # The last, since containers that crashed before it began have its number too.
@@ -75,14 +78,14 @@ def _merge_shortest(spans: list[Span]) -> list[Span]:
     return [*spans[:at], merged, *spans[at + 2 :]]
 
 
-def _saves(scene: Scene, lines: list[str]) -> list[str]:
-    attempt, ledger = scene.attempt, scene.records.ledger
-    if not (attempt and ledger):
+def _saves(snapshot: JobSnapshot, lines: list[str]) -> list[str]:
+    attempt, checkpoint_state = snapshot.attempt, snapshot.records.checkpoint_state
+    if not (attempt and checkpoint_state):
         return lines
     known = max(((each.attempt, each.ordinal) for each in read(Saved, lines[-1:])), default=(0, 0))
     fresh = [
         Saved(
-            _within(outcome.time, scene.now),
+            _within(outcome.time, snapshot.now),
             attempt.number,
             outcome.save.ordinal,
             outcome.save.step,
@@ -90,7 +93,7 @@ def _saves(scene: Scene, lines: list[str]) -> list[str]:
             "failed" if outcome.error else "committed",
             outcome.save.reason,
         )
-        for outcome in ledger.outcomes[-MAX_SAVES:]
+        for outcome in checkpoint_state.outcomes[-MAX_SAVES:]
         if (attempt.number, outcome.save.ordinal) > known and (outcome.kept or outcome.error)
     ]
     if not fresh:
@@ -103,7 +106,9 @@ def _saves(scene: Scene, lines: list[str]) -> list[str]:
     return write(_thinned(read(Saved, lines) + fresh, MAX_SAVES, worth))
 
 
-def _notices(scene: Scene, pending: Mapping[str, Request | None], lines: list[str]) -> list[str]:
+def _notices(
+    snapshot: JobSnapshot, pending: Mapping[str, Request | None], lines: list[str]
+) -> list[str]:
     known = max((each.time for each in read(Noticed, lines[-1:])), default=0.0)
     fresh = sorted(
         Noticed(
@@ -114,7 +119,7 @@ def _notices(scene: Scene, pending: Mapping[str, Request | None], lines: list[st
         )
         for slot in (save_requests.HINT, save_requests.NOTICE)
         if (request := pending.get(slot))
-        and request.since <= scene.now
+        and request.since <= snapshot.now
         and round(request.since, 2) > known
     )
     if not fresh:
@@ -133,12 +138,14 @@ def _metric(current: str, reported: Iterable[str]) -> str:
     return max(filter(None, [current, *reported]), key=fitness, default="")
 
 
-def _curve(scene: Scene, status: TrainingJobStatus, metric: str, lines: list[str]) -> list[str]:
+def _curve(
+    snapshot: JobSnapshot, status: TrainingJobStatus, metric: str, lines: list[str]
+) -> list[str]:
     # Until a new attempt reports, the status holds the last one's value, of another step.
-    report = next((each for each in scene.reports if metric in each.metrics), None)
+    report = next((each for each in snapshot.reports if metric in each.metrics), None)
     if metric not in status.metrics or not (report and report.step and report.step < 2**53):
         return lines
-    point = Point(round(scene.now, 2), report.step, float(f"{status.metrics[metric]:.5g}"))
+    point = Point(round(snapshot.now, 2), report.step, float(f"{status.metrics[metric]:.5g}"))
     match read(Point, lines[:1] + lines[-2:]):
         case [*_, last] if last.step == point.step:
             return lines

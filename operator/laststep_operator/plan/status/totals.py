@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from laststep_operator.api.status import AttemptEnd, TrainingJobStatus
 from laststep_operator.api.status_totals import NoticeOutcome, NoticeSource, Totals
 from laststep_operator.plan.preemption.save_requests import NOTICE
-from laststep_operator.plan.snapshot import NODE_SHUTDOWN, Scene
+from laststep_operator.plan.snapshot import NODE_SHUTDOWN, JobSnapshot
 from laststep_operator.plan.status import goodput, lost_steps
 from laststep_store.schema.records import Request
 
@@ -22,20 +22,20 @@ _LONGEST_MARGIN_SECONDS = 1e9
 
 
 def observe(
-    scene: Scene, status: TrainingJobStatus, pending: Mapping[str, Request | None]
+    snapshot: JobSnapshot, status: TrainingJobStatus, pending: Mapping[str, Request | None]
 ) -> TrainingJobStatus:
     """Before `goodput.observe` moves its place on. `pending` is empty if the plan did not look."""
-    end, totals = goodput.new_end(scene, status), status.totals
+    end, totals = goodput.new_end(snapshot, status), status.totals
     if end:
         lost, hangs = totals.steps_lost + end.steps_lost, totals.hangs + (end.cause == "Hung")
         totals = totals.model_copy(update={"steps_lost": lost, "hangs": hangs})
     if end and end.steps_lost:
-        unconfirmed = end.steps_lost if lost_steps.may_be_recovered(scene) else 0
+        unconfirmed = end.steps_lost if lost_steps.may_be_recovered(snapshot) else 0
         totals = totals.model_copy(update={"steps_unconfirmed": unconfirmed})
     if pending or end:
-        totals = _with_notice(scene, totals, pending.get(NOTICE), end)
-    if scene.job.status.phase == "Running" or status.attempts > scene.job.status.attempts:
-        totals = _with_measures(scene, status, totals)
+        totals = _with_notice(snapshot, totals, pending.get(NOTICE), end)
+    if snapshot.job.status.phase == "Running" or status.attempts > snapshot.job.status.attempts:
+        totals = _with_measures(snapshot, status, totals)
     return status if totals == status.totals else status.model_copy(update={"totals": totals})
 
 
@@ -46,7 +46,7 @@ def source_of(cause: str) -> NoticeSource:
 
 
 def _with_notice(
-    scene: Scene, totals: Totals, notice: Request | None, end: AttemptEnd | None
+    snapshot: JobSnapshot, totals: Totals, notice: Request | None, end: AttemptEnd | None
 ) -> Totals:
     """Signs that overlap are one notice, of the first one's source."""
     source = totals.open_notice
@@ -56,10 +56,10 @@ def _with_notice(
         source = "sigterm"  # the sidecars have dealt with it, and its pod is gone
     if source is None or (notice and not end):
         return totals.model_copy(update={"open_notice": source})
-    outcome = _outcome(scene, end)
+    outcome = _outcome(snapshot, end)
     counts = totals.notices.get(source, {})
     notices = {**totals.notices, source: {**counts, outcome: counts.get(outcome, 0) + 1}}
-    margin = _margin(scene, notice)
+    margin = _margin(snapshot, notice)
     return totals.model_copy(
         update={
             "open_notice": None,
@@ -69,22 +69,22 @@ def _with_notice(
     )
 
 
-def _outcome(scene: Scene, end: AttemptEnd | None) -> NoticeOutcome:
+def _outcome(snapshot: JobSnapshot, end: AttemptEnd | None) -> NoticeOutcome:
     if end is None:
         return "withdrawn"
-    if scene.records.rounds and scene.records.rounds.gate == "dismissed":
+    if snapshot.records.rounds and snapshot.records.rounds.gate == "dismissed":
         return "forwarded"
     return "missed" if end.steps_lost else "saved"
 
 
-def _margin(scene: Scene, notice: Request | None) -> float | None:
-    ledger = scene.records.ledger
-    if not (ledger and notice and notice.deadline):
+def _margin(snapshot: JobSnapshot, notice: Request | None) -> float | None:
+    checkpoint_state = snapshot.records.checkpoint_state
+    if not (checkpoint_state and notice and notice.deadline):
         return None
     # An earlier one was for an earlier notice, unless the sidecars answered a SIGTERM before us.
     commits = [
         outcome.time
-        for outcome in ledger.outcomes
+        for outcome in checkpoint_state.outcomes
         if outcome.kept and (outcome.save.interrupts or outcome.time >= notice.since)
     ]
     if not commits:
@@ -93,11 +93,19 @@ def _margin(scene: Scene, notice: Request | None) -> float | None:
     return round(margin, 3) if abs(margin) < _LONGEST_MARGIN_SECONDS else None
 
 
-def _with_measures(scene: Scene, status: TrainingJobStatus, totals: Totals) -> Totals:
-    if (now := goodput.measured(scene, status)) is None:
+def _with_measures(snapshot: JobSnapshot, status: TrainingJobStatus, totals: Totals) -> Totals:
+    if (now := goodput.measured(snapshot, status)) is None:
         return totals
-    booked, ledger = status.goodput.booked if status.goodput else None, scene.records.ledger
-    if now.restore_seconds and not (booked and booked.restore_seconds) and ledger and ledger.resume:
+    booked, checkpoint_state = (
+        status.goodput.booked if status.goodput else None,
+        snapshot.records.checkpoint_state,
+    )
+    if (
+        now.restore_seconds
+        and not (booked and booked.restore_seconds)
+        and checkpoint_state
+        and checkpoint_state.resume
+    ):
         totals = totals.model_copy(update={"restores": totals.restores + 1})
     if used := now.joules - (booked.joules if booked else 0.0):
         totals = totals.model_copy(update={"joules": round((totals.joules or 0.0) + used, 3)})

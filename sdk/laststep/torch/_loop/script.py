@@ -115,7 +115,7 @@ class ForStatement:
                     return True
             elif _leaves(statement):
                 return True
-            assigned |= {each.id for each in ast.walk(statement) if _is_assigned(each)}  # type: ignore[attr-defined]
+            assigned |= _assigned_names([statement])
         return False
 
     def may_be_followed_by_code(self) -> bool:
@@ -164,9 +164,7 @@ def certain_to_run(statements: list[ast.stmt], frame: FrameType) -> list[ast.stm
     for each in statements:
         if not isinstance(each, ast.If):
             found.append(each)
-        elif _holds(
-            each.test, frame, {n.id for s in found for n in ast.walk(s) if _is_assigned(n)}
-        ):  # type: ignore[attr-defined]
+        elif _holds(each.test, frame, _assigned_names(found)):
             found += certain_to_run(each.body, frame)
         if found and (_leaves(found[-1]) or isinstance(found[-1], ast.Continue)):
             break
@@ -221,8 +219,9 @@ def _leaves(statement: ast.stmt) -> bool:
     return isinstance(statement, ast.Break | ast.Return)
 
 
-def _is_assigned(node: ast.AST) -> bool:
-    return isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
+def _assigned_names(statements: list[ast.stmt]) -> set[str]:
+    nodes = (node for statement in statements for node in ast.walk(statement))
+    return {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
 
 
 def _is_call(node: ast.AST, name: str) -> bool:

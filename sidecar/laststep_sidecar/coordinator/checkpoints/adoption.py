@@ -23,7 +23,7 @@ from laststep_sidecar.context import Context
 from laststep_sidecar.coordinator.checkpoints.drafts import Origin, draft, is_wanted
 from laststep_sidecar.storage import uncommitted
 from laststep_sidecar.storage.backends.nofollow import LinkError
-from laststep_sidecar.storage.repository import BadName, Damage, Repository, Survey
+from laststep_sidecar.storage.repository import BadName, Damage, Listing, Repository
 from laststep_store.schema.records import Attempt, Commit, Rollback
 
 log = logging.getLogger(__name__)
@@ -74,7 +74,7 @@ def choose(
     return sorted(own, key=lambda each: each.save.ordinal)
 
 
-async def find(repository: Repository, survey: Survey) -> list[Candidate]:
+async def find(repository: Repository, survey: Listing) -> list[Candidate]:
     """Return the finished saves among the uncommitted ones. Of each it reads one done file."""
     found = []
     for name in survey.unmarked:

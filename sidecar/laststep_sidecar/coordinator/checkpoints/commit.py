@@ -22,8 +22,8 @@ from laststep_sidecar.storage.repository import Damage, Repository, Unusable
 from laststep_store.schema import keys
 from laststep_store.schema.records import (
     Attempt,
+    CheckpointState,
     Commit,
-    Ledger,
     Outcome,
     Report,
 )
@@ -47,15 +47,17 @@ _OUTAGE_ERRNOS = frozenset(
 )
 
 
-def next_result(ledger: Ledger, reports: Sequence[Report]) -> SaveResult | None:
+def next_result(checkpoint_state: CheckpointState, reports: Sequence[Report]) -> SaveResult | None:
     """The next save, once every rank has a result for it. Raises `results.Conflict`."""
     if conflict := next((report.conflict for report in reports if report.conflict), None):
         raise results.Conflict(conflict)
     results.check_ends(
-        [step for r in reports if r.saves_begun > ledger.settled for step in r.ended_at],
+        [step for r in reports if r.saves_begun > checkpoint_state.settled for step in r.ended_at],
         [report.step for report in reports if report.step is not None],
     )
-    return results.merge([results.find(report.results, ledger.settled) for report in reports])
+    return results.merge(
+        [results.find(report.results, checkpoint_state.settled) for report in reports]
+    )
 
 
 def _has_successor(save: Save, reports: Sequence[Report]) -> bool:
@@ -67,14 +69,18 @@ def _has_successor(save: Save, reports: Sequence[Report]) -> bool:
     return max(set.intersection(*written), default=-1) > save.ordinal
 
 
-def _can_never_save(save: Save, ledger: Ledger) -> bool:
+def _can_never_save(save: Save, checkpoint_state: CheckpointState) -> bool:
     """Return whether a save that failed through the script's own files should fail the job.
 
     The last save would be repeated for ever. And a run whose first two saves fail so is refused
     then, rather than after days of training.
     """
-    has_saved = ledger.resume is not None or any(outcome.kept for outcome in ledger.outcomes)
-    return save.end is not None or (not has_saved and bool(ledger.last and ledger.last.error))
+    has_saved = checkpoint_state.resume is not None or any(
+        outcome.kept for outcome in checkpoint_state.outcomes
+    )
+    return save.end is not None or (
+        not has_saved and bool(checkpoint_state.last and checkpoint_state.last.error)
+    )
 
 
 def _recent(outcomes: tuple[Outcome, ...]) -> tuple[Outcome, ...]:
@@ -109,13 +115,18 @@ class Committer:
 
     async def settle(self) -> None:
         context = self._context
-        attempt, ledger = context.worker.active, context.records.ledger
-        if not (attempt and attempt.stage != "ended" and ledger and ledger.ready) or ledger.fatal:
+        attempt, checkpoint_state = context.worker.active, context.records.checkpoint_state
+        if (
+            not (
+                attempt and attempt.stage != "ended" and checkpoint_state and checkpoint_state.ready
+            )
+            or checkpoint_state.fatal
+        ):
             return
         try:
-            result = next_result(ledger, context.records.member_reports())
+            result = next_result(checkpoint_state, context.records.member_reports())
         except results.Conflict as conflict:
-            await context.amend(ledger, fatal=str(conflict)).commit(context.store)
+            await context.amend(checkpoint_state, fatal=str(conflict)).commit(context.store)
             return
         if result is None:
             return
@@ -136,19 +147,19 @@ class Committer:
         )
         wanted = wanted and not result.superseded
         if attempt.policy.path is None:
-            await self._close(attempt, ledger, outcome, name)
+            await self._close(attempt, checkpoint_state, outcome, name)
             return
         permanent = result.permanent
         if wanted and result.error is None:
             try:
                 repository = context.open_repository(attempt.policy.path)
-                await self._commit(attempt, ledger, result, name, repository)
+                await self._commit(attempt, checkpoint_state, result, name, repository)
                 return
             except _Superseded:
                 pass
             except Unusable as error:
-                if context.shows(ledger):
-                    await context.amend(ledger, fatal=unusable(attempt, error)).commit(
+                if context.shows(checkpoint_state):
+                    await context.amend(checkpoint_state, fatal=unusable(attempt, error)).commit(
                         context.store
                     )
                 return
@@ -159,12 +170,12 @@ class Committer:
                     await self._require_bucket(attempt.policy.path)
                 outcome = replace(outcome, error=f"the commit: {error}"[:MAX_TEXT_LENGTH])
                 permanent = isinstance(error, ValueError)
-        if permanent and outcome.error and _can_never_save(result.save, ledger):
-            if context.shows(ledger):
+        if permanent and outcome.error and _can_never_save(result.save, checkpoint_state):
+            if context.shows(checkpoint_state):
                 fatal = f"the script's checkpoints cannot be saved: {outcome.error}"
-                await context.amend(ledger, fatal=fatal).commit(context.store)
+                await context.amend(checkpoint_state, fatal=fatal).commit(context.store)
             return
-        if await self._close(attempt, ledger, outcome, name):
+        if await self._close(attempt, checkpoint_state, outcome, name):
             context.leftovers.append(name)
 
     async def _require_bucket(self, path: str) -> None:
@@ -191,7 +202,7 @@ class Committer:
     async def _commit(
         self,
         attempt: Attempt,
-        ledger: Ledger,
+        checkpoint_state: CheckpointState,
         result: SaveResult,
         name: str,
         repository: Repository,
@@ -201,14 +212,15 @@ class Committer:
         commit = context.records.commits.get(name)
         if commit is None:
             await repository.require_owner(context.job)
-            commit = await _seal(repository, name, self._draft(attempt, ledger, result))
+            commit = await _seal(repository, name, self._draft(attempt, checkpoint_state, result))
             sealing = context.clock.monotonic() - began
-            if not context.shows(ledger):
+            if not context.shows(checkpoint_state):
                 return
-            rescued = rescued_by(commit, ledger, context.records.member_reports())
-            tally = tallied(context.records.tally, commit, result, sealing, rescued)
-            recording = context.records.transaction(attempt.token).unchanged(keys.LEDGER)
-            recording.absent(commit_key(name)).put(commit_key(name), commit).swap(keys.TALLY, tally)
+            rescued = rescued_by(commit, checkpoint_state, context.records.member_reports())
+            save_metrics = tallied(context.records.save_metrics, commit, result, sealing, rescued)
+            recording = context.records.transaction(attempt.token).unchanged(keys.CHECKPOINT_STATE)
+            recording.absent(commit_key(name)).put(commit_key(name), commit)
+            recording.swap(keys.SAVE_METRICS, save_metrics)
             if not await recording.commit(context.store):
                 return
         self._recorded = name
@@ -216,28 +228,33 @@ class Committer:
             await repository.mark(commit)
         seconds = result.seconds + context.clock.monotonic() - began
         outcome = Outcome(result.save, commit.timestamp, seconds, not_finite=commit.not_finite)
-        await self._close(attempt, ledger, outcome, name, commit)
+        await self._close(attempt, checkpoint_state, outcome, name, commit)
 
-    def _draft(self, attempt: Attempt, ledger: Ledger, result: SaveResult) -> Manifest:
+    def _draft(
+        self, attempt: Attempt, checkpoint_state: CheckpointState, result: SaveResult
+    ) -> Manifest:
         save, reports = result.save, self._context.records.member_reports()
         parts = (results.find(report.results, save.ordinal) for report in reports)
         # An attempt's first is always inspected, which shows a volume that is not shared.
         complete = save.ordinal > 0 and all(part and part.files for part in parts)
         now = self._context.clock.time()
-        return draft(origin_of(attempt, ledger), result, now, attempt, complete)
+        return draft(origin_of(attempt, checkpoint_state), result, now, attempt, complete)
 
     async def _close(
         self,
         attempt: Attempt,
-        ledger: Ledger,
+        checkpoint_state: CheckpointState,
         outcome: Outcome,
         name: str,
         commit: Commit | None = None,
     ) -> bool:
         context, records = self._context, self._context.records
-        current = records.ledger
+        current = records.checkpoint_state
         # Upkeep may have amended the ledger meanwhile, which is no reason to start again.
-        if current is None or (current.token, current.settled) != (ledger.token, ledger.settled):
+        if current is None or (current.token, current.settled) != (
+            checkpoint_state.token,
+            checkpoint_state.settled,
+        ):
             return False
         history = [c for c in records.commits.values() if c.name != name]
         closing = context.amend(
@@ -249,6 +266,8 @@ class Committer:
         if commit is None:
             closing.unchanged(commit_key(name)).delete(commit_key(name))
         if outcome.error and name not in records.commits:  # or it has been counted as saved
-            tally = records.tally
-            closing.swap(keys.TALLY, replace(tally, failed_saves=tally.failed_saves + 1))
+            save_metrics = records.save_metrics
+            closing.swap(
+                keys.SAVE_METRICS, replace(save_metrics, failed_saves=save_metrics.failed_saves + 1)
+            )
         return await closing.commit(context.store)

@@ -12,8 +12,8 @@ from laststep_sidecar.storage.manifest import Manifest
 from laststep_store.schema.records import (
     Attempt,
     Best,
+    CheckpointState,
     Commit,
-    Ledger,
     Rollback,
     best_of,
     in_object_storage,
@@ -39,19 +39,19 @@ class Origin(BaseModel):
     """The last one that had been made in the path."""
 
 
-def origin_of(attempt: Attempt, ledger: Ledger) -> Origin:
-    resume = ledger.resume
+def origin_of(attempt: Attempt, checkpoint_state: CheckpointState) -> Origin:
+    resume = checkpoint_state.resume
     return Origin(
         token=attempt.token,
         job_uid=attempt.job_uid,
         attempt=attempt.number,
         revision=attempt.revision,
         world_size=attempt.world_size,
-        run=ledger.run(attempt),
-        first_sequence=ledger.first_sequence,
+        run=checkpoint_state.run(attempt),
+        first_sequence=checkpoint_state.first_sequence,
         parent=resume.name if resume and not resume.root else None,
         init_from=attempt.policy.init_from,
-        rollback=ledger.rollback,
+        rollback=checkpoint_state.rollback,
     )
 
 

@@ -6,7 +6,7 @@ from laststep_protocol.naming import checkpoint_name
 from laststep_sidecar.context import Context
 from laststep_sidecar.storage import manifest as layout
 from laststep_sidecar.storage.repository import Repository, with_done_files
-from laststep_store.schema.records import Ledger
+from laststep_store.schema.records import CheckpointState
 
 # How many of the last settled saves are looked for in the storage.
 REMEMBERED_SAVES = 1000
@@ -41,12 +41,14 @@ async def sweep(context: Context, token: str, repository: Repository) -> OSError
     return failure
 
 
-async def find_forgotten(context: Context, ledger: Ledger, repository: Repository) -> list[str]:
+async def find_forgotten(
+    context: Context, checkpoint_state: CheckpointState, repository: Repository
+) -> list[str]:
     """Return this attempt's leftovers that are in the storage.
 
     A restarted sidecar knows of none, and a save that was given up may have written on since.
     """
-    ordinals = range(max(ledger.settled - REMEMBERED_SAVES, 0), ledger.settled)
+    ordinals = range(max(checkpoint_state.settled - REMEMBERED_SAVES, 0), checkpoint_state.settled)
     if not ordinals:
         return []
     folders = await repository.files.folders()
@@ -54,7 +56,7 @@ async def find_forgotten(context: Context, ledger: Ledger, repository: Repositor
     found = []
     for name in sorted(names - context.records.commits.keys()):
         saves = (Save(ordinal, layout.step_of(name), "manual") for ordinal in ordinals)
-        if any(name == checkpoint_name(ledger.token, save) for save in saves) and not (
+        if any(name == checkpoint_name(checkpoint_state.token, save) for save in saves) and not (
             await repository.is_marked(name) or await repository.is_pinned(name)
         ):
             found.append(name)

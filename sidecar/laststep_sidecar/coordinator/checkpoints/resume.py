@@ -15,17 +15,17 @@ from laststep_sidecar.context import Context
 from laststep_sidecar.coordinator.checkpoints import adoption, leftovers
 from laststep_sidecar.coordinator.checkpoints.drafts import origin_of
 from laststep_sidecar.storage.manifest import ABANDONED, split_location
-from laststep_sidecar.storage.repository import ROLLED_BACK, Damage, Repository, Survey, Unusable
+from laststep_sidecar.storage.repository import ROLLED_BACK, Damage, Listing, Repository, Unusable
 from laststep_sidecar.worker.verifier import confirmed_damage, findings_of
 from laststep_store.schema import keys
 from laststep_store.schema.record_cache import Transaction
 from laststep_store.schema.records import (
     Attempt,
+    CheckpointState,
     Commit,
-    Inspection,
-    Ledger,
     Policy,
     Rollback,
+    VerifyRequest,
     best_of,
 )
 
@@ -51,35 +51,37 @@ class Recovery:
 
     async def recover(self) -> None:
         context = self._context
-        attempt, ledger = context.worker.active, context.records.ledger
+        attempt, checkpoint_state = context.worker.active, context.records.checkpoint_state
         launcher = context.worker.launcher
         # The launcher makes the directory, so that it belongs to the trainer's user.
         if not (attempt and attempt.stage == "running" and launcher and launcher.running):
             return
-        if launcher.token != attempt.token or (ledger and (ledger.ready or ledger.fatal)):
+        if launcher.token != attempt.token or (
+            checkpoint_state and (checkpoint_state.ready or checkpoint_state.fatal)
+        ):
             return
         if attempt.policy.path is None:
             opening = context.records.transaction(attempt.token)
-            await opening.swap(keys.LEDGER, Ledger(attempt.token, 1, ready=True)).commit(
-                context.store
-            )
+            await opening.swap(
+                keys.CHECKPOINT_STATE, CheckpointState(attempt.token, 1, ready=True)
+            ).commit(context.store)
             return
         repository = context.open_repository(attempt.policy.path)
-        if ledger is None:
+        if checkpoint_state is None:
             await self._open_ledger(attempt, repository)
-        elif ledger.inspection is None:
-            await self._nominate(attempt, ledger, repository)
+        elif checkpoint_state.inspection is None:
+            await self._nominate(attempt, checkpoint_state, repository)
         else:
-            await self._judge(attempt, ledger, ledger.inspection, repository)
+            await self._judge(attempt, checkpoint_state, checkpoint_state.inspection, repository)
 
     async def _open_ledger(self, attempt: Attempt, repository: Repository) -> None:
         context = self._context
         reports = context.records.member_reports() if repository.stage else []
         if any(report.token != attempt.token or report.uploading for report in reports):
             return  # a surviving worker may be uploading a save that can then be adopted
-        fresh = context.records.transaction(attempt.token).unchanged(keys.LEDGER)
+        fresh = context.records.transaction(attempt.token).unchanged(keys.CHECKPOINT_STATE)
         recorded = dict(context.records.commits)
-        knows_the_run = keys.LEDGER in context.records.raw
+        knows_the_run = keys.CHECKPOINT_STATE in context.records.raw
         try:
             await repository.claim(context.job, attempt.policy.adopt)
             survey = await repository.survey()
@@ -125,7 +127,7 @@ class Recovery:
             if not await transaction.commit(context.store):
                 return
         spared = await _spare(repository, survey, knows_the_run)
-        blank = Ledger(
+        blank = CheckpointState(
             attempt.token,
             1,
             first_sequence,
@@ -134,10 +136,10 @@ class Recovery:
             audited="",
             reads_parts=True,
         )
-        ledger = _first_ledger(blank, attempt, survey, lost)
-        if ledger.ready:
-            ledger = replace(ledger, origin=_origin(attempt, ledger))
-        if await fresh.put(keys.LEDGER, ledger).commit(context.store):
+        checkpoint_state = _first_ledger(blank, attempt, survey, lost)
+        if checkpoint_state.ready:
+            checkpoint_state = replace(checkpoint_state, origin=_origin(attempt, checkpoint_state))
+        if await fresh.put(keys.CHECKPOINT_STATE, checkpoint_state).commit(context.store):
             others = sorted(survey.with_done_files.difference(survey.unmarked))
             context.leftovers[:] = [*survey.unmarked, *map(done_files.folder, others)]
 
@@ -145,7 +147,7 @@ class Recovery:
         self,
         attempt: Attempt,
         repository: Repository,
-        survey: Survey,
+        survey: Listing,
         rollback: Rollback | None,
         fresh: Transaction,
     ) -> bool:
@@ -172,33 +174,37 @@ class Recovery:
         return True
 
     async def _refuse(self, attempt: Attempt, fresh: Transaction, error: Unusable) -> None:
-        ledger = Ledger(attempt.token, 1, fatal=unusable(attempt, error))
-        await fresh.put(keys.LEDGER, ledger).commit(self._context.store)
+        checkpoint_state = CheckpointState(attempt.token, 1, fatal=unusable(attempt, error))
+        await fresh.put(keys.CHECKPOINT_STATE, checkpoint_state).commit(self._context.store)
 
-    async def _nominate(self, attempt: Attempt, ledger: Ledger, repository: Repository) -> None:
+    async def _nominate(
+        self, attempt: Attempt, checkpoint_state: CheckpointState, repository: Repository
+    ) -> None:
         context = self._context
         history = context.records.history()
-        if not history and not ledger.set_aside and attempt.policy.init_from:
-            await self._nominate_foreign(ledger, attempt.policy.init_from)
+        if not history and not checkpoint_state.set_aside and attempt.policy.init_from:
+            await self._nominate_foreign(checkpoint_state, attempt.policy.init_from)
             return
         if not history:
-            fatal = _none_loads(attempt, ledger.set_aside)
-            await context.amend(ledger, fatal=fatal).commit(context.store)
+            fatal = _none_loads(attempt, checkpoint_state.set_aside)
+            await context.amend(checkpoint_state, fatal=fatal).commit(context.store)
             return
         newest = history[0]
         try:
             manifest = await repository.manifest(newest.name, newest.manifest_checksum)
         except Damage as damage:
-            await self._set_aside(ledger, newest.name, str(damage), repository)
+            await self._set_aside(checkpoint_state, newest.name, str(damage), repository)
             return
-        if context.shows(ledger):
-            inspection = Inspection(newest.name, newest.manifest_checksum, True, newest.checksummed)
+        if context.shows(checkpoint_state):
+            inspection = VerifyRequest(
+                newest.name, newest.manifest_checksum, True, newest.checksummed
+            )
             nomination = context.amend(
-                ledger, resume=manifest.for_ranks(newest.name), inspection=inspection
+                checkpoint_state, resume=manifest.for_ranks(newest.name), inspection=inspection
             )
             await nomination.commit(context.store)
 
-    async def _nominate_foreign(self, ledger: Ledger, source: str) -> None:
+    async def _nominate_foreign(self, checkpoint_state: CheckpointState, source: str) -> None:
         """A new run starts from another run's checkpoint, which is only ever read."""
         context = self._context
         root, name = split_location(source)
@@ -212,49 +218,59 @@ class Recovery:
             checksum, checksummed = commit.manifest_checksum, commit.checksummed
             changes = {
                 "resume": replace(manifest.for_ranks(commit.name), root=root, end=None, stop=None),
-                "inspection": Inspection(commit.name, checksum, True, checksummed, root),
+                "inspection": VerifyRequest(commit.name, checksum, True, checksummed, root),
             }
-        if context.shows(ledger):
-            await context.amend(ledger, **changes).commit(context.store)
+        if context.shows(checkpoint_state):
+            await context.amend(checkpoint_state, **changes).commit(context.store)
 
     async def _judge(
-        self, attempt: Attempt, ledger: Ledger, inspection: Inspection, repository: Repository
+        self,
+        attempt: Attempt,
+        checkpoint_state: CheckpointState,
+        inspection: VerifyRequest,
+        repository: Repository,
     ) -> None:
         context = self._context
         findings = findings_of(context.records.member_reports(), inspection)
         source = context.open_repository(inspection.root) if inspection.root else repository
         damage = await confirmed_damage(source, inspection, findings)
-        if any(each.missing for each in findings) and not (damage and context.shows(ledger)):
+        if any(each.missing for each in findings) and not (
+            damage and context.shows(checkpoint_state)
+        ):
             return
         if damage and inspection.root:
             fatal = _cannot_start(inspection.root, damage)
-            await context.amend(ledger, fatal=fatal).commit(context.store)
+            await context.amend(checkpoint_state, fatal=fatal).commit(context.store)
         elif damage:
-            await self._set_aside(ledger, inspection.name, damage, repository)
+            await self._set_aside(checkpoint_state, inspection.name, damage, repository)
         elif len(findings) == len(attempt.members):
             best = best_for_ranks(context.records.history(), attempt.policy)
             # Upkeep takes the missing checksums from these same findings, with no second read.
             rest = None if inspection.checksummed or inspection.root else inspection
-            origin = _origin(attempt, ledger)
-            ready = context.amend(ledger, ready=True, inspection=rest, best=best, origin=origin)
+            origin = _origin(attempt, checkpoint_state)
+            ready = context.amend(
+                checkpoint_state, ready=True, inspection=rest, best=best, origin=origin
+            )
             await ready.commit(context.store)
 
-    async def _set_aside(self, ledger: Ledger, name: str, why: str, repository: Repository) -> None:
+    async def _set_aside(
+        self, checkpoint_state: CheckpointState, name: str, why: str, repository: Repository
+    ) -> None:
         context = self._context
-        if not context.shows(ledger):
+        if not context.shows(checkpoint_state):
             return
-        told = (*ledger.set_aside, why)[:MAX_TOLD]
-        fallback = context.amend(ledger, resume=None, inspection=None, set_aside=told)
+        told = (*checkpoint_state.set_aside, why)[:MAX_TOLD]
+        fallback = context.amend(checkpoint_state, resume=None, inspection=None, set_aside=told)
         if await fallback.delete(commit_key(name)).commit(context.store):
             await repository.set_aside(name, why)
 
 
-def _origin(attempt: Attempt, ledger: Ledger) -> str:
-    return origin_of(attempt, ledger).model_dump_json()
+def _origin(attempt: Attempt, checkpoint_state: CheckpointState) -> str:
+    return origin_of(attempt, checkpoint_state).model_dump_json()
 
 
 async def _finish_commits(
-    repository: Repository, survey: Survey, recorded: dict[str, Commit]
+    repository: Repository, survey: Listing, recorded: dict[str, Commit]
 ) -> list[str]:
     """Mark what an earlier coordinator committed and did not get to mark. Returns what is lost."""
     newest = max((commit.sequence for commit in survey.committed.values()), default=0)
@@ -273,7 +289,7 @@ async def _finish_commits(
     return lost
 
 
-async def _spare(repository: Repository, survey: Survey, knows_the_run: bool) -> tuple[str, ...]:
+async def _spare(repository: Repository, survey: Listing, knows_the_run: bool) -> tuple[str, ...]:
     """Keep from the sweep what may be a checkpoint that has lost its marker, as in a bad copy."""
     newer, spared = survey.unmarked_and_newer(), []
     for name in list(survey.unmarked):
@@ -286,22 +302,24 @@ async def _spare(repository: Repository, survey: Survey, knows_the_run: bool) ->
     return tuple(spared[:MAX_TOLD])
 
 
-def _after(survey: Survey, step: int) -> list[str] | None:
+def _after(survey: Listing, step: int) -> list[str] | None:
     """The checkpoints that came after the one of this step; `None` if there is no such one."""
     commits = survey.committed.values()
     target = max((commit.sequence for commit in commits if commit.step == step), default=None)
     return None if target is None else [c.name for c in commits if c.sequence > target]
 
 
-def _first_ledger(blank: Ledger, attempt: Attempt, survey: Survey, lost: list[str]) -> Ledger:
+def _first_ledger(
+    blank: CheckpointState, attempt: Attempt, survey: Listing, lost: list[str]
+) -> CheckpointState:
     told = (*survey.damaged.values(), *lost)[:MAX_TOLD]
-    ledger = replace(blank, set_aside=told)
+    checkpoint_state = replace(blank, set_aside=told)
     if survey.committed:
-        return ledger
+        return checkpoint_state
     problems = (*told, *survey.set_aside.values())
     if problems or attempt.must_resume:
-        return replace(ledger, fatal=_none_loads(attempt, problems))
-    return replace(ledger, ready=attempt.policy.init_from is None)
+        return replace(checkpoint_state, fatal=_none_loads(attempt, problems))
+    return replace(checkpoint_state, ready=attempt.policy.init_from is None)
 
 
 def _none_loads(attempt: Attempt, problems: tuple[str, ...]) -> str:

@@ -4,12 +4,23 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from laststep_protocol.messages import SaveResult
-from laststep_store.schema.records import Commit, Histogram, Ledger, Report, Stage, Tally
+from laststep_store.schema.records import (
+    CheckpointState,
+    Commit,
+    Histogram,
+    Report,
+    SaveMetrics,
+    Stage,
+)
 
 
 def tallied(
-    tally: Tally, commit: Commit, result: SaveResult, commit_seconds: float, rescued_seconds: float
-) -> Tally:
+    save_metrics: SaveMetrics,
+    commit: Commit,
+    result: SaveResult,
+    commit_seconds: float,
+    rescued_seconds: float,
+) -> SaveMetrics:
     seconds, reason = result.seconds + commit_seconds, commit.reason
     stages: dict[Stage, float] = {
         "stall": result.stall_seconds,
@@ -17,29 +28,31 @@ def tallied(
         "commit": commit_seconds,
     }
     return replace(
-        tally,
+        save_metrics,
         save_seconds={
-            **tally.save_seconds,
-            reason: tally.save_seconds.get(reason, Histogram()).observe(seconds),
+            **save_metrics.save_seconds,
+            reason: save_metrics.save_seconds.get(reason, Histogram()).observe(seconds),
         },
-        stage_seconds=tally.stage_seconds
+        stage_seconds=save_metrics.stage_seconds
         | {
-            stage: tally.stage_seconds.get(stage, Histogram()).observe(spent)
+            stage: save_metrics.stage_seconds.get(stage, Histogram()).observe(spent)
             for stage, spent in stages.items()
         },
-        saved_bytes=tally.saved_bytes + commit.size,
-        rescued_seconds=tally.rescued_seconds + rescued_seconds,
+        saved_bytes=save_metrics.saved_bytes + commit.size,
+        rescued_seconds=save_metrics.rescued_seconds + rescued_seconds,
         last_save_seconds=seconds,
         last_stall_seconds=result.stall_seconds,
     )
 
 
-def rescued_by(commit: Commit, ledger: Ledger, reports: Sequence[Report]) -> float:
+def rescued_by(
+    commit: Commit, checkpoint_state: CheckpointState, reports: Sequence[Report]
+) -> float:
     """The seconds of training that only this save holds, if a notice was its reason."""
     if commit.reason != "preemption":
         return 0.0
-    earlier = [outcome.save.step for outcome in ledger.outcomes if outcome.kept]
-    safe = max(earlier, default=ledger.resume.step if ledger.resume else 0)
+    earlier = [outcome.save.step for outcome in checkpoint_state.outcomes if outcome.kept]
+    safe = max(earlier, default=checkpoint_state.resume.step if checkpoint_state.resume else 0)
     trained = max(report.measures.training_seconds for report in reports)
     pace = max(report.step_seconds or 0.0 for report in reports)
     steps = max(commit.step - safe, 0)

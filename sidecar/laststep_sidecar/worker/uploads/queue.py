@@ -7,7 +7,7 @@ from laststep_protocol.messages import MAX_TEXT_LENGTH, Decision, SaveResult
 from laststep_protocol.naming import checkpoint_name
 from laststep_sidecar.stopwatch import Stopwatch
 from laststep_sidecar.worker.uploads import superseding
-from laststep_store.schema.records import Attempt, Ledger, UploadAdvice
+from laststep_store.schema.records import Attempt, CheckpointState, UploadAdvice
 
 # While saves are committed this quickly, the ranks wait for each, and none has to be given up.
 QUICK_SECONDS = 5.0
@@ -24,7 +24,7 @@ class Backlog:
 
     def __init__(self, attempt: Attempt, position: int) -> None:
         self.attempt, self.position = attempt, position
-        self.ledger = Ledger(attempt.token)
+        self.checkpoint_state = CheckpointState(attempt.token)
         self.advice = UploadAdvice(attempt.token)
         self.heard = 0
         """Every save with a lower ordinal is waiting, finished or settled."""
@@ -59,17 +59,23 @@ class Backlog:
         """The saves that are in the bucket and not settled yet, oldest first."""
         return [result for _, result in sorted(self.finished.items()) if not result.error]
 
-    def hear_records(
-        self, attempt: Attempt, ledger: Ledger | None, advice: UploadAdvice | None
+    def observe_records(
+        self,
+        attempt: Attempt,
+        checkpoint_state: CheckpointState | None,
+        advice: UploadAdvice | None,
     ) -> None:
         self.attempt = attempt
-        if ledger and ledger.version >= self.ledger.version:
-            self.ledger, self.heard = ledger, max(self.heard, ledger.settled)
+        if checkpoint_state and checkpoint_state.version >= self.checkpoint_state.version:
+            self.checkpoint_state, self.heard = (
+                checkpoint_state,
+                max(self.heard, checkpoint_state.settled),
+            )
         if advice and self.position > 0:  # worker 0 makes its own
             self.advice = advice
 
     def forget_settled(self, now: float) -> None:
-        for ordinal in [n for n in self._heard_at if n < self.ledger.settled]:
+        for ordinal in [n for n in self._heard_at if n < self.checkpoint_state.settled]:
             self.waiting.pop(ordinal, None)
             result = self.finished.pop(ordinal, None)
             slow = now - self._heard_at.pop(ordinal) > QUICK_SECONDS
@@ -184,7 +190,7 @@ class Backlog:
         return self.is_over and not self.is_surveyed
 
     def _is_slow(self, now: float) -> bool:
-        since = self._heard_at.get(self.ledger.settled, now)
+        since = self._heard_at.get(self.checkpoint_state.settled, now)
         return self._was_slow or now - since > QUICK_SECONDS
 
     def saves_allowed(self, now: float, *, store_is_up: bool) -> int:
@@ -192,18 +198,22 @@ class Backlog:
         if sum(map(self.is_irreplaceable, self.waiting.values())) >= MAX_IRREPLACEABLE:
             return self.heard
         if store_is_up and not (self.outage or self._is_slow(now)):
-            return self.ledger.settled + 1
+            return self.checkpoint_state.settled + 1
         return self.heard + 2  # what the sidecar has not heard of, it cannot give up
 
     def to_keep_staged(self) -> set[str]:
         """Return the folders that the stage still needs, among those that have been heard of."""
-        ledger, token = self.ledger, self.attempt.token
+        checkpoint_state, token = self.checkpoint_state, self.attempt.token
         names = {self.name_of(result) for result in self.waiting.values()}
-        committed = [checkpoint_name(token, each.save) for each in ledger.outcomes if each.kept]
-        if ledger.best:
-            names.add(ledger.best.name)
-        if ledger.resume and not committed:  # the script may read it until the next commit
-            names.add(ledger.resume.name)
+        committed = [
+            checkpoint_name(token, each.save) for each in checkpoint_state.outcomes if each.kept
+        ]
+        if checkpoint_state.best:
+            names.add(checkpoint_state.best.name)
+        if (
+            checkpoint_state.resume and not committed
+        ):  # the script may read it until the next commit
+            names.add(checkpoint_state.resume.name)
         if len(self.waiting) <= 1:
             # What a survivor wrote itself it need not fetch, but that is not worth a full disk.
             names.update(committed[-1:])
@@ -213,6 +223,6 @@ class Backlog:
 
     def to_report(self) -> tuple[SaveResult, ...]:
         """Return the next results to be settled. To bound the size, only the first lists files."""
-        first = self.ledger.settled
+        first = self.checkpoint_state.settled
         found = (self.finished.get(n) for n in range(first, first + RESULTS_PER_REPORT))
         return tuple(r for r in found if r and (r.error or r.save.ordinal == first))

@@ -90,7 +90,7 @@ class Salvage:
         if not (backlog and backlog.position == 0) or backlog.outage:
             return
         uploaded, keep = backlog.uploaded, backlog.attempt.policy.keep
-        state = (backlog, backlog.ledger.settled, self._prunings)
+        state = (backlog, backlog.checkpoint_state.settled, self._prunings)
         if self._unpruned.read(state, context.clock.monotonic()) < PRUNE_SECONDS:
             return
         if len(uploaded) <= keep:

@@ -11,7 +11,7 @@ from dataclasses import replace
 from laststep_protocol import done_files
 from laststep_protocol.messages import MAX_TEXT_LENGTH, Save, SaveResult
 from laststep_protocol.naming import checkpoint_name
-from laststep_sidecar.context import Context, Duty
+from laststep_sidecar.context import Context, Task
 from laststep_sidecar.stopwatch import Stopwatch
 from laststep_sidecar.storage import uncommitted
 from laststep_sidecar.storage.backends.interface import Stage, Unstorable
@@ -31,7 +31,7 @@ UPLOAD_PROBE_SECONDS = 5.0
 IDLE_PROBE_SECONDS = 10.0
 
 
-class Shipping:
+class Uploader:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._cleared: object = None
@@ -41,7 +41,7 @@ class Shipping:
         """How many uploads and probes have ended, each of which tells how the bucket is."""
         self._last_outage = float("-inf")
         salvage = Salvage(context)
-        self.duties: dict[str, Duty] = {
+        self.tasks: dict[str, Task] = {
             "backlog": self.review,
             "upload": self.upload,
             "probe": self.probe,
@@ -114,7 +114,7 @@ class Shipping:
         # Intervals and deadlines are planned by this time, so an outage does not count.
         seconds = self._context.clock.monotonic() - max(began, self._last_outage)
         result = replace(result, files=files, seconds=result.seconds + seconds)
-        if origin := backlog.ledger.origin:
+        if origin := backlog.checkpoint_state.origin:
             try:
                 entry = done_files.entry(name, origin, result, ranks, world_size)
                 await repository.files.write(*entry)
@@ -174,7 +174,7 @@ class Shipping:
         context, backlog = self._context, self._context.worker.backlog
         if not (backlog and backlog.position == 0 and context.worker.active):
             return
-        advice, several = backlog.advice, backlog.heard > backlog.ledger.settled + 1
+        advice, several = backlog.advice, backlog.heard > backlog.checkpoint_state.settled + 1
         if several and advice.compared and advice != context.records.upload_advice:
             transaction = context.records.transaction(advice.token).swap(keys.UPLOADS, advice)
             await transaction.commit(context.store)
@@ -184,7 +184,7 @@ class Shipping:
         worker = self._context.worker
         if not (backlog := worker.backlog) or not worker.active:
             return
-        best = backlog.ledger.best
+        best = backlog.checkpoint_state.best
         if best is None or worker.staged_best == best.name:
             return
         if any(rank.wants == best.name for rank in worker.ranks.values()):
@@ -199,9 +199,9 @@ class Shipping:
     async def make_room(self) -> None:
         """Delete from the stage what is neither to be uploaded nor to be read."""
         worker = self._context.worker
-        if not (backlog := worker.backlog) or not backlog.ledger.ready:
+        if not (backlog := worker.backlog) or not backlog.checkpoint_state.ready:
             return
-        state = (backlog, backlog.ledger.settled, backlog.changes)
+        state = (backlog, backlog.checkpoint_state.settled, backlog.changes)
         if state == self._cleared or len(worker.ranks) < backlog.attempt.ranks_per_worker:
             return
         _, stage = storage_of(self._context, backlog)
