@@ -21,7 +21,7 @@ import requests
 from tests.chart.helm import ROOT
 from tests.e2e.harness.api import Api
 from tests.operator.api.jobs import manifest
-from tests.operator.planning.world import World
+from tests.operator.plan.world import World
 from tests.support.control_plane import ControlPlane
 from tests.support.wait import until
 

@@ -28,7 +28,7 @@ def test_each_entry_names_tests_that_exist(entry):
         ("e2e/test_failures.py::test_exit_codes_are_free_ordinary_or_fatal", False, "e2e"),
         ("e2e/test_failures.py::test_exit_codes_are_free_ordinary_or_fatal_too", True, "e2e"),
         ("e2e_tools/test_new.py::test_a", False, "e2e_tools/test_new.py"),
-        ("operator/shell/test_process.py::test_a", True, "operator"),
+        ("operator/controller/test_process.py::test_a", True, "operator"),
     ],
 )
 def test_an_entry_covers_only_what_it_names(test, slow, group):

@@ -13,7 +13,7 @@ from laststep_operator.api.status import TrainingJobStatus
 from laststep_operator.api.status_timeline import Point
 from laststep_operator.plan.objects import Notice
 from laststep_operator.plan.status.conditions import with_condition
-from tests.operator.planning.world import World
+from tests.operator.plan.world import World
 
 NASTY = '"><script>alert(1)</script>{{ 7 * 7 }}[/red]\x1b[2J\u202e'
 SHOWN = r'"><script>alert(1)</script>{{ 7 * 7 }}[/red]\x1b[2J\u202e'
