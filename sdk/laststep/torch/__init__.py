@@ -15,9 +15,9 @@ if TYPE_CHECKING:
 __all__ = ["GlobalBatch", "Loader", "State"]
 
 _MODULES = {
-    "GlobalBatch": "_data._globalbatch",
-    "Loader": "_data._loader",
-    "State": "_state._state",
+    "GlobalBatch": "_data.globalbatch",
+    "Loader": "_data.loader",
+    "State": "_state.state",
 }
 _OLDEST_TORCH = (2, 6)
 
