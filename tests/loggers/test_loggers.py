@@ -89,7 +89,7 @@ def clock(monkeypatch):
 
 def test_a_fast_loop_is_thinned_and_does_not_wait_for_a_stuck_logger(clock):
     logger, step = Recorder(), 0
-    fed = logger_queue.Feed(logger, "run", lambda: step, lambda: False)
+    fed = logger_queue.LoggerQueue(logger, "run", lambda: step, lambda: False)
     for step in range(1024):
         clock.now = step / 1024
         fed.offer(step, {"loss": step})
@@ -122,7 +122,7 @@ def test_a_logger_that_raises_is_told_of_once_and_tried_again(clock, caplog, mon
             self.rows.append(step)
 
     logger = Flaky()
-    fed = logger_queue.Feed(logger, "run", lambda: 3, lambda: False)
+    fed = logger_queue.LoggerQueue(logger, "run", lambda: 3, lambda: False)
     for step in range(3):
         clock.now = step
         fed.offer(step, {"loss": 1.0})

@@ -27,7 +27,7 @@ class Api:
         self.full_until = 0.0
         self._versions = itertools.count(1)
         spec = world.scenario.spec()
-        self.put("job", JOB.name, views.Job(JOB, "job-uid", 1, spec, TrainingJobStatus()))
+        self.put("job", JOB.name, views.JobView(JOB, "job-uid", 1, spec, TrainingJobStatus()))
 
     @property
     def job(self):
