@@ -1,0 +1,101 @@
+"""Lists the mutations that break the operator's rules for attempts and handovers."""
+
+from tests.simulation.mutations import Mutation
+
+EDITS = "laststep_operator.plan.edits"
+FAILURE_POLICY = "laststep_operator.plan.attempt.failure_policy"
+HANDOVER = "laststep_operator.plan.preemption.handover"
+OUTCOME = "laststep_operator.plan.attempt.outcome"
+PLANNER = "laststep_operator.plan.planner"
+
+MUTATIONS = [
+    Mutation(
+        "a_handover_switches_before_the_deadline",
+        HANDOVER,
+        "notice.deadline - math.ceil(margin)",
+        "notice.deadline",
+        "late_replacement",
+        "HandoverLosesNoStep",
+    ),
+    Mutation(
+        "an_unreachable_store_says_nothing",
+        PLANNER,
+        "if not reachable:\n",
+        'if not reachable and self.status.phase == "Running":\n'
+        "            self._end(endings.store_reset(snapshot))\n        if not reachable:\n",
+        "store_outage",
+        "DoNoHarm",
+    ),
+    Mutation(
+        "a_lapsed_lease_alone_is_no_loss",
+        OUTCOME,
+        "snapshot.is_on_dead_node(pod) and not self.advancing",
+        "not alive and not self.advancing",
+        "sidecar_kill",
+        "DoNoHarm",
+    ),
+    Mutation(
+        "a_job_that_advances_is_left_alone",
+        OUTCOME,
+        "snapshot.is_on_dead_node(pod) and not self.advancing",
+        "snapshot.is_on_dead_node(pod)",
+        "isolation",
+        "DoNoHarm",
+    ),
+    Mutation(
+        "every_worker_answers_before_an_exit_is_judged",
+        OUTCOME,
+        "if silent and left > 0:",
+        "if False:",
+        "node_kill",
+        "InterruptionsAreFree",
+    ),
+    Mutation(
+        "a_lost_worker_comes_before_exit_codes",
+        OUTCOME,
+        "            return self._loss(lost[0])",
+        "            pass",
+        "node_kill",
+        "InterruptionsAreFree",
+    ),
+    Mutation(
+        "a_signal_comes_before_its_consequences",
+        OUTCOME,
+        "return exit.code in (1, -signal.SIGABRT),",
+        "return exit.code not in (1, -signal.SIGABRT),",
+        "rank_kill",
+        "InterruptionsAreFree",
+    ),
+    Mutation(
+        "an_interruption_is_no_success",
+        OUTCOME,
+        "if self._all_succeeded():",
+        "if self._all_succeeded() or self.interrupted:",
+        "eviction",
+        "InterruptionsAreFree",
+    ),
+    Mutation(
+        "a_lost_worker_is_a_preemption",
+        FAILURE_POLICY,
+        "failed = end.cause in FAILURES",
+        'failed = end.cause in (*FAILURES, "WorkerLost")',
+        "node_kill",
+        "InterruptionsAreFree",
+    ),
+    Mutation(
+        "a_failed_interruption_does_not_end_the_attempt",
+        OUTCOME,
+        "if self.gone or failures or self.hang:",
+        "if self.gone or failures or self.hang or (self.request and self._last_error()):",
+        "storage_refuses template_change",
+        "NothingHeldIsLost",
+    ),
+    Mutation(
+        "a_refused_edit_leaves_the_job_running",
+        EDITS,
+        "if trial.refusal:",
+        "if False:",
+        "refused_edit",
+        "DoNoHarm",
+    ),
+]
