@@ -28,7 +28,7 @@ import torch.distributed.checkpoint as dcp
 
 from laststep import Checkpoint
 from laststep.torch import State
-from laststep_protocol import shared_memory
+from laststep_common.formats import shared_memory
 from laststep_sidecar.storage.locations import open_repository
 from laststep_sidecar.storage.manifest import Manifest
 from laststep_sidecar.worker.verifier import prepare_resume

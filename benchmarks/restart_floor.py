@@ -9,7 +9,7 @@ from pathlib import Path
 import torch._dynamo  # noqa: F401
 from restart_trainer import train
 
-from laststep.launcher.process_tree import die_with_parent
+from laststep_common.process_tree import die_with_parent
 
 
 def fork_rank(rank, port):

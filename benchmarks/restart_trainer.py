@@ -16,7 +16,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import laststep.torch
-from laststep_protocol.messages import SOCKET_VARIABLE
+from laststep_common.protocol.messages import SOCKET_VARIABLE
 
 SAVE_EVERY = 20
 SETTLED_AFTER = 4 * SAVE_EVERY + SAVE_EVERY // 2

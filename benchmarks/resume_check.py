@@ -17,8 +17,8 @@ import torch
 from laststep._adapters.base import Adapter
 from laststep._resume_check import recorder
 from laststep._runtime.session import RankSession
-from laststep_protocol import codec
-from laststep_protocol.messages import RankOrders, RankStatus, Save
+from laststep_common.protocol import codec
+from laststep_common.protocol.messages import RankOrders, RankStatus, Save
 from laststep_sidecar.worker import repeats, validation
 
 STEP_SECONDS = 0.1

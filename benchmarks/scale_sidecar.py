@@ -17,8 +17,8 @@ from pathlib import Path
 from benchmarks.scale.cluster import cpu_seconds
 from benchmarks.scale.table import print_table
 from benchmarks.scale.workers import sidecar_process
-from laststep_protocol import messages
-from laststep_protocol.connection import SidecarConnection
+from laststep_common.protocol import messages
+from laststep_common.protocol.connection import SidecarConnection
 from laststep_store.kv.etcd.client import EtcdStore
 from laststep_store.kv.etcd.connection import Connection
 from laststep_store.schema import keys

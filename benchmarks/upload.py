@@ -22,8 +22,8 @@ from pathlib import Path
 import obstore
 from obstore.store import from_url
 
-from laststep.checkpoint import checksum_text
-from laststep_protocol.messages import File
+from laststep_common.formats.files import checksum_text
+from laststep_common.protocol.messages import File
 from laststep_sidecar.storage.backends.bucket import Bucket
 from laststep_sidecar.storage.backends.bucket_stage import BucketStage
 from tests.support import s3

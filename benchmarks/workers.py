@@ -19,7 +19,7 @@ from pathlib import Path
 from subprocess import Popen
 
 import laststep
-from laststep_protocol import messages
+from laststep_common.protocol import messages
 from laststep_store.kv.etcd.client import EtcdStore
 from laststep_store.kv.etcd.connection import Connection
 from laststep_store.kv.interface import Snapshot

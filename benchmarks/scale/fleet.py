@@ -9,10 +9,10 @@ from datetime import UTC, datetime, timedelta
 import yaml
 
 from benchmarks.scale.cluster import CRDS, PATIENCE_SECONDS, for_each, job_spec, persist
+from laststep_common.protocol.messages import LauncherStatus, Save
 from laststep_operator.api.names import JOB_LABEL
 from laststep_operator.api.status import AttemptEnd, CheckpointStatus, TrainingJobStatus
 from laststep_operator.plan.status.conditions import with_phase_conditions
-from laststep_protocol.messages import LauncherStatus, Save
 from laststep_store.kv.etcd.client import EtcdStore
 from laststep_store.kv.interface import Snapshot
 from laststep_store.schema import keys

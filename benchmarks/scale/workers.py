@@ -14,10 +14,10 @@ import psutil
 
 from benchmarks.scale.cluster import persist, until
 from laststep._runtime.sync_state import SyncState
-from laststep.checkpoint import checksum_text
-from laststep_protocol import codec, messages
-from laststep_protocol.messages import Exit, File, Hello, LauncherStatus, SaveResult
-from laststep_protocol.naming import checkpoint_name
+from laststep_common.formats.files import checksum_text
+from laststep_common.formats.naming import checkpoint_name
+from laststep_common.protocol import codec, messages
+from laststep_common.protocol.messages import Exit, File, Hello, LauncherStatus, SaveResult
 from laststep_sidecar.app import Sidecar
 from laststep_sidecar.storage.backends.volume import Volume
 from laststep_sidecar.storage.repository import Repository

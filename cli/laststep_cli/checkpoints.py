@@ -12,7 +12,7 @@ from rich.text import Text
 
 from laststep_cli.locations import reading, resolve
 from laststep_cli.terminal import complain, plain
-from laststep_protocol.messages import File
+from laststep_common.protocol.messages import File
 from laststep_sidecar.storage.backends import parallel
 from laststep_sidecar.storage.locations import open_repository
 from laststep_sidecar.storage.manifest import MARKER, OWNER, split_location

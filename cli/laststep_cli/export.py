@@ -8,10 +8,10 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from laststep._adapters import trainers
 from laststep_cli.locations import reading, resolve
 from laststep_cli.terminal import Refusal, plain
-from laststep_protocol.tensor_files import DTYPES, Box, Reader, Stored, header, is_tensor
+from laststep_common.formats.files import is_from_trainer
+from laststep_common.formats.tensor_files import DTYPES, Box, Reader, Stored, header, is_tensor
 from laststep_sidecar.storage.locations import open_repository
 from laststep_sidecar.storage.manifest import split_location
 
@@ -79,7 +79,7 @@ def export_model(directory: Path, destination: Path, item: str = "model") -> Non
 def _tensors(stored: Stored, item: str) -> dict[str, Any]:
     items = stored.index["items"]
     modules = [name for name, saved in items.items() if saved["kind"] == "module"]
-    if item not in modules and trainers.wrote(stored.directory):
+    if item not in modules and is_from_trainer(stored.directory):
         raise ValueError(
             f"{stored.directory} is a Trainer's, and needs no export: give the folder to "
             "from_pretrained, or its lightning.ckpt to load_from_checkpoint"

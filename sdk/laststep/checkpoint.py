@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from laststep.errors import UsageError
-from laststep_protocol.messages import File
+from laststep_common.formats.files import checksum_text, stays_inside
+from laststep_common.protocol.messages import File
 
 
 @dataclass(frozen=True)
@@ -63,17 +64,3 @@ class State(Protocol):
 
     def load(self, checkpoint: Checkpoint, /) -> Any:
         """Restore what `save` wrote."""
-
-
-def stays_inside(name: str) -> bool:
-    is_text = name.encode(errors="replace").decode() == name and "\0" not in name
-    return is_text and not {"", ".", ".."} & set(name.split("/"))
-
-
-def checksum_text(crc32: int) -> str:
-    return f"crc32:{crc32:08x}"
-
-
-def rank_folder(rank: int) -> str:
-    """The folder, in a checkpoint, that no other rank writes to."""
-    return f"rank-{rank:05d}"

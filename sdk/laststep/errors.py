@@ -1,6 +1,6 @@
 """What the library raises."""
 
-INTERRUPTED_EXIT_CODE = 75  # EX_TEMPFAIL: try again later
+from laststep_common.protocol.messages import INTERRUPTED_EXIT_CODE
 
 
 class Interrupted(SystemExit):

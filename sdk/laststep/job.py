@@ -30,14 +30,15 @@ from laststep._saving.best import Criterion, SaveRequest
 from laststep._saving.checkpointer import Checkpointer
 from laststep._shutdown.rank import hold_sigterm
 from laststep._telemetry import metrics as metric_values
-from laststep._telemetry import stack_dump
 from laststep._telemetry.logger_queue import LoggerQueue
 from laststep.checkpoint import Checkpoint, State
 from laststep.errors import Interrupted, SaveFailed, UsageError
 from laststep.loggers import Logger
 from laststep.train_state import TrainState
-from laststep_protocol import messages
-from laststep_protocol.messages import End, RankOrders, Save, printable
+from laststep_common import stack_dump
+from laststep_common.formats.drill import DIRECTORY_VARIABLE
+from laststep_common.protocol import messages
+from laststep_common.protocol.messages import End, RankOrders, Save, printable
 
 
 def join(state: State, *, step: int = 0, best: tuple[str, str] | None = None) -> Job:
@@ -318,7 +319,7 @@ class Job:
         self.checkpoint = self._checkpointer.load()
         self.train_state.step = rank.step
         self._check.joined(self.checkpoint)
-        if directory := os.environ.get(drill_probe.DIRECTORY_VARIABLE):
+        if directory := os.environ.get(DIRECTORY_VARIABLE):
             self._start_probe(directory)
         if self.done:
             self._timeouts.restore()

@@ -3,7 +3,12 @@
 import functools
 from collections.abc import Callable
 
-from laststep_protocol.messages import MAX_TEXT_LENGTH, STAGING_FOLDER, LauncherOrders, RankOrders
+from laststep_common.protocol.messages import (
+    MAX_TEXT_LENGTH,
+    STAGING_FOLDER,
+    LauncherOrders,
+    RankOrders,
+)
 from laststep_sidecar.context import Clock, Context, Task
 from laststep_sidecar.coordinator.checkpoints.commit import Committer
 from laststep_sidecar.coordinator.checkpoints.garbage_collection import GarbageCollector

@@ -6,7 +6,7 @@ import signal
 import time
 from pathlib import Path
 
-from laststep_protocol import messages
+from laststep_common.protocol import messages
 from laststep_sidecar.app import Sidecar
 from laststep_sidecar.coordinator.warning_log import WarningLog
 from laststep_sidecar.server import Service

@@ -3,14 +3,14 @@
 import shutil
 from pathlib import Path
 
-import laststep
+import laststep_common
 
 
 def install_library(destination: Path) -> Path:
     """Returns the launcher's path."""
-    library = Path(laststep.__file__).parents[1]
+    library = Path(laststep_common.__file__).parents[1]
     compiled = shutil.ignore_patterns("__pycache__")
-    for package in ("laststep", "laststep_protocol"):
+    for package in ("laststep", "laststep_common"):
         shutil.copytree(
             library / package, destination / package, ignore=compiled, dirs_exist_ok=True
         )

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from laststep_protocol.messages import MAX_TEXT_LENGTH, REASONS, SaveResult
+from laststep_common.protocol.messages import MAX_TEXT_LENGTH, REASONS, SaveResult
 
 
 class Conflict(Exception):

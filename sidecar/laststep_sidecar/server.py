@@ -8,9 +8,9 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from laststep_protocol import codec
-from laststep_protocol import messages as protocol
-from laststep_protocol.messages import Hello, LauncherStatus, RankStatus, Welcome
+from laststep_common.protocol import codec
+from laststep_common.protocol import messages as protocol
+from laststep_common.protocol.messages import Hello, LauncherStatus, RankStatus, Welcome
 from laststep_sidecar.app import Sidecar
 from laststep_sidecar.context import Task
 from laststep_sidecar.storage.backends import nofollow

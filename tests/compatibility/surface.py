@@ -19,12 +19,12 @@ import yaml
 from pydantic import TypeAdapter
 
 import laststep_operator
-from laststep.launcher import process_tree
 from laststep_cli.main import app
+from laststep_common import process_tree
+from laststep_common.protocol import messages
 from laststep_operator.api import commands
 from laststep_operator.api.codegen import crd
 from laststep_operator.metrics import page, table
-from laststep_protocol import messages
 from laststep_sidecar.storage import manifest
 from laststep_store.schema import keys, records
 

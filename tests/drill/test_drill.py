@@ -3,7 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from laststep._resume_check.drill_variables import CARRIED, INDEX, kinds
+from laststep._resume_check.drill_variables import kinds
+from laststep_common.formats.drill import CARRIED, INDEX
 from tests.support.local import laststep, manifest
 
 HERE = Path(__file__).parent

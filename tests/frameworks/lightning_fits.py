@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 import laststep.lightning
 from laststep import Checkpoint
 from laststep.torch._parallel.ranks import rank_and_world_size
-from laststep_protocol.messages import SOCKET_VARIABLE
+from laststep_common.protocol.messages import SOCKET_VARIABLE
 from tests.frameworks.every_step import SavingJob
 
 

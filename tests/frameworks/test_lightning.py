@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 import laststep.lightning
 import laststep.torch
 from laststep import UsageError
-from laststep_protocol.messages import SOCKET_VARIABLE
+from laststep_common.protocol.messages import SOCKET_VARIABLE
 from tests.frameworks import trainer_jobs
 from tests.frameworks.every_step import SavingJob, digest
 from tests.frameworks.examples import run_example

@@ -9,7 +9,7 @@ import transformers
 
 import laststep.transformers
 from laststep import UsageError
-from laststep_protocol.messages import SOCKET_VARIABLE
+from laststep_common.protocol.messages import SOCKET_VARIABLE
 from tests.frameworks import trainer_jobs
 from tests.frameworks.every_step import digest
 from tests.frameworks.trainers import TOKENS, Jobs, Stream, build, gpt2, outcome

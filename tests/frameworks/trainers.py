@@ -10,7 +10,7 @@ import torch
 import transformers
 
 import laststep.transformers
-from laststep_protocol.messages import SOCKET_VARIABLE
+from laststep_common.protocol.messages import SOCKET_VARIABLE
 from tests.frameworks.every_step import SavingJob, digest
 
 TOKENS = {"vocab_size": 16, "bos_token_id": 0, "eos_token_id": 0}

@@ -24,8 +24,8 @@ from laststep._runtime import peers, scratch
 from laststep._saving.ddp_order import DdpOrder
 from laststep._saving.lockstep import Lockstep
 from laststep._saving.save_task import SaveTask
-from laststep_protocol import messages
-from laststep_protocol.messages import Save, SaveResult
+from laststep_common.protocol import messages
+from laststep_common.protocol.messages import Save, SaveResult
 from tests.pytorch.ranks import checkpoint_at, run_ranks, same
 from tests.sidecar.conftest import rig
 

@@ -13,7 +13,7 @@ import torch
 
 from laststep.torch import State
 from laststep.torch._checkpoint import writer
-from laststep_protocol import shared_memory
+from laststep_common.formats import shared_memory
 from laststep_sidecar.storage.backends.memory_tier import MemoryTier
 from tests.pytorch.ranks import checkpoint_at
 

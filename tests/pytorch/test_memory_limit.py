@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from laststep._saving import host_memory
 from laststep.torch import State
-from laststep_protocol import shared_memory
+from laststep_common import host_memory
+from laststep_common.formats import shared_memory
 from tests.pytorch.test_memory import end_threads, load, named, staging, weights
 
 MIB = 1 << 20

@@ -20,11 +20,11 @@ from safetensors.torch import load_file
 from torch import nn
 from torch.optim import lr_scheduler
 
-from laststep.checkpoint import checksum_text
 from laststep.torch import State
 from laststep.torch._checkpoint import writer
 from laststep.torch._checkpoint.tensors import CODES
-from laststep_protocol.tensor_files import Box
+from laststep_common.formats.files import checksum_text
+from laststep_common.formats.tensor_files import Box
 from tests.pytorch.ranks import checkpoint_at, run_ranks, same
 
 both_ways = pytest.mark.parametrize("blocking", [False, True], ids=["background", "blocking"])

@@ -11,7 +11,7 @@ import torch
 from laststep._saving.save_task import SaveTask
 from laststep.torch import State
 from laststep.torch._checkpoint import threads, writer
-from laststep_protocol.messages import Save, SaveResult
+from laststep_common.protocol.messages import Save, SaveResult
 from tests.pytorch.ranks import checkpoint_at
 
 

@@ -5,8 +5,8 @@ from pathlib import Path
 from laststep._resume_check import recorder
 from laststep._runtime.session import RankSession
 from laststep.checkpoint import Checkpoint
-from laststep_protocol.messages import RankOrders, Save
-from laststep_protocol.naming import checkpoint_uuid
+from laststep_common.formats.naming import checkpoint_uuid
+from laststep_common.protocol.messages import RankOrders, Save
 from laststep_sidecar.worker.repeats import compare
 from laststep_sidecar.worker.validation import check_series
 

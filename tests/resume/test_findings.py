@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from laststep_protocol.messages import MAX_FINDING_LENGTH
+from laststep_common.protocol.messages import MAX_FINDING_LENGTH
 from tests.support.local import laststep, manifest
 
 

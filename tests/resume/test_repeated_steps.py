@@ -13,7 +13,7 @@ from torch.optim import lr_scheduler
 from laststep._adapters.base import Adapter
 from laststep._resume_check import digests, findings
 from laststep._resume_check.recorder import FREE_RECORDS, ResumeCheck, saw_batch
-from laststep_protocol.messages import MAX_RECORDED_STEPS, RankOrders, Save, recording_ranks
+from laststep_common.protocol.messages import MAX_RECORDED_STEPS, RankOrders, Save, recording_ranks
 from tests.resume.attempts import SAVED_AT, Recorder, attempt, differences, items
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from laststep_protocol.messages import Difference
+from laststep_common.protocol.messages import Difference
 from laststep_store.schema import keys
 from laststep_store.schema.record_cache import decode
 from laststep_store.schema.records import Rollback, StepHistory

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from laststep_protocol import messages
+from laststep_common.protocol import messages
 from laststep_sidecar.install import install_library
 from tests.sdk.launchers import Launcher
 from tests.sidecar.conftest import rig

@@ -7,8 +7,8 @@ import signal
 import socket
 import tempfile
 
-from laststep_protocol import codec, messages
-from laststep_protocol.messages import Launch, LauncherOrders, LauncherStatus
+from laststep_common.protocol import codec, messages
+from laststep_common.protocol.messages import Launch, LauncherOrders, LauncherStatus
 from tests.sidecar.rig import PATIENCE, until
 from tests.support import children
 

@@ -7,8 +7,8 @@ import pytest
 from laststep._saving import backlog
 from laststep._saving.backlog import expendable
 from laststep.checkpoint import Checkpoint
-from laststep_protocol import done_files
-from laststep_protocol.messages import Committed, RankOrders, Save, SaveResult
+from laststep_common.formats import done_files
+from laststep_common.protocol.messages import Committed, RankOrders, Save, SaveResult
 
 STATUSES = {"D": "done", "N": "not-finite", "W": "writing", "F": "failed"}
 NO_BEST = RankOrders(best_metric="")

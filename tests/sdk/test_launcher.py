@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from laststep_protocol import messages
+from laststep_common.protocol import messages
 from tests.sdk.launchers import LAUNCH
 from tests.sidecar.rig import LIBRARY, PATIENCE
 from tests.support.wait import until

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import laststep
-from laststep_protocol import messages
+from laststep_common.protocol import messages
 from laststep_store.schema.records import Best
 from tests.sdk import loop_ends, loop_exits
 from tests.sidecar.rig import LIBRARY, PATIENCE, Raised, interrupted, results

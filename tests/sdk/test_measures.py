@@ -7,10 +7,11 @@ import subprocess
 import pytest
 
 from laststep._telemetry import energy
-from laststep._telemetry.timing import TimeBreakdown, merge
-from laststep_protocol import codec
-from laststep_protocol import messages as protocol
-from laststep_protocol.messages import Measures, RankStatus, Timer
+from laststep._telemetry.timing import TimeBreakdown
+from laststep_common.protocol import codec
+from laststep_common.protocol import messages as protocol
+from laststep_common.protocol.merging import merge_measures
+from laststep_common.protocol.messages import Measures, RankStatus, Timer
 from laststep_sidecar.worker import validation
 from laststep_sidecar.worker.step_rate import StepRate
 from tests.sidecar.rig import until
@@ -71,8 +72,10 @@ def test_waiting_for_a_slower_ranks_restore_or_save_is_not_training():
     quick = Measures(1, 2, 97, {"eval": Timer(2, 1.0)}, {"GPU-a": 50, "GPU-b": 10})
     slow = Measures(5, 15, 80, {"eval": Timer(2, 8.0)}, {"GPU-a": 49, "GPU-c": 30})
     joules = {"GPU-a": 50, "GPU-b": 10, "GPU-c": 30}
-    assert merge([quick, slow]) == Measures(5, 15, 80, {"eval": Timer(2, 8.0)}, joules)
-    assert merge([merge([quick]), merge([]), slow]) == merge([quick, slow])
+    assert merge_measures([quick, slow]) == Measures(5, 15, 80, {"eval": Timer(2, 8.0)}, joules)
+    assert merge_measures([merge_measures([quick]), merge_measures([]), slow]) == merge_measures(
+        [quick, slow]
+    )
 
 
 def test_restores_saves_rounds_steps_and_sections_reach_the_store(rig):

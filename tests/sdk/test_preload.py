@@ -17,10 +17,10 @@ import psutil
 import pytest
 import torch
 
-from laststep.launcher import invocation
 from laststep.launcher.forkserver import rendezvous
-from laststep.launcher.invocation import Invocation, NotForkable
-from laststep_protocol.messages import PRELOAD_VARIABLE, RANKS_VARIABLE
+from laststep_common import invocation
+from laststep_common.invocation import Invocation, NotForkable
+from laststep_common.protocol.messages import PRELOAD_VARIABLE, RANKS_VARIABLE
 from tests.sdk.launchers import LAUNCH
 from tests.sidecar.rig import PATIENCE, until
 from tests.support import children

@@ -29,7 +29,8 @@ def python(request):
 def core_files():
     package = LIBRARY / "laststep"
     found = package.rglob("*.py")
-    return [f for f in found if Path(f.relative_to(package).parts[0]).stem not in ADAPTERS]
+    core = [f for f in found if Path(f.relative_to(package).parts[0]).stem not in ADAPTERS]
+    return [*core, *(LIBRARY / "laststep_common").rglob("*.py")]
 
 
 def test_break_and_return_finish_the_job_and_an_exception_never_does(python):
@@ -42,7 +43,8 @@ def test_break_and_return_finish_the_job_and_an_exception_never_does(python):
 
 def test_the_library_and_its_messages_work_with_no_package_installed(python):
     script = (
-        "import laststep.launcher.supervisor; from laststep import protocol as p, wire\n"
+        "import laststep.launcher.supervisor\n"
+        "from laststep_common.protocol import codec as wire, messages as p\n"
         "orders = p.RankOrders(resume=p.Committed('u', 'n', 1, 'final', 2, stop=p.Stop(3, 'é')),"
         " decisions=(p.Decision(1, 2, 'hint'),))\n"
         "print(wire.decode(p.RankOrders, b'{\"new\":1,' + wire.encode(orders)[1:]) == orders)"
@@ -58,4 +60,4 @@ def test_the_library_imports_nothing_but_the_standard_library():
                 imported |= {alias.name.partition(".")[0] for alias in node.names}
             elif isinstance(node, ast.ImportFrom) and node.level == 0:
                 imported.add(node.module.partition(".")[0])
-    assert imported - sys.stdlib_module_names == {"laststep"}
+    assert imported - sys.stdlib_module_names == {"laststep", "laststep_common"}

@@ -14,9 +14,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 import laststep
 from laststep._telemetry import collectives, workload
+from laststep_common.protocol import messages
+from laststep_common.protocol.messages import Work
 from laststep_operator.plan.status.stragglers import judge
-from laststep_protocol import messages
-from laststep_protocol.messages import Work
 from tests.pytorch.ranks import run_ranks
 from tests.sidecar.rig import Rig
 from tests.support import wait

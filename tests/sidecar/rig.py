@@ -16,8 +16,8 @@ import time
 from pathlib import Path
 
 import laststep
-from laststep_protocol import messages
-from laststep_protocol.connection import SidecarConnection
+from laststep_common.protocol import messages
+from laststep_common.protocol.connection import SidecarConnection
 from laststep_sidecar.app import Sidecar
 from laststep_sidecar.server import Service
 from laststep_sidecar.storage.backends.volume import Volume

@@ -7,7 +7,7 @@ import os
 
 import pytest
 
-from laststep_protocol import done_files
+from laststep_common.formats import done_files
 from laststep_store.schema.records import Best, Rollback
 from tests.sidecar.rig import store_is_down, until, untouched
 

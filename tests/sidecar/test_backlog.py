@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from laststep_protocol.messages import Decision, Save, SaveResult
+from laststep_common.protocol.messages import Decision, Save, SaveResult
 from laststep_sidecar import results
 from laststep_sidecar.worker.uploads.queue import MAX_IRREPLACEABLE, QUICK_SECONDS, Backlog
 from laststep_store.schema.records import Attempt, Best, CheckpointState, Policy

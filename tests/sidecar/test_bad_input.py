@@ -6,7 +6,7 @@ import socket
 
 import pytest
 
-from laststep_protocol import codec, messages
+from laststep_common.protocol import codec, messages
 from laststep_store.schema import keys
 from tests.sidecar.rig import PATIENCE, Raised
 

@@ -5,7 +5,7 @@ import itertools
 
 import pytest
 
-from laststep_protocol import done_files
+from laststep_common.formats import done_files
 from laststep_store.schema import keys
 from tests.sidecar.rig import Rig, until, untouched
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from laststep_protocol.messages import Vote
+from laststep_common.protocol.messages import Vote
 from laststep_sidecar.coordinator.rounds import OPERATOR_PATIENCE_SECONDS, RoundInputs, next_rounds
 from laststep_store.schema import keys
 from laststep_store.schema.records import Attempt, Report, Request, Rounds

@@ -9,8 +9,8 @@ import pytest
 from pydantic import TypeAdapter
 
 from laststep._runtime.sync_state import SyncState
-from laststep_protocol import codec, messages
-from laststep_protocol.messages import RankOrders, Save, SaveResult
+from laststep_common.protocol import codec, messages
+from laststep_common.protocol.messages import RankOrders, Save, SaveResult
 from laststep_sidecar import results
 from laststep_sidecar.coordinator.checkpoints import retention, save_metrics
 from laststep_sidecar.storage import manifest

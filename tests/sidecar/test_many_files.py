@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from laststep_protocol.messages import File
+from laststep_common.protocol.messages import File
 from laststep_sidecar.storage import manifest
 from laststep_sidecar.storage.backends.interface import MAX_READ_BYTES
 from laststep_sidecar.storage.repository import Repository

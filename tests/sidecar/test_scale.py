@@ -7,8 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from laststep_protocol import messages
-from laststep_protocol.messages import Hello, RankStatus, Save, Vote
+from laststep_common.protocol import messages
+from laststep_common.protocol.messages import Hello, RankStatus, Save, Vote
 from laststep_sidecar.app import Sidecar
 from laststep_sidecar.coordinator.warning_log import WarningLog
 from laststep_sidecar.worker.heartbeat import PROGRESS_REPORTS_PER_JOB, REPEAT_SECONDS

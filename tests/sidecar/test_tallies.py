@@ -1,6 +1,6 @@
 import pytest
 
-from laststep_protocol.messages import Committed, Measures, Save, SaveResult
+from laststep_common.protocol.messages import Committed, Measures, Save, SaveResult
 from laststep_sidecar.coordinator.checkpoints.save_metrics import rescued_by, tallied
 from laststep_store.schema.records import CheckpointState, Commit, Outcome, Report, SaveMetrics
 

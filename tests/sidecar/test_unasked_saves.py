@@ -4,7 +4,7 @@ import dataclasses
 
 import pytest
 
-from laststep_protocol.messages import Save
+from laststep_common.protocol.messages import Save
 from laststep_sidecar.coordinator import schedule
 from laststep_sidecar.coordinator.rounds import RESCHEDULE_SECONDS
 from laststep_store.schema.records import CheckpointState, Outcome, Policy, Report

@@ -3,7 +3,7 @@ import signal
 
 import pytest
 
-from laststep_protocol.messages import Save
+from laststep_common.protocol.messages import Save
 from laststep_sidecar.coordinator.watchdog import Watchdog, background_save_timeout
 from laststep_store.schema.records import (
     Attempt,

@@ -2,7 +2,7 @@
 
 from pydantic import TypeAdapter
 
-from laststep_protocol import done_files
+from laststep_common.formats import done_files
 from laststep_sidecar.storage.repository import Damage, Missing
 from laststep_sidecar.storage.uncommitted import Done
 from tests.simulation.kernel import sleep

@@ -6,7 +6,7 @@ It also passes on what it reads from the store's changes, as events of their own
 import json
 from dataclasses import dataclass, field
 
-from laststep_protocol.messages import Save
+from laststep_common.protocol.messages import Save
 from laststep_sidecar.storage import manifest as layout
 from laststep_store.schema import keys, record_cache
 from laststep_store.schema.records import (

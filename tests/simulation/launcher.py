@@ -4,8 +4,14 @@ import signal
 
 from laststep.launcher.rank_processes import STACK_DUMP_SECONDS
 from laststep.launcher.supervisor import SIDECAR_PATIENCE_SECONDS
-from laststep_protocol import messages
-from laststep_protocol.messages import TERMINATED, Exit, Hello, LauncherOrders, LauncherStatus
+from laststep_common.protocol import messages
+from laststep_common.protocol.messages import (
+    TERMINATED,
+    Exit,
+    Hello,
+    LauncherOrders,
+    LauncherStatus,
+)
 from tests.simulation.kernel import Process
 from tests.simulation.sidecar import SidecarConnection
 from tests.simulation.trainer import Trainer

@@ -3,8 +3,8 @@
 import dataclasses
 
 from laststep._saving import backlog
-from laststep_protocol import done_files
-from laststep_protocol.messages import SaveResult
+from laststep_common.formats import done_files
+from laststep_common.protocol.messages import SaveResult
 from laststep_sidecar.storage import manifest as layout
 from tests.simulation.kernel import sleep
 from tests.simulation.scenario import shard_name

@@ -7,9 +7,9 @@ import math
 
 from laststep._runtime.sync_state import SyncState, retry_seconds
 from laststep.errors import Interrupted
-from laststep_protocol import messages
-from laststep_protocol.messages import Hello, SaveResult
-from laststep_protocol.naming import checkpoint_name
+from laststep_common.formats.naming import checkpoint_name
+from laststep_common.protocol import messages
+from laststep_common.protocol.messages import Hello, SaveResult
 from tests.simulation.kernel import Flag, Process, sleep
 from tests.simulation.saver import Saver
 from tests.simulation.scenario import shard, shard_name, trained

@@ -3,9 +3,9 @@
 import errno
 import zlib
 
-from laststep.checkpoint import checksum_text
-from laststep_protocol import done_files
-from laststep_protocol.messages import File
+from laststep_common.formats import done_files
+from laststep_common.formats.files import checksum_text
+from laststep_common.protocol.messages import File
 from tests.simulation.kernel import sleep
 
 OPERATION_SECONDS = 0.01

@@ -71,8 +71,8 @@ def _serve(requests):
 
 
 def _become(arguments, folder, environ):
-    from laststep.launcher.process_tree import die_with_parent
     from laststep_cli.main import app
+    from laststep_common.process_tree import die_with_parent
 
     os.setsid()
     die_with_parent(signal.SIGKILL)

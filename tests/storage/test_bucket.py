@@ -8,8 +8,8 @@ import zlib
 
 import pytest
 
-from laststep_protocol import done_files
-from laststep_protocol.messages import File
+from laststep_common.formats import done_files
+from laststep_common.protocol.messages import File
 from laststep_sidecar.storage.backends import bucket as buckets
 from laststep_sidecar.storage.backends import bucket_stage as staging
 from laststep_sidecar.storage.backends import parallel

@@ -6,7 +6,7 @@ import zlib
 
 import pytest
 
-from laststep_protocol.messages import File
+from laststep_common.protocol.messages import File
 from laststep_sidecar.storage.backends import parallel
 from laststep_sidecar.storage.backends.interface import MAX_READ_BYTES
 from laststep_sidecar.storage.locations import open_repository

@@ -8,8 +8,8 @@ from datetime import UTC, datetime
 
 import pytest
 
-from laststep.checkpoint import checksum_text
-from laststep_protocol.messages import File
+from laststep_common.formats.files import checksum_text
+from laststep_common.protocol.messages import File
 from laststep_sidecar.storage.locations import open_repository
 from laststep_sidecar.storage.manifest import Manifest
 from laststep_sidecar.worker.verifier import prepare_resume, to_verify

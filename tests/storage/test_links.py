@@ -12,8 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from laststep_protocol import shared_memory
-from laststep_protocol.messages import File
+from laststep_common.formats import shared_memory
+from laststep_common.protocol.messages import File
 from laststep_sidecar.storage.backends.bucket import Bucket
 from laststep_sidecar.storage.backends.bucket_stage import BucketStage
 from laststep_sidecar.storage.backends.memory_tier import MemoryTier

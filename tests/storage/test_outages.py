@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from laststep_protocol import done_files
+from laststep_common.formats import done_files
 from laststep_sidecar.storage.backends import bucket as buckets
 from laststep_sidecar.storage.locations import open_repository
 from laststep_sidecar.storage.manifest import FOLDER_NAME, step_of

@@ -11,7 +11,7 @@ from trainer import note
 
 import laststep
 from laststep.torch import State
-from laststep_protocol import tensor_files
+from laststep_common.formats import tensor_files
 
 SIZE = 1 << 22  # large enough for the ranks to share the writing
 

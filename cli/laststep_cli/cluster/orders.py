@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from laststep_cli.terminal import Refusal
+from laststep_common.protocol.messages import MAX_TEXT_LENGTH
 from laststep_operator.api import status_timeline, values
 from laststep_operator.api.commands import FORCE, PREEMPT, RESTART, RETRY, SAVE, STOP, annotation_of
 from laststep_operator.api.status import TrainingJobStatus
 from laststep_operator.plan import formatting
-from laststep_protocol.messages import MAX_TEXT_LENGTH
 
 Body = dict[str, Any]
 

@@ -7,12 +7,12 @@ import tempfile
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from laststep._resume_check import drill_probe
 from laststep_cli.drill import states, traces, variables
 from laststep_cli.local.display import Display
 from laststep_cli.local.strikes import Strike
 from laststep_cli.run import execute, for_this_machine
 from laststep_cli.terminal import Refusal, complain, plain
+from laststep_common.formats.drill import DIRECTORY_VARIABLE, STEPS_VARIABLE
 from laststep_operator.api.job import TrainingJob
 from laststep_operator.api.status import ResumeDifference, ScriptEdit, TrainingJobStatus
 from laststep_operator.plan import formatting
@@ -99,8 +99,8 @@ def _run(job: TrainingJob, directory: Path, steps: int, strikes: list[Strike]) -
     template = copy.deepcopy(job.spec.template)
     template["spec"]["containers"][0].setdefault("env", []).extend(
         [
-            {"name": drill_probe.DIRECTORY_VARIABLE, "value": str(directory)},
-            {"name": drill_probe.STEPS_VARIABLE, "value": str(steps)},
+            {"name": DIRECTORY_VARIABLE, "value": str(directory)},
+            {"name": STEPS_VARIABLE, "value": str(steps)},
         ]
     )
     job = for_this_machine(job, str(directory / "checkpoints"), template=template, max_failures=0)

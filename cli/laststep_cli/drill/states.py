@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from laststep._adapters import trainers
-from laststep.checkpoint import rank_folder
-from laststep_protocol.tensor_files import DTYPES, INDEX, Reader, Stored, is_tensor
+from laststep_common.formats.files import is_from_trainer, rank_folder
+from laststep_common.formats.tensor_files import DTYPES, INDEX, Reader, Stored, is_tensor
 from laststep_sidecar.storage.locations import open_repository
 
 _BLOCK_ELEMENTS = 4 << 20
@@ -23,7 +22,7 @@ async def fingerprints(path: Path) -> dict[str, object]:
     has_items = (directory / rank_folder(0) / INDEX).exists()
     folders = tuple(f"{rank_folder(rank)}/" for rank in range(commit.world_size) if has_items)
     rest = {f"file {f.name}": f.checksum for f in files if not f.name.startswith(folders)}
-    if trainers.wrote(directory):
+    if is_from_trainer(directory):
         # A pickle of equal content has other bytes after a resume. The probe sees its weights.
         return {name: crc for name, crc in rest.items() if not name.endswith(".ckpt")}
     items: dict[str, list[object]] = {}

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from laststep._resume_check.drill_variables import CARRIED, INDEX
 from laststep_cli.drill.traces import Divergence, Trace, differing
+from laststep_common.formats.drill import CARRIED, INDEX
 from laststep_operator.plan import formatting
 
 ITEM = "variable "

@@ -11,9 +11,10 @@ from pathlib import Path
 
 import psutil
 
-from laststep.launcher import process_tree
+from laststep_common import process_tree
+from laststep_common.formats import shared_memory
+from laststep_common.protocol import messages
 from laststep_operator.plan.objects import Node, Notice, Pod, Termination
-from laststep_protocol import messages, shared_memory
 from laststep_sidecar.app import Sidecar
 from laststep_sidecar.server import Service
 

@@ -15,13 +15,13 @@ from laststep_cli.local import container, strikes
 from laststep_cli.local.display import Display
 from laststep_cli.local.pod import LocalPod
 from laststep_cli.local.strikes import Strike
+from laststep_common.formats.shared_memory import SHARED_MEMORY
+from laststep_common.protocol.messages import PRELOAD_VARIABLE, RANKS_VARIABLE
 from laststep_operator.api.job import TrainingJob
 from laststep_operator.api.status import TrainingJobStatus
 from laststep_operator.plan.actions import Action, CreatePod, DeletePod
 from laststep_operator.plan.objects import JobView, Notice, Pod
 from laststep_operator.plan.planner import plan
-from laststep_protocol.messages import PRELOAD_VARIABLE, RANKS_VARIABLE
-from laststep_protocol.shared_memory import SHARED_MEMORY
 from laststep_sidecar.app import Sidecar
 from laststep_sidecar.install import install_library
 from laststep_sidecar.storage.locations import open_repository

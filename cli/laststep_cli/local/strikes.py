@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from laststep_protocol.messages import RankStatus
+from laststep_common.protocol.messages import RankStatus
 
 NOTICE_SECONDS = 30.0
 

@@ -6,7 +6,7 @@ fields of the spec, so that applying the manifest again neither repeats nor undo
 
 from collections.abc import Mapping
 
-from laststep_protocol.messages import MAX_TEXT_LENGTH
+from laststep_common.protocol.messages import MAX_TEXT_LENGTH
 
 VERBS = "save", "stop", "restart", "retry", "preempt", "force"
 SAVE, STOP, RESTART, RETRY, PREEMPT, FORCE = VERBS

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import dropwhile, pairwise, takewhile
 from posixpath import basename
 
-from laststep.launcher.invocation import ENVIRONMENT_MANAGERS, PYTHON, SHELLS
+from laststep_common.invocation import ENVIRONMENT_MANAGERS, PYTHON, SHELLS
 
 _PROGRAMS = {"torchrun", "deepspeed", "accelerate-launch"}
 _MODULES = {

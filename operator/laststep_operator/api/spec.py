@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from laststep_common.protocol.messages import MAX_SECTIONS
 from laststep_operator.api import launchers, placement, values
 from laststep_operator.api.template import (
     MAX_PATH_LENGTH,
@@ -17,7 +18,6 @@ from laststep_operator.api.template import (
     storage_fault,
 )
 from laststep_operator.api.values import Duration, FieldError, Quantity, Strict, Wait
-from laststep_protocol.messages import MAX_SECTIONS
 from laststep_store.schema.records import in_object_storage
 
 JOB_NAME = "$(JOB_NAME)"

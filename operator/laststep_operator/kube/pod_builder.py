@@ -3,6 +3,13 @@
 import copy
 from typing import Any
 
+from laststep_common.protocol.messages import (
+    PRELOAD_VARIABLE,
+    RANKS_VARIABLE,
+    RUN_FOLDER,
+    SOCKET_VARIABLE,
+    STAGING_FOLDER,
+)
 from laststep_operator.api.names import (
     API_VERSION,
     JOB_LABEL,
@@ -17,13 +24,6 @@ from laststep_operator.kube import affinity, gang_objects
 from laststep_operator.plan.actions import CreatePod
 from laststep_operator.plan.objects import JobView
 from laststep_operator.plan.snapshot import DEFAULT_GRACE_SECONDS
-from laststep_protocol.messages import (
-    PRELOAD_VARIABLE,
-    RANKS_VARIABLE,
-    RUN_FOLDER,
-    SOCKET_VARIABLE,
-    STAGING_FOLDER,
-)
 from laststep_store.schema.records import in_object_storage
 
 Json = dict[str, Any]

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Self
 
-from laststep._telemetry import timing
+from laststep_common.protocol.merging import merge_measures
+from laststep_common.protocol.messages import Measures
 from laststep_operator.api.spec import TrainingJobSpec
 from laststep_operator.api.status import TrainingJobStatus
-from laststep_protocol.messages import Measures
 from laststep_store.schema.keys import JobKey
 from laststep_store.schema.record_cache import RecordCache
 from laststep_store.schema.records import (
@@ -77,7 +77,7 @@ class Figures:
 
     @cached_property
     def measures(self) -> Measures:
-        return timing.merge([report.measures for report in self.reports])
+        return merge_measures([report.measures for report in self.reports])
 
     @cached_property
     def step_seconds(self) -> float | None:

@@ -8,9 +8,9 @@ from prometheus_client import core, generate_latest
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
+from laststep_common.protocol.messages import Timer
 from laststep_operator.metrics.figures import Figures
 from laststep_operator.metrics.table import OF_JOBS, JobMetric, Series, Value
-from laststep_protocol.messages import Timer
 from laststep_store.schema.keys import JobKey
 from laststep_store.schema.records import Histogram
 

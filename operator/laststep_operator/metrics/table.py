@@ -8,11 +8,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
+from laststep_common.protocol.messages import REASONS, Timer
 from laststep_operator.api.status_totals import NoticeOutcome, NoticeSource
 from laststep_operator.metrics.figures import Figures
 from laststep_operator.plan.status.conditions import notice_needed
 from laststep_operator.plan.status.divergence import FINITE
-from laststep_protocol.messages import REASONS, Timer
 from laststep_store.schema.records import (
     ROUND_SECONDS_BUCKETS,
     SAVE_SECONDS_BUCKETS,

@@ -14,21 +14,15 @@ from typing import Any
 from laststep.checkpoint import Checkpoint
 from laststep.errors import UsageError
 from laststep.job import Job
-from laststep_protocol.messages import SOCKET_VARIABLE
+from laststep_common.protocol.messages import SOCKET_VARIABLE
 
 MAX_FORWARDED_METRICS = 24
 """Fewer than a job takes, so that the script's own `job.report` finds room."""
 KEPT_FOLDER = "best"
-TRANSFORMERS_FILE, LIGHTNING_FILE = "trainer_state.json", "lightning.ckpt"
 
 
 def in_job() -> bool:
     return SOCKET_VARIABLE in os.environ
-
-
-def wrote(directory: Path) -> bool:
-    """In such a checkpoint, the `State` holds only the adapter's own bookkeeping."""
-    return any((directory / name).exists() for name in (TRANSFORMERS_FILE, LIGHTNING_FILE))
 
 
 def require_all_ranks(world_size: int, advice: str) -> None:

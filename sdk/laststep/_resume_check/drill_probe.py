@@ -20,9 +20,7 @@ from typing import Any
 from laststep._adapters.base import Adapter, jax_tree
 from laststep._resume_check import drill_variables
 from laststep._telemetry.metrics import to_float
-
-DIRECTORY_VARIABLE = "LASTSTEP_DRILL_DIRECTORY"
-STEPS_VARIABLE = "LASTSTEP_DRILL_STEPS"
+from laststep_common.formats.drill import STEPS_VARIABLE
 
 
 class Probe:

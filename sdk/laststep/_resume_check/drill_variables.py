@@ -20,9 +20,8 @@ from typing import Any
 
 from laststep._loop import frames
 from laststep._resume_check import digests
+from laststep_common.formats.drill import CARRIED, INDEX
 
-CARRIED, INDEX = "variable:", "index:"
-"""What a name begins with: one that is set before a loop, or one that a `for` statement sets."""
 MAX_ENTRIES = 10_000
 """A larger container is taken for data, and only its length is read."""
 _MODULE = "<module>"

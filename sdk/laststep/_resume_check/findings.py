@@ -8,28 +8,13 @@ from __future__ import annotations
 import logging
 import operator
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
-from laststep_protocol import messages
-from laststep_protocol.messages import MAX_FINDINGS, Difference, Edit
+from laststep_common.protocol import messages
+from laststep_common.protocol.merging import distinct_edits, earliest_differences
+from laststep_common.protocol.messages import Difference, Edit
 
 log = logging.getLogger("laststep")
-
-
-def distinct_edits(edits: Iterable[Edit]) -> tuple[Edit, ...]:
-    """Return the first `MAX_FINDINGS` edits, without repeats."""
-    return tuple(dict.fromkeys(edits))[:MAX_FINDINGS]
-
-
-def earliest_differences(differences: Iterable[Difference]) -> tuple[Difference, ...]:
-    """Return each item's earliest difference, for the `MAX_FINDINGS` items that differ first.
-
-    An item that differs once usually differs from then on, and on every rank.
-    """
-    by_item: dict[str, Difference] = {}
-    for difference in sorted(differences, key=lambda each: (each.step, each.rank)):
-        by_item.setdefault(difference.item, difference)
-    return tuple(by_item.values())[:MAX_FINDINGS]
 
 
 class Noted:

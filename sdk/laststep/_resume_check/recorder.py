@@ -27,9 +27,9 @@ from laststep._resume_check.digests import Digest
 from laststep._resume_check.step_hooks import StepHooks, learning_rates
 from laststep._runtime.session import RankSession
 from laststep.checkpoint import Checkpoint, State
-from laststep_protocol import messages
-from laststep_protocol.messages import Save, StepRecord, StepSeries
-from laststep_protocol.naming import checkpoint_uuid
+from laststep_common.formats.naming import checkpoint_uuid
+from laststep_common.protocol import messages
+from laststep_common.protocol.messages import Save, StepRecord, StepSeries
 
 log = logging.getLogger("laststep")
 

@@ -18,9 +18,16 @@ from laststep._telemetry.timing import TimeBreakdown
 from laststep._telemetry.workload import Workload
 from laststep.errors import UsageError
 from laststep.train_state import TrainState
-from laststep_protocol import messages
-from laststep_protocol.connection import SidecarConnection
-from laststep_protocol.messages import Hello, RankOrders, RankStatus, Save, SaveResult, StepSeries
+from laststep_common.protocol import messages
+from laststep_common.protocol.connection import SidecarConnection
+from laststep_common.protocol.messages import (
+    Hello,
+    RankOrders,
+    RankStatus,
+    Save,
+    SaveResult,
+    StepSeries,
+)
 
 FINDINGS_PATIENCE_SECONDS = 5.0
 

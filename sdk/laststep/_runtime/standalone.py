@@ -19,8 +19,8 @@ from laststep._saving.lockstep import Lockstep
 from laststep._saving.save_task import SaveTask
 from laststep.checkpoint import Checkpoint, State
 from laststep.errors import SaveFailed, UsageError
-from laststep_protocol.messages import Save, SaveResult, Stop
-from laststep_protocol.naming import checkpoint_name, checkpoint_uuid
+from laststep_common.formats.naming import checkpoint_name, checkpoint_uuid
+from laststep_common.protocol.messages import Save, SaveResult, Stop
 
 log = logging.getLogger("laststep")
 

@@ -20,7 +20,7 @@ import dataclasses
 import itertools
 import sys
 
-from laststep_protocol.messages import (
+from laststep_common.protocol.messages import (
     REASONS,
     Decision,
     End,

@@ -19,9 +19,9 @@ from pathlib import Path
 from laststep._runtime.session import RankSession
 from laststep._saving.best import Criterion
 from laststep.checkpoint import Checkpoint
-from laststep_protocol import done_files
-from laststep_protocol.done_files import DoneFile, Status
-from laststep_protocol.messages import RankOrders, SaveResult
+from laststep_common.formats import done_files
+from laststep_common.formats.done_files import DoneFile, Status
+from laststep_common.protocol.messages import RankOrders, SaveResult
 
 log = logging.getLogger("laststep")
 
@@ -106,7 +106,9 @@ class Backlog:
         orders = self._session.rank.orders
         if orders.origin is None:  # this coordinator would not know what became of a save
             return None
-        done_file = DoneFile(checkpoint, orders.origin)
+        done_file = DoneFile(
+            checkpoint.directory, checkpoint.rank, checkpoint.world_size, orders.origin
+        )
         if checkpoint.rank == self._writers(orders).start:
             with self._lock:
                 self._saves.append(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import gc
 import math
-import re
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 from laststep._adapters.base import Adapter, jax_tree
 from laststep._telemetry.metrics import Metrics
 from laststep.checkpoint import Checkpoint
+from laststep_common.losses import is_training_loss
 
 _STEP_SKIPPERS = {"DynamicScale", "DynamicLossScale", "ApplyIfFiniteState", "LossScaleOptimizer"}
 """The classes with which Flax, JMP, Optax and Keras skip a step that has overflowed."""
@@ -43,11 +43,6 @@ def check(state: object, metrics: Metrics, checkpoint: Checkpoint) -> None:
             if not may_be_skipped or (before is not None and math.isnan(before)):
                 checkpoint.mark_not_finite(f"the reported {name}")
         return
-
-
-def is_training_loss(name: str) -> bool:
-    """Return whether `name` is one such as `loss`, `train_loss` or `Loss/train`."""
-    return set(re.findall(r"[a-z0-9]+", name.lower())) - {"train", "training", "total"} == {"loss"}
 
 
 def _torch_optimizers(objects: Sequence[Any], kinds: set[type]) -> list[Any]:

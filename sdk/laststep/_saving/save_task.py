@@ -17,10 +17,11 @@ from pathlib import Path
 from typing import Any
 
 from laststep._saving.lockstep import Lockstep
-from laststep.checkpoint import Checkpoint, State, rank_folder
+from laststep.checkpoint import Checkpoint, State
 from laststep.errors import SaveFailed
-from laststep_protocol.done_files import DoneFile
-from laststep_protocol.messages import MAX_DECLARED_BY_RANK, SaveResult, printable
+from laststep_common.formats.done_files import DoneFile
+from laststep_common.formats.files import rank_folder
+from laststep_common.protocol.messages import MAX_DECLARED_BY_RANK, SaveResult, printable
 
 log = logging.getLogger("laststep")
 

@@ -7,7 +7,7 @@ other SIGTERM its usual effect.
 
 import os
 
-from laststep_protocol.messages import SOCKET_VARIABLE
+from laststep_common.protocol.messages import SOCKET_VARIABLE
 
 
 def shield_children() -> None:

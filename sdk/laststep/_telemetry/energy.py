@@ -8,7 +8,7 @@ import os
 import threading
 from collections.abc import Mapping, Sequence
 
-from laststep_protocol.messages import MAX_GPUS
+from laststep_common.protocol.messages import MAX_GPUS
 
 LIBRARY = "libnvidia-ml.so.1"
 READ_SECONDS = 5.0

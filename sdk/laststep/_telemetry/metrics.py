@@ -10,7 +10,7 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
-from laststep_protocol.messages import MAX_METRICS, MAX_NAME_LENGTH
+from laststep_common.protocol.messages import MAX_METRICS, MAX_NAME_LENGTH
 
 FETCH_SECONDS = 0.2
 CATCH_UP_SECONDS = 2.0

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Literal
 
-from laststep_protocol.messages import MAX_GPUS, MAX_SECTIONS, Measures, Timer
+from laststep_common.protocol.messages import Measures, Timer
 
 
 class TimeBreakdown:
@@ -74,32 +73,3 @@ class TimeBreakdown:
     def _lap(self) -> float:
         since, self._since = self._since, self._clock()
         return self._since - since
-
-
-def merge(parts: Sequence[Measures]) -> Measures:
-    """Of a worker's ranks, or of a job's workers.
-
-    While one rank restores or stalls, the others wait for it inside a step. So the job loses what
-    its worst rank loses, and only the rest is training.
-    """
-    restore = max((part.restore_seconds for part in parts), default=0.0)
-    stall = max((part.stall_seconds for part in parts), default=0.0)
-    sections: dict[str, Timer] = {}
-    joules: dict[str, float] = {}
-    training = 0.0
-    for part in parts:
-        waited = (restore - part.restore_seconds) + (stall - part.stall_seconds)
-        training = max(training, part.training_seconds - waited)
-        for name, timer in part.sections.items():
-            if name not in sections or timer.seconds > sections[name].seconds:
-                sections[name] = timer
-        for gpu, used in itertools.islice(part.joules.items(), MAX_GPUS):
-            joules[gpu] = max(joules.get(gpu, 0.0), used)
-    return Measures(
-        restore_seconds=restore,
-        stall_seconds=stall,
-        training_seconds=training,
-        sections=dict(itertools.islice(sections.items(), MAX_SECTIONS)),
-        joules=joules,
-        work=tuple(work for part in parts for work in part.work),
-    )

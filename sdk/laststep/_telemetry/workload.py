@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from laststep_protocol.messages import Work
+from laststep_common.protocol.messages import Work
 
 SAMPLES = 32
 SECONDS_BETWEEN_SAMPLES = 0.25

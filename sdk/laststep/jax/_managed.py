@@ -13,7 +13,7 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp  # type: ignore[import-untyped]
 
-from laststep.checkpoint import Checkpoint, rank_folder
+from laststep.checkpoint import Checkpoint
 from laststep.errors import UsageError
 from laststep.jax import _rank_files, _resize
 from laststep.jax._background import in_background
@@ -21,6 +21,7 @@ from laststep.jax._tree import finite, forms
 from laststep.jax._tree import leaves as _leaves
 from laststep.jax._tree.leaves import name_of
 from laststep.jax._tree_state import Load, TreeState
+from laststep_common.formats.files import rank_folder
 
 POINTER = "manager.json"
 TAG = "laststep_uuid"

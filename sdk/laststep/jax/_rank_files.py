@@ -14,8 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from laststep.checkpoint import Checkpoint, rank_folder
+from laststep.checkpoint import Checkpoint
 from laststep.errors import UsageError
+from laststep_common.formats.files import rank_folder
 
 FORMAT, VERSION = "laststep.jax", 1
 INDEX, DATA = "index.json", "arrays.bin"

@@ -8,7 +8,7 @@ if __name__ == "__main__":
     sys.path[0] = str(library)
 
     from laststep.launcher.supervisor import main
-    from laststep_protocol import shared_memory
+    from laststep_common.formats import shared_memory
 
     try:
         sys.exit(main(sys.argv[1:], library))

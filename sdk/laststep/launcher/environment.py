@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from laststep_protocol.messages import RANKS_VARIABLE, TOKEN_VARIABLE, Launch
+from laststep_common.protocol.messages import RANKS_VARIABLE, TOKEN_VARIABLE, Launch
 
 LAUNCH_VARIABLE = "LASTSTEP_LAUNCH"
 """What torchrun must do, whatever its flags and a script's exports say."""

@@ -11,12 +11,13 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from laststep.launcher import environment, invocation, process_tree
+from laststep.launcher import environment
 from laststep.launcher.environment import Start
-from laststep.launcher.invocation import NotForkable
 from laststep.launcher.output import Output
-from laststep_protocol import messages
-from laststep_protocol.messages import printable
+from laststep_common import invocation, process_tree
+from laststep_common.invocation import NotForkable
+from laststep_common.protocol import messages
+from laststep_common.protocol.messages import printable
 
 FORK_SECONDS = 30.0
 READY = b"ready"

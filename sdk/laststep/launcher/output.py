@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Iterator
 
-from laststep_protocol.messages import MAX_LOG_LENGTH
+from laststep_common.protocol.messages import MAX_LOG_LENGTH
 
 _KEPT_BYTES = 1 << 16
 _PARTIAL_LINE_MILLISECONDS = 200

@@ -11,11 +11,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from laststep.launcher import pod_sigterm, process_tree
+from laststep.launcher import pod_sigterm
 from laststep.launcher.environment import Start
 from laststep.launcher.forkserver_client import ForkServer
 from laststep.launcher.output import Output
-from laststep_protocol.messages import TERMINATED, Exit, printable
+from laststep_common import process_tree
+from laststep_common.protocol.messages import TERMINATED, Exit, printable
 
 CANNOT_START = 127
 MAX_LOGS = 32

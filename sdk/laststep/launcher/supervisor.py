@@ -13,12 +13,13 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from laststep.launcher import environment, pod_sigterm, process_tree
+from laststep.launcher import environment, pod_sigterm
 from laststep.launcher.forkserver_client import ForkServer
 from laststep.launcher.rank_processes import RankProcesses
-from laststep_protocol import messages
-from laststep_protocol.connection import SidecarConnection
-from laststep_protocol.messages import Hello, LauncherOrders, LauncherStatus
+from laststep_common import process_tree
+from laststep_common.protocol import messages
+from laststep_common.protocol.connection import SidecarConnection
+from laststep_common.protocol.messages import Hello, LauncherOrders, LauncherStatus
 
 SIDECAR_PATIENCE_SECONDS = 10.0
 # Below the ephemeral range, where an outgoing connection could take the port meanwhile.

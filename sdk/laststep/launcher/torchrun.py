@@ -19,9 +19,9 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, NoReturn
 
-from laststep.errors import INTERRUPTED_EXIT_CODE
-from laststep.launcher import process_tree
 from laststep.launcher.environment import LAUNCH_VARIABLE
+from laststep_common import process_tree
+from laststep_common.protocol.messages import INTERRUPTED_EXIT_CODE
 
 NOTICE_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 # Longer than the operator gives an interrupted script's `finally` blocks.

@@ -34,6 +34,7 @@ from laststep.torch import _random
 from laststep.torch._checkpoint.finite import FiniteCheck
 from laststep.torch._data.loader import Loader
 from laststep.torch._parallel import mesh
+from laststep_common.formats.files import LIGHTNING_FILE
 
 Method = Callable[..., Any]
 
@@ -112,7 +113,7 @@ class Fit(Adapter):
         if self._mid_epoch is None:
             raise UsageError("a Trainer is saved only between steps: remove job.save()")
         random = _random.capture()
-        failure = _writing.write(self._trainer, checkpoint.directory / trainers.LIGHTNING_FILE)
+        failure = _writing.write(self._trainer, checkpoint.directory / LIGHTNING_FILE)
         _random.restore(random)  # the script's hooks for saving may have drawn
         try:
             if failure is None:
@@ -148,7 +149,7 @@ class Fit(Adapter):
 
     def load(self, checkpoint: Checkpoint) -> None:
         """The rest is loaded as `fit()` gets to it."""
-        if not (checkpoint.directory / trainers.LIGHTNING_FILE).exists():
+        if not (checkpoint.directory / LIGHTNING_FILE).exists():
             raise UsageError(
                 f"{checkpoint.url} was not saved from a Lightning Trainer: start this run under "
                 "another checkpoint.path"
@@ -185,7 +186,7 @@ class Fit(Adapter):
             return
         # Hyperparameters are often objects, and the job wrote these files itself.
         self._progress.expect(self._saved, job.checkpoint.step, may_unpickle=not weights_only)
-        file = job.checkpoint.directory / trainers.LIGHTNING_FILE
+        file = job.checkpoint.directory / LIGHTNING_FILE
         self._model.begin_loading(restore, file, bool(weights_only), patches)
 
     def _set_up_strategy(self, set_up: Method, trainer: Any) -> None:

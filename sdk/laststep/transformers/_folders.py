@@ -10,8 +10,8 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from laststep._adapters.trainers import TRANSFORMERS_FILE
 from laststep.errors import UsageError
+from laststep_common.formats.files import TRANSFORMERS_FILE
 
 log = logging.getLogger("laststep")
 

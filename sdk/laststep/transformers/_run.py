@@ -31,6 +31,7 @@ from laststep.transformers import _arguments, _folders, _saving, _weights
 from laststep.transformers._changes import Changes, plain_optimizer
 from laststep.transformers._epochs import Epochs
 from laststep.transformers._groups import plain_name
+from laststep_common.formats.files import TRANSFORMERS_FILE
 
 _transformers = packages.require("transformers")
 _accelerate = packages.require("accelerate")
@@ -149,14 +150,14 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
             state = dataclasses.replace(
                 trainer.state, stateful_callbacks=callbacks, log_history=history
             )
-            state.save_to_json(str(checkpoint.directory / trainers.TRANSFORMERS_FILE))
+            state.save_to_json(str(checkpoint.directory / TRANSFORMERS_FILE))
             progress["best"] = self._best_model.keep(_folders.best_files(trainer.state), checkpoint)
             progress["output"] = [str(path) for _, path in _folders.newest_first(self._output)]
         return progress
 
     def load(self, checkpoint: Checkpoint) -> None:
         """Read the progress. The rest is loaded during `train()`."""
-        if not (checkpoint.directory / trainers.TRANSFORMERS_FILE).is_file():
+        if not (checkpoint.directory / TRANSFORMERS_FILE).is_file():
             raise UsageError(
                 f"{checkpoint.url} was not saved from a transformers.Trainer: start this run "
                 "under another checkpoint.path"

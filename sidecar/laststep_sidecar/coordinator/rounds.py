@@ -10,7 +10,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from laststep_protocol.messages import REASONS, Decision, Reason, Stop
+from laststep_common.protocol.messages import REASONS, Decision, Reason, Stop
 from laststep_sidecar.coordinator import schedule
 from laststep_store.schema.records import Attempt, CheckpointState, Report, Request, Rounds
 

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from laststep_protocol.messages import STAGING_FOLDER
-from laststep_protocol.shared_memory import POD_FOLDER
+from laststep_common.formats.shared_memory import POD_FOLDER
+from laststep_common.protocol.messages import STAGING_FOLDER
 from laststep_sidecar.storage.backends import parallel
 from laststep_sidecar.storage.backends.memory_tier import MemoryTier
 from laststep_sidecar.storage.backends.volume import Volume

@@ -9,8 +9,8 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
-from laststep.checkpoint import stays_inside
-from laststep_protocol.messages import AnyEnd, AnyReason, Committed, File, Stop
+from laststep_common.formats.files import stays_inside
+from laststep_common.protocol.messages import AnyEnd, AnyReason, Committed, File, Stop
 from laststep_store.schema.records import Commit, Rollback
 
 FORMAT = 1

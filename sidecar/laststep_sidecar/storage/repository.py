@@ -8,8 +8,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from laststep_protocol import done_files
-from laststep_protocol.messages import MAX_TEXT_LENGTH, File
+from laststep_common.formats import done_files
+from laststep_common.protocol.messages import MAX_TEXT_LENGTH, File
 from laststep_sidecar.storage import manifest as layout
 from laststep_sidecar.storage.backends.interface import MAX_READ_BYTES, Files, Stage, Tier
 from laststep_sidecar.storage.backends.nofollow import LinkError

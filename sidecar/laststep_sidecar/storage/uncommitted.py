@@ -1,4 +1,4 @@
-"""Reads and deletes saves that have no commit record, by their `laststep_protocol.done_files`.
+"""Reads and deletes saves that have no commit record, by their done files.
 
 A save may be committed and superseded at the same moment, by processes that share only the storage.
 So each writes its own sign first, the manifest or the `superseded` file, and then looks for the
@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 from pydantic import TypeAdapter
 
-from laststep_protocol import done_files
-from laststep_protocol.messages import SaveResult
+from laststep_common.formats import done_files
+from laststep_common.protocol.messages import SaveResult
 from laststep_sidecar.storage.repository import Repository
 
 

@@ -10,7 +10,8 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from laststep_protocol.messages import (
+from laststep_common.formats.naming import checkpoint_uuid
+from laststep_common.protocol.messages import (
     BATCH,
     GENERATOR,
     MODEL_INPUT,
@@ -18,7 +19,6 @@ from laststep_protocol.messages import (
     RankStatus,
     StepSeries,
 )
-from laststep_protocol.naming import checkpoint_uuid
 from laststep_store.schema.records import Attempt, CheckpointState, StepHistory
 
 LEARNING_RATE = "learning rate"

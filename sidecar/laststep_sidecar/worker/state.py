@@ -4,10 +4,9 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from laststep._resume_check.findings import distinct_edits, earliest_differences
-from laststep._telemetry import timing
-from laststep_protocol import messages
-from laststep_protocol.messages import (
+from laststep_common.protocol import messages
+from laststep_common.protocol.merging import distinct_edits, earliest_differences, merge_measures
+from laststep_common.protocol.messages import (
     TERMINATED,
     Difference,
     Hello,
@@ -360,7 +359,7 @@ class Worker:
             rewound=self.rewound,
             metrics=dict(itertools.islice(metrics.items(), messages.MAX_METRICS)),
             train_state=statuses[0].train_state if statuses and self.position == 0 else {},
-            measures=timing.merge([status.measures for status in statuses]),
+            measures=merge_measures([status.measures for status in statuses]),
             edits=distinct_edits(edit for status in statuses for edit in status.edits),
             differences=self._differences(),
             saves_unasked=everyone and all(status.saves_unasked for status in statuses),

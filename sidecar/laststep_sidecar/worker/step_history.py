@@ -3,7 +3,7 @@
 import contextlib
 import math
 
-from laststep_protocol.messages import recording_ranks
+from laststep_common.protocol.messages import recording_ranks
 from laststep_sidecar.context import Context
 from laststep_sidecar.worker import validation
 from laststep_store.schema import keys, record_cache

@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 from pydantic import TypeAdapter
 
-from laststep.checkpoint import stays_inside
-from laststep_protocol import messages
-from laststep_protocol.messages import (
+from laststep_common.formats.files import stays_inside
+from laststep_common.protocol import messages
+from laststep_common.protocol.messages import (
     Hello,
     LauncherStatus,
     Measures,

@@ -2,7 +2,7 @@
 
 from collections.abc import Container, Sequence
 
-from laststep_protocol.messages import File
+from laststep_common.protocol.messages import File
 from laststep_sidecar.context import Context
 from laststep_sidecar.stopwatch import Stopwatch
 from laststep_sidecar.storage.manifest import Checksums, Manifest, part_name

@@ -10,8 +10,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
-from laststep_protocol.codec import Otherwise
-from laststep_protocol.messages import (
+from laststep_common.protocol.codec import Otherwise
+from laststep_common.protocol.messages import (
     AnyReason,
     Committed,
     Decision,

@@ -12,7 +12,7 @@ import leashed
 
 from laststep.job import Job
 from laststep.torch import GlobalBatch
-from laststep_protocol import tensor_files
+from laststep_common.formats import tensor_files
 
 
 def main():

@@ -8,6 +8,7 @@ import aiohttp
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from laststep_common.protocol.messages import REASONS, Measures, Timer
 from laststep_operator.api.status import Straggler
 from laststep_operator.api.status_totals import Totals
 from laststep_operator.metrics import server
@@ -15,7 +16,6 @@ from laststep_operator.metrics.figures import Figures
 from laststep_operator.metrics.page import Page
 from laststep_operator.metrics.table import OF_JOBS
 from laststep_operator.plan.objects import Notice
-from laststep_protocol.messages import REASONS, Measures, Timer
 from laststep_store.schema import keys
 from laststep_store.schema.records import Histogram, SaveMetrics
 from tests.operator.controller.helpers import eventually, running

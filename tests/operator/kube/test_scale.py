@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import pytest
 
+from laststep_common.protocol.messages import LauncherStatus, Vote
 from laststep_operator.controller.informer_cache import InformerCache, ShelvedJob
 from laststep_operator.controller.predicates import is_only_progress, lane_for_report
 from laststep_operator.controller.workqueue import Lane
 from laststep_operator.kube.notice_sources import Rules
-from laststep_protocol.messages import LauncherStatus, Vote
 from laststep_store.schema import keys
 from laststep_store.schema.records import Report, WatchdogState
 from tests.operator.api.jobs import manifest

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from laststep_protocol.messages import Committed
+from laststep_common.protocol.messages import Committed
 from laststep_store.schema import keys
 from tests.operator.plan.world import World
 

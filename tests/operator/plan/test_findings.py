@@ -3,7 +3,7 @@
 import pytest
 
 from laststep_cli.cluster.description import describe
-from laststep_protocol.messages import MAX_FINDINGS, Difference, Edit
+from laststep_common.protocol.messages import MAX_FINDINGS, Difference, Edit
 from tests.operator.plan.world import World
 
 RATE = Edit("optimizer", "lr was 0.1 and is now 0.01")

@@ -2,8 +2,8 @@ from dataclasses import replace
 
 import pytest
 
+from laststep_common.protocol.messages import Vote
 from laststep_operator.plan.objects import Notice, Termination
-from laststep_protocol.messages import Vote
 from laststep_sidecar.coordinator.rounds import RoundInputs, next_rounds
 from laststep_store.schema import keys
 from laststep_store.schema.records import SaveMetrics

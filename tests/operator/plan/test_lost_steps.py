@@ -2,8 +2,8 @@
 
 import pytest
 
+from laststep_common.protocol.messages import Committed, Measures
 from laststep_operator.api.status_timeline import Span, read
-from laststep_protocol.messages import Committed, Measures
 from laststep_store.schema import keys
 from laststep_store.schema.records import CheckpointState
 from tests.operator.plan.world import World

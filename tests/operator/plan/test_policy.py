@@ -4,9 +4,9 @@ import math
 
 import pytest
 
+from laststep_common.protocol.messages import Measures
 from laststep_operator.plan.attempt.save_policy import automatic_interval
 from laststep_operator.plan.objects import Notice
-from laststep_protocol.messages import Measures
 from laststep_store.schema import keys
 from laststep_store.schema.records import SaveMetrics
 from tests.operator.plan.world import World

@@ -2,9 +2,9 @@
 
 import pytest
 
+from laststep_common.protocol.messages import Measures, Work
 from laststep_operator.api.status import Straggler
 from laststep_operator.plan.status.stragglers import judge
-from laststep_protocol.messages import Measures, Work
 from tests.operator.plan.world import World
 
 

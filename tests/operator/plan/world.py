@@ -3,12 +3,12 @@
 import itertools
 from dataclasses import replace
 
+from laststep_common.protocol.messages import Decision, Exit, LauncherStatus, Save
 from laststep_operator.api.spec import TrainingJobSpec
 from laststep_operator.api.status import TrainingJobStatus
 from laststep_operator.plan.actions import CreatePod, DeleteJob, DeletePod, EndTrial, TryEdit
 from laststep_operator.plan.objects import Group, JobView, Node, Pod, Termination, Trial
 from laststep_operator.plan.planner import plan
-from laststep_protocol.messages import Decision, Exit, LauncherStatus, Save
 from laststep_store.kv.interface import Put, Snapshot
 from laststep_store.schema import keys
 from laststep_store.schema.record_cache import RecordCache, encode

@@ -1,7 +1,7 @@
 """Tells whether a job's newest checkpoint holds NaN or infinity, and names the way back."""
 
+from laststep_common.protocol.messages import MAX_TEXT_LENGTH
 from laststep_operator.plan.snapshot import JobSnapshot
-from laststep_protocol.messages import MAX_TEXT_LENGTH
 from laststep_store.schema.records import Commit
 
 

@@ -13,7 +13,14 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 from typing import Any
 
-from laststep.errors import INTERRUPTED_EXIT_CODE
+from laststep_common.protocol.messages import (
+    INTERRUPTED_EXIT_CODE,
+    MAX_LOG_LENGTH,
+    TERMINATED,
+    Exit,
+    LauncherStatus,
+    Reason,
+)
 from laststep_operator.api.commands import FORCE, STOP
 from laststep_operator.api.status import AttemptEnd, Cause
 from laststep_operator.plan import commands, formatting
@@ -21,7 +28,6 @@ from laststep_operator.plan.attempt import finite_checkpoints, restart_timeout
 from laststep_operator.plan.objects import Pod
 from laststep_operator.plan.snapshot import JobSnapshot, moment
 from laststep_operator.plan.status import goodput, progress
-from laststep_protocol.messages import MAX_LOG_LENGTH, TERMINATED, Exit, LauncherStatus, Reason
 from laststep_store.schema.records import Attempt, CheckpointState, Hang, Request
 
 # For an interrupted script's `finally` blocks.

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Container, Iterator
 from dataclasses import replace
 
+from laststep_common.protocol.messages import REASONS, Reason
 from laststep_operator.api.commands import RESTART, SAVE, STOP
 from laststep_operator.api.status import TrainingJobStatus
 from laststep_operator.plan import commands, formatting
@@ -13,7 +14,6 @@ from laststep_operator.plan.pods import elastic
 from laststep_operator.plan.pods.pod_set import PodSet
 from laststep_operator.plan.preemption import fire_drill, handover
 from laststep_operator.plan.snapshot import JobSnapshot
-from laststep_protocol.messages import REASONS, Reason
 from laststep_store.schema import keys
 from laststep_store.schema.record_cache import Transaction
 from laststep_store.schema.records import Attempt, Request

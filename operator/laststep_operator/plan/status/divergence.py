@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from laststep._saving.reported_loss import is_training_loss
+from laststep_common.losses import is_training_loss
 from laststep_operator.api.status import LossChange, TrainingJobStatus
 from laststep_operator.plan.actions import Event
 from laststep_operator.plan.attempt import finite_checkpoints

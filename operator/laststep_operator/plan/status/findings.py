@@ -5,13 +5,13 @@ A report is gone with its attempt, so only the status remembers a finding to the
 
 from collections.abc import Iterator
 
-from laststep._resume_check.findings import distinct_edits, earliest_differences
+from laststep_common.protocol.merging import distinct_edits, earliest_differences
+from laststep_common.protocol.messages import MAX_FINDING_LENGTH, MAX_FINDINGS, MAX_ITEM_LENGTH
 from laststep_operator.api.status import ResumeDifference, ScriptEdit, TrainingJobStatus
 from laststep_operator.plan import formatting
 from laststep_operator.plan.actions import Event
 from laststep_operator.plan.snapshot import JobSnapshot
 from laststep_operator.plan.status import conditions
-from laststep_protocol.messages import MAX_FINDING_LENGTH, MAX_FINDINGS, MAX_ITEM_LENGTH
 
 DIFFERS = "ResumeDiffers"
 _MAX_COUNT = 2**53

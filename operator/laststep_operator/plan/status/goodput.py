@@ -8,7 +8,7 @@ running totals and so also cover the time in which no operator looked.
 
 from datetime import UTC, datetime
 
-from laststep._telemetry.timing import merge
+from laststep_common.protocol.merging import merge_measures
 from laststep_operator.api.status import AttemptEnd, TrainingJobStatus
 from laststep_operator.api.status_totals import Booked, Goodput, Part
 from laststep_operator.plan.snapshot import JobSnapshot, moment
@@ -54,7 +54,7 @@ def measured(snapshot: JobSnapshot, status: TrainingJobStatus) -> Booked | None:
     if not (known and rounds and rounds.gate == "open"):
         return booked
     booked = booked or _nothing_booked(snapshot)
-    measures = merge([report.measures for report in snapshot.reports])
+    measures = merge_measures([report.measures for report in snapshot.reports])
     step = progress.reported_step(snapshot) or 0
     totals = {
         "step": step,

@@ -4,9 +4,9 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+from laststep_common.protocol.messages import MAX_METRICS, MAX_SECTIONS, MAX_TEXT_LENGTH
 from laststep_operator.api.status import CheckpointStatus, TrainingJobStatus
 from laststep_operator.plan.snapshot import JobSnapshot, moment
-from laststep_protocol.messages import MAX_METRICS, MAX_SECTIONS, MAX_TEXT_LENGTH
 from laststep_store.schema.records import Commit, Outcome, Report, best_of
 
 _MAX_KEY_LENGTH = 128

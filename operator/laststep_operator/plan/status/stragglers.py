@@ -6,11 +6,11 @@ Naming one takes much more than keeping it named, since every change of the stat
 import statistics
 from collections.abc import Iterator, Sequence
 
+from laststep_common.protocol.messages import Work
 from laststep_operator.api.status import Straggler, TrainingJobStatus
 from laststep_operator.plan import formatting
 from laststep_operator.plan.actions import Event
 from laststep_operator.plan.snapshot import JobSnapshot
-from laststep_protocol.messages import Work
 from laststep_store.schema.records import Attempt
 
 NAMED_FROM = 0.10

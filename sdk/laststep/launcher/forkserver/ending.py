@@ -14,7 +14,8 @@ import weakref
 from collections.abc import Iterator
 from typing import NoReturn
 
-from laststep.errors import INTERRUPTED_EXIT_CODE, Interrupted
+from laststep.errors import Interrupted
+from laststep_common.protocol.messages import INTERRUPTED_EXIT_CODE
 
 _frozen_files: list[weakref.ref[object]] = []
 

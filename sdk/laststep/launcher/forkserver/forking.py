@@ -9,11 +9,12 @@ import os
 import socket
 from collections.abc import Iterator, Sequence
 
-from laststep.launcher import environment, invocation, process_tree
+from laststep.launcher import environment
 from laststep.launcher.forkserver import ending, hazards, program, rendezvous, standbys, variables
 from laststep.launcher.forkserver.seeds import Seeds
-from laststep.launcher.invocation import NotForkable
-from laststep_protocol import messages
+from laststep_common import invocation, process_tree
+from laststep_common.invocation import NotForkable
+from laststep_common.protocol import messages
 
 PROCESS_NAME = b"laststep-warm"
 

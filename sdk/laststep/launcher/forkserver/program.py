@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from importlib.machinery import BuiltinImporter, SourceFileLoader
 from pathlib import Path
 
-from laststep.launcher import invocation
-from laststep.launcher.invocation import Invocation, NotForkable
+from laststep_common import invocation
+from laststep_common.invocation import Invocation, NotForkable
 
 
 def prepare(called: Invocation) -> None:

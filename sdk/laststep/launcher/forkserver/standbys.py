@@ -12,8 +12,8 @@ import select
 import socket
 import time
 
-from laststep.launcher import process_tree
 from laststep.launcher.forkserver_client import MAX_PACKET_BYTES, READY
+from laststep_common import process_tree
 
 # Forking the next ones at once would take the cores from the ranks that are just starting.
 REFILL_SECONDS = 0.5

@@ -14,7 +14,7 @@ import torch
 
 from laststep.checkpoint import Checkpoint
 from laststep.torch._checkpoint.tensors import CODES, address_of, is_sharded
-from laststep_protocol.tensor_files import Box
+from laststep_common.formats.tensor_files import Box
 
 Named = Iterable[tuple[str, Any]]
 Allowed = frozenset[str]

@@ -13,10 +13,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
 
-from laststep._saving import host_memory
 from laststep.torch._checkpoint.tensors import is_flat
-from laststep_protocol.shared_memory import Slot
-from laststep_protocol.tensor_files import BLOCK, padded
+from laststep_common import host_memory
+from laststep_common.formats.shared_memory import Slot
+from laststep_common.formats.tensor_files import BLOCK, padded
 
 _log = logging.getLogger("laststep")
 

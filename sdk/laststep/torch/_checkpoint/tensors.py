@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from laststep_protocol.tensor_files import DTYPES, Box, Extent, Reader, Stored
+from laststep_common.formats.tensor_files import DTYPES, Box, Extent, Reader, Stored
 
 CODES = {getattr(torch, name): code for code, (name, _) in DTYPES.items()}
 TYPES = {code: dtype for dtype, code in CODES.items()}

@@ -23,13 +23,14 @@ from typing import Any
 
 import torch
 
-from laststep.checkpoint import Checkpoint, rank_folder
+from laststep.checkpoint import Checkpoint
 from laststep.torch._checkpoint import finite
 from laststep.torch._checkpoint.staging import Buffer, Staging
 from laststep.torch._checkpoint.tensors import CODES, Piece, cut
 from laststep.torch._checkpoint.threads import BackgroundWrite, require_few_abandoned, side_by_side
-from laststep_protocol.shared_memory import Copy, stamp_of
-from laststep_protocol.tensor_files import BLOCK, INDEX, header, padded
+from laststep_common.formats.files import rank_folder
+from laststep_common.formats.shared_memory import Copy, stamp_of
+from laststep_common.formats.tensor_files import BLOCK, INDEX, header, padded
 
 _THREADS = 4
 _CHUNK = 8 << 20

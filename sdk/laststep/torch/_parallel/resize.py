@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from laststep.torch._parallel.layout import Layout, all_data_parallel
-from laststep_protocol.tensor_files import DTYPES, Box, Reader, Stored, is_tensor
+from laststep_common.formats.tensor_files import DTYPES, Box, Reader, Stored, is_tensor
 
 _BLOCK_ELEMENTS = 4 << 20
 

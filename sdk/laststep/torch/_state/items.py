@@ -23,7 +23,7 @@ from laststep.torch._checkpoint.tensors import (
     fits,
 )
 from laststep.torch._checkpoint.values import NotSaved, decode, encode
-from laststep_protocol.tensor_files import DTYPES, is_tensor
+from laststep_common.formats.tensor_files import DTYPES, is_tensor
 
 _WRAPPERS = re.compile(r"(?<![^.])(?:_orig_mod|_checkpoint_wrapped_module)\.")
 

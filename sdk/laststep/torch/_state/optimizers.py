@@ -14,7 +14,7 @@ from laststep.torch._checkpoint.tensors import Collector, Restorer, Scope, Scope
 from laststep.torch._checkpoint.values import decode, encode
 from laststep.torch._heap import is_a
 from laststep.torch._state.items import Item
-from laststep_protocol.tensor_files import is_tensor
+from laststep_common.formats.tensor_files import is_tensor
 
 Parameters = Callable[[], Mapping[int, tuple[str, Any]]]
 """Gives each tensor that the State holds with its name there, by the tensor's `id`."""

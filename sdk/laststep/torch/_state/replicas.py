@@ -18,7 +18,7 @@ from laststep.torch._parallel.topology import Topology, differ
 from laststep.torch._state.items import Container, Item, Module
 from laststep.torch._state.optimizers import AnyOptimizer, ZeroOptimizer
 from laststep.torch._state.run_state import RunState
-from laststep_protocol.tensor_files import Stored
+from laststep_common.formats.tensor_files import Stored
 
 
 def require_replicas(

@@ -38,8 +38,8 @@ from laststep.torch._state.kinds import items_of, parameters_in
 from laststep.torch._state.omissions import Omissions
 from laststep.torch._state.optimizers import AnyOptimizer, ZeroOptimizer, optimizer_item
 from laststep.torch._state.run_state import RunState, attributes_of, held_objects
-from laststep_protocol import shared_memory
-from laststep_protocol.tensor_files import FORMAT, VERSION, Stored
+from laststep_common.formats import shared_memory
+from laststep_common.formats.tensor_files import FORMAT, VERSION, Stored
 
 _DIFFERENCES_SHOWN = 20
 

@@ -9,15 +9,15 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from laststep_protocol import done_files
-from laststep_protocol.messages import (
+from laststep_common.formats import done_files
+from laststep_common.formats.naming import checkpoint_name
+from laststep_common.protocol.messages import (
     MAX_METRICS,
     MAX_NAME_LENGTH,
     MAX_TEXT_LENGTH,
     Save,
     SaveResult,
 )
-from laststep_protocol.naming import checkpoint_name
 from laststep_sidecar import results
 from laststep_sidecar.context import Context
 from laststep_sidecar.coordinator.checkpoints.drafts import Origin, draft, is_wanted

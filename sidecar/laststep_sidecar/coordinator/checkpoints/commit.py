@@ -9,8 +9,8 @@ import errno
 from collections.abc import Sequence
 from dataclasses import replace
 
-from laststep_protocol.messages import MAX_TEXT_LENGTH, Save, SaveResult
-from laststep_protocol.naming import checkpoint_name
+from laststep_common.formats.naming import checkpoint_name
+from laststep_common.protocol.messages import MAX_TEXT_LENGTH, Save, SaveResult
 from laststep_sidecar import results
 from laststep_sidecar.context import Context
 from laststep_sidecar.coordinator.checkpoints.drafts import draft, is_wanted, origin_of

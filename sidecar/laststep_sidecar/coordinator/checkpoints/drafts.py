@@ -6,8 +6,8 @@ from datetime import UTC, datetime
 
 from pydantic import BaseModel, ConfigDict
 
-from laststep_protocol.messages import File, SaveResult
-from laststep_protocol.naming import checkpoint_uuid
+from laststep_common.formats.naming import checkpoint_uuid
+from laststep_common.protocol.messages import File, SaveResult
 from laststep_sidecar.storage.manifest import Manifest
 from laststep_store.schema.records import (
     Attempt,

@@ -5,7 +5,7 @@ It runs beside the commits, so that no deadline waits for a second read or a slo
 
 from dataclasses import replace
 
-from laststep_protocol import done_files
+from laststep_common.formats import done_files
 from laststep_sidecar.context import Context
 from laststep_sidecar.coordinator.checkpoints import leftovers, retention
 from laststep_sidecar.coordinator.checkpoints.resume import MAX_TOLD, best_for_ranks, commit_key

@@ -1,8 +1,8 @@
 """Deletes the folders of saves that failed, were not wanted, or were left by earlier attempts."""
 
-from laststep_protocol import done_files
-from laststep_protocol.messages import Save
-from laststep_protocol.naming import checkpoint_name
+from laststep_common.formats import done_files
+from laststep_common.formats.naming import checkpoint_name
+from laststep_common.protocol.messages import Save
 from laststep_sidecar.context import Context
 from laststep_sidecar.storage import manifest as layout
 from laststep_sidecar.storage.repository import Repository, with_done_files

@@ -9,8 +9,8 @@ import errno
 from collections.abc import Iterable
 from dataclasses import replace
 
-from laststep_protocol import done_files
-from laststep_protocol.messages import Committed
+from laststep_common.formats import done_files
+from laststep_common.protocol.messages import Committed
 from laststep_sidecar.context import Context
 from laststep_sidecar.coordinator.checkpoints import adoption, leftovers
 from laststep_sidecar.coordinator.checkpoints.drafts import origin_of

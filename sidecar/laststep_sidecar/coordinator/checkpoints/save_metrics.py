@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from laststep_protocol.messages import SaveResult
+from laststep_common.protocol.messages import SaveResult
 from laststep_store.schema.records import (
     CheckpointState,
     Commit,

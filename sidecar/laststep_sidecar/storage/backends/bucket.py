@@ -16,8 +16,8 @@ from obstore.exceptions import AlreadyExistsError, BaseError
 from obstore.store import ObjectStore, from_url
 from zlib_ng import zlib_ng
 
-from laststep.checkpoint import checksum_text
-from laststep_protocol.messages import File
+from laststep_common.formats.files import checksum_text
+from laststep_common.protocol.messages import File
 from laststep_sidecar.storage.backends import nofollow, parallel
 from laststep_sidecar.storage.backends.interface import MAX_READ_BYTES
 from laststep_sidecar.storage.manifest import OWNER, RESERVED

@@ -10,8 +10,8 @@ import stat
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from laststep_protocol import done_files
-from laststep_protocol.messages import File, SaveResult
+from laststep_common.formats import done_files
+from laststep_common.protocol.messages import File, SaveResult
 from laststep_sidecar.storage import uncommitted
 from laststep_sidecar.storage.backends import nofollow, parallel
 from laststep_sidecar.storage.backends.bucket import REQUESTS_AT_ONCE, Bucket

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Protocol
 
-from laststep_protocol.messages import File, SaveResult
+from laststep_common.protocol.messages import File, SaveResult
 
 MAX_READ_BYTES = 16 << 20
 

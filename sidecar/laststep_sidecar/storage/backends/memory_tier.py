@@ -9,9 +9,9 @@ from pathlib import Path
 
 from zlib_ng import zlib_ng
 
-from laststep.checkpoint import checksum_text
-from laststep_protocol import shared_memory
-from laststep_protocol.messages import File
+from laststep_common.formats import shared_memory
+from laststep_common.formats.files import checksum_text
+from laststep_common.protocol.messages import File
 from laststep_sidecar.storage.backends import nofollow, parallel
 from laststep_sidecar.storage.backends.volume import read_through
 

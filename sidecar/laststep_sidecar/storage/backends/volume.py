@@ -15,8 +15,8 @@ from pathlib import Path
 
 from zlib_ng import zlib_ng
 
-from laststep.checkpoint import checksum_text
-from laststep_protocol.messages import File
+from laststep_common.formats.files import checksum_text
+from laststep_common.protocol.messages import File
 from laststep_sidecar.storage.backends import nofollow
 from laststep_sidecar.storage.backends.interface import MAX_READ_BYTES
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from laststep_protocol.messages import MAX_TEXT_LENGTH, Decision, SaveResult
-from laststep_protocol.naming import checkpoint_name
+from laststep_common.formats.naming import checkpoint_name
+from laststep_common.protocol.messages import MAX_TEXT_LENGTH, Decision, SaveResult
 from laststep_sidecar.stopwatch import Stopwatch
 from laststep_sidecar.worker.uploads import superseding
 from laststep_store.schema.records import Attempt, CheckpointState, UploadAdvice

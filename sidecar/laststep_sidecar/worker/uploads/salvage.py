@@ -8,7 +8,7 @@ import contextlib
 import logging
 from dataclasses import replace
 
-from laststep_protocol import done_files
+from laststep_common.formats import done_files
 from laststep_sidecar import results
 from laststep_sidecar.context import Context
 from laststep_sidecar.stopwatch import Stopwatch

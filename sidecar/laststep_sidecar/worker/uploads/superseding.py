@@ -10,7 +10,7 @@ workers. That needs no agreement, so it also works while the store is away.
 
 from collections.abc import Iterable, Sequence
 
-from laststep_protocol.messages import SaveResult
+from laststep_common.protocol.messages import SaveResult
 from laststep_store.schema.records import Best, Policy, UploadAdvice
 
 

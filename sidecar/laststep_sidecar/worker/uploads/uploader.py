@@ -8,9 +8,9 @@ import contextlib
 import logging
 from dataclasses import replace
 
-from laststep_protocol import done_files
-from laststep_protocol.messages import MAX_TEXT_LENGTH, Save, SaveResult
-from laststep_protocol.naming import checkpoint_name
+from laststep_common.formats import done_files
+from laststep_common.formats.naming import checkpoint_name
+from laststep_common.protocol.messages import MAX_TEXT_LENGTH, Save, SaveResult
 from laststep_sidecar.context import Context, Task
 from laststep_sidecar.stopwatch import Stopwatch
 from laststep_sidecar.storage import uncommitted

@@ -14,9 +14,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal
 
-from laststep.checkpoint import Checkpoint
-from laststep_protocol import codec
-from laststep_protocol.messages import SaveResult
+from laststep_common.protocol import codec
+from laststep_common.protocol.messages import SaveResult
 
 log = logging.getLogger("laststep")
 
@@ -81,10 +80,10 @@ class DoneFile:
     deletes its done folder first, so a save that lost files while it was written stays unfinished.
     """
 
-    def __init__(self, checkpoint: Checkpoint, origin: str) -> None:
-        self._root, self._name = checkpoint.directory.parent, checkpoint.directory.name
-        self._ranks = range(checkpoint.rank, checkpoint.rank + 1)
-        self._world_size, self._origin = checkpoint.world_size, origin
+    def __init__(self, directory: Path, rank: int, world_size: int, origin: str) -> None:
+        self._root, self._name = directory.parent, directory.name
+        self._ranks = range(rank, rank + 1)
+        self._world_size, self._origin = world_size, origin
         name = file_name(self._ranks, self._world_size, "writing")
         self.path = self._root / folder(self._name) / name
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import uuid
 
-from laststep_protocol.messages import Save
+from laststep_common.protocol.messages import Save
 
 _NAMESPACE = uuid.UUID("5d0f3c1e-7b52-4c57-9a43-6c6173747374")
 

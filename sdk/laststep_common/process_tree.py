@@ -13,8 +13,8 @@ import subprocess
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from laststep._telemetry import stack_dump
-from laststep.launcher.invocation import ENVIRONMENT_MANAGERS, SHELLS
+from laststep_common import stack_dump
+from laststep_common.invocation import ENVIRONMENT_MANAGERS, SHELLS
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15

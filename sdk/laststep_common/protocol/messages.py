@@ -13,7 +13,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Annotated, Literal, get_args
 
-from laststep_protocol.codec import Otherwise
+from laststep_common.protocol.codec import Otherwise
 
 VERSION = 1
 MAX_MESSAGE_BYTES = 1 << 20
@@ -41,6 +41,7 @@ BATCH, MODEL_INPUT, GENERATOR = "batch", "model input", "generator"
 TERMINATED = 143
 """The exit code of a launcher that a SIGTERM has ended."""
 
+INTERRUPTED_EXIT_CODE = 75  # EX_TEMPFAIL: try again later
 SOCKET_VARIABLE = "LASTSTEP_SOCKET"
 TOKEN_VARIABLE = "LASTSTEP_ATTEMPT_TOKEN"
 PRELOAD_VARIABLE = "LASTSTEP_PRELOAD"

@@ -12,8 +12,8 @@ import time
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-from laststep_protocol import codec
-from laststep_protocol.messages import Hello, Welcome
+from laststep_common.protocol import codec
+from laststep_common.protocol.messages import Hello, Welcome
 
 Orders = TypeVar("Orders")
 

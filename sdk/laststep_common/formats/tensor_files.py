@@ -18,8 +18,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from laststep.checkpoint import rank_folder
-from laststep_protocol.shared_memory import Offer
+from laststep_common.formats.files import rank_folder
+from laststep_common.formats.shared_memory import Offer
 
 FORMAT = "laststep.torch"
 VERSION = 1

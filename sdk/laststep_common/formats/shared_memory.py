@@ -18,8 +18,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from laststep._saving import host_memory
-from laststep_protocol.messages import RUN_FOLDER
+from laststep_common import host_memory
+from laststep_common.protocol.messages import RUN_FOLDER
 
 FOLDER_VARIABLE = "LASTSTEP_MEMORY"
 """A folder in RAM that lasts as long as the worker. Empty turns the tier off."""

@@ -1,0 +1,31 @@
+"""Logs a problem when it begins, rather than each time that it is seen."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Collection, Hashable, Mapping
+
+
+class LogOnce:
+    """Remembers which problems have been logged. A key of the caller's choice names each one."""
+
+    def __init__(self, log: logging.Logger) -> None:
+        self._log = log
+        self._logged: set[Hashable] = set()
+
+    def warning(
+        self, key: Hashable, message: str, *args: object, extra: Mapping[str, object] | None = None
+    ) -> None:
+        """Log as `Logger.warning` does, unless this problem has been logged and has not ended."""
+        if key not in self._logged:
+            self._logged.add(key)
+            self._log.warning(message, *args, extra=extra, stacklevel=2)
+
+    def reset(self, keep: Collection[Hashable] = ()) -> bool:
+        """End all problems but those in `keep`, so that each is logged again if it comes back.
+
+        Returns whether any had been logged.
+        """
+        ended = self._logged.difference(keep)
+        self._logged -= ended
+        return bool(ended)

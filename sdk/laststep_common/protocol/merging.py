@@ -1,0 +1,61 @@
+"""Merges what several ranks or workers report into one report."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Sequence
+
+from laststep_common.protocol.messages import (
+    MAX_FINDINGS,
+    MAX_GPUS,
+    MAX_SECTIONS,
+    Difference,
+    Edit,
+    Measures,
+    Timer,
+)
+
+
+def distinct_edits(edits: Iterable[Edit]) -> tuple[Edit, ...]:
+    """Return the first `MAX_FINDINGS` edits, without repeats."""
+    return tuple(dict.fromkeys(edits))[:MAX_FINDINGS]
+
+
+def earliest_differences(differences: Iterable[Difference]) -> tuple[Difference, ...]:
+    """Return each item's earliest difference, for the `MAX_FINDINGS` items that differ first.
+
+    An item that differs once usually differs from then on, and on every rank.
+    """
+    by_item: dict[str, Difference] = {}
+    for difference in sorted(differences, key=lambda each: (each.step, each.rank)):
+        by_item.setdefault(difference.item, difference)
+    return tuple(by_item.values())[:MAX_FINDINGS]
+
+
+def merge_measures(parts: Sequence[Measures]) -> Measures:
+    """Of a worker's ranks, or of a job's workers.
+
+    While one rank restores or stalls, the others wait for it inside a step. So the job loses what
+    its worst rank loses, and only the rest is training.
+    """
+    restore = max((part.restore_seconds for part in parts), default=0.0)
+    stall = max((part.stall_seconds for part in parts), default=0.0)
+    sections: dict[str, Timer] = {}
+    joules: dict[str, float] = {}
+    training = 0.0
+    for part in parts:
+        waited = (restore - part.restore_seconds) + (stall - part.stall_seconds)
+        training = max(training, part.training_seconds - waited)
+        for name, timer in part.sections.items():
+            if name not in sections or timer.seconds > sections[name].seconds:
+                sections[name] = timer
+        for gpu, used in itertools.islice(part.joules.items(), MAX_GPUS):
+            joules[gpu] = max(joules.get(gpu, 0.0), used)
+    return Measures(
+        restore_seconds=restore,
+        stall_seconds=stall,
+        training_seconds=training,
+        sections=dict(itertools.islice(sections.items(), MAX_SECTIONS)),
+        joules=joules,
+        work=tuple(work for part in parts for work in part.work),
+    )
