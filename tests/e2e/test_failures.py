@@ -74,7 +74,7 @@ def test_a_killed_launcher_is_a_failure_and_its_pod_is_replaced(cluster):
     assert job.counts == (2, 0, 1)
 
 
-def test_field_case_18_a_finished_job_stays_as_it_ended_when_its_nodes_are_removed(cluster):
+def test_a_finished_job_stays_as_it_ended_when_its_nodes_are_removed(cluster):
     failed, succeeded = PlainJob(cluster, "failed", maxFailures=1), PlainJob(cluster, "succeeded")
     failed.order("raise", rank=1)
     failed.apply()
@@ -109,7 +109,7 @@ def await_explanation(job, words):
     assert (job.status["phase"], job.status["failures"]) == ("Pending", 0)
 
 
-def test_field_case_19_an_image_that_does_not_exist(cluster):
+def test_an_image_that_does_not_exist_is_named_in_the_status(cluster):
     job = PlainJob(cluster, trainer={"image": "missing:1"}).apply()
 
     await_explanation(job, 'failed to pull image "missing:1"')
@@ -119,7 +119,7 @@ def test_field_case_19_an_image_that_does_not_exist(cluster):
     assert job.counts == (1, 0, 0)
 
 
-def test_field_case_19_pods_that_admission_or_a_quota_refuses(cluster):
+def test_a_refusal_by_admission_or_a_quota_is_named_in_the_status(cluster):
     def enforce(level):
         labels = {"pod-security.kubernetes.io/enforce": level}
         cluster.patch("namespace", cluster.namespace, {"metadata": {"labels": labels}})

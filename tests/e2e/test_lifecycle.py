@@ -88,7 +88,7 @@ def test_a_job_that_is_made_again_waits_for_the_last_save_and_resumes_it(cluster
     assert job.counts == (1, 0, 0)
 
 
-def test_field_case_15_a_proxy_that_never_ends_does_not_keep_the_gpus(cluster):
+def test_a_proxy_that_never_ends_does_not_keep_the_gpus(cluster):
     job = PlainJob(cluster, trainer={"resources": {"limits": {"nvidia.com/gpu": 1}}})
     # As process 1 and without a handler, it does not even end on SIGTERM.
     proxy = {"name": "proxy", "image": cluster.image, "command": ["sleep", "infinity"]}
@@ -123,7 +123,7 @@ for batch in batches:
 
 @pytest.mark.kubelet
 @pytest.mark.timeout(1800)
-def test_field_case_16_loader_workers_share_more_than_64_mb(cluster):
+def test_loader_workers_share_more_than_64_mb(cluster):
     loading = {"command": ["python", "-c", LOADER]}
     default, own = (PlainJob(cluster, name, workers=1, trainer=loading) for name in ("a", "b"))
     mount = {"name": "own", "mountPath": "/dev/shm"}

@@ -36,7 +36,7 @@ def test_a_node_that_dies_silently_is_noticed_through_its_lease(cluster):
     assert job.counts == (2, 1, 0)
 
 
-def test_field_case_11_interruptions_are_free_and_an_exception_is_not(cluster):
+def test_interruptions_are_free_and_an_exception_is_not(cluster):
     job = PlainJob(cluster, maxFailures=0).start()
 
     node = job.node(0)
@@ -76,7 +76,7 @@ def test_field_case_11_interruptions_are_free_and_an_exception_is_not(cluster):
     assert job.counts == (6, 4, 1)
 
 
-def test_field_case_12_a_frozen_node_thaws_after_its_replacement_has_started(cluster):
+def test_a_node_that_thaws_after_its_replacement_has_started_commits_nothing(cluster):
     job = PlainJob(cluster, checkpoint={"everySteps": 5, "keep": 1}).start()
     job.until(lambda: job.status["lastCheckpoint"])
     # The coordinator, in the middle of a save: the zombie with the most to do.
@@ -107,7 +107,7 @@ def test_field_case_12_a_frozen_node_thaws_after_its_replacement_has_started(clu
     assert job.counts == (2, 1, 0)
 
 
-def test_field_case_13_survivors_wait_for_a_replacement_that_stays_pending(cluster):
+def test_survivors_wait_for_a_replacement_that_stays_pending(cluster):
     job = PlainJob(cluster, workers=4, maxFailures=0).start()
     survivors = [job.pod_name(worker) for worker in (0, 1, 3)]
     for node in cluster.nodes:
@@ -130,7 +130,7 @@ def test_field_case_13_survivors_wait_for_a_replacement_that_stays_pending(clust
     assert job.counts == (2, 1, 0)
 
 
-def test_field_case_14_new_ranks_never_meet_the_old_rendezvous_server(cluster):
+def test_new_ranks_never_meet_the_old_rendezvous_server(cluster):
     job = PlainJob(cluster).start()
     survivor, environ = job.pod_name(0), job.process(0, RANK="0").environ()
     old_address = environ["MASTER_ADDR"], int(environ["MASTER_PORT"])

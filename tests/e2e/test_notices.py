@@ -61,7 +61,7 @@ def test_sigterm_on_one_pod_saves_the_whole_job_without_the_operator(cluster):
     assert_unharmed(job, preemptions=1)
 
 
-def test_field_case_4_an_eviction_with_no_taint_and_no_operator(cluster):
+def test_an_eviction_saves_the_job_with_no_taint_and_no_operator(cluster):
     job = PlainJob(cluster).start()
     cluster.operator.stop()
 
@@ -163,7 +163,7 @@ def test_a_notice_during_a_restart(cluster, point):
     assert_unharmed(job, preemptions=2)
 
 
-def test_field_case_2_a_slow_save_under_a_shell_commits_within_the_grace_period(cluster):
+def test_a_slow_save_under_a_shell_commits_within_the_grace_period(cluster):
     # With a second command, the shell stays as the rank's parent.
     command = ["bash", "-c", "python /shared/job/plain.py /shared/job; exit $?"]
     job = PlainJob(cluster, trainer={"command": command}, pod={"terminationGracePeriodSeconds": 60})
@@ -178,7 +178,7 @@ def test_field_case_2_a_slow_save_under_a_shell_commits_within_the_grace_period(
     assert_unharmed(job, preemptions=1)
 
 
-def test_field_case_3_notices_before_the_first_step_and_in_a_long_evaluation(cluster):
+def test_notices_before_the_first_step_and_in_a_long_evaluation_cost_no_failure(cluster):
     job = PlainJob(cluster, maxFailures=0)
     job.hold("start")
     job.apply().await_held("start", attempt=1)
@@ -208,7 +208,7 @@ def test_field_case_3_notices_before_the_first_step_and_in_a_long_evaluation(clu
 
 
 @pytest.mark.parametrize("hint", ["rebalance", "cordon", "annotation"])
-def test_field_case_5_a_hint_costs_one_save_and_a_later_notice_another(cluster, hint):
+def test_a_hint_costs_one_save_and_a_later_notice_another(cluster, hint):
     job = PlainJob(cluster).start()
     node = job.node(1)
 
@@ -228,7 +228,7 @@ def test_field_case_5_a_hint_costs_one_save_and_a_later_notice_another(cluster, 
     assert [reason for _, reason in job.saves()] == ["hint", "preemption", "final"]
 
 
-def test_field_case_17_a_taint_after_the_operators_watch_has_gone_silent(cluster, tmp_path):
+def test_a_taint_is_relayed_after_the_watch_goes_silent(cluster, tmp_path):
     with relayed(cluster.operator_access, tmp_path / "kubeconfig") as mute:
         cluster.operator.stop()
         cluster.operator.start(KUBECONFIG=str(tmp_path / "kubeconfig"))
