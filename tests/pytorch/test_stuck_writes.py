@@ -97,10 +97,10 @@ EXIT_WHILE_STUCK = """
 import pathlib, sys, threading
 from laststep.checkpoint import Checkpoint
 from laststep.torch import State
-from laststep.torch._checkpoint import _writer
+from laststep.torch._checkpoint import writer
 
 writing = threading.Event()
-_writer._write_file = lambda *_: (writing.set(), threading.Event().wait())
+writer._write_file = lambda *_: (writing.set(), threading.Event().wait())
 saving = State().save(Checkpoint(pathlib.Path(sys.argv[1]), "url", 1, "manual", False))
 writing.wait()
 assert saving.cancel()
