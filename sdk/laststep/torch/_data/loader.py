@@ -1,4 +1,4 @@
-"""A data loader that knows its position."""
+"""Defines `Loader`, the data loader whose position a checkpoint can hold."""
 
 from __future__ import annotations
 
@@ -35,18 +35,60 @@ _REFUSED = {
 
 
 class Loader:
-    """Batches of this rank's share of `dataset`, resumable after any batch and at any world size.
+    """A data loader that resumes after any batch, also with another number of ranks.
 
-    Each `iter()` that feeds the steps is an epoch, and the first one after a resume yields the rest
-    of the interrupted epoch. Just behind an epoch's last batch that rest is empty, so the code that
-    follows the inner loop runs exactly once.
+    It replaces `DataLoader` and `DistributedSampler` together: each data-parallel rank gets its
+    own share of the dataset, in the same number of batches. Make it an item of the `State`, so that
+    its position is saved.
 
-    `batch_size` is per data-parallel rank, and `mesh` or `data_parallel` says which ranks those
-    are. `presharded` says that a streaming dataset yields only this rank's samples, which is
-    checked. Other keywords go to `torch.utils.data.DataLoader`.
+    Each `iter()` whose batches are trained on is one epoch. The first `iter()` after a resume
+    yields the rest of the interrupted epoch. Right after an epoch's last batch that rest is empty,
+    so the code that follows the inner loop runs exactly once. An `iter()` that feeds no training
+    step, such as `next(iter(loader))`, leaves the position as it is.
 
-    With `global_batch_size`, a step takes the same samples at any world size. It comes as a
-    `GlobalBatch` of micro-batches, each of at most `batch_size`.
+    Each batch is loaded with seeds that follow from `seed` and the batch's position, so random
+    augmentations repeat after a resume. If the dataset has a `set_epoch` method, it is called.
+
+    Args:
+        dataset: A dataset with a length and indices, or an `IterableDataset`. The latter shuffles
+            itself and splits itself between DataLoader workers, as for any `DataLoader`.
+        batch_size: The number of samples in a batch on each data-parallel rank. With
+            `global_batch_size`, it is the largest size of a micro-batch.
+        shuffle: Whether each epoch has a new random order. An `IterableDataset` cannot have it.
+        seed: The seed of the order and of the augmentations. It must be the same on all ranks.
+        drop_last: Whether to drop the samples at an epoch's end that do not fill a whole step.
+        presharded: Whether an `IterableDataset` already yields only this rank's samples. The ranks
+            compare their first samples to check this.
+        global_batch_size: The number of samples in a step over all ranks, whatever the world size.
+            If it is set, the Loader yields one `GlobalBatch` of micro-batches for each step.
+        mesh: The job's whole `DeviceMesh`, whose dimension names say which ranks are data parallel.
+        data_parallel: The mesh or process group of the ranks that take different samples. With
+            neither this nor `mesh`, the Loader follows the `State`.
+        **dataloader_kwargs: Further arguments of `torch.utils.data.DataLoader`, such as
+            `num_workers`, `collate_fn` and `pin_memory`.
+
+    Attributes:
+        dataset: The dataset that was passed in.
+        batch_size: The number of samples in a batch on each data-parallel rank.
+        global_batch_size: The number of samples in a step over all ranks, or `None` if not set.
+
+    Raises:
+        TypeError: `sampler`, `batch_sampler` or `generator` is given, or both `mesh` and
+            `data_parallel` are.
+        ValueError: The dataset is empty, a size is not positive, `in_order=False` is given, or
+            `shuffle`, `presharded` or `global_batch_size` does not suit the kind of dataset.
+        UsageError: `mesh` or `data_parallel` does not tell which ranks are data parallel.
+
+    Example:
+        ```python
+        loader = laststep.torch.Loader(dataset, batch_size=32, shuffle=True, num_workers=4)
+        job = laststep.join(laststep.torch.State(model=model, optimizer=optimizer, data=loader))
+        for epoch in range(loader.epoch, 10):
+            for batch in loader:
+                train(batch)
+                job.advance()
+        job.finish()
+        ```
     """
 
     def __init__(
@@ -104,7 +146,7 @@ class Loader:
 
     @property
     def epoch(self) -> int:
-        """The current epoch, counted from 0."""
+        """The number of the current epoch, counted from 0, at which a resumed loop should start."""
         return self._feed.epoch()
 
     def on_join(self) -> None:
@@ -117,16 +159,29 @@ class Loader:
             _require_shareable(self.global_batch_size, False, self._ranks.rank_and_size()[1])
 
     def __len__(self) -> int:
-        """Batches on each rank in a whole epoch."""
+        """Returns the number of batches that each rank gets in a whole epoch.
+
+        Raises:
+            TypeError: The dataset is an `IterableDataset` without a length.
+        """
         return self._source.batch_count()
 
     def batches_left(self) -> int | None:
-        """Return how many batches of the current epoch are still to come, or None for a stream."""
+        """Counts the batches of the current epoch that the steps have not used yet.
+
+        Returns:
+            The number of batches left on each rank, or `None` for an `IterableDataset`.
+        """
         if isinstance(self._source, Streamed):
             return None
         return self._source.batches_left(self._feed.used().cursor)
 
     def __iter__(self) -> Iterator[Any]:
+        """Returns an iterator over the next epoch, or over the rest of an interrupted epoch.
+
+        Raises:
+            ValueError: There are more data-parallel ranks than `global_batch_size`.
+        """
         self._require_shareable()
         batches = self._feed.iterate(self._finish)
         return batches if self._accelerator is None else self._accelerator.follow(batches)
@@ -140,7 +195,13 @@ class Loader:
         self._accelerator = accelerate.Prepared(accelerator, isinstance(self._source, Streamed))
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the position behind the batches that the steps have used."""
+        """Describes the position after the last batch that the training steps have used.
+
+        A `State` calls this method. Batches that were only prefetched do not count as used.
+
+        Returns:
+            The position as plain data, for `load_state_dict`.
+        """
         return self._state_at(*self._feed.describe())
 
     def _side_state(self) -> dict[str, Any]:
@@ -152,7 +213,16 @@ class Loader:
         return {"epoch": mark.epoch, **self._source.describe(mark.cursor), **more}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Have the next `iter()` go on from a position that `state_dict` returned."""
+        """Makes the next `iter()` continue from a saved position.
+
+        Args:
+            state: A position that `state_dict` returned.
+
+        Raises:
+            ValueError: The position does not fit this Loader. In the middle of an epoch, the
+                dataset's length, `shuffle` and `seed` must not change, nor a stream's
+                `num_workers`, nor the number of ranks between which a stream is split.
+        """
         cursor = self._source.seek(state)
         mark = Mark(state["epoch"], cursor, state.get("batches", 0))
         self._feed.restart(mark, state.get("script", {}))

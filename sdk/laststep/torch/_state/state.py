@@ -1,4 +1,4 @@
-"""Everything that a PyTorch run needs in order to go on as if it had never stopped."""
+"""Defines `State`, which saves and restores all that a PyTorch run needs to resume exactly."""
 
 from __future__ import annotations
 
@@ -45,16 +45,53 @@ _DIFFERENCES_SHOWN = 20
 
 
 class State(Adapter):
-    """Named items, and each rank's random number generators, saved and restored in place.
+    """Saves and restores a PyTorch run: its named items, and each rank's random number generators.
 
-    An item is a module, an optimizer, a tensor, a generator, a `Loader`, anything else with
-    `state_dict` and `load_state_dict`, or a dict or list. What cannot be saved raises `TypeError`.
+    Pass the State to `laststep.join` once the model is wrapped and the optimizer and the scheduler
+    are built. `join` loads the newest checkpoint into the items in place, so variables that refer
+    to them stay valid. The job then saves them whenever a checkpoint is due.
 
-    A job with model parallelism may pass its `DeviceMesh` as `mesh=`, or the ranks that take
-    different samples as `data_parallel=`. Otherwise both are derived from the items.
+    An item is one of these:
 
-        state = State(model=model, optimizer=optimizer, data=loader)
+    - a module, plain or under DDP, `torch.compile` or FSDP2;
+    - an optimizer, including `ZeroRedundancyOptimizer`;
+    - any other object with `state_dict` and `load_state_dict`, such as a scheduler, a `GradScaler`
+      or a `Loader`, provided that `state_dict` uses no collective;
+    - a tensor, or a random number generator of torch, NumPy or `random`;
+    - a dict or list of plain values, such as counters, which the script reads and writes through
+      that dict or list;
+    - a dict, list or tuple of the items above.
+
+    The State also saves what the run has changed in an item and its `state_dict` leaves out, such
+    as `requires_grad`, attributes, and gradients that no optimizer has applied yet. Nothing is
+    pickled.
+
+    Args:
+        **items: The objects to save, each under the name that it has in the checkpoint. A job with
+            model parallelism may add one of two keywords that are not items: `mesh`, the job's
+            whole `DeviceMesh` with named dimensions, or `data_parallel`, the mesh or process group
+            of the ranks that take different samples. With neither, the State derives the
+            data-parallel ranks from its items.
+
+    Raises:
+        TypeError: An item cannot be saved or restored in place. Examples are a bare number, a
+            plain `DataLoader`, a module on the meta device, and a model under FSDP1 or DeepSpeed.
+        ValueError: Two items have the same name.
+        UsageError: The data-parallel ranks are named in a way that is ambiguous or contradicts a
+            `Loader`, or DDP has a setting with which no resume can be exact.
+        RuntimeError: This version of PyTorch lacks a part of DDP that an exact resume needs.
+
+    Example:
+        ```python
+        import laststep
+        import laststep.torch
+
+        progress = {"tokens": 0}
+        state = laststep.torch.State(model=model, optimizer=optimizer, progress=progress)
         job = laststep.join(state)
+        for step in job.steps(10_000):
+            progress["tokens"] += train_one_step(step)
+        ```
     """
 
     def __init__(self, /, **items: Any) -> None:
@@ -79,9 +116,21 @@ class State(Adapter):
         optimizer_steps.install()
 
     def exclude(self, *objects: Any) -> None:
-        """Let these optimizers, schedulers, modules, tensors or loaders stay outside the State.
+        """Allows the script to train with objects that the State does not save.
 
-        Call it before `join`, for what the script restores by itself or builds anew in each step.
+        A script that trains with an optimizer, scheduler, module or loader outside its State is
+        refused, because a resume would start that object afresh. Call this before `laststep.join`
+        for objects that the script restores by itself or builds anew in each step.
+
+        Args:
+            *objects: The optimizers, schedulers, modules, tensors or data loaders to allow.
+
+        Example:
+            ```python
+            state = laststep.torch.State(model=model, optimizer=optimizer)
+            state.exclude(scheduler)  # the script steps it to job.step by itself
+            job = laststep.join(state)
+            ```
         """
         self._excluded += objects
 
@@ -165,9 +214,17 @@ class State(Adapter):
         self._writer.prepare(self._collect(*rank_and_world_size())[1])
 
     def save(self, checkpoint: Checkpoint) -> Future[None]:
-        """Write this rank's share, using no collective. Any failure is raised by the future.
+        """Writes this rank's share of every item to a checkpoint, using no collective.
 
-        The items may change as soon as this returns.
+        The job calls this method. A script asks for a checkpoint with `job.save()`. The items may
+        change as soon as the call returns, even if the files are still being written.
+
+        Args:
+            checkpoint: The checkpoint to write, which gives the folder, the step and this rank.
+
+        Returns:
+            A future that completes when this rank's files are written. Any failure of the save is
+            raised by the future, and not by this call.
         """
         try:
             index, share = self._collect(checkpoint.rank, checkpoint.world_size)
@@ -183,10 +240,19 @@ class State(Adapter):
             return failed
 
     def load(self, checkpoint: Checkpoint) -> None:
-        """Restore every item. All ranks call this together.
+        """Restores every item in place from a checkpoint. All ranks must call this together.
 
-        Raises `ValueError` if the checkpoint does not fit the script or the job's shape, and
-        `UsageError` for an edit of the script that has no clear meaning.
+        `laststep.join` calls this method when it resumes a run. A later call, as for the best
+        weights at the end of training, leaves the modules' training mode and gradients alone.
+
+        Args:
+            checkpoint: The checkpoint to read.
+
+        Raises:
+            ValueError: The checkpoint does not fit the script's items or the job's size. The
+                message lists what differs.
+            UsageError: The script was edited in a way that has no clear meaning in the middle of
+                a run, such as a new value for a setting that the run itself has changed.
         """
         with shared_memory.offers(shared_memory.folder(), checkpoint.uuid) as offers:
             verified = [offer for offer in offers if offer.verified]
