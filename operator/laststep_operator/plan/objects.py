@@ -2,13 +2,18 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Literal
 
 from laststep_operator.api.placement import GangKind
 from laststep_operator.api.spec import TrainingJobSpec
 from laststep_operator.api.status import TrainingJobStatus
+from laststep_operator.api.status_totals import NoticeSource
 from laststep_store.schema.keys import JobKey
 
 DEFAULT_LEAD_SECONDS = 30.0
+
+NoticeKind = NoticeSource | Literal["shutdown"]
+"""The sort of signal that a notice came from. `shutdown` is a kubelet's graceful node shutdown."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,8 @@ class Notice:
     """The time that this source is known to give, for a signal that carries no deadline."""
     urgent: bool = False
     """The job stops at once: someone waits for the capacity, or the deadline is unknown."""
+    kind: NoticeKind = "other"
+    """The sort of signal that this is. Code branches on this value, and never on `source`."""
 
 
 @dataclass(frozen=True)
@@ -103,6 +110,8 @@ class Pod:
     """When the first of its main containers did."""
     deleted: float | None = None
     """When its deletion was asked for, which is when its grace period began."""
+    waits_for_volume: bool = False
+    """Whether the pod cannot be scheduled because another pod uses its ReadWriteOncePod volume."""
 
 
 @dataclass(frozen=True)
@@ -138,3 +147,5 @@ class JobView:
     """Why the job's namespace has lost its access to the store, if it has."""
     is_local: bool = False
     """Whether `laststep run` runs it, where no command reaches it."""
+    refused_by_quota: bool = False
+    """Whether `refusal` came from a ResourceQuota, which the end of another pod may free."""
