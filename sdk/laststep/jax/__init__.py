@@ -1,4 +1,9 @@
-"""Multi-process start-up and checkpoints for JAX."""
+"""Starts a multi-process JAX cluster in a TrainingJob, and saves a pytree through Orbax.
+
+Call `initialize` first, and give `laststep.join` a `State`. A script that has an Orbax
+`CheckpointManager` of its own gives it a `ManagedState` instead. Importing this package raises
+`ImportError` unless supported releases of `jax` and `orbax-checkpoint` are installed.
+"""
 
 from laststep._adapters import packages
 

@@ -30,9 +30,36 @@ log = logging.getLogger("laststep")
 
 
 class ManagedState(TreeState):
-    """As `State`, but the data goes to `manager`, and the job's checkpoint only points to it.
+    """Saves a pytree with the script's own Orbax `CheckpointManager`, at the job's steps.
 
-    `save_args` and `restore_args` make the `args` of the manager's methods from `value`.
+    It is used like `State`. The arrays stay in the manager's directory and layout. The job's
+    checkpoint only points to them, and is committed when the manager has finished writing. A resume
+    restores that step, not `manager.latest_step()`. Remove the script's own calls of `manager.save`
+    and `manager.restore`.
+
+    Args:
+        tree: The training state as the script builds it for step 0.
+        manager: An `orbax.checkpoint.CheckpointManager` whose directory outlasts the pods. The
+            manager alone deletes its steps, so set its `max_to_keep` above `checkpoint.keep`.
+        save_args: A function from `value` to the `args` of `manager.save`.
+        restore_args: A function from `value` to the `args` of `manager.restore`. It gets a
+            `jax.ShapeDtypeStruct` in place of each array that has been freed.
+
+    Attributes:
+        value: The current pytree. Read it after `laststep.join`, and assign it in every step.
+
+    Raises:
+        UsageError: The manager keeps fewer than two steps, so it would delete the step that the
+            job resumes from before the next one is committed.
+
+    Example:
+        ```python
+        options = ocp.CheckpointManagerOptions(max_to_keep=4)
+        manager = ocp.CheckpointManager(directory, options=options)
+        state = laststep.jax.ManagedState(tree, manager)
+        for step in laststep.join(state).steps(10_000):
+            state.value = train_step(state.value, batch_at(step))
+        ```
     """
 
     def __init__(
@@ -51,6 +78,18 @@ class ManagedState(TreeState):
         """The step and the tag of the last save that a commit may point to."""
 
     def save(self, checkpoint: Checkpoint) -> Future[None]:
+        """Has the manager save `value` at the checkpoint's step. The job calls this method.
+
+        Args:
+            checkpoint: The checkpoint that is to point to the manager's step.
+
+        Returns:
+            A future that completes when the manager has finished and the pointer is written. It
+            fails if the manager's preservation policy deletes the new step.
+
+        Raises:
+            UsageError: The manager already has this step, and laststep did not save it.
+        """
         manager, step, writer = self._manager, checkpoint.step, self._index_for(checkpoint)
         checks = finite.start(self._value)
         if self._newest and self._newest[0] == step and step in manager.all_steps():
@@ -87,6 +126,18 @@ class ManagedState(TreeState):
         return in_background(finish)
 
     def load(self, checkpoint: Checkpoint) -> None:
+        """Replaces `value` with the manager's step that a checkpoint points to.
+
+        `laststep.join` calls this method on a resume. A script may call it after its loop, to load
+        the best checkpoint.
+
+        Args:
+            checkpoint: The checkpoint to read.
+
+        Raises:
+            UsageError: A `ManagedState` did not write the checkpoint, the manager no longer has its
+                step, or `State.load` would refuse the tree.
+        """
         manager, step, path = self._manager, checkpoint.step, checkpoint.directory / POINTER
         if not path.exists():
             raise UsageError(f"{checkpoint.url} was not written by laststep.jax.ManagedState")

@@ -13,9 +13,32 @@ import jax
 
 
 def initialize(**options: Any) -> None:
-    """Call in place of `jax.distributed.initialize`, which gets `options` too.
+    """Joins the job's ranks into one JAX cluster, in place of `jax.distributed.initialize`.
 
-    A process that is alone, as outside a TrainingJob, starts no cluster.
+    Call this before any other use of JAX. The coordinator's address, the number of processes and
+    this process's id come from the variables that the job or torchrun sets. A process that runs
+    alone starts no cluster.
+
+    With several ranks in a pod, local rank `n` gets GPU `n`, unless `JAX_LOCAL_DEVICE_IDS` is set.
+    JAX's cluster detection and its preemption service are turned off. After an uncaught exception
+    the process exits at once, without the exit handlers that were registered before this call,
+    because JAX's own handler would wait five minutes for the other processes.
+
+    Args:
+        **options: Keyword arguments for `jax.distributed.initialize`. They take precedence over
+            the values that laststep passes.
+
+    Raises:
+        RuntimeError: There are several processes, and JAX has already run a computation or has
+            already been initialized.
+
+    Example:
+        ```python
+        import laststep.jax
+
+        laststep.jax.initialize(shutdown_timeout_seconds=600)
+        print(jax.process_index(), jax.devices())
+        ```
     """
     arguments = {**cluster_of(os.environ), **options}
     if arguments.get("num_processes", 1) == 1:

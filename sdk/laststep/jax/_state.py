@@ -24,13 +24,45 @@ ORBAX_FOLDER = "orbax"
 
 
 class State(TreeState):
-    """Holds a pytree as `value`. Assign it after each step, and read it again after `join`."""
+    """Saves a pytree in the job's checkpoints, and restores it when the job resumes.
+
+    The tree is the attribute `value`. Read `value` after `laststep.join`, which replaces it on a
+    resume, and assign it in every step. The first step of each attempt raises `UsageError` if the
+    script does not, or if it updates an Optax state that is outside the tree.
+
+    Arrays that span processes load at any number of processes. Each rank saves its own copy of all
+    other leaves, and of the global generators of `random` and `numpy.random`. At the same number of
+    processes, each leaf comes back with the type, dtype, weak type and sharding that the last step
+    gave it.
+
+    Args:
+        tree: The training state as the script builds it for step 0. Each leaf must be a JAX array,
+            a random key, a NumPy array of numbers, a number, a string or bytes.
+
+    Attributes:
+        value: The current pytree.
+
+    Raises:
+        UsageError: A leaf has another type, or two leaves have the same path.
+
+    Example:
+        ```python
+        laststep.jax.initialize()
+        state = laststep.jax.State({"params": params, "optimizer": moments, "key": key})
+        for step in laststep.join(state).steps(10_000):
+            state.value = train_step(state.value, batch_at(step))
+        ```
+    """
 
     def __init__(self, tree: Any) -> None:
         _leaves.require_data(tree)
         super().__init__(tree)
 
     def check_first_step(self) -> None:
+        """Raises `UsageError` if the first step used state that a checkpoint would lack.
+
+        The job calls this method once in each attempt.
+        """
         _leaves.require_data(self._value)
         super().check_first_step()
 
@@ -39,7 +71,19 @@ class State(TreeState):
         return ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler())
 
     def save(self, checkpoint: Checkpoint) -> Future[None]:
-        """Returns once the arrays are copied to the host, so the next step may donate them."""
+        """Starts writing `value` into a checkpoint. The job calls this method.
+
+        It returns once the arrays are copied to the host, so the next step may donate them.
+
+        Args:
+            checkpoint: The checkpoint to write.
+
+        Returns:
+            A future that completes when this rank's files are written.
+
+        Raises:
+            UsageError: A step has added a leaf of a type that cannot be saved.
+        """
         _leaves.require_data(self._value)
         writer, for_orbax = self._begin_index(_rank_files.INDEX), {}
         checks = finite.start(self._value)
@@ -70,7 +114,25 @@ class State(TreeState):
         return in_background(finish)
 
     def load(self, checkpoint: Checkpoint) -> None:
-        """Replace `value`, freeing its arrays first. A refused checkpoint changes nothing."""
+        """Replaces `value` with the tree in a checkpoint, freeing the old arrays before it reads.
+
+        `laststep.join` calls this method on a resume. A script may call it after its loop, to load
+        the best checkpoint. A checkpoint that is refused leaves `value` as it was.
+
+        Args:
+            checkpoint: The checkpoint to read.
+
+        Raises:
+            UsageError: A `State` did not write the checkpoint; its leaves do not fit the tree; it
+                holds per-process leaves of another number of processes; or the script now builds
+                another value for a hyperparameter that the steps change.
+
+        Example:
+            ```python
+            if job.best is not None:
+                state.load(job.best)
+            ```
+        """
         _leaves.require_data(self._value)
         reader = _rank_files.Reader(checkpoint, _rank_files.INDEX)
         uses_orbax = any(entry.get("where") == "orbax" for entry in reader.entries.values())

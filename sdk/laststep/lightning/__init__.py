@@ -1,4 +1,9 @@
-"""Lightning's `Trainer` in a TrainingJob: `Trainer(callbacks=[laststep.lightning.Callback()])`."""
+"""Makes Lightning's `Trainer` save on a preemption notice and resume exactly, in mid-epoch too.
+
+Add a `Callback` to the Trainer's callbacks. A script that imports `pytorch_lightning` rather than
+`lightning` gets a callback for that package. The first use of `Callback` raises `ImportError`
+unless a supported release of Lightning is installed.
+"""
 
 from __future__ import annotations
 

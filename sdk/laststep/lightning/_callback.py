@@ -19,7 +19,31 @@ from laststep.lightning._fit import Fit  # noqa: E402 - a missing package is nam
 
 
 class Callback(_lightning.Callback):  # type: ignore[misc,name-defined]
-    """Has `trainer.fit()` join the job, resume by itself, and save when the job needs it."""
+    """A Lightning callback that makes `trainer.fit()` join the job, resume and save by itself.
+
+    It takes no arguments. Each of the job's checkpoints holds a `lightning.ckpt`, which
+    `load_from_checkpoint` reads, and a small folder for each rank. A step is a batch that ends in
+    an optimizer update, and it counts once its validation, schedulers and callbacks have run. The
+    `ckpt_path` of `fit()` says only where a job begins while it has no checkpoint of its own.
+
+    The Trainer's `num_nodes` must equal `spec.workers`, and its `devices` must equal
+    `spec.ranksPerWorker`. The strategy must be a single device, DDP or `ModelParallelStrategy`.
+
+    Raises:
+        UsageError: `fit()` raises it for a Trainer that could not be resumed exactly: one with two
+            of these callbacks, a `LearningRateFinder` or a `BatchSizeFinder`, or a `training_step`
+            that takes `dataloader_iter`. In a TrainingJob it also refuses another strategy,
+            another number of ranks than the job's, `ModelPruning`, and a second call of `fit()`.
+
+    Example:
+        ```python
+        import lightning
+        import laststep.lightning
+
+        trainer = lightning.Trainer(max_epochs=10, callbacks=[laststep.lightning.Callback()])
+        trainer.fit(model, train_loader, val_loader)
+        ```
+    """
 
     def __init__(self) -> None:
         self._fit: Fit | None = None
@@ -27,12 +51,23 @@ class Callback(_lightning.Callback):  # type: ignore[misc,name-defined]
 
     @property
     def job(self) -> Job:
-        """For `report`, `stop` and `section`, from `on_train_start` on."""
+        """Returns the `Job` that `fit()` has joined, for its `report`, `stop` and `section`.
+
+        It is available from `on_train_start` on. `job.save` does not apply to a Trainer: use
+        `ModelCheckpoint`.
+
+        Raises:
+            UsageError: `fit()` has not joined the job yet.
+        """
         if self._fit is None or self._fit.job is None:
             raise UsageError("there is no job yet: trainer.fit() joins it")
         return self._fit.job
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        """Checks that the Trainer can be resumed, and hooks into its fit loop.
+
+        Lightning calls this method. It does nothing for any stage other than `fit`.
+        """
         kinds = _lightning.callbacks
         finders = (kinds.LearningRateFinder, kinds.BatchSizeFinder)
         tuners = [callback for callback in trainer.callbacks if isinstance(callback, finders)]
@@ -70,10 +105,12 @@ class Callback(_lightning.Callback):  # type: ignore[misc,name-defined]
         self._fit = Fit(trainer)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        """Removes the hooks from the Trainer. Lightning calls this method when a stage ends."""
         if self._fit is not None:
             self._fit.close()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        """Removes the hooks from the Trainer. Lightning calls this method when a stage raises."""
         if self._fit is not None:
             self._fit.close()
 

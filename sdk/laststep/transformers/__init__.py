@@ -1,7 +1,9 @@
-"""Hugging Face's `Trainer` in a TrainingJob: `laststep.transformers.attach(trainer)`.
+"""Makes Hugging Face's `Trainer` save on a preemption notice and resume exactly.
 
-Our checkpoints have the layout of the Trainer's, and it resumes them itself, but they lie outside
-`output_dir`: its saving and rotation go on beside ours, and neither touches the other's.
+Call `attach(trainer)` before `trainer.train()`. The job's checkpoints have the Trainer's layout, so
+`from_pretrained` loads them, but they lie under `checkpoint.path`. The Trainer's own saving and
+rotation in `output_dir` go on beside them. Importing this package raises `ImportError` unless
+supported releases of `transformers` and `accelerate` are installed.
 """
 
 from __future__ import annotations
@@ -22,7 +24,37 @@ __all__ = ["Attachment", "attach"]
 
 
 def attach(trainer: Any) -> Attachment:
-    """Have `trainer.train()` join the job, resume by itself, and save when the job needs it."""
+    """Makes `trainer.train()` join the job, resume by itself, and save when the job needs it.
+
+    Only this trainer is changed, not its class. Outside a TrainingJob it simply trains. A step is
+    one optimizer update, and it counts once its logging, evaluation and save have run. The
+    `resume_from_checkpoint` of `train()` says only where a job begins while it has no checkpoint of
+    its own.
+
+    Args:
+        trainer: A `transformers.Trainer`, or an instance of a subclass, that has not begun to
+            train. Its `output_dir` must be outside `checkpoint.path`.
+
+    Returns:
+        An `Attachment`, which gives access to the job once `train()` has begun.
+
+    Raises:
+        UsageError: `trainer` is not a Trainer, or is attached already. In a TrainingJob, also if
+            it could not be resumed exactly: with DeepSpeed, `enable_jit_checkpoint`, a layerwise
+            optimizer, tensor, context or sequence parallelism, a model that is sharded already,
+            or another number of ranks than the job's. There, `train()` raises it too if it is
+            called a second time or by `hyperparameter_search`.
+
+    Example:
+        ```python
+        import transformers
+        import laststep.transformers
+
+        trainer = transformers.Trainer(model=model, args=arguments, train_dataset=dataset)
+        laststep.transformers.attach(trainer)
+        trainer.train()
+        ```
+    """
     if not isinstance(trainer, _transformers.Trainer):
         raise UsageError(f"attach() needs a transformers.Trainer, not {type(trainer).__name__}")
     if isinstance(getattr(trainer.train, "__self__", None), Attachment):
@@ -35,7 +67,26 @@ def attach(trainer: Any) -> Attachment:
 
 
 class Attachment:
-    """What `attach` returns."""
+    """A handle on an attached Trainer, through which the script reaches the job.
+
+    Get one from `attach`, rather than constructing it.
+
+    Args:
+        trainer: The Trainer that is being attached.
+
+    Example:
+        ```python
+        attachment = laststep.transformers.attach(trainer)
+
+
+        class ReportEpoch(transformers.TrainerCallback):
+            def on_step_end(self, args, state, control, **kwargs):
+                attachment.job.report(epoch=state.epoch)
+
+
+        trainer.add_callback(ReportEpoch())
+        ```
+    """
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
@@ -44,7 +95,13 @@ class Attachment:
 
     @property
     def job(self) -> Job:
-        """For `report`, `stop` and `section`, once `train()` has begun."""
+        """Returns the `Job` that `train()` has joined, for its `report`, `stop` and `section`.
+
+        `job.save` does not apply to a Trainer: use `save_steps`.
+
+        Raises:
+            UsageError: `train()` has not been called yet.
+        """
         if self._run is None:
             raise UsageError("there is no job yet: trainer.train() joins it")
         return self._run.job
@@ -52,6 +109,7 @@ class Attachment:
     def _train(
         self, resume_from_checkpoint: Any = None, trial: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
+        """Runs in place of `trainer.train`: joins the job, and calls the original method."""
         if trainers.in_job() and (self._run is not None or trial is not None):
             raise UsageError(
                 "a TrainingJob is one run, so it takes one call of train() and no "
