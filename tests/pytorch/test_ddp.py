@@ -154,7 +154,7 @@ def test_resume_is_exact(tmp_path, variant):
 
 
 def without_the_bucket_order(*args):
-    with mock.patch.object(_ddp, "_replay"):
+    with mock.patch.object(_ddp, "replay_order"):
         return train(*args)
 
 

@@ -188,7 +188,7 @@ def test_a_background_save_holds_the_values_at_its_start(tmp_path):
     values = {"tensor": torch.ones(1000), "list": [1]}
     expected = copy.deepcopy(values)
     state = State(values=values)
-    write = writer._write
+    write = writer.write_share
 
     def after_a_change(*args):
         values["tensor"].zero_()
@@ -196,7 +196,7 @@ def test_a_background_save_holds_the_values_at_its_start(tmp_path):
         write(*args)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(writer, "_write", after_a_change)
+        patch.setattr(writer, "write_share", after_a_change)
         state.save(checkpoint_at(tmp_path)).result()
     assert not same(values, expected)
     state.load(checkpoint_at(tmp_path))

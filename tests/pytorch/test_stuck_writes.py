@@ -10,7 +10,7 @@ import torch
 
 from laststep._saving.save_task import SaveTask
 from laststep.torch import State
-from laststep.torch._checkpoint import threads, writer
+from laststep.torch._checkpoint import files, threads
 from laststep_common.protocol.messages import Save, SaveResult
 from tests.pytorch.ranks import checkpoint_at
 
@@ -19,7 +19,7 @@ class Storage:
     """Writes into a folder whose name starts with "stuck" wait until `recover`."""
 
     def __init__(self):
-        self._write_file = writer._write_file
+        self._write_file = files._write_file
         self._answering = threading.Event()
 
     def write_file(self, path, chunks):
@@ -36,7 +36,7 @@ class Storage:
 @pytest.fixture
 def storage(monkeypatch):
     storage = Storage()
-    monkeypatch.setattr(writer, "_write_file", storage.write_file)
+    monkeypatch.setattr(files, "_write_file", storage.write_file)
     yield storage
     storage.recover()
 
@@ -97,10 +97,10 @@ EXIT_WHILE_STUCK = """
 import pathlib, sys, threading
 from laststep.checkpoint import Checkpoint
 from laststep.torch import State
-from laststep.torch._checkpoint import writer
+from laststep.torch._checkpoint import files
 
 writing = threading.Event()
-writer._write_file = lambda *_: (writing.set(), threading.Event().wait())
+files._write_file = lambda *_: (writing.set(), threading.Event().wait())
 saving = State().save(Checkpoint(pathlib.Path(sys.argv[1]), "url", 1, "manual", False))
 writing.wait()
 assert saving.cancel()

@@ -8,14 +8,14 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from laststep.torch._data.globalbatch import GlobalBatch
+    from laststep.torch._data.global_batch import GlobalBatch
     from laststep.torch._data.loader import Loader
     from laststep.torch._state.state import State
 
 __all__ = ["GlobalBatch", "Loader", "State"]
 
 _MODULES = {
-    "GlobalBatch": "_data.globalbatch",
+    "GlobalBatch": "_data.global_batch",
     "Loader": "_data.loader",
     "State": "_state.state",
 }

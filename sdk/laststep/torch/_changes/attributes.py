@@ -7,9 +7,8 @@ changed is saved. One that it did not change comes from the script again, so an 
 from __future__ import annotations
 
 import enum
-import re
 import sys
-from collections.abc import Container, Iterable
+from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,7 +21,6 @@ from laststep.torch._changes.digests import (
     SCALARS,
     digest,
     generator_state,
-    set_generator_state,
     write_marks,
 )
 from laststep.torch._changes.edits import (
@@ -31,13 +29,19 @@ from laststep.torch._changes.edits import (
     is_typed_by_user,
     listed,
 )
-from laststep.torch._changes.object_graph import Graph, Slot, assign, is_data, join, tensors_in
-from laststep.torch._checkpoint.tensors import Collector, Restorer, Scope, Scopes, fits
-from laststep.torch._checkpoint.values import decode, encode
-from laststep.torch._parallel.resize import references
+from laststep.torch._changes.object_graph import Graph, Slot, assign, is_data, tensors_in
+from laststep.torch._changes.slots import (
+    delete_slot,
+    is_deleted,
+    is_lazy_init_marker,
+    is_missing,
+    restore_slot,
+)
+from laststep.torch._checkpoint.collector import Collector, Scope, Scopes
+from laststep.torch._checkpoint.restorer import Restorer
+from laststep.torch._checkpoint.tensors import fits
+from laststep.torch._checkpoint.values import encode
 
-_MADE = re.compile("init|ready|buil[dt]|set_?up|prepared|created|loaded|compiled|cache|first|has_")
-_MADE_FOR = re.compile("len|size|shape|key|device|dtype")
 _ABSENT = "<absent>"
 _EMPTY = ("None", "False", "[]", "{}")
 """The digests of a slot that the script fills on first use."""
@@ -135,7 +139,7 @@ class Attributes:
                 scope = scopes.get(id(slot.value), Scope.OWN)
                 values |= self._encode(path, slot, owner, tensors, scope)
         saved |= {"changed": changed, "values": values}
-        saved["deleted"] = [path for path in built.scalars if _is_gone(path, graph)]
+        saved["deleted"] = [path for path in built.scalars if is_deleted(path, graph)]
         saved["gradients"] = gradients.save(self._name, _parameters(graph), tensors)
         return saved
 
@@ -162,21 +166,21 @@ class Attributes:
         if edits and not self._covered.edits:
             wanted |= dict.fromkeys(self._apply_edits(saved, graph))
         values = saved.get("values", {})
-        missing = [path for path in wanted if _is_missing(path, values, graph)]
+        missing = [path for path in wanted if is_missing(path, values, graph)]
         self._markers = set()
         for path in wanted:
             entry = values.get(path)
             if entry is None or entry["owner"] not in graph.owners:
                 continue
-            if _is_marker(entry, saved["built"].get(path), missing):
+            if is_lazy_init_marker(entry, saved["built"].get(path), missing):
                 self._markers.add(path)
             elif resuming or entry["key"] != "training":
-                _restore(entry, graph, tensors)
+                restore_slot(entry, graph, tensors)
         tensors.read()
         if resuming:
             for path in saved.get("deleted", ()):
                 if path in graph.slots:
-                    _delete(graph.owners[graph.slots[path].owner], graph.slots[path].key)
+                    delete_slot(graph.owners[graph.slots[path].owner], graph.slots[path].key)
             gradients.load(saved.get("gradients", {}), _parameters(graph), tensors)
 
     def compare(self, saved: dict[str, Any], step: int) -> None:
@@ -286,63 +290,6 @@ class Attributes:
         if node is None or saved["seeds"] == self._built.seeds or path not in graph.slots:
             return False
         return fits(node, graph.slots[path].value)
-
-
-def _restore(entry: dict[str, Any], graph: Graph, tensors: Restorer) -> None:
-    owner, key = graph.owners[entry["owner"]], entry["key"]
-    slot = graph.slots.get(path := join(entry["owner"], key)) or graph.weights.get(path)
-    old = slot.value if slot else None
-    if entry.get("parameters") and next(tensors_in(old), None) is None:
-        return  # copies would be plain tensors, which no optimizer trains
-    if entry.get("generator"):
-        if generator_state(old) is not None:
-            state = decode(entry["value"], None, tensors)
-            tensors.read()
-            set_generator_state(old, state)
-        return
-    value = decode(entry["value"], old, tensors, in_place=True)
-    if entry.get("member"):  # only a member that is there now leads to its class
-        value = getattr(type(old), "__members__", {}).get(value, old)
-    if (slot and value is old) or isinstance(old, nn.Parameter) or isinstance(owner, tuple):
-        return
-    if "persistent" in entry:
-        vars(owner).pop(key, None)
-        owner.register_buffer(key, value, persistent=entry["persistent"])
-    elif not isinstance(owner, list) or key < len(owner):
-        assign(owner, key, value)
-
-
-def _delete(owner: Any, key: Any) -> None:
-    if isinstance(owner, dict):
-        del owner[key]
-    elif not isinstance(owner, list | tuple):
-        delattr(owner, key)
-
-
-def _is_missing(path: str, values: Container[str], graph: Graph) -> bool:
-    """Return whether the run made an object that cannot be restored, where there is none now."""
-    return path not in values and (path not in graph.slots or graph.slots[path].value is None)
-
-
-def _is_marker(entry: dict[str, Any], built: str | None, missing: Iterable[str]) -> bool:
-    """Return whether a slot says that an object exists, which the script has to make again.
-
-    Examples are a flag `initialized`, and the length for which a mask was cached. `missing` has the
-    paths of such objects. Only names tell, and a wrong guess is reported after the first step.
-    """
-    key, value = str(entry["key"]), entry["value"]
-    nearby = [each for each in missing if each.startswith(join(entry["owner"], ""))]
-    if not nearby or key == "training" or any(references(value)):
-        return False
-    if type(value) is bool:
-        is_named_in = any(key in each.rpartition(".")[2] for each in nearby)
-        return is_named_in or bool(_MADE.search(key)) or (built is None and key.startswith("_"))
-    return "cache" in key or (built in (None, "None") and bool(_MADE_FOR.search(key)))
-
-
-def _is_gone(path: str, graph: Graph) -> bool:
-    places = graph.slots, graph.weights, graph.owners
-    return all(path not in each for each in places) and path.rpartition(".")[0] in graph.owners
 
 
 def _parameters(graph: Graph) -> dict[str, Any]:

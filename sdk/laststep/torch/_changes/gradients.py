@@ -11,7 +11,9 @@ from typing import Any
 
 import torch
 
-from laststep.torch._checkpoint.tensors import Collector, Restorer, is_sharded
+from laststep.torch._checkpoint.collector import Collector
+from laststep.torch._checkpoint.restorer import Restorer
+from laststep.torch._checkpoint.tensors import is_sharded
 from laststep.torch._checkpoint.values import decode, encode
 
 _MARK = "_laststep_spent_at"

@@ -16,7 +16,8 @@ from typing import Any
 
 import torch
 
-from laststep.torch._checkpoint.tensors import Collector, Restorer, Scope
+from laststep.torch._checkpoint.collector import Collector, Scope
+from laststep.torch._checkpoint.restorer import Restorer
 
 _INLINE_BYTES = 4096
 _SEQUENCES: dict[str, Any] = {

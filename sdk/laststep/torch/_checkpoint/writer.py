@@ -7,37 +7,33 @@ system allows, which saves a copy and keeps checkpoints out of the pod's page ca
 
 from __future__ import annotations
 
-import errno
-import fcntl
 import functools
-import json
-import mmap
-import os
-import shutil
-import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import CancelledError, Future
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from laststep.checkpoint import Checkpoint
 from laststep.torch._checkpoint import finite
+from laststep.torch._checkpoint.files import (
+    THREADS,
+    Chunks,
+    aligned_chunk,
+    tensor_file,
+    write_share,
+)
 from laststep.torch._checkpoint.staging import Buffer, Staging
 from laststep.torch._checkpoint.tensors import CODES, Piece, cut
-from laststep.torch._checkpoint.threads import BackgroundWrite, require_few_abandoned, side_by_side
-from laststep_common.formats.files import rank_folder
+from laststep.torch._checkpoint.threads import BackgroundWrite, require_few_abandoned
 from laststep_common.formats.shared_memory import Copy, stamp_of
-from laststep_common.formats.tensor_files import BLOCK, INDEX, header, padded
+from laststep_common.formats.tensor_files import BLOCK, header, padded
 
-_THREADS = 4
 _CHUNK = 8 << 20
 _SMALLEST_FILE = 32 << 20
 _WORTH_KEEPING_APART = 1 << 20
 _LARGEST_FILE = 2 << 30
-_O_DIRECT = getattr(os, "O_DIRECT", 0)
 
 
 class Writer:
@@ -100,7 +96,7 @@ class Writer:
 
             _check(checkpoint, copies)
             contents = [_staged(region, buffer) for region in regions]
-            _write(checkpoint, index, contents, private, given_up)
+            write_share(checkpoint, index, contents, private, given_up)
             _offer(checkpoint, regions, buffer)
 
         self._last = BackgroundWrite(write)
@@ -119,14 +115,14 @@ class Writer:
         busy = last is not None and (last.abandoned or not last.future.done())
         buffer = None if busy else self._staging.lasting(size, device)
         if buffer is None:
-            chunk = min(_CHUNK, padded(size // (32 * _THREADS) + 16 * BLOCK))
-            _write(checkpoint, index, [_streamed(pieces, chunk) for pieces in files], private)
+            chunk = min(_CHUNK, padded(size // (32 * THREADS) + 16 * BLOCK))
+            write_share(checkpoint, index, [_streamed(pieces, chunk) for pieces in files], private)
             return
         buffer.withdraw()
         regions = _regions(files)
         contents = [_staging(*each, buffer) for each in zip(files, regions, strict=True)]
         try:
-            _write(checkpoint, index, contents, private)
+            write_share(checkpoint, index, contents, private)
         except BaseException:
             self._staging = Staging()  # after an interrupt, the threads are still filling it
             raise
@@ -161,20 +157,12 @@ def _regions(files: list[list[Piece]]) -> list[_Region]:
 
 def _offer(checkpoint: Checkpoint, regions: Sequence[_Region], buffer: Buffer) -> None:
     if buffer.slot and checkpoint.uuid:
-        paths = (_tensor_file(checkpoint, number) for number in range(len(regions)))
+        paths = (tensor_file(checkpoint, number) for number in range(len(regions)))
         copies = (
             Copy(path, each.head, each.start, each.end - each.start, stamp_of(path))
             for path, each in zip(paths, regions, strict=True)
         )
         buffer.slot.offer(checkpoint.uuid, copies)
-
-
-def _tensor_file(checkpoint: Checkpoint, number: int) -> Path:
-    return checkpoint.directory / rank_folder(checkpoint.rank) / f"tensors-{number:05d}.safetensors"
-
-
-_Chunks = Iterable[tuple[memoryview, int]]
-"""A file's content: whole blocks of aligned memory, each with how many of its bytes count."""
 
 
 def _files(share: Sequence[Piece]) -> list[list[Piece]]:
@@ -189,7 +177,7 @@ def _files(share: Sequence[Piece]) -> list[list[Piece]]:
 
 def _cut_into_files(share: Sequence[Piece]) -> list[list[Piece]]:
     size = sum(piece.data.nbytes for piece in share)
-    count = max(1, min(2 * _THREADS, size // _SMALLEST_FILE), -(-size // _LARGEST_FILE))
+    count = max(1, min(2 * THREADS, size // _SMALLEST_FILE), -(-size // _LARGEST_FILE))
     # The widest type first keeps every tensor aligned, as safetensors allows no gaps.
     return [sorted(run, key=lambda piece: -piece.data.itemsize) for run in cut(share, count) if run]
 
@@ -211,22 +199,16 @@ def _entries(pieces: Sequence[Piece]) -> list[Any]:
     return [(piece.name, CODES[piece.data.dtype], piece.box) for piece in pieces]
 
 
-def _aligned(content: bytes) -> tuple[memoryview, int]:
-    view = memoryview(mmap.mmap(-1, padded(len(content))))
-    view[: len(content)] = content
-    return view, len(content)
-
-
-def _staged(region: _Region, buffer: Buffer) -> _Chunks:
-    yield _aligned(region.head)
+def _staged(region: _Region, buffer: Buffer) -> Chunks:
+    yield aligned_chunk(region.head)
     for position in range(region.start, region.end, _CHUNK):
         size = min(_CHUNK, region.end - position)
         yield buffer.view[position : position + padded(size)], size
 
 
-def _staging(pieces: Sequence[Piece], region: _Region, buffer: Buffer) -> _Chunks:
+def _staging(pieces: Sequence[Piece], region: _Region, buffer: Buffer) -> Chunks:
     """Each chunk is copied in just before it is written."""
-    yield _aligned(region.head)
+    yield aligned_chunk(region.head)
     written = filled = region.start
     for part in _parts(pieces, _CHUNK):
         buffer.put(filled, part.data)
@@ -245,9 +227,9 @@ def _parts(pieces: Sequence[Piece], largest: int) -> Iterator[Piece]:
             yield piece.part(box)
 
 
-def _streamed(pieces: Sequence[Piece], chunk: int) -> _Chunks:
+def _streamed(pieces: Sequence[Piece], chunk: int) -> Chunks:
     """Straight from the tensors, through one small buffer."""
-    yield _aligned(header(_entries(pieces)))
+    yield aligned_chunk(header(_entries(pieces)))
     buffer = Buffer(chunk + BLOCK, _cuda_device(pieces))
     filled = 0
     for part in _parts(pieces, chunk):
@@ -259,82 +241,3 @@ def _streamed(pieces: Sequence[Piece], chunk: int) -> _Chunks:
         _synchronize([part])
         filled += part.data.nbytes
     yield buffer.view[: padded(filled)], filled
-
-
-def _write(
-    checkpoint: Checkpoint,
-    index: Any,
-    contents: Sequence[_Chunks],
-    private: Sequence[bool],
-    given_up: Callable[[], bool] = lambda: False,
-) -> None:
-    folder = checkpoint.directory / rank_folder(checkpoint.rank)
-    files = {_tensor_file(checkpoint, i): each for i, each in enumerate(contents)}
-    files[folder / INDEX] = _index_chunks(index)
-    folder.mkdir(parents=True)
-    try:
-        tasks = [
-            functools.partial(_write_file, path, _until(given_up, chunks))
-            for path, chunks in files.items()
-        ]
-        results = side_by_side(tasks, _THREADS)
-        for directory in (folder, checkpoint.directory):
-            descriptor = os.open(directory, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
-        if given_up():
-            raise CancelledError
-    except BaseException:
-        # On a full disk, these remains would be what fails the next save.
-        shutil.rmtree(folder, ignore_errors=True)
-        raise
-    for path, (size, crc32), own in zip(files, results, [*private, False], strict=True):
-        checkpoint.declare(path, size, crc32, private=own)
-
-
-def _until(given_up: Callable[[], bool], chunks: _Chunks) -> _Chunks:
-    for chunk in chunks:
-        if given_up():
-            raise CancelledError
-        yield chunk
-
-
-def _index_chunks(index: Any) -> Iterator[tuple[memoryview, int]]:
-    yield _aligned(json.dumps(index, allow_nan=False, separators=(",", ":")).encode())
-
-
-def _write_file(path: Path, chunks: _Chunks) -> tuple[int, int]:
-    size = crc32 = 0
-    try:
-        with path.open("xb", buffering=0) as file:
-            descriptor = file.fileno()
-            direct = _set_direct(descriptor, True)
-            for view, length in chunks:
-                crc32 = zlib.crc32(view[:length], crc32)
-                size += length
-                rest = view if direct else view[:length]
-                while rest:
-                    try:
-                        rest = rest[os.write(descriptor, rest) :]
-                    except OSError as error:
-                        # Some file systems accept the flag, then refuse these writes.
-                        if not direct or error.errno != errno.EINVAL:
-                            raise
-                        direct = _set_direct(descriptor, False)
-            if file.tell() != size:
-                file.truncate(size)
-            os.fsync(descriptor)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from None
-    return size, crc32
-
-
-def _set_direct(descriptor: int, wanted: bool) -> bool:
-    flags = fcntl.fcntl(descriptor, fcntl.F_GETFL) & ~_O_DIRECT
-    try:
-        fcntl.fcntl(descriptor, fcntl.F_SETFL, flags | (_O_DIRECT if wanted else 0))
-    except OSError:
-        return False
-    return wanted and bool(_O_DIRECT)

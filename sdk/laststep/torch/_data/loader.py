@@ -12,14 +12,14 @@ from torch.utils.data import IterableDataset, default_collate
 
 from laststep.batching import positive
 from laststep.torch._data import accelerate
-from laststep.torch._data.batches import Settings
-from laststep.torch._data.globalbatch import GlobalBatch
-from laststep.torch._data.indexed import Indexed
-from laststep.torch._loop import script as _script
+from laststep.torch._data.global_batch import GlobalBatch
+from laststep.torch._introspection import script
 from laststep.torch._loop.feed import Feed
 from laststep.torch._loop.passes import Mark
 from laststep.torch._parallel.mesh import DataParallel
-from laststep.torch._streams.streams import Streamed
+from laststep.torch._sources.indexed import Indexed
+from laststep.torch._sources.settings import Settings
+from laststep.torch._sources.streamed import Streamed
 
 _REFUSED = {
     "sampler": (
@@ -139,7 +139,7 @@ class Loader:
         self._feed = Feed(self._source)
         self._accelerator: accelerate.Prepared | None = None
         accelerate.watch_prepare()
-        self._site = _script.site(_script.stack()[:2])
+        self._site = script.site(script.stack()[:2])
         _all[next(_serials)] = self
         if listener := _on_build():
             listener()

@@ -20,10 +20,11 @@ from laststep._resume_check import findings
 from laststep._runtime import current_job
 from laststep.errors import UsageError
 from laststep.torch import _heap, _random
-from laststep.torch._data.batches import ONE_FORKED_WORKER
 from laststep.torch._parallel.ranks import rank_and_world_size
-from laststep.torch._streams import dataset_state
-from laststep.torch._streams.dataset_state import Snapshot, digest, has_state
+from laststep.torch._sources import dataset_state
+from laststep.torch._sources.checksums import sample_checksum
+from laststep.torch._sources.dataset_state import Snapshot, has_state
+from laststep.torch._sources.settings import ONE_FORKED_WORKER
 
 T = TypeVar("T")
 _USE_OURS = "use laststep.torch.Loader(dataset, batch_size, ...) in its place"
@@ -105,7 +106,9 @@ class Stateful:
 
     def _read_indices(self, seed: int) -> int:
         with _random.seeded(seed):
-            return digest(list(itertools.islice(self.loader._index_sampler, _TRIAL_SAMPLES)))
+            return sample_checksum(
+                list(itertools.islice(self.loader._index_sampler, _TRIAL_SAMPLES))
+            )
 
     def _first_indices(self, seed: int) -> int:
         with dataset_state.undone(self._samplers()):
@@ -119,7 +122,7 @@ class Stateful:
             return not saves_itself and self._read_indices(0) != self._read_indices(0)
 
     def _order_now(self) -> int | None:
-        """Return a digest of the epoch's order, unless the sampler itself saves that."""
+        """Return a checksum of the epoch's order, unless the sampler itself saves that."""
         sampler = self._samplers()[-1]
         is_own = type(sampler).__module__.startswith("torchdata.") or has_state(sampler)
         is_stream = isinstance(self.loader.dataset, IterableDataset)
@@ -214,7 +217,7 @@ def _draws_unsaved(loader: Any, index: Any) -> bool:
                 samples = fetch_all(index)
             else:
                 samples = [loader.dataset[each] for each in index]
-            found.append(digest(loader.collate_fn(samples)))
+            found.append(sample_checksum(loader.collate_fn(samples)))
         if has_state(loader.dataset):
             snapshot.undo()()
     return found[0] != found[1]
@@ -230,7 +233,7 @@ def _stream_fault(loader: Any) -> str | None:
 
     def read(samples: Iterator[Any], seed: int, count: int) -> int:
         with _random.seeded(seed):
-            return digest(list(itertools.islice(samples, count)))
+            return sample_checksum(list(itertools.islice(samples, count)))
 
     snapshot = Snapshot(dataset)
     with _random.seeded(0):

@@ -15,7 +15,7 @@ from laststep.errors import UsageError
 from laststep.torch import _heap
 from laststep.torch._data import loader as _loader
 from laststep.torch._data import other_loaders
-from laststep.torch._data.batches import is_ours
+from laststep.torch._sources.settings import is_ours
 
 _OR_EXCLUDE = "If the script restores its position itself, call state.exclude(loader) before join()"
 

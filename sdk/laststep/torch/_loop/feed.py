@@ -16,14 +16,15 @@ from laststep._loop import steps
 from laststep._resume_check import findings, recorder
 from laststep._runtime import current_job
 from laststep.errors import UsageError
-from laststep.torch._data.batches import Reading
-from laststep.torch._data.indexed import Indexed
-from laststep.torch._loop import script
-from laststep.torch._loop.counters import Found, Loop
+from laststep.torch._introspection import script
+from laststep.torch._introspection.counters import Found, Loop
 from laststep.torch._loop.epoch_start import EpochStart
 from laststep.torch._loop.passes import Mark, Pass, Passes
-from laststep.torch._loop.prefetch import Handover, Usage
-from laststep.torch._streams.streams import Streamed
+from laststep.torch._loop.prefetch import Usage
+from laststep.torch._loop.thread_relay import Handover
+from laststep.torch._sources.indexed import Indexed
+from laststep.torch._sources.settings import Reading
+from laststep.torch._sources.streamed import Streamed
 
 _ITEM = "Loader"
 _DRAWN_BEFORE_JOIN = (

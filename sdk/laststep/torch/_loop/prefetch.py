@@ -7,16 +7,14 @@ a `queue.Queue`, which is watched: a batch counts as drawn when the training thr
 
 from __future__ import annotations
 
-import queue
-import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 import torch
 
-from laststep.torch._loop import script
+from laststep.torch._introspection import script
 
 T = TypeVar("T")
 MAX_DEPTH = 64
@@ -167,66 +165,3 @@ def _tensors(value: Any, depth: int = 4) -> Iterator[Any]:
     elif depth and issubclass(type(value), dict | list | tuple) and len(value) <= MAX_DEPTH:
         for each in list(value.values() if isinstance(value, Mapping) else value):
             yield from _tensors(each, depth - 1)
-
-
-class Handover(Generic[T]):
-    """Carries events from the threads that draw batches to the training thread."""
-
-    def __init__(self, receive: Callable[[list[T]], None]) -> None:
-        self._receive = receive
-        self._training_thread = threading.current_thread()
-        self._local = threading.local()
-        self.threaded = False
-        """Whether another thread has drawn a batch."""
-        self.delivered = False
-        """Whether a batch from another thread has reached the training thread."""
-
-    @property
-    def on_training_thread(self) -> bool:
-        """Whether the caller is the training thread."""
-        return threading.current_thread() is self._training_thread
-
-    def send(self, events: list[T]) -> None:
-        """Pass `events` on, now or with the next item that this thread puts into a queue."""
-        if self.on_training_thread:
-            self._receive(events)
-            return
-        self.threaded = True
-        if not hasattr(self._local, "events"):
-            self._local.events = []
-            for each in _queues_in_reach():
-                self._watch(each)
-        self._local.events += events
-
-    def _watch(self, channel: Any) -> None:
-        if self in (watchers := vars(channel).setdefault("_laststep_watchers", [])):
-            return
-        watchers.append(self)
-        put, get = channel._put, channel._get
-        carried: deque[list[T]] = deque()
-
-        # Queue calls these two with its lock held.
-        def watched_put(item: Any) -> None:
-            carried.append(events := getattr(self._local, "events", []))
-            if events:
-                self._local.events = []
-            put(item)
-
-        def watched_get() -> Any:
-            if len(carried) >= channel._qsize() and (events := carried.popleft()):
-                self.delivered = self.delivered or self.on_training_thread
-                self.send(events)
-            return get()
-
-        vars(channel).update(_put=watched_put, _get=watched_get)
-
-
-def _queues_in_reach() -> list[Any]:
-    """Return the queues in this thread's variables, and in the attributes of those."""
-    values: list[Any] = []
-    for frame in script.stack():
-        names = frame.f_globals
-        values += script.variables(frame).values()
-        values += [names[name] for name in frame.f_code.co_names if name in names]
-    values += [one for each in values for one in list(getattr(each, "__dict__", {}).values())]
-    return [each for each in values if issubclass(type(each), queue.Queue)]

@@ -9,8 +9,7 @@ to the new reducer as a backward pass with no gradients. That needs no input and
 from __future__ import annotations
 
 import operator
-import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -19,8 +18,17 @@ from torch.nn.parallel import DistributedDataParallel
 
 from laststep._resume_check import findings
 from laststep.errors import UsageError
-from laststep.torch._checkpoint.tensors import Scope, is_sharded
+from laststep.torch._checkpoint.collector import Scope
+from laststep.torch._checkpoint.tensors import is_sharded
 from laststep.torch._heap import instances
+from laststep.torch._parallel.ddp_buckets import (
+    can_replay,
+    gradient_order,
+    order_matters,
+    rebuilds_buckets,
+    reduced_count,
+    replay_order,
+)
 
 _LARGE_BUFFER = 1 << 20
 _NEEDED = (
@@ -68,7 +76,7 @@ class Replicas:
             self._frozen = {id(each) for w in self.wrappers for each in _not_reduced(w)}
             # Composable replicate() makes its wrapper in the first forward pass, whatever we ask.
             own = [w for w in self.wrappers if not isinstance(w.module, nn.ParameterList)]
-            if any(_regroups(each) and _order_matters(each) for each in own):
+            if any(rebuilds_buckets(each) and order_matters(each) for each in own):
                 raise UsageError(
                     "the model was wrapped in DistributedDataParallel after laststep.join(), too "
                     "late to restore the order of its gradients: wrap it before join()"
@@ -109,7 +117,7 @@ class Replicas:
         """Return what `restore` needs, as plain data."""
         described = {}
         for key, wrapper in self._wrappers.items():
-            order = self._orders.get(key) or _gradient_order(wrapper)
+            order = self._orders.get(key) or gradient_order(wrapper)
             parameters = enumerate(wrapper.module.parameters())
             described[key] = {
                 "order": [] if wrapper.static_graph else order,
@@ -134,10 +142,10 @@ class Replicas:
             order = (
                 described.get("static_order", []) if wrapper.static_graph else described["order"]
             )
-            if order and _can_replay(wrapper, order):
-                _replay(wrapper, order)
+            if order and can_replay(wrapper, order):
+                replay_order(wrapper, order)
                 self._orders[key] = order
-            elif _order_matters(wrapper) and (described["order"] or described.get("static_begun")):
+            elif order_matters(wrapper) and (described["order"] or described.get("static_begun")):
                 findings.note_difference(
                     key.partition("/")[0],
                     step,
@@ -149,28 +157,11 @@ class Replicas:
 def _not_reduced(wrapper: Any) -> list[Any]:
     """Return the parameters that were frozen when the wrapper was built."""
     parameters = list(wrapper.module.parameters())
-    reduced = len(parameters) if wrapper.logger is None else _reduced_count(wrapper)
+    reduced = len(parameters) if wrapper.logger is None else reduced_count(wrapper)
     frozen = [each for each in parameters if not each.requires_grad]
     ignored = len(wrapper.parameters_to_ignore)
     # If the counts disagree, some have been unfrozen since, and there is no telling which.
     return frozen if len(parameters) - len(frozen) <= reduced + ignored else parameters
-
-
-def _reduced_count(wrapper: Any) -> int:
-    return int(wrapper._get_ddp_logging_data()["num_parameter_tensors"])
-
-
-def _order_matters(wrapper: Any) -> bool:
-    """Return whether the buckets change the sums. Two numbers add up the same in either order."""
-    return bool(wrapper.process_group.size() > 2)
-
-
-def _can_replay(wrapper: Any, order: list[int]) -> bool:
-    if not _regroups(wrapper) or wrapper.mixed_precision is not None:
-        return False
-    if wrapper.static_graph:  # where a gradient may come several times in a pass, or never
-        return max(order) < _reduced_count(wrapper)
-    return sorted(order) == list(range(_reduced_count(wrapper)))
 
 
 def _broadcasts_buffers(wrapper: Any) -> bool:
@@ -199,7 +190,11 @@ def _find_wrappers(modules: Mapping[str, nn.Module]) -> dict[str, Any]:
             found.setdefault(id(wrapper), (key, wrapper))
     for _, wrapper in found.values():
         _require_internals(wrapper)
-        if wrapper.mixed_precision is not None and _regroups(wrapper) and _order_matters(wrapper):
+        if (
+            wrapper.mixed_precision is not None
+            and rebuilds_buckets(wrapper)
+            and order_matters(wrapper)
+        ):
             raise UsageError(
                 "the order in which DDP adds gradients cannot be restored with its mixed_precision "
                 "argument: use torch.autocast, or pass find_unused_parameters=True"
@@ -210,7 +205,7 @@ def _find_wrappers(modules: Mapping[str, nn.Module]) -> dict[str, Any]:
 def _require_internals(wrapper: Any) -> None:
     """PyTorch promises none of these, and most are first used by a save or a resume."""
     missing = [name for name in _NEEDED if not _has(wrapper, name)]
-    if not missing and _regroups(wrapper):
+    if not missing and rebuilds_buckets(wrapper):
         missing = [name for name in _NEEDED_TO_REGROUP if not _has(wrapper, name)]
     if missing:
         raise RuntimeError(
@@ -234,64 +229,3 @@ def _owners(candidates: Iterable[Any]) -> dict[int, Any]:
         if issubclass(type(candidate), DistributedDataParallel) and "reducer" in vars(candidate)
         for parameter in candidate.module.parameters()
     }
-
-
-def _regroups(wrapper: Any) -> bool:
-    return wrapper.logger is not None and (
-        wrapper.static_graph or not wrapper.find_unused_parameters
-    )
-
-
-def _gradient_order(wrapper: Any) -> list[int]:
-    """The order that the buckets have, or will be given at the next forward pass."""
-    if not _regroups(wrapper):
-        return []
-    # The log lags behind the reducer by a pass, unless it is brought up to date.
-    wrapper.logger.set_runtime_stats_and_log()
-    log = wrapper._get_ddp_logging_data()
-    text = log.get("prev_iteration_grad_ready_order_indices", "")
-    if not wrapper.static_graph:
-        text = log.get("rebuilt_per_bucket_param_indices") or text
-    return [int(index) for index in re.findall(r"\d+", text)]
-
-
-def _replay(wrapper: Any, order: list[int]) -> None:
-    reducer = wrapper.reducer
-    gradients = [(parameter, parameter.grad) for parameter in wrapper.module.parameters()]
-    for parameter, _ in gradients:
-        # With a static graph, a parameter that has no gradient now would count as unused for good.
-        is_used = wrapper.static_graph and parameter.requires_grad
-        parameter.grad = torch.zeros_like(parameter) if is_used else None
-    for module in wrapper.module.modules():
-        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse:
-            # The reducer takes a missing gradient for zeros, unless it expects a sparse one.
-            module.weight.grad = _no_rows(module.weight)
-
-    reducer._reset_state()
-    if wrapper.static_graph:
-        # Its first pass only counts the gradients, and reduces them all at the end.
-        _backward(reducer, order, then=reducer._delay_all_reduce)
-        wrapper._static_graph_delay_allreduce_enqueued = True
-    _backward(reducer, order)
-    for parameter, gradient in gradients:
-        parameter.grad = gradient
-
-
-def _backward(reducer: Any, order: list[int], then: Callable[[], None] | None = None) -> None:
-    def announce(_: torch.Tensor) -> None:
-        for index in order:
-            reducer._autograd_hook(index)
-        if then:
-            then()
-
-    reducer.prepare_for_forward()
-    reducer.prepare_for_backward([])
-    # The reducer finishes in a callback of the autograd engine, so this has to run inside it.
-    trigger = torch.zeros((), device="cpu", requires_grad=True)
-    trigger.register_hook(announce)  # type: ignore[no-untyped-call]
-    trigger.backward()  # type: ignore[no-untyped-call]
-
-
-def _no_rows(weight: torch.Tensor) -> torch.Tensor:
-    rows = torch.zeros((1, 0), dtype=torch.int64, device=weight.device)
-    return torch.sparse_coo_tensor(rows, weight.detach()[:0], weight.shape, check_invariants=True)

@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from laststep.torch._checkpoint.tensors import references
 from laststep.torch._parallel.layout import Layout, all_data_parallel
-from laststep_common.formats.tensor_files import DTYPES, Box, Reader, Stored, is_tensor
+from laststep_common.formats.tensor_files import DTYPES, Box, Reader, Stored
 
 _BLOCK_ELEMENTS = 4 << 20
 
@@ -90,15 +91,6 @@ def unequal_tensors(
 
 def _name(reference: dict[str, Any]) -> str:
     return str(reference["$tensor"]).partition("@")[0]
-
-
-def references(node: Any) -> Iterator[dict[str, Any]]:
-    """Yield the references to tensors in a saved value."""
-    if is_tensor(node):
-        yield node
-    elif isinstance(node, dict | list):
-        for member in node.values() if isinstance(node, dict) else node:
-            yield from references(member)
 
 
 def _equal(ours: Stored, one: dict[str, Any], theirs: Stored, another: dict[str, Any]) -> bool:

@@ -13,15 +13,9 @@ from laststep.torch._changes.attributes import Attributes, Coverage
 from laststep.torch._changes.digests import generator_state, set_generator_state
 from laststep.torch._changes.object_graph import is_data, tensors_in, unwrap
 from laststep.torch._changes.schedules import is_scheduler
-from laststep.torch._checkpoint.tensors import (
-    CODES,
-    TYPES,
-    Collector,
-    Restorer,
-    Scope,
-    Scopes,
-    fits,
-)
+from laststep.torch._checkpoint.collector import Collector, Scope, Scopes
+from laststep.torch._checkpoint.restorer import Restorer
+from laststep.torch._checkpoint.tensors import CODES, TYPES, fits
 from laststep.torch._checkpoint.values import NotSaved, decode, encode
 from laststep_common.formats.tensor_files import DTYPES, is_tensor
 

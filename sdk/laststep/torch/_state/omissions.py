@@ -16,10 +16,10 @@ from laststep.errors import UsageError
 from laststep.torch._changes.digests import digest
 from laststep.torch._data.unsaved_loaders import UnsavedLoaders
 from laststep.torch._heap import instances
-from laststep.torch._loop.loop_body import require_advance_last, require_same_optimizers
+from laststep.torch._introspection.loop_body import require_advance_last, require_same_optimizers
 from laststep.torch._parallel.groups import fsdp_groups
 from laststep.torch._state import optimizer_steps
-from laststep.torch._state.kinds import DEEPSPEED_REMEDY, is_deepspeeds
+from laststep.torch._state.classify import DEEPSPEED_REMEDY, is_deepspeeds
 
 _EXCLUDE = "If the script restores it by itself, say so with state.exclude()"
 

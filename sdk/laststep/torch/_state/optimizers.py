@@ -10,7 +10,9 @@ from typing import Any
 
 import torch
 
-from laststep.torch._checkpoint.tensors import Collector, Restorer, Scope, Scopes, fits
+from laststep.torch._checkpoint.collector import Collector, Scope, Scopes
+from laststep.torch._checkpoint.restorer import Restorer
+from laststep.torch._checkpoint.tensors import fits
 from laststep.torch._checkpoint.values import decode, encode
 from laststep.torch._heap import is_a
 from laststep.torch._state.items import Item

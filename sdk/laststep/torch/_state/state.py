@@ -18,26 +18,28 @@ from laststep.checkpoint import Checkpoint
 from laststep.errors import UsageError
 from laststep.torch._changes.edits import listed
 from laststep.torch._changes.object_graph import join
+from laststep.torch._checkpoint.collector import Collector
 from laststep.torch._checkpoint.finite import FiniteCheck
-from laststep.torch._checkpoint.tensors import Collector, Piece, Restorer
+from laststep.torch._checkpoint.restorer import Restorer
+from laststep.torch._checkpoint.tensors import Piece
 from laststep.torch._checkpoint.values import decode, encode
 from laststep.torch._checkpoint.writer import Writer
 from laststep.torch._data.loader import feeds
 from laststep.torch._data.side_loaders import SideLoaders
-from laststep.torch._loop.loop_body import skipped_by_a_resume
+from laststep.torch._introspection.loop_body import skipped_by_a_resume
 from laststep.torch._parallel import mesh, resize
 from laststep.torch._parallel.ddp import Replicas
 from laststep.torch._parallel.mesh import DataParallel
 from laststep.torch._parallel.ranks import rank_and_world_size
 from laststep.torch._parallel.topology import Topology, is_topology
-from laststep.torch._state import optimizer_steps, replicas
+from laststep.torch._state import optimizer_steps, resize_check
+from laststep.torch._state.classify import items_of, parameters_in
 from laststep.torch._state.generators import GlobalGenerators
-from laststep.torch._state.holdings import Holdings
 from laststep.torch._state.items import AttributesOf, Generator, Item, Module, Unsaved
-from laststep.torch._state.kinds import items_of, parameters_in
 from laststep.torch._state.omissions import Omissions
 from laststep.torch._state.optimizers import AnyOptimizer, ZeroOptimizer, optimizer_item
-from laststep.torch._state.run_state import RunState, attributes_of, held_objects
+from laststep.torch._state.run_changes import RunState, attributes_of, held_objects
+from laststep.torch._state.saved_objects import Holdings
 from laststep_common.formats import shared_memory
 from laststep_common.formats.tensor_files import FORMAT, VERSION, Stored
 
@@ -273,7 +275,9 @@ class State(Adapter):
         self._resumed = True
         self._finite.resume(stored.index.get("not_finite_at_start", {}))
         if not source.unchanged:
-            replicas.require_replicas(self._items, run, self._topology, checkpoint, stored, source)
+            resize_check.require_replicas(
+                self._items, run, self._topology, checkpoint, stored, source
+            )
         present = [i for i in self._items if saved.get(i.name, {}).get("kind") == i.kind]
         for item in present:
             item.grow(saved[item.name]["value"], records.get(item.name, {}))

@@ -8,9 +8,6 @@ import io
 import os
 import random
 import stat
-import sys
-import types
-import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -18,56 +15,16 @@ from typing import Any
 import torch
 
 from laststep.torch._data.held_generators import Generators
-from laststep.torch._random import derive
+from laststep.torch._sources.checksums import CODE_TYPES, sample_checksum
 
 Path = tuple[Any, ...]
 _MAX_OBJECTS = 2000
 _MAX_MEMBERS = 100_000
 _MAX_FOLLOWED = 256
-_MAX_BYTES = 1 << 16
 _SHARED_PACKAGES = frozenset(
     ["asyncio", "concurrent", "fsspec", "laststep", "logging", "multiprocessing", "queue"]
 ) | {"threading", "tqdm", "huggingface_hub"}
-_CODE = (type, types.ModuleType, types.FunctionType, types.MethodType)
 _MISSING = object()
-
-
-class OwnGenerators:
-    """The generators that a dataset and its collate function hold."""
-
-    def __init__(self, dataset: Any, collate: Any) -> None:
-        self._all = Generators({"dataset": dataset, "collate": collate}, with_globals=False)
-
-    def found_more(self) -> bool:
-        """Look again, and return whether there are new ones."""
-        before = self._all.capture().keys()
-        self._all.search()
-        return self._all.capture().keys() != before
-
-    @contextlib.contextmanager
-    def seeded(self, seed: int) -> Iterator[None]:
-        """Run a block with each generator seeded, and then put them back as they were."""
-        before = self._all.capture()
-        fresh = {
-            path: _like(kind, state, derive(seed, path)) for path, (kind, state) in before.items()
-        }
-        states = Generators(fresh, with_globals=False).capture() if fresh else {}
-        self._all.restore({path: states[f"/{path}"] for path in fresh})
-        try:
-            yield
-        finally:
-            self._all.restore(before)
-
-
-def _like(kind: str, state: Any, seed: int) -> Any:
-    """Return a new generator of the kind that has this state."""
-    if kind == "torch":
-        return torch.Generator().manual_seed(seed)
-    if kind == "python":
-        return random.Random(seed)
-    module = sys.modules["numpy.random"]
-    bits = getattr(module, state["bit_generator"])(seed)
-    return module.Generator(bits) if kind == "numpy" else module.RandomState(bits)
 
 
 class Snapshot:
@@ -93,7 +50,9 @@ class Snapshot:
                 {at: states[at] for at in states if states[at] != drawn.get(at)}
             )
             # Its position may be where attributes do not reach, as in an extension module.
-            if self._saved is not None and digest(_own_state(self._root)) != digest(self._saved):
+            if self._saved is not None and sample_checksum(
+                _own_state(self._root)
+            ) != sample_checksum(self._saved):
                 self._root.load_state_dict(copy.deepcopy(self._saved))
 
         return take_back
@@ -192,39 +151,6 @@ def has_state(value: Any) -> bool:
     return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
 
 
-def digest(value: Any, crc: int = 0, depth: int = 6) -> int:
-    """Return a checksum of a sample, which is the same in every process."""
-    if isinstance(value, torch.Tensor):
-        if value.layout != torch.strided or value.is_nested:
-            return crc
-        flat = value.detach().flatten()
-        return digest(flat[:: len(flat) // 512 + 1].tolist(), crc)
-    if value is None or isinstance(value, str | int | float | complex | os.PathLike):
-        return zlib.crc32(ascii(value).encode(), crc)
-    if isinstance(value, bytes | bytearray):
-        return zlib.crc32(value[:: len(value) // _MAX_BYTES + 1], crc)
-    if getattr(getattr(value, "dtype", None), "hasobject", False):
-        value = value.tolist()
-    elif hasattr(type(value), "tobytes"):  # arrays and images
-        return digest(value.tobytes(), crc)
-    if isinstance(value, list | tuple) and all(type(each) in (int, float) for each in value):
-        return zlib.crc32(repr(list(value)).encode(), crc)
-    parts: Iterable[Any] = ()
-    if isinstance(value, Mapping):
-        # WebDataset adds the path of its local copy, which may differ by machine.
-        parts = [value[key] for key in sorted(value, key=str) if key != "__local_path__"]
-    elif isinstance(value, list | tuple):
-        parts = value
-    elif isinstance(value, (set, frozenset)):
-        parts = sorted(value, key=str)
-    elif not isinstance(value, _CODE):
-        slots = [getattr(value, name, None) for name in getattr(type(value), "__slots__", ())]
-        parts = [*slots, *getattr(value, "__dict__", {}).values()]
-    for part in parts if depth else ():
-        crc = digest(part, crc, depth - 1)
-    return crc
-
-
 def _own_state(root: Any) -> Any:
     try:
         return copy.deepcopy(root.state_dict()) if has_state(root) else None
@@ -236,7 +162,7 @@ def _container(value: Any) -> Any:
     """Return the dict, list, set or deque that holds the members of `value`, or None."""
     if isinstance(value, dict | list | set | deque):
         return value if len(value) <= _MAX_MEMBERS else None
-    if isinstance(value, (*_CODE, torch.Tensor, torch.nn.Module, random.Random)):
+    if isinstance(value, (*CODE_TYPES, torch.Tensor, torch.nn.Module, random.Random)):
         return None
     attributes = getattr(value, "__dict__", None)
     is_shared = type(value).__module__.partition(".")[0] in _SHARED_PACKAGES

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch.utils.data import Dataset
 
-from laststep.torch._data.batches import ONE_FORKED_WORKER, Reading, Settings, set_worker_seed
 from laststep.torch._parallel.mesh import DataParallel
 from laststep.torch._random import derive, seeded
-from laststep.torch._streams.dataset_state import OwnGenerators
+from laststep.torch._sources.seeding import OwnGenerators
+from laststep.torch._sources.settings import ONE_FORKED_WORKER, Reading, Settings, set_worker_seed
 
 _Request = tuple[int, int, Any]
 """The epoch, the batch's seed, and a `Settings.part` of the step's indices."""

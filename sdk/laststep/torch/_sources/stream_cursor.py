@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from laststep.errors import UsageError
-from laststep.torch._streams import dataset_state
-from laststep.torch._streams.dataset_state import Snapshot
-from laststep.torch._streams.lanes import Lane
+from laststep.torch._sources import dataset_state
+from laststep.torch._sources.dataset_state import Snapshot
+from laststep.torch._sources.lanes import Lane
 
 
 @dataclass(frozen=True, eq=False)

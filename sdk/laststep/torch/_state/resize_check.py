@@ -17,7 +17,7 @@ from laststep.torch._parallel.ranks import rank_and_world_size
 from laststep.torch._parallel.topology import Topology, differ
 from laststep.torch._state.items import Container, Item, Module
 from laststep.torch._state.optimizers import AnyOptimizer, ZeroOptimizer
-from laststep.torch._state.run_state import RunState
+from laststep.torch._state.run_changes import RunState
 from laststep_common.formats.tensor_files import Stored
 
 

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from laststep._loop import frames
-from laststep.torch._loop import script
+from laststep.torch._introspection import script
 
 _CHANGING_METHODS = frozenset({"step", "update", "update_parameters", "append", "extend", "add"})
 _DEEPEST_CALL = 4

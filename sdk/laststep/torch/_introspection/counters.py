@@ -8,23 +8,25 @@ ctypes, once a trial has shown where those fields are. If that fails, the resume
 
 from __future__ import annotations
 
-import ctypes
 import gc
 import itertools
-import operator
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import FrameType, GeneratorType
 from typing import Any
 
-from laststep._loop import iterator_fields as fields
-from laststep.torch._loop import script
+from laststep.torch._introspection import script
+from laststep.torch._introspection.iterators import (
+    RANGE_ITERATOR,
+    WRAPPER_TYPES,
+    inputs_of,
+    read_counter,
+    wrapper_chain,
+    write_counter,
+)
 
-_RANGE = type(iter(range(0)))
-_WRAPPERS = frozenset({enumerate, itertools.islice, itertools.cycle, zip, map, filter})
-_KINDS = _WRAPPERS | {GeneratorType}
 _MAX_INSPECTIONS = 64
 # A generator that runs through all epochs is old, and would take a search of the heap in each.
 _found_generators: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -127,13 +129,13 @@ class Loop:
         if known := self._known.get(place):
             # Not a list display, which would list itself, and so keep all of these alive.
             young = gc.get_objects(0) + gc.get_objects(1) + list(_found_generators)
-            found = _chain(iterator(), between, young)
+            found = wrapper_chain(iterator(), between, young)
             is_whole = sum(id(each) not in known.lasting for each in found[0]) == known.length
             if is_whole and _outliving(found[0], known) <= known.lasting:
                 return found
-        found = _chain(iterator(), between, gc.get_objects())
+        found = wrapper_chain(iterator(), between, gc.get_objects())
         lasting = _outliving(found[0], known) if known else frozenset()
-        wrappers = frozenset(id(each) for each in found[0] if type(each) in _WRAPPERS)
+        wrappers = frozenset(id(each) for each in found[0] if type(each) in WRAPPER_TYPES)
         self._known[place] = Found(wrappers, lasting, len(found[0]) - len(lasting), {})
         _found_generators.update(each for each in found[0] if type(each) is GeneratorType)
         return found
@@ -141,11 +143,11 @@ class Loop:
     def _adopt(self, wrapper: Any, chain: list[Any], direct: bool, outer: bool) -> _Counter | None:
         counter, slot = wrapper, None
         if type(wrapper) is zip:
-            inputs = _inputs(wrapper)
-            counter = next((each for each in inputs if type(each) is _RANGE), None)
+            inputs = inputs_of(wrapper)
+            counter = next((each for each in inputs if type(each) is RANGE_ITERATOR), None)
             ours = next(at for at, each in enumerate(inputs) if any(each is one for one in chain))
             slot = next((at for at, each in enumerate(inputs[:ours]) if each is counter), None)
-        if id(counter) in self._counters or (reading := _read(counter)) is None:
+        if id(counter) in self._counters or (reading := read_counter(counter)) is None:
             return None
         kind, first, limit = reading
         first -= slot is not None  # zip has already taken this batch's number
@@ -158,7 +160,7 @@ class Loop:
                 if value is None or (kind == "islice" and limit is not None and value >= limit):
                     self._to_restore.append(saved)
                 else:
-                    _write(wrapper, counter, slot, value)
+                    write_counter(wrapper, counter, slot, value)
                     first = was_first
             else:
                 direct = False
@@ -172,8 +174,8 @@ class Loop:
         if wanted := {each.identity for each in counters if not each.direct}:
             for each in gc.get_objects():
                 if id(each) in wanted or type(each) is zip:
-                    for one in _inputs(each) if type(each) is zip else [each]:
-                        if id(one) in wanted and (reading := _read(one)):
+                    for one in inputs_of(each) if type(each) is zip else [each]:
+                        if id(one) in wanted and (reading := read_counter(one)):
                             values[id(one)] = reading[1]
         running = self.statement is not None and self.statement.running_in() is not None
         rows = [
@@ -206,66 +208,3 @@ def _is_for_statement(frame: FrameType) -> bool:
 
 def _is_spent(counter: _Counter, value: int | None) -> bool:
     return value is not None and value == (0 if counter.kind == "range" else counter.limit)
-
-
-def _chain(
-    iterator: Any, between: list[FrameType], objects: Iterable[Any]
-) -> tuple[list[Any], int, int]:
-    """Return `iterator` and what is waiting for it, from the inside out.
-
-    With it come the number of those that have no Python code inside them, and the index of the
-    outermost generator, or 0.
-    """
-    candidates = [each for each in objects if type(each) in _KINDS]
-    wrappers = [each for each in candidates if type(each) in _WRAPPERS]
-    running = [each for each in candidates if type(each) is GeneratorType and each.gi_running]
-    chain: list[Any] = []
-
-    def follow(inner: Any) -> None:
-        while not any(inner is each for each in chain):
-            chain.append(inner)
-            inner = next((w for w in wrappers if any(one is inner for one in _inputs(w))), inner)
-
-    follow(iterator or object())  # a thread may have used it up
-    direct, outermost = len(chain), 0
-    for frame in between:
-        if generator := next((each for each in running if each.gi_frame is frame), None):
-            outermost = len(chain)
-            follow(generator)
-        elif frame.f_code.co_name == "__next__" and frame.f_code.co_argcount:
-            follow(script.variables(frame).get(frame.f_code.co_varnames[0]))
-    return chain, direct, outermost
-
-
-def _inputs(wrapper: Any) -> list[Any]:
-    held = [each for each in gc.get_referents(wrapper) if not isinstance(each, type)]
-    return list(held[0]) if type(wrapper) in (zip, map) else held
-
-
-def _read(counter: Any) -> tuple[str, int, int | None] | None:
-    """Return a counter's kind, value and limit, or None if it is no counter."""
-    if type(counter) is _RANGE:
-        pickled: Any = counter.__reduce__()
-        return "range", -operator.length_hint(counter), pickled[1][0].stop
-    if type(counter) not in (enumerate, itertools.islice) or not fields.are_known():
-        return None
-    if type(counter) is enumerate:
-        return "enumerate", fields.field(counter, fields.ENUMERATE_INDEX).value, None
-    stop = fields.field(counter, fields.ISLICE_STOP).value
-    return "islice", fields.field(counter, fields.ISLICE_COUNT).value, None if stop < 0 else stop
-
-
-def _write(wrapper: Any, counter: Any, slot: int | None, value: int) -> None:
-    if type(counter) is not _RANGE:
-        index = fields.ENUMERATE_INDEX if type(counter) is enumerate else fields.ISLICE_COUNT
-        fields.field(counter, index).value = value
-        return
-    skipped = value + operator.length_hint(counter) + (slot is not None)
-    number = next(itertools.islice(counter, skipped - 1, None), None) if skipped > 0 else None
-    if slot is not None and number is not None:
-        # zip has put the range's first number into the tuple that it is about to return.
-        result = gc.get_referents(wrapper)[-1]
-        item = ctypes.c_void_p.from_address(id(result) + tuple.__basicsize__ + slot * fields.WORD)
-        if type(result[slot]) is int and item.value == id(result[slot]):
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(number))
-            item.value = id(number)

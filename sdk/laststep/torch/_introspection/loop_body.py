@@ -18,8 +18,8 @@ import torch
 from laststep._loop import frames
 from laststep._runtime import current_job
 from laststep.errors import UsageError
-from laststep.torch._loop import script
-from laststep.torch._loop.effects import Scope, changed_by, walk
+from laststep.torch._introspection import script
+from laststep.torch._introspection.effects import Scope, changed_by, walk
 
 _STEPPED = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler)
 _TORCH_DRAWS = (

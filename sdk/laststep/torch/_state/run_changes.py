@@ -12,7 +12,8 @@ from laststep.torch._changes.attributes import Attributes, Coverage
 from laststep.torch._changes.digests import digest
 from laststep.torch._changes.hyperparameters import Hyperparameters
 from laststep.torch._changes.schedules import is_scheduler
-from laststep.torch._checkpoint.tensors import Collector, Restorer, Scopes
+from laststep.torch._checkpoint.collector import Collector, Scopes
+from laststep.torch._checkpoint.restorer import Restorer
 from laststep.torch._state.items import (
     AttributesOf,
     Container,

@@ -19,13 +19,14 @@ from typing import Any
 from laststep._resume_check import findings
 from laststep._runtime import current_job
 from laststep.errors import UsageError
-from laststep.torch._data.batches import ONE_FORKED_WORKER, Reading, Settings
-from laststep.torch._loop import script
+from laststep.torch._introspection import script
 from laststep.torch._parallel.mesh import DataParallel
-from laststep.torch._streams import dataset_state
-from laststep.torch._streams.lanes import CHECKED_SAMPLES, Lane, Lanes
-from laststep.torch._streams.stream_cursor import Cursor, Opened
-from laststep.torch._streams.stream_ranks import StreamRanks
+from laststep.torch._sources import dataset_state
+from laststep.torch._sources.checksums import sample_checksum
+from laststep.torch._sources.lanes import CHECKED_SAMPLES, Lane, Lanes
+from laststep.torch._sources.settings import ONE_FORKED_WORKER, Reading, Settings
+from laststep.torch._sources.stream_cursor import Cursor, Opened
+from laststep.torch._sources.stream_ranks import StreamRanks
 
 _log = logging.getLogger("laststep")
 PATIENCE_SECONDS = {True: 120.0, False: 10.0}
@@ -385,7 +386,7 @@ class Streamed:
 
 
 def _digests(samples: list[Any]) -> list[int]:
-    return [dataset_state.digest(each) for each in samples]
+    return [sample_checksum(each) for each in samples]
 
 
 def _nothing() -> None:

@@ -9,7 +9,7 @@ import torch
 
 from laststep.torch._checkpoint.tensors import address_of
 from laststep.torch._state.items import Item, members
-from laststep.torch._state.run_state import RunState, held_objects
+from laststep.torch._state.run_changes import RunState, held_objects
 
 
 class Holdings:

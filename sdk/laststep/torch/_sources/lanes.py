@@ -20,10 +20,11 @@ from typing import Any
 
 from torch.utils.data import IterableDataset, get_worker_info
 
-from laststep.torch._data.batches import Settings, set_worker_seed
 from laststep.torch._random import derive, seeded
-from laststep.torch._streams import dataset_state
-from laststep.torch._streams.dataset_state import Snapshot, digest, has_state, is_hugging_face
+from laststep.torch._sources import dataset_state
+from laststep.torch._sources.checksums import sample_checksum
+from laststep.torch._sources.dataset_state import Snapshot, has_state, is_hugging_face
+from laststep.torch._sources.settings import Settings, set_worker_seed
 
 CHECKED_SAMPLES = 32
 """A resume reads at least this many samples from a saved state before it trusts that state."""
@@ -40,7 +41,7 @@ class Lane:
     """Runs of (samples at a time, times). A replay repeats them, to meet the same seeds."""
     ended: bool = False
     digests: tuple[tuple[int, int], ...] = ()
-    """The position behind each of the latest reads, and a digest of its first and last samples."""
+    """The position behind each of the latest reads, and a checksum of its first and last samples."""
     latest: Saved | None = None
     prior: Saved | None = None
     """The state before the latest read."""
@@ -253,7 +254,7 @@ class Lanes(IterableDataset[Any]):
 
 
 def _checksum(step: list[Any]) -> int:
-    return digest(step[0], digest(step[-1]) if len(step) > 1 else 0)
+    return sample_checksum(step[0], sample_checksum(step[-1]) if len(step) > 1 else 0)
 
 
 def _state_of(source: Any) -> Any:

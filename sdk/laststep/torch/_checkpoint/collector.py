@@ -1,0 +1,135 @@
+"""x"""
+
+from __future__ import annotations
+
+import enum
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from laststep.torch._checkpoint.tensors import (
+    CODES,
+    Piece,
+    address_of,
+    cut,
+    is_sharded,
+    local_address,
+    local_piece,
+    split_axes,
+    view_key,
+)
+
+
+class Scope(enum.Enum):
+    OWN = enum.auto()
+    """May differ between ranks, so each writes its own."""
+    REPLICATED = enum.auto()
+    """Equal on all ranks, which share the work of writing it once."""
+    FIRST = enum.auto()
+    """Rank 0's is the one that counts."""
+
+
+Scopes = Mapping[int, Scope]
+"""The scope of each tensor, by its `id`. A tensor that is not listed is the rank's own."""
+
+
+class Collector:
+    """Turns tensors into references, and keeps what this rank must write of them."""
+
+    def __init__(
+        self, rank: int, world_size: int, watched: Mapping[Any, frozenset[str]] | None = None
+    ) -> None:
+        self._watched = watched or {}
+        """The `Piece.allowed` of each tensor that has to be finite, by its `address_of`."""
+        self.rank = rank
+        self.world_size = world_size
+        self.resizable = True
+        self._mine: list[Piece] = []
+        self._replicated: list[Piece] = []
+        self._names: set[str] = {"__metadata__"}
+        # Holds each tensor, so that no later one can be given its address.
+        self._seen: dict[tuple[Any, ...], tuple[dict[str, Any], torch.Tensor]] = {}
+        self._addresses: dict[tuple[Any, ...], bool] = {}
+        self.adding_weights = False
+        """What is added now belongs to a module or an optimizer, which updates it in place."""
+
+    def holds(self, tensor: Any) -> bool:
+        """Return whether this very tensor, or one with the same memory, has been added."""
+        return address_of(tensor) in self._addresses
+
+    def holds_as_weight(self, tensor: Any) -> bool:
+        """Return whether it has been added as a tensor of a module or an optimizer."""
+        return bool(tensor.numel()) and self._addresses.get(address_of(tensor), False)
+
+    def add(self, name: str, tensor: Any, scope: Scope) -> dict[str, Any]:
+        while name in self._names:
+            name += "'"
+        sharded = is_sharded(tensor)
+        if sharded and tensor.device_mesh.size() != self.world_size:
+            # Another mesh, such as a pipeline stage, may use this name for other numbers.
+            name += f"@{int(tensor.device_mesh.mesh.min())}"
+            self.resizable = False
+        _require_storable(name, tensor._local_tensor if sharded else tensor)
+        piece = local_piece(name, tensor)
+        # A shard may be empty on some ranks only, so its address cannot show that it is tied.
+        key = (id(tensor),) if sharded else view_key(piece.data)
+        if key in self._seen:
+            return self._seen[key][0]
+        reference: dict[str, Any] = {
+            "$tensor": name,
+            "dtype": CODES[tensor.dtype],
+            "shape": list(tensor.shape),
+            "device": piece.data.device.type,
+        }
+        destination: list[Piece] | None = self._mine
+        if sharded:
+            reference["sharded"] = split_axes(tensor)
+            destination = self._mine if _writes_shard(name, tensor) else None
+        elif scope is Scope.REPLICATED:
+            destination = self._replicated
+        else:
+            reference["rank"] = self.rank if scope is Scope.OWN else 0
+            destination = self._mine if reference["rank"] == self.rank else None
+        if destination is not None and piece.box.count:
+            shared = (
+                any(each.is_replicate() for each in tensor.placements)
+                if sharded
+                else scope is not Scope.OWN
+            )
+            allowed = self._watched.get(local_address(piece.data))
+            destination.append(Piece(name, piece.box, piece.data, not shared, allowed))
+        self._names.add(name)
+        self._addresses.setdefault(local_address(piece.data), self.adding_weights)
+        self._seen[key] = (reference, tensor)
+        return reference
+
+    def share(self) -> list[Piece]:
+        # Sorted, since ranks need not have built their dictionaries in one order.
+        replicated = sorted(self._replicated, key=lambda piece: piece.name)
+        return cut(replicated, self.world_size)[self.rank] + self._mine
+
+
+def _require_storable(name: str, data: torch.Tensor) -> None:
+    if data.is_meta or torch.nn.parameter.is_lazy(data):
+        raise TypeError(f"{name} has no data yet: materialize it before building the State")
+    if data.dtype not in CODES:
+        raise TypeError(f"{name} has type {data.dtype}, which safetensors files cannot hold")
+    if data.layout != torch.strided or data.is_nested or (data.numel() and not data.data_ptr()):
+        raise TypeError(
+            f"{name} is a {type(data).__name__} with no plain array behind it: "
+            "pass an object whose state_dict() gives ordinary tensors"
+        )
+
+
+def _writes_shard(name: str, tensor: Any) -> bool:
+    """Of the ranks that hold one shard, the name picks the one that writes it."""
+    mesh = tensor.device_mesh
+    coordinate = mesh.get_coordinate()
+    pick = zlib.crc32(name.encode())
+    return coordinate is not None and all(
+        coordinate[axis] == pick % mesh.size(axis)
+        for axis, placement in enumerate(tensor.placements)
+        if placement.is_replicate()
+    )

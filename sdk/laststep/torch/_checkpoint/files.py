@@ -1,0 +1,115 @@
+"""x"""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import functools
+import json
+import mmap
+import os
+import shutil
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import CancelledError
+from pathlib import Path
+from typing import Any
+
+from laststep.checkpoint import Checkpoint
+from laststep.torch._checkpoint.threads import side_by_side
+from laststep_common.formats.files import rank_folder
+from laststep_common.formats.tensor_files import INDEX, padded
+
+THREADS = 4
+_O_DIRECT = getattr(os, "O_DIRECT", 0)
+Chunks = Iterable[tuple[memoryview, int]]
+"""A file's content: whole blocks of aligned memory, each with how many of its bytes count."""
+
+
+def tensor_file(checkpoint: Checkpoint, number: int) -> Path:
+    return checkpoint.directory / rank_folder(checkpoint.rank) / f"tensors-{number:05d}.safetensors"
+
+
+def aligned_chunk(content: bytes) -> tuple[memoryview, int]:
+    view = memoryview(mmap.mmap(-1, padded(len(content))))
+    view[: len(content)] = content
+    return view, len(content)
+
+
+def write_share(
+    checkpoint: Checkpoint,
+    index: Any,
+    contents: Sequence[Chunks],
+    private: Sequence[bool],
+    given_up: Callable[[], bool] = lambda: False,
+) -> None:
+    folder = checkpoint.directory / rank_folder(checkpoint.rank)
+    files = {tensor_file(checkpoint, i): each for i, each in enumerate(contents)}
+    files[folder / INDEX] = _index_chunks(index)
+    folder.mkdir(parents=True)
+    try:
+        tasks = [
+            functools.partial(_write_file, path, _until(given_up, chunks))
+            for path, chunks in files.items()
+        ]
+        results = side_by_side(tasks, THREADS)
+        for directory in (folder, checkpoint.directory):
+            descriptor = os.open(directory, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+        if given_up():
+            raise CancelledError
+    except BaseException:
+        # On a full disk, these remains would be what fails the next save.
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+    for path, (size, crc32), own in zip(files, results, [*private, False], strict=True):
+        checkpoint.declare(path, size, crc32, private=own)
+
+
+def _until(given_up: Callable[[], bool], chunks: Chunks) -> Chunks:
+    for chunk in chunks:
+        if given_up():
+            raise CancelledError
+        yield chunk
+
+
+def _index_chunks(index: Any) -> Iterator[tuple[memoryview, int]]:
+    yield aligned_chunk(json.dumps(index, allow_nan=False, separators=(",", ":")).encode())
+
+
+def _write_file(path: Path, chunks: Chunks) -> tuple[int, int]:
+    size = crc32 = 0
+    try:
+        with path.open("xb", buffering=0) as file:
+            descriptor = file.fileno()
+            direct = _set_direct(descriptor, True)
+            for view, length in chunks:
+                crc32 = zlib.crc32(view[:length], crc32)
+                size += length
+                rest = view if direct else view[:length]
+                while rest:
+                    try:
+                        rest = rest[os.write(descriptor, rest) :]
+                    except OSError as error:
+                        # Some file systems accept the flag, then refuse these writes.
+                        if not direct or error.errno != errno.EINVAL:
+                            raise
+                        direct = _set_direct(descriptor, False)
+            if file.tell() != size:
+                file.truncate(size)
+            os.fsync(descriptor)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    return size, crc32
+
+
+def _set_direct(descriptor: int, wanted: bool) -> bool:
+    flags = fcntl.fcntl(descriptor, fcntl.F_GETFL) & ~_O_DIRECT
+    try:
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, flags | (_O_DIRECT if wanted else 0))
+    except OSError:
+        return False
+    return wanted and bool(_O_DIRECT)

@@ -1,0 +1,142 @@
+"""x"""
+
+from __future__ import annotations
+
+import ctypes
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+from laststep.torch._checkpoint.tensors import (
+    TYPES,
+    Piece,
+    fits,
+    is_flat,
+    is_sharded,
+    local_piece,
+    split_axes,
+    view_key,
+)
+from laststep_common.formats.tensor_files import Extent, Reader, Stored
+
+_READERS = 4
+_READ_BYTES = 32 << 20
+
+
+class Restorer:
+    """Gives a tensor for each reference at once, and fills them all in `read`."""
+
+    def __init__(self, stored: Stored) -> None:
+        self._stored = stored
+        self._wanted: list[tuple[dict[str, Any], Piece]] = []
+        self._claims: dict[Any, tuple[Any, Any]] = {}
+        self._arrays: dict[int, list[Any]] = {}
+        self._layouts: dict[str, Any] = {}
+        self._filled: set[tuple[Any, ...]] = set()
+
+    def claim(self, target: Any, node: Any) -> bool:
+        """Whether `node` may be restored into `target` itself.
+
+        Two entries that are one object now, and differed when saved, cannot both go in place.
+        """
+        plain = isinstance(target, torch.Tensor) and not is_sharded(target)
+        key = view_key(target) if plain else id(target)
+        return bool(self._claims.setdefault(key, (node, target))[0] == node)
+
+    def claim_array(self, array: Any) -> bool:
+        """Whether nothing has been restored into the memory of this NumPy array."""
+        import numpy
+
+        owner = array
+        while getattr(owner, "base", None) is not None:
+            owner = owner.base
+        if isinstance(owner, torch.Tensor) and any(
+            target.untyped_storage().data_ptr() == owner.untyped_storage().data_ptr()
+            for _, target in self._claims.values()
+            if isinstance(target, torch.Tensor) and target.is_cpu and not is_sharded(target)
+        ):
+            return False
+        views = self._arrays.setdefault(id(owner), [])
+        if any(numpy.shares_memory(array, view) for view in views):
+            return False
+        views.append(array)
+        return True
+
+    def tensor(self, reference: dict[str, Any], like: Any, in_place: bool) -> torch.Tensor:
+        if is_sharded(like):
+            self._layouts[repr((list(like.shape), split_axes(like)))] = like
+        elif like is None and "sharded" in reference:
+            # Not created yet, as in a wrapped optimizer: shard it like a parameter that matches.
+            like = self._layouts.get(repr((reference["shape"], reference["sharded"])))
+            in_place = False
+        keep = in_place and fits(reference, like) and self.claim(like, reference)
+        target: torch.Tensor = like if keep else _allocate(reference, like)
+        piece = local_piece(reference["$tensor"], target)
+        # Several items may hold one tensor. `claim` keeps it alive, so its address stays its own.
+        if (key := (piece.name, *view_key(piece.data))) not in self._filled:
+            self._wanted.append((reference, piece))
+        if keep:
+            self._filled.add(key)
+        return target
+
+    def read(self) -> None:
+        wanted = {view_key(piece.data): (ref, piece) for ref, piece in self._wanted}.values()
+        self._wanted = []
+        if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+            torch.cuda.synchronize()
+        blocks = [
+            (self._stored.locate(reference, box), piece.part(box))
+            for reference, piece in wanted
+            if piece.box.count
+            for box in piece.box.blocks(_READ_BYTES // piece.data.itemsize)
+        ]
+        # Each thread gets a stretch of the files to read from front to back.
+        blocks.sort(key=lambda block: (str(block[0][0].path), block[0][0].start))
+        total = sum(piece.data.nbytes for _, piece in blocks)
+        stretches: list[list[tuple[list[Extent], Piece]]] = [[] for _ in range(_READERS)]
+        position = 0
+        for block in blocks:
+            stretches[position * _READERS // total].append(block)
+            position += block[1].data.nbytes
+        with ThreadPoolExecutor(_READERS, "laststep-read") as pool:
+            list(pool.map(_fill, filter(None, stretches)))
+
+
+def _fill(blocks: list[tuple[list[Extent], Piece]]) -> None:
+    with Reader() as reader:
+        for extents, piece in blocks:
+            flat = data = piece.data
+            if not is_flat(data):
+                flat = torch.empty(data.shape, dtype=data.dtype, device="cpu")
+            memory = (ctypes.c_char * flat.nbytes).from_address(flat.data_ptr())
+            reader.read(extents, piece.box, memoryview(memory).cast("B"))
+            if flat is not data:
+                # An expanded tensor repeats one element along an axis, and refuses a plain copy.
+                once = tuple(slice(None if stride else 1) for stride in data.stride())
+                data[once].copy_(flat[once])
+
+
+def _allocate(reference: dict[str, Any], like: Any) -> torch.Tensor:
+    """An empty tensor for the reference, on the device or the mesh of `like` if it has one."""
+    shape, dtype = reference["shape"], TYPES[reference["dtype"]]
+    if is_sharded(like) and list(like.shape) == shape:
+        return torch.empty_like(like, dtype=dtype, requires_grad=False)
+    if is_sharded(like) and "sharded" in reference:
+        from torch.distributed import tensor as sharding
+
+        placements = [
+            sharding.Replicate() if axis is None else sharding.Shard(axis)
+            for axis in reference["sharded"]
+        ]
+        mesh = like.device_mesh
+        return sharding.empty(shape, dtype=dtype, device_mesh=mesh, placements=placements)
+    device = torch.device("cpu")
+    if isinstance(like, torch.Tensor) and like.device.type == reference["device"]:
+        if type(like) is torch.nn.Parameter and list(like.shape) == shape and not like.is_sparse:
+            # Keeps the memory format, on which fused and foreach optimizers depend.
+            return torch.empty_like(like, dtype=dtype, requires_grad=False)
+        device = like.device
+    elif reference["device"] == "cuda" and torch.cuda.is_available():
+        device = torch.device("cuda", torch.cuda.current_device())
+    return torch.empty(shape, dtype=dtype, device=device)

@@ -1,0 +1,52 @@
+"""x"""
+
+from __future__ import annotations
+
+import contextlib
+import random
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from laststep.torch._data.held_generators import Generators
+from laststep.torch._random import derive
+
+
+class OwnGenerators:
+    """The generators that a dataset and its collate function hold."""
+
+    def __init__(self, dataset: Any, collate: Any) -> None:
+        self._all = Generators({"dataset": dataset, "collate": collate}, with_globals=False)
+
+    def found_more(self) -> bool:
+        """Look again, and return whether there are new ones."""
+        before = self._all.capture().keys()
+        self._all.search()
+        return self._all.capture().keys() != before
+
+    @contextlib.contextmanager
+    def seeded(self, seed: int) -> Iterator[None]:
+        """Run a block with each generator seeded, and then put them back as they were."""
+        before = self._all.capture()
+        fresh = {
+            path: _like(kind, state, derive(seed, path)) for path, (kind, state) in before.items()
+        }
+        states = Generators(fresh, with_globals=False).capture() if fresh else {}
+        self._all.restore({path: states[f"/{path}"] for path in fresh})
+        try:
+            yield
+        finally:
+            self._all.restore(before)
+
+
+def _like(kind: str, state: Any, seed: int) -> Any:
+    """Return a new generator of the kind that has this state."""
+    if kind == "torch":
+        return torch.Generator().manual_seed(seed)
+    if kind == "python":
+        return random.Random(seed)
+    module = sys.modules["numpy.random"]
+    bits = getattr(module, state["bit_generator"])(seed)
+    return module.Generator(bits) if kind == "numpy" else module.RandomState(bits)
