@@ -25,7 +25,7 @@ class DdpOrder:
         """Look for the process's DDP wrappers, unless they have been found already."""
         if self._wrappers or not (distributed := peers.torch_distributed()):
             return
-        from laststep.torch._heap import instances
+        from laststep.torch._introspection.heap import instances
         from laststep.torch._parallel.ddp import Replicas
 
         ddp = sys.modules["torch"].nn.parallel.DistributedDataParallel

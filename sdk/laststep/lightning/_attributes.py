@@ -18,8 +18,8 @@ from laststep.lightning._extras import Extras
 from laststep.lightning._settings import callbacks_named, is_lightnings
 from laststep.torch import State
 from laststep.torch._changes.edits import is_typed_by_user
-from laststep.torch._checkpoint.made_objects import MadeObjects
 from laststep.torch._state.items import AttributesOf
+from laststep.torch._trainers.made_objects import MadeObjects
 
 _LIGHTNINGS_OWN = frozenset(
     {

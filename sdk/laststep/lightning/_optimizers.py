@@ -13,7 +13,7 @@ from laststep.errors import UsageError
 from laststep.lightning._data.loaders import at_epoch
 from laststep.lightning._settings import callbacks_named
 from laststep.torch._changes.hyperparameters import Hyperparameters
-from laststep.torch._checkpoint.framework_files import keeping_dtypes, keys_with_own_dtype
+from laststep.torch._trainers.framework_files import keeping_dtypes, keys_with_own_dtype
 
 Groups = list[list[str | None]]
 """For each parameter group, the names that its parameters have in the module."""

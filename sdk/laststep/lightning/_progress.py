@@ -13,7 +13,7 @@ from laststep.lightning._data.loaders import Loaders
 from laststep.lightning._data.other_loaders import require_resumable_workers
 from laststep.lightning._data.position import Position
 from laststep.lightning._logged import EpochSums
-from laststep.torch._data.dataset_changes import DatasetChanges, pack
+from laststep.torch._trainers.dataset_changes import DatasetChanges, pack
 
 Method = Callable[..., Any]
 

@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from laststep.errors import UsageError
 from laststep.lightning._settings import callbacks_named, is_lightnings
-from laststep.torch._parallel.ddp import _broadcasts_buffers
+from laststep.torch._parallel.ddp import broadcasts_buffers
 
 _LARGE_BUFFER = 1 << 20
 _BYTES_COMPARED = 1024
@@ -98,7 +98,7 @@ class Weights:
         if trainer.global_rank == 0 or not isinstance(trainer.model, DistributedDataParallel):
             return described
         # Rank 0's buffers replace the others', but not before every forward pass.
-        everything = not _broadcasts_buffers(trainer.model)
+        everything = not broadcasts_buffers(trainer.model)
         for name, buffer in self._module.named_buffers():
             if name in self._keys and (everything or buffer.nbytes < _LARGE_BUFFER):
                 described["own"][name] = buffer

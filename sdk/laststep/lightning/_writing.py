@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from laststep._adapters import trainers
-from laststep.torch._checkpoint.framework_files import save_only_data
+from laststep.torch._trainers.framework_files import save_only_data
 
 
 def write(trainer: Any, path: Path) -> Exception | None:

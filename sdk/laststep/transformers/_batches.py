@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from laststep.torch._data.held_generators import _members
+from laststep.torch._sources.held_generators import referents
 
 _COMPARED_ELEMENTS = 1 << 16
 
@@ -80,7 +80,7 @@ def _seeded_collators(owner: Any, depth: int) -> Iterator[Any]:
         if getattr(owner, "seed", None) is not None:
             yield owner
     elif depth:
-        for member in _members(owner).values():
+        for member in referents(owner).values():
             yield from _seeded_collators(member, depth - 1)
 
 

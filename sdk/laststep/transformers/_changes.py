@@ -25,10 +25,10 @@ from laststep.errors import UsageError
 from laststep.torch import State
 from laststep.torch._changes.hyperparameters import Hyperparameters
 from laststep.torch._changes.object_graph import Graph
-from laststep.torch._checkpoint.framework_files import keeping_dtypes, keys_with_own_dtype
-from laststep.torch._checkpoint.made_objects import MadeObjects
 from laststep.torch._checkpoint.tensors import is_sharded
 from laststep.torch._state.items import AttributesOf
+from laststep.torch._trainers.framework_files import keeping_dtypes, keys_with_own_dtype
+from laststep.torch._trainers.made_objects import MadeObjects
 from laststep.transformers import _saving
 from laststep.transformers._batches import Settings
 from laststep.transformers._groups import Groups, plain_name

@@ -20,9 +20,9 @@ from torch.utils.data import BatchSampler, IterableDataset
 from laststep._adapters import packages
 from laststep._resume_check import findings, recorder
 from laststep.torch import _random
-from laststep.torch._data.dataset_changes import DatasetChanges, pack
-from laststep.torch._data.held_generators import DrawLog, Generators
-from laststep.torch._data.tracked_loader import TrackedLoader, can_track
+from laststep.torch._sources.held_generators import DrawLog, Generators
+from laststep.torch._trainers.dataset_changes import DatasetChanges, pack
+from laststep.torch._trainers.tracked_loader import TrackedLoader, can_track
 from laststep.transformers import _batches
 from laststep.transformers._position import Batching, Position, same_pass
 

@@ -16,7 +16,7 @@ import torch
 
 from laststep._adapters import packages, trainers
 from laststep.torch import _random
-from laststep.torch._checkpoint.framework_files import save_only_data
+from laststep.torch._trainers.framework_files import save_only_data
 from laststep.transformers import _weights
 
 _transformers = packages.require("transformers")

@@ -16,8 +16,8 @@ from torch.utils.data import DataLoader
 from laststep._adapters import trainers
 from laststep.lightning._data.other_loaders import is_stateful, watch_workers
 from laststep.torch import _random
-from laststep.torch._data.dataset_changes import DatasetChanges
-from laststep.torch._data.tracked_loader import TrackedLoader, can_track
+from laststep.torch._trainers.dataset_changes import DatasetChanges
+from laststep.torch._trainers.tracked_loader import TrackedLoader, can_track
 
 Build = Mapping[str, Any]
 """The conditions of one call: its `number`, the `epoch`, the `random` state and the `scalars`."""

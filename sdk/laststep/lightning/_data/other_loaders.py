@@ -13,7 +13,7 @@ from torch.utils import data
 
 from laststep._adapters import trainers
 from laststep.errors import UsageError
-from laststep.torch._data.held_generators import Generators, States
+from laststep.torch._sources.held_generators import Generators, States
 
 
 def is_stateful(loader: Any) -> bool:

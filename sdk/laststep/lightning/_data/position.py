@@ -19,10 +19,10 @@ from laststep.lightning._data.loaders import Loaders
 from laststep.lightning._data.other_loaders import has_whole_state, is_stateful
 from laststep.lightning._data.rebatching import Rest, shuffle_state
 from laststep.torch import _random
-from laststep.torch._data.dataset_changes import pack
-from laststep.torch._data.held_generators import DrawLog, Generators
 from laststep.torch._data.loader import Loader
-from laststep.torch._data.tracked_loader import TrackedLoader
+from laststep.torch._sources.held_generators import DrawLog, Generators
+from laststep.torch._trainers.dataset_changes import pack
+from laststep.torch._trainers.tracked_loader import TrackedLoader
 
 
 class Position:

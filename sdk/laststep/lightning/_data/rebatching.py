@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.utils import data
 
-from laststep.torch._data.held_generators import Generators
+from laststep.torch._sources.held_generators import Generators
 
 
 @dataclass(frozen=True)

@@ -98,7 +98,7 @@ class Graph:
         # The hooks of FSDP and tensor parallelism come and go with the layout.
         if hooks := [each for each in hooks if _package_of(each) != "torch"]:
             # Hooks that a library puts on its own modules are private, like its attributes.
-            library = None if _is_the_scripts(type(module).__module__) else _package_of(module)
+            library = None if is_script_module(type(module).__module__) else _package_of(module)
             private = all(_package_of(each) == library for each in hooks)
             key = "_forward hooks" if private else "forward hooks"
             self.slots[join(path, key)] = Slot(path, key, hooks)
@@ -247,12 +247,12 @@ def _may_enter_type(kind: type, holders_package: str) -> bool:
     trusted = {holders_package} - {"torch", *_PLAIN_BASES}
     bases = [base for base in kind.__mro__ if base.__module__ not in _PLAIN_BASES]
     return bool(bases) and all(
-        _package(base.__module__) in trusted or _is_the_scripts(base.__module__) for base in bases
+        _package(base.__module__) in trusted or is_script_module(base.__module__) for base in bases
     )
 
 
 @functools.cache
-def _is_the_scripts(module: str) -> bool:
+def is_script_module(module: str) -> bool:
     """Return whether a module is the script's own, and not Python's or an installed library's."""
     if module == "__main__":
         return True

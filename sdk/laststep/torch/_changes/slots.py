@@ -1,4 +1,4 @@
-"""x"""
+"""Restores or deletes one attribute of an item, and recognizes those that must not be restored."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""x"""
+"""Replaces a State's tensors by references for a save, and decides which rank writes each part."""
 
 from __future__ import annotations
 

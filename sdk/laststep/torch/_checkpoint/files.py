@@ -1,4 +1,4 @@
-"""x"""
+"""Writes a rank's files from aligned memory, with checksums and with direct I/O where possible."""
 
 from __future__ import annotations
 

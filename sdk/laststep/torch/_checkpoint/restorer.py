@@ -1,4 +1,4 @@
-"""x"""
+"""Reads tensors back from a checkpoint, in place where the script's tensors fit."""
 
 from __future__ import annotations
 

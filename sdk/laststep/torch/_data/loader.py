@@ -238,6 +238,11 @@ def feeds() -> list[tuple[Loader, Feed]]:
     return [(loader, loader._feed) for loader in list(_all.values())]
 
 
+def end_epoch(loader: Loader) -> None:
+    """Moves a Loader on to its next epoch, unless it is at the start of an epoch."""
+    loader._feed.end_epoch()
+
+
 def on_build(method: Callable[[], None]) -> None:
     """Call `method` for each new Loader, until its object is gone or another takes its place."""
     global _on_build

@@ -19,7 +19,8 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from laststep._resume_check import findings
 from laststep._runtime import current_job
 from laststep.errors import UsageError
-from laststep.torch import _heap, _random
+from laststep.torch import _random
+from laststep.torch._introspection import heap
 from laststep.torch._parallel.ranks import rank_and_world_size
 from laststep.torch._sources import dataset_state
 from laststep.torch._sources.checksums import sample_checksum
@@ -40,12 +41,12 @@ def adapt(name: str, value: Any) -> Any | None:
 
     Raises `TypeError` for a loader whose position cannot be restored.
     """
-    if _heap.is_a(value, "DataLoaderAdapter"):
+    if heap.is_a(value, "DataLoaderAdapter"):
         raise TypeError(
             f"{name} is a loader of Accelerate, whose state lacks the epoch and the shuffled "
             f"order: {_USE_OURS}, and pass that to accelerator.prepare() and to the State"
         )
-    if _heap.is_a(value, "StatefulDataLoader"):
+    if heap.is_a(value, "StatefulDataLoader"):
         return Stateful(name, value)
     if isinstance(value, DataLoader) and not has_state(value):
         raise TypeError(

@@ -12,9 +12,9 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from laststep._runtime import current_job
 from laststep.errors import UsageError
-from laststep.torch import _heap
 from laststep.torch._data import loader as _loader
 from laststep.torch._data import other_loaders
+from laststep.torch._introspection import heap
 from laststep.torch._sources.settings import is_ours
 
 _OR_EXCLUDE = "If the script restores its position itself, call state.exclude(loader) before join()"
@@ -50,7 +50,7 @@ class UnsavedLoaders:
                     f"its data again: add it, as in State(..., data=loader). {_OR_EXCLUDE}"
                 )
         iterators = [each for each in _iterators() if self._has_advanced(each)]
-        loaders = _heap.instances((DataLoader,)) if iterators else []
+        loaders = heap.instances((DataLoader,)) if iterators else []
         for at in range(len(iterators)):
             owners = [each for each in loaders if _is_made_by(iterators[at], each)]
             # A loader with persistent workers keeps its iterator when the script has dropped it.
@@ -97,13 +97,13 @@ class UnsavedLoaders:
 
 
 def _iterators() -> list[Any]:
-    found = _heap.instances((_BaseDataLoaderIter,))
+    found = heap.instances((_BaseDataLoaderIter,))
     return [each for each in found if hasattr(each, "_num_yielded")]
 
 
 def _accelerate_loaders() -> list[Any]:
     kind = getattr(sys.modules.get("accelerate.data_loader"), "DataLoaderAdapter", None)
-    return _heap.instances((kind,)) if kind else []
+    return heap.instances((kind,)) if kind else []
 
 
 def _is_made_by(iterator: Any, loader: Any) -> bool:

@@ -1,4 +1,9 @@
-"""x"""
+"""Finds the built-in iterators around a Loader's iterator, and reads and writes their counts.
+
+Python has no call that moves an `enumerate`, an `islice` or a `zip` while it waits for an item.
+Their fields are therefore written with ctypes, after a trial has confirmed where those fields are.
+If the trial fails, nothing is written and the resume reports a difference.
+"""
 
 from __future__ import annotations
 

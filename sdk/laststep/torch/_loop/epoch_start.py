@@ -14,8 +14,9 @@ import torch
 from laststep._resume_check import findings
 from laststep._runtime import current_job
 from laststep.errors import UsageError
-from laststep.torch import _heap, _random
+from laststep.torch import _random
 from laststep.torch._changes.edits import listed
+from laststep.torch._introspection import heap
 from laststep.torch._loop.resets import Restored
 from laststep.torch._state.items import Item
 
@@ -31,7 +32,7 @@ class EpochStart:
 
     def after_join(self) -> None:
         """Note the state that the script starts from."""
-        found = _heap.instances((torch.optim.lr_scheduler.LRScheduler,))
+        found = heap.instances((torch.optim.lr_scheduler.LRScheduler,))
         self._schedulers = [(weakref.ref(each), getattr(each, "last_epoch", 0)) for each in found]
         self._generators = _random.capture()
         if current_job.step():

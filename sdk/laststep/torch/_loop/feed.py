@@ -370,6 +370,11 @@ class Feed:
         """Return the position behind the batches that the steps have used."""
         return self._position(saving=False)[0]
 
+    def end_epoch(self) -> None:
+        """Goes to the start of the next epoch, unless no batch of this epoch has been used."""
+        if (position := self.used()).batches:
+            self.restart(self._next_epoch(position), {})
+
     def next_start(self) -> Mark:
         """Return where the next batch of a Loader that feeds no step will come from."""
         one = self._passes.current

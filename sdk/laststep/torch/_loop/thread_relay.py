@@ -1,4 +1,8 @@
-"""x"""
+"""Finds out when a batch that a prefetching thread has drawn reaches the training thread.
+
+Such a thread passes its batches on through a `queue.Queue`. That queue is instrumented, so that a
+batch counts as drawn only when the training thread takes it out.
+"""
 
 from __future__ import annotations
 

@@ -20,7 +20,7 @@ from laststep._resume_check import findings
 from laststep.errors import UsageError
 from laststep.torch._checkpoint.collector import Scope
 from laststep.torch._checkpoint.tensors import is_sharded
-from laststep.torch._heap import instances
+from laststep.torch._introspection.heap import instances
 from laststep.torch._parallel.ddp_buckets import (
     can_replay,
     gradient_order,
@@ -105,7 +105,7 @@ class Replicas:
                     self._diverged.add(id(parameter))
                 if name not in wrapper.parameters_to_ignore and id(parameter) not in self._diverged:
                     scopes[id(parameter)] = Scope.REPLICATED
-            if wrapper.modules_buffers and _broadcasts_buffers(wrapper):
+            if wrapper.modules_buffers and broadcasts_buffers(wrapper):
                 # Buffers drift apart during a step, and rank 0's replace them at the next. Small
                 # ones are kept for each rank even so: an evaluation may come in between.
                 for name, buffer in wrapper.module.named_buffers():
@@ -164,7 +164,7 @@ def _not_reduced(wrapper: Any) -> list[Any]:
     return frozen if len(parameters) - len(frozen) <= reduced + ignored else parameters
 
 
-def _broadcasts_buffers(wrapper: Any) -> bool:
+def broadcasts_buffers(wrapper: Any) -> bool:
     settings = vars(wrapper)
     wanted = settings.get("forward_sync_buffers", settings.get("broadcast_buffers"))
     return bool(wanted) and "buffer_hook" not in settings

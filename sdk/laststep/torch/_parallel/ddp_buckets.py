@@ -1,4 +1,11 @@
-"""x"""
+"""Reads the order of DDP's gradient buckets, and replays that order to a new wrapper.
+
+DDP reduces its first backward pass in one bucket, and then rebuilds its buckets in the order in
+which the gradients became ready. The buckets decide the order in which the ranks' numbers are
+added, so a resumed run would round its first step differently. A checkpoint therefore holds the
+order, and a resume replays it to the reducer as a backward pass with no gradients. That needs no
+input and runs no model code, but it uses private methods of the reducer.
+"""
 
 from __future__ import annotations
 

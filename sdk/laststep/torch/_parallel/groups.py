@@ -10,7 +10,7 @@ from torch import distributed, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from laststep.torch._checkpoint.tensors import is_sharded
-from laststep.torch._heap import instances
+from laststep.torch._introspection.heap import instances
 from laststep.torch._parallel.layout import Group, Role, role_of
 
 

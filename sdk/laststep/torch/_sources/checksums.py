@@ -1,4 +1,4 @@
-"""x"""
+"""Computes checksums of a dataset's samples, with which ranks and attempts compare streams."""
 
 from __future__ import annotations
 

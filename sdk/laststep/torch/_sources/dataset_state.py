@@ -14,8 +14,8 @@ from typing import Any
 
 import torch
 
-from laststep.torch._data.held_generators import Generators
 from laststep.torch._sources.checksums import CODE_TYPES, sample_checksum
+from laststep.torch._sources.held_generators import Generators
 
 Path = tuple[Any, ...]
 _MAX_OBJECTS = 2000

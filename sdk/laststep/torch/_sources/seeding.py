@@ -1,4 +1,4 @@
-"""x"""
+"""Seeds the random number generators that a dataset holds, for the loading of one batch."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from laststep.torch._data.held_generators import Generators
 from laststep.torch._random import derive
+from laststep.torch._sources.held_generators import Generators
 
 
 class OwnGenerators:

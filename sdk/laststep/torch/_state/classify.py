@@ -11,7 +11,7 @@ from torch import nn
 from laststep.torch._changes.digests import generator_state
 from laststep.torch._changes.schedules import is_scheduler
 from laststep.torch._data import other_loaders
-from laststep.torch._heap import is_a
+from laststep.torch._introspection.heap import is_a
 from laststep.torch._state.items import (
     AttributesOf,
     Container,

@@ -15,7 +15,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from laststep.errors import UsageError
 from laststep.torch._changes.digests import digest
 from laststep.torch._data.unsaved_loaders import UnsavedLoaders
-from laststep.torch._heap import instances
+from laststep.torch._introspection.heap import instances
 from laststep.torch._introspection.loop_body import require_advance_last, require_same_optimizers
 from laststep.torch._parallel.groups import fsdp_groups
 from laststep.torch._state import optimizer_steps

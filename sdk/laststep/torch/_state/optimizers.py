@@ -14,7 +14,7 @@ from laststep.torch._checkpoint.collector import Collector, Scope, Scopes
 from laststep.torch._checkpoint.restorer import Restorer
 from laststep.torch._checkpoint.tensors import fits
 from laststep.torch._checkpoint.values import decode, encode
-from laststep.torch._heap import is_a
+from laststep.torch._introspection.heap import is_a
 from laststep.torch._state.items import Item
 from laststep_common.formats.tensor_files import is_tensor
 

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset
 
-from laststep.torch._data.held_generators import Generators
+from laststep.torch._sources.held_generators import Generators
 
 WorkerState = dict[str, Any]
 

@@ -22,7 +22,7 @@ from torch.utils.hooks import RemovableHandle
 
 from laststep._resume_check import findings
 from laststep.errors import UsageError
-from laststep.torch._changes.object_graph import _is_the_scripts, is_data
+from laststep.torch._changes.object_graph import is_data, is_script_module
 
 Place = tuple[str, str]
 """The names of one of the script's objects and of its attribute."""
@@ -122,7 +122,7 @@ def _is_kept(value: Any) -> bool:
     """Return whether a copy will do. Other libraries' objects may stand for files or processes."""
     module = str(type(value).__module__)
     is_known = isinstance(value, nn.Module | Dataset) or module.startswith(_VALUE_MODULES)
-    return is_known or _is_the_scripts(module)
+    return is_known or is_script_module(module)
 
 
 def _pickled(value: Any, references: Mapping[str, Any]) -> torch.Tensor | None:

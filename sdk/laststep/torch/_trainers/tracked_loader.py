@@ -19,8 +19,8 @@ from torch.utils.data import DataLoader, IterableDataset
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter, _SingleProcessDataLoaderIter
 
 from laststep.errors import UsageError
-from laststep.torch._data import tracked_workers
-from laststep.torch._data.held_generators import DrawLog, Generators
+from laststep.torch._sources.held_generators import DrawLog, Generators
+from laststep.torch._trainers import tracked_workers
 
 _MAX_READ_AHEAD = 16
 """How many batches a framework may have taken from the loader and not yet used."""

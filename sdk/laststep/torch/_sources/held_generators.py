@@ -46,7 +46,7 @@ class Generators:
         queue: deque[tuple[str, Any]] = deque([("", self._roots)])
         while queue:
             path, owner = queue.popleft()
-            for key, member in _members(owner).items():
+            for key, member in referents(owner).items():
                 if isinstance(member, _LEAVES) or id(member) in seen:
                     continue
                 seen.add(id(member))
@@ -57,7 +57,7 @@ class Generators:
 
     def capture(self) -> States:
         """Return the state of each generator."""
-        held = {path: _members(owner).get(key) for path, (owner, key) in self._places.items()}
+        held = {path: referents(owner).get(key) for path, (owner, key) in self._places.items()}
         found = self._globals | held
         return {path: _state_of(each) for path, each in found.items() if _is_generator(each)}
 
@@ -67,7 +67,7 @@ class Generators:
             generator = self._globals.get(path)
             if generator is None and (place := self._places.get(path) or self._follow(path)):
                 owner, key = place
-                generator = _members(owner).get(key)
+                generator = referents(owner).get(key)
                 if generator is None and create and _can_set(owner):
                     generator = _new_generator(state)
                     (owner if isinstance(owner, dict) else vars(owner))[key] = generator
@@ -83,8 +83,8 @@ class Generators:
         *steps, last = path[1:].split("/")
         owner: Any = self._roots
         for step in steps:
-            owner = {str(key): each for key, each in _members(owner).items()}.get(step)
-        return owner, next((key for key in _members(owner) if str(key) == last), last)
+            owner = {str(key): each for key, each in referents(owner).items()}.get(step)
+        return owner, next((key for key in referents(owner) if str(key) == last), last)
 
 
 class DrawLog:
@@ -152,7 +152,7 @@ def _global_generators() -> dict[str, Any]:
     return found
 
 
-def _members(owner: Any) -> Mapping[Any, Any]:
+def referents(owner: Any) -> Mapping[Any, Any]:
     """Return what `owner` refers to. For a function, that is the outer variables that it uses."""
     if isinstance(owner, dict | list | tuple):
         if len(owner) > _MAX_MEMBERS:
