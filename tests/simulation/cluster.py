@@ -152,7 +152,7 @@ class Pod:
             self._api.put("pod", self.uid, None)
         elif not self.deleting:
             deadline = self._world.kernel.time() + GRACE_SECONDS
-            notice = views.Notice("pod deletion", deadline=deadline)
+            notice = views.Notice("pod deletion", deadline=deadline, kind="eviction")
             self._api.amend("pod", self.uid, deleting=True, notices=(notice,))
         if not self.deleting:
             self.deleting = True

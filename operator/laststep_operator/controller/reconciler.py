@@ -148,6 +148,7 @@ class Reconciler:
                 created=known.created,
                 trial=memo.trial,
                 store_refusal=self._record_caches.stopped.get(key.namespace),
+                refused_by_quota="quota" in (memo.refusal or "").lower(),
             )
             pods = self._informer_cache.pods_of(key)
             around = nodes.nodes_for(self._informer_cache, pods, memo.gone_nodes)

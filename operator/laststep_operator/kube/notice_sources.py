@@ -15,8 +15,7 @@ from laststep_operator.api.notice_annotation import (
 )
 from laststep_operator.api.times import parse_http_time, parse_time
 from laststep_operator.api.values import Strict
-from laststep_operator.plan.objects import DEFAULT_LEAD_SECONDS, Notice
-from laststep_operator.plan.snapshot import NODE_SHUTDOWN
+from laststep_operator.plan.objects import DEFAULT_LEAD_SECONDS, Notice, NoticeKind
 
 Body = Mapping[str, Any]
 
@@ -50,8 +49,8 @@ class Rule(Strict):
     hint: bool = False
     lead_seconds: float = Field(DEFAULT_LEAD_SECONDS, ge=0, allow_inf_nan=False)
 
-    def notice(self, source: str) -> Notice:
-        return Notice(source, hint=self.hint, lead_seconds=self.lead_seconds)
+    def notice(self, source: str, kind: NoticeKind) -> Notice:
+        return Notice(source, hint=self.hint, lead_seconds=self.lead_seconds, kind=kind)
 
 
 class _TaintRule(Rule):
@@ -131,9 +130,11 @@ def pod_notices(pod: Body) -> tuple[Notice, ...]:
             # Volcano gives the scheduler's reason too. A handover would keep its capacity waiting.
             urgent = kind == "TerminationTarget" or reason == "PreemptionByScheduler"
             source = f"{kind} {reason}".strip()
-            notices.append(Notice(source, deadline=known, lead_seconds=lead, urgent=urgent))
+            notices.append(
+                Notice(source, deadline=known, lead_seconds=lead, urgent=urgent, kind="eviction")
+            )
     if deadline is not None:
-        notices.append(Notice("pod deletion", deadline=deadline))
+        notices.append(Notice("pod deletion", deadline=deadline, kind="eviction"))
     return tuple(notices)
 
 
@@ -175,10 +176,10 @@ def _taint_notices(node: Body, rules: Rules) -> Iterator[Notice]:
     keys = taint_keys(node)
     for key in keys:
         if key in rules.taints:
-            yield rules.taints[key].notice(f"taint {key}")
+            yield rules.taints[key].notice(f"taint {key}", "taint")
         elif key == _GKE_TAINT:
             lead = _GKE_SPOT_SECONDS if _is_gke_spot(node) else _GKE_MAINTENANCE_SECONDS
-            yield Notice(f"taint {key}", lead_seconds=lead)
+            yield Notice(f"taint {key}", lead_seconds=lead, kind="taint")
     if node.get("spec", {}).get("unschedulable") or "node.kubernetes.io/unschedulable" in keys:
         yield Notice("cordon", hint=True)
 
@@ -186,13 +187,13 @@ def _taint_notices(node: Body, rules: Rules) -> Iterator[Notice]:
 def _condition_notices(node: Body, rules: Rules) -> Iterator[Notice]:
     if is_shutting_down(node):
         lead = _GKE_SPOT_SECONDS if _is_gke_spot(node) else DEFAULT_LEAD_SECONDS
-        yield Notice(NODE_SHUTDOWN, lead_seconds=lead)
+        yield Notice("node shutdown", lead_seconds=lead, kind="shutdown")
     for condition in conditions(node):
         kind = condition["type"]
         if condition["status"] != "True":
             continue
         if kind in rules.conditions:
-            yield rules.conditions[kind].notice(f"condition {kind}")
+            yield rules.conditions[kind].notice(f"condition {kind}", "condition")
         elif kind in _AKS_CONDITIONS:
             yield from _aks_notices(condition)
 
@@ -207,34 +208,42 @@ def _aks_notices(condition: Body) -> Iterator[Notice]:
         events = [(named, "Scheduled", "")]
     if not events:
         # It may be a Freeze, which is common and harmless: worth a save, not a restart.
-        yield Notice(source, hint=True)
+        yield Notice(source, hint=True, kind="condition")
     for event, state, not_before in events:
         if event in AZURE_LEAD_SECONDS:
             yield Notice(
                 f"{source} ({event})",
                 deadline=parse_http_time(not_before),
                 lead_seconds=AZURE_LEAD_SECONDS[event if state == "Scheduled" else "Preempt"],
+                kind="condition",
             )
 
 
 def _gke_label_notices(node: Body) -> Iterator[Notice]:
     labels = node["metadata"].get("labels") or {}
     if labels.get(_GKE_ACTIVE_LABEL) == "ONGOING":
-        yield Notice(f"label {_GKE_ACTIVE_LABEL}", lead_seconds=_GKE_MAINTENANCE_SECONDS)
+        yield Notice(
+            f"label {_GKE_ACTIVE_LABEL}", lead_seconds=_GKE_MAINTENANCE_SECONDS, kind="condition"
+        )
     if (start := labels.get(_GKE_SCHEDULED_LABEL, "")).isdecimal():
-        yield Notice(f"label {_GKE_SCHEDULED_LABEL}", hint=True, deadline=float(start))
+        yield Notice(
+            f"label {_GKE_SCHEDULED_LABEL}", hint=True, deadline=float(start), kind="condition"
+        )
 
 
 def _annotation_notices(node: Body) -> Iterator[Notice]:
     value = (node["metadata"].get("annotations") or {}).get(NOTICE_ANNOTATION)
-    entries = [(f"node agent: {e.text}", e) for e in notice_annotation.agent_entries(value)]
+    for entry in notice_annotation.agent_entries(value):
+        yield _entry_notice(entry, f"node agent: {entry.text}", "agent")
     if (personal := notice_annotation.personal_part(value)) is not None:
         entry = notice_annotation.parse_entry(personal)
-        entries.append((f"annotation {NOTICE_ANNOTATION}{'=hint' if entry.hint else ''}", entry))
-    for source, entry in entries:
-        yield Notice(
-            source[:120], entry.hint, entry.deadline, entry.lead_seconds or DEFAULT_LEAD_SECONDS
-        )
+        source = f"annotation {NOTICE_ANNOTATION}{'=hint' if entry.hint else ''}"
+        yield _entry_notice(entry, source, "annotation")
+
+
+def _entry_notice(entry: notice_annotation.Entry, source: str, kind: NoticeKind) -> Notice:
+    lead = entry.lead_seconds or DEFAULT_LEAD_SECONDS
+    return Notice(source[:120], entry.hint, entry.deadline, lead, kind=kind)
 
 
 def _last_written(node: Body) -> float | None:

@@ -48,6 +48,7 @@ def pod_view(body: Body) -> Pod:
     owners = [o for o in metadata.get("ownerReferences") or [] if o["kind"] == "TrainingJob"]
     excluded = (metadata.get("annotations") or {}).get(pod_builder.EXCLUDED_NODES_ANNOTATION, "")
     termination = _termination(body)
+    blocker = None if termination else _blocker(body)
     return Pod(
         name=metadata["name"],
         uid=metadata["uid"],
@@ -61,7 +62,7 @@ def pod_view(body: Body) -> Pod:
         notices=notice_sources.pod_notices(body),
         termination=termination,
         finished=_is_finished(body),
-        blocker=None if termination else _blocker(body),
+        blocker=blocker,
         excluded_nodes=frozenset(filter(None, excluded.split(","))),
         gated=bool(body["spec"].get("schedulingGates")),
         fallback=labels.get(pod_builder.FALLBACK_LABEL, ""),
@@ -70,6 +71,8 @@ def pod_view(body: Body) -> Pod:
         placed=parse_time(body.get("status", {}).get("startTime")),
         started=_started(body),
         deleted=_deleted(metadata),
+        # The scheduler gives every cause the reason Unschedulable, so only its message shows this.
+        waits_for_volume="ReadWriteOncePod" in (blocker or ""),
     )
 
 

@@ -52,7 +52,7 @@ def samples(*jobs, page=None):
 def eventful():
     """In its second attempt, with something to say for every metric."""
     world = World(handoverTimeout="0s").start()
-    world.notify(1, Notice("taint spot", lead_seconds=120))
+    world.notify(1, Notice("taint spot", lead_seconds=120, kind="taint"))
     world.now += 5
     world.interrupt(11)
     world.start(step=20)

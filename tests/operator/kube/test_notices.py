@@ -119,19 +119,22 @@ def test_not_ready(signal):
     ("value", "expected"),
     [
         *(
-            (text, Notice(ANNOTATION))
+            (text, Notice(ANNOTATION, kind="annotation"))
             for text in ["", "now", "notice", "true", "hinted", "5", "0s"]
         ),
-        ("2026-13-45T99:00:00Z", Notice(ANNOTATION)),
-        ("2026-03-09T19:00:00", Notice(ANNOTATION)),
-        ("10m", Notice(ANNOTATION, lead_seconds=600)),
-        ("Notice: 1m30s, for a new fan", Notice(ANNOTATION, lead_seconds=90)),
-        ("2026-03-02T19:01:45Z", Notice(ANNOTATION, deadline=SOON)),
-        (' "2026-03-02 20:01:45+01:00" rack 4', Notice(ANNOTATION, deadline=SOON)),
-        ("HINT bad fan", Notice(f"{ANNOTATION}=hint", hint=True)),
+        ("2026-13-45T99:00:00Z", Notice(ANNOTATION, kind="annotation")),
+        ("2026-03-09T19:00:00", Notice(ANNOTATION, kind="annotation")),
+        ("10m", Notice(ANNOTATION, lead_seconds=600, kind="annotation")),
+        ("Notice: 1m30s, for a new fan", Notice(ANNOTATION, lead_seconds=90, kind="annotation")),
+        ("2026-03-02T19:01:45Z", Notice(ANNOTATION, deadline=SOON, kind="annotation")),
+        (
+            ' "2026-03-02 20:01:45+01:00" rack 4',
+            Notice(ANNOTATION, deadline=SOON, kind="annotation"),
+        ),
+        ("HINT bad fan", Notice(f"{ANNOTATION}=hint", hint=True, kind="annotation")),
         (
             "[agent: notice 2026-03-02T19:01:45Z AWS spot]",
-            Notice("node agent: AWS spot", deadline=SOON),
+            Notice("node agent: AWS spot", deadline=SOON, kind="agent"),
         ),
     ],
 )
@@ -164,7 +167,9 @@ def test_a_stale_heartbeat_does_not_hide_a_fresh_annotation():
             ]
         },
     }
-    assert node_view(body, Rules()).notices == (Notice(ANNOTATION, deadline=SOON),)
+    assert node_view(body, Rules()).notices == (
+        Notice(ANNOTATION, deadline=SOON, kind="annotation"),
+    )
 
 
 def test_configured_rules_add_to_and_replace_the_built_in_ones():
@@ -174,10 +179,10 @@ def test_configured_rules_add_to_and_replace_the_built_in_ones():
     }
     taints = ["x/going", "karpenter.sh/disrupted", "ToBeDeletedByClusterAutoscaler"]
     assert set(view(taints, rules=rules, **aks("", "GpuFault")).notices) == {
-        Notice("taint x/going"),
-        Notice("taint karpenter.sh/disrupted", hint=True),
-        Notice("taint ToBeDeletedByClusterAutoscaler", lead_seconds=600),
-        Notice("condition GpuFault", lead_seconds=45),
+        Notice("taint x/going", kind="taint"),
+        Notice("taint karpenter.sh/disrupted", hint=True, kind="taint"),
+        Notice("taint ToBeDeletedByClusterAutoscaler", lead_seconds=600, kind="taint"),
+        Notice("condition GpuFault", lead_seconds=45, kind="condition"),
     }
 
 

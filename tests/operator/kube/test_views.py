@@ -54,7 +54,7 @@ def test_a_pod_that_is_not_ours_has_no_owner():
 def test_a_deletions_time_is_its_deadline():
     pod = view(deleted=DEADLINE)
     assert pod.deleting
-    assert pod.notices == (Notice("pod deletion", deadline=600),)
+    assert pod.notices == (Notice("pod deletion", deadline=600, kind="eviction"),)
 
 
 @pytest.mark.parametrize(
@@ -69,7 +69,7 @@ def test_a_deletions_time_is_its_deadline():
     ],
 )
 def test_a_disruption_is_a_notice_until_it_clears(kind, reason, lead, urgent):
-    notice = Notice(f"{kind} {reason}", lead_seconds=lead, urgent=urgent)
+    notice = Notice(f"{kind} {reason}", lead_seconds=lead, urgent=urgent, kind="eviction")
     assert view(conditions=target(reason, kind)).notices == (notice,)
     assert view(conditions=target(reason, kind, "False")).notices == ()
 

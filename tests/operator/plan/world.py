@@ -29,7 +29,7 @@ class World:
         self.now, self.connected, self.refusal, self.deleted = 1_800_000_000.0, True, None, False
         self.pods, self.nodes, self.store = {}, {}, {}
         self.created, self.events, self.commands = [], {}, {}
-        self.created_at = None
+        self.created_at, self.refused_by_quota = None, False
         # What trying an edit will find, what it has found, and the trial that is under way.
         self.findings, self.trial, self.trying, self._pod_spec = {}, None, None, None
         self._serials = itertools.count()
@@ -64,7 +64,9 @@ class World:
 
     def plan(self, status=None, records=None):
         job = JobView(KEY, "job", 1, self.spec, status or self.status, self.refusal, self.commands)
-        job = replace(job, created=self.created_at, trial=self.trial)
+        job = replace(
+            job, created=self.created_at, trial=self.trial, refused_by_quota=self.refused_by_quota
+        )
         token = f"token-{next(self._serials)}"
         pods = list(self.pods.values())
         return plan(job, pods, self.nodes, records or self.records, self.now, token)
