@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from laststep_operator.api.job import TrainingJob
 
 app = typer.Typer(
-    help="Distributed training on machines that get taken away.",
+    help="Run and manage distributed training jobs that survive preemption.",
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
@@ -31,7 +31,7 @@ class Format(StrEnum):
 
 
 Manifest = Annotated[
-    Path, typer.Argument(metavar="FILE", help="A manifest, or - for standard input.")
+    Path, typer.Argument(metavar="FILE", help="The manifest to read, or - for standard input.")
 ]
 Output = Annotated[Format, typer.Option("--output", "-o", help="The format of standard output.")]
 
@@ -69,7 +69,9 @@ def _print_version(asked: bool) -> None:
 def _common(
     version: Annotated[
         bool,
-        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Show the version and exit."
+        ),
     ] = False,
     namespace: cluster.Namespace = None,
     context: cluster.Context = None,
@@ -84,28 +86,37 @@ def run(
     directory: Annotated[
         str | None,
         typer.Option(
-            "--dir", metavar="DIR", help="Stands for checkpoint.path. [default: .laststep/NAME]"
+            "--dir",
+            metavar="DIR",
+            help="The folder or bucket URL to use in place of checkpoint.path. [default: "
+            ".laststep/NAME]",
         ),
     ] = None,
     preempt_at: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="STEP[:WORKER]", help="Give a worker a 30 s notice at STEP, and take it away."
+            metavar="STEP[:WORKER]",
+            help="Simulate a preemption: give a worker a 30 s notice at STEP, and then kill it.",
         ),
     ] = None,
     kill_at: Annotated[
         list[str] | None,
-        typer.Option(metavar="STEP[:WORKER]", help="Take a worker away at STEP, with no notice."),
+        typer.Option(
+            metavar="STEP[:WORKER]",
+            help="Simulate a lost node: kill a worker at STEP, with no notice.",
+        ),
     ] = None,
     report: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="Write an HTML page of the run when it ends."),
+        typer.Option(
+            metavar="FILE", help="Write an HTML report of the run to FILE when the run ends."
+        ),
     ] = None,
     output: Output = Format.text,
 ) -> None:
-    """Run a TrainingJob as local processes.
+    """Run a TrainingJob on this machine, as local processes.
 
-    Ctrl-C saves and exits, and the same command resumes.
+    Ctrl-C saves a checkpoint and exits. Run the same command again to resume.
     """
     from laststep_cli.run import run_job
 
@@ -123,7 +134,8 @@ def drill(
 ) -> None:
     """Check that a job resumes exactly.
 
-    Runs it calm and preempted, and names the first difference and its likely cause.
+    The command runs the job on this machine with and without preemptions, and reports the first
+    difference between the runs and its likely cause.
     """
     from laststep_cli.drill import command
 
@@ -134,7 +146,10 @@ def drill(
 
 @app.command()
 def validate(file: Manifest) -> None:
-    """Check a manifest as the API server and the operator would, without a cluster."""
+    """Validate a manifest, without a cluster.
+
+    The checks are those that the API server and the operator make.
+    """
     from laststep_cli.manifests import read_jobs
 
     with _refusals():
@@ -144,20 +159,36 @@ def validate(file: Manifest) -> None:
 
 @app.command()
 def init(
-    script: Annotated[Path, typer.Argument(metavar="SCRIPT", help="A .py or a .sh file.")],
+    script: Annotated[
+        Path, typer.Argument(metavar="SCRIPT", help="The training script, a .py or .sh file.")
+    ],
     arguments: Annotated[
-        list[str] | None, typer.Argument(metavar="[-- ARGUMENT...]", help="The script's own.")
+        list[str] | None,
+        typer.Argument(metavar="[-- ARGUMENT...]", help="The arguments to pass to the script."),
     ] = None,
-    name: Annotated[str | None, typer.Option(help="The job's. [default: FOLDER-SCRIPT]")] = None,
-    image: Annotated[str | None, typer.Option(help="The trainer's. [default: NAME]")] = None,
-    workers: Annotated[int, typer.Option(min=1, help="The number of pods.")] = 1,
-    gpus: Annotated[int, typer.Option(min=0, help="NVIDIA GPUs, and so ranks, in each pod.")] = 0,
+    name: Annotated[
+        str | None, typer.Option(help="The name of the job. [default: FOLDER-SCRIPT]")
+    ] = None,
+    image: Annotated[
+        str | None, typer.Option(help="The trainer's container image. [default: NAME]")
+    ] = None,
+    workers: Annotated[int, typer.Option(min=1, help="The number of worker pods.")] = 1,
+    gpus: Annotated[
+        int,
+        typer.Option(min=0, help="The number of NVIDIA GPUs in each pod. Each GPU gets one rank."),
+    ] = 0,
     checkpoint_path: Annotated[
-        str, typer.Option(metavar="PATH", help="A folder on the claim, or a bucket's URL.")
+        str,
+        typer.Option(
+            metavar="PATH",
+            help="Where to keep checkpoints: a folder on the volume, or a bucket's URL.",
+        ),
     ] = "/checkpoints/$(JOB_NAME)",
-    claim: Annotated[str, typer.Option(help="The claim that holds that folder.")] = "checkpoints",
+    claim: Annotated[
+        str, typer.Option(help="The PersistentVolumeClaim that holds the checkpoint folder.")
+    ] = "checkpoints",
 ) -> None:
-    """Print a manifest for a script."""
+    """Print a TrainingJob manifest for a script."""
     from laststep_cli.authoring import starter
 
     with _refusals():
@@ -169,15 +200,20 @@ def init(
 def convert(
     file: Manifest,
     entrypoint: Annotated[
-        str, typer.Option(metavar="COMMAND", help="The image's, for a trainer with no command.")
+        str,
+        typer.Option(
+            metavar="COMMAND",
+            help="The image's entrypoint, which is needed if the trainer has no command.",
+        ),
     ] = "",
     checkpoint_path: Annotated[
-        str | None, typer.Option(metavar="PATH", help="Becomes checkpoint.path.")
+        str | None, typer.Option(metavar="PATH", help="The checkpoint.path of the new TrainingJob.")
     ] = None,
 ) -> None:
-    """Print a PyTorchJob or an indexed Job as a TrainingJob.
+    """Convert a PyTorchJob or indexed Job to a TrainingJob.
 
-    What could not be carried over is listed on standard error, and in comments.
+    The new manifest goes to standard output. Fields that could not be converted are listed on
+    standard error, and in comments.
     """
     from laststep_cli.authoring import convert as converting
 
@@ -195,7 +231,12 @@ def schema() -> None:
 
 @app.command()
 def checkpoints(
-    path: Annotated[str, typer.Argument(metavar="PATH", help="A job's checkpoint.path.")],
+    path: Annotated[
+        str,
+        typer.Argument(
+            metavar="PATH", help="The job's checkpoint.path: a folder or a bucket's URL."
+        ),
+    ],
     verify: Annotated[
         bool, typer.Option("--verify", help="Read every file, and fail if one is damaged.")
     ] = False,
@@ -212,12 +253,18 @@ def checkpoints(
 @app.command()
 def export(
     path: Annotated[
-        str, typer.Argument(metavar="PATH", help="A checkpoint, or checkpoint.path for the newest.")
+        str,
+        typer.Argument(
+            metavar="PATH",
+            help="A checkpoint's folder, or the job's checkpoint.path to take the newest.",
+        ),
     ],
     file: Annotated[Path, typer.Argument(metavar="FILE", help="The .safetensors file to write.")],
-    item: Annotated[str, typer.Option(help="The model's name in laststep.torch.State.")] = "model",
+    item: Annotated[
+        str, typer.Option(help="The name under which laststep.torch.State holds the model.")
+    ] = "model",
 ) -> None:
-    """Write a checkpoint's model as one plain safetensors file."""
+    """Export a checkpoint's model as one safetensors file."""
     from laststep_cli import export as exporting
 
     with _refusals():

@@ -41,7 +41,10 @@ def _job_name(text: str) -> str:
 Job = Annotated[
     str,
     typer.Argument(
-        metavar="JOB", help="Its name.", callback=_job_name, autocompletion=completion.jobs
+        metavar="JOB",
+        help="The name of the TrainingJob.",
+        callback=_job_name,
+        autocompletion=completion.jobs,
     ),
 ]
 Namespace = Annotated[
@@ -50,7 +53,7 @@ Namespace = Annotated[
         "--namespace",
         "-n",
         metavar="NAME",
-        help="The namespace, if not the context's.",
+        help="The namespace to use. The default is that of the kubeconfig context.",
         autocompletion=completion.namespaces,
     ),
 ]
@@ -59,20 +62,28 @@ Context = Annotated[
     typer.Option(
         "--context",
         metavar="NAME",
-        help="The kubeconfig's context, if not the current one.",
+        help="The kubeconfig context to use. The default is the current context.",
         autocompletion=completion.contexts,
     ),
 ]
 Kubeconfig = Annotated[
     str | None,
-    typer.Option("--kubeconfig", metavar="FILE", help="Instead of $KUBECONFIG, or ~/.kube/config."),
+    typer.Option(
+        "--kubeconfig",
+        metavar="FILE",
+        help="The kubeconfig file to use in place of $KUBECONFIG or ~/.kube/config.",
+    ),
 ]
 _OUTPUT = typer.Option("--output", "-o", help="The format of standard output.")
-Wait = Annotated[bool, typer.Option("--wait/--no-wait", help="Wait until it is done.")]
-Timeout = Annotated[str, typer.Option(metavar="DURATION", help="How long to wait.")]
+Wait = Annotated[
+    bool, typer.Option("--wait/--no-wait", help="Wait until the job has carried out the command.")
+]
+Timeout = Annotated[
+    str, typer.Option(metavar="DURATION", help="How long to wait for the job, such as 90s or 10m.")
+]
 Force = Annotated[
     bool,
-    typer.Option("--force", help="Do not save. The steps since the last checkpoint are lost."),
+    typer.Option("--force", help="Skip the save. The steps since the last checkpoint are lost."),
 ]
 TIMEOUT = "10m"
 
@@ -81,11 +92,16 @@ TIMEOUT = "10m"
 def list_(
     invocation: typer.Context,
     everywhere: Annotated[
-        bool, typer.Option("--all-namespaces", "-A", help="In every namespace.")
+        bool, typer.Option("--all-namespaces", "-A", help="List the jobs of all namespaces.")
     ] = False,
     selector: Annotated[
         str | None,
-        typer.Option("--selector", "-l", metavar="QUERY", help="Only jobs with these labels."),
+        typer.Option(
+            "--selector",
+            "-l",
+            metavar="QUERY",
+            help="List only the jobs that match this label selector.",
+        ),
     ] = None,
     columns: Annotated[
         str | None,
@@ -93,7 +109,8 @@ def list_(
             "--columns",
             "-c",
             metavar="A,B",
-            help="Such as name,metric:loss,label:lr. A leading + adds to the usual ones.",
+            help="The columns to show, such as name,metric:loss,label:lr. A leading + adds "
+            "them to the default columns.",
             autocompletion=completion.columns,
         ),
     ] = None,
@@ -101,12 +118,16 @@ def list_(
         str,
         typer.Option(
             metavar="COLUMN",
-            help="Any column, shown or not. A leading - reverses the order.",
+            help="The column to sort by, which need not be shown. A leading - reverses the order.",
             autocompletion=completion.columns,
         ),
     ] = "namespace",
-    watch: Annotated[bool, typer.Option("--watch", "-w", help="Keep it up to date.")] = False,
-    no_headers: Annotated[bool, typer.Option("--no-headers", help="Print only rows.")] = False,
+    watch: Annotated[
+        bool, typer.Option("--watch", "-w", help="Keep the list up to date as jobs change.")
+    ] = False,
+    no_headers: Annotated[
+        bool, typer.Option("--no-headers", help="Leave out the row of column titles.")
+    ] = False,
     output: Annotated[ListFormat, _OUTPUT] = ListFormat.text,
     namespace: Namespace = None,
     context: Context = None,
@@ -131,7 +152,7 @@ def describe(
     context: Context = None,
     kubeconfig: Kubeconfig = None,
 ) -> None:
-    """Say what failed first, what is saved, and what comes next."""
+    """Show a job's state, first failure and next step."""
     from laststep_cli.cluster.description import print_description
 
     with refusals():
@@ -143,23 +164,34 @@ def logs(
     invocation: typer.Context,
     job: Job,
     follow: Annotated[
-        bool, typer.Option("--follow", "-f", help="Go on through restarts, until the job ends.")
+        bool,
+        typer.Option(
+            "--follow", "-f", help="Keep printing new lines, across restarts, until the job ends."
+        ),
     ] = False,
     worker: Annotated[
-        list[int] | None, typer.Option(min=0, metavar="N", help="Only this worker. Repeatable.")
+        list[int] | None,
+        typer.Option(
+            min=0, metavar="N", help="Print only this worker's lines. The flag may be repeated."
+        ),
     ] = None,
     attempt: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="Only this attempt.")
+        int | None, typer.Option(min=1, metavar="N", help="Print only this attempt's lines.")
     ] = None,
     tail: Annotated[
-        int | None, typer.Option(min=0, metavar="N", help="Only each pod's last N lines.")
+        int | None,
+        typer.Option(min=0, metavar="N", help="Print only the last N lines of each pod."),
     ] = None,
     since: Annotated[
-        str | None, typer.Option(metavar="DURATION", help="Only lines newer than this.")
+        str | None,
+        typer.Option(metavar="DURATION", help="Print only lines newer than this, such as 10m."),
     ] = None,
-    timestamps: Annotated[bool, typer.Option("--timestamps", help="Show the times.")] = False,
+    timestamps: Annotated[
+        bool, typer.Option("--timestamps", help="Start each line with its time.")
+    ] = False,
     sidecar: Annotated[
-        bool, typer.Option("--sidecar", help="The sidecars' lines, not the ranks'.")
+        bool,
+        typer.Option("--sidecar", help="Print the sidecars' logs in place of the ranks' output."),
     ] = False,
     namespace: Namespace = None,
     context: Context = None,
@@ -224,10 +256,10 @@ def _add_forcible_order(verb: str, help: str) -> None:
         _give(invocation, job, getattr(orders, verb), wait, timeout, force)
 
 
-_add_plain_order("save", "Commit a checkpoint now, and train on.")
-_add_forcible_order("suspend", "Save, and give up the pods.")
-_add_plain_order("resume", "Let a suspended job go on.")
-_add_forcible_order("restart", "Save, and start the ranks anew in the same pods.")
+_add_plain_order("save", "Save a checkpoint now, and keep training.")
+_add_forcible_order("suspend", "Save a checkpoint, and delete the pods until resumed.")
+_add_plain_order("resume", "Resume a suspended job from its last checkpoint.")
+_add_forcible_order("restart", "Save, and restart the ranks in the same pods.")
 _add_plain_order("retry", "Run a failed job again, from its last checkpoint.")
 
 
@@ -236,7 +268,7 @@ def stop(
     invocation: typer.Context,
     job: Job,
     reason: Annotated[
-        str, typer.Option(metavar="TEXT", help="For status.stopReason.")
+        str, typer.Option(metavar="TEXT", help="The reason to record in status.stopReason.")
     ] = "stopped by hand",
     force: Force = False,
     wait: Wait = True,
@@ -245,7 +277,7 @@ def stop(
     context: Context = None,
     kubeconfig: Kubeconfig = None,
 ) -> None:
-    """Save, and end the loop for good, as job.stop() does."""
+    """Save, and end training for good, as job.stop() does."""
     from laststep_cli.cluster import orders
 
     _give(invocation, job, lambda target: orders.stop(target, reason), wait, timeout, force)
@@ -255,14 +287,19 @@ def stop(
 def rollback(
     invocation: typer.Context,
     job: Job,
-    step: Annotated[int, typer.Argument(metavar="STEP", min=0, help="A checkpoint's step.")],
+    step: Annotated[
+        int, typer.Argument(metavar="STEP", min=0, help="The step of the checkpoint to go back to.")
+    ],
     wait: Wait = True,
     timeout: Timeout = TIMEOUT,
     namespace: Namespace = None,
     context: Context = None,
     kubeconfig: Kubeconfig = None,
 ) -> None:
-    """Go back to an earlier checkpoint. The later ones are kept aside."""
+    """Go back to an earlier checkpoint.
+
+    Later checkpoints are set aside, not deleted.
+    """
     from laststep_cli.cluster import orders
 
     _give(invocation, job, lambda target: orders.rollback(target, step), wait, timeout)
@@ -272,10 +309,15 @@ def rollback(
 def preempt(
     invocation: typer.Context,
     job: Job,
-    worker: Annotated[int, typer.Option(min=0, metavar="N", help="The worker to take.")] = 0,
+    worker: Annotated[
+        int, typer.Option(min=0, metavar="N", help="The number of the worker to preempt.")
+    ] = 0,
     notice: Annotated[
         str | None,
-        typer.Option(metavar="DURATION", help="The time it gets, if not what its cloud gives."),
+        typer.Option(
+            metavar="DURATION",
+            help="The length of the notice. The default is what the worker's cloud gives.",
+        ),
     ] = None,
     wait: Wait = True,
     timeout: Timeout = TIMEOUT,
@@ -283,7 +325,7 @@ def preempt(
     context: Context = None,
     kubeconfig: Kubeconfig = None,
 ) -> None:
-    """Take one worker of this job away, as a fire drill."""
+    """Preempt one worker, to test that the job survives it."""
     from laststep_cli.cluster import control
 
     with refusals():
@@ -296,13 +338,14 @@ def report(
     invocation: typer.Context,
     job: Job,
     file: Annotated[
-        Path | None, typer.Argument(metavar="[FILE]", help="The page to write, if not JOB.html.")
+        Path | None,
+        typer.Argument(metavar="[FILE]", help="The HTML file to write. The default is JOB.html."),
     ] = None,
     namespace: Namespace = None,
     context: Context = None,
     kubeconfig: Kubeconfig = None,
 ) -> None:
-    """Write a page with the timeline, the loss and the goodput."""
+    """Write an HTML report of a job's timeline and goodput."""
     from laststep_cli.cluster.control import status_of
     from laststep_cli.report.page import write_page
 
@@ -321,7 +364,7 @@ def doctor(
     context: Context = None,
     kubeconfig: Kubeconfig = None,
 ) -> None:
-    """Check the install, the store and the sources of notices."""
+    """Check the installation, etcd and the notice sources."""
     from laststep_cli.cluster.doctor import examine
 
     with refusals():

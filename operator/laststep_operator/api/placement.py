@@ -30,14 +30,17 @@ Value = Annotated[str, Field(max_length=63, pattern=f"^({_WORD})?$")]
 
 
 class Gang(Strict):
-    """Have the workers admitted together, by a queue or a gang scheduler that is installed."""
+    """Has the workers admitted all together, by a queue or a gang scheduler in the cluster."""
 
-    kind: GangKind = Field(description="Which one. Coscheduling is that of scheduler-plugins.")
+    kind: GangKind = Field(
+        description="The queueing system or gang scheduler to use. Coscheduling is the plugin of "
+        "that name in scheduler-plugins."
+    )
     queue: str | None = Field(
         None,
         max_length=63,
         pattern=f"^{_SUBDOMAIN}$",
-        description="Kueue's LocalQueue, or Volcano's Queue.",
+        description="The name of the Kueue LocalQueue or the Volcano Queue to join.",
     )
 
     @model_validator(mode="after")
@@ -51,14 +54,14 @@ class Gang(Strict):
 
 # Spelt out, unlike the template's: a mistake must show now, and not when the nodes have run out.
 class Requirement(Strict):
-    """What a node's label must be."""
+    """Selects nodes by the value of one label."""
 
-    key: Key = Field(min_length=1, description="The label's key.")
+    key: Key = Field(min_length=1, description="The key of the node label.")
     operator: Literal["In", "NotIn", "Exists", "DoesNotExist", "Gt", "Lt"] = Field(
-        description="How it relates to `values`."
+        description="How the label's value must relate to `values`."
     )
     values: list[Annotated[str, Field(max_length=253)]] | None = Field(
-        None, description="What to compare it with."
+        None, description="The values with which the label's value is compared."
     )
 
     @model_validator(mode="after")
@@ -71,47 +74,54 @@ class Requirement(Strict):
 
 
 class Term(Strict):
-    """A node must meet all of these."""
+    """Selects the nodes that meet all of a list of requirements."""
 
     match_expressions: list[Requirement] = Field(
-        min_length=1, max_length=64, description="By its labels."
+        min_length=1,
+        max_length=64,
+        description="The requirements on a node's labels, all of which must hold.",
     )
 
 
 class Terms(Strict):
-    """The nodes that may be used."""
+    """Limits the nodes on which a fallback pod may run."""
 
     node_selector_terms: list[Term] = Field(
-        min_length=1, max_length=64, description="A node must match one of these."
+        min_length=1, max_length=64, description="A node must match at least one of these terms."
     )
 
 
 class Preference(Strict):
-    """Nodes that are better than others."""
+    """Makes the scheduler prefer the nodes that match a term."""
 
-    weight: int = Field(ge=1, le=100, description="How much better.")
+    weight: int = Field(ge=1, le=100, description="How strongly the matching nodes are preferred.")
     preference: Term
 
 
 class NodeAffinity(Strict):
-    """As a pod's. It stands in for the template's; `{}` lifts that."""
+    """Replaces the template's node affinity in fallback pods. An empty `{}` removes it."""
 
     required_during_scheduling_ignored_during_execution: Terms | None = None
     preferred_during_scheduling_ignored_during_execution: list[Preference] | None = Field(
-        None, max_length=64, description="Which of the nodes to prefer."
+        None, max_length=64, description="The nodes that the scheduler prefers for a fallback pod."
     )
 
 
 class Toleration(Strict):
-    """As a pod's."""
+    """Lets a fallback pod run on nodes with a matching taint, as a pod's toleration does."""
 
-    key: Key | None = Field(None, description="The taint's key.")
-    operator: Literal["Equal", "Exists"] | None = Field(None, description="Default: Equal.")
-    value: Value | None = Field(None, description="The taint's value.")
-    effect: Literal["NoSchedule", "PreferNoSchedule", "NoExecute"] | None = Field(
-        None, description="The taint's effect. Default: any."
+    key: Key | None = Field(None, description="The key of the taint to tolerate.")
+    operator: Literal["Equal", "Exists"] | None = Field(
+        None,
+        description="Equal, the default, compares the taint's value. Exists matches any value.",
     )
-    toleration_seconds: int | None = Field(None, description="For how long, with NoExecute.")
+    value: Value | None = Field(None, description="The value of the taint to tolerate.")
+    effect: Literal["NoSchedule", "PreferNoSchedule", "NoExecute"] | None = Field(
+        None, description="The effect of the taint to tolerate. By default, every effect matches."
+    )
+    toleration_seconds: int | None = Field(
+        None, description="How many seconds the pod may stay on a node with a NoExecute taint."
+    )
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -121,15 +131,23 @@ class Toleration(Strict):
 
 
 class Fallback(Strict):
-    """Other nodes, such as on-demand ones, for workers that find none of the template's."""
+    """Names other nodes, such as on-demand ones, for workers that cannot be scheduled."""
 
-    after: Duration = Field("5m", description="How long to wait for the template's nodes alone.")
+    after: Duration = Field(
+        "5m",
+        description="How long a pod waits for the template's nodes before the fallback is used.",
+    )
     node_selector: dict[str, Value] | None = Field(
-        None, max_length=64, description="Stands in for the template's; `{}` lifts that."
+        None,
+        max_length=64,
+        description="Replaces the template's node selector in fallback pods. An empty `{}` "
+        "removes it.",
     )
     node_affinity: NodeAffinity | None = None
     tolerations: list[Toleration] = Field(
-        [], max_length=64, description="In addition to the template's."
+        [],
+        max_length=64,
+        description="The tolerations that fallback pods get in addition to the template's.",
     )
 
     @model_validator(mode="after")

@@ -47,52 +47,69 @@ Module = Annotated[
 
 
 class Best(Strict):
-    """Keeps the best checkpoint, in addition to `keep`."""
+    """Keeps the checkpoint with the best value of a metric, in addition to the newest ones."""
 
     metric: str = Field(
         min_length=1,
         max_length=128,
-        description="A key of the metrics given to `job.save`, which takes up to 63 characters.",
+        description="The key of the metric that the script passes to `job.save`, which accepts "
+        "keys of up to 63 characters.",
     )
-    mode: Literal["min", "max"] = Field("min", description="Whether less or more is better.")
+    mode: Literal["min", "max"] = Field(
+        "min", description="Whether the lowest (`min`) or the highest (`max`) value is the best."
+    )
 
 
 class Rollback(Strict):
-    """Go back to an earlier checkpoint, once. The later ones are set aside, and not deleted."""
+    """Makes the job go back to an earlier checkpoint, once.
 
-    step: int = Field(ge=0, le=2**53, description="The checkpoint's step.")
-    id: str = Field("", max_length=63, description="Change it to go back to the same step again.")
+    Later checkpoints are set aside, not deleted.
+    """
+
+    step: int = Field(ge=0, le=2**53, description="The step of the checkpoint to go back to.")
+    id: str = Field(
+        "", max_length=63, description="Any text. Change it to go back to the same step again."
+    )
 
 
 class CheckpointSpec(Strict):
-    """Where and how often to save. Without it, a job restarts from the beginning."""
+    """Says where and how often the job saves. A job without it restarts from the beginning."""
 
     path: str = Field(
         max_length=MAX_PATH_LENGTH,
-        description="A directory on a lasting volume that the trainer mounts, or an s3://, gs:// "
-        "or az:// URL. May hold $(JOB_NAME). Cannot be changed.",
+        description="Where checkpoints are kept: a directory on a persistent volume that the "
+        "trainer mounts, or an s3://, gs:// or az:// URL. It may contain $(JOB_NAME), "
+        "and it cannot be changed.",
     )
     every: str = Field(
         "auto",
         max_length=values.MAX_DURATION_LENGTH,
-        description="The time between saves: auto, never, or a duration such as 10m.",
+        description="The time between periodic saves: `auto`, `never`, or a duration such as 10m.",
     )
     every_steps: int | None = Field(
-        None, ge=1, le=_INT32, description="Also save at every multiple of this many steps."
+        None,
+        ge=1,
+        le=_INT32,
+        description="The job also saves at every multiple of this many steps.",
     )
     keep: int = Field(3, ge=1, le=1000, description="How many of the newest checkpoints to keep.")
     best: Best | None = None
     pinned_steps: list[Annotated[int, Field(ge=0, le=2**53)]] = Field(
-        [], max_length=1000, description="Checkpoints of these steps are never deleted."
+        [], max_length=1000, description="The steps whose checkpoints are never deleted."
     )
     rollback: Rollback | None = None
     init_from: str | None = Field(
         None,
         max_length=MAX_PATH_LENGTH,
-        description="Another run's checkpoint, or its path for the newest one. The job starts "
-        "from it while `path` has none, and only ever reads it.",
+        description="A checkpoint of another run, or that run's checkpoint path to take its "
+        "newest. The job starts from it while `path` holds no checkpoint, and never "
+        "writes to it.",
     )
-    adopt: bool = Field(False, description="Take `path` over from a job of another name.")
+    adopt: bool = Field(
+        False,
+        description="Whether the job may take over a `path` that belongs to a job with another "
+        "name.",
+    )
 
     @field_validator("path", "init_from")
     @classmethod
@@ -125,13 +142,20 @@ class CheckpointSpec(Strict):
 
 
 class Timeouts(Strict):
-    """How long a rank may take before it counts as hung. By default, learned from the job."""
+    """Limits how long a rank may take before it counts as hung.
 
-    startup: Duration | None = Field(None, description="From a rank's start to its first step.")
-    step: Duration | None = Field(None, description="One step.")
-    save: Duration | None = Field(None, description="One save.")
+    Limits that are not set are learned from how long the job has taken so far.
+    """
+
+    startup: Duration | None = Field(
+        None, description="The longest time from the start of a rank to its first step."
+    )
+    step: Duration | None = Field(None, description="The longest time that one step may take.")
+    save: Duration | None = Field(None, description="The longest time that one save may take.")
     sections: dict[str, Duration] = Field(
-        {}, max_length=MAX_SECTIONS, description="Each `job.section`, by its name."
+        {},
+        max_length=MAX_SECTIONS,
+        description="The longest time that each `job.section` may take, by the section's name.",
     )
 
     def by_activity(self) -> dict[str, float]:
@@ -141,11 +165,15 @@ class Timeouts(Strict):
 
 
 class ExitCodes(Strict):
-    """Exit codes of a rank that are not ordinary failures."""
+    """Lists the exit codes of a rank that are not treated as ordinary failures."""
 
-    fatal: list[ExitCode] = Field([], max_length=255, description="These fail the job at once.")
+    fatal: list[ExitCode] = Field(
+        [], max_length=255, description="The exit codes that fail the job at once, with no restart."
+    )
     free: list[ExitCode] = Field(
-        [], max_length=255, description="These restart the job, and count as no failure."
+        [],
+        max_length=255,
+        description="The exit codes that restart the job without counting toward `maxFailures`.",
     )
 
     @model_validator(mode="after")
@@ -156,85 +184,108 @@ class ExitCodes(Strict):
 
 
 class SidecarResources(Strict):
-    """The sidecar's resources. A request or a limit that is given alone stands for both."""
+    """Sets the sidecar's resources. A request or a limit that is given alone is used for both."""
 
-    requests: dict[str, Quantity] = Field({}, description="The least that it gets.")
-    limits: dict[str, Quantity] = Field({}, description="The most that it may use.")
+    requests: dict[str, Quantity] = Field(
+        {}, description="The resources that are reserved for the sidecar."
+    )
+    limits: dict[str, Quantity] = Field(
+        {}, description="The most resources that the sidecar may use."
+    )
 
 
 class Sidecar(Strict):
-    """The container that laststep adds to each worker pod."""
+    """Configures the sidecar container that laststep adds to each worker pod."""
 
     resources: SidecarResources | None = None
 
 
 class TrainingJobSpec(Strict):
-    """What to run, and how to keep its progress."""
+    """Describes what the job runs, and how it keeps its progress."""
 
-    workers: int = Field(1, ge=1, le=MAX_WORKERS, description="The number of pods.")
+    workers: int = Field(1, ge=1, le=MAX_WORKERS, description="The number of worker pods.")
     min_workers: WorkerCount | None = Field(
-        None, description="While pods cannot be had, go on with fewer, down to this many."
+        None,
+        description="Makes the job elastic: while some pods are unavailable, it trains on with "
+        "fewer workers, down to this many.",
     )
     allowed_workers: list[WorkerCount] = Field(
-        [], max_length=MAX_WORKERS, description="The only sizes that the job may have."
+        [],
+        max_length=MAX_WORKERS,
+        description="The only numbers of workers with which the job may run.",
     )
     resize_delay: Wait = Field(
         "30s",
-        description="With `minWorkers`: how long a pod must be missing before the job shrinks, "
-        "and back before it grows.",
+        description="How long a pod of an elastic job must be missing before the job shrinks, and "
+        "how long it must be back before the job grows.",
     )
     handover_timeout: Wait = Field(
         "5m",
-        description="After a notice, train on for at most this long while the replacement "
-        "starts. With 0s, stop at once.",
+        description="After a preemption notice, the job trains on for at most this long while the "
+        "replacement pod starts. With 0s, it saves and stops at once.",
     )
     gang: placement.Gang | None = None
     placement_timeout: Duration = Field(
         "15m",
-        description="How long pods may hold nodes while the job lacks the others that it needs. "
-        "Then it lets go of them, and tries again later.",
+        description="How long some pods may hold nodes while the job waits for the rest. After "
+        "that, the job deletes those pods and tries again later.",
     )
     fallback: placement.Fallback | None = None
     ranks_per_worker: int | None = Field(
         None,
         ge=1,
         le=MAX_RANKS_PER_WORKER,
-        description="Ranks in each pod. Default: the trainer's GPU limit, else 1.",
+        description="The number of ranks (training processes) in each pod. The default is the "
+        "trainer's GPU limit, or 1 without GPUs.",
     )
     launch: Literal["PerRank", "PerWorker"] | None = Field(
         None,
-        description="PerRank runs the command once for each rank, PerWorker once in each pod. "
-        "Default: PerWorker for torchrun, accelerate and deepspeed, else PerRank.",
+        description="PerRank runs the command once for each rank, and PerWorker runs it once in "
+        "each pod. The default is PerWorker for torchrun, accelerate and deepspeed, "
+        "and otherwise PerRank.",
     )
     max_failures: int = Field(
         3,
         ge=0,
         le=_INT32,
-        description="Failures tolerated since the last commit that advanced the step.",
+        description="How many failed attempts the job tolerates. The count starts again whenever "
+        "a checkpoint of a later step is committed.",
     )
-    suspend: bool = Field(False, description="Save, then free the pods until this is false again.")
+    suspend: bool = Field(
+        False,
+        description="If true, the job saves and deletes its pods. It resumes when this is false "
+        "again.",
+    )
     active_deadline_seconds: int | None = Field(
-        None, ge=1, le=_INT32, description="Fail the job this long after its start or resumption."
+        None,
+        ge=1,
+        le=_INT32,
+        description="The job fails this many seconds after it was started, or last resumed from "
+        "suspension.",
     )
     ttl_seconds_after_finished: int | None = Field(
         None,
         ge=0,
         le=_INT32,
-        description="Delete the job this long after it ends. Its checkpoints stay.",
+        description="The job is deleted this many seconds after it ends. Its checkpoints are kept.",
     )
     python: str = Field(
         "python3",
         min_length=1,
         max_length=MAX_PATH_LENGTH,
-        description="The Python, 3.10 or later, that runs the launcher in the trainer's image.",
+        description="The Python interpreter in the trainer's image that runs laststep's launcher. "
+        "It must be version 3.10 or later.",
     )
     notice_signal: Literal["SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2"] = Field(
-        "SIGTERM", description="What a notice sends to ranks that never call `laststep.join`."
+        "SIGTERM",
+        description="The signal that a preemption notice sends to ranks that never call "
+        "`laststep.join`.",
     )
     preload: list[Module] = Field(
         [],
         max_length=64,
-        description="Modules to import once in each pod, ahead of time. Ranks start from there.",
+        description="The modules that each pod imports once, ahead of time. Ranks are forked with "
+        "them already imported, and so restart faster.",
     )
     exit_codes: ExitCodes = ExitCodes()
     timeouts: Timeouts = Timeouts()

@@ -31,173 +31,266 @@ MAX_HISTORY = 10
 
 
 class Condition(Model):
-    """One aspect of the job's state."""
+    """Describes one aspect of the job's state, as a standard Kubernetes condition."""
 
     type: str = Field(description="What the condition is about.")
-    status: Literal["True", "False", "Unknown"] = Field(description="Whether it holds.")
-    reason: str = Field(description="Why, in one word.")
-    message: str = Field("", description="Why, for people.")
+    status: Literal["True", "False", "Unknown"] = Field(description="Whether the condition holds.")
+    reason: str = Field(description="Why the condition has this status, as one CamelCase word.")
+    message: str = Field("", description="Why the condition has this status, in words for people.")
     last_transition_time: datetime = Field(description="When `status` last changed.")
 
 
 class CheckpointStatus(Model):
-    """A committed checkpoint."""
+    """Describes a committed checkpoint, from which the job can resume."""
 
-    uuid: str = Field(description="Its identity.")
-    step: int = Field(description="The count of completed steps that it holds.")
-    reason: Reason = Field(description="Why it was saved.")
-    timestamp: datetime = Field(description="When it was committed.")
-    directory: str = Field(description="Where it is.")
-    metrics: dict[str, float] = Field({}, description="What the script gave `job.save`.")
-    not_finite: str | None = Field(None, description="A part of it that holds NaN or infinity.")
+    uuid: str = Field(description="The unique id of the checkpoint.")
+    step: int = Field(description="How many steps were complete when the checkpoint was saved.")
+    reason: Reason = Field(description="Why the checkpoint was saved.")
+    timestamp: datetime = Field(description="When the checkpoint was committed.")
+    directory: str = Field(description="The path or URL of the checkpoint's directory.")
+    metrics: dict[str, float] = Field(
+        {}, description="The metrics that the script passed to `job.save`."
+    )
+    not_finite: str | None = Field(
+        None,
+        description="The name of a part of the checkpoint that holds NaN or infinity, if any does.",
+    )
 
 
 class AttemptEnd(Model):
-    """How one attempt ended, by its first cause."""
+    """Records how one attempt ended. An attempt is one run of all ranks."""
 
     attempt: int = Field(description="The attempt's number.")
-    cause: Cause = Field(description="The first cause.")
-    message: str = Field(description="What happened, for people.")
-    time: datetime = Field(description="When it ended.")
-    step: int = Field(0, description="The last step that it was seen to complete.")
-    steps_lost: int = Field(0, description="Completed steps that no checkpoint holds.")
-    steps_recovered: int = Field(
-        0, description="Steps that the next attempt found in a save that was not committed."
+    cause: Cause = Field(description="The first of the causes that ended the attempt.")
+    message: str = Field(description="What happened, in words for people.")
+    time: datetime = Field(description="When the attempt ended.")
+    step: int = Field(0, description="The last step that the attempt was seen to complete.")
+    steps_lost: int = Field(
+        0, description="How many completed steps are in no checkpoint, and must be repeated."
     )
-    training_seconds: float = Field(0.0, description="For how long its ranks trained.")
-    worker: int | None = Field(None, description="The worker that the cause lay with.")
-    rank: int | None = Field(None, description="The rank that the cause lay with.")
-    node: str | None = Field(None, description="That worker's node.")
-    exit_code: int | None = Field(None, description="The rank's exit code.")
-    signal: str | None = Field(None, description="The signal that killed it, or OOMKilled.")
-    log: str | None = Field(None, description="Its last lines; for a hang, the ranks' stacks.")
+    steps_recovered: int = Field(
+        0,
+        description="How many steps the next attempt recovered from a save that was written but "
+        "not committed.",
+    )
+    training_seconds: float = Field(
+        0.0, description="How many seconds the attempt's ranks trained."
+    )
+    worker: int | None = Field(None, description="The number of the worker that caused the end.")
+    rank: int | None = Field(None, description="The rank that caused the end.")
+    node: str | None = Field(None, description="The node of the worker that caused the end.")
+    exit_code: int | None = Field(
+        None, description="The exit code of the rank that caused the end."
+    )
+    signal: str | None = Field(None, description="The signal that killed the rank, or OOMKilled.")
+    log: str | None = Field(
+        None,
+        description="The rank's last lines of output. After a hang, it holds the ranks' stacks.",
+    )
     shortage: str | None = Field(
         None, description="The resource that a node ran out of, if it evicted a worker for that."
     )
 
 
 class LossChange(Model):
-    """When the reported loss last changed. It tells one overflow from a loss that stays NaN."""
+    """Records when the reported loss last changed, to distinguish a single overflow from a loss
+    that stays NaN.
+    """
 
-    step: int = Field(description="The count of completed steps at that time.")
-    steps_between: int = Field(description="The steps since the change before.")
+    step: int = Field(description="How many steps were complete when the loss last changed.")
+    steps_between: int = Field(
+        description="How many steps lay between the last two changes of the loss."
+    )
 
 
 class Straggler(Model):
-    """The rank that the others keep waiting for."""
+    """Identifies a slow rank for which the other ranks keep waiting."""
 
-    rank: int = Field(description="Its rank.")
-    worker: int = Field(description="The worker that runs it.")
-    node: str | None = Field(None, description="That worker's node.")
-    slower_percent: int = Field(description="How much longer it works on a step than the others.")
+    rank: int = Field(description="The number of the slow rank.")
+    worker: int = Field(description="The worker that runs the slow rank.")
+    node: str | None = Field(None, description="The node on which the slow rank runs.")
+    slower_percent: int = Field(
+        description="By how many percent the rank works longer on a step than the other ranks."
+    )
 
 
 class ScriptEdit(Model):
-    """Something that the script builds differently than when its checkpoint was saved."""
+    """Describes something that the script now builds differently than its checkpoint has it."""
 
-    item: str = Field(description="What was edited.")
-    message: str = Field(description="The old and the new value, and which of them holds.")
+    item: str = Field(description="The name of the setting or object that was edited.")
+    message: str = Field(
+        description="The old value, the new value, and which of them is in effect."
+    )
     attempt: int = Field(description="The attempt that first noticed the edit.")
 
 
 class ResumeDifference(Model):
-    """Something that a resume did not bring back as it was."""
+    """Describes something that a resume did not restore exactly."""
 
-    item: str = Field(description="What differs.")
-    step: int = Field(description="The count of completed steps at which it was seen to differ.")
-    message: str = Field(description="How it differs.")
+    item: str = Field(description="The name of the value that differs.")
+    step: int = Field(description="How many steps were complete when the difference was seen.")
+    message: str = Field(description="How the value differs.")
     attempt: int = Field(description="The attempt that found the difference.")
-    rank: int = Field(description="A rank on which it differs.")
+    rank: int = Field(description="One of the ranks on which the value differs.")
 
 
 class Chronicle(Model):
-    """An outline of the job's whole life, thinned to a fixed size, for `laststep report`."""
+    """Holds the job's timeline for `laststep report`, thinned out to a fixed size."""
 
-    attempts: list[str] = Field([], description="FIRST LAST START TRAINING END STEPS_LOST CAUSE")
-    saves: list[str] = Field([], description="TIME ATTEMPT ORDINAL STEP SECONDS OUTCOME REASON")
-    notices: list[str] = Field([], description="TIME SECONDS KIND SOURCE")
-    metric: str = Field("", description="The reported metric that `curve` follows.")
-    curve: list[str] = Field([], description="TIME STEP VALUE")
+    attempts: list[str] = Field(
+        [],
+        description="Each line is one attempt, or several merged: FIRST LAST START TRAINING END "
+        "STEPS_LOST CAUSE.",
+    )
+    saves: list[str] = Field(
+        [], description="Each line is one save: TIME ATTEMPT ORDINAL STEP SECONDS OUTCOME REASON."
+    )
+    notices: list[str] = Field(
+        [], description="Each line is one notice or hint: TIME SECONDS KIND SOURCE."
+    )
+    metric: str = Field(
+        "", description="The name of the reported metric whose values are in `curve`."
+    )
+    curve: list[str] = Field(
+        [], description="Each line is one value of the metric: TIME STEP VALUE."
+    )
 
 
 class Placement(Model):
-    """The job's wait for nodes, while there is one."""
+    """Tracks the job's wait for nodes. It is absent while the job is not waiting."""
 
-    spares: bool = Field(False, description="Whether the wait is beside a running attempt.")
+    spares: bool = Field(
+        False,
+        description="Whether the waiting pods are spares, which wait beside a running attempt.",
+    )
     waiting_since: datetime | None = Field(
-        None, description="Since when a pod has found no node. `fallback.after` counts from here."
+        None,
+        description="Since when a pod has been unschedulable. `fallback.after` counts from here.",
     )
     holding_since: datetime | None = Field(
         None,
-        description="Since when it has held pods that it cannot use without more. "
+        description="Since when the job has held nodes while it has too few pods to use them. "
         "`placementTimeout` counts from here.",
     )
-    releases: int = Field(0, description="How often it has let go of them in this wait.")
-    retry_time: datetime | None = Field(None, description="When it will ask for pods again.")
+    releases: int = Field(
+        0,
+        description="How often the job has deleted its pods during this wait, to free their nodes.",
+    )
+    retry_time: datetime | None = Field(None, description="When the job will create pods again.")
 
 
 class AcceptedSpec(Model):
-    """The spec from which pods are made until an edit of it has been tried."""
+    """Keeps the last accepted spec, from which pods are made while an edit is being checked."""
 
-    revision: str = Field(description="The label `laststep.dev/revision` of its pods.")
-    spec: str = Field(description="The spec, as JSON.")
-    refused_revision: str | None = Field(None, description="The revision of an edit that failed.")
+    revision: str = Field(
+        description="The value of the label `laststep.dev/revision` on this spec's pods."
+    )
+    spec: str = Field(description="The accepted spec, as JSON.")
+    refused_revision: str | None = Field(
+        None, description="The revision of an edit that failed its check."
+    )
 
 
 class TrainingJobStatus(Model):
-    """The job as the operator last saw it."""
+    """Describes the job as the operator last observed it."""
 
-    phase: Phase = Field("Pending", description="Where the job is in its life.")
-    message: str = Field("", description="What it is doing or waiting for, or why it ended.")
-    observed_generation: int = Field(0, description="The generation that this status describes.")
-    step: int = Field(0, description="The count of completed steps.")
-    metrics: dict[str, float] = Field({}, description="What the script last gave `job.report`.")
+    phase: Phase = Field("Pending", description="Where the job is in its life cycle.")
+    message: str = Field("", description="What the job is doing or waiting for, or why it ended.")
+    observed_generation: int = Field(
+        0, description="The `metadata.generation` that this status describes."
+    )
+    step: int = Field(0, description="How many training steps are complete.")
+    metrics: dict[str, float] = Field(
+        {}, description="The metrics that the script last passed to `job.report`."
+    )
     not_finite_metrics: dict[str, str] = Field(
-        {}, description="The metrics that it last reported as `nan`, `inf` or `-inf`."
+        {}, description="The metrics that the script last reported as `nan`, `inf` or `-inf`."
     )
     loss_change: LossChange | None = None
-    train_state: dict[str, str] = Field({}, description="The script's `laststep.TrainState`.")
-    workers: int = Field(0, description="The workers of the running attempt.")
-    selector: str = Field("", description="Selects the job's pods, for `kubectl scale`.")
-    attempts: int = Field(0, description="Attempts started so far.")
-    preemptions: int = Field(0, description="Attempts ended by a notice or a lost worker.")
-    failures: int = Field(0, description="Attempts that failed, over the job's whole life.")
-    recent_failures: int = Field(
-        0, description="Failures since the last commit that advanced the step."
+    train_state: dict[str, str] = Field(
+        {}, description="The values in the script's `laststep.TrainState`."
     )
-    goodput: Goodput | None = Field(None, description="Where the job's time has gone.")
-    totals: Totals = Field(Totals(), description="Notices, lost steps and energy, so far.")
-    straggler: Straggler | None = Field(None, description="The rank that holds the rest back.")
+    workers: int = Field(0, description="The number of workers in the running attempt.")
+    selector: str = Field(
+        "", description="The label selector of the job's pods, for `kubectl scale`."
+    )
+    attempts: int = Field(
+        0, description="How many attempts have started. An attempt is one run of all ranks."
+    )
+    preemptions: int = Field(
+        0, description="How many attempts were ended by a preemption notice or a lost worker."
+    )
+    failures: int = Field(0, description="How many attempts have failed over the job's whole life.")
+    recent_failures: int = Field(
+        0,
+        description="How many attempts have failed since a checkpoint of a later step was last "
+        "committed. `maxFailures` limits this count.",
+    )
+    goodput: Goodput | None = Field(
+        None, description="How the job's time divides into training and each kind of overhead."
+    )
+    totals: Totals = Field(
+        Totals(),
+        description="The counts of notices, lost steps and energy over the job's whole life.",
+    )
+    straggler: Straggler | None = Field(
+        None, description="The slow rank for which the others keep waiting, if there is one."
+    )
     edits: list[ScriptEdit] = Field(
         [], description=f"The last {MAX_FINDINGS} edits of the script that a resume has noticed."
     )
     differences: list[ResumeDifference] = Field(
         [], description=f"The first {MAX_FINDINGS} items in which a resume was not exact."
     )
-    last_checkpoint: CheckpointStatus | None = Field(None, description="What a restart resumes.")
-    best_checkpoint: CheckpointStatus | None = Field(None, description="By `checkpoint.best`.")
-    save_interval: str | None = Field(None, description="The time between saves, and why.")
-    notice_seconds: float | None = Field(
-        None, description="The shortest notice that its nodes and its grace period give."
+    last_checkpoint: CheckpointStatus | None = Field(
+        None, description="The checkpoint from which a restart resumes."
     )
-    stop_reason: str | None = Field(None, description="What the script gave `job.stop`.")
-    start_time: datetime | None = Field(None, description="When it was created or last resumed.")
-    next_attempt_time: datetime | None = Field(None, description="The end of the back-off.")
+    best_checkpoint: CheckpointStatus | None = Field(
+        None, description="The checkpoint with the best value of the metric in `checkpoint.best`."
+    )
+    save_interval: str | None = Field(
+        None, description="The current time between periodic saves, and how it was chosen."
+    )
+    notice_seconds: float | None = Field(
+        None,
+        description="The shortest preemption notice, in seconds, that the job's nodes and its "
+        "grace period give.",
+    )
+    stop_reason: str | None = Field(
+        None, description="The reason that was given to `job.stop` or `laststep stop`."
+    )
+    start_time: datetime | None = Field(
+        None, description="When the job was created, or last resumed from suspension."
+    )
+    next_attempt_time: datetime | None = Field(
+        None, description="When the backoff ends, and the next attempt may start."
+    )
     next_resize_time: datetime | None = Field(
-        None, description="When it will grow, if the pods that have come back stay."
+        None, description="When an elastic job will grow, if the pods that have come back stay."
     )
     placement: Placement | None = None
     accepted_spec: AcceptedSpec | None = None
-    completion_time: datetime | None = Field(None, description="When it succeeded or failed.")
+    completion_time: datetime | None = Field(None, description="When the job succeeded or failed.")
     longest_seconds: dict[str, float] = Field(
-        {}, description="The longest that each activity has taken; the watchdog's basis."
+        {},
+        description="The longest time that each activity, such as a step or a save, has taken. "
+        "The default timeouts for hangs are derived from it.",
     )
     commands_done: dict[str, str] = Field(
-        {}, description="The last value carried out of each command annotation, by its verb."
+        {},
+        description="For each command annotation, such as `laststep.dev/save`, the last value "
+        "that was carried out.",
     )
-    history: list[AttemptEnd] = Field([], description=f"The last {MAX_HISTORY} attempts' ends.")
-    chronicle: Chronicle | None = Field(None, description="An outline of its whole life.")
-    conditions: list[Condition] = Field([], description="The standard conditions.")
+    history: list[AttemptEnd] = Field(
+        [], description=f"How each of the last {MAX_HISTORY} attempts ended."
+    )
+    chronicle: Chronicle | None = Field(
+        None,
+        description="The job's timeline of attempts, saves and notices, for `laststep report`.",
+    )
+    conditions: list[Condition] = Field(
+        [], description="The job's conditions, in the standard Kubernetes form."
+    )
 
     def all_metrics(self) -> dict[str, float]:
         """Return what the script last reported, with the values that are not finite first."""

@@ -14,34 +14,63 @@ PARTS: tuple[Part, ...] = get_args(Part)
 
 
 class Booked(Model):
-    """How much of what an attempt's ranks have measured is already counted."""
+    """Records how much of the running attempt's measurements the operator has already counted."""
 
-    since: datetime = Field(description="When its ranks were first seen to be past the gate.")
-    step: int = Field(0, description="The count of completed steps.")
-    restore_seconds: float = Field(0.0, description="Spent loading the checkpoint.")
-    stall_seconds: float = Field(0.0, description="Held up by saves.")
-    training_seconds: float = Field(0.0, description="Spent on steps.")
-    joules: float = Field(0.0, description="Used by its GPUs.")
+    since: datetime = Field(
+        description="When the attempt's ranks were first seen past the start barrier."
+    )
+    step: int = Field(0, description="How many steps were complete at the last count.")
+    restore_seconds: float = Field(
+        0.0, description="The seconds spent loading the checkpoint that are already counted."
+    )
+    stall_seconds: float = Field(
+        0.0, description="The seconds spent waiting for saves that are already counted."
+    )
+    training_seconds: float = Field(
+        0.0, description="The seconds spent on steps that are already counted."
+    )
+    joules: float = Field(0.0, description="The GPU energy that is already counted.")
 
 
 class Goodput(Model):
-    """Every second from the job's creation to `until`, in exactly one of seven parts."""
+    """Assigns every second from the job's creation to `until` to exactly one of seven parts."""
 
-    waiting_seconds: float = Field(0.0, description="For capacity, a queue or a back-off.")
-    starting_seconds: float = Field(0.0, description="From having nodes to all ranks' `join`.")
-    restoring_seconds: float = Field(0.0, description="Verifying and loading a checkpoint.")
-    training_seconds: float = Field(0.0, description="On steps that the job had not done before.")
-    save_stall_seconds: float = Field(0.0, description="Held up by saves.")
+    waiting_seconds: float = Field(
+        0.0, description="The seconds spent waiting for capacity, in a queue, or in a backoff."
+    )
+    starting_seconds: float = Field(
+        0.0,
+        description="The seconds from having nodes until every rank has called `laststep.join`.",
+    )
+    restoring_seconds: float = Field(
+        0.0, description="The seconds spent verifying and loading checkpoints."
+    )
+    training_seconds: float = Field(
+        0.0, description="The seconds spent on steps that the job had not done before."
+    )
+    save_stall_seconds: float = Field(
+        0.0, description="The seconds for which saves held up training."
+    )
     repeated_work_seconds: float = Field(
-        0.0, description="On steps that were done before, and on one that a failure cut short."
+        0.0,
+        description="The seconds spent on steps that were done before, or that a failure cut "
+        "short.",
     )
-    suspended_seconds: float = Field(0.0, description="Suspended, or failed until a retry.")
-    until: datetime = Field(description="The moment up to which the parts add up.")
+    suspended_seconds: float = Field(
+        0.0,
+        description="The seconds for which the job was suspended, or had failed and awaited a "
+        "retry.",
+    )
+    until: datetime = Field(description="The time up to which the seconds have been counted.")
     current: Part | None = Field(
-        None, description="The part that the time since then seems to be; none once it has ended."
+        None,
+        description="The part to which the time since `until` probably belongs. It is absent once "
+        "the job has ended.",
     )
-    furthest_step: int = Field(0, description="The highest count that an ended attempt reached.")
-    booked: Booked | None = Field(None, description="The operator's place in the running attempt.")
+    furthest_step: int = Field(0, description="The highest step that any ended attempt reached.")
+    booked: Booked | None = Field(
+        None, description="How much of the running attempt the operator has already counted."
+    )
 
     def at(self, now: float) -> dict[Part, float]:
         """The seconds of each part, which add up to the job's age, or to its life once it ended."""
@@ -56,19 +85,30 @@ NoticeOutcome = Literal["saved", "missed", "forwarded", "withdrawn"]
 
 
 class Totals(Model):
-    """Counts over the job's whole life."""
+    """Holds counts that add up over the job's whole life."""
 
-    steps_lost: int = Field(0, description="Completed steps that no checkpoint held.")
-    steps_unconfirmed: int = Field(
-        0, description="Those of them that the next attempt may yet find in an uncommitted save."
+    steps_lost: int = Field(
+        0, description="How many completed steps were in no checkpoint, and had to be repeated."
     )
-    hangs: int = Field(0, description="Attempts that the watchdog ended.")
-    restores: int = Field(0, description="Attempts that loaded a checkpoint.")
-    joules: float | None = Field(None, description="The energy that its GPUs used, by NVML.")
-    notices: dict[str, dict[str, int]] = Field({}, description="By source, and then by outcome.")
+    steps_unconfirmed: int = Field(
+        0,
+        description="How many of the lost steps the next attempt may still recover from an "
+        "uncommitted save.",
+    )
+    hangs: int = Field(0, description="How many attempts were ended because they hung.")
+    restores: int = Field(0, description="How many attempts loaded a checkpoint.")
+    joules: float | None = Field(
+        None, description="The energy that the job's GPUs have used, as NVML measures it."
+    )
+    notices: dict[str, dict[str, int]] = Field(
+        {},
+        description="How many preemption notices the job has had, by source and then by outcome.",
+    )
     open_notice: NoticeSource | None = Field(
         None, description="The source of a notice that has no outcome yet."
     )
     notice_margin_seconds: float | None = Field(
-        None, description="From the last notice's final commit to its deadline; negative if late."
+        None,
+        description="The seconds between the last notice's final commit and its deadline. It is "
+        "negative if the commit was late.",
     )

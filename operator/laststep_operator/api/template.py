@@ -37,7 +37,10 @@ NODE_NAME_FAULT = "would keep a worker from leaving a lost node: use nodeSelecto
 RESERVED_NAME_FAULT = f"names that start with {RESERVED_NAME_PREFIX} are reserved"
 USER_FAULT = "is required with runAsNonRoot: the sidecar must run as the trainer's user"
 
-Name = Annotated[str, Field(min_length=1, max_length=63, description="Its name.")]
+Name = Annotated[
+    str,
+    Field(min_length=1, max_length=63, description="The name, which must be unique in the pod."),
+]
 
 
 class Open(Strict):
@@ -45,90 +48,135 @@ class Open(Strict):
 
 
 class VolumeMount(Open):
-    """Where a container sees a volume."""
+    """Mounts one of the pod's volumes in a container."""
 
     name: Name
-    mount_path: str = Field(min_length=1, max_length=MAX_PATH_LENGTH, description="Where.")
-    read_only: bool | None = Field(None, description="Whether writes are refused.")
+    mount_path: str = Field(
+        min_length=1,
+        max_length=MAX_PATH_LENGTH,
+        description="The path in the container at which the volume is mounted.",
+    )
+    read_only: bool | None = Field(None, description="Whether the volume is mounted read-only.")
 
 
 class SecurityContext(Open):
-    """The sidecar takes the trainer's user and group."""
+    """Holds security settings. The sidecar runs with the trainer's user and group."""
 
-    run_as_user: int | None = Field(None, description="The user id.")
-    run_as_group: int | None = Field(None, description="The group id.")
-    run_as_non_root: bool | None = Field(None, description="Needs `runAsUser`.")
+    run_as_user: int | None = Field(None, description="The user id with which the processes run.")
+    run_as_group: int | None = Field(None, description="The group id with which the processes run.")
+    run_as_non_root: bool | None = Field(
+        None,
+        description="Whether running as root is refused. If true, `runAsUser` must be set too.",
+    )
 
 
 class Resources(Open):
-    """What a container needs."""
+    """Lists the compute resources of a container."""
 
-    requests: dict[str, Any] | None = Field(None, description="The least that it gets.")
-    limits: dict[str, Any] | None = Field(None, description="The most that it may use.")
+    requests: dict[str, Any] | None = Field(
+        None, description="The resources that are reserved for the container."
+    )
+    limits: dict[str, Any] | None = Field(
+        None, description="The most resources that the container may use."
+    )
 
 
 class EnvVar(Open):
-    """An environment variable."""
+    """Sets an environment variable in a container."""
 
-    name: str = Field(description="Its name.")
-    value: str | None = Field(None, description="Its value. Quote numbers.")
+    name: str = Field(description="The name of the variable.")
+    value: str | None = Field(None, description="The value of the variable. Put numbers in quotes.")
 
 
 class Container(Open):
-    """An ordinary container."""
+    """Describes a container, as in any pod."""
 
     name: Name
-    command: list[str] | None = Field(None, description="Required of the trainer.")
-    args: list[str] | None = Field(None, description="Follows `command`.")
-    env: list[EnvVar] | None = Field(None, description="Its environment.")
+    command: list[str] | None = Field(
+        None,
+        description="The command to run. The trainer must have one, because laststep cannot see "
+        "the image's entrypoint.",
+    )
+    args: list[str] | None = Field(None, description="The arguments that follow `command`.")
+    env: list[EnvVar] | None = Field(None, description="The container's environment variables.")
     resources: Resources | None = None
-    restart_policy: str | None = Field(None, max_length=63, description="Never, for the trainer.")
+    restart_policy: str | None = Field(
+        None,
+        max_length=63,
+        description="The container's restart policy. For the trainer, it must be Never or unset.",
+    )
     security_context: SecurityContext | None = None
     volume_mounts: list[VolumeMount] | None = Field(
-        None, max_length=MAX_VOLUMES, description="The volumes that it sees."
+        None, max_length=MAX_VOLUMES, description="The volumes that are mounted in the container."
     )
 
 
 class VolumeSource(Open):
-    """A kind of volume."""
+    """Says where a volume comes from, as in any pod."""
 
-    read_only: bool | None = Field(None, description="Whether writes are refused.")
+    read_only: bool | None = Field(None, description="Whether the volume is mounted read-only.")
 
 
 class Volume(Open):
-    """An ordinary volume, of any kind."""
+    """Describes a volume of any kind, as in any pod."""
 
     name: Name
     persistent_volume_claim: VolumeSource | None = None
     nfs: VolumeSource | None = None
     csi: VolumeSource | None = None
-    empty_dir: dict[str, Any] | None = Field(None, description="Cannot hold checkpoints.")
-    ephemeral: dict[str, Any] | None = Field(None, description="Cannot hold checkpoints.")
-    config_map: dict[str, Any] | None = Field(None, description="Cannot hold checkpoints.")
-    secret: dict[str, Any] | None = Field(None, description="Cannot hold checkpoints.")
-    downward_api: dict[str, Any] | None = Field(
-        None, alias="downwardAPI", description="Cannot hold checkpoints."
+    empty_dir: dict[str, Any] | None = Field(
+        None, description="A volume of this kind cannot hold checkpoints."
     )
-    projected: dict[str, Any] | None = Field(None, description="Cannot hold checkpoints.")
-    image: dict[str, Any] | None = Field(None, description="Cannot hold checkpoints.")
-    git_repo: dict[str, Any] | None = Field(None, description="Cannot hold checkpoints.")
+    ephemeral: dict[str, Any] | None = Field(
+        None, description="A volume of this kind cannot hold checkpoints."
+    )
+    config_map: dict[str, Any] | None = Field(
+        None, description="A volume of this kind cannot hold checkpoints."
+    )
+    secret: dict[str, Any] | None = Field(
+        None, description="A volume of this kind cannot hold checkpoints."
+    )
+    downward_api: dict[str, Any] | None = Field(
+        None, alias="downwardAPI", description="A volume of this kind cannot hold checkpoints."
+    )
+    projected: dict[str, Any] | None = Field(
+        None, description="A volume of this kind cannot hold checkpoints."
+    )
+    image: dict[str, Any] | None = Field(
+        None, description="A volume of this kind cannot hold checkpoints."
+    )
+    git_repo: dict[str, Any] | None = Field(
+        None, description="A volume of this kind cannot hold checkpoints."
+    )
 
 
 class PodSpec(Open):
-    """An ordinary pod spec: see `kubectl explain pod.spec`."""
+    """Describes the worker pods. It is an ordinary pod spec: see `kubectl explain pod.spec`."""
 
     containers: list[Container] = Field(
-        min_length=1, max_length=MAX_CONTAINERS, description="The first is the trainer."
+        min_length=1,
+        max_length=MAX_CONTAINERS,
+        description="The pod's containers. The first is the trainer, which runs the script.",
     )
     init_containers: list[Container] | None = Field(
-        None, max_length=MAX_CONTAINERS, description="They run after laststep's own have started."
+        None,
+        max_length=MAX_CONTAINERS,
+        description="The pod's init containers. They run after laststep's own have started.",
     )
-    volumes: list[Volume] | None = Field(None, max_length=MAX_VOLUMES, description="Its volumes.")
+    volumes: list[Volume] | None = Field(
+        None, max_length=MAX_VOLUMES, description="The volumes that the pod's containers can mount."
+    )
     security_context: SecurityContext | None = None
-    affinity: dict[str, Any] | None = Field(None, description="Where it may run.")
-    restart_policy: str | None = Field(None, max_length=63, description="Never, if given.")
-    node_name: str | None = Field(None, description="Not allowed: use `nodeSelector`.")
-    hostname: str | None = Field(None, description="Allowed only with one worker.")
+    affinity: dict[str, Any] | None = Field(None, description="The pod's scheduling constraints.")
+    restart_policy: str | None = Field(
+        None, max_length=63, description="The pod's restart policy. It must be Never or unset."
+    )
+    node_name: str | None = Field(
+        None, description="This field is not allowed. Use `nodeSelector` instead."
+    )
+    hostname: str | None = Field(
+        None, description="The pod's host name. It is allowed only in a job with one worker."
+    )
 
     @model_validator(mode="after")
     def _check(self) -> "PodSpec":
@@ -176,14 +224,16 @@ class PodSpec(Open):
 
 
 class PodMetadata(Open):
-    """Copied to every worker pod."""
+    """Holds the labels and annotations that are copied to every worker pod."""
 
-    labels: dict[str, str] | None = Field(None, description="The pods' labels.")
-    annotations: dict[str, str] | None = Field(None, description="The pods' annotations.")
+    labels: dict[str, str] | None = Field(None, description="The labels of every worker pod.")
+    annotations: dict[str, str] | None = Field(
+        None, description="The annotations of every worker pod."
+    )
 
 
 class PodTemplate(Strict):
-    """An ordinary pod template. The first container is the trainer."""
+    """The template from which worker pods are made. Its first container is the trainer."""
 
     metadata: PodMetadata | None = None
     spec: PodSpec
