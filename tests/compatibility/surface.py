@@ -203,7 +203,7 @@ def formats():
     yield f"format of names: the process {process_tree.RELAY_NAME.decode()}"
     for module in messages, records, manifest:
         for name, value in vars(module).items():
-            own = isinstance(value, type) and value.__module__ == module.__name__
+            own = isinstance(value, type) and value.__module__.startswith(module.__name__)
             if own and (dataclasses.is_dataclass(value) or issubclass(value, manifest.Document)):
                 yield from described(f"format {name}", TypeAdapter(value).json_schema())
     for kind, module in {"key": keys, "file": manifest}.items():

@@ -4,9 +4,9 @@ import hashlib
 
 from laststep_operator.api.commands import FORCE, PREEMPT, RESTART, RETRY, SAVE, STOP
 from laststep_operator.api.status import TrainingJobStatus
+from laststep_operator.plan import progress
 from laststep_operator.plan.preemption import fire_drill
 from laststep_operator.plan.snapshot import JobSnapshot
-from laststep_operator.plan.status import progress
 from laststep_store.schema.records import Attempt, Request
 
 

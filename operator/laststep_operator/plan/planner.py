@@ -21,17 +21,17 @@ from laststep_operator.plan.pods.pod_set import PodSet, pod_set, spares
 from laststep_operator.plan.preemption import fire_drill, handover, save_requests
 from laststep_operator.plan.snapshot import JobSnapshot, moment
 from laststep_operator.plan.status import (
-    awaited_save,
     conditions,
     divergence,
     events,
     findings,
     goodput,
     lost_steps,
-    progress,
+    message,
     stragglers,
     timeline,
     totals,
+    training,
 )
 from laststep_store.schema import keys
 from laststep_store.schema.record_cache import RecordCache
@@ -93,7 +93,7 @@ class _Planner:
         if not was_finished:
             self.result.status = timeline.updated(snapshot, self.status, self.pending)
             self.result.events = list(events.events(snapshot, self.status, self.pending))
-            self.result.events += awaited_save.events(snapshot, self.status, self.pending)
+            self.result.events += message.events(snapshot, self.status, self.pending)
             self.result.events += [
                 *divergence.events(self.status),
                 *lost_steps.events(snapshot, self.status),
@@ -133,7 +133,7 @@ class _Planner:
         if attempt and attempt.number > self.status.attempts:
             self._set(phase="Running", attempts=attempt.number, next_attempt_time=None)
             self._condition("WorkersReady", True, "AllPresent")
-        self.result.status = progress.observe(snapshot, self.status)
+        self.result.status = training.observe(snapshot, self.status)
         self.result.status = lost_steps.confirm(snapshot, self.status)
         self.result.status = conditions.with_save_conditions(snapshot, self.status)
         self.result.status = divergence.observe(snapshot, self.status)
@@ -174,8 +174,8 @@ class _Planner:
             case outcome.Wait(seconds):
                 self._recheck(seconds)
                 self.nothing_to_force = attempt.stage == "running"
-                activity = events.activity(snapshot, attempt, self.pending[save_requests.NOTICE])
-                awaited = awaited_save.message(snapshot, self.status, self.pending)
+                activity = message.activity(snapshot, attempt, self.pending[save_requests.NOTICE])
+                awaited = message.message(snapshot, self.status, self.pending)
                 self._set(message=awaited if awaited and attempt.stage == "running" else activity)
                 # Ranks must agree on `every_steps`, so that changes only with a new attempt.
                 current = save_policy.policy(snapshot, self.status)
@@ -267,7 +267,7 @@ class _Planner:
         history = self.status.history
         counted_until = history[-1].time.timestamp() if history else -1
         for pod in self.snapshot.pods.values():
-            if outcome.has_crashed(self.snapshot, pod) and int(pod.created) > counted_until:
+            if self.snapshot.has_crashed(pod) and int(pod.created) > counted_until:
                 self._end(outcome.container_failure(self.snapshot, pod, self.status.attempts + 1))
                 return
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import cached_property
 
+from laststep_common.protocol.messages import TERMINATED
 from laststep_operator.plan import formatting
 from laststep_operator.plan.actions import DeletePod
 from laststep_operator.plan.objects import JobView, Node, Notice, Pod
@@ -129,6 +130,12 @@ class JobSnapshot:
     def got_sigterm(self, uid: str) -> bool:
         report = self.records.reports.get(uid)
         return bool(report and report.launcher and report.launcher.terminating)
+
+    def has_crashed(self, pod: Pod) -> bool:
+        ended = pod.termination is not None and not pod.termination.disrupted
+        # While the store is away, the launcher's exit code is the only word of a SIGTERM.
+        signalled = pod.termination is not None and pod.termination.exit_code == TERMINATED
+        return ended and not (signalled or self.got_sigterm(pod.uid))
 
     def has_lapsed(self, uid: str) -> bool:
         return uid in self.records.reports and uid not in self.records.alive

@@ -16,25 +16,23 @@ from typing import Any
 from laststep_common.protocol.messages import (
     INTERRUPTED_EXIT_CODE,
     MAX_LOG_LENGTH,
-    TERMINATED,
     Exit,
     LauncherStatus,
     Reason,
 )
 from laststep_operator.api.commands import FORCE, STOP
 from laststep_operator.api.status import AttemptEnd, Cause
-from laststep_operator.plan import commands, formatting
+from laststep_operator.plan import commands, formatting, progress
 from laststep_operator.plan.attempt import finite_checkpoints, restart_timeout
 from laststep_operator.plan.objects import Pod
+from laststep_operator.plan.pods.unresponsive import ANSWER_SECONDS
 from laststep_operator.plan.snapshot import JobSnapshot, moment
-from laststep_operator.plan.status import goodput, progress
 from laststep_store.schema.records import Attempt, CheckpointState, Hang, Request
 
 # For an interrupted script's `finally` blocks.
 CLEAN_UP_SECONDS = 10.0
 # For a rank that has raised to exit by itself, after the peers that it brought down.
 LINGER_SECONDS = 2.0
-ANSWER_SECONDS = 60.0
 TIDY_SECONDS = 600.0
 RESTART_CAUSE = "a restart was asked for"
 
@@ -89,13 +87,6 @@ def container_failure(snapshot: JobSnapshot, pod: Pod, attempt: int) -> AttemptE
 def _cause_of_exit(snapshot: JobSnapshot, code: int | None) -> Cause:
     codes = snapshot.job.spec.exit_codes
     return "Fatal" if code in codes.fatal else "FreeExit" if code in codes.free else "RankFailed"
-
-
-def has_crashed(snapshot: JobSnapshot, pod: Pod) -> bool:
-    ended = pod.termination is not None and not pod.termination.disrupted
-    # While the store is away, the launcher's exit code is the only word of a SIGTERM.
-    signalled = pod.termination is not None and pod.termination.exit_code == TERMINATED
-    return ended and not (signalled or snapshot.got_sigterm(pod.uid))
 
 
 class _Judge:
@@ -226,7 +217,7 @@ class _Judge:
             return self._end("Fatal", f"the final save was given up by force{self._last_error()}")
         if any(map(self.snapshot.got_sigterm, self.attempt.members)):
             return self._interruption("preemption")
-        crashed = [pod for pod in self.snapshot.members if pod and has_crashed(self.snapshot, pod)]
+        crashed = [pod for pod in self.snapshot.members if pod and self.snapshot.has_crashed(pod)]
         if lost := [worker for worker in self.gone if self.snapshot.members[worker] not in crashed]:
             return self._loss(lost[0])
         if crashed:
@@ -390,7 +381,7 @@ class _Judge:
         resumed = self.checkpoint_state.resume.step if self.checkpoint_state.resume else 0
         saved = history[0].step if history else resumed
         lost = 0 if end.cause == "Completed" or self.gate != "open" else max(step - saved, 0)
-        seconds = goodput.seconds_trained(self.snapshot, self.snapshot.job.status)
+        seconds = progress.seconds_trained(self.snapshot, self.snapshot.job.status)
         update = {"step": step, "steps_lost": lost, "training_seconds": seconds}
         return end.model_copy(update=update)
 

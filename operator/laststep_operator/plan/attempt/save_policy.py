@@ -3,10 +3,9 @@
 import math
 
 from laststep_operator.api.status import TrainingJobStatus
-from laststep_operator.plan import formatting
+from laststep_operator.plan import formatting, progress
 from laststep_operator.plan.preemption import handover
 from laststep_operator.plan.snapshot import JobSnapshot
-from laststep_operator.plan.status import goodput
 from laststep_store.schema.records import Best, Policy, Rollback, SaveMetrics
 
 # An early first save proves that saving works, and measures it.
@@ -103,7 +102,7 @@ def _seconds_between_losses(snapshot: JobSnapshot, status: TrainingJobStatus) ->
     That is the shortest of the means over its last loss, its last two, and so on. So it falls at
     once when losses become frequent, and rises again with every second that passes without one.
     """
-    trained = goodput.seconds_trained(snapshot, status) if status.phase == "Running" else 0.0
+    trained = progress.seconds_trained(snapshot, status) if status.phase == "Running" else 0.0
     means, losses = [], 0
     for end in reversed(status.history):
         if end.steps_lost and end.cause not in _CHOSEN_CAUSES and end.training_seconds:

@@ -8,10 +8,9 @@ from dataclasses import dataclass, field
 
 from laststep_operator.api.status import TrainingJobStatus
 from laststep_operator.plan.actions import CreatePod, DeletePod
-from laststep_operator.plan.attempt.outcome import ANSWER_SECONDS, has_crashed
 from laststep_operator.plan.objects import Node, Pod
 from laststep_operator.plan.pods import gang, placement_state
-from laststep_operator.plan.pods.unresponsive import silent_members
+from laststep_operator.plan.pods.unresponsive import ANSWER_SECONDS, silent_members
 from laststep_operator.plan.snapshot import JobSnapshot
 from laststep_store.schema.records import Attempt
 
@@ -99,7 +98,7 @@ def _roster(
     for pod in sorted(pods, key=lambda pod: (pod.created, pod.name)):
         if pod.deleting:
             continue
-        rest = crashed_seconds if has_crashed(snapshot, pod) else REFUSED_POD_SECONDS
+        rest = crashed_seconds if snapshot.has_crashed(pod) else REFUSED_POD_SECONDS
         just_refused = (
             pod.termination is not None
             and pod.uid not in members

@@ -11,6 +11,8 @@ from laststep_operator.plan.snapshot import JobSnapshot
 QUIET_SECONDS = 2.0
 # More than this, or than half, is more likely trouble with the store.
 MAX_SILENT = 4
+# How long an ending attempt waits for a live worker to report that its ranks have stopped.
+ANSWER_SECONDS = 60.0
 
 
 def silent_members(snapshot: JobSnapshot) -> list[Pod]:

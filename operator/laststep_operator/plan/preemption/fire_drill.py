@@ -11,11 +11,10 @@ import math
 from laststep_operator.api import values
 from laststep_operator.api.commands import PREEMPT
 from laststep_operator.api.status import TrainingJobStatus
-from laststep_operator.plan import formatting
+from laststep_operator.plan import formatting, progress
 from laststep_operator.plan.actions import DeletePod, Event, Plan
 from laststep_operator.plan.objects import Node
 from laststep_operator.plan.snapshot import JobSnapshot
-from laststep_operator.plan.status import progress
 from laststep_store.schema.records import Request
 
 

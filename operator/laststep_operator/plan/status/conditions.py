@@ -4,11 +4,10 @@ import math
 
 from laststep_common.protocol.messages import MAX_LOG_LENGTH
 from laststep_operator.api.status import Condition, TrainingJobStatus
-from laststep_operator.plan import formatting
+from laststep_operator.plan import formatting, progress
 from laststep_operator.plan.pods import placement_state
 from laststep_operator.plan.pods.pod_set import PodSet, rejected
 from laststep_operator.plan.snapshot import JobSnapshot, moment
-from laststep_operator.plan.status import progress
 from laststep_store.schema.records import SaveMetrics
 
 SLOW_START_SECONDS = 120.0

@@ -42,33 +42,6 @@ def events(
         )
 
 
-def activity(snapshot: JobSnapshot, attempt: Attempt, notice: Request | None) -> str:
-    """The status message of a running job."""
-    rounds, checkpoint_state = snapshot.records.rounds, snapshot.records.checkpoint_state
-    if attempt.stage == "ending":
-        return "stopping the ranks"
-    if rounds and rounds.interruption:
-        return f"saving at step {rounds.interruption.step} ({rounds.interruption.reason})"
-    if rounds is None or rounds.gate != "open":
-        if checkpoint_state and checkpoint_state.resume and not checkpoint_state.ready:
-            return f"verifying the checkpoint of step {checkpoint_state.resume.step}"
-        for position, report in enumerate(snapshot.reports if checkpoint_state is None else ()):
-            if report.uploading:
-                trouble = f": {report.storage_error[:500]}" if report.storage_error else ""
-                worker = attempt.worker_at(position)
-                return f"waiting for worker {worker} to upload the last attempt's save{trouble}"
-        return f"{formatting.count(attempt.world_size, 'rank')} started"
-    activities = {activity for report in snapshot.reports for activity in report.activities}
-    if checkpoint_state and checkpoint_state.resume and activities & {"restore", "startup"}:
-        return f"restoring step {checkpoint_state.resume.step}"
-    if activities == {"done"}:
-        return "finishing"
-    if notice and not notice.interrupts:
-        return "training while a replacement starts"
-    size, full = len(attempt.members), snapshot.job.spec.workers
-    return f"training on {size} of {full} workers" if size < full else "training"
-
-
 def _of_attempt(
     snapshot: JobSnapshot, attempt: Attempt, pending: dict[str, Request | None]
 ) -> Iterator[Event]:

@@ -8,16 +8,13 @@ running totals and so also cover the time in which no operator looked.
 
 from datetime import UTC, datetime
 
-from laststep_common.protocol.merging import merge_measures
 from laststep_operator.api.status import AttemptEnd, TrainingJobStatus
 from laststep_operator.api.status_totals import Booked, Goodput, Part
-from laststep_operator.plan.snapshot import JobSnapshot, moment
-from laststep_operator.plan.status import progress
+from laststep_operator.plan import progress
+from laststep_operator.plan.snapshot import JobSnapshot
 
 # Ranks that take longer to join, in a job that has never counted a step, are taken never to.
 LONGEST_START_SECONDS = 600.0
-# A tenant can write anything into the store.
-_MOST = 1e15
 
 
 def observe(snapshot: JobSnapshot, status: TrainingJobStatus) -> TrainingJobStatus:
@@ -41,47 +38,6 @@ def new_end(snapshot: JobSnapshot, status: TrainingJobStatus) -> AttemptEnd | No
     last = status.history[-1] if status.history else None
     is_new = last is not None and not last.steps_recovered
     return last if is_new and [last] != snapshot.job.status.history[-1:] else None
-
-
-def measured(snapshot: JobSnapshot, status: TrainingJobStatus) -> Booked | None:
-    """The running attempt's totals, once it is past the gate. None of them ever falls."""
-    booked, rounds = status.goodput.booked if status.goodput else None, snapshot.records.rounds
-    known = (
-        snapshot.records.connected
-        and snapshot.attempt
-        and snapshot.attempt.number == status.attempts
-    )
-    if not (known and rounds and rounds.gate == "open"):
-        return booked
-    booked = booked or _nothing_booked(snapshot)
-    measures = merge_measures([report.measures for report in snapshot.reports])
-    step = progress.reported_step(snapshot) or 0
-    totals = {
-        "step": step,
-        "restore_seconds": measures.restore_seconds,
-        "stall_seconds": measures.stall_seconds,
-        "training_seconds": measures.training_seconds,
-        "joules": sum(measures.joules.values()),
-    }
-    risen = {k: round(v, 6) for k, v in totals.items() if getattr(booked, k) < v < _MOST}
-    return booked.model_copy(update=risen)
-
-
-def seconds_trained(snapshot: JobSnapshot, status: TrainingJobStatus) -> float:
-    """Return for how long the running attempt has trained, its saves included."""
-    if (totals := measured(snapshot, status)) is None:
-        return 0.0
-    # Ranks that have yet to report a measure are timed from the gate.
-    seconds = totals.training_seconds + totals.stall_seconds
-    return round(seconds or max(snapshot.now - totals.since.timestamp(), 0.0), 3)
-
-
-def _nothing_booked(snapshot: JobSnapshot) -> Booked:
-    checkpoint_state = snapshot.records.checkpoint_state
-    return Booked(
-        since=moment(snapshot.now),
-        step=checkpoint_state.resume.step if checkpoint_state and checkpoint_state.resume else 0,
-    )
 
 
 def _between_attempts(snapshot: JobSnapshot, status: TrainingJobStatus) -> Part | None:
@@ -120,7 +76,7 @@ class _Books:
     def follow_attempt(self) -> None:
         over = self._status.phase != "Running"
         horizon = self._last_exit() if over else self._snapshot.now
-        if totals := measured(self._snapshot, self._status):
+        if totals := progress.measured(self._snapshot, self._status):
             self._book_timesheets(totals, horizon)
         elif self._snapshot.records.connected:
             self._await_gate(horizon)
@@ -157,7 +113,7 @@ class _Books:
 
     def _book_timesheets(self, totals: Booked, horizon: float) -> None:
         goodput = self.goodput
-        booked = goodput.booked or _nothing_booked(self._snapshot)
+        booked = goodput.booked or progress.nothing_booked(self._snapshot)
         restore = totals.restore_seconds - booked.restore_seconds
         stall = totals.stall_seconds - booked.stall_seconds
         stepping = totals.training_seconds - booked.training_seconds
@@ -203,7 +159,7 @@ class _Books:
         return max((time for time in times if 0 < time < snapshot.now), default=snapshot.now)
 
     def _book_until(self, part: Part, time: float) -> None:
-        self._book(part, _MOST, time)
+        self._book(part, progress.MAX_TOTAL, time)
 
     def _book(self, part: Part, seconds: float, horizon: float) -> None:
         until, field = self.goodput.until.timestamp(), f"{part}_seconds"

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from laststep_operator.api.status import AttemptEnd, TrainingJobStatus
 from laststep_operator.api.status_totals import NoticeOutcome, NoticeSource, Totals
+from laststep_operator.plan import progress
 from laststep_operator.plan.preemption.save_requests import NOTICE
 from laststep_operator.plan.snapshot import NODE_SHUTDOWN, JobSnapshot
 from laststep_operator.plan.status import goodput, lost_steps
@@ -94,7 +95,7 @@ def _margin(snapshot: JobSnapshot, notice: Request | None) -> float | None:
 
 
 def _with_measures(snapshot: JobSnapshot, status: TrainingJobStatus, totals: Totals) -> Totals:
-    if (now := goodput.measured(snapshot, status)) is None:
+    if (now := progress.measured(snapshot, status)) is None:
         return totals
     booked, checkpoint_state = (
         status.goodput.booked if status.goodput else None,

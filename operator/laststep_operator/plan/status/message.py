@@ -5,12 +5,11 @@ from dataclasses import dataclass
 
 from laststep_operator.api.commands import SAVE, STOP
 from laststep_operator.api.status import TrainingJobStatus
-from laststep_operator.plan import formatting
+from laststep_operator.plan import formatting, progress
 from laststep_operator.plan.actions import Event
 from laststep_operator.plan.preemption import save_requests
 from laststep_operator.plan.snapshot import JobSnapshot
-from laststep_operator.plan.status import progress
-from laststep_store.schema.records import Request
+from laststep_store.schema.records import Attempt, Request
 
 _MAX_ERROR_LENGTH = 500
 
@@ -70,3 +69,30 @@ def _how_to_force(snapshot: JobSnapshot, command: str) -> str:
     if job.is_local:
         return f"press Ctrl-C {'again' if job.spec.suspend else 'twice'}"
     return f"run `laststep {command} {job.key.name} -n {job.key.namespace} --force`"
+
+
+def activity(snapshot: JobSnapshot, attempt: Attempt, notice: Request | None) -> str:
+    """The status message of a running job."""
+    rounds, checkpoint_state = snapshot.records.rounds, snapshot.records.checkpoint_state
+    if attempt.stage == "ending":
+        return "stopping the ranks"
+    if rounds and rounds.interruption:
+        return f"saving at step {rounds.interruption.step} ({rounds.interruption.reason})"
+    if rounds is None or rounds.gate != "open":
+        if checkpoint_state and checkpoint_state.resume and not checkpoint_state.ready:
+            return f"verifying the checkpoint of step {checkpoint_state.resume.step}"
+        for position, report in enumerate(snapshot.reports if checkpoint_state is None else ()):
+            if report.uploading:
+                trouble = f": {report.storage_error[:500]}" if report.storage_error else ""
+                worker = attempt.worker_at(position)
+                return f"waiting for worker {worker} to upload the last attempt's save{trouble}"
+        return f"{formatting.count(attempt.world_size, 'rank')} started"
+    activities = {activity for report in snapshot.reports for activity in report.activities}
+    if checkpoint_state and checkpoint_state.resume and activities & {"restore", "startup"}:
+        return f"restoring step {checkpoint_state.resume.step}"
+    if activities == {"done"}:
+        return "finishing"
+    if notice and not notice.interrupts:
+        return "training while a replacement starts"
+    size, full = len(attempt.members), snapshot.job.spec.workers
+    return f"training on {size} of {full} workers" if size < full else "training"

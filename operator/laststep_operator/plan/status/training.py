@@ -6,86 +6,18 @@ from typing import Any
 
 from laststep_common.protocol.messages import MAX_METRICS, MAX_SECTIONS, MAX_TEXT_LENGTH
 from laststep_operator.api.status import CheckpointStatus, TrainingJobStatus
+from laststep_operator.plan import progress
 from laststep_operator.plan.snapshot import JobSnapshot, moment
-from laststep_store.schema.records import Commit, Outcome, Report, best_of
+from laststep_store.schema.records import Commit, Report, best_of
 
 _MAX_KEY_LENGTH = 128
-
-
-def step(snapshot: JobSnapshot) -> int:
-    """Return the count of steps that the attempt is known to have reached."""
-    checkpoint_state, status = snapshot.records.checkpoint_state, snapshot.job.status
-    reported = reported_step(snapshot)
-    saved = checkpoint_state.last.save.step if checkpoint_state and checkpoint_state.last else None
-    resumed = (
-        checkpoint_state.resume.step
-        if checkpoint_state and checkpoint_state.ready and checkpoint_state.resume
-        else None
-    )
-    known = [count for count in (reported, saved, resumed) if count is not None]
-    if known and status.goodput and status.goodput.booked:
-        known.append(status.goodput.booked.step)
-    if known and snapshot.attempt and status.phase != "Running":
-        known += [end.step for end in status.history if end.attempt == snapshot.attempt.number]
-    return max(known, default=status.step)
-
-
-def reported_step(snapshot: JobSnapshot) -> int | None:
-    """Return the workers' count. The ranks of a sidecar that is away are past its last report."""
-    if snapshot.live_reports:
-        return min(report.step or 0 for report in snapshot.live_reports)
-    return max(
-        (report.step for report in snapshot.reports if report.step is not None), default=None
-    )
-
-
-def has_committed_end(snapshot: JobSnapshot) -> bool:
-    if (checkpoint_state := snapshot.records.checkpoint_state) is None:
-        return False
-    ends = [o.save.step for o in checkpoint_state.outcomes if o.save.end and not o.error]
-    if resume := checkpoint_state.resume:
-        stopped = resume.stop is not None and resume.stop.step <= resume.step
-        ends += [resume.step] if resume.end or stopped else []
-    # A run that was continued past an end has to end again.
-    return bool(ends) and all((report.step or 0) <= max(ends) for report in snapshot.reports)
-
-
-def failed_save(snapshot: JobSnapshot) -> Outcome | None:
-    """Return the attempt's latest save that failed, unless another has been committed since."""
-    outcomes = reversed(
-        snapshot.records.checkpoint_state.outcomes if snapshot.records.checkpoint_state else ()
-    )
-    # One that was superseded, or was not the best, says nothing about the storage.
-    last = next((outcome for outcome in outcomes if outcome.error or outcome.kept), None)
-    return last if last and last.error else None
-
-
-def awaits_final_save(snapshot: JobSnapshot) -> bool:
-    """Return whether the loop has ended, and its last steps are not committed yet."""
-    checkpoint_state = snapshot.records.checkpoint_state
-    has_ended = any(report.ended_at for report in snapshot.reports) or bool(
-        checkpoint_state and checkpoint_state.last and checkpoint_state.last.save.end
-    )
-    return has_ended and not has_committed_end(snapshot)
-
-
-def has_saved_for(snapshot: JobSnapshot, request_id: str) -> bool:
-    """Return whether a save has been committed for a request that does not interrupt."""
-    rounds, checkpoint_state = snapshot.records.rounds, snapshot.records.checkpoint_state
-    if not (rounds and checkpoint_state and request_id in rounds.answered):
-        return False
-    committed = max(
-        (outcome.save.step for outcome in checkpoint_state.outcomes if outcome.kept), default=-1
-    )
-    requested = (each for each in rounds.decisions if each.saves and each.reason != "periodic")
-    return all(decision.step <= committed for decision in requested)
 
 
 def observe(snapshot: JobSnapshot, status: TrainingJobStatus) -> TrainingJobStatus:
     attempt, records = snapshot.attempt, snapshot.records
     if attempt is None or attempt.number != status.attempts:
         return status
-    update: dict[str, Any] = {"step": step(snapshot)}
+    update: dict[str, Any] = {"step": progress.step(snapshot)}
     update |= _metrics(snapshot.live_reports) or _metrics(snapshot.reports)
     if snapshot.reports and snapshot.reports[0].step is not None:
         counters = _bounded(snapshot.reports[0].train_state, MAX_METRICS)

@@ -1,0 +1,120 @@
+"""x."""
+
+from laststep_common.protocol.merging import merge_measures
+from laststep_operator.api.status import TrainingJobStatus
+from laststep_operator.api.status_totals import Booked
+from laststep_operator.plan.snapshot import JobSnapshot, moment
+from laststep_store.schema.records import Outcome
+
+# Larger totals are ignored, because a tenant can write any number into the store.
+MAX_TOTAL = 1e15
+
+
+def step(snapshot: JobSnapshot) -> int:
+    """Return the count of steps that the attempt is known to have reached."""
+    checkpoint_state, status = snapshot.records.checkpoint_state, snapshot.job.status
+    reported = reported_step(snapshot)
+    saved = checkpoint_state.last.save.step if checkpoint_state and checkpoint_state.last else None
+    resumed = (
+        checkpoint_state.resume.step
+        if checkpoint_state and checkpoint_state.ready and checkpoint_state.resume
+        else None
+    )
+    known = [count for count in (reported, saved, resumed) if count is not None]
+    if known and status.goodput and status.goodput.booked:
+        known.append(status.goodput.booked.step)
+    if known and snapshot.attempt and status.phase != "Running":
+        known += [end.step for end in status.history if end.attempt == snapshot.attempt.number]
+    return max(known, default=status.step)
+
+
+def reported_step(snapshot: JobSnapshot) -> int | None:
+    """Return the workers' count. The ranks of a sidecar that is away are past its last report."""
+    if snapshot.live_reports:
+        return min(report.step or 0 for report in snapshot.live_reports)
+    return max(
+        (report.step for report in snapshot.reports if report.step is not None), default=None
+    )
+
+
+def has_committed_end(snapshot: JobSnapshot) -> bool:
+    if (checkpoint_state := snapshot.records.checkpoint_state) is None:
+        return False
+    ends = [o.save.step for o in checkpoint_state.outcomes if o.save.end and not o.error]
+    if resume := checkpoint_state.resume:
+        stopped = resume.stop is not None and resume.stop.step <= resume.step
+        ends += [resume.step] if resume.end or stopped else []
+    # A run that was continued past an end has to end again.
+    return bool(ends) and all((report.step or 0) <= max(ends) for report in snapshot.reports)
+
+
+def failed_save(snapshot: JobSnapshot) -> Outcome | None:
+    """Return the attempt's latest save that failed, unless another has been committed since."""
+    outcomes = reversed(
+        snapshot.records.checkpoint_state.outcomes if snapshot.records.checkpoint_state else ()
+    )
+    # One that was superseded, or was not the best, says nothing about the storage.
+    last = next((outcome for outcome in outcomes if outcome.error or outcome.kept), None)
+    return last if last and last.error else None
+
+
+def awaits_final_save(snapshot: JobSnapshot) -> bool:
+    """Return whether the loop has ended, and its last steps are not committed yet."""
+    checkpoint_state = snapshot.records.checkpoint_state
+    has_ended = any(report.ended_at for report in snapshot.reports) or bool(
+        checkpoint_state and checkpoint_state.last and checkpoint_state.last.save.end
+    )
+    return has_ended and not has_committed_end(snapshot)
+
+
+def has_saved_for(snapshot: JobSnapshot, request_id: str) -> bool:
+    """Return whether a save has been committed for a request that does not interrupt."""
+    rounds, checkpoint_state = snapshot.records.rounds, snapshot.records.checkpoint_state
+    if not (rounds and checkpoint_state and request_id in rounds.answered):
+        return False
+    committed = max(
+        (outcome.save.step for outcome in checkpoint_state.outcomes if outcome.kept), default=-1
+    )
+    requested = (each for each in rounds.decisions if each.saves and each.reason != "periodic")
+    return all(decision.step <= committed for decision in requested)
+
+
+def measured(snapshot: JobSnapshot, status: TrainingJobStatus) -> Booked | None:
+    """The running attempt's totals, once it is past the gate. None of them ever falls."""
+    booked, rounds = status.goodput.booked if status.goodput else None, snapshot.records.rounds
+    known = (
+        snapshot.records.connected
+        and snapshot.attempt
+        and snapshot.attempt.number == status.attempts
+    )
+    if not (known and rounds and rounds.gate == "open"):
+        return booked
+    booked = booked or nothing_booked(snapshot)
+    measures = merge_measures([report.measures for report in snapshot.reports])
+    step = reported_step(snapshot) or 0
+    totals = {
+        "step": step,
+        "restore_seconds": measures.restore_seconds,
+        "stall_seconds": measures.stall_seconds,
+        "training_seconds": measures.training_seconds,
+        "joules": sum(measures.joules.values()),
+    }
+    risen = {k: round(v, 6) for k, v in totals.items() if getattr(booked, k) < v < MAX_TOTAL}
+    return booked.model_copy(update=risen)
+
+
+def seconds_trained(snapshot: JobSnapshot, status: TrainingJobStatus) -> float:
+    """Return for how long the running attempt has trained, its saves included."""
+    if (totals := measured(snapshot, status)) is None:
+        return 0.0
+    # Ranks that have yet to report a measure are timed from the gate.
+    seconds = totals.training_seconds + totals.stall_seconds
+    return round(seconds or max(snapshot.now - totals.since.timestamp(), 0.0), 3)
+
+
+def nothing_booked(snapshot: JobSnapshot) -> Booked:
+    checkpoint_state = snapshot.records.checkpoint_state
+    return Booked(
+        since=moment(snapshot.now),
+        step=checkpoint_state.resume.step if checkpoint_state and checkpoint_state.resume else 0,
+    )

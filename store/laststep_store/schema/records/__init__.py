@@ -1,0 +1,68 @@
+"""The records of one job. Each has one writer, named in its docstring.
+
+They are stored as JSON. Readers ignore unknown fields and new fields have defaults, so the
+processes of different releases can share a store. Every enum says, with `Otherwise`, what a value
+that a later release has added is read as.
+"""
+
+from laststep_store.schema.records.by_coordinator import (
+    CheckpointState,
+    Commit,
+    Hang,
+    Outcome,
+    Rounds,
+    SaveMetrics,
+    Stage,
+    UploadAdvice,
+    VerifyRequest,
+    WatchdogState,
+    best_of,
+)
+from laststep_store.schema.records.by_operator import (
+    Attempt,
+    Best,
+    Policy,
+    Request,
+    Rollback,
+    in_object_storage,
+)
+from laststep_store.schema.records.by_worker import (
+    LEASE_SECONDS,
+    Report,
+    StepHistory,
+    VerifyResult,
+    slowest_step_seconds,
+)
+from laststep_store.schema.records.histogram import (
+    ROUND_SECONDS_BUCKETS,
+    SAVE_SECONDS_BUCKETS,
+    Histogram,
+)
+
+__all__ = [
+    "LEASE_SECONDS",
+    "ROUND_SECONDS_BUCKETS",
+    "SAVE_SECONDS_BUCKETS",
+    "Attempt",
+    "Best",
+    "CheckpointState",
+    "Commit",
+    "Hang",
+    "Histogram",
+    "Outcome",
+    "Policy",
+    "Report",
+    "Request",
+    "Rollback",
+    "Rounds",
+    "SaveMetrics",
+    "Stage",
+    "StepHistory",
+    "UploadAdvice",
+    "VerifyRequest",
+    "VerifyResult",
+    "WatchdogState",
+    "best_of",
+    "in_object_storage",
+    "slowest_step_seconds",
+]
