@@ -2,10 +2,20 @@
 ARG BASE=python:3.12-slim
 
 FROM ${BASE} AS build
-RUN python3 -m venv /opt/laststep
+ENV PIP_NO_CACHE_DIR=1
+# Everything that is downloaded is pinned, with its hashes, in requirements/. `make lock` renews it.
+COPY requirements /requirements
+RUN python3 -m venv /opt/build \
+ && /opt/build/bin/pip install --no-compile --require-hashes --only-binary :all: \
+    --requirement /requirements/build.txt \
+ && python3 -m venv /opt/laststep \
+ && /opt/laststep/bin/pip install --no-compile --require-hashes --only-binary :all: \
+    --requirement /requirements/image.txt
 COPY . /src
+# With --no-index, the install fails if the lock file lacks something that the wheel needs.
 # Hash-based bytecode stays valid when a registry or a builder rewrites file times.
-RUN /opt/laststep/bin/pip install --no-cache-dir --no-compile /src \
+RUN /opt/build/bin/pip wheel --no-index --no-deps --no-build-isolation --wheel-dir /dist /src \
+ && /opt/laststep/bin/pip install --no-compile --no-index /dist/laststep-*.whl \
  && /opt/laststep/bin/pip uninstall --yes pip setuptools \
  && python3 -m compileall -q -j 0 --invalidation-mode unchecked-hash /opt/laststep/lib
 

@@ -7,10 +7,13 @@ INSTALL := $(VENV)/bin/python -m pip install --quiet --no-compile torch==2.13.0 
 COMPILE := $(VENV)/bin/python -m compileall -qq -j0 -x '/tests/|/transformers/models/(?!auto|gpt2)' $(VENV)/lib || true
 # The shell, not make, fills in the paths, so that they may hold spaces.
 RUN := PATH="$$PWD/$(VENV)/bin:$$PWD/.tools/bin:$$PATH"
+# --universal makes one file serve every processor, and every Python from the given version on.
+LOCK := $(VENV)/bin/uv pip compile --quiet --upgrade --universal --python-version 3.11 \
+	--generate-hashes --custom-compile-command 'make lock'
 # The last release, from which the upgrade is tested.
 FROM := 33143aa
 
-.PHONY: demo test test-all test-kubelet test-upgrade benchmarks lint programs
+.PHONY: demo test test-all test-kubelet test-upgrade benchmarks docs lint lock programs
 .NOTPARALLEL:
 
 demo: $(VENV)/.demo-installed
@@ -33,17 +36,28 @@ test-upgrade: programs
 benchmarks: programs
 	$(RUN) python -m benchmarks $(ONLY)
 
+docs: $(VENV)/.test-installed
+	$(RUN) mkdocs build --strict
+
 lint: $(VENV)/.test-installed
 	$(RUN) ruff check
 	$(RUN) ruff format --check
 	$(RUN) mypy --num-workers auto
 	$(RUN) lint-imports
 
+# Pins the newest releases that pyproject.toml allows, for the image and for building its wheel.
+lock: | $(VENV)/bin/uv
+	$(LOCK) pyproject.toml --output-file requirements/image.txt
+	$(LOCK) requirements/build.in --output-file requirements/build.txt
+
 programs: $(VENV)/.test-installed .tools/.installed
 
 $(VENV)/bin/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("laststep needs Python 3.11 or newer: run make PYTHON=/path/to/python3.11")'
 	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/bin/uv: | $(VENV)/bin/pip
+	$(VENV)/bin/python -m pip install --quiet uv
 
 $(VENV)/.demo-installed: pyproject.toml | $(VENV)/bin/pip
 	$(INSTALL) '.[torch]'

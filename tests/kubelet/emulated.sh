@@ -11,13 +11,8 @@ inside() { vm run "$@"; }
 build_image() {
   vm install
   # The host's pip knows the way to its package index; the build then needs no network.
-  local requirements
-  requirements=$(python -c '
-import tomllib
-project = tomllib.load(open("pyproject.toml", "rb"))
-print(*project["build-system"]["requires"], *project["project"]["dependencies"], sep="\n")')
   python -m pip download --quiet --dest "$CACHE/wheels" --only-binary :all: --python-version 3.11 \
-    --requirement <(echo "$requirements")
+    --require-hashes --requirement requirements/build.txt --requirement requirements/image.txt
   printf '[global]\nno-index = true\nfind-links = /wheels\n' >"$CACHE/pip.conf"
   vm buildah build --quiet --build-arg BASE=$TRAINER_IMAGE --tag "$IMAGE" \
     --volume "$CACHE/wheels:/wheels:ro" --volume "$CACHE/pip.conf:/etc/pip.conf:ro" .
