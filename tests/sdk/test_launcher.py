@@ -140,7 +140,7 @@ def test_ranks_that_never_join_get_the_signal(start, tmp_path, starter):
     assert launcher.status.signalled
 
 
-def test_ranks_outlive_the_sidecar_and_the_next_one_is_told_everything(start):
+def test_ranks_outlive_the_sidecar_and_the_next_sidecar_gets_the_whole_status(start):
     launcher = start(python(IDLE))
     launcher.launch()
     before = launcher.until(lambda status: status.running)
@@ -266,18 +266,18 @@ def test_a_ranks_stack_is_kept_apart_from_those_of_its_children(start):
     until(lambda: launcher.log.read_text().count("loading") == 8)
 
 
-CREW = """
+RUN_ONE_RANK = """
 import os, sys, time
 from pathlib import Path
-from laststep.launcher.rank_processes import Crew
-from laststep.launcher.environment import Start
-from laststep.launcher.forkserver_client import Template
-crew = Crew(Template(), [Path(sys.argv[1] + ".absent"), Path(sys.argv[1])])
-crew.start([Start(0, ["sh", "-c", sys.argv[2], sys.argv[1]], dict(os.environ))], None)
-while crew.running:
+from laststep.launcher.rank_processes import RankProcesses
+from laststep.launcher.environment import ProcessSpec
+from laststep.launcher.forkserver_client import ForkServer
+ranks = RankProcesses(ForkServer(), [Path(sys.argv[1] + ".absent"), Path(sys.argv[1])])
+ranks.start([ProcessSpec(0, ["sh", "-c", sys.argv[2], sys.argv[1]], dict(os.environ))], None)
+while ranks.running:
     time.sleep(0.01)
-    crew.tend()
-print(crew.exits[0].out_of_memory)
+    ranks.poll()
+print(ranks.exits[0].out_of_memory)
 """
 
 
@@ -289,15 +289,17 @@ print(crew.exits[0].out_of_memory)
         ('echo "oom_kill 3" > "$0"', False),
     ],
 )
-def test_a_kill_is_named_out_of_memory_only_if_the_counter_rose(tmp_path, script, named):
+def test_a_kill_is_reported_as_out_of_memory_only_if_the_counter_rose(tmp_path, script, named):
     counter = Path(tmp_path, "memory.events")
     counter.write_text("oom 9\noom_kill_disable 0\noom_kill 2\n")
     environment = {"PYTHONPATH": LIBRARY, "PATH": os.defpath}
-    output = subprocess.check_output(python(CREW, counter, script), env=environment, text=True)
+    output = subprocess.check_output(
+        python(RUN_ONE_RANK, counter, script), env=environment, text=True
+    )
     assert output == f"{named}\n"
 
 
-def test_without_a_sidecar_to_name_it_says_how_it_is_used(program):
+def test_the_launcher_prints_its_usage_without_a_sidecar_socket(program):
     done = subprocess.run([sys.executable, "-I", program, "--", "true"], capture_output=True)
     assert done.returncode == 2
     assert messages.SOCKET_VARIABLE.encode() in done.stderr

@@ -159,7 +159,7 @@ def test_a_folder_on_the_path_that_appears_after_the_imports_is_searched(warm, t
     assert ([exit.code for exit in launcher.exits()], launcher.status.cold) == ([0], None)
 
 
-def test_ranks_are_signalled_dumped_and_killed_with_their_children_but_the_template_stays(warm):
+def test_ranks_are_signalled_dumped_and_killed_with_their_children_but_not_the_fork_server(warm):
     script = f"""
 import signal, subprocess, sys
 signal.signal(signal.SIGUSR1, lambda *_: sys.exit(7))
@@ -177,16 +177,16 @@ stuck_here()
         launcher.order(str(count), **order)
         (exit,) = launcher.exits()
         assert (exit.code, exit.ordered, "stuck_here" in exit.log) == (code, code < 0, code == -6)
-        template = pids(launcher.lines(1)[0])[1]
-        assert template in (left := sessions(launcher))
-        assert set(left.values()) == {template}
+        fork_server = pids(launcher.lines(1)[0])[1]
+        assert fork_server in (left := sessions(launcher))
+        assert set(left.values()) == {fork_server}
 
 
 def test_no_process_outlives_a_killed_launcher(warm):
     launcher = warm(IDLE)
     launcher.launch()
     launcher.lines(1)
-    family = psutil.Process(launcher.process.pid).children(recursive=True)
+    descendants = psutil.Process(launcher.process.pid).children(recursive=True)
     launcher.process.kill()
 
     def has_ended(process):
@@ -195,8 +195,8 @@ def test_no_process_outlives_a_killed_launcher(warm):
         except psutil.NoSuchProcess:
             return True
 
-    assert len(family) >= 2
-    until(lambda: all(map(has_ended, family)))
+    assert len(descendants) >= 2
+    until(lambda: all(map(has_ended, descendants)))
 
 
 SLOW = "import time\nwhile not os.path.exists('go'): time.sleep(0.01)"
@@ -227,22 +227,22 @@ def test_an_import_that_hangs_does_not_hold_up_the_next_attempt(warm):
     assert launcher.lines(1) == ["cold"]
 
 
-def test_a_process_that_dies_while_it_stands_by_is_replaced(warm):
+def test_an_idle_preforked_process_that_dies_is_replaced(warm):
     launcher = warm(IDLE)
     launcher.until(lambda status: not status.warming)
-    (standby,) = (pid for pid, session in sessions(launcher).items() if pid != session)
-    psutil.Process(standby).kill()
-    until(lambda: not psutil.pid_exists(standby))
+    (idle,) = (pid for pid, session in sessions(launcher).items() if pid != session)
+    psutil.Process(idle).kill()
+    until(lambda: not psutil.pid_exists(idle))
     launcher.launch()
     rank, importer = pids(launcher.lines(1)[0])
     assert (rank != importer, launcher.status.exits) == (True, ())
 
 
-def test_the_templates_death_spares_the_ranks_and_later_ones_start_cold(warm):
+def test_ranks_survive_the_fork_server_and_later_ones_start_cold(warm):
     launcher = warm(IDLE)
     launcher.launch()
-    _, template = pids(launcher.lines(1)[0])
-    psutil.Process(template).kill()
+    _, fork_server = pids(launcher.lines(1)[0])
+    psutil.Process(fork_server).kill()
     status = launcher.until(lambda status: status.cold)
     assert (status.running, status.exits, "signal 9" in status.cold) == (True, (), True)
     launcher.launch("second")
@@ -346,7 +346,7 @@ def test_ranks_draw_differently_unless_an_import_has_seeded_them(warm):
     assert seeded == [[0, True, expected]] * 2
 
 
-def test_a_rank_hands_over_to_pytorch_only_once_the_store_listens(monkeypatch):
+def test_a_forked_rank_connects_only_once_the_tcp_store_listens(monkeypatch):
     module = sys.modules["torch.distributed.rendezvous"]
     with socket.socket() as store:
         store.bind(("127.0.0.1", 0))
@@ -364,7 +364,7 @@ def test_a_rank_hands_over_to_pytorch_only_once_the_store_listens(monkeypatch):
             "rank",
         ]
         monkeypatch.setattr(module, "_create_c10d_store", lambda *_: len(pauses))
-        rendezvous.dial_without_back_off()
+        rendezvous.avoid_connect_backoff()
         assert [module._create_c10d_store(*address, rank, 2) for rank in (0, 1)] == [0, 3]
 
 

@@ -15,31 +15,33 @@ LAUNCH_VARIABLE = "LASTSTEP_LAUNCH"
 """What torchrun must do, whatever its flags and a script's exports say."""
 
 _REFERENCE = re.compile(r"\$\((MASTER_ADDR|MASTER_PORT|GROUP_RANK|WORLD_SIZE)\)")
-_A_YEAR = str(365 * 24 * 3600)
+_ONE_YEAR_SECONDS = str(365 * 24 * 3600)
 
 
 @dataclass(frozen=True)
-class Start:
+class ProcessSpec:
     rank: int
     """For a command that starts the ranks itself, the first of them."""
     command: list[str]
     environment: dict[str, str]
 
 
-def starts(
+def process_specs(
     launch: Launch, token: str, command: Sequence[str], inherited: Mapping[str, str], library: str
-) -> list[Start]:
+) -> list[ProcessSpec]:
     startup = [str(Path(library, "laststep", "launcher", "startup"))] if launch.per_worker else []
     common = _common(launch.ranks_per_worker, inherited, library, *startup)
-    shared = {**common, **_topology(launch), TOKEN_VARIABLE: token}
+    shared = {**common, **_attempt_variables(launch), TOKEN_VARIABLE: token}
     expanded = expand(command, shared)
     first = launch.worker * launch.ranks_per_worker
     if launch.per_worker:
         shared[LAUNCH_VARIABLE] = json.dumps(asdict(launch))
         # Kubeflow's RANK, which manifests pass on as `--node_rank`.
-        return [Start(first, expanded, {**shared, "RANK": str(launch.worker)})]
+        return [ProcessSpec(first, expanded, {**shared, "RANK": str(launch.worker)})]
     return [
-        Start(first + local, expanded, {**shared, **_identity(launch, first + local, local)})
+        ProcessSpec(
+            first + local, expanded, {**shared, **_rank_variables(launch, first + local, local)}
+        )
         for local in range(launch.ranks_per_worker)
     ]
 
@@ -48,15 +50,15 @@ def expand(command: Sequence[str], variables: Mapping[str, str]) -> list[str]:
     return [_REFERENCE.sub(lambda match: variables[match[1]], word) for word in command]
 
 
-def ahead_of_time(inherited: Mapping[str, str], library: str) -> dict[str, str]:
+def fork_server_environment(inherited: Mapping[str, str], library: str) -> dict[str, str]:
     """As much of a rank's environment as is known before any attempt."""
     return split(_common(int(inherited.get(RANKS_VARIABLE, 1)), inherited, library))[0]
 
 
 def split(variables: Mapping[str, str]) -> tuple[dict[str, str], dict[str, str]]:
     """Those that are the same for all of a pod's ranks, always; and the others."""
-    common = {name: value for name, value in variables.items() if name not in PER_RANK}
-    return common, {name: value for name, value in variables.items() if name in PER_RANK}
+    common = {name: value for name, value in variables.items() if name not in ATTEMPT_VARIABLES}
+    return common, {name: value for name, value in variables.items() if name in ATTEMPT_VARIABLES}
 
 
 def _common(ranks_per_worker: int, inherited: Mapping[str, str], *paths: str) -> dict[str, str]:
@@ -64,7 +66,7 @@ def _common(ranks_per_worker: int, inherited: Mapping[str, str], *paths: str) ->
     return {**_defaults(ranks_per_worker), **inherited, "PYTHONPATH": path}
 
 
-def _identity(launch: Launch, rank: int, local_rank: int) -> dict[str, str]:
+def _rank_variables(launch: Launch, rank: int, local_rank: int) -> dict[str, str]:
     return {
         "RANK": str(rank),
         "ROLE_RANK": str(rank),
@@ -81,14 +83,14 @@ def _defaults(ranks_per_worker: int) -> dict[str, str]:
         "PYTHONFAULTHANDLER": "1",  # so that SIGABRT prints a hung rank's stack
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",
         # For a torchrun that `torchrun.py` has not adapted, and that gets a signal itself.
-        "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": _A_YEAR,
+        "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": _ONE_YEAR_SECONDS,
     }
     if ranks_per_worker > 1:
         defaults["OMP_NUM_THREADS"] = "1"
     return defaults
 
 
-def _topology(launch: Launch) -> dict[str, str]:
+def _attempt_variables(launch: Launch) -> dict[str, str]:
     world_size = launch.workers * launch.ranks_per_worker
     values = {
         "MASTER_ADDR": launch.master_address,
@@ -113,5 +115,7 @@ def _topology(launch: Launch) -> dict[str, str]:
 
 
 _ANY_LAUNCH = Launch(1, 0, 1, 1, False, "", 0)
-PER_RANK = frozenset([*_topology(_ANY_LAUNCH), *_identity(_ANY_LAUNCH, 0, 0), TOKEN_VARIABLE])
+ATTEMPT_VARIABLES = frozenset(
+    [*_attempt_variables(_ANY_LAUNCH), *_rank_variables(_ANY_LAUNCH, 0, 0), TOKEN_VARIABLE]
+)
 """The variables that a rank gets from its attempt."""

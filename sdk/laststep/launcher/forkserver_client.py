@@ -12,8 +12,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from laststep.launcher import environment
-from laststep.launcher.environment import Start
-from laststep.launcher.output import Output
+from laststep.launcher.environment import ProcessSpec
+from laststep.launcher.output import OutputRelay
 from laststep_common import invocation, process_tree
 from laststep_common.invocation import NotForkable
 from laststep_common.protocol import messages
@@ -29,9 +29,9 @@ class ForkServer:
 
     def __init__(self) -> None:
         self.warming = False
-        self.cold: str | None = None
+        self.cold_reason: str | None = None
         self._process: subprocess.Popen[bytes] | None = None
-        self._verdict: bytes | None = None
+        self._preload_result: bytes | None = None
         self._environment: Mapping[str, str] = {}
 
     @property
@@ -44,73 +44,75 @@ class ForkServer:
         command: Sequence[str],
         inherited: Mapping[str, str],
         library: Path,
-        on_verdict: Callable[[], None],
+        on_preload_result: Callable[[], None],
     ) -> None:
         if not inherited.get(messages.PRELOAD_VARIABLE):
             return
-        self._environment = environment.ahead_of_time(inherited, str(library))
+        self._environment = environment.fork_server_environment(inherited, str(library))
         try:
             self._spawn(command, library / "laststep" / "launcher" / "forkserver" / "__main__.py")
-        except NotForkable as why:
-            self._go_cold(str(why))
+        except NotForkable as reason:
+            self._use_cold_starts(str(reason))
         except OSError as error:
-            self._go_cold(f"cannot start {command[0]}: {error}")
+            self._use_cold_starts(f"cannot start {command[0]}: {error}")
         else:
             self.warming = True
-            threading.Thread(target=self._await_verdict, args=(on_verdict,), daemon=True).start()
+            threading.Thread(
+                target=self._await_preload_result, args=(on_preload_result,), daemon=True
+            ).start()
 
     def _spawn(self, command: Sequence[str], program: Path) -> None:
         interpreter = invocation.parse(command).interpreter
-        self._channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        with theirs, Output().pipes() as pipes:
+        self._channel, server_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with server_end, OutputRelay().pipes() as pipes:
             self._process = process_tree.spawn(
-                [*interpreter, str(program), str(theirs.fileno()), *command],
+                [*interpreter, str(program), str(server_end.fileno()), *command],
                 self._environment,
                 pipes,
-                theirs.fileno(),
+                server_end.fileno(),
             )
 
-    def _await_verdict(self, on_verdict: Callable[[], None]) -> None:
+    def _await_preload_result(self, on_preload_result: Callable[[], None]) -> None:
         with contextlib.suppress(OSError):
-            self._verdict = self._channel.recv(MAX_PACKET_BYTES)
-        on_verdict()
+            self._preload_result = self._channel.recv(MAX_PACKET_BYTES)
+        on_preload_result()
 
-    def tend(self) -> None:
-        if self.warming and self._verdict == READY:
+    def poll(self) -> None:
+        if self.warming and self._preload_result == READY:
             self.warming = False
-        elif self.warming and self._verdict:
-            self.give_up(self._verdict.decode(errors="replace"))
+        elif self.warming and self._preload_result:
+            self.disable(self._preload_result.decode(errors="replace"))
 
-    def note_exit(self, code: int) -> None:
+    def on_exit(self, code: int) -> None:
         assert self._process
         self._process.returncode, self._process = code, None
         how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
         self._channel.shutdown(socket.SHUT_RDWR)  # its standbys then exit
-        self._go_cold(f"the process that imports spec.preload {how}")
+        self._use_cold_starts(f"the process that imports spec.preload {how}")
 
-    def give_up(self, why: str) -> None:
+    def disable(self, reason: str) -> None:
         """Ranks start cold from now on."""
         if process := self._process:
             process_tree.send(process_tree.descendants_in_session(process.pid), signal.SIGKILL)
             self._channel.shutdown(socket.SHUT_RDWR)
             process.returncode, self._process = -signal.SIGKILL, None  # the crew reaps it
-            self._go_cold(why)
+            self._use_cold_starts(reason)
 
-    def _go_cold(self, why: str) -> None:
-        self.warming, self.cold = False, printable(why)[: messages.MAX_TEXT_LENGTH]
+    def _use_cold_starts(self, reason: str) -> None:
+        self.warming, self.cold_reason = False, printable(reason)[: messages.MAX_TEXT_LENGTH]
 
-    def fork(self, start: Start, pipes: Sequence[int]) -> int | None:
+    def fork(self, spec: ProcessSpec, pipes: Sequence[int]) -> int | None:
         """The pid of a new child of this process, or `None` if the rank must start cold."""
         if self._process is None:
             return None
-        common, own = environment.split(start.environment)
+        common, own = environment.split(spec.environment)
         if changed := sorted({name for name, _ in common.items() ^ self._environment.items()}):
-            self.give_up(f"spec.preload was imported with another {', '.join(changed)}")
+            self.disable(f"spec.preload was imported with another {', '.join(changed)}")
             return None
         try:
             self._channel.settimeout(FORK_SECONDS)
             socket.send_fds(self._channel, [json.dumps(own).encode()], pipes)
             return int(self._channel.recv(MAX_PACKET_BYTES))
         except (OSError, ValueError):
-            self.give_up("the process that imported spec.preload could not fork")
+            self.disable("the process that imported spec.preload could not fork")
             return None

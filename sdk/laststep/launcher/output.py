@@ -20,15 +20,15 @@ _STACK_DUMP = "Fatal Python error: Aborted"
 _MAIN_STACK = re.compile(r"Stack \(most recent call first\):\n((?:  .*\n)+)")
 _THREAD_STACK = re.compile(r"[Tt]hread 0x.*\(most recent call first\):\n((?:  .*\n)+)")
 
-_writing = threading.Lock()
+_write_lock = threading.Lock()
 
 
-class Output:
+class OutputRelay:
     def __init__(self) -> None:
         self.traceback_time: float | None = None
         self._recent = b""
         self._errors_since_abort: bytes | None = None
-        self._reading = threading.Lock()
+        self._read_lock = threading.Lock()
         self._destinations: dict[int, int] = {}
         self._unsent: dict[int, bytes] = {}
         self._threads: list[threading.Thread] = []
@@ -48,7 +48,7 @@ class Output:
         os.set_blocking(source, False)
         self._destinations[source] = destination
         self._unsent[source] = b""
-        thread = threading.Thread(target=self._pump, args=(source, destination), daemon=True)
+        thread = threading.Thread(target=self._forward, args=(source, destination), daemon=True)
         self._threads.append(thread)
         thread.start()
         return sink
@@ -76,7 +76,7 @@ class Output:
 
     def _read(self, source: int) -> bool:
         """Whether there may be more."""
-        with self._reading:
+        with self._read_lock:
             if source not in self._destinations:
                 return False
             try:
@@ -93,7 +93,7 @@ class Output:
                 del self._destinations[source]
             return bool(data)
 
-    def _pump(self, source: int, destination: int) -> None:
+    def _forward(self, source: int, destination: int) -> None:
         poller = select.poll()
         poller.register(source, select.POLLIN)
         more = True
@@ -101,12 +101,12 @@ class Output:
             partial = self._unsent[source]
             idle = not poller.poll(_PARTIAL_LINE_MILLISECONDS if partial else _QUIET_MILLISECONDS)
             more = self._read(source)
-            with self._reading:
+            with self._read_lock:
                 unsent = self._unsent[source]
                 whole = idle or not more or len(unsent) >= _KEPT_BYTES
                 cut = len(unsent) if whole else max(unsent.rfind(b"\n"), unsent.rfind(b"\r")) + 1
                 ready, self._unsent[source] = unsent[:cut], unsent[cut:]
-            with _writing, contextlib.suppress(BrokenPipeError):
+            with _write_lock, contextlib.suppress(BrokenPipeError):
                 while ready:
                     ready = ready[os.write(destination, ready) :]
         os.close(source)

@@ -12,19 +12,20 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from laststep.launcher import pod_sigterm
-from laststep.launcher.environment import Start
+from laststep.launcher.environment import ProcessSpec
 from laststep.launcher.forkserver_client import ForkServer
-from laststep.launcher.output import Output
+from laststep.launcher.output import OutputRelay
 from laststep_common import process_tree
 from laststep_common.protocol.messages import TERMINATED, Exit, printable
 
 CANNOT_START = 127
 MAX_LOGS = 32
 # For every worker to stop its ranks, before the first death unblocks those that wait for it.
-STANDSTILL_SECONDS = 2.0
+FREEZE_SECONDS = 2.0
 STACK_DUMP_SECONDS = 3.0
 TRACEBACK_TO_EXIT_SECONDS = 30.0
 _ENDED_BY_SIGTERM = (-signal.SIGTERM, TERMINATED)
+_ORDERED_SIGNALS = (signal.SIGKILL, signal.SIGABRT, signal.SIGSEGV)
 OOM_COUNTERS = (
     Path("/sys/fs/cgroup/memory.events"),
     Path("/sys/fs/cgroup/memory/memory.oom_control"),
@@ -32,11 +33,11 @@ OOM_COUNTERS = (
 
 
 @dataclass
-class _Member:
+class _RankProcess:
     rank: int
     process: subprocess.Popen[bytes] | None
     """`None` for one that the template forked."""
-    output: Output
+    output: OutputRelay
     session: int
     code: int = 0
     """How the command has ended, while what it had started still runs."""
@@ -44,104 +45,106 @@ class _Member:
 
 
 class RankProcesses:
-    def __init__(self, template: ForkServer, oom_counters: Sequence[Path] = OOM_COUNTERS) -> None:
+    def __init__(
+        self, fork_server: ForkServer, oom_counters: Sequence[Path] = OOM_COUNTERS
+    ) -> None:
         self.exits: list[Exit] = []
-        self._template = template
-        self._waiting: Sequence[Start] = ()
-        self._members: dict[int, _Member] = {}
-        self._outputs: list[Output] = []
+        self._fork_server = fork_server
+        self._pending: Sequence[ProcessSpec] = ()
+        self._by_pid: dict[int, _RankProcess] = {}
+        self._outputs: list[OutputRelay] = []
         self._oom_counters = oom_counters
         self._oom_kills = process_tree.out_of_memory_kills(oom_counters)
         self._abort_at: float | None = None
         self._kill_at: float | None = None
-        self._ordered = self.signalled = self._has_children = False
+        self._killed_on_order = self.signalled = self._has_children = False
 
     @property
     def running(self) -> bool:
         """Until the last descendant is reaped, since that one may still hold a GPU."""
-        return self._has_children or bool(self._waiting)
+        return self._has_children or bool(self._pending)
 
-    def start(self, starts: Sequence[Start], directory: str | None) -> None:
+    def start(self, process_specs: Sequence[ProcessSpec], directory: str | None) -> None:
         """At once, or as soon as the template is warm."""
         try:
             if directory is not None:
                 # Here rather than in the sidecar, so that it belongs to the trainer's user.
                 Path(directory).mkdir(parents=True, exist_ok=True)
         except OSError as error:
-            for start in starts:
-                self._refuse(start, error)
+            for spec in process_specs:
+                self._report_start_failure(spec, error)
         else:
-            self._waiting = starts
-            self._start_waiting()
+            self._pending = process_specs
+            self._start_pending()
 
-    def _start_waiting(self) -> None:
-        if self._template.warming:
+    def _start_pending(self) -> None:
+        if self._fork_server.warming:
             return
-        starts, self._waiting = self._waiting, ()
-        for start in starts:
+        process_specs, self._pending = self._pending, ()
+        for spec in process_specs:
             try:
-                self._spawn(start)
+                self._spawn(spec)
             except OSError as error:
-                self._refuse(start, error)
+                self._report_start_failure(spec, error)
 
-    def _refuse(self, start: Start, error: OSError) -> None:
-        message = printable(f"laststep: cannot start {start.command[0]}: {error}")
+    def _report_start_failure(self, spec: ProcessSpec, error: OSError) -> None:
+        message = printable(f"laststep: cannot start {spec.command[0]}: {error}")
         print(message, file=sys.stderr, flush=True)
-        self.exits.append(Exit(start.rank, CANNOT_START, time.time(), message))
+        self.exits.append(Exit(spec.rank, CANNOT_START, time.time(), message))
 
-    def _spawn(self, start: Start) -> None:
-        output = Output()
+    def _spawn(self, spec: ProcessSpec) -> None:
+        output = OutputRelay()
         self._outputs.append(output)
         with output.pipes() as pipes:
             process = None
-            if (pid := self._template.fork(start, pipes)) is None:
-                process = process_tree.spawn(start.command, start.environment, pipes)
+            if (pid := self._fork_server.fork(spec, pipes)) is None:
+                process = process_tree.spawn(spec.command, spec.environment, pipes)
                 pid = process.pid
-        self._members[pid] = _Member(start.rank, process, output, session=pid)
+        self._by_pid[pid] = _RankProcess(spec.rank, process, output, session=pid)
         self._has_children = True
 
     def signal_once(self, name: str) -> None:
-        if (self._members or self._waiting) and not self.signalled:
-            self.signalled, self._waiting = True, ()
-            for pid, member in self._members.items():
-                ranks = process_tree.behind_shells(pid) if member.process else [pid]
+        if (self._by_pid or self._pending) and not self.signalled:
+            self.signalled, self._pending = True, ()
+            for pid, rank_process in self._by_pid.items():
+                ranks = process_tree.behind_shells(pid) if rank_process.process else [pid]
                 process_tree.send(ranks, signal.Signals[name])
 
-    def end(self, linger_seconds: float = 0.0, dump_stacks: bool = False) -> None:
-        if dump_stacks and self._waiting:
-            self._template.give_up("importing spec.preload took longer than the startup timeout")
-        self._waiting = ()
-        if dump_stacks and not self._ordered:
-            self._ordered = True
-            if self._members:
-                process_tree.send(everyone := self._descendants(), signal.SIGSTOP)
+    def kill(self, linger_seconds: float = 0.0, dump_stacks: bool = False) -> None:
+        if dump_stacks and self._pending:
+            self._fork_server.disable("importing spec.preload took longer than the startup timeout")
+        self._pending = ()
+        if dump_stacks and not self._killed_on_order:
+            self._killed_on_order = True
+            if self._by_pid:
+                process_tree.send(descendants := self._descendants(), signal.SIGSTOP)
                 # These write to their rank's pipe, and would garble its stack if they went with it.
-                process_tree.abort(process_tree.helpers_among(everyone))
-                self._abort_at = time.monotonic() + STANDSTILL_SECONDS
-        grace = STANDSTILL_SECONDS + STACK_DUMP_SECONDS if dump_stacks else linger_seconds
+                process_tree.abort(process_tree.helpers_among(descendants))
+                self._abort_at = time.monotonic() + FREEZE_SECONDS
+        grace = FREEZE_SECONDS + STACK_DUMP_SECONDS if dump_stacks else linger_seconds
         at = time.monotonic() + grace
         self._kill_at = min(at, self._kill_at or at)
 
-    def tend(self, terminating: bool = False) -> None:
+    def poll(self, terminating: bool = False) -> None:
         """Reap what has ended, start what can, and kill what is due or has outlived all ranks."""
         self._reap(terminating)
         if not terminating:
-            self._disown_orphans()
-        self._start_waiting()
+            self._release_orphans()
+        self._start_pending()
         if self._abort_at is not None and time.monotonic() >= self._abort_at:
             self._abort_at = None
             for output in self._outputs:
                 output.expect_stack()
             process_tree.abort(self._descendants())
         due = self._kill_at is not None and time.monotonic() >= self._kill_at
-        if self._has_children and (due or not self._members):
-            self._ordered = True
+        if self._has_children and (due or not self._by_pid):
+            self._killed_on_order = True
             left = self._descendants()
             process_tree.send(left, signal.SIGKILL)
             self._has_children = bool(left)
 
     def _descendants(self) -> list[int]:
-        return process_tree.descendants(but_session=self._template.pid)
+        return process_tree.descendants(but_session=self._fork_server.pid)
 
     def flush(self) -> None:
         for output in self._outputs:
@@ -157,55 +160,56 @@ class RankProcesses:
             if pid == 0:
                 return
             code = os.waitstatus_to_exitcode(status)
-            if pid == self._template.pid:
-                self._template.note_exit(code)
-            elif member := self._members.pop(pid, None):
-                if member.process and pid == member.session:
-                    member.process.returncode = code
-                if code not in (0, *_ENDED_BY_SIGTERM) or pid == member.session:
-                    member.code = code
-                if not self._adopt_orphans(member, terminating):
-                    self.exits.append(self._exit_of(member, member.code))
+            if pid == self._fork_server.pid:
+                self._fork_server.on_exit(code)
+            elif rank_process := self._by_pid.pop(pid, None):
+                if rank_process.process and pid == rank_process.session:
+                    rank_process.process.returncode = code
+                if code not in (0, *_ENDED_BY_SIGTERM) or pid == rank_process.session:
+                    rank_process.code = code
+                if not self._adopt_orphans(rank_process, terminating):
+                    self.exits.append(self._exit_of(rank_process, rank_process.code))
 
-    def _adopt_orphans(self, member: _Member, terminating: bool) -> bool:
+    def _adopt_orphans(self, rank_process: _RankProcess, terminating: bool) -> bool:
         """Return whether the member lives on in the processes that its command had started.
 
         A SIGTERM to the whole pod ends a wrapping shell, while the rank behind it is still saving.
         """
-        if member.orphaned_at is None:
-            by_sigterm = member.code in _ENDED_BY_SIGTERM
-            if not member.process or self.signalled or not (by_sigterm or terminating):
+        if rank_process.orphaned_at is None:
+            by_sigterm = rank_process.code in _ENDED_BY_SIGTERM
+            if not rank_process.process or self.signalled or not (by_sigterm or terminating):
                 return False
             if not (
                 by_sigterm
-                or process_tree.has_joined_rank(process_tree.children_in_session(member.session))
+                or process_tree.has_joined_rank(
+                    process_tree.children_in_session(rank_process.session)
+                )
             ):
                 return False
-            member.orphaned_at = time.monotonic()
-        orphans = process_tree.children_in_session(member.session)
-        self._members.update(dict.fromkeys(orphans, member))
+            rank_process.orphaned_at = time.monotonic()
+        orphans = process_tree.children_in_session(rank_process.session)
+        self._by_pid.update(dict.fromkeys(orphans, rank_process))
         return bool(orphans)
 
-    def _disown_orphans(self) -> None:
+    def _release_orphans(self) -> None:
         """Report the end of a command whose SIGTERM has turned out not to be the whole pod's."""
         due = time.monotonic() - pod_sigterm.SPREAD_SECONDS
-        for pid, member in list(self._members.items()):
-            if member.orphaned_at is not None and member.orphaned_at < due:
-                del self._members[pid]
-                if not any(other is member for other in self._members.values()):
-                    self.exits.append(self._exit_of(member, member.code))
+        for pid, rank_process in list(self._by_pid.items()):
+            if rank_process.orphaned_at is not None and rank_process.orphaned_at < due:
+                del self._by_pid[pid]
+                if not any(other is rank_process for other in self._by_pid.values()):
+                    self.exits.append(self._exit_of(rank_process, rank_process.code))
 
-    def _exit_of(self, member: _Member, code: int) -> Exit:
-        log = member.output.tail() if code and len(self.exits) < MAX_LOGS else ""
-        now, raised = time.time(), member.output.traceback_time
+    def _exit_of(self, rank_process: _RankProcess, code: int) -> Exit:
+        log = rank_process.output.tail() if code and len(self.exits) < MAX_LOGS else ""
+        now, raised = time.time(), rank_process.output.traceback_time
         # A rank that raised can outlast the peers that it brought down, so date it by its error.
         recent = code > 0 and raised is not None and now - raised < TRACEBACK_TO_EXIT_SECONDS
-        # A stack dump can end in SIGSEGV.
-        ordered = self._ordered and -code in (signal.SIGKILL, signal.SIGABRT, signal.SIGSEGV)
+        ordered = self._killed_on_order and -code in _ORDERED_SIGNALS
         out_of_memory = (
             code != 0
             and not ordered
             and process_tree.out_of_memory_kills(self._oom_counters) > self._oom_kills
         )
         when = raised if recent and raised else now
-        return Exit(member.rank, code, when, log, ordered, out_of_memory)
+        return Exit(rank_process.rank, code, when, log, ordered, out_of_memory)

@@ -40,93 +40,95 @@ class Supervisor:
         self._command, self._library = command, library
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._orders = LauncherOrders()
-        self._template = ForkServer()
-        self._rank_processes = RankProcesses(self._template)
-        self._token, self._heard = "", 0
+        self._fork_server = ForkServer()
+        self._rank_processes = RankProcesses(self._fork_server)
+        self._token, self._observed_version = "", 0
         self._past_tokens: set[str] = set()
         self._used_ports: set[int] = set()
-        self._port = self._fresh_port()
+        self._port = self._pick_unused_port()
         self._terminating = False
-        self._abandoned: str | None = None
+        self._abort_reason: str | None = None
         self._status = LauncherStatus(self._port)
-        self._link = SidecarConnection(
+        self._connection = SidecarConnection(
             socket_path,
             Hello(messages.VERSION),
             LauncherOrders,
             status=lambda: self._status,
-            on_orders=self._hear,
-            on_refusal=self._abandon,
+            on_orders=self._on_orders,
+            on_refusal=self._abort,
         )
 
     def run(self) -> int:
         process_tree.rename(pod_sigterm.LAUNCHER_NAME)
         # A notice for the whole job. It is not passed on: no rank may stop by itself.
-        signal.signal(signal.SIGTERM, lambda *_: self._hear_sigterm())
-        signal.signal(signal.SIGHUP, lambda *_: self._abandon("hung up"))
+        signal.signal(signal.SIGTERM, lambda *_: self._on_sigterm())
+        signal.signal(signal.SIGHUP, lambda *_: self._abort("hung up"))
         signal.signal(signal.SIGCHLD, lambda *_: self._wakeups.put(None))
-        self._template.start(
+        self._fork_server.start(
             self._command, os.environ, self._library, lambda: self._wakeups.put(None)
         )
-        self._publish()
-        self._link.start()
+        self._publish_status()
+        self._connection.start()
         sidecar_seen = time.monotonic()
         while True:
             orders = self._orders
-            self._obey(orders)
-            self._publish()
-            if self._link.connected:
+            self._apply_orders(orders)
+            self._publish_status()
+            if self._connection.connected:
                 sidecar_seen = time.monotonic()
-            alone = time.monotonic() - sidecar_seen > SIDECAR_PATIENCE_SECONDS
+            sidecar_lost = time.monotonic() - sidecar_seen > SIDECAR_PATIENCE_SECONDS
             if (
                 not self._rank_processes.running
-                and (code := self._exit_code(orders, alone)) is not None
+                and (code := self._exit_code(orders, sidecar_lost)) is not None
             ):
                 self._rank_processes.flush()
-                self._link.close()
+                self._connection.close()
                 return code
             with contextlib.suppress(queue.Empty):
                 self._wakeups.get(timeout=0.2)
 
-    def _exit_code(self, orders: LauncherOrders, alone: bool) -> int | None:
-        if self._abandoned is not None:
+    def _exit_code(self, orders: LauncherOrders, sidecar_lost: bool) -> int | None:
+        if self._abort_reason is not None:
             with contextlib.suppress(OSError):
-                print(f"laststep: {self._abandoned}", file=sys.stderr)
+                print(f"laststep: {self._abort_reason}", file=sys.stderr)
             return 1
-        if self._terminating and alone:
+        if self._terminating and sidecar_lost:
             return messages.TERMINATED
         return orders.exit_code
 
-    def _obey(self, orders: LauncherOrders) -> None:
+    def _apply_orders(self, orders: LauncherOrders) -> None:
         current = orders.token == self._token
-        if self._abandoned is not None or not current:
-            self._rank_processes.end()
+        if self._abort_reason is not None or not current:
+            self._rank_processes.kill()
         elif orders.launch is None:
-            self._rank_processes.end(orders.linger_seconds, orders.dump_stacks)
+            self._rank_processes.kill(orders.linger_seconds, orders.dump_stacks)
         elif orders.signal:
             self._rank_processes.signal_once(orders.signal)
         if current:
-            self._heard = max(self._heard, orders.version)
-        self._template.tend()
-        self._rank_processes.tend(self._terminating)
-        if not current and not self._rank_processes.running and self._abandoned is None:
-            self._begin(orders)
+            self._observed_version = max(self._observed_version, orders.version)
+        self._fork_server.poll()
+        self._rank_processes.poll(self._terminating)
+        if not current and not self._rank_processes.running and self._abort_reason is None:
+            self._begin_attempt(orders)
 
-    def _begin(self, orders: LauncherOrders) -> None:
+    def _begin_attempt(self, orders: LauncherOrders) -> None:
         self._rank_processes.flush()
         self._past_tokens.add(self._token)
-        self._token, self._heard = orders.token, orders.version
-        self._rank_processes = RankProcesses(self._template)
-        self._port = self._fresh_port()
-        over = orders.token in self._past_tokens  # a restored store may bring one back
-        if orders.launch and not (orders.signal or over or self._terminating):
+        self._token, self._observed_version = orders.token, orders.version
+        self._rank_processes = RankProcesses(self._fork_server)
+        self._port = self._pick_unused_port()
+        is_old = orders.token in self._past_tokens  # a restored store may bring one back
+        if orders.launch and not (orders.signal or is_old or self._terminating):
             if orders.launch.per_worker:
-                self._template.give_up("with launch: PerWorker, the command starts its own ranks")
-            starts = environment.starts(
+                self._fork_server.disable(
+                    "with launch: PerWorker, the command starts its own ranks"
+                )
+            process_specs = environment.process_specs(
                 orders.launch, orders.token, self._command, os.environ, str(self._library)
             )
-            self._rank_processes.start(starts, orders.launch.directory)
+            self._rank_processes.start(process_specs, orders.launch.directory)
 
-    def _publish(self) -> None:
+    def _publish_status(self) -> None:
         rank_processes = self._rank_processes
         status = LauncherStatus(
             self._port,
@@ -135,16 +137,16 @@ class Supervisor:
             tuple(rank_processes.exits),
             self._terminating,
             rank_processes.signalled,
-            self._heard if rank_processes.exits else 0,
-            self._template.warming,
-            # The SIGTERM may have ended the template, but this pod will start no more ranks.
-            self._status.cold if self._terminating else self._template.cold,
+            self._observed_version if rank_processes.exits else 0,
+            self._fork_server.warming,
+            # The SIGTERM may have ended the fork server, but this pod will start no more ranks.
+            self._status.cold if self._terminating else self._fork_server.cold_reason,
         )
         if status != self._status:
             self._status = status
-            self._link.nudge()
+            self._connection.nudge()
 
-    def _fresh_port(self) -> int:
+    def _pick_unused_port(self) -> int:
         if len(self._used_ports) > len(RENDEZVOUS_PORTS) // 2:
             self._used_ports = {self._port}
         while True:
@@ -155,15 +157,15 @@ class Supervisor:
                     self._used_ports.add(port)
                     return port
 
-    def _hear(self, orders: LauncherOrders) -> None:
+    def _on_orders(self, orders: LauncherOrders) -> None:
         self._orders = orders
         self._wakeups.put(None)
 
-    def _hear_sigterm(self) -> None:
+    def _on_sigterm(self) -> None:
         self._terminating = True
         process_tree.rename(pod_sigterm.TERMINATING_NAME)
         self._wakeups.put(None)
 
-    def _abandon(self, why: str) -> None:
-        self._abandoned = why
+    def _abort(self, reason: str) -> None:
+        self._abort_reason = reason
         self._wakeups.put(None)

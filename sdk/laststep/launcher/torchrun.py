@@ -25,12 +25,12 @@ from laststep_common.protocol.messages import INTERRUPTED_EXIT_CODE
 
 NOTICE_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 # Longer than the operator gives an interrupted script's `finally` blocks.
-CLEAN_UP_SECONDS = 15.0
+CLEANUP_SECONDS = 15.0
 POLL_SECONDS = 0.1
-FAREWELL_SECONDS = 15.0
+AGENT_EXIT_SECONDS = 15.0
 
 
-class _Ended(BaseException):
+class _RanksEnded(BaseException):
     def __init__(self, code: int) -> None:
         self.code = code
 
@@ -45,10 +45,10 @@ def adapt(api: Any) -> None:
         if text := os.environ.pop(LAUNCH_VARIABLE, None):
             _configure(config, json.loads(text))
             _watch_ranks()
-            _have_the_host_leave_last(api.LocalElasticAgent)
+            _keep_store_until_agents_leave(api.LocalElasticAgent)
         try:
             return launch_agent(config, *args, **kwargs)
-        except _Ended as ended:
+        except _RanksEnded as ended:
             _exit_like_a_rank(ended.code)
 
     api.launch_agent = launch
@@ -76,7 +76,7 @@ def _configure(config: Any, launch: dict[str, Any]) -> None:
 
 def _watch_ranks() -> None:
     context = sys.modules["torch.distributed.elastic.multiprocessing.api"].PContext
-    wait, watch = context.wait, functools.cache(_Watch)
+    wait, watch = context.wait, functools.cache(_RankMonitor)
 
     def wait_for_ranks(self: Any, *args: Any, **kwargs: Any) -> Any:
         ranks = watch(self)
@@ -88,63 +88,65 @@ def _watch_ranks() -> None:
     context.wait = wait_for_ranks
 
 
-def _have_the_host_leave_last(agent: Any) -> None:
+def _keep_store_until_agents_leave(agent: Any) -> None:
     """The first agent takes the store with it, and one still in the barrier prints a traceback."""
     exit_barrier = agent._exit_barrier
 
     def leave(self: Any) -> None:
         exit_barrier(self)
         group = self._worker_group
-        farewells = [f"laststep/left/{rank}" for rank in range(1, group.group_world_size)]
+        exit_keys = [f"laststep/left/{rank}" for rank in range(1, group.group_world_size)]
         with contextlib.suppress(RuntimeError):  # a lost peer is the operator's to report
             if group.group_rank:
-                self._store.set(farewells[group.group_rank - 1], "")  # awaits no answer
-            elif farewells:
-                self._store.wait(farewells, timedelta(seconds=FAREWELL_SECONDS))
+                self._store.set(exit_keys[group.group_rank - 1], "")  # awaits no answer
+            elif exit_keys:
+                self._store.wait(exit_keys, timedelta(seconds=AGENT_EXIT_SECONDS))
 
     agent._exit_barrier = leave
 
 
-class _Watch:
+class _RankMonitor:
     """Sees the ranks' exits before the agent does, which then hears only of success."""
 
     def __init__(self, context: Any) -> None:
         self._running: dict[int, int] = dict(context.pids())
         self._failure: int | None = None
-        self._give_up_at = math.inf
+        self._kill_at = math.inf
         self._signalled = False
-        handlers: dict[int, Callable[..., None]] = dict.fromkeys(NOTICE_SIGNALS, self._pass_on)
-        handlers[signal.SIGABRT] = self._stand_by  # the stacks of a hang are the ranks' to print
+        handlers: dict[int, Callable[..., None]] = dict.fromkeys(
+            NOTICE_SIGNALS, self._forward_signal
+        )
+        handlers[signal.SIGABRT] = self._on_sigabrt  # the stacks of a hang are the ranks' to print
         for number, handler in handlers.items():
             signal.signal(number, handler)
         process_tree.become_relay()
 
-    def _pass_on(self, number: int, _: object) -> None:
+    def _forward_signal(self, number: int, _: object) -> None:
         self._signalled = True
         for pid in list(self._running.values()):
             process_tree.send(process_tree.behind_shells(pid), number)
 
-    def _stand_by(self, *_: object) -> None:
+    def _on_sigabrt(self, *_: object) -> None:
         self._signalled = True
 
     def have_succeeded(self) -> bool:
-        """Raises `_Ended` once it is clear that they will not."""
+        """Raises `_RanksEnded` once it is clear that they will not."""
         for local_rank, pid in list(self._running.items()):
             if (code := _exit_code(pid)) is not None:
                 del self._running[local_rank]
                 # A signal is never the consequence of a peer's end.
                 if code and (self._failure is None or code < 0 < self._failure):
-                    self._note_failure(code)
-        if self._running and (self._signalled or time.monotonic() < self._give_up_at):
+                    self._record_failure(code)
+        if self._running and (self._signalled or time.monotonic() < self._kill_at):
             return False
         if self._failure is None and not self._signalled:
             return True
         process_tree.send(self._running.values(), signal.SIGKILL)
-        raise _Ended(self._failure or 0)
+        raise _RanksEnded(self._failure or 0)
 
-    def _note_failure(self, code: int) -> None:
+    def _record_failure(self, code: int) -> None:
         self._failure = code
-        self._give_up_at = time.monotonic() + CLEAN_UP_SECONDS * (code == INTERRUPTED_EXIT_CODE)
+        self._kill_at = time.monotonic() + CLEANUP_SECONDS * (code == INTERRUPTED_EXIT_CODE)
 
 
 def _exit_code(pid: int) -> int | None:

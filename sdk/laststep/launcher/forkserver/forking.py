@@ -10,8 +10,15 @@ import socket
 from collections.abc import Iterator, Sequence
 
 from laststep.launcher import environment
-from laststep.launcher.forkserver import ending, hazards, program, rendezvous, standbys, variables
-from laststep.launcher.forkserver.seeds import Seeds
+from laststep.launcher.forkserver import (
+    fast_exit,
+    fork_safety,
+    prefork,
+    program,
+    rank_variables,
+    rendezvous,
+)
+from laststep.launcher.forkserver.seeds import GlobalSeeds
 from laststep_common import invocation, process_tree
 from laststep_common.invocation import NotForkable
 from laststep_common.protocol import messages
@@ -22,30 +29,30 @@ PROCESS_NAME = b"laststep-warm"
 def main(descriptor: int, command: Sequence[str]) -> None:
     channel = socket.socket(fileno=descriptor)
     channel.set_inheritable(False)
-    seeds = Seeds()
+    seeds = GlobalSeeds()
     try:
         program.prepare(invocation.parse(command))
-        with _without_collections():
+        with _gc_paused():
             _preload(os.environ[messages.PRELOAD_VARIABLE].split(","), seeds)
-    except NotForkable as why:
-        channel.send(str(why)[: messages.MAX_TEXT_LENGTH].encode(errors="replace"))
+    except NotForkable as reason:
+        channel.send(str(reason)[: messages.MAX_TEXT_LENGTH].encode(errors="replace"))
         channel.recv(1)  # until the launcher kills it, with whatever the imports started
         os._exit(1)
-    rendezvous.dial_without_back_off()
-    ending.freeze()
+    rendezvous.avoid_connect_backoff()
+    fast_exit.freeze()
     name = process_tree.rename(PROCESS_NAME)
-    own = standbys.serve(channel, int(os.environ.get(messages.RANKS_VARIABLE, 1)))
+    own_variables = prefork.serve(channel, int(os.environ.get(messages.RANKS_VARIABLE, 1)))
 
     channel.close()
     process_tree.rename(name)
-    variables.adopt(own)
-    seeds.renew()
-    with ending.hurried_before_a_restart():
-        program.run(environment.expand(command, own))
+    rank_variables.apply(own_variables)
+    seeds.reseed()
+    with fast_exit.skip_teardown_on_restart():
+        program.run(environment.expand(command, own_variables))
 
 
 @contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
+def _gc_paused() -> Iterator[None]:
     """Imports make many objects and little garbage."""
     usual = gc.get_threshold()[0]
     gc.set_threshold(0)
@@ -54,9 +61,13 @@ def _without_collections() -> Iterator[None]:
         gc.set_threshold(usual)
 
 
-def _preload(modules: Sequence[str], seeds: Seeds) -> None:
-    descriptors = hazards.descriptors()
-    with seeds.watched(), variables.watched() as readers, hazards.cuda_left_alone():
+def _preload(modules: Sequence[str], seeds: GlobalSeeds) -> None:
+    known_descriptors = fork_safety.open_descriptors()
+    with (
+        seeds.watch_imports(),
+        rank_variables.watch_imports() as readers,
+        fork_safety.without_cuda_initialization(),
+    ):
         for module in modules:
             try:
                 _import(module)
@@ -65,9 +76,9 @@ def _preload(modules: Sequence[str], seeds: Seeds) -> None:
                     raise NotForkable(f"importing {module} failed: {error!r}") from error
             if readers:
                 raise NotForkable(f"importing {module} reads {readers[0]}, which only a rank has")
-            if hazard := hazards.find(descriptors):
-                raise NotForkable(f"importing {module} {hazard}")
-    ending.flush_output()  # or every rank would print it again
+            if problem := fork_safety.find_problem(known_descriptors):
+                raise NotForkable(f"importing {module} {problem}")
+    fast_exit.flush_output()  # or every rank would print it again
 
 
 def _import(name: str) -> None:

@@ -14,41 +14,43 @@ from laststep_common import invocation
 from laststep_common.invocation import Invocation, NotForkable
 
 
-def prepare(called: Invocation) -> None:
+def prepare(command_line: Invocation) -> None:
     """Before the imports, which may look at the path and the arguments, and keep `__main__`."""
     main = types.ModuleType("__main__")
     vars(main).update(__builtins__=builtins, __loader__=BuiltinImporter)
     if sys.version_info < (3, 14):
         main.__annotations__ = {}
-    first = str(Path.cwd()) if called.kind == "-m" else ""
-    if called.kind == "script":
-        script = Path(called.target)
+    first = str(Path.cwd()) if command_line.kind == "-m" else ""
+    if command_line.kind == "script":
+        script = Path(command_line.target)
         if not script.is_file() or script.suffix in (".pyc", ".pyz", ".zip"):
-            raise NotForkable(f"{called.target} is not a file of Python source")
-        path = called.target if script.is_absolute() else f"{Path.cwd()}/{called.target}"
+            raise NotForkable(f"{command_line.target} is not a file of Python source")
+        path = (
+            command_line.target if script.is_absolute() else f"{Path.cwd()}/{command_line.target}"
+        )
         loader = SourceFileLoader("__main__", path)
         vars(main).update(__file__=path, __cached__=None, __loader__=loader)
         first = str(script.resolve().parent)
     if not getattr(sys.flags, "safe_path", False):
         sys.path.insert(0, first)
     sys.modules["__main__"] = main
-    sys.argv[:] = called.argv
+    sys.argv[:] = command_line.argv
 
 
 def run(command: Sequence[str]) -> None:
-    called, main = invocation.parse(command), vars(sys.modules["__main__"])
-    sys.argv[:], sys.orig_argv = called.argv, list(command)
-    _forget_missing_folders()
-    if called.kind == "-m":
-        runpy._run_module_as_main(called.target)  # type: ignore[attr-defined]
-    elif called.kind == "-c":
-        exec(compile(called.target, "<string>", "exec", dont_inherit=True), main)
+    command_line, main = invocation.parse(command), vars(sys.modules["__main__"])
+    sys.argv[:], sys.orig_argv = command_line.argv, list(command)
+    _invalidate_missing_paths()
+    if command_line.kind == "-m":
+        runpy._run_module_as_main(command_line.target)  # type: ignore[attr-defined]
+    elif command_line.kind == "-c":
+        exec(compile(command_line.target, "<string>", "exec", dont_inherit=True), main)
     else:
         path = main["__file__"]
         exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), main)
 
 
-def _forget_missing_folders() -> None:
+def _invalidate_missing_paths() -> None:
     """Python looks only once for a folder on its path, which may have been made since."""
     for folder, finder in list(sys.path_importer_cache.items()):
         if finder is None:

@@ -13,11 +13,11 @@ import sys
 import time
 from typing import Any
 
-PATIENCE_SECONDS = 2.0
+WAIT_SECONDS = 2.0
 FIRST_PAUSE_SECONDS = 0.002
 
 
-def dial_without_back_off() -> None:
+def avoid_connect_backoff() -> None:
     module: Any = sys.modules.get("torch.distributed.rendezvous")
     if not (create := getattr(module, "_create_c10d_store", None)):
         return
@@ -25,17 +25,17 @@ def dial_without_back_off() -> None:
     @functools.wraps(create)
     def create_once_listening(hostname: str, port: int, rank: int, *args: Any, **kw: Any) -> Any:
         if rank != 0:
-            await_listener(hostname, port)
+            wait_for_listener(hostname, port)
         return create(hostname, port, rank, *args, **kw)
 
     module._create_c10d_store = create_once_listening
 
 
-def await_listener(host: str, port: int) -> None:
+def wait_for_listener(host: str, port: int) -> None:
     """For a moment only: after that, the waiting and its errors are PyTorch's."""
-    deadline, pause = time.monotonic() + PATIENCE_SECONDS, FIRST_PAUSE_SECONDS
+    deadline, pause = time.monotonic() + WAIT_SECONDS, FIRST_PAUSE_SECONDS
     while time.monotonic() < deadline:
-        with contextlib.suppress(OSError), socket.create_connection((host, port), PATIENCE_SECONDS):
+        with contextlib.suppress(OSError), socket.create_connection((host, port), WAIT_SECONDS):
             return
         time.sleep(pause)
         pause *= 1.2

@@ -13,21 +13,21 @@ from collections.abc import Iterator
 from typing import Any
 
 
-class Seeds:
+class GlobalSeeds:
     def __init__(self) -> None:
         self._seeded_random_state: tuple[Any, ...] | None = None
-        self._torchs_own_seed: int | None = None
+        self._torch_default_seed: int | None = None
 
     @contextlib.contextmanager
-    def watched(self) -> Iterator[None]:
+    def watch_imports(self) -> Iterator[None]:
         seed, seeded = random.seed, False
 
-        def note_seed(a: Any = None, version: int = 2) -> None:
+        def record_seed(a: Any = None, version: int = 2) -> None:
             nonlocal seeded
             seeded = a is not None
             seed(a, version)
 
-        random.seed = note_seed
+        random.seed = record_seed
         sys.meta_path.insert(0, self)
         try:
             yield
@@ -38,10 +38,10 @@ class Seeds:
 
     def find_spec(self, *_: object, **__: object) -> None:
         """Finds nothing. It is called within torch's own import, before anyone can seed it."""
-        if self._torchs_own_seed is None and (generator := _torch_generator()):
-            self._torchs_own_seed = generator.initial_seed()
+        if self._torch_default_seed is None and (generator := _torch_generator()):
+            self._torch_default_seed = generator.initial_seed()
 
-    def renew(self) -> None:
+    def reseed(self) -> None:
         if self._seeded_random_state:  # Python itself reseeds it in a fork
             random.setstate(self._seeded_random_state)
         if numpy := sys.modules.get("numpy.random"):
@@ -49,7 +49,7 @@ class Seeds:
             if bits._seed_seq is not None:  # `seed(n)` drops it
                 numpy.seed()
         generator = _torch_generator()
-        if generator and generator.initial_seed() == self._torchs_own_seed:
+        if generator and generator.initial_seed() == self._torch_default_seed:
             generator.seed()
 
 

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 
-class _Finder:
+class _TorchrunFinder:
     def find_spec(
         self, name: str, path: "Sequence[str] | None" = None, target: object = None
     ) -> "importlib.machinery.ModuleSpec | None":
@@ -31,7 +31,7 @@ class _Finder:
         return spec
 
 
-def _run_the_one_that_this_hides() -> None:
+def _run_shadowed_sitecustomize() -> None:
     here = Path(__file__).parent
     elsewhere = [entry for entry in sys.path if Path(entry) != here]
     spec = importlib.machinery.PathFinder.find_spec(__name__, elsewhere)
@@ -40,5 +40,5 @@ def _run_the_one_that_this_hides() -> None:
         spec.loader.exec_module(module)
 
 
-sys.meta_path.insert(0, _Finder())
-_run_the_one_that_this_hides()
+sys.meta_path.insert(0, _TorchrunFinder())
+_run_shadowed_sitecustomize()

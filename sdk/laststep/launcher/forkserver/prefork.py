@@ -22,34 +22,34 @@ REFILL_SECONDS = 0.5
 def serve(channel: socket.socket, count: int) -> dict[str, str]:
     """Returns only in a rank, with the variables that are its own."""
     launcher, announced = os.getppid(), False
-    lifelines: list[int] = []  # each is closed when its standby has become a rank, or has died
+    idle_pipes: list[int] = []  # each is closed when its standby has become a rank, or has died
     while True:
-        while len(lifelines) < count:
-            lifeline, held = os.pipe()
-            lifelines.append(lifeline)
-            if _fork_for(launcher):
+        while len(idle_pipes) < count:
+            read_end, write_end = os.pipe()
+            idle_pipes.append(read_end)
+            if _fork_orphan(launcher):
                 own = _await_request(channel)
-                for descriptor in (*lifelines, held):
+                for descriptor in (*idle_pipes, write_end):
                     os.close(descriptor)
                 return own
-            os.close(held)
+            os.close(write_end)
         if not announced:
             announced = bool(channel.send(READY))
-        _closed(lifelines, None)
+        _wait_for_closed(idle_pipes, None)
         time.sleep(REFILL_SECONDS)
-        for lifeline in _closed(lifelines, 0):
-            lifelines.remove(lifeline)
-            os.close(lifeline)
+        for read_end in _wait_for_closed(idle_pipes, 0):
+            idle_pipes.remove(read_end)
+            os.close(read_end)
 
 
-def _closed(pipes: list[int], timeout: int | None) -> list[int]:
+def _wait_for_closed(pipes: list[int], timeout: int | None) -> list[int]:
     poller = select.poll()
     for pipe in pipes:
         poller.register(pipe, select.POLLIN)
     return [pipe for pipe, _ in poller.poll(timeout)]
 
 
-def _fork_for(launcher: int) -> bool:
+def _fork_orphan(launcher: int) -> bool:
     """Whether this is the new process. Its parent exits, so that the launcher adopts it."""
     if middle := os.fork():
         os.waitpid(middle, 0)

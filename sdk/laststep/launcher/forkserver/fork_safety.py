@@ -19,7 +19,7 @@ _THREAD_EXIT_SECONDS = 1.0
 
 
 @contextlib.contextmanager
-def cuda_left_alone() -> Iterator[None]:
+def without_cuda_initialization() -> Iterator[None]:
     """Many modules ask `torch.cuda.is_available()`, which by default initialises the driver."""
     given = _NVML_CHECK in os.environ
     os.environ.setdefault(_NVML_CHECK, "1")
@@ -28,23 +28,23 @@ def cuda_left_alone() -> Iterator[None]:
         os.environ.pop(_NVML_CHECK, None)
 
 
-def find(known_descriptors: Set[int]) -> str | None:
+def find_problem(known_descriptors: Set[int]) -> str | None:
     """Completes the sentence "importing MODULE ..."."""
     if _cuda_is_initialised():
         return "initialises CUDA"
     if getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", None):
         return "initialises JAX's devices"
-    if thread := _lasting_thread():
+    if thread := _surviving_thread():
         return f"starts a thread ({thread})"
     if _has_children():
         return "starts a process"
-    for descriptor in sorted(descriptors() - known_descriptors):
+    for descriptor in sorted(open_descriptors() - known_descriptors):
         if not _can_be_shared(descriptor):
             return f"keeps {Path(f'/proc/self/fd/{descriptor}').readlink()} open"
     return None
 
 
-def descriptors() -> set[int]:
+def open_descriptors() -> set[int]:
     listed = list(Path("/proc/self/fd").iterdir())
     return {int(path.name) for path in listed if path.is_symlink()}  # less the listing's own
 
@@ -63,7 +63,7 @@ def _cuda_is_initialised() -> bool:
     return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0)
 
 
-def _lasting_thread() -> str | None:
+def _surviving_thread() -> str | None:
     for thread in threading.enumerate():
         if thread is not threading.current_thread():
             return thread.name

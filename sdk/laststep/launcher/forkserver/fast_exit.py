@@ -23,20 +23,20 @@ _frozen_files: list[weakref.ref[object]] = []
 def freeze() -> None:
     """A collection in a rank would otherwise visit, and so copy, every page of the template."""
     gc.collect()
-    _frozen_files.extend(map(weakref.ref, _files()))
+    _frozen_files.extend(map(weakref.ref, _unfrozen_files()))
     gc.freeze()
 
 
-def _files() -> list[object]:
+def _unfrozen_files() -> list[object]:
     """But for those that are frozen, which the collector does not list."""
     # The base in C, since asking the abstract class about every object is slow.
     return [each for each in gc.get_objects() if issubclass(type(each), _io._IOBase)]
 
 
 @contextlib.contextmanager
-def hurried_before_a_restart() -> Iterator[None]:
+def skip_teardown_on_restart() -> Iterator[None]:
     """Any other end is left to the interpreter."""
-    atexit.register(_thaw)
+    atexit.register(_unfreeze_at_exit)
     try:
         yield
     except Interrupted:
@@ -50,7 +50,7 @@ def hurried_before_a_restart() -> Iterator[None]:
     _exit_without_teardown(code)
 
 
-def _thaw() -> None:
+def _unfreeze_at_exit() -> None:
     """Or what only a module refers to is never finalised."""
     gc.collect()
     gc.unfreeze()
@@ -58,24 +58,26 @@ def _thaw() -> None:
 
 
 def _exit_without_teardown(code: int) -> NoReturn:
-    atexit.unregister(_thaw)
+    atexit.unregister(_unfreeze_at_exit)
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
-    files = _files() + [file for each in _frozen_files if (file := each()) is not None]
+    files = _unfrozen_files() + [file for each in _frozen_files if (file := each()) is not None]
     # Text goes into a compressor, which writes its trailer into a buffer only when it is closed.
-    _try("flush", files)
-    _try("close", [file for file in files if type(file).__module__ in ("gzip", "bz2", "lzma")])
-    _try("flush", files)
+    _call_on_each("flush", files)
+    _call_on_each(
+        "close", [file for file in files if type(file).__module__ in ("gzip", "bz2", "lzma")]
+    )
+    _call_on_each("flush", files)
     flush_output()
     os._exit(code)
 
 
 def flush_output() -> None:
-    _try("flush", [sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__])
+    _call_on_each("flush", [sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__])
     ctypes.CDLL(None).fflush(None)
 
 
-def _try(method: str, files: list[object]) -> None:
+def _call_on_each(method: str, files: list[object]) -> None:
     for file in files:
         with contextlib.suppress(Exception):
             getattr(file, method)()
