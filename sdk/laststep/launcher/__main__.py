@@ -1,4 +1,4 @@
-"""`python -I PATH/laststep/launcher -- COMMAND...`: process 1 of the trainer's container."""
+"""Runs the launcher, as `python -I PATH/laststep/launcher -- COMMAND...`."""
 
 import sys
 from pathlib import Path

@@ -1,4 +1,7 @@
-"""The commands and the environment that an attempt's processes start with."""
+"""Builds the commands and the environment variables that an attempt's processes start with.
+
+The variables are those that torchrun and Kubeflow set, so a script for either runs unchanged.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,7 @@ from pathlib import Path
 from laststep_common.protocol.messages import RANKS_VARIABLE, TOKEN_VARIABLE, Launch
 
 LAUNCH_VARIABLE = "LASTSTEP_LAUNCH"
-"""What torchrun must do, whatever its flags and a script's exports say."""
+"""The variable that passes the attempt's `Launch`, as JSON, to the `torchrun` module."""
 
 _REFERENCE = re.compile(r"\$\((MASTER_ADDR|MASTER_PORT|GROUP_RANK|WORLD_SIZE)\)")
 _ONE_YEAR_SECONDS = str(365 * 24 * 3600)
@@ -20,8 +23,10 @@ _ONE_YEAR_SECONDS = str(365 * 24 * 3600)
 
 @dataclass(frozen=True)
 class ProcessSpec:
+    """The command and the environment of one process that the launcher is to start."""
+
     rank: int
-    """For a command that starts the ranks itself, the first of them."""
+    """The process's global rank or, if the command starts the ranks itself, the first of them."""
     command: list[str]
     environment: dict[str, str]
 
@@ -29,6 +34,11 @@ class ProcessSpec:
 def process_specs(
     launch: Launch, token: str, command: Sequence[str], inherited: Mapping[str, str], library: str
 ) -> list[ProcessSpec]:
+    """Returns the processes to start for an attempt on this worker.
+
+    There is one for each local rank, or a single one with `launch: PerWorker`. `inherited` is the
+    launcher's own environment, and `library` is the directory that holds the `laststep` package.
+    """
     startup = [str(Path(library, "laststep", "launcher", "startup"))] if launch.per_worker else []
     common = _common(launch.ranks_per_worker, inherited, library, *startup)
     shared = {**common, **_attempt_variables(launch), TOKEN_VARIABLE: token}
@@ -47,26 +57,35 @@ def process_specs(
 
 
 def expand(command: Sequence[str], variables: Mapping[str, str]) -> list[str]:
+    """Returns `command` with references such as `$(MASTER_ADDR)` replaced by their values.
+
+    Only the four variables in `_REFERENCE` are expanded. The kubelet cannot expand them, since they
+    may change with each attempt.
+    """
     return [_REFERENCE.sub(lambda match: variables[match[1]], word) for word in command]
 
 
 def fork_server_environment(inherited: Mapping[str, str], library: str) -> dict[str, str]:
-    """As much of a rank's environment as is known before any attempt."""
+    """Returns the part of a rank's environment that is known before any attempt starts."""
     return split(_common(int(inherited.get(RANKS_VARIABLE, 1)), inherited, library))[0]
 
 
 def split(variables: Mapping[str, str]) -> tuple[dict[str, str], dict[str, str]]:
-    """Those that are the same for all of a pod's ranks, always; and the others."""
+    """Splits an environment into the variables that never change, and those that an attempt
+    sets.
+    """
     common = {name: value for name, value in variables.items() if name not in ATTEMPT_VARIABLES}
     return common, {name: value for name, value in variables.items() if name in ATTEMPT_VARIABLES}
 
 
 def _common(ranks_per_worker: int, inherited: Mapping[str, str], *paths: str) -> dict[str, str]:
+    """Returns the inherited variables over the defaults, with `paths` first in `PYTHONPATH`."""
     path = os.pathsep.join(filter(None, [*paths, inherited.get("PYTHONPATH")]))
     return {**_defaults(ranks_per_worker), **inherited, "PYTHONPATH": path}
 
 
 def _rank_variables(launch: Launch, rank: int, local_rank: int) -> dict[str, str]:
+    """Returns the variables that identify one rank."""
     return {
         "RANK": str(rank),
         "ROLE_RANK": str(rank),
@@ -77,7 +96,7 @@ def _rank_variables(launch: Launch, rank: int, local_rank: int) -> dict[str, str
 
 
 def _defaults(ranks_per_worker: int) -> dict[str, str]:
-    """What the template may override."""
+    """Returns the default variables, which the pod template may override."""
     defaults = {
         "PYTHONUNBUFFERED": "1",
         "PYTHONFAULTHANDLER": "1",  # so that SIGABRT prints a hung rank's stack
@@ -91,6 +110,7 @@ def _defaults(ranks_per_worker: int) -> dict[str, str]:
 
 
 def _attempt_variables(launch: Launch) -> dict[str, str]:
+    """Returns the variables that give the attempt's size, its rendezvous and this node rank."""
     world_size = launch.workers * launch.ranks_per_worker
     values = {
         "MASTER_ADDR": launch.master_address,
@@ -118,4 +138,4 @@ _ANY_LAUNCH = Launch(1, 0, 1, 1, False, "", 0)
 ATTEMPT_VARIABLES = frozenset(
     [*_attempt_variables(_ANY_LAUNCH), *_rank_variables(_ANY_LAUNCH, 0, 0), TOKEN_VARIABLE]
 )
-"""The variables that a rank gets from its attempt."""
+"""The names of the variables whose values a rank gets only when its attempt starts."""

@@ -1,4 +1,4 @@
-"""The launcher's hold on the template: the process that imports `spec.preload`, and forks ranks."""
+"""Starts the fork server from the launcher, and asks it for ranks. See `forkserver`."""
 
 from __future__ import annotations
 
@@ -20,23 +20,31 @@ from laststep_common.protocol import messages
 from laststep_common.protocol.messages import printable
 
 FORK_SECONDS = 30.0
+"""How long the launcher waits for the fork server to answer a request for a rank."""
 READY = b"ready"
+"""The fork server's message that forking is safe. Any other first message says why it is not."""
 MAX_PACKET_BYTES = 1 << 16
 
 
 class ForkServer:
-    """Without `spec.preload` it has no process, and forks nothing."""
+    """The launcher's handle on the process that imports `spec.preload` and forks ranks.
+
+    Without `spec.preload`, or once forking has been disabled, there is no such process, and each
+    rank has a cold start as a new process.
+    """
 
     def __init__(self) -> None:
         self.warming = False
+        """Whether the fork server is still importing, so that ranks have to wait for it."""
         self.cold_reason: str | None = None
+        """Why ranks are not forked although `spec.preload` is set, or `None`."""
         self._process: subprocess.Popen[bytes] | None = None
         self._preload_result: bytes | None = None
         self._environment: Mapping[str, str] = {}
 
     @property
     def pid(self) -> int | None:
-        """Also the session of the processes that it has forked and that are not ranks yet."""
+        """Returns the fork server's pid, which is also the session id of its idle processes."""
         return self._process.pid if self._process else None
 
     def start(
@@ -46,6 +54,10 @@ class ForkServer:
         library: Path,
         on_preload_result: Callable[[], None],
     ) -> None:
+        """Starts the fork server if `spec.preload` is set, without waiting for its imports.
+
+        Another thread calls `on_preload_result` when they have ended. Call `poll` after that.
+        """
         if not inherited.get(messages.PRELOAD_VARIABLE):
             return
         self._environment = environment.fork_server_environment(inherited, str(library))
@@ -78,31 +90,38 @@ class ForkServer:
         on_preload_result()
 
     def poll(self) -> None:
+        """Acts on the result of the imports, if the fork server has sent it."""
         if self.warming and self._preload_result == READY:
             self.warming = False
         elif self.warming and self._preload_result:
             self.disable(self._preload_result.decode(errors="replace"))
 
     def on_exit(self, code: int) -> None:
+        """Records that the fork server has exited with `code`, so that later ranks start cold."""
         assert self._process
         self._process.returncode, self._process = code, None
         how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
-        self._channel.shutdown(socket.SHUT_RDWR)  # its standbys then exit
+        self._channel.shutdown(socket.SHUT_RDWR)  # its idle processes then exit
         self._use_cold_starts(f"the process that imports spec.preload {how}")
 
     def disable(self, reason: str) -> None:
-        """Ranks start cold from now on."""
+        """Kills the fork server and its idle processes, so that later ranks start cold."""
         if process := self._process:
             process_tree.send(process_tree.descendants_in_session(process.pid), signal.SIGKILL)
             self._channel.shutdown(socket.SHUT_RDWR)
-            process.returncode, self._process = -signal.SIGKILL, None  # the crew reaps it
+            process.returncode, self._process = -signal.SIGKILL, None  # RankProcesses reaps it
             self._use_cold_starts(reason)
 
     def _use_cold_starts(self, reason: str) -> None:
         self.warming, self.cold_reason = False, printable(reason)[: messages.MAX_TEXT_LENGTH]
 
     def fork(self, spec: ProcessSpec, pipes: Sequence[int]) -> int | None:
-        """The pid of a new child of this process, or `None` if the rank must start cold."""
+        """Has an idle process become the rank `spec`, with `pipes` as its standard output and
+        error.
+
+        Returns the pid of that process, which is a child of the launcher, or `None` if the rank
+        must start cold.
+        """
         if self._process is None:
             return None
         common, own = environment.split(spec.environment)

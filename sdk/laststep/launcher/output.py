@@ -1,4 +1,4 @@
-"""Passes a process's output on unchanged, in whole lines, and remembers how it ended."""
+"""Relays a process's output to the container's log, and keeps its end for the exit report."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from laststep_common.protocol.messages import MAX_LOG_LENGTH
 
 _KEPT_BYTES = 1 << 16
 _PARTIAL_LINE_MILLISECONDS = 200
-_QUIET_MILLISECONDS = 5000  # only for what `tail` has read meanwhile
+_QUIET_MILLISECONDS = 5000  # wakes up to relay what `tail` has read meanwhile
 _TRACEBACK = b"Traceback (most recent call last)"
 _STACK_DUMP = "Fatal Python error: Aborted"
 _MAIN_STACK = re.compile(r"Stack \(most recent call first\):\n((?:  .*\n)+)")
@@ -24,8 +24,15 @@ _write_lock = threading.Lock()
 
 
 class OutputRelay:
+    """Copies one process's standard output and error to the launcher's own, in whole lines.
+
+    A thread serves each pipe, so the lines of different ranks never mix. A partial line, such as a
+    progress bar, is passed on after a short pause.
+    """
+
     def __init__(self) -> None:
         self.traceback_time: float | None = None
+        """When the process last printed a Python traceback, as a Unix time, or `None`."""
         self._recent = b""
         self._errors_since_abort: bytes | None = None
         self._read_lock = threading.Lock()
@@ -35,7 +42,9 @@ class OutputRelay:
 
     @contextlib.contextmanager
     def pipes(self) -> Iterator[tuple[int, int]]:
-        """Descriptors for a new process's standard output and error."""
+        """Yields the descriptors for a new process's standard output and error, and then closes
+        them.
+        """
         stdout, stderr = self._pipe_to(1), self._pipe_to(2)
         try:
             yield stdout, stderr
@@ -44,6 +53,7 @@ class OutputRelay:
             os.close(stderr)
 
     def _pipe_to(self, destination: int) -> int:
+        """Returns the write end of a new pipe whose content a thread copies to `destination`."""
         source, sink = os.pipe()
         os.set_blocking(source, False)
         self._destinations[source] = destination
@@ -54,11 +64,11 @@ class OutputRelay:
         return sink
 
     def expect_stack(self) -> None:
-        """Keep what comes next on standard error, however much follows it."""
+        """Keeps what comes next on standard error, where a stack dump is about to be printed."""
         self._errors_since_abort = b""
 
     def tail(self) -> str:
-        """The last lines. After a stack dump, the main thread's stack."""
+        """Returns the last lines of the output or, after a stack dump, the main thread's stack."""
         for source in list(self._destinations):
             self._read(source)
         if main := _MAIN_STACK.search((self._errors_since_abort or b"").decode(errors="replace")):
@@ -71,11 +81,12 @@ class OutputRelay:
         return "\n".join(text.splitlines()[-30:])[-MAX_LOG_LENGTH:]
 
     def flush(self) -> None:
+        """Waits up to a second for each pipe to be closed and its content to be relayed."""
         for thread in self._threads:
             thread.join(timeout=1)
 
     def _read(self, source: int) -> bool:
-        """Whether there may be more."""
+        """Buffers what the pipe holds now, and returns False once the pipe is closed."""
         with self._read_lock:
             if source not in self._destinations:
                 return False
@@ -94,6 +105,7 @@ class OutputRelay:
             return bool(data)
 
     def _forward(self, source: int, destination: int) -> None:
+        """Copies whole lines from the pipe `source` to `destination`, until the pipe is closed."""
         poller = select.poll()
         poller.register(source, select.POLLIN)
         more = True

@@ -1,4 +1,4 @@
-"""How the processes below the launcher find out that their whole pod has had a SIGTERM.
+"""Lets the launcher's descendants find out whether their whole pod has received a SIGTERM.
 
 The launcher shows it in its process name. That needs no file and no connection, so it can be read
 from a signal handler, and from any child of a rank.
@@ -18,12 +18,15 @@ _POLL_SECONDS = 0.01
 
 
 def is_launcher(pid: int) -> bool:
-    """Return whether the process is a launcher."""
+    """Returns whether the process `pid` is a launcher, going by its name."""
     return _name_and_parent(pid)[0] in (LAUNCHER_NAME, TERMINATING_NAME)
 
 
 def terminating_launcher() -> int | None:
-    """Return the pid of this process's launcher, if it has had a SIGTERM or gets one shortly."""
+    """Returns the pid of this process's launcher if that has received a SIGTERM, or else `None`.
+
+    It waits up to `SPREAD_SECONDS` for the launcher to receive one.
+    """
     deadline = time.monotonic() + SPREAD_SECONDS
     while time.monotonic() < deadline:
         # From the start each time, since a shell between here and the launcher may be dying.
@@ -38,6 +41,7 @@ def terminating_launcher() -> int | None:
 
 
 def _name_and_parent(pid: int) -> tuple[bytes, int]:
+    """Returns a process's name and its parent's pid, or `(b"", 0)` if the process is gone."""
     try:
         head, _, fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")
         return head.partition(b"(")[2], int(fields.split()[1])

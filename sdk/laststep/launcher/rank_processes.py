@@ -1,4 +1,4 @@
-"""The processes of one attempt on one worker."""
+"""Starts, signals, kills and reaps the processes of one attempt on one worker."""
 
 from __future__ import annotations
 
@@ -19,13 +19,21 @@ from laststep_common import process_tree
 from laststep_common.protocol.messages import TERMINATED, Exit, printable
 
 CANNOT_START = 127
+"""The exit code that is reported for a command that could not be started, as in a shell."""
 MAX_LOGS = 32
-# For every worker to stop its ranks, before the first death unblocks those that wait for it.
+"""How many of an attempt's exits carry the end of their output."""
 FREEZE_SECONDS = 2.0
+"""How long hung ranks stay stopped before SIGABRT, so that every worker can stop its own.
+
+Otherwise the first death would unblock the ranks that wait for it, and their stacks would be lost.
+"""
 STACK_DUMP_SECONDS = 3.0
+"""How long hung ranks have to print their stacks, between SIGABRT and SIGKILL."""
 TRACEBACK_TO_EXIT_SECONDS = 30.0
+"""How long before a failed rank's exit a traceback is still taken for its cause."""
 _ENDED_BY_SIGTERM = (-signal.SIGTERM, TERMINATED)
 _ORDERED_SIGNALS = (signal.SIGKILL, signal.SIGABRT, signal.SIGSEGV)
+"""The signals that a kill by the launcher can end a rank with. A stack dump can end in SIGSEGV."""
 OOM_COUNTERS = (
     Path("/sys/fs/cgroup/memory.events"),
     Path("/sys/fs/cgroup/memory/memory.oom_control"),
@@ -34,23 +42,37 @@ OOM_COUNTERS = (
 
 @dataclass
 class _RankProcess:
+    """A process that the launcher has started: one rank, or a command that starts several."""
+
     rank: int
     process: subprocess.Popen[bytes] | None
-    """`None` for one that the template forked."""
+    """The handle of the subprocess, or `None` if the fork server forked it."""
     output: OutputRelay
     session: int
+    """The id of the process's session, which is its own pid and is inherited by its children."""
     code: int = 0
-    """How the command has ended, while what it had started still runs."""
+    """The command's exit code, which is kept while processes that it started still run."""
     orphaned_at: float | None = None
+    """When the command exited and the launcher began to wait for its children instead, or
+    `None`.
+    """
 
 
 class RankProcesses:
+    """The process tree of one attempt on this worker.
+
+    No method waits for a process to exit. The supervisor calls `poll` in its loop, and reads
+    `running` and `exits`.
+    """
+
     def __init__(
         self, fork_server: ForkServer, oom_counters: Sequence[Path] = OOM_COUNTERS
     ) -> None:
         self.exits: list[Exit] = []
+        """The exits of this attempt's processes so far, in the order in which they were reaped."""
         self._fork_server = fork_server
         self._pending: Sequence[ProcessSpec] = ()
+        """The processes that wait to be started until the fork server has finished its imports."""
         self._by_pid: dict[int, _RankProcess] = {}
         self._outputs: list[OutputRelay] = []
         self._oom_counters = oom_counters
@@ -61,11 +83,15 @@ class RankProcesses:
 
     @property
     def running(self) -> bool:
-        """Until the last descendant is reaped, since that one may still hold a GPU."""
+        """Returns whether a rank waits to start or any descendant lives, which may still hold a
+        GPU.
+        """
         return self._has_children or bool(self._pending)
 
     def start(self, process_specs: Sequence[ProcessSpec], directory: str | None) -> None:
-        """At once, or as soon as the template is warm."""
+        """Creates the checkpoint `directory`, and starts the processes once the fork server is
+        ready.
+        """
         try:
             if directory is not None:
                 # Here rather than in the sidecar, so that it belongs to the trainer's user.
@@ -88,6 +114,7 @@ class RankProcesses:
                 self._report_start_failure(spec, error)
 
     def _report_start_failure(self, spec: ProcessSpec, error: OSError) -> None:
+        """Logs that a process could not be started, and records that as its exit."""
         message = printable(f"laststep: cannot start {spec.command[0]}: {error}")
         print(message, file=sys.stderr, flush=True)
         self.exits.append(Exit(spec.rank, CANNOT_START, time.time(), message))
@@ -104,6 +131,12 @@ class RankProcesses:
         self._has_children = True
 
     def signal_once(self, name: str) -> None:
+        """Sends the named signal to the ranks, unless it was sent before, and cancels pending
+        starts.
+
+        This is how a script that never calls `join` is asked to save. A rank that runs behind a
+        shell gets the signal in place of the shell.
+        """
         if (self._by_pid or self._pending) and not self.signalled:
             self.signalled, self._pending = True, ()
             for pid, rank_process in self._by_pid.items():
@@ -111,6 +144,12 @@ class RankProcesses:
                 process_tree.send(ranks, signal.Signals[name])
 
     def kill(self, linger_seconds: float = 0.0, dump_stacks: bool = False) -> None:
+        """Schedules a SIGKILL for all processes after `linger_seconds`, which `poll` carries out.
+
+        With `dump_stacks`, they are stopped with SIGSTOP now, get SIGABRT after `FREEZE_SECONDS` so
+        that they print their stacks, and are killed `STACK_DUMP_SECONDS` after that. A later call
+        can only bring the kill forward.
+        """
         if dump_stacks and self._pending:
             self._fork_server.disable("importing spec.preload took longer than the startup timeout")
         self._pending = ()
@@ -118,7 +157,7 @@ class RankProcesses:
             self._killed_on_order = True
             if self._by_pid:
                 process_tree.send(descendants := self._descendants(), signal.SIGSTOP)
-                # These write to their rank's pipe, and would garble its stack if they went with it.
+                # A rank's children share its pipe, and would garble its stack if aborted with it.
                 process_tree.abort(process_tree.helpers_among(descendants))
                 self._abort_at = time.monotonic() + FREEZE_SECONDS
         grace = FREEZE_SECONDS + STACK_DUMP_SECONDS if dump_stacks else linger_seconds
@@ -126,7 +165,11 @@ class RankProcesses:
         self._kill_at = min(at, self._kill_at or at)
 
     def poll(self, terminating: bool = False) -> None:
-        """Reap what has ended, start what can, and kill what is due or has outlived all ranks."""
+        """Reaps exited processes, starts pending ones, and sends the signals that are due.
+
+        It also kills any descendant that has outlived all ranks. `terminating` says that the pod
+        has received a SIGTERM.
+        """
         self._reap(terminating)
         if not terminating:
             self._release_orphans()
@@ -144,13 +187,16 @@ class RankProcesses:
             self._has_children = bool(left)
 
     def _descendants(self) -> list[int]:
+        """Returns the pids of all processes below the launcher, except the fork server's own."""
         return process_tree.descendants(but_session=self._fork_server.pid)
 
     def flush(self) -> None:
+        """Waits briefly for the last output of the processes to be relayed."""
         for output in self._outputs:
             output.flush()
 
     def _reap(self, terminating: bool) -> None:
+        """Reaps every child that has exited, and records the exits of the ranks among them."""
         while True:
             try:
                 pid, status = os.waitpid(-1, os.WNOHANG)
@@ -171,9 +217,12 @@ class RankProcesses:
                     self.exits.append(self._exit_of(rank_process, rank_process.code))
 
     def _adopt_orphans(self, rank_process: _RankProcess, terminating: bool) -> bool:
-        """Return whether the member lives on in the processes that its command had started.
+        """Tracks the children of a command that has exited in its place.
 
-        A SIGTERM to the whole pod ends a wrapping shell, while the rank behind it is still saving.
+        Returns whether it has any.
+
+        A SIGTERM to the whole pod ends a wrapping shell while the rank behind it is still saving,
+        so the shell's exit must not count as the rank's. After any other exit, nothing is adopted.
         """
         if rank_process.orphaned_at is None:
             by_sigterm = rank_process.code in _ENDED_BY_SIGTERM
@@ -192,7 +241,7 @@ class RankProcesses:
         return bool(orphans)
 
     def _release_orphans(self) -> None:
-        """Report the end of a command whose SIGTERM has turned out not to be the whole pod's."""
+        """Reports the exit of each command whose SIGTERM turned out not to be the whole pod's."""
         due = time.monotonic() - pod_sigterm.SPREAD_SECONDS
         for pid, rank_process in list(self._by_pid.items()):
             if rank_process.orphaned_at is not None and rank_process.orphaned_at < due:
@@ -201,6 +250,9 @@ class RankProcesses:
                     self.exits.append(self._exit_of(rank_process, rank_process.code))
 
     def _exit_of(self, rank_process: _RankProcess, code: int) -> Exit:
+        """Returns the report of an exit: its time, its last output, and whether it was an OOM
+        kill.
+        """
         log = rank_process.output.tail() if code and len(self.exits) < MAX_LOGS else ""
         now, raised = time.time(), rank_process.output.traceback_time
         # A rank that raised can outlast the peers that it brought down, so date it by its error.

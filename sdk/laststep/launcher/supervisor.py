@@ -1,4 +1,4 @@
-"""The launcher's loop: signals, exits and the sidecar's orders come in, and a status goes out."""
+"""Runs the launcher's main loop, which applies the sidecar's orders and reports a status."""
 
 from __future__ import annotations
 
@@ -22,11 +22,13 @@ from laststep_common.protocol.connection import SidecarConnection
 from laststep_common.protocol.messages import Hello, LauncherOrders, LauncherStatus
 
 SIDECAR_PATIENCE_SECONDS = 10.0
+"""How long a terminating launcher with no ranks waits for a lost sidecar before it exits."""
 # Below the ephemeral range, where an outgoing connection could take the port meanwhile.
 RENDEZVOUS_PORTS = range(20_000, 30_000)
 
 
 def main(arguments: Sequence[str], library: Path) -> int:
+    """Supervises the command that follows `--` in `arguments`, and returns the exit code."""
     socket_path = os.environ.get(messages.SOCKET_VARIABLE)
     if len(arguments) < 2 or arguments[0] != "--" or not socket_path:
         print(f"usage: {messages.SOCKET_VARIABLE}=PATH launcher -- COMMAND...", file=sys.stderr)
@@ -36,6 +38,13 @@ def main(arguments: Sequence[str], library: Path) -> int:
 
 
 class Supervisor:
+    """Keeps this worker's processes in line with the sidecar's latest orders.
+
+    The loop is level-triggered. Signal handlers and the connection's thread only store a value and
+    wake it up. The orders name an attempt by its token: a new token kills the old attempt's
+    processes, and starts the new ones when the last is gone.
+    """
+
     def __init__(self, socket_path: str, command: Sequence[str], library: Path) -> None:
         self._command, self._library = command, library
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -46,8 +55,10 @@ class Supervisor:
         self._past_tokens: set[str] = set()
         self._used_ports: set[int] = set()
         self._port = self._pick_unused_port()
+        """The port that this worker offers for the next attempt's rendezvous."""
         self._terminating = False
         self._abort_reason: str | None = None
+        """Why the launcher must kill its ranks and exit with an error, or `None`."""
         self._status = LauncherStatus(self._port)
         self._connection = SidecarConnection(
             socket_path,
@@ -59,10 +70,13 @@ class Supervisor:
         )
 
     def run(self) -> int:
+        """Runs the loop until no rank is left and the launcher is to exit, and returns the exit
+        code.
+        """
         process_tree.rename(pod_sigterm.LAUNCHER_NAME)
-        # A notice for the whole job. It is not passed on: no rank may stop by itself.
+        # SIGTERM is a notice for the whole job. It is not forwarded: no rank may stop by itself.
         signal.signal(signal.SIGTERM, lambda *_: self._on_sigterm())
-        signal.signal(signal.SIGHUP, lambda *_: self._abort("hung up"))
+        signal.signal(signal.SIGHUP, lambda *_: self._abort("the launcher got SIGHUP"))
         signal.signal(signal.SIGCHLD, lambda *_: self._wakeups.put(None))
         self._fork_server.start(
             self._command, os.environ, self._library, lambda: self._wakeups.put(None)
@@ -88,6 +102,7 @@ class Supervisor:
                 self._wakeups.get(timeout=0.2)
 
     def _exit_code(self, orders: LauncherOrders, sidecar_lost: bool) -> int | None:
+        """Returns the code to exit with once the ranks are gone, or `None` to keep running."""
         if self._abort_reason is not None:
             with contextlib.suppress(OSError):
                 print(f"laststep: {self._abort_reason}", file=sys.stderr)
@@ -97,6 +112,7 @@ class Supervisor:
         return orders.exit_code
 
     def _apply_orders(self, orders: LauncherOrders) -> None:
+        """Kills, signals, reaps or starts processes, whichever `orders` call for now."""
         current = orders.token == self._token
         if self._abort_reason is not None or not current:
             self._rank_processes.kill()
@@ -112,12 +128,13 @@ class Supervisor:
             self._begin_attempt(orders)
 
     def _begin_attempt(self, orders: LauncherOrders) -> None:
+        """Switches to the attempt in `orders`, and starts its ranks unless it is already ending."""
         self._rank_processes.flush()
         self._past_tokens.add(self._token)
         self._token, self._observed_version = orders.token, orders.version
         self._rank_processes = RankProcesses(self._fork_server)
         self._port = self._pick_unused_port()
-        is_old = orders.token in self._past_tokens  # a restored store may bring one back
+        is_old = orders.token in self._past_tokens  # a restored etcd may bring an old token back
         if orders.launch and not (orders.signal or is_old or self._terminating):
             if orders.launch.per_worker:
                 self._fork_server.disable(
@@ -129,6 +146,7 @@ class Supervisor:
             self._rank_processes.start(process_specs, orders.launch.directory)
 
     def _publish_status(self) -> None:
+        """Sends the sidecar the launcher's status, if it has changed."""
         rank_processes = self._rank_processes
         status = LauncherStatus(
             self._port,
@@ -147,6 +165,9 @@ class Supervisor:
             self._connection.nudge()
 
     def _pick_unused_port(self) -> int:
+        """Returns a rendezvous port that is free now, and that no recent attempt has been
+        offered.
+        """
         if len(self._used_ports) > len(RENDEZVOUS_PORTS) // 2:
             self._used_ports = {self._port}
         while True:

@@ -1,4 +1,4 @@
-"""Runs inside torchrun, and makes its agent serve one attempt.
+"""Patches torchrun from the inside, so that its elastic agent serves exactly one attempt.
 
 Left alone, the agent restarts ranks within an attempt, numbers nodes as it likes, signals whole
 process groups, kills all ranks 30 s after the first has exited, and hides their exit codes.
@@ -31,17 +31,24 @@ AGENT_EXIT_SECONDS = 15.0
 
 
 class _RanksEnded(BaseException):
+    """Unwinds the elastic agent when the ranks have failed or were signalled, with their exit
+    code.
+    """
+
     def __init__(self, code: int) -> None:
         self.code = code
 
 
 def adapt(api: Any) -> None:
-    """`api` is `torch.distributed.launcher.api`. Nothing changes until an agent is launched."""
+    """Wraps `launch_agent` in `api`, which is the module `torch.distributed.launcher.api`.
+
+    Nothing else changes until torchrun launches an agent.
+    """
     launch_agent = api.launch_agent
 
     @functools.wraps(launch_agent)
     def launch(config: Any, *args: Any, **kwargs: Any) -> Any:
-        # Removed, so that a torchrun which a rank starts for ends of its own is left alone.
+        # Removed, so that a torchrun which a rank starts for its own purposes is left alone.
         if text := os.environ.pop(LAUNCH_VARIABLE, None):
             _configure(config, json.loads(text))
             _watch_ranks()
@@ -55,6 +62,9 @@ def adapt(api: Any) -> None:
 
 
 def _configure(config: Any, launch: dict[str, Any]) -> None:
+    """Sets torchrun's rendezvous to the attempt's, or exits if the command asks for another
+    size.
+    """
     workers, ranks, host = launch["workers"], launch["ranks_per_worker"], launch["master_address"]
     if config.nproc_per_node != ranks:
         sys.exit(
@@ -75,6 +85,7 @@ def _configure(config: Any, launch: dict[str, Any]) -> None:
 
 
 def _watch_ranks() -> None:
+    """Patches the agent's wait for its ranks, so that a `_RankMonitor` sees their exits first."""
     context = sys.modules["torch.distributed.elastic.multiprocessing.api"].PContext
     wait, watch = context.wait, functools.cache(_RankMonitor)
 
@@ -89,14 +100,15 @@ def _watch_ranks() -> None:
 
 
 def _keep_store_until_agents_leave(agent: Any) -> None:
-    """The first agent takes the store with it, and one still in the barrier prints a traceback."""
+    """Makes the first agent, which hosts the TCPStore, leave the exit barrier last."""
+    # An agent that is still in the barrier when the TCPStore goes would print a traceback.
     exit_barrier = agent._exit_barrier
 
     def leave(self: Any) -> None:
         exit_barrier(self)
         group = self._worker_group
         exit_keys = [f"laststep/left/{rank}" for rank in range(1, group.group_world_size)]
-        with contextlib.suppress(RuntimeError):  # a lost peer is the operator's to report
+        with contextlib.suppress(RuntimeError):  # the operator reports a lost peer
             if group.group_rank:
                 self._store.set(exit_keys[group.group_rank - 1], "")  # awaits no answer
             elif exit_keys:
@@ -106,7 +118,7 @@ def _keep_store_until_agents_leave(agent: Any) -> None:
 
 
 class _RankMonitor:
-    """Sees the ranks' exits before the agent does, which then hears only of success."""
+    """Forwards signals to torchrun's ranks, and handles their failures in place of the agent."""
 
     def __init__(self, context: Any) -> None:
         self._running: dict[int, int] = dict(context.pids())
@@ -116,7 +128,7 @@ class _RankMonitor:
         handlers: dict[int, Callable[..., None]] = dict.fromkeys(
             NOTICE_SIGNALS, self._forward_signal
         )
-        handlers[signal.SIGABRT] = self._on_sigabrt  # the stacks of a hang are the ranks' to print
+        handlers[signal.SIGABRT] = self._on_sigabrt  # only the ranks print their stacks
         for number, handler in handlers.items():
             signal.signal(number, handler)
         process_tree.become_relay()
@@ -130,7 +142,11 @@ class _RankMonitor:
         self._signalled = True
 
     def have_succeeded(self) -> bool:
-        """Raises `_RanksEnded` once it is clear that they will not."""
+        """Returns True once all ranks have exited with 0, and False while the result is open.
+
+        After a failure, or after a signal once all ranks have exited, it kills any that are left
+        and raises `_RanksEnded`.
+        """
         for local_rank, pid in list(self._running.items()):
             if (code := _exit_code(pid)) is not None:
                 del self._running[local_rank]
@@ -145,12 +161,16 @@ class _RankMonitor:
         raise _RanksEnded(self._failure or 0)
 
     def _record_failure(self, code: int) -> None:
+        """Records a rank's exit code, and sets the time at which the other ranks are killed."""
         self._failure = code
         self._kill_at = time.monotonic() + CLEANUP_SECONDS * (code == INTERRUPTED_EXIT_CODE)
 
 
 def _exit_code(pid: int) -> int | None:
-    """Negative for a signal. The process is left for the agent to reap."""
+    """Returns a child's exit code, negative for a signal, or `None` while the child runs.
+
+    The process is left for the agent to reap.
+    """
     ended = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
     if ended is None:
         return None
@@ -158,6 +178,7 @@ def _exit_code(pid: int) -> int | None:
 
 
 def _exit_like_a_rank(code: int) -> NoReturn:
+    """Ends torchrun as its rank ended: with the same exit code, or by the same signal."""
     if code < 0:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         if -code != signal.SIGKILL:

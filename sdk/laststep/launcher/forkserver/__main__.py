@@ -1,4 +1,7 @@
-"""`python OPTIONS __main__.py CHANNEL COMMAND...`: the template, and then each of its ranks."""
+"""Runs the fork server, as `python OPTIONS __main__.py CHANNEL COMMAND...`.
+
+CHANNEL is the file descriptor of a socket to the launcher.
+"""
 
 import sys
 

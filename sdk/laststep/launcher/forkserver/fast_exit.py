@@ -1,4 +1,8 @@
-"""How a forked rank ends. Tearing PyTorch down takes over a second, while the job stands still."""
+"""Lets a forked rank exit without the interpreter's teardown when a restart will follow.
+
+Tearing PyTorch down takes over a second, during which the whole job waits. Exit handlers still run
+and open files are still flushed. Python keeps no list of open files, so the heap is searched.
+"""
 
 from __future__ import annotations
 
@@ -18,24 +22,29 @@ from laststep.errors import Interrupted
 from laststep_common.protocol.messages import INTERRUPTED_EXIT_CODE
 
 _frozen_files: list[weakref.ref[object]] = []
+"""The file objects that existed at `freeze`, which `gc.get_objects` no longer lists."""
 
 
 def freeze() -> None:
-    """A collection in a rank would otherwise visit, and so copy, every page of the template."""
+    """Hides the fork server's objects from the garbage collector, before the first fork."""
+    # A collection in a rank would otherwise visit, and so copy, every page of the fork server.
     gc.collect()
     _frozen_files.extend(map(weakref.ref, _unfrozen_files()))
     gc.freeze()
 
 
 def _unfrozen_files() -> list[object]:
-    """But for those that are frozen, which the collector does not list."""
+    """Returns the file objects on the heap, except those that `freeze` has hidden."""
     # The base in C, since asking the abstract class about every object is slow.
     return [each for each in gc.get_objects() if issubclass(type(each), _io._IOBase)]
 
 
 @contextlib.contextmanager
 def skip_teardown_on_restart() -> Iterator[None]:
-    """Any other end is left to the interpreter."""
+    """Exits the process at once if the block raises `Interrupted` or an `Exception`.
+
+    A normal return, a `SystemExit` and a `KeyboardInterrupt` are left to the interpreter.
+    """
     atexit.register(_unfreeze_at_exit)
     try:
         yield
@@ -51,13 +60,14 @@ def skip_teardown_on_restart() -> Iterator[None]:
 
 
 def _unfreeze_at_exit() -> None:
-    """Or what only a module refers to is never finalised."""
+    """Undoes `freeze`, so that a normal exit finalizes the objects that only a module refers to."""
     gc.collect()
     gc.unfreeze()
     gc.disable()  # the interpreter would begin its exit with the same collection, over everything
 
 
 def _exit_without_teardown(code: int) -> NoReturn:
+    """Joins the threads, runs the exit handlers, flushes all files, and exits with `code`."""
     atexit.unregister(_unfreeze_at_exit)
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
@@ -73,11 +83,13 @@ def _exit_without_teardown(code: int) -> NoReturn:
 
 
 def flush_output() -> None:
+    """Flushes Python's standard output and error, and the C library's streams."""
     _call_on_each("flush", [sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__])
     ctypes.CDLL(None).fflush(None)
 
 
 def _call_on_each(method: str, files: list[object]) -> None:
+    """Calls the named method of each file, and ignores any error."""
     for file in files:
         with contextlib.suppress(Exception):
             getattr(file, method)()

@@ -1,4 +1,4 @@
-"""What an import may leave behind that a fork would lose, or that ranks would have to share."""
+"""Detects what an import has left behind that a fork would lose, or that ranks would share."""
 
 from __future__ import annotations
 
@@ -20,7 +20,10 @@ _THREAD_EXIT_SECONDS = 1.0
 
 @contextlib.contextmanager
 def without_cuda_initialization() -> Iterator[None]:
-    """Many modules ask `torch.cuda.is_available()`, which by default initialises the driver."""
+    """Makes `torch.cuda.is_available()` ask NVML in the block, so that it does not initialize
+    CUDA.
+    """
+    # Many modules call it when they are imported, and CUDA cannot be used across a fork.
     given = _NVML_CHECK in os.environ
     os.environ.setdefault(_NVML_CHECK, "1")
     yield
@@ -29,7 +32,11 @@ def without_cuda_initialization() -> Iterator[None]:
 
 
 def find_problem(known_descriptors: Set[int]) -> str | None:
-    """Completes the sentence "importing MODULE ..."."""
+    """Returns why this process is unsafe to fork, or `None` if it is safe.
+
+    The result is a phrase that completes the sentence "importing MODULE ...". `known_descriptors`
+    are the file descriptors that were open before the imports.
+    """
     if _cuda_is_initialised():
         return "initialises CUDA"
     if getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", None):
@@ -45,12 +52,15 @@ def find_problem(known_descriptors: Set[int]) -> str | None:
 
 
 def open_descriptors() -> set[int]:
+    """Returns the file descriptors that this process has open."""
     listed = list(Path("/proc/self/fd").iterdir())
-    return {int(path.name) for path in listed if path.is_symlink()}  # less the listing's own
+    return {int(path.name) for path in listed if path.is_symlink()}  # skips the listing's own
 
 
 def _can_be_shared(descriptor: int) -> bool:
-    """Devices such as /dev/urandom, and logs."""
+    """Returns whether ranks can share a descriptor, as with a device or a log that is appended
+    to.
+    """
     appends = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_APPEND
     return bool(appends) or stat.S_ISCHR(os.fstat(descriptor).st_mode)
 
@@ -64,6 +74,7 @@ def _cuda_is_initialised() -> bool:
 
 
 def _surviving_thread() -> str | None:
+    """Returns the name of a running thread that a forked process would lack, or `None`."""
     for thread in threading.enumerate():
         if thread is not threading.current_thread():
             return thread.name
@@ -79,6 +90,7 @@ def _surviving_thread() -> str | None:
 
 
 def _native_threads() -> list[str]:
+    """Returns the names of the process's other threads, except those known to be safe to fork."""
     names = []
     for task in Path("/proc/self/task").iterdir():
         with contextlib.suppress(OSError):
@@ -88,6 +100,7 @@ def _native_threads() -> list[str]:
 
 
 def _has_children() -> bool:
+    """Reaps the child processes that have exited, and returns whether any still run."""
     try:
         while os.waitpid(-1, os.WNOHANG)[0]:
             pass

@@ -1,4 +1,4 @@
-"""The template's life: import, give a verdict, and fork. Each fork ends up running the command."""
+"""Runs the fork server: imports the modules, reports whether forking is safe, and forks ranks."""
 
 from __future__ import annotations
 
@@ -24,9 +24,15 @@ from laststep_common.invocation import NotForkable
 from laststep_common.protocol import messages
 
 PROCESS_NAME = b"laststep-warm"
+"""The name that `ps` shows for the fork server and its idle processes."""
 
 
 def main(descriptor: int, command: Sequence[str]) -> None:
+    """Serves the launcher on the socket `descriptor`, and runs `command` in each forked rank.
+
+    The fork server itself never gets past `prefork.serve`. If forking is unsafe, it sends the
+    launcher the reason instead of `READY`, and waits to be killed.
+    """
     channel = socket.socket(fileno=descriptor)
     channel.set_inheritable(False)
     seeds = GlobalSeeds()
@@ -53,7 +59,9 @@ def main(descriptor: int, command: Sequence[str]) -> None:
 
 @contextlib.contextmanager
 def _gc_paused() -> Iterator[None]:
-    """Imports make many objects and little garbage."""
+    """Turns garbage collection off in the block, as imports make many objects and little
+    garbage.
+    """
     usual = gc.get_threshold()[0]
     gc.set_threshold(0)
     yield
@@ -62,6 +70,7 @@ def _gc_paused() -> Iterator[None]:
 
 
 def _preload(modules: Sequence[str], seeds: GlobalSeeds) -> None:
+    """Imports the modules, and raises `NotForkable` at the first that makes forking unsafe."""
     known_descriptors = fork_safety.open_descriptors()
     with (
         seeds.watch_imports(),
@@ -82,6 +91,7 @@ def _preload(modules: Sequence[str], seeds: GlobalSeeds) -> None:
 
 
 def _import(name: str) -> None:
+    """Imports a module and, for one of laststep's adapters, its lazily imported exports."""
     module = importlib.import_module(name)
     if name.startswith("laststep."):  # an adapter may put its imports off until they are used
         for export in getattr(module, "__all__", ()):

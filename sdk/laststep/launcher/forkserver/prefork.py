@@ -1,7 +1,8 @@
-"""Processes that are forked ahead of time, and become ranks when the launcher asks.
+"""Keeps a pool of idle, pre-forked processes that become ranks when the launcher asks.
 
-The launcher adopts them, so it sees a rank exit as it sees a cold one. All wait on one channel, and
-whichever gets a request answers it. Until then they stay in the template's session.
+They are reparented to the launcher, so it reaps a forked rank like any other child. All wait on one
+socket, and whichever receives a request answers it. Until then they stay in the fork server's
+session.
 """
 
 from __future__ import annotations
@@ -15,14 +16,18 @@ import time
 from laststep.launcher.forkserver_client import MAX_PACKET_BYTES, READY
 from laststep_common import process_tree
 
-# Forking the next ones at once would take the cores from the ranks that are just starting.
+# Forking replacements at once would take the cores from the ranks that are just starting.
 REFILL_SECONDS = 0.5
 
 
 def serve(channel: socket.socket, count: int) -> dict[str, str]:
-    """Returns only in a rank, with the variables that are its own."""
+    """Keeps `count` idle processes forked, and sends `READY` once the first ones exist.
+
+    In the fork server it never returns. In a process that has become a rank, it returns the
+    environment variables that the attempt gives that rank.
+    """
     launcher, announced = os.getppid(), False
-    idle_pipes: list[int] = []  # each is closed when its standby has become a rank, or has died
+    idle_pipes: list[int] = []  # each closes when its process becomes a rank, or dies
     while True:
         while len(idle_pipes) < count:
             read_end, write_end = os.pipe()
@@ -43,6 +48,7 @@ def serve(channel: socket.socket, count: int) -> dict[str, str]:
 
 
 def _wait_for_closed(pipes: list[int], timeout: int | None) -> list[int]:
+    """Returns the pipes whose other end is closed, waiting up to `timeout` ms or else forever."""
     poller = select.poll()
     for pipe in pipes:
         poller.register(pipe, select.POLLIN)
@@ -50,7 +56,7 @@ def _wait_for_closed(pipes: list[int], timeout: int | None) -> list[int]:
 
 
 def _fork_orphan(launcher: int) -> bool:
-    """Whether this is the new process. Its parent exits, so that the launcher adopts it."""
+    """Forks twice, so that the launcher adopts the new process. Returns True in that process."""
     if middle := os.fork():
         os.waitpid(middle, 0)
         return False
@@ -66,11 +72,16 @@ def _fork_orphan(launcher: int) -> bool:
 
 
 def _await_request(channel: socket.socket) -> dict[str, str]:
+    """Waits for the launcher to ask for a rank, and returns that rank's variables.
+
+    The process starts its own session, replies with its pid, and takes the two pipes that came with
+    the request as its standard output and error.
+    """
     try:
         request, pipes, _, _ = socket.recv_fds(channel, MAX_PACKET_BYTES, 2)
         os.setsid()
         channel.send(b"%d" % os.getpid())
-    except OSError:  # the launcher has given up on the template
+    except OSError:  # the launcher has disabled the fork server
         os._exit(0)
     for pipe, stream in zip(pipes, (1, 2), strict=True):
         os.dup2(pipe, stream)

@@ -15,7 +15,11 @@ from laststep_common.invocation import Invocation, NotForkable
 
 
 def prepare(command_line: Invocation) -> None:
-    """Before the imports, which may look at the path and the arguments, and keep `__main__`."""
+    """Sets up `__main__`, `sys.path` and `sys.argv` as Python would for the command.
+
+    Call it before the imports, which may read the path and the arguments, or keep a reference to
+    `__main__`. Raises `NotForkable` if the script is not a file of Python source.
+    """
     main = types.ModuleType("__main__")
     vars(main).update(__builtins__=builtins, __loader__=BuiltinImporter)
     if sys.version_info < (3, 14):
@@ -38,6 +42,7 @@ def prepare(command_line: Invocation) -> None:
 
 
 def run(command: Sequence[str]) -> None:
+    """Runs the command's script, module (`-m`) or code (`-c`) as `__main__`."""
     command_line, main = invocation.parse(command), vars(sys.modules["__main__"])
     sys.argv[:], sys.orig_argv = command_line.argv, list(command)
     _invalidate_missing_paths()
@@ -51,7 +56,7 @@ def run(command: Sequence[str]) -> None:
 
 
 def _invalidate_missing_paths() -> None:
-    """Python looks only once for a folder on its path, which may have been made since."""
+    """Makes Python look again for the `sys.path` entries that did not exist during the imports."""
     for folder, finder in list(sys.path_importer_cache.items()):
         if finder is None:
             del sys.path_importer_cache[folder]

@@ -1,4 +1,8 @@
-"""The variables that only a rank has, such as RANK, and the modules that read them at import."""
+"""Stops imports that read a variable such as `RANK`, and sets those variables after the fork.
+
+The fork server has no rank, so a module that reads one while it is imported would get a wrong
+value. The module is named from the call stack, because nothing else shows who reads `os.environ`.
+"""
 
 from __future__ import annotations
 
@@ -21,12 +25,16 @@ _ENVIRON_MODULES = ("os", "collections.abc", "_collections_abc", __name__)
 
 
 class _AbortImport(BaseException):
-    """The import must not go on, or it would do in every pod what only rank 0 should."""
+    """Ends an import that reads a rank's variable, before it acts as rank 0 in every pod."""
 
 
 @contextlib.contextmanager
 def watch_imports() -> Iterator[list[str]]:
-    """Yields a list that grows by `NAME in MODULE`. What compiled code reads is not seen."""
+    """Aborts any import in the block that reads one of the `ATTEMPT_VARIABLES`.
+
+    Yields a list that gets an entry "NAME in MODULE" for each such read. Reads by compiled code are
+    not seen.
+    """
     readers: list[str] = []
     kind: Any = type(os.environ)
     get = kind.__getitem__
@@ -48,6 +56,7 @@ def watch_imports() -> Iterator[list[str]]:
 
 
 def _calling_module() -> str:
+    """Returns the name of the module that is reading `os.environ`."""
     frame: FrameType | None = sys._getframe()
     while frame and frame.f_globals.get("__name__") in _ENVIRON_MODULES:
         frame = frame.f_back
@@ -55,6 +64,7 @@ def _calling_module() -> str:
 
 
 def apply(own: Mapping[str, str]) -> None:
+    """Sets a forked rank's variables, and corrects the modules that have copied the rank."""
     for name, value in own.items():
         os.environ.setdefault(name, value)  # what an import has set stands, as in a cold rank
     for module_name, name in _MODULES_THAT_COPY_RANK.items():

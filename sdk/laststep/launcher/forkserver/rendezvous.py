@@ -1,7 +1,7 @@
-"""Spares forked ranks PyTorch's back-off.
+"""Keeps forked ranks from running into the backoff of PyTorch's TCPStore client.
 
-They all start within milliseconds, so some dial rank 0's store just before it listens. PyTorch then
-sleeps for about half a second, which is longer than all the rest of the restart.
+They all start within milliseconds, so some connect to rank 0's TCPStore just before it listens.
+PyTorch then sleeps for about half a second, which is longer than all the rest of the restart.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ FIRST_PAUSE_SECONDS = 0.002
 
 
 def avoid_connect_backoff() -> None:
+    """Patches PyTorch's rendezvous so that ranks wait for rank 0 to listen before they connect."""
     module: Any = sys.modules.get("torch.distributed.rendezvous")
     if not (create := getattr(module, "_create_c10d_store", None)):
         return
@@ -32,7 +33,10 @@ def avoid_connect_backoff() -> None:
 
 
 def wait_for_listener(host: str, port: int) -> None:
-    """For a moment only: after that, the waiting and its errors are PyTorch's."""
+    """Polls until the address accepts a connection, or until `WAIT_SECONDS` have passed.
+
+    It never raises: any further waiting, and the error, are left to PyTorch.
+    """
     deadline, pause = time.monotonic() + WAIT_SECONDS, FIRST_PAUSE_SECONDS
     while time.monotonic() < deadline:
         with contextlib.suppress(OSError), socket.create_connection((host, port), WAIT_SECONDS):

@@ -1,7 +1,7 @@
-"""Gives a forked rank the global generators of a cold one.
+"""Gives a forked rank the global random number generators that a cold start would give it.
 
-One that an import has seeded keeps its state. Every other is seeded afresh, since ranks would
-otherwise all draw the same numbers.
+A generator that an import has seeded keeps its state. Every other is seeded afresh, since the ranks
+would otherwise all draw the same numbers.
 """
 
 from __future__ import annotations
@@ -14,12 +14,15 @@ from typing import Any
 
 
 class GlobalSeeds:
+    """Tracks which global generators of `random`, NumPy and PyTorch the imports have seeded."""
+
     def __init__(self) -> None:
         self._seeded_random_state: tuple[Any, ...] | None = None
         self._torch_default_seed: int | None = None
 
     @contextlib.contextmanager
     def watch_imports(self) -> Iterator[None]:
+        """Records the calls of `random.seed` in the block, and PyTorch's default seed."""
         seed, seeded = random.seed, False
 
         def record_seed(a: Any = None, version: int = 2) -> None:
@@ -37,11 +40,15 @@ class GlobalSeeds:
         self._seeded_random_state = random.getstate() if seeded else None
 
     def find_spec(self, *_: object, **__: object) -> None:
-        """Finds nothing. It is called within torch's own import, before anyone can seed it."""
+        """Records PyTorch's default seed, as an import hook that never finds a module.
+
+        Python calls it during PyTorch's own import, before any other module can set a seed.
+        """
         if self._torch_default_seed is None and (generator := _torch_generator()):
             self._torch_default_seed = generator.initial_seed()
 
     def reseed(self) -> None:
+        """Seeds afresh, in a forked rank, each global generator that no import has seeded."""
         if self._seeded_random_state:  # Python itself reseeds it in a fork
             random.setstate(self._seeded_random_state)
         if numpy := sys.modules.get("numpy.random"):
@@ -54,4 +61,5 @@ class GlobalSeeds:
 
 
 def _torch_generator() -> Any:
+    """Returns PyTorch's default CPU generator, or `None` if PyTorch has not been imported."""
     return getattr(sys.modules.get("torch._C"), "default_generator", None)

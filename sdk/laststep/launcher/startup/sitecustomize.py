@@ -1,6 +1,7 @@
-"""Python runs this at its start, under `launch: PerWorker`. It waits for torchrun to be imported.
+"""Installs an import hook that adapts torchrun, in each Python under `launch: PerWorker`.
 
-A command's text cannot be rewritten instead: torchrun's flags may come from a script file, or from
+The launcher puts this folder first in `PYTHONPATH`, so Python imports this module at its start. The
+command's text cannot be rewritten instead: torchrun's flags may come from a script file, or from
 Accelerate's configuration.
 """
 
@@ -12,9 +13,12 @@ from pathlib import Path
 
 
 class _TorchrunFinder:
+    """An import hook that calls `torchrun.adapt` once torchrun's launcher API has been imported."""
+
     def find_spec(
         self, name: str, path: "Sequence[str] | None" = None, target: object = None
     ) -> "importlib.machinery.ModuleSpec | None":
+        """Returns a spec with a wrapped loader for torchrun's module, and `None` for any other."""
         if name != "torch.distributed.launcher.api":
             return None
         spec = importlib.machinery.PathFinder.find_spec(name, path)
@@ -32,6 +36,7 @@ class _TorchrunFinder:
 
 
 def _run_shadowed_sitecustomize() -> None:
+    """Runs the image's own `sitecustomize`, which this module hides, if there is one."""
     here = Path(__file__).parent
     elsewhere = [entry for entry in sys.path if Path(entry) != here]
     spec = importlib.machinery.PathFinder.find_spec(__name__, elsewhere)
