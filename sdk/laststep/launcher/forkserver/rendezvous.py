@@ -13,8 +13,11 @@ import sys
 import time
 from typing import Any
 
+from laststep_common.backoff import backoff_seconds
+
 WAIT_SECONDS = 2.0
 FIRST_PAUSE_SECONDS = 0.002
+LONGEST_PAUSE_SECONDS = 0.02
 
 
 def avoid_connect_backoff() -> None:
@@ -37,9 +40,9 @@ def wait_for_listener(host: str, port: int) -> None:
 
     It never raises: any further waiting, and the error, are left to PyTorch.
     """
-    deadline, pause = time.monotonic() + WAIT_SECONDS, FIRST_PAUSE_SECONDS
+    deadline, failures = time.monotonic() + WAIT_SECONDS, 0
     while time.monotonic() < deadline:
         with contextlib.suppress(OSError), socket.create_connection((host, port), WAIT_SECONDS):
             return
-        time.sleep(pause)
-        pause *= 1.2
+        failures += 1
+        time.sleep(backoff_seconds(failures, FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS))
