@@ -208,8 +208,8 @@ def test_a_stack_shows_the_hang_though_another_workers_ranks_have_died_first(sta
 
 AMONG_THREADS = """
 import os, sys, threading, time
-from laststep import main_stack
-main_stack.print_on_signal()
+from laststep_common import stack_dump
+stack_dump.print_on_signal()
 def descend(depth):
     return depth and [descend(depth - 1) for _ in "."]
 def busy():
@@ -241,8 +241,8 @@ def test_other_threads_do_not_hide_the_main_ones_stack(start, tmp_path, kind, co
 
 WITH_LOADER_WORKERS = """
 import os, time
-from laststep import main_stack
-main_stack.print_on_signal()
+from laststep_common import stack_dump
+stack_dump.print_on_signal()
 def wait():
     os.write(1, b"ready\\n")
     time.sleep(600)
