@@ -25,7 +25,7 @@ from obstore.store import from_url
 from laststep_common.formats.files import checksum_text
 from laststep_common.protocol.messages import File
 from laststep_sidecar.storage.backends.bucket import Bucket
-from laststep_sidecar.storage.backends.bucket_stage import BucketStage
+from laststep_sidecar.storage.staging import BucketStaging
 from tests.support import s3
 
 NAME = "checkpoint"
@@ -35,7 +35,7 @@ TARGET_MIB = 256
 
 
 async def ours(url, stage, files):
-    await BucketStage(Bucket(url), stage).upload(NAME, files)
+    await BucketStaging(Bucket(url), stage).upload(NAME, files)
 
 
 async def ours_undeclared(url, stage, files):

@@ -85,7 +85,7 @@ async def run_in_process(trainer, key, uid, store):
     async def watch():
         async with contextlib.aclosing(store.watch(sidecar.watched)) as updates:
             async for update in updates:
-                sidecar.hear_store(update)
+                sidecar.observe_store(update)
                 trainer.changed.set()
 
     async def look():
@@ -96,7 +96,7 @@ async def run_in_process(trainer, key, uid, store):
         if trainer.rank and (orders := sidecar.rank_orders(trainer.launcher.token)):
             trainer.rank.apply_orders(orders)
             worker.observe_rank(trainer.hello, trainer.rank.status(), time.monotonic())
-        await sidecar.tasks["inspection"]()
+        await sidecar.tasks["verify"]()
         await sidecar.tasks["report"]()
 
     alive = worker.records.transaction().put(keys.ALIVE + uid, b"1")

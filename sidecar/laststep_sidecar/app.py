@@ -12,12 +12,12 @@ from laststep_common.protocol.messages import (
 from laststep_sidecar.context import Clock, Context, Task
 from laststep_sidecar.coordinator.checkpoints.commit import Committer
 from laststep_sidecar.coordinator.checkpoints.garbage_collection import GarbageCollector
-from laststep_sidecar.coordinator.checkpoints.resume import Recovery
+from laststep_sidecar.coordinator.checkpoints.resume import Resumer
 from laststep_sidecar.coordinator.sync import SyncCoordinator
 from laststep_sidecar.storage.repository import Repository, Unusable
 from laststep_sidecar.worker.heartbeat import Heartbeat
 from laststep_sidecar.worker.state import Identity, Worker
-from laststep_sidecar.worker.step_history import StepHistories
+from laststep_sidecar.worker.step_history import StepHistorySync
 from laststep_sidecar.worker.uploads.uploader import Uploader
 from laststep_sidecar.worker.verifier import Verifier
 from laststep_store.kv.interface import Snapshot, Store, Update
@@ -42,12 +42,12 @@ class Sidecar:
         self._staging = staging
         self.worker = Worker(identity, RecordCache(job))
         self.context = Context(job, self.worker, store, clock, functools.cache(open_repository))
-        self._presence = Heartbeat(self.context, progress_seconds)
+        self._heartbeat = Heartbeat(self.context, progress_seconds)
         self.tasks: dict[str, Task] = {
-            "lease": self._presence.keep_alive,
-            "report": self._presence.report,
-            "inspection": self._on_storage(Verifier(self.context).inspect),
-            "steps": StepHistories(self.context, progress_seconds).exchange,
+            "lease": self._heartbeat.keep_alive,
+            "report": self._heartbeat.report,
+            "verify": self._on_storage(Verifier(self.context).verify),
+            "steps": StepHistorySync(self.context, progress_seconds).exchange,
         }
         uploader = Uploader(self.context)
         self.tasks |= {name: self._on_storage(task) for name, task in uploader.tasks.items()}
@@ -55,12 +55,12 @@ class Sidecar:
         coordinating = {
             "rounds": sync.run_rounds,
             "watchdog": sync.watch_for_hangs,
-            "recovery": self._on_storage(Recovery(self.context).recover),
+            "resume": self._on_storage(Resumer(self.context).choose_checkpoint),
             "commits": self._on_storage(Committer(self.context).settle),
-            "upkeep": self._on_storage(GarbageCollector(self.context).tidy),
+            "garbage collection": self._on_storage(GarbageCollector(self.context).collect),
         }
         self.tasks |= {name: self._as_coordinator(task) for name, task in coordinating.items()}
-        self._heard_from: str | None = None
+        self._synced_prefix: str | None = None
 
     @property
     def watched(self) -> str:
@@ -70,22 +70,22 @@ class Sidecar:
     @property
     def is_coordinator(self) -> bool:
         """A round needs every rank anyway, so there is nothing to gain from an election."""
-        return self.worker.position == COORDINATOR
+        return self.worker.node_rank == COORDINATOR
 
-    def hear_store(self, update: Update) -> bool:
+    def observe_store(self, update: Update) -> bool:
         """From a watch of `watched`. False: that has changed, so begin a new watch."""
         watched = self.watched
         self.worker.records.apply(update)
         self.worker.observe_records()
         if isinstance(update, Snapshot):
-            self._presence.doubt()
-        self._heard_from = watched
+            self._heartbeat.mark_dirty()
+        self._synced_prefix = watched
         return watched == self.watched
 
     def _as_coordinator(self, task: Task) -> Task:
         async def coordinating() -> None:
             # One that has just moved up knows no commits yet, and must not act as if none existed.
-            if self.is_coordinator and self._heard_from == self.watched:
+            if self.is_coordinator and self._synced_prefix == self.watched:
                 await task()
 
         return coordinating

@@ -39,11 +39,11 @@ class Context:
     def records(self) -> RecordCache:
         return self.worker.records
 
-    def amend(self, checkpoint_state: CheckpointState, **changes: Any) -> Transaction:
+    def amend(self, state: CheckpointState, **changes: Any) -> Transaction:
         """Call it before any `await`, while the mirror still shows this very ledger."""
-        amended = replace(checkpoint_state, version=checkpoint_state.version + 1, **changes)
-        return self.records.transaction(checkpoint_state.token).swap(keys.CHECKPOINT_STATE, amended)
+        amended = replace(state, version=state.version + 1, **changes)
+        return self.records.transaction(state.token).swap(keys.CHECKPOINT_STATE, amended)
 
-    def shows(self, checkpoint_state: CheckpointState) -> bool:
+    def shows(self, state: CheckpointState) -> bool:
         """After an `await`: whether a decision made from this ledger still stands."""
-        return self.records.checkpoint_state is checkpoint_state and self.worker.active is not None
+        return self.records.checkpoint_state is state and self.worker.active is not None

@@ -24,25 +24,25 @@ TICK_SECONDS = 0.5
 RETRY_SECONDS = 0.5
 # A coordinator's look takes time in proportion to its workers, and so do their reports. It gathers
 # them for this long per worker before it looks, or else a round would take quadratic time.
-GATHER_SECONDS_PER_WORKER = 0.00005
-LEAST_GATHER_SECONDS = 0.001
+DEBOUNCE_SECONDS_PER_WORKER = 0.00005
+MIN_DEBOUNCE_SECONDS = 0.001
 
 
 class Service:
     def __init__(self, sidecar: Sidecar, socket_path: Path) -> None:
         self.sidecar, self._socket_path = sidecar, socket_path
         self._listeners: set[asyncio.Event] = set()
-        self._conversations: set[asyncio.StreamWriter] = set()
+        self._connections: set[asyncio.StreamWriter] = set()
         self._launcher: asyncio.StreamWriter | None = None
-        self._gathering: asyncio.TimerHandle | None = None
+        self._debounce: asyncio.TimerHandle | None = None
         self._woken = 0.0
 
     def wake(self) -> None:
         """Something has changed: every duty and every conversation looks again."""
         self._woken = time.monotonic()
-        if self._gathering:
-            self._gathering.cancel()
-            self._gathering = None
+        if self._debounce:
+            self._debounce.cancel()
+            self._debounce = None
         for listener in self._listeners:
             listener.set()
 
@@ -50,7 +50,7 @@ class Service:
         """Until cancelled."""
         self._socket_path.unlink(missing_ok=True)  # an earlier sidecar's, or a trainer's link
         server = await asyncio.start_unix_server(
-            self._converse, self._socket_path, limit=protocol.MAX_MESSAGE_BYTES
+            self._serve_connection, self._socket_path, limit=protocol.MAX_MESSAGE_BYTES
         )
         # The trainer may be any user, and only the pod sees the volume.
         nofollow.chmod_socket(self._socket_path, 0o666)
@@ -59,10 +59,10 @@ class Service:
                 tasks.create_task(self._watch())
                 tasks.create_task(self._tick())
                 for name, task in self.sidecar.tasks.items():
-                    tasks.create_task(self._perform(name, task))
+                    tasks.create_task(self._run_task(name, task))
         finally:
             server.close()
-            for writer in self._conversations:
+            for writer in self._connections:
                 writer.close()
 
     async def launcher_gone(self) -> None:
@@ -81,21 +81,21 @@ class Service:
             updates = self.sidecar.context.store.watch(self.sidecar.watched)
             async with contextlib.aclosing(updates):
                 async for update in updates:
-                    same_keys = self.sidecar.hear_store(update)
+                    same_keys = self.sidecar.observe_store(update)
                     self._wake_for(update)
                     if not same_keys:
                         break
 
     def _wake_for(self, update: Update) -> None:
-        seconds = GATHER_SECONDS_PER_WORKER * len(self.sidecar.worker.records.reports)
+        seconds = DEBOUNCE_SECONDS_PER_WORKER * len(self.sidecar.worker.records.reports)
         prefix = self.sidecar.context.job.prefix
         from_workers = isinstance(update, Changes) and all(
             key.startswith((prefix + keys.REPORTS, prefix + keys.ALIVE)) for key in update.values
         )
-        if seconds < LEAST_GATHER_SECONDS or not from_workers:
+        if seconds < MIN_DEBOUNCE_SECONDS or not from_workers:
             self.wake()
-        elif self._gathering is None:
-            self._gathering = asyncio.get_running_loop().call_later(seconds, self.wake)
+        elif self._debounce is None:
+            self._debounce = asyncio.get_running_loop().call_later(seconds, self.wake)
 
     async def _tick(self) -> None:
         while True:
@@ -103,7 +103,7 @@ class Service:
                 await asyncio.sleep(left)
             self.wake()
 
-    async def _perform(self, name: str, task: Task) -> None:
+    async def _run_task(self, name: str, task: Task) -> None:
         changed = asyncio.Event()
         self._listeners.add(changed)
         worker, complaint = self.sidecar.worker, None
@@ -123,10 +123,12 @@ class Service:
                 self.wake()
             await changed.wait()
 
-    async def _converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def _serve_connection(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
         changed = asyncio.Event()
         self._listeners.add(changed)
-        self._conversations.add(writer)
+        self._connections.add(writer)
         worker = self.sidecar.worker
         try:
             hello = validation.parse(Hello, await reader.readuntil())
@@ -143,7 +145,7 @@ class Service:
             log.warning("refused a message: %.300s", error)
         finally:
             self._listeners.discard(changed)
-            self._conversations.discard(writer)
+            self._connections.discard(writer)
             writer.close()
 
     async def _exchange(

@@ -134,7 +134,7 @@ def test_a_tally_keeps_the_counts_of_unknown_reasons_and_stages():
     counts = {"novel": {"counts": [1], "total": 2}}
     stored = json.dumps({"save_seconds": counts, "stage_seconds": counts}).encode()
     result = SaveResult(Save(0, 1, "manual"))
-    metrics = save_metrics.tallied(
+    metrics = save_metrics.with_commit(
         record_cache.decode(SaveMetrics, stored), commit_of(1), result, 0, 0
     )
     for histograms in metrics.save_seconds, metrics.stage_seconds:

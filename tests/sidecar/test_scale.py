@@ -29,7 +29,7 @@ class Member:
         clock = SimpleNamespace(monotonic=lambda: self.now)
         self.sidecar = Sidecar(KEY, Identity(str(worker), worker), self, clock, lambda _: None)
         attempt = Attempt("job", 1, "token", "running", tuple(map(str, range(workers))))
-        self.sidecar.hear_store(Snapshot({KEY.prefix + keys.ATTEMPT: encode(attempt)}))
+        self.sidecar.observe_store(Snapshot({KEY.prefix + keys.ATTEMPT: encode(attempt)}))
         self._hello = Hello(messages.VERSION, worker, "token")
 
     async def transact(self, guards, writes):
@@ -76,7 +76,7 @@ async def test_each_trouble_is_logged_once_and_nothing_else(caplog):
         (keys.CHECKPOINT_STATE, CheckpointState("token", outcomes=(saved, failed))),
         (keys.ROUNDS, Rounds("token", closed=3)),
     ]:
-        sidecar.hear_store(Changes({KEY.prefix + name: encode(record)}))
+        sidecar.observe_store(Changes({KEY.prefix + name: encode(record)}))
         await troubles.tell()
     aborted, unsaved = caplog.records
     assert (aborted.message, aborted.round) == ("the round was aborted", 2)

@@ -36,7 +36,7 @@ class Bucket(Files):
         return [folder for folder in await super().folders() if self._folders[folder]]
 
 
-class Stage:
+class Staging:
     """The sidecar's side of the pod's disk, which the ranks write to and read from."""
 
     def __init__(self, world, process, bucket):

@@ -9,7 +9,7 @@ from laststep_sidecar.storage.repository import Repository
 from laststep_sidecar.worker.state import Identity
 from laststep_store.kv.interface import Changes, StoreUnavailable
 from laststep_store.schema import keys
-from tests.simulation.bucket import Bucket, Stage
+from tests.simulation.bucket import Bucket, Staging
 from tests.simulation.etcd import Client
 from tests.simulation.kernel import Channel, Flag, Process, sleep
 from tests.simulation.scenario import JOB
@@ -25,10 +25,10 @@ PROGRESS_SECONDS = 0.2
 _CONTROL = JOB.prefix + keys.CONTROL
 # Production wakes every duty for every change. These are spared what cannot concern them.
 _ONLY_ON_TICKS = ("lease", "watchdog", "probe", "prune", "fetch")
-_FOR_REPORTS = ("rounds", "recovery", "commits", "upkeep")
-_FOR_RANKS = ("report", "backlog")
+_FOR_REPORTS = ("rounds", "resume", "commits", "garbage collection")
+_FOR_RANKS = ("report", "queue")
 _ONLY_FOR_COORDINATORS = (*_FOR_REPORTS, "watchdog")
-_ONLY_FOR_BUCKETS = ("backlog", "upload", "probe", "advice", "fetch", "stage", "salvage", "prune")
+_ONLY_FOR_BUCKETS = ("queue", "upload", "probe", "advice", "fetch", "staging", "rescue", "prune")
 
 
 class SidecarProcess(Process):
@@ -38,7 +38,7 @@ class SidecarProcess(Process):
         store, identity = Client(world, self), Identity(pod.uid, pod.worker)
         if world.scenario.bucket:
             bucket = Bucket(world, self)
-            repository = Repository(bucket, stage=Stage(world, self, bucket))
+            repository = Repository(bucket, stage=Staging(world, self, bucket))
         else:
             repository = Repository(Files(world, self))
         self.core = Sidecar(JOB, identity, store, self.kernel, lambda _: repository, REPORT_SECONDS)
@@ -54,8 +54,8 @@ class SidecarProcess(Process):
         self._coordinating = [flag for name, flag in eager.items() if name in _FOR_REPORTS]
         self._for_ranks = [flag for name, flag in eager.items() if name in _FOR_RANKS]
         for name, task in tasks.items():
-            self.spawn(self._perform(name, task))
-        store.follow(self.core.watched, self._hear_store)
+            self.spawn(self._run_task(name, task))
+        store.follow(self.core.watched, self._observe_store)
         self.after(0, self._tick)
 
     def kill(self):
@@ -74,10 +74,10 @@ class SidecarProcess(Process):
             flag.set()
         self.converse()
 
-    def _hear_store(self, updates):
+    def _observe_store(self, updates):
         control = False
         for update in updates:
-            self.core.hear_store(update)
+            self.core.observe_store(update)
             control = control or type(update) is not Changes or _touches_control(update)
         if control:
             self._wake()
@@ -85,7 +85,7 @@ class SidecarProcess(Process):
             for flag in self._coordinating:
                 flag.set()
 
-    async def _perform(self, name, run_once):
+    async def _run_task(self, name, run_once):
         worker, changed, task = self.core.worker, self._flags[name], self.kernel.task
         while True:
             changed.is_set = False

@@ -10,8 +10,8 @@ import pytest
 
 from laststep_common.formats import done_files
 from laststep_common.protocol.messages import File
+from laststep_sidecar.storage import staging
 from laststep_sidecar.storage.backends import bucket as buckets
-from laststep_sidecar.storage.backends import bucket_stage as staging
 from laststep_sidecar.storage.backends import parallel
 from laststep_sidecar.storage.backends.bucket import PART_BYTES, Bucket
 from laststep_sidecar.storage.backends.interface import Unstorable

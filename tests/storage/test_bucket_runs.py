@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.storage.runs import states
-from tests.storage.test_files import AWKWARD
+from tests.storage.test_backends import AWKWARD
 from tests.support.wait import until
 
 

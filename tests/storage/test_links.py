@@ -15,11 +15,11 @@ import pytest
 from laststep_common.formats import shared_memory
 from laststep_common.protocol.messages import File
 from laststep_sidecar.storage.backends.bucket import Bucket
-from laststep_sidecar.storage.backends.bucket_stage import BucketStage
 from laststep_sidecar.storage.backends.memory_tier import MemoryTier
 from laststep_sidecar.storage.backends.volume import Volume
 from laststep_sidecar.storage.locations import open_repository
 from laststep_sidecar.storage.repository import Repository, Unusable
+from laststep_sidecar.storage.staging import BucketStaging
 from laststep_store.schema.keys import JobKey
 from tests.sidecar.rig import Rig
 
@@ -131,7 +131,7 @@ async def test_a_link_that_is_made_as_an_upload_begins_is_not_followed(bucket, r
             link(root / name, outside / name)
             await super().upload(source, key)
 
-    await BucketStage(Overtaken(bucket.url), root).upload(NAME, [PUBLIC])
+    await BucketStaging(Overtaken(bucket.url), root).upload(NAME, [PUBLIC])
     assert bucket.read(f"{NAME}/deep/a") == b"public"
 
 

@@ -33,7 +33,7 @@ class BucketRig(Rig):
     def heard(self, saves):
         """Wait until every sidecar knows of this many saves."""
         workers = range(len(self.pods))
-        until(lambda: all(self.worker(n).backlog.heard >= saves for n in workers))
+        until(lambda: all(self.worker(n).queue.next_ordinal >= saves for n in workers))
 
     def staged(self, number):
         names = (path.name for path in self.pods[number].stage.iterdir())
@@ -53,7 +53,7 @@ class BucketRig(Rig):
         for pod in self.pods:
             pod.tap = store_is_down
             pod.fall_behind()
-            self.call_soon(lambda pod=pod: pod.service.sidecar.hear_store(Outage("cut off")))
+            self.call_soon(lambda pod=pod: pod.service.sidecar.observe_store(Outage("cut off")))
 
     def next_attempt(self, survivors):
         """Start an attempt in which these workers keep their pods, and have its ranks join."""
@@ -155,7 +155,7 @@ def test_a_bucket_that_hangs_is_reported_and_holds_no_rank_up(rig, hold, monkeyp
     rig.start(every_steps=1)
     silence = hold(lambda request: request.method == "PUT")
     rig.all("train(1)")
-    until(lambda: rig.worker(0).backlog.running and rig.worker(1).backlog.running)
+    until(lambda: rig.worker(0).queue.running and rig.worker(1).queue.running)
     monkeypatch.setattr(buckets, "PROBE_TIMEOUT_SECONDS", 0.5)
 
     training = rig.begin("train(9)")
@@ -267,7 +267,7 @@ def test_without_a_store_uploads_go_on_and_nothing_fills_and_the_newest_is_adopt
     for step in range(1, 10):
         rig.all(f"train({step})")
         rig.heard(step)
-        until(lambda: not (rig.worker(0).backlog.waiting or rig.worker(1).backlog.waiting))
+        until(lambda: not (rig.worker(0).queue.waiting or rig.worker(1).queue.waiting))
 
     rig.soon(lambda: rig.in_bucket() == [8, 9])
     until(lambda: rig.staged(0) == rig.staged(1) == [9])
@@ -282,7 +282,7 @@ def test_saves_of_a_store_outage_are_settled_after_it_also_by_restarted_sidecars
     for step in range(1, 8):
         rig.all(f"train({step})")
         rig.heard(step)
-        until(lambda: not (rig.worker(0).backlog.waiting or rig.worker(1).backlog.waiting))
+        until(lambda: not (rig.worker(0).queue.waiting or rig.worker(1).queue.waiting))
     rig.soon(lambda: rig.in_bucket() == [6, 7])
 
     for pod in rig.pods:
@@ -314,10 +314,10 @@ def test_a_save_that_was_staged_while_the_sidecar_was_down_is_adopted(rig):
     rig.pods[1].kill_sidecar()
     rig.all("train(10)")
     until(lambda: len(list(rig.pods[1].stage.glob(f"{done_files.PREFIX}*10-*/*.done"))) == 1)
-    until(lambda: [each.save.step for each in rig.worker(0).backlog.uploaded][-1:] == [10])
+    until(lambda: [each.save.step for each in rig.worker(0).queue.uploaded][-1:] == [10])
     rig.ranks[1].kill()
     rig.pods[1].start_sidecar()
-    until(lambda: rig.worker(1).backlog)
+    until(lambda: rig.worker(1).queue)
 
     assert results(rig.next_attempt(survivors={1})) == [10, 10]
 

@@ -21,7 +21,7 @@ UNSEEN_SECONDS = 3600.0
 MARGIN = 5
 REPORT_DELAY_SECONDS = 2.0
 # A longer gap between two looks is the sidecar's own absence, and says nothing about the ranks.
-LONGEST_LOOK_SECONDS = 5.0
+MAX_CHECK_GAP_SECONDS = 5.0
 
 _PRECEDENCE = ("step", "startup", "restore", "save")
 
@@ -44,10 +44,10 @@ def background_save_timeout(policy: Policy, checkpoint_state: CheckpointState) -
 
 class Watchdog:
     def __init__(self) -> None:
-        self._signs: object = None
+        self._heartbeats: object = None
         self._activities: set[str] = set()
-        self._silence = 0.0
-        self._looked: float | None = None
+        self._silent_seconds = 0.0
+        self._checked_at: float | None = None
 
     def look(
         self,
@@ -58,36 +58,38 @@ class Watchdog:
         now: float,
     ) -> WatchdogState:
         """`blind`: the store or a sidecar is away, so silence means nothing."""
-        elapsed = 0.0 if self._looked is None else min(now - self._looked, LONGEST_LOOK_SECONDS)
-        self._looked = now
+        elapsed = (
+            0.0 if self._checked_at is None else min(now - self._checked_at, MAX_CHECK_GAP_SECONDS)
+        )
+        self._checked_at = now
         if watchdog_state.hang:
             return watchdog_state
-        longest = _greater(attempt.policy.longest_seconds, watchdog_state.longest_seconds)
-        signs = [(report.beat, report.joined, report.activities) for report in reports]
-        if blind or signs != self._signs:
+        longest = _max_by_key(attempt.policy.longest_seconds, watchdog_state.longest_seconds)
+        heartbeats = [(report.beat, report.joined, report.activities) for report in reports]
+        if blind or heartbeats != self._heartbeats:
             if not blind and any(report.joined for report in reports):
                 watchdog_state = self._learn(watchdog_state, longest)
-            self._signs, self._silence = signs, 0.0
+            self._heartbeats, self._silent_seconds = heartbeats, 0.0
             self._activities = _activities(attempt, reports, longest)
             return watchdog_state
         # Killing ranks that wait for storage to come back would only lose their steps.
         awaits_storage = "save" in self._activities and any(r.storage_error for r in reports)
         if not (awaits_storage or any(report.waiting for report in reports)):
-            self._silence += elapsed
+            self._silent_seconds += elapsed
         limits = {name: timeout(name, attempt.policy, longest) for name in self._activities}
-        if not limits or self._silence <= max(limits.values()) + REPORT_DELAY_SECONDS:
+        if not limits or self._silent_seconds <= max(limits.values()) + REPORT_DELAY_SECONDS:
             return watchdog_state
-        activity = _leading(self._activities)
+        activity = _most_specific(self._activities)
         limit = max(limits.values())
         # It may only have been slow, so next time it gets twice as long.
-        lengthened = _greater(watchdog_state.longest_seconds, {activity: 2 * limit / MARGIN})
+        lengthened = _max_by_key(watchdog_state.longest_seconds, {activity: 2 * limit / MARGIN})
         return replace(watchdog_state, hang=Hang(activity, limit), longest_seconds=lengthened)
 
     def _learn(self, watchdog_state: WatchdogState, longest: Mapping[str, float]) -> WatchdogState:
-        if self._signs is None:
+        if self._heartbeats is None:
             return watchdog_state
-        activity = _leading(self._activities or {"startup"})
-        seconds = max(round(self._silence), 1)
+        activity = _most_specific(self._activities or {"startup"})
+        seconds = max(round(self._silent_seconds), 1)
         if seconds <= 1.2 * longest.get(activity, 0):
             return watchdog_state
         return replace(
@@ -105,7 +107,7 @@ def _activities(attempt: Attempt, reports: Sequence[Report], seen: Mapping[str, 
     return activities
 
 
-def _leading(activities: set[str]) -> str:
+def _most_specific(activities: set[str]) -> str:
     """The one that the others are most likely waiting for; a section before all."""
 
     def precedence(name: str) -> tuple[int, str]:
@@ -114,5 +116,5 @@ def _leading(activities: set[str]) -> str:
     return max(activities, key=precedence)
 
 
-def _greater(one: Mapping[str, float], other: Mapping[str, float]) -> dict[str, float]:
+def _max_by_key(one: Mapping[str, float], other: Mapping[str, float]) -> dict[str, float]:
     return {name: max(one.get(name, 0), other.get(name, 0)) for name in {**one, **other}}

@@ -19,8 +19,8 @@ def open_repository(
         return Repository(Volume(Path(path)), parallel.each, tier=tier)
     # Imported late, to spare the memory of sidecars that use a volume.
     from laststep_sidecar.storage.backends.bucket import Bucket
-    from laststep_sidecar.storage.backends.bucket_stage import BucketStage
+    from laststep_sidecar.storage.staging import BucketStaging
 
     bucket = Bucket(path)
     tier = MemoryTier(Path(memory), Path(staging))
-    return Repository(bucket, parallel.each, BucketStage(bucket, Path(staging)), tier)
+    return Repository(bucket, parallel.each, BucketStaging(bucket, Path(staging)), tier)

@@ -172,7 +172,7 @@ def part_name(data: bytes) -> str:
     return f"{RESERVED}checksums.{hashlib.sha256(data).hexdigest()[:32]}.json"
 
 
-def novelty(document: bytes, intact: bool) -> str | None:
+def unknown_feature(document: bytes, intact: bool) -> str | None:
     """Return what a later release has put into a document that this one cannot do without.
 
     The document is searched rather than parsed, since it may be longer than this release reads.

@@ -11,7 +11,12 @@ from pydantic import ValidationError
 from laststep_common.formats import done_files
 from laststep_common.protocol.messages import MAX_TEXT_LENGTH, File
 from laststep_sidecar.storage import manifest as layout
-from laststep_sidecar.storage.backends.interface import MAX_READ_BYTES, Files, Stage, Tier
+from laststep_sidecar.storage.backends.interface import (
+    MAX_READ_BYTES,
+    Staging,
+    StorageBackend,
+    Tier,
+)
 from laststep_sidecar.storage.backends.nofollow import LinkError
 from laststep_sidecar.storage.manifest import Checksums, Manifest, Owner, RollbackNote
 from laststep_store.schema.keys import JobKey
@@ -47,9 +52,9 @@ class Unusable(Exception):
 class Unreadable(Unusable):
     """A checkpoint may be whole, but this release cannot read it."""
 
-    def __init__(self, name: str, novelty: str) -> None:
+    def __init__(self, name: str, unknown_feature: str) -> None:
         super().__init__(
-            f"{name} has {novelty}, which needs a newer laststep; upgrade, or move that folder "
+            f"{name} has {unknown_feature}, which needs a newer laststep; upgrade, or move that folder "
             "away to go on without it"
         )
 
@@ -90,9 +95,9 @@ async def _one_by_one(calls: Iterable[Awaitable[Any]]) -> list[Any]:
 class Repository:
     def __init__(
         self,
-        files: Files,
+        files: StorageBackend,
         gather: Gather = _one_by_one,
-        stage: Stage | None = None,
+        stage: Staging | None = None,
         tier: Tier | None = None,
     ) -> None:
         self.files, self.gather, self.stage, self.tier = files, gather, stage, tier
@@ -120,30 +125,30 @@ class Repository:
 
     async def survey(self) -> Listing:
         folders = await self.files.folders()
-        survey = Listing(with_done_files=with_done_files(folders))
+        listing = Listing(with_done_files=with_done_files(folders))
         names = sorted(filter(layout.FOLDER_NAME.fullmatch, folders))
         try:
-            await self.gather(self._classify(name, survey) for name in names)
+            await self.gather(self._classify(name, listing) for name in names)
         except LinkError as error:
             raise Unusable(
                 f"{error}; put what it points to in its place, or delete it. To start from "
                 "another run's checkpoint, set checkpoint.initFrom"
             ) from None
-        return survey
+        return listing
 
-    async def _classify(self, name: str, survey: Listing) -> None:
+    async def _classify(self, name: str, listing: Listing) -> None:
         if (why := await self.files.read(f"{name}/{layout.DAMAGED}")) is not None:
-            survey.set_aside[name] = _text(why)[:MAX_TEXT_LENGTH]
+            listing.set_aside[name] = _text(why)[:MAX_TEXT_LENGTH]
         elif await self._has(f"{name}/{layout.ABANDONED}"):
-            survey.set_aside[name] = ROLLED_BACK
+            listing.set_aside[name] = ROLLED_BACK
         elif (marker := await self.files.read(f"{name}/{layout.MARKER}")) is None:
-            survey.unmarked.append(name)
+            listing.unmarked.append(name)
         else:
             try:
-                survey.committed[name] = await self.describe(name, _text(marker))
+                listing.committed[name] = await self.describe(name, _text(marker))
             except Damage as damage:
                 if await self.is_marked(name):  # or else retention has removed it meanwhile
-                    survey.damaged[name] = str(damage)
+                    listing.damaged[name] = str(damage)
 
     async def describe(self, name: str, checksum: str) -> Commit:
         manifest = await self.manifest(name, checksum)
@@ -355,8 +360,8 @@ def with_done_files(folders: Iterable[str]) -> set[str]:
 
 
 def _require_known(name: str, document: bytes, intact: bool = False) -> None:
-    if novelty := layout.novelty(document, intact):
-        raise Unreadable(name, novelty)
+    if unknown_feature := layout.unknown_feature(document, intact):
+        raise Unreadable(name, unknown_feature)
 
 
 def _too_long(count: int) -> str:

@@ -14,7 +14,7 @@ RENEW_SECONDS = LEASE_SECONDS / 4
 REPEAT_SECONDS = 15.0
 # What a job's workers may write in all, for each of worker 0's reports of mere progress.
 PROGRESS_REPORTS_PER_JOB = 32
-TOO_MANY = "a checkpoint has too many files: their names must fit in 1 MiB for each worker"
+TOO_MANY_FILES = "a checkpoint has too many files: their names must fit in 1 MiB for each worker"
 
 
 class Heartbeat:
@@ -22,12 +22,12 @@ class Heartbeat:
         self._context, self._progress_seconds = context, progress_seconds
         self._lease: int | None = None
         self._renewed = self._reported = 0.0
-        self._doubts = self._doubts_answered = 0
+        self._generation = self._clean_generation = 0
         self._activity = Stopwatch()
 
-    def doubt(self) -> None:
+    def mark_dirty(self) -> None:
         """The store may have lost the report."""
-        self._doubts += 1
+        self._generation += 1
 
     async def keep_alive(self) -> None:
         context = self._context
@@ -40,21 +40,21 @@ class Heartbeat:
             name = keys.ALIVE + context.worker.identity.pod_uid
             if await context.records.transaction().put(name, b"1", lease).commit(context.store):
                 self._lease = lease
-                self.doubt()
+                self.mark_dirty()
         self._renewed = now
 
     async def report(self) -> None:
         context, worker = self._context, self._context.worker
-        now, doubts = context.clock.monotonic(), self._doubts
+        now, generation = context.clock.monotonic(), self._generation
         report = worker.report(now)
-        if doubts == self._doubts_answered and not self._is_news(report, now):
+        if generation == self._clean_generation and not self._is_due(report, now):
             return
-        self.doubt()  # until the write is known to have landed
+        self.mark_dirty()  # until the write is known to have landed
         name = keys.REPORTS + worker.identity.pod_uid
         await context.records.transaction().put(name, _bounded(report)).commit(context.store)
-        worker.published, self._reported, self._doubts_answered = report, now, doubts + 1
+        worker.published, self._reported, self._clean_generation = report, now, generation + 1
 
-    def _is_news(self, report: Report, now: float) -> bool:
+    def _is_due(self, report: Report, now: float) -> bool:
         published, age = self._context.worker.published, now - self._reported
         if published is None or age >= REPEAT_SECONDS:
             return True
@@ -64,13 +64,13 @@ class Heartbeat:
         # The watchdog has to hear of an activity that lasts, and of any beat without a step.
         moved_on = (report.activities, report.waiting) != (published.activities, published.waiting)
         watched = report.stalled or (moved_on and lasted >= self._progress_seconds)
-        soon = age >= self._progress_seconds * (1 if watched else self._thinning())
+        soon = age >= self._progress_seconds * (1 if watched else self._interval_factor())
         return soon or without_progress(report) != without_progress(published)
 
-    def _thinning(self) -> float:
+    def _interval_factor(self) -> float:
         """The ranks of a job step together, so in a large one worker 0 speaks for the rest."""
         worker = self._context.worker
-        if worker.attempt is None or worker.position == 0:
+        if worker.attempt is None or worker.node_rank == 0:
             return 1
         return max(1, len(worker.attempt.members) / PROGRESS_REPORTS_PER_JOB)
 
@@ -81,8 +81,8 @@ def _bounded(report: Report) -> bytes:
         return data
     trimmed = replace(
         report,
-        results=tuple(replace(result, files=(), error=TOO_MANY) for result in report.results),
+        results=tuple(replace(result, files=(), error=TOO_MANY_FILES) for result in report.results),
         findings=None,
-        storage_error=TOO_MANY,
+        storage_error=TOO_MANY_FILES,
     )
     return record_cache.encode(trimmed)

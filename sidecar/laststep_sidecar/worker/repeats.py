@@ -102,7 +102,7 @@ def extended(known: StepSeries | None, recorded: StepSeries) -> StepSeries:
     return replace(known, steps=known.steps + recorded.steps[len(known.steps) :])
 
 
-class Repeats:
+class RepeatChecker:
     """What one worker knows, in one attempt, of its ranks' recorded steps."""
 
     def __init__(self) -> None:
@@ -137,15 +137,15 @@ class Repeats:
             self._committed = checkpoint_uuid(attempt.token, kept[-1])
         elif self._committed is None and checkpoint_state.resume:
             self._committed = checkpoint_state.resume.uuid
-        news = {}
+        changed = {}
         for rank, status in ranks.items():
             if status.series:
-                history = StepHistory(setup(attempt), self._take_in(rank, status.series))
+                history = StepHistory(setup(attempt), self._merge(rank, status.series))
                 if history != self.stored.get(rank):
-                    news[rank] = history
-        return news
+                    changed[rank] = history
+        return changed
 
-    def _take_in(self, rank: int, recorded: Sequence[StepSeries]) -> tuple[StepSeries, ...]:
+    def _merge(self, rank: int, recorded: Sequence[StepSeries]) -> tuple[StepSeries, ...]:
         """Keep the series of the checkpoint that would be resumed, and of those that may be."""
         known = self._series.get(rank, {})
         known |= {s.checkpoint: extended(known.get(s.checkpoint), s) for s in recorded}

@@ -20,9 +20,9 @@ from laststep_common.protocol.messages import (
 )
 from laststep_sidecar import results
 from laststep_sidecar.coordinator import watchdog
-from laststep_sidecar.worker.repeats import Repeats
+from laststep_sidecar.worker.repeats import RepeatChecker
 from laststep_sidecar.worker.step_rate import StepRate
-from laststep_sidecar.worker.uploads.queue import Backlog
+from laststep_sidecar.worker.uploads.queue import UploadQueue
 from laststep_store.schema.record_cache import RecordCache
 from laststep_store.schema.records import (
     Attempt,
@@ -41,7 +41,7 @@ MAX_DECLARED_BY_WORKER = 1024
 class Identity:
     pod_uid: str
     worker: int
-    """As in the pod's name. See `Worker.position`."""
+    """As in the pod's name. See `Worker.node_rank`."""
 
 
 class Worker:
@@ -54,15 +54,15 @@ class Worker:
         self.hold_at: int | None = None
         self.attempt: Attempt | None = None
         """The last one seen. A store that loses it is no reason to stop the ranks."""
-        self.earlier_backlog: Backlog | None = None
+        self.previous_queue: UploadQueue | None = None
         """An ended attempt's, while its last save may still be uploaded for this one to adopt."""
         self._forget_attempt()
 
     def _forget_attempt(self) -> None:
         self.ranks: dict[int, RankStatus] = {}
         self.findings: VerifyResult | None = None
-        self.repeats = Repeats()
-        self.backlog: Backlog | None = None
+        self.repeats = RepeatChecker()
+        self.queue: UploadQueue | None = None
         """Only for a member of an attempt that saves to object storage."""
         self.staged_best: str | None = None
         self.storage_errors: dict[str, str] = {}
@@ -81,7 +81,7 @@ class Worker:
     def outputs(self) -> tuple[object, ...]:
         """What duties leave here for other duties, and for orders, to act on."""
         said = self.published.launcher if self.published else None
-        uploads = [each and each.changes for each in (self.backlog, self.earlier_backlog)]
+        uploads = [each and each.changes for each in (self.queue, self.previous_queue)]
         return said, self.findings, self.staged_best, self.repeats.earlier, *uploads
 
     def is_in(self, attempt: Attempt) -> bool:
@@ -96,8 +96,8 @@ class Worker:
     @property
     def bucket_outage(self) -> str | None:
         """Why the job's bucket cannot be used just now."""
-        backlog = self.earlier_backlog or self.backlog
-        return backlog.outage if backlog else None
+        queue = self.previous_queue or self.queue
+        return queue.outage if queue else None
 
     def has_unstored_steps(self) -> bool:
         """Return whether its ranks have recorded steps that would be lost with this pod."""
@@ -113,9 +113,9 @@ class Worker:
         return _merge_results([self.ranks[rank] for rank in sorted(self.ranks)])
 
     def _is_member(self, attempt: Attempt) -> bool:
-        return self.position_in(attempt) is not None
+        return self.node_rank_in(attempt) is not None
 
-    def position_in(self, attempt: Attempt) -> int | None:
+    def node_rank_in(self, attempt: Attempt) -> int | None:
         """It sets the ranks. In a job that goes on smaller, workers move up to close the gaps."""
         uid, index = self.identity.pod_uid, self.identity.worker
         if attempt.members[index : index + 1] == (uid,):
@@ -123,10 +123,10 @@ class Worker:
         return attempt.members.index(uid) if uid in attempt.members else None
 
     @property
-    def position(self) -> int:
+    def node_rank(self) -> int:
         """In the last attempt seen; for a pod outside it, the one that it would have in full."""
-        position = self.position_in(self.attempt) if self.attempt else None
-        return self.identity.worker if position is None else position
+        node_rank = self.node_rank_in(self.attempt) if self.attempt else None
+        return self.identity.worker if node_rank is None else node_rank
 
     def observe_records(self) -> None:
         attempt = self.records.attempt
@@ -137,29 +137,29 @@ class Worker:
             if older and attempt.stage != "ended":
                 self.rewound = True
                 return
-            if self.backlog and self.backlog.checkpoint_state.ready:
-                self.earlier_backlog, self.backlog.is_over = self.backlog, True
+            if self.queue and self.queue.checkpoint_state.ready:
+                self.previous_queue, self.queue.is_over = self.queue, True
             self._forget_attempt()
         self.attempt = attempt
-        self._update_backlogs(attempt)
+        self._update_queues(attempt)
         self._check_version(self._version)
         self._check_launcher_version()
         self._version = max(self._version, self._stored_version())
 
-    def _update_backlogs(self, attempt: Attempt) -> None:
-        position = self.position_in(attempt)
-        if position is not None and self._is_remote:
-            self.backlog = self.backlog or Backlog(attempt, position)
-            self.backlog.observe_records(
+    def _update_queues(self, attempt: Attempt) -> None:
+        node_rank = self.node_rank_in(attempt)
+        if node_rank is not None and self._is_remote:
+            self.queue = self.queue or UploadQueue(attempt, node_rank)
+            self.queue.observe_records(
                 attempt, self.records.checkpoint_state, self.records.upload_advice
             )
         # Once there is a ledger, the coordinator has looked for saves to adopt.
-        if (earlier := self.earlier_backlog) and (
-            position is None
+        if (earlier := self.previous_queue) and (
+            node_rank is None
             or self.records.checkpoint_state
             or earlier.attempt.job_uid != attempt.job_uid
         ):
-            self.earlier_backlog = None
+            self.previous_queue = None
 
     def _stored_version(self) -> int:
         return sum(
@@ -187,7 +187,7 @@ class Worker:
         if self.attempt is None or hello.token != self.attempt.token:
             return "this process belongs to an attempt that is over"
         count = self.attempt.ranks_per_worker
-        first = self.position * count
+        first = self.node_rank * count
         if not first <= hello.rank < first + count:
             return (
                 f"RANK is {hello.rank}, but worker {self.identity.worker} runs ranks {first} to "
@@ -224,9 +224,9 @@ class Worker:
         if self.attempt is None or self.attempt.token != token:
             return None
         heard = {str(rank): s.findings for rank, s in self.ranks.items() if s.findings}
-        backlog = self.backlog
-        allowed = backlog.saves_allowed(now, store_is_up=bool(attempt)) if backlog else None
-        first = backlog.heard if backlog else 0
+        queue = self.queue
+        allowed = queue.saves_allowed(now, store_is_up=bool(attempt)) if queue else None
+        first = queue.next_ordinal if queue else 0
         if attempt is None:
             return self._orders and replace(
                 self._orders, saves_allowed=allowed, results_from=first, findings_heard=heard
@@ -303,7 +303,7 @@ class Worker:
         signal = attempt.policy.notice_signal if self._must_signal(launcher) else None
         return LauncherOrders(
             attempt.token,
-            attempt.launch(self.position, directory),
+            attempt.launch(self.node_rank, directory),
             signal,
             version=self._version,
         )
@@ -326,7 +326,7 @@ class Worker:
         stops = [status.stop for status in statuses if status.stop]
         merged, conflict = self.merged_results()
         if self._is_remote:
-            merged = self.backlog.to_report() if self.backlog else ()
+            merged = self.queue.to_report() if self.queue else ()
         not_finite = {k: v for s in reversed(statuses) for k, v in s.not_finite_metrics.items()}
         # Ranks that wait for a bucket do not hang, and a restart would lose what they hold.
         held_up = self.bucket_outage and any(status.activity == "save" for status in statuses)
@@ -358,13 +358,13 @@ class Worker:
             ending=attempt.stage != "running",
             rewound=self.rewound,
             metrics=dict(itertools.islice(metrics.items(), messages.MAX_METRICS)),
-            train_state=statuses[0].train_state if statuses and self.position == 0 else {},
+            train_state=statuses[0].train_state if statuses and self.node_rank == 0 else {},
             measures=merge_measures([status.measures for status in statuses]),
             edits=distinct_edits(edit for status in statuses for edit in status.edits),
             differences=self._differences(),
             saves_unasked=everyone and all(status.saves_unasked for status in statuses),
             not_finite_metrics=dict(itertools.islice(not_finite.items(), messages.MAX_METRICS)),
-            uploading=self.earlier_backlog.attempt.token if self.earlier_backlog else None,
+            uploading=self.previous_queue.attempt.token if self.previous_queue else None,
         )
 
     def _differences(self) -> tuple[Difference, ...]:

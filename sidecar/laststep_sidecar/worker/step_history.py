@@ -10,7 +10,7 @@ from laststep_store.schema import keys, record_cache
 from laststep_store.schema.records import Attempt, StepHistory
 
 
-class StepHistories:
+class StepHistorySync:
     def __init__(self, context: Context, seconds_between_writes: float) -> None:
         self._context, self._seconds_between_writes = context, seconds_between_writes
         self._written = -math.inf
@@ -31,18 +31,18 @@ class StepHistories:
             repeats.begin(attempt, self._decode(attempt, values))
             return
         ranks = {rank: worker.ranks[rank] for rank in names}
-        news, now = (
+        changed, now = (
             repeats.unstored(attempt, context.records.checkpoint_state, ranks),
             context.clock.monotonic(),
         )
         # An attempt that is ending has no later moment to write at.
         is_due = attempt.stage == "ending" or now - self._written >= self._seconds_between_writes
-        if news and is_due:
+        if changed and is_due:
             transaction = context.records.transaction(attempt.token)
-            for rank, history in news.items():
+            for rank, history in changed.items():
                 transaction.put(names[rank], history)
             await transaction.commit(context.store)
-            repeats.stored |= news
+            repeats.stored |= changed
             self._written = now
 
     def _decode(self, attempt: Attempt, values: dict[str, bytes]) -> dict[int, StepHistory]:

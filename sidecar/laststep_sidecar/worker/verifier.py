@@ -15,17 +15,17 @@ VISIBILITY_SECONDS = 3.0
 MAX_REPORTED_BYTES = 64 << 10
 
 
-def share(files: Sequence[File], position: int, workers: int) -> list[File]:
-    return sorted(files, key=lambda file: (-file.size, file.name))[position::workers]
+def share(files: Sequence[File], node_rank: int, workers: int) -> list[File]:
+    return sorted(files, key=lambda file: (-file.size, file.name))[node_rank::workers]
 
 
-def needed_by(files: Sequence[File], position: int, attempt: Attempt) -> list[File]:
+def needed_by(files: Sequence[File], node_rank: int, attempt: Attempt) -> list[File]:
     ranks = attempt.ranks_per_worker
-    return [file for file in files if file.reader is None or file.reader // ranks == position]
+    return [file for file in files if file.reader is None or file.reader // ranks == node_rank]
 
 
 def to_verify(
-    files: Sequence[File], position: int, attempt: Attempt, same_shape: bool, held: Container[str]
+    files: Sequence[File], node_rank: int, attempt: Attempt, same_shape: bool, held: Container[str]
 ) -> list[File]:
     """What a worker reads from storage. Only a file that no rank will load from there is spared.
 
@@ -38,38 +38,38 @@ def to_verify(
             return file.reader // attempt.ranks_per_worker
         return 0 if workers == 1 else None
 
-    own = [file for file in files if only_reader(file) == position and file.name not in held]
-    return own + share([file for file in files if only_reader(file) is None], position, workers)
+    own = [file for file in files if only_reader(file) == node_rank and file.name not in held]
+    return own + share([file for file in files if only_reader(file) is None], node_rank, workers)
 
 
-def findings_of(reports: Sequence[Report], inspection: VerifyRequest) -> list[VerifyResult]:
-    return [r.findings for r in reports if r.findings and r.findings.inspection == inspection]
+def findings_of(reports: Sequence[Report], request: VerifyRequest) -> list[VerifyResult]:
+    return [r.findings for r in reports if r.findings and r.findings.inspection == request]
 
 
 async def confirmed_damage(
-    repository: Repository, inspection: VerifyRequest, findings: Sequence[VerifyResult]
+    repository: Repository, request: VerifyRequest, results: Sequence[VerifyResult]
 ) -> str | None:
     """One worker's bad mount or stale cache must not condemn every checkpoint in turn."""
-    damage = next((each.damage for each in findings if each.damage and not each.missing), None)
-    if damage or not (missed := [each for each in findings if each.missing]):
+    damage = next((each.damage for each in results if each.damage and not each.missing), None)
+    if damage or not (missed := [each for each in results if each.missing]):
         return damage
     try:
-        visible = await repository.files.sizes(inspection.name)
+        visible = await repository.files.sizes(request.name)
     except FileNotFoundError:
         visible = {}
     return next((each.damage for each in missed if each.missing not in visible), None)
 
 
-def _report(
-    inspection: VerifyRequest, files: tuple[File, ...], parts_are_read: bool
+def _result_for(
+    request: VerifyRequest, files: tuple[File, ...], parts_are_read: bool
 ) -> tuple[VerifyResult, bytes | None]:
-    """Return the findings for these new checksums, and the part that they name, if any."""
-    if inspection.root or inspection.checksummed:  # nobody will write them down
-        return VerifyResult(inspection), None
+    """Return the results for these new checksums, and the part that they name, if any."""
+    if request.root or request.checksummed:  # nobody will write them down
+        return VerifyResult(request), None
     data = Checksums(files=files).to_bytes()
     if len(data) <= MAX_REPORTED_BYTES or not parts_are_read:
-        return VerifyResult(inspection, files), None
-    return VerifyResult(inspection, part=part_name(data)), data
+        return VerifyResult(request, files), None
+    return VerifyResult(request, part=part_name(data)), data
 
 
 class Verifier:
@@ -77,63 +77,65 @@ class Verifier:
         self._context = context
         self._missing = Stopwatch()
         self._unwritten: bytes | None = None
-        """The part that this worker's findings name, until it is in the storage."""
+        """The part that this worker's results name, until it is in the storage."""
 
-    async def inspect(self) -> None:
+    async def verify(self) -> None:
         context, worker = self._context, self._context.worker
         attempt, checkpoint_state = worker.active, context.records.checkpoint_state
         if not (
             attempt and attempt.policy.path and checkpoint_state and checkpoint_state.inspection
         ):
             return
-        inspection = checkpoint_state.inspection
-        repository = context.open_repository(inspection.root or attempt.policy.path)
+        request = checkpoint_state.inspection
+        repository = context.open_repository(request.root or attempt.policy.path)
         if (
             worker.findings
-            and worker.findings.inspection == inspection
+            and worker.findings.inspection == request
             and not worker.findings.missing
         ):
-            await self._write_part(repository, inspection)
+            await self._write_part(repository, request)
             return
         self._unwritten = None
         # Once the ranks may have loaded it, only its missing checksums are still wanted.
-        verify = inspection.verify and not checkpoint_state.ready
+        verify = request.verify and not checkpoint_state.ready
         try:
-            files = await self._read(repository, inspection, attempt, verify)
-            findings, self._unwritten = _report(inspection, files, checkpoint_state.reads_parts)
+            files = await self._read(repository, request, attempt, verify)
+            results, self._unwritten = _result_for(request, files, checkpoint_state.reads_parts)
         except Missing as damage:
             # It keeps looking, until the file shows or the coordinator cannot see it either.
-            waited = self._missing.read((attempt.token, inspection), context.clock.monotonic())
-            counts = verify or inspection.is_audit
+            waited = self._missing.read((attempt.token, request), context.clock.monotonic())
+            counts = verify or request.is_audit
             if counts and waited > VISIBILITY_SECONDS and worker.is_in(attempt):
-                worker.findings = VerifyResult(inspection, damage=str(damage), missing=damage.file)
+                worker.findings = VerifyResult(request, damage=str(damage), missing=damage.file)
             raise OSError(f"{damage} on this worker; do all nodes share the volume?") from None
         except Damage as damage:
-            findings = VerifyResult(inspection, damage=str(damage))
+            results = VerifyResult(request, damage=str(damage))
         try:
-            await self._write_part(repository, inspection)
+            await self._write_part(repository, request)
         finally:  # a full disk must not hold up a resume, so the part may follow later
             if worker.is_in(attempt):
-                worker.findings = findings
+                worker.findings = results
 
-    async def _write_part(self, repository: Repository, inspection: VerifyRequest) -> None:
+    async def _write_part(self, repository: Repository, request: VerifyRequest) -> None:
         if self._unwritten is not None:
-            await repository.add_part(inspection.name, self._unwritten)
+            await repository.add_part(request.name, self._unwritten)
             self._unwritten = None
 
     async def _read(
-        self, repository: Repository, inspection: VerifyRequest, attempt: Attempt, verify: bool
+        self, repository: Repository, request: VerifyRequest, attempt: Attempt, verify: bool
     ) -> tuple[File, ...]:
-        name, position = inspection.name, self._context.worker.position
-        manifest = await repository.manifest(name, inspection.manifest_checksum)
+        name, node_rank = request.name, self._context.worker.node_rank
+        manifest = await repository.manifest(name, request.manifest_checksum)
         listed = await repository.files_of(name, manifest)
-        # The same share whether or not it verifies, so that the findings serve for both.
-        mine = share([file for file in listed if not file.checksum], position, len(attempt.members))
+        # The same share whether or not it verifies, so that the results serve for both.
+        mine = share(
+            [file for file in listed if not file.checksum], node_rank, len(attempt.members)
+        )
         if verify:
-            mine += await prepare_resume(repository, name, manifest, listed, position, attempt)
-        if inspection.is_audit:
-            mine = share(listed, position, len(attempt.members))
-        if not inspection.checksummed:
+            mine += await prepare_resume(repository, name, manifest, listed, node_rank, attempt)
+        if request.is_audit:
+            mine = share(listed, node_rank, len(attempt.members))
+        if not request.checksummed:
             # The coordinator may not have seen every file yet, but each worker sees its own.
             known = {file.name for file in listed}
             contents = await repository.contents(name)
@@ -147,7 +149,7 @@ async def prepare_resume(
     name: str,
     manifest: Manifest,
     listed: list[File],
-    position: int,
+    node_rank: int,
     attempt: Attempt,
 ) -> list[File]:
     """Verify what is in memory, and fetch what is needed. Returns what is left to verify."""
@@ -156,8 +158,8 @@ async def prepare_resume(
     files = [file for file in listed if file.checksum]
     if repository.stage:
         uploaded = await repository.uploaded(name)
-        needed = needed_by(uploaded, position, attempt) if same_shape else uploaded
+        needed = needed_by(uploaded, node_rank, attempt) if same_shape else uploaded
         await repository.stage.fetch(name, [file for file in needed if file.name not in held])
         staged = {file.name for file in uploaded}
         files = [file for file in files if file.name not in staged]
-    return to_verify(files, position, attempt, same_shape, held)
+    return to_verify(files, node_rank, attempt, same_shape, held)

@@ -59,8 +59,8 @@ MUTATIONS = [
     Mutation(
         "the_record_comes_before_the_marker",
         COMMIT,
-        "            save_metrics = tallied(",
-        "            await repository.mark(commit)\n            save_metrics = tallied(",
+        "            save_metrics = with_commit(",
+        "            await repository.mark(commit)\n            save_metrics = with_commit(",
         "",
         "CommittedMeansWhole",
     ),
@@ -92,7 +92,7 @@ MUTATIONS = [
     Mutation(
         "a_new_coordinator_finishes_a_commit",
         RESUME,
-        "if name in survey.unmarked:",
+        "if name in listing.unmarked:",
         "if False:",
         "node_kill",
         "CommittedMeansWhole InterruptionsAreFree",
@@ -150,8 +150,8 @@ MUTATIONS = [
     Mutation(
         "a_job_never_starts_from_zero_silently",
         RESUME,
-        "fatal = _none_loads(attempt, checkpoint_state.set_aside)",
-        "checkpoint_state, fatal = replace(checkpoint_state, ready=True), None",
+        "fatal = _none_loads(attempt, state.set_aside)",
+        "state, fatal = replace(state, ready=True), None",
         "damage",
         "CommittedMeansWhole",
     ),

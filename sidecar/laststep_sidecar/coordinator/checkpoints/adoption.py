@@ -74,11 +74,11 @@ def choose(
     return sorted(own, key=lambda each: each.save.ordinal)
 
 
-async def find(repository: Repository, survey: Listing) -> list[Candidate]:
+async def find(repository: Repository, listing: Listing) -> list[Candidate]:
     """Return the finished saves among the uncommitted ones. Of each it reads one done file."""
     found = []
-    for name in survey.unmarked:
-        if name in survey.with_done_files:
+    for name in listing.unmarked:
+        if name in listing.with_done_files:
             with contextlib.suppress(ValueError, LinkError):
                 found += await _candidate(repository, name)
     return found

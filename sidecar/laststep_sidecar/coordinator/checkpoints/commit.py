@@ -15,18 +15,12 @@ from laststep_sidecar import results
 from laststep_sidecar.context import Context
 from laststep_sidecar.coordinator.checkpoints.drafts import draft, is_wanted, origin_of
 from laststep_sidecar.coordinator.checkpoints.resume import best_for_ranks, commit_key, unusable
-from laststep_sidecar.coordinator.checkpoints.save_metrics import rescued_by, tallied
+from laststep_sidecar.coordinator.checkpoints.save_metrics import rescued_by, with_commit
 from laststep_sidecar.stopwatch import Stopwatch
 from laststep_sidecar.storage.manifest import Manifest
 from laststep_sidecar.storage.repository import Damage, Repository, Unusable
 from laststep_store.schema import keys
-from laststep_store.schema.records import (
-    Attempt,
-    CheckpointState,
-    Commit,
-    Outcome,
-    Report,
-)
+from laststep_store.schema.records import Attempt, CheckpointState, Commit, Outcome, Report
 
 OUTCOMES_KEPT = 8
 MANIFEST_PATIENCE_SECONDS = 2.0
@@ -47,17 +41,15 @@ _OUTAGE_ERRNOS = frozenset(
 )
 
 
-def next_result(checkpoint_state: CheckpointState, reports: Sequence[Report]) -> SaveResult | None:
+def next_result(state: CheckpointState, reports: Sequence[Report]) -> SaveResult | None:
     """The next save, once every rank has a result for it. Raises `results.Conflict`."""
     if conflict := next((report.conflict for report in reports if report.conflict), None):
         raise results.Conflict(conflict)
     results.check_ends(
-        [step for r in reports if r.saves_begun > checkpoint_state.settled for step in r.ended_at],
+        [step for r in reports if r.saves_begun > state.settled for step in r.ended_at],
         [report.step for report in reports if report.step is not None],
     )
-    return results.merge(
-        [results.find(report.results, checkpoint_state.settled) for report in reports]
-    )
+    return results.merge([results.find(report.results, state.settled) for report in reports])
 
 
 def _has_successor(save: Save, reports: Sequence[Report]) -> bool:
@@ -69,18 +61,14 @@ def _has_successor(save: Save, reports: Sequence[Report]) -> bool:
     return max(set.intersection(*written), default=-1) > save.ordinal
 
 
-def _can_never_save(save: Save, checkpoint_state: CheckpointState) -> bool:
+def _can_never_save(save: Save, state: CheckpointState) -> bool:
     """Return whether a save that failed through the script's own files should fail the job.
 
     The last save would be repeated for ever. And a run whose first two saves fail so is refused
     then, rather than after days of training.
     """
-    has_saved = checkpoint_state.resume is not None or any(
-        outcome.kept for outcome in checkpoint_state.outcomes
-    )
-    return save.end is not None or (
-        not has_saved and bool(checkpoint_state.last and checkpoint_state.last.error)
-    )
+    has_saved = state.resume is not None or any(outcome.kept for outcome in state.outcomes)
+    return save.end is not None or (not has_saved and bool(state.last and state.last.error))
 
 
 def _recent(outcomes: tuple[Outcome, ...]) -> tuple[Outcome, ...]:
@@ -115,18 +103,13 @@ class Committer:
 
     async def settle(self) -> None:
         context = self._context
-        attempt, checkpoint_state = context.worker.active, context.records.checkpoint_state
-        if (
-            not (
-                attempt and attempt.stage != "ended" and checkpoint_state and checkpoint_state.ready
-            )
-            or checkpoint_state.fatal
-        ):
+        attempt, state = context.worker.active, context.records.checkpoint_state
+        if not (attempt and attempt.stage != "ended" and state and state.ready) or state.fatal:
             return
         try:
-            result = next_result(checkpoint_state, context.records.member_reports())
+            result = next_result(state, context.records.member_reports())
         except results.Conflict as conflict:
-            await context.amend(checkpoint_state, fatal=str(conflict)).commit(context.store)
+            await context.amend(state, fatal=str(conflict)).commit(context.store)
             return
         if result is None:
             return
@@ -147,21 +130,19 @@ class Committer:
         )
         wanted = wanted and not result.superseded
         if attempt.policy.path is None:
-            await self._close(attempt, checkpoint_state, outcome, name)
+            await self._close(attempt, state, outcome, name)
             return
         permanent = result.permanent
         if wanted and result.error is None:
             try:
                 repository = context.open_repository(attempt.policy.path)
-                await self._commit(attempt, checkpoint_state, result, name, repository)
+                await self._commit(attempt, state, result, name, repository)
                 return
             except _Superseded:
                 pass
             except Unusable as error:
-                if context.shows(checkpoint_state):
-                    await context.amend(checkpoint_state, fatal=unusable(attempt, error)).commit(
-                        context.store
-                    )
+                if context.shows(state):
+                    await context.amend(state, fatal=unusable(attempt, error)).commit(context.store)
                 return
             except (OSError, ValueError, Damage) as error:
                 if isinstance(error, OSError) and self._is_worth_retrying(name, result.save, error):
@@ -170,12 +151,12 @@ class Committer:
                     await self._require_bucket(attempt.policy.path)
                 outcome = replace(outcome, error=f"the commit: {error}"[:MAX_TEXT_LENGTH])
                 permanent = isinstance(error, ValueError)
-        if permanent and outcome.error and _can_never_save(result.save, checkpoint_state):
-            if context.shows(checkpoint_state):
+        if permanent and outcome.error and _can_never_save(result.save, state):
+            if context.shows(state):
                 fatal = f"the script's checkpoints cannot be saved: {outcome.error}"
-                await context.amend(checkpoint_state, fatal=fatal).commit(context.store)
+                await context.amend(state, fatal=fatal).commit(context.store)
             return
-        if await self._close(attempt, checkpoint_state, outcome, name):
+        if await self._close(attempt, state, outcome, name):
             context.leftovers.append(name)
 
     async def _require_bucket(self, path: str) -> None:
@@ -202,7 +183,7 @@ class Committer:
     async def _commit(
         self,
         attempt: Attempt,
-        checkpoint_state: CheckpointState,
+        state: CheckpointState,
         result: SaveResult,
         name: str,
         repository: Repository,
@@ -212,12 +193,14 @@ class Committer:
         commit = context.records.commits.get(name)
         if commit is None:
             await repository.require_owner(context.job)
-            commit = await _seal(repository, name, self._draft(attempt, checkpoint_state, result))
+            commit = await _seal(repository, name, self._draft(attempt, state, result))
             sealing = context.clock.monotonic() - began
-            if not context.shows(checkpoint_state):
+            if not context.shows(state):
                 return
-            rescued = rescued_by(commit, checkpoint_state, context.records.member_reports())
-            save_metrics = tallied(context.records.save_metrics, commit, result, sealing, rescued)
+            rescued = rescued_by(commit, state, context.records.member_reports())
+            save_metrics = with_commit(
+                context.records.save_metrics, commit, result, sealing, rescued
+            )
             recording = context.records.transaction(attempt.token).unchanged(keys.CHECKPOINT_STATE)
             recording.absent(commit_key(name)).put(commit_key(name), commit)
             recording.swap(keys.SAVE_METRICS, save_metrics)
@@ -228,22 +211,20 @@ class Committer:
             await repository.mark(commit)
         seconds = result.seconds + context.clock.monotonic() - began
         outcome = Outcome(result.save, commit.timestamp, seconds, not_finite=commit.not_finite)
-        await self._close(attempt, checkpoint_state, outcome, name, commit)
+        await self._close(attempt, state, outcome, name, commit)
 
-    def _draft(
-        self, attempt: Attempt, checkpoint_state: CheckpointState, result: SaveResult
-    ) -> Manifest:
+    def _draft(self, attempt: Attempt, state: CheckpointState, result: SaveResult) -> Manifest:
         save, reports = result.save, self._context.records.member_reports()
         parts = (results.find(report.results, save.ordinal) for report in reports)
         # An attempt's first is always inspected, which shows a volume that is not shared.
         complete = save.ordinal > 0 and all(part and part.files for part in parts)
         now = self._context.clock.time()
-        return draft(origin_of(attempt, checkpoint_state), result, now, attempt, complete)
+        return draft(origin_of(attempt, state), result, now, attempt, complete)
 
     async def _close(
         self,
         attempt: Attempt,
-        checkpoint_state: CheckpointState,
+        state: CheckpointState,
         outcome: Outcome,
         name: str,
         commit: Commit | None = None,
@@ -251,10 +232,7 @@ class Committer:
         context, records = self._context, self._context.records
         current = records.checkpoint_state
         # Upkeep may have amended the ledger meanwhile, which is no reason to start again.
-        if current is None or (current.token, current.settled) != (
-            checkpoint_state.token,
-            checkpoint_state.settled,
-        ):
+        if current is None or (current.token, current.settled) != (state.token, state.settled):
             return False
         history = [c for c in records.commits.values() if c.name != name]
         closing = context.amend(

@@ -39,19 +39,19 @@ class Origin(BaseModel):
     """The last one that had been made in the path."""
 
 
-def origin_of(attempt: Attempt, checkpoint_state: CheckpointState) -> Origin:
-    resume = checkpoint_state.resume
+def origin_of(attempt: Attempt, state: CheckpointState) -> Origin:
+    resume = state.resume
     return Origin(
         token=attempt.token,
         job_uid=attempt.job_uid,
         attempt=attempt.number,
         revision=attempt.revision,
         world_size=attempt.world_size,
-        run=checkpoint_state.run(attempt),
-        first_sequence=checkpoint_state.first_sequence,
+        run=state.run(attempt),
+        first_sequence=state.first_sequence,
         parent=resume.name if resume and not resume.root else None,
         init_from=attempt.policy.init_from,
-        rollback=checkpoint_state.rollback,
+        rollback=state.rollback,
     )
 
 

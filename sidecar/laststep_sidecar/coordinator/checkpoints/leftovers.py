@@ -42,13 +42,13 @@ async def sweep(context: Context, token: str, repository: Repository) -> OSError
 
 
 async def find_forgotten(
-    context: Context, checkpoint_state: CheckpointState, repository: Repository
+    context: Context, state: CheckpointState, repository: Repository
 ) -> list[str]:
     """Return this attempt's leftovers that are in the storage.
 
     A restarted sidecar knows of none, and a save that was given up may have written on since.
     """
-    ordinals = range(max(checkpoint_state.settled - REMEMBERED_SAVES, 0), checkpoint_state.settled)
+    ordinals = range(max(state.settled - REMEMBERED_SAVES, 0), state.settled)
     if not ordinals:
         return []
     folders = await repository.files.folders()
@@ -56,7 +56,7 @@ async def find_forgotten(
     found = []
     for name in sorted(names - context.records.commits.keys()):
         saves = (Save(ordinal, layout.step_of(name), "manual") for ordinal in ordinals)
-        if any(name == checkpoint_name(checkpoint_state.token, save) for save in saves) and not (
+        if any(name == checkpoint_name(state.token, save) for save in saves) and not (
             await repository.is_marked(name) or await repository.is_pinned(name)
         ):
             found.append(name)

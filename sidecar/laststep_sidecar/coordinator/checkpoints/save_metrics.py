@@ -14,7 +14,7 @@ from laststep_store.schema.records import (
 )
 
 
-def tallied(
+def with_commit(
     save_metrics: SaveMetrics,
     commit: Commit,
     result: SaveResult,
@@ -45,14 +45,12 @@ def tallied(
     )
 
 
-def rescued_by(
-    commit: Commit, checkpoint_state: CheckpointState, reports: Sequence[Report]
-) -> float:
+def rescued_by(commit: Commit, state: CheckpointState, reports: Sequence[Report]) -> float:
     """The seconds of training that only this save holds, if a notice was its reason."""
     if commit.reason != "preemption":
         return 0.0
-    earlier = [outcome.save.step for outcome in checkpoint_state.outcomes if outcome.kept]
-    safe = max(earlier, default=checkpoint_state.resume.step if checkpoint_state.resume else 0)
+    earlier = [outcome.save.step for outcome in state.outcomes if outcome.kept]
+    safe = max(earlier, default=state.resume.step if state.resume else 0)
     trained = max(report.measures.training_seconds for report in reports)
     pace = max(report.step_seconds or 0.0 for report in reports)
     steps = max(commit.step - safe, 0)

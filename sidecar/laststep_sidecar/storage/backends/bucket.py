@@ -1,4 +1,4 @@
-"""`Files` in object storage, through obstore, which finds the pod's credentials and retries."""
+"""`StorageBackend` in object storage, through obstore, which finds the pod's credentials and retries."""
 
 import asyncio
 import contextlib
@@ -32,11 +32,11 @@ REQUESTS_AT_ONCE = 16
 # For all transfers together: a sidecar has 512Mi.
 BUFFER_BYTES = 160 << 20
 # Besides the parts that it is sending, obstore holds one that it reads and one that it fills.
-_SPARE_PARTS = 2
+_EXTRA_PARTS = 2
 
 # Ten quick refusals take only about 3 s. Every duty but the upload is tried again as a whole.
-_BRIEFLY = {"max_retries": 10, "retry_timeout": timedelta(minutes=3)}
-_PATIENTLY = {
+_SHORT_RETRIES = {"max_retries": 10, "retry_timeout": timedelta(minutes=3)}
+_LONG_RETRIES = {
     "max_retries": 10_000,
     "retry_timeout": timedelta(minutes=3),
     "backoff": {"max_backoff": timedelta(seconds=2)},
@@ -45,7 +45,7 @@ _PATIENTLY = {
 PROBE_TIMEOUT_SECONDS = 10.0
 RETRY_PAUSES_SECONDS = (0.1, 0.5, 1, 2, 4, 8, 15)
 # obstore retries only the statuses 5xx, 408 and 429. These codes come with others, mostly 400.
-_PASSING_CODES = (
+_TRANSIENT_CODES = (
     # The server waited too long for the body, or got another than was sent.
     "RequestTimeout",
     "RequestTimeoutException",
@@ -104,7 +104,7 @@ class Bucket:
     def __init__(self, url: str) -> None:
         self._url, self._buffers = url, parallel.Budget(BUFFER_BYTES)
         with self._as_os_errors():
-            self._store, self._uploads = _connect(url, _BRIEFLY), _connect(url, _PATIENTLY)
+            self._store, self._uploads = _connect(url, _SHORT_RETRIES), _connect(url, _LONG_RETRIES)
         # Each sidecar has a name of its own, since a store may limit the writes to one object.
         self._probe_name = f"{RESERVED}probe.{secrets.token_hex(8)}"
 
@@ -191,8 +191,8 @@ class Bucket:
         # Given a path, obstore reads the file itself, with no copy through Python.
         path = nofollow.path_of(source.fileno())
         part = max(PART_BYTES, size // MAX_PARTS)
-        at_once = max(1, min(PARTS_AT_ONCE, BUFFER_BYTES // part - _SPARE_PARTS))
-        held = size if size <= part else min(size, at_once * part) + _SPARE_PARTS * part
+        at_once = max(1, min(PARTS_AT_ONCE, BUFFER_BYTES // part - _EXTRA_PARTS))
+        held = size if size <= part else min(size, at_once * part) + _EXTRA_PARTS * part
 
         async def put() -> None:
             try:
@@ -241,18 +241,18 @@ async def _retrying(put: Callable[[], Awaitable[None]]) -> None:
         try:
             return await put()
         except OSError as error:
-            if not _is_passing(str(error)):
+            if not _is_transient(str(error)):
                 raise
             log.warning("%s; trying again", error)
         await asyncio.sleep(pause)
     return await put()
 
 
-def _is_passing(error: str) -> bool:
+def _is_transient(error: str) -> bool:
     """Return whether an error of obstore's may pass, and obstore has not waited for that itself."""
     if code := re.search(r"<Code>([\w.]+)</Code>", error):
         waited = re.search(r"status code: (5\d\d|408|429)", error)
-        return code[1] in _PASSING_CODES and not waited
+        return code[1] in _TRANSIENT_CODES and not waited
     # It gives up at once on a broken exchange that it cannot classify.
     waited = re.search(r"after \d{2,} retries| in \d{3,}[\d.]*s\b", error)
     return "HTTP error" in error and not waited

@@ -12,7 +12,7 @@ class Unstorable(OSError):
     """Object storage cannot take the files that the script wrote, however often it is tried."""
 
 
-class Files(Protocol):
+class StorageBackend(Protocol):
     """Every method may raise `OSError`. What a method has written is durable when it returns."""
 
     async def read(self, name: str) -> bytes | None:
@@ -40,7 +40,7 @@ class Files(Protocol):
         """Read a whole file for its size and checksum. `None` if there is no such file."""
 
 
-class Stage(Protocol):
+class Staging(Protocol):
     """The local side of storage that ranks cannot reach as files."""
 
     async def upload(self, name: str, declared: Iterable[File]) -> tuple[File, ...]:

@@ -20,9 +20,9 @@ async def each(calls: Iterable[Awaitable[T]], at_once: int = FILES_AT_ONCE) -> l
             results[index] = await call
 
     try:
-        async with asyncio.TaskGroup() as workers:
+        async with asyncio.TaskGroup() as tasks:
             for _ in range(at_once):
-                workers.create_task(work())
+                tasks.create_task(work())
     except ExceptionGroup as errors:
         raise errors.exceptions[0] from None
     return [results[index] for index in sorted(results)]

@@ -1,4 +1,4 @@
-"""`Files` on a mounted volume. The calls block, so each runs on a thread.
+"""`StorageBackend` on a mounted volume. The calls block, so each runs on a thread.
 
 No symbolic link below the root is followed: reading or writing through one raises `LinkError`.
 """

@@ -19,17 +19,17 @@ DETECTION_SECONDS = 15.0
 MAX_STUCK_SECONDS = 180.0
 
 
-class Backlog:
+class UploadQueue:
     """The saves of one attempt that this worker's ranks have staged, until they are settled."""
 
-    def __init__(self, attempt: Attempt, position: int) -> None:
-        self.attempt, self.position = attempt, position
+    def __init__(self, attempt: Attempt, node_rank: int) -> None:
+        self.attempt, self.node_rank = attempt, node_rank
         self.checkpoint_state = CheckpointState(attempt.token)
         self.advice = UploadAdvice(attempt.token)
-        self.heard = 0
+        self.next_ordinal = 0
         """Every save with a lower ordinal is waiting, finished or settled."""
         self.last_step = 0
-        """The step of the newest save that it has heard of. No later save has a lower one."""
+        """The step of the newest save that it has next_ordinal of. No later save has a lower one."""
         self.waiting: dict[int, SaveResult] = {}
         """The saves that have yet to be uploaded, by ordinal. It includes `running`."""
         self.finished: dict[int, SaveResult] = {}
@@ -39,20 +39,20 @@ class Backlog:
         """Why the bucket cannot be used just now."""
         self.is_over = False
         """Whether a later attempt has begun, which can only adopt these saves."""
-        self.is_surveyed = False
+        self.is_reconciled = False
         """After that: whether the saves that a lost worker never uploaded have been given up."""
         self.changes = 0
         self._outage_watch = Stopwatch()
         self._late_steps: set[int] = set()
-        self._heard_at: dict[int, float] = {}
+        self._added_at: dict[int, float] = {}
         self._was_slow = False
 
     def name_of(self, result: SaveResult) -> str:
         return checkpoint_name(self.attempt.token, result.save)
 
-    def ranks_at(self, position: int) -> range:
+    def ranks_at(self, node_rank: int) -> range:
         count = self.attempt.ranks_per_worker
-        return range(position * count, (position + 1) * count)
+        return range(node_rank * count, (node_rank + 1) * count)
 
     @property
     def uploaded(self) -> list[SaveResult]:
@@ -67,31 +67,31 @@ class Backlog:
     ) -> None:
         self.attempt = attempt
         if checkpoint_state and checkpoint_state.version >= self.checkpoint_state.version:
-            self.checkpoint_state, self.heard = (
+            self.checkpoint_state, self.next_ordinal = (
                 checkpoint_state,
-                max(self.heard, checkpoint_state.settled),
+                max(self.next_ordinal, checkpoint_state.settled),
             )
-        if advice and self.position > 0:  # worker 0 makes its own
+        if advice and self.node_rank > 0:  # worker 0 makes its own
             self.advice = advice
 
     def forget_settled(self, now: float) -> None:
-        for ordinal in [n for n in self._heard_at if n < self.checkpoint_state.settled]:
+        for ordinal in [n for n in self._added_at if n < self.checkpoint_state.settled]:
             self.waiting.pop(ordinal, None)
             result = self.finished.pop(ordinal, None)
-            slow = now - self._heard_at.pop(ordinal) > QUICK_SECONDS
+            slow = now - self._added_at.pop(ordinal) > QUICK_SECONDS
             if slow or (result and not result.error):
                 self._was_slow = slow
             self.changes += 1
 
-    def hear_results(self, results: Iterable[SaveResult], now: float) -> None:
+    def observe_results(self, results: Iterable[SaveResult], now: float) -> None:
         """Take the ranks' results, in order and without gaps."""
         for result in results:
-            if result.save.ordinal == self.heard:
+            if result.save.ordinal == self.next_ordinal:
                 self.add(result, now)
 
     def add(self, result: SaveResult, now: float) -> None:
         ordinal = result.save.ordinal
-        self.heard, self._heard_at[ordinal] = max(self.heard, ordinal + 1), now
+        self.next_ordinal, self._added_at[ordinal] = max(self.next_ordinal, ordinal + 1), now
         self.waiting[ordinal], self.last_step = result, result.save.step
         self.changes += 1
         if result.error:
@@ -99,14 +99,14 @@ class Backlog:
 
     def finish(self, result: SaveResult) -> None:
         self.waiting.pop(result.save.ordinal, None)
-        if result.save.ordinal in self._heard_at:  # or else it has been settled meanwhile
+        if result.save.ordinal in self._added_at:  # or else it has been settled meanwhile
             self.finished[result.save.ordinal] = result
         self.changes += 1
         if self.running and self.running.save == result.save:
             self.running = None
 
     def fail(self, result: SaveResult, cause: object) -> None:
-        text = f"worker {self.attempt.worker_at(self.position)}: the upload: {cause}"
+        text = f"worker {self.attempt.worker_at(self.node_rank)}: the upload: {cause}"
         self.finish(replace(result, files=(), error=text[:MAX_TEXT_LENGTH]))
 
     def give_up(self, result: SaveResult) -> None:
@@ -122,15 +122,15 @@ class Backlog:
 
     def next_to_upload(self) -> SaveResult | None:
         """Return a notice's save if there is one, or else the oldest. In an outage, none."""
-        if self.outage or self._awaits_survey or not self.waiting:
+        if self.outage or self._awaits_reconciling or not self.waiting:
             return None
         return self._urgent or self.waiting[min(self.waiting)]
 
-    def compare(self) -> None:
+    def update_advice(self) -> None:
         """On worker 0, which has rank 0's metrics: note which saves may still become the best."""
         results = [*self.waiting.values(), *self.finished.values()]
         requested = [r.save.ordinal for r in results if not superseding.is_timed(r)]
-        if (best := self.attempt.policy.best) and requested and self.position == 0:
+        if (best := self.attempt.policy.best) and requested and self.node_rank == 0:
             contenders = superseding.contenders(results, best)
             self.advice = UploadAdvice(self.attempt.token, max(requested) + 1, contenders)
 
@@ -138,7 +138,7 @@ class Backlog:
         """Give up what a newer save replaces, and clear `running` if that upload has to stop."""
         outage_seconds = self._outage_watch.read(bool(self.outage), now)
         self._late_steps = {d.step for d in decisions if not d.supersedes}
-        if not self.waiting or self._awaits_survey:
+        if not self.waiting or self._awaits_reconciling:
             return
         newest = self.waiting[max(self.waiting)]
         older = [result for result in self.waiting.values() if result is not newest]
@@ -174,7 +174,7 @@ class Backlog:
         save = result.save
         if not (self.outage and save.interrupts) or save.end or self.is_over:
             return False
-        invested = now - outage_seconds - self._heard_at[save.ordinal] - DETECTION_SECONDS
+        invested = now - outage_seconds - self._added_at[save.ordinal] - DETECTION_SECONDS
         return outage_seconds >= min(invested, MAX_STUCK_SECONDS)
 
     @property
@@ -186,23 +186,23 @@ class Backlog:
         return None if is_late else newest
 
     @property
-    def _awaits_survey(self) -> bool:
-        return self.is_over and not self.is_surveyed
+    def _awaits_reconciling(self) -> bool:
+        return self.is_over and not self.is_reconciled
 
     def _is_slow(self, now: float) -> bool:
-        since = self._heard_at.get(self.checkpoint_state.settled, now)
+        since = self._added_at.get(self.checkpoint_state.settled, now)
         return self._was_slow or now - since > QUICK_SECONDS
 
     def saves_allowed(self, now: float, *, store_is_up: bool) -> int:
         """Return the ordinal of the first background save that the ranks may not begin yet."""
         if sum(map(self.is_irreplaceable, self.waiting.values())) >= MAX_IRREPLACEABLE:
-            return self.heard
+            return self.next_ordinal
         if store_is_up and not (self.outage or self._is_slow(now)):
             return self.checkpoint_state.settled + 1
-        return self.heard + 2  # what the sidecar has not heard of, it cannot give up
+        return self.next_ordinal + 2  # what the sidecar has not next_ordinal of, it cannot give up
 
     def to_keep_staged(self) -> set[str]:
-        """Return the folders that the stage still needs, among those that have been heard of."""
+        """Return the folders that the stage still needs, among those that have been next_ordinal of."""
         checkpoint_state, token = self.checkpoint_state, self.attempt.token
         names = {self.name_of(result) for result in self.waiting.values()}
         committed = [

@@ -7,18 +7,18 @@ import pytest
 
 from laststep_common.protocol.messages import Decision, Save, SaveResult
 from laststep_sidecar import results
-from laststep_sidecar.worker.uploads.queue import MAX_IRREPLACEABLE, QUICK_SECONDS, Backlog
+from laststep_sidecar.worker.uploads.queue import MAX_IRREPLACEABLE, QUICK_SECONDS, UploadQueue
 from laststep_store.schema.records import Attempt, Best, CheckpointState, Policy
 
 LATE = QUICK_SECONDS + 1
 BEST = Best("loss", "min")
 
 
-def backlog_of(*saves, position=0, **policy):
+def queue_of(*saves, node_rank=0, **policy):
     attempt = Attempt("job", 1, "token", "running", ("a", "b"), policy=Policy("s3://b", **policy))
-    backlog = Backlog(attempt, position)
-    backlog.hear_results(saves, now=0)
-    return backlog
+    queue = UploadQueue(attempt, node_rank)
+    queue.observe_results(saves, now=0)
+    return queue
 
 
 def save(ordinal, reason="periodic", interrupts=False, **fields):
@@ -31,17 +31,17 @@ def evaluation(ordinal, loss):
 
 def uploads(make_save, upload_seconds, saves=200, **policy):
     """Return the ordinals that a worker uploads at a save a second, and the most that waited."""
-    backlog, done_at, most = backlog_of(**policy), 0, 0
+    queue, done_at, most = queue_of(**policy), 0, 0
     for now in range(saves + 5 * upload_seconds):
-        if backlog.running and now >= done_at:
-            backlog.finish(backlog.running)
-        backlog.hear_results([make_save(now)] if now < saves else [], now)
-        backlog.compare()
-        backlog.review((), now)
-        if not backlog.running:
-            backlog.running, done_at = backlog.next_to_upload(), now + upload_seconds
-        most = max(most, len(backlog.waiting))
-    return {result.save.ordinal for result in backlog.uploaded}, most
+        if queue.running and now >= done_at:
+            queue.finish(queue.running)
+        queue.observe_results([make_save(now)] if now < saves else [], now)
+        queue.update_advice()
+        queue.review((), now)
+        if not queue.running:
+            queue.running, done_at = queue.next_to_upload(), now + upload_seconds
+        most = max(most, len(queue.waiting))
+    return {result.save.ordinal for result in queue.uploaded}, most
 
 
 @pytest.mark.parametrize("speeds", [(2, 3), (1, 7), (5, 6, 7), (9, 11, 13, 15)])
@@ -66,23 +66,23 @@ def test_saves_that_are_kept_only_if_best_do_not_crowd_out_the_timed_ones_or_eac
 
 
 def test_the_last_finite_save_is_not_given_up_for_one_that_holds_nan():
-    backlog = backlog_of(save(0), save(1), *(save(n, not_finite="weight") for n in (2, 3)))
-    backlog.set_outage("away")
+    queue = queue_of(save(0), save(1), *(save(n, not_finite="weight") for n in (2, 3)))
+    queue.set_outage("away")
 
-    backlog.review((), 0)
+    queue.review((), 0)
 
-    assert list(backlog.waiting) == [1, 3]
+    assert list(queue.waiting) == [1, 3]
 
 
 def test_another_worker_keeps_every_requested_save_until_worker_0_has_compared_them():
     saves = [evaluation(n, loss) for n, loss in enumerate([3, 1, 2, 4])]
-    first = backlog_of(*saves, best=BEST)
-    other = backlog_of(*(replace(each, metrics={}) for each in saves), position=1, best=BEST)
+    first = queue_of(*saves, best=BEST)
+    other = queue_of(*(replace(each, metrics={}) for each in saves), node_rank=1, best=BEST)
     other.set_outage("away")
     other.review((), LATE)
     assert (len(other.waiting), other.saves_allowed(LATE, store_is_up=True)) == (4, 4)
 
-    first.compare()
+    first.update_advice()
     other.observe_records(other.attempt, None, first.advice)
     other.review((), LATE)
 
@@ -90,42 +90,42 @@ def test_another_worker_keeps_every_requested_save_until_worker_0_has_compared_t
 
 
 def test_ranks_wait_behind_quick_uploads_and_pinned_saves_but_not_behind_slow_uploads():
-    backlog = backlog_of(save(0))
-    assert backlog.saves_allowed(0, store_is_up=True) == 1
-    assert backlog.saves_allowed(0, store_is_up=False) > 1
-    assert backlog.saves_allowed(LATE, store_is_up=True) > 1
+    queue = queue_of(save(0))
+    assert queue.saves_allowed(0, store_is_up=True) == 1
+    assert queue.saves_allowed(0, store_is_up=False) > 1
+    assert queue.saves_allowed(LATE, store_is_up=True) > 1
 
-    backlog.finish(save(0))
-    backlog.observe_records(backlog.attempt, CheckpointState("token", 1, settled=1), None)
-    backlog.forget_settled(LATE)
-    backlog.hear_results([save(1)], LATE)
-    assert backlog.saves_allowed(LATE, store_is_up=True) > 2
+    queue.finish(save(0))
+    queue.observe_records(queue.attempt, CheckpointState("token", 1, settled=1), None)
+    queue.forget_settled(LATE)
+    queue.observe_results([save(1)], LATE)
+    assert queue.saves_allowed(LATE, store_is_up=True) > 2
 
     ordinals = range(MAX_IRREPLACEABLE)
-    pinned = backlog_of(*map(save, ordinals), pinned_steps=tuple(10 * n for n in ordinals))
+    pinned = queue_of(*map(save, ordinals), pinned_steps=tuple(10 * n for n in ordinals))
     assert pinned.saves_allowed(LATE, store_is_up=True) == MAX_IRREPLACEABLE
 
 
 def test_a_notice_goes_ahead_of_a_pinned_save_which_is_uploaded_after_it():
     notice = save(2, "preemption", interrupts=True)
-    backlog = backlog_of(save(0), save(1), notice, pinned_steps=(0,))
-    backlog.running = backlog.waiting[0]
+    queue = queue_of(save(0), save(1), notice, pinned_steps=(0,))
+    queue.running = queue.waiting[0]
 
-    backlog.review([Decision(1, 20, "preemption", True, supersedes=True)], 0)
+    queue.review([Decision(1, 20, "preemption", True, supersedes=True)], 0)
 
-    assert (backlog.running, backlog.next_to_upload()) == (None, notice)
-    assert list(backlog.waiting) == [0, 2]
+    assert (queue.running, queue.next_to_upload()) == (None, notice)
+    assert list(queue.waiting) == [0, 2]
 
 
 @pytest.mark.parametrize(("pinned", "waiting"), [((), []), ((0,), [0, 1])])
 def test_a_blocking_save_fails_in_an_outage_unless_that_would_lose_a_pinned_one(pinned, waiting):
-    backlog = backlog_of(save(0), save(1, "suspend", interrupts=True), pinned_steps=pinned)
-    backlog.set_outage("away")
+    queue = queue_of(save(0), save(1, "suspend", interrupts=True), pinned_steps=pinned)
+    queue.set_outage("away")
 
-    backlog.review((), 0)
+    queue.review((), 0)
 
-    assert list(backlog.waiting) == waiting
-    failures = [result.error for result in backlog.to_report() if not result.superseded]
+    assert list(queue.waiting) == waiting
+    failures = [result.error for result in queue.to_report() if not result.superseded]
     assert failures == ([] if pinned else ["worker 0: the upload: away"])
 
 
@@ -138,38 +138,38 @@ def test_a_failure_shows_even_if_another_worker_has_given_the_save_up():
 
 
 def test_a_short_outage_throws_away_neither_a_long_upload_nor_the_final_save():
-    suspend = backlog_of(save(0, "suspend", interrupts=True))
-    final = backlog_of(SaveResult(Save(0, 10, "final", end="total")))
-    for backlog in suspend, final:
-        backlog.running = backlog.waiting[0]
-        backlog.set_outage("away")
-        backlog.review((), 600)
-        backlog.review((), 660)
+    suspend = queue_of(save(0, "suspend", interrupts=True))
+    final = queue_of(SaveResult(Save(0, 10, "final", end="total")))
+    for queue in suspend, final:
+        queue.running = queue.waiting[0]
+        queue.set_outage("away")
+        queue.review((), 600)
+        queue.review((), 660)
     assert suspend.running
 
-    for backlog in suspend, final:
-        backlog.review((), 800)
+    for queue in suspend, final:
+        queue.review((), 800)
 
     assert (bool(suspend.waiting), bool(final.running)) == (False, True)
 
 
 def test_a_notice_without_time_does_not_displace_the_save_that_all_workers_prefer():
-    backlog = backlog_of(*map(save, range(3)), save(3, "preemption", interrupts=True))
-    backlog.running = backlog.waiting[0]
+    queue = queue_of(*map(save, range(3)), save(3, "preemption", interrupts=True))
+    queue.running = queue.waiting[0]
 
-    backlog.review([Decision(1, 30, "preemption", True, supersedes=False)], LATE)
+    queue.review([Decision(1, 30, "preemption", True, supersedes=False)], LATE)
 
-    assert (backlog.running, list(backlog.waiting)) == (save(0), [0, 2, 3])
+    assert (queue.running, list(queue.waiting)) == (save(0), [0, 2, 3])
 
 
 def test_after_its_attempt_nothing_is_given_up_until_it_is_known_what_can_be_completed():
-    backlog = backlog_of(save(0), save(1), save(2))
-    backlog.is_over = True
-    backlog.review((), LATE)
-    assert (list(backlog.waiting), backlog.next_to_upload()) == ([0, 1, 2], None)
+    queue = queue_of(save(0), save(1), save(2))
+    queue.is_over = True
+    queue.review((), LATE)
+    assert (list(queue.waiting), queue.next_to_upload()) == ([0, 1, 2], None)
 
-    backlog.give_up(save(2))
-    backlog.is_surveyed = True
-    backlog.review((), LATE)
+    queue.give_up(save(2))
+    queue.is_reconciled = True
+    queue.review((), LATE)
 
-    assert list(backlog.waiting) == [1]
+    assert list(queue.waiting) == [1]

@@ -1,7 +1,7 @@
 import pytest
 
 from laststep_common.protocol.messages import Committed, Measures, Save, SaveResult
-from laststep_sidecar.coordinator.checkpoints.save_metrics import rescued_by, tallied
+from laststep_sidecar.coordinator.checkpoints.save_metrics import rescued_by, with_commit
 from laststep_store.schema.records import CheckpointState, Commit, Outcome, Report, SaveMetrics
 
 
@@ -13,7 +13,7 @@ def test_the_stages_of_a_save_add_up_to_its_duration():
     result = SaveResult(Save(0, 5, "preemption"), seconds=10.0, stall_seconds=2.0)
     save_metrics = SaveMetrics()
     for _ in range(2):
-        save_metrics = tallied(save_metrics, commit(5), result, 0.5, 30.0)
+        save_metrics = with_commit(save_metrics, commit(5), result, 0.5, 30.0)
     stages = {stage: histogram.total for stage, histogram in save_metrics.stage_seconds.items()}
     assert stages == {"stall": 4, "write": 16, "commit": 1}
     assert save_metrics.save_seconds["preemption"].total == 21

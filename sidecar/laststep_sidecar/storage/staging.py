@@ -27,7 +27,7 @@ _NOT_IN_KEYS = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]")
 _DELETED = RESERVED + "deleted."
 
 
-class BucketStage:
+class BucketStaging:
     def __init__(self, bucket: Bucket, directory: Path) -> None:
         self._bucket, self._root = bucket, directory
         self._local = Repository(Volume(directory))
