@@ -90,10 +90,11 @@ async def run_in_process(trainer, key, uid, store):
 
     async def look():
         worker.observe_launcher(trainer.launcher)
-        if orders := sidecar.launcher_orders():
+        if orders := sidecar.orders.for_launcher():
             trainer.observe_launcher(orders)
             worker.observe_launcher(trainer.launcher)
-        if trainer.rank and (orders := sidecar.rank_orders(trainer.launcher.token)):
+        token = trainer.launcher.token
+        if trainer.rank and (orders := sidecar.orders.for_ranks(token, time.monotonic())):
             trainer.rank.apply_orders(orders)
             worker.observe_rank(trainer.hello, trainer.rank.status(), time.monotonic())
         await sidecar.tasks["verify"]()

@@ -1,21 +1,19 @@
-"""A whole sidecar, less its event loop and its socket. `service` adds those."""
+"""Assembles a sidecar from its state and its tasks. `server.py` adds the event loop and socket."""
 
 import functools
 from collections.abc import Callable
 
-from laststep_common.protocol.messages import (
-    MAX_TEXT_LENGTH,
-    STAGING_FOLDER,
-    LauncherOrders,
-    RankOrders,
-)
+from laststep_common.protocol.messages import STAGING_FOLDER
 from laststep_sidecar.context import Clock, Context, Task
 from laststep_sidecar.coordinator.checkpoints.commit import Committer
 from laststep_sidecar.coordinator.checkpoints.garbage_collection import GarbageCollector
+from laststep_sidecar.coordinator.checkpoints.leftovers import Leftovers
 from laststep_sidecar.coordinator.checkpoints.resume import Resumer
 from laststep_sidecar.coordinator.sync import SyncCoordinator
+from laststep_sidecar.observable import OnChange
 from laststep_sidecar.storage.repository import Repository, Unusable
 from laststep_sidecar.worker.heartbeat import Heartbeat
+from laststep_sidecar.worker.orders import Orders
 from laststep_sidecar.worker.state import Identity, Worker
 from laststep_sidecar.worker.step_history import StepHistorySync
 from laststep_sidecar.worker.uploads.uploader import Uploader
@@ -23,12 +21,18 @@ from laststep_sidecar.worker.verifier import Verifier
 from laststep_store.kv.interface import Snapshot, Store, Update
 from laststep_store.schema import keys
 from laststep_store.schema.record_cache import RecordCache
-from laststep_store.schema.records import in_object_storage
 
-COORDINATOR = 0
+COORDINATOR_NODE_RANK = 0
 
 
 class Sidecar:
+    """Holds one sidecar's state and tasks, for a driver such as `server.Service` to run.
+
+    The driver passes on the updates of a watch on `watched`, and the statuses from the socket.
+    After each update, and after each change that `subscribe` announces, it runs the `tasks` again
+    and sends the current `orders`.
+    """
+
     def __init__(
         self,
         job: keys.JobKey,
@@ -39,41 +43,57 @@ class Sidecar:
         progress_seconds: float = 1.0,
         staging: str = STAGING_FOLDER,
     ) -> None:
-        self._staging = staging
-        self.worker = Worker(identity, RecordCache(job))
-        self.context = Context(job, self.worker, store, clock, functools.cache(open_repository))
-        self._heartbeat = Heartbeat(self.context, progress_seconds)
+        self._subscribers: list[OnChange] = []
+        self._synced_prefix: str | None = None
+        """The prefix of the watch that has last updated the record cache."""
+        self.worker = Worker(identity, RecordCache(job), self._announce)
+        self.orders = Orders(self.worker, staging)
+        context = Context(job, self.worker, store, clock, functools.cache(open_repository))
+        self.context = context
+        self._heartbeat = Heartbeat(context, progress_seconds)
         self.tasks: dict[str, Task] = {
             "lease": self._heartbeat.keep_alive,
             "report": self._heartbeat.report,
-            "verify": self._on_storage(Verifier(self.context).verify),
-            "steps": StepHistorySync(self.context, progress_seconds).exchange,
+            "verify": self._on_storage(Verifier(context).verify),
+            "steps": StepHistorySync(context, progress_seconds).exchange,
         }
-        uploader = Uploader(self.context)
+        uploader = Uploader(context)
         self.tasks |= {name: self._on_storage(task) for name, task in uploader.tasks.items()}
-        sync = SyncCoordinator(self.context)
+        sync, leftovers = SyncCoordinator(context), Leftovers(self._announce)
         coordinating = {
             "rounds": sync.run_rounds,
             "watchdog": sync.watch_for_hangs,
-            "resume": self._on_storage(Resumer(self.context).choose_checkpoint),
-            "commits": self._on_storage(Committer(self.context).settle),
-            "garbage collection": self._on_storage(GarbageCollector(self.context).collect),
+            "resume": self._on_storage(Resumer(context, leftovers).choose_checkpoint),
+            "commits": self._on_storage(Committer(context, leftovers).settle),
+            "garbage collection": self._on_storage(GarbageCollector(context, leftovers).collect),
         }
         self.tasks |= {name: self._as_coordinator(task) for name, task in coordinating.items()}
-        self._synced_prefix: str | None = None
+
+    def subscribe(self, on_change: OnChange) -> None:
+        """Has `on_change` called for every change of the state that the tasks and orders read."""
+        self._subscribers.append(on_change)
+
+    def _announce(self, attribute: str) -> None:
+        for on_change in self._subscribers:
+            on_change(attribute)
 
     @property
     def watched(self) -> str:
-        """Only the coordinator reads what every worker writes, so traffic is linear in workers."""
+        """Returns the key prefix that this sidecar must watch in the store."""
+        # Only the coordinator reads what every worker writes, so traffic is linear in workers.
         return self.context.job.prefix + ("" if self.is_coordinator else keys.CONTROL)
 
     @property
     def is_coordinator(self) -> bool:
-        """A round needs every rank anyway, so there is nothing to gain from an election."""
-        return self.worker.node_rank == COORDINATOR
+        """Returns whether this is the sidecar of the attempt's first member."""
+        # A sync round needs every rank anyway, so there is nothing to gain from an election.
+        return self.worker.node_rank == COORDINATOR_NODE_RANK
 
     def observe_store(self, update: Update) -> bool:
-        """From a watch of `watched`. False: that has changed, so begin a new watch."""
+        """Applies an update from the watch. Returns `False` if a new watch must replace that one.
+
+        `watched` changes when this sidecar becomes the coordinator, or stops being it.
+        """
         watched = self.watched
         self.worker.records.apply(update)
         self.worker.observe_records()
@@ -83,34 +103,27 @@ class Sidecar:
         return watched == self.watched
 
     def _as_coordinator(self, task: Task) -> Task:
+        """Wraps a task so that it runs only on the coordinator."""
+
         async def coordinating() -> None:
-            # One that has just moved up knows no commits yet, and must not act as if none existed.
+            # A new coordinator has not read the commits yet, and must not act as if none existed.
             if self.is_coordinator and self._synced_prefix == self.watched:
                 await task()
 
         return coordinating
 
-    def launcher_orders(self) -> LauncherOrders | None:
-        return self.worker.launcher_orders(self._local_directory)
-
-    def rank_orders(self, token: str) -> RankOrders | None:
-        return self.worker.rank_orders(token, self._local_directory, self.context.clock.monotonic())
-
-    def _local_directory(self, path: str) -> str:
-        return self._staging if in_object_storage(path) else path
-
     def _on_storage(self, task: Task) -> Task:
-        """Storage that fails is tried again, and meanwhile shows in the job's status."""
+        """Wraps a task so that its storage errors show in the job's status while it is retried."""
 
         async def reporting() -> None:
             try:
                 await task()
             except (OSError, Unusable) as error:
-                self.worker.storage_errors[task.__name__] = str(error)[:MAX_TEXT_LENGTH]
+                self.worker.storage_failed(task.__name__, error)
                 # A coordinator of a later release may choose what this worker cannot read.
                 if isinstance(error, Unusable):
                     raise OSError(str(error)) from None
                 raise
-            self.worker.storage_errors.pop(task.__name__, None)
+            self.worker.storage_recovered(task.__name__)
 
         return reporting

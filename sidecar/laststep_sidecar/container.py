@@ -28,8 +28,8 @@ async def _serve() -> None:
     identity = Identity(os.environ["LASTSTEP_POD_UID"], int(os.environ["LASTSTEP_WORKER"]))
     async with EtcdStore(Connection.from_environ()) as store:
         sidecar = Sidecar(job, identity, store, time, open_repository)
-        logs.concerning(lambda: _subject(sidecar))
-        sidecar.tasks["log"] = WarningLog(sidecar).tell
+        logs.concerning(lambda: _log_fields(sidecar))
+        sidecar.tasks["log"] = WarningLog(sidecar.context).log_new_problems
         service = Service(sidecar, Path(os.environ[messages.SOCKET_VARIABLE]))
         terminated = asyncio.Event()
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminated.set)
@@ -43,7 +43,7 @@ async def _serve() -> None:
             serving.cancel()
 
 
-def _subject(sidecar: Sidecar) -> dict[str, object]:
+def _log_fields(sidecar: Sidecar) -> dict[str, object]:
     worker, rounds = sidecar.worker, sidecar.worker.records.rounds
     return {
         "job": str(sidecar.context.job),

@@ -1,7 +1,7 @@
 """What every duty of a sidecar works with."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from laststep_sidecar.storage.repository import Repository
@@ -25,15 +25,13 @@ class Clock(Protocol):
     def time(self) -> float: ...
 
 
-@dataclass
+@dataclass(frozen=True)
 class Context:
     job: keys.JobKey
     worker: Worker
     store: Store
     clock: Clock
     open_repository: Callable[[str], Repository]
-    leftovers: list[str] = field(default_factory=list)
-    """The folders of saves that will not be committed, and done folders, to be deleted."""
 
     @property
     def records(self) -> RecordCache:
@@ -44,6 +42,6 @@ class Context:
         amended = replace(state, version=state.version + 1, **changes)
         return self.records.transaction(state.token).swap(keys.CHECKPOINT_STATE, amended)
 
-    def shows(self, state: CheckpointState) -> bool:
+    def is_current(self, state: CheckpointState) -> bool:
         """After an `await`: whether a decision made from this ledger still stands."""
         return self.records.checkpoint_state is state and self.worker.active is not None

@@ -3,11 +3,11 @@
 import asyncio
 import contextlib
 import logging
-import operator
 import time
 from collections.abc import Callable
 from pathlib import Path
 
+from laststep_common.log_once import LogOnce
 from laststep_common.protocol import codec
 from laststep_common.protocol import messages as protocol
 from laststep_common.protocol.messages import Hello, LauncherStatus, RankStatus, Welcome
@@ -36,6 +36,7 @@ class Service:
         self._launcher: asyncio.StreamWriter | None = None
         self._debounce: asyncio.TimerHandle | None = None
         self._woken = 0.0
+        sidecar.subscribe(lambda _: self.wake())
 
     def wake(self) -> None:
         """Something has changed: every duty and every conversation looks again."""
@@ -106,21 +107,17 @@ class Service:
     async def _run_task(self, name: str, task: Task) -> None:
         changed = asyncio.Event()
         self._listeners.add(changed)
-        worker, complaint = self.sidecar.worker, None
+        failures = LogOnce(log)
         while True:
             changed.clear()
-            before = worker.outputs()
             try:
                 await task()
-                complaint = None
             except (StoreUnavailable, OSError) as error:
-                if complaint != str(error):
-                    complaint = str(error)
-                    log.warning("%s: %s; trying again", name, error)
+                failures.reset(keep=[str(error)])
+                failures.warning(str(error), "%s: %s; trying again", name, error)
                 await asyncio.sleep(RETRY_SECONDS)
                 continue
-            if any(map(operator.is_not, worker.outputs(), before)):
-                self.wake()
+            failures.reset()
             await changed.wait()
 
     async def _serve_connection(
@@ -129,13 +126,13 @@ class Service:
         changed = asyncio.Event()
         self._listeners.add(changed)
         self._connections.add(writer)
-        worker = self.sidecar.worker
+        orders = self.sidecar.orders
         try:
             hello = validation.parse(Hello, await reader.readuntil())
-            while not worker.knows(hello):
+            while not orders.can_answer(hello):
                 changed.clear()
                 await changed.wait()
-            refusal = worker.refusal(hello)
+            refusal = orders.refusal(hello)
             writer.write(codec.encode(Welcome(refusal)))
             if refusal is None:
                 await self._exchange(hello, reader, writer, changed)
@@ -157,9 +154,13 @@ class Service:
     ) -> None:
         sidecar, worker = self.sidecar, self.sidecar.worker
         is_launcher = hello.rank is None
-        orders = (
-            sidecar.launcher_orders if is_launcher else lambda: sidecar.rank_orders(hello.token)
-        )
+        clock = sidecar.context.clock
+
+        def orders() -> object:
+            if is_launcher:
+                return sidecar.orders.for_launcher()
+            return sidecar.orders.for_ranks(hello.token, clock.monotonic())
+
         sending = asyncio.create_task(_send(orders, writer, changed))
         try:
             while True:
@@ -168,14 +169,13 @@ class Service:
                     worker.observe_launcher(validation.parse(LauncherStatus, line))
                     self._launcher = writer
                 else:
-                    now = sidecar.context.clock.monotonic()
-                    worker.observe_rank(hello, validation.parse(RankStatus, line), now)
-                self.wake()
+                    worker.observe_rank(
+                        hello, validation.parse(RankStatus, line), clock.monotonic()
+                    )
         finally:
             sending.cancel()
             if self._launcher is writer:
-                worker.attached = False
-                self.wake()
+                worker.launcher_disconnected()
 
 
 async def _send(

@@ -15,8 +15,8 @@ from laststep_sidecar.worker.heartbeat import PROGRESS_REPORTS_PER_JOB, REPEAT_S
 from laststep_sidecar.worker.state import Identity
 from laststep_store.kv.interface import Changes, Snapshot
 from laststep_store.schema import keys
-from laststep_store.schema.record_cache import encode
-from laststep_store.schema.records import Attempt, CheckpointState, Outcome, Rounds
+from laststep_store.schema.record_cache import decode, encode
+from laststep_store.schema.records import Attempt, CheckpointState, Outcome, Report, Rounds
 
 KEY = keys.JobKey("team", "gpt")
 
@@ -34,9 +34,10 @@ class Member:
 
     async def transact(self, guards, writes):
         self.writes += 1
+        self.report = decode(Report, writes[0].value)
         return True
 
-    async def apply_orders(self, step, **changes):
+    async def report_step(self, step, **changes):
         self.now += 0.125
         status = RankStatus(True, step, beat=step, metrics={"loss": step}, **changes)
         self.sidecar.worker.observe_rank(self._hello, status, self.now)
@@ -50,23 +51,23 @@ class Member:
 async def test_progress_is_reported_less_often_in_a_large_job(worker, workers, seconds):
     member = Member(worker, workers)
     for step in range(480):
-        await member.apply_orders(step)
+        await member.report_step(step)
     assert member.writes == 60 / seconds
 
 
 async def test_a_vote_and_a_lasting_activity_do_not_wait_in_a_large_job():
     member = Member(1, 1024)
-    await member.apply_orders(1)
-    await member.apply_orders(1, vote=Vote(1, 2))
+    await member.report_step(1)
+    await member.report_step(1, vote=Vote(1, 2))
     assert member.writes == 2
     for _ in range(10):
-        await member.apply_orders(1, vote=Vote(1, 2), activity="section:eval")
-    assert member.sidecar.worker.published.activities == ("section:eval",)
+        await member.report_step(1, vote=Vote(1, 2), activity="section:eval")
+    assert member.report.activities == ("section:eval",)
 
 
-async def test_each_trouble_is_logged_once_and_nothing_else(caplog):
+async def test_each_problem_is_logged_once_and_nothing_else(caplog):
     sidecar = Member(0, 2).sidecar
-    troubles = WarningLog(sidecar)
+    warnings = WarningLog(sidecar.context)
     saved, failed = Outcome(Save(0, 5, "manual"), 0), Outcome(Save(1, 9, "manual"), 0, 0, "full")
     for name, record in [
         (keys.ROUNDS, Rounds("token", closed=1)),
@@ -77,7 +78,7 @@ async def test_each_trouble_is_logged_once_and_nothing_else(caplog):
         (keys.ROUNDS, Rounds("token", closed=3)),
     ]:
         sidecar.observe_store(Changes({KEY.prefix + name: encode(record)}))
-        await troubles.tell()
+        await warnings.log_new_problems()
     aborted, unsaved = caplog.records
     assert (aborted.message, aborted.round) == ("the round was aborted", 2)
     assert (unsaved.message, unsaved.step) == ("the save failed: full", 9)

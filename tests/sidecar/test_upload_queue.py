@@ -5,10 +5,11 @@ from dataclasses import replace
 
 import pytest
 
-from laststep_common.protocol.messages import Decision, Save, SaveResult
+from laststep_common.formats.naming import checkpoint_name
+from laststep_common.protocol.messages import Committed, Decision, Save, SaveResult
 from laststep_sidecar import results
 from laststep_sidecar.worker.uploads.queue import MAX_IRREPLACEABLE, QUICK_SECONDS, UploadQueue
-from laststep_store.schema.records import Attempt, Best, CheckpointState, Policy
+from laststep_store.schema.records import Attempt, Best, CheckpointState, Outcome, Policy
 
 LATE = QUICK_SECONDS + 1
 BEST = Best("loss", "min")
@@ -16,7 +17,7 @@ BEST = Best("loss", "min")
 
 def queue_of(*saves, node_rank=0, **policy):
     attempt = Attempt("job", 1, "token", "running", ("a", "b"), policy=Policy("s3://b", **policy))
-    queue = UploadQueue(attempt, node_rank)
+    queue = UploadQueue(attempt, node_rank, on_change=lambda _: None)
     queue.observe_results(saves, now=0)
     return queue
 
@@ -38,14 +39,15 @@ def uploads(make_save, upload_seconds, saves=200, **policy):
         queue.observe_results([make_save(now)] if now < saves else [], now)
         queue.update_advice()
         queue.review((), now)
-        if not queue.running:
-            queue.running, done_at = queue.next_to_upload(), now + upload_seconds
+        if not queue.running and (result := queue.next_to_upload()):
+            queue.upload_started(result)
+            done_at = now + upload_seconds
         most = max(most, len(queue.waiting))
     return {result.save.ordinal for result in queue.uploaded}, most
 
 
 @pytest.mark.parametrize("speeds", [(2, 3), (1, 7), (5, 6, 7), (9, 11, 13, 15)])
-def test_workers_of_different_speeds_keep_completing_saves_from_a_small_stage(speeds):
+def test_workers_of_different_speeds_keep_completing_saves_from_a_small_staging_directory(speeds):
     each = [uploads(save, seconds) for seconds in speeds]
 
     complete = sorted(set.intersection(*(ordinals for ordinals, _ in each)))
@@ -109,7 +111,7 @@ def test_ranks_wait_behind_quick_uploads_and_pinned_saves_but_not_behind_slow_up
 def test_a_notice_goes_ahead_of_a_pinned_save_which_is_uploaded_after_it():
     notice = save(2, "preemption", interrupts=True)
     queue = queue_of(save(0), save(1), notice, pinned_steps=(0,))
-    queue.running = queue.waiting[0]
+    queue.upload_started(queue.waiting[0])
 
     queue.review([Decision(1, 20, "preemption", True, supersedes=True)], 0)
 
@@ -141,7 +143,7 @@ def test_a_short_outage_throws_away_neither_a_long_upload_nor_the_final_save():
     suspend = queue_of(save(0, "suspend", interrupts=True))
     final = queue_of(SaveResult(Save(0, 10, "final", end="total")))
     for queue in suspend, final:
-        queue.running = queue.waiting[0]
+        queue.upload_started(queue.waiting[0])
         queue.set_outage("away")
         queue.review((), 600)
         queue.review((), 660)
@@ -155,7 +157,7 @@ def test_a_short_outage_throws_away_neither_a_long_upload_nor_the_final_save():
 
 def test_a_notice_without_time_does_not_displace_the_save_that_all_workers_prefer():
     queue = queue_of(*map(save, range(3)), save(3, "preemption", interrupts=True))
-    queue.running = queue.waiting[0]
+    queue.upload_started(queue.waiting[0])
 
     queue.review([Decision(1, 30, "preemption", True, supersedes=False)], LATE)
 
@@ -164,12 +166,48 @@ def test_a_notice_without_time_does_not_displace_the_save_that_all_workers_prefe
 
 def test_after_its_attempt_nothing_is_given_up_until_it_is_known_what_can_be_completed():
     queue = queue_of(save(0), save(1), save(2))
-    queue.is_over = True
+    queue.attempt_ended()
     queue.review((), LATE)
     assert (list(queue.waiting), queue.next_to_upload()) == ([0, 1, 2], None)
 
     queue.give_up(save(2))
-    queue.is_reconciled = True
+    queue.mark_reconciled()
     queue.review((), LATE)
 
     assert list(queue.waiting) == [1]
+
+
+def test_a_staged_save_that_has_not_been_reported_is_kept_however_far_the_ranks_are_ahead():
+    queue = queue_of(save(0), save(1))
+    queue.old_folders_listed([])
+    at_the_same_step, far_ahead = Save(2, 10, "manual"), Save(5000, 50_000, "periodic")
+
+    for unreported in at_the_same_step, far_ahead:
+        assert not queue.may_delete(checkpoint_name("token", unreported))
+
+
+def test_a_staged_save_is_deleted_once_it_is_given_up_or_settled_as_failed():
+    queue = queue_of(save(0), save(1))
+    older, newer = map(queue.name_of, (save(0), save(1)))
+    assert not (queue.may_delete(older) or queue.may_delete(newer))
+
+    queue.give_up(save(0))
+    queue.fail(save(1), "refused")
+    assert queue.may_delete(older) and queue.may_delete(newer)
+
+    failed = Outcome(save(1).save, 0, error="refused", kept=False)
+    state = CheckpointState("token", 1, settled=2, outcomes=(failed,))
+    queue.observe_records(queue.attempt, state, None)
+    queue.forget_settled(0)
+    assert queue.may_delete(older) and queue.may_delete(newer)
+
+
+def test_folders_of_earlier_attempts_are_deleted_even_if_their_step_lies_ahead():
+    stale, damaged, resumed = (checkpoint_name("old", save(n).save) for n in (9, 8, 7))
+    queue = queue_of()
+    queue.old_folders_listed([stale, resumed])
+    for version, name in enumerate([damaged, resumed], 1):
+        state = CheckpointState("token", version, resume=Committed("", name, 0, "manual", 2))
+        queue.observe_records(queue.attempt, state, None)
+
+    assert list(map(queue.may_delete, (stale, damaged, resumed))) == [True, True, False]

@@ -4,7 +4,8 @@ import signal
 import pytest
 
 from laststep_common.protocol.messages import Save
-from laststep_sidecar.coordinator.watchdog import Watchdog, background_save_timeout
+from laststep_sidecar.coordinator.watchdog import Watchdog
+from laststep_sidecar.timeouts import background_save_timeout
 from laststep_store.schema.records import (
     Attempt,
     CheckpointState,

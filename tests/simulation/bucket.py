@@ -81,6 +81,10 @@ class Staging:
             if done_files.status_of(files := self._done_files(name), ranks) in done_files.WHOLE
         }
 
+    async def checkpoints(self):
+        await sleep(self._process.latency(OPERATION_SECONDS))
+        return {folder.removeprefix(done_files.PREFIX) for folder in self._local if folder}
+
     async def fetch(self, name, files):
         for file in files:
             path, data = f"{name}/{file.name}", self._local.get(name, {}).get(file.name)

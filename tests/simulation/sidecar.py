@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import operator
 
 from laststep_sidecar.app import Sidecar
 from laststep_sidecar.storage.repository import Repository
@@ -23,10 +22,16 @@ SOCKET_SECONDS = 0.02
 PROGRESS_SECONDS = 0.2
 
 _CONTROL = JOB.prefix + keys.CONTROL
-# Production wakes every duty for every change. These are spared what cannot concern them.
+# Production wakes every task for every change. Here each is woken only by what can concern it.
 _ONLY_ON_TICKS = ("lease", "watchdog", "probe", "prune", "fetch")
 _FOR_REPORTS = ("rounds", "resume", "commits", "garbage collection")
-_FOR_RANKS = ("report", "queue")
+_ONLY_CONCERNS = {
+    "ranks": ("report", "queue"),
+    "storage_errors": ("report",),
+    "running": ("queue", "upload"),
+    "_folders": ("garbage collection",),
+    "old_folders": (),
+}
 _ONLY_FOR_COORDINATORS = (*_FOR_REPORTS, "watchdog")
 _ONLY_FOR_BUCKETS = ("queue", "upload", "probe", "advice", "fetch", "staging", "rescue", "prune")
 
@@ -43,7 +48,7 @@ class SidecarProcess(Process):
             repository = Repository(Files(world, self))
         self.core = Sidecar(JOB, identity, store, self.kernel, lambda _: repository, REPORT_SECONDS)
         self.busy = set()
-        # The simulated ranks record no steps, so that duty would have nothing to do.
+        # The simulated ranks record no steps, so that task would have nothing to do.
         idle = ["steps"]
         idle += () if world.scenario.bucket else _ONLY_FOR_BUCKETS
         idle += _ONLY_FOR_COORDINATORS if pod.worker else ()
@@ -52,9 +57,14 @@ class SidecarProcess(Process):
         eager = {name: flag for name, flag in self._flags.items() if name not in _ONLY_ON_TICKS}
         self._eager = list(eager.values())
         self._coordinating = [flag for name, flag in eager.items() if name in _FOR_REPORTS]
-        self._for_ranks = [flag for name, flag in eager.items() if name in _FOR_RANKS]
+        self._concerned = {
+            attribute: [eager[name] for name in names if name in eager]
+            for attribute, names in _ONLY_CONCERNS.items()
+        }
         for name, task in tasks.items():
             self.spawn(self._run_task(name, task))
+        self._has_changed = False
+        self.core.subscribe(self._on_change)
         store.follow(self.core.watched, self._observe_store)
         self.after(0, self._tick)
 
@@ -70,6 +80,7 @@ class SidecarProcess(Process):
         self.after(TICK_SECONDS, self._tick)
 
     def _wake(self):
+        self._has_changed = False
         for flag in self._eager:
             flag.set()
         self.converse()
@@ -85,11 +96,23 @@ class SidecarProcess(Process):
             for flag in self._coordinating:
                 flag.set()
 
+    def _on_change(self, attribute):
+        """Stands in for the server's subscriber, which wakes every task for every change."""
+        if (flags := self._concerned.get(attribute)) is not None:
+            for flag in flags:
+                flag.set()
+        elif not self._has_changed:
+            self._has_changed = True
+            self.after(0, self._wake_if_changed)
+
+    def _wake_if_changed(self):
+        if self._has_changed:
+            self._wake()
+
     async def _run_task(self, name, run_once):
         worker, changed, task = self.core.worker, self._flags[name], self.kernel.task
         while True:
             changed.is_set = False
-            outputs, published = worker.outputs()[1:], worker.published
             task.token = worker.attempt and worker.attempt.token
             self.busy.add(name)
             try:
@@ -98,37 +121,28 @@ class SidecarProcess(Process):
                 await sleep(RETRY_SECONDS)
                 continue
             self.busy.remove(name)
-            if any(map(operator.is_not, worker.outputs()[1:], outputs)):
-                self._wake()
-            elif worker.published is not published:
-                self.converse(ranks=False)
             await changed
 
-    def converse(self, ranks=True):
-        core = self.core
+    def converse(self):
+        """Answers new connections, and sends the current orders on all."""
+        orders = self.core.orders
         for link in self.pod.links:
-            is_launcher = link.hello.rank is None
-            if link.peer is None and core.worker.knows(link.hello):
-                link.welcome(self, core.worker.refusal(link.hello))
-            if link.peer and is_launcher:
-                link.order(core.launcher_orders())
-            elif link.peer and ranks:
-                link.order(core.rank_orders(link.hello.token))
+            if link.peer is None and orders.can_answer(link.hello):
+                link.welcome(self, orders.refusal(link.hello))
+            if link.peer and link.hello.rank is None:
+                link.order(orders.for_launcher())
+            elif link.peer:
+                link.order(orders.for_ranks(link.hello.token, self.kernel.monotonic()))
 
     def observe(self, hello, status):
-        worker = self.core.worker
         if hello.rank is None:
-            worker.observe_launcher(status)
-            self._wake()
+            self.core.worker.observe_launcher(status)
         else:
-            worker.observe_rank(hello, status, self.kernel.monotonic())
-            for flag in self._for_ranks:
-                flag.set()
+            self.core.worker.observe_rank(hello, status, self.kernel.monotonic())
 
     def hang_up(self, hello):
         if hello.rank is None:
-            self.core.worker.attached = False
-            self._wake()
+            self.core.worker.launcher_disconnected()
 
 
 def _touches_control(changes):

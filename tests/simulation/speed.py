@@ -9,7 +9,6 @@ import functools
 import gc
 import sys
 
-from laststep_sidecar.worker.uploads import uploader
 from laststep_store.schema import record_cache
 
 _PACKAGES = ("laststep", "tests.simulation")
@@ -26,8 +25,6 @@ def speed_up():
     dataclasses.replace = _replace
     # The operator, the sidecars and the checkers all decode the same bytes, to frozen records.
     record_cache.decode = functools.lru_cache(maxsize=256)(record_cache.decode)
-    # In the simulator a rank's every save is heard of long before it has begun this many more.
-    uploader.UNHEARD_SAVES = 32
     gc.freeze()
     gc.set_threshold(100_000)
 

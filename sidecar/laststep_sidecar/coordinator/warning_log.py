@@ -1,49 +1,49 @@
-"""What the coordinator logs: each thing that has gone wrong in the attempt, once."""
+"""Logs on the coordinator each problem that the job's records show, once per attempt."""
 
 import logging
 from collections.abc import Hashable, Iterator
 
-from laststep_sidecar.app import Sidecar
+from laststep_common.log_once import LogOnce
+from laststep_sidecar.context import Context
 from laststep_store.schema.record_cache import RecordCache
 
 # The docs show this name, so users' log filters may rely on it.
 log = logging.getLogger("laststep_sidecar.troubles")
 
-Trouble = tuple[Hashable, str, dict[str, int]]
-"""What tells it from others, its message, and further fields."""
 
-
-def troubles(records: RecordCache) -> Iterator[Trouble]:
-    rounds, checkpoint_state, watchdog_state = (
-        records.rounds,
-        records.checkpoint_state,
-        records.watchdog_state,
-    )
-    if rounds and rounds.aborts:
+def _problems(records: RecordCache) -> Iterator[tuple[Hashable, str, dict[str, int]]]:
+    """Yields a key, a message and further log fields for each problem in the records."""
+    if (rounds := records.rounds) and rounds.aborts:
         yield ("round", rounds.closed), "the round was aborted", {"round": rounds.closed}
-    if checkpoint_state:
-        for outcome in checkpoint_state.outcomes:
+    if state := records.checkpoint_state:
+        for outcome in state.outcomes:
             if outcome.error:
                 yield outcome.save, f"the save failed: {outcome.error}", {"step": outcome.save.step}
-        for damage in checkpoint_state.set_aside:
+        for damage in state.set_aside:
             yield damage, f"a checkpoint is damaged, and is set aside: {damage}", {}
-        if checkpoint_state.fatal:
-            yield "fatal", checkpoint_state.fatal, {}
-    if watchdog_state and (hang := watchdog_state.hang):
-        yield "hang", f"no rank got anywhere for {hang.seconds:g} s, in {hang.activity}", {}
+        if state.fatal:
+            yield "fatal", state.fatal, {}
+    if records.watchdog_state and (hang := records.watchdog_state.hang):
+        message = (
+            f"no rank made progress for {hang.seconds:g} s, in {hang.activity}. If that can take "
+            f"so long, raise spec.timeouts"
+        )
+        yield "hang", message, {}
 
 
 class WarningLog:
-    def __init__(self, sidecar: Sidecar) -> None:
-        self._sidecar = sidecar
-        self._told: set[Hashable] = set()
+    """A task that logs aborted sync rounds, failed saves, damaged checkpoints and hangs."""
 
-    async def tell(self) -> None:
-        worker = self._sidecar.worker
-        if (attempt := worker.active) is None or not self._sidecar.is_coordinator:
+    def __init__(self, context: Context) -> None:
+        self._worker = context.worker
+        self._once = LogOnce(log)
+
+    async def log_new_problems(self) -> None:
+        """Logs the problems that were not in the records at the previous pass."""
+        if (attempt := self._worker.active) is None or self._worker.node_rank != 0:
             return
-        told, self._told = self._told, set()
-        for key, message, fields in troubles(worker.records):
-            self._told.add((attempt.token, key))
-            if (attempt.token, key) not in told:
-                log.warning("%s", message, extra=fields)
+        current = set()
+        for key, message, fields in _problems(self._worker.records):
+            current.add((attempt.token, key))
+            self._once.warning((attempt.token, key), "%s", message, extra=fields)
+        self._once.reset(keep=current)

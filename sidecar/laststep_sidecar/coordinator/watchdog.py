@@ -7,39 +7,19 @@ longest timeout among the ranks' activities applies.
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from laststep_sidecar.timeouts import MARGIN, activity_timeout
 from laststep_store.schema.records import (
     Attempt,
-    CheckpointState,
     Hang,
-    Policy,
     Report,
     WatchdogState,
 )
 
-LEAST_SECONDS = 600.0
-UNSEEN_SECONDS = 3600.0
-MARGIN = 5
 REPORT_DELAY_SECONDS = 2.0
 # A longer gap between two looks is the sidecar's own absence, and says nothing about the ranks.
 MAX_CHECK_GAP_SECONDS = 5.0
 
 _PRECEDENCE = ("step", "startup", "restore", "save")
-
-
-def timeout(activity: str, policy: Policy, longest: Mapping[str, float]) -> float:
-    if activity in policy.timeouts:
-        return policy.timeouts[activity]
-    if activity in longest:
-        # A short stall says nothing of a blocking save, nor an early resume of a late one.
-        least = UNSEEN_SECONDS if activity in ("save", "restore") else LEAST_SECONDS
-        return max(least, MARGIN * longest[activity])
-    return UNSEEN_SECONDS
-
-
-def background_save_timeout(policy: Policy, checkpoint_state: CheckpointState) -> float:
-    """One that was given up counts too, so the next has longer."""
-    seen = (MARGIN * outcome.seconds for outcome in checkpoint_state.outcomes)
-    return policy.timeouts.get("save") or max([UNSEEN_SECONDS, *seen])
 
 
 class Watchdog:
@@ -76,7 +56,9 @@ class Watchdog:
         awaits_storage = "save" in self._activities and any(r.storage_error for r in reports)
         if not (awaits_storage or any(report.waiting for report in reports)):
             self._silent_seconds += elapsed
-        limits = {name: timeout(name, attempt.policy, longest) for name in self._activities}
+        limits = {
+            name: activity_timeout(name, attempt.policy, longest) for name in self._activities
+        }
         if not limits or self._silent_seconds <= max(limits.values()) + REPORT_DELAY_SECONDS:
             return watchdog_state
         activity = _most_specific(self._activities)

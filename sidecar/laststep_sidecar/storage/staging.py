@@ -73,6 +73,10 @@ class BucketStaging:
                     ]
         return found
 
+    async def checkpoints(self) -> set[str]:
+        names = (folder.removeprefix(done_files.PREFIX) for folder in await self._folders())
+        return set(filter(FOLDER_NAME.fullmatch, names))
+
     async def _folders(self) -> list[str]:
         return await self._local.files.folders() if self._root.exists() else []
 

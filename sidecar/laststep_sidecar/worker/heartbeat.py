@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from laststep_sidecar.context import Context
 from laststep_sidecar.stopwatch import Stopwatch
-from laststep_sidecar.worker.state import without_progress
+from laststep_sidecar.worker.report import build_report, without_progress
 from laststep_store.kv.interface import MAX_VALUE_BYTES
 from laststep_store.schema import keys, record_cache
 from laststep_store.schema.records import LEASE_SECONDS, Report
@@ -21,6 +21,7 @@ class Heartbeat:
     def __init__(self, context: Context, progress_seconds: float) -> None:
         self._context, self._progress_seconds = context, progress_seconds
         self._lease: int | None = None
+        self._published: Report | None = None
         self._renewed = self._reported = 0.0
         self._generation = self._clean_generation = 0
         self._activity = Stopwatch()
@@ -46,16 +47,17 @@ class Heartbeat:
     async def report(self) -> None:
         context, worker = self._context, self._context.worker
         now, generation = context.clock.monotonic(), self._generation
-        report = worker.report(now)
+        report = build_report(worker, now)
         if generation == self._clean_generation and not self._is_due(report, now):
             return
         self.mark_dirty()  # until the write is known to have landed
         name = keys.REPORTS + worker.identity.pod_uid
         await context.records.transaction().put(name, _bounded(report)).commit(context.store)
-        worker.published, self._reported, self._clean_generation = report, now, generation + 1
+        self._published, self._reported, self._clean_generation = report, now, generation + 1
+        worker.report_stored(report)
 
     def _is_due(self, report: Report, now: float) -> bool:
-        published, age = self._context.worker.published, now - self._reported
+        published, age = self._published, now - self._reported
         if published is None or age >= REPEAT_SECONDS:
             return True
         lasted = self._activity.read((report.activities, report.waiting), now)

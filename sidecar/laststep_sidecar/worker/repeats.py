@@ -19,6 +19,7 @@ from laststep_common.protocol.messages import (
     RankStatus,
     StepSeries,
 )
+from laststep_sidecar.observable import Observable, OnChange
 from laststep_store.schema.records import Attempt, CheckpointState, StepHistory
 
 LEARNING_RATE = "learning rate"
@@ -102,21 +103,31 @@ def extended(known: StepSeries | None, recorded: StepSeries) -> StepSeries:
     return replace(known, steps=known.steps + recorded.steps[len(known.steps) :])
 
 
-class RepeatChecker:
-    """What one worker knows, in one attempt, of its ranks' recorded steps."""
+class RepeatChecker(Observable):
+    """Holds the steps that one worker's ranks have recorded, in this attempt and earlier ones."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_change: OnChange) -> None:
+        super().__init__(on_change)
         self.earlier: Mapping[int, StepHistory] | None = None
-        """By rank, what the store held when the attempt began. `None` until it has been read."""
-        self.stored: dict[int, StepHistory] = {}
-        self._series: dict[int, dict[str, StepSeries]] = {}
+        """The histories by rank that the store held as the attempt began; `None` until read."""
+        self._stored: Mapping[int, StepHistory] = {}
+        self._series: Mapping[int, Mapping[str, StepSeries]] = {}
+        """The series by rank and by the UUID of the checkpoint that they follow."""
         self._committed: str | None = None
+        """The UUID of the checkpoint that a restart would resume."""
 
-    def begin(self, attempt: Attempt, found: Mapping[int, StepHistory]) -> None:
+    def histories_loaded(self, attempt: Attempt, found: Mapping[int, StepHistory]) -> None:
+        """Takes the histories from the store, except those of another spec or world size."""
         self.earlier = {rank: each for rank, each in found.items() if each.setup == setup(attempt)}
-        self.stored = dict(self.earlier)
-        for rank, history in self.earlier.items():
-            self._series[rank] = {series.checkpoint: series for series in history.series}
+        self._stored = self.earlier
+        self._series = {
+            rank: {series.checkpoint: series for series in history.series}
+            for rank, history in self.earlier.items()
+        }
+
+    def histories_stored(self, histories: Mapping[int, StepHistory]) -> None:
+        """Notes that these histories, by rank, have been written to the store."""
+        self._stored = {**self._stored, **histories}
 
     def differences(self, rank: int, status: RankStatus) -> Iterator[Difference]:
         history = self.earlier.get(rank) if self.earlier else None
@@ -141,14 +152,15 @@ class RepeatChecker:
         for rank, status in ranks.items():
             if status.series:
                 history = StepHistory(setup(attempt), self._merge(rank, status.series))
-                if history != self.stored.get(rank):
+                if history != self._stored.get(rank):
                     changed[rank] = history
         return changed
 
     def _merge(self, rank: int, recorded: Sequence[StepSeries]) -> tuple[StepSeries, ...]:
         """Keep the series of the checkpoint that would be resumed, and of those that may be."""
-        known = self._series.get(rank, {})
+        known = dict(self._series.get(rank, {}))
         known |= {s.checkpoint: extended(known.get(s.checkpoint), s) for s in recorded}
         wanted = {self._committed, *(series.checkpoint for series in recorded[-2:])}
-        self._series[rank] = {uuid: series for uuid, series in known.items() if uuid in wanted}
-        return tuple(self._series[rank].values())
+        kept = {uuid: series for uuid, series in known.items() if uuid in wanted}
+        self._series = {**self._series, rank: kept}
+        return tuple(kept.values())

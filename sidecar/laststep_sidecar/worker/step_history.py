@@ -28,13 +28,11 @@ class StepHistorySync:
         }
         if names and repeats.earlier is None:
             values = await context.store.read(context.job.prefix + keys.STEPS)
-            repeats.begin(attempt, self._decode(attempt, values))
+            repeats.histories_loaded(attempt, self._decode(attempt, values))
             return
         ranks = {rank: worker.ranks[rank] for rank in names}
-        changed, now = (
-            repeats.unstored(attempt, context.records.checkpoint_state, ranks),
-            context.clock.monotonic(),
-        )
+        changed = repeats.unstored(attempt, context.records.checkpoint_state, ranks)
+        now = context.clock.monotonic()
         # An attempt that is ending has no later moment to write at.
         is_due = attempt.stage == "ending" or now - self._written >= self._seconds_between_writes
         if changed and is_due:
@@ -42,7 +40,7 @@ class StepHistorySync:
             for rank, history in changed.items():
                 transaction.put(names[rank], history)
             await transaction.commit(context.store)
-            repeats.stored |= changed
+            repeats.histories_stored(changed)
             self._written = now
 
     def _decode(self, attempt: Attempt, values: dict[str, bytes]) -> dict[int, StepHistory]:

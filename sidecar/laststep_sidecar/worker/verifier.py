@@ -7,7 +7,7 @@ from laststep_sidecar.context import Context
 from laststep_sidecar.stopwatch import Stopwatch
 from laststep_sidecar.storage.manifest import Checksums, Manifest, part_name
 from laststep_sidecar.storage.repository import Damage, Missing, Repository
-from laststep_store.schema.records import Attempt, Report, VerifyRequest, VerifyResult
+from laststep_store.schema.records import Attempt, VerifyRequest, VerifyResult
 
 # How long a file that another node wrote may stay invisible before it counts as lost.
 VISIBILITY_SECONDS = 3.0
@@ -42,28 +42,10 @@ def to_verify(
     return own + share([file for file in files if only_reader(file) is None], node_rank, workers)
 
 
-def findings_of(reports: Sequence[Report], request: VerifyRequest) -> list[VerifyResult]:
-    return [r.findings for r in reports if r.findings and r.findings.inspection == request]
-
-
-async def confirmed_damage(
-    repository: Repository, request: VerifyRequest, results: Sequence[VerifyResult]
-) -> str | None:
-    """One worker's bad mount or stale cache must not condemn every checkpoint in turn."""
-    damage = next((each.damage for each in results if each.damage and not each.missing), None)
-    if damage or not (missed := [each for each in results if each.missing]):
-        return damage
-    try:
-        visible = await repository.files.sizes(request.name)
-    except FileNotFoundError:
-        visible = {}
-    return next((each.damage for each in missed if each.missing not in visible), None)
-
-
 def _result_for(
     request: VerifyRequest, files: tuple[File, ...], parts_are_read: bool
 ) -> tuple[VerifyResult, bytes | None]:
-    """Return the results for these new checksums, and the part that they name, if any."""
+    """Return the result for these new checksums, and the part that they name, if any."""
     if request.root or request.checksummed:  # nobody will write them down
         return VerifyResult(request), None
     data = Checksums(files=files).to_bytes()
@@ -77,7 +59,7 @@ class Verifier:
         self._context = context
         self._missing = Stopwatch()
         self._unwritten: bytes | None = None
-        """The part that this worker's results name, until it is in the storage."""
+        """The part that this worker's result name, until it is in the storage."""
 
     async def verify(self) -> None:
         context, worker = self._context, self._context.worker
@@ -88,11 +70,8 @@ class Verifier:
             return
         request = checkpoint_state.inspection
         repository = context.open_repository(request.root or attempt.policy.path)
-        if (
-            worker.findings
-            and worker.findings.inspection == request
-            and not worker.findings.missing
-        ):
+        known = worker.verify_result
+        if known and known.inspection == request and not known.missing:
             await self._write_part(repository, request)
             return
         self._unwritten = None
@@ -100,21 +79,21 @@ class Verifier:
         verify = request.verify and not checkpoint_state.ready
         try:
             files = await self._read(repository, request, attempt, verify)
-            results, self._unwritten = _result_for(request, files, checkpoint_state.reads_parts)
+            result, self._unwritten = _result_for(request, files, checkpoint_state.reads_parts)
         except Missing as damage:
             # It keeps looking, until the file shows or the coordinator cannot see it either.
             waited = self._missing.read((attempt.token, request), context.clock.monotonic())
             counts = verify or request.is_audit
-            if counts and waited > VISIBILITY_SECONDS and worker.is_in(attempt):
-                worker.findings = VerifyResult(request, damage=str(damage), missing=damage.file)
+            if counts and waited > VISIBILITY_SECONDS:
+                missing = VerifyResult(request, damage=str(damage), missing=damage.file)
+                worker.checkpoint_verified(attempt, missing)
             raise OSError(f"{damage} on this worker; do all nodes share the volume?") from None
         except Damage as damage:
-            results = VerifyResult(request, damage=str(damage))
+            result = VerifyResult(request, damage=str(damage))
         try:
             await self._write_part(repository, request)
         finally:  # a full disk must not hold up a resume, so the part may follow later
-            if worker.is_in(attempt):
-                worker.findings = results
+            worker.checkpoint_verified(attempt, result)
 
     async def _write_part(self, repository: Repository, request: VerifyRequest) -> None:
         if self._unwritten is not None:
@@ -127,7 +106,7 @@ class Verifier:
         name, node_rank = request.name, self._context.worker.node_rank
         manifest = await repository.manifest(name, request.manifest_checksum)
         listed = await repository.files_of(name, manifest)
-        # The same share whether or not it verifies, so that the results serve for both.
+        # The same share whether or not it verifies, so that the result serve for both.
         mine = share(
             [file for file in listed if not file.checksum], node_rank, len(attempt.members)
         )

@@ -6,27 +6,29 @@ ADOPTION = "laststep_sidecar.coordinator.checkpoints.adoption"
 COMMIT = "laststep_sidecar.coordinator.checkpoints.commit"
 GARBAGE_COLLECTION = "laststep_sidecar.coordinator.checkpoints.garbage_collection"
 QUEUE = "laststep_sidecar.worker.uploads.queue"
+ORDERS = "laststep_sidecar.worker.orders"
 REPOSITORY = "laststep_sidecar.storage.repository"
+RECONCILE = "laststep_sidecar.coordinator.checkpoints.reconcile"
+REPORT = "laststep_sidecar.worker.report"
 RESULTS = "laststep_sidecar.results"
 RESUME = "laststep_sidecar.coordinator.checkpoints.resume"
 RETENTION = "laststep_sidecar.coordinator.checkpoints.retention"
-STATE = "laststep_sidecar.worker.state"
 
 MUTATIONS = [
     Mutation(
         "sigterm_is_a_notice_for_the_whole_job",
-        STATE,
-        'gate == "closed" and launcher.terminating and not self.ranks',
+        ORDERS,
+        'gate == "closed" and launcher.terminating and not worker.ranks',
         "launcher.terminating",
         "eviction",
         "NoticeLosesNoStep",
     ),
     Mutation(
-        "a_sidecar_votes_its_highest_fence", STATE, "max(votes,", "min(votes,", "hint", "OneStep"
+        "a_sidecar_votes_its_highest_fence", REPORT, "max(votes,", "min(votes,", "hint", "OneStep"
     ),
     Mutation(
         "a_sidecar_votes_for_all_its_ranks",
-        STATE,
+        REPORT,
         "len(votes) < len(statuses) or",
         "not votes or",
         "hint delay",
@@ -91,7 +93,7 @@ MUTATIONS = [
     ),
     Mutation(
         "a_new_coordinator_finishes_a_commit",
-        RESUME,
+        RECONCILE,
         "if name in listing.unmarked:",
         "if False:",
         "node_kill",
@@ -133,7 +135,7 @@ MUTATIONS = [
     ),
     Mutation(
         "records_are_reconciled_with_storage",
-        RESUME,
+        RECONCILE,
         "[*new, *stale]",
         "[*stale]",
         "store_wipe store_restore",
@@ -150,7 +152,7 @@ MUTATIONS = [
     Mutation(
         "a_job_never_starts_from_zero_silently",
         RESUME,
-        "fatal = _none_loads(attempt, state.set_aside)",
+        "fatal = none_loads_message(attempt, state.set_aside)",
         "state, fatal = replace(state, ready=True), None",
         "damage",
         "CommittedMeansWhole",

@@ -13,8 +13,13 @@ from laststep_common.formats.naming import checkpoint_name
 from laststep_common.protocol.messages import MAX_TEXT_LENGTH, Save, SaveResult
 from laststep_sidecar import results
 from laststep_sidecar.context import Context
+from laststep_sidecar.coordinator.checkpoints.catalog import (
+    best_for_ranks,
+    commit_key,
+    unusable_path_message,
+)
 from laststep_sidecar.coordinator.checkpoints.drafts import draft, is_wanted, origin_of
-from laststep_sidecar.coordinator.checkpoints.resume import best_for_ranks, commit_key, unusable
+from laststep_sidecar.coordinator.checkpoints.leftovers import Leftovers
 from laststep_sidecar.coordinator.checkpoints.save_metrics import rescued_by, with_commit
 from laststep_sidecar.stopwatch import Stopwatch
 from laststep_sidecar.storage.manifest import Manifest
@@ -96,8 +101,8 @@ async def _seal(repository: Repository, name: str, manifest: Manifest) -> Commit
 
 
 class Committer:
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    def __init__(self, context: Context, leftovers: Leftovers) -> None:
+        self._context, self._leftovers = context, leftovers
         self._failing = Stopwatch()
         self._recorded = ""
 
@@ -141,8 +146,10 @@ class Committer:
             except _Superseded:
                 pass
             except Unusable as error:
-                if context.shows(state):
-                    await context.amend(state, fatal=unusable(attempt, error)).commit(context.store)
+                if context.is_current(state):
+                    await context.amend(state, fatal=unusable_path_message(attempt, error)).commit(
+                        context.store
+                    )
                 return
             except (OSError, ValueError, Damage) as error:
                 if isinstance(error, OSError) and self._is_worth_retrying(name, result.save, error):
@@ -152,12 +159,12 @@ class Committer:
                 outcome = replace(outcome, error=f"the commit: {error}"[:MAX_TEXT_LENGTH])
                 permanent = isinstance(error, ValueError)
         if permanent and outcome.error and _can_never_save(result.save, state):
-            if context.shows(state):
+            if context.is_current(state):
                 fatal = f"the script's checkpoints cannot be saved: {outcome.error}"
                 await context.amend(state, fatal=fatal).commit(context.store)
             return
         if await self._close(attempt, state, outcome, name):
-            context.leftovers.append(name)
+            self._leftovers.add(name)
 
     async def _require_bucket(self, path: str) -> None:
         """Raise `OSError` while a bucket is away, so that what was uploaded outlasts that."""
@@ -195,7 +202,7 @@ class Committer:
             await repository.require_owner(context.job)
             commit = await _seal(repository, name, self._draft(attempt, state, result))
             sealing = context.clock.monotonic() - began
-            if not context.shows(state):
+            if not context.is_current(state):
                 return
             rescued = rescued_by(commit, state, context.records.member_reports())
             save_metrics = with_commit(
@@ -216,7 +223,7 @@ class Committer:
     def _draft(self, attempt: Attempt, state: CheckpointState, result: SaveResult) -> Manifest:
         save, reports = result.save, self._context.records.member_reports()
         parts = (results.find(report.results, save.ordinal) for report in reports)
-        # An attempt's first is always inspected, which shows a volume that is not shared.
+        # An attempt's first save is always read back, which reveals a volume that is not shared.
         complete = save.ordinal > 0 and all(part and part.files for part in parts)
         now = self._context.clock.time()
         return draft(origin_of(attempt, state), result, now, attempt, complete)
@@ -231,7 +238,7 @@ class Committer:
     ) -> bool:
         context, records = self._context, self._context.records
         current = records.checkpoint_state
-        # Upkeep may have amended the ledger meanwhile, which is no reason to start again.
+        # Garbage collection may have amended the state meanwhile, which is no reason to start over.
         if current is None or (current.token, current.settled) != (state.token, state.settled):
             return False
         history = [c for c in records.commits.values() if c.name != name]

@@ -7,15 +7,15 @@ from dataclasses import replace
 
 from laststep_common.formats import done_files
 from laststep_sidecar.context import Context
-from laststep_sidecar.coordinator.checkpoints import leftovers, retention
-from laststep_sidecar.coordinator.checkpoints.resume import (
+from laststep_sidecar.coordinator.checkpoints import retention, verification
+from laststep_sidecar.coordinator.checkpoints.catalog import (
     MAX_PROBLEMS_LISTED,
     best_for_ranks,
     commit_key,
 )
+from laststep_sidecar.coordinator.checkpoints.leftovers import Leftovers, find_forgotten
 from laststep_sidecar.stopwatch import Stopwatch
 from laststep_sidecar.storage.repository import Repository, with_done_files
-from laststep_sidecar.worker.verifier import confirmed_damage, findings_of
 from laststep_store.schema.record_cache import Transaction
 from laststep_store.schema.records import Attempt, CheckpointState, Commit, VerifyRequest
 
@@ -23,8 +23,8 @@ AUDIT_PATIENCE_SECONDS = 60.0
 
 
 class GarbageCollector:
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    def __init__(self, context: Context, leftovers: Leftovers) -> None:
+        self._context, self._leftovers = context, leftovers
         self._storage_failing = Stopwatch()
         self._swept_for: tuple[str, int] | None = None
         """When this process last looked for leftovers: the attempt, and the saves settled."""
@@ -39,11 +39,11 @@ class GarbageCollector:
         repository = context.open_repository(attempt.policy.path)
         recently_failed = any(outcome.error for outcome in state.outcomes)
         if self._swept_for != (moment := (attempt.token, state.settled if recently_failed else 0)):
-            context.leftovers += await leftovers.find_forgotten(context, state, repository)
+            self._leftovers.add(*await find_forgotten(context, state, repository))
             self._swept_for = moment
         # One folder that cannot be deleted must not keep retention from making room.
-        failure = await leftovers.sweep(context, attempt.token, repository)
-        if context.shows(state):
+        failure = await self._leftovers.sweep(context, attempt.token, repository)
+        if context.is_current(state):
             await self._advance(attempt, state, repository)
         if failure:
             raise failure
@@ -78,7 +78,7 @@ class GarbageCollector:
         commit = context.records.commits.get(name)
         if not (commit and commit.checksummed):
             return None
-        audit = VerifyRequest(name, commit.manifest_checksum, verify=False, checksummed=True)
+        audit = verification.audit_request(commit)
         return None if state.inspection == audit else context.amend(state, inspection=audit)
 
     async def _delete_expired(
@@ -101,7 +101,7 @@ class GarbageCollector:
             try:
                 await repository.remove(commit.name)
             except OSError:  # its record is gone, so retention will not come back to it
-                context.leftovers.append(commit.name)
+                self._leftovers.add(commit.name)
                 raise
         return [commit for commit in history if commit not in expired or commit in pinned]
 
@@ -119,7 +119,7 @@ class GarbageCollector:
         if current is None or current.token != state.token or current.inspection:
             return
         if unchecked := next((commit for commit in kept if not commit.checksummed), None):
-            request = VerifyRequest(unchecked.name, unchecked.manifest_checksum, False, False)
+            request = verification.checksum_request(unchecked)
             await context.amend(current, inspection=request).commit(context.store)
         else:
             await context.amend(current, tidied=state.settled).commit(context.store)
@@ -133,22 +133,21 @@ class GarbageCollector:
     ) -> None:
         context, name = self._context, request.name
         reports = context.records.member_reports()
-        results = findings_of(reports, request)
         commit = context.records.commits.get(name)
-        damage = await confirmed_damage(repository, request, results)
-        if any(each.missing for each in results) and not (damage and context.shows(state)):
+        if not (answers := await verification.collect_answers(context, state, request, repository)):
             return
+        results, damage = answers.results, answers.damage
         parts = [each.part for each in results if each.part]
-        # One that cannot be read must not keep the newer ones from their checksums.
+        # A checkpoint that cannot be read must not keep newer ones from getting their checksums.
         storage_fails = any(report.storage_error for report in reports)
         gives_way = commit is not None and storage_fails and self._has_newer(state, commit)
         if damage:
             problems = (*state.set_aside, damage)[-MAX_PROBLEMS_LISTED:]
             rest = (other for other in context.records.settled_history(state) if other.name != name)
             best = best_for_ranks(rest, attempt.policy)
-            dropping = context.amend(state, inspection=None, set_aside=problems, best=best)
-            if await dropping.delete(commit_key(name)).commit(context.store):
-                await repository.set_aside(name, damage)
+            await verification.quarantine(
+                context, state, repository, name, damage, set_aside=problems, best=best
+            )
         elif request.is_audit:
             if len(results) == len(attempt.members):
                 await context.amend(state, inspection=None, audited=name).commit(context.store)

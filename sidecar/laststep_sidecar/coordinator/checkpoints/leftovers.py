@@ -1,9 +1,12 @@
 """Deletes the folders of saves that failed, were not wanted, or were left by earlier attempts."""
 
+from collections.abc import Iterable
+
 from laststep_common.formats import done_files
 from laststep_common.formats.naming import checkpoint_name
 from laststep_common.protocol.messages import Save
 from laststep_sidecar.context import Context
+from laststep_sidecar.observable import Observable, OnChange
 from laststep_sidecar.storage import manifest as layout
 from laststep_sidecar.storage.repository import Repository, with_done_files
 from laststep_store.schema.records import CheckpointState
@@ -24,21 +27,36 @@ async def discard(context: Context, token: str, repository: Repository, name: st
     return True
 
 
-async def sweep(context: Context, token: str, repository: Repository) -> OSError | None:
-    """Delete `context.leftovers`. Those that fail stay in it, and the last error is returned."""
-    failure = None
-    while batch := [] if failure else list(dict.fromkeys(context.leftovers)):
-        for name in batch:
-            try:
-                if name.startswith(done_files.PREFIX):
-                    await repository.files.delete_folder(name)
-                elif not await discard(context, token, repository, name):
-                    return None
-            except OSError as error:
-                failure = error
-            else:
-                context.leftovers[:] = [other for other in context.leftovers if other != name]
-    return failure
+class Leftovers(Observable):
+    """The folders in the storage that the garbage collector is to delete."""
+
+    def __init__(self, on_change: OnChange) -> None:
+        super().__init__(on_change)
+        self._folders: tuple[str, ...] = ()
+
+    def add(self, *folders: str) -> None:
+        """Schedules the deletion of saves that will not be committed, or of done folders."""
+        self._folders = tuple(dict.fromkeys((*self._folders, *folders)))
+
+    def reset(self, folders: Iterable[str]) -> None:
+        """Replaces the list at the start of an attempt, which may have adopted some old entries."""
+        self._folders = tuple(dict.fromkeys(folders))
+
+    async def sweep(self, context: Context, token: str, repository: Repository) -> OSError | None:
+        """Deletes the listed folders. Any that fails stays listed; the last error is returned."""
+        failure = None
+        while self._folders and not failure:
+            for name in self._folders:
+                try:
+                    if name.startswith(done_files.PREFIX):
+                        await repository.files.delete_folder(name)
+                    elif not await discard(context, token, repository, name):
+                        return None
+                except OSError as error:
+                    failure = error
+                else:
+                    self._folders = tuple(other for other in self._folders if other != name)
+        return failure
 
 
 async def find_forgotten(

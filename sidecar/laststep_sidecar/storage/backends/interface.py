@@ -58,6 +58,9 @@ class Staging(Protocol):
     async def finished(self, ranks: range) -> dict[str, list[SaveResult]]:
         """Return the ranks' results, by folder, of the staged saves that all of them finished."""
 
+    async def checkpoints(self) -> set[str]:
+        """Returns the names of all checkpoints that have a folder or a done folder here."""
+
     async def fetch(self, name: str, files: Iterable[File]) -> None:
         """Bring these files here, verified."""
 

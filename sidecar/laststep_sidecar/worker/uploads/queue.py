@@ -1,13 +1,18 @@
 """One worker's saves on their way from its stage to object storage. No I/O, and no clock."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 from laststep_common.formats.naming import checkpoint_name
 from laststep_common.protocol.messages import MAX_TEXT_LENGTH, Decision, SaveResult
+from laststep_sidecar.observable import Observable, OnChange
 from laststep_sidecar.stopwatch import Stopwatch
+from laststep_sidecar.storage.manifest import step_of
 from laststep_sidecar.worker.uploads import superseding
 from laststep_store.schema.records import Attempt, CheckpointState, UploadAdvice
+
+T = TypeVar("T")
 
 # While saves are committed this quickly, the ranks wait for each, and none has to be given up.
 QUICK_SECONDS = 5.0
@@ -19,32 +24,41 @@ DETECTION_SECONDS = 15.0
 MAX_STUCK_SECONDS = 180.0
 
 
-class UploadQueue:
-    """The saves of one attempt that this worker's ranks have staged, until they are settled."""
+class UploadQueue(Observable):
+    """Holds the saves of one attempt that this worker's ranks have staged, until they are settled.
 
-    def __init__(self, attempt: Attempt, node_rank: int) -> None:
+    A save is added to `waiting` when all of the worker's ranks have written it. It moves to
+    `finished` when it has been uploaded, has failed or is given up, and only then is it reported.
+    It is dropped once the coordinator has settled it, that is, committed or discarded it.
+    """
+
+    def __init__(self, attempt: Attempt, node_rank: int, on_change: OnChange) -> None:
+        super().__init__(on_change)
         self.attempt, self.node_rank = attempt, node_rank
         self.checkpoint_state = CheckpointState(attempt.token)
         self.advice = UploadAdvice(attempt.token)
         self.next_ordinal = 0
-        """Every save with a lower ordinal is waiting, finished or settled."""
-        self.last_step = 0
-        """The step of the newest save that it has next_ordinal of. No later save has a lower one."""
-        self.waiting: dict[int, SaveResult] = {}
-        """The saves that have yet to be uploaded, by ordinal. It includes `running`."""
-        self.finished: dict[int, SaveResult] = {}
+        """The next save to be added. Each with a lower ordinal is waiting, finished or settled."""
+        self.waiting: Mapping[int, SaveResult] = {}
+        """The saves that have yet to be uploaded, by ordinal. This includes `running`."""
+        self.finished: Mapping[int, SaveResult] = {}
         """The saves that were uploaded, have failed or were given up, by ordinal."""
         self.running: SaveResult | None = None
+        """The save that is being uploaded. The uploader cancels its upload if this is cleared."""
         self.outage: str | None = None
-        """Why the bucket cannot be used just now."""
-        self.is_over = False
-        """Whether a later attempt has begun, which can only adopt these saves."""
-        self.is_reconciled = False
-        """After that: whether the saves that a lost worker never uploaded have been given up."""
-        self.changes = 0
+        """Says why the bucket cannot be used, during an outage."""
+        self.old_folders: frozenset[str] | None = None
+        """The staging directory's folders from before this attempt; `None` if not listed yet."""
+        self._resume_candidates: frozenset[str] = frozenset()
+        """The checkpoints that the coordinator has had the workers fetch for the resume."""
+        self._last_step = 0
+        """The step of the newest save that was added. No later save has a lower step."""
+        self._is_over = False
+        self._is_reconciled = False
         self._outage_watch = Stopwatch()
-        self._late_steps: set[int] = set()
-        self._added_at: dict[int, float] = {}
+        self._late_steps: frozenset[int] = frozenset()
+        """The sync steps whose saves are not expected to beat a notice's deadline."""
+        self._added_at: Mapping[int, float] = {}
         self._was_slow = False
 
     def name_of(self, result: SaveResult) -> str:
@@ -67,21 +81,34 @@ class UploadQueue:
     ) -> None:
         self.attempt = attempt
         if checkpoint_state and checkpoint_state.version >= self.checkpoint_state.version:
-            self.checkpoint_state, self.next_ordinal = (
-                checkpoint_state,
-                max(self.next_ordinal, checkpoint_state.settled),
-            )
-        if advice and self.node_rank > 0:  # worker 0 makes its own
+            self.checkpoint_state = checkpoint_state
+            self.next_ordinal = max(self.next_ordinal, checkpoint_state.settled)
+            if checkpoint_state.resume:
+                self._resume_candidates |= {checkpoint_state.resume.name}
+        if advice and self.node_rank > 0:  # the coordinator makes its own
             self.advice = advice
+
+    def attempt_ended(self) -> None:
+        """Notes that a later attempt has begun. Uploads then pause until `mark_reconciled`."""
+        self._is_over = True
+
+    def mark_reconciled(self) -> None:
+        """Notes that the ended attempt's saves that no attempt can adopt have been given up."""
+        self._is_reconciled = True
+
+    def old_folders_listed(self, names: Iterable[str]) -> None:
+        """Notes what the staging directory held before any rank of this attempt could save."""
+        self.old_folders = frozenset(names)
 
     def forget_settled(self, now: float) -> None:
         for ordinal in [n for n in self._added_at if n < self.checkpoint_state.settled]:
-            self.waiting.pop(ordinal, None)
-            result = self.finished.pop(ordinal, None)
-            slow = now - self._added_at.pop(ordinal) > QUICK_SECONDS
+            result = self.finished.get(ordinal)
+            slow = now - self._added_at[ordinal] > QUICK_SECONDS
             if slow or (result and not result.error):
                 self._was_slow = slow
-            self.changes += 1
+            self.waiting = _without(self.waiting, ordinal)
+            self.finished = _without(self.finished, ordinal)
+            self._added_at = _without(self._added_at, ordinal)
 
     def observe_results(self, results: Iterable[SaveResult], now: float) -> None:
         """Take the ranks' results, in order and without gaps."""
@@ -91,17 +118,26 @@ class UploadQueue:
 
     def add(self, result: SaveResult, now: float) -> None:
         ordinal = result.save.ordinal
-        self.next_ordinal, self._added_at[ordinal] = max(self.next_ordinal, ordinal + 1), now
-        self.waiting[ordinal], self.last_step = result, result.save.step
-        self.changes += 1
+        self.next_ordinal = max(self.next_ordinal, ordinal + 1)
+        self._added_at = {**self._added_at, ordinal: now}
+        self.waiting = {**self.waiting, ordinal: result}
+        self._last_step = result.save.step
         if result.error:
             self.finish(replace(result, files=()))
 
+    def upload_started(self, result: SaveResult) -> None:
+        """Notes that the uploader has begun to upload a waiting save."""
+        self.running = result
+
+    def upload_stopped(self) -> None:
+        """Notes that no upload is running any more, whatever became of the last one."""
+        self.running = None
+
     def finish(self, result: SaveResult) -> None:
-        self.waiting.pop(result.save.ordinal, None)
-        if result.save.ordinal in self._added_at:  # or else it has been settled meanwhile
-            self.finished[result.save.ordinal] = result
-        self.changes += 1
+        ordinal = result.save.ordinal
+        self.waiting = _without(self.waiting, ordinal)
+        if ordinal in self._added_at:  # or else it has been settled meanwhile
+            self.finished = {**self.finished, ordinal: result}
         if self.running and self.running.save == result.save:
             self.running = None
 
@@ -114,8 +150,7 @@ class UploadQueue:
         self.finish(replace(result, files=(), error=error, superseded=True))
 
     def set_outage(self, outage: str | None) -> None:
-        if outage != self.outage:
-            self.outage, self.changes = outage, self.changes + 1
+        self.outage = outage
 
     def is_irreplaceable(self, result: SaveResult) -> bool:
         return superseding.is_irreplaceable(result, self.attempt.policy, self.advice)
@@ -137,7 +172,7 @@ class UploadQueue:
     def review(self, decisions: Sequence[Decision], now: float) -> None:
         """Give up what a newer save replaces, and clear `running` if that upload has to stop."""
         outage_seconds = self._outage_watch.read(bool(self.outage), now)
-        self._late_steps = {d.step for d in decisions if not d.supersedes}
+        self._late_steps = frozenset(d.step for d in decisions if not d.supersedes)
         if not self.waiting or self._awaits_reconciling:
             return
         newest = self.waiting[max(self.waiting)]
@@ -154,12 +189,11 @@ class UploadQueue:
         urgent = self._urgent
         if urgent and self.running not in (None, urgent):
             self.running = None
-            self.changes += 1
         queued = [each for _, each in sorted(self.waiting.items()) if each is not self.running]
-        if not (urgent or self.outage or self.is_over or self._is_slow(now) or len(queued) > 2):
+        if not (urgent or self.outage or self._is_over or self._is_slow(now) or len(queued) > 2):
             return
         # When no further save will come, or none can start, all workers take the newest next.
-        is_last = self.is_over or (newest.save.blocking and newest.save.reason != "preemption")
+        is_last = self._is_over or (newest.save.blocking and newest.save.reason != "preemption")
         newest_only = bool(urgent or self.outage or is_last)
         for result in superseding.superseded(queued, newest_only=newest_only):
             if result is not urgent and not self.is_irreplaceable(result):
@@ -172,7 +206,7 @@ class UploadQueue:
         upload would be lost, the longer it waits for the bucket.
         """
         save = result.save
-        if not (self.outage and save.interrupts) or save.end or self.is_over:
+        if not (self.outage and save.interrupts) or save.end or self._is_over:
             return False
         invested = now - outage_seconds - self._added_at[save.ordinal] - DETECTION_SECONDS
         return outage_seconds >= min(invested, MAX_STUCK_SECONDS)
@@ -182,12 +216,12 @@ class UploadQueue:
         """The newest save for a notice, unless older ones stand a better chance to be in time."""
         saves = (r for r in self.waiting.values() if r.save.reason == "preemption")
         newest = max(saves, key=lambda result: result.save.ordinal, default=None)
-        is_late = self.is_over or (newest and newest.save.step in self._late_steps)
+        is_late = self._is_over or (newest and newest.save.step in self._late_steps)
         return None if is_late else newest
 
     @property
     def _awaits_reconciling(self) -> bool:
-        return self.is_over and not self.is_reconciled
+        return self._is_over and not self._is_reconciled
 
     def _is_slow(self, now: float) -> bool:
         since = self._added_at.get(self.checkpoint_state.settled, now)
@@ -199,21 +233,35 @@ class UploadQueue:
             return self.next_ordinal
         if store_is_up and not (self.outage or self._is_slow(now)):
             return self.checkpoint_state.settled + 1
-        return self.next_ordinal + 2  # what the sidecar has not next_ordinal of, it cannot give up
+        return self.next_ordinal + 2  # The sidecar can give up only saves that it knows of.
 
-    def to_keep_staged(self) -> set[str]:
-        """Return the folders that the stage still needs, among those that have been next_ordinal of."""
-        checkpoint_state, token = self.checkpoint_state, self.attempt.token
+    def may_delete(self, name: str) -> bool:
+        """Returns whether a checkpoint's folder may be deleted from the staging directory.
+
+        The ranks may be writing saves that they have not reported yet, and a folder's name does
+        not show its attempt or its ordinal. So a folder is deleted only if it is known to be no
+        such save: its step is lower than that of a reported save, or it has been accounted for.
+        """
+        if name in self._needed_folders():
+            return False
+        return step_of(name) < self._last_step or name in self._accounted_folders()
+
+    def _accounted_folders(self) -> set[str]:
+        """Returns the folders that are older than this attempt, were fetched, or were reported."""
+        saves = [each.save for each in self.finished.values()]
+        saves += [each.save for each in self.checkpoint_state.outcomes]
+        reported = (checkpoint_name(self.attempt.token, save) for save in saves)
+        return {*(self.old_folders or ()), *self._resume_candidates, *reported}
+
+    def _needed_folders(self) -> set[str]:
+        """Returns the staged folders that have yet to be uploaded, or that ranks may still load."""
+        state, token = self.checkpoint_state, self.attempt.token
         names = {self.name_of(result) for result in self.waiting.values()}
-        committed = [
-            checkpoint_name(token, each.save) for each in checkpoint_state.outcomes if each.kept
-        ]
-        if checkpoint_state.best:
-            names.add(checkpoint_state.best.name)
-        if (
-            checkpoint_state.resume and not committed
-        ):  # the script may read it until the next commit
-            names.add(checkpoint_state.resume.name)
+        committed = [checkpoint_name(token, each.save) for each in state.outcomes if each.kept]
+        if state.best:
+            names.add(state.best.name)
+        if state.resume and not committed:  # the script may read it until the next commit
+            names.add(state.resume.name)
         if len(self.waiting) <= 1:
             # What a survivor wrote itself it need not fetch, but that is not worth a full disk.
             names.update(committed[-1:])
@@ -226,3 +274,7 @@ class UploadQueue:
         first = self.checkpoint_state.settled
         found = (self.finished.get(n) for n in range(first, first + RESULTS_PER_REPORT))
         return tuple(r for r in found if r and (r.error or r.save.ordinal == first))
+
+
+def _without(by_ordinal: Mapping[int, T], ordinal: int) -> Mapping[int, T]:
+    return {key: value for key, value in by_ordinal.items() if key != ordinal}

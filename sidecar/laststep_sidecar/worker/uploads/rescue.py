@@ -51,15 +51,14 @@ class SaveRescuer:
         lasted = self._outage.read(state, self._context.clock.monotonic())
         if queue.outage and lasted > OUTAGE_PATIENCE_SECONDS:
             log.warning("gave up the earlier attempt's last save: %s", queue.outage)
-            worker.previous_queue = None
+            worker.drop_previous_queue()
         elif self._reconciled_for != attempt.token:
             await self._find_unreported(queue)
             await self._drop_incomplete(queue, survivors=attempt.members)
             self._reconciled_for = attempt.token
-            queue.is_reconciled = True
-            queue.changes += 1
+            queue.mark_reconciled()
         elif not queue.waiting:
-            worker.previous_queue = None
+            worker.drop_previous_queue()
 
     async def _find_unreported(self, queue: UploadQueue) -> None:
         """Add the saves that the ranks staged while this sidecar was down, or as they exited."""

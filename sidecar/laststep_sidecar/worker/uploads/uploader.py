@@ -9,13 +9,11 @@ import logging
 from dataclasses import replace
 
 from laststep_common.formats import done_files
-from laststep_common.formats.naming import checkpoint_name
-from laststep_common.protocol.messages import MAX_TEXT_LENGTH, Save, SaveResult
+from laststep_common.protocol.messages import MAX_TEXT_LENGTH, SaveResult
 from laststep_sidecar.context import Context, Task
 from laststep_sidecar.stopwatch import Stopwatch
 from laststep_sidecar.storage import uncommitted
 from laststep_sidecar.storage.backends.interface import Staging, Unstorable
-from laststep_sidecar.storage.manifest import step_of
 from laststep_sidecar.storage.repository import Damage
 from laststep_sidecar.worker.uploads.queue import UploadQueue
 from laststep_sidecar.worker.uploads.rescue import SaveRescuer, storage_of
@@ -23,8 +21,6 @@ from laststep_store.schema import keys
 
 log = logging.getLogger(__name__)
 
-# How many saves the ranks may have begun beyond those that the sidecar has heard of.
-UNHEARD_SAVES = 1000
 # The pauses between two probes of the bucket: in an outage, during an upload, and otherwise.
 OUTAGE_PROBE_SECONDS = 1.0
 UPLOAD_PROBE_SECONDS = 5.0
@@ -83,7 +79,8 @@ class Uploader:
             return
         _, staging = storage_of(self._context, queue)
         began = self._context.clock.monotonic()
-        queue.running, self._under_way = result, (queue, staging)
+        queue.upload_started(result)
+        self._under_way = queue, staging
         try:
             uploaded = await self._send(queue, result, began)
         except (OSError, Damage) as error:  # passing errors have been tried again already
@@ -94,7 +91,8 @@ class Uploader:
                 queue.finish(uploaded)
             self._contacts += 1
         finally:
-            queue.running = self._under_way = None
+            queue.upload_stopped()
+            self._under_way = None
 
     async def _send(self, queue: UploadQueue, result: SaveResult, began: float) -> SaveResult:
         """Upload a save, and then the done file that lets a later attempt adopt it."""
@@ -193,31 +191,32 @@ class Uploader:
                 await staging.fetch(best.name, await repository.uploaded(best.name))
             except Damage as damage:
                 raise OSError(f"cannot fetch the best checkpoint: {damage}") from None
-            if worker.is_in(queue.attempt):
-                worker.staged_best = best.name
+            worker.best_fetched(queue.attempt, best.name)
 
     async def clear_staging(self) -> None:
-        """Delete from the staging what is neither to be uploaded nor to be read."""
+        """Deletes from the staging directory what is neither to be uploaded nor to be read."""
         worker = self._context.worker
-        if not (queue := worker.queue) or not queue.checkpoint_state.ready:
+        if not (queue := worker.queue):
             return
-        state = (queue, queue.checkpoint_state.settled, queue.changes)
-        if state == self._cleared or len(worker.ranks) < queue.attempt.ranks_per_worker:
+        if queue.old_folders is None and self._is_before_first_save(queue):
+            names = await storage_of(self._context, queue)[1].checkpoints()
+            if self._is_before_first_save(queue):
+                queue.old_folders_listed(names)
+        if not queue.checkpoint_state.ready or len(worker.ranks) < queue.attempt.ranks_per_worker:
             return
-        _, staging = storage_of(self._context, queue)
-        await staging.clear(
-            lambda name: name not in queue.to_keep_staged() and not self._is_unheard(name, queue)
-        )
-        self._cleared = state
+        state = (queue, queue.checkpoint_state.settled, queue.waiting, queue.finished)
+        if state != self._cleared:
+            _, staging = storage_of(self._context, queue)
+            await staging.clear(lambda name: worker.queue is queue and queue.may_delete(name))
+            self._cleared = state
 
-    def _is_unheard(self, name: str, queue: UploadQueue) -> bool:
-        """Return whether it may be a save that the ranks are writing, or one of a later attempt."""
-        worker = self._context.worker
-        if worker.queue is not queue:
-            return True
-        step, token = step_of(name), queue.attempt.token
-        if step < queue.last_step:
+    def _is_before_first_save(self, queue: UploadQueue) -> bool:
+        """Returns whether it is certain that no rank has saved yet in the queue's attempt.
+
+        Ranks learn only from their sidecar that the start barrier has opened. A restarted sidecar
+        first needs its launcher's status, which shows whether the store has gone back in time.
+        """
+        worker, rounds = self._context.worker, self._context.records.rounds
+        if not (worker.queue is queue and worker.active and worker.launcher):
             return False
-        begun = max((rank.saves_begun for rank in worker.ranks.values()), default=0)
-        ordinals = range(queue.next_ordinal, max(begun, queue.next_ordinal) + UNHEARD_SAVES)
-        return any(name == checkpoint_name(token, Save(n, step, "manual")) for n in ordinals)
+        return rounds is None or rounds.gate == "closed"

@@ -1,0 +1,198 @@
+"""Makes the store's records of checkpoints match the storage, at the start of an attempt.
+
+The storage is the source of truth about earlier attempts, so a wiped or restored store loses
+nothing. This is also when finished saves are adopted and a requested rollback is made.
+"""
+
+import errno
+from dataclasses import replace
+
+from laststep_common.formats import done_files
+from laststep_sidecar.context import Context
+from laststep_sidecar.coordinator.checkpoints import adoption
+from laststep_sidecar.coordinator.checkpoints.catalog import (
+    MAX_PROBLEMS_LISTED,
+    commit_key,
+    none_loads_message,
+    unusable_path_message,
+)
+from laststep_sidecar.coordinator.checkpoints.drafts import origin_of
+from laststep_sidecar.coordinator.checkpoints.leftovers import Leftovers, discard
+from laststep_sidecar.storage.repository import ROLLED_BACK, Damage, Listing, Repository, Unusable
+from laststep_store.schema import keys
+from laststep_store.schema.record_cache import Transaction
+from laststep_store.schema.records import Attempt, CheckpointState, Commit, Rollback
+
+RECORDS_PER_TRANSACTION = 100
+
+
+class StorageReconciler:
+    def __init__(self, context: Context, leftovers: Leftovers) -> None:
+        self._context, self._leftovers = context, leftovers
+
+    async def reconcile(self, attempt: Attempt, repository: Repository) -> None:
+        context = self._context
+        reports = context.records.member_reports() if repository.stage else []
+        if any(report.token != attempt.token or report.uploading for report in reports):
+            return  # a surviving worker may be uploading a save that can then be adopted
+        fresh = context.records.transaction(attempt.token).unchanged(keys.CHECKPOINT_STATE)
+        recorded = dict(context.records.commits)
+        knows_the_run = keys.CHECKPOINT_STATE in context.records.raw
+        try:
+            await repository.claim(context.job, attempt.policy.adopt)
+            listing = await repository.survey()
+            rollback = await repository.last_rollback()
+        except Unusable as error:
+            await self._refuse(attempt, fresh, error)
+            return
+        # The token still holds after the listing, so all that it found is of older attempts.
+        if not await fresh.fork().commit(context.store):
+            return
+        try:
+            lost = await _finish_commits(repository, listing, recorded)
+            if not await self._adopt(attempt, repository, listing, rollback, fresh):
+                return
+        except Unusable as error:
+            await self._refuse(attempt, fresh, error)
+            return
+        for name, why in listing.damaged.items():
+            await repository.set_aside(name, why)
+        first_sequence = 1 + max(
+            (c.sequence for c in (*listing.committed.values(), *recorded.values())), default=0
+        )
+        requested = attempt.policy.rollback
+        if requested and requested != rollback and await _roll_back(repository, listing, requested):
+            rollback = requested
+        stale = [name for name in recorded if name not in listing.committed]
+        if requested:  # It may have passed an adopted save, whose record is not in the cache yet.
+            stale += [name for name in listing.set_aside if name not in recorded]
+        new = [c for name, c in listing.committed.items() if recorded.get(name) != c]
+        if not await self._write_records(fresh, [*new, *stale]):
+            return
+        protected = await _protect_unmarked(repository, listing, knows_the_run)
+        blank = CheckpointState(
+            attempt.token,
+            1,
+            first_sequence,
+            rollback=rollback,
+            spared=protected,
+            audited="",  # Older workers wait for an audit only if the key is present.
+            reads_parts=True,
+        )
+        state = _initial_state(blank, attempt, listing, lost)
+        if state.ready:
+            state = replace(state, origin=origin_of(attempt, state).model_dump_json())
+        if await fresh.put(keys.CHECKPOINT_STATE, state).commit(context.store):
+            others = sorted(listing.with_done_files.difference(listing.unmarked))
+            self._leftovers.reset([*listing.unmarked, *map(done_files.folder, others)])
+
+    async def _adopt(
+        self,
+        attempt: Attempt,
+        repository: Repository,
+        listing: Listing,
+        rollback: Rollback | None,
+        fresh: Transaction,
+    ) -> bool:
+        """Commit the last attempt's finished saves. Returns whether this attempt may go on."""
+        context = self._context
+        newest = max(listing.committed.values(), key=lambda commit: commit.sequence, default=None)
+        chosen = adoption.choose(
+            await adoption.find(repository, listing), newest, rollback, attempt
+        )
+        try:
+            for save in chosen:
+                history = list(listing.committed.values())
+                if commit := await adoption.seal(context, attempt, repository, save, history):
+                    recording = fresh.fork().put(commit_key(save.name), commit)
+                    if not await recording.commit(context.store):
+                        return False
+                    await repository.mark(commit)
+                    listing.unmarked.remove(save.name)
+                    listing.committed[save.name] = commit
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):  # make room for the next try
+                for name in sorted(set(listing.unmarked) - {save.name for save in chosen}):
+                    if not (await repository.is_sealed(name) or await repository.is_pinned(name)):
+                        await discard(context, attempt.token, repository, name)
+            raise
+        return True
+
+    async def _refuse(self, attempt: Attempt, fresh: Transaction, error: Unusable) -> None:
+        state = CheckpointState(attempt.token, 1, fatal=unusable_path_message(attempt, error))
+        await fresh.put(keys.CHECKPOINT_STATE, state).commit(self._context.store)
+
+    async def _write_records(self, fresh: Transaction, changes: list[str | Commit]) -> bool:
+        """Puts each `Commit` and deletes each name. Returns `False` if the attempt is over."""
+        for start in range(0, len(changes), RECORDS_PER_TRANSACTION):
+            transaction = fresh.fork()
+            for change in changes[start : start + RECORDS_PER_TRANSACTION]:
+                if isinstance(change, str):
+                    transaction.delete(commit_key(change))
+                else:
+                    transaction.put(commit_key(change.name), change)
+            if not await transaction.commit(self._context.store):
+                return False
+        return True
+
+
+async def _finish_commits(
+    repository: Repository, listing: Listing, recorded: dict[str, Commit]
+) -> list[str]:
+    """Mark what an earlier coordinator committed and did not get to mark. Returns what is lost."""
+    newest = max((commit.sequence for commit in listing.committed.values()), default=0)
+    lost = []
+    for name, commit in recorded.items():
+        if name in listing.unmarked:
+            listing.unmarked.remove(name)
+            try:
+                listing.committed[name] = await repository.describe(name, commit.manifest_checksum)
+            except Damage as damage:
+                listing.damaged[name] = str(damage)
+            else:
+                await repository.mark(commit)
+        elif commit.sequence > newest and name not in {*listing.damaged, *listing.set_aside}:
+            lost.append(f"{name} is missing")
+    return lost
+
+
+async def _protect_unmarked(
+    repository: Repository, listing: Listing, knows_the_run: bool
+) -> tuple[str, ...]:
+    """Keep from the sweep what may be a checkpoint that has lost its marker, as in a bad copy."""
+    newer, protected = listing.unmarked_and_newer(), []
+    for name in list(listing.unmarked):
+        if await repository.is_pinned(name):
+            listing.unmarked.remove(name)
+        elif not knows_the_run and name in newer and await repository.is_sealed(name):
+            await repository.pin(name)
+            listing.unmarked.remove(name)
+            protected.append(name)
+    return tuple(protected[:MAX_PROBLEMS_LISTED])
+
+
+async def _roll_back(repository: Repository, listing: Listing, rollback: Rollback) -> bool:
+    """Abandons the checkpoints after the rollback's step. Returns `False` if that step has none."""
+    commits = listing.committed.values()
+    target = max((c.sequence for c in commits if c.step == rollback.step), default=None)
+    if target is None:
+        return False
+    later = [commit.name for commit in commits if commit.sequence > target]
+    await repository.roll_back(rollback, later)
+    for name in later:
+        del listing.committed[name]
+        listing.set_aside[name] = ROLLED_BACK
+    return True
+
+
+def _initial_state(
+    blank: CheckpointState, attempt: Attempt, listing: Listing, lost: list[str]
+) -> CheckpointState:
+    problems = (*listing.damaged.values(), *lost)[:MAX_PROBLEMS_LISTED]
+    state = replace(blank, set_aside=problems)
+    if listing.committed:
+        return state
+    problems = (*problems, *listing.set_aside.values())
+    if problems or attempt.must_resume:
+        return replace(state, fatal=none_loads_message(attempt, problems))
+    return replace(state, ready=attempt.policy.init_from is None)

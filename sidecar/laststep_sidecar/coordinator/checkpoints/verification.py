@@ -1,0 +1,90 @@
+"""Asks the workers to read a checkpoint, and acts on what they find.
+
+The coordinator puts one `VerifyRequest` at a time into `CheckpointState.inspection`, for one of
+three purposes: a resume, missing checksums, or an audit. Each worker's `Verifier` reads a share of
+the files, and answers with a `VerifyResult` in its report.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from laststep_sidecar.context import Context
+from laststep_sidecar.coordinator.checkpoints.catalog import commit_key
+from laststep_sidecar.storage.repository import Repository
+from laststep_store.schema.records import CheckpointState, Commit, VerifyRequest, VerifyResult
+
+
+def resume_request(commit: Commit, root: str | None = None) -> VerifyRequest:
+    """Returns a request to verify a checkpoint before the ranks load it, fetching it if needed.
+
+    `root` is the path of the run that holds the checkpoint, if that is not this job's own path.
+    """
+    return VerifyRequest(
+        commit.name,
+        commit.manifest_checksum,
+        verify=True,
+        checksummed=commit.checksummed,
+        root=root,
+    )
+
+
+def checksum_request(commit: Commit) -> VerifyRequest:
+    """Returns a request to compute the checksums that a new checkpoint's manifest lacks."""
+    return VerifyRequest(commit.name, commit.manifest_checksum, verify=False, checksummed=False)
+
+
+def audit_request(commit: Commit) -> VerifyRequest:
+    """Returns a request to compare all files with their checksums, before `job.best` is used."""
+    return VerifyRequest(commit.name, commit.manifest_checksum, verify=False, checksummed=True)
+
+
+@dataclass(frozen=True)
+class Answers:
+    """The workers' answers so far to one `VerifyRequest`."""
+
+    results: Sequence[VerifyResult]
+    damage: str | None
+    """Says what is wrong with the checkpoint, if any worker has found it damaged."""
+
+
+async def collect_answers(
+    context: Context, state: CheckpointState, request: VerifyRequest, repository: Repository
+) -> Answers | None:
+    """Returns the answers in the workers' reports, or `None` if nothing may be concluded yet.
+
+    A file that a worker cannot see counts as damage only if the coordinator cannot see it either.
+    Otherwise one worker's bad mount or stale cache would condemn every checkpoint in turn.
+    """
+    reported = (report.findings for report in context.records.member_reports())
+    results = [result for result in reported if result and result.inspection == request]
+    damage = next((each.damage for each in results if each.damage and not each.missing), None)
+    if not (missed := [each for each in results if each.missing]):
+        return Answers(results, damage)
+    if not damage:
+        try:
+            visible = await repository.files.sizes(request.name)
+        except FileNotFoundError:
+            visible = {}
+        damage = next((each.damage for each in missed if each.missing not in visible), None)
+    return Answers(results, damage) if damage and context.is_current(state) else None
+
+
+async def quarantine(
+    context: Context,
+    state: CheckpointState,
+    repository: Repository,
+    name: str,
+    damage: str,
+    **changes: Any,
+) -> None:
+    """Takes a damaged checkpoint out of the run, and keeps its files for a person to look at.
+
+    One transaction deletes the commit record, withdraws the `VerifyRequest` and applies `changes`
+    to `state`. Only if that succeeds is the folder marked as damaged.
+    """
+    if not context.is_current(state):
+        return
+    dropping = context.amend(state, inspection=None, **changes).delete(commit_key(name))
+    if await dropping.commit(context.store):
+        await repository.set_aside(name, damage)

@@ -1,0 +1,33 @@
+"""Computes how long a rank's activity may take before it counts as hung."""
+
+from collections.abc import Mapping
+
+from laststep_store.schema.records import CheckpointState, Policy
+
+LEAST_SECONDS = 600.0
+"""The shortest timeout that is derived from measurements."""
+UNSEEN_SECONDS = 3600.0
+"""The timeout of an activity that has not been measured yet."""
+MARGIN = 5
+"""A derived timeout is this many times the longest measured duration."""
+
+
+def activity_timeout(activity: str, policy: Policy, longest: Mapping[str, float]) -> float:
+    """Returns the user's timeout for an activity, or else one derived from its `longest` time."""
+    if activity in policy.timeouts:
+        return policy.timeouts[activity]
+    if activity in longest:
+        # A short stall says nothing of a blocking save, nor an early resume of a late one.
+        least = UNSEEN_SECONDS if activity in ("save", "restore") else LEAST_SECONDS
+        return max(least, MARGIN * longest[activity])
+    return UNSEEN_SECONDS
+
+
+def background_save_timeout(policy: Policy, checkpoint_state: CheckpointState) -> float:
+    """Returns after how many seconds the ranks give up a save that runs in the background.
+
+    The default grows with the recent saves. That includes saves that timed out, so the next save
+    gets more time.
+    """
+    seen = (MARGIN * outcome.seconds for outcome in checkpoint_state.outcomes)
+    return policy.timeouts.get("save") or max([UNSEEN_SECONDS, *seen])

@@ -1,0 +1,170 @@
+"""Decides what a sidecar sends over its socket: who may join, and their orders. It does no I/O.
+
+Orders are the whole desired state of a rank or a launcher, so a lost or repeated message does no
+harm.
+"""
+
+from dataclasses import replace
+
+from laststep_common.protocol import messages
+from laststep_common.protocol.messages import (
+    TERMINATED,
+    Hello,
+    LauncherOrders,
+    LauncherStatus,
+    RankOrders,
+)
+from laststep_sidecar.timeouts import background_save_timeout
+from laststep_sidecar.worker.state import Worker
+from laststep_store.schema.records import Best, CheckpointState, Rounds, in_object_storage
+
+
+class Orders:
+    """Derives the answers and orders for one worker's launcher and ranks from its state."""
+
+    def __init__(self, worker: Worker, staging_directory: str) -> None:
+        self._worker, self._staging_directory = worker, staging_directory
+        self._last_for_ranks: dict[str, RankOrders] = {}
+        """The ranks' last orders, under their attempt's token, for use while the store is down."""
+
+    def can_answer(self, hello: Hello) -> bool:
+        """Returns whether `refusal` can be decided yet. For a rank, the attempt must be known."""
+        return hello.rank is None or self._worker.attempt is not None
+
+    def refusal(self, hello: Hello) -> str | None:
+        """Returns why a process that has just connected may not join, or `None` if it may."""
+        worker = self._worker
+        if hello.version != messages.VERSION:
+            return (
+                f"this laststep library speaks protocol {hello.version} and the sidecar speaks "
+                f"{messages.VERSION}: use the library that the job provides"
+            )
+        if hello.rank is None:
+            return None
+        if worker.attempt is None or hello.token != worker.attempt.token:
+            return "this process belongs to an attempt that is over"
+        count = worker.attempt.ranks_per_worker
+        first = worker.node_rank * count
+        if not first <= hello.rank < first + count:
+            return (
+                f"RANK is {hello.rank}, but worker {worker.identity.worker} runs ranks {first} to "
+                f"{first + count - 1}: set spec.ranksPerWorker to the number of processes that "
+                f"the command starts"
+            )
+        rounds = worker.records.rounds
+        has_joined = hello.rank in worker.ranks or (rounds and rounds.gate == "open")
+        if has_joined and not hello.returning:
+            return f"rank {hello.rank} has already joined: call laststep.join() once in each rank"
+        return None
+
+    def for_ranks(self, token: str, now: float) -> RankOrders | None:
+        """Returns the orders for the ranks of an attempt, or `None` if their last orders stand.
+
+        While the store is down, only the fields that this sidecar decides alone are updated.
+        """
+        worker = self._worker
+        if worker.attempt is None or worker.attempt.token != token:
+            return None
+        attempt, queue = worker.active, worker.queue
+        received = {str(rank): s.findings for rank, s in worker.ranks.items() if s.findings}
+        allowed = queue.saves_allowed(now, store_is_up=bool(attempt)) if queue else None
+        first = queue.next_ordinal if queue else 0
+        if attempt is None:
+            last = self._last_for_ranks.get(token)
+            return last and replace(
+                last, saves_allowed=allowed, results_from=first, findings_heard=received
+            )
+        rounds = worker.records.rounds or Rounds(token)
+        state = worker.records.checkpoint_state or CheckpointState(token)
+        policy, gate, resume = attempt.policy, rounds.gate, state.resume
+        if gate == "unknown":  # A later release has written it.
+            if not any(status.begun for status in worker.ranks.values()):
+                return None
+            gate = "open"
+        orders = RankOrders(
+            version=worker.stored_version,
+            gate=gate,
+            run=state.run(attempt),
+            directory=self._local_directory(policy.path),
+            url=policy.path,
+            resume=resume if gate == "open" else None,
+            resume_directory=self._local_directory(resume.root if resume else None),
+            every_steps=policy.every_steps,
+            save_timeout=background_save_timeout(policy, state),
+            open_round=rounds.closed + 1 if rounds.open else None,
+            closed_rounds=rounds.closed,
+            decisions=rounds.decisions,
+            settled_saves=state.settled,
+            saves_allowed=allowed,
+            results_from=first,
+            save_error=state.last.error if state.last else None,
+            best=state.best,
+            best_is_remote=self._must_wait_for_best(state),
+            hold_at=worker.hold_at,
+            best_metric=_best_metric(policy.best),
+            best_mode=policy.best.mode if policy.best else "min",
+            findings_heard=received,
+            origin=state.origin,
+            keep=policy.keep,
+            pinned_steps=policy.pinned_steps,
+            ranks_per_worker=attempt.ranks_per_worker,
+        )
+        self._last_for_ranks = {token: orders}
+        return orders
+
+    def for_launcher(self) -> LauncherOrders | None:
+        """Returns whether the launcher is to run ranks, stop them or exit; `None` for no change."""
+        worker = self._worker
+        attempt, launcher = worker.attempt, worker.launcher
+        if launcher is None:
+            return None
+        # A launcher that has had a SIGTERM stays until the store has its ranks' exit codes.
+        is_reported = worker.reported_launcher == launcher or not worker.records.connected
+        if launcher.terminating and not launcher.running and is_reported:
+            succeeded = attempt is not None and attempt.exit_code == 0
+            return LauncherOrders(launcher.token, exit_code=0 if succeeded else TERMINATED)
+        if attempt is None:
+            return None
+        if attempt.stage != "running" or worker.node_rank_in(attempt) is None:
+            return LauncherOrders(
+                attempt.token,
+                linger_seconds=attempt.linger_seconds,
+                dump_stacks=attempt.dump_stacks,
+                exit_code=attempt.exit_code,
+            )
+        return LauncherOrders(
+            attempt.token,
+            attempt.launch(worker.node_rank, self._local_directory(attempt.policy.path)),
+            attempt.policy.notice_signal if self._must_signal(launcher) else None,
+            version=worker.highest_version,
+        )
+
+    def _local_directory(self, path: str | None) -> str | None:
+        """Returns the folder in which the ranks find the checkpoints of a path, if there is one."""
+        if not path:
+            return None
+        return self._staging_directory if in_object_storage(path) else path
+
+    def _must_wait_for_best(self, state: CheckpointState) -> bool:
+        """Returns whether `job.best` has to wait for its checkpoint to be fetched or audited."""
+        in_bucket = self._worker.saves_to_bucket
+        if in_bucket and state.best and state.best.name != self._worker.staged_best:
+            return True
+        # Within the loop a script mostly wants only the metrics, which is not worth an audit.
+        return bool(state.unaudited_best) and (in_bucket or state.loop_has_ended)
+
+    def _must_signal(self, launcher: LauncherStatus) -> bool:
+        """Returns whether the ranks are to be signalled, being interrupted before they train."""
+        worker = self._worker
+        gate = worker.records.rounds.gate if worker.records.rounds else "closed"
+        if gate == "dismissed":
+            return True
+        # This needs no coordinator: while none of our ranks has joined, no rank has begun.
+        return gate == "closed" and launcher.terminating and not worker.ranks
+
+
+def _best_metric(best: Best | None) -> str | None:
+    """Returns the metric of `checkpoint.best`: empty if there is none, `None` if it is unknown."""
+    if best is None:
+        return ""
+    return None if best.mode == "unknown" else best.metric

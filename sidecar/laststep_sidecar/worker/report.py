@@ -1,0 +1,92 @@
+"""Builds the report in which a sidecar summarizes its worker for the coordinator and operator."""
+
+import itertools
+from dataclasses import replace
+
+from laststep_common.protocol import messages
+from laststep_common.protocol.merging import distinct_edits, earliest_differences, merge_measures
+from laststep_common.protocol.messages import Difference, Measures, RankStatus, Vote
+from laststep_sidecar.worker.state import Worker
+from laststep_store.schema.records import Report
+
+
+def build_report(worker: Worker, now: float) -> Report:
+    attempt = worker.attempt
+    if attempt is None:
+        return Report(worker.launcher, worker.attached)
+    statuses = [worker.ranks[rank] for rank in sorted(worker.ranks)]
+    everyone = len(statuses) == attempt.ranks_per_worker
+    stops = [status.stop for status in statuses if status.stop]
+    merged, conflict = worker.merged_results()
+    if worker.saves_to_bucket:
+        merged = worker.queue.to_report() if worker.queue else ()
+    not_finite = {k: v for s in reversed(statuses) for k, v in s.not_finite_metrics.items()}
+    # Ranks that wait for a bucket do not hang, and a restart would lose what they hold.
+    held_up = worker.bucket_outage and any(status.activity == "save" for status in statuses)
+    metrics = {k: v for status in reversed(statuses) for k, v in status.metrics.items()}
+    checkpoint_state = worker.records.checkpoint_state
+    unaudited = checkpoint_state.unaudited_best if checkpoint_state else None
+    return Report(
+        launcher=worker.launcher,
+        attached=worker.attached,
+        token=attempt.token,
+        joined=len(statuses),
+        step=worker.step,
+        step_seconds=worker.step_rate.step_seconds,
+        stalled=worker.step_rate.stalled(now),
+        activities=tuple(sorted({status.activity for status in statuses})),
+        beat=sum(status.beat for status in statuses),
+        waiting=bool(held_up)
+        or any(s.waiting or (s.wants and s.wants == unaudited) for s in statuses),
+        vote=_vote(statuses) if everyone else None,
+        stop=min(stops, key=lambda stop: stop.step, default=None),
+        saves_begun=max((status.saves_begun for status in statuses), default=0),
+        results=merged,
+        ended_at=tuple(sorted({s.ended_at for s in statuses if s.ended_at is not None})),
+        conflict=conflict,
+        findings=worker.verify_result,
+        wants=tuple(sorted({status.wants for status in statuses if status.wants})),
+        storage_error=worker.bucket_outage or next(iter(worker.storage_errors.values()), None),
+        ending=attempt.stage != "running",
+        rewound=worker.rewound,
+        metrics=dict(itertools.islice(metrics.items(), messages.MAX_METRICS)),
+        train_state=statuses[0].train_state if statuses and worker.node_rank == 0 else {},
+        measures=merge_measures([status.measures for status in statuses]),
+        edits=distinct_edits(edit for status in statuses for edit in status.edits),
+        differences=_differences(worker),
+        saves_unasked=everyone and all(status.saves_unasked for status in statuses),
+        not_finite_metrics=dict(itertools.islice(not_finite.items(), messages.MAX_METRICS)),
+        uploading=worker.previous_queue.attempt.token if worker.previous_queue else None,
+    )
+
+
+def _differences(worker: Worker) -> tuple[Difference, ...]:
+    return earliest_differences(
+        replace(difference, rank=rank)
+        for rank, status in worker.ranks.items()
+        for difference in (*status.differences, *worker.repeats.differences(rank, status))
+    )
+
+
+def without_progress(report: Report) -> Report:
+    """What others act on. A change in the rest can wait a moment."""
+    return replace(
+        report,
+        step=None,
+        step_seconds=None,
+        activities=(),
+        beat=0,
+        waiting=False,
+        saves_begun=0,
+        metrics={},
+        not_finite_metrics={},
+        train_state={},
+        measures=Measures(),
+    )
+
+
+def _vote(statuses: list[RankStatus]) -> Vote | None:
+    votes = [status.vote for status in statuses if status.vote]
+    if len(votes) < len(statuses) or len({vote.round for vote in votes}) > 1:
+        return None
+    return max(votes, key=lambda vote: vote.fence)
