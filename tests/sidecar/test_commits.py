@@ -207,7 +207,8 @@ def test_an_old_attempt_can_neither_commit_nor_delete(etcd_rig, write):
         writes = arguments[1] if operation == "transact" else []
         if not any(keys.COMMITS in w.key and type(w).__name__ == write for w in writes):
             return await proceed()
-        old.hearing.clear()
+        if not thawed.is_set():  # It tries again until it has caught up, which must not stop that.
+            old.hearing.clear()
         await thawed.wait()
         outcomes.append(await proceed())
         return outcomes[-1]
