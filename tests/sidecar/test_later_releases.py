@@ -36,7 +36,7 @@ def test_every_enum_in_every_message_record_and_manifest_takes_an_unknown_value(
         kind
         for module in (messages, records, manifest)
         for kind in vars(module).values()
-        if isinstance(kind, type) and kind.__module__ == module.__name__
+        if isinstance(kind, type) and kind.__module__.startswith(module.__name__)
     ]
     read = {
         f"{kind.__name__}.{name}": TypeAdapter(enum).validate_json('"novel"')
@@ -56,6 +56,7 @@ def test_every_enum_in_every_message_record_and_manifest_takes_an_unknown_value(
         **dict.fromkeys(["Save.end", "Committed.end", "Manifest.end"], "finish"),
         **dict.fromkeys(["RankOrders.gate", "Rounds.gate", "Best.mode"], "unknown"),
         "Attempt.stage": "running",
+        "Request.end_cause": "",
     }
 
 
