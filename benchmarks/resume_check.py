@@ -55,7 +55,7 @@ class Connected(RankSession):
 
 def cpu_seconds_a_step(batch, save_interval, checked):
     model, member = Model(), Connected(0)
-    member.rank.orders = RankOrders(gate="open", directory="checkpoints")
+    member.rank.apply_orders(RankOrders(gate="open", directory="checkpoints"))
     check = recorder.ResumeCheck(model, member)
     if checked:
         check.joined(None)
@@ -69,7 +69,7 @@ def cpu_seconds_a_step(batch, save_interval, checked):
         model(batch[0])
         if step + 1 >= check.next_step:
             check.stepped(step + 1)
-        member.rank.step = step + 1
+        member.rank.count_step()
     seconds = time.process_time() - began
     check.saved(Save(STEPS, STEPS, "final", end="total"))
     return seconds / STEPS

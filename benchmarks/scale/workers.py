@@ -49,7 +49,7 @@ class Trainer:
     def step(self):
         rank = self.rank
         assert not rank.fenced
-        rank.step, rank.activity = rank.step + 1, "step"
+        rank.count_step()
         if save := rank.arrive()[0]:
             folder = Path(rank.orders.directory, checkpoint_name(self.launcher.token, save))
             folder.mkdir(parents=True, exist_ok=True)

@@ -21,12 +21,15 @@ from laststep._loop.steps import SECOND_LOOP, Loop, Steps
 from laststep._resume_check import drill_probe
 from laststep._resume_check.recorder import ResumeCheck
 from laststep._runtime import current_job, run_ahead
+from laststep._runtime.blocking_io import BlockingIO
 from laststep._runtime.collective_timeouts import CollectiveTimeouts
 from laststep._runtime.peers import Peers
+from laststep._runtime.rank_io import SaveRequest
 from laststep._runtime.session import RankSession
 from laststep._runtime.standalone import Standalone
+from laststep._runtime.training_thread import TrainingThread
 from laststep._saving import best as best_checkpoint
-from laststep._saving.best import Criterion, SaveRequest
+from laststep._saving.best import Criterion
 from laststep._saving.checkpointer import Checkpointer
 from laststep._shutdown.rank import hold_sigterm
 from laststep._telemetry import metrics as metric_values
@@ -38,7 +41,7 @@ from laststep.train_state import TrainState
 from laststep_common import stack_dump
 from laststep_common.formats.drill import DIRECTORY_VARIABLE
 from laststep_common.protocol import messages
-from laststep_common.protocol.messages import End, RankOrders, Save, printable
+from laststep_common.protocol.messages import End, RankOrders, printable
 
 
 def join(state: State, *, step: int = 0, best: tuple[str, str] | None = None) -> Job:
@@ -82,20 +85,18 @@ class Job:
         self.checkpoint: Checkpoint | None = None
         """What this attempt resumed from."""
         self._rank, self._lock = session.rank, session.lock
-        self._counters = vars(session.train_state)  # `advance` has no time for its checks
         self._state, self._checkpointer = state, Checkpointer(state, session)
         self._check = ResumeCheck(state, session)
         self._pid = os.getpid()
         self._timeouts = CollectiveTimeouts()
+        self._io = BlockingIO(session, self._checkpointer, self._check, self._timeouts)
+        self._thread = TrainingThread(self._rank, self._io)
         self._wait_for_device: Callable[[], None] | None = None
         self._outside: Standalone | None = None
         self._exit_hook: ExitHook | None = None
         self._listeners: list[Callable[[int, Mapping[str, Any]], None]] = []
         self._probe: drill_probe.Probe | None = None
         self._sections: set[str] = set()
-        self._request: SaveRequest | None = None
-        self._ended_by: Interrupted | SaveFailed | None = None
-        """What has ended the attempt. Every later call raises it again."""
         # Weak, since a cycle would keep the state's memory after the script has dropped the job.
         self._loop: Callable[[], Loop | None] = lambda: None
         self._looped = self._announced = self._stepped = False
@@ -120,7 +121,9 @@ class Job:
         loop = self._loop()
         if loop and not self.done:
             loop.catch_up(sys._getframe())
-        return self._outside.best() if self._outside else self._checkpointer.best()
+        if self._outside:
+            return self._outside.best()
+        return self._checkpointer.best(self._io.run(self._thread.wait_for_best()))
 
     def steps(self, total: int | None = None) -> Steps:
         """The training loop: yields `step`, and counts one for each iteration that completes."""
@@ -129,9 +132,7 @@ class Job:
         total = None if total is None else _count(total, "total")
         self._looped = True
         with self._lock:
-            self._rank.total, self._rank.next_check_step = total, 0
-            if self._rank.end == "total" and (total is None or total > self.step):
-                self._rank.end = None
+            self._rank.set_total(total)
         remaining = 0 if self.done else total and max(total - self.step, 0)
         resumable = self._rank.orders.directory is not None
         loop = Loop(self, self._state, sys._getframe(1), resumable=resumable)
@@ -155,12 +156,10 @@ class Job:
 
     def advance(self) -> bool:
         """Count one completed step. `False` means a stop; an interruption raises `Interrupted`."""
-        rank = self._rank
         if self._wait_for_device:
             self._wait_for_device()
         with self._lock:
-            if rank.step + 1 < rank.next_check_step:
-                self._counters["step"] = rank.step = rank.step + 1
+            if self._rank.count_plain_step():
                 return True
         return self._advance_slow_path()
 
@@ -170,20 +169,10 @@ class Job:
         if self._stopped:
             return False
         if self._outside and not rank.stop_decided and (stop := self._outside.poll_stop()):
-            rank.stop, rank.stop_decided = stop, True
+            rank.decide_stop(stop)
         self._inspect_step()
-        request, self._request = self._request, None
-        with self._lock:
-            self._counters["step"] = rank.step = rank.step + 1
-            self._session.wait_until(lambda: not rank.fenced, for_round=True)
-            save, only_requested = rank.arrive(manual=request is not None)
-            rank.next_check_step = min(rank.next_check_step, self._check.next_step)
-            if self._probe or (self._outside and self._outside.peers):
-                rank.next_check_step = 0
-            if rank.activity in ("startup", "done"):
-                rank.activity = "step"
-        if save:
-            self._save(save, request, only_requested)
+        checks_every_step = self._probe or (self._outside and self._outside.peers)
+        self._io.run(self._thread.end_step(0 if checks_every_step else self._check.next_step))
         if not self._stepped and not self.done:
             self._stepped = True
             self._session.watch_collectives()
@@ -228,27 +217,16 @@ class Job:
 
     def _finish(self, end: End, *, count: bool = False) -> None:
         self._check_usable()
-        if self.done:
-            return
-        rank, request, self._request = self._rank, self._request, None
-        with self._lock:
-            # Any other save at this step would be resumed as a run that has not left its loop.
-            self._counters["step"] = rank.step = rank.step + count
-            save = rank.finish(end)
-        self._save(save, request, only_requested=False)
+        self._io.run(self._thread.finish(end, count=count))
 
     def stop(self, reason: str = "stopped") -> None:
         """Have all ranks leave the loop at one step, two from now. Any one rank may call it."""
         self._check_usable()
-        rank = self._rank
-        with self._lock:
-            if rank.end or rank.stop_decided:
-                return
-            rank.ask_to_stop(printable(str(reason)))
-            rank.next_check_step = 0
-            if self._outside and rank.stop:
-                rank.stop, rank.stop_decided = self._outside.propose_stop(rank.stop), True
-            self._session.wait_until(lambda: rank.stop_answered, for_round=True)
+        reason = printable(str(reason))
+        if not self._outside:
+            self._io.run(self._thread.stop(reason))
+        elif stop := self._rank.ask_to_stop(reason):
+            self._rank.decide_stop(self._outside.propose_stop(stop))
 
     def save(self, metrics: Mapping[str, Any] | None = None, only_if_best: bool = False) -> None:
         """Save, on all ranks: inside `steps()` when this iteration ends, and otherwise at once."""
@@ -256,13 +234,11 @@ class Job:
         metrics = metrics or {}
         request = SaveRequest(metric_values.read_now(metrics), only_if_best, frozenset(metrics))
         loop = self._loop()
-        with self._lock:
-            if loop and loop.in_iteration and not self.done:
-                self._request = self._request.merged(request) if self._request else request
-                self._rank.next_check_step = 0
-                return
-            save = self._rank.begin_save("manual")
-        self._save(save, request, only_requested=True)
+        if loop and loop.in_iteration and not self.done:
+            with self._lock:
+                self._thread.defer_save(request)
+        else:
+            self._io.run(self._thread.save_now(request))
 
     def report(self, **metrics: Any) -> None:
         """Show numbers, or tensors of one element, in the job's status. Never blocks."""
@@ -291,7 +267,7 @@ class Job:
             self._sections.add(name)
         began = time.monotonic()
         try:
-            with self._session.activity(f"section:{name}"):
+            with self._rank.activity(f"section:{name}"):
                 yield
         finally:
             self._session.time_breakdown.add_to_section(name, time.monotonic() - began)
@@ -299,6 +275,7 @@ class Job:
     def _begin_outside(self, criterion: Criterion | None) -> None:
         self._outside = Standalone(self._state, self.rank, self.world_size, criterion)
         self.rank, self.world_size = self._outside.identity
+        self._io.use_standalone(self._outside)
         self._rank.apply_orders(RankOrders(gate="open"))
 
     def _begin(self, socket_path: str, criterion: Criterion | None, caller: FrameType) -> None:
@@ -306,10 +283,7 @@ class Job:
         stack_dump.print_on_signal()
         self._session.connect(socket_path)
         os.register_at_fork(after_in_child=self._disown)
-        with self._lock:
-            self._session.wait_until(lambda: rank.orders.gate != "closed")
-        if rank.orders.gate == "dismissed":
-            raise Interrupted
+        self._io.run(self._thread.pass_start_barrier())
         hold_sigterm()
         self._timeouts.lift()
         if criterion:
@@ -323,7 +297,7 @@ class Job:
             self._start_probe(directory)
         if self.done:
             self._timeouts.restore()
-            rank.activity = "done"
+            rank.mark_done()
         else:
             self._checkpointer.prepare()
 
@@ -337,34 +311,17 @@ class Job:
         self._listeners.append(self._probe.reported)
         self._probe.joined(rank.step)
         with self._lock:
-            rank.limit = self._probe.last_step()
+            rank.set_step_limit(self._probe.last_step())
 
-    def _save(self, save: Save, request: SaveRequest | None, only_requested: bool) -> None:
-        rank = self._rank
-        try:
-            if not self._outside:
-                self._checkpointer.save(save, request, only_requested)
-            elif request:
-                self._outside.save(save, request)
-        except SaveFailed as failure:
-            self._ended_by, rank.next_check_step = failure, 0
-            raise
-        self._check.saved(save)
-        with self._lock:
-            rank.next_check_step = min(rank.next_check_step, self._check.next_step)
-        if save.interrupts and rank.orders.save_error:
-            with self._lock:  # the stop was to travel in that save, and now needs a round
-                self._session.wait_until(lambda: rank.stop_answered, for_round=True)
-        elif save.interrupts:
-            self._ended_by, rank.next_check_step, rank.activity = (
-                Interrupted(save.reason),
-                0,
-                "done",
-            )
-            raise self._ended_by
-        if save.end:
-            self._timeouts.restore()
-            rank.activity = "done"
+    @property
+    def _request(self) -> SaveRequest | None:
+        """The script's request for a save that waits for the end of the current step, if any."""
+        return self._thread.deferred_request
+
+    @property
+    def _ended_by(self) -> Interrupted | SaveFailed | None:
+        """The exception that has ended the attempt, which every later call raises again."""
+        return self._thread.ended_by
 
     def _check_usable(self) -> None:
         if os.getpid() != self._pid:
@@ -374,4 +331,4 @@ class Job:
 
     def _disown(self) -> None:
         self._lock = threading.Lock()  # another thread may have held it at the fork
-        self._rank.next_check_step = 0
+        self._rank.check_at(0)

@@ -182,7 +182,7 @@ def test_a_resume_reports_what_it_skips_after_advance(tmp_path, caplog, step, ca
         if job.step + 1 == step:
             with mock.patch.object(laststep.Job, "step", step):
                 job._state.save(checkpoint_at(tmp_path / str(step), step)).result()
-        job._rank.next_check_step = 0
+        job._rank.check_at(0)
 
     with (
         mock.patch.object(laststep.Job, "_inspect_step", save_in_advance),

@@ -31,7 +31,7 @@ def attempt(step, *, resumed, state=None, steps=8, after_join=None, announced=Fa
     The first attempt starts from nothing and saves that checkpoint. A resumed one starts from it.
     """
     member = Recorder(SAVED_AT if resumed else 0)
-    member.rank.orders = RankOrders(gate="open", directory="checkpoints")
+    member.rank.apply_orders(RankOrders(gate="open", directory="checkpoints"))
     check = recorder.ResumeCheck(state, member)
     uuid = checkpoint_uuid(member.token, SAVE)
     check.joined(Checkpoint(Path(), "", SAVED_AT, "periodic", uuid=uuid) if resumed else None)
@@ -44,7 +44,7 @@ def attempt(step, *, resumed, state=None, steps=8, after_join=None, announced=Fa
             step(number)
             if number + 1 >= check.next_step:
                 check.stepped(number + 1)
-            member.rank.step = number + 1
+            member.rank.count_step()
             if number + 1 == SAVED_AT:
                 check.saved(SAVE)
     finally:

@@ -42,7 +42,7 @@ def test_the_first_steps_after_a_checkpoint_are_recorded_and_then_ever_fewer():
 
 def test_a_job_that_saves_at_every_step_records_one_step_in_four():
     member, recorded = Recorder(0), set()
-    member.rank.orders = RankOrders(gate="open", directory="checkpoints")
+    member.rank.apply_orders(RankOrders(gate="open", directory="checkpoints"))
     check = ResumeCheck(None, member)
     check.joined(None)
     for count in range(1, 1001):

@@ -24,7 +24,7 @@ def declaring(checkpoint):
 def train(ranks, step, then="None"):
     """Train, and wait until the last save has its done file."""
     for rank in ranks:
-        rank.do(f"(train({step}), {then}, job._checkpointer._finish_saving())")
+        rank.do(f"(train({step}), {then}, job._checkpointer.finish_write())")
 
 
 def cut_off(rig):
@@ -179,7 +179,7 @@ def test_a_save_that_was_swept_while_a_zombie_wrote_it_is_not_adopted(rig):
     zombie.do("train(2)")
     rig.start(workers=1)
     until(lambda: rig.steps_on_disk() == [1])
-    zombie.do("(state.last.directory.mkdir(), complete(), job._checkpointer._finish_saving())")
+    zombie.do("(state.last.directory.mkdir(), complete(), job._checkpointer.finish_write())")
 
     assert rig.restart() == [1]
 

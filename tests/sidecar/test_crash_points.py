@@ -103,7 +103,7 @@ def test_an_adoption_that_is_cut_short_is_finished_by_the_next_attempt(tmp_path)
         with Rig(tmp_path / str(allowed)) as rig:
             (rank,) = rig.start(workers=1, every_steps=1)
             rig.pods[0].kill_sidecar()
-            rank.do("(train(1), job._checkpointer._finish_saving())")
+            rank.do("(train(1), job._checkpointer.finish_write())")
             rig.kill()
             guillotine = Guillotine(allowed, rig)
             rig.launch(workers=1, tap=guillotine)

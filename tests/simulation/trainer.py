@@ -1,15 +1,18 @@
-"""A rank's process: a toy script, and the training thread as `laststep.job` has it.
+"""Models a rank's process: a toy script that runs on the library's real core.
 
-The decisions are the real `SyncState`'s. Where the library blocks, the methods here await.
+`SyncState` and `TrainingThread` are production code. `SimulatedIO` gives them their waits and
+writes on the virtual clock, as `BlockingIO` does with threads and files.
 """
 
-import math
+import contextlib
 
-from laststep._runtime.sync_state import SyncState, retry_seconds
-from laststep.errors import Interrupted
+from laststep._runtime.rank_io import SaveRequest
+from laststep._runtime.sync_state import SyncState
+from laststep._runtime.training_thread import TrainingThread
+from laststep.errors import Interrupted, SaveFailed, UsageError
 from laststep_common.formats.naming import checkpoint_name
 from laststep_common.protocol import messages
-from laststep_common.protocol.messages import Hello, SaveResult
+from laststep_common.protocol.messages import Hello
 from tests.simulation.kernel import Flag, Process, sleep
 from tests.simulation.saver import Saver
 from tests.simulation.scenario import shard, shard_name, trained
@@ -17,41 +20,46 @@ from tests.simulation.sidecar import PROGRESS_SECONDS, SidecarConnection
 
 
 class Crash(Exception):
-    """The script ends with a traceback."""
+    """An error that ends the toy script with a traceback."""
 
 
 class Group:
-    """The ranks of one attempt, for their collectives."""
+    """The process group of one attempt, in whose collectives the ranks wait for each other."""
 
     def __init__(self):
-        self.members = []
+        self.ranks = []
         self.broken = False
 
-    def stir(self):
-        for member in self.members:
-            member.changed.set()
+    def wake_all(self):
+        for trainer in self.ranks:
+            trainer.changed.set()
 
     def break_up(self):
         self.broken = True
-        self.stir()
+        self.wake_all()
 
 
 class Trainer(Process):
+    """One rank's process. The hash in `weights` stands for the model that the script trains."""
+
     def __init__(self, world, pod, token, number, world_size, on_exit):
         super().__init__(pod.node, f"{pod.uid}/rank-{number}")
         self._world, self._script, self._on_exit = world, world.scenario, on_exit
         self.pod, self.token, self.number, self.world_size = pod, token, number, world_size
         self.rank, self.changed = SyncState(), Flag(self.kernel)
         self.group = world.groups.setdefault(token, Group())
-        self.group.members.append(self)
+        self.group.ranks.append(self)
         self.weights = self.collectives = 0
-        self.saving = self.hangs = self._saving_for_time = self.has_begun = False
+        self.saving = self.hangs = self.has_begun = False
         self.saver = Saver(world, self)
-        self.link = self._refusal = self._wish = None
+        self.link = None
+        self._io = SimulatedIO(world, self)
+        self._thread = TrainingThread(self.rank, self._io)
+        self._step_is_unannounced = False
         self.spawn(self._main())
 
     def die(self, noticed=True):
-        """`noticed`: its peers' connections are reset, rather than left hanging."""
+        """Ends the process. If `noticed`, its peers' collectives fail rather than hang."""
         self.alive = False
         if self.link:
             self.link.close()
@@ -61,13 +69,13 @@ class Trainer(Process):
     async def _main(self):
         try:
             await sleep(self.latency(0.5))
-            await self._begin()
+            await self._join()
             await self._train()
             self._world.tell("exported", self, self.rank.step, self.weights)
             code = 0
         except Interrupted as interruption:
             code = interruption.code
-        except Crash as crash:
+        except (Crash, SaveFailed, UsageError) as crash:
             self._world.tell("crashed", self, str(crash))
             code = 1
         await sleep(self.latency(0.1))
@@ -77,157 +85,153 @@ class Trainer(Process):
     async def _train(self):
         rank, script = self.rank, self._script
         if script.knows_total:
-            rank.total, rank.next_check_step = script.steps, 0
+            rank.set_total(script.steps)
         while rank.end is None and rank.step < script.steps:
             step = rank.step
             await sleep(self._about(script.step_seconds))
             if self.hangs:
                 self._world.tell("hung", self)
                 await Flag(self.kernel)
-            await self._collective()
+            await self.collective()
             self.weights = trained(self.weights, step)
             if step in script.manual_saves:
-                self._wish, rank.next_check_step = {"loss": float(step * 7 % 5)}, 0
+                metrics = {"loss": float(step * 7 % 5)}
+                self._thread.defer_save(SaveRequest(metrics, script.only_if_best))
             if step == script.stop_at and self.number == script.stopper % self.world_size:
-                await self._stop()
+                await self._thread.stop("converged")
             await self._advance()
-        if rank.end is None:
-            await self._save(rank.finish("total" if script.knows_total else "finish"), None, False)
+        await self._thread.finish("total" if script.knows_total else "finish")
 
     def _about(self, seconds):
+        """Returns a random duration between half of `seconds` and all of it."""
         return seconds * (1 + self.kernel.random.random()) / 2
 
-    async def _collective(self):
+    async def collective(self):
+        """Waits until every rank has issued as many collectives, if the script issues any."""
         if not self._script.synchronised:
             return
         self.collectives += 1
         group, size = self.group, self.world_size
-        group.stir()
-        while sum(member.collectives >= self.collectives for member in group.members) < size:
+        group.wake_all()
+        while sum(trainer.collectives >= self.collectives for trainer in group.ranks) < size:
             if group.broken:
                 raise Crash("a peer is gone")
             await self.changed
 
-    async def _begin(self):
-        rank = self.rank
+    async def _join(self):
+        rank, io = self.rank, self._io
         hello = Hello(messages.VERSION, self.number, self.token)
         self.link = SidecarConnection(
-            self, self.pod, hello, rank.status, self._hear, self._hear_refusal
+            self, self.pod, hello, rank.status, io.on_orders, io.on_refusal
         )
-        await self._wait_until(lambda: rank.orders.gate != "closed", at_fence=False)
-        if rank.orders.gate == "dismissed":
-            raise Interrupted
-        resume, self.has_begun = rank.orders.resume, True
-        if resume:
-            outer = self._enter("restore")
-            await sleep(self._about(self._script.save_seconds))
-            file = shard_name(self.number % resume.world_size)
-            data = self.pod.disk.folders.get(resume.name, {}).get(file)
-            self._world.tell("loaded", self, resume.name, data)
-            if data is None or not data.replace(b" ", b"").isdigit():
-                raise Crash("the checkpoint does not load")
-            self.weights = int(data.split()[2])
-            self._enter(outer)
+        await self._thread.pass_start_barrier()
+        self.has_begun = True
+        if resume := rank.orders.resume:
+            with rank.activity("restore"), io.stall():
+                await self._load(resume)
         else:
             self._world.tell("loaded", self, None, None)
         if rank.end:
-            rank.activity = "done"
+            rank.mark_done()
+
+    async def _load(self, resume):
+        await sleep(self._about(self._script.save_seconds))
+        file = shard_name(self.number % resume.world_size)
+        data = self.pod.disk.folders.get(resume.name, {}).get(file)
+        self._world.tell("loaded", self, resume.name, data)
+        if data is None or not data.replace(b" ", b"").isdigit():
+            raise Crash("the checkpoint does not load")
+        self.weights = int(data.split()[2])
 
     async def _advance(self):
-        rank = self.rank
-        rank.step += 1
         self.link.nudge(PROGRESS_SECONDS)
-        save, only_wished, wish = None, False, None
-        if rank.step >= rank.next_check_step:
-            wish, self._wish = self._wish, None
-            if rank.fenced:
-                self._world.tell("fenced", self, rank.step, rank.orders.open_round)
-            await self._wait_until(lambda: not rank.fenced)
-            save, only_wished = rank.arrive(manual=wish is not None)
-            if rank.activity in ("startup", "done"):
-                rank.activity = "step"
-        self._world.tell("stepped", self, rank.step, save)
-        if save:
-            await self._save(save, wish, only_wished and self._script.only_if_best)
+        self._step_is_unannounced = True
+        if not self.rank.count_plain_step():
+            await self._thread.end_step()
+        self.announce_step(None)
 
-    async def _stop(self):
-        rank = self.rank
-        if not (rank.end or rank.stop_decided):
-            rank.ask_to_stop("converged")
-            rank.next_check_step = 0
-            await self._wait_until(lambda: rank.stop_answered)
+    def announce_step(self, save):
+        """Shows the checkers the step just counted and its save, unless they have seen the step."""
+        if self._step_is_unannounced:
+            self._step_is_unannounced = False
+            self._world.tell("stepped", self, self.rank.step, save)
 
-    async def _save(self, save, metrics, only_if_best):
-        rank, outer = self.rank, self._enter("save")
-        self.saver.superseded |= rank.supersedes and self._saving_for_time
-        while self.saving:
-            await self.changed
-        if not save.blocking:
-            await self._wait_for_upload(save)
-        await self._make(save, metrics, only_if_best)
-        failures = 0
-        while save.end and rank.orders.save_error:
-            failures += 1
-            await sleep(retry_seconds(failures))
-            save = rank.repeat(save)
-            self._enter("save")
-            await self._make(save, metrics, only_if_best)
-        leaves = save.interrupts and not rank.orders.save_error
-        self._enter("done" if leaves or save.end else outer)
-        if leaves:
-            raise Interrupted(save.reason)
-        if save.interrupts:
-            await self._wait_until(lambda: rank.stop_answered)
 
-    async def _wait_for_upload(self, save):
-        began = self.kernel.now
-        while self.link.peer and save.ordinal >= (self.rank.orders.saves_allowed or math.inf):
+class SimulatedIO:
+    """The `RankIO` of a simulated rank. That interface documents the methods."""
+
+    standalone = write_may_be_collective = False
+
+    def __init__(self, world, trainer):
+        self._world, self._trainer = world, trainer
+        self._refusal = None
+
+    def on_orders(self, orders):
+        self._trainer.rank.apply_orders(orders)
+        self._trainer.changed.set()
+
+    def on_refusal(self, refusal):
+        self._refusal = refusal
+        self._trainer.changed.set()
+
+    async def wait_until(self, condition, *, for_round):
+        trainer, rank = self._trainer, self._trainer.rank
+        if for_round and rank.fenced:
+            self._world.tell("fenced", trainer, rank.step, rank.orders.open_round)
+        trainer.link.nudge()
+        while not (self._refusal or condition()):
+            await trainer.changed
+        trainer.link.nudge(PROGRESS_SECONDS)
+        if self._refusal:
+            raise UsageError(self._refusal)
+
+    async def wait_while_connected(self, condition):
+        trainer, began = self._trainer, self._world.kernel.now
+        while trainer.link.peer and not condition():
             await sleep(0.25)
-            self._world.tell("held_up", self, self.kernel.now - began)
+            self._world.tell("held_up", trainer, self._world.kernel.now - began)
 
-    async def _make(self, save, metrics, only_if_best):
-        rank, name = self.rank, checkpoint_name(self.token, save)
-        self._world.tell("saving", self, save, name, only_if_best)
-        blank = SaveResult(save, stop=rank.stop, metrics=metrics or {}, only_if_best=only_if_best)
-        self.saving, data = True, shard(self.number, save.step, self.weights)
-        self._saving_for_time = save.reason in ("periodic", "hint") and metrics is None
-        if self._script.background and not save.blocking:
-            self.spawn(self._write(name, blank, data))
+    async def sleep(self, seconds):
+        await sleep(seconds)
+        self._trainer.link.nudge(PROGRESS_SECONDS)
+
+    async def warn(self, message):
+        pass
+
+    @contextlib.contextmanager
+    def stall(self):
+        # The real connection polls the status. The model's is told when the activity changes.
+        self._trainer.link.nudge(PROGRESS_SECONDS)
+        yield
+        self._trainer.link.nudge(PROGRESS_SECONDS)
+
+    async def before_save(self, save, request):
+        self._trainer.announce_step(save)
+
+    async def start_write(self, blank):
+        trainer, save = self._trainer, blank.save
+        name = checkpoint_name(trainer.token, save)
+        self._world.tell("saving", trainer, save, name, blank.only_if_best)
+        trainer.saving, data = True, shard(trainer.number, save.step, trainer.weights)
+        if self._world.scenario.background and not save.blocking:
+            trainer.spawn(self._write(name, blank, data))
         else:
-            await self._collective()
+            await trainer.collective()
             await self._write(name, blank, data)
-        if save.blocking:
-            await self._wait_until(lambda: rank.settled(save), at_fence=False)
 
     async def _write(self, name, blank, data):
-        self.rank.end_save(await self.saver.write(name, blank, data))
-        self.saving = False
-        self.changed.set()
-        self.link.nudge()
+        trainer = self._trainer
+        trainer.rank.end_save(await trainer.saver.write(name, blank, data))
+        trainer.saving = False
+        trainer.changed.set()
+        trainer.link.nudge()
 
-    def _enter(self, activity):
-        rank = self.rank
-        outer, rank.activity = rank.activity, activity
-        rank.beat += 1
-        self.link.nudge(PROGRESS_SECONDS)
-        return outer
+    def supersede_write(self):
+        self._trainer.saver.superseded = True
 
-    async def _wait_until(self, condition, at_fence=True):
-        if condition():
-            return
-        self.rank.waiting = at_fence
-        self.link.nudge()
-        while not (self._refusal or condition()):
-            await self.changed
-        self.rank.waiting = False
-        self.link.nudge(PROGRESS_SECONDS)
-        if self._refusal:
-            raise Crash(self._refusal)
+    async def finish_write(self):
+        while self._trainer.saving:
+            await self._trainer.changed
 
-    def _hear(self, orders):
-        self.rank.apply_orders(orders)
-        self.changed.set()
-
-    def _hear_refusal(self, refusal):
-        self._refusal = refusal
-        self.changed.set()
+    async def after_save(self, save):
+        pass

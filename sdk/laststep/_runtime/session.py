@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import atexit
-import contextlib
 import dataclasses
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from laststep._resume_check import findings
 from laststep._runtime.sync_state import SyncState
@@ -24,7 +23,6 @@ from laststep_common.protocol.messages import (
     Hello,
     RankOrders,
     RankStatus,
-    Save,
     SaveResult,
     StepSeries,
 )
@@ -37,9 +35,10 @@ class RankSession:
         self.index = int(os.environ.get("RANK", 0))
         self.world_size = int(os.environ.get("WORLD_SIZE", 1))
         self.token = os.environ.get(messages.TOKEN_VARIABLE, "")
-        self.rank = rank = SyncState(step)
         self.metrics = Metrics()
         self.train_state = TrainState(step=step)
+        # Through the dictionary, since `Job.advance` has no time for the checks of `TrainState`.
+        self.rank = rank = SyncState(step, counters=vars(self.train_state))
         self._current_step = lambda: rank.step
         self.time_breakdown = TimeBreakdown(self._current_step)
         self._meter = Meter()
@@ -80,42 +79,22 @@ class RankSession:
         if not self.alone and self.world_size > 1:
             self._workload = collectives.watch(self.index, self.world_size, self._current_step)
 
-    def wait_until(self, condition: Callable[[], bool], *, for_round: bool = False) -> None:
-        """Call with the lock held. It is released while waiting, which has no time limit."""
-        if condition():
-            return
-        self.rank.waiting = for_round
-        try:
-            if self._link:
-                self._link.nudge()
-            with self.time_breakdown.pause("stall") if for_round else contextlib.nullcontext():
-                self._changed.wait_for(lambda: self._refusal is not None or condition())
-        finally:
-            self.rank.waiting = False
+    def wait_until(self, condition: Callable[[], bool]) -> None:
+        """Sends the status, and waits without a time limit for orders that meet `condition`.
+
+        Call it with the lock held, which it releases while it waits. Raises `UsageError` if the
+        sidecar refuses the rank.
+        """
+        if self._link:
+            self._link.nudge()
+        self._changed.wait_for(lambda: self._refusal is not None or condition())
         if self._refusal is not None:
             raise UsageError(self._refusal)
 
-    def wait_for_upload(self, save: Save) -> None:
-        """Only while the sidecar is there to do it."""
-        with self.lock:
-            while self._link and self._link.connected:
-                allowed = self.rank.orders.saves_allowed
-                if allowed is None or save.ordinal < allowed:
-                    return
-                self._changed.wait(timeout=0.5)
-
-    @contextlib.contextmanager
-    def activity(self, name: str) -> Iterator[None]:
-        rank = self.rank
-        outer, step = rank.activity, rank.step
-        rank.activity = name
-        rank.beat += 1
-        try:
-            yield
-        finally:
-            if rank.activity != "done":
-                rank.activity = "step" if outer == "startup" and rank.step > step else outer
-            rank.beat += 1
+    def wait_while_connected(self, condition: Callable[[], bool]) -> None:
+        """Waits, with the lock held, for orders that meet `condition` or for the sidecar's loss."""
+        while self.connected and not condition():
+            self._changed.wait(timeout=0.5)
 
     def deliver(self, result: SaveResult) -> None:
         if self._link is not None:

@@ -13,8 +13,9 @@ from typing import Any
 from laststep._adapters.base import Adapter
 from laststep._runtime import peers, scratch
 from laststep._runtime.peers import Peers
+from laststep._runtime.rank_io import SaveRequest
 from laststep._saving import best
-from laststep._saving.best import Criterion, SaveRequest
+from laststep._saving.best import Criterion
 from laststep._saving.lockstep import Lockstep
 from laststep._saving.save_task import SaveTask
 from laststep.checkpoint import Checkpoint, State

@@ -1,24 +1,29 @@
-"""A rank's side of the round protocol. No I/O, no clock and no lock: `Member` supplies those.
+"""Holds one rank's state in the protocol by which all ranks agree on a step to save at.
 
-The rules, each of which keeps the ranks from splitting or deadlocking:
+In a sync round, each rank votes for a fence: a step that it will not pass until the round is
+decided. The coordinator picks the highest fence as the sync step, and all ranks save there.
 
-- A rank answers a round once, with a fence one past its count, and repeats that answer.
-- It passes its fence only when the round is closed. No local timeout lifts it.
-- It keeps every decided step, and the reasons that fall on one step make one save.
-- A decision beyond the loop's end is never reached, and so is void.
-- Every save result carries the stop that is still to come, if there is one.
-- It leaves for an interruption only once that save is committed, and trains on if it fails.
-- It repeats a save that ends the loop until that is committed.
-- It saves unasked when it is a decided number of steps past its last save, so that timed saves go
-  on while no round can be held.
+This module does no I/O, reads no clock and takes no lock. `SyncState` keeps the rules below, each
+of which stops the ranks from saving different steps or from deadlocking. `training_thread` keeps
+the rules about waiting.
+
+- A rank votes once in a round, for the step after its count, and repeats that vote.
+- A rank remembers every decided step, and makes one save for all reasons that fall on a step.
+- A decision beyond the loop's end is never reached, and so has no effect.
+- A rank repeats the result of a save until the save is settled, that is, committed or failed.
+- A rank saves without a round when it is a decided number of steps past its last save, so that
+  timed saves go on while no round can be held.
 """
 
 from __future__ import annotations
 
 import collections
+import contextlib
 import dataclasses
 import itertools
 import sys
+from collections.abc import Iterator
+from typing import Any
 
 from laststep_common.protocol.messages import (
     REASONS,
@@ -34,78 +39,241 @@ from laststep_common.protocol.messages import (
 )
 
 RESULTS_PER_STATUS = 4
-MAX_RETRY_SECONDS = 8.0
-
-
-def retry_seconds(failures: int) -> float:
-    """Return how long to wait before the last save is made again, after so many have failed."""
-    return min(2.0 ** min(failures - 1, 10), MAX_RETRY_SECONDS)
+"""How many of the oldest unsettled save results a status carries, which bounds its size."""
 
 
 class SyncState:
-    def __init__(self, step: int = 0) -> None:
-        self.step = step
-        self.next_check_step = 0
+    """One rank's step count, vote, decided steps and unsettled saves.
+
+    The sidecar's orders go in through `apply_orders`, and `status` returns what to send back. Only
+    the methods change the state. A caller with several threads must serialise the calls.
+
+    `counters` is a dictionary whose `"step"` entry is updated whenever a step is counted.
+    """
+
+    def __init__(self, step: int = 0, counters: dict[str, Any] | None = None) -> None:
+        self._step = step
+        self._counters = {} if counters is None else counters
+        self._slow_path_from = 0
         """Below this count, a completed step needs nothing but counting."""
-        self.total: int | None = None
-        self.limit: int | None = None
-        """A step that all ranks know to stop at, as in a drill."""
-        self.end: End | None = None
-        self.orders = RankOrders()
-        self.vote: Vote | None = None
-        self.stop: Stop | None = None
-        self.stop_decided = False
-        self.saves_begun = 0
-        self.activity = "startup"
-        self.beat = 0
-        self.waiting = False
-        self.wants: str | None = None
-        self.supersedes = False
-        """Whether the save of this step may have a timed save that is under way given up."""
+        self._total: int | None = None
+        self._step_limit: int | None = None
+        self._end: End | None = None
+        self._orders = RankOrders()
+        self._vote: Vote | None = None
+        self._decided: list[Decision] = []
+        """The decisions whose sync steps the rank has yet to reach."""
+        self._stop: Stop | None = None
+        self._stop_decided = False
+        self._saves_begun = 0
+        self._supersedes = False
         self._max_unsaved_steps: int | None = None
         self._saved_step = step
-        self._decided: list[Decision] = []
         self._results: collections.deque[SaveResult] = collections.deque()
+        """The results of the saves that are not settled yet, oldest first."""
+        self._activity = "startup"
+        self._heartbeat = 0
+        self._waiting = False
+        self._wanted_checkpoint: str | None = None
+
+    @property
+    def step(self) -> int:
+        """The number of completed steps."""
+        return self._step
+
+    @property
+    def total(self) -> int | None:
+        """The step count at which the loop ends, if the script has given one."""
+        return self._total
+
+    @property
+    def end(self) -> End | None:
+        """How the training loop has ended, or `None` while it runs."""
+        return self._end
+
+    @property
+    def orders(self) -> RankOrders:
+        """The latest orders from the sidecar."""
+        return self._orders
+
+    # Messages from and to the sidecar.
 
     def apply_orders(self, orders: RankOrders) -> None:
-        before = self.orders
+        """Takes in the sidecar's orders: the step to resume at, decisions, and a round to vote in.
+
+        Orders hold the sidecar's whole state, so applying the same ones twice changes nothing.
+        """
+        before = self._orders
         if orders.version < before.version:
             return  # the store went back in time, and the attempt is about to be ended for it
         if orders.gate == "unknown":
             orders = dataclasses.replace(orders, gate=before.gate)
-        self.orders = orders
+        self._orders = orders
         if before.gate == "closed" and orders.gate == "open" and orders.resume:
-            self.step, self.end = orders.resume.step, orders.resume.end
-            self._saved_step = self.step
-            self.stop, self.stop_decided = orders.resume.stop, orders.resume.stop is not None
-            if self.stop and self.stop.step <= self.step:
-                self.end = "stop"
+            self._step, self._end = orders.resume.step, orders.resume.end
+            self._saved_step = self._step
+            self._stop, self._stop_decided = orders.resume.stop, orders.resume.stop is not None
+            if self._stop and self._stop.step <= self._step:
+                self._end = "stop"
         for decision in orders.decisions:
             if decision.round > before.closed_rounds:
-                self._keep(decision)
-        if self.vote and self.vote.round <= orders.closed_rounds:
-            self.vote = None
-        if orders.open_round and self.vote is None:
-            self.vote = Vote(orders.open_round, self.step + 1)
+                self._decided.append(decision)
+                if decision.stop is not None:
+                    self.decide_stop(Stop(decision.step, decision.stop))
+        if self._vote and self._vote.round <= orders.closed_rounds:
+            self._vote = None
+        if orders.open_round and self._vote is None:
+            self._vote = Vote(orders.open_round, fence=self._step + 1)
         while self._results and self._results[0].save.ordinal < orders.settled_saves:
             self._results.popleft()
-        self.next_check_step = 0
+        self._slow_path_from = 0
 
-    def _keep(self, decision: Decision) -> None:
-        self._decided.append(decision)
-        if decision.stop is not None and not self.stop_decided:
-            self.stop, self.stop_decided = Stop(decision.step, decision.stop), True
+    def status(self) -> RankStatus:
+        """Returns the protocol's part of the status that the rank sends to its sidecar."""
+        unsettled = self._saves_begun > self._orders.settled_saves
+        return RankStatus(
+            begun=self._orders.gate == "open",
+            step=self._step,
+            total=self._total,
+            activity=self._activity,
+            beat=self._heartbeat + self._step,
+            waiting=self._waiting and (self.fenced or self._vote is not None),
+            heard=self._orders.version,
+            vote=self._vote,
+            stop=None if self._stop_decided else self._stop,
+            saves_begun=self._saves_begun,
+            results=self._results_to_send(),
+            wants=self._wanted_checkpoint,
+            ended_at=self._step if self._end and unsettled else None,
+            saves_unasked=True,
+        )
+
+    def _results_to_send(self) -> tuple[SaveResult, ...]:
+        """Returns the oldest save results, and the next few that an uploading sidecar asks for."""
+        results = iter(self._results)
+        oldest = tuple(itertools.islice(results, RESULTS_PER_STATUS))
+        if not (first := self._orders.results_from):
+            return oldest
+        requested = (result for result in results if result.save.ordinal >= first)
+        return (*oldest, *itertools.islice(requested, RESULTS_PER_STATUS))
+
+    # Steps.
+
+    def set_total(self, total: int | None) -> None:
+        """Sets the count at which the loop ends. A run that had reached a lower total goes on."""
+        self._total, self._slow_path_from = total, 0
+        if self._end == "total" and (total is None or total > self._step):
+            self._end = None
+
+    def set_step_limit(self, step: int | None) -> None:
+        """Sets a step at which all ranks already know to stop, as in `laststep drill`."""
+        self._step_limit = step
+
+    def count_plain_step(self) -> bool:
+        """Counts a completed step if nothing can be due at it, and returns whether it did.
+
+        This is the fast path of `Job.advance`. After `False`, run `TrainingThread.end_step`.
+        """
+        step = self._step + 1
+        if step < self._slow_path_from:
+            self._counters["step"] = self._step = step
+            return True
+        return False
+
+    def count_step(self) -> None:
+        """Counts a completed step, whatever may be due at it."""
+        self._counters["step"] = self._step = self._step + 1
+
+    def check_at(self, step: int) -> None:
+        """Makes `count_plain_step` refuse `step` and all later steps, until the next `arrive`."""
+        self._slow_path_from = min(self._slow_path_from, step)
 
     @property
     def fenced(self) -> bool:
-        """Whether it must wait before it acts on its count."""
-        at_fence = self.vote is not None and self.step >= self.vote.fence
-        return at_fence or (self.orders.hold_at is not None and self.step >= self.orders.hold_at)
+        """Whether the rank must wait at its current step, for a round's decision or for a drill."""
+        at_fence = self._vote is not None and self._step >= self._vote.fence
+        hold_at = self._orders.hold_at
+        return at_fence or (hold_at is not None and self._step >= hold_at)
 
-    def ask_to_stop(self, reason: str) -> None:
-        # A rank that synchronises with this one may already be one step on, so two is the least
-        # that does not depend on timing.
-        self.stop = self.stop or Stop(self.step + 2, reason)
+    def arrive(self, *, manual: bool = False) -> tuple[Save | None, bool]:
+        """Decides whether the step just counted ends the loop, and begins the save that is due.
+
+        Call it once for the step, when the rank is not `fenced`. A save is due at a sync step, at
+        the loop's end, every `checkpoint.everySteps`, after too many unsaved steps, and if the
+        script has asked for one (`manual`). All ranks know each of these, so all save alike.
+
+        Returns the save or `None`, and whether the script's request is the save's only reason.
+        """
+        step = self._step
+        here = [decision for decision in self._decided if decision.step == step]
+        self._decided = [decision for decision in self._decided if decision.step > step]
+        reasons: set[Reason] = {decision.reason for decision in here if decision.saves}
+        self._supersedes = any(decision.supersedes for decision in here)
+        if here:
+            self._max_unsaved_steps = here[-1].max_unsaved_steps
+        stopping = self._stop and self._stop_decided and step >= self._stop.step
+        if stopping or step == self._step_limit:
+            self._end = "stop"
+            reasons.add("stop")
+        elif self._total is not None and step >= self._total:
+            self._end = "total"
+            reasons.add("final")
+        else:
+            self._end = None
+        if self._orders.every_steps and step % self._orders.every_steps == 0:
+            reasons.add("periodic")
+        if self._unasked_save_step is not None and step >= self._unasked_save_step:
+            reasons.add("periodic")
+        only_manual = manual and not reasons
+        if manual:
+            reasons.add("manual")
+        save = None
+        if reasons:
+            if not only_manual:  # the script's own may be discarded for not being the best
+                self._saved_step = step
+            interrupts = any(decision.interrupts for decision in here)
+            save = self.begin_save(min(reasons, key=REASONS.index), interrupts)
+        self._slow_path_from = self._next_check_step()
+        if self._activity in ("startup", "done"):
+            self._activity = "step"
+        return save, only_manual
+
+    @property
+    def _unasked_save_step(self) -> int | None:
+        """The step at which the rank saves without a round, unless another save comes first."""
+        return self._max_unsaved_steps and self._saved_step + self._max_unsaved_steps
+
+    def _next_check_step(self) -> int:
+        """Returns the first coming step at which the rank may have to wait, save or end."""
+        every = self._orders.every_steps
+        steps = [
+            self._total,
+            self._orders.hold_at,
+            self._vote and self._vote.fence,
+            self._stop and self._stop.step,
+            self._unasked_save_step,
+            every and (self._step // every + 1) * every,
+            *(decision.step for decision in self._decided),
+        ]
+        first = min((step for step in steps if isinstance(step, int)), default=sys.maxsize)
+        return 0 if self._end else first
+
+    def finish(self, end: End) -> Save:
+        """Ends the loop at the current step, and begins the final save."""
+        self._end, self._slow_path_from = end, 0
+        return self.begin_save("final")
+
+    # Stops.
+
+    @property
+    def stop(self) -> Stop | None:
+        """The stop that this rank has asked for or that all ranks have agreed on, if any."""
+        return self._stop
+
+    @property
+    def stop_decided(self) -> bool:
+        """Whether all ranks have agreed on a step to stop at."""
+        return self._stop_decided
 
     @property
     def stop_answered(self) -> bool:
@@ -114,106 +282,72 @@ class SyncState:
         No round follows an interruption, so the stop then travels in the save's result.
         """
         interrupting = any(decision.interrupts for decision in self._decided)
-        return self.stop is None or self.stop_decided or interrupting
+        return self._stop is None or self._stop_decided or interrupting
 
-    def arrive(self, *, manual: bool = False) -> tuple[Save | None, bool]:
-        """Act on a completed step: the save that is due, and whether `manual` is its only reason.
+    def ask_to_stop(self, reason: str) -> Stop | None:
+        """Proposes a stop and returns it, or returns `None` if the loop's end is already fixed."""
+        if self._end or self._stop_decided:
+            return None
+        # A rank that synchronises with this one may already be one step on, so two is the least
+        # that does not depend on timing.
+        self._stop = self._stop or Stop(self._step + 2, reason)
+        self._slow_path_from = 0
+        return self._stop
 
-        Call it once a step, when not `fenced`.
-        """
-        here = [decision for decision in self._decided if decision.step == self.step]
-        self._decided = [decision for decision in self._decided if decision.step > self.step]
-        reasons: set[Reason] = {decision.reason for decision in here if decision.saves}
-        self.supersedes = any(decision.supersedes for decision in here)
-        if here:
-            self._max_unsaved_steps = here[-1].max_unsaved_steps
-        stopping = self.stop and self.stop_decided and self.step >= self.stop.step
-        if stopping or self.step == self.limit:
-            self.end = "stop"
-            reasons.add("stop")
-        elif self.total is not None and self.step >= self.total:
-            self.end = "total"
-            reasons.add("final")
-        else:
-            self.end = None
-        if self.orders.every_steps and self.step % self.orders.every_steps == 0:
-            reasons.add("periodic")
-        if self._unasked_step is not None and self.step >= self._unasked_step:
-            reasons.add("periodic")
-        only_manual = manual and not reasons
-        if manual:
-            reasons.add("manual")
-        save = None
-        if reasons:
-            if not only_manual:  # the script's own may be discarded for not being the best
-                self._saved_step = self.step
-            interrupts = any(decision.interrupts for decision in here)
-            save = self.begin_save(min(reasons, key=REASONS.index), interrupts)
-        self.next_check_step = self._next_check_step()
-        return save, only_manual
+    def decide_stop(self, stop: Stop) -> None:
+        """Records the stop that all ranks have agreed on. Only the first agreement counts."""
+        if not self._stop_decided:
+            self._stop, self._stop_decided = stop, True
+
+    # Saves.
 
     @property
-    def _unasked_step(self) -> int | None:
-        """The step of the next save, unless something else calls for one before it."""
-        return self._max_unsaved_steps and self._saved_step + self._max_unsaved_steps
-
-    def _next_check_step(self) -> int:
-        every = self.orders.every_steps
-        steps = [
-            self.total,
-            self.orders.hold_at,
-            self.vote and self.vote.fence,
-            self.stop and self.stop.step,
-            self._unasked_step,
-            every and (self.step // every + 1) * every,
-            *(decision.step for decision in self._decided),
-        ]
-        return 0 if self.end else min((s for s in steps if isinstance(s, int)), default=sys.maxsize)
-
-    def finish(self, end: End) -> Save:
-        self.end, self.next_check_step = end, 0
-        return self.begin_save("final")
+    def supersedes(self) -> bool:
+        """Whether this step's save is so urgent that a timed save under way should be given up."""
+        return self._supersedes
 
     def begin_save(self, reason: Reason, interrupts: bool = False) -> Save:
-        self.saves_begun += 1
-        return Save(self.saves_begun - 1, self.step, reason, interrupts, self.end)
+        """Returns a save of the current step, with the next ordinal."""
+        self._saves_begun += 1
+        return Save(self._saves_begun - 1, self._step, reason, interrupts, self._end)
 
     def repeat(self, save: Save) -> Save:
-        """Begin the save that takes the place of a failed one."""
+        """Begins the save that takes the place of a failed one, which counts as progress."""
+        self._heartbeat += 1
         return self.begin_save(save.reason, save.interrupts)
 
     def end_save(self, result: SaveResult) -> None:
-        """Results queue until they are settled, however long the store is away."""
+        """Queues a save's result, which every status then repeats until the save is settled."""
         if not self.settled(result.save):
             self._results.append(result)
 
     def settled(self, save: Save) -> bool:
-        return save.ordinal < self.orders.settled_saves
+        """Returns whether the coordinator has committed the save or has found that it failed."""
+        return save.ordinal < self._orders.settled_saves
 
-    def _results_to_send(self) -> tuple[SaveResult, ...]:
-        """Return the oldest results, and the next that a sidecar which uploads has yet to hear."""
-        results = iter(self._results)
-        oldest = tuple(itertools.islice(results, RESULTS_PER_STATUS))
-        if not (first := self.orders.results_from):
-            return oldest
-        unheard = (result for result in results if result.save.ordinal >= first)
-        return (*oldest, *itertools.islice(unheard, RESULTS_PER_STATUS))
+    def request_download(self, checkpoint_name: str) -> None:
+        """Asks the sidecar to download and verify a checkpoint that the script wants to read."""
+        self._wanted_checkpoint = checkpoint_name
 
-    def status(self) -> RankStatus:
-        unsettled = self.saves_begun > self.orders.settled_saves
-        return RankStatus(
-            begun=self.orders.gate == "open",
-            step=self.step,
-            total=self.total,
-            activity=self.activity,
-            beat=self.beat + self.step,
-            waiting=self.waiting and (self.fenced or self.vote is not None),
-            heard=self.orders.version,
-            vote=self.vote,
-            stop=None if self.stop_decided else self.stop,
-            saves_begun=self.saves_begun,
-            results=self._results_to_send(),
-            wants=self.wants,
-            ended_at=self.step if self.end and unsettled else None,
-            saves_unasked=True,
-        )
+    # What the sidecar's watchdog needs in order to tell a hang from a long wait.
+
+    @contextlib.contextmanager
+    def activity(self, name: str) -> Iterator[None]:
+        """Reports `name` as the rank's activity within the block, which selects its timeout."""
+        outer, step = self._activity, self._step
+        self._activity = name
+        self._heartbeat += 1
+        try:
+            yield
+        finally:
+            if self._activity != "done":
+                self._activity = "step" if outer == "startup" and self._step > step else outer
+            self._heartbeat += 1
+
+    def set_waiting(self, waiting: bool) -> None:
+        """Reports whether the training thread is blocked until a sync round is decided."""
+        self._waiting = waiting
+
+    def mark_done(self) -> None:
+        """Reports that the rank has left its loop, after which the watchdog no longer times it."""
+        self._activity = "done"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from laststep._telemetry.metrics import check_name
 
@@ -16,21 +16,6 @@ _MODES = dict.fromkeys(
 # Any other word may turn the direction around, as in `neg_loss` or `accuracy_drop`.
 _QUALIFIER = re.compile(r"val|valid|validation|eval|dev|test|train|mean|avg|rate|(top)?\d*")
 _NOT_QUALITIES = {"epoch", "step", "lr", "learning_rate"}
-
-
-@dataclass(frozen=True)
-class SaveRequest:
-    """What the script has asked for with `job.save`."""
-
-    metrics: dict[str, float] = field(default_factory=dict)
-    only_if_best: bool = False
-    names: frozenset[str] = frozenset()
-    """The names of the metrics, with those whose values were NaN or infinite."""
-
-    def merged(self, later: SaveRequest) -> SaveRequest:
-        """Return the one save that serves two calls in the same iteration."""
-        only_if_best = self.only_if_best and later.only_if_best
-        return SaveRequest(self.metrics | later.metrics, only_if_best, self.names | later.names)
 
 
 @dataclass(frozen=True)

@@ -2,40 +2,26 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
-import pickle
-import time
 from pathlib import Path
 
 from laststep._adapters.base import Adapter
 from laststep._loop.sequences import Sequences
+from laststep._runtime.rank_io import Refusal, SaveRequest
 from laststep._runtime.session import RankSession
-from laststep._runtime.sync_state import retry_seconds
 from laststep._saving import best, reported_loss
 from laststep._saving.backlog import Backlog
-from laststep._saving.best import Criterion, SaveRequest
+from laststep._saving.best import Criterion
 from laststep._saving.ddp_order import DdpOrder
 from laststep._saving.lockstep import Lockstep
 from laststep._saving.save_task import SaveTask
 from laststep.checkpoint import Checkpoint, State
-from laststep.errors import SaveFailed, UsageError
+from laststep.errors import UsageError
 from laststep_common.formats.naming import checkpoint_name, checkpoint_uuid
 from laststep_common.protocol.messages import Committed, Save, SaveResult
 
 log = logging.getLogger("laststep")
-
-# No storage raises these, so a save that does will not succeed by being repeated.
-_SCRIPT_ERRORS = (
-    AssertionError,
-    AttributeError,
-    ImportError,
-    LookupError,
-    NameError,
-    NotImplementedError,
-    TypeError,
-    UsageError,
-    pickle.PicklingError,
-)
 
 
 class Checkpointer:
@@ -48,11 +34,10 @@ class Checkpointer:
         self.sequences = Sequences()
         self._backlog = Backlog(session)
         self._saving: SaveTask | None = None
-        self._timed_checkpoint: Checkpoint | None = None
-        """What `_saving` writes, if nothing is lost when a newer save takes its place."""
+        self._checkpoint: Checkpoint | None = None
+        """The checkpoint of the latest write."""
         self._failure: BaseException | None = None
         """What this rank's last finished save raised."""
-        self._last_requested: Save | None = None
         self._metric_names: set[str] = set()
         self._best_offered: dict[str, float] | None = None
 
@@ -68,7 +53,7 @@ class Checkpointer:
         checkpoint = self._checkpoint_of(resume)
         if resume and checkpoint:
             self._session.train_state.load_state_dict(resume.train_state)
-            with self._session.activity("restore"), self._session.time_breakdown.pause("restore"):
+            with self._rank.activity("restore"), self._session.time_breakdown.pause("restore"):
                 if self._ddp_order:
                     self._ddp_order.load(checkpoint, self._session.world_size)
                 if not resume.root:  # a run that starts from another's checkpoint has its own data
@@ -84,76 +69,28 @@ class Checkpointer:
         if prepare := getattr(self._state, "prepare", None):
             prepare()
 
-    def save(self, save: Save, request: SaveRequest | None, only_requested: bool) -> None:
-        """Save. A request that the job cannot meet is refused after that, to lose no step.
+    def check_save(self, save: Save, request: SaveRequest | None) -> Refusal | None:
+        """Returns the mistake in the script that is to be raised after this save, if there is one.
 
-        Unless the request is its only reason, a save is kept even if it is not the best.
+        The mistakes are `only_if_best` in a job that cannot tell which checkpoint is the best, and
+        a state that could not be resumed from this save.
         """
-        refusal, on_all_ranks = None, False
-        if request:  # whatever its metrics: only rank 0's count, and all ranks must wait alike
-            self._last_requested = save
+        if request:
             self._note_metrics(request)
-            if request.only_if_best and not save.interrupts:
-                refusal = self._lacks_criterion("only_if_best")
-                on_all_ranks = refusal is not None
-                refusal = refusal or self._lacks_metric()
-            if refusal or not only_requested:
-                request = SaveRequest(request.metrics)
-        keeps_training = not (save.end or save.interrupts)
-        if keeps_training and self._rank.orders.directory and isinstance(self._state, Adapter):
-            refusal = refusal or self._state.why_unresumable()
-        with self._session.activity("save"), self._session.time_breakdown.pause("stall"):
-            if self._rank.supersedes and self._timed_checkpoint:
-                self._timed_checkpoint.superseded.set()
-            # Never skipped because the last one still runs: the other ranks cannot know that.
-            self._finish_saving()
-            if not save.blocking:
-                self._session.wait_for_upload(save)
-            self._start_saving(save, request or SaveRequest())
-            can_wait = on_all_ranks or not (self._saving and self._saving.may_be_collective)
-            if save.blocking or (refusal and can_wait):
-                # The first rank to exit would break the collectives of those still saving.
-                self._await_settling(save)
-            if save.end:
-                self._repeat_until_committed(save, request)
-            elif save.interrupts and (error := self._rank.orders.save_error):
-                log.warning(
-                    "the save of step %d failed (%s). Training goes on, and it is tried again.",
-                    *(save.step, error),
-                )
-        if refusal:
-            raise UsageError(refusal)
+        if request and request.only_if_best and not save.interrupts:
+            if message := self._lacks_criterion("only_if_best"):
+                return Refusal(message, concerns_best=True, on_all_ranks=True)
+            if message := self._lacks_metric():
+                return Refusal(message, concerns_best=True)
+        if not save.blocking and self._rank.orders.directory and isinstance(self._state, Adapter):
+            return Refusal(message) if (message := self._state.why_unresumable()) else None
+        return None
 
-    def _repeat_until_committed(self, save: Save, request: SaveRequest | None) -> None:
-        """Make the save that ends the loop again while it fails: only the ranks hold its steps."""
-        rank, failures = self._rank, 0
-        while error := rank.orders.save_error:
-            if isinstance(self._failure, _SCRIPT_ERRORS):
-                raise SaveFailed(
-                    f"the last checkpoint, of step {save.step}, failed: {error}"
-                ) from self._failure
-            failures += 1
-            log.warning(
-                "the last checkpoint, of step %d, failed (%s). It is tried again in %g s.",
-                *(save.step, error, retry_seconds(failures)),
-            )
-            time.sleep(retry_seconds(failures))
-            with self._session.lock:
-                save = rank.repeat(save)
-                rank.beat += 1
-            if request:
-                self._last_requested = save
-            self._start_saving(save, request or SaveRequest())
-            self._await_settling(save)
+    def best(self, found: Committed | None) -> Checkpoint | None:
+        """Returns the coordinator's best checkpoint, `found`, in the form that the script gets.
 
-    def best(self) -> Checkpoint | None:
-        with self._session.activity("save"), self._session.time_breakdown.pause("stall"):
-            if self._last_requested is not None:
-                self._await_settling(self._last_requested)
-            with self._session.lock:
-                while (found := self._rank.orders.best) and self._rank.orders.best_is_remote:
-                    self._rank.wants = found.name
-                    self._session.wait_until(self._best_is_local_or_another)
+        Raises `UsageError` if the job cannot tell which checkpoint is the best.
+        """
         if complaint := self._lacks_criterion("job.best") or self._lacks_metric():
             raise UsageError(complaint)
         offered, criterion = self._best_offered, self._criterion
@@ -198,10 +135,6 @@ class Checkpointer:
                 *(chosen, chosen.metric, chosen.mode),
             )
 
-    def _best_is_local_or_another(self) -> bool:
-        orders = self._rank.orders
-        return not (orders.best and orders.best_is_remote and orders.best.name == self._rank.wants)
-
     def _checkpoint_of(self, committed: Committed | None) -> Checkpoint | None:
         orders = self._rank.orders
         if committed is None or orders.directory is None:
@@ -218,34 +151,26 @@ class Checkpointer:
             world_size=committed.world_size,
         )
 
-    def _start_saving(self, save: Save, request: SaveRequest) -> None:
-        session, orders = self._session, self._rank.orders
-        blank = SaveResult(
-            save,
-            stop=self._rank.stop,
-            metrics=request.metrics,
-            only_if_best=request.only_if_best,
-            train_state=session.train_state.state_dict(),
-        )
+    def start_write(self, blank: SaveResult) -> None:
+        """Has the state write the save that `blank` describes, and the result sent afterwards."""
+        session, orders, save = self._session, self._rank.orders, blank.save
+        blank = dataclasses.replace(blank, train_state=session.train_state.state_dict())
         if orders.directory is None:
             session.deliver(blank)
             return
         name = checkpoint_name(session.token, save)
-        checkpoint = Checkpoint(
+        self._checkpoint = checkpoint = Checkpoint(
             directory=Path(orders.directory, name),
             url=f"{orders.url}/{name}",
             step=save.step,
             reason=save.reason,
             blocking=save.blocking,
             uuid=checkpoint_uuid(session.token, save),
-            metrics=request.metrics,
+            metrics=blank.metrics,
             rank=session.index,
             world_size=session.world_size,
         )
         reported_loss.check(self._state, session.metrics, checkpoint)
-        is_timed = save.reason in ("periodic", "hint") and save != self._last_requested
-        is_pinned = save.step in orders.pinned_steps
-        self._timed_checkpoint = checkpoint if is_timed and not is_pinned else None
         done_file = self._backlog.add(checkpoint, blank)
         self._saving = SaveTask(checkpoint, blank, session.deliver, self._lockstep, done_file)
         self._saving.start(self._state, orders.save_timeout, self._write_extras)
@@ -255,14 +180,19 @@ class Checkpointer:
         if self._ddp_order:
             self._ddp_order.save(checkpoint)
 
-    def _finish_saving(self) -> None:
+    @property
+    def write_may_be_collective(self) -> bool:
+        """Whether `finish_write` may issue a collective, and so must be called on all ranks."""
+        return self._saving is not None and self._saving.may_be_collective
+
+    def supersede_write(self) -> None:
+        """Asks the state to give up the latest write, for which a more urgent save is waiting."""
+        if self._checkpoint:
+            self._checkpoint.superseded.set()
+
+    def finish_write(self) -> BaseException | None:
+        """Waits for the latest write to end, and returns what it raised, if anything."""
         if self._saving is not None:
             self._saving.wait()
             self._failure, self._saving = self._saving.failure, None
-
-    def _await_settling(self, save: Save) -> None:
-        if self._rank.settled(save) and not save.blocking:
-            return
-        self._finish_saving()
-        with self._session.lock:
-            self._session.wait_until(lambda: self._rank.settled(save))
+        return self._failure

@@ -1,0 +1,116 @@
+"""Runs the coroutines of `TrainingThread` in a real rank, where each wait blocks the thread."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+from laststep._resume_check.recorder import ResumeCheck
+from laststep._runtime.collective_timeouts import CollectiveTimeouts
+from laststep._runtime.rank_io import Refusal, SaveRequest
+from laststep._runtime.session import RankSession
+from laststep._runtime.standalone import Standalone
+from laststep._saving.checkpointer import Checkpointer
+from laststep_common.protocol.messages import Save, SaveResult
+
+log = logging.getLogger("laststep")
+
+T = TypeVar("T")
+
+
+class BlockingIO:
+    """The `RankIO` of a real rank. That interface documents the methods.
+
+    `run` holds the session's lock, and each coroutine here releases it while it blocks. So the
+    connection's thread can vote in a sync round even during a long save.
+    """
+
+    def __init__(
+        self,
+        session: RankSession,
+        checkpointer: Checkpointer,
+        check: ResumeCheck,
+        timeouts: CollectiveTimeouts,
+    ) -> None:
+        self._session, self._checkpointer = session, checkpointer
+        self._check, self._timeouts = check, timeouts
+        self._standalone: Standalone | None = None
+
+    def use_standalone(self, standalone: Standalone) -> None:
+        """Sends all saves to `standalone`, for a script that runs outside a TrainingJob."""
+        self._standalone = standalone
+
+    def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        """Runs a coroutine of `TrainingThread` to its end, and returns its result."""
+        with self._session.lock:
+            try:
+                coroutine.send(None)
+            except StopIteration as end:
+                result: T = end.value
+                return result
+        raise AssertionError("the training thread has awaited something other than its RankIO")
+
+    @contextlib.contextmanager
+    def _unlocked(self) -> Iterator[None]:
+        try:
+            self._session.lock.release()
+            yield
+        finally:
+            self._session.lock.acquire()
+
+    @property
+    def standalone(self) -> bool:
+        return self._standalone is not None
+
+    @property
+    def write_may_be_collective(self) -> bool:
+        return self._checkpointer.write_may_be_collective
+
+    async def wait_until(self, condition: Callable[[], bool], *, for_round: bool) -> None:
+        with self.stall() if for_round else contextlib.nullcontext():
+            self._session.wait_until(condition)
+
+    async def wait_while_connected(self, condition: Callable[[], bool]) -> None:
+        self._session.wait_while_connected(condition)
+
+    async def sleep(self, seconds: float) -> None:
+        with self._unlocked():
+            time.sleep(seconds)
+
+    async def warn(self, message: str) -> None:
+        with self._unlocked():
+            log.warning("%s", message)
+
+    def stall(self) -> AbstractContextManager[None]:
+        return self._session.time_breakdown.pause("stall")
+
+    async def before_save(self, save: Save, request: SaveRequest | None) -> Refusal | None:
+        with self._unlocked():
+            return self._checkpointer.check_save(save, request)
+
+    async def start_write(self, blank: SaveResult) -> None:
+        with self._unlocked():
+            self._checkpointer.start_write(blank)
+
+    def supersede_write(self) -> None:
+        self._checkpointer.supersede_write()
+
+    async def finish_write(self) -> BaseException | None:
+        with self._unlocked():
+            return self._checkpointer.finish_write()
+
+    async def write_standalone(self, save: Save, request: SaveRequest) -> None:
+        assert self._standalone is not None
+        with self._unlocked():
+            self._standalone.save(save, request)
+
+    async def after_save(self, save: Save) -> None:
+        with self._unlocked():
+            self._check.saved(save)
+            if save.end and not save.interrupts:
+                self._timeouts.restore()
+        self._session.rank.check_at(self._check.next_step)

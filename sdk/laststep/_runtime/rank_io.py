@@ -1,0 +1,99 @@
+"""Defines what `TrainingThread` needs from the world around it: waiting, and writing saves.
+
+`blocking_io.BlockingIO` provides it in a real rank, and the simulator on its virtual clock.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from laststep_common.protocol.messages import Save, SaveResult
+
+
+@dataclass(frozen=True)
+class SaveRequest:
+    """A save that the script has asked for with `job.save`."""
+
+    metrics: dict[str, float] = field(default_factory=dict)
+    only_if_best: bool = False
+    names: frozenset[str] = frozenset()
+    """The names of all metrics given, including those left out for being NaN or infinite."""
+
+    def merged(self, later: SaveRequest) -> SaveRequest:
+        """Returns the one request that serves two calls of `job.save` in the same iteration."""
+        only_if_best = self.only_if_best and later.only_if_best
+        return SaveRequest(self.metrics | later.metrics, only_if_best, self.names | later.names)
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """A mistake in the script that is raised only after the save, so that no step is lost."""
+
+    message: str
+    concerns_best: bool = False
+    """The save cannot be compared with the best checkpoint, so it is kept in any case."""
+    on_all_ranks: bool = False
+    """Every rank finds the same mistake, so all can enter a collective before they raise."""
+
+
+class RankIO(Protocol):
+    """The waits and the writes of one rank's training thread.
+
+    Other threads may change the rank's `SyncState` while a coroutine of this interface runs, and
+    at no other time. The plain methods must therefore return at once.
+    """
+
+    @property
+    def standalone(self) -> bool:
+        """Whether the script runs outside a TrainingJob, where no sidecar commits its saves."""
+
+    @property
+    def write_may_be_collective(self) -> bool:
+        """Whether `finish_write` may issue a collective, and so must be called on all ranks."""
+
+    async def wait_until(self, condition: Callable[[], bool], *, for_round: bool) -> None:
+        """Sends the rank's status, and waits without a time limit for orders that meet `condition`.
+
+        `for_round` says that the wait is for a sync round. Raises `UsageError` if the sidecar
+        refuses the rank.
+        """
+
+    async def wait_while_connected(self, condition: Callable[[], bool]) -> None:
+        """Waits for orders that meet `condition`, but only as long as the sidecar is connected."""
+
+    async def sleep(self, seconds: float) -> None:
+        """Waits for that many seconds."""
+
+    async def warn(self, message: str) -> None:
+        """Logs a warning for the script's author."""
+
+    def stall(self) -> AbstractContextManager[None]:
+        """Returns a context whose duration is reported as time that training lost to a save."""
+
+    async def before_save(self, save: Save, request: SaveRequest | None) -> Refusal | None:
+        """Checks a save that is about to be made, and returns any mistake in the script."""
+
+    async def start_write(self, blank: SaveResult) -> None:
+        """Has the script's state write `blank.save`, which may go on in the background.
+
+        When the write ends, the completed result must reach `SyncState.end_save`. Raises
+        `SaveFailed` if a failure may have left the ranks in different collectives.
+        """
+
+    def supersede_write(self) -> None:
+        """Asks the write that is under way, if there is one, to give up."""
+
+    async def finish_write(self) -> BaseException | None:
+        """Waits for the last write to end, and returns what it raised on this rank, if anything.
+
+        Raises `SaveFailed` as `start_write` does.
+        """
+
+    async def write_standalone(self, save: Save, request: SaveRequest) -> None:
+        """Writes a save outside a TrainingJob, if its metrics are the best so far."""
+
+    async def after_save(self, save: Save) -> None:
+        """Does the bookkeeping that follows a save, before the rank trains on or leaves."""
