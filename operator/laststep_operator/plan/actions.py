@@ -116,3 +116,8 @@ class Plan:
     """Plan again this soon, even if nothing changes."""
     pod_spec: TrainingJobSpec | None = None
     """What to make pods from instead of the job's own spec, while an edit is held back."""
+
+    def requeue_within(self, seconds: float | None) -> None:
+        """Asks for the next plan in `seconds` at the latest. None asks for nothing."""
+        if seconds is not None:
+            self.recheck_seconds = min(seconds, self.recheck_seconds or seconds)

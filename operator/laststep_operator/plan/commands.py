@@ -5,7 +5,6 @@ import hashlib
 from laststep_operator.api.commands import FORCE, PREEMPT, RESTART, RETRY, SAVE, STOP
 from laststep_operator.api.status import TrainingJobStatus
 from laststep_operator.plan import progress
-from laststep_operator.plan.preemption import fire_drill
 from laststep_operator.plan.snapshot import JobSnapshot
 from laststep_store.schema.records import Attempt, Request
 
@@ -42,7 +41,7 @@ def retried(snapshot: JobSnapshot, status: TrainingJobStatus) -> TrainingJobStat
 
 
 def settle(
-    snapshot: JobSnapshot, status: TrainingJobStatus, nothing_to_force: bool
+    snapshot: JobSnapshot, status: TrainingJobStatus, nothing_to_force: bool, drill_is_over: bool
 ) -> TrainingJobStatus:
     """Marks what has been carried out, or has nothing left to do."""
     before, save = snapshot.job.status, save_request(snapshot, status)
@@ -51,7 +50,7 @@ def settle(
         STOP: status.completion_time is not None,
         RESTART: status.phase != "Running",
         RETRY: before.phase != "Failed" or status.phase != "Failed",
-        PREEMPT: fire_drill.strike(snapshot, status) is None,
+        PREEMPT: drill_is_over,
         FORCE: status.phase != "Running" or nothing_to_force,
     }
     # Those that a new job brings along were meant for the one that it was copied from.

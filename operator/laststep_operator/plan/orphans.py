@@ -14,7 +14,7 @@ def plan_orphans(pods: Sequence[Pod], records: RecordCache) -> list[Action]:
     """The garbage collector deletes the pods. They save as they go, which takes the records."""
     if not records.connected or may_be_saving(pods, records) or not has_records(records):
         return gang.abandoned(pods)
-    return [*gang.abandoned(pods), forget(records)]
+    return [*gang.abandoned(pods), delete_records(records)]
 
 
 def deletions(snapshot: JobSnapshot) -> list[Action]:
@@ -42,7 +42,7 @@ def has_records(records: RecordCache) -> bool:
     return any(not name.startswith(keys.ALIVE) for name in records.raw)
 
 
-def forget(records: RecordCache) -> Transaction:
+def delete_records(records: RecordCache) -> Transaction:
     """Leases are their holders' to keep, and lapse by themselves."""
     transaction = records.transaction().unchanged(keys.ATTEMPT)
     groups = {"".join(name.partition("/")[:2]) for name in records.raw} - {keys.ALIVE}

@@ -81,13 +81,13 @@ def has_saved_for(snapshot: JobSnapshot, request_id: str) -> bool:
 
 def measured(snapshot: JobSnapshot, status: TrainingJobStatus) -> Booked | None:
     """The running attempt's totals, once it is past the gate. None of them ever falls."""
-    booked, rounds = status.goodput.booked if status.goodput else None, snapshot.records.rounds
+    booked = status.goodput.booked if status.goodput else None
     known = (
         snapshot.records.connected
         and snapshot.attempt
         and snapshot.attempt.number == status.attempts
     )
-    if not (known and rounds and rounds.gate == "open"):
+    if not (known and snapshot.passed_start_barrier):
         return booked
     booked = booked or nothing_booked(snapshot)
     measures = merge_measures([report.measures for report in snapshot.reports])

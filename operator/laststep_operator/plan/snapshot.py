@@ -9,6 +9,7 @@ from laststep_common.protocol.messages import TERMINATED
 from laststep_operator.plan import formatting
 from laststep_operator.plan.actions import DeletePod
 from laststep_operator.plan.objects import JobView, Node, Notice, Pod
+from laststep_store.schema import attempt_lifecycle
 from laststep_store.schema.record_cache import RecordCache
 from laststep_store.schema.records import Attempt, Report, Rollback, slowest_step_seconds
 
@@ -50,6 +51,17 @@ class JobSnapshot:
     def attempt(self) -> Attempt | None:
         attempt = self.records.attempt
         return attempt if attempt and attempt.job_uid == self.job.uid else None
+
+    @cached_property
+    def attempt_phase(self) -> attempt_lifecycle.Phase:
+        """The phase of the job's latest attempt, as the store shows it."""
+        return attempt_lifecycle.phase_of(self.attempt, self.records.rounds)
+
+    @property
+    def passed_start_barrier(self) -> bool:
+        """Whether the latest attempt's ranks have begun to train. It stays true as that ends."""
+        rounds = self.records.rounds
+        return rounds is not None and rounds.gate == "open"
 
     @cached_property
     def reports(self) -> list[Report]:

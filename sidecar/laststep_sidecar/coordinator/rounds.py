@@ -10,8 +10,11 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from laststep_common.backoff import backoff_seconds
 from laststep_common.protocol.messages import REASONS, Decision, Reason, Stop
 from laststep_sidecar.coordinator import schedule
+from laststep_store.schema import handover
+from laststep_store.schema.attempt_lifecycle import Event, Phase, phase_of, rounds_after
 from laststep_store.schema.records import Attempt, CheckpointState, Report, Request, Rounds
 
 ROUND_SECONDS = 10.0
@@ -69,22 +72,27 @@ class PendingSaves:
         return "preemption" in self.reasons or self.stop is not None
 
 
-def next_rounds(rounds: Rounds, now: RoundInputs) -> Rounds:
+def next_rounds(rounds: Rounds, inputs: RoundInputs) -> Rounds:
     """The same object if there is nothing to do."""
-    if rounds.gate in ("dismissed", "unknown"):
+    phase = phase_of(inputs.attempt, rounds)
+    if phase is Phase.ABORTED or rounds.gate == "unknown":
         return rounds
     if failed := [
-        decision for decision in rounds.decisions if _has_failed(decision, now.checkpoint_state)
+        decision for decision in rounds.decisions if _has_failed(decision, inputs.checkpoint_state)
     ]:
         return _withdraw(rounds, failed)
     if rounds.interruption:
         return rounds
-    demand = _demand(rounds, now)
-    if rounds.gate == "closed":
-        return _at_gate(rounds, now, demand)
+    pending = _pending_saves(rounds, inputs)
+    if phase is Phase.STARTING:
+        return _at_start_barrier(rounds, inputs, pending)
     if rounds.open:
-        return _while_open(rounds, now, demand)
-    if demand and (demand.urgent or now.all_alive) and _rested(rounds, now, demand):
+        return _while_open(rounds, inputs, pending)
+    if (
+        pending
+        and (pending.urgent or inputs.all_alive)
+        and _backoff_is_over(rounds, inputs, pending)
+    ):
         return replace(rounds, open=True)
     return rounds
 
@@ -117,44 +125,49 @@ def _withdraw(rounds: Rounds, failed: Sequence[Decision]) -> Rounds:
         for decision in rounds.decisions
     )
     was_requested = any(decision.reason != "periodic" for decision in failed)
-    return replace(rounds, decisions=decisions, answered=() if was_requested else rounds.answered)
+    rounds = replace(rounds, decisions=decisions)
+    return replace(rounds, answered=(), saved_for_sigterm=False) if was_requested else rounds
 
 
-def _at_gate(rounds: Rounds, now: RoundInputs, demand: PendingSaves) -> Rounds:
-    if demand.interrupts or "preemption" in demand.reasons:
-        return replace(rounds, gate="dismissed")  # no rank has begun, so there is nothing to save
-    everyone = all(report.joined == now.attempt.ranks_per_worker for report in now.reports)
-    if everyone and now.checkpoint_state and now.checkpoint_state.ready:
-        return replace(rounds, gate="open")
+def _at_start_barrier(rounds: Rounds, inputs: RoundInputs, pending: PendingSaves) -> Rounds:
+    """Opens the start barrier once all ranks can begin, or aborts the start for an interruption."""
+    if pending.interrupts or "preemption" in pending.reasons:
+        # No rank has begun, so there is nothing to save.
+        return rounds_after(inputs.attempt, rounds, Event.INTERRUPTED_EARLY)
+    everyone = all(report.joined == inputs.attempt.ranks_per_worker for report in inputs.reports)
+    if everyone and inputs.checkpoint_state and inputs.checkpoint_state.ready:
+        return rounds_after(inputs.attempt, rounds, Event.RANKS_JOINED)
     return rounds
 
 
-def _while_open(rounds: Rounds, now: RoundInputs, demand: PendingSaves) -> Rounds:
+def _while_open(rounds: Rounds, inputs: RoundInputs, pending: PendingSaves) -> Rounds:
     number = rounds.closed + 1
-    fences = [r.vote.fence for r in now.reports if r.vote and r.vote.round == number]
-    if demand and len(fences) == len(now.reports):
-        return _decide(rounds, now, demand, max(fences))
-    hopeless = now.seconds_unchanged > ROUND_SECONDS or not (demand.urgent or now.all_alive)
-    if hopeless or not demand:
+    fences = [r.vote.fence for r in inputs.reports if r.vote and r.vote.round == number]
+    if pending and len(fences) == len(inputs.reports):
+        return _decide(rounds, inputs, pending, max(fences))
+    hopeless = inputs.seconds_unchanged > ROUND_SECONDS or not (pending.urgent or inputs.all_alive)
+    if hopeless or not pending:
         return replace(rounds, open=False, closed=number, aborts=rounds.aborts + 1)
     return rounds
 
 
-def _decide(rounds: Rounds, now: RoundInputs, demand: PendingSaves, highest_fence: int) -> Rounds:
+def _decide(
+    rounds: Rounds, inputs: RoundInputs, pending: PendingSaves, highest_fence: int
+) -> Rounds:
     decision = Decision(
         round=rounds.closed + 1,
-        step=max(highest_fence, demand.stop.step if demand.stop else 0),
-        reason=min(demand.reasons, key=REASONS.index, default="periodic"),
-        interrupts=demand.interrupts,
-        stop=demand.stop.reason if demand.stop else None,
-        max_unsaved_steps=now.max_unsaved_steps,
-        saves=bool(demand.reasons),
-        supersedes="preemption" in demand.reasons and _has_time_to_save(now),
+        step=max(highest_fence, pending.stop.step if pending.stop else 0),
+        reason=min(pending.reasons, key=REASONS.index, default="periodic"),
+        interrupts=pending.interrupts,
+        stop=pending.stop.reason if pending.stop else None,
+        max_unsaved_steps=inputs.max_unsaved_steps,
+        saves=bool(pending.reasons),
+        supersedes="preemption" in pending.reasons and _has_time_to_save(inputs),
     )
     # Every rank has passed, and so has heard, what lies before a settled save.
     passed = (
-        now.checkpoint_state.last.save.step
-        if now.checkpoint_state and now.checkpoint_state.last
+        inputs.checkpoint_state.last.save.step
+        if inputs.checkpoint_state and inputs.checkpoint_state.last
         else -1
     )
     ahead = (
@@ -163,100 +176,108 @@ def _decide(rounds: Rounds, now: RoundInputs, demand: PendingSaves, highest_fenc
         if earlier.stop is not None
         or (earlier.saves and (earlier.step > passed or not decision.saves))
     )
+    decisions = (*ahead, decision)
+    rounds = replace(rounds, open=False, closed=decision.round, decisions=decisions, aborts=0)
+    if not decision.saves:
+        return rounds
     return replace(
         rounds,
-        open=False,
-        closed=decision.round,
-        decisions=(*ahead, decision),
-        answered=_answered(rounds, now) if decision.saves else rounds.answered,
-        aborts=0,
+        answered=tuple(request.id for request in inputs.requests if not request.interrupts),
+        saved_for_sigterm=any(
+            each.launcher and each.launcher.terminating for each in inputs.reports
+        ),
     )
 
 
-def _has_time_to_save(now: RoundInputs) -> bool:
+def _has_time_to_save(inputs: RoundInputs) -> bool:
     """Return whether a save that begins now is likely to end before the notices' deadlines.
 
     If not, the save that is under way is the only one that can still be committed.
     """
     deadline = min(
-        (request.deadline for request in now.requests if request.deadline is not None),
-        default=now.time + ASSUMED_GRACE_SECONDS,
+        (request.deadline for request in inputs.requests if request.deadline is not None),
+        default=inputs.time + ASSUMED_GRACE_SECONDS,
     )
-    outcomes = now.checkpoint_state.outcomes if now.checkpoint_state else ()
+    outcomes = inputs.checkpoint_state.outcomes if inputs.checkpoint_state else ()
     measured = (outcome.seconds for outcome in reversed(outcomes) if outcome.kept)
     # Without a measured save, a new one takes at least as long as the one under way has so far.
-    seconds = next(measured, now.seconds_unsaved)
-    return now.time + 2 * (now.step_seconds or 0) + seconds < deadline
+    seconds = next(measured, inputs.seconds_unsaved)
+    return inputs.time + 2 * (inputs.step_seconds or 0) + seconds < deadline
 
 
-def _answered(rounds: Rounds, now: RoundInputs) -> tuple[str, ...]:
-    saved = [request.id for request in now.requests if not request.interrupts]
-    if any(report.launcher and report.launcher.terminating for report in now.reports):
-        saved.append(_sigterm_id(rounds))
-    return tuple(saved)
-
-
-def _sigterm_id(rounds: Rounds) -> str:
-    return f"SIGTERM/{rounds.token}"
-
-
-def _rested(rounds: Rounds, now: RoundInputs, demand: PendingSaves) -> bool:
+def _backoff_is_over(rounds: Rounds, inputs: RoundInputs, pending: PendingSaves) -> bool:
     """Return whether the pause after aborted rounds, or after failed saves, is over."""
-    failures = 0 if demand.stop else _failed_saves(now.checkpoint_state, demand)
+    failures = 0 if pending.stop else _failed_saves(inputs.checkpoint_state, pending)
     pause = max(
-        _backoff(rounds.aborts, MAX_BACKOFF_SECONDS), _backoff(failures, MAX_SAVE_BACKOFF_SECONDS)
+        backoff_seconds(rounds.aborts, 1.0, MAX_BACKOFF_SECONDS),
+        backoff_seconds(failures, 1.0, MAX_SAVE_BACKOFF_SECONDS),
     )
-    if demand.urgent:
+    if pending.urgent:
         pause = min(pause, MAX_URGENT_BACKOFF_SECONDS)
-    return now.seconds_unchanged >= pause
+    return inputs.seconds_unchanged >= pause
 
 
-def _backoff(failures: int, longest: float) -> float:
-    return min(2.0 ** min(failures - 1, 10), longest) if failures else 0.0
-
-
-def _failed_saves(checkpoint_state: CheckpointState | None, demand: PendingSaves) -> int:
+def _failed_saves(checkpoint_state: CheckpointState | None, pending: PendingSaves) -> int:
     """Count the saves for the demand's first reason that have failed since the last commit."""
-    reason = min(demand.reasons - {"periodic"}, key=REASONS.index, default=None)
+    reason = min(pending.reasons - {"periodic"}, key=REASONS.index, default=None)
     outcomes = reversed(checkpoint_state.outcomes if checkpoint_state else ())
     failed = itertools.takewhile(lambda outcome: not outcome.kept, outcomes)
     return sum(bool(outcome.error) and outcome.save.reason == reason for outcome in failed)
 
 
-def _demand(rounds: Rounds, now: RoundInputs) -> PendingSaves:
-    requests = [request for request in now.requests if request.token in ("", rounds.token)]
-    saved_for_sigterm = _sigterm_id(rounds) in rounds.answered
+def _pending_saves(rounds: Rounds, inputs: RoundInputs) -> PendingSaves:
+    requests = [request for request in inputs.requests if request.token in ("", rounds.token)]
     reasons: set[Reason] = set()
     interrupts = False
     for request in requests:
-        handover = request.switch_at is not None
-        early = request.reason == "hint" and 0 <= now.time - request.since < HINT_PATIENCE_SECONDS
-        overdue = request.switch_at is not None and now.time >= request.switch_at
-        if request.token and (request.interrupts or overdue):
+        clock_events = handover.clock_events(request, inputs.time)
+        state = handover.advance(handover.state_of(request), clock_events)
+        if request.token and state.interrupts:
             reasons.add(request.reason)
             interrupts = True
-        elif not (
-            early
-            or request.id in rounds.answered
-            or request.stop
-            or (handover and saved_for_sigterm)
-        ):
+        elif _needs_save(request, rounds, inputs.time):
             reasons.add(request.reason)
-    if unheeded_sigterm(now.attempt, now.reports, requests):
-        patience = OPERATOR_PATIENCE_SECONDS if now.attempt.policy.handover else 0.0
-        interrupts |= now.seconds_terminating >= patience
-        if interrupts or not saved_for_sigterm:
+    if unheeded_sigterm(inputs.attempt, inputs.reports, requests):
+        interrupts |= _state_after_sigterm(inputs).interrupts
+        if interrupts or not rounds.saved_for_sigterm:
             reasons.add("preemption")
-    stop = None
-    if all(decision.stop is None for decision in rounds.decisions):
-        stops = [report.stop for report in now.reports if report.stop]
-        stops = stops or [Stop(0, request.stop) for request in requests if request.stop]
-        stop = min(stops, key=lambda stop: stop.step, default=None)
+    stop = _undecided_stop(rounds, inputs.reports, requests)
     if stop:
         reasons.add("stop")
-    policy = now.attempt.policy
-    if schedule.is_due(policy, rounds, now.checkpoint_state, now.reports, now.seconds_unsaved):
+    policy = inputs.attempt.policy
+    if schedule.is_due(
+        policy, rounds, inputs.checkpoint_state, inputs.reports, inputs.seconds_unsaved
+    ):
         reasons.add("periodic")
-    may_reschedule = rounds.open or now.seconds_unchanged >= RESCHEDULE_SECONDS
-    reschedules = may_reschedule and schedule.is_stale(policy, rounds, now.max_unsaved_steps)
+    may_reschedule = rounds.open or inputs.seconds_unchanged >= RESCHEDULE_SECONDS
+    reschedules = may_reschedule and schedule.is_stale(policy, rounds, inputs.max_unsaved_steps)
     return PendingSaves(frozenset(reasons), interrupts, stop, reschedules)
+
+
+def _needs_save(request: Request, rounds: Rounds, time: float) -> bool:
+    """Returns whether a request that does not interrupt is still waiting for its one save."""
+    is_early = request.reason == "hint" and 0 <= time - request.since < HINT_PATIENCE_SECONDS
+    # A SIGTERM can arrive before the operator's request for the same notice.
+    saved_already = request.switch_at is not None and rounds.saved_for_sigterm
+    return not (is_early or request.id in rounds.answered or request.stop or saved_already)
+
+
+def _state_after_sigterm(inputs: RoundInputs) -> handover.State:
+    """Returns the handover's state for a SIGTERM that no request of the operator covers."""
+    events = {handover.Event.NOTICE}
+    if not inputs.attempt.policy.handover:
+        events.add(handover.Event.HANDOVER_IMPOSSIBLE)
+    if inputs.seconds_terminating >= OPERATOR_PATIENCE_SECONDS:
+        events.add(handover.Event.SIGTERM_UNANSWERED)
+    return handover.advance(handover.State.IDLE, events)
+
+
+def _undecided_stop(
+    rounds: Rounds, reports: Sequence[Report], requests: Sequence[Request]
+) -> Stop | None:
+    """Returns the earliest stop that a rank, or else a user, asks for, unless one is decided."""
+    if any(decision.stop is not None for decision in rounds.decisions):
+        return None
+    stops = [report.stop for report in reports if report.stop]
+    stops = stops or [Stop(0, request.stop) for request in requests if request.stop]
+    return min(stops, key=lambda stop: stop.step, default=None)

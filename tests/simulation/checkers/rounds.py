@@ -116,7 +116,8 @@ class OrderlyRounds(Checker):
             return
         if before.open and not rounds.open and rounds.decisions[-1:] == before.decisions[-1:]:
             self._aborted[rounds.token] = self.now
-            if rounds.answered != before.answered:
+            answers = {(each.answered, each.saved_for_sigterm) for each in (rounds, before)}
+            if len(answers) > 1:
                 self.fail("an aborted round has answered requests")
         elif rounds.open and not before.open and set(self.facts.faults) <= {"sidecar_kill", "hint"}:
             if self.now - self._aborted.get(rounds.token, -math.inf) < 0.9:

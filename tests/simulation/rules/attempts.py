@@ -7,6 +7,7 @@ FAILURE_POLICY = "laststep_operator.plan.attempt.failure_policy"
 HANDOVER = "laststep_operator.plan.preemption.handover"
 OUTCOME = "laststep_operator.plan.attempt.outcome"
 PLANNER = "laststep_operator.plan.planner"
+VIEW = "laststep_operator.plan.attempt.view"
 
 MUTATIONS = [
     Mutation(
@@ -20,15 +21,16 @@ MUTATIONS = [
     Mutation(
         "an_unreachable_store_says_nothing",
         PLANNER,
-        "if not reachable:\n",
-        'if not reachable and self.status.phase == "Running":\n'
-        "            self._end(endings.store_reset(snapshot))\n        if not reachable:\n",
+        "            self._wait_for_store()\n",
+        '            if self.status.phase == "Running":\n'
+        "                self._record_end(ends.store_reset(snapshot))\n"
+        "            self._wait_for_store()\n",
         "store_outage",
         "DoNoHarm",
     ),
     Mutation(
         "a_lapsed_lease_alone_is_no_loss",
-        OUTCOME,
+        VIEW,
         "snapshot.is_on_dead_node(pod) and not self.advancing",
         "not alive and not self.advancing",
         "sidecar_kill",
@@ -36,7 +38,7 @@ MUTATIONS = [
     ),
     Mutation(
         "a_job_that_advances_is_left_alone",
-        OUTCOME,
+        VIEW,
         "snapshot.is_on_dead_node(pod) and not self.advancing",
         "snapshot.is_on_dead_node(pod)",
         "isolation",
@@ -53,14 +55,14 @@ MUTATIONS = [
     Mutation(
         "a_lost_worker_comes_before_exit_codes",
         OUTCOME,
-        "            return self._loss(lost[0])",
-        "            pass",
+        "return ends.worker_lost(view, lost[0])",
+        "pass",
         "node_kill",
         "InterruptionsAreFree",
     ),
     Mutation(
         "a_signal_comes_before_its_consequences",
-        OUTCOME,
+        FAILURE_POLICY,
         "return exit.code in (1, -signal.SIGABRT),",
         "return exit.code not in (1, -signal.SIGABRT),",
         "rank_kill",
@@ -69,8 +71,8 @@ MUTATIONS = [
     Mutation(
         "an_interruption_is_no_success",
         OUTCOME,
-        "if self._all_succeeded():",
-        "if self._all_succeeded() or self.interrupted:",
+        "if view.all_succeeded():",
+        "if view.all_succeeded() or view.interrupted:",
         "eviction",
         "InterruptionsAreFree",
     ),
@@ -85,8 +87,8 @@ MUTATIONS = [
     Mutation(
         "a_failed_interruption_does_not_end_the_attempt",
         OUTCOME,
-        "if self.gone or failures or self.hang:",
-        "if self.gone or failures or self.hang or (self.request and self._last_error()):",
+        "if view.gone or failures or view.hang:",
+        "if view.gone or failures or view.hang or (view.request and ends._last_save_error(view)):",
         "storage_refuses template_change",
         "NothingHeldIsLost",
     ),

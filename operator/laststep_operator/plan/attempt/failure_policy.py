@@ -2,12 +2,18 @@
 
 import itertools
 import math
+import signal
 from typing import Any
 
-from laststep_operator.api.status import MAX_HISTORY, AttemptEnd, Phase, TrainingJobStatus
+from laststep_common.backoff import backoff_seconds
+from laststep_common.protocol.messages import Exit
+from laststep_operator.api.status import MAX_HISTORY, AttemptEnd, Cause, Phase, TrainingJobStatus
 from laststep_operator.plan import formatting
+from laststep_operator.plan.objects import Pod
+from laststep_operator.plan.pods import elastic
 from laststep_operator.plan.snapshot import JobSnapshot, moment
 
+FIRST_BACKOFF_SECONDS = 2.0
 MAX_BACKOFF_SECONDS = 300.0
 FUTILE_WITHIN_SECONDS = 600.0
 PREEMPTIONS_WITHOUT_PAUSE = 4
@@ -16,9 +22,33 @@ _PREEMPTIONS = ("Preempted", "WorkerLost")
 FAILURES = ("RankFailed", "Hung", "Fatal")
 
 
-def backoff_seconds(in_a_row: int) -> float:
-    """The first restart after progress is immediate."""
-    return 0.0 if in_a_row <= 1 else min(2.0 ** min(in_a_row - 1, 10), MAX_BACKOFF_SECONDS)
+def cause_of_exit(snapshot: JobSnapshot, code: int | None) -> Cause:
+    """Returns the cause for an exit code: `Fatal` or `FreeExit` if `spec.exitCodes` lists it."""
+    codes = snapshot.job.spec.exit_codes
+    return "Fatal" if code in codes.fatal else "FreeExit" if code in codes.free else "RankFailed"
+
+
+def blame_order(exit: Exit) -> tuple[bool, bool, float]:
+    """Returns a sort key that puts first the exit which most likely caused the other ranks' exits.
+
+    A rank that loses a peer raises (code 1) or is aborted by NCCL (SIGABRT), and may be gone before
+    that peer, so those exits come last. Of the rest, a signal comes before an exit code. Ties go
+    to the earliest exit.
+    """
+    return exit.code in (1, -signal.SIGABRT), exit.code >= 0 and exit.code != 1, exit.time
+
+
+def uncounted_crash(snapshot: JobSnapshot, status: TrainingJobStatus) -> Pod | None:
+    """Returns a pod whose container has crashed between attempts, and must count as a failure.
+
+    Otherwise a container that cannot even start its launcher would be replaced for ever. A crash
+    is free while an elastic job has enough other pods.
+    """
+    if elastic.has_enough_pods(snapshot):
+        return None
+    counted_until = status.history[-1].time.timestamp() if status.history else -1
+    crashed = (pod for pod in snapshot.pods.values() if snapshot.has_crashed(pod))
+    return next((pod for pod in crashed if int(pod.created) > counted_until), None)
 
 
 def after(snapshot: JobSnapshot, status: TrainingJobStatus, end: AttemptEnd) -> TrainingJobStatus:
@@ -34,14 +64,16 @@ def after(snapshot: JobSnapshot, status: TrainingJobStatus, end: AttemptEnd) -> 
     if end.cause == "Completed":
         stopped = f"stopped at step {end.step}: {status.stop_reason}"
         finished = f"finished at step {end.step}" if end.step else "finished"
-        return finish(snapshot, status, "Succeeded", stopped if status.stop_reason else finished)
+        return _finish(snapshot, status, "Succeeded", stopped if status.stop_reason else finished)
     if end.cause == "Fatal":
-        return finish(snapshot, status, "Failed", end.message)
+        return _finish(snapshot, status, "Failed", end.message)
     if failed and status.recent_failures > (most := snapshot.job.spec.max_failures):
         failures = formatting.count(status.recent_failures, "failure")
         message = f"{end.message}; {failures} without progress, and maxFailures is {most}"
-        return finish(snapshot, status, "Failed", message)
-    delay = backoff_seconds(status.recent_failures if failed else _futile_attempts(status))
+        return _finish(snapshot, status, "Failed", message)
+    in_a_row = status.recent_failures if failed else _futile_attempts(status)
+    # The first restart after progress is immediate.
+    delay = backoff_seconds(in_a_row - 1, FIRST_BACKOFF_SECONDS, MAX_BACKOFF_SECONDS)
     update: dict[str, Any] = {
         "phase": "Restarting",
         "message": end.message,
@@ -50,7 +82,14 @@ def after(snapshot: JobSnapshot, status: TrainingJobStatus, end: AttemptEnd) -> 
     return status.model_copy(update=update)
 
 
-def finish(
+def fail_for_deadline(snapshot: JobSnapshot, status: TrainingJobStatus) -> TrainingJobStatus:
+    """Returns the status of a job that has failed because `activeDeadlineSeconds` has passed."""
+    seconds = snapshot.job.spec.active_deadline_seconds
+    why = f"it ran for longer than activeDeadlineSeconds ({seconds})"
+    return _finish(snapshot, status, "Failed", why)
+
+
+def _finish(
     snapshot: JobSnapshot, status: TrainingJobStatus, phase: Phase, why: str
 ) -> TrainingJobStatus:
     return status.model_copy(

@@ -47,7 +47,7 @@ def room(snapshot: JobSnapshot, name: str) -> int | None:
     return max(snapshot.job.spec.workers - sum(map(_keeps_its_place, pods)), 0)
 
 
-def tidy(snapshot: JobSnapshot, status: TrainingJobStatus) -> list[Action]:
+def release_unused(snapshot: JobSnapshot, status: TrainingJobStatus) -> list[Action]:
     """Gives back the quota of groups that the job no longer wants."""
     if status.phase == "Running":
         return []

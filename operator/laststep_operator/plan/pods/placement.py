@@ -6,19 +6,15 @@ pods that have stood idle for `placementTimeout`, and asks again after a pause o
 
 import math
 import random
-from collections.abc import Iterator
 from datetime import datetime
 
+from laststep_common.backoff import backoff_seconds
 from laststep_operator.api import values
 from laststep_operator.api.status import Placement, TrainingJobStatus
-from laststep_operator.plan import formatting
-from laststep_operator.plan.actions import Event
 from laststep_operator.plan.objects import Pod
 from laststep_operator.plan.pods import elastic, placement_state
 from laststep_operator.plan.pods.pod_set import PodSet
 from laststep_operator.plan.snapshot import JobSnapshot, moment
-from laststep_operator.plan.status import conditions
-from laststep_operator.plan.status.conditions import RELEASED
 
 FIRST_PAUSE_SECONDS = 60.0
 # A pod that is refused again and again looks well for a moment each time.
@@ -46,22 +42,37 @@ def observe(snapshot: JobSnapshot, status: TrainingJobStatus, pods: PodSet) -> T
         if snapshot.job.generation == status.observed_generation
         else None,
     )
-    status = _with(status, wait)
+    status = _with_placement(status, wait)
     if wait.retry_time and not placement_state.retry_time(snapshot, status):
-        status = _with(status, wait.model_copy(update={"retry_time": None}))
-    due = placement_state.release_time(snapshot, status)
-    if due is not None and snapshot.now >= due and _is_stranded(snapshot, pods, running):
-        return _release(snapshot, status, wait, pods)
+        status = _with_placement(status, wait.model_copy(update={"retry_time": None}))
     return status
 
 
-def settle(snapshot: JobSnapshot, status: TrainingJobStatus) -> TrainingJobStatus:
-    """At the end of every pass."""
+def release_if_due(
+    snapshot: JobSnapshot, status: TrainingJobStatus, pods: PodSet
+) -> TrainingJobStatus | None:
+    """Returns the status with a pause begun, if `pods` have stood idle for `placementTimeout`.
+
+    During the pause `pod_set` deletes the idle pods and creates none. Returns None if the job may
+    keep its pods.
+    """
+    wait, due = status.placement, placement_state.release_time(snapshot, status)
+    if wait is None or due is None or snapshot.now < due:
+        return None
+    if not _is_stranded(snapshot, pods, status.phase == "Running"):
+        return None
+    timeout = values.seconds(snapshot.job.spec.placement_timeout)
+    pause = backoff_seconds(wait.releases + 1, FIRST_PAUSE_SECONDS, timeout)
+    jitter = random.Random(f"{snapshot.job.uid}/{snapshot.fresh_token}").uniform(0.5, 1.5)
+    until = moment(math.ceil(snapshot.now + pause * jitter))
+    update = {"holding_since": None, "releases": wait.releases + 1, "retry_time": until}
+    return _with_placement(status, wait.model_copy(update=update))
+
+
+def settle(status: TrainingJobStatus) -> TrainingJobStatus:
+    """Returns the status without placement timers if the job is suspended or finished."""
     if status.placement and (status.phase == "Suspended" or status.completion_time):
-        status = _with(status, Placement())
-    released = any((each.type, each.status) == (RELEASED, "True") for each in status.conditions)
-    if released and not placement_state.retry_time(snapshot, status):
-        return conditions.with_condition(status, snapshot.now, RELEASED, False, "PauseOver")
+        return _with_placement(status, Placement())
     return status
 
 
@@ -70,26 +81,6 @@ def next_change(snapshot: JobSnapshot, status: TrainingJobStatus) -> float | Non
     clocks = placement_state.fallback_time, placement_state.release_time, placement_state.retry_time
     left = [due - snapshot.now for clock in clocks if (due := clock(snapshot, status))]
     return min((seconds for seconds in left if seconds > 0), default=None)
-
-
-def events(snapshot: JobSnapshot, status: TrainingJobStatus) -> Iterator[Event]:
-    if (until := placement_state.retry_time(snapshot, status)) and (
-        released := status.condition(RELEASED)
-    ):
-        yield Event(f"released/{until}", "Released", released.message, "Warning")
-    if (fallback := snapshot.job.spec.fallback) and placement_state.is_falling_back(
-        snapshot, status
-    ):
-        assert status.placement
-        message = f"A pod has found no node for {fallback.after}, and may now use the fallback's"
-        yield Event(f"fallback/{status.placement.waiting_since}", "FallingBack", message)
-    in_kueue = (pod for pod in snapshot.pods.values() if pod.group and pod.group.kind == "Kueue")
-    if ignored := next((pod.group for pod in in_kueue if pod.claim is None), None):
-        message = (
-            "Kueue has not taken the job's pods, so they wait in no queue: "
-            "its pod integration is off, or leaves this namespace out"
-        )
-        yield Event(f"unqueued/{ignored.name}", "NotQueued", message, "Warning")
 
 
 def _waiting_since(snapshot: JobSnapshot, old: Placement, pods: PodSet) -> datetime | None:
@@ -108,7 +99,7 @@ def _holding_since(
         return old.holding_since or moment(math.ceil(snapshot.now))
     starting = (pods.chosen[worker] for worker in pods.absent if worker in pods.chosen)
     unproven = any(snapshot.now - pod.created < UNPROVEN_SECONDS for pod in starting)
-    return old.holding_since if unproven and _held(pods) else None
+    return old.holding_since if unproven and holding_nodes(pods) else None
 
 
 def _is_stranded(snapshot: JobSnapshot, pods: PodSet, running: bool) -> bool:
@@ -118,7 +109,7 @@ def _is_stranded(snapshot: JobSnapshot, pods: PodSet, running: bool) -> bool:
     it has long kept others waiting. One without an address is not: its volumes or its network
     cannot be set up.
     """
-    if not (held := _held(pods)) or _is_handing_over(snapshot, running):
+    if not (held := holding_nodes(pods)) or _is_handing_over(snapshot, running):
         return False
     absent = set(pods.absent)
     ready = [pod for pod in held if pod.worker not in absent]
@@ -135,7 +126,7 @@ def _is_overdue(snapshot: JobSnapshot, pod: Pod, idle_since: float) -> bool:
     return awaited > max(allowed, LEAST_SLOW_POD_SECONDS)
 
 
-def _held(pods: PodSet) -> list[Pod]:
+def holding_nodes(pods: PodSet) -> list[Pod]:
     return [pod for pod in pods.chosen.values() if pod.node and not pod.termination]
 
 
@@ -144,26 +135,7 @@ def _is_handing_over(snapshot: JobSnapshot, running: bool) -> bool:
     return running and any(pod and snapshot.is_leaving(pod) for pod in snapshot.members)
 
 
-def _release(
-    snapshot: JobSnapshot, status: TrainingJobStatus, wait: Placement, pods: PodSet
-) -> TrainingJobStatus:
-    timeout = snapshot.job.spec.placement_timeout
-    usual = min(FIRST_PAUSE_SECONDS * 2 ** min(wait.releases, 16), values.seconds(timeout))
-    jitter = random.Random(f"{snapshot.job.uid}/{snapshot.fresh_token}").uniform(0.5, 1.5)
-    until = math.ceil(snapshot.now + usual * jitter)
-    update = {"holding_since": None, "releases": wait.releases + 1, "retry_time": moment(until)}
-    held = formatting.count(len(_held(pods)), "spare pod" if wait.spares else "pod")
-    _, obstacle = conditions.why_waiting(snapshot, status, pods)
-    message = (
-        f"Let go of {held} that stood idle for {timeout}, to try again after "
-        f"{formatting.span(until - snapshot.now)}; the obstacle: {obstacle}"
-    )
-    status = _with(status, wait.model_copy(update=update))
-    reason = "IdleSpares" if wait.spares else "PlacementTimeout"
-    return conditions.with_condition(status, snapshot.now, RELEASED, True, reason, message)
-
-
-def _with(status: TrainingJobStatus, wait: Placement) -> TrainingJobStatus:
+def _with_placement(status: TrainingJobStatus, wait: Placement) -> TrainingJobStatus:
     placement = None if wait == Placement(spares=wait.spares) else wait
     if placement == status.placement:
         return status

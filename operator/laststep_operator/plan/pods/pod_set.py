@@ -12,6 +12,7 @@ from laststep_operator.plan.objects import Node, Pod
 from laststep_operator.plan.pods import gang, placement_state
 from laststep_operator.plan.pods.unresponsive import ANSWER_SECONDS, silent_members
 from laststep_operator.plan.snapshot import JobSnapshot
+from laststep_store.schema.attempt_lifecycle import Phase
 from laststep_store.schema.records import Attempt
 
 MAX_EXCLUDED_NODES = 50
@@ -34,7 +35,7 @@ class PodSet:
     """Workers that are ready, and have imported `spec.preload` too."""
 
 
-def pod_set(snapshot: JobSnapshot, status: TrainingJobStatus) -> PodSet:
+def workers(snapshot: JobSnapshot, status: TrainingJobStatus) -> PodSet:
     """Between attempts."""
     wanted = _worker_numbers(snapshot)
     if placement_state.retry_time(snapshot, status):
@@ -178,7 +179,7 @@ def _is_stuck(snapshot: JobSnapshot, status: TrainingJobStatus, pod: Pod) -> boo
     if attempt is None or report is None or report.launcher is None:
         return False
     if pod.uid in attempt.members:
-        since = attempt.ending_since if attempt.stage == "ended" else None
+        since = attempt.ending_since if snapshot.attempt_phase is Phase.ENDED else None
         behind = report.launcher.running or report.launcher.token != attempt.token
     else:  # The job has gone on smaller, without it.
         since = status.history[-1].time.timestamp() if status.history else None

@@ -6,6 +6,7 @@ answers before the replacement is ready.
 
 from laststep_operator.plan.objects import Pod
 from laststep_operator.plan.snapshot import JobSnapshot
+from laststep_store.schema.attempt_lifecycle import Phase
 
 # A live sidecar says within milliseconds that it has heard of an attempt's end.
 QUIET_SECONDS = 2.0
@@ -19,7 +20,7 @@ def silent_members(snapshot: JobSnapshot) -> list[Pod]:
     attempt = snapshot.attempt
     if attempt is None or attempt.ending_since is None or snapshot.job.spec.gang:
         return []
-    overdue = attempt.stage == "ending" and not seconds_to_answer(snapshot)
+    overdue = snapshot.attempt_phase is Phase.ENDING and not seconds_to_answer(snapshot)
     quiet = [
         pod
         for pod, report in zip(snapshot.members, snapshot.reports, strict=True)
@@ -34,6 +35,10 @@ def silent_members(snapshot: JobSnapshot) -> list[Pod]:
 def seconds_to_answer(snapshot: JobSnapshot) -> float | None:
     """How much longer the members have before they count as silent."""
     attempt = snapshot.attempt
-    if attempt is None or attempt.stage != "ending" or attempt.ending_since is None:
+    if (
+        attempt is None
+        or snapshot.attempt_phase is not Phase.ENDING
+        or attempt.ending_since is None
+    ):
         return None
     return max(attempt.ending_since + QUIET_SECONDS - snapshot.now, 0) or None

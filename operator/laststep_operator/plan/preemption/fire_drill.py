@@ -18,11 +18,11 @@ from laststep_operator.plan.snapshot import JobSnapshot
 from laststep_store.schema.records import Request
 
 
-def strike(snapshot: JobSnapshot, status: TrainingJobStatus) -> DeletePod | None:
+def deletion(snapshot: JobSnapshot, status: TrainingJobStatus) -> DeletePod | None:
     """The annotation names a pod rather than a worker, so that it cannot hit the replacement."""
-    if (order := _order(snapshot, status)) is None:
+    if (command := _pending_command(snapshot, status)) is None:
         return None
-    name, _, notice = " ".join(order.split()).partition(" ")
+    name, _, notice = " ".join(command.split()).partition(" ")
     pod = next((pod for pod in snapshot.pods.values() if pod.name == name), None)
     if pod is None or pod.deleting or (notice and not values.is_duration(notice)):
         return None
@@ -34,34 +34,38 @@ def strike(snapshot: JobSnapshot, status: TrainingJobStatus) -> DeletePod | None
 
 def save_request(snapshot: JobSnapshot, status: TrainingJobStatus) -> Request | None:
     """Return the request for the save that precedes a drill, until that save is committed."""
-    deletion, attempt, rounds = strike(snapshot, status), snapshot.attempt, snapshot.records.rounds
-    if not (deletion and attempt and snapshot.path and status.phase == "Running"):
+    action, attempt = deletion(snapshot, status), snapshot.attempt
+    if not (action and attempt and snapshot.path and status.phase == "Running"):
         return None
-    if rounds is None or rounds.gate != "open" or progress.has_committed_end(snapshot):
+    if not snapshot.passed_start_barrier or progress.has_committed_end(snapshot):
         return None
-    digest = hashlib.sha256(f"{attempt.token}/{deletion.uid}".encode()).hexdigest()[:32]
+    digest = hashlib.sha256(f"{attempt.token}/{action.uid}".encode()).hexdigest()[:32]
     if progress.has_saved_for(snapshot, digest):
         return None
     return Request(digest, "manual", attempt.token)
 
 
 def carry_out(snapshot: JobSnapshot, result: Plan) -> None:
-    if (order := _order(snapshot, snapshot.job.status)) is None:
+    if (command := _pending_command(snapshot, snapshot.job.status)) is None:
         return
     if save_request(snapshot, result.status):
         return
-    if deletion := strike(snapshot, result.status):
-        notice = formatting.span(deletion.grace_seconds or 0)
-        result.actions.append(deletion)
-        message = f"A fire drill takes {deletion.name} away, with a notice of {notice}"
-        result.events.append(Event(f"drill/{order}", "FireDrill", message))
+    if action := deletion(snapshot, result.status):
+        notice = formatting.span(action.grace_seconds or 0)
+        result.actions.append(action)
+        message = f"A fire drill takes {action.name} away, with a notice of {notice}"
+        result.events.append(Event(f"drill/{command}", "FireDrill", message))
     else:
         # It has the key of the drill's own Event, so it is not told after a strike.
-        message = f"No fire drill: '{order}' is not POD or POD DURATION, for a live pod of this job"
-        result.events.append(Event(f"drill/{order}", "FireDrill", message, "Warning"))
+        message = (
+            f"No fire drill: '{command}' is not POD or POD DURATION, for a live pod of this job"
+        )
+        result.events.append(Event(f"drill/{command}", "FireDrill", message, "Warning"))
 
 
-def _order(snapshot: JobSnapshot, status: TrainingJobStatus) -> str | None:
-    order = snapshot.job.commands.get(PREEMPT)
-    is_new = order != status.commands_done.get(PREEMPT) and snapshot.job.status.observed_generation
-    return order if is_new else None
+def _pending_command(snapshot: JobSnapshot, status: TrainingJobStatus) -> str | None:
+    command = snapshot.job.commands.get(PREEMPT)
+    is_new = (
+        command != status.commands_done.get(PREEMPT) and snapshot.job.status.observed_generation
+    )
+    return command if is_new else None

@@ -11,6 +11,8 @@ from laststep_operator.api.spec import TrainingJobSpec
 from laststep_operator.plan.pods import elastic
 from laststep_operator.plan.pods.pod_set import PodSet
 from laststep_operator.plan.snapshot import JobSnapshot
+from laststep_store.schema import handover
+from laststep_store.schema.handover import Event
 from laststep_store.schema.records import Request
 
 # Steps and saves vary, clocks differ, and a notice reaches us a little late.
@@ -31,32 +33,66 @@ def is_enabled(spec: TrainingJobSpec) -> bool:
 
 def is_possible(snapshot: JobSnapshot) -> bool:
     """Whether the running attempt can go on in spite of its notices."""
-    rounds = snapshot.records.rounds
-    training = rounds is not None and rounds.gate == "open"
     return (
         is_enabled(snapshot.job.spec)
-        and training
+        and snapshot.passed_start_barrier
         and all(pod and not pod.termination for pod in snapshot.members)
         and not any(n.urgent for pod in snapshot.members if pod for n in snapshot.notices(pod))
     )
 
 
-def timed(snapshot: JobSnapshot, notice: Request, spares: PodSet) -> Request:
-    """The notice's request, which interrupts once it is time to switch."""
-    switch_at = _latest_switch(snapshot, notice)
-    if (
-        snapshot.now >= switch_at
-        or _is_covered(snapshot, spares)
-        or _is_in_the_way(snapshot, spares)
-    ):
-        return replace(notice, interrupts=True, switch_at=None, terminating=())
-    terminating = [
-        p.uid for p in snapshot.members if p and (p.notices or snapshot.got_sigterm(p.uid))
-    ]
-    return replace(notice, interrupts=False, switch_at=switch_at, terminating=tuple(terminating))
+def next_request(
+    snapshot: JobSnapshot,
+    stored: Request | None,
+    notice: Request | None,
+    spares: PodSet,
+    *,
+    spec_changed: bool,
+    attempt_ending: bool,
+) -> Request | None:
+    """Advances the handover, and returns the notice's request as the store should now hold it.
+
+    Args:
+        snapshot: The job and its surroundings.
+        stored: The request that the store holds for this attempt, with the handover's state.
+        notice: The request for the notices that the members have now, or None if they have none.
+        spares: The replacement pods.
+        spec_changed: Whether a change of the spec is going to restart the job anyway.
+        attempt_ending: Whether it is too late to take a request back.
+    """
+    events = {Event.NOTICE if notice else Event.NOTICE_WITHDRAWN}
+    if attempt_ending:
+        events.add(Event.ATTEMPT_ENDING)
+    if notice and (spec_changed or not is_possible(snapshot)):
+        events.add(Event.HANDOVER_IMPOSSIBLE)
+    elif notice:
+        notice = _with_switch_time(snapshot, notice)
+        events |= _reasons_to_switch(snapshot, notice, spares) or {Event.NO_REASON_TO_SWITCH}
+    state, request = handover.advance(handover.state_of(stored), events), notice or stored
+    return handover.with_state(request, state) if request else None
 
 
-def seconds_to_save(snapshot: JobSnapshot) -> float:
+def _reasons_to_switch(snapshot: JobSnapshot, notice: Request, spares: PodSet) -> set[Event]:
+    """Returns the events that end the wait for the replacements, of those that hold now."""
+    events = handover.clock_events(notice, snapshot.now)
+    if elastic.within_reach(snapshot, spares) >= len(snapshot.members):
+        events.add(Event.REPLACEMENT_READY)
+    if _is_in_the_way(snapshot, spares):
+        events.add(Event.REPLACEMENT_BLOCKED)
+    return events
+
+
+def _with_switch_time(snapshot: JobSnapshot, notice: Request) -> Request:
+    """Returns the request with its latest switch time, and the pods whose SIGTERM that covers."""
+    terminating = tuple(
+        pod.uid
+        for pod in snapshot.members
+        if pod and (pod.notices or snapshot.got_sigterm(pod.uid))
+    )
+    return replace(notice, switch_at=_latest_switch(snapshot, notice), terminating=terminating)
+
+
+def _seconds_to_save(snapshot: JobSnapshot) -> float:
     # The handover's first save may still be under way, and does not give way to the second.
     needed = 2 * (snapshot.step_seconds or 0.0) + 2 * (
         snapshot.records.save_metrics.last_save_seconds or 0.0
@@ -66,17 +102,13 @@ def seconds_to_save(snapshot: JobSnapshot) -> float:
 
 def _latest_switch(snapshot: JobSnapshot, notice: Request) -> float:
     assert notice.deadline is not None
-    margin = seconds_to_save(snapshot)
+    margin = _seconds_to_save(snapshot)
     if snapshot.records.save_metrics.last_save_seconds is None:
         # The first save will tell. Until it has, keep half of the notice for the second.
         margin = max(margin, (notice.deadline - notice.since) / 2)
     timeout = values.seconds(snapshot.job.spec.handover_timeout)
     # In whole seconds, lest every new measurement be a write.
     return min(notice.since + timeout, notice.deadline - math.ceil(margin))
-
-
-def _is_covered(snapshot: JobSnapshot, spares: PodSet) -> bool:
-    return elastic.within_reach(snapshot, spares) >= len(snapshot.members)
 
 
 def _is_in_the_way(snapshot: JobSnapshot, spares: PodSet) -> bool:

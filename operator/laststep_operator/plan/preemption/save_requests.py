@@ -8,27 +8,38 @@ from laststep_common.protocol.messages import REASONS, Reason
 from laststep_operator.api.commands import RESTART, SAVE, STOP
 from laststep_operator.api.status import TrainingJobStatus
 from laststep_operator.plan import commands, formatting
-from laststep_operator.plan.attempt.outcome import RESTART_CAUSE
 from laststep_operator.plan.objects import Notice
 from laststep_operator.plan.pods import elastic
 from laststep_operator.plan.pods.pod_set import PodSet
 from laststep_operator.plan.preemption import fire_drill, handover
 from laststep_operator.plan.snapshot import JobSnapshot
 from laststep_store.schema import keys
+from laststep_store.schema.attempt_lifecycle import Phase
 from laststep_store.schema.record_cache import Transaction
-from laststep_store.schema.records import Attempt, Request
+from laststep_store.schema.records import Attempt, EndCause, Request
 
 NOTICE, FURTHER_NOTICE, HINT, SPEC, DRILL = "notice", "further-notice", "hint", "spec", "drill"
+
+_RESTART_MESSAGE = "a restart was asked for"
 
 
 def wanted(
     snapshot: JobSnapshot, status: TrainingJobStatus, attempt: Attempt, spares: PodSet
 ) -> dict[str, Request | None]:
     """What each slot should hold."""
-    change, notice = _spec_change(snapshot, status, attempt), _notice(snapshot, attempt)
-    if notice and handover.is_possible(snapshot) and not change:
-        notice = handover.timed(snapshot, notice, spares)
-    requests = {
+    change, is_ending = _spec_change(snapshot, status, attempt), is_irrevocable(snapshot)
+    notice = handover.next_request(
+        snapshot,
+        _stored(snapshot, attempt, NOTICE),
+        _notice(snapshot, attempt),
+        spares,
+        spec_changed=change is not None,
+        attempt_ending=is_ending,
+    )
+    if is_ending and change is None:
+        # A change that is taken back too late stays, as the record of why the attempt ends.
+        change = _upgraded(_stored(snapshot, attempt, SPEC))
+    return {
         NOTICE: notice,
         FURTHER_NOTICE: notice and _further_notice(snapshot, notice),
         HINT: _hint(snapshot),
@@ -37,20 +48,15 @@ def wanted(
         DRILL: fire_drill.save_request(snapshot, status),
         STOP: commands.stop_request(snapshot, status, attempt),
     }
-    if is_irrevocable(snapshot, attempt):
-        # It is the reason for what follows.
-        for slot in (NOTICE, SPEC):
-            request = requests[slot] or _standing(snapshot, attempt, slot)
-            requests[slot] = request and _interrupting(request)
-    return requests
 
 
-def is_irrevocable(snapshot: JobSnapshot, attempt: Attempt) -> bool:
-    """Return whether it is too late to withdraw a request, unless the save for it fails."""
+def is_irrevocable(snapshot: JobSnapshot) -> bool:
+    """Returns whether it is too late to withdraw a request, unless the save for it fails."""
     rounds = snapshot.records.rounds
-    too_late = rounds is not None and (rounds.interruption or rounds.gate == "dismissed")
-    carried_out = any(pod is None or pod.termination for pod in snapshot.members)
-    return bool(too_late or carried_out or attempt.stage != "running")
+    is_decided = rounds is not None and rounds.interruption is not None
+    has_lost_a_member = any(pod is None or pod.termination for pod in snapshot.members)
+    goes_on = snapshot.attempt_phase in (Phase.STARTING, Phase.TRAINING)
+    return is_decided or has_lost_a_member or not goes_on
 
 
 def relays(snapshot: JobSnapshot, requests: dict[str, Request | None]) -> list[Transaction]:
@@ -69,46 +75,46 @@ def interruption(requests: dict[str, Request | None]) -> Request | None:
     return min(pending, key=lambda request: REASONS.index(request.reason), default=None)
 
 
-def _interrupting(request: Request) -> Request:
-    return replace(request, interrupts=True, switch_at=None, terminating=())
-
-
-def _standing(snapshot: JobSnapshot, attempt: Attempt, slot: str) -> Request | None:
+def _stored(snapshot: JobSnapshot, attempt: Attempt, slot: str) -> Request | None:
     request = snapshot.records.requests.get(slot)
     return request if request and request.token == attempt.token else None
 
 
-def _signs(snapshot: JobSnapshot) -> Iterator[tuple[int, str, Notice]]:
-    for position, pod in enumerate(snapshot.members):
+def _member_notices(snapshot: JobSnapshot) -> Iterator[tuple[int, str, Notice]]:
+    for node_rank, pod in enumerate(snapshot.members):
         if pod and not pod.termination:
             for notice in snapshot.notices(pod):
                 yield (
-                    position,
+                    node_rank,
                     f"{notice.source} for {formatting.place(pod.worker, pod.node)}",
                     notice,
                 )
 
 
 def _notice(snapshot: JobSnapshot, attempt: Attempt) -> Request | None:
-    signs = [sign for sign in _signs(snapshot) if not sign[2].hint]
-    if not signs:
+    notices = [each for each in _member_notices(snapshot) if not each[2].hint]
+    if not notices:
         return None
-    request = _standing(snapshot, attempt, NOTICE) or Request(
+    request = _stored(snapshot, attempt, NOTICE) or Request(
         snapshot.fresh_token, "preemption", attempt.token, since=snapshot.now
     )
     seen = snapshot.now
-    if _is_withdrawn(snapshot, request, {position for position, _, _ in signs}):
+    if _is_withdrawn(snapshot, request, {node_rank for node_rank, _, _ in notices}):
         # When the other signs came is not kept, so take the earliest that it can have been.
-        request, seen = replace(request, deadline=None, causes=()), request.since
+        request, seen = replace(request, deadline=None, causes=(), notice_kind=""), request.since
     causes = dict.fromkeys(request.causes)
-    for worker, cause, notice in signs:
+    for node_rank, cause, notice in notices:
         # A sign without a deadline is timed from when it was first seen.
         if cause not in causes or notice.deadline is not None:
             causes[cause] = None
             deadline = notice.deadline or seen + notice.lead_seconds
             if request.deadline is None or deadline < request.deadline:
-                request = replace(request, deadline=deadline, worker=worker)
-    return _interrupting(replace(request, causes=tuple(causes)))
+                request = replace(request, deadline=deadline, worker=node_rank)
+    first = next(iter(causes))
+    kinds = (notice.kind for _, cause, notice in notices if cause == first)
+    return replace(
+        request, causes=tuple(causes), notice_kind=request.notice_kind or next(kinds, "")
+    )
 
 
 def _is_withdrawn(snapshot: JobSnapshot, request: Request, noticed: Container[int]) -> bool:
@@ -130,39 +136,56 @@ def _further_notice(snapshot: JobSnapshot, notice: Request) -> Request | None:
 
 def _hint(snapshot: JobSnapshot) -> Request | None:
     """It outlives attempts, so that a hint that stays is worth one save in all."""
-    causes = tuple(cause for _, cause, notice in _signs(snapshot) if notice.hint)
+    causes = tuple(cause for _, cause, notice in _member_notices(snapshot) if notice.hint)
     if not causes or snapshot.path is None:
         return None
-    standing = snapshot.records.requests.get(HINT)
-    if standing and set(causes) <= set(standing.causes):
-        return replace(standing, causes=causes)
+    stored = snapshot.records.requests.get(HINT)
+    if stored and set(causes) <= set(stored.causes):
+        return replace(stored, causes=causes)
     return Request(snapshot.fresh_token, "hint", causes=causes, since=snapshot.now)
 
 
 def _spec_change(
     snapshot: JobSnapshot, status: TrainingJobStatus, attempt: Attempt
 ) -> Request | None:
-    spec = snapshot.job.spec
-    reason: Reason
-    if spec.suspend:
-        reason, cause = "suspend", "the job is being suspended"
-    elif snapshot.past_deadline:
-        reason, cause = "stop", "activeDeadlineSeconds has passed"
-    elif spec.ranks != attempt.ranks_per_worker:
-        reason, cause = "resize", "the number of ranks has changed"
-    elif spec.revision != attempt.revision:
-        reason, cause = "manual", "the spec has changed"
-    elif elastic.must_shrink(snapshot, attempt):
-        reason, cause = "resize", "the job has been scaled down"
-    elif status.next_resize_time and snapshot.now >= status.next_resize_time.timestamp():
-        reason, cause = "resize", "more workers are ready"
-    elif commands.pending(snapshot, status, RESTART):
-        reason, cause = "manual", RESTART_CAUSE
-    elif (rollback := snapshot.pending_rollback) and snapshot.has_checkpoint_of(rollback.step):
-        reason, cause = "manual", f"the job is being rolled back to step {rollback.step}"
-    else:
+    if (change := _first_change(snapshot, status, attempt)) is None:
         return None
-    standing = _standing(snapshot, attempt, SPEC)
-    if standing and (standing.reason, standing.causes) == (reason, (cause,)):
-        return standing
-    return Request(snapshot.fresh_token, reason, attempt.token, True, (cause,), snapshot.now)
+    reason, end_cause, text = change
+    request = _stored(snapshot, attempt, SPEC)
+    if request is None or (request.reason, request.causes) != (reason, (text,)):
+        request = Request(snapshot.fresh_token, reason, attempt.token, True, (text,), snapshot.now)
+    return replace(request, end_cause=end_cause)
+
+
+def _first_change(
+    snapshot: JobSnapshot, status: TrainingJobStatus, attempt: Attempt
+) -> tuple[Reason, EndCause, str] | None:
+    """Returns the save's reason, the end's cause and a message, if the job must restart."""
+    spec = snapshot.job.spec
+    if spec.suspend:
+        return "suspend", "Suspended", "the job is being suspended"
+    if snapshot.past_deadline:
+        return "stop", "DeadlineExceeded", "activeDeadlineSeconds has passed"
+    if spec.ranks != attempt.ranks_per_worker:
+        return "resize", "Resized", "the number of ranks has changed"
+    if spec.revision != attempt.revision:
+        return "manual", "SpecChanged", "the spec has changed"
+    if elastic.must_shrink(snapshot, attempt):
+        return "resize", "Resized", "the job has been scaled down"
+    if status.next_resize_time and snapshot.now >= status.next_resize_time.timestamp():
+        return "resize", "Resized", "more workers are ready"
+    if commands.pending(snapshot, status, RESTART):
+        return "manual", "Restarted", _RESTART_MESSAGE
+    if (rollback := snapshot.pending_rollback) and snapshot.has_checkpoint_of(rollback.step):
+        return "manual", "SpecChanged", f"the job is being rolled back to step {rollback.step}"
+    return None
+
+
+def _upgraded(request: Request | None) -> Request | None:
+    """Returns a stored request with its `end_cause`, which an earlier release did not write.
+
+    That release marked a restart only by its message. Every other cause follows from the reason.
+    """
+    if request and not request.end_cause and request.causes == (_RESTART_MESSAGE,):
+        return replace(request, end_cause="Restarted")
+    return request

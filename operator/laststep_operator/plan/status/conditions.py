@@ -5,7 +5,7 @@ import math
 from laststep_common.protocol.messages import MAX_LOG_LENGTH
 from laststep_operator.api.status import Condition, TrainingJobStatus
 from laststep_operator.plan import formatting, progress
-from laststep_operator.plan.pods import placement_state
+from laststep_operator.plan.pods import placement, placement_state
 from laststep_operator.plan.pods.pod_set import PodSet, rejected
 from laststep_operator.plan.snapshot import JobSnapshot, moment
 from laststep_store.schema.records import SaveMetrics
@@ -40,6 +40,44 @@ def with_phase_conditions(status: TrainingJobStatus, now: float) -> TrainingJobS
         holds = status.phase == phase
         message = status.message if holds and phase != "Running" else ""
         status = with_condition(status, now, phase, holds, status.phase, message)
+    return status
+
+
+def with_store_condition(snapshot: JobSnapshot, status: TrainingJobStatus) -> TrainingJobStatus:
+    """Returns the status with `StoreReachable`, which says whether the job can use etcd."""
+    if refusal := snapshot.job.store_refusal:
+        return with_condition(status, snapshot.now, "StoreReachable", False, "OverShare", refusal)
+    reachable = snapshot.records.connected
+    reason = "Connected" if reachable else "Unreachable"
+    return with_condition(status, snapshot.now, "StoreReachable", reachable, reason)
+
+
+def with_release(
+    snapshot: JobSnapshot, before: TrainingJobStatus, status: TrainingJobStatus, pods: PodSet
+) -> TrainingJobStatus:
+    """Returns `status`, in which the job has just released its idle pods, with `CapacityReleased`.
+
+    `before` is the status from before the release, which shows what the pods were waiting for.
+    """
+    wait = status.placement
+    assert wait and wait.retry_time
+    noun = "spare pod" if wait.spares else "pod"
+    held = formatting.count(len(placement.holding_nodes(pods)), noun)
+    pause = formatting.span(wait.retry_time.timestamp() - snapshot.now)
+    _, obstacle = why_waiting(snapshot, before, pods)
+    message = (
+        f"Let go of {held} that stood idle for {snapshot.job.spec.placement_timeout}, "
+        f"to try again after {pause}; the obstacle: {obstacle}"
+    )
+    reason = "IdleSpares" if wait.spares else "PlacementTimeout"
+    return with_condition(status, snapshot.now, RELEASED, True, reason, message)
+
+
+def with_pause_over(snapshot: JobSnapshot, status: TrainingJobStatus) -> TrainingJobStatus:
+    """Returns the status with `CapacityReleased` false, once the pause after a release is over."""
+    released = status.condition(RELEASED)
+    if released and released.status == "True" and not placement_state.retry_time(snapshot, status):
+        return with_condition(status, snapshot.now, RELEASED, False, "PauseOver")
     return status
 
 

@@ -1,14 +1,16 @@
 """The Events and the message that tell a job's story, read off its status and records."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from laststep_operator.api.status import AttemptEnd, TrainingJobStatus
 from laststep_operator.plan import formatting
 from laststep_operator.plan.actions import Event
+from laststep_operator.plan.pods import placement_state
 from laststep_operator.plan.preemption import save_requests
 from laststep_operator.plan.snapshot import JobSnapshot
 from laststep_operator.plan.status import stragglers
+from laststep_operator.plan.status.conditions import RELEASED
 from laststep_store.schema.records import Attempt, CheckpointState, Outcome, Request
 
 MAX_NOTICES_TOLD = 5
@@ -16,7 +18,7 @@ _CALM_CAUSES = ("Preempted", "Suspended", "SpecChanged", "Resized", "Restarted",
 
 
 def events(
-    snapshot: JobSnapshot, status: TrainingJobStatus, pending: dict[str, Request | None]
+    snapshot: JobSnapshot, status: TrainingJobStatus, pending: Mapping[str, Request | None]
 ) -> Iterator[Event]:
     attempt = snapshot.attempt
     if attempt and attempt.members and attempt.number == status.attempts:
@@ -42,8 +44,28 @@ def events(
         )
 
 
+def placement_events(snapshot: JobSnapshot, status: TrainingJobStatus) -> Iterator[Event]:
+    if (until := placement_state.retry_time(snapshot, status)) and (
+        released := status.condition(RELEASED)
+    ):
+        yield Event(f"released/{until}", "Released", released.message, "Warning")
+    if (fallback := snapshot.job.spec.fallback) and placement_state.is_falling_back(
+        snapshot, status
+    ):
+        assert status.placement
+        message = f"A pod has found no node for {fallback.after}, and may now use the fallback's"
+        yield Event(f"fallback/{status.placement.waiting_since}", "FallingBack", message)
+    in_kueue = (pod for pod in snapshot.pods.values() if pod.group and pod.group.kind == "Kueue")
+    if ignored := next((pod.group for pod in in_kueue if pod.claim is None), None):
+        message = (
+            "Kueue has not taken the job's pods, so they wait in no queue: "
+            "its pod integration is off, or leaves this namespace out"
+        )
+        yield Event(f"unqueued/{ignored.name}", "NotQueued", message, "Warning")
+
+
 def _of_attempt(
-    snapshot: JobSnapshot, attempt: Attempt, pending: dict[str, Request | None]
+    snapshot: JobSnapshot, attempt: Attempt, pending: Mapping[str, Request | None]
 ) -> Iterator[Event]:
     number, token = attempt.number, attempt.token
     ranks, workers = formatting.count(attempt.world_size, "rank"), len(attempt.members)
@@ -89,7 +111,7 @@ def _of_attempt(
     yield from (event for _, event in sorted(told, key=lambda each: each[0]) if event)
 
 
-def _of_requests(pending: dict[str, Request | None]) -> Iterator[Event]:
+def _of_requests(pending: Mapping[str, Request | None]) -> Iterator[Event]:
     if hint := pending.get(save_requests.HINT):
         yield Event(
             f"hint/{hint.id}", "Hint", f"Saving once for a hint: {formatting.some(hint.causes)}"

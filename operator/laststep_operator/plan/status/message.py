@@ -9,6 +9,7 @@ from laststep_operator.plan import formatting, progress
 from laststep_operator.plan.actions import Event
 from laststep_operator.plan.preemption import save_requests
 from laststep_operator.plan.snapshot import JobSnapshot
+from laststep_store.schema.attempt_lifecycle import Phase
 from laststep_store.schema.records import Attempt, Request
 
 _MAX_ERROR_LENGTH = 500
@@ -24,7 +25,20 @@ class _Purpose:
     """The command whose `--force` does without the save, if there is one."""
 
 
-def message(
+def of_running_job(
+    snapshot: JobSnapshot,
+    status: TrainingJobStatus,
+    attempt: Attempt,
+    requests: Mapping[str, Request | None],
+) -> str:
+    """Returns `status.message` for a job whose attempt goes on."""
+    if snapshot.attempt_phase is Phase.ENDING:
+        return "stopping the ranks"
+    notice = requests[save_requests.NOTICE]
+    return _awaited_save(snapshot, status, requests) or _activity(snapshot, attempt, notice)
+
+
+def _awaited_save(
     snapshot: JobSnapshot, status: TrainingJobStatus, pending: Mapping[str, Request | None]
 ) -> str | None:
     """Return the status message of a job that needs a save and cannot make one just now."""
@@ -43,7 +57,7 @@ def events(
     snapshot: JobSnapshot, status: TrainingJobStatus, pending: Mapping[str, Request | None]
 ) -> Iterator[Event]:
     """Yield one warning for each thing that has to wait."""
-    purpose, words = _purpose(snapshot, pending), message(snapshot, status, pending)
+    purpose, words = _purpose(snapshot, pending), _awaited_save(snapshot, status, pending)
     if purpose and words and words == status.message:
         key = f"awaited/{status.attempts}/{purpose.key}"
         yield Event(key, "WaitingForSave", f"The job is {words}", "Warning")
@@ -71,14 +85,12 @@ def _how_to_force(snapshot: JobSnapshot, command: str) -> str:
     return f"run `laststep {command} {job.key.name} -n {job.key.namespace} --force`"
 
 
-def activity(snapshot: JobSnapshot, attempt: Attempt, notice: Request | None) -> str:
+def _activity(snapshot: JobSnapshot, attempt: Attempt, notice: Request | None) -> str:
     """The status message of a running job."""
     rounds, checkpoint_state = snapshot.records.rounds, snapshot.records.checkpoint_state
-    if attempt.stage == "ending":
-        return "stopping the ranks"
     if rounds and rounds.interruption:
         return f"saving at step {rounds.interruption.step} ({rounds.interruption.reason})"
-    if rounds is None or rounds.gate != "open":
+    if not snapshot.passed_start_barrier:
         if checkpoint_state and checkpoint_state.resume and not checkpoint_state.ready:
             return f"verifying the checkpoint of step {checkpoint_state.resume.step}"
         for position, report in enumerate(snapshot.reports if checkpoint_state is None else ()):

@@ -21,6 +21,7 @@ from laststep_store.schema.records.by_coordinator import (
 from laststep_store.schema.records.by_operator import (
     Attempt,
     Best,
+    EndCause,
     Policy,
     Request,
     Rollback,
@@ -47,6 +48,7 @@ __all__ = [
     "Best",
     "CheckpointState",
     "Commit",
+    "EndCause",
     "Hang",
     "Histogram",
     "Outcome",

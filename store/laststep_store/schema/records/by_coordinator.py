@@ -39,6 +39,8 @@ class Rounds:
     """In a row."""
     latency: Histogram = field(default_factory=Histogram)
     """From opening to decision, over all attempts."""
+    saved_for_sigterm: bool = False
+    """Whether the last save was decided while a worker had a SIGTERM, and so has answered it."""
 
     @property
     def interruption(self) -> Decision | None:

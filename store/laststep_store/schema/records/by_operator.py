@@ -102,6 +102,10 @@ class Attempt:
         )
 
 
+EndCause = Literal["", "Suspended", "DeadlineExceeded", "Resized", "SpecChanged", "Restarted"]
+"""The causes in a job's `status.history` that a change of the spec or a command can lead to."""
+
+
 @dataclass(frozen=True)
 class Request:
     """The operator's wish for a save. One with a token holds only for that attempt."""
@@ -121,3 +125,7 @@ class Request:
     """In a handover: the pods whose SIGTERM `switch_at` has taken into account."""
     stop: str | None = None
     """End the loop, for this reason."""
+    end_cause: Annotated[EndCause, Otherwise("")] = ""
+    """The cause that the attempt's end is recorded with. If empty, it follows from `reason`."""
+    notice_kind: str = ""
+    """The sort of signal that the first of `causes` came from, such as `taint` or `eviction`."""

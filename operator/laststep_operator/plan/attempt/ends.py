@@ -1,0 +1,206 @@
+"""Builds the `AttemptEnd` for each way in which an attempt can end: its cause, message and cost.
+
+`outcome` chooses which of these functions applies. The result goes into `status.history`.
+"""
+
+import signal
+from collections import defaultdict
+
+from laststep_common.protocol.messages import MAX_LOG_LENGTH, Exit, Reason
+from laststep_operator.api.status import AttemptEnd, Cause
+from laststep_operator.plan import formatting, progress
+from laststep_operator.plan.attempt import failure_policy, finite_checkpoints
+from laststep_operator.plan.attempt.view import AttemptView
+from laststep_operator.plan.objects import Pod
+from laststep_operator.plan.snapshot import JobSnapshot, moment
+from laststep_store.schema.records import Hang
+
+# The cause of an interruption whose request names none, or has been withdrawn.
+_CAUSES_BY_REASON: dict[Reason, Cause] = {
+    "preemption": "Preempted",
+    "suspend": "Suspended",
+    "resize": "Resized",
+    "stop": "DeadlineExceeded",
+}
+
+
+def completion(view: AttemptView) -> AttemptEnd:
+    """Returns the end of an attempt whose ranks all finished. A NaN checkpoint makes it fatal."""
+    if problem := finite_checkpoints.problem(view.snapshot):
+        remedy = finite_checkpoints.remedy(view.snapshot)
+        return fatal(view, f"training has ended, but {problem}. {remedy}")
+    return _end(view, "Completed", "all ranks finished")
+
+
+def fatal(view: AttemptView, message: str) -> AttemptEnd:
+    """Returns an end that fails the job at once, with no further attempt."""
+    return _end(view, "Fatal", message)
+
+
+def final_save_given_up(view: AttemptView) -> AttemptEnd:
+    """Returns the end of an attempt whose final save a user has given up with `--force`."""
+    return fatal(view, f"the final save was given up by force{_last_save_error(view)}")
+
+
+def store_reset(snapshot: JobSnapshot) -> AttemptEnd:
+    """Returns the end of an attempt whose records etcd has lost or taken back in time."""
+    return AttemptEnd(
+        attempt=snapshot.job.status.attempts,
+        cause="StoreReset",
+        message="the store was wiped or restored",
+        time=moment(snapshot.now),
+        step=snapshot.job.status.step,
+    )
+
+
+def container_failure(snapshot: JobSnapshot, pod: Pod, attempt: int) -> AttemptEnd:
+    """Returns the end for a pod whose trainer container exited, and took the launcher with it."""
+    assert pod.termination
+    code, reason = pod.termination.exit_code, pod.termination.reason
+    how = ", ".join(filter(None, [reason, "" if code is None else f"exit code {code}"]))
+    return AttemptEnd(
+        attempt=attempt,
+        cause=failure_policy.cause_of_exit(snapshot, code),
+        message=f"the pod of {formatting.place(pod.worker, pod.node)} ended ({how})",
+        time=moment(snapshot.now),
+        worker=pod.worker,
+        node=pod.node,
+        exit_code=code,
+        signal="OOMKilled" if reason == "OOMKilled" else None,
+        log=pod.termination.message[-MAX_LOG_LENGTH:] or None,
+    )
+
+
+def member_crash(view: AttemptView, pod: Pod) -> AttemptEnd:
+    """Returns the end of a running attempt in which a member's trainer container has exited."""
+    return _with_steps(view, container_failure(view.snapshot, pod, view.attempt.number))
+
+
+def interruption(view: AttemptView, reason: Reason) -> AttemptEnd:
+    """Returns the end of an attempt that was asked to save and exit, for the given reason."""
+    request = view.request if view.request and view.request.reason == reason else None
+    cause = (request.end_cause if request else "") or _CAUSES_BY_REASON.get(reason, "SpecChanged")
+    unnamed = "a worker got SIGTERM" if reason == "preemption" else "it was asked to save"
+    message = formatting.some(request.causes) if request else unnamed
+    if missed := _why_unsaved(view):
+        message += f"; the save was missed: {missed}"
+    return _end(view, cause, message, request.worker if request else None)
+
+
+def worker_lost(view: AttemptView, node_rank: int | None) -> AttemptEnd:
+    """Returns the end for a member that went without a notice. `node_rank` is None if unknown."""
+    if node_rank is None:
+        return _end(view, "WorkerLost", "a worker was out of reach")
+    pod = view.snapshot.members[node_rank]
+    ended = pod.termination if pod else None
+    detail = ": ".join(filter(None, [ended.reason, ended.message[:200]])) if ended else ""
+    how = f" ({detail})" if detail else ""
+    message = f"{_place(view, node_rank)} was lost without notice{how}"
+    return _end(view, "WorkerLost", message, node_rank)
+
+
+def hung(view: AttemptView, hang: Hang) -> AttemptEnd:
+    """Returns the end of an attempt that the watchdog found hung, with its ranks' stack dumps."""
+    ranks_by_stack = defaultdict(list)
+    for _, exit in sorted(view.exits, key=lambda each: each[1].rank):
+        if exit.log:
+            ranks_by_stack[exit.log].append(str(exit.rank))
+    # The rarest stack comes first, because it most likely belongs to the rank that hung.
+    groups = sorted(ranks_by_stack.items(), key=lambda group: len(group[1]))[:4]
+    log = "\n".join(
+        f"rank {', '.join(ranks[:32])}:\n{stack[: 2 * MAX_LOG_LENGTH // len(groups)]}"
+        for stack, ranks in groups
+    )
+    message = f"no rank got anywhere for {formatting.span(hang.seconds)}, in {hang.activity}"
+    return _end(view, "Hung", message).model_copy(update={"log": log or None})
+
+
+def rank_failure(view: AttemptView, node_rank: int, exit: Exit) -> AttemptEnd:
+    """Returns the end that blames one rank's exit, with the last lines of that rank's log."""
+    # A signal is counted as a shell reports it, so that `spec.exitCodes` can name 137 too.
+    code = exit.code if exit.code >= 0 else 128 - exit.code
+    killer = "OOMKilled" if exit.out_of_memory else _signal_name(exit.code)
+    if killer:
+        how = "ran out of memory" if exit.out_of_memory else f"was killed by {killer}"
+    elif exit.code:
+        how = f"exited with code {exit.code}"
+    else:
+        how = "exited without a final checkpoint: end the loop with break, or job.finish()"
+    message = f"rank {exit.rank} ({_place(view, node_rank)}) {how}"
+    end = _end(view, failure_policy.cause_of_exit(view.snapshot, code), message, node_rank)
+    log = exit.log[-MAX_LOG_LENGTH:] or None
+    return end.model_copy(
+        update={"rank": exit.rank, "exit_code": code, "signal": killer, "log": log}
+    )
+
+
+def _why_unsaved(view: AttemptView) -> str | None:
+    """Returns why an interrupted attempt's last steps were not saved, or None if none is lost."""
+    snapshot = view.snapshot
+    if view.interrupted:
+        return view.interrupted.error
+    if not snapshot.passed_start_barrier or snapshot.path is None:
+        return None
+    history = snapshot.records.history()
+    if history and history[0].step >= progress.step(snapshot):
+        return None
+    if view.forced:
+        return f"it was given up by force{_last_save_error(view)}"
+    if failed := progress.failed_save(snapshot):
+        return failed.error
+    rounds = snapshot.records.rounds
+    if rounds is None or rounds.interruption is None:
+        if any(outcome.save.reason == "preemption" for outcome in view.checkpoint_state.outcomes):
+            return "a worker was lost during the handover, after the first save"
+        return "the ranks did not all answer in time"
+    doing = {each for report in snapshot.reports for each in report.activities} - {"save", "done"}
+    if not doing:
+        return f"writing step {rounds.interruption.step} took longer than the notice gave"
+    activity = max(doing, key=lambda name: (name.startswith("section:"), name != "step", name))
+    return f"a rank was still in {activity}, short of step {rounds.interruption.step}"
+
+
+def _last_save_error(view: AttemptView) -> str:
+    """Returns the error of the last failed save in parentheses, or an empty string."""
+    failed = progress.failed_save(view.snapshot)
+    return f" ({failed.error})" if failed else ""
+
+
+def _place(view: AttemptView, node_rank: int) -> str:
+    """Returns the name of a member for a message, such as "worker 3 on node-7"."""
+    pod = view.snapshot.members[node_rank]
+    return formatting.place(view.attempt.worker_at(node_rank), pod.node if pod else None)
+
+
+def _end(view: AttemptView, cause: Cause, message: str, node_rank: int | None = None) -> AttemptEnd:
+    """Returns an end of the attempt now, which names the member at `node_rank` if there is one."""
+    worker, pod = None, None
+    if node_rank is not None and 0 <= node_rank < len(view.snapshot.members):
+        worker, pod = view.attempt.worker_at(node_rank), view.snapshot.members[node_rank]
+    end = AttemptEnd(
+        attempt=view.attempt.number,
+        cause=cause,
+        message=message[:MAX_LOG_LENGTH],
+        time=moment(view.snapshot.now),
+        worker=worker,
+        node=pod.node if pod else None,
+    )
+    return _with_steps(view, end)
+
+
+def _with_steps(view: AttemptView, end: AttemptEnd) -> AttemptEnd:
+    """Returns `end` with the step that was reached, the steps lost and the time trained."""
+    snapshot, resume = view.snapshot, view.checkpoint_state.resume
+    step, history = progress.step(snapshot), snapshot.records.history()
+    saved = history[0].step if history else resume.step if resume else 0
+    may_lose_steps = end.cause != "Completed" and snapshot.passed_start_barrier
+    lost = max(step - saved, 0) if may_lose_steps else 0
+    seconds = progress.seconds_trained(snapshot, snapshot.job.status)
+    return end.model_copy(update={"step": step, "steps_lost": lost, "training_seconds": seconds})
+
+
+def _signal_name(code: int) -> str | None:
+    """Returns the name of the signal that a negative exit code stands for, such as `SIGKILL`."""
+    if code >= 0:
+        return None
+    return signal.Signals(-code).name if -code in set(signal.Signals) else f"signal {-code}"

@@ -1,0 +1,52 @@
+"""Deletes what a job no longer needs: a finished job's pods, and the reports of former pods."""
+
+from laststep_operator.plan.actions import Action, DeleteJob, Plan
+from laststep_operator.plan.attempt import record
+from laststep_operator.plan.snapshot import JobSnapshot
+from laststep_store.schema import keys
+
+# How long a finished job's pods have to end by themselves, which keeps their logs.
+POD_EXIT_SECONDS = 30.0
+REPORTS_PRUNED_AT_ONCE = 50
+
+
+def clean_up_finished(snapshot: JobSnapshot, result: Plan, finished_at: float) -> None:
+    """Adds to `result` the actions that free a finished job's GPUs and records.
+
+    The job itself is deleted after `ttlSecondsAfterFinished`.
+    """
+    records, ttl = snapshot.records, snapshot.job.spec.ttl_seconds_after_finished
+    if ttl is not None and snapshot.now >= finished_at + ttl:
+        result.actions.append(DeleteJob())
+    elif ttl is not None:
+        result.requeue_within(finished_at + ttl - snapshot.now)
+    live = [pod for pod in snapshot.pods.values() if not pod.finished]
+    left = finished_at + POD_EXIT_SECONDS - snapshot.now
+    for pod in live:
+        if pod.deleting:
+            continue
+        if left <= 0 or pod.node is None or pod.blocker:
+            result.actions.append(snapshot.deletion(pod))
+        else:
+            result.requeue_within(left)
+    if not records.connected or (records.attempt and not snapshot.attempt):
+        return
+    if live or keys.TOKEN in records.raw:
+        exit_code = 0 if result.status.phase == "Succeeded" else 1
+        result.actions += record.end(snapshot, result.status, exit_code)
+    elif records.reports and not records.alive:
+        transaction = records.transaction().delete(keys.REPORTS, prefix=True)
+        result.actions.append(transaction.delete(keys.STEPS, prefix=True))
+
+
+def prune_reports(snapshot: JobSnapshot) -> list[Action]:
+    """Returns the write that deletes the reports of pods that are gone and are not members."""
+    records, attempt = snapshot.records, snapshot.attempt
+    needed = {*snapshot.pods, *records.alive, *(attempt.members if attempt else ())}
+    stale = [uid for uid in records.reports if uid not in needed]
+    if not stale:
+        return []
+    transaction = records.transaction()
+    for uid in stale[:REPORTS_PRUNED_AT_ONCE]:
+        transaction.absent(keys.ALIVE + uid).delete(keys.REPORTS + uid)
+    return [transaction]
