@@ -191,11 +191,11 @@ async def zombie(world, pod, seconds):
     node.speak_again()
 
 
-def _give_notice(world, pod, source, seconds):
+def _give_notice(world, pod, source, seconds, kind="taint"):
     if world.random.random() < 0.5:
-        notice = Notice(source, deadline=world.kernel.time() + seconds)
+        notice = Notice(source, deadline=world.kernel.time() + seconds, kind=kind)
     else:
-        notice = Notice(source, lead_seconds=seconds)
+        notice = Notice(source, lead_seconds=seconds, kind=kind)
     pod.node.set_notices(lambda notices: [*notices, notice])
     world.tell("noticed", pod, seconds)
     return notice
@@ -217,7 +217,7 @@ async def repeated_notice(world, pod, seconds):
     """A taint, then a second source with an earlier deadline, and then a drain."""
     _give_notice(world, pod, "taint spot", 2 * seconds)
     await sleep(world.random.random())
-    _give_notice(world, pod, "annotation", seconds)
+    _give_notice(world, pod, "annotation", seconds, kind="annotation")
     await sleep(seconds / 10)
     pod.delete()
     await sleep(seconds * 0.9)

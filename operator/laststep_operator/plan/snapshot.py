@@ -17,7 +17,6 @@ from laststep_store.schema.records import Attempt, Report, Rollback, slowest_ste
 NODE_SILENCE_SECONDS = 14.0
 DEFAULT_GRACE_SECONDS = 600
 IDLE_GRACE_SECONDS = 15
-NODE_SHUTDOWN = "node shutdown"
 
 
 def moment(seconds: float) -> datetime:
@@ -130,10 +129,10 @@ class JobSnapshot:
         ]
         notices = [*(node.notices if node else ()), *own]
         # A pod's own notice says how long its SIGTERM gives. Its node's may be for much later.
-        explained = pod.notices or any(n.source == NODE_SHUTDOWN for n in notices)
+        explained = pod.notices or any(n.kind == "shutdown" for n in notices)
         if self.got_sigterm(pod.uid) and not explained:
             # Nobody has promised any time, as at a machine's shutdown, so there is no handover.
-            notices.append(Notice("SIGTERM", urgent=True))
+            notices.append(Notice("SIGTERM", urgent=True, kind="sigterm"))
         return notices
 
     def is_leaving(self, pod: Pod) -> bool:

@@ -1,3 +1,7 @@
+import pytest
+
+from laststep_store.schema import keys
+from laststep_store.schema.records import Request
 from tests.operator.plan.world import World
 
 
@@ -72,3 +76,16 @@ def test_commands_that_a_copied_job_brings_along_do_nothing():
     world = World()
     world.commands = {"stop": "enough", "restart": "1", "save": "1", "retry": "1"}
     assert world.start().records.requests == {}
+
+
+@pytest.mark.parametrize("commands", [{"restart": "1"}, {}], ids=["standing", "withdrawn"])
+def test_a_restart_that_an_earlier_release_requested_is_recorded_as_a_restart(commands):
+    world = World().start()
+    token, causes = world.attempt.token, ("a restart was asked for",)
+    world.put(keys.REQUESTS + "spec", Request("old", "manual", token, True, causes, world.now))
+    world.decide(11, "manual")
+    world.commands = commands
+    world.settle()
+    assert world.records.requests["spec"].id == "old"
+    world.interrupt(11, "manual")
+    assert world.end.cause == "Restarted"

@@ -10,7 +10,7 @@ from laststep_store.schema import keys
 from laststep_store.schema.records import Hang, WatchdogState
 from tests.operator.plan.world import World
 
-TAINT = Notice("taint spot", lead_seconds=120)
+TAINT = Notice("taint spot", lead_seconds=120, kind="taint")
 
 
 @pytest.fixture
@@ -222,13 +222,13 @@ def test_each_notice_has_one_outcome(world):
     world.notify(1)
     assert world.status.totals.notices == {"taint": {"withdrawn": 1}}
 
-    world.notify(1, TAINT, Notice("condition Sick", lead_seconds=300))
+    world.notify(1, TAINT, Notice("condition Sick", lead_seconds=300, kind="condition"))
     world.now += 20
     world.interrupt(11)
     assert world.status.totals.notice_margin_seconds == 100
 
     world.start(step=30)
-    world.notify(0, Notice('node agent: "any text"'))
+    world.notify(0, Notice('node agent: "any text"', kind="agent"))
     world.terminate(0, disrupted=True)
     world.answer()
     world.settle()

@@ -84,6 +84,7 @@ def test_ranks_that_have_not_joined_get_no_handover():
 def test_a_quota_ends_the_wait():
     world = World().start()
     world.refusal = "exceeded quota"
+    world.refused_by_quota = True
     world.notify(1, TAINT)
     assert request(world).interrupts
 
@@ -97,7 +98,7 @@ def test_a_quota_ends_the_wait():
 )
 def test_a_volume_for_one_pod_ends_the_wait_and_a_full_cluster_does_not(blocker, interrupts):
     world = noticed()
-    world.change(world.spares[0], blocker=blocker)
+    world.change(world.spares[0], blocker=blocker, waits_for_volume="ReadWriteOncePod" in blocker)
     world.settle()
     assert request(world).interrupts == interrupts
 

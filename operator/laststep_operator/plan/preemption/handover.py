@@ -18,8 +18,6 @@ from laststep_store.schema.records import Request
 # Steps and saves vary, clocks differ, and a notice reaches us a little late.
 SAFETY_FACTOR = 1.5
 SAFETY_SECONDS = 3.0
-# The scheduler's word for a volume that only the leaving pod's end can free.
-_VOLUME_IN_USE = "ReadWriteOncePod"
 
 
 def is_enabled(spec: TrainingJobSpec) -> bool:
@@ -113,5 +111,5 @@ def _latest_switch(snapshot: JobSnapshot, notice: Request) -> float:
 
 def _is_in_the_way(snapshot: JobSnapshot, spares: PodSet) -> bool:
     """A quota, or a volume for one pod, admits the replacement only after the old pod has gone."""
-    refused = "quota" in (snapshot.job.refusal or "").lower() and bool(spares.create)
-    return refused or any(_VOLUME_IN_USE in (pod.blocker or "") for pod in spares.chosen.values())
+    refused = snapshot.job.refused_by_quota and bool(spares.create)
+    return refused or any(pod.waits_for_volume for pod in spares.chosen.values())

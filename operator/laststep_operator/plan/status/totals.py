@@ -1,24 +1,19 @@
 """Keeps `status.totals`. Each count rises in the write that records its cause, and so only once."""
 
 from collections.abc import Mapping
+from typing import get_args
 
 from laststep_operator.api.status import AttemptEnd, TrainingJobStatus
 from laststep_operator.api.status_totals import NoticeOutcome, NoticeSource, Totals
 from laststep_operator.plan import progress
 from laststep_operator.plan.preemption.save_requests import NOTICE
-from laststep_operator.plan.snapshot import NODE_SHUTDOWN, JobSnapshot
+from laststep_operator.plan.snapshot import JobSnapshot
 from laststep_operator.plan.status import goodput, lost_steps
 from laststep_store.schema.records import Request
 
-# By how a `Notice.source` begins. The rest of it may be anyone's text, and must not be a label.
-_SOURCES: dict[NoticeSource, tuple[str, ...]] = {
-    "taint": ("taint ",),
-    "condition": ("condition ", "label ", NODE_SHUTDOWN),
-    "agent": ("node agent",),
-    "annotation": ("annotation ",),
-    "eviction": ("DisruptionTarget", "TerminationTarget", "pod deletion"),
-    "sigterm": ("SIGTERM",),
-}
+# The metric's `source` label for each `Request.notice_kind`.
+_SOURCES: dict[str, NoticeSource] = {each: each for each in get_args(NoticeSource)}
+_SOURCES["shutdown"] = "condition"
 _LONGEST_MARGIN_SECONDS = 1e9
 
 
@@ -40,19 +35,13 @@ def observe(
     return status if totals == status.totals else status.model_copy(update={"totals": totals})
 
 
-def source_of(cause: str) -> NoticeSource:
-    return next(
-        (source for source, starts in _SOURCES.items() if cause.startswith(starts)), "other"
-    )
-
-
 def _with_notice(
     snapshot: JobSnapshot, totals: Totals, notice: Request | None, end: AttemptEnd | None
 ) -> Totals:
     """Signs that overlap are one notice, of the first one's source."""
     source = totals.open_notice
     if source is None and notice and notice.causes:
-        source = source_of(notice.causes[0])
+        source = _SOURCES.get(notice.notice_kind, "other")
     elif source is None and end and end.cause == "Preempted":
         source = "sigterm"  # the sidecars have dealt with it, and its pod is gone
     if source is None or (notice and not end):
