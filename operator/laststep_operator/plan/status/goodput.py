@@ -61,10 +61,8 @@ class _Books:
         self._end = new_end(snapshot, status)
         checkpoint_state = snapshot.records.checkpoint_state
         self._resumes = bool(checkpoint_state and checkpoint_state.resume)
-        # A job that ran under a release without these books begins them now.
-        created = snapshot.job.created if snapshot.job.status.attempts == 0 else None
         self.goodput = status.goodput or Goodput(
-            until=_instant(min(created or snapshot.now, snapshot.now)),
+            until=_instant(min(snapshot.job.created or snapshot.now, snapshot.now)),
             current="suspended" if snapshot.job.spec.suspend else "waiting",
         )
 

@@ -45,13 +45,8 @@ def _attempts(snapshot: JobSnapshot, status: TrainingJobStatus, lines: list[str]
         if span.end:
             return lines
         lines = lines[:-1]
-    elif (
-        "Running" in (status.phase, snapshot.job.status.phase)
-        or snapshot.job.status.attempts < number
-    ):
+    else:
         span = Span(number, number, now, 0.0, 0.0, 0, "Running")
-    else:  # it ended under a release that kept no chronicle
-        return lines
     if not span.training and any(report.step is not None for report in snapshot.reports):
         span = span._replace(training=now)
     if status.phase != "Running":

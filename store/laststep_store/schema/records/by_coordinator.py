@@ -122,7 +122,7 @@ class CheckpointState:
     @property
     def unaudited_best(self) -> str | None:
         name = self.best.name if self.best else None
-        return None if self.audited in (None, name) else name
+        return None if self.audited == name else name
 
     @property
     def loop_has_ended(self) -> bool:
