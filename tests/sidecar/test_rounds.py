@@ -1,5 +1,6 @@
 """The round protocol, rule by rule. A sidecar that has fallen behind keeps a round undecided."""
 
+import os
 import signal
 
 import pytest
@@ -205,6 +206,8 @@ def test_a_decision_made_while_a_sidecar_is_down_reaches_its_ranks(rig):
     rig.request("hint")
     rig.decision()
     first.process.send_signal(signal.SIGSTOP)
+    # The signal takes effect later, and until then the rank could vote and end the round.
+    os.waitpid(first.process.pid, os.WUNTRACED)
     rig.request("manual")
     until(lambda: (vote := rig.report(1).vote) and vote.round == 2)
     rig.pods[1].kill_sidecar()
