@@ -5,7 +5,7 @@ import sys
 from kubernetes.aio.config.config_exception import ConfigException
 
 from laststep_operator.controller import manager
-from laststep_operator.controller.api_restore import Rewound
+from laststep_operator.controller.cache.api_restore import ApiServerRestored
 from laststep_operator.controller.leader_election import LeadershipLost
 from laststep_operator.settings import Settings
 from laststep_store import logs
@@ -22,7 +22,7 @@ def main() -> None:
         sys.exit(1)
     try:
         asyncio.run(manager.run(settings))
-    except* (LeadershipLost, Rewound, ConfigException) as group:
+    except* (LeadershipLost, ApiServerRestored, ConfigException) as group:
         cause: BaseException = group
         while isinstance(cause, BaseExceptionGroup):
             cause = cause.exceptions[0]

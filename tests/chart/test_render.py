@@ -164,7 +164,7 @@ def test_the_manual_lists_every_value():
             else:
                 yield prefix + key
 
-    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    manual = "".join(page.read_text() for page in (ROOT / "docs").rglob("*.md"))
     names = leaves(yaml.safe_load((CHART / "values.yaml").read_text()))
     assert [n for n in names if not re.search(rf"[`.]{n.rpartition('.')[2]}\b", manual)] == []
 

@@ -4,7 +4,7 @@ import contextlib
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
-from laststep_operator.controller.informer_cache import InformerCache
+from laststep_operator.controller.cache.informer_cache import InformerCache
 from laststep_store.schema.keys import JobKey
 
 

@@ -28,7 +28,7 @@ class LeadershipLost(Exception):
     pass
 
 
-class Election:
+class LeaderElection:
     def __init__(self, api: Api, namespace: str, identity: str) -> None:
         self._api = api
         self._leases = leases_path(namespace)

@@ -10,20 +10,20 @@ from typing import NoReturn
 
 from kubernetes.aio.client.configuration import Configuration
 
-from laststep_operator.controller import api_restore
-from laststep_operator.controller.informer_cache import InformerCache, ShelvedJob
-from laststep_operator.controller.leader_election import Election
+from laststep_operator.controller import policy_sync
+from laststep_operator.controller.cache import api_restore
+from laststep_operator.controller.cache.informer_cache import ArchivedJob, InformerCache
+from laststep_operator.controller.cache.watches import Watches
+from laststep_operator.controller.event_recorder import EventRecorder
+from laststep_operator.controller.leader_election import LeaderElection
 from laststep_operator.controller.reconciler import Reconciler
 from laststep_operator.controller.store.access import StoreAccess
 from laststep_operator.controller.store.record_caches import RecordCaches
-from laststep_operator.controller.store.shares import Shares
-from laststep_operator.controller.watches import Watches
+from laststep_operator.controller.store.shares import ShareEnforcer
 from laststep_operator.controller.workqueue import Lane, WorkQueue
-from laststep_operator.kube import network_policy
 from laststep_operator.kube.client import Api, load_configuration
-from laststep_operator.kube.events import Events
-from laststep_operator.metrics.figures import Figures
-from laststep_operator.metrics.server import Reading, serve
+from laststep_operator.metrics.figures import JobFigures
+from laststep_operator.metrics.server import OperatorState, serve
 from laststep_operator.settings import Settings
 from laststep_store.kv.etcd.client import EtcdStore
 
@@ -41,7 +41,7 @@ async def run(settings: Settings) -> None:
         Api(configuration, connections=1) as election_api,
         EtcdStore(settings.store) as store,
     ):
-        election = Election(election_api, settings.namespace, settings.identity)
+        election = LeaderElection(election_api, settings.namespace, settings.identity)
         await _Replica(settings, configuration, api, store, election).run()
 
 
@@ -52,13 +52,13 @@ class _Replica:
         configuration: Configuration,
         api: Api,
         store: EtcdStore,
-        election: Election,
+        election: LeaderElection,
     ) -> None:
         self._settings = settings
         self._api = api
         self._election = election
         self._acting = False
-        self._queue: WorkQueue = WorkQueue(lambda key: self._informer_cache.usual_lane(key))
+        self._queue: WorkQueue = WorkQueue(lambda key: self._informer_cache.default_lane(key))
         self._informer_cache = InformerCache(settings.notices, self._queue.wake)
         self._watches = Watches(configuration, api, self._informer_cache, settings.namespaces)
         self._sweep_due = asyncio.Event()
@@ -66,7 +66,7 @@ class _Replica:
             store, self._queue.wake, self._sweep_due.set, settings.namespaces
         )
         self._access = StoreAccess(api, store.gateway, self._record_caches, settings.manages_store)
-        self._shares = Shares(
+        self._shares = ShareEnforcer(
             store,
             self._record_caches,
             self._access,
@@ -74,7 +74,7 @@ class _Replica:
             settings.store_quota_bytes,
             settings.manages_store,
         )
-        self._events = Events(api)
+        self._events = EventRecorder(api)
         self._reconciler = Reconciler(
             settings, api, self._informer_cache, self._record_caches, self._access, self._events
         )
@@ -122,7 +122,7 @@ class _Replica:
                 tasks.create_task(self._sweep())
                 tasks.create_task(self._shares.run())
                 tasks.create_task(
-                    network_policy.keep_current(
+                    policy_sync.keep_current(
                         self._api, self._settings.isolation, self._informer_cache
                     )
                 )
@@ -138,7 +138,7 @@ class _Replica:
 
     async def _sweep(self) -> NoReturn:
         """Plans every job: at first, and whenever the store has gone or come back."""
-        informer_cache, is_at_rest = self._informer_cache, self._record_caches.is_at_rest
+        informer_cache, is_archived = self._informer_cache, self._record_caches.is_archived
         while True:
             self._sweep_due.clear()
             for key in informer_cache.noticed_jobs():
@@ -150,23 +150,23 @@ class _Replica:
             await asyncio.sleep(0)
             for key in informer_cache.job_keys() | self._record_caches.job_keys():
                 view = informer_cache.jobs.get((key.namespace, key.name))
-                if not isinstance(view, ShelvedJob):
+                if not isinstance(view, ArchivedJob):
                     if view is None or view.finished:
                         self._queue.wake(key, Lane.WAITING)
-                elif view.expires or key in informer_cache.active_jobs or not is_at_rest(key):
+                elif view.expires or key in informer_cache.active_jobs or not is_archived(key):
                     self._queue.wake(key, Lane.IDLE)
                 await asyncio.sleep(0)
             await self._sweep_due.wait()
 
-    def _read(self) -> Reading:
+    def _read(self) -> OperatorState:
         jobs = self._informer_cache.current_jobs() if self._acting else ()
         now = time.time()
         figures = (
-            Figures.gather(
+            JobFigures.gather(
                 job.key, job.uid, job.spec, job.status, self._record_caches.of(job.key), now
             )
             for job in jobs
         )
-        return Reading(
+        return OperatorState(
             self._acting, self._record_caches.connected, figures, self._record_caches.stopped
         )

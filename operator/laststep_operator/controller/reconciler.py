@@ -10,18 +10,19 @@ from collections.abc import Awaitable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from laststep_operator.api.status import TrainingJobStatus
-from laststep_operator.controller.informer_cache import InformerCache, KnownJob
+from laststep_operator.controller.cache import nodes
+from laststep_operator.controller.cache.informer_cache import CachedJob, InformerCache
+from laststep_operator.controller.event_recorder import EventRecorder
 from laststep_operator.controller.job_limit import JobLimit, JobLimitReached
 from laststep_operator.controller.predicates import is_only_progress
 from laststep_operator.controller.store.access import StoreAccess
 from laststep_operator.controller.store.record_caches import RecordCaches
 from laststep_operator.controller.token_bucket import TokenBucket
 from laststep_operator.controller.workqueue import ReconcileContext
-from laststep_operator.kube import edit_trials, gang_writes, network_policy, nodes
+from laststep_operator.controller.writes import Writes
+from laststep_operator.kube import edit_trials, gang_writes, network_policy
 from laststep_operator.kube.client import Api, ApiError
-from laststep_operator.kube.events import Events
 from laststep_operator.kube.pod_builder import build_pod
-from laststep_operator.kube.writes import Writes
 from laststep_operator.plan.actions import (
     Action,
     CloseGroup,
@@ -81,7 +82,7 @@ class _Memo:
 
 @dataclass(frozen=True)
 class _Decision:
-    known: KnownJob
+    known: CachedJob
     version: int
     job: JobView | None
     """`None` if there is no spec to go by."""
@@ -96,7 +97,7 @@ class Reconciler:
         informer_cache: InformerCache,
         record_caches: RecordCaches,
         access: StoreAccess,
-        events: Events,
+        events: EventRecorder,
     ) -> None:
         self._settings = settings
         self._api = api
@@ -126,7 +127,7 @@ class Reconciler:
         delay = rest.result()
         if decision.known.finished and not decision.plan.actions:
             self._memos.pop(key, None)
-            self._record_caches.shelve(key)
+            self._record_caches.archive(key)
         return delay if relayed else _soonest(delay, AGAIN_SECONDS)
 
     def _decide(self, key: JobKey, heartbeats: Mapping[str, float] = {}) -> _Decision | None:
@@ -163,7 +164,7 @@ class Reconciler:
         memo.cpu.spend(time.monotonic(), time.thread_time() - started)
         return _Decision(known, entry.version, job, result)
 
-    def _memo(self, known: KnownJob) -> _Memo:
+    def _memo(self, known: CachedJob) -> _Memo:
         memo = self._memos.get(known.key)
         if not memo or (memo.uid, memo.generation) != (known.uid, known.generation):
             memo = self._memos[known.key] = _Memo(known.uid, known.generation)
@@ -204,8 +205,8 @@ class Reconciler:
         memo = self._memo(known)
         delay = result.recheck_seconds
         calm = is_only_progress(known.status, result.status)
-        if calm and not turn.shows_progress:
-            turn.owes_progress = result.status != known.status
+        if calm and not turn.may_write_progress:
+            turn.progress_pending = result.status != known.status
         elif result.status != known.status:
             if not calm and result.status.phase == known.status.phase:
                 if wait := memo.writes.wait(time.monotonic()):
@@ -213,7 +214,7 @@ class Reconciler:
                 memo.writes.spend(time.monotonic())
             if not await self._writes.status(known.key, decision.version, result.status):
                 return 0.05
-        turn.shows_progress = False
+        turn.may_write_progress = False
         likely_repeats = calm and not result.relays and not memo.seen
         self._events.tell(known.key, known.uid, result.events, memo.told, likely_repeats)
         memo.seen = True
@@ -247,7 +248,7 @@ class Reconciler:
             entry = self._informer_cache.jobs.entry((key.namespace, key.name))
             pods, records = self._informer_cache.pods_of(key), self._record_caches.of(key)
             # A job that cannot be read is left alone.
-            deleting = entry and isinstance(entry.view, KnownJob) and entry.view.deleting
+            deleting = entry and isinstance(entry.view, CachedJob) and entry.view.deleting
             if (entry and not deleting) or not (pods or records.raw):
                 return []
             return plan_orphans(pods, records)

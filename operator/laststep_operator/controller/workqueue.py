@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 FIRST_RETRY_SECONDS = 0.25
 MAX_RETRY_SECONDS = 10.0
 # As many as the API server has connections for. A notice is not held to it.
-MAX_PASSES_AT_ONCE = 64
+MAX_CONCURRENT_RECONCILES = 64
 PROGRESS_SECONDS = 1.0
 PROGRESS_PER_SECOND = 20
 
@@ -49,9 +49,9 @@ class Lane(enum.IntEnum):
 class ReconcileContext:
     """What passes between the queue and one pass."""
 
-    shows_progress: bool = False
+    may_write_progress: bool = False
     """The pass may write a status that differs in progress alone. It resets this when it has."""
-    owes_progress: bool = False
+    progress_pending: bool = False
     """Set by a pass that has left such a status unwritten."""
     noticed: asyncio.Event = field(default_factory=asyncio.Event)
     """Something has come up that cannot wait for the pass to end."""
@@ -64,52 +64,52 @@ Pass = Callable[[JobKey, ReconcileContext], Awaitable[float | None]]
 class WorkQueue:
     """Wishes are dropped until `run` starts."""
 
-    def __init__(self, usual_lane: Callable[[JobKey], Lane]) -> None:
-        self._usual_lane = usual_lane
+    def __init__(self, default_lane: Callable[[JobKey], Lane]) -> None:
+        self._default_lane = default_lane
         self._open = False
         # In order of arrival, each with the time from which it may go.
         self._lanes: dict[Lane, OrderedDict[JobKey, float]] = {lane: OrderedDict() for lane in Lane}
-        self._paces = {
+        self._rate_limits = {
             Lane.WAITING: TokenBucket(200, burst=100),
             Lane.PROGRESS: TokenBucket(PROGRESS_PER_SECOND, burst=PROGRESS_PER_SECOND),
             Lane.IDLE: TokenBucket(50, burst=100),
         }
-        self._wanted: dict[JobKey, Lane] = {}
+        self._pending: dict[JobKey, Lane] = {}
         self._may_show_progress: set[JobKey] = set()
         self._running: dict[JobKey, tuple[asyncio.Task[None], ReconcileContext]] = {}
         self._timers: dict[JobKey, asyncio.TimerHandle] = {}
         self._failures: dict[JobKey, int] = {}
-        self._stirred = asyncio.Event()
+        self._wakeup = asyncio.Event()
 
     def wake(self, key: JobKey, lane: Lane | None = None) -> None:
         if not self._open:
             return
-        lane = lane or self._usual_lane(key)
+        lane = lane or self._default_lane(key)
         if lane is Lane.PROGRESS:
             if key not in self._lanes[lane]:
                 self._line_up(key, lane, time.monotonic() + PROGRESS_SECONDS)
             return
         if lane is Lane.NOTICE and key in self._running:
             self._running[key][1].noticed.set()
-        if (earlier := self._wanted.get(key)) and earlier <= lane:
+        if (earlier := self._pending.get(key)) and earlier <= lane:
             return
         if earlier:
             self._lanes[earlier].pop(key, None)
-        self._wanted[key] = lane
+        self._pending[key] = lane
         if key not in self._running:
             self._line_up(key, lane)
 
-    async def run(self, one_pass: Pass) -> NoReturn:
+    async def run(self, reconcile: Pass) -> NoReturn:
         self._open = True
         try:
             while True:
-                self._stirred.clear()
-                if (wait := self._start_next(one_pass)) == 0:
+                self._wakeup.clear()
+                if (wait := self._start_next(reconcile)) == 0:
                     await asyncio.sleep(0)
                     continue
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(None if wait == math.inf else wait):
-                        await self._stirred.wait()
+                        await self._wakeup.wait()
         finally:
             self._open = False
             for timer in self._timers.values():
@@ -121,16 +121,18 @@ class WorkQueue:
 
     def _line_up(self, key: JobKey, lane: Lane, due: float = 0.0) -> None:
         self._lanes[lane][key] = due
-        self._stirred.set()
+        self._wakeup.set()
 
-    def _start_next(self, one_pass: Pass) -> float:
+    def _start_next(self, reconcile: Pass) -> float:
         """Returns 0, or else how long it is until a job may go."""
         now, soonest = time.monotonic(), math.inf
         for lane, line in self._lanes.items():
-            if not line or (lane is not Lane.NOTICE and len(self._running) >= MAX_PASSES_AT_ONCE):
+            if not line or (
+                lane is not Lane.NOTICE and len(self._running) >= MAX_CONCURRENT_RECONCILES
+            ):
                 continue
             key, due = next(iter(line.items()))
-            pace = self._paces.get(lane)
+            pace = self._rate_limits.get(lane)
             wait = max(due - now, pace.wait(now) if pace else 0.0)
             if lane is Lane.PROGRESS and not wait and self._is_showing_progress():
                 wait = 1 / PROGRESS_PER_SECOND
@@ -144,26 +146,26 @@ class WorkQueue:
                 self._may_show_progress.add(key)
                 self.wake(key, Lane.RUNNING)
             else:
-                self._start(one_pass, key)
+                self._start(reconcile, key)
             return 0
         return soonest
 
     def _is_showing_progress(self) -> bool:
         """One at a time, so that a slow API server gets fewer writes and not a pile of them."""
-        return any(turn.shows_progress for _, turn in self._running.values())
+        return any(turn.may_write_progress for _, turn in self._running.values())
 
-    def _start(self, one_pass: Pass, key: JobKey) -> None:
-        del self._wanted[key]
+    def _start(self, reconcile: Pass, key: JobKey) -> None:
+        del self._pending[key]
         if timer := self._timers.pop(key, None):
             timer.cancel()
-        turn = ReconcileContext(shows_progress=key in self._may_show_progress)
+        turn = ReconcileContext(may_write_progress=key in self._may_show_progress)
         self._may_show_progress.discard(key)
-        self._running[key] = asyncio.create_task(self._work(one_pass, key, turn)), turn
+        self._running[key] = asyncio.create_task(self._work(reconcile, key, turn)), turn
 
-    async def _work(self, one_pass: Pass, key: JobKey, turn: ReconcileContext) -> None:
+    async def _work(self, reconcile: Pass, key: JobKey, turn: ReconcileContext) -> None:
         logs.concerning(lambda: {"job": str(key)})
         try:
-            delay = await one_pass(key, turn)
+            delay = await reconcile(key, turn)
             self._failures.pop(key, None)
         except Exception as error:
             failures = self._failures[key] = self._failures.get(key, 0) + 1
@@ -173,14 +175,14 @@ class WorkQueue:
                 log.warning("will try again: %s", error, exc_info=not foreseen)
         finally:
             del self._running[key]
-            self._stirred.set()
-        if turn.owes_progress:
+            self._wakeup.set()
+        if turn.progress_pending:
             self.wake(key, Lane.PROGRESS)
-        if lane := self._wanted.get(key):
+        if lane := self._pending.get(key):
             self._line_up(key, lane)
         elif delay is not None:
             self._timers[key] = asyncio.get_running_loop().call_later(delay, self._look_again, key)
 
     def _look_again(self, key: JobKey) -> None:
         del self._timers[key]
-        self.wake(key, Lane.RUNNING if self._usual_lane(key) is Lane.RUNNING else Lane.IDLE)
+        self.wake(key, Lane.RUNNING if self._default_lane(key) is Lane.RUNNING else Lane.IDLE)

@@ -24,7 +24,9 @@ SLOW_REQUEST_SECONDS = 35.0
 # Whatever silences a watch may silence idle connections too. They are gone before it is mended.
 _IDLE_SECONDS = 2.0
 # A page is decoded in one go, on the event loop.
-_PAGE_OBJECTS = 100
+PAGE_OBJECTS = 100
+# Otherwise a misspelt field of the template would be dropped without a word.
+STRICT = {"fieldValidation": "Strict"}
 
 
 class ApiError(Exception):
@@ -151,7 +153,7 @@ class Api:
         return None if body["kind"] == "Status" else body
 
     async def pages(self, path: str, params: Mapping[str, str]) -> AsyncIterator[Body]:
-        params = {**params, "limit": str(_PAGE_OBJECTS)}
+        params = {**params, "limit": str(PAGE_OBJECTS)}
         while True:
             page = await self.request("GET", path, params=params, seconds=SLOW_REQUEST_SECONDS)
             yield page

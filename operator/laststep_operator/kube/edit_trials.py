@@ -4,9 +4,15 @@ from dataclasses import replace
 
 from laststep_operator.api.times import parse_time
 from laststep_operator.kube import gang_writes, notice_sources
-from laststep_operator.kube.client import SLOW_REQUEST_SECONDS, Api, ApiError, Body, core_path
+from laststep_operator.kube.client import (
+    SLOW_REQUEST_SECONDS,
+    STRICT,
+    Api,
+    ApiError,
+    Body,
+    core_path,
+)
 from laststep_operator.kube.pod_builder import REVISION_LABEL, build_pod, owner_reference
-from laststep_operator.kube.writes import STRICT
 from laststep_operator.plan.actions import CreatePod, TryEdit
 from laststep_operator.plan.objects import JobView, Trial
 

@@ -3,23 +3,16 @@
 The ports of PyTorch and JAX have no authentication, so whoever reaches them controls the job.
 """
 
-import asyncio
-import logging
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NoReturn
 
 from laststep_operator.api.names import API_VERSION, JOB_LABEL, KIND
 from laststep_operator.api.spec import TrainingJobSpec
-from laststep_operator.controller.informer_cache import InformerCache
 from laststep_operator.kube.client import Api, ApiError, Body
 from laststep_operator.plan.objects import Pod
 from laststep_store.schema.keys import JobKey
 
-log = logging.getLogger(__name__)
-
-CHECK_SECONDS = 5.0
 _METRICS_PORT_NAME = re.compile(r"(.*-)?(metrics|prometheus)(-.*)?")
 _PORT_ANNOTATION = "prometheus.io/port"
 
@@ -51,7 +44,7 @@ def build_policy(
         )
     owners = [{"apiVersion": API_VERSION, "kind": KIND, "name": key.name, "uid": uid}]
     # The pods of a deleted job go on saving. With one as an owner, the policy stays that long.
-    if first := _first_pod(uid, pods):
+    if first := owner_pod(uid, pods):
         owners.append({"apiVersion": "v1", "kind": "Pod", "name": first.name, "uid": first.uid})
     return {
         "apiVersion": "networking.k8s.io/v1",
@@ -91,30 +84,7 @@ async def apply(
             raise
 
 
-async def keep_current(api: Api, isolation: Isolation, informer_cache: InformerCache) -> NoReturn:
-    """Updates the policies of jobs that have pods, as their pods and the settings change."""
-    applied: dict[JobKey, tuple[str, str | None]] = {}
-    while True:
-        applied = {key: applied[key] for key in applied.keys() & informer_cache.admitted_jobs}
-        for key in list(informer_cache.admitted_jobs):
-            await asyncio.sleep(0)
-            job, pods = informer_cache.job(key), informer_cache.pods_of(key)
-            if not (job and job.spec) or job.deleting:
-                continue
-            first = _first_pod(job.uid, pods)
-            if (owners := (job.uid, first.uid if first else None)) == applied.get(key):
-                continue
-            try:
-                await apply(api, isolation, key, job.uid, job.spec, pods)
-            except ApiError as error:
-                if error.is_transient or error.status >= 500:
-                    continue
-                log.warning("cannot write the NetworkPolicy: %s", error, extra={"job": str(key)})
-            applied[key] = owners
-        await asyncio.sleep(CHECK_SECONDS)
-
-
-def _first_pod(job_uid: str, pods: Sequence[Pod]) -> Pod | None:
+def owner_pod(job_uid: str, pods: Sequence[Pod]) -> Pod | None:
     """Returns the live pod with the lowest worker number, whose sidecar commits the last save."""
     live = (pod for pod in pods if pod.job_uid == job_uid and not pod.finished)
     return min(live, key=lambda pod: (pod.deleting, pod.worker, pod.created), default=None)

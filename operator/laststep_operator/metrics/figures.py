@@ -21,7 +21,7 @@ from laststep_store.schema.records import (
 
 
 @dataclass(frozen=True)
-class Figures:
+class JobFigures:
     """Immutable, so that the event loop can go on while it is rendered."""
 
     key: JobKey

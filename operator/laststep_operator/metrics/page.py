@@ -9,7 +9,7 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from laststep_common.protocol.messages import Timer
-from laststep_operator.metrics.figures import Figures
+from laststep_operator.metrics.figures import JobFigures
 from laststep_operator.metrics.table import OF_JOBS, JobMetric, Series, Value
 from laststep_store.schema.keys import JobKey
 from laststep_store.schema.records import Histogram
@@ -30,7 +30,7 @@ class Page:
     def __init__(self) -> None:
         self._rendered: dict[str, dict[JobKey, tuple[object, bytes]]] = {}
 
-    def render(self, jobs: Sequence[Figures]) -> Iterator[bytes]:
+    def render(self, jobs: Sequence[JobFigures]) -> Iterator[bytes]:
         """In pieces, each of which takes little time."""
         begun = [job for job in jobs if job.begun]
         audiences = {
@@ -41,7 +41,7 @@ class Page:
         for metric in OF_JOBS:
             yield from self._metric(metric, audiences[metric.of])
 
-    def _metric(self, metric: JobMetric, jobs: Sequence[Figures]) -> Iterator[bytes]:
+    def _metric(self, metric: JobMetric, jobs: Sequence[JobFigures]) -> Iterator[bytes]:
         yield (header := _text(metric, ()))
         earlier, current = self._rendered.get(metric.name, {}), {}
         for job in jobs:

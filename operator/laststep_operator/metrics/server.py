@@ -17,7 +17,7 @@ from prometheus_client import (
     generate_latest,
 )
 
-from laststep_operator.metrics.figures import Figures
+from laststep_operator.metrics.figures import JobFigures
 from laststep_operator.metrics.page import Page
 from laststep_operator.metrics.table import LEADER, LOOP_LAG, STORE_CONNECTED, STORE_OVER_SHARE
 
@@ -28,10 +28,10 @@ _Item = TypeVar("_Item")
 
 
 @dataclass(frozen=True)
-class Reading:
+class OperatorState:
     leader: bool
     store_connected: bool
-    jobs: Iterable[Figures]
+    jobs: Iterable[JobFigures]
     over_share: Iterable[str] = ()
     """The namespaces that have no access to the store."""
 
@@ -49,7 +49,10 @@ async def _in_slices(items: Iterable[_Item]) -> AsyncIterator[list[_Item]]:
 
 
 async def serve(
-    address: str | None, port: int, read: Callable[[], Reading], stale: Callable[[], list[str]]
+    address: str | None,
+    port: int,
+    read: Callable[[], OperatorState],
+    stale: Callable[[], list[str]],
 ) -> NoReturn:
     registry = CollectorRegistry()
     ProcessCollector(registry=registry)

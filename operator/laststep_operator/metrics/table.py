@@ -10,7 +10,7 @@ from typing import Any, Literal, get_args
 
 from laststep_common.protocol.messages import REASONS, Timer
 from laststep_operator.api.status_totals import NoticeOutcome, NoticeSource
-from laststep_operator.metrics.figures import Figures
+from laststep_operator.metrics.figures import JobFigures
 from laststep_operator.plan.status.conditions import notice_needed
 from laststep_operator.plan.status.divergence import FINITE
 from laststep_store.schema.records import (
@@ -38,7 +38,7 @@ class Metric:
 
 @dataclass(frozen=True, kw_only=True)
 class JobMetric(Metric):
-    read: Callable[[Figures], Series | Value | None]
+    read: Callable[[JobFigures], Series | Value | None]
     """`None`: the job has no such series."""
     of: Literal["every job", "begun jobs", "begun jobs that save"] = "begun jobs"
 
@@ -47,32 +47,32 @@ def _histograms(tallied: Mapping[Any, Histogram], names: tuple[str, ...]) -> Ser
     return {(name,): tallied.get(name, _NO_SAVES) for name in names}
 
 
-def _saving_fails(job: Figures) -> float | None:
+def _saving_fails(job: JobFigures) -> float | None:
     if job.status.phase != "Running":
         return None
     return any(each.type == "Saving" and each.status == "False" for each in job.status.conditions)
 
 
-def _not_finite(job: Figures) -> float | None:
+def _not_finite(job: JobFigures) -> float | None:
     finite = job.status.condition(FINITE)
     return None if finite is None else finite.status == "False"
 
 
-def _last_finite_step(job: Figures) -> float | None:
+def _last_finite_step(job: JobFigures) -> float | None:
     return job.last_finite_step if _not_finite(job) else None
 
 
-def _last_commit(job: Figures) -> float | None:
+def _last_commit(job: JobFigures) -> float | None:
     last = job.status.last_checkpoint
     return last.timestamp.timestamp() if last else None
 
 
-def _restores(job: Figures) -> Timer:
+def _restores(job: JobFigures) -> Timer:
     goodput = job.status.goodput
     return Timer(job.status.totals.restores, goodput.restoring_seconds if goodput else 0.0)
 
 
-def _notices(job: Figures) -> Series:
+def _notices(job: JobFigures) -> Series:
     counts = job.status.totals.notices
     return {
         (source, outcome): counts.get(source, {}).get(outcome, 0)
@@ -81,17 +81,17 @@ def _notices(job: Figures) -> Series:
     }
 
 
-def _goodput(job: Figures) -> Series:
+def _goodput(job: JobFigures) -> Series:
     parts = job.status.goodput.at(job.now) if job.status.goodput else {}
     return {(part,): round(seconds, 3) for part, seconds in parts.items() if seconds or job.begun}
 
 
-def _counted(name: str) -> Callable[[Figures], float | None]:
+def _counted(name: str) -> Callable[[JobFigures], float | None]:
     """Zero is what a script leaves there if it does not count."""
     return lambda job: float(job.status.train_state.get(name, 0)) or None
 
 
-def _straggler(job: Figures) -> Series | None:
+def _straggler(job: JobFigures) -> Series | None:
     if job.status.phase != "Running":
         return None
     if (straggler := job.status.straggler) is None:

@@ -12,7 +12,7 @@ from laststep_common.protocol.messages import REASONS, Measures, Timer
 from laststep_operator.api.status import Straggler
 from laststep_operator.api.status_totals import Totals
 from laststep_operator.metrics import server
-from laststep_operator.metrics.figures import Figures
+from laststep_operator.metrics.figures import JobFigures
 from laststep_operator.metrics.page import Page
 from laststep_operator.metrics.table import OF_JOBS
 from laststep_operator.plan.objects import Notice
@@ -26,7 +26,7 @@ SAVES = "laststep_checkpoint_save_duration_seconds"
 
 
 def figures(world, uid="job"):
-    return Figures.gather(KEY, uid, world.spec, world.status, world.records, world.now)
+    return JobFigures.gather(KEY, uid, world.spec, world.status, world.records, world.now)
 
 
 async def scrape(port, encoding="identity"):
@@ -182,7 +182,7 @@ async def test_a_scrape_lets_the_loop_turn_between_jobs(eventful, monkeypatch, e
             asyncio.get_running_loop().call_soon(order.append, "other work")
             yield job
 
-    reading = server.Reading(True, True, gathered())
+    reading = server.OperatorState(True, True, gathered())
     async with running(server.serve("127.0.0.1", port, lambda: reading, list)):
         encoded, page = await eventually(lambda: scrape(port, encoding))
 
@@ -204,7 +204,7 @@ async def test_a_blocked_loop_shows_as_lag():
     async def has_risen():
         return await lag("sum") >= before + 0.5
 
-    reading = server.Reading(True, True, [])
+    reading = server.OperatorState(True, True, [])
     async with running(server.serve("127.0.0.1", port, lambda: reading, list)):
         await eventually(lambda: lag("count"))
         before = await lag("sum")

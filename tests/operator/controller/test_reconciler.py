@@ -8,13 +8,13 @@ import pytest
 
 from laststep_operator.api.status import TrainingJobStatus
 from laststep_operator.controller import reconciler
-from laststep_operator.controller.informer_cache import InformerCache
+from laststep_operator.controller.cache.informer_cache import InformerCache
+from laststep_operator.controller.event_recorder import EventRecorder
 from laststep_operator.controller.job_limit import JobLimit, JobLimitReached
 from laststep_operator.controller.store.access import StoreAccess
 from laststep_operator.controller.store.record_caches import RecordCaches
 from laststep_operator.controller.workqueue import ReconcileContext
 from laststep_operator.kube.client import core_path, job_path, leases_path
-from laststep_operator.kube.events import Events
 from laststep_operator.kube.network_policy import Isolation
 from laststep_operator.kube.notice_sources import Rules
 from laststep_operator.plan.actions import CreatePod, DeleteJob, DeletePod, Event, Plan
@@ -33,7 +33,7 @@ class Shell:
         self.store = store
         self.informer_cache = InformerCache(Rules.from_json("{}"), lambda *_: None)
         self.record_caches = RecordCaches(store, lambda *_: None, lambda: None)
-        self.events = Events(api)
+        self.events = EventRecorder(api)
         self._parts = (
             SimpleNamespace(
                 image="laststep:test",
@@ -60,9 +60,9 @@ class Shell:
     def dictate(self, **fields):
         self._fields = fields
 
-    async def carry_out(self, shows_progress=False, **fields):
+    async def carry_out(self, may_write_progress=False, **fields):
         self.dictate(**fields)
-        self.turn = ReconcileContext(shows_progress)
+        self.turn = ReconcileContext(may_write_progress)
         return await self.reconciler.reconcile(self.key, self.turn)
 
     def put(self, name, value=b"1"):
@@ -109,9 +109,9 @@ async def test_a_stale_plan_relays_and_does_nothing_else(shell, admin, namespace
 
 
 async def test_mere_progress_waits_its_turn_and_its_actions_do_not(shell, admin):
-    await shell.carry_out(status=TrainingJobStatus(step=1), shows_progress=True)
+    await shell.carry_out(status=TrainingJobStatus(step=1), may_write_progress=True)
     await shell.carry_out(status=TrainingJobStatus(step=2), actions=[shell.put("a")])
-    assert shell.turn.owes_progress
+    assert shell.turn.progress_pending
     assert (await admin.find(job_path(shell.key)))["status"]["step"] == 1
     assert await shell.records() == {"a"}
     await shell.carry_out(status=TrainingJobStatus(step=3, phase="Running"))

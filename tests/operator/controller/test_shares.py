@@ -49,7 +49,7 @@ class Operator:
         self.jobs = {NOISY, QUIET}
         self.record_caches = RecordCaches(root, lambda *_: None, lambda: None)
         self.access = StoreAccess(None, root.gateway, self.record_caches, manages_store=True)
-        self.shares = shares.Shares(
+        self.shares = shares.ShareEnforcer(
             root, self.record_caches, self.access, lambda: self.jobs, QUOTA, True
         )
 

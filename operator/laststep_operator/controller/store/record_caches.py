@@ -37,7 +37,7 @@ class RecordCaches:
         self._namespaces = namespaces
         self._record_caches: dict[JobKey, RecordCache] = {}
         # The records of jobs at rest, as they came: cheap to hold, and to collect garbage around.
-        self._shelved: dict[JobKey, dict[str, bytes]] = {}
+        self._archived: dict[JobKey, dict[str, bytes]] = {}
         self._echoes: WeakValueDictionary[JobKey, asyncio.Event] = WeakValueDictionary()
         self._reconnection = asyncio.Condition()
         self.connected = False
@@ -52,7 +52,7 @@ class RecordCaches:
     def of(self, key: JobKey) -> RecordCache:
         if (record_cache := self._record_caches.get(key)) is None:
             record_cache = RecordCache(key)
-            if values := self._shelved.pop(key, None):
+            if values := self._archived.pop(key, None):
                 record_cache.apply(Snapshot(values))
                 self._record_caches[key] = record_cache
         record_cache.connected = self.connected and key.namespace not in self.stopped
@@ -70,19 +70,19 @@ class RecordCaches:
         del self.stopped[namespace]
         self._wake_all()
 
-    def shelve(self, key: JobKey) -> None:
+    def archive(self, key: JobKey) -> None:
         """Its records are unlikely to be needed again."""
-        if (record_cache := self._record_caches.get(key)) and _is_at_rest(
+        if (record_cache := self._record_caches.get(key)) and _is_inactive(
             key, values := _values(record_cache)
         ):
             del self._record_caches[key]
-            self._shelved[key] = values
+            self._archived[key] = values
 
-    def is_at_rest(self, key: JobKey) -> bool:
+    def is_archived(self, key: JobKey) -> bool:
         return key not in self._record_caches
 
     def job_keys(self) -> set[JobKey]:
-        return {*self._record_caches, *self._shelved}
+        return {*self._record_caches, *self._archived}
 
     async def run(self) -> None:
         async for update in self._store.watch(keys.ROOT):
@@ -149,12 +149,12 @@ class RecordCaches:
 
     async def _replace_all(self, by_job: Mapping[JobKey, dict[str, bytes]]) -> None:
         for key in self.job_keys() | by_job.keys():
-            self._shelved.pop(key, None)
+            self._archived.pop(key, None)
             values = by_job.get(key, {})
-            if key in self._record_caches or not _is_at_rest(key, values):
+            if key in self._record_caches or not _is_inactive(key, values):
                 self._apply(key, self.of(key), Snapshot(values))
             elif values:
-                self._shelved[key] = values
+                self._archived[key] = values
             await asyncio.sleep(0)
 
     def _apply(self, key: JobKey, record_cache: RecordCache, update: Snapshot | Changes) -> None:
@@ -179,7 +179,7 @@ def _values(record_cache: RecordCache) -> dict[str, bytes]:
     return {record_cache.prefix + name: value for name, value in record_cache.raw.items()}
 
 
-def _is_at_rest(key: JobKey, values: Mapping[str, bytes]) -> bool:
+def _is_inactive(key: JobKey, values: Mapping[str, bytes]) -> bool:
     """No attempt may write, and no worker is left to tidy up after."""
     live = tuple(key.prefix + name for name in (keys.TOKEN, keys.ALIVE, keys.REPORTS))
     return not any(name.startswith(live) for name in values)

@@ -60,7 +60,7 @@ def excess(namespace: str, stored: int, written: int, share: Share) -> str | Non
     return None
 
 
-class Shares:
+class ShareEnforcer:
     def __init__(
         self,
         store: EtcdStore,

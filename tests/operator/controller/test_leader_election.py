@@ -4,7 +4,7 @@ import time
 import pytest
 
 from laststep_operator.controller import leader_election
-from laststep_operator.controller.leader_election import Election, LeadershipLost
+from laststep_operator.controller.leader_election import LeaderElection, LeadershipLost
 from laststep_operator.kube.client import Api, leases_path, load_configuration
 from tests.operator.controller.helpers import patch, running
 from tests.support.relay import Relay
@@ -24,7 +24,7 @@ def lease(namespace):
 
 async def test_one_of_many_wins_and_a_release_hands_over(admin, namespace, lease, monkeypatch):
     monkeypatch.setattr(leader_election, "LEASE_SECONDS", 3600)
-    replicas = [Election(admin, namespace, name) for name in "abcd"]
+    replicas = [LeaderElection(admin, namespace, name) for name in "abcd"]
     won = await asyncio.gather(*(each._claim() for each in replicas), return_exceptions=True)
     assert won.count(True) == 1
     leader = replicas.pop(won.index(True))
@@ -40,7 +40,10 @@ async def test_a_leader_that_is_cut_off_stops_before_another_starts(plane, admin
     async with Relay(plane.url) as relay:
         configuration.host = relay.url
         async with Api(configuration, connections=1) as api:
-            leader, standby = Election(api, namespace, "a"), Election(admin, namespace, "b")
+            leader, standby = (
+                LeaderElection(api, namespace, "a"),
+                LeaderElection(admin, namespace, "b"),
+            )
             await leader.win()
             async with running(leader.hold(), standby.win()) as (holding, winning):
                 relay.mute()
@@ -52,9 +55,9 @@ async def test_a_leader_that_is_cut_off_stops_before_another_starts(plane, admin
 
 
 async def test_a_lease_is_timed_from_when_it_was_seen_to_change(admin, namespace, lease):
-    await Election(admin, namespace, "a").win()
+    await LeaderElection(admin, namespace, "a").win()
     await patch(admin, lease, {"spec": {"renewTime": "2001-01-01T00:00:00.000000Z"}})
-    standby, began = Election(admin, namespace, "b"), time.monotonic()
+    standby, began = LeaderElection(admin, namespace, "b"), time.monotonic()
     assert not await standby._claim()
     await admin.request("DELETE", lease)
     await standby.win()
@@ -62,7 +65,7 @@ async def test_a_lease_is_timed_from_when_it_was_seen_to_change(admin, namespace
 
 
 async def test_a_leader_notices_a_usurper(admin, namespace, lease):
-    leader = Election(admin, namespace, "a")
+    leader = LeaderElection(admin, namespace, "a")
     await leader.win()
     await patch(admin, lease, {"spec": {"holderIdentity": "b"}})
     with pytest.raises(LeadershipLost, match="another replica"):

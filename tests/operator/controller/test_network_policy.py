@@ -4,7 +4,8 @@ import pytest
 import yaml
 
 from laststep_operator.api.names import JOB_LABEL
-from laststep_operator.controller.informer_cache import InformerCache
+from laststep_operator.controller import policy_sync
+from laststep_operator.controller.cache.informer_cache import InformerCache
 from laststep_operator.kube import network_policy
 from laststep_operator.kube.client import core_path
 from laststep_operator.kube.network_policy import Isolation, policy_path
@@ -71,14 +72,14 @@ async def test_a_job_on_the_hosts_network_or_with_isolation_off_has_no_policy(
 async def test_a_running_job_gets_a_policy_that_its_first_pod_keeps_alive(
     api, admin, namespace, informer_cache, monkeypatch
 ):
-    monkeypatch.setattr(network_policy, "CHECK_SECONDS", 0.05)
+    monkeypatch.setattr(policy_sync, "CHECK_SECONDS", 0.05)
     job = await submit(admin, informer_cache, JobKey(namespace, "gpt"), workers=2)
 
     async def is_owned_by(*names):
         policy = await admin.find(policy_path(job.key)) or {}
         return tuple(owner["name"] for owner in policy["metadata"]["ownerReferences"]) == names
 
-    async with running(network_policy.keep_current(api, Isolation(), informer_cache)):
+    async with running(policy_sync.keep_current(api, Isolation(), informer_cache)):
         for worker in 1, 0:
             name = f"gpt-{worker}"
             pod = build_pod(job, CreatePod(name, worker), "laststep", "Never")

@@ -20,8 +20,8 @@ import kopf
 from kubernetes.aio.client.configuration import Configuration
 
 from laststep_operator.api.names import GROUP, JOB_LABEL, PLURAL, VERSION
-from laststep_operator.controller.informer_cache import InformerCache
-from laststep_operator.controller.object_cache import Cache, name_of, version_of
+from laststep_operator.controller.cache.informer_cache import InformerCache
+from laststep_operator.controller.cache.object_cache import ObjectCache, name_of, version_of
 from laststep_operator.kube.client import Api, ApiError, open_session
 
 log = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ class _Kind:
     group: str
     version: str
     plural: str
-    cache: Cache[Any]
+    cache: ObjectCache[Any]
     selector: str = ""
     namespace: str = ""
     heard_at: float = field(default_factory=time.monotonic)

@@ -14,7 +14,7 @@ from laststep_operator.api.names import JOB_LABEL
 from laststep_operator.api.spec import TrainingJobSpec
 from laststep_operator.api.status import TrainingJobStatus
 from laststep_operator.api.times import parse_time
-from laststep_operator.controller.object_cache import Cache, name_of
+from laststep_operator.controller.cache.object_cache import ObjectCache, name_of
 from laststep_operator.controller.predicates import is_only_progress
 from laststep_operator.controller.workqueue import Lane
 from laststep_operator.kube.notice_sources import Rules
@@ -29,7 +29,7 @@ _FINISHED = ("Succeeded", "Failed")
 
 
 @dataclass(frozen=True)
-class KnownJob:
+class CachedJob:
     key: JobKey
     uid: str
     generation: int
@@ -52,7 +52,7 @@ class KnownJob:
 
 
 @dataclass(frozen=True, slots=True)
-class ShelvedJob:
+class ArchivedJob:
     """Finished, and its status has answered all that was asked. It is parsed only on demand."""
 
     key: JobKey
@@ -61,22 +61,22 @@ class ShelvedJob:
     expires: bool
     body: str
 
-    def unpack(self) -> KnownJob | None:
+    def unpack(self) -> CachedJob | None:
         """`None` for a status that this release cannot read."""
         try:
-            return known_job(json.loads(self.body), None)
+            return parse_job(json.loads(self.body), None)
         except ValueError as error:
             log.warning("cannot read %s: %.500r", self.key, error)
             return None
 
 
 @dataclass(frozen=True)
-class KnownPod:
+class CachedPod:
     job: JobKey
     pod: Pod
 
 
-def known_job(body: Mapping[str, Any], previous: KnownJob | None) -> KnownJob:
+def parse_job(body: Mapping[str, Any], previous: CachedJob | None) -> CachedJob:
     metadata = body["metadata"]
     spec, fault = (previous.spec, previous.fault) if previous else (None, None)
     if not previous or previous.generation != metadata["generation"]:
@@ -84,7 +84,7 @@ def known_job(body: Mapping[str, Any], previous: KnownJob | None) -> KnownJob:
             spec, fault = parse_spec(body), None
         except InvalidJob as error:
             fault = str(error)
-    return KnownJob(
+    return CachedJob(
         key=JobKey(*name_of(body)),
         uid=metadata["uid"],
         generation=metadata["generation"],
@@ -98,8 +98,8 @@ def known_job(body: Mapping[str, Any], previous: KnownJob | None) -> KnownJob:
 
 
 def job_view(
-    body: Mapping[str, Any], previous: KnownJob | ShelvedJob | None
-) -> KnownJob | ShelvedJob:
+    body: Mapping[str, Any], previous: CachedJob | ArchivedJob | None
+) -> CachedJob | ArchivedJob:
     metadata, status = body["metadata"], body.get("status") or {}
     if (
         status.get("phase") not in _FINISHED
@@ -107,8 +107,8 @@ def job_view(
         or commands_in(metadata.get("annotations") or {}) != status.get("commandsDone", {})
         or "deletionTimestamp" in metadata
     ):
-        return known_job(body, previous if isinstance(previous, KnownJob) else None)
-    return ShelvedJob(
+        return parse_job(body, previous if isinstance(previous, CachedJob) else None)
+    return ArchivedJob(
         key=JobKey(*name_of(body)),
         uid=metadata["uid"],
         finished_at=parse_time(status.get("completionTime")) or 0.0,
@@ -117,39 +117,41 @@ def job_view(
     )
 
 
-def known_pod(body: Mapping[str, Any], _: KnownPod | None) -> KnownPod:
+def parse_pod(body: Mapping[str, Any], _: CachedPod | None) -> CachedPod:
     metadata = body["metadata"]
-    return KnownPod(JobKey(metadata["namespace"], metadata["labels"][JOB_LABEL]), pod_view(body))
+    return CachedPod(JobKey(metadata["namespace"], metadata["labels"][JOB_LABEL]), pod_view(body))
 
 
 class InformerCache:
     def __init__(self, rules: Rules, wake: Callable[[JobKey, Lane | None], None]) -> None:
         self._wake = wake
-        self.jobs: Cache[KnownJob | ShelvedJob] = Cache(job_view, self._job_changed)
+        self.jobs: ObjectCache[CachedJob | ArchivedJob] = ObjectCache(job_view, self._job_changed)
         self.active_jobs: set[JobKey] = set()
         """Those that run, or have a pod that has not finished."""
         self.admitted_jobs: set[JobKey] = set()
         """Those that count towards the limit of running jobs: they exist, and own such a pod."""
         self.admitted_by_namespace: Counter[str] = Counter()
-        self._current: dict[JobKey, KnownJob] = {}
-        self.pods: Cache[KnownPod] = Cache(known_pod, self._pod_changed)
-        self.nodes: Cache[Node] = Cache(lambda body, _: node_view(body, rules), self._node_changed)
+        self._current: dict[JobKey, CachedJob] = {}
+        self.pods: ObjectCache[CachedPod] = ObjectCache(parse_pod, self._pod_changed)
+        self.nodes: ObjectCache[Node] = ObjectCache(
+            lambda body, _: node_view(body, rules), self._node_changed
+        )
         self.noticed_nodes: dict[str, Node] = {}
         self._pods_by_job: dict[JobKey, dict[str, Pod]] = {}
         # Pods that wait for a node are under None.
         self._jobs_by_node: dict[str | None, dict[str, JobKey]] = {}
 
-    def job(self, key: JobKey) -> KnownJob | None:
+    def job(self, key: JobKey) -> CachedJob | None:
         view = self._current.get(key) or self.jobs.get((key.namespace, key.name))
-        return view.unpack() if isinstance(view, ShelvedJob) else view
+        return view.unpack() if isinstance(view, ArchivedJob) else view
 
-    def current_jobs(self) -> list[KnownJob]:
+    def current_jobs(self) -> list[CachedJob]:
         """All but those that finished long ago."""
         long_ago = time.time() - RECENT_SECONDS
         for key, job in list(self._current.items()):
             if job.finished:
                 view = self.jobs.get((key.namespace, key.name))
-                if isinstance(view, ShelvedJob) and view.finished_at < long_ago:
+                if isinstance(view, ArchivedJob) and view.finished_at < long_ago:
                     del self._current[key]
                     self._wake(key, Lane.IDLE)
         return list(self._current.values())
@@ -162,7 +164,7 @@ class InformerCache:
             if node in self.noticed_nodes or self._pods_by_job[key][uid].notices
         }
 
-    def usual_lane(self, key: JobKey) -> Lane:
+    def default_lane(self, key: JobKey) -> Lane:
         job = self._current.get(key)
         resuming = job and job.status.phase == "Pending" and job.status.attempts > 0
         begun = job and (job.running or (resuming and key in self.active_jobs))
@@ -175,12 +177,12 @@ class InformerCache:
         return {job.key for job in self.jobs} | self._pods_by_job.keys()
 
     def _job_changed(
-        self, old: KnownJob | ShelvedJob | None, new: KnownJob | ShelvedJob | None
+        self, old: CachedJob | ArchivedJob | None, new: CachedJob | ArchivedJob | None
     ) -> None:
         if not (job := new or old):
             return
         before = self._current.pop(job.key, None)
-        if isinstance(new, ShelvedJob):
+        if isinstance(new, ArchivedJob):
             new = new.unpack() if new.finished_at > time.time() - RECENT_SECONDS else None
         if new:
             self._current[job.key] = new
@@ -192,7 +194,7 @@ class InformerCache:
             # A command or an edit may ask for a save, which is relayed as a notice is.
             self._wake(job.key, Lane.NOTICE if before and before.running else None)
 
-    def _pod_changed(self, old: KnownPod | None, new: KnownPod | None) -> None:
+    def _pod_changed(self, old: CachedPod | None, new: CachedPod | None) -> None:
         if old:
             _unfile(self._pods_by_job, old.job, old.pod.uid)
             if not old.pod.finished:
@@ -237,7 +239,7 @@ class InformerCache:
 
     def _notice_lane(self, key: JobKey) -> Lane | None:
         """A job that does not run has nothing to save."""
-        return Lane.NOTICE if self.usual_lane(key) is Lane.RUNNING else None
+        return Lane.NOTICE if self.default_lane(key) is Lane.RUNNING else None
 
 
 _Group = TypeVar("_Group", bound=Hashable)

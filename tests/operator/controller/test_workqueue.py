@@ -5,14 +5,14 @@ import pytest
 
 from laststep_operator.controller import workqueue as queue_module
 from laststep_operator.controller.token_bucket import TokenBucket
-from laststep_operator.controller.workqueue import MAX_PASSES_AT_ONCE, Lane, WorkQueue
+from laststep_operator.controller.workqueue import MAX_CONCURRENT_RECONCILES, Lane, WorkQueue
 from tests.operator.controller.helpers import eventually, running
 
 
 @contextlib.asynccontextmanager
-async def working(one_pass):
+async def working(reconcile):
     queue = WorkQueue(lambda _: Lane.RUNNING)
-    async with running(queue.run(one_pass)):
+    async with running(queue.run(reconcile)):
         await asyncio.sleep(0)
         yield queue
     assert not queue._running
@@ -21,24 +21,24 @@ async def working(one_pass):
 async def test_wakes_during_a_pass_become_one_more_pass():
     passes, go_on = [], asyncio.Event()
 
-    async def one_pass(key, _):
+    async def reconcile(key, _):
         passes.append(key)
         await go_on.wait()
 
-    async with working(one_pass) as queue:
+    async with working(reconcile) as queue:
         queue.wake("job")
         await eventually(lambda: passes)
         for _ in range(10):
             queue.wake("job")
         go_on.set()
-        await eventually(lambda: not queue._running and not queue._wanted)
+        await eventually(lambda: not queue._running and not queue._pending)
         assert (passes, queue._timers) == (["job", "job"], {})
 
 
 async def test_stuck_and_failing_jobs_hold_up_no_other():
     passes = []
 
-    async def one_pass(key, _):
+    async def reconcile(key, _):
         passes.append(key)
         if key == "stuck":
             await asyncio.Event().wait()
@@ -46,7 +46,7 @@ async def test_stuck_and_failing_jobs_hold_up_no_other():
             raise ZeroDivisionError
         return 0.01 if passes.count(key) < 3 else None
 
-    async with working(one_pass) as queue:
+    async with working(reconcile) as queue:
         for key in "stuck", "failing", "healthy":
             queue.wake(key)
         await eventually(lambda: passes.count("failing") >= 3 and passes.count("healthy") == 3)
@@ -56,10 +56,10 @@ async def test_stuck_and_failing_jobs_hold_up_no_other():
 async def test_the_more_urgent_go_first_whenever_they_came():
     passes = []
 
-    async def one_pass(key, _):
+    async def reconcile(key, _):
         passes.append(key)
 
-    async with working(one_pass) as queue:
+    async with working(reconcile) as queue:
         queue.wake("finished", Lane.IDLE)
         queue.wake("noticed", Lane.WAITING)
         queue.wake("waiting", Lane.WAITING)
@@ -72,18 +72,18 @@ async def test_the_more_urgent_go_first_whenever_they_came():
 async def test_a_notice_gets_through_when_every_pass_is_stuck():
     turns = {}
 
-    async def one_pass(key, turn):
+    async def reconcile(key, turn):
         turns[key] = turn
         await asyncio.Event().wait()
 
-    async with working(one_pass) as queue:
+    async with working(reconcile) as queue:
         for key in range(1000):
             queue.wake(key)
-        await eventually(lambda: len(turns) == MAX_PASSES_AT_ONCE)
+        await eventually(lambda: len(turns) == MAX_CONCURRENT_RECONCILES)
         queue.wake(999, Lane.NOTICE)
         queue.wake(0, Lane.NOTICE)
         await eventually(lambda: 999 in turns)
-    assert len(turns) == MAX_PASSES_AT_ONCE + 1
+    assert len(turns) == MAX_CONCURRENT_RECONCILES + 1
     assert [key for key, turn in turns.items() if turn.noticed.is_set()] == [0]
 
 
@@ -91,11 +91,11 @@ async def test_progress_is_shown_in_turn_and_within_the_fleet_s_allowance(monkey
     monkeypatch.setattr(queue_module, "PROGRESS_SECONDS", 0)
     shown, others = [], []
 
-    async def one_pass(key, turn):
-        (shown if turn.shows_progress else others).append(key)
+    async def reconcile(key, turn):
+        (shown if turn.may_write_progress else others).append(key)
 
-    async with working(one_pass) as queue:
-        queue._paces[Lane.PROGRESS] = TokenBucket(1e-6, burst=4)
+    async with working(reconcile) as queue:
+        queue._rate_limits[Lane.PROGRESS] = TokenBucket(1e-6, burst=4)
         for key in 100 * list(range(50)):
             queue.wake(key, Lane.PROGRESS)
         await eventually(lambda: len(shown) == 5)
@@ -108,17 +108,17 @@ async def test_a_slow_write_of_progress_holds_back_the_next(monkeypatch):
     monkeypatch.setattr(queue_module, "PROGRESS_SECONDS", 0)
     turns = {}
 
-    async def one_pass(key, turn):
+    async def reconcile(key, turn):
         turns[key] = turn
         await asyncio.Event().wait()
 
-    async with working(one_pass) as queue:
+    async with working(reconcile) as queue:
         for key in "first", "second":
             queue.wake(key, Lane.PROGRESS)
         queue.wake("last", Lane.IDLE)
         await eventually(lambda: "last" in turns)
         assert "second" not in turns
-        turns["first"].shows_progress = False
+        turns["first"].may_write_progress = False
         await eventually(lambda: "second" in turns)
 
 
@@ -126,11 +126,11 @@ async def test_progress_that_a_pass_left_unwritten_gets_a_pass_of_its_own(monkey
     monkeypatch.setattr(queue_module, "PROGRESS_SECONDS", 0)
     passes = []
 
-    async def one_pass(_, turn):
-        passes.append(turn.shows_progress)
-        turn.owes_progress = not turn.shows_progress
+    async def reconcile(_, turn):
+        passes.append(turn.may_write_progress)
+        turn.progress_pending = not turn.may_write_progress
 
-    async with working(one_pass) as queue:
+    async with working(reconcile) as queue:
         queue.wake("job")
         await eventually(lambda: len(passes) == 2)
     assert passes == [False, True]

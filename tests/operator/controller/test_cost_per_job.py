@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from laststep_common.protocol.messages import LauncherStatus, Vote
-from laststep_operator.controller.informer_cache import InformerCache, ShelvedJob
+from laststep_operator.controller.cache.informer_cache import ArchivedJob, InformerCache
 from laststep_operator.controller.predicates import is_only_progress, lane_for_report
 from laststep_operator.controller.workqueue import Lane
 from laststep_operator.kube.notice_sources import Rules
@@ -80,7 +80,7 @@ def finished_job(version, annotations=None, **status):
 def test_a_finished_job_is_shelved_until_something_is_asked_of_it():
     informer_cache = InformerCache(Rules.from_json("{}"), lambda *_: None)
     informer_cache.jobs.put(finished_job(1))
-    assert isinstance(informer_cache.jobs.get((KEY.namespace, KEY.name)), ShelvedJob)
+    assert isinstance(informer_cache.jobs.get((KEY.namespace, KEY.name)), ArchivedJob)
     assert (informer_cache.current_jobs(), informer_cache.active_jobs) == ([], set())
     assert informer_cache.job(KEY).finished
     informer_cache.jobs.put(finished_job(2, {"laststep.dev/retry": "1"}))

@@ -2,9 +2,10 @@
 
 from laststep_operator.api.names import API_VERSION, JOB_LABEL, KIND
 from laststep_operator.api.status import TrainingJobStatus
-from laststep_operator.controller.informer_cache import InformerCache
+from laststep_operator.controller.cache.informer_cache import InformerCache
 from laststep_operator.kube.client import (
     SLOW_REQUEST_SECONDS,
+    STRICT,
     Api,
     ApiError,
     Body,
@@ -13,9 +14,6 @@ from laststep_operator.kube.client import (
 )
 from laststep_operator.plan.actions import DeletePod
 from laststep_store.schema.keys import JobKey
-
-# Otherwise a misspelt field of the template would be dropped without a word.
-STRICT = {"fieldValidation": "Strict"}
 
 
 class Writes:

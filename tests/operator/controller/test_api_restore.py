@@ -2,14 +2,14 @@ import asyncio
 
 import pytest
 
-from laststep_operator.controller import api_restore
+from laststep_operator.controller.cache import api_restore
 from laststep_operator.kube.client import Api, load_configuration
 from tests.operator.controller.helpers import eventually, running
 from tests.support.control_plane import ControlPlane
 
 
 async def test_a_restored_kubernetes_is_noticed_and_a_restarted_one_is_not(tmp_path, monkeypatch):
-    monkeypatch.setattr(api_restore, "LOOK_SECONDS", 0.05)
+    monkeypatch.setattr(api_restore, "CHECK_SECONDS", 0.05)
     with ControlPlane(tmp_path, api_only=True) as plane:
         async with Api(await load_configuration(str(plane.kubeconfig))) as api:
             request, answers = api.request, []
@@ -34,5 +34,7 @@ async def test_a_restored_kubernetes_is_noticed_and_a_restarted_one_is_not(tmp_p
                 assert not watching.done()
 
                 await asyncio.to_thread(plane.restore, backup)
-                with pytest.raises(api_restore.Rewound, match="gone back from resource version"):
+                with pytest.raises(
+                    api_restore.ApiServerRestored, match="gone back from resource version"
+                ):
                     await asyncio.wait_for(watching, 90)

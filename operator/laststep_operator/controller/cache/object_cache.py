@@ -37,7 +37,7 @@ class Entry(Generic[View]):
     """`None` for an object that could not be read."""
 
 
-class Cache(Generic[View]):
+class ObjectCache(Generic[View]):
     def __init__(
         self,
         convert: Callable[[Mapping[str, Any], View | None], View],

@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from laststep_operator.controller.object_cache import Cache
+from laststep_operator.controller.cache.object_cache import ObjectCache
 
 NAME = ("team", "pod")
 
@@ -19,7 +19,7 @@ def body(version, uid="first"):
 
 
 def new_cache():
-    return Cache(lambda body, _: int(body["metadata"]["resourceVersion"]), lambda *_: None)
+    return ObjectCache(lambda body, _: int(body["metadata"]["resourceVersion"]), lambda *_: None)
 
 
 @pytest.mark.parametrize(
@@ -52,6 +52,6 @@ def test_forgetting_an_object_spares_its_successor():
 
 
 def test_an_unreadable_object_is_known_to_exist():
-    cache = Cache(lambda body, _: body["spec"], lambda *_: None)
+    cache = ObjectCache(lambda body, _: body["spec"], lambda *_: None)
     cache.put(body(1))
     assert (cache.entry(NAME).uid, list(cache)) == ("first", [])

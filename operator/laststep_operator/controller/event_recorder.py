@@ -26,13 +26,13 @@ _MAX_MESSAGE = 1024
 _REPEATS_PER_SECOND = 10
 
 
-class Events:
+class EventRecorder:
     def __init__(self, api: Api) -> None:
         self._api = api
         self._news: deque[Body] = deque()
         self._repeats: deque[Body] = deque()
         self._repeating = TokenBucket(_REPEATS_PER_SECOND, burst=5 * _REPEATS_PER_SECOND)
-        self._stirred = asyncio.Event()
+        self._wakeup = asyncio.Event()
 
     def tell(
         self,
@@ -52,7 +52,7 @@ class Events:
                 continue
             if event.key not in told and len(waiting) < _MAX_WAITING:
                 waiting.append(_manifest(job, uid, event))
-                self._stirred.set()
+                self._wakeup.set()
                 if event.type == "Warning" and not likely_repeats:
                     log.warning("%s", event.message[:_MAX_MESSAGE], extra={"reason": event.reason})
             told.pop(event.key, None)
@@ -76,10 +76,10 @@ class Events:
             if wait == 0:
                 self._repeating.spend(time.monotonic())
                 return self._repeats.popleft()
-            self._stirred.clear()
+            self._wakeup.clear()
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(wait):
-                    await self._stirred.wait()
+                    await self._wakeup.wait()
         return self._news.popleft()
 
     @tenacity.retry(

@@ -8,28 +8,28 @@ import asyncio
 import contextlib
 from typing import NoReturn
 
-from laststep_operator.controller.object_cache import version_of
+from laststep_operator.controller.cache.object_cache import version_of
 from laststep_operator.kube.client import Api, ApiError
 
-LOOK_SECONDS = 10.0
+CHECK_SECONDS = 10.0
 # No node has such a name. The answer still has the present version.
 _NOTHING = {"fieldSelector": "metadata.name=-"}
 
 
-class Rewound(Exception):
+class ApiServerRestored(Exception):
     pass
 
 
 async def watch(api: Api) -> NoReturn:
-    """Raises `Rewound`."""
+    """Raises `ApiServerRestored`."""
     before = 0
     while True:
         with contextlib.suppress(ApiError):
             version = version_of(await api.request("GET", "/api/v1/nodes", params=_NOTHING))
             if version < before:
-                raise Rewound(
+                raise ApiServerRestored(
                     f"Kubernetes has gone back from resource version {before} to {version}, "
                     f"as when its etcd is restored: exiting, to start afresh"
                 )
             before = version
-        await asyncio.sleep(LOOK_SECONDS)
+        await asyncio.sleep(CHECK_SECONDS)

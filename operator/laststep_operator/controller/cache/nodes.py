@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 
-from laststep_operator.controller.informer_cache import InformerCache
+from laststep_operator.controller.cache.informer_cache import InformerCache
 from laststep_operator.kube.client import Api, ApiError, leases_path
 from laststep_operator.plan.objects import Node, Pod
 

@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from laststep_operator.controller.informer_cache import InformerCache
+from laststep_operator.controller.cache.informer_cache import InformerCache
 from laststep_operator.controller.job_limit import refusal
 from laststep_operator.kube.notice_sources import Rules
 from tests.operator.api.jobs import manifest
