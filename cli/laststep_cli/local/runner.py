@@ -8,7 +8,7 @@ import secrets
 import tempfile
 import time
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from laststep_cli.local import container, strikes
@@ -17,9 +17,12 @@ from laststep_cli.local.pod import LocalPod
 from laststep_cli.local.strikes import Strike
 from laststep_common.formats.shared_memory import SHARED_MEMORY
 from laststep_common.protocol.messages import PRELOAD_VARIABLE, RANKS_VARIABLE
+from laststep_operator import executor
 from laststep_operator.api.job import TrainingJob
+from laststep_operator.api.spec import TrainingJobSpec
 from laststep_operator.api.status import TrainingJobStatus
-from laststep_operator.plan.actions import Action, CreatePod, DeletePod
+from laststep_operator.executor import Result
+from laststep_operator.plan.actions import Action, CreatePod, DeletePod, Event
 from laststep_operator.plan.objects import JobView, Notice, Pod
 from laststep_operator.plan.planner import plan
 from laststep_sidecar.app import Sidecar
@@ -34,7 +37,7 @@ from laststep_store.schema.records import Attempt
 TICK_SECONDS = 0.1
 
 
-class Runner:
+class Runner(executor.Backend):
     def __init__(
         self, job: TrainingJob, planned: Iterable[Strike], display: Display, scratch: Path
     ) -> None:
@@ -51,7 +54,7 @@ class Runner:
         self._serials = itertools.count(1)
         self._changed = asyncio.Event()
         self._tasks = asyncio.TaskGroup()
-        self._told: set[str] = set()
+        self._printed_events: set[str] = set()
         self._struck_attempt = 0
 
     def suspend(self) -> None:
@@ -100,24 +103,34 @@ class Runner:
             time.time(),
             secrets.token_hex(16),
         )
-        self.status = result.status
-        for event in result.events:
-            if event.key not in self._told:
-                self._told.add(event.key)
-                self._display.tell(event)
+        await executor.execute(result, self)
         totals = (rank.total for pod in pods for rank in pod.worker.ranks.values())
         self._display.show(self.status, next(totals, None))
-        for action in [*result.relays, *result.actions]:
-            await self._act(action)
 
-    async def _act(self, action: Action) -> None:
-        match action:
-            case Transaction():
-                await action.commit(self._store)
-            case CreatePod():
-                self._create(action)
-            case DeletePod():
-                self._pods[action.uid].delete()
+    async def commit(self, transaction: Transaction) -> bool:
+        """Commits a transaction to the in-memory store, and returns whether its guards held."""
+        return await transaction.commit(self._store)
+
+    async def write_status(self, status: TrainingJobStatus) -> None:
+        """Keeps the job's status in memory."""
+        self.status = status
+
+    def record_events(self, events: Sequence[Event]) -> None:
+        """Prints each event that has not been printed before."""
+        for event in events:
+            if event.key not in self._printed_events:
+                self._printed_events.add(event.key)
+                self._display.tell(event)
+
+    async def apply(self, actions: Sequence[Action], pod_spec: TrainingJobSpec | None) -> Result:
+        """Starts and stops local pods. The other actions mean nothing without a cluster."""
+        for action in actions:
+            match action:
+                case CreatePod():
+                    self._create(action)
+                case DeletePod():
+                    self._pods[action.uid].delete()
+        return Result()
 
     def _create(self, action: CreatePod) -> None:
         serial = next(self._serials)

@@ -3,7 +3,10 @@
 import itertools
 from dataclasses import replace
 
+import pytest
+
 from laststep_common.protocol.messages import Decision, Exit, LauncherStatus, Save
+from laststep_operator import executor
 from laststep_operator.api.spec import TrainingJobSpec
 from laststep_operator.api.status import TrainingJobStatus
 from laststep_operator.plan.actions import CreatePod, DeleteJob, DeletePod, EndTrial, TryEdit
@@ -23,7 +26,30 @@ def spec(**changes):
     return TrainingJobSpec.model_validate(body["spec"])
 
 
+class _Backend(executor.Backend):
+    """Lets the production executor act on a `World`."""
+
+    def __init__(self, world):
+        self._world = world
+
+    async def commit(self, transaction):
+        return self._world.commit(transaction)
+
+    async def write_status(self, status):
+        self._world.status = status
+
+    def record_events(self, events):
+        self._world.events |= {event.key: event for event in events}
+
+    async def apply(self, actions, pod_spec):
+        for action in actions:
+            self._world.act(action)
+        return executor.Result()
+
+
 class World:
+    """One job with its pods, nodes and records, all in memory."""
+
     def __init__(self, **changes):
         self.spec, self.status = spec(**changes), TrainingJobStatus()
         self.now, self.connected, self.refusal, self.deleted = 1_800_000_000.0, True, None, False
@@ -77,10 +103,10 @@ class World:
         for _ in range(10):
             before = (self.status, dict(self.store), dict(self.pods), self.trial)
             result = self.plan()
-            self.status, self._pod_spec = result.status, result.pod_spec
-            self.events |= {event.key: event for event in result.events}
-            for action in (*result.relays, *result.actions):
-                self.act(action)
+            self._pod_spec = result.pod_spec
+            # The backend never suspends, so one step runs the executor to its end.
+            with pytest.raises(StopIteration):
+                executor.execute(result, _Backend(self)).send(None)
             ended = before[0].history != self.status.history
             if ended or before == (self.status, self.store, self.pods, self.trial):
                 return result
@@ -109,9 +135,15 @@ class World:
                 self.trying = None
             case DeleteJob():
                 self.deleted = True
-            case _ if all(self.store.get(key) == value for key, value in action.guards.items()):
-                for write in action.writes:
-                    self._write(write)
+            case _:
+                self.commit(action)
+
+    def commit(self, transaction):
+        """Applies a transaction's writes if its guards hold, and returns whether they did."""
+        holds = all(self.store.get(key) == value for key, value in transaction.guards.items())
+        for write in transaction.writes if holds else ():
+            self._write(write)
+        return holds
 
     def _write(self, write):
         if isinstance(write, Put):
