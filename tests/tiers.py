@@ -17,7 +17,7 @@ SLOW = (
     "frameworks/test_torchrun.py",
     "frameworks/test_transformers_data.py",
     "operator/controller/test_process.py",
-    "operator/controller/test_rewinds.py",
+    "operator/controller/test_api_restore.py",
     "pytorch/test_changing_state.py",
     "pytorch/test_ddp.py",
     "pytorch/test_edits.py",

@@ -4,7 +4,7 @@ import sys
 
 from kubernetes.aio.config.config_exception import ConfigException
 
-from laststep_operator.controller import manager
+from laststep_operator import handlers
 from laststep_operator.controller.cache.api_restore import ApiServerRestored
 from laststep_operator.controller.leader_election import LeadershipLost
 from laststep_operator.settings import Settings
@@ -21,7 +21,7 @@ def main() -> None:
         log.critical("%s", error)
         sys.exit(1)
     try:
-        asyncio.run(manager.run(settings))
+        asyncio.run(handlers.run(settings))
     except* (LeadershipLost, ApiServerRestored, ConfigException) as group:
         cause: BaseException = group
         while isinstance(cause, BaseExceptionGroup):

@@ -29,36 +29,36 @@ _REPEATS_PER_SECOND = 10
 class EventRecorder:
     def __init__(self, api: Api) -> None:
         self._api = api
-        self._news: deque[Body] = deque()
+        self._fresh: deque[Body] = deque()
         self._repeats: deque[Body] = deque()
-        self._repeating = TokenBucket(_REPEATS_PER_SECOND, burst=5 * _REPEATS_PER_SECOND)
+        self._repeat_limit = TokenBucket(_REPEATS_PER_SECOND, burst=5 * _REPEATS_PER_SECOND)
         self._wakeup = asyncio.Event()
 
-    def tell(
+    def record(
         self,
         job: JobKey,
         uid: str,
         events: Iterable[Event],
-        told: dict[str, None],
+        recorded: dict[str, None],
         likely_repeats: bool = False,
     ) -> None:
-        """`told` is the job's keys so far, oldest first. It only saves requests.
+        """`recorded` is the job's keys so far, oldest first. It only saves requests.
 
         What an earlier operator has likely posted goes last, and slowly.
         """
-        waiting = self._repeats if likely_repeats else self._news
+        waiting = self._repeats if likely_repeats else self._fresh
         for event in events:
             if event.routine:
                 continue
-            if event.key not in told and len(waiting) < _MAX_WAITING:
+            if event.key not in recorded and len(waiting) < _MAX_WAITING:
                 waiting.append(_manifest(job, uid, event))
                 self._wakeup.set()
                 if event.type == "Warning" and not likely_repeats:
                     log.warning("%s", event.message[:_MAX_MESSAGE], extra={"reason": event.reason})
-            told.pop(event.key, None)
-            told[event.key] = None
-            if len(told) > _MAX_REMEMBERED:
-                del told[next(iter(told))]
+            recorded.pop(event.key, None)
+            recorded[event.key] = None
+            if len(recorded) > _MAX_REMEMBERED:
+                del recorded[next(iter(recorded))]
 
     async def run(self) -> NoReturn:
         while True:
@@ -71,16 +71,16 @@ class EventRecorder:
                     log.warning("dropped an event: %s", error, extra={"job": job})
 
     async def _next(self) -> Body:
-        while not self._news:
-            wait = self._repeating.wait(time.monotonic()) if self._repeats else None
+        while not self._fresh:
+            wait = self._repeat_limit.wait(time.monotonic()) if self._repeats else None
             if wait == 0:
-                self._repeating.spend(time.monotonic())
+                self._repeat_limit.spend(time.monotonic())
                 return self._repeats.popleft()
             self._wakeup.clear()
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(wait):
                     await self._wakeup.wait()
-        return self._news.popleft()
+        return self._fresh.popleft()
 
     @tenacity.retry(
         retry=tenacity.retry_if_exception(

@@ -1,10 +1,11 @@
-"""One operator process. Every replica watches, so that a standby can act as soon as it wins."""
+"""Wires the controller's parts together, and runs them for the life of one operator process.
+
+Every replica fills its caches, so that a standby can act as soon as it wins the leader election.
+"""
 
 import asyncio
-import contextlib
 import gc
 import logging
-import signal
 import time
 from typing import NoReturn
 
@@ -21,7 +22,7 @@ from laststep_operator.controller.store.access import StoreAccess
 from laststep_operator.controller.store.record_caches import RecordCaches
 from laststep_operator.controller.store.shares import ShareEnforcer
 from laststep_operator.controller.workqueue import Lane, WorkQueue
-from laststep_operator.kube.client import Api, load_configuration
+from laststep_operator.kube.client import Api
 from laststep_operator.metrics.figures import JobFigures
 from laststep_operator.metrics.server import OperatorState, serve
 from laststep_operator.settings import Settings
@@ -33,140 +34,158 @@ log = logging.getLogger(__name__)
 _YOUNG_COLLECTIONS_PER_FULL_ONE = 200
 
 
-async def run(settings: Settings) -> None:
-    """Until SIGTERM or SIGINT. Raises `LeadershipLost` in a group, as it does any failure."""
-    configuration = await load_configuration(settings.kubeconfig)
-    async with (
-        Api(configuration) as api,
-        Api(configuration, connections=1) as election_api,
-        EtcdStore(settings.store) as store,
-    ):
-        election = LeaderElection(election_api, settings.namespace, settings.identity)
-        await _Replica(settings, configuration, api, store, election).run()
+class Manager:
+    """Runs the caches, the metrics server and, while this replica leads, the controller."""
 
-
-class _Replica:
-    def __init__(
-        self,
-        settings: Settings,
-        configuration: Configuration,
-        api: Api,
-        store: EtcdStore,
-        election: LeaderElection,
-    ) -> None:
+    def __init__(self, settings: Settings, configuration: Configuration) -> None:
         self._settings = settings
-        self._api = api
-        self._election = election
-        self._acting = False
+        self.configuration = configuration
+        """The address of the API server, and the credentials for it."""
+        self.stopped = asyncio.Event()
+        """Is set once the manager has ended, whether through `stop` or through a failure."""
+        self._stop_requested = asyncio.Event()
+        self._task: asyncio.Task[None] | None = None
+        self._is_leader = False
         self._queue: WorkQueue = WorkQueue(lambda key: self._informer_cache.default_lane(key))
-        self._informer_cache = InformerCache(settings.notices, self._queue.wake)
-        self._watches = Watches(configuration, api, self._informer_cache, settings.namespaces)
-        self._sweep_due = asyncio.Event()
-        self._record_caches = RecordCaches(
-            store, self._queue.wake, self._sweep_due.set, settings.namespaces
-        )
-        self._access = StoreAccess(api, store.gateway, self._record_caches, settings.manages_store)
-        self._shares = ShareEnforcer(
-            store,
-            self._record_caches,
-            self._access,
-            lambda: {job.key for job in self._informer_cache.jobs},
-            settings.store_quota_bytes,
-            settings.manages_store,
-        )
-        self._events = EventRecorder(api)
-        self._reconciler = Reconciler(
-            settings, api, self._informer_cache, self._record_caches, self._access, self._events
-        )
+        self._informer_cache = InformerCache(settings.notices, self._queue.add)
+        self.watches = Watches(self._informer_cache, settings.namespaces)
+        self._enqueue_all_due = asyncio.Event()
 
-    async def run(self) -> None:
-        address, port = self._settings.metrics_address, self._settings.metrics_port
-        async with asyncio.TaskGroup() as tasks:
-            leading = tasks.create_task(self._lead())
+    def start(self) -> None:
+        """Starts the manager in a background task."""
+        self._task = asyncio.create_task(self._run())
+        self._task.add_done_callback(lambda _: self.stopped.set())
+
+    async def stop(self) -> None:
+        """Stops reconciling, then releases the Lease, and returns when all tasks have ended."""
+        self._stop_requested.set()
+        await self.stopped.wait()
+
+    def raise_if_failed(self) -> None:
+        """Raises the error that ended the manager, if one did. Call it after `stop`."""
+        if self._task:
+            self._task.result()
+
+    async def _run(self) -> None:
+        """Runs every part until `stop` is called. A failure of one part cancels all the others."""
+        settings = self._settings
+        async with (
+            Api(self.configuration) as api,
+            Api(self.configuration, connections=1) as election_api,
+            EtcdStore(settings.store) as store,
+            asyncio.TaskGroup() as tasks,
+        ):
+            election = LeaderElection(election_api, settings.namespace, settings.identity)
+            record_caches = RecordCaches(
+                store, self._queue.add, self._enqueue_all_due.set, settings.namespaces
+            )
+            metrics_server = serve(
+                settings.metrics_address,
+                settings.metrics_port,
+                lambda: self._read_metrics(record_caches),
+                self.watches.stale,
+            )
+            leading = tasks.create_task(self._lead(api, store, record_caches, election))
             others = [
-                tasks.create_task(serve(address, port, self._read, self._watches.stale)),
-                tasks.create_task(self._record_caches.run()),
-                tasks.create_task(self._watches.run()),
-                tasks.create_task(api_restore.watch(self._api)),
+                tasks.create_task(metrics_server),
+                tasks.create_task(record_caches.run()),
+                tasks.create_task(self.watches.run(api)),
+                tasks.create_task(api_restore.watch(api)),
             ]
-            await self._watches.started.wait()
-            stop = asyncio.Event()
-            for number in (signal.SIGTERM, signal.SIGINT):
-                asyncio.get_running_loop().add_signal_handler(number, stop.set)
-            await stop.wait()
+            await self._stop_requested.wait()
             leading.cancel()
-            with contextlib.suppress(asyncio.CancelledError):
-                await leading
-            await self._election.release()
+            await asyncio.wait([leading])
+            await election.release()
             for task in others:
                 task.cancel()
 
-    async def _lead(self) -> None:
-        # A full collection stops the loop for as long as it takes to visit every object. Frozen
-        # ones are not visited, and are still freed with their last reference.
-        gc.freeze()
-        gc.set_threshold(*gc.get_threshold()[:2], _YOUNG_COLLECTIONS_PER_FULL_ONE)
-        await self._watches.filled()
-        await self._record_caches.tried.wait()
-        gc.collect()
-        gc.freeze()
-        await self._election.win()
-        log.info("%s is the acting replica", self._settings.identity)
-        self._acting = True
+    async def _lead(
+        self, api: Api, store: EtcdStore, record_caches: RecordCaches, election: LeaderElection
+    ) -> None:
+        """Waits for complete caches, wins the election, and runs what only the leader may run."""
+        settings, informer_cache = self._settings, self._informer_cache
+        access = StoreAccess(api, store.gateway, record_caches, settings.manages_store)
+        shares = ShareEnforcer(
+            store,
+            record_caches,
+            access,
+            lambda: {job.key for job in informer_cache.jobs},
+            settings.store_quota_bytes,
+            settings.manages_store,
+        )
+        events = EventRecorder(api)
+        reconciler = Reconciler(settings, api, informer_cache, record_caches, access, events)
+        await self._wait_for_caches(record_caches)
+        await election.win()
+        log.info("%s is the acting replica", settings.identity)
+        self._is_leader = True
         try:
             async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(self._election.hold())
-                tasks.create_task(self._events.run())
-                tasks.create_task(self._access.run(self._namespaces))
-                tasks.create_task(self._queue.run(self._reconciler.reconcile))
-                tasks.create_task(self._sweep())
-                tasks.create_task(self._shares.run())
-                tasks.create_task(
-                    policy_sync.keep_current(
-                        self._api, self._settings.isolation, self._informer_cache
-                    )
-                )
+                tasks.create_task(election.hold())
+                tasks.create_task(events.run())
+                tasks.create_task(access.run(self._active_namespaces))
+                tasks.create_task(self._queue.run(reconciler.reconcile))
+                tasks.create_task(self._enqueue_all_when_due(record_caches))
+                tasks.create_task(shares.run())
+                tasks.create_task(policy_sync.keep_current(api, settings.isolation, informer_cache))
         finally:
-            self._acting = False
+            self._is_leader = False
 
-    def _namespaces(self) -> set[str]:
+    async def _wait_for_caches(self, record_caches: RecordCaches) -> None:
+        """Waits until the informer cache is complete, and the store is read or known to be down."""
+        # A full collection stops the loop for as long as it takes to visit every object. Frozen
+        # objects are not visited, and are still freed with their last reference.
+        gc.freeze()
+        gc.set_threshold(*gc.get_threshold()[:2], _YOUNG_COLLECTIONS_PER_FULL_ONE)
+        await self.watches.wait_for_cache_sync()
+        await record_caches.tried.wait()
+        gc.collect()
+        gc.freeze()
+
+    def _active_namespaces(self) -> set[str]:
+        """Returns the namespaces that have an unfinished job, or a job with a running pod."""
         return {
             job.key.namespace
             for job in self._informer_cache.current_jobs()
             if not job.finished or job.key in self._informer_cache.active_jobs
         }
 
-    async def _sweep(self) -> NoReturn:
-        """Plans every job: at first, and whenever the store has gone or come back."""
-        informer_cache, is_archived = self._informer_cache, self._record_caches.is_archived
+    async def _enqueue_all_when_due(self, record_caches: RecordCaches) -> NoReturn:
+        """Enqueues all jobs at the start, and again whenever access to the store changes.
+
+        Jobs with a notice go first, then running jobs. An archived job is left out unless it has
+        a time to live, or pods or records that need cleaning up.
+        """
+        informer_cache, is_archived = self._informer_cache, record_caches.is_archived
         while True:
-            self._sweep_due.clear()
+            self._enqueue_all_due.clear()
             for key in informer_cache.noticed_jobs():
-                self._queue.wake(key, Lane.NOTICE)
+                self._queue.add(key, Lane.NOTICE)
             await asyncio.sleep(0)
             for job in sorted(informer_cache.current_jobs(), key=lambda job: not job.running):
                 if not job.finished:
-                    self._queue.wake(job.key, Lane.WAITING)
+                    self._queue.add(job.key, Lane.WAITING)
             await asyncio.sleep(0)
-            for key in informer_cache.job_keys() | self._record_caches.job_keys():
+            for key in informer_cache.job_keys() | record_caches.job_keys():
                 view = informer_cache.jobs.get((key.namespace, key.name))
                 if not isinstance(view, ArchivedJob):
                     if view is None or view.finished:
-                        self._queue.wake(key, Lane.WAITING)
+                        self._queue.add(key, Lane.WAITING)
                 elif view.expires or key in informer_cache.active_jobs or not is_archived(key):
-                    self._queue.wake(key, Lane.IDLE)
+                    self._queue.add(key, Lane.IDLE)
                 await asyncio.sleep(0)
-            await self._sweep_due.wait()
+            await self._enqueue_all_due.wait()
 
-    def _read(self) -> OperatorState:
-        jobs = self._informer_cache.current_jobs() if self._acting else ()
+    def _read_metrics(self, record_caches: RecordCaches) -> OperatorState:
+        """Returns what one scrape shows. Only the leader shows the jobs' series."""
+        jobs = self._informer_cache.current_jobs() if self._is_leader else ()
         now = time.time()
         figures = (
             JobFigures.gather(
-                job.key, job.uid, job.spec, job.status, self._record_caches.of(job.key), now
+                job.key, job.uid, job.spec, job.status, record_caches.of(job.key), now
             )
             for job in jobs
         )
         return OperatorState(
-            self._acting, self._record_caches.connected, figures, self._record_caches.stopped
+            self._is_leader, record_caches.connected, figures, record_caches.stopped
         )

@@ -1,95 +1,96 @@
-"""One pass over one job: gather what is known, plan, and carry the plan out."""
+"""Reconciles one job: gathers what the caches hold, calls `plan`, and has the plan executed."""
 
 import asyncio
 import dataclasses
-import itertools
 import re
 import secrets
 import time
-from collections.abc import Awaitable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from laststep_operator import executor
+from laststep_operator.api.spec import TrainingJobSpec
 from laststep_operator.api.status import TrainingJobStatus
+from laststep_operator.controller.actuator import ActionState, Actuator
 from laststep_operator.controller.cache import nodes
 from laststep_operator.controller.cache.informer_cache import CachedJob, InformerCache
 from laststep_operator.controller.event_recorder import EventRecorder
-from laststep_operator.controller.job_limit import JobLimit, JobLimitReached
 from laststep_operator.controller.predicates import is_only_progress
 from laststep_operator.controller.store.access import StoreAccess
 from laststep_operator.controller.store.record_caches import RecordCaches
 from laststep_operator.controller.token_bucket import TokenBucket
 from laststep_operator.controller.workqueue import ReconcileContext
 from laststep_operator.controller.writes import Writes
-from laststep_operator.kube import edit_trials, gang_writes, network_policy
+from laststep_operator.executor import RETRY_SECONDS, Result, StatusNotWritten
 from laststep_operator.kube.client import Api, ApiError
-from laststep_operator.kube.pod_builder import build_pod
-from laststep_operator.plan.actions import (
-    Action,
-    CloseGroup,
-    CreatePod,
-    DeleteGroup,
-    DeleteJob,
-    DeletePod,
-    DropPod,
-    EndTrial,
-    Plan,
-    TryEdit,
-)
-from laststep_operator.plan.objects import JobView, Trial
+from laststep_operator.plan.actions import Action, CreatePod, Event, Plan
+from laststep_operator.plan.objects import JobView
 from laststep_operator.plan.orphans import plan_orphans
 from laststep_operator.plan.planner import plan
 from laststep_operator.plan.status.invalid import plan_invalid
 from laststep_operator.settings import Settings
 from laststep_store import logs
-from laststep_store.kv.etcd.gateway import Refused
 from laststep_store.kv.interface import StoreUnavailable
 from laststep_store.schema.keys import JobKey
 from laststep_store.schema.record_cache import Transaction
 
-AGAIN_SECONDS = 1.0
-MAX_REFUSAL_SECONDS = 30.0
-RETRIAL_SECONDS = 10.0
 # However fast its workers report, one job gets only this much of the event loop.
 CPU_SHARE = 0.2
 CPU_BURST_SECONDS = 0.05
 STATUS_PER_SECOND = 2
 STATUS_BURST = 20
-_BATCH = 16
 # A tenant can write any name into the store, and only these may become part of a URL.
 _JOB_NAME = re.compile(r"[a-z0-9][-a-z0-9.]{0,252}")
 
 
 @dataclass
-class _Memo:
-    """What saves requests between passes. Losing it is harmless."""
+class _JobState:
+    """What is remembered of one generation of a job between reconciles. It is safe to lose."""
 
     uid: str
     generation: int
     cpu: TokenBucket = field(default_factory=lambda: TokenBucket(CPU_SHARE, CPU_BURST_SECONDS))
-    writes: TokenBucket = field(
+    """Limits the CPU time that planning this job takes."""
+    status_writes: TokenBucket = field(
         default_factory=lambda: TokenBucket(STATUS_PER_SECOND, STATUS_BURST)
     )
-    seen: bool = False
-    told: dict[str, None] = field(default_factory=dict)
+    """Limits the writes of a status that keeps changing within one phase."""
+    reconciled_before: bool = False
+    """Whether this process has already recorded the events of one of the job's plans."""
+    event_keys: dict[str, None] = field(default_factory=dict)
+    """The keys of the events that have been recorded, oldest first."""
     gone_nodes: set[str] = field(default_factory=set)
-    refusal: str | None = None
-    refusal_seconds: float = 0.0
-    create_after: float = 0.0
-    live_pods: int = 0
-    trial: Trial | None = None
-    try_after: float = 0.0
+    """The nodes of the job's pods that the API server has confirmed to be deleted."""
+    actions: ActionState = field(default_factory=ActionState)
 
 
 @dataclass(frozen=True)
 class _Decision:
-    known: CachedJob
-    version: int
+    """A plan, together with the job from which it was made."""
+
+    cached: CachedJob
+    resource_version: int
     job: JobView | None
-    """`None` if there is no spec to go by."""
+    """The job as the plan saw it, or `None` if it has no valid spec."""
+    state: _JobState
     plan: Plan
 
 
+@dataclass(frozen=True)
+class _Clients:
+    """The caches and the clients that every reconcile uses."""
+
+    api: Api
+    informer_cache: InformerCache
+    record_caches: RecordCaches
+    writes: Writes
+    actuator: Actuator
+    events: EventRecorder
+
+
 class Reconciler:
+    """Moves one job at a time towards its spec. The `WorkQueue` calls `reconcile`."""
+
     def __init__(
         self,
         settings: Settings,
@@ -99,151 +100,90 @@ class Reconciler:
         access: StoreAccess,
         events: EventRecorder,
     ) -> None:
-        self._settings = settings
-        self._api = api
         self._informer_cache = informer_cache
         self._record_caches = record_caches
-        self._access = access
-        self._events = events
         self._writes = Writes(api, informer_cache)
-        self._room = JobLimit(
-            informer_cache, settings.max_running_jobs, len(settings.namespaces) != 1
-        )
-        self._memos: dict[JobKey, _Memo] = {}
+        actuator = Actuator(settings, api, informer_cache, self._writes, access)
+        self._clients = _Clients(api, informer_cache, record_caches, self._writes, actuator, events)
+        self._states: dict[JobKey, _JobState] = {}
 
-    async def reconcile(self, key: JobKey, turn: ReconcileContext) -> float | None:
-        """Returns how soon to look again."""
+    async def reconcile(self, key: JobKey, context: ReconcileContext) -> Result:
+        """Plans a job and executes the plan, or cleans up after a job that has been deleted.
+
+        The plan is executed in a task of its own. The API server may take long to answer it, and
+        a notice that arrives meanwhile is relayed to the sidecars without waiting for that task.
+        """
         if not (decision := self._decide(key)):
-            self._memos.pop(key, None)
-            return await self._clean_up(key)
-        logs.concerning(lambda: {"job": str(key), "attempt": decision.known.status.attempts})
-        relayed = await self._relay(key, decision.plan)
-        # The API server may take long over the rest, and a notice cannot wait for that.
-        rest = asyncio.create_task(self._carry_out_and_pause(decision, turn))
+            self._states.pop(key, None)
+            return await self._clean_up_orphans(key)
+        logs.concerning(lambda: {"job": str(key), "attempt": decision.cached.status.attempts})
+        backend = _JobBackend(self._clients, decision, context, self._decide)
+        execution = asyncio.create_task(backend.execute())
         try:
-            await self._relay_during(rest, key, turn)
+            await self._relay_notices_during(execution, backend, context)
         finally:
-            rest.cancel()
-        delay = rest.result()
-        if decision.known.finished and not decision.plan.actions:
-            self._memos.pop(key, None)
+            execution.cancel()
+        result = execution.result()
+        if decision.cached.finished and not decision.plan.actions:
+            self._states.pop(key, None)
             self._record_caches.archive(key)
-        return delay if relayed else _soonest(delay, AGAIN_SECONDS)
+        return result
 
     def _decide(self, key: JobKey, heartbeats: Mapping[str, float] = {}) -> _Decision | None:
+        """Plans a job from the caches. Returns `None` if it is gone, going or unreadable.
+
+        `heartbeats` has, for some nodes, the time at which the kubelet last renewed its Lease.
+        """
         entry = self._informer_cache.jobs.entry((key.namespace, key.name))
-        if not entry or not (known := self._informer_cache.job(key)) or known.deleting:
+        if not entry or not (cached := self._informer_cache.job(key)) or cached.deleting:
             return None
-        memo = self._memo(known)
+        state = self._states.get(key)
+        if not state or (state.uid, state.generation) != (cached.uid, cached.generation):
+            state = self._states[key] = _JobState(cached.uid, cached.generation)
         started, now = time.thread_time(), time.time()
-        job, result = None, Plan(known.status)
-        if known.spec and not (known.fault and known.status.attempts == 0):
+        job, planned = None, Plan(cached.status)
+        if cached.spec and not (cached.spec_error and cached.status.attempts == 0):
             job = JobView(
                 key,
-                known.uid,
-                known.generation,
-                known.spec,
-                known.status,
-                memo.refusal,
-                known.commands,
-                created=known.created,
-                trial=memo.trial,
+                cached.uid,
+                cached.generation,
+                cached.spec,
+                cached.status,
+                state.actions.refusal,
+                cached.commands,
+                created=cached.created,
+                trial=state.actions.trial,
                 store_refusal=self._record_caches.stopped.get(key.namespace),
-                refused_by_quota="quota" in (memo.refusal or "").lower(),
+                refused_by_quota=state.actions.refused_by_quota,
             )
             pods = self._informer_cache.pods_of(key)
-            around = nodes.nodes_for(self._informer_cache, pods, memo.gone_nodes)
-            for name in heartbeats.keys() & around.keys():
-                around[name] = dataclasses.replace(around[name], heartbeat=heartbeats[name])
-            result = plan(
-                job, pods, around, self._record_caches.of(key), now, secrets.token_hex(16)
-            )
-        if known.fault:
-            status = plan_invalid(result.status, known.generation, known.fault, now)
-            result.status = _keep_transition_times(status, known.status)
-        memo.cpu.spend(time.monotonic(), time.thread_time() - started)
-        return _Decision(known, entry.version, job, result)
+            job_nodes = nodes.nodes_for(self._informer_cache, pods, state.gone_nodes)
+            for name in heartbeats.keys() & job_nodes.keys():
+                job_nodes[name] = dataclasses.replace(job_nodes[name], heartbeat=heartbeats[name])
+            records = self._record_caches.of(key)
+            planned = plan(job, pods, job_nodes, records, now, secrets.token_hex(16))
+        if cached.spec_error:
+            status = plan_invalid(planned.status, cached.generation, cached.spec_error, now)
+            planned.status = _keep_transition_times(status, cached.status)
+        state.cpu.spend(time.monotonic(), time.thread_time() - started)
+        return _Decision(cached, entry.version, job, state, planned)
 
-    def _memo(self, known: CachedJob) -> _Memo:
-        memo = self._memos.get(known.key)
-        if not memo or (memo.uid, memo.generation) != (known.uid, known.generation):
-            memo = self._memos[known.key] = _Memo(known.uid, known.generation)
-        return memo
-
-    async def _relay(self, key: JobKey, result: Plan) -> bool:
-        """Whether all relays are in the store."""
-        relayed = True
-        for transaction in result.relays:
-            try:
-                relayed &= await self._record_caches.commit(key, transaction)
-            except StoreUnavailable:
-                return False
-        return relayed
-
-    async def _relay_during(
-        self, rest: asyncio.Task[float | None], key: JobKey, turn: ReconcileContext
+    async def _relay_notices_during(
+        self, execution: asyncio.Task[Result], backend: "_JobBackend", context: ReconcileContext
     ) -> None:
-        rest.add_done_callback(lambda _: turn.noticed.set())
-        while not rest.done():
-            await turn.noticed.wait()
-            turn.noticed.clear()
-            if not rest.done() and (decision := self._decide(key)):
-                await self._relay(key, decision.plan)
+        """Plans again and relays the save requests on each new notice, until `execution` ends."""
+        execution.add_done_callback(lambda _: backend.relayed.set())
+        execution.add_done_callback(lambda _: context.noticed.set())
+        await backend.relayed.wait()
+        while not execution.done():
+            await context.noticed.wait()
+            context.noticed.clear()
+            if not execution.done() and (decision := self._decide(backend.key)):
+                await executor.relay(decision.plan, backend)
 
-    async def _carry_out_and_pause(
-        self, decision: _Decision, turn: ReconcileContext
-    ) -> float | None:
-        delay = await self._carry_out(decision, turn)
-        if pause := self._memo(decision.known).cpu.wait(time.monotonic()):
-            await asyncio.sleep(pause)
-        return delay and max(delay - pause, 0.0)
+    async def _clean_up_orphans(self, key: JobKey) -> Result:
+        """Removes the pods and the records that a deleted job has left."""
 
-    async def _carry_out(self, first: _Decision, turn: ReconcileContext) -> float | None:
-        if not (decision := await self._look_closer(first)):
-            return 0.0
-        known, result = decision.known, decision.plan
-        memo = self._memo(known)
-        delay = result.recheck_seconds
-        calm = is_only_progress(known.status, result.status)
-        if calm and not turn.may_write_progress:
-            turn.progress_pending = result.status != known.status
-        elif result.status != known.status:
-            if not calm and result.status.phase == known.status.phase:
-                if wait := memo.writes.wait(time.monotonic()):
-                    return _soonest(delay, wait)
-                memo.writes.spend(time.monotonic())
-            if not await self._writes.status(known.key, decision.version, result.status):
-                return 0.05
-        turn.may_write_progress = False
-        likely_repeats = calm and not result.relays and not memo.seen
-        self._events.tell(known.key, known.uid, result.events, memo.told, likely_repeats)
-        memo.seen = True
-        if not any(isinstance(action, CreatePod) for action in result.actions) and memo.refusal:
-            memo.refusal, memo.refusal_seconds, memo.create_after = None, 0.0, 0.0
-            delay = 0.0
-        if nodes.unknown_nodes(self._informer_cache, self._informer_cache.pods_of(known.key)) - (
-            memo.gone_nodes
-        ):
-            delay = _soonest(delay, AGAIN_SECONDS)
-        return _soonest(delay, await self._act(known.key, result.actions, decision))
-
-    async def _look_closer(self, decision: _Decision) -> _Decision | None:
-        """Plans again if the API server has to be asked about nodes."""
-        key, memo = decision.known.key, self._memo(decision.known)
-        unknown = nodes.unknown_nodes(self._informer_cache, self._informer_cache.pods_of(key))
-        memo.gone_nodes &= unknown
-        unknown -= memo.gone_nodes
-        if not unknown and not decision.plan.suspect_nodes:
-            return decision
-        memo.gone_nodes |= await nodes.confirm_gone(self._api, self._informer_cache, unknown)
-        closer = self._decide(
-            key, await nodes.fetch_heartbeats(self._api, decision.plan.suspect_nodes)
-        )
-        if closer:
-            await self._relay(key, closer.plan)
-        return closer
-
-    async def _clean_up(self, key: JobKey) -> float | None:
         def orphan_actions() -> Sequence[Action]:
             entry = self._informer_cache.jobs.entry((key.namespace, key.name))
             pods, records = self._informer_cache.pods_of(key), self._record_caches.of(key)
@@ -256,117 +196,129 @@ class Reconciler:
         if orphan_actions() and _JOB_NAME.fullmatch(key.name):
             # The watch of jobs may be behind those of pods and records.
             await self._writes.refresh_job(key)
-        return await self._act(key, orphan_actions(), None)
-
-    async def _act(
-        self, key: JobKey, actions: Sequence[Action], decision: _Decision | None
-    ) -> float | None:
-        """In order. An action that fails does not hold up the others; a lost race does."""
-        job = decision.job if decision else None
-        delay = None
-        failure: Exception | None = None
-        for _, group in itertools.groupby(actions, type):
-            alike = list(group)
-            try:
-                match alike[0]:
-                    case Transaction():
-                        for action in alike:
-                            assert isinstance(action, Transaction)
-                            if not await self._record_caches.commit(key, action):
-                                return AGAIN_SECONDS
-                    case DeletePod():
-                        await _in_batches(
-                            self._writes.delete_pod(key, action)
-                            for action in alike
-                            if isinstance(action, DeletePod)
-                        )
-                    case CreatePod() if job and decision:
-                        creations = [action for action in alike if isinstance(action, CreatePod)]
-                        source = dataclasses.replace(job, spec=decision.plan.pod_spec or job.spec)
-                        memo = self._memo(decision.known)
-                        delay = _soonest(delay, await self._create(source, memo, creations))
-                    case TryEdit() as edit if job and decision:
-                        memo = self._memo(decision.known)
-                        delay = _soonest(delay, await self._try(job, memo, edit))
-                    case EndTrial(name):
-                        await edit_trials.end(self._api, key.namespace, name)
-                    case CloseGroup() | DropPod() | DeleteGroup():
-                        await gang_writes.carry_out(self._api, key.namespace, alike)
-                    case DeleteJob() if job:
-                        await self._writes.delete_job(key, job.uid)
-            except (ApiError, StoreUnavailable) as error:
-                failure = failure or error
-        if failure:
-            raise failure
-        return delay
-
-    async def _try(self, job: JobView, memo: _Memo, edit: TryEdit) -> float:
-        """Repeats a trial that has failed too, because its cause may be mended outside the job."""
-        if (wait := memo.try_after - time.monotonic()) > 0:
-            return wait
-        image, policy = self._settings.image, self._settings.image_pull_policy
-        trial = await edit_trials.run(self._api, job, edit, image, policy)
-        earlier, memo.trial = memo.trial, trial
-        pulling = trial.pulling_since is not None and not trial.pull_errors
-        pause = AGAIN_SECONDS if pulling else RETRIAL_SECONDS
-        memo.try_after = time.monotonic() + pause
-        return pause if trial == earlier else 0.0
-
-    async def _create(
-        self, job: JobView, memo: _Memo, actions: Sequence[CreatePod]
-    ) -> float | None:
-        live_pods = sum(not pod.finished for pod in self._informer_cache.pods_of(job.key))
-        if live_pods < memo.live_pods:  # One that has ended may have been in the way.
-            memo.refusal_seconds, memo.create_after = 0.0, 0.0
-        memo.live_pods = live_pods
-        if (wait := memo.create_after - time.monotonic()) > 0:
-            return wait
-        image, policy = self._settings.image, self._settings.image_pull_policy
-        earlier_refusal = memo.refusal
-        try:
-            with self._room.for_job(job.key):
-                await self._access.prepare(job.key.namespace)
-                await network_policy.apply(
-                    self._api,
-                    self._settings.isolation,
-                    job.key,
-                    job.uid,
-                    job.spec,
-                    self._informer_cache.pods_of(job.key),
-                )
-                await gang_writes.prepare(self._api, job, actions[0])
-                await _in_batches(
-                    self._writes.create_pod(job.key, build_pod(job, action, image, policy))
-                    for action in actions
-                )
-        except (ApiError, Refused, JobLimitReached) as error:
-            if isinstance(error, ApiError) and error.is_transient:
-                raise
-            memo.refusal = str(error)
-            memo.refusal_seconds = min(2 * memo.refusal_seconds or 1.0, MAX_REFUSAL_SECONDS)
-            memo.create_after = time.monotonic() + memo.refusal_seconds
-        else:
-            memo.refusal, memo.refusal_seconds = None, 0.0
-        # A new pod wakes the job by itself.
-        return AGAIN_SECONDS if memo.refusal == earlier_refusal else 0.0
+        return await executor.run_actions(orphan_actions(), _OrphanBackend(self._clients, key))
 
 
-async def _in_batches(calls: Iterable[Awaitable[None]]) -> None:
-    """Batches double from one, so that a refusal costs few requests. Raises the first error."""
-    remaining, size = iter(calls), 1
-    while batch := list(itertools.islice(remaining, size)):
-        for outcome in await asyncio.gather(*batch, return_exceptions=True):
-            if outcome:
-                raise outcome
-        size = min(2 * size, _BATCH)
+class _OrphanBackend(executor.ActionBackend):
+    """Takes actions on the real store and cluster for a key that needs no TrainingJob."""
+
+    expected_errors = (ApiError, StoreUnavailable)
+
+    def __init__(self, clients: _Clients, key: JobKey) -> None:
+        self._clients = clients
+        self.key = key
+
+    async def commit(self, transaction: Transaction) -> bool:
+        """Commits a transaction, and waits until the job's record cache shows it."""
+        return await self._clients.record_caches.commit(self.key, transaction)
+
+    async def apply(self, actions: Sequence[Action], pod_spec: TrainingJobSpec | None) -> Result:
+        """Deletes pods or pod groups through the API server."""
+        return await self._clients.actuator.apply(self.key, actions, None, ActionState(), pod_spec)
 
 
-def _soonest(*delays: float | None) -> float | None:
-    return min((delay for delay in delays if delay is not None), default=None)
+class _JobBackend(_OrphanBackend, executor.Backend):
+    """The real store and cluster, for one reconcile of a TrainingJob that exists."""
+
+    def __init__(
+        self,
+        clients: _Clients,
+        decision: _Decision,
+        context: ReconcileContext,
+        decide: Callable[[JobKey, Mapping[str, float]], _Decision | None],
+    ) -> None:
+        super().__init__(clients, decision.cached.key)
+        self._decision = decision
+        self._context = context
+        self._decide = decide
+        self._refusal_cleared = False
+        self.relayed = asyncio.Event()
+        """Is set once the first plan's save requests have been sent to the store."""
+
+    async def execute(self) -> Result:
+        """Executes the plan, and then pauses for as long as the job has overdrawn its CPU share."""
+        result = await executor.execute(self._decision.plan, self)
+        state = self._decision.state
+        if self._refusal_cleared:
+            result = Result(requeue_after=0.0)
+        elif self._uncached_nodes() - state.gone_nodes:
+            result = result.no_later_than(RETRY_SECONDS)
+        if pause := state.cpu.wait(time.monotonic()):
+            await asyncio.sleep(pause)
+        return Result(result.requeue_after and max(result.requeue_after - pause, 0.0))
+
+    async def refine(self, plan: Plan) -> Plan | None:
+        """Asks the API server about nodes that are uncached or suspect, and plans again."""
+        self.relayed.set()
+        api, state = self._clients.api, self._decision.state
+        uncached = self._uncached_nodes()
+        state.gone_nodes &= uncached
+        uncached -= state.gone_nodes
+        if not uncached and not plan.suspect_nodes:
+            return plan
+        state.gone_nodes |= await nodes.confirm_gone(api, self._clients.informer_cache, uncached)
+        decision = self._decide(self.key, await nodes.fetch_heartbeats(api, plan.suspect_nodes))
+        if decision is None:
+            return None
+        self._decision = decision
+        return decision.plan
+
+    async def write_status(self, status: TrainingJobStatus) -> None:
+        """Writes a status that has changed, within the rate limits.
+
+        A change of progress alone is left to a later reconcile that the work queue allows to write
+        it, and the actions go ahead. Other changes within a phase have a rate limit for each job.
+        A new phase is always written.
+        """
+        decision, context = self._decision, self._context
+        old, rate_limit = decision.cached.status, decision.state.status_writes
+        only_progress = is_only_progress(old, status)
+        if only_progress and not context.may_write_progress:
+            context.progress_pending = status != old
+        elif status != old:
+            if not only_progress and status.phase == old.phase:
+                if wait := rate_limit.wait(time.monotonic()):
+                    raise StatusNotWritten(retry_after=wait)
+                rate_limit.spend(time.monotonic())
+            if not await self._clients.writes.status(self.key, decision.resource_version, status):
+                raise StatusNotWritten
+        context.may_write_progress = False
+        self._clear_outdated_refusal()
+
+    def record_events(self, events: Sequence[Event]) -> None:
+        """Queues the events to be posted as Kubernetes Events."""
+        cached, state, plan = self._decision.cached, self._decision.state, self._decision.plan
+        # A job that is unchanged when this process first sees it had its events posted before.
+        likely_repeats = (
+            not state.reconciled_before
+            and not plan.relays
+            and is_only_progress(cached.status, plan.status)
+        )
+        self._clients.events.record(self.key, cached.uid, events, state.event_keys, likely_repeats)
+        state.reconciled_before = True
+
+    async def apply(self, actions: Sequence[Action], pod_spec: TrainingJobSpec | None) -> Result:
+        """Takes actions of one type through the API server."""
+        job, state = self._decision.job, self._decision.state.actions
+        return await self._clients.actuator.apply(self.key, actions, job, state, pod_spec)
+
+    def _clear_outdated_refusal(self) -> None:
+        """Forgets that pods were refused if the plan no longer asks for any."""
+        state, actions = self._decision.state.actions, self._decision.plan.actions
+        if state.refusal and not any(isinstance(action, CreatePod) for action in actions):
+            state.clear_refusal()
+            self._refusal_cleared = True
+
+    def _uncached_nodes(self) -> set[str]:
+        informer_cache = self._clients.informer_cache
+        return nodes.unknown_nodes(informer_cache, informer_cache.pods_of(self.key))
 
 
 def _keep_transition_times(new: TrainingJobStatus, old: TrainingJobStatus) -> TrainingJobStatus:
-    """Two planners have had their say. What one changed and the other changed back is no news."""
+    """Returns `new` with the old transition time of each condition whose status is unchanged.
+
+    `plan` may flip a condition that `plan_invalid` then flips back, which is no transition.
+    """
     times = {(each.type, each.status): each.last_transition_time for each in old.conditions}
     conditions = [
         each.model_copy(

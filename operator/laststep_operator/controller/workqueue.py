@@ -1,7 +1,7 @@
-"""Decides which job is planned next: one pass at a time for each job, and many jobs at once.
+"""Decides which job is reconciled next: one reconcile at a time for each job, many jobs at once.
 
-A pass starts on each turn of the event loop at most, so whatever arrives next is never far behind.
-An idle job has no task.
+At most one reconcile starts in each iteration of the event loop, so a notice that arrives next is
+never far behind. An idle job has no task.
 """
 
 import asyncio
@@ -15,7 +15,9 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import NoReturn
 
+from laststep_common.backoff import backoff_seconds
 from laststep_operator.controller.token_bucket import TokenBucket
+from laststep_operator.executor import Result
 from laststep_operator.kube.client import ApiError
 from laststep_store import logs
 from laststep_store.kv.interface import StoreUnavailable
@@ -47,7 +49,7 @@ class Lane(enum.IntEnum):
 
 @dataclass
 class ReconcileContext:
-    """What passes between the queue and one pass."""
+    """What reconciles between the queue and one pass."""
 
     may_write_progress: bool = False
     """The pass may write a status that differs in progress alone. It resets this when it has."""
@@ -57,7 +59,7 @@ class ReconcileContext:
     """Something has come up that cannot wait for the pass to end."""
 
 
-Pass = Callable[[JobKey, ReconcileContext], Awaitable[float | None]]
+Reconcile = Callable[[JobKey, ReconcileContext], Awaitable[Result]]
 """Returns how soon to run again."""
 
 
@@ -66,7 +68,7 @@ class WorkQueue:
 
     def __init__(self, default_lane: Callable[[JobKey], Lane]) -> None:
         self._default_lane = default_lane
-        self._open = False
+        self._started = False
         # In order of arrival, each with the time from which it may go.
         self._lanes: dict[Lane, OrderedDict[JobKey, float]] = {lane: OrderedDict() for lane in Lane}
         self._rate_limits = {
@@ -75,19 +77,19 @@ class WorkQueue:
             Lane.IDLE: TokenBucket(50, burst=100),
         }
         self._pending: dict[JobKey, Lane] = {}
-        self._may_show_progress: set[JobKey] = set()
+        self._may_write_progress: set[JobKey] = set()
         self._running: dict[JobKey, tuple[asyncio.Task[None], ReconcileContext]] = {}
         self._timers: dict[JobKey, asyncio.TimerHandle] = {}
         self._failures: dict[JobKey, int] = {}
         self._wakeup = asyncio.Event()
 
-    def wake(self, key: JobKey, lane: Lane | None = None) -> None:
-        if not self._open:
+    def add(self, key: JobKey, lane: Lane | None = None) -> None:
+        if not self._started:
             return
         lane = lane or self._default_lane(key)
         if lane is Lane.PROGRESS:
             if key not in self._lanes[lane]:
-                self._line_up(key, lane, time.monotonic() + PROGRESS_SECONDS)
+                self._push(key, lane, time.monotonic() + PROGRESS_SECONDS)
             return
         if lane is Lane.NOTICE and key in self._running:
             self._running[key][1].noticed.set()
@@ -97,10 +99,10 @@ class WorkQueue:
             self._lanes[earlier].pop(key, None)
         self._pending[key] = lane
         if key not in self._running:
-            self._line_up(key, lane)
+            self._push(key, lane)
 
-    async def run(self, reconcile: Pass) -> NoReturn:
-        self._open = True
+    async def run(self, reconcile: Reconcile) -> NoReturn:
+        self._started = True
         try:
             while True:
                 self._wakeup.clear()
@@ -111,7 +113,7 @@ class WorkQueue:
                     async with asyncio.timeout(None if wait == math.inf else wait):
                         await self._wakeup.wait()
         finally:
-            self._open = False
+            self._started = False
             for timer in self._timers.values():
                 timer.cancel()
             tasks = [task for task, _ in self._running.values()]
@@ -119,11 +121,11 @@ class WorkQueue:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
 
-    def _line_up(self, key: JobKey, lane: Lane, due: float = 0.0) -> None:
+    def _push(self, key: JobKey, lane: Lane, due: float = 0.0) -> None:
         self._lanes[lane][key] = due
         self._wakeup.set()
 
-    def _start_next(self, reconcile: Pass) -> float:
+    def _start_next(self, reconcile: Reconcile) -> float:
         """Returns 0, or else how long it is until a job may go."""
         now, soonest = time.monotonic(), math.inf
         for lane, line in self._lanes.items():
@@ -132,57 +134,57 @@ class WorkQueue:
             ):
                 continue
             key, due = next(iter(line.items()))
-            pace = self._rate_limits.get(lane)
-            wait = max(due - now, pace.wait(now) if pace else 0.0)
-            if lane is Lane.PROGRESS and not wait and self._is_showing_progress():
+            rate_limit = self._rate_limits.get(lane)
+            wait = max(due - now, rate_limit.wait(now) if rate_limit else 0.0)
+            if lane is Lane.PROGRESS and not wait and self._is_writing_progress():
                 wait = 1 / PROGRESS_PER_SECOND
             if wait > 0:
                 soonest = min(soonest, wait)
                 continue
             del line[key]
-            if pace:
-                pace.spend(now)
+            if rate_limit:
+                rate_limit.spend(now)
             if lane is Lane.PROGRESS:
-                self._may_show_progress.add(key)
-                self.wake(key, Lane.RUNNING)
+                self._may_write_progress.add(key)
+                self.add(key, Lane.RUNNING)
             else:
                 self._start(reconcile, key)
             return 0
         return soonest
 
-    def _is_showing_progress(self) -> bool:
+    def _is_writing_progress(self) -> bool:
         """One at a time, so that a slow API server gets fewer writes and not a pile of them."""
-        return any(turn.may_write_progress for _, turn in self._running.values())
+        return any(context.may_write_progress for _, context in self._running.values())
 
-    def _start(self, reconcile: Pass, key: JobKey) -> None:
+    def _start(self, reconcile: Reconcile, key: JobKey) -> None:
         del self._pending[key]
         if timer := self._timers.pop(key, None):
             timer.cancel()
-        turn = ReconcileContext(may_write_progress=key in self._may_show_progress)
-        self._may_show_progress.discard(key)
-        self._running[key] = asyncio.create_task(self._work(reconcile, key, turn)), turn
+        context = ReconcileContext(may_write_progress=key in self._may_write_progress)
+        self._may_write_progress.discard(key)
+        self._running[key] = asyncio.create_task(self._work(reconcile, key, context)), context
 
-    async def _work(self, reconcile: Pass, key: JobKey, turn: ReconcileContext) -> None:
+    async def _work(self, reconcile: Reconcile, key: JobKey, context: ReconcileContext) -> None:
         logs.concerning(lambda: {"job": str(key)})
         try:
-            delay = await reconcile(key, turn)
+            delay = (await reconcile(key, context)).requeue_after
             self._failures.pop(key, None)
         except Exception as error:
             failures = self._failures[key] = self._failures.get(key, 0) + 1
-            delay = min(FIRST_RETRY_SECONDS * 2 ** min(failures - 1, 16), MAX_RETRY_SECONDS)
+            delay = backoff_seconds(failures, FIRST_RETRY_SECONDS, MAX_RETRY_SECONDS)
             if failures.bit_count() == 1:  # The 1st, 2nd, 4th, 8th...
                 foreseen = isinstance(error, ApiError | StoreUnavailable)
                 log.warning("will try again: %s", error, exc_info=not foreseen)
         finally:
             del self._running[key]
             self._wakeup.set()
-        if turn.progress_pending:
-            self.wake(key, Lane.PROGRESS)
+        if context.progress_pending:
+            self.add(key, Lane.PROGRESS)
         if lane := self._pending.get(key):
-            self._line_up(key, lane)
+            self._push(key, lane)
         elif delay is not None:
-            self._timers[key] = asyncio.get_running_loop().call_later(delay, self._look_again, key)
+            self._timers[key] = asyncio.get_running_loop().call_later(delay, self._requeue, key)
 
-    def _look_again(self, key: JobKey) -> None:
+    def _requeue(self, key: JobKey) -> None:
         del self._timers[key]
-        self.wake(key, Lane.RUNNING if self._default_lane(key) is Lane.RUNNING else Lane.IDLE)
+        self.add(key, Lane.RUNNING if self._default_lane(key) is Lane.RUNNING else Lane.IDLE)

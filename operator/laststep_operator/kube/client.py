@@ -25,6 +25,8 @@ SLOW_REQUEST_SECONDS = 35.0
 _IDLE_SECONDS = 2.0
 # A page is decoded in one go, on the event loop.
 PAGE_OBJECTS = 100
+# No object has such a name. A list with this field selector still has the current resource version.
+NO_OBJECTS = "metadata.name=-"
 # Otherwise a misspelt field of the template would be dropped without a word.
 STRICT = {"fieldValidation": "Strict"}
 
@@ -42,6 +44,12 @@ class ApiError(Exception):
         """Whether it says nothing of the request: no answer, a stale token, throttling, a race."""
         return self.status in (0, 401, 429) or self.reason == "Conflict"
 
+    @property
+    def names_quota(self) -> bool:
+        """Whether the request was refused because of a quota."""
+        # A ResourceQuota's refusal has the reason Forbidden, like many others.
+        return "quota" in str(self).lower()
+
 
 async def load_configuration(kubeconfig: str | None) -> Configuration:
     configuration = Configuration()
@@ -55,7 +63,7 @@ async def load_configuration(kubeconfig: str | None) -> Configuration:
 
 
 def open_session(
-    configuration: Configuration, *middlewares: aiohttp.ClientMiddlewareType, **connector: Any
+    configuration: Configuration, *traces: aiohttp.TraceConfig, **connector: Any
 ) -> aiohttp.ClientSession:
     async def authorize(
         request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
@@ -71,7 +79,8 @@ def open_session(
             ssl=RESTClientObject(configuration).ssl_context, **connector
         ),
         headers={"User-Agent": "laststep-operator"},
-        middlewares=(authorize, *middlewares),
+        middlewares=(authorize,),
+        trace_configs=list(traces),
     )
 
 

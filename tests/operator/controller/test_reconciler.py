@@ -62,8 +62,8 @@ class Shell:
 
     async def carry_out(self, may_write_progress=False, **fields):
         self.dictate(**fields)
-        self.turn = ReconcileContext(may_write_progress)
-        return await self.reconciler.reconcile(self.key, self.turn)
+        self.context = ReconcileContext(may_write_progress)
+        return (await self.reconciler.reconcile(self.key, self.context)).requeue_after
 
     def put(self, name, value=b"1"):
         return self.record_caches.of(self.key).transaction().put(name, value)
@@ -111,7 +111,7 @@ async def test_a_stale_plan_relays_and_does_nothing_else(shell, admin, namespace
 async def test_mere_progress_waits_its_turn_and_its_actions_do_not(shell, admin):
     await shell.carry_out(status=TrainingJobStatus(step=1), may_write_progress=True)
     await shell.carry_out(status=TrainingJobStatus(step=2), actions=[shell.put("a")])
-    assert shell.turn.progress_pending
+    assert shell.context.progress_pending
     assert (await admin.find(job_path(shell.key)))["status"]["step"] == 1
     assert await shell.records() == {"a"}
     await shell.carry_out(status=TrainingJobStatus(step=3, phase="Running"))
@@ -164,7 +164,7 @@ async def test_a_notice_overtakes_a_slow_api_server(shell, monkeypatch):
     async with running(shell.carry_out(actions=[CreatePod("gpt-0", 0)])) as [slow_pass]:
         await asked.wait()
         shell.dictate(relays=[shell.put("notice")])
-        shell.turn.noticed.set()
+        shell.context.noticed.set()
         assert await eventually(shell.records) == {"notice"}
         assert not slow_pass.done()
 
@@ -215,7 +215,7 @@ async def test_a_refused_pod_is_tried_again_as_soon_as_another_has_gone(
     }
     await admin.request("POST", core_path(namespace, "pods"), stranger)
     await shell.carry_out(actions=[CreatePod("gpt-1", 0)])
-    monkeypatch.setattr(shell.reconciler._memos[shell.key], "create_after", float("inf"))
+    monkeypatch.setattr(shell.reconciler._states[shell.key].actions, "create_after", float("inf"))
     await shell.carry_out(actions=[CreatePod("gpt-2", 0)])
     assert await pod_names(admin, namespace) == ["gpt-0", "gpt-1"]
     shell.informer_cache.pods.forget((namespace, old.name), old.uid)

@@ -6,6 +6,7 @@ import pytest
 from laststep_operator.controller import workqueue as queue_module
 from laststep_operator.controller.token_bucket import TokenBucket
 from laststep_operator.controller.workqueue import MAX_CONCURRENT_RECONCILES, Lane, WorkQueue
+from laststep_operator.executor import Result
 from tests.operator.controller.helpers import eventually, running
 
 
@@ -19,121 +20,127 @@ async def working(reconcile):
 
 
 async def test_wakes_during_a_pass_become_one_more_pass():
-    passes, go_on = [], asyncio.Event()
+    reconciles, go_on = [], asyncio.Event()
 
     async def reconcile(key, _):
-        passes.append(key)
+        reconciles.append(key)
         await go_on.wait()
+        return Result()
 
     async with working(reconcile) as queue:
-        queue.wake("job")
-        await eventually(lambda: passes)
+        queue.add("job")
+        await eventually(lambda: reconciles)
         for _ in range(10):
-            queue.wake("job")
+            queue.add("job")
         go_on.set()
         await eventually(lambda: not queue._running and not queue._pending)
-        assert (passes, queue._timers) == (["job", "job"], {})
+        assert (reconciles, queue._timers) == (["job", "job"], {})
 
 
 async def test_stuck_and_failing_jobs_hold_up_no_other():
-    passes = []
+    reconciles = []
 
     async def reconcile(key, _):
-        passes.append(key)
+        reconciles.append(key)
         if key == "stuck":
             await asyncio.Event().wait()
         if key == "failing":
             raise ZeroDivisionError
-        return 0.01 if passes.count(key) < 3 else None
+        return Result(0.01 if reconciles.count(key) < 3 else None)
 
     async with working(reconcile) as queue:
         for key in "stuck", "failing", "healthy":
-            queue.wake(key)
-        await eventually(lambda: passes.count("failing") >= 3 and passes.count("healthy") == 3)
-        assert passes.count("stuck") == 1
+            queue.add(key)
+        await eventually(
+            lambda: reconciles.count("failing") >= 3 and reconciles.count("healthy") == 3
+        )
+        assert reconciles.count("stuck") == 1
 
 
 async def test_the_more_urgent_go_first_whenever_they_came():
-    passes = []
+    reconciles = []
 
     async def reconcile(key, _):
-        passes.append(key)
+        reconciles.append(key)
+        return Result()
 
     async with working(reconcile) as queue:
-        queue.wake("finished", Lane.IDLE)
-        queue.wake("noticed", Lane.WAITING)
-        queue.wake("waiting", Lane.WAITING)
-        queue.wake("running")
-        queue.wake("noticed", Lane.NOTICE)
-        await eventually(lambda: "finished" in passes)
-    assert passes == ["noticed", "running", "waiting", "finished"]
+        queue.add("finished", Lane.IDLE)
+        queue.add("noticed", Lane.WAITING)
+        queue.add("waiting", Lane.WAITING)
+        queue.add("running")
+        queue.add("noticed", Lane.NOTICE)
+        await eventually(lambda: "finished" in reconciles)
+    assert reconciles == ["noticed", "running", "waiting", "finished"]
 
 
 async def test_a_notice_gets_through_when_every_pass_is_stuck():
-    turns = {}
+    contexts = {}
 
-    async def reconcile(key, turn):
-        turns[key] = turn
+    async def reconcile(key, context):
+        contexts[key] = context
         await asyncio.Event().wait()
 
     async with working(reconcile) as queue:
         for key in range(1000):
-            queue.wake(key)
-        await eventually(lambda: len(turns) == MAX_CONCURRENT_RECONCILES)
-        queue.wake(999, Lane.NOTICE)
-        queue.wake(0, Lane.NOTICE)
-        await eventually(lambda: 999 in turns)
-    assert len(turns) == MAX_CONCURRENT_RECONCILES + 1
-    assert [key for key, turn in turns.items() if turn.noticed.is_set()] == [0]
+            queue.add(key)
+        await eventually(lambda: len(contexts) == MAX_CONCURRENT_RECONCILES)
+        queue.add(999, Lane.NOTICE)
+        queue.add(0, Lane.NOTICE)
+        await eventually(lambda: 999 in contexts)
+    assert len(contexts) == MAX_CONCURRENT_RECONCILES + 1
+    assert [key for key, context in contexts.items() if context.noticed.is_set()] == [0]
 
 
 async def test_progress_is_shown_in_turn_and_within_the_fleet_s_allowance(monkeypatch):
     monkeypatch.setattr(queue_module, "PROGRESS_SECONDS", 0)
     shown, others = [], []
 
-    async def reconcile(key, turn):
-        (shown if turn.may_write_progress else others).append(key)
+    async def reconcile(key, context):
+        (shown if context.may_write_progress else others).append(key)
+        return Result()
 
     async with working(reconcile) as queue:
         queue._rate_limits[Lane.PROGRESS] = TokenBucket(1e-6, burst=4)
         for key in 100 * list(range(50)):
-            queue.wake(key, Lane.PROGRESS)
+            queue.add(key, Lane.PROGRESS)
         await eventually(lambda: len(shown) == 5)
-        queue.wake("last", Lane.IDLE)
+        queue.add("last", Lane.IDLE)
         await eventually(lambda: others)
     assert (shown, others) == ([0, 1, 2, 3, 4], ["last"])
 
 
 async def test_a_slow_write_of_progress_holds_back_the_next(monkeypatch):
     monkeypatch.setattr(queue_module, "PROGRESS_SECONDS", 0)
-    turns = {}
+    contexts = {}
 
-    async def reconcile(key, turn):
-        turns[key] = turn
+    async def reconcile(key, context):
+        contexts[key] = context
         await asyncio.Event().wait()
 
     async with working(reconcile) as queue:
         for key in "first", "second":
-            queue.wake(key, Lane.PROGRESS)
-        queue.wake("last", Lane.IDLE)
-        await eventually(lambda: "last" in turns)
-        assert "second" not in turns
-        turns["first"].may_write_progress = False
-        await eventually(lambda: "second" in turns)
+            queue.add(key, Lane.PROGRESS)
+        queue.add("last", Lane.IDLE)
+        await eventually(lambda: "last" in contexts)
+        assert "second" not in contexts
+        contexts["first"].may_write_progress = False
+        await eventually(lambda: "second" in contexts)
 
 
 async def test_progress_that_a_pass_left_unwritten_gets_a_pass_of_its_own(monkeypatch):
     monkeypatch.setattr(queue_module, "PROGRESS_SECONDS", 0)
-    passes = []
+    reconciles = []
 
-    async def reconcile(_, turn):
-        passes.append(turn.may_write_progress)
-        turn.progress_pending = not turn.may_write_progress
+    async def reconcile(_, context):
+        reconciles.append(context.may_write_progress)
+        context.progress_pending = not context.may_write_progress
+        return Result()
 
     async with working(reconcile) as queue:
-        queue.wake("job")
-        await eventually(lambda: len(passes) == 2)
-    assert passes == [False, True]
+        queue.add("job")
+        await eventually(lambda: len(reconciles) == 2)
+    assert reconciles == [False, True]
 
 
 def test_an_allowance_does_not_grow_past_its_burst():

@@ -9,11 +9,10 @@ import contextlib
 from typing import NoReturn
 
 from laststep_operator.controller.cache.object_cache import version_of
-from laststep_operator.kube.client import Api, ApiError
+from laststep_operator.kube.client import NO_OBJECTS, Api, ApiError
 
 CHECK_SECONDS = 10.0
-# No node has such a name. The answer still has the present version.
-_NOTHING = {"fieldSelector": "metadata.name=-"}
+_EMPTY_LIST = {"fieldSelector": NO_OBJECTS}
 
 
 class ApiServerRestored(Exception):
@@ -25,7 +24,7 @@ async def watch(api: Api) -> NoReturn:
     before = 0
     while True:
         with contextlib.suppress(ApiError):
-            version = version_of(await api.request("GET", "/api/v1/nodes", params=_NOTHING))
+            version = version_of(await api.request("GET", "/api/v1/nodes", params=_EMPTY_LIST))
             if version < before:
                 raise ApiServerRestored(
                     f"Kubernetes has gone back from resource version {before} to {version}, "

@@ -37,7 +37,7 @@ class CachedJob:
     deleting: bool
     spec: TrainingJobSpec | None
     """The last valid one that this process has seen."""
-    fault: str | None
+    spec_error: str | None
     """What is wrong with the current one."""
     commands: Mapping[str, str]
     created: float | None
@@ -78,12 +78,12 @@ class CachedPod:
 
 def parse_job(body: Mapping[str, Any], previous: CachedJob | None) -> CachedJob:
     metadata = body["metadata"]
-    spec, fault = (previous.spec, previous.fault) if previous else (None, None)
+    spec, spec_error = (previous.spec, previous.spec_error) if previous else (None, None)
     if not previous or previous.generation != metadata["generation"]:
         try:
-            spec, fault = parse_spec(body), None
+            spec, spec_error = parse_spec(body), None
         except InvalidJob as error:
-            fault = str(error)
+            spec_error = str(error)
     return CachedJob(
         key=JobKey(*name_of(body)),
         uid=metadata["uid"],
@@ -91,7 +91,7 @@ def parse_job(body: Mapping[str, Any], previous: CachedJob | None) -> CachedJob:
         status=TrainingJobStatus.model_validate(body.get("status") or {}),
         deleting="deletionTimestamp" in metadata,
         spec=spec,
-        fault=fault,
+        spec_error=spec_error,
         commands=commands_in(metadata.get("annotations") or {}),
         created=parse_time(metadata.get("creationTimestamp")),
     )
@@ -123,8 +123,8 @@ def parse_pod(body: Mapping[str, Any], _: CachedPod | None) -> CachedPod:
 
 
 class InformerCache:
-    def __init__(self, rules: Rules, wake: Callable[[JobKey, Lane | None], None]) -> None:
-        self._wake = wake
+    def __init__(self, rules: Rules, enqueue: Callable[[JobKey, Lane | None], None]) -> None:
+        self._enqueue = enqueue
         self.jobs: ObjectCache[CachedJob | ArchivedJob] = ObjectCache(job_view, self._job_changed)
         self.active_jobs: set[JobKey] = set()
         """Those that run, or have a pod that has not finished."""
@@ -153,7 +153,7 @@ class InformerCache:
                 view = self.jobs.get((key.namespace, key.name))
                 if isinstance(view, ArchivedJob) and view.finished_at < long_ago:
                     del self._current[key]
-                    self._wake(key, Lane.IDLE)
+                    self._enqueue(key, Lane.IDLE)
         return list(self._current.values())
 
     def noticed_jobs(self) -> set[JobKey]:
@@ -189,10 +189,10 @@ class InformerCache:
         self._count(job.key)
         if before and new and replace(before, status=new.status) == new:
             if not is_only_progress(before.status, new.status):
-                self._wake(job.key, None)
+                self._enqueue(job.key, None)
         else:
             # A command or an edit may ask for a save, which is relayed as a notice is.
-            self._wake(job.key, Lane.NOTICE if before and before.running else None)
+            self._enqueue(job.key, Lane.NOTICE if before and before.running else None)
 
     def _pod_changed(self, old: CachedPod | None, new: CachedPod | None) -> None:
         if old:
@@ -200,14 +200,14 @@ class InformerCache:
             if not old.pod.finished:
                 _unfile(self._jobs_by_node, old.pod.node, old.pod.uid)
             self._count(old.job)
-            self._wake(old.job, None)
+            self._enqueue(old.job, None)
         if new:
             self._pods_by_job.setdefault(new.job, {})[new.pod.uid] = new.pod
             if not new.pod.finished:
                 self._jobs_by_node.setdefault(new.pod.node, {})[new.pod.uid] = new.job
             self._count(new.job)
             noticed = new.pod.notices not in ((), old and old.pod.notices)
-            self._wake(new.job, self._notice_lane(new.job) if noticed else None)
+            self._enqueue(new.job, self._notice_lane(new.job) if noticed else None)
 
     def _node_changed(self, old: Node | None, new: Node | None) -> None:
         if not (node := new or old):
@@ -216,11 +216,11 @@ class InformerCache:
         if new and new.notices:
             self.noticed_nodes[new.name] = new
         for job in set(self._jobs_by_node.get(node.name, {}).values()):
-            self._wake(job, self._notice_lane(job) if node.notices else None)
+            self._enqueue(job, self._notice_lane(job) if node.notices else None)
         if was_noticed or node.notices:
             # A waiting pod is to be kept off such nodes, and only such.
             for job in set(self._jobs_by_node.get(None, {}).values()):
-                self._wake(job, None)
+                self._enqueue(job, None)
 
     def _count(self, key: JobKey) -> None:
         job, pods = self._current.get(key), self._pods_by_job.get(key, {})

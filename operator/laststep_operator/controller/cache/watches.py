@@ -1,199 +1,156 @@
-"""Keeps the inventory current, through kopf's watches and our own lists.
+"""Feeds kopf's watch events into the informer cache, and lists what those events cannot show.
 
-kopf tells neither when a list is complete, nor what vanished between two lists, nor whether a
-watch is alive. So each watch is asked to end after a few seconds, and its requests are observed:
-one that ends on time has delivered everything, and one that does not is cut and resumed. kopf's own
-lists are emptied, since it would only spend a task on each object that ours bring anyway.
+kopf reports neither when a list is complete, nor which objects vanished while it was not watching,
+nor whether a watch is alive. So one list for each kind of object fills the cache at the start, and
+is repeated to find missed deletions. And the API server is asked to end every watch after
+`WATCH_SECONDS`, because a watch that ends in that way has delivered all its events.
 """
 
 import asyncio
 import contextlib
-import itertools
 import logging
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn
 
 import aiohttp
-import kopf
-from kubernetes.aio.client.configuration import Configuration
 
 from laststep_operator.api.names import GROUP, JOB_LABEL, PLURAL, VERSION
 from laststep_operator.controller.cache.informer_cache import InformerCache
 from laststep_operator.controller.cache.object_cache import ObjectCache, name_of, version_of
-from laststep_operator.kube.client import Api, ApiError, open_session
+from laststep_operator.kube.client import Api, ApiError
 
 log = logging.getLogger(__name__)
 
 WATCH_SECONDS = 5
-CUT_SECONDS = 7
-# With no watch getting through at all, lists stand in.
-POLL_SECONDS = 12
-RESYNC_SECONDS = 900
+"""How long each watch request lasts."""
+SILENCE_SECONDS = 12
+"""How long a watch may show no sign of life before frequent lists take its place."""
 STALE_SECONDS = 60
+"""How long a watch may show no sign of life before /healthz fails."""
+RESYNC_SECONDS = 900
+"""The time between two lists while the watch works."""
+_LIST_RETRY_SECONDS = 2
 
 
 @dataclass
-class _Kind:
-    group: str
-    version: str
+class _Watch:
+    """The state of the watch of one kind of object, in one namespace or in all of them."""
+
+    api_root: str
     plural: str
     cache: ObjectCache[Any]
-    selector: str = ""
     namespace: str = ""
-    heard_at: float = field(default_factory=time.monotonic)
-    relisted: asyncio.Event = field(default_factory=asyncio.Event)
-    filled: asyncio.Event = field(default_factory=asyncio.Event)
+    selector: str = ""
+    alive_at: float = field(default_factory=time.monotonic)
+    """When the watch last delivered an event or ended on time."""
+    list_due: asyncio.Event = field(default_factory=asyncio.Event)
+    """Is set when kopf (re)starts the watch, which then reports no earlier deletion."""
+    synced: asyncio.Event = field(default_factory=asyncio.Event)
+    """Is set once the cache holds every object that existed when the operator started."""
 
     @property
     def path(self) -> str:
-        root = f"/apis/{self.group}" if self.group else "/api"
+        """The URL path at which the objects are listed and watched."""
         scope = f"/namespaces/{self.namespace}" if self.namespace else ""
-        return f"{root}/{self.version}{scope}/{self.plural}"
+        return f"{self.api_root}{scope}/{self.plural}"
 
-    def apply_orders(self) -> None:
-        self.heard_at = time.monotonic()
+    @property
+    def silent_seconds(self) -> float:
+        """For how long the watch has shown no sign of life."""
+        return time.monotonic() - self.alive_at
 
-
-class _NoDiffs(kopf.DiffBaseStorage):
-    """Spares kopf its copies of each event's object, which only handlers of changes need."""
-
-    def build(self, **_: Any) -> kopf.BodyEssence:
-        return {}
-
-    def fetch(self, **_: Any) -> None:
-        return None
-
-    def store(self, **_: Any) -> None:
-        pass
+    def mark_alive(self) -> None:
+        """Records that the watch has just shown a sign of life."""
+        self.alive_at = time.monotonic()
 
 
 class Watches:
-    def __init__(
-        self,
-        configuration: Configuration,
-        api: Api,
-        informer_cache: InformerCache,
-        namespaces: Collection[str] = (),
-    ) -> None:
-        self._configuration = configuration
-        self._api = api
-        self._namespaces = sorted(namespaces)
-        self._kinds = [_Kind("", "v1", "nodes", informer_cache.nodes)]
-        for namespace in self._namespaces or [""]:
-            self._kinds += [
-                _Kind(GROUP, VERSION, PLURAL, informer_cache.jobs, "", namespace),
-                _Kind("", "v1", "pods", informer_cache.pods, JOB_LABEL, namespace),
+    """Keeps the informer cache's jobs, pods and nodes complete and current."""
+
+    def __init__(self, informer_cache: InformerCache, namespaces: Collection[str] = ()) -> None:
+        """Jobs and pods are watched in `namespaces`, or in the whole cluster if there are none."""
+        watches = [_Watch("/api/v1", "nodes", informer_cache.nodes)]
+        for namespace in sorted(namespaces) or [""]:
+            watches += [
+                _Watch(f"/apis/{GROUP}/{VERSION}", PLURAL, informer_cache.jobs, namespace),
+                _Watch("/api/v1", "pods", informer_cache.pods, namespace, JOB_LABEL),
             ]
-        self.started = asyncio.Event()
-        """kopf has installed its signal handlers, which may now be replaced."""
+        self._watches = {(watch.plural, watch.namespace): watch for watch in watches}
+
+    def on_event(self, plural: str, body: Mapping[str, Any], deleted: bool) -> None:
+        """Updates the cache with an object from one of kopf's lists or watches."""
+        watch = self._watches.get((plural, "")) or self._watches[plural, name_of(body)[0]]
+        watch.mark_alive()
+        if deleted:
+            watch.cache.deleted(body)
+        else:
+            watch.cache.put(body)
+
+    def on_response(self, response: aiohttp.ClientResponse) -> str | None:
+        """Learns from the answer to one of kopf's requests whether a watch is alive or restarted.
+
+        Returns the plural name of the resource if kopf has just begun to list it.
+        """
+        for watch in self._watches.values():
+            if response.ok and response.url.path.endswith(watch.path):
+                if "watch" in response.url.query:
+                    response.content.on_eof(watch.mark_alive)
+                elif "continue" not in response.url.query:
+                    watch.list_due.set()
+                    return watch.plural
+        return None
 
     def stale(self) -> list[str]:
-        now = time.monotonic()
-        return sorted({kind.plural for kind in self._kinds if now - kind.heard_at > STALE_SECONDS})
+        """Returns the resources whose watch has shown no sign of life for `STALE_SECONDS`."""
+        watches = self._watches.values()
+        return sorted({watch.plural for watch in watches if watch.silent_seconds > STALE_SECONDS})
 
-    async def filled(self) -> None:
-        for kind in self._kinds:
-            await kind.filled.wait()
+    async def wait_for_cache_sync(self) -> None:
+        """Waits until the cache holds every object that existed when the operator started."""
+        for watch in self._watches.values():
+            await watch.synced.wait()
 
-    async def run(self) -> None:
+    async def run(self, api: Api) -> None:
+        """Lists each kind of object whenever that is due, until it is cancelled."""
         async with asyncio.TaskGroup() as tasks:
-            for kind in self._kinds:
-                tasks.create_task(self._keep_listed(kind))
-            await self._run_kopf()
-            raise RuntimeError("the watches have stopped")
-
-    async def _run_kopf(self) -> None:
-        registry = kopf.OperatorRegistry()
-        settings = kopf.OperatorSettings()
-        settings.scanning.disabled = True
-        settings.posting.enabled = False
-        settings.process.ultimate_exiting_timeout = None
-        settings.queueing.idle_timeout = 0.5
-        settings.networking.connect_timeout = CUT_SECONDS
-        settings.networking.error_backoffs = itertools.repeat(2.0)
-        settings.watching.server_timeout = WATCH_SECONDS
-        settings.watching.client_timeout = CUT_SECONDS
-        settings.persistence.diffbase_storage = _NoDiffs()
-        for kind in {kind.plural: kind for kind in self._kinds}.values():
-            scopes = {each.namespace: each for each in self._kinds if each.plural == kind.plural}
-            if kind.selector:
-                settings.watching.label_selectors[kind.group, kind.version, kind.plural] = (
-                    kind.selector
-                )
-            kopf.on.event(kind.group, kind.version, kind.plural, param=scopes, registry=registry)(
-                _on_event
-            )
-
-        @kopf.on.login(registry=registry)
-        async def log_in(**_: Any) -> kopf.AiohttpSession:
-            # A new connection each time: whatever silenced one may have silenced the idle ones.
-            session = open_session(self._configuration, self._observe, force_close=True)
-            server = str(self._configuration.host)
-            return kopf.AiohttpSession(server=server, aiohttp_session=session)
-
-        await kopf.operator(
-            registry=registry,
-            settings=settings,
-            identity="laststep",  # type: ignore[arg-type]
-            standalone=True,
-            clusterwide=not self._namespaces,
-            namespaces=self._namespaces,
-            ready_flag=self.started,
-        )
-
-    async def _observe(
-        self, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
-    ) -> aiohttp.ClientResponse:
-        kind = next((kind for kind in self._kinds if request.url.path.endswith(kind.path)), None)
-        watching = "watch" in request.url.query
-        if kind and not watching:
-            # No object has such a name. The answer still has the version to watch from.
-            request.url = request.url.update_query(fieldSelector="metadata.name=-")
-        response = await send(request)
-        if kind and response.ok and watching:
-            response.content.on_eof(kind.apply_orders)
-        elif kind and response.ok:
-            kind.relisted.set()
-        return response
-
-    async def _keep_listed(self, kind: _Kind) -> None:
-        """Lists after kopf does, so that any later deletion comes through its watch."""
-        listed_at = time.monotonic()
-        while True:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(1):
-                    await kind.relisted.wait()
-            now = time.monotonic()
-            silent = now - kind.heard_at > POLL_SECONDS and now - listed_at > WATCH_SECONDS
-            if not (kind.relisted.is_set() or silent or now - listed_at > RESYNC_SECONDS):
-                continue
-            kind.relisted.clear()
-            try:
-                await self._list(kind)
-            except ApiError as error:
-                log.warning("cannot list %s: %s", kind.plural, error)
-                await asyncio.sleep(2)
-                kind.relisted.set()
-            else:
-                listed_at = time.monotonic()
-                kind.filled.set()
-
-    async def _list(self, kind: _Kind) -> None:
-        names = set()
-        async for page in self._api.pages(kind.path, {"labelSelector": kind.selector}):
-            for body in page["items"]:
-                names.add(name_of(body))
-                kind.cache.put(body)
-                await asyncio.sleep(0)
-        kind.cache.listed(names, version_of(page), kind.namespace)
+            for watch in self._watches.values():
+                tasks.create_task(_resync_forever(api, watch))
 
 
-async def _on_event(*, event: kopf.RawEvent, param: Any = None, **_: Any) -> None:
-    kind = param.get("") or param[name_of(event["object"])[0]]
-    kind.apply_orders()
-    if event["type"] == "DELETED":
-        kind.cache.deleted(event["object"])
-    else:
-        kind.cache.put(event["object"])
+async def _resync_forever(api: Api, watch: _Watch) -> NoReturn:
+    """Lists one kind of object after each of kopf's lists, periodically, and while it is silent.
+
+    Our list begins after kopf's, so any later deletion comes through kopf's watch.
+    """
+    listed_at = time.monotonic()
+    while True:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(1):
+                await watch.list_due.wait()
+        age = time.monotonic() - listed_at
+        interval = WATCH_SECONDS if watch.silent_seconds > SILENCE_SECONDS else RESYNC_SECONDS
+        if not watch.list_due.is_set() and age <= interval:
+            continue
+        watch.list_due.clear()
+        try:
+            await _list(api, watch)
+        except ApiError as error:
+            log.warning("cannot list %s: %s", watch.plural, error)
+            await asyncio.sleep(_LIST_RETRY_SECONDS)
+            watch.list_due.set()
+        else:
+            listed_at = time.monotonic()
+            watch.synced.set()
+
+
+async def _list(api: Api, watch: _Watch) -> None:
+    """Puts every object into the cache, and removes from it the objects that no longer exist."""
+    names = set()
+    async for page in api.pages(watch.path, {"labelSelector": watch.selector}):
+        for body in page["items"]:
+            names.add(name_of(body))
+            watch.cache.put(body)
+            await asyncio.sleep(0)
+    watch.cache.listed(names, version_of(page), watch.namespace)

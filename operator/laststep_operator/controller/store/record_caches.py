@@ -27,13 +27,13 @@ class RecordCaches:
     def __init__(
         self,
         store: Store,
-        wake: Callable[[JobKey, Lane | None], None],
-        wake_all: Callable[[], None],
+        enqueue: Callable[[JobKey, Lane | None], None],
+        enqueue_all: Callable[[], None],
         namespaces: Collection[str] = (),
     ) -> None:
         self._store = store
-        self._wake = wake
-        self._wake_all = wake_all
+        self._enqueue = enqueue
+        self._enqueue_all = enqueue_all
         self._namespaces = namespaces
         self._record_caches: dict[JobKey, RecordCache] = {}
         # The records of jobs at rest, as they came: cheap to hold, and to collect garbage around.
@@ -64,11 +64,11 @@ class RecordCaches:
     def stop(self, namespace: str, why: str) -> None:
         """Makes the store count as unreachable for this namespace's jobs."""
         self.stopped[namespace] = why
-        self._wake_all()
+        self._enqueue_all()
 
     def resume(self, namespace: str) -> None:
         del self.stopped[namespace]
-        self._wake_all()
+        self._enqueue_all()
 
     def archive(self, key: JobKey) -> None:
         """Its records are unlikely to be needed again."""
@@ -101,7 +101,7 @@ class RecordCaches:
                 case Outage(cause):
                     log.warning("the store is out: %s", cause)
                     self.connected = False
-            self._wake_all()
+            self._enqueue_all()
             self.tried.set()
             for echo in self._echoes.values():
                 echo.set()
@@ -141,9 +141,9 @@ class RecordCaches:
         before = [record_cache.reports.get(uid) for uid in uids]
         self._apply(key, record_cache, Changes(values))
         for uid, old in zip(uids, before, strict=True):
-            self._wake(key, lane_for_report(old, record_cache.reports.get(uid)))
+            self._enqueue(key, lane_for_report(old, record_cache.reports.get(uid)))
         if len(uids) < len(values):
-            self._wake(key, None)
+            self._enqueue(key, None)
         if echo := self._echoes.get(key):
             echo.set()
 
