@@ -206,6 +206,4 @@ class Runner(executor.Backend):
 
     def _hold_at(self, step: int | None) -> None:
         for pod in self._pods.values():
-            if pod.worker.hold_at != step:
-                pod.worker.hold_at = step
-                pod.service.wake()
+            pod.worker.hold_ranks_at(step)
