@@ -1,4 +1,4 @@
-"""The public surface, as one fact a line.
+"""Lists the product's public surface and its stored formats, as one fact on each line.
 
 Facts are worded so that whatever breaks a user takes one away, and whatever is new only adds some.
 So what is required is a single fact: one more required field or parameter replaces it.
@@ -43,16 +43,18 @@ _BOUNDS = "minimum", "maximum", "minLength", "maxLength", "minItems", "maxItems"
 
 
 def current():
+    """Returns the facts that hold for the source as it is now."""
     parts = [library(), command(), resource(), chart(), metrics(), labels(), formats()]
     return {fact for part in parts for fact in part}
 
 
 def pinned():
+    """Returns the facts that earlier releases have promised."""
     return set(PIN.read_text().splitlines())
 
 
 def library(source=ROOT / "sdk", modules=LIBRARY):
-    """Read from the source, so that no framework is imported."""
+    """Yields the facts of the Python API, read from source so that no framework is imported."""
     loader = griffe.GriffeLoader(search_paths=[source], allow_inspection=False)
     loader.load(modules[0])
     for path in modules:
@@ -94,6 +96,7 @@ def _signature(path, parameters):
 
 
 def command(node=None, path="command laststep"):
+    """Yields the facts of the command line's commands, arguments and options."""
     node = node or typer.main.get_command(app)
     arguments = [each for each in node.params if each.param_type_name == "argument"]
     hints = typing.get_type_hints(node.callback) if node.callback else {}
@@ -118,7 +121,7 @@ def command(node=None, path="command laststep"):
 
 
 def described(path, schema):
-    """The facts of a JSON Schema. Its definitions stand once, under their own names."""
+    """Yields the facts of a JSON Schema. Its definitions are listed once, under their names."""
     for name, definition in (schema.get("$defs", {}) | schema.get("definitions", {})).items():
         yield from described(f"{path.split()[0]} {name}", definition)
     if reference := schema.get("$ref"):
@@ -146,7 +149,7 @@ def described(path, schema):
 
 
 def restrictions(path, schema):
-    """Which kinds each field has, so that a new one on an old field takes a fact away."""
+    """Yields each field's kinds of validation, so that a new kind on an old field breaks a fact."""
     kinds = [key for key in ("enum", "pattern", *_BOUNDS) if key in schema]
     rules = len(schema.get("x-kubernetes-validations", []))
     yield f"{path} is restricted by {kinds} and {rules} rules"
@@ -159,13 +162,14 @@ def restrictions(path, schema):
 
 
 def resource():
+    """Yields the facts of the TrainingJob CRD."""
     yield f"resource {crd.NAME}"
     yield from described("resource TrainingJob", schema := crd.root_schema())
     yield from restrictions("resource TrainingJob.spec", schema["properties"]["spec"])
 
 
 def chart():
-    """Helm fills in the defaults, so nobody has to give what this schema requires."""
+    """Yields the facts of the chart's values. None is required, as Helm fills in defaults."""
     schema = json.loads((CHART / "values.schema.json").read_text())
     yield from (fact for fact in described("chart values", schema) if " requires " not in fact)
     yield from restrictions("chart values", schema)
@@ -181,6 +185,7 @@ def _defaults(path, value):
 
 
 def metrics():
+    """Yields the facts of the Prometheus metrics."""
     for group, common in (table.OF_JOBS, page.JOB_LABELS), (table.OF_THE_OPERATOR, ()):
         for metric in group:
             yield f"metric {metric.name} is a {metric.kind} by {sorted([*common, *metric.labels])}"
@@ -188,7 +193,7 @@ def metrics():
 
 
 def labels():
-    """And annotations."""
+    """Yields the labels and annotations that users may rely on."""
     yield from (f"label {commands.annotation_of(verb)}" for verb in commands.VERBS)
     for found in pkgutil.walk_packages(laststep_operator.__path__, "laststep_operator."):
         if found.name.split(".")[1] in ("api", "controller", "kube"):
@@ -198,7 +203,7 @@ def labels():
 
 
 def formats():
-    """What builds of different ages exchange: socket messages, records and checkpoints' files."""
+    """Yields the facts of what releases exchange: socket messages, records and checkpoint files."""
     yield f"format of messages: version {messages.VERSION}"
     yield f"format of names: the process {process_tree.RELAY_NAME.decode()}"
     for module in messages, records, manifest:

@@ -1,3 +1,5 @@
+"""Tests that the public surface and the stored formats only ever grow."""
+
 import pytest
 
 from tests.compatibility import surface

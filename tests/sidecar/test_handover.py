@@ -1,4 +1,4 @@
-"""The coordinator's side of a handover, and of a job that goes on without some workers."""
+"""Tests the coordinator's side of a handover, and of a job that goes on without some workers."""
 
 import dataclasses
 
@@ -14,7 +14,7 @@ def put(rig, slot="notice", reason="preemption", **fields):
     rig.commit(rig.records.transaction().put(keys.REQUESTS + slot, request))
 
 
-def test_it_saves_at_once_and_switches_in_time_though_the_operator_has_gone(rig):
+def test_the_job_saves_at_once_and_switches_in_time_though_the_operator_has_gone(rig):
     rig.start(handover=True)
     put(rig, switch_at=rig.clock.time() + 1000, terminating=(rig.pods[1].uid,))
     assert not rig.decision().interrupts
@@ -27,7 +27,7 @@ def test_it_saves_at_once_and_switches_in_time_though_the_operator_has_gone(rig)
     assert rig.commits == [(1, "preemption"), (6, "preemption")]
 
 
-def test_a_sigterm_that_no_operator_heeds_ends_the_attempt(rig):
+def test_a_sigterm_that_no_operator_answers_ends_the_attempt(rig):
     rig.start(handover=True)
     put(rig, switch_at=rig.clock.time() + 1000)
     rig.decision()

@@ -1,4 +1,4 @@
-"""The round protocol, rule by rule. A sidecar that has fallen behind keeps a round undecided."""
+"""Tests the sync round protocol rule by rule, with real sidecars and ranks."""
 
 import os
 import signal
@@ -11,7 +11,7 @@ from tests.sidecar.rig import Raised, interrupted, results, store_is_down, until
 
 
 def open_undecided_round(rig, reason="preemption"):
-    """Worker 0 has voted, and worker 1 has not heard. Returns that vote."""
+    """Opens a round that worker 1 has not seen, and returns worker 0's vote in it."""
     rig.pods[1].fall_behind()
     rig.request(reason, interrupts=reason == "preemption")
     return until(lambda: rig.report(0).vote)
@@ -463,7 +463,7 @@ def test_a_hint_that_stays_is_worth_one_save_in_all_attempts(rig):
 
 
 @pytest.mark.parametrize("lateness", [0, 2, 50])
-def test_field_case_1_one_late_worker_hears_of_a_preemption(etcd_rig, lateness):
+def test_all_ranks_save_at_one_step_when_a_worker_sees_the_preemption_late(etcd_rig, lateness):
     rig = etcd_rig
     first, second = rig.start()
     rig.all("train(10)")

@@ -1,6 +1,6 @@
-"""What really happened, pieced together from the events. The checkers judge by this.
+"""Records what really happened in a simulated run, for the checkers to compare with.
 
-It also passes on what it reads from the store's changes, as events of their own.
+It also turns the changes of the store into events of their own.
 """
 
 import json
@@ -29,11 +29,13 @@ _SINGLE = {
 
 @dataclass
 class Checkpoint:
+    """The true history of one save, from its beginning to its deletion."""
+
     name: str
     token: str
     save: Save
     age: tuple[int, int]
-    """The true order: of attempts, and of saves within one."""
+    """The save's true place in time: the serial of its attempt, and its ordinal in that attempt."""
     world_size: int
     only_if_best: bool
     begun_at: float
@@ -49,26 +51,29 @@ class Checkpoint:
 
     @property
     def usable(self):
+        """Whether the checkpoint is committed, undamaged and not deleted."""
         return self.marked_at is not None and self.damaged_at is None and not self.deleted
 
     @property
     def whole(self):
-        """Whether the storage holds all of it, committed or not."""
+        """Whether the storage holds every file of the save, committed or not."""
         return self.finished_at is not None and self.damaged_at is None and not self.deleted
 
 
 @dataclass
 class Run:
-    """One attempt."""
+    """The true history of one attempt."""
 
     attempt: Attempt
     serial: int
     started: float
     trainers: list = field(default_factory=list)
-    """Those that are past the gate, and have loaded."""
+    """The ranks that have passed the start barrier and loaded their state."""
 
 
 class Facts:
+    """Collects the attempts, saves, records and faults of a run from the world's events."""
+
     def __init__(self, world):
         self._world = world
         self.runs = {}
@@ -117,7 +122,7 @@ class Facts:
         self.checkpoints.setdefault(name, begun)
 
     def on_writing_done_file(self, _process, _token, name, file, _data):
-        """An upload is finished with its last object, which names the worker's ranks."""
+        """Counts a worker's upload as finished at its done file, whose name lists its ranks."""
         if self._world.scenario.bucket and file.endswith(".done"):
             first, last, _ = file.split("-", 2)
             self.on_finished(name, range(int(first), int(last) + 1))

@@ -1,4 +1,4 @@
-"""The faults. `injector` decides which of them strike, and when."""
+"""Defines the faults of the simulation. `injector` decides which are injected, and when."""
 
 from laststep_operator.plan.objects import Notice
 from laststep_store.schema.records import LEASE_SECONDS
@@ -6,19 +6,21 @@ from tests.simulation.kernel import sleep
 from tests.simulation.scenario import GRACE_SECONDS, JOB, TYPO, shard_name
 
 FAULTS = {}
-"""By name: a coroutine that strikes a pod or the cluster, and lasts until it has healed."""
+"""Each fault by name: a coroutine that lasts until the fault has healed, and its durations."""
 
 
 def fault(*durations):
-    def register(strike):
-        FAULTS[strike.__name__] = strike, durations or (0,)
-        return strike
+    """Registers the decorated coroutine as a fault that lasts about one of `durations` seconds."""
+
+    def register(inject):
+        FAULTS[inject.__name__] = inject, durations or (0,)
+        return inject
 
     return register
 
 
 def applies(world, name, pod):
-    """Returns whether the fault has something to strike just now."""
+    """Returns whether the named fault can be injected into the pod just now."""
     if name in ("rank_kill", "rank_pause", "hang", "failed_save"):
         return pod.launcher.trainers and not pod.node.frozen
     if name == "refused_edit":
@@ -68,7 +70,7 @@ async def sidecar_away(world, pod, seconds):
 
 @fault(0.5, 3, 12)
 async def rank_pause(world, pod, seconds):
-    """All its threads stand still, as when one holds the interpreter's lock."""
+    """Stops all threads of a rank for a while, as when one holds the interpreter's lock."""
     trainer = world.random.choice(pod.launcher.trainers)
     trainer.paused_until = max(trainer.paused_until, world.kernel.now + seconds)
     world.tell("rank_paused", trainer, seconds)
@@ -113,7 +115,7 @@ async def delay(world, pod, seconds):
 
 @fault(1, 5, 20)
 async def partition(world, pod, seconds):
-    """Between the store and one node, or the operator."""
+    """Cuts one node, or the operator, off from the store."""
     await _cut_off(
         world, world.controller.host if world.random.random() < 0.2 else pod.node, seconds
     )
@@ -214,7 +216,7 @@ async def notice(world, pod, seconds):
 
 @fault(3, 15, 30)
 async def repeated_notice(world, pod, seconds):
-    """A taint, then a second source with an earlier deadline, and then a drain."""
+    """Gives a taint, then a second notice with an earlier deadline, and then drains the node."""
     _give_notice(world, pod, "taint spot", 2 * seconds)
     await sleep(world.random.random())
     _give_notice(world, pod, "annotation", seconds, kind="annotation")
@@ -236,14 +238,14 @@ async def notice_on_all_nodes(world, _pod, seconds):
 
 @fault(10, 20, 30)
 async def late_replacement(world, pod, seconds):
-    """A notice whose replacement comes shortly before the deadline, or after it."""
+    """Gives a notice whose replacement comes shortly before the deadline, or after it."""
     world.api.full_until = world.kernel.now + seconds * world.random.uniform(0.3, 1.5)
     await notice(world, pod, seconds)
 
 
 @fault()
 async def sigterm(world, pod, _seconds):
-    """With no word to the API server, as when a machine is shut down."""
+    """Sends a pod SIGTERM without the API server knowing, as when a machine is shut down."""
     world.tell("noticed", pod, GRACE_SECONDS)
     pod.terminate(GRACE_SECONDS)
 
@@ -349,7 +351,7 @@ async def slow_storage(world, _pod, seconds):
 
 @fault(2, 5, 5, 10, 10, 20, 30, 70)
 async def bucket_outage(world, _pod, seconds):
-    """The longest outlasts the timeout of a save, and the coordinator's patience with a marker."""
+    """Makes the bucket unreachable, at the longest for more than the timeout of a save."""
     world.volume.away_until = max(world.volume.away_until, world.kernel.now + seconds)
     await sleep(seconds)
 

@@ -1,7 +1,7 @@
-"""Decides which faults a seed uses, and when they strike.
+"""Decides which faults a seed uses, and when they are injected.
 
-Each seed draws a few kinds and uses only those, so that rare pairs meet often. Most strikes wait
-for a moment that matters, such as a round that has just opened.
+Each seed draws a few kinds and uses only those, so that rare pairs meet often. Most faults wait for
+a moment that matters, such as a sync round that has just opened.
 """
 
 from laststep_sidecar.storage import manifest as layout
@@ -28,6 +28,8 @@ def draw_kinds(random, allowed):
 
 
 class Injector:
+    """Injects a few of the named faults into a run, and reports when all have healed."""
+
     def __init__(self, world, names):
         self._world, self._random = world, world.random
         self._names = names
@@ -45,20 +47,20 @@ class Injector:
             world.kernel.after(random.random() * (1 + length / 2), moment.set)
             await moment
             await sleep(random.choice([0, 0.03, 0.15]) * random.random())
-            world.kernel.spawn(self._strike(random.choice(self._names)))
+            world.kernel.spawn(self._inject(random.choice(self._names)))
             self._unhealed += 1
         self._heal()
 
-    async def _strike(self, name):
+    async def _inject(self, name):
         world, random = self._world, self._random
-        strike, durations = FAULTS[name]
+        inject, durations = FAULTS[name]
         if pods := [pod for pod in world.api.pods if pod.running]:
             coordinators = [pod for pod in pods if pod.worker == 0]
             pod = random.choice(pods + coordinators)
             seconds = random.choice(durations) * random.uniform(0.7, 1.3)
             if applies(world, name, pod):
                 world.tell("fault", name, self._phase(), pod, seconds)
-                await strike(world, pod, seconds)
+                await inject(world, pod, seconds)
         self._heal()
 
     def _heal(self):

@@ -1,4 +1,4 @@
-"""What the plan asks for. Every action is safe to repeat."""
+"""Defines the `Plan` that the planner returns, and its actions. Each action is safe to repeat."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -11,32 +11,38 @@ from laststep_store.schema.record_cache import Transaction
 
 @dataclass(frozen=True)
 class CreatePod:
+    """An action that creates the pod for one worker."""
+
     name: str
     worker: int
     excluded_nodes: frozenset[str] = frozenset()
+    """The nodes on which the pod must not be scheduled."""
     disliked_nodes: frozenset[str] = frozenset()
-    """To be used only if there is no other."""
+    """The nodes on which the pod is scheduled only if no other node fits."""
     fallback: bool = False
-    """It may use the nodes of `spec.fallback` too."""
+    """Whether the pod may also use the nodes that `spec.fallback` selects."""
     group: str = ""
-    """The group that it joins, if the job is a gang."""
+    """The name of the pod group to join, or empty if the job is not gang-scheduled."""
 
 
 @dataclass(frozen=True)
 class DeletePod:
+    """An action that deletes a pod, provided that it still has the given UID."""
+
     name: str
     uid: str
     grace_seconds: int | None = None
+    """The grace period for this deletion, or None for the pod's own."""
 
 
 @dataclass(frozen=True)
 class DeleteJob:
-    pass
+    """An action that deletes the TrainingJob itself, after `ttlSecondsAfterFinished`."""
 
 
 @dataclass(frozen=True)
 class CloseGroup:
-    """Tell Kueue, through one of a group's pods, that none of them will be replaced."""
+    """An action that marks a pod so that Kueue expects no replacements in that pod's group."""
 
     pod: str
     uid: str
@@ -44,7 +50,7 @@ class CloseGroup:
 
 @dataclass(frozen=True)
 class DropPod:
-    """Remove a pod of Kueue's at once, finalizer and all: no kubelet will say that it has ended."""
+    """An action that force-deletes a pod on a dead node, and removes Kueue's finalizer from it."""
 
     name: str
     uid: str
@@ -52,26 +58,29 @@ class DropPod:
 
 @dataclass(frozen=True)
 class DeleteGroup:
-    """Its PodGroup, or its Workload."""
+    """An action that deletes a gang's PodGroup, or its Kueue Workload."""
 
     group: Group
 
 
 @dataclass(frozen=True)
 class TryEdit:
-    """Find out whether pods of the job's edited spec could start, and report it in `Job.trial`."""
+    """An action that tests whether pods of the job's edited spec could start.
+
+    The controller reports the result in `JobView.trial`.
+    """
 
     name: str
     """The name of the pod that pulls the images."""
     node: str | None
-    """The node that is to pull them, if the job has one."""
+    """The node that is to pull the new images, or None if the job has no usable node."""
     images: tuple[tuple[str, str], ...] = ()
     """The field and the name of each image that the edit brings in."""
 
 
 @dataclass(frozen=True)
 class EndTrial:
-    """Delete the pod of a `TryEdit`, if there is one."""
+    """An action that deletes the image-pulling pod of a `TryEdit`, if there is one."""
 
     name: str
 
@@ -91,31 +100,35 @@ Action = (
 
 @dataclass(frozen=True)
 class Event:
-    """Part of the job's story. The plan may repeat it: tell each `key` once."""
+    """A Kubernetes Event about a job. Later plans may repeat it, so each `key` is emitted once."""
 
     key: str
     reason: str
     message: str
     type: Literal["Normal", "Warning"] = "Normal"
     routine: bool = False
-    """Too frequent to be worth a Kubernetes Event."""
+    """Whether this happens too often to be sent to the API server as an Event."""
 
 
 @dataclass
 class Plan:
-    """Carry out `relays`, write `status`, and only if that write succeeds do the rest."""
+    """The result of one reconcile of a job: its next status, and what to do.
+
+    The caller commits `relays`, writes `status`, and carries out the rest only if that write
+    succeeds.
+    """
 
     status: TrainingJobStatus
     relays: list[Transaction] = field(default_factory=list)
-    """Notices on their way to the sidecars. They wait for nothing."""
+    """The store writes that pass save requests to the sidecars, ahead of the status write."""
     actions: list[Action] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
     suspect_nodes: set[str] = field(default_factory=set)
-    """Nodes whose `heartbeat` the next plan needs."""
+    """The nodes that may be dead, whose `Node.heartbeat` the next plan needs."""
     recheck_seconds: float | None = None
-    """Plan again this soon, even if nothing changes."""
+    """How soon the job must be planned again, even if nothing changes."""
     pod_spec: TrainingJobSpec | None = None
-    """What to make pods from instead of the job's own spec, while an edit is held back."""
+    """The spec to make pods from in place of the job's own, while an edit is held back."""
 
     def requeue_within(self, seconds: float | None) -> None:
         """Asks for the next plan in `seconds` at the latest. None asks for nothing."""

@@ -1,4 +1,7 @@
-"""Carries out the annotations of `api.commands`, each value once."""
+"""Handles the commands (save, stop, restart and so on) that users put in a job's annotations.
+
+Each annotation value is carried out once, and is then recorded in `status.commandsDone`.
+"""
 
 import hashlib
 
@@ -10,11 +13,13 @@ from laststep_store.schema.records import Attempt, Request
 
 
 def pending(snapshot: JobSnapshot, status: TrainingJobStatus, verb: str) -> str | None:
+    """Returns the value of the command `verb` if it has not been carried out yet, or else None."""
     value = snapshot.job.commands.get(verb)
     return value if value != status.commands_done.get(verb) else None
 
 
 def save_request(snapshot: JobSnapshot, status: TrainingJobStatus) -> Request | None:
+    """Returns the save request for a pending `laststep save`, or None if there is none."""
     value = pending(snapshot, status, SAVE)
     return Request(_request_id(snapshot, value), "manual") if value and snapshot.path else None
 
@@ -22,7 +27,10 @@ def save_request(snapshot: JobSnapshot, status: TrainingJobStatus) -> Request | 
 def stop_request(
     snapshot: JobSnapshot, status: TrainingJobStatus, attempt: Attempt
 ) -> Request | None:
-    """Made anew in each attempt, until one has saved the stop."""
+    """Returns the save request for a pending `laststep stop`, or None if there is none.
+
+    The request is made anew in each attempt, until a checkpoint has recorded the stop.
+    """
     reason, checkpoint_state = pending(snapshot, status, STOP), snapshot.records.checkpoint_state
     if reason is None or (
         checkpoint_state and checkpoint_state.resume and checkpoint_state.resume.stop
@@ -32,7 +40,11 @@ def stop_request(
 
 
 def retried(snapshot: JobSnapshot, status: TrainingJobStatus) -> TrainingJobStatus:
-    """Once the old pods have ended: one that is about to would fail the new attempt."""
+    """Returns the status of a failed job reset to Pending, if `laststep retry` is pending.
+
+    The retry waits until the old pods have ended, because a pod that is about to end would fail the
+    new attempt.
+    """
     ended = all(pod.finished or snapshot.is_on_dead_node(pod) for pod in snapshot.pods.values())
     if status.phase != "Failed" or not pending(snapshot, status, RETRY) or not ended:
         return status
@@ -43,7 +55,11 @@ def retried(snapshot: JobSnapshot, status: TrainingJobStatus) -> TrainingJobStat
 def settle(
     snapshot: JobSnapshot, status: TrainingJobStatus, nothing_to_force: bool, drill_is_over: bool
 ) -> TrainingJobStatus:
-    """Marks what has been carried out, or has nothing left to do."""
+    """Returns the status with each command that is finished, or has nothing to do, marked done.
+
+    `nothing_to_force` says that the attempt awaits no save, and `drill_is_over` that no fire drill
+    has a pod left to delete.
+    """
     before, save = snapshot.job.status, save_request(snapshot, status)
     done = {
         SAVE: status.phase != "Running" or not save or progress.has_saved_for(snapshot, save.id),
@@ -53,7 +69,7 @@ def settle(
         PREEMPT: drill_is_over,
         FORCE: status.phase != "Running" or nothing_to_force,
     }
-    # Those that a new job brings along were meant for the one that it was copied from.
+    # Commands that a new job is created with were meant for the job that it was copied from.
     inherited = before.observed_generation == 0
     marks = {
         verb: value if done[verb] or inherited else status.commands_done.get(verb)
@@ -68,4 +84,5 @@ def settle(
 
 
 def _request_id(snapshot: JobSnapshot, value: str) -> str:
+    """Returns a request id that stays the same for one command value on one job."""
     return hashlib.sha256(f"{snapshot.job.uid}/{value}".encode()).hexdigest()[:32]

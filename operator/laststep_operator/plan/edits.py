@@ -1,4 +1,4 @@
-"""Keeps a job on the pod spec that works until an edit of it has been tried.
+"""Keeps a job on its working pod spec until an edit of that spec has passed a trial.
 
 The status holds the last spec that was accepted. While an edit that needs new pods is being tried,
 or has been refused, the rest of the plan sees the job with the accepted pod spec. So the job
@@ -29,7 +29,11 @@ _GANG_FIELDS = ("workers", "min_workers", "allowed_workers", "fallback")
 
 
 def review(snapshot: JobSnapshot) -> tuple[JobSnapshot, TrainingJobStatus, TryEdit | None]:
-    """Returns the scene to plan for, the status to start from, and the edit to try, if any."""
+    """Decides whether the job is planned with its current spec or with the last accepted one.
+
+    Returns the snapshot to plan for, the status to start from, and the trial to run. The trial is
+    None unless an edit is held back, and then the snapshot's spec has the accepted pod fields.
+    """
     spec, status = snapshot.job.spec, snapshot.job.status
     accepted = status.accepted_spec
     if accepted is None or (accepted.revision == spec.revision and not _is_holding(status)):
@@ -49,7 +53,10 @@ def review(snapshot: JobSnapshot) -> tuple[JobSnapshot, TrainingJobStatus, TryEd
 
 
 def settle(snapshot: JobSnapshot, result: Plan, edit: TryEdit | None) -> None:
-    """Adds to a finished plan what concerns edits. `scene` is the one that `review` returned."""
+    """Adds the edit's trial and Events to a finished plan, and keeps `status.acceptedSpec` current.
+
+    `snapshot` and `edit` are the ones that `review` returned.
+    """
     status = result.status
     if edit:
         result.pod_spec = snapshot.job.spec
@@ -90,12 +97,13 @@ def _objection(
 
 
 def _is_holding(status: TrainingJobStatus) -> bool:
+    """Returns whether the status says that an edit is being held back."""
     condition = status.condition(ACCEPTED)
     return condition is not None and condition.status == "False"
 
 
 def _is_running(snapshot: JobSnapshot, status: TrainingJobStatus) -> bool:
-    """Returns whether an attempt runs in pods that were made from the scene's spec."""
+    """Returns whether an attempt runs in pods that were made from the snapshot's spec."""
     attempt = snapshot.attempt
     return bool(
         status.phase == "Running" and attempt and attempt.revision == snapshot.job.spec.revision
@@ -103,17 +111,19 @@ def _is_running(snapshot: JobSnapshot, status: TrainingJobStatus) -> bool:
 
 
 def _accept(snapshot: JobSnapshot, status: TrainingJobStatus) -> TrainingJobStatus:
+    """Returns the status with the job's current spec recorded as the accepted one."""
     status = with_condition(status, snapshot.now, ACCEPTED, True, "Accepted")
     return status.model_copy(update={"accepted_spec": _record(snapshot.job.spec)})
 
 
 def _record(spec: TrainingJobSpec) -> AcceptedSpec:
+    """Returns a spec in the form in which `status.acceptedSpec` stores it."""
     return AcceptedSpec(revision=spec.revision, spec=spec.model_dump_json(exclude_defaults=True))
 
 
 @functools.lru_cache(maxsize=256)
 def _parse(text: str, job_name: str) -> TrainingJobSpec | None:
-    """Returns None for a spec that another release stored and this one refuses."""
+    """Returns the spec that the status stores as JSON, or None if this release finds it invalid."""
     try:
         return parse_spec({"metadata": {"name": job_name}, "spec": json.loads(text)})
     except (InvalidJob, json.JSONDecodeError):
@@ -121,7 +131,7 @@ def _parse(text: str, job_name: str) -> TrainingJobSpec | None:
 
 
 def _with_pods_of(old: TrainingJobSpec, new: TrainingJobSpec) -> TrainingJobSpec:
-    """Returns the new spec with the old one's revision. Edits that need no new pods stay in."""
+    """Returns the spec `new`, with every field that needs new pods taken from `old`."""
     update = {name: getattr(old, name) for name in _POD_FIELDS}
     if old.checkpoint and new.checkpoint:
         kept = {name: getattr(old.checkpoint, name) for name in _POD_FIELDS_OF_CHECKPOINT}
@@ -132,11 +142,13 @@ def _with_pods_of(old: TrainingJobSpec, new: TrainingJobSpec) -> TrainingJobSpec
 
 
 def _new_images(old: TrainingJobSpec, new: TrainingJobSpec) -> tuple[tuple[str, str], ...]:
+    """Returns the field path and the name of each image that `new` uses and `old` does not."""
     known = {image for _, image in _images(old)}
     return tuple((field, image) for field, image in _images(new) if image not in known)
 
 
 def _images(spec: TrainingJobSpec) -> Iterator[tuple[str, str]]:
+    """Yields the field path and the name of each container image in the pod template."""
     for kind in "containers", "initContainers":
         for index, container in enumerate(spec.template["spec"].get(kind, [])):
             if isinstance(image := container.get("image"), str):
@@ -144,17 +156,19 @@ def _images(spec: TrainingJobSpec) -> Iterator[tuple[str, str]]:
 
 
 def _trial_node(snapshot: JobSnapshot) -> str | None:
-    """Returns a node of one of the job's workers, which has their access to the registry."""
+    """Returns a node that runs one of the job's workers, and so can pull the job's images."""
     pods = snapshot.pods.values()
     up = (pod for pod in pods if pod.uid in snapshot.records.alive and not snapshot.is_leaving(pod))
     return min((pod.node for pod in up if pod.node), default=None)
 
 
 def _trial_name(snapshot: JobSnapshot) -> str:
+    """Returns the name of the pod that pulls an edit's images."""
     return f"{snapshot.stem}-try-{hashlib.sha256(snapshot.job.uid.encode()).hexdigest()[:5]}"
 
 
 def _events(status: TrainingJobStatus) -> Iterator[Event]:
+    """Yields the warning `EditRefused` if the job's latest edit has failed its trial."""
     condition, accepted = status.condition(ACCEPTED), status.accepted_spec
     if condition and accepted and accepted.refused_revision:
         message = condition.message[0].upper() + condition.message[1:]

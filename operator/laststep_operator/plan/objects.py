@@ -1,4 +1,4 @@
-"""What the plan knows of the world. Times are seconds since the epoch."""
+"""Defines the plan's views of Kubernetes objects. Times are seconds since the epoch."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -18,52 +18,59 @@ NoticeKind = NoticeSource | Literal["shutdown"]
 
 @dataclass(frozen=True)
 class Notice:
-    """A sign that a node or a pod is about to go."""
+    """A preemption notice or a hint, which says that a node or a pod is about to go."""
 
     source: str
-    """For people, such as `taint karpenter.sh/disrupted`."""
+    """A description of the signal for users, such as `taint karpenter.sh/disrupted`."""
     hint: bool = False
-    """It may come to nothing: worth one save, and no restart."""
+    """Whether this is only an early warning, which leads to one save and no restart."""
     deadline: float | None = None
+    """When the node or the pod will go, if the signal says so."""
     lead_seconds: float = DEFAULT_LEAD_SECONDS
-    """The time that this source is known to give, for a signal that carries no deadline."""
+    """How much time this source usually gives. It is used if there is no `deadline`."""
     urgent: bool = False
-    """The job stops at once: someone waits for the capacity, or the deadline is unknown."""
+    """Whether the job must stop with no handover.
+
+    That is so if another workload waits for the capacity, or if the deadline is unknown.
+    """
     kind: NoticeKind = "other"
     """The sort of signal that this is. Code branches on this value, and never on `source`."""
 
 
 @dataclass(frozen=True)
 class Node:
+    """The parts of a Kubernetes Node that the plan reads."""
+
     name: str
     ready: bool = True
     notices: tuple[Notice, ...] = ()
     barring_taints: frozenset[str] = frozenset()
-    """The keys of its taints that keep pods off, unless they tolerate them."""
+    """The keys of the node's taints that keep off pods which do not tolerate them."""
     usual_notice_seconds: float = DEFAULT_LEAD_SECONDS
-    """What its cloud gives a spot machine."""
+    """How long a notice this node's cloud gives before it reclaims a spot machine."""
     spot: bool = False
-    """Its cloud may take it back, so a drain may give no more than `usual_notice_seconds`."""
+    """Whether the cloud may reclaim the node, so that a drain gives `usual_notice_seconds` at most.
+    """
     heartbeat: float | None = None
-    """When its kubelet last renewed its Lease. Looked up only for `Plan.suspect_nodes`."""
+    """When the kubelet last renewed its Lease. It is read only for `Plan.suspect_nodes`."""
 
 
 @dataclass(frozen=True)
 class Termination:
-    """How a pod, or its trainer container, ended."""
+    """A description of how a pod, or its trainer container, ended."""
 
     disrupted: bool
-    """Kubernetes ended or refused it: an eviction, a shutdown, no room on the node."""
+    """Whether Kubernetes ended or rejected the pod, as in an eviction or a node shutdown."""
     exit_code: int | None = None
     reason: str = ""
     message: str = ""
     shortage: str | None = None
-    """The resource that its node ran out of, if the kubelet evicted it for that."""
+    """The resource that the node ran out of, if the kubelet evicted the pod for that."""
 
 
 @dataclass(frozen=True)
 class Group:
-    """Pods that are admitted together."""
+    """A set of pods that a gang scheduler or Kueue admits together."""
 
     kind: GangKind
     name: str
@@ -71,22 +78,24 @@ class Group:
 
 @dataclass(frozen=True)
 class Claim:
-    """Kueue's, on a pod of one of our groups."""
+    """The state of Kueue's hold on a pod that belongs to one of the job's pod groups."""
 
     held: bool = True
-    """The pod still has Kueue's finalizer."""
+    """Whether the pod still has Kueue's finalizer."""
     final: bool = False
-    """It tells Kueue that its group is over once all the pods have ended."""
+    """Whether the pod is marked to tell Kueue that its group will get no more replacements."""
 
 
 @dataclass(frozen=True)
 class Pod:
+    """The parts of a worker's Kubernetes Pod that the plan reads."""
+
     name: str
     uid: str
     job_uid: str
     worker: int
     revision: str
-    """The `TrainingJobSpec.revision` that it was made from."""
+    """The `TrainingJobSpec.revision` that the pod was made from."""
     created: float = 0.0
     node: str | None = None
     ip: str | None = None
@@ -94,43 +103,46 @@ class Pod:
     notices: tuple[Notice, ...] = ()
     termination: Termination | None = None
     finished: bool = False
-    """Its phase is Succeeded or Failed: no container runs, and it holds no resources."""
+    """Whether the pod's phase is Succeeded or Failed, so that it holds no resources."""
     blocker: str | None = None
-    """Why it does not start, in the words of Kubernetes."""
+    """Why the pod does not start, in the words of Kubernetes."""
     excluded_nodes: frozenset[str] = frozenset()
+    """The nodes that the pod's node affinity rules out by name."""
     gated: bool = False
-    """No scheduler looks at it until a queue, say, lets it through."""
+    """Whether the pod has a scheduling gate, such as Kueue's before it admits the pod."""
     fallback: str = ""
-    """The `Fallback.digest` of the further nodes that it may use."""
+    """The `Fallback.digest` of the further nodes that the pod may use, or empty for none."""
     group: Group | None = None
     claim: Claim | None = None
     placed: float | None = None
-    """When its kubelet took it."""
+    """When a kubelet accepted the pod."""
     started: float | None = None
-    """When the first of its main containers did."""
+    """When the first of the pod's main containers started."""
     deleted: float | None = None
-    """When its deletion was asked for, which is when its grace period began."""
+    """When the pod's deletion was requested, which is when its grace period began."""
     waits_for_volume: bool = False
     """Whether the pod cannot be scheduled because another pod uses its ReadWriteOncePod volume."""
 
 
 @dataclass(frozen=True)
 class Trial:
-    """What trying an edited pod spec has shown so far."""
+    """The results so far of testing whether pods of an edited spec could start."""
 
     revision: str
     refusal: str | None = None
     """Why the API server refused a worker pod in a dry run."""
     asked_for_images: bool = False
-    """A node has been asked to pull the new images, or the cluster forbids asking."""
+    """Whether a node has been asked to pull the new images, or the cluster forbids asking."""
     pull_errors: Mapping[str, str] = field(default_factory=dict)
-    """The kubelet's words for each image that it failed to pull."""
+    """The kubelet's error message for each image that it failed to pull."""
     pulling_since: float | None = None
-    """When the node was asked, as long as it has not pulled every image."""
+    """When the node was asked to pull the images, or None once it has pulled them all."""
 
 
 @dataclass(frozen=True)
 class JobView:
+    """A TrainingJob as the plan reads it, with what the controller remembers about that job."""
+
     key: JobKey
     uid: str
     generation: int
@@ -139,13 +151,13 @@ class JobView:
     refusal: str | None = None
     """What the API server said when it last refused to create one of this job's pods."""
     commands: Mapping[str, str] = field(default_factory=dict)
-    """The annotations of `api.commands`, by verb."""
+    """The values of the job's command annotations, by verb (see `api.commands`)."""
     created: float | None = None
     trial: Trial | None = None
     """The outcome of the last `TryEdit`."""
     store_refusal: str | None = None
     """Why the job's namespace has lost its access to the store, if it has."""
     is_local: bool = False
-    """Whether `laststep run` runs it, where no command reaches it."""
+    """Whether the job runs under `laststep run`, where cluster commands cannot reach it."""
     refused_by_quota: bool = False
     """Whether `refusal` came from a ResourceQuota, which the end of another pod may free."""

@@ -1,4 +1,4 @@
-"""What a deleted job leaves behind. Its checkpoints are never touched."""
+"""Cleans up the pods and records that a deleted job leaves. Its checkpoints are never touched."""
 
 from collections.abc import Sequence
 
@@ -11,14 +11,18 @@ from laststep_store.schema.record_cache import RecordCache, Transaction
 
 
 def plan_orphans(pods: Sequence[Pod], records: RecordCache) -> list[Action]:
-    """The garbage collector deletes the pods. They save as they go, which takes the records."""
+    """Returns the actions that clean up after a TrainingJob that no longer exists.
+
+    Kubernetes' garbage collector deletes the pods. They save as they go and need the records for
+    that, so the records are deleted only afterwards.
+    """
     if not records.connected or may_be_saving(pods, records) or not has_records(records):
         return gang.abandoned(pods)
     return [*gang.abandoned(pods), delete_records(records)]
 
 
 def deletions(snapshot: JobSnapshot) -> list[Action]:
-    """Deletes the workers that `kubectl delete --cascade=orphan` left under the job's name.
+    """Returns deletions of the workers that `kubectl delete --cascade=orphan` left behind.
 
     They keep their whole grace period, in which they save the step that the job then resumes.
     """
@@ -35,15 +39,17 @@ def deletions(snapshot: JobSnapshot) -> list[Action]:
 
 
 def may_be_saving(pods: Sequence[Pod], records: RecordCache) -> bool:
+    """Returns whether any of the pods still runs with a live sidecar, and so could be saving."""
     return any(pod.uid in records.alive and not pod.termination for pod in pods)
 
 
 def has_records(records: RecordCache) -> bool:
+    """Returns whether the store holds anything for the job other than its sidecars' leases."""
     return any(not name.startswith(keys.ALIVE) for name in records.raw)
 
 
 def delete_records(records: RecordCache) -> Transaction:
-    """Leases are their holders' to keep, and lapse by themselves."""
+    """Returns the write that deletes a job's records. Lease keys are left to expire."""
     transaction = records.transaction().unchanged(keys.ATTEMPT)
     groups = {"".join(name.partition("/")[:2]) for name in records.raw} - {keys.ALIVE}
     for group in sorted(groups)[:32]:

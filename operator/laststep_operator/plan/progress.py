@@ -1,4 +1,4 @@
-"""x."""
+"""Answers questions about how far the current attempt has come, from its records in the store."""
 
 from laststep_common.protocol.merging import merge_measures
 from laststep_operator.api.status import TrainingJobStatus
@@ -11,7 +11,7 @@ MAX_TOTAL = 1e15
 
 
 def step(snapshot: JobSnapshot) -> int:
-    """Return the count of steps that the attempt is known to have reached."""
+    """Returns the highest step count that the attempt is known to have reached."""
     checkpoint_state, status = snapshot.records.checkpoint_state, snapshot.job.status
     reported = reported_step(snapshot)
     saved = checkpoint_state.last.save.step if checkpoint_state and checkpoint_state.last else None
@@ -29,7 +29,11 @@ def step(snapshot: JobSnapshot) -> int:
 
 
 def reported_step(snapshot: JobSnapshot) -> int | None:
-    """Return the workers' count. The ranks of a sidecar that is away are past its last report."""
+    """Returns the step count that the workers report, or None if none has reported one.
+
+    That is the lowest count of the live sidecars. If all are down, their ranks have trained past
+    the last reports, so the highest of those is taken.
+    """
     if snapshot.live_reports:
         return min(report.step or 0 for report in snapshot.live_reports)
     return max(
@@ -38,6 +42,7 @@ def reported_step(snapshot: JobSnapshot) -> int | None:
 
 
 def has_committed_end(snapshot: JobSnapshot) -> bool:
+    """Returns whether the checkpoint that ends the training loop has been committed."""
     if (checkpoint_state := snapshot.records.checkpoint_state) is None:
         return False
     ends = [o.save.step for o in checkpoint_state.outcomes if o.save.end and not o.error]
@@ -49,17 +54,17 @@ def has_committed_end(snapshot: JobSnapshot) -> bool:
 
 
 def failed_save(snapshot: JobSnapshot) -> Outcome | None:
-    """Return the attempt's latest save that failed, unless another has been committed since."""
+    """Returns the attempt's latest failed save, or None if a later save has been committed."""
     outcomes = reversed(
         snapshot.records.checkpoint_state.outcomes if snapshot.records.checkpoint_state else ()
     )
-    # One that was superseded, or was not the best, says nothing about the storage.
+    # A save that was superseded, or was not the best, says nothing about the storage.
     last = next((outcome for outcome in outcomes if outcome.error or outcome.kept), None)
     return last if last and last.error else None
 
 
 def awaits_final_save(snapshot: JobSnapshot) -> bool:
-    """Return whether the loop has ended, and its last steps are not committed yet."""
+    """Returns whether the training loop has ended, and its last steps are not committed yet."""
     checkpoint_state = snapshot.records.checkpoint_state
     has_ended = any(report.ended_at for report in snapshot.reports) or bool(
         checkpoint_state and checkpoint_state.last and checkpoint_state.last.save.end
@@ -68,7 +73,7 @@ def awaits_final_save(snapshot: JobSnapshot) -> bool:
 
 
 def has_saved_for(snapshot: JobSnapshot, request_id: str) -> bool:
-    """Return whether a save has been committed for a request that does not interrupt."""
+    """Returns whether a save has been committed for a request that does not interrupt."""
     rounds, checkpoint_state = snapshot.records.rounds, snapshot.records.checkpoint_state
     if not (rounds and checkpoint_state and request_id in rounds.answered):
         return False
@@ -80,7 +85,10 @@ def has_saved_for(snapshot: JobSnapshot, request_id: str) -> bool:
 
 
 def measured(snapshot: JobSnapshot, status: TrainingJobStatus) -> Booked | None:
-    """The running attempt's totals, once it is past the gate. None of them ever falls."""
+    """Returns the running attempt's totals of steps, time and energy, or None before it trains.
+
+    No total is ever lower than what `status.goodput` has counted already.
+    """
     booked = status.goodput.booked if status.goodput else None
     known = (
         snapshot.records.connected
@@ -104,15 +112,16 @@ def measured(snapshot: JobSnapshot, status: TrainingJobStatus) -> Booked | None:
 
 
 def seconds_trained(snapshot: JobSnapshot, status: TrainingJobStatus) -> float:
-    """Return for how long the running attempt has trained, its saves included."""
+    """Returns for how long the running attempt has trained, including its saves."""
     if (totals := measured(snapshot, status)) is None:
         return 0.0
-    # Ranks that have yet to report a measure are timed from the gate.
+    # Ranks that have yet to report a measure are timed from the start barrier.
     seconds = totals.training_seconds + totals.stall_seconds
     return round(seconds or max(snapshot.now - totals.since.timestamp(), 0.0), 3)
 
 
 def nothing_booked(snapshot: JobSnapshot) -> Booked:
+    """Returns the totals of an attempt that passes its start barrier now, which are all zero."""
     checkpoint_state = snapshot.records.checkpoint_state
     return Booked(
         since=moment(snapshot.now),

@@ -1,4 +1,4 @@
-"""One job and its surroundings at one moment, with the questions that all planners ask."""
+"""Defines `JobSnapshot`, the input that all parts of the plan share."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -20,12 +20,16 @@ IDLE_GRACE_SECONDS = 15
 
 
 def moment(seconds: float) -> datetime:
-    """In whole seconds, as Kubernetes keeps its own."""
+    """Returns a time as a UTC `datetime` in whole seconds, the precision that Kubernetes stores."""
     return datetime.fromtimestamp(int(seconds), UTC)
 
 
-def _on_spot_node(notice: Notice, pod: Pod, node: Node) -> Notice:
-    """A drain may be the only sign that the cloud is taking the node, whatever the grace period."""
+def _shortened_for_spot(notice: Notice, pod: Pod, node: Node) -> Notice:
+    """Returns a pod's notice, cut down to the time that the cloud gives its spot node.
+
+    A drain may be the only sign that the cloud is reclaiming the node, and the pod's grace period
+    then promises more time than there is.
+    """
     seconds, deadline = node.usual_notice_seconds, notice.deadline
     if deadline is not None and pod.deleted is not None:
         deadline = min(deadline, pod.deleted + seconds)
@@ -34,20 +38,25 @@ def _on_spot_node(notice: Notice, pod: Pod, node: Node) -> Notice:
 
 @dataclass
 class JobSnapshot:
+    """One job with its pods, nodes and records at one moment, and common questions about them."""
+
     job: JobView
     all_pods: Sequence[Pod]
-    """A predecessor of the same name may have left some."""
+    """All pods with the job's label, including those of a deleted job of the same name."""
     nodes: Mapping[str, Node]
     records: RecordCache
     now: float
     fresh_token: str
+    """A random string, for a new attempt's token or a new save request's id."""
 
     @cached_property
     def pods(self) -> dict[str, Pod]:
+        """The pods that this job owns, by UID."""
         return {pod.uid: pod for pod in self.all_pods if pod.job_uid == self.job.uid}
 
     @cached_property
     def attempt(self) -> Attempt | None:
+        """The record of this job's latest attempt, which may have ended, or None if it has none."""
         attempt = self.records.attempt
         return attempt if attempt and attempt.job_uid == self.job.uid else None
 
@@ -64,68 +73,81 @@ class JobSnapshot:
 
     @cached_property
     def reports(self) -> list[Report]:
+        """The reports of the attempt's members, by node rank."""
         return self.records.member_reports() if self.attempt else []
 
     @cached_property
     def live_reports(self) -> list[Report]:
-        """The reports of the members that train, less the stale ones of sidecars that are away."""
+        """The reports of the members that have begun to train and whose sidecar is alive."""
         members = zip(self.attempt.members if self.attempt else (), self.reports, strict=True)
         return [r for uid, r in members if r.step is not None and uid in self.records.alive]
 
     @cached_property
     def members(self) -> list[Pod | None]:
-        """The attempt's pods, by position; `None` where one no longer exists."""
+        """The attempt's pods by node rank, with None for a pod that no longer exists."""
         return [self.pods.get(uid) for uid in self.attempt.members] if self.attempt else []
 
     @cached_property
     def step_seconds(self) -> float | None:
+        """How long a step takes on the slowest member, or None before that is measured."""
         return slowest_step_seconds(self.reports)
 
     @cached_property
     def path(self) -> str | None:
+        """The directory or bucket URL of the job's checkpoints, or None if it saves none."""
         return self.job.spec.checkpoint_path(self.job.key.name)
 
     @property
     def stem(self) -> str:
-        """What the names of the job's pods and groups begin with."""
+        """The prefix of the names of the job's pods and pod groups."""
         return self.job.key.name[:50].replace(".", "-").rstrip("-")
 
     @property
     def grace_seconds(self) -> float:
+        """The `terminationGracePeriodSeconds` of the job's pods."""
         pod = self.job.spec.template["spec"]
         return float(pod.get("terminationGracePeriodSeconds", DEFAULT_GRACE_SECONDS))
 
     @property
     def deadline(self) -> float | None:
+        """When the job's `activeDeadlineSeconds` runs out, or None if no limit is running."""
         limit, start = self.job.spec.active_deadline_seconds, self.job.status.start_time
         return start.timestamp() + limit if limit and start else None
 
     @property
     def past_deadline(self) -> bool:
+        """Whether the job's `activeDeadlineSeconds` has run out."""
         return self.deadline is not None and self.now >= self.deadline
 
     @property
     def pending_rollback(self) -> Rollback | None:
-        """Read from the attempt's policy, so that retention has stopped before anyone saves."""
+        """The rollback that the user has asked for and that has not been made yet, if any.
+
+        It is read from the attempt's policy rather than from the spec, so that the sidecars have
+        stopped deleting old checkpoints before the job saves for it.
+        """
         checkpoint_state = self.records.checkpoint_state
-        wish = self.attempt.policy.rollback if self.attempt else None
+        rollback = self.attempt.policy.rollback if self.attempt else None
         return (
-            wish
-            if checkpoint_state and checkpoint_state.ready and wish != checkpoint_state.rollback
+            rollback
+            if checkpoint_state and checkpoint_state.ready and rollback != checkpoint_state.rollback
             else None
         )
 
     def has_checkpoint_of(self, step: int) -> bool:
+        """Returns whether the job has a committed checkpoint of the given step."""
         return any(commit.step == step for commit in self.records.commits.values())
 
     def deletion(self, pod: Pod) -> DeletePod:
-        """Between attempts there is nothing to save, so a stubborn container gets little time."""
+        """Returns the action that deletes a pod with nothing to save, with a short grace period."""
         return DeletePod(pod.name, pod.uid, int(min(self.grace_seconds, IDLE_GRACE_SECONDS)))
 
     def notices(self, pod: Pod) -> list[Notice]:
+        """Returns a pod's notices and hints: its node's, its own, and one for a bare SIGTERM."""
         node = self.nodes.get(pod.node or "")
         own = [
-            _on_spot_node(each, pod, node) if node and node.spot else each for each in pod.notices
+            _shortened_for_spot(each, pod, node) if node and node.spot else each
+            for each in pod.notices
         ]
         notices = [*(node.notices if node else ()), *own]
         # A pod's own notice says how long its SIGTERM gives. Its node's may be for much later.
@@ -136,24 +158,31 @@ class JobSnapshot:
         return notices
 
     def is_leaving(self, pod: Pod) -> bool:
+        """Returns whether the pod has a preemption notice, and not merely a hint."""
         return any(not notice.hint for notice in self.notices(pod))
 
     def got_sigterm(self, uid: str) -> bool:
+        """Returns whether the launcher in the pod with this UID has reported a SIGTERM."""
         report = self.records.reports.get(uid)
         return bool(report and report.launcher and report.launcher.terminating)
 
     def has_crashed(self, pod: Pod) -> bool:
+        """Returns whether the pod's container ended by itself, not by a disruption or a SIGTERM."""
         ended = pod.termination is not None and not pod.termination.disrupted
         # While the store is away, the launcher's exit code is the only word of a SIGTERM.
         signalled = pod.termination is not None and pod.termination.exit_code == TERMINATED
         return ended and not (signalled or self.got_sigterm(pod.uid))
 
     def has_lapsed(self, uid: str) -> bool:
+        """Returns whether the etcd lease of the sidecar in the pod with this UID has expired."""
         return uid in self.records.reports and uid not in self.records.alive
 
     @property
     def sidecar_outage(self) -> str | None:
-        """Training goes on without a sidecar, but nothing is committed meanwhile."""
+        """A message that names a member whose sidecar is down, or None if all are up.
+
+        Training goes on without a sidecar, but no checkpoint is committed meanwhile.
+        """
         for pod in self.members:
             if pod and not pod.termination and self.has_lapsed(pod.uid):
                 why = f": {pod.blocker}" if pod.blocker else ""
@@ -163,7 +192,10 @@ class JobSnapshot:
         return None
 
     def is_on_dead_node(self, pod: Pod) -> bool:
-        """It takes two witnesses: a lapsed lease alone may be only a sidecar's trouble."""
+        """Returns whether the pod has no etcd lease and its node is gone, not ready or silent.
+
+        Both are needed, because an expired lease alone may mean only that the sidecar is down.
+        """
         if pod.node is None or pod.uid in self.records.alive:
             return False
         node = self.nodes.get(pod.node)

@@ -1,9 +1,9 @@
-"""The coordinator's side of the round protocol, as one pure function.
+"""Decides the coordinator's next move in the sync round protocol, as one pure function.
 
-A round picks the sync step for whatever the ranks cannot know alone. It opens for all that is
-pending, collects each worker's highest fence, and decides the highest of those: no rank can be
-past that step. Opening, deciding and aborting are all a compare-and-swap on one record, so
-everyone sees one outcome. `laststep._runtime.sync_state` is the other side.
+A sync round picks the step at which all ranks save. It opens for all pending requests, collects
+each worker's highest fence, and decides the highest of those, since no rank can be past that step.
+Opening, deciding and aborting are each a compare-and-swap on one record, so everyone sees one
+outcome. `laststep._runtime.sync_state` is the ranks' side.
 """
 
 import itertools
@@ -23,7 +23,7 @@ MAX_BACKOFF_SECONDS = 120.0
 MAX_SAVE_BACKOFF_SECONDS = 30.0
 # The least time between another round and one that only sets `max_unsaved_steps`.
 RESCHEDULE_SECONDS = 30.0
-# For the operator to make a handover of a SIGTERM. The job has saved meanwhile.
+# How long the operator has to make a handover of a SIGTERM. The job has saved meanwhile.
 OPERATOR_PATIENCE_SECONDS = 3.0
 # What a SIGTERM leaves when the operator has given it no deadline: Kubernetes' default.
 ASSUMED_GRACE_SECONDS = 30.0
@@ -33,22 +33,28 @@ HINT_PATIENCE_SECONDS = 1.0
 
 @dataclass(frozen=True)
 class RoundInputs:
+    """Everything that `next_rounds` reads besides the rounds' record itself."""
+
     attempt: Attempt
     checkpoint_state: CheckpointState | None
     reports: Sequence[Report]
+    """The members' reports, by node rank."""
     requests: Sequence[Request]
     all_alive: bool
+    """Whether every member's sidecar holds its etcd lease."""
     seconds_unchanged: float
-    """Since the rounds record last changed."""
+    """The time since the rounds' record last changed."""
     seconds_unsaved: float
-    """Since the last commit or decision."""
+    """The time since the last commit, or the last decision to save."""
     time: float = 0.0
+    """The present time in seconds since the epoch, to compare with the requests' times."""
     seconds_terminating: float = 0.0
-    """For how long there has been an `unheeded_sigterm`."""
+    """For how long `has_unanswered_sigterm` has given its present answer."""
     step_seconds: float | None = None
 
     @property
     def max_unsaved_steps(self) -> int | None:
+        """After how many steps without a save the ranks should save without a sync round."""
         return schedule.max_unsaved_steps(
             self.attempt.policy, self.checkpoint_state, self.reports, self.step_seconds
         )
@@ -56,10 +62,11 @@ class RoundInputs:
 
 @dataclass(frozen=True)
 class PendingSaves:
-    """All that is pending, as one."""
+    """All the reasons for a sync round, merged. It is false if there is none."""
 
     reasons: frozenset[Reason]
     interrupts: bool
+    """Whether the ranks must exit after the save."""
     stop: Stop | None
     reschedules: bool = False
     """Whether `Decision.max_unsaved_steps` no longer fits the interval or the steps' speed."""
@@ -69,11 +76,17 @@ class PendingSaves:
 
     @property
     def urgent(self) -> bool:
+        """Whether a round must be tried even while a member's etcd lease has expired."""
         return "preemption" in self.reasons or self.stop is not None
 
 
 def next_rounds(rounds: Rounds, inputs: RoundInputs) -> Rounds:
-    """The same object if there is nothing to do."""
+    """Returns the rounds' record after the coordinator's next move, or `rounds` itself for none.
+
+    One call makes at most one move. In order of priority, it withdraws decisions whose saves have
+    failed, opens or aborts the start barrier, decides or aborts the open round, or opens a round.
+    No round follows a decision that interrupts, unless that decision's save fails.
+    """
     phase = phase_of(inputs.attempt, rounds)
     if phase is Phase.ABORTED or rounds.gate == "unknown":
         return rounds
@@ -97,29 +110,29 @@ def next_rounds(rounds: Rounds, inputs: RoundInputs) -> Rounds:
     return rounds
 
 
-def unheeded_sigterm(
+def has_unanswered_sigterm(
     attempt: Attempt, reports: Sequence[Report], requests: Sequence[Request]
 ) -> bool:
-    """Whether a worker has had a SIGTERM that no handover knows of."""
-    heeded = {uid for r in requests if r.token == attempt.token for uid in r.terminating}
+    """Returns whether a member has had a SIGTERM that no request of the operator covers."""
+    covered = {uid for r in requests if r.token == attempt.token for uid in r.terminating}
     return any(
-        report.launcher and report.launcher.terminating and uid not in heeded
+        report.launcher and report.launcher.terminating and uid not in covered
         for uid, report in zip(attempt.members, reports, strict=True)
     )
 
 
 def _has_failed(decision: Decision, checkpoint_state: CheckpointState | None) -> bool:
-    """Return whether the save that was decided has been settled with an error."""
+    """Returns whether the save for a decision has been settled with an error."""
     return decision.saves and any(
         (outcome.error and outcome.save.step == decision.step)
-        # The ledger keeps only the last outcomes, but no rank passes a committed interruption.
+        # The record keeps only the last outcomes, but no rank passes a committed interruption.
         or (decision.interrupts and outcome.save.step > decision.step)
         for outcome in (checkpoint_state.outcomes if checkpoint_state else ())
     )
 
 
 def _withdraw(rounds: Rounds, failed: Sequence[Decision]) -> Rounds:
-    """Take back the decisions whose saves failed, so that their requests get another round."""
+    """Takes back the decisions whose saves failed, so that their requests get another round."""
     decisions = tuple(
         replace(decision, saves=False, interrupts=False) if decision in failed else decision
         for decision in rounds.decisions
@@ -141,6 +154,7 @@ def _at_start_barrier(rounds: Rounds, inputs: RoundInputs, pending: PendingSaves
 
 
 def _while_open(rounds: Rounds, inputs: RoundInputs, pending: PendingSaves) -> Rounds:
+    """Decides the open round once all workers have voted, or aborts it if it cannot succeed."""
     number = rounds.closed + 1
     fences = [r.vote.fence for r in inputs.reports if r.vote and r.vote.round == number]
     if pending and len(fences) == len(inputs.reports):
@@ -154,6 +168,11 @@ def _while_open(rounds: Rounds, inputs: RoundInputs, pending: PendingSaves) -> R
 def _decide(
     rounds: Rounds, inputs: RoundInputs, pending: PendingSaves, highest_fence: int
 ) -> Rounds:
+    """Closes the open round with a decision, whose sync step is at least the highest fence.
+
+    Earlier decisions are kept until every rank must have acted on them, so that a restarted sidecar
+    can pass them on. The requests that the save satisfies are marked as answered.
+    """
     decision = Decision(
         round=rounds.closed + 1,
         step=max(highest_fence, pending.stop.step if pending.stop else 0),
@@ -164,7 +183,7 @@ def _decide(
         saves=bool(pending.reasons),
         supersedes="preemption" in pending.reasons and _has_time_to_save(inputs),
     )
-    # Every rank has passed, and so has heard, what lies before a settled save.
+    # Every rank has passed, and so has received, the decisions before a settled save.
     passed = (
         inputs.checkpoint_state.last.save.step
         if inputs.checkpoint_state and inputs.checkpoint_state.last
@@ -190,7 +209,7 @@ def _decide(
 
 
 def _has_time_to_save(inputs: RoundInputs) -> bool:
-    """Return whether a save that begins now is likely to end before the notices' deadlines.
+    """Returns whether a save that begins now is likely to end before the notices' deadlines.
 
     If not, the save that is under way is the only one that can still be committed.
     """
@@ -206,7 +225,7 @@ def _has_time_to_save(inputs: RoundInputs) -> bool:
 
 
 def _backoff_is_over(rounds: Rounds, inputs: RoundInputs, pending: PendingSaves) -> bool:
-    """Return whether the pause after aborted rounds, or after failed saves, is over."""
+    """Returns whether the pause after aborted rounds, or after failed saves, is over."""
     failures = 0 if pending.stop else _failed_saves(inputs.checkpoint_state, pending)
     pause = max(
         backoff_seconds(rounds.aborts, 1.0, MAX_BACKOFF_SECONDS),
@@ -218,7 +237,7 @@ def _backoff_is_over(rounds: Rounds, inputs: RoundInputs, pending: PendingSaves)
 
 
 def _failed_saves(checkpoint_state: CheckpointState | None, pending: PendingSaves) -> int:
-    """Count the saves for the demand's first reason that have failed since the last commit."""
+    """Counts the saves for the most important pending reason that failed since the last commit."""
     reason = min(pending.reasons - {"periodic"}, key=REASONS.index, default=None)
     outcomes = reversed(checkpoint_state.outcomes if checkpoint_state else ())
     failed = itertools.takewhile(lambda outcome: not outcome.kept, outcomes)
@@ -226,6 +245,18 @@ def _failed_saves(checkpoint_state: CheckpointState | None, pending: PendingSave
 
 
 def _pending_saves(rounds: Rounds, inputs: RoundInputs) -> PendingSaves:
+    """Collects every reason for which a sync round should be held now.
+
+    The reasons come from five places:
+
+    - The operator's requests. One that interrupts, or whose handover has run out of time, stays
+      pending until the attempt ends. Any other is pending until a save has been decided for it.
+    - A SIGTERM that the operator has not answered. It gets one save at once, and interrupts unless
+      the operator makes a handover of it within `OPERATOR_PATIENCE_SECONDS`.
+    - A stop that a rank or a user has asked for.
+    - The interval of timed saves.
+    - A change of `max_unsaved_steps`, which needs a round but no save.
+    """
     requests = [request for request in inputs.requests if request.token in ("", rounds.token)]
     reasons: set[Reason] = set()
     interrupts = False
@@ -237,7 +268,7 @@ def _pending_saves(rounds: Rounds, inputs: RoundInputs) -> PendingSaves:
             interrupts = True
         elif _needs_save(request, rounds, inputs.time):
             reasons.add(request.reason)
-    if unheeded_sigterm(inputs.attempt, inputs.reports, requests):
+    if has_unanswered_sigterm(inputs.attempt, inputs.reports, requests):
         interrupts |= _state_after_sigterm(inputs).interrupts
         if interrupts or not rounds.saved_for_sigterm:
             reasons.add("preemption")

@@ -1,8 +1,8 @@
-"""When timed saves are made.
+"""Decides when timed saves are made.
 
-The coordinator opens a round for one whenever the interval has passed. That needs the store and
-every sidecar, so each decision also gives the ranks a somewhat longer interval in steps, after
-which they save unasked.
+The coordinator opens a sync round for a timed save whenever the interval has passed. That needs the
+store and every sidecar, so each decision also gives the ranks a somewhat longer interval in steps,
+after which they save without a round.
 """
 
 import collections
@@ -33,7 +33,7 @@ SPEED_SAMPLES = 200
 
 
 class TypicalStep:
-    """The median of recent step times, which one long evaluation or compilation does not move."""
+    """Tracks the median of recent step times, which one long evaluation does not move."""
 
     def __init__(self) -> None:
         self.seconds: float | None = None
@@ -41,6 +41,7 @@ class TypicalStep:
         self._samples: collections.deque[float] = collections.deque(maxlen=SPEED_SAMPLES)
 
     def observe(self, reports: Sequence[Report]) -> None:
+        """Takes a sample of the slowest worker's step time, if the job has made a new step."""
         step = reports[0].step if reports else None
         if step != self._step and (seconds := slowest_step_seconds(reports)):
             self._step = step
@@ -55,7 +56,11 @@ def is_due(
     reports: Sequence[Report],
     seconds_unsaved: float,
 ) -> bool:
-    """Return whether a round should be opened for a timed save."""
+    """Returns whether a sync round should be opened for a timed save.
+
+    A failed save is retried before the interval is over. No round opens while a decided save still
+    lies ahead, and a save that is under way delays the round up to `SAVE_PATIENCE_SECONDS`.
+    """
     interval = policy.every_seconds
     if interval is None or checkpoint_state is None:
         return False
@@ -80,7 +85,7 @@ def max_unsaved_steps(
     reports: Sequence[Report],
     step_seconds: float | None,
 ) -> int | None:
-    """Return after how many steps without a save the ranks should save unasked."""
+    """Returns after how many steps without a save the ranks should save without a sync round."""
     # Ranks that do not know of unasked saves would not make the same saves as the others.
     if not (policy.every_seconds and step_seconds and all(r.saves_unasked for r in reports)):
         return None
@@ -96,9 +101,9 @@ def max_unsaved_steps(
 
 
 def is_stale(policy: Policy, rounds: Rounds, wanted: int | None) -> bool:
-    """Return whether a round should be held only to tell the ranks a new `max_unsaved_steps`."""
-    told = rounds.decisions[-1].max_unsaved_steps if rounds.decisions else None
-    if told is None or wanted is None:
+    """Returns whether a round should be held only to give the ranks a new `max_unsaved_steps`."""
+    current = rounds.decisions[-1].max_unsaved_steps if rounds.decisions else None
+    if current is None or wanted is None:
         # A coordinator that has just restarted knows no speed yet, which is no reason for a change.
-        return wanted is not None or (told is not None and policy.every_seconds is None)
-    return max(told / wanted, wanted / told) > STALE_FACTOR
+        return wanted is not None or (current is not None and policy.every_seconds is None)
+    return max(current / wanted, wanted / current) > STALE_FACTOR

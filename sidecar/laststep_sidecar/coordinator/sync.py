@@ -1,9 +1,9 @@
-"""The coordinator's duties that only need the store: it runs the rounds and the watchdog."""
+"""Runs the coordinator's two tasks that need only the store: sync rounds and the hang watchdog."""
 
 from dataclasses import replace
 
 from laststep_sidecar.context import Context
-from laststep_sidecar.coordinator.rounds import RoundInputs, next_rounds, unheeded_sigterm
+from laststep_sidecar.coordinator.rounds import RoundInputs, has_unanswered_sigterm, next_rounds
 from laststep_sidecar.coordinator.schedule import TypicalStep
 from laststep_sidecar.coordinator.watchdog import Watchdog
 from laststep_sidecar.stopwatch import Stopwatch
@@ -12,6 +12,8 @@ from laststep_store.schema.records import ROUND_SECONDS_BUCKETS, Attempt, Rounds
 
 
 class SyncCoordinator:
+    """Runs the sync round protocol and the hang watchdog against the store and the clock."""
+
     def __init__(self, context: Context) -> None:
         self._context = context
         self._unchanged, self._unsaved, self._terminating = Stopwatch(), Stopwatch(), Stopwatch()
@@ -20,6 +22,7 @@ class SyncCoordinator:
         self._watchdog_state = WatchdogState("")
 
     async def run_rounds(self) -> None:
+        """Makes the next move of the sync round protocol, if there is one, by compare-and-swap."""
         context, records = self._context, self._context.records
         attempt = context.worker.active
         if attempt is None or attempt.stage != "running":
@@ -32,9 +35,9 @@ class SyncCoordinator:
         newest = max((commit.sequence for commit in records.commits.values()), default=0)
         saved = (rounds.token, rounds.gate, newest, [d for d in rounds.decisions if d.saves])
         reports, requests = records.member_reports(), list(records.requests.values())
-        terminating = rounds.token, unheeded_sigterm(attempt, reports, requests)
+        terminating = rounds.token, has_unanswered_sigterm(attempt, reports, requests)
         self._typical_step.observe(reports)
-        situation = RoundInputs(
+        inputs = RoundInputs(
             attempt=attempt,
             checkpoint_state=records.checkpoint_state,
             reports=reports,
@@ -46,15 +49,16 @@ class SyncCoordinator:
             seconds_terminating=self._terminating.read(terminating, now),
             step_seconds=self._typical_step.seconds,
         )
-        if (following := next_rounds(rounds, situation)) is not rounds:
+        if (following := next_rounds(rounds, inputs)) is not rounds:
             latency = rounds.latency
             if following.closed > rounds.closed and not following.aborts:
-                latency = latency.observe(situation.seconds_unchanged, ROUND_SECONDS_BUCKETS)
+                latency = latency.observe(inputs.seconds_unchanged, ROUND_SECONDS_BUCKETS)
             following = replace(following, version=rounds.version + 1, latency=latency)
             transaction = records.transaction(attempt.token).swap(keys.ROUNDS, following)
             await transaction.commit(context.store)
 
     async def watch_for_hangs(self) -> None:
+        """Lets the watchdog look at the members' reports, and stores any new finding."""
         context, records = self._context, self._context.records
         attempt = records.attempt
         if attempt is None or attempt.stage != "running":
@@ -83,4 +87,5 @@ class SyncCoordinator:
             await transaction.commit(context.store)
 
     def _all_alive(self, attempt: Attempt) -> bool:
+        """Returns whether every member's sidecar holds its etcd lease."""
         return self._context.records.alive.issuperset(attempt.members)

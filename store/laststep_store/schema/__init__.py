@@ -1,1 +1,1 @@
-"""A job's keys and records, and a typed cache of them."""
+"""Defines a job's keys and records in etcd, a typed cache of them, and their state machines."""

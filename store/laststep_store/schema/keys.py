@@ -1,4 +1,4 @@
-"""Where a job's records live. A namespace's credential reaches only its own prefix."""
+"""Names the etcd keys of a job's records. A namespace's credential reaches only its own prefix."""
 
 from dataclasses import dataclass
 
@@ -25,18 +25,23 @@ STEPS = "steps/"
 
 
 def namespace_prefix(namespace: str) -> str:
+    """Returns the etcd prefix under which all records of a namespace's jobs lie."""
     return f"{ROOT}{namespace}/"
 
 
 @dataclass(frozen=True, order=True)
 class JobKey:
-    """By name, not UID: a recreated job must take the token away from its predecessor."""
+    """The namespace and the name that identify a job in the store.
+
+    The UID is left out, so that a recreated job takes the token away from its predecessor.
+    """
 
     namespace: str
     name: str
 
     @property
     def prefix(self) -> str:
+        """The etcd prefix under which all of this job's records lie."""
         return f"{namespace_prefix(self.namespace)}{self.name}/"
 
     def __str__(self) -> str:
@@ -44,5 +49,6 @@ class JobKey:
 
 
 def job_of(key: str) -> JobKey | None:
+    """Returns the job to which an etcd key belongs, or None if it is not a job's key."""
     parts = key.removeprefix(ROOT).split("/", 2)
     return JobKey(parts[0], parts[1]) if len(parts) == 3 else None

@@ -1,4 +1,4 @@
-"""A typed, local copy of one job's records, and the transactions that are built on it."""
+"""Holds a typed, local copy of one job's records, and builds etcd transactions on that copy."""
 
 import logging
 from collections.abc import Mapping
@@ -64,24 +64,31 @@ _ADAPTERS: dict[type[Record], TypeAdapter[Any]] = {
 
 
 def encode(record: Record) -> bytes:
+    """Returns a record as the JSON that is stored. Fields at their defaults are left out."""
     return _ADAPTERS[type(record)].dump_json(record, exclude_defaults=True)
 
 
 def decode(kind: type[Record], value: bytes) -> Any:
-    """Raises `ValueError` for what is garbled or too large."""
+    """Parses stored JSON as a record of the type `kind`. Raises `ValueError` if it is invalid."""
     if len(value) > MAX_VALUE_BYTES:
         raise ValueError(f"{len(value)} bytes, over the limit of {MAX_VALUE_BYTES}")
     return _ADAPTERS[kind].validate_json(value)
 
 
 class RecordCache:
-    """A record that cannot be read counts as absent, and can be overwritten."""
+    """A local copy of one job's records, which a watch keeps current, like an informer's cache.
+
+    A record that cannot be parsed counts as absent, and can be overwritten.
+    """
 
     def __init__(self, job: keys.JobKey) -> None:
         self.prefix = job.prefix
         self.connected = False
+        """Whether the watch is live, so that the copy is current."""
         self.raw: dict[str, bytes] = {}
+        """The stored bytes of every record, by its key without the job's prefix."""
         self.alive: set[str] = set()
+        """The UIDs of the pods whose sidecar holds an etcd lease."""
         self.requests: dict[str, Request] = {}
         self.reports: dict[str, Report] = {}
         self.commits: dict[str, Commit] = {}
@@ -93,6 +100,7 @@ class RecordCache:
         }
 
     def apply(self, update: Update) -> None:
+        """Updates the copy with one event of a watch on the job's prefix."""
         match update:
             case Outage():
                 self.connected = False
@@ -103,6 +111,7 @@ class RecordCache:
                 self._change(values)
 
     def _change(self, values: Mapping[str, bytes | None]) -> None:
+        """Stores new values by their full keys. None deletes a key."""
         for key, value in values.items():
             name = key.removeprefix(self.prefix)
             if value is None:
@@ -114,6 +123,7 @@ class RecordCache:
             self._decode(name, value)
 
     def _decode(self, name: str, value: bytes | None) -> None:
+        """Updates the parsed form of one record from its new value."""
         folder, _, member = name.partition("/")
         group = folder + "/"
         if group == keys.ALIVE:
@@ -134,94 +144,115 @@ class RecordCache:
 
     @property
     def attempt(self) -> Attempt | None:
+        """The record of the latest attempt under this job's name, which may have ended."""
         return self._single.get(keys.ATTEMPT)
 
     @property
     def save_metrics(self) -> SaveMetrics:
+        """The statistics of the job's saves, over all its attempts."""
         return self._single.get(keys.SAVE_METRICS) or SaveMetrics()
 
     @property
     def latest_rounds(self) -> Rounds | None:
-        """Of whichever attempt wrote last."""
+        """The sync rounds' record, even if an earlier attempt wrote it."""
         return self._single.get(keys.ROUNDS)
 
     @property
     def rounds(self) -> Rounds | None:
+        """The latest attempt's sync rounds, or None until its coordinator has written them."""
         return self._of_attempt(self._single.get(keys.ROUNDS))  # type: ignore[no-any-return]
 
     @property
     def checkpoint_state(self) -> CheckpointState | None:
+        """The latest attempt's checkpoint state, or None until its coordinator has written it."""
         return self._of_attempt(self._single.get(keys.CHECKPOINT_STATE))  # type: ignore[no-any-return]
 
     @property
     def watchdog_state(self) -> WatchdogState | None:
+        """What the latest attempt's hang watchdog has found, or None if it has written nothing."""
         return self._of_attempt(self._single.get(keys.WATCHDOG_STATE))  # type: ignore[no-any-return]
 
     @property
     def upload_advice(self) -> UploadAdvice | None:
+        """The latest attempt's advice on which saves to upload, or None if there is none."""
         return self._of_attempt(self._single.get(keys.UPLOADS))  # type: ignore[no-any-return]
 
     def _of_attempt(self, record: Any) -> Any:
+        """Returns the record if it carries the latest attempt's token, and otherwise None."""
         attempt = self.attempt
         return record if record and attempt and record.token == attempt.token else None
 
     def member_reports(self) -> list[Report]:
-        """By position. A worker that has said nothing about this attempt has an empty one."""
+        """Returns the members' reports by node rank, with an empty one where none is written."""
         if (attempt := self.attempt) is None:
             return []
         reports = map(self.reports.get, attempt.members)
-        return [r if r and r.token == attempt.token else _SILENCE for r in reports]
+        return [r if r and r.token == attempt.token else _EMPTY_REPORT for r in reports]
 
     def history(self) -> list[Commit]:
-        """Newest first."""
+        """Returns the job's committed checkpoints, newest first."""
         return sorted(self.commits.values(), key=lambda commit: commit.sequence, reverse=True)
 
     def settled_history(self, checkpoint_state: CheckpointState) -> list[Commit]:
-        """A commit is safe from a wiped store only once it is marked, and so settled."""
+        """Returns the checkpoints whose commit marker is in storage too, newest first.
+
+        Only those would survive a wipe of the store.
+        """
         unsettled = checkpoint_state.first_sequence + checkpoint_state.settled
         return [commit for commit in self.history() if commit.sequence < unsettled]
 
     def transaction(self, token: str | None = None) -> "Transaction":
-        """Given a token, it holds only while that attempt may write history."""
+        """Begins a transaction. Given a token, it succeeds only until that attempt ends."""
         guards: dict[str, bytes | None] = {}
         if token is not None:
             guards[self.prefix + keys.TOKEN] = token.encode()
         return Transaction(self, guards)
 
 
-_SILENCE = Report()
+_EMPTY_REPORT = Report()
 
 
 @dataclass
 class Transaction:
+    """An etcd transaction on one job's records, whose writes apply only if all its guards hold.
+
+    The methods take key names without the job's prefix, and can be chained.
+    """
+
     record_cache: RecordCache = field(repr=False, compare=False)
     guards: dict[str, bytes | None] = field(default_factory=dict)
+    """The value that each key must have, with None for a key that must not exist."""
     writes: list[Write] = field(default_factory=list)
 
     def fork(self) -> "Transaction":
-        """Another transaction with the same guards, and no writes yet."""
+        """Returns another transaction with the same guards, and no writes yet."""
         return Transaction(self.record_cache, dict(self.guards))
 
     def absent(self, name: str) -> Self:
+        """Adds the guard that the record does not exist."""
         self.guards[self.record_cache.prefix + name] = None
         return self
 
     def unchanged(self, name: str) -> Self:
-        """Hold only if the record is still what the mirror shows now."""
+        """Adds the guard that the record still has the value which the cache shows now."""
         self.guards[self.record_cache.prefix + name] = self.record_cache.raw.get(name)
         return self
 
     def put(self, name: str, value: Record | bytes, lease: int | None = None) -> Self:
+        """Adds a write of the record, attached to an etcd lease if one is given."""
         data = value if isinstance(value, bytes) else encode(value)
         self.writes.append(Put(self.record_cache.prefix + name, data, lease))
         return self
 
     def swap(self, name: str, value: Record) -> Self:
+        """Adds a compare-and-swap: a write of the record, guarded by its cached value."""
         return self.unchanged(name).put(name, value)
 
     def delete(self, name: str, *, prefix: bool = False) -> Self:
+        """Adds the deletion of a record, or with `prefix`, of all records under that name."""
         self.writes.append(Delete(self.record_cache.prefix + name, prefix))
         return self
 
     async def commit(self, store: Store) -> bool:
+        """Sends the transaction to the store, and returns whether its guards held."""
         return await store.transact(self.guards, self.writes)

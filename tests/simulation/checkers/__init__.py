@@ -1,4 +1,4 @@
-"""The judges. They hear the world's events through their `on_` methods, and never act on it."""
+"""Lists the checkers, which observe the simulation through their `on_` methods and never act."""
 
 from tests.simulation.checkers.attempts import DoNoHarm, InterruptionsAreFree, Progress
 from tests.simulation.checkers.checkpoints import (

@@ -1,4 +1,4 @@
-"""Judges of when attempts end, and why."""
+"""Checks when attempts end, and the causes that are recorded for their ends."""
 
 import collections
 import math
@@ -13,7 +13,7 @@ UPLOAD_WAIT_SECONDS = 10.0
 
 
 class Causes(Checker):
-    """What has happened that may end an attempt."""
+    """A base for checkers that tracks the injected faults which may rightly end an attempt."""
 
     def __init__(self, world):
         super().__init__(world)
@@ -45,7 +45,7 @@ class Causes(Checker):
         self.failed_tokens.add(trainer.token)
 
     def on_rank_paused(self, trainer, seconds):
-        """Enough of that is a hang."""
+        """Counts pauses that add up to the step timeout as a hang."""
         self._paused[trainer.token] += seconds
         if self._paused[trainer.token] > STEP_TIMEOUT_SECONDS - 5:
             self.failed_tokens.add(trainer.token)
@@ -55,14 +55,16 @@ class Causes(Checker):
             self.failed_tokens.add(trainer.token)
 
     def runs_of(self, end):
-        """More than one, if a store was wiped before the status had heard of the first."""
+        """Returns the runs with the end's attempt number. A wiped store can lead to several."""
         return [run for run in self.facts.runs.values() if run.attempt.number == end.attempt]
 
     def was_interrupted(self, end):
+        """Returns whether a notice, a lost node, a spec change or a store reset explains the end."""
         members = (uid for run in self.runs_of(end) for uid in run.attempt.members)
         return self.reset or self.spec_changed or self.doomed_pods.intersection(members)
 
     def has_failed(self, end):
+        """Returns whether a killed or hung rank, or a crashed pod, explains the end."""
         nodes = {pod.uid: pod.node.name for pod in self.world.api.pods}
         return end.node in self.crashed_pods or any(
             run.attempt.token in self.failed_tokens
@@ -72,7 +74,7 @@ class Causes(Checker):
 
 
 class DoNoHarm(Causes):
-    """6. Training goes on while the operator, etcd, a sidecar or the bucket is down.
+    """Checks guarantee 6: training goes on while the operator, etcd, a sidecar or a bucket is down.
 
     The exception is a rank that is in a round.
     """
@@ -86,7 +88,7 @@ class DoNoHarm(Causes):
             self.fail(f"{trainer} waits at step {step}, and is in no round")
 
     def on_held_up(self, trainer, seconds):
-        """Ranks may wait for a quick upload, and only a sidecar that runs can say it is slow."""
+        """Fails if a rank waits long for an upload, unless a fault has slowed its sidecar."""
         slow_sidecar = {"sidecar_pause", "rank_pause", "freeze", "zombie", "delay"}
         if seconds > UPLOAD_WAIT_SECONDS and slow_sidecar.isdisjoint(self.facts.faults):
             self.fail(f"{trainer} has waited {seconds:.0f} s for an upload, instead of training")
@@ -101,7 +103,7 @@ class DoNoHarm(Causes):
             self._stepped[trainer] = self._stepped.get(trainer, (-math.inf,))[-1], self.now
 
     def on_attempt(self, before, attempt):
-        """A node that is out of reach looks dead, unless its peers are seen to advance."""
+        """Fails if an isolated node ends an attempt whose other ranks still complete steps."""
         begins_to_end = before and (before.stage, attempt.stage) == ("running", "ending")
         if not begins_to_end or set(self.facts.faults) != {"isolation"}:
             return
@@ -119,7 +121,7 @@ class DoNoHarm(Causes):
             self.fail(f"the watchdog finds a hang, and there is none: {watchdog_state.hang}")
 
     def _may_hang(self, token):
-        """The survivors of a lost peer may, and the operator may be away meanwhile."""
+        """Returns whether the attempt has lost a pod, whose peers may then really hang."""
         return any(
             not self.world.api.pod(uid).running for uid in self.facts.runs[token].attempt.members
         )
@@ -135,7 +137,7 @@ class DoNoHarm(Causes):
 
 
 class InterruptionsAreFree(Causes):
-    """7. They never count as failures, and never look like success. Failures do count, once."""
+    """Checks guarantee 7: an interruption is neither failure nor success. Failures count once."""
 
     def __init__(self, world):
         super().__init__(world)
@@ -178,7 +180,7 @@ class InterruptionsAreFree(Causes):
 
 
 class Progress(Checker):
-    """Once the faults stop, the job ends."""
+    """Checks that the job finishes once the faults have stopped."""
 
     def on_out_of_time(self):
         status = self.world.api.job.status

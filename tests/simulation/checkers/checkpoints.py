@@ -1,4 +1,4 @@
-"""Judges of what is saved, kept and resumed."""
+"""Checks what is saved, kept and resumed."""
 
 import math
 
@@ -9,7 +9,7 @@ from tests.simulation.scenario import JOB, shard, shard_name, undisturbed
 
 
 class OneStep(Checker):
-    """1. A checkpoint holds every rank at the same step."""
+    """Checks guarantee 1: a checkpoint holds every rank at the same step."""
 
     def __init__(self, world):
         super().__init__(world)
@@ -42,7 +42,10 @@ class OneStep(Checker):
 
 
 class CommittedMeansWhole(Checker):
-    """2. Only a committed checkpoint is resumed, and none goes before its successor is safe."""
+    """Checks guarantee 2: only a committed checkpoint is resumed.
+
+    No checkpoint may be deleted before a newer one is committed and checksummed.
+    """
 
     def __init__(self, world):
         super().__init__(world)
@@ -96,7 +99,7 @@ class CommittedMeansWhole(Checker):
 
 
 class SameResult(Checker):
-    """4. The job ends bit for bit as if undisturbed, and so at the same step."""
+    """Checks guarantee 4: the job ends bit for bit as if undisturbed, and at the same step."""
 
     def on_exported(self, trainer, step, weights):
         script = self.scenario
@@ -108,7 +111,7 @@ class SameResult(Checker):
 
 
 class OnlyTheCurrentAttemptWrites(Checker):
-    """5. A process of an old attempt can neither commit, overwrite nor delete."""
+    """Checks guarantee 5: a process of an old attempt cannot commit, overwrite or delete."""
 
     HISTORY = tuple(
         JOB.prefix + n
@@ -133,7 +136,7 @@ class OnlyTheCurrentAttemptWrites(Checker):
             self.fail(f"{process} overwrites {file} of the committed {folder}")
 
     def on_deleting(self, process, token, folder, _file):
-        """It may finish a deletion that it began while it held the token."""
+        """Fails if an old attempt deletes files, unless it began to while it held the token."""
         checkpoint, current = self.facts.checkpoints[folder], self.facts.current.attempt.token
         begun = checkpoint.dropped or checkpoint.deleted
         if token != current and (checkpoint.token == current or (checkpoint.usable and not begun)):
@@ -141,9 +144,9 @@ class OnlyTheCurrentAttemptWrites(Checker):
 
 
 class TalliedOnce(Checker):
-    """Each save is counted in the metrics once, as a success or as a failure.
+    """Checks that each save is counted in the metrics once, as a success or as a failure.
 
-    One that a later attempt adopts is not counted, since nobody has timed it.
+    A save that a later attempt adopts is not counted, since nobody has timed it.
     """
 
     def __init__(self, world):
@@ -154,7 +157,7 @@ class TalliedOnce(Checker):
         self._tallied.clear()  # the tally went back with the rest
 
     def on_stored(self, _process, token, changes):
-        """It hears of a change before `facts` does."""
+        """Checks a transaction against `facts` as they were before that transaction."""
         tallies = JOB.prefix + keys.SAVE_METRICS in changes
         for key, value in changes.items():
             checkpoint = self.facts.checkpoints.get(key.removeprefix(JOB.prefix + keys.COMMITS))

@@ -1,4 +1,4 @@
-"""Judges whether steps are lost that the job could have kept."""
+"""Checks that no steps are lost which the job could have kept."""
 
 import collections
 import math
@@ -25,7 +25,7 @@ class Promise:
 
 
 class NothingHeldIsLost(Checker):
-    """8. Steps are lost only when no process and no storage still holds them.
+    """Checks guarantee 8: steps are lost only when no process and no storage still holds them.
 
     An attempt's ranks hold their steps while all of them are alive. The storage holds a save once
     every rank's share is there, whether or not it was committed. Faults may take either away, and
@@ -39,7 +39,7 @@ class NothingHeldIsLost(Checker):
         self._paused = collections.Counter()
         self._deadlines = collections.defaultdict(list)
         self._silent_until = collections.defaultdict(float)
-        self._troubled_until = 0.0
+        self._faulty_until = 0.0
         self._promises = []
         self._resumes, self._last_saves, self._timed = {}, {}, set()
 
@@ -60,7 +60,7 @@ class NothingHeldIsLost(Checker):
 
     def on_fault(self, name, _phase, pod, seconds):
         if name not in NoticeLosesNoStep.HARMLESS:
-            self._troubled_until = max(self._troubled_until, self.now + seconds)
+            self._faulty_until = max(self._faulty_until, self.now + seconds)
         if name in ("freeze", "zombie", "isolation"):
             until = self.now + seconds + SILENCE_SECONDS
             self._silent_until[pod.uid] = max(self._silent_until[pod.uid], until)
@@ -68,7 +68,7 @@ class NothingHeldIsLost(Checker):
             self._deadlines[pod.uid].append(self.now)
 
     def on_save_failed(self, _trainer, _name):
-        self._troubled_until = max(self._troubled_until, self.now)
+        self._faulty_until = max(self._faulty_until, self.now)
 
     def on_rank_killed(self, trainer):
         self._broken.add(trainer.token)
@@ -77,7 +77,7 @@ class NothingHeldIsLost(Checker):
         self._broken.add(trainer.token)
 
     def on_rank_paused(self, trainer, seconds):
-        """Enough of that is a hang."""
+        """Counts pauses that add up to the step timeout as a hang."""
         self._paused[trainer.token] += seconds
         if self._paused[trainer.token] > STEP_TIMEOUT_SECONDS - 5:
             self._broken.add(trainer.token)
@@ -86,7 +86,7 @@ class NothingHeldIsLost(Checker):
         self._promises.clear()
 
     def on_store_reset(self, _values):
-        """Without their records the ranks cannot agree on a step to save at."""
+        """Excuses all attempts, since without their records ranks cannot agree on a sync step."""
         self._broken.update(self.facts.runs)
 
     # An attempt is not ended while its ranks hold steps that the storage does not.
@@ -145,7 +145,7 @@ class NothingHeldIsLost(Checker):
             return
         needed = RECOVERY_SECONDS + seconds_to_save(self.scenario, steps)
         for promise in self._promises:
-            calm = self.now - max(promise.given, self._troubled_until)
+            calm = self.now - max(promise.given, self._faulty_until)
             if calm > needed and promise.step > (stored := self._stored_step()):
                 self.fail(
                     f"step {promise.step} was complete at {promise.pod}'s notice, and after "
@@ -182,11 +182,11 @@ class NothingHeldIsLost(Checker):
     # Timed saves go on, whatever else is away.
 
     def on_saving(self, trainer, save, _name, _only_if_best):
-        """The ranks are told the interval with a timed save, once their speed is known."""
+        """Notes when a rank has surely been given its interval for saving without a round."""
         self._last_saves[trainer] = save.step
         step, time = self._resumes[trainer]
         timed = save.reason == "periodic" and save.step % (self.scenario.every_steps or math.inf)
-        if timed and save.step >= step + 4 and self.now > time + 5 and not self._troubled_until:
+        if timed and save.step >= step + 4 and self.now > time + 5 and not self._faulty_until:
             self._timed.add(trainer)
 
     def on_stepped(self, trainer, step, save):

@@ -1,4 +1,4 @@
-"""Judges of when rounds happen, and how soon they bear fruit."""
+"""Checks when sync rounds are held, and that a notice's save is committed in time."""
 
 import math
 
@@ -18,7 +18,7 @@ def seconds_to_save(script, steps):
 
 
 class NoticeLosesNoStep(Checker):
-    """3. Given time for two steps, a save under way, one more save and its commit.
+    """Checks guarantee 3: a notice loses no step if it leaves time for two steps and the saves.
 
     The promise is made to a job that is training, and holds while nothing else goes wrong. Where
     ranks do not synchronise, the slowest also needs the time to catch up with the fastest.
@@ -32,19 +32,19 @@ class NoticeLosesNoStep(Checker):
         super().__init__(world)
         self._calm_from, self._promises = 0.0, []
 
-    def _trouble(self, seconds):
+    def _void_promises(self, seconds):
         self._calm_from = max(self._calm_from, self.now + seconds + self.AFTERMATH_SECONDS)
         self._promises.clear()
 
     def on_fault(self, name, _phase, _pod, seconds):
         if name not in self.HARMLESS:
-            self._trouble(seconds)
+            self._void_promises(seconds)
 
     def on_save_failed(self, _trainer, _name):
-        self._trouble(0)
+        self._void_promises(0)
 
     def on_hung(self, _trainer):
-        self._trouble(60)
+        self._void_promises(60)
 
     def on_noticed(self, pod, lead_seconds):
         run, script = self.facts.current, self.scenario
@@ -62,7 +62,7 @@ class NoticeLosesNoStep(Checker):
             self.world.kernel.after(needed, lambda: self._settle(promise))
 
     def on_taken_away(self, _pod):
-        self._trouble(0)
+        self._void_promises(0)
 
     def on_attempt_ended(self, _end):
         for promise in list(self._promises):
@@ -80,7 +80,7 @@ class NoticeLosesNoStep(Checker):
 
 
 class HandoverLosesNoStep(Checker):
-    """Nor are the steps lost that a job trains after a notice, if nothing else goes wrong."""
+    """Checks that the steps trained during a handover are kept, if nothing else goes wrong."""
 
     def __init__(self, world):
         super().__init__(world)
@@ -98,7 +98,7 @@ class HandoverLosesNoStep(Checker):
 
 
 class OrderlyRounds(Checker):
-    """What keeps rounds from costing more than they must."""
+    """Checks that aborted rounds back off and keep their requests, and that none opens in vain."""
 
     LAG_SECONDS = 3.0
 

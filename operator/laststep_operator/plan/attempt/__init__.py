@@ -1,1 +1,1 @@
-"""Decides when an attempt ends, why, and what follows from that."""
+"""Decides when an attempt ends, why, and what follows. Failure rules are in `failure_policy`."""

@@ -111,7 +111,10 @@ def hung(view: AttemptView, hang: Hang) -> AttemptEnd:
         f"rank {', '.join(ranks[:32])}:\n{stack[: 2 * MAX_LOG_LENGTH // len(groups)]}"
         for stack, ranks in groups
     )
-    message = f"no rank got anywhere for {formatting.span(hang.seconds)}, in {hang.activity}"
+    message = (
+        f"no rank made progress for {formatting.span(hang.seconds)} "
+        f"(if that is normal, raise spec.timeouts), in {hang.activity}"
+    )
     return _end(view, "Hung", message).model_copy(update={"log": log or None})
 
 

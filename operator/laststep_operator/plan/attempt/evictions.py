@@ -1,4 +1,4 @@
-"""Tells a job that exhausts its nodes' disk or memory from one that is merely preempted."""
+"""Distinguishes a job that exhausts its nodes' disk or memory from one that is merely preempted."""
 
 from laststep_operator.api.status import AttemptEnd, TrainingJobStatus
 from laststep_operator.plan import formatting
@@ -19,7 +19,7 @@ _REMEDIES = {
 
 
 def classify(snapshot: JobSnapshot, status: TrainingJobStatus, end: AttemptEnd) -> AttemptEnd:
-    """Returns the end, as a failure if it repeats an eviction with no new checkpoint between.
+    """Returns `end`, turned into a failure if it repeats an eviction with no checkpoint between.
 
     The first eviction is free, because another pod on the node may have caused it.
     """
@@ -59,4 +59,5 @@ def _shortage(snapshot: JobSnapshot, pod: Pod) -> str | None:
 
 
 def _saved_step(end: AttemptEnd) -> int:
+    """Returns the step of the newest checkpoint at the time of an attempt's end."""
     return end.step - end.steps_lost

@@ -1,4 +1,8 @@
-"""What an attempt's end does to the job: the counters, the back-off, and whether it goes on."""
+"""Holds the failure policy: which ends count as failures, the backoff, and when a job gives up.
+
+`cause_of_exit` classifies an exit code, `blame_order` picks the rank to blame, and `after` applies
+an attempt's end to the job. The rule for repeated evictions is in `evictions`.
+"""
 
 import itertools
 import math
@@ -20,6 +24,7 @@ PREEMPTIONS_WITHOUT_PAUSE = 4
 
 _PREEMPTIONS = ("Preempted", "WorkerLost")
 FAILURES = ("RankFailed", "Hung", "Fatal")
+"""The causes of an attempt's end that count against `spec.maxFailures`."""
 
 
 def cause_of_exit(snapshot: JobSnapshot, code: int | None) -> Cause:
@@ -52,6 +57,12 @@ def uncounted_crash(snapshot: JobSnapshot, status: TrainingJobStatus) -> Pod | N
 
 
 def after(snapshot: JobSnapshot, status: TrainingJobStatus, end: AttemptEnd) -> TrainingJobStatus:
+    """Returns the job's status after an attempt has ended with `end`.
+
+    The end is added to the history and the counters. The job then succeeds, fails (for a fatal
+    cause, or for more than `spec.maxFailures` failures without progress), or restarts after a
+    backoff.
+    """
     failed = end.cause in FAILURES
     status = status.model_copy(
         update={
@@ -92,6 +103,7 @@ def fail_for_deadline(snapshot: JobSnapshot, status: TrainingJobStatus) -> Train
 def _finish(
     snapshot: JobSnapshot, status: TrainingJobStatus, phase: Phase, why: str
 ) -> TrainingJobStatus:
+    """Returns the status of a job that has reached its final `phase`, with `why` as its message."""
     return status.model_copy(
         update={
             "phase": phase,
@@ -103,9 +115,11 @@ def _finish(
 
 
 def _futile_attempts(status: TrainingJobStatus) -> int:
-    """They are no failures, but a job that gets nowhere must not be restarted without pause.
+    """Returns how many attempts in a row were interrupted without progress, for the backoff.
 
-    It may be causing its own interruptions, by a probe that fails or a disk that it fills.
+    Such attempts are no failures, but a job may be causing its own interruptions, by a probe that
+    fails or a disk that it fills. The first few preemptions are not counted, so the result may be
+    negative.
     """
     last = status.history[-1]
     free = last.cause == "FreeExit"

@@ -1,4 +1,4 @@
-"""Tells whether a job's newest checkpoint holds NaN or infinity, and names the way back."""
+"""Checks whether a job's newest checkpoint holds NaN or infinity, and says how to roll back."""
 
 from laststep_common.protocol.messages import MAX_TEXT_LENGTH
 from laststep_operator.plan.snapshot import JobSnapshot
@@ -6,7 +6,7 @@ from laststep_store.schema.records import Commit
 
 
 def problem(snapshot: JobSnapshot) -> str | None:
-    """Return what is not finite in the newest checkpoint, if anything is."""
+    """Returns a message about NaN or infinity in the newest checkpoint, or None if it is finite."""
     checkpoint_state = snapshot.records.checkpoint_state
     newest = next(
         iter(_checkpoints(snapshot)), checkpoint_state.resume if checkpoint_state else None
@@ -18,7 +18,7 @@ def problem(snapshot: JobSnapshot) -> str | None:
 
 
 def remedy(snapshot: JobSnapshot) -> str:
-    """Return a sentence that names the last finite checkpoint, and how to go back to it."""
+    """Returns a sentence that names the last finite checkpoint, and how to go back to it."""
     finite = next((commit for commit in _checkpoints(snapshot) if commit.not_finite is None), None)
     if finite is None:
         return "There is no finite checkpoint to go back to"
@@ -30,6 +30,7 @@ def remedy(snapshot: JobSnapshot) -> str:
 
 
 def _checkpoints(snapshot: JobSnapshot) -> list[Commit]:
+    """Returns the job's committed checkpoints, newest first, once the attempt has listed them."""
     checkpoint_state = snapshot.records.checkpoint_state
     return (
         snapshot.records.settled_history(checkpoint_state)

@@ -1,4 +1,4 @@
-"""When `laststep restart` takes ranks that do not save for hung, and ends them."""
+"""Decides how long `laststep restart` waits for a save before it treats the ranks as hung."""
 
 from laststep_operator.plan.snapshot import JobSnapshot
 from laststep_store.schema.records import Request
@@ -7,26 +7,27 @@ LEAST_SECONDS = 60.0
 
 
 def deadline(snapshot: JobSnapshot, request: Request) -> float | None:
-    """Return when ranks that stand still are ended, or None if they wait for something else.
+    """Returns when stalled ranks are stopped without the save that a restart has requested.
 
-    That is the storage when all of them are saving, or a sidecar that is away.
+    Returns None while the ranks wait for something else: for the storage, when all of them are
+    saving, or for a sidecar that is down.
     """
     activities = {activity for report in snapshot.reports for activity in report.activities}
     if activities == {"save"} or snapshot.sidecar_outage:
         return None
     save = snapshot.records.save_metrics.last_save_seconds
     if "save" in activities and save is None:
-        patience = snapshot.grace_seconds
+        timeout = snapshot.grace_seconds
     else:
         # An evaluation that has taken long before is no hang.
         longest = snapshot.job.status.longest_seconds
         usual = max((longest.get(activity, 0.0) for activity in activities), default=0.0)
-        patience = LEAST_SECONDS + usual + 4 * ((snapshot.step_seconds or 0) + (save or 0))
-    return _silent_since(snapshot, request) + patience
+        timeout = LEAST_SECONDS + usual + 4 * ((snapshot.step_seconds or 0) + (save or 0))
+    return _silent_since(snapshot, request) + timeout
 
 
 def _silent_since(snapshot: JobSnapshot, request: Request) -> float:
-    """Return since when the ranks have been able to answer, and have not."""
+    """Returns since when the ranks have been able to answer the request, and have not."""
     times, checkpoint_state = [request.since], snapshot.records.checkpoint_state
     if checkpoint_state and checkpoint_state.last:  # Even a save that failed was an answer.
         times.append(min(checkpoint_state.last.time, snapshot.now))

@@ -1,4 +1,4 @@
-"""What the sidecars are told of the spec, with `every: auto` worked out."""
+"""Derives the sidecars' save policy from a job's spec, including the interval for `every: auto`."""
 
 import math
 
@@ -24,9 +24,10 @@ _CHOSEN_CAUSES = ("Suspended", "SpecChanged", "Resized", "Restarted", "DeadlineE
 
 
 def policy(snapshot: JobSnapshot, status: TrainingJobStatus) -> Policy:
+    """Returns the `Policy` that the attempt's record should pass to the sidecars."""
     spec, checkpoint = snapshot.job.spec, snapshot.job.spec.checkpoint
     best = checkpoint.best if checkpoint else None
-    wish = checkpoint.rollback if checkpoint else None
+    rollback = checkpoint.rollback if checkpoint else None
     return Policy(
         path=snapshot.path,
         every_seconds=interval(snapshot, status)[0],
@@ -35,7 +36,7 @@ def policy(snapshot: JobSnapshot, status: TrainingJobStatus) -> Policy:
         best=Best(best.metric, best.mode) if best else None,
         pinned_steps=tuple(checkpoint.pinned_steps) if checkpoint else (),
         init_from=spec.init_from(snapshot.job.key.name),
-        rollback=Rollback(wish.step, wish.id) if wish else None,
+        rollback=Rollback(rollback.step, rollback.id) if rollback else None,
         adopt=checkpoint.adopt if checkpoint else False,
         notice_signal=spec.notice_signal,
         timeouts=spec.timeouts.by_activity(),
@@ -45,7 +46,7 @@ def policy(snapshot: JobSnapshot, status: TrainingJobStatus) -> Policy:
 
 
 def interval(snapshot: JobSnapshot, status: TrainingJobStatus) -> tuple[float | None, str | None]:
-    """The seconds between timed saves, and that with its reason, for people."""
+    """Returns the seconds between timed saves, and the text for `status.saveInterval`."""
     checkpoint = snapshot.job.spec.checkpoint
     if checkpoint is None:
         return None, None
@@ -63,7 +64,12 @@ def interval(snapshot: JobSnapshot, status: TrainingJobStatus) -> tuple[float | 
 def automatic_interval(
     save_metrics: SaveMetrics, seconds_between_losses: float
 ) -> tuple[float, str]:
-    """Return Young and Daly's balance between what saves cost and what losses cost, and why."""
+    """Returns the seconds between saves for `every: auto`, and a phrase that explains them.
+
+    The interval is Young and Daly's optimum, sqrt(2 x stall of a save x time between losses). It is
+    lengthened if saves would take over 5% of the time, shortened if fewer than four would fit
+    between two losses, and rounded up to a value of `LADDER_SECONDS`.
+    """
     expected = f"an unannounced loss is expected every {_roughly(seconds_between_losses)}"
     longest = seconds_between_losses / LEAST_SAVES_BETWEEN_LOSSES
     if save_metrics.last_save_seconds is None or save_metrics.last_stall_seconds is None:
@@ -85,7 +91,7 @@ def automatic_interval(
 
 
 def _has_begun_to_save(snapshot: JobSnapshot, status: TrainingJobStatus) -> bool:
-    """Return whether a save is under way. A slow one must not have others queue behind it."""
+    """Returns whether a save is under way, so that no other should queue up behind it."""
     rounds, checkpoint_state = snapshot.records.rounds, snapshot.records.checkpoint_state
     if status.phase != "Running" or rounds is None or checkpoint_state is None:
         return False
@@ -97,7 +103,7 @@ def _has_begun_to_save(snapshot: JobSnapshot, status: TrainingJobStatus) -> bool
 
 
 def _seconds_between_losses(snapshot: JobSnapshot, status: TrainingJobStatus) -> float:
-    """Return how long the job is expected to train between two ends that cost it steps.
+    """Returns how long the job is expected to train between two ends that cost it steps.
 
     That is the shortest of the means over its last loss, its last two, and so on. So it falls at
     once when losses become frequent, and rises again with every second that passes without one.
@@ -114,7 +120,7 @@ def _seconds_between_losses(snapshot: JobSnapshot, status: TrainingJobStatus) ->
 
 
 def _roughly(seconds: float) -> str:
-    """Return a time in the steps of the ladder, so that the status does not keep changing."""
+    """Formats a duration coarsely, so that noise does not keep changing the status."""
     if seconds > LADDER_SECONDS[-1]:
         return f"{round(seconds / 3600)} h"
     return formatting.span(min(LADDER_SECONDS, key=lambda each: abs(each - seconds)))

@@ -1,4 +1,4 @@
-"""How many workers an attempt has: when a job starts smaller, and when it grows again."""
+"""Decides an elastic job's size: when it starts with fewer workers, and when it grows again."""
 
 import math
 from datetime import datetime
@@ -10,25 +10,25 @@ from laststep_operator.plan.pods.pod_set import PodSet
 from laststep_operator.plan.snapshot import JobSnapshot, moment
 from laststep_store.schema.records import Attempt
 
-# For a surviving pod to end its old ranks, however short `resizeDelay` is.
+# How long a surviving pod gets to end its old ranks, however short `resizeDelay` is.
 SURVIVOR_SECONDS = 15.0
 
 
 def largest(spec: TrainingJobSpec, available: int) -> int | None:
-    """The largest size that the job may have with that many pods."""
+    """Returns the most workers that the spec allows with `available` pods, or None if too few."""
     least, most = spec.min_workers or spec.workers, min(available, spec.workers)
     sizes = spec.allowed_workers or [most]
     return max((size for size in sizes if least <= size <= most), default=None)
 
 
 def within_reach(snapshot: JobSnapshot, spares: PodSet) -> int:
-    """The size that the next attempt could have at once, or 0."""
+    """Returns the size that a new attempt could have now, from staying members and warm spares."""
     staying = sum(not (pod and snapshot.is_leaving(pod)) for pod in snapshot.members)
     return largest(snapshot.job.spec, staying + len(spares.warm)) or 0
 
 
 def has_enough_pods(snapshot: JobSnapshot) -> bool:
-    """An elastic job can go on with the pods that are up, whatever becomes of the rest."""
+    """Returns whether the job is elastic and has enough healthy pods to run without the rest."""
     reports, alive = snapshot.records.reports, snapshot.records.alive
     attached = (p for uid, p in snapshot.pods.items() if uid in reports and reports[uid].attached)
     up = {
@@ -45,7 +45,11 @@ def has_enough_pods(snapshot: JobSnapshot) -> bool:
 def start(
     snapshot: JobSnapshot, status: TrainingJobStatus, workers: PodSet
 ) -> tuple[list[int], float]:
-    """The workers that an attempt could start with now, and how much longer to wait for more."""
+    """Returns the workers that an attempt could start with now, and the seconds to wait for more.
+
+    The list is empty if too few workers are ready. A job that could start below its full size first
+    waits `spec.resizeDelay` for the missing pods, unless it ran at that size before.
+    """
     absent = set(workers.absent)
     ready = [worker for worker in sorted(workers.chosen) if worker not in absent]
     size = largest(snapshot.job.spec, len(ready))
@@ -55,17 +59,17 @@ def start(
     former = set(snapshot.attempt.members if snapshot.attempt else ())
     ready.sort(key=lambda worker: workers.chosen[worker].uid not in former)
     survivors = {worker for worker, pod in workers.chosen.items() if pod.uid in former}
-    if survivors <= set(ready) and _may_go_on(snapshot, status, size, bool(survivors)):
+    if survivors <= set(ready) and _can_keep_size(snapshot, status, size, bool(survivors)):
         return sorted(ready[:size]), 0.0
     since = _waiting_since(snapshot, status, workers, survivors)
     delay = max(_delay(snapshot), SURVIVOR_SECONDS if survivors & absent else 0.0)
     return sorted(ready[:size]), max(since + delay - snapshot.now, 0.0)
 
 
-def _may_go_on(
+def _can_keep_size(
     snapshot: JobSnapshot, status: TrainingJobStatus, size: int, has_survivors: bool
 ) -> bool:
-    """It is no smaller than it was, so whatever is missing has been waited for already."""
+    """Returns whether the job restarts no smaller than it was, and so need not wait for pods."""
     in_place = has_survivors or (bool(status.history) and status.history[-1].cause == "Preempted")
     return in_place and snapshot.attempt is not None and size >= len(snapshot.attempt.members) > 0
 
@@ -73,6 +77,7 @@ def _may_go_on(
 def _waiting_since(
     snapshot: JobSnapshot, status: TrainingJobStatus, workers: PodSet, survivors: set[int]
 ) -> float:
+    """Returns since when the job has been waiting for the workers that are not ready."""
     waiting = (c for c in status.conditions if (c.type, c.status) == ("WorkersReady", "False"))
     since = next((c.last_transition_time.timestamp() for c in waiting), snapshot.now)
     if status.start_time:  # It may have been suspended since.
@@ -85,7 +90,7 @@ def _waiting_since(
 
 
 def must_shrink(snapshot: JobSnapshot, attempt: Attempt) -> bool:
-    """The spec no longer allows these members."""
+    """Returns whether the spec no longer allows as many workers as the attempt has."""
     spec, size = snapshot.job.spec, len(attempt.members)
     if size > spec.workers:
         return True
@@ -95,11 +100,14 @@ def must_shrink(snapshot: JobSnapshot, attempt: Attempt) -> bool:
 def growth_time(
     snapshot: JobSnapshot, status: TrainingJobStatus, attempt: Attempt, spares: PodSet
 ) -> datetime | None:
-    """Pods that have come back must stay for a while first, so that the size does not flap."""
+    """Returns when the job should restart with more workers, or None if it cannot grow.
+
+    Spares must stay ready for `spec.resizeDelay` first, so that the size does not flap.
+    """
     spec, size = snapshot.job.spec, len(attempt.members)
     if within_reach(snapshot, spares) <= size:
         return None
-    if largest(spec, size) is None:  # it was scaled up, and is below its least size
+    if largest(spec, size) is None:  # It was scaled up, and is below its least size.
         return moment(snapshot.now)
     if not status.next_resize_time:
         return moment(math.ceil(snapshot.now + _delay(snapshot)))
@@ -109,4 +117,5 @@ def growth_time(
 
 
 def _delay(snapshot: JobSnapshot) -> float:
+    """Returns `spec.resizeDelay` in seconds."""
     return values.seconds(snapshot.job.spec.resize_delay)

@@ -1,4 +1,4 @@
-"""Which group a job's pods belong to, and what a queue must be told of the groups that are over.
+"""Decides which pod group a gang-scheduled job's pods join, and when a group is given up.
 
 A PodGroup needs little: it holds no quota, and takes in any pod that names it. Kueue's groups have
 rules, which the functions below follow:
@@ -19,28 +19,28 @@ from laststep_operator.plan.objects import Group, Pod
 from laststep_operator.plan.pods import placement_state
 from laststep_operator.plan.snapshot import JobSnapshot
 
-# For a pod to end after its grace period, and for Kueue to notice that a group has.
+# How long a pod may outlast its grace period, and Kueue may take to notice that a group has ended.
 OVERDUE_SECONDS = 120.0
 
 
 def current(snapshot: JobSnapshot, status: TrainingJobStatus) -> str:
-    """The name of the group that new pods join. Empty for a job that is no gang."""
+    """Returns the name of the group that new pods join, or "" if the job is not gang-scheduled."""
     spec = snapshot.job.spec
     if spec.gang is None:
         return ""
     if not spec.in_kueue:
-        return _name(snapshot)
+        return _group_name(snapshot)
     ours = _by_group(pod for pod in snapshot.pods.values() if pod.revision == spec.revision)
-    sound = [group for group, pods in ours.items() if _can_be_filled(snapshot, pods)]
-    if sound:
-        return max(sound, key=lambda g: (max(pod.created for pod in ours[g]), g.name)).name
+    fillable = [group for group, pods in ours.items() if _can_be_filled(snapshot, pods)]
+    if fillable:
+        return max(fillable, key=lambda g: (max(pod.created for pod in ours[g]), g.name)).name
     taken = {group.name for group in _by_group(snapshot.all_pods)}
-    names = (_name(snapshot, status.attempts, status.failures, n) for n in itertools.count())
+    names = (_group_name(snapshot, status.attempts, status.failures, n) for n in itertools.count())
     return next(name for name in names if name not in taken)
 
 
-def room(snapshot: JobSnapshot, name: str) -> int | None:
-    """How many more pods the group takes now, if there is a limit."""
+def open_places(snapshot: JobSnapshot, name: str) -> int | None:
+    """Returns how many more pods a Kueue group accepts now, or None if there is no limit."""
     if not snapshot.job.spec.in_kueue:
         return None
     pods = _by_group(snapshot.pods.values()).get(Group("Kueue", name), [])
@@ -48,21 +48,23 @@ def room(snapshot: JobSnapshot, name: str) -> int | None:
 
 
 def release_unused(snapshot: JobSnapshot, status: TrainingJobStatus) -> list[Action]:
-    """Gives back the quota of groups that the job no longer wants."""
+    """Returns the actions that free the quota of groups, and pods, that the job no longer needs."""
     if status.phase == "Running":
         return []
     actions = abandoned([pod for pod in snapshot.all_pods if pod.uid not in snapshot.pods])
     groups = _by_group(snapshot.pods.values())
     wanted = current(snapshot, status) if groups else ""
-    resting = status.phase == "Suspended" or placement_state.retry_time(snapshot, status)
+    paused = status.phase == "Suspended" or placement_state.retry_time(snapshot, status)
     for group, pods in groups.items():
         held = [pod for pod in pods if _is_held(pod)]
         if group.kind != "Kueue":
             if group.name != wanted and not status.completion_time:
                 actions.append(DeleteGroup(group))
         elif held and status.completion_time:
-            actions += _wind_up(snapshot, group, held, status.completion_time.timestamp())
-        elif held and (resting or group.name != wanted):
+            actions += _close_finished_group(
+                snapshot, group, held, status.completion_time.timestamp()
+            )
+        elif held and (paused or group.name != wanted):
             actions.append(DeleteGroup(group))
         else:
             actions += [DropPod(pod.name, pod.uid) for pod in held if _is_lost(snapshot, pod)]
@@ -70,7 +72,7 @@ def release_unused(snapshot: JobSnapshot, status: TrainingJobStatus) -> list[Act
 
 
 def abandoned(pods: Sequence[Pod]) -> list[Action]:
-    """The pods of a deleted job. Nothing else would lift Kueue's finalizers from them."""
+    """Returns deletions of a deleted job's Workloads, which make Kueue remove its finalizers."""
     return [
         DeleteGroup(group)
         for group, members in _by_group(pods).items()
@@ -79,26 +81,31 @@ def abandoned(pods: Sequence[Pod]) -> list[Action]:
 
 
 def next_change(snapshot: JobSnapshot, status: TrainingJobStatus) -> float | None:
-    """In how many seconds a finished job stops waiting for Kueue to let go by itself."""
+    """Returns in how many seconds a finished job stops waiting for Kueue to free its quota."""
     if not status.completion_time or not any(map(_is_held, snapshot.pods.values())):
         return None
     left = status.completion_time.timestamp() + OVERDUE_SECONDS - snapshot.now
     return left if left > 0 else None
 
 
-def _wind_up(
+def _close_finished_group(
     snapshot: JobSnapshot, group: Group, held: list[Pod], finished_at: float
 ) -> list[Action]:
-    """Kueue deletes a Workload's pods with it, and their logs. So that is the last resort."""
+    """Returns the action that makes Kueue free a finished job's quota.
+
+    Deleting the Workload would delete its pods and their logs too, so that is done only if Kueue
+    has not reacted to the group's closing within `OVERDUE_SECONDS`.
+    """
     if snapshot.now >= finished_at + OVERDUE_SECONDS:
         return [DeleteGroup(group)]
     if any(pod.claim and pod.claim.final for pod in held):
         return []
-    keeper = max(held, key=lambda pod: (not pod.deleting, pod.created, pod.name))
-    return [CloseGroup(keeper.name, keeper.uid)]
+    marked = max(held, key=lambda pod: (not pod.deleting, pod.created, pod.name))
+    return [CloseGroup(marked.name, marked.uid)]
 
 
 def _can_be_filled(snapshot: JobSnapshot, pods: list[Pod]) -> bool:
+    """Returns whether Kueue would still admit replacements into the group of these pods."""
     claims = [pod.claim for pod in pods if pod.claim]
     if claims and (any(c.final for c in claims) or not any(c.held for c in claims)):
         return False
@@ -106,27 +113,32 @@ def _can_be_filled(snapshot: JobSnapshot, pods: list[Pod]) -> bool:
 
 
 def _is_held(pod: Pod) -> bool:
+    """Returns whether the pod still has Kueue's finalizer."""
     return pod.claim is not None and pod.claim.held
 
 
 def _keeps_its_place(pod: Pod) -> bool:
+    """Returns whether Kueue still counts the pod towards its group's size."""
     return not pod.finished and not (pod.deleting and pod.node is None)
 
 
 def _has_succeeded(pod: Pod) -> bool:
-    """Kueue takes it for done, and would never admit another in its place."""
+    """Returns whether the pod exited with code 0, after which Kueue admits no replacement."""
     return pod.finished and pod.termination is not None and pod.termination.exit_code == 0
 
 
 def _is_lost(snapshot: JobSnapshot, pod: Pod) -> bool:
-    """Only Kubernetes' own verdict counts: until then it would put the replacement right there."""
+    """Returns whether a deleted pod is stuck on a node that Kubernetes itself has found dead.
+
+    Until Kubernetes agrees, the scheduler could put the replacement on the same node.
+    """
     node = snapshot.nodes.get(pod.node or "")
     barred = node is None or not node.ready
     return pod.deleting and not pod.finished and barred and snapshot.is_on_dead_node(pod)
 
 
 def _is_overdue(snapshot: JobSnapshot, pod: Pod) -> bool:
-    """It was deleted and does not end, as with a process that hangs in a GPU's driver."""
+    """Returns whether a pod runs long past its deadline, as when it hangs in a GPU's driver."""
     deadlines = [notice.deadline for notice in pod.notices if notice.deadline is not None]
     late = any(snapshot.now > deadline + OVERDUE_SECONDS for deadline in deadlines)
     return late and _keeps_its_place(pod)
@@ -140,6 +152,7 @@ def _by_group(pods: Iterable[Pod]) -> dict[Group, list[Pod]]:
     return groups
 
 
-def _name(snapshot: JobSnapshot, *serial: int) -> str:
+def _group_name(snapshot: JobSnapshot, *serial: int) -> str:
+    """Returns a group name that depends only on the job, its revision and `serial`."""
     seed = f"{snapshot.job.uid}/{snapshot.job.spec.revision}/{serial}"
     return f"{snapshot.stem}-{hashlib.sha256(seed.encode()).hexdigest()[:8]}"

@@ -1,4 +1,4 @@
-"""The clocks of a job that waits for nodes: when it falls back, and when it lets go of its pods.
+"""Keeps the timers of a job that waits for nodes, for its fallback and for releasing idle pods.
 
 Two jobs that each hold half of what they need would wait for each other for ever. So a job gives up
 pods that have stood idle for `placementTimeout`, and asks again after a pause of random length.
@@ -25,7 +25,10 @@ LEAST_SLOW_POD_SECONDS = 3600.0
 
 
 def observe(snapshot: JobSnapshot, status: TrainingJobStatus, pods: PodSet) -> TrainingJobStatus:
-    """`pods` are the workers between attempts, and the spares during one."""
+    """Returns the status with the timers in `status.placement` started or stopped.
+
+    `pods` are the workers while no attempt runs, and the spares during an attempt.
+    """
     if not (status.placement or pods.absent):
         return status
     running = status.phase == "Running"
@@ -77,14 +80,17 @@ def settle(status: TrainingJobStatus) -> TrainingJobStatus:
 
 
 def next_change(snapshot: JobSnapshot, status: TrainingJobStatus) -> float | None:
-    """In how many seconds one of the clocks runs out."""
+    """Returns in how many seconds the next placement timer runs out, or None if none runs."""
     clocks = placement_state.fallback_time, placement_state.release_time, placement_state.retry_time
     left = [due - snapshot.now for clock in clocks if (due := clock(snapshot, status))]
     return min((seconds for seconds in left if seconds > 0), default=None)
 
 
 def _waiting_since(snapshot: JobSnapshot, old: Placement, pods: PodSet) -> datetime | None:
-    """It outlasts the pods: a waiting one is replaced, by a release among other things."""
+    """Returns since when a pod has been unschedulable, which is the start of the fallback's timer.
+
+    The time is kept when the waiting pod is replaced, as it is after a release.
+    """
     absent = [pods.chosen.get(worker) for worker in pods.absent]
     if snapshot.job.spec.fallback is None or all(pod and pod.node for pod in absent):
         return None
@@ -95,6 +101,7 @@ def _waiting_since(snapshot: JobSnapshot, old: Placement, pods: PodSet) -> datet
 def _holding_since(
     snapshot: JobSnapshot, old: Placement, pods: PodSet, running: bool
 ) -> datetime | None:
+    """Returns since when the job has held nodes that it cannot use, or None if it holds none."""
     if _is_stranded(snapshot, pods, running):
         return old.holding_since or moment(math.ceil(snapshot.now))
     starting = (pods.chosen[worker] for worker in pods.absent if worker in pods.chosen)
@@ -103,7 +110,7 @@ def _holding_since(
 
 
 def _is_stranded(snapshot: JobSnapshot, pods: PodSet, running: bool) -> bool:
-    """It holds nodes, but too few of its pods are on their way for it to use any of them.
+    """Returns whether the job holds nodes, but has too few pods on their way to use any of them.
 
     A pod that is merely slow, with a large image or a long init container, is on its way, unless
     it has long kept others waiting. One without an address is not: its volumes or its network
@@ -121,21 +128,24 @@ def _is_stranded(snapshot: JobSnapshot, pods: PodSet, running: bool) -> bool:
 
 
 def _is_overdue(snapshot: JobSnapshot, pod: Pod, idle_since: float) -> bool:
+    """Returns whether a slowly starting pod has kept the ready ones idle for too long."""
     awaited = snapshot.now - max(pod.placed or snapshot.now, idle_since)
     allowed = SLOW_POD_TIMEOUTS * values.seconds(snapshot.job.spec.placement_timeout)
     return awaited > max(allowed, LEAST_SLOW_POD_SECONDS)
 
 
 def holding_nodes(pods: PodSet) -> list[Pod]:
+    """Returns the chosen pods that occupy a node."""
     return [pod for pod in pods.chosen.values() if pod.node and not pod.termination]
 
 
 def _is_handing_over(snapshot: JobSnapshot, running: bool) -> bool:
-    """It needs spares then, and has a timeout of its own."""
+    """Returns whether a member has a notice, in which case `handoverTimeout` limits the spares."""
     return running and any(pod and snapshot.is_leaving(pod) for pod in snapshot.members)
 
 
 def _with_placement(status: TrainingJobStatus, wait: Placement) -> TrainingJobStatus:
+    """Returns the status with `wait` as its `placement`, or with none if no timer runs."""
     placement = None if wait == Placement(spares=wait.spares) else wait
     if placement == status.placement:
         return status

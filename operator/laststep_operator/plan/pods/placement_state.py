@@ -1,4 +1,4 @@
-"""What `status.placement` means for the pods at this moment. `placement` keeps it up to date."""
+"""Reads the timers in `status.placement`, which the module `placement` keeps up to date."""
 
 from laststep_operator.api import values
 from laststep_operator.api.status import TrainingJobStatus
@@ -6,6 +6,7 @@ from laststep_operator.plan.snapshot import JobSnapshot
 
 
 def fallback_time(snapshot: JobSnapshot, status: TrainingJobStatus) -> float | None:
+    """Returns when unscheduled pods may begin to use the nodes of `spec.fallback`, if ever."""
     fallback, wait = snapshot.job.spec.fallback, status.placement
     if not (fallback and wait and wait.waiting_since):
         return None
@@ -13,11 +14,13 @@ def fallback_time(snapshot: JobSnapshot, status: TrainingJobStatus) -> float | N
 
 
 def is_falling_back(snapshot: JobSnapshot, status: TrainingJobStatus) -> bool:
+    """Returns whether new pods may use the nodes of `spec.fallback` now."""
     due = fallback_time(snapshot, status)
     return due is not None and snapshot.now >= due
 
 
 def release_time(snapshot: JobSnapshot, status: TrainingJobStatus) -> float | None:
+    """Returns when the job must give up its idle pods, or None if it has none."""
     if not (status.placement and status.placement.holding_since):
         return None
     timeout = values.seconds(snapshot.job.spec.placement_timeout)
@@ -25,9 +28,12 @@ def release_time(snapshot: JobSnapshot, status: TrainingJobStatus) -> float | No
 
 
 def retry_time(snapshot: JobSnapshot, status: TrainingJobStatus) -> float | None:
-    """Until then, the job wants no pod but those that train."""
+    """Returns the end of the pause after a release of idle pods, or None outside such a pause.
+
+    During the pause the job keeps no pods but the members of a running attempt.
+    """
     wait = status.placement
-    # To have let go of spares is no reason to let go of the survivors of the attempt.
+    # A pause for spares does not apply to the workers of the next attempt, nor the reverse.
     if not (wait and wait.retry_time) or wait.spares != (status.phase == "Running"):
         return None
     return wait.retry_time.timestamp() if wait.retry_time.timestamp() > snapshot.now else None

@@ -1,4 +1,4 @@
-"""Which pods stay, which go, which are missing, and which are ready to start their ranks."""
+"""Decides which of a job's pods stay, which are deleted or created, and which are ready."""
 
 import hashlib
 import itertools
@@ -26,27 +26,33 @@ UNSCHEDULED_SECONDS = 20.0
 
 @dataclass
 class PodSet:
+    """The pods for a set of worker numbers, and the actions that complete that set."""
+
     chosen: dict[int, Pod] = field(default_factory=dict)
+    """The existing pod that is kept for each worker number."""
     create: list[CreatePod] = field(default_factory=list)
     delete: list[DeletePod] = field(default_factory=list)
     absent: list[int] = field(default_factory=list)
-    """Workers that are not ready to start their ranks."""
+    """The workers that have no pod yet, or whose pod is not ready to start its ranks."""
     warm: list[int] = field(default_factory=list)
-    """Workers that are ready, and have imported `spec.preload` too."""
+    """The workers whose pod is ready, and has imported the modules of `spec.preload` too."""
 
 
 def workers(snapshot: JobSnapshot, status: TrainingJobStatus) -> PodSet:
-    """Between attempts."""
+    """Returns the pods for the job's next attempt. It is used while no attempt runs."""
     wanted = _worker_numbers(snapshot)
     if placement_state.retry_time(snapshot, status):
-        return _released(snapshot, wanted, snapshot.pods.values())
-    return _roster(snapshot, status, wanted, snapshot.pods.values())
+        return _without_pods(snapshot, wanted, snapshot.pods.values())
+    return _assign_pods(snapshot, status, wanted, snapshot.pods.values())
 
 
 def spares(
     snapshot: JobSnapshot, status: TrainingJobStatus, attempt: Attempt, handover: bool
 ) -> PodSet:
-    """Beside a running attempt: pods for the workers that it lacks, and for those that leave."""
+    """Returns the pods to keep beside a running attempt, for missing workers and leaving ones.
+
+    `handover` says whether a member with a notice gets its replacement while it still trains.
+    """
     if snapshot.job.spec.in_kueue:  # It would delete them as excess.
         return PodSet()
     silent = silent_members(snapshot)
@@ -55,8 +61,8 @@ def spares(
     # A handover that is cut short keeps the replacements that it has.
     replaced = {pod.worker for pod in others if not pod.deleting}
     staying = {
-        attempt.worker_at(position)
-        for position, pod in enumerate(snapshot.members)
+        attempt.worker_at(node_rank)
+        for node_rank, pod in enumerate(snapshot.members)
         if not (pod and (handover or pod.worker in replaced) and snapshot.is_leaving(pod))
         and pod not in silent
     }
@@ -64,32 +70,48 @@ def spares(
     if not wanted and not others:
         return PodSet()
     if placement_state.retry_time(snapshot, status):
-        return _released(snapshot, wanted, others)
-    return _roster(snapshot, status, wanted, others, CRASHED_SPARE_SECONDS)
+        return _without_pods(snapshot, wanted, others)
+    return _assign_pods(snapshot, status, wanted, others, CRASHED_SPARE_SECONDS)
 
 
 def _worker_numbers(snapshot: JobSnapshot) -> list[int]:
-    """From 0 up, except that a job which is scaled down while it runs small keeps its members."""
+    """Returns the numbers of the workers that the job should have.
+
+    They count from 0, except that a job which is scaled down while it runs below its full size
+    keeps the numbers of its members.
+    """
     spec, attempt = snapshot.job.spec, snapshot.attempt
     kept = attempt.workers[: spec.workers] if attempt and attempt.revision == spec.revision else ()
     unused = sorted(set(range(spec.workers)).difference(kept))
     return sorted([*kept, *unused[: spec.workers - len(kept)]])
 
 
-def _released(snapshot: JobSnapshot, wanted: Sequence[int], pods: Iterable[Pod]) -> PodSet:
+def _without_pods(snapshot: JobSnapshot, wanted: Sequence[int], pods: Iterable[Pod]) -> PodSet:
+    """Returns a set that deletes `pods` and creates none, for the pause after a release."""
     delete = [snapshot.deletion(pod) for pod in pods if not pod.deleting]
     return PodSet(delete=delete, absent=list(wanted))
 
 
-def _roster(
+def _assign_pods(
     snapshot: JobSnapshot,
     status: TrainingJobStatus,
     wanted: Sequence[int],
     pods: Iterable[Pod],
     crashed_seconds: float = REFUSED_POD_SECONDS,
 ) -> PodSet:
+    """Keeps one usable pod for each wanted worker, deletes the rest, and creates what is missing.
+
+    The oldest usable pod of a worker wins. Two sorts of unusable pod are not deleted yet:
+
+    - A pod that ended just after it was created keeps its place for a while (`crashed_seconds` if
+      it crashed), so that replacements are not made in a tight loop.
+    - A silent member is neither kept nor deleted, since it may still answer. It gets a replacement.
+
+    New pods must not use nodes that are dead or have a notice. They avoid, if they can, the nodes
+    on which ranks keep failing, a pod was rejected, or a member is silent.
+    """
     result, open_places = PodSet(), set(wanted)
-    excluded, disliked = _excluded_nodes(snapshot, status), _disliked_nodes(status)
+    excluded, failing = _excluded_nodes(snapshot, status), _failing_nodes(status)
     members = set(snapshot.attempt.members if snapshot.attempt else ())
     group, fallback = (
         gang.current(snapshot, status),
@@ -99,36 +121,36 @@ def _roster(
     for pod in sorted(pods, key=lambda pod: (pod.created, pod.name)):
         if pod.deleting:
             continue
-        rest = crashed_seconds if snapshot.has_crashed(pod) else REFUSED_POD_SECONDS
+        keep_seconds = crashed_seconds if snapshot.has_crashed(pod) else REFUSED_POD_SECONDS
         just_refused = (
             pod.termination is not None
             and pod.uid not in members
-            and snapshot.now - pod.created < rest
+            and snapshot.now - pod.created < keep_seconds
         )
-        fit = just_refused or _is_fit(snapshot, status, pod, excluded, disliked)
-        if fit and pod in silent:
+        usable = just_refused or _is_usable(snapshot, status, pod, excluded, failing)
+        if usable and pod in silent:
             continue
-        if fit and _is_current(snapshot, pod, group, fallback) and pod.worker in open_places:
+        if usable and _is_current(snapshot, pod, group, fallback) and pod.worker in open_places:
             open_places.remove(pod.worker)
             result.chosen[pod.worker] = pod
         else:
             result.delete.append(snapshot.deletion(pod))
-    shunned = frozenset([*disliked, *(pod.node for pod in rejected(snapshot) + silent if pod.node)])
+    avoided = frozenset([*failing, *(pod.node for pod in rejected(snapshot) + silent if pod.node)])
     taken = {pod.name for pod in snapshot.all_pods}
     for worker in wanted:
         if worker not in result.chosen:
             name = _pod_name(snapshot, status, worker, taken)
-            result.create.append(CreatePod(name, worker, excluded, shunned, fallback, group))
+            result.create.append(CreatePod(name, worker, excluded, avoided, fallback, group))
         if worker not in result.chosen or not _is_ready(snapshot, result.chosen[worker]):
             result.absent.append(worker)
         elif not _is_warming(snapshot, result.chosen[worker]):
             result.warm.append(worker)
-    result.create = result.create[: gang.room(snapshot, group)]
+    result.create = result.create[: gang.open_places(snapshot, group)]
     return result
 
 
 def rejected(snapshot: JobSnapshot) -> list[Pod]:
-    """Pods that their kubelet refused to run."""
+    """Returns the job's pods that a kubelet has refused to run."""
     return [
         pod
         for pod in snapshot.pods.values()
@@ -139,13 +161,14 @@ def rejected(snapshot: JobSnapshot) -> list[Pod]:
     ]
 
 
-def _is_fit(
+def _is_usable(
     snapshot: JobSnapshot,
     status: TrainingJobStatus,
     pod: Pod,
     excluded: frozenset[str],
-    disliked: dict[str, float],
+    failing: dict[str, float],
 ) -> bool:
+    """Returns whether a pod could take part in the next attempt, now or once it has started."""
     if (
         pod.termination
         or pod.revision != snapshot.job.spec.revision
@@ -155,16 +178,20 @@ def _is_fit(
     if snapshot.is_leaving(pod):
         return False
     if pod.node is None:
-        # A pod's affinity cannot be changed, and the node that it shuns may be the only one left.
+        # A pod's affinity cannot be changed, and a node that it excludes may be the only one left.
         return pod.excluded_nodes <= excluded or snapshot.now - pod.created < UNSCHEDULED_SECONDS
-    # One that was put there in spite of the dislike stays: there is nowhere else.
-    if pod.created < disliked.get(pod.node, 0):
+    # A pod that was put on a failing node after the failures stays: there was nowhere else.
+    if pod.created < failing.get(pod.node, 0):
         return False
     return not _is_stuck(snapshot, status, pod)
 
 
 def _is_current(snapshot: JobSnapshot, pod: Pod, group: str, falling_back: bool) -> bool:
-    """A pod that has a node keeps it, and one that may use the fallback never loses that right."""
+    """Returns whether a pod has the group and the fallback rule that a new pod would get.
+
+    A scheduled pod is not replaced for its fallback rule, and a pod that may use the fallback keeps
+    that right.
+    """
     if pod.group and pod.group.name != group:
         return False
     if pod.node or not (pod.fallback or falling_back):
@@ -174,7 +201,7 @@ def _is_current(snapshot: JobSnapshot, pod: Pod, group: str, falling_back: bool)
 
 
 def _is_stuck(snapshot: JobSnapshot, status: TrainingJobStatus, pod: Pod) -> bool:
-    """It has long failed to end the ranks of an attempt that is over."""
+    """Returns whether the pod has long failed to stop the ranks of an attempt that is over."""
     attempt, report = snapshot.attempt, snapshot.records.reports.get(pod.uid)
     if attempt is None or report is None or report.launcher is None:
         return False
@@ -188,7 +215,11 @@ def _is_stuck(snapshot: JobSnapshot, status: TrainingJobStatus, pod: Pod) -> boo
 
 
 def _is_ready(snapshot: JobSnapshot, pod: Pod) -> bool:
-    """Its old ranks are gone, and it has heard of the last attempt, so its port is fresh."""
+    """Returns whether a pod can start ranks: its old ranks are gone, and its port is fresh.
+
+    A launcher picks a fresh rendezvous port when it learns of an attempt, so it must have seen the
+    latest one.
+    """
     report = snapshot.records.reports.get(pod.uid)
     if not (pod.ip and pod.uid in snapshot.records.alive and report and report.attached):
         return False
@@ -199,12 +230,17 @@ def _is_ready(snapshot: JobSnapshot, pod: Pod) -> bool:
 
 
 def _is_warming(snapshot: JobSnapshot, pod: Pod) -> bool:
+    """Returns whether the pod's launcher is still importing the modules of `spec.preload`."""
     launcher = snapshot.records.reports[pod.uid].launcher
     return launcher is not None and launcher.warming
 
 
 def _excluded_nodes(snapshot: JobSnapshot, status: TrainingJobStatus) -> frozenset[str]:
-    """As few as will do: Karpenter provisions nothing for a pod that excludes a node by name."""
+    """Returns the nodes that new pods must rule out by name, because they are dead or leaving.
+
+    The set is kept small, because Karpenter provisions nothing for a pod that excludes a node by
+    name.
+    """
     pods = snapshot.pods.values()
     met = {pod.node for pod in pods} | {end.node for end in status.history}
     met |= {name for pod in pods for name in pod.excluded_nodes}
@@ -221,6 +257,7 @@ def _excluded_nodes(snapshot: JobSnapshot, status: TrainingJobStatus) -> frozens
 
 
 def _would_be_scheduled_on(snapshot: JobSnapshot, node: Node) -> bool:
+    """Returns whether the job's pods tolerate all the taints that keep pods off the node."""
     tolerations = snapshot.job.spec.template["spec"].get("tolerations", [])
     tolerated = {toleration.get("key", "") for toleration in tolerations}
     if fallback := snapshot.job.spec.fallback:
@@ -228,8 +265,8 @@ def _would_be_scheduled_on(snapshot: JobSnapshot, node: Node) -> bool:
     return "" in tolerated or node.barring_taints <= tolerated
 
 
-def _disliked_nodes(status: TrainingJobStatus) -> dict[str, float]:
-    """Nodes that keep failing the job, and when each last did."""
+def _failing_nodes(status: TrainingJobStatus) -> dict[str, float]:
+    """Returns the nodes on which the job's ranks keep failing, each with its last failure time."""
     # NCCL aborts the ranks that wait for a faulty one, so that signal says nothing of a node.
     ends = (end for end in status.history if end.cause == "RankFailed" and end.signal != "SIGABRT")
     failed = [(end.node, end.time) for end in ends if end.node]
@@ -240,9 +277,9 @@ def _disliked_nodes(status: TrainingJobStatus) -> dict[str, float]:
 def _pod_name(
     snapshot: JobSnapshot, status: TrainingJobStatus, worker: int, taken: set[str]
 ) -> str:
-    """The same on every pass until the pod is seen, so that it is created once."""
-    for spare in itertools.count():
-        seed = f"{snapshot.job.uid}/{status.attempts}/{status.failures}/{worker}/{spare}"
+    """Returns an unused pod name, which is the same in every plan until that pod is seen."""
+    for serial in itertools.count():
+        seed = f"{snapshot.job.uid}/{status.attempts}/{status.failures}/{worker}/{serial}"
         name = f"{snapshot.stem}-{worker}-{hashlib.sha256(seed.encode()).hexdigest()[:5]}"
         if name not in taken:
             break

@@ -1,4 +1,4 @@
-"""Members that have probably gone with their node, in the seconds before that is certain.
+"""Finds the members that have probably died with their node, before that is certain.
 
 A replacement is started for each at once. The silent pod stays too, and keeps its place if it
 answers before the replacement is ready.
@@ -8,15 +8,16 @@ from laststep_operator.plan.objects import Pod
 from laststep_operator.plan.snapshot import JobSnapshot
 from laststep_store.schema.attempt_lifecycle import Phase
 
-# A live sidecar says within milliseconds that it has heard of an attempt's end.
+# A live sidecar reports within milliseconds that it has seen an attempt's end.
 QUIET_SECONDS = 2.0
-# More than this, or than half, is more likely trouble with the store.
+# If more members than this, or more than half, are silent, the store is the likelier cause.
 MAX_SILENT = 4
 # How long an ending attempt waits for a live worker to report that its ranks have stopped.
 ANSWER_SECONDS = 60.0
 
 
 def silent_members(snapshot: JobSnapshot) -> list[Pod]:
+    """Returns the members of an ending or ended attempt whose sidecars do not respond."""
     attempt = snapshot.attempt
     if attempt is None or attempt.ending_since is None or snapshot.job.spec.gang:
         return []
@@ -28,12 +29,12 @@ def silent_members(snapshot: JobSnapshot) -> list[Pod]:
     ]
     if len(quiet) > min(MAX_SILENT, len(attempt.members) / 2):
         return []
-    # Its kubelet has something to say of any other.
+    # A pod whose kubelet has reported an end or a problem, or that is deleted, needs no guess.
     return [pod for pod in quiet if not (pod.termination or pod.blocker or pod.deleting)]
 
 
 def seconds_to_answer(snapshot: JobSnapshot) -> float | None:
-    """How much longer the members have before they count as silent."""
+    """Returns how much longer an ending attempt's members have before they count as silent."""
     attempt = snapshot.attempt
     if (
         attempt is None

@@ -1,4 +1,4 @@
-"""A fire drill: takes one pod of one job away as its cloud would, and touches no node.
+"""Runs the fire drill of `laststep preempt`, which deletes one pod as a preemption would.
 
 The pod is deleted with the notice's length as its grace period. So the job meets a real notice, a
 real SIGTERM and, if it is too slow, a real SIGKILL. A deletion cannot be taken back, so the job
@@ -19,7 +19,11 @@ from laststep_store.schema.records import Request
 
 
 def deletion(snapshot: JobSnapshot, status: TrainingJobStatus) -> DeletePod | None:
-    """The annotation names a pod rather than a worker, so that it cannot hit the replacement."""
+    """Returns the pod deletion that a pending drill calls for, or None if there is no valid one.
+
+    The annotation holds a pod's name and, optionally, the length of the notice. It names a pod
+    rather than a worker, so that it cannot hit the replacement too.
+    """
     if (command := _pending_command(snapshot, status)) is None:
         return None
     name, _, notice = " ".join(command.split()).partition(" ")
@@ -33,7 +37,7 @@ def deletion(snapshot: JobSnapshot, status: TrainingJobStatus) -> DeletePod | No
 
 
 def save_request(snapshot: JobSnapshot, status: TrainingJobStatus) -> Request | None:
-    """Return the request for the save that precedes a drill, until that save is committed."""
+    """Returns the request for the save that precedes a drill, until that save is committed."""
     action, attempt = deletion(snapshot, status), snapshot.attempt
     if not (action and attempt and snapshot.path and status.phase == "Running"):
         return None
@@ -46,6 +50,7 @@ def save_request(snapshot: JobSnapshot, status: TrainingJobStatus) -> Request | 
 
 
 def carry_out(snapshot: JobSnapshot, result: Plan) -> None:
+    """Adds a pending drill's pod deletion and Event to the plan, once the job has saved."""
     if (command := _pending_command(snapshot, snapshot.job.status)) is None:
         return
     if save_request(snapshot, result.status):
@@ -56,7 +61,7 @@ def carry_out(snapshot: JobSnapshot, result: Plan) -> None:
         message = f"A fire drill takes {action.name} away, with a notice of {notice}"
         result.events.append(Event(f"drill/{command}", "FireDrill", message))
     else:
-        # It has the key of the drill's own Event, so it is not told after a strike.
+        # This has the key of the drill's own Event, so it is not emitted after a real drill.
         message = (
             f"No fire drill: '{command}' is not POD or POD DURATION, for a live pod of this job"
         )
@@ -64,6 +69,7 @@ def carry_out(snapshot: JobSnapshot, result: Plan) -> None:
 
 
 def _pending_command(snapshot: JobSnapshot, status: TrainingJobStatus) -> str | None:
+    """Returns the value of the `preempt` annotation if it has not been carried out yet."""
     command = snapshot.job.commands.get(PREEMPT)
     is_new = (
         command != status.commands_done.get(PREEMPT) and snapshot.job.status.observed_generation

@@ -1,6 +1,7 @@
-"""How long a job trains on after a notice, while the replacements start.
+"""Finds the events that move a handover on, and so decides how long a job trains after a notice.
 
-The job saves at once, so nothing that was done before the notice depends on what is decided here.
+The states and transitions are in `laststep_store.schema.handover`. The job saves as soon as the
+notice arrives, so the steps before the notice do not depend on what is decided here.
 """
 
 import math
@@ -21,16 +22,17 @@ SAFETY_SECONDS = 3.0
 
 
 def is_enabled(spec: TrainingJobSpec) -> bool:
-    """Without checkpoints, what it trained meanwhile would be thrown away.
+    """Returns whether the spec allows handovers.
 
-    Kueue admits a replacement only after the pod that it replaces has ended.
+    They need checkpoints, or the steps trained meanwhile would be thrown away. They cannot work
+    under Kueue, which admits a replacement only after the pod that it replaces has ended.
     """
     wanted = values.seconds(spec.handover_timeout) > 0
     return wanted and spec.checkpoint is not None and not spec.in_kueue
 
 
 def is_possible(snapshot: JobSnapshot) -> bool:
-    """Whether the running attempt can go on in spite of its notices."""
+    """Returns whether the running attempt can train on in spite of its notices."""
     return (
         is_enabled(snapshot.job.spec)
         and snapshot.passed_start_barrier
@@ -91,6 +93,7 @@ def _with_switch_time(snapshot: JobSnapshot, notice: Request) -> Request:
 
 
 def _seconds_to_save(snapshot: JobSnapshot) -> float:
+    """Returns how long before a notice's deadline the switch must begin, to commit in time."""
     # The handover's first save may still be under way, and does not give way to the second.
     needed = 2 * (snapshot.step_seconds or 0.0) + 2 * (
         snapshot.records.save_metrics.last_save_seconds or 0.0
@@ -99,17 +102,18 @@ def _seconds_to_save(snapshot: JobSnapshot) -> float:
 
 
 def _latest_switch(snapshot: JobSnapshot, notice: Request) -> float:
+    """Returns the time at which the job switches even if no replacement is ready."""
     assert notice.deadline is not None
     margin = _seconds_to_save(snapshot)
     if snapshot.records.save_metrics.last_save_seconds is None:
         # The first save will tell. Until it has, keep half of the notice for the second.
         margin = max(margin, (notice.deadline - notice.since) / 2)
     timeout = values.seconds(snapshot.job.spec.handover_timeout)
-    # In whole seconds, lest every new measurement be a write.
+    # The margin is in whole seconds, so that not every new measurement causes a write.
     return min(notice.since + timeout, notice.deadline - math.ceil(margin))
 
 
 def _is_in_the_way(snapshot: JobSnapshot, spares: PodSet) -> bool:
-    """A quota, or a volume for one pod, admits the replacement only after the old pod has gone."""
+    """Returns whether a leaving pod holds the quota or the volume that its replacement needs."""
     refused = snapshot.job.refused_by_quota and bool(spares.create)
     return refused or any(pod.waits_for_volume for pod in spares.chosen.values())

@@ -1,4 +1,7 @@
-"""Turns notices, hints, commands and changes of the spec into requests for the coordinator."""
+"""Turns notices, hints, commands and changes of the spec into save requests for the coordinator.
+
+Each sort of request has one slot, a key under `requests/` in the store.
+"""
 
 import hashlib
 from collections.abc import Container, Iterator
@@ -26,7 +29,7 @@ _RESTART_MESSAGE = "a restart was asked for"
 def wanted(
     snapshot: JobSnapshot, status: TrainingJobStatus, attempt: Attempt, spares: PodSet
 ) -> dict[str, Request | None]:
-    """What each slot should hold."""
+    """Returns the request that each slot should hold now, with None for an empty slot."""
     change, is_ending = _spec_change(snapshot, status, attempt), is_irrevocable(snapshot)
     notice = handover.next_request(
         snapshot,
@@ -60,6 +63,7 @@ def is_irrevocable(snapshot: JobSnapshot) -> bool:
 
 
 def relays(snapshot: JobSnapshot, requests: dict[str, Request | None]) -> list[Transaction]:
+    """Returns the write that makes the store's slots match `requests`, if they differ."""
     transaction = snapshot.records.transaction().unchanged(keys.ATTEMPT)
     for slot, request in requests.items():
         name = keys.REQUESTS + slot
@@ -71,16 +75,19 @@ def relays(snapshot: JobSnapshot, requests: dict[str, Request | None]) -> list[T
 
 
 def interruption(requests: dict[str, Request | None]) -> Request | None:
+    """Returns the most important of the requests that end the attempt, or None if none does."""
     pending = (request for request in requests.values() if request and request.interrupts)
     return min(pending, key=lambda request: REASONS.index(request.reason), default=None)
 
 
 def _stored(snapshot: JobSnapshot, attempt: Attempt, slot: str) -> Request | None:
+    """Returns the request that the store holds in a slot, if it was made for this attempt."""
     request = snapshot.records.requests.get(slot)
     return request if request and request.token == attempt.token else None
 
 
 def _member_notices(snapshot: JobSnapshot) -> Iterator[tuple[int, str, Notice]]:
+    """Yields a node rank, a description and the notice, for each notice of a live member."""
     for node_rank, pod in enumerate(snapshot.members):
         if pod and not pod.termination:
             for notice in snapshot.notices(pod):
@@ -92,6 +99,11 @@ def _member_notices(snapshot: JobSnapshot) -> Iterator[tuple[int, str, Notice]]:
 
 
 def _notice(snapshot: JobSnapshot, attempt: Attempt) -> Request | None:
+    """Returns the one request for all of the members' notices, with their earliest deadline.
+
+    A stored request keeps its id and its start time, and new notices are added to it. Whether it
+    interrupts is decided afterwards, by `handover`.
+    """
     notices = [each for each in _member_notices(snapshot) if not each[2].hint]
     if not notices:
         return None
@@ -100,11 +112,11 @@ def _notice(snapshot: JobSnapshot, attempt: Attempt) -> Request | None:
     )
     seen = snapshot.now
     if _is_withdrawn(snapshot, request, {node_rank for node_rank, _, _ in notices}):
-        # When the other signs came is not kept, so take the earliest that it can have been.
+        # When the other notices came is not kept, so take the earliest that it can have been.
         request, seen = replace(request, deadline=None, causes=(), notice_kind=""), request.since
     causes = dict.fromkeys(request.causes)
     for node_rank, cause, notice in notices:
-        # A sign without a deadline is timed from when it was first seen.
+        # A notice without a deadline is timed from when it was first seen.
         if cause not in causes or notice.deadline is not None:
             causes[cause] = None
             deadline = notice.deadline or seen + notice.lead_seconds
@@ -118,7 +130,7 @@ def _notice(snapshot: JobSnapshot, attempt: Attempt) -> Request | None:
 
 
 def _is_withdrawn(snapshot: JobSnapshot, request: Request, noticed: Container[int]) -> bool:
-    """The worker whose deadline a handover goes by is staying after all."""
+    """Returns whether the member whose deadline a handover goes by has no notice any more."""
     if request.interrupts or request.worker is None or request.worker in noticed:
         return False
     pod = snapshot.members[request.worker]
@@ -126,7 +138,7 @@ def _is_withdrawn(snapshot: JobSnapshot, request: Request, noticed: Container[in
 
 
 def _further_notice(snapshot: JobSnapshot, notice: Request) -> Request | None:
-    """Return the request by which a handover saves at once for each worker that joins it."""
+    """Returns the request by which a handover saves again when a further worker gets a notice."""
     leaving = [pod.uid for pod in snapshot.members if pod and snapshot.is_leaving(pod)]
     if notice.interrupts or len(leaving) < 2:
         return None
@@ -135,7 +147,10 @@ def _further_notice(snapshot: JobSnapshot, notice: Request) -> Request | None:
 
 
 def _hint(snapshot: JobSnapshot) -> Request | None:
-    """It outlives attempts, so that a hint that stays is worth one save in all."""
+    """Returns the request for the members' hints, or None if they have none.
+
+    The request has no token and outlives attempts, so a hint that stays causes only one save.
+    """
     causes = tuple(cause for _, cause, notice in _member_notices(snapshot) if notice.hint)
     if not causes or snapshot.path is None:
         return None
@@ -148,6 +163,7 @@ def _hint(snapshot: JobSnapshot) -> Request | None:
 def _spec_change(
     snapshot: JobSnapshot, status: TrainingJobStatus, attempt: Attempt
 ) -> Request | None:
+    """Returns the interrupting request for a change of the spec, a restart or a rollback."""
     if (change := _first_change(snapshot, status, attempt)) is None:
         return None
     reason, end_cause, text = change

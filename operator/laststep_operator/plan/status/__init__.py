@@ -1,1 +1,1 @@
-"""Renders a job's status and events. Nothing here decides what happens to the job."""
+"""Renders a job's status and Events, and decides nothing about the job. Start at `render`."""

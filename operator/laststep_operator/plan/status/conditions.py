@@ -1,4 +1,8 @@
-"""The status's conditions. Their messages change seldom, since each change is a write."""
+"""Sets the conditions in a job's status.
+
+To add a condition, write a `with_...` function here that calls `with_condition`, and call it from
+`render`. Keep its message steady, since every change of a message is a write to the API server.
+"""
 
 import math
 
@@ -12,12 +16,18 @@ from laststep_store.schema.records import SaveMetrics
 
 SLOW_START_SECONDS = 120.0
 RELEASED = "CapacityReleased"
+"""The type of the condition that says that a job has given up its idle pods for a while."""
 PHASES = ("Running", "Suspended", "Succeeded", "Failed")
+"""The phases of a job that each have a condition of the same name."""
 
 
 def with_condition(
     status: TrainingJobStatus, now: float, type: str, holds: bool, reason: str, message: str = ""
 ) -> TrainingJobStatus:
+    """Returns the status with one condition set, like `meta.SetStatusCondition` in Go.
+
+    The transition time changes only when the condition turns true or false.
+    """
     old = status.condition(type)
     message = message[:MAX_LOG_LENGTH]
     same = old is not None and old.status == str(holds)
@@ -36,6 +46,7 @@ def with_condition(
 
 
 def with_phase_conditions(status: TrainingJobStatus, now: float) -> TrainingJobStatus:
+    """Returns the status with a condition for each of `PHASES`, true for the current phase."""
     for phase in PHASES:
         holds = status.phase == phase
         message = status.message if holds and phase != "Running" else ""
@@ -84,7 +95,7 @@ def with_pause_over(snapshot: JobSnapshot, status: TrainingJobStatus) -> Trainin
 def why_waiting(
     snapshot: JobSnapshot, status: TrainingJobStatus, workers: PodSet
 ) -> tuple[str, str]:
-    """The reason and the message of `WorkersReady`."""
+    """Returns the reason and the message of `WorkersReady` for a job whose pods are not ready."""
     if placement_state.retry_time(snapshot, status) and (released := status.condition(RELEASED)):
         return "Released", released.message
     absent = [workers.chosen[worker] for worker in workers.absent if worker in workers.chosen]
@@ -110,16 +121,17 @@ def why_waiting(
 
 
 def with_save_conditions(snapshot: JobSnapshot, status: TrainingJobStatus) -> TrainingJobStatus:
+    """Returns the status with the conditions `Saving`, `RolledBack` and `FitsNotice`."""
     checkpoint_state = snapshot.records.checkpoint_state
     if snapshot.path is None or snapshot.attempt is None:
         return status
-    troubles = [(w, r.storage_error) for w, r in enumerate(snapshot.reports) if r.storage_error]
+    errors = [(w, r.storage_error) for w, r in enumerate(snapshot.reports) if r.storage_error]
     if status.phase == "Running" and (outage := snapshot.sidecar_outage):
         status = with_condition(status, snapshot.now, "Saving", False, "SidecarAway", outage)
     elif (failed := progress.failed_save(snapshot)) and failed.error:
         status = with_condition(status, snapshot.now, "Saving", False, "SaveFailed", failed.error)
-    elif troubles:
-        message = f"worker {snapshot.attempt.worker_at(troubles[0][0])}: {troubles[0][1]}"
+    elif errors:
+        message = f"worker {snapshot.attempt.worker_at(errors[0][0])}: {errors[0][1]}"
         status = with_condition(status, snapshot.now, "Saving", False, "StorageError", message)
     elif checkpoint_state and checkpoint_state.ready:
         status = with_condition(status, snapshot.now, "Saving", True, "AsExpected")
@@ -127,10 +139,11 @@ def with_save_conditions(snapshot: JobSnapshot, status: TrainingJobStatus) -> Tr
 
 
 def _with_rollback(snapshot: JobSnapshot, status: TrainingJobStatus) -> TrainingJobStatus:
+    """Returns the status with `RolledBack`, which exists while the spec asks for a rollback."""
     checkpoint_state = snapshot.records.checkpoint_state
     if not (snapshot.attempt and checkpoint_state and checkpoint_state.ready):
         return status
-    if (wish := snapshot.attempt.policy.rollback) is None:
+    if (rollback := snapshot.attempt.policy.rollback) is None:
         others = [each for each in status.conditions if each.type != "RolledBack"]
         return (
             status
@@ -139,20 +152,21 @@ def _with_rollback(snapshot: JobSnapshot, status: TrainingJobStatus) -> Training
         )
     if snapshot.pending_rollback is None:
         return with_condition(
-            status, snapshot.now, "RolledBack", True, "Done", f"to step {wish.step}"
+            status, snapshot.now, "RolledBack", True, "Done", f"to step {rollback.step}"
         )
-    if snapshot.has_checkpoint_of(wish.step):
+    if snapshot.has_checkpoint_of(rollback.step):
         return with_condition(status, snapshot.now, "RolledBack", False, "InProgress")
     steps = ", ".join(str(commit.step) for commit in snapshot.records.history()[-20:]) or "none"
     message = (
-        f"there is no checkpoint of step {wish.step} (the oldest are: {steps}). Training goes on, "
-        f"and no checkpoint is deleted until checkpoint.rollback is mended or removed"
+        f"there is no checkpoint of step {rollback.step} (the oldest are: {steps}). "
+        "Training goes on, and no checkpoint is deleted until checkpoint.rollback is corrected "
+        "or removed"
     )
     return with_condition(status, snapshot.now, "RolledBack", False, "NoSuchCheckpoint", message)
 
 
 def notice_needed(step_seconds: float, save_metrics: SaveMetrics) -> float:
-    """Return the time from a notice to its commit: two steps, and one save.
+    """Returns the seconds from a notice to its committed checkpoint: two steps, and one save.
 
     A timed save that is under way gives way to that one, but only after its stall.
     """
@@ -164,6 +178,7 @@ def notice_needed(step_seconds: float, save_metrics: SaveMetrics) -> float:
 
 
 def _with_notice_fit(snapshot: JobSnapshot, status: TrainingJobStatus) -> TrainingJobStatus:
+    """Returns the status with `FitsNotice`, which says whether a save fits into a usual notice."""
     save, step = snapshot.records.save_metrics.last_save_seconds, snapshot.step_seconds
     if step is None:
         return status
@@ -173,7 +188,7 @@ def _with_notice_fit(snapshot: JobSnapshot, status: TrainingJobStatus) -> Traini
         status = status.model_copy(update={"notice_seconds": given})
     needed = notice_needed(step, snapshot.records.save_metrics)
     if needed > given:
-        # In steps of a third or so, lest every new measurement be a write.
+        # The figure is rounded coarsely, so that not every new measurement causes a write.
         about = round(1.3 ** math.ceil(math.log(min(needed, 1e9), 1.3)))
         message = f"two steps and a save take up to {about} s, and a notice gives {given:g} s"
         return with_condition(status, snapshot.now, "FitsNotice", False, "TooSlow", message)

@@ -1,4 +1,4 @@
-"""Notices a job whose checkpoints or loss have become NaN or infinite."""
+"""Sets the condition `Finite`, for a job whose checkpoints or loss have become NaN or infinite."""
 
 from collections.abc import Iterator
 
@@ -17,7 +17,7 @@ FURTHER_REPORTS = 2
 
 
 def observe(snapshot: JobSnapshot, status: TrainingJobStatus) -> TrainingJobStatus:
-    """Return the status with its `Finite` condition, which a job gets once it has been false."""
+    """Returns the status with its `Finite` condition, which first appears when it turns false."""
     checkpoint_state = snapshot.records.checkpoint_state
     if not (
         status.phase == "Running"
@@ -40,14 +40,14 @@ def observe(snapshot: JobSnapshot, status: TrainingJobStatus) -> TrainingJobStat
 
 
 def events(status: TrainingJobStatus) -> Iterator[Event]:
-    """Yield one warning each time that the condition turns false."""
+    """Yields the warning `NotFinite` once each time that the condition `Finite` turns false."""
     if (condition := status.condition(FINITE)) and condition.status == "False":
         key = f"not-finite/{condition.last_transition_time.timestamp()}"
         yield Event(key, "NotFinite", f"Training has diverged: {condition.message}", "Warning")
 
 
 def _follow_loss(snapshot: JobSnapshot, status: TrainingJobStatus) -> TrainingJobStatus:
-    """Note when the reported loss changes, which shows how often the script reports it."""
+    """Records when the reported loss last changed, which shows how often the script reports it."""
     if _losses(status) == _losses(snapshot.job.status):
         return status
     before = status.loss_change.step if status.loss_change else 0
@@ -56,12 +56,13 @@ def _follow_loss(snapshot: JobSnapshot, status: TrainingJobStatus) -> TrainingJo
 
 
 def _losses(status: TrainingJobStatus) -> dict[str, float | None]:
-    """Return the reported training losses, with None for all values that are not finite."""
+    """Returns the reported training losses, with None for each value that is not finite."""
     values = status.metrics | dict.fromkeys(status.not_finite_metrics)
     return {name: value for name, value in values.items() if is_training_loss(name)}
 
 
 def _loss_problem(snapshot: JobSnapshot, status: TrainingJobStatus) -> str | None:
+    """Returns a message if a training loss has stayed NaN or infinite for long enough."""
     # Until a new attempt reports, the status holds what the last one did.
     reported = {name for report in snapshot.reports for name in report.not_finite_metrics}
     names = (name for name in status.not_finite_metrics if name in reported)

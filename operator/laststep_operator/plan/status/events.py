@@ -1,4 +1,4 @@
-"""The Events and the message that tell a job's story, read off its status and records."""
+"""Derives the Events for a job's attempts, saves and notices from its status and records."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -13,16 +13,17 @@ from laststep_operator.plan.status import stragglers
 from laststep_operator.plan.status.conditions import RELEASED
 from laststep_store.schema.records import Attempt, CheckpointState, Outcome, Request
 
-MAX_NOTICES_TOLD = 5
-_CALM_CAUSES = ("Preempted", "Suspended", "SpecChanged", "Resized", "Restarted", "FreeExit")
+MAX_NOTICE_EVENTS = 5
+_NORMAL_CAUSES = ("Preempted", "Suspended", "SpecChanged", "Resized", "Restarted", "FreeExit")
 
 
 def events(
-    snapshot: JobSnapshot, status: TrainingJobStatus, pending: Mapping[str, Request | None]
+    snapshot: JobSnapshot, status: TrainingJobStatus, requests: Mapping[str, Request | None]
 ) -> Iterator[Event]:
+    """Yields the Events for the job's current attempt, its latest end and its phase."""
     attempt = snapshot.attempt
     if attempt and attempt.members and attempt.number == status.attempts:
-        yield from _of_attempt(snapshot, attempt, pending)
+        yield from _of_attempt(snapshot, attempt, requests)
         yield from stragglers.events(attempt, status)
     if (store := status.condition("StoreReachable")) and store.reason == "OverShare":
         yield Event(
@@ -45,6 +46,7 @@ def events(
 
 
 def placement_events(snapshot: JobSnapshot, status: TrainingJobStatus) -> Iterator[Event]:
+    """Yields the Events of a job that releases idle pods, falls back, or is ignored by Kueue."""
     if (until := placement_state.retry_time(snapshot, status)) and (
         released := status.condition(RELEASED)
     ):
@@ -65,8 +67,9 @@ def placement_events(snapshot: JobSnapshot, status: TrainingJobStatus) -> Iterat
 
 
 def _of_attempt(
-    snapshot: JobSnapshot, attempt: Attempt, pending: Mapping[str, Request | None]
+    snapshot: JobSnapshot, attempt: Attempt, requests: Mapping[str, Request | None]
 ) -> Iterator[Event]:
+    """Yields the Events for an attempt's start, resume, save requests, sync steps and saves."""
     number, token = attempt.number, attempt.token
     ranks, workers = formatting.count(attempt.world_size, "rank"), len(attempt.members)
     message = f"Attempt {number} started: {ranks} on {formatting.count(workers, 'worker')}"
@@ -87,9 +90,11 @@ def _of_attempt(
         )
         message = f"Attempt {number} resumes from step {checkpoint_state.resume.step}{earlier}"
         yield Event(f"resumed/{token}", "Resumed", message)
-    if (wish := snapshot.pending_rollback) and not snapshot.has_checkpoint_of(wish.step):
-        message = f"Cannot roll back: there is no checkpoint of step {wish.step}"
-        yield Event(f"rollback/{wish.step}/{wish.id}", "RollbackRefused", message, "Warning")
+    if (rollback := snapshot.pending_rollback) and not snapshot.has_checkpoint_of(rollback.step):
+        message = f"Cannot roll back: there is no checkpoint of step {rollback.step}"
+        yield Event(
+            f"rollback/{rollback.step}/{rollback.id}", "RollbackRefused", message, "Warning"
+        )
     if attempt.stage == "running" and (outage := snapshot.sidecar_outage):
         message = f"No checkpoint can be committed: {outage}"
         yield Event(f"away/{token}/{checkpoint_state.settled}", "SidecarAway", message, "Warning")
@@ -97,9 +102,9 @@ def _of_attempt(
         (r.launcher.cold for r in snapshot.reports if r.launcher and r.launcher.cold), ""
     ):
         yield Event(f"cold/{cold[:100]}", "ColdStart", f"Ranks start cold: {cold}", "Warning")
-    yield from _of_requests(pending)
+    yield from _of_requests(requests)
     rounds = snapshot.records.rounds
-    told = [
+    by_step = [
         (outcome.save.step, _of_outcome(token, outcome)) for outcome in checkpoint_state.outcomes
     ]
     for decision in (each for each in rounds.decisions if each.saves) if rounds else ():
@@ -107,31 +112,33 @@ def _of_attempt(
         message = f"All ranks will save at step {decision.step} ({why})"
         routine = decision.reason == "periodic"
         event = Event(f"round/{token}/{decision.round}", "SyncStep", message, routine=routine)
-        told.insert(0, (decision.step, event))
-    yield from (event for _, event in sorted(told, key=lambda each: each[0]) if event)
+        by_step.insert(0, (decision.step, event))
+    yield from (event for _, event in sorted(by_step, key=lambda each: each[0]) if event)
 
 
-def _of_requests(pending: Mapping[str, Request | None]) -> Iterator[Event]:
-    if hint := pending.get(save_requests.HINT):
+def _of_requests(requests: Mapping[str, Request | None]) -> Iterator[Event]:
+    """Yields the Events for a hint, a notice, a handover and a change of the spec."""
+    if hint := requests.get(save_requests.HINT):
         yield Event(
             f"hint/{hint.id}", "Hint", f"Saving once for a hint: {formatting.some(hint.causes)}"
         )
-    if notice := pending.get(save_requests.NOTICE):
+    if notice := requests.get(save_requests.NOTICE):
         left = formatting.span(max((notice.deadline or 0) - notice.since, 0))
-        for cause in notice.causes[:MAX_NOTICES_TOLD]:
+        for cause in notice.causes[:MAX_NOTICE_EVENTS]:
             yield Event(f"notice/{notice.id}/{cause}", "Notice", f"Notice of {left}: {cause}")
         if notice.switch_at is not None:
             left = formatting.span(max(notice.switch_at - notice.since, 0))
             message = f"Saving, and training on for up to {left} while a replacement starts"
             yield Event(f"handover/{notice.id}", "Handover", message)
-    if change := pending.get(save_requests.SPEC):
+    if change := requests.get(save_requests.SPEC):
         yield Event(f"change/{change.id}", "Saving", f"Saving, as {formatting.some(change.causes)}")
 
 
 def _of_outcome(token: str, outcome: Outcome) -> Event | None:
+    """Returns the Event for a committed or failed save, or None for a save that was discarded."""
     save = outcome.save
     if outcome.error:
-        # A full disk fails every save, and is one piece of news.
+        # A full disk fails every save, so errors that differ only in numbers share one Event.
         kind = re.sub(r"[0-9a-f-]{2,}|\d", "", outcome.error)
         message = f"The save of step {save.step} failed: {outcome.error}"
         return Event(f"unsaved/{token}/{kind}", "SaveFailed", message, "Warning")
@@ -143,12 +150,13 @@ def _of_outcome(token: str, outcome: Outcome) -> Event | None:
 
 
 def _of_end(end: AttemptEnd, status: TrainingJobStatus) -> Event:
+    """Returns the Event for an attempt's end, which is a warning if it failed or lost steps."""
     lost = formatting.count(end.steps_lost, "step") if end.steps_lost else "no step"
     cost = f" at step {end.step}, with {lost} lost" if end.step else ""
-    calm = end.cause in _CALM_CAUSES and not end.steps_lost
+    is_normal = end.cause in _NORMAL_CAUSES and not end.steps_lost
     return Event(
         f"ended/{end.attempt}/{status.failures}",
         end.cause,
         f"Attempt {end.attempt} ended{cost}: {end.message}",
-        "Normal" if calm else "Warning",
+        "Normal" if is_normal else "Warning",
     )

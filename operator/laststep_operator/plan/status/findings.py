@@ -18,7 +18,7 @@ _MAX_COUNT = 2**53
 
 
 def observe(snapshot: JobSnapshot, status: TrainingJobStatus) -> TrainingJobStatus:
-    """Return the status with the findings of the attempt's reports added to it."""
+    """Returns the status with the script edits and resume differences that the ranks report."""
     if snapshot.attempt is None:
         return status
     edits = _edits(snapshot, snapshot.attempt.number, status.edits)
@@ -32,7 +32,7 @@ def observe(snapshot: JobSnapshot, status: TrainingJobStatus) -> TrainingJobStat
 
 
 def events(status: TrainingJobStatus) -> Iterator[Event]:
-    """Yield one event for each finding in the status."""
+    """Yields one Event for each script edit and each resume difference in the status."""
     for edit in status.edits:
         key = f"edit/{edit.attempt}/{edit.item}/{edit.message}"
         yield Event(key, "Edited", f"The script was edited: {describe_edit(edit)}")
@@ -42,32 +42,34 @@ def events(status: TrainingJobStatus) -> Iterator[Event]:
 
 
 def describe_edit(edit: ScriptEdit) -> str:
+    """Returns a line for users about an edit of the script that a resume has found."""
     return f"{edit.item} (attempt {edit.attempt}): {edit.message}"
 
 
 def describe_difference(difference: ResumeDifference) -> str:
+    """Returns a line for users about a step that differed when it was trained again."""
     place = f"attempt {difference.attempt}, rank {difference.rank}"
     return f"{difference.item} at step {difference.step} ({place}): {difference.message}"
 
 
 def _edits(snapshot: JobSnapshot, attempt: int, known: list[ScriptEdit]) -> list[ScriptEdit]:
-    """Return the latest edits. One that is noted again, as after a lost attempt, is no news."""
+    """Returns the known script edits and the newly reported ones, each once and the latest last."""
     reported = (edit for report in snapshot.reports for edit in report.edits[:MAX_FINDINGS])
-    told = {(each.item, each.message) for each in known}
+    seen = {(each.item, each.message) for each in known}
     new = [
         ScriptEdit(**vars(each), attempt=attempt)
         for each in distinct_edits(reported)
-        if _fits(each.item, each.message) and (each.item, each.message) not in told
+        if _fits(each.item, each.message) and (each.item, each.message) not in seen
     ]
     # An attempt's edits push out only those of earlier attempts, or the status would never rest.
-    room = max(MAX_FINDINGS - sum(each.attempt == attempt for each in known), 0)
-    return [*known, *new[:room]][-MAX_FINDINGS:]
+    free = max(MAX_FINDINGS - sum(each.attempt == attempt for each in known), 0)
+    return [*known, *new[:free]][-MAX_FINDINGS:]
 
 
 def _differences(
     snapshot: JobSnapshot, attempt: int, known: list[ResumeDifference]
 ) -> list[ResumeDifference]:
-    """Return the first difference that was found in each item. Later ones may follow from it."""
+    """Returns the first difference found in each item, since later ones may follow from it."""
     reported = (
         each
         for report in snapshot.reports
@@ -84,6 +86,6 @@ def _differences(
 
 
 def _fits(item: str, message: str, *counts: int) -> bool:
-    """A tenant can write anything into the store, and the status has to stay small and valid."""
+    """Returns whether a finding is small enough for the status. A tenant can store anything."""
     is_short = len(item) <= MAX_ITEM_LENGTH and len(message) <= MAX_FINDING_LENGTH
     return is_short and all(0 <= count < _MAX_COUNT for count in counts)

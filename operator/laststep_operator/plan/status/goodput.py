@@ -1,9 +1,10 @@
-"""Books every second of a job's life to one part.
+"""Computes `status.goodput`, which assigns every second of a job's life to one activity.
 
-The books are in the status, and `until` moves on by exactly what is booked, so the parts add up
-whatever restarts. Time alone changes nothing: a job that waits costs no write. Between attempts a
-stretch is booked when the next begins. Within one, the ranks' own timesheets are booked, which are
-running totals and so also cover the time in which no operator looked.
+`goodput.until` moves on by exactly the seconds that are assigned, so the parts add up to the job's
+age whatever restarts. Time alone changes nothing, so a job that waits costs no write. Between
+attempts an interval is counted when the next one begins. Within an attempt the ranks' own
+measurements are counted. They are running totals, and so also cover the time in which no operator
+was running.
 """
 
 from datetime import UTC, datetime
@@ -18,22 +19,25 @@ LONGEST_START_SECONDS = 600.0
 
 
 def observe(snapshot: JobSnapshot, status: TrainingJobStatus) -> TrainingJobStatus:
-    """`status` is the plan's, and is compared with the job's own to see what has just happened."""
+    """Returns the plan's `status` with `goodput` brought up to date.
+
+    What has just happened is found by comparing `status` with the job's stored status.
+    """
     before = snapshot.job.status
     if before.completion_time and status.completion_time:
         return status
-    books = _Books(snapshot, status)
+    accounting = _Accounting(snapshot, status)
     if before.phase == "Running" or status.attempts > before.attempts:
-        books.follow_attempt()
+        accounting.follow_attempt()
     if status.phase != "Running":
-        books.turn_to(_between_attempts(snapshot, status))
-    if books.goodput == status.goodput:
+        accounting.switch_to(_between_attempts(snapshot, status))
+    if accounting.goodput == status.goodput:
         return status
-    return status.model_copy(update={"goodput": books.goodput})
+    return status.model_copy(update={"goodput": accounting.goodput})
 
 
 def new_end(snapshot: JobSnapshot, status: TrainingJobStatus) -> AttemptEnd | None:
-    """The end that this very plan has found."""
+    """Returns the attempt's end that this plan has added to the history, if it added one."""
     # An earlier end may have had its lost steps corrected, which does not make it a new one.
     last = status.history[-1] if status.history else None
     is_new = last is not None and not last.steps_recovered
@@ -41,6 +45,7 @@ def new_end(snapshot: JobSnapshot, status: TrainingJobStatus) -> AttemptEnd | No
 
 
 def _between_attempts(snapshot: JobSnapshot, status: TrainingJobStatus) -> Part | None:
+    """Returns the goodput part for a job with no running attempt, or None if it is finished."""
     if status.completion_time:
         return None
     if status.phase == "Suspended":
@@ -50,12 +55,19 @@ def _between_attempts(snapshot: JobSnapshot, status: TrainingJobStatus) -> Part 
         for pod in snapshot.pods.values()
         if pod.node and not (pod.deleting or pod.termination or snapshot.is_leaving(pod))
     }
-    resting = status.next_attempt_time and status.next_attempt_time.timestamp() > snapshot.now
-    ready = len(placed) >= snapshot.job.spec.workers and snapshot.records.connected and not resting
+    backing_off = status.next_attempt_time and status.next_attempt_time.timestamp() > snapshot.now
+    ready = (
+        len(placed) >= snapshot.job.spec.workers and snapshot.records.connected and not backing_off
+    )
     return "starting" if ready else "waiting"
 
 
-class _Books:
+class _Accounting:
+    """Adds the time since `goodput.until` to the parts of one job's goodput.
+
+    A `horizon` in its methods is the time beyond which nothing may be counted.
+    """
+
     def __init__(self, snapshot: JobSnapshot, status: TrainingJobStatus) -> None:
         self._snapshot, self._status = snapshot, status
         self._end = new_end(snapshot, status)
@@ -66,30 +78,33 @@ class _Books:
             current="suspended" if snapshot.job.spec.suspend else "waiting",
         )
 
-    def turn_to(self, part: Part | None) -> None:
+    def switch_to(self, part: Part | None) -> None:
+        """Counts the time until now to the current part, and makes `part` the current one."""
         if part != self.goodput.current:
-            self._book_until(self.goodput.current or "suspended", self._snapshot.now)
+            self._count_until(self.goodput.current or "suspended", self._snapshot.now)
             self._set(current=part)
 
     def follow_attempt(self) -> None:
+        """Counts the time of the attempt that is running, or that this plan has ended."""
         over = self._status.phase != "Running"
         horizon = self._last_exit() if over else self._snapshot.now
         if totals := progress.measured(self._snapshot, self._status):
-            self._book_timesheets(totals, horizon)
+            self._count_measured(totals, horizon)
         elif self._snapshot.records.connected:
-            self._await_gate(horizon)
+            self._count_startup(horizon)
         if over:
-            self._book_until(self._last_stretch(), horizon)
+            self._count_until(self._last_interval(), horizon)
             furthest = max(self.goodput.furthest_step, self._end.step if self._end else 0)
             # Whatever is left, the job has waited for the operator.
             self._set(current="waiting", booked=None, furthest_step=furthest)
 
-    def _await_gate(self, horizon: float) -> None:
+    def _count_startup(self, horizon: float) -> None:
+        """Counts the time before the start barrier opens, as starting or as restoring."""
         snapshot, goodput = self._snapshot, self.goodput
         if snapshot.job.status.phase != "Running" and goodput.current != "starting":
-            self.turn_to("starting")
+            self.switch_to("starting")
         elif snapshot.job.status.phase != "Running":
-            self._book_until("starting", horizon)
+            self._count_until("starting", horizon)
         if not any(report.joined for report in snapshot.reports):
             if goodput.current != "restoring" and self._never_joins(horizon):
                 self._set(current="training")
@@ -98,10 +113,10 @@ class _Books:
             self._set(current="starting")
         ranks = sum(report.joined for report in snapshot.reports)
         if snapshot.attempt and ranks == snapshot.attempt.world_size and self._resumes:
-            self.turn_to("restoring")
+            self.switch_to("restoring")
 
     def _never_joins(self, horizon: float) -> bool:
-        """Such a script gives no sign of what it does, so all of its run counts as training."""
+        """Returns whether the script seems never to call `join`, so its run counts as training."""
         goodput = self.goodput
         if goodput.furthest_step or self._resumes:
             return False
@@ -109,7 +124,8 @@ class _Books:
         long = horizon - goodput.until.timestamp() > LONGEST_START_SECONDS
         return completed or long or goodput.training_seconds > 0
 
-    def _book_timesheets(self, totals: Booked, horizon: float) -> None:
+    def _count_measured(self, totals: Booked, horizon: float) -> None:
+        """Counts the time that the ranks have measured since the totals were last counted."""
         goodput = self.goodput
         booked = goodput.booked or progress.nothing_booked(self._snapshot)
         restore = totals.restore_seconds - booked.restore_seconds
@@ -117,19 +133,19 @@ class _Books:
         stepping = totals.training_seconds - booked.training_seconds
         if goodput.booked is None:
             lead_up: Part = "restoring" if goodput.current == "restoring" else "starting"
-            self._book_until(lead_up, horizon - restore - stall - stepping)
+            self._count_until(lead_up, horizon - restore - stall - stepping)
         repeated = stepping * _share_repeated(booked.step, totals.step, goodput.furthest_step)
         # The ranks' clocks may run ahead of ours, and it is training that gives way.
-        self._book("restoring" if self._resumes else "starting", restore, horizon)
-        self._book("save_stall", stall, horizon)
-        self._book("repeated_work", repeated, horizon)
-        self._book("training", stepping - repeated, horizon)
+        self._count("restoring" if self._resumes else "starting", restore, horizon)
+        self._count("save_stall", stall, horizon)
+        self._count("repeated_work", repeated, horizon)
+        self._count("training", stepping - repeated, horizon)
         current: Part = "repeated_work" if totals.step < goodput.furthest_step else "training"
         loading = self._resumes and not (totals.restore_seconds or totals.training_seconds)
         self._set(booked=totals, current="restoring" if loading else current)
 
-    def _last_stretch(self) -> Part:
-        """What the time after the last thing that the ranks finished has turned out to be."""
+    def _last_interval(self) -> Part:
+        """Returns the part for the time between the ranks' last measurement and their exit."""
         current, checkpoint_state = (
             self.goodput.current or "waiting",
             self._snapshot.records.checkpoint_state,
@@ -148,6 +164,7 @@ class _Books:
         return current if current == "restoring" else "repeated_work"
 
     def _last_exit(self) -> float:
+        """Returns when the attempt's last rank exited, or the present time if that is unknown."""
         snapshot = self._snapshot
         token = snapshot.attempt.token if snapshot.attempt else None
         launchers = (
@@ -156,10 +173,12 @@ class _Books:
         times = [exit.time for launcher in launchers for exit in launcher.exits]
         return max((time for time in times if 0 < time < snapshot.now), default=snapshot.now)
 
-    def _book_until(self, part: Part, time: float) -> None:
-        self._book(part, progress.MAX_TOTAL, time)
+    def _count_until(self, part: Part, time: float) -> None:
+        """Counts all the time from `goodput.until` up to `time` to `part`."""
+        self._count(part, progress.MAX_TOTAL, time)
 
-    def _book(self, part: Part, seconds: float, horizon: float) -> None:
+    def _count(self, part: Part, seconds: float, horizon: float) -> None:
+        """Adds `seconds` to `part`, and moves `goodput.until` on, but not beyond `horizon`."""
         until, field = self.goodput.until.timestamp(), f"{part}_seconds"
         if (seconds := round(min(seconds, horizon - until), 3)) > 0:
             total = round(getattr(self.goodput, field) + seconds, 3)
@@ -170,10 +189,12 @@ class _Books:
 
 
 def _share_repeated(first: int, last: int, furthest: int) -> float:
+    """Returns the share of the steps from `first` to `last` that had been trained before."""
     if last <= first:
         return float(last < furthest)
     return max(min(last, furthest) - first, 0) / (last - first)
 
 
 def _instant(seconds: float) -> datetime:
+    """Returns a time as a UTC `datetime`, rounded to milliseconds."""
     return datetime.fromtimestamp(round(seconds, 3), UTC)

@@ -1,4 +1,4 @@
-"""The status of a job whose spec got past the schema, but not past the operator's own checks."""
+"""Renders the status of a job whose spec passed the CRD's schema but not the operator's checks."""
 
 from laststep_operator.api.status import TrainingJobStatus
 from laststep_operator.plan.status.conditions import with_condition
@@ -7,7 +7,11 @@ from laststep_operator.plan.status.conditions import with_condition
 def plan_invalid(
     status: TrainingJobStatus, generation: int, message: str, now: float
 ) -> TrainingJobStatus:
-    """It waits to be mended. One that has started goes on with its last valid spec."""
+    """Returns the status with the condition `Valid` false, and `message` as the explanation.
+
+    A job that has not started waits for a valid spec. One that has started goes on with its last
+    valid spec.
+    """
     update: dict[str, object] = {"observed_generation": generation}
     if status.attempts == 0 and status.completion_time is None:
         update["message"] = f"the spec is invalid: {message}"

@@ -14,7 +14,7 @@ from laststep_operator.plan.snapshot import JobSnapshot
 
 
 def may_be_recovered(snapshot: JobSnapshot) -> bool:
-    """Return whether the ending attempt may have left a whole save that is not committed."""
+    """Returns whether the ending attempt may have left a complete save that is not committed."""
     checkpoint_state = snapshot.records.checkpoint_state
     if snapshot.path is None or checkpoint_state is None:
         return False
@@ -22,7 +22,7 @@ def may_be_recovered(snapshot: JobSnapshot) -> bool:
 
 
 def confirm(snapshot: JobSnapshot, status: TrainingJobStatus) -> TrainingJobStatus:
-    """Return the status with the true count, once a later attempt has chosen its checkpoint."""
+    """Returns the status with the true count of lost steps, once a later attempt has resumed."""
     if not status.totals.steps_unconfirmed:
         return status
     end = next((each for each in reversed(status.history) if each.steps_lost), None)
@@ -44,7 +44,7 @@ def confirm(snapshot: JobSnapshot, status: TrainingJobStatus) -> TrainingJobStat
 
 
 def events(snapshot: JobSnapshot, status: TrainingJobStatus) -> Iterator[Event]:
-    """Yield an event if this plan has lowered the count."""
+    """Yields the Event `Recovered` if this plan has lowered an attempt's count of lost steps."""
     before = {end.attempt: end.steps_lost for end in snapshot.job.status.history}
     for end in status.history:
         if end.steps_recovered and before.get(end.attempt, 0) > end.steps_lost:
@@ -54,6 +54,7 @@ def events(snapshot: JobSnapshot, status: TrainingJobStatus) -> Iterator[Event]:
 
 
 def _corrected(status: TrainingJobStatus, end: AttemptEnd, resumed: int) -> TrainingJobStatus:
+    """Returns the status in which `end` has lost only the steps after the step `resumed`."""
     lost = max(end.step - resumed, 0)
     recovered = end.steps_lost - lost
     true_end = end.model_copy(
@@ -65,14 +66,14 @@ def _corrected(status: TrainingJobStatus, end: AttemptEnd, resumed: int) -> Trai
         }
     )
     totals = status.totals.model_copy(update={"steps_lost": status.totals.steps_lost - recovered})
-    chronicle = status.chronicle
-    if chronicle:
+    timeline = status.chronicle
+    if timeline:
         spans = [
             span._replace(steps_lost=max(span.steps_lost - recovered, 0))
             if span.first <= end.attempt <= span.last
             else span
-            for span in read(Span, chronicle.attempts)
+            for span in read(Span, timeline.attempts)
         ]
-        chronicle = chronicle.model_copy(update={"attempts": write(spans)})
+        timeline = timeline.model_copy(update={"attempts": write(spans)})
     history = [true_end if each is end else each for each in status.history]
-    return status.model_copy(update={"history": history, "totals": totals, "chronicle": chronicle})
+    return status.model_copy(update={"history": history, "totals": totals, "chronicle": timeline})

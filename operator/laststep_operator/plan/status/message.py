@@ -1,4 +1,4 @@
-"""Tells what a job waits for while a save that it needs keeps failing, and how to force it on."""
+"""Writes a running job's `status.message`: what the job does, or which failing save it awaits."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -17,10 +17,12 @@ _MAX_ERROR_LENGTH = 500
 
 @dataclass(frozen=True)
 class _Purpose:
-    """Why the job needs a save."""
+    """The reason for which a job needs a save before it can go on."""
 
     key: str
-    words: str
+    """A string that identifies this need, so that its Event is emitted once."""
+    text: str
+    """A phrase that completes "waiting for ..."."""
     command: str | None = None
     """The command whose `--force` does without the save, if there is one."""
 
@@ -39,46 +41,48 @@ def of_running_job(
 
 
 def _awaited_save(
-    snapshot: JobSnapshot, status: TrainingJobStatus, pending: Mapping[str, Request | None]
+    snapshot: JobSnapshot, status: TrainingJobStatus, requests: Mapping[str, Request | None]
 ) -> str | None:
-    """Return the status message of a job that needs a save and cannot make one just now."""
-    purpose, saving = _purpose(snapshot, pending), status.condition("Saving")
+    """Returns the message for a job that needs a save while saving fails, or else None."""
+    purpose, saving = _purpose(snapshot, requests), status.condition("Saving")
     if purpose is None or saving is None or saving.status != "False":
         return None
-    words = f"waiting for {purpose.words}. Saving fails: {saving.message[:_MAX_ERROR_LENGTH]}"
+    text = f"waiting for {purpose.text}. Saving fails: {saving.message[:_MAX_ERROR_LENGTH]}"
     if purpose.command is None:
-        return words
+        return text
     last = status.last_checkpoint
     loss = f"the steps after {last.step}" if last else "all steps"
-    return f"{words}. To give up {loss}, {_how_to_force(snapshot, purpose.command)}"
+    return f"{text}. To give up {loss}, {_how_to_force(snapshot, purpose.command)}"
 
 
 def events(
-    snapshot: JobSnapshot, status: TrainingJobStatus, pending: Mapping[str, Request | None]
+    snapshot: JobSnapshot, status: TrainingJobStatus, requests: Mapping[str, Request | None]
 ) -> Iterator[Event]:
-    """Yield one warning for each thing that has to wait."""
-    purpose, words = _purpose(snapshot, pending), _awaited_save(snapshot, status, pending)
-    if purpose and words and words == status.message:
+    """Yields the warning `WaitingForSave` while a save that the job needs keeps failing."""
+    purpose, text = _purpose(snapshot, requests), _awaited_save(snapshot, status, requests)
+    if purpose and text and text == status.message:
         key = f"awaited/{status.attempts}/{purpose.key}"
-        yield Event(key, "WaitingForSave", f"The job is {words}", "Warning")
+        yield Event(key, "WaitingForSave", f"The job is {text}", "Warning")
 
 
-def _purpose(snapshot: JobSnapshot, pending: Mapping[str, Request | None]) -> _Purpose | None:
-    if change := pending.get(save_requests.SPEC):
+def _purpose(snapshot: JobSnapshot, requests: Mapping[str, Request | None]) -> _Purpose | None:
+    """Returns the most important reason for which the job needs a save, if it needs one."""
+    if change := requests.get(save_requests.SPEC):
         command = "suspend" if change.reason == "suspend" else "restart"
         return _Purpose(change.id, f"a save, as {formatting.some(change.causes)}", command)
-    if progress.awaits_final_save(snapshot) or pending.get(STOP):
+    if progress.awaits_final_save(snapshot) or requests.get(STOP):
         return _Purpose("final", "the final save", "stop")
-    if notice := pending.get(save_requests.NOTICE):
+    if notice := requests.get(save_requests.NOTICE):
         return _Purpose(notice.id, f"a save, for {formatting.some(notice.causes)}", "restart")
-    if request := pending.get(save_requests.DRILL):
+    if request := requests.get(save_requests.DRILL):
         return _Purpose(request.id, "a save before the fire drill")
-    if request := pending.get(SAVE):
+    if request := requests.get(SAVE):
         return _Purpose(request.id, "the save that was asked for")
     return None
 
 
 def _how_to_force(snapshot: JobSnapshot, command: str) -> str:
+    """Returns the instruction by which a user makes the job go on without its save."""
     job = snapshot.job
     if job.is_local:
         return f"press Ctrl-C {'again' if job.spec.suspend else 'twice'}"
@@ -86,18 +90,18 @@ def _how_to_force(snapshot: JobSnapshot, command: str) -> str:
 
 
 def _activity(snapshot: JobSnapshot, attempt: Attempt, notice: Request | None) -> str:
-    """The status message of a running job."""
+    """Returns a short phrase for what the attempt is doing, such as "restoring step 40"."""
     rounds, checkpoint_state = snapshot.records.rounds, snapshot.records.checkpoint_state
     if rounds and rounds.interruption:
         return f"saving at step {rounds.interruption.step} ({rounds.interruption.reason})"
     if not snapshot.passed_start_barrier:
         if checkpoint_state and checkpoint_state.resume and not checkpoint_state.ready:
             return f"verifying the checkpoint of step {checkpoint_state.resume.step}"
-        for position, report in enumerate(snapshot.reports if checkpoint_state is None else ()):
+        for node_rank, report in enumerate(snapshot.reports if checkpoint_state is None else ()):
             if report.uploading:
-                trouble = f": {report.storage_error[:500]}" if report.storage_error else ""
-                worker = attempt.worker_at(position)
-                return f"waiting for worker {worker} to upload the last attempt's save{trouble}"
+                error = f": {report.storage_error[:500]}" if report.storage_error else ""
+                worker = attempt.worker_at(node_rank)
+                return f"waiting for worker {worker} to upload the last attempt's save{error}"
         return f"{formatting.count(attempt.world_size, 'rank')} started"
     activities = {activity for report in snapshot.reports for activity in report.activities}
     if checkpoint_state and checkpoint_state.resume and activities & {"restore", "startup"}:

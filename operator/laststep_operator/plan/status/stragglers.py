@@ -1,6 +1,7 @@
-"""Names the rank that holds the rest back, from how long each rank works on a step.
+"""Finds the straggler, the rank that slows all others, from how long each rank works on a step.
 
-Naming one takes much more than keeping it named, since every change of the status is a write.
+The threshold for naming a rank is well above that for clearing it, since every change of the status
+is a write.
 """
 
 import statistics
@@ -25,66 +26,71 @@ _MAX_PERCENT = 100_000
 
 
 def find(snapshot: JobSnapshot, status: TrainingJobStatus) -> Straggler | None:
+    """Returns the running attempt's straggler for the status, or None if it has none."""
     attempt = snapshot.attempt
     if status.phase != "Running" or attempt is None or attempt.number != status.attempts:
         return None
     named = status.straggler
     ranks = list(_credible_work(snapshot, attempt))
-    verdict = judge(ranks, (named.rank, named.slower_percent) if named else None)
-    if verdict is None:
+    found = judge(ranks, (named.rank, named.slower_percent) if named else None)
+    if found is None:
         return None
-    rank, percent = verdict
-    position = rank // attempt.ranks_per_worker
-    pod = snapshot.members[position] if position < len(snapshot.members) else None
+    rank, percent = found
+    node_rank = rank // attempt.ranks_per_worker
+    pod = snapshot.members[node_rank] if node_rank < len(snapshot.members) else None
     node = pod.node if pod else None
-    worker = attempt.worker_at(position)
+    worker = attempt.worker_at(node_rank)
     return Straggler(rank=rank, worker=worker, node=node, slower_percent=percent)
 
 
 def judge(ranks: Sequence[Work], named: tuple[int, int] | None) -> tuple[int, int] | None:
-    """The rank, and by how many percent it is slower. `named` is the last verdict."""
-    incumbent = next((work for work in ranks if named and work.rank == named[0]), None)
-    if len(ranks) < 2 or (named and incumbent is None):
+    """Returns the straggler's rank and by how many percent it is slower, or None if there is none.
+
+    `ranks` has each rank's step timings, and `named` is this function's previous result.
+    """
+    current = next((work for work in ranks if named and work.rank == named[0]), None)
+    if len(ranks) < 2 or (named and current is None):
         return named  # a sidecar that has just restarted says nothing either way
     usual = statistics.median_low(work.median_seconds for work in ranks)
-    if incumbent and incumbent.median_seconds < (1 + CLEARED_BELOW) * usual:
-        incumbent = None
+    if current and current.median_seconds < (1 + CLEARED_BELOW) * usual:
+        current = None
     # Slow in three steps of four. If all ranks slow down, their medians show it before that.
     slowest = max(ranks, key=lambda work: work.lower_quartile_seconds)
-    lead = slowest.lower_quartile_seconds - (incumbent.median_seconds if incumbent else usual)
+    lead = slowest.lower_quartile_seconds - (current.median_seconds if current else usual)
     step = statistics.median_low(work.step_seconds for work in ranks)
     matters = lead >= max(NAMED_FROM * usual, LEAST_SHARE_OF_STEP * step, LEAST_SECONDS)
     # Otherwise its steps are longer too: nobody waits for it, or the others' reports are older.
     awaited = slowest.step_seconds - step < (slowest.median_seconds - usual) / 2
     if matters and awaited:
         return slowest.rank, _percent(slowest, usual)
-    if not (named and incumbent):
+    if not (named and current):
         return None
-    percent = _percent(incumbent, usual)
+    percent = _percent(current, usual)
     moved = abs(percent - named[1]) >= max(RESTATED_FROM_POINTS, RESTATED_FROM_SHARE * named[1])
-    return (incumbent.rank, percent) if moved else named
+    return (current.rank, percent) if moved else named
 
 
 def events(attempt: Attempt, status: TrainingJobStatus) -> Iterator[Event]:
+    """Yields the warning `Straggler` for the rank that the status names."""
     if straggler := status.straggler:
         message = (
             f"Rank {straggler.rank} of {formatting.place(straggler.worker, straggler.node)} "
-            "holds the "
-            f"others back: it works {straggler.slower_percent}% longer on each step"
+            f"holds the others back: it works {straggler.slower_percent}% longer on each step"
         )
         yield Event(f"straggler/{attempt.token}/{straggler.rank}", "Straggler", message, "Warning")
 
 
 def _percent(work: Work, usual: float) -> int:
+    """Returns by how many percent a rank's median work per step exceeds `usual` seconds."""
     return min(round(100 * (work.median_seconds / usual - 1)), _MAX_PERCENT)
 
 
 def _credible_work(snapshot: JobSnapshot, attempt: Attempt) -> Iterator[Work]:
-    """A tenant can write anything into the store."""
+    """Yields the ranks' step timings that are plausible, because a tenant can store anything."""
     least, most = _CREDIBLE_SECONDS
-    for position, report in enumerate(snapshot.reports):
+    for node_rank, report in enumerate(snapshot.reports):
         for work in report.measures.work[: attempt.ranks_per_worker]:
-            is_its_own = work.rank // attempt.ranks_per_worker == position
+            is_its_own = work.rank // attempt.ranks_per_worker == node_rank
             quartile, median = work.lower_quartile_seconds, work.median_seconds
             if is_its_own and least <= quartile <= median <= work.step_seconds <= most:
                 yield work

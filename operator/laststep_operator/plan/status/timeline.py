@@ -1,4 +1,4 @@
-"""Keeps an outline of the job's whole life in its status, for when Events and pods are gone.
+"""Keeps a timeline of the job's whole life in `status.chronicle`, which outlasts Events and pods.
 
 It is brought up to date only when the status changes anyway, so it causes no write. Each list has
 a fixed length. A full one is thinned where it is densest, and so always spans the whole life.
@@ -22,8 +22,9 @@ _MAX_SECONDS = 10**7
 
 
 def updated(
-    snapshot: JobSnapshot, status: TrainingJobStatus, pending: Mapping[str, Request | None]
+    snapshot: JobSnapshot, status: TrainingJobStatus, requests: Mapping[str, Request | None]
 ) -> TrainingJobStatus:
+    """Returns the status with new attempts, saves, notices and loss values in its timeline."""
     if not status.attempts or status == snapshot.job.status:
         return status
     old = status.chronicle or Chronicle()
@@ -31,7 +32,7 @@ def updated(
     new = Chronicle(
         attempts=_attempts(snapshot, status, old.attempts),
         saves=_saves(snapshot, old.saves),
-        notices=_notices(snapshot, pending, old.notices),
+        notices=_notices(snapshot, requests, old.notices),
         metric=metric,
         curve=_curve(snapshot, status, metric, old.curve if metric == old.metric else []),
     )
@@ -39,6 +40,7 @@ def updated(
 
 
 def _attempts(snapshot: JobSnapshot, status: TrainingJobStatus, lines: list[str]) -> list[str]:
+    """Returns the timeline's attempt lines, with the latest attempt's line added or updated."""
     now, number = round(snapshot.now, 2), status.attempts
     span = next(iter(read(Span, lines[-1:])), None)
     if span and span.last == number:
@@ -60,6 +62,7 @@ def _attempts(snapshot: JobSnapshot, status: TrainingJobStatus, lines: list[str]
 
 
 def _merge_shortest(spans: list[Span]) -> list[Span]:
+    """Returns the spans with the two neighbours that cover the least time merged into one."""
     if len(spans) < 2:
         return spans
     at = min(range(len(spans) - 1), key=lambda i: spans[i + 1].end - spans[i].start)
@@ -74,6 +77,7 @@ def _merge_shortest(spans: list[Span]) -> list[Span]:
 
 
 def _saves(snapshot: JobSnapshot, lines: list[str]) -> list[str]:
+    """Returns the timeline's save lines, with the saves that have ended since the last line."""
     attempt, checkpoint_state = snapshot.attempt, snapshot.records.checkpoint_state
     if not (attempt and checkpoint_state):
         return lines
@@ -102,8 +106,9 @@ def _saves(snapshot: JobSnapshot, lines: list[str]) -> list[str]:
 
 
 def _notices(
-    snapshot: JobSnapshot, pending: Mapping[str, Request | None], lines: list[str]
+    snapshot: JobSnapshot, requests: Mapping[str, Request | None], lines: list[str]
 ) -> list[str]:
+    """Returns the timeline's notice lines, with any hint or notice newer than the last line."""
     known = max((each.time for each in read(Noticed, lines[-1:])), default=0.0)
     fresh = sorted(
         Noticed(
@@ -113,7 +118,7 @@ def _notices(
             "; ".join(request.causes)[:_MAX_SOURCE_LENGTH],
         )
         for slot in (save_requests.HINT, save_requests.NOTICE)
-        if (request := pending.get(slot))
+        if (request := requests.get(slot))
         and request.since <= snapshot.now
         and round(request.since, 2) > known
     )
@@ -124,7 +129,7 @@ def _notices(
 
 
 def _metric(current: str, reported: Iterable[str]) -> str:
-    """The likeliest to be the training loss. Of equals, the one that is being followed."""
+    """Returns the name of the metric most likely to be the training loss. `current` wins a tie."""
 
     def fitness(name: str) -> tuple[bool, bool, bool]:
         loss = "loss" in name.lower()
@@ -136,6 +141,7 @@ def _metric(current: str, reported: Iterable[str]) -> str:
 def _curve(
     snapshot: JobSnapshot, status: TrainingJobStatus, metric: str, lines: list[str]
 ) -> list[str]:
+    """Returns the points of the timeline's loss curve, with the latest reported value added."""
     # Until a new attempt reports, the status holds the last one's value, of another step.
     report = next((each for each in snapshot.reports if metric in each.metrics), None)
     if metric not in status.metrics or not (report and report.step and report.step < 2**53):
@@ -159,7 +165,10 @@ def _curve(
 def _thinned(
     entries: list[Entry], most: int, worth: Callable[[Entry, Entry, Entry], float]
 ) -> list[Entry]:
-    """`worth` rates an entry between its neighbours. The first and the last always stay."""
+    """Removes the least valuable entries until `most` are left, but never the first or the last.
+
+    `worth` rates an entry, given the entry before it, the entry itself and the one after it.
+    """
     while len(entries) > most:
         rated = [worth(*three) for three in zip(entries, entries[1:], entries[2:], strict=False)]
         del entries[1 + rated.index(min(rated))]
@@ -167,5 +176,5 @@ def _thinned(
 
 
 def _within(seconds: float, most: float) -> float:
-    """A tenant can write any number into the store."""
+    """Returns `seconds` clamped between 0 and `most`, because a tenant can store any number."""
     return round(min(max(seconds, 0.0), most), 2) if math.isfinite(seconds) else 0.0

@@ -1,4 +1,7 @@
-"""Keeps `status.totals`. Each count rises in the write that records its cause, and so only once."""
+"""Keeps the counters in `status.totals`, from which the job's Prometheus metrics are made.
+
+Each counter rises in the same status write that records its cause, and so rises only once.
+"""
 
 from collections.abc import Mapping
 from typing import get_args
@@ -18,9 +21,12 @@ _LONGEST_MARGIN_SECONDS = 1e9
 
 
 def observe(
-    snapshot: JobSnapshot, status: TrainingJobStatus, pending: Mapping[str, Request | None]
+    snapshot: JobSnapshot, status: TrainingJobStatus, requests: Mapping[str, Request | None]
 ) -> TrainingJobStatus:
-    """Before `goodput.observe` moves its place on. `pending` is empty if the plan did not look."""
+    """Returns the status with lost steps, hangs, notices, restores and energy added to its totals.
+
+    It must run before `goodput.observe`. `requests` is empty if no attempt was supervised.
+    """
     end, totals = goodput.new_end(snapshot, status), status.totals
     if end:
         lost, hangs = totals.steps_lost + end.steps_lost, totals.hangs + (end.cause == "Hung")
@@ -28,8 +34,8 @@ def observe(
     if end and end.steps_lost:
         unconfirmed = end.steps_lost if lost_steps.may_be_recovered(snapshot) else 0
         totals = totals.model_copy(update={"steps_unconfirmed": unconfirmed})
-    if pending or end:
-        totals = _with_notice(snapshot, totals, pending.get(NOTICE), end)
+    if requests or end:
+        totals = _with_notice(snapshot, totals, requests.get(NOTICE), end)
     if snapshot.job.status.phase == "Running" or status.attempts > snapshot.job.status.attempts:
         totals = _with_measures(snapshot, status, totals)
     return status if totals == status.totals else status.model_copy(update={"totals": totals})
@@ -38,7 +44,10 @@ def observe(
 def _with_notice(
     snapshot: JobSnapshot, totals: Totals, notice: Request | None, end: AttemptEnd | None
 ) -> Totals:
-    """Signs that overlap are one notice, of the first one's source."""
+    """Returns the totals with a new notice opened, or with the open notice's outcome counted.
+
+    Notices that overlap in time count as one, with the source of the first.
+    """
     source = totals.open_notice
     if source is None and notice and notice.causes:
         source = _SOURCES.get(notice.notice_kind, "other")
@@ -60,6 +69,7 @@ def _with_notice(
 
 
 def _outcome(snapshot: JobSnapshot, end: AttemptEnd | None) -> NoticeOutcome:
+    """Returns how a notice turned out, given the attempt's end, or None if the attempt goes on."""
     if end is None:
         return "withdrawn"
     if snapshot.records.rounds and snapshot.records.rounds.gate == "dismissed":
@@ -68,10 +78,11 @@ def _outcome(snapshot: JobSnapshot, end: AttemptEnd | None) -> NoticeOutcome:
 
 
 def _margin(snapshot: JobSnapshot, notice: Request | None) -> float | None:
+    """Returns how many seconds before the notice's deadline its checkpoint was committed."""
     checkpoint_state = snapshot.records.checkpoint_state
     if not (checkpoint_state and notice and notice.deadline):
         return None
-    # An earlier one was for an earlier notice, unless the sidecars answered a SIGTERM before us.
+    # An earlier commit was for an earlier notice, unless the sidecars answered a SIGTERM before us.
     commits = [
         outcome.time
         for outcome in checkpoint_state.outcomes
@@ -84,6 +95,7 @@ def _margin(snapshot: JobSnapshot, notice: Request | None) -> float | None:
 
 
 def _with_measures(snapshot: JobSnapshot, status: TrainingJobStatus, totals: Totals) -> Totals:
+    """Returns the totals with the restore and the GPU energy that the ranks have newly reported."""
     if (now := progress.measured(snapshot, status)) is None:
         return totals
     booked, checkpoint_state = (

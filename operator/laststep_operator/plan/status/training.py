@@ -1,4 +1,4 @@
-"""What the records say of how far the job has come."""
+"""Copies a job's step, metrics and checkpoints from the store's records into its status."""
 
 import itertools
 from collections.abc import Sequence
@@ -14,6 +14,10 @@ _MAX_KEY_LENGTH = 128
 
 
 def observe(snapshot: JobSnapshot, status: TrainingJobStatus) -> TrainingJobStatus:
+    """Returns the status with the current attempt's step, metrics and checkpoints.
+
+    A checkpoint of a higher step than before also resets `status.recentFailures`.
+    """
     attempt, records = snapshot.attempt, snapshot.records
     if attempt is None or attempt.number != status.attempts:
         return status
@@ -39,7 +43,7 @@ def observe(snapshot: JobSnapshot, status: TrainingJobStatus) -> TrainingJobStat
 
 
 def _metrics(reports: Sequence[Report]) -> dict[str, Any]:
-    """Return the status's metrics. One that is not finite on any worker is shown as that."""
+    """Returns the status's metric fields. NaN or infinity on any worker overrides a value."""
     not_finite = {
         name: text
         for report in reversed(reports)
@@ -56,6 +60,7 @@ def _metrics(reports: Sequence[Report]) -> dict[str, Any]:
 
 
 def _stop_reason(snapshot: JobSnapshot) -> str | None:
+    """Returns the reason given to `job.stop` or `laststep stop`, once a stop has been decided."""
     rounds, checkpoint_state = snapshot.records.rounds, snapshot.records.checkpoint_state
     if checkpoint_state and checkpoint_state.resume and checkpoint_state.resume.stop:
         return checkpoint_state.resume.stop.reason
@@ -63,6 +68,7 @@ def _stop_reason(snapshot: JobSnapshot) -> str | None:
 
 
 def _checkpoint(snapshot: JobSnapshot, commit: Commit) -> CheckpointStatus:
+    """Returns a committed checkpoint in the form in which the status shows it."""
     return CheckpointStatus(
         uuid=commit.uuid,
         step=commit.step,
@@ -75,7 +81,7 @@ def _checkpoint(snapshot: JobSnapshot, commit: Commit) -> CheckpointStatus:
 
 
 def _bounded(numbers: dict[str, Any], most: int) -> dict[str, Any]:
-    """A tenant can write anything into the store, and status has to stay small and valid."""
+    """Returns up to `most` finite values with short names, because a tenant can store anything."""
     usable = (
         (name, value)
         for name, value in numbers.items()

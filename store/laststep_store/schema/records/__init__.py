@@ -1,4 +1,4 @@
-"""The records of one job. Each has one writer, named in its docstring.
+"""Defines the records of one job in etcd. Each has one writer, and lies in that writer's module.
 
 They are stored as JSON. Readers ignore unknown fields and new fields have defaults, so the
 processes of different releases can share a store. Every enum says, with `Otherwise`, what a value

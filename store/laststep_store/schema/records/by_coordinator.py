@@ -1,4 +1,4 @@
-"""x."""
+"""Defines the records that the coordinator, the sidecar of an attempt's first member, writes."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -23,142 +23,175 @@ from laststep_store.schema.records.histogram import (
 
 @dataclass(frozen=True)
 class Rounds:
-    """The coordinator's account of the attempt's rounds."""
+    """The coordinator's record of an attempt's start barrier and sync rounds."""
 
     token: str
     version: int = 0
-    """Rises with every write, so that a store that went back in time is noticed."""
+    """A count that rises with every write, so that a store restored from a backup is noticed."""
     gate: Gate = "closed"
+    """The state of the start barrier, at which ranks wait in `laststep.join`."""
     closed: int = 0
+    """How many sync rounds have been decided or aborted."""
     open: bool = False
-    """Whether round `closed + 1` is open."""
+    """Whether the sync round with the number `closed + 1` is collecting votes."""
     decisions: tuple[Decision, ...] = ()
+    """The decisions that some rank may not have acted on yet, oldest first."""
     answered: tuple[str, ...] = ()
-    """Requests that have had their save."""
+    """The ids of the non-interrupting requests for which a save has been decided."""
     aborts: int = 0
-    """In a row."""
+    """How many sync rounds in a row ended without a decision."""
     latency: Histogram = field(default_factory=Histogram)
-    """From opening to decision, over all attempts."""
+    """The times from the opening of a sync round to its decision, over all attempts."""
     saved_for_sigterm: bool = False
     """Whether the last save was decided while a worker had a SIGTERM, and so has answered it."""
 
     @property
     def interruption(self) -> Decision | None:
+        """The decision after whose save the ranks exit, or None if there is none."""
         return next((decision for decision in self.decisions if decision.interrupts), None)
 
 
 @dataclass(frozen=True)
 class UploadAdvice:
-    """The coordinator's. It tells the workers of a job in object storage what only it knows."""
+    """The coordinator's list of which saves that await upload may become the best checkpoint.
+
+    Only the coordinator sees all ranks' metrics, so workers need this to know what they may skip.
+    """
 
     token: str
     compared: int = 0
     """The saves with a lower ordinal have been compared by the metric of `checkpoint.best`."""
     contenders: tuple[int, ...] = ()
-    """The ordinals of those among them that may still become the best checkpoint."""
+    """The ordinals of the compared saves that may still become the best checkpoint."""
 
 
 @dataclass(frozen=True)
 class VerifyRequest:
-    """Asks each worker to read its share of a checkpoint's files."""
+    """The coordinator's request that each worker read its share of a checkpoint's files."""
 
     name: str
     manifest_checksum: str
     verify: bool
-    """Compare the known checksums too, rather than only take the missing ones."""
+    """Whether known checksums are compared too, rather than only the missing ones computed."""
     checksummed: bool
-    """If not, there may also be files that the manifest does not list."""
+    """Whether the manifest is complete. If not, the folder may hold files that it does not list."""
     root: str | None = None
-    """Where the checkpoint lies, if not in the job's own path."""
+    """The path that holds the checkpoint, if that is not the job's own path."""
 
     @property
     def is_audit(self) -> bool:
-        """No resume, and no checksum is missing: every file is compared, for `job.best`."""
+        """Whether this checks every file of the best checkpoint before `job.best` hands it out."""
         return self.checksummed and not self.verify
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """The result of one save of all ranks: committed, discarded or failed."""
+
     save: Save
     time: float
+    """When the save was settled, in seconds since the epoch."""
     seconds: float = 0.0
+    """How long the save took."""
     error: str | None = None
     kept: bool = True
+    """Whether the save was committed as a checkpoint."""
     not_finite: str | None = None
-    """Names a part of the saved state that holds NaN or infinity."""
+    """The name of a part of the saved state that holds NaN or infinity, if there is one."""
 
 
 @dataclass(frozen=True)
 class CheckpointState:
-    """The coordinator's account of the attempt's checkpoints."""
+    """The coordinator's record of the checkpoint that an attempt resumes, and of its saves.
+
+    A save is settled once it has been committed, discarded or found to have failed.
+    """
 
     token: str
     version: int = 0
     first_sequence: int = 1
+    """The `Commit.sequence` that the attempt's first save gets."""
     ready: bool = False
-    """`resume` is chosen and verified."""
+    """Whether `resume` has been chosen and verified, so that training may begin."""
     resume: Committed | None = None
+    """The checkpoint that the attempt resumes, or None if it starts from step 0."""
     best: Committed | None = None
     rollback: Rollback | None = None
-    """The last one that was made in this path."""
+    """The last rollback that was made in this checkpoint path."""
     inspection: VerifyRequest | None = None
+    """The checkpoint that the workers are asked to verify now, if any."""
     settled: int = 0
+    """How many of the attempt's saves have been settled."""
     outcomes: tuple[Outcome, ...] = ()
-    """Of the last few saves."""
+    """The results of the last few settled saves, oldest first."""
     tidied: int = -1
-    """The value of `settled` up to which checksums and retention are done."""
+    """The value of `settled` up to which checksums and garbage collection are done."""
     set_aside: tuple[str, ...] = ()
     """What was wrong with each checkpoint that this attempt found damaged."""
     spared: tuple[str, ...] = ()
-    """Folders with a manifest and no marker, which are neither resumed nor deleted."""
+    """The folders with a manifest but no commit marker, which are neither resumed nor deleted."""
     fatal: str | None = None
+    """The message of an error that must fail the job, if the coordinator has found one."""
     audited: str | None = None
-    """The last `best` that was found whole. `None` from a coordinator too old to audit."""
+    """The name of the last best checkpoint whose files were all verified, or empty for none.
+
+    Coordinators always write it, because workers of an earlier release skip the wait for an audit
+    when the key is absent.
+    """
     reads_parts: bool = False
     """Whether the coordinator is new enough to know `VerifyResult.part`."""
     origin: str | None = None
-    """What this attempt's saves descend from, for their done files. `None` if it adopts none."""
+    """The checkpoint that this attempt's saves descend from, as their done files record it.
+
+    It is None if the coordinator adopts no uncommitted saves.
+    """
 
     @property
     def unaudited_best(self) -> str | None:
+        """The name of the best checkpoint if its files have yet to be verified, or else None."""
         name = self.best.name if self.best else None
         return None if self.audited == name else name
 
     @property
     def loop_has_ended(self) -> bool:
+        """Whether the latest save, or else the resumed checkpoint, ended the training loop."""
         return bool(self.last.save.end if self.last else self.resume and self.resume.end)
 
     @property
     def last(self) -> Outcome | None:
+        """The result of the attempt's latest settled save, or None if it has none."""
         return self.outcomes[-1] if self.outcomes else None
 
     def run(self, attempt: Attempt) -> str:
-        """A run is named after the job that began it."""
+        """Returns the id of the training run, which is the UID of the job that began the run."""
         return self.resume.run if self.resume and not self.resume.root else attempt.job_uid
 
 
 @dataclass(frozen=True)
 class Commit:
-    """The coordinator's. Writing it, under the attempt's token, is what commits a checkpoint."""
+    """The coordinator's record of one checkpoint. Writing it, guarded by the token, commits it."""
 
     uuid: str
     name: str
+    """The name of the checkpoint's folder."""
     sequence: int
+    """The checkpoint's place in the order of the job's saves, over all attempts."""
     step: int
     reason: AnyReason
     timestamp: float
     world_size: int
     manifest_checksum: str
     checksummed: bool
+    """Whether every file of the checkpoint has its checksum yet."""
     metrics: dict[str, float] = field(default_factory=dict)
     size: int = 0
-    """Of the files that its manifest lists."""
+    """The total size in bytes of the files that the checkpoint's manifest lists."""
     not_finite: str | None = None
-    """Names a part of its state that holds NaN or infinity."""
+    """The name of a part of the saved state that holds NaN or infinity, if there is one."""
 
 
 def best_of(history: Iterable[Commit], best: Best | None) -> Commit | None:
-    """Return the finite checkpoint with the best metric, and the earliest of several."""
+    """Returns the finite checkpoint with the best metric, or the earliest of several that tie."""
     if best is None or best.mode == "unknown":
         return None
     rated = (c for c in history if best.metric in c.metrics and not c.not_finite)
@@ -168,32 +201,41 @@ def best_of(history: Iterable[Commit], best: Best | None) -> Commit | None:
 
 
 Stage = Literal["stall", "write", "commit"]
+"""The parts of a save that are timed apart, as the metrics' label `stage` names them."""
 
 
 @dataclass(frozen=True)
 class SaveMetrics:
-    """The coordinator's. It changes in the transaction that settles a save: once per save."""
+    """The coordinator's statistics of a job's saves.
+
+    They change in the transaction that settles a save, so each save is counted once.
+    """
 
     save_seconds: dict[str, Histogram] = field(default_factory=dict)
-    """By `Reason`. Keys of a later release are kept as they are, here and in `stage_seconds`."""
+    """The saves' durations by `Reason`. Unknown keys from a later release are kept."""
     failed_saves: int = 0
     last_save_seconds: float | None = None
     last_stall_seconds: float | None = None
+    """For how long the latest save held up training."""
     stage_seconds: dict[str, Histogram] = field(default_factory=dict)
+    """The durations of the saves' parts by `Stage`. Unknown keys are kept."""
     saved_bytes: int = 0
     rescued_seconds: float = 0.0
 
 
 @dataclass(frozen=True)
 class Hang:
+    """The watchdog's finding that no rank has made progress in `activity` for `seconds`."""
+
     activity: str
     seconds: float
 
 
 @dataclass(frozen=True)
 class WatchdogState:
-    """The findings of the coordinator's watchdog."""
+    """The coordinator's record of what its hang watchdog has measured and found in an attempt."""
 
     token: str
     longest_seconds: dict[str, float] = field(default_factory=dict)
+    """The longest time that each activity has taken, from which its timeout is learned."""
     hang: Hang | None = None

@@ -1,4 +1,4 @@
-"""x."""
+"""Defines the records that the operator writes: the attempt, and the save requests."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -13,32 +13,47 @@ from laststep_common.protocol.messages import (
 
 @dataclass(frozen=True)
 class Best:
+    """The rule of `spec.checkpoint.best`, which picks the best checkpoint by one metric."""
+
     metric: str
     mode: Annotated[Literal["min", "max", "unknown"], Otherwise("unknown")]
-    """If `unknown`, none is the best, and all that have the metric are kept."""
+    """Whether the lowest or the highest value is best.
+
+    If `unknown`, no rated checkpoint is deleted.
+    """
 
     def badness(self, metrics: Mapping[str, float]) -> float:
+        """Returns a sort key for a checkpoint's metrics, by which the best checkpoint is lowest."""
         return metrics[self.metric] if self.mode == "min" else -metrics[self.metric]
 
 
 @dataclass(frozen=True)
 class Rollback:
+    """A user's request to go back to the checkpoint of an earlier step."""
+
     step: int
     id: str = ""
+    """Any text. Changing it repeats a rollback to the same step."""
 
 
 def in_object_storage(path: str) -> bool:
+    """Returns whether a checkpoint path is a bucket's URL rather than a directory."""
     return not path.startswith("/")
 
 
 @dataclass(frozen=True)
 class Policy:
-    """What a sidecar needs of the spec. All but `every_steps` may change within an attempt."""
+    """The part of a job's spec that the sidecars need.
+
+    Every field but `every_steps` may change while an attempt runs.
+    """
 
     path: str | None = None
+    """The directory or bucket URL of the job's checkpoints, or None if it saves none."""
     every_seconds: float | None = None
     every_steps: int | None = None
     keep: int = 3
+    """How many of the newest checkpoints are kept."""
     best: Best | None = None
     pinned_steps: tuple[int, ...] = ()
     init_from: str | None = None
@@ -46,53 +61,68 @@ class Policy:
     adopt: bool = False
     notice_signal: str = "SIGTERM"
     timeouts: dict[str, float] = field(default_factory=dict)
-    """The user's own, by activity."""
+    """The hang timeouts that the user has set, in seconds by activity."""
     longest_seconds: dict[str, float] = field(default_factory=dict)
-    """What earlier attempts have seen, by activity."""
+    """The longest time that each activity has taken in earlier attempts."""
     handover: bool = False
-    """The operator may answer a SIGTERM with a handover, so it need not interrupt at once."""
+    """Whether the operator may answer a SIGTERM with a handover, so it need not interrupt."""
 
 
 @dataclass(frozen=True)
 class Attempt:
-    """The operator's. Its token also stands in a key of its own, for as long as it may commit."""
+    """The operator's record of one run of all ranks: its members, rendezvous and save policy.
+
+    `laststep_store.schema.attempt_lifecycle` describes its phases.
+    """
 
     job_uid: str
     number: int
     token: str
+    """A random string that identifies the attempt.
+
+    Until the attempt ends, the key `token` holds it too, and guards the coordinator's writes.
+    """
     stage: Annotated[Literal["running", "ending", "ended"], Otherwise("running")]
-    """While it is ending, every live worker stops its ranks and says so."""
+    """The operator's part of the attempt's phase. In `ending`, the workers stop their ranks."""
     members: tuple[str, ...] = ()
-    """Pod UIDs, in the order of their ranks."""
+    """The UIDs of the attempt's pods, by node rank."""
     revision: str = ""
+    """The `TrainingJobSpec.revision` that the members were made from."""
     ranks_per_worker: int = 1
     per_worker: bool = False
+    """Whether the command runs once in each pod and starts that pod's ranks itself."""
     master_address: str = ""
     master_port: int = 0
     policy: Policy = field(default_factory=Policy)
     must_resume: bool = False
-    """The job has had a checkpoint, so finding none is an error."""
+    """Whether the job has had a checkpoint before, so that finding none is an error."""
     ending_since: float | None = None
+    """When the operator began to end the attempt, or None while it runs."""
     for_failure: bool = False
-    """It is ending because a rank exited, rather than ranks exiting because it is ending."""
+    """Whether a rank's exit made the attempt end, rather than the end making ranks exit."""
     linger_seconds: float = 0.0
+    """How long the ranks of an ending attempt may take to exit before they are killed."""
     dump_stacks: bool = False
+    """Whether the launchers collect the ranks' stack traces before they kill the ranks."""
     exit_code: int | None = None
-    """Set when the job is over."""
+    """The code with which the launchers exit. It is set once the whole job is over."""
     workers: tuple[int, ...] = ()
-    """The members' worker numbers, in a job that goes on with gaps among them."""
+    """The members' worker numbers by node rank, or empty if they equal the node ranks."""
 
-    def worker_at(self, position: int) -> int:
-        return self.workers[position] if position < len(self.workers) else position
+    def worker_at(self, node_rank: int) -> int:
+        """Returns the worker number of the member with the given node rank."""
+        return self.workers[node_rank] if node_rank < len(self.workers) else node_rank
 
     @property
     def world_size(self) -> int:
+        """The number of ranks in the attempt."""
         return len(self.members) * self.ranks_per_worker
 
-    def launch(self, position: int, directory: str | None) -> Launch:
+    def launch(self, node_rank: int, directory: str | None) -> Launch:
+        """Returns the orders by which the launcher at `node_rank` starts its ranks."""
         return Launch(
             self.number,
-            position,
+            node_rank,
             len(self.members),
             self.ranks_per_worker,
             self.per_worker,
@@ -108,23 +138,28 @@ EndCause = Literal["", "Suspended", "DeadlineExceeded", "Resized", "SpecChanged"
 
 @dataclass(frozen=True)
 class Request:
-    """The operator's wish for a save. One with a token holds only for that attempt."""
+    """The operator's request that all ranks save at a common step."""
 
     id: str
     reason: AnyReason
     token: str = ""
+    """The attempt that the request is for, or empty if it holds for any attempt."""
     interrupts: bool = False
+    """Whether the ranks exit after the save."""
     causes: tuple[str, ...] = ()
+    """Descriptions for users of what led to the request."""
     since: float = 0.0
+    """When the request was first made, in seconds since the epoch."""
     deadline: float | None = None
+    """The earliest deadline of the preemption notices behind the request."""
     worker: int | None = None
-    """The position of the member whose deadline that is."""
+    """The node rank (not the worker number) of the member whose notice has that deadline."""
     switch_at: float | None = None
-    """In a handover: when it begins to interrupt, even if the operator is away by then."""
+    """When a handover's request begins to interrupt, even if the operator is down by then."""
     terminating: tuple[str, ...] = ()
-    """In a handover: the pods whose SIGTERM `switch_at` has taken into account."""
+    """The UIDs of the pods whose SIGTERM a handover's `switch_at` has taken into account."""
     stop: str | None = None
-    """End the loop, for this reason."""
+    """The user's reason, if the request is to end the training loop for good."""
     end_cause: Annotated[EndCause, Otherwise("")] = ""
     """The cause that the attempt's end is recorded with. If empty, it follows from `reason`."""
     notice_kind: str = ""

@@ -1,4 +1,4 @@
-"""x."""
+"""Defines the records that each worker's sidecar writes."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -19,72 +19,84 @@ from laststep_store.schema.records.by_coordinator import (
 )
 
 LEASE_SECONDS = 8
+"""The time to live of the etcd lease by which a sidecar shows that it is alive."""
 
 
 @dataclass(frozen=True)
 class VerifyResult:
+    """A worker's answer to a `VerifyRequest`, for its share of the checkpoint's files."""
+
     inspection: VerifyRequest
     files: tuple[File, ...] = ()
-    """Those that had no checksum."""
+    """The files that had no checksum, now each with its checksum."""
     damage: str | None = None
+    """What is wrong with the checkpoint, or None if this worker's share is sound."""
     missing: str | None = None
-    """The file, if the damage is that this worker cannot see it."""
+    """The name of the file, if the damage is that this worker cannot see a file."""
     part: str | None = None
     """A file in the checkpoint's folder that lists `files`, if they are too many for a record."""
 
 
 @dataclass(frozen=True)
 class Report:
-    """A sidecar's summary of its launcher and ranks."""
+    """A sidecar's summary of its launcher and ranks, for the coordinator and the operator."""
 
     launcher: LauncherStatus | None = None
     attached: bool = False
-    """The launcher is still there."""
+    """Whether the launcher is still connected to the sidecar."""
     token: str = ""
-    """The attempt that the rest is about."""
+    """The token of the attempt that the fields below describe."""
     joined: int = 0
+    """How many of the worker's ranks have called `laststep.join`."""
     step: int | None = None
-    """The highest, once any rank is past the gate."""
+    """The highest step count of the worker's ranks, or None before the start barrier opens."""
     step_seconds: float | None = None
     stalled: bool = False
+    """Whether the worker's ranks have stopped completing steps."""
     activities: tuple[str, ...] = ()
+    """What the worker's ranks are doing, such as `step`, `save` or `restore`."""
     beat: int = 0
+    """A counter that changes whenever a rank makes progress, for the hang watchdog."""
     waiting: bool = False
+    """Whether a rank is waiting for laststep itself, such as at its fence."""
     vote: Vote | None = None
+    """The highest fence of the worker's ranks in the open sync round, once all have answered."""
     stop: Stop | None = None
+    """The stop that a rank has asked for with `job.stop`, until it is decided."""
     saves_begun: int = 0
     results: tuple[SaveResult, ...] = ()
-    """Merged over the worker's ranks."""
+    """The results of the saves that are not settled yet, merged over the worker's ranks."""
     ended_at: tuple[int, ...] = ()
     """The distinct steps at which ranks have ended the loop."""
     conflict: str | None = None
-    """How its ranks differ about a save."""
+    """A description of how the worker's ranks disagree about a save, if they do."""
     findings: VerifyResult | None = None
+    """The worker's answer to the coordinator's current `VerifyRequest`."""
     wants: tuple[str, ...] = ()
-    """The checkpoints that its ranks last asked for as `job.best`."""
+    """The names of the checkpoints that the worker's ranks last asked for as `job.best`."""
     storage_error: str | None = None
-    """Why the sidecar cannot get on with the checkpoints just now."""
+    """The error that keeps the sidecar from using the checkpoint storage now, if any."""
     ending: bool = False
-    """It has seen that the attempt is ending, and so was alive after whatever ended it."""
+    """Whether the sidecar has seen that the attempt is ending, and so outlived the cause."""
     rewound: bool = False
-    """The store has forgotten something that this worker acted on."""
+    """Whether the store has lost a write that this worker had already acted on."""
     metrics: dict[str, float] = field(default_factory=dict)
     train_state: dict[str, int | float | bool] = field(default_factory=dict)
     measures: Measures = field(default_factory=Measures)
-    """Merged over the worker's ranks."""
+    """The ranks' measurements of time and energy, merged over the worker."""
     edits: tuple[Edit, ...] = ()
     differences: tuple[Difference, ...] = ()
     saves_unasked: bool = False
-    """Whether all of its ranks follow `Decision.max_unsaved_steps`."""
+    """Whether all of the worker's ranks follow `Decision.max_unsaved_steps`."""
     not_finite_metrics: dict[str, str] = field(default_factory=dict)
     """The metrics whose latest value is `nan`, `inf` or `-inf`, which JSON cannot hold."""
     uploading: str | None = None
-    """The token of an earlier attempt whose last save it is still uploading, to be adopted."""
+    """The token of an earlier attempt whose last save the worker is still uploading, if any."""
 
 
 @dataclass(frozen=True)
 class StepHistory:
-    """A sidecar's copy of one rank's recorded steps, for an attempt that trains them again."""
+    """A sidecar's copy of one rank's recorded steps, for checking them when they are repeated."""
 
     setup: str
     """A checksum of the job's spec and size. Steps of another setup may rightly differ."""
@@ -92,4 +104,5 @@ class StepHistory:
 
 
 def slowest_step_seconds(reports: Iterable[Report]) -> float | None:
+    """Returns the longest step time that any worker reports, or None if none reports one."""
     return max((report.step_seconds for report in reports if report.step_seconds), default=None)
