@@ -82,13 +82,22 @@ class DoNoHarm(Causes):
     def __init__(self, world):
         super().__init__(world)
         self._stepped = {}
+        self._hung = set()
 
     def on_fenced(self, trainer, step, open_round):
         if open_round is None:
             self.fail(f"{trainer} waits at step {step}, and is in no round")
 
+    def on_hung(self, trainer):
+        super().on_hung(trainer)
+        self._hung.add((trainer.token, trainer.pod.uid))
+
     def on_held_up(self, trainer, seconds):
         """Fails if a rank waits long for an upload, unless a fault has slowed its sidecar."""
+        # A worker uploads a save only once all its ranks have written their share. So beside a
+        # hung rank, this one waits for that rank and not for an upload, until the watchdog acts.
+        if (trainer.token, trainer.pod.uid) in self._hung:
+            return
         slow_sidecar = {"sidecar_pause", "rank_pause", "freeze", "zombie", "delay"}
         if seconds > UPLOAD_WAIT_SECONDS and slow_sidecar.isdisjoint(self.facts.faults):
             self.fail(f"{trainer} has waited {seconds:.0f} s for an upload, instead of training")
