@@ -1,3 +1,5 @@
+"""Tests the commands that users give in a job's annotations."""
+
 import pytest
 
 from laststep_store.schema import keys

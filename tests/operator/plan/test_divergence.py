@@ -1,4 +1,4 @@
-"""A job whose loss or checkpoints are NaN says so, and does not succeed."""
+"""Tests that a job whose loss or checkpoints are NaN says so, and does not succeed."""
 
 from dataclasses import replace
 

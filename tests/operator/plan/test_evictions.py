@@ -1,4 +1,4 @@
-"""Evictions for lack of disk, and drains of spot nodes, from the objects that Kubernetes sends."""
+"""Tests evictions for lack of disk, and drains of spot nodes, with real Kubernetes objects."""
 
 from datetime import UTC, datetime
 

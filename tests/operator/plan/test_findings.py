@@ -45,7 +45,7 @@ def test_a_difference_outlasts_later_attempts_and_the_end_of_the_job():
     assert told(world, "ResumeDiffers") == [f"The resume is not exact: {TOLD}"]
 
 
-def test_a_difference_that_arrives_after_the_end_of_the_job_is_told():
+def test_a_difference_that_arrives_after_the_end_of_the_job_gets_its_event():
     world = World(workers=2).start()
     world.complete()
     world.report(1, differences=(COUNTER,))

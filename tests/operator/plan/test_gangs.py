@@ -102,7 +102,7 @@ def test_a_replacement_joins_the_same_group_once_its_place_is_free(workers):
     assert (len(world.groups), world.deleted_groups, world.counts) == (1, set(), (2, 1, 0))
 
 
-def test_a_dead_nodes_pod_is_dropped_once_the_scheduler_shuns_that_node():
+def test_a_dead_nodes_pod_is_dropped_once_the_scheduler_avoids_that_node():
     world = GangWorld().start()
     survivor, lost = world.pod(0), world.pod(1)
     world.lapse(1)

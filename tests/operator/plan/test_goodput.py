@@ -1,3 +1,5 @@
+"""Tests how every second of a job's life is assigned to one part of its goodput."""
+
 from dataclasses import replace
 
 import pytest
@@ -57,7 +59,7 @@ def lose_a_worker(world):
     assert world.end.cause == "WorkerLost"
 
 
-def test_a_life_with_every_part(world):
+def test_each_phase_of_a_jobs_life_is_counted_to_its_part(world):
     launch(world, wait=30, start=20).settle()
     work(world, 105, 100, training_seconds=100, stall_seconds=5)
     world.save(60)
@@ -98,7 +100,7 @@ def test_a_restore_of_under_a_millisecond_is_counted(world):
     assert (world.status.totals.restores, world.status.goodput.current) == (1, "training")
 
 
-def test_an_operator_that_was_away_books_the_same_from_the_timesheets(world):
+def test_an_operator_that_was_down_counts_the_same_from_the_ranks_totals(world):
     launch(world, start=20)
     work(world, 3600, 3500, training_seconds=3500, stall_seconds=100)
     world.settle()
@@ -139,7 +141,7 @@ def test_time_alone_writes_nothing_and_a_finished_job_ages_no_more(world):
     assert {k: v for k, v in world.status.goodput.at(world.now).items() if v} == ended
 
 
-def test_the_books_open_when_the_job_was_created(world):
+def test_goodput_is_counted_from_when_the_job_was_created(world):
     world.created_at = world.born = world.now - 90
     world.settle()
     assert parts(world) == {"waiting": 90}
@@ -175,7 +177,7 @@ def test_the_store_going_away_or_being_wiped_loses_no_second(world):
 
 
 @pytest.mark.parametrize("seconds", [-5.0, 1e9, 1e300])
-def test_no_timesheet_books_more_time_than_has_passed(world, seconds):
+def test_no_report_counts_more_time_than_has_passed(world, seconds):
     launch(world).settle()
     work(world, 10, 10, training_seconds=seconds, stall_seconds=seconds, restore_seconds=seconds)
     world.settle()

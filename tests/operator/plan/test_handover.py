@@ -1,3 +1,5 @@
+"""Tests when a job that trains on under a notice switches to the replacement pod."""
+
 from dataclasses import replace
 
 import pytest
@@ -49,7 +51,7 @@ def test_the_job_trains_on_until_the_replacement_is_warm():
     [(2, 120, "5m", 108), (20, 120, "5m", 54), (2, 3600, "5m", 300), (None, 120, "5m", 60)],
     ids=["deadline", "slow save", "timeout", "unmeasured save"],
 )
-def test_without_a_replacement_it_switches_in_time(save_seconds, lead, timeout, after):
+def test_without_a_replacement_the_job_switches_in_time(save_seconds, lead, timeout, after):
     world = noticed(save_seconds, Notice("taint", lead_seconds=lead), handoverTimeout=timeout)
     assert request(world).switch_at == world.now + after
     assert world.settle(after - 1).recheck_seconds == 1
@@ -71,7 +73,7 @@ def test_without_a_replacement_it_switches_in_time(save_seconds, lead, timeout, 
     ],
     ids=str,
 )
-def test_it_stops_at_once(how):
+def test_the_job_stops_at_once_if_no_handover_is_possible(how):
     assert request(noticed(**how)).interrupts
 
 

@@ -1,4 +1,4 @@
-"""Suspend, changes of the spec, deadline and TTL; and an operator that crashes or sees the past."""
+"""Tests suspension, spec changes, the deadline, the TTL, and an operator with a stale cache."""
 
 import pytest
 
@@ -129,7 +129,7 @@ def test_a_crash_between_the_status_write_and_the_store_write_counts_nothing_twi
     assert (world.start().counts, len(world.status.history)) == ((2, 0, 1), 1)
 
 
-def test_an_attempt_that_the_status_has_not_heard_of_is_taken_up():
+def test_an_attempt_that_the_status_lacks_is_adopted():
     world = World().start()
     world.fail()
     stale = world.status
@@ -139,7 +139,7 @@ def test_an_attempt_that_the_status_has_not_heard_of_is_taken_up():
     assert world.attempt == running
 
 
-def test_a_stale_mirror_cannot_start_an_attempt_twice():
+def test_a_stale_cache_cannot_start_an_attempt_twice():
     world = World()
     world.settle()
     world.get_ready()
@@ -151,7 +151,7 @@ def test_a_stale_mirror_cannot_start_an_attempt_twice():
     assert world.store == store
 
 
-def test_a_stale_mirror_does_not_end_a_healthy_attempt():
+def test_a_stale_cache_does_not_end_a_healthy_attempt():
     world = World().start()
     world.fail()
     stale = world.records

@@ -1,3 +1,5 @@
+"""Tests how preemption notices and hints become save requests."""
+
 import pytest
 
 from laststep_operator.plan.objects import Notice
@@ -107,7 +109,7 @@ def test_a_missed_save_is_recorded_with_its_reason(decided, activity, why):
     assert why in world.end.message
 
 
-def test_a_hint_is_one_save_and_no_restart_and_a_later_notice_is_heard():
+def test_a_hint_is_one_save_and_no_restart_and_a_later_notice_still_counts():
     world = World().start()
     world.notify(1, CORDON)
     hint = request(world, "hint")

@@ -1,4 +1,4 @@
-"""A job that is applied again after `kubectl delete --cascade=orphan`."""
+"""Tests a job that is applied again after `kubectl delete --cascade=orphan`."""
 
 from dataclasses import replace
 

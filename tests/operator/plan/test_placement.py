@@ -1,4 +1,4 @@
-"""Where replacements may go, and what the status says while they do not come."""
+"""Tests where replacements may go, and what the status says while they do not come."""
 
 import signal
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Who is named as a straggler, and how steadily."""
+"""Tests which rank is named as a straggler, and how steadily."""
 
 import pytest
 
@@ -35,7 +35,7 @@ def ranks(*seconds, step=None):
         pytest.param(ranks(1, 1), (2, 30), (2, 30), id="its sidecar restarts"),
     ],
 )
-def test_the_verdict(work, named, verdict):
+def test_only_a_steadily_slow_rank_is_named(work, named, verdict):
     assert judge(work, named) == verdict
 
 
@@ -45,7 +45,7 @@ def report(world, work):
     world.settle()
 
 
-def test_the_status_and_one_event_name_it_until_the_attempt_ends():
+def test_the_status_and_one_event_name_the_straggler_until_the_attempt_ends():
     world = World(workers=2, ranksPerWorker=2).start()
     report(world, ranks(1, 1, 1, 1.3))
     node = world.pod(1).node

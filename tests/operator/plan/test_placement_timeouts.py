@@ -1,4 +1,4 @@
-"""A job that lacks nodes: when it lets go of those that it has, and when it takes others."""
+"""Tests when a job that lacks nodes releases its idle pods, and when it falls back."""
 
 import pytest
 
@@ -29,7 +29,7 @@ def reasons(world):
 
 
 @pytest.mark.parametrize("gang", [None, {"kind": "Volcano"}, {"kind": "Coscheduling"}])
-def test_half_a_job_lets_go_says_why_and_tries_again(gang):
+def test_a_half_placed_job_releases_its_pods_says_why_and_tries_again(gang):
     world = starve(World(gang=gang), 1)
     world.settle(899)
     assert len(live(world)) == 2
@@ -69,7 +69,7 @@ def test_a_change_of_the_spec_ends_the_pause():
     assert list(live(world)) == [0]
 
 
-def test_survivors_are_let_go_too_and_the_job_resumes():
+def test_survivors_are_released_too_and_the_job_resumes():
     world = World().start()
     world.notify(1, Notice("spot", urgent=True))
     world.interrupt(11)
@@ -113,7 +113,7 @@ def test_a_pod_that_never_starts_does_not_keep_a_ready_one_for_ever(alone, kept)
     assert len(live(world)) == kept
 
 
-def test_spares_too_few_for_the_next_size_are_let_go_and_training_goes_on():
+def test_spares_too_few_for_the_next_size_are_released_and_training_goes_on():
     world = starve(World(workers=4, minWorkers=2, allowedWorkers=[2, 4]), 2, 3)
     world.settle(30)
     members = world.train().attempt.members

@@ -1,4 +1,4 @@
-"""The outline of a job's life that its status keeps."""
+"""Tests the timeline of a job's life that its status keeps."""
 
 import itertools
 
@@ -20,7 +20,7 @@ def preempt(world, step, source="taint spot"):
     world.start(step)
 
 
-def test_it_tells_of_attempts_saves_notices_and_the_loss():
+def test_the_timeline_records_attempts_saves_notices_and_the_loss():
     world = World(handoverTimeout="0s").start(10)
     began = world.now
     train_to(world, 20)
@@ -60,7 +60,7 @@ def test_a_crash_before_an_attempt_is_not_taken_for_its_end():
     assert [span.cause for span in read(Span, world.status.chronicle.attempts)] == ["Completed"]
 
 
-def test_it_is_never_the_only_change():
+def test_the_timeline_is_never_the_only_change():
     world = World().start(10)
     train_to(world, 20)
     forgotten = world.status.model_copy(update={"chronicle": None})
@@ -99,7 +99,7 @@ def test_the_curve_moves_to_a_likelier_loss_and_stays_there():
     assert [point.step for point in read(Point, world.status.chronicle.curve)] == [13]
 
 
-def test_nonsense_in_it_or_in_the_store_stops_nothing():
+def test_garbage_in_the_timeline_or_in_the_store_stops_nothing():
     world = World().start(10)
     junk = ["", "1 2", "a b c d e f g h"] * 30
     garbled = Chronicle(attempts=junk, saves=junk, notices=junk, metric="loss", curve=junk)

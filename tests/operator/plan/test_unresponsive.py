@@ -1,3 +1,5 @@
+"""Tests the early replacement of members that have probably died with their node."""
+
 import pytest
 
 from tests.operator.plan.world import World
@@ -35,7 +37,7 @@ def test_a_silent_worker_gets_a_replacement_before_its_node_is_known_to_be_dead(
     assert world.pods[silent.uid].deleting
 
 
-def test_it_keeps_its_place_if_it_answers_first():
+def test_a_silent_worker_keeps_its_place_if_it_answers_first():
     world = unanswered()
     silent = world.pod(1)
     world.lapse(1)

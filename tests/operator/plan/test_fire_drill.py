@@ -1,4 +1,4 @@
-"""The annotation `laststep.dev/preempt`."""
+"""Tests the fire drill that the annotation `laststep.dev/preempt` asks for."""
 
 import pytest
 
@@ -9,7 +9,7 @@ from tests.operator.plan.world import World
 @pytest.mark.parametrize(
     ("notice", "grace"), [("", 120), (" 45s", 45), ("  1m30s ", 90), (" 1ms", 1), (" 2h", 600)]
 )
-def test_after_a_save_it_deletes_that_pod_once_with_the_notice_as_its_grace(notice, grace):
+def test_after_a_save_a_drill_deletes_its_pod_once_with_the_notice_as_its_grace(notice, grace):
     world = World().start()
     world.change_node(1, usual_notice_seconds=120)
     pod = world.pod(1)
@@ -32,7 +32,7 @@ def test_after_a_save_it_deletes_that_pod_once_with_the_notice_as_its_grace(noti
 
 
 @pytest.mark.parametrize("order", ["1", "another-jobs-pod", "{pod} soon", "{pod} 0s"])
-def test_what_names_no_pod_or_no_duration_does_nothing_and_says_so(order):
+def test_a_drill_that_names_no_pod_or_no_duration_does_nothing_and_says_so(order):
     world = World().start()
     world.commands = {"preempt": order.format(pod=world.pod(1).name)}
     result = world.plan()

@@ -1,4 +1,4 @@
-"""`every`, and the conditions about saving."""
+"""Tests the interval of timed saves, and the conditions about saving."""
 
 import math
 
@@ -21,7 +21,7 @@ def measured(world, save, stall):
 
 
 @pytest.mark.parametrize(("every", "seconds"), [("auto", 30), ("90s", 90), ("never", None)])
-def test_the_first_interval(every, seconds):
+def test_the_first_interval_follows_the_spec(every, seconds):
     world = World(**{"checkpoint.every": every}).start()
     assert world.attempt.policy.every_seconds == seconds
     assert world.status.save_interval.startswith("30s: " if every == "auto" else every)

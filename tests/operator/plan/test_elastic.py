@@ -1,3 +1,5 @@
+"""Tests how an elastic job shrinks, grows and is scaled."""
+
 import pytest
 
 from laststep_operator.plan.objects import Notice, Termination
@@ -36,12 +38,12 @@ def shrunk(**more):
         ({"minWorkers": 1, "allowedWorkers": [2, 4, 8]}, [None, 2, 2, 4, 4]),
     ],
 )
-def test_the_largest_size(given, by_available):
+def test_the_largest_allowed_size_is_chosen(given, by_available):
     job = spec(workers=4, **given)
     assert [elastic.largest(job, available) for available in range(1, 6)] == by_available
 
 
-def test_it_goes_on_smaller_in_the_pods_that_it_has():
+def test_a_job_goes_on_smaller_in_the_pods_that_it_has():
     world = shrunk()
     assert (workers(world), world.attempt.workers) == ([1, 2, 3], (1, 2, 3))
     assert world.attempt.master_address == world.pod(0).ip
@@ -56,18 +58,18 @@ def test_a_replacement_that_comes_in_time_keeps_the_size():
     assert workers(world.start()) == [0, 1, 2, 3]
 
 
-def test_it_waits_below_its_least_size():
+def test_a_job_waits_below_its_least_size():
     world = World(workers=2, minWorkers=2).start()
     lose(world, 0, without=[0])
     world.settle(120)
     assert world.counts == (1, 1, 0)
 
 
-def test_it_takes_only_an_allowed_size():
+def test_a_job_takes_only_an_allowed_size():
     assert workers(shrunk(allowedWorkers=[2, 4])) == [1, 2]
 
 
-def test_it_grows_back_once_the_pod_has_stayed():
+def test_a_job_grows_back_once_the_pod_has_stayed():
     world = shrunk()
     world.bring_up(world.spares[0])
     world.settle()
@@ -216,7 +218,7 @@ def test_a_resize_that_is_withdrawn_too_late_is_still_called_one():
     assert world.end.cause == "Resized"
 
 
-def test_a_storage_error_names_the_worker_and_not_its_position():
+def test_a_storage_error_names_the_worker_and_not_its_node_rank():
     world = shrunk()
     world.report(2, storage_error="stale file handle")
     world.settle()

@@ -1,4 +1,4 @@
-"""Why an attempt ended, and what that does to the job."""
+"""Tests the cause that is recorded for an attempt's end, and what it does to the job."""
 
 from dataclasses import replace
 
@@ -188,7 +188,7 @@ def test_the_first_restart_is_immediate_and_later_ones_back_off(code):
 
 
 @pytest.mark.parametrize("most", [0, 3])
-def test_it_stops_at_max_failures_and_nothing_runs_again(most):
+def test_the_job_fails_at_max_failures_and_nothing_runs_again(most):
     world = World(maxFailures=most)
     for _ in range(most + 1):
         world.start().fail(log="the cause")
@@ -280,7 +280,7 @@ def test_survivors_restart_in_place_and_wait_for_the_replacement():
     assert second.master_port != first.master_port
 
 
-def test_a_sigterm_that_the_store_never_heard_of_is_no_failure():
+def test_a_sigterm_that_never_reached_the_store_is_no_failure():
     world = World(maxFailures=0).start()
     world.terminate(1, disrupted=False, exit_code=143)
     world.answer()
