@@ -59,7 +59,7 @@ class Causes(Checker):
         return [run for run in self.facts.runs.values() if run.attempt.number == end.attempt]
 
     def was_interrupted(self, end):
-        """Returns whether a notice, a lost node, a spec change or a store reset explains the end."""
+        """Returns whether a notice, a lost node, a spec change or a store reset caused the end."""
         members = (uid for run in self.runs_of(end) for uid in run.attempt.members)
         return self.reset or self.spec_changed or self.doomed_pods.intersection(members)
 
