@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from laststep_cli.locations import reading, resolve
-from laststep_cli.terminal import complain, plain
+from laststep_cli.terminal import plain, print_error
 from laststep_common.protocol.messages import File
 from laststep_sidecar.storage.backends import parallel
 from laststep_sidecar.storage.locations import open_repository
@@ -43,7 +43,7 @@ def list_checkpoints(path: str, verify: bool, as_json: bool) -> int:
     else:
         print(f"No checkpoints in {plain(path)}")
     for problem in problems:
-        complain(f"damaged: {problem}")
+        print_error(f"damaged: {problem}")
     if verify and rows and not problems and not as_json:
         print("All files are whole.")
     return 1 if verify and problems else 0
@@ -51,21 +51,21 @@ def list_checkpoints(path: str, verify: bool, as_json: bool) -> int:
 
 async def _gather(path: str, only: str | None, verify: bool) -> tuple[list[Row], list[str]]:
     repository = open_repository(path)
-    survey = await repository.survey()
+    listing = await repository.survey()
     if only:
-        survey = Listing({only: survey.choose(only)})
-    for name, why in survey.set_aside.items():
-        complain(f"{name} was set aside: {why}")
-    for name in survey.unmarked_and_newer() if verify else ():
+        listing = Listing({only: listing.choose(only)})
+    for name, why in listing.set_aside.items():
+        print_error(f"{name} was set aside: {why}")
+    for name in listing.unmarked_and_newer() if verify else ():
         if await repository.is_sealed(name):
-            complain(f"{name} has no {MARKER}, and will not be resumed: is this a bad copy?")
-    rows, problems = [], list(survey.damaged.values())
-    if verify and not survey.committed:
-        if survey.set_aside:
+            print_error(f"{name} has no {MARKER}, and will not be resumed: is this a bad copy?")
+    rows, problems = [], list(listing.damaged.values())
+    if verify and not listing.committed:
+        if listing.set_aside:
             problems.append("every checkpoint has been set aside")
         elif await repository.files.read(OWNER) is None:
             raise Unusable("no job has kept checkpoints here, so there is nothing to verify")
-    for commit in sorted(survey.committed.values(), key=lambda c: c.sequence, reverse=True):
+    for commit in sorted(listing.committed.values(), key=lambda c: c.sequence, reverse=True):
         size, found = await _examine(repository, commit, verify)
         # A running job's retention may have removed it meanwhile.
         if found and not await repository.is_marked(commit.name):
@@ -84,7 +84,7 @@ async def _gather(path: str, only: str | None, verify: bool) -> tuple[list[Row],
                 commit.not_finite,
             )
         )
-    overtaken = survey.committed and not rows and not only
+    overtaken = listing.committed and not rows and not only
     return await _gather(path, only, verify) if overtaken else (rows, problems)
 
 
@@ -96,7 +96,9 @@ async def _examine(repository: Repository, commit: Commit, verify: bool) -> tupl
     problems = []
     if verify:
         if not commit.checksummed:
-            complain(f"{commit.name} has not got all its checksums yet; some files show only size")
+            print_error(
+                f"{commit.name} has not got all its checksums yet; some files show only size"
+            )
         found = await parallel.each(_problem(repository, commit, file) for file in files)
         problems = list(filter(None, found))
     return sum(file.size for file in files), problems

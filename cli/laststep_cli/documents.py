@@ -38,7 +38,7 @@ _TYPES: dict[str, type | tuple[type, ...]] = {
 }
 
 
-class Fault(Exception):
+class DocumentError(Exception):
     def __init__(self, line: int, cause: str) -> None:
         super().__init__(cause)
         self.line, self.cause = line, cause
@@ -71,7 +71,7 @@ class _Composer(Composer, CParser, BaseResolver):
 
 
 def documents(text: str) -> Iterator[yaml.Node]:
-    """Those that are not empty. Raises `Fault`."""
+    """Those that are not empty. Raises `DocumentError`."""
     lines_above = 0
     for part in _parts(text):
         try:
@@ -80,10 +80,10 @@ def documents(text: str) -> Iterator[yaml.Node]:
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line if error.problem_mark else 0
             cause = ", ".join(filter(None, [error.context, error.problem]))
-            raise Fault(lines_above + line + 1, cause) from None
+            raise DocumentError(lines_above + line + 1, cause) from None
         except yaml.reader.ReaderError as error:
             line = part.encode()[: error.position].count(b"\n")
-            raise Fault(lines_above + line + 1, str(error.reason)) from None
+            raise DocumentError(lines_above + line + 1, str(error.reason)) from None
         if node and not (node.tag == _PLAIN and _WORDS.get(node.value, False) is None):
             _check(node)
             yield node
@@ -102,7 +102,9 @@ def _parts(text: str) -> Iterator[str]:
         position, objects = end, objects + 1
     if rest := text[position:].lstrip():
         if objects > 1:
-            raise Fault(text.count("\n", 0, -len(rest)) + 1, "only JSON can follow JSON objects")
+            raise DocumentError(
+                text.count("\n", 0, -len(rest)) + 1, "only JSON can follow JSON objects"
+            )
         # Files that were joined may each have kept a BOM.
         yield from (re.sub("^\n\ufeff", "\n", part) for part in _SEPARATOR.split(text[position:]))
 
@@ -120,16 +122,16 @@ def _check(document: yaml.Node) -> None:
         node, depth = pending.pop()
         count += 1
         if count > _MAX_VALUES or depth > _MAX_DEPTH:
-            raise fault(document, "has too many values or levels, counting those of its aliases")
+            raise error_at(document, "has too many values or levels, counting those of its aliases")
         if isinstance(node, yaml.SequenceNode):
             pending += [(item, depth + 1) for item in node.value]
         elif isinstance(node, yaml.MappingNode):
             seen = set()
             for key, value in node.value:
                 if not isinstance(key, yaml.ScalarNode):
-                    raise fault(key, "a key must be plain text; is this an unrendered template?")
+                    raise error_at(key, "a key must be plain text; is this an unrendered template?")
                 if key.value in seen and key.value != "<<":
-                    raise fault(key, f"the key {key.value!r} is given twice")
+                    raise error_at(key, f"the key {key.value!r} is given twice")
                 seen.add(key.value)
                 pending.append((value, depth + 1))
 
@@ -141,10 +143,10 @@ def entries(node: yaml.Node) -> dict[str, tuple[yaml.Node, yaml.Node]]:
         if (key.tag, key.value) == (_PLAIN, "<<"):
             for source in value.value[::-1] if isinstance(value, yaml.SequenceNode) else [value]:
                 if not isinstance(source, yaml.MappingNode):
-                    raise fault(key, "only a mapping can be merged")
+                    raise error_at(key, "only a mapping can be merged")
                 found |= entries(source)
         elif (name := value_of(key)) is None:
-            raise fault(key, "a key cannot be null")
+            raise error_at(key, "a key cannot be null")
         else:
             found[name if isinstance(name, str) else json.dumps(name)] = key, value
     return found
@@ -163,9 +165,9 @@ def value_of(node: yaml.Node) -> Any:
         case yaml.ScalarNode(), _ if kind == _PLAIN or kind in _TYPES:
             value = _scalar(node)
             if not isinstance(value, _TYPES.get(kind, object)):
-                raise fault(node, f"this is not a valid {kind}")
+                raise error_at(node, f"this is not a valid {kind}")
             return value
-    raise fault(node, f"a manifest cannot hold the tag {node.tag}")
+    raise error_at(node, f"a manifest cannot hold the tag {node.tag}")
 
 
 def _scalar(node: yaml.Node) -> object:
@@ -173,7 +175,7 @@ def _scalar(node: yaml.Node) -> object:
     if text in _WORDS:
         return _WORDS[text]
     if _NOT_FINITE.fullmatch(text):
-        raise fault(node, "Kubernetes cannot hold this number")
+        raise error_at(node, "Kubernetes cannot hold this number")
     digits = text if text[0] in "._" else text.replace("_", "")
     if _OCTAL.fullmatch(digits):
         return int(digits, 8)
@@ -188,7 +190,7 @@ def is_text(word: str) -> bool:
     """Whether kubectl reads it as a string even without quotes."""
     try:
         return isinstance(_scalar(yaml.ScalarNode(_PLAIN, word, _NOWHERE)), str)
-    except Fault:
+    except DocumentError:
         return False
 
 
@@ -196,5 +198,5 @@ def line_of(node: yaml.Node) -> int:
     return int(node.start_mark.line) + 1
 
 
-def fault(node: yaml.Node, cause: str) -> Fault:
-    return Fault(line_of(node), cause)
+def error_at(node: yaml.Node, cause: str) -> DocumentError:
+    return DocumentError(line_of(node), cause)

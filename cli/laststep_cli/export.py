@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from laststep_cli.locations import reading, resolve
-from laststep_cli.terminal import Refusal, plain
+from laststep_cli.terminal import CommandError, plain
 from laststep_common.formats.files import is_from_trainer
 from laststep_common.formats.tensor_files import DTYPES, Box, Reader, Stored, header, is_tensor
 from laststep_sidecar.storage.locations import open_repository
@@ -30,7 +30,7 @@ def export(location: str, destination: Path, item: str) -> None:
             except ValueError as error:
                 # A bucket's checkpoint was read from a copy, which the user knows nothing of.
                 url = f"{root}/{directory.name}"
-                raise Refusal(str(error).replace(str(directory), url)) from None
+                raise CommandError(str(error).replace(str(directory), url)) from None
     print(plain(f"Wrote {item} of step {step} to {destination}"))
 
 

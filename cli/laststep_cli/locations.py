@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from laststep_cli.terminal import Refusal
+from laststep_cli.terminal import CommandError
 from laststep_operator.api.spec import BUCKET_PATTERN
 from laststep_sidecar.storage.repository import Damage, Unusable
 
@@ -15,7 +15,7 @@ def resolve(text: str) -> str:
     if re.match(BUCKET_PATTERN, text):
         return text.rstrip("/")
     if re.match(r"\w+://", text):
-        raise Refusal(f"{text} is neither a folder, nor s3://, gs:// or az:// and a bucket")
+        raise CommandError(f"{text} is neither a folder, nor s3://, gs:// or az:// and a bucket")
     return str(Path(text).expanduser().resolve())
 
 
@@ -24,6 +24,8 @@ def reading(location: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise Refusal(f"{error.filename}: {error.strerror}" if error.filename else error) from None
+        raise CommandError(
+            f"{error.filename}: {error.strerror}" if error.filename else error
+        ) from None
     except (Damage, Unusable) as error:
-        raise Refusal(f"{location}: {error}") from None
+        raise CommandError(f"{location}: {error}") from None

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from laststep_cli.cluster import commands as cluster
-from laststep_cli.terminal import Refusal, refusals
+from laststep_cli.terminal import CommandError, exit_on_error
 from laststep_operator.plan import formatting
 
 if TYPE_CHECKING:
@@ -37,14 +37,14 @@ Output = Annotated[Format, typer.Option("--output", "-o", help="The format of st
 
 
 @contextlib.contextmanager
-def _refusals() -> Iterator[None]:
+def _exit_on_error() -> Iterator[None]:
     from laststep_operator.api.job import InvalidJob
 
-    with refusals():
+    with exit_on_error():
         try:
             yield
         except InvalidJob as error:
-            raise Refusal(error) from None
+            raise CommandError(error) from None
 
 
 def _one_job(file: Path) -> "TrainingJob":
@@ -53,7 +53,9 @@ def _one_job(file: Path) -> "TrainingJob":
     jobs = read_jobs(file)
     if len(jobs) > 1:
         names = formatting.some([job.metadata.name for job in jobs])
-        raise Refusal(f"{file} holds {len(jobs)} TrainingJobs ({names}); this command takes one")
+        raise CommandError(
+            f"{file} holds {len(jobs)} TrainingJobs ({names}); this command takes one"
+        )
     return jobs[0]
 
 
@@ -120,7 +122,7 @@ def run(
     """
     from laststep_cli.run import run_job
 
-    with _refusals():
+    with _exit_on_error():
         job, as_json = _one_job(file), output == Format.json
         code = run_job(job, directory, preempt_at or [], kill_at or [], as_json, report)
     raise typer.Exit(code)
@@ -139,7 +141,7 @@ def drill(
     """
     from laststep_cli.drill import command
 
-    with _refusals():
+    with _exit_on_error():
         code = command.drill(_one_job(file), steps, output == Format.json)
     raise typer.Exit(code)
 
@@ -152,7 +154,7 @@ def validate(file: Manifest) -> None:
     """
     from laststep_cli.manifests import read_jobs
 
-    with _refusals():
+    with _exit_on_error():
         for job in read_jobs(file):
             print(f"{job.metadata.name}: valid")
 
@@ -189,11 +191,13 @@ def init(
     ] = "checkpoints",
 ) -> None:
     """Print a TrainingJob manifest for a script."""
-    from laststep_cli.authoring import starter
+    from laststep_cli.authoring import init as initializing
 
-    with _refusals():
+    with _exit_on_error():
         command = script, arguments or []
-        starter.init(starter.Wishes(*command, name, image, workers, gpus, checkpoint_path, claim))
+        initializing.init(
+            initializing.InitOptions(*command, name, image, workers, gpus, checkpoint_path, claim)
+        )
 
 
 @app.command()
@@ -217,7 +221,7 @@ def convert(
     """
     from laststep_cli.authoring import convert as converting
 
-    with _refusals():
+    with _exit_on_error():
         converting.convert(file, entrypoint, checkpoint_path)
 
 
@@ -245,7 +249,7 @@ def checkpoints(
     """List a job's committed checkpoints, newest first."""
     from laststep_cli.checkpoints import list_checkpoints
 
-    with _refusals():
+    with _exit_on_error():
         code = list_checkpoints(path, verify, output == Format.json)
     raise typer.Exit(code)
 
@@ -267,5 +271,5 @@ def export(
     """Export a checkpoint's model as one safetensors file."""
     from laststep_cli import export as exporting
 
-    with _refusals():
+    with _exit_on_error():
         exporting.export(path, file, item)

@@ -19,7 +19,7 @@ MAX_BYTES = 3 * 2**20
 
 
 @dataclass(frozen=True)
-class Object:
+class ManifestObject:
     """A Kubernetes object, and where it stands."""
 
     body: dict[str, Any]
@@ -34,14 +34,14 @@ class Object:
     def api_version(self) -> str:
         return str(self.body.get("apiVersion") or "")
 
-    def locate(self, faults: str) -> str:
-        """Puts the file and the line before each fault, which starts with its field."""
-        return "\n".join(f"{self.source}:{self._line(f)}: {f}" for f in faults.split("\n"))
+    def locate(self, errors: str) -> str:
+        """Puts the file and the line before each error, which starts with its field."""
+        return "\n".join(f"{self.source}:{self._line(f)}: {f}" for f in errors.split("\n"))
 
-    def _line(self, fault: str) -> int:
+    def _line(self, error: str) -> int:
         """The field's, or that of the nearest one above it."""
         node = nearest = self.node
-        for part in re.findall(r"[^.\[\]]+", fault.partition(": ")[0]):
+        for part in re.findall(r"[^.\[\]]+", error.partition(": ")[0]):
             entries = documents.entries(node)
             if isinstance(node, yaml.SequenceNode):
                 entries = {str(index): (item, item) for index, item in enumerate(node.value)}
@@ -64,13 +64,13 @@ def read_jobs(source: Path) -> list[TrainingJob]:
     return jobs
 
 
-def read_objects(source: Path) -> list[Object]:
+def read_objects(source: Path) -> list[ManifestObject]:
     """Of every kind, with lists unpacked. Raises `InvalidJob`."""
     name, text = name_of(source), _read(source)
     try:
         return [found for node in documents.documents(text) for found in _objects(name, node, {})]
-    except documents.Fault as fault:
-        raise InvalidJob(f"{name}:{fault.line}: {fault.cause}{_quote(text, fault.line)}") from None
+    except documents.DocumentError as error:
+        raise InvalidJob(f"{name}:{error.line}: {error.cause}{_quote(text, error.line)}") from None
     except RecursionError:
         raise InvalidJob(f"{name}: is nested too deeply") from None
 
@@ -97,27 +97,27 @@ def _read(source: Path) -> str:
 
 
 def _quote(text: str, line: int) -> str:
-    """The line at fault, escaped so that a tab or an odd space shows."""
+    """The line at error, escaped so that a tab or an odd space shows."""
     shown = "".join(text.split("\n")[line - 1 : line]).removesuffix("\r")[:80]
     return f": {shown!r}" if shown else ""
 
 
-def _objects(source: str, node: yaml.Node, inherited: dict[str, str]) -> Iterator[Object]:
+def _objects(source: str, node: yaml.Node, inherited: dict[str, str]) -> Iterator[ManifestObject]:
     entries = {name: value for name, (_, value) in documents.entries(node).items()}
     given = {key: documents.value_of(entries[key]) for key in {"kind", "apiVersion"} & set(entries)}
-    header = Object(given or inherited, source, node)
+    header = ManifestObject(given or inherited, source, node)
     if not isinstance(node, yaml.MappingNode) or not header.kind:
-        raise documents.fault(node, "this is no Kubernetes object: it has no `kind`")
+        raise documents.error_at(node, "this is no Kubernetes object: it has no `kind`")
     if isinstance(items := entries.get("items"), yaml.SequenceNode):
         # The API server leaves the kind out of the items of a typed list.
         typed = {"kind": header.kind.removesuffix("List"), "apiVersion": header.api_version}
         for item in items.value:
             yield from _objects(source, item, typed)
     else:
-        yield Object(header.body | documents.value_of(node), source, node)
+        yield ManifestObject(header.body | documents.value_of(node), source, node)
 
 
-def _is_meant_as_a_job(found: Object) -> bool:
+def _is_meant_as_a_job(found: ManifestObject) -> bool:
     """Though its kind or its apiVersion may be misspelt."""
     version = found.api_version
     return version.startswith(GROUP) or (found.kind == KIND and "." not in version)

@@ -17,7 +17,7 @@ from laststep_cli.local.runner import Runner
 from laststep_cli.local.strikes import Strike
 from laststep_cli.locations import resolve
 from laststep_cli.report import page
-from laststep_cli.terminal import Refusal, complain
+from laststep_cli.terminal import CommandError, print_error
 from laststep_operator.api.job import TrainingJob
 from laststep_operator.plan import formatting
 from laststep_operator.plan.status import findings
@@ -42,15 +42,17 @@ def run_job(
         strikes = [Strike.parse(text, True, spec.workers) for text in preempt_at]
         strikes += [Strike.parse(text, False, spec.workers) for text in kill_at]
     except ValueError as error:
-        raise Refusal(error) from None
+        raise CommandError(error) from None
     if report:
-        page.check_place(report)
+        page.check_destination(report)
     with contextlib.ExitStack() as stack:
         path = None
         if spec.checkpoint:
-            path = stack.enter_context(_reserved(directory or str(DEFAULT_ROOT / name), name))
+            path = stack.enter_context(
+                _locked_checkpoint_path(directory or str(DEFAULT_ROOT / name), name)
+            )
         elif directory:
-            complain("--dir is not used, since the job has no spec.checkpoint")
+            print_error("--dir is not used, since the job has no spec.checkpoint")
         job = for_this_machine(job, path)
         display = stack.enter_context(
             Display(name, sys.stderr if as_json else sys.stdout, sys.stderr)
@@ -58,7 +60,7 @@ def run_job(
         if path:
             display.say(f"Checkpoints go to {path}", "dim")
         runner = execute(job, strikes, display)
-        _sum_up(runner, display, resumable=spec.checkpoint is not None)
+        _print_summary(runner, display, resumable=spec.checkpoint is not None)
     status = runner.status
     if as_json:
         summary = status.model_dump(
@@ -73,7 +75,7 @@ def run_job(
 def for_this_machine(job: TrainingJob, path: str | None, **changes: object) -> TrainingJob:
     spec = job.spec
     if spec.workers * spec.ranks > MAX_RANKS:
-        raise Refusal(
+        raise CommandError(
             f"the job has {spec.workers * spec.ranks} ranks, and a local run takes at most "
             f"{MAX_RANKS}: lower spec.workers or spec.ranksPerWorker"
         )
@@ -98,7 +100,7 @@ async def _run(job: TrainingJob, strikes: list[Strike], display: Display, scratc
 
 
 @contextlib.contextmanager
-def _reserved(directory: str, job_name: str) -> Iterator[str]:
+def _locked_checkpoint_path(directory: str, job_name: str) -> Iterator[str]:
     """Each local run has a store of its own, so only a lock keeps two of them apart."""
     location = resolve(directory.replace("$(JOB_NAME)", job_name))
     if in_object_storage(location):
@@ -109,18 +111,18 @@ def _reserved(directory: str, job_name: str) -> Iterator[str]:
         path.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(path, os.O_RDONLY)
     except OSError as error:
-        raise Refusal(f"cannot keep checkpoints in {path}: {error.strerror}") from None
+        raise CommandError(f"cannot keep checkpoints in {path}: {error.strerror}") from None
     try:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise Refusal(f"another `laststep run` is using {path}") from None
+            raise CommandError(f"another `laststep run` is using {path}") from None
         yield str(path)
     finally:
         os.close(descriptor)
 
 
-def _sum_up(runner: Runner, display: Display, resumable: bool) -> None:
+def _print_summary(runner: Runner, display: Display, resumable: bool) -> None:
     status = runner.status
     if status.phase == "Succeeded":
         for strike in runner.strikes:

@@ -10,7 +10,7 @@ import typer
 _COLOUR = re.compile("\x1b\\[[0-9;]*[mK]")
 
 
-class Refusal(Exception):
+class CommandError(Exception):
     """The command cannot do what was asked. The text says why."""
 
 
@@ -21,7 +21,7 @@ def plain(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
-def complain(message: object) -> None:
+def print_error(message: object) -> None:
     for line in str(message).split("\n"):
         print(f"laststep: {plain(line)}", file=sys.stderr)
 
@@ -33,9 +33,9 @@ def log_line(text: str) -> str:
 
 
 @contextlib.contextmanager
-def refusals() -> Iterator[None]:
+def exit_on_error() -> Iterator[None]:
     try:
         yield
-    except Refusal as error:
-        complain(error)
+    except CommandError as error:
+        print_error(error)
         raise typer.Exit(1) from None

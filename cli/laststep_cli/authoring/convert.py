@@ -7,7 +7,7 @@ from pathlib import Path
 from laststep_cli import manifests
 from laststep_cli.authoring import indexed_job, printing, pytorchjob, templates
 from laststep_cli.authoring.draft import Draft, Json
-from laststep_cli.terminal import Refusal, complain
+from laststep_cli.terminal import CommandError, print_error
 from laststep_operator.api.job import InvalidJob, Metadata, parse_as, parse_job
 from laststep_operator.api.names import API_VERSION, KIND
 from laststep_operator.api.template import Open
@@ -28,10 +28,10 @@ def convert(source: Path, entrypoint: str, checkpoint_path: str | None) -> None:
     try:
         words = shlex.split(entrypoint)
     except ValueError as error:
-        raise Refusal(f"--entrypoint: {str(error).lower()}") from None
+        raise CommandError(f"--entrypoint: {str(error).lower()}") from None
     objects = manifests.read_objects(source)
     if not any(map(_drafter, objects)):
-        raise Refusal(
+        raise CommandError(
             f"{manifests.name_of(source)}: holds no PyTorchJob, and no Job with "
             "`completionMode: Indexed`"
         )
@@ -44,7 +44,7 @@ def convert(source: Path, entrypoint: str, checkpoint_path: str | None) -> None:
         notes += [found.locate(note.replace("\n", " ")) for note in own]
     print("---\n".join(texts), end="")
     for note in notes:
-        complain(note)
+        print_error(note)
 
 
 def _drafter(found: manifests.Object) -> _Drafter | None:

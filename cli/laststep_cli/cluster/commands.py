@@ -10,10 +10,10 @@ import typer
 
 from laststep_cli.cluster import completion
 from laststep_cli.cluster.options import connect
-from laststep_cli.terminal import refusals
+from laststep_cli.terminal import exit_on_error
 
 if TYPE_CHECKING:
-    from laststep_cli.cluster.orders import Order, Target
+    from laststep_cli.cluster.control.operations import Operation, Target
 
 app = typer.Typer()
 
@@ -134,10 +134,10 @@ def list_(
     kubeconfig: Kubeconfig = None,
 ) -> None:
     """List jobs, with the columns that you choose."""
-    from laststep_cli.cluster.columns import Sorting, chosen
-    from laststep_cli.cluster.listing import list_jobs
+    from laststep_cli.cluster.listing.columns import Sorting, chosen
+    from laststep_cli.cluster.listing.command import list_jobs
 
-    with refusals():
+    with exit_on_error():
         shown, order = chosen(columns, output == "wide", everywhere), Sorting.parse(sort_by)
         connection = connect(invocation)
         list_jobs(connection, everywhere, selector, shown, order, output, watch, not no_headers)
@@ -155,7 +155,7 @@ def describe(
     """Show a job's state, first failure and next step."""
     from laststep_cli.cluster.description import print_description
 
-    with refusals():
+    with exit_on_error():
         print_description(connect(invocation), job, output)
 
 
@@ -198,32 +198,33 @@ def logs(
     kubeconfig: Kubeconfig = None,
 ) -> None:
     """Print the output of all ranks and attempts, in order."""
-    from laststep_cli.cluster.logs import Wish, show_logs
+    from laststep_cli.cluster.logs import LogOptions, show_logs
 
-    wish = Wish(worker or (), attempt, sidecar, tail, since, timestamps, follow)
-    with refusals():
-        code = show_logs(connect(invocation), job, wish)
+    options = LogOptions(worker or (), attempt, sidecar, tail, since, timestamps, follow)
+    with exit_on_error():
+        code = show_logs(connect(invocation), job, options)
     raise typer.Exit(code)
 
 
-def _give(
+def _apply(
     invocation: typer.Context,
     job: str,
-    make: "Callable[[Target], Order]",
+    make: "Callable[[Target], Operation]",
     wait: bool,
     timeout: str,
     force: bool = False,
 ) -> None:
-    from laststep_cli.cluster import control, orders
+    from laststep_cli.cluster.control import command as control
+    from laststep_cli.cluster.control import operations
 
-    def order(target: "Target") -> "Order":
-        return orders.forced(target, make(target)) if force else make(target)
+    def operation(target: "Target") -> "Operation":
+        return operations.forced(target, make(target)) if force else make(target)
 
-    with refusals():
-        control.give(connect(invocation), job, order, wait, timeout)
+    with exit_on_error():
+        control.apply(connect(invocation), job, operation, wait, timeout)
 
 
-def _add_plain_order(verb: str, help: str) -> None:
+def _add_command(verb: str, help: str) -> None:
     @app.command(verb, help=help)
     def command(
         invocation: typer.Context,
@@ -234,12 +235,12 @@ def _add_plain_order(verb: str, help: str) -> None:
         context: Context = None,
         kubeconfig: Kubeconfig = None,
     ) -> None:
-        from laststep_cli.cluster import orders
+        from laststep_cli.cluster.control import operations
 
-        _give(invocation, job, getattr(orders, verb), wait, timeout)
+        _apply(invocation, job, getattr(operations, verb), wait, timeout)
 
 
-def _add_forcible_order(verb: str, help: str) -> None:
+def _add_command_with_force(verb: str, help: str) -> None:
     @app.command(verb, help=help)
     def command(
         invocation: typer.Context,
@@ -251,16 +252,16 @@ def _add_forcible_order(verb: str, help: str) -> None:
         context: Context = None,
         kubeconfig: Kubeconfig = None,
     ) -> None:
-        from laststep_cli.cluster import orders
+        from laststep_cli.cluster.control import operations
 
-        _give(invocation, job, getattr(orders, verb), wait, timeout, force)
+        _apply(invocation, job, getattr(operations, verb), wait, timeout, force)
 
 
-_add_plain_order("save", "Save a checkpoint now, and keep training.")
-_add_forcible_order("suspend", "Save a checkpoint, and delete the pods until resumed.")
-_add_plain_order("resume", "Resume a suspended job from its last checkpoint.")
-_add_forcible_order("restart", "Save, and restart the ranks in the same pods.")
-_add_plain_order("retry", "Run a failed job again, from its last checkpoint.")
+_add_command("save", "Save a checkpoint now, and keep training.")
+_add_command_with_force("suspend", "Save a checkpoint, and delete the pods until resumed.")
+_add_command("resume", "Resume a suspended job from its last checkpoint.")
+_add_command_with_force("restart", "Save, and restart the ranks in the same pods.")
+_add_command("retry", "Run a failed job again, from its last checkpoint.")
 
 
 @app.command()
@@ -278,9 +279,9 @@ def stop(
     kubeconfig: Kubeconfig = None,
 ) -> None:
     """Save, and end training for good, as job.stop() does."""
-    from laststep_cli.cluster import orders
+    from laststep_cli.cluster.control import operations
 
-    _give(invocation, job, lambda target: orders.stop(target, reason), wait, timeout, force)
+    _apply(invocation, job, lambda target: operations.stop(target, reason), wait, timeout, force)
 
 
 @app.command()
@@ -300,9 +301,9 @@ def rollback(
 
     Later checkpoints are set aside, not deleted.
     """
-    from laststep_cli.cluster import orders
+    from laststep_cli.cluster.control import operations
 
-    _give(invocation, job, lambda target: orders.rollback(target, step), wait, timeout)
+    _apply(invocation, job, lambda target: operations.rollback(target, step), wait, timeout)
 
 
 @app.command()
@@ -326,11 +327,13 @@ def preempt(
     kubeconfig: Kubeconfig = None,
 ) -> None:
     """Preempt one worker, to test that the job survives it."""
-    from laststep_cli.cluster import control
+    from laststep_cli.cluster.control import command as control
 
-    with refusals():
+    with exit_on_error():
         connection = connect(invocation)
-        control.give(connection, job, control.drill(connection, worker, notice), wait, timeout)
+        control.apply(
+            connection, job, control.preemption(connection, worker, notice), wait, timeout
+        )
 
 
 @app.command()
@@ -346,10 +349,10 @@ def report(
     kubeconfig: Kubeconfig = None,
 ) -> None:
     """Write an HTML report of a job's timeline and goodput."""
-    from laststep_cli.cluster.control import status_of
+    from laststep_cli.cluster.job_status import status_of
     from laststep_cli.report.page import write_page
 
-    with refusals():
+    with exit_on_error():
         connection, file = connect(invocation), file or Path(f"{job}.html")
         status = status_of(connection.job(job))
         write_page(file, f"{connection.namespace}/{job}", status, time.time())
@@ -365,8 +368,8 @@ def doctor(
     kubeconfig: Kubeconfig = None,
 ) -> None:
     """Check the installation, etcd and the notice sources."""
-    from laststep_cli.cluster.doctor import examine
+    from laststep_cli.cluster.doctor.command import run_doctor
 
-    with refusals():
-        code = examine(connect(invocation), output)
+    with exit_on_error():
+        code = run_doctor(connect(invocation), output)
     raise typer.Exit(code)

@@ -8,11 +8,11 @@ import sys
 import typer
 
 from laststep_cli.cluster.options import connect, setting
-from laststep_cli.terminal import Refusal
+from laststep_cli.terminal import CommandError
 
 
 def jobs(context: typer.Context, incomplete: str) -> list[str]:
-    with contextlib.suppress(Refusal):
+    with contextlib.suppress(CommandError):
         connection = connect(context)
         pages = connection.changes(connection.path("trainingjobs"), until=0, outlines=True)
         return [job["metadata"]["name"] for page in pages for job in page.present]
@@ -20,7 +20,7 @@ def jobs(context: typer.Context, incomplete: str) -> list[str]:
 
 
 def namespaces(context: typer.Context, incomplete: str) -> list[str]:
-    with contextlib.suppress(Refusal):
+    with contextlib.suppress(CommandError):
         return [each["metadata"]["name"] for each in connect(context).items("/api/v1/namespaces")]
     return []
 
@@ -28,13 +28,13 @@ def namespaces(context: typer.Context, incomplete: str) -> list[str]:
 def contexts(context: typer.Context, incomplete: str) -> list[str]:
     from laststep_cli.cluster.connection import context_names
 
-    with contextlib.suppress(Refusal):
+    with contextlib.suppress(CommandError):
         return context_names(setting(context, "kubeconfig"))
     return []
 
 
 def columns(incomplete: str) -> list[str]:
-    from laststep_cli.cluster.columns import NAMES
+    from laststep_cli.cluster.listing.columns import NAMES
 
     done = incomplete[: max(map(incomplete.rfind, ",+-")) + 1]
     return [done + name for name in NAMES]

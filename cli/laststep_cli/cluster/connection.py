@@ -20,7 +20,7 @@ from kubernetes.client.configuration import Configuration
 from kubernetes.client.rest import RESTClientObject
 from kubernetes.config.kube_config import KubeConfigLoader, KubeConfigMerger
 
-from laststep_cli.terminal import Refusal, complain
+from laststep_cli.terminal import CommandError, print_error
 from laststep_operator.api import names
 
 Body = dict[str, Any]
@@ -35,7 +35,7 @@ _PAGE_OBJECTS = 500
 _BULKY = {"acceptedSpec", "annotations", "managedFields", "chronicle", "conditions", "history"}
 
 
-class ApiRefusal(Refusal):
+class ApiError(CommandError):
     """`status` is 0 if there was no answer."""
 
     def __init__(self, status: int, message: str) -> None:
@@ -67,7 +67,7 @@ class Connection:
         scope = [] if everywhere else ["namespaces", self.namespace]
         parts = [*scope, plural, *([] if name is None else [name])]
         if bad := [part for part in parts if part in ("", ".", "..") or "/" in part]:
-            raise Refusal(f"'{bad[0]}' is not a name")
+            raise CommandError(f"'{bad[0]}' is not a name")
         return "/".join([root, *(quote(part, safe="", errors="replace") for part in parts)])
 
     def job(self, name: str) -> Body:
@@ -130,7 +130,7 @@ class Connection:
                         break
                     version = body["metadata"]["resourceVersion"]
                     yield Change([], [body]) if kind == "DELETED" else Change([body], [])
-            except ApiRefusal as error:
+            except ApiError as error:
                 if error.status not in (0, 410):
                     raise
                 # Load balancers cut idle connections. If the server is gone, the list says so.
@@ -153,7 +153,7 @@ class Connection:
             try:
                 answer: Body = json.loads(response.data, object_hook=_outline if outlines else None)
             except ValueError:
-                raise ApiRefusal(0, f"{self.host} is no Kubernetes API server") from None
+                raise ApiError(0, f"{self.host} is no Kubernetes API server") from None
         return answer
 
     @contextlib.contextmanager
@@ -188,9 +188,7 @@ class Connection:
                     raise _refusal(path, response.status, response.data)
                 yield response
         except urllib3.exceptions.HTTPError as error:
-            raise ApiRefusal(
-                0, f"no answer from {self.host}: {error.__cause__ or error}"
-            ) from error
+            raise ApiError(0, f"no answer from {self.host}: {error.__cause__ or error}") from error
 
 
 def worker_of(pod: Body) -> int:
@@ -221,9 +219,9 @@ def _reading(files: str) -> Iterator[None]:
     try:
         yield
     except (config.ConfigException, yaml.YAMLError, OSError, ValueError) as error:
-        raise Refusal(f"cannot use the kubeconfig {files}: {error}") from None
+        raise CommandError(f"cannot use the kubeconfig {files}: {error}") from None
     except (TypeError, KeyError, AttributeError):  # The package checks no file's shape.
-        raise Refusal(f"{files} is not a kubeconfig") from None
+        raise CommandError(f"{files} is not a kubeconfig") from None
 
 
 def _load(kubeconfig: str | None, context: str | None) -> tuple[Configuration, str]:
@@ -232,15 +230,15 @@ def _load(kubeconfig: str | None, context: str | None) -> tuple[Configuration, s
         merger = KubeConfigMerger(files)
         if merger.config is None:
             if kubeconfig or context or "KUBERNETES_SERVICE_HOST" not in os.environ:
-                raise Refusal(f"there is no kubeconfig at {files}")
+                raise CommandError(f"there is no kubeconfig at {files}")
             config.load_incluster_config(settings)
             return settings, _POD_NAMESPACE.read_text().strip()
         # Of several files kubectl obeys the first that names a context, and the package the last.
         named = (merger.config_files[path].get("current-context") for path in merger.paths)
         if not (context := context or next(filter(None, named), None)):
-            raise Refusal(f"{files} has no current context: give --context")
+            raise CommandError(f"{files} has no current context: give --context")
         if context not in [each["name"] for each in merger.config["contexts"]]:
-            raise Refusal(f"{files} has no context named {context}")
+            raise CommandError(f"{files} has no context named {context}")
         loader = KubeConfigLoader(
             merger.config, context, config_base_path=None, config_persister=lambda: _save(merger)
         )
@@ -253,10 +251,10 @@ def _save(merger: KubeConfigMerger) -> None:
     try:
         merger.save_changes()
     except OSError as error:
-        complain(f"cannot save the renewed login: {error}")
+        print_error(f"cannot save the renewed login: {error}")
 
 
-def _refusal(path: str, status: int, data: bytes) -> ApiRefusal:
+def _refusal(path: str, status: int, data: bytes) -> ApiError:
     try:
         message = json.loads(data)["message"]
     except (ValueError, KeyError, TypeError):
@@ -265,4 +263,4 @@ def _refusal(path: str, status: int, data: bytes) -> ApiRefusal:
             message = NOT_INSTALLED
     if status == 401:
         message = "the cluster does not accept your credentials: log in again"
-    return ApiRefusal(status, message)
+    return ApiError(status, message)

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.text import Text
 
 from laststep_cli.cluster.connection import Body, Connection, worker_of
-from laststep_cli.cluster.control import status_of
+from laststep_cli.cluster.job_status import status_of
 from laststep_cli.cluster.output import age, print_data, seconds_since
 from laststep_cli.terminal import log_line, plain
 from laststep_operator.api.status import AttemptEnd, TrainingJobStatus
@@ -78,10 +78,10 @@ def describe(
         largest = sorted(parts, key=lambda part: -parts[part])
         shares = (f"{parts[p] / total:.1%} {p.replace('_', ' ')}" for p in largest if parts[p])
         yield _field("Time", f"{age(total)}: {', '.join(shares)}")
-    yield from _troubles(metadata, status)
+    yield from _warnings(metadata, status)
     if first := first_failure(status):
         yield from _failure(first, now)
-        if _gist(last := _failures(status)[-1]) != _gist(first):
+        if _signature(last := _failures(status)[-1]) != _signature(first):
             yield from _failure(last, now, "Failed last")
     yield from _saved(spec, status, now)
     yield _field("Next", what_next(metadata["name"], spec, status, now), "bold")
@@ -133,10 +133,10 @@ def what_next(name: str, spec: Body, status: TrainingJobStatus, now: float) -> s
 
 
 def _starting_point(spec: Body, status: TrainingJobStatus) -> str:
-    if wish := (spec.get("checkpoint") or {}).get("rollback"):
-        said = status.condition("RolledBack")
-        if not (said and f"step {wish['step']} " in f"{said.message} "):
-            return f"from step {wish['step']} (a rollback, if that checkpoint exists)"
+    if rollback := (spec.get("checkpoint") or {}).get("rollback"):
+        condition = status.condition("RolledBack")
+        if not (condition and f"step {rollback['step']} " in f"{condition.message} "):
+            return f"from step {rollback['step']} (a rollback, if that checkpoint exists)"
     last = status.last_checkpoint
     return f"from step {last.step}" if last else "from the beginning"
 
@@ -145,7 +145,7 @@ def _failures(status: TrainingJobStatus) -> list[AttemptEnd]:
     return [end for end in status.history if end.cause in FAILURES]
 
 
-def _gist(end: AttemptEnd) -> tuple[object, ...]:
+def _signature(end: AttemptEnd) -> tuple[object, ...]:
     return end.cause, end.exit_code, (end.log or "").rpartition("\n")[2]
 
 
@@ -160,12 +160,12 @@ def _failure(end: AttemptEnd, now: float, label: str = "Failed first") -> Iterat
         yield Text.assemble((" " * _LABEL_WIDTH + " | ", "dim"), log_line(line))
 
 
-def _troubles(metadata: Body, status: TrainingJobStatus) -> Iterator[Text]:
+def _warnings(metadata: Body, status: TrainingJobStatus) -> Iterator[Text]:
     if status.observed_generation < metadata["generation"]:
         yield _field("Warning", "the operator has not seen the latest change of the spec", "yellow")
     for each in status.conditions if not status.completion_time else ():
-        is_news = each.type not in _USUALLY_FALSE and each.message != status.message
-        if each.status == "False" and is_news and each.reason != "Starting":
+        adds_information = each.type not in _USUALLY_FALSE and each.message != status.message
+        if each.status == "False" and adds_information and each.reason != "Starting":
             why = f": {each.message}" if each.message else ""
             yield _field("Warning", f"{each.type} is false ({each.reason}){why}", "yellow")
     for difference in status.differences:

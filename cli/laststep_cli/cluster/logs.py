@@ -14,9 +14,9 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from laststep_cli.cluster.connection import ApiRefusal, Body, Connection, worker_of
-from laststep_cli.cluster.control import status_of
-from laststep_cli.terminal import Refusal, complain, log_line, plain
+from laststep_cli.cluster.connection import ApiError, Body, Connection, worker_of
+from laststep_cli.cluster.job_status import status_of
+from laststep_cli.terminal import CommandError, log_line, plain, print_error
 from laststep_operator.api import status_timeline, values
 from laststep_operator.api.names import SIDECAR_CONTAINER, TRAINER_ANNOTATION
 from laststep_operator.api.status import TrainingJobStatus
@@ -24,12 +24,12 @@ from laststep_operator.api.status import TrainingJobStatus
 _PARALLEL_READS = 16
 _MAX_FOLLOWED = 64
 _ANSWER_SECONDS = 60.0
-_LOOK_SECONDS = 2.0
+_POLL_SECONDS = 2.0
 _MAX_WAITING_LINES = 10_000
 
 
 @dataclass(frozen=True)
-class Wish:
+class LogOptions:
     workers: Sequence[int] = ()
     attempt: int | None = None
     sidecar: bool = False
@@ -59,84 +59,84 @@ class Attempts:
 
 
 class Printer:
-    def __init__(self, wish: Wish, attempts: Attempts) -> None:
+    def __init__(self, options: LogOptions, attempts: Attempts) -> None:
         self.attempts = attempts
-        self._wish, self._told = wish, 0
+        self._options, self._last_titled = options, 0
 
     def print(self, lines: Iterable[Line]) -> None:
         for line in lines:
-            span, wanted = self.attempts.at(line.time), self._wish.attempt
+            span, wanted = self.attempts.at(line.time), self._options.attempt
             if span and wanted and not span.first <= wanted <= span.last:
                 continue
-            if span and span.last > self._told:
-                self._told = span.last
+            if span and span.last > self._last_titled:
+                self._last_titled = span.last
                 one = span.first == span.last
                 title = f"attempt {span.last}" if one else f"attempts {span.first} to {span.last}"
                 print(f"--- {title} ---")
             stamp = ""
-            if self._wish.timestamps:
+            if self._options.timestamps:
                 stamp = datetime.fromtimestamp(line.time, UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ ")
             source = "job" if line.worker is None else f"worker {line.worker}"
             print(f"{stamp}[{source}] {log_line(line.text)}")
         sys.stdout.flush()
 
 
-def show_logs(connection: Connection, name: str, wish: Wish) -> int:
+def show_logs(connection: Connection, name: str, options: LogOptions) -> int:
     """Returns the exit code."""
-    if wish.since is not None and not values.is_duration(wish.since):
-        raise Refusal(f"--since must be {values.DURATION_ADVICE}, not '{wish.since}'")
+    if options.since is not None and not values.is_duration(options.since):
+        raise CommandError(f"--since must be {values.DURATION_ADVICE}, not '{options.since}'")
     job = connection.job(name)
-    status, reader = status_of(job), _Reader(connection, wish)
-    if wish.attempt and wish.attempt > status.attempts:
-        raise Refusal(f"{name} has no attempt {wish.attempt}: it has had {status.attempts}")
+    status, reader = status_of(job), _Reader(connection, options)
+    if options.attempt and options.attempt > status.attempts:
+        raise CommandError(f"{name} has no attempt {options.attempt}: it has had {status.attempts}")
     every_pod = connection.pods(job)
     most = max([job["spec"]["workers"] - 1, *map(worker_of, every_pod)])
-    if strangers := [worker for worker in wish.workers if worker > most]:
-        raise Refusal(f"{name} has no worker {strangers[0]}: they are 0 to {most}")
-    pods, printer = reader.readable(every_pod), Printer(wish, Attempts(status))
-    remembered = list(last_words(status, every_pod, wish, time.time()))
+    if unknown := [worker for worker in options.workers if worker > most]:
+        raise CommandError(f"{name} has no worker {unknown[0]}: they are 0 to {most}")
+    pods, printer = reader.readable(every_pod), Printer(options, Attempts(status))
+    from_status = list(lines_from_status(status, every_pod, options, time.time()))
     with ThreadPoolExecutor(_PARALLEL_READS) as pool:
-        printer.print(heapq.merge(remembered, *pool.map(reader.past, pods), key=lambda x: x.time))
-    if wish.follow:
+        printer.print(heapq.merge(from_status, *pool.map(reader.past, pods), key=lambda x: x.time))
+    if options.follow:
         _follow(connection, job, reader, printer)
     elif not pods:
-        complain(f"{name} has no pod with a log; it is {status.phase}: {status.message}")
+        print_error(f"{name} has no pod with a log; it is {status.phase}: {status.message}")
     return int(reader.failed)
 
 
-def last_words(
-    status: TrainingJobStatus, pods: Sequence[Body], wish: Wish, now: float
+def lines_from_status(
+    status: TrainingJobStatus, pods: Sequence[Body], options: LogOptions, now: float
 ) -> Iterator[Line]:
     """What the status keeps of failures whose pods, and so whose logs, are gone."""
-    born: dict[int | None, float] = {}
+    first_created: dict[int | None, float] = {}
     for pod in pods:
         created = datetime.fromisoformat(pod["metadata"]["creationTimestamp"]).timestamp()
         for worker in worker_of(pod), None:
-            born[worker] = min(created, born.get(worker, created))
+            first_created[worker] = min(created, first_created.get(worker, created))
     spans = {span.last: span for span in Attempts(status).spans}
     for end in status.history:
         ended, span = end.time.timestamp(), spans.get(end.attempt)
         # The span has the fraction of the second, unless this is a crash from before it began.
         if span and ended <= span.end <= ended + 1:
             ended = span.end
-        gone = born.get(end.worker, math.inf) >= end.time.timestamp()
-        recent = wish.since is None or now - ended <= values.seconds(wish.since)
-        chosen = not wish.workers or end.worker in wish.workers
-        if end.log and gone and recent and chosen and not wish.sidecar and wish.tail != 0:
+        gone = first_created.get(end.worker, math.inf) >= end.time.timestamp()
+        recent = options.since is None or now - ended <= values.seconds(options.since)
+        chosen = not options.workers or end.worker in options.workers
+        if end.log and gone and recent and chosen and not options.sidecar and options.tail != 0:
             yield Line(ended, end.worker, f"(the pod is gone; its last lines: {end.message})")
-            lines = end.log.split("\n")[-(wish.tail or 0) :]
+            lines = end.log.split("\n")[-(options.tail or 0) :]
             yield from (Line(ended, end.worker, text) for text in lines)
 
 
 class _Reader:
-    def __init__(self, connection: Connection, wish: Wish) -> None:
+    def __init__(self, connection: Connection, options: LogOptions) -> None:
         self.failed = False
-        self._connection, self._wish = connection, wish
+        self._connection, self._options = connection, options
         self._read_up_to: dict[str, tuple[float, int]] = {}
         """For each pod, the time of its last line, and how many lines had that time."""
 
     def readable(self, pods: Iterable[Body]) -> list[Body]:
-        workers = self._wish.workers
+        workers = self._options.workers
         return [p for p in pods if (not workers or worker_of(p) in workers) and self.state(p)]
 
     def state(self, pod: Body) -> str | None:
@@ -150,18 +150,18 @@ class _Reader:
         return None
 
     def past(self, pod: Body) -> list[Line]:
-        wish, lines = self._wish, list[Line]()
-        since = math.ceil(values.seconds(wish.since)) if wish.since else None
+        options, lines = self._options, list[Line]()
+        since = math.ceil(values.seconds(options.since)) if options.since else None
         # The last line tells where to follow from.
-        tail = None if wish.tail is None else max(wish.tail, 1)
+        tail = None if options.tail is None else max(options.tail, 1)
         try:
             lines += self._lines(pod, _ANSWER_SECONDS, tailLines=tail, sinceSeconds=since)
-        except ApiRefusal as error:
+        except ApiError as error:
             self.failed = True
-            complain(f"cannot read worker {worker_of(pod)}'s log: {error}")
+            print_error(f"cannot read worker {worker_of(pod)}'s log: {error}")
         if since and not lines:
             self._read_up_to[pod["metadata"]["uid"]] = time.time() - since, 0
-        return lines if wish.tail != 0 else []
+        return lines if options.tail != 0 else []
 
     def rest(self, pod: Body) -> Iterator[Line]:
         """What follows the lines that have been read, until the container or the link ends."""
@@ -188,7 +188,7 @@ class _Reader:
 
     def _container(self, pod: Body) -> str:
         trainer: str = pod["metadata"]["annotations"][TRAINER_ANNOTATION]
-        return SIDECAR_CONTAINER if self._wish.sidecar else trainer
+        return SIDECAR_CONTAINER if self._options.sidecar else trainer
 
 
 def _follow(connection: Connection, job: Body, reader: _Reader, printer: Printer) -> None:
@@ -197,26 +197,26 @@ def _follow(connection: Connection, job: Body, reader: _Reader, printer: Printer
     waiting: queue.Queue[Line] = queue.Queue(_MAX_WAITING_LINES)
     threads: dict[str, threading.Thread] = {}
     drained: set[str] = set()
-    complaints: set[str] = set()
+    printed_errors: set[str] = set()
 
     def pump(pod: Body) -> None:
         try:
             for line in reader.rest(pod):
                 waiting.put(line)
-        except ApiRefusal as error:
-            if error.status != 404 and str(error) not in complaints:
-                complaints.add(str(error))
-                complain(f"cannot follow worker {worker_of(pod)}: {error}")
+        except ApiError as error:
+            if error.status != 404 and str(error) not in printed_errors:
+                printed_errors.add(str(error))
+                print_error(f"cannot follow worker {worker_of(pod)}: {error}")
         if reader.state(pod) == "terminated" and pod["status"]["phase"] in ("Succeeded", "Failed"):
             drained.add(pod["metadata"]["uid"])
 
     while True:
         current = connection.job(name)
         if current["metadata"]["uid"] != job["metadata"]["uid"]:
-            raise Refusal(f"{name} was deleted")
+            raise CommandError(f"{name} was deleted")
         status, pods = status_of(current), reader.readable(connection.pods(job))
         if len({worker_of(pod) for pod in pods}) > _MAX_FOLLOWED:
-            raise Refusal(f"-f follows at most {_MAX_FOLLOWED} workers: choose with --worker")
+            raise CommandError(f"-f follows at most {_MAX_FOLLOWED} workers: choose with --worker")
         threads = {uid: thread for uid, thread in threads.items() if thread.is_alive()}
         for pod in pods:
             if (uid := pod["metadata"]["uid"]) not in threads and uid not in drained:
@@ -226,7 +226,7 @@ def _follow(connection: Connection, job: Body, reader: _Reader, printer: Printer
             print(f"--- {status.phase}: {plain(status.message)} ---")
             return
         printer.attempts = Attempts(status)
-        due = time.monotonic() + _LOOK_SECONDS
+        due = time.monotonic() + _POLL_SECONDS
         while (left := due - time.monotonic()) > 0:
             try:
                 printer.print([waiting.get(timeout=left)])

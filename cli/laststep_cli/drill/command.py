@@ -9,9 +9,9 @@ from pathlib import Path
 
 from laststep_cli.drill import states, traces, variables
 from laststep_cli.local.display import Display
-from laststep_cli.local.strikes import Strike
+from laststep_cli.local.preemptions import Strike
 from laststep_cli.run import execute, for_this_machine
-from laststep_cli.terminal import Refusal, complain, plain
+from laststep_cli.terminal import CommandError, plain, print_error
 from laststep_common.formats.drill import DIRECTORY_VARIABLE, STEPS_VARIABLE
 from laststep_operator.api.job import TrainingJob
 from laststep_operator.api.status import ResumeDifference, ScriptEdit, TrainingJobStatus
@@ -54,28 +54,32 @@ class Verdict:
 def drill(job: TrainingJob, steps: int, as_json: bool) -> int:
     """Returns the exit code."""
     if job.spec.checkpoint is None:
-        raise Refusal("the job has no spec.checkpoint, so it has no resume to check")
+        raise CommandError("the job has no spec.checkpoint, so it has no resume to check")
     with tempfile.TemporaryDirectory(prefix="laststep-drill-") as scratch:
         calm = _run(job, Path(scratch, "calm"), steps, [])
         if not calm.traces:
-            raise Refusal("the script never calls laststep.join(), so its steps cannot be compared")
+            raise CommandError(
+                "the script never calls laststep.join(), so its steps cannot be compared"
+            )
         first = min(step for trace in calm.traces.values() for step in trace.joined)
         if calm.step - first < LEAST_STEPS:
-            raise Refusal(f"a drill needs {LEAST_STEPS} steps; the job made {calm.step - first}")
+            raise CommandError(
+                f"a drill needs {LEAST_STEPS} steps; the job made {calm.step - first}"
+            )
         preempted = _run(
-            job, Path(scratch, "preempted"), steps, _preemptions(job, first, calm.step)
+            job, Path(scratch, "preempted"), steps, _choose_preemptions(job, first, calm.step)
         )
         if len(preempted.traces[0].joined) < 2:
-            raise Refusal("the preempted run never resumed: `laststep run` shows why")
-        verdict = _judge(calm, preempted)
+            raise CommandError("the preempted run never resumed: `laststep run` shows why")
+        verdict = _compare(calm, preempted)
         if _may_be_chance(verdict):
             # Files and variables may hold a time or a random name. Another calm run shows which.
             again = _run(job, Path(scratch, "calm again"), steps, [])
-            verdict = _judge(calm, preempted, again)
+            verdict = _compare(calm, preempted, again)
     if as_json:
         print(json.dumps(asdict(verdict), default=lambda model: model.model_dump()))
     else:
-        print("\n".join(map(plain, _in_words(verdict))))
+        print("\n".join(map(plain, _verdict_lines(verdict))))
     return 0 if verdict.same else 1
 
 
@@ -85,16 +89,20 @@ def _may_be_chance(verdict: Verdict) -> bool:
     return only_variables and bool(verdict.final_items or verdict.first_items)
 
 
-def _preemptions(job: TrainingJob, first: int, last: int) -> list[Strike]:
+def _choose_preemptions(job: TrainingJob, first: int, last: int) -> list[Strike]:
     """Sync steps an odd number apart, so that not both can fall between epochs or cycles."""
     early = first + max((last - first) // 3, 1)
     late = early + ((last - first) // 3 | 1)
-    strikes = [Strike(early, job.spec.workers - 1, announced=True)]
-    return [*strikes, Strike(late, 0, announced=True)] if early + 1 < late < last - 1 else strikes
+    preemptions = [Strike(early, job.spec.workers - 1, announced=True)]
+    return (
+        [*preemptions, Strike(late, 0, announced=True)]
+        if early + 1 < late < last - 1
+        else preemptions
+    )
 
 
-def _run(job: TrainingJob, directory: Path, steps: int, strikes: list[Strike]) -> Run:
-    complain(f"running the job {directory.name}")
+def _run(job: TrainingJob, directory: Path, steps: int, preemptions: list[Strike]) -> Run:
+    print_error(f"running the job {directory.name}")
     directory.mkdir()
     template = copy.deepcopy(job.spec.template)
     template["spec"]["containers"][0].setdefault("env", []).extend(
@@ -106,10 +114,10 @@ def _run(job: TrainingJob, directory: Path, steps: int, strikes: list[Strike]) -
     job = for_this_machine(job, str(directory / "checkpoints"), template=template, max_failures=0)
     log = directory / "log"
     with log.open("w") as file, Display(job.metadata.name, file, file) as display:
-        status = execute(job, strikes, display).status
+        status = execute(job, preemptions, display).status
     if status.phase != "Succeeded":
         lines = log.read_text(errors="replace").splitlines()[-_LOG_LINES:]
-        raise Refusal(
+        raise CommandError(
             "\n".join([*lines, f"the {directory.name} run did not succeed: {status.message}"])
         )
     found = traces.read(directory)
@@ -117,7 +125,7 @@ def _run(job: TrainingJob, directory: Path, steps: int, strikes: list[Strike]) -
     return Run(status, found, state)
 
 
-def _judge(calm: Run, preempted: Run, again: Run | None = None) -> Verdict:
+def _compare(calm: Run, preempted: Run, again: Run | None = None) -> Verdict:
     resumes = sorted(preempted.traces[0].joined)[1:]
     final = _differing(calm, preempted)
     ignored = traces.unsteady_metrics(calm.traces, preempted.traces, min(resumes, default=0))
@@ -140,7 +148,7 @@ def _judge(calm: Run, preempted: Run, again: Run | None = None) -> Verdict:
     if calm.step != preempted.step:
         final.append(f"the last step ({calm.step} calm, {preempted.step} preempted)")
     divergence = traces.first_divergence(calm.traces, preempted.traces, frozenset(ignored))
-    lost = variables.lost_for_good(calm.traces, preempted.traces, (again or calm).traces)
+    lost = variables.never_restored(calm.traces, preempted.traces, (again or calm).traces)
     verdict = Verdict(
         same=not (divergence or lost or final or preempted.status.differences),
         steps=calm.step,
@@ -166,7 +174,7 @@ def _differing(one: Run, other: Run) -> list[str]:
     return [name for name in names if one.state.get(name) != other.state.get(name)]
 
 
-def _in_words(verdict: Verdict) -> list[str]:
+def _verdict_lines(verdict: Verdict) -> list[str]:
     resumes = " and ".join(map(str, verdict.resumed_at))
     outcome = "the same as" if verdict.same else "DIFFERENT from"
     lines = [f"Resumed at {resumes}, the run of {verdict.steps} steps is {outcome} a calm one."]

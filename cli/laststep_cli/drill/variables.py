@@ -39,7 +39,7 @@ def suspects(calm: Trace, other: Trace, divergence: Divergence) -> list[Variable
     return sorted(found, key=lambda each: each.is_index)
 
 
-def lost_for_good(
+def never_restored(
     calm: Mapping[int, Trace], other: Mapping[int, Trace], again: Mapping[int, Trace]
 ) -> Divergence | None:
     """Return where a variable first differs that still differs at the end of the run.
@@ -62,20 +62,20 @@ def lost_for_good(
 
 def causes(variables: list[Variable]) -> list[str]:
     """Return what to tell the user about these variables."""
-    told = []
+    messages = []
     if names := [each.name for each in variables if not each.is_index]:
-        told.append(
+        messages.append(
             f"a resume does not restore the variable {formatting.some(names)}: keep its value in "
             "an "
             f"object that the state holds. If it has no bearing on the result, begin its name "
             f"with an underscore"
         )
     if names := [each.name for each in variables if each.is_index]:
-        told.append(
+        messages.append(
             f"the loop variable {formatting.some(names)} starts again after a resume: count from "
             f"job.step, or from the loader's position"
         )
-    return told
+    return messages
 
 
 def _comparable(calm: Trace, other: Trace) -> set[str]:

@@ -68,12 +68,12 @@ class Display:
             self._console.print(line, soft_wrap=True)
 
     def rank_stdout(self, data: bytes) -> None:
-        self._pass_on(data, self._out)
+        self._forward(data, self._out)
 
     def rank_stderr(self, data: bytes) -> None:
-        self._pass_on(data, self._errors)
+        self._forward(data, self._errors)
 
-    def _pass_on(self, data: bytes, stream: IO[str]) -> None:
+    def _forward(self, data: bytes, stream: IO[str]) -> None:
         with contextlib.suppress(OSError):
             if self._console.is_interactive and stream.isatty():
                 text = data.decode(errors="replace").strip("\r\n")

@@ -29,7 +29,7 @@ class LocalPod:
         self._socket_path, self._tier = socket_path, tier
         self._launcher: asyncio.subprocess.Process | None = None
         self._serving: asyncio.Task[None] | None = None
-        self._taken = False
+        self._node_lost = False
 
     async def run(
         self,
@@ -62,7 +62,9 @@ class LocalPod:
         finally:
             self.kill()
             shared_memory.clear(self._tier)
-        ended = Termination(self._taken or self.view.deleting, code if code >= 0 else 128 - code)
+        ended = Termination(
+            self._node_lost or self.view.deleting, code if code >= 0 else 128 - code
+        )
         self.view = dataclasses.replace(self.view, termination=ended, finished=True)
 
     def give_notice(self, notice: Notice) -> None:
@@ -75,7 +77,7 @@ class LocalPod:
 
     def take_away(self) -> None:
         """As a power cut does: nothing gets to say goodbye."""
-        self._taken = True
+        self._node_lost = True
         if self._serving:
             self._serving.cancel()
         self.kill()

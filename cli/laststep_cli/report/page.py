@@ -5,34 +5,34 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from laststep_cli.report import figures
-from laststep_cli.terminal import Refusal, log_line, plain
+from laststep_cli.terminal import CommandError, log_line, plain
 from laststep_operator.api.status import Chronicle, TrainingJobStatus
 from laststep_operator.api.status_timeline import Noticed, Point, Saved, Span, read
 
 _BEGINNING = b"<!doctype html><!-- laststep report -->"
 
 
-def check_place(file: Path) -> None:
+def check_destination(file: Path) -> None:
     """A slip of the keys must not turn a manifest into a page, or fail after a day's run."""
     try:
         if not os.access(file if file.exists() else file.parent, os.W_OK):
-            raise Refusal(f"cannot write {file}: its folder is missing, or is not writable")
+            raise CommandError(f"cannot write {file}: its folder is missing, or is not writable")
         if file.is_dir():
-            raise Refusal(f"cannot write {file}: it is a folder")
+            raise CommandError(f"cannot write {file}: it is a folder")
         if file.is_file() and file.stat().st_size:
             with file.open("rb") as old:
                 if old.read(len(_BEGINNING)) != _BEGINNING:
-                    raise Refusal(f"{file} exists and is no report, so it is left alone")
+                    raise CommandError(f"{file} exists and is no report, so it is left alone")
     except OSError as error:
-        raise Refusal(f"cannot write {file}: {error.strerror}") from None
+        raise CommandError(f"cannot write {file}: {error.strerror}") from None
 
 
 def write_page(file: Path, name: str, status: TrainingJobStatus, now: float) -> None:
-    check_place(file)
+    check_destination(file)
     try:
         file.write_text(render(name, status, now), encoding="utf-8")
     except OSError as error:
-        raise Refusal(f"cannot write {file}: {error.strerror}") from None
+        raise CommandError(f"cannot write {file}: {error.strerror}") from None
 
 
 def render(name: str, status: TrainingJobStatus, now: float) -> str:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from laststep_cli.authoring import printing
 from laststep_cli.authoring.draft import Json
-from laststep_cli.terminal import Refusal
+from laststep_cli.terminal import CommandError
 from laststep_operator.api import launchers
 from laststep_operator.api.job import MAX_NAME_LENGTH, parse_job
 from laststep_operator.api.names import API_VERSION, KIND
@@ -17,7 +17,7 @@ _VOLUME = "checkpoints"
 
 
 @dataclass(frozen=True)
-class Wishes:
+class InitOptions:
     script: Path
     arguments: list[str]
     name: str | None
@@ -28,30 +28,30 @@ class Wishes:
     claim: str
 
 
-def init(wishes: Wishes) -> None:
+def init(options: InitOptions) -> None:
     try:
-        with wishes.script.open(errors="replace") as file:
+        with options.script.open(errors="replace") as file:
             source = file.read(_MAX_SCRIPT_BYTES)
     except OSError as error:
-        raise Refusal(f"{wishes.script}: {error.strerror}") from None
-    body = _manifest(wishes, source)
+        raise CommandError(f"{options.script}: {error.strerror}") from None
+    body = _manifest(options, source)
     parse_job(body)
     image = body["spec"]["template"]["spec"]["containers"][0]["image"]
-    needs = [f"- the image {image}, with Python 3.10 or later and {wishes.script}"]
-    if not in_object_storage(wishes.checkpoint_path):
-        needs.append(f"- a ReadWriteMany claim named {wishes.claim}")
+    needs = [f"- the image {image}, with Python 3.10 or later and {options.script}"]
+    if not in_object_storage(options.checkpoint_path):
+        needs.append(f"- a ReadWriteMany claim named {options.claim}")
     advice = ["Try it here with `laststep run FILE`. On a cluster it needs:", *needs]
-    if wishes.script.suffix == ".py" and "laststep" not in source:
+    if options.script.suffix == ".py" and "laststep" not in source:
         advice.append(
             "The script does not import laststep. Until it does, nothing saves its state."
         )
     print(printing.document(body, comments=advice), end="")
 
 
-def _manifest(wishes: Wishes, source: str) -> Json:
-    name = wishes.name or _name_for(wishes.script)
-    spec: Json = {"workers": wishes.workers}
-    match wishes.script.suffix:
+def _manifest(options: InitOptions, source: str) -> Json:
+    name = options.name or _name_for(options.script)
+    spec: Json = {"workers": options.workers}
+    match options.script.suffix:
         case ".py":
             program = "python"
         case ".sh" | ".bash":
@@ -59,21 +59,21 @@ def _manifest(wishes: Wishes, source: str) -> Json:
             if launchers.starts_own_ranks([program, "-c", source]):
                 spec["launch"] = "PerWorker"
         case _:
-            raise Refusal(f"{wishes.script}: the script must be a .py or a .sh file")
+            raise CommandError(f"{options.script}: the script must be a .py or a .sh file")
     trainer: Json = {
         "name": "trainer",
-        "image": wishes.image or name,
+        "image": options.image or name,
         # A kubelet would read $(NAME) as a variable, and $$ as one dollar.
-        "command": [program, re.sub(r"\$(?=[$(])", "$$", str(wishes.script)), *wishes.arguments],
+        "command": [program, re.sub(r"\$(?=[$(])", "$$", str(options.script)), *options.arguments],
     }
     pod: Json = {"containers": [trainer]}
-    if wishes.gpus:
-        trainer["resources"] = {"limits": {"nvidia.com/gpu": wishes.gpus}}
-    if wishes.checkpoint_path.startswith("/"):
-        folder = wishes.checkpoint_path.lstrip("/").partition("/")[0]
+    if options.gpus:
+        trainer["resources"] = {"limits": {"nvidia.com/gpu": options.gpus}}
+    if options.checkpoint_path.startswith("/"):
+        folder = options.checkpoint_path.lstrip("/").partition("/")[0]
         trainer["volumeMounts"] = [{"name": _VOLUME, "mountPath": f"/{folder}"}]
-        pod["volumes"] = [{"name": _VOLUME, "persistentVolumeClaim": {"claimName": wishes.claim}}]
-    spec |= {"checkpoint": {"path": wishes.checkpoint_path}, "template": {"spec": pod}}
+        pod["volumes"] = [{"name": _VOLUME, "persistentVolumeClaim": {"claimName": options.claim}}]
+    spec |= {"checkpoint": {"path": options.checkpoint_path}, "template": {"spec": pod}}
     return {"apiVersion": API_VERSION, "kind": KIND, "metadata": {"name": name}, "spec": spec}
 
 

@@ -11,8 +11,8 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from laststep_cli.cluster.columns import Column, Sorting, Value
 from laststep_cli.cluster.connection import Body, Change, Connection
+from laststep_cli.cluster.listing.columns import Column, Sorting, Value
 from laststep_cli.cluster.output import print_data, without_managed_fields
 from laststep_cli.terminal import plain
 
@@ -22,7 +22,7 @@ _REDRAWS_PER_SECOND = 1
 class Row(NamedTuple):
     """All that is kept of a job."""
 
-    rank: Value
+    sort_value: Value
     values: tuple[Value, ...]
 
 
@@ -49,7 +49,7 @@ class Table:
 
     def rows(self) -> list[Row]:
         by_name = [row for _, row in sorted(self._rows.items())]
-        return self._order.sort(by_name, lambda row: row.rank)
+        return self._order.sort(by_name, lambda row: row.sort_value)
 
     def lines(self, rows: Iterable[Row], headed: bool) -> list[str]:
         """Not a Rich table, which is too slow for thousands. Columns only ever widen."""

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from laststep_cli.terminal import Refusal
+from laststep_cli.terminal import CommandError
 from laststep_common.protocol.messages import MAX_TEXT_LENGTH
 from laststep_operator.api import status_timeline, values
 from laststep_operator.api.commands import FORCE, PREEMPT, RESTART, RETRY, SAVE, STOP, annotation_of
@@ -18,10 +18,10 @@ Body = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Order:
+class Operation:
     patch: Body
     outcome: Callable[[TrainingJobStatus], str | None]
-    """What came of it, or `None` for not yet. Raises `Refusal` if nothing will."""
+    """What came of it, or `None` for not yet. Raises `CommandError` if nothing will."""
 
 
 @dataclass(frozen=True)
@@ -30,21 +30,23 @@ class Target:
     spec: Body
     status: TrainingJobStatus
     nonce: str
-    """Differs from that of every earlier order."""
+    """Differs from that of every earlier operation."""
 
     def require(self, *phases: str, to: str) -> None:
         if not self.status.observed_generation:
             # It would take the annotation for one that came with a copied manifest.
-            raise Refusal(f"the operator has not taken {self.name} up yet: try `laststep doctor`")
+            raise CommandError(
+                f"the operator has not taken {self.name} up yet: try `laststep doctor`"
+            )
         if self.status.phase not in phases:
-            raise Refusal(f"cannot {to} {self.name}, which is {self.status.phase}")
+            raise CommandError(f"cannot {to} {self.name}, which is {self.status.phase}")
 
     def require_checkpoints(self, to: str) -> None:
         if not self.spec.get("checkpoint"):
-            raise Refusal(f"cannot {to} {self.name}, which has no spec.checkpoint")
+            raise CommandError(f"cannot {to} {self.name}, which has no spec.checkpoint")
 
 
-def save(job: Target) -> Order:
+def save(job: Target) -> Operation:
     job.require("Running", to="save")
     job.require_checkpoints(to="save")
     before = job.status
@@ -59,56 +61,61 @@ def save(job: Target) -> Order:
         if failed := _failed_saves(status) - _failed_saves(before):
             saving = status.condition("Saving")
             why = f": {saving.message}" if saving and saving.message else ""
-            raise Refusal(f"the save of step {max(failed).step} failed{why}")
+            raise CommandError(f"the save of step {max(failed).step} failed{why}")
         if (status.phase, status.attempts) != ("Running", before.attempts):
-            raise Refusal(f"the attempt ended before it could save: {status.message}")
+            raise CommandError(f"the attempt ended before it could save: {status.message}")
         return None
 
-    return Order(_annotated(SAVE, job.nonce), outcome)
+    return Operation(_annotation_patch(SAVE, job.nonce), outcome)
 
 
-def stop(job: Target, reason: str) -> Order:
+def stop(job: Target, reason: str) -> Operation:
     job.require("Pending", "Running", "Restarting", to="stop")
     if not reason.strip() or len(reason) > MAX_TEXT_LENGTH // 2:
-        raise Refusal(f"--reason must have 1 to {MAX_TEXT_LENGTH // 2} characters")
+        raise CommandError(f"--reason must have 1 to {MAX_TEXT_LENGTH // 2} characters")
     if job.status.commands_done.get(STOP) == reason:
         reason = f"{reason} ({job.nonce})"
 
     def outcome(status: TrainingJobStatus) -> str | None:
         if status.phase == "Failed":
-            raise Refusal(f"{job.name} failed: {status.message}")
+            raise CommandError(f"{job.name} failed: {status.message}")
         return status.message if status.phase == "Succeeded" else None
 
-    return Order(_annotated(STOP, reason), outcome)
+    return Operation(_annotation_patch(STOP, reason), outcome)
 
 
-def suspend(job: Target) -> Order:
+def suspend(job: Target) -> Operation:
     job.require("Pending", "Running", "Restarting", "Suspended", to="suspend")
 
     def outcome(status: TrainingJobStatus) -> str | None:
-        _expect_alive(job, status)
+        _require_unfinished(job, status)
         if status.phase != "Suspended":
             return None
         last = status.last_checkpoint
         kept = f"from step {last.step}" if last else "from the beginning, having no checkpoint"
         return f"suspended; it will resume {kept}"
 
-    return Order({"spec": {"suspend": True}}, outcome)
+    return Operation({"spec": {"suspend": True}}, outcome)
 
 
-def resume(job: Target) -> Order:
+def resume(job: Target) -> Operation:
     if job.status.phase == "Failed":
-        raise Refusal(f"{job.name} has failed; `laststep retry {job.name}` runs it again")
+        raise CommandError(f"{job.name} has failed; `laststep retry {job.name}` runs it again")
     job.require("Pending", "Running", "Restarting", "Suspended", to="resume")
-    return Order({"spec": {"suspend": False}}, lambda status: _running(job, status, after=0))
+    return Operation(
+        {"spec": {"suspend": False}}, lambda status: _outcome_once_running(job, status, after=0)
+    )
 
 
-def restart(job: Target) -> Order:
+def restart(job: Target) -> Operation:
     job.require("Running", to="restart")
-    return Order(_annotated(RESTART, job.nonce), lambda s: _running(job, s, job.status.attempts))
+    return Operation(
+        _annotation_patch(RESTART, job.nonce),
+        lambda s: _outcome_once_running(job, s, job.status.attempts),
+    )
 
 
-def retry(job: Target) -> Order:
+def retry(job: Target) -> Operation:
     job.require("Failed", to="retry")
 
     def outcome(status: TrainingJobStatus) -> str | None:
@@ -116,41 +123,41 @@ def retry(job: Target) -> Order:
             return None
         if status.phase == "Suspended":
             return "no longer failed, and suspended"
-        return _running(job, status, job.status.attempts)
+        return _outcome_once_running(job, status, job.status.attempts)
 
-    return Order(_annotated(RETRY, job.nonce), outcome)
+    return Operation(_annotation_patch(RETRY, job.nonce), outcome)
 
 
-def rollback(job: Target, step: int) -> Order:
+def rollback(job: Target, step: int) -> Operation:
     job.require("Pending", "Running", "Restarting", "Suspended", "Failed", to="roll back")
     job.require_checkpoints(to="roll back")
     last = job.status.last_checkpoint
     if job.status.attempts and (last is None or step > last.step):
         newest = f"its newest is of step {last.step}" if last else "it has none at all"
-        raise Refusal(f"{job.name} has no checkpoint of step {step}: {newest}")
+        raise CommandError(f"{job.name} has no checkpoint of step {step}: {newest}")
     stale = job.status.condition("RolledBack")
 
     def outcome(status: TrainingJobStatus) -> str | None:
         if job.status.phase in ("Suspended", "Failed"):
             verb = "resume" if job.status.phase == "Suspended" else "retry"
             return f"goes back to step {step}, if that is saved, after `laststep {verb} {job.name}`"
-        _expect_alive(job, status)
+        _require_unfinished(job, status)
         now = status.condition("RolledBack")
         if now and now.reason == "NoSuchCheckpoint" and f"of step {step} " in now.message:
-            raise Withdrawn(now.message.partition(". ")[0], _rolling_back(job, None))
+            raise OperationRejected(now.message.partition(". ")[0], _rollback_patch(job, None))
         if not (now and now.reason == "Done" and status.attempts > job.status.attempts):
             return None
         # The condition of an earlier rollback stays until the new attempt has chosen.
         there = status.last_checkpoint and status.last_checkpoint.step == step
         return f"rolled back to step {step}" if there or now != stale else None
 
-    return Order(_rolling_back(job, {"step": step, "id": job.nonce}), outcome)
+    return Operation(_rollback_patch(job, {"step": step, "id": job.nonce}), outcome)
 
 
-def preempt(job: Target, pod: str, notice: str | None) -> Order:
+def preempt(job: Target, pod: str, notice: str | None) -> Operation:
     job.require("Running", to="preempt")
     if notice is not None and not values.is_duration(notice):
-        raise Refusal(f"--notice must be {values.DURATION_ADVICE}, not '{notice}'")
+        raise CommandError(f"--notice must be {values.DURATION_ADVICE}, not '{notice}'")
     attempt = job.status.attempts
 
     def outcome(status: TrainingJobStatus) -> str | None:
@@ -161,44 +168,46 @@ def preempt(job: Target, pod: str, notice: str | None) -> Order:
             return None
         if end.steps_lost:
             lost = formatting.count(end.steps_lost, "step")
-            raise Refusal(f"the drill cost {job.name} {lost}: {end.message}")
-        running = _running(job, status, attempt)
+            raise CommandError(f"the drill cost {job.name} {lost}: {end.message}")
+        running = _outcome_once_running(job, status, attempt)
         return running and f"lost no step at step {end.step} ({end.cause}), and {running}"
 
-    return Order(_annotated(PREEMPT, f"{pod} {notice}" if notice else pod), outcome)
+    return Operation(_annotation_patch(PREEMPT, f"{pod} {notice}" if notice else pod), outcome)
 
 
-def forced(job: Target, order: Order) -> Order:
-    """Return the order so that it does not wait for its save."""
-    annotations = order.patch.get("metadata", {}).get("annotations", {})
+def forced(job: Target, operation: Operation) -> Operation:
+    """Return the operation so that it does not wait for its save."""
+    annotations = operation.patch.get("metadata", {}).get("annotations", {})
     metadata = {"annotations": annotations | {annotation_of(FORCE): job.nonce}}
-    return replace(order, patch=order.patch | {"metadata": metadata})
+    return replace(operation, patch=operation.patch | {"metadata": metadata})
 
 
-class Withdrawn(Refusal):
-    """The order cannot be carried out, and would do harm if it stayed. `patch` takes it back."""
+class OperationRejected(CommandError):
+    """An operation that cannot be carried out, and whose patch `patch` must now undo."""
 
     def __init__(self, message: str, patch: Body) -> None:
         super().__init__(f"{message}. Nothing was changed.")
         self.patch = patch
 
 
-def _rolling_back(job: Target, wish: Body | None) -> Body:
+def _rollback_patch(job: Target, requested: Body | None) -> Body:
     earlier = job.spec["checkpoint"].get("rollback")
-    return {"spec": {"checkpoint": {"rollback": wish or (earlier and {"id": None, **earlier})}}}
+    return {
+        "spec": {"checkpoint": {"rollback": requested or (earlier and {"id": None, **earlier})}}
+    }
 
 
-def _running(job: Target, status: TrainingJobStatus, after: int) -> str | None:
+def _outcome_once_running(job: Target, status: TrainingJobStatus, after: int) -> str | None:
     if status.phase == "Succeeded":
         return status.message
-    _expect_alive(job, status)
+    _require_unfinished(job, status)
     is_running = status.phase == "Running" and status.attempts > after
     return f"attempt {status.attempts} is running" if is_running else None
 
 
-def _expect_alive(job: Target, status: TrainingJobStatus) -> None:
+def _require_unfinished(job: Target, status: TrainingJobStatus) -> None:
     if status.phase in ("Succeeded", "Failed"):
-        raise Refusal(f"{job.name} has {status.phase.lower()}: {status.message}")
+        raise CommandError(f"{job.name} has {status.phase.lower()}: {status.message}")
 
 
 def _failed_saves(status: TrainingJobStatus) -> set[status_timeline.Saved]:
@@ -208,5 +217,5 @@ def _failed_saves(status: TrainingJobStatus) -> set[status_timeline.Saved]:
     return {each for each in saves if each.outcome == "failed"}
 
 
-def _annotated(verb: str, value: str) -> Body:
+def _annotation_patch(verb: str, value: str) -> Body:
     return {"metadata": {"annotations": {annotation_of(verb): value}}}

@@ -48,7 +48,7 @@ def findings(facts: Facts) -> Iterator[Finding]:
         yield Finding("install", "failed", "it has no TrainingJobs: laststep is not installed")
         return
     yield Finding("install", "ok", "it serves TrainingJobs of laststep.dev/v1")
-    for check in _rights, _operator, _store, _relays, _signals, _jobs:
+    for check in _rights, _operator, _store, _relays, _notice_signals, _jobs:
         yield from check(facts)
 
 
@@ -110,15 +110,15 @@ def _store(facts: Facts) -> Iterator[Finding]:
     if facts.workloads is None:
         yield Finding("store", "unknown", f"its members: {_NO_WORKLOADS}")
     for each in _component(facts, "etcd"):
-        yield _readiness("store", each, least=_wanted(each) // 2 + 1)
+        yield _readiness("store", each, least=_desired_replicas(each) // 2 + 1)
     conditions = [each for _, each in _conditions(facts) if each["type"] == "StoreReachable"]
-    said = {each["status"] for each in conditions}
+    statuses = {each["status"] for each in conditions}
     if over := next((each for each in conditions if each.get("reason") == "OverShare"), None):
         yield Finding("store", "failed", over["message"])
-    elif "False" in said:
+    elif "False" in statuses:
         message = "the operator cannot reach it: jobs train on, but nothing is committed"
         yield Finding("store", "failed", message)
-    elif said:
+    elif statuses:
         yield Finding("store", "ok", "the operator reached it when it last wrote a job's status")
     else:
         why = f"only an unfinished job's status tells, and {facts.namespace} shows none"
@@ -154,7 +154,7 @@ def _relays(facts: Facts) -> Iterator[Finding]:
             yield Finding("notices", "unknown", message)
 
 
-def _signals(facts: Facts) -> Iterator[Finding]:
+def _notice_signals(facts: Facts) -> Iterator[Finding]:
     settings = [_variable(each, "LASTSTEP_NOTICES") for each in _component(facts, "operator")]
     try:
         rules = Rules.from_json(next(iter(settings), None))
@@ -184,11 +184,13 @@ def _signals(facts: Facts) -> Iterator[Finding]:
 
 
 def _jobs(facts: Facts) -> Iterator[Finding]:
-    troubled: dict[str, list[str]] = {}
+    messages_by_condition: dict[str, list[str]] = {}
     for name, each in _conditions(facts):
         if each["type"] in ("Valid", "Saving", "FitsNotice") and each["status"] == "False":
-            troubled.setdefault(each["type"], []).append(f"{name}: {each.get('message', '')}")
-    for messages in troubled.values():
+            messages_by_condition.setdefault(each["type"], []).append(
+                f"{name}: {each.get('message', '')}"
+            )
+    for messages in messages_by_condition.values():
         yield Finding("jobs", "warning", formatting.some(messages))
 
 
@@ -205,7 +207,7 @@ def _component(facts: Facts, name: str) -> list[Body]:
 
 
 def _readiness(subject: str, workload: Body, least: int) -> Finding:
-    status, wanted = workload.get("status", {}), _wanted(workload)
+    status, wanted = workload.get("status", {}), _desired_replicas(workload)
     if status.get("desiredNumberScheduled") == 0:  # a pool of spot nodes may have shrunk to none
         return Finding(subject, "warning", f"{_name(workload)} has no node to run on at present")
     ready = status.get("readyReplicas", status.get("numberReady", 0))
@@ -215,7 +217,7 @@ def _readiness(subject: str, workload: Body, least: int) -> Finding:
     return Finding(subject, "warning" if ready < wanted else "ok", message)
 
 
-def _wanted(workload: Body) -> int:
+def _desired_replicas(workload: Body) -> int:
     scheduled = workload.get("status", {}).get("desiredNumberScheduled", 0)
     return int(workload["spec"].get("replicas", scheduled))
 

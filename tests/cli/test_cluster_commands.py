@@ -6,9 +6,11 @@ from dataclasses import replace
 
 import pytest
 
-from laststep_cli.cluster import checks, description, logs, orders
+from laststep_cli.cluster import description, logs
+from laststep_cli.cluster.control import operations
+from laststep_cli.cluster.doctor import checks
 from laststep_cli.report import figures, page
-from laststep_cli.terminal import Refusal, log_line
+from laststep_cli.terminal import CommandError, log_line
 from laststep_operator.api.status import TrainingJobStatus
 from laststep_operator.api.status_timeline import Point
 from laststep_operator.plan.objects import Notice
@@ -30,7 +32,7 @@ def described(world):
 
 
 def target(world):
-    return orders.Target("gpt", job_of(world)["spec"], world.status, "nonce")
+    return operations.Target("gpt", job_of(world)["spec"], world.status, "nonce")
 
 
 def with_logs(world, *logs):
@@ -94,7 +96,7 @@ def test_the_log_of_a_sidecar_that_keeps_crashing_can_be_read():
         return {"metadata": metadata, "status": {"initContainerStatuses": [status]}}
 
     starting, crashing = pod(), pod(terminated={"exitCode": 1})
-    reader = logs._Reader(None, logs.Wish(sidecar=True))
+    reader = logs._Reader(None, logs.LogOptions(sidecar=True))
     assert reader.readable([starting, crashing]) == [crashing]
 
 
@@ -105,44 +107,44 @@ def test_a_log_line_is_what_a_terminal_would_be_left_showing():
 
 def test_a_save_that_fails_is_an_error_and_an_older_one_no_success():
     world = World().start(10)
-    order = orders.save(target(world))
+    order = operations.save(target(world))
     world.save(10)
     world.settle()
     done = {"commands_done": {"save": "nonce"}}
     assert order.outcome(world.status.model_copy(update=done)) is None
     world.save(11, error="disk full")
     world.settle()
-    with pytest.raises(Refusal, match="the save of step 11 failed: disk full"):
+    with pytest.raises(CommandError, match="the save of step 11 failed: disk full"):
         order.outcome(world.status.model_copy(update=done))
 
 
 def test_a_drill_that_loses_steps_fails():
     world = World().start(10)
-    order = orders.preempt(target(world), world.pod(1).name, "1s")
+    order = operations.preempt(target(world), world.pod(1).name, "1s")
     world.fail()
-    with pytest.raises(Refusal, match="the drill cost gpt 10 steps"):
+    with pytest.raises(CommandError, match="the drill cost gpt 10 steps"):
         order.outcome(world.status)
-    with pytest.raises(Refusal, match="--notice must be a duration"):
-        orders.preempt(target(World().start()), "pod", "30")
+    with pytest.raises(CommandError, match="--notice must be a duration"):
+        operations.preempt(target(World().start()), "pod", "30")
 
 
 def test_a_crash_before_an_attempt_is_not_taken_for_its_end():
     world = World().crash_at_start("no such command").start(10)
-    recent = logs.last_words(world.status, [], logs.Wish(since="1m"), world.now)
+    recent = logs.lines_from_status(world.status, [], logs.LogOptions(since="1m"), world.now)
     assert [line.text for line in recent][1:] == ["no such command"]
-    order = orders.preempt(target(world), world.pod(1).name, None)
+    order = operations.preempt(target(world), world.pod(1).name, None)
     assert order.outcome(world.status) is None
     world.fail()
-    with pytest.raises(Refusal, match="the drill cost gpt 10 steps"):
+    with pytest.raises(CommandError, match="the drill cost gpt 10 steps"):
         order.outcome(world.status)
 
 
 def test_no_order_is_given_that_the_operator_would_pass_over():
-    with pytest.raises(Refusal, match="has not taken gpt up"):
-        orders.stop(target(World()), "enough")
+    with pytest.raises(CommandError, match="has not taken gpt up"):
+        operations.stop(target(World()), "enough")
     world = World().start()
     world.status = world.status.model_copy(update={"commands_done": {"stop": "enough"}})
-    patch = orders.stop(target(world), "enough").patch
+    patch = operations.stop(target(world), "enough").patch
     assert patch["metadata"]["annotations"] == {"laststep.dev/stop": "enough (nonce)"}
 
 
@@ -240,7 +242,7 @@ def test_a_report_replaces_an_earlier_one_but_no_other_page(tmp_path):
         page.write_page(tmp_path / "gpt.html", name, TrainingJobStatus(), 0)
     assert "<h1>second" in (tmp_path / "gpt.html").read_text()
     (tmp_path / "index.html").write_text("<!doctype html>\n<p>Mine")
-    with pytest.raises(Refusal, match="is no report"):
+    with pytest.raises(CommandError, match="is no report"):
         page.write_page(tmp_path / "index.html", "gpt", TrainingJobStatus(), 0)
 
 

@@ -6,8 +6,8 @@ from dataclasses import asdict
 from rich.console import Console
 from rich.text import Text
 
-from laststep_cli.cluster import checks
-from laststep_cli.cluster.connection import JOBS_API, ApiRefusal, Body, Connection
+from laststep_cli.cluster.connection import JOBS_API, ApiError, Body, Connection
+from laststep_cli.cluster.doctor import checks
 from laststep_cli.cluster.output import print_data
 from laststep_cli.terminal import plain
 from laststep_operator.api.names import LEASE_NAME
@@ -20,7 +20,7 @@ _RIGHTS = {
 }
 
 
-def examine(connection: Connection, form: str) -> int:
+def run_doctor(connection: Connection, form: str) -> int:
     """Returns the exit code."""
     findings = list(checks.findings(_gather(connection)))
     if form in ("json", "yaml"):
@@ -37,7 +37,7 @@ def _gather(connection: Connection) -> checks.Facts:
     def visible(path: str, **query: object) -> list[Body] | None:
         try:
             return list(connection.items(path, **query))
-        except ApiRefusal as error:
+        except ApiError as error:
             if error.status in (403, 404):
                 return None
             raise

@@ -10,7 +10,7 @@ from datetime import datetime
 from typing import Any
 
 from laststep_cli.cluster.output import age
-from laststep_cli.terminal import Refusal, plain
+from laststep_cli.terminal import CommandError, plain
 
 Value = str | float | None
 NONE = "<none>"
@@ -40,8 +40,8 @@ _AGES = ("saved", "age")
 
 NAMES = list(_FIELDS)
 PREFIXES = [f"{kind}:" for kind in _MAPS]
-USUAL = "name,phase,step,checkpoint,saved,preemptions,failures,age"
-WIDE = "workers,attempts,message"
+DEFAULT_COLUMNS = "name,phase,step,checkpoint,saved,preemptions,failures,age"
+WIDE_COLUMNS = "workers,attempts,message"
 
 
 @dataclass(frozen=True)
@@ -82,14 +82,14 @@ def column(name: str) -> Column:
     close = difflib.get_close_matches(kind, NAMES, 1) if not colon else []
     guess = close[0] if close else f"metric:{name.strip()}"
     choices = ", ".join([*NAMES, *(f"{prefix}NAME" for prefix in PREFIXES)])
-    raise Refusal(f"'{name}' is no column; did you mean {guess}?\nThere are: {choices}")
+    raise CommandError(f"'{name}' is no column; did you mean {guess}?\nThere are: {choices}")
 
 
 def chosen(given: str | None, wide: bool, everywhere: bool) -> list[Column]:
-    """A list that starts with + adds to the usual ones."""
-    usual = f"{USUAL},{WIDE}" if wide else USUAL
-    text = f"{usual},{given[1:]}" if given and given.startswith("+") else given or usual
-    names = [name for name in text.split(",") if name.strip()] or usual.split(",")
+    """A list that starts with + adds to the defaults ones."""
+    defaults = f"{DEFAULT_COLUMNS},{WIDE_COLUMNS}" if wide else DEFAULT_COLUMNS
+    text = f"{defaults},{given[1:]}" if given and given.startswith("+") else given or defaults
+    names = [name for name in text.split(",") if name.strip()] or defaults.split(",")
     return list(dict.fromkeys(map(column, ["namespace"] * everywhere + names)))
 
 
@@ -105,11 +105,11 @@ class Sorting:
     def sort(self, items: Sequence[Any], value: Callable[[Any], Value]) -> list[Any]:
         """Those without a value come last either way, and equals keep their order."""
         known = [item for item in items if value(item) is not None]
-        known.sort(key=lambda item: _rank(value(item)), reverse=self.descending)
+        known.sort(key=lambda item: _sort_key(value(item)), reverse=self.descending)
         return known + [item for item in items if value(item) is None]
 
 
-def _rank(value: Value) -> tuple[int, Value]:
+def _sort_key(value: Value) -> tuple[int, Value]:
     """A sweep's labels are numbers in strings, and 1e-4 is less than 0.01."""
     try:
         number = float(value or 0)

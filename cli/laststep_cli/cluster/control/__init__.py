@@ -1,0 +1,1 @@
+"""Implements the commands that change a job, such as `laststep save` and `laststep stop`."""

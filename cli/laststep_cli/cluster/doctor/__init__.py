@@ -1,0 +1,1 @@
+"""Implements `laststep doctor`, which checks a cluster's installation of laststep."""

@@ -1,0 +1,1 @@
+"""Implements `laststep list`, which prints a table of jobs."""
