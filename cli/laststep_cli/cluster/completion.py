@@ -13,20 +13,21 @@ from laststep_cli.terminal import CommandError
 
 def jobs(context: typer.Context, incomplete: str) -> list[str]:
     with contextlib.suppress(CommandError):
-        connection = connect(context)
-        pages = connection.changes(connection.path("trainingjobs"), until=0, outlines=True)
+        pages = connect(context).watch_jobs(until=0, summaries=True)
         return [job["metadata"]["name"] for page in pages for job in page.present]
     return []
 
 
 def namespaces(context: typer.Context, incomplete: str) -> list[str]:
+    from laststep_cli.cluster.resources import NAMESPACES
+
     with contextlib.suppress(CommandError):
-        return [each["metadata"]["name"] for each in connect(context).items("/api/v1/namespaces")]
+        return [each["metadata"]["name"] for each in connect(context).items(NAMESPACES)]
     return []
 
 
 def contexts(context: typer.Context, incomplete: str) -> list[str]:
-    from laststep_cli.cluster.connection import context_names
+    from laststep_cli.cluster.kubeconfig import context_names
 
     with contextlib.suppress(CommandError):
         return context_names(setting(context, "kubeconfig"))

@@ -1,42 +1,49 @@
-"""The API server that kubectl would talk to, as plain JSON."""
+"""Talks to the API server through the dynamic client of the `kubernetes` package.
 
-# The `kubernetes` package's loaders have no annotations.
+Objects stay plain dictionaries, as the server sends them. The package's generated classes would
+double the time that a command takes to start.
+"""
+
+# The dynamic client has no annotations.
 # mypy: allow-untyped-calls
 
 import contextlib
+import functools
 import json
-import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
-from urllib.parse import quote, urlencode
+from urllib.parse import quote
 
 import urllib3
-import yaml
-from kubernetes import config
-from kubernetes.client.configuration import Configuration
-from kubernetes.client.rest import RESTClientObject
-from kubernetes.config.kube_config import KubeConfigLoader, KubeConfigMerger
+from kubernetes.client.api_client import ApiClient
+from kubernetes.client.exceptions import ApiException
+from kubernetes.dynamic.client import DynamicClient
+from kubernetes.dynamic.exceptions import DynamicApiError
+from kubernetes.dynamic.resource import Resource
+from kubernetes.watch.watch import Watch
 
-from laststep_cli.terminal import CommandError, print_error
+from laststep_cli.cluster import resources
+from laststep_cli.cluster.kubeconfig import load_configuration
+from laststep_cli.terminal import CommandError
 from laststep_operator.api import names
 
 Body = dict[str, Any]
 
-JOBS_API = f"/apis/{names.API_VERSION}"
 NOT_INSTALLED = "this cluster has no TrainingJobs: laststep is not installed"
-_POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 _CONNECT_SECONDS = 10.0
-_ANSWER_SECONDS = 60.0
+_READ_SECONDS = 60.0
 _WATCH_SECONDS = 300
 _PAGE_OBJECTS = 500
 _BULKY = {"acceptedSpec", "annotations", "managedFields", "chronicle", "conditions", "history"}
 
 
 class ApiError(CommandError):
-    """`status` is 0 if there was no answer."""
+    """A request that the API server refused or did not answer.
+
+    `status` is the HTTP status code, or 0 if there was no answer.
+    """
 
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
@@ -45,91 +52,132 @@ class ApiError(CommandError):
 
 @dataclass(frozen=True)
 class Change:
-    """`whole` says that these are all the objects, or the first page of them."""
+    """One page of a list of TrainingJobs, or one event of the watch that follows the list."""
 
     present: list[Body]
+    """The jobs that were listed, added or modified."""
     deleted: list[Body]
-    whole: bool = False
-    more: bool = False
-    """Further pages follow."""
+    """The jobs that were deleted."""
+    starts_list: bool = False
+    """Whether this is the first page of a list, which replaces all jobs seen before."""
+    has_more_pages: bool = False
+    """Whether further pages of the same list follow."""
 
 
 class Connection:
-    def __init__(self, kubeconfig: str | None, context: str | None, namespace: str | None) -> None:
-        self._settings, usual_namespace = _load(kubeconfig, context)
-        self._settings.retries = False
-        self._pool = RESTClientObject(self._settings).pool_manager
-        self.host: str = self._settings.host.rstrip("/")
-        self.namespace = namespace or usual_namespace
+    """A client of the cluster and the namespace that kubectl would pick for the same flags.
 
-    def path(self, plural: str, name: str | None = None, everywhere: bool = False) -> str:
-        root = JOBS_API if plural == "trainingjobs" else "/api/v1"
-        scope = [] if everywhere else ["namespaces", self.namespace]
-        parts = [*scope, plural, *([] if name is None else [name])]
-        if bad := [part for part in parts if part in ("", ".", "..") or "/" in part]:
-            raise CommandError(f"'{bad[0]}' is not a name")
-        return "/".join([root, *(quote(part, safe="", errors="replace") for part in parts)])
+    A request that fails raises `ApiError`, whose message is meant for the user.
+    """
+
+    def __init__(self, kubeconfig: str | None, context: str | None, namespace: str | None) -> None:
+        settings, default_namespace = load_configuration(kubeconfig, context)
+        settings.retries = False
+        settings.host = settings.host.rstrip("/")
+        api_client = ApiClient(settings)
+        api_client.user_agent = "laststep"
+        # The module `resources` takes the place of discovery.
+        self._client = DynamicClient(api_client, discoverer=lambda client, cache_file: None)
+        self.host: str = settings.host
+        self.namespace = namespace or default_namespace
 
     def job(self, name: str) -> Body:
-        return self.request("GET", self.path("trainingjobs", name))
+        """Returns the TrainingJob with this name."""
+        return self._call(self._client.get, resources.JOBS, **self._address(name))
 
     def patch_job(self, job: Body, patch: Body) -> Body:
-        """It fails if another job has taken the name meanwhile."""
+        """Applies a JSON merge patch to a TrainingJob, and returns the patched job.
+
+        The patch is refused if the job has meanwhile been replaced by another of the same name.
+        """
         metadata = {**patch.get("metadata", {}), "uid": job["metadata"]["uid"]}
-        path = self.path("trainingjobs", job["metadata"]["name"])
-        return self.request("PATCH", path, {**patch, "metadata": metadata})
+        return self._call(
+            self._client.patch,
+            resources.JOBS,
+            body={**patch, "metadata": metadata},
+            content_type="application/merge-patch+json",
+            **self._address(job["metadata"]["name"]),
+        )
 
     def pods(self, job: Body) -> list[Body]:
+        """Returns the pods that a TrainingJob owns, ordered by worker and then oldest first."""
         selector = f"{names.JOB_LABEL}={job['metadata']['name']}"
-        pods = self.items(self.path("pods"), labelSelector=selector)
         uid = job["metadata"]["uid"]
         own = [
             pod
-            for pod in pods
+            for pod in self.items(resources.PODS, label_selector=selector)
             if any(owner["uid"] == uid for owner in pod["metadata"].get("ownerReferences", []))
         ]
         return sorted(own, key=lambda pod: (worker_of(pod), pod["metadata"]["creationTimestamp"]))
 
-    def request(self, method: str, path: str, body: Body | None = None) -> Body:
-        return self._answer(method, path, body, {})
+    def items(self, resource: Resource, everywhere: bool = False, **selectors: str) -> list[Body]:
+        """Returns a resource's objects in the namespace, or with `everywhere` in all namespaces."""
+        pages = self._pages(resource, self._list_options(resource, everywhere, selectors))
+        return [item for page in pages for item in page["items"]]
 
-    def items(self, path: str, **query: object) -> Iterator[Body]:
-        for page in self._pages(path, query):
-            yield from page["items"]
+    def server_version(self) -> str:
+        """Returns the API server's version, such as `v1.34.1`."""
+        return str(self._call(self._client.request, "GET", "/version")["gitVersion"])
 
-    def lines(self, path: str, patience: float | None = None, **query: object) -> Iterator[bytes]:
-        with self._open("GET", path, None, query, patience, compressed=False) as response:
-            yield from response
+    def serves_jobs(self) -> bool:
+        """Returns whether the API server serves TrainingJobs, which means that the CRD exists."""
+        groups = self._call(self._client.request, "GET", "/apis")["groups"]
+        served = (version["groupVersion"] for group in groups for version in group["versions"])
+        return names.API_VERSION in served
 
-    def changes(
-        self, path: str, until: float | None, outlines: bool = False, **query: object
-    ) -> Iterator[Change]:
-        """The objects, and then each change, up to `until` on the monotonic clock.
+    def is_allowed(self, verb: str, group: str, resource: str, subresource: str) -> bool:
+        """Returns whether the user may make such a request, as `kubectl auth can-i` does."""
+        request = {"verb": verb, "group": group, "resource": resource, "subresource": subresource}
+        body = {"spec": {"resourceAttributes": {**request, "namespace": self.namespace}}}
+        review = self._call(self._client.create, resources.ACCESS_REVIEWS, body=body)
+        return bool(review["status"]["allowed"])
 
-        `outlines` is for many jobs. They come from the server's cache, which may be a moment
-        behind but spares it most of the work, and their bulky parts are dropped as they are read.
+    def log_lines(self, pod: str, read_seconds: float | None, **query: object) -> Iterator[bytes]:
+        """Yields the lines of a pod's log, waiting at most `read_seconds` for each.
+
+        `query` holds the fields of Kubernetes' PodLogOptions. Those that are None are left out.
         """
+        with self._translating_errors(resources.POD_LOGS):
+            response = self._client.get(
+                resources.POD_LOGS,
+                query_params=[(key, value) for key, value in query.items() if value is not None],
+                serialize=False,
+                _request_timeout=(_CONNECT_SECONDS, read_seconds),
+                **self._address(pod),
+            )
+            with contextlib.closing(response):
+                yield from response
+
+    def watch_jobs(
+        self,
+        until: float | None,
+        everywhere: bool = False,
+        summaries: bool = False,
+        **selectors: str | None,
+    ) -> Iterator[Change]:
+        """Yields the pages of a list of TrainingJobs, and then each change to the jobs.
+
+        The watch ends at `until` on the monotonic clock: 0 only lists, and None watches for ever.
+        When the watch breaks or expires, the jobs are listed again.
+
+        `summaries` makes a list of many jobs cheap. The list then comes from the API server's
+        cache, which may be a moment behind, and each job loses its spec and its bulky fields.
+        """
+        options = self._list_options(resources.JOBS, everywhere, selectors)
         version = None
         while True:
             if version is None:
-                for number, page in enumerate(self._pages(path, query, outlines)):
+                for number, page in enumerate(self._pages(resources.JOBS, options, summaries)):
                     more = bool(page["metadata"].get("continue"))
-                    yield Change(page["items"], [], whole=number == 0, more=more)
+                    yield Change(page["items"], [], starts_list=number == 0, has_more_pages=more)
                     version = page["metadata"]["resourceVersion"]
             left = _WATCH_SECONDS if until is None else round(until - time.monotonic())
             if left <= 0:
                 return
-            seconds = min(left, _WATCH_SECONDS)
-            watch = {"watch": 1, "resourceVersion": version, "timeoutSeconds": seconds}
             try:
-                for line in self.lines(path, seconds + _ANSWER_SECONDS, **query, **watch):
-                    event = json.loads(line)
-                    kind, body = event["type"], event["object"]
-                    if kind == "ERROR":  # The version is too old.
-                        version = None
-                        break
-                    version = body["metadata"]["resourceVersion"]
-                    yield Change([], [body]) if kind == "DELETED" else Change([body], [])
+                for kind, job in self._watch_events(options, version, min(left, _WATCH_SECONDS)):
+                    version = job["metadata"]["resourceVersion"]
+                    yield Change([], [job]) if kind == "DELETED" else Change([job], [])
             except ApiError as error:
                 if error.status not in (0, 410):
                     raise
@@ -137,72 +185,109 @@ class Connection:
                 version = None
             time.sleep(0.2)
 
-    def _pages(self, path: str, query: Body, outlines: bool = False) -> Iterator[Body]:
-        query = {**query, "limit": _PAGE_OBJECTS, "resourceVersion": 0 if outlines else None}
+    def _watch_events(
+        self, options: Body, version: str | None, seconds: int
+    ) -> Iterator[tuple[str, Body]]:
+        """Yields the type and the job of each event of one watch request, for `seconds`."""
+        with self._translating_errors(resources.JOBS):
+            events = Watch().stream(
+                functools.partial(self._client.get, resources.JOBS),
+                resource_version=version,
+                timeout_seconds=seconds,
+                serialize=False,
+                _request_timeout=(_CONNECT_SECONDS, seconds + _READ_SECONDS),
+                **options,
+            )
+            try:
+                yield from ((event["type"], event["object"]) for event in events if event)
+            except DynamicApiError:
+                raise
+            except ApiException as error:  # The server ended the watch with an ERROR event.
+                raise ApiError(410, f"the watch has expired: {error.reason}") from None
+
+    def _pages(self, resource: Resource, options: Body, summaries: bool = False) -> Iterator[Body]:
+        """Yields each page of a list. `summaries` has the same meaning as in `watch_jobs`."""
+        position: Body = {"resource_version": "0"} if summaries else {}
         while True:
-            page = self._answer("GET", path, None, query, outlines)
+            page = self._call(
+                self._client.get,
+                resource,
+                object_hook=_summary if summaries else None,
+                limit=_PAGE_OBJECTS,
+                **options,
+                **position,
+            )
             yield page
             if not (token := page["metadata"].get("continue")):
                 return
-            query |= {"continue": token, "resourceVersion": None}
+            position = {"_continue": token}
 
-    def _answer(
-        self, method: str, path: str, body: Body | None, query: Body, outlines: bool = False
+    def _call(
+        self,
+        method: Callable[..., urllib3.BaseHTTPResponse],
+        target: Resource | str,
+        *arguments: str,
+        object_hook: Callable[[Body], Body] | None = None,
+        **options: object,
     ) -> Body:
-        with self._open(method, path, body, query, _ANSWER_SECONDS) as response:
-            try:
-                answer: Body = json.loads(response.data, object_hook=_outline if outlines else None)
-            except ValueError:
-                raise ApiError(0, f"{self.host} is no Kubernetes API server") from None
-        return answer
+        """Calls a method of the dynamic client, and returns the response parsed as JSON."""
+        with self._translating_errors(target):
+            data = method(
+                target,
+                *arguments,
+                serialize=False,
+                header_params={"Accept-Encoding": "gzip"},
+                _request_timeout=(_CONNECT_SECONDS, _READ_SECONDS),
+                **options,
+            ).data
+        try:
+            body: Body = json.loads(data, object_hook=object_hook)
+        except ValueError:
+            raise ApiError(0, f"{self.host} is no Kubernetes API server") from None
+        return body
+
+    def _address(self, name: str) -> Body:
+        """Returns the dynamic client's arguments for the named object in the namespace."""
+        return {"namespace": _path_segment(self.namespace), "name": _path_segment(name)}
+
+    def _list_options(self, resource: Resource, everywhere: bool, selectors: Body) -> Body:
+        """Returns the dynamic client's arguments for a list or a watch."""
+        # An argument that is not UTF-8 would make the client raise, before the server can refuse.
+        options = {k: v.encode(errors="replace").decode() for k, v in selectors.items() if v}
+        if resource.namespaced and not everywhere:
+            options["namespace"] = _path_segment(self.namespace)
+        return options
 
     @contextlib.contextmanager
-    def _open(
-        self,
-        method: str,
-        path: str,
-        body: Body | None,
-        query: Mapping[str, object],
-        patience: float | None,
-        compressed: bool = True,
-    ) -> Iterator[urllib3.BaseHTTPResponse]:
-        kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
-        headers = {"Content-Type": kind, "User-Agent": "laststep"}
-        headers |= urllib3.make_headers(accept_encoding="gzip" if compressed else None)
-        # Asked for on each request, since a credential plugin's token runs out.
-        if token := self._settings.get_api_key_with_prefix("BearerToken", "authorization"):
-            headers["Authorization"] = token.strip()
-        given = urlencode({k: v for k, v in query.items() if v is not None}, errors="replace")
+    def _translating_errors(self, target: Resource | str) -> Iterator[None]:
+        """Turns the errors of the client and of the network into `ApiError`."""
         try:
-            response = self._pool.request(
-                method,
-                f"{self.host}{path}?{given}",
-                body=None if body is None else json.dumps(body),
-                headers=headers,
-                timeout=urllib3.Timeout(connect=_CONNECT_SECONDS, read=patience),
-                preload_content=False,
-                redirect=False,
-            )
-            with contextlib.closing(response):
-                if response.status >= 300:
-                    raise _refusal(path, response.status, response.data)
-                yield response
+            yield
+        except DynamicApiError as error:
+            if error.status:
+                raise ApiError(error.status, _describe_refusal(error, target)) from None
+            # The client gives a failure of TLS the status 0, and its cause from the second line on.
+            cause = str(error.reason).partition("\n")[2]
+            raise ApiError(0, f"no answer from {self.host}: {cause}") from None
         except urllib3.exceptions.HTTPError as error:
             raise ApiError(0, f"no answer from {self.host}: {error.__cause__ or error}") from error
 
 
 def worker_of(pod: Body) -> int:
+    """Returns the number of the worker that a job's pod runs, from the pod's label."""
     return int(pod["metadata"]["labels"][names.WORKER_LABEL])
 
 
-def context_names(kubeconfig: str | None) -> list[str]:
-    with _reading(files := _files(kubeconfig)):
-        merged = KubeConfigMerger(files).config
-    return [each["name"] for each in merged["contexts"]] if merged else []
+def _path_segment(name: str) -> str:
+    """Escapes a name for a URL's path, which the dynamic client does not do itself."""
+    if name in ("", ".", "..") or "/" in name:
+        raise CommandError(f"'{name}' is not a name")
+    return quote(name, safe="", errors="replace")
 
 
-def _outline(body: Body) -> Body:
-    if body.get("kind") != "TrainingJob" or not isinstance(body.get("spec"), dict):
+def _summary(body: Body) -> Body:
+    """Reduces a TrainingJob to the small fields of its metadata and status, as it is parsed."""
+    if body.get("kind") != names.KIND or not isinstance(body.get("spec"), dict):
         return body
     return {
         part: {key: value for key, value in body.get(part, {}).items() if key not in _BULKY}
@@ -210,57 +295,14 @@ def _outline(body: Body) -> Body:
     }
 
 
-def _files(kubeconfig: str | None) -> str:
-    return kubeconfig or os.environ.get("KUBECONFIG") or "~/.kube/config"
-
-
-@contextlib.contextmanager
-def _reading(files: str) -> Iterator[None]:
+def _describe_refusal(error: DynamicApiError, target: Resource | str) -> str:
+    """Returns what to tell the user about a response with an HTTP error status."""
+    if error.status == 401:
+        return "the cluster does not accept your credentials: log in again"
+    text = error.body or ""
     try:
-        yield
-    except (config.ConfigException, yaml.YAMLError, OSError, ValueError) as error:
-        raise CommandError(f"cannot use the kubeconfig {files}: {error}") from None
-    except (TypeError, KeyError, AttributeError):  # The package checks no file's shape.
-        raise CommandError(f"{files} is not a kubeconfig") from None
-
-
-def _load(kubeconfig: str | None, context: str | None) -> tuple[Configuration, str]:
-    settings, files = Configuration(), _files(kubeconfig)
-    with _reading(files):
-        merger = KubeConfigMerger(files)
-        if merger.config is None:
-            if kubeconfig or context or "KUBERNETES_SERVICE_HOST" not in os.environ:
-                raise CommandError(f"there is no kubeconfig at {files}")
-            config.load_incluster_config(settings)
-            return settings, _POD_NAMESPACE.read_text().strip()
-        # Of several files kubectl obeys the first that names a context, and the package the last.
-        named = (merger.config_files[path].get("current-context") for path in merger.paths)
-        if not (context := context or next(filter(None, named), None)):
-            raise CommandError(f"{files} has no current context: give --context")
-        if context not in [each["name"] for each in merger.config["contexts"]]:
-            raise CommandError(f"{files} has no context named {context}")
-        loader = KubeConfigLoader(
-            merger.config, context, config_base_path=None, config_persister=lambda: _save(merger)
-        )
-        loader.load_and_set(settings)
-    return settings, loader.current_context["context"].get("namespace") or "default"
-
-
-def _save(merger: KubeConfigMerger) -> None:
-    """Renewing an OIDC login spends its refresh token, so kubectl needs the new one."""
-    try:
-        merger.save_changes()
-    except OSError as error:
-        print_error(f"cannot save the renewed login: {error}")
-
-
-def _refusal(path: str, status: int, data: bytes) -> ApiError:
-    try:
-        message = json.loads(data)["message"]
+        return str(json.loads(text)["message"])
     except (ValueError, KeyError, TypeError):
-        message = f"{status}: {data[:200].decode(errors='replace').strip()}"
-        if status == 404 and path.startswith(JOBS_API):
-            message = NOT_INSTALLED
-    if status == 401:
-        message = "the cluster does not accept your credentials: log in again"
-    return ApiError(status, message)
+        if error.status == 404 and target is resources.JOBS:
+            return NOT_INSTALLED
+        return f"{error.status}: {text[:200].strip()}"

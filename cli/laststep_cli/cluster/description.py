@@ -8,6 +8,7 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
+from laststep_cli.cluster import resources
 from laststep_cli.cluster.connection import Body, Connection, worker_of
 from laststep_cli.cluster.job_status import status_of
 from laststep_cli.cluster.output import age, print_data, seconds_since
@@ -51,7 +52,7 @@ def print_description(connection: Connection, name: str, form: str) -> None:
 
 def _events(connection: Connection, subject: Body) -> list[Body]:
     about = f"involvedObject.uid={subject['metadata']['uid']}"
-    return list(connection.items(connection.path("events"), fieldSelector=about))
+    return connection.items(resources.EVENTS, field_selector=about)
 
 
 def describe(

@@ -23,7 +23,7 @@ from laststep_operator.api.status import TrainingJobStatus
 
 _PARALLEL_READS = 16
 _MAX_FOLLOWED = 64
-_ANSWER_SECONDS = 60.0
+_READ_SECONDS = 60.0
 _POLL_SECONDS = 2.0
 _MAX_WAITING_LINES = 10_000
 
@@ -155,7 +155,7 @@ class _Reader:
         # The last line tells where to follow from.
         tail = None if options.tail is None else max(options.tail, 1)
         try:
-            lines += self._lines(pod, _ANSWER_SECONDS, tailLines=tail, sinceSeconds=since)
+            lines += self._lines(pod, _READ_SECONDS, tailLines=tail, sinceSeconds=since)
         except ApiError as error:
             self.failed = True
             print_error(f"cannot read worker {worker_of(pod)}'s log: {error}")
@@ -169,13 +169,12 @@ class _Reader:
         since = datetime.fromtimestamp(int(last), UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
         return self._lines(pod, None, follow="true", sinceTime=since if last else None)
 
-    def _lines(self, pod: Body, patience: float | None, **query: object) -> Iterator[Line]:
+    def _lines(self, pod: Body, read_seconds: float | None, **query: object) -> Iterator[Line]:
         uid, worker = pod["metadata"]["uid"], worker_of(pod)
-        path = self._connection.path("pods", pod["metadata"]["name"]) + "/log"
         query |= {"container": self._container(pod), "timestamps": "true"}
         known = self._read_up_to.get(uid, (0.0, 0))
         moment, count = 0.0, 0
-        for data in self._connection.lines(path, patience, **query):
+        for data in self._connection.log_lines(pod["metadata"]["name"], read_seconds, **query):
             stamp, _, text = data.decode(errors="replace").removesuffix("\n").partition(" ")
             try:
                 written = datetime.fromisoformat(stamp).timestamp()

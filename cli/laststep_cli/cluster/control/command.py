@@ -51,10 +51,9 @@ def preemption(
 def _wait_for_outcome(connection: Connection, job: Body, operation: Operation, timeout: str) -> str:
     metadata, last_message = job["metadata"], status_of(job).message
     last_printed = ""
-    changes = connection.changes(
-        connection.path("trainingjobs"),
+    changes = connection.watch_jobs(
         time.monotonic() + values.seconds(timeout),
-        fieldSelector=f"metadata.name={metadata['name']}",
+        field_selector=f"metadata.name={metadata['name']}",
     )
     for change in changes:
         if not change.present or change.present[0]["metadata"]["uid"] != metadata["uid"]:

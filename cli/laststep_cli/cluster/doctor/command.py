@@ -3,10 +3,12 @@
 import time
 from dataclasses import asdict
 
+from kubernetes.dynamic.resource import Resource
 from rich.console import Console
 from rich.text import Text
 
-from laststep_cli.cluster.connection import JOBS_API, ApiError, Body, Connection
+from laststep_cli.cluster import resources
+from laststep_cli.cluster.connection import ApiError, Body, Connection
 from laststep_cli.cluster.doctor import checks
 from laststep_cli.cluster.output import print_data
 from laststep_cli.terminal import plain
@@ -34,37 +36,27 @@ def run_doctor(connection: Connection, form: str) -> int:
 
 
 def _gather(connection: Connection) -> checks.Facts:
-    def visible(path: str, **query: object) -> list[Body] | None:
+    """Reads everything that the checks need from the cluster, as far as the user may."""
+
+    def visible(resource: Resource, everywhere: bool = True, **selectors: str) -> list[Body] | None:
         try:
-            return list(connection.items(path, **query))
+            return connection.items(resource, everywhere, **selectors)
         except ApiError as error:
             if error.status in (403, 404):
                 return None
             raise
 
-    def may(verb: str, group: str, resource: str, subresource: str) -> bool:
-        asked = {"verb": verb, "group": group, "resource": resource, "subresource": subresource}
-        spec = {"resourceAttributes": {**asked, "namespace": connection.namespace}}
-        path = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
-        return bool(connection.request("POST", path, {"spec": spec})["status"]["allowed"])
-
-    version = connection.request("GET", "/version")["gitVersion"]
-    groups = connection.request("GET", "/apis")["groups"]
-    served = {f"/apis/{each['groupVersion']}" for group in groups for each in group["versions"]}
+    version = connection.server_version()
     selector = f"{checks.NAME_LABEL} in ({','.join(checks.PROGRAMS)})"
-    kinds = [
-        visible(f"/apis/apps/v1/{plural}", labelSelector=selector)
-        for plural in ("deployments", "statefulsets", "daemonsets")
-    ]
-    leases = "/apis/coordination.k8s.io/v1/leases"
+    kinds = [visible(resource, label_selector=selector) for resource in resources.WORKLOADS]
     return checks.Facts(
         server=f"{connection.host} is Kubernetes {version}",
         namespace=connection.namespace,
-        installed=JOBS_API in served,
-        rights={name for name, right in _RIGHTS.items() if may(*right)},
-        jobs=visible(connection.path("trainingjobs")),
+        installed=connection.serves_jobs(),
+        rights={name for name, right in _RIGHTS.items() if connection.is_allowed(*right)},
+        jobs=visible(resources.JOBS, everywhere=False),
         workloads=None if None in kinds else [each for kind in kinds for each in kind or ()],
-        nodes=visible("/api/v1/nodes"),
-        leases=visible(leases, fieldSelector=f"metadata.name={LEASE_NAME}"),
+        nodes=visible(resources.NODES),
+        leases=visible(resources.LEASES, field_selector=f"metadata.name={LEASE_NAME}"),
         now=time.time(),
     )

@@ -35,7 +35,7 @@ class Table:
     def apply(self, change: Change) -> list[Row]:
         """Returns the rows that now read differently."""
         before = self._rows
-        if change.whole:
+        if change.starts_list:
             self._rows = {}
         changed = []
         for job in change.present:
@@ -77,16 +77,17 @@ def list_jobs(
     watch: bool,
     headed: bool,
 ) -> None:
-    path = connection.path("trainingjobs", everywhere=everywhere)
-    outlines = form not in ("json", "yaml")
-    changes = connection.changes(path, None if watch else 0, outlines, labelSelector=selector)
+    summaries = form not in ("json", "yaml")
+    changes = connection.watch_jobs(
+        None if watch else 0, everywhere, summaries, label_selector=selector
+    )
     if form in ("json", "yaml", "name"):
         _print_objects(changes, order, form, watch)
         return
     table = Table(columns, order)
     for change in changes:
         table.apply(change)
-        if not change.more:
+        if not change.has_more_pages:
             break
     if watch and Console().is_interactive:
         _redraw(table, changes)
