@@ -1,6 +1,9 @@
 """The command line. Each command imports what it needs, so that the others start quickly."""
 
 import contextlib
+import os
+import shlex
+import sys
 from collections.abc import Iterator
 from enum import StrEnum
 from pathlib import Path
@@ -273,3 +276,15 @@ def export(
 
     with _exit_on_error():
         exporting.export(path, file, item)
+
+
+def complete_for_kubectl() -> None:
+    """`kubectl_complete-laststep`, which kubectl runs with the words typed so far."""
+    words = sys.argv[1:] or [""]
+    os.environ["_LASTSTEP_COMPLETE"] = "complete_bash"
+    os.environ["COMP_WORDS"] = shlex.join(["laststep", *words])
+    os.environ["COMP_CWORD"] = str(len(words))
+    with contextlib.suppress(SystemExit):
+        app(args=[], prog_name="laststep")
+    # Cobra's directive for the shell's usual ways, which offer files if nothing else fits.
+    print(":0")

@@ -183,7 +183,7 @@ def test_on_a_terminal_the_table_is_redrawn_in_order(plane, viewer):
 
 
 def test_kubectl_and_the_shell_complete_names(viewer, tmp_path):
-    script = "from laststep_cli.cluster.completion import for_kubectl; for_kubectl()"
+    script = "from laststep_cli import main; main.complete_for_kubectl()"
 
     def offers(words):
         command = [sys.executable, "-c", script, *words]

@@ -1,9 +1,6 @@
 """What the shell offers for a job's name, a namespace, a context or a column."""
 
 import contextlib
-import os
-import shlex
-import sys
 
 import typer
 
@@ -39,17 +36,3 @@ def columns(incomplete: str) -> list[str]:
 
     done = incomplete[: max(map(incomplete.rfind, ",+-")) + 1]
     return [done + name for name in NAMES]
-
-
-def for_kubectl() -> None:
-    """`kubectl_complete-laststep`, which kubectl runs with the words typed so far."""
-    from laststep_cli.main import app
-
-    words = sys.argv[1:] or [""]
-    os.environ["_LASTSTEP_COMPLETE"] = "complete_bash"
-    os.environ["COMP_WORDS"] = shlex.join(["laststep", *words])
-    os.environ["COMP_CWORD"] = str(len(words))
-    with contextlib.suppress(SystemExit):
-        app(args=[], prog_name="laststep")
-    # Cobra's directive for the shell's usual ways, which offer files if nothing else fits.
-    print(":0")
