@@ -5,7 +5,7 @@ from typing import Literal, get_args
 
 from pydantic import Field
 
-from laststep_operator.api.base import Model
+from laststep_operator.api.values import Model
 
 Part = Literal[
     "waiting", "starting", "restoring", "training", "save_stall", "repeated_work", "suspended"

@@ -3,9 +3,8 @@
 import re
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, ConfigDict, WithJsonSchema, model_validator
-
-from laststep_operator.api.base import Model
+from pydantic import BaseModel, BeforeValidator, ConfigDict, WithJsonSchema, model_validator
+from pydantic.alias_generators import to_camel
 
 _UNIT_SECONDS = {"ms": 0.001, "s": 1.0, "m": 60.0, "h": 3600.0}
 _DURATION_PART = r"([0-9]{1,6}(?:[.][0-9]{1,6})?)(ms|s|m|h)"
@@ -25,6 +24,14 @@ class FieldError(ValueError):
         super().__init__(f"{field}: {cause}")
         self.field = field
         self.cause = cause
+
+
+class Model(BaseModel):
+    """Immutable, with snake_case in Python and camelCase in manifests."""
+
+    model_config = ConfigDict(
+        alias_generator=to_camel, validate_by_name=True, serialize_by_alias=True, frozen=True
+    )
 
 
 class Strict(Model):

@@ -6,8 +6,8 @@ from typing import Literal
 from pydantic import Field
 
 from laststep_common.protocol.messages import MAX_FINDINGS, Reason
-from laststep_operator.api.base import Model
 from laststep_operator.api.status_totals import Goodput, Totals
+from laststep_operator.api.values import Model
 
 Phase = Literal["Pending", "Running", "Restarting", "Suspended", "Succeeded", "Failed"]
 
