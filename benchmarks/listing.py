@@ -1,4 +1,4 @@
-"""`laststep list` beside `kubectl get`, for many jobs in a real API server, in one run.
+"""Compares `laststep list` with `kubectl get`, for many jobs in a real API server.
 
     python -m benchmarks.listing [--jobs 10000]
 
@@ -35,7 +35,8 @@ COMMANDS = [
 PUTS_PER_TRANSACTION = 50
 
 
-def lived_status():
+def realistic_status():
+    """Returns the status of a job that has trained for hours and been preempted twice."""
     world = World(handoverTimeout="0s").start(1)
     for step in range(100, 6400, 100):
         for worker in 0, 1:
@@ -50,11 +51,12 @@ def lived_status():
 
 
 def fill(plane, count):
+    """Puts `count` jobs into the API server, and returns the size of each in bytes."""
     plane.kubectl("apply", "--filename", ROOT / "crds")
     plane.await_crds()
     plane.kubectl("apply", "--filename=-", input=manifest())
     api = Api(plane.kubeconfig)
-    job = api.patch("trainingjob", "gpt/status", {"status": lived_status()}, "default")
+    job = api.patch("trainingjob", "gpt/status", {"status": realistic_status()}, "default")
     del job["metadata"]["resourceVersion"]
 
     def put(number):
@@ -75,7 +77,7 @@ def fill(plane, count):
 
 
 def measure(command, environment, count):
-    """Seconds on the clock and of the client's CPU, and its peak memory in MiB."""
+    """Runs a command, and returns its wall seconds, its CPU seconds and its peak memory in MiB."""
     began = time.monotonic()
     with subprocess.Popen(command.split(), env=environment, stdout=subprocess.PIPE) as process:
         lines = process.stdout.read().count(b"\n")

@@ -1,1 +1,1 @@
-"""The `laststep` command."""
+"""Implements the `laststep` command, which is also the kubectl plugin."""

@@ -1,4 +1,4 @@
-"""`laststep checkpoints`: what is in a checkpoint path, and whether it is whole."""
+"""Implements `laststep checkpoints`, which lists and verifies the checkpoints in a path."""
 
 import asyncio
 import json
@@ -22,6 +22,8 @@ from laststep_store.schema.records import Commit
 
 @dataclass(frozen=True)
 class Row:
+    """One committed checkpoint, as the command prints it. The fields are the keys of `-o json`."""
+
     uuid: str
     step: int
     reason: str
@@ -32,7 +34,10 @@ class Row:
 
 
 def list_checkpoints(path: str, verify: bool, as_json: bool) -> int:
-    """Returns the exit code."""
+    """Prints the committed checkpoints in a path, and returns the exit code.
+
+    With `verify`, every file is read, and the code is 1 if any is damaged.
+    """
     path, only = split_location(resolve(path))
     with reading(path):
         rows, problems = asyncio.run(_gather(path, only, verify))
@@ -50,6 +55,11 @@ def list_checkpoints(path: str, verify: bool, as_json: bool) -> int:
 
 
 async def _gather(path: str, only: str | None, verify: bool) -> tuple[list[Row], list[str]]:
+    """Returns a row for each committed checkpoint, newest first, and the damage that was found.
+
+    `only` names a single checkpoint to look at. If a running job deletes every listed checkpoint
+    while they are being read, the path is listed again.
+    """
     repository = open_repository(path)
     listing = await repository.survey()
     if only:
@@ -84,11 +94,12 @@ async def _gather(path: str, only: str | None, verify: bool) -> tuple[list[Row],
                 commit.not_finite,
             )
         )
-    overtaken = listing.committed and not rows and not only
-    return await _gather(path, only, verify) if overtaken else (rows, problems)
+    all_were_deleted = listing.committed and not rows and not only
+    return await _gather(path, only, verify) if all_were_deleted else (rows, problems)
 
 
 async def _examine(repository: Repository, commit: Commit, verify: bool) -> tuple[int, list[str]]:
+    """Returns a checkpoint's size in bytes, and a message for each damaged file."""
     try:
         files = await repository.listing(commit.name, commit.manifest_checksum)
     except Damage as damage:
@@ -105,6 +116,7 @@ async def _examine(repository: Repository, commit: Commit, verify: bool) -> tupl
 
 
 async def _problem(repository: Repository, commit: Commit, file: File) -> str | None:
+    """Returns how a checkpoint's file is damaged, or None if the file is intact."""
     try:
         await repository.check(commit.name, file)
     except Damage as damage:

@@ -1,4 +1,7 @@
-"""YAML and JSON as kubectl reads them, where that differs from PyYAML. Nodes keep their lines."""
+"""Parses YAML and JSON as kubectl does, which differs from PyYAML in many details.
+
+The result is PyYAML's nodes rather than values, because nodes keep their line numbers.
+"""
 
 import json
 import math
@@ -15,6 +18,7 @@ _MAX_VALUES = 200_000
 _MAX_DEPTH = 100
 _TAG = "tag:yaml.org,2002:"
 _PLAIN = "plain"
+"""The tag of an unquoted scalar, whose type `_scalar` decides by the rules of kubectl."""
 _NOWHERE = yaml.Mark("", 0, 0, 0, None, 0)
 _SEPARATOR = re.compile(r"^---[ \t]*(?:#.*|\r)?$", re.MULTILINE)
 _JSON_START = re.compile(r"\s*(?=\{)")
@@ -39,14 +43,19 @@ _TYPES: dict[str, type | tuple[type, ...]] = {
 
 
 class DocumentError(Exception):
+    """A syntax error in a YAML or JSON text, at a line that is counted from 1."""
+
     def __init__(self, line: int, cause: str) -> None:
         super().__init__(cause)
         self.line, self.cause = line, cause
 
 
 class _Composer(Composer, CParser, BaseResolver):
-    """The parser is libyaml, which takes tabs where Go does. Its own composer is not used, since
-    deep nesting would overflow the C stack."""
+    """Builds the nodes of one YAML document, with line numbers counted over the whole file.
+
+    The parser is libyaml, which accepts tabs where kubectl's does. libyaml's own composer is not
+    used, since deep nesting would overflow the C stack.
+    """
 
     def __init__(self, text: str, lines_above: int) -> None:
         CParser.__init__(self, text)
@@ -55,11 +64,13 @@ class _Composer(Composer, CParser, BaseResolver):
         self._lines_above = lines_above
 
     def resolve(self, kind: type, value: str, implicit: Any) -> Any:
+        """Returns a node's tag, leaving the type of an unquoted scalar undecided."""
         if kind is yaml.ScalarNode and implicit[0]:
             return _PLAIN
         return super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
 
     def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
+        """Builds the next node, and shifts its line number by the lines above the document."""
         event = self.peek_event()
         if isinstance(event, yaml.AliasEvent):
             return super().compose_node(parent, index)
@@ -71,7 +82,7 @@ class _Composer(Composer, CParser, BaseResolver):
 
 
 def documents(text: str) -> Iterator[yaml.Node]:
-    """Those that are not empty. Raises `DocumentError`."""
+    """Yields the root node of each non-empty document in the text, or raises `DocumentError`."""
     lines_above = 0
     for part in _parts(text):
         try:
@@ -91,7 +102,7 @@ def documents(text: str) -> Iterator[yaml.Node]:
 
 
 def _parts(text: str) -> Iterator[str]:
-    """JSON objects may simply follow each other, as jq prints them. The rest is YAML."""
+    """Yields the text of each document. JSON objects may follow each other with no separator."""
     position, objects, decoder = 0, 0, json.JSONDecoder(parse_int=str)
     while start := _JSON_START.match(text, position):
         try:
@@ -110,7 +121,10 @@ def _parts(text: str) -> Iterator[str]:
 
 
 def _escaped(string: re.Match[str]) -> str:
-    """JSON is YAML, except for control characters, and for an emoji escaped as two halves."""
+    """Rewrites a JSON string so that YAML reads it alike.
+
+    The two differ on control characters, and on a character that is escaped as a surrogate pair.
+    """
     ascii_only: str = json.loads(string[0]).encode("unicode_escape").decode()
     return '"' + ascii_only.replace('"', '\\"') + '"'
 
@@ -137,7 +151,10 @@ def _check(document: yaml.Node) -> None:
 
 
 def entries(node: yaml.Node) -> dict[str, tuple[yaml.Node, yaml.Node]]:
-    """A mapping's keys and values. In Go, a merge also replaces the keys above it."""
+    """Returns the key node and the value node of each entry in a mapping, by the key's text.
+
+    As in kubectl, a `<<` merge also replaces the keys above it. Any other node has no entries.
+    """
     found: dict[str, tuple[yaml.Node, yaml.Node]] = {}
     for key, value in node.value if isinstance(node, yaml.MappingNode) else []:
         if (key.tag, key.value) == (_PLAIN, "<<"):
@@ -153,7 +170,7 @@ def entries(node: yaml.Node) -> dict[str, tuple[yaml.Node, yaml.Node]]:
 
 
 def value_of(node: yaml.Node) -> Any:
-    """What JSON can hold."""
+    """Converts a node to dictionaries, lists and scalars, refusing what JSON cannot hold."""
     kind = node.tag.removeprefix(_TAG)
     match node, kind:
         case yaml.MappingNode(), "map":
@@ -171,6 +188,7 @@ def value_of(node: yaml.Node) -> Any:
 
 
 def _scalar(node: yaml.Node) -> object:
+    """Returns the boolean, null, number or string that kubectl reads in an unquoted scalar."""
     text: str = node.value
     if text in _WORDS:
         return _WORDS[text]
@@ -187,7 +205,7 @@ def _scalar(node: yaml.Node) -> object:
 
 
 def is_text(word: str) -> bool:
-    """Whether kubectl reads it as a string even without quotes."""
+    """Returns whether kubectl reads the word as a string even without quotes."""
     try:
         return isinstance(_scalar(yaml.ScalarNode(_PLAIN, word, _NOWHERE)), str)
     except DocumentError:
@@ -195,8 +213,10 @@ def is_text(word: str) -> bool:
 
 
 def line_of(node: yaml.Node) -> int:
+    """Returns the number of the line on which a node starts, counted from 1."""
     return int(node.start_mark.line) + 1
 
 
 def error_at(node: yaml.Node, cause: str) -> DocumentError:
+    """Returns an error that points at the line on which a node starts."""
     return DocumentError(line_of(node), cause)

@@ -1,4 +1,4 @@
-"""A model's weights, from a checkpoint of `laststep.torch.State`, as one safetensors file."""
+"""Implements `laststep export`, which writes a checkpoint's model as one safetensors file."""
 
 from __future__ import annotations
 
@@ -19,7 +19,10 @@ _BLOCK_BYTES = 32 << 20
 
 
 def export(location: str, destination: Path, item: str) -> None:
-    """`location` is one checkpoint, or a job's path for the newest. It is verified first."""
+    """Verifies a checkpoint, and writes its module called `item` to `destination`.
+
+    `location` is one checkpoint, or a job's checkpoint path to take the newest.
+    """
     root, name = split_location(resolve(location))
     with reading(root):
         _require_new(destination)
@@ -35,6 +38,10 @@ def export(location: str, destination: Path, item: str) -> None:
 
 
 async def _verified(root: str, name: str | None, staging: str) -> tuple[Path, int]:
+    """Verifies a checkpoint, and returns its local directory and its step.
+
+    A checkpoint in a bucket is first downloaded into `staging`.
+    """
     repository = open_repository(root, staging)
     commit = (await repository.survey()).choose(name)
     files = await repository.listing(commit.name, commit.manifest_checksum)
@@ -46,6 +53,7 @@ async def _verified(root: str, name: str | None, staging: str) -> tuple[Path, in
 
 
 def _folder_beside(destination: Path) -> tempfile.TemporaryDirectory[str]:
+    """Returns a temporary folder on the same file system as `destination`."""
     return tempfile.TemporaryDirectory(dir=destination.parent, prefix=".laststep-")
 
 
@@ -57,9 +65,9 @@ def _require_new(destination: Path) -> None:
 
 
 def export_model(directory: Path, destination: Path, item: str = "model") -> None:
-    """Write the module called `item`, whole and under its own names, to a new file.
+    """Writes the module called `item` to a new file, with whole tensors under their own names.
 
-    Needs no torch, and little memory however large the model is. Raises `ValueError` if the
+    It needs no torch, and little memory however large the model is. Raises `ValueError` if the
     checkpoint does not hold that module, and `OSError` if the file cannot be made.
     """
     stored = Stored(directory)
@@ -77,6 +85,7 @@ def export_model(directory: Path, destination: Path, item: str = "model") -> Non
 
 
 def _tensors(stored: Stored, item: str) -> dict[str, Any]:
+    """Returns the index entry of each tensor of the module called `item`, by its state dict key."""
     items = stored.index["items"]
     modules = [name for name, saved in items.items() if saved["kind"] == "module"]
     if item not in modules and is_from_trainer(stored.directory):
@@ -93,10 +102,12 @@ def _tensors(stored: Stored, item: str) -> dict[str, Any]:
 
 
 def _names(tensors: dict[str, Any]) -> dict[str, str]:
+    """Returns the name under which each tensor is stored, by its state dict key."""
     return {name: reference["$tensor"] for name, reference in tensors.items()}
 
 
 def _write(stored: Stored, tensors: dict[str, Any], path: Path) -> None:
+    """Copies the tensors from a checkpoint into a new safetensors file, a block at a time."""
     # The widest type first keeps every tensor aligned.
     ordered = sorted(tensors.items(), key=lambda entry: -DTYPES[entry[1]["dtype"]][1])
     buffer = memoryview(bytearray(_BLOCK_BYTES))

@@ -1,4 +1,4 @@
-"""Checkpoint locations, as people type them."""
+"""Interprets the checkpoint paths and bucket URLs that users give on the command line."""
 
 import contextlib
 import re
@@ -11,7 +11,7 @@ from laststep_sidecar.storage.repository import Damage, Unusable
 
 
 def resolve(text: str) -> str:
-    """An absolute path, or a bucket's URL."""
+    """Returns a location as an absolute path, or as a bucket's URL without a trailing slash."""
     if re.match(BUCKET_PATTERN, text):
         return text.rstrip("/")
     if re.match(r"\w+://", text):
@@ -21,6 +21,7 @@ def resolve(text: str) -> str:
 
 @contextlib.contextmanager
 def reading(location: str) -> Iterator[None]:
+    """Turns the errors from reading checkpoints at `location` into a `CommandError`."""
     try:
         yield
     except OSError as error:

@@ -1,4 +1,8 @@
-"""The command line. Each command imports what it needs, so that the others start quickly."""
+"""Declares the command line, and the commands that need no cluster.
+
+Each command imports its implementation when it runs, so that the others start quickly. The
+commands' docstrings are their help texts.
+"""
 
 import contextlib
 import os
@@ -29,6 +33,8 @@ app.add_typer(cluster.app)
 
 
 class Format(StrEnum):
+    """The output formats of the commands that need no cluster."""
+
     text = "text"
     json = "json"
 
@@ -41,6 +47,7 @@ Output = Annotated[Format, typer.Option("--output", "-o", help="The format of st
 
 @contextlib.contextmanager
 def _exit_on_error() -> Iterator[None]:
+    """Prints a `CommandError` or an invalid manifest's errors, and exits with status 1."""
     from laststep_operator.api.job import InvalidJob
 
     with exit_on_error():
@@ -51,6 +58,7 @@ def _exit_on_error() -> Iterator[None]:
 
 
 def _one_job(file: Path) -> "TrainingJob":
+    """Returns the TrainingJob in a manifest, which must hold exactly one."""
     from laststep_cli.manifests import read_jobs
 
     jobs = read_jobs(file)
@@ -82,7 +90,7 @@ def _common(
     context: cluster.Context = None,
     kubeconfig: cluster.Kubeconfig = None,
 ) -> None:
-    pass
+    """Accepts the flags that may come before a command's name. `cluster.options` reads them."""
 
 
 @app.command()
@@ -279,7 +287,10 @@ def export(
 
 
 def complete_for_kubectl() -> None:
-    """`kubectl_complete-laststep`, which kubectl runs with the words typed so far."""
+    """Prints the shell completions for the words typed after `kubectl laststep`.
+
+    This is the program `kubectl_complete-laststep`, which kubectl runs with those words.
+    """
     words = sys.argv[1:] or [""]
     os.environ["_LASTSTEP_COMPLETE"] = "complete_bash"
     os.environ["COMP_WORDS"] = shlex.join(["laststep", *words])

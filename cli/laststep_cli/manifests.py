@@ -1,4 +1,4 @@
-"""Reads the objects in a manifest, as kubectl would."""
+"""Reads the Kubernetes objects in a manifest file, as kubectl would."""
 
 import json
 import re
@@ -15,12 +15,12 @@ from laststep_operator.api.job import InvalidJob, TrainingJob, parse_job
 from laststep_operator.api.names import GROUP, KIND
 
 MAX_BYTES = 3 * 2**20
-"""The API server's limit on a request."""
+"""The largest manifest that is read, which is the API server's limit on a request."""
 
 
 @dataclass(frozen=True)
 class ManifestObject:
-    """A Kubernetes object, and where it stands."""
+    """A Kubernetes object, with the name of its file and the YAML node that it came from."""
 
     body: dict[str, Any]
     source: str
@@ -28,18 +28,20 @@ class ManifestObject:
 
     @property
     def kind(self) -> str:
+        """Returns the object's `kind`, or an empty string if it has none."""
         return str(self.body.get("kind") or "")
 
     @property
     def api_version(self) -> str:
+        """Returns the object's `apiVersion`, or an empty string if it has none."""
         return str(self.body.get("apiVersion") or "")
 
     def locate(self, errors: str) -> str:
-        """Puts the file and the line before each error, which starts with its field."""
+        """Puts `FILE:LINE:` before each line of `errors`, which must start with a field's path."""
         return "\n".join(f"{self.source}:{self._line(f)}: {f}" for f in errors.split("\n"))
 
     def _line(self, error: str) -> int:
-        """The field's, or that of the nearest one above it."""
+        """Returns the line of the field that an error names, or else of its nearest parent."""
         node = nearest = self.node
         for part in re.findall(r"[^.\[\]]+", error.partition(": ")[0]):
             entries = documents.entries(node)
@@ -52,7 +54,10 @@ class ManifestObject:
 
 
 def read_jobs(source: Path) -> list[TrainingJob]:
-    """At least one job. `-` is standard input. Raises `InvalidJob`, naming the file and line."""
+    """Returns the TrainingJobs in a file, or in standard input for `-`.
+
+    Raises `InvalidJob`, naming the file and the line, if a job is invalid or there is none.
+    """
     jobs = []
     for found in filter(_is_meant_as_a_job, read_objects(source)):
         try:
@@ -65,7 +70,7 @@ def read_jobs(source: Path) -> list[TrainingJob]:
 
 
 def read_objects(source: Path) -> list[ManifestObject]:
-    """Of every kind, with lists unpacked. Raises `InvalidJob`."""
+    """Returns the objects of every kind in a file, with lists unpacked, or raises `InvalidJob`."""
     name, text = name_of(source), _read(source)
     try:
         return [found for node in documents.documents(text) for found in _objects(name, node, {})]
@@ -76,10 +81,12 @@ def read_objects(source: Path) -> list[ManifestObject]:
 
 
 def name_of(source: Path) -> str:
+    """Returns what error messages call a file argument."""
     return "standard input" if str(source) == "-" else str(source)
 
 
 def _read(source: Path) -> str:
+    """Returns the text of a file or of standard input, decoded from UTF-8 or UTF-16."""
     name = name_of(source)
     try:
         if str(source) == "-":
@@ -97,17 +104,21 @@ def _read(source: Path) -> str:
 
 
 def _quote(text: str, line: int) -> str:
-    """The line at error, escaped so that a tab or an odd space shows."""
+    """Quotes a line for an error message, escaped so that a tab or an odd space shows."""
     shown = "".join(text.split("\n")[line - 1 : line]).removesuffix("\r")[:80]
     return f": {shown!r}" if shown else ""
 
 
 def _objects(source: str, node: yaml.Node, inherited: dict[str, str]) -> Iterator[ManifestObject]:
+    """Yields the object in a document, or each item if the document is a list.
+
+    `inherited` is the kind and the apiVersion for an item that has neither.
+    """
     entries = {name: value for name, (_, value) in documents.entries(node).items()}
     given = {key: documents.value_of(entries[key]) for key in {"kind", "apiVersion"} & set(entries)}
     header = ManifestObject(given or inherited, source, node)
     if not isinstance(node, yaml.MappingNode) or not header.kind:
-        raise documents.error_at(node, "this is no Kubernetes object: it has no `kind`")
+        raise documents.error_at(node, "this is not a Kubernetes object: it has no `kind`")
     if isinstance(items := entries.get("items"), yaml.SequenceNode):
         # The API server leaves the kind out of the items of a typed list.
         typed = {"kind": header.kind.removesuffix("List"), "apiVersion": header.api_version}
@@ -118,6 +129,6 @@ def _objects(source: str, node: yaml.Node, inherited: dict[str, str]) -> Iterato
 
 
 def _is_meant_as_a_job(found: ManifestObject) -> bool:
-    """Though its kind or its apiVersion may be misspelt."""
+    """Returns whether an object looks like a TrainingJob, even with a misspelt kind or version."""
     version = found.api_version
     return version.startswith(GROUP) or (found.kind == KIND and "." not in version)

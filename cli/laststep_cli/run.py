@@ -1,4 +1,4 @@
-"""`laststep run`, from its arguments to its last line."""
+"""Implements `laststep run`: prepares a job for this machine, runs it and prints a summary."""
 
 import asyncio
 import contextlib
@@ -26,6 +26,7 @@ from laststep_store.schema.records import in_object_storage
 DEFAULT_ROOT = Path(".laststep")
 MAX_RANKS = 64
 INTERRUPTED = 130
+"""The exit code after Ctrl-C, as a shell reports it."""
 
 
 def run_job(
@@ -36,7 +37,7 @@ def run_job(
     as_json: bool,
     report: Path | None,
 ) -> int:
-    """Returns the exit code."""
+    """Runs a job as local processes until it ends, and returns the command's exit code."""
     spec, name = job.spec, job.metadata.name
     try:
         strikes = [Strike.parse(text, True, spec.workers) for text in preempt_at]
@@ -73,6 +74,10 @@ def run_job(
 
 
 def for_this_machine(job: TrainingJob, path: str | None, **changes: object) -> TrainingJob:
+    """Returns a copy of the job that can run locally, with its checkpoints in `path`.
+
+    `changes` are further fields of the spec to replace.
+    """
     spec = job.spec
     if spec.workers * spec.ranks > MAX_RANKS:
         raise CommandError(
@@ -86,11 +91,13 @@ def for_this_machine(job: TrainingJob, path: str | None, **changes: object) -> T
 
 
 def execute(job: TrainingJob, strikes: list[Strike], display: Display) -> Runner:
+    """Runs a job with the given simulated preemptions, and returns the runner once it has ended."""
     with tempfile.TemporaryDirectory(prefix="laststep-") as scratch:
         return asyncio.run(_run(job, strikes, display, Path(scratch)))
 
 
 async def _run(job: TrainingJob, strikes: list[Strike], display: Display, scratch: Path) -> Runner:
+    """Runs a job, and turns Ctrl-C, SIGTERM and SIGHUP into a request to save and exit."""
     runner = Runner(job, strikes, display, scratch)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
@@ -101,7 +108,10 @@ async def _run(job: TrainingJob, strikes: list[Strike], display: Display, scratc
 
 @contextlib.contextmanager
 def _locked_checkpoint_path(directory: str, job_name: str) -> Iterator[str]:
-    """Each local run has a store of its own, so only a lock keeps two of them apart."""
+    """Yields the resolved checkpoint location, locked against other runs if it is a folder.
+
+    Each local run has a store of its own, so only this lock keeps two of them apart.
+    """
     location = resolve(directory.replace("$(JOB_NAME)", job_name))
     if in_object_storage(location):
         yield location
@@ -116,7 +126,9 @@ def _locked_checkpoint_path(directory: str, job_name: str) -> Iterator[str]:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise CommandError(f"another `laststep run` is using {path}") from None
+            raise CommandError(
+                f"another `laststep run` is using {path}: end it, or give another --dir"
+            ) from None
         yield str(path)
     finally:
         os.close(descriptor)
@@ -127,7 +139,7 @@ def _print_summary(runner: Runner, display: Display, resumable: bool) -> None:
     if status.phase == "Succeeded":
         for strike in runner.strikes:
             display.say(
-                f"{strike.flag} {strike.step} did not strike: the ranks never got there", "red"
+                f"{strike.flag} {strike.step} had no effect: the job ended before that step", "red"
             )
     if status.goodput:
         spent = status.goodput.at(time.time()).items()

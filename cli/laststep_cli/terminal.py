@@ -1,4 +1,4 @@
-"""Text on its way to a terminal."""
+"""Prints errors, and makes text from jobs and clusters safe to show in a terminal."""
 
 import contextlib
 import re
@@ -11,29 +11,31 @@ _COLOUR = re.compile("\x1b\\[[0-9;]*[mK]")
 
 
 class CommandError(Exception):
-    """The command cannot do what was asked. The text says why."""
+    """An error that ends the command with status 1. Its message is printed for the user."""
 
 
 def plain(text: str) -> str:
-    """With control characters spelt out, so that a user's text cannot steer the terminal."""
+    """Returns the text with its control characters escaped, so that it cannot steer a terminal."""
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def print_error(message: object) -> None:
+    """Prints a message to standard error, with `laststep:` before each line."""
     for line in str(message).split("\n"):
         print(f"laststep: {plain(line)}", file=sys.stderr)
 
 
 def log_line(text: str) -> str:
-    """What a terminal would be left showing: no colours, and only a progress bar's last state."""
+    """Returns a log line without colours, and with only the last state of any progress bar."""
     last = next((part for part in reversed(text.split("\r")) if part), "")
     return plain(_COLOUR.sub("", last).expandtabs())
 
 
 @contextlib.contextmanager
 def exit_on_error() -> Iterator[None]:
+    """Prints a `CommandError` that its block raises, and exits with status 1."""
     try:
         yield
     except CommandError as error:

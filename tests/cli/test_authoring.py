@@ -174,7 +174,7 @@ def test_a_job_stays_in_its_queue():
     assert job["spec"]["gang"] == {"kind": "Volcano"}
 
 
-def test_an_exported_job_sheds_its_controllers_marks():
+def test_an_exported_job_loses_the_labels_that_its_controller_added():
     marks = {"batch.kubernetes.io/controller-uid": "1", "job-name": "gpt"}
     index = {"fieldPath": "metadata.annotations['batch.kubernetes.io/job-completion-index']"}
     env = [
@@ -277,7 +277,7 @@ def test_init_sees_a_launcher_in_a_shell_script_and_refuses_what_cannot_work(tmp
         assert (done.exit_code, done.stdout, cause in done.stderr) == (1, "", True)
 
 
-def test_the_schema_passes_good_manifests_and_marks_slips():
+def test_the_schema_accepts_good_manifests_and_refuses_mistakes():
     printed = laststep("schema").stdout
     assert printed == (ROOT / "schemas" / "trainingjob.json").read_text()
     jsonschema.Draft7Validator.check_schema(json.loads(printed))

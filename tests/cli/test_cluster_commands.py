@@ -1,4 +1,4 @@
-"""What `describe`, `doctor`, `report` and the orders make of statuses that the plan has written."""
+"""Checks `describe`, `logs`, `doctor`, `report` and the operations on statuses from the plan."""
 
 import html.parser
 import re
@@ -42,7 +42,7 @@ def with_logs(world, *logs):
     world.status = world.status.model_copy(update={"history": history})
 
 
-def test_describe_names_the_first_failure_since_the_job_last_got_anywhere():
+def test_describe_names_the_first_failure_since_the_job_last_made_progress():
     world = World().start(10)
     world.fail()
     world.start(10).save(20)
@@ -107,23 +107,23 @@ def test_a_log_line_is_what_a_terminal_would_be_left_showing():
 
 def test_a_save_that_fails_is_an_error_and_an_older_one_no_success():
     world = World().start(10)
-    order = operations.save(target(world))
+    operation = operations.save(target(world))
     world.save(10)
     world.settle()
     done = {"commands_done": {"save": "nonce"}}
-    assert order.outcome(world.status.model_copy(update=done)) is None
+    assert operation.outcome(world.status.model_copy(update=done)) is None
     world.save(11, error="disk full")
     world.settle()
     with pytest.raises(CommandError, match="the save of step 11 failed: disk full"):
-        order.outcome(world.status.model_copy(update=done))
+        operation.outcome(world.status.model_copy(update=done))
 
 
-def test_a_drill_that_loses_steps_fails():
+def test_preempt_fails_if_the_job_loses_steps():
     world = World().start(10)
-    order = operations.preempt(target(world), world.pod(1).name, "1s")
+    operation = operations.preempt(target(world), world.pod(1).name, "1s")
     world.fail()
     with pytest.raises(CommandError, match="the drill cost gpt 10 steps"):
-        order.outcome(world.status)
+        operation.outcome(world.status)
     with pytest.raises(CommandError, match="--notice must be a duration"):
         operations.preempt(target(World().start()), "pod", "30")
 
@@ -132,15 +132,15 @@ def test_a_crash_before_an_attempt_is_not_taken_for_its_end():
     world = World().crash_at_start("no such command").start(10)
     recent = logs.lines_from_status(world.status, [], logs.LogOptions(since="1m"), world.now)
     assert [line.text for line in recent][1:] == ["no such command"]
-    order = operations.preempt(target(world), world.pod(1).name, None)
-    assert order.outcome(world.status) is None
+    operation = operations.preempt(target(world), world.pod(1).name, None)
+    assert operation.outcome(world.status) is None
     world.fail()
     with pytest.raises(CommandError, match="the drill cost gpt 10 steps"):
-        order.outcome(world.status)
+        operation.outcome(world.status)
 
 
-def test_no_order_is_given_that_the_operator_would_pass_over():
-    with pytest.raises(CommandError, match="has not taken gpt up"):
+def test_no_patch_is_sent_that_the_operator_would_ignore():
+    with pytest.raises(CommandError, match="has not reconciled gpt"):
         operations.stop(target(World()), "enough")
     world = World().start()
     world.status = world.status.model_copy(update={"commands_done": {"stop": "enough"}})
@@ -174,7 +174,7 @@ FACTS = checks.Facts(
         (workload(checks.KARPENTER), "warning"),
     ],
 )
-def test_doctor_knows_a_relay_that_relays_nothing(relay, verdict):
+def test_doctor_warns_of_a_notice_handler_that_is_misconfigured_or_down(relay, verdict):
     found = checks.findings(replace(FACTS, workloads=[relay]))
     assert [each.verdict for each in found if each.message.startswith("kube/")] == [verdict]
 
@@ -242,13 +242,13 @@ def test_a_report_replaces_an_earlier_one_but_no_other_page(tmp_path):
         page.write_page(tmp_path / "gpt.html", name, TrainingJobStatus(), 0)
     assert "<h1>second" in (tmp_path / "gpt.html").read_text()
     (tmp_path / "index.html").write_text("<!doctype html>\n<p>Mine")
-    with pytest.raises(CommandError, match="is no report"):
+    with pytest.raises(CommandError, match="is not a report"):
         page.write_page(tmp_path / "index.html", "gpt", TrainingJobStatus(), 0)
 
 
 def test_a_local_run_writes_its_page_and_overwrites_nothing_else(project):
     project.write(10)
-    for place, cause in ("job.yaml", "is no report"), ("no/where.html", "folder is missing"):
+    for place, cause in ("job.yaml", "is not a report"), ("no/where.html", "folder is missing"):
         refused = project.laststep("run", "job.yaml", "--report", place)
         assert (refused.returncode, cause in refused.stderr) == (1, True)
     assert not project.checkpoints.exists()

@@ -63,7 +63,7 @@ def test_a_request_escapes_the_name_and_sends_the_token_without_its_newline(serv
         ((401, {"message": "Unauthorized"}), "log in again"),
         ((502, b"Bad Gateway\n"), "^502: Bad Gateway$"),
         ((302, b"Found"), "^302: Found$"),
-        ((200, b"<html>"), "is no Kubernetes API server"),
+        ((200, b"<html>"), "is not a Kubernetes API server"),
     ],
 )
 def test_a_bad_response_is_explained_and_not_retried(server, connect, response, message):

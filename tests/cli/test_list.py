@@ -1,4 +1,4 @@
-"""kubectl's habits, against a real API server. The statuses are written by hand."""
+"""Checks that the command behaves as kubectl does, against a real API server."""
 
 import asyncio
 import concurrent.futures
@@ -78,7 +78,7 @@ def test_columns_are_chosen_and_sorted_as_numbers(viewer):
     assert "did you mean metric:loss?" in viewer.refused("list", "--sort-by", "loss")
 
 
-def test_selectors_and_formats(viewer, monkeypatch):
+def test_a_label_selector_filters_the_list_in_every_format(viewer, monkeypatch):
     monkeypatch.setattr(connection, "_PAGE_OBJECTS", 1)
     chosen = "list", "-l", "lr in (0.1,0.01)", "-o"
     listed = json.loads(viewer.run(*chosen, "json"))
@@ -91,7 +91,7 @@ def test_selectors_and_formats(viewer, monkeypatch):
     assert "unable to parse" in viewer.refused("list", "-l", "lr in")
 
 
-def test_namespaces_and_rights(plane, viewer):
+def test_commands_respect_the_namespace_and_the_users_rights(plane, viewer):
     assert "at the cluster scope" in viewer.refused("list", "-A")
     assert 'in the namespace "default"' in viewer.refused("-n", "default", "list")
     said = User(plane.kubeconfig).run("list", "-A", "-c", "name,message")
@@ -116,7 +116,7 @@ def test_it_picks_the_context_that_kubectl_picks(plane, viewer, tmp_path):
 
 
 @pytest.mark.parametrize("text", [None, "", "[1", "- 1", "words", "contexts: [{}]", "a: b"])
-def test_a_kubeconfig_that_is_none_is_named(tmp_path, text):
+def test_a_missing_or_malformed_kubeconfig_is_named_in_the_error(tmp_path, text):
     if text is not None:
         (tmp_path / "config").write_text(text)
     assert str(tmp_path / "config") in User(tmp_path / "config").refused("list")

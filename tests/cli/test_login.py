@@ -1,3 +1,5 @@
+"""Checks that a login which the command renews stays usable for kubectl."""
+
 import base64
 import http.server
 import json

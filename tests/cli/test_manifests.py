@@ -115,7 +115,7 @@ def test_json_may_escape_any_character(read):
     assert job.spec.command == ["python", "🚀.py"]
 
 
-def test_standard_input(monkeypatch):
+def test_a_dash_reads_standard_input(monkeypatch):
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(JOB.encode())))
     assert read_jobs(Path("-")) == [parse_job(BODY)]
 
@@ -139,8 +139,8 @@ REFUSED = [
     (JOB.encode("cp1252"), "job.yaml: is not text in UTF-8"),
     (CLAIM, "job.yaml: holds no object of kind TrainingJob"),
     ("", "job.yaml: holds no object of kind TrainingJob"),
-    ("just words", "job.yaml:1: this is no Kubernetes object"),
-    (f"{JOB}---\nname: x\n", "job.yaml:13: this is no Kubernetes object"),
+    ("just words", "job.yaml:1: this is not a Kubernetes object"),
+    (f"{JOB}---\nname: x\n", "job.yaml:13: this is not a Kubernetes object"),
     (f"{CLAIM}---\n{JOB}\x1a", "job.yaml:16: control characters"),
     (json.dumps(BODY) + "\n" + json.dumps(BODY | {"spec": 1}), "job.yaml:2: spec: must be a map"),
     (f"{JSON}\n{JSON}\n---\n{JOB}", "job.yaml:3: only JSON can follow"),
@@ -160,6 +160,6 @@ def test_refusals_name_the_place_and_the_cause(read, content, message):
 
 
 @pytest.mark.parametrize(("name", "cause"), [("absent", "No such file"), ("", "Is a directory")])
-def test_an_unreadable_file(tmp_path, name, cause):
+def test_an_unreadable_file_is_named_with_the_cause(tmp_path, name, cause):
     with pytest.raises(InvalidJob, match=cause):
         read_jobs(tmp_path / name)

@@ -22,7 +22,7 @@ def exports(said):
     return [int(value) for value in re.findall(r"rank \d exports (\d+)", said)]
 
 
-def test_a_preemption_loses_no_step_and_the_story_is_told(project):
+def test_a_preemption_loses_no_step_and_its_events_are_printed(project):
     project.write(10, changes={"spec.ranksPerWorker": 2})
     done = project.laststep("run", "job.yaml", "--dir", "a folder/é", "--preempt-at", "4:1")
     assert (done.returncode, done.stderr) == (0, "")
@@ -42,22 +42,22 @@ def test_a_kill_resumes_from_the_last_commit_and_is_no_failure(project):
     assert exports(said) == [weights_after(10)] * 2
 
 
-def test_several_drills_strike_in_the_order_of_their_steps(project):
+def test_several_preemptions_happen_in_the_order_of_their_steps(project):
     project.write(10, changes={"spec.maxFailures": 0})
     drills = "--preempt-at 8 --kill-at 5:1 --preempt-at 2:0 --preempt-at 2:1 --kill-at 99"
     result, said = project.run(*drills.split())
     assert result == summary(attempts=4, preemptions=3)
     assert re.findall(r"rank 0 begins at (\d+)", said) == ["0", "3", "3", "9"]
-    assert "--kill-at 99 did not strike" in said
+    assert "--kill-at 99 had no effect" in said
     assert exports(said) == [weights_after(10)] * 2
 
 
-def test_a_strike_waits_for_a_worker_that_an_elastic_job_runs_without(project):
+def test_a_preemption_waits_for_a_worker_that_an_elastic_job_runs_without(project):
     project.write(10, changes={"spec.minWorkers": 1, "spec.resizeDelay": "0s"})
     result, said = project.run("--preempt-at", "2:1", "--preempt-at", "4:1")
     assert (result["phase"], result["step"], result["failures"]) == ("Succeeded", 10, 0)
     # Even its first attempt may begin, and end, without that worker.
-    assert result["preemptions"] + said.count("did not strike") == 2
+    assert result["preemptions"] + said.count("had no effect") == 2
     assert set(exports(said)) == {weights_after(10)}
 
 

@@ -1,3 +1,5 @@
+"""Checks that the wheel of the whole project works outside the checkout."""
+
 import subprocess
 import sys
 import sysconfig

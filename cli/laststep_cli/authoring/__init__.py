@@ -1,1 +1,1 @@
-"""Writing manifests: for a script, or from another kind of job."""
+"""Implements `laststep init` and `laststep convert`, which write TrainingJob manifests."""

@@ -1,4 +1,4 @@
-"""`laststep convert`."""
+"""Implements `laststep convert`, which rewrites PyTorchJobs and indexed Jobs as TrainingJobs."""
 
 import shlex
 from collections.abc import Callable
@@ -20,11 +20,16 @@ _Drafter = Callable[[Json, list[str]], Draft]
 
 
 class _Named(Open):
+    """Any Kubernetes object, of which only the metadata is validated."""
+
     metadata: Metadata
 
 
 def convert(source: Path, entrypoint: str, checkpoint_path: str | None) -> None:
-    """Prints the whole file again, so that other objects in it stay with their jobs."""
+    """Prints a manifest with its jobs converted, and its other objects unchanged.
+
+    What could not be converted is noted in comments, and on standard error.
+    """
     try:
         words = shlex.split(entrypoint)
     except ValueError as error:
@@ -48,6 +53,7 @@ def convert(source: Path, entrypoint: str, checkpoint_path: str | None) -> None:
 
 
 def _drafter(found: manifests.Object) -> _Drafter | None:
+    """Returns the function that converts this kind of object, or None if there is none."""
     match found.body:
         case {"apiVersion": "kubeflow.org/v1", "kind": "PyTorchJob"}:
             return pytorchjob.draft
@@ -59,6 +65,7 @@ def _drafter(found: manifests.Object) -> _Drafter | None:
 def _converted(
     found: manifests.Object, drafter: _Drafter, entrypoint: list[str], checkpoint_path: str | None
 ) -> tuple[Json, list[str]]:
+    """Returns the valid TrainingJob for one object, and the notes on what was not converted."""
     try:
         given = parse_as(_Named, found.body).metadata
         draft = drafter(without_nulls(found.body), entrypoint)
@@ -87,7 +94,10 @@ def _converted(
 
 
 def _join_queue(draft: Draft, labels: dict[str, str]) -> None:
-    """Kueue sees only the pods of a TrainingJob, so its other labels go to those."""
+    """Puts the job in the Kueue queue that its labels name.
+
+    Kueue sees only the pods of a TrainingJob, so Kueue's other labels move to the pod template.
+    """
     draft.set(gang={"kind": "Kueue", "queue": labels.pop(_QUEUE_LABEL)})
     draft.template.setdefault("metadata", {}).setdefault("labels", {}).update(labels)
     # Kueue would never resume it.

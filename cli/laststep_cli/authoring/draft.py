@@ -1,4 +1,4 @@
-"""A TrainingJob in the making, and what it leaves behind of the object that it comes from."""
+"""Holds a TrainingJob while `laststep convert` builds it from another kind of job, the source."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -27,56 +27,68 @@ def _check_template(template: Json) -> Json:
 
 
 Template = Annotated[Json, AfterValidator(_check_template)]
-"""It has the shape of a pod template, though it may hold what a TrainingJob refuses."""
+"""A field that holds a pod template, which may still have parts that a TrainingJob refuses."""
 
 
 @dataclass
 class Draft:
+    """The spec and the pod template of a TrainingJob being built, with notes for the user."""
+
     template: Json
     template_field: str
-    """Where the template stands in the source."""
+    """The path of the pod template in the source object, such as `spec.template`."""
     trainer_index: int = 0
     spec: Json = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
-    """Each starts with a field of the source."""
+    """The notes on what could not be converted. Each starts with a field path of the source."""
 
     @property
     def pod(self) -> Json:
+        """Returns the template's pod spec, which callers edit in place."""
         pod: Json = self.template["spec"]
         return pod
 
     @property
     def trainer(self) -> Json:
+        """Returns the container that runs the training script, which callers edit in place."""
         trainer: Json = self.pod["containers"][self.trainer_index]
         return trainer
 
     @property
     def trainer_field(self) -> str:
+        """Returns the path of the trainer container in the source object."""
         return f"{self.template_field}.spec.containers[{self.trainer_index}]"
 
     @property
     def command(self) -> list[str]:
+        """Returns the trainer's command, followed by its arguments."""
         return [*self.trainer.get("command", []), *self.trainer.get("args", [])]
 
     @property
     def variables(self) -> dict[str, str]:
-        """Those of the trainer that have a plain value."""
+        """Returns the trainer's environment variables that have a literal value."""
         return {v["name"]: v["value"] for v in self.trainer.get("env", []) if "value" in v}
 
     def set(self, **fields: object) -> None:
+        """Sets fields of the TrainingJob's spec, skipping those that are given as None."""
         self.spec |= {name: value for name, value in fields.items() if value is not None}
 
     def note(self, field: str, text: str) -> None:
+        """Adds a note for the user about a field of the source object."""
         self.notes.append(f"{field}: {text}")
 
     def note_the_rest(self, spec: BaseModel, reasons: Mapping[str, str]) -> None:
-        """A source's model declares what is carried over, so every other field is not."""
+        """Notes as left out every field of the source's spec that its model does not declare.
+
+        `reasons` holds the explanations, by field name.
+        """
         for path in _undeclared(spec, "spec"):
             reason = reasons.get(path.rpartition(".")[2], "a TrainingJob has nothing like it")
             self.note(path, f"left out: {reason}")
 
 
 def _undeclared(value: object, path: str) -> Iterator[str]:
+    """Yields the path of each field below `value` that its pydantic model does not declare."""
     if isinstance(value, BaseModel):
         yield from (f"{path}.{name}" for name in value.model_extra or {})
         for name, declared in type(value).model_fields.items():

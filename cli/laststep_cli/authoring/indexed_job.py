@@ -1,4 +1,7 @@
-"""Kubernetes' own Job, with `completionMode: Indexed`."""
+"""Converts a Kubernetes Job with `completionMode: Indexed` to a TrainingJob.
+
+The models declare the fields that are converted. Any other field is reported as left out.
+"""
 
 from typing import Any
 
@@ -52,7 +55,7 @@ class _Job(Open):
 
 
 def draft(body: Json, entrypoint: list[str]) -> Draft:
-    """Raises `InvalidJob`."""
+    """Returns the draft of a TrainingJob for an indexed Job, or raises `InvalidJob`."""
     spec = parse_as(_Job, body).spec
     draft = Draft(spec.template, "spec.template")
     draft.set(workers=spec.completions)
@@ -60,9 +63,9 @@ def draft(body: Json, entrypoint: list[str]) -> Draft:
         draft.note("spec.parallelism", f"left out: all {spec.completions} pods run at once")
     if len(draft.pod["containers"]) > 1:
         draft.note(draft.trainer_field, "is taken for the trainer, since it is the first")
-    launching.require(draft, entrypoint)
+    launching.require_command(draft, entrypoint)
     launching.set_ranks(draft, draft.variables.get("PET_NPROC_PER_NODE", "1"))
-    _give_the_index(draft)
+    _add_index_variable(draft)
     draft.set(
         maxFailures=spec.backoff_limit,
         activeDeadlineSeconds=spec.active_deadline_seconds,
@@ -74,8 +77,8 @@ def draft(body: Json, entrypoint: list[str]) -> Draft:
     return draft
 
 
-def _give_the_index(draft: Draft) -> None:
-    """The Job's controller gives it to every container."""
+def _add_index_variable(draft: Draft) -> None:
+    """Sets JOB_COMPLETION_INDEX to the worker's number in every container, as a Job has it."""
     for container in [*draft.pod.get("initContainers", []), *draft.pod["containers"]]:
         env = container.setdefault("env", [])
         if all(variable["name"] != _INDEX_VARIABLE for variable in env):
@@ -84,7 +87,7 @@ def _give_the_index(draft: Draft) -> None:
 
 
 def _classify_exits(draft: Draft, rules: list[_Rule]) -> None:
-    """The first rule that names a code decides."""
+    """Converts a pod failure policy to `exitCodes`. The first rule that names a code decides."""
     actions: dict[int, str] = {}
     for index, rule in enumerate(rules):
         codes, conditions = rule.on_exit_codes, [c.get("type") for c in rule.on_pod_conditions]

@@ -1,4 +1,4 @@
-"""`laststep init`: a first manifest for a script."""
+"""Implements `laststep init`, which prints a first manifest for a training script."""
 
 import re
 from dataclasses import dataclass
@@ -18,6 +18,8 @@ _VOLUME = "checkpoints"
 
 @dataclass(frozen=True)
 class InitOptions:
+    """The arguments and flags of `laststep init`."""
+
     script: Path
     arguments: list[str]
     name: str | None
@@ -29,6 +31,7 @@ class InitOptions:
 
 
 def init(options: InitOptions) -> None:
+    """Prints a valid manifest for the script, with comments on what a cluster must provide."""
     try:
         with options.script.open(errors="replace") as file:
             source = file.read(_MAX_SCRIPT_BYTES)
@@ -49,6 +52,7 @@ def init(options: InitOptions) -> None:
 
 
 def _manifest(options: InitOptions, source: str) -> Json:
+    """Returns the TrainingJob for a script whose text is `source`."""
     name = options.name or _name_for(options.script)
     spec: Json = {"workers": options.workers}
     match options.script.suffix:
@@ -78,6 +82,9 @@ def _manifest(options: InitOptions, source: str) -> Json:
 
 
 def _name_for(script: Path) -> str:
-    """Half of all scripts are train.py, and jobs of one name would share their checkpoints."""
+    """Returns a job name made of the script's folder and file name.
+
+    Many scripts are called train.py, and jobs with the same name would share their checkpoints.
+    """
     words = f"{script.resolve().parent.name} {script.stem}".lower()
     return "-".join(re.findall("[a-z0-9]+", words))[-MAX_NAME_LENGTH:].strip("-") or "train"

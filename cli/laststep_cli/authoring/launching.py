@@ -1,4 +1,4 @@
-"""Makes a trainer's command start the same processes in a TrainingJob as it did before."""
+"""Makes a converted job's command start the same processes in a TrainingJob as it did before."""
 
 import re
 
@@ -12,7 +12,8 @@ _NUMBER = re.compile("[0-9]{1,9}")
 _TORCHRUN = re.compile(r"torchrun\s|torch\.distributed\.(?:run|launch)\s")
 
 
-def require(draft: Draft, entrypoint: list[str]) -> None:
+def require_command(draft: Draft, entrypoint: list[str]) -> None:
+    """Gives a trainer without a command the `entrypoint`, or raises `InvalidJob` without one."""
     if draft.trainer.get("command"):
         return
     if not entrypoint:
@@ -24,7 +25,10 @@ def require(draft: Draft, entrypoint: list[str]) -> None:
 
 
 def set_ranks(draft: Draft, default_count: str) -> None:
-    """`default_count` is what a torchrun in the pod would start, unless a flag says otherwise."""
+    """Sets `ranksPerWorker` and `launch` from the trainer's command and its GPU limit.
+
+    `default_count` is the number of ranks that torchrun would start without `--nproc-per-node`.
+    """
     limits = [str(limit) for limit in gpu_limits(draft.trainer).values()]
     gpus = sum(int(limit) for limit in limits if _NUMBER.fullmatch(limit))
     flag = _option(draft, "nproc[-_]per[-_]node", {"PET_NPROC_PER_NODE": default_count})
@@ -44,11 +48,15 @@ def set_ranks(draft: Draft, default_count: str) -> None:
 
 
 def fixes_its_size(draft: Draft) -> bool:
+    """Returns whether the command gives torchrun a fixed `--nnodes`, and so cannot be elastic."""
     return (_option(draft, "nnodes", {}) or "").isdecimal()
 
 
 def _option(draft: Draft, name: str, variables: dict[str, str]) -> str | None:
-    """One of torchrun's. What follows the script is the script's own."""
+    """Returns the value of the torchrun option that matches `name`, with variables expanded.
+
+    Options after the script's name belong to the script, and are ignored.
+    """
     options = _TORCHRUN.split(" ".join(draft.command))[-1].partition(".py ")[0]
     known = draft.variables | variables
     flag = re.search(rf"--{name}[=\s]+[\"']?([^\s\"';]+)", options)
@@ -56,7 +64,11 @@ def _option(draft: Draft, name: str, variables: dict[str, str]) -> str | None:
 
 
 def replace_kubeflow_variables(draft: Draft, world_size_counts_pods: bool) -> None:
-    """The launcher sets them for a shell, but a kubelet can no longer expand them as `$(NAME)`."""
+    """Rewrites the command's references to the variables that Kubeflow set on its pods.
+
+    laststep's launcher sets them for a shell to read, but a kubelet can no longer expand them as
+    `$(NAME)`. `world_size_counts_pods` says that Kubeflow's WORLD_SIZE counted pods, not ranks.
+    """
     ranks, most = draft.spec["ranksPerWorker"], draft.spec["workers"]
     pods = f"{draft.spec['minWorkers']}:{most}" if "minWorkers" in draft.spec else str(most)
     replacements = {

@@ -1,4 +1,4 @@
-"""YAML for people to edit, which kubectl reads back as it was meant."""
+"""Writes YAML that is easy to edit, and that kubectl reads back with the same values."""
 
 from collections.abc import Sequence
 
@@ -10,6 +10,8 @@ from laststep_cli.terminal import plain
 
 
 class _Dumper(yaml.SafeDumper):
+    """A YAML dumper that indents lists, uses no aliases, and quotes what kubectl would misread."""
+
     def ignore_aliases(self, data: object) -> bool:
         return True
 
@@ -17,7 +19,7 @@ class _Dumper(yaml.SafeDumper):
         super().increase_indent(flow, indentless=False)
 
     def represent_text(self, text: str) -> yaml.ScalarNode:
-        """PyYAML would leave `3e-4` and `y` bare, which are no strings to kubectl."""
+        """Represents a string, quoting words such as `3e-4` and `y` that PyYAML leaves bare."""
         style = None if documents.is_text(text) else '"'
         if "\n" in text:
             style = "|"
@@ -30,5 +32,6 @@ _Dumper.add_representer(str, _Dumper.represent_text)
 
 
 def document(body: Json, comments: Sequence[str]) -> str:
+    """Returns an object as one YAML document, with the comments above it."""
     head = "".join(f"# {plain(comment)}\n" for comment in comments)
     return head + yaml.dump(body, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1000)

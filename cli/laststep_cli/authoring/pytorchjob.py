@@ -1,4 +1,7 @@
-"""Kubeflow's PyTorchJob."""
+"""Converts a Kubeflow PyTorchJob to a TrainingJob.
+
+The models declare the fields that are converted. Any other field is reported as left out.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -68,11 +71,11 @@ class _PyTorchJob(Open):
 
 
 def draft(body: Json, entrypoint: list[str]) -> Draft:
-    """Raises `InvalidJob`."""
+    """Returns the draft of a TrainingJob for a PyTorchJob, or raises `InvalidJob`."""
     spec = parse_as(_PyTorchJob, body).spec
     roles = {name: role for name, role in spec.pytorch_replica_specs.items() if role.replicas}
     draft = _from_the_workers(roles)
-    launching.require(draft, entrypoint)
+    launching.require_command(draft, entrypoint)
     run, elastic = spec.run_policy, spec.elastic_policy
     workers = sum(role.replicas for role in roles.values())
     draft.set(workers=workers)
@@ -106,7 +109,10 @@ def draft(body: Json, entrypoint: list[str]) -> Draft:
 
 
 def _from_the_workers(roles: dict[str, _Replicas]) -> Draft:
-    """All pods of a TrainingJob are alike."""
+    """Starts a draft from the Worker's pod template, or from the Master's if there is no Worker.
+
+    All pods of a TrainingJob are alike, so each difference of the Master's template is noted.
+    """
     *others, name = sorted(roles, key=str.lower)
     template = roles[name].template
     names = [container["name"] for container in template["spec"]["containers"]]
@@ -119,6 +125,7 @@ def _from_the_workers(roles: dict[str, _Replicas]) -> Draft:
 
 
 def _differences(one: Any, other: Any, path: str) -> Iterator[str]:
+    """Yields the path of each field in which two JSON values differ."""
     if isinstance(one, dict) and isinstance(other, dict):
         for key in one | other:
             yield from _differences(one.get(key), other.get(key), f"{path}.{key}")
@@ -130,6 +137,7 @@ def _differences(one: Any, other: Any, path: str) -> Iterator[str]:
 
 
 def _schedule(draft: Draft, policy: _Scheduling) -> None:
+    """Converts Kubeflow's scheduling policy to a priority class and a `gang`."""
     if policy.priority_class:
         draft.pod.setdefault("priorityClassName", policy.priority_class)
     if policy.queue:  # Of Kubeflow's gang schedulers, only Volcano reads it.

@@ -1,4 +1,4 @@
-"""Makes another controller's pod template fit for a TrainingJob."""
+"""Adapts the pod template of a PyTorchJob or a Job to a TrainingJob."""
 
 import json
 import re
@@ -25,7 +25,7 @@ _PROBE = "there are no ranks to answer it between attempts, and the watchdog fin
 
 
 def adapt(draft: Draft, job_name: str) -> Json:
-    """The template, with the trainer first."""
+    """Returns the draft's template with the trainer first, and without what laststep refuses."""
     draft.pod.pop("restartPolicy", None)
     unfit = {"nodeName": f"it {rules.NODE_NAME_FAULT}", "subdomain": _NO_NAMES}
     if draft.spec["workers"] > 1:
@@ -46,7 +46,7 @@ def adapt(draft: Draft, job_name: str) -> Json:
 
 
 def own_metadata(metadata: Json) -> Json:
-    """The labels and annotations that people gave, without those of controllers and kubectl."""
+    """Returns an object's labels and annotations, without those of controllers and kubectl."""
     added = {*_CONTROLLER_LABELS, "kubectl.kubernetes.io/last-applied-configuration"}
     return {
         kind: kept
@@ -56,13 +56,17 @@ def own_metadata(metadata: Json) -> Json:
 
 
 def _leave_out(draft: Draft, part: Json, field: str, reasons: dict[str, str]) -> None:
+    """Removes the fields that `reasons` names from `part`, and notes each with its reason."""
     for name, reason in reasons.items():
         if part.pop(name, None):
             draft.note(f"{field}.{name}", f"left out: {reason}")
 
 
 def _leave_out_topology(draft: Draft) -> None:
-    """A kubelet would put the old `$(MASTER_ADDR)` into the command before the launcher saw it."""
+    """Removes MASTER_ADDR and MASTER_PORT from the trainer's `env`, since laststep sets them.
+
+    A kubelet would otherwise put the old values into the command before the launcher saw it.
+    """
     kept: list[Json] = []
     gone: list[str] = []
     for index, variable in enumerate(draft.trainer.get("env", [])):
@@ -81,6 +85,7 @@ def _leave_out_topology(draft: Draft) -> None:
 
 
 def _find_host_names(draft: Draft, job_name: str) -> None:
+    """Notes each use of a pod's DNS name, such as `NAME-master-0`, which workers do not have."""
     host = re.compile(rf"(?<![\w/-]){re.escape(job_name)}(-master|-worker)?-[0-9]+(?![\w/-])")
     for kind in "initContainers", "containers":
         for index, container in enumerate(draft.pod.get(kind) or []):
@@ -91,7 +96,10 @@ def _find_host_names(draft: Draft, job_name: str) -> None:
 
 
 def _relabelled(value: Any, key: str = "") -> Any:
-    """With laststep's labels for the old controller's, in selectors and in the downward API."""
+    """Returns a copy with laststep's labels in place of the old controller's.
+
+    The labels are replaced in selectors and in the downward API's field paths.
+    """
     if isinstance(value, list):
         return [_relabelled(item) for item in value]
     if isinstance(value, dict):

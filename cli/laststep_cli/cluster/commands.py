@@ -1,4 +1,8 @@
-"""The command line of the commands that need a cluster. Each imports what it needs."""
+"""Declares the commands that need a cluster.
+
+Each command imports its implementation when it runs, so that the others start quickly. The
+commands' docstrings are their help texts.
+"""
 
 import time
 from collections.abc import Callable
@@ -19,12 +23,16 @@ app = typer.Typer()
 
 
 class Format(StrEnum):
+    """The output formats of `describe` and `doctor`."""
+
     text = "text"
     json = "json"
     yaml = "yaml"
 
 
 class ListFormat(StrEnum):
+    """The output formats of `list`."""
+
     text = "text"
     wide = "wide"
     name = "name"
@@ -33,6 +41,7 @@ class ListFormat(StrEnum):
 
 
 def _job_name(text: str) -> str:
+    """Returns a job's name without a prefix such as `trainingjob/`, which kubectl prints."""
     kind, _, name = text.rpartition("/")
     kinds = ("tj", "trainingjob", "trainingjobs")
     return name if kind.lower().removesuffix(".laststep.dev") in kinds else text
@@ -214,6 +223,7 @@ def _apply(
     timeout: str,
     force: bool = False,
 ) -> None:
+    """Applies the operation that `make` builds to a job, and exits with status 1 if it fails."""
     from laststep_cli.cluster.control import command as control
     from laststep_cli.cluster.control import operations
 
@@ -225,6 +235,8 @@ def _apply(
 
 
 def _add_command(verb: str, help: str) -> None:
+    """Declares a command that applies the function named `verb` in `operations`."""
+
     @app.command(verb, help=help)
     def command(
         invocation: typer.Context,
@@ -241,6 +253,8 @@ def _add_command(verb: str, help: str) -> None:
 
 
 def _add_command_with_force(verb: str, help: str) -> None:
+    """Declares a command with `--force` that applies the function named `verb` in `operations`."""
+
     @app.command(verb, help=help)
     def command(
         invocation: typer.Context,

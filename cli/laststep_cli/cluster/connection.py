@@ -31,7 +31,7 @@ from laststep_operator.api import names
 
 Body = dict[str, Any]
 
-NOT_INSTALLED = "this cluster has no TrainingJobs: laststep is not installed"
+NOT_INSTALLED = "laststep is not installed in this cluster: install its chart, or check --context"
 _CONNECT_SECONDS = 10.0
 _READ_SECONDS = 60.0
 _WATCH_SECONDS = 300
@@ -243,7 +243,9 @@ class Connection:
         try:
             body: Body = json.loads(data, object_hook=object_hook)
         except ValueError:
-            raise ApiError(0, f"{self.host} is no Kubernetes API server") from None
+            raise ApiError(
+                0, f"{self.host} is not a Kubernetes API server: check the kubeconfig"
+            ) from None
         return body
 
     def _address(self, name: str) -> Body:
@@ -281,7 +283,7 @@ def worker_of(pod: Body) -> int:
 def _path_segment(name: str) -> str:
     """Escapes a name for a URL's path, which the dynamic client does not do itself."""
     if name in ("", ".", "..") or "/" in name:
-        raise CommandError(f"'{name}' is not a name")
+        raise CommandError(f"'{name}' is not a name: it must not be empty, . or .., or hold a /")
     return quote(name, safe="", errors="replace")
 
 

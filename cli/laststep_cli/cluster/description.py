@@ -1,4 +1,4 @@
-"""`laststep describe`: what went wrong first, what is safe, and what happens next."""
+"""Implements `laststep describe`, which shows what failed, what is saved and what comes next."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -28,6 +28,7 @@ _USUALLY_FALSE = (*PHASES, RELEASED)
 
 
 def print_description(connection: Connection, name: str, form: str) -> None:
+    """Fetches a job with its pods and events, and prints its description in the format `form`."""
     job, now = connection.job(name), time.time()
     status = status_of(job)
     if form in ("json", "yaml"):
@@ -40,7 +41,7 @@ def print_description(connection: Connection, name: str, form: str) -> None:
         print_data(answers, form)
         return
     pods, events = connection.pods(job), _events(connection, job)
-    # A kubelet tells of a volume that it cannot mount only in the pod's events.
+    # A kubelet reports a volume that it cannot mount only in the pod's events.
     for pod in [pod for pod in pods if _state(pod) == "Pending"][:MAX_PENDING_PODS]:
         warnings = [each for each in _events(connection, pod) if each.get("type") == "Warning"]
         name = pod["metadata"]["name"]
@@ -51,6 +52,7 @@ def print_description(connection: Connection, name: str, form: str) -> None:
 
 
 def _events(connection: Connection, subject: Body) -> list[Body]:
+    """Returns the Kubernetes events about one object."""
     about = f"involvedObject.uid={subject['metadata']['uid']}"
     return connection.items(resources.EVENTS, field_selector=about)
 
@@ -58,10 +60,13 @@ def _events(connection: Connection, subject: Body) -> list[Body]:
 def describe(
     job: Body, status: TrainingJobStatus, pods: Sequence[Body], events: Sequence[Body], now: float
 ) -> Iterator[Text]:
+    """Yields the lines of a job's description, styled for a terminal."""
     metadata, spec = job["metadata"], job["spec"]
     yield _field("Job", f"{metadata['namespace']}/{metadata['name']}")
     if not status.observed_generation:
-        yield _field("Next", "The operator has not taken it up yet. Try `laststep doctor`.", "red")
+        yield _field(
+            "Next", "The operator has not reconciled it yet. Try `laststep doctor`.", "red"
+        )
         return
     yield _field(
         "Status", f"{status.phase}: {status.message}", _PHASE_STYLES.get(status.phase, "yellow")
@@ -96,12 +101,16 @@ def describe(
 
 
 def first_failure(status: TrainingJobStatus) -> AttemptEnd | None:
-    """Of the failures since the job last got anywhere. The later ones may only follow from it."""
+    """Returns the first failed attempt since the job last made progress, or None.
+
+    The later failures may be mere consequences of that one.
+    """
     count = max(status.recent_failures, status.phase == "Failed" and _ended_in_failure(status))
     return next(iter(_failures(status)[-count:]), None) if count else None
 
 
 def what_next(name: str, spec: Body, status: TrainingJobStatus, now: float) -> str:
+    """Returns a sentence that says what the job will do next, or what it needs from the user."""
     source = _starting_point(spec, status)
     match status.phase:
         case "Succeeded":
@@ -113,14 +122,14 @@ def what_next(name: str, spec: Body, status: TrainingJobStatus, now: float) -> s
         case "Suspended":
             return f"Nothing, until `laststep resume {name}` runs it {source}."
         case "Running" if spec.get("suspend"):
-            return "It saves, and gives up its pods."
+            return "It saves, and deletes its pods."
         case "Running":
             plan = "It trains on."
         case _ if status.next_attempt_time and status.next_attempt_time.timestamp() > now:
             wait = age(-seconds_since(status.next_attempt_time, now))
             plan = f"Attempt {status.attempts + 1} starts in {wait}, {source}."
         case _ if (valid := status.condition("Valid")) and valid.status == "False":
-            plan = "Nothing, until the spec is mended."
+            plan = "Nothing, until the spec is corrected."
         case _:
             plan = f"Attempt {status.attempts + 1} starts {source}, once its workers are ready."
     if status.next_resize_time:
@@ -134,6 +143,7 @@ def what_next(name: str, spec: Body, status: TrainingJobStatus, now: float) -> s
 
 
 def _starting_point(spec: Body, status: TrainingJobStatus) -> str:
+    """Returns a phrase such as `from step 20`, for where the next attempt will start."""
     if rollback := (spec.get("checkpoint") or {}).get("rollback"):
         condition = status.condition("RolledBack")
         if not (condition and f"step {rollback['step']} " in f"{condition.message} "):
@@ -147,6 +157,7 @@ def _failures(status: TrainingJobStatus) -> list[AttemptEnd]:
 
 
 def _signature(end: AttemptEnd) -> tuple[object, ...]:
+    """Returns what two failures have in common if they are the same failure repeated."""
     return end.cause, end.exit_code, (end.log or "").rpartition("\n")[2]
 
 
@@ -155,6 +166,7 @@ def _ended_in_failure(status: TrainingJobStatus) -> bool:
 
 
 def _failure(end: AttemptEnd, now: float, label: str = "Failed first") -> Iterator[Text]:
+    """Yields the lines that describe one failed attempt, with the end of its log."""
     when = f"attempt {end.attempt}, at step {end.step}, {_ago(end.time, now)}"
     yield _field(label, f"{end.message} ({when})", "red")
     for line in end.log.split("\n") if end.log else ():
@@ -162,6 +174,7 @@ def _failure(end: AttemptEnd, now: float, label: str = "Failed first") -> Iterat
 
 
 def _warnings(metadata: Body, status: TrainingJobStatus) -> Iterator[Text]:
+    """Yields a line for each false condition, inexact resume, script edit and straggler."""
     if status.observed_generation < metadata["generation"]:
         yield _field("Warning", "the operator has not seen the latest change of the spec", "yellow")
     for each in status.conditions if not status.completion_time else ():
@@ -180,6 +193,7 @@ def _warnings(metadata: Body, status: TrainingJobStatus) -> Iterator[Text]:
 
 
 def _saved(spec: Body, status: TrainingJobStatus, now: float) -> Iterator[Text]:
+    """Yields the lines about the job's last and best checkpoints, and its save interval."""
     if not spec.get("checkpoint"):
         yield _field("Saved", "nothing, since it has no spec.checkpoint", "yellow")
         return
@@ -202,6 +216,7 @@ def _saved(spec: Body, status: TrainingJobStatus, now: float) -> Iterator[Text]:
 
 
 def _pod_rows(pods: Sequence[Body]) -> list[tuple[object, ...]]:
+    """Returns a table row for each pod. If there are too many, those not running come first."""
     rows: list[tuple[Any, ...]] = [
         (worker_of(pod), pod["metadata"]["name"], pod["spec"].get("nodeName", "-"), _state(pod))
         for pod in pods
@@ -232,6 +247,7 @@ def _ago(then: str | datetime, now: float) -> str:
 
 
 def _field(label: str, text: str, style: str = "") -> Text:
+    """Returns one line of the description, with its label in a column of fixed width."""
     return Text.assemble(f"{label and label + ':':{_LABEL_WIDTH}} ", (plain(text), style))
 
 

@@ -76,7 +76,9 @@ def _reporting_errors(files: str) -> Iterator[None]:
     except (config.ConfigException, yaml.YAMLError, OSError, ValueError) as error:
         raise CommandError(f"cannot use the kubeconfig {files}: {error}") from None
     except (TypeError, KeyError, AttributeError):  # The package checks no file's shape.
-        raise CommandError(f"{files} is not a kubeconfig") from None
+        raise CommandError(
+            f"{files} is not a kubeconfig: check KUBECONFIG and --kubeconfig"
+        ) from None
 
 
 def _save(merger: KubeConfigMerger) -> None:

@@ -1,4 +1,4 @@
-"""`laststep logs`: all workers' lines in the order of their times, attempt by attempt."""
+"""Implements `laststep logs`, which merges all workers' logs by time, attempt by attempt."""
 
 import bisect
 import heapq
@@ -30,6 +30,8 @@ _MAX_WAITING_LINES = 10_000
 
 @dataclass(frozen=True)
 class LogOptions:
+    """The flags of `laststep logs`."""
+
     workers: Sequence[int] = ()
     attempt: int | None = None
     sidecar: bool = False
@@ -40,13 +42,15 @@ class LogOptions:
 
 
 class Line(NamedTuple):
+    """One line of a log. `worker` is None for a line that belongs to the whole job."""
+
     time: float
     worker: int | None
     text: str
 
 
 class Attempts:
-    """Tells a line's attempt by its time. Those that the chronicle has merged are one."""
+    """Finds the attempt to which a log line belongs, from its time and the job's timeline."""
 
     def __init__(self, status: TrainingJobStatus) -> None:
         outline = status.chronicle.attempts if status.chronicle else []
@@ -55,15 +59,19 @@ class Attempts:
         self._borders = [(a.end + b.start) / 2 for a, b in itertools.pairwise(self.spans)]
 
     def at(self, moment: float) -> status_timeline.Span | None:
+        """Returns the timeline's entry for the attempt at this time, or None if there are none."""
         return self.spans[bisect.bisect(self._borders, moment)] if self.spans else None
 
 
 class Printer:
+    """Prints log lines with their worker's number, and a title before each attempt."""
+
     def __init__(self, options: LogOptions, attempts: Attempts) -> None:
         self.attempts = attempts
         self._options, self._last_titled = options, 0
 
     def print(self, lines: Iterable[Line]) -> None:
+        """Prints the lines, leaving out those of other attempts if `--attempt` was given."""
         for line in lines:
             span, wanted = self.attempts.at(line.time), self._options.attempt
             if span and wanted and not span.first <= wanted <= span.last:
@@ -82,7 +90,7 @@ class Printer:
 
 
 def show_logs(connection: Connection, name: str, options: LogOptions) -> int:
-    """Returns the exit code."""
+    """Prints a job's logs, and returns the exit code, which is 1 if a log could not be read."""
     if options.since is not None and not values.is_duration(options.since):
         raise CommandError(f"--since must be {values.DURATION_ADVICE}, not '{options.since}'")
     job = connection.job(name)
@@ -107,7 +115,7 @@ def show_logs(connection: Connection, name: str, options: LogOptions) -> int:
 def lines_from_status(
     status: TrainingJobStatus, pods: Sequence[Body], options: LogOptions, now: float
 ) -> Iterator[Line]:
-    """What the status keeps of failures whose pods, and so whose logs, are gone."""
+    """Yields the last log lines that the status keeps for failed attempts whose pods are gone."""
     first_created: dict[int | None, float] = {}
     for pod in pods:
         created = datetime.fromisoformat(pod["metadata"]["creationTimestamp"]).timestamp()
@@ -129,6 +137,8 @@ def lines_from_status(
 
 
 class _Reader:
+    """Reads pods' logs, and remembers how far, so that no line is returned twice."""
+
     def __init__(self, connection: Connection, options: LogOptions) -> None:
         self.failed = False
         self._connection, self._options = connection, options
@@ -136,11 +146,12 @@ class _Reader:
         """For each pod, the time of its last line, and how many lines had that time."""
 
     def readable(self, pods: Iterable[Body]) -> list[Body]:
+        """Returns the pods of the chosen workers whose container has a log to read."""
         workers = self._options.workers
         return [p for p in pods if (not workers or worker_of(p) in workers) and self.state(p)]
 
     def state(self, pod: Body) -> str | None:
-        """Of its container, once that has started."""
+        """Returns `running` or `terminated` for the container to read, or None before it starts."""
         status = pod["status"]
         for each in status.get("initContainerStatuses", []) + status.get("containerStatuses", []):
             if each["name"] == self._container(pod):
@@ -150,9 +161,13 @@ class _Reader:
         return None
 
     def past(self, pod: Body) -> list[Line]:
+        """Returns the lines that a pod has logged so far.
+
+        A failure is printed, and sets `failed`.
+        """
         options, lines = self._options, list[Line]()
         since = math.ceil(values.seconds(options.since)) if options.since else None
-        # The last line tells where to follow from.
+        # The last line shows where to follow from.
         tail = None if options.tail is None else max(options.tail, 1)
         try:
             lines += self._lines(pod, _READ_SECONDS, tailLines=tail, sinceSeconds=since)
@@ -164,12 +179,13 @@ class _Reader:
         return lines if options.tail != 0 else []
 
     def rest(self, pod: Body) -> Iterator[Line]:
-        """What follows the lines that have been read, until the container or the link ends."""
+        """Yields a pod's unread lines, until its container or the connection ends."""
         last, _ = self._read_up_to.get(pod["metadata"]["uid"], (0, 0))
         since = datetime.fromtimestamp(int(last), UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
         return self._lines(pod, None, follow="true", sinceTime=since if last else None)
 
     def _lines(self, pod: Body, read_seconds: float | None, **query: object) -> Iterator[Line]:
+        """Requests a pod's log, and yields the lines after the last one that was read before."""
         uid, worker = pod["metadata"]["uid"], worker_of(pod)
         query |= {"container": self._container(pod), "timestamps": "true"}
         known = self._read_up_to.get(uid, (0.0, 0))
@@ -178,7 +194,7 @@ class _Reader:
             stamp, _, text = data.decode(errors="replace").removesuffix("\n").partition(" ")
             try:
                 written = datetime.fromisoformat(stamp).timestamp()
-            except ValueError:  # The kubelet's own complaint.
+            except ValueError:  # An error message from the kubelet has no timestamp.
                 written, text = moment, f"{stamp} {text}"
             moment, count = (written, 1) if written > moment else (moment, count + 1)
             if (moment, count) > known:
@@ -186,12 +202,17 @@ class _Reader:
                 yield Line(moment, worker, text)
 
     def _container(self, pod: Body) -> str:
+        """Returns the name of the container whose log is wanted: the trainer or the sidecar."""
         trainer: str = pod["metadata"]["annotations"][TRAINER_ANNOTATION]
         return SIDECAR_CONTAINER if self._options.sidecar else trainer
 
 
 def _follow(connection: Connection, job: Body, reader: _Reader, printer: Printer) -> None:
-    """Through restarts and new pods, until the job is over."""
+    """Prints new log lines across restarts and replaced pods, until the job has ended.
+
+    One thread for each pod feeds a queue, from which this thread prints. Every two seconds the job
+    and its pods are fetched again, and a thread is started for each pod that has none.
+    """
     name = job["metadata"]["name"]
     waiting: queue.Queue[Line] = queue.Queue(_MAX_WAITING_LINES)
     threads: dict[str, threading.Thread] = {}

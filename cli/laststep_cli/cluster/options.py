@@ -1,4 +1,4 @@
-"""kubectl's flags that choose a cluster. They may stand before the command's name, or after."""
+"""Reads kubectl's flags that choose a cluster, which may come before or after a command's name."""
 
 from typing import TYPE_CHECKING
 
@@ -9,11 +9,13 @@ if TYPE_CHECKING:
 
 
 def setting(context: typer.Context, name: str) -> str | None:
+    """Returns the value of a flag, preferring the one that comes after the command's name."""
     value: str | None = context.params.get(name) or context.find_root().params.get(name)
     return value
 
 
 def connect(context: typer.Context) -> "Connection":
+    """Returns a connection to the cluster that the command line's flags choose."""
     from laststep_cli.cluster.connection import Connection
 
     return Connection(*(setting(context, name) for name in ("kubeconfig", "context", "namespace")))

@@ -1,4 +1,4 @@
-"""Runs the job calm and preempted, and gives the verdict."""
+"""Runs a job with and without preemptions, and reports whether and why the two runs differ."""
 
 import asyncio
 import copy
@@ -24,35 +24,48 @@ _LOG_LINES = 30
 
 @dataclass(frozen=True)
 class Run:
+    """The result of one run of a drill: the job's status, each rank's trace and the final state."""
+
     status: TrainingJobStatus
     traces: dict[int, traces.Trace]
     state: dict[str, object]
+    """A fingerprint of each item or file in the run's last checkpoint."""
 
     @property
     def step(self) -> int:
+        """Returns the number of steps that the run completed."""
         return self.status.step
 
 
 @dataclass
 class Verdict:
+    """The outcome of a drill. The fields are the keys of `-o json`."""
+
     same: bool
     steps: int
     resumed_at: list[int]
     first_step: int | None = None
     rank: int | None = None
     first_items: dict[str, tuple[object, object]] = field(default_factory=dict)
+    """The values that differ first, each from the calm and then from the preempted run."""
     final_items: list[str] = field(default_factory=list)
+    """The items and files that differ between the two runs' last checkpoints."""
     causes: list[str] = field(default_factory=list)
     not_compared: list[str] = field(default_factory=list)
+    """The metrics and files that were ignored, because they differ between any two runs."""
     variables: list[str] = field(default_factory=list)
     """The script's variables that the resume did not restore."""
     differences: list[ResumeDifference] = field(default_factory=list)
+    """The inexact resumes that the preempted run's own resume check found."""
     edits: list[ScriptEdit] = field(default_factory=list)
-    """These two are what the preempted run found by itself."""
+    """The edits of the script that the preempted run's own resume check found."""
 
 
 def drill(job: TrainingJob, steps: int, as_json: bool) -> int:
-    """Returns the exit code."""
+    """Runs the drill and prints its verdict.
+
+    Returns 0 if the runs are the same, and otherwise 1.
+    """
     if job.spec.checkpoint is None:
         raise CommandError("the job has no spec.checkpoint, so it has no resume to check")
     with tempfile.TemporaryDirectory(prefix="laststep-drill-") as scratch:
@@ -84,13 +97,17 @@ def drill(job: TrainingJob, steps: int, as_json: bool) -> int:
 
 
 def _may_be_chance(verdict: Verdict) -> bool:
-    """Return whether only files or variables differ, and no step's metrics, weights or batch."""
+    """Returns whether only files or variables differ, and no step's metrics, weights or batch."""
     only_variables = all(name.startswith(variables.ITEM) for name in verdict.first_items)
     return only_variables and bool(verdict.final_items or verdict.first_items)
 
 
 def _choose_preemptions(job: TrainingJob, first: int, last: int) -> list[Strike]:
-    """Sync steps an odd number apart, so that not both can fall between epochs or cycles."""
+    """Plans up to two preemptions, about a third and two thirds of the way through the run.
+
+    They are an odd number of steps apart, so that not both can fall on the boundary of an epoch or
+    of another cycle.
+    """
     early = first + max((last - first) // 3, 1)
     late = early + ((last - first) // 3 | 1)
     preemptions = [Strike(early, job.spec.workers - 1, announced=True)]
@@ -102,6 +119,7 @@ def _choose_preemptions(job: TrainingJob, first: int, last: int) -> list[Strike]
 
 
 def _run(job: TrainingJob, directory: Path, steps: int, preemptions: list[Strike]) -> Run:
+    """Runs the job once with the probe on, keeping its traces and checkpoints in `directory`."""
     print_error(f"running the job {directory.name}")
     directory.mkdir()
     template = copy.deepcopy(job.spec.template)
@@ -126,6 +144,12 @@ def _run(job: TrainingJob, directory: Path, steps: int, preemptions: list[Strike
 
 
 def _compare(calm: Run, preempted: Run, again: Run | None = None) -> Verdict:
+    """Compares the preempted run with the calm one, and names the likely causes of a difference.
+
+    Metrics that differ even before the first preemption, such as timings, are ignored. `again` is a
+    second calm run: files and variables that differ between the two calm runs are ignored too. If
+    nothing would then be left to compare, the job is reported as nondeterministic.
+    """
     resumes = sorted(preempted.traces[0].joined)[1:]
     final = _differing(calm, preempted)
     ignored = traces.unsteady_metrics(calm.traces, preempted.traces, min(resumes, default=0))
@@ -170,6 +194,7 @@ def _compare(calm: Run, preempted: Run, again: Run | None = None) -> Verdict:
 
 
 def _differing(one: Run, other: Run) -> list[str]:
+    """Returns the names of the items and files that differ between two runs' last checkpoints."""
     names = sorted({*one.state, *other.state})
     return [name for name in names if one.state.get(name) != other.state.get(name)]
 

@@ -1,4 +1,4 @@
-"""Compares the final checkpoints of two runs."""
+"""Fingerprints the last checkpoint of a run, so that two runs can be compared."""
 
 import json
 import zlib
@@ -14,7 +14,10 @@ _BLOCK_ELEMENTS = 4 << 20
 
 
 async def fingerprints(path: Path) -> dict[str, object]:
-    """Of the newest checkpoint: by item for `laststep.torch.State`, and the rest by file."""
+    """Returns a comparable value for each part of the newest checkpoint in `path`.
+
+    The parts are the items of a `laststep.torch.State`, and every other file, as `file NAME`.
+    """
     repository = open_repository(str(path))
     commit = (await repository.survey()).choose(None)
     directory = path / commit.name
@@ -36,6 +39,7 @@ async def fingerprints(path: Path) -> dict[str, object]:
 
 
 def _references(node: Any) -> Iterator[dict[str, Any]]:
+    """Yields the entry of every tensor in a part of a checkpoint's index."""
     if is_tensor(node):
         yield node
     elif isinstance(node, dict | list):
@@ -44,7 +48,7 @@ def _references(node: Any) -> Iterator[dict[str, Any]]:
 
 
 def _digest(stored: Stored, reference: dict[str, Any]) -> int:
-    """Of the part that this rank wrote: over all ranks, that is everything once."""
+    """Returns the CRC-32 of the part of a tensor that one rank wrote."""
     crc = 0
     with Reader() as reader:
         for extent in stored.written(reference):

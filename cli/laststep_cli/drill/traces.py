@@ -29,28 +29,34 @@ _CLUES = {
 
 @dataclass
 class Trace:
-    """One rank's. All is filed under the count of steps that were complete when it was seen."""
+    """What the probe recorded on one rank. Each field is keyed by the number of completed steps."""
 
     metrics: dict[int, Values] = field(default_factory=lambda: defaultdict(dict))
+    """The metrics that the script reported."""
     joined: dict[int, Values] = field(default_factory=lambda: defaultdict(dict))
+    """The digests of the rank's state at each `laststep.join`: the start, and every resume."""
     stepped: dict[int, Values] = field(default_factory=lambda: defaultdict(dict))
+    """The digests of the rank's state after each step."""
 
     @property
     def shows_state(self) -> bool:
-        """Whether the probe could see the model itself."""
+        """Returns whether the probe could see the model's weights, or the items of the state."""
         signs = next(iter(self.stepped.values()), {})
         return signs.get("weights") is not None or any(n.startswith("item:") for n in signs)
 
 
 @dataclass(frozen=True)
 class Divergence:
+    """The step and the rank at which two runs differ."""
+
     step: int
     rank: int
     items: dict[str, tuple[Any, Any]]
-    """What differs first: calm, then preempted."""
+    """The values that differ, each from the calm and then from the preempted run."""
 
 
 def read(directory: Path) -> dict[int, Trace]:
+    """Reads the trace files that the probes wrote in a directory, and returns them by rank."""
     traces: dict[int, Trace] = defaultdict(Trace)
     for path in directory.glob("*.jsonl"):
         for line in path.read_text().splitlines():
@@ -62,6 +68,7 @@ def read(directory: Path) -> dict[int, Trace]:
 def first_divergence(
     calm: Mapping[int, Trace], other: Mapping[int, Trace], ignored: frozenset[str]
 ) -> Divergence | None:
+    """Returns the earliest difference between two runs on any rank, outside the `ignored` names."""
     found = (each for rank in calm for each in _divergences(rank, calm[rank], other[rank], ignored))
     return min(found, key=lambda each: (each.step, each.rank), default=None)
 
@@ -69,6 +76,7 @@ def first_divergence(
 def _divergences(
     rank: int, calm: Trace, other: Trace, ignored: frozenset[str]
 ) -> Iterator[Divergence]:
+    """Yields each step at which one rank's metrics, weights, batch or schedule differ."""
     for step in sorted({*calm.metrics, *(count - 1 for count in calm.stepped)}):
         items = differing(calm.metrics.get(step, {}), other.metrics.get(step, {}))
         after = differing(calm.stepped.get(step + 1, {}), other.stepped.get(step + 1, {}))
@@ -85,7 +93,7 @@ def _divergences(
 def unsteady_metrics(
     calm: Mapping[int, Trace], other: Mapping[int, Trace], before: int
 ) -> set[str]:
-    """Those that differ even before the first preemption, as times and speeds do."""
+    """Returns the metrics that differ between two runs before the step `before`, as timings do."""
     return {
         name
         for rank in calm
@@ -98,7 +106,12 @@ def unsteady_metrics(
 def likely_causes(
     calm: Trace, other: Trace, divergence: Divergence, of_variables: list[str]
 ) -> list[str]:
-    """Return the causes, the likeliest first. `of_variables` concern the script's variables."""
+    """Returns a message for each likely cause of a divergence, the likeliest first.
+
+    The state right after the last resume is compared with the calm run's at the same step, and the
+    names of the differing values serve as further clues. `of_variables` holds the messages about
+    the script's own variables.
+    """
     resumes = sorted(other.joined)[1:]
     if not resumes or divergence.step < resumes[0]:
         return [CAUSES["nondeterminism"]]
@@ -119,11 +132,12 @@ def likely_causes(
 
 
 def _is_drawn_from(trace: Trace, generator: str) -> bool:
+    """Returns whether a random number generator's state changes during the run."""
     return len({values.get(generator) for values in trace.stepped.values()} - {None}) > 1
 
 
 def differing(calm: Values, other: Values) -> dict[str, tuple[Any, Any]]:
-    """Return the two values of each name that both runs have, where they are not equal."""
+    """Returns both values of each name that both runs recorded with different values."""
     return {
         name: (value, other[name])
         for name, value in calm.items()

@@ -8,22 +8,26 @@ from laststep_common.formats.drill import CARRIED, INDEX
 from laststep_operator.plan import formatting
 
 ITEM = "variable "
-"""What a variable's name begins with among the items of a `Divergence`."""
+"""The prefix of a variable's name among the items of a `Divergence`."""
 
 
 @dataclass(frozen=True)
 class Variable:
+    """A variable of the training script that the probe has recorded."""
+
     name: str
-    """With its file and function."""
+    """The variable's name, with its file and function."""
     is_index: bool
+    """Whether the variable is a loop's counter, rather than a value carried between steps."""
 
     @classmethod
     def of(cls, key: str) -> "Variable":
+        """Returns the variable that a key in a trace stands for."""
         return cls(key.partition(":")[2], key.startswith(INDEX))
 
 
 def suspects(calm: Trace, other: Trace, divergence: Divergence) -> list[Variable]:
-    """Return the variables that were wrong right after the last resume before `divergence`."""
+    """Returns the variables that were wrong right after the last resume before `divergence`."""
     resumes = [step for step in sorted(other.joined)[1:] if step <= divergence.step]
     if not resumes:
         return []
@@ -42,9 +46,10 @@ def suspects(calm: Trace, other: Trace, divergence: Divergence) -> list[Variable
 def never_restored(
     calm: Mapping[int, Trace], other: Mapping[int, Trace], again: Mapping[int, Trace]
 ) -> Divergence | None:
-    """Return where a variable first differs that still differs at the end of the run.
+    """Returns where a variable first differs that still differs at the end of the run.
 
-    `again` is another calm run. What differs between two calm runs is no fault of a resume.
+    `again` is a second calm run. A variable that differs between the two calm runs is ignored,
+    because no resume caused that.
     """
     found = []
     for rank, trace in calm.items():
@@ -61,14 +66,13 @@ def never_restored(
 
 
 def causes(variables: list[Variable]) -> list[str]:
-    """Return what to tell the user about these variables."""
+    """Returns the messages that name these variables as a cause, each with its remedy."""
     messages = []
     if names := [each.name for each in variables if not each.is_index]:
         messages.append(
             f"a resume does not restore the variable {formatting.some(names)}: keep its value in "
-            "an "
-            f"object that the state holds. If it has no bearing on the result, begin its name "
-            f"with an underscore"
+            "an object that the state holds. If it has no bearing on the result, begin its name "
+            "with an underscore"
         )
     if names := [each.name for each in variables if each.is_index]:
         messages.append(
@@ -79,7 +83,7 @@ def causes(variables: list[Variable]) -> list[str]:
 
 
 def _comparable(calm: Trace, other: Trace) -> set[str]:
-    """Return the variables that change in a calm run, and agree until the first preemption."""
+    """Returns the variables that change in the calm run, and agree until the first preemption."""
     preempted = min(sorted(other.joined)[1:], default=0)
     seen: dict[str, set[object]] = {}
     for values in (*calm.joined.values(), *calm.stepped.values()):

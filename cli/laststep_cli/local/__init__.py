@@ -1,1 +1,1 @@
-"""`laststep run`: the cores of the operator and the sidecar, around local processes."""
+"""Runs a job on one machine, with the operator's and the sidecar's logic around local processes."""

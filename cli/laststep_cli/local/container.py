@@ -1,4 +1,4 @@
-"""The trainer container's command and environment, as a kubelet would make them."""
+"""Builds the trainer container's command and environment for a local run, as a kubelet would."""
 
 import os
 import re
@@ -14,12 +14,15 @@ _TOOL_ENVIRONMENT_FILES = ("pipx_metadata.json", "uv-receipt.toml")
 
 
 def expand(text: str, variables: Mapping[str, str]) -> str:
-    """`$(NAME)` is replaced if the container defines it, and `$$` is a dollar."""
+    """Replaces each `$(NAME)` that is among `variables`, and `$$` with one dollar sign."""
     return _REFERENCE.sub(lambda m: "$" if m[1] is None else variables.get(m[1], m[0]), text)
 
 
 def declared_variables(job: TrainingJob, pod_name: str, worker: int, node: str) -> dict[str, str]:
-    """What comes from a Secret or a ConfigMap is taken from this process's environment."""
+    """Returns the environment variables that the trainer's `env` declares, for one local pod.
+
+    A value that would come from a Secret or a ConfigMap is taken from this process's environment.
+    """
     fields = {
         "metadata.name": pod_name,
         "metadata.namespace": job.metadata.namespace,
@@ -42,6 +45,7 @@ def declared_variables(job: TrainingJob, pod_name: str, worker: int, node: str) 
 
 
 def base_environment(ranks: int) -> dict[str, str]:
+    """Returns the environment that stands in for the image's, for `ranks` ranks in all."""
     environment = dict(os.environ)
     if ranks > 1:  # they share this machine's cores
         environment.setdefault("OMP_NUM_THREADS", "1")
@@ -52,7 +56,11 @@ def base_environment(ranks: int) -> dict[str, str]:
 
 
 def _own_python_is_meant() -> bool:
-    """`some/venv/bin/laststep run` means that environment, unless another one is active."""
+    """Returns whether the job's `python` should be the one that runs this command.
+
+    That is so for `some/venv/bin/laststep run`, unless another environment is active, or the
+    virtual environment is one that pipx or uv made for the command alone.
+    """
     active = os.environ.get("VIRTUAL_ENV") or os.environ.get("CONDA_PREFIX")
     only_for_us = any(Path(sys.prefix, name).exists() for name in _TOOL_ENVIRONMENT_FILES)
     return sys.prefix != sys.base_prefix and not active and not only_for_us

@@ -1,4 +1,4 @@
-"""A worker pod on this machine: a launcher process, with its sidecar in our own event loop."""
+"""Imitates a worker pod on this machine, for `laststep run`."""
 
 import asyncio
 import contextlib
@@ -22,6 +22,11 @@ Sink = Callable[[bytes], None]
 
 
 class LocalPod:
+    """A worker pod made of a launcher process, and a sidecar in the command's own event loop.
+
+    `view` and `node` are what the operator's plan sees of the pod and of its imaginary node.
+    """
+
     def __init__(self, view: Pod, sidecar: Sidecar, socket_path: Path, tier: Path) -> None:
         assert view.node
         self.view, self.node = view, Node(view.node)
@@ -39,7 +44,7 @@ class LocalPod:
         stdout: Sink,
         stderr: Sink,
     ) -> None:
-        """Until the launcher has exited."""
+        """Runs the launcher and the sidecar until the launcher exits, and records its exit code."""
         environment = {shared_memory.FOLDER_VARIABLE: str(self._tier), **environment}
         try:
             self._launcher = process = await asyncio.create_subprocess_exec(
@@ -68,21 +73,24 @@ class LocalPod:
         self.view = dataclasses.replace(self.view, termination=ended, finished=True)
 
     def give_notice(self, notice: Notice) -> None:
+        """Puts a preemption notice on the pod's node."""
         self.node = dataclasses.replace(self.node, notices=(notice,))
 
     def delete(self) -> None:
+        """Deletes the pod gracefully, by sending SIGTERM to the launcher as a kubelet does."""
         self.view = dataclasses.replace(self.view, deleting=True)
         if self._launcher and self._launcher.returncode is None:
             self._launcher.terminate()
 
     def take_away(self) -> None:
-        """As a power cut does: nothing gets to say goodbye."""
+        """Simulates the loss of the pod's node: the sidecar and all processes end at once."""
         self._node_lost = True
         if self._serving:
             self._serving.cancel()
         self.kill()
 
     def kill(self) -> None:
+        """Sends SIGKILL to the launcher and to all its descendants."""
         if self._launcher is None or self._launcher.returncode is not None:
             return
         with contextlib.suppress(psutil.NoSuchProcess):

@@ -1,4 +1,4 @@
-"""`--preempt-at` and `--kill-at`."""
+"""Decides when the simulated preemptions of `--preempt-at` and `--kill-at` happen."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -11,17 +11,21 @@ NOTICE_SECONDS = 30.0
 
 @dataclass(frozen=True, order=True)
 class Strike:
+    """A planned loss of one worker at one step of a local run."""
+
     step: int
     worker: int
     announced: bool
+    """Whether the worker gets a preemption notice first."""
 
     @property
     def flag(self) -> str:
+        """Returns the command-line flag that asks for this kind of loss."""
         return "--preempt-at" if self.announced else "--kill-at"
 
     @classmethod
     def parse(cls, text: str, announced: bool, workers: int) -> "Strike":
-        """Raises `ValueError`."""
+        """Parses `STEP[:WORKER]` for a job with `workers` workers, or raises `ValueError`."""
         flag = cls(0, 0, announced).flag
         if not (match := re.fullmatch(r"([0-9]{1,15})(?::([0-9]{1,9}))?", text.strip())):
             raise ValueError(
@@ -34,16 +38,19 @@ class Strike:
 
 
 def next_together(strikes: Iterable[Strike]) -> list[Strike]:
-    """The earliest strikes, which fall in one attempt. A worker is taken only once in it."""
+    """Returns the planned losses with the lowest step, at most one for each worker."""
     ordered = sorted(strikes)
     return list({d.worker: d for d in ordered if d.step == ordered[0].step}.values())
 
 
 def is_time(strikes: Sequence[Strike], ranks: Sequence[RankStatus], world_size: int) -> bool:
-    """The ranks wait at the strike's step, so that it falls there however fast they are."""
+    """Returns whether every rank is waiting at the planned step, with no commit under way.
+
+    The ranks are held at that step, so that the loss happens there however fast they train.
+    """
     if strikes[0].step == 0:
         return True
     arrived = [rank for rank in ranks if rank.waiting and rank.step >= strikes[0].step]
-    # A save that is fully written is moments from its commit: do not make that a coin toss.
+    # A save that is fully written is moments from its commit: do not race with that.
     committing = all(rank.results for rank in ranks)
     return len(arrived) == world_size and not committing

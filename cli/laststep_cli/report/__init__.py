@@ -1,1 +1,1 @@
-"""`laststep report`: a job's status as one page."""
+"""Implements `laststep report`, which renders a job's status as one HTML page."""

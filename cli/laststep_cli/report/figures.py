@@ -1,4 +1,4 @@
-"""The geometry of the page's figures. Places are percentages of a figure's width or height."""
+"""Computes the geometry of the report's figures, in percent of a figure's width or height."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -16,11 +16,15 @@ _LOGARITHMIC_RANGE = 30
 
 
 class Tick(NamedTuple):
+    """A labelled position on an axis."""
+
     at: float
     label: str
 
 
 class Mark(NamedTuple):
+    """A bar on the timeline. `kind` is its CSS class, and `tip` is its tooltip."""
+
     at: float
     width: float
     kind: str
@@ -30,6 +34,8 @@ class Mark(NamedTuple):
 
 @dataclass(frozen=True)
 class Scale:
+    """A function that maps the values from `low` to `high` onto 0 to 100 percent."""
+
     low: float
     high: float
 
@@ -41,19 +47,24 @@ class Scale:
         return round(100 * min(max(share, 0.0), 1.0), 2)
 
     def mark(self, start: float, end: float, kind: str, tip: str, label: str = "") -> Mark:
+        """Returns a timeline bar that reaches from the time `start` to the time `end`."""
         return Mark(self(start), round(max(self(end) - self(start), 0.0), 2), kind, tip, label)
 
 
 @dataclass(frozen=True)
 class Timeline:
+    """The figure of attempts, saves and notices over time, with one row of bars for each."""
+
     lanes: dict[str, list[Mark]]
     ticks: list[Tick]
 
 
 @dataclass(frozen=True)
 class Curve:
+    """The figure of a metric over the steps. `across` and `up` are the ticks of its two axes."""
+
     lines: list[list[tuple[float, float]]]
-    """A new one begins wherever the job went back to an earlier step."""
+    """The lines to draw. A new line begins wherever the job went back to an earlier step."""
     points: list[tuple[float, float, str]]
     across: list[Tick]
     up: list[Tick]
@@ -61,6 +72,7 @@ class Curve:
 
 
 def duration(seconds: float) -> str:
+    """Formats a number of seconds in a unit that suits its size, such as `2.5 h`."""
     for size, unit in _TIME_UNITS[:-1]:
         if seconds >= 2 * size:
             return f"{seconds / size:.1f} {unit}"
@@ -70,6 +82,7 @@ def duration(seconds: float) -> str:
 def timeline(
     spans: Sequence[Span], saves: Sequence[Saved], notices: Sequence[Noticed], now: float
 ) -> Timeline | None:
+    """Lays out the timeline figure, or returns None if no attempt has started."""
     if not spans:
         return None
     scale = Scale(spans[0].start, spans[-1].end or now)
@@ -88,6 +101,7 @@ def timeline(
 
 
 def curve(points: Sequence[Point]) -> Curve | None:
+    """Lays out the metric's figure, or returns None if there is no finite value to draw."""
     if not (points := [point for point in points if math.isfinite(point.value)]):
         return None
     least, most = min(p.value for p in points), max(p.value for p in points)
@@ -114,6 +128,7 @@ def curve(points: Sequence[Point]) -> Curve | None:
 
 
 def _attempt(scale: Scale, span: Span, now: float) -> Iterator[Mark]:
+    """Yields an attempt's bars: start-up, training, and a mark if it failed or lost steps."""
     end, merged = span.end or now, span.first != span.last
     name = f"attempts {span.first} to {span.last}, the last" if merged else f"attempt {span.last}"
     lost = f", {formatting.count(span.steps_lost, 'step')} lost" if span.steps_lost else ""
@@ -142,7 +157,7 @@ def _notice(scale: Scale, notice: Noticed) -> Mark:
 
 
 def _round_values(low: float, high: float, least_gap: float = 0) -> list[float]:
-    """Multiples of 1, 2 or 5 times a power of ten."""
+    """Returns round tick values in a range, spaced by 1, 2 or 5 times a power of ten."""
     rough = high / _TICKS - low / _TICKS
     if rough < 1e-300:
         return [low]

@@ -1,4 +1,4 @@
-"""Fills the page in. It holds no script and fetches nothing, so it can be mailed or archived."""
+"""Renders the report's HTML page, which has no script and loads nothing, so it can be mailed."""
 
 import os
 from datetime import UTC, datetime
@@ -13,7 +13,10 @@ _BEGINNING = b"<!doctype html><!-- laststep report -->"
 
 
 def check_destination(file: Path) -> None:
-    """A slip of the keys must not turn a manifest into a page, or fail after a day's run."""
+    """Raises `CommandError` if `file` cannot be written, or holds something that is no report.
+
+    A typing mistake must not overwrite a manifest, or come to light only after a day's run.
+    """
     try:
         if not os.access(file if file.exists() else file.parent, os.W_OK):
             raise CommandError(f"cannot write {file}: its folder is missing, or is not writable")
@@ -22,12 +25,15 @@ def check_destination(file: Path) -> None:
         if file.is_file() and file.stat().st_size:
             with file.open("rb") as old:
                 if old.read(len(_BEGINNING)) != _BEGINNING:
-                    raise CommandError(f"{file} exists and is no report, so it is left alone")
+                    raise CommandError(
+                        f"{file} exists and is not a report: remove it, or choose another name"
+                    )
     except OSError as error:
         raise CommandError(f"cannot write {file}: {error.strerror}") from None
 
 
 def write_page(file: Path, name: str, status: TrainingJobStatus, now: float) -> None:
+    """Writes the report of the job called `name` to a file."""
     check_destination(file)
     try:
         file.write_text(render(name, status, now), encoding="utf-8")
@@ -36,6 +42,7 @@ def write_page(file: Path, name: str, status: TrainingJobStatus, now: float) -> 
 
 
 def render(name: str, status: TrainingJobStatus, now: float) -> str:
+    """Returns the HTML of the report of the job called `name`, as of the time `now`."""
     import jinja2
 
     pages = jinja2.Environment(

@@ -1,1 +1,1 @@
-"""The TrainingJob resource: its model, its checks and its CRD."""
+"""Defines the TrainingJob resource: its model, its validation and the generators of its CRD."""

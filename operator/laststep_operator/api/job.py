@@ -1,4 +1,4 @@
-"""The whole TrainingJob, and its faults in plain words."""
+"""Parses a whole TrainingJob, and words its validation errors for the user."""
 
 import difflib
 import json
@@ -18,7 +18,7 @@ MAX_NAME_LENGTH = 63
 NAME_LENGTH_FAULT = f"must have at most {MAX_NAME_LENGTH} characters, since it becomes a label"
 
 _Parsed = TypeVar("_Parsed", bound=BaseModel)
-_MAX_FAULTS = 10
+_MAX_ERRORS = 10
 _CAUSES = {
     "missing": "is required",
     "int_type": "must be a whole number, not {input}",
@@ -38,10 +38,12 @@ _CAUSES = {
 
 
 class InvalidJob(ValueError):
-    """Its text has a line for each fault: the field, as in the manifest, and the cause."""
+    """A manifest that is not valid. Each line of the message names one field and what is wrong."""
 
 
 class Metadata(Strict):
+    """The `metadata` of a TrainingJob's manifest."""
+
     name: str
     namespace: str = "default"
     labels: dict[str, str] = Field({})
@@ -62,6 +64,7 @@ class Metadata(Strict):
     @model_validator(mode="before")
     @classmethod
     def _stand_in_for_generated_name(cls, value: Any) -> Any:
+        """Uses `generateName` as the name if there is none, so that the prefix is validated."""
         if isinstance(value, dict) and not value.get("name") and value.get("generateName"):
             return {**value, "name": str(value["generateName"])[:MAX_NAME_LENGTH].rstrip("-.")}
         return value
@@ -96,7 +99,7 @@ class TrainingJob(Strict):
     metadata: Metadata
     spec: TrainingJobSpec
     status: dict[str, Any] | None = None
-    """Ignored in a manifest, as the API server ignores it."""
+    """A manifest may have a status, which is ignored here as the API server ignores it."""
 
     @model_validator(mode="after")
     def _check_expanded_path(self) -> Self:
@@ -107,30 +110,34 @@ class TrainingJob(Strict):
 
 
 def parse_job(body: Mapping[str, Any]) -> TrainingJob:
-    """Check a whole manifest. Raises `InvalidJob`."""
+    """Validates a whole manifest and returns it as a model, or raises `InvalidJob`."""
     return parse_as(TrainingJob, body)
 
 
 def parse_as(
     model: type[_Parsed], body: Mapping[str, Any], extra: Literal["ignore"] | None = None
 ) -> _Parsed:
-    """Raises `InvalidJob`."""
+    """Validates `body` as an instance of `model`, or raises `InvalidJob` with a line per error.
+
+    With `extra="ignore"`, unknown fields are dropped rather than refused.
+    """
     try:
         return model.model_validate(dict(body), by_name=False, extra=extra)
     except ValidationError as error:
         # A misspelt field is often why another is missing, so it goes first.
         details = sorted(error.errors(), key=lambda detail: detail["type"] != "extra_forbidden")
-        faults = [_describe(detail) for detail in details[:_MAX_FAULTS]]
-        if len(details) > _MAX_FAULTS:
-            faults.append(f"and {len(details) - _MAX_FAULTS} more")
-        raise InvalidJob("\n".join(faults)) from None
+        messages = [_describe(detail) for detail in details[:_MAX_ERRORS]]
+        if len(details) > _MAX_ERRORS:
+            messages.append(f"and {len(details) - _MAX_ERRORS} more")
+        raise InvalidJob("\n".join(messages)) from None
 
 
 def parse_spec(body: Mapping[str, Any]) -> TrainingJobSpec:
-    """The spec of a whole TrainingJob object from the API server. Raises `InvalidJob`.
+    """Returns the spec of a TrainingJob object from the API server, or raises `InvalidJob`.
 
-    The server drops unknown fields, so any that are left come from a newer CRD. That is applied
-    before its operator runs, and its defaults appear in every job.
+    Unknown fields are ignored. The server drops those that its CRD lacks, so any that are left come
+    from a newer CRD. During an upgrade, that CRD's defaults appear in every job before the newer
+    operator runs.
     """
     spec: Any = body.get("spec")
     name = body.get("metadata", {}).get("name", "unnamed")
@@ -140,6 +147,7 @@ def parse_spec(body: Mapping[str, Any]) -> TrainingJobSpec:
 
 
 def _describe(detail: ErrorDetails) -> str:
+    """Words one of pydantic's errors as `FIELD: CAUSE`, with the field spelt as in a manifest."""
     location = list(detail["loc"])
     context = detail.get("ctx", {})
     error = context.get("error")
@@ -161,13 +169,17 @@ def _describe(detail: ErrorDetails) -> str:
 
 
 def _show(value: object) -> str:
+    """Returns a short form of an invalid value, for an error message."""
     if isinstance(value, dict | list):
         return "a mapping" if isinstance(value, dict) else "a list"
     return json.dumps(value, default=str, ensure_ascii=False)[:80]
 
 
 def _suggestion(location: list[int | str]) -> str:
-    """A like-named field beside the unknown one, or failing that, elsewhere in the job."""
+    """Returns a "did you mean" hint for an unknown field, or an empty string.
+
+    A similar name beside the unknown field is preferred to one elsewhere in the job.
+    """
     *parents, name = map(str, location)
     known = _field_paths(TrainingJob, ())
     beside = [path for path in known if list(path[:-1]) == parents]
@@ -180,6 +192,7 @@ def _suggestion(location: list[int | str]) -> str:
 
 
 def _field_paths(model: type[BaseModel], parents: tuple[str, ...]) -> list[tuple[str, ...]]:
+    """Returns the path of every field in a model and in its nested models."""
     paths = []
     for name, field in model.model_fields.items():
         path = (*parents, field.alias or name)

@@ -1,4 +1,4 @@
-"""Tells whether a command starts its own ranks, as torchrun does."""
+"""Decides whether a command starts its own ranks, as torchrun, accelerate and deepspeed do."""
 
 import re
 import shlex
@@ -25,7 +25,11 @@ _SEPARATORS = ";&|()\n"
 
 
 def starts_own_ranks(command: Sequence[str]) -> bool:
-    """Only a program counts: `--strategy deepspeed` and `pip install accelerate` do not."""
+    """Returns whether the command runs a launcher such as torchrun.
+
+    It looks through wrappers such as `env` and `uv run`, and into the script of `bash -c`. A
+    launcher counts only as the program: `--strategy deepspeed` and `pip install accelerate` do not.
+    """
     words = list(dropwhile(_ASSIGNMENT.match, command))
     if not words:
         return False
@@ -40,11 +44,15 @@ def starts_own_ranks(command: Sequence[str]) -> bool:
 
 
 def is_python(program: str) -> bool:
+    """Returns whether the program's name or path is that of a Python interpreter."""
     return PYTHON.fullmatch(basename(program)) is not None
 
 
 def _unwrapped(words: list[str]) -> list[str]:
-    """From the first program that we know, unless it is an argument of the user's own."""
+    """Returns the launcher, shell or Python command that a wrapper such as `env` runs.
+
+    The result is empty if the wrapper runs some other program.
+    """
     for index, (previous, word) in enumerate(pairwise(words), start=1):
         name = basename(word)
         if _ASSIGNMENT.match(word) or previous in _OPTIONS_THAT_NAME_PACKAGES:
@@ -60,6 +68,7 @@ def _unwrapped(words: list[str]) -> list[str]:
 
 
 def _module(arguments: list[str]) -> str | None:
+    """Returns the module that follows `-m` in Python's arguments, if there is one."""
     options = list(takewhile(lambda word: not word.endswith(".py"), arguments))
     for option, value in pairwise(options):
         if re.fullmatch(r"-[A-Za-z]*m", option):
@@ -68,12 +77,13 @@ def _module(arguments: list[str]) -> str | None:
 
 
 def _script(arguments: list[str]) -> str:
+    """Returns the script that follows `-c` in a shell's arguments, or an empty string."""
     rest = dropwhile(lambda word: not re.fullmatch(r"-[a-z]*c[a-z]*", word), arguments)
     return next((word for word in rest if not word.startswith("-")), "")
 
 
 def _lines(script: str) -> Iterator[list[str]]:
-    """The simple commands of a shell script, up to the first quote that does not close."""
+    """Yields the words of each simple command in a shell script, up to any unclosed quote."""
     script = re.sub(r"(?m)(^|[ \t])#[^\n]*", "", script.replace("\\\n", " "))
     lexer = shlex.shlex(script, posix=True, punctuation_chars=_SEPARATORS)
     lexer.whitespace, lexer.whitespace_split, lexer.commenters = " \t\r", True, ""

@@ -1,4 +1,7 @@
-"""The names by which the operator and the command find things in a cluster. Imports nothing."""
+"""Holds the names and labels by which the operator and the command find objects in a cluster.
+
+The module imports nothing, so that the command starts quickly.
+"""
 
 GROUP = "laststep.dev"
 VERSION = "v1"
@@ -9,7 +12,9 @@ PLURAL = "trainingjobs"
 JOB_LABEL = f"{GROUP}/job"
 WORKER_LABEL = f"{GROUP}/worker"
 TRAINER_ANNOTATION = f"{GROUP}/trainer"
+"""The pod annotation that holds the name of the trainer container."""
 SIDECAR_CONTAINER = "laststep-sidecar"
 LEASE_NAME = "laststep-operator"
 
 DNS_LABEL = "[a-z0-9]([-a-z0-9]*[a-z0-9])?"
+"""The regular expression for one dot-free part of a Kubernetes name."""

@@ -1,7 +1,7 @@
-"""The Node annotation through which people and the node agent raise notices.
+"""Reads and writes the Node annotation through which people and the node agent raise notices.
 
 A person writes `[notice|hint] [TIME|DURATION] [any words]`. The agent adds entries of the same
-form, each inside `[agent: ...]`, so that neither can hide or withdraw what the other said.
+form, each inside `[agent: ...]`, so that neither can hide or withdraw what the other wrote.
 """
 
 import re
@@ -15,10 +15,16 @@ from laststep_operator.api.times import parse_time
 NOTICE_ANNOTATION = "laststep.dev/notice"
 
 HORIZON_SECONDS = 3600.0
-"""An event that is further off is not acted on yet. No cloud's own last warning comes earlier."""
+"""A cloud event that is more than this many seconds away is not acted on yet.
+
+No cloud gives its last warning earlier.
+"""
 
 AZURE_LEAD_SECONDS = {"Preempt": 30.0, "Terminate": 300.0, "Redeploy": 600.0, "Reboot": 900.0}
-"""The events that end a machine. A Freeze only pauses it."""
+"""The notice that Azure gives for each kind of scheduled event that ends a machine.
+
+A Freeze is missing because it only pauses the machine.
+"""
 
 _AGENT_ENTRY = re.compile(r" ?\[agent: ([^\[\]]*)\]")
 _TIME = r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d(?::\d\d(?:\.\d+)?)?(?:Z|[+-]\d\d(?::?\d\d)?)"
@@ -30,10 +36,16 @@ _ENTRY = re.compile(
 
 @dataclass(frozen=True)
 class Entry:
+    """One notice or hint in the annotation. `str()` gives the form in which it is written."""
+
     text: str = ""
+    """Free words that describe the event."""
     hint: bool = False
+    """Whether this is only an early warning, rather than a preemption notice."""
     deadline: float | None = None
+    """When the node goes away, in seconds since the epoch, if the entry gives a time."""
     lead_seconds: float | None = None
+    """How many seconds the node has left, if the entry gives a duration."""
 
     def __str__(self) -> str:
         words = ["hint" if self.hint else "notice"]
@@ -45,7 +57,10 @@ class Entry:
 
 
 def parse_entry(text: str) -> Entry:
-    """Never fails: whoever garbled the value still meant that the node is going."""
+    """Parses one entry of the annotation.
+
+    Any text is accepted, because whoever garbled the value still meant that the node is going away.
+    """
     match = _ENTRY.fullmatch(text)
     assert match is not None
     when = match["when"] or ""
@@ -58,11 +73,12 @@ def parse_entry(text: str) -> Entry:
 
 
 def agent_entries(value: str | None) -> list[Entry]:
+    """Returns the entries that the node agent wrote in the annotation's value."""
     return [parse_entry(text) for text in _AGENT_ENTRY.findall(value or "")]
 
 
 def personal_part(value: str | None) -> str | None:
-    """What someone other than the agent wrote, if anyone did."""
+    """Returns the part of the annotation's value that a person wrote, or None if none did."""
     if value is None:
         return None
     rest, removed = _AGENT_ENTRY.subn("", value)
@@ -70,7 +86,10 @@ def personal_part(value: str | None) -> str | None:
 
 
 def with_agent_entries(value: str | None, entries: Iterable[Entry]) -> str | None:
-    """The annotation with the agent's entries replaced. None removes it."""
+    """Returns the annotation's value with the node agent's entries replaced by `entries`.
+
+    None means that the annotation is to be removed.
+    """
     own = sorted({f"[agent: {entry}]" for entry in entries})
     personal = personal_part(value)
     if not own:

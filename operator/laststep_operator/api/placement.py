@@ -1,4 +1,4 @@
-"""How a job gets its nodes: as a gang, through a queue, or from other nodes after a wait."""
+"""Defines the spec's `gang` and `fallback` fields, which say how a job gets its nodes."""
 
 import hashlib
 import json
@@ -52,7 +52,8 @@ class Gang(Strict):
         return self
 
 
-# Spelt out, unlike the template's: a mistake must show now, and not when the nodes have run out.
+# Unlike the template's, these fields are validated here. No pod uses them until the nodes have run
+# out, which is too late to learn of a mistake.
 class Requirement(Strict):
     """Selects nodes by the value of one label."""
 
@@ -161,6 +162,6 @@ class Fallback(Strict):
 
     @property
     def digest(self) -> str:
-        """Changes when the nodes do."""
+        """Returns a hash of the fields that choose the fallback's nodes."""
         nodes = self.model_dump(exclude={"after"}, exclude_none=True)
         return hashlib.sha256(json.dumps(nodes, sort_keys=True).encode()).hexdigest()[:10]

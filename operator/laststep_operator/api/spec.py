@@ -1,4 +1,8 @@
-"""A TrainingJob's `spec`."""
+"""Defines and validates a TrainingJob's `spec`.
+
+The classes' docstrings and the fields' descriptions become the CRD's documentation. The constants
+named `*_FAULT` and `*_ADVICE` are error messages that the CRD's CEL rules use too.
+"""
 
 import hashlib
 import json
@@ -132,12 +136,12 @@ class CheckpointSpec(Strict):
 
     @property
     def every_seconds(self) -> float | None:
-        """None for `auto` and `never`."""
+        """Returns the fixed time between saves, or None if `every` is `auto` or `never`."""
         return None if self.every in ("auto", "never") else values.seconds(self.every)
 
     @property
     def in_object_storage(self) -> bool:
-        """Whether anything that it reads or writes is."""
+        """Returns whether `path` or `initFrom` is in a bucket."""
         return any(in_object_storage(path) for path in (self.path, self.init_from) if path)
 
 
@@ -159,6 +163,7 @@ class Timeouts(Strict):
     )
 
     def by_activity(self) -> dict[str, float]:
+        """Returns each set limit in seconds, under a key such as `step` or `section:eval`."""
         given = {"startup": self.startup, "step": self.step, "save": self.save}
         given |= {f"section:{name}": limit for name, limit in self.sections.items()}
         return {activity: values.seconds(limit) for activity, limit in given.items() if limit}
@@ -301,6 +306,7 @@ class TrainingJobSpec(Strict):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        """Validates the rules that involve several fields."""
         pod = self.template["spec"]
         if (self.min_workers or 0) > self.workers:
             raise FieldError("minWorkers", MIN_WORKERS_FAULT)
@@ -332,48 +338,53 @@ class TrainingJobSpec(Strict):
 
     @property
     def in_kueue(self) -> bool:
+        """Returns whether Kueue admits the job's pods."""
         return self.gang is not None and self.gang.kind == "Kueue"
 
     @property
     def least_workers(self) -> int:
-        """The smallest size that the job may have."""
+        """Returns the smallest number of workers with which the job may run."""
         least = self.min_workers or self.workers
         return min((size for size in self.allowed_workers if size >= least), default=least)
 
     @property
     def trainer(self) -> dict[str, Any]:
+        """Returns the template's first container, which runs the training script."""
         container: dict[str, Any] = self.template["spec"]["containers"][0]
         return container
 
     @property
     def command(self) -> list[str]:
-        """The trainer's command with its arguments."""
+        """Returns the trainer's command, followed by its arguments."""
         return [*self.trainer["command"], *self.trainer.get("args", [])]
 
     @property
     def ranks(self) -> int:
-        """Ranks in each worker."""
+        """Returns the number of ranks in each worker: as given, or one for each GPU, or else 1."""
         return self.ranks_per_worker or sum(map(int, gpu_limits(self.trainer).values())) or 1
 
     @property
     def per_worker(self) -> bool:
-        """Whether the command runs once in each pod, and starts that pod's ranks itself."""
+        """Returns whether the command runs once in each pod and starts the ranks itself."""
         if self.launch:
             return self.launch == "PerWorker"
         return launchers.starts_own_ranks(self.command)
 
     def checkpoint_path(self, job_name: str) -> str | None:
+        """Returns `checkpoint.path` with the job's name filled in, or None if there is none."""
         return _expand(self.checkpoint.path, job_name) if self.checkpoint else None
 
     def init_from(self, job_name: str) -> str | None:
+        """Returns `checkpoint.initFrom` with the job's name filled in, or None if there is none."""
         source = self.checkpoint.init_from if self.checkpoint else None
         return _expand(source, job_name) if source else None
 
     @cached_property
     def revision(self) -> str:
-        """Changes when the job needs new pods. A change of size keeps those that it has.
+        """Returns a hash of the fields that cannot change without replacing the job's pods.
 
-        An operator upgrade must not restart jobs, so a new field may enter only when it is set.
+        A change of `workers` alone keeps the pods. An operator upgrade must not restart jobs, so a
+        field that a release adds may enter the hash only when it is set.
         """
         parts = {
             "template": self.template,
@@ -391,17 +402,20 @@ class TrainingJobSpec(Strict):
         return hashlib.sha256(text.encode()).hexdigest()[:10]
 
     def model_copy(self, *, update: Any = None, deep: bool = False) -> Self:
+        """Returns a copy, as pydantic does, whose `revision` is computed anew."""
         copy = super().model_copy(update=update, deep=deep)
         copy.__dict__.pop("revision", None)  # The cached value is the original's.
         return copy
 
 
 def gpu_limits(container: dict[str, Any]) -> dict[str, Any]:
+    """Returns a container's resource limits for GPUs of any vendor, by resource name."""
     limits = container.get("resources", {}).get("limits", {})
     return {name: count for name, count in limits.items() if _GPU.fullmatch(name)}
 
 
 def _expand(location: str, job_name: str) -> str:
+    """Fills the job's name into a path or a bucket URL, and normalises the result."""
     path = location.replace(JOB_NAME, job_name)
     if not in_object_storage(path):
         return normalise(path)

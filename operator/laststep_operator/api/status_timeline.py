@@ -1,7 +1,7 @@
-"""The entries of `status.chronicle`. Times are seconds since the epoch.
+"""Defines the entries of the job's timeline, `status.chronicle`, and their stored form.
 
-Each is stored as one line of words, in the order of its fields, which takes a third of the room of
-an object. Only the last field may hold spaces.
+Each entry is stored as one line of words, in the order of its fields, which takes a third of the
+space of a JSON object. Only the last field may hold spaces. Times are seconds since the epoch.
 """
 
 import contextlib
@@ -10,40 +10,50 @@ from typing import NamedTuple, TypeVar
 
 
 class Span(NamedTuple):
-    """An attempt, or several neighbours that have been merged."""
+    """A timeline entry for one attempt, or for several consecutive attempts that were merged."""
 
     first: int
+    """The number of the first attempt in the entry."""
     last: int
+    """The number of the last attempt in the entry, which equals `first` unless some were merged."""
     start: float
     training: float
-    """When its ranks began to train; 0 if they have not."""
+    """When the ranks began to train, or 0 if they have not."""
     end: float
-    """0 while it runs."""
+    """When the attempt ended, or 0 while it runs."""
     steps_lost: int
     cause: str
 
 
 class Saved(NamedTuple):
+    """A timeline entry for one save that was committed or has failed."""
+
     time: float
     attempt: int
     ordinal: int
+    """The save's number within its attempt."""
     step: int
     seconds: float
+    """How long the save took."""
     outcome: str
-    """`committed` or `failed`."""
+    """The outcome is `committed` or `failed`."""
     reason: str
 
 
 class Noticed(NamedTuple):
+    """A timeline entry for one preemption notice or hint."""
+
     time: float
     seconds: int
-    """The time that it gave."""
+    """How many seconds the notice gave until its deadline."""
     kind: str
-    """`notice` or `hint`."""
+    """The kind is `notice` or `hint`."""
     source: str
 
 
 class Point(NamedTuple):
+    """A timeline entry for one reported value of the metric that the report plots."""
+
     time: float
     step: int
     value: float
@@ -53,11 +63,15 @@ Entry = TypeVar("Entry", Span, Saved, Noticed, Point)
 
 
 def write(entries: Iterable[Entry]) -> list[str]:
+    """Returns the lines in which timeline entries are stored."""
     return [" ".join(map(str, entry)) for entry in entries]
 
 
 def read(kind: type[Entry], lines: Iterable[str]) -> list[Entry]:
-    """Passes over a line that it cannot read: a record of the past must never stop a job."""
+    """Parses stored lines into timeline entries of one kind.
+
+    A line that cannot be parsed is skipped, because a record of the past must never stop a job.
+    """
     types, entries = kind.__annotations__.values(), []
     for line in lines:
         words = line.split(" ", len(types) - 1)

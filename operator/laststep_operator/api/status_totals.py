@@ -1,4 +1,4 @@
-"""The parts of the status that add up over a job's whole life. Their size is constant."""
+"""Defines the parts of the status that add up over a job's whole life, in constant space."""
 
 from datetime import datetime
 from typing import Literal, get_args
@@ -10,6 +10,7 @@ from laststep_operator.api.values import Model
 Part = Literal[
     "waiting", "starting", "restoring", "training", "save_stall", "repeated_work", "suspended"
 ]
+"""The kinds of time into which `Goodput` divides a job's life."""
 PARTS: tuple[Part, ...] = get_args(Part)
 
 
@@ -73,7 +74,7 @@ class Goodput(Model):
     )
 
     def at(self, now: float) -> dict[Part, float]:
-        """The seconds of each part, which add up to the job's age, or to its life once it ended."""
+        """Returns the seconds spent in each part up to `now`, or up to the job's end if earlier."""
         seconds: dict[Part, float] = {part: getattr(self, f"{part}_seconds") for part in PARTS}
         if self.current:
             seconds[self.current] += max(now - self.until.timestamp(), 0.0)

@@ -1,6 +1,6 @@
-"""The parts of a pod template that laststep reads, and what it cannot work with.
+"""Validates the parts of a pod template that laststep reads or cannot work with.
 
-Everything else passes through, to be judged by the API server when a pod is created.
+All other fields pass through unchanged, and the API server validates them when a pod is created.
 """
 
 import posixpath
@@ -44,6 +44,8 @@ Name = Annotated[
 
 
 class Open(Strict):
+    """A model that validates the fields that it declares, and keeps all others unchecked."""
+
     model_config = ConfigDict(extra="allow")
 
 
@@ -196,6 +198,7 @@ class PodSpec(Open):
         return self
 
     def _check_names(self) -> None:
+        """Refuses reserved names and mount paths, and mounts of volumes that do not exist."""
         for field, items in [
             ("containers", self.containers),
             ("initContainers", self.init_containers),
@@ -213,6 +216,7 @@ class PodSpec(Open):
                 raise FieldError(f"{field}.name", f"there is no volume named {mount.name!r}")
 
     def _check_user(self) -> None:
+        """Requires `runAsUser` wherever `runAsNonRoot` applies to the trainer."""
         own = self.containers[0].security_context or SecurityContext()
         pod = self.security_context or SecurityContext()
         non_root = pod.run_as_non_root if own.run_as_non_root is None else own.run_as_non_root
@@ -240,22 +244,24 @@ class PodTemplate(Strict):
 
 
 def normalise(path: str) -> str:
+    """Returns the path as an absolute one, without `.`, `..` or repeated slashes."""
     return posixpath.normpath("/" + path.lstrip("/"))
 
 
 def is_within(path: str, directory: str) -> bool:
+    """Returns whether the path is the directory, or lies below the directory."""
     return (normalise(path) + "/").startswith(normalise(directory).rstrip("/") + "/")
 
 
 def mount_holding(container: dict[str, Any], path: str) -> dict[str, Any] | None:
-    """The innermost of a container's mounts that holds `path`."""
+    """Returns the innermost of a container's volume mounts that holds `path`, or None."""
     mounts: list[dict[str, Any]] = container.get("volumeMounts", [])
     holding = [mount for mount in mounts if is_within(path, mount["mountPath"])]
     return max(holding, key=lambda mount: len(normalise(mount["mountPath"])), default=None)
 
 
 def storage_fault(pod_spec: dict[str, Any], path: str) -> str | None:
-    """Why checkpoints written to `path` would not outlive the pod, if they would not."""
+    """Returns why checkpoints in `path` would not outlive the pod, or None if they would."""
     mount = mount_holding(pod_spec["containers"][0], path)
     if mount is None:
         return f"{path} is on no volume that the trainer mounts, so it would go with the pod"

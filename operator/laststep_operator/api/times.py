@@ -1,11 +1,11 @@
-"""Times as Kubernetes and the clouds write them, in seconds since the epoch."""
+"""Parses the times that Kubernetes and the clouds write into seconds since the epoch."""
 
 from datetime import datetime
 from email.utils import parsedate_to_datetime
 
 
 def parse_time(text: object) -> float | None:
-    """An RFC 3339 time. One without a zone is ambiguous, and counts as none."""
+    """Parses an RFC 3339 time. Returns None if the text is malformed or has no time zone."""
     try:
         time = datetime.fromisoformat(str(text))
     except ValueError:
@@ -14,7 +14,10 @@ def parse_time(text: object) -> float | None:
 
 
 def parse_http_time(text: object) -> float | None:
-    """A time such as `Mon, 19 Sep 2016 18:29:47 GMT`, with or without the day's name."""
+    """Parses a time such as `Mon, 19 Sep 2016 18:29:47 GMT`, with or without the day's name.
+
+    Returns None if the text is malformed or has no time zone.
+    """
     try:
         time = parsedate_to_datetime(str(text))
     except ValueError:

@@ -1,4 +1,4 @@
-"""What the models of a manifest share: strictness, durations and quantities."""
+"""Defines the base classes of the API's models, and the types for durations and quantities."""
 
 import re
 from typing import Annotated, Any
@@ -18,7 +18,7 @@ QUANTITY_PATTERN = "^([0-9]+([.][0-9]*)?|[.][0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][0
 
 
 class FieldError(ValueError):
-    """A fault that lies with a field below the model that found it."""
+    """A validation error that names a field below the model whose validator raised it."""
 
     def __init__(self, field: str, cause: str) -> None:
         super().__init__(f"{field}: {cause}")
@@ -27,7 +27,7 @@ class FieldError(ValueError):
 
 
 class Model(BaseModel):
-    """Immutable, with snake_case in Python and camelCase in manifests."""
+    """An immutable model whose fields are snake_case in Python and camelCase in manifests."""
 
     model_config = ConfigDict(
         alias_generator=to_camel, validate_by_name=True, serialize_by_alias=True, frozen=True
@@ -35,7 +35,10 @@ class Model(BaseModel):
 
 
 class Strict(Model):
-    """Typed as the API server has it: `"2"` is no integer, and `null` is an absent field."""
+    """A model that checks types as the API server does, and refuses unknown fields.
+
+    The string `"2"` is not an integer, and a field that is `null` counts as absent.
+    """
 
     model_config = ConfigDict(strict=True, extra="forbid")
 
@@ -46,7 +49,7 @@ class Strict(Model):
 
 
 def without_nulls(value: Any) -> Any:
-    """A deep copy with no `null` fields."""
+    """Returns a deep copy of a JSON value, without the fields whose value is `null`."""
     if isinstance(value, dict):
         return {key: without_nulls(item) for key, item in value.items() if item is not None}
     if isinstance(value, list):
@@ -55,6 +58,7 @@ def without_nulls(value: Any) -> Any:
 
 
 def is_duration(value: object) -> bool:
+    """Returns whether the value is a duration above zero, such as `90s` or `1h30m`."""
     return (
         isinstance(value, str)
         and re.fullmatch(DURATION_PATTERN, value) is not None
@@ -63,29 +67,30 @@ def is_duration(value: object) -> bool:
 
 
 def takes_duration(schema: dict[str, Any]) -> bool:
-    """Whether a field of the CRD takes a duration and nothing else."""
+    """Returns whether the CRD field with this schema takes a duration and nothing else."""
     rules = schema.get("x-kubernetes-validations", [])
     return any(rule["rule"].startswith(f"self.matches('{DURATION_PATTERN}')") for rule in rules)
 
 
 def seconds(duration: str) -> float:
+    """Returns the number of seconds in a valid duration, such as 5400 for `1h30m`."""
     parts = re.findall(_DURATION_PART, duration)
     return sum(float(count) * _UNIT_SECONDS[unit] for count, unit in parts)
 
 
-def _duration(value: object) -> object:
+def _check_duration(value: object) -> object:
     if not is_duration(value):
         raise ValueError(f"must be {DURATION_ADVICE}, not {value!r}")
     return value
 
 
-def _wait(value: object) -> object:
+def _check_wait(value: object) -> object:
     if not (isinstance(value, str) and re.fullmatch(DURATION_PATTERN, value)):
         raise ValueError(f"must be {WAIT_ADVICE}, not {value!r}")
     return value
 
 
-def _quantity(value: object) -> object:
+def _check_quantity(value: object) -> object:
     if type(value) not in (int, str) or not re.fullmatch(QUANTITY_PATTERN, str(value)):
         raise ValueError(f"must be a quantity such as 2, 500m or 512Mi, not {value!r}")
     return value
@@ -93,7 +98,7 @@ def _quantity(value: object) -> object:
 
 Duration = Annotated[
     str,
-    BeforeValidator(_duration),
+    BeforeValidator(_check_duration),
     WithJsonSchema(
         {
             "type": "string",
@@ -104,10 +109,11 @@ Duration = Annotated[
         }
     ),
 ]
+"""A field that holds a duration above zero, such as `90s`."""
 
 Wait = Annotated[
     str,
-    BeforeValidator(_wait),
+    BeforeValidator(_check_wait),
     WithJsonSchema(
         {
             "type": "string",
@@ -118,10 +124,11 @@ Wait = Annotated[
         }
     ),
 ]
-"""A duration that may be zero."""
+"""A field that holds a duration which may be zero."""
 
 Quantity = Annotated[
     int | str,
-    BeforeValidator(_quantity),
+    BeforeValidator(_check_quantity),
     WithJsonSchema({"x-kubernetes-int-or-string": True, "pattern": QUANTITY_PATTERN, "minimum": 0}),
 ]
+"""A field that holds a Kubernetes resource quantity, such as `500m` or `512Mi`."""

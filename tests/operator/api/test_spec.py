@@ -1,3 +1,5 @@
+"""Checks a spec's defaults, and the values that are derived from its fields."""
+
 import pytest
 
 from laststep_operator.api.job import InvalidJob, parse_job, parse_spec
@@ -8,7 +10,7 @@ def spec(changes=None):
     return parse_job(manifest(changes)).spec
 
 
-def test_defaults():
+def test_fields_that_are_left_out_get_their_defaults():
     job = spec()
     assert (job.ranks, job.per_worker, job.max_failures, job.python) == (1, False, 3, "python3")
     assert (job.suspend, job.notice_signal, job.exit_codes.fatal) == (False, "SIGTERM", [])
@@ -27,7 +29,7 @@ def test_defaults():
         ({"nvidia.com/gpu": 8}, 1, 1),
     ],
 )
-def test_ranks(limits, given, ranks):
+def test_ranks_per_worker_defaults_to_the_gpu_limit(limits, given, ranks):
     changes = {f"{TRAINER}.resources.limits": limits, "spec.ranksPerWorker": given}
     assert spec(changes).ranks == ranks
 
@@ -71,12 +73,12 @@ def test_a_launcher_runs_once_per_worker(command):
     ],
     ids=lambda command: " ".join(command)[:40],
 )
-def test_a_mere_mention_of_a_launcher_does_not(command):
+def test_a_command_that_only_mentions_a_launcher_runs_once_per_rank(command):
     assert not spec({f"{TRAINER}.command": command}).per_worker
     assert spec({f"{TRAINER}.command": command, "spec.launch": "PerWorker"}).per_worker
 
 
-def test_durations():
+def test_durations_are_converted_to_seconds():
     timeouts = {"startup": "1h30m", "step": "500ms", "sections": {"eval": "1.5m"}}
     job = spec({"spec.timeouts": timeouts, "spec.checkpoint.every": "1m30s"})
     assert job.timeouts.by_activity() == {"startup": 5400, "step": 0.5, "section:eval": 90}
@@ -91,7 +93,7 @@ def test_durations():
         ("gs://bucket//runs/$(JOB_NAME)/", "gs://bucket/runs/a.b"),
     ],
 )
-def test_checkpoint_path(path, expected):
+def test_the_checkpoint_path_is_expanded_and_normalised(path, expected):
     assert spec({"spec.checkpoint.path": path}).checkpoint_path("a.b") == expected
 
 
@@ -126,7 +128,7 @@ def test_the_revision_is_the_same_in_every_release():
         ("spec.checkpoint.keep", 9, False),
     ],
 )
-def test_what_changes_the_revision(path, value, restarts):
+def test_only_fields_that_need_new_pods_change_the_revision(path, value, restarts):
     assert (spec({path: value}).revision != spec().revision) == restarts
 
 
@@ -135,7 +137,7 @@ def test_a_changed_copy_has_its_own_revision():
     assert original.revision != original.model_copy(update={"python": "/venv/python"}).revision
 
 
-def test_faults_come_one_to_a_line_with_the_misspelling_first():
+def test_errors_come_one_to_a_line_with_the_misspelling_first():
     with pytest.raises(InvalidJob) as refusal:
         spec({"spec.checkpoint": {"paht": "/checkpoints"}})
     assert str(refusal.value).splitlines() == [

@@ -1,4 +1,4 @@
-"""Gives a job an operation, and waits to see what comes of it."""
+"""Applies an operation's patch to a job, and waits until the job's status shows the outcome."""
 
 import sys
 import time
@@ -16,6 +16,10 @@ from laststep_operator.api import values
 def apply(
     connection: Connection, name: str, make: Callable[[Target], Operation], wait: bool, timeout: str
 ) -> None:
+    """Builds an operation for the named job with `make`, patches the job, and prints the outcome.
+
+    Without `wait`, it returns once the patch is accepted. A rejected operation's patch is undone.
+    """
     if not values.is_duration(timeout):
         raise CommandError(f"--timeout must be {values.DURATION_ADVICE}, not '{timeout}'")
     job = connection.job(name)
@@ -35,20 +39,28 @@ def apply(
 def preemption(
     connection: Connection, worker: int, notice: str | None
 ) -> Callable[[Target], Operation]:
+    """Returns a function that builds the operation which preempts one worker's current pod."""
+
     def make(target: Target) -> Operation:
         name = target.name
         target.require("Running", to="preempt")
         pods = [p for p in connection.pods(connection.job(name)) if worker_of(p) == worker]
         if not pods:
-            raise CommandError(f"{name} has no worker {worker}")
+            raise CommandError(f"{name} has no worker {worker}: `laststep describe` lists them")
         if len(pods) > 1 or "deletionTimestamp" in pods[0]["metadata"]:
-            raise CommandError(f"worker {worker} of {name} is already being replaced")
+            raise CommandError(
+                f"worker {worker} of {name} is already being replaced: try again later"
+            )
         return operations.preempt(target, pods[0]["metadata"]["name"], notice)
 
     return make
 
 
 def _wait_for_outcome(connection: Connection, job: Body, operation: Operation, timeout: str) -> str:
+    """Watches the patched job until the operation is done, and returns the message to print.
+
+    Meanwhile the job's messages go to standard error, if that is a terminal or saves are failing.
+    """
     metadata, last_message = job["metadata"], status_of(job).message
     last_printed = ""
     changes = connection.watch_jobs(

@@ -1,6 +1,7 @@
-"""What `save`, `stop` and the like ask of a job, and how its status shows that it is done.
+"""Defines what `save`, `stop` and the like change in a job, and how its status shows the outcome.
 
-Each is one patch of the job, so plain kubectl can do the same.
+Each operation is one patch of the job, so plain kubectl can do the same. Nothing here does I/O. A
+function raises `CommandError` if its operation does not fit the job's state.
 """
 
 from collections.abc import Callable
@@ -19,34 +20,47 @@ Body = dict[str, Any]
 
 @dataclass(frozen=True)
 class Operation:
+    """A JSON merge patch for a job, and a function that reads the outcome from the job's status."""
+
     patch: Body
     outcome: Callable[[TrainingJobStatus], str | None]
-    """What came of it, or `None` for not yet. Raises `CommandError` if nothing will."""
+    """Returns a message if the status shows success, or None if the outcome is still open.
+
+    Raises `CommandError` if the operation has failed.
+    """
 
 
 @dataclass(frozen=True)
 class Target:
+    """The job to which an operation applies, as it was before the patch."""
+
     name: str
     spec: Body
     status: TrainingJobStatus
     nonce: str
-    """Differs from that of every earlier operation."""
+    """An annotation value that no earlier operation used, so that the operator acts on it."""
 
     def require(self, *phases: str, to: str) -> None:
+        """Raises `CommandError` unless the job is in one of `phases`.
+
+        `to` is the message's verb.
+        """
         if not self.status.observed_generation:
-            # It would take the annotation for one that came with a copied manifest.
+            # The operator would take the annotation for one that came with a copied manifest.
             raise CommandError(
-                f"the operator has not taken {self.name} up yet: try `laststep doctor`"
+                f"the operator has not reconciled {self.name} yet: try `laststep doctor`"
             )
         if self.status.phase not in phases:
             raise CommandError(f"cannot {to} {self.name}, which is {self.status.phase}")
 
     def require_checkpoints(self, to: str) -> None:
+        """Raises `CommandError` if the job has no `spec.checkpoint`. `to` is the message's verb."""
         if not self.spec.get("checkpoint"):
             raise CommandError(f"cannot {to} {self.name}, which has no spec.checkpoint")
 
 
 def save(job: Target) -> Operation:
+    """Returns the operation that saves now, and is done when a later checkpoint is committed."""
     job.require("Running", to="save")
     job.require_checkpoints(to="save")
     before = job.status
@@ -70,6 +84,7 @@ def save(job: Target) -> Operation:
 
 
 def stop(job: Target, reason: str) -> Operation:
+    """Returns the operation that ends training for good, and is done when the job has succeeded."""
     job.require("Pending", "Running", "Restarting", to="stop")
     if not reason.strip() or len(reason) > MAX_TEXT_LENGTH // 2:
         raise CommandError(f"--reason must have 1 to {MAX_TEXT_LENGTH // 2} characters")
@@ -85,6 +100,7 @@ def stop(job: Target, reason: str) -> Operation:
 
 
 def suspend(job: Target) -> Operation:
+    """Returns the operation that sets `spec.suspend`, and is done when the job is suspended."""
     job.require("Pending", "Running", "Restarting", "Suspended", to="suspend")
 
     def outcome(status: TrainingJobStatus) -> str | None:
@@ -99,6 +115,7 @@ def suspend(job: Target) -> Operation:
 
 
 def resume(job: Target) -> Operation:
+    """Returns the operation that clears `spec.suspend`, and is done when an attempt is running."""
     if job.status.phase == "Failed":
         raise CommandError(f"{job.name} has failed; `laststep retry {job.name}` runs it again")
     job.require("Pending", "Running", "Restarting", "Suspended", to="resume")
@@ -108,6 +125,7 @@ def resume(job: Target) -> Operation:
 
 
 def restart(job: Target) -> Operation:
+    """Returns the operation that restarts the ranks, and is done when a new attempt is running."""
     job.require("Running", to="restart")
     return Operation(
         _annotation_patch(RESTART, job.nonce),
@@ -116,6 +134,7 @@ def restart(job: Target) -> Operation:
 
 
 def retry(job: Target) -> Operation:
+    """Returns the operation that runs a failed job again, and is done when a new attempt runs."""
     job.require("Failed", to="retry")
 
     def outcome(status: TrainingJobStatus) -> str | None:
@@ -129,6 +148,11 @@ def retry(job: Target) -> Operation:
 
 
 def rollback(job: Target, step: int) -> Operation:
+    """Returns the operation that goes back to the checkpoint of `step`.
+
+    It is done when a new attempt has started from there, or at once if the job is suspended or
+    failed. If the job finds no such checkpoint, the outcome raises `OperationRejected`.
+    """
     job.require("Pending", "Running", "Restarting", "Suspended", "Failed", to="roll back")
     job.require_checkpoints(to="roll back")
     last = job.status.last_checkpoint
@@ -155,6 +179,10 @@ def rollback(job: Target, step: int) -> Operation:
 
 
 def preempt(job: Target, pod: str, notice: str | None) -> Operation:
+    """Returns the operation that preempts one pod, with a notice of the given duration.
+
+    It is done when the next attempt is running, and it fails if any step was lost.
+    """
     job.require("Running", to="preempt")
     if notice is not None and not values.is_duration(notice):
         raise CommandError(f"--notice must be {values.DURATION_ADVICE}, not '{notice}'")
@@ -176,7 +204,7 @@ def preempt(job: Target, pod: str, notice: str | None) -> Operation:
 
 
 def forced(job: Target, operation: Operation) -> Operation:
-    """Return the operation so that it does not wait for its save."""
+    """Returns the operation with the annotation that makes the job skip its save."""
     annotations = operation.patch.get("metadata", {}).get("annotations", {})
     metadata = {"annotations": annotations | {annotation_of(FORCE): job.nonce}}
     return replace(operation, patch=operation.patch | {"metadata": metadata})
@@ -191,6 +219,7 @@ class OperationRejected(CommandError):
 
 
 def _rollback_patch(job: Target, requested: Body | None) -> Body:
+    """Returns the patch that requests a rollback, or for None restores the earlier request."""
     earlier = job.spec["checkpoint"].get("rollback")
     return {
         "spec": {"checkpoint": {"rollback": requested or (earlier and {"id": None, **earlier})}}
@@ -198,6 +227,7 @@ def _rollback_patch(job: Target, requested: Body | None) -> Body:
 
 
 def _outcome_once_running(job: Target, status: TrainingJobStatus, after: int) -> str | None:
+    """Returns a message once an attempt later than `after` runs, or the job has succeeded."""
     if status.phase == "Succeeded":
         return status.message
     _require_unfinished(job, status)

@@ -1,4 +1,7 @@
-"""What `laststep doctor` concludes. What the user may not see is `unknown`, and never `ok`."""
+"""Draws the conclusions of `laststep doctor` from facts about the cluster, without I/O.
+
+A check of something that the user may not see has the verdict `unknown`, and never `ok`.
+"""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -22,14 +25,16 @@ _NO_WORKLOADS = "you may not list Deployments, StatefulSets and DaemonSets acros
 
 @dataclass(frozen=True)
 class Facts:
-    """`None` is what the user may not list."""
+    """What was read from the cluster. A list is None if the user may not list those objects."""
 
     server: str
     namespace: str
     installed: bool
     rights: set[str]
+    """Which of `list`, `logs` and `control` the user may do with the namespace's jobs."""
     jobs: list[Body] | None
     workloads: list[Body] | None
+    """The Deployments, StatefulSets and DaemonSets of the programs in `PROGRAMS`."""
     nodes: list[Body] | None
     leases: list[Body] | None
     now: float
@@ -37,15 +42,18 @@ class Facts:
 
 @dataclass(frozen=True)
 class Finding:
+    """One line of the doctor's report: what was checked, the verdict, and why."""
+
     subject: str
     verdict: Literal["ok", "warning", "failed", "unknown"]
     message: str
 
 
 def findings(facts: Facts) -> Iterator[Finding]:
+    """Yields the findings of all checks, in the order in which they are printed."""
     yield Finding("cluster", "ok", facts.server)
     if not facts.installed:
-        yield Finding("install", "failed", "it has no TrainingJobs: laststep is not installed")
+        yield Finding("install", "failed", "laststep is not installed: install its Helm chart")
         return
     yield Finding("install", "ok", "it serves TrainingJobs of laststep.dev/v1")
     for check in _rights, _operator, _store, _relays, _notice_signals, _jobs:
@@ -53,6 +61,7 @@ def findings(facts: Facts) -> Iterator[Finding]:
 
 
 def _rights(facts: Facts) -> Iterator[Finding]:
+    """Checks whether the user may list jobs, control them and read their logs."""
     where = f"in {facts.namespace} you may"
     if "list" not in facts.rights:
         advice = "ask for the role laststep-view or laststep-edit"
@@ -66,10 +75,11 @@ def _rights(facts: Facts) -> Iterator[Finding]:
 
 
 def _operator(facts: Facts) -> Iterator[Finding]:
+    """Checks that the operator is ready, holds its Lease, and writes the jobs' statuses."""
     if facts.workloads is None:
         yield Finding("operator", "unknown", f"its replicas: {_NO_WORKLOADS}")
     elif not _component(facts, "operator"):
-        yield Finding("operator", "warning", "no Deployment of the chart's runs it")
+        yield Finding("operator", "warning", "no Deployment from laststep's chart runs it")
     for each in _component(facts, "operator"):
         yield _readiness("operator", each, least=1)
     if facts.leases is None:
@@ -79,7 +89,7 @@ def _operator(facts: Facts) -> Iterator[Finding]:
     for lease in facts.leases or ():
         holder, renewed = lease["spec"].get("holderIdentity"), lease["spec"].get("renewTime")
         if holder and renewed and seconds_since(renewed, facts.now) < _OVERDUE_SECONDS:
-            yield Finding("operator", "ok", f"{holder} is acting")
+            yield Finding("operator", "ok", f"{holder} is the leader")
         else:
             yield Finding("operator", "failed", f"no replica holds the Lease {_name(lease)}")
     jobs = facts.jobs or []
@@ -98,7 +108,7 @@ def _operator(facts: Facts) -> Iterator[Finding]:
     if ignored:
         why = f"it is down, or does not watch {facts.namespace}"
         yield Finding(
-            "operator", "failed", f"it has not taken up {formatting.some(ignored)}: {why}"
+            "operator", "failed", f"it has not reconciled {formatting.some(ignored)}: {why}"
         )
     elif written:
         seconds = seconds_since(max(written), facts.now)
@@ -107,6 +117,7 @@ def _operator(facts: Facts) -> Iterator[Finding]:
 
 
 def _store(facts: Facts) -> Iterator[Finding]:
+    """Checks that etcd has a quorum, and that the operator can reach it."""
     if facts.workloads is None:
         yield Finding("store", "unknown", f"its members: {_NO_WORKLOADS}")
     for each in _component(facts, "etcd"):
@@ -121,12 +132,12 @@ def _store(facts: Facts) -> Iterator[Finding]:
     elif statuses:
         yield Finding("store", "ok", "the operator reached it when it last wrote a job's status")
     else:
-        why = f"only an unfinished job's status tells, and {facts.namespace} shows none"
+        why = f"only an unfinished job's status records that, and {facts.namespace} shows none"
         yield Finding("store", "unknown", f"whether the operator reaches it: {why}")
 
 
 def _relays(facts: Facts) -> Iterator[Finding]:
-    """The programs that bring a cloud's warning into the cluster."""
+    """Checks the programs that bring a cloud's preemption notices into the cluster."""
     yield Finding("notices", "ok", "drains, evictions and pod deletions need nothing installed")
     if facts.workloads is None:
         programs = f"the node agent, {HANDLER} or Karpenter"
@@ -155,6 +166,7 @@ def _relays(facts: Facts) -> Iterator[Finding]:
 
 
 def _notice_signals(facts: Facts) -> Iterator[Finding]:
+    """Reports the custom notice rules, the notices on nodes now, and those that jobs have had."""
     settings = [_variable(each, "LASTSTEP_NOTICES") for each in _component(facts, "operator")]
     try:
         rules = Rules.from_json(next(iter(settings), None))
@@ -184,6 +196,7 @@ def _notice_signals(facts: Facts) -> Iterator[Finding]:
 
 
 def _jobs(facts: Facts) -> Iterator[Finding]:
+    """Warns of the jobs that are invalid, cannot save, or save too slowly for their notice."""
     messages_by_condition: dict[str, list[str]] = {}
     for name, each in _conditions(facts):
         if each["type"] in ("Valid", "Saving", "FitsNotice") and each["status"] == "False":
@@ -195,18 +208,20 @@ def _jobs(facts: Facts) -> Iterator[Finding]:
 
 
 def _conditions(facts: Facts) -> Iterator[tuple[str, Body]]:
-    """Of unfinished jobs. The others' are no longer kept up."""
+    """Yields each condition of each unfinished job, with the job's name."""
     for job in facts.jobs or ():
         if "completionTime" not in (status := job.get("status", {})):
             yield from ((job["metadata"]["name"], each) for each in status.get("conditions", []))
 
 
 def _component(facts: Facts, name: str) -> list[Body]:
+    """Returns the workloads of laststep's chart that have this component label."""
     wanted = {NAME_LABEL: "laststep", "app.kubernetes.io/component": name}
     return [w for w in facts.workloads or () if wanted.items() <= w["metadata"]["labels"].items()]
 
 
 def _readiness(subject: str, workload: Body, least: int) -> Finding:
+    """Judges a workload by its ready pods. It has failed if fewer than `least` are ready."""
     status, wanted = workload.get("status", {}), _desired_replicas(workload)
     if status.get("desiredNumberScheduled") == 0:  # a pool of spot nodes may have shrunk to none
         return Finding(subject, "warning", f"{_name(workload)} has no node to run on at present")
@@ -223,13 +238,17 @@ def _desired_replicas(workload: Body) -> int:
 
 
 def _variable(workload: Body, name: str) -> str | None:
-    """Empty if it is not set, and `None` if it is set from elsewhere."""
+    """Returns the value of an environment variable in a workload's containers.
+
+    The value is empty if the variable is not set, and None if it comes from `valueFrom`.
+    """
     containers = workload["spec"]["template"]["spec"]["containers"]
     given = [each for c in containers for each in c.get("env", []) if each["name"] == name]
     return "" if not given else None if "valueFrom" in given[0] else given[0].get("value", "")
 
 
 def _clouds(facts: Facts) -> set[str]:
+    """Returns the clouds that the nodes' provider ids name, such as `aws` or `gce`."""
     return {node["spec"].get("providerID", "").partition(":")[0] for node in facts.nodes or ()}
 
 

@@ -1,4 +1,4 @@
-"""`laststep doctor`: gathers what the user may see, and says what it means."""
+"""Gathers the facts that the user may see in the cluster, and prints the checks' findings."""
 
 import time
 from dataclasses import asdict
@@ -23,7 +23,7 @@ _RIGHTS = {
 
 
 def run_doctor(connection: Connection, form: str) -> int:
-    """Returns the exit code."""
+    """Runs all checks and prints their findings. Returns 1 if any check failed, and otherwise 0."""
     findings = list(checks.findings(_gather(connection)))
     if form in ("json", "yaml"):
         print_data([asdict(finding) for finding in findings], form)

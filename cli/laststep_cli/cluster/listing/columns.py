@@ -1,6 +1,6 @@
-"""The columns of `laststep list`, and the order of its rows.
+"""Defines the columns of `laststep list`, and the order of its rows.
 
-They read the job as the API server sends it: validating ten thousand takes too long.
+Columns read a job as the API server sends it, because validating ten thousand takes too long.
 """
 
 import difflib
@@ -46,12 +46,18 @@ WIDE_COLUMNS = "workers,attempts,message"
 
 @dataclass(frozen=True)
 class Column:
+    """One column of the table: its title, and the path of the job's field that it shows."""
+
     title: str
     path: tuple[str, ...]
     is_age: bool = False
 
     def read(self, job: dict[str, Any]) -> Value:
-        """An age is read as minus its time, which stays true and sorts as the age does."""
+        """Returns the column's value for a job, or None if the job lacks the field.
+
+        For an age it returns the negated timestamp, which sorts as the age does and never goes
+        stale.
+        """
         value: Any = job
         not_finite = job.get("status", {}).get("notFiniteMetrics", {})
         if self.path[:-1] == ("status", "metrics") and self.path[-1] in not_finite:
@@ -62,6 +68,7 @@ class Column:
         return -datetime.fromisoformat(value).timestamp() if self.is_age else value
 
     def show(self, value: Value, now: float) -> str:
+        """Formats a value from `read` as the text of a table cell."""
         if value is None or value == "":
             return NONE
         if isinstance(value, str):
@@ -72,6 +79,7 @@ class Column:
 
 
 def column(name: str) -> Column:
+    """Returns the column for a name such as `step` or `metric:loss`, or raises `CommandError`."""
     kind, colon, key = name.strip().partition(":")
     kind = kind.lower()
     if colon and key and kind in _MAPS:
@@ -82,11 +90,11 @@ def column(name: str) -> Column:
     close = difflib.get_close_matches(kind, NAMES, 1) if not colon else []
     guess = close[0] if close else f"metric:{name.strip()}"
     choices = ", ".join([*NAMES, *(f"{prefix}NAME" for prefix in PREFIXES)])
-    raise CommandError(f"'{name}' is no column; did you mean {guess}?\nThere are: {choices}")
+    raise CommandError(f"'{name}' is not a column; did you mean {guess}?\nThere are: {choices}")
 
 
 def chosen(given: str | None, wide: bool, everywhere: bool) -> list[Column]:
-    """A list that starts with + adds to the defaults ones."""
+    """Returns the columns to show for `--columns`. A leading + adds to the default columns."""
     defaults = f"{DEFAULT_COLUMNS},{WIDE_COLUMNS}" if wide else DEFAULT_COLUMNS
     text = f"{defaults},{given[1:]}" if given and given.startswith("+") else given or defaults
     names = [name for name in text.split(",") if name.strip()] or defaults.split(",")
@@ -95,22 +103,25 @@ def chosen(given: str | None, wide: bool, everywhere: bool) -> list[Column]:
 
 @dataclass(frozen=True)
 class Sorting:
+    """The column and the direction by which jobs are sorted."""
+
     column: Column
     descending: bool = False
 
     @classmethod
     def parse(cls, text: str) -> "Sorting":
+        """Parses the value of `--sort-by`, in which a leading - means descending."""
         return cls(column(text.removeprefix("-")), text.startswith("-"))
 
     def sort(self, items: Sequence[Any], value: Callable[[Any], Value]) -> list[Any]:
-        """Those without a value come last either way, and equals keep their order."""
+        """Returns the items in a stable order by `value`, with those that have no value last."""
         known = [item for item in items if value(item) is not None]
         known.sort(key=lambda item: _sort_key(value(item)), reverse=self.descending)
         return known + [item for item in items if value(item) is None]
 
 
 def _sort_key(value: Value) -> tuple[int, Value]:
-    """A sweep's labels are numbers in strings, and 1e-4 is less than 0.01."""
+    """Returns a key that puts numbers before text, and reads a label like `1e-4` as a number."""
     try:
         number = float(value or 0)
     except ValueError:

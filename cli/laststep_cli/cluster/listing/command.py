@@ -1,4 +1,4 @@
-"""`laststep list`."""
+"""Prints the jobs as a table or as objects, once or as they change."""
 
 import sys
 import threading
@@ -20,20 +20,22 @@ _REDRAWS_PER_SECOND = 1
 
 
 class Row(NamedTuple):
-    """All that is kept of a job."""
+    """The values of one job's columns, and the value by which the job is sorted."""
 
     sort_value: Value
     values: tuple[Value, ...]
 
 
 class Table:
+    """The table of jobs, which keeps only one small row for each job."""
+
     def __init__(self, columns: Sequence[Column], order: Sorting) -> None:
         self._columns, self._order = columns, order
         self._rows: dict[tuple[str, str], Row] = {}
         self._widths = [0] * len(columns)
 
     def apply(self, change: Change) -> list[Row]:
-        """Returns the rows that now read differently."""
+        """Updates the table from a page or a watch event, and returns the rows that changed."""
         before = self._rows
         if change.starts_list:
             self._rows = {}
@@ -48,11 +50,16 @@ class Table:
         return changed
 
     def rows(self) -> list[Row]:
+        """Returns all rows in the chosen order. Ties are ordered by namespace and name."""
         by_name = [row for _, row in sorted(self._rows.items())]
         return self._order.sort(by_name, lambda row: row.sort_value)
 
     def lines(self, rows: Iterable[Row], headed: bool) -> list[str]:
-        """Not a Rich table, which is too slow for thousands. Columns only ever widen."""
+        """Formats rows as aligned lines, with the titles first if `headed`.
+
+        A column only ever widens from one call to the next. Rich's tables are not used because they
+        are too slow for thousands of rows.
+        """
         now, columns = time.time(), self._columns
         cells = [[column.title for column in columns]] if headed else []
         cells += [[c.show(v, now) for c, v in zip(columns, r.values, strict=True)] for r in rows]
@@ -77,6 +84,7 @@ def list_jobs(
     watch: bool,
     headed: bool,
 ) -> None:
+    """Prints the jobs that match `selector` in the format `form`, and with `watch` each change."""
     summaries = form not in ("json", "yaml")
     changes = connection.watch_jobs(
         None if watch else 0, everywhere, summaries, label_selector=selector
@@ -107,6 +115,7 @@ def list_jobs(
 
 
 def _print_objects(changes: Iterator[Change], order: Sorting, form: str, watch: bool) -> None:
+    """Prints jobs as JSON, YAML or names: sorted, or with `watch` in the order of their changes."""
     jobs = (without_managed_fields(j) for each in changes for j in each.present + each.deleted)
     ordered = jobs if watch else order.sort(list(jobs), order.column.read)
     if form == "name":
@@ -120,6 +129,7 @@ def _print_objects(changes: Iterator[Change], order: Sorting, form: str, watch: 
 
 
 def _redraw(table: Table, changes: Iterator[Change]) -> None:
+    """Shows as much of the table as fits the terminal, and redraws it as the jobs change."""
     console, lock = Console(), threading.Lock()
 
     def screen() -> Text:

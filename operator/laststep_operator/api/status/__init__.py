@@ -1,4 +1,7 @@
-"""A TrainingJob's `status`. It is all that the operator remembers of a job."""
+"""Defines a TrainingJob's `status`, which is all that the operator remembers of a job.
+
+The classes' docstrings and the fields' descriptions become the CRD's documentation.
+"""
 
 from datetime import datetime
 from typing import Literal
@@ -26,6 +29,7 @@ Cause = Literal[
     "Fatal",
     "DeadlineExceeded",
 ]
+"""The reasons for which an attempt can end."""
 
 MAX_HISTORY = 10
 
@@ -293,8 +297,9 @@ class TrainingJobStatus(Model):
     )
 
     def all_metrics(self) -> dict[str, float]:
-        """Return what the script last reported, with the values that are not finite first."""
+        """Returns all metrics that the script last reported, with NaN and infinite ones first."""
         return {name: float(text) for name, text in self.not_finite_metrics.items()} | self.metrics
 
     def condition(self, type: str) -> Condition | None:
+        """Returns the condition of this type, or None if the job does not have it."""
         return next((each for each in self.conditions if each.type == type), None)
