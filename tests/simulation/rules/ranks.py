@@ -109,7 +109,7 @@ MUTATIONS = [
         'f"{token}/{save.step}/{save.ordinal}"',
         "str(uuid.uuid4())",
         "",
-        "DoNoHarm InterruptionsAreFree",
+        "DoNoHarm InterruptionsAreFree Progress",
     ),
     Mutation(
         "results_queue_while_the_store_is_down",
