@@ -1,4 +1,8 @@
-"""What a training script imports. Standard library only."""
+"""Lets a training script survive preemption: it saves on a notice and resumes where it stopped.
+
+Start with `join`. The package needs Python 3.10 or later and only the standard library. In a
+TrainingJob it is on `PYTHONPATH` without an install.
+"""
 
 from laststep import _shutdown
 from laststep.checkpoint import Checkpoint, State

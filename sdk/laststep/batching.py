@@ -1,4 +1,4 @@
-"""One global batch at any world size, for any framework: who takes which of a step's samples."""
+"""Keeps the global batch the same at any world size, for any framework."""
 
 from __future__ import annotations
 
@@ -13,17 +13,51 @@ _SIZES_SHOWN = 12
 
 @dataclass(frozen=True)
 class MicroBatch:
+    """The samples of one forward and backward pass on one rank, as `micro_batches` returns them.
+
+    Example:
+        ```python
+        (micro,) = micro_batches(samples=8, batch_size=4, rank=1, world_size=2)
+        assert (list(micro.positions), micro.weight) == ([1, 3, 5, 7], 1.0)
+        ```
+    """
+
     positions: range
-    """Within the step's samples."""
+    """The indexes of the micro-batch's samples within the step's global batch."""
     weight: float
-    """For its mean loss, where gradients are summed over micro-batches and averaged over ranks."""
+    """The factor for the micro-batch's mean loss.
+
+    It assumes that gradients are summed over micro-batches and averaged over ranks, as in DDP.
+    """
 
 
 def micro_batches(samples: int, batch_size: int, rank: int, world_size: int) -> list[MicroBatch]:
-    """A rank's part of a step, in the fewest micro-batches of at most `batch_size`.
+    """Splits a step's global batch among the ranks, and returns one rank's micro-batches.
 
-    All ranks get the same number, since each pass may hold collectives. If there are too few
-    samples for that, the last ones repeat a sample, with no weight.
+    It uses the fewest micro-batches that `batch_size` allows. All ranks get the same number, since
+    each pass may hold collectives. If there are too few samples for that, the last micro-batches
+    repeat a sample with a weight of 0.
+
+    Args:
+        samples: The number of samples in the step, over all ranks.
+        batch_size: The most samples that one micro-batch may hold.
+        rank: The data-parallel rank whose micro-batches are wanted.
+        world_size: The number of data-parallel ranks.
+
+    Returns:
+        The rank's micro-batches. With their weights, the step's gradient is the mean over all
+            samples, whatever the world size.
+
+    Raises:
+        ValueError: A size is not a positive integer, or `rank` is not below `world_size`.
+
+    Example:
+        ```python
+        for micro in micro_batches(len(batch), 32, job.rank, job.world_size):
+            loss = mean_loss([batch[i] for i in micro.positions])
+            (loss * micro.weight).backward()
+        optimizer.step()
+        ```
     """
     samples, batch_size = positive(samples, "samples"), positive(batch_size, "batch_size")
     if not 0 <= rank < world_size:
@@ -41,7 +75,26 @@ def micro_batches(samples: int, batch_size: int, rank: int, world_size: int) -> 
 def accumulation_steps(
     global_batch_size: int, batch_size: int, world_size: int | None = None
 ) -> int:
-    """For a trainer that accumulates gradients over equal micro-batches of `batch_size`."""
+    """Returns how many equal micro-batches each rank must accumulate to reach a global batch.
+
+    Args:
+        global_batch_size: The number of samples in a step, over all ranks.
+        batch_size: The number of samples in one micro-batch on one rank.
+        world_size: The number of data-parallel ranks. The default is `WORLD_SIZE` from the
+            environment, or else 1.
+
+    Returns:
+        The value for a trainer's setting such as `gradient_accumulation_steps`.
+
+    Raises:
+        ValueError: A size is not a positive integer, or the ranks cannot share the global batch
+            equally. The message then lists the world sizes that can.
+
+    Example:
+        ```python
+        assert accumulation_steps(global_batch_size=256, batch_size=8, world_size=4) == 8
+        ```
+    """
     total = positive(global_batch_size, "global_batch_size")
     batch_size = positive(batch_size, "batch_size")
     ranks = int(os.environ.get("WORLD_SIZE", 1)) if world_size is None else world_size
@@ -60,6 +113,7 @@ def accumulation_steps(
 
 
 def positive(value: int, name: str) -> int:
+    """Returns `value` as an `int`. Raises `ValueError`, naming `name`, unless it is at least 1."""
     if not hasattr(value, "__index__") or value < 1:
         raise ValueError(f"{name} must be a positive integer, not {value!r}")
     return operator.index(value)

@@ -1,4 +1,8 @@
-"""`join` and the `Job` that it returns: the training thread's side of `rank.Rank`."""
+"""Defines `join` and the `Job` that it returns, through which a script trains and saves.
+
+`Job` checks the script's calls and runs its hooks. `_runtime.training_thread` decides when to wait,
+save and leave.
+"""
 
 from __future__ import annotations
 
@@ -45,11 +49,35 @@ from laststep_common.protocol.messages import End, RankOrders, printable
 
 
 def join(state: State, *, step: int = 0, best: tuple[str, str] | None = None) -> Job:
-    """Join the job, once on every rank, and load its checkpoint into `state` if there is one.
+    """Joins the job, and loads the job's checkpoint into `state` if there is one.
 
-    `step` is the count to begin at when there is none, for a run that was begun elsewhere.
-    `best` is the metric and the mode that choose `job.best`, as in `("val_loss", "min")`.
-    Outside a TrainingJob the script trains from the start, and only its best checkpoint is saved.
+    Every rank calls it once, and it returns when all have. Outside a TrainingJob the script trains
+    from the start, and only its best checkpoint is saved, to a temporary folder.
+
+    Args:
+        state: What to save and load: an adapter such as `laststep.torch.State`, or any object
+            with `save(checkpoint)` and `load(checkpoint)`.
+        step: The step count to begin at when there is no checkpoint, for a run that was begun
+            elsewhere.
+        best: The metric, and `"min"` or `"max"`, that choose `job.best`, as in
+            `("val_loss", "min")`. In a TrainingJob it must agree with `spec.checkpoint.best`.
+
+    Returns:
+        This rank's handle on the job.
+
+    Raises:
+        Interrupted: The attempt has ended before all ranks joined.
+        UsageError: `state` lacks `save` or `load`, `best` is given and `spec.checkpoint.best` is
+            missing or differs, or the sidecar refuses this process.
+        ValueError: `step` is negative, or `best` is malformed.
+
+    Example:
+        ```python
+        state = laststep.torch.State(model=model, optimizer=optimizer)
+        job = laststep.join(state)
+        for step in job.steps(10_000):
+            train_one_step()
+        ```
     """
     if not (callable(getattr(state, "save", None)) and callable(getattr(state, "load", None))):
         raise UsageError(
@@ -70,6 +98,7 @@ def join(state: State, *, step: int = 0, best: tuple[str, str] | None = None) ->
 
 
 def _count(value: int, name: str) -> int:
+    """Returns `value` as an `int`, or raises an error about `name` if it is no count of steps."""
     count = operator.index(value)
     if count < 0:
         raise ValueError(f"{name} must not be negative, and is {count}")
@@ -77,13 +106,31 @@ def _count(value: int, name: str) -> int:
 
 
 class Job:
-    """One rank's handle on the job. Only the training thread calls its methods."""
+    """One rank's handle on the job, which `join` returns.
+
+    Only the thread that trains may call its methods, and only in the process that has joined.
+
+    Attributes:
+        rank (int): This process's global rank. Outside a TrainingJob it is the framework's rank,
+            or else `RANK` from the environment.
+        world_size (int): The number of ranks in this attempt. Outside a TrainingJob it is the
+            framework's, or else `WORLD_SIZE` from the environment.
+
+    Example:
+        ```python
+        job = laststep.join(state)
+        for step in job.steps(10_000):
+            loss = train_one_step()
+            job.report(loss=loss)
+        export(model)  # runs after the end or a stop, and never after an interruption
+        ```
+    """
 
     def __init__(self, state: State, step: int) -> None:
         self._session = session = RankSession(step)
         self.rank, self.world_size = session.index, session.world_size
         self.checkpoint: Checkpoint | None = None
-        """What this attempt resumed from."""
+        """The checkpoint that this attempt resumed from, or `None` if it began without one."""
         self._rank, self._lock = session.rank, session.lock
         self._state, self._checkpointer = state, Checkpointer(state, session)
         self._check = ResumeCheck(state, session)
@@ -92,9 +139,12 @@ class Job:
         self._io = BlockingIO(session, self._checkpointer, self._check, self._timeouts)
         self._thread = TrainingThread(self._rank, self._io)
         self._wait_for_device: Callable[[], None] | None = None
+        """A function that keeps the host from running far ahead of its GPU, if that can happen."""
         self._outside: Standalone | None = None
+        """The stand-in for the sidecars, if the script runs outside a TrainingJob."""
         self._exit_hook: ExitHook | None = None
         self._listeners: list[Callable[[int, Mapping[str, Any]], None]] = []
+        """The functions that get the step and the metrics of every `report`."""
         self._probe: drill_probe.Probe | None = None
         self._sections: set[str] = set()
         # Weak, since a cycle would keep the state's memory after the script has dropped the job.
@@ -103,21 +153,38 @@ class Job:
 
     @property
     def step(self) -> int:
-        """The count of completed steps."""
+        """The number of completed steps, including those of earlier attempts."""
         return self._rank.step
 
     @property
     def train_state(self) -> TrainState:
+        """The counters that are saved with each checkpoint and shown in the job's status."""
         return self._session.train_state
 
     @property
     def done(self) -> bool:
-        """Whether the loop has ended, in this attempt or in the one that it resumed."""
+        """Whether the loop has ended, in this attempt or before the checkpoint that it resumed."""
         return self._rank.end is not None
 
     @property
     def best(self) -> Checkpoint | None:
-        """The best checkpoint of those given metrics. Waits until `save` has been judged."""
+        """The checkpoint with the chosen metric's best value, or `None` if there is none yet.
+
+        `spec.checkpoint.best` or `join(best=...)` chooses the metric, among those that rank 0 gives
+        to `save`. Reading this property waits until all earlier calls of `save` have been compared,
+        so all ranks get the same checkpoint. After the loop, and always from a bucket, its files
+        are verified first.
+
+        Raises:
+            UsageError: No metric is chosen, or `save` has been given metrics but never that one.
+            SaveFailed: Outside a TrainingJob, the best checkpoint could not be written.
+
+        Example:
+            ```python
+            if best := job.best:
+                state.load(best)
+            ```
+        """
         loop = self._loop()
         if loop and not self.done:
             loop.catch_up(sys._getframe())
@@ -126,7 +193,34 @@ class Job:
         return self._checkpointer.best(self._io.run(self._thread.wait_for_best()))
 
     def steps(self, total: int | None = None) -> Steps:
-        """The training loop: yields `step`, and counts one for each iteration that completes."""
+        """Returns the training loop, which counts one step for each iteration that completes.
+
+        Saves happen between iterations. The loop ends with a final checkpoint at `total`, at a
+        stop, when all ranks leave it by `break` or `return`, and when a `zip` around it runs out of
+        data. An exception saves nothing. An iteration that is left early counts if it has stepped a
+        PyTorch optimizer or assigned a JAX state's `value`.
+
+        Args:
+            total: The step count at which the loop ends, or `None` for no limit. A larger total
+                continues a run that has reached its earlier one.
+
+        Returns:
+            An iterable that yields `job.step`. With a `total`, its length is the number of steps
+                that remain.
+
+        Raises:
+            Interrupted: During the loop, the attempt has ended and its save is committed.
+            SaveFailed: During the loop, a save has failed in a way that ends the attempt.
+            UsageError: The job has already had a loop, or the loop would resume wrongly, as in
+                `islice(job.steps(n), k)`.
+            ValueError: `total` is negative.
+
+        Example:
+            ```python
+            for step, batch in zip(job.steps(10_000), loader):
+                train_one_step(batch)
+            ```
+        """
         if self._looped:
             raise UsageError(SECOND_LOOP)
         total = None if total is None else _count(total, "total")
@@ -140,6 +234,7 @@ class Job:
         return Steps(loop, remaining)
 
     def _announce_loop(self) -> None:
+        """Lets the adapter and the resume check know, once, that the script's set-up is over."""
         if self._announced:
             return
         self._announced = True
@@ -148,6 +243,7 @@ class Job:
         self._check.loop_begins()
 
     def _begin_loop(self, asked_from: Iterable[frames.Position]) -> None:
+        """Starts the loop of `steps()`, which the script enters at these places in its code."""
         self._announce_loop()
         if self._exit_hook:
             self._exit_hook.trains_at(asked_from)
@@ -155,7 +251,28 @@ class Job:
             self._finish("total")
 
     def advance(self) -> bool:
-        """Count one completed step. `False` means a stop; an interruption raises `Interrupted`."""
+        """Counts one completed step, in a loop that does not use `steps`, and saves if that is due.
+
+        Call it on all ranks, once for each optimizer update and last in the step, since a resume
+        begins with the next step. Between sync rounds it does no I/O and no collective.
+
+        Returns:
+            `True` to train on, or `False` if the job has been stopped and the loop must end.
+
+        Raises:
+            Interrupted: The attempt has ended and its save is committed.
+            SaveFailed: A save has failed in a way that ends the attempt.
+            UsageError: The script does something that could not be resumed.
+
+        Example:
+            ```python
+            while not job.done and job.step < total:
+                train_one_step()
+                if not job.advance():
+                    break
+            job.finish()
+            ```
+        """
         if self._wait_for_device:
             self._wait_for_device()
         with self._lock:
@@ -164,6 +281,7 @@ class Job:
         return self._advance_slow_path()
 
     def _advance_slow_path(self) -> bool:
+        """Does the work of `advance` for a step at which a wait, a save or a check may be due."""
         self._check_usable()
         rank = self._rank
         if self._stopped:
@@ -185,7 +303,7 @@ class Job:
         return not self._stopped
 
     def _inspect_step(self) -> None:
-        """Check the step that is about to be counted."""
+        """Runs the adapter's, the drill's and the resume check's hooks on the uncounted step."""
         if not self._stepped and isinstance(self._state, Adapter):
             self._state.check_first_step()
         if self._probe:
@@ -197,14 +315,29 @@ class Job:
         return self._rank.end == "stop"
 
     def finish(self) -> None:
-        """End the loop here, on all ranks, with a final checkpoint."""
+        """Ends the loop with a final checkpoint, and returns when that is committed.
+
+        All ranks call it, after a loop that uses `advance`. It does nothing if the job is `done`.
+
+        Raises:
+            SaveFailed: The final save has raised an error that no retry can mend, or may have left
+                the ranks in different collectives.
+
+        Example:
+            ```python
+            while not job.done and not converged():
+                train_one_step()
+                job.advance()
+            job.finish()
+            ```
+        """
         if loop := self._loop():
             loop.finish()
         else:
             self._finish("finish")
 
     def _finish_iteration(self, trained: bool) -> None:
-        """End the loop within an iteration, which counts if any rank has `trained` in it."""
+        """Ends the loop within an iteration, which counts if any rank has `trained` in it."""
         self._check_usable()
         if self.done:
             return
@@ -216,11 +349,26 @@ class Job:
         self._finish("finish", count=trained)
 
     def _finish(self, end: End, *, count: bool = False) -> None:
+        """Ends the loop with a final save, unless it has ended. `count` counts a last step."""
         self._check_usable()
         self._io.run(self._thread.finish(end, count=count))
 
     def stop(self, reason: str = "stopped") -> None:
-        """Have all ranks leave the loop at one step, two from now. Any one rank may call it."""
+        """Has all ranks leave the loop at the same step, with a final checkpoint.
+
+        Any one rank may call it, and it returns when the ranks have agreed. Ranks that synchronise
+        in every step all leave at the caller's `job.step + 2`, whatever the timing. The call does
+        nothing if the loop has ended or a stop has already been agreed on.
+
+        Args:
+            reason: Why training stops, for the job's status.
+
+        Example:
+            ```python
+            if job.rank == 0 and validation_loss < 0.01:
+                job.stop("converged")
+            ```
+        """
         self._check_usable()
         reason = printable(str(reason))
         if not self._outside:
@@ -229,7 +377,29 @@ class Job:
             self._rank.decide_stop(self._outside.propose_stop(stop))
 
     def save(self, metrics: Mapping[str, Any] | None = None, only_if_best: bool = False) -> None:
-        """Save, on all ranks: inside `steps()` when this iteration ends, and otherwise at once."""
+        """Saves a checkpoint, in addition to those that the job's spec calls for.
+
+        All ranks call it at the same step. Inside `steps()` the save is made when the iteration
+        ends, and otherwise at once. Outside a TrainingJob only a new best checkpoint is written.
+
+        Args:
+            metrics: Up to 32 numbers or one-element tensors, by name, that are stored with the
+                checkpoint and choose `best`. Only rank 0's count.
+            only_if_best: Whether to delete the checkpoint, once it is written, unless it is the
+                best so far.
+
+        Raises:
+            UsageError: `only_if_best` is set, but no metric is chosen or that one is never given.
+            TypeError: A metric is not a single number, or is a partial or sharded DTensor.
+            ValueError: There are too many metrics, or a name has more than 63 characters.
+            SaveFailed: The save has failed in a way that ends the attempt.
+
+        Example:
+            ```python
+            if (step + 1) % 500 == 0:
+                job.save({"val_loss": evaluate()}, only_if_best=True)
+            ```
+        """
         self._check_usable()
         metrics = metrics or {}
         request = SaveRequest(metric_values.read_now(metrics), only_if_best, frozenset(metrics))
@@ -241,14 +411,46 @@ class Job:
             self._io.run(self._thread.save_now(request))
 
     def report(self, **metrics: Any) -> None:
-        """Show numbers, or tensors of one element, in the job's status. Never blocks."""
+        """Shows metrics in the job's status, and sends them to the loggers given to `log_to`.
+
+        It never blocks, not even for a tensor on a GPU. NaN and infinity are left out of the
+        metrics in the status.
+
+        Args:
+            **metrics: Numbers or one-element tensors. A job has at most 32 names, each of up to 63
+                characters.
+
+        Raises:
+            TypeError: A value is not a single number, or is a partial or sharded DTensor. Reading
+                one would be a collective, so call `full_tensor()` on all ranks first.
+            ValueError: A name is too long, or is one too many.
+
+        Example:
+            ```python
+            job.report(loss=loss, lr=scheduler.get_last_lr()[0])
+            ```
+        """
         metrics = metric_values.all_local(metrics)
         self._session.metrics.update(metrics)
         for listener in self._listeners:
             listener(self._rank.step, metrics)
 
     def log_to(self, logger: Logger) -> None:
-        """Send rank 0's reports to a logger too, as one run across all attempts."""
+        """Sends rank 0's reports to a logger, as one run across all attempts.
+
+        Call it on all ranks. A thread feeds the logger, so training never waits for it. Each metric
+        is thinned to ten values a second. What a killed rank had not yet written is lost.
+
+        Args:
+            logger: A logger from `laststep.loggers`, or any object with the methods of `Logger`.
+
+        Example:
+            ```python
+            from laststep.loggers import TensorBoard
+
+            job.log_to(TensorBoard("/checkpoints/logs"))
+            ```
+        """
         if self.rank == 0 and not self._probe:  # a drill's runs are not the user's
             run = self._rank.orders.run or uuid.uuid4().hex
             feed = LoggerQueue(logger, run, lambda: self._rank.step, lambda: not self.done)
@@ -256,7 +458,25 @@ class Job:
 
     @contextlib.contextmanager
     def section(self, name: str) -> Iterator[None]:
-        """Time a part of the script, such as an evaluation, and give it a timeout of its own."""
+        """Marks a part of the script, such as an evaluation, that is timed apart from the steps.
+
+        The part gets a hang timeout of its own, which `spec.timeouts` can set.
+
+        Args:
+            name: The section's name, of up to 63 characters. A job has at most 32 names.
+
+        Returns:
+            A context manager for that part.
+
+        Raises:
+            ValueError: The name is empty, too long, or one too many.
+
+        Example:
+            ```python
+            with job.section("eval"):
+                evaluate(model)
+            ```
+        """
         if name not in self._sections:
             metric_values.check_name(name, "a section")
             if len(self._sections) >= messages.MAX_SECTIONS:
@@ -273,12 +493,14 @@ class Job:
             self._session.time_breakdown.add_to_section(name, time.monotonic() - began)
 
     def _begin_outside(self, criterion: Criterion | None) -> None:
+        """Sets the job up for a script that runs outside a TrainingJob."""
         self._outside = Standalone(self._state, self.rank, self.world_size, criterion)
         self.rank, self.world_size = self._outside.identity
         self._io.use_standalone(self._outside)
         self._rank.apply_orders(RankOrders(gate="open"))
 
     def _begin(self, socket_path: str, criterion: Criterion | None, caller: FrameType) -> None:
+        """Connects to the sidecar, waits for all ranks, and loads the attempt's checkpoint."""
         rank = self._rank
         stack_dump.print_on_signal()
         self._session.connect(socket_path)
@@ -302,11 +524,12 @@ class Job:
             self._checkpointer.prepare()
 
     def _restored(self) -> None:
-        """For the adapter of a framework that does its loading after `join`, once that is done."""
+        """Reports the time since `join` as restoring, for a framework that loads after it."""
         if self.checkpoint:
             self._session.time_breakdown.book_as_restore()
 
     def _start_probe(self, directory: str) -> None:
+        """Starts to record this rank's steps in `directory`, for `laststep drill`."""
         rank, self._probe = self._rank, drill_probe.Probe(directory, self.rank, self._state)
         self._listeners.append(self._probe.reported)
         self._probe.joined(rank.step)
@@ -324,11 +547,13 @@ class Job:
         return self._thread.ended_by
 
     def _check_usable(self) -> None:
+        """Raises in a forked child, and raises again the exception that has ended the attempt."""
         if os.getpid() != self._pid:
             raise UsageError("only the process that called join() may use the job, not a fork")
         if self._ended_by is not None:
             raise self._ended_by
 
     def _disown(self) -> None:
+        """Makes `advance` in a forked child reach the slow path, which refuses the call."""
         self._lock = threading.Lock()  # another thread may have held it at the fork
         self._rank.check_at(0)

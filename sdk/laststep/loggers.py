@@ -1,4 +1,7 @@
-"""Where `job.report` can also go: `job.log_to(TensorBoard("runs/gpt"))`."""
+"""Sends what a script passes to `job.report` to TensorBoard or to Weights & Biases.
+
+Give a logger to `job.log_to`. All attempts of a job then make one run, with no step twice.
+"""
 
 from __future__ import annotations
 
@@ -10,20 +13,71 @@ from typing import Any, Protocol
 
 from laststep._adapters.packages import require
 
+__all__ = ["Logger", "TensorBoard", "WandB"]
+
 
 class Logger(Protocol):
-    """Used on rank 0 alone, on a thread of its own, with rising steps."""
+    """The interface of anything that `job.log_to` takes.
+
+    Its methods are called on rank 0 only, on a thread of their own. What `open` or `log` raises is
+    logged, and training goes on.
+
+    Example:
+        ```python
+        class Printer:
+            def open(self, run, step):
+                print(f"run {run} goes on at step {step}")
+
+            def log(self, step, metrics):
+                print(step, metrics)
+
+            def close(self, interrupted):
+                pass
+
+
+        job.log_to(Printer())
+        ```
+    """
 
     def open(self, run: str, step: int) -> None:
-        """`run` is the same in every attempt. This one begins at `step`."""
+        """Begins this attempt's logging.
 
-    def log(self, step: int, metrics: Mapping[str, float]) -> None: ...
+        Args:
+            run: An identifier that is the same in every attempt of the job.
+            step: The step at which this attempt begins. A lost attempt may have logged later ones.
+        """
 
-    def close(self, interrupted: bool) -> None: ...
+    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        """Records the metrics of one step. Within an attempt, each call has a higher step.
+
+        Args:
+            step: The value of `job.step` when the metrics were reported.
+            metrics: The values, by name.
+        """
+
+    def close(self, interrupted: bool) -> None:
+        """Ends this attempt's logging, when the process exits.
+
+        Args:
+            interrupted: Whether the loop has not ended, so that another attempt may follow.
+        """
 
 
 class TensorBoard:
-    """Needs the `tensorboard` package, and a directory that outlives the pod."""
+    """A logger that writes TensorBoard event files. It needs the `tensorboard` package.
+
+    When steps are repeated after a lost worker or a rollback, their new values replace the old.
+
+    Args:
+        directory: The folder for the event files, which must outlive the pod.
+
+    Example:
+        ```python
+        from laststep.loggers import TensorBoard
+
+        job.log_to(TensorBoard("/checkpoints/logs"))
+        ```
+    """
 
     def __init__(self, directory: str | Path) -> None:
         self._directory = str(directory)
@@ -31,6 +85,7 @@ class TensorBoard:
         self._writers = require("tensorboard.summary.writer.event_file_writer")
 
     def open(self, run: str, step: int) -> None:
+        """Opens an event file, and has TensorBoard drop older values from `step` on."""
         self._writer = self._writers.EventFileWriter(self._directory)
         # TensorBoard then drops what a lost attempt logged from this step on.
         restart = self._event(step)
@@ -38,6 +93,7 @@ class TensorBoard:
         self._writer.add_event(restart)
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        """Writes the step's metrics as scalars, and flushes them."""
         event = self._event(step)
         for name, value in metrics.items():
             event.summary.value.add(tag=name, simple_value=value)
@@ -45,6 +101,7 @@ class TensorBoard:
         self._writer.flush()
 
     def close(self, interrupted: bool) -> None:
+        """Closes the event file."""
         self._writer.close()
 
     def _event(self, step: int) -> Any:
@@ -52,13 +109,29 @@ class TensorBoard:
 
 
 class WandB:
-    """Needs the `wandb` package. The arguments are those of `wandb.init`."""
+    """A logger for Weights & Biases. It needs the `wandb` package.
+
+    When steps are repeated after a lost worker or a rollback, their old values stay, since a step
+    cannot be taken back there. Offline, this needs `dir` to outlive the pod. Only offline mode has
+    been tested.
+
+    Args:
+        **arguments: The arguments of `wandb.init`.
+
+    Example:
+        ```python
+        from laststep.loggers import WandB
+
+        job.log_to(WandB(project="gpt"))
+        ```
+    """
 
     def __init__(self, **arguments: Any) -> None:
         self._wandb = require("wandb")
         self._arguments = arguments
 
     def open(self, run: str, step: int) -> None:
+        """Starts or resumes the run, whose ID is `run` unless `id` or `WANDB_RUN_ID` is given."""
         given_id = os.environ.get("WANDB_RUN_ID")
         self._run = self._wandb.init(
             **{"id": given_id or run, "resume": "allow", **self._arguments}
@@ -71,6 +144,7 @@ class WandB:
             self._next = int(self._mark.read_text())
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        """Sends the step's metrics, unless an earlier attempt has already sent that step."""
         if step < self._next:
             return
         if self._run.offline:
@@ -80,6 +154,7 @@ class WandB:
         self._run.log(dict(metrics), step=step, commit=True)
 
     def close(self, interrupted: bool) -> None:
+        """Finishes the run, and marks it as preempted if the loop has not ended."""
         if interrupted:
             self._run.mark_preempting()
         self._run.finish(exit_code=int(interrupted))
