@@ -52,7 +52,7 @@ def convert(source: Path, entrypoint: str, checkpoint_path: str | None) -> None:
         print_error(note)
 
 
-def _drafter(found: manifests.Object) -> _Drafter | None:
+def _drafter(found: manifests.ManifestObject) -> _Drafter | None:
     """Returns the function that converts this kind of object, or None if there is none."""
     match found.body:
         case {"apiVersion": "kubeflow.org/v1", "kind": "PyTorchJob"}:
@@ -63,7 +63,10 @@ def _drafter(found: manifests.Object) -> _Drafter | None:
 
 
 def _converted(
-    found: manifests.Object, drafter: _Drafter, entrypoint: list[str], checkpoint_path: str | None
+    found: manifests.ManifestObject,
+    drafter: _Drafter,
+    entrypoint: list[str],
+    checkpoint_path: str | None,
 ) -> tuple[Json, list[str]]:
     """Returns the valid TrainingJob for one object, and the notes on what was not converted."""
     try:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from laststep_cli.drill import states, traces, variables
 from laststep_cli.local.display import Display
-from laststep_cli.local.preemptions import Strike
+from laststep_cli.local.strikes import Strike
 from laststep_cli.run import execute, for_this_machine
 from laststep_cli.terminal import CommandError, plain, print_error
 from laststep_common.formats.drill import DIRECTORY_VARIABLE, STEPS_VARIABLE
