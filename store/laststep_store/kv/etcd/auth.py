@@ -8,6 +8,7 @@ import dataclasses
 import hmac
 
 from laststep_store.kv.etcd.connection import Connection
+from laststep_store.kv.etcd.errors import Reason
 from laststep_store.kv.etcd.gateway import Gateway, Message, Refused, prefix_range
 from laststep_store.schema import keys
 
@@ -34,7 +35,7 @@ class Tenants:
         if await self._accepts(self._own) is not None:
             return
         await self._set_password(self._own)
-        await self._call("role/add", {"name": "root"}, unless="already exists")
+        await self._call("role/add", {"name": "root"}, unless=Reason.ROLE_EXISTS)
         await self._call("user/grant", {"user": self._own.username, "role": "root"})
         await self._call("enable", {})
 
@@ -45,12 +46,12 @@ class Tenants:
         tenant = self.connection(namespace)
         name = tenant.username
         permission = prefix_range(keys.namespace_prefix(namespace)) | {"permType": "READWRITE"}
-        role = await self._call("role/get", {"role": name}, unless="not found")
+        role = await self._call("role/get", {"role": name}, unless=Reason.ROLE_NOT_FOUND)
         if role is None:
-            await self._call("role/add", {"name": name}, unless="already exists")
+            await self._call("role/add", {"name": name}, unless=Reason.ROLE_EXISTS)
         if permission not in (role or {}).get("perm", []):
             await self._call("role/grant", {"name": name, "perm": permission})
-        user = await self._call("user/get", {"name": name}, unless="not found")
+        user = await self._call("user/get", {"name": name}, unless=Reason.USER_NOT_FOUND)
         if user is None or await self._accepts(tenant) is False:
             await self._set_password(tenant)
         if name not in (user or {}).get("roles", []):
@@ -60,31 +61,33 @@ class Tenants:
         """Logs the namespace's clients out, and refuses their password until `ensure`."""
         if self._own.username:
             name = self.connection(namespace).username
-            await self._call("user/delete", {"name": name}, unless="not found")
+            await self._call("user/delete", {"name": name}, unless=Reason.USER_NOT_FOUND)
 
     async def _accepts(self, user: Connection) -> bool | None:
         """Whether etcd takes this password; `None` while auth is off."""
         try:
             await self._call("authenticate", _credential(user))
         except Refused as error:
-            if "authentication is not enabled" in str(error):
+            if error.reason is Reason.AUTH_NOT_ENABLED:
                 return None
-            if "authentication failed" in str(error) and user is not self._own:
+            if error.reason is Reason.AUTH_FAILED and user is not self._own:
                 return False
             raise
         return True
 
     async def _set_password(self, user: Connection) -> None:
         request = _credential(user) | {"options": {"no_password": False}}
-        if await self._call("user/add", request, unless="already exists") is None:
+        if await self._call("user/add", request, unless=Reason.USER_EXISTS) is None:
             await self._call("user/changepw", _credential(user))
 
-    async def _call(self, path: str, request: Message, unless: str | None = None) -> Message | None:
+    async def _call(
+        self, path: str, request: Message, unless: Reason | None = None
+    ) -> Message | None:
         """`None` for a refusal that contains `unless`."""
         try:
             return (await self._gateway.call(f"auth/{path}", request)).body
         except Refused as error:
-            if unless and unless in str(error):
+            if unless and error.reason is unless:
                 return None
             raise
 

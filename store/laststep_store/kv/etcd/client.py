@@ -9,7 +9,9 @@ from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
+from laststep_common.backoff import backoff_seconds
 from laststep_store.kv.etcd.connection import Connection
+from laststep_store.kv.etcd.errors import Reason
 from laststep_store.kv.etcd.gateway import (
     ANSWER_SECONDS,
     Gateway,
@@ -39,11 +41,12 @@ PAGE_KEYS = 1000
 SHORT_PAGE_KEYS = 32
 PAGE_BYTES = 8 << 20
 QUIET_SECONDS = 2.0
+FIRST_BACKOFF_SECONDS = 0.1
 MAX_BACKOFF_SECONDS = 2.0
 
 
 @dataclass
-class _Position:
+class _Cursor:
     """How far a watch has come."""
 
     endpoint: str
@@ -79,7 +82,7 @@ class EtcdStore:
         try:
             reply = await self.gateway.call("kv/txn", request)
         except Refused as error:
-            if "requested lease not found" in str(error):
+            if error.reason is Reason.LEASE_NOT_FOUND:
                 return False
             raise
         if reply.body.get("succeeded"):
@@ -98,24 +101,25 @@ class EtcdStore:
         return int(reply.body.get("TTL", 0)) > 0
 
     async def watch(self, prefix: str) -> AsyncGenerator[Update]:
-        backoff = 0.0
-        outage_told = False
+        failures = 0
+        outage_reported = False
         while True:
             connected_at = None
             try:
                 async with contextlib.aclosing(self._follow(prefix)) as updates:
                     async for update in updates:
                         connected_at = connected_at or time.monotonic()
-                        outage_told = False
+                        outage_reported = False
                         yield update
             except StoreUnavailable as error:
                 if connected_at and time.monotonic() - connected_at > MAX_BACKOFF_SECONDS:
-                    backoff = 0.0
-                if not outage_told:
-                    outage_told = True
+                    failures = 0
+                if not outage_reported:
+                    outage_reported = True
                     yield Outage(str(error))
-            await asyncio.sleep(backoff * random.uniform(0.5, 1))
-            backoff = min(2 * backoff or 0.1, MAX_BACKOFF_SECONDS)
+            pause = backoff_seconds(failures, FIRST_BACKOFF_SECONDS, MAX_BACKOFF_SECONDS)
+            await asyncio.sleep(pause * random.uniform(0.5, 1))
+            failures += 1
 
     async def pages(self, prefix: str, *, keys_only: bool = False) -> AsyncGenerator[Reply]:
         """Yields etcd's answers for all keys under a prefix, as of the first one's revision."""
@@ -140,25 +144,25 @@ class EtcdStore:
             request["limit"] = max(short, min(PAGE_KEYS, len(entries) * PAGE_BYTES // size))
             request["key"] = encode(base64.b64decode(entries[-1]["key"]) + b"\0")
 
-    async def _read(self, prefix: str) -> tuple[dict[str, bytes], _Position]:
+    async def _read(self, prefix: str) -> tuple[dict[str, bytes], _Cursor]:
         values, revision = {}, 0
         async for reply in self.pages(prefix):
             revision = revision or int(reply.body["header"]["revision"])
             entries = reply.body.get("kvs", [])
             values.update({decode_key(entry["key"]): _value(entry) for entry in entries})
-        return values, _Position(reply.endpoint, revision, len(values))
+        return values, _Cursor(reply.endpoint, revision, len(values))
 
     async def _follow(self, prefix: str) -> AsyncGenerator[Update]:
         """One connection's worth. It never resumes: the store may have been replaced since."""
-        values, position = await self._read(prefix)
+        values, cursor = await self._read(prefix)
         request = {
-            "create_request": prefix_range(prefix) | {"start_revision": str(position.revision + 1)}
+            "create_request": prefix_range(prefix) | {"start_revision": str(cursor.revision + 1)}
         }
-        async with self.gateway.stream(position.endpoint, "watch", request) as stream:
+        async with self.gateway.stream(cursor.endpoint, "watch", request) as stream:
             if not (created := await stream.next(ANSWER_SECONDS)):
                 raise MemberFailed("no answer to a watch")
             _events(created)
-            yield Snapshot(values, position.revision)
+            yield Snapshot(values, cursor.revision)
             del values
             behind = False
             while True:
@@ -166,29 +170,29 @@ class EtcdStore:
                 if message is None:
                     if behind:
                         raise MemberFailed("the watch has gone silent")
-                    behind = await self._is_behind(prefix, position)
+                    behind = await self._is_behind(prefix, cursor)
                 elif events := _events(message):
                     behind = False
-                    yield _advance(position, events)
+                    yield _advance(cursor, events)
 
-    async def _is_behind(self, prefix: str, position: _Position) -> bool:
+    async def _is_behind(self, prefix: str, cursor: _Cursor) -> bool:
         """Whether a quiet watch owes events. The gateway's stream has no way back to ask on."""
 
         async def ask(request: Message) -> Message:
-            return await self.gateway.call_member(position.endpoint, "kv/range", request)
+            return await self.gateway.call_member(cursor.endpoint, "kv/range", request)
 
-        if position.keys > PAGE_KEYS:
-            # Spare etcd the scan when nothing at all has been written.
+        if cursor.keys > PAGE_KEYS:
+            # etcd need not scan the range if nothing at all has been written.
             body = await ask({"key": encode(prefix or "\0"), "count_only": True})
-            if int(body["header"]["revision"]) == position.revision:
+            if int(body["header"]["revision"]) == cursor.revision:
                 return False
-        newer = {"min_mod_revision": str(position.revision + 1), "keys_only": True, "limit": 1}
+        newer = {"min_mod_revision": str(cursor.revision + 1), "keys_only": True, "limit": 1}
         body = await ask(prefix_range(prefix) | newer)
         # The count is of the whole range, whatever the filter, so it shows deletions.
         return (
             "kvs" in body
-            or int(body.get("count", 0)) != position.keys
-            or int(body["header"]["revision"]) < position.revision
+            or int(body.get("count", 0)) != cursor.keys
+            or int(body["header"]["revision"]) < cursor.revision
         )
 
 
@@ -204,7 +208,7 @@ def _events(message: Message) -> list[Message]:
     return events
 
 
-def _advance(position: _Position, events: list[Message]) -> Changes:
+def _advance(cursor: _Cursor, events: list[Message]) -> Changes:
     """Unless a watch asks for fragments, etcd never splits a revision between messages."""
     values: dict[str, bytes | None] = {}
     superseded = []
@@ -214,9 +218,9 @@ def _advance(position: _Position, events: list[Message]) -> Changes:
         if (key := decode_key(entry["key"])) in values:
             superseded.append((key, len(values[key] or b"")))
         values[key] = None if deleted else _value(entry)
-        position.keys += -1 if deleted else int(entry["version"]) == 1
-        position.revision = int(entry["mod_revision"])
-    return Changes(values, position.revision, superseded)
+        cursor.keys += -1 if deleted else int(entry["version"]) == 1
+        cursor.revision = int(entry["mod_revision"])
+    return Changes(values, cursor.revision, superseded)
 
 
 def _comparison(key: str, value: bytes | None) -> Message:
@@ -249,9 +253,9 @@ def _covers(delete: Delete, key: str) -> bool:
     return key.startswith(delete.key) if delete.prefix else key == delete.key
 
 
-def _ranges(delete: Delete, spared: list[str]) -> list[tuple[str, str | bytes]]:
+def _ranges(delete: Delete, kept: list[str]) -> list[tuple[str, str | bytes]]:
     if not delete.prefix:
-        return [] if spared else [(delete.key, "")]
-    starts = [delete.key or "\0", *(key + "\0" for key in sorted(spared))]
-    ends: list[str | bytes] = [*sorted(spared), prefix_end(delete.key)]
+        return [] if kept else [(delete.key, "")]
+    starts = [delete.key or "\0", *(key + "\0" for key in sorted(kept))]
+    ends: list[str | bytes] = [*sorted(kept), prefix_end(delete.key)]
     return [(start, end) for start, end in zip(starts, ends, strict=True) if start != end]

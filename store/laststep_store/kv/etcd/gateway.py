@@ -14,34 +14,40 @@ from typing import Any
 
 import aiohttp
 
+from laststep_store.kv.etcd import errors
 from laststep_store.kv.etcd.connection import Connection
+from laststep_store.kv.etcd.errors import Reason
 from laststep_store.kv.interface import StoreUnavailable
 
 # Well under a sidecar's lease, so that a frozen member does not cost it that.
 CONNECT_SECONDS = 2.0
 ANSWER_SECONDS = 3.0
 
-# gRPC's Canceled, Unknown, DeadlineExceeded, Internal and Unavailable: another member may do.
-_MEMBER_FAULTS = (1, 2, 4, 13, 14)
-# A member's own state, for which it turns a request away unseen, whatever the code.
-_TURNED_AWAY = (
-    "etcdserver: no leader",
-    "etcdserver: rpc not supported for learner",
-    "etcdserver: not capable",
-    "etcdserver: too many requests",
-)
-_LOGIN_NEEDED = ("invalid auth token", "user name is empty", "revision of auth store is old")
-
 Message = dict[str, Any]
 
 
-class Refused(StoreUnavailable):
-    """The cluster answered no, and any member would. The text is etcd's."""
+class EtcdError(StoreUnavailable):
+    """A call to etcd has failed. `reason` is set if it is an error that the client acts on."""
 
-
-class MemberFailed(StoreUnavailable):
-    def __init__(self, cause: str, *, maybe_applied: bool = True) -> None:
+    def __init__(self, cause: str, reason: Reason | None = None) -> None:
         super().__init__(cause)
+        self.reason = reason
+
+
+class Refused(EtcdError):
+    """The etcd cluster has refused a request, as each of its members would. The text is etcd's."""
+
+
+class MemberFailed(EtcdError):
+    """One etcd member has not served a request, which another member might.
+
+    `maybe_applied` is false only if it is certain that the request had no effect.
+    """
+
+    def __init__(
+        self, cause: str, reason: Reason | None = None, *, maybe_applied: bool = True
+    ) -> None:
+        super().__init__(cause, reason)
         self.maybe_applied = maybe_applied
 
 
@@ -140,12 +146,12 @@ class Gateway:
     async def call_member(
         self, endpoint: str, path: str, request: Message, seconds: float = ANSWER_SECONDS
     ) -> Message:
-        with self._blaming(endpoint):
+        with self._failing_over(endpoint):
             token = await self._login(endpoint)
             try:
                 body = await self._exchange(endpoint, path, request, token, seconds)
-            except (Refused, MemberFailed) as error:
-                if not any(text in str(error) for text in _LOGIN_NEEDED):
+            except EtcdError as error:
+                if error.reason not in errors.LOGIN_NEEDED:
                     raise
                 if self._token == token:
                     self._token = None
@@ -156,7 +162,7 @@ class Gateway:
 
     @contextlib.asynccontextmanager
     async def stream(self, endpoint: str, path: str, request: Message) -> AsyncIterator[Stream]:
-        with self._blaming(endpoint):
+        with self._failing_over(endpoint):
             token = await self._login(endpoint)
             async with await self._post(endpoint, path, request, token, ANSWER_SECONDS) as response:
                 yield Stream(response)
@@ -179,7 +185,7 @@ class Gateway:
         except MemberFailed as error:
             raise MemberFailed(str(error), maybe_applied=False) from error
         except Refused as error:
-            if "authentication is not enabled" in str(error):
+            if error.reason is Reason.AUTH_NOT_ENABLED:
                 return ""
             raise
         return str(body["token"])
@@ -209,7 +215,7 @@ class Gateway:
                 )
 
     @contextlib.contextmanager
-    def _blaming(self, endpoint: str) -> Iterator[None]:
+    def _failing_over(self, endpoint: str) -> Iterator[None]:
         try:
             yield
         except MemberFailed:
@@ -244,9 +250,10 @@ def _parse(line: bytes | bytearray) -> Message:
     error = body["error"] if isinstance(body.get("error"), dict) else body
     if code := error.get("code") or error.get("grpc_code"):
         text = error.get("message") or error.get("error", "")
-        if code in _MEMBER_FAULTS or text in _TURNED_AWAY:
-            raise MemberFailed(text, maybe_applied=text not in _TURNED_AWAY)
-        raise Refused(text)
+        reason = errors.reason_of(code, text)
+        if code in errors.MEMBER_FAULTS or reason in errors.NOT_ATTEMPTED:
+            raise MemberFailed(text, reason, maybe_applied=reason not in errors.NOT_ATTEMPTED)
+        raise Refused(text, reason)
     result: Message = body.get("result", body)
     return result
 

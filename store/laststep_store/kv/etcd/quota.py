@@ -5,6 +5,7 @@ import bisect
 from collections.abc import Collection, Iterable
 
 from laststep_store.kv.etcd.client import EtcdStore
+from laststep_store.kv.etcd.errors import Reason
 from laststep_store.kv.etcd.gateway import (
     Gateway,
     MemberFailed,
@@ -27,7 +28,7 @@ async def current_revision(gateway: Gateway) -> int:
 async def compact(gateway: Gateway, revision: int) -> None:
     """Drops the history before this revision, so that new writes can use its pages."""
     await _call_slowly(
-        gateway, "kv/compaction", {"revision": str(revision), "physical": True}, "been compacted"
+        gateway, "kv/compaction", {"revision": str(revision), "physical": True}, Reason.COMPACTED
     )
 
 
@@ -84,7 +85,7 @@ async def revoke_leases(gateway: Gateway, leases: Collection[str]) -> None:
         try:
             await gateway.call("lease/revoke", {"ID": lease})
         except Refused as error:
-            if "lease not found" not in str(error):
+            if error.reason is not Reason.LEASE_NOT_FOUND:
                 raise
 
     listed = list(leases)
@@ -93,7 +94,7 @@ async def revoke_leases(gateway: Gateway, leases: Collection[str]) -> None:
 
 
 async def _call_slowly(
-    gateway: Gateway, path: str, request: Message, unless: str | None = None
+    gateway: Gateway, path: str, request: Message, unless: Reason | None = None
 ) -> None:
     """Makes a call that may take long, and ignores a refusal that contains `unless`."""
     # A quick call first finds a member that answers.
@@ -101,5 +102,5 @@ async def _call_slowly(
     try:
         await gateway.call_member(reply.endpoint, path, request, _SLOW_SECONDS)
     except Refused as error:
-        if not unless or unless not in str(error):
+        if unless is None or error.reason is not unless:
             raise
