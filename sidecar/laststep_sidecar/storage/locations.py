@@ -17,7 +17,7 @@ def open_repository(
     if not in_object_storage(path):
         tier = MemoryTier(Path(memory), Path(path))
         return Repository(Volume(Path(path)), parallel.each, tier=tier)
-    # Imported late, to spare the memory of sidecars that use a volume.
+    # Imported late, so that sidecars that use a volume do not load obstore.
     from laststep_sidecar.storage.backends.bucket import Bucket
     from laststep_sidecar.storage.staging import BucketStaging
 

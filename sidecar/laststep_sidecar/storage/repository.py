@@ -54,8 +54,8 @@ class Unreadable(Unusable):
 
     def __init__(self, name: str, unknown_feature: str) -> None:
         super().__init__(
-            f"{name} has {unknown_feature}, which needs a newer laststep; upgrade, or move that folder "
-            "away to go on without it"
+            f"{name} has {unknown_feature}, which needs a newer laststep; upgrade, or move that "
+            "folder away to go on without it"
         )
 
 

@@ -14,8 +14,7 @@ from laststep_common.formats import done_files
 from laststep_common.protocol.messages import File, SaveResult
 from laststep_sidecar.storage import uncommitted
 from laststep_sidecar.storage.backends import nofollow, parallel
-from laststep_sidecar.storage.backends.bucket import REQUESTS_AT_ONCE, Bucket
-from laststep_sidecar.storage.backends.interface import Unstorable
+from laststep_sidecar.storage.backends.interface import ObjectStorage, Unstorable
 from laststep_sidecar.storage.backends.volume import Volume
 from laststep_sidecar.storage.manifest import FOLDER_NAME, RESERVED
 from laststep_sidecar.storage.repository import Damage, Repository
@@ -28,7 +27,7 @@ _DELETED = RESERVED + "deleted."
 
 
 class BucketStaging:
-    def __init__(self, bucket: Bucket, directory: Path) -> None:
+    def __init__(self, bucket: ObjectStorage, directory: Path) -> None:
         self._bucket, self._root = bucket, directory
         self._local = Repository(Volume(directory))
         self._uploading: asyncio.Timeout | None = None
@@ -92,7 +91,7 @@ class BucketStaging:
                 raise Unstorable(f"{file.name} has {size} bytes, but {file.size} were declared")
             files[file.name] = file
         uploads = (self._upload(name, file) for file in files.values())
-        return tuple(await parallel.each(uploads, REQUESTS_AT_ONCE))
+        return tuple(await parallel.each(uploads, parallel.REQUESTS_AT_ONCE))
 
     async def _upload(self, name: str, file: File) -> File:
         path = f"{name}/{file.name}"
@@ -102,7 +101,7 @@ class BucketStaging:
 
     async def fetch(self, name: str, files: Iterable[File]) -> None:
         self._root.mkdir(parents=True, exist_ok=True)
-        await parallel.each((self._fetch(name, file) for file in files), REQUESTS_AT_ONCE)
+        await parallel.each((self._fetch(name, file) for file in files), parallel.REQUESTS_AT_ONCE)
         with nofollow.folder(self._root, name, make=True):
             pass  # the ranks expect the folder even if they need no file
 

@@ -20,6 +20,7 @@ from laststep_common.formats.files import checksum_text
 from laststep_common.protocol.messages import File
 from laststep_sidecar.storage.backends import nofollow, parallel
 from laststep_sidecar.storage.backends.interface import MAX_READ_BYTES
+from laststep_sidecar.storage.backends.parallel import REQUESTS_AT_ONCE
 from laststep_sidecar.storage.manifest import OWNER, RESERVED
 
 log = logging.getLogger(__name__)
@@ -28,13 +29,12 @@ PART_BYTES = 8 << 20
 PARTS_AT_ONCE = 8
 _CHUNK_BYTES = 1 << 20
 MAX_PARTS = 9_000  # S3 allows 10,000
-REQUESTS_AT_ONCE = 16
 # For all transfers together: a sidecar has 512Mi.
 BUFFER_BYTES = 160 << 20
 # Besides the parts that it is sending, obstore holds one that it reads and one that it fills.
 _EXTRA_PARTS = 2
 
-# Ten quick refusals take only about 3 s. Every duty but the upload is tried again as a whole.
+# Ten quick refusals take only about 3 s. Every task but the upload is tried again as a whole.
 _SHORT_RETRIES = {"max_retries": 10, "retry_timeout": timedelta(minutes=3)}
 _LONG_RETRIES = {
     "max_retries": 10_000,

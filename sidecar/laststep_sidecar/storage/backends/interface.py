@@ -1,10 +1,11 @@
-"""The few file operations that checkpoints need. Names are relative to the job's path."""
+"""Defines what a storage back end must provide. All names are relative to the job's path."""
 
 from collections.abc import Callable, Iterable
-from typing import Protocol
+from typing import BinaryIO, Protocol
 
 from laststep_common.protocol.messages import File, SaveResult
 
+# `StorageBackend.read` returns at most this much of a file.
 MAX_READ_BYTES = 16 << 20
 
 
@@ -13,63 +14,83 @@ class Unstorable(OSError):
 
 
 class StorageBackend(Protocol):
-    """Every method may raise `OSError`. What a method has written is durable when it returns."""
+    """Provides the file operations on one checkpoint path that `Repository` is built on.
+
+    Every method may raise `OSError`. What a method has written is durable when it returns.
+    """
 
     async def read(self, name: str) -> bytes | None:
-        """`None` if there is no such file. Of a longer one, `MAX_READ_BYTES`."""
+        """Returns a file's first `MAX_READ_BYTES` bytes, or `None` if there is no such file."""
 
     async def write(self, name: str, data: bytes) -> None:
-        """Replace the file in one step."""
+        """Creates or replaces a file atomically."""
 
     async def create(self, name: str, data: bytes) -> None:
-        """Write the file unless it exists. A crash may leave it empty."""
+        """Writes a file unless it exists. A crash may leave the file empty."""
 
     async def delete(self, name: str) -> None:
-        """A file that is gone already is no error."""
+        """Deletes a file, if it exists."""
 
     async def delete_folder(self, folder: str) -> None:
-        """With all that is in it."""
+        """Deletes a folder with all that is in it, if it exists."""
 
     async def folders(self) -> list[str]:
-        """Those at the top."""
+        """Returns the names of the folders directly under the job's path."""
 
     async def sizes(self, folder: str) -> dict[str, int]:
-        """Every file in and below a folder, by its name relative to that folder."""
+        """Returns the size of every file in and below a folder, by its name within that folder."""
 
     async def measure(self, name: str) -> File | None:
-        """Read a whole file for its size and checksum. `None` if there is no such file."""
+        """Reads a whole file and returns its size and checksum, or `None` if it does not exist."""
+
+
+class ObjectStorage(StorageBackend, Protocol):
+    """A storage back end that ranks cannot open as files, so the sidecar transfers their data."""
+
+    async def upload(self, source: BinaryIO, name: str) -> None:
+        """Writes an open local file to an object, and retries transient errors."""
+
+    async def download(self, name: str, destination: BinaryIO) -> bool:
+        """Fills an empty local file with an object. Returns `False` if there is no such object."""
+
+    async def probe(self, write: bool) -> None:
+        """Makes a tiny read or write, and raises `OSError` unless it succeeds within seconds."""
 
 
 class Staging(Protocol):
-    """The local side of storage that ranks cannot reach as files."""
+    """Moves whole checkpoints between a worker's staging directory and `ObjectStorage`.
+
+    `storage/staging.py` implements it for every such back end, and the simulator has a model of it.
+    """
 
     async def upload(self, name: str, declared: Iterable[File]) -> tuple[File, ...]:
-        """All that this worker's ranks wrote for a checkpoint. Returns it with checksums.
+        """Uploads all files that this worker's ranks wrote for a save, and returns their checksums.
 
-        Raises `FileNotFoundError` if, and only if, the save has been deleted from the stage.
+        `declared` lists the files whose checksums the ranks have computed already. Raises
+        `FileNotFoundError` if, and only if, the save has been deleted from the staging directory.
         """
 
     def cancel_upload(self) -> None:
-        """Make the `upload` that is under way, if there is one, raise `OSError`."""
+        """Makes the `upload` that is under way, if there is one, raise `OSError`."""
 
     async def probe(self, write: bool) -> None:
-        """Raise `OSError`, within seconds, if the storage refuses a tiny request or is silent."""
+        """Raises `OSError`, within seconds, if the bucket refuses a tiny request or is silent."""
 
     async def finished(self, ranks: range) -> dict[str, list[SaveResult]]:
-        """Return the ranks' results, by folder, of the staged saves that all of them finished."""
+        """Returns the ranks' results, by folder, of the staged saves that all of them finished."""
 
     async def checkpoints(self) -> set[str]:
-        """Returns the names of all checkpoints that have a folder or a done folder here."""
+        """Returns the names of all saves with a folder or done folder in the staging directory."""
 
     async def fetch(self, name: str, files: Iterable[File]) -> None:
-        """Bring these files here, verified."""
+        """Downloads these files of a checkpoint, unless they are staged, and verifies them."""
 
     async def clear(self, unwanted: Callable[[str], bool]) -> None:
-        """Delete the local copies of some checkpoints."""
+        """Deletes the staged copy of each checkpoint for whose name `unwanted` returns true."""
 
 
 class Tier(Protocol):
-    """The copies that earlier ranks of this worker have left in memory."""
+    """Gives access to the copies of checkpoint files that earlier ranks left in shared memory."""
 
     async def verify(self, name: str, uuid: str, files: Iterable[File]) -> set[str]:
-        """The names of those files that the ranks will load from memory. Drops a bad copy."""
+        """Returns the names of the files that have a good copy in memory, and drops bad copies."""

@@ -8,6 +8,7 @@ from typing import TypeVar
 T = TypeVar("T")
 
 FILES_AT_ONCE = 4
+REQUESTS_AT_ONCE = 16
 
 
 async def each(calls: Iterable[Awaitable[T]], at_once: int = FILES_AT_ONCE) -> list[T]:
