@@ -141,7 +141,7 @@ class LargeJob:
 
 
 async def measure(cluster, size, rounds):
-    """The cost of each phase, and how many pods a restart made."""
+    """Returns the cost of each phase, and how many pods a restart made."""
     await asyncio.to_thread(cluster.operator.start, LASTSTEP_NAMESPACES=f"size-{size}")
     async with asyncio.TaskGroup() as tasks, contextlib.AsyncExitStack() as stack:
         job = LargeJob(cluster, size, stack, tasks)

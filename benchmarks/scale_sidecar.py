@@ -54,7 +54,7 @@ async def start_attempt(connection, path):
         await start.commit(store)
 
 
-async def until_tidy(connection, saves):
+async def until_cleaned_up(connection, saves):
     """Returns how many bytes the job has in the store."""
     records = RecordCache(KEY)
     async with (
@@ -113,7 +113,7 @@ def run(directory, seconds, saves):
         for done in range(each, each * PARTS + 1, each):
             used = cpu_seconds(sidecar)
             rank.begin(f"save({each})").result()
-            stored = asyncio.run(until_tidy(connection, done))
+            stored = asyncio.run(until_cleaned_up(connection, done))
             cost = 1000 * (cpu_seconds(sidecar) - used) / each
             memory, files = sidecar.memory_info().rss / 2**20, sidecar.num_fds()
             print(f"{done:8}{memory:10.1f}{files:12}{stored:13}{cost:15.2f}", flush=True)

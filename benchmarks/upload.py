@@ -39,12 +39,12 @@ async def ours(url, stage, files):
 
 
 async def ours_undeclared(url, stage, files):
-    """Files that the ranks took no checksums of."""
+    """Uploads files that the ranks took no checksums of."""
     await ours(url, stage, [])
 
 
 async def library(part_mib, at_once, url, stage, files):
-    """Every file at once, with no bound on memory."""
+    """Uploads with obstore alone: every file at once, with no bound on memory."""
     put = functools.partial(
         obstore.put_async, from_url(url), chunk_size=part_mib << 20, max_concurrency=at_once
     )

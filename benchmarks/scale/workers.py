@@ -27,7 +27,7 @@ from tests.support import children
 
 
 class Trainer:
-    """A launcher and its one rank."""
+    """Models a launcher and its one rank, with the rank's real `SyncState`."""
 
     def __init__(self, worker):
         self.worker = worker
@@ -78,7 +78,7 @@ def _once(read):
 
 
 async def run_in_process(trainer, key, uid, store):
-    """Any worker but the coordinator. It has no ticks and no lease, which cost each the same."""
+    """Runs the sidecar of any worker but the coordinator, without ticks and without a lease."""
     sidecar = Sidecar(key, Identity(uid, trainer.worker), store, time, _SharedRepository.at)
     worker = sidecar.worker
 
@@ -112,7 +112,7 @@ async def run_in_process(trainer, key, uid, store):
 
 @contextlib.contextmanager
 def sidecar_process(key, uid, connection, directory):
-    """Worker 0's sidecar, as its container runs it. Yields the process and its socket."""
+    """Starts worker 0's sidecar as its container does, and yields the process and its socket."""
     socket = directory / "socket"
     environ = connection.to_environ() | {
         "PATH": os.environ["PATH"],
@@ -132,6 +132,7 @@ def sidecar_process(key, uid, connection, directory):
 
 
 async def run_on_socket(trainer, socket):
+    """Connects a `Trainer` to a real sidecar's socket, and exchanges statuses and orders."""
     # The sidecar opens its socket to every user once it listens.
     await until(lambda: socket.exists() and socket.stat().st_mode & S_IWOTH, "the sidecar")
     writers = {}

@@ -1,4 +1,4 @@
-"""`python -m laststep_sidecar run | install DIRECTORY`"""
+"""Provides the commands `python -m laststep_sidecar run` and `... install DIRECTORY`."""
 
 import argparse
 from pathlib import Path
@@ -7,6 +7,7 @@ from laststep_sidecar.install import install_library
 
 
 def main() -> None:
+    """Runs the command that the process's arguments name."""
     parser = argparse.ArgumentParser(prog="python -m laststep_sidecar")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("run", help="serve this pod's launcher and ranks")

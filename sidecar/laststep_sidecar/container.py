@@ -1,4 +1,4 @@
-"""The sidecar as a container: set up from the environment, and stopped by SIGTERM."""
+"""Runs the sidecar as a container: set up from the environment, and stopped by SIGTERM."""
 
 import asyncio
 import os
@@ -19,6 +19,7 @@ from laststep_store.schema.keys import JobKey
 
 
 def run() -> None:
+    """Serves this pod's launcher and ranks until a SIGTERM has come and the launcher has exited."""
     logs.configure("laststep_sidecar")
     asyncio.run(_serve())
 
@@ -44,6 +45,7 @@ async def _serve() -> None:
 
 
 def _log_fields(sidecar: Sidecar) -> dict[str, object]:
+    """Returns the fields that every log line of this sidecar carries."""
     worker, rounds = sidecar.worker, sidecar.worker.records.rounds
     return {
         "job": str(sidecar.context.job),

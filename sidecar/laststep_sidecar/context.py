@@ -1,4 +1,4 @@
-"""What every duty of a sidecar works with."""
+"""Defines what a sidecar's task is, and what every task works with."""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
@@ -12,36 +12,50 @@ from laststep_store.schema.record_cache import RecordCache, Transaction
 from laststep_store.schema.records import CheckpointState
 
 Task = Callable[[], Awaitable[None]]
-"""One pass at one job: it looks at the state, and takes the next step if there is one.
+"""A coroutine function that looks at the state, and takes the next step of its work if there is
+one.
 
-It is called again whenever anything changes, and at least once a second, but never twice at once.
-It may be killed at any `await`. It uses no asyncio, so that a simulator can drive it too.
+Like a Kubernetes reconciler, it is called again whenever anything changes, and at least once a
+second, but never twice at once. It may be killed at any `await`. It uses no asyncio, so that a
+simulator can drive it too.
 """
 
 
 class Clock(Protocol):
-    def monotonic(self) -> float: ...
+    """Tells the time. The `time` module is such a clock, and the simulator has another."""
 
-    def time(self) -> float: ...
+    def monotonic(self) -> float:
+        """Returns the seconds since an arbitrary moment, for measuring durations."""
+
+    def time(self) -> float:
+        """Returns the seconds since the Unix epoch."""
 
 
 @dataclass(frozen=True)
 class Context:
+    """Bundles what a sidecar's tasks share: the worker's state, the store, a clock and storage."""
+
     job: keys.JobKey
     worker: Worker
     store: Store
     clock: Clock
     open_repository: Callable[[str], Repository]
+    """Returns the `Repository` for a checkpoint path."""
 
     @property
     def records(self) -> RecordCache:
+        """Returns the local cache of the job's records in the store."""
         return self.worker.records
 
     def amend(self, state: CheckpointState, **changes: Any) -> Transaction:
-        """Call it before any `await`, while the mirror still shows this very ledger."""
+        """Returns a transaction that replaces the job's `CheckpointState` with a changed copy.
+
+        The transaction is a compare-and-swap against the cached record. So call this only while
+        `state` is that record: before any `await`, or after `is_current` has confirmed it.
+        """
         amended = replace(state, version=state.version + 1, **changes)
         return self.records.transaction(state.token).swap(keys.CHECKPOINT_STATE, amended)
 
     def is_current(self, state: CheckpointState) -> bool:
-        """After an `await`: whether a decision made from this ledger still stands."""
+        """Returns whether a decision that was made from `state` before an `await` still stands."""
         return self.records.checkpoint_state is state and self.worker.active is not None

@@ -1,4 +1,4 @@
-"""Hands the library to a trainer whose image does not have it."""
+"""Copies the library into a shared volume, for a trainer whose image does not have it."""
 
 import shutil
 from pathlib import Path
@@ -7,7 +7,7 @@ import laststep_common
 
 
 def install_library(destination: Path) -> Path:
-    """Returns the launcher's path."""
+    """Copies the library's packages into `destination`, and returns the launcher's path there."""
     library = Path(laststep_common.__file__).parents[1]
     compiled = shutil.ignore_patterns("__pycache__")
     for package in ("laststep", "laststep_common"):

@@ -1,4 +1,4 @@
-"""Puts the results of one save together: a worker's ranks' first, and then all workers'."""
+"""Merges the results of one save: first those of a worker's ranks, then those of all workers."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,23 +7,28 @@ from laststep_common.protocol.messages import MAX_TEXT_LENGTH, REASONS, SaveResu
 
 
 class Conflict(Exception):
-    """The ranks did not make the same save, which only the script can have caused."""
+    """The ranks did not make the same saves, which only the training script can have caused."""
 
 
 def find(results: Sequence[SaveResult], ordinal: int) -> SaveResult | None:
+    """Returns the result of the save with this ordinal, if `results` has it."""
     return next((result for result in results if result.save.ordinal == ordinal), None)
 
 
 def merge(parts: Sequence[SaveResult | None]) -> SaveResult | None:
-    """`None` until every part is there. The first part speaks for the metrics."""
+    """Combines each rank's or worker's result of one save. Returns `None` while any is missing.
+
+    The save has failed if any part has. The metrics are those of the first part, which is rank 0's.
+    Raises `Conflict` if the parts are not of the same save.
+    """
     present = [part for part in parts if part is not None]
     saves = {part.save for part in present}
     # The reason is only a label, and ranks of two releases may know it by different names.
     if len({replace(save, reason="manual") for save in saves}) > 1:
         ordered = sorted(saves, key=lambda save: (save.step, save.reason))
-        told = ", ".join(f"step {save.step} ({save.reason})" for save in ordered[:8])
+        points = ", ".join(f"step {save.step} ({save.reason})" for save in ordered[:8])
         raise Conflict(
-            f"the ranks saved at different points: {told}. All ranks must run the same number of "
+            f"the ranks saved at different points: {points}. All ranks must run the same number of "
             f"steps, and make the same calls of job.save() and job.finish()"
         )
     if not present or len(present) < len(parts):
@@ -50,7 +55,7 @@ def merge(parts: Sequence[SaveResult | None]) -> SaveResult | None:
 
 
 def check_ends(ended_at: Sequence[int], steps: Sequence[int]) -> None:
-    """A rank that ends its loop waits for the others, so none may be further on."""
+    """Raises `Conflict` if a rank has trained past the step at which another ended its loop."""
     if ended_at and (furthest := max([*ended_at, *steps])) > min(ended_at):
         raise Conflict(
             f"the ranks ended at different counts: one left its loop at step {min(ended_at)}, "

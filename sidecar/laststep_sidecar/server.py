@@ -1,4 +1,4 @@
-"""Runs a `Sidecar` on asyncio: its watch, its duties and its socket."""
+"""Runs a `Sidecar` on asyncio: its watch of the store, its tasks and its Unix socket."""
 
 import asyncio
 import contextlib
@@ -20,26 +20,30 @@ from laststep_store.schema import keys
 
 log = logging.getLogger(__name__)
 
+# The tasks run at least this often, since some of them wait for time to pass.
 TICK_SECONDS = 0.5
 RETRY_SECONDS = 0.5
-# A coordinator's look takes time in proportion to its workers, and so do their reports. It gathers
-# them for this long per worker before it looks, or else a round would take quadratic time.
+# One pass of a coordinator's tasks takes time in proportion to its workers. It collects reports for
+# this long per worker before the next pass, or else a sync round would take quadratic time.
 DEBOUNCE_SECONDS_PER_WORKER = 0.00005
 MIN_DEBOUNCE_SECONDS = 0.001
 
 
 class Service:
+    """Drives one `Sidecar`, and serves the pod's launcher and ranks on a Unix socket."""
+
     def __init__(self, sidecar: Sidecar, socket_path: Path) -> None:
         self.sidecar, self._socket_path = sidecar, socket_path
         self._listeners: set[asyncio.Event] = set()
         self._connections: set[asyncio.StreamWriter] = set()
         self._launcher: asyncio.StreamWriter | None = None
+        """The connection on which a launcher has last sent its status."""
         self._debounce: asyncio.TimerHandle | None = None
         self._woken = 0.0
         sidecar.subscribe(lambda _: self.wake())
 
     def wake(self) -> None:
-        """Something has changed: every duty and every conversation looks again."""
+        """Makes every task run again, and every connection send its orders if they have changed."""
         self._woken = time.monotonic()
         if self._debounce:
             self._debounce.cancel()
@@ -48,7 +52,7 @@ class Service:
             listener.set()
 
     async def run(self) -> None:
-        """Until cancelled."""
+        """Serves until it is cancelled."""
         self._socket_path.unlink(missing_ok=True)  # an earlier sidecar's, or a trainer's link
         server = await asyncio.start_unix_server(
             self._serve_connection, self._socket_path, limit=protocol.MAX_MESSAGE_BYTES
@@ -67,7 +71,7 @@ class Service:
                 writer.close()
 
     async def launcher_gone(self) -> None:
-        """Return once no launcher is connected."""
+        """Returns once no launcher is connected."""
         changed = asyncio.Event()
         self._listeners.add(changed)
         try:
@@ -78,6 +82,7 @@ class Service:
             self._listeners.discard(changed)
 
     async def _watch(self) -> None:
+        """Feeds the sidecar with the store's updates, and restarts the watch for a new prefix."""
         while True:
             updates = self.sidecar.context.store.watch(self.sidecar.watched)
             async with contextlib.aclosing(updates):
@@ -88,6 +93,7 @@ class Service:
                         break
 
     def _wake_for(self, update: Update) -> None:
+        """Wakes the tasks for an update. In a large job, the workers' reports are batched first."""
         seconds = DEBOUNCE_SECONDS_PER_WORKER * len(self.sidecar.worker.records.reports)
         prefix = self.sidecar.context.job.prefix
         from_workers = isinstance(update, Changes) and all(
@@ -105,6 +111,7 @@ class Service:
             self.wake()
 
     async def _run_task(self, name: str, task: Task) -> None:
+        """Runs a task after every change, and retries it while the store or storage fails."""
         changed = asyncio.Event()
         self._listeners.add(changed)
         failures = LogOnce(log)
@@ -123,6 +130,7 @@ class Service:
     async def _serve_connection(
         self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
+        """Answers a new connection's `Hello`, and serves it until it closes or sends bad input."""
         changed = asyncio.Event()
         self._listeners.add(changed)
         self._connections.add(writer)
@@ -152,6 +160,7 @@ class Service:
         writer: asyncio.StreamWriter,
         changed: asyncio.Event,
     ) -> None:
+        """Takes in the statuses of an accepted launcher or rank, while sending it its orders."""
         sidecar, worker = self.sidecar, self.sidecar.worker
         is_launcher = hello.rank is None
         clock = sidecar.context.clock
@@ -181,6 +190,7 @@ class Service:
 async def _send(
     orders: Callable[[], object], writer: asyncio.StreamWriter, changed: asyncio.Event
 ) -> None:
+    """Writes the current orders to a connection whenever they differ from the last ones sent."""
     sent = None
     with contextlib.suppress(ConnectionError):
         while True:

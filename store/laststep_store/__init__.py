@@ -1,1 +1,1 @@
-"""Typed records, and the store that holds them."""
+"""Provides the store (`kv`), and the typed records that a job keeps in it (`schema`)."""

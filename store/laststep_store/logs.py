@@ -1,4 +1,4 @@
-"""Logs as lines of JSON, for the operator, the node agent and the sidecar."""
+"""Sets up logging as lines of JSON, for the operator, the node agent and the sidecar."""
 
 import logging
 from collections.abc import Callable, Mapping
@@ -6,11 +6,11 @@ from contextvars import ContextVar
 
 from pythonjsonlogger.json import JsonFormatter
 
-_subject: ContextVar[Callable[[], Mapping[str, object]]] = ContextVar("subject", default=dict)
+_fields: ContextVar[Callable[[], Mapping[str, object]]] = ContextVar("fields", default=dict)
 
 
 def configure(*own_packages: str) -> None:
-    """Libraries are heard from their warnings up, and these packages from INFO."""
+    """Logs JSON to standard error: from INFO up for these packages, from WARNING up for others."""
     handler = logging.StreamHandler()
     # It escapes control characters, so no text can forge a line or steer a terminal.
     handler.setFormatter(
@@ -20,20 +20,23 @@ def configure(*own_packages: str) -> None:
             timestamp="time",
         )
     )
-    handler.addFilter(_add_subject)
+    handler.addFilter(_add_fields)
     logging.basicConfig(handlers=[handler], level=logging.WARNING)
     logging.captureWarnings(True)
     for package in own_packages:
         logging.getLogger(package).setLevel(logging.INFO)
 
 
-def concerning(subject: Callable[[], Mapping[str, object]]) -> None:
-    """Adds these fields to each line of this task, and of the tasks that it starts."""
-    _subject.set(subject)
+def concerning(fields: Callable[[], Mapping[str, object]]) -> None:
+    """Adds the fields that `fields()` returns to each log line of the current asyncio task.
+
+    Tasks that the current one starts inherit the fields. A field whose value is `None` is left out.
+    """
+    _fields.set(fields)
 
 
-def _add_subject(record: logging.LogRecord) -> bool:
-    for name, value in _subject.get()().items():
+def _add_fields(record: logging.LogRecord) -> bool:
+    for name, value in _fields.get()().items():
         if value is not None:
             record.__dict__.setdefault(name, value)
     return True

@@ -1,4 +1,4 @@
-"""Real sidecars and real ranks, with the test in the place of the operator and the launchers."""
+"""Runs real sidecars and real ranks, with the test in the place of the operator and launchers."""
 
 import asyncio
 import concurrent.futures
@@ -41,11 +41,11 @@ def until(condition):
 
 
 class Raised(Exception):
-    """In a rank. The text begins with the name of its type."""
+    """An exception was raised in a rank. The text begins with the name of its type."""
 
 
 class Rank:
-    """Runs Python in a `puppet`."""
+    """A rank's process, which runs `puppet.py` and evaluates the Python that a test sends it."""
 
     def __init__(self, environment):
         self.process = subprocess.Popen(
@@ -67,7 +67,7 @@ class Rank:
                 self._replies[number].set_result(reply["value"])
 
     def begin(self, source, beside=False, mode="eval"):
-        """A future for the expression's value."""
+        """Starts to evaluate an expression in the rank, and returns a future for its value."""
         self._replies.append(concurrent.futures.Future())
         command = [beside, len(self._replies) - 1, source, mode]
         self.process.stdin.write(json.dumps(command).encode() + b"\n")
@@ -81,7 +81,7 @@ class Rank:
         self.begin(statements, mode="exec").result(PATIENCE)
 
     def aside(self, source):
-        """Even while the training thread is blocked."""
+        """Evaluates an expression on another thread, even while the training thread is blocked."""
         return self.begin(source, beside=True).result(PATIENCE)
 
     @property
@@ -112,7 +112,7 @@ def interrupted(futures):
 
 
 class Clock:
-    """The real one, which a test can move on."""
+    """A real clock that a test can move ahead."""
 
     def __init__(self):
         self.ahead = 0.0
@@ -153,6 +153,8 @@ async def store_is_down(operation, arguments, proceed):
 
 
 class Pod:
+    """A worker pod with a real sidecar, whose launcher's status the test sets."""
+
     def __init__(self, rig, worker):
         self.rig, self.worker, self.uid = rig, worker, f"pod-{secrets.token_hex(4)}"
         self.socket = rig.sockets / self.uid
@@ -191,7 +193,7 @@ class Pod:
         self.rig.call(start())
 
     def kill_sidecar(self):
-        """Raises whatever it may have died of before."""
+        """Cancels the sidecar, and raises any exception that it had died of before."""
 
         async def kill():
             self.serving.cancel()
@@ -202,7 +204,7 @@ class Pod:
         self.socket.unlink(missing_ok=True)
 
     def fall_behind(self):
-        """The sidecar hears nothing from the store until `catch_up`."""
+        """Holds back the store's updates from the sidecar until `catch_up`."""
         self.rig.call_soon(self.hearing.clear)
 
     def catch_up(self):
@@ -218,6 +220,8 @@ class Pod:
 
 
 class Rig:
+    """Runs one job's store and pods on an event loop in a background thread."""
+
     def __init__(self, path, connection=None):
         self.path, self.clock = path, Clock()
         self.key = keys.JobKey("tests", f"job-{secrets.token_hex(4)}")
@@ -264,7 +268,7 @@ class Rig:
     # What the operator and the launchers would do.
 
     def launch(self, workers=2, ranks=1, must_resume=False, tap=untouched, **policy):
-        """A new attempt in new pods. The old ones, and their ranks, live on."""
+        """Starts a new attempt in new pods. The old pods, and their ranks, live on."""
         self.path.mkdir(exist_ok=True)
         self.pods = [Pod(self, worker) for worker in range(workers)]
         for pod in self.pods:
@@ -300,7 +304,7 @@ class Rig:
         return process
 
     def start(self, **options):
-        """`launch`, and every rank joins."""
+        """Calls `launch`, and has every rank join."""
         self.launch(**options)
         self.all("join()")
         return self.ranks
@@ -312,7 +316,7 @@ class Rig:
             rank.kill()
 
     def restart(self, **options):
-        """The steps at which the ranks resume, each checked against the weights that it loaded."""
+        """Kills all pods, starts anew, and returns the steps at which the ranks have resumed."""
         self.kill()
         self.start(**{"workers": len(self.pods), **options})
         steps = self.all("job.step")
@@ -358,7 +362,7 @@ class Rig:
 
         return until(decided)
 
-    def _ledger(self, condition):
+    def _checkpoint_state(self, condition):
         return until(
             lambda: (
                 (checkpoint_state := self.records.checkpoint_state)
@@ -368,18 +372,18 @@ class Rig:
         )
 
     def settled(self, saves):
-        return self._ledger(lambda checkpoint_state: checkpoint_state.settled >= saves)
+        return self._checkpoint_state(lambda checkpoint_state: checkpoint_state.settled >= saves)
 
     def tidied(self, saves):
-        """Checksums and retention are done too."""
-        return self._ledger(lambda checkpoint_state: checkpoint_state.tidied >= saves)
+        """Waits until this many saves are settled, and their checksums and retention are done."""
+        return self._checkpoint_state(lambda checkpoint_state: checkpoint_state.tidied >= saves)
 
     def fatal(self):
-        return self._ledger(lambda checkpoint_state: checkpoint_state.fatal).fatal
+        return self._checkpoint_state(lambda checkpoint_state: checkpoint_state.fatal).fatal
 
     @property
     def commits(self):
-        """Oldest first."""
+        """Returns the step and reason of each checkpoint, oldest first."""
         return [(commit.step, commit.reason) for commit in reversed(self.records.history())]
 
     def folder(self, step):

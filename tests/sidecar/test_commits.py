@@ -41,7 +41,7 @@ def test_the_manifest_describes_the_checkpoint(etcd_rig):
     assert rig.records.history()[0].uuid == manifest["uuid"]
 
 
-def test_every_steps_and_keep(etcd_rig):
+def test_every_steps_commits_on_schedule_and_keep_deletes_the_older(etcd_rig):
     rig = etcd_rig
     rig.start(every_steps=3, keep=2)
     rig.all("loop(13)")
@@ -175,7 +175,7 @@ def untidy(checkpoint):
     }
 
 
-def test_none_is_deleted_before_its_successor_is_checksummed(rig):
+def test_no_checkpoint_is_deleted_before_its_successor_is_checksummed(rig):
     rig.start(every_steps=1, keep=1)
     rig.all("train(1)")
     rig.tidied(1)
@@ -259,7 +259,7 @@ BAD_SAVES = {
 
 
 @pytest.mark.parametrize("kind", BAD_SAVES)
-def test_a_bad_save_commits_nothing_names_the_rank_and_spares_the_next(rig, kind):
+def test_a_bad_save_commits_nothing_names_the_rank_and_the_next_works(rig, kind):
     save, ending, cause = BAD_SAVES[kind]
     _, second = rig.start(every_steps=2, keep=1, timeouts={"save": 0.3} if kind == "stuck" else {})
     rig.all("train(2)")
@@ -310,7 +310,7 @@ def test_a_file_name_that_is_not_text_fails_only_that_save(rig):
 
 
 @pytest.mark.parametrize("victim", [0, 1])
-def test_field_case_6_a_rank_is_killed_halfway_through_a_save(etcd_rig, victim):
+def test_a_save_whose_rank_is_killed_halfway_is_never_resumed(etcd_rig, victim):
     rig = etcd_rig
     ranks = rig.start(every_steps=10)
     rig.all("train(10)")
@@ -328,7 +328,7 @@ def test_field_case_6_a_rank_is_killed_halfway_through_a_save(etcd_rig, victim):
 
 
 @pytest.mark.parametrize("writing", [(0,), (1,), (0, 1)], ids=str)
-def test_field_case_7_keep_1_and_a_kill_during_a_background_write(rig, writing):
+def test_keep_1_leaves_a_checkpoint_after_a_kill_during_a_background_write(rig, writing):
     ranks = rig.start(every_steps=5, keep=1)
     rig.all("train(5)")
     rig.tidied(1)
@@ -341,7 +341,7 @@ def test_field_case_7_keep_1_and_a_kill_during_a_background_write(rig, writing):
 
 
 @pytest.mark.parametrize("seen_as", ["absent", "shorter"])
-def test_field_case_8_a_slow_rank_and_files_that_become_visible_late(rig, seen_as):
+def test_a_commit_waits_for_a_slow_rank_and_outlasts_files_that_appear_late(rig, seen_as):
     async def stale_listing(operation, arguments, proceed):
         """As NFS shows a file of another node while its caches last."""
         outcome = await proceed()

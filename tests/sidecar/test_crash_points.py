@@ -75,7 +75,7 @@ def restart_attempt_with_a_wiped_store(rig, done):
 @pytest.mark.parametrize(
     "recover", [restart_sidecar, restart_attempt, restart_attempt_with_a_wiped_store]
 )
-def test_what_remains_always_resumes(tmp_path, recover):
+def test_the_job_resumes_wherever_the_coordinator_was_killed(tmp_path, recover):
     for allowed in itertools.count():
         with Rig(tmp_path / str(allowed)) as rig:
             guillotine = kill_during_second_save(rig, allowed)

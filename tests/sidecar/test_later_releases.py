@@ -96,7 +96,7 @@ def test_ranks_follow_a_decision_with_unknown_values_and_nobody_reports_a_reset(
     assert not any(report.rewound for report in rig.records.member_reports())
 
 
-def test_an_attempt_in_an_unknown_stage_keeps_training(rig):
+def test_an_attempt_in_an_unknown_phase_keeps_training(rig):
     rig.start()
     rewrite_record(rig, keys.ATTEMPT, lambda attempt: attempt.update(stage="novel"))
     assert rig.all("loop(2)") == [[0, 1]] * 2
@@ -131,7 +131,7 @@ def test_retention_keeps_all_that_an_unknown_mode_could_choose():
     assert records.best_of(history, best) is None
 
 
-def test_a_tally_keeps_the_counts_of_unknown_reasons_and_stages():
+def test_save_metrics_keep_the_counts_of_unknown_reasons_and_stages():
     counts = {"novel": {"counts": [1], "total": 2}}
     stored = json.dumps({"save_seconds": counts, "stage_seconds": counts}).encode()
     result = SaveResult(Save(0, 1, "manual"))

@@ -98,7 +98,7 @@ def test_a_coordinator_that_knows_no_parts_gets_the_checksums_in_the_report(rig)
 
 
 class Listed:
-    """`Files` with one folder of files that exist only in its listing."""
+    """A `StorageBackend` with one folder of files that exist only in its listing."""
 
     def __init__(self, count, name_length):
         self._sizes = {f"{number:0{name_length}d}": 10**9 for number in range(count)}

@@ -67,7 +67,7 @@ def test_all_ranks_fall_back_together_and_the_file_is_named(rig, harm, file):
     assert rig.commits == [(3, "periodic")]
 
 
-def test_it_falls_back_past_several(etcd_rig):
+def test_a_resume_falls_back_past_several_damaged_checkpoints(etcd_rig):
     rig = etcd_rig
     save_steps(rig, 3)
     cut(rig.folder(3) / "weights-0")
@@ -189,7 +189,7 @@ def test_a_file_that_only_one_worker_cannot_see_condemns_nothing(rig):
     assert rig.steps_on_disk("laststep.damaged") == []
 
 
-def test_a_checkpoint_that_has_lost_its_marker_is_told_of_and_never_swept(rig):
+def test_a_checkpoint_that_has_lost_its_marker_is_reported_and_never_swept(rig):
     save_steps(rig, 2)
     unmarked = rig.folder(2)
     (unmarked / "laststep.committed").unlink()

@@ -1,3 +1,5 @@
+"""What a commit adds to the job's metrics of saves."""
+
 import pytest
 
 from laststep_common.protocol.messages import Committed, Measures, Save, SaveResult
@@ -30,7 +32,9 @@ def test_the_stages_of_a_save_add_up_to_its_duration():
         pytest.param(commit(130, "periodic"), 100, [], 0, id="no notice"),
     ],
 )
-def test_rescued_work(saved, resumed, outcomes, seconds):
+def test_a_notices_save_counts_the_training_time_that_only_it_holds(
+    saved, resumed, outcomes, seconds
+):
     checkpoint_state = CheckpointState(
         "token",
         resume=resumed and Committed("uuid", "name", resumed, "periodic", 2),

@@ -1,3 +1,5 @@
+"""When the watchdog takes silent ranks for hung."""
+
 import dataclasses
 import signal
 

@@ -1,4 +1,4 @@
-"""Object storage and a pod's stage, as `storage.bucket` and `storage.stage` behave."""
+"""Models object storage and a pod's staging directory, as `Bucket` and `BucketStaging` behave."""
 
 from pydantic import TypeAdapter
 
@@ -17,7 +17,7 @@ _DONE = TypeAdapter(Done)
 
 
 class Bucket(Files):
-    """Unlike a volume it has no folders of its own, and it can be out of reach."""
+    """A `StorageBackend` that, unlike a volume, has no empty folders and can be unreachable."""
 
     async def travel(self, writes=False):
         if self._volume.is_away:
@@ -37,7 +37,7 @@ class Bucket(Files):
 
 
 class Staging:
-    """The sidecar's side of the pod's disk, which the ranks write to and read from."""
+    """Implements `Staging` on the pod's disk, which the ranks write to and read from."""
 
     def __init__(self, world, process, bucket):
         self._world, self._process, self._bucket = world, process, bucket
@@ -67,7 +67,7 @@ class Staging:
 
     def _require_staged(self, name):
         if name not in self._local or done_files.SUPERSEDED in self._done_files(name):
-            raise FileNotFoundError(f"{name} is no longer in the stage")
+            raise FileNotFoundError(f"{name} is no longer in the staging directory")
         return self._local[name]
 
     def _done_files(self, name):

@@ -1,4 +1,4 @@
-"""The store: one server, and each process's connection to it."""
+"""Models the store: one etcd server, and each process's connection to it."""
 
 import itertools
 from dataclasses import dataclass
@@ -20,6 +20,8 @@ class Lease:
 
 
 class Etcd:
+    """Holds the store's keys, leases and backups, and sends changes to the clients' watches."""
+
     def __init__(self, world):
         self._world, self._kernel = world, world.kernel
         self.values = {}
@@ -27,7 +29,7 @@ class Etcd:
         self.clients = []
         self.outages = 0
         self.flaky_until = 0.0
-        """Until then, callers may see an error for a write that lands, at once or late."""
+        """Until this time, callers may see an error for a write that lands, at once or late."""
         self.life = 0
         self.backups = [({}, {})]
         self._owners = {}
@@ -64,7 +66,7 @@ class Etcd:
             self.backups.append((dict(self.values), dict(self._owners)))
         self._world.tell("stored", process, token, changes)
         for client in self.clients:
-            client.apply_orders(changes)
+            client.send_changes(changes)
 
     def grant(self, seconds):
         lease = next(self._lease_ids)
@@ -101,13 +103,13 @@ class Etcd:
         self.rewire()
 
     def rewire(self):
-        """Who can reach the store has changed."""
+        """Makes every client check whether it can still, or again, reach the store."""
         self.clients = [client for client in self.clients if client.process.alive]
         for client in self.clients:
             client.rewire()
 
     def restore(self, backup, lease_seconds):
-        """While it is down. The first backup is an empty store."""
+        """Replaces the contents with a backup while the store is down. Backup 0 is empty."""
         self.life += 1
         self.values, self._owners, self.leases = dict(backup[0]), dict(backup[1]), {}
         for lease in self._owners.values():
@@ -116,7 +118,7 @@ class Etcd:
 
 
 class Client:
-    """A `Store`, whose watch calls back instead of yielding."""
+    """Implements `Store` for one process, but with a watch that calls back instead of yielding."""
 
     def __init__(self, world, process):
         self._etcd, self._kernel, self.process = world.etcd, world.kernel, process
@@ -133,7 +135,7 @@ class Client:
         self._connect()
         self._admit_outage()
 
-    def apply_orders(self, changes):
+    def send_changes(self, changes):
         if self._watching and self.process.alive:
             prefix = self._prefix
             if seen := {key: value for key, value in changes.items() if key.startswith(prefix)}:

@@ -37,6 +37,8 @@ _ONLY_FOR_BUCKETS = ("queue", "upload", "probe", "advice", "fetch", "staging", "
 
 
 class SidecarProcess(Process):
+    """Drives one pod's real `Sidecar` on the simulator's kernel."""
+
     def __init__(self, world, pod):
         super().__init__(pod.node, f"{pod.uid}/sidecar")
         self.pod = pod

@@ -1,4 +1,4 @@
-"""The job's storage, and a sidecar's `Files` on it. It fails as `storage.volume.Volume` does."""
+"""Models the job's storage, and a `StorageBackend` on it that fails as a real volume does."""
 
 import errno
 import zlib
@@ -14,7 +14,7 @@ SLOW_SAVE_SECONDS = 15.0
 
 
 class Volume:
-    """The shared volume or the bucket, or else the disk that a pod's stage is on."""
+    """Holds the files and faults of the shared volume, the bucket, or a pod's own disk."""
 
     def __init__(self, kernel):
         self._kernel = kernel
@@ -37,7 +37,7 @@ class Volume:
 
 
 def tell_of_file(world, event, process, token, folder, *what):
-    """Tells of a write or a deletion. Those of done files are events of their own."""
+    """Reports a write or a deletion to the checkers. Done files have events of their own."""
     suffix = "_done_file" if folder.startswith(done_files.PREFIX) else ""
     world.tell(event + suffix, process, token, folder.removeprefix(done_files.PREFIX), *what)
 
@@ -48,11 +48,14 @@ def _split(name):
 
 
 class Files:
+    """Implements `StorageBackend` for one sidecar, with delays and injected errors."""
+
     def __init__(self, world, process):
         self._world, self._process = world, process
         self._volume, self._folders = world.volume, world.volume.folders
 
     async def travel(self, writes=False):
+        """Waits for one operation's latency, and raises any error that a fault has injected."""
         world, volume = self._world, self._volume
         usual = self._process.latency(OPERATION_SECONDS)
         await sleep(usual + volume.slowness(SLOW_OPERATION_SECONDS))
@@ -134,4 +137,5 @@ class Files:
 
 
 def measured(name, data):
+    """Returns the size and checksum of a file with this content."""
     return File(name, len(data), checksum_text(zlib.crc32(data)))

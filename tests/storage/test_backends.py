@@ -1,4 +1,4 @@
-"""One conformance suite for `Files`, on a volume and in a bucket."""
+"""The conformance suite of `StorageBackend`, on a volume and in a bucket."""
 
 import asyncio
 import random
@@ -49,7 +49,7 @@ async def test_an_empty_file_is_not_a_missing_one(files, place):
     assert await files.measure("f/absent") is None
 
 
-async def test_deleting_can_be_repeated_and_spares_the_neighbours(files, place):
+async def test_deleting_can_be_repeated_and_leaves_the_neighbours(files, place):
     for name in "f/a", "f/deep/b", "f2/a", "f.txt", "g":
         place.write(name, b"x")
     for _ in range(2):

@@ -1,4 +1,4 @@
-"""What only a bucket has: a network that fails, URLs, and a stage."""
+"""What only a bucket has: a network that fails, URLs, and a staging directory."""
 
 import asyncio
 import os
@@ -137,7 +137,7 @@ async def test_a_save_that_the_ranks_have_begun_to_delete_does_not_count_as_uplo
     here.write(f"{NAME}/what-is-left", b"x")
     here.write(f"{done_files.folder(NAME)}/{done_files.SUPERSEDED}", b"")
 
-    with pytest.raises(FileNotFoundError, match="no longer in the stage"):
+    with pytest.raises(FileNotFoundError, match="no longer in the staging directory"):
         await stage_of(bucket, here).upload(NAME, [])
 
 

@@ -172,7 +172,7 @@ def test_a_save_that_is_not_the_best_leaves_nothing_behind(runs, bucket):
     assert len(bucket.folders()) == 3
 
 
-def test_saves_wait_for_a_slow_bucket_rather_than_fill_the_stage(runs, bucket, proxy):
+def test_saves_wait_for_a_slow_bucket_rather_than_fill_the_staging_directory(runs, bucket, proxy):
     proxy.strike_once_each("throttle", lambda request: "state-" in request.path)
 
     run = runs(bucket, checkpoint={"everySteps": 1}, steps=12)
@@ -188,7 +188,7 @@ def test_workers_that_write_one_name_differently_commit_nothing(runs, bucket):
     assert bucket.steps() == []
 
 
-def test_neither_the_bucket_nor_the_stage_grows(runs, bucket, tmp_path, monkeypatch):
+def test_neither_the_bucket_nor_the_staging_directory_grows(runs, bucket, tmp_path, monkeypatch):
     for name in "notes.txt", "step-000000001-mine/weights":
         bucket.write(name, b"mine")
     (scratch := tmp_path.parent / "scratch").mkdir()

@@ -136,7 +136,7 @@ async def test_a_link_that_is_made_as_an_upload_begins_is_not_followed(bucket, r
 
 
 @pytest.mark.parametrize("name", LINKS)
-async def test_a_fetch_replaces_a_link_in_the_stage(bucket, root, outside, name):
+async def test_a_fetch_replaces_a_link_in_the_staging_directory(bucket, root, outside, name):
     bucket.write(f"{NAME}/deep/a", b"public")
     link(root / name, outside / name)
     await open_repository(bucket.url, str(root)).stage.fetch(NAME, [PUBLIC])

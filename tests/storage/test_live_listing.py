@@ -9,7 +9,7 @@ from laststep_sidecar.storage.repository import Repository
 RUN = Path(__file__).parents[1] / "fixtures" / "run-v1"
 
 
-async def test_a_checkpoint_that_is_removed_during_a_survey_is_not_damaged(tmp_path):
+async def test_a_checkpoint_that_is_removed_during_a_listing_is_not_damaged(tmp_path):
     shutil.copytree(RUN, tmp_path, dirs_exist_ok=True)
     retention = Repository(Volume(tmp_path))
     doomed, *others = sorted((await retention.survey()).committed)

@@ -9,7 +9,7 @@ def counters(step):
     return TrainState(step, 8 * step, 0, 0, 1e20 * step, do_train=step > 0).state_dict()
 
 
-def test_it_is_saved_with_every_checkpoint_and_restored_on_every_rank(runs, volume):
+def test_train_state_is_saved_with_every_checkpoint_and_restored_on_every_rank(runs, volume):
     run = runs(volume, "--preempt-at", "3:1", "--kill-at", "9:0", steps=12)
 
     assert len(run.starts) == 3
@@ -22,7 +22,7 @@ def test_it_is_saved_with_every_checkpoint_and_restored_on_every_rank(runs, volu
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
-def test_torch_distributed_checkpoint_takes_it(tmp_path):
+def test_torch_distributed_checkpoint_takes_the_train_state(tmp_path):
     import torch.distributed.checkpoint as dcp
 
     saved, loaded = TrainState(3, 2**40, 2, 1, 1e24, True, False, True), TrainState()

@@ -51,7 +51,7 @@ async def until_seen(updates, key, value):
 
 @pytest.mark.parametrize("fault", ["kill", "freeze"])
 @pytest.mark.parametrize("role", ["leader", "follower"])
-async def test_losing_the_member_in_use(trio, fault, role):
+async def test_calls_and_watches_outlast_the_loss_of_the_etcd_member_in_use(trio, fault, role):
     victim = (trio.leader() + (role == "follower")) % 3
     key = f"/{fault}/{role}"
     order = trio.endpoints[victim:] + trio.endpoints[:victim]

@@ -1,1 +1,1 @@
-"""What only the coordinator runs, which is the sidecar of an attempt's first worker."""
+"""Holds the tasks that only the coordinator runs: the sidecar of an attempt's first member."""

@@ -1,7 +1,7 @@
-"""Finds hangs. One hung rank stops them all, so it watches the job's silence as a whole.
+"""Detects hangs. One hung rank stops them all, so it times how long no rank has made progress.
 
-A rank that waits in a collective for another's long evaluation is then not taken for hung: the
-longest timeout among the ranks' activities applies.
+The longest timeout among the ranks' activities applies. So a rank that waits in a collective for
+another's long evaluation is not taken for hung.
 """
 
 from collections.abc import Mapping, Sequence
@@ -16,13 +16,15 @@ from laststep_store.schema.records import (
 )
 
 REPORT_DELAY_SECONDS = 2.0
-# A longer gap between two looks is the sidecar's own absence, and says nothing about the ranks.
+# A longer gap between two checks means that the sidecar was paused, not the ranks.
 MAX_CHECK_GAP_SECONDS = 5.0
 
 _PRECEDENCE = ("step", "startup", "restore", "save")
 
 
 class Watchdog:
+    """Times the periods in which no rank of an attempt makes progress, and learns usual ones."""
+
     def __init__(self) -> None:
         self._heartbeats: object = None
         self._activities: set[str] = set()
@@ -37,7 +39,13 @@ class Watchdog:
         blind: bool,
         now: float,
     ) -> WatchdogState:
-        """`blind`: the store or a sidecar is away, so silence means nothing."""
+        """Returns the watchdog's state after the latest reports, with `hang` set on a timeout.
+
+        Call it about once a second. When the ranks make progress, the silence that has just ended
+        is recorded as a usual duration of their activity. Time spent waiting for a sync round or
+        for failing storage does not count. `blind` says that silence means nothing just now, for
+        example because the store or a sidecar is down.
+        """
         elapsed = (
             0.0 if self._checked_at is None else min(now - self._checked_at, MAX_CHECK_GAP_SECONDS)
         )
@@ -68,6 +76,7 @@ class Watchdog:
         return replace(watchdog_state, hang=Hang(activity, limit), longest_seconds=lengthened)
 
     def _learn(self, watchdog_state: WatchdogState, longest: Mapping[str, float]) -> WatchdogState:
+        """Records the silence that has just ended, if it is clearly the activity's longest."""
         if self._heartbeats is None:
             return watchdog_state
         activity = _most_specific(self._activities or {"startup"})
@@ -80,6 +89,7 @@ class Watchdog:
 
 
 def _activities(attempt: Attempt, reports: Sequence[Report], seen: Mapping[str, float]) -> set[str]:
+    """Returns the activities whose timeouts apply to the ranks now."""
     if not any(report.joined for report in reports):
         # A script that never joins gives no sign of life, and gets no watchdog.
         return {"startup"} & {*attempt.policy.timeouts, *seen}
@@ -90,7 +100,7 @@ def _activities(attempt: Attempt, reports: Sequence[Report], seen: Mapping[str, 
 
 
 def _most_specific(activities: set[str]) -> str:
-    """The one that the others are most likely waiting for; a section before all."""
+    """Returns the activity that other ranks most likely wait for. A named section comes first."""
 
     def precedence(name: str) -> tuple[int, str]:
         return (_PRECEDENCE.index(name) if name in _PRECEDENCE else len(_PRECEDENCE)), name

@@ -1,4 +1,4 @@
-"""From a checkpoint path to what holds it."""
+"""Chooses the storage back end for a checkpoint path."""
 
 from pathlib import Path
 
@@ -14,6 +14,10 @@ from laststep_store.schema.records import in_object_storage
 def open_repository(
     path: str, staging: str = STAGING_FOLDER, memory: str = POD_FOLDER
 ) -> Repository:
+    """Returns the repository at a path, which is an absolute folder or a bucket's URL.
+
+    `staging` is the staging directory, for a bucket, and `memory` is the folder of the memory tier.
+    """
     if not in_object_storage(path):
         tier = MemoryTier(Path(memory), Path(path))
         return Repository(Volume(Path(path)), parallel.each, tier=tier)

@@ -1,4 +1,7 @@
-"""The format of a checkpoint's own files. docs/checkpoints.md describes it for people."""
+"""Defines the files that laststep keeps beside a checkpoint's data: names, formats and digests.
+
+docs/checkpoints.md describes the same format for users.
+"""
 
 import contextlib
 import hashlib
@@ -37,11 +40,12 @@ FOLDER_NAME = re.compile(
 
 
 def step_of(folder: str) -> int:
+    """Returns the step in the name of a checkpoint's folder."""
     return int(folder.split("-")[1])
 
 
 def split_location(location: str) -> tuple[str, str | None]:
-    """A run's path, and the checkpoint in it if the location names one."""
+    """Splits a location into a run's path and a checkpoint's name, or `None` if it names none."""
     root, _, last = location.rstrip("/").rpartition("/")
     return (root or "/", last) if FOLDER_NAME.fullmatch(last) else (location, None)
 
@@ -60,7 +64,7 @@ _FILE = TypeAdapter(File)
 
 
 def _as_file(fields: dict[str, Any]) -> object:
-    """Return a `File` for a JSON object that describes one, and any other as it is."""
+    """Returns a `File` for a JSON object that describes one, and any other as it is."""
     try:
         return _FILE.validate_python(fields)
     except ValidationError:
@@ -68,13 +72,15 @@ def _as_file(fields: dict[str, Any]) -> object:
 
 
 class Document(BaseModel):
+    """The base class of the JSON files in the storage, which state their format's version."""
+
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
     format: int = FORMAT
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
-        """Parse a document. Raises `ValidationError`."""
+        """Parses a document. Raises `ValidationError`."""
         if len(data) > _MAX_PARSED_AT_ONCE:
             # pydantic would first build a tree of the whole, several times the size of the result.
             with contextlib.suppress(ValueError, RecursionError):
@@ -82,51 +88,61 @@ class Document(BaseModel):
         return cls.model_validate_json(data)
 
     def to_bytes(self) -> bytes:
+        """Returns the document as JSON."""
         indent = 1 if len(getattr(self, "files", ())) <= _MAX_INDENTED else None
         return self.model_dump_json(indent=indent).encode() + b"\n"
 
 
 class Owner(Document):
+    """The file that names the job to which a checkpoint path belongs."""
+
     namespace: str
     name: str
 
 
 class RollbackNote(Document):
-    """The last rollback that was made, so that none is made twice."""
+    """The file that records the last rollback made in a path, so that none is made twice."""
 
     rollback: Rollback
 
 
 class Checksums(Document):
-    """For the files that the manifest has none for."""
+    """The file with the checksums that were computed after the manifest had been written."""
 
     files: tuple[ListedFile, ...]
 
 
 class Manifest(Document):
+    """The file, written once at the commit, that describes a checkpoint and lists its files."""
+
     uuid: str
     run: str = ""
     sequence: Count
+    """The checkpoint's place in the run. It keeps rising after a rollback, unlike the step."""
     attempt: Count
     step: Count
     reason: AnyReason
     timestamp: datetime
     world_size: Annotated[int, Field(ge=1)]
     revision: str = ""
-    """Of the spec. While it and the world size stay, each rank needs what it needed before."""
+    """The spec's revision. While it and the world size stay, each rank loads the same files."""
     end: AnyEnd | None = None
     stop: Stop | None = None
     metrics: dict[str, float] = {}
     train_state: dict[str, int | float | bool] = {}
     files: tuple[ListedFile, ...] = ()
     staged: bool = False
-    """Written through a stage, so that a file without a checksum went straight to the URL."""
+    """Whether it was uploaded from staging directories.
+
+    If so, the script wrote any file that has no checksum straight to the bucket.
+    """
     complete: bool = False
-    """`files` lists every file, each with its checksum."""
+    """Whether `files` lists every file, each with its checksum."""
     not_finite: str | None = None
     """Names a part of the state that holds NaN or infinity."""
 
     def commit(self, name: str, checksum: str, checksummed: bool) -> Commit:
+        """Returns the store's record of this checkpoint, given the checksum of its manifest."""
         return Commit(
             uuid=self.uuid,
             name=name,
@@ -143,6 +159,7 @@ class Manifest(Document):
         )
 
     def for_ranks(self, name: str) -> Committed:
+        """Returns the description of this checkpoint that ranks get in order to resume it."""
         return Committed(
             uuid=self.uuid,
             name=name,
@@ -159,24 +176,25 @@ class Manifest(Document):
 
 
 def checksum_of(manifest: bytes) -> str:
+    """Returns the digest of a manifest, which the commit marker and the commit record hold."""
     return "sha256:" + hashlib.sha256(manifest).hexdigest()
 
 
 def copy_name(checksum: str) -> str:
-    """Name the copy of an adopted checkpoint's manifest after the checksum in its marker."""
+    """Returns the file name for the copy of an adopted save's manifest with this checksum."""
     return f"{RESERVED}manifest.{hashlib.sha256(checksum.encode()).hexdigest()[:16]}.json"
 
 
 def part_name(data: bytes) -> str:
-    """Name one worker's share of the checksums after its content, which a reader can then check."""
+    """Returns the file name for one worker's checksums: a digest, which readers can check."""
     return f"{RESERVED}checksums.{hashlib.sha256(data).hexdigest()[:32]}.json"
 
 
 def unknown_feature(document: bytes, intact: bool) -> str | None:
-    """Return what a later release has put into a document that this one cannot do without.
+    """Returns what a later release has put into a document that this release cannot read, if any.
 
-    The document is searched rather than parsed, since it may be longer than this release reads.
-    It is `intact` if a digest has shown that it is as it was written.
+    The document is searched rather than parsed, since it may be longer than this release reads. It
+    is `intact` if a digest has shown that it is as it was written.
     """
     found = re.match(rb'\s*\{\s*"format":\s*(\d{1,9})\b', document)
     if found and int(found[1]) > FORMAT:
@@ -189,6 +207,6 @@ def unknown_feature(document: bytes, intact: bool) -> str | None:
 
 
 def is_later_marker(marker: str, manifest: bytes) -> bool:
-    """Return whether a marker holds another kind of digest, rather than a damaged one of ours."""
+    """Returns whether a marker holds another kind of digest, rather than a damaged one of ours."""
     found = re.fullmatch(r"(?!sha256:)[\w-]{1,32}:([0-9a-f]{8,})", marker)
     return found is not None and not checksum_of(manifest).endswith(found[1])

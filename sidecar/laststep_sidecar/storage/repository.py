@@ -1,4 +1,4 @@
-"""A job's checkpoints, in whatever holds them. Every operation is safe to repeat."""
+"""Provides the operations on a job's checkpoints, on any back end. Each is safe to repeat."""
 
 import contextlib
 import dataclasses
@@ -27,14 +27,14 @@ _CHECKSUM_BYTES = len('"crc32:00000000"') - len("null")
 
 
 class Damage(Exception):
-    """A checkpoint is not what was committed. The text names the file."""
+    """A checkpoint's file differs from what was committed. The message names the file."""
 
     def __init__(self, path: str, problem: str) -> None:
         super().__init__(f"{path} {problem}")
 
 
 class Missing(Damage):
-    """On a network file system this may pass."""
+    """A checkpoint's file cannot be found. On a network file system it may still appear."""
 
     def __init__(self, path: str) -> None:
         super().__init__(path, "is missing")
@@ -46,7 +46,7 @@ class BadName(OSError):
 
 
 class Unusable(Exception):
-    """The path is not this job's to use, or not this release's."""
+    """A checkpoint path cannot be used by this job or this release until a person steps in."""
 
 
 class Unreadable(Unusable):
@@ -61,21 +61,25 @@ class Unreadable(Unusable):
 
 @dataclass
 class Listing:
+    """The folders in a checkpoint path, by name, sorted by their state."""
+
     committed: dict[str, Commit] = field(default_factory=dict)
     unmarked: list[str] = field(default_factory=list)
+    """The saves without a commit marker."""
     damaged: dict[str, str] = field(default_factory=dict)
-    """Marked, but with a manifest that does not match the marker."""
+    """What is wrong with each marked checkpoint whose manifest does not match its marker."""
     set_aside: dict[str, str] = field(default_factory=dict)
+    """Why each checkpoint is out of the run: damage found earlier, or a rollback."""
     with_done_files: set[str] = field(default_factory=set)
-    """The saves that have a folder of done files, whatever is left of their own."""
+    """The saves that have a folder of done files, even if their own folder is gone."""
 
     def unmarked_and_newer(self) -> list[str]:
-        """Than every commit. One with a manifest may be a checkpoint that has lost its marker."""
+        """Returns the unmarked saves whose step is higher than that of every checkpoint."""
         newest = max((commit.step for commit in self.committed.values()), default=-1)
         return [name for name in self.unmarked if layout.step_of(name) > newest]
 
     def choose(self, name: str | None) -> Commit:
-        """The checkpoint of this name, or else the newest."""
+        """Returns the named or the newest checkpoint. Raises `Unusable` if absent or damaged."""
         problems = self.damaged | self.set_aside
         if name in problems or (name is None and self.damaged):
             raise Unusable(problems[name] if name else next(iter(self.damaged.values())))
@@ -86,6 +90,7 @@ class Listing:
 
 
 Gather = Callable[[Iterable[Awaitable[Any]]], Awaitable[list[Any]]]
+"""A function that awaits several calls, perhaps at once, and returns their results in order."""
 
 
 async def _one_by_one(calls: Iterable[Awaitable[Any]]) -> list[Any]:
@@ -93,6 +98,12 @@ async def _one_by_one(calls: Iterable[Awaitable[Any]]) -> list[Any]:
 
 
 class Repository:
+    """Reads, commits and deletes the checkpoints in one path.
+
+    `files` is the storage back end. `stage` is the worker's staging directory, which only a bucket
+    has, and `tier` is its memory tier.
+    """
+
     def __init__(
         self,
         files: StorageBackend,
@@ -103,6 +114,10 @@ class Repository:
         self.files, self.gather, self.stage, self.tier = files, gather, stage, tier
 
     async def claim(self, job: JobKey, adopt: bool = False) -> None:
+        """Records this job as the path's owner, if it has none or if `adopt` is set.
+
+        Raises `Unusable` if the path belongs to another job.
+        """
         ours = Owner(namespace=job.namespace, name=job.name).to_bytes()
         await self.files.create(layout.OWNER, ours)
         found = await self._read_note(layout.OWNER)
@@ -111,6 +126,7 @@ class Repository:
         await self.require_owner(job)
 
     async def require_owner(self, job: JobKey) -> None:
+        """Raises `Unusable` if the path belongs to another job."""
         if not (found := await self._read_note(layout.OWNER)):
             return
         try:
@@ -124,6 +140,7 @@ class Repository:
             )
 
     async def survey(self) -> Listing:
+        """Lists the path, and reads each checkpoint's marker and manifest."""
         folders = await self.files.folders()
         listing = Listing(with_done_files=with_done_files(folders))
         names = sorted(filter(layout.FOLDER_NAME.fullmatch, folders))
@@ -151,6 +168,7 @@ class Repository:
                     listing.damaged[name] = str(damage)
 
     async def describe(self, name: str, checksum: str) -> Commit:
+        """Returns a checkpoint's commit record, built from the manifest that has this checksum."""
         manifest = await self.manifest(name, checksum)
         checksummed = manifest.complete or await self._checksums(name) is not None
         return manifest.commit(name, checksum, checksummed)
@@ -161,6 +179,11 @@ class Repository:
         return data
 
     async def manifest(self, name: str, checksum: str) -> Manifest:
+        """Reads a checkpoint's manifest, which must have this checksum.
+
+        Raises `Damage` if it is missing or differs, and `Unreadable` if a later release wrote it in
+        a form that this release does not know.
+        """
         path = f"{name}/{layout.MANIFEST}"
         if (data := await self.files.read(path)) is None:
             raise Missing(path)
@@ -186,10 +209,11 @@ class Repository:
         return manifest
 
     async def listing(self, name: str, checksum: str) -> list[File]:
-        """A checkpoint's files, with every checksum that is known."""
+        """Returns a checkpoint's files with all known checksums, given its manifest's checksum."""
         return await self.files_of(name, await self.manifest(name, checksum))
 
     async def files_of(self, name: str, manifest: Manifest) -> list[File]:
+        """Returns the files in a manifest, together with the checksums that were added later."""
         files = {file.name: file for file in manifest.files}
         path = f"{name}/{layout.CHECKSUMS}"
         if (data := await self._checksums(name)) is not None:
@@ -200,7 +224,10 @@ class Repository:
         return list(files.values())
 
     async def uploaded(self, name: str) -> list[File]:
-        """The files that ranks read locally. The rest were written straight to the URL."""
+        """Returns a checkpoint's files that ranks load from the staging directory.
+
+        That leaves out the files which the script wrote straight to the bucket.
+        """
         checksum = _text(await self.files.read(f"{name}/{layout.MARKER}") or b"")
         manifest = await self.manifest(name, checksum)
         if manifest.staged:
@@ -208,7 +235,7 @@ class Repository:
         return await self.listing(name, checksum)
 
     async def contents(self, name: str) -> dict[str, int]:
-        """The ranks' files that can be seen from here, with their sizes."""
+        """Returns the sizes, by name, of the ranks' files that are visible in a save's folder."""
         sizes = await self.files.sizes(name)
         for file in sizes:
             if file.encode(errors="replace").decode() != file:
@@ -216,7 +243,10 @@ class Repository:
         return {file: size for file, size in sizes.items() if not file.startswith(layout.RESERVED)}
 
     async def seal(self, name: str, draft: Manifest, keep_copy: bool = False) -> Commit:
-        """Write the manifest, once: the draft's declared files, and any others that are there.
+        """Writes a save's manifest, unless it has one, and returns the commit record for it.
+
+        The manifest lists the draft's declared files, and any others that are in the folder. Raises
+        `ValueError` if they are too many.
 
         Another attempt's save needs `keep_copy`. That attempt's coordinator may have been frozen
         just before it wrote a manifest of its own, and would replace this one when it thaws.
@@ -257,14 +287,16 @@ class Repository:
         await self.files.write(f"{name}/{layout.copy_name(layout.checksum_of(data))}", data)
 
     async def mark(self, commit: Commit) -> None:
+        """Writes a checkpoint's commit marker, which makes it resumable even without the store."""
         marker = commit.manifest_checksum.encode() + b"\n"
         await self.files.write(f"{commit.name}/{layout.MARKER}", marker)
 
     async def check_all(self, name: str, files: Iterable[File]) -> list[File]:
+        """Calls `check` for several files of a checkpoint, and returns the results in order."""
         return await self.gather(self.check(name, file) for file in files)
 
     async def check(self, name: str, expected: File) -> File:
-        """Read one file, and return it with its checksum."""
+        """Reads a file and returns it with its checksum. Raises `Damage` on a mismatch."""
         path = f"{name}/{expected.name}"
         if (found := await self.files.measure(path)) is None:
             raise Missing(path)
@@ -276,13 +308,13 @@ class Repository:
         return dataclasses.replace(expected, size=found.size, checksum=found.checksum)
 
     async def add_part(self, name: str, data: bytes) -> None:
-        """Leave one worker's `Checksums` in the folder, for `add_checksums` to collect."""
+        """Leaves one worker's `Checksums` in the folder, for `add_checksums` to collect."""
         await self.files.write(f"{name}/{layout.part_name(data)}", data)
 
     async def add_checksums(
         self, name: str, files: Iterable[File], parts: Collection[str] = ()
     ) -> None:
-        """Write the checksums of `files` and of the parts, unless some were written before."""
+        """Writes the checksums of `files` and of the parts, unless some were written before."""
         path = f"{name}/{layout.CHECKSUMS}"
         if not await self._has(path):
             unique = {file.name: file for file in files}
@@ -299,10 +331,12 @@ class Repository:
             await self.files.delete(f"{name}/{part}")
 
     async def set_aside(self, name: str, why: str) -> None:
+        """Marks a checkpoint as damaged, so that it is neither resumed nor deleted."""
         with contextlib.suppress(FileNotFoundError):
             await self.files.write(f"{name}/{layout.DAMAGED}", why.encode(errors="replace") + b"\n")
 
     async def last_rollback(self) -> Rollback | None:
+        """Returns the last rollback that was made in this path, if any."""
         data = await self._read_note(layout.ROLLBACK)
         try:
             return RollbackNote.model_validate_json(data).rollback if data else None
@@ -310,32 +344,36 @@ class Repository:
             raise Unusable(f"its {layout.ROLLBACK} is garbled; delete that file to go on") from None
 
     async def roll_back(self, rollback: Rollback, later: Iterable[str]) -> None:
-        """The later checkpoints are kept, but are no longer part of the run."""
+        """Marks the `later` checkpoints as abandoned, keeping their files, and records that."""
         for name in later:
             await self.files.write(f"{name}/{layout.ABANDONED}", b"")
         await self.files.write(layout.ROLLBACK, RollbackNote(rollback=rollback).to_bytes())
 
     async def is_marked(self, name: str) -> bool:
+        """Returns whether a save has its commit marker."""
         return await self._has(f"{name}/{layout.MARKER}")
 
     async def is_sealed(self, name: str) -> bool:
+        """Returns whether a save has its manifest."""
         return await self._has(f"{name}/{layout.MANIFEST}")
 
     async def is_superseded(self, name: str) -> bool:
-        """Return whether the ranks have given this save up, and may have deleted its files."""
+        """Returns whether the ranks have given this save up, and may have deleted its files."""
         return await self._has(f"{done_files.folder(name)}/{done_files.SUPERSEDED}")
 
     async def pin(self, name: str) -> None:
+        """Protects a folder from being deleted by retention or as a leftover."""
         await self.files.write(f"{name}/{layout.PINNED}", b"")
 
     async def is_pinned(self, name: str) -> bool:
+        """Returns whether a folder has a pin file, or a link in its place."""
         try:
             return await self._has(f"{name}/{layout.PINNED}")
         except LinkError as error:
             return error.path.name == layout.PINNED
 
     async def remove(self, name: str) -> None:
-        """The marker goes first, so that half a checkpoint is never taken for a whole one."""
+        """Deletes a checkpoint. The marker goes first, so a remnant never counts as whole."""
         if not layout.FOLDER_NAME.fullmatch(name):
             raise ValueError(f"{name!r} is not a checkpoint")
         await self.files.delete(f"{name}/{layout.MARKER}")
@@ -343,6 +381,7 @@ class Repository:
         await self.files.delete_folder(name)
 
     async def _read_note(self, name: str) -> bytes | None:
+        """Reads one of the files at the top of the path. A link in its place raises `Unusable`."""
         try:
             return await self.files.read(name)
         except LinkError as error:
@@ -353,13 +392,14 @@ class Repository:
 
 
 def with_done_files(folders: Iterable[str]) -> set[str]:
-    """Return the names of the saves whose done folders are among these."""
+    """Returns the names of the saves whose done folders are among these."""
     prefix = done_files.PREFIX
     names = (folder.removeprefix(prefix) for folder in folders if folder.startswith(prefix))
     return set(filter(layout.FOLDER_NAME.fullmatch, names))
 
 
 def _require_known(name: str, document: bytes, intact: bool = False) -> None:
+    """Raises `Unreadable` if a document uses a feature of a later release."""
     if unknown_feature := layout.unknown_feature(document, intact):
         raise Unreadable(name, unknown_feature)
 

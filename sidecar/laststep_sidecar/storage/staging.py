@@ -1,4 +1,4 @@
-"""Ranks read and write local files. For object storage, a worker's stage is where those lie."""
+"""Moves checkpoints between object storage and the staging directory, where ranks use them."""
 
 import asyncio
 import contextlib
@@ -27,15 +27,20 @@ _DELETED = RESERVED + "deleted."
 
 
 class BucketStaging:
+    """Implements `Staging` with a local folder, for any `ObjectStorage` back end."""
+
     def __init__(self, bucket: ObjectStorage, directory: Path) -> None:
         self._bucket, self._root = bucket, directory
         self._local = Repository(Volume(directory))
         self._uploading: asyncio.Timeout | None = None
+        """The scope of the running upload, which is cancelled by making it time out."""
 
     async def probe(self, write: bool) -> None:
+        """Raises `OSError`, within seconds, if the bucket refuses a tiny request or is silent."""
         await self._bucket.probe(write)
 
     async def upload(self, name: str, declared: Iterable[File]) -> tuple[File, ...]:
+        """Uploads the files that this worker's ranks wrote for a save, and lists them."""
         try:
             async with asyncio.timeout(None) as self._uploading:
                 files = await self._upload_all(name, declared)
@@ -51,16 +56,21 @@ class BucketStaging:
         return files
 
     def cancel_upload(self) -> None:
+        """Makes the `upload` that is under way, if there is one, raise `OSError`."""
         if self._uploading and self._uploading.when() is None:
             self._uploading.reschedule(0)
 
     async def _require_staged(self, name: str) -> None:
-        """Ranks delete old saves while their sidecar is away, and may have been at this one."""
+        """Raises `FileNotFoundError` if the ranks have deleted a staged save, or have begun to.
+
+        They delete old saves while their sidecar is down.
+        """
         is_there = name in await self._local.files.folders()
         if not is_there or done_files.SUPERSEDED in await uncommitted.done_names(self._local, name):
-            raise FileNotFoundError(f"{name} is no longer in the stage")
+            raise FileNotFoundError(f"{name} is no longer in the staging directory")
 
     async def finished(self, ranks: range) -> dict[str, list[SaveResult]]:
+        """Returns the ranks' results, by folder, of the staged saves that all of them finished."""
         found = {}
         for name in filter(FOLDER_NAME.fullmatch, await self._folders()):
             with contextlib.suppress(OSError, ValueError):  # the trainer has written these
@@ -73,6 +83,7 @@ class BucketStaging:
         return found
 
     async def checkpoints(self) -> set[str]:
+        """Returns the names of all saves with a folder or done folder in the staging directory."""
         names = (folder.removeprefix(done_files.PREFIX) for folder in await self._folders())
         return set(filter(FOLDER_NAME.fullmatch, names))
 
@@ -100,6 +111,7 @@ class BucketStaging:
         return file if file.checksum else await self._local.check(name, file)
 
     async def fetch(self, name: str, files: Iterable[File]) -> None:
+        """Downloads these files of a checkpoint, unless they are staged, and verifies them."""
         self._root.mkdir(parents=True, exist_ok=True)
         await parallel.each((self._fetch(name, file) for file in files), parallel.REQUESTS_AT_ONCE)
         with nofollow.folder(self._root, name, make=True):
@@ -121,6 +133,7 @@ class BucketStaging:
         await self._local.check(name, file)
 
     async def clear(self, unwanted: Callable[[str], bool]) -> None:
+        """Deletes the staged copy of each checkpoint for whose name `unwanted` returns true."""
         for folder in await self._folders():
             name = folder.removeprefix(done_files.PREFIX)
             if folder.startswith(_DELETED):
@@ -134,15 +147,21 @@ class BucketStaging:
 
 
 def _require_few(names: list[str]) -> None:
+    """Raises `Unstorable` if the list of these files would not fit into a worker's report."""
     if len(names) > MAX_FILES:
-        raise Unstorable(f"a worker can upload {MAX_FILES} files for a save, not {len(names)}")
+        raise Unstorable(
+            f"a worker can upload {MAX_FILES} files for a save, not {len(names)}; write fewer and "
+            "larger ones"
+        )
     if (size := len(json.dumps(names))) > MAX_NAMES_BYTES:
         raise Unstorable(
-            f"a worker's file names may take {MAX_NAMES_BYTES} bytes in all, not {size}"
+            f"a worker's file names may take {MAX_NAMES_BYTES} bytes in all, not {size}; write "
+            "fewer files, or give them shorter names"
         )
 
 
 def _require_storable(root: Path, folder: str) -> None:
+    """Raises `Unstorable` if a folder holds a link, or a name that no object can have."""
     for name, status in nofollow.walk(root, folder):
         if _NOT_IN_KEYS.search(name):
             raise Unstorable(f"the file name {name!a} is not UTF-8, or has a control character")

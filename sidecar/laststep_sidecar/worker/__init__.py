@@ -1,1 +1,1 @@
-"""What the sidecar of every worker runs."""
+"""Holds the state and the tasks that the sidecar of every worker has."""

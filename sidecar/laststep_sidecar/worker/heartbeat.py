@@ -1,4 +1,4 @@
-"""The duties that tell the others about this worker: its lease and its report."""
+"""Keeps this worker's lease alive in the store, and publishes its report there."""
 
 from dataclasses import replace
 
@@ -10,27 +10,35 @@ from laststep_store.schema import keys, record_cache
 from laststep_store.schema.records import LEASE_SECONDS, Report
 
 RENEW_SECONDS = LEASE_SECONDS / 4
-# A write that timed out can still land, on top of a newer one.
+# Even an unchanged report is written this often, since an older write that timed out can still land
+# on top of it.
 REPEAT_SECONDS = 15.0
-# What a job's workers may write in all, for each of worker 0's reports of mere progress.
+# How many reports of mere progress all of a job's workers may write for each of the coordinator's.
 PROGRESS_REPORTS_PER_JOB = 32
-TOO_MANY_FILES = "a checkpoint has too many files: their names must fit in 1 MiB for each worker"
+TOO_MANY_FILES = (
+    "a checkpoint has too many files: their names must fit in 1 MiB for each worker; write fewer "
+    "files, or give them shorter names"
+)
 
 
 class Heartbeat:
+    """Provides the tasks that tell the coordinator and the operator how this worker is doing."""
+
     def __init__(self, context: Context, progress_seconds: float) -> None:
         self._context, self._progress_seconds = context, progress_seconds
         self._lease: int | None = None
         self._published: Report | None = None
+        """The last report that the store is known to have accepted."""
         self._renewed = self._reported = 0.0
         self._generation = self._clean_generation = 0
         self._activity = Stopwatch()
 
     def mark_dirty(self) -> None:
-        """The store may have lost the report."""
+        """Forces the next report to be written, because the store may have lost the last one."""
         self._generation += 1
 
     async def keep_alive(self) -> None:
+        """Renews the lease on this worker's `alive/` key, or takes a new lease if it has lapsed."""
         context = self._context
         now = context.clock.monotonic()
         if self._lease is not None and now - self._renewed < RENEW_SECONDS:
@@ -45,6 +53,7 @@ class Heartbeat:
         self._renewed = now
 
     async def report(self) -> None:
+        """Writes this worker's report to the store, if it is due."""
         context, worker = self._context, self._context.worker
         now, generation = context.clock.monotonic(), self._generation
         report = build_report(worker, now)
@@ -57,20 +66,25 @@ class Heartbeat:
         worker.report_stored(report)
 
     def _is_due(self, report: Report, now: float) -> bool:
+        """Returns whether to write a report: at once if others act on it, later for progress."""
         published, age = self._published, now - self._reported
         if published is None or age >= REPEAT_SECONDS:
             return True
         lasted = self._activity.read((report.activities, report.waiting), now)
         if report == published:
             return False
-        # The watchdog has to hear of an activity that lasts, and of any beat without a step.
+        # The watchdog needs to know of an activity that lasts, and of any beat without a step.
         moved_on = (report.activities, report.waiting) != (published.activities, published.waiting)
         watched = report.stalled or (moved_on and lasted >= self._progress_seconds)
         soon = age >= self._progress_seconds * (1 if watched else self._interval_factor())
         return soon or without_progress(report) != without_progress(published)
 
     def _interval_factor(self) -> float:
-        """The ranks of a job step together, so in a large one worker 0 speaks for the rest."""
+        """Returns how many times less often than the coordinator this worker reports progress.
+
+        The ranks of a job step together, so in a large job the coordinator's progress stands for
+        all.
+        """
         worker = self._context.worker
         if worker.attempt is None or worker.node_rank == 0:
             return 1
@@ -78,6 +92,7 @@ class Heartbeat:
 
 
 def _bounded(report: Report) -> bytes:
+    """Encodes a report. If that is too large for the store, its saves are reported as failed."""
     data = record_cache.encode(report)
     if len(data) <= MAX_VALUE_BYTES:
         return data

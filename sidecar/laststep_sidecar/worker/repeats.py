@@ -1,8 +1,9 @@
-"""Compares the steps that a rank trains a second time with the first time. No I/O.
+"""Compares the steps that a rank trains a second time with the first time. It does no I/O.
 
-`laststep._resume_check.recorder` says what ranks record. `step_history` keeps those records
-in the store,
-where they outlive the rank and its pod.
+After a resume, the steps since the checkpoint are trained again. If their batches, random state or
+learning rates differ, the script has failed to save something. `laststep._resume_check.recorder`
+says what ranks record. `step_history.py` keeps those records in the store, where they outlive the
+rank and its pod.
 """
 
 import hashlib
@@ -36,13 +37,13 @@ _MESSAGES = {
 
 
 def setup(attempt: Attempt) -> str:
-    """Return a checksum of all that gives an attempt the right to train other steps."""
+    """Returns a checksum of the settings whose change may rightly make repeated steps differ."""
     parts = attempt.job_uid, attempt.revision, attempt.world_size, attempt.policy.rollback
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
 def compare(first: StepSeries, again: StepSeries) -> Iterator[Difference]:
-    """Yield what differs between two attempts' steps after a checkpoint."""
+    """Yields what differs between two attempts' steps after the same checkpoint."""
     if (first.checkpoint, first.edits) != (again.checkpoint, again.edits):
         return
     second_step = again.steps[1].digests if len(again.steps) > 1 else {}
@@ -60,6 +61,7 @@ def compare(first: StepSeries, again: StepSeries) -> Iterator[Difference]:
 
 
 def _compare_rates(first: StepSeries, again: StepSeries) -> Iterator[Difference]:
+    """Yields, for each parameter group, the first step whose learning rate differs."""
     groups = max((len(record.rates) for record in again.steps), default=0)
     steps = [
         record.step
@@ -84,7 +86,7 @@ def _compare_rates(first: StepSeries, again: StepSeries) -> Iterator[Difference]
 
 
 def _may_follow_a_loss(rates: Sequence[float], index: int) -> bool:
-    """Return whether `rates`, from `index` on, could be those of `ReduceLROnPlateau`.
+    """Returns whether `rates`, from `index` on, could be those of `ReduceLROnPlateau`.
 
     Such a rate stays level and is cut now and then. A GPU's rounding of the loss can move a cut to
     another step, but cannot change the rate that the checkpoint holds, which is `rates[0]`.
@@ -97,7 +99,7 @@ def _may_follow_a_loss(rates: Sequence[float], index: int) -> bool:
 
 
 def extended(known: StepSeries | None, recorded: StepSeries) -> StepSeries:
-    """Return the series to keep, in which each step is as it was the first time."""
+    """Returns `known` extended by the later steps in `recorded`, keeping each step's first run."""
     if known is None or known.edits != recorded.edits:
         return recorded
     return replace(known, steps=known.steps + recorded.steps[len(known.steps) :])
@@ -130,6 +132,7 @@ class RepeatChecker(Observable):
         self._stored = {**self._stored, **histories}
 
     def differences(self, rank: int, status: RankStatus) -> Iterator[Difference]:
+        """Yields how a rank's recorded steps differ from the same steps in an earlier attempt."""
         history = self.earlier.get(rank) if self.earlier else None
         for first, again in itertools.product(history.series if history else (), status.series):
             yield from compare(first, again)
@@ -140,7 +143,7 @@ class RepeatChecker(Observable):
         checkpoint_state: CheckpointState | None,
         ranks: Mapping[int, RankStatus],
     ) -> dict[int, StepHistory]:
-        """Take in the ranks' series, and return the histories that the store does not have yet."""
+        """Merges in the ranks' recorded steps, and returns the histories that the store lacks."""
         if self.earlier is None or checkpoint_state is None:
             return {}
         kept = [outcome.save for outcome in checkpoint_state.outcomes if outcome.kept]
@@ -157,7 +160,7 @@ class RepeatChecker(Observable):
         return changed
 
     def _merge(self, rank: int, recorded: Sequence[StepSeries]) -> tuple[StepSeries, ...]:
-        """Keep the series of the checkpoint that would be resumed, and of those that may be."""
+        """Returns a rank's series for the checkpoint that would be resumed, and its last saves."""
         known = dict(self._series.get(rank, {}))
         known |= {s.checkpoint: extended(known.get(s.checkpoint), s) for s in recorded}
         wanted = {self._committed, *(series.checkpoint for series in recorded[-2:])}

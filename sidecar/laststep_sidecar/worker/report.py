@@ -11,6 +11,7 @@ from laststep_store.schema.records import Report
 
 
 def build_report(worker: Worker, now: float) -> Report:
+    """Returns the worker's current report, with its ranks' statuses merged into one."""
     attempt = worker.attempt
     if attempt is None:
         return Report(worker.launcher, worker.attached)
@@ -61,6 +62,7 @@ def build_report(worker: Worker, now: float) -> Report:
 
 
 def _differences(worker: Worker) -> tuple[Difference, ...]:
+    """Returns the first way in which each item differed when a step was trained again."""
     return earliest_differences(
         replace(difference, rank=rank)
         for rank, status in worker.ranks.items()
@@ -69,7 +71,7 @@ def _differences(worker: Worker) -> tuple[Difference, ...]:
 
 
 def without_progress(report: Report) -> Report:
-    """What others act on. A change in the rest can wait a moment."""
+    """Returns a report without the fields that change at every step, which are less urgent."""
     return replace(
         report,
         step=None,
@@ -86,6 +88,7 @@ def without_progress(report: Report) -> Report:
 
 
 def _vote(statuses: list[RankStatus]) -> Vote | None:
+    """Returns the highest of the ranks' fences, once all have voted in the same sync round."""
     votes = [status.vote for status in statuses if status.vote]
     if len(votes) < len(statuses) or len({vote.round for vote in votes}) > 1:
         return None

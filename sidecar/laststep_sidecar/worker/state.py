@@ -236,6 +236,7 @@ class Worker(Observable):
 
 
 def _merge_results(statuses: list[RankStatus]) -> tuple[tuple[SaveResult, ...], str | None]:
+    """Merges the ranks' results save by save, and returns them with any conflict's message."""
     merged = []
     for ordinal in sorted({r.save.ordinal for status in statuses for r in status.results}):
         try:

@@ -1,4 +1,4 @@
-"""How fast a worker steps, and whether it still does."""
+"""Measures how fast a worker's ranks step, and notices when they stop."""
 
 from laststep_sidecar.stopwatch import Stopwatch
 
@@ -6,6 +6,8 @@ LEAST_STALL_SECONDS = 4.0
 
 
 class StepRate:
+    """Keeps a moving average of the time per step, from the step counts that ranks report."""
+
     def __init__(self) -> None:
         self.step_seconds: float | None = None
         self._step: int | None = None
@@ -13,17 +15,18 @@ class StepRate:
         self._recent_seconds = self._recent_steps = 0.0
 
     def observe(self, step: int, now: float) -> None:
+        """Records the worker's current step."""
         if self._step is not None and step > self._step:
             # Not a mean of ratios, which is too long when one step and two are seen by turns.
-            self._recent_seconds = 0.8 * self._recent_seconds + self._stopwatch.read(
-                self._step, now
-            )
+            seconds = self._stopwatch.read(self._step, now)
+            self._recent_seconds = 0.8 * self._recent_seconds + seconds
             self._recent_steps = 0.8 * self._recent_steps + step - self._step
             self.step_seconds = self._recent_seconds / self._recent_steps
         self._step = step
         self._stopwatch.read(step, now)
 
     def stalled(self, now: float) -> bool:
+        """Returns whether no step has begun yet, or the current one has taken unusually long."""
         if self._step is None:
             return True
         patience = max(LEAST_STALL_SECONDS, 2 * (self.step_seconds or 0))

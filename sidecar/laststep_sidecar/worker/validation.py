@@ -1,4 +1,4 @@
-"""Reads what the launcher and the ranks send. They run the user's code, so nothing is trusted."""
+"""Parses and checks the messages of the launcher and the ranks, which run untrusted user code."""
 
 import itertools
 import math
@@ -28,7 +28,7 @@ _ADAPTERS: dict[type, TypeAdapter[Any]] = {
 
 
 def parse(kind: type[Message], line: bytes) -> Message:
-    """Raises `ValueError`."""
+    """Decodes one line from the socket. Raises `ValueError` if it is garbled or passes a limit."""
     message: Message = _ADAPTERS[kind].validate_json(line)
     if isinstance(message, RankStatus):
         _check(message)
@@ -37,7 +37,7 @@ def parse(kind: type[Message], line: bytes) -> Message:
 
 def _check(status: RankStatus) -> None:
     if not 0 <= status.step < MAX_COUNT or len(status.activity) > 2 * messages.MAX_NAME_LENGTH:
-        raise ValueError("the step or the activity is out of range")
+        raise ValueError("a rank's step is out of range, or the name of its activity is too long")
     _check_numbers(status.metrics)
     _check_numbers(status.train_state)
     _check_measures(status.measures)
@@ -52,7 +52,7 @@ def _check(status: RankStatus) -> None:
 
 
 def check_result(result: SaveResult) -> None:
-    """Raise `ValueError` for a rank's save result that is too large or out of range."""
+    """Raises `ValueError` for a rank's save result that is too large or out of range."""
     _check_numbers(result.metrics)
     _check_numbers(result.train_state)
     _check_numbers({"seconds": result.seconds, "stall": result.stall_seconds})
@@ -64,7 +64,9 @@ def check_result(result: SaveResult) -> None:
 
 def _check_text(text: str | None) -> None:
     if text and len(text) > messages.MAX_TEXT_LENGTH:
-        raise ValueError("a text is too long")
+        raise ValueError(
+            f"a message from a rank is longer than {messages.MAX_TEXT_LENGTH} characters"
+        )
 
 
 def _check_measures(measures: Measures) -> None:
@@ -79,7 +81,10 @@ def _check_measures(measures: Measures) -> None:
         and all(len(name) <= messages.MAX_NAME_LENGTH for name in (*sections, *joules))
         and all(0 <= amount < MAX_COUNT for amount in (*amounts, *joules.values()))
     ):
-        raise ValueError("there are too many measures, or one is out of range")
+        raise ValueError(
+            f"a rank's measures are out of range, or cover more than {messages.MAX_SECTIONS} "
+            f"sections or {messages.MAX_GPUS} GPUs"
+        )
 
 
 def _check_findings(status: RankStatus) -> None:
@@ -92,11 +97,14 @@ def _check_findings(status: RankStatus) -> None:
         and 0 <= status.findings < MAX_COUNT
         and all(0 <= each.step < MAX_COUNT for each in status.differences)
     ):
-        raise ValueError("there are too many edits or differences, or one is out of range")
+        raise ValueError(
+            f"a rank reports more than {messages.MAX_FINDINGS} edits or differences, or one that "
+            "is too long or out of range"
+        )
 
 
 def check_series(series: Sequence[StepSeries]) -> None:
-    """Raise `ValueError` for recorded steps that are too many, too large or out of range."""
+    """Raises `ValueError` for recorded steps that are too many, too large or out of range."""
     records = [record for each in series for record in each.steps]
     names = [each.checkpoint for each in series] + [n for r in records for n in r.digests]
     counts = [each.edits for each in series]
@@ -111,12 +119,18 @@ def check_series(series: Sequence[StepSeries]) -> None:
         and all(0 <= count < MAX_COUNT for count in counts)
         and all(len(own) <= messages.MAX_RATES and all(map(math.isfinite, own)) for own in rates)
     ):
-        raise ValueError("there are too many recorded steps, or one is out of range")
+        raise ValueError("a rank has recorded too many steps, or a value that is out of range")
 
 
 def _check_numbers(numbers: Mapping[str, float]) -> None:
-    if len(numbers) > messages.MAX_METRICS or not all(
-        len(name) <= messages.MAX_NAME_LENGTH and abs(value) < math.inf
-        for name, value in numbers.items()
-    ):
-        raise ValueError("there are too many numbers, or one is not finite or has too long a name")
+    if len(numbers) > messages.MAX_METRICS:
+        raise ValueError(
+            f"a rank reports {len(numbers)} metrics; at most {messages.MAX_METRICS} fit"
+        )
+    for name, value in numbers.items():
+        if len(name) > messages.MAX_NAME_LENGTH:
+            raise ValueError(
+                f"the metric name {name[:40]!r}... has over {messages.MAX_NAME_LENGTH} characters"
+            )
+        if not abs(value) < math.inf:
+            raise ValueError(f"the metric {name!r} is {value}, but must be finite")

@@ -1,4 +1,4 @@
-"""The duty of every worker to read its share of a checkpoint: to verify it, or to checksum it."""
+"""Reads this worker's share of a checkpoint for the coordinator, to verify it or to checksum it."""
 
 from collections.abc import Container, Sequence
 
@@ -16,10 +16,12 @@ MAX_REPORTED_BYTES = 64 << 10
 
 
 def share(files: Sequence[File], node_rank: int, workers: int) -> list[File]:
+    """Returns the files that one worker reads, when all workers split them evenly by size."""
     return sorted(files, key=lambda file: (-file.size, file.name))[node_rank::workers]
 
 
 def needed_by(files: Sequence[File], node_rank: int, attempt: Attempt) -> list[File]:
+    """Returns the files that one worker's ranks load, if the spec and world size are unchanged."""
     ranks = attempt.ranks_per_worker
     return [file for file in files if file.reader is None or file.reader // ranks == node_rank]
 
@@ -27,9 +29,11 @@ def needed_by(files: Sequence[File], node_rank: int, attempt: Attempt) -> list[F
 def to_verify(
     files: Sequence[File], node_rank: int, attempt: Attempt, same_shape: bool, held: Container[str]
 ) -> list[File]:
-    """What a worker reads from storage. Only a file that no rank will load from there is spared.
+    """Returns the files that one worker must verify in the storage before a resume.
 
-    A file that one worker alone loads is verified by that one, into its own node's page cache.
+    A file that only one worker loads is verified by that worker, which also warms its node's page
+    cache, unless the file is `held` in its memory tier. All other files are split among the
+    workers. `same_shape` says that the spec and the world size are those of the checkpoint.
     """
     workers = len(attempt.members)
 
@@ -45,8 +49,8 @@ def to_verify(
 def _result_for(
     request: VerifyRequest, files: tuple[File, ...], parts_are_read: bool
 ) -> tuple[VerifyResult, bytes | None]:
-    """Return the result for these new checksums, and the part that they name, if any."""
-    if request.root or request.checksummed:  # nobody will write them down
+    """Returns the answer for newly computed checksums, and a file to write if they are many."""
+    if request.root or request.checksummed:  # The checksums would not be stored.
         return VerifyResult(request), None
     data = Checksums(files=files).to_bytes()
     if len(data) <= MAX_REPORTED_BYTES or not parts_are_read:
@@ -55,13 +59,20 @@ def _result_for(
 
 
 class Verifier:
+    """Provides the task that answers the coordinator's `VerifyRequest`."""
+
     def __init__(self, context: Context) -> None:
         self._context = context
         self._missing = Stopwatch()
         self._unwritten: bytes | None = None
-        """The part that this worker's result name, until it is in the storage."""
+        """The file of checksums that this worker's answer names, until it is in the storage."""
 
     async def verify(self) -> None:
+        """Reads this worker's share of the requested checkpoint, and records what it finds.
+
+        A missing file raises `OSError`, so that the task is retried: on a network file system,
+        another node's file may take a while to appear.
+        """
         context, worker = self._context, self._context.worker
         attempt, checkpoint_state = worker.active, context.records.checkpoint_state
         if not (
@@ -81,7 +92,7 @@ class Verifier:
             files = await self._read(repository, request, attempt, verify)
             result, self._unwritten = _result_for(request, files, checkpoint_state.reads_parts)
         except Missing as damage:
-            # It keeps looking, until the file shows or the coordinator cannot see it either.
+            # Keep trying, until the file appears or the coordinator cannot see it either.
             waited = self._missing.read((attempt.token, request), context.clock.monotonic())
             counts = verify or request.is_audit
             if counts and waited > VISIBILITY_SECONDS:
@@ -103,6 +114,7 @@ class Verifier:
     async def _read(
         self, repository: Repository, request: VerifyRequest, attempt: Attempt, verify: bool
     ) -> tuple[File, ...]:
+        """Checks this worker's share of the files, and returns those that had no checksum yet."""
         name, node_rank = request.name, self._context.worker.node_rank
         manifest = await repository.manifest(name, request.manifest_checksum)
         listed = await repository.files_of(name, manifest)
@@ -131,7 +143,10 @@ async def prepare_resume(
     node_rank: int,
     attempt: Attempt,
 ) -> list[File]:
-    """Verify what is in memory, and fetch what is needed. Returns what is left to verify."""
+    """Verifies a checkpoint's copies in memory, and fetches what this worker needs from a bucket.
+
+    Returns the files that this worker still has to verify in the storage.
+    """
     same_shape = (manifest.revision, manifest.world_size) == (attempt.revision, attempt.world_size)
     held = await repository.tier.verify(name, manifest.uuid, listed) if repository.tier else set()
     files = [file for file in listed if file.checksum]

@@ -1,1 +1,1 @@
-"""The key-value store: its interface, and the implementations in memory and on etcd."""
+"""Defines the key-value store's interface, and implements it in memory and on etcd."""

@@ -1,4 +1,4 @@
-"""The store interface. `memory.MemoryStore` and `etcd.EtcdStore` implement it.
+"""Defines the interface of the key-value store, which `MemoryStore` and `EtcdStore` implement.
 
 Losing a race is a result (`False`). Not reaching the store is an exception, and says nothing about
 whether a write took effect, so every write must be safe to repeat.
@@ -18,6 +18,8 @@ class StoreUnavailable(Exception):
 
 @dataclass(frozen=True)
 class Put:
+    """A write that sets a key's value. With a `lease`, the key is deleted when that lapses."""
+
     key: str
     value: bytes
     lease: int | None = None
@@ -25,6 +27,8 @@ class Put:
 
 @dataclass(frozen=True)
 class Delete:
+    """A write that deletes a key, or with `prefix` all keys that begin with `key`."""
+
     key: str
     prefix: bool = False
 
@@ -32,15 +36,16 @@ class Delete:
 Write = Put | Delete
 
 Guards = Mapping[str, bytes | None]
-"""The value that each key must hold; `None` for a key that must be absent.
+"""The conditions of a transaction: the value that each key must hold, or `None` if absent.
 
-Values rather than revisions, since a wiped or restored store hands out old revisions again.
+They compare values rather than revisions, since a wiped or restored store hands out old revisions
+again.
 """
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    """All keys under the watched prefix. It replaces whatever was known."""
+    """A watch update with all keys under the prefix, which replaces whatever was known before."""
 
     values: Mapping[str, bytes] = field(default_factory=dict)
     revision: int = field(default=0, compare=False)
@@ -48,7 +53,7 @@ class Snapshot:
 
 @dataclass(frozen=True)
 class Changes:
-    """One or more whole transactions, in order. `None` is a deletion."""
+    """A watch update with the effect of whole transactions. A value of `None` is a deletion."""
 
     values: Mapping[str, bytes | None]
     revision: int = field(default=0, compare=False)
@@ -58,7 +63,7 @@ class Changes:
 
 @dataclass(frozen=True)
 class Outage:
-    """The watch has lost the store. What is known may be stale until the next `Snapshot`."""
+    """A watch update that says the store is unreachable. Data may be stale until a `Snapshot`."""
 
     cause: str
 
@@ -67,17 +72,26 @@ Update = Snapshot | Changes | Outage
 
 
 class Store(Protocol):
+    """A key-value store with transactions, watches and leases, in the manner of etcd.
+
+    Every method but `watch` may raise `StoreUnavailable`.
+    """
+
     async def read(self, prefix: str) -> dict[str, bytes]:
-        """All keys under a prefix, as of one moment."""
+        """Returns all keys under a prefix with their values, as of one moment."""
 
     async def transact(self, guards: Guards, writes: Sequence[Write]) -> bool:
-        """Apply all writes at once if all guards hold, and none otherwise."""
+        """Applies all writes atomically if all guards hold, and returns whether they did."""
 
     def watch(self, prefix: str) -> AsyncGenerator[Update]:
-        """A `Snapshot`, then `Changes`, for ever. It never raises: it reconnects by itself."""
+        """Yields a `Snapshot` of a prefix and then its `Changes`, until it is closed.
+
+        It never raises. When it loses the store it yields an `Outage`, reconnects, and yields a new
+        `Snapshot`.
+        """
 
     async def grant(self, seconds: int) -> int:
-        """A new lease. Keys put under it vanish when it lapses."""
+        """Creates a lease and returns its ID. Keys put under it vanish unless it is renewed."""
 
     async def renew(self, lease: int) -> bool:
-        """Restart a lease's time. `False` if it has lapsed."""
+        """Restarts a lease's time to live. Returns `False` if the lease has lapsed."""

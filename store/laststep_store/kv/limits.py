@@ -1,4 +1,4 @@
-"""What every store refuses, so that code tried on one works on the other."""
+"""Enforces etcd's size limits in every store, so that code tested in memory also works on etcd."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""A store inside one event loop, for the local runner."""
+"""Implements the store in memory, for `laststep run`."""
 
 import asyncio
 import itertools
@@ -9,6 +9,8 @@ from laststep_store.kv.limits import check_transaction
 
 
 class MemoryStore:
+    """Implements `Store` for the tasks of one asyncio event loop. It is never unavailable."""
+
     def __init__(self) -> None:
         self._entries: dict[str, Put] = {}
         self._watchers: dict[asyncio.Queue[Changes], str] = {}
@@ -16,9 +18,11 @@ class MemoryStore:
         self._lease_ids = itertools.count(1)
 
     async def read(self, prefix: str) -> dict[str, bytes]:
+        """Returns all keys under a prefix with their values."""
         return self._under(prefix)
 
     async def transact(self, guards: Guards, writes: Sequence[Write]) -> bool:
+        """Applies the writes if all guards hold and all leases exist. Returns whether it did."""
         check_transaction(guards, writes)
         # A caller that retries in a loop must let the others run, as it would over a network.
         await asyncio.sleep(0)
@@ -40,6 +44,7 @@ class MemoryStore:
         return True
 
     async def watch(self, prefix: str) -> AsyncGenerator[Update]:
+        """Yields a `Snapshot` of a prefix and then its `Changes`, until it is closed."""
         queue: asyncio.Queue[Changes] = asyncio.Queue()
         self._watchers[queue] = prefix
         try:
@@ -50,11 +55,13 @@ class MemoryStore:
             del self._watchers[queue]
 
     async def grant(self, seconds: int) -> int:
+        """Creates a lease that lapses after this many seconds, and returns its ID."""
         lease = next(self._lease_ids)
         self._start(lease, seconds)
         return lease
 
     async def renew(self, lease: int) -> bool:
+        """Restarts a lease's time to live. Returns `False` if the lease has lapsed."""
         if lease not in self._leases:
             return False
         seconds, timer = self._leases[lease]
@@ -80,6 +87,7 @@ class MemoryStore:
         return {key: put.value for key, put in self._entries.items() if key.startswith(prefix)}
 
     def _apply(self, changes: dict[str, Put | None]) -> None:
+        """Sets or deletes keys, and sends the changes to the watches that they concern."""
         values: dict[str, bytes | None] = {}
         for key, entry in changes.items():
             if entry:

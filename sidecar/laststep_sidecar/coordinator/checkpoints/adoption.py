@@ -1,7 +1,8 @@
 """Finds the saves that an earlier attempt finished and did not commit, for the next one to commit.
 
-A save is adopted only if it continues the run as the storage now has it. Ranks that live on after
-their attempt may finish saves at any time, and those never outrank a later attempt's.
+Committing such a save is called adopting it. A save is adopted only if it continues the run as the
+storage now has it. Ranks that live on after their attempt may finish saves at any time, and those
+never outrank a later attempt's.
 """
 
 import contextlib
@@ -31,7 +32,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Candidate:
-    """A save that all of its ranks have finished."""
+    """An uncommitted save that all of its ranks have finished, and that may be adopted."""
 
     name: str
     origin: Origin
@@ -42,7 +43,7 @@ class Candidate:
 def continues(
     candidate: Candidate, newest: Commit | None, rollback: Rollback | None, init_from: str | None
 ) -> bool:
-    """Return whether a save was trained on from the run's newest checkpoint."""
+    """Returns whether a save was trained on from the run's newest checkpoint."""
     origin = candidate.origin
     if origin.rollback != rollback:
         return False
@@ -60,7 +61,7 @@ def choose(
     rollback: Rollback | None,
     attempt: Attempt,
 ) -> list[Candidate]:
-    """Return the saves to adopt, oldest first. They are all of one attempt, the latest."""
+    """Returns the saves to adopt, oldest first. All are of the latest attempt that has any."""
     init_from = attempt.policy.init_from
     fit = [each for each in candidates if continues(each, newest, rollback, init_from)]
 
@@ -75,7 +76,7 @@ def choose(
 
 
 async def find(repository: Repository, listing: Listing) -> list[Candidate]:
-    """Return the finished saves among the uncommitted ones. Of each it reads one done file."""
+    """Returns the uncommitted saves whose done files show that all ranks finished them."""
     found = []
     for name in listing.unmarked:
         if name in listing.with_done_files:
@@ -85,6 +86,7 @@ async def find(repository: Repository, listing: Listing) -> list[Candidate]:
 
 
 async def _candidate(repository: Repository, name: str) -> list[Candidate]:
+    """Returns a list with the save's `Candidate`, or an empty list if the save is not whole."""
     names = await uncommitted.done_names(repository, name)
     if done_files.SUPERSEDED in names or done_files.status_of(names) not in done_files.WHOLE:
         return []
@@ -103,7 +105,10 @@ async def seal(
     candidate: Candidate,
     history: Sequence[Commit],
 ) -> Commit | None:
-    """Write a save's manifest. Returns `None` if its own attempt would not have committed it."""
+    """Writes the manifest of a save that is being adopted, and returns its commit record.
+
+    Returns `None` if the save is incomplete, or if its own attempt would not have committed it.
+    """
     name = candidate.name
     try:
         result = await _merged_result(repository, candidate)
@@ -124,6 +129,7 @@ async def seal(
 
 
 async def _merged_result(repository: Repository, candidate: Candidate) -> SaveResult:
+    """Merges the results in all of a save's done files. Raises `ValueError` if they are bad."""
     parts = await repository.gather(
         uncommitted.read_done(repository, candidate.name, file) for file in candidate.done_names
     )
@@ -138,5 +144,5 @@ async def _merged_result(repository: Repository, candidate: Candidate) -> SaveRe
         or any(len(name) > MAX_NAME_LENGTH for name in names)
         or any(len(text) > MAX_TEXT_LENGTH for text in texts)
     ):
-        raise ValueError("its done files hold too many numbers, or too long a text")
+        raise ValueError("its done files hold too many metrics, or too long a name or message")
     return result

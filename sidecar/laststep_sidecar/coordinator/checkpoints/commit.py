@@ -1,8 +1,8 @@
-"""The coordinator's duty to settle each save, in order: commit it, or give it up.
+"""Settles each save, in order: commits it as a checkpoint, or discards it.
 
-A commit is three steps: the manifest, a record under the attempt's token, and a marker beside the
-manifest. Each can be repeated, so a restarted sidecar finishes what was left. The ranks hear of it
-only after the third.
+A commit has three steps: the manifest in the storage, a record in the store under the attempt's
+token, and a marker file beside the manifest. Each can be repeated, so a restarted sidecar finishes
+what was left. The ranks learn of the commit only after the third step.
 """
 
 import errno
@@ -28,10 +28,12 @@ from laststep_store.schema import keys
 from laststep_store.schema.records import Attempt, CheckpointState, Commit, Outcome, Report
 
 OUTCOMES_KEPT = 8
+# How long a failing commit is retried: for a background save, for a save that the ranks wait for,
+# and once the record is written.
 MANIFEST_PATIENCE_SECONDS = 2.0
 LAST_SAVE_PATIENCE_SECONDS = 20.0
 MARKER_PATIENCE_SECONDS = 60.0
-# A volume gives these while it is away or read-only. They say nothing about the save.
+# A volume gives these while it is unreachable or read-only. They say nothing about the save.
 _OUTAGE_ERRNOS = frozenset(
     {
         errno.EACCES,
@@ -47,7 +49,10 @@ _OUTAGE_ERRNOS = frozenset(
 
 
 def next_result(state: CheckpointState, reports: Sequence[Report]) -> SaveResult | None:
-    """The next save, once every rank has a result for it. Raises `results.Conflict`."""
+    """Returns the merged result of the next save to settle, once every worker has reported it.
+
+    Raises `results.Conflict` if the ranks did not make the same saves.
+    """
     if conflict := next((report.conflict for report in reports if report.conflict), None):
         raise results.Conflict(conflict)
     results.check_ends(
@@ -58,7 +63,7 @@ def next_result(state: CheckpointState, reports: Sequence[Report]) -> SaveResult
 
 
 def _has_successor(save: Save, reports: Sequence[Report]) -> bool:
-    """Return whether every worker has written a later save that is sure to be wanted."""
+    """Returns whether every worker has written a later save that is sure to be wanted."""
     written = (
         {r.save.ordinal for r in report.results if not (r.error or r.only_if_best)}
         for report in reports
@@ -67,17 +72,17 @@ def _has_successor(save: Save, reports: Sequence[Report]) -> bool:
 
 
 def _can_never_save(save: Save, state: CheckpointState) -> bool:
-    """Return whether a save that failed through the script's own files should fail the job.
+    """Returns whether a save that failed because of the script's own files should fail the job.
 
-    The last save would be repeated for ever. And a run whose first two saves fail so is refused
-    then, rather than after days of training.
+    It should if it is the final save, which would be repeated for ever. It also should if the run
+    has no checkpoint and the save before failed too, so that this shows early and not after days.
     """
     has_saved = state.resume is not None or any(outcome.kept for outcome in state.outcomes)
     return save.end is not None or (not has_saved and bool(state.last and state.last.error))
 
 
 def _recent(outcomes: tuple[Outcome, ...]) -> tuple[Outcome, ...]:
-    """Return the last few outcomes, always with that of the last save that was kept."""
+    """Returns the last few outcomes, always with that of the last save that was kept."""
     recent = outcomes[-OUTCOMES_KEPT:]
     kept = [outcome for outcome in outcomes if outcome.kept]
     return (kept[-1], *recent[1:]) if kept and kept[-1] not in recent else recent
@@ -88,7 +93,10 @@ class _Superseded(Exception):
 
 
 async def _seal(repository: Repository, name: str, manifest: Manifest) -> Commit:
-    """Write the manifest, and only then look for the sign that the save is being deleted."""
+    """Writes the manifest, and only then checks that the save is not being deleted.
+
+    Raises `_Superseded` if it is. `storage/uncommitted.py` explains why the order matters.
+    """
     try:
         commit = await repository.seal(name, manifest)
     except OSError:
@@ -101,12 +109,22 @@ async def _seal(repository: Repository, name: str, manifest: Manifest) -> Commit
 
 
 class Committer:
+    """Provides the coordinator's task that commits or discards each save that the ranks finish."""
+
     def __init__(self, context: Context, leftovers: Leftovers) -> None:
         self._context, self._leftovers = context, leftovers
         self._failing = Stopwatch()
         self._recorded = ""
+        """The name of the last checkpoint whose commit record is known to be in the store."""
 
     async def settle(self) -> None:
+        """Settles the oldest unsettled save, if every worker has reported its result.
+
+        The save is committed if it succeeded everywhere and is wanted. Otherwise its outcome is
+        recorded, and its folder is left to the garbage collector. A storage error that may pass is
+        raised, so that the task is retried. The job fails if the ranks disagree about their saves,
+        if the path is not the job's to use, or if the script's files can never be committed.
+        """
         context = self._context
         attempt, state = context.worker.active, context.records.checkpoint_state
         if not (attempt and attempt.stage != "ended" and state and state.ready) or state.fatal:
@@ -167,14 +185,15 @@ class Committer:
             self._leftovers.add(name)
 
     async def _require_bucket(self, path: str) -> None:
-        """Raise `OSError` while a bucket is away, so that what was uploaded outlasts that."""
-        if stage := self._context.open_repository(path).stage:
-            await stage.probe(write=True)
+        """Raises `OSError` while the bucket is down, so an uploaded save outlasts an outage."""
+        if staging := self._context.open_repository(path).stage:
+            await staging.probe(write=True)
 
     def _is_worth_retrying(self, name: str, save: Save, error: OSError) -> bool:
-        """Return whether to keep a whole save whose commit has failed, and to try that again.
+        """Returns whether to keep a whole save whose commit has failed, and to try that again.
 
-        An outage is waited out. Any other error is not: on a full disk retention needs its turn.
+        An outage is waited out, unless a newer save is ready. Any other error is retried only
+        briefly, because on a full disk retention must get its turn.
         """
         reports = self._context.records.member_reports()
         if error.errno in _OUTAGE_ERRNOS and not _has_successor(save, reports):
@@ -195,6 +214,7 @@ class Committer:
         name: str,
         repository: Repository,
     ) -> None:
+        """Takes those of a commit's three steps that are still missing, and settles the save."""
         context = self._context
         began = context.clock.monotonic()
         commit = context.records.commits.get(name)
@@ -236,6 +256,7 @@ class Committer:
         name: str,
         commit: Commit | None = None,
     ) -> bool:
+        """Records a save's outcome in the store, which settles it. Returns whether that worked."""
         context, records = self._context, self._context.records
         current = records.checkpoint_state
         # Garbage collection may have amended the state meanwhile, which is no reason to start over.

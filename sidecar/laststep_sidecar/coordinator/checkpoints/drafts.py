@@ -21,7 +21,7 @@ from laststep_store.schema.records import (
 
 
 class Origin(BaseModel):
-    """The attempt that makes a save, and what that attempt began from. Done files carry it."""
+    """Describes the attempt that makes a save, and what it resumed from. Done files carry this."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -33,13 +33,14 @@ class Origin(BaseModel):
     run: str
     first_sequence: int
     parent: str | None = None
-    """The name of the run's own checkpoint that it resumed."""
+    """The name of the run's own checkpoint that the attempt resumed."""
     init_from: str | None = None
     rollback: Rollback | None = None
-    """The last one that had been made in the path."""
+    """The last rollback that had been made in the checkpoint path."""
 
 
 def origin_of(attempt: Attempt, state: CheckpointState) -> Origin:
+    """Returns the origin of the saves that this attempt makes."""
     resume = state.resume
     return Origin(
         token=attempt.token,
@@ -56,6 +57,7 @@ def origin_of(attempt: Attempt, state: CheckpointState) -> Origin:
 
 
 def is_wanted(result: SaveResult, history: Sequence[Commit], best: Best | None) -> bool:
+    """Returns `False` for a save made with `only_if_best` that does not beat the best so far."""
     if not result.only_if_best or best is None:
         return True
     if best.metric not in result.metrics or result.not_finite:
@@ -65,6 +67,7 @@ def is_wanted(result: SaveResult, history: Sequence[Commit], best: Best | None) 
 
 
 def distinct(files: Sequence[File]) -> tuple[File, ...]:
+    """Returns each file once. Raises `ValueError` if ranks declared different contents for one."""
     by_name: dict[str, File] = {}
     for file in files:
         if (twin := by_name.setdefault(file.name, file)).checksum != file.checksum:
@@ -77,7 +80,12 @@ def distinct(files: Sequence[File]) -> tuple[File, ...]:
 def draft(
     origin: Origin, result: SaveResult, now: float, committing: Attempt, complete: bool
 ) -> Manifest:
-    """Return a save's manifest, with the files that were declared. Raises `ValueError`."""
+    """Returns a save's manifest, listing the files that the ranks declared.
+
+    `committing` is the attempt that commits the save, which differs from `origin` in an adoption.
+    `complete` says that the ranks are believed to have declared every file. Raises `ValueError` if
+    their declarations conflict.
+    """
     save = result.save
     return Manifest(
         uuid=checkpoint_uuid(origin.token, save),

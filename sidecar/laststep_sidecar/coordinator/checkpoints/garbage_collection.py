@@ -1,6 +1,7 @@
-"""The coordinator's duty after commits: missing checksums, retention, sweeping, and audits.
+"""Cleans up after commits: deletes leftovers and expired checkpoints, and completes checksums.
 
-It runs beside the commits, so that no deadline waits for a second read or a slow deletion.
+It also has the best checkpoint audited, that is, compared with its checksums, before ranks load it.
+All this runs beside the commits, so that no deadline waits for a second read or a slow deletion.
 """
 
 from dataclasses import replace
@@ -23,13 +24,16 @@ AUDIT_PATIENCE_SECONDS = 60.0
 
 
 class GarbageCollector:
+    """Provides the coordinator's task that deletes and checksums checkpoints after their commit."""
+
     def __init__(self, context: Context, leftovers: Leftovers) -> None:
         self._context, self._leftovers = context, leftovers
         self._storage_failing = Stopwatch()
         self._swept_for: tuple[str, int] | None = None
-        """When this process last looked for leftovers: the attempt, and the saves settled."""
+        """The attempt's token and the count of settled saves at the last search for leftovers."""
 
     async def collect(self) -> None:
+        """Deletes leftover folders, and takes the next step of an audit, checksums or retention."""
         context = self._context
         attempt, state = context.worker.active, context.records.checkpoint_state
         if not (attempt and attempt.stage != "ended" and state and state.ready):
@@ -51,6 +55,7 @@ class GarbageCollector:
     async def _advance(
         self, attempt: Attempt, state: CheckpointState, repository: Repository
     ) -> None:
+        """Takes the most urgent step: start an audit, read the workers' answers, or clean up."""
         if transaction := self._arrange_audit(state):
             await transaction.commit(self._context.store)
         elif state.inspection:
@@ -63,7 +68,11 @@ class GarbageCollector:
             await self._clean_up_settled(attempt, state, repository)
 
     def _arrange_audit(self, state: CheckpointState) -> Transaction | None:
-        """Ranks wait for it. So it goes ahead of missing checksums, and does not try for ever."""
+        """Returns the transaction that starts or abandons an audit of the best checkpoint, if due.
+
+        Ranks that use `job.best` wait for the audit. So it goes ahead of missing checksums, and is
+        abandoned if the storage keeps failing.
+        """
         context, name = self._context, state.unaudited_best
         reports = context.records.member_reports() if name else []
         wanted = any(name in report.wants for report in reports)
@@ -84,7 +93,7 @@ class GarbageCollector:
     async def _delete_expired(
         self, attempt: Attempt, state: CheckpointState, repository: Repository
     ) -> list[Commit] | None:
-        """Apply retention. Returns the checkpoints that stay, or `None` if the attempt is over."""
+        """Applies retention. Returns the checkpoints left, or `None` if the attempt is over."""
         context = self._context
         history = context.records.settled_history(state)
         # Until a rollback is made, the checkpoint that the user is after could be any of them.
@@ -108,6 +117,10 @@ class GarbageCollector:
     async def _clean_up_settled(
         self, attempt: Attempt, state: CheckpointState, repository: Repository
     ) -> None:
+        """Applies retention and deletes done folders, then asks for one checkpoint's checksums.
+
+        If no checksums are missing, it records that the settled saves need no more work.
+        """
         context = self._context
         settled = [commit.name for commit in context.records.settled_history(state)]
         kept = await self._delete_expired(attempt, state, repository)
@@ -131,6 +144,7 @@ class GarbageCollector:
         request: VerifyRequest,
         repository: Repository,
     ) -> None:
+        """Acts on the workers' answers: quarantines damage, ends an audit, or stores checksums."""
         context, name = self._context, request.name
         reports = context.records.member_reports()
         commit = context.records.commits.get(name)

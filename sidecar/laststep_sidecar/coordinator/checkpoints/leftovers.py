@@ -16,7 +16,7 @@ REMEMBERED_SAVES = 1000
 
 
 async def discard(context: Context, token: str, repository: Repository, name: str) -> bool:
-    """Delete a save that is not committed. Returns `False` if the attempt is over."""
+    """Deletes a save unless it is committed. Returns `False` if the attempt is over."""
     if name in context.records.commits:  # an earlier attempt gave it up, and this one adopted it
         return True
     await repository.files.delete_folder(done_files.folder(name))
@@ -62,9 +62,11 @@ class Leftovers(Observable):
 async def find_forgotten(
     context: Context, state: CheckpointState, repository: Repository
 ) -> list[str]:
-    """Return this attempt's leftovers that are in the storage.
+    """Returns the folders in the storage of this attempt's saves that were settled uncommitted.
 
-    A restarted sidecar knows of none, and a save that was given up may have written on since.
+    `Leftovers` can miss these: a restarted sidecar has lost the list, and a save that was given up
+    may have gone on writing. A folder's name does not show its attempt, so the name is compared
+    with those that the last settled saves would have at its step.
     """
     ordinals = range(max(state.settled - REMEMBERED_SAVES, 0), state.settled)
     if not ordinals:

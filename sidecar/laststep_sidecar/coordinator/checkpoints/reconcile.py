@@ -27,10 +27,23 @@ RECORDS_PER_TRANSACTION = 100
 
 
 class StorageReconciler:
+    """Writes an attempt's first `CheckpointState`, and the commit records, from the storage."""
+
     def __init__(self, context: Context, leftovers: Leftovers) -> None:
         self._context, self._leftovers = context, leftovers
 
     async def reconcile(self, attempt: Attempt, repository: Repository) -> None:
+        """Lists the storage, repairs what earlier attempts left, and writes the records to match.
+
+        1. It claims the path for this job, and lists it.
+        2. It marks the checkpoints that were recorded but not marked, and adopts finished saves.
+        3. It quarantines damaged checkpoints, and makes a rollback that the spec asks for.
+        4. It writes the missing commit records and deletes the stale ones.
+        5. It writes the `CheckpointState`, and hands uncommitted folders to the garbage collector.
+
+        Every step is safe to repeat. Every transaction holds only while this attempt has the token
+        and no state has been written, so the method simply returns when one fails.
+        """
         context = self._context
         reports = context.records.member_reports() if repository.stage else []
         if any(report.token != attempt.token or report.uploading for report in reports):
@@ -94,7 +107,7 @@ class StorageReconciler:
         rollback: Rollback | None,
         fresh: Transaction,
     ) -> bool:
-        """Commit the last attempt's finished saves. Returns whether this attempt may go on."""
+        """Commits the last attempt's finished saves. Returns `False` if this attempt is over."""
         context = self._context
         newest = max(listing.committed.values(), key=lambda commit: commit.sequence, default=None)
         chosen = adoption.choose(
@@ -119,6 +132,7 @@ class StorageReconciler:
         return True
 
     async def _refuse(self, attempt: Attempt, fresh: Transaction, error: Unusable) -> None:
+        """Fails the job, because it cannot use its checkpoint path."""
         state = CheckpointState(attempt.token, 1, fatal=unusable_path_message(attempt, error))
         await fresh.put(keys.CHECKPOINT_STATE, state).commit(self._context.store)
 
@@ -139,7 +153,11 @@ class StorageReconciler:
 async def _finish_commits(
     repository: Repository, listing: Listing, recorded: dict[str, Commit]
 ) -> list[str]:
-    """Mark what an earlier coordinator committed and did not get to mark. Returns what is lost."""
+    """Writes the marker of each checkpoint that an earlier coordinator recorded and did not mark.
+
+    Returns a message for each recorded checkpoint that is missing from the storage and is newer
+    than all that are there.
+    """
     newest = max((commit.sequence for commit in listing.committed.values()), default=0)
     lost = []
     for name, commit in recorded.items():
@@ -159,7 +177,12 @@ async def _finish_commits(
 async def _protect_unmarked(
     repository: Repository, listing: Listing, knows_the_run: bool
 ) -> tuple[str, ...]:
-    """Keep from the sweep what may be a checkpoint that has lost its marker, as in a bad copy."""
+    """Keeps pinned folders, and any that may have lost their marker, from being deleted.
+
+    A folder with a manifest and no marker is normally a commit that never completed. But if the
+    store knows nothing of the run, it may be a checkpoint that was copied badly. Such folders are
+    pinned, and their names returned.
+    """
     newer, protected = listing.unmarked_and_newer(), []
     for name in list(listing.unmarked):
         if await repository.is_pinned(name):
@@ -188,6 +211,10 @@ async def _roll_back(repository: Repository, listing: Listing, rollback: Rollbac
 def _initial_state(
     blank: CheckpointState, attempt: Attempt, listing: Listing, lost: list[str]
 ) -> CheckpointState:
+    """Returns an attempt's first state: ready for a new run, fatal if its checkpoints are lost.
+
+    If there is a checkpoint to resume, the state is neither, as that has yet to be verified.
+    """
     problems = (*listing.damaged.values(), *lost)[:MAX_PROBLEMS_LISTED]
     state = replace(blank, set_aside=problems)
     if listing.committed:

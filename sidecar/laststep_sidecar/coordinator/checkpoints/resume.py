@@ -23,11 +23,14 @@ from laststep_store.schema.records import Attempt, CheckpointState, VerifyReques
 
 
 class Resumer:
+    """Provides the coordinator's task that chooses and verifies the checkpoint to resume from."""
+
     def __init__(self, context: Context, leftovers: Leftovers) -> None:
         self._context = context
         self._reconciler = StorageReconciler(context, leftovers)
 
     async def choose_checkpoint(self) -> None:
+        """Takes the next step towards a `CheckpointState` that is `ready`, or else `fatal`."""
         context = self._context
         attempt, state = context.worker.active, context.records.checkpoint_state
         launcher = context.worker.launcher
@@ -52,6 +55,7 @@ class Resumer:
     async def _pick_candidate(
         self, attempt: Attempt, state: CheckpointState, repository: Repository
     ) -> None:
+        """Asks the workers to verify the newest checkpoint. The job fails if none is left."""
         context = self._context
         history = context.records.history()
         if not history and not state.set_aside and attempt.policy.init_from:
@@ -75,7 +79,7 @@ class Resumer:
             await picking.commit(context.store)
 
     async def _pick_init_from(self, state: CheckpointState, source: str) -> None:
-        """A new run starts from another run's checkpoint, which is only ever read."""
+        """Asks the workers to verify the checkpoint of `checkpoint.initFrom`, for a new run."""
         context = self._context
         root, name = split_location(source)
         try:
@@ -99,6 +103,7 @@ class Resumer:
         request: VerifyRequest,
         repository: Repository,
     ) -> None:
+        """Lets the ranks resume once all workers have verified the candidate, or falls back."""
         context = self._context
         source = context.open_repository(request.root) if request.root else repository
         if not (answers := await verification.collect_answers(context, state, request, source)):

@@ -1,4 +1,4 @@
-"""Which checkpoints may go."""
+"""Decides which checkpoints are deleted under `checkpoint.keep`. It does no I/O."""
 
 from collections.abc import Sequence
 
@@ -6,10 +6,11 @@ from laststep_store.schema.records import Best, Commit, Policy, best_of
 
 
 def expired(history: Sequence[Commit], policy: Policy) -> list[Commit]:
-    """Given the settled commits, newest first, those that may go, oldest first.
+    """Returns the checkpoints to delete, oldest first, given the settled commits, newest first.
 
-    Only a checksummed checkpoint counts towards `keep`, so none goes before its successor is safe.
-    One that is not finite never takes the place of one that is, though the newest always stays.
+    Only a checkpoint with all its checksums counts towards `keep`, so none goes before its
+    successor is safe. A checkpoint that holds NaN or infinity never takes the place of a finite
+    one. The newest, the best and pinned checkpoints always stay.
     """
     safe = [commit for commit in history if commit.checksummed]
     if len(safe) < policy.keep:
@@ -30,9 +31,10 @@ def expired(history: Sequence[Commit], policy: Policy) -> list[Commit]:
 
 
 def _worth(commit: Commit) -> tuple[bool, int]:
+    """Returns a sort key by which finite checkpoints outrank others, and newer outrank older."""
     return commit.not_finite is None, commit.sequence
 
 
 def _may_be_best(commit: Commit, best: Best | None) -> bool:
-    """Return whether a later release's way to compare metrics could choose this checkpoint."""
+    """Returns whether a later release's way to compare metrics could choose this checkpoint."""
     return best is not None and best.mode == "unknown" and best.metric in commit.metrics

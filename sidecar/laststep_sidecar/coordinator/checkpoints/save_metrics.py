@@ -1,4 +1,4 @@
-"""What a commit adds to the job's tally, from which the operator serves its metrics."""
+"""Updates the job's `SaveMetrics` record, from which the operator serves Prometheus metrics."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -21,6 +21,7 @@ def with_commit(
     commit_seconds: float,
     rescued_seconds: float,
 ) -> SaveMetrics:
+    """Returns the metrics with one more committed save's durations and size added."""
     seconds, reason = result.seconds + commit_seconds, commit.reason
     stages: dict[Stage, float] = {
         "stall": result.stall_seconds,
@@ -46,7 +47,7 @@ def with_commit(
 
 
 def rescued_by(commit: Commit, state: CheckpointState, reports: Sequence[Report]) -> float:
-    """The seconds of training that only this save holds, if a notice was its reason."""
+    """Returns the seconds of training that only this save holds, if a notice was its reason."""
     if commit.reason != "preemption":
         return 0.0
     earlier = [outcome.save.step for outcome in state.outcomes if outcome.kept]

@@ -1,4 +1,7 @@
-"""`StorageBackend` in object storage, through obstore, which finds the pod's credentials and retries."""
+"""Implements the storage back end for S3, Google Cloud Storage and Azure, through obstore.
+
+obstore finds the pod's credentials, and retries most transient errors.
+"""
 
 import asyncio
 import contextlib
@@ -101,6 +104,8 @@ _CONNECTION_SETTINGS = (
 
 
 class Bucket:
+    """Implements `ObjectStorage` for an `s3://`, `gs://` or `az://` URL."""
+
     def __init__(self, url: str) -> None:
         self._url, self._buffers = url, parallel.Budget(BUFFER_BYTES)
         with self._as_os_errors():
@@ -109,7 +114,7 @@ class Bucket:
         self._probe_name = f"{RESERVED}probe.{secrets.token_hex(8)}"
 
     async def probe(self, write: bool) -> None:
-        """Raise `OSError` unless a tiny request succeeds soon. A transfer shows no progress."""
+        """Makes a tiny read or write, and raises `OSError` unless it succeeds within seconds."""
         try:
             async with asyncio.timeout(PROBE_TIMEOUT_SECONDS):
                 if write:
@@ -122,6 +127,7 @@ class Bucket:
             raise OSError(f"{self._url}: no answer within {PROBE_TIMEOUT_SECONDS:g} s") from None
 
     async def read(self, name: str) -> bytes | None:
+        """Returns an object's first `MAX_READ_BYTES` bytes, or `None` if it does not exist."""
         with self._as_os_errors(), contextlib.suppress(FileNotFoundError):
             data = bytearray()
             async for chunk in (await obstore.get_async(self._store, name)).stream(_CHUNK_BYTES):
@@ -133,6 +139,8 @@ class Bucket:
         return None
 
     async def write(self, name: str, data: bytes) -> None:
+        """Creates or replaces an object."""
+
         async def put() -> None:
             with self._as_os_errors():
                 await obstore.put_async(self._store, name, data)
@@ -140,6 +148,7 @@ class Bucket:
         await _retrying(put)
 
     async def create(self, name: str, data: bytes) -> None:
+        """Writes an object unless it exists, with a conditional request if the server has those."""
         if await self.read(name) is None:  # some servers ignore the condition
             with self._as_os_errors(), contextlib.suppress(AlreadyExistsError):
                 try:
@@ -148,18 +157,22 @@ class Bucket:
                     await self.write(name, data)
 
     async def delete(self, name: str) -> None:
+        """Deletes an object, if it exists."""
         with self._as_os_errors(), contextlib.suppress(FileNotFoundError):
             await obstore.delete_async(self._store, name)
 
     async def delete_folder(self, folder: str) -> None:
+        """Deletes all objects whose names begin with this folder."""
         names = await self.sizes(folder)
         await parallel.each((self.delete(f"{folder}/{name}") for name in names), REQUESTS_AT_ONCE)
 
     async def folders(self) -> list[str]:
+        """Returns the names of the folders directly under the bucket's path."""
         with self._as_os_errors():
             return list((await obstore.list_with_delimiter_async(self._store))["common_prefixes"])
 
     async def sizes(self, folder: str) -> dict[str, int]:
+        """Returns the size of every object below a folder, by its name within that folder."""
         with self._as_os_errors():
             found = await obstore.list(self._store, folder).collect_async()
         sizes = {each["path"]: each["size"] for each in found}
@@ -179,6 +192,7 @@ class Bucket:
         return None
 
     async def measure(self, name: str) -> File | None:
+        """Reads a whole object and returns its size and checksum, or `None` if it is missing."""
         size = crc = 0
         with self._as_os_errors(), contextlib.suppress(FileNotFoundError):
             async for chunk in (await obstore.get_async(self._store, name)).stream(_CHUNK_BYTES):
@@ -187,6 +201,7 @@ class Bucket:
         return None
 
     async def upload(self, source: BinaryIO, name: str) -> None:
+        """Writes an open local file to an object, in parallel parts within the memory budget."""
         size = os.fstat(source.fileno()).st_size
         # Given a path, obstore reads the file itself, with no copy through Python.
         path = nofollow.path_of(source.fileno())
@@ -210,7 +225,7 @@ class Bucket:
             await _retrying(put)
 
     async def download(self, name: str, destination: BinaryIO) -> bool:
-        """Fill an empty file with an object. Return whether there is such an object."""
+        """Fills an empty local file with an object. Returns `False` if there is no such object."""
         if (size := await self._size(name)) is None:
             return False
         with self._as_os_errors():
@@ -236,7 +251,7 @@ class Bucket:
 
 
 async def _retrying(put: Callable[[], Awaitable[None]]) -> None:
-    """Write an object, and begin again after a passing error that obstore does not retry."""
+    """Calls `put`, and calls it again after each transient error that obstore does not retry."""
     for pause in RETRY_PAUSES_SECONDS:
         try:
             return await put()
@@ -249,7 +264,10 @@ async def _retrying(put: Callable[[], Awaitable[None]]) -> None:
 
 
 def _is_transient(error: str) -> bool:
-    """Return whether an error of obstore's may pass, and obstore has not waited for that itself."""
+    """Returns whether an error of obstore's is transient, and obstore has not retried it itself.
+
+    obstore gives neither the HTTP status nor the server's error code as a field, only in its text.
+    """
     if code := re.search(r"<Code>([\w.]+)</Code>", error):
         waited = re.search(r"status code: (5\d\d|408|429)", error)
         return code[1] in _TRANSIENT_CODES and not waited
@@ -264,7 +282,10 @@ def _connect(url: str, retries: Any) -> ObjectStore:
 
 
 def _client_options(url: str) -> Any:
-    """Any that are given displace all of the environment's, so those have to be repeated."""
+    """Returns obstore's client options: our timeouts, and the settings in the environment.
+
+    The latter must be repeated here, since obstore ignores them all once any option is given.
+    """
     prefix = _VARIABLE_PREFIXES[url.partition("://")[0]]
     given = {key: os.environ.get(prefix + key.upper()) for key in _CONNECTION_SETTINGS}
     # The limit is on silence: a whole request may be a very large file.
@@ -272,10 +293,10 @@ def _client_options(url: str) -> Any:
     return limits | {key: value for key, value in given.items() if value}
 
 
-def _write_and_close(descriptor: int, data: memoryview, position: int) -> None:
+def _write_and_close(descriptor: int, data: memoryview, offset: int) -> None:
     try:
         while data:
-            written = os.pwrite(descriptor, data, position)
-            data, position = data[written:], position + written
+            written = os.pwrite(descriptor, data, offset)
+            data, offset = data[written:], offset + written
     finally:
         os.close(descriptor)

@@ -1,4 +1,4 @@
-"""The sidecar's side of the memory tier: it verifies the copies that the ranks will load."""
+"""Verifies the copies of checkpoint files in shared memory, before the ranks load from them."""
 
 import asyncio
 import contextlib
@@ -19,11 +19,16 @@ log = logging.getLogger(__name__)
 
 
 class MemoryTier:
+    """Implements `Tier` for the `folder` in shared memory in which ranks leave their last save.
+
+    `root` is where the ranks find checkpoints: the job's path, or else the staging directory.
+    """
+
     def __init__(self, folder: Path, root: Path) -> None:
-        """`root` is where the ranks find checkpoints: the job's path, or else the stage."""
         self._folder, self._root = folder, root
 
     async def verify(self, name: str, uuid: str, files: Iterable[File]) -> set[str]:
+        """Returns the names of the files that have a good copy in memory, and drops bad copies."""
         listed = {self._root / name / file.name: file for file in files}
         held: set[str] = set()
         with contextlib.ExitStack() as stack:
@@ -52,6 +57,7 @@ class MemoryTier:
     def _check(
         self, offer: shared_memory.Offer, copy: shared_memory.Copy, expected: File | None
     ) -> None:
+        """Raises `ValueError` if a copy fails its checksum, or the stored file has changed."""
         if expected is None or expected.checksum is None:
             raise ValueError(f"there is no checksum for {copy.original}")
         # A good copy must not hide that the next worker to need this file would find it damaged.

@@ -29,7 +29,7 @@ class LinkError(OSError):
 
 @contextlib.contextmanager
 def folder(root: Path, name: str, make: bool = False) -> Iterator[int]:
-    """Yield a descriptor for use as `dir_fd`. An empty name stands for the root.
+    """Yields a descriptor for use as `dir_fd`. An empty name stands for the root.
 
     With `make`, missing folders are made, and links that stand in their place are deleted.
     """
@@ -54,7 +54,7 @@ def folder(root: Path, name: str, make: bool = False) -> Iterator[int]:
 
 
 def open_file(root: Path, name: str) -> io.FileIO:
-    """Open a regular file for unbuffered reading."""
+    """Opens a regular file for unbuffered reading."""
     parent, _, last = name.rpartition("/")
     with folder(root, parent) as place:
         try:
@@ -69,13 +69,13 @@ def open_file(root: Path, name: str) -> io.FileIO:
 
 
 def create_file(place: int, name: str) -> BinaryIO:
-    """Make a file in an open folder. A name that is taken, even by a link, is an error."""
+    """Makes a file in an open folder. A name that is taken, even by a link, is an error."""
     flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
     return os.fdopen(os.open(name, flags, 0o666, dir_fd=place), "wb")
 
 
 def walk(root: Path, name: str) -> Iterator[tuple[str, os.stat_result]]:
-    """Yield all but the folders in and below a folder, by their names relative to it."""
+    """Yields all but the folders in and below a folder, by their names relative to it."""
     pending = [""]
     while pending:
         prefix = pending.pop()
@@ -92,17 +92,18 @@ def walk(root: Path, name: str) -> Iterator[tuple[str, os.stat_result]]:
 
 
 def flush_folder(place: int) -> None:
-    """Make the names in an open folder durable, unless it may only be passed through."""
+    """Makes the names in an open folder durable, unless it may only be passed through."""
     with contextlib.suppress(PermissionError), _readable(place) as readable:
         os.fsync(readable)
 
 
 def path_of(descriptor: int) -> Path:
-    """Return a path to the very file that is open, for calls that take no descriptor."""
+    """Returns a path to the very file that is open, for calls that take no descriptor."""
     return Path(f"/proc/self/fd/{descriptor}")
 
 
 def chmod_socket(path: Path, mode: int) -> None:
+    """Sets a socket's permissions. Raises `OSError` if anything else has taken its place."""
     descriptor = os.open(path, os.O_PATH | os.O_NOFOLLOW)
     try:
         if not stat.S_ISSOCK(os.fstat(descriptor).st_mode):
@@ -129,7 +130,7 @@ def _is_link(place: int, name: str) -> bool:
 
 
 def _explain(error: OSError, place: int, path: Path) -> OSError:
-    """Return the error with the whole path in it, or a `LinkError` if a link is its cause."""
+    """Returns the error with the whole path in it, or a `LinkError` if a link is its cause."""
     if error.errno in (errno.ELOOP, errno.ENOTDIR) and _is_link(place, path.name):
         return LinkError(path)
     return OSError(error.errno, error.strerror, str(path))

@@ -1,4 +1,4 @@
-"""Several transfers at once, within limits."""
+"""Runs several transfers at once, within limits on their number and their memory."""
 
 import asyncio
 import contextlib
@@ -12,7 +12,10 @@ REQUESTS_AT_ONCE = 16
 
 
 async def each(calls: Iterable[Awaitable[T]], at_once: int = FILES_AT_ONCE) -> list[T]:
-    """Await them a few at a time. The first error cancels the rest, and is raised as it is."""
+    """Awaits the calls a few at a time, and returns their results in order.
+
+    The first error cancels the rest, and is raised as it is.
+    """
     remaining = enumerate(calls)
     results: dict[int, T] = {}
 
@@ -30,7 +33,7 @@ async def each(calls: Iterable[Awaitable[T]], at_once: int = FILES_AT_ONCE) -> l
 
 
 class Budget:
-    """A semaphore that counts bytes. What needs more than there is gets all of it."""
+    """A semaphore that counts bytes. A request for more than the total is granted the total."""
 
     def __init__(self, total: int) -> None:
         self._total = self._free = total
@@ -38,6 +41,7 @@ class Budget:
 
     @contextlib.asynccontextmanager
     async def taking(self, amount: int) -> AsyncIterator[None]:
+        """Waits until this many bytes are free, and holds them for the duration of the block."""
         amount = min(amount, self._total)
         async with self._turn:
             while self._free < amount:

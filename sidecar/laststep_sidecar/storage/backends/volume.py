@@ -1,4 +1,4 @@
-"""`StorageBackend` on a mounted volume. The calls block, so each runs on a thread.
+"""Implements the storage back end for a mounted volume. The calls block, so each runs on a thread.
 
 No symbolic link below the root is followed: reading or writing through one raises `LinkError`.
 """
@@ -24,35 +24,45 @@ _CHUNK_BYTES = 256 << 10  # small enough to be checksummed from a core's own cac
 
 
 class Volume:
+    """Implements `StorageBackend` for a folder on a local or network file system."""
+
     def __init__(self, root: Path) -> None:
         self._root = root
 
     async def read(self, name: str) -> bytes | None:
+        """Returns a file's first `MAX_READ_BYTES` bytes, or `None` if there is no such file."""
         try:
             return await asyncio.to_thread(_read, self._root, name)
         except FileNotFoundError:
             return None
 
     async def write(self, name: str, data: bytes) -> None:
+        """Creates or replaces a file atomically, by renaming a flushed temporary file."""
         await asyncio.to_thread(_replace, self._root, name, data)
 
     async def create(self, name: str, data: bytes) -> None:
+        """Writes a file unless it exists. A crash may leave the file empty."""
         with contextlib.suppress(FileExistsError):
             await asyncio.to_thread(_create, self._root, name, data)
 
     async def delete(self, name: str) -> None:
+        """Deletes a file or a link, if it exists."""
         await asyncio.to_thread(_delete, self._root, name)
 
     async def delete_folder(self, folder: str) -> None:
+        """Deletes a folder with all that is in it. Of a link to a folder, only the link goes."""
         await asyncio.to_thread(_delete_folder, self._root, folder)
 
     async def folders(self) -> list[str]:
+        """Returns the names of the folders and links directly under the root."""
         return await asyncio.to_thread(_folders, self._root)
 
     async def sizes(self, folder: str) -> dict[str, int]:
+        """Returns the size of every regular file below a folder, by its name within that folder."""
         return await asyncio.to_thread(_sizes, self._root, folder)
 
     async def measure(self, name: str) -> File | None:
+        """Reads a whole file and returns its size and checksum, or `None` if it does not exist."""
         try:
             size, crc = await asyncio.to_thread(_measure, self._root, name)
         except (FileNotFoundError, NotADirectoryError):
@@ -95,7 +105,7 @@ def _write_new(place: int, name: str, data: bytes) -> None:
 
 
 def _delete(root: Path, name: str) -> None:
-    """Delete a file or a link. What lies behind a link to a folder is not ours, and stays."""
+    """Deletes a file or a link. What lies behind a link to a folder is not ours, and stays."""
     parent, _, last = name.rpartition("/")
     with (
         contextlib.suppress(FileNotFoundError, nofollow.LinkError),
@@ -118,7 +128,7 @@ def _delete_folder(root: Path, name: str) -> None:
 
 
 def _folders(root: Path) -> list[str]:
-    """Links are included, so that one in a checkpoint's place is noticed rather than skipped."""
+    """Lists folders and links, so that a link in a checkpoint's place is noticed, not skipped."""
     return [e.name for e in os.scandir(root) if e.is_symlink() or e.is_dir(follow_symlinks=False)]
 
 
@@ -135,7 +145,7 @@ def _measure(root: Path, name: str) -> tuple[int, int]:
 def read_through(
     file: io.FileIO, start: int = 0, length: int = sys.maxsize, crc: int = 0
 ) -> tuple[int, int]:
-    """Return the size and the CRC-32 of a file, or of a stretch of it."""
+    """Returns the size and the CRC-32 of a file, or of a stretch of it."""
     os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_SEQUENTIAL)
     file.seek(start)
     # Aligned to a page: on some processors the kernel's copy is several times slower if not.

@@ -1,1 +1,1 @@
-"""Moves a worker's saves from its local stage to object storage."""
+"""Moves a worker's saves from its staging directory to object storage."""

@@ -1,4 +1,4 @@
-"""One worker's saves on their way from its stage to object storage. No I/O, and no clock."""
+"""Decides which staged save a worker uploads next, and which it gives up. It does no I/O."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -16,11 +16,12 @@ T = TypeVar("T")
 
 # While saves are committed this quickly, the ranks wait for each, and none has to be given up.
 QUICK_SECONDS = 5.0
-# With this many saves in the stage that may not be given up, the ranks wait before they add one.
+# With this many staged saves that may not be given up, the ranks wait before they add another.
 MAX_IRREPLACEABLE = 4
 RESULTS_PER_REPORT = 8
 # About how long an outage has lasted when a probe finds it.
 DETECTION_SECONDS = 15.0
+# The longest that an interrupting save waits for the bucket before it fails.
 MAX_STUCK_SECONDS = 180.0
 
 
@@ -62,15 +63,17 @@ class UploadQueue(Observable):
         self._was_slow = False
 
     def name_of(self, result: SaveResult) -> str:
+        """Returns the name of a save's folder."""
         return checkpoint_name(self.attempt.token, result.save)
 
     def ranks_at(self, node_rank: int) -> range:
+        """Returns the ranks that the member with this node rank runs."""
         count = self.attempt.ranks_per_worker
         return range(node_rank * count, (node_rank + 1) * count)
 
     @property
     def uploaded(self) -> list[SaveResult]:
-        """The saves that are in the bucket and not settled yet, oldest first."""
+        """Returns the saves that are in the bucket and not settled yet, oldest first."""
         return [result for _, result in sorted(self.finished.items()) if not result.error]
 
     def observe_records(
@@ -79,6 +82,7 @@ class UploadQueue(Observable):
         checkpoint_state: CheckpointState | None,
         advice: UploadAdvice | None,
     ) -> None:
+        """Takes the attempt's current records from the store."""
         self.attempt = attempt
         if checkpoint_state and checkpoint_state.version >= self.checkpoint_state.version:
             self.checkpoint_state = checkpoint_state
@@ -101,6 +105,7 @@ class UploadQueue(Observable):
         self.old_folders = frozenset(names)
 
     def forget_settled(self, now: float) -> None:
+        """Drops the saves that the coordinator has settled, and notes whether that was slow."""
         for ordinal in [n for n in self._added_at if n < self.checkpoint_state.settled]:
             result = self.finished.get(ordinal)
             slow = now - self._added_at[ordinal] > QUICK_SECONDS
@@ -111,12 +116,13 @@ class UploadQueue(Observable):
             self._added_at = _without(self._added_at, ordinal)
 
     def observe_results(self, results: Iterable[SaveResult], now: float) -> None:
-        """Take the ranks' results, in order and without gaps."""
+        """Adds the new saves among the ranks' results, in order and without gaps."""
         for result in results:
             if result.save.ordinal == self.next_ordinal:
                 self.add(result, now)
 
     def add(self, result: SaveResult, now: float) -> None:
+        """Queues a save for upload. A save that the ranks failed to write is finished at once."""
         ordinal = result.save.ordinal
         self.next_ordinal = max(self.next_ordinal, ordinal + 1)
         self._added_at = {**self._added_at, ordinal: now}
@@ -134,6 +140,7 @@ class UploadQueue(Observable):
         self.running = None
 
     def finish(self, result: SaveResult) -> None:
+        """Takes a save out of the waiting ones, with the result that is to be reported for it."""
         ordinal = result.save.ordinal
         self.waiting = _without(self.waiting, ordinal)
         if ordinal in self._added_at:  # or else it has been settled meanwhile
@@ -142,27 +149,31 @@ class UploadQueue(Observable):
             self.running = None
 
     def fail(self, result: SaveResult, cause: object) -> None:
+        """Finishes a save with an error that names this worker and the cause."""
         text = f"worker {self.attempt.worker_at(self.node_rank)}: the upload: {cause}"
         self.finish(replace(result, files=(), error=text[:MAX_TEXT_LENGTH]))
 
     def give_up(self, result: SaveResult) -> None:
+        """Finishes a save as superseded, which does not count as a failure."""
         error = "a newer save has superseded it"
         self.finish(replace(result, files=(), error=error, superseded=True))
 
     def set_outage(self, outage: str | None) -> None:
+        """Records why the bucket cannot be used, or with `None` that it works again."""
         self.outage = outage
 
     def is_irreplaceable(self, result: SaveResult) -> bool:
+        """Returns whether a save must be uploaded, because it is pinned or may be the best."""
         return superseding.is_irreplaceable(result, self.attempt.policy, self.advice)
 
     def next_to_upload(self) -> SaveResult | None:
-        """Return a notice's save if there is one, or else the oldest. In an outage, none."""
+        """Returns a notice's save if there is one, or else the oldest; in an outage, `None`."""
         if self.outage or self._awaits_reconciling or not self.waiting:
             return None
         return self._urgent or self.waiting[min(self.waiting)]
 
     def update_advice(self) -> None:
-        """On worker 0, which has rank 0's metrics: note which saves may still become the best."""
+        """Works out which saves may become the best. Only the coordinator has the metrics."""
         results = [*self.waiting.values(), *self.finished.values()]
         requested = [r.save.ordinal for r in results if not superseding.is_timed(r)]
         if (best := self.attempt.policy.best) and requested and self.node_rank == 0:
@@ -170,7 +181,18 @@ class UploadQueue(Observable):
             self.advice = UploadAdvice(self.attempt.token, max(requested) + 1, contenders)
 
     def review(self, decisions: Sequence[Decision], now: float) -> None:
-        """Give up what a newer save replaces, and clear `running` if that upload has to stop."""
+        """Gives up the saves that newer ones replace, and clears `running` if its upload must stop.
+
+        While uploads keep up with the ranks, nothing is given up. Otherwise:
+
+        - A notice's save goes first. It stops the running upload, and replaces older saves.
+        - In an outage, or when no further save will come, only the newest save is kept.
+        - When uploads are merely slow, `superseding` keeps the saves that all workers will agree
+          on.
+        - An interrupting save that has waited too long for the bucket fails, so the ranks train on.
+
+        An irreplaceable save is never given up.
+        """
         outage_seconds = self._outage_watch.read(bool(self.outage), now)
         self._late_steps = frozenset(d.step for d in decisions if not d.supersedes)
         if not self.waiting or self._awaits_reconciling:
@@ -200,10 +222,10 @@ class UploadQueue(Observable):
                 self.give_up(result)
 
     def _is_stuck(self, result: SaveResult, outage_seconds: float, now: float) -> bool:
-        """Return whether a save should fail for an outage, so that the ranks can train on.
+        """Returns whether an interrupting save should fail in an outage, so that ranks train on.
 
-        One that ends the loop never does: the ranks would only write it again. And the more of an
-        upload would be lost, the longer it waits for the bucket.
+        A save that ends the loop never does, since the ranks would only write it again. The longer
+        an upload had run before the outage, the longer the save waits for the bucket.
         """
         save = result.save
         if not (self.outage and save.interrupts) or save.end or self._is_over:
@@ -213,7 +235,7 @@ class UploadQueue(Observable):
 
     @property
     def _urgent(self) -> SaveResult | None:
-        """The newest save for a notice, unless older ones stand a better chance to be in time."""
+        """Returns the newest save for a notice, unless an older save is likelier to be in time."""
         saves = (r for r in self.waiting.values() if r.save.reason == "preemption")
         newest = max(saves, key=lambda result: result.save.ordinal, default=None)
         is_late = self._is_over or (newest and newest.save.step in self._late_steps)
@@ -224,11 +246,16 @@ class UploadQueue(Observable):
         return self._is_over and not self._is_reconciled
 
     def _is_slow(self, now: float) -> bool:
+        """Returns whether the last save took, or the oldest is taking, long to be settled."""
         since = self._added_at.get(self.checkpoint_state.settled, now)
         return self._was_slow or now - since > QUICK_SECONDS
 
     def saves_allowed(self, now: float, *, store_is_up: bool) -> int:
-        """Return the ordinal of the first background save that the ranks may not begin yet."""
+        """Returns the ordinal of the first background save that the ranks may not begin yet.
+
+        While saves are committed quickly, the ranks wait for each. Otherwise they train and save
+        on, unless the staging directory is filling with saves that may not be given up.
+        """
         if sum(map(self.is_irreplaceable, self.waiting.values())) >= MAX_IRREPLACEABLE:
             return self.next_ordinal
         if store_is_up and not (self.outage or self._is_slow(now)):
@@ -270,7 +297,11 @@ class UploadQueue(Observable):
         return names
 
     def to_report(self) -> tuple[SaveResult, ...]:
-        """Return the next results to be settled. To bound the size, only the first lists files."""
+        """Returns the finished saves that the coordinator is to settle next.
+
+        To bound the report's size, an uploaded save, which lists files, is included only if it is
+        next.
+        """
         first = self.checkpoint_state.settled
         found = (self.finished.get(n) for n in range(first, first + RESULTS_PER_REPORT))
         return tuple(r for r in found if r and (r.error or r.save.ordinal == first))

@@ -1,7 +1,8 @@
-"""The duties for saves in object storage that the coordinator cannot commit.
+"""Looks after the saves in object storage that the coordinator cannot commit.
 
-The next attempt adopts a save that every worker has uploaded. So the survivors of an attempt finish
-its last upload, and while the store is away worker 0 deletes the saves that none would adopt.
+The next attempt adopts a save that every worker has uploaded. So the surviving workers of an
+attempt finish its last upload. And while the store is down, the coordinator deletes the uploaded
+saves that no attempt would adopt.
 """
 
 import contextlib
@@ -27,7 +28,7 @@ PRUNE_SECONDS = 5.0
 
 
 def storage_of(context: Context, queue: UploadQueue) -> tuple[Repository, Staging]:
-    """Return the bucket that a queue's saves go to, and this worker's staging for it."""
+    """Returns the bucket that a queue's saves go to, and this worker's staging directory for it."""
     assert queue.attempt.policy.path
     repository = context.open_repository(queue.attempt.policy.path)
     assert repository.stage
@@ -35,22 +36,32 @@ def storage_of(context: Context, queue: UploadQueue) -> tuple[Repository, Stagin
 
 
 class SaveRescuer:
+    """Provides the tasks that finish an ended attempt's uploads and prune uncommitted saves."""
+
     def __init__(self, context: Context) -> None:
         self._context = context
         self._reconciled_for = ""
+        """The token of the attempt for which the previous queue has been reconciled."""
         self._outage, self._unpruned = Stopwatch(), Stopwatch()
         self._prunings = 0
         self._whole: dict[str, done_files.Status] = {}
+        """The statuses, by name, of the unsettled saves that all workers have uploaded."""
 
     async def finish_earlier_attempt(self) -> None:
-        """Keep `Worker.previous_queue` for as long as uploading from it can rescue a save."""
+        """Keeps `Worker.previous_queue` for as long as uploading from it can rescue a save.
+
+        First the queue is reconciled with the staging directory and the bucket. It is dropped when
+        it is empty, or when the bucket has been down for too long.
+        """
         worker = self._context.worker
         if not ((queue := worker.previous_queue) and (attempt := worker.attempt)):
             return
         state = (queue, bool(queue.outage))
         lasted = self._outage.read(state, self._context.clock.monotonic())
         if queue.outage and lasted > OUTAGE_PATIENCE_SECONDS:
-            log.warning("gave up the earlier attempt's last save: %s", queue.outage)
+            log.warning(
+                "gave up the earlier attempt's last save, as the bucket is down: %s", queue.outage
+            )
             worker.drop_previous_queue()
         elif self._reconciled_for != attempt.token:
             await self._find_unreported(queue)
@@ -61,7 +72,7 @@ class SaveRescuer:
             worker.drop_previous_queue()
 
     async def _find_unreported(self, queue: UploadQueue) -> None:
-        """Add the saves that the ranks staged while this sidecar was down, or as they exited."""
+        """Queues the saves that the ranks staged while this sidecar was down, or as they exited."""
         _, staging = storage_of(self._context, queue)
         found = []
         for name, parts in (await staging.finished(queue.ranks_at(queue.node_rank))).items():
@@ -75,7 +86,7 @@ class SaveRescuer:
                 queue.add(result, self._context.clock.monotonic())
 
     async def _drop_incomplete(self, queue: UploadQueue, survivors: tuple[str, ...]) -> None:
-        """Give up the saves that a worker which is gone had not uploaded."""
+        """Gives up the saves that a worker which is gone had not uploaded."""
         repository, _ = storage_of(self._context, queue)
         gone = [at for at, uid in enumerate(queue.attempt.members) if uid not in survivors]
         for result in list(queue.waiting.values()) if gone else ():
@@ -84,7 +95,7 @@ class SaveRescuer:
                 queue.give_up(result)
 
     async def prune(self) -> None:
-        """As worker 0, delete the uploaded saves that retention would, had they been committed."""
+        """On the coordinator, deletes uploaded saves that retention would delete if committed."""
         context, queue = self._context, self._context.worker.queue
         if not (queue and queue.node_rank == 0) or queue.outage:
             return
@@ -122,5 +133,6 @@ class SaveRescuer:
 
 
 def _is_done(files: list[str], queue: UploadQueue, node_rank: int) -> bool:
+    """Returns whether a done folder's `files` show that one worker has uploaded its part."""
     ranks, world_size = queue.ranks_at(node_rank), queue.attempt.world_size
     return any(done_files.file_name(ranks, world_size, each) in files for each in done_files.WHOLE)

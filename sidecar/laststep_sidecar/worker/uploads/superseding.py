@@ -3,9 +3,9 @@
 A checkpoint needs every worker's part. If each worker simply took the newest save whenever it was
 free, workers of different speeds would take different saves, and none would ever be complete. So
 besides the newest, each keeps the save that comes first in a fixed order: a multiple of 4 before a
-multiple of 2, that before an odd ordinal, and so on. A worker that hears of at most n saves during
+multiple of 2, that before an odd ordinal, and so on. A worker that gets at most n new saves during
 one upload therefore uploads every multiple of the first power of two above n, and so do all faster
-workers. That needs no agreement, so it also works while the store is away.
+workers. That needs no agreement, so it also works while the store is down.
 """
 
 from collections.abc import Iterable, Sequence
@@ -15,12 +15,12 @@ from laststep_store.schema.records import Best, Policy, UploadAdvice
 
 
 def is_timed(result: SaveResult) -> bool:
-    """Return whether the script cannot have asked for this save, which then has no metrics."""
+    """Returns whether a save was made for the timer or a hint, and so carries no metrics."""
     return result.save.reason in ("hint", "periodic")
 
 
 def is_irreplaceable(result: SaveResult, policy: Policy, advice: UploadAdvice) -> bool:
-    """Return whether no newer save can stand in for this one: it is pinned, or may be the best."""
+    """Returns whether no newer save can stand in for this one: it is pinned, or may be the best."""
     save = result.save
     if save.step in policy.pinned_steps:
         return True
@@ -31,7 +31,7 @@ def is_irreplaceable(result: SaveResult, policy: Policy, advice: UploadAdvice) -
 
 
 def contenders(results: Iterable[SaveResult], best: Best) -> tuple[int, ...]:
-    """Return the ordinals of those among worker 0's saves that may become the best checkpoint."""
+    """Returns the ordinals of the coordinator's saves that may become the best checkpoint."""
     rated = [result for result in results if not result.error and best.metric in result.metrics]
     if best.mode != "unknown":
         finite = [result for result in rated if not result.not_finite]
@@ -40,14 +40,18 @@ def contenders(results: Iterable[SaveResult], best: Best) -> tuple[int, ...]:
 
 
 def replaces(newer: SaveResult, older: SaveResult) -> bool:
-    """Return whether a job that has `newer` as a checkpoint has no use for `older`."""
+    """Returns whether a job that has `newer` as a checkpoint has no use for `older`."""
     if newer.save.ordinal <= older.save.ordinal or (newer.not_finite and not older.not_finite):
         return False
     return older.only_if_best or not newer.only_if_best
 
 
 def superseded(waiting: Sequence[SaveResult], *, newest_only: bool) -> list[SaveResult]:
-    """Return the waiting saves that a newer one replaces, less those that all workers prefer."""
+    """Returns the waiting saves that a newer save replaces.
+
+    Unless `newest_only` is set, the save that comes first in the order that all workers share
+    stays.
+    """
     preferred = []
     if not newest_only:
         # A save that is kept only if it is the best must not crowd out the others, or they it.
@@ -62,5 +66,5 @@ def superseded(waiting: Sequence[SaveResult], *, newest_only: bool) -> list[Save
 
 
 def _preference(result: SaveResult) -> str:
-    """Return the ordinal's bits in reverse, which sorts multiples of higher powers of two first."""
+    """Returns the ordinal's bits reversed, which sorts multiples of higher powers of two first."""
     return f"{result.save.ordinal:064b}"[::-1]

@@ -1,7 +1,7 @@
-"""The duties of every worker of a job in object storage: to upload, to fetch, and to make room.
+"""Uploads a worker's saves to object storage, fetches the best one, and frees the local disk.
 
-A worker uploads without waiting for the others, and without the store. `queue` decides which
-saves, and `rescuer` has the duties for saves that no coordinator can commit.
+A worker uploads without waiting for the others, and without the store. `queue.py` decides which
+saves, and `rescue.py` looks after the saves that no coordinator can commit.
 """
 
 import contextlib
@@ -28,13 +28,16 @@ IDLE_PROBE_SECONDS = 10.0
 
 
 class Uploader:
+    """Provides the tasks of a worker whose job saves to a bucket. For a volume they do nothing."""
+
     def __init__(self, context: Context) -> None:
         self._context = context
         self._cleared: object = None
+        """The state of the queue for which the staging directory was last cleared."""
         self._under_way: tuple[UploadQueue, Staging] | None = None
         self._since_contact = Stopwatch()
         self._contacts = 0
-        """How many uploads and probes have ended, each of which tells how the bucket is."""
+        """How many uploads and probes have ended. Each shows whether the bucket works."""
         self._last_outage = float("-inf")
         rescuer = SaveRescuer(context)
         self.tasks: dict[str, Task] = {
@@ -50,12 +53,12 @@ class Uploader:
 
     @property
     def _queue(self) -> UploadQueue | None:
-        """The one to upload from. An attempt makes no save until the earlier one's are done."""
+        """Returns the queue to upload from. A new attempt saves only once the previous is empty."""
         worker = self._context.worker
         return worker.previous_queue or worker.queue
 
     async def review(self) -> None:
-        """Take in new saves, give up superseded ones, and cancel an upload that is not wanted."""
+        """Queues new saves, gives up superseded ones, and cancels an upload that is not wanted."""
         self._review()
         if self._under_way:
             queue, staging = self._under_way
@@ -73,7 +76,7 @@ class Uploader:
             queue.review(rounds.decisions if rounds else (), now)
 
     async def upload(self) -> None:
-        """A result is published only after this, so a commit follows the upload."""
+        """Uploads the next save. Its result is reported only then, so no commit comes earlier."""
         self._review()
         if not (queue := self._queue) or not (result := queue.next_to_upload()):
             return
@@ -95,7 +98,7 @@ class Uploader:
             self._under_way = None
 
     async def _send(self, queue: UploadQueue, result: SaveResult, began: float) -> SaveResult:
-        """Upload a save, and then the done file that lets a later attempt adopt it."""
+        """Uploads a save, and then the done file that lets a later attempt adopt it."""
         repository, staging = storage_of(self._context, queue)
         name, ranks = queue.name_of(result), queue.ranks_at(queue.node_rank)
         world_size = queue.attempt.world_size
@@ -123,7 +126,7 @@ class Uploader:
     async def _handle_failure(
         self, queue: UploadQueue, result: SaveResult, error: Exception, began: float
     ) -> None:
-        """Fail the save, unless the bucket is to blame: then it waits, and is uploaded again."""
+        """Fails a save whose upload has failed, unless the bucket is down: then the save waits."""
         is_gone = isinstance(error, FileNotFoundError)
         is_local = is_gone or isinstance(error, Unstorable)
         if not is_local and self._last_outage < began:
@@ -139,7 +142,10 @@ class Uploader:
             log.warning("%s; the save of step %d waits for the bucket", error, result.save.step)
 
     async def probe(self) -> None:
-        """Notice an outage in seconds, and its end. Between saves, worker 0 looks for the job."""
+        """Probes the bucket, to notice within seconds when an outage begins and when it ends.
+
+        Between saves, only the coordinator probes.
+        """
         if not (queue := self._queue):
             return
         state = (queue, bool(queue.waiting), self._contacts)
@@ -152,7 +158,8 @@ class Uploader:
             await self._probe(queue, write=False)
 
     async def _probe(self, queue: UploadQueue, *, write: bool) -> None:
-        was_away = queue.outage is not None
+        """Sends one tiny request to the bucket, and updates the queue's `outage` from it."""
+        was_down = queue.outage is not None
         try:
             await storage_of(self._context, queue)[1].probe(write)
         except OSError as error:
@@ -160,15 +167,15 @@ class Uploader:
                 log.warning("%s; saves wait until the bucket is back", error)
                 queue.set_outage(str(error)[:MAX_TEXT_LENGTH])
         else:
-            if was_away:
+            if was_down:
                 log.info("the bucket is back")
                 queue.set_outage(None)
-        if was_away or queue.outage:
+        if was_down or queue.outage:
             self._last_outage = self._context.clock.monotonic()
         self._contacts += 1
 
     async def publish_advice(self) -> None:
-        """As worker 0, tell the others which of several unsettled saves may become the best."""
+        """On the coordinator, tells the other workers which unsettled saves may become the best."""
         context, queue = self._context, self._context.worker.queue
         if not (queue and queue.node_rank == 0 and context.worker.active):
             return
@@ -178,7 +185,7 @@ class Uploader:
             await transaction.commit(context.store)
 
     async def fetch_best(self) -> None:
-        """Only once a rank has asked for `job.best`."""
+        """Downloads the best checkpoint into the staging directory, once a rank uses `job.best`."""
         worker = self._context.worker
         if not (queue := worker.queue) or not worker.active:
             return

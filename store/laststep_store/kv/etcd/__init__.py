@@ -1,1 +1,1 @@
-"""The key-value store on etcd, and the administration of its users and quota."""
+"""Implements the key-value store on etcd, and administers etcd's users and disk space."""

@@ -1,7 +1,7 @@
-"""The operator's side of etcd's access control: one user for each namespace.
+"""Manages etcd's access control for the operator, with one etcd user for each namespace.
 
-Nothing is changed that is already right, since each change makes etcd rebuild its permission
-cache and a new password logs out every sidecar that has the old token.
+Nothing is changed that is already right, since each change makes etcd rebuild its permission cache
+and a new password logs out every sidecar that has the old token.
 """
 
 import dataclasses
@@ -14,14 +14,20 @@ from laststep_store.schema import keys
 
 
 class Tenants:
-    """Each method is safe to repeat, and may raise `StoreUnavailable`."""
+    """Creates and removes the etcd user and role that confine a namespace to its own keys.
+
+    Each method is safe to repeat, and may raise `StoreUnavailable`.
+    """
 
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
         self._own = gateway.connection
 
     def connection(self, namespace: str) -> Connection:
-        """What a namespace's sidecars get. The password is derived, so it needs no keeping."""
+        """Returns the connection settings for a namespace's sidecars.
+
+        The password is derived from the operator's own, so it need not be stored anywhere.
+        """
         if not self._own.username:
             return self._own
         name = f"laststep-{namespace}"
@@ -31,7 +37,7 @@ class Tenants:
         return dataclasses.replace(self._own, username=name, password=password)
 
     async def enable_auth(self) -> None:
-        """Make the operator's own user root, unless auth is on already."""
+        """Makes the operator's own user root and turns authentication on, unless it is on."""
         if await self._accepts(self._own) is not None:
             return
         await self._set_password(self._own)
@@ -40,7 +46,7 @@ class Tenants:
         await self._call("enable", {})
 
     async def ensure(self, namespace: str) -> None:
-        """Let `connection(namespace)` reach that namespace's keys."""
+        """Creates or repairs the user and role with which a namespace reaches its keys."""
         if not self._own.username:
             return
         tenant = self.connection(namespace)
@@ -58,13 +64,13 @@ class Tenants:
             await self._call("user/grant", {"user": name, "role": name})
 
     async def remove(self, namespace: str) -> None:
-        """Logs the namespace's clients out, and refuses their password until `ensure`."""
+        """Deletes a namespace's user, which locks its sidecars out until `ensure` is called."""
         if self._own.username:
             name = self.connection(namespace).username
             await self._call("user/delete", {"name": name}, unless=Reason.USER_NOT_FOUND)
 
     async def _accepts(self, user: Connection) -> bool | None:
-        """Whether etcd takes this password; `None` while auth is off."""
+        """Returns whether etcd takes this user's password, or `None` if authentication is off."""
         try:
             await self._call("authenticate", _credential(user))
         except Refused as error:
@@ -83,7 +89,7 @@ class Tenants:
     async def _call(
         self, path: str, request: Message, unless: Reason | None = None
     ) -> Message | None:
-        """`None` for a refusal that contains `unless`."""
+        """Calls etcd's auth API and returns the answer, or `None` if it is refused for `unless`."""
         try:
             return (await self._gateway.call(f"auth/{path}", request)).body
         except Refused as error:

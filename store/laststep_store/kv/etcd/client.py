@@ -1,4 +1,4 @@
-"""The store on etcd."""
+"""Implements the `Store` interface on etcd."""
 
 import asyncio
 import base64
@@ -40,6 +40,7 @@ from laststep_store.kv.limits import check_transaction
 PAGE_KEYS = 1000
 SHORT_PAGE_KEYS = 32
 PAGE_BYTES = 8 << 20
+# After this long without an event, a watch checks whether it has missed any.
 QUIET_SECONDS = 2.0
 FIRST_BACKOFF_SECONDS = 0.1
 MAX_BACKOFF_SECONDS = 2.0
@@ -47,7 +48,7 @@ MAX_BACKOFF_SECONDS = 2.0
 
 @dataclass
 class _Cursor:
-    """How far a watch has come."""
+    """Records how far a watch has come: the etcd member, the revision and the number of keys."""
 
     endpoint: str
     revision: int
@@ -55,7 +56,10 @@ class _Cursor:
 
 
 class EtcdStore:
-    """Use as `async with EtcdStore(connection) as store`. Entering makes no call."""
+    """Implements `Store` on an etcd cluster.
+
+    Use it as `async with EtcdStore(connection) as store`. Entering does not contact etcd.
+    """
 
     gateway: Gateway
 
@@ -70,10 +74,12 @@ class EtcdStore:
         await self.gateway.close()
 
     async def read(self, prefix: str) -> dict[str, bytes]:
+        """Returns all keys under a prefix with their values, as of one revision."""
         values, _ = await self._read(prefix)
         return values
 
     async def transact(self, guards: Guards, writes: Sequence[Write]) -> bool:
+        """Applies the writes if all guards hold and all leases exist. Returns whether it did."""
         check_transaction(guards, writes)
         request = {
             "compare": [_comparison(key, value) for key, value in guards.items()],
@@ -93,14 +99,17 @@ class EtcdStore:
         return False
 
     async def grant(self, seconds: int) -> int:
+        """Creates a lease that lapses after this many seconds, and returns its ID."""
         reply = await self.gateway.call("lease/grant", {"TTL": seconds})
         return int(reply.body["ID"])
 
     async def renew(self, lease: int) -> bool:
+        """Restarts a lease's time to live. Returns `False` if the lease has lapsed."""
         reply = await self.gateway.call("lease/keepalive", {"ID": str(lease)})
         return int(reply.body.get("TTL", 0)) > 0
 
     async def watch(self, prefix: str) -> AsyncGenerator[Update]:
+        """Yields a prefix's updates as `Store.watch` describes, and reconnects with backoff."""
         failures = 0
         outage_reported = False
         while True:
@@ -153,7 +162,10 @@ class EtcdStore:
         return values, _Cursor(reply.endpoint, revision, len(values))
 
     async def _follow(self, prefix: str) -> AsyncGenerator[Update]:
-        """One connection's worth. It never resumes: the store may have been replaced since."""
+        """Yields a snapshot and the changes after it, until the connection fails.
+
+        It never resumes from an earlier revision, since the store may have been replaced meanwhile.
+        """
         values, cursor = await self._read(prefix)
         request = {
             "create_request": prefix_range(prefix) | {"start_revision": str(cursor.revision + 1)}
@@ -176,7 +188,11 @@ class EtcdStore:
                     yield _advance(cursor, events)
 
     async def _is_behind(self, prefix: str, cursor: _Cursor) -> bool:
-        """Whether a quiet watch owes events. The gateway's stream has no way back to ask on."""
+        """Returns whether a quiet watch has missed events, by reading from the same etcd member.
+
+        etcd's progress request cannot be used, as the gateway's stream carries nothing back to
+        etcd.
+        """
 
         async def ask(request: Message) -> Message:
             return await self.gateway.call_member(cursor.endpoint, "kv/range", request)
@@ -201,6 +217,7 @@ def _value(entry: Message) -> bytes:
 
 
 def _events(message: Message) -> list[Message]:
+    """Returns the events in a watch message. Raises `Refused` if etcd has ended the watch."""
     if message.get("canceled"):
         reason = "compacted" if "compact_revision" in message else message.get("cancel_reason")
         raise Refused(f"etcd ended the watch: {reason}")
@@ -209,7 +226,10 @@ def _events(message: Message) -> list[Message]:
 
 
 def _advance(cursor: _Cursor, events: list[Message]) -> Changes:
-    """Unless a watch asks for fragments, etcd never splits a revision between messages."""
+    """Moves the cursor past a watch message's events, and returns them as `Changes`.
+
+    They are whole transactions: unless asked for fragments, etcd never splits a revision.
+    """
     values: dict[str, bytes | None] = {}
     superseded = []
     for event in events:
@@ -230,7 +250,10 @@ def _comparison(key: str, value: bytes | None) -> Message:
 
 
 def _operations(writes: Sequence[Write]) -> list[Message]:
-    """Later writes win. etcd refuses a put that another write of the transaction touches."""
+    """Returns etcd's operations for a transaction's writes, of which later ones win.
+
+    etcd refuses a put that another write of the same transaction touches, so overlaps are removed.
+    """
     puts: dict[str, Put] = {}
     for write in writes:
         if isinstance(write, Put):
@@ -254,6 +277,7 @@ def _covers(delete: Delete, key: str) -> bool:
 
 
 def _ranges(delete: Delete, kept: list[str]) -> list[tuple[str, str | bytes]]:
+    """Returns the key ranges that a deletion covers once the `kept` keys are left out."""
     if not delete.prefix:
         return [] if kept else [(delete.key, "")]
     starts = [delete.key or "\0", *(key + "\0" for key in sorted(kept))]

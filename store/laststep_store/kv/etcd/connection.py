@@ -1,4 +1,4 @@
-"""How to reach etcd. The operator and the sidecar read the same environment."""
+"""Holds the settings for reaching etcd, which the operator and sidecars read from variables."""
 
 import os
 import ssl
@@ -13,7 +13,7 @@ _OPTIONAL = ("ca", "cert", "key", "username", "password")
 
 @dataclass(frozen=True)
 class Connection:
-    """`ca`, `cert` and `key` are PEM text."""
+    """The endpoints and credentials of an etcd cluster. `ca`, `cert` and `key` are PEM text."""
 
     endpoints: tuple[str, ...]
     ca: str = field(default="", repr=False)
@@ -24,7 +24,7 @@ class Connection:
 
     @classmethod
     def from_environ(cls, environ: Mapping[str, str] = os.environ) -> Self:
-        """Raises `ValueError`, naming the variable."""
+        """Reads the `LASTSTEP_STORE_*` variables. Raises `ValueError`, naming any that is bad."""
         # A Secret made from a file, or with `echo`, ends in a newline that nobody meant.
         values = {name: environ.get(_PREFIX + name.upper(), "").strip() for name in _OPTIONAL}
         listed = environ.get(_PREFIX + "ENDPOINTS", "").replace(",", " ").split()
@@ -47,11 +47,13 @@ class Connection:
         return connection
 
     def to_environ(self) -> dict[str, str]:
+        """Returns the environment variables from which `from_environ` reads these settings."""
         values = {name: getattr(self, name) for name in _OPTIONAL}
         values["endpoints"] = ",".join(self.endpoints)
         return {_PREFIX + name.upper(): value for name, value in values.items() if value}
 
     def tls_context(self) -> ssl.SSLContext:
+        """Returns a TLS context that trusts `ca` and presents the client certificate, if given."""
         context = ssl.create_default_context(cadata=self.ca or None)
         if self.cert:
             # `ssl` loads a key only from a file, and a sidecar has no private place to write one.

@@ -1,4 +1,4 @@
-"""Calls to etcd's JSON gateway (3.4 and later): login, timeouts and failover.
+"""Calls etcd's JSON gateway (3.4 and later), with login, timeouts and failover.
 
 On the wire, bytes are base64, 64-bit integers are strings, and zero values are left out.
 """
@@ -53,41 +53,48 @@ class MemberFailed(EtcdError):
 
 @dataclass(frozen=True)
 class Reply:
+    """An answer from etcd, with the endpoint of the etcd member that gave it."""
+
     body: Message
     endpoint: str
     repeated: bool
-    """An earlier try got no answer, and may have taken effect."""
+    """Whether an earlier try of the request got no answer, and may have taken effect."""
 
 
 def encode(data: str | bytes) -> str:
+    """Returns a key or a value in base64, as the gateway takes it."""
     raw = data.encode(errors="surrogateescape") if isinstance(data, str) else data
     return base64.b64encode(raw).decode()
 
 
 def decode_key(text: str) -> str:
-    """Whatever bytes a tenant puts in a key must not break the reader of all keys."""
+    """Decodes a key from base64. It never fails on bytes that are not UTF-8.
+
+    Otherwise one namespace could break the operator, which reads the keys of all.
+    """
     return base64.b64decode(text).decode(errors="surrogateescape")
 
 
 def prefix_end(prefix: str) -> bytes:
-    """The first key that sorts after all that start with `prefix`."""
+    """Returns the first key that sorts after all keys that start with `prefix`."""
     raw = prefix.encode(errors="surrogateescape").rstrip(b"\xff")
     return raw[:-1] + bytes([raw[-1] + 1]) if raw else b"\0"
 
 
 def prefix_range(prefix: str) -> Message:
+    """Returns the fields of an etcd request that select all keys under a prefix."""
     return {"key": encode(prefix or "\0"), "range_end": encode(prefix_end(prefix))}
 
 
 class Stream:
-    """The messages of one response."""
+    """Reads the JSON messages of a streaming response, such as a watch, one at a time."""
 
     def __init__(self, response: aiohttp.ClientResponse) -> None:
         self._content = response.content
         self._buffer = bytearray()
 
     async def next(self, seconds: float) -> Message | None:
-        """`None` after that long without a byte."""
+        """Returns the next message, or `None` if no byte arrives for this many seconds."""
         searched = 0
         # Not `readline`, which limits a line's length and loses what it has read on a timeout.
         while (end := self._buffer.find(b"\n", searched)) < 0:
@@ -107,7 +114,10 @@ class Stream:
 
 
 class Gateway:
-    """Stays with one member until it fails. Everything raises `StoreUnavailable`."""
+    """Sends requests to an etcd cluster, staying with one etcd member until that fails.
+
+    Every failure is raised as `StoreUnavailable`, or a subclass of it.
+    """
 
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
@@ -123,10 +133,11 @@ class Gateway:
         )
 
     async def close(self) -> None:
+        """Closes all HTTP connections."""
         await self._session.close()
 
     async def call(self, path: str, request: Message) -> Reply:
-        """Tries each member once, so the request must be safe to repeat."""
+        """Sends a request to each etcd member in turn until one answers, so it may be repeated."""
         repeated = False
         causes = []
         for endpoint in list(self._endpoints):
@@ -146,6 +157,7 @@ class Gateway:
     async def call_member(
         self, endpoint: str, path: str, request: Message, seconds: float = ANSWER_SECONDS
     ) -> Message:
+        """Sends a request to one etcd member, logging in if needed, and returns the answer."""
         with self._failing_over(endpoint):
             token = await self._login(endpoint)
             try:
@@ -162,13 +174,14 @@ class Gateway:
 
     @contextlib.asynccontextmanager
     async def stream(self, endpoint: str, path: str, request: Message) -> AsyncIterator[Stream]:
+        """Opens a streaming call, such as a watch, on one etcd member."""
         with self._failing_over(endpoint):
             token = await self._login(endpoint)
             async with await self._post(endpoint, path, request, token, ANSWER_SECONDS) as response:
                 yield Stream(response)
 
     async def _login(self, endpoint: str) -> str:
-        """The token; empty where none is needed."""
+        """Returns the auth token, logging in if there is none. It is empty if none is needed."""
         if self._token is not None or not self.connection.username:
             return self._token or ""
         # A login costs etcd a bcrypt, so callers share one. Their wait for it is bounded too.
@@ -216,6 +229,7 @@ class Gateway:
 
     @contextlib.contextmanager
     def _failing_over(self, endpoint: str) -> Iterator[None]:
+        """Moves an etcd member to the end of the list if the block raises `MemberFailed`."""
         try:
             yield
         except MemberFailed:
@@ -231,6 +245,7 @@ class Gateway:
 
 @contextlib.contextmanager
 def _network(*, maybe_applied: bool = True) -> Iterator[None]:
+    """Turns network errors and timeouts in the block into `MemberFailed`."""
     try:
         yield
     except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
@@ -240,6 +255,7 @@ def _network(*, maybe_applied: bool = True) -> Iterator[None]:
 
 
 def _parse(line: bytes | bytearray) -> Message:
+    """Decodes one message of the gateway. Raises `Refused` or `MemberFailed` if it is an error."""
     try:
         body = json.loads(line)
     except ValueError:

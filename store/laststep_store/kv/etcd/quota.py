@@ -1,4 +1,8 @@
-"""Frees space in etcd. Only `delete_all_but` is for an etcd that others use too."""
+"""Frees space in etcd.
+
+Only `delete_all_but` is safe on an etcd that other applications use too. Compacting, defragmenting
+and revoking leases affect all of its users.
+"""
 
 import asyncio
 import bisect
@@ -21,19 +25,23 @@ _REVOCATIONS_AT_ONCE = 64
 
 
 async def current_revision(gateway: Gateway) -> int:
+    """Returns etcd's current revision."""
     reply = await gateway.call("kv/range", {"key": encode(keys.ROOT), "count_only": True})
     return int(reply.body["header"]["revision"])
 
 
 async def compact(gateway: Gateway, revision: int) -> None:
-    """Drops the history before this revision, so that new writes can use its pages."""
+    """Drops etcd's history before this revision, so that new writes can reuse the space."""
     await _call_slowly(
         gateway, "kv/compaction", {"revision": str(revision), "physical": True}, Reason.COMPACTED
     )
 
 
 async def reclaim_space(gateway: Gateway) -> bool:
-    """Whether it was full. Such an etcd refuses writes until someone disarms its alarm."""
+    """Compacts and defragments etcd if it has run out of space. Returns whether it had.
+
+    It also clears the NOSPACE alarm, without which etcd would go on refusing writes.
+    """
     reply = await gateway.call("maintenance/alarm", {"action": "GET"})
     alarms = [alarm for alarm in reply.body.get("alarms", []) if alarm.get("alarm") == "NOSPACE"]
     if not alarms:
@@ -63,7 +71,7 @@ async def delete_all_but(
     bounds.append(prefix_end(prefix))
     raw_keys = (key.encode(errors="surrogateescape") for key in known_keys)
     ends = {bisect.bisect_right(bounds, key) for key in raw_keys}
-    # The bounds open and close gaps in turn, so an odd position is the end of a gap.
+    # The bounds open and close gaps in turn, so an odd index is the end of a gap.
     for end in (end for end in ends if end % 2):
         gap = {"key": encode(bounds[end - 1]), "range_end": encode(bounds[end])}
         await _call_slowly(gateway, "kv/deleterange", gap)
@@ -81,6 +89,8 @@ async def unused_leases(store: EtcdStore, tolerated: int) -> set[str]:
 
 
 async def revoke_leases(gateway: Gateway, leases: Collection[str]) -> None:
+    """Revokes the leases with these IDs, ignoring any that has lapsed already."""
+
     async def revoke(lease: str) -> None:
         try:
             await gateway.call("lease/revoke", {"ID": lease})
@@ -96,7 +106,7 @@ async def revoke_leases(gateway: Gateway, leases: Collection[str]) -> None:
 async def _call_slowly(
     gateway: Gateway, path: str, request: Message, unless: Reason | None = None
 ) -> None:
-    """Makes a call that may take long, and ignores a refusal that contains `unless`."""
+    """Makes a call that may take long, and ignores a refusal for the reason `unless`."""
     # A quick call first finds a member that answers.
     reply = await gateway.call("kv/range", {"key": encode(keys.ROOT), "count_only": True})
     try:

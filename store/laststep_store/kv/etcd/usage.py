@@ -18,7 +18,7 @@ OVERHEAD_BYTES = 256
 
 @dataclass(frozen=True)
 class Share:
-    """What one namespace may hold, and what it may write within `window_seconds`."""
+    """The limits on how many bytes one namespace may store, and write per `window_seconds`."""
 
     stored_bytes: int
     written_bytes: int
@@ -26,33 +26,36 @@ class Share:
 
     @classmethod
     def of_quota(cls, quota_bytes: int, window_seconds: float) -> "Share":
-        """Leaves the others room even if etcd's pages are only half full."""
+        """Returns limits that leave other namespaces room even if etcd's pages are half empty."""
         return cls(quota_bytes // 8, quota_bytes // 4, window_seconds)
 
 
 @dataclass(frozen=True)
 class _Interval:
+    """The bytes that each namespace wrote between two calls of `Usage.advance`."""
+
     start: float
     end: float
     written: Counter[str]
 
 
 class Usage:
-    """Reads no clock. `advance` says when the writes that it has seen were made."""
+    """Counts the bytes that each namespace stores and writes. It reads no clock: see `advance`."""
 
     def __init__(self) -> None:
         self.revision = 0
         """The store's revision at the last update."""
         self.stored: Counter[str] = Counter()
-        """Bytes by namespace."""
+        """The bytes that each namespace has in the store."""
         self.total_written = 0
-        """Bytes in all namespaces. It only rises."""
+        """The bytes that all namespaces have written since the count began."""
         self._sizes: dict[str, dict[str, int]] = {}
         self._intervals: deque[_Interval] = deque()
         self._time: float | None = None
         self._written: Counter[str] = Counter()
 
     def apply(self, update: Update) -> None:
+        """Counts one update from the watch over all keys."""
         if isinstance(update, Snapshot):
             self.revision = update.revision
             self._sizes.clear()
@@ -93,6 +96,7 @@ class Usage:
 
     @property
     def key_count(self) -> int:
+        """Returns how many keys all namespaces have together."""
         return sum(map(len, self._sizes.values()))
 
     def _store(self, key: str, value: bytes | None) -> None:
