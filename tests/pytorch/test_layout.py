@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from laststep.torch._parallel.layout import (
     Group,
     Layout,
-    Unclear,
+    UnclearLayout,
     from_data_group,
     from_groups,
     role_of,
@@ -37,7 +37,7 @@ def test_every_rank_derives_the_table_that_the_whole_mesh_shows(names, sizes, da
 
 
 def test_a_group_that_no_mesh_has_is_unclear():
-    with pytest.raises(Unclear, match=r"\[0, 1, 3\] is not a slice of a regular mesh"):
+    with pytest.raises(UnclearLayout, match=r"\[0, 1, 3\] is not a slice of a regular mesh"):
         from_data_group([0, 1, 3], 6)
 
 

@@ -187,7 +187,7 @@ def on_two_ranks(folder):
     peers = Loader(Listed(range(rank, 12, 2)), 2, data_parallel=alone)
     if rank == 0:
         next(iter(peers))
-        streamed.PATIENCE_SECONDS[False] = 0
+        streamed.PEER_TIMEOUT_SECONDS[False] = 0
         found["alone"] = torch.cat(list(Loader(Listed(range(8)), 2))).tolist()
     dist.barrier()
     if rank == 1:

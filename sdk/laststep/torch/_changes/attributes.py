@@ -27,7 +27,7 @@ from laststep.torch._changes.edits import (
     command_digest,
     is_clock_reading,
     is_typed_by_user,
-    listed,
+    summarize,
 )
 from laststep.torch._changes.object_graph import Graph, Slot, assign, is_data, tensors_in
 from laststep.torch._changes.slots import (
@@ -48,7 +48,7 @@ _EMPTY = ("None", "False", "[]", "{}")
 
 
 @dataclass(frozen=True)
-class Coverage:
+class SavedElsewhere:
     """What is already saved or compared elsewhere, for one item."""
 
     weights: bool = False
@@ -62,7 +62,7 @@ class Coverage:
 
 
 @dataclass
-class _Built:
+class _AsBuilt:
     """An item as the script built it."""
 
     digests: dict[str, str]
@@ -80,18 +80,20 @@ class _Built:
 class Attributes:
     """The attributes of one item. `others` has the `id` of what the State saves by itself."""
 
-    def __init__(self, name: str, root: Any, others: Container[int], covered: Coverage) -> None:
-        self._name, self._root, self._others, self._covered = name, root, others, covered
-        self._built: _Built | None = None
+    def __init__(
+        self, name: str, root: Any, others: Container[int], covered: SavedElsewhere
+    ) -> None:
+        self._name, self._root, self._others, self._elsewhere = name, root, others, covered
+        self._built: _AsBuilt | None = None
         self._expected: dict[str, str] = {}
         self._markers: set[str] = set()
         self._step = 0
 
     def graph(self) -> Graph:
         """Walk the item as it is now."""
-        return Graph(self._root, self._others, self._covered.names)
+        return Graph(self._root, self._others, self._elsewhere.names)
 
-    def remember(self, saved_elsewhere: Collector) -> None:
+    def record_as_built(self, saved_elsewhere: Collector) -> None:
         """Take the item's present condition as what the script built, unless that is known."""
         if self._built:
             return
@@ -99,7 +101,7 @@ class Attributes:
         slots = self._slots(graph)
         held = {path for path, slot in slots.items() if _is_held(slot.value, saved_elsewhere)}
         slots = {path: slot for path, slot in slots.items() if path not in held}
-        self._built = _Built(
+        self._built = _AsBuilt(
             {path: digest(slot.value) for path, slot in slots.items()},
             {path: _marks(slot.value) for path, slot in slots.items()},
             {
@@ -119,7 +121,7 @@ class Attributes:
         assert built
         saved: dict[str, Any] = {"built": built.digests}
         saved |= {"seeds": built.seeds, "command": built.command}
-        if self._covered.values:
+        if self._elsewhere.values:
             return saved
         graph = self.graph()
         slots = {
@@ -155,7 +157,7 @@ class Attributes:
         graph, built = self.graph(), self._built
         assert built
         wanted = dict.fromkeys(saved.get("changed", ()))
-        if resuming and self._covered.weights:
+        if resuming and self._elsewhere.weights:
             # A framework's hooks have run again by now, and may have changed what the run has
             # since changed back.
             for path in (built.scalars.keys() & graph.slots.keys()) - wanted.keys():
@@ -163,7 +165,7 @@ class Attributes:
                 if slot.value is not value and not isinstance(graph.owners[slot.owner], tuple):
                     assign(graph.owners[slot.owner], slot.key, value)
             graph = self.graph()
-        if edits and not self._covered.edits:
+        if edits and not self._elsewhere.edits:
             wanted |= dict.fromkeys(self._apply_edits(saved, graph))
         values = saved.get("values", {})
         missing = [path for path in wanted if is_missing(path, values, graph)]
@@ -211,12 +213,12 @@ class Attributes:
             findings.note_difference(
                 self._name,
                 self._step,
-                f"the run changed what a checkpoint cannot hold: {listed(changes)}. Build it "
+                f"the run changed what a checkpoint cannot hold: {summarize(changes)}. Build it "
                 "before laststep.join(), and switch it by a number or flag that the item holds",
             )
 
     def _slots(self, graph: Graph) -> dict[str, Slot]:
-        return graph.slots if self._covered.weights else graph.slots | graph.weights
+        return graph.slots if self._elsewhere.weights else graph.slots | graph.weights
 
     def _is_left_out(self, path: str, value: Any, graph: Graph, tensors: Collector) -> bool:
         """Return whether a slot is a timer's, or only refers to tensors that are saved already."""
@@ -258,7 +260,7 @@ class Attributes:
             old = saved["built"].get(path)
             owner, slot = built.scalars.get(path, (None, None))
             is_new_key = old is None and isinstance(owner, dict) and path not in graph.slots
-            if is_new_key and slot and self._covered.values:
+            if is_new_key and slot and self._elsewhere.values:
                 assign(owner, slot.key, slot.value)  # the load has dropped it
             if old in (None, new) or path in built.clocks:
                 continue
@@ -281,7 +283,7 @@ class Attributes:
             else:
                 notes.append(f"{change}, but not as a setting, so the checkpoint's is kept")
         if notes:
-            findings.note_edit(self._name, f"the script changed {listed(notes)}")
+            findings.note_edit(self._name, f"the script changed {summarize(notes)}")
         return restored
 
     def _is_random(self, path: str, saved: dict[str, Any], graph: Graph) -> bool:

@@ -23,7 +23,7 @@ _LONGEST_TEXT = 60
 _ELEMENTS_READ = 4096
 _MEMBERS_READ = 100_000
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_open = threading.local()
+_in_progress = threading.local()
 
 
 def digest(value: Any) -> str:
@@ -107,7 +107,7 @@ def _sum_of_bits(tensor: Any) -> int | None:
 
 def _text_or_type(value: Any) -> str:
     """Return the text of a value, or its type if it holds itself or cannot be read."""
-    ancestors = vars(_open).setdefault("ids", set())
+    ancestors = vars(_in_progress).setdefault("ids", set())
     if id(value) in ancestors:
         return f"<{type(value).__name__}>"
     ancestors.add(id(value))
@@ -124,11 +124,15 @@ def _text(value: Any) -> str:
     if isinstance(value, torch.Tensor):
         return _tensor_text(value)
     if isinstance(value, Mapping):
-        return "{" + ", ".join(f"{digest(k)}: {digest(v)}" for k, v in _some(value.items())) + "}"
+        return (
+            "{"
+            + ", ".join(f"{digest(k)}: {digest(v)}" for k, v in _spaced_sample(value.items()))
+            + "}"
+        )
     if isinstance(value, set | frozenset):
         return "{" + ", ".join(sorted(map(digest, value))) + "}"
     if isinstance(value, SEQUENCES):
-        return "[" + ", ".join(map(digest, _some(value))) + "]"
+        return "[" + ", ".join(map(digest, _spaced_sample(value))) + "]"
     if numpy and isinstance(value, numpy.ndarray) and value.dtype.kind != "O":
         sample = value[_sample(value.shape)]
         return f"<array {list(value.shape)} {zlib.crc32(sample.tobytes()):08x}>"
@@ -146,7 +150,7 @@ def _text(value: Any) -> str:
     return f"<{name.removeprefix('FSDP')}>"  # fully_shard renames the class of a module
 
 
-def _some(members: Any) -> Iterator[Any]:
+def _spaced_sample(members: Any) -> Iterator[Any]:
     """Yield evenly spaced members, so that a dataset's index does not hold up each save."""
     yield from itertools.islice(members, 0, None, len(members) // _MEMBERS_READ + 1)
     if len(members) >= _MEMBERS_READ:

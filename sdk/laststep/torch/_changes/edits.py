@@ -54,7 +54,7 @@ def is_clock_reading(value: Any) -> bool:
     return is_wall_time or _IMPORTED <= value <= time.monotonic()
 
 
-def listed(notes: Sequence[str]) -> str:
+def summarize(notes: Sequence[str]) -> str:
     """Return the first few notes as one text, with the count of the rest."""
     hidden = len(notes) - _SHOWN
     return "; ".join([*notes[:_SHOWN], *([f"and {hidden} more"] if hidden > 0 else [])])

@@ -15,7 +15,7 @@ import torch
 from laststep._resume_check import findings
 from laststep.errors import UsageError
 from laststep.torch._changes.digests import digest
-from laststep.torch._changes.edits import listed
+from laststep.torch._changes.edits import summarize
 from laststep.torch._changes.schedules import Schedule
 
 _NOT_SETTINGS = frozenset({"params", "param_names"})
@@ -76,7 +76,7 @@ class Hyperparameters:
         ]
         if not any(edits) and not any(schedule_edits):
             return
-        edited = listed(notes or ["the schedule"])
+        edited = summarize(notes or ["the schedule"])
         rates = self._rates()
         replayed: frozenset[str] = frozenset()
         positions = list(zip(self._schedules, stored["positions"], strict=False))
@@ -178,7 +178,7 @@ class Hyperparameters:
         if notes:
             findings.note_edit(
                 self._name,
-                f"the script may have changed {listed(notes)}. The checkpoint's values are kept, "
+                f"the script may have changed {summarize(notes)}. The checkpoint's values are kept, "
                 "since it does not record whether the run itself set them",
             )
 

@@ -17,8 +17,10 @@ from laststep.torch._checkpoint.restorer import Restorer
 from laststep.torch._checkpoint.tensors import references
 from laststep.torch._checkpoint.values import decode
 
-_MADE = re.compile("init|ready|buil[dt]|set_?up|prepared|created|loaded|compiled|cache|first|has_")
-_MADE_FOR = re.compile("len|size|shape|key|device|dtype")
+_FLAG_NAMES = re.compile(
+    "init|ready|buil[dt]|set_?up|prepared|created|loaded|compiled|cache|first|has_"
+)
+_CACHE_KEY_NAMES = re.compile("len|size|shape|key|device|dtype")
 
 
 def restore_slot(entry: dict[str, Any], graph: Graph, tensors: Restorer) -> None:
@@ -74,5 +76,7 @@ def is_lazy_init_marker(entry: dict[str, Any], built: str | None, missing: Itera
         return False
     if type(value) is bool:
         is_named_in = any(key in each.rpartition(".")[2] for each in nearby)
-        return is_named_in or bool(_MADE.search(key)) or (built is None and key.startswith("_"))
-    return "cache" in key or (built in (None, "None") and bool(_MADE_FOR.search(key)))
+        return (
+            is_named_in or bool(_FLAG_NAMES.search(key)) or (built is None and key.startswith("_"))
+        )
+    return "cache" in key or (built in (None, "None") and bool(_CACHE_KEY_NAMES.search(key)))

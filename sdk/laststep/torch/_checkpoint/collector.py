@@ -13,11 +13,11 @@ from laststep.torch._checkpoint.tensors import (
     CODES,
     Piece,
     address_of,
-    cut,
     is_sharded,
     local_address,
     local_piece,
     split_axes,
+    split_evenly,
     view_key,
 )
 
@@ -108,7 +108,7 @@ class Collector:
     def share(self) -> list[Piece]:
         # Sorted, since ranks need not have built their dictionaries in one order.
         replicated = sorted(self._replicated, key=lambda piece: piece.name)
-        return cut(replicated, self.world_size)[self.rank] + self._mine
+        return split_evenly(replicated, self.world_size)[self.rank] + self._mine
 
 
 def _require_storable(name: str, data: torch.Tensor) -> None:

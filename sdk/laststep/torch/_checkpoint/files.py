@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from laststep.checkpoint import Checkpoint
-from laststep.torch._checkpoint.threads import side_by_side
+from laststep.torch._checkpoint.threads import run_in_threads
 from laststep_common.formats.files import rank_folder
 from laststep_common.formats.tensor_files import INDEX, padded
 
@@ -41,7 +41,7 @@ def write_share(
     index: Any,
     contents: Sequence[Chunks],
     private: Sequence[bool],
-    given_up: Callable[[], bool] = lambda: False,
+    is_cancelled: Callable[[], bool] = lambda: False,
 ) -> None:
     folder = checkpoint.directory / rank_folder(checkpoint.rank)
     files = {tensor_file(checkpoint, i): each for i, each in enumerate(contents)}
@@ -49,17 +49,17 @@ def write_share(
     folder.mkdir(parents=True)
     try:
         tasks = [
-            functools.partial(_write_file, path, _until(given_up, chunks))
+            functools.partial(_write_file, path, _until(is_cancelled, chunks))
             for path, chunks in files.items()
         ]
-        results = side_by_side(tasks, THREADS)
+        results = run_in_threads(tasks, THREADS)
         for directory in (folder, checkpoint.directory):
             descriptor = os.open(directory, os.O_RDONLY)
             try:
                 os.fsync(descriptor)
             finally:
                 os.close(descriptor)
-        if given_up():
+        if is_cancelled():
             raise CancelledError
     except BaseException:
         # On a full disk, these remains would be what fails the next save.
@@ -69,9 +69,9 @@ def write_share(
         checkpoint.declare(path, size, crc32, private=own)
 
 
-def _until(given_up: Callable[[], bool], chunks: Chunks) -> Chunks:
+def _until(is_cancelled: Callable[[], bool], chunks: Chunks) -> Chunks:
     for chunk in chunks:
-        if given_up():
+        if is_cancelled():
             raise CancelledError
         yield chunk
 

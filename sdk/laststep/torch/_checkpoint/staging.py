@@ -25,13 +25,13 @@ _HUGE_PAGE = 2 << 20
 _PAGES_AT_ONCE = 16_384  # few enough that torch starts no threads for them
 # The share of the container's memory limit that staging leaves free. Before the first step, the
 # script has yet to start its loader's workers and to fill its optimizer.
-_SPARE_SHARE, _SPARE_SHARE_BEFORE_TRAINING = 0.1, 0.5
+_HEADROOM, _HEADROOM_BEFORE_TRAINING = 0.1, 0.5
 
 
 class Buffer:
     """Page-aligned memory, pinned if it is to receive tensors from a CUDA device.
 
-    Raises `MemoryError` if it would not leave `spare_share` of the container's memory free.
+    Raises `MemoryError` if it would not leave `headroom` of the container's memory free.
     """
 
     def __init__(
@@ -39,15 +39,15 @@ class Buffer:
         size: int,
         device: torch.device | None = None,
         slot: Slot | None = None,
-        spare_share: float = 0.0,
+        headroom: float = 0.0,
     ) -> None:
         size = padded(size)
-        descriptor = slot.allocate(size, spare_share) if slot else None
+        descriptor = slot.allocate(size, headroom) if slot else None
         self.slot = None if descriptor is None else slot
         self.view = _private(size) if descriptor is None else _shared(descriptor, size)
         with torch.inference_mode(False):
             self.bytes = torch.frombuffer(self.view, dtype=torch.uint8)
-        if self.slot is None and not host_memory.take(0, size, spare_share, self.touch):
+        if self.slot is None and not host_memory.take(0, size, headroom, self.touch):
             raise MemoryError
         self.device = device
         if device is not None:
@@ -126,24 +126,24 @@ class Staging:
 
     def prepare(self, size: int, device: torch.device | None) -> None:
         """Reserve ahead of a save. The job calls this at `join`, and again after the first step."""
-        spare_share = _SPARE_SHARE if self._reserved else _SPARE_SHARE_BEFORE_TRAINING
-        self.reserve(size, device, spare_share)
+        headroom = _HEADROOM if self._reserved else _HEADROOM_BEFORE_TRAINING
+        self.reserve(size, device, headroom)
 
     def reserve(
-        self, size: int, device: torch.device | None, spare_share: float = _SPARE_SHARE
+        self, size: int, device: torch.device | None, headroom: float = _HEADROOM
     ) -> Future[Buffer | None]:
         """The future's result is `None` if the container's memory has no room for the buffer."""
         self._reserved = None  # it would keep a buffer that is being replaced
-        self._reserved = self._reserver.submit(self._reserve, size, device, spare_share)
+        self._reserved = self._reserver.submit(self._reserve, size, device, headroom)
         return self._reserved
 
-    def lasting(self, size: int, device: torch.device | None) -> Buffer | None:
+    def ready_in_memory_tier(self, size: int, device: torch.device | None) -> Buffer | None:
         """The buffer, if it is ready now, is large enough, and will outlive this process."""
         buffer = self._buffer if self._reserved and self._reserved.done() else None
         usable = buffer and buffer.slot and buffer.slot.ours and buffer.fits(size, device)
         return buffer if usable else None
 
-    def _reserve(self, size: int, device: torch.device | None, spare_share: float) -> Buffer | None:
+    def _reserve(self, size: int, device: torch.device | None, headroom: float) -> Buffer | None:
         # A write that was given up keeps the slot until it ends. Moving in then frees a copy.
         freed = None if self._had_slot else Slot.claim()
         if freed or self._buffer is None or not self._buffer.fits(size, device):
@@ -151,9 +151,9 @@ class Staging:
             self._buffer, self._had_slot = None, slot is not None
             try:
                 # With a little room, so that a growing list of losses does not start this over.
-                self._buffer = Buffer(size + size // 1024 + (1 << 20), device, slot, spare_share)
+                self._buffer = Buffer(size + size // 1024 + (1 << 20), device, slot, headroom)
             except MemoryError:
-                if spare_share == _SPARE_SHARE:
+                if headroom == _HEADROOM:
                     self._warn_of_no_memory(size)
                 return None
             if self._buffer.slot:

@@ -37,7 +37,7 @@ class Piece:
         return dataclasses.replace(self, box=box, data=self.data[slices])
 
 
-def cut(pieces: Sequence[Piece], parts: int) -> list[list[Piece]]:
+def split_evenly(pieces: Sequence[Piece], parts: int) -> list[list[Piece]]:
     """Runs of about equal size. A piece that lies across a boundary is cut between its rows."""
     runs: list[list[Piece]] = [[] for _ in range(parts)]
     share = -(-sum(piece.data.nbytes for piece in pieces) // parts)

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-_MOST_ABANDONED = 1
+_MAX_ABANDONED = 1
 _writes: list[BackgroundWrite] = []
 """Of the whole process, since a script may build a new State for each save."""
 
@@ -52,16 +52,16 @@ class BackgroundWrite:
                 self.future.set_result(None)
 
 
-def require_few_abandoned() -> None:
+def require_storage_responding() -> None:
     """Each abandoned write keeps its staging memory and its threads."""
-    if (count := sum(write.abandoned for write in _writes)) > _MOST_ABANDONED:
+    if (count := sum(write.abandoned for write in _writes)) > _MAX_ABANDONED:
         raise OSError(
             f"the checkpoint storage is not answering: {count} earlier saves were given up and "
             "are still stuck in a write. No save starts until one of them ends."
         )
 
 
-def side_by_side(tasks: Sequence[Callable[[], T]], threads: int) -> list[T]:
+def run_in_threads(tasks: Sequence[Callable[[], T]], threads: int) -> list[T]:
     """The tasks' results. A failure is raised once no task is running any more."""
     futures: list[Future[T]] = [Future() for _ in tasks]
     waiting: queue.SimpleQueue[int] = queue.SimpleQueue()
@@ -77,11 +77,11 @@ def side_by_side(tasks: Sequence[Callable[[], T]], threads: int) -> list[T]:
                 except BaseException as error:
                     futures[index].set_exception(error)
 
-    workers = [
+    pool = [
         threading.Thread(target=work, name="laststep-write", daemon=True) for _ in tasks[:threads]
     ]
-    for worker in workers:
-        worker.start()
-    for worker in workers:
-        worker.join()
+    for thread in pool:
+        thread.start()
+    for thread in pool:
+        thread.join()
     return [future.result() for future in futures]

@@ -25,14 +25,14 @@ from laststep.torch._checkpoint.files import (
     write_share,
 )
 from laststep.torch._checkpoint.staging import Buffer, Staging
-from laststep.torch._checkpoint.tensors import CODES, Piece, cut
-from laststep.torch._checkpoint.threads import BackgroundWrite, require_few_abandoned
+from laststep.torch._checkpoint.tensors import CODES, Piece, split_evenly
+from laststep.torch._checkpoint.threads import BackgroundWrite, require_storage_responding
 from laststep_common.formats.shared_memory import Copy, stamp_of
 from laststep_common.formats.tensor_files import BLOCK, header, padded
 
 _CHUNK = 8 << 20
 _SMALLEST_FILE = 32 << 20
-_WORTH_KEEPING_APART = 1 << 20
+_MIN_PRIVATE_FILE = 1 << 20
 _LARGEST_FILE = 2 << 30
 
 
@@ -45,7 +45,7 @@ class Writer:
 
     def prepare(self, share: Sequence[Piece]) -> None:
         if self._last is None or not self._last.running:
-            self._staging.prepare(_staged_size(_files(share)), _cuda_device(share))
+            self._staging.prepare(_staged_size(_plan_files(share)), _cuda_device(share))
 
     def save(self, checkpoint: Checkpoint, index: Any, share: Sequence[Piece]) -> Future[None]:
         """Cancelling the future gives the write up: nothing waits for it any more."""
@@ -54,13 +54,15 @@ class Writer:
             if self._last.abandoned:
                 self._staging = Staging()  # that write may still read the old one
             self._last = None
-        require_few_abandoned()
-        files = _files(share)
+        require_storage_responding()
+        files = _plan_files(share)
         private = [all(piece.private for piece in pieces) for pieces in files]
         _synchronize(share)
         # A device checks its tensors in a small part of the time that it takes to copy them. Those
         # on the host are checked later, in their copies, unless training waits for the write.
-        _check(checkpoint, [each for each in share if checkpoint.blocking or not each.data.is_cpu])
+        _check_finite(
+            checkpoint, [each for each in share if checkpoint.blocking or not each.data.is_cpu]
+        )
         if checkpoint.blocking:
             self._write_now(checkpoint, index, files, private, _cuda_device(share))
             done: Future[None] = Future()
@@ -70,7 +72,7 @@ class Writer:
         if buffer is None:  # no memory for a copy, so training waits for the write
             unstaged: Future[None] = Future()
             try:
-                _check(checkpoint, [each for each in share if each.data.is_cpu])
+                _check_finite(checkpoint, [each for each in share if each.data.is_cpu])
                 self._write_now(checkpoint, index, files, private, _cuda_device(share))
                 unstaged.set_result(None)
             except OSError as error:  # as from a background write, which fails only the save
@@ -91,13 +93,13 @@ class Writer:
         _synchronize(share)
 
         def write(cancelled: Callable[[], bool]) -> None:
-            def given_up() -> bool:
+            def is_cancelled() -> bool:
                 return cancelled() or checkpoint.superseded.is_set()
 
-            _check(checkpoint, copies)
-            contents = [_staged(region, buffer) for region in regions]
-            write_share(checkpoint, index, contents, private, given_up)
-            _offer(checkpoint, regions, buffer)
+            _check_finite(checkpoint, copies)
+            contents = [_chunks_in_buffer(region, buffer) for region in regions]
+            write_share(checkpoint, index, contents, private, is_cancelled)
+            _offer_to_memory_tier(checkpoint, regions, buffer)
 
         self._last = BackgroundWrite(write)
         return self._last.future
@@ -113,20 +115,27 @@ class Writer:
         """Takes no staging memory, but passes through what is there, to leave a copy behind."""
         size, last = _staged_size(files), self._last
         busy = last is not None and (last.abandoned or not last.future.done())
-        buffer = None if busy else self._staging.lasting(size, device)
+        buffer = None if busy else self._staging.ready_in_memory_tier(size, device)
         if buffer is None:
             chunk = min(_CHUNK, padded(size // (32 * THREADS) + 16 * BLOCK))
-            write_share(checkpoint, index, [_streamed(pieces, chunk) for pieces in files], private)
+            write_share(
+                checkpoint,
+                index,
+                [_chunks_from_tensors(pieces, chunk) for pieces in files],
+                private,
+            )
             return
         buffer.withdraw()
         regions = _regions(files)
-        contents = [_staging(*each, buffer) for each in zip(files, regions, strict=True)]
+        contents = [
+            _chunks_through_buffer(*each, buffer) for each in zip(files, regions, strict=True)
+        ]
         try:
             write_share(checkpoint, index, contents, private)
         except BaseException:
             self._staging = Staging()  # after an interrupt, the threads are still filling it
             raise
-        _offer(checkpoint, regions, buffer)
+        _offer_to_memory_tier(checkpoint, regions, buffer)
 
 
 @dataclass
@@ -142,7 +151,7 @@ class _Region:
         return header(self.entries)
 
 
-def _check(checkpoint: Checkpoint, pieces: Sequence[Piece]) -> None:
+def _check_finite(checkpoint: Checkpoint, pieces: Sequence[Piece]) -> None:
     finite.mark(checkpoint, [(p.name, p.data, p.allowed) for p in pieces if p.allowed is not None])
 
 
@@ -155,7 +164,9 @@ def _regions(files: list[list[Piece]]) -> list[_Region]:
     return regions
 
 
-def _offer(checkpoint: Checkpoint, regions: Sequence[_Region], buffer: Buffer) -> None:
+def _offer_to_memory_tier(
+    checkpoint: Checkpoint, regions: Sequence[_Region], buffer: Buffer
+) -> None:
     if buffer.slot and checkpoint.uuid:
         paths = (tensor_file(checkpoint, number) for number in range(len(regions)))
         copies = (
@@ -165,10 +176,10 @@ def _offer(checkpoint: Checkpoint, regions: Sequence[_Region], buffer: Buffer) -
         buffer.slot.offer(checkpoint.uuid, copies)
 
 
-def _files(share: Sequence[Piece]) -> list[list[Piece]]:
+def _plan_files(share: Sequence[Piece]) -> list[list[Piece]]:
     """What only this rank needs gets files of its own, if it is worth not fetching elsewhere."""
     private = [piece for piece in share if piece.private]
-    if sum(piece.data.nbytes for piece in private) < _WORTH_KEEPING_APART:
+    if sum(piece.data.nbytes for piece in private) < _MIN_PRIVATE_FILE:
         return _cut_into_files(share)
     return _cut_into_files([piece for piece in share if not piece.private]) + _cut_into_files(
         private
@@ -179,7 +190,11 @@ def _cut_into_files(share: Sequence[Piece]) -> list[list[Piece]]:
     size = sum(piece.data.nbytes for piece in share)
     count = max(1, min(2 * THREADS, size // _SMALLEST_FILE), -(-size // _LARGEST_FILE))
     # The widest type first keeps every tensor aligned, as safetensors allows no gaps.
-    return [sorted(run, key=lambda piece: -piece.data.itemsize) for run in cut(share, count) if run]
+    return [
+        sorted(run, key=lambda piece: -piece.data.itemsize)
+        for run in split_evenly(share, count)
+        if run
+    ]
 
 
 def _staged_size(files: list[list[Piece]]) -> int:
@@ -199,14 +214,14 @@ def _entries(pieces: Sequence[Piece]) -> list[Any]:
     return [(piece.name, CODES[piece.data.dtype], piece.box) for piece in pieces]
 
 
-def _staged(region: _Region, buffer: Buffer) -> Chunks:
+def _chunks_in_buffer(region: _Region, buffer: Buffer) -> Chunks:
     yield aligned_chunk(region.head)
     for position in range(region.start, region.end, _CHUNK):
         size = min(_CHUNK, region.end - position)
         yield buffer.view[position : position + padded(size)], size
 
 
-def _staging(pieces: Sequence[Piece], region: _Region, buffer: Buffer) -> Chunks:
+def _chunks_through_buffer(pieces: Sequence[Piece], region: _Region, buffer: Buffer) -> Chunks:
     """Each chunk is copied in just before it is written."""
     yield aligned_chunk(region.head)
     written = filled = region.start
@@ -227,7 +242,7 @@ def _parts(pieces: Sequence[Piece], largest: int) -> Iterator[Piece]:
             yield piece.part(box)
 
 
-def _streamed(pieces: Sequence[Piece], chunk: int) -> Chunks:
+def _chunks_from_tensors(pieces: Sequence[Piece], chunk: int) -> Chunks:
     """Straight from the tensors, through one small buffer."""
     yield aligned_chunk(header(_entries(pieces)))
     buffer = Buffer(chunk + BLOCK, _cuda_device(pieces))

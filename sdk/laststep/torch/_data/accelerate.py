@@ -40,7 +40,7 @@ class _Pass:
     remainder = -1  # no sample is added to fill the last batch, so none has to be dropped
 
 
-class Prepared:
+class AccelerateHooks:
     """What an `Accelerator` expects of a Loader."""
 
     def __init__(self, accelerator: Any, is_stream: bool) -> None:

@@ -15,11 +15,11 @@ from laststep.torch._data import accelerate
 from laststep.torch._data.global_batch import GlobalBatch
 from laststep.torch._introspection import script
 from laststep.torch._loop.feed import Feed
-from laststep.torch._loop.passes import Mark
+from laststep.torch._loop.passes import Position
 from laststep.torch._parallel.mesh import DataParallel
-from laststep.torch._sources.indexed import Indexed
-from laststep.torch._sources.settings import Settings
-from laststep.torch._sources.streamed import Streamed
+from laststep.torch._sources.indexed import IndexedSource
+from laststep.torch._sources.settings import LoaderSettings
+from laststep.torch._sources.streamed import StreamedSource
 
 _REFUSED = {
     "sampler": (
@@ -118,7 +118,7 @@ class Loader:
             raise ValueError("with in_order=False no position can be saved: leave it out")
         self.dataset = dataset
         collate = dataloader_kwargs.pop("collate_fn", None) or default_collate
-        settings = Settings(
+        settings = LoaderSettings(
             dataset,
             self.batch_size,
             operator.index(seed),
@@ -127,17 +127,17 @@ class Loader:
             dataloader_kwargs,
             self.global_batch_size,
         )
-        self._source: Indexed | Streamed
+        self._source: IndexedSource | StreamedSource
         if isinstance(dataset, IterableDataset):
             if shuffle:
                 raise ValueError("a streaming dataset has to shuffle itself: leave shuffle out")
-            self._source = Streamed(settings, presharded, self._ranks)
+            self._source = StreamedSource(settings, presharded, self._ranks)
         else:
             if presharded:
                 raise ValueError("presharded is for streaming datasets: pass the whole dataset")
-            self._source = Indexed(settings, bool(shuffle), self._ranks)
+            self._source = IndexedSource(settings, bool(shuffle), self._ranks)
         self._feed = Feed(self._source)
-        self._accelerator: accelerate.Prepared | None = None
+        self._accelerator: accelerate.AccelerateHooks | None = None
         accelerate.watch_prepare()
         self._site = script.site(script.stack()[:2])
         _all[next(_serials)] = self
@@ -172,7 +172,7 @@ class Loader:
         Returns:
             The number of batches left on each rank, or `None` for an `IterableDataset`.
         """
-        if isinstance(self._source, Streamed):
+        if isinstance(self._source, StreamedSource):
             return None
         return self._source.batches_left(self._feed.used().cursor)
 
@@ -186,13 +186,15 @@ class Loader:
         batches = self._feed.iterate(self._finish)
         return batches if self._accelerator is None else self._accelerator.follow(batches)
 
-    def _finish(self, batch: Any, mark: Mark) -> Any:
+    def _finish(self, batch: Any, position: Position) -> Any:
         if self._accelerator is not None:
-            batch = self._accelerator.finish(batch, self._source.at_end(mark.cursor))
+            batch = self._accelerator.finish(batch, self._source.at_end(position.cursor))
         return batch if self.global_batch_size is None else GlobalBatch(*batch)
 
     def _prepare_for(self, accelerator: Any) -> None:
-        self._accelerator = accelerate.Prepared(accelerator, isinstance(self._source, Streamed))
+        self._accelerator = accelerate.AccelerateHooks(
+            accelerator, isinstance(self._source, StreamedSource)
+        )
 
     def state_dict(self) -> dict[str, Any]:
         """Describes the position after the last batch that the training steps have used.
@@ -208,9 +210,9 @@ class Loader:
         """Return the position of a Loader that feeds no step, for `load_state_dict`."""
         return self._state_at(self._feed.next_start(), {})
 
-    def _state_at(self, mark: Mark, script: dict[str, Any]) -> dict[str, Any]:
-        more = {"batches": mark.batches, "script": script}
-        return {"epoch": mark.epoch, **self._source.describe(mark.cursor), **more}
+    def _state_at(self, position: Position, script: dict[str, Any]) -> dict[str, Any]:
+        more = {"batches": position.batches, "script": script}
+        return {"epoch": position.epoch, **self._source.describe(position.cursor), **more}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next `iter()` continue from a saved position.
@@ -224,8 +226,8 @@ class Loader:
                 `num_workers`, nor the number of ranks between which a stream is split.
         """
         cursor = self._source.seek(state)
-        mark = Mark(state["epoch"], cursor, state.get("batches", 0))
-        self._feed.restart(mark, state.get("script", {}))
+        position = Position(state["epoch"], cursor, state.get("batches", 0))
+        self._feed.restart(position, state.get("script", {}))
 
 
 _all: weakref.WeakValueDictionary[int, Loader] = weakref.WeakValueDictionary()
@@ -233,7 +235,7 @@ _serials = itertools.count()
 _on_build: Callable[[], Callable[[], None] | None] = lambda: None  # noqa: E731
 
 
-def feeds() -> list[tuple[Loader, Feed]]:
+def live_loaders() -> list[tuple[Loader, Feed]]:
     """Return each Loader of this process with its iterators, in the order of their making."""
     return [(loader, loader._feed) for loader in list(_all.values())]
 
@@ -243,7 +245,7 @@ def end_epoch(loader: Loader) -> None:
     loader._feed.end_epoch()
 
 
-def on_build(method: Callable[[], None]) -> None:
+def call_on_new_loader(method: Callable[[], None]) -> None:
     """Call `method` for each new Loader, until its object is gone or another takes its place."""
     global _on_build
     _on_build = weakref.WeakMethod(method)

@@ -28,11 +28,11 @@ from laststep.torch._sources.dataset_state import Snapshot, has_state
 from laststep.torch._sources.settings import ONE_FORKED_WORKER
 
 T = TypeVar("T")
-_USE_OURS = "use laststep.torch.Loader(dataset, batch_size, ...) in its place"
+_USE_LOADER = "use laststep.torch.Loader(dataset, batch_size, ...) in its place"
 _EXTRA = "laststep"
 _TRIAL_SAMPLES = 32
 
-adapted: weakref.WeakSet[Stateful] = weakref.WeakSet()
+adapted: weakref.WeakSet[StatefulLoader] = weakref.WeakSet()
 """The loaders that a State holds. Their datasets' positions are theirs alone."""
 
 
@@ -44,18 +44,18 @@ def adapt(name: str, value: Any) -> Any | None:
     if heap.is_a(value, "DataLoaderAdapter"):
         raise TypeError(
             f"{name} is a loader of Accelerate, whose state lacks the epoch and the shuffled "
-            f"order: {_USE_OURS}, and pass that to accelerator.prepare() and to the State"
+            f"order: {_USE_LOADER}, and pass that to accelerator.prepare() and to the State"
         )
     if heap.is_a(value, "StatefulDataLoader"):
-        return Stateful(name, value)
+        return StatefulLoader(name, value)
     if isinstance(value, DataLoader) and not has_state(value):
         raise TypeError(
-            f"{name} is a DataLoader, which cannot tell or restore its position: {_USE_OURS}"
+            f"{name} is a DataLoader, which cannot tell or restore its position: {_USE_LOADER}"
         )
     return None
 
 
-class Stateful:
+class StatefulLoader:
     """Saves a `StatefulDataLoader`, and has it resume without a draw from the global generators."""
 
     def __init__(self, name: str, loader: Any) -> None:
@@ -80,7 +80,7 @@ class Stateful:
 
     def _after_join(self) -> None:
         if self._loaded is None and (fault := self._trial()):
-            raise UsageError(f"{self._name} cannot be resumed, since {fault}: {_USE_OURS}")
+            raise UsageError(f"{self._name} cannot be resumed, since {fault}: {_USE_LOADER}")
 
     def _trial(self) -> str | None:
         loader = self.loader
@@ -183,7 +183,7 @@ class Stateful:
         self.loader.load_state_dict({key: state[key] for key in state if key != _EXTRA})
 
 
-class _Call(IterableDataset[Any]):
+class _CallInWorker(IterableDataset[Any]):
     def __init__(self, function: Callable[[], Any], loader: Any) -> None:
         self._function, self._loader = function, loader
 
@@ -202,7 +202,9 @@ def _in_a_worker(loader: Any, function: Callable[[], T]) -> T:
             return function()
     options: dict[str, Any] = ONE_FORKED_WORKER
     with _random.seeded(0), dataset_state.file_offsets_kept(dataset):
-        result: T = next(iter(DataLoader(_Call(function, loader), batch_size=None, **options)))
+        result: T = next(
+            iter(DataLoader(_CallInWorker(function, loader), batch_size=None, **options))
+        )
     return result
 
 

@@ -47,7 +47,7 @@ class SideLoaders:
         """Move the Loaders that exist, and have the others moved when they are built."""
         self._lasting.update(loader for _, loader in self._loaders())
         self._move()
-        _loader.on_build(self._move)
+        _loader.call_on_new_loader(self._move)
 
     def _move(self) -> None:
         for key, loader in list(self._loaders()) if self._pending else ():
@@ -63,7 +63,7 @@ class SideLoaders:
 
     def _loaders(self) -> Iterator[tuple[str, _loader.Loader]]:
         counts: collections.Counter[int] = collections.Counter()
-        for loader, _ in _loader.feeds():
+        for loader, _ in _loader.live_loaders():
             counts[loader._site] += 1
             if not self._is_saved(loader):
                 yield f"{loader._site}/{counts[loader._site]}", loader

@@ -15,7 +15,7 @@ from laststep.errors import UsageError
 from laststep.torch._data import loader as _loader
 from laststep.torch._data import other_loaders
 from laststep.torch._introspection import heap
-from laststep.torch._sources.settings import is_ours
+from laststep.torch._sources.settings import belongs_to_a_loader
 
 _OR_EXCLUDE = "If the script restores its position itself, call state.exclude(loader) before join()"
 
@@ -30,12 +30,12 @@ class UnsavedLoaders:
         self._is_saved = is_saved
         self._drawn: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._drawn.update({each: each._num_yielded for each in _iterators()})
-        self._drawn.update({loader: feed.drawn for loader, feed in _loader.feeds()})
+        self._drawn.update({loader: feed.drawn for loader, feed in _loader.live_loaders()})
 
     def check(self) -> None:
         """Raise `UsageError` if a resume would not continue the data that the step has drawn."""
         saved_datasets = [each.loader.dataset for each in other_loaders.adapted]
-        for loader, feed in _loader.feeds():
+        for loader, feed in _loader.live_loaders():
             if self._is_saved(loader):
                 saved_datasets.append(loader.dataset)
                 feed.check_first_step()
@@ -65,7 +65,9 @@ class UnsavedLoaders:
                 )
 
     def _has_advanced(self, iterator: Any) -> bool:
-        if is_ours(iterator._dataset) or iterator._num_yielded == self._drawn.get(iterator, 0):
+        if belongs_to_a_loader(iterator._dataset) or iterator._num_yielded == self._drawn.get(
+            iterator, 0
+        ):
             return False
         fetcher = getattr(iterator, "_dataset_fetcher", None)
         if getattr(iterator, "_shutdown", False) or getattr(fetcher, "ended", False):

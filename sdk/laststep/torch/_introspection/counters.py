@@ -48,7 +48,7 @@ class _Counter:
 
 
 @dataclass(frozen=True)
-class Found:
+class HeapSearch:
     """What a search of the whole heap has found at one place in the script."""
 
     wrappers: frozenset[int]
@@ -61,10 +61,10 @@ class Found:
     """The counters of the lasting wrappers."""
 
 
-class Loop:
+class ScriptLoop:
     """The script's loop over one `iter(loader)`, and the counters between the two."""
 
-    def __init__(self, known: dict[Any, Found]) -> None:
+    def __init__(self, known: dict[Any, HeapSearch]) -> None:
         self._to_restore: list[list[Any]] = []
         self._inspections = 0
         self._known = known
@@ -136,7 +136,7 @@ class Loop:
         found = wrapper_chain(iterator(), between, gc.get_objects())
         lasting = _outliving(found[0], known) if known else frozenset()
         wrappers = frozenset(id(each) for each in found[0] if type(each) in WRAPPER_TYPES)
-        self._known[place] = Found(wrappers, lasting, len(found[0]) - len(lasting), {})
+        self._known[place] = HeapSearch(wrappers, lasting, len(found[0]) - len(lasting), {})
         _found_generators.update(each for each in found[0] if type(each) is GeneratorType)
         return found
 
@@ -195,7 +195,7 @@ class Loop:
         }
 
 
-def _outliving(chain: list[Any], known: Found) -> frozenset[int]:
+def _outliving(chain: list[Any], known: HeapSearch) -> frozenset[int]:
     """Return the wrappers that were there before, around a generator that runs through epochs."""
     is_old = [type(each) is GeneratorType and each in _found_generators for each in chain]
     outer = chain[is_old.index(True) :] if any(is_old) else []

@@ -48,7 +48,7 @@ def skipped_by_a_resume() -> str | None:
     for frame, statements in _rest_of_iteration():
         for node, scope in walk(script.certain_to_run(statements, frame), Scope.of(frame)):
             if isinstance(node, ast.Call) and any(
-                _matters(x, node) for x in scope.objects(node.func)
+                _affects_resume(x, node) for x in scope.objects(node.func)
             ):
                 return f"{_line(node, scope)}, which calls {ast.unparse(node.func)}()"
     return None
@@ -60,9 +60,9 @@ def require_same_optimizers(is_saved: Callable[[Any], bool]) -> None:
         for node, scope in walk(script.loop_after_join(frame), Scope.of(frame)):
             if not isinstance(node, ast.Assign):
                 continue
-            old = [each for target in node.targets for each in _whole(target, scope)]
+            old = [each for target in node.targets for each in _assigned_objects(target, scope)]
             old = [each for each in old if isinstance(each, _STEPPED) and is_saved(each)]
-            if old and _builds_one(node.value, scope):
+            if old and _builds_optimizer_or_scheduler(node.value, scope):
                 raise UsageError(
                     f"{_line(node, scope)} replaces the State's {type(old[0]).__name__} during the "
                     "run, and a resume would go back to the first. Build both before "
@@ -70,13 +70,13 @@ def require_same_optimizers(is_saved: Callable[[Any], bool]) -> None:
                 )
 
 
-def _whole(target: ast.expr, scope: Scope) -> list[Any]:
+def _assigned_objects(target: ast.expr, scope: Scope) -> list[Any]:
     """Return what a variable or an attribute holds, unless the loop has given it that value."""
     is_alias = isinstance(target, ast.Name) and target.id in scope.bound
     return [] if is_alias or isinstance(target, ast.Subscript) else scope.objects(target)
 
 
-def _builds_one(value: ast.expr, scope: Scope) -> bool:
+def _builds_optimizer_or_scheduler(value: ast.expr, scope: Scope) -> bool:
     calls = ((node, at) for node, at in walk([value], scope) if isinstance(node, ast.Call))
     callees = (each for call, at in calls for each in at.objects(call.func))
     return any(isinstance(each, type) and issubclass(each, _STEPPED) for each in callees)
@@ -99,7 +99,7 @@ def _script_frames() -> list[FrameType]:
     return [first, *(each for each in callers if frames.is_the_scripts(each.f_code.co_filename))]
 
 
-def _matters(callee: Any, call: ast.Call) -> bool:
+def _affects_resume(callee: Any, call: ast.Call) -> bool:
     owner, name = getattr(callee, "__self__", None), getattr(callee, "__name__", None)
     if type(owner).__module__ == "laststep.job":
         return name == "stop" or (name == "save" and bool(call.args or call.keywords))

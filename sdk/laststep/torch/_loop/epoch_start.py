@@ -15,9 +15,9 @@ from laststep._resume_check import findings
 from laststep._runtime import current_job
 from laststep.errors import UsageError
 from laststep.torch import _random
-from laststep.torch._changes.edits import listed
+from laststep.torch._changes.edits import summarize
 from laststep.torch._introspection import heap
-from laststep.torch._loop.resets import Restored
+from laststep.torch._loop.resets import RestoredValues
 from laststep.torch._state.items import Item
 
 
@@ -28,7 +28,7 @@ class EpochStart:
         self._schedulers: list[tuple[weakref.ref[Any], Any]] = []
         self._generators: dict[str, Any] | None = None
         self._stepped: str | None = None
-        self._restored: Restored | None = None
+        self._restored: RestoredValues | None = None
 
     def after_join(self) -> None:
         """Note the state that the script starts from."""
@@ -37,7 +37,7 @@ class EpochStart:
         self._generators = _random.capture()
         if current_job.step():
             items = getattr(current_job.state(), "_items", ())
-            self._restored = Restored({i.name: i.value for i in items if _holds_values(i)})
+            self._restored = RestoredValues({i.name: i.value for i in items if _holds_values(i)})
 
     def loop_starts(self) -> None:
         """Leave out what the script has drawn before its loop, which the State allows for."""
@@ -58,7 +58,7 @@ class EpochStart:
             findings.note_difference(
                 changed[0],
                 current_job.step() or 0,
-                f"the code between join() and the loop over batches changed {listed(changed)} "
+                f"the code between join() and the loop over batches changed {summarize(changed)} "
                 "again in the middle of an epoch. Change it after that loop, or work it out from "
                 "the epoch's number",
             )

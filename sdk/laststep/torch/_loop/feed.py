@@ -17,14 +17,14 @@ from laststep._resume_check import findings, recorder
 from laststep._runtime import current_job
 from laststep.errors import UsageError
 from laststep.torch._introspection import script
-from laststep.torch._introspection.counters import Found, Loop
+from laststep.torch._introspection.counters import HeapSearch, ScriptLoop
 from laststep.torch._loop.epoch_start import EpochStart
-from laststep.torch._loop.passes import Mark, Pass, Passes
-from laststep.torch._loop.prefetch import Usage
-from laststep.torch._loop.thread_relay import Handover
-from laststep.torch._sources.indexed import Indexed
-from laststep.torch._sources.settings import Reading
-from laststep.torch._sources.streamed import Streamed
+from laststep.torch._loop.passes import Pass, Passes, Position
+from laststep.torch._loop.prefetch import PrefetchTracker
+from laststep.torch._loop.thread_relay import ThreadRelay
+from laststep.torch._sources.indexed import IndexedSource
+from laststep.torch._sources.settings import ReadMode
+from laststep.torch._sources.streamed import StreamedSource
 
 _ITEM = "Loader"
 _DRAWN_BEFORE_JOIN = (
@@ -39,7 +39,7 @@ _CYCLE = (
     "itertools.cycle repeats its own copy of the Loader's first pass, which after a resume is only "
     "the rest of an epoch. Use a generator with `while True: yield from loader`"
 )
-_HIDDEN_HANDOVER = (
+_UNSEEN_TRANSFER = (
     "another thread draws the Loader's batches and hands them over by other means than a "
     "queue.Queue, so a checkpoint cannot tell which ones the steps have used. Use a queue.Queue, "
     "or draw in the training thread and let num_workers= load ahead"
@@ -59,8 +59,8 @@ _NEEDS_A_BATCH = (
 class _Event:
     """A pass has given `batch`, or has ended."""
 
-    one: Pass
-    mark: Mark
+    pass_: Pass
+    position: Position
     batch: Any = None
     is_end: bool = False
 
@@ -72,7 +72,7 @@ class Feed:
     saves the Loader itself also allows for its own reading ahead.
     """
 
-    def __init__(self, source: Indexed | Streamed) -> None:
+    def __init__(self, source: IndexedSource | StreamedSource) -> None:
         self._source = source
         self._lock = threading.RLock()
         self.joined = False
@@ -84,8 +84,8 @@ class Feed:
         self._in_loop = self._keeps_iterators = False
         self._loaded = threading.Event()
         self._loaded.set()
-        self._handover = Handover(self._receive)
-        self._wrappers: dict[Any, Found] = {}
+        self._relay = ThreadRelay(self._receive)
+        self._heap_searches: dict[Any, HeapSearch] = {}
         self._iterators: weakref.WeakKeyDictionary[Pass, Callable[[], Any]]
         self._iterators = weakref.WeakKeyDictionary()
         self._around_join: set[tuple[int, int]] = set()
@@ -95,15 +95,17 @@ class Feed:
         self._seen_to_end: Pass | None = None
         self._epoch_was_read = self._needs_a_batch = self._restarts_itself = False
         self._epoch_start = EpochStart()
-        self.restart(Mark(0, source.first), {})
+        self.restart(Position(0, source.first), {})
 
-    def restart(self, origin: Mark, saved: Mapping[str, Any]) -> None:
+    def restart(self, origin: Position, saved: Mapping[str, Any]) -> None:
         """Go to `origin`. `saved` is what `describe` said of the script's loop there."""
         self._saved = dict(saved)
         self._passes = Passes(origin, self._next_epoch)
         self._has_trained = saved.get("has_trained", bool(saved))
-        self._passes.looks = set(saved.get("looks", ()))
-        self._usage: Usage[Mark] = Usage(saved.get("ahead"), saved.get("per_step", 1))
+        self._passes.peek_sites = set(saved.get("looks", ()))
+        self._prefetch: PrefetchTracker[Position] = PrefetchTracker(
+            saved.get("ahead"), saved.get("per_step", 1)
+        )
         self._received: Pass | None = None
         self._refusal: str | None = None
         self._lengths: list[Any] = list(saved.get("lengths", ()))
@@ -111,11 +113,11 @@ class Feed:
     def on_join(self) -> None:
         """Forget the passes so far, which were looks, since they come again at every start."""
         early = self._passes.current
-        if early and early.asked and self._other_thread and early is not self._seen_to_end:
+        if early and early.started and self._other_thread and early is not self._seen_to_end:
             raise UsageError(_DRAWN_BEFORE_JOIN)
-        self._too_early = early if early and early.asked else None
+        self._too_early = early if early and early.started else None
         self.restart(self._passes.origin, self._saved)
-        self.joined, self._handover = True, Handover(self._receive)
+        self.joined, self._relay = True, ThreadRelay(self._receive)
         self._around_join = {(id(each), each.f_lasti) for each in script.stack()}
         self._loaded.clear()
         current_job.after_join(self._after_join)
@@ -137,10 +139,10 @@ class Feed:
     def _now(self) -> tuple[int | None, bool]:
         return current_job.step(), self._in_loop
 
-    def _next_epoch(self, last: Mark, ran_out: bool = False) -> Mark:
-        return Mark(last.epoch + 1, self._source.next_epoch(last.epoch, last.cursor, ran_out))
+    def _next_epoch(self, last: Position, ran_out: bool = False) -> Position:
+        return Position(last.epoch + 1, self._source.next_epoch(last.epoch, last.cursor, ran_out))
 
-    def iterate(self, finish: Callable[[Any, Mark], Any]) -> Generator[Any, None, None]:
+    def iterate(self, finish: Callable[[Any, Position], Any]) -> Generator[Any, None, None]:
         """Return the iterator of a new pass. `finish` turns a batch into what the script gets."""
         frames = [f for f in script.stack() if (id(f), f.f_lasti) not in self._around_join]
         site = script.site(frames)
@@ -148,129 +150,129 @@ class Feed:
             passes = self._passes
             in_set_up = not (passes.any_step or current_job.is_in_an_iteration())
             if in_set_up and site in self._saved.get("looks", ()):
-                return self._first_look(finish)
-            one = self._begin(site, Loop(self._wrappers))
-        iterator = self._run(passes, one, finish)
-        self._iterators[one] = weakref.ref(iterator)
+                return self._repeat_peek(finish)
+            pass_ = self._begin(site, ScriptLoop(self._heap_searches))
+        iterator = self._run(passes, pass_, finish)
+        self._iterators[pass_] = weakref.ref(iterator)
         return iterator
 
-    def _begin(self, site: int, around: Loop, must_give: bool = False) -> Pass:
+    def _begin(self, site: int, script_loop: ScriptLoop, must_give: bool = False) -> Pass:
         step, old = current_job.step(), self._passes.current
-        if old and self._handover.threaded and old is self._received is not self._seen_to_end:
+        if old and self._relay.threaded and old is self._received is not self._seen_to_end:
             # The epoch ends where the steps have left it, not wherever its thread has got to.
-            old.end, old.after = "dropped", self._next_epoch(self._usage.position(step or 0)[0])
+            old.end, old.after = "dropped", self._next_epoch(self._prefetch.position(step or 0)[0])
         # A script that counts an epoch's batches itself never asks for the one after the last.
         at_end = old is not None and not old.end and self._source.at_end(old.last.cursor)
-        used_up = at_end and (must_give or bool(old and old.asked and not self.joined))
+        used_up = at_end and (must_give or bool(old and old.started and not self.joined))
         if step is None and not self.joined and old and old.last.batches > old.start.batches + 1:
             used_up = True  # no job counts the steps, and this was more than a look at one batch
-        one = self._passes.begin(site, step, torch.is_grad_enabled(), used_up)
-        one.loop, one.made_at = around, self._now()
-        self._has_trained |= one.trains and self.joined
+        pass_ = self._passes.begin(site, step, torch.is_grad_enabled(), used_up)
+        pass_.loop, pass_.made_at = script_loop, self._now()
+        self._has_trained |= pass_.trains and self.joined
         self.served_several_steps |= bool(old and old.made_at and old.made_at[0] != step)
-        one.follows_unused = bool(old and at_end and not old.asked and not used_up)
-        if old and one.previous is old and (old.end or old.site == site):
+        pass_.follows_unused = bool(old and at_end and not old.started and not used_up)
+        if old and pass_.previous is old and (old.end or old.site == site):
             self._compare_lengths(old)
-        return one
+        return pass_
 
-    def _first_look(self, finish: Callable[[Any, Mark], Any]) -> Generator[Any, None, None]:
+    def _repeat_peek(self, finish: Callable[[Any, Position], Any]) -> Generator[Any, None, None]:
         """Yield what a look before the loop got in the run that this one continues."""
-        start = Mark(0, self._source.first)
-        for batch, cursor in self._source.read(0, start.cursor, Reading(aside=True)):
-            yield finish(batch, Mark(0, cursor))
+        start = Position(0, self._source.first)
+        for batch, cursor in self._source.read(0, start.cursor, ReadMode(aside=True)):
+            yield finish(batch, Position(0, cursor))
 
     def _run(
-        self, passes: Passes, one: Pass, finish: Callable[[Any, Mark], Any]
+        self, passes: Passes, pass_: Pass, finish: Callable[[Any, Position], Any]
     ) -> Generator[Any, None, None]:
-        if not self._handover.on_training_thread:
+        if not self._relay.on_training_thread:
             self._loaded.wait()
-        iterator = self._iterators[one]
+        iterator = self._iterators[pass_]
         with self._lock:
             now = self._passes.current
             # It was made before the position was loaded, or before a look, and starts only now.
-            is_late = now is None or (now is not one and now.end and not now.fed_a_step)
+            is_late = now is None or (now is not pass_ and now.end and not now.fed_a_step)
             # The script has renewed its iterator at the epoch's end, and calls next() on it.
-            must_give = now is one and one.follows_unused and script.calls_next()
+            must_give = now is pass_ and pass_.follows_unused and script.calls_next()
             if is_late or must_give:
-                passes, one = self._passes, self._begin(one.site, one.loop, must_give)
-                self._iterators[one] = iterator
+                passes, pass_ = self._passes, self._begin(pass_.site, pass_.loop, must_give)
+                self._iterators[pass_] = iterator
         is_exiting = sys.is_finalizing  # by then this module's names may be gone
-        continues = one.start is passes.origin and bool(one.start.batches)
+        continues = pass_.start is passes.origin and bool(pass_.start.batches)
         saved = self._saved.get("loop") if continues else None
-        one.loop.expect(saved)
-        if not self._may_go_on(passes, one):
+        pass_.loop.expect(saved)
+        if not self._may_continue(passes, pass_):
             return
-        if saved and _is_an_evaluation(one, saved):
-            passes.set_aside(one)
+        if saved and _is_an_evaluation(pass_, saved):
+            passes.set_aside(pass_)
             continues, saved = False, None
-        if self.joined and not passes.any_step and one.loop.statement and one.trains:
+        if self.joined and not passes.any_step and pass_.loop.statement and pass_.trains:
             self._epoch_start.first_batch(bool(saved and saved["in_its_loop"]))
         if saved and saved["ends"]:
-            one.fed_a_step = passes.any_step = True
-            self._finish(passes, one, None)
+            pass_.fed_a_step = passes.any_step = True
+            self._finish(passes, pass_, None)
             return
-        before = one.previous
-        threaded = not self._handover.on_training_thread
-        is_a_loop = threaded or one.loop.statement or script.is_looping()
-        one.is_looped_over = bool(is_a_loop) and not threaded
-        reading = Reading(
-            aside=one.is_aside
-            or bool(before and before.fed_a_step and not before.end and before.site != one.site),
+        before = pass_.previous
+        threaded = not self._relay.on_training_thread
+        is_a_loop = threaded or pass_.loop.statement or script.is_looping()
+        pass_.is_looped_over = bool(is_a_loop) and not threaded
+        mode = ReadMode(
+            aside=pass_.is_aside
+            or bool(before and before.fed_a_step and not before.end and before.site != pass_.site),
             threaded=threaded,
-            patient=bool(self.joined and one.trains and is_a_loop),
-            feeds_steps=lambda: self.joined and (one.fed_a_step or (continues and one.trains)),
+            is_training_loop=bool(self.joined and pass_.trains and is_a_loop),
+            feeds_steps=lambda: self.joined and (pass_.fed_a_step or (continues and pass_.trains)),
         )
-        batches = self._source.read(one.start.epoch, one.start.cursor, reading)
+        batches = self._source.read(pass_.start.epoch, pass_.start.cursor, mode)
         try:
             with contextlib.closing(batches):
                 for batch, cursor in batches:
-                    one.last = Mark(one.start.epoch, cursor, one.last.batches + 1)
-                    batch, self.drawn = finish(batch, one.last), self.drawn + 1
-                    self._handover.send([_Event(one, one.last, batch)])
+                    pass_.last = Position(pass_.start.epoch, cursor, pass_.last.batches + 1)
+                    batch, self.drawn = finish(batch, pass_.last), self.drawn + 1
+                    self._relay.send([_Event(pass_, pass_.last, batch)])
                     yield batch
                     if self.was_moved and passes is not self._passes:
                         break
-                    if not self._may_go_on(passes, one):
+                    if not self._may_continue(passes, pass_):
                         return
         except GeneratorExit:
             if not is_exiting():
-                self._finish(passes, one, None)
+                self._finish(passes, pass_, None)
             raise
         if self.was_moved and passes is not self._passes:
             yield from self.iterate(finish)  # the script has kept this iterator from its set-up
             return
-        if saved and saved["in_its_loop"] and one.trains:
+        if saved and saved["in_its_loop"] and pass_.trains:
             # It did so before the checkpoint, even if its rest was empty.
-            one.fed_a_step = passes.any_step = True
-        self._finish(passes, one, self._next_epoch(one.last, ran_out=True))
+            pass_.fed_a_step = passes.any_step = True
+        self._finish(passes, pass_, self._next_epoch(pass_.last, ran_out=True))
 
-    def _may_go_on(self, passes: Passes, one: Pass) -> bool:
-        on_training_thread = self._handover.on_training_thread
+    def _may_continue(self, passes: Passes, pass_: Pass) -> bool:
+        on_training_thread = self._relay.on_training_thread
         if on_training_thread:
             steps.before_batch()
         else:
             self._other_thread = True
         with self._lock:
-            if not on_training_thread and passes.current is not one:
+            if not on_training_thread and passes.current is not pass_:
                 return False  # the thread of an epoch that the script has left
-            if passes is not self._passes or not passes.may_go_on(one, current_job.step()):
-                raise UsageError(_DRAWN_BEFORE_JOIN if one is self._too_early else _OUT_OF_DATE)
-        if not self.joined and one.made_at != self._now():
+            if passes is not self._passes or not passes.may_continue(pass_, current_job.step()):
+                raise UsageError(_DRAWN_BEFORE_JOIN if pass_ is self._too_early else _OUT_OF_DATE)
+        if not self.joined and pass_.made_at != self._now():
             self._keeps_iterators = self.served_several_steps = True
-        self._inspect(one)
+        self._inspect(pass_)
         return True
 
-    def _inspect(self, one: Pass) -> None:
-        if not self.joined or not one.loop.wants_inspection():
+    def _inspect(self, pass_: Pass) -> None:
+        if not self.joined or not pass_.loop.wants_inspection():
             return
-        one.loop.inspect(self._iterators[one], self._handover.on_training_thread)
-        if one.loop.cycles:
+        pass_.loop.inspect(self._iterators[pass_], self._relay.on_training_thread)
+        if pass_.loop.cycles:
             self._refusal = _CYCLE
             raise UsageError(_CYCLE)
         if (
-            one.last is one.start
+            pass_.last is pass_.start
             and not self._passes.any_step
-            and self._handover.on_training_thread
+            and self._relay.on_training_thread
         ):
             frames = script.stack()[:2]
             # In a __next__, the StopIteration of an empty pass ends the loop as it should.
@@ -279,83 +281,87 @@ class Feed:
             self._needs_a_batch = wrapper and script.needs_a_batch(frames[0])
             self._restarts_itself = script.is_generator(frames[-1]) and len(frames) > 1
 
-    def _finish(self, passes: Passes, one: Pass, after: Mark | None) -> None:
-        passes.finish(one, after)
-        if passes is self._passes and one.after:
-            self._handover.send([_Event(one, one.after, is_end=True)])
+    def _finish(self, passes: Passes, pass_: Pass, after: Position | None) -> None:
+        passes.finish(pass_, after)
+        if passes is self._passes and pass_.after:
+            self._relay.send([_Event(pass_, pass_.after, is_end=True)])
 
     def _receive(self, events: list[_Event]) -> None:
         """Runs in the training thread, when it gets a batch or meets the end of an epoch."""
         step = current_job.step() or 0
         for event in events:
-            one = event.one
-            if not event.is_end and one.trains and torch.is_grad_enabled():
+            pass_ = event.pass_
+            if not event.is_end and pass_.trains and torch.is_grad_enabled():
                 recorder.saw_batch(event.batch)
-            self._seen_to_end = one if event.is_end else None
-            if not self.joined or one.is_aside or (event.is_end and one is not self._received):
+            self._seen_to_end = pass_ if event.is_end else None
+            if not self.joined or pass_.is_aside or (event.is_end and pass_ is not self._received):
                 continue
-            if self._handover.threaded:
-                self._inspect(one)
-            if one is not self._received:
+            if self._relay.threaded:
+                self._inspect(pass_)
+            if pass_ is not self._received:
                 before = self._received
-                if before and not before.end and before.fed_a_step and before.site != one.site:
+                if before and not before.end and before.fed_a_step and before.site != pass_.site:
                     continue  # a look in the middle of an epoch
-                if not self._passes.any_step and one.start is self._passes.origin:
-                    self._usage = Usage(self._usage.depth, self._usage.per_step)
-                self._received = one
-                self._usage.begin_pass(one.start)
+                if not self._passes.any_step and pass_.start is self._passes.origin:
+                    self._prefetch = PrefetchTracker(self._prefetch.depth, self._prefetch.per_step)
+                self._received = pass_
+                self._prefetch.begin_pass(pass_.start)
             if event.is_end:
-                self._usage.ended(event.mark, step)
+                self._prefetch.ended(event.position, step)
             else:
-                self._usage.drew(event.mark, step, event.batch)
-        if self._usage.contradicted:
-            self._usage.contradicted = False
-            _differs("the script draws another number of batches ahead of its steps than before")
+                self._prefetch.drew(event.position, step, event.batch)
+        if self._prefetch.contradicted:
+            self._prefetch.contradicted = False
+            _note_difference(
+                "the script draws another number of batches ahead of its steps than before"
+            )
 
     def is_open(self) -> bool:
         """Return whether the script holds an iterator that has given batches to train on."""
-        one = self._passes.current
-        return one is not None and one.asked and one.trains and not one.end
+        pass_ = self._passes.current
+        return pass_ is not None and pass_.started and pass_.trains and not pass_.end
 
     def check_first_step(self) -> None:
         """Raise `UsageError` if a resume could not continue what the first step has done."""
-        one = self._passes.feeding(current_job.step())
+        pass_ = self._passes.feeding(current_job.step())
         if not self.joined:
             return
         if self._refusal:
             raise UsageError(self._refusal)
-        if self._handover.threaded and not self._handover.delivered:
-            raise UsageError(_HIDDEN_HANDOVER)
-        if one is None or not one.asked:
+        if self._relay.threaded and not self._relay.delivered:
+            raise UsageError(_UNSEEN_TRANSFER)
+        if pass_ is None or not pass_.started:
             return
-        before = one.previous
-        if before and before.site != one.site and not before.start.batches and not one.end:
+        before = pass_.previous
+        if before and before.site != pass_.site and not before.start.batches and not pass_.end:
             raise UsageError(_PASS_BEFORE_THE_LOOP)
-        self._usage.first_step_ends()
-        if one.last.batches - one.start.batches == 1 and not one.end:
+        self._prefetch.first_step_ends()
+        if pass_.last.batches - pass_.start.batches == 1 and not pass_.end:
             self._needs_a_batch = False  # it holds no batch back, so it is no prefetcher
-        statement = one.loop.statement
+        statement = pass_.loop.statement
         if statement and statement.running_in():
-            if one.loop.owns_iterator:
+            if pass_.loop.owns_iterator:
                 self._epoch_start.check()
             # Otherwise a resume can go straight on to the next epoch.
             must_end = statement.may_be_followed_by_code() or not self._epoch_was_read
             if self._needs_a_batch and must_end and not self._restarts_itself:
                 raise UsageError(_NEEDS_A_BATCH)
-        if one.loop.unrestored:
-            _differs(f"{' and '.join(one.loop.unrestored)} around it counts from the start again")
+        if pass_.loop.unrestored:
+            _note_difference(
+                f"{' and '.join(pass_.loop.unrestored)} around it counts from the start again"
+            )
 
     def _compare_lengths(self, ended: Pass) -> None:
         """Report a resumed epoch whose length shows a cap in a variable that was not saved."""
         resumed_at = ended.start.batches if ended.start is self._passes.origin else 0
-        if not (self.joined and (ended.fed_a_step or resumed_at)) or self._handover.threaded:
+        if not (self.joined and (ended.fed_a_step or resumed_at)) or self._relay.threaded:
             return
         now = [resumed_at, ended.last.batches, ended.end != "ran out"]
         for (at, length, _), (other_at, cap, capped) in (
             [(now, self._lengths), (self._lengths, now)] if self._lengths else []
         ):
             if at and not other_at and capped and length != cap and cap in (at, length - at):
-                _differs(
+                _note_difference(
                     f"the epoch that was resumed had {length} batches, and the script ends others "
                     f"after {cap}. Count with enumerate(loader), or keep the count in the State"
                 )
@@ -366,7 +372,7 @@ class Feed:
         self._epoch_was_read = True
         return self._position(saving=False)[0].epoch
 
-    def used(self) -> Mark:
+    def used(self) -> Position:
         """Return the position behind the batches that the steps have used."""
         return self._position(saving=False)[0]
 
@@ -375,73 +381,77 @@ class Feed:
         if (position := self.used()).batches:
             self.restart(self._next_epoch(position), {})
 
-    def next_start(self) -> Mark:
+    def next_start(self) -> Position:
         """Return where the next batch of a Loader that feeds no step will come from."""
-        one = self._passes.current
-        if one is None or not one.asked:
-            return one.start if one else self._passes.origin
-        if one.after:
-            return one.after
+        pass_ = self._passes.current
+        if pass_ is None or not pass_.started:
+            return pass_.start if pass_ else self._passes.origin
+        if pass_.after:
+            return pass_.after
         # An iterator that a variable still holds may be replaced by the next evaluation.
-        goes_on = one.is_looped_over or self._keeps_iterators or one.start.batches
-        return one.last if goes_on else self._next_epoch(one.last)
+        goes_on = pass_.is_looped_over or self._keeps_iterators or pass_.start.batches
+        return pass_.last if goes_on else self._next_epoch(pass_.last)
 
-    def _position(self, saving: bool) -> tuple[Mark, Pass | None]:
+    def _position(self, saving: bool) -> tuple[Position, Pass | None]:
         """Return the position, and the pass that it lies in if the script is still in that."""
         step = current_job.step()
         with self._lock:
-            mark, one = self._passes.position(step), self._passes.feeding(step)
+            position, pass_ = self._passes.position(step), self._passes.feeding(step)
             now = self._passes.current
         if saving and not self.joined and now and now.end == "dropped" and not now.fed_a_step:
             return now.last, None  # without a job, nothing says that these batches were not used
         if saving and self.joined and step and now and now.after and not self._has_trained:
             return now.after, None  # an evaluation that no step has followed yet
-        threaded, usage = self._handover.threaded, self._usage
-        if not self.joined or not (threaded or usage.ahead(step or 0)):
-            return mark, one if one and mark is one.last else None
-        one = self._received
-        if one is None or not (threaded or one.fed_a_step):
-            return self._passes.origin if one is None else mark, None
-        used, after = usage.position(step or 0)
-        statement = one.loop.statement
+        threaded, prefetch = self._relay.threaded, self._prefetch
+        if not self.joined or not (threaded or prefetch.ahead(step or 0)):
+            return position, pass_ if pass_ and position is pass_.last else None
+        pass_ = self._received
+        if pass_ is None or not (threaded or pass_.fed_a_step):
+            return self._passes.origin if pass_ is None else position, None
+        used, after = prefetch.position(step or 0)
+        statement = pass_.loop.statement
         inside = bool(statement.running_in()) if statement else current_job.is_counting_a_step()
-        if inside and not (threaded and after and not usage.ahead(step or 0)):
-            return (after, None) if saving and after and self._needs_a_batch else (used, one)
-        if after is None and statement and one.loop.owns_iterator:
+        if inside and not (threaded and after and not prefetch.ahead(step or 0)):
+            return (after, None) if saving and after and self._needs_a_batch else (used, pass_)
+        if after is None and statement and pass_.loop.owns_iterator:
             after = self._next_epoch(used)
-        return (after, None) if after else (used, one)
+        return (after, None) if after else (used, pass_)
 
-    def describe(self) -> tuple[Mark, dict[str, Any]]:
+    def describe(self) -> tuple[Position, dict[str, Any]]:
         """Return the position for a checkpoint, and what is known of the script's loop there."""
-        mark, one = self._position(saving=True)
+        position, pass_ = self._position(saving=True)
         if not self.joined:
-            return mark, {}
-        around = self._saved.get("loop") if mark is self._passes.origin else None
-        if one is not None and mark.epoch == one.start.epoch and not around:
-            around = one.loop.describe(mark.batches)
-            around |= {"site": one.site, "trains": one.trains, "by_next": not one.loop.statement}
-            if around["ends"] and self._needs_a_batch:
-                mark, around = self._next_epoch(mark), None
-        return mark, {
-            "loop": around,
-            "looks": sorted(self._passes.looks),
-            "ahead": self._usage.ahead(current_job.step() or 0)
+            return position, {}
+        script_loop = self._saved.get("loop") if position is self._passes.origin else None
+        if pass_ is not None and position.epoch == pass_.start.epoch and not script_loop:
+            script_loop = pass_.loop.describe(position.batches)
+            script_loop |= {
+                "site": pass_.site,
+                "trains": pass_.trains,
+                "by_next": not pass_.loop.statement,
+            }
+            if script_loop["ends"] and self._needs_a_batch:
+                position, script_loop = self._next_epoch(position), None
+        return position, {
+            "loop": script_loop,
+            "looks": sorted(self._passes.peek_sites),
+            "ahead": self._prefetch.ahead(current_job.step() or 0)
             if self._received
-            else self._usage.depth,
-            "per_step": self._usage.per_step,
+            else self._prefetch.depth,
+            "per_step": self._prefetch.per_step,
             "lengths": self._lengths,
             "has_trained": self._has_trained,
         }
 
 
-def _is_an_evaluation(one: Pass, saved: Mapping[str, Any]) -> bool:
+def _is_an_evaluation(pass_: Pass, saved: Mapping[str, Any]) -> bool:
     """Return whether the first pass after a resume is not the one that the checkpoint was in."""
-    if saved.get("site", one.site) == one.site:
+    if saved.get("site", pass_.site) == pass_.site:
         return False
     # An edit changes the site too, so the pass must also be of another kind.
-    has_its_own_loop = bool(one.loop.statement and one.loop.owns_iterator)
-    return bool((saved["trains"] and not one.trains) or (saved["by_next"] and has_its_own_loop))
+    has_its_own_loop = bool(pass_.loop.statement and pass_.loop.owns_iterator)
+    return bool((saved["trains"] and not pass_.trains) or (saved["by_next"] and has_its_own_loop))
 
 
-def _differs(message: str) -> None:
+def _note_difference(message: str) -> None:
     findings.note_difference(_ITEM, current_job.step() or 0, message)

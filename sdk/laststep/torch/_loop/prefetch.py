@@ -30,11 +30,11 @@ class Draw:
     """The stack from which it was drawn."""
     wrapped: bool
     """Whether it was drawn by a generator, which could hold it back."""
-    work: int
+    autograd_count: int
     """A count that grows with every operation that autograd records."""
 
 
-def depth_of(first: list[Draw], second: list[Draw]) -> int:
+def prefetch_depth(first: list[Draw], second: list[Draw]) -> int:
     """Return how many batches a script draws ahead, from the draws of its first two steps.
 
     A step may also draw more because it skips a batch or fills a budget. It then draws from the
@@ -43,19 +43,19 @@ def depth_of(first: list[Draw], second: list[Draw]) -> int:
     extra = len(first) - len(second)
     if extra <= 0 or not second:
         return 0
-    primed = first[0].place not in {each.place for each in second}
-    held_back = first[0].wrapped and first[0].work == first[extra].work
-    return extra if primed or held_back else 0
+    has_priming_call = first[0].place not in {each.place for each in second}
+    held_back = first[0].wrapped and first[0].autograd_count == first[extra].autograd_count
+    return extra if has_priming_call or held_back else 0
 
 
 @dataclass
-class Usage(Generic[T]):
+class PrefetchTracker(Generic[T]):
     """The positions behind the batches that the training thread has drawn lately."""
 
     depth: int | None = None
     """How many batches are drawn and not yet used at the end of a step, once that is known."""
     per_step: int = 1
-    _marks: deque[T] = field(default_factory=lambda: deque(maxlen=MAX_DEPTH + 1))
+    _positions: deque[T] = field(default_factory=lambda: deque(maxlen=MAX_DEPTH + 1))
     _count: int = 0
     _step: int | None = None
     _count_at_step: int = 0
@@ -71,33 +71,33 @@ class Usage(Generic[T]):
     def begin_pass(self, start: T) -> None:
         """Note an `iter()` that will feed the steps."""
         if not self._count:
-            self._marks.clear()
-            self._marks.append(start)
+            self._positions.clear()
+            self._positions.append(start)
         elif self.depth is None and not self._guess:
             self._draws = []  # the first two steps did not lie in one epoch; the next two may
         elif self._draws:
             self._stop_learning()
         self._count_at_pass, self._end = self._count, None
 
-    def drew(self, mark: T, step: int, batch: Any) -> None:
-        """Note that the training thread has drawn `batch`, behind which lies `mark`."""
+    def drew(self, position: T, step: int, batch: Any) -> None:
+        """Note that the training thread has drawn `batch`, behind which lies `position`."""
         self._move_to(step)
-        self._marks.append(mark)
+        self._positions.append(position)
         self._count, self._end = self._count + 1, None
         if self._draws is not None:
             frames = script.stack()
             place = tuple((each.f_code, each.f_lasti) for each in frames)
             wrapped = bool(frames) and script.is_generator(frames[0])
-            self._draws.append(Draw(step, place, wrapped, _work()))
+            self._draws.append(Draw(step, place, wrapped, _autograd_count()))
             if step == self._draws[0].step and self._count == len(self._draws) <= MAX_DEPTH:
                 self._first_batches.append(batch)
             if len(self._draws) > _MAX_DRAWS:
                 self._stop_learning()
 
-    def ended(self, mark: T, step: int) -> None:
+    def ended(self, position: T, step: int) -> None:
         """Note that the training thread has met the end of the epoch."""
         self._move_to(step)
-        self._end = self._end or (mark, step)
+        self._end = self._end or (position, step)
         if self._draws and step != self._draws[0].step:
             self._stop_learning()
 
@@ -110,7 +110,7 @@ class Usage(Generic[T]):
         if self._draws and step >= self._draws[0].step + 2:
             first = [each for each in self._draws if each.step == self._draws[0].step]
             second = [each for each in self._draws if each.step == self._draws[0].step + 1]
-            depth = min(depth_of(first, second), MAX_DEPTH)
+            depth = min(prefetch_depth(first, second), MAX_DEPTH)
             self.contradicted = self.depth not in (None, depth)
             self.depth, self.per_step = depth, max(len(second), 1)
             self._stop_learning()
@@ -129,9 +129,11 @@ class Usage(Generic[T]):
         }
         seen = [any(id(one) in held for one in _tensors(batch)) for batch in batches]
         first, last = self._draws[0], self._draws[-1]
-        if first.work < last.work == _work():  # nothing was computed from the last batch
+        if (
+            first.autograd_count < last.autograd_count == _autograd_count()
+        ):  # nothing was computed from the last batch
             self._guess = 1
-        elif any(seen) and not seen[-1] and first.work == self._draws[1].work:
+        elif any(seen) and not seen[-1] and first.autograd_count == self._draws[1].autograd_count:
             self._guess = seen[::-1].index(True)
         self.per_step = len(batches) - self._guess
 
@@ -152,10 +154,10 @@ class Usage(Generic[T]):
         return self._back(max(left, 0)), after if left <= 0 else None
 
     def _back(self, batches: int) -> T:
-        return self._marks[max(len(self._marks) - 1 - batches, 0)]
+        return self._positions[max(len(self._positions) - 1 - batches, 0)]
 
 
-def _work() -> int:
+def _autograd_count() -> int:
     return int(torch.autograd._get_sequence_nr())  # type: ignore[attr-defined]
 
 

@@ -20,7 +20,7 @@ from laststep.torch._changes.object_graph import Graph, assign, is_data, join, t
 _LARGEST_COPY = 16 << 20
 
 
-class Restored:
+class RestoredValues:
     """The values of a State's items, by their names, right after a resume."""
 
     def __init__(self, items: Mapping[str, Any]) -> None:

@@ -17,7 +17,7 @@ from laststep.torch._introspection import script
 T = TypeVar("T")
 
 
-class Handover(Generic[T]):
+class ThreadRelay(Generic[T]):
     """Carries events from the threads that draw batches to the training thread."""
 
     def __init__(self, receive: Callable[[list[T]], None]) -> None:

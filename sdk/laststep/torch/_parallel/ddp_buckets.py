@@ -76,7 +76,7 @@ def replay_order(wrapper: Any, order: list[int]) -> None:
 
 
 def _backward(reducer: Any, order: list[int], then: Callable[[], None] | None = None) -> None:
-    def announce(_: torch.Tensor) -> None:
+    def mark_gradients_ready(_: torch.Tensor) -> None:
         for index in order:
             reducer._autograd_hook(index)
         if then:
@@ -86,7 +86,7 @@ def _backward(reducer: Any, order: list[int], then: Callable[[], None] | None = 
     reducer.prepare_for_backward([])
     # The reducer finishes in a callback of the autograd engine, so this has to run inside it.
     trigger = torch.zeros((), device="cpu", requires_grad=True)
-    trigger.register_hook(announce)  # type: ignore[no-untyped-call]
+    trigger.register_hook(mark_gradients_ready)  # type: ignore[no-untyped-call]
     trigger.backward()  # type: ignore[no-untyped-call]
 
 

@@ -61,7 +61,7 @@ class Layout:
         return len(self.rows) == len(other.rows) and named_alike
 
 
-class Unclear(Exception):
+class UnclearLayout(Exception):
     """The groups do not tell which ranks are data parallel. The message says why."""
 
 
@@ -86,28 +86,28 @@ def from_data_group(ranks: Sequence[int], world_size: int) -> Layout:
 
 
 def from_groups(groups: Iterable[Group], rank: int, world_size: int) -> Layout:
-    """Return the layout that this rank's groups add up to, or raise `Unclear`."""
+    """Return the layout that this rank's groups add up to, or raise `UnclearLayout`."""
     groups = [each for each in groups if len(each.ranks) > 1]
     reduced = _span([g for g in groups if g.role is Role.DATA and g.held], rank, world_size)
     model = [each for each in groups if each.role is Role.MODEL]
     for group in model:
         explained = any(set(group.ranks) <= set(g.ranks) for g in model if g.held)
         if not explained and len(reduced & set(group.ranks)) > 1:
-            raise Unclear(
+            raise UnclearLayout(
                 f"gradients are averaged across the dimension {group.name!r}, which by its name "
                 "is not data parallel"
             )
     known = [each for each in groups if each.role in (Role.DATA, Role.MODEL)]
     if len(_span(known, rank, world_size)) < world_size and groups:
         rest = dict.fromkeys(each.name for each in groups if each not in known)
-        raise Unclear(
+        raise UnclearLayout(
             f"nothing says whether the ranks of {' and '.join(rest)} share a batch"
             if rest
             else f"{' and '.join(dict.fromkeys(g.name for g in known))} cover only some ranks"
         )
     columns = _components(model, world_size)
     if len({len(column) for column in columns}) > 1:
-        raise Unclear("the model-parallel groups do not form a grid")
+        raise UnclearLayout("the model-parallel groups do not form a grid")
     # The widest stride first, which is the mesh's own order on every rank and at every size.
     model.sort(key=lambda each: (-abs(each.ranks[1] - each.ranks[0]), each.name))
     names = dict.fromkeys(f"{g.name}={len(g.ranks)}" for g in model if g.name.isidentifier())
@@ -125,7 +125,7 @@ def _repeated(ranks: Sequence[int], world_size: int) -> tuple[tuple[int, ...], .
                 break
             left.difference_update(groups[-1])
     if left or tuple(ranks) not in groups:
-        raise Unclear(f"the group of ranks {list(ranks)} is not a slice of a regular mesh")
+        raise UnclearLayout(f"the group of ranks {list(ranks)} is not a slice of a regular mesh")
     return tuple(groups)
 
 

@@ -19,7 +19,7 @@ from laststep.torch._parallel.layout import (
     Group,
     Layout,
     Role,
-    Unclear,
+    UnclearLayout,
     all_data_parallel,
     from_data_group,
     from_groups,
@@ -32,18 +32,18 @@ REMEDY = (
 )
 
 
-class _Process:
+class _SharedLayout:
     """What this process knows, so that a Loader outside the State, as for validation, agrees."""
 
     def __init__(self) -> None:
-        self.layout: Layout | Unclear | None = None
+        self.layout: Layout | UnclearLayout | None = None
         """What the newest State was given or has found."""
         self.world: Any = None
         """The default process group at that time."""
         self.joined = False
 
 
-_process = _Process()
+_shared = _SharedLayout()
 
 
 class DataParallel:
@@ -56,7 +56,7 @@ class DataParallel:
 
     def __init__(self, mesh: Any = None, group: Any = None) -> None:
         self.layout = named_layout(mesh, group)
-        self._given: tuple[int, int] | None = None
+        self._last_answer: tuple[int, int] | None = None
 
     def rank_and_size(self) -> tuple[int, int]:
         """Return this rank's index among the data-parallel ranks, and their number.
@@ -65,17 +65,17 @@ class DataParallel:
         """
         rank, world_size = rank_and_world_size()
         layout = self.layout or _shared_layout(world_size)
-        if isinstance(layout, Unclear):
+        if isinstance(layout, UnclearLayout):
             raise UsageError(
                 f"a Loader cannot tell which ranks are data parallel: {layout}. {REMEDY}"
             )
         answer = layout.place(rank)[1], len(layout.rows[0])
-        if len(layout.rows) > 1 and self._given not in (None, answer):
+        if len(layout.rows) > 1 and self._last_answer not in (None, answer):
             raise UsageError(
-                f"a Loader was used as one of {self._given[1]} data-parallel ranks before the "
+                f"a Loader was used as one of {self._last_answer[1]} data-parallel ranks before the "
                 f"State showed that there are {answer[1]}, so its length was wrong. {REMEDY}"
             )
-        self._given = answer
+        self._last_answer = answer
         return answer
 
 
@@ -92,22 +92,22 @@ def named_layout(mesh: Any, group: Any) -> Layout | None:
         if group is not None:
             return from_data_group(ranks_of(group), world_size)
         return None if mesh is None else from_groups(dimensions(mesh), rank, world_size)
-    except Unclear as error:
+    except UnclearLayout as error:
         raise UsageError(f"cannot tell which ranks are data parallel: {error}. {REMEDY}") from None
 
 
-def derive(groups: Iterable[Group]) -> Layout | Unclear:
+def derive(groups: Iterable[Group]) -> Layout | UnclearLayout:
     """Return the layout that this rank's groups add up to, or the reason why they do not."""
     try:
         return from_groups(groups, *rank_and_world_size())
-    except Unclear as error:
+    except UnclearLayout as error:
         return error
 
 
-def share(layout: Layout | Unclear, *, joined: bool) -> None:
+def share(layout: Layout | UnclearLayout, *, joined: bool) -> None:
     """Make `layout` that of every Loader that names none. The State that has `joined` decides."""
-    if joined or not _process.joined or _process.world is not _world():
-        _process.layout, _process.world, _process.joined = layout, _world(), joined
+    if joined or not _shared.joined or _shared.world is not _world():
+        _shared.layout, _shared.world, _shared.joined = layout, _world(), joined
 
 
 def is_distributed() -> bool:
@@ -119,11 +119,11 @@ def _world() -> Any:
     return distributed.group.WORLD if is_distributed() else None
 
 
-def _shared_layout(world_size: int) -> Layout | Unclear:
+def _shared_layout(world_size: int) -> Layout | UnclearLayout:
     if not is_distributed():
         return all_data_parallel(world_size)
-    if _process.layout is not None and _process.world is _world():
-        return _process.layout
+    if _shared.layout is not None and _shared.world is _world():
+        return _shared.layout
     # No State yet, or a script that has none. Only meshes with telling names are evidence then.
     named = [each for each in groups_of([], [], []) if each.role is not Role.UNKNOWN]
     if any(each.role is Role.MODEL and len(each.ranks) > 1 for each in named):

@@ -8,7 +8,7 @@ from datetime import timedelta
 
 from torch import distributed
 
-_PATIENCE = timedelta(seconds=60)
+_TIMEOUT = timedelta(seconds=60)
 _exchanges = itertools.count()
 
 
@@ -22,7 +22,7 @@ def differs_from_next(text: str, ranks: Sequence[int]) -> bool:
     store.set(f"{prefix}/{rank}", text)
     key = f"{prefix}/{ranks[(ranks.index(rank) + 1) % len(ranks)]}"
     try:
-        store.wait([key], _PATIENCE)
+        store.wait([key], _TIMEOUT)
         return bool(store.get(key).decode() != text)
     except RuntimeError:
         return False

@@ -9,7 +9,7 @@ from laststep.errors import UsageError
 from laststep.torch._changes.digests import digest
 from laststep.torch._parallel import mesh, peers
 from laststep.torch._parallel.groups import dimensions, groups_of, is_mesh, is_process_group
-from laststep.torch._parallel.layout import Layout, Unclear, all_data_parallel
+from laststep.torch._parallel.layout import Layout, UnclearLayout, all_data_parallel
 from laststep.torch._parallel.ranks import rank_and_world_size
 
 _COMPARED = 16
@@ -42,9 +42,9 @@ class Topology:
 
     def resolve(
         self, modules: list[Any], tensors: list[Any], wrappers: list[Any], named: Sequence[Layout]
-    ) -> Layout | Unclear:
+    ) -> Layout | UnclearLayout:
         """Settle the layout, and return it. `named` are those that Loaders name."""
-        found: Layout | Unclear = all_data_parallel(rank_and_world_size()[1])
+        found: Layout | UnclearLayout = all_data_parallel(rank_and_world_size()[1])
         if self._named and any(each.rows != self._named.rows for each in named):
             raise UsageError("the State and its Loader name different data-parallel ranks")
         self.wrapped = {id(each) for wrapper in wrappers for each in wrapper.parameters()}
@@ -55,20 +55,20 @@ class Topology:
             groups = groups_of(modules, tensors, wrappers)
             groups += dimensions(self._mesh) if self._mesh is not None else ()
             found, self.assumed = mesh.derive(groups), not groups
-        self.layout = None if isinstance(found, Unclear) else found
+        self.layout = None if isinstance(found, UnclearLayout) else found
         return found
 
     def require_replicas(self, parameters: Sequence[Any]) -> None:
         """Raise `UsageError` if ranks that are taken for data parallel hold different models."""
         everyone = range(rank_and_world_size()[1])
-        if self.assumed and len(everyone) > 1 and differ(parameters, everyone):
+        if self.assumed and len(everyone) > 1 and parameters_differ(parameters, everyone):
             raise UsageError(
                 "a Loader cannot tell which ranks are data parallel: they hold different "
                 f"parameters, and no mesh or wrapper says why. {mesh.REMEDY}"
             )
 
 
-def differ(parameters: Sequence[Any], ranks: Sequence[int]) -> bool:
+def parameters_differ(parameters: Sequence[Any], ranks: Sequence[int]) -> bool:
     """Return whether the next of `ranks` holds other parameters. All of them call this."""
     some = parameters[:: len(parameters) // _COMPARED + 1]
     return peers.differs_from_next(digest([len(parameters), *some]), ranks)

@@ -15,8 +15,13 @@ from torch.utils.data import Dataset
 
 from laststep.torch._parallel.mesh import DataParallel
 from laststep.torch._random import derive, seeded
-from laststep.torch._sources.seeding import OwnGenerators
-from laststep.torch._sources.settings import ONE_FORKED_WORKER, Reading, Settings, set_worker_seed
+from laststep.torch._sources.seeding import DatasetGenerators
+from laststep.torch._sources.settings import (
+    ONE_FORKED_WORKER,
+    LoaderSettings,
+    ReadMode,
+    set_worker_seed,
+)
 
 _Request = tuple[int, int, Any]
 """The epoch, the batch's seed, and a `Settings.part` of the step's indices."""
@@ -33,12 +38,12 @@ def step_size(left: int, batch_size: int, world_size: int, drop_last: bool) -> i
     return min(left, full)
 
 
-class Indexed:
+class IndexedSource:
     """A source of batches whose cursor is the number of used samples."""
 
     first = 0
 
-    def __init__(self, settings: Settings, shuffle: bool, ranks: DataParallel) -> None:
+    def __init__(self, settings: LoaderSettings, shuffle: bool, ranks: DataParallel) -> None:
         self._settings, self._shuffle, self._ranks = settings, shuffle, ranks
         self._idle = [self._data_loader()]
         """A DataLoader that no pass is using. It may have persistent workers."""
@@ -79,7 +84,7 @@ class Indexed:
         if "used" not in position:
             raise ValueError("the saved position is that of another kind of dataset or loader")
         if position["used"]:  # its length may depend on the epoch
-            self._settings.announce(position["epoch"])
+            self._settings.set_epoch(position["epoch"])
         for key, now in self._order_settings().items():
             if position["used"] and position[key] != now:
                 raise ValueError(
@@ -88,13 +93,11 @@ class Indexed:
                 )
         return int(position["used"])
 
-    def read(
-        self, epoch: int, used: int, reading: Reading
-    ) -> Generator[tuple[Any, int], None, None]:
+    def read(self, epoch: int, used: int, mode: ReadMode) -> Generator[tuple[Any, int], None, None]:
         """Yield the rest of an epoch, each batch with the cursor behind it."""
-        self._settings.announce(epoch)
+        self._settings.set_epoch(epoch)
         self._require_batches()
-        forks = reading.threaded and not self._settings.options.get("num_workers")
+        forks = mode.threaded and not self._settings.options.get("num_workers")
         idle = [] if forks else self._idle
         loader = idle.pop() if idle else self._data_loader(**(ONE_FORKED_WORKER if forks else {}))
         loader.dataset.base_seed = self._settings.base_seed(epoch, self._ranks.rank_and_size()[0])
@@ -103,7 +106,7 @@ class Indexed:
             for batch in loader:
                 used += self._step_size(used)
                 yield batch, used
-                self._settings.announce(epoch, again=False)  # a look may have changed it
+                self._settings.set_epoch(epoch, again=False)  # a look may have changed it
         finally:
             loader.sampler.make = None
             idle[:] = idle or [loader]
@@ -159,22 +162,22 @@ class _Requests:
 
 
 class _Fetcher(Dataset[Any]):
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: LoaderSettings) -> None:
         self.settings = settings
         self.base_seed = 0
         self._epoch: int | None = None
-        self._generators: OwnGenerators | None = None
+        self._generators: DatasetGenerators | None = None
 
     def __getitem__(self, request: _Request) -> Any:
         epoch, seed, part = request
         if epoch != self._epoch and torch.utils.data.get_worker_info():
             # A persistent worker's copy of the dataset is from the first epoch.
             self._epoch = epoch
-            self.settings.announce(epoch)
+            self.settings.set_epoch(epoch)
         # The batch's own, since after a resume another worker may be the one to fetch it.
         set_worker_seed(seed)
         is_first = self._generators is None
-        self._generators = self._generators or OwnGenerators(
+        self._generators = self._generators or DatasetGenerators(
             self.settings.dataset, self.settings.collate
         )
         batch = self._fetch(self._generators, seed, part)
@@ -183,7 +186,7 @@ class _Fetcher(Dataset[Any]):
             batch = self._fetch(self._generators, seed, part)
         return batch
 
-    def _fetch(self, generators: OwnGenerators, seed: int, part: Any) -> Any:
+    def _fetch(self, generators: DatasetGenerators, seed: int, part: Any) -> Any:
         with seeded(seed), generators.seeded(seed):
             return self.settings.batch(part, self._samples)
 

@@ -24,7 +24,7 @@ from laststep.torch._random import derive, seeded
 from laststep.torch._sources import dataset_state
 from laststep.torch._sources.checksums import sample_checksum
 from laststep.torch._sources.dataset_state import Snapshot, has_state, is_hugging_face
-from laststep.torch._sources.settings import Settings, set_worker_seed
+from laststep.torch._sources.settings import LoaderSettings, set_worker_seed
 
 CHECKED_SAMPLES = 32
 """A resume reads at least this many samples from a saved state before it trusts that state."""
@@ -105,10 +105,10 @@ class Ready:
 
 
 @dataclass
-class Lanes(IterableDataset[Any]):
+class LaneReader(IterableDataset[Any]):
     """Yields `Ready`, and then (lane index, lane, batch), or None for a turn that is passed."""
 
-    settings: Settings
+    settings: LoaderSettings
     rank: int
     share: tuple[int, int]
     """Which of how many parts of each read this rank keeps."""
@@ -137,7 +137,7 @@ class Lanes(IterableDataset[Any]):
         lane = self.lanes[index]
         if self.undo:
             self.undo()
-            self._announce(index)
+            self._set_epoch(index)
         samples, ready = (iter(()), Ready(0, True)) if lane.ended else self._open(index, lane)
         yield ready
         if index < self.turn:
@@ -186,9 +186,9 @@ class Lanes(IterableDataset[Any]):
         if lane.before and not is_hugging_face(dataset):
             epoch, position, size = lane.before[2]
             earlier = replace(self, epoch=epoch)
-            earlier._announce(index)
+            earlier._set_epoch(index)
             earlier._read(earlier._load(index, lane.before), index, position, size)
-            self._announce(index)
+            self._set_epoch(index)
         self._restore_kept()
         samples = self._load(index, None)
         position, repeats = self._read_up_to(samples, index, lane, 0)
@@ -231,8 +231,8 @@ class Lanes(IterableDataset[Any]):
                 )
         return position, matched
 
-    def _announce(self, index: int) -> None:
-        self.settings.announce(self.epoch)
+    def _set_epoch(self, index: int) -> None:
+        self.settings.set_epoch(self.epoch)
         set_worker_seed(self.base_seed + index)
 
     def _load(self, index: int, saved: Saved | None) -> Iterator[Any]:

@@ -14,7 +14,7 @@ from laststep.torch._random import derive
 from laststep.torch._sources.held_generators import Generators
 
 
-class OwnGenerators:
+class DatasetGenerators:
     """The generators that a dataset and its collate function hold."""
 
     def __init__(self, dataset: Any, collate: Any) -> None:

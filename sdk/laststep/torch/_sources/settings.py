@@ -18,21 +18,21 @@ ONE_FORKED_WORKER = {"num_workers": 1, "multiprocessing_context": "fork"}
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadMode:
     """How a pass is to be read."""
 
     aside: bool = False
     """Another pass is under way, and must not be disturbed."""
     threaded: bool = False
     """It runs beside the training thread, whose draws seeding the global generators would upset."""
-    patient: bool = False
+    is_training_loop: bool = False
     """It looks like the training loop, which the other ranks will start too."""
     feeds_steps: Callable[[], bool] = bool
     """Returns whether the pass is known by now to feed the steps."""
 
 
 @dataclass(frozen=True)
-class Settings:
+class LoaderSettings:
     dataset: Any
     batch_size: int
     seed: int
@@ -40,7 +40,7 @@ class Settings:
     collate: Callable[[list[Any]], Any]
     options: dict[str, Any]
     global_batch_size: int | None = None
-    _announced: list[int] = field(default_factory=list)
+    _last_epoch: list[int] = field(default_factory=list)
 
     def full_step(self, world_size: int) -> int:
         """How many samples a step takes, over all ranks."""
@@ -75,10 +75,10 @@ class Settings:
         """A worker's seed is this plus its id: datasets subtract the id to shuffle alike."""
         return derive(self.seed, epoch, rank, "workers") >> 2
 
-    def announce(self, epoch: int, again: bool = True) -> None:
+    def set_epoch(self, epoch: int, again: bool = True) -> None:
         """Tell the dataset the epoch; without `again`, only if it was last told another."""
-        if hasattr(self.dataset, "set_epoch") and (again or self._announced != [epoch]):
-            self._announced[:] = [epoch]
+        if hasattr(self.dataset, "set_epoch") and (again or self._last_epoch != [epoch]):
+            self._last_epoch[:] = [epoch]
             self.dataset.set_epoch(epoch)
 
 
@@ -107,6 +107,6 @@ def _start_worker(then: Callable[[int], None] | None, worker: int) -> None:
             then(worker)
 
 
-def is_ours(dataset: Any) -> bool:
+def belongs_to_a_loader(dataset: Any) -> bool:
     """Return whether `dataset` belongs to a DataLoader that a Loader runs."""
-    return isinstance(getattr(dataset, "__dict__", {}).get("settings"), Settings)
+    return isinstance(getattr(dataset, "__dict__", {}).get("settings"), LoaderSettings)

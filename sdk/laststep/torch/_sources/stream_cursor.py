@@ -33,17 +33,19 @@ class Cursor:
         return sum(times for lane in self.lanes for _, times in lane.reads)
 
 
-class Opened:
+class InProcessPass:
     """A pass that reads the dataset object of this process, and what it has done to that object."""
 
-    def __init__(self, dataset: Any, cursor: Cursor, was_live: bool, look: Opened | None) -> None:
+    def __init__(
+        self, dataset: Any, cursor: Cursor, was_live: bool, peek: InProcessPass | None
+    ) -> None:
         self.cursor, self.was_live = cursor, was_live
         self._snapshot = Snapshot(dataset)
         self._closed: tuple[Callable[[], None], set[dataset_state.Path]] | None = None
         self._first: Any = None
-        self._expected: Any = look._first if look else None
+        self._expected: Any = peek._first if peek else None
 
-    def saw(self, cursor: Cursor) -> None:
+    def check_first_batch(self, cursor: Cursor) -> None:
         """Raise if this pass does not start where an earlier look at the same position did."""
         if self._first is None:
             self._first = cursor.lanes[0].digests[-1]

@@ -91,11 +91,11 @@ class StreamRanks:
             raise UsageError(_PEERS_DIFFER)
         self._store.set(self._keys("summary", epoch, size)[rank], str(zlib.crc32(text.encode())))
 
-    def compare(self, place: tuple[int, int], claimed: bool, patience: float) -> bool | None:
-        """Return `is_split`, or None if a rank does not begin to read within `patience` s."""
+    def compare(self, place: tuple[int, int], claimed: bool, timeout_seconds: float) -> bool | None:
+        """Return `is_split`, or None if a rank does not begin to read within `timeout_seconds` s."""
         (rank, size), store = place, self._store
         summaries = self._keys("summary", self.epoch, size)
-        if not _wait(lambda: store.check(self._keys("reading", self.epoch, size)), patience):
+        if not _wait(lambda: store.check(self._keys("reading", self.epoch, size)), timeout_seconds):
             return None
         self._require(lambda: store.check(summaries), "read its first samples")
         other = json.loads(store.get(self._keys("samples", self.epoch, size)[(rank + 1) % size]))

@@ -23,39 +23,39 @@ from laststep.torch._introspection import script
 from laststep.torch._parallel.mesh import DataParallel
 from laststep.torch._sources import dataset_state
 from laststep.torch._sources.checksums import sample_checksum
-from laststep.torch._sources.lanes import CHECKED_SAMPLES, Lane, Lanes
-from laststep.torch._sources.settings import ONE_FORKED_WORKER, Reading, Settings
-from laststep.torch._sources.stream_cursor import Cursor, Opened
+from laststep.torch._sources.lanes import CHECKED_SAMPLES, Lane, LaneReader
+from laststep.torch._sources.settings import ONE_FORKED_WORKER, LoaderSettings, ReadMode
+from laststep.torch._sources.stream_cursor import Cursor, InProcessPass
 from laststep.torch._sources.stream_ranks import StreamRanks
 
 _log = logging.getLogger("laststep")
-PATIENCE_SECONDS = {True: 120.0, False: 10.0}
+PEER_TIMEOUT_SECONDS = {True: 120.0, False: 10.0}
 """How long a rank waits for the others to begin reading, by whether it is about to train."""
 _PROBE_BATCH, _PROBE_BATCHES = 16, 16
 
 Batches = Generator[tuple[Any, Cursor], None, None]
 
 
-class Streamed:
+class StreamedSource:
     """A source of batches whose cursor is a `Cursor`."""
 
-    def __init__(self, settings: Settings, presharded: bool, ranks: DataParallel) -> None:
+    def __init__(self, settings: LoaderSettings, presharded: bool, ranks: DataParallel) -> None:
         self._settings, self._ranks = settings, ranks
         self._name = type(settings.dataset).__name__
         self._claimed = self._split = presharded
         self._compared = False
         """Whether `_split` comes from a comparison of several ranks."""
         self._others = StreamRanks(script.site(script.stack()))
-        self._waited = self._joined = self._loaded = self._repeats = self._used_claim = False
+        self._waited = self._joined = self._loaded = self._is_repeatable = self._used_claim = False
         self._workers: int = settings.options.get("num_workers", 0)
-        self._is_used_up = not self._workers and bool(
+        self._holds_iterators = not self._workers and bool(
             dataset_state.open_iterators(settings.dataset)
         )
         """Whether reading the dataset here may use up something that cannot be put back."""
         self.first = Cursor((Lane(),) * max(1, self._workers))
         self._token: object = None
         self._counters: set[dataset_state.Path] = set()
-        self._opened: Opened | None = None
+        self._opened: InProcessPass | None = None
         self._started: tuple[Cursor, Iterator[Any]] | None = None
         # Only to have DataLoader check its keywords now.
         settings.data_loader(settings.dataset, persistent_workers=False)
@@ -74,7 +74,7 @@ class Streamed:
         if not hasattr(self._settings.dataset, "__len__"):
             raise TypeError("this streaming dataset has no length")
         if self._opened is None and self._others.epoch is None and not self._loaded:
-            self._compare(0, self.first, patient=False)
+            self._compare(0, self.first, is_training_loop=False)
         full = self._settings.full_step(self._share()[1])
         size = len(self._settings.dataset)
         return size // full if self._settings.drop_last else -(-size // full)
@@ -129,14 +129,14 @@ class Streamed:
         if position.get("compared"):
             self._compared, self._split = True, position["shards"] is not None
         elif position.get("ranks") == 1 < self._ranks.rank_and_size()[1]:
-            self._compare(0, self.first, patient=True)
+            self._compare(0, self.first, is_training_loop=True)
         fits = (len(lanes), position["shards"]) == (len(self.first.lanes), self._shards())
         if not fits:
             self._require_movable(cursor, position["shards"])
             return Cursor(self.first.lanes)
         if cursor.batches:
             # Now, while the job is known to be restoring, and not within a step that is timed.
-            self._started = cursor, self._open(epoch, cursor, Reading())[1]
+            self._started = cursor, self._open(epoch, cursor, ReadMode())[1]
         return cursor
 
     def _require_movable(self, cursor: Cursor, shards: int | None) -> None:
@@ -158,40 +158,40 @@ class Streamed:
             "number; a stream that is the same on all ranks can change it"
         )
 
-    def read(self, epoch: int, cursor: Cursor, reading: Reading) -> Batches:
+    def read(self, epoch: int, cursor: Cursor, mode: ReadMode) -> Batches:
         """Yield the rest of an epoch, each batch with the cursor behind it."""
-        if not (cursor.batches or reading.aside):
-            self._check_start(epoch, cursor, reading)
-        place, own = self._ranks.rank_and_size(), self._own_batches(epoch, cursor, reading)
-        keeps_step = self._split and self._compared and place[1] > 1 and StreamRanks.exist()
+        if not (cursor.batches or mode.aside):
+            self._check_start(epoch, cursor, mode)
+        place, own = self._ranks.rank_and_size(), self._own_batches(epoch, cursor, mode)
+        ends_together = self._split and self._compared and place[1] > 1 and StreamRanks.exist()
         first_checksum, is_exiting = None, sys.is_finalizing
         try:
             for batch, cursor in own:
                 if cursor.batches == 1:
                     first_checksum = cursor.lanes[cursor.turn - 1].digests[-1][1]
-                if reading.feeds_steps() and StreamRanks.exist():
+                if mode.feeds_steps() and StreamRanks.exist():
                     if first_checksum is not None and (self._compared or place[1] == 1):
                         shard = place[0] if self._split else None
                         self._others.require_same_start(epoch, shard, first_checksum)
                     first_checksum = None
-                    if keeps_step:
+                    if ends_together:
                         self._others.report(epoch, place, cursor.batches, ended=False)
                 yield batch, cursor
                 self._check_claim()
         finally:
             own.close()
-            if keeps_step and not is_exiting() and reading.feeds_steps():
+            if ends_together and not is_exiting() and mode.feeds_steps():
                 self._others.report(epoch, place, cursor.batches, ended=True)
         self._used_claim = not self._compared
-        if keeps_step and reading.feeds_steps():
-            yield from self._padding(epoch, cursor, reading)
+        if ends_together and mode.feeds_steps():
+            yield from self._padding(epoch, cursor, mode)
 
-    def _padding(self, epoch: int, cursor: Cursor, reading: Reading) -> Batches:
+    def _padding(self, epoch: int, cursor: Cursor, mode: ReadMode) -> Batches:
         """Repeat this rank's first batches until every rank's stream has ended."""
         size = self._ranks.rank_and_size()[1]
         start = Cursor(tuple(Lane(before=lane.before) for lane in cursor.lanes), kept=cursor.kept)
-        reading = replace(reading, aside=True)
-        passes = (self._own_batches(epoch, start, reading) for _ in itertools.count())
+        mode = replace(mode, aside=True)
+        passes = (self._own_batches(epoch, start, mode) for _ in itertools.count())
         again = itertools.islice(itertools.chain.from_iterable(passes), cursor.padded, None)
         while self._others.any_has_more(epoch, size, cursor.batches + cursor.padded):
             if not cursor.padded:
@@ -204,12 +204,12 @@ class Streamed:
             cursor = replace(cursor, padded=cursor.padded + 1)
             yield next(again)[0], cursor
 
-    def _own_batches(self, epoch: int, cursor: Cursor, reading: Reading) -> Batches:
+    def _own_batches(self, epoch: int, cursor: Cursor, mode: ReadMode) -> Batches:
         is_exiting = sys.is_finalizing  # by then this module's names may be gone
         # After a cut at its very last batch, a stream may need one more pass to notice its end.
         for _ in range(2 if epoch and not cursor.batches else 1):
-            cursor, messages = self._open(epoch, cursor, reading)
-            opened = None if self._is_apart(reading) else self._opened
+            cursor, messages = self._open(epoch, cursor, mode)
+            opened = None if self._reads_in_workers(mode) else self._opened
             try:
                 for index, lane, batch in filter(None, messages):
                     lanes = list(cursor.lanes)
@@ -217,7 +217,7 @@ class Streamed:
                     cursor = replace(cursor, lanes=tuple(lanes), turn=index + 1, token=object())
                     if opened:
                         self._token = cursor.token
-                        opened.saw(cursor)
+                        opened.check_first_batch(cursor)
                         if lane.ended:
                             cursor = replace(cursor, kept_at_end=self._kept_now())
                     yield batch, cursor
@@ -233,35 +233,41 @@ class Streamed:
             "each iter() of a streaming dataset that has run out must start it again"
         )
 
-    def _is_apart(self, reading: Reading) -> bool:
+    def _reads_in_workers(self, mode: ReadMode) -> bool:
         """Return whether other processes read, which leaves this one's dataset as it is."""
-        return bool(self._workers or reading.aside or reading.threaded)
+        return bool(self._workers or mode.aside or mode.threaded)
 
-    def _open(self, epoch: int, cursor: Cursor, reading: Reading) -> tuple[Cursor, Iterator[Any]]:
+    def _open(self, epoch: int, cursor: Cursor, mode: ReadMode) -> tuple[Cursor, Iterator[Any]]:
         """Return the cursor with what the dataset keeps, and the messages that follow it."""
-        dataset, opened, apart = self._settings.dataset, self._opened, self._is_apart(reading)
-        if self._started and self._started[0] is cursor and (self._workers or not apart):
+        dataset, opened, in_workers = (
+            self._settings.dataset,
+            self._opened,
+            self._reads_in_workers(mode),
+        )
+        if self._started and self._started[0] is cursor and (self._workers or not in_workers):
             started, self._started = self._started, None
             return started
-        if not reading.aside:
-            self._started, self._token = None, None if apart else self._token
+        if not mode.aside:
+            self._started, self._token = None, None if in_workers else self._token
         again = opened if opened and opened.cursor is cursor else None
-        is_live = not apart and (again.was_live if again else cursor.token is self._token)
-        if again and not apart:
+        is_live = not in_workers and (again.was_live if again else cursor.token is self._token)
+        if again and not in_workers:
             again.undo()
-        if not reading.aside:
-            self._settings.announce(epoch)
+        if not mode.aside:
+            self._settings.set_epoch(epoch)
         kept = None if is_live else cursor.kept
         lanes = self._lanes(epoch, Cursor(self.first.lanes) if is_live else cursor, kept)
         options: dict[str, Any] = {"persistent_workers": False}  # they learn their positions once
-        if apart and not self._workers:
+        if in_workers and not self._workers:
             options |= ONE_FORKED_WORKER
             lanes.undo = opened.undo if opened else _nothing
-        elif not apart:
-            self._opened = Opened(dataset, cursor, is_live, again if self._is_used_up else None)
+        elif not in_workers:
+            self._opened = InProcessPass(
+                dataset, cursor, is_live, again if self._holds_iterators else None
+            )
             is_in_position = cursor.batches and not cursor.lanes[0].ended
             self._token = cursor.token if is_in_position else object()
-        elif reading.aside:
+        elif mode.aside:
             lanes.undo = _nothing  # it makes the worker announce the epoch to its own copy
         if kept is None:
             cursor = replace(cursor, kept=dataset_state.capture(dataset, self._counters))
@@ -269,9 +275,9 @@ class Streamed:
         self._report([next(messages) for _ in cursor.lanes], cursor)
         return cursor, messages
 
-    def _lanes(self, epoch: int, cursor: Cursor, kept: Mapping[str, Any] | None) -> Lanes:
+    def _lanes(self, epoch: int, cursor: Cursor, kept: Mapping[str, Any] | None) -> LaneReader:
         rank, by_rank = self._ranks.rank_and_size()[0], self._claimed and self._split
-        return Lanes(
+        return LaneReader(
             self._settings, rank, self._share(), by_rank, epoch, cursor.lanes, cursor.turn, kept
         )
 
@@ -293,35 +299,37 @@ class Streamed:
                 "this epoch may miss some and repeat others. Its data or its seed has changed",
             )
 
-    def _check_start(self, epoch: int, cursor: Cursor, reading: Reading) -> None:
+    def _check_start(self, epoch: int, cursor: Cursor, mode: ReadMode) -> None:
         """Before an epoch: compare the ranks' streams, and require that this one repeats."""
-        if self._joined and not (self._repeats or self._loaded):
-            first, second = (self._probe(epoch, cursor, reading, 1) for _ in range(2))
+        if self._joined and not (self._is_repeatable or self._loaded):
+            first, second = (self._probe(epoch, cursor, mode, 1) for _ in range(2))
             if first != second:
                 raise UsageError(
                     f"{self._name} gives other samples each time that it is read, so a resume "
                     "could not find its position. Seed it, or have it draw from the global "
                     "generators of torch, NumPy or random, which the Loader seeds"
                 )
-            self._repeats = True
-        self._compare(epoch, cursor, reading.patient and not self._loaded, reading)
+            self._is_repeatable = True
+        self._compare(epoch, cursor, mode.is_training_loop and not self._loaded, mode)
 
     def _compare(
-        self, epoch: int, cursor: Cursor, patient: bool, reading: Reading | None = None
+        self, epoch: int, cursor: Cursor, is_training_loop: bool, mode: ReadMode | None = None
     ) -> None:
         if self._compared or not StreamRanks.exist():
             return
         place, is_first = self._ranks.rank_and_size(), self._others.epoch is None
         if is_first:
-            how = reading or Reading()
+            how = mode or ReadMode()
             self._others.offer(
                 epoch, place, lambda: self._probe(epoch, cursor, how, _PROBE_BATCHES)
             )
         if place[1] == 1:
             return
-        waits = not self._used_claim and (is_first or (patient and not self._waited))
-        self._waited = self._waited or patient
-        split = self._others.compare(place, self._claimed, PATIENCE_SECONDS[patient] * waits)
+        waits = not self._used_claim and (is_first or (is_training_loop and not self._waited))
+        self._waited = self._waited or is_training_loop
+        split = self._others.compare(
+            place, self._claimed, PEER_TIMEOUT_SECONDS[is_training_loop] * waits
+        )
         if split is not None:
             self._accept(split, may_change=not self._used_claim)
 
@@ -346,7 +354,7 @@ class Streamed:
             )
         self._compared, self._split = True, split
 
-    def _probe(self, epoch: int, cursor: Cursor, reading: Reading, batches: int) -> list[int]:
+    def _probe(self, epoch: int, cursor: Cursor, mode: ReadMode, batches: int) -> list[int]:
         """Return the digests of the first samples, and leave the dataset as it is."""
         dataset = self._settings.dataset
         settings = replace(
@@ -356,7 +364,7 @@ class Streamed:
             drop_last=False,
             global_batch_size=None,
         )
-        lanes = Lanes(
+        lanes = LaneReader(
             settings,
             self._ranks.rank_and_size()[0],
             (0, 1),
@@ -370,9 +378,9 @@ class Streamed:
         with contextlib.ExitStack() as cleanup:
             if self._opened and self._opened.cursor is cursor:
                 self._opened.undo()
-            settings.announce(epoch)
+            settings.set_epoch(epoch)
             cleanup.enter_context(dataset_state.file_offsets_kept(dataset))
-            if not self._workers and (self._is_used_up or reading.threaded):
+            if not self._workers and (self._holds_iterators or mode.threaded):
                 options |= ONE_FORKED_WORKER
             elif not self._workers:
                 cleanup.enter_context(dataset_state.undone(dataset))

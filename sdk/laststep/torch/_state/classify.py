@@ -14,14 +14,14 @@ from laststep.torch._data import other_loaders
 from laststep.torch._introspection.heap import is_a
 from laststep.torch._state.items import (
     AttributesOf,
+    AttributesOnly,
     Container,
     Generator,
     Item,
     Module,
     Scheduler,
     Tensor,
-    Unsaved,
-    members,
+    entries_of,
 )
 from laststep.torch._state.optimizers import Parameters, optimizer_item
 
@@ -38,7 +38,7 @@ def items_of(name: str, value: Any, parameters: Parameters) -> Iterator[Item]:
     Raises `TypeError` for a value that cannot be restored in place.
     """
     if isinstance(value, AttributesOf):
-        yield (item := Unsaved(name, value))
+        yield (item := AttributesOnly(name, value))
         item.optional = True
         return
     _require_supported(name, value)
@@ -55,7 +55,7 @@ def items_of(name: str, value: Any, parameters: Parameters) -> Iterator[Item]:
     elif _is_stateful(value):
         yield (Scheduler if is_scheduler(value) else Item)(name, value)
     elif _holds_stateful(value):
-        for key, member in members(value):
+        for key, member in entries_of(value):
             yield from items_of(f"{name}/{key}", member, parameters)
     elif isinstance(value, dict | list):
         yield Container(name, value)
@@ -77,7 +77,7 @@ def parameters_in(items: Iterable[Item]) -> dict[int, tuple[str, Any]]:
     return found
 
 
-def is_deepspeeds(value: Any) -> bool:
+def is_deepspeed(value: Any) -> bool:
     """Return whether `value` is DeepSpeed's engine, or one of the optimizers that it wraps."""
     return is_a(value, "DeepSpeedEngine", "DeepSpeedOptimizer")
 
@@ -86,7 +86,7 @@ def _require_supported(name: str, value: Any) -> None:
     parts = list(value.modules()) if isinstance(value, nn.Module) else [value]
     if any(is_a(part, "FullyShardedDataParallel") for part in parts):
         raise TypeError(f"{name} uses the first FSDP: shard it with fully_shard (FSDP2) instead")
-    if any(map(is_deepspeeds, parts)):
+    if any(map(is_deepspeed, parts)):
         raise TypeError(f"{name} is part of a DeepSpeed engine, {DEEPSPEED_REMEDY}")
 
 
@@ -97,5 +97,5 @@ def _is_stateful(value: Any) -> bool:
 def _holds_stateful(value: Any) -> bool:
     return any(
         _is_stateful(member) or generator_state(member) is not None or _holds_stateful(member)
-        for _, member in members(value)
+        for _, member in entries_of(value)
     )

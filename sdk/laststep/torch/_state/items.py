@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from laststep.torch._changes.attributes import Attributes, Coverage
+from laststep.torch._changes.attributes import Attributes, SavedElsewhere
 from laststep.torch._changes.digests import generator_state, set_generator_state
 from laststep.torch._changes.object_graph import is_data, tensors_in, unwrap
 from laststep.torch._changes.schedules import is_scheduler
@@ -32,7 +32,9 @@ class AttributesOf:
 
     def __init__(self, value: Any, ignore: Iterable[str] = ()) -> None:
         self.value = value
-        self.covered = Coverage(weights=True, edits=is_scheduler(value), names=frozenset(ignore))
+        self.covered = SavedElsewhere(
+            weights=True, edits=is_scheduler(value), names=frozenset(ignore)
+        )
         self.attributes: Attributes | None = None
 
     def on_join(self, name: str, others: Iterable[Any] = ()) -> None:
@@ -41,7 +43,7 @@ class AttributesOf:
         `name` is its name in that State, and `others` are objects that are saved apart from it.
         """
         self.attributes = Attributes(name, self.value, {*map(id, others)}, self.covered)
-        self.attributes.remember(Collector(0, 1))
+        self.attributes.record_as_built(Collector(0, 1))
 
 
 class Item:
@@ -57,14 +59,14 @@ class Item:
         self.optional = False
         """The script did not name it, so a checkpoint need not have it, nor the next script."""
 
-    def remember(self) -> None:
+    def record_as_built(self) -> None:
         """Take the item's present condition as what the script built."""
 
-    def notes(self) -> dict[str, Any]:
-        """Return what `grow` will need to know."""
+    def metadata(self) -> dict[str, Any]:
+        """Return what `add_missing_parts` will need to know."""
         return {}
 
-    def grow(self, saved: Any, notes: Mapping[str, Any]) -> None:
+    def add_missing_parts(self, saved: Any, metadata: Mapping[str, Any]) -> None:
         """Add the parts that the run had added to the item, so that `saved` fits it."""
 
     def tensors(self) -> Iterable[Any]:
@@ -93,18 +95,18 @@ class Scheduler(Item):
     def save(self, tensors: Collector, scopes: Scopes) -> Any:
         return encode(_only_data(self.value.state_dict()), self.name, tensors)
 
-    def notes(self) -> dict[str, Any]:
+    def metadata(self) -> dict[str, Any]:
         return {"class": type(self.value).__name__}
 
-    def grow(self, saved: Any, notes: Mapping[str, Any]) -> None:
-        self._replaced = notes.get("class") not in (None, type(self.value).__name__)
+    def add_missing_parts(self, saved: Any, metadata: Mapping[str, Any]) -> None:
+        self._replaced = metadata.get("class") not in (None, type(self.value).__name__)
 
     def load(self, saved: Any, tensors: Restorer) -> None:
         if not self._replaced:  # `Hyperparameters` brings another kind to the run's step
             super().load(saved, tensors)
 
 
-class Unsaved(Item):
+class AttributesOnly(Item):
     """An `AttributesOf`, which has no value of its own to save."""
 
     kind = "attributes"
@@ -177,7 +179,7 @@ class Module(Item):
         found = self._bare().named_buffers(remove_duplicate=False)
         return {_plain(key): each for key, each in found}
 
-    def remember(self) -> None:
+    def record_as_built(self) -> None:
         self._built_buffers = {key: _shape_of(each) for key, each in self._buffers().items()}
         self._built_parameters = self._parameter_shapes()
 
@@ -190,13 +192,13 @@ class Module(Item):
         changed = self._parameter_shapes().items() ^ self._built_parameters.items()
         return sorted({f"{self.name}/{key}" for key, _ in changed})
 
-    def notes(self) -> dict[str, Any]:
+    def metadata(self) -> dict[str, Any]:
         now, built = self._buffers(), self._built_buffers
         return {"new_buffers": [key for key in now if _shape_of(now[key]) != built.get(key)]}
 
-    def grow(self, saved: Any, notes: Mapping[str, Any]) -> None:
+    def add_missing_parts(self, saved: Any, metadata: Mapping[str, Any]) -> None:
         """Register the buffers that the run had added, or given another shape."""
-        wanted = [key for key in notes.get("new_buffers", ()) if is_tensor(saved.get(key))]
+        wanted = [key for key in metadata.get("new_buffers", ()) if is_tensor(saved.get(key))]
         modules = self._bare().named_modules(remove_duplicate=False) if wanted else ()
         owners = {_plain(f"{path}.").removesuffix("."): module for path, module in modules}
         for key in wanted:
@@ -248,7 +250,7 @@ class Module(Item):
         self._bare().load_state_dict(state)
 
 
-def members(value: Any) -> list[tuple[Any, Any]]:
+def entries_of(value: Any) -> list[tuple[Any, Any]]:
     if isinstance(value, dict):
         return list(value.items())
     return list(enumerate(value)) if isinstance(value, list | tuple) else []
@@ -257,7 +259,7 @@ def members(value: Any) -> list[tuple[Any, Any]]:
 def _tensors_in(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(value, torch.Tensor):
         yield name, value
-    for key, member in members(value):
+    for key, member in entries_of(value):
         if isinstance(member, torch.Tensor | dict | list | tuple):
             yield from _tensors_in(f"{name}/{key}", member)
 

@@ -19,12 +19,12 @@ from laststep.torch._introspection.heap import instances
 from laststep.torch._introspection.loop_body import require_advance_last, require_same_optimizers
 from laststep.torch._parallel.groups import fsdp_groups
 from laststep.torch._state import optimizer_steps
-from laststep.torch._state.classify import DEEPSPEED_REMEDY, is_deepspeeds
+from laststep.torch._state.classify import DEEPSPEED_REMEDY, is_deepspeed
 
 _EXCLUDE = "If the script restores it by itself, say so with state.exclude()"
 
 
-class Omissions:
+class OmissionCheck:
     """Looks for such state at `join`, at the end of the first step, and when an optimizer steps.
 
     `is_saved` says whether the State holds an object, and `items` are its items' values.
@@ -36,9 +36,9 @@ class Omissions:
         self._is_saved, self._items, self._current_step = is_saved, items, current_step
         self._loaders = UnsavedLoaders(is_saved)
         self._watched: list[tuple[weakref.ref[Any], str]] = []
-        self._strangers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._unsaved_optimizers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         """Each other optimizer, with the step of its first use, or -1 if older than `join`."""
-        self._groups: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._group_counts: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
     def check_at_join(self) -> list[Optimizer]:
         """Raise `UsageError` for an optimizer, scheduler or parameter that would be left out.
@@ -49,21 +49,21 @@ class Omissions:
             gc.collect()  # what the script has dropped may still be on the heap
             if problem := next(self._problems(), None):
                 raise UsageError(problem)
-        optimizer_steps.listen(self._stepped)
-        return [each for each in self._strangers if self._trains_the_state(each)]
+        optimizer_steps.listen(self._on_optimizer_step)
+        return [each for each in self._unsaved_optimizers if self._trains_the_state(each)]
 
     def check_first_step(self, modules: Iterable[nn.Module]) -> None:
         """Raise `UsageError` if the step changed an object that would be left out."""
         self._loaders.check()
         require_advance_last(self._is_saved)
         require_same_optimizers(self._is_saved)
-        for optimizer in list(self._strangers):
+        for optimizer in list(self._unsaved_optimizers):
             if optimizer.state and self._trains_the_state(optimizer):
-                raise UsageError(_missing(optimizer, "that trains the State's parameters"))
+                raise UsageError(_missing_message(optimizer, "that trains the State's parameters"))
         watched, self._watched = self._watched, []
         for reference, before in watched:
-            if (each := reference()) is not None and _signs(each) != before:
-                raise UsageError(_missing(each, "that the first step changed"))
+            if (each := reference()) is not None and _fingerprint(each) != before:
+                raise UsageError(_missing_message(each, "that the first step changed"))
         for group in fsdp_groups(modules):
             if not (group.reduce_grads and group.all_reduce_grads):
                 raise UsageError(
@@ -76,22 +76,22 @@ class Omissions:
         found = instances(kinds, self._items)
         others = [each for each in found if not self._is_saved(each)]
         for each in others:
-            if is_deepspeeds(each) and isinstance(each, nn.Module) and self._is_saved(each.module):
+            if is_deepspeed(each) and isinstance(each, nn.Module) and self._is_saved(each.module):
                 yield f"the State's model is trained by a DeepSpeed engine, {DEEPSPEED_REMEDY}"
         for each in found:
             if isinstance(each, Optimizer) and self._is_saved(each):
                 yield from self._missing_parameters(each)
         for each in others:
             if isinstance(each, Optimizer) and self._trains_the_state(each):
-                self._strangers[each] = -1
+                self._unsaved_optimizers[each] = -1
                 if not _is_stateless(each):
-                    yield _missing(each, "that trains the State's parameters")
+                    yield _missing_message(each, "that trains the State's parameters")
             elif isinstance(each, Optimizer):
-                self._strangers[each] = -1
+                self._unsaved_optimizers[each] = -1
             elif isinstance(each, LRScheduler) and self._trains_the_state(
                 vars(each).get("optimizer")
             ):
-                yield _missing(each, "that sets the learning rate")
+                yield _missing_message(each, "that sets the learning rate")
         inner = {id(c) for each in found if isinstance(each, nn.Module) for c in _children(each)}
         watched = [
             each
@@ -100,13 +100,13 @@ class Omissions:
             or (isinstance(each, nn.Module) and id(each) not in inner)
         ]
         self._watched = [
-            (weakref.ref(each), _signs(each))
+            (weakref.ref(each), _fingerprint(each))
             for each in watched
             if not any(map(self._is_saved, _tensors(each)))
         ]
 
     def _missing_parameters(self, optimizer: Optimizer) -> Iterator[str]:
-        self._groups[optimizer] = len(groups := _groups(optimizer))
+        self._group_counts[optimizer] = len(groups := _param_groups(optimizer))
         for number, group in enumerate(groups):
             for parameter in group["params"]:
                 if parameter.requires_grad and not self._is_saved(parameter):
@@ -117,22 +117,24 @@ class Omissions:
                     )
 
     def _trains_the_state(self, optimizer: Any) -> bool:
-        return any(self._is_saved(each) for group in _groups(optimizer) for each in group["params"])
+        return any(
+            self._is_saved(each) for group in _param_groups(optimizer) for each in group["params"]
+        )
 
-    def _stepped(self, optimizer: Optimizer) -> None:
+    def _on_optimizer_step(self, optimizer: Optimizer) -> None:
         if self._is_saved(optimizer):
-            if self._groups.get(optimizer) != len(_groups(optimizer)):
+            if self._group_counts.get(optimizer) != len(_param_groups(optimizer)):
                 for problem in self._missing_parameters(optimizer):
                     raise UsageError(problem)
             return
         # One that lives within a step, as in an inner loop or a probe, has nothing to save.
-        first = self._strangers.setdefault(optimizer, self._current_step())
+        first = self._unsaved_optimizers.setdefault(optimizer, self._current_step())
         lasts = first < self._current_step()
         if lasts and (optimizer.state or (first < 0 and not self._trains_the_state(optimizer))):
-            raise UsageError(_missing(optimizer, "that has just made a step"))
+            raise UsageError(_missing_message(optimizer, "that has just made a step"))
 
 
-def _groups(optimizer: Any) -> list[dict[str, Any]]:
+def _param_groups(optimizer: Any) -> list[dict[str, Any]]:
     return list(getattr(optimizer, "param_groups", ()))
 
 
@@ -152,7 +154,7 @@ def _tensors(value: Any) -> list[Any]:
     return parameters[:1] + parameters[-1:] + buffers[:1]
 
 
-def _signs(value: Any) -> str:
+def _fingerprint(value: Any) -> str:
     """Return a digest that changes when a module is trained or averaged, or a scaler is used."""
     if isinstance(value, torch.amp.GradScaler):
         return digest(value.is_enabled() and value.state_dict())
@@ -161,7 +163,7 @@ def _signs(value: Any) -> str:
     return digest(plain if all(type(p) is nn.Parameter for p in _tensors(value)[:1]) else [])
 
 
-def _missing(value: Any, which: str) -> str:
+def _missing_message(value: Any, which: str) -> str:
     return (
         f"the State lacks the {type(value).__name__} {which}, so a resume would start it again: "
         f"build it before laststep.join(), and add it to the State. {_EXCLUDE}"

@@ -22,22 +22,22 @@ Parameters = Callable[[], Mapping[int, tuple[str, Any]]]
 """Gives each tensor that the State holds with its name there, by the tensor's `id`."""
 
 
-class AnyOptimizer(Item):
+class OpaqueOptimizer(Item):
     """One whose state we cannot take apart, so its parameters have to keep their order."""
 
     kind = "opaque-optimizer"
 
     def __init__(self, name: str, value: Any, parameters: Parameters) -> None:
         super().__init__(name, value)
-        self._known = parameters
+        self._state_parameters = parameters
         self.built_groups = len(value.param_groups)
         """How many groups the script had built at `join`."""
 
-    def remember(self) -> None:
+    def record_as_built(self) -> None:
         self.built_groups = len(self.value.param_groups)
         self._built = [dict(group) for group in self.value.param_groups]
 
-    def notes(self) -> dict[str, Any]:
+    def metadata(self) -> dict[str, Any]:
         # Groups may share a tensor, such as a learning rate, until the run gives one its own value.
         defaults = itertools.repeat(getattr(self.value, "defaults", {}))
         groups = zip(self.value.param_groups, itertools.chain(self._built, defaults), strict=False)
@@ -49,12 +49,12 @@ class AnyOptimizer(Item):
         ]
         return {"built_groups": self.built_groups, "replaced_tensors": replaced}
 
-    def grow(self, saved: Any, notes: Mapping[str, Any]) -> None:
+    def add_missing_parts(self, saved: Any, metadata: Mapping[str, Any]) -> None:
         """Add the parameter groups that the run had added."""
         groups = self.value.param_groups
-        if len(groups) < notes.get("built_groups", len(saved["names"])):
+        if len(groups) < metadata.get("built_groups", len(saved["names"])):
             return  # the script has dropped a group, which `differences` reports
-        by_name = dict(self._known().values())
+        by_name = dict(self._state_parameters().values())
         for names in saved["names"][len(groups) :]:
             if not by_name.keys() >= set(names):
                 return
@@ -62,11 +62,11 @@ class AnyOptimizer(Item):
             named = "param_names" in groups[0]
             members = list(zip(names, parameters, strict=True)) if named else parameters
             self.value.add_param_group({"params": members})
-        for number, key in notes.get("replaced_tensors", ()):
+        for number, key in metadata.get("replaced_tensors", ()):
             groups[number][key] = None  # so that the load does not write into the shared one
 
     def _names(self) -> list[list[str | None]]:
-        known = {identity: name for identity, (name, _) in self._known().items()}
+        known = {identity: name for identity, (name, _) in self._state_parameters().items()}
         groups = []
         for group in self.value.param_groups:
             own = dict(enumerate(group.get("param_names", ())))
@@ -94,7 +94,7 @@ class AnyOptimizer(Item):
             super().load(saved["state"], tensors)
 
 
-class Optimizer(AnyOptimizer):
+class Optimizer(OpaqueOptimizer):
     """Its state follows each parameter's name, or its position if it has none."""
 
     kind = "optimizer"
@@ -185,16 +185,16 @@ class ZeroOptimizer(Optimizer):
     kind = "zero-optimizer"
 
     def _local(self) -> Optimizer:
-        return Optimizer(self.name, self.value.optim, self._known)
+        return Optimizer(self.name, self.value.optim, self._state_parameters)
 
     def tensors(self) -> Iterable[Any]:
         return self._local().tensors()
 
-    def grow(self, saved: Any, notes: Mapping[str, Any]) -> None:
-        super().grow({"names": notes.get("names", [])}, notes)
+    def add_missing_parts(self, saved: Any, metadata: Mapping[str, Any]) -> None:
+        super().add_missing_parts({"names": metadata.get("names", [])}, metadata)
 
-    def notes(self) -> dict[str, Any]:
-        return super().notes() | {"names": self._names()}
+    def metadata(self) -> dict[str, Any]:
+        return super().metadata() | {"names": self._names()}
 
     def save(self, tensors: Collector, scopes: Scopes) -> Any:
         tensors.resizable = False
@@ -216,12 +216,12 @@ class ZeroOptimizer(Optimizer):
             group.update({key: _in_place(group.get(key), new) for key, new in settings.items()})
 
 
-def optimizer_item(name: str, optimizer: Any, parameters: Parameters) -> AnyOptimizer:
+def optimizer_item(name: str, optimizer: Any, parameters: Parameters) -> OpaqueOptimizer:
     """Return the kind of item that saves this optimizer."""
     if is_a(optimizer, "ZeroRedundancyOptimizer"):
         return ZeroOptimizer(name, optimizer, parameters)
     has_usual_state = type(optimizer).state_dict is torch.optim.Optimizer.state_dict
-    return (Optimizer if has_usual_state else AnyOptimizer)(name, optimizer, parameters)
+    return (Optimizer if has_usual_state else OpaqueOptimizer)(name, optimizer, parameters)
 
 
 @contextlib.contextmanager
@@ -297,14 +297,14 @@ def _keep_own_names(saved_group: dict[str, Any], group: dict[str, Any]) -> None:
         saved_group["param_names"] = group["param_names"]
 
 
-def _stand_ins(node: Any, parameter: Any) -> Any:
+def _templates(node: Any, parameter: Any) -> Any:
     return dict.fromkeys(node, parameter) if isinstance(node, dict) else None
 
 
 def _decode_state(node: Any, parameter: Any, old: Any, tensors: Restorer) -> Any:
     """Fill the tensors that exist. For the others, the parameter lends its device and mesh."""
     if not (old and isinstance(old, dict) and isinstance(node, dict) and node.keys() & old.keys()):
-        return decode(node, _stand_ins(node, parameter), tensors)
+        return decode(node, _templates(node, parameter), tensors)
     return {
         key: decode(one, old[key], tensors, fill_tensors=True)
         if key in old and (not is_tensor(one) or fits(one, old[key]))

@@ -9,21 +9,21 @@ import torch
 from torch import nn
 
 from laststep.checkpoint import Checkpoint
-from laststep.torch._changes.edits import listed
+from laststep.torch._changes.edits import summarize
 from laststep.torch._checkpoint.tensors import is_sharded
 from laststep.torch._parallel import mesh, resize
 from laststep.torch._parallel.layout import all_data_parallel
 from laststep.torch._parallel.ranks import rank_and_world_size
-from laststep.torch._parallel.topology import Topology, differ
+from laststep.torch._parallel.topology import Topology, parameters_differ
 from laststep.torch._state.items import Container, Item, Module
-from laststep.torch._state.optimizers import AnyOptimizer, ZeroOptimizer
-from laststep.torch._state.run_changes import RunState
+from laststep.torch._state.optimizers import OpaqueOptimizer, ZeroOptimizer
+from laststep.torch._state.run_changes import RunChanges
 from laststep_common.formats.tensor_files import Stored
 
 
 def require_replicas(
     items: list[Item],
-    run: RunState,
+    run: RunChanges,
     topology: Topology,
     checkpoint: Checkpoint,
     stored: Stored,
@@ -41,11 +41,11 @@ def require_replicas(
 
 
 def _reasons(
-    items: list[Item], run: RunState, topology: Topology, stored: Stored, source: resize.Source
+    items: list[Item], run: RunChanges, topology: Topology, stored: Stored, source: resize.Source
 ) -> Iterator[str]:
     if any(saved["kind"] == ZeroOptimizer.kind for saved in stored.index["items"].values()):
         yield "it has a ZeroRedundancyOptimizer"
-    optimizers = [item.value for item in items if isinstance(item, AnyOptimizer)]
+    optimizers = [item.value for item in items if isinstance(item, OpaqueOptimizer)]
     trained = {id(p) for each in optimizers for group in each.param_groups for p in group["params"]}
     records = stored.index.get("run", {})
     wanted: dict[str, Sequence[str] | None] = {}
@@ -59,7 +59,7 @@ def _reasons(
             wanted[item.name] = None
     for other in source.compared:
         if names := list(resize.unequal_tensors(stored.directory, stored, other, wanted)):
-            yield f"its ranks {stored.rank} and {other} differ in {listed(names)}"
+            yield f"its ranks {stored.rank} and {other} differ in {summarize(names)}"
     rank, world_size = rank_and_world_size()
     layout = topology.layout or all_data_parallel(world_size)
     peers = layout.rows[layout.place(rank)[0]]
@@ -67,14 +67,14 @@ def _reasons(
         # One writer shows nothing. What the script has just built on each rank does.
         modules = [item.value for item in items if isinstance(item, Module) and item.name in wanted]
         own = [p for module in modules for p in module.parameters() if not is_sharded(p)]
-        if differ(own, peers):
+        if parameters_differ(own, peers):
             yield "the script builds other parameters on each rank, and one rank wrote them"
 
 
-def _is_trained(item: Item, run: RunState) -> bool:
+def _is_trained(item: Item, run: RunChanges) -> bool:
     if isinstance(item, Container):
         return any(each.requires_grad for each in item.tensors())
-    return isinstance(item, AnyOptimizer) or run.holds_parameters(item.name)
+    return isinstance(item, OpaqueOptimizer) or run.holds_parameters(item.name)
 
 
 def _is_updated(stored: Stored, name: str, records: Any) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from laststep._resume_check import findings
-from laststep.torch._changes.attributes import Attributes, Coverage
+from laststep.torch._changes.attributes import Attributes, SavedElsewhere
 from laststep.torch._changes.digests import digest
 from laststep.torch._changes.hyperparameters import Hyperparameters
 from laststep.torch._changes.schedules import is_scheduler
@@ -16,14 +16,14 @@ from laststep.torch._checkpoint.collector import Collector, Scopes
 from laststep.torch._checkpoint.restorer import Restorer
 from laststep.torch._state.items import (
     AttributesOf,
+    AttributesOnly,
     Container,
     Generator,
     Item,
     Module,
     Scheduler,
-    Unsaved,
 )
-from laststep.torch._state.optimizers import AnyOptimizer, ZeroOptimizer
+from laststep.torch._state.optimizers import OpaqueOptimizer, ZeroOptimizer
 
 _SAMPLED = 8
 
@@ -37,18 +37,20 @@ def attributes_of(item: Item, others: set[int]) -> Attributes | None:
     is_loader = type(item) is Item and (hasattr(value, "__iter__") or hasattr(value, "on_join"))
     if is_loader or isinstance(item, Generator | ZeroOptimizer):
         return None
-    covered = Coverage(values=isinstance(item, Container), edits=isinstance(item, Scheduler))
+    covered = SavedElsewhere(values=isinstance(item, Container), edits=isinstance(item, Scheduler))
     return Attributes(item.name, value, others, covered)
 
 
 def held_objects(items: Iterable[Item]) -> set[int]:
     """Return the `id` of each item's value, and of each submodule."""
-    values = [each.value.value if isinstance(each, Unsaved) else each.value for each in items]
+    values = [
+        each.value.value if isinstance(each, AttributesOnly) else each.value for each in items
+    ]
     modules = [each for each in values if isinstance(each, torch.nn.Module)]
     return {id(each) for each in values} | {id(part) for m in modules for part in m.modules()}
 
 
-class RunState:
+class RunChanges:
     """Remembers the items as the script built them, and saves how the run has changed them."""
 
     def __init__(self, items: list[Item], held: Collector) -> None:
@@ -57,9 +59,9 @@ class RunState:
         found = {item.name: attributes_of(item, others) for item in items}
         self._attributes = {name: each for name, each in found.items() if each}
         for item in items:
-            item.remember()
+            item.record_as_built()
         for each in self._attributes.values():
-            each.remember(held)
+            each.record_as_built(held)
         self._hyperparameters = dict(self._find_hyperparameters())
         self._built = {item.name: _samples(item) for item in items if isinstance(item, Module)}
 
@@ -74,7 +76,7 @@ class RunState:
 
     def save(self, tensors: Collector, scopes: Scopes) -> dict[str, Any]:
         """Return a record for each item. `tensors` must have the items' own values already."""
-        records = {item.name: item.notes() | {"samples": _samples(item)} for item in self._items}
+        records = {item.name: item.metadata() | {"samples": _samples(item)} for item in self._items}
         for name, built in self._built.items():
             records[name]["changed"] = records[name]["samples"] != built
         for name, attributes in self._attributes.items():
@@ -125,7 +127,7 @@ class RunState:
         seen = set()
         for item in self._items:
             # A wrapper shares its groups with the optimizer inside it.
-            if isinstance(item, AnyOptimizer) and (key := _first_group(item.value)) not in seen:
+            if isinstance(item, OpaqueOptimizer) and (key := _first_group(item.value)) not in seen:
                 seen.add(key)
                 own = [s for s in schedulers if _first_group(vars(s).get("optimizer")) == key]
                 yield item.name, Hyperparameters(item.name, item.value, own)
@@ -138,7 +140,7 @@ def _first_group(optimizer: Any) -> int:
 def _samples(item: Item) -> list[str]:
     """Return the digests of a few of the item's tensors. Each one makes a GPU wait."""
     # An optimizer's are loaded by name, so their order may change. Its files have checksums.
-    tensors = [] if isinstance(item, AnyOptimizer) else list(item.tensors())
+    tensors = [] if isinstance(item, OpaqueOptimizer) else list(item.tensors())
     return [digest(each) for each in tensors[:: len(tensors) // _SAMPLED + 1]]
 
 

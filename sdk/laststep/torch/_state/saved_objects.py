@@ -8,14 +8,14 @@ from typing import Any
 import torch
 
 from laststep.torch._checkpoint.tensors import address_of
-from laststep.torch._state.items import Item, members
-from laststep.torch._state.run_changes import RunState, held_objects
+from laststep.torch._state.items import Item, entries_of
+from laststep.torch._state.run_changes import RunChanges, held_objects
 
 
-class Holdings:
+class SavedObjects:
     """The objects in `items` and in `others`, as they are when this is built."""
 
-    def __init__(self, items: list[Item], run: RunState, others: Iterable[Any]) -> None:
+    def __init__(self, items: list[Item], run: RunChanges, others: Iterable[Any]) -> None:
         self._objects = held_objects(items) | run.reached()
         # A state_dict gives other tensor objects than the parameters, with the same memory.
         self._addresses = {address_of(each) for item in items for each in item.tensors()}
@@ -35,6 +35,6 @@ class Holdings:
             # What an object holds, or takes its state_dict from, is for its state_dict to save.
             for each in getattr(value, "__dict__", {}).values():
                 self._objects.add(id(getattr(each, "__self__", each) if callable(each) else each))
-        for _, member in members(value):
+        for _, member in entries_of(value):
             if not isinstance(member, int | float | str):
                 self._add(member)

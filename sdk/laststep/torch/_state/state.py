@@ -16,7 +16,7 @@ from laststep._resume_check import findings
 from laststep._runtime import current_job
 from laststep.checkpoint import Checkpoint
 from laststep.errors import UsageError
-from laststep.torch._changes.edits import listed
+from laststep.torch._changes.edits import summarize
 from laststep.torch._changes.object_graph import join
 from laststep.torch._checkpoint.collector import Collector
 from laststep.torch._checkpoint.finite import FiniteCheck
@@ -24,7 +24,7 @@ from laststep.torch._checkpoint.restorer import Restorer
 from laststep.torch._checkpoint.tensors import Piece
 from laststep.torch._checkpoint.values import decode, encode
 from laststep.torch._checkpoint.writer import Writer
-from laststep.torch._data.loader import feeds
+from laststep.torch._data.loader import live_loaders
 from laststep.torch._data.side_loaders import SideLoaders
 from laststep.torch._introspection.loop_body import skipped_by_a_resume
 from laststep.torch._parallel import mesh, resize
@@ -35,11 +35,11 @@ from laststep.torch._parallel.topology import Topology, is_topology
 from laststep.torch._state import optimizer_steps, resize_check
 from laststep.torch._state.classify import items_of, parameters_in
 from laststep.torch._state.generators import GlobalGenerators
-from laststep.torch._state.items import AttributesOf, Generator, Item, Module, Unsaved
-from laststep.torch._state.omissions import Omissions
-from laststep.torch._state.optimizers import AnyOptimizer, ZeroOptimizer, optimizer_item
-from laststep.torch._state.run_changes import RunState, attributes_of, held_objects
-from laststep.torch._state.saved_objects import Holdings
+from laststep.torch._state.items import AttributesOf, AttributesOnly, Generator, Item, Module
+from laststep.torch._state.omissions import OmissionCheck
+from laststep.torch._state.optimizers import OpaqueOptimizer, ZeroOptimizer, optimizer_item
+from laststep.torch._state.run_changes import RunChanges, attributes_of, held_objects
+from laststep.torch._state.saved_objects import SavedObjects
 from laststep_common.formats import shared_memory
 from laststep_common.formats.tensor_files import FORMAT, VERSION, Stored
 
@@ -107,8 +107,8 @@ class State(Adapter):
         self._writer = Writer()
         self._finite = FiniteCheck()
         self._excluded: list[Any] = []
-        self._run: RunState | None = None
-        self._omissions: Omissions | None = None
+        self._run: RunChanges | None = None
+        self._omission_check: OmissionCheck | None = None
         self._joined = self._resumed = self._stepped = self._has_loop = False
         self._generators = GlobalGenerators()
         self._side_loaders: SideLoaders | None = None
@@ -142,7 +142,7 @@ class State(Adapter):
         in_framework = any(isinstance(value, AttributesOf) for value in self._given.values())
         self._generators.join(has_set_up=not in_framework)
         self._finite.note_start(self._parameters().values())
-        self._run_state()
+        self._run_changes()
         if in_framework:
             return  # it saves the model and its optimizer
         start.watch(self._on_own_loop_start)
@@ -154,16 +154,16 @@ class State(Adapter):
             if type(item) is Item and hasattr(item.value, "on_join"):
                 item.value.on_join()
         values = [item.value for item in self._items]
-        is_saved = self._holdings().__contains__
-        self._omissions = Omissions(is_saved, values, self.current_step)
+        is_saved = self._saved_objects().__contains__
+        self._omission_check = OmissionCheck(is_saved, values, self.current_step)
         self._side_loaders = SideLoaders(is_saved)
-        plain = self._omissions.check_at_join()
+        plain = self._omission_check.check_at_join()
         # A script may leave SGD with no momentum out, but its loop may still change the rate.
         if plain:
             for each in plain:
                 self._add([self._optional(f"SGD of {self._first_name(each)}", each)])
             self._run = None
-            self._run_state()
+            self._run_changes()
 
     def on_loop_start(self) -> None:
         if self._has_loop:
@@ -174,7 +174,7 @@ class State(Adapter):
         if self._side_loaders:
             self._side_loaders.loop_starts()
         self._generators.loop_starts()
-        for _, feed in feeds():
+        for _, feed in live_loaders():
             feed.loop_starts()
 
     def _on_own_loop_start(self) -> None:
@@ -189,24 +189,26 @@ class State(Adapter):
         self._generators.first_step_ends()
         if self._side_loaders and not self._has_loop:
             self._side_loaders.loop_starts()
-        if self._omissions:
-            self._omissions.check_first_step(self.modules())
+        if self._omission_check:
+            self._omission_check.check_first_step(self.modules())
         if reason := self.why_unresumable():
             raise UsageError(reason)
-        self._run_state().compare_after_first_step()
+        self._run_changes().compare_after_first_step()
 
     def why_unresumable(self) -> str | None:
         modules = [item for item in self._items if isinstance(item, Module)]
-        if not (self._omissions and (names := [n for m in modules for n in m.new_parameters()])):
+        if not (
+            self._omission_check and (names := [n for m in modules for n in m.new_parameters()])
+        ):
             return None
         return (
-            f"the script has added, removed or resized {listed(names)} since laststep.join(), so "
+            f"the script has added, removed or resized {summarize(names)} since laststep.join(), so "
             "it could not load its own checkpoint. Build the model whole before join(), and switch "
             "its parts by a flag or by requires_grad. It then goes on from the last checkpoint"
         )
 
     def optimizers(self) -> list[Any]:
-        return [item.value for item in self._items if isinstance(item, AnyOptimizer)]
+        return [item.value for item in self._items if isinstance(item, OpaqueOptimizer)]
 
     def modules(self) -> list[Any]:
         return [item.value for item in self._items if isinstance(item, Module)]
@@ -233,7 +235,7 @@ class State(Adapter):
             index |= {"step": checkpoint.step, "ddp": self._ddp.describe()}
             # After these, either no step follows or the code that follows does run.
             runs_on = checkpoint.reason in ("final", "stop", "periodic", "hint")
-            if self._omissions and not runs_on and current_job.is_counting_a_step():
+            if self._omission_check and not runs_on and current_job.is_counting_a_step():
                 index["after_advance"] = skipped_by_a_resume()
             return self._writer.save(checkpoint, index, share)
         except Exception as error:
@@ -268,7 +270,7 @@ class State(Adapter):
                 self._load(checkpoint, stored, source)
 
     def _load(self, checkpoint: Checkpoint, stored: Stored, source: resize.Source) -> None:
-        run, saved = self._run_state(), stored.index["items"]
+        run, saved = self._run_changes(), stored.index["items"]
         records = stored.index.get("run", {})
         # Any later load is the script's own, as of its best weights.
         resuming = not (self._resumed or self._stepped or self._has_loop)
@@ -280,7 +282,7 @@ class State(Adapter):
             )
         present = [i for i in self._items if saved.get(i.name, {}).get("kind") == i.kind]
         for item in present:
-            item.grow(saved[item.name]["value"], records.get(item.name, {}))
+            item.add_missing_parts(saved[item.name]["value"], records.get(item.name, {}))
         self._require_fit(saved, checkpoint)
         if source.unchanged and resuming:
             with torch.enable_grad():
@@ -321,7 +323,7 @@ class State(Adapter):
         """Yield an item for each optimizer that another item holds as an attribute."""
         held = held_objects(self._items)
         for item in self._items:
-            attributes = None if isinstance(item, Unsaved) else attributes_of(item, held)
+            attributes = None if isinstance(item, AttributesOnly) else attributes_of(item, held)
             for path, owner in attributes.graph().owners.items() if attributes else ():
                 if isinstance(owner, torch.optim.Optimizer) and id(owner) not in held:
                     held.add(id(owner))
@@ -358,14 +360,14 @@ class State(Adapter):
         found = (value for each in objects for value in getattr(each, "__dict__", {}).values())
         return [each for each in found if isinstance(each, DataParallel)]
 
-    def _holdings(self) -> Holdings:
+    def _saved_objects(self) -> SavedObjects:
         known = [*self._given.values(), *self._excluded, *self._ddp.wrappers]
         known += [each.value.optim for each in self._items if isinstance(each, ZeroOptimizer)]
-        return Holdings(self._items, self._run_state(), known)
+        return SavedObjects(self._items, self._run_changes(), known)
 
-    def _run_state(self) -> RunState:
+    def _run_changes(self) -> RunChanges:
         if self._run is None:
-            self._run = RunState(self._items, self._collect_items()[1])
+            self._run = RunChanges(self._items, self._collect_items()[1])
         return self._run
 
     def _collect_items(
@@ -374,14 +376,14 @@ class State(Adapter):
         tensors = tensors or Collector(*rank_and_world_size())
         items: dict[str, Any] = {}
         for item in self._items:
-            tensors.adding_weights = isinstance(item, Module | AnyOptimizer)
+            tensors.adding_weights = isinstance(item, Module | OpaqueOptimizer)
             items[item.name] = {"kind": item.kind, "value": item.save(tensors, scopes or {})}
             items[item.name] |= {"optional": True} if item.optional else {}
         tensors.adding_weights = False
         return items, tensors
 
     def _collect(self, rank: int, world_size: int) -> tuple[dict[str, Any], list[Piece]]:
-        run, scopes = self._run_state(), self._ddp.scopes(world_size)
+        run, scopes = self._run_changes(), self._ddp.scopes(world_size)
         watched = self._finite.by_address(self._parameters().values(), self.optimizers())
         items, tensors = self._collect_items(Collector(rank, world_size, watched), scopes)
         generators, at_join, saw_loop = self._generators.describe()

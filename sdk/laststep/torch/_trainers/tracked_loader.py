@@ -110,7 +110,7 @@ class TrackedLoader:
             self.loader._iterator = None
         replays_stream = self.is_stream and "draws" in saved
         self._generators(with_globals=False).restore(saved["held"], create=not replays_stream)
-        upcoming.take_on(saved)
+        upcoming.load(saved)
 
     def replace_next_pass(self, batches: Iterable[list[int]]) -> None:
         """Have the next `iter(loader)` load these batches of indices, not its sampler's."""
@@ -181,7 +181,7 @@ class _Pass:
         self._saved_draws: Mapping[str, Any] | None = None
         self._history: deque[list[Any]] = deque(maxlen=_MAX_READ_AHEAD)
 
-    def take_on(self, saved: Mapping[str, Any]) -> None:
+    def load(self, saved: Mapping[str, Any]) -> None:
         self.seed, self.reused = saved["seed"], saved["reused"]
         self._saved_draws = saved.get("draws")
         self._tracked._set_attributes(saved["attributes"])
@@ -297,7 +297,7 @@ class _InWorkers(_MultiProcessingDataLoaderIter):
     def __init__(self, tracked: TrackedLoader) -> None:
         self._tracked = tracked
         self._pass = tracked._begin_pass()
-        self._arrived: dict[int, tracked_workers.Stamped] = {}
+        self._arrived: dict[int, tracked_workers.TaskResult] = {}
         self._latest = list(self._pass.states)
         self._turns_to_skip = 0
         super().__init__(_View(tracked, self._pass))
@@ -331,16 +331,16 @@ class _InWorkers(_MultiProcessingDataLoaderIter):
         super()._try_put_index()
 
     def _get_data(self) -> Any:
-        stamp, data = super()._get_data()  # type: ignore[no-untyped-call]
-        self._latest[stamp.worker] = stamp.state
-        if isinstance(stamp.task, int):
-            self._arrived[stamp.task] = stamp
-        return stamp.task, data
+        result, data = super()._get_data()  # type: ignore[no-untyped-call]
+        self._latest[result.worker] = result.state
+        if isinstance(result.task, int):
+            self._arrived[result.task] = result
+        return result.task, data
 
     def _next_data(self) -> Any:
         batch = super()._next_data()  # type: ignore[no-untyped-call]
-        stamp = self._arrived.pop(self._rcvd_idx - 1)
-        self._pass.count_batch(stamp.worker, stamp.state)
+        result = self._arrived.pop(self._rcvd_idx - 1)
+        self._pass.count_batch(result.worker, result.state)
         return batch
 
     def finish_tasks(self) -> list[Any]:

@@ -21,7 +21,7 @@ WorkerState = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Stamped:
+class TaskResult:
     """A task's number, with the state of the worker that has just finished it."""
 
     task: Any
@@ -92,7 +92,7 @@ class _Worker:
             self._searched = True
         counters = dict(self._counters().items() - self._first_counters.items())
         state = {"generators": self._generators.capture(), "counters": counters}
-        self._results.put((Stamped(result[0], self._number, state), result[1]))
+        self._results.put((TaskResult(result[0], self._number, state), result[1]))
 
     def _counters(self) -> dict[str, int]:
         """Return a stream's whole-number attributes. It may count its epochs in one."""
