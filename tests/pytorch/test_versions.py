@@ -1,6 +1,7 @@
 """Other versions of PyTorch than the one installed."""
 
 import runpy
+import sys
 import tomllib
 from pathlib import Path
 from unittest import mock
@@ -16,19 +17,20 @@ from tests.pytorch.ranks import run_ranks
 
 
 @pytest.mark.parametrize("version", ["1.13.1", "2.5.1+cu124"])
-def test_an_old_version_is_refused_by_the_import_or_else_the_first_use(monkeypatch, version):
+def test_an_old_version_is_refused_by_the_import(monkeypatch, version):
     monkeypatch.setattr(torch, "__version__", version)
     with pytest.raises(ImportError, match=r"needs PyTorch 2\.6 or later") as error:
         runpy.run_path(laststep.torch.__file__)
     assert version in str(error.value)
+    monkeypatch.delitem(sys.modules, "laststep.torch")
     with pytest.raises(ImportError, match=r"needs PyTorch 2\.6 or later"):
-        _ = laststep.torch.Loader
+        from laststep.torch import Loader  # noqa: F401
 
 
 @pytest.mark.parametrize("version", ["2.6.0a0+df5bbc0.nv24.12", "2.10.0", "3.0.0.dev20300101"])
 def test_no_version_is_too_new(monkeypatch, version):
     monkeypatch.setattr(torch, "__version__", version)
-    assert laststep.torch.State is State
+    assert runpy.run_path(laststep.torch.__file__)["State"] is State
 
 
 def test_the_extra_asks_for_the_same_version():

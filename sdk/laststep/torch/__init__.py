@@ -1,41 +1,35 @@
-"""Checkpoints and data loading for PyTorch."""
+"""Saves and resumes PyTorch training: `State` for the run, and `Loader` for its data.
+
+Each private folder imports only from those that follow it in this list:
+
+- `_state` defines `State` and its kinds of item, and `_trainers` serves the framework adapters;
+- `_data` defines `Loader`, and handles other libraries' data loaders;
+- `_loop` follows the script's loop over a `Loader`;
+- `_sources` reads batches from datasets;
+- `_parallel` works out how the ranks are arranged;
+- `_changes` finds what a run, or an edit of its script, has changed;
+- `_checkpoint` writes and reads the files;
+- `_introspection` inspects the running script.
+"""
 
 from __future__ import annotations
 
-import importlib
 import re
-import sys
-from typing import TYPE_CHECKING, Any
 
-if TYPE_CHECKING:
-    from laststep.torch._data.global_batch import GlobalBatch
-    from laststep.torch._data.loader import Loader
-    from laststep.torch._state.state import State
+import torch
 
-__all__ = ["GlobalBatch", "Loader", "State"]
-
-_MODULES = {
-    "GlobalBatch": "_data.global_batch",
-    "Loader": "_data.loader",
-    "State": "_state.state",
-}
 _OLDEST_TORCH = (2, 6)
 
+# This comes before the imports below, which fail less clearly on an old version. No version is
+# refused as too new: `State` checks for the private parts of PyTorch that it needs.
+if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < _OLDEST_TORCH:
+    raise ImportError(
+        f"laststep.torch needs PyTorch {'.'.join(map(str, _OLDEST_TORCH))} or later, and this is "
+        f"{torch.__version__}: upgrade PyTorch"
+    )
 
-def _require_supported(version: str) -> None:
-    """There is no newest: `State` checks for the internals that it needs."""
-    if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST_TORCH:
-        oldest = ".".join(map(str, _OLDEST_TORCH))
-        raise ImportError(f"laststep.torch needs PyTorch {oldest} or later, and this is {version}")
+from laststep.torch._data.global_batch import GlobalBatch  # noqa: E402
+from laststep.torch._data.loader import Loader  # noqa: E402
+from laststep.torch._state.state import State  # noqa: E402
 
-
-if _torch := sys.modules.get("torch"):
-    _require_supported(_torch.__version__)
-
-
-def __getattr__(name: str) -> Any:
-    # Imported on first use, so that `_format` can read checkpoints where torch is not installed.
-    if name in __all__:
-        _require_supported(importlib.import_module("torch").__version__)
-        return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+__all__ = ["GlobalBatch", "Loader", "State"]
