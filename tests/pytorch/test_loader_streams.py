@@ -11,7 +11,7 @@ from torch.utils.data import IterableDataset
 
 from laststep.errors import UsageError
 from laststep.torch import Loader
-from laststep.torch._sources import streamed
+from laststep.torch._sources import stream_split
 from tests.pytorch.ranks import run_ranks
 from tests.pytorch.resumes import Attempt, calm_and_resumed
 
@@ -187,7 +187,7 @@ def on_two_ranks(folder):
     peers = Loader(Listed(range(rank, 12, 2)), 2, data_parallel=alone)
     if rank == 0:
         next(iter(peers))
-        streamed.PEER_TIMEOUT_SECONDS[False] = 0
+        stream_split.PEER_TIMEOUT_SECONDS[False] = 0
         found["alone"] = torch.cat(list(Loader(Listed(range(8)), 2))).tolist()
     dist.barrier()
     if rank == 1:

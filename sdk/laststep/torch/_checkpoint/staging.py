@@ -17,6 +17,7 @@ from laststep.torch._checkpoint.tensors import is_flat
 from laststep_common import host_memory
 from laststep_common.formats.shared_memory import Slot
 from laststep_common.formats.tensor_files import BLOCK, padded
+from laststep_common.log_once import LogOnce
 
 _log = logging.getLogger("laststep")
 
@@ -122,7 +123,8 @@ class Staging:
         self._reserver = ThreadPoolExecutor(1, "laststep-staging")
         self._reserved: Future[Buffer | None] | None = None
         self._buffer: Buffer | None = None
-        self._had_slot = self._has_warned = False
+        self._had_slot = False
+        self._log_once = LogOnce(_log)
 
     def prepare(self, size: int, device: torch.device | None) -> None:
         """Reserve ahead of a save. The job calls this at `join`, and again after the first step."""
@@ -167,11 +169,10 @@ class Staging:
         return self._buffer
 
     def _warn_of_no_memory(self, size: int) -> None:
-        if not self._has_warned:
-            self._has_warned = True
-            _log.warning(
-                "A copy of this rank's %d MiB does not fit in the container's memory, so training "
-                "waits while each checkpoint is written. To save in the background, raise the "
-                "memory limit by that much for each rank of the pod.",
-                -(-size >> 20),
-            )
+        self._log_once.warning(
+            "no memory",
+            "A copy of this rank's %d MiB does not fit in the container's memory, so training "
+            "waits while each checkpoint is written. To save in the background, raise the "
+            "memory limit by that much for each rank of the pod.",
+            -(-size >> 20),
+        )

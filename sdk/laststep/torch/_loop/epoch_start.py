@@ -7,7 +7,7 @@ effect once, and that effect is in the checkpoint.
 from __future__ import annotations
 
 import weakref
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 
@@ -18,7 +18,14 @@ from laststep.torch import _random
 from laststep.torch._changes.edits import summarize
 from laststep.torch._introspection import heap
 from laststep.torch._loop.resets import RestoredValues
-from laststep.torch._state.items import Item
+
+
+@runtime_checkable
+class HasItemValues(Protocol):
+    """A job's state that can list its items, as `State` does."""
+
+    def item_values(self) -> dict[str, Any]:
+        """Returns, by name, the items whose values the script's loop may change."""
 
 
 class EpochStart:
@@ -35,9 +42,8 @@ class EpochStart:
         found = heap.instances((torch.optim.lr_scheduler.LRScheduler,))
         self._schedulers = [(weakref.ref(each), getattr(each, "last_epoch", 0)) for each in found]
         self._generators = _random.capture()
-        if current_job.step():
-            items = getattr(current_job.state(), "_items", ())
-            self._restored = RestoredValues({i.name: i.value for i in items if _holds_values(i)})
+        if current_job.step() and isinstance(state := current_job.state(), HasItemValues):
+            self._restored = RestoredValues(state.item_values())
 
     def loop_starts(self) -> None:
         """Leave out what the script has drawn before its loop, which the State allows for."""
@@ -83,8 +89,3 @@ class EpochStart:
                 f"the script steps its {self._stepped} before the loop over the Loader, so a "
                 "resume in the middle of an epoch would step it once more. Step it after that loop"
             )
-
-
-def _holds_values(item: Item) -> bool:
-    is_loader = type(item) is Item and hasattr(item.value, "on_join")
-    return not is_loader and item.kind not in ("attributes", "generator")

@@ -6,18 +6,18 @@ import contextlib
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Mapping, MutableMapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from laststep._loop import steps
-from laststep._resume_check import findings, recorder
+from laststep._resume_check import recorder
 from laststep._runtime import current_job
-from laststep.errors import UsageError
 from laststep.torch._introspection import script
 from laststep.torch._introspection.counters import HeapSearch, ScriptLoop
+from laststep.torch._loop.checks import LoopChecks
 from laststep.torch._loop.epoch_start import EpochStart
 from laststep.torch._loop.passes import Pass, Passes, Position
 from laststep.torch._loop.prefetch import PrefetchTracker
@@ -25,34 +25,6 @@ from laststep.torch._loop.thread_relay import ThreadRelay
 from laststep.torch._sources.indexed import IndexedSource
 from laststep.torch._sources.settings import ReadMode
 from laststep.torch._sources.streamed import StreamedSource
-
-_ITEM = "Loader"
-_DRAWN_BEFORE_JOIN = (
-    "this iterator drew batches before laststep.join(), so after a resume it would hand out the "
-    "first ones again: make the iterator, or the prefetcher that holds it, after join()"
-)
-_OUT_OF_DATE = (
-    "this iterator is out of date: a Loader has one position, which a later iter() or a loaded "
-    "checkpoint has taken over. For two iterators at once, make two Loaders"
-)
-_CYCLE = (
-    "itertools.cycle repeats its own copy of the Loader's first pass, which after a resume is only "
-    "the rest of an epoch. Use a generator with `while True: yield from loader`"
-)
-_UNSEEN_TRANSFER = (
-    "another thread draws the Loader's batches and hands them over by other means than a "
-    "queue.Queue, so a checkpoint cannot tell which ones the steps have used. Use a queue.Queue, "
-    "or draw in the training thread and let num_workers= load ahead"
-)
-_PASS_BEFORE_THE_LOOP = (
-    "the script reads the whole Loader between laststep.join() and its training loop, which uses "
-    "up an epoch at every start. Do that before join(), or under torch.no_grad()"
-)
-_NEEDS_A_BATCH = (
-    "the prefetcher fails if the Loader gives no batch, as it does once after a resume behind an "
-    "epoch's last step, so that the code after the loop still runs. Have it end quietly when there "
-    "is no first batch, or leave it out and let num_workers= and pin_memory= load ahead"
-)
 
 
 @dataclass(frozen=True)
@@ -78,23 +50,21 @@ class Feed:
         self.joined = False
         self.drawn = 0
         """How many batches all passes have given."""
-        self.was_moved = self.served_several_steps = False
-        """Of a Loader outside the State: whether a resume has set its position, and whether more
-        than one step has called `iter()` or drawn from an iterator."""
-        self._in_loop = self._keeps_iterators = False
+        self.was_moved = False
+        self.served_several_steps = False
+        self._in_loop = False
+        self._keeps_iterators = False
         self._loaded = threading.Event()
         self._loaded.set()
         self._relay = ThreadRelay(self._receive)
         self._heap_searches: dict[Any, HeapSearch] = {}
-        self._iterators: weakref.WeakKeyDictionary[Pass, Callable[[], Any]]
-        self._iterators = weakref.WeakKeyDictionary()
+        self._iterators: MutableMapping[Pass, Callable[[], Any]] = weakref.WeakKeyDictionary()
         self._around_join: set[tuple[int, int]] = set()
         """The calls that led to `join`, which need not be the same at every start."""
         self._other_thread = False
-        self._too_early: Pass | None = None
         self._seen_to_end: Pass | None = None
-        self._epoch_was_read = self._needs_a_batch = self._restarts_itself = False
         self._epoch_start = EpochStart()
+        self._checks = LoopChecks(self._epoch_start)
         self.restart(Position(0, source.first), {})
 
     def restart(self, origin: Position, saved: Mapping[str, Any]) -> None:
@@ -107,15 +77,12 @@ class Feed:
             saved.get("ahead"), saved.get("per_step", 1)
         )
         self._received: Pass | None = None
-        self._refusal: str | None = None
-        self._lengths: list[Any] = list(saved.get("lengths", ()))
+        self._checks.restart(saved)
 
     def on_join(self) -> None:
         """Forget the passes so far, which were looks, since they come again at every start."""
-        early = self._passes.current
-        if early and early.started and self._other_thread and early is not self._seen_to_end:
-            raise UsageError(_DRAWN_BEFORE_JOIN)
-        self._too_early = early if early and early.started else None
+        latest = self._passes.current
+        self._checks.on_join(latest, self._other_thread and latest is not self._seen_to_end)
         self.restart(self._passes.origin, self._saved)
         self.joined, self._relay = True, ThreadRelay(self._receive)
         self._around_join = {(id(each), each.f_lasti) for each in script.stack()}
@@ -172,7 +139,9 @@ class Feed:
         self.served_several_steps |= bool(old and old.made_at and old.made_at[0] != step)
         pass_.follows_unused = bool(old and at_end and not old.started and not used_up)
         if old and pass_.previous is old and (old.end or old.site == site):
-            self._compare_lengths(old)
+            resumed_at = old.start.batches if old.start is self._passes.origin else 0
+            if self.joined and (old.fed_a_step or resumed_at) and not self._relay.threaded:
+                self._checks.compare_epoch_lengths(old, resumed_at)
         return pass_
 
     def _repeat_peek(self, finish: Callable[[Any, Position], Any]) -> Generator[Any, None, None]:
@@ -211,17 +180,7 @@ class Feed:
             pass_.fed_a_step = passes.any_step = True
             self._finish(passes, pass_, None)
             return
-        before = pass_.previous
-        threaded = not self._relay.on_training_thread
-        is_a_loop = threaded or pass_.loop.statement or script.is_looping()
-        pass_.is_looped_over = bool(is_a_loop) and not threaded
-        mode = ReadMode(
-            aside=pass_.is_aside
-            or bool(before and before.fed_a_step and not before.end and before.site != pass_.site),
-            threaded=threaded,
-            is_training_loop=bool(self.joined and pass_.trains and is_a_loop),
-            feeds_steps=lambda: self.joined and (pass_.fed_a_step or (continues and pass_.trains)),
-        )
+        mode = self._choose_read_mode(pass_, continues)
         batches = self._source.read(pass_.start.epoch, pass_.start.cursor, mode)
         try:
             with contextlib.closing(batches):
@@ -246,6 +205,17 @@ class Feed:
             pass_.fed_a_step = passes.any_step = True
         self._finish(passes, pass_, self._next_epoch(pass_.last, ran_out=True))
 
+    def _choose_read_mode(self, pass_: Pass, continues: bool) -> ReadMode:
+        threaded = not self._relay.on_training_thread
+        is_a_loop = bool(threaded or pass_.loop.statement or script.is_looping())
+        pass_.is_looped_over = is_a_loop and not threaded
+        return ReadMode(
+            aside=pass_.is_aside or pass_.interrupts(pass_.previous),
+            threaded=threaded,
+            is_training_loop=self.joined and pass_.trains and is_a_loop,
+            feeds_steps=lambda: self.joined and (pass_.fed_a_step or (continues and pass_.trains)),
+        )
+
     def _may_continue(self, passes: Passes, pass_: Pass) -> bool:
         on_training_thread = self._relay.on_training_thread
         if on_training_thread:
@@ -256,7 +226,7 @@ class Feed:
             if not on_training_thread and passes.current is not pass_:
                 return False  # the thread of an epoch that the script has left
             if passes is not self._passes or not passes.may_continue(pass_, current_job.step()):
-                raise UsageError(_DRAWN_BEFORE_JOIN if pass_ is self._too_early else _OUT_OF_DATE)
+                raise self._checks.stale_iterator_error(pass_)
         if not self.joined and pass_.made_at != self._now():
             self._keeps_iterators = self.served_several_steps = True
         self._inspect(pass_)
@@ -265,21 +235,11 @@ class Feed:
     def _inspect(self, pass_: Pass) -> None:
         if not self.joined or not pass_.loop.wants_inspection():
             return
-        pass_.loop.inspect(self._iterators[pass_], self._relay.on_training_thread)
-        if pass_.loop.cycles:
-            self._refusal = _CYCLE
-            raise UsageError(_CYCLE)
-        if (
-            pass_.last is pass_.start
-            and not self._passes.any_step
-            and self._relay.on_training_thread
-        ):
-            frames = script.stack()[:2]
-            # In a __next__, the StopIteration of an empty pass ends the loop as it should.
-            starts = any(each.f_code.co_name in ("__init__", "__iter__") for each in frames)
-            wrapper = starts or script.is_generator(frames[0])
-            self._needs_a_batch = wrapper and script.needs_a_batch(frames[0])
-            self._restarts_itself = script.is_generator(frames[-1]) and len(frames) > 1
+        on_training_thread = self._relay.on_training_thread
+        pass_.loop.inspect(self._iterators[pass_], on_training_thread)
+        self._checks.require_no_cycle(pass_.loop)
+        if pass_.last is pass_.start and not self._passes.any_step and on_training_thread:
+            self._checks.inspect_first_draw()
 
     def _finish(self, passes: Passes, pass_: Pass, after: Position | None) -> None:
         passes.finish(pass_, after)
@@ -299,8 +259,7 @@ class Feed:
             if self._relay.threaded:
                 self._inspect(pass_)
             if pass_ is not self._received:
-                before = self._received
-                if before and not before.end and before.fed_a_step and before.site != pass_.site:
+                if pass_.interrupts(self._received):
                     continue  # a look in the middle of an epoch
                 if not self._passes.any_step and pass_.start is self._passes.origin:
                     self._prefetch = PrefetchTracker(self._prefetch.depth, self._prefetch.per_step)
@@ -312,9 +271,7 @@ class Feed:
                 self._prefetch.drew(event.position, step, event.batch)
         if self._prefetch.contradicted:
             self._prefetch.contradicted = False
-            _note_difference(
-                "the script draws another number of batches ahead of its steps than before"
-            )
+            self._checks.report_changed_prefetch_depth()
 
     def is_open(self) -> bool:
         """Return whether the script holds an iterator that has given batches to train on."""
@@ -322,54 +279,15 @@ class Feed:
         return pass_ is not None and pass_.started and pass_.trains and not pass_.end
 
     def check_first_step(self) -> None:
-        """Raise `UsageError` if a resume could not continue what the first step has done."""
         pass_ = self._passes.feeding(current_job.step())
-        if not self.joined:
-            return
-        if self._refusal:
-            raise UsageError(self._refusal)
-        if self._relay.threaded and not self._relay.delivered:
-            raise UsageError(_UNSEEN_TRANSFER)
-        if pass_ is None or not pass_.started:
-            return
-        before = pass_.previous
-        if before and before.site != pass_.site and not before.start.batches and not pass_.end:
-            raise UsageError(_PASS_BEFORE_THE_LOOP)
-        self._prefetch.first_step_ends()
-        if pass_.last.batches - pass_.start.batches == 1 and not pass_.end:
-            self._needs_a_batch = False  # it holds no batch back, so it is no prefetcher
-        statement = pass_.loop.statement
-        if statement and statement.running_in():
-            if pass_.loop.owns_iterator:
-                self._epoch_start.check()
-            # Otherwise a resume can go straight on to the next epoch.
-            must_end = statement.may_be_followed_by_code() or not self._epoch_was_read
-            if self._needs_a_batch and must_end and not self._restarts_itself:
-                raise UsageError(_NEEDS_A_BATCH)
-        if pass_.loop.unrestored:
-            _note_difference(
-                f"{' and '.join(pass_.loop.unrestored)} around it counts from the start again"
-            )
-
-    def _compare_lengths(self, ended: Pass) -> None:
-        """Report a resumed epoch whose length shows a cap in a variable that was not saved."""
-        resumed_at = ended.start.batches if ended.start is self._passes.origin else 0
-        if not (self.joined and (ended.fed_a_step or resumed_at)) or self._relay.threaded:
-            return
-        now = [resumed_at, ended.last.batches, ended.end != "ran out"]
-        for (at, length, _), (other_at, cap, capped) in (
-            [(now, self._lengths), (self._lengths, now)] if self._lengths else []
-        ):
-            if at and not other_at and capped and length != cap and cap in (at, length - at):
-                _note_difference(
-                    f"the epoch that was resumed had {length} batches, and the script ends others "
-                    f"after {cap}. Count with enumerate(loader), or keep the count in the State"
-                )
-        self._lengths = now
+        if self.joined:
+            self._checks.check_first_step(pass_, self._relay)
+            if pass_ and pass_.started:
+                self._prefetch.first_step_ends()
 
     def epoch(self) -> int:
         """Return the epoch of the batches that the steps are using."""
-        self._epoch_was_read = True
+        self._checks.script_reads_epoch = True
         return self._position(saving=False)[0].epoch
 
     def used(self) -> Position:
@@ -412,7 +330,9 @@ class Feed:
         statement = pass_.loop.statement
         inside = bool(statement.running_in()) if statement else current_job.is_counting_a_step()
         if inside and not (threaded and after and not prefetch.ahead(step or 0)):
-            return (after, None) if saving and after and self._needs_a_batch else (used, pass_)
+            return (
+                (after, None) if saving and after and self._checks.needs_a_batch else (used, pass_)
+            )
         if after is None and statement and pass_.loop.owns_iterator:
             after = self._next_epoch(used)
         return (after, None) if after else (used, pass_)
@@ -430,16 +350,16 @@ class Feed:
                 "trains": pass_.trains,
                 "by_next": not pass_.loop.statement,
             }
-            if script_loop["ends"] and self._needs_a_batch:
+            if script_loop["ends"] and self._checks.needs_a_batch:
                 position, script_loop = self._next_epoch(position), None
+        step = current_job.step() or 0
+        ahead = self._prefetch.ahead(step) if self._received else self._prefetch.depth
         return position, {
             "loop": script_loop,
             "looks": sorted(self._passes.peek_sites),
-            "ahead": self._prefetch.ahead(current_job.step() or 0)
-            if self._received
-            else self._prefetch.depth,
+            "ahead": ahead,
             "per_step": self._prefetch.per_step,
-            "lengths": self._lengths,
+            "lengths": self._checks.last_epoch_length,
             "has_trained": self._has_trained,
         }
 
@@ -451,7 +371,3 @@ def _is_an_evaluation(pass_: Pass, saved: Mapping[str, Any]) -> bool:
     # An edit changes the site too, so the pass must also be of another kind.
     has_its_own_loop = bool(pass_.loop.statement and pass_.loop.owns_iterator)
     return bool((saved["trains"] and not pass_.trains) or (saved["by_next"] and has_its_own_loop))
-
-
-def _note_difference(message: str) -> None:
-    findings.note_difference(_ITEM, current_job.step() or 0, message)

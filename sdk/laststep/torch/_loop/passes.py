@@ -55,6 +55,10 @@ class Pass:
     made_at: tuple[int | None, bool] | None = None
     """The job's step count when `iter()` was called, and whether its loop had begun."""
 
+    def interrupts(self, other: Pass | None) -> bool:
+        """Returns whether `other` is an unfinished training epoch that another line began."""
+        return bool(other and other.fed_a_step and not other.end and other.site != self.site)
+
 
 class Passes:
     """The passes over one Loader."""
@@ -85,14 +89,15 @@ class Passes:
         elif not old.started:
             start, base, previous = old.start, old.base, old.previous
         elif site != old.site and not old.fed_a_step and (not old.after or self._is_peek(old)):
-            (self.peek_sites.discard if self.any_step or old.is_aside else self.peek_sites.add)(
-                old.site
-            )
+            if self.any_step or old.is_aside:
+                self.peek_sites.discard(old.site)
+            else:
+                self.peek_sites.add(old.site)
             start, base, previous = old.base, old.base, old.previous
         else:
             start = old.after or self._next_epoch(old.last)
-            repeats_a_look = not old.fed_a_step and (not old.after or self._is_peek(old))
-            base, previous = (old.base, old.previous) if repeats_a_look else (start, old)
+            repeats_a_peek = not old.fed_a_step and (not old.after or self._is_peek(old))
+            base, previous = (old.base, old.previous) if repeats_a_peek else (start, old)
         if previous is not None:
             previous.previous = None
         self.current = Pass(start, site, previous, base, start, trains)
@@ -114,12 +119,7 @@ class Passes:
         """Return whether `pass_` may give a batch. It takes the position back from a look."""
         self.resolve(step)
         now = self.current
-        if (
-            now is not None
-            and now.previous is pass_
-            and not now.fed_a_step
-            and now.site != pass_.site
-        ):
+        if now and now.previous is pass_ and not now.fed_a_step and now.site != pass_.site:
             self.current = pass_
         if self.current is not pass_:
             return False
@@ -130,10 +130,8 @@ class Passes:
 
     def finish(self, pass_: Pass, after: Position | None) -> None:
         """Note that `pass_` has run out before `after`, or with None that it was dropped."""
-        pass_.end, pass_.after = (
-            "ran out" if after else "dropped",
-            after or self._next_epoch(pass_.last),
-        )
+        after_pass = after or self._next_epoch(pass_.last)
+        pass_.end, pass_.after = "ran out" if after else "dropped", after_pass
 
     def resolve(self, step: int | None) -> None:
         """Note that the current pass has fed a step, if one was counted since its first batch."""
@@ -141,8 +139,7 @@ class Passes:
         if now is None or now.fed_a_step or step is None or now.first_step in (None, step):
             return
         before = now.previous
-        is_open = before and before.fed_a_step and not before.end and before.site != now.site
-        if before and is_open and before.last_step == now.first_step:
+        if before and now.interrupts(before) and before.last_step == now.first_step:
             self.current = before  # the step had its batch from that one, and this was a look
             return
         now.fed_a_step = self.any_step = True

@@ -17,6 +17,7 @@ from typing import Any
 from torch import distributed
 
 from laststep.errors import UsageError
+from laststep_common.backoff import backoff_seconds
 
 _built: Counter[int] = Counter()
 _PEERS_DIFFER = (
@@ -92,7 +93,7 @@ class StreamRanks:
         self._store.set(self._keys("summary", epoch, size)[rank], str(zlib.crc32(text.encode())))
 
     def compare(self, place: tuple[int, int], claimed: bool, timeout_seconds: float) -> bool | None:
-        """Return `is_split`, or None if a rank does not begin to read within `timeout_seconds` s."""
+        """Returns `is_split`, or `None` if a rank does not begin to read in time."""
         (rank, size), store = place, self._store
         summaries = self._keys("summary", self.epoch, size)
         if not _wait(lambda: store.check(self._keys("reading", self.epoch, size)), timeout_seconds):
@@ -137,10 +138,10 @@ class StreamRanks:
 
 def _wait(condition: Callable[[], bool], seconds: float) -> bool:
     # By polling, since the store's own wait() logs an error when it gives up.
-    deadline, pause = time.monotonic() + seconds, 0.001
+    deadline, polls = time.monotonic() + seconds, 0
     while not condition():
         if time.monotonic() >= deadline:
             return False
-        time.sleep(pause)
-        pause = min(2 * pause, 0.1)
+        polls += 1
+        time.sleep(backoff_seconds(polls, first=0.001, longest=0.1))
     return True

@@ -9,6 +9,7 @@ rank, each rank uses all of its own. Which it is, is found by comparing their fi
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import logging
 import sys
@@ -27,10 +28,9 @@ from laststep.torch._sources.lanes import CHECKED_SAMPLES, Lane, LaneReader
 from laststep.torch._sources.settings import ONE_FORKED_WORKER, LoaderSettings, ReadMode
 from laststep.torch._sources.stream_cursor import Cursor, InProcessPass
 from laststep.torch._sources.stream_ranks import StreamRanks
+from laststep.torch._sources.stream_split import StreamSplit
 
 _log = logging.getLogger("laststep")
-PEER_TIMEOUT_SECONDS = {True: 120.0, False: 10.0}
-"""How long a rank waits for the others to begin reading, by whether it is about to train."""
 _PROBE_BATCH, _PROBE_BATCHES = 16, 16
 
 Batches = Generator[tuple[Any, Cursor], None, None]
@@ -42,11 +42,11 @@ class StreamedSource:
     def __init__(self, settings: LoaderSettings, presharded: bool, ranks: DataParallel) -> None:
         self._settings, self._ranks = settings, ranks
         self._name = type(settings.dataset).__name__
-        self._claimed = self._split = presharded
-        self._compared = False
-        """Whether `_split` comes from a comparison of several ranks."""
         self._others = StreamRanks(script.site(script.stack()))
-        self._waited = self._joined = self._loaded = self._is_repeatable = self._used_claim = False
+        self._split = StreamSplit(settings, presharded, ranks, self._others)
+        self._joined = False
+        self._loaded = False
+        self._is_repeatable = False
         self._workers: int = settings.options.get("num_workers", 0)
         self._holds_iterators = not self._workers and bool(
             dataset_state.open_iterators(settings.dataset)
@@ -74,16 +74,10 @@ class StreamedSource:
         if not hasattr(self._settings.dataset, "__len__"):
             raise TypeError("this streaming dataset has no length")
         if self._opened is None and self._others.epoch is None and not self._loaded:
-            self._compare(0, self.first, is_training_loop=False)
-        full = self._settings.full_step(self._share()[1])
+            self._compare(0, self.first, ReadMode(), is_training_loop=False)
+        full = self._settings.full_step(self._split.share()[1])
         size = len(self._settings.dataset)
         return size // full if self._settings.drop_last else -(-size // full)
-
-    def _share(self) -> tuple[int, int]:
-        return (0, 1) if self._split else self._ranks.rank_and_size()
-
-    def _shards(self) -> int | None:
-        return self._ranks.rank_and_size()[1] if self._split else None
 
     def next_epoch(self, epoch: int, cursor: Cursor, ran_out: bool) -> Cursor:
         """Return the cursor at the start of the next epoch."""
@@ -99,16 +93,16 @@ class StreamedSource:
 
     def at_end(self, cursor: Cursor) -> bool:
         """Return whether the epoch is known to have no more batches."""
-        return all(lane.ended for lane in cursor.lanes) and not self._split
+        return all(lane.ended for lane in cursor.lanes) and not self._split.by_rank
 
     def describe(self, cursor: Cursor) -> dict[str, Any]:
         """Return a cursor as a checkpoint stores it."""
         return {
             "lanes": [lane.describe() for lane in cursor.lanes],
             "turn": cursor.turn,
-            "shards": self._shards(),
+            "shards": self._split.shards(),
             "ranks": self._ranks.rank_and_size()[1] if cursor.batches else None,
-            "compared": self._compared,
+            "compared": self._split.compared,
             "padded": cursor.padded,
             "kept": cursor.kept,
             "kept_at_end": cursor.kept_at_end,
@@ -127,10 +121,10 @@ class StreamedSource:
             self._opened.undo()
             self._opened = None
         if position.get("compared"):
-            self._compared, self._split = True, position["shards"] is not None
+            self._split.restore(position["shards"])
         elif position.get("ranks") == 1 < self._ranks.rank_and_size()[1]:
-            self._compare(0, self.first, is_training_loop=True)
-        fits = (len(lanes), position["shards"]) == (len(self.first.lanes), self._shards())
+            self._compare(0, self.first, ReadMode(), is_training_loop=True)
+        fits = (len(lanes), position["shards"]) == (len(self.first.lanes), self._split.shards())
         if not fits:
             self._require_movable(cursor, position["shards"])
             return Cursor(self.first.lanes)
@@ -154,8 +148,8 @@ class StreamedSource:
             )
         raise ValueError(
             f"a stream that is split by rank can go on {when} only with the same number of ranks "
-            f"(it had {shards or 1} parts, and has {self._shards() or 1} now). Go back to that "
-            "number; a stream that is the same on all ranks can change it"
+            f"(it had {shards or 1} parts, and has {self._split.shards() or 1} now). Go back to "
+            "that number; a stream that is the same on all ranks can change it"
         )
 
     def read(self, epoch: int, cursor: Cursor, mode: ReadMode) -> Batches:
@@ -163,26 +157,28 @@ class StreamedSource:
         if not (cursor.batches or mode.aside):
             self._check_start(epoch, cursor, mode)
         place, own = self._ranks.rank_and_size(), self._own_batches(epoch, cursor, mode)
-        ends_together = self._split and self._compared and place[1] > 1 and StreamRanks.exist()
+        ends_together = (
+            self._split.by_rank and self._split.compared and place[1] > 1 and StreamRanks.exist()
+        )
         first_checksum, is_exiting = None, sys.is_finalizing
         try:
             for batch, cursor in own:
                 if cursor.batches == 1:
                     first_checksum = cursor.lanes[cursor.turn - 1].digests[-1][1]
                 if mode.feeds_steps() and StreamRanks.exist():
-                    if first_checksum is not None and (self._compared or place[1] == 1):
-                        shard = place[0] if self._split else None
+                    if first_checksum is not None and (self._split.compared or place[1] == 1):
+                        shard = place[0] if self._split.by_rank else None
                         self._others.require_same_start(epoch, shard, first_checksum)
                     first_checksum = None
                     if ends_together:
                         self._others.report(epoch, place, cursor.batches, ended=False)
                 yield batch, cursor
-                self._check_claim()
+                self._split.finish_comparison()
         finally:
             own.close()
             if ends_together and not is_exiting() and mode.feeds_steps():
                 self._others.report(epoch, place, cursor.batches, ended=True)
-        self._used_claim = not self._compared
+        self._split.epoch_ended()
         if ends_together and mode.feeds_steps():
             yield from self._padding(epoch, cursor, mode)
 
@@ -276,15 +272,24 @@ class StreamedSource:
         return cursor, messages
 
     def _lanes(self, epoch: int, cursor: Cursor, kept: Mapping[str, Any] | None) -> LaneReader:
-        rank, by_rank = self._ranks.rank_and_size()[0], self._claimed and self._split
+        rank, by_rank = (
+            self._ranks.rank_and_size()[0],
+            self._split.presharded and self._split.by_rank,
+        )
         return LaneReader(
-            self._settings, rank, self._share(), by_rank, epoch, cursor.lanes, cursor.turn, kept
+            self._settings,
+            rank,
+            self._split.share(),
+            by_rank,
+            epoch,
+            cursor.lanes,
+            cursor.turn,
+            kept,
         )
 
     def _report(self, workers: list[Any], cursor: Cursor) -> None:
-        if (replayed := sum(each.replayed for each in workers)) > 4 * CHECKED_SAMPLES * len(
-            workers
-        ):
+        replayed = sum(each.replayed for each in workers)
+        if replayed > 4 * CHECKED_SAMPLES * len(workers):
             _log.warning(
                 "Restored the position in %s by reading %d samples again. A state_dict() and "
                 "load_state_dict() that hold any shuffle buffer or shuffled order avoid that.",
@@ -310,49 +315,12 @@ class StreamedSource:
                     "generators of torch, NumPy or random, which the Loader seeds"
                 )
             self._is_repeatable = True
-        self._compare(epoch, cursor, mode.is_training_loop and not self._loaded, mode)
+        self._compare(epoch, cursor, mode, mode.is_training_loop and not self._loaded)
 
-    def _compare(
-        self, epoch: int, cursor: Cursor, is_training_loop: bool, mode: ReadMode | None = None
-    ) -> None:
-        if self._compared or not StreamRanks.exist():
-            return
-        place, is_first = self._ranks.rank_and_size(), self._others.epoch is None
-        if is_first:
-            how = mode or ReadMode()
-            self._others.offer(
-                epoch, place, lambda: self._probe(epoch, cursor, how, _PROBE_BATCHES)
-            )
-        if place[1] == 1:
-            return
-        waits = not self._used_claim and (is_first or (is_training_loop and not self._waited))
-        self._waited = self._waited or is_training_loop
-        split = self._others.compare(
-            place, self._claimed, PEER_TIMEOUT_SECONDS[is_training_loop] * waits
-        )
-        if split is not None:
-            self._accept(split, may_change=not self._used_claim)
-
-    def _check_claim(self) -> None:
-        """In an epoch that began before all ranks were reading: see whether they are by now."""
-        if not self._compared and self._others.epoch is not None and StreamRanks.exist():
-            place = self._ranks.rank_and_size()
-            split = self._others.compare(place, self._claimed, 0) if place[1] > 1 else None
-            if split is not None:
-                self._accept(split, may_change=False)
-
-    def _accept(self, split: bool, may_change: bool) -> None:
-        if split != self._split and not may_change:
-            raise UsageError(
-                f"{self._name} is {'split by rank' if split else 'the same on all ranks'}, which "
-                f"showed only after this rank had begun to use it: pass presharded={split}"
-            )
-        if split and self._settings.global_batch_size:
-            raise UsageError(
-                f"{self._name} is split by rank, so it gives other samples at another world size "
-                "and can have no global_batch_size: pass the whole stream on every rank"
-            )
-        self._compared, self._split = True, split
+    def _compare(self, epoch: int, cursor: Cursor, mode: ReadMode, is_training_loop: bool) -> None:
+        """Has the ranks compare the first samples of this epoch, unless that has been done."""
+        read = functools.partial(self._probe, epoch, cursor, mode, _PROBE_BATCHES)
+        self._split.compare(epoch, read, is_training_loop)
 
     def _probe(self, epoch: int, cursor: Cursor, mode: ReadMode, batches: int) -> list[int]:
         """Return the digests of the first samples, and leave the dataset as it is."""
@@ -368,7 +336,7 @@ class StreamedSource:
             settings,
             self._ranks.rank_and_size()[0],
             (0, 1),
-            self._claimed,
+            self._split.presharded,
             epoch,
             cursor.lanes,
             0,

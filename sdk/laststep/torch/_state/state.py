@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-from collections import Counter
-from collections.abc import Iterator
 from concurrent.futures import Future
 from typing import Any
 
@@ -17,7 +14,6 @@ from laststep._runtime import current_job
 from laststep.checkpoint import Checkpoint
 from laststep.errors import UsageError
 from laststep.torch._changes.edits import summarize
-from laststep.torch._changes.object_graph import join
 from laststep.torch._checkpoint.collector import Collector
 from laststep.torch._checkpoint.finite import FiniteCheck
 from laststep.torch._checkpoint.restorer import Restorer
@@ -29,21 +25,20 @@ from laststep.torch._data.side_loaders import SideLoaders
 from laststep.torch._introspection.loop_body import skipped_by_a_resume
 from laststep.torch._parallel import mesh, resize
 from laststep.torch._parallel.ddp import Replicas
-from laststep.torch._parallel.mesh import DataParallel
 from laststep.torch._parallel.ranks import rank_and_world_size
 from laststep.torch._parallel.topology import Topology, is_topology
 from laststep.torch._state import optimizer_steps, resize_check
-from laststep.torch._state.classify import items_of, parameters_in
+from laststep.torch._state.classify import items_of
 from laststep.torch._state.generators import GlobalGenerators
-from laststep.torch._state.items import AttributesOf, AttributesOnly, Generator, Item, Module
+from laststep.torch._state.item_set import ItemSet
+from laststep.torch._state.items import AttributesOf, Generator, Module
+from laststep.torch._state.lifecycle import Lifecycle
 from laststep.torch._state.omissions import OmissionCheck
-from laststep.torch._state.optimizers import OpaqueOptimizer, ZeroOptimizer, optimizer_item
-from laststep.torch._state.run_changes import RunChanges, attributes_of, held_objects
+from laststep.torch._state.optimizers import OpaqueOptimizer, ZeroOptimizer
+from laststep.torch._state.run_changes import RunChanges, held_objects
 from laststep.torch._state.saved_objects import SavedObjects
 from laststep_common.formats import shared_memory
 from laststep_common.formats.tensor_files import FORMAT, VERSION, Stored
-
-_DIFFERENCES_SHOWN = 20
 
 
 class State(Adapter):
@@ -99,21 +94,18 @@ class State(Adapter):
     def __init__(self, /, **items: Any) -> None:
         self._topology = Topology({k: v for k, v in items.items() if is_topology(v)})
         self._given = {name: value for name, value in items.items() if not is_topology(value)}
-        self._items: list[Item] = []
-        # Not a method: a cycle through the State would keep its staging memory past its end.
-        self._parameters = functools.partial(parameters_in, self._items)
-        self._add([i for pair in self._given.items() for i in items_of(*pair, self._parameters)])
-        self._add(list(self._inner_optimizers()))
+        # Nothing may refer back to the State: a cycle would keep its staging memory past its end.
+        self._items = ItemSet(self._given)
         self._writer = Writer()
         self._finite = FiniteCheck()
         self._excluded: list[Any] = []
         self._run: RunChanges | None = None
         self._omission_check: OmissionCheck | None = None
-        self._joined = self._resumed = self._stepped = self._has_loop = False
+        self._lifecycle = Lifecycle()
         self._generators = GlobalGenerators()
         self._side_loaders: SideLoaders | None = None
-        # A trial, so that a mistake shows now and not when the machine is about to go.
-        self._collect_items()
+        # A trial, so that an item that cannot be saved raises now and not during a preemption.
+        self._items.encode()
         self._find_ranks()
         optimizer_steps.install()
 
@@ -137,23 +129,22 @@ class State(Adapter):
         self._excluded += objects
 
     def on_join(self) -> None:
-        self._run, self._joined = None, True
+        self._run, self._lifecycle.joined = None, True
         self._find_ranks()
         in_framework = any(isinstance(value, AttributesOf) for value in self._given.values())
         self._generators.join(has_set_up=not in_framework)
-        self._finite.note_start(self._parameters().values())
+        self._finite.note_start(self._items.parameters().values())
         self._run_changes()
         if in_framework:
-            return  # it saves the model and its optimizer
+            return  # the framework saves the model and its optimizer
         start.watch(self._on_own_loop_start)
-        if any(ranks.layout is None for ranks in self._loader_ranks()):
+        if any(ranks.layout is None for ranks in self._items.loader_ranks()):
             self._topology.require_replicas([p for m in self.modules() for p in m.parameters()])
-        for ranks in self._loader_ranks():
+        for ranks in self._items.loader_ranks():
             ranks.rank_and_size()
-        for item in self._items:
-            if type(item) is Item and hasattr(item.value, "on_join"):
-                item.value.on_join()
-        values = [item.value for item in self._items]
+        for each in self._items.with_on_join():
+            each.on_join()
+        values = [item.value for item in self._items.all]
         is_saved = self._saved_objects().__contains__
         self._omission_check = OmissionCheck(is_saved, values, self.current_step)
         self._side_loaders = SideLoaders(is_saved)
@@ -161,33 +152,32 @@ class State(Adapter):
         # A script may leave SGD with no momentum out, but its loop may still change the rate.
         if plain:
             for each in plain:
-                self._add([self._optional(f"SGD of {self._first_name(each)}", each)])
+                self._items.add_plain_sgd(each)
             self._run = None
             self._run_changes()
 
     def on_loop_start(self) -> None:
-        if self._has_loop:
+        if not self._lifecycle.begin_loop():
             return
-        self._has_loop = True
-        if not self._resumed:  # the script may have loaded pretrained weights since `join`
-            self._finite.note_start(self._parameters().values())
+        if not self._lifecycle.loaded:  # the script may have loaded pretrained weights since `join`
+            self._finite.note_start(self._items.parameters().values())
         if self._side_loaders:
             self._side_loaders.loop_starts()
-        self._generators.loop_starts()
+        self._generators.end_set_up(at_loop_start=True)
         for _, feed in live_loaders():
             feed.loop_starts()
 
     def _on_own_loop_start(self) -> None:
         # A finished run whose set-up draws nothing has had its generators back since join().
         if current_job.is_done() and not self._generators.set_up_draws:
-            self._generators.keep_present()
+            self._generators.discard_deferred()
         self.on_loop_start()
 
     def check_first_step(self) -> None:
-        self._stepped = True
+        self._lifecycle.stepped = True
         self._ddp.look_again()
-        self._generators.first_step_ends()
-        if self._side_loaders and not self._has_loop:
+        self._generators.end_set_up(at_loop_start=False)
+        if self._side_loaders and not self._lifecycle.loop_started:
             self._side_loaders.loop_starts()
         if self._omission_check:
             self._omission_check.check_first_step(self.modules())
@@ -196,22 +186,27 @@ class State(Adapter):
         self._run_changes().compare_after_first_step()
 
     def why_unresumable(self) -> str | None:
-        modules = [item for item in self._items if isinstance(item, Module)]
-        if not (
-            self._omission_check and (names := [n for m in modules for n in m.new_parameters()])
-        ):
+        if self._omission_check is None:  # before `join`, or a framework saves the model
+            return None
+        modules = [item for item in self._items.all if isinstance(item, Module)]
+        if not (names := [name for module in modules for name in module.new_parameters()]):
             return None
         return (
-            f"the script has added, removed or resized {summarize(names)} since laststep.join(), so "
-            "it could not load its own checkpoint. Build the model whole before join(), and switch "
-            "its parts by a flag or by requires_grad. It then goes on from the last checkpoint"
+            f"the script has added, removed or resized {summarize(names)} since laststep.join(), "
+            "so it could not load its own checkpoint. Build the model whole before join(), and "
+            "switch its parts by a flag or by requires_grad. It then goes on from the last "
+            "checkpoint"
         )
 
+    def item_values(self) -> dict[str, Any]:
+        """Returns, by name, the items whose values the script's loop may change."""
+        return self._items.values()
+
     def optimizers(self) -> list[Any]:
-        return [item.value for item in self._items if isinstance(item, OpaqueOptimizer)]
+        return [item.value for item in self._items.all if isinstance(item, OpaqueOptimizer)]
 
     def modules(self) -> list[Any]:
-        return [item.value for item in self._items if isinstance(item, Module)]
+        return [item.value for item in self._items.all if isinstance(item, Module)]
 
     def prepare(self) -> None:
         """Get staging memory ready in the background, so that the next save only has to copy."""
@@ -272,18 +267,17 @@ class State(Adapter):
     def _load(self, checkpoint: Checkpoint, stored: Stored, source: resize.Source) -> None:
         run, saved = self._run_changes(), stored.index["items"]
         records = stored.index.get("run", {})
-        # Any later load is the script's own, as of its best weights.
-        resuming = not (self._resumed or self._stepped or self._has_loop)
-        self._resumed = True
+        resuming = self._lifecycle.begin_load()
+        in_join = resuming and self._lifecycle.joined
         self._finite.resume(stored.index.get("not_finite_at_start", {}))
         if not source.unchanged:
             resize_check.require_replicas(
-                self._items, run, self._topology, checkpoint, stored, source
+                self._items.all, run, self._topology, checkpoint, stored, source
             )
-        present = [i for i in self._items if saved.get(i.name, {}).get("kind") == i.kind]
+        present = [i for i in self._items.all if saved.get(i.name, {}).get("kind") == i.kind]
         for item in present:
             item.add_missing_parts(saved[item.name]["value"], records.get(item.name, {}))
-        self._require_fit(saved, checkpoint)
+        self._items.require_fit(saved, checkpoint)
         if source.unchanged and resuming:
             with torch.enable_grad():
                 self._ddp.restore(stored.index["ddp"], checkpoint.step)
@@ -291,8 +285,8 @@ class State(Adapter):
         for item in present:
             if not (source.is_new and isinstance(item, Generator)):
                 item.load(saved[item.name]["value"], tensors)
-        run.load(records, tensors, resuming=resuming, edits=resuming and self._joined)
-        if resuming and self._joined:
+        run.load(records, tensors, resuming=resuming, edits=in_join)
+        if in_join:
             if source.unchanged:
                 run.compare(records, checkpoint.step)
             run.apply_edits(records)
@@ -307,85 +301,39 @@ class State(Adapter):
             findings.note_difference("job.advance()", checkpoint.step, message)
         if source.is_new:
             return
-        if resuming and self._joined:
+        if in_join:
             self._generators.resume(at_save, at_join, index.get("saw_loop", False))
         else:
             self._generators.load(at_save)
 
-    def _add(self, items: list[Item]) -> None:
-        self._items += items
-        self._items.sort(key=lambda item: (item.precedence, item.name))
-        for name, count in Counter(item.name for item in self._items).items():
-            if count > 1:
-                raise ValueError(f"{count} items are called {name}: give them different keys")
-
-    def _inner_optimizers(self) -> Iterator[Item]:
-        """Yield an item for each optimizer that another item holds as an attribute."""
-        held = held_objects(self._items)
-        for item in self._items:
-            attributes = None if isinstance(item, AttributesOnly) else attributes_of(item, held)
-            for path, owner in attributes.graph().owners.items() if attributes else ():
-                if isinstance(owner, torch.optim.Optimizer) and id(owner) not in held:
-                    held.add(id(owner))
-                    yield self._optional(join(item.name, path), owner)
-
-    def _optional(self, name: str, optimizer: Any) -> Item:
-        while any(name == item.name for item in self._items):
-            name += "'"
-        item = optimizer_item(name, optimizer, self._parameters)
-        item.optional = True
-        return item
-
-    def _first_name(self, optimizer: Any) -> str:
-        known = self._parameters()
-        trained = (id(each) for group in optimizer.param_groups for each in group["params"])
-        return min((known[each][0] for each in trained if each in known), default="an item")
-
     def _find_ranks(self) -> None:
         """Find the DDP wrappers and the layout. A script may wrap its model until `join`."""
-        self._ddp = Replicas({i.name: i.value for i in self._items if isinstance(i, Module)})
-        names, held = {item.name for item in self._items}, held_objects(self._items)
+        self._ddp = Replicas({i.name: i.value for i in self._items.all if isinstance(i, Module)})
+        names, held = {item.name for item in self._items.all}, held_objects(self._items.all)
         for name, state in self._ddp.hook_states().items():
             if name not in names and id(state) not in held and not isinstance(state, dict):
-                self._add(list(items_of(name, AttributesOf(state), self._parameters)))
-        named = [ranks.layout for ranks in self._loader_ranks() if ranks.layout]
-        tensors = [tensor for _, tensor in self._parameters().values()]
+                self._items.add(list(items_of(name, AttributesOf(state), self._items.parameters)))
+        named = [ranks.layout for ranks in self._items.loader_ranks() if ranks.layout]
+        tensors = [tensor for _, tensor in self._items.parameters().values()]
         tensors += [p for each in self.optimizers() for g in each.param_groups for p in g["params"]]
-        if tensors or named or self._topology.is_named or self._loader_ranks():
+        if tensors or named or self._topology.is_named or self._items.loader_ranks():
             found = self._topology.resolve(self.modules(), tensors, self._ddp.wrappers, named)
-            mesh.share(found, joined=self._joined)
-
-    def _loader_ranks(self) -> list[DataParallel]:
-        objects = [item.value for item in self._items if type(item) is Item]
-        found = (value for each in objects for value in getattr(each, "__dict__", {}).values())
-        return [each for each in found if isinstance(each, DataParallel)]
+            mesh.share(found, joined=self._lifecycle.joined)
 
     def _saved_objects(self) -> SavedObjects:
         known = [*self._given.values(), *self._excluded, *self._ddp.wrappers]
-        known += [each.value.optim for each in self._items if isinstance(each, ZeroOptimizer)]
-        return SavedObjects(self._items, self._run_changes(), known)
+        known += [each.value.optim for each in self._items.all if isinstance(each, ZeroOptimizer)]
+        return SavedObjects(self._items.all, self._run_changes(), known)
 
     def _run_changes(self) -> RunChanges:
         if self._run is None:
-            self._run = RunChanges(self._items, self._collect_items()[1])
+            self._run = RunChanges(self._items.all, self._items.encode()[1])
         return self._run
-
-    def _collect_items(
-        self, tensors: Collector | None = None, scopes: Any = None
-    ) -> tuple[dict[str, Any], Collector]:
-        tensors = tensors or Collector(*rank_and_world_size())
-        items: dict[str, Any] = {}
-        for item in self._items:
-            tensors.adding_weights = isinstance(item, Module | OpaqueOptimizer)
-            items[item.name] = {"kind": item.kind, "value": item.save(tensors, scopes or {})}
-            items[item.name] |= {"optional": True} if item.optional else {}
-        tensors.adding_weights = False
-        return items, tensors
 
     def _collect(self, rank: int, world_size: int) -> tuple[dict[str, Any], list[Piece]]:
         run, scopes = self._run_changes(), self._ddp.scopes(world_size)
-        watched = self._finite.by_address(self._parameters().values(), self.optimizers())
-        items, tensors = self._collect_items(Collector(rank, world_size, watched), scopes)
+        watched = self._finite.by_address(self._items.parameters().values(), self.optimizers())
+        items, tensors = self._items.encode(Collector(rank, world_size, watched), scopes)
         generators, at_join, saw_loop = self._generators.describe()
         side_loaders = self._side_loaders.describe() if self._side_loaders else {}
         index = {
@@ -403,24 +351,3 @@ class State(Adapter):
             "not_finite_at_start": self._finite.describe(),
         }
         return index, tensors.share()
-
-    def _require_fit(self, saved: dict[str, Any], checkpoint: Checkpoint) -> None:
-        names = {item.name for item in self._items}
-        extra = [name for name in saved if name not in names and not saved[name].get("optional")]
-        found = [f"{name}: only in the checkpoint" for name in extra]
-        for item in self._items:
-            if item.name not in saved:
-                found += [] if item.optional else [f"{item.name}: not in the checkpoint"]
-            elif (kind := saved[item.name]["kind"]) != item.kind:
-                found.append(f"{item.name}: {kind} in the checkpoint, {item.kind} now")
-            else:
-                found.extend(item.differences(saved[item.name]["value"]))
-        if found:
-            hidden = len(found) - _DIFFERENCES_SHOWN
-            lines = found[:_DIFFERENCES_SHOWN] + ([f"and {hidden} more"] if hidden > 0 else [])
-            raise ValueError(
-                f"the checkpoint of step {checkpoint.step} at {checkpoint.url} does not fit this "
-                "script. Undo the change, or start a new run under another checkpoint.path. What "
-                "the run added to a model has to be built before laststep.join().\n  "
-                + "\n  ".join(lines)
-            )

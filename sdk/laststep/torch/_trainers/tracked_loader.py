@@ -8,7 +8,6 @@ worker that would have loaded it.
 
 from __future__ import annotations
 
-import copy
 import functools
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
@@ -21,6 +20,7 @@ from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter, _SingleP
 from laststep.errors import UsageError
 from laststep.torch._sources.held_generators import DrawLog, Generators
 from laststep.torch._trainers import tracked_workers
+from laststep.torch._trainers.sampler_state import SamplerState
 
 _MAX_READ_AHEAD = 16
 """How many batches a framework may have taken from the loader and not yet used."""
@@ -47,7 +47,7 @@ class TrackedLoader:
             )
         self.loader = loader
         self.is_stream = isinstance(loader.dataset, IterableDataset)
-        self._as_built = self._attributes()
+        self._samplers = SamplerState(loader)
         self._pass: _Pass | None = None
         self._next: _Pass | None = None
         # Workers that an earlier `iter()` has left running do not report their states.
@@ -79,7 +79,7 @@ class TrackedLoader:
                 upcoming.first_states = running.finish_tasks()
             return {
                 "held": held,
-                "attributes": self._changed_attributes(),
+                "attributes": self._samplers.changed(),
                 "seed": upcoming.seed,
                 "reused": upcoming.reused,
                 "first_states": upcoming.first_states,
@@ -132,39 +132,6 @@ class TrackedLoader:
         names = ("generator", "sampler", "batch_sampler", "collate_fn", "dataset")
         return Generators({name: getattr(self.loader, name) for name in names}, with_globals)
 
-    def _owners(self) -> dict[str, Any]:
-        """Return the samplers, or the stream, which may keep state from one pass to the next."""
-        found = {"dataset": self.loader.dataset} if self.is_stream else {}
-        path, sampler = "sampler", self.loader._index_sampler
-        while sampler is not None and not any(sampler is each for each in found.values()):
-            found[path] = sampler
-            # Lightning's DistributedSamplerWrapper keeps the script's sampler in its `dataset`.
-            inner = getattr(getattr(sampler, "dataset", None), "_sampler", None)
-            for name in ("sampler", "batch_sampler"):
-                inner = getattr(sampler, name, None) if inner is None else inner
-            path, sampler = f"{path}/sampler", inner
-        return {path: each for path, each in found.items() if hasattr(each, "__dict__")}
-
-    def _attributes(self) -> dict[tuple[str, str], Any]:
-        """Return copies of counters, and of lists that may get shuffled in place."""
-        return {
-            (path, name): _copied(value)
-            for path, owner in self._owners().items()
-            for name, value in vars(owner).items()
-            if _is_order(value) and name not in ("dataset", "data_source")
-        }
-
-    def _changed_attributes(self) -> dict[tuple[str, str], Any]:
-        built, now = self._as_built, self._attributes()
-        return {key: now[key] for key in built if key in now and not _equal(built[key], now[key])}
-
-    def _set_attributes(self, changed: Mapping[tuple[str, str], Any]) -> None:
-        owners = self._owners()
-        # An `iter()` whose batches were discarded may have changed others.
-        for (path, name), value in (self._as_built | dict(changed)).items():
-            if path in owners and not _equal(vars(owners[path]).get(name), value):
-                vars(owners[path])[name] = _copied(value)
-
 
 class _Pass:
     """What is known of one pass. It is also the sampler that PyTorch's iterator is given."""
@@ -184,14 +151,14 @@ class _Pass:
     def load(self, saved: Mapping[str, Any]) -> None:
         self.seed, self.reused = saved["seed"], saved["reused"]
         self._saved_draws = saved.get("draws")
-        self._tracked._set_attributes(saved["attributes"])
+        self._tracked._samplers.restore(saved["attributes"])
         if len(saved["first_states"]) == len(self.first_states):  # unless num_workers has changed
             self.first_states = list(saved["first_states"])
             skips_indices = self.skip and not self._tracked.is_stream
             self.states = list((skips_indices and saved.get("states")) or self.first_states)
 
     def begin(self) -> None:
-        self.attributes = self._tracked._changed_attributes()
+        self.attributes = self._tracked._samplers.changed()
         self.draws = DrawLog(self._tracked._generators(with_globals=True), self._saved_draws)
 
     def indices(self) -> Iterator[Any]:
@@ -356,28 +323,3 @@ class _InWorkers(_MultiProcessingDataLoaderIter):
                 if type(data).__name__ == "_IterableDatasetStopIteration":
                     self._workers_status[data.worker_id] = False
         return list(self._latest)
-
-
-def _is_order(value: Any) -> bool:
-    """Return whether `value` is a whole number, or a sequence that a sampler might shuffle."""
-    if isinstance(value, list):
-        return not value or type(value[0]) is str or _is_order(value[0])
-    is_array = isinstance(value, torch.Tensor) or type(value).__name__ == "ndarray"
-    return type(value) is int or (is_array and value.ndim == 1 and "int" in str(value.dtype))
-
-
-def _copied(value: Any) -> Any:
-    if isinstance(value, list):
-        is_flat = not value or type(value[0]) in (int, str)
-        return list(value) if is_flat else [_copied(each) for each in value]
-    return value.clone() if isinstance(value, torch.Tensor) else copy.copy(value)
-
-
-def _equal(one: Any, other: Any) -> bool:
-    if type(one) is not type(other):
-        return False
-    if isinstance(one, list) and one and type(one[0]) not in (int, str):
-        return len(one) == len(other) and all(map(_equal, one, other))
-    if hasattr(one, "shape"):
-        return one.shape == other.shape and bool((one == other).all())
-    return bool(one == other)

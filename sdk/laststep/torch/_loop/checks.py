@@ -1,0 +1,153 @@
+"""Refuses, or reports, the loops over a Loader that a resume could not continue exactly."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from laststep._resume_check import findings
+from laststep._runtime import current_job
+from laststep.errors import UsageError
+from laststep.torch._introspection import script
+from laststep.torch._introspection.counters import ScriptLoop
+from laststep.torch._loop.epoch_start import EpochStart
+from laststep.torch._loop.passes import Pass
+from laststep.torch._loop.thread_relay import ThreadRelay
+
+_DRAWN_BEFORE_JOIN = (
+    "this iterator drew batches before laststep.join(), so after a resume it would hand out the "
+    "first ones again: make the iterator, or the prefetcher that holds it, after join()"
+)
+_OUT_OF_DATE = (
+    "this iterator is out of date: a Loader has one position, which a later iter() or a loaded "
+    "checkpoint has taken over. For two iterators at once, make two Loaders"
+)
+_CYCLE = (
+    "itertools.cycle repeats its own copy of the Loader's first pass, which after a resume is only "
+    "the rest of an epoch. Use a generator with `while True: yield from loader`"
+)
+_UNSEEN_TRANSFER = (
+    "another thread draws the Loader's batches and hands them over by other means than a "
+    "queue.Queue, so a checkpoint cannot tell which ones the steps have used. Use a queue.Queue, "
+    "or draw in the training thread and let num_workers= load ahead"
+)
+_PASS_BEFORE_THE_LOOP = (
+    "the script reads the whole Loader between laststep.join() and its training loop, which uses "
+    "up an epoch at every start. Do that before join(), or under torch.no_grad()"
+)
+_NEEDS_A_BATCH = (
+    "the prefetcher fails if the Loader gives no batch, as it does once after a resume behind an "
+    "epoch's last step, so that the code after the loop still runs. Have it end quietly when there "
+    "is no first batch, or leave it out and let num_workers= and pin_memory= load ahead"
+)
+
+
+class LoopChecks:
+    """Collects evidence on how a script uses one Loader, and judges it when the first step ends.
+
+    A habit that is certain to break a resume raises `UsageError`. A habit that shows only after a
+    resume is reported as a difference.
+    """
+
+    def __init__(self, epoch_start: EpochStart) -> None:
+        self._epoch_start = epoch_start
+        self.needs_a_batch = False
+        """Whether the script's prefetcher would fail on an `iter()` that yields no batch."""
+        self.script_reads_epoch = False
+        """Whether the script has read `Loader.epoch`, and so can start in any epoch."""
+        self.last_epoch_length: list[Any] = []
+        """The batch at which the last epoch was resumed, its length, and whether it was capped."""
+        self._is_inside_generator = False
+        """Whether a generator drives the prefetcher, and so can start it again for each epoch."""
+        self._uses_cycle = False
+        self._started_before_join: Pass | None = None
+
+    def restart(self, saved: Mapping[str, Any]) -> None:
+        """Takes over the evidence that was saved with a position that the Loader has moved to."""
+        self._uses_cycle = False
+        self.last_epoch_length = list(saved.get("lengths", ()))
+
+    def on_join(self, latest: Pass | None, thread_is_drawing: bool) -> None:
+        """Notes a pass that drew batches before `join`, and refuses it if a thread still does."""
+        if latest and latest.started and thread_is_drawing:
+            raise UsageError(_DRAWN_BEFORE_JOIN)
+        self._started_before_join = latest if latest and latest.started else None
+
+    def stale_iterator_error(self, pass_: Pass) -> UsageError:
+        """Returns the error for drawing from a pass that no longer has the Loader's position."""
+        return UsageError(
+            _DRAWN_BEFORE_JOIN if pass_ is self._started_before_join else _OUT_OF_DATE
+        )
+
+    def require_no_cycle(self, loop: ScriptLoop) -> None:
+        """Raises `UsageError` if `itertools.cycle` wraps the Loader.
+
+        The error is raised again after the first step, in case a thread or a handler swallows it.
+        """
+        if loop.cycles:
+            self._uses_cycle = True
+            raise UsageError(_CYCLE)
+
+    def inspect_first_draw(self) -> None:
+        """Reads from the calling code whether it is a prefetcher that fails on an empty pass."""
+        frames = script.stack()[:2]
+        # In a __next__, the StopIteration of an empty pass ends the loop as it should.
+        is_starting = any(each.f_code.co_name in ("__init__", "__iter__") for each in frames)
+        is_wrapper = is_starting or script.is_generator(frames[0])
+        self.needs_a_batch = is_wrapper and script.needs_a_batch(frames[0])
+        self._is_inside_generator = script.is_generator(frames[-1]) and len(frames) > 1
+
+    def check_first_step(self, pass_: Pass | None, relay: ThreadRelay[Any]) -> None:
+        """Raises `UsageError` if a resume could not continue what the first step has done.
+
+        `pass_` is the pass that has fed that step, if there is any.
+        """
+        if self._uses_cycle:
+            raise UsageError(_CYCLE)
+        if relay.threaded and not relay.delivered:
+            raise UsageError(_UNSEEN_TRANSFER)
+        if pass_ is None or not pass_.started:
+            return
+        before = pass_.previous
+        if before and before.site != pass_.site and not before.start.batches and not pass_.end:
+            raise UsageError(_PASS_BEFORE_THE_LOOP)
+        if pass_.last.batches - pass_.start.batches == 1 and not pass_.end:
+            self.needs_a_batch = False  # it holds no batch back, so it is no prefetcher
+        statement = pass_.loop.statement
+        if statement and statement.running_in():
+            if pass_.loop.owns_iterator:
+                self._epoch_start.check()
+            # Otherwise a resume can go straight on to the next epoch.
+            needs_empty_pass = statement.may_be_followed_by_code() or not self.script_reads_epoch
+            if self.needs_a_batch and needs_empty_pass and not self._is_inside_generator:
+                raise UsageError(_NEEDS_A_BATCH)
+        if kinds := pass_.loop.unrestored:
+            _note_difference(f"{' and '.join(kinds)} around it counts from the start again")
+
+    def compare_epoch_lengths(self, ended: Pass, resumed_at: int) -> None:
+        """Reports a resumed epoch whose length shows that an unsaved variable caps the epochs.
+
+        Such a variable counts from zero again after a resume. The resumed epoch is then longer
+        than its neighbour, which the script has ended early. `resumed_at` is the batch at which
+        `ended` was resumed, or 0.
+        """
+        now, last = [resumed_at, ended.last.batches, ended.end != "ran out"], self.last_epoch_length
+        pairs = [(now, last), (last, now)] if last else []
+        for (at, length, _), (other_at, cap, capped) in pairs:
+            if at and not other_at and capped and length != cap and cap in (at, length - at):
+                _note_difference(
+                    f"the epoch that was resumed had {length} batches, and the script ends others "
+                    f"after {cap}. Count with enumerate(loader), or keep the count in the State"
+                )
+        self.last_epoch_length = now
+
+    def report_changed_prefetch_depth(self) -> None:
+        """Reports that this attempt prefetches another number of batches than the last did."""
+        _note_difference(
+            "the script draws another number of batches ahead of its steps than before"
+        )
+
+
+def _note_difference(message: str) -> None:
+    """Reports a way in which the resumed Loader does not repeat the interrupted run."""
+    findings.note_difference("Loader", current_job.step() or 0, message)

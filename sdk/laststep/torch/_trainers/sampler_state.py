@@ -1,0 +1,77 @@
+"""Saves the counters and orders that a DataLoader's samplers keep from one pass to the next."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.utils.data import IterableDataset
+
+
+class SamplerState:
+    """The integers and index lists in a DataLoader's samplers, and in its dataset if a stream."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+        self._is_stream = isinstance(loader.dataset, IterableDataset)
+        self._as_built = self._attributes()
+
+    def changed(self) -> dict[tuple[str, str], Any]:
+        built, now = self._as_built, self._attributes()
+        return {key: now[key] for key in built if key in now and not _equal(built[key], now[key])}
+
+    def restore(self, changed: Mapping[tuple[str, str], Any]) -> None:
+        owners = self._owners()
+        # An `iter()` whose batches were discarded may have changed others.
+        for (path, name), value in (self._as_built | dict(changed)).items():
+            if path in owners and not _equal(vars(owners[path]).get(name), value):
+                vars(owners[path])[name] = _copied(value)
+
+    def _owners(self) -> dict[str, Any]:
+        """Return the samplers, or the stream, which may keep state from one pass to the next."""
+        found = {"dataset": self._loader.dataset} if self._is_stream else {}
+        path, sampler = "sampler", self._loader._index_sampler
+        while sampler is not None and not any(sampler is each for each in found.values()):
+            found[path] = sampler
+            # Lightning's DistributedSamplerWrapper keeps the script's sampler in its `dataset`.
+            inner = getattr(getattr(sampler, "dataset", None), "_sampler", None)
+            for name in ("sampler", "batch_sampler"):
+                inner = getattr(sampler, name, None) if inner is None else inner
+            path, sampler = f"{path}/sampler", inner
+        return {path: each for path, each in found.items() if hasattr(each, "__dict__")}
+
+    def _attributes(self) -> dict[tuple[str, str], Any]:
+        """Return copies of counters, and of lists that may get shuffled in place."""
+        return {
+            (path, name): _copied(value)
+            for path, owner in self._owners().items()
+            for name, value in vars(owner).items()
+            if _is_order(value) and name not in ("dataset", "data_source")
+        }
+
+
+def _is_order(value: Any) -> bool:
+    """Return whether `value` is a whole number, or a sequence that a sampler might shuffle."""
+    if isinstance(value, list):
+        return not value or type(value[0]) is str or _is_order(value[0])
+    is_array = isinstance(value, torch.Tensor) or type(value).__name__ == "ndarray"
+    return type(value) is int or (is_array and value.ndim == 1 and "int" in str(value.dtype))
+
+
+def _copied(value: Any) -> Any:
+    if isinstance(value, list):
+        is_flat = not value or type(value[0]) in (int, str)
+        return list(value) if is_flat else [_copied(each) for each in value]
+    return value.clone() if isinstance(value, torch.Tensor) else copy.copy(value)
+
+
+def _equal(one: Any, other: Any) -> bool:
+    if type(one) is not type(other):
+        return False
+    if isinstance(one, list) and one and type(one[0]) not in (int, str):
+        return len(one) == len(other) and all(map(_equal, one, other))
+    if hasattr(one, "shape"):
+        return one.shape == other.shape and bool((one == other).all())
+    return bool(one == other)
