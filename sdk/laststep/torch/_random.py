@@ -1,4 +1,4 @@
-"""The process's global random number generators."""
+"""Captures, restores and seeds the global random number generators of torch, NumPy and Python."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ import torch
 
 
 def capture() -> dict[str, Any]:
+    """Returns the states of the global generators by name, with CUDA's if CUDA is in use."""
     state = _capture_host()
     if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
         state["cuda"] = [torch.cuda.get_rng_state(device) for device in _devices()]
@@ -20,6 +21,7 @@ def capture() -> dict[str, Any]:
 
 
 def restore(state: dict[str, Any]) -> None:
+    """Sets the global generators to the states that `capture` returned."""
     torch.set_rng_state(state["torch"])
     random.setstate(state["python"])
     if "numpy" in state:
@@ -32,12 +34,12 @@ def restore(state: dict[str, Any]) -> None:
 
 
 def changed(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    """Return the names of the generators whose states differ between two captures."""
+    """Returns the names of the generators whose states differ between two results of `capture`."""
     return [name for name in now if _comparable(now[name]) != _comparable(before.get(name))]
 
 
 def is_just_seeded(name: str, state: Any) -> bool:
-    """Return whether nothing has been drawn from a captured generator since it was seeded."""
+    """Returns whether nothing had been drawn from a captured generator since it was seeded."""
     if name == "torch":
         return torch.equal(state, torch.Generator().manual_seed(torch.initial_seed()).get_state())
     if name == "cuda":  # each device's seed is followed by how far it has got
@@ -48,6 +50,7 @@ def is_just_seeded(name: str, state: Any) -> bool:
 
 
 def _comparable(state: Any) -> Any:
+    """Returns a generator's state with lists in place of arrays, so that `==` compares it."""
     if isinstance(state, dict):
         return {key: _comparable(each) for key, each in state.items()}
     if isinstance(state, list):
@@ -56,14 +59,14 @@ def _comparable(state: Any) -> Any:
 
 
 def derive(*parts: object) -> int:
-    """A seed that depends on all the parts, and on nothing else."""
+    """Returns a 64-bit seed that depends on all of `parts`, and is the same in every process."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little")
 
 
 @contextlib.contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Run a block with the host's generators seeded, then put them back as they were."""
-    # A loader worker has no other use for its generators.
+    """Runs a block with the global CPU generators seeded, and then restores their states."""
+    # A DataLoader worker has no other use for its generators.
     before = None if torch.utils.data.get_worker_info() else _capture_host()
     torch.default_generator.manual_seed(seed)
     random.seed(seed)
@@ -78,6 +81,7 @@ def seeded(seed: int) -> Iterator[None]:
 
 
 def _capture_host() -> dict[str, Any]:
+    """Returns the states of the global generators other than CUDA's."""
     state = {"torch": torch.get_rng_state(), "python": random.getstate()}
     if numpy := sys.modules.get("numpy"):
         state["numpy"] = numpy.random.get_state(legacy=False)
@@ -85,6 +89,7 @@ def _capture_host() -> dict[str, Any]:
 
 
 def _devices() -> list[int]:
-    """This rank's device first, since it may have another number on the next machine."""
+    """Returns the numbers of all CUDA devices, beginning with this rank's current device."""
+    # The current device comes first because it may have another number on the next machine.
     current, count = torch.cuda.current_device(), torch.cuda.device_count()
     return [(current + i) % count for i in range(count)]

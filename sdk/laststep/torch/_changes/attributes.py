@@ -1,7 +1,8 @@
 """Saves and restores what an item's `state_dict` leaves out and the run has changed.
 
-Each slot of the item is compared with what the script had built at `join`. A slot that the run
-changed is saved. One that it did not change comes from the script again, so an edit takes effect.
+Each *slot* of the item, which is an attribute or an element at any depth, is compared with what the
+script had built at `join`. A slot that the run has changed is saved. Any other slot comes from the
+script again, so that an edit of the script takes effect.
 """
 
 from __future__ import annotations
@@ -49,36 +50,42 @@ _EMPTY = ("None", "False", "[]", "{}")
 
 @dataclass(frozen=True)
 class SavedElsewhere:
-    """What is already saved or compared elsewhere, for one item."""
+    """Lists the parts of one item that other code already saves or compares."""
 
     weights: bool = False
-    """A framework saves the parameters and persistent buffers."""
+    """Whether a framework saves the item's parameters and persistent buffers."""
     values: bool = False
-    """The item is a dict or list that is saved whole, so only edits are of interest."""
+    """Whether the item is a dict or list that is saved whole, so that only edits matter here."""
     edits: bool = False
-    """The item is a scheduler, whose edits `Hyperparameters` applies."""
+    """Whether the item is a scheduler, whose edits `Hyperparameters` applies."""
     names: frozenset[str] = frozenset()
-    """Attributes with these names are a framework's own."""
+    """The names of the attributes that belong to a framework, and are ignored."""
 
 
 @dataclass
 class _AsBuilt:
-    """An item as the script built it."""
+    """A record of an item's slots, by their paths, as the script built them."""
 
     digests: dict[str, str]
     marks: dict[str, list[Any]]
+    """The `write_marks` of each slot, which reveal the writes that a digest would miss."""
     scalars: dict[str, tuple[Any, Slot]] = field(repr=False)
-    """Each number or string, with the object that has it."""
+    """Each slot that holds a number or a string, with the object that has that slot."""
     seeds: str
+    """A digest of the global generators after the script had built the item."""
     command: str
+    """A checksum of the script's arguments and of the files that they name."""
     clocks: set[str]
-    """The slots of timers. Their readings mean nothing on another machine."""
+    """The slots that hold a clock's reading, which means nothing on another machine."""
     held: set[str]
     """The slots whose tensors a `state_dict` has."""
 
 
 class Attributes:
-    """The attributes of one item. `others` has the `id` of what the State saves by itself."""
+    """Tracks, saves and restores the attributes of one item.
+
+    `others` has the `id` of each object that the State saves as another item.
+    """
 
     def __init__(
         self, name: str, root: Any, others: Container[int], covered: SavedElsewhere
@@ -86,15 +93,17 @@ class Attributes:
         self._name, self._root, self._others, self._elsewhere = name, root, others, covered
         self._built: _AsBuilt | None = None
         self._expected: dict[str, str] = {}
+        """The digests that the first step after a resume should give to slots that it fills."""
         self._markers: set[str] = set()
+        """The slots that were not restored, so that the script runs its lazy set-up again."""
         self._step = 0
 
     def graph(self) -> Graph:
-        """Walk the item as it is now."""
+        """Returns the item's slots as they are now."""
         return Graph(self._root, self._others, self._elsewhere.names)
 
     def record_as_built(self, saved_elsewhere: Collector) -> None:
-        """Take the item's present condition as what the script built, unless that is known."""
+        """Records the item's present condition as what the script built, unless already done."""
         if self._built:
             return
         graph = self.graph()
@@ -116,7 +125,10 @@ class Attributes:
         )
 
     def save(self, tensors: Collector, scopes: Scopes) -> dict[str, Any]:
-        """Return the slots to restore. `tensors` must have the item's `state_dict` already."""
+        """Returns the slots that the run has changed, with the digests of what the script built.
+
+        The collector must have been given the item's `state_dict` already.
+        """
         built = self._built
         assert built
         saved: dict[str, Any] = {"built": built.digests}
@@ -148,11 +160,11 @@ class Attributes:
     def load(
         self, saved: dict[str, Any], tensors: Restorer, *, resuming: bool, edits: bool
     ) -> None:
-        """Restore the slots, after the item's own `load_state_dict`.
+        """Restores the saved slots. Call it after the item's own `load_state_dict`.
 
-        Unless the job is `resuming`, the script asked for these weights in the middle of its work,
-        and keeps its training mode and its gradients. With `edits`, what the script builds
-        differently now takes effect.
+        Unless the job is `resuming`, the script has asked for these weights in the middle of its
+        work, and keeps its training mode and its gradients. With `edits`, what the script now
+        builds differently takes effect.
         """
         graph, built = self.graph(), self._built
         assert built
@@ -186,7 +198,10 @@ class Attributes:
             gradients.load(saved.get("gradients", {}), _parameters(graph), tensors)
 
     def compare(self, saved: dict[str, Any], step: int) -> None:
-        """Note what has not come back. What a first step may make again is left for after it."""
+        """Reports as a difference each saved slot that the load has not brought back.
+
+        A slot that the script fills on first use is judged only after the first step.
+        """
         graph, self._step, self._expected = self.graph(), step, {}
         slots, found = graph.slots | graph.weights, {}
         for path, before in saved.get("changed", {}).items():
@@ -201,7 +216,7 @@ class Attributes:
         self._note_differences(found)
 
     def compare_after_first_step(self) -> None:
-        """Note what the run had made along the way, and the first step has not made again."""
+        """Reports the slots that the saved run had filled and the first step has left empty."""
         expected, self._expected = self._expected, {}
         slots = self.graph().slots if expected else {}
         now = {path: digest(slots[path].value) if path in slots else _ABSENT for path in expected}
@@ -218,10 +233,11 @@ class Attributes:
             )
 
     def _slots(self, graph: Graph) -> dict[str, Slot]:
+        """Returns the slots to track, which include the weights unless a framework saves those."""
         return graph.slots if self._elsewhere.weights else graph.slots | graph.weights
 
     def _is_left_out(self, path: str, value: Any, graph: Graph, tensors: Collector) -> bool:
-        """Return whether a slot is a timer's, or only refers to tensors that are saved already."""
+        """Returns whether a slot holds a clock's reading, or only tensors saved already."""
         assert self._built
         if type(value) in SCALARS:
             return path in self._built.clocks and is_clock_reading(value)
@@ -236,6 +252,7 @@ class Attributes:
     def _encode(
         self, path: str, slot: Slot, owner: Any, tensors: Collector, scope: Scope
     ) -> dict[str, Any]:
+        """Returns a slot's entry for a checkpoint under its path, or nothing if it needs pickle."""
         entry: dict[str, Any] = {"owner": slot.owner, "key": slot.key}
         value = slot.value
         if (state := generator_state(value)) is not None:
@@ -251,7 +268,12 @@ class Attributes:
         return {path: entry | {"value": encode(value, f"{self._name}/{path}", tensors, scope)}}
 
     def _apply_edits(self, saved: dict[str, Any], graph: Graph) -> list[str]:
-        """Deal with the slots that the script builds differently now. Return those to restore."""
+        """Decides, for each slot that the script now builds differently, which value wins.
+
+        The run's value wins if the run has changed the slot. The checkpoint's value wins if the new
+        value may be a random draw, an id or a time. Otherwise the script's new value wins. Every
+        decision is reported. Returns the paths of the constant tensors to load from the checkpoint.
+        """
         built = self._built
         assert built
         notes, restored = [], []
@@ -287,6 +309,9 @@ class Attributes:
         return restored
 
     def _is_random(self, path: str, saved: dict[str, Any], graph: Graph) -> bool:
+        """Returns whether a module's constant tensor may differ only because the seeds have
+        changed.
+        """
         assert self._built
         node = saved.get("values", {}).get(path, {}).get("value")
         if node is None or saved["seeds"] == self._built.seeds or path not in graph.slots:
@@ -295,6 +320,7 @@ class Attributes:
 
 
 def _parameters(graph: Graph) -> dict[str, Any]:
+    """Returns, by path, an item's parameters and its other leaf tensors that have a gradient."""
     if isinstance(root := graph.owners[""], torch.Tensor):
         return {"": root} if root.is_leaf else {}
     slots = (graph.weights | graph.slots).items()
@@ -306,11 +332,13 @@ def _parameters(graph: Graph) -> dict[str, Any]:
 
 
 def _is_held(value: Any, tensors: Collector) -> bool:
+    """Returns whether `value` has tensors, and the collector has been given all of them."""
     found = list(tensors_in(value)) if type(value) not in SCALARS and is_data(value) else []
     return bool(found) and all(map(tensors.holds, found))
 
 
 def _is_weight(module: nn.Module, key: Any) -> bool:
+    """Returns whether `key` names a parameter or a persistent buffer of `module`."""
     lasting = key in module._buffers and key not in module._non_persistent_buffers_set
     return lasting or key in module._parameters
 
@@ -324,11 +352,12 @@ def _is_flat_tuple(value: Any) -> bool:
 
 
 def _marks(value: Any) -> list[Any]:
+    """Returns the `write_marks` of a value that is plain data, and an empty list for any other."""
     return write_marks(value) if type(value) not in SCALARS and is_data(value) else []
 
 
 def _seeds() -> str:
-    """Return a digest of the generators that the script has drawn from so far."""
+    """Returns a digest of the global generators that the script has drawn from so far."""
     states = [torch.get_rng_state()]
     if numpy_random := sys.modules.get("numpy.random"):
         state = numpy_random.get_state(legacy=False)["state"]

@@ -1,4 +1,7 @@
-"""Short texts that are equal for equal values, in any process, and cheap for large ones."""
+"""Computes *digests*: short texts that are equal for equal values, in any process.
+
+A digest reads only a sample of a large value, so that it is cheap enough for every save.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +30,7 @@ _in_progress = threading.local()
 
 
 def digest(value: Any) -> str:
-    """Return a small value's `repr`, a larger one's checksum, or else the name of its type."""
+    """Returns a small value's `repr`, a large value's checksum, or else the name of its type."""
     text = repr(value) if type(value) in SCALARS else _text_or_type(value)
     if len(text) <= _LONGEST_TEXT:
         return text
@@ -35,7 +38,7 @@ def digest(value: Any) -> str:
 
 
 def write_marks(value: Any) -> list[Any]:
-    """Return numbers that a write to any part of some plain data changes, in this process.
+    """Returns numbers that change when any part of some plain data is written in this process.
 
     A digest reads only part of a large value, and would miss a write to a few of its elements.
     """
@@ -58,7 +61,7 @@ def write_marks(value: Any) -> list[Any]:
 
 
 def generator_state(value: Any) -> Any:
-    """Return the state of a generator of torch, NumPy or `random`, and `None` for anything else."""
+    """Returns the state of a random number generator, or `None` if `value` is anything else."""
     if isinstance(value, torch.Generator):
         return value.get_state()
     if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
@@ -72,7 +75,7 @@ def generator_state(value: Any) -> Any:
 
 
 def set_generator_state(generator: Any, state: Any) -> None:
-    """Give a generator a state that `generator_state` returned."""
+    """Gives a generator a state that `generator_state` returned."""
     if isinstance(generator, random.Random):
         generator.setstate(state)
     elif hasattr(generator, "set_state"):
@@ -82,7 +85,7 @@ def set_generator_state(generator: Any, state: Any) -> None:
 
 
 def has_data(tensor: Any) -> bool:
-    """Return whether a plain array of numbers lies behind the tensor, or behind its shard."""
+    """Returns whether a tensor, or this rank's shard of it, has plain memory that can be read."""
     local = tensor._local_tensor if is_sharded(tensor) else tensor
     if local.is_meta or torch.nn.parameter.is_lazy(local) or local.is_quantized:
         return False
@@ -96,7 +99,7 @@ def has_data(tensor: Any) -> bool:
 
 
 def _sum_of_bits(tensor: Any) -> int | None:
-    """Return a checksum that shows a write through `.data`, which PyTorch does not count."""
+    """Returns a checksum that shows a write through `.data`, which PyTorch does not count."""
     local = tensor._local_tensor if is_sharded(tensor) else tensor
     is_flat = local.layout == torch.strided and local.is_contiguous() and not local.is_complex()
     if not is_flat or local.is_neg() or local.numel() <= _ELEMENTS_READ:
@@ -106,7 +109,7 @@ def _sum_of_bits(tensor: Any) -> int | None:
 
 
 def _text_or_type(value: Any) -> str:
-    """Return the text of a value, or its type if it holds itself or cannot be read."""
+    """Returns the text of a value, or its type's name if it contains itself or cannot be read."""
     ancestors = vars(_in_progress).setdefault("ids", set())
     if id(value) in ancestors:
         return f"<{type(value).__name__}>"
@@ -120,6 +123,7 @@ def _text_or_type(value: Any) -> str:
 
 
 def _text(value: Any) -> str:
+    """Returns a text that describes a value's content, which `digest` then shortens."""
     numpy = sys.modules.get("numpy")
     if isinstance(value, torch.Tensor):
         return _tensor_text(value)
@@ -151,13 +155,14 @@ def _text(value: Any) -> str:
 
 
 def _spaced_sample(members: Any) -> Iterator[Any]:
-    """Yield evenly spaced members, so that a dataset's index does not hold up each save."""
+    """Yields evenly spaced elements, so that a dataset's long index does not hold up each save."""
     yield from itertools.islice(members, 0, None, len(members) // _MEMBERS_READ + 1)
     if len(members) >= _MEMBERS_READ:
         yield "length", len(members)
 
 
 def _tensor_text(tensor: Any) -> str:
+    """Returns a tensor's shape with a checksum of a sample of its elements."""
     if tensor.layout == torch.sparse_coo:
         return _text([tensor._indices(), tensor._values()])
     if not has_data(tensor):
@@ -171,7 +176,7 @@ def _tensor_text(tensor: Any) -> str:
 
 
 def _sample(shape: Any) -> tuple[slice, ...]:
-    """Return slices that pick a grid of a few thousand elements, or all of a smaller array."""
+    """Returns slices that pick a grid of a few thousand elements, or all of a smaller array."""
     counts, left = {}, _ELEMENTS_READ
     axes = sorted(range(len(shape)), key=lambda axis: shape[axis])
     for done, axis in enumerate(axes):

@@ -20,16 +20,16 @@ _LONGEST_START_SECONDS = 3600
 
 
 def command_digest() -> str:
-    """Return a checksum of the script's arguments and of the files that they name."""
+    """Returns a checksum of the script's arguments and of the files that they name."""
     return f"{zlib.crc32(_command().encode(errors='replace')):08x}"
 
 
 def is_typed_by_user(value: Any, key: str | int = "", *, command_changed: bool = True) -> bool:
-    """Return whether `value` is written in the command, the environment, or a file of the command.
+    """Returns whether `value` is written in the command, the environment, or a file it names.
 
-    A run's id, a time or a random seed is in none of those. Scripts keep such values in a State
-    so that they are restored, whereas a setting that they keep there has to follow an edit.
-    An integer counts only in a command that has changed, or in a variable named after its `key`.
+    A run's id, a time or a random seed is in none of those. Scripts keep such values in a State so
+    that they are restored, whereas a setting that they keep there has to follow an edit. An integer
+    counts only in a command that has changed, or in a variable named after `key`.
     """
     if not isinstance(key, str):
         return False  # a member of a list, such as a random order
@@ -47,7 +47,7 @@ def is_typed_by_user(value: Any, key: str | int = "", *, command_changed: bool =
 
 
 def is_clock_reading(value: Any) -> bool:
-    """Return whether `value` is what `time.time()` or `time.perf_counter()` gave just now."""
+    """Returns whether `value` looks like a recent `time.time()` or `time.perf_counter()`."""
     if type(value) is not float or round(value, 3) == value:
         return False
     is_wall_time = 0 <= time.time() - value <= _LONGEST_START_SECONDS
@@ -55,16 +55,18 @@ def is_clock_reading(value: Any) -> bool:
 
 
 def summarize(notes: Sequence[str]) -> str:
-    """Return the first few notes as one text, with the count of the rest."""
+    """Joins the first few of `notes` into one text for a message, and counts the rest."""
     hidden = len(notes) - _SHOWN
     return "; ".join([*notes[:_SHOWN], *([f"and {hidden} more"] if hidden > 0 else [])])
 
 
 def _command() -> str:
+    """Returns the script's arguments, followed by the content of the files that they name."""
     return "\n".join([*sys.argv, *map(_content, sys.argv)])
 
 
 def _content(argument: str) -> str:
+    """Returns the text of the small file that a command-line argument names, or an empty string."""
     path = Path(argument.rpartition("=")[2])
     with contextlib.suppress(OSError, ValueError):  # most arguments name no file
         if path.is_file() and path.stat().st_size <= _LARGEST_FILE:

@@ -1,7 +1,7 @@
-"""Tells gradients that a later step will use from those that an optimizer is done with.
+"""Saves the gradients that a later step will use, and leaves out those already applied.
 
-A loop that counts each micro-batch as a step has gradients pending between steps, and they belong
-in a checkpoint. A loop that calls `zero_grad()` first has spent ones, which do not.
+A loop that counts each micro-batch as a step has *pending* gradients between steps, and they belong
+in a checkpoint. A loop that calls `zero_grad()` first has *spent* gradients, which do not.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ _ZEROS = "zeros"
 
 
 def mark_spent(optimizer: torch.optim.Optimizer) -> None:
-    """Note that `optimizer` has just applied its gradients."""
+    """Marks the gradients that `optimizer` has just applied, so that a save leaves them out."""
     for group in optimizer.param_groups:
         for parameter in group["params"]:
             if (gradient := parameter.grad) is not None:
@@ -33,7 +33,7 @@ def mark_spent(optimizer: torch.optim.Optimizer) -> None:
 
 
 def save(name: str, parameters: Mapping[str, Any], tensors: Collector) -> dict[str, Any]:
-    """Return the pending gradients of these parameters, by the parameters' paths."""
+    """Returns the pending gradients of these parameters, by the parameters' paths."""
     saved = {}
     for path, parameter in parameters.items():
         gradient = parameter.grad
@@ -50,7 +50,7 @@ def save(name: str, parameters: Mapping[str, Any], tensors: Collector) -> dict[s
 
 
 def load(saved: Mapping[str, Any], parameters: Mapping[str, Any], tensors: Restorer) -> None:
-    """Give the parameters the gradients that `save` returned, in place where they have some."""
+    """Gives the parameters the gradients that `save` returned, in place where possible."""
     for path, node in saved.items():
         if (parameter := parameters.get(path)) is None:
             continue
@@ -68,16 +68,19 @@ def load(saved: Mapping[str, Any], parameters: Mapping[str, Any], tensors: Resto
 
 
 def _writes(gradient: Any) -> int:
-    """Return a count that rises with each write. FSDP adds to a DTensor's shard directly."""
+    """Returns a count that rises with each write to a gradient."""
+    # FSDP adds to a DTensor's shard directly, which the DTensor's own version does not show.
     shard = gradient._local_tensor._version if is_sharded(gradient) else 0
     return int(gradient._version + shard)
 
 
 def _partial_axes(gradient: Any) -> list[bool]:
+    """Returns, for each mesh dimension, whether a DTensor still has to be reduced across it."""
     return [each.is_partial() for each in gradient.placements]
 
 
 def _as_partial(parameter: Any, local: torch.Tensor, axes: list[bool]) -> Any:
+    """Builds a parameter's unreduced DTensor gradient from this rank's part of it."""
     from torch.distributed.tensor import DTensor, Partial
 
     placements = [

@@ -25,7 +25,7 @@ _NEED_OTHER_STATE = frozenset({"amsgrad", "centered"})
 
 
 class Hyperparameters:
-    """The settings of one optimizer and of its schedulers, as the script built them.
+    """Records the settings of one optimizer and its schedulers as the script built them.
 
     Build it before any checkpoint is loaded, and store `describe()` in each checkpoint. After
     everything else has been loaded, give the stored description to `apply_edits`.
@@ -40,7 +40,7 @@ class Hyperparameters:
         self._schedules = [each for each in schedules if id(each.scheduler) not in inner]
 
     def describe(self) -> dict[str, Any]:
-        """Return the built settings and each scheduler's position, as plain data."""
+        """Returns the built settings and each scheduler's position, as plain data."""
         return {
             "groups": [_digests(group) for group in self._groups],
             "defaults": _digests(self._defaults),
@@ -49,8 +49,10 @@ class Hyperparameters:
         }
 
     def apply_edits(self, stored: Mapping[str, Any] | None) -> None:
-        """Put the settings that the script now builds differently in place of the loaded ones.
+        """Replaces the loaded settings by those that the script now builds differently.
 
+        If the schedule or its base rate was edited, the new schedulers are stepped to where the run
+        is. Schedulers that follow a metric cannot be replayed, and get the edited attributes alone.
         `stored` is `None` for a checkpoint without a description. Raises `UsageError` for an edit
         that has no clear meaning at this point of the run.
         """
@@ -96,6 +98,7 @@ class Hyperparameters:
         findings.note_edit(self._name, f"the script changed {edited}")
 
     def _rates(self) -> str:
+        """Returns the groups' distinct learning rates as a text for a message."""
         rates = [
             float(group["lr"])
             for group in self._optimizer.param_groups
@@ -104,6 +107,10 @@ class Hyperparameters:
         return ", ".join(dict.fromkeys(f"{rate:.6g}" for rate in rates))
 
     def _edit(self, group: dict[str, Any], key: str, old: str, new: Any) -> None:
+        """Applies an edit of one setting to a parameter group.
+
+        `old` is the former value's digest.
+        """
         change = f"{key} from {old} to {digest(new)}"
         if key in _NEED_OTHER_STATE:
             raise self._refusal(change, "the checkpoint lacks the state that this needs")
@@ -121,13 +128,16 @@ class Hyperparameters:
                     state["step"] = state["step"].to(parameter.device)
 
     def _edit_added_groups(self, old_defaults: Mapping[str, str], first: int) -> None:
-        """Give the new defaults to groups that the run added with the old ones."""
+        """Gives the optimizer's new defaults to the groups that the run added with the old
+        defaults.
+        """
         for group in self._optimizer.param_groups[first:]:
             for key, _ in _edited(old_defaults, _digests(self._defaults)):
                 if digest(group.get(key)) == old_defaults[key]:
                     _set(group, key, self._defaults[key])
 
     def _edit_attributes(self, schedule: Schedule, old: Mapping[str, str]) -> None:
+        """Applies edits to the attributes of a scheduler that cannot be replayed."""
         if old["class"] != schedule.settings["class"]:
             change = f"the scheduler from {old['class']} to {schedule.settings['class']}"
             raise self._refusal(change, "its rate does not follow from the count of steps")
@@ -143,7 +153,7 @@ class Hyperparameters:
     def _replay(
         self, positions: list[tuple[Schedule, float]], keys: frozenset[str], edited: str
     ) -> None:
-        """Step the schedulers that the script built to where the run is."""
+        """Rewinds the newly built schedulers, and steps them to where the run is."""
         groups = self._optimizer.param_groups
         if len(groups) != len(self._groups):
             raise self._refusal(edited, "the run has added a parameter group to that schedule")
@@ -168,6 +178,7 @@ class Hyperparameters:
             raise self._refusal(edited, f"it fails before step {end:g}: {error}") from error
 
     def _note_kept_settings(self) -> None:
+        """Reports settings that may be edits, if the checkpoint does not say what was built."""
         ignored = {"lr", *_CYCLED} if self._schedules else set()
         notes = [
             f"{key} {how}"
@@ -178,11 +189,12 @@ class Hyperparameters:
         if notes:
             findings.note_edit(
                 self._name,
-                f"the script may have changed {summarize(notes)}. The checkpoint's values are kept, "
-                "since it does not record whether the run itself set them",
+                f"the script may have changed {summarize(notes)}. The checkpoint's values are "
+                "kept, since it does not record whether the run itself set them",
             )
 
     def _refusal(self, change: str, reason: str) -> UsageError:
+        """Returns the error for an edit that cannot be applied in the middle of a run."""
         return UsageError(
             f"{self._name}: the script changed {change}, which has no clear meaning in the middle "
             f"of the run, because {reason}. Undo the edit and set the value after laststep.join(), "
@@ -191,6 +203,7 @@ class Hyperparameters:
 
 
 def _settings(group: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a copy of a parameter group's settings, without its parameters."""
     return {
         key: value.detach().clone() if isinstance(value, torch.Tensor) else value
         for key, value in group.items()
@@ -203,13 +216,14 @@ def _digests(settings: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _edited(old: Mapping[str, str], new: Mapping[str, str]) -> Iterator[tuple[str, str]]:
-    """Yield each key that both have with different digests, and the change in words."""
+    """Yields each setting whose old and new digests differ, with the change in words."""
     for key, value in new.items():
         if old.get(key, value) != value:
             yield key, f"from {old[key]} to {value}"
 
 
 def _set(group: dict[str, Any], key: str, value: Any) -> None:
+    """Sets a parameter group's setting, in place if that setting is a tensor."""
     if isinstance(old := group.get(key), torch.Tensor):
         old.copy_(torch.as_tensor(value, dtype=old.dtype))  # the script or a CUDA graph may hold it
     else:

@@ -1,7 +1,7 @@
-"""Lists the attributes that can be reached from an item: the places where a loop keeps state.
+"""Lists the attributes that can be reached from an item, which is where a loop keeps state.
 
 The walk follows submodules, the script's own objects, and containers of those. It does not enter
-other libraries' objects, such as loggers and process groups, whose attributes are not ours to set.
+other libraries' objects, such as loggers and process groups, whose attributes are not safe to set.
 """
 
 from __future__ import annotations
@@ -38,17 +38,18 @@ _MOST_MEMBERS = 10_000
 
 
 class Slot(NamedTuple):
-    """One attribute of an object, or one member of a container, with its present value."""
+    """One attribute of an object, or one element of a container, with its present value."""
 
     owner: str
-    """The path of the object that has it. The item itself has the empty path."""
+    """The path of the object that has the slot. The item itself has the empty path."""
     key: str | int
     value: Any
 
 
 class Graph:
-    """The slots that can be reached from `root`, without passing the objects in `others`.
+    """A snapshot of the slots that can be reached from `root`, by their dotted paths.
 
+    The walk stops at objects whose `id` is in `others`, and skips attributes named in `ignore`.
     Wrappers such as DDP add nothing to a path, so paths stay the same when wrappers change.
     """
 
@@ -68,6 +69,7 @@ class Graph:
             self._enter("", root, 0)
 
     def _enter(self, path: str, owner: Any, depth: int) -> None:
+        """Records `owner` at `path`, and walks its attributes or elements."""
         owner = unwrap(owner) if isinstance(owner, nn.Module) else owner
         if id(owner) in self._entered:
             return
@@ -81,6 +83,7 @@ class Graph:
                 self._add(path, owner, key, value, depth)
 
     def _enter_module(self, path: str, module: nn.Module, depth: int) -> None:
+        """Records a module's parameters, buffers and hooks, and walks its submodules."""
         # Only a submodule is at the root's depth. Any other module is an attribute, saved whole.
         weights = self.slots if depth else self.weights
         for key, parameter in module._parameters.items():
@@ -108,6 +111,7 @@ class Graph:
                 self._enter(join(path, key), child, depth)
 
     def _add(self, path: str, owner: Any, key: str | int, value: Any, depth: int) -> None:
+        """Records one attribute as a slot, and walks into its value if that may hold state."""
         name = join(path, key)
         if type(value) in weakref.ProxyTypes:
             return  # even isinstance() raises once its object is gone
@@ -130,12 +134,12 @@ class Graph:
 
 
 def join(path: str, key: str | int) -> str:
-    """Return the path of the attribute or member `key` of the object at `path`."""
+    """Returns the path of the attribute or element `key` of the object at `path`."""
     return f"{path}.{key}" if path else str(key)
 
 
 def unwrap(module: nn.Module) -> nn.Module:
-    """Return the module inside any wrappers of DDP, `torch.compile` or activation checkpointing."""
+    """Returns the module inside any DDP, `torch.compile` or activation checkpointing wrappers."""
     while True:
         if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
             module = module.module
@@ -146,7 +150,7 @@ def unwrap(module: nn.Module) -> nn.Module:
 
 
 def assign(owner: Any, key: str | int, value: Any) -> None:
-    """Set an attribute of an object, or a member of a dict or list."""
+    """Sets an attribute of an object, or an element of a dict or list."""
     if isinstance(owner, dict | list):
         owner[key] = value  # type: ignore[index]
     elif isinstance(owner, nn.Module | torch.Tensor) or not hasattr(owner, "__dict__"):
@@ -156,7 +160,7 @@ def assign(owner: Any, key: str | int, value: Any) -> None:
 
 
 def is_data(value: Any, depth: int = 0) -> bool:
-    """Return whether `value` consists only of what a checkpoint can hold."""
+    """Returns whether `value` consists only of what a checkpoint can hold."""
     if type(value) in weakref.ProxyTypes:
         return False
     if type(value) in SCALARS or isinstance(value, PurePath | torch.dtype | torch.device):
@@ -176,7 +180,7 @@ def is_data(value: Any, depth: int = 0) -> bool:
 
 
 def tensors_in(value: Any) -> Iterator[torch.Tensor]:
-    """Yield the tensors in nested dicts and sequences."""
+    """Yields the tensors in nested dicts and sequences."""
     if isinstance(value, torch.Tensor):
         yield value
     elif isinstance(value, Mapping | list | tuple | deque):
@@ -186,11 +190,12 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
 
 
 def _is_long_data(value: Any) -> bool:
-    """Return whether it is a history or an index, whose members need no paths of their own."""
+    """Returns whether `value` is a long list or dict of data, whose elements need no paths."""
     return isinstance(value, dict | list) and len(value) > _MOST_MEMBERS and is_data(value)
 
 
 def _fields(owner: Any) -> Iterator[tuple[str | int, Any]]:
+    """Yields the keys and values of a container, or the attributes that an object may change."""
     if isinstance(owner, dict):
         yield from (pair for pair in list(owner.items()) if type(pair[0]) in (str, int))
         return
@@ -209,7 +214,7 @@ def _fields(owner: Any) -> Iterator[tuple[str | int, Any]]:
 
 @functools.cache
 def _hidden_fields(kind: type) -> tuple[frozenset[str], bool]:
-    """Return the names that are PyTorch's bookkeeping, and whether all private ones are."""
+    """Returns a class's attributes that are PyTorch's own, and whether all private names are."""
     is_torchs = all(_package(base.__module__) in ("torch", *_PLAIN_BASES) for base in kind.__mro__)
     if issubclass(kind, nn.Module):
         return _MODULE_INTERNALS | {"_is_fsdp_managed_module", "_fsdp_use_orig_params"}, is_torchs
@@ -222,6 +227,7 @@ def _hidden_fields(kind: type) -> tuple[frozenset[str], bool]:
 
 @functools.cache
 def _slot_names(kind: type) -> tuple[str, ...]:
+    """Returns the names in the `__slots__` of a class and of its bases."""
     members = (each for base in kind.__mro__ for each in vars(base).items())
     return tuple(
         key
@@ -231,6 +237,7 @@ def _slot_names(kind: type) -> tuple[str, ...]:
 
 
 def _may_enter(value: Any, holder: Any) -> bool:
+    """Returns whether the walk should look inside `value`, an attribute of `holder`."""
     if isinstance(value, type) or generator_state(value) is not None:
         return False
     kind: type = type(value)
@@ -239,6 +246,7 @@ def _may_enter(value: Any, holder: Any) -> bool:
 
 @functools.cache
 def _may_enter_type(kind: type, holders_package: str) -> bool:
+    """Returns whether instances of a class hold training state that is safe to restore."""
     if issubclass(kind, torch.Tensor) or any(b.__name__ in _NEVER_ENTERED for b in kind.__mro__):
         return False
     known = nn.Module, Optimizer, LRScheduler, types.SimpleNamespace, argparse.Namespace
@@ -253,7 +261,7 @@ def _may_enter_type(kind: type, holders_package: str) -> bool:
 
 @functools.cache
 def is_script_module(module: str) -> bool:
-    """Return whether a module is the script's own, and not Python's or an installed library's."""
+    """Returns whether a Python module is the script's own, and not an installed library's."""
     if module == "__main__":
         return True
     file = getattr(sys.modules.get(module), "__file__", None)

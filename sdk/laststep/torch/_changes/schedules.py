@@ -19,7 +19,7 @@ _DEEPEST = 4
 
 
 def is_scheduler(value: Any) -> bool:
-    """Return whether `value` is a scheduler of PyTorch, or one of another library such as timm."""
+    """Returns whether `value` is a scheduler of PyTorch, or one of another library such as timm."""
     if isinstance(value, LRScheduler):
         return True
     steers = isinstance(getattr(value, "__dict__", {}).get("optimizer"), torch.optim.Optimizer)
@@ -28,11 +28,12 @@ def is_scheduler(value: Any) -> bool:
 
 
 class Schedule:
-    """A scheduler with the schedulers and functions that it holds, as the script built them."""
+    """A record of a scheduler, with the schedulers and callables in it, as the script built it."""
 
     def __init__(self, scheduler: Any) -> None:
         self.scheduler = scheduler
         self.parts = dict(_parts("", scheduler, set()))
+        """The scheduler itself and each scheduler or callable object inside it, by path."""
         self._built = {path: _copy(vars(part)) for path, part in self.parts.items()}
         self._start = self.position()
         self.settings = {"class": type(scheduler).__name__}
@@ -42,24 +43,24 @@ class Schedule:
                 self.settings |= _settings(join(path, key), value, frozenset(), 0)
 
     def position(self) -> float:
-        """Return how far the scheduler has been stepped."""
+        """Returns how far the scheduler has been stepped."""
         position: float = getattr(self.scheduler, "last_epoch", 0)
         return position
 
     def can_replay(self, position: float) -> bool:
-        """Return whether the rate at `position` follows from the count of steps alone."""
+        """Returns whether the rate at `position` follows from the count of steps alone."""
         steps = [part.step for part in self.parts.values() if is_scheduler(part)]
         takes_more = any(set(inspect.signature(step).parameters) - {"epoch"} for step in steps)
         return isinstance(self.scheduler, LRScheduler) and position > self._start and not takes_more
 
     def rewind(self) -> None:
-        """Make the scheduler what the script built."""
+        """Resets the scheduler and its parts to how the script built them."""
         for path, part in self.parts.items():
             vars(part).clear()
             vars(part).update(_copy(self._built[path]))
 
     def built_values(self) -> Iterator[tuple[str, Any, str, Any]]:
-        """Yield the path, the owner, the name and the built value of each plain attribute."""
+        """Yields the path, the owner, the name and the built value of each plain attribute."""
         for path, attributes in self._built.items():
             for key, value in attributes.items():
                 if is_data(value):
@@ -67,6 +68,7 @@ class Schedule:
 
 
 def _parts(path: str, part: Any, seen: set[int]) -> Iterator[tuple[str, Any]]:
+    """Yields a scheduler, and the schedulers and callable objects inside it, with their paths."""
     seen.add(id(part))
     yield path, part
     for key, value in vars(part).items():
@@ -78,13 +80,13 @@ def _parts(path: str, part: Any, seen: set[int]) -> Iterator[tuple[str, Any]]:
 
 
 def _is_callable_object(value: Any) -> bool:
-    """Return whether it is an object with `__call__`, whose attributes `LambdaLR` restores."""
+    """Returns whether `value` is an object with `__call__`, whose attributes `LambdaLR` saves."""
     other = inspect.isroutine(value) or isinstance(value, type | torch.nn.Module)
     return callable(value) and hasattr(value, "__dict__") and not other
 
 
 def _copy(value: Any) -> Any:
-    """Copy containers and tensors, but not the objects in them: a function may hold a model."""
+    """Copies containers and scalar tensors, but no other objects, which may hold a model."""
     if isinstance(value, torch.Tensor):
         return value.detach().clone() if not value.dim() else value
     if type(value) is dict:
@@ -93,7 +95,7 @@ def _copy(value: Any) -> Any:
 
 
 def _settings(path: str, value: Any, names: frozenset[str], depth: int) -> dict[str, str]:
-    """Return the digests of `value`, or of what it reads if it is a function.
+    """Returns the digests of `value`, or of what it reads if it is a function.
 
     Functions are inspected and never called, since a call may have side effects. Of an object
     that a function reads, only the attributes in `names`, which its code mentions, count.
@@ -124,15 +126,18 @@ def _settings(path: str, value: Any, names: frozenset[str], depth: int) -> dict[
 
 
 def _is_namespace(value: Any) -> bool:
+    """Returns whether `value` is a plain object with attributes, such as parsed arguments."""
     other = isinstance(value, types.ModuleType | type | functools.partial | torch.Tensor)
     return hasattr(value, "__dict__") and not (other or inspect.isroutine(value))
 
 
 def _names(code: types.CodeType) -> frozenset[str]:
+    """Returns the names and the string constants that a function's code mentions."""
     return frozenset([*code.co_names, *(each for each in code.co_consts if type(each) is str)])
 
 
 def _closure(function: types.FunctionType) -> dict[str, Any]:
+    """Returns the variables that a function reads from its enclosing functions."""
     values = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         try:

@@ -20,10 +20,13 @@ from laststep.torch._checkpoint.values import decode
 _FLAG_NAMES = re.compile(
     "init|ready|buil[dt]|set_?up|prepared|created|loaded|compiled|cache|first|has_"
 )
+"""Matches the names of flags that say that something has been built."""
 _CACHE_KEY_NAMES = re.compile("len|size|shape|key|device|dtype")
+"""Matches the names of attributes that say for which input something has been cached."""
 
 
 def restore_slot(entry: dict[str, Any], graph: Graph, tensors: Restorer) -> None:
+    """Restores one slot from its entry in a checkpoint, in place where that is possible."""
     owner, key = graph.owners[entry["owner"]], entry["key"]
     slot = graph.slots.get(path := join(entry["owner"], key)) or graph.weights.get(path)
     old = slot.value if slot else None
@@ -48,6 +51,7 @@ def restore_slot(entry: dict[str, Any], graph: Graph, tensors: Restorer) -> None
 
 
 def delete_slot(owner: Any, key: Any) -> None:
+    """Removes an attribute or a dict's key that the saved run had deleted."""
     if isinstance(owner, dict):
         del owner[key]
     elif not isinstance(owner, list | tuple):
@@ -55,20 +59,22 @@ def delete_slot(owner: Any, key: Any) -> None:
 
 
 def is_deleted(path: str, graph: Graph) -> bool:
+    """Returns whether the slot at `path` is gone while the object that had it still exists."""
     places = graph.slots, graph.weights, graph.owners
     return all(path not in each for each in places) and path.rpartition(".")[0] in graph.owners
 
 
 def is_missing(path: str, values: Container[str], graph: Graph) -> bool:
-    """Return whether the run made an object that cannot be restored, where there is none now."""
+    """Returns whether the saved run had an unsaved object at `path`, which is absent now."""
     return path not in values and (path not in graph.slots or graph.slots[path].value is None)
 
 
 def is_lazy_init_marker(entry: dict[str, Any], built: str | None, missing: Iterable[str]) -> bool:
-    """Return whether a slot says that an object exists, which the script has to make again.
+    """Returns whether a slot says that an object exists, which the script has to build again.
 
-    Examples are a flag `initialized`, and the length for which a mask was cached. `missing` has the
-    paths of such objects. Only names tell, and a wrong guess is reported after the first step.
+    Examples are a flag `initialized`, and the length for which a mask was cached. Restoring such a
+    slot would keep the script from building the object. `missing` has the paths of the absent
+    objects. The decision goes by names alone, and a wrong guess is reported after the first step.
     """
     key, value = str(entry["key"]), entry["value"]
     nearby = [each for each in missing if each.startswith(join(entry["owner"], ""))]

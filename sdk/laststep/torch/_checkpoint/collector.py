@@ -23,12 +23,14 @@ from laststep.torch._checkpoint.tensors import (
 
 
 class Scope(enum.Enum):
+    """Says how a plain tensor relates between ranks, which decides who writes it."""
+
     OWN = enum.auto()
-    """May differ between ranks, so each writes its own."""
+    """The tensor may differ between ranks, so each rank writes its own."""
     REPLICATED = enum.auto()
-    """Equal on all ranks, which share the work of writing it once."""
+    """The tensor is equal on all ranks, which share the work of writing it once."""
     FIRST = enum.auto()
-    """Rank 0's is the one that counts."""
+    """Rank 0 writes the tensor, and all ranks load that copy."""
 
 
 Scopes = Mapping[int, Scope]
@@ -36,7 +38,7 @@ Scopes = Mapping[int, Scope]
 
 
 class Collector:
-    """Turns tensors into references, and keeps what this rank must write of them."""
+    """Replaces a save's tensors by references, and keeps the pieces that this rank writes."""
 
     def __init__(
         self, rank: int, world_size: int, watched: Mapping[Any, frozenset[str]] | None = None
@@ -46,6 +48,7 @@ class Collector:
         self.rank = rank
         self.world_size = world_size
         self.resizable = True
+        """Whether everything added so far could be loaded by any number of ranks."""
         self._mine: list[Piece] = []
         self._replicated: list[Piece] = []
         self._names: set[str] = {"__metadata__"}
@@ -53,17 +56,23 @@ class Collector:
         self._seen: dict[tuple[Any, ...], tuple[dict[str, Any], torch.Tensor]] = {}
         self._addresses: dict[tuple[Any, ...], bool] = {}
         self.adding_weights = False
-        """What is added now belongs to a module or an optimizer, which updates it in place."""
+        """Whether the tensors now being added belong to a module or an optimizer."""
 
     def holds(self, tensor: Any) -> bool:
-        """Return whether this very tensor, or one with the same memory, has been added."""
+        """Returns whether this tensor, or a tensor over the same memory, has been added."""
         return address_of(tensor) in self._addresses
 
     def holds_as_weight(self, tensor: Any) -> bool:
-        """Return whether it has been added as a tensor of a module or an optimizer."""
+        """Returns whether a tensor has been added as part of a module or an optimizer."""
         return bool(tensor.numel()) and self._addresses.get(address_of(tensor), False)
 
     def add(self, name: str, tensor: Any, scope: Scope) -> dict[str, Any]:
+        """Adds a tensor to the save, and returns the reference that stands for it in `state.json`.
+
+        Tied tensors get the same reference, and are written once. Every rank decides by itself
+        whether it writes the tensor, from the tensor's placements if it is a DTensor and else from
+        `scope`. Raises `TypeError` for a tensor that a file cannot hold.
+        """
         while name in self._names:
             name += "'"
         sharded = is_sharded(tensor)
@@ -106,12 +115,16 @@ class Collector:
         return reference
 
     def share(self) -> list[Piece]:
+        """Returns the pieces that this rank writes: its own, and its part of the replicated
+        tensors.
+        """
         # Sorted, since ranks need not have built their dictionaries in one order.
         replicated = sorted(self._replicated, key=lambda piece: piece.name)
         return split_evenly(replicated, self.world_size)[self.rank] + self._mine
 
 
 def _require_storable(name: str, data: torch.Tensor) -> None:
+    """Raises `TypeError` unless a safetensors file can hold the tensor."""
     if data.is_meta or torch.nn.parameter.is_lazy(data):
         raise TypeError(f"{name} has no data yet: materialize it before building the State")
     if data.dtype not in CODES:
@@ -124,7 +137,10 @@ def _require_storable(name: str, data: torch.Tensor) -> None:
 
 
 def _writes_shard(name: str, tensor: Any) -> bool:
-    """Of the ranks that hold one shard, the name picks the one that writes it."""
+    """Returns whether this rank writes its shard of a DTensor.
+
+    Where several ranks hold the same shard, a hash of the tensor's name picks the writer.
+    """
     mesh = tensor.device_mesh
     coordinate = mesh.get_coordinate()
     pick = zlib.crc32(name.encode())

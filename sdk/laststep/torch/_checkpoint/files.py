@@ -1,4 +1,8 @@
-"""Writes a rank's files from aligned memory, with checksums and with direct I/O where possible."""
+"""Writes a rank's files from aligned memory, and computes their checksums on the way.
+
+Writes use direct I/O where the file system allows, which saves a copy and keeps checkpoints out of
+the pod's page cache.
+"""
 
 from __future__ import annotations
 
@@ -23,14 +27,16 @@ from laststep_common.formats.tensor_files import INDEX, padded
 THREADS = 4
 _O_DIRECT = getattr(os, "O_DIRECT", 0)
 Chunks = Iterable[tuple[memoryview, int]]
-"""A file's content: whole blocks of aligned memory, each with how many of its bytes count."""
+"""A file's content as whole blocks of aligned memory, each with the number of bytes in use."""
 
 
 def tensor_file(checkpoint: Checkpoint, number: int) -> Path:
+    """Returns the path of this rank's safetensors file with the given number."""
     return checkpoint.directory / rank_folder(checkpoint.rank) / f"tensors-{number:05d}.safetensors"
 
 
 def aligned_chunk(content: bytes) -> tuple[memoryview, int]:
+    """Copies bytes into aligned memory, and returns them as a chunk of a file."""
     view = memoryview(mmap.mmap(-1, padded(len(content))))
     view[: len(content)] = content
     return view, len(content)
@@ -43,6 +49,11 @@ def write_share(
     private: Sequence[bool],
     is_cancelled: Callable[[], bool] = lambda: False,
 ) -> None:
+    """Writes and syncs this rank's tensor files and index, and declares them to the checkpoint.
+
+    `private` says for each tensor file whether only this rank reads it back. After a failure, or
+    once `is_cancelled` returns true, the rank's folder is removed.
+    """
     folder = checkpoint.directory / rank_folder(checkpoint.rank)
     files = {tensor_file(checkpoint, i): each for i, each in enumerate(contents)}
     files[folder / INDEX] = _index_chunks(index)
@@ -70,6 +81,7 @@ def write_share(
 
 
 def _until(is_cancelled: Callable[[], bool], chunks: Chunks) -> Chunks:
+    """Yields the chunks, and raises `CancelledError` as soon as the write is cancelled."""
     for chunk in chunks:
         if is_cancelled():
             raise CancelledError
@@ -81,6 +93,7 @@ def _index_chunks(index: Any) -> Iterator[tuple[memoryview, int]]:
 
 
 def _write_file(path: Path, chunks: Chunks) -> tuple[int, int]:
+    """Writes and syncs a new file, and returns its size and its CRC-32."""
     size = crc32 = 0
     try:
         with path.open("xb", buffering=0) as file:
@@ -107,6 +120,7 @@ def _write_file(path: Path, chunks: Chunks) -> tuple[int, int]:
 
 
 def _set_direct(descriptor: int, wanted: bool) -> bool:
+    """Turns direct I/O on or off for an open file, and returns whether it is on now."""
     flags = fcntl.fcntl(descriptor, fcntl.F_GETFL) & ~_O_DIRECT
     try:
         fcntl.fcntl(descriptor, fcntl.F_SETFL, flags | (_O_DIRECT if wanted else 0))

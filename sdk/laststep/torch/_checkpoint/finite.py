@@ -18,30 +18,30 @@ from laststep_common.formats.tensor_files import Box
 
 Named = Iterable[tuple[str, Any]]
 Allowed = frozenset[str]
-"""Which of `nan`, `inf` and `-inf` a tensor may hold."""
+"""The values among `nan`, `inf` and `-inf` that a tensor may hold."""
 
 _INFINITIES = frozenset({"inf", "-inf"})
 _ELEMENTS_AT_ONCE = 1 << 22
-"""For a tensor that has to be copied in order to be read."""
+"""The size of the parts in which a tensor is checked if reading it takes a copy."""
 _READ_IN_PLACE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 class FiniteCheck:
-    """Knows which tensors of a run have to be finite."""
+    """Decides which tensors of a run have to be finite, and checks them."""
 
     def __init__(self) -> None:
         self._at_start: dict[str, Allowed] = {}
         self._knows_start = False
 
     def note_start(self, named: Named) -> None:
-        """Allow these parameters to keep the values that are not finite in them now."""
+        """Allows these parameters to keep the kinds of non-finite value that they hold now."""
         self._knows_start = True
         floats = {name: each for name, each in named if _has_numbers(each)}
         found = zip(floats, not_finite(list(floats.values())), strict=True)
         self._at_start = {name: frozenset(kinds) for name, kinds in found if kinds}
 
     def resume(self, described: Mapping[str, Iterable[str]]) -> None:
-        """Take over what `describe` returned in the attempt that saved."""
+        """Takes over the allowances that `describe` returned in the attempt that saved."""
         # NaN in what this attempt built may be memory that was left for the load to fill. Its
         # infinities still count, since the ranks may now hold other shards.
         own = {name: kinds & _INFINITIES for name, kinds in self._at_start.items()}
@@ -52,19 +52,24 @@ class FiniteCheck:
         }
 
     def describe(self) -> dict[str, list[str]]:
+        """Returns, by parameter name, the non-finite values that were there before training."""
         return {name: sorted(kinds) for name, kinds in self._at_start.items()}
 
     def by_address(self, named: Named, optimizers: Iterable[Any]) -> dict[Any, Allowed]:
-        """Return what each tensor that has to be checked may hold, by its `address_of`."""
+        """Returns what each tensor that has to be checked may hold, by its `address_of`."""
         return {address_of(each): allowed for _, each, allowed in self._watched(named, optimizers)}
 
     def mark(self, checkpoint: Checkpoint, named: Named, optimizers: Iterable[Any]) -> None:
-        """Check this rank's tensors where they are, for a save that a framework writes."""
+        """Marks the checkpoint as not finite if this rank's weights or optimizer state are not.
+
+        It reads the tensors where they are, and is for a save that a framework writes.
+        """
         mark(checkpoint, list(self._watched(named, optimizers)))
 
     def _watched(
         self, named: Named, optimizers: Iterable[Any]
     ) -> Iterator[tuple[str, Any, Allowed]]:
+        """Yields each trained parameter and optimizer tensor, with its name and allowance."""
         parameters = {id(each): (name, each) for name, each in named}
         states: dict[int, Any] = {}
         idle: set[int] = set()
@@ -81,7 +86,7 @@ class FiniteCheck:
         for key, (name, parameter) in parameters.items():
             if key not in states and (key in idle or not parameter.requires_grad):
                 continue
-            # Without a look at the start, no infinity can be told from one that is meant.
+            # Without a check at the start, no infinity can be told from one that is meant.
             allowed = self._at_start.get(name, frozenset()) if self._knows_start else _INFINITIES
             if _has_numbers(parameter):
                 yield name, parameter, allowed
@@ -93,7 +98,7 @@ class FiniteCheck:
 
 
 def mark(checkpoint: Checkpoint, watched: Sequence[tuple[str, Any, Allowed]]) -> None:
-    """Mark the checkpoint with the first of these tensors that holds what it may not."""
+    """Marks the checkpoint with the name of the first tensor that holds a forbidden value."""
     found = not_finite([tensor for _, tensor, _ in watched])
     for (name, _, allowed), kinds in zip(watched, found, strict=True):
         if kinds - allowed:
@@ -102,7 +107,7 @@ def mark(checkpoint: Checkpoint, watched: Sequence[tuple[str, Any, Allowed]]) ->
 
 
 def not_finite(tensors: Sequence[Any]) -> list[set[str]]:
-    """Return which of `nan`, `inf` and `-inf` this rank's part of each tensor holds.
+    """Returns which of `nan`, `inf` and `-inf` this rank's part of each tensor holds.
 
     NaN hides the other two. It takes one pass over the tensors, and one wait for each device.
     """
@@ -121,7 +126,7 @@ def not_finite(tensors: Sequence[Any]) -> list[set[str]]:
 
 
 def _readable(data: torch.Tensor) -> Iterator[torch.Tensor]:
-    """Yield the tensor in parts that `aminmax` takes without making a large copy."""
+    """Yields the tensor in parts that `aminmax` takes without making a large copy."""
     if not data.numel():
         return
     if data.dtype in _READ_IN_PLACE and data.is_contiguous():
@@ -136,11 +141,12 @@ def _readable(data: torch.Tensor) -> Iterator[torch.Tensor]:
 
 
 def _local(tensor: Any) -> Any:
+    """Returns this rank's shard of a DTensor, or a plain tensor itself."""
     return tensor._local_tensor if is_sharded(tensor) else tensor
 
 
 def _has_numbers(value: Any) -> bool:
-    """Return whether `value` is a tensor of floats, with a plain array behind it on this rank."""
+    """Returns whether `value` is a tensor of floats, with a plain array behind it on this rank."""
     if not isinstance(value, torch.Tensor) or torch.nn.parameter.is_lazy(value):
         return False
     data = _local(value)

@@ -25,27 +25,31 @@ _READ_BYTES = 32 << 20
 
 
 class Restorer:
-    """Gives a tensor for each reference at once, and fills them all in `read`."""
+    """Hands out a tensor for each saved reference at once, and fills all of them in `read`."""
 
     def __init__(self, stored: Stored) -> None:
         self._stored = stored
         self._wanted: list[tuple[dict[str, Any], Piece]] = []
+        """The references and destinations that the next `read` has to fill."""
         self._claims: dict[Any, tuple[Any, Any]] = {}
+        """For each object that is restored in place, the saved value that goes into it."""
         self._arrays: dict[int, list[Any]] = {}
         self._layouts: dict[str, Any] = {}
+        """A DTensor for each shape and sharding seen so far, as a template for new tensors."""
         self._filled: set[tuple[Any, ...]] = set()
 
     def claim(self, target: Any, node: Any) -> bool:
-        """Whether `node` may be restored into `target` itself.
+        """Reserves `target` for the saved value `node`, and returns whether that has succeeded.
 
-        Two entries that are one object now, and differed when saved, cannot both go in place.
+        Two entries that are one object now, and differed when saved, cannot both be restored in
+        place.
         """
         plain = isinstance(target, torch.Tensor) and not is_sharded(target)
         key = view_key(target) if plain else id(target)
         return bool(self._claims.setdefault(key, (node, target))[0] == node)
 
     def claim_array(self, array: Any) -> bool:
-        """Whether nothing has been restored into the memory of this NumPy array."""
+        """Reserves a NumPy array's memory, and returns whether that memory was still free."""
         import numpy
 
         owner = array
@@ -64,6 +68,11 @@ class Restorer:
         return True
 
     def tensor(self, reference: dict[str, Any], like: Any, in_place: bool) -> torch.Tensor:
+        """Returns the tensor that the next `read` will fill with the data of `reference`.
+
+        With `in_place`, that is `like` itself if it fits. Otherwise it is a new tensor, on the
+        device or the mesh of `like`.
+        """
         if is_sharded(like):
             self._layouts[repr((list(like.shape), split_axes(like)))] = like
         elif like is None and "sharded" in reference:
@@ -81,6 +90,7 @@ class Restorer:
         return target
 
     def read(self) -> None:
+        """Fills all tensors that were handed out since the last call, using several threads."""
         wanted = {view_key(piece.data): (ref, piece) for ref, piece in self._wanted}.values()
         self._wanted = []
         if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
@@ -104,6 +114,7 @@ class Restorer:
 
 
 def _fill(blocks: list[tuple[list[Extent], Piece]]) -> None:
+    """Reads each block from its extents in the checkpoint's files into its tensor."""
     with Reader() as reader:
         for extents, piece in blocks:
             flat = data = piece.data
@@ -118,7 +129,7 @@ def _fill(blocks: list[tuple[list[Extent], Piece]]) -> None:
 
 
 def _allocate(reference: dict[str, Any], like: Any) -> torch.Tensor:
-    """An empty tensor for the reference, on the device or the mesh of `like` if it has one."""
+    """Returns an empty tensor for a reference, on the device or the mesh of `like` if possible."""
     shape, dtype = reference["shape"], TYPES[reference["dtype"]]
     if is_sharded(like) and list(like.shape) == shape:
         return torch.empty_like(like, dtype=dtype, requires_grad=False)

@@ -1,4 +1,7 @@
-"""The memory that a rank's share is copied into: in the pod's memory tier, if that has room."""
+"""Allocates the staging buffer, the host memory into which a save copies a rank's tensors.
+
+If the pod's memory tier has room, the buffer lies there, and so outlives the process.
+"""
 
 from __future__ import annotations
 
@@ -25,14 +28,15 @@ _MADV_HUGEPAGE, _MADV_WIPEONFORK, _MADV_COLLAPSE, _MAP_FIXED = 14, 18, 25, 0x10
 _HUGE_PAGE = 2 << 20
 _PAGES_AT_ONCE = 16_384  # few enough that torch starts no threads for them
 # The share of the container's memory limit that staging leaves free. Before the first step, the
-# script has yet to start its loader's workers and to fill its optimizer.
+# script has yet to start its DataLoader workers and to fill its optimizer.
 _HEADROOM, _HEADROOM_BEFORE_TRAINING = 0.1, 0.5
 
 
 class Buffer:
-    """Page-aligned memory, pinned if it is to receive tensors from a CUDA device.
+    """A block of page-aligned host memory, pinned if it is to receive tensors from a CUDA device.
 
-    Raises `MemoryError` if it would not leave `headroom` of the container's memory free.
+    It lies in `slot` of the memory tier if that has room, and else in private memory. Raises
+    `MemoryError` if less than the fraction `headroom` of the container's memory would stay free.
     """
 
     def __init__(
@@ -55,6 +59,7 @@ class Buffer:
             self._pin(device)
 
     def _pin(self, device: torch.device) -> None:
+        """Pins the memory, so that copies from `device` are fast and asynchronous."""
         # torch's own pinned allocator rounds sizes up to a power of two.
         runtime = torch.cuda.cudart()  # type: ignore[no-untyped-call]
         with torch.cuda.device(device):
@@ -68,20 +73,27 @@ class Buffer:
             weakref.finalize(self, lambda: runtime.cudaHostUnregister(pinned.data_ptr()))
 
     def fits(self, size: int, device: torch.device | None) -> bool:
+        """Returns whether the buffer holds `size` bytes and was made for copies from `device`."""
         return size <= len(self.view) and device == self.device
 
     def touch(self, start: int, length: int) -> None:
-        """Take the page faults now. It changes nothing, as a slot may hold the last checkpoint."""
+        """Faults in a range of the buffer's pages now, so that a save does not have to.
+
+        The content stays the same, since a slot of the memory tier may hold the last checkpoint.
+        """
         for pages in torch.split(self.bytes[start : start + length : BLOCK], _PAGES_AT_ONCE):
             pages.add_(0)
 
     def withdraw(self) -> None:
-        """Call this before `put`."""
+        """Stops offering the buffer's content to restarted ranks. Call it before `put`."""
         if self.slot:
             self.slot.withdraw()
 
     def put(self, position: int, data: torch.Tensor) -> None:
-        """Copy a tensor in. A copy from CUDA is complete only once the device is synchronized."""
+        """Copies a tensor into the buffer at the byte offset `position`.
+
+        A copy from CUDA is complete only once the device has been synchronized.
+        """
         if is_flat(data):
             ctypes.memmove(self.bytes.data_ptr() + position, data.data_ptr(), data.nbytes)
         else:
@@ -90,9 +102,10 @@ class Buffer:
 
 
 def _private(size: int) -> memoryview:
+    """Maps `size` bytes of anonymous memory that forked processes do not inherit."""
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     if sys.platform == "linux":
-        # Otherwise each fork of a loader worker would make the next copy fault on every page.
+        # Otherwise each fork of a DataLoader worker would make the next copy fault on every page.
         for advice in (_MADV_HUGEPAGE, _MADV_WIPEONFORK):
             with contextlib.suppress(OSError):
                 memory.madvise(advice)
@@ -100,7 +113,8 @@ def _private(size: int) -> memoryview:
 
 
 def _shared(descriptor: int, size: int) -> memoryview:
-    """The file, in huge pages if the kernel can: direct writes from small ones are far slower."""
+    """Maps a file of the memory tier, in huge pages if the kernel can provide them."""
+    # Direct writes from small pages are far slower.
     # Huge pages need an aligned address, which `mmap.mmap` cannot ask for.
     room = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
     base = ctypes.addressof(ctypes.c_char.from_buffer(room))
@@ -116,7 +130,7 @@ def _shared(descriptor: int, size: int) -> memoryview:
 
 
 class Staging:
-    """One buffer, which grows with the share."""
+    """Owns a rank's staging buffer, and replaces it when the tensors to save outgrow it."""
 
     def __init__(self) -> None:
         # Only ever sets up memory, so it cannot get stuck on storage.
@@ -127,25 +141,32 @@ class Staging:
         self._log_once = LogOnce(_log)
 
     def prepare(self, size: int, device: torch.device | None) -> None:
-        """Reserve ahead of a save. The job calls this at `join`, and again after the first step."""
+        """Starts to allocate the buffer ahead of a save.
+
+        The job calls this at `join`, and again after the first step.
+        """
         headroom = _HEADROOM if self._reserved else _HEADROOM_BEFORE_TRAINING
         self.reserve(size, device, headroom)
 
     def reserve(
         self, size: int, device: torch.device | None, headroom: float = _HEADROOM
     ) -> Future[Buffer | None]:
-        """The future's result is `None` if the container's memory has no room for the buffer."""
+        """Returns a future for a buffer of `size` bytes, or for `None` if memory has no room."""
         self._reserved = None  # it would keep a buffer that is being replaced
         self._reserved = self._reserver.submit(self._reserve, size, device, headroom)
         return self._reserved
 
     def ready_in_memory_tier(self, size: int, device: torch.device | None) -> Buffer | None:
-        """The buffer, if it is ready now, is large enough, and will outlive this process."""
+        """Returns the buffer if it is ready now, is large enough, and will outlive this process."""
         buffer = self._buffer if self._reserved and self._reserved.done() else None
         usable = buffer and buffer.slot and buffer.slot.ours and buffer.fits(size, device)
         return buffer if usable else None
 
     def _reserve(self, size: int, device: torch.device | None, headroom: float) -> Buffer | None:
+        """Returns the present buffer if it fits, and else allocates another.
+
+        It runs in a thread.
+        """
         # A write that was given up keeps the slot until it ends. Moving in then frees a copy.
         freed = None if self._had_slot else Slot.claim()
         if freed or self._buffer is None or not self._buffer.fits(size, device):

@@ -1,4 +1,7 @@
-"""Which rank writes which part of a tensor, and how tensors are read back."""
+"""Describes tensors for a checkpoint: their local pieces, their memory, and references to them.
+
+In `state.json`, a *reference* stands for each tensor, and gives its name, type and shape.
+"""
 
 from __future__ import annotations
 
@@ -14,22 +17,24 @@ import torch
 from laststep_common.formats.tensor_files import DTYPES, Box, is_tensor
 
 CODES = {getattr(torch, name): code for code, (name, _) in DTYPES.items()}
+"""The safetensors code of each dtype that a checkpoint can hold."""
 TYPES = {code: dtype for dtype, code in CODES.items()}
 
 
 @dataclass(frozen=True)
 class Piece:
-    """`data` is the part `box` of the tensor called `name`."""
+    """A rectangular part of a named tensor, which lies at `box` and has the values `data`."""
 
     name: str
     box: Box
     data: torch.Tensor
     private: bool = False
-    """No other rank reads it back, unless the job changes its shape."""
+    """Whether no other rank reads this piece back, unless the job changes its shape."""
     allowed: frozenset[str] | None = None
-    """Which of `nan`, `inf` and `-inf` it may hold. `None` if it is not to be checked."""
+    """Which of `nan`, `inf` and `-inf` the piece may hold, or `None` if it is not checked."""
 
     def part(self, box: Box) -> Piece:
+        """Returns the part of this piece that lies in `box`, as a view of the same memory."""
         if box == self.box:
             return self
         starts = [a - b for a, b in zip(box.offsets, self.box.offsets, strict=True)]
@@ -38,7 +43,10 @@ class Piece:
 
 
 def split_evenly(pieces: Sequence[Piece], parts: int) -> list[list[Piece]]:
-    """Runs of about equal size. A piece that lies across a boundary is cut between its rows."""
+    """Divides pieces into `parts` lists of about equal size in bytes.
+
+    A piece that lies across a boundary is cut between its rows.
+    """
     runs: list[list[Piece]] = [[] for _ in range(parts)]
     share = -(-sum(piece.data.nbytes for piece in pieces) // parts)
     position = 0
@@ -58,17 +66,18 @@ def split_evenly(pieces: Sequence[Piece], parts: int) -> list[list[Piece]]:
 
 
 def is_sharded(tensor: Any) -> bool:
+    """Returns whether `tensor` is a DTensor."""
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)
 
 
 def is_flat(tensor: torch.Tensor) -> bool:
-    """Whether its memory holds exactly the bytes that a file does."""
+    """Returns whether a tensor lies in CPU memory as exactly the bytes that a file would hold."""
     return tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
 
 
 def local_piece(name: str, tensor: Any) -> Piece:
-    """The part of a tensor that is in this process."""
+    """Returns the part of a tensor that is in this process, which is all of a plain tensor."""
     if not is_sharded(tensor):
         return Piece(name, Box.whole(tensor.shape), tensor.detach())
     if any(placement.is_partial() for placement in tensor.placements):
@@ -80,22 +89,25 @@ def local_piece(name: str, tensor: Any) -> Piece:
 
 @functools.lru_cache(maxsize=4096)
 def _shard_offsets(shape: torch.Size, mesh: Any, placements: tuple[Any, ...]) -> tuple[int, ...]:
+    """Returns the index at which this rank's shard of a DTensor begins."""
     from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
     return tuple(compute_local_shape_and_global_offset(shape, mesh, placements)[1])
 
 
 def split_axes(tensor: Any) -> list[int | None]:
+    """Returns, for each dimension of a DTensor's mesh, the axis that it splits, or `None`."""
     return [getattr(placement, "dim", None) for placement in tensor.placements]
 
 
 def view_key(data: torch.Tensor) -> tuple[Any, ...]:
+    """Returns a key that is equal for tensors that view the same memory in the same way."""
     view = (data.shape, data.stride(), data.dtype, data.is_conj(), data.is_neg())
     return (data.device, data.data_ptr(), *view)
 
 
 def address_of(tensor: Any) -> tuple[Any, ...]:
-    """Return a key that is equal for tensors over the same memory."""
+    """Returns a key that is equal for tensors of one shape and type over the same memory."""
     local = tensor._local_tensor if is_sharded(tensor) else tensor
     if local.layout != torch.strided or local.is_nested or torch.nn.parameter.is_lazy(local):
         return (id(tensor),)
@@ -103,10 +115,12 @@ def address_of(tensor: Any) -> tuple[Any, ...]:
 
 
 def local_address(data: torch.Tensor) -> tuple[Any, ...]:
+    """Returns the key of `address_of` for a tensor that is known to be plain and dense."""
     return data.data_ptr(), data.shape, data.dtype
 
 
 def fits(reference: dict[str, Any], tensor: Any) -> bool:
+    """Returns whether `tensor` has memory of the shape and type that a saved reference has."""
     return (
         isinstance(tensor, torch.Tensor)
         and not (tensor.is_meta or torch.nn.parameter.is_lazy(tensor))
@@ -116,7 +130,7 @@ def fits(reference: dict[str, Any], tensor: Any) -> bool:
 
 
 def references(node: Any) -> Iterator[dict[str, Any]]:
-    """Yield the references to tensors in a saved value."""
+    """Yields the references to tensors in a saved value."""
     if is_tensor(node):
         yield node
     elif isinstance(node, dict | list):

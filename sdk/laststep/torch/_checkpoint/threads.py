@@ -1,4 +1,7 @@
-"""Threads for writes. Unlike an executor's, they hold up no exit when storage stops answering."""
+"""Runs a save's writes in daemon threads.
+
+Unlike the threads of an executor, these do not delay the process's exit if the storage hangs.
+"""
 
 from __future__ import annotations
 
@@ -13,11 +16,15 @@ T = TypeVar("T")
 
 _MAX_ABANDONED = 1
 _writes: list[BackgroundWrite] = []
-"""Of the whole process, since a script may build a new State for each save."""
+"""The running writes of the whole process, since a script may build a State for each save."""
 
 
 class BackgroundWrite:
-    """Cancelling its `future` gives it up. `work` is handed a way to ask whether that happened."""
+    """Runs `work` in a thread, and reports the result in `future`.
+
+    Cancelling the future abandons the write. `work` gets a function that says whether that has
+    happened.
+    """
 
     def __init__(self, work: Callable[[Callable[[], bool]], None]) -> None:
         self.future: Future[None] = Future()
@@ -29,14 +36,16 @@ class BackgroundWrite:
 
     @property
     def running(self) -> bool:
+        """Whether the write's thread is still alive."""
         return self._thread.is_alive()
 
     @property
     def abandoned(self) -> bool:
+        """Whether the write has been cancelled while its thread is still stuck in it."""
         return self.future.cancelled() and self.running
 
     def wait(self) -> None:
-        """Until it ends or is given up."""
+        """Blocks until the write has ended or has been cancelled."""
         with contextlib.suppress(CancelledError):
             self.future.exception()
 
@@ -53,7 +62,8 @@ class BackgroundWrite:
 
 
 def require_storage_responding() -> None:
-    """Each abandoned write keeps its staging memory and its threads."""
+    """Raises `OSError` if too many cancelled writes are still stuck in the storage."""
+    # Each of those keeps its staging buffer and its threads.
     if (count := sum(write.abandoned for write in _writes)) > _MAX_ABANDONED:
         raise OSError(
             f"the checkpoint storage is not answering: {count} earlier saves were given up and "
@@ -62,7 +72,10 @@ def require_storage_responding() -> None:
 
 
 def run_in_threads(tasks: Sequence[Callable[[], T]], threads: int) -> list[T]:
-    """The tasks' results. A failure is raised once no task is running any more."""
+    """Runs the tasks on at most `threads` threads, and returns their results in order.
+
+    A task's exception is raised only once no task is running any more.
+    """
     futures: list[Future[T]] = [Future() for _ in tasks]
     waiting: queue.SimpleQueue[int] = queue.SimpleQueue()
     for index in range(len(tasks)):

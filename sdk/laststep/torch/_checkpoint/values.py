@@ -1,7 +1,7 @@
-"""Python values as JSON and back, keeping their types, with no pickle.
+"""Converts Python values to JSON and back, keeping their types and using no pickle.
 
-What JSON lacks is an object with one key that starts with `$`. Only the types named here are ever
-built from a checkpoint.
+A value that JSON lacks becomes an object with one key that starts with `$`. Only the types named in
+this module are ever built from a checkpoint.
 """
 
 from __future__ import annotations
@@ -30,11 +30,14 @@ _MAPPINGS: dict[str, Any] = {"$counter": Counter, "$ordered": OrderedDict, "$dic
 
 
 class NotSaved:
-    """Stands for a value that the script builds again, such as a function in a scheduler."""
+    """A placeholder for a value that the script builds again, such as a function in a scheduler."""
 
 
 def encode(value: Any, path: str, tensors: Collector, scope: Scope = Scope.OWN) -> Any:
-    """A copy of `value` that JSON can hold. Its tensors are handed to `tensors`."""
+    """Returns a copy of `value` that JSON can hold, and hands its tensors to the collector.
+
+    `path` names the value in files and errors. Raises `TypeError` for a type that needs pickle.
+    """
     if value is None or type(value) in (bool, int, str):
         return value
     if type(value) is float:
@@ -68,6 +71,7 @@ def encode(value: Any, path: str, tensors: Collector, scope: Scope = Scope.OWN) 
 
 
 def _encode_leaf(value: Any, path: str, tensors: Collector) -> Any:
+    """Encodes a value that is neither a tensor, a container nor native to JSON."""
     numpy = sys.modules.get("numpy")
     if numpy and isinstance(value, numpy.ndarray | numpy.generic) and value.dtype.kind in "biufcSU":
         raw = value.tobytes()
@@ -97,11 +101,11 @@ def _encode_leaf(value: Any, path: str, tensors: Collector) -> Any:
 def decode(
     node: Any, like: Any, tensors: Restorer, in_place: bool = False, *, fill_tensors: bool = False
 ) -> Any:
-    """The value that `encode` was given. Its tensors are filled by `tensors.read()`.
+    """Rebuilds the value that `encode` was given, with tensors that `tensors.read()` then fills.
 
-    `like` is the value there now. It lends devices, meshes and container classes, and with
-    `in_place` its containers, arrays and tensors are themselves refilled. With `fill_tensors`
-    only its tensors are.
+    `like` is the value that the script has in that place now. It provides devices, meshes and
+    container classes. With `in_place`, its containers, arrays and tensors are themselves refilled.
+    With `fill_tensors`, only its tensors are.
     """
     if not isinstance(node, list | dict):
         return node
@@ -166,12 +170,12 @@ def decode(
 
 
 def _is_new(key: Any, node: Any, olds: Mapping[Any, Any]) -> bool:
-    """Return whether `node` is a container that has no counterpart in `olds`."""
+    """Returns whether `node` is a container that has no counterpart in `olds`."""
     return key not in olds and isinstance(node, dict) and "$tensor" not in node
 
 
 def _refill_array(like: Any, saved: Any, tensors: Restorer) -> Any:
-    """`like` with the saved content, if it can take that without changing another entry."""
+    """Returns the array `like` with the saved content, or `saved` if `like` cannot take that."""
     import numpy
 
     if not (isinstance(like, numpy.ndarray) and isinstance(saved, numpy.ndarray)):
@@ -187,6 +191,7 @@ def _refill_array(like: Any, saved: Any, tensors: Restorer) -> Any:
 
 
 def _decode_leaf(tag: str, body: Any, tensors: Restorer) -> Any:
+    """Decodes a tagged value that is not a container."""
     match tag:
         case "$float":
             return float(body)

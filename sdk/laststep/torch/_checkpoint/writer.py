@@ -1,8 +1,7 @@
-"""Writes a rank's share at the disk's speed.
+"""Writes a rank's *share* of a checkpoint, which is its tensor pieces, at the disk's speed.
 
-The share is cut into files that a few threads write side by side, so one file's checksum overlaps
-another's I/O; copying, CRC-32 and writing all release the GIL. Writes are direct where the file
-system allows, which saves a copy and keeps checkpoints out of the pod's page cache.
+The share is cut into files that a few threads write in parallel, so one file's checksum overlaps
+another's I/O. Copying, CRC-32 and writing all release the GIL.
 """
 
 from __future__ import annotations
@@ -37,18 +36,25 @@ _LARGEST_FILE = 2 << 30
 
 
 class Writer:
-    """Writes through the staging memory, which is kept from one save to the next."""
+    """Writes one State's saves through a staging buffer, which it keeps from save to save."""
 
     def __init__(self) -> None:
         self._staging = Staging()
         self._last: BackgroundWrite | None = None
 
     def prepare(self, share: Sequence[Piece]) -> None:
+        """Starts to allocate a staging buffer for `share`, unless a write is using the buffer."""
         if self._last is None or not self._last.running:
             self._staging.prepare(_staged_size(_plan_files(share)), _cuda_device(share))
 
     def save(self, checkpoint: Checkpoint, index: Any, share: Sequence[Piece]) -> Future[None]:
-        """Cancelling the future gives the write up: nothing waits for it any more."""
+        """Writes this rank's `share` and its `index`, and returns a future for the end of the
+        write.
+
+        A background save copies the share into the staging buffer and returns. A blocking save, or
+        a save for whose copy memory has no room, writes before it returns. Cancelling the future
+        abandons the write, so that nothing waits for it any more.
+        """
         if self._last is not None and not checkpoint.blocking:
             self._last.wait()
             if self._last.abandoned:
@@ -112,7 +118,11 @@ class Writer:
         private: Sequence[bool],
         device: torch.device | None,
     ) -> None:
-        """Takes no staging memory, but passes through what is there, to leave a copy behind."""
+        """Writes the files while training waits, and allocates no staging buffer.
+
+        If a buffer is ready in the memory tier, the data passes through it, which leaves a copy
+        there for a restarted rank.
+        """
         size, last = _staged_size(files), self._last
         busy = last is not None and (last.abandoned or not last.future.done())
         buffer = None if busy else self._staging.ready_in_memory_tier(size, device)
@@ -140,7 +150,7 @@ class Writer:
 
 @dataclass
 class _Region:
-    """Where a file's tensors lie in the staging memory."""
+    """The range of the staging buffer that holds one file's tensors."""
 
     entries: list[Any]
     start: int
@@ -148,14 +158,17 @@ class _Region:
 
     @functools.cached_property
     def head(self) -> bytes:
+        """The safetensors header of the region's file."""
         return header(self.entries)
 
 
 def _check_finite(checkpoint: Checkpoint, pieces: Sequence[Piece]) -> None:
+    """Marks the checkpoint if a piece holds a NaN or an infinity that it may not hold."""
     finite.mark(checkpoint, [(p.name, p.data, p.allowed) for p in pieces if p.allowed is not None])
 
 
 def _regions(files: list[list[Piece]]) -> list[_Region]:
+    """Lays the files out in the staging buffer, each at an aligned offset."""
     regions, start = [], 0
     for pieces in files:
         end = start + sum(piece.data.nbytes for piece in pieces)
@@ -167,6 +180,7 @@ def _regions(files: list[list[Piece]]) -> list[_Region]:
 def _offer_to_memory_tier(
     checkpoint: Checkpoint, regions: Sequence[_Region], buffer: Buffer
 ) -> None:
+    """Publishes the buffer as a copy of the written files, if it lies in the memory tier."""
     if buffer.slot and checkpoint.uuid:
         paths = (tensor_file(checkpoint, number) for number in range(len(regions)))
         copies = (
@@ -177,7 +191,11 @@ def _offer_to_memory_tier(
 
 
 def _plan_files(share: Sequence[Piece]) -> list[list[Piece]]:
-    """What only this rank needs gets files of its own, if it is worth not fetching elsewhere."""
+    """Divides a rank's share into files.
+
+    Pieces that only this rank reads back get their own files if they are large, so that other pods
+    need not download them.
+    """
     private = [piece for piece in share if piece.private]
     if sum(piece.data.nbytes for piece in private) < _MIN_PRIVATE_FILE:
         return _cut_into_files(share)
@@ -187,6 +205,7 @@ def _plan_files(share: Sequence[Piece]) -> list[list[Piece]]:
 
 
 def _cut_into_files(share: Sequence[Piece]) -> list[list[Piece]]:
+    """Divides pieces into files of about equal size, enough of them to keep the threads busy."""
     size = sum(piece.data.nbytes for piece in share)
     count = max(1, min(2 * THREADS, size // _SMALLEST_FILE), -(-size // _LARGEST_FILE))
     # The widest type first keeps every tensor aligned, as safetensors allows no gaps.
@@ -206,15 +225,18 @@ def _cuda_device(share: Sequence[Piece]) -> torch.device | None:
 
 
 def _synchronize(share: Sequence[Piece]) -> None:
+    """Waits for every CUDA device that holds one of the pieces."""
     for device in {piece.data.device for piece in share if piece.data.is_cuda}:
         torch.cuda.synchronize(device)
 
 
 def _entries(pieces: Sequence[Piece]) -> list[Any]:
+    """Returns the name, the type code and the box of each piece, for a file's header."""
     return [(piece.name, CODES[piece.data.dtype], piece.box) for piece in pieces]
 
 
 def _chunks_in_buffer(region: _Region, buffer: Buffer) -> Chunks:
+    """Yields a file's content from the staging buffer, into which it has been copied already."""
     yield aligned_chunk(region.head)
     for position in range(region.start, region.end, _CHUNK):
         size = min(_CHUNK, region.end - position)
@@ -222,7 +244,7 @@ def _chunks_in_buffer(region: _Region, buffer: Buffer) -> Chunks:
 
 
 def _chunks_through_buffer(pieces: Sequence[Piece], region: _Region, buffer: Buffer) -> Chunks:
-    """Each chunk is copied in just before it is written."""
+    """Yields a file's content, copying each chunk into the staging buffer just before."""
     yield aligned_chunk(region.head)
     written = filled = region.start
     for part in _parts(pieces, _CHUNK):
@@ -237,13 +259,14 @@ def _chunks_through_buffer(pieces: Sequence[Piece], region: _Region, buffer: Buf
 
 
 def _parts(pieces: Sequence[Piece], largest: int) -> Iterator[Piece]:
+    """Yields the pieces in parts of at most `largest` bytes."""
     for piece in pieces:
         for box in piece.box.blocks(largest // piece.data.itemsize):
             yield piece.part(box)
 
 
 def _chunks_from_tensors(pieces: Sequence[Piece], chunk: int) -> Chunks:
-    """Straight from the tensors, through one small buffer."""
+    """Yields a file's content straight from the tensors, through one small buffer."""
     yield aligned_chunk(header(_entries(pieces)))
     buffer = Buffer(chunk + BLOCK, _cuda_device(pieces))
     filled = 0

@@ -1,7 +1,8 @@
-"""Makes `accelerator.prepare(loader)` do for a Loader what it does for a DataLoader.
+"""Makes Hugging Face Accelerate's `prepare()` do for a Loader what it does for a DataLoader.
 
-Accelerate returns anything else unchanged. Its batches would stay on the host, and gradient
-accumulation would run across the end of an epoch, where it otherwise makes an update.
+Accelerate returns objects of unknown classes unchanged. A Loader's batches would then stay on the
+CPU, and gradient accumulation would run across the end of an epoch, where it otherwise makes an
+update.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ from laststep.errors import UsageError
 
 
 def watch_prepare() -> None:
-    """Have `Accelerator.prepare` tell the Loaders that it is given, if Accelerate is in use."""
+    """Patches `Accelerator.prepare` to notify the Loaders that it gets, if Accelerate is used."""
     kind = getattr(sys.modules.get("accelerate"), "Accelerator", None)
     if kind is None or hasattr(kind.prepare, "prepares_loaders"):
         return
@@ -34,14 +35,14 @@ def watch_prepare() -> None:
 
 
 class _Pass:
-    """What Accelerate's `GradientState` reads from the loader that is being iterated."""
+    """Holds the fields that Accelerate's `GradientState` reads from the active data loader."""
 
     end_of_dataloader = False
     remainder = -1  # no sample is added to fill the last batch, so none has to be dropped
 
 
 class AccelerateHooks:
-    """What an `Accelerator` expects of a Loader."""
+    """Does for one Loader what an `Accelerator` expects of a prepared data loader."""
 
     def __init__(self, accelerator: Any, is_stream: bool) -> None:
         self._gradients = accelerator.gradient_state
@@ -61,14 +62,14 @@ class AccelerateHooks:
             )
 
     def follow(self, batches: Iterator[Any]) -> Iterator[Any]:
-        """Make `batches` the active loader's iterator for as long as the script holds it."""
+        """Registers an iterator as Accelerate's active loader while the script holds it."""
         self._pass = _Pass()
         self._gradients._add_dataloader(self._pass)
         weakref.finalize(batches, self._gradients._remove_dataloader, self._pass)
         return batches
 
     def finish(self, batch: Any, is_last: bool) -> Any:
-        """Return `batch` on the accelerator's device, and note whether it ends the epoch."""
+        """Returns `batch` on the accelerator's device, and notes whether it is the epoch's last."""
         self._pass.end_of_dataloader = is_last
         if self._device is None:
             return batch

@@ -140,6 +140,7 @@ class Loader:
         self._accelerator: accelerate.AccelerateHooks | None = None
         accelerate.watch_prepare()
         self._site = script.site(script.stack()[:2])
+        """A number for the line that built this Loader, by which a resume recognizes it."""
         _all[next(_serials)] = self
         if listener := _on_build():
             listener()
@@ -150,11 +151,12 @@ class Loader:
         return self._feed.epoch()
 
     def on_join(self) -> None:
-        """Start to follow the script's steps. `State` calls this before a checkpoint is loaded."""
+        """Starts to follow the script's steps. `State` calls this before it loads a checkpoint."""
         self._require_shareable()
         self._feed.on_join()
 
     def _require_shareable(self) -> None:
+        """Raises `ValueError` if there are more data-parallel ranks than samples in a step."""
         if self.global_batch_size:
             _require_shareable(self.global_batch_size, False, self._ranks.rank_and_size()[1])
 
@@ -187,11 +189,13 @@ class Loader:
         return batches if self._accelerator is None else self._accelerator.follow(batches)
 
     def _finish(self, batch: Any, position: Position) -> Any:
+        """Turns a batch from the source into what the script gets."""
         if self._accelerator is not None:
             batch = self._accelerator.finish(batch, self._source.at_end(position.cursor))
         return batch if self.global_batch_size is None else GlobalBatch(*batch)
 
     def _prepare_for(self, accelerator: Any) -> None:
+        """Makes the Loader behave as a data loader that `accelerator` has prepared."""
         self._accelerator = accelerate.AccelerateHooks(
             accelerator, isinstance(self._source, StreamedSource)
         )
@@ -207,10 +211,11 @@ class Loader:
         return self._state_at(*self._feed.describe())
 
     def _side_state(self) -> dict[str, Any]:
-        """Return the position of a Loader that feeds no step, for `load_state_dict`."""
+        """Returns the position of a Loader that feeds no training step, for `load_state_dict`."""
         return self._state_at(self._feed.next_start(), {})
 
     def _state_at(self, position: Position, script: dict[str, Any]) -> dict[str, Any]:
+        """Returns a position as a checkpoint stores it, with what is known of the script's loop."""
         more = {"batches": position.batches, "script": script}
         return {"epoch": position.epoch, **self._source.describe(position.cursor), **more}
 
@@ -236,7 +241,7 @@ _on_build: Callable[[], Callable[[], None] | None] = lambda: None  # noqa: E731
 
 
 def live_loaders() -> list[tuple[Loader, Feed]]:
-    """Return each Loader of this process with its iterators, in the order of their making."""
+    """Returns each Loader of this process with its `Feed`, oldest first."""
     return [(loader, loader._feed) for loader in list(_all.values())]
 
 
@@ -246,12 +251,16 @@ def end_epoch(loader: Loader) -> None:
 
 
 def call_on_new_loader(method: Callable[[], None]) -> None:
-    """Call `method` for each new Loader, until its object is gone or another takes its place."""
+    """Has `method` called whenever a Loader is built, in place of any earlier listener.
+
+    The method is held weakly, so the calls end when its object is gone.
+    """
     global _on_build
     _on_build = weakref.WeakMethod(method)
 
 
 def _require_shareable(global_batch_size: int, presharded: bool, world_size: int) -> None:
+    """Raises `ValueError` if the ranks cannot split a global batch of this size between them."""
     if presharded:
         raise ValueError(
             "a presharded stream gives other samples at another world size, so it can have no "

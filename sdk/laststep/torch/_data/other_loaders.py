@@ -1,8 +1,4 @@
-"""Data loaders of other libraries, as items of a `State`.
-
-torchdata's `StatefulDataLoader` is saved, if a trial at the first start shows that its state is
-enough. Its state holds neither the global generators nor a stream's shuffle buffer.
-"""
+"""Saves torchdata's `StatefulDataLoader` in a `State`, and refuses loaders without a position."""
 
 from __future__ import annotations
 
@@ -27,13 +23,13 @@ _USE_LOADER = "use laststep.torch.Loader(dataset, batch_size, ...) in its place"
 _EXTRA = "laststep"
 
 adapted: weakref.WeakSet[StatefulLoader] = weakref.WeakSet()
-"""The loaders that a State holds. Their datasets' positions are theirs alone."""
+"""The `StatefulDataLoader` adapters that are items of a State in this process."""
 
 
 def adapt(name: str, value: Any) -> Any | None:
-    """Return what `State` saves in place of `value`, or None if that is no other library's loader.
+    """Returns an adapter for a `StatefulDataLoader`, or `None` for a value that needs no adapter.
 
-    Raises `TypeError` for a loader whose position cannot be restored.
+    Raises `TypeError` for a data loader whose position cannot be restored.
     """
     if heap.is_a(value, "DataLoaderAdapter"):
         raise TypeError(
@@ -50,19 +46,20 @@ def adapt(name: str, value: Any) -> Any | None:
 
 
 class StatefulLoader:
-    """Saves a `StatefulDataLoader`, and has it resume without a draw from the global generators."""
+    """Saves a `StatefulDataLoader`, and resumes it without a draw from the global generators."""
 
     def __init__(self, name: str, loader: Any) -> None:
         self._name, self.loader = name, loader
         self._loaded: dict[str, Any] | None = None
-        """The state that the next `iter()` will go on from."""
+        """The loaded state, until the next `iter()` continues from it."""
         self._order: int | None = None
+        """A checksum of the current epoch's first indices, with which a resume checks the order."""
         adapted.add(self)
         if loader.num_workers > 1 and not getattr(loader, "in_order", True):
             raise TypeError(f"{name} has in_order=False, so it cannot be resumed: leave that out")
 
     def on_join(self) -> None:
-        """Follow the loader's iterators from now on."""
+        """Takes over the making of the loader's iterators, and refuses an iterator from before."""
         # One reference is the loader's, and one is the argument.
         if self.loader._iterator is not None and sys.getrefcount(self.loader._iterator) > 2:
             raise UsageError(
@@ -73,17 +70,19 @@ class StatefulLoader:
         current_job.after_join(self._after_join)
 
     def _after_join(self) -> None:
+        """Raises `UsageError` at the run's first start if the loader cannot resume exactly."""
         if self._loaded is None and (fault := why_unresumable(self.loader)):
             raise UsageError(f"{self._name} cannot be resumed, since {fault}: {_USE_LOADER}")
 
     def _order_now(self) -> int | None:
-        """Return a checksum of the epoch's order, unless the sampler itself saves that."""
+        """Returns a checksum of the epoch's order, or `None` if the sampler saves its own order."""
         sampler = samplers_of(self.loader)[-1]
         is_own = type(sampler).__module__.startswith("torchdata.") or has_state(sampler)
         is_stream = isinstance(self.loader.dataset, IterableDataset)
         return None if is_own or is_stream else order_checksum(self.loader, 0)
 
     def _new_iterator(self) -> Any:
+        """Makes the loader's next iterator, and reports a resumed epoch whose order has changed."""
         make = functools.partial(type(self.loader)._get_iterator, self.loader)
         loaded, self._loaded, self._order = self._loaded, None, self._order_now()
         if not loaded or self.loader.next_iter_state is None:
@@ -105,12 +104,12 @@ class StatefulLoader:
         return iterator
 
     def _parts(self) -> int:
-        """Return the number of ranks that the loader splits its data between."""
+        """Returns the number of ranks that the loader splits its data between."""
         counts = (getattr(each, "num_replicas", None) for each in samplers_of(self.loader))
         return next(filter(None, counts), rank_and_world_size()[1])
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the loader's state. Unlike the loader itself, this starts no iterator."""
+        """Returns the loader's state, without starting an iterator as the loader itself would."""
         if self.loader._iterator is None:
             return self._loaded or {}
         epochs = [getattr(each, "epoch", None) for each in samplers_of(self.loader)]
@@ -122,7 +121,7 @@ class StatefulLoader:
         return {**self.loader.state_dict(), _EXTRA: extra}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Have the next `iter()` go on from `state`."""
+        """Makes the next `iter()` continue from `state`, which must be of as many ranks as now."""
         extra = state.get(_EXTRA, {})
         if extra.get("parts", self._parts()) != self._parts():
             raise ValueError(

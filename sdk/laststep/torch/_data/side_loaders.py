@@ -17,19 +17,21 @@ from laststep.torch._data import loader as _loader
 
 
 class SideLoaders:
-    """A Loader is known by the line that built it. `is_saved` says whether the State holds one.
+    """Saves and restores the Loaders for which `is_saved` is false.
 
-    A resume moves them when the loop begins, since an evaluation before that is done again.
+    Each is identified by the line of the script that built it. A resume restores their positions
+    only when the training loop begins, since an evaluation before the loop runs again.
     """
 
     def __init__(self, is_saved: Callable[[object], bool]) -> None:
         self._is_saved = is_saved
         self._pending: dict[str, Any] = {}
+        """The loaded positions that have not been given to their Loaders yet."""
         self._lasting: weakref.WeakSet[_loader.Loader] = weakref.WeakSet()
-        """Those that the loop does not build anew for each evaluation."""
+        """The Loaders that outlive an evaluation, and are not built anew for each."""
 
     def describe(self) -> dict[str, Any]:
-        """Return the position of each Loader that a resumed run will use again."""
+        """Returns the position of each Loader that a resumed run will use again."""
         return {
             key: loader._side_state()
             for key, loader in self._loaders()
@@ -38,18 +40,22 @@ class SideLoaders:
         } | self._pending
 
     def load(self, saved: Mapping[str, Any], at_once: bool) -> None:
-        """Keep what `describe` returned until the loop begins, unless that will not be seen."""
+        """Keeps the positions that `describe` returned until the loop begins.
+
+        With `at_once`, which is for a loop whose start cannot be seen, they are restored now.
+        """
         self._pending = dict(saved)
         if at_once:
             self.loop_starts()
 
     def loop_starts(self) -> None:
-        """Move the Loaders that exist, and have the others moved when they are built."""
+        """Restores the Loaders that exist, and has the others restored when they are built."""
         self._lasting.update(loader for _, loader in self._loaders())
         self._move()
         _loader.call_on_new_loader(self._move)
 
     def _move(self) -> None:
+        """Gives each loaded position to its Loader, if that Loader has been built."""
         for key, loader in list(self._loaders()) if self._pending else ():
             if key not in self._pending:
                 continue
@@ -62,6 +68,7 @@ class SideLoaders:
                 findings.note_difference("Loader", current_job.step() or 0, message)
 
     def _loaders(self) -> Iterator[tuple[str, _loader.Loader]]:
+        """Yields each Loader outside the State, with the key under which its position is saved."""
         counts: collections.Counter[int] = collections.Counter()
         for loader, _ in _loader.live_loaders():
             counts[loader._site] += 1

@@ -72,6 +72,8 @@ def _has_unsaved_order(loader: Any) -> bool:
 
 
 class _CallInWorker(IterableDataset[Any]):
+    """A dataset whose only sample is the result of a function, to run it in a DataLoader worker."""
+
     def __init__(self, function: Callable[[], Any], loader: Any) -> None:
         self._function, self._loader = function, loader
 
@@ -83,7 +85,7 @@ class _CallInWorker(IterableDataset[Any]):
 
 
 def _in_a_worker(loader: Any, function: Callable[[], T]) -> T:
-    """Return what `function` returns, from wherever the loader reads its dataset."""
+    """Calls `function` where the loader reads its dataset, and leaves that dataset unchanged."""
     dataset = loader.dataset
     if not loader.num_workers and not dataset_state.open_iterators(dataset):
         with dataset_state.undone(dataset):
@@ -97,7 +99,7 @@ def _in_a_worker(loader: Any, function: Callable[[], T]) -> T:
 
 
 def _draws_unsaved(loader: Any, index: Any) -> bool:
-    """Return whether a batch depends on more than its indices and what a checkpoint holds."""
+    """Returns whether the batch at `index` depends on random state that no checkpoint holds."""
     snapshot, found = Snapshot(loader.dataset), []
     # In the training process, the global generators are saved with the State.
     for seed in (0, 1 if loader.num_workers else 0):
@@ -115,7 +117,7 @@ def _draws_unsaved(loader: Any, index: Any) -> bool:
 
 
 def _stream_fault(loader: Any) -> str | None:
-    """Return why the loader's stream would not go on from its state, if it would not."""
+    """Returns why the loader's stream would not continue from its state, or `None` if it would."""
     dataset = loader.dataset
     if dataset_state.shuffles_without_a_seed(dataset):
         return "its stream is shuffled without a seed"

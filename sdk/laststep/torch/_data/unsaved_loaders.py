@@ -21,19 +21,22 @@ _OR_EXCLUDE = "If the script restores its position itself, call state.exclude(lo
 
 
 class UnsavedLoaders:
-    """Built at `join`, and asked at the end of the attempt's first step.
+    """Refuses a script whose training batches come from a data loader that is not saved.
 
-    A loader feeds the steps if one of its iterators has advanced since `join` and is still open.
+    Build it at `join`, and call `check` at the end of the attempt's first step. A loader is taken
+    to feed the steps if one of its iterators has advanced since `join` and is still open. PyTorch
+    keeps no list of its iterators, so they are found on the heap.
     """
 
     def __init__(self, is_saved: Callable[[object], bool]) -> None:
         self._is_saved = is_saved
         self._drawn: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        """How many batches each iterator or Loader had yielded at `join`."""
         self._drawn.update({each: each._num_yielded for each in _iterators()})
         self._drawn.update({loader: feed.drawn for loader, feed in _loader.live_loaders()})
 
     def check(self) -> None:
-        """Raise `UsageError` if a resume would not continue the data that the step has drawn."""
+        """Raises `UsageError` if a resume would not continue the data that the step has drawn."""
         saved_datasets = [each.loader.dataset for each in other_loaders.adapted]
         for loader, feed in _loader.live_loaders():
             if self._is_saved(loader):
@@ -65,6 +68,7 @@ class UnsavedLoaders:
                 )
 
     def _has_advanced(self, iterator: Any) -> bool:
+        """Returns whether a DataLoader's iterator has yielded since `join`, and is not used up."""
         if belongs_to_a_loader(iterator._dataset) or iterator._num_yielded == self._drawn.get(
             iterator, 0
         ):
@@ -78,6 +82,7 @@ class UnsavedLoaders:
             return True
 
     def _is_restored(self, iterator: Any, owners: list[Any], saved_datasets: list[Any]) -> bool:
+        """Returns whether the State holds an iterator's loader, sampler or dataset."""
         # Accelerate's loaders are not of DataLoader's type, and hold the one that does the work.
         wrappers = [
             each
@@ -99,16 +104,19 @@ class UnsavedLoaders:
 
 
 def _iterators() -> list[Any]:
+    """Returns every DataLoader iterator in the process."""
     found = heap.instances((_BaseDataLoaderIter,))
     return [each for each in found if hasattr(each, "_num_yielded")]
 
 
 def _accelerate_loaders() -> list[Any]:
+    """Returns every data loader in the process that Accelerate has prepared."""
     kind = getattr(sys.modules.get("accelerate.data_loader"), "DataLoaderAdapter", None)
     return heap.instances((kind,)) if kind else []
 
 
 def _is_made_by(iterator: Any, loader: Any) -> bool:
+    """Returns whether a DataLoader iterator belongs to `loader`, judging by its sampler."""
     attributes = vars(loader)
     samplers = (attributes.get("sampler"), attributes.get("batch_sampler"))
     return any(each is iterator._index_sampler for each in samplers)

@@ -1,9 +1,8 @@
 """Saves and restores what counts a Loader's batches: `enumerate`, `islice` and `zip(range(n))`.
 
-A script that resumes in the middle of an epoch builds these anew, so they would count from the
-start: a fractional epoch would jump back, and a cap on an epoch's steps would allow too many.
-Python has no call that moves them while they wait for a batch, so their fields are written with
-ctypes, once a trial has shown where those fields are. If that fails, the resume says so.
+A script that resumes in the middle of an epoch builds these counters anew, so they would count from
+the start: a fractional epoch would jump back, and a cap on an epoch's steps would allow too many.
+An iterator has no reference to what wraps it, so the counters are found on the heap.
 """
 
 from __future__ import annotations
@@ -34,27 +33,31 @@ _found_generators: weakref.WeakSet[Any] = weakref.WeakSet()
 
 @dataclass(frozen=True)
 class _Counter:
-    """One counter. It holds no reference, which would keep the Loader's iterator alive."""
+    """A description of one counter.
+
+    It holds no reference to the counter, which would keep the Loader's iterator alive.
+    """
 
     kind: str
     identity: int
+    """The counter's `id`."""
     first: int
-    """Its value at the start of the epoch. That of a range is minus the number of items left."""
+    """The counter's value at the epoch's start. A range's value is minus its remaining items."""
     limit: int | None
     direct: bool
-    """Whether it counts exactly the Loader's batches, with no Python code in between."""
+    """Whether the counter counts exactly the Loader's batches, with no Python code in between."""
     outer: bool
-    """Whether it is the script's loop that uses it, and not a generator in between."""
+    """Whether the script's own loop uses the counter, and not a generator in between."""
 
 
 @dataclass(frozen=True)
 class HeapSearch:
-    """What a search of the whole heap has found at one place in the script."""
+    """The iterators that a search of the whole heap has found around a Loader at one place."""
 
     wrappers: frozenset[int]
     """The `id` of each `zip`, `enumerate` and the like."""
     lasting: frozenset[int]
-    """Those of them that an earlier epoch has had too, around the same generator."""
+    """The wrappers that an earlier epoch has had too, around the same generator."""
     length: int
     """How many other objects there were between the Loader and the script."""
     counters: dict[int, _Counter]
@@ -62,27 +65,34 @@ class HeapSearch:
 
 
 class ScriptLoop:
-    """The script's loop over one `iter(loader)`, and the counters between the two."""
+    """Describes the script's loop over one `iter(loader)`, and the counters between the two."""
 
     def __init__(self, known: dict[Any, HeapSearch]) -> None:
         self._to_restore: list[list[Any]] = []
+        """The saved counters that have not been found and restored yet."""
         self._inspections = 0
         self._known = known
-        """What an earlier epoch had at each place in the script."""
+        """What earlier epochs have found, by the place in the script."""
         self._counters: dict[int, _Counter] = {}
         self._places: set[Any] = set()
         self._started_at = {(id(f), f.f_lineno): script.asks_for_item(f) for f in script.stack()}
+        """For each frame and line that led to `iter()`, whether a `for` was waiting there."""
         self.statement: script.ForStatement | None = None
+        """The `for` statement that draws the batches, once it has been found."""
         self.owns_iterator = False
         """Whether leaving the statement ends the epoch, since nothing else holds the iterator."""
         self.cycles = False
+        """Whether `itertools.cycle` wraps the Loader."""
 
     def expect(self, saved: Mapping[str, Any] | None) -> None:
-        """Have the counters go on from what `describe` returned, as soon as they are found."""
+        """Has the counters continue from what `describe` returned, as soon as they are found."""
         self._to_restore = list(saved["counters"]) if saved else []
 
     def wants_inspection(self) -> bool:
-        """Return whether to call `inspect` now. A prefetcher may draw before its loop starts."""
+        """Returns whether to call `inspect` for this batch.
+
+        The first batch may not be enough, since a prefetcher can draw before its loop starts.
+        """
         self._inspections += 1
         return self.statement is None and self._inspections <= _MAX_INSPECTIONS
 
@@ -92,7 +102,13 @@ class ScriptLoop:
         return [kind for kind, *_ in self._to_restore]
 
     def inspect(self, iterator: Callable[[], Any], on_training_thread: bool) -> None:
-        """Find the counters that are waiting for a batch now, and restore those that were saved."""
+        """Finds the loop and the counters that are waiting for a batch, and restores saved counts.
+
+        It walks the stack outwards to the first `for` statement, and the heap from the Loader's
+        iterator out through each wrapper. Reference counts tell whether a variable also holds any
+        of those iterators. If none does, leaving the `for` statement ends the epoch. `iterator` is
+        a weak reference, so that it adds nothing to those counts.
+        """
         # Another thread's loop only fills a queue.
         frames = script.stack() if on_training_thread else []
         place = tuple((frame.f_code, frame.f_lasti) for frame in frames)
@@ -125,7 +141,10 @@ class ScriptLoop:
     def _chain(
         self, place: Any, iterator: Callable[[], Any], between: list[FrameType]
     ) -> tuple[list[Any], int, int]:
-        """Search the young objects alone, if they hold as much as an earlier epoch has found."""
+        """Returns the result of `wrapper_chain`, and remembers it for later epochs.
+
+        Only the young objects are searched if they hold as much as an earlier epoch has found.
+        """
         if known := self._known.get(place):
             # Not a list display, which would list itself, and so keep all of these alive.
             young = gc.get_objects(0) + gc.get_objects(1) + list(_found_generators)
@@ -141,6 +160,10 @@ class ScriptLoop:
         return found
 
     def _adopt(self, wrapper: Any, chain: list[Any], direct: bool, outer: bool) -> _Counter | None:
+        """Starts to track `wrapper` if it is or holds a counter, and restores that counter's value.
+
+        A counter to which the script now gives another limit or a later start is left as it is.
+        """
         counter, slot = wrapper, None
         if type(wrapper) is zip:
             inputs = inputs_of(wrapper)
@@ -168,7 +191,11 @@ class ScriptLoop:
         return self._counters[id(counter)]
 
     def describe(self, batches: int) -> dict[str, Any]:
-        """Return what a resume needs, once the steps have used `batches` of the epoch."""
+        """Returns what a resume must know of the loop, once the steps have used `batches` batches.
+
+        That is the `counters`, whether the loop `ends` before its next batch, and whether the
+        script is `in_its_loop` now.
+        """
         counters = list(self._counters.values())
         values = {each.identity: each.first + batches for each in counters if each.direct}
         if wanted := {each.identity for each in counters if not each.direct}:
@@ -196,15 +223,17 @@ class ScriptLoop:
 
 
 def _outliving(chain: list[Any], known: HeapSearch) -> frozenset[int]:
-    """Return the wrappers that were there before, around a generator that runs through epochs."""
+    """Returns the wrappers that were found before, around a generator that spans several epochs."""
     is_old = [type(each) is GeneratorType and each in _found_generators for each in chain]
     outer = chain[is_old.index(True) :] if any(is_old) else []
     return known.wrappers.intersection(map(id, outer))
 
 
 def _is_for_statement(frame: FrameType) -> bool:
+    """Returns whether a `for` statement outside any generator is waiting for an item in `frame`."""
     return not script.is_generator(frame) and script.asks_for_item(frame)
 
 
 def _is_spent(counter: _Counter, value: int | None) -> bool:
+    """Returns whether a counter with this value has reached its limit."""
     return value is not None and value == (0 if counter.kind == "range" else counter.limit)

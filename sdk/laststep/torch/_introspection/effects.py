@@ -1,7 +1,7 @@
 """Reads from a script's source which objects some of its statements would change or call.
 
 Nothing is run. Names are looked up in the running frame, and calls are followed into the script's
-own functions. What cannot be told that way is left out.
+own functions. What cannot be determined that way is left out.
 """
 
 from __future__ import annotations
@@ -25,20 +25,20 @@ _DEEPEST_CALL = 4
 
 @dataclass
 class Scope:
-    """The objects that the names of one function may refer to."""
+    """Maps the names in one function to the objects that they may refer to."""
 
     file: str
     values: Mapping[str, Any]
     bound: dict[str, list[Any]] = field(default_factory=dict)
-    """The names that the source assigns. A collection stands for its members."""
+    """What the source assigns to each name. A collection stands for its elements."""
 
     @classmethod
     def of(cls, frame: FrameType) -> Scope:
-        """Return the scope of a running function."""
+        """Returns the scope of a running function."""
         return cls(frame.f_code.co_filename, {**frame.f_globals, **script.variables(frame)})
 
     def objects(self, expression: ast.expr) -> list[Any]:
-        """Return what an expression refers to, or the object that it is a part of."""
+        """Returns the objects that an expression may refer to, or of which it is a part."""
         if isinstance(expression, ast.Name):
             known = [self.values[expression.id]] if expression.id in self.values else []
             return self.bound.get(expression.id, known)
@@ -54,7 +54,7 @@ class Scope:
         return [found for each in owners for found in _attribute(each, expression.attr)]
 
     def bind(self, target: ast.expr, value: ast.expr) -> None:
-        """Note an assignment, or what a `for` statement takes its items from."""
+        """Records an assignment to `target`, or the iterable from which a `for` assigns to it."""
         if isinstance(target, ast.Name):
             self.bound[target.id] = self.objects(value)
         elif isinstance(target, ast.Tuple):
@@ -65,7 +65,7 @@ class Scope:
 
 
 def walk(nodes: Iterable[ast.AST], scope: Scope, depth: int = 0) -> Iterator[tuple[ast.AST, Scope]]:
-    """Yield each node with its scope, and those of the script's functions that the nodes call."""
+    """Yields each syntax node with its scope, and follows calls into the script's own functions."""
     for node in nodes:
         if isinstance(node, ast.FunctionDef | ast.ClassDef | ast.Lambda):
             continue
@@ -83,7 +83,7 @@ def walk(nodes: Iterable[ast.AST], scope: Scope, depth: int = 0) -> Iterator[tup
 
 
 def changed_by(node: ast.AST, scope: Scope) -> ast.expr | None:
-    """Return the expression for the object that a call or an assignment changes in place."""
+    """Returns the expression for the object that a call or assignment changes in place, if any."""
     if isinstance(node, ast.Attribute | ast.Subscript) and isinstance(node.ctx, ast.Store):
         # A gradient that an optimizer has used is not saved.
         return None if getattr(node, "attr", None) == "grad" else node.value
@@ -98,11 +98,12 @@ def changed_by(node: ast.AST, scope: Scope) -> ast.expr | None:
 
 
 def _is_method(call: ast.Call, *names: str) -> bool:
+    """Returns whether `call` calls a method with one of these names."""
     return getattr(call.func, "attr", None) in names
 
 
 def _attribute(owner: Any, name: str) -> list[Any]:
-    """Return the attribute as a list of one, unless it takes code to find."""
+    """Returns a list with the attribute's value, or an empty list if reading it would run code."""
     if isinstance(owner, torch.nn.Module):
         for table in ("_modules", "_parameters", "_buffers"):
             if name in vars(owner).get(table, ()):
@@ -118,7 +119,7 @@ def _attribute(owner: Any, name: str) -> list[Any]:
 
 
 def _enter(callee: Any, call: ast.Call, scope: Scope) -> tuple[list[ast.stmt], Scope] | None:
-    """Return the body and the scope of a function of the script, for this call of it."""
+    """Returns the body and the scope of a called function, if that function is the script's own."""
     if type(callee) not in (FunctionType, MethodType):
         return None
     function = inspect.unwrap(getattr(callee, "__func__", callee))

@@ -1,4 +1,9 @@
-"""Finds the live objects of a class, for what no reference leads to from a State's items."""
+"""Finds live objects by their class, by searching all objects that the garbage collector knows.
+
+A script does not pass on the objects that it has forgotten, and nothing leads from a module to its
+DDP wrapper. A search of the heap is the only way to find those. It is slow in a large process, so
+it belongs at `join` or in the first step.
+"""
 
 from __future__ import annotations
 
@@ -8,10 +13,10 @@ from typing import Any
 
 
 def instances(kinds: tuple[type, ...], since: Iterable[Any] = ()) -> list[Any]:
-    """Return the live instances of `kinds`, including all that are younger than any of `since`.
+    """Returns the live instances of `kinds`, including all that are younger than any of `since`.
 
     `gc.freeze()` hides the objects that exist when it is called. Those of the launcher's fork
-    server are of no interest, and stay frozen unless one of `since` is frozen too.
+    server are of no interest, and stay hidden unless an object in `since` is frozen too.
     """
     objects = gc.get_objects()
     wanted = {id(each) for each in since if gc.is_tracked(each)}
@@ -25,9 +30,10 @@ def instances(kinds: tuple[type, ...], since: Iterable[Any] = ()) -> list[Any]:
 
 
 def is_a(value: Any, *names: str) -> bool:
-    """Return whether a class of `value` has one of these names, which needs no import."""
+    """Returns whether a class of `value` has one of these names, without importing that class."""
     return any(kind.__name__ in names for kind in type(value).__mro__)
 
 
 def _derives(kind: type, kinds: tuple[type, ...]) -> bool:
+    """Returns whether `kind` is a real subclass of any of `kinds`, running no metaclass code."""
     return any(type.__subclasscheck__(each, kind) for each in kinds)

@@ -26,10 +26,11 @@ _KINDS = WRAPPER_TYPES | {GeneratorType}
 def wrapper_chain(
     iterator: Any, between: list[FrameType], objects: Iterable[Any]
 ) -> tuple[list[Any], int, int]:
-    """Return `iterator` and what is waiting for it, from the inside out.
+    """Returns `iterator` and the iterators that are waiting for it, from the inside out.
 
-    With it come the number of those that have no Python code inside them, and the index of the
-    outermost generator, or 0.
+    They are looked for among `objects`, and `between` has the frames up to the script's loop. The
+    second result is the number of iterators with no Python code inside them. The third is the index
+    of the outermost generator, or 0.
     """
     candidates = [each for each in objects if type(each) in _KINDS]
     wrappers = [each for each in candidates if type(each) in WRAPPER_TYPES]
@@ -53,12 +54,13 @@ def wrapper_chain(
 
 
 def inputs_of(wrapper: Any) -> list[Any]:
+    """Returns the objects that a built-in iterator such as `zip` or `enumerate` refers to."""
     held = [each for each in gc.get_referents(wrapper) if not isinstance(each, type)]
     return list(held[0]) if type(wrapper) in (zip, map) else held
 
 
 def read_counter(counter: Any) -> tuple[str, int, int | None] | None:
-    """Return a counter's kind, value and limit, or None if it is no counter."""
+    """Returns a counter's kind, value and limit, or `None` for an object that is no counter."""
     if type(counter) is RANGE_ITERATOR:
         pickled: Any = counter.__reduce__()
         return "range", -operator.length_hint(counter), pickled[1][0].stop
@@ -71,6 +73,11 @@ def read_counter(counter: Any) -> tuple[str, int, int | None] | None:
 
 
 def write_counter(wrapper: Any, counter: Any, slot: int | None, value: int) -> None:
+    """Sets the value of a counter that is waiting for an item, as `read_counter` measures it.
+
+    For a range inside a `zip`, `slot` is its index in the result if `zip` has already taken a
+    number from it.
+    """
     if type(counter) is not RANGE_ITERATOR:
         index = fields.ENUMERATE_INDEX if type(counter) is enumerate else fields.ISLICE_COUNT
         fields.field(counter, index).value = value

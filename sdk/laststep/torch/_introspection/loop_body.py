@@ -29,7 +29,7 @@ _TORCH_DRAWS = (
 
 
 def require_advance_last(is_saved: Callable[[Any], bool]) -> None:
-    """Raise `UsageError` if the loop that is calling `advance()` goes on to change an item."""
+    """Raises `UsageError` if the rest of the iteration after `job.advance()` changes an item."""
     for frame, statements in _rest_of_iteration():
         for node, scope in walk(statements, Scope.of(frame)):
             target = changed_by(node, scope)
@@ -41,9 +41,11 @@ def require_advance_last(is_saved: Callable[[Any], bool]) -> None:
 
 
 def skipped_by_a_resume() -> str | None:
-    """Return the line that is about to draw random numbers or judge the weights in this iteration.
+    """Returns the line after `job.advance()` that a resume from this step would wrongly skip.
 
-    Such a line usually runs in few steps, and matters only to a resume from one of those.
+    Such a line draws random numbers, or calls `job.stop()` or `job.save()` with arguments. It
+    usually runs in few steps, and matters only to a resume from one of those. The result is `None`
+    if there is no such line.
     """
     for frame, statements in _rest_of_iteration():
         for node, scope in walk(script.certain_to_run(statements, frame), Scope.of(frame)):
@@ -55,7 +57,7 @@ def skipped_by_a_resume() -> str | None:
 
 
 def require_same_optimizers(is_saved: Callable[[Any], bool]) -> None:
-    """Raise `UsageError` if the loop puts a new optimizer or scheduler in place of a saved one."""
+    """Raises `UsageError` if the loop puts a new optimizer or scheduler in place of a saved one."""
     for frame in _script_frames():
         for node, scope in walk(script.loop_after_join(frame), Scope.of(frame)):
             if not isinstance(node, ast.Assign):
@@ -71,19 +73,20 @@ def require_same_optimizers(is_saved: Callable[[Any], bool]) -> None:
 
 
 def _assigned_objects(target: ast.expr, scope: Scope) -> list[Any]:
-    """Return what a variable or an attribute holds, unless the loop has given it that value."""
+    """Returns what an assignment's target holds now, unless the loop has given it that value."""
     is_alias = isinstance(target, ast.Name) and target.id in scope.bound
     return [] if is_alias or isinstance(target, ast.Subscript) else scope.objects(target)
 
 
 def _builds_optimizer_or_scheduler(value: ast.expr, scope: Scope) -> bool:
+    """Returns whether an expression calls the class of an optimizer or of a scheduler."""
     calls = ((node, at) for node, at in walk([value], scope) if isinstance(node, ast.Call))
     callees = (each for call, at in calls for each in at.objects(call.func))
     return any(isinstance(each, type) and issubclass(each, _STEPPED) for each in callees)
 
 
 def _rest_of_iteration() -> Iterator[tuple[FrameType, list[ast.stmt]]]:
-    """Yield what follows `advance()` in each function, up to the one that has the loop."""
+    """Yields the statements after `job.advance()` in each calling function, up to the loop."""
     found = []
     for frame in () if current_job.counts_its_own_steps() else _script_frames():
         statements, has_loop = script.rest_of_pass(frame)
@@ -94,12 +97,13 @@ def _rest_of_iteration() -> Iterator[tuple[FrameType, list[ast.stmt]]]:
 
 
 def _script_frames() -> list[FrameType]:
-    """Return the frame that has called laststep, and those of the script that have led to it."""
+    """Returns the frame that has called laststep, and the script's frames that have led to it."""
     first, *callers = script.stack()
     return [first, *(each for each in callers if frames.is_the_scripts(each.f_code.co_filename))]
 
 
 def _affects_resume(callee: Any, call: ast.Call) -> bool:
+    """Returns whether a call uses a global generator, stops the job, or saves with arguments."""
     owner, name = getattr(callee, "__self__", None), getattr(callee, "__name__", None)
     if type(owner).__module__ == "laststep.job":
         return name == "stop" or (name == "save" and bool(call.args or call.keywords))
@@ -111,4 +115,5 @@ def _affects_resume(callee: Any, call: ast.Call) -> bool:
 
 
 def _line(node: ast.AST, scope: Scope) -> str:
+    """Returns the line number and the file of a syntax node, for a message."""
     return f"line {getattr(node, 'lineno', 0)} of {scope.file}"

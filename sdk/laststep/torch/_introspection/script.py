@@ -1,4 +1,4 @@
-"""Reads the stack and the source of the script that draws a Loader's batches.
+"""Reads the stack, the bytecode and the source of the script that draws a Loader's batches.
 
 An iterator is told nothing about the loop around it, and a resume starts that loop again. What the
 loop would have done next has to be read from the script. Without its source, nothing is assumed.
@@ -27,7 +27,7 @@ _OPERATIONS = (ast.Compare, ast.BoolOp, ast.BinOp, ast.UnaryOp, ast.Call)
 
 
 def stack() -> list[FrameType]:
-    """Return this thread's frames, innermost first, without those of laststep and of `queue`."""
+    """Returns this thread's frames, innermost first, without those of laststep and of `queue`."""
     found = []
     frame: FrameType | None = sys._getframe()
     while frame is not None:
@@ -38,7 +38,7 @@ def stack() -> list[FrameType]:
 
 
 def site(frames: list[FrameType]) -> int:
-    """Return a number for this place in the script, which edits to other lines leave the same."""
+    """Returns a number for the place where these frames stand, which edits to other lines keep."""
     parts = []
     for frame in frames:
         lines, at = linecache.getlines(frame.f_code.co_filename), frame.f_lineno or 0
@@ -48,12 +48,12 @@ def site(frames: list[FrameType]) -> int:
 
 
 def is_generator(frame: FrameType) -> bool:
-    """Return whether `frame` is that of a generator."""
+    """Returns whether `frame` is running a generator function."""
     return bool(frame.f_code.co_flags & inspect.CO_GENERATOR)
 
 
 def asks_for_item(frame: FrameType) -> bool:
-    """Return whether a `for` statement in `frame` is waiting for its next item."""
+    """Returns whether a `for` statement in `frame` is waiting for its next item."""
     code, offset = frame.f_code.co_code, max(frame.f_lasti, 0)
     while offset and dis.opname[code[offset]] == "CACHE":
         offset -= 2
@@ -61,12 +61,12 @@ def asks_for_item(frame: FrameType) -> bool:
 
 
 def is_looping() -> bool:
-    """Return whether it is a `for` statement or a generator of the script that calls laststep."""
+    """Returns whether laststep's caller is a generator, or a `for` statement that wants an item."""
     return any(is_generator(frame) or asks_for_item(frame) for frame in stack()[:1])
 
 
 def calls_next() -> bool:
-    """Return whether the script's line that calls laststep is a call of `next`."""
+    """Returns whether the script's line that calls laststep is a call of `next`."""
     return any(
         "next(" in linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)
         and not asks_for_item(frame)
@@ -75,7 +75,7 @@ def calls_next() -> bool:
 
 
 def variables(frame: FrameType) -> dict[str, Any]:
-    """Return a copy of the local variables of `frame`."""
+    """Returns a copy of the local variables of `frame`."""
     found = frame.f_locals
     copied = dict(found)
     is_snapshot = frame.f_code.co_flags & inspect.CO_OPTIMIZED and type(found) is dict
@@ -88,14 +88,17 @@ def variables(frame: FrameType) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class ForStatement:
-    """A running `for` loop. It does not hold the frame, which would keep its variables alive."""
+    """Identifies a running `for` loop.
+
+    It does not hold the loop's frame, which would keep that frame's variables alive.
+    """
 
     frame_id: int
     code: CodeType
     line: int
 
     def running_in(self) -> FrameType | None:
-        """Return the loop's frame if this thread is still inside the loop."""
+        """Returns the loop's frame if this thread is still inside the loop."""
         for frame in stack():
             if id(frame) == self.frame_id and frame.f_code is self.code:
                 path = _path(self.code, self.line)
@@ -104,7 +107,7 @@ class ForStatement:
         return None
 
     def is_about_to_break(self) -> bool:
-        """Return whether an `if ...: break` later in this iteration has a condition that holds."""
+        """Returns whether an `if ...: break` later in this iteration has a condition that holds."""
         frame, path = self.running_in(), _path(self.code, self.line)
         if frame is None or not path:
             return False
@@ -119,7 +122,7 @@ class ForStatement:
         return False
 
     def may_be_followed_by_code(self) -> bool:
-        """Return whether code may run between this loop's end and its next start."""
+        """Returns whether code may run between this loop's end and its next start."""
         path = _path(self.code, self.line)
         outer = path[:-1]
         if outer and isinstance(outer[-1], ast.For | ast.While):
@@ -129,7 +132,7 @@ class ForStatement:
 
 
 def needs_a_batch(frame: FrameType) -> bool:
-    """Return whether the code that is drawing a first batch in `frame` fails if there is none."""
+    """Returns whether the code that is drawing a first batch in `frame` fails if there is none."""
     path = _path_of(frame)
     if not path or any(isinstance(each, ast.Try) for each in path):
         return False
@@ -141,9 +144,10 @@ def needs_a_batch(frame: FrameType) -> bool:
 
 
 def rest_of_pass(frame: FrameType) -> tuple[list[ast.stmt], bool]:
-    """Return what follows the frame's statement in its loop's iteration, or else in its function.
+    """Returns the statements that follow the frame's current statement within its iteration.
 
-    With it comes whether that is where the iteration ends.
+    Outside any loop, they run to the function's end. The second result says whether the iteration
+    ends with them, and not in a calling function.
     """
     path = _path_of(frame)
     if not path or isinstance(path[-1], ast.For | ast.While):
@@ -159,7 +163,7 @@ def rest_of_pass(frame: FrameType) -> tuple[list[ast.stmt], bool]:
 
 
 def certain_to_run(statements: list[ast.stmt], frame: FrameType) -> list[ast.stmt]:
-    """Return those of the coming statements that are under no `if`, or under one that holds now."""
+    """Returns the statements that are under no `if`, or under an `if` whose condition holds now."""
     found: list[ast.stmt] = []
     for each in statements:
         if not isinstance(each, ast.If):
@@ -172,7 +176,7 @@ def certain_to_run(statements: list[ast.stmt], frame: FrameType) -> list[ast.stm
 
 
 def loop_after_join(frame: FrameType) -> list[ast.stmt]:
-    """Return the body of the outermost loop that `frame` is in, but for one that calls `join`."""
+    """Returns the body of the outermost loop around the frame's line that does not call `join`."""
     for each in _path_of(frame):
         if isinstance(each, ast.For | ast.While) and not any(map(_joins, ast.walk(each))):
             return each.body
@@ -180,6 +184,7 @@ def loop_after_join(frame: FrameType) -> list[ast.stmt]:
 
 
 def _joins(node: ast.AST) -> bool:
+    """Returns whether a syntax node is a call of `laststep.join`."""
     return isinstance(node, ast.Call) and ast.unparse(node.func) in ("join", "laststep.join")
 
 
@@ -188,12 +193,13 @@ def _yields(statement: ast.stmt) -> bool:
 
 
 def _path_of(frame: FrameType) -> list[ast.stmt]:
+    """Returns the statements around the frame's current line, from the outside in."""
     return _path(frame.f_code, frame.f_lineno or 0)
 
 
 @functools.lru_cache(maxsize=256)
 def _path(code: CodeType, line: int) -> list[ast.stmt]:
-    """Return the statements around `line`, from its function or the top level inwards."""
+    """Returns the statements around `line`, from its function or the top level inwards."""
     path: list[ast.stmt] = []
     for node in ast.walk(parse(source_of(code))):
         if isinstance(node, ast.stmt) and node.lineno <= line <= (node.end_lineno or 0):
@@ -202,7 +208,7 @@ def _path(code: CodeType, line: int) -> list[ast.stmt]:
 
 
 def _rest_of_iteration(path: list[ast.stmt]) -> Iterator[ast.stmt]:
-    """Yield the statements that follow `path[-1]` in the body of the loop `path[0]`."""
+    """Yields the statements that follow `path[-1]` in the body of the loop `path[0]`."""
     if not any(isinstance(each, ast.For | ast.While) for each in path[1:]):
         for parent, child in reversed(list(itertools.pairwise(path))):
             yield from _statements_after(parent, child)
@@ -216,6 +222,7 @@ def _statements_after(parent: ast.stmt, child: ast.stmt) -> list[ast.stmt]:
 
 
 def _leaves(statement: ast.stmt) -> bool:
+    """Returns whether a statement is a `break` or a `return`."""
     return isinstance(statement, ast.Break | ast.Return)
 
 
@@ -229,7 +236,10 @@ def _is_call(node: ast.AST, name: str) -> bool:
 
 
 def _holds(condition: ast.expr, frame: FrameType, assigned: set[str]) -> bool:
-    """Evaluate a condition that calls nothing but `len`, and whose variables keep their values."""
+    """Returns whether a condition is true now, and is certain to be so when it is reached.
+
+    Only a condition that calls nothing but `len`, and reads no name in `assigned`, is evaluated.
+    """
     for node in ast.walk(condition):
         if isinstance(node, ast.expr) and not isinstance(node, _VALUES + _OPERATIONS):
             return False

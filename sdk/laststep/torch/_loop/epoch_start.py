@@ -29,16 +29,20 @@ class HasItemValues(Protocol):
 
 
 class EpochStart:
-    """Compares the State's items, the schedulers and the global generators at those two moments."""
+    """Compares the script's state after `join` with its state when it asks for the first batch.
+
+    It looks at the State's items, the learning-rate schedulers and the global generators.
+    """
 
     def __init__(self) -> None:
         self._schedulers: list[tuple[weakref.ref[Any], Any]] = []
         self._generators: dict[str, Any] | None = None
         self._stepped: str | None = None
+        """The class name of a scheduler that the script has stepped before its first batch."""
         self._restored: RestoredValues | None = None
 
     def after_join(self) -> None:
-        """Note the state that the script starts from."""
+        """Records the state from which the script starts, once `join` has loaded the checkpoint."""
         found = heap.instances((torch.optim.lr_scheduler.LRScheduler,))
         self._schedulers = [(weakref.ref(each), getattr(each, "last_epoch", 0)) for each in found]
         self._generators = _random.capture()
@@ -46,12 +50,15 @@ class EpochStart:
             self._restored = RestoredValues(state.item_values())
 
     def loop_starts(self) -> None:
-        """Leave out what the script has drawn before its loop, which the State allows for."""
+        """Records the generators again, since the State itself allows for draws before the loop."""
         if self._generators is not None:
             self._generators = _random.capture()
 
     def first_batch(self, in_mid_epoch: bool) -> None:
-        """Compare, when a `for` statement first asks for a batch."""
+        """Undoes or reports what the top of the epoch has done, when the first batch is asked for.
+
+        That matters only `in_mid_epoch`, where the same code had already run before the checkpoint.
+        """
         for reference, count in self._schedulers:
             if (scheduler := reference()) and getattr(scheduler, "last_epoch", 0) != count:
                 self._stepped = type(scheduler).__name__
@@ -83,7 +90,7 @@ class EpochStart:
             )
 
     def check(self) -> None:
-        """Raise `UsageError` if a resume in the middle of an epoch would step a scheduler twice."""
+        """Raises `UsageError` if a resume within an epoch would step a scheduler twice."""
         if self._stepped:
             raise UsageError(
                 f"the script steps its {self._stepped} before the loop over the Loader, so a "

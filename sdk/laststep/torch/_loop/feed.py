@@ -1,4 +1,4 @@
-"""Hands a source's batches to the script, and knows how far the script's steps have come."""
+"""Hands a Loader's batches to the script, and tracks which of them the steps have used."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ from laststep.torch._sources.streamed import StreamedSource
 
 @dataclass(frozen=True)
 class _Event:
-    """A pass has given `batch`, or has ended."""
+    """A record, for the training thread, that a pass has yielded `batch` or has ended."""
 
     pass_: Pass
     position: Position
@@ -38,37 +38,50 @@ class _Event:
 
 
 class Feed:
-    """The iterators of one Loader.
+    """Runs the iterators of one Loader, and knows the position that a checkpoint must hold.
 
-    Prefetchers and counters are followed only for a Loader that a `State` holds. A framework that
-    saves the Loader itself also allows for its own reading ahead.
+    That position is not simply after the last batch yielded, since a script may peek at batches,
+    prefetch them, or leave an epoch early. Prefetchers and counters are followed only for a Loader
+    that a `State` holds. A framework that saves the Loader itself allows for its own prefetching.
     """
 
     def __init__(self, source: IndexedSource | StreamedSource) -> None:
         self._source = source
         self._lock = threading.RLock()
         self.joined = False
+        """Whether the Loader is an item of a State that has joined the job."""
         self.drawn = 0
-        """How many batches all passes have given."""
+        """How many batches all passes together have yielded."""
         self.was_moved = False
+        """Whether a resume has set the position of this Loader although it is outside the State."""
         self.served_several_steps = False
+        """Whether more than one step has called `iter()` or drawn a batch."""
         self._in_loop = False
         self._keeps_iterators = False
+        """Whether the script uses one iterator in several steps, for a Loader outside the State."""
         self._loaded = threading.Event()
+        """An event that holds prefetching threads back while `join` loads the position."""
         self._loaded.set()
         self._relay = ThreadRelay(self._receive)
         self._heap_searches: dict[Any, HeapSearch] = {}
+        """What earlier epochs have found around the iterator, by the place in the script."""
         self._iterators: MutableMapping[Pass, Callable[[], Any]] = weakref.WeakKeyDictionary()
+        """A weak reference to the generator that the script holds for each pass."""
         self._around_join: set[tuple[int, int]] = set()
         """The calls that led to `join`, which need not be the same at every start."""
         self._other_thread = False
+        """Whether a thread other than the training thread has asked for a batch."""
         self._seen_to_end: Pass | None = None
+        """The pass whose end the training thread has met, if no batch has come since."""
         self._epoch_start = EpochStart()
         self._checks = LoopChecks(self._epoch_start)
         self.restart(Position(0, source.first), {})
 
     def restart(self, origin: Position, saved: Mapping[str, Any]) -> None:
-        """Go to `origin`. `saved` is what `describe` said of the script's loop there."""
+        """Forgets all passes, and makes the next pass start at `origin`.
+
+        `saved` is what `describe` returned about the script's loop at that position.
+        """
         self._saved = dict(saved)
         self._passes = Passes(origin, self._next_epoch)
         self._has_trained = saved.get("has_trained", bool(saved))
@@ -77,10 +90,11 @@ class Feed:
             saved.get("ahead"), saved.get("per_step", 1)
         )
         self._received: Pass | None = None
+        """The pass from which the training thread last received a batch for its steps."""
         self._checks.restart(saved)
 
     def on_join(self) -> None:
-        """Forget the passes so far, which were looks, since they come again at every start."""
+        """Starts to follow the steps, and forgets the passes so far, which every start repeats."""
         latest = self._passes.current
         self._checks.on_join(latest, self._other_thread and latest is not self._seen_to_end)
         self.restart(self._passes.origin, self._saved)
@@ -90,6 +104,7 @@ class Feed:
         current_job.after_join(self._after_join)
 
     def _after_join(self) -> None:
+        """Checks the source once the checkpoint is loaded, and releases the prefetching threads."""
         try:
             self._source.after_join()
             self._epoch_start.after_join()
@@ -97,20 +112,22 @@ class Feed:
             self._loaded.set()
 
     def loop_starts(self) -> None:
-        """Note that the script's set-up, which runs again at every start, is over."""
+        """Notes that the script's set-up, which runs again at every start, is over."""
         self._in_loop = True
         if self.joined:
             self._passes.forget_evaluation()
             self._epoch_start.loop_starts()
 
     def _now(self) -> tuple[int | None, bool]:
+        """Returns the job's step count, and whether the training loop has begun."""
         return current_job.step(), self._in_loop
 
     def _next_epoch(self, last: Position, ran_out: bool = False) -> Position:
+        """Returns the start of the epoch after the epoch that has ended at `last`."""
         return Position(last.epoch + 1, self._source.next_epoch(last.epoch, last.cursor, ran_out))
 
     def iterate(self, finish: Callable[[Any, Position], Any]) -> Generator[Any, None, None]:
-        """Return the iterator of a new pass. `finish` turns a batch into what the script gets."""
+        """Returns the iterator of a new pass, whose batches each go through `finish`."""
         frames = [f for f in script.stack() if (id(f), f.f_lasti) not in self._around_join]
         site = script.site(frames)
         with self._lock:
@@ -124,6 +141,11 @@ class Feed:
         return iterator
 
     def _begin(self, site: int, script_loop: ScriptLoop, must_give: bool = False) -> Pass:
+        """Ends the current pass, and begins a new pass for the `iter()` at `site`.
+
+        With `must_give`, the new pass has to yield a batch, so it starts the next epoch if the
+        current epoch has none left.
+        """
         step, old = current_job.step(), self._passes.current
         if old and self._relay.threaded and old is self._received is not self._seen_to_end:
             # The epoch ends where the steps have left it, not wherever its thread has got to.
@@ -132,7 +154,7 @@ class Feed:
         at_end = old is not None and not old.end and self._source.at_end(old.last.cursor)
         used_up = at_end and (must_give or bool(old and old.started and not self.joined))
         if step is None and not self.joined and old and old.last.batches > old.start.batches + 1:
-            used_up = True  # no job counts the steps, and this was more than a look at one batch
+            used_up = True  # no job counts the steps, and this was more than a peek at one batch
         pass_ = self._passes.begin(site, step, torch.is_grad_enabled(), used_up)
         pass_.loop, pass_.made_at = script_loop, self._now()
         self._has_trained |= pass_.trains and self.joined
@@ -145,7 +167,7 @@ class Feed:
         return pass_
 
     def _repeat_peek(self, finish: Callable[[Any, Position], Any]) -> Generator[Any, None, None]:
-        """Yield what a look before the loop got in the run that this one continues."""
+        """Yields the first batches of epoch 0, which a peek in the script's set-up got at first."""
         start = Position(0, self._source.first)
         for batch, cursor in self._source.read(0, start.cursor, ReadMode(aside=True)):
             yield finish(batch, Position(0, cursor))
@@ -153,12 +175,20 @@ class Feed:
     def _run(
         self, passes: Passes, pass_: Pass, finish: Callable[[Any, Position], Any]
     ) -> Generator[Any, None, None]:
+        """Yields the batches of one pass. This is the generator that the script iterates over.
+
+        Its body runs only at the first request for a batch, which may be long after `iter()`, so it
+        first checks where the pass has to start by now. If the pass continues a resumed epoch, the
+        counters around it are restored. It yields nothing if the saved loop was about to end, and
+        it is set aside if it turns out to be an evaluation. Each batch, and the end of the pass, is
+        reported to `_receive` in the training thread.
+        """
         if not self._relay.on_training_thread:
             self._loaded.wait()
         iterator = self._iterators[pass_]
         with self._lock:
             now = self._passes.current
-            # It was made before the position was loaded, or before a look, and starts only now.
+            # It was made before the position was loaded, or before a peek, and starts only now.
             is_late = now is None or (now is not pass_ and now.end and not now.fed_a_step)
             # The script has renewed its iterator at the epoch's end, and calls next() on it.
             must_give = now is pass_ and pass_.follows_unused and script.calls_next()
@@ -206,6 +236,10 @@ class Feed:
         self._finish(passes, pass_, self._next_epoch(pass_.last, ran_out=True))
 
     def _choose_read_mode(self, pass_: Pass, continues: bool) -> ReadMode:
+        """Decides how the source is to read a pass, and notes whether a loop draws from that pass.
+
+        `continues` says whether the pass is the rest of a resumed epoch.
+        """
         threaded = not self._relay.on_training_thread
         is_a_loop = bool(threaded or pass_.loop.statement or script.is_looping())
         pass_.is_looped_over = is_a_loop and not threaded
@@ -217,6 +251,11 @@ class Feed:
         )
 
     def _may_continue(self, passes: Passes, pass_: Pass) -> bool:
+        """Returns whether a pass may yield another batch.
+
+        The answer is no for the prefetching thread of an epoch that the script has left. Any other
+        pass that has lost the position raises `UsageError`.
+        """
         on_training_thread = self._relay.on_training_thread
         if on_training_thread:
             steps.before_batch()
@@ -233,6 +272,7 @@ class Feed:
         return True
 
     def _inspect(self, pass_: Pass) -> None:
+        """Examines the code that is waiting for a batch, until the script's loop has been found."""
         if not self.joined or not pass_.loop.wants_inspection():
             return
         on_training_thread = self._relay.on_training_thread
@@ -242,12 +282,13 @@ class Feed:
             self._checks.inspect_first_draw()
 
     def _finish(self, passes: Passes, pass_: Pass, after: Position | None) -> None:
+        """Records that a pass has run out before `after`, or with `None` that it was dropped."""
         passes.finish(pass_, after)
         if passes is self._passes and pass_.after:
             self._relay.send([_Event(pass_, pass_.after, is_end=True)])
 
     def _receive(self, events: list[_Event]) -> None:
-        """Runs in the training thread, when it gets a batch or meets the end of an epoch."""
+        """Counts the batches and the ends of epochs that have just reached the training thread."""
         step = current_job.step() or 0
         for event in events:
             pass_ = event.pass_
@@ -260,7 +301,7 @@ class Feed:
                 self._inspect(pass_)
             if pass_ is not self._received:
                 if pass_.interrupts(self._received):
-                    continue  # a look in the middle of an epoch
+                    continue  # a peek in the middle of an epoch
                 if not self._passes.any_step and pass_.start is self._passes.origin:
                     self._prefetch = PrefetchTracker(self._prefetch.depth, self._prefetch.per_step)
                 self._received = pass_
@@ -274,11 +315,14 @@ class Feed:
             self._checks.report_changed_prefetch_depth()
 
     def is_open(self) -> bool:
-        """Return whether the script holds an iterator that has given batches to train on."""
+        """Returns whether the script holds an unfinished iterator that has yielded training
+        batches.
+        """
         pass_ = self._passes.current
         return pass_ is not None and pass_.started and pass_.trains and not pass_.end
 
     def check_first_step(self) -> None:
+        """Raises `UsageError` if a resume could not continue what the first step has done."""
         pass_ = self._passes.feeding(current_job.step())
         if self.joined:
             self._checks.check_first_step(pass_, self._relay)
@@ -286,12 +330,12 @@ class Feed:
                 self._prefetch.first_step_ends()
 
     def epoch(self) -> int:
-        """Return the epoch of the batches that the steps are using."""
+        """Returns the epoch of the batches that the steps are using."""
         self._checks.script_reads_epoch = True
         return self._position(saving=False)[0].epoch
 
     def used(self) -> Position:
-        """Return the position behind the batches that the steps have used."""
+        """Returns the position after the last batch that the steps have used."""
         return self._position(saving=False)[0]
 
     def end_epoch(self) -> None:
@@ -300,7 +344,7 @@ class Feed:
             self.restart(self._next_epoch(position), {})
 
     def next_start(self) -> Position:
-        """Return where the next batch of a Loader that feeds no step will come from."""
+        """Returns the position of the next batch of a Loader that feeds no training step."""
         pass_ = self._passes.current
         if pass_ is None or not pass_.started:
             return pass_.start if pass_ else self._passes.origin
@@ -311,7 +355,13 @@ class Feed:
         return pass_.last if goes_on else self._next_epoch(pass_.last)
 
     def _position(self, saving: bool) -> tuple[Position, Pass | None]:
-        """Return the position, and the pass that it lies in if the script is still in that."""
+        """Returns the position after the used batches, and its pass if the script is still in it.
+
+        Without a prefetcher, that is the position after the last batch drawn for the steps. With a
+        prefetcher, it lies as many batches earlier as are held back. It moves to the next epoch
+        once the script has left its loop over the batches. `saving` says that the position is for a
+        checkpoint, which in a few cases must already be in the next epoch.
+        """
         step = current_job.step()
         with self._lock:
             position, pass_ = self._passes.position(step), self._passes.feeding(step)
@@ -338,7 +388,7 @@ class Feed:
         return (after, None) if after else (used, pass_)
 
     def describe(self) -> tuple[Position, dict[str, Any]]:
-        """Return the position for a checkpoint, and what is known of the script's loop there."""
+        """Returns the position for a checkpoint, and what a resume must know of the loop."""
         position, pass_ = self._position(saving=True)
         if not self.joined:
             return position, {}
@@ -365,7 +415,7 @@ class Feed:
 
 
 def _is_an_evaluation(pass_: Pass, saved: Mapping[str, Any]) -> bool:
-    """Return whether the first pass after a resume is not the one that the checkpoint was in."""
+    """Returns whether the first pass after a resume is an evaluation, and not the saved pass."""
     if saved.get("site", pass_.site) == pass_.site:
         return False
     # An edit changes the site too, so the pass must also be of another kind.

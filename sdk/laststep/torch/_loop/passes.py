@@ -1,8 +1,8 @@
 """Decides where each `iter(loader)` starts, and which position a checkpoint gets.
 
-A *pass* is what one `iter()` yields. As with a DataLoader, each pass that feeds the steps is an
-epoch, whether it runs out or is dropped early. A pass that feeds no step is a *look*, and changes
-nothing. Only a later step, or a later `iter()`, shows which of the two a pass was.
+A *pass* is what one `iter()` yields. As with a DataLoader, each pass that feeds training steps is
+an epoch, whether it runs out or is dropped early. A pass that feeds no step is a *peek*, and leaves
+the position as it was. Only a later step, or a later `iter()`, shows which of the two a pass was.
 """
 
 from __future__ import annotations
@@ -14,44 +14,49 @@ from typing import Any, Literal
 
 @dataclass(frozen=True)
 class Position:
-    """A position between two batches."""
+    """A place between two batches of a Loader."""
 
     epoch: int
     cursor: Any
     """The place in the dataset, in the terms of the Loader's source."""
     batches: int = 0
-    """How many batches of the epoch lie before it."""
+    """How many batches of the epoch lie before this position."""
 
 
 @dataclass(eq=False)
 class Pass:
-    """What is known of one `iter(loader)`."""
+    """A record of what one `iter(loader)` has yielded, and of how the script has used it."""
 
     start: Position
     site: int
-    """Where the script called `iter()`."""
+    """A number for the place in the script that called `iter()`."""
     previous: Pass | None
-    """The pass that had the position before this one."""
+    """The pass that had the Loader's position before this pass."""
     base: Position
-    """Where to go back to if this pass was a look."""
+    """The position to go back to if this pass turns out to be a peek."""
     last: Position
+    """The position after the last batch that this pass has yielded."""
     trains: bool = True
-    """False under `torch.no_grad()`."""
+    """Whether gradients were enabled at `iter()`, as they are not during an evaluation."""
     follows_unused: bool = False
-    """Whether it takes the place of an iterator at an epoch's end that was never asked."""
+    """Whether this pass replaces an iterator that stood at an epoch's end and was never used."""
     is_aside: bool = False
-    """Whether it is a look that comes before the rest of a resumed epoch."""
+    """Whether this pass is a peek that comes before the rest of a resumed epoch."""
     started: bool = False
+    """Whether the script has asked this pass for a batch."""
     first_step: int | None = None
+    """The job's step count at the first request for a batch."""
     last_step: int | None = None
-    """The job's step count at the first and at the latest request for a batch."""
+    """The job's step count at the latest request for a batch."""
     fed_a_step: bool = False
+    """Whether a training step is known to have used a batch of this pass."""
     is_looped_over: bool = False
-    """Whether a `for` statement or a generator of the training thread draws from it."""
+    """Whether a `for` statement or a generator in the training thread draws from this pass."""
     end: Literal["ran out", "dropped"] | None = None
     after: Position | None = None
     """The start of the next epoch, once this pass has ended."""
     loop: Any = None
+    """The `ScriptLoop` that describes the script's loop over this pass."""
     made_at: tuple[int | None, bool] | None = None
     """The job's step count when `iter()` was called, and whether its loop had begun."""
 
@@ -61,26 +66,28 @@ class Pass:
 
 
 class Passes:
-    """The passes over one Loader."""
+    """Keeps the passes over one Loader, and tells its epochs from its peeks."""
 
     def __init__(self, origin: Position, next_epoch: Callable[[Position], Position]) -> None:
         self.origin = origin
         self._next_epoch = next_epoch
         self.current: Pass | None = None
         self.peek_sites: set[int] = set()
-        """The sites of the looks that the script takes before its first step."""
+        """The places at which the script peeks at the batches before its first step."""
         self.any_step = False
         """Whether a pass has fed a step in this process."""
 
     def begin(self, site: int, step: int | None, trains: bool, used_up: bool) -> Pass:
-        """Return the pass of a new `iter()`, which takes over the position.
+        """Returns the pass of a new `iter()`, which takes over the Loader's position.
 
-        `used_up` says that the last pass counts as an epoch, whether or not it has fed a step.
+        If the last pass was never started, or was a peek from another place, the new pass starts
+        where that pass did. Otherwise it starts the next epoch. `used_up` says that the last pass
+        counts as an epoch, whether or not it has fed a step.
         """
         self.resolve(step)
         old = self.current
         if old and old.is_looped_over and not (old.end or used_up) and old.site != site:
-            old.fed_a_step = self.any_step = True  # the new pass is a look within its first step
+            old.fed_a_step = self.any_step = True  # the new pass is a peek within its first step
         if old is None:
             start, base, previous = self.origin, self.origin, None
         elif used_up:
@@ -104,19 +111,19 @@ class Passes:
         return self.current
 
     def set_aside(self, pass_: Pass) -> None:
-        """Make `pass_` a look at the next epoch, as it is while the steps' own pass is open."""
+        """Turns a pass into a peek at the next epoch, as for an evaluation within an epoch."""
         pass_.start = pass_.last = self._next_epoch(pass_.start)
         pass_.is_aside, pass_.trains = True, False
 
     def forget_evaluation(self) -> None:
-        """Make a look of a finished pass under `no_grad`, with which the script's set-up ends."""
+        """Counts a finished pass under `no_grad` in the script's set-up as a peek."""
         now = self.current
         if now and now.end and not now.trains and not self.any_step:
             self.peek_sites.add(now.site)
             self.current = None
 
     def may_continue(self, pass_: Pass, step: int | None) -> bool:
-        """Return whether `pass_` may give a batch. It takes the position back from a look."""
+        """Returns whether `pass_` may yield a batch, and makes it current again after a peek."""
         self.resolve(step)
         now = self.current
         if now and now.previous is pass_ and not now.fed_a_step and now.site != pass_.site:
@@ -129,30 +136,32 @@ class Passes:
         return True
 
     def finish(self, pass_: Pass, after: Position | None) -> None:
-        """Note that `pass_` has run out before `after`, or with None that it was dropped."""
+        """Records that a pass has run out before `after`, or with `None` that it was dropped."""
         after_pass = after or self._next_epoch(pass_.last)
         pass_.end, pass_.after = "ran out" if after else "dropped", after_pass
 
     def resolve(self, step: int | None) -> None:
-        """Note that the current pass has fed a step, if one was counted since its first batch."""
+        """Decides whether the current pass has fed a step, once a step has ended since it began."""
         now = self.current
         if now is None or now.fed_a_step or step is None or now.first_step in (None, step):
             return
         before = now.previous
         if before and now.interrupts(before) and before.last_step == now.first_step:
-            self.current = before  # the step had its batch from that one, and this was a look
+            self.current = (
+                before  # the step had its batch from the earlier pass, and this was a peek
+            )
             return
         now.fed_a_step = self.any_step = True
         self.peek_sites.discard(now.site)
 
     def feeding(self, step: int | None) -> Pass | None:
-        """Return the latest pass that is not known as a look."""
+        """Returns the latest pass that has started and is not known to be a peek."""
         self.resolve(step)
         now = self.current
         return now.previous if now and (not now.started or self._is_peek(now)) else now
 
     def position(self, step: int | None) -> Position:
-        """Return the position behind all batches that were drawn for the steps."""
+        """Returns the position after all the batches that were drawn for training steps."""
         pass_ = self.feeding(step)
         now = self.current
         if now is None or pass_ is None:
@@ -162,6 +171,7 @@ class Passes:
         return pass_.after or pass_.last
 
     def _is_peek(self, pass_: Pass) -> bool:
+        """Returns whether a pass is known by now to have fed no training step."""
         if pass_.fed_a_step:
             return False
         before = pass_.previous

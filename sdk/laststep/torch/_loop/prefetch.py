@@ -1,8 +1,7 @@
-"""Works out how many of the batches that a script has drawn its steps have used.
+"""Works out how many of the batches that a script has drawn its steps have not used yet.
 
-A prefetcher in the training thread draws its extra batches once, at its start. So its depth is what
-the first step draws more than the second. A prefetcher in another thread hands its batches over in
-a `queue.Queue`, which is watched: a batch counts as drawn when the training thread takes it out.
+A prefetcher in the training thread draws its extra batches once, at its start. Its *depth* is
+therefore the number of batches that the first step draws more than the second.
 """
 
 from __future__ import annotations
@@ -23,19 +22,19 @@ _MAX_DRAWS = 1024
 
 @dataclass(frozen=True)
 class Draw:
-    """What was seen when a batch was drawn in one of an attempt's first two steps."""
+    """A record of how the script drew a batch in one of an attempt's first two steps."""
 
     step: int
     place: Any
-    """The stack from which it was drawn."""
+    """The call stack from which the batch was drawn."""
     wrapped: bool
-    """Whether it was drawn by a generator, which could hold it back."""
+    """Whether a generator drew the batch, and so could hold it back."""
     autograd_count: int
     """A count that grows with every operation that autograd records."""
 
 
 def prefetch_depth(first: list[Draw], second: list[Draw]) -> int:
-    """Return how many batches a script draws ahead, from the draws of its first two steps.
+    """Returns how many batches a script draws ahead, from the draws of its first two steps.
 
     A step may also draw more because it skips a batch or fills a budget. It then draws from the
     same place as other steps, and directly or with computation in between.
@@ -50,26 +49,32 @@ def prefetch_depth(first: list[Draw], second: list[Draw]) -> int:
 
 @dataclass
 class PrefetchTracker(Generic[T]):
-    """The positions behind the batches that the training thread has drawn lately."""
+    """Keeps the positions of the latest batches, and learns how many of them are prefetched."""
 
     depth: int | None = None
     """How many batches are drawn and not yet used at the end of a step, once that is known."""
     per_step: int = 1
+    """How many batches one step uses."""
     _positions: deque[T] = field(default_factory=lambda: deque(maxlen=MAX_DEPTH + 1))
     _count: int = 0
+    """How many batches the training thread has drawn."""
     _step: int | None = None
     _count_at_step: int = 0
+    """How many batches had been drawn when the step in `_step` began."""
     _count_at_pass: int = 0
+    """How many batches had been drawn when the current pass began."""
     _end: tuple[T, int] | None = None
-    """If the epoch has ended since the last batch: the position after it, and the step."""
+    """The next epoch's start and the step, if the epoch has ended since the last batch."""
     _draws: list[Draw] | None = field(default_factory=list)
+    """The draws from which the depth is being learned, or `None` once learning is over."""
     _first_batches: list[Any] = field(default_factory=list)
     _guess: int = 0
+    """The depth that `first_step_ends` has estimated, which serves until `depth` is known."""
     contradicted: bool = False
-    """Whether this attempt draws ahead by another number than the one that saved the position."""
+    """Whether this attempt has another depth than the attempt that saved the position."""
 
     def begin_pass(self, start: T) -> None:
-        """Note an `iter()` that will feed the steps."""
+        """Notes an `iter()` that will feed the steps."""
         if not self._count:
             self._positions.clear()
             self._positions.append(start)
@@ -80,7 +85,7 @@ class PrefetchTracker(Generic[T]):
         self._count_at_pass, self._end = self._count, None
 
     def drew(self, position: T, step: int, batch: Any) -> None:
-        """Note that the training thread has drawn `batch`, behind which lies `position`."""
+        """Notes that the training thread has drawn `batch`, after which lies `position`."""
         self._move_to(step)
         self._positions.append(position)
         self._count, self._end = self._count + 1, None
@@ -95,18 +100,20 @@ class PrefetchTracker(Generic[T]):
                 self._stop_learning()
 
     def ended(self, position: T, step: int) -> None:
-        """Note that the training thread has met the end of the epoch."""
+        """Notes that the training thread has met an epoch's end, after which lies `position`."""
         self._move_to(step)
         self._end = self._end or (position, step)
         if self._draws and step != self._draws[0].step:
             self._stop_learning()
 
     def _move_to(self, step: int) -> None:
+        """Notes the job's step count at a request for a batch."""
         self._learn(step)
         if step != self._step and self._end is None:
             self._step, self._count_at_step = step, self._count
 
     def _learn(self, step: int) -> None:
+        """Sets the depth once the draws of two whole steps have been seen."""
         if self._draws and step >= self._draws[0].step + 2:
             first = [each for each in self._draws if each.step == self._draws[0].step]
             second = [each for each in self._draws if each.step == self._draws[0].step + 1]
@@ -119,7 +126,11 @@ class PrefetchTracker(Generic[T]):
         self._draws, self._first_batches = None, []
 
     def first_step_ends(self) -> None:
-        """Guess the depth from what the loop holds, for a save before the second step has ended."""
+        """Estimates the depth, for a save that comes before the second step has ended.
+
+        A batch counts as prefetched if autograd has recorded nothing since it was drawn, or if an
+        earlier batch is the last that the loop's variables hold.
+        """
         batches, self._first_batches = self._first_batches, []
         if self.depth is not None or not self._draws or not 1 < len(batches) == self._count:
             return
@@ -138,12 +149,15 @@ class PrefetchTracker(Generic[T]):
         self.per_step = len(batches) - self._guess
 
     def ahead(self, step: int) -> int:
-        """Return how many batches are taken to be drawn ahead."""
+        """Returns how many batches are taken to be prefetched at the end of a step."""
         self._learn(step)
         return self._guess if self.depth is None else self.depth
 
     def position(self, step: int) -> tuple[T, T | None]:
-        """Return the mark behind the last used batch, and the next epoch's if it may have begun."""
+        """Returns the position after the last used batch, and the next epoch's start or `None`.
+
+        The second value is set once the epoch has ended and the prefetcher holds no more batches.
+        """
         depth = self.ahead(step)
         if self._end is None:
             return self._back(depth), None
@@ -154,14 +168,17 @@ class PrefetchTracker(Generic[T]):
         return self._back(max(left, 0)), after if left <= 0 else None
 
     def _back(self, batches: int) -> T:
+        """Returns the position that lies this many batches before the latest."""
         return self._positions[max(len(self._positions) - 1 - batches, 0)]
 
 
 def _autograd_count() -> int:
+    """Returns a count that grows with every operation that autograd records in this thread."""
     return int(torch.autograd._get_sequence_nr())  # type: ignore[attr-defined]
 
 
 def _tensors(value: Any, depth: int = 4) -> Iterator[Any]:
+    """Yields the tensors in small nested dicts and sequences."""
     if issubclass(type(value), torch.Tensor):
         yield value
     elif depth and issubclass(type(value), dict | list | tuple) and len(value) <= MAX_DEPTH:

@@ -21,7 +21,7 @@ _LARGEST_COPY = 16 << 20
 
 
 class RestoredValues:
-    """The values of a State's items, by their names, right after a resume."""
+    """A copy of the plain values in a State's items, taken right after a resume."""
 
     def __init__(self, items: Mapping[str, Any]) -> None:
         self._items, self._began = items, _clocks()
@@ -36,7 +36,10 @@ class RestoredValues:
         ]
 
     def undo_resets(self) -> list[str]:
-        """Put back what has been zeroed or emptied. Return the paths of what changed otherwise."""
+        """Restores the values that have been zeroed or emptied since the resume.
+
+        Returns the paths of the values that have changed in any other way.
+        """
         changed = []
         for path, owner, key, value in list(self._places()):
             before, kept = self._values.get(path, (None, None))
@@ -53,7 +56,7 @@ class RestoredValues:
         return list(dict.fromkeys(changed))
 
     def _places(self) -> Iterator[tuple[str, Any, Any, Any]]:
-        """Yield the path, the owner, the key and the value of each piece of data."""
+        """Yields the path, the owner, the key and the value of all plain data in the items."""
         others = set(map(id, self._items.values()))
         for name, item in self._items.items():
             if isinstance(item, torch.optim.Optimizer):
@@ -70,13 +73,14 @@ class RestoredValues:
 
 
 def _is_small(value: Any) -> bool:
+    """Returns whether the tensors in a value can be copied, and at little cost."""
     tensors = list(tensors_in(value))
     copyable = all(each.is_leaf for each in tensors)
     return copyable and sum(each.nbytes for each in tensors if not each.is_sparse) <= _LARGEST_COPY
 
 
 def _is_blank(value: Any) -> bool:
-    """Return whether a sum, a best value, a list or a mode would be reset to this."""
+    """Returns whether `value` looks like a reset: zero, infinite, empty, `None` or a flag."""
     if value is None or isinstance(value, bool):
         return True
     if isinstance(value, int | float):
@@ -88,7 +92,7 @@ def _is_blank(value: Any) -> bool:
 
 
 def _is_label_or_time(value: Any, began: tuple[float, ...]) -> bool:
-    """Return whether it is a text, or what a clock has shown since the readings in `began`."""
+    """Returns whether `value` is a string, or a clock's reading taken since those in `began`."""
     spans = zip(began, _clocks(), strict=True)
     is_time = type(value) is float and any(start <= value <= now for start, now in spans)
     return is_time or isinstance(value, str)
@@ -99,7 +103,7 @@ def _clocks() -> tuple[float, ...]:
 
 
 def _put_back(owner: Any, key: Any, value: Any, kept: Any) -> None:
-    """Refill the value where that is possible, since a variable may refer to it."""
+    """Restores `kept` in place where that is possible, since a variable may refer to the value."""
     if isinstance(value, list) and isinstance(kept, list):
         value[:] = kept
     elif torch.is_tensor(value) and torch.is_tensor(kept) and value.shape == kept.shape:

@@ -18,7 +18,10 @@ T = TypeVar("T")
 
 
 class ThreadRelay(Generic[T]):
-    """Carries events from the threads that draw batches to the training thread."""
+    """Carries events from the threads that draw batches to the training thread.
+
+    The thread that builds the relay is the training thread, and only that thread runs `receive`.
+    """
 
     def __init__(self, receive: Callable[[list[T]], None]) -> None:
         self._receive = receive
@@ -35,7 +38,9 @@ class ThreadRelay(Generic[T]):
         return threading.current_thread() is self._training_thread
 
     def send(self, events: list[T]) -> None:
-        """Pass `events` on, now or with the next item that this thread puts into a queue."""
+        """Delivers `events` now in the training thread, or else with this thread's next queued
+        item.
+        """
         if self.on_training_thread:
             self._receive(events)
             return
@@ -47,6 +52,7 @@ class ThreadRelay(Generic[T]):
         self._local.events += events
 
     def _watch(self, channel: Any) -> None:
+        """Patches a `queue.Queue` so that each item carries the events that were sent before it."""
         if self in (watchers := vars(channel).setdefault("_laststep_watchers", [])):
             return
         watchers.append(self)
@@ -70,7 +76,7 @@ class ThreadRelay(Generic[T]):
 
 
 def _queues_in_reach() -> list[Any]:
-    """Return the queues in this thread's variables, and in the attributes of those."""
+    """Returns the queues in this thread's variables, and in the attributes of those."""
     values: list[Any] = []
     for frame in script.stack():
         names = frame.f_globals

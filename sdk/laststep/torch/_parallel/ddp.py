@@ -1,10 +1,4 @@
-"""What DistributedDataParallel means for a checkpoint: who holds copies, and the summing order.
-
-DDP reduces its first backward pass in one bucket, then regroups the gradients in the order in which
-they became ready. The grouping decides the order in which ranks' numbers are added, so a resumed
-run would round its first step differently. The order is therefore saved, and on loading is played
-to the new reducer as a backward pass with no gradients. That needs no input and runs no model code.
-"""
+"""Finds a model's DistributedDataParallel wrappers, and saves and restores their own state."""
 
 from __future__ import annotations
 
@@ -53,28 +47,34 @@ _NEEDED_TO_REGROUP = (
 
 
 class Replicas:
-    """The DDP wrappers around some modules, whether the script passed the wrapper or its inside."""
+    """Tracks the DDP wrappers around some modules, whether those are the wrappers or their insides.
+
+    It tells a save which tensors are equal on all ranks, and restores each wrapper's bucket order.
+    """
 
     def __init__(self, modules: Mapping[str, nn.Module]) -> None:
         self._modules = modules
         self._wrappers = _find_wrappers(modules)
         self._orders: dict[str, list[int]] = {}
+        """The gradient order that a resume has replayed to each wrapper."""
         self._diverged: set[int] = set()
+        """The `id` of each parameter that the ranks train without DDP reducing its gradient."""
         self._frozen = {id(each) for w in self.wrappers for each in _not_reduced(w)}
 
     @property
     def wrappers(self) -> list[Any]:
+        """The `DistributedDataParallel` objects that have been found."""
         return list(self._wrappers.values())
 
     def look_again(self) -> None:
-        """Find the wrappers of a script that wraps its model after `join`.
+        """Finds the wrappers of a script that wraps its model after `join`.
 
         Raises `UsageError` if a resume would then add the gradients in another order.
         """
         if not self._wrappers:
             self._wrappers = _find_wrappers(self._modules)
             self._frozen = {id(each) for w in self.wrappers for each in _not_reduced(w)}
-            # Composable replicate() makes its wrapper in the first forward pass, whatever we ask.
+            # Composable replicate() makes its wrapper in the first forward pass, in any case.
             own = [w for w in self.wrappers if not isinstance(w.module, nn.ParameterList)]
             if any(rebuilds_buckets(each) and order_matters(each) for each in own):
                 raise UsageError(
@@ -83,7 +83,7 @@ class Replicas:
                 )
 
     def hook_states(self) -> dict[str, Any]:
-        """Return the state of each communication hook that has one, such as PowerSGD's."""
+        """Returns the state of each communication hook that has one, such as PowerSGD's."""
         return {
             f"{key}/hook": state
             for key, wrapper in self._wrappers.items()
@@ -92,7 +92,7 @@ class Replicas:
         }
 
     def scopes(self, world_size: int) -> dict[int, Scope]:
-        """The scope of each tensor that ranks need not all write, by its `id`."""
+        """Returns, by `id`, the scope of each tensor that DDP keeps equal on all ranks."""
         scopes = {}
         for wrapper in self._wrappers.values():
             hooks = [getattr(hook, "__name__", "") for hook, _ in wrapper._comm_hooks]
@@ -114,7 +114,7 @@ class Replicas:
         return scopes
 
     def describe(self) -> dict[str, Any]:
-        """Return what `restore` needs, as plain data."""
+        """Returns each wrapper's gradient order and flags as plain data, for `restore`."""
         described = {}
         for key, wrapper in self._wrappers.items():
             order = self._orders.get(key) or gradient_order(wrapper)
@@ -129,9 +129,10 @@ class Replicas:
         return described
 
     def restore(self, saved: Mapping[str, Any], step: int = 0) -> None:
-        """Bring each wrapper to where it was at `step`. All of its ranks call this together.
+        """Gives each wrapper the gradient order and the flags that `describe` returned at `step`.
 
-        It passes through communication hooks, so their state is loaded afterwards.
+        All ranks of a wrapper must call this together. It runs the communication hooks, so load
+        their state afterwards.
         """
         for key, described in saved.items():
             if (wrapper := self._wrappers.get(key)) is None:
@@ -155,7 +156,7 @@ class Replicas:
 
 
 def _not_reduced(wrapper: Any) -> list[Any]:
-    """Return the parameters that were frozen when the wrapper was built."""
+    """Returns the parameters that DDP does not reduce, as they were frozen when it was built."""
     parameters = list(wrapper.module.parameters())
     reduced = len(parameters) if wrapper.logger is None else reduced_count(wrapper)
     frozen = [each for each in parameters if not each.requires_grad]
@@ -165,13 +166,17 @@ def _not_reduced(wrapper: Any) -> list[Any]:
 
 
 def broadcasts_buffers(wrapper: Any) -> bool:
+    """Returns whether a DDP wrapper copies rank 0's buffers to all ranks in each forward pass."""
     settings = vars(wrapper)
     wanted = settings.get("forward_sync_buffers", settings.get("broadcast_buffers"))
     return bool(wanted) and "buffer_hook" not in settings
 
 
 def _find_wrappers(modules: Mapping[str, nn.Module]) -> dict[str, Any]:
-    """Each wrapper under the name of an item's first parameter in it, which all ranks agree on."""
+    """Returns the DDP wrappers around `modules`, under keys that are the same on all ranks.
+
+    A key is the item's name and the index of its first parameter in that wrapper.
+    """
     if not (distributed.is_available() and distributed.is_initialized()):
         return {}
     parameters = [
@@ -203,7 +208,8 @@ def _find_wrappers(modules: Mapping[str, nn.Module]) -> dict[str, Any]:
 
 
 def _require_internals(wrapper: Any) -> None:
-    """PyTorch promises none of these, and most are first used by a save or a resume."""
+    """Raises `RuntimeError` if a wrapper lacks a private attribute that a resume needs."""
+    # PyTorch promises none of these, and most would first be missed during a save or a resume.
     missing = [name for name in _NEEDED if not _has(wrapper, name)]
     if not missing and rebuilds_buckets(wrapper):
         missing = [name for name in _NEEDED_TO_REGROUP if not _has(wrapper, name)]
@@ -215,6 +221,7 @@ def _require_internals(wrapper: Any) -> None:
 
 
 def _has(wrapper: Any, path: str) -> bool:
+    """Returns whether an object has the attribute at a dotted path."""
     try:
         operator.attrgetter(path)(wrapper)
     except AttributeError:
@@ -223,6 +230,7 @@ def _has(wrapper: Any, path: str) -> bool:
 
 
 def _owners(candidates: Iterable[Any]) -> dict[int, Any]:
+    """Maps the `id` of each parameter to the DDP wrapper among `candidates` that holds it."""
     return {
         id(parameter): candidate
         for candidate in candidates

@@ -18,22 +18,25 @@ from torch import nn
 
 
 def rebuilds_buckets(wrapper: Any) -> bool:
+    """Returns whether a DDP wrapper rebuilds its gradient buckets after the first backward pass."""
     return wrapper.logger is not None and (
         wrapper.static_graph or not wrapper.find_unused_parameters
     )
 
 
 def order_matters(wrapper: Any) -> bool:
-    """Return whether the buckets change the sums. Two numbers add up the same in either order."""
+    """Returns whether the order of a wrapper's buckets changes how gradients are rounded."""
+    # Two numbers add up to the same in either order.
     return bool(wrapper.process_group.size() > 2)
 
 
 def reduced_count(wrapper: Any) -> int:
+    """Returns the number of parameter tensors whose gradients a DDP wrapper reduces."""
     return int(wrapper._get_ddp_logging_data()["num_parameter_tensors"])
 
 
 def gradient_order(wrapper: Any) -> list[int]:
-    """The order that the buckets have, or will be given at the next forward pass."""
+    """Returns the parameters' indices in the order that DDP's buckets have, or will get next."""
     if not rebuilds_buckets(wrapper):
         return []
     # The log lags behind the reducer by a pass, unless it is brought up to date.
@@ -46,6 +49,7 @@ def gradient_order(wrapper: Any) -> list[int]:
 
 
 def can_replay(wrapper: Any, order: list[int]) -> bool:
+    """Returns whether a saved gradient order fits a DDP wrapper as it is built now."""
     if not rebuilds_buckets(wrapper) or wrapper.mixed_precision is not None:
         return False
     if wrapper.static_graph:  # where a gradient may come several times in a pass, or never
@@ -54,6 +58,10 @@ def can_replay(wrapper: Any, order: list[int]) -> bool:
 
 
 def replay_order(wrapper: Any, order: list[int]) -> None:
+    """Makes a DDP wrapper rebuild its buckets in `order`, and leaves the gradients unchanged.
+
+    This is a collective, so all ranks of the wrapper must call it together.
+    """
     reducer = wrapper.reducer
     gradients = [(parameter, parameter.grad) for parameter in wrapper.module.parameters()]
     for parameter, _ in gradients:
@@ -76,6 +84,8 @@ def replay_order(wrapper: Any, order: list[int]) -> None:
 
 
 def _backward(reducer: Any, order: list[int], then: Callable[[], None] | None = None) -> None:
+    """Runs a backward pass that only tells the reducer that gradients are ready, in `order`."""
+
     def mark_gradients_ready(_: torch.Tensor) -> None:
         for index in order:
             reducer._autograd_hook(index)
@@ -91,5 +101,6 @@ def _backward(reducer: Any, order: list[int], then: Callable[[], None] | None = 
 
 
 def _no_rows(weight: torch.Tensor) -> torch.Tensor:
+    """Returns an empty sparse gradient for an embedding's weight."""
     rows = torch.zeros((1, 0), dtype=torch.int64, device=weight.device)
     return torch.sparse_coo_tensor(rows, weight.detach()[:0], weight.shape, check_invariants=True)

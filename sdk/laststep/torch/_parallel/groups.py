@@ -15,24 +15,24 @@ from laststep.torch._parallel.layout import Group, Role, role_of
 
 
 def is_mesh(value: Any) -> bool:
-    """Return whether `value` is a `DeviceMesh`."""
+    """Returns whether `value` is a `DeviceMesh`."""
     return distributed.is_available() and isinstance(value, DeviceMesh)
 
 
 def is_process_group(value: Any) -> bool:
-    """Return whether `value` is a `ProcessGroup`."""
+    """Returns whether `value` is a `ProcessGroup`."""
     return distributed.is_available() and isinstance(value, distributed.ProcessGroup)
 
 
 def ranks_of(group: Any) -> tuple[int, ...]:
-    """Return the ranks of a process group, or of all dimensions of a mesh."""
+    """Returns the ranks of a process group, or of all dimensions of a mesh."""
     if is_mesh(group):
         return tuple(group.mesh.flatten().tolist())
     return tuple(distributed.get_process_group_ranks(group))
 
 
 def dimensions(mesh: Any, *, held: bool = True) -> Iterator[Group]:
-    """Yield this rank's group along each dimension of `mesh`, and of the mesh it was cut from."""
+    """Yields this rank's group along each dimension of `mesh`, and of its root mesh."""
     root = getattr(mesh, "_root_mesh", None)
     for each in [mesh] if root is None else [mesh, root]:
         coordinate = each.get_coordinate()
@@ -47,7 +47,7 @@ def dimensions(mesh: Any, *, held: bool = True) -> Iterator[Group]:
 
 
 def fsdp_groups(modules: Iterable[nn.Module]) -> list[Any]:
-    """Return the parameter groups that `fully_shard` manages in these modules."""
+    """Returns the parameter groups that `fully_shard` manages in these modules."""
     parts = (part for module in modules for part in module.modules())
     states = [part._get_fsdp_state() for part in parts if hasattr(type(part), "_get_fsdp_state")]  # type: ignore[operator]
     # A module has one group at most in earlier releases of PyTorch.
@@ -58,7 +58,11 @@ def fsdp_groups(modules: Iterable[nn.Module]) -> list[Any]:
 
 
 def groups_of(modules: list[nn.Module], tensors: Iterable[Any], wrappers: list[Any]) -> list[Group]:
-    """Return the groups that a State's modules, tensors and DDP wrappers use, then all others."""
+    """Returns every group of ranks that this rank is known to belong to.
+
+    The groups that the given modules, tensors and DDP wrappers use come first. Other meshes and
+    pipeline stages are found on the heap, since no reference leads to them from a model.
+    """
     fsdp = {group.mesh_info.mesh for group in fsdp_groups(modules)}
     reducing = [Group("fully_shard's mesh", Role.DATA, ranks_of(mesh)) for mesh in fsdp]
     reducing += [Group("DDP's group", Role.DATA, ranks_of(w.process_group)) for w in wrappers]
@@ -87,7 +91,7 @@ def groups_of(modules: list[nn.Module], tensors: Iterable[Any], wrappers: list[A
 
 
 def _with_roles(groups: list[Group], sharded: set[Any], reducing: list[Group]) -> list[Group]:
-    """Take a DTensor's unnamed dimension for tensor parallel, if others reduce its gradients."""
+    """Marks a DTensor's unnamed dimension as tensor parallel if DDP and FSDP do not span it."""
     reduced = {rank for group in reducing for rank in group.ranks}
     splitting = {g.ranks for mesh in sharded for g in list(dimensions(mesh))[: mesh.ndim]}
     return [
@@ -101,10 +105,11 @@ def _with_roles(groups: list[Group], sharded: set[Any], reducing: list[Group]) -
 
 
 def _is_current(mesh: Any) -> bool:
-    """Return whether a mesh is whole, and fits the default process group that exists now."""
+    """Returns whether a mesh is fully built, and fits the default process group that exists now."""
     has_groups = hasattr(mesh, "_dim_group_names") or hasattr(mesh, "_dim_group_infos")
     return has_groups and int(mesh.mesh.max()) < distributed.get_world_size()
 
 
 def _is_live(group: Any) -> bool:
+    """Returns whether a process group has not been destroyed."""
     return group in distributed.distributed_c10d._world.pg_group_ranks

@@ -1,4 +1,4 @@
-"""Works out which ranks share a batch, from the groups that this rank belongs to. No I/O.
+"""Computes which ranks share a batch from the groups that this rank belongs to, with no I/O.
 
 A group is a set of ranks. A mesh repeats each of its groups across the job, so this rank's groups
 tell how all ranks are arranged, and no collective is needed.
@@ -18,31 +18,32 @@ _EXPERT_WORDS = {"ep", "expert", "experts", "efsdp"}
 
 
 class Role(enum.Enum):
-    """What the ranks of a group do with a step's samples."""
+    """Says how the ranks of a group divide a step's samples."""
 
     DATA = enum.auto()
-    """Each takes its own, as under DDP and FSDP."""
+    """Each rank takes its own samples, as under DDP and FSDP."""
     MODEL = enum.auto()
-    """All take the same, as with tensor, pipeline and context parallelism."""
+    """All ranks take the same samples, as with tensor, pipeline and context parallelism."""
     EXPERT = enum.auto()
-    """Frameworks differ, so the group that reduces the other parameters decides."""
+    """The ranks hold different experts. The group that reduces the other parameters decides."""
     UNKNOWN = enum.auto()
 
 
 @dataclass(frozen=True)
 class Group:
-    """Ranks that work together, one of which is this rank."""
+    """A set of ranks that work together, of which this rank is one."""
 
     name: str
     role: Role
     ranks: tuple[int, ...]
     held: bool = True
-    """The State's items use it, or the script named it. Any other may serve another purpose."""
+    """Whether the State's items use the group or the script has named it, so that it is trusted."""
 
 
 @dataclass(frozen=True)
 class Layout:
-    """The ranks of a job as a table, with a row for each part of the model.
+    """A table of a job's ranks, with a row for each part of the model and a column for each
+    replica.
 
     The ranks of one column share a batch. Without model parallelism there is one row.
     """
@@ -52,26 +53,26 @@ class Layout:
     """The model-parallel dimensions with their sizes, where a mesh names them."""
 
     def place(self, rank: int) -> tuple[int, int]:
-        """Return the row and the column of `rank`."""
+        """Returns the row and the column of `rank`."""
         return next((n, row.index(rank)) for n, row in enumerate(self.rows) if rank in row)
 
     def has_parts_of(self, other: Layout) -> bool:
-        """Return whether both split the model in the same way, at whatever data-parallel size."""
+        """Returns whether two layouts split the model alike, whatever their data-parallel sizes."""
         named_alike = not (self.names and other.names) or self.names == other.names
         return len(self.rows) == len(other.rows) and named_alike
 
 
 class UnclearLayout(Exception):
-    """The groups do not tell which ranks are data parallel. The message says why."""
+    """Raised, or returned, when a rank's groups do not show which ranks are data parallel."""
 
 
 def all_data_parallel(world_size: int) -> Layout:
-    """Return the layout in which every rank takes samples of its own."""
+    """Returns the layout in which every rank takes samples of its own."""
     return Layout((tuple(range(world_size)),))
 
 
 def role_of(name: str) -> Role:
-    """Return the role that the name of a mesh's dimension stands for."""
+    """Returns the role that the name of a mesh's dimension stands for."""
     words = set(re.split(r"[^a-z]+", name.lower()))
     roles = [(Role.DATA, _DATA_WORDS), (Role.MODEL, _MODEL_WORDS)]
     found = [role for role, known in roles if words & known]
@@ -81,12 +82,17 @@ def role_of(name: str) -> Role:
 
 
 def from_data_group(ranks: Sequence[int], world_size: int) -> Layout:
-    """Return the layout in which `ranks` is one of the data-parallel groups."""
+    """Returns the layout in which `ranks` is one of the data-parallel groups."""
     return Layout(_repeated(ranks, world_size))
 
 
 def from_groups(groups: Iterable[Group], rank: int, world_size: int) -> Layout:
-    """Return the layout that this rank's groups add up to, or raise `UnclearLayout`."""
+    """Returns the layout that this rank's groups imply.
+
+    The model-parallel groups, repeated across the job, connect the ranks of each column. Raises
+    `UnclearLayout` if a group's name contradicts how gradients are reduced, if the groups of known
+    role do not reach all ranks, or if the columns differ in length.
+    """
     groups = [each for each in groups if len(each.ranks) > 1]
     reduced = _span([g for g in groups if g.role is Role.DATA and g.held], rank, world_size)
     model = [each for each in groups if each.role is Role.MODEL]
@@ -115,7 +121,7 @@ def from_groups(groups: Iterable[Group], rank: int, world_size: int) -> Layout:
 
 
 def _repeated(ranks: Sequence[int], world_size: int) -> tuple[tuple[int, ...], ...]:
-    """Return `ranks` and the groups of the same shape that hold all other ranks."""
+    """Returns `ranks` and the shifted copies of that group that together hold all ranks."""
     offsets = [each - min(ranks) for each in ranks]
     groups, left = [], set(range(world_size))
     for start in range(world_size):
@@ -130,7 +136,7 @@ def _repeated(ranks: Sequence[int], world_size: int) -> tuple[tuple[int, ...], .
 
 
 def _components(groups: Iterable[Group], world_size: int) -> list[list[int]]:
-    """Return the sets of ranks that these groups, and their copies across the job, connect."""
+    """Returns the sets of ranks that these groups, and their copies across the job, connect."""
     parent = list(range(world_size))
 
     def root(rank: int) -> int:
@@ -150,4 +156,5 @@ def _components(groups: Iterable[Group], world_size: int) -> list[list[int]]:
 
 
 def _span(groups: Iterable[Group], rank: int, world_size: int) -> set[int]:
+    """Returns the ranks that these groups, and their copies across the job, connect with `rank`."""
     return next(set(each) for each in _components(groups, world_size) if rank in each)

@@ -33,13 +33,13 @@ REMEDY = (
 
 
 class _SharedLayout:
-    """What this process knows, so that a Loader outside the State, as for validation, agrees."""
+    """Holds the State's layout for the whole process, so that Loaders outside the State agree."""
 
     def __init__(self) -> None:
         self.layout: Layout | UnclearLayout | None = None
-        """What the newest State was given or has found."""
+        """The layout that the newest State was given or has derived."""
         self.world: Any = None
-        """The default process group at that time."""
+        """The default process group for which that layout holds."""
         self.joined = False
 
 
@@ -47,19 +47,20 @@ _shared = _SharedLayout()
 
 
 class DataParallel:
-    """A loader's place among the ranks that take different samples.
+    """Tells one Loader its place among the ranks that take different samples.
 
     `mesh` is the job's whole mesh, whose dimensions are told apart by their names. `group` is a
-    process group, or a mesh, of the ranks that take different samples. With neither, the answer
-    is the State's.
+    process group, or a mesh, of the ranks that take different samples. With neither, the layout is
+    that of the State.
     """
 
     def __init__(self, mesh: Any = None, group: Any = None) -> None:
         self.layout = named_layout(mesh, group)
+        """The layout that the Loader's own arguments name, or `None` if it follows the State."""
         self._last_answer: tuple[int, int] | None = None
 
     def rank_and_size(self) -> tuple[int, int]:
-        """Return this rank's index among the data-parallel ranks, and their number.
+        """Returns this rank's index among the data-parallel ranks, and their number.
 
         Raises `UsageError` if that is not known, or is not what an earlier call returned.
         """
@@ -72,15 +73,15 @@ class DataParallel:
         answer = layout.place(rank)[1], len(layout.rows[0])
         if len(layout.rows) > 1 and self._last_answer not in (None, answer):
             raise UsageError(
-                f"a Loader was used as one of {self._last_answer[1]} data-parallel ranks before the "
-                f"State showed that there are {answer[1]}, so its length was wrong. {REMEDY}"
+                f"a Loader was used as one of {self._last_answer[1]} data-parallel ranks before "
+                f"the State showed that there are {answer[1]}, so its length was wrong. {REMEDY}"
             )
         self._last_answer = answer
         return answer
 
 
 def named_layout(mesh: Any, group: Any) -> Layout | None:
-    """Return the layout that a `mesh=` or a `data_parallel=` argument stands for."""
+    """Returns the layout that a `mesh=` or `data_parallel=` argument names, if either is set."""
     if mesh is not None and group is not None:
         raise TypeError("pass either mesh= or data_parallel=, not both")
     if mesh is not None and not is_mesh(mesh):
@@ -97,7 +98,7 @@ def named_layout(mesh: Any, group: Any) -> Layout | None:
 
 
 def derive(groups: Iterable[Group]) -> Layout | UnclearLayout:
-    """Return the layout that this rank's groups add up to, or the reason why they do not."""
+    """Returns the layout that this rank's groups imply, or else the error that says why not."""
     try:
         return from_groups(groups, *rank_and_world_size())
     except UnclearLayout as error:
@@ -105,21 +106,26 @@ def derive(groups: Iterable[Group]) -> Layout | UnclearLayout:
 
 
 def share(layout: Layout | UnclearLayout, *, joined: bool) -> None:
-    """Make `layout` that of every Loader that names none. The State that has `joined` decides."""
+    """Makes `layout` the layout of every Loader that names none.
+
+    A layout from a State that has `joined` is not replaced by that of a State that has not.
+    """
     if joined or not _shared.joined or _shared.world is not _world():
         _shared.layout, _shared.world, _shared.joined = layout, _world(), joined
 
 
 def is_distributed() -> bool:
-    """Return whether the process has a default process group."""
+    """Returns whether the process has a default process group."""
     return distributed.is_available() and distributed.is_initialized()
 
 
 def _world() -> Any:
+    """Returns the default process group, or `None` if there is none."""
     return distributed.group.WORLD if is_distributed() else None
 
 
 def _shared_layout(world_size: int) -> Layout | UnclearLayout:
+    """Returns the State's layout, or without a State what the script's named meshes imply."""
     if not is_distributed():
         return all_data_parallel(world_size)
     if _shared.layout is not None and _shared.world is _world():

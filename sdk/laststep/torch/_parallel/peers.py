@@ -13,9 +13,10 @@ _exchanges = itertools.count()
 
 
 def differs_from_next(text: str, ranks: Sequence[int]) -> bool:
-    """Return whether the next of `ranks`, in a ring, has another `text`. All of them call this.
+    """Returns whether the next rank in the ring `ranks` passes another `text`.
 
-    A rank that does not answer, such as one of an older release, counts as having the same.
+    All of `ranks` must call this. A rank that does not answer in time, such as a rank of an older
+    release, counts as having the same text.
     """
     store, rank = distributed.distributed_c10d._get_default_store(), distributed.get_rank()
     prefix = f"laststep/peers/{next(_exchanges)}"

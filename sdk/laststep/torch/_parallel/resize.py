@@ -1,7 +1,7 @@
-"""Picks the rank of a checkpoint whose state this rank takes, when the job has changed its shape.
+"""Picks the rank of a checkpoint whose state this rank loads, after the job has changed shape.
 
-A rank takes the state of one that held the same part of the model. That is right only if the ranks
-that held that part were replicas, so their weights are compared before any is loaded.
+A rank loads the state of a rank that held the same part of the model. That is right only if all
+ranks that held that part were replicas, so their weights are compared before any is loaded.
 """
 
 from __future__ import annotations
@@ -20,28 +20,34 @@ _BLOCK_ELEMENTS = 4 << 20
 
 @dataclass(frozen=True)
 class Source:
-    """Where one rank finds its state in a checkpoint."""
+    """Says from which rank of a checkpoint this rank loads its state, and what it checks first."""
 
     writer: int
+    """The rank, in the attempt that saved, whose files this rank loads."""
     unchanged: bool = False
-    """The job has the shape that it had."""
+    """Whether the job has the same size and layout as when it saved."""
     is_new: bool = False
-    """No rank had this place before, so copies of the writer's generators would repeat draws."""
+    """Whether no rank had this place before, so that the writer's generators must not be copied."""
     compared: tuple[int, ...] = ()
-    """Ranks of the checkpoint that this rank checks to be replicas of the writer."""
+    """The ranks of the checkpoint that this rank checks to be replicas of the writer."""
     replicas: int = 1
-    """How many ranks of the checkpoint the writer stands for."""
+    """How many ranks of the checkpoint held the same part of the model as the writer."""
 
 
 def describe(layout: Layout | None) -> dict[str, Any] | None:
-    """Return a layout as plain data, for a checkpoint."""
+    """Returns a layout as plain data, for a checkpoint."""
     return {"rows": layout.rows, "names": layout.names} if layout else None
 
 
 def source_of(
     rank: int, world_size: int, layout: Layout | None, index: Mapping[str, Any]
 ) -> Source:
-    """Return the source for `rank`, from the index of any rank of the checkpoint."""
+    """Returns where `rank` finds its state, given the `state.json` of any rank of the checkpoint.
+
+    Replica `r` of a part of the model loads replica `r` of that part, modulo the old number of
+    replicas. If the model is now split in another way, all ranks count as replicas. The comparisons
+    are spread over the new ranks so that together they cover every old replica.
+    """
     old_size, described = index["world_size"], index.get("layout")
     old = described and Layout(tuple(map(tuple, described["rows"])), tuple(described["names"]))
     if world_size == old_size and (not (old and layout) or old.rows == layout.rows):
@@ -68,9 +74,9 @@ def source_of(
 def unequal_tensors(
     directory: Path, stored: Stored, other_rank: int, wanted: Mapping[str, Sequence[str] | None]
 ) -> Iterator[str]:
-    """Yield the names of the tensors that `stored` and another rank of the checkpoint differ in.
+    """Yields the names of the tensors that differ between two ranks of a checkpoint.
 
-    `wanted` has the items to compare, each with its keys, or `None` for the whole item.
+    `wanted` has the items to compare, each with its keys, or with `None` for the whole item.
     """
     other = Stored(directory, other_rank)
     for name, keys in wanted.items():
@@ -90,10 +96,12 @@ def unequal_tensors(
 
 
 def _name(reference: dict[str, Any]) -> str:
+    """Returns a referenced tensor's name, without the suffix that identifies its mesh."""
     return str(reference["$tensor"]).partition("@")[0]
 
 
 def _equal(ours: Stored, one: dict[str, Any], theirs: Stored, another: dict[str, Any]) -> bool:
+    """Returns whether two saved tensors have the same bytes, reading them block by block."""
     if one == another:  # written once for both
         return True
     if (one["shape"], one["dtype"]) != (another["shape"], another["dtype"]):

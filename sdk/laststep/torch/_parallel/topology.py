@@ -1,4 +1,4 @@
-"""The layout of a State's ranks: named by the script, or derived from what the State holds."""
+"""Settles the layout of a State's ranks, as the script names it or as its items imply."""
 
 from __future__ import annotations
 
@@ -16,12 +16,15 @@ _COMPARED = 16
 
 
 def is_topology(value: Any) -> bool:
-    """Return whether an argument of `State` says how the ranks are arranged, and is no item."""
+    """Returns whether an argument of `State` is a mesh or a process group, and so is no item."""
     return is_mesh(value) or is_process_group(value)
 
 
 class Topology:
-    """`arguments` are the State's `mesh=` and `data_parallel=`, if it was given any."""
+    """Holds what one State knows of how its ranks are arranged.
+
+    `arguments` are the State's `mesh=` and `data_parallel=`, if it was given any.
+    """
 
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         for name in arguments.keys() - {"mesh", "data_parallel"}:
@@ -34,16 +37,20 @@ class Topology:
             mesh.named_layout(self._mesh, arguments.get("data_parallel"))  # raises
         self._named = mesh.named_layout(None, arguments.get("data_parallel"))
         self.layout: Layout | None = None
-        """`None` if it is not clear, which matters only to a Loader and to a resize."""
+        """The layout, or `None` if it is unclear, which matters only to a Loader and to a resize.
+        """
         self.wrapped: set[int] = set()
         """The `id` of each parameter under DDP."""
         self.assumed = False
-        """Nothing but the lack of any group says that all ranks are data parallel."""
+        """Whether all ranks are taken to be data parallel only because there is no group at all."""
 
     def resolve(
         self, modules: list[Any], tensors: list[Any], wrappers: list[Any], named: Sequence[Layout]
     ) -> Layout | UnclearLayout:
-        """Settle the layout, and return it. `named` are those that Loaders name."""
+        """Determines the layout, and returns it or the error that says why it is unclear.
+
+        `named` has the layouts that the State's Loaders name in their own arguments.
+        """
         found: Layout | UnclearLayout = all_data_parallel(rank_and_world_size()[1])
         if self._named and any(each.rows != self._named.rows for each in named):
             raise UsageError("the State and its Loader name different data-parallel ranks")
@@ -59,7 +66,7 @@ class Topology:
         return found
 
     def require_replicas(self, parameters: Sequence[Any]) -> None:
-        """Raise `UsageError` if ranks that are taken for data parallel hold different models."""
+        """Raises `UsageError` if ranks that are taken for data parallel hold different models."""
         everyone = range(rank_and_world_size()[1])
         if self.assumed and len(everyone) > 1 and parameters_differ(parameters, everyone):
             raise UsageError(
@@ -69,6 +76,6 @@ class Topology:
 
 
 def parameters_differ(parameters: Sequence[Any], ranks: Sequence[int]) -> bool:
-    """Return whether the next of `ranks` holds other parameters. All of them call this."""
+    """Returns whether the next of `ranks` holds other parameters. All of `ranks` must call this."""
     some = parameters[:: len(parameters) // _COMPARED + 1]
     return peers.differs_from_next(digest([len(parameters), *some]), ranks)

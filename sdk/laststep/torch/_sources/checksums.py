@@ -15,7 +15,10 @@ CODE_TYPES = (type, types.ModuleType, types.FunctionType, types.MethodType)
 
 
 def sample_checksum(value: Any, crc: int = 0, depth: int = 6) -> int:
-    """Return a checksum of a sample, which is the same in every process."""
+    """Returns a checksum of a sample that is the same in every process.
+
+    It continues from the checksum `crc`, and looks `depth` levels into nested values.
+    """
     if isinstance(value, torch.Tensor):
         if value.layout != torch.strided or value.is_nested:
             return crc

@@ -1,4 +1,4 @@
-"""What a dataset keeps outside any `state_dict`: generators, counters and other attributes."""
+"""Saves and undoes what reading does to a dataset's generators, counters and other attributes."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from laststep.torch._sources.checksums import CODE_TYPES, sample_checksum
 from laststep.torch._sources.held_generators import Generators
 
 Path = tuple[Any, ...]
+"""The keys that lead from a dataset to a value inside it."""
 _MAX_OBJECTS = 2000
 _MAX_MEMBERS = 100_000
 _MAX_FOLLOWED = 256
@@ -28,7 +29,7 @@ _MISSING = object()
 
 
 class Snapshot:
-    """The attributes and generators of an object, and of the objects that it holds."""
+    """A copy of the attributes and generator states of an object, and of the objects inside it."""
 
     def __init__(self, root: Any) -> None:
         self._root = root
@@ -38,7 +39,7 @@ class Snapshot:
         self._saved = _own_state(root)
 
     def undo(self) -> Callable[[], None]:
-        """Return a function that takes back the changes so far, and leaves later ones alone."""
+        """Returns a function that reverts the changes made so far, and keeps later changes."""
         changes = [(now, old, _changed_keys(now, old)) for _, now, old in self._copies]
         drawn = self._generators.capture()
 
@@ -58,7 +59,7 @@ class Snapshot:
         return take_back
 
     def changed_values(self) -> set[Path]:
-        """Return the paths of the numbers, and lists of plain values, that have changed."""
+        """Returns the paths of the numbers, and lists of plain values, that have changed."""
         found = set()
         for path, now, old in self._copies:
             for key in _changed_keys(now, old):
@@ -71,7 +72,7 @@ class Snapshot:
 
 @contextlib.contextmanager
 def undone(root: Any) -> Iterator[None]:
-    """Take back afterwards what the block does to `root`."""
+    """Runs a block, and afterwards reverts what the block has done to `root`."""
     snapshot = Snapshot(root)
     try:
         yield
@@ -80,7 +81,7 @@ def undone(root: Any) -> Iterator[None]:
 
 
 def capture(root: Any, paths: Iterable[Path]) -> dict[str, Any]:
-    """Return the states of the generators in `root`, and the plain values at `paths`."""
+    """Returns the states of the generators in `root`, and the plain values at `paths`."""
     values = [(path, _follow(root, path)) for path in sorted(paths, key=repr)]
     return {
         "generators": Generators({"root": root}, with_globals=False).capture(),
@@ -89,7 +90,7 @@ def capture(root: Any, paths: Iterable[Path]) -> dict[str, Any]:
 
 
 def restore(root: Any, saved: Mapping[str, Any]) -> None:
-    """Put back what `capture` returned."""
+    """Gives `root` the generator states and the values that `capture` returned."""
     Generators({"root": root}, with_globals=False).restore(saved["generators"], create=False)
     for path, value in saved["values"]:
         owner, now = _container(_follow(root, path[:-1])), _follow(root, path)
@@ -100,7 +101,7 @@ def restore(root: Any, saved: Mapping[str, Any]) -> None:
 
 
 def open_iterators(root: Any) -> list[Any]:
-    """Return the iterators and files in `root`, which reading would use up for good."""
+    """Returns the iterators and files in `root`, which reading would use up for good."""
     members = (one for _, each in _containers(root) for _, one in _members(each))
     is_builtin = ("builtins", "itertools", "_io", "_csv")
     return [
@@ -113,7 +114,8 @@ def open_iterators(root: Any) -> list[Any]:
 
 @contextlib.contextmanager
 def file_offsets_kept(root: Any) -> Iterator[None]:
-    """Put back the offsets of the files in `root`, which a forked process shares with this one."""
+    """Runs a block, and afterwards restores the offsets of the open files in `root`."""
+    # A forked process that reads those files moves their offsets in this process too.
     offsets = {}
     for each in open_iterators(root):
         with contextlib.suppress(AttributeError, OSError, ValueError):
@@ -127,7 +129,7 @@ def file_offsets_kept(root: Any) -> Iterator[None]:
 
 
 def shuffles_without_a_seed(root: Any) -> bool:
-    """Return whether `root` holds a Hugging Face stream that the operating system has seeded.
+    """Returns whether `root` holds a Hugging Face stream that the operating system has seeded.
 
     Such a stream has shuffled its shards when it was built, so its generator cannot restore that.
     """
@@ -142,16 +144,17 @@ def shuffles_without_a_seed(root: Any) -> bool:
 
 
 def is_hugging_face(value: Any) -> bool:
-    """Return whether `value` is part of a stream of the `datasets` library."""
+    """Returns whether `value` is part of a stream of the `datasets` library."""
     return type(value).__module__ == "datasets.iterable_dataset"
 
 
 def has_state(value: Any) -> bool:
-    """Return whether `value` follows the convention of `state_dict` and `load_state_dict`."""
+    """Returns whether `value` follows the convention of `state_dict` and `load_state_dict`."""
     return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
 
 
 def _own_state(root: Any) -> Any:
+    """Returns a copy of an object's `state_dict`, or `None` if it has none at present."""
     try:
         return copy.deepcopy(root.state_dict()) if has_state(root) else None
     except Exception:  # some have a state only once they are being read
@@ -159,7 +162,7 @@ def _own_state(root: Any) -> Any:
 
 
 def _container(value: Any) -> Any:
-    """Return the dict, list, set or deque that holds the members of `value`, or None."""
+    """Returns the dict, list, set or deque that holds the contents of `value`, or `None`."""
     if isinstance(value, dict | list | set | deque):
         return value if len(value) <= _MAX_MEMBERS else None
     if isinstance(value, (*CODE_TYPES, torch.Tensor, torch.nn.Module, random.Random)):
@@ -170,12 +173,14 @@ def _container(value: Any) -> Any:
 
 
 def _members(container: Any) -> list[tuple[Any, Any]]:
+    """Returns the keys and values in a container, or nothing if it is a set or is too long."""
     if len(container) > _MAX_FOLLOWED or isinstance(container, set):
         return []
     return list(container.items() if isinstance(container, dict) else enumerate(container))
 
 
 def _containers(root: Any) -> Iterator[tuple[Path, Any]]:
+    """Yields each container that can be reached from `root`, with its path, up to a limit."""
     seen: set[int] = set()
     waiting: deque[tuple[Path, Any]] = deque([((), root)])
     while waiting and len(seen) < _MAX_OBJECTS:
@@ -188,12 +193,14 @@ def _containers(root: Any) -> Iterator[tuple[Path, Any]]:
 
 
 def _follow(root: Any, path: Iterable[Any]) -> Any:
+    """Returns the value at `path` inside `root`, or `None` if there is none."""
     for key in path:
         root = dict(_members(_container(root) or ())).get(key)
     return root
 
 
 def _is_plain(value: Any) -> bool:
+    """Returns whether `value` is a number, or a list of numbers, strings and paths."""
     if type(value) is list:
         return all(
             type(each) in (int, float, str) or isinstance(each, os.PathLike) for each in value
@@ -202,7 +209,7 @@ def _is_plain(value: Any) -> bool:
 
 
 def _changed_keys(now: Any, old: Any) -> list[Any]:
-    """Return the keys of a dict whose values were replaced; for other containers, None if any."""
+    """Returns the keys of a dict whose values were replaced, or `[None]` for a changed sequence."""
     if isinstance(now, dict):
         return [key for key in {*now, *old} if now.get(key, _MISSING) is not old.get(key, _MISSING)]
     same = len(now) == len(old) and all(a is b for a, b in zip(now, old, strict=True))
@@ -210,6 +217,7 @@ def _changed_keys(now: Any, old: Any) -> list[Any]:
 
 
 def _put_back(now: Any, old: Any, keys: list[Any]) -> None:
+    """Copies the entries under `keys`, or a whole sequence, from `old` back into `now`."""
     for key in keys:
         if not isinstance(now, dict):
             now.clear()

@@ -21,7 +21,7 @@ from typing import Any, TypeVar
 import torch
 
 States = dict[str, Any]
-"""The state of each generator, under the path that leads to it."""
+"""The state of each random number generator, under the path that leads to that generator."""
 T = TypeVar("T")
 
 # The search is bounded, since a dataset may hold millions of samples as Python objects.
@@ -32,16 +32,20 @@ _LOADING_METHODS = ("__getitem__", "__getitems__", "__iter__", "__call__", "forw
 
 
 class Generators:
-    """The generators that can be reached from `roots`, and optionally the host's global ones."""
+    """Captures and restores the random number generators that can be reached from `roots`.
+
+    With `with_globals`, it covers the global CPU generators of torch, NumPy and Python too.
+    """
 
     def __init__(self, roots: Mapping[str, Any], with_globals: bool) -> None:
         self._roots = dict(roots)
         self._globals = _global_generators() if with_globals else {}
         self._places: dict[str, tuple[Any, Any]] = {}
+        """The object and the key that hold each generator, by its path."""
         self.search()
 
     def search(self) -> None:
-        """Look for generators again. Some are made only when the first batch is loaded."""
+        """Searches the roots again, since some generators are made only when a batch is loaded."""
         seen = {id(each) for each in _global_generators().values()}
         queue: deque[tuple[str, Any]] = deque([("", self._roots)])
         while queue:
@@ -56,13 +60,16 @@ class Generators:
                     queue.append((f"{path}/{key}", member))
 
     def capture(self) -> States:
-        """Return the state of each generator."""
+        """Returns the state of each random number generator, by its path."""
         held = {path: referents(owner).get(key) for path, (owner, key) in self._places.items()}
         found = self._globals | held
         return {path: _state_of(each) for path, each in found.items() if _is_generator(each)}
 
     def restore(self, states: Mapping[str, Any], create: bool = True) -> None:
-        """Set the generators' states. With `create`, make those that do not exist yet."""
+        """Sets the generators' states.
+
+        With `create`, it makes the generators that do not exist yet.
+        """
         for path, state in states.items():
             generator = self._globals.get(path)
             if generator is None and (place := self._places.get(path) or self._follow(path)):
@@ -77,7 +84,7 @@ class Generators:
                 _set_state(generator, state)
 
     def _follow(self, path: str) -> tuple[Any, Any] | None:
-        """Return the object that holds, or would hold, the generator at `path`, and its key."""
+        """Returns the object that holds, or would hold, the generator at `path`, and its key."""
         if not path.startswith("/"):
             return None
         *steps, last = path[1:].split("/")
@@ -88,7 +95,8 @@ class Generators:
 
 
 class DrawLog:
-    """Records what a series of calls found in the generators, so that they can be made again.
+    """Records the generator states that a series of calls drew from, so that a resume can replay
+    it.
 
     A state is recorded only where a call draws from a generator that other code has used since the
     last such call. That is usually once. A stream that shuffles with the generator that dropout
@@ -104,11 +112,14 @@ class DrawLog:
         """Each generator's state as the last call that drew from it left it."""
 
     def describe(self) -> dict[str, Any]:
-        """Return the log as plain data, for the constructor."""
+        """Returns the logged states as plain data, from which a resume builds a new log."""
         return {"calls": max(self._calls, self._to_replay), "entries": dict(self._entries)}
 
     def call(self, function: Callable[[], T]) -> T:
-        """Make the next call. One that is replayed leaves the generators as it finds them."""
+        """Makes the next call of the series, and returns its result.
+
+        A call that is replayed from a saved log leaves the generators as it finds them.
+        """
         if self._calls < self._to_replay:
             return self._replay(function, 1)
         before = self._generators.capture()
@@ -123,7 +134,7 @@ class DrawLog:
             self._calls += 1
 
     def repeat(self, function: Callable[[], Any], times: int) -> None:
-        """Make the next `times` calls, and discard their results."""
+        """Makes the next `times` calls, and discards their results."""
         replayed = max(min(times, self._to_replay - self._calls), 0)
         if replayed:
             self._replay(function, replayed)
@@ -131,6 +142,7 @@ class DrawLog:
             self.call(function)
 
     def _replay(self, function: Callable[[], T], times: int) -> T:
+        """Repeats the next `times` calls with the logged states, and returns the last result."""
         outside = self._generators.capture()
         self._generators.restore(self._left)
         try:
@@ -153,7 +165,11 @@ def _global_generators() -> dict[str, Any]:
 
 
 def referents(owner: Any) -> Mapping[Any, Any]:
-    """Return what `owner` refers to. For a function, that is the outer variables that it uses."""
+    """Returns, by key, the objects that `owner` refers to and that data loading might use.
+
+    Those are a container's elements, an object's attributes and loading methods, or the outer
+    variables that a function reads.
+    """
     if isinstance(owner, dict | list | tuple):
         if len(owner) > _MAX_MEMBERS:
             return {}
@@ -175,6 +191,7 @@ def referents(owner: Any) -> Mapping[Any, Any]:
 
 
 def _outer_variables(function: types.FunctionType) -> dict[str, Any]:
+    """Returns the global and enclosing variables that a function reads."""
     if (function.__module__ or "").startswith("torch."):
         return {}
     code, names = function.__code__, function.__globals__
@@ -188,10 +205,12 @@ def _outer_variables(function: types.FunctionType) -> dict[str, Any]:
 
 
 def _can_set(owner: Any) -> bool:
+    """Returns whether a new key or attribute can be assigned to `owner`."""
     return isinstance(owner, dict) or isinstance(getattr(owner, "__dict__", None), dict)
 
 
 def _is_generator(value: Any) -> bool:
+    """Returns whether `value` is a CPU random number generator whose state can be set."""
     if isinstance(value, torch.Generator):
         return value.device.type == "cpu"
     if isinstance(value, random.Random):
@@ -201,6 +220,7 @@ def _is_generator(value: Any) -> bool:
 
 
 def _state_of(generator: Any) -> tuple[str, Any]:
+    """Returns a generator's kind and its state, as plain data that can be compared."""
     if isinstance(generator, torch.Generator):
         # Not a tensor, which would go through shared memory on its way from a worker.
         state = generator.get_state()
@@ -240,12 +260,14 @@ def _new_generator(state: Iterable[Any]) -> Any:
 
 
 def _without_arrays(value: Any) -> Any:
+    """Returns a NumPy generator's state with each array as its dtype and bytes."""
     if isinstance(value, dict):
         return {key: _without_arrays(each) for key, each in value.items()}
     return (value.dtype.str, value.tobytes()) if getattr(value, "ndim", 0) else value
 
 
 def _with_arrays(value: Any) -> Any:
+    """Reverses `_without_arrays`."""
     import numpy
 
     if isinstance(value, dict):

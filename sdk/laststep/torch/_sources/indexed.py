@@ -1,7 +1,7 @@
-"""Batches from a dataset with a length and indices.
+"""Reads batches from a dataset with a length and indices.
 
 An epoch is one order of all samples, and the position is how many of them the whole job has used.
-Neither depends on the number of ranks or of loader workers.
+Neither depends on the number of ranks or of DataLoader workers.
 """
 
 from __future__ import annotations
@@ -24,11 +24,11 @@ from laststep.torch._sources.settings import (
 )
 
 _Request = tuple[int, int, Any]
-"""The epoch, the batch's seed, and a `Settings.part` of the step's indices."""
+"""The epoch, the batch's seed, and this rank's `LoaderSettings.part` of the step's indices."""
 
 
 def step_size(left: int, batch_size: int, world_size: int, drop_last: bool) -> int:
-    """How many of the samples that are left the next step takes, over all ranks."""
+    """Returns how many of the `left` samples of an epoch the next step takes over all ranks."""
     full = batch_size * world_size
     if drop_last:
         return full if left >= full else 0
@@ -39,14 +39,18 @@ def step_size(left: int, batch_size: int, world_size: int, drop_last: bool) -> i
 
 
 class IndexedSource:
-    """A source of batches whose cursor is the number of used samples."""
+    """Yields a Loader's batches from a dataset with indices.
+
+    Its cursor is the number of the epoch's samples that all ranks together have used.
+    """
 
     first = 0
+    """The cursor at the start of an epoch."""
 
     def __init__(self, settings: LoaderSettings, shuffle: bool, ranks: DataParallel) -> None:
         self._settings, self._shuffle, self._ranks = settings, shuffle, ranks
         self._idle = [self._data_loader()]
-        """A DataLoader that no pass is using. It may have persistent workers."""
+        """At most one DataLoader that no pass is using, kept for its persistent workers."""
         if not len(settings.dataset):
             raise ValueError("a dataset of 0 samples gives no batch")
 
@@ -54,33 +58,36 @@ class IndexedSource:
         return self._settings.data_loader(_Fetcher(self._settings), sampler=_Requests(), **options)
 
     def after_join(self) -> None:
-        """Check that the ranks have a batch to share."""
+        """Raises `ValueError` if the dataset is too small for one step on this number of ranks."""
         self._require_batches()
 
     def batch_count(self) -> int:
-        """Return the number of batches in a whole epoch."""
+        """Returns the number of batches in a whole epoch."""
         return self.batches_left(0)
 
     def batches_left(self, used: int) -> int:
-        """Return the number of batches in the rest of the epoch."""
+        """Returns the number of batches in the rest of the epoch."""
         full = self._settings.full_step(self._ranks.rank_and_size()[1])
         left = max(0, len(self._settings.dataset) - used)
         return left // full if self._settings.drop_last else -(-left // full)
 
     def at_end(self, used: int) -> bool:
-        """Return whether the epoch has no more batches."""
+        """Returns whether the epoch has no more batches."""
         return not self._step_size(used)
 
     def next_epoch(self, epoch: int, used: int, ran_out: bool) -> int:
-        """Return the cursor at the start of the next epoch."""
+        """Returns the cursor at the start of the next epoch."""
         return 0
 
     def describe(self, used: int) -> dict[str, Any]:
-        """Return a cursor as a checkpoint stores it."""
+        """Returns a cursor as a checkpoint stores it."""
         return {"used": used, **self._order_settings()}
 
     def seek(self, position: Mapping[str, Any]) -> int:
-        """Return the cursor of a stored position, if it still means the same."""
+        """Returns the cursor of a stored position.
+
+        Raises `ValueError` if the position is within an epoch whose order has since changed.
+        """
         if "used" not in position:
             raise ValueError("the saved position is that of another kind of dataset or loader")
         if position["used"]:  # its length may depend on the epoch
@@ -94,7 +101,7 @@ class IndexedSource:
         return int(position["used"])
 
     def read(self, epoch: int, used: int, mode: ReadMode) -> Generator[tuple[Any, int], None, None]:
-        """Yield the rest of an epoch, each batch with the cursor behind it."""
+        """Yields the rest of an epoch, each batch with the cursor after it."""
         self._settings.set_epoch(epoch)
         self._require_batches()
         forks = mode.threaded and not self._settings.options.get("num_workers")
@@ -106,13 +113,13 @@ class IndexedSource:
             for batch in loader:
                 used += self._step_size(used)
                 yield batch, used
-                self._settings.set_epoch(epoch, again=False)  # a look may have changed it
+                self._settings.set_epoch(epoch, again=False)  # a peek may have changed it
         finally:
             loader.sampler.make = None
             idle[:] = idle or [loader]
 
     def _requests(self, epoch: int, used: int) -> Iterator[_Request]:
-        """Yield a request for each batch that is still to come."""
+        """Yields a request for each batch that is still to come."""
         rank, world_size = self._ranks.rank_and_size()
         seed, order = self._settings.seed, None
         if self._shuffle:
@@ -138,6 +145,7 @@ class IndexedSource:
         )
 
     def _order_settings(self) -> dict[str, Any]:
+        """Returns the settings that decide an epoch's order."""
         seed = self._settings.seed if self._shuffle else None
         return {"length": len(self._settings.dataset), "shuffle": self._shuffle, "seed": seed}
 
@@ -152,7 +160,7 @@ class IndexedSource:
 
 
 class _Requests:
-    """The sampler of whichever pass is using the DataLoader."""
+    """The sampler of a Loader's inner DataLoader, which yields the current pass's requests."""
 
     make: Any = None
 
@@ -162,6 +170,8 @@ class _Requests:
 
 
 class _Fetcher(Dataset[Any]):
+    """The dataset of a Loader's inner DataLoader, which loads a whole batch under its seed."""
+
     def __init__(self, settings: LoaderSettings) -> None:
         self.settings = settings
         self.base_seed = 0

@@ -1,9 +1,10 @@
-"""Reads one loader worker's copy of a streaming dataset, which is called a lane.
+"""Reads one DataLoader worker's copy of a streaming dataset, which is called a *lane*.
 
 Every batch arrives with its lane's position just after it, so what was only prefetched never
-counts. A dataset's own state is not trusted to be whole, since it may leave out a shuffle buffer.
-A resume loads a state from a little earlier, reads on to the position, and compares the samples
-with saved digests. If they differ, it reads the lane again from the start of the epoch.
+counts. A dataset's own state is not trusted to be complete, since it may leave out a shuffle
+buffer. A resume loads a state from a little earlier, called an *anchor*, reads on to the position,
+and compares the samples with saved checksums. If they differ, it reads the lane again from the
+start of the epoch.
 
 A dataset's state may outlast an epoch, as a count of passes does. Its state after the end will not
 do to restore that: loaded, it means "nothing is left" to some datasets and "start again" to others.
@@ -35,16 +36,21 @@ Saved = tuple[Any, Any, tuple[int, int, int]]
 
 @dataclass(frozen=True)
 class Lane:
-    """A lane's position. It is not a dict or a tuple, so that pin_memory leaves it alone."""
+    """The position within one DataLoader worker's copy of a stream.
+
+    Its fields' names are keys in checkpoints. It is no dict or tuple, so that `pin_memory` leaves
+    it alone.
+    """
 
     reads: tuple[tuple[int, int], ...] = ()
-    """Runs of (samples at a time, times). A replay repeats them, to meet the same seeds."""
+    """The reads so far, as runs of (size, count). A replay repeats them to meet the same seeds."""
     ended: bool = False
     digests: tuple[tuple[int, int], ...] = ()
-    """The position behind each of the latest reads, and a checksum of its first and last samples."""
+    """The sample count after each of the latest reads, with a checksum of that read."""
     latest: Saved | None = None
+    """The dataset's state after the latest read."""
     prior: Saved | None = None
-    """The state before the latest read."""
+    """The dataset's state before the latest read."""
     anchors: tuple[Saved, ...] = ()
     """Up to two older states, the first of which a resume starts from."""
     before: Saved | None = None
@@ -52,18 +58,18 @@ class Lane:
 
     @property
     def samples(self) -> int:
-        """How many samples of the epoch have been read."""
+        """The number of samples that this lane has read in the epoch."""
         return sum(size * times for size, times in self.reads)
 
     def after(self, size: int, checksum: int) -> Lane:
-        """Return the lane after one more read."""
+        """Returns the position after one more read of `size` samples with this checksum."""
         *earlier, (last, times) = self.reads or [(size, 0)]
         runs = [(size, times + 1)] if last == size else [(last, times), (size, 1)]
         digests = (*self.digests, (self.samples + size, checksum))[-CHECKED_SAMPLES:]
         return replace(self, reads=(*earlier, *runs), digests=digests)
 
     def following(self, old: Lane) -> Lane:
-        """Return the lane with the older states of `old`, which workers do not send each time."""
+        """Returns this position with the anchors of `old`, which DataLoader workers do not send."""
         anchors = old.anchors
         if self.latest and not self.ended:
             since = self.samples - (anchors[-1][2][1] if anchors else 0)
@@ -71,17 +77,17 @@ class Lane:
         return replace(self, anchors=anchors, before=old.before)
 
     def next_epoch(self, ran_out: bool) -> Lane:
-        """Return the lane at the start of the next epoch."""
+        """Returns this lane's position at the start of the next epoch."""
         state = self.latest if ran_out or self.ended else self.prior
         return Lane(before=(state or self.latest) if self.reads else self.before)
 
     def describe(self) -> dict[str, Any]:
-        """Return the lane as a checkpoint stores it."""
+        """Returns this lane's position as plain data for a checkpoint."""
         return dict(vars(self))
 
     @classmethod
     def of(cls, saved: Mapping[str, Any]) -> Lane:
-        """Return the lane that a checkpoint describes."""
+        """Returns a lane's position from what `describe` has stored in a checkpoint."""
         if "latest" in saved:
             return cls(**saved)
         # The first release kept one state, and no digests.
@@ -96,38 +102,44 @@ class Lane:
 
 @dataclass(frozen=True)
 class Ready:
-    """What a worker says once its lane is in position."""
+    """The first message from a DataLoader worker, which says that its lane is in position."""
 
     replayed: int
-    """How many samples it has read from the start of the epoch to get there."""
+    """How many samples the DataLoader worker has read again from the start of the epoch."""
     repeats: bool
     """Whether the samples before the position were those of the checkpoint."""
 
 
 @dataclass
 class LaneReader(IterableDataset[Any]):
-    """Yields `Ready`, and then (lane index, lane, batch), or None for a turn that is passed."""
+    """The dataset of a stream's inner DataLoader, which reads one lane in each DataLoader worker.
+
+    It yields `Ready`, and then tuples of the lane's index, its position and a batch. It yields
+    `None` to pass a turn.
+    """
 
     settings: LoaderSettings
     rank: int
     share: tuple[int, int]
-    """Which of how many parts of each read this rank keeps."""
+    """Which part of each read this rank keeps, and the number of parts."""
     seeds_by_rank: bool
     epoch: int
     lanes: tuple[Lane, ...]
     turn: int
+    """The index of the lane that is to give the first batch."""
     kept: Mapping[str, Any] | None = None
     """The dataset's generators and counters at the start of the epoch, if they must be restored."""
     undo: Callable[[], None] | None = None
-    """Takes back, in a forked worker, what another pass has done to the dataset."""
+    """A function that reverts, in a forked process, what another pass has done to the dataset."""
 
     @property
     def base_seed(self) -> int:
-        """The seed of worker 0."""
+        """The seed of DataLoader worker 0 in this epoch."""
         return self.settings.base_seed(self.epoch, self._shard)
 
     @property
     def _shard(self) -> int | None:
+        """The rank that goes into the seeds, or `None` if all ranks get the same seeds."""
         # Ranks that share a stream must draw alike, or a stream that shuffles would differ.
         return self.rank if self.seeds_by_rank else None
 
@@ -167,6 +179,7 @@ class LaneReader(IterableDataset[Any]):
             yield index, lane, batch
 
     def _state(self, samples: Iterator[Any], position: int, size: int) -> Saved | None:
+        """Returns the states of the dataset and of its iterator, or `None` if there are none."""
         dataset = self.settings.dataset
         states = [_state_of(dataset), None if samples is dataset else _state_of(samples)]
         if all(each is None for each in states):
@@ -174,6 +187,11 @@ class LaneReader(IterableDataset[Any]):
         return states[0], states[1], (self.epoch, position, size)
 
     def _open(self, index: int, lane: Lane) -> tuple[Iterator[Any], Ready]:
+        """Returns an iterator over the samples after the lane's position, and the `Ready` message.
+
+        It tries the lane's anchor first. Failing that, it finishes the epoch before from its last
+        state, and then reads this epoch from its start.
+        """
         dataset = self.settings.dataset
         # Without digests nothing would show that a shuffle buffer is missing from the state.
         if len(lane.anchors) == 2 and (lane.digests or not is_hugging_face(dataset)):
@@ -199,7 +217,7 @@ class LaneReader(IterableDataset[Any]):
         return samples, Ready(position, repeats)
 
     def _from_anchor(self, index: int, lane: Lane) -> Iterator[Any] | None:
-        """Return the samples behind the lane's position, if a saved state leads there."""
+        """Returns an iterator at the lane's position, or `None` if its anchor leads elsewhere."""
         anchor = lane.anchors[0]
         try:
             samples = self._load(index, anchor)
@@ -211,13 +229,14 @@ class LaneReader(IterableDataset[Any]):
         return samples if matched and position == lane.samples else None
 
     def _restore_kept(self) -> None:
+        """Gives the dataset the generator states and counters that it had at the epoch's start."""
         if self.kept:
             dataset_state.restore(self.settings.dataset, self.kept)
 
     def _read_up_to(
         self, samples: Iterator[Any], index: int, lane: Lane, position: int
     ) -> tuple[int, bool]:
-        """Repeat the lane's reads from `position`. Return their end, and whether they matched."""
+        """Repeats the lane's reads from `position`, and returns their end and whether they match."""
         digests, matched, start = dict(lane.digests), True, 0
         for size, times in lane.reads:
             start, todo = start + size * times, range(start, start + size * times, size)
@@ -232,10 +251,14 @@ class LaneReader(IterableDataset[Any]):
         return position, matched
 
     def _set_epoch(self, index: int) -> None:
+        """Gives the dataset its epoch, and the DataLoader worker its seed for that epoch."""
         self.settings.set_epoch(self.epoch)
         set_worker_seed(self.base_seed + index)
 
     def _load(self, index: int, saved: Saved | None) -> Iterator[Any]:
+        """Loads a saved state into the dataset, if one is given, and returns a new iterator over
+        it.
+        """
         dataset, iterator, _ = saved or (None, None, None)
         with seeded(self._seed(index, "open")):
             if dataset is not None:
@@ -246,6 +269,7 @@ class LaneReader(IterableDataset[Any]):
         return samples  # type: ignore[no-any-return]
 
     def _read(self, samples: Iterator[Any], index: int, position: int, size: int) -> list[Any]:
+        """Reads up to `size` samples, with the global generators seeded for this position."""
         with seeded(self._seed(index, position)):
             return list(itertools.islice(samples, size))
 
@@ -254,6 +278,7 @@ class LaneReader(IterableDataset[Any]):
 
 
 def _checksum(step: list[Any]) -> int:
+    """Returns a checksum of the first and the last sample of a read."""
     return sample_checksum(step[0], sample_checksum(step[-1]) if len(step) > 1 else 0)
 
 

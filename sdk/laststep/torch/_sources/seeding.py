@@ -15,20 +15,20 @@ from laststep.torch._sources.held_generators import Generators
 
 
 class DatasetGenerators:
-    """The generators that a dataset and its collate function hold."""
+    """Finds and seeds the random number generators that a dataset and its `collate_fn` hold."""
 
     def __init__(self, dataset: Any, collate: Any) -> None:
         self._all = Generators({"dataset": dataset, "collate": collate}, with_globals=False)
 
     def found_more(self) -> bool:
-        """Look again, and return whether there are new ones."""
+        """Searches the dataset again, and returns whether it has gained generators."""
         before = self._all.capture().keys()
         self._all.search()
         return self._all.capture().keys() != before
 
     @contextlib.contextmanager
     def seeded(self, seed: int) -> Iterator[None]:
-        """Run a block with each generator seeded, and then put them back as they were."""
+        """Runs a block with the dataset's generators seeded, and then restores their states."""
         before = self._all.capture()
         fresh = {
             path: _like(kind, state, derive(seed, path)) for path, (kind, state) in before.items()
@@ -42,7 +42,7 @@ class DatasetGenerators:
 
 
 def _like(kind: str, state: Any, seed: int) -> Any:
-    """Return a new generator of the kind that has this state."""
+    """Returns a new generator with `seed`, of the same class as the generator that has `state`."""
     if kind == "torch":
         return torch.Generator().manual_seed(seed)
     if kind == "python":

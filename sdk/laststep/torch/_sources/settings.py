@@ -1,4 +1,4 @@
-"""What indexed and streaming datasets share: settings, and the DataLoader that does the work."""
+"""Holds a Loader's settings, and builds the PyTorch DataLoader that does its loading."""
 
 from __future__ import annotations
 
@@ -14,56 +14,65 @@ from laststep.batching import micro_batches
 from laststep.torch._random import derive, seeded
 
 ONE_FORKED_WORKER = {"num_workers": 1, "multiprocessing_context": "fork"}
-"""Options that read a copy of the dataset, in a process that has generators of its own."""
+"""DataLoader options for reading a copy of the dataset in a process with its own generators."""
 
 
 @dataclass(frozen=True)
 class ReadMode:
-    """How a pass is to be read."""
+    """Tells a source under which circumstances one `iter(loader)` is read."""
 
     aside: bool = False
-    """Another pass is under way, and must not be disturbed."""
+    """Whether another iterator is in the middle of an epoch, and must not be disturbed."""
     threaded: bool = False
-    """It runs beside the training thread, whose draws seeding the global generators would upset."""
+    """Whether a prefetching thread reads, so that seeding would upset the training thread's draws.
+    """
     is_training_loop: bool = False
-    """It looks like the training loop, which the other ranks will start too."""
+    """Whether the reader looks like the training loop, which the other ranks will start too."""
     feeds_steps: Callable[[], bool] = bool
-    """Returns whether the pass is known by now to feed the steps."""
+    """A function that says whether the iterator is known by now to feed training steps."""
 
 
 @dataclass(frozen=True)
 class LoaderSettings:
+    """The arguments of one Loader, with the arithmetic that divides a step between the ranks."""
+
     dataset: Any
     batch_size: int
     seed: int
     drop_last: bool
     collate: Callable[[list[Any]], Any]
     options: dict[str, Any]
+    """The keyword arguments that go to PyTorch's DataLoader."""
     global_batch_size: int | None = None
     _last_epoch: list[int] = field(default_factory=list)
+    """The epoch that the dataset was last given, in a list since the class is frozen."""
 
     def full_step(self, world_size: int) -> int:
-        """How many samples a step takes, over all ranks."""
+        """Returns the number of samples that a whole step takes over all ranks."""
         return self.global_batch_size or self.batch_size * world_size
 
     def part(self, step: list[Any], rank: int, world_size: int) -> Any:
-        """A rank's share of a step: a list, or the step's size and lists with their weights."""
+        """Returns this rank's part of a step's samples or indices.
+
+        That is a list. With a `global_batch_size`, it is the step's size together with a list and a
+        weight for each micro-batch.
+        """
         if self.global_batch_size is None:
             return rank_part(step, rank, world_size)
         batches = micro_batches(len(step), self.batch_size, rank, world_size)
         return len(step), [([step[at] for at in each.positions], each.weight) for each in batches]
 
     def batch(self, part: Any, load: Callable[[list[Any]], Any] = list) -> Any:
-        """A `part`, with each list loaded and collated."""
+        """Returns a result of `part` with each of its lists passed through `load` and collated."""
         if self.global_batch_size is None:
             return self.collate(load(part))
         size, lists = part
         return size, [(self.collate(load(each)), weight) for each, weight in lists]
 
     def data_loader(self, batches: Any, **overrides: Any) -> DataLoader[Any]:
-        """Runs `batches`, a dataset whose elements are whole batches, in the loader workers.
+        """Returns a DataLoader over `batches`, a dataset whose elements are whole batches.
 
-        It has these `settings`, and the `base_seed` for workers that start now.
+        That dataset must have the attributes `settings` and `base_seed`, which its workers read.
         """
         options = self.options | overrides
         options["worker_init_fn"] = functools.partial(_start_worker, options.get("worker_init_fn"))
@@ -72,23 +81,27 @@ class LoaderSettings:
         return DataLoader(batches, None, collate_fn=_unchanged, generator=generator, **options)
 
     def base_seed(self, epoch: int, rank: int | None) -> int:
-        """A worker's seed is this plus its id: datasets subtract the id to shuffle alike."""
+        """Returns the seed of DataLoader worker 0 in an epoch, to which each worker adds its id."""
+        # Some datasets subtract the id again, so that all workers shuffle alike.
         return derive(self.seed, epoch, rank, "workers") >> 2
 
     def set_epoch(self, epoch: int, again: bool = True) -> None:
-        """Tell the dataset the epoch; without `again`, only if it was last told another."""
+        """Calls the dataset's `set_epoch` if it has that method.
+
+        Without `again`, the call is skipped if the dataset was last given the same epoch.
+        """
         if hasattr(self.dataset, "set_epoch") and (again or self._last_epoch != [epoch]):
             self._last_epoch[:] = [epoch]
             self.dataset.set_epoch(epoch)
 
 
 def rank_part(samples: list[Any], rank: int, world_size: int) -> list[Any]:
-    """A rank's part of one step's samples. If there are too few to go round, some are repeated."""
+    """Returns a rank's part of one step's samples, repeating a sample if too few are left."""
     return samples[rank::world_size] or [samples[rank % len(samples)]]
 
 
 def set_worker_seed(seed: int) -> None:
-    """What `get_worker_info().seed` gives from now on. Like torch's own, it fits an int64."""
+    """Sets what `get_worker_info().seed` returns, if this process is a DataLoader worker."""
     if info := get_worker_info():
         object.__setattr__(info, "seed", seed % 2**63)
 
@@ -98,9 +111,10 @@ def _unchanged(batch: Any) -> Any:
 
 
 def _start_worker(then: Callable[[int], None] | None, worker: int) -> None:
+    """Prepares a new DataLoader worker, and then calls the script's `worker_init_fn`, `then`."""
     info: Any = get_worker_info()
     set_worker_seed(info.dataset.base_seed + worker)
-    # A script's own code expects to find its dataset here, not our wrapper.
+    # A script's own code expects to find its dataset here, not laststep's wrapper.
     object.__setattr__(info, "dataset", info.dataset.settings.dataset)
     if then is not None:
         with seeded(info.seed):
@@ -108,5 +122,5 @@ def _start_worker(then: Callable[[int], None] | None, worker: int) -> None:
 
 
 def belongs_to_a_loader(dataset: Any) -> bool:
-    """Return whether `dataset` belongs to a DataLoader that a Loader runs."""
+    """Returns whether `dataset` is the wrapper that a Loader gives to its inner DataLoader."""
     return isinstance(getattr(dataset, "__dict__", {}).get("settings"), LoaderSettings)

@@ -1,4 +1,4 @@
-"""A position in a stream, and what reading up to it has done to the dataset object."""
+"""Defines a position in a stream, and tracks what reading does to the dataset object."""
 
 from __future__ import annotations
 
@@ -14,27 +14,32 @@ from laststep.torch._sources.lanes import Lane
 
 @dataclass(frozen=True, eq=False)
 class Cursor:
-    """A position in a stream."""
+    """A position in a streaming dataset, made of the position in each DataLoader worker's lane."""
 
     lanes: tuple[Lane, ...]
     turn: int = 0
+    """The index of the lane that gives the next batch."""
     padded: int = 0
     """How many batches this rank has repeated, since its stream ended before another rank's."""
     kept: Mapping[str, Any] | None = None
     """The dataset's generators and counters at the start of the epoch."""
     kept_at_end: Mapping[str, Any] | None = None
-    """The same once the stream has ended, since a resume does not read an ended stream again."""
+    """The generators and counters at the stream's end, which a resume does not read again."""
     token: object = field(default_factory=object)
-    """Tells whether this process's dataset object has itself been read just this far."""
+    """An object whose identity shows whether this process's dataset was read just this far."""
 
     @property
     def batches(self) -> int:
-        """How many batches of the epoch have been read."""
+        """The number of batches that have been read in the epoch."""
         return sum(times for lane in self.lanes for _, times in lane.reads)
 
 
 class InProcessPass:
-    """A pass that reads the dataset object of this process, and what it has done to that object."""
+    """Tracks a pass that reads the dataset in the training process, so that it can be undone.
+
+    `was_live` says whether the dataset already stood at `cursor`, and `peek` is an earlier pass
+    from the same position.
+    """
 
     def __init__(
         self, dataset: Any, cursor: Cursor, was_live: bool, peek: InProcessPass | None
@@ -46,7 +51,7 @@ class InProcessPass:
         self._expected: Any = peek._first if peek else None
 
     def check_first_batch(self, cursor: Cursor) -> None:
-        """Raise if this pass does not start where an earlier look at the same position did."""
+        """Raises `UsageError` if this pass starts with other samples than the earlier peek did."""
         if self._first is None:
             self._first = cursor.lanes[0].digests[-1]
             if self._expected not in (None, self._first):
@@ -56,13 +61,13 @@ class InProcessPass:
                 )
 
     def close(self) -> None:
-        """Note that later changes to the dataset are the script's."""
+        """Ends the pass, so that later changes to the dataset count as the script's own."""
         self._closed = self._closed or (self._snapshot.undo(), self._snapshot.changed_values())
 
     def undo(self) -> None:
-        """Put the dataset back as it was before the pass."""
+        """Puts the dataset back as it was before the pass."""
         (self._closed[0] if self._closed else self._snapshot.undo())()
 
     def changed_values(self) -> set[dataset_state.Path]:
-        """Return the paths of the dataset's counters that the pass has changed."""
+        """Returns the paths of the dataset's counters that the pass has changed."""
         return self._closed[1] if self._closed else self._snapshot.changed_values()

@@ -39,10 +39,11 @@ _DRIFTED = (
 
 
 def is_split(summaries: list[str], mine: list[int], other: list[int], claimed: bool) -> bool:
-    """Return whether each rank has a stream of its own, or raise if they neither do nor share one.
+    """Returns whether each rank has a stream of its own, as opposed to all sharing one stream.
 
-    `summaries` has a digest of each rank's first samples. `mine` and `other` are the digests of
-    those samples on two ranks. `claimed` is what the script says.
+    `summaries` has a checksum of each rank's first samples. `mine` and `other` are the checksums of
+    those samples, one by one, on two ranks. `claimed` is the script's `presharded`. Raises
+    `UsageError` if only some ranks share a stream, or if the streams overlap.
     """
     if len(set(summaries)) == 1:
         # Samples that all look alike prove nothing.
@@ -57,7 +58,10 @@ def is_split(summaries: list[str], mine: list[int], other: list[int], claimed: b
 
 
 class StreamRanks:
-    """One Loader's line to the Loaders that the other ranks have built at the same place."""
+    """Exchanges facts about a stream with the Loaders that other ranks have built on the same line.
+
+    A `place` is this rank's data-parallel index and the number of data-parallel ranks.
+    """
 
     def __init__(self, site: int) -> None:
         _built[site] += 1
@@ -68,11 +72,12 @@ class StreamRanks:
 
     @property
     def _store(self) -> Any:
+        """The default process group's key-value store."""
         return distributed.distributed_c10d._get_default_store()
 
     @staticmethod
     def exist() -> bool:
-        """Return whether there are other ranks that can be reached."""
+        """Returns whether there are other ranks that can be reached."""
         return (
             distributed.is_available()
             and distributed.is_initialized()
@@ -80,10 +85,11 @@ class StreamRanks:
         )
 
     def _keys(self, topic: str, epoch: int | None, size: int) -> list[str]:
+        """Returns each rank's key in the process group's store for one topic and epoch."""
         return [f"{self._name}/{topic}/{epoch}/{rank}" for rank in range(size)]
 
     def offer(self, epoch: int, place: tuple[int, int], read: Callable[[], list[int]]) -> None:
-        """Publish the digests of this rank's first samples, which `read` returns."""
+        """Publishes the checksums of this rank's first samples, which `read` returns."""
         rank, size = place
         self._store.set(self._keys("reading", epoch, size)[rank], "")
         self.epoch, self._mine = epoch, read()
@@ -93,7 +99,10 @@ class StreamRanks:
         self._store.set(self._keys("summary", epoch, size)[rank], str(zlib.crc32(text.encode())))
 
     def compare(self, place: tuple[int, int], claimed: bool, timeout_seconds: float) -> bool | None:
-        """Returns `is_split`, or `None` if a rank does not begin to read in time."""
+        """Returns whether the stream is split by rank, once all ranks have offered their samples.
+
+        The result is `None` if a rank does not begin to read within `timeout_seconds`.
+        """
         (rank, size), store = place, self._store
         summaries = self._keys("summary", self.epoch, size)
         if not _wait(lambda: store.check(self._keys("reading", self.epoch, size)), timeout_seconds):
@@ -103,22 +112,27 @@ class StreamRanks:
         return is_split(store.multi_get(summaries), self._mine, other, claimed)
 
     def require_same_start(self, epoch: int, shard: int | None, checksum: int) -> None:
-        """Raise unless the ranks that read this shard, or all for None, began the epoch alike."""
+        """Raises `UsageError` unless all ranks that read a shard began the epoch with the same
+        batch.
+
+        A `shard` of `None` stands for the stream that all ranks share.
+        """
         if not self._agrees(f"{self._name}/start/{epoch}/{shard}", str(checksum)):
             raise UsageError(_DRIFTED.format(epoch=epoch))
 
     def _agrees(self, key: str, value: str) -> bool:
+        """Sets `key` unless another rank has set it, and returns whether it now holds `value`."""
         return bool(self._store.compare_set(key, "", value).decode() == value)
 
     def report(self, epoch: int, place: tuple[int, int], batches: int, ended: bool) -> None:
-        """Publish how many batches this rank's own stream has given, and whether that is all."""
+        """Publishes how many batches this rank's own stream has given, and whether that is all."""
         key = f"{self._name}/batches/{epoch}/{place[0]}"
         # The process group may be gone by the time that the script drops its iterator.
         with contextlib.suppress(ValueError, RuntimeError) if ended else contextlib.nullcontext():
             self._store.set(key, json.dumps([batches, ended]))
 
     def any_has_more(self, epoch: int, size: int, batches: int) -> bool:
-        """Wait until it is known whether any rank's stream has more than `batches` batches."""
+        """Returns whether any rank's stream has more than `batches` batches, once that is known."""
         keys, store = self._keys("batches", epoch, size), self._store
         reports: list[list[Any]] = []
 
@@ -131,12 +145,14 @@ class StreamRanks:
         return any(count > batches for count, _ in reports)
 
     def _require(self, condition: Callable[[], bool], what: str) -> None:
+        """Waits for `condition`, and raises `TimeoutError` after the process group's timeout."""
         seconds = self._store.timeout.total_seconds()
         if not _wait(condition, seconds):
             raise TimeoutError(f"another rank has not {what} within {seconds:.0f} s")
 
 
 def _wait(condition: Callable[[], bool], seconds: float) -> bool:
+    """Polls `condition` for up to `seconds`, and returns whether it became true."""
     # By polling, since the store's own wait() logs an error when it gives up.
     deadline, polls = time.monotonic() + seconds, 0
     while not condition():

@@ -1,9 +1,9 @@
-"""Batches from a streaming dataset.
+"""Reads batches from a streaming dataset.
 
-Each loader worker reads one lane: its copy of the dataset, which splits itself between workers as
-for any DataLoader. If all ranks have the same stream, each reads all of it and keeps its own part
-of each step's samples; positions then mean the same at any world size. If the stream is split by
-rank, each rank uses all of its own. Which it is, is found by comparing their first samples.
+Each DataLoader worker reads one *lane*: its copy of the dataset, which splits itself between
+workers as for any DataLoader. If all ranks have the same stream, each reads all of it and keeps its
+own part of each step's samples. Positions then mean the same at any world size. If the stream is
+split by rank, each rank uses all of its own.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ Batches = Generator[tuple[Any, Cursor], None, None]
 
 
 class StreamedSource:
-    """A source of batches whose cursor is a `Cursor`."""
+    """Yields a Loader's batches from an `IterableDataset`, each with a `Cursor` to resume from."""
 
     def __init__(self, settings: LoaderSettings, presharded: bool, ranks: DataParallel) -> None:
         self._settings, self._ranks = settings, ranks
@@ -46,7 +46,9 @@ class StreamedSource:
         self._split = StreamSplit(settings, presharded, ranks, self._others)
         self._joined = False
         self._loaded = False
+        """Whether a saved position has been loaded."""
         self._is_repeatable = False
+        """Whether two trial reads of the stream have given the same samples."""
         self._workers: int = settings.options.get("num_workers", 0)
         self._holds_iterators = not self._workers and bool(
             dataset_state.open_iterators(settings.dataset)
@@ -54,14 +56,18 @@ class StreamedSource:
         """Whether reading the dataset here may use up something that cannot be put back."""
         self.first = Cursor((Lane(),) * max(1, self._workers))
         self._token: object = None
+        """The token of the cursor at which this process's dataset object stands, if any."""
         self._counters: set[dataset_state.Path] = set()
+        """The paths of the dataset's attributes that reading has been seen to change."""
         self._opened: InProcessPass | None = None
+        """The latest pass that has read the dataset in this process."""
         self._started: tuple[Cursor, Iterator[Any]] | None = None
+        """The cursor that `seek` has loaded, with the iterator that it has moved there."""
         # Only to have DataLoader check its keywords now.
         settings.data_loader(settings.dataset, persistent_workers=False)
 
     def after_join(self) -> None:
-        """Refuse what a resume could not repeat, as far as that shows without reading."""
+        """Raises `UsageError` for a stream that is shuffled without a seed."""
         self._joined = True
         if dataset_state.shuffles_without_a_seed(self._settings.dataset):
             raise UsageError(
@@ -70,7 +76,7 @@ class StreamedSource:
             )
 
     def batch_count(self) -> int:
-        """Return the number of batches in a whole epoch, if the dataset has a length."""
+        """Returns the number of batches in a whole epoch, if the dataset has a length."""
         if not hasattr(self._settings.dataset, "__len__"):
             raise TypeError("this streaming dataset has no length")
         if self._opened is None and self._others.epoch is None and not self._loaded:
@@ -80,23 +86,24 @@ class StreamedSource:
         return size // full if self._settings.drop_last else -(-size // full)
 
     def next_epoch(self, epoch: int, cursor: Cursor, ran_out: bool) -> Cursor:
-        """Return the cursor at the start of the next epoch."""
+        """Returns the cursor at the start of the next epoch."""
         lanes = tuple(lane.next_epoch(ran_out) for lane in cursor.lanes)
         is_live = cursor.token is self._token
         kept = self._kept_now() if is_live else cursor.kept_at_end or cursor.kept
         return Cursor(lanes, kept=kept, token=cursor.token)
 
     def _kept_now(self) -> dict[str, Any]:
+        """Returns the present state of the dataset's generators and counters."""
         if self._opened:
             self._counters |= self._opened.changed_values()
         return dataset_state.capture(self._settings.dataset, self._counters)
 
     def at_end(self, cursor: Cursor) -> bool:
-        """Return whether the epoch is known to have no more batches."""
+        """Returns whether the epoch is known to have no more batches."""
         return all(lane.ended for lane in cursor.lanes) and not self._split.by_rank
 
     def describe(self, cursor: Cursor) -> dict[str, Any]:
-        """Return a cursor as a checkpoint stores it."""
+        """Returns a cursor as a checkpoint stores it."""
         return {
             "lanes": [lane.describe() for lane in cursor.lanes],
             "turn": cursor.turn,
@@ -109,7 +116,10 @@ class StreamedSource:
         }
 
     def seek(self, position: Mapping[str, Any]) -> Cursor:
-        """Return the cursor of a stored position, and move the dataset there."""
+        """Returns the cursor of a stored position, and moves the dataset there.
+
+        Raises `ValueError` if the position needs another `num_workers` or another number of ranks.
+        """
         if "lanes" not in position:
             raise ValueError("the saved position is that of another kind of dataset or loader")
         lanes, epoch = tuple(map(Lane.of, position["lanes"])), position["epoch"]
@@ -134,6 +144,11 @@ class StreamedSource:
         return cursor
 
     def _require_movable(self, cursor: Cursor, shards: int | None) -> None:
+        """Raises `ValueError` unless a cursor can be dropped because the lanes or shards have
+        changed.
+
+        That is so only between epochs, and only for a stream that carries no state into the next.
+        """
         has_state = any(lane.before for lane in cursor.lanes)
         # A Hugging Face stream starts each epoch from set_epoch() alone.
         if not cursor.batches and (
@@ -153,7 +168,11 @@ class StreamedSource:
         )
 
     def read(self, epoch: int, cursor: Cursor, mode: ReadMode) -> Batches:
-        """Yield the rest of an epoch, each batch with the cursor behind it."""
+        """Yields the rest of an epoch, each batch with the cursor after it.
+
+        If the stream is split by rank and ends early on this rank, its first batches are repeated
+        until it has ended on all ranks.
+        """
         if not (cursor.batches or mode.aside):
             self._check_start(epoch, cursor, mode)
         place, own = self._ranks.rank_and_size(), self._own_batches(epoch, cursor, mode)
@@ -183,7 +202,7 @@ class StreamedSource:
             yield from self._padding(epoch, cursor, mode)
 
     def _padding(self, epoch: int, cursor: Cursor, mode: ReadMode) -> Batches:
-        """Repeat this rank's first batches until every rank's stream has ended."""
+        """Repeats this rank's first batches until every rank's stream has ended."""
         size = self._ranks.rank_and_size()[1]
         start = Cursor(tuple(Lane(before=lane.before) for lane in cursor.lanes), kept=cursor.kept)
         mode = replace(mode, aside=True)
@@ -201,6 +220,7 @@ class StreamedSource:
             yield next(again)[0], cursor
 
     def _own_batches(self, epoch: int, cursor: Cursor, mode: ReadMode) -> Batches:
+        """Yields the batches of this rank's stream from `cursor` on, without padding."""
         is_exiting = sys.is_finalizing  # by then this module's names may be gone
         # After a cut at its very last batch, a stream may need one more pass to notice its end.
         for _ in range(2 if epoch and not cursor.batches else 1):
@@ -230,11 +250,17 @@ class StreamedSource:
         )
 
     def _reads_in_workers(self, mode: ReadMode) -> bool:
-        """Return whether other processes read, which leaves this one's dataset as it is."""
+        """Returns whether other processes read, which leaves this process's dataset unchanged."""
         return bool(self._workers or mode.aside or mode.threaded)
 
     def _open(self, epoch: int, cursor: Cursor, mode: ReadMode) -> tuple[Cursor, Iterator[Any]]:
-        """Return the cursor with what the dataset keeps, and the messages that follow it."""
+        """Starts an inner DataLoader at `cursor`, and waits until each lane is in position.
+
+        Returns the cursor, completed with the dataset's generators and counters, and the iterator
+        over the lanes' messages. A dataset in this process that already stands at the cursor is
+        *live*, and is simply read on. A dataset that a peek has read from this cursor is reverted
+        first. A pass that must not touch the dataset reads a copy in a forked process.
+        """
         dataset, opened, in_workers = (
             self._settings.dataset,
             self._opened,
@@ -264,7 +290,7 @@ class StreamedSource:
             is_in_position = cursor.batches and not cursor.lanes[0].ended
             self._token = cursor.token if is_in_position else object()
         elif mode.aside:
-            lanes.undo = _nothing  # it makes the worker announce the epoch to its own copy
+            lanes.undo = _nothing  # it makes the worker set the epoch in its own copy
         if kept is None:
             cursor = replace(cursor, kept=dataset_state.capture(dataset, self._counters))
         messages: Iterator[Any] = iter(self._settings.data_loader(lanes, **options))
@@ -288,6 +314,7 @@ class StreamedSource:
         )
 
     def _report(self, workers: list[Any], cursor: Cursor) -> None:
+        """Warns if the lanes had to read many samples again, and reports changed samples."""
         replayed = sum(each.replayed for each in workers)
         if replayed > 4 * CHECKED_SAMPLES * len(workers):
             _log.warning(
@@ -305,7 +332,7 @@ class StreamedSource:
             )
 
     def _check_start(self, epoch: int, cursor: Cursor, mode: ReadMode) -> None:
-        """Before an epoch: compare the ranks' streams, and require that this one repeats."""
+        """Checks before an epoch that the stream is repeatable, and compares it between ranks."""
         if self._joined and not (self._is_repeatable or self._loaded):
             first, second = (self._probe(epoch, cursor, mode, 1) for _ in range(2))
             if first != second:
@@ -323,7 +350,9 @@ class StreamedSource:
         self._split.compare(epoch, read, is_training_loop)
 
     def _probe(self, epoch: int, cursor: Cursor, mode: ReadMode, batches: int) -> list[int]:
-        """Return the digests of the first samples, and leave the dataset as it is."""
+        """Returns the checksums of the samples in the first `batches`, and leaves the dataset as
+        is.
+        """
         dataset = self._settings.dataset
         settings = replace(
             self._settings,

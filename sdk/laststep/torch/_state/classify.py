@@ -33,7 +33,7 @@ DEEPSPEED_REMEDY = (
 
 
 def items_of(name: str, value: Any, parameters: Parameters) -> Iterator[Item]:
-    """Yield the item that saves `value`, or one for each member of a collection of such things.
+    """Yields the item that saves `value`, or an item for each stateful object in a collection.
 
     Raises `TypeError` for a value that cannot be restored in place.
     """
@@ -69,7 +69,10 @@ def items_of(name: str, value: Any, parameters: Parameters) -> Iterator[Item]:
 
 
 def parameters_in(items: Iterable[Item]) -> dict[int, tuple[str, Any]]:
-    """Return each named tensor by its `id`. A tied one gets the first name in the alphabet."""
+    """Returns each tensor of the items with its name, by the tensor's `id`.
+
+    A tied tensor gets the alphabetically first of its names.
+    """
     found: dict[int, tuple[str, Any]] = {}
     for item in items:
         for name, tensor in sorted(item.named_tensors(), key=lambda pair: pair[0]):
@@ -78,11 +81,12 @@ def parameters_in(items: Iterable[Item]) -> dict[int, tuple[str, Any]]:
 
 
 def is_deepspeed(value: Any) -> bool:
-    """Return whether `value` is DeepSpeed's engine, or one of the optimizers that it wraps."""
+    """Returns whether `value` is a DeepSpeed engine or a DeepSpeed optimizer."""
     return is_a(value, "DeepSpeedEngine", "DeepSpeedOptimizer")
 
 
 def _require_supported(name: str, value: Any) -> None:
+    """Raises `TypeError` if `value` uses FSDP1 or DeepSpeed, whose state a State cannot reach."""
     parts = list(value.modules()) if isinstance(value, nn.Module) else [value]
     if any(is_a(part, "FullyShardedDataParallel") for part in parts):
         raise TypeError(f"{name} uses the first FSDP: shard it with fully_shard (FSDP2) instead")

@@ -1,4 +1,4 @@
-"""Decides which states of the global generators a checkpoint gets, and when a resume sets them."""
+"""Decides which states of the global random number generators are saved, and when they are set."""
 
 from __future__ import annotations
 
@@ -12,21 +12,28 @@ States = dict[str, Any]
 
 
 class GlobalGenerators:
-    """The script's set-up, from `join` to its loop, runs again at every start.
+    """Saves and restores one rank's global random number generators around the script's set-up.
 
-    So a resume gives the set-up the states that it had at the run's first start, and sets those of
-    the checkpoint when the loop begins.
+    The *set-up* is the script's code from `join` to its training loop, and it runs again at every
+    start. So a resume first gives the set-up the states that it had at the run's first start, and
+    defers the checkpoint's states until the loop begins.
     """
 
     def __init__(self) -> None:
         self._at_join: States | None = None
+        """The states with which the set-up begins."""
         self._deferred: States | None = None
+        """The checkpoint's states, while they wait for the loop to begin."""
         self._in_set_up = False
         self._saw_loop = False
         self.set_up_draws = False
+        """Whether the set-up draws random numbers."""
 
     def join(self, has_set_up: bool) -> None:
-        """Note the states at `join`. A framework's adapter has no set-up that is done again."""
+        """Records the generators' states at `join`.
+
+        `has_set_up` is false under a framework's adapter, where no code of the script runs again.
+        """
         self._at_join, self._in_set_up = _random.capture(), has_set_up
 
     def end_set_up(self, *, at_loop_start: bool) -> None:
@@ -54,22 +61,26 @@ class GlobalGenerators:
             )
 
     def describe(self) -> tuple[States, States | None, bool]:
-        """Return the states to save, those for the set-up, and whether the loop's start is seen."""
+        """Returns what a checkpoint stores of the generators.
+
+        That is the states to continue from, the states for the set-up if it draws random numbers,
+        and whether the start of this script's loop can be seen.
+        """
         in_loop = self._saw_loop or self._deferred is not None
         now = self._deferred or (self._in_set_up and self._at_join) or _random.capture()
         return now, self._at_join if self.set_up_draws else None, in_loop
 
     def resume(self, at_save: States, at_join: States | None, in_loop: bool) -> None:
-        """Take over what `describe` returned, during `join`."""
+        """Sets the generators for the set-up, from the three values that `describe` returned."""
         self._at_join, self.set_up_draws = at_join or at_save, at_join is not None
         self._deferred = at_save if in_loop or at_join else None
         _random.restore(self._at_join)
 
     def discard_deferred(self) -> None:
-        """Leave the generators as they are when the loop begins."""
+        """Drops the checkpoint's states, so that the loop's start leaves the generators alone."""
         self._deferred = None
 
     def load(self, at_save: States) -> None:
-        """Set the states now, for a load that is not a resume."""
+        """Sets the generators to a checkpoint's states at once, for a load that is not a resume."""
         self._deferred = None
         _random.restore(at_save)

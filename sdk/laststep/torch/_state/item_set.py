@@ -51,6 +51,7 @@ class ItemSet:
         }
 
     def add(self, items: list[Item]) -> None:
+        """Adds items, and raises `ValueError` if two items then have the same name."""
         self.all += items
         self.all.sort(key=lambda item: (item.precedence, item.name))
         for name, count in Counter(item.name for item in self.all).items():
@@ -58,6 +59,7 @@ class ItemSet:
                 raise ValueError(f"{count} items are called {name}: give them different keys")
 
     def loader_ranks(self) -> list[DataParallel]:
+        """Returns, for each Loader among the items, its view of the data-parallel ranks."""
         objects = [item.value for item in self.all if type(item) is Item]
         found = (value for each in objects for value in getattr(each, "__dict__", {}).values())
         return [each for each in found if isinstance(each, DataParallel)]
@@ -65,6 +67,7 @@ class ItemSet:
     def encode(
         self, tensors: Collector | None = None, scopes: Any = None
     ) -> tuple[dict[str, Any], Collector]:
+        """Returns each item's kind and value as JSON data, and the collector of their tensors."""
         tensors = tensors or Collector(*rank_and_world_size())
         items: dict[str, Any] = {}
         for item in self.all:
@@ -75,6 +78,7 @@ class ItemSet:
         return items, tensors
 
     def require_fit(self, saved: dict[str, Any], checkpoint: Checkpoint) -> None:
+        """Raises `ValueError`, with a list of differences, if the saved items do not fit."""
         names = {item.name for item in self.all}
         extra = [name for name in saved if name not in names and not saved[name].get("optional")]
         found = [f"{name}: only in the checkpoint" for name in extra]
@@ -96,7 +100,7 @@ class ItemSet:
             )
 
     def _inner_optimizers(self) -> Iterator[Item]:
-        """Yield an item for each optimizer that another item holds as an attribute."""
+        """Yields an item for each optimizer that another item holds as an attribute."""
         held = held_objects(self.all)
         for item in self.all:
             attributes = None if isinstance(item, AttributesOnly) else attributes_of(item, held)
@@ -106,6 +110,7 @@ class ItemSet:
                     yield self._optional(join(item.name, path), owner)
 
     def _optional(self, name: str, optimizer: Any) -> Item:
+        """Returns an item, under an unused name, for an optimizer that the script has not named."""
         while any(name == item.name for item in self.all):
             name += "'"
         item = optimizer_item(name, optimizer, self.parameters)
@@ -113,6 +118,7 @@ class ItemSet:
         return item
 
     def _first_name(self, optimizer: Any) -> str:
+        """Returns the alphabetically first name among the parameters that an optimizer trains."""
         known = self.parameters()
         trained = (id(each) for group in optimizer.param_groups for each in group["params"])
         return min((known[each][0] for each in trained if each in known), default="an item")

@@ -1,4 +1,4 @@
-"""How each kind of item is saved, compared with a checkpoint, and restored."""
+"""Defines how each kind of item in a State is saved, compared with a checkpoint, and restored."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _WRAPPERS = re.compile(r"(?<![^.])(?:_orig_mod|_checkpoint_wrapped_module)\.")
 
 
 class AttributesOf:
-    """An item that saves only what the `state_dict` of `value` leaves out and the run changed.
+    """Marks an object of which a State saves only the changes that its `state_dict` leaves out.
 
     It is for the adapter of a framework that saves the `state_dict` itself. Load its State after
     the framework's own load and before `Hyperparameters.apply_edits`. Such an item may be missing
@@ -38,141 +38,181 @@ class AttributesOf:
         self.attributes: Attributes | None = None
 
     def on_join(self, name: str, others: Iterable[Any] = ()) -> None:
-        """Take `value` as the script built it now, rather than at the `on_join` of its State.
+        """Records the object as the script built it now, rather than when its State joins.
 
-        `name` is its name in that State, and `others` are objects that are saved apart from it.
+        `name` is the object's name in that State, and `others` are objects that are saved
+        separately.
         """
         self.attributes = Attributes(name, self.value, {*map(id, others)}, self.covered)
         self.attributes.record_as_built(Collector(0, 1))
 
 
 class Item:
-    """Anything with `state_dict` and `load_state_dict`."""
+    """One named part of a State, which knows how to save and restore its object.
+
+    This base class serves any object that has `state_dict` and `load_state_dict`.
+    """
 
     kind = "object"
+    """The name under which a checkpoint records this kind of item."""
     precedence = 2
-    """A tensor that several items hold belongs to the one for which this is lowest."""
+    """The item's place in a save. A tensor that several items hold is stored under the lowest."""
 
     def __init__(self, name: str, value: Any) -> None:
         self.name = name
         self.value = value
         self.optional = False
-        """The script did not name it, so a checkpoint need not have it, nor the next script."""
+        """Whether the item may be missing from a checkpoint or from a later version of the script.
+        """
 
     def record_as_built(self) -> None:
-        """Take the item's present condition as what the script built."""
+        """Records the object's present condition as what the script built."""
 
     def metadata(self) -> dict[str, Any]:
-        """Return what `add_missing_parts` will need to know."""
+        """Returns the facts that a checkpoint stores for `add_missing_parts`."""
         return {}
 
     def add_missing_parts(self, saved: Any, metadata: Mapping[str, Any]) -> None:
-        """Add the parts that the run had added to the item, so that `saved` fits it."""
+        """Adds to the object the parts that the saved run had added, so that `saved` fits it."""
 
     def tensors(self) -> Iterable[Any]:
-        """Return tensors that a load has to restore, always in the same order."""
+        """Returns the tensors that a load has to restore, always in the same order."""
         return tensors_in(self.value.state_dict())
 
     def named_tensors(self) -> Iterable[tuple[str, Any]]:
-        """What an optimizer may be training."""
+        """Returns the tensors that an optimizer may be training, with their names in the State."""
         return ()
 
     def save(self, tensors: Collector, scopes: Scopes) -> Any:
+        """Returns the object's state as JSON data, and hands its tensors to the collector."""
         return encode(self.value.state_dict(), self.name, tensors)
 
     def differences(self, saved: Any) -> Iterator[str]:
+        """Yields a line for each way in which the saved value does not fit the object."""
         return iter(())
 
     def load(self, saved: Any, tensors: Restorer) -> None:
+        """Restores the object in place from the value that `save` returned."""
         state = decode(saved, self.value.state_dict(), tensors, fill_tensors=True)
         tensors.read()
         self.value.load_state_dict(state)
 
 
 class Scheduler(Item):
-    """Its `state_dict` is all of its attributes, which may be functions and other schedulers."""
+    """The item for a learning-rate scheduler.
+
+    A scheduler's `state_dict` has all of its attributes. Those that are functions or other objects
+    are left out, since the script builds them again.
+    """
 
     def save(self, tensors: Collector, scopes: Scopes) -> Any:
+        """Returns the scheduler's `state_dict` as JSON data, without its functions and objects."""
         return encode(_only_data(self.value.state_dict()), self.name, tensors)
 
     def metadata(self) -> dict[str, Any]:
+        """Returns the name of the scheduler's class."""
         return {"class": type(self.value).__name__}
 
     def add_missing_parts(self, saved: Any, metadata: Mapping[str, Any]) -> None:
+        """Notes whether the script now builds another class of scheduler than was saved."""
         self._replaced = metadata.get("class") not in (None, type(self.value).__name__)
 
     def load(self, saved: Any, tensors: Restorer) -> None:
-        if not self._replaced:  # `Hyperparameters` brings another kind to the run's step
+        """Restores the scheduler, unless the script now builds another class of scheduler."""
+        if not self._replaced:  # `Hyperparameters` steps a new class to where the run is
             super().load(saved, tensors)
 
 
 class AttributesOnly(Item):
-    """An `AttributesOf`, which has no value of its own to save."""
+    """The item for an `AttributesOf`, which has no value of its own to save."""
 
     kind = "attributes"
 
     def tensors(self) -> Iterable[Any]:
+        """Returns no tensors, since the framework restores the object's `state_dict`."""
         return ()
 
     def save(self, tensors: Collector, scopes: Scopes) -> Any:
+        """Returns `None`, since the framework saves the object's `state_dict`."""
         return None
 
     def load(self, saved: Any, tensors: Restorer) -> None:
+        """Does nothing, since `RunChanges` restores the object's attributes."""
         pass
 
 
 class Container(Item):
+    """The item for a dict or list of plain values, which a load refills in place."""
+
     kind = "container"
 
     def named_tensors(self) -> Iterable[tuple[str, Any]]:
+        """Returns the tensors in the container, each with its path."""
         return _tensors_in(self.name, self.value)
 
     def tensors(self) -> Iterable[Any]:
+        """Returns the tensors in the container, at any depth."""
         return tensors_in(self.value)
 
     def save(self, tensors: Collector, scopes: Scopes) -> Any:
+        """Returns the container's content as JSON data, and hands its tensors to the collector."""
         return encode(self.value, self.name, tensors)
 
     def differences(self, saved: Any) -> Iterator[str]:
+        """Yields a line if the checkpoint has a dict where the script has a list, or the reverse."""
         if isinstance(saved, list) != isinstance(self.value, list):
             yield f"{self.name}: was not a {type(self.value).__name__} in the checkpoint"
 
     def load(self, saved: Any, tensors: Restorer) -> None:
+        """Refills the container, and the containers and tensors in it, with the saved content."""
         decode(saved, self.value, tensors, in_place=True)
         tensors.read()
 
 
 class Tensor(Container):
+    """The item for a single tensor, which a load fills in place."""
+
     kind = "tensor"
     precedence = 1
 
     def differences(self, saved: Any) -> Iterator[str]:
+        """Yields a line if the saved tensor has another shape or type than the script's."""
         if not fits(saved, self.value):
             yield _mismatch(self.name, saved, self.value)
 
 
 class Generator(Item):
+    """The item for a random number generator of torch, NumPy or `random`."""
+
     kind = "generator"
 
     def tensors(self) -> Iterable[Any]:
+        """Returns no tensors, since a random number generator's state is loaded as a whole."""
         return ()
 
     def save(self, tensors: Collector, scopes: Scopes) -> Any:
+        """Returns the random number generator's state as JSON data."""
         return encode(generator_state(self.value), self.name, tensors)
 
     def load(self, saved: Any, tensors: Restorer) -> None:
+        """Sets the random number generator to its saved state."""
         state = decode(saved, None, tensors)
         tensors.read()
         set_generator_state(self.value, state)
 
 
 class Module(Item):
-    """Stored under the names of the bare model, so that wrappers can change between runs."""
+    """The item for an `nn.Module`.
+
+    Its tensors are stored under the names of the unwrapped model, so that wrappers such as DDP and
+    `torch.compile` can change between runs.
+    """
 
     kind = "module"
     precedence = 0
 
     def _bare(self) -> nn.Module:
+        """Returns the module inside any wrappers."""
         return unwrap(self.value)
 
     def _buffers(self) -> dict[str, torch.Tensor]:
@@ -180,6 +220,7 @@ class Module(Item):
         return {_plain(key): each for key, each in found}
 
     def record_as_built(self) -> None:
+        """Records the shapes of the module's parameters and buffers as the script built them."""
         self._built_buffers = {key: _shape_of(each) for key, each in self._buffers().items()}
         self._built_parameters = self._parameter_shapes()
 
@@ -188,16 +229,17 @@ class Module(Item):
         return {key: each.shape for key, each in entries if isinstance(each, nn.Parameter)}
 
     def new_parameters(self) -> list[str]:
-        """Return the parameters that the run has added, removed or resized since `join`."""
+        """Returns the names of the parameters that the run has added, removed or resized."""
         changed = self._parameter_shapes().items() ^ self._built_parameters.items()
         return sorted({f"{self.name}/{key}" for key, _ in changed})
 
     def metadata(self) -> dict[str, Any]:
+        """Returns the names of the buffers that the run has added or reshaped."""
         now, built = self._buffers(), self._built_buffers
         return {"new_buffers": [key for key in now if _shape_of(now[key]) != built.get(key)]}
 
     def add_missing_parts(self, saved: Any, metadata: Mapping[str, Any]) -> None:
-        """Register the buffers that the run had added, or given another shape."""
+        """Registers the buffers that the saved run had added, or had given another shape."""
         wanted = [key for key in metadata.get("new_buffers", ()) if is_tensor(saved.get(key))]
         modules = self._bare().named_modules(remove_duplicate=False) if wanted else ()
         owners = {_plain(f"{path}.").removesuffix("."): module for path, module in modules}
@@ -212,23 +254,27 @@ class Module(Item):
                 owner.register_buffer(name, empty)
 
     def tensors(self) -> Iterable[Any]:
+        """Returns the tensors in the module's `state_dict`."""
         return tensors_in(self.entries())
 
     def entries(self) -> dict[str, Any]:
-        """Return the `state_dict`, with the parameters themselves and without wrappers' names."""
+        """Returns the module's `state_dict` with the live parameters, and no wrappers' prefixes."""
         state = self._bare().state_dict(keep_vars=True)
         return {_plain(key): value for key, value in state.items()}
 
     def named_tensors(self) -> Iterable[tuple[str, Any]]:
+        """Returns the tensors in the module's `state_dict`, each with its name in the State."""
         return _tensors_in(self.name, self.entries())
 
     def save(self, tensors: Collector, scopes: Scopes) -> Any:
+        """Returns the module's `state_dict` as JSON data, and hands its tensors to the collector."""
         return {
             key: encode(value, f"{self.name}/{key}", tensors, scopes.get(id(value), Scope.OWN))
             for key, value in self.entries().items()
         }
 
     def differences(self, saved: Any) -> Iterator[str]:
+        """Yields a line for each key that only one side has, and for each reshaped parameter."""
         entries = self.entries()
         for key in saved:
             if key not in entries:
@@ -241,6 +287,7 @@ class Module(Item):
                 yield _mismatch(f"{self.name}/{key}", saved[key], value)
 
     def load(self, saved: Any, tensors: Restorer) -> None:
+        """Reads the saved tensors into the module's own, and then calls its `load_state_dict`."""
         state = self._bare().state_dict()
         for key, value in state.items():
             node = saved[_plain(key)]
@@ -251,12 +298,14 @@ class Module(Item):
 
 
 def entries_of(value: Any) -> list[tuple[Any, Any]]:
+    """Returns the keys and values of a dict, or the indices and elements of a list or tuple."""
     if isinstance(value, dict):
         return list(value.items())
     return list(enumerate(value)) if isinstance(value, list | tuple) else []
 
 
 def _tensors_in(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """Yields each tensor in nested dicts and sequences, with its path from `name`."""
     if isinstance(value, torch.Tensor):
         yield name, value
     for key, member in entries_of(value):
@@ -265,6 +314,7 @@ def _tensors_in(name: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _plain(key: str) -> str:
+    """Returns a `state_dict` key without the prefixes that wrappers add."""
     return _WRAPPERS.sub("", key)
 
 
@@ -273,7 +323,7 @@ def _shape_of(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 
 def _only_data(value: Any) -> Any:
-    """Return a `state_dict` with `NotSaved` in place of each function or other object."""
+    """Returns a `state_dict` with `NotSaved` in place of each function or other object."""
     if is_data(value):
         return value
     if isinstance(value, dict):
@@ -284,6 +334,7 @@ def _only_data(value: Any) -> Any:
 
 
 def _mismatch(name: str, saved: dict[str, Any], tensor: torch.Tensor) -> str:
+    """Returns a line that says how a saved tensor's type and shape differ from a live tensor's."""
     before = f"{DTYPES[saved['dtype']][0]} {saved['shape']}"
     now = f"{DTYPES[CODES[tensor.dtype]][0]} {list(tensor.shape)}"
     return f"{name}: {before} in the checkpoint, {now} now"

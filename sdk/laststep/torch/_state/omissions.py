@@ -25,9 +25,12 @@ _EXCLUDE = "If the script restores it by itself, say so with state.exclude()"
 
 
 class OmissionCheck:
-    """Looks for such state at `join`, at the end of the first step, and when an optimizer steps.
+    """Finds optimizers, schedulers, modules and loaders that the script trains with but does not
+    save.
 
-    `is_saved` says whether the State holds an object, and `items` are its items' values.
+    It checks at `join`, at the end of the first step, and whenever an optimizer steps. No reference
+    leads from a State to an object that the script has left out, so it searches the heap.
+    `is_saved` says whether the State holds an object, and `items` are the items' objects.
     """
 
     def __init__(
@@ -36,14 +39,18 @@ class OmissionCheck:
         self._is_saved, self._items, self._current_step = is_saved, items, current_step
         self._loaders = UnsavedLoaders(is_saved)
         self._watched: list[tuple[weakref.ref[Any], str]] = []
+        """The modules and scalers outside the State, each with its fingerprint at `join`."""
         self._unsaved_optimizers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
-        """Each other optimizer, with the step of its first use, or -1 if older than `join`."""
+        """The step in which each optimizer outside the State first ran, or -1 if older than `join`.
+        """
         self._group_counts: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        """How many parameter groups each saved optimizer had when it was last checked."""
 
     def check_at_join(self) -> list[Optimizer]:
-        """Raise `UsageError` for an optimizer, scheduler or parameter that would be left out.
+        """Raises `UsageError` for an optimizer, scheduler or parameter that would not be saved.
 
-        Returns the optimizers with no state that train the State's parameters, which are allowed.
+        Returns the stateless optimizers that train the State's parameters from outside the State,
+        which are allowed.
         """
         if next(self._problems(), None):
             gc.collect()  # what the script has dropped may still be on the heap
@@ -53,7 +60,7 @@ class OmissionCheck:
         return [each for each in self._unsaved_optimizers if self._trains_the_state(each)]
 
     def check_first_step(self, modules: Iterable[nn.Module]) -> None:
-        """Raise `UsageError` if the step changed an object that would be left out."""
+        """Raises `UsageError` if the first step used or changed an object that is not saved."""
         self._loaders.check()
         require_advance_last(self._is_saved)
         require_same_optimizers(self._is_saved)
@@ -72,6 +79,10 @@ class OmissionCheck:
                 )
 
     def _problems(self) -> Iterator[str]:
+        """Searches the heap, and yields an error message for each object that the State must hold.
+
+        It also records the optimizers, modules and scalers that can be judged only after a step.
+        """
         kinds = nn.Module, Optimizer, LRScheduler, torch.amp.GradScaler
         found = instances(kinds, self._items)
         others = [each for each in found if not self._is_saved(each)]
@@ -106,6 +117,7 @@ class OmissionCheck:
         ]
 
     def _missing_parameters(self, optimizer: Optimizer) -> Iterator[str]:
+        """Yields an error message for each trained parameter of `optimizer` that is not saved."""
         self._group_counts[optimizer] = len(groups := _param_groups(optimizer))
         for number, group in enumerate(groups):
             for parameter in group["params"]:
@@ -117,11 +129,13 @@ class OmissionCheck:
                     )
 
     def _trains_the_state(self, optimizer: Any) -> bool:
+        """Returns whether an optimizer has a parameter that the State saves."""
         return any(
             self._is_saved(each) for group in _param_groups(optimizer) for each in group["params"]
         )
 
     def _on_optimizer_step(self, optimizer: Optimizer) -> None:
+        """Raises `UsageError` if an optimizer that has just stepped has state that is not saved."""
         if self._is_saved(optimizer):
             if self._group_counts.get(optimizer) != len(_param_groups(optimizer)):
                 for problem in self._missing_parameters(optimizer):
@@ -143,11 +157,13 @@ def _children(module: nn.Module) -> Iterable[Any]:
 
 
 def _is_stateless(optimizer: Optimizer) -> bool:
+    """Returns whether an optimizer is plain SGD without momentum, which keeps no state."""
     is_sgd = type(optimizer) is torch.optim.SGD
     return is_sgd and not any(group["momentum"] for group in optimizer.param_groups)
 
 
 def _tensors(value: Any) -> list[Any]:
+    """Returns a module's first and last parameter and its first buffer, as a cheap sample."""
     if not (isinstance(value, nn.Module) and "_parameters" in vars(value)):
         return []
     parameters, buffers = list(value.parameters()), list(value.buffers())
@@ -155,7 +171,7 @@ def _tensors(value: Any) -> list[Any]:
 
 
 def _fingerprint(value: Any) -> str:
-    """Return a digest that changes when a module is trained or averaged, or a scaler is used."""
+    """Returns a digest that changes when a module is trained or averaged, or a scaler is used."""
     if isinstance(value, torch.amp.GradScaler):
         return digest(value.is_enabled() and value.state_dict())
     # FSDP replaces a module's parameters whenever it runs.
@@ -164,6 +180,7 @@ def _fingerprint(value: Any) -> str:
 
 
 def _missing_message(value: Any, which: str) -> str:
+    """Returns the error message for an object that the State lacks, which `which` describes."""
     return (
         f"the State lacks the {type(value).__name__} {which}, so a resume would start it again: "
         f"build it before laststep.join(), and add it to the State. {_EXCLUDE}"

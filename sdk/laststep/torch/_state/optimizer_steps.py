@@ -1,4 +1,4 @@
-"""One hook, on all optimizers of the process, for what has to know that an optimizer stepped."""
+"""Installs one hook that runs after the step of every optimizer in the process."""
 
 from __future__ import annotations
 
@@ -17,12 +17,15 @@ _listener: Callable[[], Callable[[torch.optim.Optimizer], None] | None] = lambda
 
 @functools.cache
 def install() -> None:
-    """Mark gradients as spent after every optimizer's step, from now on."""
+    """Registers the hook, once per process, which marks an optimizer's gradients as applied."""
     register_optimizer_step_post_hook(_after_step)
 
 
 def listen(method: Callable[[torch.optim.Optimizer], None]) -> None:
-    """Call `method` after each step, until its object is gone or another method takes its place."""
+    """Has `method` called after each optimizer step, in place of any earlier listener.
+
+    The method is held weakly, so the calls end when its object is gone.
+    """
     global _listener
     install()
     _listener = weakref.WeakMethod(method)

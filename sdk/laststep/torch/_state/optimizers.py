@@ -1,4 +1,4 @@
-"""How an optimizer is saved, compared with a checkpoint, and restored in place."""
+"""Defines how an optimizer is saved, compared with a checkpoint, and restored in place."""
 
 from __future__ import annotations
 
@@ -19,11 +19,14 @@ from laststep.torch._state.items import Item
 from laststep_common.formats.tensor_files import is_tensor
 
 Parameters = Callable[[], Mapping[int, tuple[str, Any]]]
-"""Gives each tensor that the State holds with its name there, by the tensor's `id`."""
+"""A function that returns each of the State's tensors with its name, by the tensor's `id`."""
 
 
 class OpaqueOptimizer(Item):
-    """One whose state we cannot take apart, so its parameters have to keep their order."""
+    """The item for an optimizer with a `state_dict` format of its own, and the base for all others.
+
+    That state cannot be matched to parameters by name, so the parameters must keep their order.
+    """
 
     kind = "opaque-optimizer"
 
@@ -31,13 +34,15 @@ class OpaqueOptimizer(Item):
         super().__init__(name, value)
         self._state_parameters = parameters
         self.built_groups = len(value.param_groups)
-        """How many groups the script had built at `join`."""
+        """How many parameter groups the script had built at `join`."""
 
     def record_as_built(self) -> None:
+        """Records the optimizer's parameter groups as the script built them."""
         self.built_groups = len(self.value.param_groups)
         self._built = [dict(group) for group in self.value.param_groups]
 
     def metadata(self) -> dict[str, Any]:
+        """Returns the number of built groups, and the tensor settings that the run has replaced."""
         # Groups may share a tensor, such as a learning rate, until the run gives one its own value.
         defaults = itertools.repeat(getattr(self.value, "defaults", {}))
         groups = zip(self.value.param_groups, itertools.chain(self._built, defaults), strict=False)
@@ -50,7 +55,7 @@ class OpaqueOptimizer(Item):
         return {"built_groups": self.built_groups, "replaced_tensors": replaced}
 
     def add_missing_parts(self, saved: Any, metadata: Mapping[str, Any]) -> None:
-        """Add the parameter groups that the run had added."""
+        """Adds the parameter groups that the saved run had added."""
         groups = self.value.param_groups
         if len(groups) < metadata.get("built_groups", len(saved["names"])):
             return  # the script has dropped a group, which `differences` reports
@@ -66,6 +71,7 @@ class OpaqueOptimizer(Item):
             groups[number][key] = None  # so that the load does not write into the shared one
 
     def _names(self) -> list[list[str | None]]:
+        """Returns the names of each group's parameters, with `None` for a nameless parameter."""
         known = {identity: name for identity, (name, _) in self._state_parameters().items()}
         groups = []
         for group in self.value.param_groups:
@@ -75,6 +81,7 @@ class OpaqueOptimizer(Item):
         return groups
 
     def _reordered(self, saved: Any) -> Iterator[str]:
+        """Yields a line on the first parameter that is not where the checkpoint has it, if any."""
         for before, now in zip(_flat(saved["names"]), _flat(self._names()), strict=False):
             if before != now and before and now:
                 yield (
@@ -84,18 +91,24 @@ class OpaqueOptimizer(Item):
                 return
 
     def save(self, tensors: Collector, scopes: Scopes) -> Any:
+        """Returns the optimizer's own `state_dict` as JSON data, with its parameters' names."""
         return {"names": self._names(), "state": super().save(tensors, scopes)}
 
     def differences(self, saved: Any) -> Iterator[str]:
+        """Yields a line if the parameters are in another order than in the checkpoint."""
         return self._reordered(saved)
 
     def load(self, saved: Any, tensors: Restorer) -> None:
+        """Calls the optimizer's `load_state_dict`, keeping its existing groups and tensors."""
         with keeping_references(self.value):
             super().load(saved["state"], tensors)
 
 
 class Optimizer(OpaqueOptimizer):
-    """Its state follows each parameter's name, or its position if it has none."""
+    """The item for an optimizer with PyTorch's usual `state_dict`.
+
+    The state of each parameter follows that parameter's name, or its index if it has no name.
+    """
 
     kind = "optimizer"
     precedence = 1
@@ -107,6 +120,7 @@ class Optimizer(OpaqueOptimizer):
         return [[list(each.shape) for each in group["params"]] for group in self.value.param_groups]
 
     def save(self, tensors: Collector, scopes: Scopes) -> Any:
+        """Returns each parameter's name, shape and optimizer state, and the groups' settings."""
         rest = dict(self.value.state_dict())
         parameters = dict(enumerate(self._parameters()))
         # Optimizers from elsewhere may spread their state over the ranks, even under DDP.
@@ -127,6 +141,7 @@ class Optimizer(OpaqueOptimizer):
         }
 
     def differences(self, saved: Any) -> Iterator[str]:
+        """Yields a line for each parameter that has changed its group or its shape."""
         # A checkpoint from before the run added a group, such as the best one, leaves it alone.
         count = max(len(saved["shapes"]), self.built_groups)
         before, now = ([len(group) for group in each] for each in (saved["shapes"], self._shapes()))
@@ -146,6 +161,10 @@ class Optimizer(OpaqueOptimizer):
                 yield f"{self.name}/{index}: {shape} in the checkpoint, {shapes[moves[index]]} now"
 
     def load(self, saved: Any, tensors: Restorer) -> None:
+        """Restores each parameter's state, also if the parameters are now in another order.
+
+        The state of groups that were added after the checkpoint stays as it is.
+        """
         optimizer, count = self.value, len(saved["names"])
         parameters = dict(enumerate(self._parameters()))
         moves = _moves(saved["names"], self._names()[:count])
@@ -180,23 +199,31 @@ class Optimizer(OpaqueOptimizer):
 
 
 class ZeroOptimizer(Optimizer):
-    """ZeroRedundancyOptimizer, whose own `state_dict` needs a collective first."""
+    """The item for a `ZeroRedundancyOptimizer`.
+
+    Each rank saves its local optimizer, because the wrapper's `state_dict` needs a collective.
+    """
 
     kind = "zero-optimizer"
 
     def _local(self) -> Optimizer:
+        """Returns an item for the inner optimizer, which holds this rank's part of the state."""
         return Optimizer(self.name, self.value.optim, self._state_parameters)
 
     def tensors(self) -> Iterable[Any]:
+        """Returns the tensors in this rank's part of the optimizer state."""
         return self._local().tensors()
 
     def add_missing_parts(self, saved: Any, metadata: Mapping[str, Any]) -> None:
+        """Adds the parameter groups that the saved run had added."""
         super().add_missing_parts({"names": metadata.get("names", [])}, metadata)
 
     def metadata(self) -> dict[str, Any]:
+        """Returns the usual facts on the groups, with the parameters' names over all ranks."""
         return super().metadata() | {"names": self._names()}
 
     def save(self, tensors: Collector, scopes: Scopes) -> Any:
+        """Returns this rank's optimizer state and all groups' settings, and forbids a resize."""
         tensors.resizable = False
         groups = [
             {key: value for key, value in group.items() if key != "params"}
@@ -206,9 +233,11 @@ class ZeroOptimizer(Optimizer):
         return {"local": local, "groups": encode(groups, f"{self.name}/groups", tensors)}
 
     def differences(self, saved: Any) -> Iterator[str]:
+        """Yields a line for each way in which this rank's saved state does not fit."""
         return self._local().differences(saved["local"])
 
     def load(self, saved: Any, tensors: Restorer) -> None:
+        """Restores this rank's optimizer state, and the settings of all groups."""
         groups = decode(saved["groups"], None, tensors)
         self._local().load(saved["local"], tensors)
         for group, settings in zip(self.value.param_groups, groups, strict=True):
@@ -217,7 +246,7 @@ class ZeroOptimizer(Optimizer):
 
 
 def optimizer_item(name: str, optimizer: Any, parameters: Parameters) -> OpaqueOptimizer:
-    """Return the kind of item that saves this optimizer."""
+    """Returns an item of the kind that can save `optimizer`."""
     if is_a(optimizer, "ZeroRedundancyOptimizer"):
         return ZeroOptimizer(name, optimizer, parameters)
     has_usual_state = type(optimizer).state_dict is torch.optim.Optimizer.state_dict
@@ -226,9 +255,10 @@ def optimizer_item(name: str, optimizer: Any, parameters: Parameters) -> OpaqueO
 
 @contextlib.contextmanager
 def keeping_references(optimizer: Any) -> Iterator[None]:
-    """Put what a `load_state_dict` loads into the groups and tensors that the optimizer had.
+    """Makes an optimizer's `load_state_dict`, within the block, fill its existing objects.
 
-    It makes new ones, while a script or a captured CUDA graph goes on using the old ones.
+    `load_state_dict` makes new groups and tensors, while a script or a captured CUDA graph goes on
+    using the old ones.
     """
     groups, state = optimizer.param_groups, optimizer.state
     members, entries = list(groups), dict(state)
@@ -249,6 +279,7 @@ def keeping_references(optimizer: Any) -> Iterator[None]:
 
 
 def _refill(old: dict[Any, Any], new: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Gives the dict `old` the content of `new`, keeping the tensors that fit, and returns it."""
     merged = {key: _in_place(old.get(key), value) for key, value in new.items()}
     old.clear()
     old.update(merged)
@@ -256,6 +287,7 @@ def _refill(old: dict[Any, Any], new: Mapping[Any, Any]) -> dict[Any, Any]:
 
 
 def _in_place(old: Any, new: Any) -> Any:
+    """Returns `old` filled with the value of `new` if it is a tensor that fits, and else `new`."""
     if type(old) is tuple and type(new) is tuple and len(old) == len(new):
         return tuple(map(_in_place, old, new))
     if not isinstance(old, torch.Tensor) or old is new or old.is_sparse:
@@ -271,6 +303,7 @@ def _flat(groups: list[list[Any]]) -> list[Any]:
 
 
 def _regrouped(before: list[list[Any]], now: list[list[Any]]) -> Iterator[str]:
+    """Yields a line for each named parameter that is in another group than in the checkpoint."""
     for number, (old, new) in enumerate(zip(before, now, strict=True)):
         if any(old) and any(new):
             for name in filter(None, Counter(old) - Counter(new)):
@@ -280,7 +313,10 @@ def _regrouped(before: list[list[Any]], now: list[list[Any]]) -> Iterator[str]:
 
 
 def _moves(before: list[list[Any]], now: list[list[Any]]) -> dict[int, int]:
-    """For each parameter's index in the checkpoint, its index now. Nameless ones stay in order."""
+    """Maps each parameter's index in the checkpoint to its index now.
+
+    Parameters without names keep their order.
+    """
     moves: dict[int, int] = {}
     for old, new in zip(before, now, strict=True):
         start = len(moves)
@@ -293,16 +329,21 @@ def _moves(before: list[list[Any]], now: list[list[Any]]) -> dict[int, int]:
 
 
 def _keep_own_names(saved_group: dict[str, Any], group: dict[str, Any]) -> None:
+    """Keeps the script's `param_names` in a loaded group, since their order may have changed."""
     if "param_names" in saved_group and "param_names" in group:
         saved_group["param_names"] = group["param_names"]
 
 
 def _templates(node: Any, parameter: Any) -> Any:
+    """Returns a template for `decode` in which a parameter stands for each of its states."""
     return dict.fromkeys(node, parameter) if isinstance(node, dict) else None
 
 
 def _decode_state(node: Any, parameter: Any, old: Any, tensors: Restorer) -> Any:
-    """Fill the tensors that exist. For the others, the parameter lends its device and mesh."""
+    """Decodes one parameter's optimizer state, into its existing tensors where they fit.
+
+    New tensors get the device and the mesh of the parameter.
+    """
     if not (old and isinstance(old, dict) and isinstance(node, dict) and node.keys() & old.keys()):
         return decode(node, _templates(node, parameter), tensors)
     return {

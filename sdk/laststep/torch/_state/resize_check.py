@@ -29,7 +29,10 @@ def require_replicas(
     stored: Stored,
     source: resize.Source,
 ) -> None:
-    """Raise `ValueError` unless the rank of the checkpoint in `source` can stand for this rank."""
+    """Raises `ValueError` unless this rank may load what the rank named by `source` has written.
+
+    That is safe only if the ranks that held this part of the model were replicas of each other.
+    """
     reason = next(_reasons(items, run, topology, stored, source), None)
     if reason:
         raise ValueError(
@@ -43,6 +46,7 @@ def require_replicas(
 def _reasons(
     items: list[Item], run: RunChanges, topology: Topology, stored: Stored, source: resize.Source
 ) -> Iterator[str]:
+    """Yields the reasons why the checkpoint is tied to the ranks and the mesh that wrote it."""
     if any(saved["kind"] == ZeroOptimizer.kind for saved in stored.index["items"].values()):
         yield "it has a ZeroRedundancyOptimizer"
     optimizers = [item.value for item in items if isinstance(item, OpaqueOptimizer)]
@@ -72,21 +76,23 @@ def _reasons(
 
 
 def _is_trained(item: Item, run: RunChanges) -> bool:
+    """Returns whether an item other than a module holds trained tensors or optimizer state."""
     if isinstance(item, Container):
         return any(each.requires_grad for each in item.tensors())
     return isinstance(item, OpaqueOptimizer) or run.holds_parameters(item.name)
 
 
 def _is_updated(stored: Stored, name: str, records: Any) -> bool:
+    """Returns whether the saved run had changed the module called `name` on rank 0."""
     first = Stored(stored.directory).index.get("run", {}) if stored.rank else records
     # A checkpoint that does not say is taken to be of a moving average.
     return bool(first.get(name, {}).get("changed", True))
 
 
 def _weights(item: Module, wrapped: set[int]) -> list[str]:
-    """Return the keys of the tensors that replicas agree on.
+    """Returns the keys of a module's tensors that must be equal on all replicas.
 
-    They may differ in their statistics, and in any buffer of a model under DDP or FSDP.
+    Replicas may differ in their running statistics, and in any buffer of a model under DDP or FSDP.
     """
     entries = item.entries()
     is_wrapped = any(id(each) in wrapped or is_sharded(each) for each in entries.values())

@@ -1,4 +1,4 @@
-"""What a State keeps beside its items' own values: attributes, hyperparameters and digests."""
+"""Saves what a State keeps beside its items' values: attributes, hyperparameters and digests."""
 
 from __future__ import annotations
 
@@ -29,7 +29,10 @@ _SAMPLED = 8
 
 
 def attributes_of(item: Item, others: set[int]) -> Attributes | None:
-    """Return what looks after an item's attributes, or `None` if its `state_dict` is all it has."""
+    """Returns the tracker of an item's attributes, or `None` if the item's own value is enough.
+
+    `others` has the `id` of each object that is saved as another item.
+    """
     value = item.value
     if isinstance(value, AttributesOf):
         return value.attributes or Attributes(item.name, value.value, others, value.covered)
@@ -42,7 +45,7 @@ def attributes_of(item: Item, others: set[int]) -> Attributes | None:
 
 
 def held_objects(items: Iterable[Item]) -> set[int]:
-    """Return the `id` of each item's value, and of each submodule."""
+    """Returns the `id` of each item's object, and of each submodule of those objects."""
     values = [
         each.value.value if isinstance(each, AttributesOnly) else each.value for each in items
     ]
@@ -51,7 +54,7 @@ def held_objects(items: Iterable[Item]) -> set[int]:
 
 
 class RunChanges:
-    """Remembers the items as the script built them, and saves how the run has changed them."""
+    """Records the items as the script built them, and saves how the run has changed them since."""
 
     def __init__(self, items: list[Item], held: Collector) -> None:
         self._items = items
@@ -66,16 +69,19 @@ class RunChanges:
         self._built = {item.name: _samples(item) for item in items if isinstance(item, Module)}
 
     def reached(self) -> set[int]:
-        """Return the `id` of every object that the items hold."""
+        """Returns the `id` of every object that can be reached from the items."""
         return {each for graph in self._graphs() for each in graph.reached}
 
     def holds_parameters(self, name: str) -> bool:
-        """Return whether the item has a module's parameters somewhere in it."""
+        """Returns whether the item called `name` holds a module's parameters at any depth."""
         owners = self._attributes[name].graph().owners if name in self._attributes else {}
         return any(isinstance(each, torch.nn.Parameter) for each in owners.values())
 
     def save(self, tensors: Collector, scopes: Scopes) -> dict[str, Any]:
-        """Return a record for each item. `tensors` must have the items' own values already."""
+        """Returns a record of each item's changes, for the `run` key of `state.json`.
+
+        The collector must have been given the items' own tensors already.
+        """
         records = {item.name: item.metadata() | {"samples": _samples(item)} for item in self._items}
         for name, built in self._built.items():
             records[name]["changed"] = records[name]["samples"] != built
@@ -88,12 +94,12 @@ class RunChanges:
     def load(
         self, records: Mapping[str, Any], tensors: Restorer, *, resuming: bool, edits: bool
     ) -> None:
-        """Restore the attributes, after the items' own values."""
+        """Restores the items' attributes. Call it after the items' own values are loaded."""
         for name, saved in self._saved_attributes(records):
             self._attributes[name].load(saved, tensors, resuming=resuming, edits=edits)
 
     def compare(self, records: Mapping[str, Any], step: int) -> None:
-        """Note each item that is not what it was when `records` were saved."""
+        """Reports as a difference each item that is not what it was when `records` were saved."""
         for name, saved in self._saved_attributes(records):
             self._attributes[name].compare(saved, step)
         for item in self._items:
@@ -104,12 +110,14 @@ class RunChanges:
                 )
 
     def compare_after_first_step(self) -> None:
-        """Note the attributes that the first step should have made again, and has not."""
+        """Reports the attributes that the first step should have created again, and has not."""
         for each in self._attributes.values():
             each.compare_after_first_step()
 
     def apply_edits(self, records: Mapping[str, Any]) -> None:
-        """Make the optimizers' and schedulers' edited settings take effect."""
+        """Makes the settings that the script has edited in its optimizers and schedulers take
+        effect.
+        """
         for name, hyperparameters in self._hyperparameters.items():
             hyperparameters.apply_edits(records.get(name, {}).get("hyperparameters"))
 
@@ -122,6 +130,7 @@ class RunChanges:
                 yield name, saved
 
     def _find_hyperparameters(self) -> Iterator[tuple[str, Hyperparameters]]:
+        """Yields each optimizer's name, with a record of its settings and its schedulers'."""
         owners = {id(each): each for graph in self._graphs() for each in graph.owners.values()}
         schedulers = [each for each in owners.values() if is_scheduler(each)]
         seen = set()
@@ -134,15 +143,17 @@ class RunChanges:
 
 
 def _first_group(optimizer: Any) -> int:
+    """Returns the `id` of an optimizer's first parameter group, which its wrappers share."""
     return id(next(iter(getattr(optimizer, "param_groups", ())), optimizer))
 
 
 def _samples(item: Item) -> list[str]:
-    """Return the digests of a few of the item's tensors. Each one makes a GPU wait."""
+    """Returns the digests of a few of an item's tensors, since each digest makes a GPU wait."""
     # An optimizer's are loaded by name, so their order may change. Its files have checksums.
     tensors = [] if isinstance(item, OpaqueOptimizer) else list(item.tensors())
     return [digest(each) for each in tensors[:: len(tensors) // _SAMPLED + 1]]
 
 
 def _shapes(samples: list[str]) -> list[str]:
+    """Returns the part of each tensor digest that gives the shape, without the checksum."""
     return [each.rpartition(" ")[0] for each in samples]

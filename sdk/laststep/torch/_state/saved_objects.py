@@ -13,7 +13,10 @@ from laststep.torch._state.run_changes import RunChanges, held_objects
 
 
 class SavedObjects:
-    """The objects in `items` and in `others`, as they are when this is built."""
+    """A collection that tells, with `in`, whether a State saves an object or a tensor's memory.
+
+    It covers what the items and `others` hold at the time when it is built.
+    """
 
     def __init__(self, items: list[Item], run: RunChanges, others: Iterable[Any]) -> None:
         self._objects = held_objects(items) | run.reached()
@@ -28,6 +31,7 @@ class SavedObjects:
         return isinstance(value, torch.Tensor) and address_of(value) in self._addresses
 
     def _add(self, value: Any) -> None:
+        """Counts `value` as saved, together with its submodules, parameters and contents."""
         self._objects.add(id(value))
         if isinstance(value, torch.nn.Module):
             self._objects |= {*map(id, value.modules()), *map(id, value.parameters())}

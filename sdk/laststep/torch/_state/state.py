@@ -94,6 +94,7 @@ class State(Adapter):
     def __init__(self, /, **items: Any) -> None:
         self._topology = Topology({k: v for k, v in items.items() if is_topology(v)})
         self._given = {name: value for name, value in items.items() if not is_topology(value)}
+        """The items as the script passed them, by name."""
         # Nothing may refer back to the State: a cycle would keep its staging memory past its end.
         self._items = ItemSet(self._given)
         self._writer = Writer()
@@ -129,6 +130,11 @@ class State(Adapter):
         self._excluded += objects
 
     def on_join(self) -> None:
+        """Records the items as the script built them, and looks for training state that they lack.
+
+        `laststep.join` calls this before it loads a checkpoint. It raises `UsageError` if a resume
+        of this script could not be right.
+        """
         self._run, self._lifecycle.joined = None, True
         self._find_ranks()
         in_framework = any(isinstance(value, AttributesOf) for value in self._given.values())
@@ -157,6 +163,11 @@ class State(Adapter):
             self._run_changes()
 
     def on_loop_start(self) -> None:
+        """Finishes a resume when the training loop starts.
+
+        The script's code between `join` and its loop runs again at every start. The global
+        generators and the Loaders outside the State are therefore restored only now.
+        """
         if not self._lifecycle.begin_loop():
             return
         if not self._lifecycle.loaded:  # the script may have loaded pretrained weights since `join`
@@ -168,12 +179,14 @@ class State(Adapter):
             feed.loop_starts()
 
     def _on_own_loop_start(self) -> None:
+        """Handles the start of a loop that the script runs without `job.steps()`."""
         # A finished run whose set-up draws nothing has had its generators back since join().
         if current_job.is_done() and not self._generators.set_up_draws:
             self._generators.discard_deferred()
         self.on_loop_start()
 
     def check_first_step(self) -> None:
+        """Raises `UsageError` if the attempt's first step used state that would not be saved."""
         self._lifecycle.stepped = True
         self._ddp.look_again()
         self._generators.end_set_up(at_loop_start=False)
@@ -186,6 +199,7 @@ class State(Adapter):
         self._run_changes().compare_after_first_step()
 
     def why_unresumable(self) -> str | None:
+        """Returns why the script could not load a checkpoint of its present model, or `None`."""
         if self._omission_check is None:  # before `join`, or a framework saves the model
             return None
         modules = [item for item in self._items.all if isinstance(item, Module)]
@@ -203,13 +217,15 @@ class State(Adapter):
         return self._items.values()
 
     def optimizers(self) -> list[Any]:
+        """Returns the optimizers among the items."""
         return [item.value for item in self._items.all if isinstance(item, OpaqueOptimizer)]
 
     def modules(self) -> list[Any]:
+        """Returns the modules among the items."""
         return [item.value for item in self._items.all if isinstance(item, Module)]
 
     def prepare(self) -> None:
-        """Get staging memory ready in the background, so that the next save only has to copy."""
+        """Allocates the staging buffer in the background, so that a save only has to copy."""
         self._writer.prepare(self._collect(*rank_and_world_size())[1])
 
     def save(self, checkpoint: Checkpoint) -> Future[None]:
@@ -265,6 +281,13 @@ class State(Adapter):
                 self._load(checkpoint, stored, source)
 
     def _load(self, checkpoint: Checkpoint, stored: Stored, source: resize.Source) -> None:
+        """Restores this rank from `stored`, which is what the rank named by `source` has written.
+
+        The order matters. Nothing is overwritten before the checkpoint is known to fit. DDP's
+        bucket order comes next, since replaying it runs communication hooks, whose state is loaded
+        afterwards. The items' own values follow, then what the run had changed beside them, then
+        the script's edits, and last the generators, from which any of those steps may draw.
+        """
         run, saved = self._run_changes(), stored.index["items"]
         records = stored.index.get("run", {})
         resuming = self._lifecycle.begin_load()
@@ -307,7 +330,10 @@ class State(Adapter):
             self._generators.load(at_save)
 
     def _find_ranks(self) -> None:
-        """Find the DDP wrappers and the layout. A script may wrap its model until `join`."""
+        """Finds the DDP wrappers around the modules, and which ranks are data parallel.
+
+        It runs again at `join`, since a script may wrap its model after it has built the State.
+        """
         self._ddp = Replicas({i.name: i.value for i in self._items.all if isinstance(i, Module)})
         names, held = {item.name for item in self._items.all}, held_objects(self._items.all)
         for name, state in self._ddp.hook_states().items():
@@ -321,16 +347,19 @@ class State(Adapter):
             mesh.share(found, joined=self._lifecycle.joined)
 
     def _saved_objects(self) -> SavedObjects:
+        """Returns the objects that the State saves, or that the script has excluded."""
         known = [*self._given.values(), *self._excluded, *self._ddp.wrappers]
         known += [each.value.optim for each in self._items.all if isinstance(each, ZeroOptimizer)]
         return SavedObjects(self._items.all, self._run_changes(), known)
 
     def _run_changes(self) -> RunChanges:
+        """Returns the record of the items as the script built them, which is made on first use."""
         if self._run is None:
             self._run = RunChanges(self._items.all, self._items.encode()[1])
         return self._run
 
     def _collect(self, rank: int, world_size: int) -> tuple[dict[str, Any], list[Piece]]:
+        """Returns the content of this rank's `state.json`, and the tensor pieces that it writes."""
         run, scopes = self._run_changes(), self._ddp.scopes(world_size)
         watched = self._finite.by_address(self._items.parameters().values(), self.optimizers())
         items, tensors = self._items.encode(Collector(rank, world_size, watched), scopes)

@@ -1,4 +1,4 @@
-"""Keeps what a trainer's hooks do to datasets, transforms and samplers, such as set an image size.
+"""Saves what a trainer's hooks do to datasets, transforms and samplers, such as resize images.
 
 Those hooks have run before the checkpoint and do not run again. They may assign an attribute, add
 to a list, or shuffle a dataset's list or array of indices in place. What an object assigns to
@@ -40,31 +40,34 @@ Key = tuple[str, str]
 
 @dataclass(frozen=True)
 class _Order:
-    """For each member of a sequence that was shuffled in place, the position that it had."""
+    """A shuffle in place, given as the former index of each element of the sequence."""
 
     positions: Any
 
 
 @dataclass(frozen=True)
 class _Members:
-    """The members of a list that was made longer or shorter in place."""
+    """The new content of a list that was made longer or shorter in place."""
 
     members: list[Any]
 
 
 class DatasetChanges:
-    """Follows the attributes of the objects that some loaders are made of."""
+    """Tracks changes to the attributes of some loaders' datasets, transforms and samplers.
+
+    Without `with_generators`, attributes that hold random number generators are left out.
+    """
 
     def __init__(self, with_generators: bool = True) -> None:
         self._with_generators = with_generators
         self._members: dict[Key, Any] = {}
-        """A copy of each sequence of a dataset, as it was built."""
+        """A copy of each list or index array of a dataset, as it was built."""
         self._owners: dict[str, Any] = {}
         self._as_built: dict[str, dict[str, Any]] = {}
         self._set_by_loading: set[Key] = set()
 
     def follow(self, loaders: list[Any]) -> None:
-        """Follow these loaders. Objects that the earlier ones had too keep their history."""
+        """Tracks these loaders from now on. Objects that were tracked before keep their history."""
         earlier, self._owners = self._owners, {}
         queue = [(str(number), loader) for number, loader in enumerate(loaders)]
         for path, owner in queue:  # grows as it is read
@@ -76,7 +79,7 @@ class DatasetChanges:
                     self._note_as_built(path)
 
     def forget_changes(self) -> None:
-        """Take the objects as they are now for the way in which every attempt finds them."""
+        """Takes the objects as they are now for the condition in which every attempt finds them."""
         for path in self._owners:
             self._note_as_built(path)
 
@@ -91,7 +94,7 @@ class DatasetChanges:
 
     @contextlib.contextmanager
     def loading(self) -> Iterator[None]:
-        """Leave out whatever is assigned within this block."""
+        """Runs a block that loads a batch, and then ignores the attributes that it changed."""
         before, lengths = self._snapshot(), self._lengths()
         try:
             yield
@@ -100,7 +103,10 @@ class DatasetChanges:
             self._set_by_loading |= {key for key, _ in self._lengths().items() - lengths.items()}
 
     def assignments(self) -> dict[Key, Any]:
-        """Return the attributes that hooks have assigned. This is cheap enough for each batch."""
+        """Returns the attributes that hooks have assigned.
+
+        It is cheap enough to call for each batch.
+        """
         return {
             key: value
             for key, value in self._changed_since(self._as_built).items()
@@ -109,7 +115,7 @@ class DatasetChanges:
         }
 
     def changes(self) -> dict[Key, Any]:
-        """Return the assignments, and the sequences that have been changed in place."""
+        """Returns the attributes that hooks have assigned, and the sequences changed in place."""
         changed = self.assignments()
         for key in self._members.keys() - changed.keys() - self._set_by_loading:
             built, now = self._members[key], self._as_built[key[0]][key[1]]
@@ -120,16 +126,16 @@ class DatasetChanges:
         return {key: list(v) if type(v) is list else v for key, v in changed.items()}
 
     def scalars(self) -> dict[Key, Any]:
-        """Return the numbers, flags and strings among the assignments."""
+        """Returns the numbers, flags and strings that hooks have assigned."""
         return {key: value for key, value in self.assignments().items() if type(value) in _SCALARS}
 
     def set_scalars(self, scalars: Mapping[Key, Any]) -> None:
-        """Go back to what `scalars` returned."""
+        """Resets the assigned numbers, flags and strings to what `scalars` once returned."""
         built = {(path, name): self._as_built[path].get(name) for path, name in self.scalars()}
         self.assign({k: v for k, v in built.items() if type(v) in _SCALARS} | dict(scalars))
 
     def undo(self) -> None:
-        """Give back to each attribute that hooks have changed the value that it was built with."""
+        """Gives back to each attribute that hooks have changed the value that it was built with."""
         for (path, name), value in self.changes().items():
             if isinstance(value, _Order | _Members):
                 self._as_built[path][name][:] = self._members[path, name]
@@ -137,7 +143,7 @@ class DatasetChanges:
                 vars(self._owners[path])[name] = self._as_built[path][name]
 
     def assign(self, changes: Mapping[Key, Any]) -> None:
-        """Make the changes that `changes` returned."""
+        """Applies to the tracked objects a result of `changes`."""
         for (path, name), value in changes.items():
             if path not in self._owners:
                 continue
@@ -155,7 +161,10 @@ class DatasetChanges:
                 sequence[:] = [members[i] for i in order] if is_list else members[order]
 
     def restore(self, packed: Mapping[Key, Any], unpickle: bool) -> list[str]:
-        """Assign what `pack` returned. Returns the names of attributes that could not be kept."""
+        """Applies a result of `pack`, and returns the names of the attributes that are lost.
+
+        Values that were pickled count as lost unless `unpickle` is set.
+        """
         lost = []
         for (path, name), (kind, value) in packed.items():
             if path not in self._owners:
@@ -185,11 +194,12 @@ class DatasetChanges:
 
 
 def pack(changes: Mapping[Key, Any]) -> dict[Key, tuple[str, Any]]:
-    """Return `changes` as data that a checkpoint can hold."""
+    """Returns a result of `DatasetChanges.changes` as data that a checkpoint can hold."""
     return {key: _packed(value) for key, value in changes.items()}
 
 
 def _packed(value: Any) -> tuple[str, Any]:
+    """Returns a changed value's kind and its storable form, which is a pickle if need be."""
     if type(value) in _SCALARS:
         return "scalar", value
     if isinstance(value, _Order):
@@ -204,14 +214,14 @@ def _packed(value: Any) -> tuple[str, Any]:
 
 
 def _may_be_shuffled(value: Any) -> bool:
-    """Return whether `value` is a list, or a vector that could hold indices."""
+    """Returns whether `value` is a list, or a vector that could hold indices."""
     if type(value) is np.ndarray:
         return value.ndim == 1 and value.dtype.kind == "i" and value.nbytes <= _MAX_VECTOR_BYTES
     return type(value) is list
 
 
 def _positions(built: Any, now: Any) -> Any:
-    """Return where each member of `now` is in `built`, or `None` unless it was shuffled.
+    """Returns the index in `built` of each element of `now`, or `None` unless it was shuffled.
 
     Other changes in place are most likely those of a cache, which is not to be saved.
     """
@@ -227,6 +237,7 @@ def _positions(built: Any, now: Any) -> Any:
 
 
 def _parts_of(path: str, owner: Any) -> list[tuple[str, Any]]:
+    """Returns the datasets, transforms and samplers directly inside `owner`, with their paths."""
     if isinstance(owner, list | tuple):
         is_data = path.endswith("/dataset")
         return (
@@ -237,4 +248,5 @@ def _parts_of(path: str, owner: Any) -> list[tuple[str, Any]]:
 
 
 def _same(before: Any, now: Any) -> bool:
+    """Returns whether two values are the same object, or are equal scalars."""
     return before is now or (type(before) is type(now) and type(now) in _SCALARS and before == now)

@@ -13,7 +13,7 @@ from laststep.torch._changes.object_graph import is_data
 
 
 def keys_with_own_dtype(optimizers: Iterable[Any]) -> list[str]:
-    """Return the keys of the state that has another dtype than its parameter, as Adafactor's."""
+    """Returns the keys of optimizer state whose dtype is not its parameter's, as in Adafactor."""
     return sorted(
         {
             key
@@ -29,7 +29,7 @@ def keys_with_own_dtype(optimizers: Iterable[Any]) -> list[str]:
 
 @contextlib.contextmanager
 def keeping_dtypes(optimizers: Iterable[Any], keys: Collection[str]) -> Iterator[None]:
-    """Keep `load_state_dict` from rounding the state under `keys` to its parameters' dtype."""
+    """Keeps `load_state_dict`, within the block, from casting the optimizer state under `keys`."""
     exact: list[tuple[Any, str, torch.Tensor]] = []
 
     def note(optimizer: Any, loaded: dict[str, Any]) -> None:
@@ -54,7 +54,7 @@ def keeping_dtypes(optimizers: Iterable[Any], keys: Collection[str]) -> Iterator
 
 
 def save_only_data(scheduler: Any, patches: Patches) -> None:
-    """Have the scheduler's `state_dict` leave out the objects that the scheduler holds.
+    """Has the scheduler's `state_dict` leave out the objects that the scheduler holds.
 
     A pickle of a scheduler within a scheduler would come back steering a copy of the optimizer.
     What the run has changed in such objects is saved with the other attributes.
@@ -64,6 +64,7 @@ def save_only_data(scheduler: Any, patches: Patches) -> None:
 
 
 def _only_data(value: Any) -> Any:
+    """Returns a scheduler's state without the entries that hold objects."""
     if is_data(value):
         return value
     if isinstance(value, dict):
@@ -72,7 +73,7 @@ def _only_data(value: Any) -> Any:
 
 
 def _has_data(value: Any) -> bool:
-    """Return whether `value` is data, or a list of other schedulers' or functions' states."""
+    """Returns whether `value` is data, or a list of other schedulers' or functions' states."""
     return is_data(value) or (
         isinstance(value, list) and all(each is None or isinstance(each, dict) for each in value)
     )

@@ -1,4 +1,4 @@
-"""Keeps the objects that a trainer's hooks and steps make, which a resume would not make again.
+"""Saves the objects that a trainer's hooks and steps create, which a resume would not create.
 
 Examples are a moving average that begins at some step, a meter for each epoch, and a subset of the
 data. Each is pickled. What it shares with the rest of the run is stored as a reference.
@@ -29,13 +29,14 @@ Place = tuple[str, str]
 _ITERATORS = (_BaseDataLoaderIter, types.GeneratorType, itertools.cycle)
 _VALUE_MODULES = ("datetime", "decimal", "fractions", "random", "numpy.", "torch.distributions.")
 _MAX_BYTES = 256 << 20
-"""Of anything but a module. A larger object is most likely data that the script loads again."""
+"""The largest pickle of anything but a module. A larger object is most likely input data."""
 
 
 class MadeObjects:
-    """Follows the attributes of `owners`. Make it when the start-up hooks have run.
+    """Saves the objects that the run assigns to attributes of `owners`, such as the callbacks.
 
-    `shared` returns, by name, the trainer, the model and whatever else is saved by other means.
+    Build it once the start-up hooks have run. `shared` returns, by name, the trainer, the model and
+    whatever else is saved by other means.
     """
 
     def __init__(
@@ -48,14 +49,14 @@ class MadeObjects:
         self._at_start_up = self._attributes()
 
     def describe(self, skip: Container[Place] = ()) -> dict[Place, torch.Tensor]:
-        """Return a pickle of each object that was made since, and that can be pickled."""
+        """Returns a pickle of each object that was assigned since start-up and can be pickled."""
         made = {at: each for at, each in self._made().items() if _is_kept(each) and at not in skip}
         references = self._references() if made else {}
         pickles = {place: _pickled(value, references) for place, value in made.items()}
         return {place: content for place, content in pickles.items() if content is not None}
 
     def restore(self, saved: Mapping[Place, torch.Tensor]) -> None:
-        """Put back what `describe` returned."""
+        """Unpickles the objects that `describe` returned, and assigns each to its attribute."""
         references = self._references() if saved else {}
         for (owner, name), content in saved.items():
             if owner in self._owners:
@@ -66,7 +67,10 @@ class MadeObjects:
                     vars(self._owners[owner])[name] = unpickler.load()
 
     def check_iterators(self, resumed_at: int | None) -> None:
-        """Refuse an attribute that iterates, or report it if the run has been resumed already."""
+        """Raises `UsageError` for an attribute that holds an iterator, which cannot be saved.
+
+        If the run has been resumed already, at step `resumed_at`, it reports a difference instead.
+        """
         for (owner, name), value in self._attributes().items():
             if isinstance(value, _ITERATORS):
                 message = (
@@ -78,7 +82,9 @@ class MadeObjects:
                 findings.note_difference(owner, resumed_at, message)
 
     def require_restorable(self, hook: str, remedy: str) -> None:
-        """Refuse the new attributes that a resume would lack, since it does not call `hook`."""
+        """Raises `UsageError` if `hook`, which a resume skips, has set an attribute that is not
+        saved.
+        """
         shared = set(map(id, self._references().values()))
         kept = self.describe()
         for place, value in self._made().items():
@@ -90,6 +96,7 @@ class MadeObjects:
                 )
 
     def _attributes(self) -> dict[Place, Any]:
+        """Returns the owners' attributes that hold objects, as opposed to plain data."""
         return {
             (owner, name): value
             for owner, each in self._owners.items()
@@ -98,12 +105,14 @@ class MadeObjects:
         }
 
     def _made(self) -> dict[Place, Any]:
+        """Returns the attributes that hold another object than they did at start-up."""
         now = self._attributes()
         return {
             place: now[place] for place in now if now[place] is not self._at_start_up.get(place)
         }
 
     def _references(self) -> dict[str, Any]:
+        """Returns, by name, the objects that a pickle must refer to and must not copy."""
         found = {".".join(place): value for place, value in self._at_start_up.items()}
         found |= self._owners
         for name, value in self._shared().items():
@@ -115,17 +124,20 @@ class MadeObjects:
 
 
 def _is_object(value: Any) -> bool:
+    """Returns whether `value` is neither plain data nor a container."""
     return not (isinstance(value, dict | list | tuple) or is_data(value))
 
 
 def _is_kept(value: Any) -> bool:
-    """Return whether a copy will do. Other libraries' objects may stand for files or processes."""
+    """Returns whether a pickled copy can replace `value`."""
+    # Other libraries' objects may stand for files or processes.
     module = str(type(value).__module__)
     is_known = isinstance(value, nn.Module | Dataset) or module.startswith(_VALUE_MODULES)
     return is_known or is_script_module(module)
 
 
 def _pickled(value: Any, references: Mapping[str, Any]) -> torch.Tensor | None:
+    """Returns a pickle of `value` as a tensor of bytes, or `None` if it cannot be pickled."""
     names = {id(each): name for name, each in references.items() if each is not None}
 
     def reference_to(part: Any) -> str | None:

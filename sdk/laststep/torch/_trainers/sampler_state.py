@@ -19,10 +19,14 @@ class SamplerState:
         self._as_built = self._attributes()
 
     def changed(self) -> dict[tuple[str, str], Any]:
+        """Returns the attributes that differ from how they were built, by owner's path and name."""
         built, now = self._as_built, self._attributes()
         return {key: now[key] for key in built if key in now and not _equal(built[key], now[key])}
 
     def restore(self, changed: Mapping[tuple[str, str], Any]) -> None:
+        """Sets the attributes that `changed` returned, and resets all others to how they were
+        built.
+        """
         owners = self._owners()
         # An `iter()` whose batches were discarded may have changed others.
         for (path, name), value in (self._as_built | dict(changed)).items():
@@ -30,7 +34,7 @@ class SamplerState:
                 vars(owners[path])[name] = _copied(value)
 
     def _owners(self) -> dict[str, Any]:
-        """Return the samplers, or the stream, which may keep state from one pass to the next."""
+        """Returns the samplers, or the stream, which may keep state from one pass to the next."""
         found = {"dataset": self._loader.dataset} if self._is_stream else {}
         path, sampler = "sampler", self._loader._index_sampler
         while sampler is not None and not any(sampler is each for each in found.values()):
@@ -43,7 +47,7 @@ class SamplerState:
         return {path: each for path, each in found.items() if hasattr(each, "__dict__")}
 
     def _attributes(self) -> dict[tuple[str, str], Any]:
-        """Return copies of counters, and of lists that may get shuffled in place."""
+        """Returns copies of counters, and of lists that may get shuffled in place."""
         return {
             (path, name): _copied(value)
             for path, owner in self._owners().items()
@@ -53,7 +57,7 @@ class SamplerState:
 
 
 def _is_order(value: Any) -> bool:
-    """Return whether `value` is a whole number, or a sequence that a sampler might shuffle."""
+    """Returns whether `value` is a whole number, or a sequence that a sampler might shuffle."""
     if isinstance(value, list):
         return not value or type(value[0]) is str or _is_order(value[0])
     is_array = isinstance(value, torch.Tensor) or type(value).__name__ == "ndarray"
@@ -61,6 +65,7 @@ def _is_order(value: Any) -> bool:
 
 
 def _copied(value: Any) -> Any:
+    """Returns a copy of a counter, an array or a nested list of indices."""
     if isinstance(value, list):
         is_flat = not value or type(value[0]) in (int, str)
         return list(value) if is_flat else [_copied(each) for each in value]
@@ -68,6 +73,7 @@ def _copied(value: Any) -> Any:
 
 
 def _equal(one: Any, other: Any) -> bool:
+    """Returns whether two counters, arrays or nested lists of indices are equal."""
     if type(one) is not type(other):
         return False
     if isinstance(one, list) and one and type(one[0]) not in (int, str):

@@ -23,20 +23,20 @@ from laststep.torch._trainers import tracked_workers
 from laststep.torch._trainers.sampler_state import SamplerState
 
 _MAX_READ_AHEAD = 16
-"""How many batches a framework may have taken from the loader and not yet used."""
+"""The most batches that a framework may have taken from the loader and not yet used."""
 _END = object()
 
 
 def can_track(loader: Any) -> bool:
-    """Return whether `loader` is a DataLoader that uses PyTorch's own iterators."""
+    """Returns whether `loader` is a DataLoader that uses PyTorch's own iterators."""
     return getattr(type(loader), "_get_iterator", None) is DataLoader._get_iterator
 
 
 class TrackedLoader:
-    """Follows the passes over one DataLoader, from now until `close()`.
+    """Makes one plain DataLoader resumable, by following its passes from now until `close()`.
 
-    Make it before the first `iter(loader)`. `describe` returns plain data for a checkpoint, and
-    `resume` has the next `iter(loader)` go on from there.
+    Build it before the first `iter(loader)`. `describe` returns plain data for a checkpoint, and
+    `resume` makes the next `iter(loader)` continue from there.
     """
 
     def __init__(self, loader: Any) -> None:
@@ -54,7 +54,7 @@ class TrackedLoader:
         vars(loader).update(_get_iterator=self._new_iterator, _iterator=None)
 
     def close(self) -> None:
-        """Stop following the loader."""
+        """Gives the loader its own iterators back, and stops its persistent workers."""
         vars(self.loader).pop("_get_iterator", None)
         if self.loader._iterator is not None:
             self.loader._iterator._shutdown_workers()
@@ -62,11 +62,11 @@ class TrackedLoader:
 
     @property
     def batches(self) -> int:
-        """How many batches the current pass has yielded or skipped."""
+        """The number of batches that the current pass has yielded or skipped."""
         return self._pass.batches if self._pass else 0
 
     def describe(self, batches: int | None) -> dict[str, Any]:
-        """Describe the current pass as it was when `batches` of it had been used.
+        """Describes the current pass as it was when `batches` of it had been used.
 
         `None` means that the pass is over, used up or not, and the next `iter()` begins another.
         """
@@ -97,7 +97,7 @@ class TrackedLoader:
         }
 
     def resume(self, saved: Mapping[str, Any] | None, batches: int = 0) -> None:
-        """Have the next `iter(loader)` continue what `describe(batches)` described.
+        """Has the next `iter(loader)` continue what `describe(batches)` described.
 
         The skipped batches of a dataset with indices are not loaded. A stream is read again, within
         `iter()`. Neither touches the global generators, which the caller restores. With `batches`
@@ -113,16 +113,18 @@ class TrackedLoader:
         upcoming.load(saved)
 
     def replace_next_pass(self, batches: Iterable[list[int]]) -> None:
-        """Have the next `iter(loader)` load these batches of indices, not its sampler's."""
+        """Has the next `iter(loader)` load these batches of indices, not its sampler's."""
         self._next = self._next or _Pass(self, 0)
         self._next.sampler = batches
 
     def _begin_pass(self) -> _Pass:
+        """Makes the pass that `resume` has prepared, or else a new pass, the current pass."""
         self._pass, self._next = self._next or _Pass(self, 0), None
         self._pass.begin()
         return self._pass
 
     def _new_iterator(self) -> Any:
+        """Returns a tracking iterator. It replaces the DataLoader's `_get_iterator`."""
         if not self.loader.num_workers:
             return _InProcess(self)
         self.loader.check_worker_number_rationality()
@@ -134,21 +136,24 @@ class TrackedLoader:
 
 
 class _Pass:
-    """What is known of one pass. It is also the sampler that PyTorch's iterator is given."""
+    """A record of one `iter(loader)`: its seed, its sampler's draws, and its workers' states."""
 
     def __init__(self, tracked: TrackedLoader, skip: int) -> None:
         self._tracked, self.skip, self.batches = tracked, skip, skip
+        """How many batches at the start were used before the checkpoint."""
         self.sampler: Iterable[Any] = tracked.loader._index_sampler
         self.seed: int | None = None
         self.reused = False
-        """Whether its persistent workers were started for an earlier pass."""
+        """Whether the pass runs on persistent workers that were started for an earlier pass."""
         self.first_states: list[Any] = [None] * max(tracked.loader.num_workers, 1)
+        """Each DataLoader worker's state at the start of the pass."""
         self.states = self.first_states
         self.attributes: dict[tuple[str, str], Any] = {}
         self._saved_draws: Mapping[str, Any] | None = None
         self._history: deque[list[Any]] = deque(maxlen=_MAX_READ_AHEAD)
 
     def load(self, saved: Mapping[str, Any]) -> None:
+        """Takes over a pass that `TrackedLoader.describe` has saved."""
         self.seed, self.reused = saved["seed"], saved["reused"]
         self._saved_draws = saved.get("draws")
         self._tracked._samplers.restore(saved["attributes"])
@@ -158,26 +163,31 @@ class _Pass:
             self.states = list((skips_indices and saved.get("states")) or self.first_states)
 
     def begin(self) -> None:
+        """Records the samplers' attributes, and starts the log of their random draws."""
         self.attributes = self._tracked._samplers.changed()
         self.draws = DrawLog(self._tracked._generators(with_globals=True), self._saved_draws)
 
     def indices(self) -> Iterator[Any]:
+        """Returns an iterator over the sampler's indices, without those of the skipped batches."""
         if self._tracked.is_stream:
             return iter(self.sampler)
         return self._rest(self.draws.call(lambda: iter(self.sampler)))
 
     def _rest(self, indices: Iterator[Any]) -> Iterator[Any]:
+        """Yields a sampler's indices after the skipped batches, logging its random draws."""
         fetch = functools.partial(next, indices, _END)
         self.draws.repeat(fetch, self.skip)
         while (index := self.draws.call(fetch)) is not _END:
             yield index
 
     def count_batch(self, worker: int, state: Any) -> None:
+        """Counts a batch, and records the state that its DataLoader worker had after loading it."""
         self._history.append(self.states)
         self.states = [*self.states[:worker], state, *self.states[worker + 1 :]]
         self.batches += 1
 
     def states_after(self, batches: int) -> list[Any]:
+        """Returns each DataLoader worker's state as it was when `batches` had been yielded."""
         ahead = self.batches - batches
         if not 0 <= ahead <= len(self._history):
             raise ValueError(f"the loader is at batch {self.batches}, too far from {batches}")
@@ -185,7 +195,10 @@ class _Pass:
 
 
 class _Indices:
-    """The sampler of whichever pass is under way, for an iterator that may serve many."""
+    """A sampler that forwards to the current pass, for an iterator that may serve many passes.
+
+    Its first `unused_passes` iterations are empty, so that they draw no random numbers.
+    """
 
     def __init__(self, tracked: TrackedLoader, unused_passes: int) -> None:
         self._tracked, self._unused_passes = tracked, unused_passes
@@ -201,7 +214,7 @@ class _Indices:
 
 
 class _View:
-    """The loader as PyTorch's iterator sees it while it is being made."""
+    """A proxy for the DataLoader that gives PyTorch's iterator a tracking sampler and context."""
 
     def __init__(self, tracked: TrackedLoader, current: _Pass) -> None:
         self._loader = loader = tracked.loader
@@ -217,7 +230,7 @@ class _View:
 
 
 class _InProcess(_SingleProcessDataLoaderIter):
-    """The iterator of a loader with no workers."""
+    """The tracking iterator of a DataLoader that has no worker processes."""
 
     def __init__(self, tracked: TrackedLoader) -> None:
         self._is_stream, loader = tracked.is_stream, tracked.loader
@@ -257,7 +270,10 @@ class _InProcess(_SingleProcessDataLoaderIter):
 
 
 class _InWorkers(_MultiProcessingDataLoaderIter):
-    """The iterator of a loader with workers. With persistent workers it serves every pass."""
+    """The tracking iterator of a DataLoader with worker processes.
+
+    With persistent workers, the same iterator serves every pass.
+    """
 
     _shutdown = True  # for `__del__`, should the constructor fail early
 
@@ -270,6 +286,7 @@ class _InWorkers(_MultiProcessingDataLoaderIter):
         super().__init__(_View(tracked, self._pass))
 
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
+        """Begins a pass, restoring the workers' states and skipping the batches already used."""
         if not first_iter:
             self._pass = self._tracked._begin_pass()
             self._pass.reused = True
@@ -292,12 +309,16 @@ class _InWorkers(_MultiProcessingDataLoaderIter):
                 next(self, None)
 
     def _try_put_index(self) -> None:
+        """Sends out the next task, after skipping the workers whose turns came before the
+        checkpoint.
+        """
         for _ in range(self._turns_to_skip):
             next(self._worker_queue_idx_cycle)
         self._turns_to_skip = 0
         super()._try_put_index()
 
     def _get_data(self) -> Any:
+        """Receives a worker's result, and takes off the state that came with it."""
         result, data = super()._get_data()  # type: ignore[no-untyped-call]
         self._latest[result.worker] = result.state
         if isinstance(result.task, int):
@@ -311,9 +332,10 @@ class _InWorkers(_MultiProcessingDataLoaderIter):
         return batch
 
     def finish_tasks(self) -> list[Any]:
-        """Wait for the batches that were asked for and not used, and return the workers' states.
+        """Waits for the batches that were requested and not used, and returns the workers' states.
 
-        Persistent workers load those before they begin the next pass, and so draw for them.
+        Persistent workers load those batches, and draw random numbers for them, before the next
+        pass.
         """
         for task, info in list(self._task_info.items()):
             while len(self._task_info[task]) == 1 and self._workers_status[info[0]]:
