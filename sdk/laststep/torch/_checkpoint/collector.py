@@ -128,7 +128,10 @@ def _require_storable(name: str, data: torch.Tensor) -> None:
     if data.is_meta or torch.nn.parameter.is_lazy(data):
         raise TypeError(f"{name} has no data yet: materialize it before building the State")
     if data.dtype not in CODES:
-        raise TypeError(f"{name} has type {data.dtype}, which safetensors files cannot hold")
+        raise TypeError(
+            f"{name} has type {data.dtype}, which safetensors files cannot hold: pass an object "
+            "whose state_dict() and load_state_dict() convert it"
+        )
     if data.layout != torch.strided or data.is_nested or (data.numel() and not data.data_ptr()):
         raise TypeError(
             f"{name} is a {type(data).__name__} with no plain array behind it: "

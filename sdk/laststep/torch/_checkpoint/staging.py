@@ -66,7 +66,9 @@ class Buffer:
             status = int(runtime.cudaHostRegister(self.bytes.data_ptr(), len(self.view), 0))
         if status:
             warnings.warn(
-                f"cannot pin memory (CUDA error {status}): saves are slower", stacklevel=1
+                f"cannot pin the staging buffer (CUDA error {status}), so each save stalls "
+                "training for longer. Check the container's limit on locked memory",
+                stacklevel=1,
             )
         else:
             pinned = self.bytes

@@ -67,7 +67,8 @@ def require_storage_responding() -> None:
     if (count := sum(write.abandoned for write in _writes)) > _MAX_ABANDONED:
         raise OSError(
             f"the checkpoint storage is not answering: {count} earlier saves were given up and "
-            "are still stuck in a write. No save starts until one of them ends."
+            "are still stuck in a write. No save starts until one of them ends. Check the "
+            "checkpoint volume and its server."
         )
 
 

@@ -30,7 +30,7 @@ _REFUSED = {
         "it forms the batches itself, with batch_size=. For other batches, pass an IterableDataset "
         "that yields them, with batch_size=1 and collate_fn=operator.itemgetter(0)"
     ),
-    "generator": "use seed=",
+    "generator": "it seeds its order and its batches itself, so pass seed= instead",
 }
 
 

@@ -36,7 +36,7 @@ _PASS_BEFORE_THE_LOOP = (
     "up an epoch at every start. Do that before join(), or under torch.no_grad()"
 )
 _NEEDS_A_BATCH = (
-    "the prefetcher fails if the Loader gives no batch, as it does once after a resume behind an "
+    "the prefetcher fails if the Loader gives no batch, as it does once after a resume from an "
     "epoch's last step, so that the code after the loop still runs. Have it end quietly when there "
     "is no first batch, or leave it out and let num_workers= and pin_memory= load ahead"
 )
@@ -122,7 +122,10 @@ class LoopChecks:
             if self.needs_a_batch and needs_empty_pass and not self._is_inside_generator:
                 raise UsageError(_NEEDS_A_BATCH)
         if kinds := pass_.loop.unrestored:
-            _note_difference(f"{' and '.join(kinds)} around it counts from the start again")
+            _note_difference(
+                f"the {' and '.join(kinds)} around the Loader could not be restored, and counts "
+                "from the start again. Keep the count in the State"
+            )
 
     def compare_epoch_lengths(self, ended: Pass, resumed_at: int) -> None:
         """Reports a resumed epoch whose length shows that an unsaved variable caps the epochs.
@@ -144,7 +147,8 @@ class LoopChecks:
     def report_changed_prefetch_depth(self) -> None:
         """Reports that this attempt prefetches another number of batches than the last did."""
         _note_difference(
-            "the script draws another number of batches ahead of its steps than before"
+            "the script prefetches another number of batches than before the checkpoint, so some "
+            "may be skipped or repeated. Keep the prefetch depth the same"
         )
 
 

@@ -87,7 +87,9 @@ def named_layout(mesh: Any, group: Any) -> Layout | None:
     if mesh is not None and not is_mesh(mesh):
         raise TypeError(f"mesh= takes a DeviceMesh, not {type(mesh).__name__}. {REMEDY}")
     if group is not None and not (is_mesh(group) or is_process_group(group)):
-        raise TypeError(f"data_parallel= takes no {type(group).__name__}. {REMEDY}")
+        raise TypeError(
+            f"data_parallel= takes a mesh or a process group, not {type(group).__name__}. {REMEDY}"
+        )
     rank, world_size = rank_and_world_size()
     try:
         if group is not None:

@@ -53,7 +53,10 @@ class Topology:
         """
         found: Layout | UnclearLayout = all_data_parallel(rank_and_world_size()[1])
         if self._named and any(each.rows != self._named.rows for each in named):
-            raise UsageError("the State and its Loader name different data-parallel ranks")
+            raise UsageError(
+                "the State and its Loader name different data-parallel ranks: pass mesh= or "
+                "data_parallel= to only one of them"
+            )
         self.wrapped = {id(each) for wrapper in wrappers for each in wrapper.parameters()}
         self.assumed = False
         if self._named or named:

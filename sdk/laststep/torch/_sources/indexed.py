@@ -52,7 +52,9 @@ class IndexedSource:
         self._idle = [self._data_loader()]
         """At most one DataLoader that no pass is using, kept for its persistent workers."""
         if not len(settings.dataset):
-            raise ValueError("a dataset of 0 samples gives no batch")
+            raise ValueError(
+                "a dataset of 0 samples gives no batch: check its path and any filters"
+            )
 
     def _data_loader(self, **options: Any) -> Any:
         return self._settings.data_loader(_Fetcher(self._settings), sampler=_Requests(), **options)
@@ -89,14 +91,18 @@ class IndexedSource:
         Raises `ValueError` if the position is within an epoch whose order has since changed.
         """
         if "used" not in position:
-            raise ValueError("the saved position is that of another kind of dataset or loader")
+            raise ValueError(
+                "the saved position is that of another kind of dataset or loader: go back to the "
+                "dataset that was saved, or start a new run under another checkpoint.path"
+            )
         if position["used"]:  # its length may depend on the epoch
             self._settings.set_epoch(position["epoch"])
         for key, now in self._order_settings().items():
             if position["used"] and position[key] != now:
                 raise ValueError(
                     f"the Loader cannot go on in the middle of an epoch: its {key} was "
-                    f"{position[key]} in the checkpoint, and is {now} now"
+                    f"{position[key]} in the checkpoint, and is {now} now. Undo that change, "
+                    "or start a new run under another checkpoint.path"
                 )
         return int(position["used"])
 
@@ -155,7 +161,8 @@ class IndexedSource:
             each = f"{settings.batch_size} on each of {self._ranks.rank_and_size()[1]} ranks"
             raise ValueError(
                 f"a dataset of {len(settings.dataset)} samples gives no batch of "
-                f"{settings.global_batch_size or each}"
+                f"{settings.global_batch_size or each}: lower the batch size, or set "
+                "drop_last=False"
             )
 
 

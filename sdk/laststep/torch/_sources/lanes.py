@@ -212,7 +212,8 @@ class LaneReader(IterableDataset[Any]):
         position, repeats = self._read_up_to(samples, index, lane, 0)
         if position != lane.samples:
             raise ValueError(
-                f"the stream ended after {position} samples; the checkpoint is at {lane.samples}"
+                f"the stream ended after {position} samples, but the checkpoint is at sample "
+                f"{lane.samples}: restore the data, or start a new run under another checkpoint.path"
             )
         return samples, Ready(position, repeats)
 

@@ -56,8 +56,8 @@ class InProcessPass:
             self._first = cursor.lanes[0].digests[-1]
             if self._expected not in (None, self._first):
                 raise UsageError(
-                    "a look at this stream has used up its first samples, since the dataset holds "
-                    "an iterator or an open file: make that in its __iter__"
+                    "an earlier iter() has used up this stream's first samples, since the dataset "
+                    "holds an iterator or an open file: create that in its __iter__"
                 )
 
     def close(self) -> None:

@@ -148,7 +148,10 @@ class StreamRanks:
         """Waits for `condition`, and raises `TimeoutError` after the process group's timeout."""
         seconds = self._store.timeout.total_seconds()
         if not _wait(condition, seconds):
-            raise TimeoutError(f"another rank has not {what} within {seconds:.0f} s")
+            raise TimeoutError(
+                f"another rank has not {what} within {seconds:.0f} s. Every rank must iterate over "
+                "this Loader. If its stream is that slow, raise the process group's timeout"
+            )
 
 
 def _wait(condition: Callable[[], bool], seconds: float) -> bool:

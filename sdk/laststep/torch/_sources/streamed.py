@@ -78,7 +78,10 @@ class StreamedSource:
     def batch_count(self) -> int:
         """Returns the number of batches in a whole epoch, if the dataset has a length."""
         if not hasattr(self._settings.dataset, "__len__"):
-            raise TypeError("this streaming dataset has no length")
+            raise TypeError(
+                "this streaming dataset has no length, so its Loader has none: give the dataset "
+                "a __len__ method"
+            )
         if self._opened is None and self._others.epoch is None and not self._loaded:
             self._compare(0, self.first, ReadMode(), is_training_loop=False)
         full = self._settings.full_step(self._split.share()[1])
@@ -121,7 +124,10 @@ class StreamedSource:
         Raises `ValueError` if the position needs another `num_workers` or another number of ranks.
         """
         if "lanes" not in position:
-            raise ValueError("the saved position is that of another kind of dataset or loader")
+            raise ValueError(
+                "the saved position is that of another kind of dataset or loader: go back to the "
+                "dataset that was saved, or start a new run under another checkpoint.path"
+            )
         lanes, epoch = tuple(map(Lane.of, position["lanes"])), position["epoch"]
         kept = position.get("kept"), position.get("kept_at_end")
         cursor = Cursor(lanes, position["turn"], position.get("padded", 0), *kept)
@@ -159,7 +165,8 @@ class StreamedSource:
         if len(cursor.lanes) != len(self.first.lanes):
             raise ValueError(
                 f"a stream cannot go on {when} with another num_workers: "
-                f"it was read by {len(cursor.lanes)}, and is by {len(self.first.lanes)} now"
+                f"it was read by {len(cursor.lanes)}, and is by {len(self.first.lanes)} now. "
+                "Go back to the earlier num_workers"
             )
         raise ValueError(
             f"a stream that is split by rank can go on {when} only with the same number of ranks "
@@ -211,7 +218,7 @@ class StreamedSource:
         while self._others.any_has_more(epoch, size, cursor.batches + cursor.padded):
             if not cursor.padded:
                 _log.warning(
-                    "%s has ended after %d batches on this rank, and goes on on others. Its first "
+                    "%s has ended after %d batches on this rank, but not on all ranks. Its first "
                     "batches are repeated until the epoch ends everywhere.",
                     self._name,
                     cursor.batches,

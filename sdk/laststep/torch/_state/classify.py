@@ -89,7 +89,10 @@ def _require_supported(name: str, value: Any) -> None:
     """Raises `TypeError` if `value` uses FSDP1 or DeepSpeed, whose state a State cannot reach."""
     parts = list(value.modules()) if isinstance(value, nn.Module) else [value]
     if any(is_a(part, "FullyShardedDataParallel") for part in parts):
-        raise TypeError(f"{name} uses the first FSDP: shard it with fully_shard (FSDP2) instead")
+        raise TypeError(
+            f"{name} uses FSDP1 (FullyShardedDataParallel), which State cannot save: shard it "
+            "with fully_shard (FSDP2) instead"
+        )
     if any(map(is_deepspeed, parts)):
         raise TypeError(f"{name} is part of a DeepSpeed engine, {DEEPSPEED_REMEDY}")
 

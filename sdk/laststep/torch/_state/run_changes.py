@@ -106,7 +106,10 @@ class RunChanges:
             before, now = records.get(item.name, {}).get("samples", []), _samples(item)
             if _shapes(before) == _shapes(now) and sorted(before) != sorted(now):
                 findings.note_difference(
-                    item.name, step, "its load_state_dict() did not bring back what was saved"
+                    item.name,
+                    step,
+                    "its load_state_dict() did not bring back what was saved. Make it restore "
+                    "every tensor that its state_dict() returns",
                 )
 
     def compare_after_first_step(self) -> None:

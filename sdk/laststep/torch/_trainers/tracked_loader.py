@@ -190,7 +190,11 @@ class _Pass:
         """Returns each DataLoader worker's state as it was when `batches` had been yielded."""
         ahead = self.batches - batches
         if not 0 <= ahead <= len(self._history):
-            raise ValueError(f"the loader is at batch {self.batches}, too far from {batches}")
+            raise ValueError(
+                f"the DataLoader has yielded {self.batches} batches and the steps have used "
+                f"{batches}, but a checkpoint allows for at most {_MAX_READ_AHEAD} in between: "
+                "prefetch fewer batches outside the DataLoader"
+            )
         return self._history[-ahead] if ahead else self.states
 
 
