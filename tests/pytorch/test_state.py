@@ -2,6 +2,7 @@
 
 import copy
 import errno
+import fcntl
 import json
 import os
 import resource
@@ -209,7 +210,7 @@ def test_files_are_declared_and_are_real_safetensors(tmp_path, monkeypatch, bloc
     monkeypatch.setattr(writer, "_SMALLEST_FILE", 100_000)
     monkeypatch.setattr(writer, "_CHUNK", 8192)
     if direct == "refused":
-        write, flags = os.write, writer.fcntl
+        write, flags = os.write, fcntl
 
         def no_direct_writes(descriptor, data):
             if flags.fcntl(descriptor, flags.F_GETFL) & os.O_DIRECT:

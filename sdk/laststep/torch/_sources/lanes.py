@@ -213,7 +213,8 @@ class LaneReader(IterableDataset[Any]):
         if position != lane.samples:
             raise ValueError(
                 f"the stream ended after {position} samples, but the checkpoint is at sample "
-                f"{lane.samples}: restore the data, or start a new run under another checkpoint.path"
+                f"{lane.samples}: restore the data, or start a new run under another "
+                "checkpoint.path"
             )
         return samples, Ready(position, repeats)
 
@@ -237,7 +238,7 @@ class LaneReader(IterableDataset[Any]):
     def _read_up_to(
         self, samples: Iterator[Any], index: int, lane: Lane, position: int
     ) -> tuple[int, bool]:
-        """Repeats the lane's reads from `position`, and returns their end and whether they match."""
+        """Repeats the lane's reads from `position`, and returns the end and whether all match."""
         digests, matched, start = dict(lane.digests), True, 0
         for size, times in lane.reads:
             start, todo = start + size * times, range(start, start + size * times, size)

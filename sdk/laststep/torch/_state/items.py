@@ -138,7 +138,6 @@ class AttributesOnly(Item):
 
     def load(self, saved: Any, tensors: Restorer) -> None:
         """Does nothing, since `RunChanges` restores the object's attributes."""
-        pass
 
 
 class Container(Item):
@@ -159,7 +158,7 @@ class Container(Item):
         return encode(self.value, self.name, tensors)
 
     def differences(self, saved: Any) -> Iterator[str]:
-        """Yields a line if the checkpoint has a dict where the script has a list, or the reverse."""
+        """Yields a line if the checkpoint has a dict where the script has a list or vice versa."""
         if isinstance(saved, list) != isinstance(self.value, list):
             yield f"{self.name}: was not a {type(self.value).__name__} in the checkpoint"
 
@@ -267,14 +266,14 @@ class Module(Item):
         return _tensors_in(self.name, self.entries())
 
     def save(self, tensors: Collector, scopes: Scopes) -> Any:
-        """Returns the module's `state_dict` as JSON data, and hands its tensors to the collector."""
+        """Returns the module's `state_dict` as JSON data, and adds its tensors to the save."""
         return {
             key: encode(value, f"{self.name}/{key}", tensors, scopes.get(id(value), Scope.OWN))
             for key, value in self.entries().items()
         }
 
     def differences(self, saved: Any) -> Iterator[str]:
-        """Yields a line for each key that only one side has, and for each reshaped parameter."""
+        """Yields a line for each key that only one side has, and each reshaped parameter."""
         entries = self.entries()
         for key in saved:
             if key not in entries:
@@ -287,7 +286,7 @@ class Module(Item):
                 yield _mismatch(f"{self.name}/{key}", saved[key], value)
 
     def load(self, saved: Any, tensors: Restorer) -> None:
-        """Reads the saved tensors into the module's own, and then calls its `load_state_dict`."""
+        """Reads the saved tensors into the module in place, and calls its `load_state_dict`."""
         state = self._bare().state_dict()
         for key, value in state.items():
             node = saved[_plain(key)]
