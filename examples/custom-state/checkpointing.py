@@ -1,6 +1,6 @@
-"""A project's own checkpoint code, in Megatron's manner. It knows nothing of laststep.
+"""A project's own checkpoint code, written as Megatron's is, which knows nothing of laststep.
 
-A thread writes each rank's file. The save is whole only after a collective, which has to run on
+A thread writes each rank's file. The save is complete only after a collective, which has to run on
 the training thread, at the same point on every rank.
 """
 
@@ -15,6 +15,8 @@ _writer = ThreadPoolExecutor(1)
 
 
 class AsyncSave:
+    """A save that a thread writes, with the `done` and `result` methods of a future."""
+
     def __init__(self, contents, directory):
         self._directory = directory
         path = directory / f"shard-{dist.get_rank()}.pt"
@@ -22,7 +24,7 @@ class AsyncSave:
         self._errors = None
 
     def maybe_finalize(self):
-        """After each step, on every rank."""
+        """Completes the save if all ranks have written. Every rank calls it after each step."""
         if not self.done():
             written = torch.tensor(int(self._writing.done()))
             dist.all_reduce(written, dist.ReduceOp.MIN)
@@ -33,6 +35,7 @@ class AsyncSave:
         return self._errors is not None
 
     def result(self):
+        """Waits until the save is complete, and raises if it has failed on any rank."""
         if not self.done():
             self._finalize()
         if self._errors:
@@ -48,6 +51,8 @@ class AsyncSave:
 
 
 class Checkpointer:
+    """Saves and loads the given objects and torch's generator, in one file for each rank."""
+
     def __init__(self, **items):
         self._items = items
         self._pending = None

@@ -28,12 +28,15 @@ checkpointer = Checkpointer(model=model, optimizer=optimizer)
 
 
 def batch_at(step):
+    """Returns this rank's batch, which depends only on the step, so the data needs no state."""
     epoch, index = divmod(step, 8)
     order = torch.randperm(len(samples), generator=torch.Generator().manual_seed(epoch))
     return samples[order.chunk(8)[index][rank::world_size]]
 
 
 class State:
+    """Connects laststep to the project's checkpoint code, through `save` and `load`."""
+
     def save(self, checkpoint):
         return checkpointer.save(checkpoint.directory)
 

@@ -1,4 +1,4 @@
-"""DDP that overfits. Rank 0 alone validates and decides to stop; the best weights are kept."""
+"""Trains with DDP until rank 0's validation decides to stop, and keeps the best weights."""
 
 import hashlib
 import math
@@ -30,6 +30,7 @@ def loss_of(module, batch):
 
 @torch.no_grad()
 def validate():
+    """Returns the loss on the validation data."""
     loss = loss_of(layers.eval(), validation).item()  # not through DDP, which may communicate
     layers.train()
     return loss

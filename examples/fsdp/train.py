@@ -29,6 +29,7 @@ optimizer = torch.optim.AdamW(model.parameters(), lr=0.02)
 
 
 def endless(loader):
+    """Yields the loader's batches, epoch after epoch."""
     while True:
         yield from loader
 

@@ -54,6 +54,7 @@ class GPT(nn.Module):
 
     @torch.no_grad()
     def write(self, prompt, length):
+        """Returns `prompt` followed by `length` characters that the model samples."""
         tokens = list(prompt.encode())
         for _ in range(length):
             logits = self(torch.tensor([tokens[-CONTEXT:]]))[0, -1]
@@ -62,13 +63,14 @@ class GPT(nn.Module):
 
 
 def passages():
-    """Python's own help text, in rows that overlap by the one character to be predicted."""
+    """Returns Python's help text as rows that overlap by the one character to be predicted."""
     words = " ".join(topics.values()).split()
     text = " ".join(word for word in words if any(map(str.isalpha, word)))
     return torch.tensor(list(text.encode("ascii", "ignore"))).unfold(0, CONTEXT + 1, CONTEXT)
 
 
 def endless(loader):
+    """Yields the loader's batches, epoch after epoch."""
     while True:
         yield from loader
 

@@ -29,6 +29,7 @@ optimizer = optax.adam(optax.cosine_decay_schedule(0.03, 100))
 
 
 def create():
+    """Returns the initial state of training: parameters, optimizer state and a random key."""
     hidden, out, key = jax.random.split(jax.random.key(0), 3)
     params = {
         "hidden": jax.random.normal(hidden, (WIDTH, WIDTH)) / 4,
@@ -38,7 +39,7 @@ def create():
 
 
 def batch_at(step):
-    """A function of the step, so the data needs no state of its own."""
+    """Returns the batch, which depends only on the step, so the data needs no state."""
     samples = jax.random.normal(jax.random.key(1), (SAMPLES, WIDTH))
     order = jax.random.permutation(jax.random.key(step // BATCHES), SAMPLES)
     rows = order.reshape(BATCHES, BATCH)[step % BATCHES]

@@ -17,6 +17,7 @@ ARMS = 3
 
 
 def spirals(count):
+    """Returns a dataset of points on spirals, each labelled with its spiral."""
     arm, radius = torch.randint(ARMS, (count,)), torch.rand(count)
     angle = 2 * torch.pi * arm / ARMS + 3 * radius + 0.2 * torch.randn(count)
     return TensorDataset(torch.stack([radius * angle.cos(), radius * angle.sin()], 1), arm)

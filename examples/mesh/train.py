@@ -50,7 +50,7 @@ class Block(nn.Module):
 
 
 class Stage(nn.Module):
-    """One block, after the embeddings in the first stage and before the head in the last."""
+    """A pipeline stage of one block. The first also has the embeddings, and the last the head."""
 
     def __init__(self, index, dropout):
         super().__init__()
@@ -69,7 +69,7 @@ class Stage(nn.Module):
 
 
 def passages():
-    """Python's own help text, in rows that overlap by the one character to be predicted."""
+    """Returns Python's help text as rows that overlap by the one character to be predicted."""
     text = " ".join(" ".join(topics.values()).split())
     return torch.tensor(list(text.encode("ascii", "ignore"))).unfold(0, CONTEXT + 1, CONTEXT)
 
@@ -79,7 +79,8 @@ def cross_entropy(logits, targets):
 
 
 def pipeline_of(model, mesh):
-    """Returns the schedule. Told the shapes, the stage makes no trial pass that draws dropout."""
+    """Returns the pipeline schedule for this rank's stage."""
+    # The stage is given its shapes, so that it makes no trial pass that would draw dropout masks.
     index, size = mesh["pp"].get_local_rank(), GLOBAL_BATCH // mesh["dp"].size() // MICRO_BATCHES
     tokens = torch.zeros(size, CONTEXT, dtype=torch.long)
     hidden = torch.zeros(size, CONTEXT, WIDTH, requires_grad=True)
@@ -91,6 +92,7 @@ def pipeline_of(model, mesh):
 
 
 def digest_of_all_shards(model):
+    """Returns a hash of the weights on all ranks, by which two runs can be compared."""
     own = b"".join(each.to_local().numpy().tobytes() for each in model.state_dict().values())
     shards = [None] * dist.get_world_size()
     dist.all_gather_object(shards, own)

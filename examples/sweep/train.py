@@ -19,6 +19,8 @@ training, validation = points[:EPOCH], points[EPOCH:]
 
 
 class Line:
+    """The model, a straight line, with the `save` and `load` methods that laststep calls."""
+
     slope = intercept = updates = 0
 
     def error(self, x, y):

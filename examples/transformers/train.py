@@ -13,7 +13,7 @@ CONTEXT = 32
 
 
 def load(name):
-    """The model, and a function from text to tokens."""
+    """Returns the model, and a function that turns text into its tokens."""
     if name != "tiny":
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, model_max_length=10**9)
         return transformers.AutoModelForCausalLM.from_pretrained(name), tokenizer.encode

@@ -30,12 +30,14 @@ optimizer = torch.optim.AdamW(model.parameters(), lr=0.02)
 
 
 def batch_at(step):
+    """Returns this rank's batch, which depends only on the step, so the data needs no state."""
     epoch, index = divmod(step, 8)
     order = torch.randperm(len(samples), generator=torch.Generator().manual_seed(epoch))
     return samples[order.chunk(8)[index][rank::world_size]]
 
 
 def save(step):
+    """Writes the script's own checkpoint from rank 0, with every rank's generator."""
     generators = [None] * world_size
     dist.all_gather_object(generators, torch.get_rng_state())
     if rank == 0:
@@ -47,6 +49,7 @@ def save(step):
 
 
 def resume():
+    """Loads the script's own checkpoint if there is one, and returns the step to start from."""
     if not args.checkpoint.exists():
         return 0
     step, weights, moments, generators = torch.load(args.checkpoint)
