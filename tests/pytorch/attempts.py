@@ -10,11 +10,11 @@ from tests.pytorch.ranks import checkpoint_at
 
 
 class Preempted(Exception):
-    pass
+    """Raised to end an attempt right after its save, as a preemption would."""
 
 
 class Attempts:
-    """Stands for `laststep.join`. Each attempt resumes from the save that ended the one before."""
+    """Runs a script's attempts, each of which resumes from the save that ended the one before."""
 
     def __init__(self, folder, step=None, writers=None):
         self.folder, self.step, self.writers = folder, step, writers
@@ -22,6 +22,7 @@ class Attempts:
         self._preempt_at = None
 
     def join(self, state):
+        """Stands in for `laststep.join`, and loads the last attempt's checkpoint."""
         begin = laststep.Job._begin_outside
 
         def begin_from_the_checkpoint(job, *args):
@@ -47,7 +48,10 @@ class Attempts:
         return job
 
     def run(self, script, *args, until=None, **kwargs):
-        """One attempt of `script(join, ...)`. Returns its result, unless it ends at `until`."""
+        """Runs one attempt of `script(join, ...)`.
+
+        Returns the script's result, or `None` if it is preempted at step `until`.
+        """
         self._preempt_at = until
         findings.noted.edits = findings.noted.differences = ()
         try:
@@ -61,7 +65,7 @@ class Attempts:
                 dist.barrier()
 
     def finish(self, script, *args, preempt_at=(), **kwargs):
-        """The script's result, after a preemption at each of those steps."""
+        """Returns the script's result after a preemption at each step in `preempt_at`."""
         for step in preempt_at:
             assert self.run(script, *args, until=step, **kwargs) is None, "it was not preempted"
         return self.run(script, *args, **kwargs)

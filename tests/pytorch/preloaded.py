@@ -1,4 +1,4 @@
-"""What the server that forks ranks imports, so that no rank has to."""
+"""Imports, in the server that forks the tests' ranks, all that those ranks would import."""
 
 import gc
 import importlib

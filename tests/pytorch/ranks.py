@@ -18,7 +18,7 @@ CONTEXT.set_forkserver_preload(["tests.pytorch.preloaded"])
 
 
 def run_ranks(world_size, function, *args, **kwargs):
-    """Each rank's result."""
+    """Calls `function` on `world_size` gloo ranks, and returns each rank's result."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         ranks = [
@@ -58,6 +58,7 @@ def _rank(folder, rank, world_size, function, args, kwargs):
 
 
 def checkpoint_at(directory, step=0, *, writers=None, blocking=False):
+    """Returns this rank's handle on a checkpoint in `directory`, which `writers` ranks write."""
     rank, world_size = rank_and_world_size()
     return Checkpoint(
         directory,
@@ -71,7 +72,7 @@ def checkpoint_at(directory, step=0, *, writers=None, blocking=False):
 
 
 def same(a, b):
-    """Equal in type, order and every bit."""
+    """Returns whether two values are equal in type, in order and in every bit."""
     if type(a) is not type(b):
         return False
     if isinstance(a, torch.Tensor):

@@ -11,13 +11,14 @@ from tests.pytorch.ranks import checkpoint_at
 
 
 class Attempt:
-    """What a script calls in place of `laststep.join`."""
+    """One run of a script, which resumes from step `start` and saves at each step in `saves`."""
 
     def __init__(self, folder, start=0, saves=()):
         self.folder, self.start, self.saves = folder, start, saves
         self.state = None
 
     def join(self, exclude=(), **items):
+        """Stands in for `laststep.join(State(**items))`, and loads the checkpoint of `start`."""
         self.state = state = State(**items)
         state.exclude(*exclude)
 
@@ -30,6 +31,8 @@ class Attempt:
             return laststep.join(state, step=self.start)
 
     def run(self, script, *arguments):
+        """Returns the result of `script(join, *arguments)`."""
+
         def advance(job, advance=Job.advance):
             goes_on = advance(job)
             if job.step in self.saves:
@@ -42,7 +45,7 @@ class Attempt:
 
 @contextlib.contextmanager
 def small_heap():
-    """Hide the test runner's objects from the searches of the heap, which makes them quick."""
+    """Hides the test runner's objects from searches of the heap, which makes those quick."""
     was_frozen = gc.get_freeze_count()
     gc.freeze()
     try:
@@ -53,6 +56,6 @@ def small_heap():
 
 
 def calm_and_resumed(folder, script, *arguments, at):
-    """Return the undisturbed result, and those of a resume at each of these steps."""
+    """Returns a script's undisturbed result, and its result after a resume at each step in `at`."""
     calm = Attempt(folder, saves=at).run(script, *arguments)
     return calm, {step: Attempt(folder, step).run(script, *arguments) for step in at}

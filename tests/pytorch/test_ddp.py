@@ -1,4 +1,4 @@
-"""Four ranks, because adding two numbers hides any difference in summing order."""
+"""DDP resumes exactly. The tests use four ranks, since two numbers add alike in any order."""
 
 import gc
 import random
@@ -25,7 +25,7 @@ STEPS = 6
 
 
 class Net(nn.Module):
-    """Used in another order than it is defined in, and large enough for several buckets."""
+    """A model with several gradient buckets, which runs its layers out of their order."""
 
     def __init__(self, width, sparse=False):
         super().__init__()

@@ -1,4 +1,4 @@
-"""Evaluations and looks at a Loader, wherever a script has them, are the same after a resume."""
+"""Evaluations and peeks at a Loader, wherever a script has them, are the same after a resume."""
 
 import contextlib
 
@@ -34,7 +34,7 @@ def after_each_epoch(join, mode):
 
 
 @MODES
-def test_an_evaluation_on_the_training_data_after_each_epoch(tmp_path, mode):
+def test_an_evaluation_on_the_training_data_after_each_epoch_resumes_exactly(tmp_path, mode):
     calm, resumed = calm_and_resumed(tmp_path, after_each_epoch, mode, at=(6, 7))
     assert calm[:6] + calm[7:13] == [*range(6), *range(10, 16)]
     assert resumed == dict.fromkeys((6, 7), calm)
@@ -72,6 +72,6 @@ def look_behind_the_bar(join):
     return trace
 
 
-def test_a_look_between_steps_and_its_loop_is_part_of_the_set_up(tmp_path):
+def test_a_peek_between_steps_and_its_loop_is_part_of_the_set_up(tmp_path):
     calm, resumed = calm_and_resumed(tmp_path, look_behind_the_bar, at=[2])
     assert resumed[2] == calm

@@ -64,7 +64,7 @@ def test_each_step_takes_the_same_samples_as_the_job_shrinks_and_grows(
 
 
 def gradients(layout):
-    """Those of each step, and how often DDP has exchanged them."""
+    """Returns the gradients of each step, and how often DDP has exchanged them."""
     torch.manual_seed(0)
     model = bare = nn.Linear(3, 1, dtype=torch.float64)
     data, exchanges, found = torch.randn(24, 3, dtype=torch.float64), [], []
@@ -108,7 +108,9 @@ def test_the_gradient_is_that_of_the_whole_batch_even_if_ranks_cannot_share_it_e
         (Counting(), {"global_batch_size": 8, "presharded": True}, "presharded stream"),
     ],
 )
-def test_misuse_is_named(monkeypatch, dataset, options, message):
+def test_an_invalid_global_batch_size_is_refused_with_its_cause(
+    monkeypatch, dataset, options, message
+):
     monkeypatch.setenv("WORLD_SIZE", "4")
     monkeypatch.setenv("RANK", "0")
     with pytest.raises(ValueError, match=message):

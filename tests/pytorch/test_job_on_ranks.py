@@ -37,7 +37,7 @@ class Nothing:
 
 
 def write(checkpoint):
-    """Rank 0's disk is full."""
+    """Saves a state as if the disk of rank 0 were full."""
     if checkpoint.rank == 0:
         Path("/dev/full").write_text("0")
 

@@ -1,3 +1,5 @@
+"""A Loader shares each epoch between the ranks, and resumes after any batch at any size."""
+
 import itertools
 import logging
 import random
@@ -250,7 +252,7 @@ def three_epochs(folder, start=0, stop=None):
     return seen, model.state_dict()
 
 
-def test_two_preemptions_in_the_second_of_three_epochs(tmp_path):
+def test_a_run_that_is_preempted_twice_in_one_epoch_ends_as_an_undisturbed_one(tmp_path):
     calm = run_ranks(4, three_epochs, tmp_path)
     # An epoch has four steps, so the second preemption comes just behind its last batch.
     attempts = [run_ranks(4, three_epochs, tmp_path, *span) for span in ((0, 5), (5, 8), (8, None))]
@@ -313,7 +315,7 @@ def test_a_position_in_other_data_is_refused(saved, now, message):
         (Stream(0), {}, "gave no batch"),
     ],
 )
-def test_misuse_is_named(dataset, options, message):
+def test_invalid_arguments_are_refused_with_their_cause(dataset, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         list(Loader(dataset, **{"batch_size": 2} | options))
 
@@ -424,7 +426,7 @@ class BaseSeeds(IterableDataset):
 
 
 def worker_seeds(dataset, **options):
-    """Those of two epochs, once it is shown that a resume in the second meets the same."""
+    """Returns the workers' seeds in two epochs, and checks that a resume meets the same seeds."""
     loader, resumed = (Loader(dataset(), 1, num_workers=2, **options) for _ in range(2))
     first, batches = indices(loader), iter(loader)
     second = indices([next(batches)])

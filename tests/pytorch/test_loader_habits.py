@@ -20,7 +20,7 @@ from tests.pytorch.resumes import Attempt, calm_and_resumed
 
 
 class Rows:
-    """Its samples tell their epoch, which only a script with a DataLoader has to announce."""
+    """A dataset whose samples show the epoch that it was last given."""
 
     epoch = 0
 
@@ -100,7 +100,7 @@ _prefetching = []
 
 
 def end_prefetching_threads():
-    """As the end of a process would. One that draws on would seem to feed the next run's steps."""
+    """Ends the prefetching threads, which would otherwise seem to feed the next run's steps."""
     while _prefetching:
         thread, channel, stop = _prefetching.pop()
         stop.set()
@@ -229,7 +229,7 @@ def habits_that_fork(folder):
     require_as_plain(folder / "look", enumerate, RowStream, None, "after join")
 
 
-def test_a_prefetching_thread_and_a_look_at_a_stream(tmp_path):
+def test_a_prefetching_thread_and_a_peek_at_a_stream_resume_exactly(tmp_path):
     run_ranks(1, habits_that_fork, tmp_path)
 
 
@@ -250,7 +250,7 @@ def steps_over(join, wrap, per_step=1, early=False):
 
 @pytest.mark.parametrize("per_step", [1, 2])
 @pytest.mark.parametrize("wrap", [endless, lambda loader: one_ahead(endless(loader))])
-def test_a_prefetcher_that_runs_across_epochs(tmp_path, wrap, per_step):
+def test_a_prefetcher_that_runs_across_epochs_resumes_exactly(tmp_path, wrap, per_step):
     at = (2, 3, 5, 6)
     calm, resumed = calm_and_resumed(tmp_path, steps_over, wrap, per_step, True, at=at)
     expected = [10 * epoch + index for epoch in range(3) for index in range(6)]
@@ -301,12 +301,14 @@ def renewed_by_count(join):
     ("script", "expected"),
     [(one_epoch_after_an_unused_iterator, [*range(6)]), (renewed_by_count, [*range(6), 10, 11])],
 )
-def test_an_iterator_that_a_resumed_script_never_asks(tmp_path, script, expected):
+def test_an_iterator_that_a_resumed_script_never_asks_keeps_the_position(
+    tmp_path, script, expected
+):
     calm, resumed = calm_and_resumed(tmp_path, script, at=(5, 6))
     assert resumed[5] == resumed[6] == calm == expected
 
 
-def test_without_a_job_a_capped_pass_is_an_epoch_and_one_batch_is_a_look(monkeypatch):
+def test_without_a_job_a_capped_pass_is_an_epoch_and_one_batch_is_a_peek(monkeypatch):
     monkeypatch.setattr(current_job, "step", lambda: None)
     loader = Loader(Rows(), 1)
     assert int(next(iter(loader))) == 0

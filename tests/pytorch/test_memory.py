@@ -44,7 +44,7 @@ def ready_state(values):
 
 
 def save(folder, value, *, blocking=False, size=SIZE):
-    """As a rank that then ends."""
+    """Saves weights from a State that is then dropped, as in a rank that exits."""
     checkpoint, state = named(folder, blocking), ready_state([weights(value, size)])
     state.save(checkpoint).result()
     end_threads(state)
@@ -52,7 +52,7 @@ def save(folder, value, *, blocking=False, size=SIZE):
 
 
 def end_threads(state):
-    """They would keep its slot for a moment after it is dropped."""
+    """Ends a State's threads, which would keep its slot for a moment after it is dropped."""
     state._writer._staging._reserver.shutdown()
     if state._writer._last:
         state._writer._last._thread.join()
@@ -99,7 +99,7 @@ def test_a_verified_copy_is_loaded_in_place_of_the_files(tmp_path, monkeypatch, 
     assert torch.equal(load(checkpoint), weights(1))
 
 
-def test_it_outlasts_ranks_that_resume_and_end_without_a_save(tmp_path):
+def test_the_copy_outlasts_ranks_that_resume_and_end_without_a_save(tmp_path):
     checkpoint = save(tmp_path / "a", 1)
     for size in SIZE, 4 * SIZE, 10:
         end_threads(ready_state([weights(2, size)]))
@@ -146,7 +146,7 @@ def test_a_save_that_fails_leaves_no_copy_of_either_checkpoint(tmp_path, tier, b
     assert torch.equal(load(first), weights(1))
 
 
-def test_it_holds_one_share_however_many_saves_and_attempts(tmp_path, tier):
+def test_the_tier_holds_one_share_however_many_saves_and_attempts(tmp_path, tier):
     for number, size in enumerate([SIZE, 8 * SIZE, 8 * SIZE, 2 * SIZE]):
         save(tmp_path / str(number), number, size=size)
         assert sum(path.stat().st_size for path in tier.iterdir()) < 4.1 * size + (1 << 20)

@@ -27,14 +27,14 @@ def update(model, *optimizers):
         each.zero_grad()
 
 
-def test_an_optimizer_of_the_states_model_is_missed_at_join(model):
+def test_an_unsaved_optimizer_of_the_states_model_is_refused_at_join(model):
     optimizer = Adam(model.parameters())
     with pytest.raises(laststep.UsageError, match=r"lacks the Adam.*add it to the State"):
         laststep.join(State(model=model))
     laststep.join(State(model=model, optimizer=optimizer))
 
 
-def test_a_scheduler_is_missed_at_join(model):
+def test_an_unsaved_scheduler_is_refused_at_join(model):
     optimizer = Adam(model.parameters())
     scheduler = lr_scheduler.StepLR(optimizer, 1)
     with pytest.raises(laststep.UsageError, match="lacks the StepLR"):
@@ -43,7 +43,7 @@ def test_a_scheduler_is_missed_at_join(model):
     laststep.join(state)
 
 
-def test_a_trained_parameter_is_missed_at_join_and_when_its_group_is_added(model):
+def test_an_unsaved_parameter_is_refused_at_join_and_when_its_group_is_added(model):
     temperature = nn.Parameter(torch.ones(7))
     optimizer = Adam([*model.parameters(), temperature])
     with pytest.raises(laststep.UsageError, match=r"parameter of shape \[7\], in group 0"):
@@ -57,7 +57,7 @@ def test_a_trained_parameter_is_missed_at_join_and_when_its_group_is_added(model
 
 
 @pytest.mark.parametrize("kind", [Adam, SGD])
-def test_the_optimizer_of_another_model_is_missed_at_its_first_step(model, kind):
+def test_the_optimizer_of_another_model_is_refused_at_its_first_step(model, kind):
     critic = nn.Linear(2, 1)
     optimizer = kind(critic.parameters())
     job = laststep.join(State(model=model))
@@ -66,7 +66,7 @@ def test_the_optimizer_of_another_model_is_missed_at_its_first_step(model, kind)
     assert job.step == 0
 
 
-def test_an_optimizer_that_is_built_after_join_is_missed(model):
+def test_an_optimizer_that_is_built_after_join_is_refused(model):
     job = laststep.join(State(model=model))
     optimizer = Adam(model.parameters())
     with pytest.raises(laststep.UsageError, match=r"lacks the Adam.*before laststep\.join"):
@@ -75,7 +75,7 @@ def test_an_optimizer_that_is_built_after_join_is_missed(model):
     assert job.step == 0
 
 
-def test_an_optimizer_that_the_loop_builds_and_keeps_is_missed_at_its_second_step(model):
+def test_an_optimizer_that_the_loop_builds_and_keeps_is_refused_at_its_second_step(model):
     optimizers = [Adam(model.parameters())]
     job = laststep.join(State(model=model, optimizer=optimizers[0]))
     with pytest.raises(laststep.UsageError, match="lacks the Adam"):
@@ -119,7 +119,7 @@ def test_parameters_that_are_added_after_join_make_a_checkpoint_unresumable(mode
 
 
 @pytest.mark.parametrize("missing", ["AveragedModel", "Linear", "GradScaler"])
-def test_an_average_or_a_scaler_that_the_first_step_changes_is_missed(model, missing):
+def test_an_average_or_a_scaler_that_the_first_step_changes_is_refused(model, missing):
     optimizer = Adam(model.parameters())
     others = {
         "AveragedModel": swa_utils.AveragedModel(model),
@@ -241,7 +241,7 @@ def run_with_items(loop, model):
 
 
 @pytest.mark.parametrize("loop", [rate_in_a_function, average_in_a_method, sum_in_the_caller])
-def test_so_is_one_that_another_function_changes_after_advance(model, loop):
+def test_an_item_that_another_function_changes_after_advance_is_refused(model, loop):
     with pytest.raises(laststep.UsageError, match=r"after job\.advance\(\)"):
         run_with_items(loop, model)
 
@@ -263,7 +263,7 @@ class Trainer:
             each.load_state_dict(state[name])
 
 
-def test_what_an_item_holds_is_not_missed(model):
+def test_what_an_item_holds_counts_as_saved(model):
     trainer = Trainer(model)
     job = laststep.join(State(trainer=trainer))
     for _ in job.steps(3):

@@ -55,7 +55,7 @@ def whole(tensors):
 
 
 def run(folder, layout, writers=None):
-    """The whole state at the checkpoint, and two steps later."""
+    """Returns the whole training state at the checkpoint, and again two steps later."""
     bare = network(seed=writers or 0)
     model = parallel(layout, bare)
     # Fused, since each new operation on a DTensor takes a process long to plan.
@@ -203,7 +203,7 @@ def fixture_items():
 
 
 def test_a_checkpoint_of_format_1_loads():
-    """Written by two DDP ranks after one step. Never regenerate it."""
+    """Two DDP ranks wrote the fixture after one step. Never regenerate it."""
     items = fixture_items()
     State(**items).load(checkpoint_at(FIXTURE, writers=2))
     assert same(items["model"].weight.data, torch.arange(12.0).view(4, 3) - 0.5)

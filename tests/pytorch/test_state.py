@@ -302,7 +302,7 @@ def extra_memory(folder, blocking):
 
 
 @pytest.mark.parametrize(("blocking", "limit"), [(True, 0.1), (False, 1.05)])
-def test_extra_memory(tmp_path, blocking, limit):
+def test_a_save_stays_within_its_limit_of_extra_memory(tmp_path, blocking, limit):
     assert run_ranks(1, extra_memory, tmp_path, blocking)[0] < limit
 
 
@@ -324,7 +324,7 @@ def test_what_cannot_be_saved_is_refused_at_once(value, message):
         State(thing=value)
 
 
-def test_a_changed_script_is_told_what_differs_and_nothing_is_loaded(tmp_path):
+def test_a_checkpoint_that_does_not_fit_lists_the_differences_and_loads_nothing(tmp_path):
     old = nn.ModuleDict({"a": nn.Linear(2, 3), "b": nn.Linear(1, 1, bias=False)})
     new = nn.ModuleDict({"a": nn.Linear(4, 3), "c": nn.Linear(1, 1)})
     before = copy.deepcopy(new.state_dict())

@@ -1,3 +1,5 @@
+"""A job with FSDP2 resumes from its shards, and is exported as one model."""
+
 import hashlib
 from pathlib import Path
 
