@@ -33,7 +33,7 @@ def deletions(snapshot: JobSnapshot) -> list[Action]:
         # Anyone may put the job's label on a pod, but only a worker has all of these.
         and pod.revision
         and pod.name.startswith(f"{snapshot.stem}-{pod.worker}-")
-        # One that has ended is kept for its logs, unless it holds quota in Kueue.
+        # A pod that has ended is kept for its logs, unless it holds quota in Kueue.
         and (not pod.finished or (pod.claim and pod.claim.held))
     ]
 

@@ -80,7 +80,7 @@ def _waiting_since(
     """Returns since when the job has been waiting for the workers that are not ready."""
     waiting = (c for c in status.conditions if (c.type, c.status) == ("WorkersReady", "False"))
     since = next((c.last_transition_time.timestamp() for c in waiting), snapshot.now)
-    if status.start_time:  # It may have been suspended since.
+    if status.start_time:  # The job may have been suspended since.
         since = max(since, status.start_time.timestamp())
     pods = [workers.chosen.get(worker) for worker in set(workers.absent) - survivors]
     if len(pods) < len(workers.absent):
@@ -107,11 +107,11 @@ def growth_time(
     spec, size = snapshot.job.spec, len(attempt.members)
     if within_reach(snapshot, spares) <= size:
         return None
-    if largest(spec, size) is None:  # It was scaled up, and is below its least size.
+    if largest(spec, size) is None:  # The job was scaled up, and is below its least size.
         return moment(snapshot.now)
     if not status.next_resize_time:
         return moment(math.ceil(snapshot.now + _delay(snapshot)))
-    # The pods that it began to wait with may have made way for others.
+    # The pods that the job began to wait with may have made way for others.
     oldest = min((spares.chosen[worker].started or 0 for worker in spares.warm), default=0)
     return max(status.next_resize_time, moment(min(oldest, snapshot.now) + _delay(snapshot)))
 

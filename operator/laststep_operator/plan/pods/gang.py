@@ -145,6 +145,7 @@ def _is_overdue(snapshot: JobSnapshot, pod: Pod) -> bool:
 
 
 def _by_group(pods: Iterable[Pod]) -> dict[Group, list[Pod]]:
+    """Returns the pods that belong to a group, sorted into their groups."""
     groups = defaultdict(list)
     for pod in pods:
         if pod.group:

@@ -17,7 +17,7 @@ from laststep_store.schema.records import Attempt
 
 MAX_EXCLUDED_NODES = 50
 FAILURES_TO_AVOID_A_NODE = 2
-# So that a node that refuses every pod at once is not offered them in a tight loop.
+# How long a rejected pod keeps its place, so that replacements are not made in a tight loop.
 REFUSED_POD_SECONDS = 5.0
 # A spare that crashes is no failure of the job, so nothing else would slow its replacement down.
 CRASHED_SPARE_SECONDS = 300.0
@@ -53,7 +53,7 @@ def spares(
 
     `handover` says whether a member with a notice gets its replacement while it still trains.
     """
-    if snapshot.job.spec.in_kueue:  # It would delete them as excess.
+    if snapshot.job.spec.in_kueue:  # Kueue would delete spares as excess.
         return PodSet()
     silent = silent_members(snapshot)
     members = set(attempt.members)

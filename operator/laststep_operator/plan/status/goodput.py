@@ -185,6 +185,7 @@ class _Accounting:
             self._set(**{field: total}, until=_instant(until + seconds))
 
     def _set(self, **fields: object) -> None:
+        """Sets fields of the goodput that is being computed."""
         self.goodput = self.goodput.model_copy(update=fields)
 
 

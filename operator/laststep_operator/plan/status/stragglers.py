@@ -50,7 +50,7 @@ def judge(ranks: Sequence[Work], named: tuple[int, int] | None) -> tuple[int, in
     """
     current = next((work for work in ranks if named and work.rank == named[0]), None)
     if len(ranks) < 2 or (named and current is None):
-        return named  # a sidecar that has just restarted says nothing either way
+        return named  # A sidecar that has just restarted says nothing either way.
     usual = statistics.median_low(work.median_seconds for work in ranks)
     if current and current.median_seconds < (1 + CLEARED_BELOW) * usual:
         current = None
@@ -59,7 +59,7 @@ def judge(ranks: Sequence[Work], named: tuple[int, int] | None) -> tuple[int, in
     lead = slowest.lower_quartile_seconds - (current.median_seconds if current else usual)
     step = statistics.median_low(work.step_seconds for work in ranks)
     matters = lead >= max(NAMED_FROM * usual, LEAST_SHARE_OF_STEP * step, LEAST_SECONDS)
-    # Otherwise its steps are longer too: nobody waits for it, or the others' reports are older.
+    # If its whole step is longer too, nobody waits for that rank, or the other reports are older.
     awaited = slowest.step_seconds - step < (slowest.median_seconds - usual) / 2
     if matters and awaited:
         return slowest.rank, _percent(slowest, usual)

@@ -52,7 +52,7 @@ def _with_notice(
     if source is None and notice and notice.causes:
         source = _SOURCES.get(notice.notice_kind, "other")
     elif source is None and end and end.cause == "Preempted":
-        source = "sigterm"  # the sidecars have dealt with it, and its pod is gone
+        source = "sigterm"  # The sidecars have answered a SIGTERM, and the pod is gone.
     if source is None or (notice and not end):
         return totals.model_copy(update={"open_notice": source})
     outcome = _outcome(snapshot, end)

@@ -109,6 +109,7 @@ class CheckpointState:
 
     token: str
     version: int = 0
+    """A count that rises with every write, so that a store restored from a backup is noticed."""
     first_sequence: int = 1
     """The `Commit.sequence` that the attempt's first save gets."""
     ready: bool = False
@@ -116,6 +117,7 @@ class CheckpointState:
     resume: Committed | None = None
     """The checkpoint that the attempt resumes, or None if it starts from step 0."""
     best: Committed | None = None
+    """The checkpoint with the best value of the metric in `spec.checkpoint.best`, if any."""
     rollback: Rollback | None = None
     """The last rollback that was made in this checkpoint path."""
     inspection: VerifyRequest | None = None
@@ -221,6 +223,7 @@ class SaveMetrics:
     """The durations of the saves' parts by `Stage`. Unknown keys are kept."""
     saved_bytes: int = 0
     rescued_seconds: float = 0.0
+    """The training time that saves for preemption notices have kept from being lost."""
 
 
 @dataclass(frozen=True)

@@ -57,9 +57,11 @@ class Policy:
     best: Best | None = None
     pinned_steps: tuple[int, ...] = ()
     init_from: str | None = None
+    """The checkpoint path of another job, to start from if this job has no checkpoint yet."""
     rollback: Rollback | None = None
     adopt: bool = False
     notice_signal: str = "SIGTERM"
+    """The signal that passes a notice to a script which has not called `laststep.join`."""
     timeouts: dict[str, float] = field(default_factory=dict)
     """The hang timeouts that the user has set, in seconds by activity."""
     longest_seconds: dict[str, float] = field(default_factory=dict)

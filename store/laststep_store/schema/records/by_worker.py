@@ -27,6 +27,7 @@ class VerifyResult:
     """A worker's answer to a `VerifyRequest`, for its share of the checkpoint's files."""
 
     inspection: VerifyRequest
+    """The request that this result answers."""
     files: tuple[File, ...] = ()
     """The files that had no checksum, now each with its checksum."""
     damage: str | None = None
