@@ -20,7 +20,7 @@ _Drafter = Callable[[Json, list[str]], Draft]
 
 
 class _Named(Open):
-    """Any Kubernetes object, of which only the metadata is validated."""
+    """A Kubernetes object of any kind, of which only the metadata is validated."""
 
     metadata: Metadata
 

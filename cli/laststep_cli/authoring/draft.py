@@ -12,11 +12,15 @@ Json = dict[str, Any]
 
 
 class _Pod(Open):
+    """The least that a source's pod spec must hold to be converted."""
+
     containers: list[Container] = Field(min_length=1)
     init_containers: list[Container] = Field([])
 
 
 class _Template(Open):
+    """The least that a source's pod template must hold to be converted."""
+
     metadata: PodMetadata | None = None
     spec: _Pod
 

@@ -19,22 +19,30 @@ _EXIT_CODES = {"FailJob": "fatal", "Ignore": "free"}
 
 
 class _OnExitCodes(Open):
+    """The exit codes to which a rule of a Job's pod failure policy applies."""
+
     container_name: str | None = None
     operator: str
     values: list[int]
 
 
 class _Rule(Open):
+    """One rule of a Job's pod failure policy."""
+
     action: str
     on_exit_codes: _OnExitCodes | None = None
     on_pod_conditions: list[Json] = Field([])
 
 
 class _FailurePolicy(Open):
+    """A Job's `podFailurePolicy`."""
+
     rules: list[_Rule] = Field([])
 
 
 class _Spec(Open):
+    """The fields of a Job's spec that are converted, or that a TrainingJob does not need."""
+
     completions: int = Field(1, ge=1)
     parallelism: int = 1
     backoff_limit: int | None = None
@@ -51,6 +59,8 @@ class _Spec(Open):
 
 
 class _Job(Open):
+    """A Kubernetes Job, of which only the spec is validated."""
+
     spec: _Spec
 
 

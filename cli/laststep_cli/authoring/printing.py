@@ -13,9 +13,11 @@ class _Dumper(yaml.SafeDumper):
     """A YAML dumper that indents lists, uses no aliases, and quotes what kubectl would misread."""
 
     def ignore_aliases(self, data: object) -> bool:
+        """Makes repeated values be written out in full, with no anchors."""
         return True
 
     def increase_indent(self, flow: bool = False, indentless: bool = False) -> None:
+        """Indents the items of a list below their key."""
         super().increase_indent(flow, indentless=False)
 
     def represent_text(self, text: str) -> yaml.ScalarNode:

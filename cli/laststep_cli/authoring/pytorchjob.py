@@ -24,12 +24,16 @@ _REASONS = {
 
 
 class _Replicas(Open):
+    """The pods of one role in a PyTorchJob, Master or Worker."""
+
     replicas: int = Field(1, ge=0)
     restart_policy: str | None = None
     template: Template
 
 
 class _Elastic(Open):
+    """The fields of a PyTorchJob's `elasticPolicy` that the conversion handles."""
+
     min_replicas: int | None = None
     max_replicas: int | None = None
     max_restarts: int | None = None
@@ -38,11 +42,15 @@ class _Elastic(Open):
 
 
 class _Scheduling(Open):
+    """The fields of a PyTorchJob's `schedulingPolicy` that the conversion handles."""
+
     queue: str | None = None
     priority_class: str | None = None
 
 
 class _RunPolicy(Open):
+    """The fields of a PyTorchJob's `runPolicy` that the conversion handles."""
+
     backoff_limit: int | None = None
     active_deadline_seconds: int | None = None
     ttl_seconds_after_finished: int | None = None
@@ -51,6 +59,8 @@ class _RunPolicy(Open):
 
 
 class _Spec(Open):
+    """The fields of a PyTorchJob's spec that the conversion handles."""
+
     pytorch_replica_specs: dict[str, _Replicas] = Field(min_length=1)
     nproc_per_node: str | None = None
     elastic_policy: _Elastic = _Elastic()
@@ -67,6 +77,8 @@ class _Spec(Open):
 
 
 class _PyTorchJob(Open):
+    """A Kubeflow PyTorchJob, of which only the spec is validated."""
+
     spec: _Spec
 
 

@@ -188,7 +188,7 @@ class Connection:
     def _watch_events(
         self, options: Body, version: str | None, seconds: int
     ) -> Iterator[tuple[str, Body]]:
-        """Yields the type and the job of each event of one watch request, for `seconds`."""
+        """Yields the type and the job of each event of one watch request that lasts `seconds`."""
         with self._translating_errors(resources.JOBS):
             events = Watch().stream(
                 functools.partial(self._client.get, resources.JOBS),

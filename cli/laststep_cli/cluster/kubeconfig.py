@@ -22,6 +22,7 @@ class _Configuration(Configuration):
     """A client configuration that, like kubectl, ignores the newline at the end of a token file."""
 
     def get_api_key_with_prefix(self, identifier: str, alias: str | None = None) -> str | None:
+        """Returns the value of the Authorization header, without surrounding white space."""
         token = super().get_api_key_with_prefix(identifier, alias)
         return token and token.strip()
 

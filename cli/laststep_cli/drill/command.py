@@ -144,7 +144,7 @@ def _run(job: TrainingJob, directory: Path, steps: int, preemptions: list[Strike
 
 
 def _compare(calm: Run, preempted: Run, again: Run | None = None) -> Verdict:
-    """Compares the preempted run with the calm one, and names the likely causes of a difference.
+    """Compares the preempted run with the calm (unpreempted) one, and names likely causes.
 
     Metrics that differ even before the first preemption, such as timings, are ignored. `again` is a
     second calm run: files and variables that differ between the two calm runs are ignored too. If

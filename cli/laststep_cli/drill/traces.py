@@ -1,4 +1,4 @@
-"""Compares what the probes recorded in two runs, and names the likely cause of a difference."""
+"""Compares the ranks' traces from two runs, and names the likely cause of a difference."""
 
 import json
 import re
@@ -29,7 +29,10 @@ _CLUES = {
 
 @dataclass
 class Trace:
-    """What the probe recorded on one rank. Each field is keyed by the number of completed steps."""
+    """Holds what one rank recorded during a run of the drill.
+
+    Each field is keyed by the number of steps that were complete at the time.
+    """
 
     metrics: dict[int, Values] = field(default_factory=lambda: defaultdict(dict))
     """The metrics that the script reported."""

@@ -83,7 +83,7 @@ def causes(variables: list[Variable]) -> list[str]:
 
 
 def _comparable(calm: Trace, other: Trace) -> set[str]:
-    """Returns the variables that change in the calm run, and agree until the first preemption."""
+    """Returns the variables that change during training, and agree until the first preemption."""
     preempted = min(sorted(other.joined)[1:], default=0)
     seen: dict[str, set[object]] = {}
     for values in (*calm.joined.values(), *calm.stepped.values()):

@@ -211,7 +211,7 @@ def forced(job: Target, operation: Operation) -> Operation:
 
 
 class OperationRejected(CommandError):
-    """An operation that cannot be carried out, and whose patch `patch` must now undo."""
+    """An error that says the job cannot carry out an operation. Its `patch` undoes the request."""
 
     def __init__(self, message: str, patch: Body) -> None:
         super().__init__(f"{message}. Nothing was changed.")

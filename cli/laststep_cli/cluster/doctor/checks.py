@@ -25,7 +25,10 @@ _NO_WORKLOADS = "you may not list Deployments, StatefulSets and DaemonSets acros
 
 @dataclass(frozen=True)
 class Facts:
-    """What was read from the cluster. A list is None if the user may not list those objects."""
+    """Holds what `laststep doctor` read from the cluster.
+
+    A list is None if the user may not list those objects.
+    """
 
     server: str
     namespace: str
