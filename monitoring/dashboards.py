@@ -1,7 +1,9 @@
-"""The two dashboards. Save durations come first, then goodput, then preemptions.
+"""Defines the two Grafana dashboards: one for all jobs, and one for a single job.
 
-A job's series move to another replica with the Lease. So a gauge is read as the greatest of its
-job's, and a counter's increases are summed.
+Each shows the durations of saves first, then goodput, and then preemptions.
+
+A job's series move to another operator replica when the leader changes. So a query takes the
+greatest of a job's gauges, and sums the increases of its counters.
 """
 
 from collections.abc import Mapping, Sequence
@@ -29,36 +31,46 @@ RECENTLY, IN_RANGE = "$__rate_interval", "$__range"
 
 
 class Scope:
-    """Builds queries about the jobs that a dashboard's variables select."""
+    """Builds PromQL queries about the jobs that a dashboard's variables select.
+
+    Its methods take a metric's name without the prefix `laststep_`.
+    """
 
     def __init__(self, matchers: str) -> None:
         self._matchers = matchers
 
     def series(self, name: str, matcher: str = "") -> str:
+        """Returns a selector for the selected jobs' series of a metric, narrowed by `matcher`."""
         return f"laststep_{name}{{{', '.join(filter(None, [self._matchers, matcher]))}}}"
 
     def per_job(self, name: str, by: str = "", matcher: str = "") -> str:
+        """Returns a query for a gauge's value for each job, and for each of the labels in `by`."""
         labels = ", ".join(filter(None, ["namespace, training_job", by]))
         return f"max by ({labels}) ({self.series(name, matcher)})"
 
     def rise(self, name: str, window: str, by: str = "") -> str:
+        """Returns a query for a counter's increase over `window`, summed by the labels in `by`."""
         return f"sum by ({by}) (increase({self.series(name)}[{window}]))"
 
     def quantile(self, quantile: float, name: str, by: str = "") -> str:
+        """Returns a query for a quantile of a histogram's recent observations."""
         buckets = self.rise(f"{name}_bucket", RECENTLY, ", ".join(filter(None, ["le", by])))
         return f"histogram_quantile({quantile}, {buckets})"
 
     def mean(self, name: str, by: str) -> str:
+        """Returns a query for the mean of a histogram's or a summary's recent observations."""
         return (
             f"{self.rise(f'{name}_sum', RECENTLY, by)} / {self.rise(f'{name}_count', RECENTLY, by)}"
         )
 
     def spent(self, window: str, by: str, matcher: str = "") -> str:
-        """A part's seconds can fall, when a stretch turns out to have been another's."""
+        """Returns a query for the seconds that went into each part of goodput during `window`."""
+        # A part's seconds can fall, when time is later found to belong to another part.
         change = f"delta({self.series('goodput_seconds', matcher)}[{window}])"
         return f"sum by ({by}) (clamp_min({change}, 0))"
 
     def slope(self, name: str) -> str:
+        """Returns a query for how fast a gauge rises per second, which is zero while it falls."""
         return f"max(clamp_min(deriv({self.series(name)}[{RECENTLY}]), 0))"
 
 
@@ -66,6 +78,7 @@ TRAINING = 'part="training"'
 
 
 def fleet() -> models.Dashboard:
+    """Returns the dashboard that shows all jobs of the chosen namespaces, and the operator."""
     jobs = Scope('namespace=~"$namespace"')
     each = "namespace, training_job"
     needed = f"{jobs.per_job('notice_needed_seconds')} / {jobs.per_job('notice_given_seconds')}"
@@ -167,6 +180,7 @@ def fleet() -> models.Dashboard:
 
 
 def job() -> models.Dashboard:
+    """Returns the dashboard that shows one job."""
     one = Scope('namespace="$namespace", training_job="$training_job"')
     life = one.per_job("goodput_seconds", "part")
     variables = [
@@ -292,6 +306,7 @@ _TOTALS = {
 
 
 def _save_durations(scope: Scope) -> list[Any]:
+    """Returns the panels about how long saves take, with which both dashboards begin."""
     dashes = models.DynamicConfigValue("custom.lineStyle", {"fill": "dash", "dash": [10, 10]})
     no_points = models.DynamicConfigValue("custom.showPoints", "never")
     return [
@@ -315,21 +330,25 @@ def _save_durations(scope: Scope) -> list[Any]:
 
 
 def _goodput_over_time(scope: Scope) -> Any:
+    """Returns a panel of the share of time that went into each part of goodput."""
     share = f"{scope.spent(RECENTLY, 'part')} / scalar({scope.spent(RECENTLY, '')})"
     return stacked("Share of the time", "", "percentunit", {"{{part}}": share}).max(1)
 
 
 def _endings(scope: Scope, span: int = 8) -> Any:
+    """Returns a panel of the attempts that ended by preemption and by failure."""
     queries = {name: scope.rise(f"{name}_total", RECENTLY) for name in ("preemptions", "failures")}
     return stacked("Attempts ended", "", "short", queries, span)
 
 
 def _power(scope: Scope) -> Any:
+    """Returns a panel of the power that the jobs' GPUs draw."""
     watts = f"sum(rate({scope.series('energy_joules_total')}[{RECENTLY}]))"
     return lines("GPU power", "", "watt", {"power": watts}).no_value("No GPU reports its energy")
 
 
 def _variable(label: str, series: str) -> dashboard.QueryVariable:
+    """Returns a dashboard variable that offers the values which `label` has in `series`."""
     return (
         dashboard.QueryVariable(label)
         .datasource(SOURCE)
@@ -345,6 +364,7 @@ def _dashboard(
     variables: Sequence[dashboard.QueryVariable],
     rows: Mapping[str, Sequence[Any]],
 ) -> models.Dashboard:
+    """Returns a dashboard with the given rows of panels, and numbers the rows and panels."""
     others = dashboard.DashboardLink("laststep").type(models.DashboardLinkType.DASHBOARDS)
     builder = (
         dashboard.Dashboard(title)

@@ -1,4 +1,8 @@
-"""The kinds of panel that the dashboards use. Queries are given by their legend."""
+"""Builds the kinds of Grafana panel that the dashboards use.
+
+In each function, `about` is the panel's description, `queries` maps each legend to its PromQL
+query, and `span` is the panel's width in the 24 columns of Grafana's grid.
+"""
 
 import re
 from collections.abc import Mapping
@@ -28,6 +32,7 @@ _Panel = TypeVar("_Panel", timeseries.Panel, stat.Panel, bargauge.Panel, piechar
 
 
 def lines(title: str, about: str, unit: str, queries: Queries, span: int = 8) -> timeseries.Panel:
+    """Returns a time series panel with one line for each series."""
     legend = common.VizLegendOptions().show_legend(True).placement(styles.LegendPlacement.BOTTOM)
     tooltip = common.VizTooltipOptions().mode(styles.TooltipDisplayMode.MULTI)
     panel = timeseries.Panel().legend(legend).tooltip(tooltip).height(8).span(span)
@@ -35,17 +40,19 @@ def lines(title: str, about: str, unit: str, queries: Queries, span: int = 8) ->
 
 
 def points(title: str, about: str, queries: Queries, span: int = 8) -> timeseries.Panel:
-    """For durations of what is rare, where a line would have nothing to join."""
+    """Returns a time series panel that marks each value, for the durations of rare events."""
     panel = lines(title, about, "s", queries, span)
     return panel.show_points(styles.VisibilityMode.ALWAYS).point_size(5).min(0)
 
 
 def stacked(title: str, about: str, unit: str, queries: Queries, span: int = 8) -> timeseries.Panel:
+    """Returns a time series panel whose series are stacked as filled areas."""
     stacking = common.StackingConfig().mode(styles.StackingMode.NORMAL)
     return lines(title, about, unit, queries, span).stacking(stacking).fill_opacity(70).min(0)
 
 
 def heat_map(title: str, about: str, buckets: str) -> heatmap.Panel:
+    """Returns a heat map of durations over time, from a query for a histogram's buckets."""
     query = prometheus.Dataquery().expr(buckets).format(PromQueryFormat.HEATMAP)
     colours = heatmap.HeatmapColorOptions().mode(HeatmapColorMode.SCHEME).scheme("Oranges")
     return (
@@ -66,11 +73,13 @@ def heat_map(title: str, about: str, buckets: str) -> heatmap.Panel:
 
 
 def figure(title: str, about: str, unit: str, query: str) -> stat.Panel:
+    """Returns a small panel that shows the query's result as one number."""
     panel = stat.Panel().reduce_options(_last()).color_mode(styles.BigValueColorMode.NONE)
     return _filled(panel.height(4).span(4), title, about, unit, {title: query}, instant=True)
 
 
 def bars(title: str, about: str, unit: str, queries: Queries, span: int = 8) -> bargauge.Panel:
+    """Returns a panel with one horizontal bar for each series of a single query."""
     [legend] = queries
     colour = dashboard.FieldColor().mode(models.FieldColorModeId.FIXED).fixed_color("blue")
     panel = (
@@ -87,7 +96,7 @@ def bars(title: str, about: str, unit: str, queries: Queries, span: int = 8) -> 
 
 
 def ranking(title: str, about: str, unit: str, query: str, detail: str = "") -> bargauge.Panel:
-    """Jobs, each with a link to its own dashboard."""
+    """Returns a panel with one bar for each job, which links to that job's own dashboard."""
     url = (
         f"/d/{JOB_UID}?var-namespace=${{__field.labels.namespace}}"
         "&var-training_job=${__field.labels.training_job}"
@@ -98,6 +107,7 @@ def ranking(title: str, about: str, unit: str, query: str, detail: str = "") -> 
 
 
 def pie(title: str, about: str, queries: Queries) -> piechart.Panel:
+    """Returns a pie chart of seconds, with a legend that gives the values and percentages."""
     legend = (
         piechart.PieChartLegendOptions()
         .show_legend(True)
@@ -110,12 +120,14 @@ def pie(title: str, about: str, queries: Queries) -> piechart.Panel:
 
 
 def _last() -> common.ReduceDataOptions:
+    """Returns the options that reduce a series to its last value that is not null."""
     return common.ReduceDataOptions().calcs(["lastNotNull"])
 
 
 def _filled(
     panel: _Panel, title: str, about: str, unit: str, queries: Queries, instant: bool
 ) -> _Panel:
+    """Returns the panel with its title, description, unit, data source and queries set."""
     for letter, (legend, expression) in zip("ABCDEF", queries.items(), strict=False):
         query = prometheus.Dataquery().expr(expression).legend_format(legend).ref_id(letter)
         panel.with_target(query.instant() if instant else query.range())

@@ -1,4 +1,4 @@
-"""The dashboards' queries, as Grafana would send them."""
+"""Expands the dashboards' queries as Grafana would before it sends them."""
 
 import json
 from string import Template
@@ -7,7 +7,7 @@ from monitoring.files import DASHBOARDS
 
 
 def dashboard_queries(namespace, training_job):
-    """By dashboard, panel and legend."""
+    """Returns each query for the given job, by its dashboard, panel and legend."""
     variables = {"namespace": namespace, "training_job": training_job}
     variables |= {"__rate_interval": "30m", "__range": "30m"}
     return {

@@ -1,6 +1,6 @@
-"""The model's checks again, in CEL, so that the API server refuses a bad job at `apply`.
+"""Repeats the model's validation as CEL rules, so that the API server refuses a bad job itself.
 
-One table of bad manifests in the tests holds the two versions together.
+The tests give one table of bad manifests to both the model and the rules, to keep them alike.
 """
 
 from laststep_operator.api import placement, spec, template, values
@@ -9,10 +9,12 @@ Rule = dict[str, str]
 
 
 def _rule(rule: str, message: str, field: str = "") -> Rule:
+    """Returns one entry of `x-kubernetes-validations`. Its error names `field`, if given."""
     return {"rule": rule, "message": message, **({"fieldPath": f".{field}"} if field else {})}
 
 
 def _holds_path(mount: str, field: str = "path") -> str:
+    """Returns a CEL expression for whether `checkpoint.<field>` lies under the mount `mount`."""
     path = f"{mount}.mountPath"
     return (
         f"(self.checkpoint.{field} + '/').startsWith({path}.endsWith('/') ? {path} : {path} + '/')"
@@ -20,7 +22,11 @@ def _holds_path(mount: str, field: str = "path") -> str:
 
 
 def _storage_rule(fit: str, message: str) -> Rule:
-    """`fit` must be true of `m`, the innermost of the trainer's mounts that holds the path."""
+    """Returns a rule that checks the volume mount in which the checkpoint path lies.
+
+    `fit` is a CEL expression that must be true of `m`, the innermost of the trainer's mounts that
+    contains the path.
+    """
     deeper = f"{_MOUNTS}.exists(o, size(o.mountPath) > size(m.mountPath) && {_holds_path('o')})"
     return _rule(
         f"{_NOT_ON_A_VOLUME} || !has({_MOUNTS}) || !has({_VOLUMES})"
@@ -31,7 +37,7 @@ def _storage_rule(fit: str, message: str) -> Rule:
 
 
 def _context(field: str, default: str) -> str:
-    """The trainer's setting, or else the pod's."""
+    """Returns a CEL expression for a security context's field: the trainer's, or else the pod's."""
     pod = f"self.?securityContext.?{field}.orValue({default})"
     return f"self.containers[0].?securityContext.?{field}.orValue({pod})"
 
@@ -177,4 +183,4 @@ RULES: dict[str, list[Rule]] = {
     "spec.template.spec.initContainers.name": [_RESERVED_NAME],
     "spec.template.spec.volumes.name": [_RESERVED_NAME],
 }
-"""By the path of the field that each rule is attached to."""
+"""Holds the CRD's validation rules, by the path of the field to which they are attached."""

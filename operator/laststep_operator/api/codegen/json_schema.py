@@ -1,4 +1,4 @@
-"""The CRD's schema as plain JSON Schema, for editors and for tools such as kubeconform."""
+"""Renders the CRD's schema as plain JSON Schema, for editors and tools such as kubeconform."""
 
 import json
 from typing import Any
@@ -9,6 +9,7 @@ Schema = dict[str, Any]
 
 
 def render(crd_schema: Schema) -> str:
+    """Returns the text of a JSON Schema file that describes a TrainingJob's manifest."""
     root = _plain(crd_schema)
     fields = root["properties"]
     fields["apiVersion"]["enum"], fields["kind"]["enum"] = [names.API_VERSION], [names.KIND]
@@ -22,7 +23,10 @@ def render(crd_schema: Schema) -> str:
 
 
 def _plain(given: Schema) -> Schema:
-    """Of the rules in CEL, only the form of a duration has a counterpart."""
+    """Returns a schema without Kubernetes' extensions.
+
+    The CEL rules are dropped, except that the rule for a duration becomes a `pattern`.
+    """
     schema = {key: value for key, value in given.items() if not key.startswith("x-kubernetes-")}
     if given.get("x-kubernetes-int-or-string"):
         schema["type"] = ["integer", "string"]
