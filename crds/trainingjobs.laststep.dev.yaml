@@ -70,11 +70,11 @@ spec:
                 type: string
                 maxLength: 63
           spec:
-            description: What to run, and how to keep its progress.
+            description: Describes what the job runs, and how it keeps its progress.
             properties:
               workers:
                 default: 1
-                description: The number of pods.
+                description: The number of worker pods.
                 maximum: 1024
                 minimum: 1
                 type: integer
@@ -82,9 +82,10 @@ spec:
                 maximum: 1024
                 minimum: 1
                 type: integer
-                description: While pods cannot be had, go on with fewer, down to this many.
+                description: 'Makes the job elastic: while some pods are unavailable, it trains on with
+                  fewer workers, down to this many.'
               allowedWorkers:
-                description: The only sizes that the job may have.
+                description: The only numbers of workers with which the job may run.
                 items:
                   maximum: 1024
                   minimum: 1
@@ -93,8 +94,8 @@ spec:
                 type: array
               resizeDelay:
                 default: 30s
-                description: 'With `minWorkers`: how long a pod must be missing before the job shrinks,
-                  and back before it grows.'
+                description: How long a pod of an elastic job must be missing before the job shrinks,
+                  and how long it must be back before the job grows.
                 maxLength: 64
                 type: string
                 x-kubernetes-validations:
@@ -102,19 +103,20 @@ spec:
                   rule: self.matches('^(?:([0-9]{1,6}(?:[.][0-9]{1,6})?)(ms|s|m|h)){1,4}$')
               handoverTimeout:
                 default: 5m
-                description: After a notice, train on for at most this long while the replacement starts.
-                  With 0s, stop at once.
+                description: After a preemption notice, the job trains on for at most this long while
+                  the replacement pod starts. With 0s, it saves and stops at once.
                 maxLength: 64
                 type: string
                 x-kubernetes-validations:
                 - message: must be a duration such as 0s, 90s or 10m
                   rule: self.matches('^(?:([0-9]{1,6}(?:[.][0-9]{1,6})?)(ms|s|m|h)){1,4}$')
               gang:
-                description: Have the workers admitted together, by a queue or a gang scheduler that is
-                  installed.
+                description: Has the workers admitted all together, by a queue or a gang scheduler in
+                  the cluster.
                 properties:
                   kind:
-                    description: Which one. Coscheduling is that of scheduler-plugins.
+                    description: The queueing system or gang scheduler to use. Coscheduling is the plugin
+                      of that name in scheduler-plugins.
                     enum:
                     - Kueue
                     - Volcano
@@ -124,7 +126,7 @@ spec:
                     maxLength: 63
                     pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                     type: string
-                    description: Kueue's LocalQueue, or Volcano's Queue.
+                    description: The name of the Kueue LocalQueue or the Volcano Queue to join.
                 required:
                 - kind
                 type: object
@@ -137,19 +139,20 @@ spec:
                   fieldPath: .queue
               placementTimeout:
                 default: 15m
-                description: How long pods may hold nodes while the job lacks the others that it needs.
-                  Then it lets go of them, and tries again later.
+                description: How long some pods may hold nodes while the job waits for the rest. After
+                  that, the job deletes those pods and tries again later.
                 maxLength: 64
                 type: string
                 x-kubernetes-validations:
                 - message: must be a duration above zero, such as 90s, 10m or 1h30m
                   rule: self.matches('^(?:([0-9]{1,6}(?:[.][0-9]{1,6})?)(ms|s|m|h)){1,4}$') && self.matches('[1-9]')
               fallback:
-                description: Other nodes, such as on-demand ones, for workers that find none of the template's.
+                description: Names other nodes, such as on-demand ones, for workers that cannot be scheduled.
                 properties:
                   after:
                     default: 5m
-                    description: How long to wait for the template's nodes alone.
+                    description: How long a pod waits for the template's nodes before the fallback is
+                      used.
                     maxLength: 64
                     type: string
                     x-kubernetes-validations:
@@ -158,35 +161,38 @@ spec:
                   nodeSelector:
                     maxProperties: 64
                     type: object
-                    description: Stands in for the template's; `{}` lifts that.
+                    description: Replaces the template's node selector in fallback pods. An empty `{}`
+                      removes it.
                     additionalProperties:
                       maxLength: 63
                       pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
                       type: string
                   nodeAffinity:
-                    description: As a pod's. It stands in for the template's; `{}` lifts that.
+                    description: Replaces the template's node affinity in fallback pods. An empty `{}`
+                      removes it.
                     properties:
                       requiredDuringSchedulingIgnoredDuringExecution:
-                        description: The nodes that may be used.
+                        description: Limits the nodes on which a fallback pod may run.
                         properties:
                           nodeSelectorTerms:
-                            description: A node must match one of these.
+                            description: A node must match at least one of these terms.
                             items:
-                              description: A node must meet all of these.
+                              description: Selects the nodes that meet all of a list of requirements.
                               properties:
                                 matchExpressions:
-                                  description: By its labels.
+                                  description: The requirements on a node's labels, all of which must
+                                    hold.
                                   items:
-                                    description: What a node's label must be.
+                                    description: Selects nodes by the value of one label.
                                     properties:
                                       key:
-                                        description: The label's key.
+                                        description: The key of the node label.
                                         maxLength: 317
                                         minLength: 1
                                         pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
                                         type: string
                                       operator:
-                                        description: How it relates to `values`.
+                                        description: How the label's value must relate to `values`.
                                         enum:
                                         - In
                                         - NotIn
@@ -200,7 +206,7 @@ spec:
                                           maxLength: 253
                                           type: string
                                         type: array
-                                        description: What to compare it with.
+                                        description: The values with which the label's value is compared.
                                     required:
                                     - key
                                     - operator
@@ -225,29 +231,30 @@ spec:
                         type: object
                       preferredDuringSchedulingIgnoredDuringExecution:
                         items:
-                          description: Nodes that are better than others.
+                          description: Makes the scheduler prefer the nodes that match a term.
                           properties:
                             weight:
-                              description: How much better.
+                              description: How strongly the matching nodes are preferred.
                               maximum: 100
                               minimum: 1
                               type: integer
                             preference:
-                              description: A node must meet all of these.
+                              description: Selects the nodes that meet all of a list of requirements.
                               properties:
                                 matchExpressions:
-                                  description: By its labels.
+                                  description: The requirements on a node's labels, all of which must
+                                    hold.
                                   items:
-                                    description: What a node's label must be.
+                                    description: Selects nodes by the value of one label.
                                     properties:
                                       key:
-                                        description: The label's key.
+                                        description: The key of the node label.
                                         maxLength: 317
                                         minLength: 1
                                         pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
                                         type: string
                                       operator:
-                                        description: How it relates to `values`.
+                                        description: How the label's value must relate to `values`.
                                         enum:
                                         - In
                                         - NotIn
@@ -261,7 +268,7 @@ spec:
                                           maxLength: 253
                                           type: string
                                         type: array
-                                        description: What to compare it with.
+                                        description: The values with which the label's value is compared.
                                     required:
                                     - key
                                     - operator
@@ -284,39 +291,41 @@ spec:
                           type: object
                         maxItems: 64
                         type: array
-                        description: Which of the nodes to prefer.
+                        description: The nodes that the scheduler prefers for a fallback pod.
                     type: object
                   tolerations:
-                    description: In addition to the template's.
+                    description: The tolerations that fallback pods get in addition to the template's.
                     items:
-                      description: As a pod's.
+                      description: Lets a fallback pod run on nodes with a matching taint, as a pod's
+                        toleration does.
                       properties:
                         key:
                           maxLength: 317
                           pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
                           type: string
-                          description: The taint's key.
+                          description: The key of the taint to tolerate.
                         operator:
                           enum:
                           - Equal
                           - Exists
                           type: string
-                          description: 'Default: Equal.'
+                          description: Equal, the default, compares the taint's value. Exists matches
+                            any value.
                         value:
                           maxLength: 63
                           pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
                           type: string
-                          description: The taint's value.
+                          description: The value of the taint to tolerate.
                         effect:
                           enum:
                           - NoSchedule
                           - PreferNoSchedule
                           - NoExecute
                           type: string
-                          description: 'The taint''s effect. Default: any.'
+                          description: The effect of the taint to tolerate. By default, every effect matches.
                         tolerationSeconds:
                           type: integer
-                          description: For how long, with NoExecute.
+                          description: How many seconds the pod may stay on a node with a NoExecute taint.
                       type: object
                     maxItems: 64
                     type: array
@@ -334,43 +343,49 @@ spec:
                 maximum: 256
                 minimum: 1
                 type: integer
-                description: 'Ranks in each pod. Default: the trainer''s GPU limit, else 1.'
+                description: The number of ranks (training processes) in each pod. The default is the
+                  trainer's GPU limit, or 1 without GPUs.
               launch:
                 enum:
                 - PerRank
                 - PerWorker
                 type: string
-                description: 'PerRank runs the command once for each rank, PerWorker once in each pod.
-                  Default: PerWorker for torchrun, accelerate and deepspeed, else PerRank.'
+                description: PerRank runs the command once for each rank, and PerWorker runs it once in
+                  each pod. The default is PerWorker for torchrun, accelerate and deepspeed, and otherwise
+                  PerRank.
               maxFailures:
                 default: 3
-                description: Failures tolerated since the last commit that advanced the step.
+                description: How many failed attempts the job tolerates. The count starts again whenever
+                  a checkpoint of a later step is committed.
                 maximum: 2147483647
                 minimum: 0
                 type: integer
               suspend:
                 default: false
-                description: Save, then free the pods until this is false again.
+                description: If true, the job saves and deletes its pods. It resumes when this is false
+                  again.
                 type: boolean
               activeDeadlineSeconds:
                 maximum: 2147483647
                 minimum: 1
                 type: integer
-                description: Fail the job this long after its start or resumption.
+                description: The job fails this many seconds after it was started, or last resumed from
+                  suspension.
               ttlSecondsAfterFinished:
                 maximum: 2147483647
                 minimum: 0
                 type: integer
-                description: Delete the job this long after it ends. Its checkpoints stay.
+                description: The job is deleted this many seconds after it ends. Its checkpoints are kept.
               python:
                 default: python3
-                description: The Python, 3.10 or later, that runs the launcher in the trainer's image.
+                description: The Python interpreter in the trainer's image that runs laststep's launcher.
+                  It must be version 3.10 or later.
                 maxLength: 512
                 minLength: 1
                 type: string
               noticeSignal:
                 default: SIGTERM
-                description: What a notice sends to ranks that never call `laststep.join`.
+                description: The signal that a preemption notice sends to ranks that never call `laststep.join`.
                 enum:
                 - SIGTERM
                 - SIGINT
@@ -379,7 +394,8 @@ spec:
                 - SIGUSR2
                 type: string
               preload:
-                description: Modules to import once in each pod, ahead of time. Ranks start from there.
+                description: The modules that each pod imports once, ahead of time. Ranks are forked with
+                  them already imported, and so restart faster.
                 items:
                   maxLength: 255
                   pattern: ^[A-Za-z_][A-Za-z0-9_]*([.][A-Za-z_][A-Za-z0-9_]*)*$
@@ -387,10 +403,10 @@ spec:
                 maxItems: 64
                 type: array
               exitCodes:
-                description: Exit codes of a rank that are not ordinary failures.
+                description: Lists the exit codes of a rank that are not treated as ordinary failures.
                 properties:
                   fatal:
-                    description: These fail the job at once.
+                    description: The exit codes that fail the job at once, with no restart.
                     items:
                       maximum: 255
                       minimum: 1
@@ -398,7 +414,7 @@ spec:
                     maxItems: 255
                     type: array
                   free:
-                    description: These restart the job, and count as no failure.
+                    description: The exit codes that restart the job without counting toward `maxFailures`.
                     items:
                       maximum: 255
                       minimum: 1
@@ -411,8 +427,10 @@ spec:
                   message: a code cannot be both fatal and free
                   fieldPath: .free
               timeouts:
-                description: How long a rank may take before it counts as hung. By default, learned from
-                  the job.
+                description: 'Limits how long a rank may take before it counts as hung.
+
+
+                  Limits that are not set are learned from how long the job has taken so far.'
                 properties:
                   startup:
                     maxLength: 64
@@ -420,23 +438,23 @@ spec:
                     x-kubernetes-validations:
                     - message: must be a duration above zero, such as 90s, 10m or 1h30m
                       rule: self.matches('^(?:([0-9]{1,6}(?:[.][0-9]{1,6})?)(ms|s|m|h)){1,4}$') && self.matches('[1-9]')
-                    description: From a rank's start to its first step.
+                    description: The longest time from the start of a rank to its first step.
                   step:
                     maxLength: 64
                     type: string
                     x-kubernetes-validations:
                     - message: must be a duration above zero, such as 90s, 10m or 1h30m
                       rule: self.matches('^(?:([0-9]{1,6}(?:[.][0-9]{1,6})?)(ms|s|m|h)){1,4}$') && self.matches('[1-9]')
-                    description: One step.
+                    description: The longest time that one step may take.
                   save:
                     maxLength: 64
                     type: string
                     x-kubernetes-validations:
                     - message: must be a duration above zero, such as 90s, 10m or 1h30m
                       rule: self.matches('^(?:([0-9]{1,6}(?:[.][0-9]{1,6})?)(ms|s|m|h)){1,4}$') && self.matches('[1-9]')
-                    description: One save.
+                    description: The longest time that one save may take.
                   sections:
-                    description: Each `job.section`, by its name.
+                    description: The longest time that each `job.section` may take, by the section's name.
                     maxProperties: 32
                     type: object
                     additionalProperties:
@@ -447,21 +465,21 @@ spec:
                         rule: self.matches('^(?:([0-9]{1,6}(?:[.][0-9]{1,6})?)(ms|s|m|h)){1,4}$') && self.matches('[1-9]')
                 type: object
               sidecar:
-                description: The container that laststep adds to each worker pod.
+                description: Configures the sidecar container that laststep adds to each worker pod.
                 properties:
                   resources:
-                    description: The sidecar's resources. A request or a limit that is given alone stands
-                      for both.
+                    description: Sets the sidecar's resources. A request or a limit that is given alone
+                      is used for both.
                     properties:
                       requests:
-                        description: The least that it gets.
+                        description: The resources that are reserved for the sidecar.
                         type: object
                         additionalProperties:
                           minimum: 0
                           pattern: ^([0-9]+([.][0-9]*)?|[.][0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][0-9]{1,2})?$
                           x-kubernetes-int-or-string: true
                       limits:
-                        description: The most that it may use.
+                        description: The most resources that the sidecar may use.
                         type: object
                         additionalProperties:
                           minimum: 0
@@ -470,11 +488,13 @@ spec:
                     type: object
                 type: object
               checkpoint:
-                description: Where and how often to save. Without it, a job restarts from the beginning.
+                description: Says where and how often the job saves. A job without it restarts from the
+                  beginning.
                 properties:
                   path:
-                    description: A directory on a lasting volume that the trainer mounts, or an s3://,
-                      gs:// or az:// URL. May hold $(JOB_NAME). Cannot be changed.
+                    description: 'Where checkpoints are kept: a directory on a persistent volume that
+                      the trainer mounts, or an s3://, gs:// or az:// URL. It may contain $(JOB_NAME),
+                      and it cannot be changed.'
                     maxLength: 512
                     type: string
                     x-kubernetes-validations:
@@ -488,7 +508,8 @@ spec:
                       message: may hold no variable but $(JOB_NAME)
                   every:
                     default: auto
-                    description: 'The time between saves: auto, never, or a duration such as 10m.'
+                    description: 'The time between periodic saves: `auto`, `never`, or a duration such
+                      as 10m.'
                     maxLength: 64
                     type: string
                     x-kubernetes-validations:
@@ -499,7 +520,7 @@ spec:
                     maximum: 2147483647
                     minimum: 1
                     type: integer
-                    description: Also save at every multiple of this many steps.
+                    description: The job also saves at every multiple of this many steps.
                   keep:
                     default: 3
                     description: How many of the newest checkpoints to keep.
@@ -507,16 +528,18 @@ spec:
                     minimum: 1
                     type: integer
                   best:
-                    description: Keeps the best checkpoint, in addition to `keep`.
+                    description: Keeps the checkpoint with the best value of a metric, in addition to
+                      the newest ones.
                     properties:
                       metric:
-                        description: A key of the metrics given to `job.save`, which takes up to 63 characters.
+                        description: The key of the metric that the script passes to `job.save`, which
+                          accepts keys of up to 63 characters.
                         maxLength: 128
                         minLength: 1
                         type: string
                       mode:
                         default: min
-                        description: Whether less or more is better.
+                        description: Whether the lowest (`min`) or the highest (`max`) value is the best.
                         enum:
                         - min
                         - max
@@ -525,7 +548,7 @@ spec:
                     - metric
                     type: object
                   pinnedSteps:
-                    description: Checkpoints of these steps are never deleted.
+                    description: The steps whose checkpoints are never deleted.
                     items:
                       maximum: 9007199254740992
                       minimum: 0
@@ -533,16 +556,18 @@ spec:
                     maxItems: 1000
                     type: array
                   rollback:
-                    description: Go back to an earlier checkpoint, once. The later ones are set aside,
-                      and not deleted.
+                    description: 'Makes the job go back to an earlier checkpoint, once.
+
+
+                      Later checkpoints are set aside, not deleted.'
                     properties:
                       step:
-                        description: The checkpoint's step.
+                        description: The step of the checkpoint to go back to.
                         maximum: 9007199254740992
                         minimum: 0
                         type: integer
                       id:
-                        description: Change it to go back to the same step again.
+                        description: Any text. Change it to go back to the same step again.
                         maxLength: 63
                         type: string
                     required:
@@ -551,8 +576,9 @@ spec:
                   initFrom:
                     maxLength: 512
                     type: string
-                    description: Another run's checkpoint, or its path for the newest one. The job starts
-                      from it while `path` has none, and only ever reads it.
+                    description: A checkpoint of another run, or that run's checkpoint path to take its
+                      newest. The job starts from it while `path` holds no checkpoint, and never writes
+                      to it.
                     x-kubernetes-validations:
                     - rule: self.startsWith('/') || self.matches('^(s3|gs|az)://[A-Za-z0-9$][A-Za-z0-9._$()-]*(/|$)')
                       message: must be an absolute path, or s3://, gs:// or az:// followed by a bucket
@@ -564,39 +590,42 @@ spec:
                       message: may hold no variable but $(JOB_NAME)
                   adopt:
                     default: false
-                    description: Take `path` over from a job of another name.
+                    description: Whether the job may take over a `path` that belongs to a job with another
+                      name.
                     type: boolean
                 required:
                 - path
                 type: object
               template:
-                description: An ordinary pod template. The first container is the trainer.
+                description: The template from which worker pods are made. Its first container is the
+                  trainer.
                 properties:
                   metadata:
-                    description: Copied to every worker pod.
+                    description: Holds the labels and annotations that are copied to every worker pod.
                     properties:
                       labels:
                         type: object
-                        description: The pods' labels.
+                        description: The labels of every worker pod.
                         additionalProperties:
                           type: string
                       annotations:
                         type: object
-                        description: The pods' annotations.
+                        description: The annotations of every worker pod.
                         additionalProperties:
                           type: string
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                   spec:
-                    description: 'An ordinary pod spec: see `kubectl explain pod.spec`.'
+                    description: 'Describes the worker pods. It is an ordinary pod spec: see `kubectl
+                      explain pod.spec`.'
                     properties:
                       containers:
-                        description: The first is the trainer.
+                        description: The pod's containers. The first is the trainer, which runs the script.
                         items:
-                          description: An ordinary container.
+                          description: Describes a container, as in any pod.
                           properties:
                             name:
-                              description: Its name.
+                              description: The name, which must be unique in the pod.
                               maxLength: 63
                               minLength: 1
                               type: string
@@ -607,76 +636,80 @@ spec:
                               items:
                                 type: string
                               type: array
-                              description: Required of the trainer.
+                              description: The command to run. The trainer must have one, because laststep
+                                cannot see the image's entrypoint.
                             args:
                               items:
                                 type: string
                               type: array
-                              description: Follows `command`.
+                              description: The arguments that follow `command`.
                             env:
                               items:
-                                description: An environment variable.
+                                description: Sets an environment variable in a container.
                                 properties:
                                   name:
-                                    description: Its name.
+                                    description: The name of the variable.
                                     type: string
                                   value:
                                     type: string
-                                    description: Its value. Quote numbers.
+                                    description: The value of the variable. Put numbers in quotes.
                                 required:
                                 - name
                                 type: object
                                 x-kubernetes-preserve-unknown-fields: true
                               type: array
-                              description: Its environment.
+                              description: The container's environment variables.
                             resources:
-                              description: What a container needs.
+                              description: Lists the compute resources of a container.
                               properties:
                                 requests:
                                   type: object
-                                  description: The least that it gets.
+                                  description: The resources that are reserved for the container.
                                   x-kubernetes-preserve-unknown-fields: true
                                 limits:
                                   type: object
-                                  description: The most that it may use.
+                                  description: The most resources that the container may use.
                                   x-kubernetes-preserve-unknown-fields: true
                               type: object
                               x-kubernetes-preserve-unknown-fields: true
                             restartPolicy:
                               maxLength: 63
                               type: string
-                              description: Never, for the trainer.
+                              description: The container's restart policy. For the trainer, it must be
+                                Never or unset.
                             securityContext:
-                              description: The sidecar takes the trainer's user and group.
+                              description: Holds security settings. The sidecar runs with the trainer's
+                                user and group.
                               properties:
                                 runAsUser:
                                   type: integer
-                                  description: The user id.
+                                  description: The user id with which the processes run.
                                 runAsGroup:
                                   type: integer
-                                  description: The group id.
+                                  description: The group id with which the processes run.
                                 runAsNonRoot:
                                   type: boolean
-                                  description: Needs `runAsUser`.
+                                  description: Whether running as root is refused. If true, `runAsUser`
+                                    must be set too.
                               type: object
                               x-kubernetes-preserve-unknown-fields: true
                             volumeMounts:
                               items:
-                                description: Where a container sees a volume.
+                                description: Mounts one of the pod's volumes in a container.
                                 properties:
                                   name:
-                                    description: Its name.
+                                    description: The name, which must be unique in the pod.
                                     maxLength: 63
                                     minLength: 1
                                     type: string
                                   mountPath:
-                                    description: Where.
+                                    description: The path in the container at which the volume is mounted.
                                     maxLength: 512
                                     minLength: 1
                                     type: string
                                   readOnly:
                                     type: boolean
-                                    description: Whether writes are refused.
+                                    description: Whether the volume is mounted read-only.
                                 required:
                                 - name
                                 - mountPath
@@ -684,7 +717,7 @@ spec:
                                 x-kubernetes-preserve-unknown-fields: true
                               maxItems: 64
                               type: array
-                              description: The volumes that it sees.
+                              description: The volumes that are mounted in the container.
                           required:
                           - name
                           type: object
@@ -694,10 +727,10 @@ spec:
                         type: array
                       initContainers:
                         items:
-                          description: An ordinary container.
+                          description: Describes a container, as in any pod.
                           properties:
                             name:
-                              description: Its name.
+                              description: The name, which must be unique in the pod.
                               maxLength: 63
                               minLength: 1
                               type: string
@@ -708,76 +741,80 @@ spec:
                               items:
                                 type: string
                               type: array
-                              description: Required of the trainer.
+                              description: The command to run. The trainer must have one, because laststep
+                                cannot see the image's entrypoint.
                             args:
                               items:
                                 type: string
                               type: array
-                              description: Follows `command`.
+                              description: The arguments that follow `command`.
                             env:
                               items:
-                                description: An environment variable.
+                                description: Sets an environment variable in a container.
                                 properties:
                                   name:
-                                    description: Its name.
+                                    description: The name of the variable.
                                     type: string
                                   value:
                                     type: string
-                                    description: Its value. Quote numbers.
+                                    description: The value of the variable. Put numbers in quotes.
                                 required:
                                 - name
                                 type: object
                                 x-kubernetes-preserve-unknown-fields: true
                               type: array
-                              description: Its environment.
+                              description: The container's environment variables.
                             resources:
-                              description: What a container needs.
+                              description: Lists the compute resources of a container.
                               properties:
                                 requests:
                                   type: object
-                                  description: The least that it gets.
+                                  description: The resources that are reserved for the container.
                                   x-kubernetes-preserve-unknown-fields: true
                                 limits:
                                   type: object
-                                  description: The most that it may use.
+                                  description: The most resources that the container may use.
                                   x-kubernetes-preserve-unknown-fields: true
                               type: object
                               x-kubernetes-preserve-unknown-fields: true
                             restartPolicy:
                               maxLength: 63
                               type: string
-                              description: Never, for the trainer.
+                              description: The container's restart policy. For the trainer, it must be
+                                Never or unset.
                             securityContext:
-                              description: The sidecar takes the trainer's user and group.
+                              description: Holds security settings. The sidecar runs with the trainer's
+                                user and group.
                               properties:
                                 runAsUser:
                                   type: integer
-                                  description: The user id.
+                                  description: The user id with which the processes run.
                                 runAsGroup:
                                   type: integer
-                                  description: The group id.
+                                  description: The group id with which the processes run.
                                 runAsNonRoot:
                                   type: boolean
-                                  description: Needs `runAsUser`.
+                                  description: Whether running as root is refused. If true, `runAsUser`
+                                    must be set too.
                               type: object
                               x-kubernetes-preserve-unknown-fields: true
                             volumeMounts:
                               items:
-                                description: Where a container sees a volume.
+                                description: Mounts one of the pod's volumes in a container.
                                 properties:
                                   name:
-                                    description: Its name.
+                                    description: The name, which must be unique in the pod.
                                     maxLength: 63
                                     minLength: 1
                                     type: string
                                   mountPath:
-                                    description: Where.
+                                    description: The path in the container at which the volume is mounted.
                                     maxLength: 512
                                     minLength: 1
                                     type: string
                                   readOnly:
                                     type: boolean
-                                    description: Whether writes are refused.
+                                    description: Whether the volume is mounted read-only.
                                 required:
                                 - name
                                 - mountPath
@@ -785,20 +822,20 @@ spec:
                                 x-kubernetes-preserve-unknown-fields: true
                               maxItems: 64
                               type: array
-                              description: The volumes that it sees.
+                              description: The volumes that are mounted in the container.
                           required:
                           - name
                           type: object
                           x-kubernetes-preserve-unknown-fields: true
                         maxItems: 16
                         type: array
-                        description: They run after laststep's own have started.
+                        description: The pod's init containers. They run after laststep's own have started.
                       volumes:
                         items:
-                          description: An ordinary volume, of any kind.
+                          description: Describes a volume of any kind, as in any pod.
                           properties:
                             name:
-                              description: Its name.
+                              description: The name, which must be unique in the pod.
                               maxLength: 63
                               minLength: 1
                               type: string
@@ -806,60 +843,60 @@ spec:
                               - rule: '!self.startsWith(''laststep-'')'
                                 message: names that start with laststep- are reserved
                             persistentVolumeClaim:
-                              description: A kind of volume.
+                              description: Says where a volume comes from, as in any pod.
                               properties:
                                 readOnly:
                                   type: boolean
-                                  description: Whether writes are refused.
+                                  description: Whether the volume is mounted read-only.
                               type: object
                               x-kubernetes-preserve-unknown-fields: true
                             nfs:
-                              description: A kind of volume.
+                              description: Says where a volume comes from, as in any pod.
                               properties:
                                 readOnly:
                                   type: boolean
-                                  description: Whether writes are refused.
+                                  description: Whether the volume is mounted read-only.
                               type: object
                               x-kubernetes-preserve-unknown-fields: true
                             csi:
-                              description: A kind of volume.
+                              description: Says where a volume comes from, as in any pod.
                               properties:
                                 readOnly:
                                   type: boolean
-                                  description: Whether writes are refused.
+                                  description: Whether the volume is mounted read-only.
                               type: object
                               x-kubernetes-preserve-unknown-fields: true
                             emptyDir:
                               type: object
-                              description: Cannot hold checkpoints.
+                              description: A volume of this kind cannot hold checkpoints.
                               x-kubernetes-preserve-unknown-fields: true
                             ephemeral:
                               type: object
-                              description: Cannot hold checkpoints.
+                              description: A volume of this kind cannot hold checkpoints.
                               x-kubernetes-preserve-unknown-fields: true
                             configMap:
                               type: object
-                              description: Cannot hold checkpoints.
+                              description: A volume of this kind cannot hold checkpoints.
                               x-kubernetes-preserve-unknown-fields: true
                             secret:
                               type: object
-                              description: Cannot hold checkpoints.
+                              description: A volume of this kind cannot hold checkpoints.
                               x-kubernetes-preserve-unknown-fields: true
                             downwardAPI:
                               type: object
-                              description: Cannot hold checkpoints.
+                              description: A volume of this kind cannot hold checkpoints.
                               x-kubernetes-preserve-unknown-fields: true
                             projected:
                               type: object
-                              description: Cannot hold checkpoints.
+                              description: A volume of this kind cannot hold checkpoints.
                               x-kubernetes-preserve-unknown-fields: true
                             image:
                               type: object
-                              description: Cannot hold checkpoints.
+                              description: A volume of this kind cannot hold checkpoints.
                               x-kubernetes-preserve-unknown-fields: true
                             gitRepo:
                               type: object
-                              description: Cannot hold checkpoints.
+                              description: A volume of this kind cannot hold checkpoints.
                               x-kubernetes-preserve-unknown-fields: true
                           required:
                           - name
@@ -867,35 +904,37 @@ spec:
                           x-kubernetes-preserve-unknown-fields: true
                         maxItems: 64
                         type: array
-                        description: Its volumes.
+                        description: The volumes that the pod's containers can mount.
                       securityContext:
-                        description: The sidecar takes the trainer's user and group.
+                        description: Holds security settings. The sidecar runs with the trainer's user
+                          and group.
                         properties:
                           runAsUser:
                             type: integer
-                            description: The user id.
+                            description: The user id with which the processes run.
                           runAsGroup:
                             type: integer
-                            description: The group id.
+                            description: The group id with which the processes run.
                           runAsNonRoot:
                             type: boolean
-                            description: Needs `runAsUser`.
+                            description: Whether running as root is refused. If true, `runAsUser` must
+                              be set too.
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                       affinity:
                         type: object
-                        description: Where it may run.
+                        description: The pod's scheduling constraints.
                         x-kubernetes-preserve-unknown-fields: true
                       restartPolicy:
                         maxLength: 63
                         type: string
-                        description: Never, if given.
+                        description: The pod's restart policy. It must be Never or unset.
                       nodeName:
                         type: string
-                        description: 'Not allowed: use `nodeSelector`.'
+                        description: This field is not allowed. Use `nodeSelector` instead.
                       hostname:
                         type: string
-                        description: Allowed only with one worker.
+                        description: The pod's host name. It is allowed only in a job with one worker.
                     required:
                     - containers
                     type: object
@@ -985,11 +1024,11 @@ spec:
               message: would be the same in every worker, which then could not tell each other apart
               fieldPath: .template.spec.hostname
           status:
-            description: The job as the operator last saw it.
+            description: Describes the job as the operator last observed it.
             properties:
               phase:
                 default: Pending
-                description: Where the job is in its life.
+                description: Where the job is in its life cycle.
                 enum:
                 - Pending
                 - Running
@@ -999,94 +1038,99 @@ spec:
                 - Failed
                 type: string
               message:
-                description: What it is doing or waiting for, or why it ended.
+                description: What the job is doing or waiting for, or why it ended.
                 type: string
               observedGeneration:
                 default: 0
-                description: The generation that this status describes.
+                description: The `metadata.generation` that this status describes.
                 type: integer
               step:
                 default: 0
-                description: The count of completed steps.
+                description: How many training steps are complete.
                 type: integer
               metrics:
-                description: What the script last gave `job.report`.
+                description: The metrics that the script last passed to `job.report`.
                 type: object
                 additionalProperties:
                   type: number
               notFiniteMetrics:
-                description: The metrics that it last reported as `nan`, `inf` or `-inf`.
+                description: The metrics that the script last reported as `nan`, `inf` or `-inf`.
                 type: object
                 additionalProperties:
                   type: string
               lossChange:
-                description: When the reported loss last changed. It tells one overflow from a loss that
-                  stays NaN.
+                description: 'Records when the reported loss last changed, to distinguish a single overflow
+                  from a loss
+
+                  that stays NaN.'
                 properties:
                   step:
-                    description: The count of completed steps at that time.
+                    description: How many steps were complete when the loss last changed.
                     type: integer
                   stepsBetween:
-                    description: The steps since the change before.
+                    description: How many steps lay between the last two changes of the loss.
                     type: integer
                 required:
                 - step
                 - stepsBetween
                 type: object
               trainState:
-                description: The script's `laststep.TrainState`.
+                description: The values in the script's `laststep.TrainState`.
                 type: object
                 additionalProperties:
                   type: string
               workers:
                 default: 0
-                description: The workers of the running attempt.
+                description: The number of workers in the running attempt.
                 type: integer
               selector:
-                description: Selects the job's pods, for `kubectl scale`.
+                description: The label selector of the job's pods, for `kubectl scale`.
                 type: string
               attempts:
                 default: 0
-                description: Attempts started so far.
+                description: How many attempts have started. An attempt is one run of all ranks.
                 type: integer
               preemptions:
                 default: 0
-                description: Attempts ended by a notice or a lost worker.
+                description: How many attempts were ended by a preemption notice or a lost worker.
                 type: integer
               failures:
                 default: 0
-                description: Attempts that failed, over the job's whole life.
+                description: How many attempts have failed over the job's whole life.
                 type: integer
               recentFailures:
                 default: 0
-                description: Failures since the last commit that advanced the step.
+                description: How many attempts have failed since a checkpoint of a later step was last
+                  committed. `maxFailures` limits this count.
                 type: integer
               goodput:
-                description: Where the job's time has gone.
+                description: How the job's time divides into training and each kind of overhead.
                 properties:
                   waitingSeconds:
-                    description: For capacity, a queue or a back-off.
+                    description: The seconds spent waiting for capacity, in a queue, or in a backoff.
                     type: number
                   startingSeconds:
-                    description: From having nodes to all ranks' `join`.
+                    description: The seconds from having nodes until every rank has called `laststep.join`.
                     type: number
                   restoringSeconds:
-                    description: Verifying and loading a checkpoint.
+                    description: The seconds spent verifying and loading checkpoints.
                     type: number
                   trainingSeconds:
-                    description: On steps that the job had not done before.
+                    description: The seconds spent on steps that the job had not done before.
                     type: number
                   saveStallSeconds:
-                    description: Held up by saves.
+                    description: The seconds for which saves held up training.
                     type: number
                   repeatedWorkSeconds:
-                    description: On steps that were done before, and on one that a failure cut short.
+                    description: The seconds spent on steps that were done before, or that a failure cut
+                      short.
                     type: number
                   suspendedSeconds:
-                    description: Suspended, or failed until a retry.
+                    description: The seconds for which the job was suspended, or had failed and awaited
+                      a retry.
                     type: number
                   until:
-                    description: The moment up to which the parts add up.
+                    description: The time up to which the seconds have been counted.
                     format: date-time
                     type: string
                   current:
@@ -1099,33 +1143,34 @@ spec:
                     - repeated_work
                     - suspended
                     type: string
-                    description: The part that the time since then seems to be; none once it has ended.
+                    description: The part to which the time since `until` probably belongs. It is absent
+                      once the job has ended.
                   furthestStep:
                     default: 0
-                    description: The highest count that an ended attempt reached.
+                    description: The highest step that any ended attempt reached.
                     type: integer
                   booked:
-                    description: The operator's place in the running attempt.
+                    description: How much of the running attempt the operator has already counted.
                     properties:
                       since:
-                        description: When its ranks were first seen to be past the gate.
+                        description: When the attempt's ranks were first seen past the start barrier.
                         format: date-time
                         type: string
                       step:
                         default: 0
-                        description: The count of completed steps.
+                        description: How many steps were complete at the last count.
                         type: integer
                       restoreSeconds:
-                        description: Spent loading the checkpoint.
+                        description: The seconds spent loading the checkpoint that are already counted.
                         type: number
                       stallSeconds:
-                        description: Held up by saves.
+                        description: The seconds spent waiting for saves that are already counted.
                         type: number
                       trainingSeconds:
-                        description: Spent on steps.
+                        description: The seconds spent on steps that are already counted.
                         type: number
                       joules:
-                        description: Used by its GPUs.
+                        description: The GPU energy that is already counted.
                         type: number
                     required:
                     - since
@@ -1134,29 +1179,30 @@ spec:
                 - until
                 type: object
               totals:
-                description: Notices, lost steps and energy, so far.
+                description: The counts of notices, lost steps and energy over the job's whole life.
                 properties:
                   stepsLost:
                     default: 0
-                    description: Completed steps that no checkpoint held.
+                    description: How many completed steps were in no checkpoint, and had to be repeated.
                     type: integer
                   stepsUnconfirmed:
                     default: 0
-                    description: Those of them that the next attempt may yet find in an uncommitted save.
+                    description: How many of the lost steps the next attempt may still recover from an
+                      uncommitted save.
                     type: integer
                   hangs:
                     default: 0
-                    description: Attempts that the watchdog ended.
+                    description: How many attempts were ended because they hung.
                     type: integer
                   restores:
                     default: 0
-                    description: Attempts that loaded a checkpoint.
+                    description: How many attempts loaded a checkpoint.
                     type: integer
                   joules:
                     type: number
-                    description: The energy that its GPUs used, by NVML.
+                    description: The energy that the job's GPUs have used, as NVML measures it.
                   notices:
-                    description: By source, and then by outcome.
+                    description: How many preemption notices the job has had, by source and then by outcome.
                     type: object
                     additionalProperties:
                       type: object
@@ -1175,22 +1221,23 @@ spec:
                     description: The source of a notice that has no outcome yet.
                   noticeMarginSeconds:
                     type: number
-                    description: From the last notice's final commit to its deadline; negative if late.
+                    description: The seconds between the last notice's final commit and its deadline.
+                      It is negative if the commit was late.
                 type: object
               straggler:
-                description: The rank that holds the rest back.
+                description: The slow rank for which the others keep waiting, if there is one.
                 properties:
                   rank:
-                    description: Its rank.
+                    description: The number of the slow rank.
                     type: integer
                   worker:
-                    description: The worker that runs it.
+                    description: The worker that runs the slow rank.
                     type: integer
                   node:
                     type: string
-                    description: That worker's node.
+                    description: The node on which the slow rank runs.
                   slowerPercent:
-                    description: How much longer it works on a step than the others.
+                    description: By how many percent the rank works longer on a step than the other ranks.
                     type: integer
                 required:
                 - rank
@@ -1200,14 +1247,14 @@ spec:
               edits:
                 description: The last 16 edits of the script that a resume has noticed.
                 items:
-                  description: Something that the script builds differently than when its checkpoint was
-                    saved.
+                  description: Describes something that the script now builds differently than its checkpoint
+                    has it.
                   properties:
                     item:
-                      description: What was edited.
+                      description: The name of the setting or object that was edited.
                       type: string
                     message:
-                      description: The old and the new value, and which of them holds.
+                      description: The old value, the new value, and which of them is in effect.
                       type: string
                     attempt:
                       description: The attempt that first noticed the edit.
@@ -1221,22 +1268,22 @@ spec:
               differences:
                 description: The first 16 items in which a resume was not exact.
                 items:
-                  description: Something that a resume did not bring back as it was.
+                  description: Describes something that a resume did not restore exactly.
                   properties:
                     item:
-                      description: What differs.
+                      description: The name of the value that differs.
                       type: string
                     step:
-                      description: The count of completed steps at which it was seen to differ.
+                      description: How many steps were complete when the difference was seen.
                       type: integer
                     message:
-                      description: How it differs.
+                      description: How the value differs.
                       type: string
                     attempt:
                       description: The attempt that found the difference.
                       type: integer
                     rank:
-                      description: A rank on which it differs.
+                      description: One of the ranks on which the value differs.
                       type: integer
                   required:
                   - item
@@ -1247,16 +1294,16 @@ spec:
                   type: object
                 type: array
               lastCheckpoint:
-                description: What a restart resumes.
+                description: The checkpoint from which a restart resumes.
                 properties:
                   uuid:
-                    description: Its identity.
+                    description: The unique id of the checkpoint.
                     type: string
                   step:
-                    description: The count of completed steps that it holds.
+                    description: How many steps were complete when the checkpoint was saved.
                     type: integer
                   reason:
-                    description: Why it was saved.
+                    description: Why the checkpoint was saved.
                     enum:
                     - preemption
                     - suspend
@@ -1268,20 +1315,21 @@ spec:
                     - periodic
                     type: string
                   timestamp:
-                    description: When it was committed.
+                    description: When the checkpoint was committed.
                     format: date-time
                     type: string
                   directory:
-                    description: Where it is.
+                    description: The path or URL of the checkpoint's directory.
                     type: string
                   metrics:
-                    description: What the script gave `job.save`.
+                    description: The metrics that the script passed to `job.save`.
                     type: object
                     additionalProperties:
                       type: number
                   notFinite:
                     type: string
-                    description: A part of it that holds NaN or infinity.
+                    description: The name of a part of the checkpoint that holds NaN or infinity, if any
+                      does.
                 required:
                 - uuid
                 - step
@@ -1290,16 +1338,16 @@ spec:
                 - directory
                 type: object
               bestCheckpoint:
-                description: By `checkpoint.best`.
+                description: The checkpoint with the best value of the metric in `checkpoint.best`.
                 properties:
                   uuid:
-                    description: Its identity.
+                    description: The unique id of the checkpoint.
                     type: string
                   step:
-                    description: The count of completed steps that it holds.
+                    description: How many steps were complete when the checkpoint was saved.
                     type: integer
                   reason:
-                    description: Why it was saved.
+                    description: Why the checkpoint was saved.
                     enum:
                     - preemption
                     - suspend
@@ -1311,20 +1359,21 @@ spec:
                     - periodic
                     type: string
                   timestamp:
-                    description: When it was committed.
+                    description: When the checkpoint was committed.
                     format: date-time
                     type: string
                   directory:
-                    description: Where it is.
+                    description: The path or URL of the checkpoint's directory.
                     type: string
                   metrics:
-                    description: What the script gave `job.save`.
+                    description: The metrics that the script passed to `job.save`.
                     type: object
                     additionalProperties:
                       type: number
                   notFinite:
                     type: string
-                    description: A part of it that holds NaN or infinity.
+                    description: The name of a part of the checkpoint that holds NaN or infinity, if any
+                      does.
                 required:
                 - uuid
                 - step
@@ -1334,62 +1383,66 @@ spec:
                 type: object
               saveInterval:
                 type: string
-                description: The time between saves, and why.
+                description: The current time between periodic saves, and how it was chosen.
               noticeSeconds:
                 type: number
-                description: The shortest notice that its nodes and its grace period give.
+                description: The shortest preemption notice, in seconds, that the job's nodes and its
+                  grace period give.
               stopReason:
                 type: string
-                description: What the script gave `job.stop`.
+                description: The reason that was given to `job.stop` or `laststep stop`.
               startTime:
                 format: date-time
                 type: string
-                description: When it was created or last resumed.
+                description: When the job was created, or last resumed from suspension.
               nextAttemptTime:
                 format: date-time
                 type: string
-                description: The end of the back-off.
+                description: When the backoff ends, and the next attempt may start.
               nextResizeTime:
                 format: date-time
                 type: string
-                description: When it will grow, if the pods that have come back stay.
+                description: When an elastic job will grow, if the pods that have come back stay.
               placement:
-                description: The job's wait for nodes, while there is one.
+                description: Tracks the job's wait for nodes. It is absent while the job is not waiting.
                 properties:
                   spares:
                     default: false
-                    description: Whether the wait is beside a running attempt.
+                    description: Whether the waiting pods are spares, which wait beside a running attempt.
                     type: boolean
                   waitingSince:
                     format: date-time
                     type: string
-                    description: Since when a pod has found no node. `fallback.after` counts from here.
+                    description: Since when a pod has been unschedulable. `fallback.after` counts from
+                      here.
                   holdingSince:
                     format: date-time
                     type: string
-                    description: Since when it has held pods that it cannot use without more. `placementTimeout`
-                      counts from here.
+                    description: Since when the job has held nodes while it has too few pods to use them.
+                      `placementTimeout` counts from here.
                   releases:
                     default: 0
-                    description: How often it has let go of them in this wait.
+                    description: How often the job has deleted its pods during this wait, to free their
+                      nodes.
                     type: integer
                   retryTime:
                     format: date-time
                     type: string
-                    description: When it will ask for pods again.
+                    description: When the job will create pods again.
                 type: object
               acceptedSpec:
-                description: The spec from which pods are made until an edit of it has been tried.
+                description: Keeps the last accepted spec, from which pods are made while an edit is being
+                  checked.
                 properties:
                   revision:
-                    description: The label `laststep.dev/revision` of its pods.
+                    description: The value of the label `laststep.dev/revision` on this spec's pods.
                     type: string
                   spec:
-                    description: The spec, as JSON.
+                    description: The accepted spec, as JSON.
                     type: string
                   refusedRevision:
                     type: string
-                    description: The revision of an edit that failed.
+                    description: The revision of an edit that failed its check.
                 required:
                 - revision
                 - spec
@@ -1397,27 +1450,29 @@ spec:
               completionTime:
                 format: date-time
                 type: string
-                description: When it succeeded or failed.
+                description: When the job succeeded or failed.
               longestSeconds:
-                description: The longest that each activity has taken; the watchdog's basis.
+                description: The longest time that each activity, such as a step or a save, has taken.
+                  The default timeouts for hangs are derived from it.
                 type: object
                 additionalProperties:
                   type: number
               commandsDone:
-                description: The last value carried out of each command annotation, by its verb.
+                description: For each command annotation, such as `laststep.dev/save`, the last value
+                  that was carried out.
                 type: object
                 additionalProperties:
                   type: string
               history:
-                description: The last 10 attempts' ends.
+                description: How each of the last 10 attempts ended.
                 items:
-                  description: How one attempt ended, by its first cause.
+                  description: Records how one attempt ended. An attempt is one run of all ranks.
                   properties:
                     attempt:
                       description: The attempt's number.
                       type: integer
                     cause:
-                      description: The first cause.
+                      description: The first of the causes that ended the attempt.
                       enum:
                       - Completed
                       - Preempted
@@ -1434,45 +1489,47 @@ spec:
                       - DeadlineExceeded
                       type: string
                     message:
-                      description: What happened, for people.
+                      description: What happened, in words for people.
                       type: string
                     time:
-                      description: When it ended.
+                      description: When the attempt ended.
                       format: date-time
                       type: string
                     step:
                       default: 0
-                      description: The last step that it was seen to complete.
+                      description: The last step that the attempt was seen to complete.
                       type: integer
                     stepsLost:
                       default: 0
-                      description: Completed steps that no checkpoint holds.
+                      description: How many completed steps are in no checkpoint, and must be repeated.
                       type: integer
                     stepsRecovered:
                       default: 0
-                      description: Steps that the next attempt found in a save that was not committed.
+                      description: How many steps the next attempt recovered from a save that was written
+                        but not committed.
                       type: integer
                     trainingSeconds:
-                      description: For how long its ranks trained.
+                      description: How many seconds the attempt's ranks trained.
                       type: number
                     worker:
                       type: integer
-                      description: The worker that the cause lay with.
+                      description: The number of the worker that caused the end.
                     rank:
                       type: integer
-                      description: The rank that the cause lay with.
+                      description: The rank that caused the end.
                     node:
                       type: string
-                      description: That worker's node.
+                      description: The node of the worker that caused the end.
                     exitCode:
                       type: integer
-                      description: The rank's exit code.
+                      description: The exit code of the rank that caused the end.
                     signal:
                       type: string
-                      description: The signal that killed it, or OOMKilled.
+                      description: The signal that killed the rank, or OOMKilled.
                     log:
                       type: string
-                      description: Its last lines; for a hang, the ranks' stacks.
+                      description: The rank's last lines of output. After a hang, it holds the ranks'
+                        stacks.
                     shortage:
                       type: string
                       description: The resource that a node ran out of, if it evicted a worker for that.
@@ -1484,52 +1541,53 @@ spec:
                   type: object
                 type: array
               chronicle:
-                description: An outline of its whole life.
+                description: The job's timeline of attempts, saves and notices, for `laststep report`.
                 properties:
                   attempts:
-                    description: FIRST LAST START TRAINING END STEPS_LOST CAUSE
+                    description: 'Each line is one attempt, or several merged: FIRST LAST START TRAINING
+                      END STEPS_LOST CAUSE.'
                     items:
                       type: string
                     type: array
                   saves:
-                    description: TIME ATTEMPT ORDINAL STEP SECONDS OUTCOME REASON
+                    description: 'Each line is one save: TIME ATTEMPT ORDINAL STEP SECONDS OUTCOME REASON.'
                     items:
                       type: string
                     type: array
                   notices:
-                    description: TIME SECONDS KIND SOURCE
+                    description: 'Each line is one notice or hint: TIME SECONDS KIND SOURCE.'
                     items:
                       type: string
                     type: array
                   metric:
-                    description: The reported metric that `curve` follows.
+                    description: The name of the reported metric whose values are in `curve`.
                     type: string
                   curve:
-                    description: TIME STEP VALUE
+                    description: 'Each line is one value of the metric: TIME STEP VALUE.'
                     items:
                       type: string
                     type: array
                 type: object
               conditions:
-                description: The standard conditions.
+                description: The job's conditions, in the standard Kubernetes form.
                 items:
-                  description: One aspect of the job's state.
+                  description: Describes one aspect of the job's state, as a standard Kubernetes condition.
                   properties:
                     type:
                       description: What the condition is about.
                       type: string
                     status:
-                      description: Whether it holds.
+                      description: Whether the condition holds.
                       enum:
                       - 'True'
                       - 'False'
                       - Unknown
                       type: string
                     reason:
-                      description: Why, in one word.
+                      description: Why the condition has this status, as one CamelCase word.
                       type: string
                     message:
-                      description: Why, for people.
+                      description: Why the condition has this status, in words for people.
                       type: string
                     lastTransitionTime:
                       description: When `status` last changed.
