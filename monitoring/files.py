@@ -1,4 +1,4 @@
-"""What each generated file should hold."""
+"""Builds the text of the files that `python -m monitoring` writes."""
 
 import re
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from monitoring import dashboards
 
 ROOT = Path(__file__).parents[1]
 DASHBOARDS = ROOT / "charts/laststep/files/dashboards"
-MANUAL = ROOT / "docs/metrics.md"
+MANUAL = ROOT / "docs/reference/metrics.md"
 
 _GROUPS: dict[str, Sequence[table.Metric]] = {
     "Saves": table.SAVES,
@@ -23,6 +23,7 @@ _REFERENCE = re.compile(r"(?<=<!-- python -m monitoring -->\n).*(?=<!-- end -->)
 
 
 def generated() -> dict[Path, str]:
+    """Returns the text that each dashboard and the page of metrics should have, by its path."""
     encoder = JSONEncoder(sort_keys=True, indent=1)
     reference = "".join(f"\n### {title}\n\n{_table(group)}" for title, group in _GROUPS.items())
     return {
@@ -33,6 +34,7 @@ def generated() -> dict[Path, str]:
 
 
 def _table(metrics: Sequence[table.Metric]) -> str:
+    """Returns a Markdown table with each metric's name, labels, type and help text."""
     rows = ["| Metric | Type | Meaning |", "|---|---|---|"]
     for metric in metrics:
         labels = f"{{{','.join(metric.labels)}}}" if metric.labels else ""

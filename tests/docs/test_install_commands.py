@@ -1,6 +1,6 @@
-"""The commands of docs/install.md, on a control plane that has no nodes.
+"""The commands of the guides for clusters work on a control plane that has no nodes.
 
-So nothing becomes ready, and `--wait` is left out. tests/kubelet has the same steps with nodes.
+Nothing becomes ready there, so `--wait` is left out. tests/kubelet has the same steps with nodes.
 """
 
 import json
@@ -11,7 +11,10 @@ from tests.docs.manual import ROOT, block, line, shell
 from tests.support.control_plane import ControlPlane
 from tests.support.wait import until
 
-PAGE = "docs/install.md"
+ACCESS = "docs/how-to/cluster/restrict-access.md"
+INSTALL = "docs/how-to/cluster/install.md"
+STORE = "docs/how-to/cluster/operate-the-store.md"
+UPGRADE = "docs/how-to/cluster/upgrade.md"
 
 
 @pytest.fixture
@@ -20,7 +23,7 @@ def plane(tmp_path):
         yield plane
 
 
-def test_installing_mending_upgrading_and_uninstalling(plane, tmp_path):
+def test_installing_repairing_upgrading_and_uninstalling(plane, tmp_path):
     def follow(commands):
         without_waits = commands.replace(" --wait ", " ").removesuffix(" --wait")
         shell(without_waits, tmp_path, KUBECONFIG=plane.kubeconfig, PASSWORD="secret")
@@ -37,33 +40,33 @@ def test_installing_mending_upgrading_and_uninstalling(plane, tmp_path):
 
     for folder in "charts", "crds":
         (tmp_path / folder).symlink_to(ROOT / folder)
-    follow(line(PAGE, "--create-namespace"))
+    follow(line(INSTALL, "--create-namespace"))
 
     plane.kubectl("create", "namespace", "vision")
-    follow(line(PAGE, "create rolebinding"))
+    follow(line(ACCESS, "create rolebinding"))
     asked = "auth can-i create trainingjobs -n vision --as=a --as-group=vision-team"
     until(lambda: plane.kubectl(*asked.split(), check=False).returncode == 0)
 
     first = until(members)
-    follow(block(PAGE, "sh", "delete pod laststep-etcd-1"))
+    follow(block(STORE, "sh", "delete pod laststep-etcd-1"))
     second = until(members)
     replaced = sorted(name for name in first if first[name] != second[name])
     assert replaced == ["data-laststep-etcd-1", "laststep-etcd-1"]
-    follow(block(PAGE, "sh", "--replicas 0"))
+    follow(block(STORE, "sh", "--replicas 0"))
     assert not set(until(members).values()) & set(second.values())
 
-    follow(block(PAGE, "sh", "helm upgrade"))
+    follow(block(UPGRADE, "sh", "helm upgrade"))
     [container] = get("deployment", "laststep-operator")["spec"]["template"]["spec"]["containers"]
     assert container["image"] == "registry.example.com/laststep:NEW"
 
-    follow(block(PAGE, "sh", "helm uninstall"))
+    follow(block(UPGRADE, "sh", "helm uninstall"))
     until(lambda: not get("deployments,statefulsets,pvc,crds")["items"])
 
     (tmp_path / "ca.crt").write_text("a certificate")
-    follow(block(PAGE, "sh", "my-etcd"))
+    follow(block(STORE, "sh", "my-etcd"))
     [operator] = get("deployments,statefulsets")["items"]
     assert "https://etcd-0.example.com:2379,https://etcd-1" in json.dumps(operator)
 
-    follow(line(PAGE, "helm uninstall"))
+    follow(line(UPGRADE, "helm uninstall"))
     follow(line("README.md", "helm install"))
     assert until(members)

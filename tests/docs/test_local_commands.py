@@ -1,4 +1,4 @@
-"""The manual's commands that need no cluster, as they are written."""
+"""The manual's commands that need no cluster work as they are written."""
 
 import re
 
@@ -8,6 +8,8 @@ import safetensors.torch
 from tests.docs.manual import PAGES, ROOT, block, blocks, line, lines, shell
 from tests.support import s3
 
+CHECKPOINTS = "docs/how-to/jobs/manage-checkpoints.md"
+TUTORIAL = "docs/tutorial/first-job.md"
 PREAMBLE = """
 import torch
 
@@ -26,7 +28,7 @@ EXAMPLES = [each for page in PAGES for each in lines(page) if "laststep run exam
 
 @pytest.fixture(scope="module")
 def tried(tmp_path_factory):
-    """A folder in which the README's commands have run on its script, and what they said."""
+    """Runs the README's commands on its script, and returns their folder and their output."""
     folder = tmp_path_factory.mktemp("readme") / "gpt"
     folder.mkdir()
     (folder / "train.py").write_text(PREAMBLE + block("README.md", "python", "laststep.join"))
@@ -44,7 +46,7 @@ def test_the_readmes_script_is_preempted_and_passes_its_drill(tried):
 @pytest.mark.slow
 def test_listing_verifying_and_exporting_its_checkpoints(tried, tmp_path, monkeypatch):
     [path] = (tried[0] / ".laststep").glob("gpt-*")
-    listing = line("docs/checkpoints.md", "checkpoints /checkpoints/gpt")
+    listing = line(CHECKPOINTS, "checkpoints /checkpoints/gpt")
     listed = shell(listing.replace("/checkpoints/gpt", str(path)))
     # On a slow machine, timed saves may have taken the place of the preemption's checkpoint.
     assert re.findall("final|periodic|preemption", listed)[0] == "final"
@@ -56,15 +58,26 @@ def test_listing_verifying_and_exporting_its_checkpoints(tried, tmp_path, monkey
         bucket = minio.client("runs", "gpt")
         for file in filter(lambda each: each.is_file(), path.rglob("*")):
             bucket.put(str(file.relative_to(path)), file)
-        commands = (each for each in lines("docs/checkpoints.md") if "s3://" in each)
+        commands = (each for each in lines(CHECKPOINTS) if "s3://" in each)
         assert "final" in shell("\n".join(commands), tmp_path, **s3.environ(minio.url))
     bias = safetensors.torch.load_file(tmp_path / "model.safetensors")["bias"]
     assert bias.item() == pytest.approx(1, abs=1e-4)
 
 
+@pytest.mark.slow
+def test_the_tutorial_ends_with_its_preempted_job_resumed(tmp_path):
+    (tmp_path / "train.py").write_text(block(TUTORIAL, "python", "laststep.join"))
+    install, make_folder, *commands = lines(TUTORIAL)
+    assert install.startswith("pip install ")
+    said = shell("\n".join([make_folder, "mv ../train.py .", *commands]), tmp_path)
+    shown = block(TUTORIAL, "text", "Attempt 1").splitlines()
+    assert [each for each in shown if each not in said] == []
+    assert "the same as a calm one" in said
+
+
 def test_writing_a_manifest(tmp_path):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
-    said = shell("".join(blocks("docs/migrating.md", "sh")), tmp_path)
+    said = shell("".join(blocks("docs/how-to/jobs/write-a-manifest.md", "sh")), tmp_path)
     assert said == "gpt-train: valid\nline: valid\n"
 
 

@@ -17,7 +17,7 @@ from laststep_operator.api.codegen import crd
 from laststep_operator.api.job import parse_job
 from tests.chart.helm import CHART, helm
 from tests.compatibility import surface
-from tests.docs.manual import PAGES, ROOT, blocks, lines, prose
+from tests.docs.manual import MANUAL, PAGES, ROOT, blocks, lines, prose
 from tests.operator.api.jobs import manifest
 
 VALUES = yaml.safe_load((CHART / "values.yaml").read_text())
@@ -25,7 +25,7 @@ FIELDS = crd.root_schema()["properties"]
 
 
 def commands(*program):
-    """The arguments of each use of a program in a shell block, with the page that it is on."""
+    """Returns the arguments of each use of a program in the manual, as test parameters."""
     found = []
     for page in PAGES:
         for line in lines(page):
@@ -37,6 +37,7 @@ def commands(*program):
 
 
 def merged(base, given):
+    """Returns `base` with the partial manifest or chart values in `given` laid over it."""
     if isinstance(base, list) and isinstance(given, list) and base and given:
         return [merged(base[0], given[0]), *given[1:]]  # A snippet may show part of the trainer.
     if not (isinstance(base, dict) and isinstance(given, dict)):
@@ -62,7 +63,7 @@ def test_links_lead_somewhere(page):
 
 
 @every_page
-def test_the_fields_that_it_names_exist(page):
+def test_the_fields_that_a_page_names_exist(page):
     def exists(path):
         fields = FIELDS
         for name in path.split("."):
@@ -142,6 +143,30 @@ def test_the_chart_takes_these_values(arguments):
 
 def test_the_tests_that_back_the_guarantees_exist():
     sources = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
-    named = re.findall(r"`(test_\w+)`", (ROOT / "docs" / "guarantees.md").read_text())
+    named = re.findall(r"`(test_\w+)`", (ROOT / "docs/concepts/guarantees.md").read_text())
     assert named
     assert [name for name in named if f"def {name}(" not in sources] == []
+
+
+@every_page
+def test_the_files_that_a_page_names_exist(page):
+    folders = "|".join(each.name for each in ROOT.iterdir() if each.is_dir())
+    named = re.findall(rf"`((?:{folders})/[\w./-]*)`", prose(page))
+    made_by_make = {"site/"}
+    assert [path for path in named if path not in made_by_make and not (ROOT / path).exists()] == []
+
+
+def test_the_manuals_front_page_links_to_every_page():
+    front = ROOT / "docs/README.md"
+    linked = {front.parent / link for link in re.findall(r"\]\(([^)#]+)", prose(front))}
+    assert [page for page in MANUAL if page not in {front, *linked}] == []
+
+
+def test_the_architectures_tree_names_only_paths_that_exist():
+    paths, parents = [], {-2: ROOT}
+    for tree in blocks("docs/architecture.md", "text")[1:]:
+        for indent, name in re.findall(r"^( *)(\S+)", tree, re.MULTILINE):
+            parents[len(indent)] = parents[len(indent) - 2] / name
+            paths.append(parents[len(indent)])
+    assert paths
+    assert [path for path in paths if not path.exists()] == []

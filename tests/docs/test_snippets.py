@@ -13,15 +13,25 @@ import laststep.torch
 from tests.docs.manual import PAGES, block, blocks
 from tests.support import local
 
+BEST = "docs/how-to/scripts/keep-the-best.md"
+JAX = "docs/how-to/scripts/resume-jax.md"
+LOADING = "docs/how-to/scripts/resume-data-loading.md"
+LOOP = "docs/how-to/scripts/write-the-loop.md"
+METRICS = "docs/how-to/scripts/log-metrics.md"
+PYTORCH = "docs/how-to/scripts/resume-pytorch.md"
+TRANSFORMERS = "docs/how-to/scripts/resume-transformers.md"
+
 _TAKEN = set()
 
 
 def snippet(page, words):
+    """Returns the page's Python snippet that contains `words`, and notes that it is tested."""
     _TAKEN.add(code := block(page, "python", words))
     return code
 
 
 def given(page, words):
+    """Returns a mark that gives a test that snippet as its argument `code`."""
     return pytest.mark.parametrize("code", [snippet(page, words)], ids=[page])
 
 
@@ -30,7 +40,7 @@ def test_no_snippet_is_left_out():
 
 
 def run(code, **names):
-    """Outside a job, where a script simply trains. Returns the names afterwards."""
+    """Runs the code outside a job, and returns its variables afterwards."""
     names["laststep"] = laststep
     exec(code, names)
     return types.SimpleNamespace(**names)
@@ -55,20 +65,26 @@ def job():
 
 @pytest.mark.parametrize(
     "code",
-    [snippet(page, "Loader(dataset, batch_size=32") for page in ("README.md", "docs/pytorch.md")],
-    ids=["README.md", "docs/pytorch.md"],
+    [snippet(page, "Loader(dataset, batch_size=32") for page in ("README.md", PYTORCH)],
+    ids=["README.md", PYTORCH],
 )
 def test_the_three_lines(code, parts):
     names = run(code, dataset=range(64), train_one_step=lambda: None, **parts)
     assert (names.job.step, names.job.done, len(names.loader)) == (10_000, True, 2)
 
 
-@given("docs/scripts.md", "laststep.join")
-def test_joining(code, parts):
+@given(PYTORCH, "fully_shard")
+def test_joining_after_sharding(code, parts):
     assert run(code, loader=laststep.torch.Loader(range(4), 2), **parts).job.step == 0
 
 
-@given("docs/loader.md", "**dataloader_kwargs")
+@given("docs/tutorial/first-job.md", "laststep.join")
+def test_the_tutorials_script_also_trains_outside_a_job(code):
+    names = run(code)
+    assert (names.job.step, names.loss.item()) == (200, pytest.approx(0, abs=1e-4))
+
+
+@given(LOADING, "**dataloader_kwargs")
 def test_the_loaders_signature_shows_its_defaults(code):
     shown = run(f"def {code.strip()}: ...").Loader
     assert defaults_of(shown) == defaults_of(laststep.torch.Loader)
@@ -78,7 +94,7 @@ def defaults_of(function):
     return [(each.name, each.default) for each in inspect.signature(function).parameters.values()]
 
 
-@given("docs/loader.md", "for epoch in")
+@given(LOADING, "for epoch in")
 def test_a_loop_over_epochs(code):
     batches, epochs, loader = [], [], laststep.torch.Loader(range(6), 2)
     job = laststep.join(laststep.torch.State(data=loader))
@@ -87,7 +103,7 @@ def test_a_loop_over_epochs(code):
     assert (len(batches), epochs, job.done) == (30, list(range(3, 31, 3)), True)
 
 
-@given("docs/loader.md", "def endless")
+@given(LOADING, "def endless")
 def test_an_endless_loader(code):
     batches, code = [], code.replace("10_000", "7")
     loader = laststep.torch.Loader(range(3), 1)
@@ -96,7 +112,7 @@ def test_an_endless_loader(code):
     assert torch.cat(batches).tolist() == [0, 1, 2, 0, 1, 2, 0]
 
 
-@given("docs/loader.md", "global_batch.accumulate")
+@given(LOADING, "global_batch.accumulate")
 def test_a_global_batch(code, parts):
     model, dataset = parts["model"], torch.arange(96.0).unsqueeze(1)
     job = run(code, dataset=dataset, mean_loss=lambda batch: model(batch).mean(), **parts).job
@@ -104,13 +120,13 @@ def test_a_global_batch(code, parts):
     assert (job.step, model.weight.item()) == (2, pytest.approx(-2 * 47.5))
 
 
-@given("docs/pytorch.md", "safetensors")
+@given("docs/how-to/jobs/manage-checkpoints.md", "safetensors")
 def test_loading_an_exported_model(code, parts):
     safetensors.torch.save_file({"weight": torch.tensor([[7.0]])}, "model.safetensors")
     assert run(code, safetensors=safetensors, **parts).model.weight.item() == 7
 
 
-@given("docs/measures.md", "job.section")
+@given(METRICS, "job.section")
 def test_counting_samples_and_operations(code, job):
     sizes = {"total": 5, "global_batch_size": 8, "flops_of_a_step": 1e9}
     run(code, job=job, batches=iter(range(5)), train=lambda batch: None, **sizes)
@@ -118,14 +134,14 @@ def test_counting_samples_and_operations(code, job):
     assert (counted.consumed_train_samples, counted.floating_point_operations_so_far) == (40, 5e9)
 
 
-@given("docs/scripts.md", "PATIENCE")
+@given(BEST, "PATIENCE")
 def test_early_stopping(code, job):
     for step in job.steps(100):
         run(code, job=job, metrics={}, validate=float, progress={"bad_epochs": step}, PATIENCE=3)
     assert job.step == 3 + 2
 
 
-@given("docs/jax.md", "laststep.jax.initialize")
+@given(JAX, "laststep.jax.initialize")
 def test_jax(code):
     import jax
 
@@ -137,7 +153,7 @@ def test_jax(code):
     assert names.state.value["params"] == sum(range(10_000))
 
 
-@given("docs/jax.md", "ManagedState")
+@given(JAX, "ManagedState")
 def test_a_checkpoint_manager(code, tmp_path):
     import orbax.checkpoint as ocp
 
@@ -149,7 +165,7 @@ def test_a_checkpoint_manager(code, tmp_path):
     assert (names.state.value, names.job.step) == ({"params": 1}, 0)
 
 
-@given("docs/lightning.md", "trainer.fit")
+@given("docs/how-to/scripts/resume-lightning.md", "trainer.fit")
 def test_lightning(code):
     import lightning
     from lightning.pytorch.demos.boring_classes import BoringModel
@@ -169,7 +185,7 @@ def gpt():
     return transformers.GPT2LMHeadModel(config)
 
 
-@given("docs/transformers.md", "trainer.train")
+@given(TRANSFORMERS, "trainer.train")
 def test_transformers(code, gpt):
     import transformers
 
@@ -182,7 +198,7 @@ def test_transformers(code, gpt):
     assert names.trainer.state.global_step == 3
 
 
-@given("docs/transformers.md", "save_original_format")
+@given(TRANSFORMERS, "save_original_format")
 def test_converting_a_trainers_folder(code, gpt):
     from transformers import AutoModelForCausalLM
 
@@ -194,7 +210,7 @@ def test_converting_a_trainers_folder(code, gpt):
 
 # The rest are about what is saved, so they run in a job, through a preemption.
 
-OWN_STATE = snippet("docs/library.md", "class State")
+OWN_STATE = snippet("docs/how-to/scripts/save-your-own-state.md", "class State")
 PLAIN_SCRIPT = f"""
 from json import dumps, loads
 import laststep
@@ -212,7 +228,7 @@ state = State()
 
 
 def run_preempted(folder, code, **checkpoint):
-    """Returns the state with which the script ends."""
+    """Runs the code in a job that is preempted once, and returns the script's final state."""
     ending = "open('end.json', 'w').write(dumps(everything))"
     (folder / "train.py").write_text("\n".join([PLAIN_SCRIPT, code, ending]))
     job = local.manifest(folder, ["train.py"], checkpoint={"path": "/data/job", **checkpoint})
@@ -222,18 +238,18 @@ def run_preempted(folder, code, **checkpoint):
     return json.loads((folder / "end.json").read_text())
 
 
-@given("docs/library.md", "converged")
+@given(LOOP, "converged")
 def test_the_loop(code, tmp_path):
     before = "model, converged = None, False\ndef export(model): everything['exports'] = 1\n"
     assert run_preempted(tmp_path, before + code) == {"updates": 10_000, "exports": 1}
 
 
-@given("docs/library.md", "while not job.done")
+@given(LOOP, "while not job.done")
 def test_a_loop_of_your_own(code, tmp_path):
     assert run_preempted(tmp_path, code) == {"updates": 3500}
 
 
-@given("docs/checkpoints.md", "job.best")
+@given(BEST, "job.best")
 def test_going_back_to_the_best(code, tmp_path):
     before = (
         "job = laststep.join(state)\ndef evaluate(): return abs(everything['updates'] - 2000)\n"
@@ -256,7 +272,7 @@ for _ in job.steps(total):
 """
 
 
-@given("docs/library.md", "job.log_to")
+@given(METRICS, "job.log_to")
 def test_loggers(code, tmp_path, monkeypatch):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 

@@ -1,4 +1,4 @@
-"""The manual's commands for a running job, as they are written."""
+"""The manual's commands for a running job work as they are written."""
 
 import json
 import shlex
@@ -13,6 +13,10 @@ from tests.e2e.harness.jobs import PlainJob
 from tests.e2e.harness.pod_logs import serving_logs
 from tests.support import children
 
+CONTROL = "docs/how-to/jobs/watch-and-control.md"
+NOTICES = "docs/how-to/cluster/raise-notices.md"
+TUTORIAL = "docs/tutorial/on-a-cluster.md"
+
 
 @pytest.fixture
 def kubeconfig(cluster, tmp_path):
@@ -21,7 +25,7 @@ def kubeconfig(cluster, tmp_path):
     return path
 
 
-def test_watching_and_steering_a_job(cluster, kubeconfig, tmp_path):
+def test_watching_and_controlling_a_job(cluster, kubeconfig, tmp_path):
     def follow(command):
         return shell(command, tmp_path, KUBECONFIG=kubeconfig)
 
@@ -41,27 +45,29 @@ def test_watching_and_steering_a_job(cluster, kubeconfig, tmp_path):
     (tmp_path / "job.yaml").write_text(json.dumps(job.manifest))
 
     with serving_logs(cluster):
-        follow(line("README.md", "kubectl apply"))
+        follow(line(TUTORIAL, "kubectl apply"))
         job.await_training(1)
-        watch(line("README.md", "list --watch"), "Running")
-        watch(line("docs/command.md", "metric:loss -w"), "Running")
-        watch(line("docs/command.md", "logs gpt -f"), "rank 1 did step 1\n")
-    assert "0.003" in follow(line("docs/command.md", "sweep=lr"))
-    assert cluster.namespace in follow(line("docs/command.md", "list -A"))
+        watch(line(TUTORIAL, "list --watch"), "Running")
+        watch(line(CONTROL, "metric:loss -w"), "Running")
+        watch(line(CONTROL, "logs gpt -f"), "rank 1 did step 1\n")
+    assert "0.003" in follow(line(CONTROL, "sweep=lr"))
+    assert cluster.namespace in follow(line(CONTROL, "list -A"))
 
-    assert "lost no step" in follow(line("docs/command.md", "preempt gpt"))
+    for command in "preempt gpt", "describe gpt", "report gpt":  # The tutorial shows these too.
+        assert line(TUTORIAL, command) == line(CONTROL, command)
+    assert "lost no step" in follow(line(CONTROL, "preempt gpt"))
     job.await_training(2)
-    follow(line("docs/notices.md", "kubectl drain").replace("gpu-7", job.node(1)))
+    follow(line(NOTICES, "kubectl drain").replace("gpu-7", job.node(1)))
     job.await_training(3)
     job.assert_no_step_lost()
 
     step = job.resumed_at(2)
-    follow(line("docs/checkpoints.md", "rollback").replace("4000", str(step)))
+    follow(line("docs/how-to/jobs/manage-checkpoints.md", "rollback").replace("4000", str(step)))
     job.await_training(4)
     assert job.resumed_at(4) == step
 
-    assert "Running" in follow(line("docs/command.md", "describe gpt"))
-    follow(line("docs/command.md", "report gpt"))
+    assert "Running" in follow(line(CONTROL, "describe gpt"))
+    follow(line(CONTROL, "report gpt"))
     assert "notice of" in (tmp_path / "gpt.html").read_text()
 
 
@@ -73,7 +79,7 @@ def test_raising_a_notice_yourself(bare_cluster):
         shell(command, KUBECONFIG=bare_cluster.kubeconfig)
         return node_notices(bare_cluster.get("node", node), Rules())
 
-    *raisings, withdrawal = (each for each in lines("docs/notices.md") if "annotate" in each)
+    *raisings, withdrawal = (each for each in lines(NOTICES) if "annotate" in each)
     found = []
     for command in raisings:
         found += notices_after(command)

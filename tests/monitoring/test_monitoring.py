@@ -40,7 +40,8 @@ def test_every_alert_has_a_case_in_which_it_fires_and_a_runbook_entry():
     cases = yaml.safe_load(CASES.read_text())["tests"]
     checks = (check for case in cases for check in case.get("alert_rule_test", ()))
     assert {check["alertname"] for check in checks if "exp_alerts" in check} == set(ALERTS)
-    assert re.findall(r"^## (Laststep\w+)", (ROOT / "docs/alerts.md").read_text(), re.M) == ALERTS
+    runbook = (ROOT / "docs/how-to/cluster/respond-to-alerts.md").read_text()
+    assert re.findall(r"^## (Laststep\w+)", runbook, re.M) == ALERTS
 
 
 def test_queries_name_only_metrics_that_exist():
