@@ -40,7 +40,7 @@ TAINT = {"key": "aws-node-termination-handler/spot-itn", "effect": "NoSchedule"}
 
 
 class Probe:
-    """Taints a job's node, and watches the store as its coordinator would."""
+    """Taints a job's node, and watches the store for the notice as the job's coordinator would."""
 
     def __init__(self, cluster, key):
         self._cluster, self._key = cluster, key
@@ -62,7 +62,7 @@ class Probe:
                 await self._changed.wait()
 
     async def measure(self):
-        """Until the notice is in the store, and until the API server had answered."""
+        """Returns the seconds from a taint to its notice, and to the API server's answer."""
         began = time.monotonic()
         await self.taint(TAINT)
         answered = time.monotonic() - began
@@ -76,7 +76,7 @@ class Probe:
 
 
 async def latencies(name, probes, count):
-    """Returns the 99th percentile."""
+    """Measures and prints the latency of `count` notices, and returns the 99th percentile."""
     turns = itertools.islice(itertools.cycle(probes), count)
     noticed, answered = zip(*[await probe.measure() for probe in turns], strict=True)
     for label, times in (name, noticed), ("  the API server's answer alone", answered):
@@ -118,7 +118,7 @@ async def restart(cluster, **environ):
 
 
 async def under_load(cluster, probes, reports, count):
-    """The 99th percentile, and rows about what else went on meanwhile."""
+    """Returns the 99th percentile of the latency under load, and table rows on that load."""
     operator, process = cluster.operator, cluster.operator_process()
 
     def meters():

@@ -1,4 +1,4 @@
-"""A real API server, etcd and operator. Nodes are only objects, and no container runs."""
+"""Runs a real API server, etcd and operator. Nodes are only objects, and no container runs."""
 
 import asyncio
 import contextlib
@@ -32,7 +32,7 @@ PATIENCE_SECONDS = 300
 
 
 class _Store(Etcd):
-    """Also listens without TLS: over it, the etcd of the tests serves only 250 watches."""
+    """An etcd that also listens without TLS, over which the tests' etcd serves only 250 watches."""
 
     def __init__(self, directory):
         super().__init__(directory)
@@ -42,7 +42,7 @@ class _Store(Etcd):
 
 @contextlib.asynccontextmanager
 async def bare_cluster(directory):
-    """Without the CRD, and with the operator stopped."""
+    """Yields a `Cluster` that has no CRD yet, and whose operator is stopped."""
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     # Or else this process would probe a thousand quiet watches on the cores under test.
@@ -60,6 +60,8 @@ async def bare_cluster(directory):
 
 
 class Cluster:
+    """The servers of one benchmark, with clients that fill them and read their counters."""
+
     def __init__(self, directory, plane, server, configuration, api, store):
         self.directory, self.plane, self.etcd = directory, plane, server
         self.api, self.store, self._configuration = api, store, configuration
@@ -80,7 +82,7 @@ class Cluster:
         await self.api.request("POST", core_path(name, "serviceaccounts"), account)
 
     async def add_node(self, name):
-        """About as large as a real one, most of which is its list of images."""
+        """Creates a Node about as large as a real one, most of which is its list of images."""
         images = [{"names": [f"example.com/image-{n}@sha256:{n:064}"]} for n in range(40)]
         status = {"conditions": [{"type": "Ready", "status": "True"}], "images": images}
         metadata = {"name": name, "labels": {f"example.com/label-{n}": name for n in range(20)}}
@@ -119,7 +121,7 @@ class Cluster:
                 task.cancel()
 
     async def run_pod(self, pod, node):
-        """What the scheduler and a kubelet would write."""
+        """Binds a pod to a node and marks it Running, as the scheduler and a kubelet would."""
         name = pod["metadata"]["name"]
         path = f"{core_path(pod['metadata']['namespace'], 'pods')}/{name}"
         binding = {"metadata": {"name": name}, "target": {"name": node}}
@@ -127,7 +129,7 @@ class Cluster:
         await self.patch(f"{path}/status", {"status": {"phase": "Running", "podIP": "127.0.0.1"}})
 
     def store_bytes(self):
-        """To and from all of etcd's clients, by its own count."""
+        """Returns the bytes that etcd has exchanged with all its clients, by its own count."""
         page = _get(f"{self.etcd.endpoints[0]}/metrics", self.etcd.directory / "ca.crt")
         return sum(
             total(page, f"etcd_network_client_grpc_{way}_bytes_total")
@@ -135,7 +137,7 @@ class Cluster:
         )
 
     def job_requests(self, **labels):
-        """How many the API server has had for TrainingJobs."""
+        """Returns how many requests for TrainingJobs with these labels the API server has had."""
         token = {"Authorization": f"Bearer {self.plane.token}"}
         page = _get(f"{self.plane.url}/metrics", self.plane.ca, token)
         return total(page, "apiserver_request_total", resource="trainingjobs", **labels)
@@ -190,7 +192,7 @@ async def until(condition, what, pause=0.005):
 
 
 async def persist(call):
-    """A busy machine may outlast the store's timeouts. Sidecars try again too."""
+    """Retries a call while the store is unavailable, as a sidecar does on a busy machine."""
     async with asyncio.timeout(PATIENCE_SECONDS):
         while True:
             try:

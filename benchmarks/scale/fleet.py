@@ -36,7 +36,10 @@ def node_of(key):
 
 
 async def add_finished_jobs(cluster, jobs):
-    """Before the CRD is installed: under a bare one, a job and its status take one cheap write."""
+    """Creates finished jobs under a CRD without a schema, where each takes one cheap write.
+
+    Call it before the real CRD is installed.
+    """
     crd = yaml.safe_load(next(CRDS.glob("*.yaml")).read_text())
     schema = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
     version = {"name": "v1", "served": True, "storage": True, "schema": {"openAPIV3Schema": schema}}
@@ -68,6 +71,7 @@ def _final_status(end):
 
 
 async def add_finished_records(cluster, key):
+    """Writes the records that a finished job leaves in the store."""
     token, outcome = 32 * "0", Outcome(Save(0, 1000, "final"), 0.0)
     transaction = RecordCache(key).transaction().put(keys.SAVE_METRICS, SaveMetrics())
     transaction.put(keys.ATTEMPT, Attempt("uid", 3, token, "ended", exit_code=0))
@@ -82,7 +86,7 @@ async def add_finished_records(cluster, key):
 
 
 async def start_jobs(cluster, jobs):
-    """Through the operator, each on a node of its own. Returns their attempts."""
+    """Starts jobs through the operator, each on a node of its own, and returns their attempts."""
     store, attempts = cluster.store, {}
 
     async def start_worker(pod):
@@ -130,7 +134,7 @@ def _reporting(key, attempt, step):
 
 @contextlib.contextmanager
 def reporting(connection, attempts, batch):
-    """Every job reports once a second, from another process. Yields the count of reports."""
+    """Makes every job report once a second, from another process. Yields the count of reports."""
     context = multiprocessing.get_context("spawn")
     count, jobs = context.RawValue("q"), list(attempts.items())
     batches = [jobs[first : first + batch] for first in range(0, len(jobs), batch)]

@@ -1,8 +1,8 @@
-"""Figures beside their targets."""
+"""Prints a benchmark's figures beside their targets."""
 
 
 def print_table(rows):
-    """Each row is a name, a figure, and the most that it may be or else None."""
+    """Prints rows that each have a name, a figure, and the figure's upper limit or `None`."""
     print(f"\n{'':64}{'figure':>10}{'target':>10}")
     for name, value, target in rows:
         verdict = (

@@ -1,1 +1,1 @@
-"""The operator: it turns TrainingJobs into pods and attempts."""
+"""Implements the Kubernetes operator, which turns TrainingJobs into pods and attempts."""

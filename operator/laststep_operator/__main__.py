@@ -1,3 +1,5 @@
+"""Starts the operator with `python -m laststep_operator`. Its kopf handlers are in `handlers`."""
+
 import asyncio
 import logging
 import sys
@@ -14,6 +16,7 @@ log = logging.getLogger("laststep_operator")
 
 
 def main() -> None:
+    """Runs the operator, and exits with 1 after logging the cause if it cannot go on."""
     logs.configure("laststep_operator")
     try:
         settings = Settings.from_environ()

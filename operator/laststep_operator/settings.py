@@ -1,4 +1,4 @@
-"""The operator's environment."""
+"""Reads the operator's settings from the environment variables that the Helm chart sets."""
 
 import os
 import re
@@ -20,32 +20,40 @@ _PEERS = TypeAdapter(list[dict[str, Any]])
 
 @dataclass(frozen=True)
 class Settings:
+    """The configuration of one operator process."""
+
     image: str
+    """The laststep image, from which worker pods get the library and the sidecar."""
     image_pull_policy: str
     namespace: str
+    """The operator's own namespace, which holds its Lease."""
     identity: str
+    """The name of this replica's pod, under which it holds the Lease."""
     notices: Rules
+    """The Node taints and conditions that count as notices."""
     metrics_address: str | None
-    """`None` for every address, of IPv4 and of IPv6."""
+    """The address that serves /metrics, or `None` for every IPv4 and IPv6 address."""
     metrics_port: int
     kubeconfig: str | None
+    """The path of a kubeconfig file, or `None` to use the pod's service account."""
     store: Connection
     manages_store: bool
-    """The etcd is the bundled one: the operator turns its auth on, and frees its space."""
+    """Whether etcd is the bundled one, whose authentication and compaction the operator runs."""
     namespaces: frozenset[str] = frozenset()
-    """Those whose jobs it runs; all, if empty."""
+    """The namespaces whose jobs the operator runs. If there are none, it serves them all."""
     max_running_jobs: int = MAX_RUNNING_JOBS
     store_quota_bytes: int = DEFAULT_QUOTA_BYTES
+    """The space quota of etcd, of which each namespace gets a share."""
     isolation: Isolation = field(default_factory=Isolation)
 
     @classmethod
     def from_environ(cls, environ: Mapping[str, str] = os.environ) -> Self:
-        """Raises `ValueError`, naming the variable."""
+        """Returns the settings in `environ`. Raises a `ValueError` that names a bad variable."""
 
         def read(name: str, default: str = "", choices: tuple[str, ...] = ()) -> str:
             value = environ.get(name, "").strip() or default
             if not value:
-                raise ValueError(f"{name} is not set")
+                raise ValueError(f"{name} is not set; set it in the operator's environment")
             if not choices:
                 return value
             for choice in choices:

@@ -26,7 +26,10 @@ VALID_DAYS = 3650
 
 
 def generate(hosts: Sequence[str]) -> dict[str, bytes]:
-    """Returns the Secret's keys. The CA's key is dropped, so nobody can make another member."""
+    """Returns the Secret's data: a new CA, a certificate for `hosts`, its key, and a password.
+
+    The CA's key is discarded, so nobody can issue a certificate for another etcd member.
+    """
     ca_key, key = ec.generate_private_key(ec.SECP256R1()), ec.generate_private_key(ec.SECP256R1())
     ca_name = "laststep-etcd-ca"
     now = datetime.datetime.now(datetime.UTC)
@@ -75,6 +78,7 @@ def generate(hosts: Sequence[str]) -> dict[str, bytes]:
 
 
 async def ensure(api: Api, namespace: str, name: str, hosts: Sequence[str]) -> None:
+    """Creates the Secret with newly generated credentials, unless the Secret exists."""
     path = core_path(namespace, "secrets")
     if await api.find(f"{path}/{name}"):
         return
@@ -93,6 +97,7 @@ async def ensure(api: Api, namespace: str, name: str, hosts: Sequence[str]) -> N
 
 
 async def main(namespace: str, name: str, *hosts: str) -> None:
+    """Connects to the API server, and creates the Secret unless it exists."""
     async with Api(await load_configuration(os.environ.get("KUBECONFIG") or None)) as api:
         await ensure(api, namespace, name, hosts)
 

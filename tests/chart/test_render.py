@@ -28,7 +28,7 @@ def default():
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_lint(mode):
+def test_the_chart_passes_helm_lint(mode):
     assert "0 chart(s) failed" in helm("lint", "--strict", CHART, values=MODES[mode]).stdout
 
 

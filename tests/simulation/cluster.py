@@ -1,4 +1,4 @@
-"""The API server, and the nodes and pods behind it. Every pod gets a new node, sooner or later."""
+"""Simulates the API server, nodes and pods. Every pod gets a new node, sooner or later."""
 
 import itertools
 from dataclasses import replace
@@ -16,12 +16,12 @@ NOT_READY_SECONDS = 50.0
 
 
 class Api:
-    """Objects are the plan's own views of them. `None` is one that was deleted."""
+    """The simulated API server, which stores the plan's views as its objects."""
 
     def __init__(self, world):
         self._world = world
         self.objects = {"job": {}, "pod": {}, "node": {}}
-        """By kind and name: a version and a view."""
+        """Each object's resource version and view, by kind and name. A deleted view is `None`."""
         self.watchers = []
         self.pods = []
         self.full_until = 0.0
@@ -54,7 +54,7 @@ class Api:
         return True
 
     def create_pod(self, action, revision):
-        """Returns its UID, which is its key here, or that of the pod that has the name."""
+        """Creates a pod unless one has that name, and returns the pod's UID, which is its key."""
         for uid, (_, view) in self.objects["pod"].items():
             if view and view.name == action.name:
                 return uid
@@ -71,6 +71,8 @@ class Api:
 
 
 class Node(Host):
+    """A simulated machine, whose kubelet can lose its connection to the API server."""
+
     def __init__(self, world, name):
         super().__init__(world.kernel)
         self._api, self.name = world.api, name
@@ -84,7 +86,7 @@ class Node(Host):
         return last - (last - self._phase) % HEARTBEAT_SECONDS
 
     def fall_silent(self):
-        """The kubelet and the API server no longer hear each other."""
+        """Cuts the connection between the kubelet and the API server."""
         self._silences += 1
         if self._silences == 1:
             since = self._silent_since = self.kernel.time()
@@ -96,6 +98,7 @@ class Node(Host):
             self.kernel.after(NOT_READY_SECONDS, give_up)
 
     def speak_again(self):
+        """Undoes one `fall_silent`. After the last, it delivers the calls that were held."""
         self._silences -= 1
         if not self._silences:
             self._api.amend("node", self.name, ready=True)
@@ -104,7 +107,7 @@ class Node(Host):
                 self.sync(action)
 
     def sync(self, action):
-        """Something that passes between the kubelet and the API server."""
+        """Runs `action` as a call between the kubelet and the API server, once they can talk."""
         self.kubelet.after(
             self.kubelet.latency(0.3),
             lambda: self._held.append(action) if self._silences else action(),
@@ -116,13 +119,15 @@ class Node(Host):
 
 
 class Pod:
+    """A simulated worker pod, with its launcher and its sidecar."""
+
     def __init__(self, world, serial, worker):
         self._world, self._api = world, world.api
         self.uid, self.worker = f"pod-{serial}", worker
         self.node = Node(world, f"node-{serial}")
         self.links = []
         self.disk = Volume(world.kernel) if world.scenario.bucket else world.volume
-        """Where its ranks write and read checkpoints."""
+        """The volume on which the pod's ranks write and read checkpoints."""
         self.sidecar = self.launcher = None
         self.deleting = self.over = self.shutting_down = False
         self._api.put("node", self.node.name, views.Node(self.node.name))
@@ -188,7 +193,7 @@ class Pod:
             self.end_container(137)
 
     def end_container(self, code):
-        """The trainer's. The kubelet then stops the sidecar."""
+        """Ends the trainer container with an exit code. The kubelet then stops the sidecar."""
         self.launcher.die()
         self._world.tell("container_ended", self, code)
         self.node.kubelet.after(self.launcher.latency(1.0), lambda: self._finish(code))
@@ -206,7 +211,7 @@ class Pod:
         self.node.sync(report)
 
     def lose_node(self):
-        """The machine is gone. The cloud may remove its Node soon, or never."""
+        """Kills the pod's machine. The cloud may delete its Node soon, or never."""
         node, random = self.node, self._world.random
         if not node.kubelet.alive:
             return

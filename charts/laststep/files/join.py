@@ -31,6 +31,8 @@ SETUP_URL = "http://127.0.0.1:2378"
 
 
 class Move(enum.Enum):
+    """What an etcd member without data does next. Each value is the line that it logs."""
+
     FOUND = "starting as a founding member"
     REMOVE = "this member has lost its data: removing its old identity"
     ADD = "adding this member to the cluster"
@@ -38,7 +40,10 @@ class Move(enum.Enum):
 
 
 def choose(peer_url: str, views: list[list[Member]]) -> tuple[Move, Member | None]:
-    """The next move of a member without data, given each running peer's list of members."""
+    """Returns the next move of a member without data, and its old identity if that must go.
+
+    `views` has each running peer's list of the cluster's members.
+    """
     entries = [next((m for m in view if peer_url in m["peerURLs"]), None) for view in views]
     for entry in entries:
         # A member publishes its client URLs once it has started.
@@ -51,7 +56,7 @@ def choose(peer_url: str, views: list[list[Member]]) -> tuple[Move, Member | Non
 
 
 class Client:
-    """Calls etcd over HTTP. Every failure is an `OSError`, with etcd's words."""
+    """Calls etcd over HTTP. Every failure is an `OSError` with etcd's message."""
 
     def __init__(self, tls: ssl.SSLContext | None = None) -> None:
         self._opener = urllib.request.build_opener(
@@ -69,6 +74,7 @@ class Client:
             raise
 
     def request(self, url: str, body: object = None, token: str | None = None) -> Any:
+        """Sends a GET, or a POST if there is a `body`, and returns the decoded answer."""
         data = None if body is None else json.dumps(body).encode()
         request = urllib.request.Request(url, data, {"Authorization": token} if token else {})
         try:
@@ -81,6 +87,8 @@ class Client:
 
 
 class Peers:
+    """The other members of the etcd cluster, as seen from this member."""
+
     def __init__(self, config: dict[str, Any], password: str) -> None:
         self.own_url: str = config["initial-advertise-peer-urls"]
         urls = [entry.partition("=")[2] for entry in config["initial-cluster"].split(",")]
@@ -92,7 +100,11 @@ class Peers:
         self._client = Client(tls)
 
     def views(self) -> list[list[Member]]:
-        """Empty only if every peer's pod is there and runs no etcd: a silent one may have data."""
+        """Returns each running peer's list of members.
+
+        The result is empty only if every peer's pod refuses the connection, and so runs no etcd. If
+        no peer answers and one is silent, it raises `OSError`, because that peer may have data.
+        """
         views, silence = [], None
         for url in self._urls:
             try:
@@ -105,6 +117,7 @@ class Peers:
         return views
 
     def change(self, views: list[list[Member]], verb: str, body: dict[str, Any]) -> None:
+        """Asks the peers to `add` or `remove` a member, until one of them does."""
         others = [member for member in views[0] if self.own_url not in member["peerURLs"]]
         refusals = []
         for url in (url for member in others for url in member.get("clientURLs") or []):
@@ -121,7 +134,10 @@ class Peers:
 
 
 def enter(peers: Peers) -> str:
-    """Works until this member may start. Any pass can be cut short and repeated."""
+    """Makes the cluster ready for this member, and returns etcd's `initial-cluster-state`.
+
+    It is safe to interrupt at any point, and to run again.
+    """
     while True:
         try:
             views = peers.views()
@@ -141,7 +157,10 @@ def enter(peers: Peers) -> str:
 
 
 def enable_auth(password: str) -> None:
-    """Works until this member accepts root's password. Other members may be doing the same."""
+    """Turns authentication on, retrying until this member accepts root's password.
+
+    Other members may be doing the same.
+    """
     client = Client()
     steps = {
         "user/add": {"name": "root", "password": password},
@@ -165,7 +184,7 @@ def enable_auth(password: str) -> None:
 
 
 def stop_etcd(config_file: Path) -> None:
-    """Ends the process that was started with this file. The kubelet then starts it again."""
+    """Ends the etcd process that was started with this file. The kubelet then restarts it."""
     for process in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(FileNotFoundError, ProcessLookupError):
             arguments = (process / "cmdline").read_bytes().split(b"\0")
@@ -179,6 +198,7 @@ def unsecured_marker(config: dict[str, Any]) -> Path:
 
 
 def join(config: dict[str, Any], output: Path, password: str) -> None:
+    """Joins the cluster if this member has no data, and writes etcd's configuration to `output`."""
     if not any(Path(config["data-dir"]).glob("member/wal/*.wal")):
         config["initial-cluster-state"] = enter(Peers(config, password))
         with unsecured_marker(config).open("w") as marker:
@@ -192,6 +212,7 @@ def join(config: dict[str, Any], output: Path, password: str) -> None:
 
 
 def secure(config: dict[str, Any], output: Path, password: str) -> None:
+    """Turns authentication on in a new member, restarts it open to clients, and then idles."""
     if unsecured_marker(config).exists():
         enable_auth(password)
         # etcd has data by now, and so ignores `initial-cluster-state`.

@@ -1,4 +1,4 @@
-"""`helm test`: runs one small TrainingJob, which takes the operator, the store and a sidecar.
+"""Runs one small TrainingJob for `helm test`, which exercises the operator, store and sidecar.
 
 Usage: trial.py MANIFEST, as JSON. Prints what the job waits for, and deletes it when it has ended.
 """
@@ -14,6 +14,7 @@ from kubernetes import client, config
 
 
 def main(text: str) -> None:
+    """Creates the TrainingJob in the JSON `text`, and exits with 0 if the job succeeds."""
     manifest = json.loads(text)
     if "KUBECONFIG" in os.environ:
         config.load_kube_config()  # type: ignore[no-untyped-call]
@@ -23,14 +24,14 @@ def main(text: str) -> None:
     place = "laststep.dev", "v1", manifest["metadata"]["namespace"], "trainingjobs"
     name = jobs.create_namespaced_custom_object(*place, manifest)["metadata"]["name"]
     try:
-        said = phase = ""
+        printed = phase = ""
         while phase not in ("Succeeded", "Failed"):
             time.sleep(1)
             status = jobs.get_namespaced_custom_object(*place, name).get("status")
             phase = status["phase"] if status else ""
-            news = f"{phase}: {status.get('message')}" if status else "No operator has answered"
-            if news != said:
-                print(said := news, flush=True)
+            line = f"{phase}: {status.get('message')}" if status else "No operator has answered"
+            if line != printed:
+                print(printed := line, flush=True)
     finally:
         jobs.delete_namespaced_custom_object(*place, name)
     sys.exit(phase != "Succeeded")

@@ -1,4 +1,4 @@
-"""Stands in for the cluster: it gives the operator's plan a world, and carries the plan out."""
+"""Runs a job on this machine with the operator's own plan, and local processes as its pods."""
 
 import asyncio
 import contextlib
@@ -38,12 +38,14 @@ TICK_SECONDS = 0.1
 
 
 class Runner(executor.Backend):
+    """Stands in for the operator and the cluster in `laststep run`, and injects planned faults."""
+
     def __init__(
         self, job: TrainingJob, planned: Iterable[Strike], display: Display, scratch: Path
     ) -> None:
         self.status = TrainingJobStatus()
         self.strikes = list(planned)
-        """Those that have not struck yet."""
+        """The planned preemptions and kills that have not happened yet."""
         self._job, self._spec = job, job.spec
         self._key = JobKey(job.metadata.namespace, job.metadata.name)
         self._uid = str(uuid.uuid4())
@@ -58,7 +60,7 @@ class Runner(executor.Backend):
         self._struck_attempt = 0
 
     def suspend(self) -> None:
-        """Save and end. Asked again, it ends without waiting for the save."""
+        """Makes the job save and stop. A second call kills its pods without a save."""
         if self._spec.suspend:
             for pod in self._pods.values():
                 pod.take_away()
@@ -68,6 +70,7 @@ class Runner(executor.Backend):
         self._changed.set()
 
     async def run(self) -> None:
+        """Reconciles the job until it has finished or is suspended, and all its pods have ended."""
         async with self._tasks:
             watching = self._tasks.create_task(self._watch())
             while not self._is_over():
@@ -133,6 +136,7 @@ class Runner(executor.Backend):
         return Result()
 
     def _create(self, action: CreatePod) -> None:
+        """Starts a local pod, which is a launcher process and a sidecar, on a made-up node."""
         serial = next(self._serials)
         uid, node = f"pod-{serial}", f"local-{serial}"
         view = Pod(
@@ -162,6 +166,11 @@ class Runner(executor.Backend):
         ).add_done_callback(lambda _: self._changed.set())
 
     def _run_strikes(self) -> None:
+        """Holds the ranks at the step of the next planned fault, and then injects that fault.
+
+        Each attempt gets at most one group of faults. The ranks are released when an interrupting
+        save has been decided.
+        """
         attempt, rounds = self._records.attempt, self._records.rounds
         if self._spec.suspend:
             self._hold_at(None)
@@ -176,7 +185,7 @@ class Runner(executor.Backend):
                 current = [pod for pod in members if pod.worker.attempt == attempt]
                 by_worker = {pod.view.worker: pod for pod in current}
                 ranks = [rank for pod in current for rank in pod.worker.ranks.values()]
-                # On a cluster a second's steps may be lost unrecorded. Here that is no coin toss.
+                # On a cluster a second's steps may be lost unrecorded. Here the result must repeat.
                 recorded = not any(pod.worker.has_unstored_steps() for pod in current)
                 present = len(current) == len(attempt.members)
                 if present and recorded and strikes.is_time(due, ranks, attempt.world_size):
@@ -187,13 +196,14 @@ class Runner(executor.Backend):
             self._hold_at(None)
 
     def _within_reach(self, attempt: Attempt | None) -> list[Strike]:
-        """An elastic job may be running without a strike's worker, which then has to wait."""
+        """Returns the planned faults, except those of workers that an elastic job runs without."""
         if attempt is None or attempt.stage != "running":
             return self.strikes
         workers = set(map(attempt.worker_at, range(len(attempt.members))))
         return [strike for strike in self.strikes if strike.worker in workers]
 
     def _strike(self, strike: Strike, pod: LocalPod) -> None:
+        """Gives a pod a preemption notice and kills it at the deadline, or kills it at once."""
         self.strikes.remove(strike)
         self._changed.set()
         if strike.announced:
@@ -205,5 +215,6 @@ class Runner(executor.Backend):
             pod.take_away()
 
     def _hold_at(self, step: int | None) -> None:
+        """Makes every rank wait at `step`, or releases the ranks if `step` is `None`."""
         for pod in self._pods.values():
             pod.worker.hold_ranks_at(step)

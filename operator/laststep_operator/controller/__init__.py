@@ -1,1 +1,1 @@
-"""Everything that knows the shape of Kubernetes objects or talks to the API server."""
+"""Runs the control loop: caches, a work queue, and a reconciler that executes each job's plan."""

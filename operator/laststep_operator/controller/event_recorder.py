@@ -1,4 +1,4 @@
-"""Posts each of a job's Events once, in the background."""
+"""Posts each of a job's Kubernetes Events once, in the background."""
 
 import asyncio
 import contextlib
@@ -27,6 +27,8 @@ _REPEATS_PER_SECOND = 10
 
 
 class EventRecorder:
+    """Queues the plan's events, and posts them without holding up a reconcile."""
+
     def __init__(self, api: Api) -> None:
         self._api = api
         self._fresh: deque[Body] = deque()
@@ -42,9 +44,11 @@ class EventRecorder:
         recorded: dict[str, None],
         likely_repeats: bool = False,
     ) -> None:
-        """`recorded` is the job's keys so far, oldest first. It only saves requests.
+        """Queues the events that are not routine and whose keys are not in `recorded`.
 
-        What an earlier operator has likely posted goes last, and slowly.
+        `recorded` has the job's event keys so far, oldest first, and is updated. Losing it only
+        costs requests. With `likely_repeats`, an earlier operator process has probably posted these
+        events, so they go last and at a limited rate.
         """
         waiting = self._repeats if likely_repeats else self._fresh
         for event in events:
@@ -61,6 +65,7 @@ class EventRecorder:
                 del recorded[next(iter(recorded))]
 
     async def run(self) -> NoReturn:
+        """Posts the queued Events until it is cancelled. An Event that keeps failing is dropped."""
         while True:
             body = await self._next()
             try:
@@ -68,9 +73,12 @@ class EventRecorder:
             except ApiError as error:
                 if error.reason != "AlreadyExists":
                     job = "{namespace}/{name}".format_map(body["involvedObject"])
-                    log.warning("dropped an event: %s", error, extra={"job": job})
+                    log.warning(
+                        "cannot post an Event, and dropped it: %s", error, extra={"job": job}
+                    )
 
     async def _next(self) -> Body:
+        """Waits for the next Event to post: a new one, or else a likely repeat that is due."""
         while not self._fresh:
             wait = self._repeat_limit.wait(time.monotonic()) if self._repeats else None
             if wait == 0:
@@ -95,7 +103,7 @@ class EventRecorder:
 
 
 def _manifest(job: JobKey, uid: str, event: Event) -> Body:
-    # The name is what makes a restarted operator's repeat fail.
+    # The name depends on the key alone, so the API server refuses a restarted operator's repeat.
     digest = hashlib.sha256(f"{uid}/{event.key}".encode(errors="replace")).hexdigest()[:20]
     now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
     return {

@@ -1,4 +1,4 @@
-"""Holds the operator to its limit of running jobs, and each namespace to its share of that."""
+"""Enforces the operator's limit of running jobs, and each namespace's share of that limit."""
 
 import contextlib
 from collections import Counter
@@ -9,48 +9,53 @@ from laststep_store.schema.keys import JobKey
 
 
 class JobLimitReached(Exception):
-    pass
+    """A job may not start yet, because of the limit of running jobs."""
 
 
-def share(places: int) -> int:
-    """Returns how many of these places one namespace may take: four fifths, and at least one."""
-    return (4 * places + 1) // 5
+def share(slots: int) -> int:
+    """Returns how many of these job slots one namespace may take: four fifths, and at least one."""
+    return (4 * slots + 1) // 5
 
 
-def refusal(running: Mapping[str, int], namespace: str, most: int, shared: bool) -> str | None:
+def refusal(running: Mapping[str, int], namespace: str, limit: int, shared: bool) -> str | None:
     """Returns why the namespace may start no further job, given each namespace's running jobs."""
     own = running.get(namespace, 0)
-    # A tenant can forge pods and so pass its share, but that takes no more from the others.
-    others = sum(min(count, share(most)) for name, count in running.items() if name != namespace)
-    if own + others >= most:
-        limit = f"the operator has reached its limit of running jobs ({most}, "
-    elif shared and own >= share(most - others):
-        limit = f"the namespace {namespace} has used its share of the running jobs (of {most}, "
+    # A tenant can forge pods and so exceed its share, but that takes no more from the others.
+    others = sum(min(count, share(limit)) for name, count in running.items() if name != namespace)
+    if own + others >= limit:
+        cause = f"the operator has reached its limit of running jobs ({limit}, "
+    elif shared and own >= share(limit - others):
+        cause = f"the namespace {namespace} has used its share of the running jobs (of {limit}, "
     else:
         return None
-    return f"{limit}operator.maxRunningJobs); this one starts when another has ended"
+    return f"{cause}operator.maxRunningJobs); this one starts when another has ended"
 
 
 class JobLimit:
-    def __init__(self, informer_cache: InformerCache, most: int, shared: bool = True) -> None:
-        """`shared` is false for an operator that serves one namespace, which may take it all."""
+    """Admits a job that wants its first pods only while the limit of running jobs allows that."""
+
+    def __init__(self, informer_cache: InformerCache, limit: int, shared: bool = True) -> None:
+        """Sets the limit. If `shared` is false, a single namespace may use all of it."""
         self._informer_cache = informer_cache
-        self._most = most
+        self._limit = limit
         self._shared = shared
-        # Their first pod is on its way, so the inventory does not count them yet.
-        self._entering: set[JobKey] = set()
+        # The first pod is being created, so the informer cache does not count these jobs yet.
+        self._starting: set[JobKey] = set()
 
     @contextlib.contextmanager
     def for_job(self, key: JobKey) -> Iterator[None]:
-        """Wraps the creation of pods. Raises `JobLimitReached`, unless the job is counted."""
-        inside = self._informer_cache.admitted_jobs
-        if key not in inside:
-            running = Counter(each.namespace for each in self._entering - inside)
+        """Holds a slot for a job while its pods are created.
+
+        Raises `JobLimitReached` if the job has no slot yet and none is free.
+        """
+        admitted = self._informer_cache.admitted_jobs
+        if key not in admitted:
+            running = Counter(each.namespace for each in self._starting - admitted)
             running.update(self._informer_cache.admitted_by_namespace)
-            if why := refusal(running, key.namespace, self._most, self._shared):
+            if why := refusal(running, key.namespace, self._limit, self._shared):
                 raise JobLimitReached(why)
-        self._entering.add(key)
+        self._starting.add(key)
         try:
             yield
         finally:
-            self._entering.discard(key)
+            self._starting.discard(key)

@@ -1,8 +1,8 @@
-"""Lets one replica act, through a Lease.
+"""Elects the one replica that reconciles, through a Kubernetes Lease.
 
 The `kubernetes` package's election does not bound a renewal that hangs, so its leader can outlive
-its lease, and it cannot release. As in client-go, a lease is timed on the observer's own clock,
-from when it last saw the Lease change.
+its Lease, and it cannot release the Lease. As in client-go, a Lease is timed on the observer's own
+clock, from when the observer last saw it change.
 """
 
 import asyncio
@@ -12,23 +12,26 @@ import time
 from datetime import UTC, datetime
 from typing import NoReturn
 
+from laststep_common.log_once import LogOnce
 from laststep_operator.api.names import LEASE_NAME
 from laststep_operator.kube.client import Api, ApiError, Body, leases_path
 
 log = logging.getLogger(__name__)
 
 LEASE_SECONDS = 12
-# The margin is for the leader to stop in.
+# Shorter than the Lease, so that the leader has stopped before another replica may take over.
 GIVE_UP_SECONDS = 10.0
 RETRY_SECONDS = 1.0
 _REQUEST_SECONDS = 3.0
 
 
 class LeadershipLost(Exception):
-    pass
+    """This replica no longer holds the Lease, so it must stop reconciling and exit."""
 
 
 class LeaderElection:
+    """Acquires, renews and releases the operator's Lease for one replica."""
+
     def __init__(self, api: Api, namespace: str, identity: str) -> None:
         self._api = api
         self._leases = leases_path(namespace)
@@ -39,18 +42,20 @@ class LeaderElection:
         self._renewed_at = 0.0
 
     async def win(self) -> None:
-        complaint = None
+        """Waits until this replica has acquired the Lease."""
+        log_once = LogOnce(log)
         while True:
             try:
                 if await self._claim():
                     return
             except ApiError as error:
-                if error.status != 409 and complaint != (complaint := str(error)):
-                    log.warning("cannot take the Lease: %s", error)
+                if error.status != 409:
+                    log_once.reset(keep=[str(error)])
+                    log_once.warning(str(error), "cannot take the Lease: %s", error)
             await asyncio.sleep(RETRY_SECONDS)
 
     async def hold(self) -> NoReturn:
-        """Raises `LeadershipLost`, before another replica may take over."""
+        """Keeps renewing the Lease, and raises `LeadershipLost` before the Lease expires."""
         cause = "no answer"
         while True:
             try:
@@ -61,10 +66,13 @@ class LeaderElection:
             except ApiError as error:
                 cause = str(error)
             except TimeoutError:
-                raise LeadershipLost(f"could not renew the Lease: {cause}") from None
+                raise LeadershipLost(
+                    f"could not renew the Lease: {cause}. Exiting, so that a standby can lead; "
+                    "if this recurs, check the connection to the API server"
+                ) from None
 
     async def release(self) -> None:
-        """Call it only after all acting has stopped."""
+        """Gives up the Lease if this replica holds it. Call it only after reconciling stops."""
         with contextlib.suppress(ApiError):
             lease = await self._api.find(self._path, _REQUEST_SECONDS)
             if lease and lease["spec"].get("holderIdentity") == self._identity:
@@ -72,6 +80,7 @@ class LeaderElection:
                 await self._api.request("PUT", self._path, lease, seconds=_REQUEST_SECONDS)
 
     async def _claim(self) -> bool:
+        """Tries once to acquire or renew the Lease, and returns whether this replica holds it."""
         lease = await self._api.find(self._path, _REQUEST_SECONDS)
         now = time.monotonic()
         spec = lease["spec"] if lease else {}

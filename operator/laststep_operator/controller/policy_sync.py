@@ -16,7 +16,7 @@ CHECK_SECONDS = 5.0
 
 
 async def keep_current(api: Api, isolation: Isolation, informer_cache: InformerCache) -> NoReturn:
-    """Updates the policies of jobs that have pods, as their pods and the settings change."""
+    """Updates the NetworkPolicy of each job with pods, at the start and as its pods change."""
     applied: dict[JobKey, tuple[str, str | None]] = {}
     while True:
         applied = {key: applied[key] for key in applied.keys() & informer_cache.admitted_jobs}

@@ -1,4 +1,4 @@
-"""Tells a change that has to be acted on from one that is only to be shown."""
+"""Decides whether a change needs a reconcile soon, or is only progress to show in the status."""
 
 from laststep_operator.api.status import CheckpointStatus, TrainingJobStatus
 from laststep_operator.controller.workqueue import Lane
@@ -17,17 +17,18 @@ PROGRESS_FIELDS = {
     "goodput",
     "totals",
 }
-"""Of the status. No decision rests on them being written."""
+"""The status fields that may be written late, because no decision depends on their being stored."""
 
 
 def lane_for_report(old: Report | None, new: Report | None) -> Lane | None:
-    """`None` for the job's usual one."""
+    """Returns the work queue's lane for a changed sidecar report, or `None` for the default."""
     if _is_terminating(new) and not _is_terminating(old):
         return Lane.NOTICE
-    return Lane.PROGRESS if old and new and _facts(old) == _facts(new) else None
+    return Lane.PROGRESS if old and new and _planned_on(old) == _planned_on(new) else None
 
 
 def is_only_progress(old: TrainingJobStatus, new: TrainingJobStatus) -> bool:
+    """Returns whether two statuses differ in nothing but progress, such as the step or the loss."""
     skipped = set(PROGRESS_FIELDS)
     if old.phase == "Running":
         skipped.add("message")
@@ -37,7 +38,7 @@ def is_only_progress(old: TrainingJobStatus, new: TrainingJobStatus) -> bool:
 
 
 def _is_routine(checkpoint: CheckpointStatus | None) -> bool:
-    """A script may save on every step."""
+    """Returns whether a checkpoint is periodic or manual, which a script may make on every step."""
     return checkpoint is not None and checkpoint.reason in ("periodic", "manual")
 
 
@@ -45,8 +46,8 @@ def _is_terminating(report: Report | None) -> bool:
     return bool(report and report.launcher and report.launcher.terminating)
 
 
-def _facts(report: Report) -> tuple[object, ...]:
-    """All that the plan decides on. Votes and results are the coordinator's business."""
+def _planned_on(report: Report) -> tuple[object, ...]:
+    """Returns the parts of a sidecar's report that the plan's decisions depend on."""
     return (
         report.launcher,
         report.attached,

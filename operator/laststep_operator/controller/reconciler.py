@@ -196,11 +196,11 @@ class Reconciler:
         if orphan_actions() and _JOB_NAME.fullmatch(key.name):
             # The watch of jobs may be behind those of pods and records.
             await self._writes.refresh_job(key)
-        return await executor.run_actions(orphan_actions(), _OrphanBackend(self._clients, key))
+        return await executor.run_actions(orphan_actions(), _ClusterBackend(self._clients, key))
 
 
-class _OrphanBackend(executor.ActionBackend):
-    """Takes actions on the real store and cluster for a key that needs no TrainingJob."""
+class _ClusterBackend(executor.ActionBackend):
+    """Takes actions on the real store and cluster for a TrainingJob that may be deleted."""
 
     expected_errors = (ApiError, StoreUnavailable)
 
@@ -217,7 +217,7 @@ class _OrphanBackend(executor.ActionBackend):
         return await self._clients.actuator.apply(self.key, actions, None, ActionState(), pod_spec)
 
 
-class _JobBackend(_OrphanBackend, executor.Backend):
+class _JobBackend(_ClusterBackend, executor.Backend):
     """The real store and cluster, for one reconcile of a TrainingJob that exists."""
 
     def __init__(

@@ -27,49 +27,60 @@ log = logging.getLogger(__name__)
 
 FIRST_RETRY_SECONDS = 0.25
 MAX_RETRY_SECONDS = 10.0
-# As many as the API server has connections for. A notice is not held to it.
+# This is the number of connections to the API server. A notice may exceed it.
 MAX_CONCURRENT_RECONCILES = 64
 PROGRESS_SECONDS = 1.0
+"""How long a job's progress waits, and gathers further changes, before it is written."""
 PROGRESS_PER_SECOND = 20
+"""How many statuses that differ only in progress are written each second, over all jobs."""
 
 
 class Lane(enum.IntEnum):
-    """In order of precedence."""
+    """A priority of the work queue. Jobs in an earlier lane are reconciled first."""
 
     NOTICE = enum.auto()
+    """The job may have to save at once, as after a preemption notice or a command."""
     RUNNING = enum.auto()
-    """News of a job that holds its machines."""
+    """Something has changed for a job that holds its nodes."""
     WAITING = enum.auto()
-    """News of any other."""
+    """Something has changed for a job that does not hold nodes."""
     PROGRESS = enum.auto()
-    """Nothing to act on, only to show."""
+    """The job has only progress to show in its status."""
     IDLE = enum.auto()
-    """Another look at a job that does not run, and of which there is no news."""
+    """A job that does not run is due for a reconcile, although nothing has changed."""
 
 
 @dataclass
 class ReconcileContext:
-    """What reconciles between the queue and one pass."""
+    """The flags through which the work queue and one running reconcile signal each other."""
 
     may_write_progress: bool = False
-    """The pass may write a status that differs in progress alone. It resets this when it has."""
+    """Whether the reconcile may write a status that differs only in progress.
+
+    The reconcile clears this flag after its write, which lets the next job's progress be written.
+    """
     progress_pending: bool = False
-    """Set by a pass that has left such a status unwritten."""
+    """Whether the reconcile left progress unwritten, so that the job must be enqueued for it."""
     noticed: asyncio.Event = field(default_factory=asyncio.Event)
-    """Something has come up that cannot wait for the pass to end."""
+    """Is set when a notice arrives that cannot wait for the end of this reconcile."""
 
 
 Reconcile = Callable[[JobKey, ReconcileContext], Awaitable[Result]]
-"""Returns how soon to run again."""
+"""A function that reconciles one job, and returns when to reconcile that job again."""
 
 
 class WorkQueue:
-    """Wishes are dropped until `run` starts."""
+    """Runs one reconcile at a time for each job, notices first.
+
+    A key that is added several times is reconciled once. A key that is added during its reconcile
+    is reconciled again afterwards. A reconcile that raises is retried with exponential backoff.
+    Keys that are added before `run` starts are dropped.
+    """
 
     def __init__(self, default_lane: Callable[[JobKey], Lane]) -> None:
         self._default_lane = default_lane
         self._started = False
-        # In order of arrival, each with the time from which it may go.
+        # Each lane has its jobs in order of arrival, with the time at which each may start.
         self._lanes: dict[Lane, OrderedDict[JobKey, float]] = {lane: OrderedDict() for lane in Lane}
         self._rate_limits = {
             Lane.WAITING: TokenBucket(200, burst=100),
@@ -77,6 +88,7 @@ class WorkQueue:
             Lane.IDLE: TokenBucket(50, burst=100),
         }
         self._pending: dict[JobKey, Lane] = {}
+        """The most urgent lane in which each job has been added since its last reconcile began."""
         self._may_write_progress: set[JobKey] = set()
         self._running: dict[JobKey, tuple[asyncio.Task[None], ReconcileContext]] = {}
         self._timers: dict[JobKey, asyncio.TimerHandle] = {}
@@ -84,6 +96,7 @@ class WorkQueue:
         self._wakeup = asyncio.Event()
 
     def add(self, key: JobKey, lane: Lane | None = None) -> None:
+        """Asks for a job to be reconciled, in `lane` or else in the job's default lane."""
         if not self._started:
             return
         lane = lane or self._default_lane(key)
@@ -102,6 +115,7 @@ class WorkQueue:
             self._push(key, lane)
 
     async def run(self, reconcile: Reconcile) -> NoReturn:
+        """Calls `reconcile` for the queued jobs. When cancelled, it cancels those calls too."""
         self._started = True
         try:
             while True:
@@ -126,7 +140,11 @@ class WorkQueue:
         self._wakeup.set()
 
     def _start_next(self, reconcile: Reconcile) -> float:
-        """Returns 0, or else how long it is until a job may go."""
+        """Takes the most urgent job that is due and returns 0, or returns the seconds to wait.
+
+        A job from the `PROGRESS` lane does not start here. It moves to the `RUNNING` lane, with the
+        permission to write its progress.
+        """
         now, soonest = time.monotonic(), math.inf
         for lane, line in self._lanes.items():
             if not line or (
@@ -153,7 +171,10 @@ class WorkQueue:
         return soonest
 
     def _is_writing_progress(self) -> bool:
-        """One at a time, so that a slow API server gets fewer writes and not a pile of them."""
+        """Returns whether a running reconcile may still write progress.
+
+        Such writes are made one at a time, so a slow API server gets fewer of them and no backlog.
+        """
         return any(context.may_write_progress for _, context in self._running.values())
 
     def _start(self, reconcile: Reconcile, key: JobKey) -> None:
@@ -165,6 +186,7 @@ class WorkQueue:
         self._running[key] = asyncio.create_task(self._work(reconcile, key, context)), context
 
     async def _work(self, reconcile: Reconcile, key: JobKey, context: ReconcileContext) -> None:
+        """Reconciles one job, and then requeues it as its result or its failure requires."""
         logs.concerning(lambda: {"job": str(key)})
         try:
             delay = (await reconcile(key, context)).requeue_after
@@ -173,8 +195,10 @@ class WorkQueue:
             failures = self._failures[key] = self._failures.get(key, 0) + 1
             delay = backoff_seconds(failures, FIRST_RETRY_SECONDS, MAX_RETRY_SECONDS)
             if failures.bit_count() == 1:  # The 1st, 2nd, 4th, 8th...
-                foreseen = isinstance(error, ApiError | StoreUnavailable)
-                log.warning("will try again: %s", error, exc_info=not foreseen)
+                expected = isinstance(error, ApiError | StoreUnavailable)
+                log.warning(
+                    "the reconcile failed and will be retried: %s", error, exc_info=not expected
+                )
         finally:
             del self._running[key]
             self._wakeup.set()
@@ -186,5 +210,6 @@ class WorkQueue:
             self._timers[key] = asyncio.get_running_loop().call_later(delay, self._requeue, key)
 
     def _requeue(self, key: JobKey) -> None:
+        """Adds a job whose `requeue_after` or backoff has passed."""
         del self._timers[key]
         self.add(key, Lane.RUNNING if self._default_lane(key) is Lane.RUNNING else Lane.IDLE)

@@ -1,4 +1,4 @@
-"""The operator's writes to jobs and pods. Each answer goes into the inventory at once."""
+"""Writes jobs and pods, and caches each answer so that the next plan sees the write."""
 
 from laststep_operator.api.names import API_VERSION, JOB_LABEL, KIND
 from laststep_operator.api.status import TrainingJobStatus
@@ -17,12 +17,14 @@ from laststep_store.schema.keys import JobKey
 
 
 class Writes:
+    """Makes the operator's writes to TrainingJobs and Pods, and updates the informer cache."""
+
     def __init__(self, api: Api, informer_cache: InformerCache) -> None:
         self._api = api
         self._informer_cache = informer_cache
 
     async def status(self, key: JobKey, version: int, status: TrainingJobStatus) -> bool:
-        """`False` if the job has changed since that version."""
+        """Writes a job's status. Returns `False` if the job is gone or has left `version`."""
         body = {
             "apiVersion": API_VERSION,
             "kind": KIND,
@@ -41,6 +43,7 @@ class Writes:
         return True
 
     async def refresh_job(self, key: JobKey) -> None:
+        """Reads a job from the API server, and updates or removes it in the informer cache."""
         name = key.namespace, key.name
         known = self._informer_cache.jobs.entry(name)
         if body := await self._api.find(job_path(key)):
@@ -49,6 +52,7 @@ class Writes:
             self._informer_cache.jobs.forget(name, known.uid)
 
     async def create_pod(self, key: JobKey, manifest: Body) -> None:
+        """Creates a pod. That this job already has a pod of the same name is not an error."""
         path = core_path(key.namespace, "pods")
         try:
             body = await self._api.request(
@@ -58,13 +62,14 @@ class Writes:
             if error.reason != "AlreadyExists":
                 raise
             existing = await self._api.find(f"{path}/{manifest['metadata']['name']}")
-            # No watch would ever show a stranger's pod of this name, so the user must be told.
+            # No watch would ever show another owner's pod of this name, so the status must name it.
             if not existing or existing["metadata"].get("labels", {}).get(JOB_LABEL) != key.name:
                 raise
             body = existing
         self._informer_cache.pods.put(body)
 
     async def delete_pod(self, key: JobKey, action: DeletePod) -> None:
+        """Deletes a pod, unless it is gone or another pod has taken its name."""
         path = f"{core_path(key.namespace, 'pods')}/{action.name}"
         body = await self._api.delete(path, action.uid, gracePeriodSeconds=action.grace_seconds)
         if body:
@@ -73,5 +78,6 @@ class Writes:
             self._informer_cache.pods.forget((key.namespace, action.name), action.uid)
 
     async def delete_job(self, key: JobKey, uid: str) -> None:
+        """Deletes the TrainingJob with this UID, and leaves its pods to garbage collection."""
         await self._api.delete(job_path(key), uid, propagationPolicy="Background")
         await self.refresh_job(key)

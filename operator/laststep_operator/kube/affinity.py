@@ -1,4 +1,4 @@
-"""Changes which nodes a pod's spec allows: more for a fallback, fewer for nodes that are going."""
+"""Edits a pod's node affinity: to allow the fallback's nodes, or to avoid nodes that are going."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ _PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
 
 
 def widened(pod: Json, fallback: Fallback) -> Json:
-    """It may run on the fallback's nodes as well, but prefers its own."""
+    """Returns a pod spec that also allows the nodes of `spec.fallback`, but prefers its own."""
     given = fallback.model_dump(exclude_none=True)
     selector: Json = pod.get("nodeSelector", {})
     affinity = _node_affinity(pod)
@@ -35,6 +35,7 @@ def widened(pod: Json, fallback: Fallback) -> Json:
 
 
 def narrowed(pod: Json, excluded: frozenset[str], disliked: frozenset[str]) -> Json:
+    """Returns a pod spec that forbids the `excluded` nodes and avoids the `disliked` ones."""
     node = dict(_node_affinity(pod))
     if excluded:
         away = [_not_on(name) for name in sorted(excluded)]
@@ -55,7 +56,10 @@ def narrowed(pod: Json, excluded: frozenset[str], disliked: frozenset[str]) -> J
 
 
 def _terms(selector: Json, affinity: Json, shared: Json) -> list[Json]:
-    """The selector and the affinity as one list of alternatives, in which `{}` is any node."""
+    """Returns a node selector and a node affinity as one list of `nodeSelectorTerms`.
+
+    The labels in `shared` are left out. The term `{}` stands for any node.
+    """
     labels = [
         {"key": key, "operator": "In", "values": [value]}
         for key, value in selector.items()

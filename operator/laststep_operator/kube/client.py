@@ -1,7 +1,7 @@
-"""The Kubernetes API as plain JSON.
+"""Calls the Kubernetes API with objects as plain JSON.
 
-The `kubernetes` package supplies the credentials. Its generated models are left out: they are
-slow, and drop the fields of a pod template that are newer than they are.
+The `kubernetes` package supplies the credentials. Its generated models are not used: they are slow,
+and drop the fields of a pod template that are newer than they are.
 """
 
 import json
@@ -19,20 +19,20 @@ from laststep_store.schema.keys import JobKey
 Body = dict[str, Any]
 
 REQUEST_SECONDS = 15.0
-# For long lists, and for pods, over which an admission webhook may take 30 s.
+# This timeout is for long lists, and for pods, over which an admission webhook may take 30 s.
 SLOW_REQUEST_SECONDS = 35.0
-# Whatever silences a watch may silence idle connections too. They are gone before it is mended.
+# Whatever breaks a watch may break idle connections too. This closes them before the watch resumes.
 _IDLE_SECONDS = 2.0
-# A page is decoded in one go, on the event loop.
+# Pages are small, because each is decoded in one go on the event loop.
 PAGE_OBJECTS = 100
 # No object has such a name. A list with this field selector still has the current resource version.
 NO_OBJECTS = "metadata.name=-"
-# Otherwise a misspelt field of the template would be dropped without a word.
+# Without this parameter, the API server would silently drop a misspelt field of the template.
 STRICT = {"fieldValidation": "Strict"}
 
 
 class ApiError(Exception):
-    """The API server's refusal, in its words. `status` is 0 if there was no answer."""
+    """A failed request, with the API server's message. `status` is 0 if there was no answer."""
 
     def __init__(self, status: int, reason: str, message: str) -> None:
         super().__init__(message)
@@ -41,7 +41,7 @@ class ApiError(Exception):
 
     @property
     def is_transient(self) -> bool:
-        """Whether it says nothing of the request: no answer, a stale token, throttling, a race."""
+        """Whether the same request may succeed: no answer, a stale token, throttling or a race."""
         return self.status in (0, 401, 429) or self.reason == "Conflict"
 
     @property
@@ -52,6 +52,7 @@ class ApiError(Exception):
 
 
 async def load_configuration(kubeconfig: str | None) -> Configuration:
+    """Returns the credentials in a kubeconfig file, or else those of the pod's service account."""
     configuration = Configuration()
     if kubeconfig:
         await config.load_kube_config(  # type: ignore[no-untyped-call]
@@ -65,6 +66,11 @@ async def load_configuration(kubeconfig: str | None) -> Configuration:
 def open_session(
     configuration: Configuration, *traces: aiohttp.TraceConfig, **connector: Any
 ) -> aiohttp.ClientSession:
+    """Returns an HTTP session that authenticates to the API server.
+
+    `connector` has keyword arguments for `aiohttp.TCPConnector`.
+    """
+
     async def authorize(
         request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
     ) -> aiohttp.ClientResponse:
@@ -85,19 +91,22 @@ def open_session(
 
 
 def job_path(key: JobKey) -> str:
+    """Returns the API path of a TrainingJob."""
     return f"/apis/{API_VERSION}/namespaces/{key.namespace}/{PLURAL}/{key.name}"
 
 
 def core_path(namespace: str, plural: str) -> str:
+    """Returns the API path of a namespace's objects of a core kind, such as `pods`."""
     return f"/api/v1/namespaces/{namespace}/{plural}"
 
 
 def leases_path(namespace: str) -> str:
+    """Returns the API path of a namespace's Leases."""
     return f"/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases"
 
 
 class Api:
-    """Each has its own connections, so that one kind of work cannot hold up another."""
+    """A client of the API server. Each instance has its own connections, and delays no other."""
 
     def __init__(self, configuration: Configuration, connections: int = 64) -> None:
         self._host = str(configuration.host).rstrip("/")
@@ -121,6 +130,7 @@ class Api:
         content_type: str = "application/json",
         seconds: float = REQUEST_SECONDS,
     ) -> Body:
+        """Sends one request and returns the decoded answer. Raises `ApiError` on any failure."""
         try:
             async with self._session.request(
                 method,
@@ -143,6 +153,7 @@ class Api:
         return answer
 
     async def find(self, path: str, seconds: float = REQUEST_SECONDS) -> Body | None:
+        """Returns the object at a path, or `None` if it does not exist."""
         try:
             return await self.request("GET", path, seconds=seconds)
         except ApiError as error:
@@ -151,7 +162,7 @@ class Api:
             raise
 
     async def delete(self, path: str, uid: str, **options: object) -> Body | None:
-        """The object as it now is, or `None` if the one of that UID is gone."""
+        """Deletes the object with this UID. Returns its new state, or `None` if it is gone."""
         try:
             body = await self.request("DELETE", path, {"preconditions": {"uid": uid}, **options})
         except ApiError as error:
@@ -162,6 +173,7 @@ class Api:
         return None if body["kind"] == "Status" else body
 
     async def pages(self, path: str, params: Mapping[str, str]) -> AsyncIterator[Body]:
+        """Yields the pages of a list, which all have the same resource version."""
         params = {**params, "limit": str(PAGE_OBJECTS)}
         while True:
             page = await self.request("GET", path, params=params, seconds=SLOW_REQUEST_SECONDS)

@@ -1,4 +1,4 @@
-"""Tries an edited pod spec: a dry run of the worker pod, and a small pod that pulls new images."""
+"""Checks an edited pod template with a dry run of a worker pod, and a pod that pulls new images."""
 
 from dataclasses import replace
 
@@ -29,7 +29,10 @@ _MAX_MESSAGE_LENGTH = 1024
 
 
 async def run(api: Api, job: JobView, action: TryEdit, image: str, pull_policy: str) -> Trial:
-    """Returns what is known so far. Raises `ApiError` if the API server gives no verdict."""
+    """Starts or continues the trial of an edit, and returns what it has found so far.
+
+    Raises `ApiError` if the API server neither accepts nor refuses a request.
+    """
     trial = Trial(job.spec.revision)
     if refusal := await _dry_run(api, job, action, image, pull_policy):
         return replace(trial, refusal=refusal)
@@ -54,13 +57,17 @@ async def run(api: Api, job: JobView, action: TryEdit, image: str, pull_policy: 
 
 
 async def end(api: Api, namespace: str, name: str) -> None:
+    """Deletes the pod that pulls an edit's new images, if that pod exists."""
     path = f"{core_path(namespace, 'pods')}/{name}"
     if pod := await api.find(path):
         await api.delete(path, pod["metadata"]["uid"], gracePeriodSeconds=0)
 
 
 def build_image_check(job: JobView, action: TryEdit) -> Body:
-    """Returns a pod with a container for each new image. An image need not have `true` in it."""
+    """Returns a pod with one container for each new image, which makes a kubelet pull them.
+
+    Only the pull matters, so an image need not contain the command `true`.
+    """
     template = job.spec.template["spec"]
     given = [*template.get("initContainers", []), *template["containers"]]
     containers = [
@@ -97,9 +104,9 @@ def read_image_check(pod: Body, trial: Trial) -> Trial:
     for container in pod["spec"]["containers"]:
         state = states.get(container["name"], {})
         waiting = state.get("waiting", {})
-        words = f"{waiting.get('reason')}: {waiting.get('message', '')}"
-        if waiting.get("reason") in _PULL_ERRORS and not any(w in words for w in _OTHER_PLATFORM):
-            errors[container["image"]] = words[:_MAX_MESSAGE_LENGTH]
+        message = f"{waiting.get('reason')}: {waiting.get('message', '')}"
+        if waiting.get("reason") in _PULL_ERRORS and not any(w in message for w in _OTHER_PLATFORM):
+            errors[container["image"]] = message[:_MAX_MESSAGE_LENGTH]
         pulling |= not ("running" in state or "terminated" in state)
     created = parse_time(pod["metadata"].get("creationTimestamp"))
     since = created if pulling and status.get("phase") != "Failed" else None
@@ -127,7 +134,7 @@ async def _dry_run(
 
 
 def _is_outdated(pod: Body, revision: str) -> bool:
-    """Returns whether the pod checks an earlier edit, or was stopped before it could tell."""
+    """Returns whether the pod checks an earlier edit, or was evicted or deleted."""
     metadata = pod["metadata"]
     stopped = "deletionTimestamp" in metadata or notice_sources.true_condition(
         pod, "DisruptionTarget"

@@ -1,4 +1,4 @@
-"""How Kueue, Volcano and Coscheduling are told of a group of pods, and what Kueue writes back."""
+"""Builds and reads the labels and objects that group pods for Kueue, Volcano and Coscheduling."""
 
 from collections.abc import Mapping
 from typing import Any, get_args
@@ -10,7 +10,7 @@ from laststep_operator.plan.objects import Claim, Group
 
 Json = dict[str, Any]
 
-# Our own, so that a group that a template names is never taken for one that we may delete.
+# These labels are laststep's own, so a group that a template names is never deleted by mistake.
 GANG_LABEL = "laststep.dev/gang"
 GROUP_LABEL = "laststep.dev/group"
 
@@ -22,12 +22,12 @@ POD_GROUP_VERSIONS: Mapping[GangKind, str] = {
     "Volcano": "scheduling.volcano.sh/v1beta1",
     "Coscheduling": "scheduling.x-k8s.io/v1alpha1",
 }
-# As their charts name them.
+# These are the schedulers' names in their Helm charts.
 _SCHEDULERS = {"Volcano": "volcano", "Coscheduling": "scheduler-plugins-scheduler"}
 
 
-def enrol(pod: Json, spec: TrainingJobSpec, action: CreatePod) -> None:
-    """Makes the pod a member of the action's group."""
+def join_group(pod: Json, spec: TrainingJobSpec, action: CreatePod) -> None:
+    """Adds to a pod manifest the labels and annotations that put it in the action's pod group."""
     labels, annotations = pod["metadata"]["labels"], pod["metadata"]["annotations"]
     if spec.gang is None:
         labels.pop(GROUP_LABEL, None)
@@ -39,7 +39,7 @@ def enrol(pod: Json, spec: TrainingJobSpec, action: CreatePod) -> None:
             labels[f"{KUEUE}/pod-group-name"] = action.group
             labels[f"{KUEUE}/pod-group-pod-index"] = str(action.worker)
             annotations[f"{KUEUE}/pod-group-total-count"] = str(spec.workers)
-            # Kueue would hash the affinity, take a replacement that shuns a node for a pod of
+            # Kueue would hash the affinity, take a replacement that avoids a node for a pod of
             # another role, and stop the whole group.
             annotations[f"{KUEUE}/role-hash"] = "workers"
             annotations.pop(RETRIABLE_ANNOTATION, None)
@@ -52,7 +52,10 @@ def enrol(pod: Json, spec: TrainingJobSpec, action: CreatePod) -> None:
 
 
 def build_pod_group(spec: TrainingJobSpec, name: str, owner: Json) -> Json:
-    """No `minResources`: Volcano would set quota aside for those even while there are no pods."""
+    """Returns the PodGroup manifest for a job that Volcano or Coscheduling schedules.
+
+    It has no `minResources`, for which Volcano would reserve quota even while there are no pods.
+    """
     assert spec.gang
     group: Json = {"minMember": spec.least_workers}
     if spec.gang.queue:
@@ -69,12 +72,14 @@ def build_pod_group(spec: TrainingJobSpec, name: str, owner: Json) -> Json:
 
 
 def group_of(metadata: Mapping[str, Any]) -> Group | None:
+    """Returns the pod group that a pod's labels name, if the operator put the pod in one."""
     labels = metadata.get("labels") or {}
     kind, name = labels.get(GANG_LABEL, ""), labels.get(GROUP_LABEL)
     return Group(kind, name) if name and kind in get_args(GangKind) else None
 
 
 def claim_on(metadata: Mapping[str, Any]) -> Claim | None:
+    """Returns the state of Kueue's finalizer on a pod, or `None` if it is not Kueue's pod."""
     labels = metadata.get("labels") or {}
     if labels.get(GANG_LABEL) != "Kueue" or labels.get(MANAGED) != "true":
         return None

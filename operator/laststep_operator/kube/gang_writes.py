@@ -1,4 +1,4 @@
-"""The operator's writes to PodGroups and to Kueue's Workloads. It watches neither."""
+"""Creates and deletes PodGroups, and releases Kueue's pods and Workloads. Neither is watched."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -12,36 +12,43 @@ from laststep_operator.plan.objects import JobView
 
 
 async def prepare(api: Api, job: JobView, creation: CreatePod) -> None:
-    """Before a group's pods are created. Raises `ApiError` if the cluster cannot take the group."""
+    """Creates the PodGroup that new pods will join, if the job needs one.
+
+    Raises `ApiError` if the gang scheduler's CRD is not installed, or the PodGroup is refused.
+    """
     if job.spec.gang is None:
         return
     kind = job.spec.gang.kind
     path = await required_collection(api, kind, job.key.namespace)
-    if kind != "Kueue":  # which makes the Workload itself
+    if kind != "Kueue":  # Kueue creates the Workload itself.
         body = gang_objects.build_pod_group(job.spec, creation.group, owner_reference(job))
-        with _unless("AlreadyExists"):
+        with _ignoring("AlreadyExists"):
             await api.request("POST", path, body)
 
 
 async def required_collection(api: Api, kind: GangKind, namespace: str) -> str:
-    """Returns the path of such groups. Raises `ApiError` if their CRD is not installed."""
+    """Returns the API path of a gang scheduler's groups. Raises `ApiError` if it has no CRD."""
     if not (path := await _collection(api, kind, namespace)):
         group, plural = _resource(kind)
-        message = f"spec.gang asks for {kind}, but the cluster has no CRD {plural}.{group}"
+        message = (
+            f"spec.gang asks for {kind}, but the cluster has no CRD {plural}.{group}. "
+            f"Install {kind}, or remove spec.gang"
+        )
         raise ApiError(404, "NotFound", message)
     return path
 
 
 async def carry_out(api: Api, namespace: str, actions: Sequence[Action]) -> None:
+    """Takes `CloseGroup`, `DropPod` and `DeleteGroup` actions. A missing object is no error."""
     pods = core_path(namespace, "pods")
     for action in actions:
-        with _unless("NotFound"):
+        with _ignoring("NotFound"):
             match action:
                 case CloseGroup(name, uid):
                     closing = {"annotations": {gang_objects.RETRIABLE_ANNOTATION: "false"}}
                     await _patch_metadata(api, f"{pods}/{name}", uid, closing)
                 case DropPod(name, uid):
-                    # In this order: the finalizer is what has the next pass finish the work.
+                    # In this order: the finalizer is what has the next reconcile finish the work.
                     if await api.delete(f"{pods}/{name}", uid, gracePeriodSeconds=0):
                         lifting = {"$deleteFromPrimitiveList/finalizers": [gang_objects.MANAGED]}
                         await _patch_metadata(api, f"{pods}/{name}", uid, lifting)
@@ -55,8 +62,8 @@ async def _patch_metadata(api: Api, path: str, uid: str, changes: Body) -> None:
 
 
 @contextlib.contextmanager
-def _unless(reason: str) -> Iterator[None]:
-    """That refusal means that it is done already."""
+def _ignoring(reason: str) -> Iterator[None]:
+    """Suppresses an `ApiError` with this reason, which shows that the work is already done."""
     try:
         yield
     except ApiError as error:
@@ -65,13 +72,17 @@ def _unless(reason: str) -> Iterator[None]:
 
 
 def _resource(kind: GangKind) -> tuple[str, str]:
+    """Returns the API group and the plural name of a gang scheduler's group objects."""
     if kind == "Kueue":
         return gang_objects.KUEUE, "workloads"
     return gang_objects.POD_GROUP_VERSIONS[kind].partition("/")[0], "podgroups"
 
 
 async def _collection(api: Api, kind: GangKind, namespace: str) -> str | None:
-    """Its path, if its CRD is installed. Kueue's releases differ in the version that they serve."""
+    """Returns the API path of a gang scheduler's groups, or `None` if its CRD is not installed.
+
+    Kueue's version is discovered, because its releases serve different ones.
+    """
     group, plural = _resource(kind)
     served = {each["name"]: each for each in (await api.request("GET", "/apis"))["groups"]}
     if group not in served:

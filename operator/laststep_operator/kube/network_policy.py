@@ -19,12 +19,15 @@ _PORT_ANNOTATION = "prometheus.io/port"
 
 @dataclass(frozen=True)
 class Isolation:
+    """The operator's settings for the NetworkPolicies of jobs."""
+
     enabled: bool = True
     metrics_from: Sequence[Body] = ()
     """The NetworkPolicy peers that may reach a job's metrics ports."""
 
 
 def policy_path(key: JobKey) -> str:
+    """Returns the API path of a job's NetworkPolicy."""
     policies = f"/apis/networking.k8s.io/v1/namespaces/{key.namespace}/networkpolicies"
     return f"{policies}/laststep-job-{key.name}"
 
@@ -32,7 +35,7 @@ def policy_path(key: JobKey) -> str:
 def build_policy(
     isolation: Isolation, key: JobKey, uid: str, spec: TrainingJobSpec, pods: Sequence[Pod]
 ) -> Body | None:
-    """Returns the job's policy, or `None` if it is to have none."""
+    """Returns the manifest of a job's NetworkPolicy, or `None` if the job is to have none."""
     # A plugin that enforced it on the host's network would take the job's pods for strangers.
     if not isolation.enabled or spec.template["spec"].get("hostNetwork"):
         return None
@@ -66,7 +69,7 @@ async def apply(
     spec: TrainingJobSpec,
     pods: Sequence[Pod],
 ) -> None:
-    """Makes the job's policy what it should be. Call it before creating a pod."""
+    """Writes a job's NetworkPolicy, or deletes an unwanted one. Call it before creating pods."""
     if policy := build_policy(isolation, key, uid, spec, pods):
         await api.request(
             "PATCH",

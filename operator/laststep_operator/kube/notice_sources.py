@@ -1,4 +1,14 @@
-"""Which signs on a Node or a Pod say that it is about to go, and how long each gives."""
+"""Recognizes the signals on a Node or a Pod that announce its end, and turns them into notices.
+
+To add a notice source:
+
+- A Node taint with a fixed lead time is one more entry in `_BUILT_IN_TAINTS`.
+- Any other signal on a Node is a generator like `_gke_label_notices`, listed in `node_notices`.
+- A signal on a Pod goes into `pod_notices`.
+- A signal that only a cloud's metadata service has is a feed in `node_agent/clouds.py`.
+
+Users add taints and conditions without code, through the chart's `notices` value.
+"""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -46,22 +56,31 @@ _AKS_EVENT = re.compile(
 
 
 class Rule(Strict):
+    """What a Node taint or condition means: a hint, or a notice that gives `lead_seconds`."""
+
     hint: bool = False
     lead_seconds: float = Field(DEFAULT_LEAD_SECONDS, ge=0, allow_inf_nan=False)
 
     def notice(self, source: str, kind: NoticeKind) -> Notice:
+        """Returns the notice for a signal that matches this rule."""
         return Notice(source, hint=self.hint, lead_seconds=self.lead_seconds, kind=kind)
 
 
 class _TaintRule(Rule):
+    """A rule that a user has configured for the Node taint with this key."""
+
     key: str = Field(min_length=1)
 
 
 class _ConditionRule(Rule):
+    """A rule that a user has configured for the Node condition of this type."""
+
     type: str = Field(min_length=1)
 
 
 class _Settings(Strict):
+    """The JSON document in `LASTSTEP_NOTICES`."""
+
     taints: list[_TaintRule] = Field([])
     conditions: list[_ConditionRule] = Field([])
 
@@ -79,14 +98,17 @@ _BUILT_IN_TAINTS = {
 
 @dataclass(frozen=True)
 class Rules:
-    """The taints and conditions that count. One that is configured replaces a built-in one."""
+    """The Node taints, by key, and the Node conditions, by type, that count as notices."""
 
     taints: Mapping[str, Rule] = field(default_factory=_BUILT_IN_TAINTS.copy)
     conditions: Mapping[str, Rule] = field(default_factory=dict)
 
     @classmethod
     def from_json(cls, text: str | None) -> "Rules":
-        """The built-in rules and those of `LASTSTEP_NOTICES`. Raises `ValueError`."""
+        """Returns the built-in rules, extended or replaced by the JSON of `LASTSTEP_NOTICES`.
+
+        Raises `ValueError` if the text is not valid.
+        """
         try:
             settings = _Settings.model_validate_json((text or "").strip() or "{}")
         except ValidationError as error:
@@ -99,6 +121,8 @@ class Rules:
 
 
 def node_notices(node: Body, rules: Rules) -> tuple[Notice, ...]:
+    """Returns a Node's notices and hints, except those due more than `HORIZON_SECONDS` from now."""
+    # A new source of notices on Nodes is one more generator in this list.
     found = [
         *_taint_notices(node, rules),
         *_condition_notices(node, rules),
@@ -117,6 +141,7 @@ def node_notices(node: Body, rules: Rules) -> tuple[Notice, ...]:
 
 
 def pod_notices(pod: Body) -> tuple[Notice, ...]:
+    """Returns the notices that a Pod's eviction, preemption or deletion gives."""
     deadline = parse_time(pod["metadata"].get("deletionTimestamp"))
     grace = pod.get("spec", {}).get("terminationGracePeriodSeconds", DEFAULT_LEAD_SECONDS)
     notices = []
@@ -139,31 +164,36 @@ def pod_notices(pod: Body) -> tuple[Notice, ...]:
 
 
 def usual_notice_seconds(node: Body) -> float:
+    """Returns how much notice the Node's cloud gives before it reclaims a spot machine."""
     if _is_on_aws(node):
         return _AWS_SPOT_SECONDS
     return _GKE_SPOT_SECONDS if _is_gke_spot(node) else DEFAULT_LEAD_SECONDS
 
 
 def may_be_spot(node: Body) -> bool:
-    """Returns whether the node is spot. One on AWS that has no label to tell counts as spot."""
+    """Returns whether a Node is a spot machine. On AWS, a Node without a capacity label counts."""
     labels = node["metadata"].get("labels") or {}
     kinds = {labels[label].lower() for label in _CAPACITY_LABELS if label in labels}
     return "spot" in kinds or _is_gke_spot(node) or (_is_on_aws(node) and not kinds)
 
 
 def conditions(body: Body) -> list[Body]:
+    """Returns the conditions in a Kubernetes object's status."""
     return body.get("status", {}).get("conditions") or []
 
 
 def true_condition(body: Body, kind: str) -> Body | None:
+    """Returns an object's condition of this type, if that condition's status is True."""
     return next((c for c in conditions(body) if c["type"] == kind and c["status"] == "True"), None)
 
 
 def taint_keys(node: Body) -> set[str]:
+    """Returns the keys of a Node's taints."""
     return {taint["key"] for taint in node.get("spec", {}).get("taints") or []}
 
 
 def is_shutting_down(node: Body) -> bool:
+    """Returns whether the Node's kubelet has begun a graceful node shutdown."""
     return any(
         condition["type"] == "Ready"
         and condition["status"] == "False"
@@ -173,6 +203,7 @@ def is_shutting_down(node: Body) -> bool:
 
 
 def _taint_notices(node: Body, rules: Rules) -> Iterator[Notice]:
+    """Yields a notice for each known taint, and a hint if the Node is cordoned."""
     keys = taint_keys(node)
     for key in keys:
         if key in rules.taints:
@@ -185,6 +216,7 @@ def _taint_notices(node: Body, rules: Rules) -> Iterator[Notice]:
 
 
 def _condition_notices(node: Body, rules: Rules) -> Iterator[Notice]:
+    """Yields the notices of a graceful shutdown, of configured conditions, and of AKS events."""
     if is_shutting_down(node):
         lead = _GKE_SPOT_SECONDS if _is_gke_spot(node) else DEFAULT_LEAD_SECONDS
         yield Notice("node shutdown", lead_seconds=lead, kind="shutdown")
@@ -199,6 +231,7 @@ def _condition_notices(node: Body, rules: Rules) -> Iterator[Notice]:
 
 
 def _aks_notices(condition: Body) -> Iterator[Notice]:
+    """Yields a notice for each Azure Scheduled Event that an AKS Node condition describes."""
     source = f"condition {condition['type']}"
     message = condition.get("message") or ""
     events = _AKS_EVENT.findall(message)
@@ -220,6 +253,7 @@ def _aks_notices(condition: Body) -> Iterator[Notice]:
 
 
 def _gke_label_notices(node: Body) -> Iterator[Notice]:
+    """Yields a notice for GKE host maintenance in progress, and a hint for a scheduled one."""
     labels = node["metadata"].get("labels") or {}
     if labels.get(_GKE_ACTIVE_LABEL) == "ONGOING":
         yield Notice(
@@ -232,6 +266,7 @@ def _gke_label_notices(node: Body) -> Iterator[Notice]:
 
 
 def _annotation_notices(node: Body) -> Iterator[Notice]:
+    """Yields the notices that the node agent or a person has put in the Node's annotation."""
     value = (node["metadata"].get("annotations") or {}).get(NOTICE_ANNOTATION)
     for entry in notice_annotation.agent_entries(value):
         yield _entry_notice(entry, f"node agent: {entry.text}", "agent")
@@ -247,10 +282,10 @@ def _entry_notice(entry: notice_annotation.Entry, source: str, kind: NoticeKind)
 
 
 def _last_written(node: Body) -> float | None:
-    """The Node's own clock, so that a view needs none.
+    """Returns when the Node was last written, which stands in for the current time.
 
-    It moves when a notice is written, and with each status report: every five minutes at most.
-    Each move is also a watch event, so a far-off event comes into view without a timer.
+    That time moves when a notice is written, and with each status report, so at least every five
+    minutes. Each move is also a watch event, so a distant deadline comes into view without a timer.
     """
     stamps = [condition.get("lastHeartbeatTime") for condition in conditions(node)]
     stamps += [entry.get("time") for entry in node["metadata"].get("managedFields") or []]

@@ -48,6 +48,12 @@ _MAX_HOSTNAME_LENGTH = 63
 
 
 def build_pod(job: JobView, action: CreatePod, image: str, pull_policy: str) -> Json:
+    """Returns the manifest of a worker pod, made from the job's pod template.
+
+    An init container copies the library from the laststep `image` into a shared volume. The sidecar
+    runs from that image too, as a native sidecar. The template's first container is the trainer,
+    and its command is wrapped in the launcher.
+    """
     pod = job.spec.template["spec"]
     trainer, *others = pod["containers"]
     shared, volumes = [_RUN], [_empty_dir(_LIBRARY), _empty_dir(_RUN, medium="Memory")]
@@ -92,11 +98,12 @@ def build_pod(job: JobView, action: CreatePod, image: str, pull_policy: str) -> 
         spec = affinity.widened(spec, job.spec.fallback)
     spec = affinity.narrowed(spec, action.excluded_nodes, action.disliked_nodes)
     body = {"apiVersion": "v1", "kind": "Pod", "metadata": _metadata(job, action), "spec": spec}
-    gang_objects.enrol(body, job.spec, action)
+    gang_objects.join_group(body, job.spec, action)
     return copy.deepcopy(body)
 
 
 def owner_reference(job: JobView) -> Json:
+    """Returns the owner reference that makes the job the controller of a pod or a PodGroup."""
     owner = {"apiVersion": API_VERSION, "kind": KIND, "name": job.key.name, "uid": job.uid}
     return {**owner, "controller": True, "blockOwnerDeletion": True}
 
@@ -131,13 +138,17 @@ def _metadata(job: JobView, action: CreatePod) -> Json:
 
 
 def _hostname(pod_name: str) -> Json:
-    """A kubelet keeps the head of a long name, but it is the tail that tells workers apart."""
+    """Returns a `hostname` field with the end of a pod name that is too long for a host name.
+
+    A kubelet would keep the start of the name, which is the same for all of a job's pods.
+    """
     if len(pod_name) <= _MAX_HOSTNAME_LENGTH:
         return {}
     return {"hostname": pod_name.replace(".", "-")[-_MAX_HOSTNAME_LENGTH:].lstrip("-")}
 
 
 def _trainer(spec: TrainingJobSpec, mounts: list[dict[str, Any]]) -> Json:
+    """Returns the trainer container, with its command wrapped in the launcher."""
     # The API server refuses any `restartPolicy` here, even the one that the pod has.
     given = {k: v for k, v in spec.trainer.items() if k not in ("args", "restartPolicy")}
     ours = (SOCKET_VARIABLE, PRELOAD_VARIABLE, RANKS_VARIABLE)
@@ -155,6 +166,7 @@ def _trainer(spec: TrainingJobSpec, mounts: list[dict[str, Any]]) -> Json:
 
 
 def _sidecar(job: JobView, action: CreatePod, shared: list[dict[str, str]]) -> Json:
+    """Returns the sidecar container, with the store's credentials and the checkpoint mounts."""
     mounts = [_without_privilege(mount) for mount in _storage_mounts(job)]
     remote = job.spec.checkpoint and job.spec.checkpoint.in_object_storage
     # `subPathExpr` is expanded from the environment of the container that mounts it.
@@ -179,7 +191,7 @@ def _sidecar(job: JobView, action: CreatePod, shared: list[dict[str, str]]) -> J
 
 
 def _storage_mounts(job: JobView) -> list[Json]:
-    """The trainer's mounts that hold the checkpoints, or else the credentials for them."""
+    """Returns the trainer's mounts that hold the checkpoints, or the credentials for a bucket."""
     spec, name = job.spec, job.key.name
     paths = filter(None, [spec.checkpoint_path(name), spec.init_from(name)])
     wanted = [mount for path in paths for mount in _mounts_for(spec, path)]
@@ -197,12 +209,14 @@ def _mounts_for(spec: TrainingJobSpec, path: str) -> list[Json]:
 
 
 def _without_privilege(mount: Json) -> Json:
+    """Returns the mount without bidirectional propagation, which needs a privileged container."""
     if mount.get("mountPropagation") == "Bidirectional":
         return {**mount, "mountPropagation": "HostToContainer"}
     return mount
 
 
 def _inherited_environment(trainer: Json) -> tuple[list[Json], list[Json]]:
+    """Returns the trainer's `env` and `envFrom`, without the variables that break the sidecar."""
     env = [
         variable
         for variable in trainer.get("env", [])
@@ -216,7 +230,12 @@ def _inherited_environment(trainer: Json) -> tuple[list[Json], list[Json]]:
 
 
 def _security_context(spec: TrainingJobSpec, *, handles_files: bool) -> Json:
-    """As tight as the `restricted` level, unless the trainer's files may be anyone's."""
+    """Returns the security context of a container that the operator adds to the pod.
+
+    It meets the `restricted` Pod Security level, with one exception. If the container
+    `handles_files` and the trainer names no non-root user, the checkpoints may belong to any user,
+    so it runs as root with the capabilities to read and delete them.
+    """
     pod = spec.template["spec"].get("securityContext", {})
     trainer = pod | spec.trainer.get("securityContext", {})
     shared = ("runAsUser", "runAsGroup", "runAsNonRoot", "seLinuxOptions", "appArmorProfile")
@@ -234,7 +253,10 @@ def _security_context(spec: TrainingJobSpec, *, handles_files: bool) -> Json:
 
 
 def _resources(spec: TrainingJobSpec) -> Json:
-    """Requests equal limits, or there are none, so that the pod keeps its QoS class."""
+    """Returns the resources of a container that the operator adds to the pod.
+
+    By default its requests equal its limits, or it has neither, so the pod keeps its QoS class.
+    """
     pod = spec.template["spec"]
     remote = spec.checkpoint and spec.checkpoint.in_object_storage
     default = {"cpu": "500m", "memory": "512Mi" if remote else "256Mi"}

@@ -21,6 +21,7 @@ _MAX_MESSAGE_LENGTH = 2048
 
 
 def node_view(body: Body, rules: Rules) -> Node:
+    """Returns the plan's view of a Node, with the notices that `rules` recognize on it."""
     unready = any(
         c["type"] == "Ready" and c["status"] != "True" for c in notice_sources.conditions(body)
     )
@@ -41,7 +42,11 @@ def node_view(body: Body, rules: Rules) -> Node:
 
 
 def pod_view(body: Body) -> Pod:
-    """A pod that has the job label but is not ours gets no `job_uid`, and `worker` -1."""
+    """Returns the plan's view of a Pod.
+
+    A pod that has the job label but was not made by the operator may lack an owner and a worker
+    number. Its `job_uid` is then empty, and its `worker` is -1.
+    """
     metadata = body["metadata"]
     labels = metadata.get("labels") or {}
     worker = labels.get(WORKER_LABEL, "")
@@ -77,11 +82,13 @@ def pod_view(body: Body) -> Pod:
 
 
 def _deleted(metadata: Body) -> float | None:
+    """Returns when a pod's deletion was requested, which is when its grace period began."""
     deadline = parse_time(metadata.get("deletionTimestamp"))
     return deadline and deadline - float(metadata.get("deletionGracePeriodSeconds") or 0)
 
 
 def _started(pod: Body) -> float | None:
+    """Returns the earliest start time of the pod's running main containers."""
     containers = pod.get("status", {}).get("containerStatuses") or []
     stamps = (each.get("state", {}).get("running", {}).get("startedAt") for each in containers)
     return min(filter(None, map(parse_time, stamps)), default=None)
@@ -92,6 +99,7 @@ def _is_finished(pod: Body) -> bool:
 
 
 def _termination(pod: Body) -> Termination | None:
+    """Returns how the pod, its trainer or an init container ended, or `None` if none has."""
     status = pod.get("status", {})
     name, ended = _ended_container(pod)
     if not ended and not _is_finished(pod):
@@ -122,7 +130,11 @@ def _termination(pod: Body) -> Termination | None:
 
 
 def _ended_container(pod: Body) -> tuple[str | None, Body]:
-    """A failed init container's name and end, or else no name and the trainer's end, if any."""
+    """Returns the name and the `terminated` state of an init container that has failed.
+
+    If none has, it returns `None` and the trainer's `terminated` state, which is empty while the
+    trainer runs.
+    """
     states = {status["name"]: status.get("state") or {} for status in _container_statuses(pod)}
     for container in pod["spec"].get("initContainers") or []:
         ended = states.get(container["name"], {}).get("terminated")
@@ -138,15 +150,16 @@ def _trainer_name(pod: Body) -> str:
 
 
 def _blocker(pod: Body) -> str | None:
+    """Returns Kubernetes' message on why a pod is unscheduled, or why a container cannot start."""
     for condition in notice_sources.conditions(pod):
         if condition["type"] == "PodScheduled" and condition["status"] == "False":
-            return _words(condition.get("reason"), condition.get("message"))
+            return _join_message(condition.get("reason"), condition.get("message"))
     for status in _container_statuses(pod):
         state = status.get("state") or {}
         waiting = state.get("waiting") or {}
         if waiting.get("reason", "") not in _ORDINARY_WAITS:
             last = (status.get("lastState") or {}).get("terminated") or {}
-            return _words(
+            return _join_message(
                 f"container {status['name']}",
                 waiting["reason"],
                 waiting.get("message"),
@@ -160,5 +173,5 @@ def _container_statuses(pod: Body) -> list[Body]:
     return [*(status.get("initContainerStatuses") or []), *(status.get("containerStatuses") or [])]
 
 
-def _words(*parts: str | None) -> str:
+def _join_message(*parts: str | None) -> str:
     return ": ".join(part.strip()[-_MAX_MESSAGE_LENGTH // 2 :] for part in parts if part)

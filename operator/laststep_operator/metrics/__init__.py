@@ -1,1 +1,1 @@
-"""What the operator tells Prometheus."""
+"""Serves the operator's Prometheus metrics and its health check."""

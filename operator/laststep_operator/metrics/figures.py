@@ -1,4 +1,4 @@
-"""One job at one scrape: its status, and those of its records that the metrics draw on."""
+"""Gathers the values from which one job's metrics are computed at one scrape."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -22,20 +22,25 @@ from laststep_store.schema.records import (
 
 @dataclass(frozen=True)
 class JobFigures:
-    """Immutable, so that the event loop can go on while it is rendered."""
+    """A snapshot of one job's status and records, from which its metrics are read.
+
+    It is immutable, so the event loop can go on while a scrape is rendered.
+    """
 
     key: JobKey
     status: TrainingJobStatus
     now: float
     saves: bool = False
-    """It keeps checkpoints, and its tally is known."""
+    """Whether the job keeps checkpoints, and its save metrics have been read from the store."""
     save_metrics: SaveMetrics = field(default_factory=SaveMetrics)
     round_latency: Histogram | None = None
     last_commit_size: int | None = None
     policy: Policy | None = None
+    """The save policy of the running attempt, if there is one."""
     reports: Sequence[Report] = ()
-    """Like `policy`, only of a running attempt."""
+    """The sidecars' reports for the running attempt, if there is one."""
     last_finite_step: int | None = None
+    """The step of the newest checkpoint that has no NaN or infinite values."""
 
     @classmethod
     def gather(
@@ -47,6 +52,7 @@ class JobFigures:
         records: RecordCache,
         now: float,
     ) -> Self:
+        """Returns a job's snapshot, without the records if they are unread or an earlier job's."""
         attempt, rounds = records.attempt, records.latest_rounds
         unread = not (records.connected or records.raw)
         # Zeros would pass for a reset of the counters, and a predecessor's are not this job's.
@@ -70,21 +76,24 @@ class JobFigures:
 
     @cached_property
     def begun(self) -> bool:
-        """It has had nodes. Its counters stand at zero from then, well before they can rise."""
+        """Whether the job has ever had nodes. From then on its counters are exported, from zero."""
         status, goodput = self.status, self.status.goodput
         starting = goodput is not None and goodput.current == "starting"
         return bool(status.attempts or status.history or starting or self.save_metrics.save_seconds)
 
     @cached_property
     def measures(self) -> Measures:
+        """Returns the timings and other measures of all the running attempt's workers, merged."""
         return merge_measures([report.measures for report in self.reports])
 
     @cached_property
     def step_seconds(self) -> float | None:
+        """Returns the duration of a step on the slowest worker, if any worker has reported it."""
         return slowest_step_seconds(self.reports)
 
     @property
     def save_interval_seconds(self) -> float | None:
+        """Returns the time between periodic saves, by the clock or by steps if that is less."""
         if (policy := self.policy) is None:
             return None
         by_steps = (policy.every_steps or 0) * (self.step_seconds or 0)
@@ -92,6 +101,7 @@ class JobFigures:
 
     @property
     def unsaved_seconds(self) -> float | None:
+        """Returns how long the running attempt has trained since its start or its last commit."""
         status = self.status
         booked = status.goodput.booked if status.goodput else None
         activities = {activity for report in self.reports for activity in report.activities}
@@ -102,6 +112,7 @@ class JobFigures:
 
     @property
     def wait_seconds(self) -> float | None:
+        """Returns for how long a Pending or Restarting job has been without a running attempt."""
         status = self.status
         if status.phase not in ("Pending", "Restarting") or status.start_time is None:
             return None

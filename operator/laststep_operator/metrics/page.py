@@ -1,4 +1,4 @@
-"""Renders the jobs' series. Few of them change between two scrapes, and only those cost time."""
+"""Renders the jobs' series in Prometheus' text format, and reuses the text of unchanged ones."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -20,32 +20,37 @@ JOB_LABELS = ("namespace", "training_job")
 
 @dataclass(frozen=True)
 class _Family(Collector):
+    """A Prometheus collector of exactly one metric family, which `generate_latest` can render."""
+
     family: core.Metric
 
     def collect(self) -> Iterable[core.Metric]:
+        """Returns the one metric family."""
         return [self.family]
 
 
 class Page:
+    """Renders the jobs' part of /metrics, and caches each job's text from the previous scrape."""
+
     def __init__(self) -> None:
         self._rendered: dict[str, dict[JobKey, tuple[object, bytes]]] = {}
 
     def render(self, jobs: Sequence[JobFigures]) -> Iterator[bytes]:
-        """In pieces, each of which takes little time."""
+        """Yields the text of all the jobs' series, in pieces that each take little time."""
         begun = [job for job in jobs if job.begun]
-        audiences = {
+        job_sets = {
             "every job": jobs,
             "begun jobs": begun,
             "begun jobs that save": [job for job in begun if job.saves],
         }
         for metric in OF_JOBS:
-            yield from self._metric(metric, audiences[metric.of])
+            yield from self._metric(metric, job_sets[metric.of])
 
     def _metric(self, metric: JobMetric, jobs: Sequence[JobFigures]) -> Iterator[bytes]:
         yield (header := _text(metric, ()))
         earlier, current = self._rendered.get(metric.name, {}), {}
         for job in jobs:
-            # A tenant writes the records. A figure that is none must not spoil the whole page.
+            # A tenant writes the records. A value that is not a number must not spoil the page.
             try:
                 value = metric.read(job)
                 if (known := earlier.get(job.key)) and known[0] == value:
@@ -62,6 +67,7 @@ class Page:
 
 
 def _text(metric: JobMetric, series: Iterable[tuple[tuple[str, ...], Value]]) -> bytes:
+    """Returns a metric's header and these series in Prometheus' text format."""
     name = metric.name.removesuffix("_total")
     family = core.Metric(name, metric.help, metric.kind)
     for values, value in series:

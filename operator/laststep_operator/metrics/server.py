@@ -1,4 +1,4 @@
-"""/metrics and /healthz."""
+"""Serves /metrics and /healthz over HTTP."""
 
 import asyncio
 import contextlib
@@ -29,6 +29,8 @@ _Item = TypeVar("_Item")
 
 @dataclass(frozen=True)
 class OperatorState:
+    """What one scrape of /metrics shows of the operator and its jobs."""
+
     leader: bool
     store_connected: bool
     jobs: Iterable[JobFigures]
@@ -37,7 +39,10 @@ class OperatorState:
 
 
 async def _in_slices(items: Iterable[_Item]) -> AsyncIterator[list[_Item]]:
-    """Of the loop's time. A thread would make the loop wait after each of its system calls."""
+    """Yields the items in batches, and lets the event loop run after each `_SLICE_SECONDS`.
+
+    A thread would be worse, because the loop would wait for the GIL after each of its system calls.
+    """
     some, due = [], time.monotonic() + _SLICE_SECONDS
     for item in items:
         some.append(item)
@@ -54,6 +59,11 @@ async def serve(
     read: Callable[[], OperatorState],
     stale: Callable[[], list[str]],
 ) -> NoReturn:
+    """Serves /metrics and /healthz, and measures the event loop's lag, until it is cancelled.
+
+    `read` is called once for each scrape. /healthz fails while `stale` names a resource whose watch
+    has stopped working.
+    """
     registry = CollectorRegistry()
     ProcessCollector(registry=registry)
     leader = Gauge(LEADER.name, LEADER.help, registry=registry)
@@ -65,7 +75,7 @@ async def serve(
     page, rendering = Page(), asyncio.Lock()
 
     async def metrics(request: web.Request) -> web.StreamResponse:
-        # One at a time: each further one would lengthen every turn of the loop.
+        # One scrape at a time: each further one would lengthen every iteration of the event loop.
         async with rendering:
             reading = read()
             leader.set(reading.leader)
@@ -76,7 +86,7 @@ async def serve(
             jobs = [job async for some in _in_slices(reading.jobs) for job in some]
             parts = [generate_latest(registry)]
             parts += [b"".join(some) async for some in _in_slices(page.render(jobs))]
-        # In parts: a full cluster's page is too large to copy in one turn of the loop.
+        # In parts: a full cluster's page is too large to copy in one iteration of the loop.
         response = web.StreamResponse(headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
         response.enable_compression()
         with contextlib.suppress(ConnectionError):

@@ -1,7 +1,7 @@
-"""Every metric, once. The page and the reference in docs/metrics.md are both made from this.
+"""Defines every metric. Both /metrics and the manual's reference are made from these tables.
 
-A job's figures are read from its records and status at each scrape. So a save counts once however
-many ranks and operators there have been, and a job's series go when it does.
+A job's values are read from its records and status at each scrape. So a save counts once however
+many ranks and operators there have been, and a job's series disappear with the job.
 """
 
 from collections.abc import Callable, Mapping
@@ -22,13 +22,15 @@ from laststep_store.schema.records import (
 
 Value = float | Histogram | Timer
 Series = Mapping[tuple[str, ...], Value]
-"""By the values of the metric's own labels."""
+"""The values of one job's metric, keyed by the values of the metric's own labels."""
 
 _NO_SAVES = Histogram()
 
 
 @dataclass(frozen=True)
 class Metric:
+    """The name, the type, the help text and the labels of a Prometheus metric."""
+
     name: str
     kind: Literal["counter", "gauge", "histogram", "summary"]
     help: str
@@ -38,9 +40,12 @@ class Metric:
 
 @dataclass(frozen=True, kw_only=True)
 class JobMetric(Metric):
+    """A metric that has series for each job."""
+
     read: Callable[[JobFigures], Series | Value | None]
-    """`None`: the job has no such series."""
+    """Returns the metric's value or series for a job, or `None` if the job has none."""
     of: Literal["every job", "begun jobs", "begun jobs that save"] = "begun jobs"
+    """Which jobs have this metric. `JobFigures.begun` and `JobFigures.saves` define the terms."""
 
 
 def _histograms(tallied: Mapping[Any, Histogram], names: tuple[str, ...]) -> Series:
@@ -87,11 +92,12 @@ def _goodput(job: JobFigures) -> Series:
 
 
 def _counted(name: str) -> Callable[[JobFigures], float | None]:
-    """Zero is what a script leaves there if it does not count."""
+    """Returns a reader of a `TrainState` counter, which takes zero to mean "not counted"."""
     return lambda job: float(job.status.train_state.get(name, 0)) or None
 
 
 def _straggler(job: JobFigures) -> Series | None:
+    """Returns a running job's straggler series, which is 0 with empty labels if it has none."""
     if job.status.phase != "Running":
         return None
     if (straggler := job.status.straggler) is None:

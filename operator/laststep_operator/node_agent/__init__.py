@@ -1,1 +1,1 @@
-"""The opt-in node agent: it copies notices from cloud metadata to the Node."""
+"""Implements the optional node agent, which copies notices from cloud metadata to the Node."""

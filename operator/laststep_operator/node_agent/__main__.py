@@ -17,6 +17,7 @@ from laststep_store import logs
 
 
 def main() -> None:
+    """Parses the command line, and runs the node agent until SIGTERM or SIGINT."""
     parser = argparse.ArgumentParser("python -m laststep_operator.node_agent", description=__doc__)
     parser.add_argument("--cloud", required=True, choices=CLOUDS)
     parser.add_argument(
@@ -36,6 +37,7 @@ def main() -> None:
 
 
 def url(text: str) -> str:
+    """Returns a command-line argument after checking that it is an HTTP or HTTPS URL."""
     if urlsplit(text).scheme not in ("http", "https") or not urlsplit(text).hostname:
         raise argparse.ArgumentTypeError(f"must be an http:// or https:// URL, not {text!r}")
     return text

@@ -1,6 +1,7 @@
-"""Reads each cloud's metadata service.
+"""Reads preemption and maintenance events from each cloud's metadata service.
 
-A feed that cannot be read raises: no answer is not the same as no event.
+To add a notice source, add a `Feed` to a cloud's `feeds`, or a cloud to `CLOUDS`. A feed that
+cannot be read must raise, because no answer is not the same as no event.
 """
 
 import json
@@ -20,13 +21,18 @@ _NO_MAINTENANCE = "no notifications have been received"
 
 @dataclass(frozen=True)
 class Feed:
+    """One kind of event that the node agent polls a metadata service for."""
+
     name: str
-    """Starts the text of each of its entries in the annotation."""
+    """The feed's name, with which the text of each of its entries in the annotation starts."""
     read: Callable[[], Awaitable[list[Entry]]]
+    """Returns the feed's current events, or raises if the service does not answer."""
     interval_seconds: float
 
 
 class Metadata:
+    """An HTTP client of a cloud's metadata service."""
+
     def __init__(self, session: aiohttp.ClientSession, endpoint: str) -> None:
         self._session = session
         self._endpoint = endpoint.rstrip("/")
@@ -34,6 +40,10 @@ class Metadata:
     async def ask(
         self, method: str, path: str, headers: dict[str, str], timeout_seconds: float = 5
     ) -> str:
+        """Sends one request and returns the answer's text. Raises unless the status is 200.
+
+        The 503 with which GCP reports that no maintenance is planned gives an empty text.
+        """
         async with self._session.request(
             method,
             self._endpoint + path,
@@ -50,6 +60,7 @@ class Metadata:
             return text
 
     async def get_if_present(self, path: str, headers: dict[str, str]) -> str | None:
+        """Returns the text of a metadata item, or `None` if the item does not exist."""
         try:
             return await self.ask("GET", path, headers)
         except aiohttp.ClientResponseError as error:
@@ -59,6 +70,8 @@ class Metadata:
 
 
 class Aws:
+    """Reads the EC2 instance metadata service, with IMDSv2 tokens."""
+
     ENDPOINT = "http://169.254.169.254"
 
     def __init__(self, metadata: Metadata) -> None:
@@ -66,6 +79,7 @@ class Aws:
         self._token: str | None = None
 
     def feeds(self) -> list[Feed]:
+        """Returns the feeds of spot interruptions, rebalance recommendations and maintenance."""
         return [
             Feed("AWS spot", self._spot, 2),
             Feed("AWS rebalance", self._rebalance, 5),
@@ -95,6 +109,7 @@ class Aws:
         return entries
 
     async def _get(self, item: str) -> str | None:
+        """Returns a metadata item or `None`, after getting a new token if that is needed."""
         path = f"/latest/meta-data/{item}"
         if self._token:
             try:
@@ -111,12 +126,15 @@ class Aws:
 
 
 class Gcp:
+    """Reads the Compute Engine metadata server."""
+
     ENDPOINT = "http://metadata.google.internal"
 
     def __init__(self, metadata: Metadata) -> None:
         self._metadata = metadata
 
     def feeds(self) -> list[Feed]:
+        """Returns the feeds of preemptions, of host maintenance and of upcoming maintenance."""
         return [
             Feed("GCP spot", self._preempted, 0.5),
             Feed("GCP host", self._maintenance, 2),
@@ -146,6 +164,8 @@ class Gcp:
 
 
 class Azure:
+    """Reads Scheduled Events from the Azure instance metadata service."""
+
     ENDPOINT = "http://169.254.169.254"
 
     def __init__(self, metadata: Metadata) -> None:
@@ -154,6 +174,7 @@ class Azure:
         self._feed_is_on = False
 
     def feeds(self) -> list[Feed]:
+        """Returns the feed of this machine's Scheduled Events."""
         return [Feed("Azure", self._events, 1)]
 
     async def _events(self) -> list[Entry]:
@@ -187,6 +208,7 @@ CLOUDS: dict[str, type[Aws | Gcp | Azure]] = {"aws": Aws, "gcp": Gcp, "azure": A
 
 
 def _fields(text: str) -> dict[str, Any]:
+    """Returns the JSON object in a text, or an empty one if the text holds none."""
     try:
         value = json.loads(text)
     except ValueError:

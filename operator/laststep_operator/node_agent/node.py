@@ -1,4 +1,4 @@
-"""The agent's one use of Kubernetes: its own Node's annotation."""
+"""Edits the notice annotation of the agent's own Node, which is its only use of Kubernetes."""
 
 import os
 from http import HTTPStatus
@@ -17,6 +17,8 @@ def _is_conflict(error: BaseException) -> bool:
 
 
 class OwnNode:
+    """The Node on which this agent runs."""
+
     def __init__(self, name: str) -> None:
         if kubeconfig := os.environ.get("KUBECONFIG"):
             config.load_kube_config(kubeconfig)  # type: ignore[no-untyped-call]
@@ -31,6 +33,7 @@ class OwnNode:
         reraise=True,
     )
     def edit_annotation(self, edit: Edit) -> None:
+        """Replaces the notice annotation with `edit` of its value, and retries on a conflict."""
         metadata = self._api.read_node(self._name, _request_timeout=_TIMEOUT_SECONDS).metadata
         assert metadata is not None
         present = (metadata.annotations or {}).get(NOTICE_ANNOTATION)

@@ -6,11 +6,12 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
+from laststep_common.log_once import LogOnce
 from laststep_operator.api.notice_annotation import Entry, agent_entries, with_agent_entries
 from laststep_operator.node_agent.clouds import Feed
 
 Edit = Callable[[str | None], str | None]
-"""From the annotation's present value to the one it should have."""
+"""A function from the annotation's current value to its wanted value. `None` means absent."""
 
 _RESYNC_SECONDS = 60
 _RETRY_SECONDS = 1
@@ -19,7 +20,11 @@ log = logging.getLogger(__name__)
 
 
 def updated(value: str | None, answers: Mapping[str, Sequence[Entry]]) -> str | None:
-    """The entries of a feed that has not answered yet stay, so a restart withdraws nothing."""
+    """Returns the annotation's value with each feed's entries replaced by its latest answer.
+
+    The entries of a feed that has not answered yet stay, so a restart of the agent withdraws no
+    notice.
+    """
     answered = tuple(f"{feed} " for feed in answers)
     kept = [entry for entry in agent_entries(value) if not entry.text.startswith(answered)]
     fresh = [
@@ -31,6 +36,8 @@ def updated(value: str | None, answers: Mapping[str, Sequence[Entry]]) -> str | 
 
 
 class Relay:
+    """Polls the cloud's feeds, and writes their events to the Node's notice annotation."""
+
     def __init__(self, feeds: Sequence[Feed], edit_annotation: Callable[[Edit], None]) -> None:
         self._feeds = feeds
         self._edit_annotation = edit_annotation
@@ -38,21 +45,22 @@ class Relay:
         self._changed = asyncio.Event()
 
     async def run(self) -> None:
-        """Until cancelled. Each feed has its own task, so a slow one delays no other."""
+        """Relays events until it is cancelled. Each feed has a task, so none delays another."""
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._publish())
             for feed in self._feeds:
                 tasks.create_task(self._poll(feed))
 
     async def _poll(self, feed: Feed) -> None:
-        complaint = _Complaint(f"read {feed.name}")
+        log_once = LogOnce(log)
         while True:
             try:
                 entries = await feed.read()
             except Exception as error:
-                complaint.make(error)
+                _log_failure(log_once, f"read {feed.name}", error)
             else:
-                complaint.drop()
+                if log_once.reset():
+                    log.info("can read %s again", feed.name)
                 if entries != self._answers.get(feed.name):
                     log.info("%s: %s", feed.name, ", ".join(map(str, entries)) or "no events")
                     self._answers = {**self._answers, feed.name: entries}
@@ -60,36 +68,26 @@ class Relay:
             await asyncio.sleep(feed.interval_seconds)
 
     async def _publish(self) -> None:
-        complaint = _Complaint("annotate the node")
+        """Writes the annotation whenever a feed's answer changes, and once a minute."""
+        log_once = LogOnce(log)
         while True:
             self._changed.clear()
             try:
                 await asyncio.to_thread(self._edit_annotation, lambda v: updated(v, self._answers))
             except Exception as error:
-                complaint.make(error)
+                _log_failure(log_once, "annotate the node", error)
                 await asyncio.sleep(_RETRY_SECONDS)
                 continue
-            complaint.drop()
+            if log_once.reset():
+                log.info("can annotate the node again")
             # Someone may overwrite the annotation, so look again even if nothing changes.
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_RESYNC_SECONDS):
                     await self._changed.wait()
 
 
-class _Complaint:
-    """Logs a lasting fault once, and its end."""
-
-    def __init__(self, task: str) -> None:
-        self._task = task
-        self._kind: object = None
-
-    def make(self, error: Exception) -> None:
-        kind = (type(error), getattr(error, "status", None))
-        if kind != self._kind:
-            log.warning("cannot %s: %s: %s", self._task, type(error).__name__, error)
-        self._kind = kind
-
-    def drop(self) -> None:
-        if self._kind:
-            log.info("can %s again", self._task)
-        self._kind = None
+def _log_failure(log_once: LogOnce, task: str, error: Exception) -> None:
+    """Logs that a task has failed, unless its previous try failed in the same way."""
+    kind = type(error).__name__, getattr(error, "status", None)
+    log_once.reset(keep=[kind])
+    log_once.warning(kind, "cannot %s: %s: %s", task, type(error).__name__, error)

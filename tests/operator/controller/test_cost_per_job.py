@@ -77,7 +77,7 @@ def finished_job(version, annotations=None, **status):
     return body | {"status": ended | status}
 
 
-def test_a_finished_job_is_shelved_until_something_is_asked_of_it():
+def test_a_finished_job_is_archived_until_it_gets_a_command():
     informer_cache = InformerCache(Rules.from_json("{}"), lambda *_: None)
     informer_cache.jobs.put(finished_job(1))
     assert isinstance(informer_cache.jobs.get((KEY.namespace, KEY.name)), ArchivedJob)

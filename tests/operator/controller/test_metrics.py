@@ -143,7 +143,7 @@ def test_a_waiting_job_has_three_series_and_its_counters_start_at_zero_with_its_
     assert absent == {"laststep_energy_joules_total"}
 
 
-def test_a_tally_that_is_unread_or_a_predecessors_is_absent_rather_than_zero(eventful):
+def test_save_metrics_that_are_unread_or_a_predecessors_are_absent_rather_than_zero(eventful):
     assert (f"{SAVES}_count", "preemption") not in samples(figures(eventful, uid="successor"))
     eventful.connected = False
     assert samples(figures(eventful))[f"{SAVES}_count", "preemption"] == 3
@@ -151,7 +151,7 @@ def test_a_tally_that_is_unread_or_a_predecessors_is_absent_rather_than_zero(eve
     assert (f"{SAVES}_count", "preemption") not in samples(figures(eventful))
 
 
-def test_a_garbled_tally_spoils_no_other_figure(eventful):
+def test_garbled_save_metrics_spoil_no_other_series(eventful):
     good = figures(eventful)
     bad = replace(good, key=keys.JobKey("team", "bad"))
     for counts in (1,), (10**400,) * 15:

@@ -23,7 +23,7 @@ def new_cache():
 
 
 @pytest.mark.parametrize(
-    ("news", "final"),
+    ("events", "final"),
     [
         ([("put", body(9)), ("put", body(10)), ("put", body(11))], 11),
         ([("put", body(9)), ("put", body(10)), ("deleted", body(11))], None),
@@ -33,15 +33,15 @@ def new_cache():
     ],
     ids=["changed", "deleted", "recreated", "missing from a list", "created after a list"],
 )
-def test_news_in_any_order_gives_the_same_view(news, final):
-    for order in itertools.permutations(news):
+def test_events_in_any_order_give_the_same_view(events, final):
+    for order in itertools.permutations(events):
         cache = new_cache()
         for method, *arguments in order:
             getattr(cache, method)(*arguments)
         assert cache.get(NAME) == final, order
 
 
-def test_forgetting_an_object_spares_its_successor():
+def test_forgetting_an_object_keeps_its_successor():
     cache = new_cache()
     cache.put(body(5, "second"))
     cache.forget(NAME, "first")

@@ -109,7 +109,7 @@ async def test_an_operator_with_namespaces_needs_no_rights_beyond_them(
     assert foreign in etcd.etcdctl("get", foreign)
 
 
-async def test_silent_watches_are_mended(
+async def test_a_silent_watch_is_resumed(
     start, plane, operator_kubeconfig, admin, namespace, tmp_path
 ):
     async with Relay(plane.url) as relay:

@@ -1,4 +1,4 @@
-"""Single passes against a real API server and etcd, with the plan dictated by the test."""
+"""Single reconciles against a real API server and etcd, with the plan dictated by the test."""
 
 import asyncio
 import base64
@@ -26,7 +26,7 @@ from tests.operator.controller.helpers import create_job, eventually, items, pat
 
 
 class Shell:
-    """It has no watches: its inventory holds what the test puts there, and what it has written."""
+    """A reconciler without watches, whose cache holds only the test's objects and its writes."""
 
     def __init__(self, api, store, key):
         self.key = key
@@ -143,13 +143,13 @@ async def test_a_job_past_the_limit_is_told_why_it_waits(shell, admin, namespace
 
 def test_jobs_that_come_at_once_do_not_overrun_the_limit():
     informer_cache = InformerCache(Rules.from_json("{}"), lambda *_: None)
-    room = JobLimit(informer_cache, most=1)
+    job_limit = JobLimit(informer_cache, limit=1)
     first, second = JobKey("a", "first"), JobKey("b", "second")
-    with room.for_job(first), pytest.raises(JobLimitReached), room.for_job(second):
+    with job_limit.for_job(first), pytest.raises(JobLimitReached), job_limit.for_job(second):
         pass
     informer_cache.admitted_jobs.add(second)
     informer_cache.admitted_by_namespace.update(["b", "c"])
-    with room.for_job(second), pytest.raises(JobLimitReached), room.for_job(first):
+    with job_limit.for_job(second), pytest.raises(JobLimitReached), job_limit.for_job(first):
         pass
 
 
@@ -161,12 +161,12 @@ async def test_a_notice_overtakes_a_slow_api_server(shell, monkeypatch):
         await asyncio.Event().wait()
 
     monkeypatch.setattr(shell.reconciler._writes, "create_pod", hang)
-    async with running(shell.carry_out(actions=[CreatePod("gpt-0", 0)])) as [slow_pass]:
+    async with running(shell.carry_out(actions=[CreatePod("gpt-0", 0)])) as [slow_reconcile]:
         await asked.wait()
         shell.dictate(relays=[shell.put("notice")])
         shell.context.noticed.set()
         assert await eventually(shell.records) == {"notice"}
-        assert not slow_pass.done()
+        assert not slow_reconcile.done()
 
 
 async def test_actions_are_safe_to_repeat(shell, admin, namespace):

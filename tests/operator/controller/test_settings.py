@@ -10,7 +10,7 @@ LEAST = {
 }
 
 
-def test_defaults():
+def test_unset_variables_get_their_defaults():
     settings = Settings.from_environ(LEAST)
     assert (settings.metrics_port, settings.manages_store) == (8080, False)
     assert settings.metrics_address is None  # A kubelet may probe over IPv6.

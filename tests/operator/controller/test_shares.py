@@ -60,7 +60,7 @@ class Operator:
             return not await can_write(self.noisy, NOISY)
 
         await eventually(is_refused)
-        await self.access._admit(NOISY.namespace)
+        await self.access._grant(NOISY.namespace)
         assert await is_refused() and await can_write(self.quiet, QUIET)
         assert [self.record_caches.of(key).connected for key in (NOISY, QUIET)] == [False, True]
         return self.record_caches.stopped[NOISY.namespace]

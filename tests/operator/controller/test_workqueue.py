@@ -19,7 +19,7 @@ async def working(reconcile):
     assert not queue._running
 
 
-async def test_wakes_during_a_pass_become_one_more_pass():
+async def test_adds_during_a_reconcile_become_one_more_reconcile():
     reconciles, go_on = [], asyncio.Event()
 
     async def reconcile(key, _):
@@ -74,7 +74,7 @@ async def test_the_more_urgent_go_first_whenever_they_came():
     assert reconciles == ["noticed", "running", "waiting", "finished"]
 
 
-async def test_a_notice_gets_through_when_every_pass_is_stuck():
+async def test_a_notice_gets_through_when_every_reconcile_is_stuck():
     contexts = {}
 
     async def reconcile(key, context):
@@ -92,7 +92,7 @@ async def test_a_notice_gets_through_when_every_pass_is_stuck():
     assert [key for key, context in contexts.items() if context.noticed.is_set()] == [0]
 
 
-async def test_progress_is_shown_in_turn_and_within_the_fleet_s_allowance(monkeypatch):
+async def test_progress_is_written_in_order_and_within_the_rate_limit(monkeypatch):
     monkeypatch.setattr(queue_module, "PROGRESS_SECONDS", 0)
     shown, others = [], []
 
@@ -128,7 +128,7 @@ async def test_a_slow_write_of_progress_holds_back_the_next(monkeypatch):
         await eventually(lambda: "second" in contexts)
 
 
-async def test_progress_that_a_pass_left_unwritten_gets_a_pass_of_its_own(monkeypatch):
+async def test_unwritten_progress_gets_a_reconcile_of_its_own(monkeypatch):
     monkeypatch.setattr(queue_module, "PROGRESS_SECONDS", 0)
     reconciles = []
 
@@ -143,10 +143,10 @@ async def test_progress_that_a_pass_left_unwritten_gets_a_pass_of_its_own(monkey
     assert reconciles == [False, True]
 
 
-def test_an_allowance_does_not_grow_past_its_burst():
-    allowance, granted = TokenBucket(per_second=10, burst=5), 0
+def test_a_token_bucket_does_not_fill_past_its_burst():
+    bucket, granted = TokenBucket(per_second=10, burst=5), 0
     for now in (1000 + tick / 1000 for tick in range(10_000)):
-        if allowance.wait(now) == 0:
-            allowance.spend(now)
+        if bucket.wait(now) == 0:
+            bucket.spend(now)
             granted += 1
     assert granted == pytest.approx(5 + 10 * 10, abs=1)

@@ -73,7 +73,7 @@ def test_notices_and_their_lead_times(signal, lead):
         aks("SpotRebalanceRecommendation Advisory: .", "PreemptionScheduled"),
     ],
 )
-def test_hints(signal):
+def test_early_warnings_are_hints(signal):
     assert [notice.hint for notice in view(**signal).notices] == [True]
 
 
@@ -91,7 +91,7 @@ def test_hints(signal):
         aks("", "FreezeScheduled"),
     ],
 )
-def test_look_alikes(signal):
+def test_harmless_signals_give_no_notice(signal):
     assert view(**signal).notices == ()
 
 
@@ -110,7 +110,7 @@ def test_an_aks_event_keeps_its_source_when_it_starts():
         {"taints": ["node.kubernetes.io/out-of-service"]},
     ],
 )
-def test_not_ready(signal):
+def test_a_node_that_is_down_is_unready_and_has_no_notice(signal):
     node = view(**signal)
     assert (node.ready, node.notices) == (False, ())
 
@@ -138,7 +138,7 @@ def test_not_ready(signal):
         ),
     ],
 )
-def test_the_annotation(value, expected):
+def test_the_annotation_gives_a_deadline_a_lead_time_or_a_hint(value, expected):
     assert view(value=value).notices == (expected,)
 
 

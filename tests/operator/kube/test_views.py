@@ -109,7 +109,7 @@ OWN_LIMIT = 'Usage of EmptyDir volume "x" exceeds the limit "1Gi".'
         ),
     ],
 )
-def test_termination(state, expected):
+def test_a_pods_end_is_classified_as_a_disruption_or_a_failure(state, expected):
     assert view(**state).termination == expected
 
 
@@ -141,5 +141,5 @@ UNSCHEDULABLE = {"type": "PodScheduled", "status": "False", "reason": "Unschedul
         ),
     ],
 )
-def test_blocker(state, expected):
+def test_a_pod_that_cannot_start_shows_why(state, expected):
     assert view(**state).blocker == expected

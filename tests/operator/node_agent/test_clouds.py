@@ -53,7 +53,7 @@ def maintenance(state, time="21 Jan 2019 09:00:43 GMT"):
         ("events/maintenance/scheduled", [maintenance("canceled")], None),
     ],
 )
-async def test_aws(item, body, expected):
+async def test_aws_events_become_entries(item, body, expected):
     async with connected(Aws, service := AwsService()) as poll:
         assert await poll() is None
         service.items[item] = body
@@ -88,7 +88,7 @@ async def test_aws_keeps_its_token_and_renews_it_without_missing_a_poll():
         ("upcoming-maintenance", {"error": "no notifications have been received yet"}, None),
     ],
 )
-async def test_gcp(item, body, expected):
+async def test_gcp_events_become_entries(item, body, expected):
     async with connected(Gcp, service := GcpService()) as poll:
         assert await poll() is None
         service.items[item] = body
@@ -111,7 +111,7 @@ SOON = "Mon, 19 Sep 2016 18:29:47 GMT"
         (("Freeze", SOON), None),
     ],
 )
-async def test_azure(event, expected):
+async def test_azure_events_become_entries(event, expected):
     async with connected(Azure, service := AzureService()) as poll:
         assert await poll() is None
         service.schedule(*event)
@@ -125,7 +125,7 @@ async def test_azure(event, expected):
 @pytest.mark.parametrize(
     ("cloud", "service"), [(Aws, AwsService), (Gcp, GcpService), (Azure, AzureService)]
 )
-async def test_an_outage_is_not_taken_for_calm(cloud, service, status):
+async def test_an_outage_is_not_taken_for_the_absence_of_events(cloud, service, status):
     async with connected(cloud, service := service()) as poll:
         await poll()
         service.outage = status

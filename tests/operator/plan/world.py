@@ -1,4 +1,4 @@
-"""A small world that carries plans out, and whose workers a test speaks for."""
+"""Provides an in-memory cluster that executes plans, and in which a test plays the workers."""
 
 import itertools
 from dataclasses import replace
@@ -77,7 +77,7 @@ class World:
 
     @property
     def counts(self):
-        """Attempts, preemptions and failures."""
+        """The job's numbers of attempts, preemptions and failures."""
         return self.status.attempts, self.status.preemptions, self.status.failures
 
     def condition(self, type):
@@ -194,7 +194,7 @@ class World:
         self.put(keys.REPORTS + uid, replace(report, **changes))
 
     def get_ready(self, without=()):
-        """Every pod that is wanted gets a node, and waits for the next attempt."""
+        """Removes the deleted pods, and brings up all others but the workers in `without`."""
         for pod in list(self.pods.values()):
             if pod.deleting:
                 del self.pods[pod.uid]
@@ -219,7 +219,7 @@ class World:
         return [pod for pod in others if not pod.deleting]
 
     def start(self, step=10, joined=True, without=()):
-        """The next attempt, trained up to `step`."""
+        """Starts the next attempt, and trains it up to `step`."""
         self.settle()
         if resting := self.status.next_attempt_time:
             self.settle(resting.timestamp() - self.now)
@@ -271,7 +271,7 @@ class World:
         self.report(worker, {"running": False, "exits": exits}, stalled=True)
 
     def answer(self):
-        """Every live worker kills what still runs, and says that it has heard of the end."""
+        """Makes every live worker kill its ranks, and acknowledge the end of the attempt."""
         history = self.status.history
         self.settle()
         if self.status.history != history:
@@ -289,7 +289,7 @@ class World:
         self.answer()
 
     def interrupt(self, step, reason="preemption", error=None):
-        """The round, the save and the exits that a request leads to."""
+        """Plays the sync round, the save and the exits that an interrupting request leads to."""
         self.settle()
         self.decide(step, reason)
         self.settle()

@@ -1,7 +1,7 @@
-"""Notices that Kubernetes' own etcd has been restored without a bump of its revision.
+"""Detects that Kubernetes' own etcd was restored from a backup without a bump of its revision.
 
-Resource versions are then handed out again. Watches wait for versions that are yet to come, and the
-caches take every object for older than their own. A process that starts afresh has neither trouble.
+Resource versions are then handed out a second time. Watches wait for versions that are yet to come,
+and the caches take every object for older than their own copy. Restarting the process cures both.
 """
 
 import asyncio
@@ -16,11 +16,11 @@ _EMPTY_LIST = {"fieldSelector": NO_OBJECTS}
 
 
 class ApiServerRestored(Exception):
-    pass
+    """The resource version of the API server has decreased, so the process must restart."""
 
 
 async def watch(api: Api) -> NoReturn:
-    """Raises `ApiServerRestored`."""
+    """Polls the current resource version, and raises `ApiServerRestored` if it decreases."""
     before = 0
     while True:
         with contextlib.suppress(ApiError):

@@ -1,4 +1,4 @@
-"""The jobs, pods and nodes that the operator knows, and which job each change concerns."""
+"""Caches the cluster's jobs, pods and nodes, and enqueues the job that each change concerns."""
 
 import json
 import logging
@@ -25,44 +25,54 @@ from laststep_store.schema.keys import JobKey
 log = logging.getLogger(__name__)
 
 RECENT_SECONDS = 3600.0
-_FINISHED = ("Succeeded", "Failed")
+"""How long a finished job stays parsed, and stays in the metrics."""
+_FINISHED_PHASES = ("Succeeded", "Failed")
 
 
 @dataclass(frozen=True)
 class CachedJob:
+    """A TrainingJob with its spec and its status parsed."""
+
     key: JobKey
     uid: str
     generation: int
     status: TrainingJobStatus
     deleting: bool
     spec: TrainingJobSpec | None
-    """The last valid one that this process has seen."""
+    """The last valid spec of the job that this process has seen, if it has seen any."""
     spec_error: str | None
-    """What is wrong with the current one."""
+    """Why the job's current spec is invalid, or `None` if it is valid."""
     commands: Mapping[str, str]
+    """The values of the job's command annotations, by verb."""
     created: float | None
 
     @property
     def finished(self) -> bool:
-        return self.status.phase in _FINISHED
+        """Whether the job's phase is Succeeded or Failed."""
+        return self.status.phase in _FINISHED_PHASES
 
     @property
     def running(self) -> bool:
+        """Whether the job's phase is Running or Restarting."""
         return self.status.phase in ("Running", "Restarting")
 
 
 @dataclass(frozen=True, slots=True)
 class ArchivedJob:
-    """Finished, and its status has answered all that was asked. It is parsed only on demand."""
+    """A finished TrainingJob that is kept as JSON text, to save memory and the time to parse it.
+
+    A job is archived only if its status reflects its latest spec and all of its commands.
+    """
 
     key: JobKey
     uid: str
     finished_at: float
     expires: bool
+    """Whether the job sets `ttlSecondsAfterFinished`."""
     body: str
 
     def unpack(self) -> CachedJob | None:
-        """`None` for a status that this release cannot read."""
+        """Returns the parsed job, or `None` if this release cannot read its status."""
         try:
             return parse_job(json.loads(self.body), None)
         except ValueError as error:
@@ -72,11 +82,14 @@ class ArchivedJob:
 
 @dataclass(frozen=True)
 class CachedPod:
+    """A pod, with the key of the job that its label names."""
+
     job: JobKey
     pod: Pod
 
 
 def parse_job(body: Mapping[str, Any], previous: CachedJob | None) -> CachedJob:
+    """Parses a TrainingJob. The spec of `previous` stays if the new one is the same or invalid."""
     metadata = body["metadata"]
     spec, spec_error = (previous.spec, previous.spec_error) if previous else (None, None)
     if not previous or previous.generation != metadata["generation"]:
@@ -100,9 +113,10 @@ def parse_job(body: Mapping[str, Any], previous: CachedJob | None) -> CachedJob:
 def job_view(
     body: Mapping[str, Any], previous: CachedJob | ArchivedJob | None
 ) -> CachedJob | ArchivedJob:
+    """Returns a TrainingJob as an `ArchivedJob` if it needs no more work, or else parsed."""
     metadata, status = body["metadata"], body.get("status") or {}
     if (
-        status.get("phase") not in _FINISHED
+        status.get("phase") not in _FINISHED_PHASES
         or status.get("observedGeneration") != metadata["generation"]
         or commands_in(metadata.get("annotations") or {}) != status.get("commandsDone", {})
         or "deletionTimestamp" in metadata
@@ -118,35 +132,49 @@ def job_view(
 
 
 def parse_pod(body: Mapping[str, Any], _: CachedPod | None) -> CachedPod:
+    """Returns the view of a pod that has the job label, with the key of that job."""
     metadata = body["metadata"]
     return CachedPod(JobKey(metadata["namespace"], metadata["labels"][JOB_LABEL]), pod_view(body))
 
 
 class InformerCache:
+    """Holds the operator's view of all jobs, pods and nodes, indexed by job and by node.
+
+    Whenever a view changes, it calls `enqueue` with the key of each affected job, and with a lane
+    of the work queue, or with `None` for the job's default lane.
+    """
+
     def __init__(self, rules: Rules, enqueue: Callable[[JobKey, Lane | None], None]) -> None:
         self._enqueue = enqueue
         self.jobs: ObjectCache[CachedJob | ArchivedJob] = ObjectCache(job_view, self._job_changed)
         self.active_jobs: set[JobKey] = set()
-        """Those that run, or have a pod that has not finished."""
+        """The jobs that are running, or whose label is on a pod that has not finished."""
         self.admitted_jobs: set[JobKey] = set()
-        """Those that count towards the limit of running jobs: they exist, and own such a pod."""
+        """The jobs that count towards the limit: they are running, or own an unfinished pod."""
         self.admitted_by_namespace: Counter[str] = Counter()
+        """How many of the `admitted_jobs` each namespace has."""
         self._current: dict[JobKey, CachedJob] = {}
         self.pods: ObjectCache[CachedPod] = ObjectCache(parse_pod, self._pod_changed)
         self.nodes: ObjectCache[Node] = ObjectCache(
             lambda body, _: node_view(body, rules), self._node_changed
         )
         self.noticed_nodes: dict[str, Node] = {}
+        """The nodes that have a notice or a hint, by name."""
         self._pods_by_job: dict[JobKey, dict[str, Pod]] = {}
         # Pods that wait for a node are under None.
         self._jobs_by_node: dict[str | None, dict[str, JobKey]] = {}
 
     def job(self, key: JobKey) -> CachedJob | None:
+        """Returns a job, parsing it if it is archived, or `None` if it is unknown or unreadable."""
         view = self._current.get(key) or self.jobs.get((key.namespace, key.name))
         return view.unpack() if isinstance(view, ArchivedJob) else view
 
     def current_jobs(self) -> list[CachedJob]:
-        """All but those that finished long ago."""
+        """Returns the jobs that are unfinished, or that finished within `RECENT_SECONDS`.
+
+        A job that has just passed that age is enqueued once more, so that its records are archived
+        too.
+        """
         long_ago = time.time() - RECENT_SECONDS
         for key, job in list(self._current.items()):
             if job.finished:
@@ -157,6 +185,7 @@ class InformerCache:
         return list(self._current.values())
 
     def noticed_jobs(self) -> set[JobKey]:
+        """Returns the jobs that have an unfinished pod with a notice, or on a node with one."""
         return {
             key
             for node, jobs in self._jobs_by_node.items()
@@ -165,20 +194,24 @@ class InformerCache:
         }
 
     def default_lane(self, key: JobKey) -> Lane:
+        """Returns the lane for a job's ordinary changes: `RUNNING` while it holds its nodes."""
         job = self._current.get(key)
         resuming = job and job.status.phase == "Pending" and job.status.attempts > 0
         begun = job and (job.running or (resuming and key in self.active_jobs))
         return Lane.RUNNING if begun else Lane.WAITING
 
     def pods_of(self, key: JobKey) -> list[Pod]:
+        """Returns the pods that have this job's label, whoever owns them."""
         return list(self._pods_by_job.get(key, {}).values())
 
     def job_keys(self) -> set[JobKey]:
+        """Returns the keys of all jobs, and of deleted jobs whose pods are still there."""
         return {job.key for job in self.jobs} | self._pods_by_job.keys()
 
     def _job_changed(
         self, old: CachedJob | ArchivedJob | None, new: CachedJob | ArchivedJob | None
     ) -> None:
+        """Updates the indexes, and enqueues the job unless only its progress has changed."""
         if not (job := new or old):
             return
         before = self._current.pop(job.key, None)
@@ -186,7 +219,7 @@ class InformerCache:
             new = new.unpack() if new.finished_at > time.time() - RECENT_SECONDS else None
         if new:
             self._current[job.key] = new
-        self._count(job.key)
+        self._update_job_sets(job.key)
         if before and new and replace(before, status=new.status) == new:
             if not is_only_progress(before.status, new.status):
                 self._enqueue(job.key, None)
@@ -195,21 +228,23 @@ class InformerCache:
             self._enqueue(job.key, Lane.NOTICE if before and before.running else None)
 
     def _pod_changed(self, old: CachedPod | None, new: CachedPod | None) -> None:
+        """Updates the indexes and enqueues the pod's job, urgently if the pod has a new notice."""
         if old:
-            _unfile(self._pods_by_job, old.job, old.pod.uid)
+            _remove_from_index(self._pods_by_job, old.job, old.pod.uid)
             if not old.pod.finished:
-                _unfile(self._jobs_by_node, old.pod.node, old.pod.uid)
-            self._count(old.job)
+                _remove_from_index(self._jobs_by_node, old.pod.node, old.pod.uid)
+            self._update_job_sets(old.job)
             self._enqueue(old.job, None)
         if new:
             self._pods_by_job.setdefault(new.job, {})[new.pod.uid] = new.pod
             if not new.pod.finished:
                 self._jobs_by_node.setdefault(new.pod.node, {})[new.pod.uid] = new.job
-            self._count(new.job)
+            self._update_job_sets(new.job)
             noticed = new.pod.notices not in ((), old and old.pod.notices)
             self._enqueue(new.job, self._notice_lane(new.job) if noticed else None)
 
     def _node_changed(self, old: Node | None, new: Node | None) -> None:
+        """Enqueues the jobs that have a pod on the node, urgently if the node has a notice."""
         if not (node := new or old):
             return
         was_noticed = self.noticed_nodes.pop(node.name, None)
@@ -222,7 +257,8 @@ class InformerCache:
             for job in set(self._jobs_by_node.get(None, {}).values()):
                 self._enqueue(job, None)
 
-    def _count(self, key: JobKey) -> None:
+    def _update_job_sets(self, key: JobKey) -> None:
+        """Adds a job to `active_jobs` and `admitted_jobs`, or removes it, as its pods require."""
         job, pods = self._current.get(key), self._pods_by_job.get(key, {})
         if (job and job.running) or not all(pod.finished for pod in pods.values()):
             self.active_jobs.add(key)
@@ -238,14 +274,14 @@ class InformerCache:
             self.admitted_by_namespace -= Counter([key.namespace])
 
     def _notice_lane(self, key: JobKey) -> Lane | None:
-        """A job that does not run has nothing to save."""
+        """Returns the notice lane for a job that runs, and `None` for one with nothing to save."""
         return Lane.NOTICE if self.default_lane(key) is Lane.RUNNING else None
 
 
 _Group = TypeVar("_Group", bound=Hashable)
 
 
-def _unfile(index: dict[_Group, dict[str, Any]], group: _Group, uid: str) -> None:
+def _remove_from_index(index: dict[_Group, dict[str, Any]], group: _Group, uid: str) -> None:
     del index[group][uid]
     if not index[group]:
         del index[group]

@@ -1,4 +1,4 @@
-"""The nodes that a job's plan needs, with what only a direct question can tell."""
+"""Collects the nodes that a job's plan needs, and asks the API server what the cache lacks."""
 
 import asyncio
 import contextlib
@@ -15,7 +15,11 @@ _LOOKUP_SECONDS = 2.0
 def nodes_for(
     informer_cache: InformerCache, pods: Sequence[Pod], gone: set[str]
 ) -> dict[str, Node]:
-    """A node that the inventory lacks may just be new, so it counts as there unless in `gone`."""
+    """Returns, by name, the nodes of these pods and every node that has a notice.
+
+    A node that the cache lacks may just be new, so it counts as a healthy node unless it is in
+    `gone`.
+    """
     nodes = dict(informer_cache.noticed_nodes)
     for name in {pod.node for pod in pods if pod.node}:
         if node := informer_cache.nodes.get(("", name)):
@@ -26,10 +30,12 @@ def nodes_for(
 
 
 def unknown_nodes(informer_cache: InformerCache, pods: Sequence[Pod]) -> set[str]:
+    """Returns the names of the pods' nodes that the informer cache does not hold."""
     return {pod.node for pod in pods if pod.node and not informer_cache.nodes.entry(("", pod.node))}
 
 
 async def confirm_gone(api: Api, informer_cache: InformerCache, names: Iterable[str]) -> set[str]:
+    """Returns which of these nodes the API server says are deleted, and caches those it has."""
     gone = set()
 
     async def look_up(name: str) -> None:
@@ -44,6 +50,7 @@ async def confirm_gone(api: Api, informer_cache: InformerCache, names: Iterable[
 
 
 async def fetch_heartbeats(api: Api, names: Iterable[str]) -> dict[str, float]:
+    """Returns when each node's kubelet last renewed its Lease, where that can be read."""
     heartbeats = {}
 
     async def look_up(name: str) -> None:

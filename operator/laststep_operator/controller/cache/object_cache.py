@@ -1,7 +1,7 @@
-"""Small views of one kind of object.
+"""Caches a small view of each Kubernetes object of one kind.
 
-Watch events, lists and the answers to our own writes all feed it, in any order. The resource
-version decides between them, so it never goes back in time.
+Watch events, lists and the answers to the operator's own writes all feed the cache, in any order.
+The higher resource version wins, so an object never goes back to an earlier state.
 """
 
 import logging
@@ -15,45 +15,59 @@ log = logging.getLogger(__name__)
 
 View = TypeVar("View")
 Name = tuple[str, str]
-"""Namespace and name."""
+"""The namespace and the name of an object. A Node's namespace is the empty string."""
 
-# Longer than any answer can be under way.
+# A deletion is remembered for longer than any outdated answer can be under way.
 _TOMBSTONE_SECONDS = 600.0
 
 
 def name_of(body: Mapping[str, Any]) -> Name:
+    """Returns the namespace and the name of a Kubernetes object."""
     return body["metadata"].get("namespace", ""), body["metadata"]["name"]
 
 
 def version_of(body: Mapping[str, Any]) -> int:
+    """Returns the resource version of a Kubernetes object or list."""
     return int(body["metadata"]["resourceVersion"])
 
 
 @dataclass(frozen=True, slots=True)
 class Entry(Generic[View]):
+    """A cached object's view, with the UID and the resource version that it was made from."""
+
     uid: str
     version: int
     view: View | None
-    """`None` for an object that could not be read."""
+    """The view, or `None` if the object could not be converted."""
 
 
 class ObjectCache(Generic[View]):
+    """Holds the newest known view of each object of one kind, and reports each change of a view."""
+
     def __init__(
         self,
         convert: Callable[[Mapping[str, Any], View | None], View],
-        changed: Callable[[View | None, View | None], None],
+        on_change: Callable[[View | None, View | None], None],
     ) -> None:
-        """`convert` also gets the object's previous view; `changed` gets the old and the new."""
+        """Creates an empty cache.
+
+        `convert` makes a view from an object and from that object's previous view. `on_change` is
+        called with the old and the new view, either of which is `None` if there is none.
+        """
         self._convert = convert
-        self._changed = changed
+        self._on_change = on_change
         self._entries: dict[Name, Entry[View]] = {}
         self._tombstones: OrderedDict[Name, tuple[int, float]] = OrderedDict()
+        """The resource version and the time at which each recently deleted object went."""
         self._listed_versions: dict[str, int] = {}
+        """The resource version of the last complete list of each namespace, or of all under ""."""
 
     def entry(self, name: Name) -> Entry[View] | None:
+        """Returns the entry of an object, which exists even if the object is unreadable."""
         return self._entries.get(name)
 
     def get(self, name: Name) -> View | None:
+        """Returns the view of an object, or `None` if the object is unknown or unreadable."""
         entry = self._entries.get(name)
         return entry.view if entry else None
 
@@ -61,11 +75,12 @@ class ObjectCache(Generic[View]):
         return iter([entry.view for entry in self._entries.values() if entry.view is not None])
 
     def put(self, body: Mapping[str, Any]) -> None:
+        """Adds or updates an object, unless the cache knows of a later state or of its deletion."""
         name, version, uid = name_of(body), version_of(body), body["metadata"]["uid"]
         old = self._entries.get(name)
-        buried_at, _ = self._tombstones.get(name, (0, 0.0))
+        deleted_at, _ = self._tombstones.get(name, (0, 0.0))
         listed_at = self._listed_versions.get(name[0]) or self._listed_versions.get("", 0)
-        if version <= max(old.version if old else 0, buried_at, listed_at):
+        if version <= max(old.version if old else 0, deleted_at, listed_at):
             return
         try:
             view = self._convert(body, old.view if old and old.uid == uid else None)
@@ -74,29 +89,35 @@ class ObjectCache(Generic[View]):
             view = None
         self._entries[name] = Entry(uid, version, view)
         if view != (old_view := old.view if old else None):
-            self._changed(old_view, view)
+            self._on_change(old_view, view)
 
     def deleted(self, body: Mapping[str, Any]) -> None:
-        self._bury(name_of(body), version_of(body))
+        """Removes an object whose deletion a watch has reported."""
+        self._remove(name_of(body), version_of(body))
 
     def forget(self, name: Name, uid: str) -> None:
-        """The API server has said that this object is gone."""
+        """Removes the object with this UID, after the API server has answered that it is gone."""
         if (entry := self._entries.get(name)) and entry.uid == uid:
-            self._bury(name, entry.version)
+            self._remove(name, entry.version)
 
     def listed(self, names: set[Name], version: int, namespace: str = "") -> None:
-        """These were all the objects (of that namespace) at that version. Each has been `put`."""
+        """Removes the objects that a complete list at resource version `version` did not contain.
+
+        The caller must have `put` each of `names` before. If `namespace` is given, the list covers
+        only that namespace.
+        """
         self._listed_versions[namespace] = max(self._listed_versions.get(namespace, 0), version)
         for name in self._entries.keys() - names:
             if namespace in ("", name[0]):
-                self._bury(name, version)
+                self._remove(name, version)
 
-    def _bury(self, name: Name, version: int) -> None:
+    def _remove(self, name: Name, version: int) -> None:
+        """Records an object's deletion at `version`, and drops its entry unless that is newer."""
         now = time.monotonic()
-        buried_at, _ = self._tombstones.pop(name, (0, 0.0))
-        self._tombstones[name] = max(version, buried_at), now
+        deleted_at, _ = self._tombstones.pop(name, (0, 0.0))
+        self._tombstones[name] = max(version, deleted_at), now
         while next(iter(self._tombstones.values()))[1] < now - _TOMBSTONE_SECONDS:
             self._tombstones.popitem(last=False)
         if (old := self._entries.get(name)) and old.version <= version:
             del self._entries[name]
-            self._changed(old.view, None)
+            self._on_change(old.view, None)

@@ -52,13 +52,13 @@ class _Watch:
 
     @property
     def path(self) -> str:
-        """The URL path at which the objects are listed and watched."""
+        """Returns the URL path at which the objects are listed and watched."""
         scope = f"/namespaces/{self.namespace}" if self.namespace else ""
         return f"{self.api_root}{scope}/{self.plural}"
 
     @property
     def silent_seconds(self) -> float:
-        """For how long the watch has shown no sign of life."""
+        """Returns for how long the watch has shown no sign of life."""
         return time.monotonic() - self.alive_at
 
     def mark_alive(self) -> None:
@@ -70,7 +70,7 @@ class Watches:
     """Keeps the informer cache's jobs, pods and nodes complete and current."""
 
     def __init__(self, informer_cache: InformerCache, namespaces: Collection[str] = ()) -> None:
-        """Jobs and pods are watched in `namespaces`, or in the whole cluster if there are none."""
+        """Tracks jobs and pods in `namespaces`, or in the whole cluster if none are given."""
         watches = [_Watch("/api/v1", "nodes", informer_cache.nodes)]
         for namespace in sorted(namespaces) or [""]:
             watches += [

@@ -1,1 +1,1 @@
-"""The operator's use of the store: one watch, and each namespace's access and share."""
+"""Manages the operator's use of etcd: one watch, and each namespace's access and share."""

@@ -1,4 +1,4 @@
-"""Keeps the store open to each namespace's sidecars, and the bundled etcd in working order."""
+"""Gives each namespace's sidecars access to the store, and maintains the bundled etcd."""
 
 import asyncio
 import base64
@@ -22,6 +22,11 @@ _CHECK_SECONDS = 5.0
 
 
 class StoreAccess:
+    """Manages each namespace's etcd user, and the Secret that holds that user's credentials.
+
+    The work is repeated after each reconnection, because the store may have been wiped.
+    """
+
     def __init__(
         self, api: Api, gateway: Gateway, record_caches: RecordCaches, manages_store: bool
     ) -> None:
@@ -30,78 +35,83 @@ class StoreAccess:
         self._record_caches = record_caches
         self._manages_store = manages_store
         self._tenants = Tenants(gateway)
-        # Each holds the epoch of the store for which the work was done.
-        self._secured = 0
-        self._admitted: dict[str, int] = {}
-        self._expelled: dict[str, int] = {}
+        # Each of these holds the `RecordCaches.epoch` in which that work was last done.
+        self._auth_epoch = 0
+        self._granted: dict[str, int] = {}
+        self._revoked: dict[str, int] = {}
         self._published: set[str] = set()
-        self._securing = asyncio.Lock()
-        self._admitting: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._auth_lock = asyncio.Lock()
+        self._user_locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def prepare(self, namespace: str) -> None:
-        """Before pods are created. With the store out, their user follows when it is back."""
-        await self._publish(namespace)
+        """Writes a namespace's Secret and creates its etcd user, before pods are created there.
+
+        If the store is unreachable, `run` creates the user later.
+        """
+        await self._publish_secret(namespace)
         if self._record_caches.connected:
-            await self._admit(namespace)
+            await self._grant(namespace)
 
-    async def expel(self, namespace: str) -> None:
-        """Takes the store away from the sidecars of a namespace that has been stopped."""
-        async with self._admitting[namespace]:
+    async def revoke(self, namespace: str) -> None:
+        """Removes the etcd user of a namespace that has exceeded its share of the store."""
+        async with self._user_locks[namespace]:
             epoch = self._record_caches.epoch
-            if self._expelled.get(namespace) != epoch:
-                self._admitted.pop(namespace, None)
+            if self._revoked.get(namespace) != epoch:
+                self._granted.pop(namespace, None)
                 await self._tenants.remove(namespace)
-                self._expelled[namespace] = epoch
+                self._revoked[namespace] = epoch
 
-    async def readmit(self, namespace: str) -> None:
-        """Lets a stopped namespace's sidecars log in again, and then its jobs be planned."""
-        async with self._admitting[namespace]:
-            self._expelled.pop(namespace, None)
+    async def restore(self, namespace: str) -> None:
+        """Creates a stopped namespace's etcd user again, and then lets its jobs use the store."""
+        async with self._user_locks[namespace]:
+            self._revoked.pop(namespace, None)
             await self._tenants.ensure(namespace)
             self._record_caches.resume(namespace)
 
     async def run(self, namespaces: Callable[[], set[str]]) -> NoReturn:
+        """Keeps authentication on, space free, and a user and a Secret for each of `namespaces`."""
         while True:
             epoch = self._record_caches.epoch
             if self._record_caches.connected:
                 try:
-                    await self._tend(namespaces())
+                    await self._maintain(namespaces())
                 except StoreUnavailable as error:
-                    log.warning("cannot tend the store: %s", error)
+                    log.warning("cannot maintain the store's users and space: %s", error)
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_CHECK_SECONDS):
                     await self._record_caches.reconnected(epoch)
 
-    async def _tend(self, namespaces: set[str]) -> None:
-        await self._secure()
+    async def _maintain(self, namespaces: set[str]) -> None:
+        await self._enable_auth()
         if self._manages_store and await reclaim_space(self._gateway):
             log.warning("the store was full, and has been compacted")
         for namespace in namespaces:
-            await self._admit(namespace)
+            await self._grant(namespace)
         for namespace in namespaces - self._published:
             # A refusal reaches the job's status when it needs a pod.
             with contextlib.suppress(ApiError):
-                await self._publish(namespace)
+                await self._publish_secret(namespace)
 
-    async def _secure(self) -> None:
-        async with self._securing:
+    async def _enable_auth(self) -> None:
+        async with self._auth_lock:
             epoch = self._record_caches.epoch
-            if self._manages_store and self._secured != epoch:
+            if self._manages_store and self._auth_epoch != epoch:
                 await self._tenants.enable_auth()
-                self._secured = epoch
+                self._auth_epoch = epoch
 
-    async def _admit(self, namespace: str) -> None:
-        await self._secure()
-        async with self._admitting[namespace]:
+    async def _grant(self, namespace: str) -> None:
+        """Creates a namespace's etcd user once for each connection, unless it is stopped."""
+        await self._enable_auth()
+        async with self._user_locks[namespace]:
             epoch = self._record_caches.epoch
             if (
-                self._admitted.get(namespace) != epoch
+                self._granted.get(namespace) != epoch
                 and namespace not in self._record_caches.stopped
             ):
                 await self._tenants.ensure(namespace)
-                self._admitted[namespace] = epoch
+                self._granted[namespace] = epoch
 
-    async def _publish(self, namespace: str) -> None:
+    async def _publish_secret(self, namespace: str) -> None:
         environ = self._tenants.connection(namespace).to_environ()
         secret = {
             "apiVersion": "v1",

@@ -1,4 +1,4 @@
-"""One watch over the whole store, shared out into a mirror for each job."""
+"""Watches the whole store once, and keeps a `RecordCache` for each job from that watch."""
 
 import asyncio
 import contextlib
@@ -17,13 +17,15 @@ from laststep_store.schema.record_cache import RecordCache, Transaction
 
 log = logging.getLogger(__name__)
 
-_ECHO_SECONDS = 5.0
-_KEYS_PER_TURN = 500
+_READ_OWN_WRITE_SECONDS = 5.0
+_KEYS_PER_YIELD = 500
 
 _Value = TypeVar("_Value")
 
 
 class RecordCaches:
+    """Holds every job's records from the store, and enqueues a job when its records change."""
+
     def __init__(
         self,
         store: Store,
@@ -36,20 +38,23 @@ class RecordCaches:
         self._enqueue_all = enqueue_all
         self._namespaces = namespaces
         self._record_caches: dict[JobKey, RecordCache] = {}
-        # The records of jobs at rest, as they came: cheap to hold, and to collect garbage around.
+        # The unparsed records of inactive jobs, which cost little memory and garbage collection.
         self._archived: dict[JobKey, dict[str, bytes]] = {}
-        self._echoes: WeakValueDictionary[JobKey, asyncio.Event] = WeakValueDictionary()
+        self._change_events: WeakValueDictionary[JobKey, asyncio.Event] = WeakValueDictionary()
         self._reconnection = asyncio.Condition()
         self.connected = False
+        """Whether the watch of the store is working."""
         self.epoch = 0
-        """Rises with each new connection, after which the store may be another."""
+        """How many times the watch has connected. After each time, the store may be a new one."""
         self.tried = asyncio.Event()
-        """The mirrors are filled, or the store is known to be out."""
+        """Is set once the records have been read, or the store is known to be unreachable."""
         self.usage = Usage()
+        """How many bytes each namespace holds in the store, and has written to it."""
         self.stopped: dict[str, str] = {}
-        """Why each of these namespaces has no access to the store just now."""
+        """The namespaces that have lost their access to the store, each with the reason."""
 
     def of(self, key: JobKey) -> RecordCache:
+        """Returns a job's records, parsing them if they are archived. They may be empty."""
         if (record_cache := self._record_caches.get(key)) is None:
             record_cache = RecordCache(key)
             if values := self._archived.pop(key, None):
@@ -59,6 +64,7 @@ class RecordCaches:
         return record_cache
 
     def serves(self, namespace: str) -> bool:
+        """Returns whether this operator runs the jobs of a namespace."""
         return not self._namespaces or namespace in self._namespaces
 
     def stop(self, namespace: str, why: str) -> None:
@@ -67,11 +73,12 @@ class RecordCaches:
         self._enqueue_all()
 
     def resume(self, namespace: str) -> None:
+        """Makes the store count as reachable again for the jobs of a stopped namespace."""
         del self.stopped[namespace]
         self._enqueue_all()
 
     def archive(self, key: JobKey) -> None:
-        """Its records are unlikely to be needed again."""
+        """Keeps a finished job's records as bytes only, if it has no attempt or worker left."""
         if (record_cache := self._record_caches.get(key)) and _is_inactive(
             key, values := _values(record_cache)
         ):
@@ -79,12 +86,18 @@ class RecordCaches:
             self._archived[key] = values
 
     def is_archived(self, key: JobKey) -> bool:
+        """Returns whether a job's records are archived, or there are none."""
         return key not in self._record_caches
 
     def job_keys(self) -> set[JobKey]:
+        """Returns the keys of all jobs that have records in the store."""
         return {*self._record_caches, *self._archived}
 
     async def run(self) -> None:
+        """Applies the watch's updates until it is cancelled.
+
+        Every job is enqueued when the store becomes unreachable, and when it is reachable again.
+        """
         async for update in self._store.watch(keys.ROOT):
             self.usage.apply(update)
             match update:
@@ -95,21 +108,25 @@ class RecordCaches:
                 case Snapshot(values):
                     await self._replace_all(await self._by_job(values))
                     if self.tried.is_set():
-                        log.info("the store is back")
+                        log.info("the store is reachable again")
                     self.connected = True
                     self.epoch += 1
                 case Outage(cause):
-                    log.warning("the store is out: %s", cause)
+                    log.warning("the store is unreachable: %s", cause)
                     self.connected = False
             self._enqueue_all()
             self.tried.set()
-            for echo in self._echoes.values():
-                echo.set()
+            for changed in self._change_events.values():
+                changed.set()
             async with self._reconnection:
                 self._reconnection.notify_all()
 
     async def commit(self, key: JobKey, transaction: Transaction) -> bool:
-        """Also waits for the write to show, so that the next plan does not take it for lost."""
+        """Commits a job's transaction, and returns whether its guards held.
+
+        It also waits a few seconds for the watch to show the write, so that the next plan does not
+        repeat it.
+        """
         before = self.of(key)
         stale = {
             name: before.raw.get(name)
@@ -119,23 +136,25 @@ class RecordCaches:
         if not await transaction.commit(self._store):
             return False
 
-        def shows() -> bool:
+        def is_visible() -> bool:
             raw = self.of(key).raw
             return not self.connected or any(raw.get(name) != old for name, old in stale.items())
 
-        echo = self._echoes.setdefault(key, asyncio.Event())
+        changed = self._change_events.setdefault(key, asyncio.Event())
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_ECHO_SECONDS):
-                while stale and not shows():
-                    echo.clear()
-                    await echo.wait()
+            async with asyncio.timeout(_READ_OWN_WRITE_SECONDS):
+                while stale and not is_visible():
+                    changed.clear()
+                    await changed.wait()
         return True
 
     async def reconnected(self, epoch: int) -> None:
+        """Waits until the watch has connected again since that `epoch`."""
         async with self._reconnection:
             await self._reconnection.wait_for(lambda: self.epoch != epoch)
 
     def _change(self, key: JobKey, values: Mapping[str, bytes | None]) -> None:
+        """Applies changes to one job's records, and enqueues the job as urgently as they need."""
         record_cache, reports = self.of(key), key.prefix + keys.REPORTS
         uids = [name.removeprefix(reports) for name in values if name.startswith(reports)]
         before = [record_cache.reports.get(uid) for uid in uids]
@@ -144,10 +163,11 @@ class RecordCaches:
             self._enqueue(key, lane_for_report(old, record_cache.reports.get(uid)))
         if len(uids) < len(values):
             self._enqueue(key, None)
-        if echo := self._echoes.get(key):
-            echo.set()
+        if changed := self._change_events.get(key):
+            changed.set()
 
     async def _replace_all(self, by_job: Mapping[JobKey, dict[str, bytes]]) -> None:
+        """Replaces every job's records with a snapshot, and archives those of inactive jobs."""
         for key in self.job_keys() | by_job.keys():
             self._archived.pop(key, None)
             values = by_job.get(key, {})
@@ -164,28 +184,31 @@ class RecordCaches:
             del self._record_caches[key]
 
     async def _by_job(self, values: Mapping[str, _Value]) -> dict[JobKey, dict[str, _Value]]:
+        """Groups the store's keys by job, leaving out namespaces that are not served."""
         by_job: dict[JobKey, dict[str, _Value]] = {}
         for count, (name, value) in enumerate(values.items(), 1):
             key = keys.job_of(name)
             # Another namespace's records are another operator's, and no orphans.
             if key and self.serves(key.namespace):
                 by_job.setdefault(key, {})[name] = value
-            if count % _KEYS_PER_TURN == 0:
+            if count % _KEYS_PER_YIELD == 0:
                 await asyncio.sleep(0)
         return by_job
 
 
 def _values(record_cache: RecordCache) -> dict[str, bytes]:
+    """Returns a job's unparsed records under their full keys."""
     return {record_cache.prefix + name: value for name, value in record_cache.raw.items()}
 
 
 def _is_inactive(key: JobKey, values: Mapping[str, bytes]) -> bool:
-    """No attempt may write, and no worker is left to tidy up after."""
+    """Returns whether a job's records have no attempt's token, no live worker and no report."""
     live = tuple(key.prefix + name for name in (keys.TOKEN, keys.ALIVE, keys.REPORTS))
     return not any(name.startswith(live) for name in values)
 
 
 def _changed_by(write: Write, record_cache: RecordCache) -> list[str]:
+    """Returns the names of the cached records that a write would change."""
     name = write.key.removeprefix(record_cache.prefix)
     if isinstance(write, Put):
         return [] if record_cache.raw.get(name) == write.value else [name]

@@ -1,7 +1,7 @@
 """Keeps any one namespace from filling the store.
 
-A namespace that passes its share loses its etcd user for a while. To its jobs that is an outage of
-the store, which they ride out, and the other namespaces notice nothing.
+A namespace that exceeds its share is stopped: it loses its etcd user for a while. To its jobs that
+is an outage of the store, during which they train on. The other namespaces are not affected.
 """
 
 import asyncio
@@ -36,15 +36,15 @@ KEPT_HISTORY_SECONDS = 3.0
 
 
 @dataclass(frozen=True)
-class _Mark:
-    """The revision that the store had reached at a time."""
+class _RevisionSample:
+    """The revision that the store had reached at a monotonic time."""
 
     time: float
     revision: int
 
 
 def excess(namespace: str, stored: int, written: int, share: Share) -> str | None:
-    """Returns how the namespace has passed its share and what to do about it, if it has."""
+    """Returns a message on how a namespace has exceeded its share, or `None` if it has not."""
     if stored > share.stored_bytes:
         return (
             f"the namespace {namespace} holds more than its share of the store "
@@ -61,6 +61,8 @@ def excess(namespace: str, stored: int, written: int, share: Share) -> str | Non
 
 
 class ShareEnforcer:
+    """Stops the namespaces that store or write too much, and compacts the bundled etcd."""
+
     def __init__(
         self,
         store: EtcdStore,
@@ -70,7 +72,7 @@ class ShareEnforcer:
         quota_bytes: int,
         manages_store: bool,
     ) -> None:
-        """`jobs` returns all that exist, finished ones included."""
+        """Takes in `jobs` a function that returns all TrainingJobs' keys, even finished ones."""
         self._store = store
         self._record_caches = record_caches
         self._usage = record_caches.usage
@@ -80,20 +82,21 @@ class ShareEnforcer:
         window = BUNDLED_WINDOW_SECONDS if manages_store else EXTERNAL_WINDOW_SECONDS
         self._share = Share.of_quota(quota_bytes, window)
         self._epoch = 0
-        # The marks that the watch has yet to reach, and the latest of those that it has passed.
-        self._ahead: deque[_Mark] = deque()
-        self._passed: deque[_Mark] = deque()
+        # The samples that the watch has yet to reach, and the recent ones that it has passed.
+        self._ahead: deque[_RevisionSample] = deque()
+        self._passed: deque[_RevisionSample] = deque()
         self._stopped_at: dict[str, float] = {}
         self._written_at_compaction = 0
         self._unused_leases: set[str] = set()
 
     async def run(self) -> None:
-        # Apart, because freeing space can take long and stopping a namespace cannot wait.
+        """Enforces the shares and frees space in the store, until it is cancelled."""
+        # These are separate tasks, because compaction is slow and stopping a namespace cannot wait.
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._repeat(self._enforce, CHECK_SECONDS))
-            tasks.create_task(self._repeat(self._delete_strays, CHECK_SECONDS))
+            tasks.create_task(self._repeat(self._delete_orphaned_keys, CHECK_SECONDS))
             if self._manages_store:
-                tasks.create_task(self._repeat(self._mark, CHECK_SECONDS))
+                tasks.create_task(self._repeat(self._sample_revision, CHECK_SECONDS))
                 tasks.create_task(self._repeat(self._compact, CHECK_SECONDS))
                 tasks.create_task(self._repeat(self._revoke_unused_leases, LEASE_CHECK_SECONDS))
 
@@ -106,6 +109,7 @@ class ShareEnforcer:
             await asyncio.sleep(seconds)
 
     async def _enforce(self) -> None:
+        """Stops each namespace that exceeds its share, and restores those that no longer do."""
         written = self._recent_writes()
         now, stored = time.monotonic(), self._usage.stored
         for namespace in {*stored, *written, *self._stopped_at}:
@@ -118,13 +122,14 @@ class ShareEnforcer:
                 namespace in self._stopped_at
                 and now - self._stopped_at[namespace] >= MIN_STOP_SECONDS
             ):
-                await self._access.readmit(namespace)
+                await self._access.restore(namespace)
                 del self._stopped_at[namespace]
                 log.info("the namespace %s is within its share of the store again", namespace)
         for namespace in self._stopped_at:
-            await self._access.expel(namespace)
+            await self._access.revoke(namespace)
 
     def _stop(self, namespace: str, why: str, now: float) -> None:
+        """Marks a namespace as stopped, and logs why, naming its job with the largest records."""
         self._stopped_at.setdefault(namespace, now)
         if self._record_caches.stopped.get(namespace, "").startswith(why):
             return
@@ -138,7 +143,11 @@ class ShareEnforcer:
         self._record_caches.stop(namespace, why)
 
     def _recent_writes(self) -> Counter[str]:
-        """Dates writes by the store's revisions, so that a watch that lags hides no flood."""
+        """Returns how many bytes each namespace has written within the share's time window.
+
+        In the bundled etcd, writes are dated by their revisions, so that a lagging watch does not
+        make a burst look slow.
+        """
         window = self._share.window_seconds
         if not self._manages_store:
             # Others' writes raise its revision too, and the watch never sees those.
@@ -153,12 +162,12 @@ class ShareEnforcer:
             self._passed.popleft()
         return self._usage.advance(self._passed[-1].time, window) if self._passed else Counter()
 
-    async def _mark(self) -> None:
+    async def _sample_revision(self) -> None:
         revision = await quota.current_revision(self._store.gateway)
-        self._ahead.append(_Mark(time.monotonic(), revision))
+        self._ahead.append(_RevisionSample(time.monotonic(), revision))
 
-    async def _delete_strays(self) -> None:
-        """Deletes what a namespace that holds too much keeps outside the jobs that exist."""
+    async def _delete_orphaned_keys(self) -> None:
+        """Deletes the keys that belong to no job, in each namespace that holds too much."""
         for namespace in list(self._stopped_at):
             if self._usage.stored[namespace] > self._share.stored_bytes:
                 await quota.delete_all_but(
@@ -167,20 +176,25 @@ class ShareEnforcer:
                     [job.prefix for job in self._jobs() if job.namespace == namespace],
                     self._usage.sizes(namespace),
                 )
-                # Each look goes through all of its keys.
+                # Each sweep goes through all of the namespace's keys, so it is not repeated soon.
                 await asyncio.sleep(5 * CHECK_SECONDS)
 
     async def _compact(self) -> None:
+        """Compacts the store's history once a quarter of one namespace's share is written."""
         written = self._usage.total_written
         if written - self._written_at_compaction < self._share.written_bytes / 4:
             return
-        old = [mark for mark in self._passed if mark.time < time.monotonic() - KEPT_HISTORY_SECONDS]
+        old = [
+            sample
+            for sample in self._passed
+            if sample.time < time.monotonic() - KEPT_HISTORY_SECONDS
+        ]
         if old and self._epoch == self._record_caches.epoch:
             await quota.compact(self._store.gateway, old[-1].revision)
             self._written_at_compaction = written
 
     async def _revoke_unused_leases(self) -> None:
-        """A lease that holds a key counts with that key. etcd does not say who owns any other."""
+        """Revokes the leases that hold no key, which cannot be counted in any namespace's share."""
         unused = await quota.unused_leases(self._store, tolerated=self._usage.key_count)
         # A sidecar's lease holds no key for a moment, so a lease must be found unused twice.
         stale, self._unused_leases = unused & self._unused_leases, unused
