@@ -153,7 +153,9 @@ async def test_leases_without_a_key_are_revoked_and_the_others_stay(etcd):
         used = await operator.quiet.grant(3600)
         assert await operator.quiet.transact({}, [Put(QUIET.prefix + "alive/a", b"1", used)])
         await eventually(lambda: operator.record_caches.usage.key_count)
-        await asyncio.gather(*(operator.noisy.grant(3600) for _ in range(100)))
+        # On a busy machine, 100 TLS handshakes at once would outlast the client's connect timeout.
+        for _ in range(10):
+            await asyncio.gather(*(operator.noisy.grant(3600) for _ in range(10)))
 
         async def only_one_is_left():
             reply = await operator.root.gateway.call("lease/leases", {})
