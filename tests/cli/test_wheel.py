@@ -2,9 +2,10 @@
 
 import subprocess
 import sys
-import sysconfig
 import venv
 from pathlib import Path
+
+import typer
 
 from tests.cli.project import SCRIPT, summary, weights_after
 from tests.operator.api.jobs import TRAINER
@@ -22,7 +23,7 @@ def test_the_wheel_runs_a_job_outside_the_checkout(project, tmp_path):
     subprocess.run([*pip, "--no-compile", *tmp_path.glob("*.whl")], check=True)
     # Our packages, but not our .pth files, which lead to the checkout.
     (packages,) = home.glob("lib/*/site-packages")
-    (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    (packages / "dependencies.pth").write_text(str(Path(typer.__file__).parents[1]))
     parts = ["laststep", "laststep_store", "laststep_sidecar", "laststep_operator", "laststep_cli"]
     where = f"for name in {parts}: print(__import__(name).__file__)"
     found = subprocess.check_output([python, "-I", "-c", where], text=True).splitlines()
