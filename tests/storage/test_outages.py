@@ -7,6 +7,8 @@ import threading
 import pytest
 
 from laststep_common.formats import done_files
+from laststep_common.formats.naming import checkpoint_name
+from laststep_common.protocol.messages import Save
 from laststep_sidecar.storage.backends import bucket as buckets
 from laststep_sidecar.storage.locations import open_repository
 from laststep_sidecar.storage.manifest import FOLDER_NAME, step_of
@@ -341,3 +343,13 @@ def test_a_save_that_no_bucket_can_hold_is_not_taken_for_a_passing_failure(rig):
     rig.begin("loop(1)")
 
     assert "last is a symbolic link" in rig.fatal()
+
+
+def test_a_survivor_deletes_what_an_earlier_attempt_staged_even_for_a_later_step(rig):
+    rig.start()
+    stale = rig.pods[0].stage / checkpoint_name(rig.attempt.token, Save(0, 99, "manual"))
+    stale.mkdir(parents=True)
+
+    results(rig.next_attempt(survivors=[0]))
+
+    until(lambda: not stale.exists())
