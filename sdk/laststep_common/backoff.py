@@ -4,7 +4,7 @@ _MAX_DOUBLINGS = 32  # More would change no result, and could overflow a float.
 
 
 def backoff_seconds(failures: int, first: float, longest: float) -> float:
-    """Return 0 for no failure, `first` after one, and twice as much after each further one.
+    """Returns 0 for no failure, `first` after one, and twice as much after each further one.
 
     `failures` counts the failures in a row. The result is at most `longest`.
     """

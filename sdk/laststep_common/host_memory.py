@@ -1,4 +1,4 @@
-"""How much more memory this container can take before the kernel kills one of its processes."""
+"""Finds how much more memory this container can take before the kernel kills a process in it."""
 
 from __future__ import annotations
 
@@ -10,22 +10,23 @@ from pathlib import Path, PurePosixPath
 PROC = Path("/proc")
 CGROUPS = Path("/sys/fs/cgroup")
 PIECE_BYTES = 64 << 20
-"""How much is taken between two checks. A need that is no larger is not checked."""
+"""How much memory `take` allocates between two checks. A smaller need is not checked at all."""
 
 
 @dataclass(frozen=True)
 class Budget:
-    """One limit on memory, in bytes. The page cache counts as free, since it can be dropped."""
+    """One limit on memory and the room below it, in bytes. The page cache counts as free."""
 
     limit: int
     free: int
 
 
 def take(start: int, end: int, spare_share: float, allocate: Callable[[int, int], object]) -> bool:
-    """Call `allocate(offset, length)` for each piece of a range, while the rest of it has room.
+    """Calls `allocate(offset, length)` for each piece of a range, while the rest of it has room.
 
-    A pod's ranks do this side by side, so one check at the start would not see the others' needs.
-    Returns whether the whole range was allocated.
+    `spare_share` is the share of every memory limit that must stay free. A pod's ranks allocate
+    side by side, so one check at the start would not see the others' needs. Returns whether the
+    whole range was allocated.
     """
     for offset in range(start, end, PIECE_BYTES):
         if end - start > PIECE_BYTES and not has_room(end - offset, spare_share):
@@ -35,11 +36,12 @@ def take(start: int, end: int, spare_share: float, allocate: Callable[[int, int]
 
 
 def has_room(size: int, spare_share: float) -> bool:
-    """Return whether `size` more bytes leave that share of every limit free."""
+    """Returns whether `size` more bytes leave `spare_share` of every memory limit free."""
     return all(each.free - size >= spare_share * each.limit for each in _budgets())
 
 
 def _budgets() -> Iterator[Budget]:
+    """Yields the memory limits of the node and of this process's cgroups, of either version."""
     with contextlib.suppress(OSError, KeyError, ValueError):
         node = _numbers(PROC / "meminfo")
         yield Budget(node["MemTotal:"] << 10, node["MemAvailable:"] << 10)
@@ -50,9 +52,10 @@ def _budgets() -> Iterator[Budget]:
 
 
 def _cgroups(controller: str, mount: Path) -> list[Path]:
-    """Return this process's cgroup and those above it. Version 2 names no controller.
+    """Returns the folders of this process's cgroup and of the cgroups above it.
 
-    The mount is the container's own cgroup, unless the container is privileged.
+    `controller` is empty for cgroup version 2. The mount is the container's own cgroup, unless the
+    container is privileged.
     """
     with contextlib.suppress(OSError, ValueError):
         for line in (PROC / "self" / "cgroup").read_text().splitlines():
@@ -64,6 +67,7 @@ def _cgroups(controller: str, mount: Path) -> list[Path]:
 
 
 def _budget(folder: Path, limit_file: str, usage_file: str, prefix: str) -> Iterator[Budget]:
+    """Yields the memory limit of the cgroup in `folder`, if it has one."""
     with contextlib.suppress(OSError, ValueError):  # no such cgroup, or a limit of "max"
         limit, used = (int((folder / name).read_text()) for name in (limit_file, usage_file))
         counters = _numbers(folder / "memory.stat")

@@ -1,4 +1,4 @@
-"""Reads a command as Python would, to tell what a forked rank must run."""
+"""Parses a `python` command line, to find what a rank forked for `spec.preload` must run."""
 
 from __future__ import annotations
 
@@ -16,23 +16,28 @@ _OPTION = re.compile(r"-(?=.)([bBdOPqRsSuv]*)(?:([cmWX])(.*))?", re.DOTALL)
 
 
 class NotForkable(Exception):
-    """Says why ranks must start cold."""
+    """An error that says why ranks cannot be forked with `spec.preload`, and must start cold."""
 
 
 @dataclass(frozen=True)
 class Invocation:
+    """A `python` command line, split into the interpreter, what it runs, and the arguments."""
+
     interpreter: list[str]
-    """With its options."""
+    """The Python executable, followed by its options."""
     kind: Literal["script", "-m", "-c"]
     target: str
+    """The script's path, the module's name or the code, as `kind` says."""
     arguments: list[str]
 
     @property
     def argv(self) -> list[str]:
+        """The value that Python gives `sys.argv` before it runs the target."""
         return [self.target if self.kind == "script" else self.kind, *self.arguments]
 
 
 def parse(command: Sequence[str]) -> Invocation:
+    """Splits a command as Python would. Raises `NotForkable` if a forked rank could not run it."""
     program, words = command[0], iter(command[1:])
     if not PYTHON.fullmatch(PurePath(program).name):
         raise NotForkable(f"the command starts with {program}, and preload needs it to be python")

@@ -16,13 +16,13 @@ class LogOnce:
     def warning(
         self, key: Hashable, message: str, *args: object, extra: Mapping[str, object] | None = None
     ) -> None:
-        """Log as `Logger.warning` does, unless this problem has been logged and has not ended."""
+        """Logs as `Logger.warning` does, unless this problem has been logged and has not ended."""
         if key not in self._logged:
             self._logged.add(key)
             self._log.warning(message, *args, extra=extra, stacklevel=2)
 
     def reset(self, keep: Collection[Hashable] = ()) -> bool:
-        """End all problems but those in `keep`, so that each is logged again if it comes back.
+        """Ends all problems but those in `keep`, so that each is logged again if it comes back.
 
         Returns whether any had been logged.
         """

@@ -4,5 +4,5 @@ import re
 
 
 def is_training_loss(name: str) -> bool:
-    """Return whether `name` is one such as `loss`, `train_loss` or `Loss/train`."""
+    """Returns whether `name` is one such as `loss`, `train_loss` or `Loss/train`."""
     return set(re.findall(r"[a-z0-9]+", name.lower())) - {"train", "training", "total"} == {"loss"}

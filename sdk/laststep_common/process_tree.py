@@ -1,4 +1,4 @@
-"""The launcher's descendants, as Linux shows them."""
+"""Starts, finds and signals the launcher's descendants, through Linux's `/proc` and `prctl`."""
 
 from __future__ import annotations
 
@@ -29,17 +29,23 @@ _prctl = _libc.prctl
 
 
 def adopt_orphans() -> None:
-    """So that a process that detaches from its rank is still found, killed and reaped."""
+    """Makes this process the parent of its orphaned descendants, so it can kill and reap them."""
     _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def die_with_parent(number: int = signal.SIGKILL) -> None:
+    """Has the kernel send this process the signal `number` when its parent dies."""
     _prctl(_PR_SET_PDEATHSIG, int(number), 0, 0, 0)
 
 
 def spawn(
     command: Sequence[str], environment: Mapping[str, str], pipes: tuple[int, int], *passed: int
 ) -> subprocess.Popen[bytes]:
+    """Starts a command in a new session, to be killed when this process dies.
+
+    `pipes` are the descriptors for its standard output and error, and `passed` are further
+    descriptors that it inherits.
+    """
     return subprocess.Popen(
         command,
         env=environment,
@@ -53,6 +59,7 @@ def spawn(
 
 
 def _children() -> dict[int, list[int]]:
+    """Returns the pids of every visible process's children, by the parent's pid."""
     children = collections.defaultdict(list)
     for entry in os.scandir("/proc"):
         if entry.name.isdigit():
@@ -63,6 +70,7 @@ def _children() -> dict[int, list[int]]:
 
 
 def _below(roots: Iterable[int]) -> list[int]:
+    """Returns the pids of all descendants of these processes."""
     children = _children()
     found = [child for root in roots for child in children.pop(root, ())]
     for pid in found:
@@ -71,15 +79,18 @@ def _below(roots: Iterable[int]) -> list[int]:
 
 
 def descendants(but_session: int | None = None) -> list[int]:
+    """Returns the pids of this process's descendants, except those in the session `but_session`."""
     found = _below([os.getpid()])
     return [pid for pid in found if but_session is None or _session(pid) != but_session]
 
 
 def descendants_in_session(session: int) -> list[int]:
+    """Returns the pids of this process's descendants that are in that session."""
     return [pid for pid in descendants() if _session(pid) == session]
 
 
 def children_in_session(session: int) -> list[int]:
+    """Returns the pids of this process's children that are in that session."""
     return [pid for pid in _children()[os.getpid()] if _session(pid) == session]
 
 
@@ -91,28 +102,26 @@ def _session(pid: int) -> int | None:
 
 
 def rename(name: bytes) -> bytes:
-    """Change what `top` calls this process. Returns the old name."""
+    """Changes the name that `top` shows for this process, and returns the old name."""
     old = _read(os.getpid(), "comm").strip()
     _prctl(_PR_SET_NAME, name, 0, 0, 0)
     return old
 
 
 def become_relay() -> None:
-    """Show that this process passes a notice's signal on to its ranks."""
+    """Renames this process to show that it passes a notice's signal on to its ranks."""
     rename(RELAY_NAME)
 
 
 def behind_shells(pid: int) -> list[int]:
-    """The ranks that a command really runs.
-
-    Shells and launchers die of a signal, or start a kill timer, rather than pass it on.
-    """
+    """Returns the pids of the ranks that the command `pid` runs, behind any shell or launcher."""
+    # Shells and launchers die of a signal, or start a kill timer, rather than pass it on.
     children = _children()
     return _started_ranks(pid, children) or _programs(pid, children)
 
 
 def _started_ranks(pid: int, children: Mapping[int, list[int]]) -> list[int]:
-    """Below a launcher: the topmost processes with a LOCAL_RANK, or their relay."""
+    """Returns the topmost processes at or below `pid` that have a `LOCAL_RANK` or are a relay."""
     if _read(pid, "comm").strip() == RELAY_NAME:
         return [pid]
     if _local_rank(pid) is not None:
@@ -125,6 +134,7 @@ def _started_ranks(pid: int, children: Mapping[int, list[int]]) -> list[int]:
 
 
 def _programs(pid: int, children: Mapping[int, list[int]]) -> list[int]:
+    """Returns the programs that `pid` runs if it is a shell or a wrapper, and otherwise `pid`."""
     below = children[pid] if _only_starts_others(pid) else []
     programs = [program for child in below for program in _programs(child, children)]
     # A rank that outlives the `tee` behind it would die of its next line.
@@ -132,6 +142,7 @@ def _programs(pid: int, children: Mapping[int, list[int]]) -> list[int]:
 
 
 def _only_starts_others(pid: int) -> bool:
+    """Returns whether a process is a shell, a launcher or a wrapper such as `time` or `uv run`."""
     words = os.fsdecode(_read(pid, "cmdline")).split("\0")
     script = next((word for word in words[1:] if not word.startswith("-")), "")
     program, name = _executable(pid), Path(script).name
@@ -152,6 +163,7 @@ def _local_rank(pid: int) -> bytes | None:
 
 
 def _read(pid: int, name: str) -> bytes:
+    """Returns the content of `/proc/PID/NAME`, or nothing if it cannot be read."""
     try:
         return Path(f"/proc/{pid}/{name}").read_bytes()
     except OSError:
@@ -159,29 +171,31 @@ def _read(pid: int, name: str) -> bytes:
 
 
 def helpers_among(pids: list[int]) -> list[int]:
-    """What ranks that have joined have started, such as a loader's workers."""
+    """Returns the descendants, such as DataLoader workers, of the joined ranks among `pids`."""
     ranks = [pid for pid in pids if _handles(pid, stack_dump.SIGNAL)]
     return [pid for pid in _below(ranks) if pid not in ranks]
 
 
 def has_joined_rank(pids: list[int]) -> bool:
-    """Return whether one of these processes or of their descendants has called `join`."""
+    """Returns whether one of these processes or of their descendants has called `join`."""
     return any(_handles(pid, stack_dump.SIGNAL) for pid in [*pids, *_below(pids)])
 
 
 def _handles(pid: int, number: int) -> bool:
+    """Returns whether a process has a handler for the signal `number`."""
     mask = re.search(rb"\nSigCgt:\s*([0-9a-f]+)", _read(pid, "status"))
     return bool(mask and int(mask[1], 16) >> (number - 1) & 1)
 
 
 def send(pids: Iterable[int], number: int) -> None:
+    """Sends the signal `number` to each process, skipping any that is gone or not ours."""
     for pid in pids:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.kill(pid, number)
 
 
 def abort(pids: list[int]) -> None:
-    """Make each print its stack and die. A stopped one shows where it was stopped."""
+    """Makes each process print its stack and die. A stopped process shows where it was stopped."""
     for pid in pids:
         with contextlib.suppress(OSError):
             resource.prlimit(pid, resource.RLIMIT_CORE, (0, 0))
@@ -196,7 +210,7 @@ def abort(pids: list[int]) -> None:
 
 
 def out_of_memory_kills(counters: Iterable[Path]) -> int:
-    """How often the kernel has killed a process of this container, as far as it tells."""
+    """Returns the container's count of OOM kills, from the first cgroup file that has one, or 0."""
     for path in counters:
         with contextlib.suppress(OSError):
             for line in path.read_text().splitlines():

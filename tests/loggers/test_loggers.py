@@ -1,3 +1,5 @@
+"""Reported metrics reach a logger as one run across attempts, and never hold up training."""
+
 import json
 import struct
 import subprocess

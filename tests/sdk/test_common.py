@@ -1,3 +1,5 @@
+"""The backoff and the log-once helper that all packages share."""
+
 import logging
 
 from laststep_common.backoff import backoff_seconds

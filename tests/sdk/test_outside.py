@@ -1,4 +1,4 @@
-"""Outside a TrainingJob the same script simply trains. What is misuse there is misuse anywhere."""
+"""Outside a TrainingJob the same script simply trains, and misuse is refused as in a job."""
 
 import fractions
 

@@ -1,4 +1,4 @@
-"""What depends on the interpreter, on ours and on the oldest that the library supports."""
+"""The library works on the standard library alone, on this Python and on Python 3.10."""
 
 import ast
 import json

@@ -1,6 +1,6 @@
-"""A real rank that does only what a test tells it to. `rig.Rank` is the other end.
+"""Runs a real rank that does only what a test sends it. `rig.Rank` is the other end.
 
-Each line of standard input is an expression, for the training thread or for one beside it.
+Each line of standard input is an expression, for the training thread or for a second thread.
 """
 
 import concurrent.futures
@@ -14,7 +14,7 @@ import laststep
 
 
 class Weights:
-    """`value` changes with every step, so a resumed rank shows which step it was given."""
+    """A state whose `value` changes with every step, so a resumed rank shows what it loaded."""
 
     def __init__(self):
         self.value = 0
@@ -41,7 +41,7 @@ def write(checkpoint):
 
 
 def in_background(checkpoint):
-    """Half is written now, and the rest on `complete()`."""
+    """Writes half of the file now, and returns a future that `complete` finishes."""
     future, text = concurrent.futures.Future(), f"{state.value:08d}"
     file_of(checkpoint).write_text(text[:4])
     state.pending.append((future, file_of(checkpoint), text))
@@ -49,12 +49,14 @@ def in_background(checkpoint):
 
 
 def complete():
+    """Finishes the oldest save that `in_background` has begun."""
     future, path, text = state.pending.pop(0)
     path.write_text(text)
     future.set_result(None)
 
 
 def on_full_disk(checkpoint):
+    """Fails in the middle of a save, as on a full disk."""
     file_of(checkpoint).write_text("0")
     Path("/dev/full").write_text("0")
 
@@ -66,7 +68,7 @@ def join(**options):
 
 
 def train(until):
-    """Returns the step at which it left off."""
+    """Calls `job.advance` up to the step `until` or a stop, and returns the step reached."""
     while job.step < until:
         state.value += 1
         if not job.advance():
@@ -75,7 +77,7 @@ def train(until):
 
 
 def loop(total, at=None):
-    """`at` maps steps to what else their iterations do. Returns the steps that were yielded."""
+    """Runs `job.steps(total)`, and returns the steps yielded. `at` maps steps to extra calls."""
     seen = []
     for step in job.steps(total):
         seen.append(step)
@@ -85,6 +87,7 @@ def loop(total, at=None):
 
 
 def answer(number, source, mode):
+    """Runs one command from the test, and writes back its value or its exception."""
     try:
         reply = {"value": eval(compile(source, "<test>", mode), globals())}
     except BaseException as error:
@@ -94,6 +97,7 @@ def answer(number, source, mode):
 
 
 def listen():
+    """Reads commands, and runs each at once or queues it for the training thread."""
     # Not `sys.stdin`: a child of `multiprocessing` closes that, and would wait for its lock.
     for line in os.fdopen(os.dup(0)):
         beside, *command = json.loads(line)

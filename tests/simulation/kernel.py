@@ -1,7 +1,7 @@
-"""A virtual clock, and coroutines that are stepped by hand on it.
+"""Provides a virtual clock, and runs coroutines on it without asyncio.
 
-Nothing runs but from the one queue of events, and all chance comes from the one generator, so a
-seed is a whole run. A process that is dead gets no more events; one that is frozen gets them late.
+Everything runs from one queue of events, and all randomness comes from one generator, so a seed
+determines a whole run. A dead process gets no more events, and a frozen one gets them late.
 """
 
 import collections
@@ -15,7 +15,7 @@ LONGEST_HICCUP_SECONDS = 2.5
 
 
 class Kernel:
-    """It is also the sidecars' `Clock`."""
+    """The event queue and the virtual clock, which also serves as the sidecars' `Clock`."""
 
     def __init__(self, seed):
         self.random = random.Random(seed)
@@ -33,13 +33,16 @@ class Kernel:
         return self.now + EPOCH
 
     def after(self, seconds, action, process=None):
+        """Schedules `action`. It is dropped or delayed if `process` is dead or frozen by then."""
         heapq.heappush(self._events, (self.now + seconds, next(self._order), process, action))
 
     def spawn(self, coroutine, process=None):
+        """Starts a coroutine, which runs for as long as `process` lives."""
         self._coroutines.append(coroutine)
         self.after(0, Task(self, coroutine, process).resume, process)
 
     def run(self):
+        """Runs events in the order of their times, until none is left or `stopped` is set."""
         events = self._events
         try:
             while events and not self.stopped:
@@ -60,10 +63,12 @@ class Kernel:
 
 
 class Task:
+    """A running coroutine, which yields either seconds to sleep or a `Flag` to wait for."""
+
     def __init__(self, kernel, coroutine, process):
         self._kernel, self._coroutine, self.process = kernel, coroutine, process
         self.token = None
-        """The attempt that it is working for."""
+        """The token of the attempt that the coroutine is working for."""
 
     def resume(self):
         self._kernel.task = self
@@ -79,11 +84,12 @@ class Task:
 
 @types.coroutine
 def sleep(seconds):
+    """Suspends the calling coroutine for that many virtual seconds."""
     yield seconds
 
 
 class Flag:
-    """Awaiting it waits until it is set, and clears it. For one waiter."""
+    """An event for one waiter. Awaiting the flag waits until it is set, and then clears it."""
 
     def __init__(self, kernel):
         self._kernel = kernel
@@ -103,7 +109,7 @@ class Flag:
 
 
 class Host:
-    """A machine."""
+    """A machine, which faults can freeze, slow down or cut off from the store."""
 
     def __init__(self, kernel):
         self.kernel = kernel
@@ -111,9 +117,10 @@ class Host:
         self.backlog = []
         self.slow_until = 0.0
         self.partitions = 0
-        """How many faults are keeping it from the store."""
+        """How many faults are keeping the machine from reaching the store."""
 
     def thaw(self):
+        """Unfreezes the machine, and delivers the events that its processes have missed."""
         self.frozen = False
         for process, action in self.backlog:
             self.kernel.after(self.kernel.random.random() * 0.05, action, process)
@@ -121,6 +128,8 @@ class Host:
 
 
 class Process:
+    """A process on a host, whose events run only while it is alive and not paused."""
+
     def __init__(self, host, name):
         self.kernel, self.host, self.name = host.kernel, host, name
         self.alive = True
@@ -136,7 +145,9 @@ class Process:
         self.kernel.spawn(coroutine, self)
 
     def latency(self, most):
-        """For one message or operation. On a slow host, some take far longer."""
+        """Returns a random delay for one message or operation: up to `most`, or more on a slow
+        host.
+        """
         chance = self.kernel.random.random
         if self.kernel.now < self.host.slow_until and chance() < 0.3:
             return chance() * LONGEST_HICCUP_SECONDS
@@ -144,7 +155,7 @@ class Process:
 
 
 class Channel:
-    """Delivers late, in order, and in batches."""
+    """A one-way connection that delivers messages late, in order, and in batches."""
 
     def __init__(self, receiver, most_seconds, deliver):
         self._receiver, self._most, self._deliver = receiver, most_seconds, deliver

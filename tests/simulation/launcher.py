@@ -1,4 +1,4 @@
-"""The launcher, as `laststep.launcher.supervisor` and `crew` have it, less the real processes."""
+"""Models the launcher's `supervisor` and `rank_processes`, without real processes."""
 
 import signal
 
@@ -18,6 +18,8 @@ from tests.simulation.trainer import Trainer
 
 
 class Launcher(Process):
+    """One pod's launcher, which starts, signals and kills ranks as the sidecar orders."""
+
     def __init__(self, world, pod):
         super().__init__(pod.node, f"{pod.uid}/launcher")
         self._world, self.pod = world, pod
@@ -31,6 +33,7 @@ class Launcher(Process):
         )
 
     def die(self, noticed=True):
+        """Ends the launcher and its ranks. If `noticed`, their peers' collectives fail."""
         self.alive = False
         self._link.close()
         for trainer in self.trainers:
@@ -38,6 +41,7 @@ class Launcher(Process):
         self.trainers = []
 
     def hear_sigterm(self):
+        """Takes the kubelet's SIGTERM as a notice, which the launcher reports to its sidecar."""
         if not self._terminating:
             self._terminating, self._sidecar_seen = True, self.kernel.now
             self._keep_looking()
@@ -63,6 +67,7 @@ class Launcher(Process):
         self._turn()
 
     def _turn(self):
+        """Brings the ranks in line with the latest orders, and exits if the pod is finished."""
         if not self.alive:
             return
         orders = self._orders
@@ -88,6 +93,7 @@ class Launcher(Process):
             self.pod.end_container(code)
 
     def _end(self, linger_seconds):
+        """Kills the ranks, after giving them that long to exit by themselves."""
         if self.trainers and not (self._ending and linger_seconds):
             self._ending = True
             self._world.tell("ending_ranks", self, self._token)
@@ -101,6 +107,7 @@ class Launcher(Process):
             )
 
     def _begin(self, orders):
+        """Switches to the attempt in `orders`, and starts its ranks unless it is already ending."""
         self._past_tokens.add(self._token)
         self._token, self._exits, self._port = orders.token, (), self._port + 1
         self._signalled = self._ending = False
@@ -115,6 +122,7 @@ class Launcher(Process):
             ]
 
     def reap(self, trainer, code, ordered=False):
+        """Records a rank's exit with `code`. `ordered` means that the launcher killed it."""
         if trainer.alive:
             self._world.tell("exiting", trainer, code)
             trainer.die()

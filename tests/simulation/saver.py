@@ -1,4 +1,4 @@
-"""A rank's writes to its disk, as `save_task`, `done_files` and `backlog` make them."""
+"""Models a rank's writes to its disk, as `save_task`, `done_files` and `backlog` make them."""
 
 import dataclasses
 
@@ -16,12 +16,16 @@ PIECE_SECONDS = 0.5
 
 @dataclasses.dataclass
 class Unsettled:
+    """A save that the coordinator has neither committed nor failed yet."""
+
     name: str
     blank: SaveResult
     began: float
 
 
 class Saver:
+    """Writes one rank's saves, and deletes the unsettled ones that newer saves have replaced."""
+
     def __init__(self, world, trainer):
         self._world, self._trainer, self._disk = world, trainer, trainer.pod.disk
         self._own = range(trainer.number, trainer.number + 1)
@@ -96,6 +100,7 @@ class Saver:
         return range(first, first + script.ranks_per_worker)
 
     def _watch(self, save):
+        """Tracks a new save, if this rank is the one that deletes replaced saves on its disk."""
         if self._trainer.number == self._writers.start:
             self._unsettled.append(save)
             if not self._watching:
@@ -129,6 +134,7 @@ class Saver:
                 self._trainer.spawn(self._delete(save.name))
 
     async def _delete(self, name):
+        """Deletes a save in the same steps as `backlog`, unless a coordinator is committing it."""
         folders, done = self._disk.folders, done_files.folder(name)
         if layout.MANIFEST in folders.get(name, ()):
             return

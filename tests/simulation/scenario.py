@@ -1,4 +1,4 @@
-"""The job that a seed runs, and the toy model that it trains."""
+"""Defines the job that a seed runs, and the toy model that the job trains."""
 
 import functools
 from dataclasses import dataclass
@@ -17,19 +17,22 @@ TYPO = "toy:0 "
 
 @dataclass(frozen=True)
 class Scenario:
+    """The spec of a simulated job, and the behaviour of its script."""
+
     workers: int
     ranks_per_worker: int
     steps: int
     step_seconds: float
-    """The longest; each takes between half of this and all of it. Likewise for saves."""
+    """The longest that a step takes. Each takes at least half of this, and likewise for saves."""
     save_seconds: float
     synchronised: bool
-    """Every step, and every save that blocks, ends in a collective."""
+    """Whether every step, and every save that blocks, has a collective."""
     background: bool
+    """Whether saves are written in the background while training goes on."""
     declares: bool
-    """The ranks take their files' checksums while writing."""
+    """Whether the ranks take their files' checksums while writing."""
     knows_total: bool
-    """If not, it ends with `job.finish()`."""
+    """Whether the script gives a total to `job.steps`, rather than calling `job.finish`."""
     every: str
     every_steps: int | None
     keep: int
@@ -37,8 +40,9 @@ class Scenario:
     only_if_best: bool
     stop_at: int | None
     stopper: int
+    """The rank that calls `job.stop` at the step `stop_at`."""
     bucket: bool
-    """Checkpoints go to object storage, through each pod's stage, rather than to a volume."""
+    """Whether checkpoints go to object storage, through staging directories, or to a volume."""
 
     @classmethod
     def draw(cls, random, faults):
@@ -78,6 +82,7 @@ class Scenario:
         return self.save_seconds * (2 if self.bucket else 1)
 
     def spec(self, image="toy:0", suspend=False, workers=None):
+        """Returns the scenario's TrainingJob spec, with the given edits."""
         path = "s3://toys/toy" if self.bucket else "/data/toy"
         shape = workers or self.workers, self.ranks_per_worker
         saving = path, self.every, self.every_steps, self.keep, self.only_if_best
@@ -113,18 +118,21 @@ def _spec(workers, ranks, path, every, every_steps, keep, best, image, suspend):
 
 
 def trained(weights, step):
-    """One step. Any step that is skipped, repeated or out of order changes all that follows."""
+    """Returns the weights after one more step: a hash that shows any skipped or repeated step."""
     return (weights * 1_000_003 + 31 * step + 1) % (2**61 - 1)
 
 
 @functools.cache
 def undisturbed(steps):
+    """Returns the weights after that many steps of a run without faults."""
     return trained(undisturbed(steps - 1), steps - 1) if steps else 0
 
 
 def shard_name(rank):
+    """Returns the name of a rank's one file in a checkpoint."""
     return f"rank-{rank:05d}/weights"
 
 
 def shard(rank, step, weights):
+    """Returns the content of a rank's file in a checkpoint."""
     return b"%d %d %d" % (rank, step, weights)

@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 
 class BlockingIO:
-    """The `RankIO` of a real rank. That interface documents the methods.
+    """The `RankIO` of a real rank, which blocks the thread to wait and writes real files.
 
     `run` holds the session's lock, and each coroutine here releases it while it blocks. So the
     connection's thread can vote in a sync round even during a long save.
@@ -56,6 +56,7 @@ class BlockingIO:
 
     @contextlib.contextmanager
     def _unlocked(self) -> Iterator[None]:
+        """Releases the session's lock within the block."""
         try:
             self._session.lock.release()
             yield
@@ -64,51 +65,64 @@ class BlockingIO:
 
     @property
     def standalone(self) -> bool:
+        """Whether the script runs outside a TrainingJob."""
         return self._standalone is not None
 
     @property
     def write_may_be_collective(self) -> bool:
+        """Whether `finish_write` may issue a collective."""
         return self._checkpointer.write_may_be_collective
 
     async def wait_until(self, condition: Callable[[], bool], *, for_round: bool) -> None:
+        """Blocks until `condition` holds. A wait for a sync round is reported as a stall."""
         with self.stall() if for_round else contextlib.nullcontext():
             self._session.wait_until(condition)
 
     async def wait_while_connected(self, condition: Callable[[], bool]) -> None:
+        """Blocks until `condition` holds or the sidecar has disconnected."""
         self._session.wait_while_connected(condition)
 
     async def sleep(self, seconds: float) -> None:
+        """Blocks for that many seconds."""
         with self._unlocked():
             time.sleep(seconds)
 
     async def warn(self, message: str) -> None:
+        """Logs a warning to the logger `laststep`."""
         with self._unlocked():
             log.warning("%s", message)
 
     def stall(self) -> AbstractContextManager[None]:
+        """Returns a context whose duration is reported as time lost to a save."""
         return self._session.time_breakdown.pause("stall")
 
     async def before_save(self, save: Save, request: SaveRequest | None) -> Refusal | None:
+        """Returns the mistake in the script that is to be raised after this save, if any."""
         with self._unlocked():
             return self._checkpointer.check_save(save, request)
 
     async def start_write(self, blank: SaveResult) -> None:
+        """Calls the state's `save`, which may go on in the background."""
         with self._unlocked():
             self._checkpointer.start_write(blank)
 
     def supersede_write(self) -> None:
+        """Asks the state to give up the latest write."""
         self._checkpointer.supersede_write()
 
     async def finish_write(self) -> BaseException | None:
+        """Blocks until the latest write has ended, and returns what it raised, if anything."""
         with self._unlocked():
             return self._checkpointer.finish_write()
 
     async def write_standalone(self, save: Save, request: SaveRequest) -> None:
+        """Writes the state to a temporary folder, if its metrics are the best so far."""
         assert self._standalone is not None
         with self._unlocked():
             self._standalone.save(save, request)
 
     async def after_save(self, save: Save) -> None:
+        """Passes the save to the resume check, and restores PyTorch's timeouts after the loop."""
         with self._unlocked():
             self._check.saved(save)
             if save.end and not save.interrupts:

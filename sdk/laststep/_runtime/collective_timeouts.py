@@ -17,19 +17,20 @@ from laststep._runtime.peers import torch_distributed
 log = logging.getLogger("laststep")
 
 LIFTED = timedelta(days=20)
-"""Its milliseconds still fit the 32 bits that `poll` takes."""
+"""A timeout that never ends in practice, and whose milliseconds still fit the 32 bits of `poll`."""
 
 
 class CollectiveTimeouts:
-    """The timeouts that the script gave its process groups."""
+    """Lifts the timeouts of PyTorch's process groups, and remembers them to put them back."""
 
     def __init__(self) -> None:
         # Weak, since a group's connections close only when it is freed.
         self._own: weakref.WeakKeyDictionary[Any, list[timedelta]] = weakref.WeakKeyDictionary()
+        """The timeouts that the script gave each group, with an entry for each backend."""
         self._store_timeout: timedelta | None = None
 
     def lift(self) -> None:
-        """Lift the timeout of every group that exists by now."""
+        """Lifts the timeout of every process group that exists by now, and of their store."""
         if not (distributed := torch_distributed()):
             return
         try:
@@ -47,7 +48,7 @@ class CollectiveTimeouts:
             log.warning("This PyTorch keeps its own timeouts for collectives: %s", error)
 
     def restore(self) -> None:
-        """Put the script's timeouts back, since the watchdog does not time code after the loop."""
+        """Puts the script's timeouts back, since the watchdog does not time code after the loop."""
         while self._own:
             group, timeouts = self._own.popitem()
             for backend, timeout in zip(_backends(group), timeouts, strict=True):
@@ -58,7 +59,7 @@ class CollectiveTimeouts:
 
 
 def _store(distributed: Any) -> Any:
-    """Return the key-value store that all groups share, each under a prefix."""
+    """Returns the key-value store that all process groups share, each under a prefix."""
     store = distributed.distributed_c10d._get_default_store()
     while hasattr(store, "underlying_store"):
         store = store.underlying_store
@@ -66,6 +67,6 @@ def _store(distributed: Any) -> Any:
 
 
 def _backends(group: Any) -> list[Any]:
-    """Return those of the group's backends that have a timeout, as gloo and NCCL do."""
+    """Returns the process group's backends that have a timeout, as gloo and NCCL do."""
     backends = [group._get_backend(device) for device in group._device_types]
     return [each for each in backends if hasattr(each, "_set_default_timeout")]

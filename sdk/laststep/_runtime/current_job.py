@@ -1,4 +1,4 @@
-"""Lets a data loader ask how far the job of this process has come."""
+"""Lets code that holds no `Job`, such as a data loader, ask about the job of this process."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ _waiting: list[weakref.WeakMethod[Callable[[], None]]] = []
 
 
 def after_join(method: Callable[[], None]) -> None:
-    """Have `method` called once, when the `join` that is under way has loaded its checkpoint."""
+    """Has `method` called once, when the `join` that is under way has loaded its checkpoint."""
     _waiting.append(weakref.WeakMethod(method))
 
 
 def joined(job: Any) -> None:
-    """Note that `join` is about to return `job`."""
+    """Makes `job` the job of this process, and calls the methods given to `after_join`."""
     global _job
     _job = weakref.ref(job)
     while _waiting:
@@ -30,34 +30,34 @@ def joined(job: Any) -> None:
 
 
 def step() -> int | None:
-    """Return the count of completed steps, or None if there is no job."""
+    """Returns the count of completed steps, or None if there is no job."""
     job = _job()
     return None if job is None else int(job.step)
 
 
 def is_done() -> bool:
-    """Return whether the job's loop has ended, in this attempt or in the one that it resumed."""
+    """Returns whether the job's loop has ended, in this attempt or in the one that it resumed."""
     return bool(getattr(_job(), "done", False))
 
 
 def state() -> Any:
-    """Return what the script gave to `join`, or None if there is no job."""
+    """Returns what the script gave to `join`, or None if there is no job."""
     return getattr(_job(), "_state", None)
 
 
 def counts_its_own_steps() -> bool:
-    """Return whether the script has called `job.steps()`."""
+    """Returns whether the script has called `job.steps()`."""
     return bool(getattr(_job(), "_looped", False))
 
 
 def is_in_an_iteration() -> bool:
-    """Return whether `job.steps()` has handed out a step that is still under way."""
+    """Returns whether `job.steps()` has handed out a step that is still under way."""
     loop = job._loop() if (job := _job()) else None
     return bool(loop and loop.in_iteration)
 
 
 def is_counting_a_step() -> bool:
-    """Return whether the caller runs inside `job.advance()`, as a save at a step's end does."""
+    """Returns whether the caller runs inside `job.advance()`, as a save at a step's end does."""
     job = _job()
     frame: FrameType | None = sys._getframe()
     while job is not None and frame is not None:

@@ -1,6 +1,7 @@
 """Lets ranks exchange small values through the key-value store that their framework already has.
 
-It is no collective: it works beside a process group in any state, and cannot disturb one.
+An exchange is not a collective, so it works beside a process group in any state and cannot disturb
+that group.
 """
 
 from __future__ import annotations
@@ -13,24 +14,26 @@ import time
 from typing import Any
 
 VOTE_SECONDS = 30.0
+"""How long `Peers.vote` waits for all ranks to vote."""
 _POLL_SECONDS = 0.005
 _JAX_TIMEOUT_MILLISECONDS = 30 * 60 * 1000
 
 
 def torch_distributed() -> Any:
-    """Return `torch.distributed` if the script has a process group, and otherwise `None`."""
+    """Returns `torch.distributed` if the script has a process group, and otherwise `None`."""
     module = sys.modules.get("torch.distributed")
     return module if module and module.is_available() and module.is_initialized() else None
 
 
 def jax_cluster() -> Any:
-    """Return JAX's distributed state if the script has initialised it, and otherwise `None`."""
+    """Returns JAX's distributed state if the script has initialised it, and otherwise `None`."""
     state = getattr(sys.modules.get("jax._src.distributed"), "global_state", None)
     return state if state and state.client is not None else None
 
 
 def rank_and_world_size() -> tuple[int, int] | None:
-    """Return them as the framework has them. Launchers other than torchrun set no variables."""
+    """Returns this process's rank and the world size from PyTorch or JAX, or else `None`."""
+    # Launchers other than torchrun set no environment variables for these.
     if distributed := torch_distributed():
         return distributed.get_rank(), distributed.get_world_size()
     if cluster := jax_cluster():
@@ -39,7 +42,10 @@ def rank_and_world_size() -> tuple[int, int] | None:
 
 
 class Peers:
-    """The ranks of one job. They all call `broadcast` and `gather` in the same order."""
+    """A channel between the ranks of one job, through their framework's key-value store.
+
+    Values must be fit for JSON. All ranks must call `broadcast` and `gather` in the same order.
+    """
 
     def __init__(self, store: Any, name: str, rank: int, world_size: int) -> None:
         self._store, self._prefix = store, f"laststep/{name}/"
@@ -48,6 +54,7 @@ class Peers:
 
     @classmethod
     def of_process_group(cls, name: str) -> Peers | None:
+        """Returns the channel `name` in the store of PyTorch's process group, if there is one."""
         if not (distributed := torch_distributed()):
             return None
         store = distributed.distributed_c10d._get_default_store()
@@ -55,7 +62,7 @@ class Peers:
 
     @classmethod
     def find(cls, name: str, rank: int, world_size: int) -> Peers | None:
-        """Use the store of PyTorch's process group, of JAX's cluster, or of torchrun itself."""
+        """Returns the channel `name` in PyTorch's, JAX's or torchrun's store, or else `None`."""
         if peers := cls.of_process_group(name):
             return peers
         if cluster := jax_cluster():
@@ -67,21 +74,23 @@ class Peers:
         return None
 
     def put(self, key: str, value: Any) -> None:
+        """Stores `value` under `key`, for any rank to read."""
         self._store.set(self._prefix + key, json.dumps(value))
 
     def peek(self, key: str) -> Any:
-        """Return the value, or `None` if there is none yet."""
+        """Returns the value under `key` without waiting, or `None` if there is none yet."""
         return self._wait_for(key) if self._store.check([self._prefix + key]) else None
 
     def delete(self, key: str) -> None:
+        """Deletes the value under `key`."""
         self._store.delete_key(self._prefix + key)
 
     def propose(self, key: str, value: Any) -> Any:
-        """Return the first value that any rank has proposed under `key`."""
+        """Returns the first value that any rank has proposed under `key`."""
         return json.loads(self._store.compare_set(self._prefix + key, "", json.dumps(value)))
 
     def gather(self, value: Any) -> list[Any]:
-        """Return every rank's value on rank 0, and an empty list on the others."""
+        """Collects a value from every rank. Rank 0 gets the list, and the others an empty list."""
         self._exchanges += 1
         if self.rank:
             self.put(f"{self._exchanges}/{self.rank}", value)
@@ -93,7 +102,7 @@ class Peers:
         return values
 
     def broadcast(self, value: Any) -> Any:
-        """Return rank 0's value on every rank."""
+        """Returns rank 0's value on every rank."""
         self._exchanges += 1
         key = str(self._exchanges)
         if self.rank == 0:
@@ -105,7 +114,7 @@ class Peers:
         return value
 
     def vote(self, key: str, yes: bool) -> bool:
-        """Return whether any rank says yes, or false on all ranks if one does not vote in time."""
+        """Returns whether any rank votes yes, or `False` on all ranks if a vote is late."""
         self._store.add(f"{self._prefix}{key}/yes", int(yes))
         if self._store.add(f"{self._prefix}{key}/votes", 1) == self.world_size:
             return bool(self.propose(key, self._store.add(f"{self._prefix}{key}/yes", 0) > 0))
@@ -125,12 +134,15 @@ class _JaxStore:
         self._client = client
 
     def set(self, key: str, value: str) -> None:
+        """Stores a value. Raises `RuntimeError` if the key already has one."""
         self._client.key_value_set(key, value)
 
     def get(self, key: str) -> Any:
+        """Waits for the key to have a value, and returns that value."""
         return self._client.blocking_key_value_get(key, _JAX_TIMEOUT_MILLISECONDS)
 
     def check(self, keys: list[str]) -> bool:
+        """Returns whether all of these keys have values."""
         try:
             for key in keys:
                 self._client.key_value_try_get(key)
@@ -139,9 +151,11 @@ class _JaxStore:
         return True
 
     def compare_set(self, key: str, expected: str, value: str) -> Any:
+        """Stores a value unless the key has one, and returns the key's value."""
         with contextlib.suppress(RuntimeError):  # a key is set only once
             self.set(key, value)
         return self.get(key)
 
     def delete_key(self, key: str) -> None:
+        """Deletes the key and its value."""
         self._client.key_value_delete(key)

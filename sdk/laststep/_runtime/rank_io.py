@@ -80,8 +80,7 @@ class RankIO(Protocol):
         """Has the script's state write `blank.save`, which may go on in the background.
 
         When the write ends, the completed result must reach `SyncState.end_save`. Raises
-        `SaveFailed` if a failure may have left the ranks in different collectives.
-        """
+        `SaveFailed` if a failure may have put the ranks out of step."""
 
     def supersede_write(self) -> None:
         """Asks the write that is under way, if there is one, to give up."""

@@ -19,24 +19,28 @@ from laststep._adapters.base import jax_tree
 
 Wait = Callable[[], object]
 Mark = Callable[[], Wait | None]
-"""Returns a function that waits for the work dispatched so far, or `None` if there is none."""
+"""A function that marks the work dispatched to a device so far.
+
+It returns a function that waits for that work, or `None` if no work is pending.
+"""
 
 MARK_SECONDS = 0.2
-"""Steps that are shorter than this share a mark, which keeps the marks' cost negligible."""
+"""Steps that are shorter than this share one mark in the device's queue, to keep the cost low."""
 MAX_STEPS_PER_MARK = 16
 
 
 def limiter(state: object) -> Callable[[], None] | None:
-    """Return what to call at the end of each step, or `None` if no device runs behind the host.
+    """Returns a function to call at the end of each step, or `None` if no device needs one.
 
-    Call this after a step, when the script has chosen its device.
+    The function waits until the device has caught up. Call `limiter` after a step, when the script
+    has chosen its device.
     """
     marks = [mark for mark in (_jax_mark(state), _cuda_mark()) if mark]
     return Limiter(marks).end_step if marks else None
 
 
 class Limiter:
-    """Waits for the last mark in the device's queue, and marks the end of this step."""
+    """Keeps the host within a few steps of its device, by marks in the device's queue."""
 
     def __init__(self, marks: list[Mark], clock: Callable[[], float] = time.monotonic) -> None:
         self._marks, self._clock = marks, clock
@@ -45,6 +49,11 @@ class Limiter:
         self._marked_at = clock()
 
     def end_step(self) -> None:
+        """Waits for the device to reach the last mark, and sets a new one, if a mark is due.
+
+        It also adapts the number of steps between marks, so that marks come every `MARK_SECONDS` or
+        sooner.
+        """
         self._steps_left -= 1
         if self._steps_left:
             return
@@ -63,6 +72,7 @@ class Limiter:
 
 
 def _cuda_mark() -> Mark | None:
+    """Returns a `Mark` that records CUDA events, or `None` if the process uses no GPU."""
     cuda = getattr(sys.modules.get("torch"), "cuda", None)
     if cuda is None or not cuda.is_initialized():
         return None
@@ -89,6 +99,7 @@ def _wait_for_event(cuda: Any, device: int, event: Any) -> None:
 
 
 def _jax_mark(state: object) -> Mark | None:
+    """Returns a `Mark` that waits on a pending JAX array, or `None` if JAX is not in use."""
     if not getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", None):
         return None
     jax = sys.modules["jax"]
@@ -122,5 +133,6 @@ def _jax_mark(state: object) -> Mark | None:
 
 
 def _is_pending(array: Any) -> bool:
+    """Returns whether the device has yet to compute this JAX array."""
     can_tell = hasattr(array, "is_ready")  # an array of random keys cannot
     return bool(can_tell and array.size and not array.is_deleted() and not array.is_ready())

@@ -1,7 +1,7 @@
-"""A temporary folder that the ranks of a run share, and that the last of them deletes.
+"""Manages the temporary folder that holds the best checkpoint outside a TrainingJob.
 
-Each rank holds a lock on a file of its own in it. So a later run can tell that the ranks on its
-host were killed, and delete what they left.
+The ranks share the folder, and the last to exit deletes it. Each rank holds a lock on a file of its
+own there, so a later run can see that the ranks on its host were killed, and delete what they left.
 """
 
 from __future__ import annotations
@@ -16,17 +16,20 @@ import tempfile
 from pathlib import Path
 
 VARIABLE = "LASTSTEP_TMPDIR"
+"""The environment variable that names where to create the temporary folder."""
 _PREFIX = ".laststep-best-"
 _USERS = "users"
 
 
 def parents() -> list[str]:
-    """Return where to try, in order. A cluster's machines often share the working directory."""
+    """Returns the places in which to try to create the temporary folder, in order."""
+    # A cluster's machines often share the working directory.
     chosen = os.environ.get(VARIABLE)
     return [chosen] if chosen else [tempfile.gettempdir(), os.curdir]
 
 
 def create(parent: str) -> str:
+    """Creates a temporary folder in `parent`, after deleting any that killed runs left there."""
     for folder in Path(parent).glob(f"{_PREFIX}*"):
         with contextlib.suppress(OSError):
             _delete_if_abandoned(folder)
@@ -36,7 +39,7 @@ def create(parent: str) -> str:
 
 
 def use(folder: Path, rank: int) -> None:
-    """Keep `folder` until this process exits. Raises `OSError` if this host does not have it."""
+    """Keeps `folder` until this process exits. Raises `OSError` if this host does not have it."""
     draft, mark = folder / f"rank-{rank}", folder / _USERS / f"{rank}@{socket.gethostname()}"
     descriptor = os.open(draft, os.O_CREAT | os.O_RDWR, 0o600)
     with contextlib.suppress(OSError):  # without locks, only an orderly exit cleans up
@@ -47,6 +50,7 @@ def use(folder: Path, rank: int) -> None:
 
 
 def _leave(descriptor: int, mark: Path) -> None:
+    """Gives up this rank's use of the folder, and deletes the folder if no rank still uses it."""
     os.close(descriptor)
     with contextlib.suppress(OSError):
         mark.unlink()
@@ -54,11 +58,13 @@ def _leave(descriptor: int, mark: Path) -> None:
 
 
 def _delete_unless_used(folder: Path) -> None:
+    """Deletes the folder, or raises `OSError` if a rank still has its file in there."""
     (folder / _USERS).rmdir()
     shutil.rmtree(folder, ignore_errors=True)
 
 
 def _delete_if_abandoned(folder: Path) -> None:
+    """Deletes a folder whose ranks were all on this host and have died, or raises `OSError`."""
     if folder.is_symlink() or folder.stat().st_uid != os.getuid():
         return
     host = socket.gethostname()

@@ -1,4 +1,4 @@
-"""A `SyncState` as its threads share it: the training thread, the link's, and a save's."""
+"""Connects a rank's `SyncState` to its sidecar, and shares it between the rank's threads."""
 
 from __future__ import annotations
 
@@ -28,17 +28,27 @@ from laststep_common.protocol.messages import (
 )
 
 FINDINGS_PATIENCE_SECONDS = 5.0
+"""How long a rank waits for its sidecar to acknowledge a finding of the resume check."""
 
 
 class RankSession:
+    """One rank's connection to its sidecar, with everything that the rank reports there.
+
+    Three threads use the session: the training thread, the connection's, and that of a background
+    save.
+    """
+
     def __init__(self, step: int) -> None:
         self.index = int(os.environ.get("RANK", 0))
+        """This process's global rank."""
         self.world_size = int(os.environ.get("WORLD_SIZE", 1))
         self.token = os.environ.get(messages.TOKEN_VARIABLE, "")
+        """The random token that identifies the attempt."""
         self.metrics = Metrics()
         self.train_state = TrainState(step=step)
         # Through the dictionary, since `Job.advance` has no time for the checks of `TrainState`.
         self.rank = rank = SyncState(step, counters=vars(self.train_state))
+        """The rank's state in the sync protocol, which `lock` guards."""
         self._current_step = lambda: rank.step
         self.time_breakdown = TimeBreakdown(self._current_step)
         self._meter = Meter()
@@ -53,15 +63,16 @@ class RankSession:
 
     @property
     def alone(self) -> bool:
-        """Outside a TrainingJob."""
+        """Whether the rank has no sidecar to connect to, as outside a TrainingJob."""
         return self._link is None
 
     @property
     def connected(self) -> bool:
-        """Whether the sidecar is there just now."""
+        """Whether the connection to the sidecar is up at this moment."""
         return self._link is not None and self._link.connected
 
     def connect(self, socket_path: str) -> None:
+        """Starts the threads that talk to the sidecar at this socket and that read GPU energy."""
         self._link = SidecarConnection(
             socket_path,
             Hello(messages.VERSION, self.index, self.token),
@@ -76,6 +87,7 @@ class RankSession:
         self._meter.start()  # after that, so that its last reading is still sent
 
     def watch_collectives(self) -> None:
+        """Starts to measure how long this rank waits for the others, to find stragglers."""
         if not self.alone and self.world_size > 1:
             self._workload = collectives.watch(self.index, self.world_size, self._current_step)
 
@@ -97,19 +109,21 @@ class RankSession:
             self._changed.wait(timeout=0.5)
 
     def deliver(self, result: SaveResult) -> None:
+        """Sends the result of a save to the sidecar. Any thread may call it."""
         if self._link is not None:
             with self.lock:
                 self.rank.end_save(result)
             self._link.nudge()
 
     def publish_series(self, series: tuple[StepSeries, ...]) -> None:
-        """Send the recorded steps to the sidecar at once, since the rank may be lost any moment."""
+        """Sends the recorded steps to the sidecar at once, since the rank may die any moment."""
         if self._link is not None and series != self._series:
             self._series = series
             self._link.nudge()
 
     def _send_findings(self) -> None:
-        """Wait for the sidecar's answer: what a process sends just before it ends can be lost."""
+        """Sends the resume check's findings, and waits a while for them to be acknowledged."""
+        # What a process sends just before it ends can be lost.
         changes = findings.noted.changes
 
         def is_heard() -> bool:
@@ -122,6 +136,7 @@ class RankSession:
                 self._changed.wait_for(is_heard, FINDINGS_PATIENCE_SECONDS)
 
     def _status(self) -> RankStatus:
+        """Returns the rank's whole status: the protocol's state, metrics, times and findings."""
         with self.lock:
             status = self.rank.status()
         work = self._workload.work if self._workload else None

@@ -1,4 +1,4 @@
-"""Does outside a TrainingJob what the script relies on the sidecars for: stops, and `job.best`."""
+"""Provides stops and `job.best` outside a TrainingJob, where there are no sidecars."""
 
 from __future__ import annotations
 
@@ -34,7 +34,11 @@ _NO_PEERS = (
 
 
 class Standalone:
-    """One rank's part. Only the best checkpoint so far is written, to a temporary folder."""
+    """One rank's stand-in for the sidecars, in a script that runs outside a TrainingJob.
+
+    The ranks agree through their framework's key-value store. Only the best checkpoint so far is
+    written, to a temporary folder.
+    """
 
     def __init__(
         self, state: State, rank: int, world_size: int, criterion: Criterion | None
@@ -49,24 +53,27 @@ class Standalone:
         self._folder: Path | None = None
         self._best: Checkpoint | None = None
         self._problem: UsageError | SaveFailed | None = None
+        """The error that has made `job.best` unavailable for the rest of the run, if any."""
 
     @property
     def identity(self) -> tuple[int, int]:
-        """This process's rank, and the world size."""
+        """This process's rank and the world size, from the framework if it has them."""
         return self._rank, self._world_size
 
     @property
     def peers(self) -> Peers | None:
-        """It is looked for again and again, since a script may set up its ranks after `join`."""
+        """The channel to the other ranks, or `None` for a single rank or without a store."""
+        # It is looked for again and again, since a script may set up its ranks after `join`.
         if self._found is None and self._world_size > 1:
             self._found = Peers.find(self._name, self._rank, self._world_size)
         return self._found
 
     def propose_stop(self, stop: Stop) -> Stop:
-        """Return the first stop that any rank has proposed."""
+        """Proposes `stop` to all ranks, and returns the first stop that any rank has proposed."""
         return Stop(**self.peers.propose("stop", vars(stop))) if self.peers else stop
 
     def poll_stop(self) -> Stop | None:
+        """Returns the stop that some rank has proposed, or `None` if there is none."""
         try:
             stop = self.peers.peek("stop") if self.peers else None
         except RuntimeError:  # the store's host has left its loop, and exited
@@ -74,6 +81,7 @@ class Standalone:
         return Stop(**stop) if stop else None
 
     def best(self) -> Checkpoint | None:
+        """Returns the best checkpoint so far, or raises the error that kept it from being saved."""
         if self._problem:
             raise self._problem
         if self._named and (complaint := best.absent(self._named, self._metric_names)):
@@ -81,9 +89,10 @@ class Standalone:
         return self._best
 
     def save(self, save: Save, request: SaveRequest) -> None:
-        """Keep the state if it is the best so far. All ranks call this together.
+        """Writes the state if rank 0's metrics are the best so far. All ranks call this together.
 
-        A script that shows no interest in the best is told of a problem only by `job.best`.
+        If the script uses neither `only_if_best` nor `join(best=...)`, a failure is only logged
+        here, and raised later by `best`.
         """
         wanted = request.only_if_best or self._named is not None
         if self._problem is None:
@@ -116,6 +125,7 @@ class Standalone:
                 shutil.rmtree(beaten.directory, ignore_errors=True)
 
     def _write(self, save: Save, metrics: dict[str, float]) -> Checkpoint:
+        """Writes a checkpoint on all ranks, and raises `SaveFailed` on all if any has failed."""
         if self._folder is None:
             self._folder = self._shared_folder()
             # An adapter would only reserve memory for saves in the background.
@@ -146,6 +156,7 @@ class Standalone:
         return dataclasses.replace(checkpoint, blocking=False, declared=[])
 
     def _shared_folder(self) -> Path:
+        """Creates a temporary folder that all ranks can see, or raises `UsageError`."""
         errors = []
         for parent in self._broadcast(scratch.parents()):
             name = error = None
@@ -170,5 +181,6 @@ class Standalone:
         return self.peers.broadcast(value) if self.peers else value
 
     def _first_error(self, error: str | None) -> Any:
+        """Returns, on all ranks, the error of the lowest rank that has one, or else `None`."""
         errors = self.peers.gather(error) if self.peers else [error]
         return self._broadcast(next(filter(None, errors), None))

@@ -1,7 +1,7 @@
-"""Keeps saves from filling the storage while nobody settles them.
+"""Keeps saves from filling the storage while no coordinator settles (commits or fails) them.
 
 Ranks go on saving while the store or a sidecar is away. One rank then deletes the saves that newer
-ones have replaced: rank 0 on a volume, and each worker's first rank in a bucket job's stage. It
+ones have replaced: rank 0 on a volume, and each worker's first rank in its staging directory. It
 leaves `done_files.SUPERSEDED` behind, from which the sidecars learn what became of the save.
 """
 
@@ -26,7 +26,7 @@ from laststep_common.protocol.messages import RankOrders, SaveResult
 log = logging.getLogger("laststep")
 
 PATIENCE_SECONDS = 10.0
-"""A younger save is left to the coordinator, which commits every one while all is well."""
+"""A save younger than this is never deleted, since a working coordinator commits every save."""
 POLL_SECONDS = 1.0
 
 _MANIFEST, _PINNED = "laststep.manifest.json", "laststep.pinned"
@@ -38,10 +38,11 @@ def expendable(
     room: int = 1,
     knows_metrics: bool = True,
 ) -> list[int]:
-    """Return the ordinals of the unsettled saves, given oldest first, that may be deleted.
+    """Returns the ordinals of the unsettled saves, given oldest first, that may be deleted.
 
-    The newest whole save stays, and the `room` newest with finite ones preferred, and any that is
-    pinned or may be the best. Only rank 0 `knows_metrics`, since only its values count.
+    These saves stay: the newest that all ranks have written, the `room` newest with finite ones
+    preferred, any that is pinned, and any that may be the best. `knows_metrics` is true only on
+    rank 0, since only its metrics count.
     """
     whole = [
         (status == "done", result.save.ordinal)
@@ -65,6 +66,7 @@ def expendable(
 def _may_be_best(
     saves: Sequence[tuple[SaveResult, Status]], orders: RankOrders, knows_metrics: bool
 ) -> set[int]:
+    """Returns the ordinals of the saves that may turn out to be the best checkpoint."""
     if orders.best_metric == "":
         return set()
     if orders.best_metric is None or not knows_metrics:
@@ -85,6 +87,8 @@ def _may_be_best(
 
 @dataclass
 class _Unsettled:
+    """A save that the coordinator has neither committed nor failed yet."""
+
     result: SaveResult
     directory: Path
     done_file: DoneFile
@@ -93,7 +97,7 @@ class _Unsettled:
 
 
 class Backlog:
-    """One rank's saves that are not settled yet. A thread looks after them while there are any."""
+    """Tracks one rank's unsettled saves, and deletes replaced ones on a thread of its own."""
 
     def __init__(self, session: RankSession) -> None:
         self._session = session
@@ -102,7 +106,7 @@ class Backlog:
         self._watching = False
 
     def add(self, checkpoint: Checkpoint, blank: SaveResult) -> DoneFile | None:
-        """Note a save that is about to begin, and return its done file, if the job wants one."""
+        """Registers a save before it begins, and returns its done file if the job uses them."""
         orders = self._session.rank.orders
         if orders.origin is None:  # this coordinator would not know what became of a save
             return None
@@ -120,7 +124,7 @@ class Backlog:
         return done_file
 
     def _writers(self, orders: RankOrders) -> range:
-        """Return the ranks that write into the same folder as this one."""
+        """Returns the ranks that write into the same folder as this rank."""
         if not _is_staged(orders):
             return range(self._session.world_size)
         first = self._session.index - self._session.index % orders.ranks_per_worker
@@ -141,6 +145,7 @@ class Backlog:
                 log.debug("cannot look after the unsettled saves: %s", error)
 
     def _prune(self, saves: list[_Unsettled]) -> None:
+        """Deletes the saves that have been unsettled for a while and are `expendable`."""
         orders, now = self._session.rank.orders, time.monotonic()
         overdue = {s.result.save.ordinal: s for s in saves if now - s.began > PATIENCE_SECONDS}
         # A sidecar that is there looks after its stage, and knows which save it is uploading.
@@ -162,11 +167,13 @@ class Backlog:
 
 
 def _is_staged(orders: RankOrders) -> bool:
+    """Returns whether saves go to a staging directory, from which they are uploaded."""
     return orders.url != orders.directory
 
 
 def _names(folder: Path) -> list[str]:
-    """List a folder. On NFS that shows a new file, where a lookup may answer from its cache."""
+    """Returns the names in a folder, or none if the folder does not exist."""
+    # On NFS a listing shows a new file, where a lookup may answer from its cache.
     try:
         return [path.name for path in folder.iterdir()]
     except FileNotFoundError:
@@ -174,14 +181,15 @@ def _names(folder: Path) -> list[str]:
 
 
 def _count_checkpoints(saves: Sequence[_Unsettled]) -> int:
+    """Returns how many checkpoints beside these saves have a manifest."""
     return sum(1 for _ in saves[0].directory.parent.glob(f"step-*/{_MANIFEST}"))
 
 
 def _delete(save: _Unsettled) -> None:
-    """Delete a save, unless it is pinned or a coordinator has begun to commit it.
+    """Deletes a save, unless it is pinned or a coordinator has begun to commit it.
 
-    A coordinator writes the manifest and then looks for `SUPERSEDED`. This does the reverse, so at
-    least one of the two sees what the other has done.
+    A coordinator writes the manifest and then looks for `SUPERSEDED`. This function does the
+    reverse, so at least one of the two sees what the other has done.
     """
 
     def is_claimed() -> bool:

@@ -1,4 +1,4 @@
-"""Decides which metric makes a checkpoint the best one, and words the refusals. It does no I/O."""
+"""Decides which metric makes a checkpoint the best, and words the errors about that choice."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ _NOT_QUALITIES = {"epoch", "step", "lr", "learning_rate"}
 
 @dataclass(frozen=True)
 class Criterion:
+    """The metric by which checkpoints are compared, and its mode: `min` or `max`."""
+
     metric: str
     mode: str
 
@@ -27,7 +29,7 @@ class Criterion:
         return f"{{metric: {self.metric}, mode: {self.mode}}}"
 
     def prefers(self, metrics: Mapping[str, float], leader: Mapping[str, float] | None) -> bool:
-        """Return whether `metrics` beat the leader's. Of two that tie, the leader stays."""
+        """Returns whether `metrics` beat those of the best checkpoint so far. A tie does not."""
         if self.metric not in metrics:
             return False
         sign = 1 if self.mode == "min" else -1
@@ -35,7 +37,7 @@ class Criterion:
 
 
 def parse(best: object) -> Criterion | None:
-    """Check the `best` argument of `join`."""
+    """Returns the criterion in the `best` argument of `join`. Raises `ValueError` if malformed."""
     if best is None:
         return None
     if not (isinstance(best, (tuple, list)) and len(best) == 2 and best[1] in ("min", "max")):
@@ -47,7 +49,11 @@ def parse(best: object) -> Criterion | None:
 
 
 def infer(names: Collection[str]) -> Criterion | None:
-    """Return the criterion if there is one metric, and its name leaves no doubt of its mode."""
+    """Returns the criterion that these metric names imply, or `None` if they imply none.
+
+    There must be one metric, apart from counters such as `epoch`, and its name must show whether
+    less or more is better, as `val_loss` and `accuracy` do.
+    """
     candidates = set(names) - _NOT_QUALITIES
     if len(candidates) != 1:
         return None
@@ -57,6 +63,7 @@ def infer(names: Collection[str]) -> Criterion | None:
 
 
 def ambiguous(names: Collection[str]) -> str:
+    """Returns the error message for metric names from which no criterion can be inferred."""
     return (
         f"outside a TrainingJob there is no checkpoint.best, and the metrics given to job.save() "
         f"({', '.join(sorted(names))}) do not say which checkpoint is the best. Name the metric, "
@@ -65,7 +72,7 @@ def ambiguous(names: Collection[str]) -> str:
 
 
 def absent(criterion: Criterion, names: Collection[str]) -> str | None:
-    """Return a complaint if the script gives metrics, but has never given the one that counts."""
+    """Returns an error message if the script gives metrics, but never the criterion's."""
     if not names or criterion.metric in names:
         return None
     return (
@@ -75,6 +82,10 @@ def absent(criterion: Criterion, names: Collection[str]) -> str | None:
 
 
 def not_kept(use: str, example: Criterion | None, keeps_checkpoints: bool) -> str:
+    """Returns the error message for a script that needs a best checkpoint in a job without one.
+
+    `use` names the feature that the script uses, and `example` is the criterion to suggest.
+    """
     lacks = "spec.checkpoint.best" if keeps_checkpoints else "spec.checkpoint"
     path = "" if keeps_checkpoints else "spec.checkpoint.path, and "
     return (
@@ -84,6 +95,7 @@ def not_kept(use: str, example: Criterion | None, keeps_checkpoints: bool) -> st
 
 
 def disagreement(in_script: Criterion, in_job: Criterion) -> str:
+    """Returns the error message for a script and a job that name different criteria."""
     return (
         f"the script chooses its best checkpoint by {in_script}, and spec.checkpoint.best by "
         f"{in_job}. Make that field and the `best` argument of laststep.join() agree"

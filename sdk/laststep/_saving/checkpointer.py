@@ -1,4 +1,4 @@
-"""Saves and loads the script's state, on the training thread, when the `Job` says so."""
+"""Loads and writes the script's state in a TrainingJob. `TrainingThread` decides when."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ log = logging.getLogger("laststep")
 
 
 class Checkpointer:
-    """One rank's checkpoints in a TrainingJob."""
+    """Turns one rank's saves into calls of the state's `save`, and its resume into `load`."""
 
     def __init__(self, state: State, session: RankSession) -> None:
         self._state, self._session, self._rank = state, session, session.rank
@@ -37,18 +37,20 @@ class Checkpointer:
         self._checkpoint: Checkpoint | None = None
         """The checkpoint of the latest write."""
         self._failure: BaseException | None = None
-        """What this rank's last finished save raised."""
+        """The exception that this rank's last finished write raised, if any."""
         self._metric_names: set[str] = set()
         self._best_offered: dict[str, float] | None = None
+        """The best metrics that the script has given to `job.save`, which only rank 0 tracks."""
 
     def require_criterion(self, named: Criterion) -> None:
-        """Raise `UsageError` unless the job chooses its best checkpoint as the script says."""
+        """Raises `UsageError` unless the job chooses its best checkpoint as `named` says."""
         if complaint := self._lacks_criterion("join(best=...)", named):
             raise UsageError(complaint)
         if self._criterion and self._criterion != named:
             raise UsageError(best.disagreement(named, self._criterion))
 
     def load(self) -> Checkpoint | None:
+        """Loads the checkpoint that the attempt resumes from, and returns it, or else `None`."""
         resume = self._rank.orders.resume
         checkpoint = self._checkpoint_of(resume)
         if resume and checkpoint:
@@ -62,6 +64,7 @@ class Checkpointer:
         return checkpoint
 
     def prepare(self) -> None:
+        """Lets the state get its buffers ready for a save, if the job keeps checkpoints."""
         if not self._rank.orders.directory:
             return
         if self._ddp_order:
@@ -103,10 +106,12 @@ class Checkpointer:
 
     @property
     def _criterion(self) -> Criterion | None:
+        """The job's `spec.checkpoint.best`, or `None` if it is unset or unknown."""
         orders = self._rank.orders
         return Criterion(orders.best_metric, orders.best_mode) if orders.best_metric else None
 
     def _lacks_criterion(self, use: str, example: Criterion | None = None) -> str | None:
+        """Returns an error message about the feature `use` if the job has no `checkpoint.best`."""
         orders = self._rank.orders
         if orders.best_metric != "":  # an older sidecar does not say
             return None
@@ -114,11 +119,13 @@ class Checkpointer:
         return best.not_kept(use, example, keeps_checkpoints=orders.directory is not None)
 
     def _lacks_metric(self) -> str | None:
+        """Returns an error message if no save has had the metric of `checkpoint.best`."""
         if self._criterion is None or self._rank.orders.best is not None:
             return None
         return best.absent(self._criterion, self._metric_names)
 
     def _note_metrics(self, request: SaveRequest) -> None:
+        """Records a request's metrics, and warns if the job's mode looks wrong for its metric."""
         if self._session.index:
             return
         if self._criterion and self._criterion.prefers(request.metrics, self._best_offered):
@@ -136,6 +143,7 @@ class Checkpointer:
             )
 
     def _checkpoint_of(self, committed: Committed | None) -> Checkpoint | None:
+        """Returns a committed checkpoint as the script gets it, with its local folder."""
         orders = self._rank.orders
         if committed is None or orders.directory is None:
             return None
@@ -176,6 +184,7 @@ class Checkpointer:
         self._saving.start(self._state, orders.save_timeout, self._write_extras)
 
     def _write_extras(self, checkpoint: Checkpoint) -> None:
+        """Writes the library's files: where zipped sequences began, and DDP's bucket order."""
         self.sequences.save(checkpoint)
         if self._ddp_order:
             self._ddp_order.save(checkpoint)

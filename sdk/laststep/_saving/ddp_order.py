@@ -17,12 +17,14 @@ from laststep.checkpoint import Checkpoint
 
 
 class DdpOrder:
+    """Saves and restores the gradient bucket order of every DDP wrapper in this process."""
+
     def __init__(self) -> None:
         self._wrappers: list[Any] = []
         self._replicas: Any = None
 
     def find_wrappers(self) -> None:
-        """Look for the process's DDP wrappers, unless they have been found already."""
+        """Searches the heap for the process's DDP wrappers, unless they have been found already."""
         if self._wrappers or not (distributed := peers.torch_distributed()):
             return
         from laststep.torch._introspection.heap import instances
@@ -37,11 +39,15 @@ class DdpOrder:
             self._replicas = Replicas({f"DDP {i}": each for i, each in enumerate(self._wrappers)})
 
     def save(self, checkpoint: Checkpoint) -> None:
+        """Writes this rank's bucket order into the checkpoint, if the process uses DDP."""
         if self._wrappers:
             _file(checkpoint, checkpoint.rank).write_text(json.dumps(self._replicas.describe()))
 
     def load(self, checkpoint: Checkpoint, world_size: int) -> None:
-        """All ranks call this together, before the state's own `load`."""
+        """Restores the bucket order, if the checkpoint has one and the world size is unchanged.
+
+        All ranks call this together, before the state's own `load`.
+        """
         if checkpoint.world_size != world_size or not _file(checkpoint, checkpoint.rank).exists():
             return
         self.find_wrappers()
@@ -67,4 +73,5 @@ def _file(checkpoint: Checkpoint, rank: int) -> Path:
 
 
 def _shapes(wrapper: Any) -> list[tuple[str, tuple[int, ...]]]:
+    """Returns the names and shapes of a wrapper's parameters, which all ranks sort alike."""
     return [(name, tuple(each.shape)) for name, each in wrapper.named_parameters()]

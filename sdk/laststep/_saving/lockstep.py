@@ -21,7 +21,7 @@ from laststep._runtime import peers
 from laststep._runtime.peers import Peers
 
 PATIENCE_SECONDS = 600.0
-"""How long a rank whose save has raised waits for the others to finish theirs."""
+"""How long a rank whose save has raised waits for the other ranks to finish their saves."""
 _POLL_SECONDS = 0.05
 _CALLS_KEPT = 16
 _UNCOUNTED_LIBRARIES = ("mpi4py.MPI", "horovod", "torch_xla", "cupy.cuda.nccl", "paddle")
@@ -29,17 +29,22 @@ _UNCOUNTED_LIBRARIES = ("mpi4py.MPI", "horovod", "torch_xla", "cupy.cuda.nccl", 
 
 @dataclass(frozen=True)
 class Progress:
-    """How far one rank has got in a call of `save` or `result`."""
+    """A record of how far one rank has got in a call of the state's `save` or of `result`."""
 
     collectives: Mapping[str, int]
-    """How many it has issued, by the name of the process group."""
+    """How many collectives the rank has issued in the call, by the name of the process group."""
     returned: bool = False
+    """Whether the call has returned or raised."""
     continues: bool = False
-    """It has returned a handle, so its save may issue more collectives later."""
+    """Whether the call has returned a handle, whose `result` may issue more collectives."""
 
 
 def in_step(own: Progress, others: Sequence[Progress | None]) -> bool | None:
-    """Return whether a rank whose call has raised is in step, or `None` if it is too early."""
+    """Returns whether a rank whose save has raised has issued the same collectives as the others.
+
+    `others` has `None` for a rank that has published nothing. The result is `None` while the answer
+    depends on calls that have not returned yet.
+    """
     for other in filter(None, others):
         shared = own.collectives.keys() & other.collectives.keys()
         ahead = [other.collectives[group] - own.collectives[group] for group in shared]
@@ -49,19 +54,19 @@ def in_step(own: Progress, others: Sequence[Progress | None]) -> bool | None:
 
 
 class Lockstep:
-    """Runs one rank's calls of `save` and `result`."""
+    """Runs one rank's calls of `save` and `result`, and checks after a failure if it can go on."""
 
     def __init__(self, state: object, world_size: int, name: str) -> None:
         self._world_size, self._name = world_size, f"{name}/saves"
         # An adapter reports a local failure through a future, and raises only for any other.
         self._counts = world_size > 1 and not isinstance(state, Adapter)
         self.broken = False
-        """A call has raised, and the ranks may be out of step."""
+        """Whether a call has raised in a way that may have put the ranks out of step."""
 
     def run(self, number: int, call: Callable[[], Any]) -> tuple[Any, BaseException | None]:
-        """Return the result of `call`, which may issue collectives, or what it has raised.
+        """Runs `call`, which may issue collectives, and returns its result and what it has raised.
 
-        `number` names the call, and is the same on all ranks.
+        `number` identifies the call, and is the same on all ranks.
         """
         publisher = self._publisher(number)
         result = failure = None
@@ -87,13 +92,17 @@ class Lockstep:
 
 
 def _can_train_on(publisher: _Publisher | None) -> bool:
+    """Returns whether a rank whose save has raised is sure to have skipped no collective."""
     if peers.jax_cluster() or any(name in sys.modules for name in _UNCOUNTED_LIBRARIES):
         return False
     return publisher.others_are_in_step() if publisher else not peers.torch_distributed()
 
 
 class _Publisher:
-    """Publishes from a thread too, since a rank that waits in a collective never returns."""
+    """Publishes the `Progress` of one call to the other ranks.
+
+    It publishes from a thread too, since a call that waits in a collective may never return.
+    """
 
     def __init__(self, channel: Peers, call: int) -> None:
         self._channel, self._call = channel, call
@@ -122,6 +131,7 @@ class _Publisher:
         self._channel.put(f"{self._call}/{self._channel.rank}", vars(progress))
 
     def finish(self, continues: bool) -> None:
+        """Publishes that the call has ended, and deletes the entry of a long past call."""
         self._finished.set()
         self._thread.join()
         with contextlib.suppress(RuntimeError):  # the store's host has gone, and the attempt too
@@ -129,6 +139,7 @@ class _Publisher:
             self._channel.delete(f"{self._call - _CALLS_KEPT}/{self._channel.rank}")
 
     def others_are_in_step(self) -> bool:
+        """Waits for the other ranks' calls, and returns whether all issued the same collectives."""
         others: list[Progress | None] = [None] * self._channel.world_size
         deadline = time.monotonic() + PATIENCE_SECONDS
         with contextlib.suppress(RuntimeError):

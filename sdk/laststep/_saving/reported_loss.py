@@ -1,4 +1,4 @@
-"""Tells from the reported loss whether a save is not finite, for a state that does not check."""
+"""Infers from the reported loss that a save holds NaN, for a state that does not check itself."""
 
 from __future__ import annotations
 
@@ -14,14 +14,15 @@ from laststep.checkpoint import Checkpoint
 from laststep_common.losses import is_training_loss
 
 _STEP_SKIPPERS = {"DynamicScale", "DynamicLossScale", "ApplyIfFiniteState", "LossScaleOptimizer"}
-"""The classes with which Flax, JMP, Optax and Keras skip a step that has overflowed."""
+"""The names of the classes with which Flax, JMP, Optax and Keras skip a step that overflows."""
 
 
 def check(state: object, metrics: Metrics, checkpoint: Checkpoint) -> None:
-    """Mark the checkpoint if the last training loss was NaN, unless that step was skipped.
+    """Marks the checkpoint as not finite if the last training loss was NaN and the step counted.
 
     A `GradScaler`, or the script itself, may skip such a step. So where the process has PyTorch
-    optimizers, their parameters decide. With another library's loss scaler, it takes two in a row.
+    optimizers, their parameters decide. With another library's loss scaler, two losses in a row
+    must be NaN.
     """
     if isinstance(state, Adapter) and (
         state.modules() or state.optimizers() or jax_tree(state) is not None
@@ -46,6 +47,7 @@ def check(state: object, metrics: Metrics, checkpoint: Checkpoint) -> None:
 
 
 def _torch_optimizers(objects: Sequence[Any], kinds: set[type]) -> list[Any]:
+    """Returns the PyTorch optimizers among `objects`, whose types are `kinds`."""
     base = getattr(sys.modules.get("torch.optim"), "Optimizer", None)
     wanted = {kind for kind in kinds if base and type.__subclasscheck__(base, kind)}
     return [each for each in objects if type(each) in wanted and hasattr(each, "param_groups")]

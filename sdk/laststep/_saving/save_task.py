@@ -1,4 +1,4 @@
-"""Runs a state's `save` to its end, on the training thread or behind it."""
+"""Runs one call of a state's `save` to its end, on the training thread or in the background."""
 
 from __future__ import annotations
 
@@ -26,13 +26,16 @@ from laststep_common.protocol.messages import MAX_DECLARED_BY_RANK, SaveResult, 
 log = logging.getLogger("laststep")
 
 MAX_SINGLE_FLUSHES = 64
+"""With more undeclared files than this, the whole file system is flushed in one call."""
 _RANK_FOLDER = re.compile(r"rank-\d{5,}")
 
 
 class SaveTask:
-    """One save of one rank. Whatever happens, `deliver` gets its result exactly once.
+    """One save of one rank, from the call of the state's `save` until its files are flushed.
 
-    `start` and `wait` raise `SaveFailed` if a failure may have left the ranks out of step.
+    Whatever happens, `deliver` is called exactly once, with `blank` completed by the outcome.
+    `start` and `wait` raise `SaveFailed` if a failure may have left the ranks in different
+    collectives.
     """
 
     def __init__(
@@ -48,6 +51,7 @@ class SaveTask:
         self._lockstep = lockstep or Lockstep(None, checkpoint.world_size, checkpoint.uuid)
         self._began = time.monotonic()
         self._handle: Any = None
+        """The object with `done()` and `result()` that a background save has returned."""
         self._failure: BaseException | None = None
         self._timeout: float | None = None
         self._concluding = threading.Lock()
@@ -56,12 +60,12 @@ class SaveTask:
 
     @property
     def may_be_collective(self) -> bool:
-        """Whether `wait` may issue a collective. A `Future` completes without this thread."""
+        """Whether `wait` may issue a collective, because the save's handle is not a `Future`."""
         return self._handle is not None and not isinstance(self._handle, Future)
 
     @property
     def failure(self) -> BaseException | None:
-        """What this rank's save has raised, if anything."""
+        """The exception that this rank's save has raised, if any."""
         return self._failure
 
     def start(
@@ -70,6 +74,11 @@ class SaveTask:
         timeout: float | None,
         write_extras: Callable[[Checkpoint], None] | None = None,
     ) -> None:
+        """Calls the state's `save`, after `write_extras` has written the library's own files.
+
+        A blocking save is complete when this returns. Otherwise a thread watches the handle that
+        `save` has returned, and gives up a `Future` after `timeout` seconds.
+        """
         checkpoint = self._checkpoint
         if self._done_file:
             self._done_file.begin()
@@ -94,7 +103,11 @@ class SaveTask:
             threading.Thread(target=self._watch, name="laststep-save", daemon=True).start()
 
     def wait(self) -> None:
-        """On the training thread, at a step that all ranks share: `result()` may be collective."""
+        """Waits until the save is complete and its result is delivered.
+
+        Call it on the training thread, at a step that all ranks share, since the handle's
+        `result()` may be a collective.
+        """
         if self._timeout is not None:
             self._concluded.wait()
         if self.may_be_collective:
@@ -110,6 +123,7 @@ class SaveTask:
             self._handle.result()
 
     def _require_lockstep(self) -> None:
+        """Raises `SaveFailed` if this rank may have skipped a collective that others wait in."""
         if self._lockstep.broken:
             raise SaveFailed(
                 f"the save of step {self._checkpoint.step} raised on rank {self._checkpoint.rank} "
@@ -120,6 +134,7 @@ class SaveTask:
             ) from self._failure
 
     def _watch(self) -> None:
+        """Polls the handle on a background thread, and concludes the save when it is done."""
         pause = 0.001
         try:
             while self._handle is not None and not self._is_done():
@@ -139,6 +154,7 @@ class SaveTask:
             return self._concluded.is_set() or self._handle is None or bool(self._handle.done())
 
     def _conclude(self, failure: BaseException | None = None) -> None:
+        """Completes the save, writes its done file and delivers its result, unless that is done."""
         with self._concluding:
             if self._concluded.is_set():
                 return
@@ -157,12 +173,14 @@ class SaveTask:
             self._concluded.set()
 
     def _complete(self) -> None:
+        """Takes the handle's result, which may raise, and flushes the files."""
         if self._handle is not None:
             self._handle.result()
         if self._failure is None:
             _flush(self._checkpoint)
 
     def _outcome(self, failure: BaseException | None) -> SaveResult:
+        """Returns the result to send to the sidecar, and logs a failure."""
         checkpoint = self._checkpoint
         result = dataclasses.replace(self._result, seconds=time.monotonic() - self._began)
         if failure is None:
@@ -178,7 +196,7 @@ class SaveTask:
 
 
 def _flush(checkpoint: Checkpoint) -> None:
-    """Make durable whatever this rank may have written without declaring it."""
+    """Makes durable every file that this rank may have written without declaring it."""
     paths = list(itertools.islice(_undeclared(checkpoint), MAX_SINGLE_FLUSHES + 1))
     if len(paths) <= MAX_SINGLE_FLUSHES:
         for path in paths:
@@ -188,6 +206,7 @@ def _flush(checkpoint: Checkpoint) -> None:
 
 
 def _undeclared(checkpoint: Checkpoint) -> Iterator[Path]:
+    """Yields the checkpoint's undeclared files and its folders, but not other ranks' folders."""
     declared = {checkpoint.directory / file.name for file in checkpoint.declared}
     own = rank_folder(checkpoint.rank)
     for folder, subfolders, names in os.walk(checkpoint.directory):
@@ -198,6 +217,7 @@ def _undeclared(checkpoint: Checkpoint) -> Iterator[Path]:
 
 
 def _sync(path: Path, how: Callable[[int], None]) -> None:
+    """Opens `path` and flushes it with `how`. A file that has vanished is no error."""
     try:
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         try:

@@ -11,7 +11,10 @@ from laststep_common.protocol.messages import SOCKET_VARIABLE
 
 
 def shield_children() -> None:
-    """Call this at import, since a script may start its loader's workers before it joins."""
+    """Keeps this process's `multiprocessing` children alive at a pod's SIGTERM, in a TrainingJob.
+
+    It is called at import, since a script may start its DataLoader workers before it joins.
+    """
     if SOCKET_VARIABLE in os.environ:
         from laststep._shutdown import children  # outside a job, it need not be paid for
 

@@ -1,8 +1,9 @@
-"""Keeps a rank's `multiprocessing` children, such as loader workers, alive at a pod's SIGTERM.
+"""Keeps a rank's `multiprocessing` children, such as DataLoader workers, alive at a pod's SIGTERM.
 
-A handler would not do: PyTorch replaces it in its workers, and a Python handler is not told who
-sent the signal. So a child starts with SIGTERM blocked, and a thread receives it with the sender's
-pid. That thread drops a SIGTERM that is meant for the whole pod, and delivers any other.
+A signal handler would not do: PyTorch replaces it in DataLoader workers, and a Python handler does
+not learn who sent the signal. So a child starts with SIGTERM blocked, and a thread receives it with
+the sender's pid. That thread drops a SIGTERM that is meant for the whole pod, and delivers any
+other.
 """
 
 from __future__ import annotations
@@ -25,7 +26,7 @@ from typing import Any
 from laststep.launcher import pod_sigterm
 
 STUCK_SECONDS = 2.0
-"""How long `terminate()` gives a child to take the signal, for which it needs the GIL."""
+"""How long `terminate()` gives a child to handle SIGTERM, which needs the GIL, before SIGKILL."""
 
 _SIGTERM = {signal.SIGTERM}
 _STARTER = "_laststep_starter"
@@ -37,7 +38,7 @@ _starting = threading.local()
 
 @functools.cache
 def shield() -> None:
-    """Shield the processes that `multiprocessing` starts from now on, by any start method."""
+    """Patches `multiprocessing` so that the children started from now on ignore a pod's SIGTERM."""
     process: Any = multiprocessing.process.BaseProcess
     process.start = _blocking_sigterm(process.start)
     process._bootstrap = _receiving_sigterm(process._bootstrap)
@@ -49,7 +50,7 @@ def shield() -> None:
 
 
 class _Starter:
-    """Travels with a `Process`. Unpickling it sets the shield up in a spawned interpreter."""
+    """The pid of a child's parent, stored on its `Process`. Unpickling it calls `shield`."""
 
     def __init__(self, pid: int) -> None:
         self.pid = pid
@@ -61,6 +62,7 @@ class _Starter:
 
 @contextlib.contextmanager
 def _signal_mask(how: int) -> Iterator[None]:
+    """Blocks or unblocks SIGTERM, as `how` says, for this thread within the block."""
     before = signal.pthread_sigmask(how, _SIGTERM)
     try:
         yield
@@ -69,6 +71,8 @@ def _signal_mask(how: int) -> Iterator[None]:
 
 
 def _blocking_sigterm(start: Callable[..., None]) -> Callable[..., None]:
+    """Wraps `Process.start` so that the child begins with SIGTERM blocked."""
+
     @functools.wraps(start)
     def start_blocked(process: Any) -> None:
         setattr(process, _STARTER, _Starter(os.getpid()))
@@ -87,6 +91,8 @@ def _blocking_sigterm(start: Callable[..., None]) -> Callable[..., None]:
 
 
 def _receiving_sigterm(bootstrap: Callable[..., int]) -> Callable[..., int]:
+    """Wraps the child's entry point so that it first starts the thread that receives SIGTERM."""
+
     @functools.wraps(bootstrap)
     def receive_and_run(process: Any, *arguments: Any, **keywords: Any) -> int:
         global _shielded_pid
@@ -103,6 +109,11 @@ def _receiving_sigterm(bootstrap: Callable[..., int]) -> Callable[..., int]:
 
 
 def _receive(starter: int, main_thread: int, inherited_handler: object) -> None:
+    """Receives each SIGTERM of a child, and delivers it unless the whole pod is terminating.
+
+    A SIGTERM from the parent (`starter`), from the child itself or from the launcher is always
+    delivered.
+    """
     # Any other signal is for the main thread, whose blocking calls it must interrupt.
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     while True:
@@ -121,10 +132,13 @@ def _receive(starter: int, main_thread: int, inherited_handler: object) -> None:
 
 
 def _wake_up_signal() -> int:
+    """Returns an otherwise unused signal, which interrupts the main thread's blocking calls."""
     return signal.SIGRTMAX - 2
 
 
 def _killing_if_stuck(terminate: Callable[[Any], None]) -> Callable[[Any], None]:
+    """Wraps `terminate` so that a child that cannot take its SIGTERM is killed."""
+
     @functools.wraps(terminate)
     def terminate_surely(popen: Any) -> None:
         terminate(popen)
@@ -137,6 +151,7 @@ def _killing_if_stuck(terminate: Callable[[Any], None]) -> Callable[[Any], None]
 
 
 def _kill_if_stuck(popen: Any) -> None:
+    """Kills a child that outlives its SIGTERM, unless it has handled or ignores the signal."""
     deadline = time.monotonic() + STUCK_SECONDS
     while popen.returncode is None and (status := _status(popen.pid)):
         if status["State"].startswith("Z"):
@@ -151,6 +166,7 @@ def _kill_if_stuck(popen: Any) -> None:
 
 
 def _status(pid: int) -> dict[str, str]:
+    """Returns the fields of `/proc/PID/status`, or none if the process is gone."""
     try:
         lines = Path(f"/proc/{pid}/status").read_text(errors="replace").splitlines()
     except OSError:
@@ -159,11 +175,13 @@ def _status(pid: int) -> dict[str, str]:
 
 
 def _has_sigterm(status: dict[str, str], mask: str) -> bool:
+    """Returns whether SIGTERM is in the signal mask of this name in a process's status."""
     return bool(int(status.get(mask, "0"), 16) >> (signal.SIGTERM - 1) & 1)
 
 
 def _unblocking_sigterm(execute: Callable[..., None]) -> Callable[..., None]:
-    """A program that a shielded process runs would inherit the mask, and could not be ended."""
+    """Wraps how `subprocess` starts a program, so that the program does not block SIGTERM."""
+    # It would inherit a shielded process's mask, and could not be terminated.
 
     @functools.wraps(execute)
     def execute_unblocked(*arguments: Any, **keywords: Any) -> None:
@@ -175,6 +193,7 @@ def _unblocking_sigterm(execute: Callable[..., None]) -> Callable[..., None]:
 
 
 def _unblock_in_plain_fork() -> None:
-    """A fork does not inherit the receiving thread, and only `multiprocessing` starts another."""
+    """Unblocks SIGTERM in a process that a shielded child has forked with `os.fork`."""
+    # A fork does not inherit the receiving thread, and only `multiprocessing` starts another.
     if _shielded_pid is not None and not getattr(_starting, "active", False):
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGTERM)

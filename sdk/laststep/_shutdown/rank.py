@@ -1,4 +1,4 @@
-"""Holds a SIGTERM back from a rank until it exits, if the launcher has had one too."""
+"""Defers a rank's SIGTERM until the rank exits, if the whole pod is terminating."""
 
 from __future__ import annotations
 
@@ -24,13 +24,16 @@ _SIGACTION_BYTES = 256  # more than a `struct sigaction` takes on any platform
 
 
 def hold_sigterm() -> None:
-    """Call this once the rank has work to lose. Only the main thread can handle signals."""
+    """Installs the handler that defers a pod's SIGTERM, so that the rank lives to save.
+
+    Call it once the rank has work to lose. It does nothing on any thread but the main thread.
+    """
     if threading.current_thread() is threading.main_thread() and _signal.signal is _set_handler:
         _Guard().install()
 
 
 class _Guard:
-    """Stands in front of the script's own handler, which the script can still read and replace."""
+    """A SIGTERM handler in front of the script's own, which the script can still replace."""
 
     def __init__(self) -> None:
         self._libc = ctypes.CDLL(None)
@@ -40,6 +43,7 @@ class _Guard:
         self._installed = self._held = False
 
     def install(self) -> None:
+        """Installs the guard, and redirects `signal.signal` and `signal.getsignal` through it."""
         self._take_over()
         _signal.signal, _signal.getsignal = self._set, self._get
         self._installed = True
@@ -53,6 +57,7 @@ class _Guard:
             self._hand_back()
 
     def _take_over(self) -> None:
+        """Remembers the current SIGTERM handler as the script's, and installs the guard's."""
         self._libc.sigaction(int(signal.SIGTERM), None, self._action)
         self._handler = _get_handler(signal.SIGTERM)
         # An ignored signal needs no guard, and programs that the rank starts inherit the choice.
@@ -60,6 +65,7 @@ class _Guard:
             _set_handler(signal.SIGTERM, self._on_sigterm)
 
     def _hand_back(self) -> None:
+        """Puts the script's SIGTERM handler back in the guard's place."""
         default = self._handler is None  # set before Python started
         _set_handler(signal.SIGTERM, _signal.SIG_DFL if default else self._handler)
         self._libc.sigaction(int(signal.SIGTERM), self._action, None)
@@ -76,6 +82,9 @@ class _Guard:
         return self._handler if number == signal.SIGTERM else _get_handler(number)
 
     def _on_sigterm(self, number: int, frame: FrameType | None) -> None:
+        """Defers the signal if the launcher has had one too, and otherwise gives it its usual
+        effect.
+        """
         if launcher := pod_sigterm.terminating_launcher():
             self._held = True
             _write_to_launcher(launcher)
@@ -90,14 +99,17 @@ class _Guard:
             self._take_over()
 
     def _run_held_handler(self) -> None:
-        """Give the script's handler its turn, now that it can no longer prevent the save."""
+        """Runs the script's handler for a deferred SIGTERM at exit, when it cannot prevent the
+        save.
+        """
         if self._held and callable(self._handler):
             with contextlib.suppress(SystemExit):
                 self._handler(int(signal.SIGTERM), sys._getframe())
 
 
 def _write_to_launcher(launcher: int) -> None:
-    """Bypass a program such as `tee`, which dies of the signal and would break the next `print`."""
+    """Redirects this process's piped output straight to the launcher."""
+    # A program such as `tee` dies of the signal, which would break the next `print`.
     for stream in (1, 2):
         with contextlib.suppress(OSError):
             status = os.fstat(stream)
@@ -108,7 +120,7 @@ def _write_to_launcher(launcher: int) -> None:
 
 
 def _open_output_pipe(launcher: int, inode: int, stream: int) -> int:
-    """Open the pipe with this inode if the launcher reads it, and else the launcher's output."""
+    """Opens the pipe with this inode if the launcher reads it, and else the launcher's output."""
     folder = Path(f"/proc/{launcher}/fd")
     with contextlib.suppress(OSError):
         for path in folder.iterdir():

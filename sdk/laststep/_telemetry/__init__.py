@@ -1,1 +1,1 @@
-"""What a rank measures and reports: metrics, times, energy and stacks."""
+"""Measures what a rank reports: the script's metrics, its times, GPU energy and waits for peers."""

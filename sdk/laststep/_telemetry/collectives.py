@@ -1,7 +1,8 @@
-"""Tells a `Workload` when PyTorch's DDP or `fully_shard` makes this rank wait for the others.
+"""Reports to a `Workload` when PyTorch's DDP or `fully_shard` makes this rank wait for others.
 
-It imports no framework, so it serves any script, whatever its state is. It adds no collective, no
-synchronisation with a GPU, and no hook on a module, which `torch.compile` and copies would pick up.
+The module imports no framework, so it serves any script, whatever its state is. It adds no
+collective, no synchronisation with a GPU, and no hook on a module, which `torch.compile` and copies
+would pick up.
 """
 
 from __future__ import annotations
@@ -19,13 +20,18 @@ from laststep._telemetry.workload import HostTimeline, Timeline, Workload
 log = logging.getLogger("laststep")
 
 SWITCH_VARIABLE = "LASTSTEP_FIND_STRAGGLERS"
+"""The environment variable that turns the search for stragglers off when it is `0` or `false`."""
 
 _FSDP_MODULE = "torch.distributed.fsdp._fully_shard._fsdp_param_group"
 _FSDP_WAITS = ("unshard", "wait_for_unshard", "post_backward", "finalize_backward")
 
 
 def watch(rank: int, world_size: int, current_step: Callable[[], int]) -> Workload | None:
-    """Call it after a step, when every wrapper exists. `None`: this is not such a job."""
+    """Starts to time this rank's waits in DDP or FSDP, and returns the `Workload` that gets them.
+
+    Call it after a step, when every wrapper exists. It returns `None` if the search for stragglers
+    is off, or if no wrapper spans all ranks.
+    """
     if os.environ.get(SWITCH_VARIABLE, "").strip().lower() in ("0", "false", "no", "off"):
         return None
     distributed = sys.modules.get("torch.distributed")
@@ -65,37 +71,43 @@ def _watch(
 
 
 def _timeline(torch: Any, device: Any) -> Timeline | None:
+    """Returns the timeline for work on `device`, or `None` if it is neither a GPU nor the CPU."""
     if device.type == "cuda":
         return CudaTimeline(torch.cuda, device)
     return HostTimeline() if device.type == "cpu" else None
 
 
 class CudaTimeline:
-    """With NCCL it is the stream that waits, and not the host."""
+    """A `Timeline` of CUDA events, since with NCCL it is the stream that waits, not the host."""
 
     def __init__(self, cuda: Any, device: Any) -> None:
         self._cuda, self._device = cuda, device
 
     def mark(self) -> Any:
+        """Records an event on the device's current stream, and returns the event."""
         event = self._cuda.Event(enable_timing=True)
         event.record(self._cuda.current_stream(self._device))
         return event
 
     def has_passed(self, mark: Any) -> bool:
+        """Returns whether the stream has reached the event."""
         return bool(mark.query())
 
     def seconds(self, earlier: Any, later: Any) -> float:
+        """Returns the GPU's time between two events that it has reached."""
         return float(earlier.elapsed_time(later)) / 1000
 
     def is_live(self) -> bool:
+        """Returns whether the stream runs its work, rather than capturing a CUDA graph."""
         return not self._cuda.is_current_stream_capturing()
 
 
 def _time_reduction(torch: Any, wrapper: Any, workload: Workload) -> None:
-    """DDP waits in a callback that it queues for the end of the backward pass.
+    """Hooks into a DDP wrapper's backward pass to time its wait for the gradients' all-reduce.
 
-    It does so after the last gradient. So a callback that any gradient queues runs just before
-    that one, and a callback that this one queues in turn runs just after.
+    DDP waits in a callback that it queues for the end of the backward pass, after the last
+    gradient. So a callback that any gradient queues runs just before DDP's, and a callback that
+    this one queues in turn runs just after.
     """
     queue = torch.autograd.Variable._execution_engine.queue_callback
     is_compiling = torch.compiler.is_compiling
@@ -115,6 +127,7 @@ def _time_reduction(torch: Any, wrapper: Any, workload: Workload) -> None:
 
 
 def _time_method(torch: Any, owner: Any, name: str, workload: Workload) -> None:
+    """Replaces the method `name` of the class `owner` by one whose duration counts as a wait."""
     method = getattr(owner, name)
 
     @functools.wraps(method)

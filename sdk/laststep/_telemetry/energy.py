@@ -1,4 +1,4 @@
-"""The energy that a rank's GPUs use, from the counters of NVML, which comes with the driver."""
+"""Measures the energy that a rank's GPUs use, with NVML, which comes with NVIDIA's driver."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _UUID_BYTES = 96
 
 
 class Nvml:
-    """Raises `OSError` where there is no driver."""
+    """A binding to NVML's energy counters. Creating it raises `OSError` if there is no driver."""
 
     def __init__(self) -> None:
         self._library = library = ctypes.CDLL(LIBRARY)
@@ -26,7 +26,7 @@ class Nvml:
         if code := library.nvmlInit_v2() or library.nvmlDeviceGetCount_v2(ctypes.byref(count)):
             raise OSError(f"NVML error {code}")
         self.devices: dict[str, ctypes.c_void_p] = {}
-        """By UUID, in the order of their indexes. A container sees only those it was given."""
+        """The handles of the GPUs that this container sees, by UUID, in index order."""
         for index in range(count.value):
             device, uuid = ctypes.c_void_p(), ctypes.create_string_buffer(_UUID_BYTES)
             if library.nvmlDeviceGetHandleByIndex_v2(index, ctypes.byref(device)) == _SUCCESS:
@@ -34,14 +34,15 @@ class Nvml:
             self.devices[uuid.value.decode() or f"closed to us: {index}"] = device
 
     def millijoules(self, uuid: str) -> int | None:
-        """Since the driver was loaded. GPUs before Volta have no such counter."""
+        """Returns a GPU's energy use since the driver was loaded, or `None` before Volta."""
         count = ctypes.c_ulonglong()
         read = self._library.nvmlDeviceGetTotalEnergyConsumption
         return count.value if read(self.devices[uuid], ctypes.byref(count)) == _SUCCESS else None
 
 
 def own_gpus(seen: Sequence[str], environment: Mapping[str, str]) -> list[str]:
-    """A privileged pod sees its neighbours' GPUs too, and so does a process outside any pod."""
+    """Returns the UUIDs among `seen` that the environment variables assign to this process."""
+    # A privileged pod sees its neighbours' GPUs too, and so does a process outside any pod.
     gpus = list(seen)
     if (visible := environment.get("CUDA_VISIBLE_DEVICES")) is not None:
         names = [name.strip() for name in visible.split(",") if name.strip()]
@@ -58,15 +59,19 @@ def own_gpus(seen: Sequence[str], environment: Mapping[str, str]) -> list[str]:
 
 
 class Meter:
-    """It has a thread of its own, because NVML is slow to start, and hangs on a failing GPU."""
+    """Adds up the energy that this rank's GPUs use.
+
+    It reads on a thread of its own, because NVML is slow to start and hangs on a failing GPU.
+    """
 
     def __init__(self) -> None:
         self.joules: dict[str, float] = {}
-        """Since `start`, by UUID."""
+        """The energy that each GPU has used since `start`, by UUID."""
         self._counters: dict[str, int] = {}
         self._closing = threading.Event()
 
     def start(self) -> None:
+        """Starts the thread that reads the counters, which takes a last reading at exit."""
         thread = threading.Thread(target=self._run, name="laststep-energy", daemon=True)
         thread.start()
         atexit.register(self._close, thread)

@@ -24,7 +24,11 @@ REOPEN_SECONDS = 60.0
 
 
 class LoggerQueue:
-    """Each metric is thinned by itself, so that a rare one is never lost among frequent ones."""
+    """A queue of reported metrics, and the thread that feeds them to one logger.
+
+    Each metric is thinned by itself, so that a rare one is never lost among frequent ones.
+    `unfinished` says at exit whether the loop was interrupted.
+    """
 
     def __init__(
         self,
@@ -46,6 +50,7 @@ class LoggerQueue:
         atexit.register(self.close)
 
     def offer(self, step: int, metrics: Mapping[str, Any]) -> None:
+        """Queues each of a step's metrics, unless that metric was queued a moment ago."""
         now = time.monotonic()
         for name, value in metrics.items():
             if now - self._taken_at.get(name, -math.inf) >= SECONDS_BETWEEN_VALUES:
@@ -56,6 +61,7 @@ class LoggerQueue:
                     self._waiting[-1][1][name] = snapshot(value)
 
     def close(self) -> None:
+        """Has the queued metrics logged and the logger closed, and waits a few seconds for that."""
         if not self._closing.is_set():
             self._closing.set()
             self._thread.join(CLOSE_SECONDS)
@@ -74,6 +80,7 @@ class LoggerQueue:
         self._logger.close(self._unfinished())
 
     def _drain(self) -> None:
+        """Passes queued steps to the logger until the queue is closed."""
         failing = False
         while True:
             closing = self._closing.wait(DRAIN_SECONDS)
@@ -90,7 +97,7 @@ class LoggerQueue:
                 return
 
     def _next(self, closing: bool) -> tuple[int, dict[str, Any]] | None:
-        """A step is logged once, so it waits until nothing more can be reported for it."""
+        """Returns the oldest queued step for which nothing more can be reported, or else `None`."""
         with self._lock:
             ready = self._waiting and (closing or self._waiting[0][0] < self._current_step())
             return self._waiting.popleft() if ready else None

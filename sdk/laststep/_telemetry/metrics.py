@@ -1,4 +1,4 @@
-"""The numbers that a script reports, read without making the training thread wait."""
+"""Checks and reads the numbers that a script reports, without making the training thread wait."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ CATCH_UP_SECONDS = 2.0
 
 
 def check_name(name: object, what: str) -> None:
+    """Raises a `ValueError` about `what` unless `name` is a short, printable string."""
     if not (isinstance(name, str) and 0 < len(name) <= MAX_NAME_LENGTH and name.isprintable()):
         raise ValueError(
             f"{what} needs a name of 1 to {MAX_NAME_LENGTH} printable characters, not {name!r:.80}"
@@ -29,7 +30,11 @@ def _check_number(name: str, value: Any) -> None:
 
 
 def local(value: Any, what: str) -> Any:
-    """Return a DTensor's value as a plain tensor, so that reading it is never a collective."""
+    """Returns a DTensor's value as a plain tensor, and any other value as it is.
+
+    Reading the result is never a collective. Raises a `TypeError` about `what` if this rank does
+    not hold the DTensor's whole value.
+    """
     if not hasattr(value, "device_mesh"):
         return value
     mesh = value.device_mesh
@@ -44,6 +49,7 @@ def local(value: Any, what: str) -> Any:
 
 
 def all_local(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the metrics with each DTensor replaced by a plain tensor."""
     return {
         name: value if type(value) is float else local(value, f"the metric {name!r}")
         for name, value in metrics.items()
@@ -51,20 +57,22 @@ def all_local(metrics: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def to_float(value: Any) -> float:
+    """Returns a number or a one-element tensor as a float, which may wait for its device."""
     return float(value.item() if hasattr(value, "item") else value)
 
 
 def snapshot(value: Any) -> Any:
-    """For reading later. The script may change a tensor in place meanwhile."""
+    """Returns a copy of a tensor, which the script may change in place. Other values pass as is."""
     return value.detach().clone() if hasattr(value, "detach") else value
 
 
 def finite(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the values that JSON can hold, which NaN and infinity are not."""
+    """Returns the entries whose values are neither NaN nor infinite, which JSON cannot hold."""
     return {name: value for name, value in values.items() if math.isfinite(value)}
 
 
 def read_now(metrics: Mapping[str, Any]) -> dict[str, float]:
+    """Checks a save's metrics and returns the finite ones, which may wait for the device."""
     if len(metrics) > MAX_METRICS:
         raise ValueError(f"a save takes at most {MAX_METRICS} metrics, not {len(metrics)}")
     for name, value in metrics.items():
@@ -74,17 +82,21 @@ def read_now(metrics: Mapping[str, Any]) -> dict[str, float]:
 
 
 class Metrics:
-    """The latest value of each. Reading one from an accelerator blocks, so a thread does that."""
+    """The latest value of each metric that the script has reported.
+
+    Reading a value from an accelerator blocks, so a thread does that.
+    """
 
     def __init__(self) -> None:
         self._values: dict[str, float] = {}
         self._previous: dict[str, float | None] = {}
-        """Has every name that was reported, with the value before its latest."""
+        """The value before the latest, for every metric that has been reported."""
         self._on_device: dict[str, Any] = {}
         self._waiting: queue.SimpleQueue[threading.Event] = queue.SimpleQueue()
         self._fetcher: threading.Thread | None = None
 
     def update(self, metrics: Mapping[str, Any]) -> None:
+        """Records new values without blocking. Raises if a name or a value is not valid."""
         for name, value in metrics.items():
             if name not in self._previous:
                 self._admit(name, value)
@@ -98,6 +110,7 @@ class Metrics:
                 self._fetch_later(name, value)
 
     def _admit(self, name: str, value: Any) -> None:
+        """Registers a new metric, after checking its name, its value and the limit on metrics."""
         check_name(name, "a metric")
         _check_number(name, value)
         if len(self._previous) >= MAX_METRICS:
@@ -115,6 +128,7 @@ class Metrics:
             self._fetcher.start()
 
     def _fetch(self) -> None:
+        """Reads the values that are on a device, at intervals and whenever `catch_up` waits."""
         while True:
             waiting = [self._waiting.get() for _ in range(self._waiting.qsize())]
             for name in list(self._on_device):
@@ -126,23 +140,26 @@ class Metrics:
                 self._waiting.put(self._waiting.get(timeout=FETCH_SECONDS))
 
     def catch_up(self) -> None:
-        """Wait for the values that are still on a device, unless it takes very long over them."""
+        """Waits up to `CATCH_UP_SECONDS` until the values that are still on a device have been
+        read.
+        """
         if self._fetcher is not None:
             self._waiting.put(read := threading.Event())
             read.wait(CATCH_UP_SECONDS)
 
     def names(self) -> list[str]:
+        """Returns the names of all metrics that have been reported."""
         return list(self._previous)
 
     def last_two(self, name: str) -> tuple[float | None, float | None]:
-        """Return the last two values that were read."""
+        """Returns a metric's previous and latest value, with `None` for one that does not exist."""
         return self._previous.get(name), self._values.get(name)
 
     def latest(self) -> dict[str, float]:
-        """Return the latest values that are finite."""
+        """Returns each metric's latest value, leaving out NaN and infinity."""
         return finite(self._values.copy())
 
     def not_finite(self) -> dict[str, str]:
-        """Return the other latest values, as `nan`, `inf` or `-inf`."""
+        """Returns the metrics whose latest value is not finite, as `nan`, `inf` or `-inf`."""
         values = self._values.copy()
         return {name: str(value) for name, value in values.items() if not math.isfinite(value)}

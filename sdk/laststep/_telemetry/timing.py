@@ -1,4 +1,4 @@
-"""Where a rank's time goes, and how the measures of several ranks make one."""
+"""Measures how a rank's time divides into restoring, stalling for saves, and training."""
 
 from __future__ import annotations
 
@@ -12,7 +12,11 @@ from laststep_common.protocol.messages import Measures, Timer
 
 
 class TimeBreakdown:
-    """`advance()` has no time to read a clock, so a step is booked when anyone next looks."""
+    """Adds up one rank's seconds of restoring, stalling and training.
+
+    `Job.advance` has no time to read a clock, so a step's time is added when a method of this class
+    next sees that the step count has changed.
+    """
 
     def __init__(
         self, current_step: Callable[[], int], clock: Callable[[], float] = time.monotonic
@@ -27,12 +31,13 @@ class TimeBreakdown:
         self._paused = False
 
     def start(self) -> None:
+        """Starts the clock, when the rank has passed the start barrier."""
         with self._lock:
             self._step, self._since = self._current_step(), self._clock()
 
     @contextlib.contextmanager
     def pause(self, kind: Literal["restore", "stall"]) -> Iterator[None]:
-        """A time in which the rank does not train. Pauses do not nest."""
+        """Counts the block's duration as `kind` rather than as training. Pauses must not nest."""
         with self._lock:
             self._book_steps()
             self._in_unfinished_step += self._lap()
@@ -45,16 +50,18 @@ class TimeBreakdown:
                 self._paused = False
 
     def book_as_restore(self) -> None:
-        """The time since the last step or pause."""
+        """Counts the time since the last step or pause as restoring."""
         with self._lock:
             self._book_steps()
             self._seconds["restore"] += self._lap()
 
     def add_to_section(self, name: str, seconds: float) -> None:
+        """Adds one run of that many seconds to the timer of a `job.section`."""
         timer = self._sections.get(name) or Timer()
         self._sections[name] = Timer(timer.count + 1, timer.seconds + seconds)
 
     def read(self) -> Measures:
+        """Returns the totals so far, without the time of a step or pause that is under way."""
         with self._lock:
             self._book_steps()
             return Measures(
@@ -65,11 +72,13 @@ class TimeBreakdown:
             )
 
     def _book_steps(self) -> None:
+        """Counts the time that is not counted yet as training, if a step has ended meanwhile."""
         step = self._current_step()
         if self._step is not None and step != self._step and not self._paused:
             self._seconds["training"] += self._in_unfinished_step + self._lap()
             self._step, self._in_unfinished_step = step, 0.0
 
     def _lap(self) -> float:
+        """Returns the seconds since the last call, or since `start`."""
         since, self._since = self._since, self._clock()
         return self._since - since

@@ -1,7 +1,7 @@
-"""How long a rank works on a step: the step's time, less its waits for other ranks.
+"""Measures how long a rank works on a step: the step's time, less its waits for other ranks.
 
-All ranks of a synchronous job have the same step time. The one that holds the rest back is the one
-that never has to wait. `collectives` says when a wait begins and ends.
+All ranks of a synchronous job have the same step time. The straggler is the rank that never has to
+wait. The module `collectives` reports when a wait begins and ends.
 """
 
 from __future__ import annotations
@@ -18,33 +18,47 @@ SECONDS_BETWEEN_SAMPLES = 0.25
 
 
 class Timeline(Protocol):
-    """Where a rank's work happens. A GPU comes to a mark long after the host has made it."""
+    """A clock for the place where a rank's work happens: the host, or a GPU's stream.
 
-    def mark(self) -> Any: ...
+    A GPU may reach a mark long after the host has made it.
+    """
 
-    def has_passed(self, mark: Any) -> bool: ...
+    def mark(self) -> Any:
+        """Returns a mark for the end of the work that has been dispatched so far."""
 
-    def seconds(self, earlier: Any, later: Any) -> float: ...
+    def has_passed(self, mark: Any) -> bool:
+        """Returns whether the work before `mark` is complete."""
+
+    def seconds(self, earlier: Any, later: Any) -> float:
+        """Returns the time between two marks that have both been passed."""
 
     def is_live(self) -> bool:
-        """Not while a graph is being recorded, to be run later."""
+        """Returns whether work really runs now, rather than being captured in a CUDA graph."""
 
 
 class HostTimeline:
+    """A `Timeline` for work on the CPU, where a mark is simply the current time."""
+
     mark = staticmethod(time.perf_counter)
 
     def has_passed(self, mark: float) -> bool:
+        """Returns `True`, since the host's work before a mark is always complete."""
         return True
 
     def seconds(self, earlier: float, later: float) -> float:
+        """Returns the time between two marks."""
         return later - earlier
 
     def is_live(self) -> bool:
+        """Returns `True`, since work on the host is never captured to be run later."""
         return True
 
 
 class Workload:
-    """A sample runs from the end of one step's last wait to the end of the next step's."""
+    """Samples how long one rank works on a step, apart from its waits for other ranks.
+
+    A sample runs from the end of one step's last wait to the end of the next step's last wait.
+    """
 
     def __init__(
         self,
@@ -54,7 +68,7 @@ class Workload:
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.work: Work | None = None
-        """Once there are enough samples."""
+        """The summary of the recent samples, or `None` until there are enough."""
         self._rank, self._timeline = rank, timeline
         self._current_step, self._clock = current_step, clock
         self._step = -1
@@ -63,12 +77,12 @@ class Workload:
         self._depth = 0
         self._origin: Any = None
         self._marks: list[Any] = []
-        """The beginnings and ends of this step's waits, in turn."""
+        """The marks of the beginnings and ends of this step's waits, in turn."""
         self._unread: collections.deque[list[Any]] = collections.deque(maxlen=SAMPLES)
         self._samples: collections.deque[tuple[float, float]] = collections.deque(maxlen=SAMPLES)
 
     def is_watching(self) -> bool:
-        """Ask before each wait: most steps of a fast job are not measured."""
+        """Returns whether this step's waits are to be timed. Most steps of a fast job are not."""
         if (step := self._current_step()) != self._step:
             if not self._timeline.is_live():
                 return False
@@ -76,16 +90,19 @@ class Workload:
         return self._steps_to_watch > 0 and self._timeline.is_live()
 
     def begin_wait(self) -> None:
+        """Records that the rank begins to wait for the others. Waits may nest."""
         self._depth += 1
         if self._depth == 1:
             self._marks.append(self._timeline.mark())
 
     def end_wait(self) -> None:
+        """Records the end of the wait that `begin_wait` has begun."""
         self._depth -= 1
         if self._depth == 0:
             self._marks.append(self._timeline.mark())
 
     def _turn_to(self, step: int) -> None:
+        """Ends the last step's sample, decides whether to time `step`, and reads ready samples."""
         marks, whole = self._marks, self._marks and not self._depth
         if whole and self._origin is not None:
             self._unread.append([self._origin, *marks])
@@ -98,6 +115,7 @@ class Workload:
             self._take_sample(self._unread.popleft())
 
     def _take_sample(self, marks: list[Any]) -> None:
+        """Adds a step's working time and whole time to the samples, and updates `work`."""
         seconds = self._timeline.seconds
         # Marks on different streams of a GPU may come out of order.
         working = max(sum(map(seconds, marks[::2], marks[1::2])), 0.0)

@@ -1,8 +1,8 @@
-"""The files in which ranks record that they have finished a save.
+"""Defines done files, in which ranks record that they have finished a save.
 
-With them the next attempt can commit a save that all ranks wrote, even if no sidecar heard of it.
-They lie in a folder beside the checkpoint's, so a script never sees them. A file's name says which
-ranks it is for and how their save went, so one listing tells the state of a save of any size.
+With them the next attempt can commit a save that all ranks wrote, even if no sidecar learned of it.
+They lie in a done folder beside the checkpoint's, so a script never sees them. A file's name says
+which ranks it is for and how their save went, so one listing shows the state of a save of any size.
 """
 
 from __future__ import annotations
@@ -21,42 +21,49 @@ log = logging.getLogger("laststep")
 
 PREFIX = "laststep.done."
 SUPERSEDED = "superseded"
-"""A file in a save's done folder. It says that the ranks may have deleted the save."""
+"""The name of a file in a done folder which says that the ranks may have deleted the save."""
 
 Status = Literal["writing", "failed", "not-finite", "done"]
 WHOLE: tuple[Status, ...] = ("not-finite", "done")
+"""The statuses of a save whose files have all been written."""
 _NAME = re.compile(r"(\d{5,9})-(\d{5,9})-of-(\d{5,9})\.(failed|not-finite|done)")
 
 
 def folder(checkpoint_name: str) -> str:
+    """Returns the name of the folder that holds a checkpoint's done files."""
     return PREFIX + checkpoint_name
 
 
 def file_name(ranks: range, world_size: int, status: Status) -> str:
+    """Returns the name of the done file which says that these ranks' save has that status."""
     return f"{ranks[0]:05d}-{ranks[-1]:05d}-of-{world_size:05d}.{status}"
 
 
 def entry(
     checkpoint_name: str, origin: str, result: SaveResult, ranks: range, world_size: int
 ) -> tuple[str, bytes]:
-    """Return the path, relative to the job's, and the content of these ranks' done file."""
+    """Returns the path, relative to the job's, and the content of these ranks' done file."""
     status: Status = "failed" if result.error else "not-finite" if result.not_finite else "done"
     path = f"{folder(checkpoint_name)}/{file_name(ranks, world_size, status)}"
     return path, codec.encode({"origin": origin, "result": result})
 
 
 def finished(names: Iterable[str]) -> list[str]:
-    """Return those of the names in a done folder that hold a result, in the order of the ranks."""
+    """Returns the names in a done folder that hold a result, in the order of their ranks."""
     matches = filter(None, map(_NAME.fullmatch, names))
     return [match[0] for match in sorted(matches, key=lambda match: int(match[1]))]
 
 
 def world_size_of(name: str) -> int:
+    """Returns the world size that the name of a done file states."""
     return int(name.partition("-of-")[2].partition(".")[0])
 
 
 def status_of(names: Iterable[str], ranks: range | None = None) -> Status:
-    """Return how a save stands on these ranks, or on all, given the names in its done folder."""
+    """Returns a save's status on these ranks, or on all, given the names in its done folder.
+
+    The status is `writing` unless the finished files cover each of the ranks exactly once.
+    """
     files = finished(names)
     if len(sizes := set(map(world_size_of, files))) != 1:
         return "writing"
@@ -74,10 +81,11 @@ def status_of(names: Iterable[str], ranks: range | None = None) -> Status:
 
 
 class DoneFile:
-    """One rank's done file for one save. A save does not fail for want of it.
+    """One rank's done file for one save. A failure to write it does not fail the save.
 
-    It is created before the save's first file, and only renamed afterwards. Whoever deletes a save
-    deletes its done folder first, so a save that lost files while it was written stays unfinished.
+    The file is created before the save's first file, and only renamed afterwards. Whoever deletes a
+    save deletes its done folder first, so a save that lost files while it was written stays
+    unfinished.
     """
 
     def __init__(self, directory: Path, rank: int, world_size: int, origin: str) -> None:
@@ -88,6 +96,7 @@ class DoneFile:
         self.path = self._root / folder(self._name) / name
 
     def begin(self) -> None:
+        """Creates the file, empty and with the status `writing`."""
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             self.path.touch()
@@ -95,7 +104,7 @@ class DoneFile:
             log.debug("cannot create %s: %s", self.path, error)  # `finish` warns
 
     def finish(self, result: SaveResult) -> None:
-        """Record the result. Call it only once the rank's files are flushed."""
+        """Records the result in the file and its name. Call it after flushing the save's files."""
         name, data = entry(self._name, self._origin, result, self._ranks, self._world_size)
         try:
             if not result.error:  # on a full disk the rename alone may still work
@@ -112,6 +121,7 @@ class DoneFile:
 
 
 def flush_folder(path: Path) -> None:
+    """Makes the creation, renaming and deletion of a folder's files durable."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

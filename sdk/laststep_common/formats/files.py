@@ -9,19 +9,24 @@ LIGHTNING_FILE = "lightning.ckpt"
 
 
 def stays_inside(name: str) -> bool:
+    """Returns whether `name` is a relative path of valid text that cannot leave its folder."""
     is_text = name.encode(errors="replace").decode() == name and "\0" not in name
     return is_text and not {"", ".", ".."} & set(name.split("/"))
 
 
 def checksum_text(crc32: int) -> str:
+    """Returns a CRC-32 in the form that manifests and messages hold."""
     return f"crc32:{crc32:08x}"
 
 
 def rank_folder(rank: int) -> str:
-    """The folder, in a checkpoint, that no other rank writes to."""
+    """Returns the name of the folder, in a checkpoint, that only this rank writes to."""
     return f"rank-{rank:05d}"
 
 
 def is_from_trainer(directory: Path) -> bool:
-    """In such a checkpoint, the `State` holds only the adapter's own bookkeeping."""
+    """Returns whether the Transformers or the Lightning adapter wrote this checkpoint.
+
+    In such a checkpoint, the files of `laststep.torch.State` hold only the adapter's bookkeeping.
+    """
     return any((directory / name).exists() for name in (TRANSFORMERS_FILE, LIGHTNING_FILE))

@@ -1,4 +1,4 @@
-"""What a save is called. Every rank and sidecar works it out alone, and gets the same."""
+"""Derives a checkpoint's UUID and folder name, so that all ranks and sidecars get the same."""
 
 from __future__ import annotations
 
@@ -10,8 +10,10 @@ _NAMESPACE = uuid.UUID("5d0f3c1e-7b52-4c57-9a43-6c6173747374")
 
 
 def checkpoint_uuid(token: str, save: Save) -> str:
+    """Returns the UUID of a save in the attempt that has this token."""
     return str(uuid.uuid5(_NAMESPACE, f"{token}/{save.step}/{save.ordinal}"))
 
 
 def checkpoint_name(token: str, save: Save) -> str:
+    """Returns the name of the folder of a save in the attempt that has this token."""
     return f"step-{save.step:09d}-{checkpoint_uuid(token, save)}"

@@ -1,8 +1,8 @@
-"""The memory tier: a rank's staging memory is a file in RAM, and so outlives the rank.
+"""Implements the memory tier, in which a rank's staging buffer is a file in RAM that outlives it.
 
 Each rank of a pod has a *slot*: that file, and at times a *label*, which says that the file holds
-copies of certain files of a certain checkpoint. The label is written last and withdrawn first, so
-a partial or overwritten copy never has one. Readers hold a shared lock on it, which the owner
+copies of certain files of a certain checkpoint. The label is written last and withdrawn first, so a
+partial or overwritten copy never has one. Readers hold a shared lock on the label, which the owner
 waits for before it overwrites anything. Ranks load only what the sidecar has verified.
 """
 
@@ -22,7 +22,7 @@ from laststep_common import host_memory
 from laststep_common.protocol.messages import RUN_FOLDER
 
 FOLDER_VARIABLE = "LASTSTEP_MEMORY"
-"""A folder in RAM that lasts as long as the worker. Empty turns the tier off."""
+"""The environment variable that names the memory tier's folder. An empty value turns it off."""
 POD_FOLDER = f"{RUN_FOLDER}/memory"
 SHARED_MEMORY = Path("/dev/shm")
 
@@ -32,23 +32,25 @@ _SUFFIXES = _LABEL, _VERIFIED, _DRAFT, _STAGING = [
 
 
 def folder() -> Path | None:
+    """Returns the memory tier's folder, or `None` if the tier is turned off."""
     name = os.environ.get(FOLDER_VARIABLE, POD_FOLDER)
     return Path(name) if name else None
 
 
 @dataclass(frozen=True)
 class Copy:
-    """The file `original` is `head`, and then `length` bytes from `start` in the slot."""
+    """A copy of the file `original`: `head`, then `length` bytes of a slot from `start`."""
 
     original: Path
     head: bytes
     start: int
     length: int
     stamp: tuple[int, int]
-    """What `stamp_of` gave for the original once it was written."""
+    """The size and modification time that the original had when it was written."""
 
 
 def stamp_of(path: Path) -> tuple[int, int]:
+    """Returns a file's size and its modification time in nanoseconds."""
     # Opening it makes a network file system ask its server.
     descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
     try:
@@ -59,7 +61,7 @@ def stamp_of(path: Path) -> tuple[int, int]:
 
 
 class Slot:
-    """Owned by one object in one process, until that object is dropped."""
+    """One rank's file in the memory tier, which this object locks until it is dropped."""
 
     def __init__(self, path: Path, descriptor: int) -> None:
         self._label, self._descriptor = path.with_suffix(_LABEL), descriptor
@@ -69,7 +71,7 @@ class Slot:
 
     @classmethod
     def claim(cls) -> Slot | None:
-        """This rank's slot. `None` if there is no tier, or if the slot is taken."""
+        """Locks and returns this rank's slot, or `None` if it is taken or the tier is off."""
         if (place := folder()) is None:
             return None
         path = place / f"{os.environ.get('LOCAL_RANK', '0')}{_STAGING}"
@@ -87,13 +89,14 @@ class Slot:
 
     @property
     def ours(self) -> bool:
-        """Not in a forked child, which shares the memory."""
+        """Whether this process claimed the slot, rather than inheriting it in a fork."""
         return self._pid == os.getpid()
 
     def allocate(self, size: int, spare_share: float) -> int | None:
-        """Return a descriptor to map, with what was there before. Without room, empty the slot.
+        """Grows the slot to `size` bytes, keeping its content, and returns a descriptor to map.
 
-        `spare_share` of the container's memory limit must stay free.
+        `spare_share` is the share of the container's memory limit that must stay free. If there is
+        no room, the slot is emptied and the result is `None`.
         """
         descriptor = self._descriptor
         with contextlib.suppress(OSError):
@@ -109,19 +112,23 @@ class Slot:
         return None
 
     def _has_room(self, wanted: int) -> bool:
-        """Half of /dev/shm is left to loader workers and to NCCL."""
+        """Returns whether the slot's file system has `wanted` more bytes to give."""
+        # Half of /dev/shm is left to DataLoader workers and to NCCL.
         space = os.fstatvfs(self._descriptor)
         contended = self._label.is_relative_to(SHARED_MEMORY)
         spare = space.f_bavail - (space.f_blocks // 2 if contended else 0)
         return spare * space.f_frsize >= max(wanted, 0)
 
     def withdraw(self) -> None:
-        """Call this before changing the memory."""
+        """Deletes the slot's label, once no reader holds it. Call it before changing the slot."""
         with contextlib.suppress(FileNotFoundError), _locked(self._label, fcntl.LOCK_EX):
             self._label.unlink()
 
     def offer(self, uuid: str, copies: Iterable[Copy]) -> None:
-        """Call this once the originals are written. If that cannot be done there is no offer."""
+        """Labels the slot as holding these copies of a checkpoint's files, which must be written.
+
+        If the label cannot be written, readers simply find no copy.
+        """
         draft = self._label.with_suffix(_DRAFT)
         with contextlib.suppress(OSError):
             os.ftruncate(self._descriptor, self._size)  # an earlier rank's share may be larger
@@ -135,7 +142,7 @@ class Slot:
 
 @dataclass(frozen=True)
 class Offer:
-    """What one slot holds."""
+    """The copies of one checkpoint's files that one slot, the file `staging`, holds."""
 
     uuid: str
     staging: Path
@@ -143,12 +150,14 @@ class Offer:
 
     @property
     def verified(self) -> bool:
+        """Whether the sidecar has checked these copies against the checkpoint's checksums."""
         try:
             return self.staging.with_suffix(_VERIFIED).read_bytes() == self.uuid.encode()
         except OSError:
             return False
 
     def mark_verified(self) -> None:
+        """Records that the copies match the checkpoint's checksums, so that ranks may load them."""
         # The sidecar calls this, and must not write through a link that has the file's name.
         path = self.staging.with_suffix(_VERIFIED)
         path.unlink(missing_ok=True)
@@ -156,12 +165,16 @@ class Offer:
             file.write(self.uuid)
 
     def discard(self) -> None:
+        """Deletes the slot's label, so that nobody reads these copies again."""
         self.staging.with_suffix(_LABEL).unlink(missing_ok=True)
 
 
 @contextlib.contextmanager
 def offers(place: Path | None, uuid: str) -> Iterator[list[Offer]]:
-    """The copies of a checkpoint in this pod. Nothing overwrites them until the block ends."""
+    """Yields the slots in the folder `place` that hold copies of the checkpoint `uuid`.
+
+    Nothing overwrites the copies until the block ends.
+    """
     with contextlib.ExitStack() as locks:
         found = []
         for label in sorted(place.glob(f"*{_LABEL}")) if place and uuid else ():
@@ -177,7 +190,7 @@ def offers(place: Path | None, uuid: str) -> Iterator[list[Offer]]:
 
 
 def clear(place: Path | None) -> None:
-    """Give the memory back, once the worker has no more ranks to run."""
+    """Deletes the memory tier's files in `place`, once the worker has no more ranks to run."""
     if place is not None:
         with contextlib.suppress(OSError):
             for suffix in _SUFFIXES:
@@ -187,6 +200,7 @@ def clear(place: Path | None) -> None:
 
 
 def _copies(descriptor: int, uuid: str) -> tuple[Copy, ...]:
+    """Returns the copies that an open label lists, if it is for the checkpoint `uuid`."""
     status = os.fstat(descriptor)
     label = json.loads(os.read(descriptor, status.st_size))
     # With no links, it was withdrawn while we waited for the lock.

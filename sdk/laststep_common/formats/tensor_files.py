@@ -1,7 +1,8 @@
-"""The files of a checkpoint, as docs/pytorch.md specifies them. Needs no torch.
+"""Defines and reads the files of a `laststep.torch.State` checkpoint, without importing torch.
 
-Each rank writes `state.json`, a tree whose tensors are references, and safetensors files that
-hold boxes: rectangular parts of those tensors. Any box can be read back, however it was cut.
+Each rank writes `state.json`, a tree whose tensors are references, and safetensors files that hold
+boxes: rectangular parts of those tensors. Any box can be read back, however the tensor was cut when
+it was written.
 """
 
 from __future__ import annotations
@@ -25,7 +26,7 @@ FORMAT = "laststep.torch"
 VERSION = 1
 INDEX = "state.json"
 BLOCK = 4096
-"""Headers are padded to this, which is what direct I/O asks of addresses and lengths."""
+"""The size in bytes that headers are padded to, as direct I/O asks of addresses and lengths."""
 
 DTYPES = {
     "BOOL": ("bool", 1),
@@ -45,29 +46,35 @@ DTYPES = {
     "F64": ("float64", 8),
     "C64": ("complex64", 8),
 }
-"""For each safetensors type, its name in torch and its size."""
+"""Each safetensors type's name in torch, and its size in bytes."""
 
 
 @dataclass(frozen=True)
 class Box:
+    """A rectangular part of a tensor, given by its first index and its length along each axis."""
+
     offsets: tuple[int, ...]
     shape: tuple[int, ...]
 
     @classmethod
     def whole(cls, shape: Sequence[int]) -> Box:
+        """Returns the box that covers all of a tensor of this shape."""
         return cls((0,) * len(shape), tuple(shape))
 
     @property
     def count(self) -> int:
+        """The number of elements in the box."""
         return math.prod(self.shape)
 
     def narrow(self, axis: int, start: int, length: int) -> Box:
+        """Returns the part of this box that spans `length` from `start` along one axis."""
         offsets, shape = list(self.offsets), list(self.shape)
         offsets[axis] += start
         shape[axis] = length
         return Box(tuple(offsets), tuple(shape))
 
     def overlap(self, other: Box) -> Box:
+        """Returns the box of the elements that both boxes hold, which may be empty."""
         if self == other:
             return self
         starts = tuple(map(max, self.offsets, other.offsets))
@@ -75,7 +82,7 @@ class Box:
         return Box(starts, tuple(max(0, b - a) for a, b in zip(starts, ends, strict=True)))
 
     def blocks(self, limit: int) -> Iterator[Box]:
-        """Consecutive parts of at most `limit` elements, in row-major order."""
+        """Yields consecutive parts of this box, of at most `limit` elements, in row-major order."""
         if self.count <= limit:
             yield self
             return
@@ -86,7 +93,11 @@ class Box:
             yield from self.narrow(axis, start, min(step, rows - start)).blocks(limit)
 
     def runs(self, source: Box, target: Box) -> Iterator[tuple[int, int, int]]:
-        """Its stretches that are contiguous in both boxes: (source index, target index, count)."""
+        """Yields the stretches of this box that are contiguous in both `source` and `target`.
+
+        Both must contain this box. Each stretch is its flat index in `source`, its flat index in
+        `target`, and its number of elements.
+        """
         if self == source == target:
             yield 0, 0, self.count
             return
@@ -102,6 +113,7 @@ class Box:
         return tuple(a + b for a, b in zip(self.offsets, self.shape, strict=True))
 
     def _index(self, point: tuple[int, ...]) -> int:
+        """Returns the row-major index, within this box, of a point of the whole tensor."""
         index = 0
         for at, offset, length in zip(point, self.offsets, self.shape, strict=True):
             index = index * length + at - offset
@@ -109,11 +121,12 @@ class Box:
 
 
 def padded(size: int) -> int:
+    """Returns `size` rounded up to a multiple of `BLOCK`."""
     return -(-size // BLOCK) * BLOCK
 
 
 def header(entries: Iterable[tuple[str, str, Box]]) -> bytes:
-    """The start of a safetensors file that holds these (name, dtype, box) in this order."""
+    """Returns the header of a safetensors file for these (name, dtype, box), in this order."""
     table: dict[str, Any] = {}
     offsets = {}
     end = 0
@@ -129,12 +142,13 @@ def header(entries: Iterable[tuple[str, str, Box]]) -> bytes:
 
 
 def is_tensor(node: Any) -> bool:
+    """Returns whether a node of `state.json` is a reference to a tensor."""
     return isinstance(node, dict) and "$tensor" in node
 
 
 @dataclass(frozen=True)
 class Extent:
-    """Where in a file a box lies."""
+    """The place of a box's data: a file, and the byte at which the data starts."""
 
     path: Path
     start: int
@@ -142,7 +156,11 @@ class Extent:
 
 
 class Stored:
-    """A checkpoint on disk, as the rank `rank` wrote it. What `offers` hold is read from there."""
+    """A checkpoint on disk, seen through the `state.json` that the rank `rank` wrote.
+
+    Files that `offers` hold copies of are read from the memory tier. Creating the object raises
+    `ValueError` if the folder holds no checkpoint that this release can read.
+    """
 
     def __init__(self, directory: Path, rank: int = 0, offers: Iterable[Offer] = ()) -> None:
         self._copies = {c.original: (offer.staging, c) for offer in offers for c in offer.copies}
@@ -169,7 +187,7 @@ class Stored:
         self._shared: dict[str, list[Extent]] = {}
 
     def locate(self, reference: dict[str, Any], box: Box) -> list[Extent]:
-        """The extents that together hold that box of a tensor."""
+        """Returns the extents that together hold a box of the referenced tensor, or raises."""
         name = reference["$tensor"]
         # Sharded state at an unchanged size is all in one folder: look no further then.
         for everywhere in (False,) if "rank" in reference else (False, True):
@@ -180,11 +198,12 @@ class Stored:
         raise ValueError(f"{self.directory} does not hold all of the tensor {name}")
 
     def written(self, reference: dict[str, Any]) -> list[Extent]:
-        """The parts of a tensor that this rank wrote."""
+        """Returns the extents of the referenced tensor that this rank wrote, ordered by offset."""
         extents = self._of(self.rank).get(reference["$tensor"], [])
         return sorted(extents, key=lambda extent: extent.box.offsets)
 
     def _of_all(self) -> dict[str, list[Extent]]:
+        """Returns the extents that any rank wrote, by the tensor's name."""
         if not self._shared:
             for rank in range(self.world_size):
                 for name, extents in self._of(rank).items():
@@ -192,6 +211,7 @@ class Stored:
         return self._shared
 
     def _of(self, rank: int) -> dict[str, list[Extent]]:
+        """Returns the extents that one rank wrote, by the tensor's name."""
         if rank not in self._extents:
             extents = self._extents[rank] = {}
             for path in (self.directory / rank_folder(rank)).glob("tensors-*.safetensors"):
@@ -210,12 +230,17 @@ class Stored:
 
 
 class Reader(contextlib.ExitStack):
-    """Keeps the last file open, which spares a round trip and keeps the kernel reading ahead."""
+    """Reads boxes from a checkpoint's files. Use it as a context manager.
+
+    It keeps the last file open, which saves a round trip and keeps the kernel reading ahead.
+    """
 
     _path: Path | None = None
 
     def read(self, extents: Sequence[Extent], box: Box, into: memoryview) -> None:
-        """Fill `into` with the box, in row-major order."""
+        """Fills `into` with the elements of `box`, in row-major order, from the extents that hold
+        it.
+        """
         for extent in extents:
             if extent.path != self._path:
                 self.close()
@@ -233,7 +258,7 @@ class Reader(contextlib.ExitStack):
 
 
 def _read_header(path: Path, file: BinaryIO, size: int) -> tuple[Any, int]:
-    """Its table, and where the data starts."""
+    """Returns a safetensors file's table of tensors, and the byte at which its data starts."""
     length = int.from_bytes(file.read(8), "little")
     try:
         return json.loads(file.read(min(length, size))), 8 + length
@@ -242,6 +267,7 @@ def _read_header(path: Path, file: BinaryIO, size: int) -> tuple[Any, int]:
 
 
 def _extents(table: Any, path: Path, start: int) -> Iterator[tuple[str, Extent]]:
+    """Yields the name and extent of each tensor in the table of a safetensors file."""
     offsets = json.loads(table.pop("__metadata__").get("offsets", "{}"))
     for name, entry in table.items():
         shape = tuple(entry["shape"])

@@ -1,4 +1,4 @@
-"""The protocol's dataclasses as lines of JSON, for the side that has no validation library."""
+"""Converts the protocol's dataclasses to and from lines of JSON, with the standard library only."""
 
 from __future__ import annotations
 
@@ -14,21 +14,23 @@ _hints = functools.cache(functools.partial(get_type_hints, include_extras=True))
 
 @dataclasses.dataclass(frozen=True)
 class Otherwise:
-    """Annotates a `Literal` with the value that any other string is read as."""
+    """An annotation for a `Literal` that names the value that any unknown string is read as."""
 
     fallback: str
 
     def read(self, literal: Any, value: Any) -> Any:
+        """Returns the fallback if `value` is a string that `literal` lacks, or else `value`."""
         is_unknown = isinstance(value, str) and value not in get_args(literal)
         return self.fallback if is_unknown else value
 
     def __get_pydantic_core_schema__(self, literal: Any, handler: Any) -> Any:
-        """Make pydantic, which the sidecar and the operator read with, do the same."""
+        """Makes pydantic, which the sidecar and the operator read with, apply the fallback too."""
         function = {"type": "no-info", "function": functools.partial(self.read, literal)}
         return {"type": "function-before", "function": function, "schema": handler(literal)}
 
 
 def encode(message: object) -> bytes:
+    """Returns a message as one line of JSON, with its newline."""
     return json.dumps(message, default=_fields, separators=(",", ":")).encode() + b"\n"
 
 
@@ -37,11 +39,13 @@ def _fields(message: Any) -> dict[str, Any]:
 
 
 def decode(kind: type[T], line: bytes) -> T:
+    """Returns the message of class `kind` in a line of JSON. Unknown fields are ignored."""
     message: T = _build(kind, json.loads(line))
     return message
 
 
 def _build(kind: Any, value: Any) -> Any:
+    """Converts a parsed JSON value to the type `kind`, without validating it."""
     if value is None:
         return None
     if dataclasses.is_dataclass(kind) and isinstance(kind, type):

@@ -1,4 +1,4 @@
-"""A connection to the sidecar that outlives the sidecar: it redials, and says everything again."""
+"""Connects a rank or a launcher to its sidecar, and reconnects whenever the sidecar restarts."""
 
 from __future__ import annotations
 
@@ -25,7 +25,12 @@ CALM_AFTER_SECONDS = 2.0
 
 
 class SidecarConnection(Generic[Orders]):
-    """All I/O happens on its own thread, which also runs the three callbacks."""
+    """A connection that keeps sending a process's status to the sidecar, and receives orders.
+
+    After a reconnection it sends the whole status again. All I/O happens on a thread of its own,
+    which also runs the three callbacks: `status` returns the current status, `on_orders` takes new
+    orders, and `on_refusal` takes the reason why the connection has ended for good.
+    """
 
     def __init__(
         self,
@@ -45,18 +50,20 @@ class SidecarConnection(Generic[Orders]):
         self._closing = False
         self._thread = threading.Thread(target=self._run, name="laststep-link", daemon=True)
         self.connected = False
+        """Whether the sidecar has accepted the current connection."""
 
     def start(self) -> None:
+        """Starts the connection's thread, which dials until the sidecar answers."""
         os.register_at_fork(after_in_child=self._drop_inherited_sockets)
         self._thread.start()
 
     def nudge(self) -> None:
-        """Send the status now, rather than with the next progress update."""
+        """Has the status sent now, rather than with the next progress update."""
         with contextlib.suppress(OSError):  # full: a nudge is already on its way
             self._nudge.send(b".")
 
     def close(self) -> None:
-        """Send the status a last time, if the sidecar is there to take it."""
+        """Sends the status a last time, if the sidecar is connected, and ends the thread."""
         self._closing = True
         self.nudge()
         self._thread.join(timeout=1)
@@ -83,6 +90,7 @@ class SidecarConnection(Generic[Orders]):
                 time.sleep(REDIAL_SECONDS)
 
     def _converse(self, peer: socket.socket) -> None:
+        """Sends `Hello`, then receives orders and sends each new status until either side ends."""
         peer.sendall(codec.encode(self._hello))
         poller = select.poll()  # select() fails in a process with over 1,024 open files
         poller.register(peer, select.POLLIN)
@@ -111,6 +119,7 @@ class SidecarConnection(Generic[Orders]):
                 return
 
     def _receive(self, line: bytes) -> None:
+        """Handles one line from the sidecar: a `Welcome` first, and orders from then on."""
         if self.connected:
             self._on_orders(codec.decode(self._orders_type, line))
         elif refusal := codec.decode(Welcome, line).refusal:

@@ -17,12 +17,12 @@ from laststep_common.protocol.messages import (
 
 
 def distinct_edits(edits: Iterable[Edit]) -> tuple[Edit, ...]:
-    """Return the first `MAX_FINDINGS` edits, without repeats."""
+    """Returns the first `MAX_FINDINGS` edits, without repeats."""
     return tuple(dict.fromkeys(edits))[:MAX_FINDINGS]
 
 
 def earliest_differences(differences: Iterable[Difference]) -> tuple[Difference, ...]:
-    """Return each item's earliest difference, for the `MAX_FINDINGS` items that differ first.
+    """Returns each item's earliest difference, for the `MAX_FINDINGS` items that differ first.
 
     An item that differs once usually differs from then on, and on every rank.
     """
@@ -33,7 +33,7 @@ def earliest_differences(differences: Iterable[Difference]) -> tuple[Difference,
 
 
 def merge_measures(parts: Sequence[Measures]) -> Measures:
-    """Of a worker's ranks, or of a job's workers.
+    """Merges the measures of a worker's ranks, or of a job's workers, into one.
 
     While one rank restores or stalls, the others wait for it inside a step. So the job loses what
     its worst rank loses, and only the rest is training.

@@ -1,11 +1,14 @@
-"""The messages between a sidecar and its launcher and ranks.
+"""Defines the messages between a sidecar and its pod's launcher and ranks.
 
-Each side sends its whole state, never a change to it: a status goes up, orders come down. So a
-lost, repeated or coalesced message does no harm, and a restarted sidecar needs no memory.
+Each side sends its whole state, never a change to it: a status goes to the sidecar, and orders come
+back. So a lost, repeated or coalesced message does no harm, and a restarted sidecar needs no
+memory.
 
 A message is one line of JSON. Readers ignore fields that they do not know, and new fields have
 defaults, so that sidecars and libraries of different releases can talk. For the same reason every
-enum says what a value that a later release has added is read as.
+enum says what a value that a later release has added is read as. Field names are therefore fixed.
+
+A save is *settled* once the coordinator has committed it or has found that it failed.
 """
 
 from __future__ import annotations
@@ -25,18 +28,18 @@ MAX_NAME_LENGTH = 63
 MAX_TEXT_LENGTH = 1024
 MAX_LOG_LENGTH = 4096
 MAX_FINDINGS = 16
-"""How many edits, and how many differences, a rank, a worker or a job keeps."""
+"""The most edits, and the most differences, that a rank, a worker or a job keeps."""
 MAX_ITEM_LENGTH = 128
 MAX_FINDING_LENGTH = 512
 MAX_RECORDING_RANKS = 8
 MAX_SERIES = 3
 MAX_RECORDED_STEPS = 16
-"""After one checkpoint."""
+"""The most steps that a rank records after one checkpoint, for the resume check."""
 MAX_DIGESTS = 8
 MAX_RATES = 8
 
 BATCH, MODEL_INPUT, GENERATOR = "batch", "model input", "generator"
-"""The items of `StepRecord.digests`. A generator's is its name followed by this word."""
+"""The keys of `StepRecord.digests`. A random generator's key is its name and then `GENERATOR`."""
 
 TERMINATED = 143
 """The exit code of a launcher that a SIGTERM has ended."""
@@ -45,39 +48,45 @@ INTERRUPTED_EXIT_CODE = 75  # EX_TEMPFAIL: try again later
 SOCKET_VARIABLE = "LASTSTEP_SOCKET"
 TOKEN_VARIABLE = "LASTSTEP_ATTEMPT_TOKEN"
 PRELOAD_VARIABLE = "LASTSTEP_PRELOAD"
-"""`spec.preload` for the launcher, joined by commas."""
+"""The environment variable that gives the launcher `spec.preload`, joined by commas."""
 RANKS_VARIABLE = "LASTSTEP_RANKS_PER_WORKER"
-"""Comes with `PRELOAD_VARIABLE`, since it decides the thread count that imports read."""
+"""The environment variable that gives the launcher `spec.ranksPerWorker` before it preloads.
+
+That number decides the thread count, which some modules read when they are imported.
+"""
 
 RUN_FOLDER = "/laststep/run"
-"""In a pod: in RAM, and shared by the trainer and the sidecar."""
+"""The folder in RAM that a pod's trainer container and sidecar share."""
 STAGING_FOLDER = "/laststep/staging"
-"""Shared too, for checkpoints on their way to and from object storage."""
+"""The staging directory in a pod, for checkpoints on their way to and from object storage."""
 
 Reason = Literal["preemption", "suspend", "resize", "stop", "final", "manual", "hint", "periodic"]
-"""Why a save is made. A save with several reasons takes the one that comes first here."""
+"""The reasons for a save. A save with several reasons takes the one that comes first here."""
 
 REASONS: tuple[Reason, ...] = get_args(Reason)
 
 End = Literal["total", "finish", "stop"]
-"""How a loop ended. Only a run that reached its total can be continued with a larger one."""
+"""The ways in which a loop ends. Only a run that reached its total can go on with a larger one."""
 
 # The same enums as the types of fields, which a later release may have filled.
 AnyReason = Annotated[Reason, Otherwise("manual")]
 AnyEnd = Annotated[End, Otherwise("finish")]
 Gate = Annotated[Literal["closed", "open", "dismissed", "unknown"], Otherwise("unknown")]
-"""Nobody writes `unknown`. Whoever reads it keeps the gate as it was."""
+"""The state of the start barrier. Nobody writes `unknown`, and its reader keeps the last state."""
 
 
 @dataclass(frozen=True)
 class Hello:
-    """The first line on every connection. The launcher has no rank."""
+    """The first message on every connection, in which a process identifies itself."""
 
     version: int
+    """The version of this protocol that the sender speaks."""
     rank: int | None = None
+    """The sender's global rank, or `None` for the launcher."""
     token: str = ""
+    """The token of the attempt that the rank belongs to."""
     returning: bool = False
-    """This very process has been welcomed before."""
+    """Whether a sidecar has accepted this very process before."""
 
 
 @dataclass(frozen=True)
@@ -85,79 +94,100 @@ class Welcome:
     """The sidecar's answer to a `Hello`."""
 
     refusal: str | None = None
+    """Why the sidecar refuses the connection, or `None` if it accepts."""
 
 
 @dataclass(frozen=True, slots=True)  # a sidecar may hold 125,000
 class File:
+    """A file in a checkpoint, named by its path relative to the checkpoint's folder."""
+
     name: str
     size: int
     checksum: str | None = None
     reader: int | None = None
-    """The only rank that needs it, as long as the job keeps its shape."""
+    """The only rank that needs the file while the job keeps its shape, or `None` if any may."""
 
 
 @dataclass(frozen=True)
 class Stop:
+    """The step at which all ranks are to leave the loop, and the reason for stopping."""
+
     step: int
     reason: str
 
 
 @dataclass(frozen=True)
 class Vote:
+    """A rank's answer to a sync round: its fence, the step that it will not pass undecided."""
+
     round: int
     fence: int
 
 
 @dataclass(frozen=True)
 class Decision:
+    """The outcome of a sync round: the sync step, and what all ranks are to do there."""
+
     round: int
     step: int
     reason: AnyReason
     interrupts: bool = False
+    """Whether the ranks exit once the save at this step is committed."""
     stop: str | None = None
+    """The reason for stopping, if the ranks are to leave the loop at this step."""
     max_unsaved_steps: int | None = None
-    """From this step on, ranks save unasked once they are this many steps past their last save."""
+    """From this step on, ranks save without a round when this many steps past their last save."""
     saves: bool = True
-    """False for a round that only sets `max_unsaved_steps`, and once its save has failed."""
+    """Whether the ranks save at this step.
+
+    It is false for a round that only sets `max_unsaved_steps`, and once its save has failed.
+    """
     supersedes: bool = False
-    """Its save has time before a deadline, so a timed save that is under way should make way."""
+    """Whether a timed save under way should be given up, since this save has a deadline."""
 
 
 @dataclass(frozen=True)
 class Save:
-    """One save. Every rank makes the same saves in the same order, so `ordinal` names it."""
+    """One save. Every rank makes the same saves in the same order, so `ordinal` identifies it."""
 
     ordinal: int
     step: int
     reason: AnyReason
     interrupts: bool = False
+    """Whether the ranks exit once this save is committed, to resume in another attempt."""
     end: AnyEnd | None = None
+    """How the loop has ended, if this is its last save."""
 
     @property
     def blocking(self) -> bool:
-        """Training will not go on after it."""
+        """Whether training ends with this save, so that the ranks wait for its commit."""
         return self.interrupts or self.end is not None
 
 
 @dataclass(frozen=True)
 class SaveResult:
+    """The outcome of a save on one rank, or on several ranks together."""
+
     save: Save
     error: str | None = None
-    """Names the rank."""
+    """Why the save failed, and on which rank, or `None` if it was written."""
     files: tuple[File, ...] = ()
+    """The files that are known without a listing, such as those that the state has declared."""
     seconds: float = 0.0
+    """How long the save took, from its start until its files were flushed."""
     stall_seconds: float = 0.0
+    """How long the call of the state's `save` held up the training thread."""
     stop: Stop | None = None
     """A stop that is still to come, so that a run resumed from this save leaves at its step."""
     metrics: dict[str, float] = field(default_factory=dict)
     only_if_best: bool = False
     train_state: dict[str, int | float | bool] = field(default_factory=dict)
     not_finite: str | None = None
-    """Names a part of the saved state that holds NaN or infinity."""
+    """The name of a part of the saved state that holds NaN or infinity, if there is one."""
     superseded: bool = False
-    """It was given up in favour of a newer save. `error` is set too, for older coordinators."""
+    """Whether the save was given up for a newer one. `error` is set too, for older coordinators."""
     permanent: bool = False
-    """The error lies in the files that the script writes, so another try would fail too."""
+    """Whether the error lies in the files that the script writes, so a retry would fail too."""
 
 
 @dataclass(frozen=True)
@@ -166,12 +196,13 @@ class Committed:
 
     uuid: str
     name: str
+    """The name of the checkpoint's folder."""
     step: int
     reason: AnyReason
     world_size: int
     run: str = ""
     root: str | None = None
-    """The other run's path, for a checkpoint that is not this run's own."""
+    """The path of the other run that holds the checkpoint, or `None` if it is this run's own."""
     end: AnyEnd | None = None
     stop: Stop | None = None
     metrics: dict[str, float] = field(default_factory=dict)
@@ -181,41 +212,43 @@ class Committed:
 
 @dataclass(frozen=True)
 class Timer:
+    """How often a `job.section` has run, and for how many seconds in all."""
+
     count: int = 0
     seconds: float = 0.0
 
 
 @dataclass(frozen=True)
 class Work:
-    """How long a rank's recent steps took, less the time that it waited for other ranks."""
+    """A summary of how long a rank's recent steps took, less its waits for other ranks."""
 
     rank: int
     median_seconds: float
     lower_quartile_seconds: float
     step_seconds: float = 0.0
-    """The median of those same steps, with their waits."""
+    """The median duration of the same steps, with their waits."""
 
 
 @dataclass(frozen=True)
 class Measures:
-    """What ranks have measured since they passed this attempt's gate.
+    """The times and the energy that ranks have measured since this attempt's start barrier.
 
     The three times do not overlap. Each grows when a restore, a save or a step ends.
     """
 
     restore_seconds: float = 0.0
     stall_seconds: float = 0.0
-    """Held up by saves, or by the rounds that lead to them."""
+    """The time for which saves, and the sync rounds that lead to them, held up training."""
     training_seconds: float = 0.0
     sections: dict[str, Timer] = field(default_factory=dict)
     joules: dict[str, float] = field(default_factory=dict)
-    """By the GPU's UUID, since ranks and even pods may share one. Empty without NVML."""
+    """The energy used, by the GPU's UUID, since ranks and pods may share a GPU. It needs NVML."""
     work: tuple[Work, ...] = ()
 
 
 @dataclass(frozen=True)
 class Edit:
-    """Something that the script builds differently than when the checkpoint was saved."""
+    """A report of something that the script builds differently than at the checkpoint."""
 
     item: str
     message: str
@@ -223,23 +256,23 @@ class Edit:
 
 @dataclass(frozen=True)
 class Difference:
-    """Something that is not what it was in the run that this attempt continues."""
+    """A report of something that differs from the run that this attempt resumes."""
 
     item: str
     message: str
     step: int
     rank: int = 0
-    """The sidecar fills this in, from the connection that the difference came through."""
+    """The rank that found the difference, which the sidecar fills in from the connection."""
 
 
 @dataclass(frozen=True)
 class StepRecord:
-    """What one step must be like if it is trained again."""
+    """The digests of one training step, to compare with if that step is trained again."""
 
     step: int
-    """The count of steps that were complete when it began."""
+    """The number of steps that were complete when this step began."""
     digests: dict[str, int] = field(default_factory=dict)
-    """By item. What follows a slash in a key only keeps unlike digests from being compared."""
+    """The step's checksums, by item. A key's part after a slash keeps unlike digests apart."""
     rates: tuple[float, ...] = ()
     """The learning rates of the first parameter groups."""
 
@@ -249,7 +282,7 @@ class StepSeries:
     """The recorded steps that one rank has trained since one checkpoint."""
 
     checkpoint: str
-    """Its UUID."""
+    """The UUID of the checkpoint that the steps follow."""
     edits: int = 0
     """A checksum of the edits that were applied on top of the checkpoint."""
     rates: tuple[float, ...] = ()
@@ -259,27 +292,30 @@ class StepSeries:
 
 @dataclass(frozen=True)
 class RankStatus:
+    """The whole state of one rank, which the rank sends to its sidecar whenever it changes."""
+
     begun: bool = False
-    """It is past the gate, so `step` is the real count."""
+    """Whether the rank is past the start barrier, so that `step` is the real count."""
     step: int = 0
     total: int | None = None
     activity: str = "startup"
-    """`startup`, `restore`, `step`, `save`, `section:NAME` or `done`."""
+    """What the rank is doing: `startup`, `restore`, `step`, `save`, `section:NAME` or `done`."""
     beat: int = 0
-    """Rises whenever the rank gets anywhere."""
+    """A heartbeat counter that rises with every step and every change of activity."""
     waiting: bool = False
-    """For a round's decision."""
+    """Whether the rank is blocked until a sync round is decided."""
     heard: int = 0
-    """The `version` of its orders."""
+    """The `version` of the latest orders that the rank has applied."""
     vote: Vote | None = None
     stop: Stop | None = None
+    """The stop that the rank has proposed, until the ranks have agreed on one."""
     saves_begun: int = 0
     results: tuple[SaveResult, ...] = ()
-    """The oldest results that are not settled, and the first from `RankOrders.results_from`."""
+    """The oldest unsettled saves' results, and the first few from `RankOrders.results_from`."""
     wants: str | None = None
-    """A checkpoint that it is waiting to have as local files."""
+    """The name of a checkpoint that the rank has asked to have verified, as local files."""
     ended_at: int | None = None
-    """The step at which it has ended the loop, until that save is settled."""
+    """The step at which the rank has ended its loop, until the final save is settled."""
     metrics: dict[str, float] = field(default_factory=dict)
     train_state: dict[str, int | float | bool] = field(default_factory=dict)
     measures: Measures = field(default_factory=Measures)
@@ -288,96 +324,116 @@ class RankStatus:
     findings: int = 0
     """How often `edits` or `differences` has changed."""
     series: tuple[StepSeries, ...] = ()
-    """After the checkpoint that it resumed from, and after its last two saves. Oldest first."""
+    """The steps recorded after the resumed checkpoint and the last two saves, oldest first."""
     saves_unasked: bool = False
-    """Whether its library is new enough to follow `Decision.max_unsaved_steps`."""
+    """Whether the rank's library is new enough to follow `Decision.max_unsaved_steps`."""
     not_finite_metrics: dict[str, str] = field(default_factory=dict)
     """The metrics whose latest value is `nan`, `inf` or `-inf`, which JSON cannot hold."""
 
 
 @dataclass(frozen=True)
 class RankOrders:
+    """Everything that a rank needs to know of the job, which its sidecar sends at each change."""
+
     version: int = 0
-    """Never falls, unless the store went back in time."""
+    """A number that never falls within an attempt, unless the store has gone back in time."""
     gate: Gate = "closed"
-    """Opens once every rank has joined. Dismissed: interrupted before that."""
+    """The start barrier: `open` once all ranks have joined, `dismissed` if interrupted before."""
     run: str = ""
-    """Names the whole run, across attempts and recreated jobs."""
+    """The identifier of the whole run, across attempts and recreated jobs."""
     directory: str | None = None
-    """Where the ranks write checkpoints; `None` for a job that keeps none."""
+    """The local folder in which ranks write checkpoints, or `None` if the job keeps none."""
     url: str | None = None
+    """The final place of the job's checkpoints. It equals `directory`, except for a bucket."""
     resume: Committed | None = None
+    """The checkpoint that this attempt resumes from, if any."""
     resume_directory: str | None = None
-    """Where to find it, if not in `directory`."""
+    """The local folder that holds the checkpoint to resume, if that is not in `directory`."""
     every_steps: int | None = None
     save_timeout: float | None = None
+    """The seconds after which a background save that has returned a `Future` is given up."""
     open_round: int | None = None
+    """The number of the sync round that the rank is to vote in, if one is open."""
     closed_rounds: int = 0
-    """Every round up to this one is decided or aborted."""
+    """The number of the last sync round that is decided or aborted, as all before it are."""
     decisions: tuple[Decision, ...] = ()
     settled_saves: int = 0
-    """Every save with a lower ordinal is committed or has failed."""
+    """The number of settled saves: every save with a lower ordinal is committed or has failed."""
     saves_allowed: int | None = None
-    """A background save waits until its ordinal is below this, so the stage cannot fill."""
+    """A background save waits until its ordinal is below this, so the staging directory cannot
+    fill.
+    """
     save_error: str | None = None
-    """Why the last settled save failed."""
+    """Why the last settled save failed, or `None` if it did not fail."""
     best: Committed | None = None
     best_is_remote: bool = False
-    """It has yet to be fetched or verified, which happens once a rank `wants` it."""
+    """Whether `best` has yet to be downloaded or verified, which happens once a rank `wants` it."""
     hold_at: int | None = None
-    """A step to wait at, so that a drill strikes at the same step every time."""
+    """A step at which the rank waits, so that a drill interrupts at the same step every time."""
     best_metric: str | None = None
-    """The metric of `checkpoint.best`. Empty if the job has none; `None` from an older sidecar."""
+    """The metric of `checkpoint.best`: empty if the job has none, `None` from an older sidecar."""
     best_mode: str = "min"
     findings_heard: dict[str, int] | None = None
-    """The `findings` of each rank that has any, by rank. `None` from an older sidecar."""
+    """The last `RankStatus.findings` received from each rank. An older sidecar sends `None`."""
     results_from: int = 0
     """The sidecar has the results of all saves with a lower ordinal, and asks for the next ones."""
     origin: str | None = None
-    """Opaque text for the files of `done_files`. With `None`, ranks write none."""
+    """Opaque text that ranks put in their done files. With `None`, they write no done files."""
     keep: int = 1
+    """The job's `checkpoint.keep`, which bounds the unsettled saves that ranks keep."""
     pinned_steps: tuple[int, ...] = ()
+    """The steps whose checkpoints must never be deleted."""
     ranks_per_worker: int = 1
 
 
 @dataclass(frozen=True)
 class Exit:
+    """The launcher's report of how one rank's process has ended."""
+
     rank: int
     code: int
-    """Negative for a signal."""
+    """The process's exit code, or the negated number of the signal that killed it."""
     time: float
     log: str = ""
+    """The end of the process's output."""
     ordered: bool = False
-    """The launcher killed it."""
+    """Whether the launcher killed the process."""
     out_of_memory: bool = False
 
 
 @dataclass(frozen=True)
 class LauncherStatus:
+    """The whole state of a pod's launcher, which it sends to the sidecar whenever it changes."""
+
     port: int
     """A free port that no earlier attempt has used, for the next rendezvous."""
     token: str = ""
-    """The last attempt that it has heard of."""
+    """The token of the last attempt that the launcher has had orders for."""
     running: bool = False
     exits: tuple[Exit, ...] = ()
     terminating: bool = False
+    """Whether the launcher has had a SIGTERM."""
     signalled: bool = False
-    """It has passed a notice on as a signal, so an exit code of 0 does not mean success."""
+    """Whether the launcher has passed a notice on as a signal, so exit code 0 is no success."""
     heard: int = 0
-    """The highest `version` of its orders, once it has to speak for ranks that have exited."""
+    """The highest `version` of the launcher's orders, once it reports for exited ranks."""
     warming: bool = False
-    """It is still importing `spec.preload`."""
+    """Whether the launcher is still importing `spec.preload`."""
     cold: str | None = None
     """Why ranks start cold in spite of `spec.preload`."""
 
 
 @dataclass(frozen=True)
 class Launch:
+    """What a launcher needs to know in order to start its pod's ranks for one attempt."""
+
     attempt: int
     worker: int
+    """The pod's node rank: its index among the attempt's members."""
     workers: int
     ranks_per_worker: int
     per_worker: bool
+    """Whether the command runs once for the pod and starts the ranks itself, as torchrun does."""
     master_address: str
     master_port: int
     directory: str | None = None
@@ -385,22 +441,25 @@ class Launch:
 
 @dataclass(frozen=True)
 class LauncherOrders:
+    """What a pod's launcher is to do, which the sidecar sends at each change."""
+
     token: str = ""
     launch: Launch | None = None
-    """What should run. `None`: nothing, so end whatever does."""
+    """The ranks that should run. With `None`, the launcher ends any that do."""
     signal: str | None = None
-    """A signal for ranks that have not joined, and so cannot be told in any other way."""
+    """The name of a signal that carries a notice to ranks that have not joined."""
     linger_seconds: float = 0.0
     """How long ranks may take to exit by themselves before they are killed."""
     dump_stacks: bool = False
+    """Whether ranks are to print their stacks before they are killed, as after a hang."""
     exit_code: int | None = None
-    """Nothing more is wanted of this worker."""
+    """The code with which the launcher is to exit, once this worker has nothing more to do."""
     version: int = 0
-    """As in `RankOrders`."""
+    """A number that never falls within an attempt, unless the store has gone back in time."""
 
 
 def recording_ranks(world_size: int) -> list[int]:
-    """Return the ranks that record steps: all of a small job, and a few spread over a large one.
+    """Returns the ranks that record steps: all of a small job, and a few spread over a large one.
 
     The first and the last are among them, since they read the data in a pipeline.
     """
@@ -409,5 +468,7 @@ def recording_ranks(world_size: int) -> list[int]:
 
 
 def printable(text: str) -> str:
-    """Fit for a message: bounded, and free of the lone surrogates that file names can bring."""
+    """Returns `text` cut to a message's limit, without the lone surrogates that file names can
+    bring.
+    """
     return text[:MAX_TEXT_LENGTH].encode(errors="replace").decode()
