@@ -107,7 +107,7 @@ def test_a_fast_loop_is_thinned_and_does_not_wait_for_a_stuck_logger(clock):
     assert logger.closed
 
 
-def test_a_logger_that_raises_is_told_of_once_and_tried_again(clock, caplog, monkeypatch):
+def test_a_logger_that_raises_is_reported_once_and_tried_again(clock, caplog, monkeypatch):
     monkeypatch.setattr(logger_queue, "REOPEN_SECONDS", 0)
 
     class Flaky(Recorder):

@@ -64,7 +64,7 @@ def test_a_save_is_whole_only_if_its_done_files_cover_every_rank_once():
 
 
 @pytest.mark.parametrize("connected", [False, True])
-def test_a_workers_first_rank_prunes_its_stage_only_while_the_sidecar_is_away(
+def test_a_workers_first_rank_prunes_staged_saves_only_while_the_sidecar_is_away(
     tmp_path, monkeypatch, connected
 ):
     monkeypatch.setattr(backlog, "PATIENCE_SECONDS", -1)
@@ -73,8 +73,8 @@ def test_a_workers_first_rank_prunes_its_stage_only_while_the_sidecar_is_away(
     )
     rank, backlogs = SimpleNamespace(orders=orders), {}
     for index in (2, 3):
-        member = SimpleNamespace(rank=rank, index=index, world_size=4, connected=connected)
-        backlogs[index] = backlog.Backlog(member)
+        session = SimpleNamespace(rank=rank, index=index, world_size=4, connected=connected)
+        backlogs[index] = backlog.Backlog(session)
         backlogs[index]._watching = True  # the test takes the thread's place
     for step, index in [(0, 2), (0, 3), (1, 2), (1, 3), (2, 2)]:
         result, directory = SaveResult(Save(step, step, "periodic")), tmp_path / f"step-{step}"

@@ -77,7 +77,7 @@ def test_outside_a_job_the_script_can_name_the_metric_and_the_mode(mode, step):
         (["train_loss", "val_loss"], None),
     ],
 )
-def test_a_mode_is_inferred_only_from_one_name_that_leaves_no_doubt(names, mode):
+def test_a_mode_is_inferred_only_from_one_unambiguous_name(names, mode):
     assert best.infer(names) == (mode and best.Criterion(names[0], mode))
 
 
@@ -88,7 +88,7 @@ def test_outside_a_job_an_ambiguous_metric_is_refused_at_the_first_call():
     assert state.value == 1
 
 
-def test_after_plain_saves_it_is_refused_only_if_the_script_asks_for_the_best():
+def test_after_plain_saves_an_ambiguous_metric_is_refused_only_at_job_best():
     job, state = train([{"loss": 1}, {"loss": 2, "score": 2}], only_if_best=False)
     assert (job.done, state.value) == (True, 2)
     with pytest.raises(laststep.UsageError, match=r"\(loss, score\)"):

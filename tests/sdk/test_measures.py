@@ -158,7 +158,7 @@ def test_energy_counts_each_of_the_pods_gpus_once_up_to_the_ranks_exit(rig, tmp_
         ({"CUDA_VISIBLE_DEVICES": ""}, ""),
     ],
 )
-def test_which_gpus_are_a_ranks_own(environment, own):
+def test_the_environment_selects_a_ranks_own_gpus(environment, own):
     seen = ["GPU-a1", "GPU-b1", "GPU-c1"]
     assert energy.own_gpus(seen, environment) == [f"GPU-{letter}1" for letter in own]
 

@@ -45,12 +45,12 @@ def test_a_last_training_loss_of_nan_marks_the_save(marks):
     assert marks(math.nan, name="Loss/train") == ["the reported Loss/train"]
 
 
-def test_no_other_report_does(marks):
+def test_no_other_reported_metric_marks_the_save(marks):
     assert marks(math.nan, 1.0) == marks(math.inf) == marks() == []
     assert marks(math.nan, name="val_loss") == marks(math.nan, name="loss_scale") == []
 
 
-def test_beside_a_loss_scaler_it_takes_two_in_a_row(marks):
+def test_with_a_loss_scaler_only_two_nan_losses_in_a_row_mark_the_save(marks):
     scaler = type("DynamicScale", (), {})()
     assert marks(1.0, math.nan) == []
     assert marks(math.nan, math.nan) == ["the reported loss"]

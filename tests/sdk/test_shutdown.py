@@ -107,7 +107,7 @@ def test_a_rank_outlives_a_sigterm_to_all_and_its_own_exit_is_reported(pod, wrap
     assert running.finish() == ([75], ["saved"])
 
 
-def test_a_forked_rank_outlives_its_template_and_no_cold_start_is_reported(pod):
+def test_a_forked_rank_outlives_its_fork_server_and_no_cold_start_is_reported(pod):
     running = pod(SAVES, LASTSTEP_PRELOAD="laststep")
     running.shut_down()
     assert running.finish() == ([75], ["saved"])

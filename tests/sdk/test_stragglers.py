@@ -117,7 +117,7 @@ def test_a_calm_run_names_nobody_and_then_the_rank_that_is_slowed_by_30_percent(
 
 
 @pytest.mark.parametrize("kind", ["fully_shard", "slow loader"])
-def test_it_is_found_where_the_others_wait_in_the_forward_pass(training, tmp_path, kind):
+def test_a_straggler_is_found_when_the_others_wait_in_the_forward_pass(training, tmp_path, kind):
     (tmp_path / "slow").touch()
     rig = training(kind, 12)
     rank, _ = rig.until(lambda work: len(work) == 4 and judge(work, None))
@@ -157,7 +157,7 @@ def watch_switched(value):
 
 
 @pytest.mark.parametrize(("value", "off"), [("0", True), ("False", True), ("1", False)])
-def test_it_can_be_switched_off(value, off):
+def test_the_search_for_stragglers_can_be_switched_off(value, off):
     assert run_ranks(1, watch_switched, value) == [(off, off)]
 
 

@@ -25,11 +25,11 @@ class Launcher(Process):
         self._world, self.pod = world, pod
         self.trainers = []
         self._orders, self._token, self._past_tokens = LauncherOrders(), "", set()
-        self._exits, self._port, self._heard = (), 20_000, 0
+        self._exits, self._port, self._orders_version = (), 20_000, 0
         self._terminating = self._signalled = self._ending = False
         self._sidecar_seen = 0.0
         self._link = SidecarConnection(
-            self, pod, Hello(messages.VERSION), self._status, self._hear, None
+            self, pod, Hello(messages.VERSION), self._status, self._on_orders, None
         )
 
     def die(self, noticed=True):
@@ -44,11 +44,11 @@ class Launcher(Process):
         """Takes the kubelet's SIGTERM as a notice, which the launcher reports to its sidecar."""
         if not self._terminating:
             self._terminating, self._sidecar_seen = True, self.kernel.now
-            self._keep_looking()
+            self._reconcile_periodically()
 
-    def _keep_looking(self):
-        self._turn()
-        self.after(2.0, self._keep_looking)
+    def _reconcile_periodically(self):
+        self._reconcile()
+        self.after(2.0, self._reconcile_periodically)
 
     def _status(self):
         running = bool(self.trainers)
@@ -59,14 +59,14 @@ class Launcher(Process):
             self._exits,
             self._terminating,
             self._signalled,
-            self._heard if self._exits else 0,
+            self._orders_version if self._exits else 0,
         )
 
-    def _hear(self, orders):
+    def _on_orders(self, orders):
         self._orders = orders
-        self._turn()
+        self._reconcile()
 
-    def _turn(self):
+    def _reconcile(self):
         """Brings the ranks in line with the latest orders, and exits if the pod is finished."""
         if not self.alive:
             return
@@ -80,7 +80,7 @@ class Launcher(Process):
             self._signalled = True
             self._send(signal.Signals[orders.signal], 0.0, ordered=False)
         if current:
-            self._heard = max(self._heard, orders.version)
+            self._orders_version = max(self._orders_version, orders.version)
         if not current and not self.trainers:
             self._begin(orders)
         self._link.nudge()
@@ -111,7 +111,7 @@ class Launcher(Process):
         self._past_tokens.add(self._token)
         self._token, self._exits, self._port = orders.token, (), self._port + 1
         self._signalled = self._ending = False
-        self._heard = orders.version
+        self._orders_version = orders.version
         over = orders.token in self._past_tokens
         if (launch := orders.launch) and not (orders.signal or over or self._terminating):
             first = launch.worker * launch.ranks_per_worker
@@ -128,4 +128,4 @@ class Launcher(Process):
             trainer.die()
             self.trainers = [each for each in self.trainers if each is not trainer]
             self._exits += (Exit(trainer.number, code, self.kernel.time(), ordered=ordered),)
-            self.after(self.latency(0.02), self._turn)
+            self.after(self.latency(0.02), self._reconcile)

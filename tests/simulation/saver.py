@@ -114,9 +114,9 @@ class Saver:
         self._watching = bool(saves)
         if saves:
             self._trainer.after(2 * backlog.POLL_SECONDS, self._prune)
-        staged, folders = self._world.scenario.bucket, self._disk.folders
+        uses_bucket, folders = self._world.scenario.bucket, self._disk.folders
         overdue = [save for save in saves if now - save.began > backlog.PATIENCE_SECONDS]
-        if not overdue or (staged and self._trainer.link.peer):
+        if not overdue or (uses_bucket and self._trainer.link.peer):
             return
         states = [
             (
@@ -126,7 +126,7 @@ class Saver:
             for save in saves
         ]
         sealed = sum(layout.MANIFEST in files for files in folders.values())
-        room = 1 if staged else max(1, self._orders.keep - sealed)
+        room = 1 if uses_bucket else max(1, self._orders.keep - sealed)
         expendable = backlog.expendable(states, self._orders, room, writers.start == 0)
         for save in overdue:
             if save.blank.save.ordinal in expendable and not self._disk.refuses_writes:

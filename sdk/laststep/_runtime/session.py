@@ -53,10 +53,10 @@ class RankSession:
         self.time_breakdown = TimeBreakdown(self._current_step)
         self._meter = Meter()
         self._workload: Workload | None = None
-        # Guards `rank`. It is never held while saving or waiting, so a fence is always answered.
+        # Guards `rank`. It is never held while saving or waiting, so a round always gets a vote.
         self.lock = threading.Lock()
         self._changed = threading.Condition(self.lock)
-        self._link: SidecarConnection[RankOrders] | None = None
+        self._connection: SidecarConnection[RankOrders] | None = None
         self._refusal: str | None = None
         self._pid = os.getpid()
         self._series: tuple[StepSeries, ...] = ()
@@ -64,26 +64,26 @@ class RankSession:
     @property
     def alone(self) -> bool:
         """Whether the rank has no sidecar to connect to, as outside a TrainingJob."""
-        return self._link is None
+        return self._connection is None
 
     @property
     def connected(self) -> bool:
         """Whether the connection to the sidecar is up at this moment."""
-        return self._link is not None and self._link.connected
+        return self._connection is not None and self._connection.connected
 
     def connect(self, socket_path: str) -> None:
         """Starts the threads that talk to the sidecar at this socket and that read GPU energy."""
-        self._link = SidecarConnection(
+        self._connection = SidecarConnection(
             socket_path,
             Hello(messages.VERSION, self.index, self.token),
             RankOrders,
             status=self._status,
-            on_orders=self._hear,
-            on_refusal=self._hear_refusal,
+            on_orders=self._on_orders,
+            on_refusal=self._on_refusal,
         )
-        self._link.start()
+        self._connection.start()
         findings.noted.send = self._send_findings
-        atexit.register(self._link.close)
+        atexit.register(self._connection.close)
         self._meter.start()  # after that, so that its last reading is still sent
 
     def watch_collectives(self) -> None:
@@ -97,8 +97,8 @@ class RankSession:
         Call it with the lock held, which it releases while it waits. Raises `UsageError` if the
         sidecar refuses the rank.
         """
-        if self._link:
-            self._link.nudge()
+        if self._connection:
+            self._connection.nudge()
         self._changed.wait_for(lambda: self._refusal is not None or condition())
         if self._refusal is not None:
             raise UsageError(self._refusal)
@@ -110,30 +110,30 @@ class RankSession:
 
     def deliver(self, result: SaveResult) -> None:
         """Sends the result of a save to the sidecar. Any thread may call it."""
-        if self._link is not None:
+        if self._connection is not None:
             with self.lock:
                 self.rank.end_save(result)
-            self._link.nudge()
+            self._connection.nudge()
 
     def publish_series(self, series: tuple[StepSeries, ...]) -> None:
         """Sends the recorded steps to the sidecar at once, since the rank may die any moment."""
-        if self._link is not None and series != self._series:
+        if self._connection is not None and series != self._series:
             self._series = series
-            self._link.nudge()
+            self._connection.nudge()
 
     def _send_findings(self) -> None:
         """Sends the resume check's findings, and waits a while for them to be acknowledged."""
         # What a process sends just before it ends can be lost.
         changes = findings.noted.changes
 
-        def is_heard() -> bool:
-            heard = self.rank.orders.findings_heard
-            return heard is None or heard.get(str(self.index), 0) >= changes
+        def is_acknowledged() -> bool:
+            acknowledged = self.rank.orders.findings_heard
+            return acknowledged is None or acknowledged.get(str(self.index), 0) >= changes
 
-        if self._link and self._link.connected and os.getpid() == self._pid:
-            self._link.nudge()
+        if self._connection and self._connection.connected and os.getpid() == self._pid:
+            self._connection.nudge()
             with self.lock:
-                self._changed.wait_for(is_heard, FINDINGS_PATIENCE_SECONDS)
+                self._changed.wait_for(is_acknowledged, FINDINGS_PATIENCE_SECONDS)
 
     def _status(self) -> RankStatus:
         """Returns the rank's whole status: the protocol's state, metrics, times and findings."""
@@ -155,12 +155,12 @@ class RankSession:
             series=self._series,
         )
 
-    def _hear(self, orders: RankOrders) -> None:
+    def _on_orders(self, orders: RankOrders) -> None:
         with self.lock:
             self.rank.apply_orders(orders)
             self._changed.notify_all()
 
-    def _hear_refusal(self, refusal: str) -> None:
+    def _on_refusal(self, refusal: str) -> None:
         with self.lock:
             self._refusal = refusal
             self._changed.notify_all()

@@ -43,16 +43,16 @@ class Standalone:
     def __init__(
         self, state: State, rank: int, world_size: int, criterion: Criterion | None
     ) -> None:
-        self._state, self._named = state, criterion
+        self._state, self._criterion = state, criterion
         self._rank, self._world_size = peers.rank_and_world_size() or (rank, world_size)
         # The store outlives a run, in a script that makes several and under torchrun's restarts.
         self._name = f"run-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}-{next(_runs)}"
-        self._found: Peers | None = None
+        self._peers: Peers | None = None
         self._lockstep = Lockstep(state, self._world_size, self._name)
         self._metric_names: set[str] = set()
         self._folder: Path | None = None
         self._best: Checkpoint | None = None
-        self._problem: UsageError | SaveFailed | None = None
+        self._error: UsageError | SaveFailed | None = None
         """The error that has made `job.best` unavailable for the rest of the run, if any."""
 
     @property
@@ -64,9 +64,9 @@ class Standalone:
     def peers(self) -> Peers | None:
         """The channel to the other ranks, or `None` for a single rank or without a store."""
         # It is looked for again and again, since a script may set up its ranks after `join`.
-        if self._found is None and self._world_size > 1:
-            self._found = Peers.find(self._name, self._rank, self._world_size)
-        return self._found
+        if self._peers is None and self._world_size > 1:
+            self._peers = Peers.find(self._name, self._rank, self._world_size)
+        return self._peers
 
     def propose_stop(self, stop: Stop) -> Stop:
         """Proposes `stop` to all ranks, and returns the first stop that any rank has proposed."""
@@ -82,10 +82,10 @@ class Standalone:
 
     def best(self) -> Checkpoint | None:
         """Returns the best checkpoint so far, or raises the error that kept it from being saved."""
-        if self._problem:
-            raise self._problem
-        if self._named and (complaint := best.absent(self._named, self._metric_names)):
-            raise UsageError(complaint)
+        if self._error:
+            raise self._error
+        if self._criterion and (message := best.absent(self._criterion, self._metric_names)):
+            raise UsageError(message)
         return self._best
 
     def save(self, save: Save, request: SaveRequest) -> None:
@@ -94,18 +94,18 @@ class Standalone:
         If the script uses neither `only_if_best` nor `join(best=...)`, a failure is only logged
         here, and raised later by `best`.
         """
-        wanted = request.only_if_best or self._named is not None
-        if self._problem is None:
+        wanted = request.only_if_best or self._criterion is not None
+        if self._error is None:
             try:
                 self._keep_if_best(save, request)
-            except (UsageError, SaveFailed) as problem:
+            except (UsageError, SaveFailed) as error:
                 if self._lockstep.broken:
                     raise
-                self._problem = problem
+                self._error = error
                 if not wanted and self._rank == 0:
-                    log.warning("job.best will not be available: %s", problem)
-        if self._problem and wanted:
-            raise self._problem
+                    log.warning("job.best will not be available: %s", error)
+        if self._error and wanted:
+            raise self._error
 
     def _keep_if_best(self, save: Save, request: SaveRequest) -> None:
         if self._world_size > 1 and self.peers is None:
@@ -114,11 +114,11 @@ class Standalone:
         self._metric_names.update(names)
         if not names:
             return
-        criterion = self._named or best.infer(self._metric_names)
+        criterion = self._criterion or best.infer(self._metric_names)
         if criterion is None:
             raise UsageError(best.ambiguous(self._metric_names))
-        if request.only_if_best and (complaint := best.absent(criterion, self._metric_names)):
-            raise UsageError(complaint)
+        if request.only_if_best and (message := best.absent(criterion, self._metric_names)):
+            raise UsageError(message)
         if criterion.prefers(metrics, self._best.metrics if self._best else None):
             beaten, self._best = self._best, self._write(save, metrics)
             if beaten and self._rank == 0:

@@ -72,14 +72,14 @@ def _may_be_best(
     if orders.best_metric is None or not knows_metrics:
         return {r.save.ordinal for r, _ in saves if r.metrics or r.save.reason == "manual"}
     criterion = Criterion(orders.best_metric, orders.best_mode)
-    leader, best = orders.best.metrics if orders.best else None, -1
-    if leader is not None and criterion.metric not in leader:
-        leader = None
+    best_metrics, best = orders.best.metrics if orders.best else None, -1
+    if best_metrics is not None and criterion.metric not in best_metrics:
+        best_metrics = None
     unknown = set()
     for result, status in saves:
-        if criterion.prefers(result.metrics, leader):
+        if criterion.prefers(result.metrics, best_metrics):
             if status == "done":
-                leader, best = result.metrics, result.save.ordinal
+                best_metrics, best = result.metrics, result.save.ordinal
             elif status == "writing":  # it may be whole, and only lack a done file
                 unknown.add(result.save.ordinal)
     return {best, *unknown}
@@ -142,13 +142,13 @@ class Backlog:
             try:
                 self._prune(saves)
             except OSError as error:
-                log.debug("cannot look after the unsettled saves: %s", error)
+                log.debug("cannot delete replaced saves: %s", error)
 
     def _prune(self, saves: list[_Unsettled]) -> None:
         """Deletes the saves that have been unsettled for a while and are `expendable`."""
         orders, now = self._session.rank.orders, time.monotonic()
         overdue = {s.result.save.ordinal: s for s in saves if now - s.began > PATIENCE_SECONDS}
-        # A sidecar that is there looks after its stage, and knows which save it is uploading.
+        # A sidecar that is there prunes its staging directory, and knows what it is uploading.
         if not overdue or (_is_staged(orders) and self._session.connected):
             return
         writers = self._writers(orders)
@@ -198,13 +198,13 @@ def _delete(save: _Unsettled) -> None:
     if is_claimed():
         return
     done_folder = save.done_file.path.parent
-    sign = done_folder / done_files.SUPERSEDED
+    marker = done_folder / done_files.SUPERSEDED
     try:
-        save.done_file.path.rename(sign)  # this needs no room on a full disk
+        save.done_file.path.rename(marker)  # this needs no room on a full disk
     except FileNotFoundError:
         if not done_folder.exists():  # a coordinator has settled it, or a later attempt has
             return
-        sign.touch()
+        marker.touch()
     done_files.flush_folder(done_folder)
     if is_claimed():
         return
@@ -212,5 +212,5 @@ def _delete(save: _Unsettled) -> None:
     with contextlib.suppress(FileNotFoundError):
         shutil.rmtree(save.directory)
     for name in _names(done_folder):
-        if name != sign.name:
+        if name != marker.name:
             (done_folder / name).unlink(missing_ok=True)

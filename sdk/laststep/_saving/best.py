@@ -28,12 +28,14 @@ class Criterion:
     def __str__(self) -> str:
         return f"{{metric: {self.metric}, mode: {self.mode}}}"
 
-    def prefers(self, metrics: Mapping[str, float], leader: Mapping[str, float] | None) -> bool:
+    def prefers(
+        self, metrics: Mapping[str, float], best_so_far: Mapping[str, float] | None
+    ) -> bool:
         """Returns whether `metrics` beat those of the best checkpoint so far. A tie does not."""
         if self.metric not in metrics:
             return False
         sign = 1 if self.mode == "min" else -1
-        return leader is None or sign * metrics[self.metric] < sign * leader[self.metric]
+        return best_so_far is None or sign * metrics[self.metric] < sign * best_so_far[self.metric]
 
 
 def parse(best: object) -> Criterion | None:

@@ -33,7 +33,7 @@ class Checkpointer:
         self._ddp_order = None if isinstance(state, Adapter) else DdpOrder()
         self.sequences = Sequences()
         self._backlog = Backlog(session)
-        self._saving: SaveTask | None = None
+        self._task: SaveTask | None = None
         self._checkpoint: Checkpoint | None = None
         """The checkpoint of the latest write."""
         self._failure: BaseException | None = None
@@ -44,8 +44,8 @@ class Checkpointer:
 
     def require_criterion(self, named: Criterion) -> None:
         """Raises `UsageError` unless the job chooses its best checkpoint as `named` says."""
-        if complaint := self._lacks_criterion("join(best=...)", named):
-            raise UsageError(complaint)
+        if message := self._lacks_criterion("join(best=...)", named):
+            raise UsageError(message)
         if self._criterion and self._criterion != named:
             raise UsageError(best.disagreement(named, self._criterion))
 
@@ -94,8 +94,8 @@ class Checkpointer:
 
         Raises `UsageError` if the job cannot tell which checkpoint is the best.
         """
-        if complaint := self._lacks_criterion("job.best") or self._lacks_metric():
-            raise UsageError(complaint)
+        if message := self._lacks_criterion("job.best") or self._lacks_metric():
+            raise UsageError(message)
         offered, criterion = self._best_offered, self._criterion
         if offered and criterion and criterion.prefers(offered, found.metrics if found else None):
             log.warning(
@@ -180,8 +180,8 @@ class Checkpointer:
         )
         reported_loss.check(self._state, session.metrics, checkpoint)
         done_file = self._backlog.add(checkpoint, blank)
-        self._saving = SaveTask(checkpoint, blank, session.deliver, self._lockstep, done_file)
-        self._saving.start(self._state, orders.save_timeout, self._write_extras)
+        self._task = SaveTask(checkpoint, blank, session.deliver, self._lockstep, done_file)
+        self._task.start(self._state, orders.save_timeout, self._write_extras)
 
     def _write_extras(self, checkpoint: Checkpoint) -> None:
         """Writes the library's files: where zipped sequences began, and DDP's bucket order."""
@@ -192,7 +192,7 @@ class Checkpointer:
     @property
     def write_may_be_collective(self) -> bool:
         """Whether `finish_write` may issue a collective, and so must be called on all ranks."""
-        return self._saving is not None and self._saving.may_be_collective
+        return self._task is not None and self._task.may_be_collective
 
     def supersede_write(self) -> None:
         """Asks the state to give up the latest write, for which a more urgent save is waiting."""
@@ -201,7 +201,7 @@ class Checkpointer:
 
     def finish_write(self) -> BaseException | None:
         """Waits for the latest write to end, and returns what it raised, if anything."""
-        if self._saving is not None:
-            self._saving.wait()
-            self._failure, self._saving = self._saving.failure, None
+        if self._task is not None:
+            self._task.wait()
+            self._failure, self._task = self._task.failure, None
         return self._failure

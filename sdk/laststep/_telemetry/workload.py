@@ -86,7 +86,7 @@ class Workload:
         if (step := self._current_step()) != self._step:
             if not self._timeline.is_live():
                 return False
-            self._turn_to(step)
+            self._begin_step(step)
         return self._steps_to_watch > 0 and self._timeline.is_live()
 
     def begin_wait(self) -> None:
@@ -101,7 +101,7 @@ class Workload:
         if self._depth == 0:
             self._marks.append(self._timeline.mark())
 
-    def _turn_to(self, step: int) -> None:
+    def _begin_step(self, step: int) -> None:
         """Ends the last step's sample, decides whether to time `step`, and reads ready samples."""
         marks, whole = self._marks, self._marks and not self._depth
         if whole and self._origin is not None:

@@ -116,8 +116,8 @@ class Slot:
         # Half of /dev/shm is left to DataLoader workers and to NCCL.
         space = os.fstatvfs(self._descriptor)
         contended = self._label.is_relative_to(SHARED_MEMORY)
-        spare = space.f_bavail - (space.f_blocks // 2 if contended else 0)
-        return spare * space.f_frsize >= max(wanted, 0)
+        available = space.f_bavail - (space.f_blocks // 2 if contended else 0)
+        return available * space.f_frsize >= max(wanted, 0)
 
     def withdraw(self) -> None:
         """Deletes the slot's label, once no reader holds it. Call it before changing the slot."""

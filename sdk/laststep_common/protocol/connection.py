@@ -84,12 +84,12 @@ class SidecarConnection(Generic[Orders]):
         while not self._closing:
             with socket.socket(socket.AF_UNIX) as self._socket, contextlib.suppress(OSError):
                 self._socket.connect(self._path)
-                self._converse(self._socket)
+                self._exchange_messages(self._socket)
             self.connected = False
             if not self._closing:
                 time.sleep(REDIAL_SECONDS)
 
-    def _converse(self, peer: socket.socket) -> None:
+    def _exchange_messages(self, peer: socket.socket) -> None:
         """Sends `Hello`, then receives orders and sends each new status until either side ends."""
         peer.sendall(codec.encode(self._hello))
         poller = select.poll()  # select() fails in a process with over 1,024 open files
@@ -97,12 +97,12 @@ class SidecarConnection(Generic[Orders]):
         poller.register(self._nudged, select.POLLIN)
         unread = b""
         sent: object = None
-        stirred = time.monotonic()
+        last_activity = time.monotonic()
         while True:
-            calm = time.monotonic() - stirred > CALM_AFTER_SECONDS
+            calm = time.monotonic() - last_activity > CALM_AFTER_SECONDS
             timeout = CALM_PROGRESS_MILLISECONDS if calm else PROGRESS_MILLISECONDS
             if readable := {descriptor for descriptor, _ in poller.poll(timeout)}:
-                stirred = time.monotonic()
+                last_activity = time.monotonic()
             if self._nudged.fileno() in readable:
                 self._nudged.recv(4096)
             closing = self._closing

@@ -20,7 +20,7 @@ def job():
     return laststep.join(Untouchable())
 
 
-def test_without_metrics_it_trains_and_neither_loads_nor_saves(job, tmp_path, monkeypatch):
+def test_without_metrics_the_script_trains_and_neither_loads_nor_saves(job, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert (job.rank, job.world_size, job.step, job.checkpoint) == (0, 1, 0, None)
     seen = []

@@ -25,7 +25,7 @@ def test_step_adopts_a_run_only_while_there_is_no_checkpoint(rig):
         rig.kill()
 
 
-def test_what_save_and_load_are_given(rig):
+def test_save_and_load_are_given_a_description_of_the_checkpoint(rig):
     described = (
         "[(isinstance(c.directory, Path), c.directory, c.url, c.step, c.reason) for c in %s]"
     )
@@ -136,7 +136,7 @@ def test_all_ranks_leave_two_steps_after_one_ranks_stop(rig, other_at):
     assert rig.all("loop(99)") == [[], []]
 
 
-def test_stops_of_several_ranks_are_one(rig):
+def test_stops_asked_for_by_several_ranks_merge_into_one(rig):
     rig.start()
     rig.all("(train(4), job.stop(f'rank {job.rank}'))")
     assert rig.all("train(99)") == [6, 6]
