@@ -21,6 +21,12 @@ class LogOnce:
             self._logged.add(key)
             self._log.warning(message, *args, extra=extra, stacklevel=2)
 
+    def exception(self, key: Hashable, message: str, *args: object) -> None:
+        """Logs as `Logger.exception` does, unless this problem was logged and has not ended."""
+        if key not in self._logged:
+            self._logged.add(key)
+            self._log.exception(message, *args, stacklevel=2)
+
     def reset(self, keep: Collection[Hashable] = ()) -> bool:
         """Ends all problems but those in `keep`, so that each is logged again if it comes back.
 

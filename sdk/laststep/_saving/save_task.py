@@ -19,6 +19,7 @@ from typing import Any
 from laststep._saving.lockstep import Lockstep
 from laststep.checkpoint import Checkpoint, State
 from laststep.errors import SaveFailed
+from laststep_common.backoff import backoff_seconds
 from laststep_common.formats.done_files import DoneFile
 from laststep_common.formats.files import rank_folder
 from laststep_common.protocol.messages import MAX_DECLARED_BY_RANK, SaveResult, printable
@@ -135,12 +136,12 @@ class SaveTask:
 
     def _watch(self) -> None:
         """Polls the handle on a background thread, and concludes the save when it is done."""
-        pause = 0.001
+        polls = 0
         try:
             while self._handle is not None and not self._is_done():
-                if self._concluded.wait(pause):
+                polls += 1
+                if self._concluded.wait(backoff_seconds(polls, first=0.001, longest=0.02)):
                     return
-                pause = min(pause * 1.5, 0.02)
                 if self._timeout is not None and time.monotonic() - self._began > self._timeout:
                     self._handle.cancel()
                     raise TimeoutError(f"given up after {self._timeout:g} s")

@@ -13,6 +13,7 @@ from typing import Any
 
 from laststep._telemetry.metrics import snapshot, to_float
 from laststep.loggers import Logger
+from laststep_common.log_once import LogOnce
 
 log = logging.getLogger("laststep")
 
@@ -81,18 +82,16 @@ class LoggerQueue:
 
     def _drain(self) -> None:
         """Passes queued steps to the logger until the queue is closed."""
-        failing = False
+        log_once = LogOnce(log)
         while True:
             closing = self._closing.wait(DRAIN_SECONDS)
             while entry := self._next(closing):
                 step, metrics = entry
                 try:
                     self._logger.log(step, {name: to_float(v) for name, v in metrics.items()})
-                    failing = False
+                    log_once.reset()
                 except Exception:
-                    if not failing:
-                        log.exception("a logger failed at step %d; training goes on", step)
-                    failing = True
+                    log_once.exception("log", "a logger failed at step %d; training goes on", step)
             if closing:
                 return
 
