@@ -61,7 +61,7 @@ def micro_batches(samples: int, batch_size: int, rank: int, world_size: int) -> 
     """
     samples, batch_size = positive(samples, "samples"), positive(batch_size, "batch_size")
     if not 0 <= rank < world_size:
-        raise ValueError(f"there is no rank {rank} among {world_size}")
+        raise ValueError(f"rank must be from 0 to world_size - 1 = {world_size - 1}, not {rank}")
     passes = -(-samples // (batch_size * world_size))
     count = passes * world_size
     batches = []
@@ -100,7 +100,10 @@ def accumulation_steps(
     ranks = int(os.environ.get("WORLD_SIZE", 1)) if world_size is None else world_size
     count, rest = divmod(total, batch_size)
     if rest:
-        raise ValueError(f"global_batch_size {total} is not a multiple of batch_size {batch_size}")
+        raise ValueError(
+            f"global_batch_size {total} is not a multiple of batch_size {batch_size}. Choose a "
+            f"batch_size that divides it"
+        )
     if count % positive(ranks, "world_size"):
         fitting = [str(size) for size in range(1, min(count, 1 << 16) + 1) if count % size == 0]
         more = " and more" if len(fitting) > _SIZES_SHOWN else ""

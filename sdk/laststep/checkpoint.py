@@ -111,7 +111,10 @@ class Checkpoint:
         """
         name = Path(path).relative_to(self.directory).as_posix()
         if not stays_inside(name):
-            raise UsageError(f"{path!r} is not a plain path inside the checkpoint")
+            raise UsageError(
+                f"{path!r} is not a plain path inside the checkpoint. Declare a file under "
+                f"checkpoint.directory, by a path without '..'"
+            )
         checksum = checksum_text(operator.index(crc32))
         reader = self.rank if private else None
         self.declared.append(File(name, operator.index(size), checksum, reader))

@@ -549,7 +549,10 @@ class Job:
     def _check_usable(self) -> None:
         """Raises in a forked child, and raises again the exception that has ended the attempt."""
         if os.getpid() != self._pid:
-            raise UsageError("only the process that called join() may use the job, not a fork")
+            raise UsageError(
+                "only the process that called join() may use the job, not a fork. Move this call "
+                "out of the child process, such as a DataLoader worker"
+            )
         if self._ended_by is not None:
             raise self._ended_by
 

@@ -151,7 +151,7 @@ class Standalone:
                 shutil.rmtree(directory, ignore_errors=True)
             raise SaveFailed(
                 f"the best checkpoint so far could not be written to {self._folder} ({error}). "
-                f"If that is no fit place, set {scratch.VARIABLE} to another folder"
+                f"If that folder is full or read-only, set {scratch.VARIABLE} to another folder"
             )
         return dataclasses.replace(checkpoint, blocking=False, declared=[])
 

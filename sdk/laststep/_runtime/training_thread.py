@@ -210,7 +210,8 @@ class TrainingThread:
             failure = await io.finish_write()
             if isinstance(failure, _SCRIPT_ERRORS):
                 raise SaveFailed(
-                    f"the last checkpoint, of step {save.step}, failed: {error}"
+                    f"the last checkpoint, of step {save.step}, failed: {error}. A retry would "
+                    f"fail too, so fix this error in the code that saves the state"
                 ) from failure
             failures += 1
             seconds = backoff_seconds(failures, FIRST_RETRY_SECONDS, MAX_RETRY_SECONDS)

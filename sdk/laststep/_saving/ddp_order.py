@@ -56,7 +56,7 @@ class DdpOrder:
                 "DistributedDataParallel",
                 checkpoint.step,
                 "the model is wrapped after laststep.join(), so the first step after a resume "
-                "adds its gradients in another order. Wrap it before",
+                "adds its gradients in another order. Wrap it before laststep.join()",
             )
         if not self._wrappers:
             return

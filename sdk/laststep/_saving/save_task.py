@@ -144,7 +144,10 @@ class SaveTask:
                     return
                 if self._timeout is not None and time.monotonic() - self._began > self._timeout:
                     self._handle.cancel()
-                    raise TimeoutError(f"given up after {self._timeout:g} s")
+                    raise TimeoutError(
+                        f"given up after {self._timeout:g} s. If a save takes that long, raise "
+                        f"spec.timeouts.save"
+                    )
         except Exception as error:
             self._conclude(error)
         else:

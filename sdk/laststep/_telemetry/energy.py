@@ -31,7 +31,7 @@ class Nvml:
             device, uuid = ctypes.c_void_p(), ctypes.create_string_buffer(_UUID_BYTES)
             if library.nvmlDeviceGetHandleByIndex_v2(index, ctypes.byref(device)) == _SUCCESS:
                 library.nvmlDeviceGetUUID(device, uuid, _UUID_BYTES)
-            self.devices[uuid.value.decode() or f"closed to us: {index}"] = device
+            self.devices[uuid.value.decode() or f"inaccessible: {index}"] = device
 
     def millijoules(self, uuid: str) -> int | None:
         """Returns a GPU's energy use since the driver was loaded, or `None` before Volta."""

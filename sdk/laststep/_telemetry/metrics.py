@@ -114,7 +114,10 @@ class Metrics:
         check_name(name, "a metric")
         _check_number(name, value)
         if len(self._previous) >= MAX_METRICS:
-            raise ValueError(f"a job reports at most {MAX_METRICS} metrics; {name!r} is one more")
+            raise ValueError(
+                f"a job reports at most {MAX_METRICS} metrics; {name!r} is one more. Report "
+                f"fewer, and leave step and epoch numbers out of their names"
+            )
         self._previous[name] = None
 
     def _set(self, name: str, value: float) -> None:

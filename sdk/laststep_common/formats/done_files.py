@@ -117,7 +117,11 @@ class DoneFile:
         except OSError as error:
             if not result.error:
                 step = result.save.step
-                log.warning("only this attempt can commit the save of step %d: %s", step, error)
+                log.warning(
+                    "cannot write the done file of step %d (%s), so that save is lost if this "
+                    "attempt ends before its commit. Check the checkpoint storage.",
+                    *(step, error),
+                )
 
 
 def flush_folder(path: Path) -> None:

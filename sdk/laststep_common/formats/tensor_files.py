@@ -253,7 +253,9 @@ class Reader(contextlib.ExitStack):
                 while rest:
                     done = os.preadv(self._file.fileno(), [rest], position)
                     if not done:
-                        raise ValueError(f"{extent.path} is cut short")
+                        raise ValueError(
+                            f"{extent.path} is truncated, so the checkpoint is damaged"
+                        )
                     rest, position = rest[done:], position + done
 
 

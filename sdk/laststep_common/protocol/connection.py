@@ -77,7 +77,7 @@ class SidecarConnection(Generic[Orders]):
         try:
             self._keep_dialling()
         except Exception as error:  # otherwise whoever waits for orders would wait for ever
-            self._on_refusal(f"the connection to the sidecar broke down: {error!r}")
+            self._on_refusal(f"the connection to the sidecar has failed: {error!r}")
             raise
 
     def _keep_dialling(self) -> None:
