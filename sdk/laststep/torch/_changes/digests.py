@@ -24,7 +24,7 @@ SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 SEQUENCES = (list, tuple, deque, set, frozenset)
 _LONGEST_TEXT = 60
 _ELEMENTS_READ = 4096
-_MEMBERS_READ = 100_000
+_ENTRIES_READ = 100_000
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _in_progress = threading.local()
 
@@ -54,10 +54,10 @@ def write_marks(value: Any) -> list[Any]:
         return [zlib.crc32(value.ravel("K"))] if value.flags.writeable else []
     if not isinstance(value, dict | list | tuple | deque):
         return []
-    members = tuple(value.values() if isinstance(value, dict) else value)
-    if SCALARS.issuperset(map(type, members)):
-        return [hash(members)] if len(members) >= _MEMBERS_READ else []
-    return [mark for each in members for mark in write_marks(each)]
+    elements = tuple(value.values() if isinstance(value, dict) else value)
+    if SCALARS.issuperset(map(type, elements)):
+        return [hash(elements)] if len(elements) >= _ENTRIES_READ else []
+    return [mark for each in elements for mark in write_marks(each)]
 
 
 def generator_state(value: Any) -> Any:
@@ -154,11 +154,11 @@ def _text(value: Any) -> str:
     return f"<{name.removeprefix('FSDP')}>"  # fully_shard renames the class of a module
 
 
-def _spaced_sample(members: Any) -> Iterator[Any]:
+def _spaced_sample(elements: Any) -> Iterator[Any]:
     """Yields evenly spaced elements, so that a dataset's long index does not hold up each save."""
-    yield from itertools.islice(members, 0, None, len(members) // _MEMBERS_READ + 1)
-    if len(members) >= _MEMBERS_READ:
-        yield "length", len(members)
+    yield from itertools.islice(elements, 0, None, len(elements) // _ENTRIES_READ + 1)
+    if len(elements) >= _ENTRIES_READ:
+        yield "length", len(elements)
 
 
 def _tensor_text(tensor: Any) -> str:

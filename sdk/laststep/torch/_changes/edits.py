@@ -1,4 +1,4 @@
-"""Tells a value that the user has edited from one that differs at every start."""
+"""Distinguishes a value that the user has edited from a value that differs at every start."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def is_typed_by_user(value: Any, key: str | int = "", *, command_changed: bool =
     counts only in a command that has changed, or in a variable named after `key`.
     """
     if not isinstance(key, str):
-        return False  # a member of a list, such as a random order
+        return False  # an element of a list, such as a random order
     if value is None or isinstance(value, bool):
         return True
     if isinstance(value, tuple):

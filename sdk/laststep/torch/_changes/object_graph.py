@@ -34,7 +34,7 @@ _NEVER_ENTERED = (
 )
 _PLAIN_BASES = frozenset({"builtins", "abc", "typing"})
 _DEEPEST = 12
-_MOST_MEMBERS = 10_000
+_MAX_ELEMENTS = 10_000
 
 
 class Slot(NamedTuple):
@@ -56,11 +56,12 @@ class Graph:
     def __init__(self, root: Any, others: Container[int] = (), ignore: Container[str] = ()) -> None:
         self.slots: dict[str, Slot] = {}
         self.owners: dict[str, Any] = {}
-        """Every object and container that was entered, and every parameter, by its path."""
+        """Every parameter, and every object and container that the walk has entered, by its path.
+        """
         self.weights: dict[str, Slot] = {}
         """The parameters and persistent buffers that the `state_dict` of `root` normally has."""
         self.reached: set[int] = {id(root)}
-        """The `id` of everything that was seen, entered or not."""
+        """The `id` of every object that the walk has met, whether or not it has looked inside."""
         self._others, self._ignore = others, ignore
         self._entered: set[int] = set()
         if _is_long_data(root):
@@ -126,7 +127,7 @@ class Graph:
                 or (is_container and not is_data(value))
                 or _may_enter(value, owner)
             ):
-                if not is_container or len(value) <= _MOST_MEMBERS:
+                if not is_container or len(value) <= _MAX_ELEMENTS:
                     self._enter(name, value, depth + 1)
                 if is_container and is_data(value):
                     return
@@ -170,10 +171,10 @@ def is_data(value: Any, depth: int = 0) -> bool:
         dense = value._values() if value.layout == torch.sparse_coo else value
         return value.dtype in CODES and has_data(dense) and not pending
     if isinstance(value, (dict, *SEQUENCES)):
-        members = [*value, *value.values()] if isinstance(value, dict) else value
-        if SCALARS.issuperset(map(type, members)):
+        elements = [*value, *value.values()] if isinstance(value, dict) else value
+        if SCALARS.issuperset(map(type, elements)):
             return True
-        return depth < _DEEPEST and all(is_data(each, depth + 1) for each in members)
+        return depth < _DEEPEST and all(is_data(each, depth + 1) for each in elements)
     numpy = sys.modules.get("numpy")
     is_array = numpy and isinstance(value, numpy.ndarray | numpy.generic)
     return bool(is_array) and value.dtype.kind in "biufcSU"
@@ -184,14 +185,14 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         yield value
     elif isinstance(value, Mapping | list | tuple | deque):
-        for member in value.values() if isinstance(value, Mapping) else value:
-            if type(member) not in SCALARS:
-                yield from tensors_in(member)
+        for element in value.values() if isinstance(value, Mapping) else value:
+            if type(element) not in SCALARS:
+                yield from tensors_in(element)
 
 
 def _is_long_data(value: Any) -> bool:
     """Returns whether `value` is a long list or dict of data, whose elements need no paths."""
-    return isinstance(value, dict | list) and len(value) > _MOST_MEMBERS and is_data(value)
+    return isinstance(value, dict | list) and len(value) > _MAX_ELEMENTS and is_data(value)
 
 
 def _fields(owner: Any) -> Iterator[tuple[str | int, Any]]:
@@ -228,10 +229,10 @@ def _hidden_fields(kind: type) -> tuple[frozenset[str], bool]:
 @functools.cache
 def _slot_names(kind: type) -> tuple[str, ...]:
     """Returns the names in the `__slots__` of a class and of its bases."""
-    members = (each for base in kind.__mro__ for each in vars(base).items())
+    elements = (each for base in kind.__mro__ for each in vars(base).items())
     return tuple(
         key
-        for key, value in members
+        for key, value in elements
         if isinstance(value, types.MemberDescriptorType) and not key.startswith("__")
     )
 

@@ -73,10 +73,10 @@ def _parts(path: str, part: Any, seen: set[int]) -> Iterator[tuple[str, Any]]:
     yield path, part
     for key, value in vars(part).items():
         many = isinstance(value, list | tuple)
-        for index, member in enumerate(value if many else [value]):
-            if id(member) not in seen and (is_scheduler(member) or _is_callable_object(member)):
+        for index, element in enumerate(value if many else [value]):
+            if id(element) not in seen and (is_scheduler(element) or _is_callable_object(element)):
                 name = join(join(path, key), index) if many else join(path, key)
-                yield from _parts(name, member, seen)
+                yield from _parts(name, element, seen)
 
 
 def _is_callable_object(value: Any) -> bool:
@@ -90,7 +90,7 @@ def _copy(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return value.detach().clone() if not value.dim() else value
     if type(value) is dict:
-        return {key: _copy(member) for key, member in value.items()}
+        return {key: _copy(element) for key, element in value.items()}
     return type(value)(map(_copy, value)) if type(value) in (list, tuple) else value
 
 
@@ -120,8 +120,8 @@ def _settings(path: str, value: Any, names: frozenset[str], depth: int) -> dict[
         found[path] = f"<code {zlib.crc32(code.co_code + constants.encode()):08x}>"
         inner = {name: value.__globals__[name] for name in names if name in value.__globals__}
         inner |= dict(enumerate(value.__defaults__ or ())) | _closure(value)
-    for key, member in inner.items() if depth < _DEEPEST else ():
-        found |= _settings(join(path, key), member, names, depth + 1)
+    for key, element in inner.items() if depth < _DEEPEST else ():
+        found |= _settings(join(path, key), element, names, depth + 1)
     return found
 
 

@@ -39,7 +39,7 @@ def restore_slot(entry: dict[str, Any], graph: Graph, tensors: Restorer) -> None
             set_generator_state(old, state)
         return
     value = decode(entry["value"], old, tensors, in_place=True)
-    if entry.get("member"):  # only a member that is there now leads to its class
+    if entry.get("member"):  # only the present value leads to the enum's class
         value = getattr(type(old), "__members__", {}).get(value, old)
     if (slot and value is old) or isinstance(old, nn.Parameter) or isinstance(owner, tuple):
         return

@@ -126,7 +126,7 @@ def _shared(descriptor: int, size: int) -> memoryview:
     libc.mmap.restype = ctypes.c_ssize_t
     protection, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
     if libc.mmap(address, length, protection, flags, descriptor, ctypes.c_long(0)) == -1:
-        raise OSError(ctypes.get_errno(), "cannot map the staging memory")
+        raise OSError(ctypes.get_errno(), "cannot map the staging buffer")
     libc.madvise(address, length, _MADV_COLLAPSE)  # from Linux 6.1 on
     return memoryview(room)[skip : skip + size]
 

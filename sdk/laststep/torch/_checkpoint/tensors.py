@@ -134,5 +134,5 @@ def references(node: Any) -> Iterator[dict[str, Any]]:
     if is_tensor(node):
         yield node
     elif isinstance(node, dict | list):
-        for member in node.values() if isinstance(node, dict) else node:
-            yield from references(member)
+        for element in node.values() if isinstance(node, dict) else node:
+            yield from references(element)

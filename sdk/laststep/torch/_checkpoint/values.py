@@ -110,20 +110,20 @@ def decode(
     if not isinstance(node, list | dict):
         return node
 
-    def member(node: Any, old: Any) -> Any:
+    def element(node: Any, old: Any) -> Any:
         return decode(node, old, tensors, in_place, fill_tensors=fill_tensors)
 
     def each(nodes: list[Any]) -> list[Any]:
         olds = list(like) if isinstance(like, list | tuple | deque) else []
         olds += [None] * (len(nodes) - len(olds))
-        return [member(one, old) for one, old in zip(nodes, olds, strict=False)]
+        return [element(one, old) for one, old in zip(nodes, olds, strict=False)]
 
     def mapping(kind: Any, pairs: Any) -> Any:
         olds = like if isinstance(like, Mapping) else {}
-        # A new member of a defaultdict is like its default, which may be a defaultdict too.
+        # A new value in a defaultdict is like its default, which may be a defaultdict too.
         default = like.default_factory if isinstance(like, defaultdict) else None
         values = {
-            key: member(one, default() if default and _is_new(key, one, olds) else olds.get(key))
+            key: element(one, default() if default and _is_new(key, one, olds) else olds.get(key))
             for key, one in pairs
         }
         if in_place and isinstance(like, dict) and tensors.claim(like, node):
@@ -160,9 +160,9 @@ def decode(
         return _SEQUENCES[tag](each(body))
     if tag == "$deque":
         if in_place and isinstance(like, deque) and tensors.claim(like, node):
-            members = each(body[0])
+            elements = each(body[0])
             like.clear()
-            like.extend(members)
+            like.extend(elements)
             return like
         return deque(each(body[0]), body[1])
     value = _decode_leaf(tag, body, tensors)

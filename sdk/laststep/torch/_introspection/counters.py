@@ -55,13 +55,13 @@ class HeapSearch:
     """The iterators that a search of the whole heap has found around a Loader at one place."""
 
     wrappers: frozenset[int]
-    """The `id` of each `zip`, `enumerate` and the like."""
+    """The `id` of each `zip`, `enumerate` or similar iterator that wraps the Loader."""
     lasting: frozenset[int]
     """The wrappers that an earlier epoch has had too, around the same generator."""
     length: int
-    """How many other objects there were between the Loader and the script."""
+    """How many iterators between the Loader and the script's loop are new in each epoch."""
     counters: dict[int, _Counter]
-    """The counters of the lasting wrappers."""
+    """The counters that outlive an epoch, by their `id`."""
 
 
 class ScriptLoop:
@@ -80,7 +80,8 @@ class ScriptLoop:
         self.statement: script.ForStatement | None = None
         """The `for` statement that draws the batches, once it has been found."""
         self.owns_iterator = False
-        """Whether leaving the statement ends the epoch, since nothing else holds the iterator."""
+        """Whether only the `for` statement holds the iterator, so that leaving it ends the epoch.
+        """
         self.cycles = False
         """Whether `itertools.cycle` wraps the Loader."""
 

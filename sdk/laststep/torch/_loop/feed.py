@@ -68,7 +68,7 @@ class Feed:
         self._iterators: MutableMapping[Pass, Callable[[], Any]] = weakref.WeakKeyDictionary()
         """A weak reference to the generator that the script holds for each pass."""
         self._around_join: set[tuple[int, int]] = set()
-        """The calls that led to `join`, which need not be the same at every start."""
+        """The stack frames that called `join`, which are left out of the site of an `iter()`."""
         self._other_thread = False
         """Whether a thread other than the training thread has asked for a batch."""
         self._seen_to_end: Pass | None = None

@@ -87,8 +87,10 @@ def _is_blank(value: Any) -> bool:
         return value == 0 or math.isinf(value)
     if hasattr(value, "any"):
         return not value.any()
-    members = value.values() if isinstance(value, dict) else value
-    return type(value) not in SCALARS and hasattr(value, "__len__") and all(map(_is_blank, members))
+    elements = value.values() if isinstance(value, dict) else value
+    return (
+        type(value) not in SCALARS and hasattr(value, "__len__") and all(map(_is_blank, elements))
+    )
 
 
 def _is_label_or_time(value: Any, began: tuple[float, ...]) -> bool:

@@ -66,7 +66,7 @@ class Replicas:
         """The `DistributedDataParallel` objects that have been found."""
         return list(self._wrappers.values())
 
-    def look_again(self) -> None:
+    def find_late_wrappers(self) -> None:
         """Finds the wrappers of a script that wraps its model after `join`.
 
         Raises `UsageError` if a resume would then add the gradients in another order.

@@ -1,4 +1,4 @@
-"""Tells a Loader which ranks are data parallel: as the script names them, or as the State found."""
+"""Gives each Loader its data-parallel rank, as the script names it or as the State has derived."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Tells this process's rank and the number of ranks in the job."""
+"""Finds this process's rank and the number of ranks in the job."""
 
 from __future__ import annotations
 

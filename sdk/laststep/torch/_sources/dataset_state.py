@@ -20,7 +20,7 @@ from laststep.torch._sources.held_generators import Generators
 Path = tuple[Any, ...]
 """The keys that lead from a dataset to a value inside it."""
 _MAX_OBJECTS = 2000
-_MAX_MEMBERS = 100_000
+_MAX_ELEMENTS = 100_000
 _MAX_FOLLOWED = 256
 _SHARED_PACKAGES = frozenset(
     ["asyncio", "concurrent", "fsspec", "laststep", "logging", "multiprocessing", "queue"]
@@ -102,11 +102,11 @@ def restore(root: Any, saved: Mapping[str, Any]) -> None:
 
 def open_iterators(root: Any) -> list[Any]:
     """Returns the iterators and files in `root`, which reading would use up for good."""
-    members = (one for _, each in _containers(root) for _, one in _members(each))
+    elements = (one for _, each in _containers(root) for _, one in _entries(each))
     is_builtin = ("builtins", "itertools", "_io", "_csv")
     return [
         each
-        for each in members
+        for each in elements
         if isinstance(each, io.IOBase)
         or (hasattr(type(each), "__next__") and type(each).__module__ in is_builtin)
     ]
@@ -134,9 +134,9 @@ def shuffles_without_a_seed(root: Any) -> bool:
     Such a stream has shuffled its shards when it was built, so its generator cannot restore that.
     """
     for _, each in _containers(root):
-        for _, member in _members(each):
-            if is_hugging_face(member):
-                bits = getattr(_container(member).get("generator"), "bit_generator", None)
+        for _, element in _entries(each):
+            if is_hugging_face(element):
+                bits = getattr(_container(element).get("generator"), "bit_generator", None)
                 entropy = getattr(getattr(bits, "seed_seq", None), "entropy", None)
                 if isinstance(entropy, int) and entropy >= 2**64:
                     return True
@@ -164,7 +164,7 @@ def _own_state(root: Any) -> Any:
 def _container(value: Any) -> Any:
     """Returns the dict, list, set or deque that holds the contents of `value`, or `None`."""
     if isinstance(value, dict | list | set | deque):
-        return value if len(value) <= _MAX_MEMBERS else None
+        return value if len(value) <= _MAX_ELEMENTS else None
     if isinstance(value, (*CODE_TYPES, torch.Tensor, torch.nn.Module, random.Random)):
         return None
     attributes = getattr(value, "__dict__", None)
@@ -172,7 +172,7 @@ def _container(value: Any) -> Any:
     return attributes if type(attributes) is dict and not is_shared else None
 
 
-def _members(container: Any) -> list[tuple[Any, Any]]:
+def _entries(container: Any) -> list[tuple[Any, Any]]:
     """Returns the keys and values in a container, or nothing if it is a set or is too long."""
     if len(container) > _MAX_FOLLOWED or isinstance(container, set):
         return []
@@ -189,13 +189,13 @@ def _containers(root: Any) -> Iterator[tuple[Path, Any]]:
         if container is not None and id(container) not in seen:
             seen.add(id(container))
             yield path, container
-            waiting.extend(((*path, key), member) for key, member in _members(container))
+            waiting.extend(((*path, key), element) for key, element in _entries(container))
 
 
 def _follow(root: Any, path: Iterable[Any]) -> Any:
     """Returns the value at `path` inside `root`, or `None` if there is none."""
     for key in path:
-        root = dict(_members(_container(root) or ())).get(key)
+        root = dict(_entries(_container(root) or ())).get(key)
     return root
 
 

@@ -26,7 +26,7 @@ T = TypeVar("T")
 
 # The search is bounded, since a dataset may hold millions of samples as Python objects.
 _MAX_OBJECTS = 5000
-_MAX_MEMBERS = 256
+_MAX_ELEMENTS = 256
 _LEAVES = (type(None), str, bytes, int, float, torch.Tensor, type, types.ModuleType)
 _LOADING_METHODS = ("__getitem__", "__getitems__", "__iter__", "__call__", "forward")
 
@@ -50,14 +50,14 @@ class Generators:
         queue: deque[tuple[str, Any]] = deque([("", self._roots)])
         while queue:
             path, owner = queue.popleft()
-            for key, member in referents(owner).items():
-                if isinstance(member, _LEAVES) or id(member) in seen:
+            for key, element in referents(owner).items():
+                if isinstance(element, _LEAVES) or id(element) in seen:
                     continue
-                seen.add(id(member))
-                if _is_generator(member):
+                seen.add(id(element))
+                if _is_generator(element):
                     self._places.setdefault(f"{path}/{key}", (owner, key))
                 elif len(seen) < _MAX_OBJECTS:
-                    queue.append((f"{path}/{key}", member))
+                    queue.append((f"{path}/{key}", element))
 
     def capture(self) -> States:
         """Returns the state of each random number generator, by its path."""
@@ -171,7 +171,7 @@ def referents(owner: Any) -> Mapping[Any, Any]:
     variables that a function reads.
     """
     if isinstance(owner, dict | list | tuple):
-        if len(owner) > _MAX_MEMBERS:
+        if len(owner) > _MAX_ELEMENTS:
             return {}
         return owner if isinstance(owner, dict) else dict(enumerate(owner))
     if isinstance(owner, types.MethodType):

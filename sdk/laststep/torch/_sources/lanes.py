@@ -31,7 +31,7 @@ CHECKED_SAMPLES = 32
 """A resume reads at least this many samples from a saved state before it trusts that state."""
 
 Saved = tuple[Any, Any, tuple[int, int, int]]
-"""The states of the dataset and its iterator, and the epoch, position and size of the next read."""
+"""The states of a dataset and its iterator, and the epoch, position and size of the next read."""
 
 
 @dataclass(frozen=True)
@@ -52,9 +52,9 @@ class Lane:
     prior: Saved | None = None
     """The dataset's state before the latest read."""
     anchors: tuple[Saved, ...] = ()
-    """Up to two older states, the first of which a resume starts from."""
+    """Up to two older states of the dataset. A resume reads on from the older of them."""
     before: Saved | None = None
-    """The state from which the epoch before this one is read to its end."""
+    """The dataset's last state in the previous epoch, from which a resume finishes that epoch."""
 
     @property
     def samples(self) -> int:

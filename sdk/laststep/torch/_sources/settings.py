@@ -19,7 +19,7 @@ ONE_FORKED_WORKER = {"num_workers": 1, "multiprocessing_context": "fork"}
 
 @dataclass(frozen=True)
 class ReadMode:
-    """Tells a source under which circumstances one `iter(loader)` is read."""
+    """Describes the circumstances under which a source reads one `iter(loader)`."""
 
     aside: bool = False
     """Whether another iterator is in the middle of an epoch, and must not be disturbed."""

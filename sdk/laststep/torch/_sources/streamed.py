@@ -53,7 +53,7 @@ class StreamedSource:
         self._holds_iterators = not self._workers and bool(
             dataset_state.open_iterators(settings.dataset)
         )
-        """Whether reading the dataset here may use up something that cannot be put back."""
+        """Whether the dataset holds an iterator or a file that reading in this process uses up."""
         self.first = Cursor((Lane(),) * max(1, self._workers))
         self._token: object = None
         """The token of the cursor at which this process's dataset object stands, if any."""

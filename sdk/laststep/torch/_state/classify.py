@@ -55,8 +55,8 @@ def items_of(name: str, value: Any, parameters: Parameters) -> Iterator[Item]:
     elif _is_stateful(value):
         yield (Scheduler if is_scheduler(value) else Item)(name, value)
     elif _holds_stateful(value):
-        for key, member in entries_of(value):
-            yield from items_of(f"{name}/{key}", member, parameters)
+        for key, element in entries_of(value):
+            yield from items_of(f"{name}/{key}", element, parameters)
     elif isinstance(value, dict | list):
         yield Container(name, value)
     else:
@@ -103,6 +103,6 @@ def _is_stateful(value: Any) -> bool:
 
 def _holds_stateful(value: Any) -> bool:
     return any(
-        _is_stateful(member) or generator_state(member) is not None or _holds_stateful(member)
-        for _, member in entries_of(value)
+        _is_stateful(element) or generator_state(element) is not None or _holds_stateful(element)
+        for _, element in entries_of(value)
     )

@@ -307,9 +307,9 @@ def _tensors_in(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     """Yields each tensor in nested dicts and sequences, with its path from `name`."""
     if isinstance(value, torch.Tensor):
         yield name, value
-    for key, member in entries_of(value):
-        if isinstance(member, torch.Tensor | dict | list | tuple):
-            yield from _tensors_in(f"{name}/{key}", member)
+    for key, element in entries_of(value):
+        if isinstance(element, torch.Tensor | dict | list | tuple):
+            yield from _tensors_in(f"{name}/{key}", element)
 
 
 def _plain(key: str) -> str:
@@ -326,7 +326,7 @@ def _only_data(value: Any) -> Any:
     if is_data(value):
         return value
     if isinstance(value, dict):
-        return {key: _only_data(member) for key, member in value.items()}
+        return {key: _only_data(element) for key, element in value.items()}
     if type(value) in (list, tuple):
         return type(value)(map(_only_data, value))
     return NotSaved

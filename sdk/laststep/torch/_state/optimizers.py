@@ -65,8 +65,8 @@ class OpaqueOptimizer(Item):
                 return
             parameters = [by_name[name] for name in names]
             named = "param_names" in groups[0]
-            members = list(zip(names, parameters, strict=True)) if named else parameters
-            self.value.add_param_group({"params": members})
+            elements = list(zip(names, parameters, strict=True)) if named else parameters
+            self.value.add_param_group({"params": elements})
         for number, key in metadata.get("replaced_tensors", ()):
             groups[number][key] = None  # so that the load does not write into the shared one
 
@@ -261,11 +261,11 @@ def keeping_references(optimizer: Any) -> Iterator[None]:
     using the old ones.
     """
     groups, state = optimizer.param_groups, optimizer.state
-    members, entries = list(groups), dict(state)
+    elements, entries = list(groups), dict(state)
     yield
-    for old, new in zip(members, optimizer.param_groups, strict=False):
+    for old, new in zip(elements, optimizer.param_groups, strict=False):
         _refill(old, new)
-    groups[:] = members + optimizer.param_groups[len(members) :]
+    groups[:] = elements + optimizer.param_groups[len(elements) :]
     loaded = dict(optimizer.state)
     for key in loaded.keys() & entries.keys():
         if isinstance(entries[key], dict) and isinstance(loaded[key], dict):
@@ -299,7 +299,7 @@ def _in_place(old: Any, new: Any) -> Any:
 
 
 def _flat(groups: list[list[Any]]) -> list[Any]:
-    return [member for group in groups for member in group]
+    return [element for group in groups for element in group]
 
 
 def _regrouped(before: list[list[Any]], now: list[list[Any]]) -> Iterator[str]:

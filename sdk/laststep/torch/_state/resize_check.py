@@ -1,4 +1,4 @@
-"""Refuses a change of the job's shape that would give a rank another rank's parameters."""
+"""Refuses to load a checkpoint at a size where a rank would get the wrong parameters."""
 
 from __future__ import annotations
 

@@ -39,6 +39,6 @@ class SavedObjects:
             # What an object holds, or takes its state_dict from, is for its state_dict to save.
             for each in getattr(value, "__dict__", {}).values():
                 self._objects.add(id(getattr(each, "__self__", each) if callable(each) else each))
-        for _, member in entries_of(value):
-            if not isinstance(member, int | float | str):
-                self._add(member)
+        for _, element in entries_of(value):
+            if not isinstance(element, int | float | str):
+                self._add(element)

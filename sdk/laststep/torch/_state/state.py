@@ -95,7 +95,7 @@ class State(Adapter):
         self._topology = Topology({k: v for k, v in items.items() if is_topology(v)})
         self._given = {name: value for name, value in items.items() if not is_topology(value)}
         """The items as the script passed them, by name."""
-        # Nothing may refer back to the State: a cycle would keep its staging memory past its end.
+        # Nothing may refer back to the State: a cycle would keep its staging buffer past its end.
         self._items = ItemSet(self._given)
         self._writer = Writer()
         self._finite = FiniteCheck()
@@ -188,7 +188,7 @@ class State(Adapter):
     def check_first_step(self) -> None:
         """Raises `UsageError` if the attempt's first step used state that would not be saved."""
         self._lifecycle.stepped = True
-        self._ddp.look_again()
+        self._ddp.find_late_wrappers()
         self._generators.end_set_up(at_loop_start=False)
         if self._side_loaders and not self._lifecycle.loop_started:
             self._side_loaders.loop_starts()

@@ -46,10 +46,10 @@ class _Order:
 
 
 @dataclass(frozen=True)
-class _Members:
+class _Elements:
     """The new content of a list that was made longer or shorter in place."""
 
-    members: list[Any]
+    elements: list[Any]
 
 
 class DatasetChanges:
@@ -60,7 +60,7 @@ class DatasetChanges:
 
     def __init__(self, with_generators: bool = True) -> None:
         self._with_generators = with_generators
-        self._members: dict[Key, Any] = {}
+        self._sequences: dict[Key, Any] = {}
         """A copy of each list or index array of a dataset, as it was built."""
         self._owners: dict[str, Any] = {}
         self._as_built: dict[str, dict[str, Any]] = {}
@@ -86,11 +86,11 @@ class DatasetChanges:
     def _note_as_built(self, path: str) -> None:
         owner = self._owners[path]
         self._as_built[path] = dict(vars(owner))
-        self._members = {key: each for key, each in self._members.items() if key[0] != path}
+        self._sequences = {key: each for key, each in self._sequences.items() if key[0] != path}
         # `TrackedLoader` follows the sequences of streams and samplers.
         if "sampler" not in path and not isinstance(owner, IterableDataset):
             sequences = (pair for pair in vars(owner).items() if _may_be_shuffled(pair[1]))
-            self._members |= {(path, name): value.copy() for name, value in sequences}
+            self._sequences |= {(path, name): value.copy() for name, value in sequences}
 
     @contextlib.contextmanager
     def loading(self) -> Iterator[None]:
@@ -117,10 +117,10 @@ class DatasetChanges:
     def changes(self) -> dict[Key, Any]:
         """Returns the attributes that hooks have assigned, and the sequences changed in place."""
         changed = self.assignments()
-        for key in self._members.keys() - changed.keys() - self._set_by_loading:
-            built, now = self._members[key], self._as_built[key[0]][key[1]]
+        for key in self._sequences.keys() - changed.keys() - self._set_by_loading:
+            built, now = self._sequences[key], self._as_built[key[0]][key[1]]
             if len(now) != len(built):
-                changed[key] = _Members(list(now))
+                changed[key] = _Elements(list(now))
             elif (positions := _positions(built, now)) is not None:
                 changed[key] = _Order(positions)
         return {key: list(v) if type(v) is list else v for key, v in changed.items()}
@@ -137,8 +137,8 @@ class DatasetChanges:
     def undo(self) -> None:
         """Gives back to each attribute that hooks have changed the value that it was built with."""
         for (path, name), value in self.changes().items():
-            if isinstance(value, _Order | _Members):
-                self._as_built[path][name][:] = self._members[path, name]
+            if isinstance(value, _Order | _Elements):
+                self._as_built[path][name][:] = self._sequences[path, name]
             elif name in self._as_built[path]:
                 vars(self._owners[path])[name] = self._as_built[path][name]
 
@@ -147,18 +147,18 @@ class DatasetChanges:
         for (path, name), value in changes.items():
             if path not in self._owners:
                 continue
-            members, sequence = self._members.get((path, name)), self._as_built[path].get(name)
-            if isinstance(value, _Members):
-                vars(self._owners[path])[name][:] = value.members  # others may refer to the list
+            elements, sequence = self._sequences.get((path, name)), self._as_built[path].get(name)
+            if isinstance(value, _Elements):
+                vars(self._owners[path])[name][:] = value.elements  # others may refer to the list
             elif not isinstance(value, _Order):
                 vars(self._owners[path])[name] = value
             elif (
-                members is not None
+                elements is not None
                 and sequence is not None
-                and len(members) == len(value.positions)
+                and len(elements) == len(value.positions)
             ):
-                order, is_list = value.positions.tolist(), type(members) is list
-                sequence[:] = [members[i] for i in order] if is_list else members[order]
+                order, is_list = value.positions.tolist(), type(elements) is list
+                sequence[:] = [elements[i] for i in order] if is_list else elements[order]
 
     def restore(self, packed: Mapping[Key, Any], unpickle: bool) -> list[str]:
         """Applies a result of `pack`, and returns the names of the attributes that are lost.
@@ -173,13 +173,13 @@ class DatasetChanges:
                 self.assign({(path, name): _Order(value) if kind == "order" else value})
             elif kind in ("pickle", "members") and unpickle:
                 loaded = pickle.loads(value)
-                self.assign({(path, name): _Members(loaded) if kind == "members" else loaded})
+                self.assign({(path, name): _Elements(loaded) if kind == "members" else loaded})
             elif (path, name) not in self.assignments():  # unless a hook has just made it again
                 lost.append(f"{type(self._owners[path]).__name__}.{name}")
         return lost
 
     def _lengths(self) -> dict[Key, int]:
-        return {(path, name): len(self._as_built[path][name]) for path, name in self._members}
+        return {(path, name): len(self._as_built[path][name]) for path, name in self._sequences}
 
     def _snapshot(self) -> dict[str, dict[str, Any]]:
         return {path: dict(vars(owner)) for path, owner in self._owners.items()}
@@ -207,8 +207,8 @@ def _packed(value: Any) -> tuple[str, Any]:
     # A copy of the model that is being trained would not follow its training.
     if not (isinstance(value, nn.Module) and any(p.requires_grad for p in value.parameters())):
         with contextlib.suppress(pickle.PicklingError, TypeError, AttributeError, RuntimeError):
-            if isinstance(value, _Members):
-                return "members", pickle.dumps(value.members)
+            if isinstance(value, _Elements):
+                return "members", pickle.dumps(value.elements)
             return "pickle", pickle.dumps(value)
     return "lost", None
 

@@ -1,4 +1,4 @@
-"""Makes up for what is lost when a framework saves and loads optimizers with `state_dict`."""
+"""Corrects what goes wrong when a trainer itself saves and loads optimizers and schedulers."""
 
 from __future__ import annotations
 
