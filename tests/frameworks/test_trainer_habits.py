@@ -329,7 +329,7 @@ def test_more_epochs_are_refused_if_the_replaced_weights_were_too_large_to_keep(
     def script(epochs=1):
         return {"model": Zeroes(), "max_epochs": epochs}
 
-    monkeypatch.setattr("laststep.lightning._last_weights.MAX_COPIED_BYTES", 0)
+    monkeypatch.setattr("laststep.lightning._model.last_weights.MAX_COPIED_BYTES", 0)
     fits = Fits(tmp_path)
     with pytest.raises(UsageError, match=r"on_train_end replaced head\.bias"):
         fits.in_job(script, fits.in_job(script).saves[-1], epochs=2)

@@ -18,7 +18,7 @@ from laststep_common.protocol.messages import SOCKET_VARIABLE
 
 MAX_FORWARDED_METRICS = 24
 """Fewer than a job takes, so that the script's own `job.report` finds room."""
-KEPT_FOLDER = "best"
+BEST_FOLDER = "best"
 
 
 def in_job() -> bool:
@@ -61,7 +61,7 @@ class Patches(contextlib.ExitStack):
         self.wrap(target, name, inside)
 
 
-class Forwarder:
+class MetricForwarder:
     """Reports a framework's metrics. They were not written for us, so none may end the run."""
 
     def __init__(self) -> None:
@@ -85,11 +85,11 @@ class BestModel:
     def __init__(self) -> None:
         self._copies: dict[tuple[Path, int, int], Path] = {}
 
-    def keep(self, files: Iterable[Path], checkpoint: Checkpoint) -> dict[str, str]:
+    def save(self, files: Iterable[Path], checkpoint: Checkpoint) -> dict[str, str]:
         """Returns what `put_back` needs. An unchanged file is copied once, and linked after."""
         kept = {}
         for number, file in enumerate(files):
-            name = f"{KEPT_FOLDER}/{number}-{file.name}"
+            name = f"{BEST_FOLDER}/{number}-{file.name}"
             copy, identity = checkpoint.directory / name, _identity(file)
             copy.parent.mkdir(exist_ok=True)
             try:
@@ -101,7 +101,7 @@ class BestModel:
             kept[str(file)] = name
         return kept
 
-    def put_back(self, kept: Mapping[str, str], checkpoint: Checkpoint) -> None:
+    def restore(self, kept: Mapping[str, str], checkpoint: Checkpoint) -> None:
         for path, name in kept.items():
             file, copy = Path(path), checkpoint.directory / name
             if not (file.is_file() and filecmp.cmp(file, copy, shallow=False)):

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from types import FrameType
 from typing import TYPE_CHECKING
 
-from laststep._loop import frames
+from laststep._loop import bytecode, frames
 from laststep._loop.steps import exit_on_error
 from laststep.errors import UsageError
 
@@ -40,7 +40,7 @@ class ExitHook:
         self._positions += (loop := list(positions))
         if self._job._looped or self._job._rank.orders.directory is None:
             return
-        if not frames.exits_after(loop):
+        if not bytecode.exits_after(loop):
             return
         sources = [*frames.script_sources(), *(frames.source_of(p.code) for p in self._positions)]
         if not any(word in each for each in sources for word in (".finish", ".stop(")):
@@ -65,7 +65,9 @@ class ExitHook:
     def _ended_cleanly(self) -> bool:
         if self._script.f_globals.get("__name__") != "__main__":
             return False
-        if not frames.has_returned(self._script) or frames.may_swallow_exception(self._positions):
+        if not bytecode.has_returned(self._script) or bytecode.may_swallow_exception(
+            self._positions
+        ):
             return False
         source = "".join(frames.source_of(each.code) for each in self._positions)
         if "job.finish(" in source:  # it was not forgotten, so the script took another way out

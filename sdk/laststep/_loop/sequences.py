@@ -47,7 +47,7 @@ class Cursor:
             collections.deque(itertools.islice(self.iterator, count), maxlen=0)
 
 
-class _Numbering(Cursor):
+class _EnumerateCursor(Cursor):
     """An `enumerate` that is waiting for the step."""
 
     def skip(self, count: int) -> None:
@@ -77,7 +77,7 @@ class Sequences:
         """Have the other inputs of the loop's `zip`, and any `enumerate`, go on at `step`."""
         found = [cursor for each in inputs for cursor in cursors(each)]
         for each in enumerators if fields.are_known() else ():
-            found.append(_Numbering(each, fields.field(each, fields.ENUMERATE_INDEX).value))
+            found.append(_EnumerateCursor(each, fields.field(each, fields.ENUMERATE_INDEX).value))
         origins, self._origins = self._origins, []
         if len(origins) != len(found):
             origins = [[step, None if self._resumed else each.position] for each in found]
@@ -120,14 +120,14 @@ def cursors(iterator: Any) -> Iterator[Cursor]:
         position = whole.start // whole.step + (index or 0)
         yield Cursor(iterator, position, operator.length_hint(iterator))
     elif kind is GeneratorType:
-        yield from _of_generator(iterator)
+        yield from _generator_cursors(iterator)
     elif kind.__module__ in _STANDARD_MODULES:
         left = operator.length_hint(iterator, -1)
         if left >= 0 and not any(map(_has_state, gc.get_referents(iterator)[:2])):
             yield Cursor(iterator, -left, left)
 
 
-def _of_generator(generator: Any) -> Iterator[Cursor]:
+def _generator_cursors(generator: Any) -> Iterator[Cursor]:
     """Handle a generator expression, and the `__iter__` of a dataset or of a progress bar."""
     if inspect.getgeneratorstate(generator) != inspect.GEN_CREATED:
         return

@@ -19,7 +19,7 @@ from typing import Any
 
 from laststep._loop import frames
 
-_waiting: list[weakref.WeakMethod[Callable[[], None]]] = []
+_listeners_for_next_join: list[weakref.WeakMethod[Callable[[], None]]] = []
 
 
 def watch(method: Callable[[], None]) -> None:
@@ -27,13 +27,13 @@ def watch(method: Callable[[], None]) -> None:
 
     It is not called for `job.steps()`, under a debugger, or if the loop's source cannot be read.
     """
-    _waiting.append(weakref.WeakMethod(method))
+    _listeners_for_next_join.append(weakref.WeakMethod(method))
 
 
 def joined(job: Any) -> None:
     """Start to trace the script, if a state is waiting and the script has such a loop."""
-    listeners, _waiting[:] = list(_waiting), []
-    _stop()
+    listeners, _listeners_for_next_join[:] = list(_listeners_for_next_join), []
+    _stop_tracing()
     if not listeners or sys.gettrace() is not None:
         return
     words = ("advance", "steps") if job.done else ("advance",)
@@ -43,7 +43,7 @@ def joined(job: Any) -> None:
 
 
 @dataclass(frozen=True)
-class _Layout:
+class _TrainingLines:
     """Where one function, or the top level of a module, trains."""
 
     loops: list[range]
@@ -55,12 +55,16 @@ class _Layout:
 
 
 class _Tracer:
-    def __init__(self, job: Any, listeners: list[Any], trainers: frozenset[str]) -> None:
-        self._job, self._listeners, self._trainers = weakref.ref(job), listeners, trainers
+    def __init__(self, job: Any, listeners: list[Any], training_names: frozenset[str]) -> None:
+        self._job, self._listeners, self._training_names = (
+            weakref.ref(job),
+            listeners,
+            training_names,
+        )
         self._done = job.done
-        self._ends = {getattr(type(job), name).__code__ for name in ("advance", "steps")}
+        self._stop_at = {getattr(type(job), name).__code__ for name in ("advance", "steps")}
         self._around_join = [frames.position(each) for each in frames.stack(sys._getframe())]
-        self._layouts: dict[CodeType, _Layout] = {}
+        self._lines_by_code: dict[CodeType, _TrainingLines] = {}
 
     def start(self) -> None:
         for frame in frames.stack(sys._getframe()):
@@ -69,26 +73,26 @@ class _Tracer:
 
     def __call__(self, frame: FrameType, event: str, argument: Any) -> Any:
         """Python calls this for each call of a function."""
-        if frame.f_code in self._ends or self._job() is None:
-            return _stop()
+        if frame.f_code in self._stop_at or self._job() is None:
+            return _stop_tracing()
         return self._tracer_for(frame.f_code)
 
     def _tracer_for(self, code: CodeType) -> Any:
         names = (*code.co_names, *code.co_freevars, *code.co_varnames)
-        if self._trainers.isdisjoint(names) or not frames.is_the_scripts(code.co_filename):
+        if self._training_names.isdisjoint(names) or not frames.is_the_scripts(code.co_filename):
             return None
-        return self._on_line if self._layout(code).last_line else None
+        return self._on_line if self._training_lines(code).last_line else None
 
     def _on_line(self, frame: FrameType, event: str, argument: Any) -> Any:
         active: object = sys.gettrace()
         if active is not self:
             return None
-        layout, line = self._layout(frame.f_code), frame.f_lineno
+        layout, line = self._training_lines(frame.f_code), frame.f_lineno
         has_passed = self._done and (event == "return" or line > layout.last_line)
         if not (has_passed or any(line in each for each in layout.own_loops)):
             return self._on_line
         is_inner = self._is_called_in_a_loop(frame)
-        _stop()
+        _stop_tracing()
         for listener in () if is_inner else self._listeners:
             if method := listener():
                 method()
@@ -101,23 +105,23 @@ class _Tracer:
             for caller in list(frames.stack(frame))[1:]
             if frames.is_the_scripts(caller.f_code.co_filename)
             and not any(each.is_at(caller) for each in self._around_join)
-            for lines in self._layout(caller.f_code).loops
+            for lines in self._training_lines(caller.f_code).loops
         )
 
-    def _layout(self, code: CodeType) -> _Layout:
-        if code not in self._layouts:
-            self._layouts[code] = _layout(code, self._trainers)
-        return self._layouts[code]
+    def _training_lines(self, code: CodeType) -> _TrainingLines:
+        if code not in self._lines_by_code:
+            self._lines_by_code[code] = _training_lines(code, self._training_names)
+        return self._lines_by_code[code]
 
 
-def _stop() -> None:
+def _stop_tracing() -> None:
     if isinstance(sys.gettrace(), _Tracer):
         sys.settrace(None)
         for frame in frames.stack(sys._getframe()):
             frame.f_trace = None
 
 
-os.register_at_fork(after_in_child=_stop)
+os.register_at_fork(after_in_child=_stop_tracing)
 
 
 def _functions_that_call(words: tuple[str, ...], sources: list[str]) -> frozenset[str]:
@@ -136,14 +140,14 @@ def _calls_by_function(source: str) -> list[tuple[str, set[str]]]:
     return [(each.name, _calls(each)) for each in nodes if isinstance(each, ast.FunctionDef)]
 
 
-def _layout(code: CodeType, trainers: frozenset[str]) -> _Layout:
+def _training_lines(code: CodeType, training_names: frozenset[str]) -> _TrainingLines:
     is_module = code.co_name == "<module>"
     scope = frames.parse(frames.source_of(code)) if is_module else frames.definition(code)
     nodes = list(_own_nodes(scope)) if scope else []
     loops = [each for each in nodes if isinstance(each, ast.For | ast.While)]
-    training = [each for each in loops if _calls(each) & trainers]
-    calls = [each for each in nodes if isinstance(each, ast.Call) and _name(each) in trainers]
-    return _Layout(
+    training = [each for each in loops if _calls(each) & training_names]
+    calls = [each for each in nodes if isinstance(each, ast.Call) and _name(each) in training_names]
+    return _TrainingLines(
         [_lines(each) for each in loops],
         [_lines(each) for each in training if "steps" not in _calls(each)],
         max((each.end_lineno or 0 for each in [*training, *calls]), default=0),

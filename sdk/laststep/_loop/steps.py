@@ -13,7 +13,7 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from laststep._adapters.base import jax_tree
-from laststep._loop import frames, sequences, wrappers
+from laststep._loop import bytecode, frames, sequences, wrappers
 from laststep.errors import UsageError
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ _SLICED = (
     "many steps. Remove it, and give the limit to job.steps()"
 )
 
-_awaiting_batches: weakref.ref[Loop] | None = None
+_loop_after_loader: weakref.ref[Loop] | None = None
 
 
 def before_batch() -> None:
@@ -41,7 +41,7 @@ def before_batch() -> None:
     In `zip(loader, job.steps(n))` this counts the finished step, so it may save or raise
     `Interrupted`.
     """
-    if _awaiting_batches is not None and (loop := _awaiting_batches()):
+    if _loop_after_loader is not None and (loop := _loop_after_loader()):
         loop.before_batch(sys._getframe(1))
 
 
@@ -54,14 +54,14 @@ class Steps:
     def __init__(self, loop: Loop, remaining: int | None) -> None:
         self._loop: Loop | None = loop
         self._remaining = remaining
-        self._by_hand: Iterator[int] | None = None
+        self._manual_iterator: Iterator[int] | None = None
 
     def __iter__(self) -> Iterator[int]:
-        return self._iterator(wrapped=not frames.is_plain_for(sys._getframe(1)), by_hand=False)
+        return self._iterator(wrapped=not bytecode.is_plain_for(sys._getframe(1)), manual=False)
 
     def __next__(self) -> int:
-        self._by_hand = self._by_hand or self._iterator(wrapped=False, by_hand=True)
-        return next(self._by_hand)
+        self._manual_iterator = self._manual_iterator or self._iterator(wrapped=False, manual=True)
+        return next(self._manual_iterator)
 
     def __len__(self) -> int:
         if self._remaining is None:
@@ -76,11 +76,11 @@ class Steps:
         if self._loop is not None and not sys.is_finalizing():
             self._loop.dropped(sys._getframe().f_back)
 
-    def _iterator(self, wrapped: bool, by_hand: bool) -> Iterator[int]:
+    def _iterator(self, wrapped: bool, manual: bool) -> Iterator[int]:
         loop, self._loop = self._loop, None
         if loop is None:
             raise UsageError(SECOND_LOOP)
-        steps = loop.run(wrapped, by_hand)
+        steps = loop.run(wrapped, manual)
         loop.iterator = weakref.ref(steps)
         next(steps)  # a generator that has not been started is not told when it is dropped
         return steps
@@ -88,51 +88,51 @@ class Steps:
 
 class Loop:
     def __init__(self, job: Job, state: object, creator: FrameType, *, resumable: bool) -> None:
-        global _awaiting_batches
+        global _loop_after_loader
         self._job, self._resumable = job, resumable
         self._creators = [frames.position(each) for each in frames.stack(creator)]
         self._thread, self._pid = threading.get_ident(), os.getpid()
-        self._updates = _Updates(state)
+        self._updates = _UpdateDetector(state)
         self.iterator: Callable[[], object] = lambda: None
         self._last_step_was_used: bool | None = None
         self._ends_with_wrapper = False
         """Whether nothing can ask for another step once the wrapper around the loop has run out."""
         self._statement: frames.Position | None = None
         self._asked_from: list[frames.Position] = []
-        self._uncounted: int | None = None
+        self._uncounted_step: int | None = None
         self._loader_came_first = False
         self._searched: set[object] = set()
         self._running = False
-        _awaiting_batches = weakref.ref(self)
+        _loop_after_loader = weakref.ref(self)
 
     @property
     def in_iteration(self) -> bool:
         """Whether a step has been handed out, and has not been counted yet."""
-        return self._uncounted is not None
+        return self._uncounted_step is not None
 
-    def run(self, wrapped: bool, by_hand: bool) -> Generator[int, None, None]:
+    def run(self, wrapped: bool, manual: bool) -> Generator[int, None, None]:
         """Yield one value that means nothing, and then the steps."""
         job = self._job
         try:
             yield -1
             self._start(sys._getframe(), wrapped)
             while not job.done:
-                self._uncounted = step = job.step
+                self._uncounted_step = step = job.step
                 self._updates.reset()
                 yield step
                 self._count()
         except GeneratorExit:
-            if not (by_hand or sys.is_finalizing()):
+            if not (manual or sys.is_finalizing()):
                 self.dropped(sys._getframe().f_back)
             raise
         finally:
-            self._running, self._uncounted = False, None
+            self._running, self._uncounted_step = False, None
             self._updates.stop_watching()
 
     def _start(self, frame: FrameType, wrapped: bool) -> None:
-        global _awaiting_batches
+        global _loop_after_loader
         self._asked_from = [frames.position(each) for each in frames.stack(frame.f_back)]
-        self._statement = frames.for_statement(frame.f_back)
+        self._statement = bytecode.for_statement(frame.f_back)
         found = wrappers.find(frame) if wrapped else wrappers.Wrappers()
         self._last_step_was_used = found.last_step_was_used
         # One reference is the wrapper's, and one is the argument.
@@ -143,7 +143,7 @@ class Loop:
             and (len(found.before), len(found.after)) == (1, 0)
         )
         if not loader_counts:
-            _awaiting_batches = None
+            _loop_after_loader = None
         if self._resumable and not self._job.done:
             if found.sliced:
                 raise UsageError(_SLICED)
@@ -158,7 +158,7 @@ class Loop:
         self._running = True
 
     def _count(self) -> None:
-        step, self._uncounted = self._uncounted, None
+        step, self._uncounted_step = self._uncounted_step, None
         if step is not None and not self._job.done:
             if self._job.step != step:
                 raise UsageError("job.steps() counts the steps: remove job.advance() from it")
@@ -185,9 +185,9 @@ class Loop:
     def dropped(self, frame: FrameType | None) -> None:
         """Finish the job if `frame` has let go of the iterator without an exception."""
         if not self._asked_from:
-            how = "exhausted" if frames.ran_out_unasked(frame, self._creators) else None
+            how = "exhausted" if bytecode.ended_before_first_step(frame, self._creators) else None
         else:
-            how = frames.departure(frame, self._asked_from)
+            how = bytecode.departure(frame, self._asked_from)
         if how is not None:
             with exit_on_error():
                 self._job._announce_loop()
@@ -195,7 +195,7 @@ class Loop:
 
     def finish(self, step_was_used: bool | None = None) -> None:
         """End the job, and count the current iteration if it has made its update."""
-        if self._uncounted != self._job.step:
+        if self._uncounted_step != self._job.step:
             self._job._finish("finish")
             return
         if step_was_used is None and self._has_run_out():
@@ -205,7 +205,7 @@ class Loop:
     def _has_run_out(self) -> bool:
         """Return whether the script is past a loop that it can only have left at its end."""
         statement = self._statement
-        if statement is None or frames.has_break(statement):
+        if statement is None or bytecode.has_break(statement):
             return False
         return self._was_left(sys._getframe())
 
@@ -228,8 +228,8 @@ class Loop:
             and self._statement is not None
             and threading.get_ident() == self._thread
             and sys.exc_info()[0] is None
-            and frames.is_outside(self._statement, frame)
-            and not frames.may_swallow_exception(self._asked_from)
+            and bytecode.is_outside(self._statement, frame)
+            and not bytecode.may_swallow_exception(self._asked_from)
         )
 
 
@@ -245,7 +245,7 @@ def exit_on_error() -> Iterator[None]:
         os._exit(1)
 
 
-class _Updates:
+class _UpdateDetector:
     """Tells whether an iteration has stepped a PyTorch optimizer, or replaced a JAX state."""
 
     def __init__(self, state: Any) -> None:

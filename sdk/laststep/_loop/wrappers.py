@@ -52,14 +52,14 @@ def find(frame: FrameType) -> Wrappers:
     # Nothing leads from an iterator to its wrapper, so this looks at every object, once a job.
     for wrapper in [each for each in gc.get_objects() if type(each) in _WRAPPERS]:
         if type(wrapper) is enumerate:
-            enumerators += (wrapper,) * _leads_to(wrapper, running)
+            enumerators += (wrapper,) * _wraps_generator(wrapper, running)
             continue
         if type(wrapper) is itertools.islice:
-            sliced = sliced or _leads_to(wrapper, running)
+            sliced = sliced or _wraps_generator(wrapper, running)
             continue
         inputs = wrapper.__reduce__()[1]
         for index in range(len(inputs)):
-            if _leads_to(inputs[index], running):
+            if _wraps_generator(inputs[index], running):
                 before, after = before + inputs[:index], after + inputs[index + 1 :]
                 shared = shared or _is_shared(inputs, index)
                 break
@@ -71,11 +71,11 @@ def _is_shared(inputs: tuple[Any, ...], index: int) -> bool:
     return sys.getrefcount(inputs[index]) > 2 + (type(inputs[index]) in _WRAPPERS)
 
 
-def _leads_to(item: Any, running: set[int], depth: int = _MAX_DEPTH) -> bool:
+def _wraps_generator(item: Any, running: set[int], depth: int = _MAX_DEPTH) -> bool:
     kind = type(item)
     if kind is GeneratorType:
         return id(item.gi_frame) in running
     if not depth or kind in _IN_MEMORY or not (kind in (tuple, dict) or hasattr(kind, "__next__")):
         return False
     inner = (each for each in gc.get_referents(item) if not isinstance(each, type))
-    return any(_leads_to(each, running, depth - 1) for each in inner)
+    return any(_wraps_generator(each, running, depth - 1) for each in inner)

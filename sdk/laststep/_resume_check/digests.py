@@ -55,7 +55,7 @@ class Digest:
         if is_tensor(part):
             self._add_tensor(part.detach())
         elif is_array(part):
-            self._add_bytes(repr(part.shape).encode() + _thinned(part).tobytes())
+            self._add_bytes(repr(part.shape).encode() + _subsampled(part).tobytes())
         elif isinstance(part, _PLAIN):
             self._add_bytes(repr(part).encode())
 
@@ -67,12 +67,12 @@ class Digest:
             return
         self._add_bytes(repr(tuple(tensor.shape)).encode())
         if tensor.is_cuda:
-            copy, event = _thinned(tensor).to("cpu", non_blocking=True), torch.cuda.Event()
+            copy, event = _subsampled(tensor).to("cpu", non_blocking=True), torch.cuda.Event()
             event.record(torch.cuda.current_stream(tensor.device))
             self._copies.append((copy, event))
             self.device = torch.cuda.get_device_name(tensor.device)
         else:
-            self._add_bytes(_tensor_bytes(_thinned(tensor)))
+            self._add_bytes(_tensor_bytes(_subsampled(tensor)))
 
     def _add_bytes(self, data: bytes | bytearray) -> None:
         self._crc, self.empty = zlib.crc32(data, self._crc), False
@@ -129,7 +129,7 @@ def generators() -> dict[str, int]:
     return found
 
 
-def _thinned(array: Any) -> Any:
+def _subsampled(array: Any) -> Any:
     """Return a view of a tensor or an array with at most `MAX_ELEMENTS` evenly spaced elements."""
     while (count := math.prod(array.shape)) > MAX_ELEMENTS:
         # The first axis goes last, so that every sample of a batch counts if that is possible.

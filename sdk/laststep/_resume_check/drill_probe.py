@@ -32,7 +32,7 @@ class Probe:
         self._optimizers: list[Any] = []
         self._schedulers: list[Any] = []
         if self._torch:
-            self._torch.nn.modules.module.register_module_forward_pre_hook(self._see_inputs)
+            self._torch.nn.modules.module.register_module_forward_pre_hook(self._digest_inputs)
 
     def last_step(self) -> int:
         """The drill's length counts from where the first attempt joined."""
@@ -43,27 +43,27 @@ class Probe:
         self._write("metrics", step, {name: repr(to_float(v)) for name, v in metrics.items()})
 
     def joined(self, step: int) -> None:
-        self._write("joined", step, self._signs())
+        self._write("joined", step, self._indicators())
 
     def stepped(self, step: int) -> None:
-        self._write("stepped", step, {**self._signs(), "data": self._inputs})
+        self._write("stepped", step, {**self._indicators(), "data": self._inputs})
         self._inputs = None
 
     def _write(self, kind: str, step: int, values: Mapping[str, Any]) -> None:
         with self._path.open("a") as file:
             file.write(json.dumps({"kind": kind, "step": step, "values": values}) + "\n")
 
-    def _signs(self) -> dict[str, Any]:
-        signs: dict[str, Any] = {"rng:random": _digest(random.getstate())}
+    def _indicators(self) -> dict[str, Any]:
+        indicators: dict[str, Any] = {"rng:random": _digest(random.getstate())}
         if numpy_random := sys.modules.get("numpy.random"):
-            signs["rng:numpy"] = _digest(numpy_random.get_state())
+            indicators["rng:numpy"] = _digest(numpy_random.get_state())
         if self._torch:
-            signs |= self._torch_signs(self._torch)
+            indicators |= self._torch_indicators(self._torch)
         if (tree := jax_tree(self._state)) is not None:
             jax = sys.modules["jax"]
             for path, leaf in jax.tree_util.tree_flatten_with_path(tree)[0]:
-                signs[f"item:{jax.tree_util.keystr(path)}"] = _digest_leaf(jax, leaf)
-        return signs | drill_variables.read(self._weights())
+                indicators[f"item:{jax.tree_util.keystr(path)}"] = _digest_leaf(jax, leaf)
+        return indicators | drill_variables.read(self._weights())
 
     def _groups(self) -> list[Any]:
         return [group for each in self._optimizers for group in getattr(each, "param_groups", ())]
@@ -83,11 +83,11 @@ class Probe:
             self._schedulers = _instances(everything, torch.optim.lr_scheduler.LRScheduler)
         self._optimizers = list(known) or self._optimizers
 
-    def _torch_signs(self, torch: Any) -> dict[str, Any]:
+    def _torch_indicators(self, torch: Any) -> dict[str, Any]:
         self._find_optimizers(torch)
         groups = self._groups()
         parameters = {id(p): p for group in groups for p in group["params"]}.values()
-        signs = {
+        indicators = {
             "rng:torch": _digest_tensor(torch, torch.get_rng_state()),
             "schedule": [
                 sorted({to_float(group["lr"]) for group in groups if "lr" in group}),
@@ -96,10 +96,10 @@ class Probe:
             "weights": sum(_digest_tensor(torch, p) for p in parameters) if groups else None,
         }
         if torch.cuda.is_initialized():
-            signs["rng:cuda"] = _digest_tensor(torch, torch.cuda.get_rng_state())
-        return signs
+            indicators["rng:cuda"] = _digest_tensor(torch, torch.cuda.get_rng_state())
+        return indicators
 
-    def _see_inputs(self, module: Any, inputs: tuple[Any, ...]) -> None:
+    def _digest_inputs(self, module: Any, inputs: tuple[Any, ...]) -> None:
         """The first tensors that a step gives any module are its batch."""
         torch: Any = self._torch
         if self._inputs is None and (tensors := [t for t in inputs if torch.is_tensor(t)]):

@@ -17,7 +17,7 @@ from laststep_common.protocol.messages import Difference, Edit
 log = logging.getLogger("laststep")
 
 
-class Noted:
+class Findings:
     """The findings of one process. Any thread may add to them or read them."""
 
     def __init__(self) -> None:
@@ -35,13 +35,13 @@ class Noted:
                 self.edits = distinct_edits([*self.edits, finding])
             else:
                 self.differences = earliest_differences([*self.differences, finding])
-            is_news = (self.edits, self.differences) != before
-            self.changes += is_news
-        if is_news:
+            is_new = (self.edits, self.differences) != before
+            self.changes += is_new
+        if is_new:
             self.send()
 
 
-noted = Noted()
+noted = Findings()
 
 
 def note_edit(item: str, message: str) -> None:

@@ -138,28 +138,28 @@ class ResumeCheck:
         self._counts = BatchCounts(session.rank.step)
         # A run that starts from another run's checkpoint does not continue that run.
         if checkpoint and not (orders.resume and orders.resume.root):
-            self._guarded(self._begin, checkpoint.uuid, checkpoint.step)
+            self._call_safely(self._begin, checkpoint.uuid, checkpoint.step)
             self._resumed = next(iter(self._recordings), None)
 
     def loop_begins(self) -> None:
         """Forget what the script's set-up has given the model, as in a trial of its shapes."""
         self._in_set_up = False
         if self._batches is not None:
-            self._guarded(self._watch_step)
+            self._call_safely(self._watch_step)
 
     def stepped(self, step: int) -> None:
         """Record the step that brings the count to `step`, or prepare to record the next one."""
         self._in_set_up = False
         if step >= self.next_step:
-            self._guarded(self._after_step, step)
+            self._call_safely(self._after_step, step)
 
     def saved(self, save: Save) -> None:
         """Note that a later attempt may resume from `save`."""
         if save.blocking:
-            self._guarded(self._publish)
-            self._rest()
+            self._call_safely(self._publish)
+            self._stop_watching()
         elif self._records <= FREE_RECORDS + (save.step - self._first_step) // STEPS_PER_RECORD:
-            self._guarded(self._begin, checkpoint_uuid(self._session.token, save), save.step)
+            self._call_safely(self._begin, checkpoint_uuid(self._session.token, save), save.step)
 
     def saw_batch(self, batch: Any) -> None:
         if threading.get_ident() != self._thread:
@@ -170,13 +170,13 @@ class ResumeCheck:
             self._hooks.forget_inputs()
         self._counts.add(self._session.rank.step)
         if self._batches is not None and len(self._batches) < MAX_BATCHES_READ:
-            self._guarded(self._read_batch, self._batches, batch)
+            self._call_safely(self._read_batch, self._batches, batch)
 
     @staticmethod
     def _read_batch(batches: list[Digest], batch: Any) -> None:
         batches.append(Digest(digests.content(batch)))
 
-    def _guarded(self, action: Callable[..., None], *arguments: Any) -> None:
+    def _call_safely(self, action: Callable[..., None], *arguments: Any) -> None:
         """The check reads the script's objects, and must not end the job if one of them raises."""
         try:
             if self._enabled:
@@ -184,25 +184,25 @@ class ResumeCheck:
         except Exception:
             log.exception("repeated steps are no longer checked on this rank; training goes on")
             self._enabled = False
-            self._rest()
+            self._stop_watching()
 
-    def _rest(self) -> None:
+    def _stop_watching(self) -> None:
         self._hooks.remove()
         self.next_step, self._batches = sys.maxsize, None
 
     def _begin(self, uuid: str, step: int) -> None:
         series = StepSeries(uuid, rates=self._rates([]))
         self._recordings.append(_Recording(series, step, _generators()))
-        self._plan(step)
+        self._schedule_next_record(step)
 
     def _after_step(self, count: int) -> None:
         if self._batches is not None:
             self._record(self._recordings[-1], count - 1, self._batches)
         self._publish()
-        self._plan(count)
+        self._schedule_next_record(count)
 
-    def _plan(self, count: int) -> None:
-        self._rest()
+    def _schedule_next_record(self, count: int) -> None:
+        self._stop_watching()
         due = self._recordings[-1].next_count(count)
         if due == count + 1:
             self._batches = []
@@ -219,13 +219,15 @@ class ResumeCheck:
         parts: dict[str, list[Digest]] = {}
         drawn = 0 if self._fed_by_thread else self._counts.steady(step)
         if drawn and not any(batch.empty for batch in batches):
-            parts[_name(messages.BATCH, drawn, *{batch.device for batch in batches})] = batches
+            parts[_digest_key(messages.BATCH, drawn, *{batch.device for batch in batches})] = (
+                batches
+            )
         # What an earlier step computed on a GPU, such as a recurrent state, may be an input now.
         rounded = step > recording.start and any(
             t.is_cuda and t.is_floating_point() for t in inputs
         )
         if not rounded and not (given := Digest(inputs)).empty:
-            parts[_name(messages.MODEL_INPUT, given.device)] = [given]
+            parts[_digest_key(messages.MODEL_INPUT, given.device)] = [given]
         # A generator that the script seldom draws from may be unseeded, or serve only a validation
         # that runs by the clock. One that another thread draws from is in no fixed state.
         before, now = recording.generators, {} if self._fed_by_thread else _generators()
@@ -257,11 +259,11 @@ def _generators() -> dict[str, int]:
     for name, state in digests.generators().items():
         # How far a draw moves CUDA's generator depends on the model of the GPU.
         device = sys.modules["torch"].cuda.get_device_name() if name == "cuda" else ""
-        found[_name(f"{name} {messages.GENERATOR}", device)] = state
+        found[_digest_key(f"{name} {messages.GENERATOR}", device)] = state
     return found
 
 
-def _name(item: str, *circumstances: object) -> str:
+def _digest_key(item: str, *conditions: object) -> str:
     """Return the key of a digest, which is compared only with one of the same circumstances."""
-    words = sorted(str(each) for each in circumstances if each)
+    words = sorted(str(each) for each in conditions if each)
     return "/".join([item, *words])[: messages.MAX_NAME_LENGTH]

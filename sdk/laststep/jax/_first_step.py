@@ -16,6 +16,7 @@ from laststep.errors import UsageError
 from laststep.jax._tree import digests
 from laststep.jax._tree import leaves as _leaves
 from laststep.jax._tree.first_tree import Identities, is_deleted
+from laststep.jax._tree.leaves import is_optimizer_state
 
 _ASSIGN = "assign what each step returns to state.value"
 
@@ -51,14 +52,14 @@ class FirstStep:
                 f"arrays: {_ASSIGN}"
             )
         new = self.new_arrays(tree)
-        if not self.assigned and self._was_left_behind(leaves, new):
+        if not self.assigned and self._is_stale(leaves, new):
             raise UsageError(
                 f"the step has computed new arrays for the tree, but state.value still holds the "
                 f"old ones, so every checkpoint would too: {_ASSIGN}"
             )
         self._check_optimizers(tree, {id(array) for array in new})
 
-    def _was_left_behind(self, leaves: Mapping[str, Any], new: list[Any]) -> bool:
+    def _is_stale(self, leaves: Mapping[str, Any], new: list[Any]) -> bool:
         """Return whether the tree is untouched while most of its arrays have a successor.
 
         An untouched tree alone proves nothing: the first steps may only fill a replay buffer.
@@ -87,9 +88,9 @@ class FirstStep:
             ids = {id(leaf) for leaf in jax.tree.leaves(state)}
             if not ids & new or ids & held:
                 continue
-            twins = [node for node in inside if _signature(node) == _signature(state)]
-            if twins:
-                stale = all(id(leaf) in unchanged for leaf in jax.tree.leaves(twins))
+            counterparts = [node for node in inside if _signature(node) == _signature(state)]
+            if counterparts:
+                stale = all(id(leaf) in unchanged for leaf in jax.tree.leaves(counterparts))
                 # With nothing else changed, or after an overflow, the step was skipped.
                 is_missing = stale and unchanged != held and _is_finite(state)
             elif _may_hold(on_host, state):
@@ -137,11 +138,6 @@ def _has_values(array: Any) -> bool:
 def _is_finite(state: Any) -> bool:
     floats = (leaf for leaf in jax.tree.leaves(state) if jnp.issubdtype(leaf.dtype, jnp.floating))
     return all((abs(shard) < jnp.inf).all() for leaf in floats for shard in _host_shards(leaf))
-
-
-def is_optimizer_state(thing: Any) -> bool:
-    kind = type(thing)
-    return issubclass(kind, tuple) and str(kind.__module__).startswith("optax.")
 
 
 def _optimizer_states() -> list[Any]:

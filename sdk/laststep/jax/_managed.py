@@ -69,7 +69,7 @@ class ManagedState(TreeState):
         save_args: Callable[[Any], Any] = ocp.args.StandardSave,
         restore_args: Callable[[Any], Any] = ocp.args.StandardRestore,
     ) -> None:
-        _require_room_for_two(manager._options)
+        _require_two_kept_steps(manager._options)
         # With the script's own arguments, or an abstract tree, Orbax decides what is restored.
         only_data = 0 < len(_leaves.named(tree)) == len(jax.tree.leaves(tree))
         super().__init__(tree, loads_whole=only_data and restore_args is ocp.args.StandardRestore)
@@ -95,7 +95,7 @@ class ManagedState(TreeState):
         if self._newest and self._newest[0] == step and step in manager.all_steps():
             tag = self._newest[1]  # a manager holds a step once, and this one must not go
         else:
-            self._make_way_for(step)
+            self._delete_uncommitted_step(step)
             tag = checkpoint.uuid
             arguments = self._save_args(self._value)
             metrics = dict(checkpoint.metrics) or None
@@ -151,7 +151,7 @@ class ManagedState(TreeState):
         if _has_index(checkpoint):
             self._restore(checkpoint, _rank_files.Reader(checkpoint, _rank_files.MANAGED_INDEX))
         else:
-            self._take(manager.restore(step, args=self._restore_args(self._value)), None)
+            self._install(manager.restore(step, args=self._restore_args(self._value)), None)
         self._newest = step, pointer["tag"]
 
     def _index_for(self, checkpoint: Checkpoint) -> _rank_files.Writer:
@@ -169,21 +169,21 @@ class ManagedState(TreeState):
 
     def _restore(self, checkpoint: Checkpoint, reader: _rank_files.Reader) -> None:
         with self._saved_structure(checkpoint, reader):
-            if not (fits := not self._misfits(reader)):
+            if not (fits := not self._mismatches(reader)):
                 self._refuse_other_shapes(checkpoint, reader)
             load = self._plan_load(checkpoint, reader)
         if not fits:
             # Orbax may still load it, by a cast or in part. If not, nothing may be lost.
-            spared = set(load.targets)
+            keep = set(load.targets)
         elif self._restore_args is ocp.args.StandardRestore:
-            spared = set()
+            keep = set()
         else:
             # The script's own arguments may leave out frozen weights, which it then still needs.
-            spared = {name for name in load.targets if reader.entries[name].get("fate") == "leaf"}
-        arguments = self._restore_args(_template(self._value, load, concrete=spared))
+            keep = {name for name in load.targets if reader.entries[name].get("fate") == "leaf"}
+        arguments = self._restore_args(_template(self._value, load, concrete=keep))
         if fits:
             self._value = None
-        load.free_arrays(spared)
+        load.free_arrays(keep)
         restored = self._manager.restore(checkpoint.step, args=arguments)
         del arguments
 
@@ -192,11 +192,11 @@ class ManagedState(TreeState):
         tree = dict(restored.items()) if is_composite else restored
         leaves = _leaves.addressed(tree)
         names = _match(leaves, load.targets, may_be_wrapped=is_composite)
-        values = {name: _own_or(leaves[at], reader, name) for at, name in names.items()}
+        values = {name: _rank_value_or(leaves[at], reader, name) for at, name in names.items()}
         self._finish_load(load, values)
         leaves.update({address: values[name] for address, name in names.items()})
         tree = jax.tree.unflatten(jax.tree.structure(tree), leaves.values())
-        self._take(ocp.args.Composite(**tree) if is_composite else tree, load)
+        self._install(ocp.args.Composite(**tree) if is_composite else tree, load)
 
     def _refuse_other_shapes(self, checkpoint: Checkpoint, reader: _rank_files.Reader) -> None:
         """Name the arrays that `StandardRestore` would fail on, which its own error does not."""
@@ -207,9 +207,9 @@ class ManagedState(TreeState):
             if reader.entries[name]["shape"] != _leaves.describe(leaf)["shape"]
         ]
         if resized and self._restore_args is ocp.args.StandardRestore:
-            raise self._misfit_error(checkpoint, reader)
+            raise self._mismatch_error(checkpoint, reader)
 
-    def _make_way_for(self, step: int) -> None:
+    def _delete_uncommitted_step(self, step: int) -> None:
         """An earlier attempt may have written this step, and ended before its commit."""
         if step not in self._manager.all_steps():
             return
@@ -271,7 +271,7 @@ def _match(
     return {at: name for at, name in inner.items() if name in names and counts[name] == 1}
 
 
-def _own_or(restored: Any, reader: _rank_files.Reader, name: str) -> Any:
+def _rank_value_or(restored: Any, reader: _rank_files.Reader, name: str) -> Any:
     """Return this rank's own value of a leaf if its folder has one, and else the manager's."""
     entry = reader.entries[name]
     if "dtype" not in entry:
@@ -279,7 +279,7 @@ def _own_or(restored: Any, reader: _rank_files.Reader, name: str) -> Any:
     return reader.read(name) if entry["where"] == "own" else restored
 
 
-def _require_room_for_two(options: Any) -> None:
+def _require_two_kept_steps(options: Any) -> None:
     policy = options.preservation_policy
     count = options.max_to_keep if policy is None else getattr(policy, "n", None)
     if count is not None and count < 2:

@@ -92,7 +92,7 @@ class State(TreeState):
             entry = writer.entries[name]
             if "dtype" not in entry:
                 continue
-            entry["where"] = _place_for(data, checkpoint)
+            entry["where"] = _location_for(data, checkpoint)
             if entry["where"] == "orbax":
                 for_orbax[address] = data
             elif entry["where"] == "own":
@@ -139,8 +139,8 @@ class State(TreeState):
         if uses_orbax and not (checkpoint.directory / ORBAX_FOLDER).is_dir():
             raise UsageError(f"{checkpoint.url} lacks its {ORBAX_FOLDER} folder")
         with self._saved_structure(checkpoint, reader):
-            if self._misfits(reader):
-                raise self._misfit_error(checkpoint, reader)
+            if self._mismatches(reader):
+                raise self._mismatch_error(checkpoint, reader)
             load = self._plan_load(checkpoint, reader)
         structure = jax.tree.structure(self._value)
         names = {address: name_of(address) for address in _leaves.addressed(self._value)}
@@ -157,7 +157,9 @@ class State(TreeState):
             if name not in values:
                 values[name] = _from_ranks(reader, name, load.targets[name].sharding)
         self._finish_load(load, values)
-        self._take(jax.tree.unflatten(structure, [values[name] for name in names.values()]), load)
+        self._install(
+            jax.tree.unflatten(structure, [values[name] for name in names.values()]), load
+        )
 
     def _from_orbax(
         self, checkpoint: Checkpoint, shardings: Mapping[Address, Any]
@@ -174,7 +176,7 @@ class State(TreeState):
         return _leaves.named(tree)
 
 
-def _place_for(data: Any, checkpoint: Checkpoint) -> str:
+def _location_for(data: Any, checkpoint: Checkpoint) -> str:
     alone = jax.process_count() == checkpoint.world_size == 1
     # Orbax would keep only process 0's copy of what each has for itself, and refuses empty arrays.
     if not isinstance(data, jax.Array) or (data.is_fully_addressable and not alone):

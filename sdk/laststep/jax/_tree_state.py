@@ -43,10 +43,10 @@ class Load:
     decisions: dict[str, edits.Decision]
     resize: _resize.Resize
 
-    def free_arrays(self, spared: Collection[str] = ()) -> None:
-        """Free the memory of the arrays that are filled in place, but for the `spared` leaves'."""
+    def free_arrays(self, keep: Collection[str] = ()) -> None:
+        """Free the memory of the arrays that are filled in place, but for the `keep` leaves'."""
         for name, array in self.in_place.items():
-            if name not in spared:
+            if name not in keep:
                 first_tree.empty(array)
 
 
@@ -180,17 +180,17 @@ class TreeState(Adapter):
             self._value = before
             raise
 
-    def _misfits(self, reader: Reader) -> list[str]:
+    def _mismatches(self, reader: Reader) -> list[str]:
         built_alike = {
             name
             for name, entry in reader.entries.items()
             if "form" in entry
-            and forms.same_but_for_placement(self._first_forms.get(name), entry["first_form"])
+            and forms.same_except_placement(self._first_forms.get(name), entry["first_form"])
         }
         return list(_leaves.differences(reader.entries, _leaves.named(self._value), built_alike))
 
-    def _misfit_error(self, checkpoint: Checkpoint, reader: Reader) -> UsageError:
-        lines = "\n".join(self._misfits(reader)[: _leaves.MAX_LISTED])
+    def _mismatch_error(self, checkpoint: Checkpoint, reader: Reader) -> UsageError:
+        lines = "\n".join(self._mismatches(reader)[: _leaves.MAX_LISTED])
         return UsageError(f"the tree does not fit {checkpoint.url}:\n{lines}")
 
     def _plan_load(self, checkpoint: Checkpoint, reader: Reader) -> Load:
@@ -269,7 +269,7 @@ class TreeState(Adapter):
             message = f"what was restored from {load.checkpoint.url} is not what was saved"
             findings.note_difference(name, load.checkpoint.step, message)
 
-    def _take(self, tree: Any, load: Load | None) -> None:
+    def _install(self, tree: Any, load: Load | None) -> None:
         """Make a loaded tree the value. `load` is None if the checkpoint has no index."""
         resumed = self._may_resume and self._joined
         self._value, self._may_resume = tree, False

@@ -26,10 +26,11 @@ from laststep.checkpoint import Checkpoint
 from laststep.errors import UsageError
 from laststep.job import Job, join
 from laststep.lightning import _settings, _writing
-from laststep.lightning._attributes import data_parallel, state_of
-from laststep.lightning._last_weights import LastWeights
-from laststep.lightning._model import Model
-from laststep.lightning._progress import Progress
+from laststep.lightning._builtins import defined_by_lightning
+from laststep.lightning._data.progress import Progress
+from laststep.lightning._model.attributes import data_parallel, state_of
+from laststep.lightning._model.last_weights import LastWeights
+from laststep.lightning._model.model import Model
 from laststep.torch import _random
 from laststep.torch._checkpoint.finite import FiniteCheck
 from laststep.torch._data.loader import Loader
@@ -53,7 +54,7 @@ class Fit(Adapter):
         self._settings = _settings.Settings(trainer)
         self._progress = Progress(trainer, patches)
         self._best_model = trainers.BestModel()
-        self._metrics = trainers.Forwarder()
+        self._metrics = trainers.MetricForwarder()
         self._finite = FiniteCheck()
         self._last_weights = LastWeights(trainer)
         self._saved: dict[str, Any] = {}
@@ -71,7 +72,7 @@ class Fit(Adapter):
         patches.wrap(epoch_loop, "reset", self._reset_counts)
         patches.wrap(epoch_loop, "on_run_start", self._start_loader)
         patches.wrap(epoch_loop, "advance", self._before_batch)
-        patches.wrap(trainer.precision_plugin, "convert_input", self._see_batch)
+        patches.wrap(trainer.precision_plugin, "convert_input", self._record_batch)
         patches.wrap(loop, "on_advance_end", self._end_epoch)
         if trainers.in_job():
             patches.wrap(loop, "on_run_end", self._last_weights.end_training)
@@ -142,9 +143,9 @@ class Fit(Adapter):
         described["finished"] = self._finishing
         described["replaced at the end"] = self._last_weights.save(checkpoint)
         if checkpoint.rank == 0:
-            savers = self._settings.savers.values()
-            best = filter(Path.is_file, {Path(s.best_model_path) for s in savers if s.monitor})
-            described["best"] = self._best_model.keep(sorted(best), checkpoint)
+            callbacks = self._settings.model_checkpoints.values()
+            best = filter(Path.is_file, {Path(s.best_model_path) for s in callbacks if s.monitor})
+            described["best"] = self._best_model.save(sorted(best), checkpoint)
         return described
 
     def load(self, checkpoint: Checkpoint) -> None:
@@ -163,8 +164,8 @@ class Fit(Adapter):
             # Copies would repeat another rank's draws, and tensor-parallel peers must draw alike.
             saved["random"] = {"global": own}
         if checkpoint.rank == 0:
-            self._best_model.put_back(saved["best"], checkpoint)
-        self._settings.restore_savers(saved)
+            self._best_model.restore(saved["best"], checkpoint)
+        self._settings.restore_model_checkpoints(saved)
 
     # The Trainer's methods, in the order in which they are first called.
 
@@ -180,7 +181,7 @@ class Fit(Adapter):
             patches.set(trainer._signal_connector, "register_signal_handlers", lambda: None)
             patches.set(self._epoch_loop, "_broadcast_sigterm_tensor", lambda: None)
         if self._saved.get("adopted") if job.checkpoint else path:
-            self._model.adopt()
+            self._model.mark_from_ckpt_path()
         if not job.checkpoint:
             restore(path, weights_only)
             return
@@ -205,7 +206,7 @@ class Fit(Adapter):
 
     def _run(self, run: Method) -> None:
         trainer, job, saved = self._trainer, self._job, self._saved
-        self._settings.accept(_settings.ENDS)
+        self._settings.take_as_built(_settings.LIMITS)
         self._counted = trainer.global_step
         self._model.find_replicas(
             saved, bool(saved) and self._checkpoint.world_size == job.world_size
@@ -225,19 +226,19 @@ class Fit(Adapter):
 
     def _resume_loops(self, saved: dict[str, Any]) -> None:
         trainer = self._trainer
-        trainer.should_stop |= saved["should_stop"] and not self._settings.lifts_stop(saved)
-        self._settings.restore(saved, only=_settings.ENDS)
+        trainer.should_stop |= saved["should_stop"] and not self._settings.undo_early_stop(saved)
+        self._settings.restore(saved, only=_settings.LIMITS)
         trainer.callback_metrics.update(saved["metrics"])
         if self._job.done and not saved["finished"]:
             self._stop()
-        if saved["mid_epoch"] and saved.get("ended") and not self._is_told_to_end():
+        if saved["mid_epoch"] and saved.get("ended") and not self._should_end():
             # Lightning counted the epoch that the run ended in. The run now goes on within it.
             epochs = self._loop.epoch_progress
             for counts in (epochs.total, epochs.current):
                 counts.processed = counts.completed = counts.processed - 1
             self._loop.restarting = True
 
-    def _is_told_to_end(self) -> bool:
+    def _should_end(self) -> bool:
         trainer = self._trainer
         is_stopping = trainer.should_stop and self._loop._can_stop_early
         return bool(is_stopping or 0 <= trainer.max_steps <= trainer.global_step)
@@ -245,7 +246,7 @@ class Fit(Adapter):
     def _was_cut_short(self) -> bool:
         """Return whether the run has ended before its last epoch's last batch."""
         has_batches_left = not self._epoch_loop._num_ready_batches_reached()
-        return self._has_started and has_batches_left and self._is_told_to_end()
+        return self._has_started and has_batches_left and self._should_end()
 
     def _before_epoch(self, begin: Method) -> None:
         if is_first := not self._has_started:
@@ -263,7 +264,7 @@ class Fit(Adapter):
     def _start(self, trains: bool) -> None:
         """Take over from the start-up hooks. `trains` is false if no step is left to do."""
         saved, loop, progress = self._saved, self._loop, self._progress
-        self._settings.accept(_settings.OF_TRAINER)
+        self._settings.take_as_built(_settings.TRAINER_ARGUMENTS)
         self._model.after_start_up()
         for loaders in progress.loaders.values():
             loaders.datasets.forget_changes()
@@ -316,7 +317,7 @@ class Fit(Adapter):
                 raise StopIteration
         advance(fetcher)
 
-    def _see_batch(self, convert: Method, batch: Any) -> Any:
+    def _record_batch(self, convert: Method, batch: Any) -> Any:
         loaders = self._progress.loaders["train"].all
         if self._trainer.training and not all(isinstance(each, Loader) for each in loaders):
             recorder.saw_batch(batch)
@@ -359,7 +360,7 @@ def _start_up_again(trainer: Any) -> None:
     They may make objects that the checkpoint fills and that the code after `fit()` uses.
     """
     for callback in trainer.callbacks:
-        if not _settings.is_lightnings(callback.on_train_start):
+        if not defined_by_lightning(callback.on_train_start):
             callback.on_train_start(trainer, trainer.lightning_module)
     trainer.lightning_module.on_train_start()
 

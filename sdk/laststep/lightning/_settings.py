@@ -12,8 +12,9 @@ from typing import Any
 
 from laststep._resume_check import findings
 from laststep.errors import UsageError
+from laststep.lightning._builtins import builtin_callbacks
 
-OF_TRAINER = (
+TRAINER_ARGUMENTS = (
     "accumulate_grad_batches",
     "gradient_clip_val",
     "limit_train_batches",
@@ -22,8 +23,8 @@ OF_TRAINER = (
     "check_val_every_n_epoch",
     "reload_dataloaders_every_n_epochs",
 )
-ENDS = ("max_epochs", "min_epochs", "max_steps", "min_steps")
-_SAVER_FIELDS = (
+LIMITS = ("max_epochs", "min_epochs", "max_steps", "min_steps")
+_MODEL_CHECKPOINT_FIELDS = (
     "dirpath",
     "_last_global_step_saved",
     "_last_checkpoint_saved",
@@ -32,42 +33,32 @@ _SAVER_FIELDS = (
 """What `ModelCheckpoint` leaves out of its state, and would save a step twice without."""
 
 
-def callbacks_named(trainer: Any, name: str) -> list[Any]:
-    """Return the callbacks that are of Lightning's class `name`, in either of its packages."""
-    return [
-        callback
-        for callback in trainer.callbacks
-        if any(kind.__name__ == name and is_lightnings(kind) for kind in type(callback).__mro__)
-    ]
-
-
-def is_lightnings(definition: Any) -> bool:
-    """Return whether Lightning defines a class or a function."""
-    return definition.__module__.partition(".")[0] in ("lightning", "pytorch_lightning")
-
-
 class Settings:
     """One Trainer's arguments. Make this before a checkpoint is loaded."""
 
     def __init__(self, trainer: Any) -> None:
         self._trainer, loop = trainer, trainer.fit_loop
-        self._places = {name: (trainer, name) for name in OF_TRAINER}
+        self._places = {name: (trainer, name) for name in TRAINER_ARGUMENTS}
         self._places |= {
-            name: (loop if "epochs" in name else loop.epoch_loop, name) for name in ENDS
+            name: (loop if "epochs" in name else loop.epoch_loop, name) for name in LIMITS
         }
-        for stopper in callbacks_named(trainer, "EarlyStopping"):
+        for stopper in builtin_callbacks(trainer, "EarlyStopping"):
             self._places[f"patience for {stopper.monitor}"] = stopper, "patience"
-        for timer in callbacks_named(trainer, "Timer"):
+        for timer in builtin_callbacks(trainer, "Timer"):
             self._places["max_time"] = timer, "_duration"
         self._as_built = self._values()
-        self.savers = {each.state_key: each for each in callbacks_named(trainer, "ModelCheckpoint")}
-        self._unplaced = {key for key, saver in self.savers.items() if saver.dirpath is None}
+        self.model_checkpoints = {
+            each.state_key: each for each in builtin_callbacks(trainer, "ModelCheckpoint")
+        }
+        self._with_default_dirpath = {
+            key for key, callback in self.model_checkpoints.items() if callback.dirpath is None
+        }
 
     def _values(self) -> dict[str, Any]:
         values = {name: getattr(*place, "") for name, place in self._places.items()}
         return {k: v for k, v in values.items() if v is None or type(v) in (int, float)}
 
-    def accept(self, names: tuple[str, ...]) -> None:
+    def take_as_built(self, names: tuple[str, ...]) -> None:
         """Take these values as they are now for the script's. Start-up hooks may have set them."""
         self._as_built |= {name: value for name, value in self._values().items() if name in names}
 
@@ -77,8 +68,8 @@ class Settings:
         return {
             "settings": {"built": self._as_built, "now": self._values()},
             "savers": {
-                key: {name: vars(saver).get(name) for name in _SAVER_FIELDS}
-                for key, saver in self.savers.items()
+                key: {name: vars(callback).get(name) for name in _MODEL_CHECKPOINT_FIELDS}
+                for key, callback in self.model_checkpoints.items()
             },
             "waited": {
                 key: now - since
@@ -89,16 +80,21 @@ class Settings:
 
     def _clocks(self) -> dict[str, tuple[Any, str]]:
         """Return when the last validation or save by the clock was, which a restart would reset."""
-        savers = {key: (saver, "_last_time_checked") for key, saver in self.savers.items()}
-        return {"validation": (self._trainer, "_last_val_time")} | savers
+        model_checkpoints = {
+            key: (callback, "_last_time_checked")
+            for key, callback in self.model_checkpoints.items()
+        }
+        return {"validation": (self._trainer, "_last_val_time")} | model_checkpoints
 
-    def restore_savers(self, saved: Mapping[str, Any]) -> None:
+    def restore_model_checkpoints(self, saved: Mapping[str, Any]) -> None:
         """Call this before Lightning loads the callbacks, which compares their folders."""
         for key, fields in saved["savers"].items():
-            if saver := self.savers.get(key):
+            if callback := self.model_checkpoints.get(key):
                 # The default folder is the logger's next version, which would forget the best.
-                dirpath = fields["dirpath"] if key in self._unplaced else saver.dirpath
-                vars(saver).update(fields, dirpath=dirpath)
+                dirpath = (
+                    fields["dirpath"] if key in self._with_default_dirpath else callback.dirpath
+                )
+                vars(callback).update(fields, dirpath=dirpath)
 
     def restore_clocks(self, saved: Mapping[str, Any]) -> None:
         """Have validation and saving by the clock wait only for the rest of their intervals."""
@@ -138,7 +134,7 @@ class Settings:
         patience = {key: value for key, value in self._values().items() if "patience" in key}
         return patience | {name: self._as_built[name]}, patience | {name: saved["accumulate"]}
 
-    def lifts_stop(self, saved: Mapping[str, Any]) -> bool:
+    def undo_early_stop(self, saved: Mapping[str, Any]) -> bool:
         """Return whether an edit has given more patience or time to a run that ran out of it."""
         built, lifted = self._saved_values(saved)[0], False
         for name, (callback, attribute) in self._places.items():

@@ -17,7 +17,7 @@ from laststep.job import Job
 _transformers = packages.require("transformers")
 packages.require("accelerate")
 
-from laststep.transformers import _support  # noqa: E402 - a missing package is named first
+from laststep.transformers import _unsupported  # noqa: E402 - a missing package is named first
 from laststep.transformers._run import Run  # noqa: E402
 
 __all__ = ["Attachment", "attach"]
@@ -60,7 +60,7 @@ def attach(trainer: Any) -> Attachment:
     if isinstance(getattr(trainer.train, "__self__", None), Attachment):
         raise UsageError("this trainer is already attached: call attach() once")
     if trainers.in_job():
-        _support.require_resumable(trainer)
+        _unsupported.require_resumable(trainer)
     attachment = Attachment(trainer)
     trainer.train = attachment._train
     return attachment
@@ -116,5 +116,5 @@ class Attachment:
                 "hyperparameter_search(): give each run a job of its own"
             )
         self._run = Run(self._trainer, resume_from_checkpoint)
-        with self._run.in_charge():
+        with self._run.patched():
             return self._plain_train(self._run.source, trial, *args, **kwargs)

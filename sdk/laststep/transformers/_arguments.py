@@ -70,10 +70,10 @@ def apply_edits(trainer: Any, before: Mapping[str, Any] | None, now: Mapping[str
     for name, value in edits.items():
         if name in _INTERVALS:
             setattr(state, name, value)
-        note(name, f"was {before[name]} and is now {value}", state.global_step)
+        note_edit(name, f"was {before[name]} and is now {value}", state.global_step)
 
 
-def note(name: str, change: str, step: int) -> None:
+def note_edit(name: str, change: str, step: int) -> None:
     findings.note_edit(name, f"{change}, which takes effect after step {step}")
 
 

@@ -27,10 +27,11 @@ from laststep.job import join
 from laststep.torch import State, _random
 from laststep.torch._checkpoint.finite import FiniteCheck
 from laststep.torch._parallel.ddp import Replicas
-from laststep.transformers import _arguments, _folders, _saving, _weights
-from laststep.transformers._changes import Changes, plain_optimizer
-from laststep.transformers._epochs import Epochs
-from laststep.transformers._groups import plain_name
+from laststep.transformers import _arguments
+from laststep.transformers._checkpoint import output_dir, trainer_files, weights
+from laststep.transformers._checkpoint.changes import RunChanges, plain_optimizer
+from laststep.transformers._checkpoint.param_groups import plain_name
+from laststep.transformers._data.epochs import Epochs
 from laststep_common.formats.files import TRANSFORMERS_FILE
 
 _transformers = packages.require("transformers")
@@ -49,26 +50,26 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
         self._saved: dict[str, Any] = {}
         self._arguments: dict[str, Any] = {}
         self._epochs = Epochs(trainer, self._saved)
-        self._changes: Changes | None = None
+        self._changes: RunChanges | None = None
         self._best_model = trainers.BestModel()
-        self._metrics = trainers.Forwarder()
+        self._metrics = trainers.MetricForwarder()
         self._replicas = Replicas({})
         self._finite = FiniteCheck()
         self._setup = trainers.Patches()
         self._began = time.time()
         self._between_steps = self._finishing = self._stopped_early = False
-        self.source = _folders.whole_start(requested, self._output)
-        step = _folders.recorded_step(Path(self.source)) if self.source else None
+        self.source = output_dir.find_start_folder(requested, self._output)
+        step = output_dir.recorded_step(Path(self.source)) if self.source else None
         self.job = join(self, step=step or 0)
         if self.job.checkpoint:
             self.source = str(self.job.checkpoint.directory)
         elif not trainers.in_job():
             self.source = requested
         else:
-            _folders.check_start(requested, _accelerate.utils.gather_object([step]))
+            output_dir.check_start(requested, _accelerate.utils.gather_object([step]))
 
     @contextlib.contextmanager
-    def in_charge(self) -> Iterator[None]:
+    def patched(self) -> Iterator[None]:
         trainer = self._trainer
         with trainers.Patches() as patches, self._setup:
             self._epochs.wrap(patches)
@@ -76,7 +77,7 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
             patches.wrap(trainer.callback_handler, "on_train_begin", self._begin_training)
             patches.wrap(trainer.callback_handler, "on_epoch_begin", self._begin_epoch)
             patches.wrap(trainer, "_run_epoch", self._run_epoch)
-            patches.wrap(trainer, "_maybe_log_save_evaluate", self._conclude_step)
+            patches.wrap(trainer, "_maybe_log_save_evaluate", self._after_log_save_evaluate)
             patches.wrap(trainer, "_finalize_training", self._finalize)
             patches.wrap(trainer, "_save_checkpoint", self._save_loadably)
             if trainers.in_job():
@@ -117,9 +118,9 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
             advice = "a Trainer is saved only between steps: use save_steps, not job.save"
             return _failed(UsageError(advice))
         try:
-            _saving.write(self._trainer, checkpoint.directory)
+            trainer_files.write(self._trainer, checkpoint.directory)
         except Exception as error:
-            if _saving.may_use_collectives(self._trainer):
+            if trainer_files.may_use_collectives(self._trainer):
                 raise
             return _failed(error)
         try:
@@ -146,13 +147,15 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
         }
         if checkpoint.rank == 0:
             callbacks = [*_arguments.exportable_callbacks(trainer), trainer.control]
-            history = _saving.plain_history(trainer.state)
+            history = trainer_files.plain_history(trainer.state)
             state = dataclasses.replace(
                 trainer.state, stateful_callbacks=callbacks, log_history=history
             )
             state.save_to_json(str(checkpoint.directory / TRANSFORMERS_FILE))
-            progress["best"] = self._best_model.keep(_folders.best_files(trainer.state), checkpoint)
-            progress["output"] = [str(path) for _, path in _folders.newest_first(self._output)]
+            progress["best"] = self._best_model.save(
+                output_dir.best_files(trainer.state), checkpoint
+            )
+            progress["output"] = [str(path) for _, path in output_dir.newest_first(self._output)]
         return progress
 
     def load(self, checkpoint: Checkpoint) -> None:
@@ -168,12 +171,12 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
         self._finite.resume(self._saved.get("not_finite_at_start", {}))
         _random.restore(before)  # the Trainer has yet to build its sampler from the initial seed
         if checkpoint.rank == 0:
-            for step, folder in _folders.newest_first(self._output):
+            for step, folder in output_dir.newest_first(self._output):
                 if step > checkpoint.step and str(folder) not in self._saved["output"]:
-                    _folders.set_aside(folder)
-            self._best_model.put_back(self._saved["best"], checkpoint)
+                    output_dir.supersede(folder)
+            self._best_model.restore(self._saved["best"], checkpoint)
         if self._trainer.args.local_process_index == 0:
-            _saving.put_back(checkpoint.directory, self._output)
+            trainer_files.restore_output_files(checkpoint.directory, self._output)
         self._trainer.accelerator.wait_for_everyone()
 
     # The trainer's events.
@@ -189,19 +192,19 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
         self._began = time.time() - self._saved.get("seconds", 0)
         if not trainers.in_job():
             return method(args, state, control)
-        self._changes = changes = Changes(trainer)
-        weights = _weights.fingerprint(trainer) if checkpoint else None
+        self._changes = changes = RunChanges(trainer)
+        before = weights.fingerprint(trainer) if checkpoint else None
         control = method(args, state, control)
         changes.after_start_up()
         self._epochs.after_start_up()
         if checkpoint:
             self._epochs.repeat_beginning()
-            self._restore(checkpoint, changes, _weights.fingerprint(trainer) != weights)
+            self._restore(checkpoint, changes, weights.fingerprint(trainer) != before)
         else:
             self._finite.note_start(self._parameters())
         return control
 
-    def _restore(self, checkpoint: Checkpoint, changes: Changes, weights_too: bool) -> None:
+    def _restore(self, checkpoint: Checkpoint, changes: RunChanges, weights_too: bool) -> None:
         trainer, saved = self._trainer, self._saved
         if weights_too:
             trainer._load_from_checkpoint(self.source)
@@ -230,12 +233,12 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
     # The trainer's methods.
 
     def _save_loadably(self, method: Method, *args: Any, **kwargs: Any) -> Any:
-        with _weights.under_loadable_names(self._trainer):
+        with weights.under_loadable_names(self._trainer):
             return method(*args, **kwargs)
 
     def _check_weights(self, method: Method, result: Any) -> None:
         folder = self._trainer.state.best_model_checkpoint if self._finishing else self.source
-        _weights.require_fit(self._trainer.model, result, folder)
+        weights.require_fit(self._trainer.model, result, folder)
         method(result)
 
     def _init_state(self, method: Method, max_steps: int, *rest: Any) -> tuple[int, int]:
@@ -263,7 +266,7 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
         self._stopped_early = trainer.control.should_training_stop and not at_limit
         self._count_step()
 
-    def _conclude_step(self, method: Method, *args: Any, **kwargs: Any) -> None:
+    def _after_log_save_evaluate(self, method: Method, *args: Any, **kwargs: Any) -> None:
         method(*args, **kwargs)
         control = self._trainer.control
         ends = control.should_epoch_stop or control.should_training_stop
@@ -304,8 +307,8 @@ def _failed(error: Exception) -> Future[None]:
 def _restore_attributes(callbacks: list[Any], saved: Mapping[str, Any]) -> None:
     """In place, so that the script's references and its arguments, such as the patience, hold."""
     for name, states in saved.items():
-        namesakes = [callback for callback in callbacks if type(callback).__name__ == name]
+        of_class = [callback for callback in callbacks if type(callback).__name__ == name]
         states = states if isinstance(states, list) else [states]
-        for callback, state in zip(namesakes, states, strict=False):
+        for callback, state in zip(of_class, states, strict=False):
             for attribute, value in state.get("attributes", {}).items():
                 setattr(callback, attribute, value)

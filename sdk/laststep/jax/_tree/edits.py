@@ -27,7 +27,7 @@ _HYPERPARAMETER = re.compile(
 )
 _WEIGHTS = re.compile(r"(^|/)(params|weights|model|batch_stats|inner_state|mu|nu|trace|ema)/")
 _IDENTIFIER = re.compile(r"(^|[/_])(id|uuid|pid|name|host|hostname|seed|key|rng|started|at)$")
-_MAX_TYPED_DIGITS = 5
+_MAX_HANDWRITTEN_DIGITS = 5
 _MIN_GENERATED_DIGITS = 9
 
 
@@ -95,16 +95,18 @@ def decide(
     if scheduled:
         return Decision("use_saved", f"{change}. The new schedule applies from the saved step")
     by_name = _HYPERPARAMETER.search(name) is not None
-    typed = _is_typed(before) and _is_typed(now) and not _IDENTIFIER.search(name)
+    handwritten = (
+        _looks_handwritten(before) and _looks_handwritten(now) and not _IDENTIFIER.search(name)
+    )
     if same(before, saved):
-        if by_name or typed:
+        if by_name or handwritten:
             return Decision("use_built", f"{change}. The new value applies")
         if _is_generated(now) or (_IDENTIFIER.search(name) and not name.endswith("seed")):
             return Decision("identifier")
         advice = "The saved value applies. If that is an edit, set it in state.value after join()"
         return Decision("identifier", f"{change}. {advice}")
     # What the steps change is a counter if it is an integer, and may be a weight if it is an array.
-    if (by_name or (typed and not is_array)) and not isinstance(saved, int):
+    if (by_name or (handwritten and not is_array)) and not isinstance(saved, int):
         return Decision("refuse", f"{change}, but the steps had changed it to {saved!r}")
     return None
 
@@ -134,7 +136,7 @@ def _is_generated(value: Any) -> bool:
     return len(re.sub(r"e.*|\D", "", repr(value)).strip("0")) >= _MIN_GENERATED_DIGITS
 
 
-def _is_typed(value: Any) -> bool:
+def _looks_handwritten(value: Any) -> bool:
     """Return whether a person may have typed `value`, unlike a time, an id or a random number."""
     if isinstance(value, str):
         return sum(character.isdigit() for character in value) < 3
@@ -144,4 +146,4 @@ def _is_typed(value: Any) -> bool:
     fraction = Fraction(value).limit_denominator(12)
     is_simple = abs(value) < 100 and abs(fraction - Fraction(value)) < 1e-7
     is_power_of_two = isinstance(value, int) and value.bit_count() == 1
-    return len(digits) <= _MAX_TYPED_DIGITS or is_simple or is_power_of_two
+    return len(digits) <= _MAX_HANDWRITTEN_DIGITS or is_simple or is_power_of_two

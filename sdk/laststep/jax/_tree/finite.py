@@ -15,9 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from laststep.checkpoint import Checkpoint
-from laststep.jax._first_step import is_optimizer_state
 from laststep.jax._tree import digests, leaves
 from laststep.jax._tree.first_tree import is_deleted
+from laststep.jax._tree.leaves import is_optimizer_state
 
 _KINDS = ("nan", "inf", "-inf")
 _WEIGHTS = re.compile(r"param|weight|model|^opt")

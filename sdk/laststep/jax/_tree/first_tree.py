@@ -96,12 +96,12 @@ class FirstTree:
                 chosen.update({name: array for name in still if array.flags.writeable})
             elif resuming and still:
                 chosen.update(dict.fromkeys(still, array))
-            elif resuming and set(fates.values()) == {"gone"} and not _may_be_a_seed(array):
+            elif resuming and set(fates.values()) == {"gone"} and not _may_be_base_key(array):
                 chosen[names[0]] = array
         return chosen
 
 
-def _may_be_a_seed(array: Any) -> bool:
+def _may_be_base_key(array: Any) -> bool:
     """Return whether the script may derive other values from `array` before its first step."""
     return _leaves.is_key(array) or array.size <= MAX_KEY_SIZE
 

@@ -53,7 +53,7 @@ def cluster() -> list[Any]:
     return [jax.default_backend(), jax.process_count(), jax.device_count()]
 
 
-def same_but_for_placement(one: Form | None, other: Form | None) -> bool:
+def same_except_placement(one: Form | None, other: Form | None) -> bool:
     if one is None or other is None:
         return one is other
     return one | {"placement": None} == other | {"placement": None}
@@ -67,7 +67,7 @@ def target_for(leaf: Any, built: Form | None, entry: Entry, same_devices: bool) 
     """
     key = jax.random.key_impl(leaf) if leaves.is_key(leaf) else None
     sharding, saved, first = _sharding_of(leaf), entry.get("form"), entry.get("first_form")
-    if saved is None or not same_but_for_placement(built, first):
+    if saved is None or not same_except_placement(built, first):
         weak = bool(saved and saved.get("weak") and getattr(leaf, "weak_type", False))
         kind = "scalar" if _kind_of(leaf) == "plain" else _kind_of(leaf)
         return Target(kind if "dtype" in entry else "plain", sharding, weak, key)

@@ -62,6 +62,11 @@ def is_key(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
+def is_optimizer_state(thing: Any) -> bool:
+    kind = type(thing)
+    return issubclass(kind, tuple) and str(kind.__module__).startswith("optax.")
+
+
 def data_of(leaf: Any) -> Any:
     return jax.random.key_data(leaf) if is_key(leaf) else leaf
 
@@ -99,7 +104,8 @@ def differences(
         if name not in saved:
             yield f"{name}: not in the checkpoint"
         elif name not in built_alike and not _fits(saved[name], leaf):
-            yield f"{name}: {_words(saved[name])} in the checkpoint, {_words(describe(leaf))} now"
+            before, now = _summary(saved[name]), _summary(describe(leaf))
+            yield f"{name}: {before} in the checkpoint, {now} now"
 
 
 def _fits(saved: Entry, leaf: Any) -> bool:
@@ -111,5 +117,5 @@ def _fits(saved: Entry, leaf: Any) -> bool:
     return bool(same_dtype and saved["shape"] == now["shape"])
 
 
-def _words(entry: Entry) -> str:
+def _summary(entry: Entry) -> str:
     return f"{entry['dtype']} {entry['shape']}" if "dtype" in entry else "a plain value"

@@ -8,8 +8,8 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from laststep.errors import UsageError
-from laststep.lightning._data.other_loaders import is_stateful, is_torchdatas
 from laststep.lightning._data.rebatching import order_of
+from laststep.lightning._data.stateful_loaders import is_from_torchdata, is_stateful
 from laststep.torch._data.loader import Loader
 
 
@@ -37,7 +37,7 @@ def _describe(loader: Any, world_size: int) -> dict[str, Any]:
     }
 
 
-def at(now: Mapping[str, Any], world_size: int) -> dict[str, Any]:
+def at_world_size(now: Mapping[str, Any], world_size: int) -> dict[str, Any]:
     """Return the layout that the same script has at another size, where that is known."""
     order = now.get("order")
     is_known = order and order["kind"] != "random" and world_size > 1 and now["replicas"] > 1
@@ -85,7 +85,7 @@ def require_resumable_state(loaders: list[Any], found: list[str], mid_epoch: boo
     foreign = [each for each in loaders if is_stateful(each) and not isinstance(each, Loader)]
     if mid_epoch:
         refuse_unless(not (found and foreign), found)
-    elif found and "ranks" in found[0] and not all(map(is_torchdatas, foreign)):
+    elif found and "ranks" in found[0] and not all(map(is_from_torchdata, foreign)):
         raise UsageError(
             f"this start changes {found[0]}, but each rank's {type(foreign[0]).__name__} has a "
             "position of its own: go back to that number, or use laststep.torch.Loader"

@@ -14,14 +14,14 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from laststep._adapters import trainers
-from laststep.lightning._data.other_loaders import is_stateful, watch_workers
+from laststep.lightning._data.stateful_loaders import is_stateful, watch_workers
 from laststep.torch import _random
 from laststep.torch._trainers.dataset_changes import DatasetChanges
 from laststep.torch._trainers.tracked_loader import TrackedLoader, can_track
 
 Build = Mapping[str, Any]
 """The conditions of one call: its `number`, the `epoch`, the `random` state and the `scalars`."""
-_LIGHTNINGS_OWN = ("training", "_current_fx_name")
+_LIGHTNING_ATTRIBUTES = ("training", "_current_fx_name")
 
 
 class Loaders:
@@ -127,7 +127,7 @@ class Loaders:
             (key, name): value
             for key, holder in self._holders().items()
             for name, value in getattr(holder, "__dict__", {}).items()
-            if type(value) in (bool, int, float, str) and name not in _LIGHTNINGS_OWN
+            if type(value) in (bool, int, float, str) and name not in _LIGHTNING_ATTRIBUTES
         }
 
     def _set_scalars(self, scalars: Mapping[tuple[str, str], Any]) -> None:
@@ -158,8 +158,8 @@ class Loaders:
             yield
         # What the call has changed, it had changed before the checkpoint too.
         self._set_scalars(scalars)
-        for changed, members in lists:
-            changed[:] = members
+        for changed, contents in lists:
+            changed[:] = contents
         if state:
             trainer.datamodule.load_state_dict(state)
 

@@ -16,10 +16,10 @@ import torch
 
 from laststep.lightning._data import layout
 from laststep.lightning._data.loaders import Loaders
-from laststep.lightning._data.other_loaders import has_whole_state, is_stateful
-from laststep.lightning._data.rebatching import Rest, shuffle_state
+from laststep.lightning._data.rebatching import EpochRemainder, shuffle_state
+from laststep.lightning._data.stateful_loaders import has_complete_state, is_stateful
 from laststep.torch import _random
-from laststep.torch._data.loader import Loader
+from laststep.torch._data.loader import Loader, end_epoch
 from laststep.torch._sources.held_generators import DrawLog, Generators
 from laststep.torch._trainers.dataset_changes import pack
 from laststep.torch._trainers.tracked_loader import TrackedLoader
@@ -41,9 +41,9 @@ class Position:
         self._draws: DrawLog | None = None
         self._saved_draws: Mapping[str, Any] | None = None
         self._before_read_ahead: dict[str, Any] | None = None
-        self._rest: Rest | None = None
+        self._remainder: EpochRemainder | None = None
         self._first_batch = 0
-        """Lightning's count of the epoch's batches where the loaders, or `_rest`, began."""
+        """Lightning's count of the epoch's batches where the loaders, or `_remainder`, began."""
 
     @property
     def _fetcher(self) -> Any:
@@ -54,8 +54,8 @@ class Position:
         return self._loaders.tracked[0] if len(self._loaders.all) == 1 else None
 
     @property
-    def _has_whole_state(self) -> bool:
-        return all(map(has_whole_state, self._loaders.all))
+    def _has_complete_state(self) -> bool:
+        return all(map(has_complete_state, self._loaders.all))
 
     @property
     def _stateful(self) -> list[Any]:
@@ -67,7 +67,7 @@ class Position:
         """Have Lightning's first `iter()` find stand-ins, until `attach` can follow it."""
         combined = self._loop._combined_loader
         self._real_loaders = combined._flattened
-        combined._flattened = [_Length(loader) for loader in self._real_loaders]
+        combined._flattened = [_EmptyLoader(loader) for loader in self._real_loaders]
 
     def release_loaders(self) -> None:
         """Undo `hold_back_loaders`."""
@@ -103,24 +103,25 @@ class Position:
     def __iter__(self) -> Iterator[Any]:
         for loader in () if self._is_past_start else self._loaders.all:
             if isinstance(loader, Loader):
-                _end_epoch(loader)
+                # It would otherwise have to guess whether an epoch that was cut short is over.
+                end_epoch(loader)
         # Whether a state is whole may show only once workers have loaded some batches.
         has_workers = any(getattr(each, "num_workers", 0) for each in self._loaders.all)
-        is_replayed = not self._only_tracked and (has_workers or not self._has_whole_state)
+        is_replayed = not self._only_tracked and (has_workers or not self._has_complete_state)
         is_replayed, self._is_past_start = is_replayed and not self._is_past_start, False
         self._epoch_start = {
             "random": self._capture_random(),
             "datasets": self._loaders.datasets.changes(),
             "loaders": self._between_epochs() if is_replayed else None,
         }
-        self._rest, self._first_batch, self._before_read_ahead = None, 0, None
+        self._remainder, self._first_batch, self._before_read_ahead = None, 0, None
         self._draws = DrawLog(self._generators(True), self._saved_draws) if is_replayed else None
         self._was_iterated, self._saved_draws = True, None
         self._load(self._combined.__iter__)
         return self
 
     def __next__(self) -> Any:
-        uses_states = self._stateful and (not self._draws or self._has_whole_state)
+        uses_states = self._stateful and (not self._draws or self._has_complete_state)
         if uses_states and self._fetcher.length is None:
             # Lightning reads a stream one batch ahead, so a resume has to read this one again.
             self._before_read_ahead = {
@@ -145,11 +146,11 @@ class Position:
         described |= {"datasets": pack(start["datasets"]), "at_iter": start["random"]}
         described["first_batch"] = self._first_batch
         if tracked := self._only_tracked:
-            rest = self._rest and dataclasses.asdict(self._rest)
+            remainder = self._remainder and dataclasses.asdict(self._remainder)
             position = tracked.describe(batches - self._first_batch)
-            return described | {"pass": position, "rest": rest}
+            return described | {"pass": position, "rest": remainder}
         described["now"] = self._generators(False).capture()
-        if self._draws is not None and not self._has_whole_state:
+        if self._draws is not None and not self._has_complete_state:
             return described | {**start["loaders"], "draws": self._draws.describe()}
         return described | (self._before_read_ahead or {"loaders": self._states()})
 
@@ -245,19 +246,19 @@ class Position:
             return layout.count_for_state(self._trainer, loaders, batches) if changes else batches
         else:
             layout.refuse_unless(not changes, changes)
-            read_again = self._read_again if "draws" in saved else self._read_old_again
-            read_again(saved, batches - first_batch)
+            replay = self._replay if "draws" in saved else self._replay_old_format
+            replay(saved, batches - first_batch)
         self._first_batch = first_batch
         return batches
 
-    def _read_again(self, saved: Mapping[str, Any], batches: int) -> None:
+    def _replay(self, saved: Mapping[str, Any], batches: int) -> None:
         self._restore_between_epochs(saved, exactly=True)
         self._saved_draws = saved["draws"]
         iter(self._fetcher)
         self._discard(batches)
         self._generators(False).restore(saved["now"])
 
-    def _read_old_again(self, saved: Mapping[str, Any], batches: int) -> None:
+    def _replay_old_format(self, saved: Mapping[str, Any], batches: int) -> None:
         """Resume a checkpoint that has only the generators' states at the epoch's start."""
         for loader, state in zip(self._stateful, saved["loaders"], strict=False):
             loader.load_state_dict(state)
@@ -290,39 +291,45 @@ class Position:
         """Go on with the samples that no rank has used yet."""
         trainer, first_batch = self._trainer, saved.get("first_batch", 0)
         if not changes:
-            rest = Rest(**saved["rest"])
+            remainder = EpochRemainder(**saved["rest"])
             tracked.resume(saved["pass"], batches - first_batch)
         else:
             (now,) = layout.describe(trainer, [tracked.loader])["loaders"]
             before = self._batching_before(saved, now, changes, old_world_size)
             used = before.samples_used(batches - first_batch)
-            rest = Rest(before.order, used, now["batch size"], now["replicas"], now["drop_last"])
+            remainder = EpochRemainder(
+                before.order, used, now["batch size"], now["replicas"], now["drop_last"]
+            )
             if "pass" in saved:
-                self._generators(False).restore(_below("/loaders/0", saved["pass"]["held"]))
-            left = sum(1 for _ in rest.step_sizes())
-            done = used // (rest.batch_size * rest.replicas)
+                self._generators(False).restore(_with_prefix("/loaders/0", saved["pass"]["held"]))
+            left = sum(1 for _ in remainder.step_sizes())
+            done = used // (remainder.batch_size * remainder.replicas)
             first_batch = batches = layout.count_at(trainer, tracked.loader, left, done, batches)
-        tracked.replace_next_pass(rest.batches(layout.replica(tracked.loader)))
+        tracked.replace_next_pass(remainder.batches(layout.replica(tracked.loader)))
         iter(self._fetcher)
-        self._rest, self._first_batch = rest, first_batch
+        self._remainder, self._first_batch = remainder, first_batch
         return batches
 
     def _batching_before(
         self, saved: Mapping[str, Any], now: Mapping[str, Any], changes: list[str], old_size: int
-    ) -> Rest:
-        layouts = saved["layout"]["loaders"] if "layout" in saved else [layout.at(now, old_size)]
+    ) -> EpochRemainder:
+        layouts = (
+            saved["layout"]["loaders"]
+            if "layout" in saved
+            else [layout.at_world_size(now, old_size)]
+        )
         order: Any = layouts[0].get("order")
         same_samples = len(layouts) == 1 and layouts[0]["samples"] == now["samples"]
         layout.refuse_unless(bool(same_samples and order and now["order"]), changes)
         if saved.get("rest"):
-            return Rest(**saved["rest"])
+            return EpochRemainder(**saved["rest"])
         order = {**order, "epoch": self._trainer.current_epoch}
         if order["kind"] == "random":
             order["state"] = shuffle_state(saved["pass"]["draws"])
-        return Rest(order, 0, layouts[0]["batch size"], layouts[0]["replicas"], None)
+        return EpochRemainder(order, 0, layouts[0]["batch size"], layouts[0]["replicas"], None)
 
 
-class _Length:
+class _EmptyLoader:
     """An empty stand-in for a loader, with that loader's length."""
 
     def __init__(self, loader: Any) -> None:
@@ -335,15 +342,5 @@ class _Length:
         return iter(())
 
 
-def _end_epoch(loader: Loader) -> None:
-    """Move a Loader on to its next epoch, unless it is at the start of one.
-
-    It would otherwise have to guess whether an epoch that Lightning cut short was only a look.
-    """
-    feed = loader._feed
-    if (position := feed.used()).batches:
-        feed.restart(feed._next_epoch(position), {})
-
-
-def _below(path: str, states: Mapping[str, Any]) -> dict[str, Any]:
+def _with_prefix(path: str, states: Mapping[str, Any]) -> dict[str, Any]:
     return {path + inner: state for inner, state in states.items()}

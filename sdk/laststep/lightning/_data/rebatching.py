@@ -18,7 +18,7 @@ from laststep.torch._sources.held_generators import Generators
 
 
 @dataclass(frozen=True)
-class Rest:
+class EpochRemainder:
     """The part of an epoch that follows a change, and how it is batched."""
 
     order: Mapping[str, Any]

@@ -14,14 +14,14 @@ from typing import Any
 
 from laststep._resume_check import findings
 from laststep.checkpoint import Checkpoint
-from laststep.lightning._extras import Extras
-from laststep.lightning._settings import callbacks_named, is_lightnings
+from laststep.lightning._builtins import builtin_callbacks, defined_by_lightning
+from laststep.lightning._model.extra_modules import ExtraModules
 from laststep.torch import State
 from laststep.torch._changes.edits import is_typed_by_user
 from laststep.torch._state.items import AttributesOf
 from laststep.torch._trainers.made_objects import MadeObjects
 
-_LIGHTNINGS_OWN = frozenset(
+_LIGHTNING_ATTRIBUTES = frozenset(
     {
         *("_trainer", "trainer", "_device", "_dtype", "_device_mesh", "_compiler_ctx", "log"),
         *("log_dict", "_current_fx_name", "_metric_attributes", "_hparams_initial"),
@@ -53,8 +53,10 @@ class Attributes:
     def __init__(self, trainer: Any) -> None:
         self._trainer, self._progress = trainer, dict[str, Any]()
         self._objects = _objects_of(trainer)
-        self._extras = Extras(trainer, self._objects, _LIGHTNINGS_OWN)
-        self._items = {name: AttributesOf(o, _LIGHTNINGS_OWN) for name, o in self._objects.items()}
+        self._extras = ExtraModules(trainer, self._objects, _LIGHTNING_ATTRIBUTES)
+        self._items = {
+            name: AttributesOf(o, _LIGHTNING_ATTRIBUTES) for name, o in self._objects.items()
+        }
         self._items["extras"] = self._extras.item
         others = [*self._objects.values(), *trainer.lightning_module.modules()]
         for name, item in self._items.items():
@@ -73,7 +75,7 @@ class Attributes:
         later |= {f"scheduler {n}": c.scheduler for n, c in enumerate(trainer.lr_scheduler_configs)}
         others = [*later.values(), *self._objects.values(), *trainer.lightning_module.modules()]
         for name, value in later.items():
-            self._items[name] = item = AttributesOf(value, _LIGHTNINGS_OWN)
+            self._items[name] = item = AttributesOf(value, _LIGHTNING_ATTRIBUTES)
             item.on_join(name, others)
 
     def after_start_up(self, hook_states: Mapping[str, Any]) -> None:
@@ -82,7 +84,7 @@ class Attributes:
         self._state = state_of(self._trainer, progress=self._progress, **items)
         self._state.on_join()
         self._extras.after_start_up()
-        self.made = MadeObjects(self._objects, self._shared, _LIGHTNINGS_OWN)
+        self.made = MadeObjects(self._objects, self._shared, _LIGHTNING_ATTRIBUTES)
         self._from_start_up = dict(self._scalars().items() - self._before_start_up.items())
 
     def _shared(self) -> dict[str, Any]:
@@ -147,7 +149,7 @@ class Attributes:
             (item, name): value
             for item, attributes in found.items()
             for name, value in attributes.items()
-            if type(value) in (bool, int, float, str) and name not in _LIGHTNINGS_OWN
+            if type(value) in (bool, int, float, str) and name not in _LIGHTNING_ATTRIBUTES
             if value == value  # NaN would differ every time
         }
 
@@ -163,12 +165,18 @@ def _objects_of(trainer: Any) -> dict[str, Any]:
     objects = {"module": trainer.lightning_module}
     if trainer.datamodule is not None:
         objects["datamodule"] = trainer.datamodule
-    left_out = [each for name in _RESTORED_BY_THEMSELVES for each in callbacks_named(trainer, name)]
-    namesakes: Counter[str] = Counter()
+    left_out = [
+        each for name in _RESTORED_BY_THEMSELVES for each in builtin_callbacks(trainer, name)
+    ]
+    counts: Counter[str] = Counter()
     for callback in trainer.callbacks:
         kind = type(callback)
-        if is_lightnings(kind) or kind.__module__.startswith("laststep.") or callback in left_out:
+        if (
+            defined_by_lightning(kind)
+            or kind.__module__.startswith("laststep.")
+            or callback in left_out
+        ):
             continue
-        namesakes[kind.__name__] += 1
-        objects[f"{kind.__name__} {namesakes[kind.__name__]}"] = callback
+        counts[kind.__name__] += 1
+        objects[f"{kind.__name__} {counts[kind.__name__]}"] = callback
     return objects

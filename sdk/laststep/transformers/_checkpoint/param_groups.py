@@ -15,7 +15,7 @@ from laststep.transformers._arguments import NEW_RUN
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 
-class Groups:
+class ParamGroups:
     """Make it when the optimizer and the scheduler are as the script built them."""
 
     def __init__(self, model: Any, optimizer: Any, scheduler: Any) -> None:

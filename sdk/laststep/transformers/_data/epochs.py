@@ -12,8 +12,10 @@ from laststep._resume_check import findings
 from laststep.errors import UsageError
 from laststep.torch import _random
 from laststep.torch._trainers.tracked_loader import TrackedLoader
-from laststep.transformers import _arguments, _data, _saving
-from laststep.transformers._position import Batching, Position, carry_over
+from laststep.transformers import _arguments
+from laststep.transformers._data.position import Batching, Position, carry_over
+from laststep.transformers._data.training_data import TrainingData, track
+from laststep.transformers._subclasses import overrides
 
 Method = Callable[..., Any]
 
@@ -23,7 +25,7 @@ class Epochs:
 
     def __init__(self, trainer: Any, saved: Mapping[str, Any]) -> None:
         self._trainer, self._saved = trainer, saved
-        self._data: _data.TrainingData | None = None
+        self._data: TrainingData | None = None
         self._evaluations: dict[str, TrackedLoader] = {}
         self._number = self._first_step = self._steps_per_epoch = 0
         self._generators: Mapping[str, Any] = {}
@@ -36,7 +38,7 @@ class Epochs:
         """Whether the current epoch has had a step."""
 
     def wrap(self, patches: trainers.Patches) -> None:
-        patches.wrap(self._trainer, "set_initial_training_values", self._measure)
+        patches.wrap(self._trainer, "set_initial_training_values", self._measure_epoch)
         patches.wrap(self._trainer, "_get_dataloader", self._make_loader)
         patches.callback(self._close)
 
@@ -78,7 +80,7 @@ class Epochs:
             self._data.resume(saved["data"], position, step)
             steps, self.under_way = position.steps(self._data.batching), position != Position()
         elif steps and saved and self._has_length and self._length_changed:
-            self._begin_anew(f"an epoch's length was {saved['steps_per_epoch']} steps")
+            self._restart_epoch(f"an epoch's length was {saved['steps_per_epoch']} steps")
             steps, self.under_way = 0, False
         elif steps and self._data:
             earlier = self._generators if saved and knows_generators else None
@@ -124,7 +126,9 @@ class Epochs:
         self.under_way = True
         with trainers.Patches() as patches:
             if self._data and options["train_dataloader"] is not self._data.prepared:
-                self._give_up("the Trainer trains on another loader than get_train_dataloader()'s")
+                self._stop_tracking(
+                    "the Trainer trains on another loader than get_train_dataloader()'s"
+                )
             if self._data:
                 options["train_dataloader"] = self._data
                 patches.set(trainer, "get_resumed_dataloader", lambda loader, _: loader)
@@ -136,7 +140,7 @@ class Epochs:
         if state.global_step < state.max_steps or (self._has_length and self.at_last_step):
             self._begin(self._number + 1)
 
-    def _give_up(self, reason: str) -> None:
+    def _stop_tracking(self, reason: str) -> None:
         if trainers.in_job():
             raise UsageError(f"{reason}, so a resume would lose its place: return that one from it")
         self._close()
@@ -150,13 +154,13 @@ class Epochs:
         changes = now.changes_since(before)
         carried = position if position == Position() else carry_over(position, before, now)
         if carried is None:
-            self._begin_anew(", ".join(f"{name} {change}" for name, change in changes.items()))
+            self._restart_epoch(", ".join(f"{name} {change}" for name, change in changes.items()))
         changes.pop("the number of ranks", None)  # a resize is no edit of the script
         for name, change in changes.items():
-            _arguments.note(name, change, self._trainer.state.global_step)
+            _arguments.note_edit(name, change, self._trainer.state.global_step)
         return carried or Position()
 
-    def _begin_anew(self, change: str) -> None:
+    def _restart_epoch(self, change: str) -> None:
         if not self._trainer.args.ignore_data_skip:
             raise UsageError(
                 f"{change}, so the samples that are left of this epoch cannot be told from those "
@@ -165,14 +169,14 @@ class Epochs:
             )
         findings.note_edit("ignore_data_skip", f"{change}, so the epoch begins again")
 
-    def _measure(self, method: Method, args: Any, loader: Any) -> tuple[Any, ...]:
+    def _measure_epoch(self, method: Method, args: Any, loader: Any) -> tuple[Any, ...]:
         epochs, self._steps_per_epoch, *rest = method(args, loader)
         self._has_length = epochs != sys.maxsize
         self._close()
         # Outside a job there is no resume to prepare for, so the script's own ways may stay.
-        skips_itself = _saving.overrides(self._trainer, "get_resumed_dataloader")
+        skips_itself = overrides(self._trainer, "get_resumed_dataloader")
         if trainers.in_job() or (getattr(loader, "in_order", True) and not skips_itself):
-            self._data = _data.TrainingData(loader, self._trainer)
+            self._data = TrainingData(loader, self._trainer)
         if args.ignore_data_skip and trainers.in_job() and not (self._has_length or self._saved):
             raise UsageError(
                 "a job reads a stream up to its position when it resumes, and ignore_data_skip "
@@ -196,7 +200,7 @@ class Epochs:
         """Persistent workers outlast an evaluation, and so their generators' states matter."""
         prepared, key = method(*args, **kwargs), kwargs.get("dataloader_key")
         keeps_workers = self._trainer.args.dataloader_persistent_workers and trainers.in_job()
-        if key is not None and keeps_workers and (tracked := _data.track(prepared)):
+        if key is not None and keeps_workers and (tracked := track(prepared)):
             self._evaluations[key] = tracked
             if saved := self._saved.get("evaluations", {}).get(key):
                 tracked.resume(saved)

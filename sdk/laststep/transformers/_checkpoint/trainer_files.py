@@ -17,12 +17,13 @@ import torch
 from laststep._adapters import packages, trainers
 from laststep.torch import _random
 from laststep.torch._trainers.framework_files import save_only_data
-from laststep.transformers import _weights
+from laststep.transformers._checkpoint import weights
+from laststep.transformers._subclasses import overrides
 
 _transformers = packages.require("transformers")
 
 _PARTS = ("save_model", "_save_optimizer_and_scheduler", "_save_scaler", "_save_rng_state")
-_BESIDE = "output_dir"
+_OUTPUT_FILES_FOLDER = "output_dir"
 """The folder for what a subclass writes to `output_dir` itself, beside `checkpoint-N`."""
 
 
@@ -36,13 +37,13 @@ def may_use_collectives(trainer: Any) -> bool:
 def write(trainer: Any, folder: Path) -> None:
     """Write the weights, the optimizer, the generators, and what a subclass adds to them."""
     generators = _random.capture()
-    with trainers.Patches() as patches, _weights.under_loadable_names(trainer):
+    with trainers.Patches() as patches, weights.under_loadable_names(trainer):
         patches.callback(_random.restore, generators)
         patches.set(trainer.args, "save_on_each_node", False)  # all nodes share this folder
         patches.set(trainer.state, "log_history", plain_history(trainer.state))
         save_only_data(trainer.lr_scheduler, patches)
         if not overrides(trainer, "_save"):
-            patches.wrap(trainer, "_save", functools.partial(_weights.save_any_module, trainer))
+            patches.wrap(trainer, "_save", functools.partial(weights.save_any_module, trainer))
         written: set[str] = set()
         if overrides(trainer, "_save_checkpoint"):
             written = _write_as_subclass(trainer, folder)
@@ -74,15 +75,12 @@ def load_optimizer(trainer: Any, folder: Path) -> None:
         type(trainer)._load_optimizer_and_scheduler(trainer, str(folder))
 
 
-def put_back(folder: Path, output: Path) -> None:
+def restore_output_files(folder: Path, output: Path) -> None:
     """Copy to `output` what a subclass wrote there when `folder` was saved."""
-    if (folder / _BESIDE).is_dir():
-        shutil.copytree(folder / _BESIDE, output, copy_function=shutil.copyfile, dirs_exist_ok=True)
-
-
-def overrides(trainer: Any, name: str) -> bool:
-    """Return whether the trainer's class has its own method `name`."""
-    return getattr(type(trainer), name) is not getattr(_transformers.Trainer, name)
+    if (folder / _OUTPUT_FILES_FOLDER).is_dir():
+        shutil.copytree(
+            folder / _OUTPUT_FILES_FOLDER, output, copy_function=shutil.copyfile, dirs_exist_ok=True
+        )
 
 
 def _write_as_subclass(trainer: Any, folder: Path) -> set[str]:
@@ -92,7 +90,7 @@ def _write_as_subclass(trainer: Any, folder: Path) -> set[str]:
     """
     written: set[str] = set()
 
-    def note(name: str, part: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def record_call(name: str, part: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         target = args[0] if args else kwargs.get("output_dir")
         # The generators are written again, in case the subclass has drawn from them.
         if target and Path(target).resolve() == folder.resolve() and name != "_save_rng_state":
@@ -114,11 +112,11 @@ def _write_as_subclass(trainer: Any, folder: Path) -> set[str]:
         patches.set(trainer, "state", state)
         patches.set(trainer, "store_flos", lambda: None)
         for name in _PARTS:
-            patches.wrap(trainer, name, functools.partial(note, name))
+            patches.wrap(trainer, name, functools.partial(record_call, name))
         type(trainer)._save_checkpoint(trainer, trainer.model_wrapped, None)
         link.unlink()
         for file in (each for each in Path(output).rglob("*") if each.is_file()):
-            kept = folder / _BESIDE / file.relative_to(output)
+            kept = folder / _OUTPUT_FILES_FOLDER / file.relative_to(output)
             kept.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, kept)
     return written

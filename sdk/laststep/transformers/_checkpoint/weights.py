@@ -34,12 +34,12 @@ def save_any_module(
     model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
     if trainer.args.should_save and not hasattr(model, "save_pretrained"):
         state_dict = dict(trainer.model.state_dict() if state_dict is None else state_dict)
-        for name, tensor in _not_apart(state_dict):
+        for name, tensor in _shared_or_strided(state_dict):
             state_dict[name] = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
     save(output_dir, state_dict=state_dict)
 
 
-def _not_apart(state_dict: dict[str, Any]) -> list[tuple[str, Any]]:
+def _shared_or_strided(state_dict: dict[str, Any]) -> list[tuple[str, Any]]:
     """Return the tensors that do not have one stretch of memory to themselves."""
     found, seen = [], set()
     for name, tensor in state_dict.items():
@@ -61,7 +61,7 @@ def fingerprint(trainer: Any) -> list[Any]:
 
 def require_fit(model: Any, loaded: Any, folder: str | None) -> None:
     """The Trainer only warns, and goes on with whatever weights the model had."""
-    missing, unexpected = _unloaded(model, loaded.missing_keys), loaded.unexpected_keys
+    missing, unexpected = _not_loaded(model, loaded.missing_keys), loaded.unexpected_keys
     if missing or unexpected:
         raise UsageError(
             f"the weights in {folder} do not fit the model: {len(missing)} missing "
@@ -72,7 +72,7 @@ def require_fit(model: Any, loaded: Any, folder: str | None) -> None:
         )
 
 
-def _unloaded(model: Any, missing: list[str]) -> list[str]:
+def _not_loaded(model: Any, missing: list[str]) -> list[str]:
     """Those of the `missing` weights that are neither tied to a loaded one nor ignored on save."""
     weights = model.state_dict(keep_vars=True)
     loaded = {id(weights[name]) for name in weights.keys() - missing}

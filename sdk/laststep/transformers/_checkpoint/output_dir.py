@@ -16,15 +16,15 @@ from laststep_common.formats.files import TRANSFORMERS_FILE
 log = logging.getLogger("laststep")
 
 
-def set_aside(folder: Path) -> None:
+def supersede(folder: Path) -> None:
     """It may be of steps that were lost, but also another run's, or from before a rollback."""
     if recorded_step(folder) is None:
         shutil.rmtree(folder)
         return
     # Rotation and resuming look at `checkpoint-*`, and push_to_hub leaves out `_*`.
     names = (folder.with_name(f"_superseded-{folder.name}.{n}") for n in itertools.count(1))
-    aside = folder.rename(next(name for name in names if not name.exists()))
-    log.warning("%s is later than the step resumed, and is now %s", folder, aside.name)
+    renamed = folder.rename(next(name for name in names if not name.exists()))
+    log.warning("%s is later than the step resumed, and is now %s", folder, renamed.name)
 
 
 def check_start(requested: Any, steps: list[int | None]) -> None:
@@ -57,7 +57,7 @@ def recorded_step(folder: Path) -> int | None:
         return None
 
 
-def whole_start(requested: Any, output: Path) -> str | None:
+def find_start_folder(requested: Any, output: Path) -> str | None:
     """Where `resume_from_checkpoint` has a job begin while it has no checkpoint of its own."""
     if not requested:
         return None

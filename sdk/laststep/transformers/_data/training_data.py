@@ -23,8 +23,9 @@ from laststep.torch import _random
 from laststep.torch._sources.held_generators import DrawLog, Generators
 from laststep.torch._trainers.dataset_changes import DatasetChanges, pack
 from laststep.torch._trainers.tracked_loader import TrackedLoader, can_track
-from laststep.transformers import _batches
-from laststep.transformers._position import Batching, Position, same_pass
+from laststep.transformers._data.batches import Fingerprint, create_generators_early
+from laststep.transformers._data.position import Batching, Position, same_pass
+from laststep.transformers._scalars import ScalarAttributes
 
 _loaders = packages.require("accelerate").data_loader
 _END = object()
@@ -35,7 +36,7 @@ def track(prepared: Any) -> TrackedLoader | None:
     loader = getattr(prepared, "base_dataloader", prepared)
     if not can_track(loader):
         return None
-    _batches.create_generators_early(loader)
+    create_generators_early(loader)
     return TrackedLoader(loader)
 
 
@@ -54,7 +55,7 @@ class TrainingData:
         roots = {name: getattr(loader, name, None) for name in ("collate_fn", "dataset")}
         others = {"eval": trainer.eval_dataset} | ({} if self._tracked else {"loader": prepared})
         self._generators = Generators(roots | others, with_globals=True)
-        self._settings = _batches.Settings(roots | {"collator": trainer.data_collator})
+        self._settings = ScalarAttributes(roots | {"collator": trainer.data_collator})
         self.datasets = DatasetChanges(with_generators=False)
         parts = {"dataset": trainer.train_dataset, "collate_fn": trainer.data_collator}
         self.datasets.follow([types.SimpleNamespace(**parts)])
@@ -66,10 +67,10 @@ class TrainingData:
         """What the latest batches of the pass were loaded with, by their number."""
         self._next_number = 0
         self._draws: DrawLog | None = None
-        self._last_batch = _batches.Fingerprint(None)
+        self._last_batch = Fingerprint(None)
         self._resume: dict[str, Any] | None = None
         if self._tracked and not loader.num_workers:
-            loader._get_iterator = functools.partial(self._load_here, loader._get_iterator)
+            loader._get_iterator = functools.partial(self._iterate_in_process, loader._get_iterator)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("prepared"), name)
@@ -99,10 +100,12 @@ class TrainingData:
             "first_settings": self._first_settings if mid_epoch or self._reuses_workers else None,
             "datasets": pack(self.datasets.changes()),
         }
-        if self._reuses_workers or (mid_epoch and not self._loads_by_index_here):
+        if self._reuses_workers or (mid_epoch and not self._loads_by_index_in_process):
             described["first_datasets"] = pack(self._first_changes)
         if self._tracked:
-            described["loader"] = self._tracked.describe(self._unloaded() if mid_epoch else None)
+            described["loader"] = self._tracked.describe(
+                self._batches_to_skip() if mid_epoch else None
+            )
         if mid_epoch:
             described["recent"] = dict(self._recent)
             described["draws"] = self._draws.describe() if self._draws else None
@@ -154,7 +157,7 @@ class TrainingData:
             batches = self._continue_pass(resume)
         for batch in batches:
             self.position = Position(self.position.skipped, self.position.taken + 1)
-            self._last_batch = _batches.Fingerprint(batch)
+            self._last_batch = Fingerprint(batch)
             recorder.saw_batch(batch)
             yield batch
 
@@ -163,10 +166,10 @@ class TrainingData:
         return bool(getattr(self._loader, "persistent_workers", False))
 
     @property
-    def _loads_by_index_here(self) -> bool:
+    def _loads_by_index_in_process(self) -> bool:
         return self._is_indexed and not self._loader.num_workers
 
-    def _unloaded(self) -> int:
+    def _batches_to_skip(self) -> int:
         """Return how many of the DataLoader's batches a resume skips before it yields any."""
         if self._is_indexed:
             # The last batch is loaded again, to check it. The dispatcher needs the pass's first
@@ -177,17 +180,17 @@ class TrainingData:
     def _prepare_pass(self) -> None:
         if self._tracked is None or self._resume is None:
             return
-        self._tracked.resume(self._resume.get("loader"), self._unloaded())
+        self._tracked.resume(self._resume.get("loader"), self._batches_to_skip())
         if self._is_indexed and self.position.skipped:
             sampler, batching = self._loader._index_sampler, self.batching
             each = batching.batch_size if self._dispatches else batching.samples_per_batch
-            self._tracked.replace_next_pass(_after(sampler, self.position.skipped, each))
+            self._tracked.replace_next_pass(_sampler_after(sampler, self.position.skipped, each))
 
     def _begin_pass(self, saved: Mapping[str, Any]) -> Iterator[Any]:
         if self._first_settings is None or not self._reuses_workers:
             self._first_settings = self._settings.capture()
             self._first_changes = self.datasets.changes()
-        self._next_number = self._unloaded()
+        self._next_number = self._batches_to_skip()
         if self._tracked:
             batches: Iterator[Any] = iter(self.prepared)
             return batches
@@ -213,14 +216,14 @@ class TrainingData:
         if earlier := saved.get("epoch_generators"):
             _random.restore(earlier)  # some samplers shuffle with them
         batches = self._begin_pass(saved)
-        again = self.position.taken - (self._unloaded() if self._is_indexed else 0)
+        again = self.position.taken - (self._batches_to_skip() if self._is_indexed else 0)
         if not again:
             batches = self._restore_after_first(batches, settings, generators if earlier else {})
             if "first_datasets" in saved:
                 self._set_datasets(changes)
             return batches
         for batch in itertools.islice(batches, again):
-            self._last_batch = _batches.Fingerprint(batch)
+            self._last_batch = Fingerprint(batch)
         self._set_datasets(changes)
         self._settings.restore(saved.get("settings", settings))
         if earlier or "step" in saved:
@@ -248,7 +251,7 @@ class TrainingData:
         self._generators.restore(generators)
         return itertools.chain(first, batches)
 
-    def _load_here(self, make_iterator: Any) -> Iterator[Any]:
+    def _iterate_in_process(self, make_iterator: Any) -> Iterator[Any]:
         """Iterate over a DataLoader with no workers, and record what each batch is loaded with."""
         batches = self._load(make_iterator)
 
@@ -327,22 +330,22 @@ def _for_other_batches(saved: Mapping[str, Any], is_indexed: bool) -> dict[str, 
     return {**saved, **fresh, "draws": {"calls": 3, "entries": {0: shuffle}}}
 
 
-def _after(batches: Any, samples: int, samples_per_batch: int) -> Any:
+def _sampler_after(batches: Any, samples: int, samples_per_batch: int) -> Any:
     """Return a batch sampler like `batches` that leaves out the first `samples` of all ranks."""
     shard = type(batches) is _loaders.BatchSamplerShard
     whole, rest = divmod(samples, samples_per_batch)
     if not rest:
-        return _Rest(batches, whole)
+        return _Skipped(batches, whole)
     regrouped = copy.copy(batches)
     if shard:
         regrouped.batch_sampler = copy.copy(batches.batch_sampler)
     inner = regrouped.batch_sampler if shard else regrouped
-    inner.sampler = _Rest(inner.sampler, samples)
+    inner.sampler = _Skipped(inner.sampler, samples)
     return regrouped
 
 
 @dataclasses.dataclass(frozen=True)
-class _Rest:
+class _Skipped:
     """An iterable without its first `count` items."""
 
     items: Any

@@ -13,7 +13,7 @@ import torch
 
 from laststep.checkpoint import Checkpoint
 from laststep.errors import UsageError
-from laststep.lightning._settings import callbacks_named, is_lightnings
+from laststep.lightning._builtins import builtin_callbacks, defined_by_lightning
 from laststep.torch._changes.digests import digest
 from laststep.torch._checkpoint.tensors import is_sharded
 
@@ -38,9 +38,9 @@ class LastWeights:
         """Call the `on_train_end` hooks, and keep what they replace."""
         trainer, tensors = self._trainer, self._tensors()
         averagers = ("WeightAveraging", "StochasticWeightAveraging")
-        averages = any(callbacks_named(trainer, name) for name in averagers)
+        averages = any(builtin_callbacks(trainer, name) for name in averagers)
         hooks = [each.on_train_end for each in (trainer.lightning_module, *trainer.callbacks)]
-        if not averages and all(map(is_lightnings, hooks)):
+        if not averages and all(map(defined_by_lightning, hooks)):
             call_hooks()
             return
         before, copies = {name: digest(each) for name, each in tensors.items()}, {}

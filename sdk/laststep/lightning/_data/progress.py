@@ -9,10 +9,10 @@ from laststep._adapters import trainers
 from laststep._resume_check import findings
 from laststep.checkpoint import Checkpoint
 from laststep.lightning._data import layout
+from laststep.lightning._data.epoch_metrics import EpochSums
 from laststep.lightning._data.loaders import Loaders
-from laststep.lightning._data.other_loaders import require_resumable_workers
 from laststep.lightning._data.position import Position
-from laststep.lightning._logged import EpochSums
+from laststep.lightning._data.stateful_loaders import require_resumable_workers
 from laststep.torch._trainers.dataset_changes import DatasetChanges, pack
 
 Method = Callable[..., Any]
@@ -93,7 +93,7 @@ class Progress:
         with self.loaders["val"].datasets.loading():
             method()
         fetcher = self._epoch_loop.val_loop._data_fetcher
-        fetcher.iterator = _Watched(fetcher.iterator, self.loaders["val"].datasets)
+        fetcher.iterator = _ValidationIterator(fetcher.iterator, self.loaders["val"].datasets)
 
     def _ends_group(self, _: Method) -> bool:
         batches = self._counts.ready - self._accumulating_from
@@ -109,7 +109,9 @@ class Progress:
         self._is_resuming, self._resumed_step, self._may_unpickle = True, step, may_unpickle
         for kind, reloaded in zip(self.loaders, saved.get("reloaded", (None, None)), strict=True):
             built = (
-                saved["builds"][kind] if "builds" in saved else _old_build(saved, kind, reloaded)
+                saved["builds"][kind]
+                if "builds" in saved
+                else _build_from_old_format(saved, kind, reloaded)
             )
             self.loaders[kind].expect(built)
 
@@ -166,7 +168,7 @@ class Progress:
             )
 
 
-class _Watched:
+class _ValidationIterator:
     """A validation's iterator, whose datasets' own assignments are told from those of hooks."""
 
     def __init__(self, batches: Any, datasets: DatasetChanges) -> None:
@@ -177,7 +179,7 @@ class _Watched:
             return next(self._batches)
 
 
-def _old_build(saved: Mapping[str, Any], kind: str, reloaded: Any) -> dict[str, Any]:
+def _build_from_old_format(saved: Mapping[str, Any], kind: str, reloaded: Any) -> dict[str, Any]:
     """Describe the last build of a checkpoint that has only the generators' state at it."""
     random = saved.get("at_build", {}).get(kind)
     build = random and {"number": 1, "epoch": None, "random": random, "scalars": None}

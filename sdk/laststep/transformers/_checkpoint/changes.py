@@ -6,10 +6,7 @@ script's callbacks and of a subclass of the Trainer.
 
 from __future__ import annotations
 
-import dis
-import functools
 import inspect
-import itertools
 import types
 from collections import Counter
 from collections.abc import Mapping
@@ -29,9 +26,10 @@ from laststep.torch._checkpoint.tensors import is_sharded
 from laststep.torch._state.items import AttributesOf
 from laststep.torch._trainers.framework_files import keeping_dtypes, keys_with_own_dtype
 from laststep.torch._trainers.made_objects import MadeObjects
-from laststep.transformers import _saving
-from laststep.transformers._batches import Settings
-from laststep.transformers._groups import Groups, plain_name
+from laststep.transformers._checkpoint import trainer_files
+from laststep.transformers._checkpoint.param_groups import ParamGroups, plain_name
+from laststep.transformers._scalars import ScalarAttributes
+from laststep.transformers._subclasses import AddedAttributes
 
 _transformers = packages.require("transformers")
 
@@ -48,7 +46,7 @@ def plain_optimizer(optimizer: Any) -> Any:
     return optimizer.optimizer if is_wrapped else optimizer
 
 
-class Changes:
+class RunChanges:
     """Make it before the callbacks' `on_train_begin`, and call `after_start_up` after that."""
 
     def __init__(self, trainer: Any) -> None:
@@ -59,13 +57,13 @@ class Changes:
         has_ddp = any(isinstance(each, torch.nn.parallel.DistributedDataParallel) for each in parts)
         frozen = {id(each) for each in trainer.model.parameters() if not each.requires_grad}
         self._not_reduced = frozen if has_ddp and trainer.args.world_size > 1 else set()
-        self._arguments = Settings({"args": trainer.args})
-        self._configs = Settings(_configs(trainer.model), (bool, int, float))
+        self._arguments = ScalarAttributes({"args": trainer.args})
+        self._configs = ScalarAttributes(_configs(trainer.model), (bool, int, float))
         self._additions = {
-            "trainer": _Additions(trainer, _transformers.Trainer),
-            "trainer.state": _Additions(trainer.state, _transformers.TrainerState),
+            "trainer": AddedAttributes(trainer, _transformers.Trainer),
+            "trainer.state": AddedAttributes(trainer.state, _transformers.TrainerState),
         }
-        self._holders = _own_callbacks(trainer) | _own_functions(trainer)
+        self._holders = _script_callbacks(trainer) | _script_functions(trainer)
         self._holders |= {name: each.namespace for name, each in self._additions.items()}
         self._main = {
             "model": trainer.model,
@@ -83,7 +81,7 @@ class Changes:
         shared = {"the trainer": self._trainer, "wrapper": self._trainer.optimizer, **self._main}
         self._made = MadeObjects(self._holders, lambda: shared)
         model, scheduler = self._trainer.model, self._trainer.lr_scheduler
-        self._groups = Groups(model, self._optimizer, scheduler)
+        self._groups = ParamGroups(model, self._optimizer, scheduler)
         self._hyperparameters = Hyperparameters("optimizer", self._optimizer, [scheduler])
 
     def _read_additions(self) -> None:
@@ -136,7 +134,7 @@ class Changes:
             self._groups.restore(saved["groups"])
         built = [dict(group) for group in self._optimizer.param_groups]
         with keeping_dtypes([self._optimizer], saved.get("own_dtypes", ())):
-            _saving.load_optimizer(trainer, checkpoint.directory)
+            trainer_files.load_optimizer(trainer, checkpoint.directory)
         self._read_additions()
         self._made.restore(saved.get("objects", {}))
         self._progress.clear()  # so that the load fills none of the tensors of an earlier save
@@ -154,13 +152,13 @@ class Changes:
                 optimizer.load_state_dict(saved["other_optimizers"][path])
         if "hyperparameters" not in saved:
             # A callback may have set the others during the run.
-            keys = () if _own_callbacks(trainer) else ("weight_decay", "betas", "eps")
+            keys = () if _script_callbacks(trainer) else ("weight_decay", "betas", "eps")
             _apply_built_settings(built, keys, self._optimizer, trainer.lr_scheduler)
         self._hyperparameters.apply_edits(saved.get("hyperparameters"))
         if saved["finished"] and not saved["stopped_early"]:
-            self._require_rate()
+            self._require_learning_rate()
 
-    def _require_rate(self) -> None:
+    def _require_learning_rate(self) -> None:
         state, rates = (
             self._trainer.state,
             [each.get("lr") for each in self._optimizer.param_groups],
@@ -209,40 +207,7 @@ class Changes:
         }
 
 
-class _Additions:
-    """The attributes of an object that its base class does not know, in one namespace."""
-
-    def __init__(self, owner: Any, base: type) -> None:
-        self._owner, self._known = owner, _names_used_by(base)
-        self.namespace = types.SimpleNamespace()
-        self.read()
-
-    def read(self) -> None:
-        found = vars(self._owner).items()
-        vars(self.namespace).clear()
-        vars(self.namespace).update((key, each) for key, each in found if key not in self._known)
-
-    def write(self) -> None:
-        for name in vars(self._owner).keys() - self._known - vars(self.namespace).keys():
-            delattr(self._owner, name)
-        vars(self._owner).update(vars(self.namespace))
-
-
-@functools.cache
-def _names_used_by(kind: type) -> frozenset[str]:
-    """Return the class's own names, and the attributes that its methods assign to."""
-    functions = [inspect.unwrap(each) for each in vars(kind).values() if inspect.isfunction(each)]
-    code = (each for function in functions for each in dis.get_instructions(function))
-    assigned = {
-        store.argval
-        for load, store in itertools.pairwise(code)
-        # Since Python 3.13, one instruction may load two variables.
-        if store.opname == "STORE_ATTR" and load.argrepr.rpartition(" ")[2] == "self"
-    }
-    return frozenset({*dir(kind), *assigned})
-
-
-def _own_callbacks(trainer: Any) -> dict[str, Any]:
+def _script_callbacks(trainer: Any) -> dict[str, Any]:
     """Return the callbacks by name, but for progress bars, loggers and others of Transformers."""
     found, counts = {}, Counter[str]()
     for callback in trainer.callback_handler.callbacks:
@@ -253,7 +218,7 @@ def _own_callbacks(trainer: Any) -> dict[str, Any]:
     return found
 
 
-def _own_functions(trainer: Any) -> dict[str, Any]:
+def _script_functions(trainer: Any) -> dict[str, Any]:
     """Return the objects behind the functions that the Trainer was given, such as a loss module."""
     found = {}
     for name in ("compute_loss_func", "compute_metrics", "preprocess_logits_for_metrics"):

@@ -42,10 +42,10 @@ class EpochSums:
         patches.wrap(self._results, "update_metrics", self._update)
 
     def _update(self, method: Callable[..., None], key: str, *args: Any) -> None:
-        self._put_back(key)
+        self._restore_sum(key)
         method(key, *args)
 
-    def _put_back(self, key: str) -> None:
+    def _restore_sum(self, key: str) -> None:
         metric = self._results[key]
         for name, value in self._waiting.pop(key, {}).items():
             setattr(metric, name, value.to(getattr(metric, name).device))
@@ -59,7 +59,7 @@ class EpochSums:
             sums, zero = self._waiting[key], torch.zeros((), device=strategy.root_device)
             self._results.log(value=zero, batch_size=1, sync_dist_fn=strategy.reduce, **options)
             self._waiting[key] = sums
-            self._put_back(key)
+            self._restore_sum(key)
         self._waiting, self._options = {}, {}
         yield
         for key in left:  # the script's next call may have options that differ from these

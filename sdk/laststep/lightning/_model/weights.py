@@ -14,7 +14,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from laststep.errors import UsageError
-from laststep.lightning._settings import callbacks_named, is_lightnings
+from laststep.lightning._builtins import builtin_callbacks, defined_by_lightning
 from laststep.torch._parallel.ddp import broadcasts_buffers
 
 _LARGE_BUFFER = 1 << 20
@@ -84,7 +84,7 @@ class Weights:
 
     def check_first_step(self) -> None:
         """Refuse a module that has grown in a way that a resume would not repeat."""
-        has_hook = not is_lightnings(self._module.on_load_checkpoint)
+        has_hook = not defined_by_lightning(self._module.on_load_checkpoint)
         if not has_hook and (added := self._module.state_dict().keys() - self._keys):
             raise _refusal("the first step added", min(added), "to the module")
 
@@ -107,8 +107,8 @@ class Weights:
         frozen = self._frozen.keys() & tensors.keys()
         written = sorted(name for name in frozen if tensors[name]._version != self._frozen[name])
         for optimizer in trainer.optimizers:
-            members = {id(each) for group in optimizer.param_groups for each in group["params"]}
-            trained = {name: tensors[name] for name in written if id(tensors[name]) in members}
+            contents = {id(each) for group in optimizer.param_groups for each in group["params"]}
+            trained = {name: tensors[name] for name in written if id(tensors[name]) in contents}
             described["own"] |= {name: each.detach() for name, each in trained.items()}
             states = {name: optimizer.state.get(each, {}) for name, each in trained.items()}
             described["optimizers"].append(states)
@@ -137,7 +137,7 @@ def _is_before_statistics_epoch(trainer: Any) -> bool:
     """
     return any(
         each._model_contains_batch_norm and trainer.current_epoch == each.swa_end + 1
-        for each in callbacks_named(trainer, "StochasticWeightAveraging")
+        for each in builtin_callbacks(trainer, "StochasticWeightAveraging")
     )
 
 

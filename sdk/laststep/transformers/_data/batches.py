@@ -14,31 +14,6 @@ from laststep.torch._sources.held_generators import referents
 _COMPARED_ELEMENTS = 1 << 16
 
 
-class Settings:
-    """The numbers that a collator or dataset keeps, such as a masking rate that a callback raises.
-
-    Only those that the run has changed are captured, so the script's edits of the others hold.
-    """
-
-    def __init__(self, owners: Mapping[str, Any], types: tuple[type, ...] = (int, float)) -> None:
-        self._types = types
-        self._built = {
-            f"{path}/{name}": (vars(owner), name, value)
-            for path, owner in owners.items()
-            for name, value in getattr(owner, "__dict__", {}).items()
-            if type(value) in types
-        }
-
-    def capture(self) -> dict[str, Any]:
-        found = ((key, owner.get(name), built) for key, (owner, name, built) in self._built.items())
-        return {key: now for key, now, built in found if type(now) in self._types and now != built}
-
-    def restore(self, changed: Mapping[str, Any]) -> None:
-        for key in self._built.keys() & (changed.keys() | self.capture().keys()):
-            owner, name, built = self._built[key]
-            owner[name] = changed.get(key, built)
-
-
 class Fingerprint:
     """A checksum of a batch's tensors. It is computed on demand, since that waits for the GPU."""
 
@@ -80,8 +55,8 @@ def _seeded_collators(owner: Any, depth: int) -> Iterator[Any]:
         if getattr(owner, "seed", None) is not None:
             yield owner
     elif depth:
-        for member in referents(owner).values():
-            yield from _seeded_collators(member, depth - 1)
+        for item in referents(owner).values():
+            yield from _seeded_collators(item, depth - 1)
 
 
 def _tensors_in(batch: Any) -> Iterator[torch.Tensor]:
@@ -89,5 +64,5 @@ def _tensors_in(batch: Any) -> Iterator[torch.Tensor]:
         if batch.layout == torch.strided and not (batch.is_nested or batch.is_inference()):
             yield batch
     elif isinstance(batch, Mapping | list | tuple):
-        for member in batch.values() if isinstance(batch, Mapping) else batch:
-            yield from _tensors_in(member)
+        for item in batch.values() if isinstance(batch, Mapping) else batch:
+            yield from _tensors_in(item)

@@ -14,10 +14,10 @@ import torch
 
 from laststep._adapters import trainers
 from laststep.checkpoint import Checkpoint
-from laststep.lightning._attributes import Attributes
-from laststep.lightning._optimizers import Optimizers
-from laststep.lightning._settings import callbacks_named
-from laststep.lightning._weights import Weights
+from laststep.lightning._builtins import builtin_callbacks
+from laststep.lightning._model.attributes import Attributes
+from laststep.lightning._model.optimizers import Optimizers
+from laststep.lightning._model.weights import Weights
 from laststep.torch._parallel.ddp import Replicas
 
 Method = Callable[..., Any]
@@ -34,7 +34,7 @@ class Model:
         self._optimizers: Optimizers | None = None
         self._replicas = Replicas({})
         self._may_unpickle = False
-        self._is_adopted = False
+        self._from_ckpt_path = False
         """Whether the run began from a `ckpt_path`, which Lightning loads in its own order."""
         self._load_optimizers: Callable[[Mapping[str, Any]], None] = lambda _: None
 
@@ -42,7 +42,7 @@ class Model:
         """Return the entries of a checkpoint that the methods for resuming read."""
         assert self._optimizers
         return {
-            "adopted": self._is_adopted,
+            "adopted": self._from_ckpt_path,
             "ddp": self._replicas.describe(),
             "optimizers": self._optimizers.describe(),
             "weights": self._weights.describe() if self._weights else {},
@@ -54,9 +54,9 @@ class Model:
             self._weights.check_first_step()
         self.attributes.check_first_step()
 
-    def adopt(self) -> None:
+    def mark_from_ckpt_path(self) -> None:
         """Note that the run begins, or has begun, from a checkpoint that is not the job's."""
-        self._is_adopted = True
+        self._from_ckpt_path = True
         if self._is_sharded:  # the strategy has been set up already
             self._note_optimizers()
 
@@ -82,9 +82,9 @@ class Model:
         restore_optimizers = connector.restore_optimizers_and_schedulers
         patches.set(connector, "restore_optimizers_and_schedulers", lambda: None)
         # Both would change the optimizers in `on_fit_start`, before they are noted as built.
-        for callback in callbacks_named(trainer, "BaseFinetuning"):
+        for callback in builtin_callbacks(trainer, "BaseFinetuning"):
             callback._restarting = False
-        for callback in callbacks_named(trainer, "StochasticWeightAveraging"):
+        for callback in builtin_callbacks(trainer, "StochasticWeightAveraging"):
             patches.set(callback, "_clear_schedulers", lambda _: None)
 
         def load_optimizers(saved: Mapping[str, Any]) -> None:
@@ -100,7 +100,7 @@ class Model:
         """Call this when the strategy has been set up, before `on_fit_start`."""
         if self._weights:
             self._weights.before_start_up(saved and saved.get("weights", {}))
-        if self._is_adopted:
+        if self._from_ckpt_path:
             self._note_optimizers()
 
     def find_replicas(self, saved: Mapping[str, Any] | None, same_ranks: bool) -> None:
@@ -111,7 +111,7 @@ class Model:
 
     def after_start_up(self) -> None:
         """Call this when `on_train_start` has run."""
-        if not self._is_adopted:
+        if not self._from_ckpt_path:
             self._note_optimizers()
         self.attributes.after_start_up(self._replicas.hook_states())
 

@@ -20,18 +20,18 @@ from torch import nn
 from laststep.torch._changes.object_graph import Graph
 from laststep.torch._state.items import AttributesOf
 
-Place = tuple[str, str]
+AttributePath = tuple[str, str]
 """The names of one of the script's objects and of its attribute."""
 
 
-class Extras:
+class ExtraModules:
     """Finds them among the attributes of the script's `objects`, except those in `ignore`."""
 
     def __init__(self, trainer: Any, objects: Mapping[str, Any], ignore: frozenset[str]) -> None:
         self._trainer, self._objects, self._ignore = trainer, objects, ignore
         self._found = types.SimpleNamespace(modules={}, optimizers=[])
         self._first_optimizers: list[Any] | None = None
-        self._at_start_up: dict[Place, Any] = {}
+        self._at_start_up: dict[AttributePath, Any] = {}
         self.item = AttributesOf(self._found, ignore)
         """Saves whatever has changed in them, their weights included."""
         self.item.covered = dataclasses.replace(self.item.covered, weights=False)
@@ -42,7 +42,7 @@ class Extras:
         self._first_optimizers = list(self._trainer.optimizers)
         self._at_start_up = self._held_modules()
 
-    def describe(self) -> dict[Place, torch.Tensor]:
+    def describe(self) -> dict[AttributePath, torch.Tensor]:
         """Prepare `item` for a save, and return pickles of the modules that steps have made.
 
         A resume would have no object to load those into.
@@ -55,7 +55,7 @@ class Extras:
         self._find(skip=made)
         return made
 
-    def restore(self, made: Mapping[Place, torch.Tensor]) -> None:
+    def restore(self, made: Mapping[AttributePath, torch.Tensor]) -> None:
         """Put back what `describe` returned, and prepare `item` for a load."""
         for (item, name), content in made.items():
             if item in self._objects:
@@ -69,7 +69,7 @@ class Extras:
             storage if location == "cpu" else storage.to(device=self._trainer.strategy.root_device)
         )
 
-    def _held_modules(self) -> dict[Place, nn.Module]:
+    def _held_modules(self) -> dict[AttributePath, nn.Module]:
         return {
             (item, name): value
             for item, owner in self._objects.items()
@@ -77,7 +77,7 @@ class Extras:
             if isinstance(value, nn.Module) and name not in self._ignore
         }
 
-    def _made(self) -> dict[Place, nn.Module]:
+    def _made(self) -> dict[AttributePath, nn.Module]:
         trained = set(map(id, self._trainer.lightning_module.parameters()))
         return {
             place: module
@@ -85,7 +85,7 @@ class Extras:
             if place not in self._at_start_up and trained.isdisjoint(map(id, module.parameters()))
         }
 
-    def _find(self, skip: Mapping[Place, Any]) -> None:
+    def _find(self, skip: Mapping[AttributePath, Any]) -> None:
         held = self._held_modules()
         known = [self._trainer.lightning_module, *(held[each] for each in skip if each in held)]
         seen = {id(part) for module in known for part in module.modules()}

@@ -21,31 +21,31 @@ def is_stateful(loader: Any) -> bool:
     return all(hasattr(loader, name) for name in ("state_dict", "load_state_dict"))
 
 
-def is_torchdatas(value: Any) -> bool:
+def is_from_torchdata(value: Any) -> bool:
     """Return whether a loader or a sampler is of a class of torchdata's."""
     return any(kind.__module__.startswith("torchdata.stateful") for kind in type(value).__mro__)
 
 
-def has_whole_state(loader: Any) -> bool:
+def has_complete_state(loader: Any) -> bool:
     """Return whether loading the loader's own state brings back all that decides its batches."""
     if not is_stateful(loader) or _workers_have_drawn(loader):
         return False
-    if not is_torchdatas(loader):
+    if not is_from_torchdata(loader):
         return True
     if isinstance(loader.dataset, data.IterableDataset):
         return not _has_shuffle_buffer(getattr(loader.dataset, "_ex_iterable", None))
     # It skips through any other sampler, which may by then have shuffled differently.
     batches = loader._index_sampler
-    sampler = batches.sampler if is_torchdatas(batches) else batches
+    sampler = batches.sampler if is_from_torchdata(batches) else batches
     is_fixed = type(sampler) in (data.SequentialSampler, data.DistributedSampler)
-    return is_fixed or is_torchdatas(sampler) or is_stateful(sampler)
+    return is_fixed or is_from_torchdata(sampler) or is_stateful(sampler)
 
 
 def watch_workers(loader: Any, patches: trainers.Patches) -> None:
     """Have the workers of a subclass of DataLoader report whether they draw random numbers."""
-    is_watched = isinstance(getattr(loader, "collate_fn", None), _Watch)
+    is_watched = isinstance(getattr(loader, "collate_fn", None), _RandomDrawDetector)
     if isinstance(loader, data.DataLoader) and loader.num_workers and not is_watched:
-        watch = _Watch(loader.collate_fn, loader.worker_init_fn)
+        watch = _RandomDrawDetector(loader.collate_fn, loader.worker_init_fn)
         patches.set(loader, "collate_fn", watch)
         patches.set(loader, "worker_init_fn", watch.start)
 
@@ -60,7 +60,7 @@ def require_resumable_workers(loader: Any) -> None:
         )
 
 
-class _Watch:
+class _RandomDrawDetector:
     """A `collate_fn` that raises a flag once its worker's generators have been used."""
 
     def __init__(self, collate: Callable[[Any], Any], init: Callable[[int], None] | None) -> None:
@@ -90,7 +90,7 @@ class _Watch:
 
 def _workers_have_drawn(loader: Any) -> bool:
     watch = getattr(loader, "collate_fn", None)
-    return isinstance(watch, _Watch) and bool(watch.flag)
+    return isinstance(watch, _RandomDrawDetector) and bool(watch.flag)
 
 
 def _has_shuffle_buffer(examples: Any) -> bool:

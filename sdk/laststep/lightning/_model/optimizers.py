@@ -10,8 +10,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from laststep.errors import UsageError
+from laststep.lightning._builtins import builtin_callbacks
 from laststep.lightning._data.loaders import at_epoch
-from laststep.lightning._settings import callbacks_named
 from laststep.torch._changes.hyperparameters import Hyperparameters
 from laststep.torch._trainers.framework_files import keeping_dtypes, keys_with_own_dtype
 
@@ -30,7 +30,7 @@ class Optimizers:
             Hyperparameters(
                 "optimizer" if len(trainer.optimizers) == 1 else f"optimizer {number}",
                 optimizer,
-                [each for each in self._schedulers() if _steers(each, optimizer)],
+                [each for each in self._schedulers() if _schedules(each, optimizer)],
             )
             for number, optimizer in enumerate(trainer.optimizers)
         ]
@@ -76,7 +76,7 @@ class Optimizers:
             trainer.strategy.setup_optimizers(trainer)  # as the run did, to unfreeze or to switch
         for groups, optimizer in zip(self._saved_groups(saved), trainer.optimizers, strict=False):
             self._regroup(optimizer, groups)
-        for averaging in callbacks_named(trainer, "StochasticWeightAveraging"):
+        for averaging in builtin_callbacks(trainer, "StochasticWeightAveraging"):
             if averaging._scheduler_state is not None:  # this puts its scheduler in place
                 with at_epoch(trainer, averaging._latest_update_epoch):
                     averaging.on_train_epoch_start(trainer, trainer.lightning_module)
@@ -113,7 +113,7 @@ class Optimizers:
         # A checkpoint without them may still have the record that a fine-tuning callback keeps.
         return [
             [group["params"] for group in groups]
-            for callback in callbacks_named(self._trainer, "BaseFinetuning")[:1]
+            for callback in builtin_callbacks(self._trainer, "BaseFinetuning")[:1]
             for _, groups in sorted(callback._internal_optimizer_metadata.items())
         ]
 
@@ -122,10 +122,10 @@ class Optimizers:
         del optimizer.param_groups[len(groups) :]
         for number, names in enumerate(groups):
             if all(name in parameters for name in names):
-                members = [parameters[name] for name in names]
+                contents = [parameters[name] for name in names]
                 if number == len(optimizer.param_groups):
                     optimizer.param_groups.append(dict(optimizer.defaults))
-                optimizer.param_groups[number]["params"] = members
+                optimizer.param_groups[number]["params"] = contents
             elif number == len(optimizer.param_groups):
                 raise UsageError(
                     f"the run added a group to its {type(optimizer).__name__} whose parameters "
@@ -133,7 +133,7 @@ class Optimizers:
                 )
 
 
-def _steers(scheduler: Any, optimizer: Any) -> bool:
+def _schedules(scheduler: Any, optimizer: Any) -> bool:
     own = getattr(scheduler, "optimizer", None)
     return getattr(own, "_optimizer", own) is optimizer or own is optimizer
 

@@ -1,0 +1,21 @@
+"""Tells Lightning's own classes and functions from the script's, in either of its two packages."""
+
+from __future__ import annotations
+
+from typing import Any
+
+
+def builtin_callbacks(trainer: Any, name: str) -> list[Any]:
+    """Returns the Trainer's callbacks that are instances of Lightning's class called `name`."""
+    return [
+        callback
+        for callback in trainer.callbacks
+        if any(
+            kind.__name__ == name and defined_by_lightning(kind) for kind in type(callback).__mro__
+        )
+    ]
+
+
+def defined_by_lightning(definition: Any) -> bool:
+    """Returns whether a class or a function is defined by Lightning itself."""
+    return definition.__module__.partition(".")[0] in ("lightning", "pytorch_lightning")

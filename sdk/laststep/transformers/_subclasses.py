@@ -1,0 +1,59 @@
+"""Finds what a script's subclass of the Trainer overrides or adds.
+
+A resume restores the attributes that a subclass adds, but must leave the Trainer's own alone. The
+Trainer declares its attributes nowhere, and creates many only during `train()`, so their names are
+read from the bytecode of its methods.
+"""
+
+from __future__ import annotations
+
+import dis
+import functools
+import inspect
+import itertools
+import types
+from typing import Any
+
+from laststep._adapters import packages
+
+_transformers = packages.require("transformers")
+
+
+def overrides(trainer: Any, name: str) -> bool:
+    """Returns whether the trainer's class overrides the Trainer's method `name`."""
+    return getattr(type(trainer), name) is not getattr(_transformers.Trainer, name)
+
+
+class AddedAttributes:
+    """A namespace that mirrors the attributes of an object which its base class does not use."""
+
+    def __init__(self, owner: Any, base: type) -> None:
+        self._owner, self._known = owner, _names_used_by(base)
+        self.namespace = types.SimpleNamespace()
+        self.read()
+
+    def read(self) -> None:
+        """Copies the added attributes from the object into the namespace."""
+        found = vars(self._owner).items()
+        vars(self.namespace).clear()
+        vars(self.namespace).update((key, each) for key, each in found if key not in self._known)
+
+    def write(self) -> None:
+        """Makes the object's added attributes those of the namespace, and deletes any others."""
+        for name in vars(self._owner).keys() - self._known - vars(self.namespace).keys():
+            delattr(self._owner, name)
+        vars(self._owner).update(vars(self.namespace))
+
+
+@functools.cache
+def _names_used_by(kind: type) -> frozenset[str]:
+    """Returns the names that a class defines, and the attributes that its methods assign to."""
+    functions = [inspect.unwrap(each) for each in vars(kind).values() if inspect.isfunction(each)]
+    code = (each for function in functions for each in dis.get_instructions(function))
+    assigned = {
+        store.argval
+        for load, store in itertools.pairwise(code)
+        # Since Python 3.13, one instruction may load two variables.
+        if store.opname == "STORE_ATTR" and load.argrepr.rpartition(" ")[2] == "self"
+    }
+    return frozenset({*dir(kind), *assigned})
