@@ -1,4 +1,4 @@
-"""The base class of the states that come with laststep."""
+"""Defines `Adapter`, the base class of the states that laststep provides for frameworks."""
 
 from __future__ import annotations
 
@@ -8,50 +8,52 @@ from typing import Any
 
 
 class Adapter:
-    """A state that the job tells about more than saves and loads, so that it can check a resume.
+    """A state with extra hooks, which the job calls to check that a resume will be exact.
 
-    A script's own state needs only `save` and `load`, and is not an `Adapter`.
+    A subclass adds the `save` and `load` methods of `laststep.State`, and overrides the hooks that
+    it needs. The job calls `on_join`, then `load` if it resumes, then `on_loop_start` and
+    `check_first_step`. A script's own state needs only `save` and `load`, and is not an `Adapter`.
     """
 
     current_step: Callable[[], int] = staticmethod(lambda: 0)
-    """Returns the job's count of completed steps. `join` sets it."""
+    """A function that returns the job's count of completed steps. `join` sets it."""
 
     def on_join(self) -> None:
-        """Note what the script has built, before any checkpoint is loaded over it.
+        """Records what the script has built, before any checkpoint is loaded over it.
 
         Raises `UsageError` if a resume of this script could not be right.
         """
 
     def on_loop_start(self) -> None:
-        """Finish a resume, now that the script's set-up is over and `job.steps()` begins.
+        """Finishes a resume, now that the script's set-up is over and `job.steps()` begins.
 
-        `loop_start.watch` tells a state when a loop of the script's own begins.
+        To have it called for a loop around `job.advance()` too, pass it to `_loop.start.watch`.
         """
 
     def check_first_step(self) -> None:
-        """Raise `UsageError` if the attempt's first step used state that would not be saved.
+        """Raises `UsageError` if the attempt's first step used state that would not be saved.
 
         The job calls this before it counts that step.
         """
 
     def why_unresumable(self) -> str | None:
-        """Return why this script could not load a checkpoint of the state as it is now, or None.
+        """Returns why this script could not load a checkpoint of the present state, or `None`.
 
-        The job asks at each save that training goes on after, and raises once that save is done.
+        The job asks at each save after which training goes on, and raises once that save is done.
         """
         return None
 
     def optimizers(self) -> Sequence[Any]:
-        """Return the PyTorch optimizers whose learning rates a repeated step must repeat."""
+        """Returns the PyTorch optimizers, whose learning rates the resume check compares."""
         return ()
 
     def modules(self) -> Sequence[Any]:
-        """Return the PyTorch modules that are being trained."""
+        """Returns the PyTorch modules that are being trained."""
         return ()
 
 
 def jax_tree(state: object) -> Any:
-    """Return the tree that a JAX state holds, or `None`."""
+    """Returns the pytree that `state` holds as its `value`, or `None` if it is no JAX state."""
     if "jax" not in sys.modules:
         return None
     # Our own states note whether the script has read `value`, and refuse it if it has not.

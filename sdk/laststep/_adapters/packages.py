@@ -1,4 +1,4 @@
-"""Imports what the trainer's image has to provide, or says what to install."""
+"""Imports the frameworks that the trainer's image provides, and checks their versions."""
 
 from __future__ import annotations
 
@@ -18,10 +18,16 @@ SUPPORTED = {
 
 
 def requirement(package: str) -> str:
+    """Returns the pip requirement for the supported releases of `package`."""
     return "{}>={},<{}".format(package, *SUPPORTED[package]) if package in SUPPORTED else package
 
 
 def require(module: str, package: str | None = None) -> Any:
+    """Imports and returns `module`, or raises `ImportError` with the pip command that mends it.
+
+    It raises if the module is missing, or if its version is outside `SUPPORTED`. `package` is the
+    name on PyPI, where that is not the module's top-level name.
+    """
     top = module.partition(".")[0]
     package = package or top
     advice = f"pip install '{requirement(package)}'"
@@ -43,4 +49,5 @@ def require(module: str, package: str | None = None) -> Any:
 
 
 def _release(version: str) -> list[int]:
+    """Returns the first three numbers of a version string."""
     return [int(part) for part in re.findall(r"\d+", version)[:3]]

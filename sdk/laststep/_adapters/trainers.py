@@ -1,4 +1,4 @@
-"""What the adapters share for frameworks that own the training loop. Imports no framework."""
+"""Helps the adapters of frameworks that own the training loop. It imports no framework."""
 
 from __future__ import annotations
 
@@ -17,15 +17,17 @@ from laststep.job import Job
 from laststep_common.protocol.messages import SOCKET_VARIABLE
 
 MAX_FORWARDED_METRICS = 24
-"""Fewer than a job takes, so that the script's own `job.report` finds room."""
+"""How many metric names are forwarded. A job takes more, which leaves room for `job.report`."""
 BEST_FOLDER = "best"
 
 
 def in_job() -> bool:
+    """Returns whether this process runs in a TrainingJob, or under `laststep run`."""
     return SOCKET_VARIABLE in os.environ
 
 
 def require_all_ranks(world_size: int, advice: str) -> None:
+    """Raises `UsageError`, ending in `advice`, unless the Trainer has as many ranks as the job."""
     ranks = int(os.environ.get("WORLD_SIZE", 1))
     if in_job() and world_size != ranks:
         raise UsageError(
@@ -34,9 +36,13 @@ def require_all_ranks(world_size: int, advice: str) -> None:
 
 
 class Patches(contextlib.ExitStack):
-    """Changes to single objects, never to their classes, that are undone on closing."""
+    """Replaces attributes of single objects, never of their classes, and undoes that on closing."""
 
     def set(self, target: Any, name: str, value: Any) -> None:
+        """Sets an attribute until closing.
+
+        Raises `UsageError` if `target` has no such attribute.
+        """
         if not hasattr(target, name):
             raise UsageError(
                 f"this release's {type(target).__name__} has no {name}, which laststep relies "
@@ -50,10 +56,14 @@ class Patches(contextlib.ExitStack):
         attributes[name] = value
 
     def wrap(self, target: Any, name: str, wrapper: Callable[..., Any]) -> None:
-        """`wrapper` is called in the method's place, with the method as its first argument."""
+        """Has `wrapper` called in place of a method, with the original method as its first
+        argument.
+        """
         self.set(target, name, functools.partial(wrapper, getattr(target, name, None)))
 
     def section(self, target: Any, name: str, job: Job, section: str) -> None:
+        """Has each call of a method run inside `job.section(section)`."""
+
         def inside(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             with job.section(section):
                 return method(*args, **kwargs)
@@ -62,12 +72,15 @@ class Patches(contextlib.ExitStack):
 
 
 class MetricForwarder:
-    """Reports a framework's metrics. They were not written for us, so none may end the run."""
+    """Passes the metrics that a framework logs on to `job.report`."""
 
     def __init__(self) -> None:
         self._names: set[str] = set()
 
     def report(self, job: Job, metrics: Mapping[str, Any]) -> None:
+        """Reports the first `MAX_FORWARDED_METRICS` names, and skips values that the job
+        refuses.
+        """
         for name, value in metrics.items():
             if name in self._names or len(self._names) < MAX_FORWARDED_METRICS:
                 with contextlib.suppress(TypeError, ValueError):
@@ -76,17 +89,21 @@ class MetricForwarder:
 
 
 class BestModel:
-    """Carries the framework's best model in each checkpoint.
+    """Keeps a copy of the framework's best model in each of the job's checkpoints.
 
-    A checkpoint names that model by its path. By the time it is resumed, the path may have gone
-    with the pod, or been rotated away by steps that were then lost.
+    The framework names that model by its path. By the time of a resume, the file may have gone with
+    the pod, or been rotated away by steps that were then lost.
     """
 
     def __init__(self) -> None:
         self._copies: dict[tuple[Path, int, int], Path] = {}
+        """The newest copy of each file, under the file's path, size and modification time."""
 
     def save(self, files: Iterable[Path], checkpoint: Checkpoint) -> dict[str, str]:
-        """Returns what `put_back` needs. An unchanged file is copied once, and linked after."""
+        """Copies `files` into the checkpoint, and returns each copy's name under the file's path.
+
+        A file that has not changed since the last save is hard-linked to its earlier copy.
+        """
         kept = {}
         for number, file in enumerate(files):
             name = f"{BEST_FOLDER}/{number}-{file.name}"
@@ -102,6 +119,7 @@ class BestModel:
         return kept
 
     def restore(self, kept: Mapping[str, str], checkpoint: Checkpoint) -> None:
+        """Copies back each file that `save` kept, if it is missing or has changed since."""
         for path, name in kept.items():
             file, copy = Path(path), checkpoint.directory / name
             if not (file.is_file() and filecmp.cmp(file, copy, shallow=False)):
@@ -113,5 +131,6 @@ class BestModel:
 
 
 def _identity(file: Path) -> tuple[Path, int, int]:
+    """Returns a file's path, size and modification time, which change when it is rewritten."""
     status = file.stat()
     return file, status.st_size, status.st_mtime_ns

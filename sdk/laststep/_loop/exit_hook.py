@@ -21,7 +21,11 @@ log = logging.getLogger("laststep")
 
 
 class ExitHook:
-    """It acts only where no exception can have ended the loop: the job would pass for complete."""
+    """Calls `job.finish()` when the interpreter exits, if the script has ended without doing so.
+
+    It acts only if no exception can have ended the loop, since the job would then count as complete
+    with its training cut short.
+    """
 
     def __init__(self, job: Job, joined_from: FrameType) -> None:
         callers = list(frames.stack(joined_from))
@@ -35,7 +39,10 @@ class ExitHook:
         threading._register_atexit(self._run)  # type: ignore[attr-defined]
 
     def trains_at(self, positions: Iterable[frames.Position]) -> None:
-        """Note where the loop is. Raises `UsageError` if nothing would make its last checkpoint."""
+        """Records the stack of the training loop, so that its source can be checked at the exit.
+
+        Raises `UsageError` if the script would leave by `sys.exit` without calling `job.finish()`.
+        """
         self._has_trained = True
         self._positions += (loop := list(positions))
         if self._job._looped or self._job._rank.orders.directory is None:
@@ -50,6 +57,9 @@ class ExitHook:
             )
 
     def _run(self) -> None:
+        """Finishes the job, with a warning, if the script has ended cleanly and left it
+        unfinished.
+        """
         job = self._job
         if os.getpid() != self._pid or job.done or job._ended_by is not None:
             return
@@ -63,6 +73,7 @@ class ExitHook:
                 job.finish()
 
     def _ended_cleanly(self) -> bool:
+        """Returns whether the main script has trained and then run to its end with no exception."""
         if self._script.f_globals.get("__name__") != "__main__":
             return False
         if not bytecode.has_returned(self._script) or bytecode.may_swallow_exception(

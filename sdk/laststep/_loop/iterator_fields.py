@@ -1,6 +1,7 @@
-"""Reads and writes the counts inside `enumerate` and `islice` objects.
+"""Reads and writes the counts inside `enumerate` and `islice` objects, with ctypes.
 
-Python has no call that moves them while they wait for an item. Check `are_known` first.
+A resume has to move such an object while it waits for its first item, and Python has no call for
+that. The layout is CPython's, so check `are_known` first.
 """
 
 from __future__ import annotations
@@ -16,13 +17,13 @@ ENUMERATE_INDEX, ISLICE_STOP, ISLICE_STEP, ISLICE_COUNT = 0, 2, 3, 4
 
 
 def field(value: Any, index: int) -> ctypes.c_ssize_t:
-    """Return a view of one field of `value`."""
+    """Returns a writable view of the word at `index` in the C struct of `value`."""
     return ctypes.c_ssize_t.from_address(id(value) + object.__basicsize__ + index * WORD)
 
 
 @functools.cache
 def are_known() -> bool:
-    """Return whether a trial finds the fields where they are expected."""
+    """Returns whether this interpreter has the fields at the expected places, by trying them."""
     numbered, sliced = enumerate("", 12345), itertools.islice("abcdef", 2, 6789, 3)
     next(sliced)
     found = [field(sliced, each).value for each in (ISLICE_STOP, ISLICE_STEP, ISLICE_COUNT)]

@@ -1,4 +1,4 @@
-"""Moves a list or a range that is zipped with `job.steps()` to the step that a resume begins at.
+"""Advances a list or a range that is zipped with `job.steps()` to the step of a resume.
 
 Each start builds such an iterator anew. A checkpoint records where it stood when the run began, so
 a resume can tell one that starts over from one that the script has cut at `job.step` by itself.
@@ -32,15 +32,16 @@ _STANDARD_MODULES = ("builtins", "collections", "_collections", "itertools")
 
 @dataclass(frozen=True)
 class Cursor:
-    """An iterator that gives one item for each step, and whose position no state holds."""
+    """An iterator that gives one item for each step, and whose position no state saves."""
 
     iterator: Any
     position: float
-    """A number that grows by one with each item."""
+    """A number that grows by one with each item that the iterator gives."""
     left: int = sys.maxsize
+    """How many items the iterator has left."""
 
     def skip(self, count: int) -> None:
-        """Drop the next `count` items."""
+        """Drops the next `count` items, without reading them where that is possible."""
         if type(self.iterator).__name__ == "iterator":  # it would call __getitem__ for each
             self.iterator.__setstate__(self.iterator.__reduce__()[2] + count)
         else:
@@ -48,14 +49,15 @@ class Cursor:
 
 
 class _EnumerateCursor(Cursor):
-    """An `enumerate` that is waiting for the step."""
+    """A cursor for an `enumerate` around the steps, which is moved by changing its count."""
 
     def skip(self, count: int) -> None:
+        """Adds `count` to the number that the `enumerate` gives next."""
         fields.field(self.iterator, fields.ENUMERATE_INDEX).value += count
 
 
 class Sequences:
-    """One rank's record of the cursors in its loop."""
+    """Saves where the cursors of this rank's loop began, and advances them on a resume."""
 
     def __init__(self) -> None:
         self._origins: list[list[Any]] = []
@@ -63,18 +65,23 @@ class Sequences:
         self._resumed = False
 
     def save(self, checkpoint: Checkpoint) -> None:
-        """Write the record, if the loop has any cursor."""
+        """Writes the cursors' origins into the checkpoint, if the loop has any cursor."""
         if self._origins:
             _file(checkpoint, checkpoint.rank).write_text(json.dumps(self._origins))
 
     def load(self, checkpoint: Checkpoint) -> None:
-        """Read the record of the run that this attempt continues."""
+        """Reads the cursors' origins from the checkpoint that this attempt resumes."""
         file = _file(checkpoint, checkpoint.rank % checkpoint.world_size)
         self._origins = json.loads(file.read_text()) if file.exists() else []
         self._resumed = checkpoint.step > 0
 
     def move_to(self, step: int, inputs: Iterable[Any], enumerators: Iterable[Any] = ()) -> None:
-        """Have the other inputs of the loop's `zip`, and any `enumerate`, go on at `step`."""
+        """Advances the other `inputs` of the loop's `zip`, and any `enumerate` around it, to
+        `step`.
+
+        A cursor that stands at its recorded origin has been built anew, and skips the steps since.
+        One that is at `step` already is left alone. Any other is reported as a difference.
+        """
         found = [cursor for each in inputs for cursor in cursors(each)]
         for each in enumerators if fields.are_known() else ():
             found.append(_EnumerateCursor(each, fields.field(each, fields.ENUMERATE_INDEX).value))
@@ -97,7 +104,7 @@ class Sequences:
 
 
 def cursors(iterator: Any) -> Iterator[Cursor]:
-    """Yield the cursors that `iterator` takes one item from for each item that it gives.
+    """Yields the cursors from which `iterator` takes one item for each item that it gives.
 
     Raises `UsageError` for an object of a fixed length whose position cannot be known.
     """
@@ -128,7 +135,9 @@ def cursors(iterator: Any) -> Iterator[Cursor]:
 
 
 def _generator_cursors(generator: Any) -> Iterator[Cursor]:
-    """Handle a generator expression, and the `__iter__` of a dataset or of a progress bar."""
+    """Yields the cursors of a generator expression, or of a dataset's or progress bar's
+    `__iter__`.
+    """
     if inspect.getgeneratorstate(generator) != inspect.GEN_CREATED:
         return
     code, variables = generator.gi_code, inspect.getgeneratorlocals(generator)
@@ -152,7 +161,7 @@ def _generator_cursors(generator: Any) -> Iterator[Cursor]:
 
 
 def _has_state(value: Any) -> bool:
-    """Return whether the script can save the position of `value`, or that of its sampler."""
+    """Returns whether `value` or its sampler has a state that the script can save."""
     return any(hasattr(each, "load_state_dict") for each in (value, getattr(value, "sampler", 0)))
 
 

@@ -1,4 +1,4 @@
-"""Notices when a script reaches a training loop of its own, or passes by that of a finished run.
+"""Detects when a script reaches a training loop of its own, or passes that of a finished run.
 
 What a script does between `join` and its loop is done again at every start, so a state restores its
 generators only when the loop begins. `job.steps()` says when that is. A loop around `job.advance()`
@@ -23,7 +23,7 @@ _listeners_for_next_join: list[weakref.WeakMethod[Callable[[], None]]] = []
 
 
 def watch(method: Callable[[], None]) -> None:
-    """Have `method` called when the loop that follows the `join` under way begins.
+    """Registers `method` to be called when the loop after the current `join` begins.
 
     It is not called for `job.steps()`, under a debugger, or if the loop's source cannot be read.
     """
@@ -31,7 +31,7 @@ def watch(method: Callable[[], None]) -> None:
 
 
 def joined(job: Any) -> None:
-    """Start to trace the script, if a state is waiting and the script has such a loop."""
+    """Starts tracing the script, if a method is registered and the script has a loop of its own."""
     listeners, _listeners_for_next_join[:] = list(_listeners_for_next_join), []
     _stop_tracing()
     if not listeners or sys.gettrace() is not None:
@@ -44,17 +44,23 @@ def joined(job: Any) -> None:
 
 @dataclass(frozen=True)
 class _TrainingLines:
-    """Where one function, or the top level of a module, trains."""
+    """The source lines on which one function, or the top level of a module, trains."""
 
     loops: list[range]
-    """The lines of each loop."""
+    """The lines of each `for` or `while` loop."""
     own_loops: list[range]
-    """The lines of each loop that leads to `advance()`."""
+    """The lines of each loop that leads to a call of `job.advance()`."""
     last_line: int
-    """The last line that leads to any kind of training, or 0."""
+    """The last line that leads to `job.advance()` or `job.steps()`, or 0 if there is none."""
 
 
 class _Tracer:
+    """A `sys.settrace` function that calls the listeners on the first line of a training loop.
+
+    It removes itself then, or at the first call of `job.advance()` or `job.steps()`, so no training
+    step runs under it.
+    """
+
     def __init__(self, job: Any, listeners: list[Any], training_names: frozenset[str]) -> None:
         self._job, self._listeners, self._training_names = (
             weakref.ref(job),
@@ -67,23 +73,28 @@ class _Tracer:
         self._lines_by_code: dict[CodeType, _TrainingLines] = {}
 
     def start(self) -> None:
+        """Installs the tracer, also in the frames that are already running."""
         for frame in frames.stack(sys._getframe()):
             frame.f_trace = self._tracer_for(frame.f_code)
         sys.settrace(self)
 
     def __call__(self, frame: FrameType, event: str, argument: Any) -> Any:
-        """Python calls this for each call of a function."""
+        """Returns the line tracer for a function that is being called, or `None` to skip it."""
         if frame.f_code in self._stop_at or self._job() is None:
             return _stop_tracing()
         return self._tracer_for(frame.f_code)
 
     def _tracer_for(self, code: CodeType) -> Any:
+        """Returns the line tracer if `code` is the script's and leads to training, or else
+        `None`.
+        """
         names = (*code.co_names, *code.co_freevars, *code.co_varnames)
         if self._training_names.isdisjoint(names) or not frames.is_the_scripts(code.co_filename):
             return None
         return self._on_line if self._training_lines(code).last_line else None
 
     def _on_line(self, frame: FrameType, event: str, argument: Any) -> Any:
+        """Calls the listeners and stops tracing, once a line is in or past the training loop."""
         active: object = sys.gettrace()
         if active is not self:
             return None
@@ -99,7 +110,7 @@ class _Tracer:
         return None
 
     def _is_called_in_a_loop(self, frame: FrameType) -> bool:
-        """Return whether the training began earlier, in a loop that was not recognised."""
+        """Returns whether training began earlier, in an outer loop that was not recognized."""
         return any(
             caller.f_lineno in lines
             for caller in list(frames.stack(frame))[1:]
@@ -115,6 +126,7 @@ class _Tracer:
 
 
 def _stop_tracing() -> None:
+    """Removes the tracer from this thread and its frames, unless another tool has replaced it."""
     if isinstance(sys.gettrace(), _Tracer):
         sys.settrace(None)
         for frame in frames.stack(sys._getframe()):
@@ -125,7 +137,7 @@ os.register_at_fork(after_in_child=_stop_tracing)
 
 
 def _functions_that_call(words: tuple[str, ...], sources: list[str]) -> frozenset[str]:
-    """Return `words`, and the names of the functions that lead to a call of one of them."""
+    """Returns `words`, and the names of all functions that call one of them, even indirectly."""
     functions = [each for source in sources for each in _calls_by_function(source)]
     found = set(words)
     while more := {name for name, calls in functions if calls & found} - found:
@@ -141,6 +153,7 @@ def _calls_by_function(source: str) -> list[tuple[str, set[str]]]:
 
 
 def _training_lines(code: CodeType, training_names: frozenset[str]) -> _TrainingLines:
+    """Finds the loops in the source of `code`, and those of them that lead to training."""
     is_module = code.co_name == "<module>"
     scope = frames.parse(frames.source_of(code)) if is_module else frames.definition(code)
     nodes = list(_own_nodes(scope)) if scope else []
@@ -155,6 +168,7 @@ def _training_lines(code: CodeType, training_names: frozenset[str]) -> _Training
 
 
 def _own_nodes(scope: ast.AST) -> Iterator[ast.AST]:
+    """Yields the syntax nodes in `scope`, except those of nested functions."""
     for child in ast.iter_child_nodes(scope):
         if not isinstance(child, ast.FunctionDef):
             yield child
@@ -166,6 +180,7 @@ def _calls(node: ast.AST) -> set[str]:
 
 
 def _name(call: ast.Call) -> str:
+    """Returns the name of the function or method that `call` calls, or an empty string."""
     name: str = getattr(call.func, "attr", getattr(call.func, "id", ""))
     # A progress bar's advance() takes arguments, and the job's takes none.
     return "" if name == "advance" and call.args else name

@@ -1,4 +1,4 @@
-"""The loop behind `job.steps()`: it counts the iterations, and notices how the script leaves it."""
+"""Implements `job.steps()`, which counts the iterations and detects how the loop is left."""
 
 from __future__ import annotations
 
@@ -33,10 +33,11 @@ _SLICED = (
 )
 
 _loop_after_loader: weakref.ref[Loop] | None = None
+"""The loop whose steps `before_batch` may have to count, or `None`."""
 
 
 def before_batch() -> None:
-    """Tell the loop that a loader is about to fetch a batch, or to end its epoch.
+    """Notifies the loop that a loader is about to fetch a batch, or to end its epoch.
 
     In `zip(loader, job.steps(n))` this counts the finished step, so it may save or raise
     `Interrupted`.
@@ -46,9 +47,10 @@ def before_batch() -> None:
 
 
 class Steps:
-    """An iterable rather than a generator, so that only the `for` statement holds the generator.
+    """The iterable that `job.steps()` returns. It can be iterated over only once.
 
-    A `break` then drops it at once, even if a variable or a progress bar holds this object.
+    It is not itself a generator, so that only the `for` statement holds the generator. A `break`
+    then drops that at once, even if a variable or a progress bar holds this object.
     """
 
     def __init__(self, loop: Loop, remaining: int | None) -> None:
@@ -77,6 +79,9 @@ class Steps:
             self._loop.dropped(sys._getframe().f_back)
 
     def _iterator(self, wrapped: bool, manual: bool) -> Iterator[int]:
+        """Returns the loop's generator, started so that it gets `GeneratorExit` when it is
+        dropped.
+        """
         loop, self._loop = self._loop, None
         if loop is None:
             raise UsageError(SECOND_LOOP)
@@ -87,6 +92,15 @@ class Steps:
 
 
 class Loop:
+    """Hands out the step numbers, calls `job.advance()` after each, and finishes the job at the
+    end.
+
+    The loop may end in three ways. The job is done, and the generator returns. The script drops the
+    generator, and `dropped` finishes the job unless an exception was the cause. Or the script
+    leaves the loop but still holds the generator, which `catch_up` finds out at its next call of
+    the job.
+    """
+
     def __init__(self, job: Job, state: object, creator: FrameType, *, resumable: bool) -> None:
         global _loop_after_loader
         self._job, self._resumable = job, resumable
@@ -94,24 +108,37 @@ class Loop:
         self._thread, self._pid = threading.get_ident(), os.getpid()
         self._updates = _UpdateDetector(state)
         self.iterator: Callable[[], object] = lambda: None
+        """A weak reference to the generator, once there is one."""
         self._last_step_was_used: bool | None = None
+        """Whether the body will have got the last step when a wrapper runs out, or `None` if
+        unknown.
+        """
         self._ends_with_wrapper = False
         """Whether nothing can ask for another step once the wrapper around the loop has run out."""
         self._statement: frames.Position | None = None
+        """The script's `for` statement over the steps, or `None` if it calls `next` itself."""
         self._asked_from: list[frames.Position] = []
+        """The stack from which the first step was requested, which is empty until then."""
         self._uncounted_step: int | None = None
+        """The step that the body is training and the job has not counted yet, or `None`."""
         self._loader_came_first = False
         self._searched: set[object] = set()
+        """The call stacks from which the heap has been searched for a `zip` already."""
         self._running = False
         _loop_after_loader = weakref.ref(self)
 
     @property
     def in_iteration(self) -> bool:
-        """Whether a step has been handed out, and has not been counted yet."""
+        """Returns whether a step has been handed out, and has not been counted yet."""
         return self._uncounted_step is not None
 
     def run(self, wrapped: bool, manual: bool) -> Generator[int, None, None]:
-        """Yield one value that means nothing, and then the steps."""
+        """Yields one placeholder, which `Steps` discards, and then the step numbers.
+
+        `wrapped` says that something such as `zip` may stand between the `for` statement and the
+        steps. `manual` says that the script calls `next` itself, so dropping the generator means
+        nothing.
+        """
         job = self._job
         try:
             yield -1
@@ -130,6 +157,11 @@ class Loop:
             self._updates.stop_watching()
 
     def _start(self, frame: FrameType, wrapped: bool) -> None:
+        """Inspects the script's loop when it asks for its first step, and prepares it for a resume.
+
+        Raises `UsageError` for a loop that would resume wrongly: one with `islice` around the
+        steps, or one that zips them behind anything but a single loader that calls `before_batch`.
+        """
         global _loop_after_loader
         self._asked_from = [frames.position(each) for each in frames.stack(frame.f_back)]
         self._statement = bytecode.for_statement(frame.f_back)
@@ -158,6 +190,9 @@ class Loop:
         self._running = True
 
     def _count(self) -> None:
+        """Calls `job.advance()` for the step that was handed out last, unless that has been
+        done.
+        """
         step, self._uncounted_step = self._uncounted_step, None
         if step is not None and not self._job.done:
             if self._job.step != step:
@@ -165,6 +200,9 @@ class Loop:
             self._job.advance()
 
     def before_batch(self, frame: FrameType) -> None:
+        """Counts the finished step if the loop's own `for` statement is asking a loader for a
+        batch.
+        """
         if (threading.get_ident(), os.getpid()) != (self._thread, self._pid):
             return
         if not self._asked_from:
@@ -175,7 +213,7 @@ class Loop:
             self._count()
 
     def _is_in_a_zip(self, frame: FrameType) -> bool:
-        """Return whether a `zip` asks for this batch first. Otherwise it is part of the set-up."""
+        """Returns whether a `zip` around the steps asks for this batch, rather than the set-up."""
         place = tuple((each.f_code, each.f_lasti) for each in frames.stack(frame))
         if place in self._searched:  # the search reads the whole heap
             return False
@@ -183,7 +221,7 @@ class Loop:
         return bool(wrappers.find(frame).after)
 
     def dropped(self, frame: FrameType | None) -> None:
-        """Finish the job if `frame` has let go of the iterator without an exception."""
+        """Finishes the job if `frame` has let go of the iterator without an exception."""
         if not self._asked_from:
             how = "exhausted" if bytecode.ended_before_first_step(frame, self._creators) else None
         else:
@@ -194,7 +232,11 @@ class Loop:
                 self.finish(self._last_step_was_used if how == "exhausted" else None)
 
     def finish(self, step_was_used: bool | None = None) -> None:
-        """End the job, and count the current iteration if it has made its update."""
+        """Finishes the job, and counts the current step if it was trained.
+
+        If `step_was_used` is `None` and the loop's shape does not tell, the step counts if it has
+        made an optimizer update.
+        """
         if self._uncounted_step != self._job.step:
             self._job._finish("finish")
             return
@@ -203,14 +245,16 @@ class Loop:
         self._job._finish_iteration(self._updates.any() if step_was_used is None else step_was_used)
 
     def _has_run_out(self) -> bool:
-        """Return whether the script is past a loop that it can only have left at its end."""
+        """Returns whether the script is past a loop that it can only have left at its end."""
         statement = self._statement
         if statement is None or bytecode.has_break(statement):
             return False
         return self._was_left(sys._getframe())
 
     def catch_up(self, frame: FrameType) -> None:
-        """Make the save that is due if the script has left a loop whose iterator it holds."""
+        """Finishes the job, or makes a requested save, if the script holds a loop that it has
+        left.
+        """
         if not self._was_left(frame):
             return
         if self._ends_with_wrapper and self._has_run_out():
@@ -219,7 +263,7 @@ class Loop:
             self._count()  # as it would be if the script goes on with the iterator
 
     def _was_left(self, frame: FrameType) -> bool:
-        """Return whether `frame` runs after the loop, which did not end with an exception.
+        """Returns whether `frame` runs after the loop, and the loop did not end with an exception.
 
         Python does not drop the iterator of a loop that a variable still holds.
         """
@@ -235,7 +279,8 @@ class Loop:
 
 @contextlib.contextmanager
 def exit_on_error() -> Iterator[None]:
-    """Python ignores what a finalizer or an exit hook raises, as if all were well."""
+    """Prints any exception from the block, and exits the process with code 1."""
+    # Python ignores what a finalizer or an exit hook raises, and would exit with code 0.
     try:
         yield
     except BaseException:
@@ -246,7 +291,7 @@ def exit_on_error() -> Iterator[None]:
 
 
 class _UpdateDetector:
-    """Tells whether an iteration has stepped a PyTorch optimizer, or replaced a JAX state."""
+    """Detects whether an iteration has stepped a PyTorch optimizer, or replaced a JAX state."""
 
     def __init__(self, state: Any) -> None:
         self._tree_id: Callable[[], int] = lambda: id(jax_tree(state))
@@ -254,17 +299,21 @@ class _UpdateDetector:
         self._hook: Any = None
 
     def watch(self) -> None:
+        """Installs a global hook on PyTorch's optimizers, if PyTorch has been imported."""
         if optimizers := sys.modules.get("torch.optim.optimizer"):
             self._hook = optimizers.register_optimizer_step_post_hook(self._on_step)
 
     def stop_watching(self) -> None:
+        """Removes the hook on PyTorch's optimizers."""
         if self._hook is not None:
             self._hook.remove()
 
     def reset(self) -> None:
+        """Forgets earlier updates, at the start of an iteration."""
         self._stepped, self._first_tree_id = False, self._tree_id()
 
     def any(self) -> bool:
+        """Returns whether there has been an update since `reset`."""
         return self._stepped or self._tree_id() != self._first_tree_id
 
     def _on_step(self, *_: Any) -> None:

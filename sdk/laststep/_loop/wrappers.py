@@ -23,24 +23,30 @@ _IN_MEMORY |= {itertools.count, itertools.repeat}
 
 @dataclass(frozen=True)
 class Wrappers:
+    """The `zip`, `enumerate` and `islice` objects that stand around the steps."""
+
     before: tuple[Any, ...] = ()
     """The iterators that `zip` asks for an item before it asks for the step."""
     after: tuple[Any, ...] = ()
+    """The iterators that `zip` asks for an item after it has asked for the step."""
     enumerators: tuple[Any, ...] = ()
     """The `enumerate` objects that count the steps."""
     sliced: bool = False
+    """Whether an `islice` stands around the steps."""
     shared: bool = False
     """Whether something beside a `zip` holds the steps' iterator, and could go on with it."""
 
     @property
     def last_step_was_used(self) -> bool | None:
-        """Whether the body got the last step, once a wrapper has run out. `None` if unknown."""
+        """Returns whether the body gets the last step when a wrapper runs out, or `None` if
+        unknown.
+        """
         ends_before = bool(self.before or self.sliced)
         return None if ends_before == bool(self.after) else ends_before
 
 
 def find(frame: FrameType) -> Wrappers:
-    """Return the wrappers that are waiting for the generator which runs in `frame`.
+    """Returns the wrappers that are waiting for the generator which runs in `frame`.
 
     Do not keep the result: a loader's iterator has to end when the script drops it.
     """
@@ -67,11 +73,13 @@ def find(frame: FrameType) -> Wrappers:
 
 
 def _is_shared(inputs: tuple[Any, ...], index: int) -> bool:
+    """Returns whether anything but its `zip` refers to the input at `index`."""
     # The tuple has one reference and the call another. The list in `find` holds each wrapper too.
     return sys.getrefcount(inputs[index]) > 2 + (type(inputs[index]) in _WRAPPERS)
 
 
 def _wraps_generator(item: Any, running: set[int], depth: int = _MAX_DEPTH) -> bool:
+    """Returns whether `item` is, or takes its items from, a generator whose frame is `running`."""
     kind = type(item)
     if kind is GeneratorType:
         return id(item.gi_frame) in running

@@ -1,4 +1,4 @@
-"""Short checksums of batches and of random number generators, cheap enough for a training step.
+"""Computes checksums of batches and random number generators, cheaply enough for any step.
 
 It imports no framework, and looks only at those that the script has imported.
 """
@@ -15,7 +15,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 MAX_ELEMENTS = 4096
-"""Of a larger tensor or array, about this many evenly spaced elements are read."""
+"""How many evenly spaced elements of a large tensor or array are read, at most."""
 MAX_LEAVES = 16
 MAX_DEPTH = 4
 _PLAIN = (bool, int, float, str, bytes)
@@ -32,19 +32,20 @@ class Digest:
         self._crc = 0
         self._copies: list[tuple[Any, Any]] = []
         self.empty = True
-        """Whether there was nothing that could be read."""
+        """Whether none of the parts could be read."""
         self.device = ""
-        """The model of the GPU that held a part. Another model may round it differently."""
+        """The model of the GPU that held a part, if any. Another model may round differently."""
         for part in parts:
             self._add(part)
 
     @property
     def ready(self) -> bool:
+        """Returns whether all elements have arrived from the GPU, so that `value` will not wait."""
         return all(event.query() for _, event in self._copies)
 
     @property
     def value(self) -> int:
-        """The checksum. Reading it before the digest is `ready` waits for the GPU."""
+        """Returns the checksum, waiting for the GPU if the digest is not `ready`."""
         crc = self._crc
         for copy, event in self._copies:
             event.synchronize()
@@ -79,11 +80,12 @@ class Digest:
 
 
 def is_tensor(value: Any) -> bool:
+    """Returns whether `value` is a PyTorch tensor, without importing PyTorch."""
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
 
 
 def is_array(value: Any) -> bool:
-    """Whether it is a NumPy array or scalar whose bytes are its content, and not addresses."""
+    """Returns whether `value` is a NumPy array or scalar that holds no Python objects."""
     numpy = sys.modules.get("numpy")
     return bool(numpy and isinstance(value, (numpy.ndarray, numpy.generic))) and (
         not value.dtype.hasobject
@@ -91,7 +93,9 @@ def is_array(value: Any) -> bool:
 
 
 def leaves(value: Any, depth: int = MAX_DEPTH) -> Iterator[Any]:
-    """Yield what nested containers hold, in an order that is the same in every process."""
+    """Yields the first items of nested containers, in an order that is the same in every
+    process.
+    """
     children: Iterable[Any]
     if isinstance(value, Mapping):
         children = (value[key] for key in sorted(value, key=str))
@@ -107,7 +111,7 @@ def leaves(value: Any, depth: int = MAX_DEPTH) -> Iterator[Any]:
 
 
 def content(batch: Any) -> list[Any]:
-    """Return the tensors and arrays of a batch, or its plain values if it has none.
+    """Returns the tensors and arrays of a batch, or its plain values if it has none.
 
     Beside tensors, plain values tend to be file names and timings, which may differ harmlessly.
     """
@@ -117,7 +121,7 @@ def content(batch: Any) -> list[Any]:
 
 
 def generators() -> dict[str, int]:
-    """Return a checksum of each global random number generator that the process has."""
+    """Returns a checksum of each global random number generator that the process has."""
     # A hash of integers alone is the same in every process.
     found = {"random": hash(random.getstate()[1]) & 0xFFFFFFFF}
     if numpy_random := sys.modules.get("numpy.random"):
@@ -130,7 +134,7 @@ def generators() -> dict[str, int]:
 
 
 def _subsampled(array: Any) -> Any:
-    """Return a view of a tensor or an array with at most `MAX_ELEMENTS` evenly spaced elements."""
+    """Returns a view of a tensor or an array with at most `MAX_ELEMENTS` evenly spaced elements."""
     while (count := math.prod(array.shape)) > MAX_ELEMENTS:
         # The first axis goes last, so that every sample of a batch counts if that is possible.
         axis = max(range(array.ndim), key=lambda a: (a > 0 and array.shape[a] > 1, array.shape[a]))

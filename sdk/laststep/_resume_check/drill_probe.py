@@ -1,6 +1,7 @@
-"""What `laststep drill` records inside each rank: the metrics, and signs of why two runs differ.
+"""Records each step of a rank for `laststep drill`, which compares two runs by these records.
 
-It imports no framework, and looks only at those that the script has imported.
+It imports no framework, and looks only at those that the script has imported. A drill must find
+state that the script has not declared, so it searches the heap for optimizers and schedulers.
 """
 
 from __future__ import annotations
@@ -24,6 +25,8 @@ from laststep_common.formats.drill import STEPS_VARIABLE
 
 
 class Probe:
+    """Appends one rank's metrics, and checksums of its state, to a JSON Lines file."""
+
     def __init__(self, directory: str, rank: int, state: object) -> None:
         self._path = Path(directory, f"{rank}.jsonl")
         self._state = state
@@ -35,17 +38,20 @@ class Probe:
             self._torch.nn.modules.module.register_module_forward_pre_hook(self._digest_inputs)
 
     def last_step(self) -> int:
-        """The drill's length counts from where the first attempt joined."""
+        """Returns the step at which the drill ends, counted from where its first attempt joined."""
         with self._path.open() as file:
             return int(json.loads(file.readline())["step"]) + int(os.environ[STEPS_VARIABLE])
 
     def reported(self, step: int, metrics: Mapping[str, Any]) -> None:
+        """Records the metrics of a call of `job.report`."""
         self._write("metrics", step, {name: repr(to_float(v)) for name, v in metrics.items()})
 
     def joined(self, step: int) -> None:
+        """Records the state with which an attempt begins."""
         self._write("joined", step, self._indicators())
 
     def stepped(self, step: int) -> None:
+        """Records the state after a step, and the checksum of that step's batch."""
         self._write("stepped", step, {**self._indicators(), "data": self._inputs})
         self._inputs = None
 
@@ -54,6 +60,9 @@ class Probe:
             file.write(json.dumps({"kind": kind, "step": step, "values": values}) + "\n")
 
     def _indicators(self) -> dict[str, Any]:
+        """Returns checksums of the generators, weights, schedule and variables, under their
+        names.
+        """
         indicators: dict[str, Any] = {"rng:random": _digest(random.getstate())}
         if numpy_random := sys.modules.get("numpy.random"):
             indicators["rng:numpy"] = _digest(numpy_random.get_state())
@@ -69,13 +78,13 @@ class Probe:
         return [group for each in self._optimizers for group in getattr(each, "param_groups", ())]
 
     def _weights(self) -> set[int]:
-        """Return the `id` of each tensor that is known to belong to the model."""
+        """Returns the `id` of each tensor that is known to belong to the model."""
         modules = self._state.modules() if isinstance(self._state, Adapter) else ()
         tensors = [tensor for each in modules for tensor in (*each.parameters(), *each.buffers())]
         return set(map(id, tensors + [p for group in self._groups() for p in group["params"]]))
 
     def _find_optimizers(self, torch: Any) -> None:
-        """Take the state's optimizers, or else those on the heap. No state shows its schedulers."""
+        """Finds the optimizers in the state or else on the heap, and the schedulers on the heap."""
         known = self._state.optimizers() if isinstance(self._state, Adapter) else ()
         if not self._optimizers:  # a framework may make them only when its loop begins
             everything = _all_objects()
@@ -100,14 +109,16 @@ class Probe:
         return indicators
 
     def _digest_inputs(self, module: Any, inputs: tuple[Any, ...]) -> None:
-        """The first tensors that a step gives any module are its batch."""
+        """Takes the checksum of the first tensors that a step gives any module, which are its
+        batch.
+        """
         torch: Any = self._torch
         if self._inputs is None and (tensors := [t for t in inputs if torch.is_tensor(t)]):
             self._inputs = sum(_digest_tensor(torch, tensor) for tensor in tensors)
 
 
 def _all_objects() -> list[Any]:
-    """Return what the garbage collector tracks, including what `gc.freeze()` has hidden."""
+    """Returns all objects that the garbage collector tracks, even those that `gc.freeze()` hid."""
     was_frozen = gc.get_freeze_count() > 0
     gc.unfreeze()
     objects = gc.get_objects()

@@ -1,7 +1,7 @@
 """Reads the variables that a script carries from step to step, for `laststep drill`.
 
-No state can save a variable that it was not given. A drill finds one by comparing its values in a
-calm run and in a preempted one.
+No state can save a variable that it was not given. A drill finds such a variable by reading the
+script's frames, and comparing the values in an undisturbed run and in a preempted one.
 """
 
 from __future__ import annotations
@@ -23,12 +23,12 @@ from laststep._resume_check import digests
 from laststep_common.formats.drill import CARRIED, INDEX
 
 MAX_ENTRIES = 10_000
-"""A larger container is taken for data, and only its length is read."""
+"""The size above which a container is taken for a dataset, and only its length is read."""
 _MODULE = "<module>"
 
 
 def read(saved: Container[int]) -> dict[str, object]:
-    """Return the script's variables on the calling stack: numbers as text, the rest as checksums.
+    """Returns the script's variables on the calling stack: numbers as text, the rest as checksums.
 
     Tensors whose `id` is in `saved` are left out, since the drill compares them as the weights.
     """
@@ -50,9 +50,11 @@ def read(saved: Container[int]) -> dict[str, object]:
 
 @functools.cache
 def kinds(source: str, scope: str) -> dict[str, str]:
-    """Return which names of a function, or of the module, are `CARRIED` and which an `INDEX`.
+    """Returns which variables of the function or module `scope` are `CARRIED`, and which an
+    `INDEX`.
 
-    A name that is only ever set at one depth inside loops is worked out anew in each iteration.
+    The target of a `for` loop is an index. A name that is only ever set at one depth inside loops
+    is computed anew in each iteration, and is left out. Any other is carried from step to step.
     """
     depths: dict[str, set[int]] = collections.defaultdict(set)
     targets: set[str] = set()
@@ -82,7 +84,7 @@ def kinds(source: str, scope: str) -> dict[str, str]:
 
 
 def _namespaces() -> Iterator[tuple[str, str, Mapping[str, Any]]]:
-    """Yield the file, the scope and the variables of each of the script's running functions."""
+    """Yields the file, the scope and the variables of each of the script's running functions."""
     frame: FrameType | None = sys._getframe()
     while frame is not None:
         file, scope = frame.f_code.co_filename, frame.f_code.co_name
@@ -94,7 +96,7 @@ def _namespaces() -> Iterator[tuple[str, str, Mapping[str, Any]]]:
 
 
 def _attributes(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    """Yield a variable, or its attributes if it is an object of one of the script's own classes."""
+    """Yields a variable, or its attributes if it is an instance of a class of the script's."""
     file = getattr(sys.modules.get(type(value).__module__), "__file__", None) or ""
     if frames.is_the_scripts(file) and hasattr(value, "__dict__") and not _is_module(value):
         if not name.startswith("_"):
@@ -108,6 +110,7 @@ def _is_module(value: Any) -> bool:
 
 
 def _summary(value: Any, saved: Container[int]) -> object:
+    """Returns a number as text, any other value as a checksum, or `None` if it cannot be read."""
     if isinstance(value, (bool, int, float)):
         return repr(value)
     if isinstance(value, collections.deque):
@@ -121,7 +124,10 @@ def _summary(value: Any, saved: Container[int]) -> object:
 
 
 def _parts(leaf: Any) -> list[Any]:
-    """Return what stands for an object's state. Text does not, since it tends to hold paths."""
+    """Returns the values that make up an object's state.
+
+    Strings are left out, as many are paths.
+    """
     torch, numpy_random, jax = (sys.modules.get(n) for n in ("torch", "numpy.random", "jax"))
     if _is_module(leaf):
         return [*leaf.parameters(), *leaf.buffers()]

@@ -1,6 +1,8 @@
-"""What this process has found to differ between a resumed run and the run that it continues.
+"""Collects what differs between a resumed run and the run that it continues.
 
-Each finding is logged, and travels in the rank's status to the sidecar and on to the job's status.
+An edit is a change that the user has made to the script. A difference is a resume that is not
+exact. Each finding is logged, and travels in the rank's status to the sidecar and on to the job's
+status.
 """
 
 from __future__ import annotations
@@ -18,17 +20,23 @@ log = logging.getLogger("laststep")
 
 
 class Findings:
-    """The findings of one process. Any thread may add to them or read them."""
+    """The edits and differences that one process has found. Any thread may add to or read them."""
 
     def __init__(self) -> None:
         self.edits: tuple[Edit, ...] = ()
         self.differences: tuple[Difference, ...] = ()
         self.changes = 0
+        """How often the findings have changed."""
         self.send: Callable[[], None] = lambda: None
-        """Returns once the sidecar has the findings, since the process may be about to end."""
+        """A function that returns once the sidecar has the findings, as the process may exit
+        next.
+        """
         self._lock = threading.Lock()
 
     def add(self, finding: Edit | Difference) -> None:
+        """Adds a finding and sends it to the sidecar, unless it changes nothing that is
+        reported.
+        """
         with self._lock:
             before = self.edits, self.differences
             if isinstance(finding, Edit):
@@ -42,21 +50,23 @@ class Findings:
 
 
 noted = Findings()
+"""The findings of this process."""
 
 
 def note_edit(item: str, message: str) -> None:
-    """Record that the script now builds `item` differently, and what became of that."""
+    """Reports that the script now builds `item` differently. `message` says what the resume did."""
     log.warning("%s: %s", item, message)
     noted.add(Edit(*_bounded(item, message)))
 
 
 def note_difference(item: str, step: int, message: str) -> None:
-    """Record that `item` is not at `step` what it was in the run that this one continues."""
+    """Reports that, at `step`, `item` is not what it was in the run that this one continues."""
     log.warning("the resume is not exact: %s at step %d: %s", item, step, message)
     noted.add(Difference(*_bounded(item, message), step=max(operator.index(step), 0)))
 
 
 def _bounded(item: str, message: str) -> tuple[str, str]:
+    """Returns the item and the message as printable text that fits the protocol's limits."""
     return (
         messages.printable(item)[: messages.MAX_ITEM_LENGTH],
         messages.printable(message)[: messages.MAX_FINDING_LENGTH],

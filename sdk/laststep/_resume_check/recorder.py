@@ -34,19 +34,24 @@ from laststep_common.protocol.messages import Save, StepRecord, StepSeries
 log = logging.getLogger("laststep")
 
 OFFSETS = (1, 2, 3, *(4 << power for power in range(messages.MAX_RECORDED_STEPS - 3)))
-"""Which steps after a checkpoint are recorded. The first one is 1."""
-FREE_RECORDS, STEPS_PER_RECORD = 64, 4
-"""Past the free records, a checkpoint is passed over if more than one step in four is recorded.
-That bounds the cost in a job that saves every few steps."""
+"""The numbers of the steps after a checkpoint that are recorded, counted from 1."""
+FREE_RECORDS = 64
+"""How many steps an attempt may record before `STEPS_PER_RECORD` limits it."""
+STEPS_PER_RECORD = 4
+"""How many steps must be trained for each record beyond the first `FREE_RECORDS`.
+
+Checkpoints beyond that are passed over, which bounds the cost in a job that saves every few steps.
+"""
 STEADY_STEPS = 8
+"""How many steps in a row must draw equally many batches, for their batches to be compared."""
 MAX_BATCHES_READ = 4
-"""Of a step that accumulates gradients over more batches, the rest are only counted."""
+"""How many of a step's batches get a checksum, when it accumulates gradients over many."""
 
 _active: ResumeCheck | None = None
 
 
 def saw_batch(batch: Any) -> None:
-    """Tell the check about a batch that a loader has just given to the training loop."""
+    """Shows the resume check a batch that a loader has just given to the training loop."""
     if _active is not None:
         _active.saw_batch(batch)
 
@@ -55,7 +60,7 @@ class BatchCounts:
     """Counts the batches that recent steps drew, to tell whether a step trains on what it draws.
 
     A prefetcher draws more in an attempt's first step, and none in an epoch's last. A validation
-    draws more whenever it runs. A step near any of those is not known by the batches that it drew.
+    draws more whenever it runs. The batches of a step near any of those are not compared.
     """
 
     def __init__(self, first_step: int) -> None:
@@ -64,11 +69,14 @@ class BatchCounts:
         self._runs_ahead = False
 
     def add(self, step: int) -> None:
+        """Counts one batch that `step` has drawn."""
         self._move_to(step)
         self._counts[-1] += 1
 
     def steady(self, step: int) -> int:
-        """Return how many batches `step` and the steps before it drew each, or 0 if that varied."""
+        """Returns how many batches `step` and the steps before it each drew, or 0 if that
+        varied.
+        """
         self._move_to(step)
         return 0 if self._runs_ahead or len(set(self._counts)) > 1 else self._counts[-1]
 
@@ -81,24 +89,27 @@ class BatchCounts:
 
 @dataclasses.dataclass
 class _Recording:
-    """The steps after one checkpoint, while they are being recorded."""
+    """The records of the steps after one checkpoint, while they are being made."""
 
     series: StepSeries
     start: int
+    """The step of the checkpoint."""
     generators: dict[str, int]
-    """Those that the script has drawn from between any two records, as they were at the last."""
+    """The checksums, at the last record, of the generators that have changed between all
+    records.
+    """
     waiting: list[tuple[StepRecord, dict[str, list[Digest]]]] = dataclasses.field(
         default_factory=list
     )
-    """Records whose tensors have yet to arrive from a GPU."""
+    """The records whose tensors have yet to arrive from a GPU."""
 
     def next_count(self, count: int) -> int:
-        """Return the count that the next recorded step after `count` brings."""
+        """Returns the job's step count at the end of the next step to record, after `count`."""
         counts = (self.start + offset for offset in OFFSETS)
         return next((each for each in counts if each > count), sys.maxsize)
 
     def collect(self) -> None:
-        """Move the records that are complete into the series."""
+        """Moves the records whose tensors have arrived into the series."""
         while self.waiting and all(d.ready for own in self.waiting[0][1].values() for d in own):
             record, parts = self.waiting.pop(0)
             arrived = {name: Digest(d.value for d in own).value for name, own in parts.items()}
@@ -107,12 +118,15 @@ class _Recording:
 
 
 class ResumeCheck:
-    """One rank's recording. Only the training thread calls its methods, but for `saw_batch`."""
+    """Records one rank's steps after each checkpoint, and publishes them in its status.
+
+    Only the training thread calls its methods, except for `saw_batch`.
+    """
 
     def __init__(self, state: State, session: RankSession) -> None:
         self._state, self._session = state, session
         self.next_step = sys.maxsize
-        """The next count at which `stepped` has to be called."""
+        """The next step count at which the job has to call `stepped`."""
         self._enabled = False
         self._thread = threading.get_ident()
         self._hooks = StepHooks()
@@ -122,12 +136,14 @@ class ResumeCheck:
         self._first_step = self._records = 0
         self._resumed: _Recording | None = None
         self._recordings: collections.deque[_Recording] = collections.deque(maxlen=2)
-        """The newest checkpoint may never be committed, so the one before it is kept too."""
+        """The recordings of the two newest checkpoints, since the newest may never be committed."""
         self._batches: list[Digest] | None = None
-        """The batches of the step under way, if that step is to be recorded."""
+        """The checksums of the current step's batches, or `None` if that step is not recorded."""
 
     def joined(self, checkpoint: Checkpoint | None) -> None:
-        """Begin, once `checkpoint` has been loaded."""
+        """Turns the check on if this rank records, and starts with the checkpoint that was
+        resumed.
+        """
         global _active
         session, orders = self._session, self._session.rank.orders
         records = session.index in messages.recording_ranks(session.world_size)
@@ -142,19 +158,21 @@ class ResumeCheck:
             self._resumed = next(iter(self._recordings), None)
 
     def loop_begins(self) -> None:
-        """Forget what the script's set-up has given the model, as in a trial of its shapes."""
+        """Discards any input that the script's set-up gave the model, as in a trial of its
+        shapes.
+        """
         self._in_set_up = False
         if self._batches is not None:
             self._call_safely(self._watch_step)
 
     def stepped(self, step: int) -> None:
-        """Record the step that brings the count to `step`, or prepare to record the next one."""
+        """Records the step that brings the count to `step`, or prepares to record the next one."""
         self._in_set_up = False
         if step >= self.next_step:
             self._call_safely(self._after_step, step)
 
     def saved(self, save: Save) -> None:
-        """Note that a later attempt may resume from `save`."""
+        """Starts recording the steps after `save`, or stops if the save ends the attempt."""
         if save.blocking:
             self._call_safely(self._publish)
             self._stop_watching()
@@ -162,6 +180,7 @@ class ResumeCheck:
             self._call_safely(self._begin, checkpoint_uuid(self._session.token, save), save.step)
 
     def saw_batch(self, batch: Any) -> None:
+        """Counts a batch, and takes its checksum if the current step is being recorded."""
         if threading.get_ident() != self._thread:
             self._fed_by_thread = True
             return
@@ -177,7 +196,8 @@ class ResumeCheck:
         batches.append(Digest(digests.content(batch)))
 
     def _call_safely(self, action: Callable[..., None], *arguments: Any) -> None:
-        """The check reads the script's objects, and must not end the job if one of them raises."""
+        """Calls `action` while the check is on, and turns the check off if that raises."""
+        # The check reads the script's objects, and must not end the job if one of them raises.
         try:
             if self._enabled:
                 action(*arguments)
@@ -202,6 +222,7 @@ class ResumeCheck:
         self._schedule_next_record(count)
 
     def _schedule_next_record(self, count: int) -> None:
+        """Sets `next_step`, and installs the hooks if the step after `count` is to be recorded."""
         self._stop_watching()
         due = self._recordings[-1].next_count(count)
         if due == count + 1:
@@ -214,6 +235,7 @@ class ResumeCheck:
         self._hooks.install(optimizers=not isinstance(self._state, Adapter))
 
     def _record(self, recording: _Recording, step: int, batches: list[Digest]) -> None:
+        """Adds a record of `step` with those of its checksums that a repeat of it must match."""
         self._records += 1
         inputs, used_rates = self._hooks.remove()
         parts: dict[str, list[Digest]] = {}
@@ -241,11 +263,15 @@ class ResumeCheck:
             recording.series = dataclasses.replace(recording.series, edits=edits)
 
     def _rates(self, used: Iterable[float]) -> tuple[float, ...]:
+        """Returns the learning rates to record: the adapter's, or else those that the hooks saw
+        `used`.
+        """
         state = self._state
         rates = learning_rates(state.optimizers()) if isinstance(state, Adapter) else list(used)
         return tuple(rates[: messages.MAX_RATES]) if all(map(math.isfinite, rates)) else ()
 
     def _publish(self) -> None:
+        """Puts the complete records into the rank's status."""
         recordings = list(self._recordings)
         if self._resumed and all(each is not self._resumed for each in recordings):
             recordings.insert(0, self._resumed)  # the sidecar may not have compared it yet
@@ -255,6 +281,7 @@ class ResumeCheck:
 
 
 def _generators() -> dict[str, int]:
+    """Returns the checksum of each global generator, under the key that it is compared by."""
     found = {}
     for name, state in digests.generators().items():
         # How far a draw moves CUDA's generator depends on the model of the GPU.
@@ -264,6 +291,6 @@ def _generators() -> dict[str, int]:
 
 
 def _digest_key(item: str, *conditions: object) -> str:
-    """Return the key of a digest, which is compared only with one of the same circumstances."""
+    """Returns the key of a checksum, so that it is compared only under the same `conditions`."""
     words = sorted(str(each) for each in conditions if each)
     return "/".join([item, *words])[: messages.MAX_NAME_LENGTH]

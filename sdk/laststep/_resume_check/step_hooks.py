@@ -1,4 +1,4 @@
-"""Sees one step's model input and learning rates, in a PyTorch script that does not show them.
+"""Captures one step's model input and learning rates, in any PyTorch script.
 
 The hooks are PyTorch's global ones, and are there for a single step. So no module or optimizer
 ever holds one, and `deepcopy`, `pickle` and TorchScript do not meet them. They only keep
@@ -20,7 +20,7 @@ _COMPILE_WARNING = r"Using `torch.compile\(module\)` when there are global hooks
 
 
 def learning_rates(optimizers: Iterable[Any]) -> list[float]:
-    """Return the rate of each parameter group, but for those that only a GPU could tell."""
+    """Returns the learning rate of each parameter group, except those that are tensors on a GPU."""
     rates = (group.get("lr") for optimizer in optimizers for group in optimizer.param_groups)
     return [
         float(rate)
@@ -30,7 +30,7 @@ def learning_rates(optimizers: Iterable[Any]) -> list[float]:
 
 
 class StepHooks:
-    """The hooks of one training thread. Call `install` before a step, and `remove` after it."""
+    """Global PyTorch hooks for one step of one thread: `install` them before it, `remove` after."""
 
     def __init__(self) -> None:
         self._thread = threading.get_ident()
@@ -40,7 +40,9 @@ class StepHooks:
         self._rates: dict[int, list[float]] = {}
 
     def install(self, *, optimizers: bool) -> None:
-        """Watch the coming step's first forward pass and, if asked to, its optimizers."""
+        """Hooks the coming step's first forward pass and, if `optimizers` is set, its optimizer
+        steps.
+        """
         self.remove()
         if not self._is_safe():
             return
@@ -51,11 +53,13 @@ class StepHooks:
             self._handles["step"] = register(self._on_optimizer_step)
 
     def forget_inputs(self) -> None:
-        """Drop what the model has been given so far."""
+        """Discards the model input that has been captured so far."""
         self._inputs = []
 
     def remove(self) -> tuple[list[Any], list[float]]:
-        """Return the tensors that the model was given, and the rates that optimizers used."""
+        """Removes the hooks, and returns the model's input tensors and the rates that optimizers
+        used.
+        """
         for name in list(self._handles):
             self._handles.pop(name).remove()
         inputs, rates = self._inputs, self._rates
@@ -66,6 +70,7 @@ class StepHooks:
         return tensors, [rate for own in rates.values() for rate in own]
 
     def _is_safe(self) -> bool:
+        """Returns whether hooks can be installed without making `torch.compile` compile again."""
         # Making any optimizer imports the compiler, so a script that trains has it.
         dynamo = sys.modules.get("torch._dynamo")
         backends = getattr(getattr(dynamo, "eval_frame", None), "cached_backends", None)

@@ -7,6 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 
 def in_background(work: Callable[[], None]) -> Future[None]:
+    """Runs `work` on a new thread, and returns its future."""
     pool = ThreadPoolExecutor(1, "laststep-orbax")
     future = pool.submit(work)
     pool.shutdown(wait=False)

@@ -1,4 +1,8 @@
-"""Looks, when an attempt's first step ends, for training state that the tree does not hold."""
+"""Checks, when an attempt's first step ends, for training state that the tree does not hold.
+
+The mistake to catch is state that the script never handed over, so it can only be found by listing
+JAX's live arrays and searching the heap for Optax states. That happens once per attempt.
+"""
 
 from __future__ import annotations
 
@@ -29,22 +33,24 @@ class FirstStep:
         self.begin_from(tree)
 
     def begin_from(self, tree: Any) -> None:
-        """Take `tree`, as built or as loaded, for the one that the step is given."""
+        """Records `tree`, as built or as loaded, as the tree that the first step starts from."""
         self._before = Identities(_leaves.named(tree))
         self._old = weakref.WeakValueDictionary({id(each): each for each in _live_arrays()})
         self.assigned = False
 
     def donated(self) -> set[str]:
+        """Returns the names of the leaves whose arrays the step has donated."""
         return {name for name in self._before.names() if is_deleted(self._before.get(name))}
 
     def new_arrays(self, tree: Any) -> list[Any]:
-        """Return the arrays that were made since `join` and are not part of `tree`."""
+        """Returns the arrays that were made since `join` and are not part of `tree`."""
         own = [_leaves.data_of(leaf) for leaf in _on_devices(_leaves.named(tree)).values()]
         own += [shard.data for array in own for shard in array.addressable_shards]
         known = {id(array) for array in own} | set(self._old)
         return [array for array in _live_arrays() if id(array) not in known]
 
     def check(self, tree: Any) -> None:
+        """Raises `UsageError` if the step's results, or an optimizer's state, are not in `tree`."""
         leaves = _leaves.named(tree)
         if deleted := [name for name, leaf in leaves.items() if is_deleted(leaf)]:
             raise UsageError(
@@ -60,7 +66,8 @@ class FirstStep:
         self._check_optimizers(tree, {id(array) for array in new})
 
     def _is_stale(self, leaves: Mapping[str, Any], new: list[Any]) -> bool:
-        """Return whether the tree is untouched while most of its arrays have a successor.
+        """Returns whether the tree is untouched, although the step made new arrays like most of its
+        own.
 
         An untouched tree alone proves nothing: the first steps may only fill a replay buffer.
         """
@@ -78,6 +85,10 @@ class FirstStep:
         return any(digests.of(array) not in known and _has_values(array) for array in alike)
 
     def _check_optimizers(self, tree: Any, new: set[int]) -> None:
+        """Raises `UsageError` if the step has updated an Optax state that is outside the tree.
+
+        `new` holds the ids of the arrays that the step has made and that are not in the tree.
+        """
         inside = [node for node in _nodes(tree) if is_optimizer_state(node)]
         leaves = _leaves.named(tree)
         arrays = _on_devices(leaves)
@@ -108,7 +119,7 @@ class FirstStep:
 
 
 def _may_hold(on_host: list[Any], state: Any) -> bool:
-    """Return whether these leaves may be `state`, copied to the host or serialised."""
+    """Returns whether the leaves `on_host` may be `state`, copied to the host or serialized."""
     shapes = {leaf.shape for leaf in on_host if hasattr(leaf, "shape")}
     is_copied = all(leaf.shape in shapes for leaf in jax.tree.leaves(state))
     return is_copied or any(isinstance(leaf, bytes) for leaf in on_host)
@@ -119,6 +130,7 @@ def _live_arrays() -> list[Any]:
 
 
 def _listed(names: list[str]) -> str:
+    """Joins the first of `names` for an error message."""
     return ", ".join(names[: _leaves.MAX_LISTED])
 
 
@@ -132,6 +144,7 @@ def _host_shards(array: Any) -> Iterator[Any]:
 
 
 def _has_values(array: Any) -> bool:
+    """Returns whether any element of this process's shards is not zero."""
     return any(shard.any() for shard in _host_shards(array))
 
 
@@ -141,7 +154,7 @@ def _is_finite(state: Any) -> bool:
 
 
 def _optimizer_states() -> list[Any]:
-    """Return every Optax state in the process that holds arrays, and no tracers or shapes."""
+    """Returns every Optax state in the process that holds live arrays, not tracers or shapes."""
     if "optax" not in sys.modules:
         return []
     states = [thing for thing in gc.get_objects() if is_optimizer_state(thing)]
@@ -158,10 +171,12 @@ def _is_live_array(leaf: Any) -> bool:
 
 
 def _signature(state: Any) -> tuple[Any, ...]:
+    """Returns the type and the leaves' shapes of an Optax state, which its updates share."""
     return type(state), *(getattr(leaf, "shape", ()) for leaf in jax.tree.leaves(state))
 
 
 def _nodes(tree: Any) -> list[Any]:
+    """Returns all nodes of a pytree, both containers and leaves."""
     nodes: list[Any] = []
     jax.tree.leaves(tree, is_leaf=lambda node: bool(nodes.append(node)))  # type: ignore[func-returns-value]
     return nodes

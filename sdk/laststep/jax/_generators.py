@@ -1,4 +1,4 @@
-"""The global generators of `random` and NumPy, from which JAX scripts draw their batches."""
+"""Saves and restores the global generators of `random` and NumPy, which JAX scripts draw from."""
 
 from __future__ import annotations
 
@@ -12,13 +12,14 @@ import numpy as np
 
 
 def capture() -> dict[str, Any]:
-    """Return each generator's state, as JSON can store it."""
+    """Returns the state of each global generator, in a form that JSON can store."""
     states = {"random": random.getstate(), "numpy.random": np.random.get_state(legacy=False)}
     captured: dict[str, Any] = json.loads(json.dumps(states, default=np.ndarray.tolist))
     return captured
 
 
 def restore(states: Mapping[str, Any]) -> None:
+    """Sets the global generators that `states` names, from what `capture` returned."""
     if "random" in states:
         version, words, gauss = states["random"]
         random.setstate((version, tuple(words), gauss))
@@ -27,7 +28,9 @@ def restore(states: Mapping[str, Any]) -> None:
 
 
 def _reseeded(name: str, step: int) -> Any:
-    """Return a state for a new rank: one of its own, and not the one that a run begins with."""
+    """Returns a state of the generator `name` for a new rank, derived from its own and from
+    `step`.
+    """
     before = capture()
     seed = hashlib.sha256(json.dumps([before[name], step]).encode()).digest()
     random.seed(seed)
@@ -38,7 +41,7 @@ def _reseeded(name: str, step: int) -> Any:
 
 
 class Generators:
-    """Saves the generators, and restores each after the draws that precede the loop.
+    """Saves the global generators, and restores each after the draws that precede the loop.
 
     A script may draw between `join` and its loop, as for a validation split. It does so again after
     a resume, and must get the same numbers as the first time.
@@ -49,23 +52,28 @@ class Generators:
         self._set_up_from: dict[str, Any] = self._at_join
         """The states at the run's first `join`, which an unseeded script would not have again."""
         self._pending: dict[str, Any] = {}
+        """The saved states that are restored only when the loop starts."""
         self._drawn_before_loop: set[str] | None = None
-        """None until the loop starts, and for good if its start cannot be seen."""
+        """The generators used between `join` and the loop, or `None` if its start has not been
+        seen.
+        """
         self._after_first_step: dict[str, Any] = {}
         self._drawn_in_steps: set[str] = set()
         self.has_stepped_twice = False
 
     def loop_started(self) -> None:
+        """Records which generators the set-up has used, and restores their saved states."""
         if self._drawn_before_loop is None:
             self._drawn_before_loop = _changed(self._at_join)
             self._restore_pending()
 
     def first_step_ended(self) -> None:
+        """Restores any states that are still pending, in case the loop's start was not seen."""
         self._restore_pending()
         self._after_first_step = capture()
 
     def header(self) -> dict[str, Any]:
-        """Return the index's fields."""
+        """Returns the fields of a rank's index that hold the generators."""
         early = self._drawn_before_loop
         if early is None and self.has_stepped_twice:
             # What has not moved since the first step was most likely drawn from before it.
@@ -79,7 +87,11 @@ class Generators:
         }
 
     def load(self, header: Mapping[str, Any], own: set[str], step: int) -> None:
-        """Restore from an index. This rank is new, and needs its own stream, for those in `own`."""
+        """Restores the generators from the `header` of an index.
+
+        Those that the set-up draws from get their states at the run's first `join` now, and their
+        saved states when the loop starts. Those named in `own` are reseeded, as this rank is new.
+        """
         states = dict(header.get("generators", {}))
         states.update({name: _reseeded(name, step) for name in own & states.keys()})
         self._pending = {name: states.pop(name) for name in header.get("drawn_before_loop", ())}
@@ -95,5 +107,6 @@ class Generators:
 
 
 def _changed(since: Mapping[str, Any]) -> set[str]:
+    """Returns the names of the generators whose state differs from that in `since`."""
     now = capture()
     return {name for name in since if now[name] != since[name]}

@@ -1,4 +1,4 @@
-"""`ManagedState`: the job picks the steps, and a script's own `CheckpointManager` writes them."""
+"""Defines `ManagedState`, which saves through a script's own Orbax `CheckpointManager`."""
 
 from __future__ import annotations
 
@@ -24,7 +24,9 @@ from laststep.jax._tree_state import Load, TreeState
 from laststep_common.formats.files import rank_folder
 
 POINTER = "manager.json"
+"""The file in the job's checkpoint that names the manager's directory and the step's tag."""
 TAG = "laststep_uuid"
+"""The key in a step's custom metadata that holds the UUID of the job's checkpoint."""
 
 log = logging.getLogger("laststep")
 
@@ -155,6 +157,9 @@ class ManagedState(TreeState):
         self._newest = step, pointer["tag"]
 
     def _index_for(self, checkpoint: Checkpoint) -> _rank_files.Writer:
+        """Describes the tree for a save, with the data of the leaves that the manager would not
+        keep.
+        """
         writer = self._begin_index(_rank_files.MANAGED_INDEX)
         for name, leaf in _leaves.named(self._value).items():
             entry = writer.entries[name]
@@ -168,6 +173,7 @@ class ManagedState(TreeState):
         return writer
 
     def _restore(self, checkpoint: Checkpoint, reader: _rank_files.Reader) -> None:
+        """Restores the tree from the manager, with each leaf in the form that the index records."""
         with self._saved_structure(checkpoint, reader):
             if not (fits := not self._mismatches(reader)):
                 self._refuse_other_shapes(checkpoint, reader)
@@ -199,7 +205,7 @@ class ManagedState(TreeState):
         self._install(ocp.args.Composite(**tree) if is_composite else tree, load)
 
     def _refuse_other_shapes(self, checkpoint: Checkpoint, reader: _rank_files.Reader) -> None:
-        """Name the arrays that `StandardRestore` would fail on, which its own error does not."""
+        """Raises `UsageError` naming the arrays whose shapes `StandardRestore` would fail on."""
         resized = [
             name
             for name, leaf in _leaves.named(self._value).items()
@@ -210,7 +216,11 @@ class ManagedState(TreeState):
             raise self._mismatch_error(checkpoint, reader)
 
     def _delete_uncommitted_step(self, step: int) -> None:
-        """An earlier attempt may have written this step, and ended before its commit."""
+        """Deletes `step` from the manager if an earlier attempt saved it and ended before its
+        commit.
+
+        Raises `UsageError` if the step is there and laststep did not save it.
+        """
         if step not in self._manager.all_steps():
             return
         self._manager.wait_until_finished()
@@ -225,11 +235,12 @@ class ManagedState(TreeState):
         self._manager.delete(step)
 
     def _tag_of(self, step: int) -> str | None:
+        """Returns the tag that laststep saved with the manager's `step`, or `None`."""
         return (self._manager.metadata(step).custom_metadata or {}).get(TAG)
 
 
 def _has_index(checkpoint: Checkpoint) -> bool:
-    """Return whether the ranks' folders that a load needs are there. Release 0.1.0 wrote none."""
+    """Returns whether the checkpoint has the ranks' indexes, which release 0.1.0 did not write."""
     resized = checkpoint.world_size != _resize.world_size()
     ranks = range(checkpoint.world_size) if resized else [checkpoint.rank]
     folders = (checkpoint.directory / rank_folder(rank) for rank in ranks)
@@ -237,7 +248,9 @@ def _has_index(checkpoint: Checkpoint) -> bool:
 
 
 def _template(tree: Any, load: Load, concrete: set[str]) -> Any:
-    """Return `tree` with each leaf in the form to restore, and with no array's memory behind it."""
+    """Returns `tree` with a placeholder for each leaf to restore, except those named in
+    `concrete`.
+    """
     leaves = []
     for address, leaf in _leaves.addressed(tree).items():
         name = name_of(address)
@@ -248,6 +261,9 @@ def _template(tree: Any, load: Load, concrete: set[str]) -> Any:
 
 
 def _placeholder(entry: _rank_files.Entry, target: forms.Target) -> Any:
+    """Returns a value that tells Orbax the form to restore a leaf in, and holds no device
+    memory.
+    """
     if "dtype" not in entry:
         return _leaves.plain_value(entry)
     shape, dtype = entry["shape"], jax.numpy.dtype(entry["dtype"])
@@ -261,7 +277,10 @@ def _placeholder(entry: _rank_files.Entry, target: forms.Target) -> Any:
 def _match(
     leaves: Mapping[_leaves.Address, Any], names: Mapping[str, Any], may_be_wrapped: bool
 ) -> dict[_leaves.Address, str]:
-    """Return the name in the saved tree of each restored leaf that has one."""
+    """Maps the path of each restored leaf to its name in the saved tree, if it has one.
+
+    With `may_be_wrapped`, the paths may have one more key in front, as in an Orbax `Composite`.
+    """
     restored = [address for address, leaf in leaves.items() if _leaves.is_data(leaf)]
     matched = {address: name_of(address) for address in restored if name_of(address) in names}
     if matched or not may_be_wrapped:
@@ -272,7 +291,7 @@ def _match(
 
 
 def _rank_value_or(restored: Any, reader: _rank_files.Reader, name: str) -> Any:
-    """Return this rank's own value of a leaf if its folder has one, and else the manager's."""
+    """Returns this rank's own value of a leaf if its folder has one, and else `restored`."""
     entry = reader.entries[name]
     if "dtype" not in entry:
         return _leaves.plain_value(entry)
@@ -280,6 +299,7 @@ def _rank_value_or(restored: Any, reader: _rank_files.Reader, name: str) -> Any:
 
 
 def _require_two_kept_steps(options: Any) -> None:
+    """Raises `UsageError` if a manager with these options keeps fewer than two steps."""
     policy = options.preservation_policy
     count = options.max_to_keep if policy is None else getattr(policy, "n", None)
     if count is not None and count < 2:

@@ -1,4 +1,4 @@
-"""A rank's own folder: an index of every leaf, and the data that Orbax does not hold."""
+"""Writes and reads a rank's folder: an index of all leaves, and the data that Orbax lacks."""
 
 from __future__ import annotations
 
@@ -21,10 +21,12 @@ from laststep_common.formats.files import rank_folder
 FORMAT, VERSION = "laststep.jax", 1
 INDEX, DATA = "index.json", "arrays.bin"
 MANAGED_INDEX = "managed.json"
-"""The index of a `ManagedState`. `State` must not take it for one of its own."""
+"""The name of a `ManagedState`'s index, which differs so that `State` does not load it."""
 
 Entry = dict[str, Any]
+"""The description of one leaf in an index."""
 Region = tuple[slice, ...]
+"""A block of an array, as one slice for each axis."""
 
 
 class Writer:
@@ -33,13 +35,15 @@ class Writer:
     def __init__(self, index_name: str) -> None:
         self.entries: dict[str, Entry] = {}
         self.header: dict[str, Any] = {}
-        """What the index holds beside its leaves."""
+        """The fields of the index other than its leaves."""
         self._index_name = index_name
         self._parts: list[NDArray[Any]] = []
         self._size = 0
 
     def add_part(self, name: str, region: Region, data: Any) -> None:
-        """Copies it, so that the script may change or donate the original."""
+        """Adds a copy of `data` as one region of a leaf, so the script may change or donate the
+        original.
+        """
         part = np.array(data, order="C")
         start = [side.start or 0 for side in region]
         self.entries[name]["parts"].append(
@@ -49,6 +53,7 @@ class Writer:
         self._size += part.nbytes
 
     def write(self, checkpoint: Checkpoint) -> None:
+        """Writes the data and the index into this rank's folder of the checkpoint."""
         folder = checkpoint.directory / rank_folder(checkpoint.rank)
         folder.mkdir()
         with (folder / DATA).open("wb") as file:
@@ -61,7 +66,11 @@ class Writer:
 
 
 class Reader:
-    """Reads the ranks' folders. `entries` and `header` are those of rank `rank % world_size`."""
+    """Reads the ranks' folders of a checkpoint.
+
+    `header` and `entries` come from this rank's index or, if the checkpoint has fewer ranks, from
+    that of rank `rank % world_size`. `index(rank)` returns the index of any rank.
+    """
 
     def __init__(self, checkpoint: Checkpoint, index_name: str) -> None:
         self._checkpoint, self._index_name = checkpoint, index_name
@@ -73,7 +82,10 @@ class Reader:
     def read(
         self, name: str, region: Region | None = None, writer: int | None = None
     ) -> NDArray[Any]:
-        """Touches only the parts that overlap `region`, and of those only the overlap."""
+        """Returns a leaf's data, or one `region` of it, reading only the bytes that it needs.
+
+        `writer` is the rank whose copy to read, if that is not this rank.
+        """
         writer = self._own if writer is None else writer
         entry = self.index(writer)["leaves"][name]
         shape, dtype = entry["shape"], jnp.dtype(entry["dtype"])
@@ -92,6 +104,7 @@ class Reader:
         return result
 
     def _mapped(self, rank: int, part: Mapping[str, Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+        """Returns one part of a rank's data file as a memory-mapped array."""
         size = math.prod(part["shape"]) * dtype.itemsize
         raw = np.memmap(self._folder(rank) / DATA, np.uint8, "r", part["offset"], (size,))
         return raw.view(dtype).reshape(part["shape"])
@@ -110,8 +123,10 @@ class Reader:
 
 
 def whole(shape: Sequence[int]) -> Region:
+    """Returns the region that covers all of an array of this shape."""
     return (slice(None),) * len(shape)
 
 
 def _within(overlap: Iterable[tuple[int, int]], origin: Sequence[int]) -> Region:
+    """Returns the slices that select `overlap` from a block whose first index is `origin`."""
     return tuple(slice(a - at, b - at) for (a, b), at in zip(overlap, origin, strict=True))

@@ -1,6 +1,7 @@
-"""Decides what each rank gets of the per-process leaves when the number of processes has changed.
+"""Decides what each rank gets of the per-process leaves when the number of processes changes.
 
-Rank `r` reads the folder of rank `r % old size`. That is right only for what all writers had alike.
+Rank `r` reads the folder of rank `r % old size`. That is right only for the leaves that were the
+same in all ranks that saved.
 """
 
 from __future__ import annotations
@@ -28,24 +29,30 @@ _RAW_KEY = re.compile(r"key|rng", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class Resize:
-    """What this rank must not simply take from the folder that it reads."""
+    """The items that a new rank must not simply copy from the old rank whose folder it reads."""
 
     keys: set[str] = field(default_factory=set)
-    """Another rank's random keys, into which this rank folds its number."""
+    """The leaves that are another rank's random keys, into which this rank folds its number."""
     constants: set[str] = field(default_factory=set)
-    """Leaves that no step changes, such as a rank's number. They stay as the script built them."""
+    """The leaves that no step changes, such as a rank's number, which stay as the script built
+    them.
+    """
     generators: set[str] = field(default_factory=set)
-    """Global generators that each rank has seeded for itself."""
+    """The global generators that each rank has seeded for itself."""
 
 
 def world_size() -> int:
+    """Returns the number of ranks, also if they have not been joined into a JAX cluster."""
     return max(jax.process_count(), int(os.environ.get("WORLD_SIZE", 1)))
 
 
 def plan(
     checkpoint: Checkpoint, reader: Reader, leaves: Mapping[str, Any], resuming: bool
 ) -> Resize:
-    """Raise `UsageError` if the checkpoint has per-process state that this size cannot take."""
+    """Returns what this rank must treat specially to load a checkpoint of another size.
+
+    Raises `UsageError` if the ranks differ in a leaf that is neither a random key nor a constant.
+    """
     old, new = checkpoint.world_size, world_size()
     if old == new or (old == 1 and not resuming):
         return Resize()
@@ -70,26 +77,34 @@ def plan(
 
 
 def folded(key: Any, checkpoint: Checkpoint) -> Any:
-    """Return a key, typed or raw, that no other rank has, in the shape of `key`."""
+    """Returns the data of `key`, typed or raw, with this rank's number folded into it."""
     typed = key if _leaves.is_key(key) else jax.random.wrap_key_data(key, impl=_raw_impl(key))
     keys = jax.vmap(lambda one: jax.random.fold_in(one, checkpoint.rank))(typed.reshape(-1))
     return jax.random.key_data(keys.reshape(typed.shape))
 
 
 def _raw_impl(key: Any) -> str:
+    """Returns the name of the PRNG implementation that a raw key's length implies."""
     return "threefry2x32" if key.shape[-1] == 2 else "rbg"
 
 
 def _is_key(name: str, leaf: Any) -> bool:
+    """Returns whether a leaf is a typed random key, or has the name, dtype and shape of a raw
+    one.
+    """
     is_raw = getattr(leaf, "dtype", None) == "uint32" and leaf.shape[-1:] in ((2,), (4,))
     return _leaves.is_key(leaf) or (is_raw and _RAW_KEY.search(name) is not None)
 
 
 def _is_constant(entry: Entry) -> bool:
+    """Returns whether a leaf was saved with the value that the script had built."""
     return "built" in entry and edits.same(entry["built"], entry.get("small"))
 
 
 def _differences_among_writers(writers: int, reader: Reader) -> tuple[set[str], set[str]]:
+    """Returns the per-process leaves, and the generators, that differ among the ranks that
+    saved.
+    """
     others = range(1, writers)
     first = reader.index(0)
     leaves = set()
@@ -107,7 +122,9 @@ def _differences_among_writers(writers: int, reader: Reader) -> tuple[set[str], 
 
 
 def _contents(reader: Reader, name: str, writers: int) -> list[Any]:
-    """Return a value for each writer. Two are equal only if those writers' leaves are."""
+    """Returns a value for each rank that saved, which two share only if their leaf `name` was
+    equal.
+    """
     entries = [reader.index(rank)["leaves"].get(name, {"value": None}) for rank in range(writers)]
     has_digests = all("digests" in entry for entry in entries)  # older releases write none
 
@@ -122,10 +139,10 @@ def _contents(reader: Reader, name: str, writers: int) -> list[Any]:
 def _differences_from_rank_0(
     checkpoint: Checkpoint, leaves: Mapping[str, Any]
 ) -> tuple[set[str], set[str]]:
-    """Find what is per-process by what the ranks have built, since one writer cannot show it.
+    """Returns the leaves, and the generators, that this rank has built differently from rank 0.
 
-    This goes through the cluster's key-value store and not through a collective, which a rank of
-    an older release would not join.
+    A checkpoint of one process cannot show what is per-process. The comparison goes through JAX's
+    key-value store rather than a collective, which a rank of an older release would not join.
     """
     local = {name: digests.of(leaf) for name, leaf in leaves.items() if _leaves.is_local(leaf)}
     own = {"leaves": local, "generators": _generators.capture()}

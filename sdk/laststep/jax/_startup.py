@@ -1,4 +1,4 @@
-"""`initialize`: makes the job's ranks one JAX cluster."""
+"""Defines `initialize`, which joins the job's ranks into one JAX cluster."""
 
 from __future__ import annotations
 
@@ -50,6 +50,7 @@ def initialize(**options: Any) -> None:
 
 
 def cluster_of(environment: Mapping[str, str]) -> dict[str, Any]:
+    """Returns the arguments for `jax.distributed.initialize` that torchrun's variables imply."""
     if "WORLD_SIZE" not in environment:
         return {}
     host = environment["MASTER_ADDR"]
@@ -66,7 +67,8 @@ def cluster_of(environment: Mapping[str, str]) -> dict[str, Any]:
 
 
 def _exit_at_once_after_an_error() -> None:
-    """JAX's own exit handler waits five minutes for the others, which wait for this process."""
+    """Ends the process at once if it is exiting with an uncaught exception."""
+    # JAX's own exit handler waits five minutes for the other processes, which wait for this one.
     if getattr(sys, "last_value", None) is not None:
         for stream in sys.stdout, sys.stderr:
             with contextlib.suppress(OSError, ValueError):

@@ -1,4 +1,4 @@
-"""`State`: a pytree in the job's checkpoints."""
+"""Defines `State`, which saves a pytree in the job's checkpoints."""
 
 from __future__ import annotations
 
@@ -164,6 +164,10 @@ class State(TreeState):
     def _from_orbax(
         self, checkpoint: Checkpoint, shardings: Mapping[Address, Any]
     ) -> dict[str, Any]:
+        """Restores the leaves in `shardings` from Orbax, by name.
+
+        A sharding of `None` means the host.
+        """
         if not shardings:
             return {}
         to_host = ocp.RestoreArgs(restore_type=np.ndarray)
@@ -177,6 +181,11 @@ class State(TreeState):
 
 
 def _location_for(data: Any, checkpoint: Checkpoint) -> str:
+    """Returns where an array's data is saved: `orbax`, `own` or `ranks`.
+
+    `own` is this rank's folder, and `ranks` is all ranks' folders, with a share of the shards in
+    each.
+    """
     alone = jax.process_count() == checkpoint.world_size == 1
     # Orbax would keep only process 0's copy of what each has for itself, and refuses empty arrays.
     if not isinstance(data, jax.Array) or (data.is_fully_addressable and not alone):
@@ -187,6 +196,7 @@ def _location_for(data: Any, checkpoint: Checkpoint) -> str:
 
 
 def _nested(leaves: Mapping[Address, Any]) -> dict[str, Any]:
+    """Turns leaves under their paths into nested dicts."""
     tree: dict[str, Any] = {}
     for (*parents, last), leaf in leaves.items():
         functools.reduce(lambda node, key: node.setdefault(key, {}), parents, tree)[last] = leaf
@@ -194,6 +204,7 @@ def _nested(leaves: Mapping[Address, Any]) -> dict[str, Any]:
 
 
 def _from_ranks(reader: _rank_files.Reader, name: str, sharding: Any) -> Any:
+    """Reads a leaf from the ranks' folders, onto the devices of `sharding` if there is one."""
     entry = reader.entries[name]
     if "dtype" not in entry:
         return _leaves.plain_value(entry)

@@ -1,4 +1,9 @@
-"""What `State` and `ManagedState` share: everything but the writing and reading of the arrays."""
+"""Implements what `State` and `ManagedState` share: all but writing and reading the arrays.
+
+A save calls `_begin_index`. A load calls `_plan_load` inside `_saved_structure`, which may refuse
+the checkpoint before anything has changed. It then frees the old arrays, reads the new ones, and
+calls `_finish_load` and `_install`.
+"""
 
 from __future__ import annotations
 
@@ -29,22 +34,28 @@ _STATIC = "only leaves are saved, so make that field a leaf"
 
 @dataclass
 class Load:
-    """One load, decided before anything is changed. It refers to no array that it replaces."""
+    """The plan for one load, made before anything is changed."""
 
     checkpoint: Checkpoint
     reader: Reader
     targets: dict[str, forms.Target]
+    """The form in which each leaf is restored."""
     kept: dict[str, Any]
-    """The leaves that keep their present value."""
+    """The leaves that keep their present value, because they were edited or are per-rank
+    constants.
+    """
     in_place: dict[str, Any]
-    """The script's arrays that get the values of these leaves."""
+    """The script's own arrays that are overwritten, by the name of the leaf that each receives."""
     unchanged: set[str]
-    """The numbers, strings and bytes that were saved as the script has built them."""
+    """The names of the plain leaves that were saved with the value that the script has built."""
     decisions: dict[str, edits.Decision]
+    """What to do with each leaf that the script now builds differently."""
     resize: _resize.Resize
 
     def free_arrays(self, keep: Collection[str] = ()) -> None:
-        """Free the memory of the arrays that are filled in place, but for the `keep` leaves'."""
+        """Frees the memory of the arrays that will be overwritten, except the leaves named in
+        `keep`.
+        """
         for name, array in self.in_place.items():
             if name not in keep:
                 first_tree.empty(array)
@@ -60,13 +71,14 @@ class TreeState(Adapter):
         self._joined = self._must_be_read = self._was_ignored = False
         self._first_step: FirstStep | None = None
         self._built: dict[str, Any] = {}
+        """The values that the small leaves had at `join`, by name."""
         self._generators = _generators.Generators()
         self._finite = finite.FiniteCheck()
         self._note_first_tree()
 
     @property
     def value(self) -> Any:
-        """The tree. Read it again after `join`, and assign it in every step."""
+        """Returns the pytree. Read it after `join`, and assign it in every step."""
         self._must_be_read = False
         return self._value
 
@@ -80,6 +92,7 @@ class TreeState(Adapter):
         self._value = tree
 
     def on_join(self) -> None:
+        """Records the tree and the generators as the script has built them. The job calls this."""
         self._joined = True
         self._note_first_tree()
         self._built = edits.small_values(_leaves.named(self._value))
@@ -89,12 +102,13 @@ class TreeState(Adapter):
         start.watch(self.on_loop_start)
 
     def on_loop_start(self) -> None:
-        """Restore the generators from which the script draws between `join` and its loop."""
+        """Restores the generators that the script's set-up draws from. The job calls this."""
         self._generators.loop_started()
         if self._may_resume:  # nothing was loaded, but the script may have set pretrained weights
             self._finite.note_start(self._value)
 
     def check_first_step(self) -> None:
+        """Raises `UsageError` if the first step used state that a checkpoint would lack."""
         first_step, self._first_step, self._may_resume = self._first_step, None, False
         self._generators.first_step_ended()
         if self._was_ignored or self._must_be_read:
@@ -113,7 +127,9 @@ class TreeState(Adapter):
             self._first.note_made_after_join(first_step.new_arrays(self._value))
 
     def prepare(self) -> None:
-        """Compile the digests and checks now, so that the save after a notice does not have to."""
+        """Compiles the checksums and NaN checks, so that the save after a notice does not have
+        to.
+        """
         if self._first_step is None:  # the first step may change the leaves' shardings
             for leaf in _leaves.named(self._value).values():
                 if isinstance(leaf, jax.Array):
@@ -121,6 +137,7 @@ class TreeState(Adapter):
             finite.start(self._value)
 
     def _note_first_tree(self) -> None:
+        """Records the arrays, forms and structure of the tree as the script has built it."""
         leaves = _leaves.named(self._value)
         self._first = first_tree.FirstTree(leaves)
         self._first_forms = {name: forms.form_of(leaf) for name, leaf in leaves.items()}
@@ -133,7 +150,10 @@ class TreeState(Adapter):
         return sorted({f"a static field of {name}" for name in classes})
 
     def _begin_index(self, index_name: str) -> Writer:
-        """Describe the tree for a save. The caller adds where each array's data is."""
+        """Returns a `Writer` that describes the tree.
+
+        The caller adds where each array's data is.
+        """
         self._may_resume = False
         writer, leaves = Writer(index_name), _leaves.named(self._value)
         writer.header = {
@@ -156,9 +176,10 @@ class TreeState(Adapter):
 
     @contextlib.contextmanager
     def _saved_structure(self, checkpoint: Checkpoint, reader: Reader) -> Iterator[None]:
-        """Give `value` the leaves that the saving run's steps had added or removed.
+        """Gives `value` the saved tree's structure, if the steps had added or removed leaves.
 
-        An added leaf is a placeholder until it is loaded. An exception puts the old tree back.
+        An added leaf is a placeholder until it is loaded. An exception in the block puts the old
+        tree back.
         """
         before, saved = self._value, reader.entries
         leaves = _leaves.named(before)
@@ -181,6 +202,9 @@ class TreeState(Adapter):
             raise
 
     def _mismatches(self, reader: Reader) -> list[str]:
+        """Returns a line of text for each leaf that keeps the checkpoint from loading into the
+        tree.
+        """
         built_alike = {
             name
             for name, entry in reader.entries.items()
@@ -194,7 +218,11 @@ class TreeState(Adapter):
         return UsageError(f"the tree does not fit {checkpoint.url}:\n{lines}")
 
     def _plan_load(self, checkpoint: Checkpoint, reader: Reader) -> Load:
-        """Decide on each leaf that fits. Raises `UsageError` if the load could not be right."""
+        """Decides the form and the source of each leaf that both the tree and the checkpoint have.
+
+        Raises `UsageError` if the number of processes, or an edit of the script, rules the load
+        out.
+        """
         saved, resuming = reader.entries, self._may_resume
         leaves = {name: leaf for name, leaf in _leaves.named(self._value).items() if name in saved}
         resize = _resize.plan(checkpoint, reader, leaves, resuming)
@@ -247,7 +275,9 @@ class TreeState(Adapter):
         )
 
     def _finish_load(self, load: Load, values: dict[str, Any]) -> None:
-        """Turn the values that were read into the leaves of the new tree, in `values` itself."""
+        """Converts the `values` that were read, in place, into the verified leaves of the new
+        tree.
+        """
         for name in values:
             if name in load.kept:
                 values[name] = load.kept[name]
@@ -262,6 +292,9 @@ class TreeState(Adapter):
             values[name] = value
 
     def _verify(self, load: Load, name: str, value: Any) -> None:
+        """Reports a difference if a restored leaf does not have the checksum that was saved with
+        it.
+        """
         entry = load.reader.entries[name]
         form, saved = forms.form_of(value), entry.get("form", {})
         comparable = all(form[field] == saved.get(field) for field in ("kind", "dtype", "shape"))
@@ -270,7 +303,11 @@ class TreeState(Adapter):
             findings.note_difference(name, load.checkpoint.step, message)
 
     def _install(self, tree: Any, load: Load | None) -> None:
-        """Make a loaded tree the value. `load` is None if the checkpoint has no index."""
+        """Makes a loaded tree the `value` and, on a resume, restores the generators and reports
+        edits.
+
+        `load` is `None` if the checkpoint has no index.
+        """
         resumed = self._may_resume and self._joined
         self._value, self._may_resume = tree, False
         if self._first_step:
@@ -289,6 +326,7 @@ class TreeState(Adapter):
                 findings.note_difference(item, load.checkpoint.step, message)
 
     def _report_edits(self, load: Load | None, leaves: Mapping[str, Any]) -> None:
+        """Reports each small leaf that the script builds differently than the saving run did."""
         saved, decisions = (load.reader.entries, dict(load.decisions)) if load else ({}, {})
         unrecorded = {n: leaves[n] for n in leaves if "form" not in saved.get(n, {})}
         for name, value in edits.small_values(unrecorded).items():

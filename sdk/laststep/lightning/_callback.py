@@ -1,4 +1,4 @@
-"""The callback itself. `_fit.Fit` does the work."""
+"""Defines the public `Callback`, which checks the Trainer and leaves the work to `_fit.Fit`."""
 
 from __future__ import annotations
 
@@ -116,7 +116,7 @@ class Callback(_lightning.Callback):  # type: ignore[misc,name-defined]
 
 
 def _require_resumable(trainer: Any) -> None:
-    """Refuse the parts of Lightning whose state a resume would not bring back."""
+    """Raises `UsageError` for a strategy or a callback whose state a resume would not restore."""
     strategies = _lightning.strategies
     resumable = strategies.SingleDeviceStrategy, strategies.DDPStrategy
     others = (

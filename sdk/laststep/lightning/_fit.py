@@ -1,12 +1,15 @@
-"""One call of `trainer.fit()`, as a job's state.
+"""Runs one call of `trainer.fit()` as a job: joins, counts the steps, saves and resumes.
 
 A step is counted just before the next batch is fetched, or the next epoch begins, or `fit` returns.
-By then its validation, schedulers, early stopping and `ModelCheckpoint` are all behind it. No
-callback hook falls at those points, so some methods of this one trainer's loops are wrapped.
+By then its validation, schedulers, early stopping and `ModelCheckpoint` have all run. No callback
+hook falls at those points, so some methods of this one trainer's loops are wrapped.
 
 Lightning's own restart logic guesses at what a checkpoint has interrupted, and skips or repeats
-work to suit: it drops that epoch's plateau schedulers, for one. Ours interrupt nothing, so the
-loops are given their counts and told that they are not restarting.
+work to suit: it drops that epoch's plateau schedulers, for one. The job's checkpoints interrupt
+nothing, so the loops are given their counts and are marked as not restarting.
+
+`_model` restores what is trained, `_data` the loaders, and `_settings` the Trainer's arguments.
+`_writing` has Lightning write its own file.
 """
 
 from __future__ import annotations
@@ -58,11 +61,16 @@ class Fit(Adapter):
         self._finite = FiniteCheck()
         self._last_weights = LastWeights(trainer)
         self._saved: dict[str, Any] = {}
-        """The checkpoint's, until training is under way again."""
+        """The progress from the checkpoint being resumed, which is emptied once training goes
+        on.
+        """
         self._counted = 0
-        """The `global_step` of the last count. It rises by two for a GAN's one step."""
+        """Lightning's `global_step` at the last counted step.
+
+        One step of a GAN raises it by two.
+        """
         self._mid_epoch: bool | None = None
-        """`None` wherever there can be no save."""
+        """Whether a save now would be in mid-epoch, or `None` wherever no save is possible."""
         self._has_started = self._has_ended = self._finishing = False
         patches.wrap(trainer._checkpoint_connector, "_restore_modules_and_callbacks", self._join)
         patches.wrap(trainer.strategy, "setup", self._set_up_strategy)
@@ -78,7 +86,7 @@ class Fit(Adapter):
             patches.wrap(loop, "on_run_end", self._last_weights.end_training)
 
     def close(self) -> None:
-        """Give the Trainer its own methods back."""
+        """Restores the Trainer's original methods."""
         self._patches.close()
 
     @property
@@ -94,6 +102,7 @@ class Fit(Adapter):
     # The job's state.
 
     def check_first_step(self) -> None:
+        """Raises `UsageError` if the first step used state that a checkpoint would lack."""
         self._model.check_first_step()
         self._progress.check_first_step()
         if trainers.in_job():
@@ -101,16 +110,23 @@ class Fit(Adapter):
             self._model.attributes.made.check_iterators(resumed.step if resumed else None)
 
     def optimizers(self) -> Sequence[Any]:
+        """Returns the Trainer's optimizers."""
         return list(self._trainer.optimizers)
 
     def modules(self) -> Sequence[Any]:
+        """Returns the LightningModule."""
         return [self._trainer.lightning_module]
 
     def _parameters(self) -> list[tuple[str, Any]]:
         return list(self._trainer.lightning_module.named_parameters())
 
     def save(self, checkpoint: Checkpoint) -> Any:
-        """Raises only where the ranks may be out of step. Other failures are in the future."""
+        """Writes Lightning's checkpoint and this rank's own state, and returns a future of the
+        result.
+
+        It raises only if the ranks may be left in different collectives. Any other failure is set
+        on the future, so that training can go on.
+        """
         if self._mid_epoch is None:
             raise UsageError("a Trainer is saved only between steps: remove job.save()")
         random = _random.capture()
@@ -127,6 +143,9 @@ class Fit(Adapter):
         return failed
 
     def _describe(self, checkpoint: Checkpoint, random: dict[str, Any]) -> dict[str, Any]:
+        """Returns all that a resume needs beyond Lightning's file, and copies in the best
+        models.
+        """
         trainer, mid_epoch = self._trainer, bool(self._mid_epoch)
         described = dict(self._saved) or {  # a run that had no step left is where it was
             "mid_epoch": mid_epoch,
@@ -149,7 +168,9 @@ class Fit(Adapter):
         return described
 
     def load(self, checkpoint: Checkpoint) -> None:
-        """The rest is loaded as `fit()` gets to it."""
+        """Reads the saved progress. The weights, optimizers and data are loaded later, during
+        `fit()`.
+        """
         if not (checkpoint.directory / LIGHTNING_FILE).exists():
             raise UsageError(
                 f"{checkpoint.url} was not saved from a Lightning Trainer: start this run under "
@@ -170,6 +191,9 @@ class Fit(Adapter):
     # The Trainer's methods, in the order in which they are first called.
 
     def _join(self, restore: Method, path: Any = None, weights_only: bool | None = None) -> None:
+        """Joins the job where Lightning would load `ckpt_path`, and loads the job's checkpoint
+        instead.
+        """
         trainer, patches = self._trainer, self._patches
         self._model = Model(trainer)
         for loaders in self._progress.loaders.values():
@@ -196,6 +220,10 @@ class Fit(Adapter):
             self._model.before_start_up(self._saved or None)
 
     def _sanity_check(self, check: Method) -> None:
+        """Runs the sanity check in the first attempt.
+
+        A resume only builds the validation loaders.
+        """
         trainer = self._trainer
         if not self._saved:
             check()
@@ -205,6 +233,7 @@ class Fit(Adapter):
             trainer.training = True
 
     def _run(self, run: Method) -> None:
+        """Runs Lightning's fit loop, and then makes the final checkpoint."""
         trainer, job, saved = self._trainer, self._job, self._saved
         self._settings.take_as_built(_settings.LIMITS)
         self._counted = trainer.global_step
@@ -225,6 +254,7 @@ class Fit(Adapter):
             job.finish()
 
     def _resume_loops(self, saved: dict[str, Any]) -> None:
+        """Restores whether, and in which epoch, the fit loop goes on."""
         trainer = self._trainer
         trainer.should_stop |= saved["should_stop"] and not self._settings.undo_early_stop(saved)
         self._settings.restore(saved, only=_settings.LIMITS)
@@ -239,16 +269,20 @@ class Fit(Adapter):
             self._loop.restarting = True
 
     def _should_end(self) -> bool:
+        """Returns whether the Trainer has been asked to stop, or has reached `max_steps`."""
         trainer = self._trainer
         is_stopping = trainer.should_stop and self._loop._can_stop_early
         return bool(is_stopping or 0 <= trainer.max_steps <= trainer.global_step)
 
     def _was_cut_short(self) -> bool:
-        """Return whether the run has ended before its last epoch's last batch."""
+        """Returns whether the run has ended before its last epoch's last batch."""
         has_batches_left = not self._epoch_loop._num_ready_batches_reached()
         return self._has_started and has_batches_left and self._should_end()
 
     def _before_epoch(self, begin: Method) -> None:
+        """Counts the previous epoch's last step, and begins the next epoch unless the job is
+        done.
+        """
         if is_first := not self._has_started:
             self._has_started = True
             self._start(trains=True)
@@ -262,7 +296,10 @@ class Fit(Adapter):
             made.require_restorable("on_train_epoch_start", "make it in on_train_start as well")
 
     def _start(self, trains: bool) -> None:
-        """Take over from the start-up hooks. `trains` is false if no step is left to do."""
+        """Finishes a resume once the start-up hooks have run.
+
+        `trains` is false if no step is left.
+        """
         saved, loop, progress = self._saved, self._loop, self._progress
         self._settings.take_as_built(_settings.TRAINER_ARGUMENTS)
         self._model.after_start_up()
@@ -289,10 +326,12 @@ class Fit(Adapter):
             self._saved = {}
 
     def _reset_counts(self, reset: Method) -> None:
+        """Lets Lightning reset the epoch's counts, except in the epoch that is being resumed."""
         if not self._saved:
             reset()
 
     def _start_loader(self, start: Method, fetcher: Any) -> None:
+        """Starts the epoch's loaders, at the saved batch if the epoch is being resumed."""
         saved, epoch_loop = self._saved, self._epoch_loop
         if not saved:
             start(fetcher)
@@ -312,12 +351,14 @@ class Fit(Adapter):
             epoch_loop.on_advance_end(fetcher)
 
     def _before_batch(self, advance: Method, fetcher: Any) -> None:
+        """Counts the previous step if it is complete, and trains a batch unless the job is done."""
         with self._saveable(mid_epoch=True):
             if not self._count_step():
                 raise StopIteration
         advance(fetcher)
 
     def _record_batch(self, convert: Method, batch: Any) -> Any:
+        """Shows a training batch to the resume check, unless a laststep `Loader` has done so."""
         loaders = self._progress.loaders["train"].all
         if self._trainer.training and not all(isinstance(each, Loader) for each in loaders):
             recorder.saw_batch(batch)
@@ -328,7 +369,7 @@ class Fit(Adapter):
             end()
 
     def _count_step(self) -> bool:
-        """Count the step that has been trained, if there is one. Returns whether to go on."""
+        """Counts the step that has been trained, if there is one, and returns whether to go on."""
         trainer = self._trainer
         if trainer.global_step == self._counted:
             return True
@@ -339,6 +380,7 @@ class Fit(Adapter):
         return going_on
 
     def _stop(self) -> None:
+        """Makes the Trainer stop now, whatever `min_epochs` and `min_steps` say."""
         self._trainer.should_stop = True
         self._patches.set(self._loop, "min_epochs", 0)
         self._patches.set(self._epoch_loop, "min_steps", None)
@@ -347,6 +389,7 @@ class Fit(Adapter):
 
     @contextlib.contextmanager
     def _saveable(self, mid_epoch: bool) -> Iterator[None]:
+        """Allows `save` within the block."""
         self._mid_epoch = mid_epoch
         try:
             yield
@@ -355,7 +398,7 @@ class Fit(Adapter):
 
 
 def _start_up_again(trainer: Any) -> None:
-    """Run the script's `on_train_start` hooks, which Lightning skips when no step is left.
+    """Runs the script's `on_train_start` hooks, which Lightning skips when no step is left.
 
     They may make objects that the checkpoint fills and that the code after `fit()` uses.
     """
@@ -366,13 +409,13 @@ def _start_up_again(trainer: Any) -> None:
 
 
 def _ranks_per_replica(trainer: Any) -> int:
-    """Return how many ranks share one batch, as those of tensor parallelism do."""
+    """Returns how many ranks share each batch, which is more than 1 under tensor parallelism."""
     replicas = (trainer.distributed_sampler_kwargs or {}).get("num_replicas", trainer.world_size)
     return int(trainer.world_size // replicas)
 
 
 def _step_of(path: Any, weights_only: bool | None) -> int:
-    """Return the step of the `ckpt_path` from which a job begins while it has no checkpoint."""
+    """Returns the step of the `ckpt_path` that a job begins from, or 0 if there is none."""
     if not (path and trainers.in_job()):
         return 0
     file = Path(path, "meta.pt") if Path(path).is_dir() else Path(path)

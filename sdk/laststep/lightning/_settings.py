@@ -1,6 +1,6 @@
-"""The arguments of the Trainer and of Lightning's own callbacks, across a resume.
+"""Carries the arguments of the Trainer and of Lightning's own callbacks across a resume.
 
-One that the run has changed comes back from the checkpoint. One that the script now gives
+An argument that the run has changed comes back from the checkpoint. One that the script now gives
 differently takes effect. If both have happened, the edit is refused.
 """
 
@@ -30,15 +30,16 @@ _MODEL_CHECKPOINT_FIELDS = (
     "_last_checkpoint_saved",
     "_defer_save_until_validation",
 )
-"""What `ModelCheckpoint` leaves out of its state, and would save a step twice without."""
+"""The fields that `ModelCheckpoint` leaves out of its state, and needs to save no step twice."""
 
 
 class Settings:
-    """One Trainer's arguments. Make this before a checkpoint is loaded."""
+    """Saves and restores one Trainer's arguments. Create it before a checkpoint is loaded."""
 
     def __init__(self, trainer: Any) -> None:
         self._trainer, loop = trainer, trainer.fit_loop
         self._places = {name: (trainer, name) for name in TRAINER_ARGUMENTS}
+        """The object and the attribute that hold each argument, by the argument's name."""
         self._places |= {
             name: (loop if "epochs" in name else loop.epoch_loop, name) for name in LIMITS
         }
@@ -59,11 +60,13 @@ class Settings:
         return {k: v for k, v in values.items() if v is None or type(v) in (int, float)}
 
     def take_as_built(self, names: tuple[str, ...]) -> None:
-        """Take these values as they are now for the script's. Start-up hooks may have set them."""
+        """Takes the present values of `names` as the script's, since start-up hooks may have set
+        them.
+        """
         self._as_built |= {name: value for name, value in self._values().items() if name in names}
 
     def describe(self) -> dict[str, Any]:
-        """Return the entries of a checkpoint that the other methods read."""
+        """Returns the arguments as built and as they are now, and the timers, for a checkpoint."""
         now = time.monotonic()
         return {
             "settings": {"built": self._as_built, "now": self._values()},
@@ -79,7 +82,7 @@ class Settings:
         }
 
     def _clocks(self) -> dict[str, tuple[Any, str]]:
-        """Return when the last validation or save by the clock was, which a restart would reset."""
+        """Returns the object and attribute that hold the time of each timed validation or save."""
         model_checkpoints = {
             key: (callback, "_last_time_checked")
             for key, callback in self.model_checkpoints.items()
@@ -87,7 +90,9 @@ class Settings:
         return {"validation": (self._trainer, "_last_val_time")} | model_checkpoints
 
     def restore_model_checkpoints(self, saved: Mapping[str, Any]) -> None:
-        """Call this before Lightning loads the callbacks, which compares their folders."""
+        """Restores each `ModelCheckpoint`'s folder and last save, before Lightning loads its
+        state.
+        """
         for key, fields in saved["savers"].items():
             if callback := self.model_checkpoints.get(key):
                 # The default folder is the logger's next version, which would forget the best.
@@ -97,21 +102,26 @@ class Settings:
                 vars(callback).update(fields, dirpath=dirpath)
 
     def restore_clocks(self, saved: Mapping[str, Any]) -> None:
-        """Have validation and saving by the clock wait only for the rest of their intervals."""
+        """Makes timed validations and saves wait only for the rest of their intervals."""
         clocks = self._clocks()
         for key, seconds in saved.get("waited", {}).items():
             if key in clocks:
                 setattr(*clocks[key], time.monotonic() - seconds)
 
     def restore(self, saved: Mapping[str, Any], only: tuple[str, ...] | None = None) -> None:
-        """Set each argument, or `only` those named, to the run's value or to its edited one."""
+        """Sets each argument, or `only` those named, to its edited value or else to its saved
+        one.
+        """
         built, now = self._saved_values(saved)
         for name in built.keys() & self._as_built.keys() & set(only or built):
             is_edited = built[name] != self._as_built[name]
             setattr(*self._places[name], self._as_built[name] if is_edited else now.get(name))
 
     def note_edits(self, saved: Mapping[str, Any]) -> bool:
-        """Report or refuse the arguments that are given differently. Returns whether any are."""
+        """Reports the arguments that the script now gives differently, and returns whether any are.
+
+        Raises `UsageError` if the run has itself changed such an argument.
+        """
         built, now = self._saved_values(saved)
         for name, new in self._as_built.items():
             if built.get(name, new) == new:
@@ -127,6 +137,9 @@ class Settings:
         return any(built.get(name, new) != new for name, new in self._as_built.items())
 
     def _saved_values(self, saved: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Returns the arguments as the saved run's script built them, and as they were at the
+        save.
+        """
         if "settings" in saved:
             return saved["settings"]["built"], saved["settings"]["now"]
         # Such a checkpoint has only the values in use, and Lightning has loaded the patience.
@@ -135,7 +148,10 @@ class Settings:
         return patience | {name: self._as_built[name]}, patience | {name: saved["accumulate"]}
 
     def undo_early_stop(self, saved: Mapping[str, Any]) -> bool:
-        """Return whether an edit has given more patience or time to a run that ran out of it."""
+        """Returns whether an edit gives more patience or time to a run that stopped for lack of it.
+
+        It also clears the stopping reason of such an `EarlyStopping`.
+        """
         built, lifted = self._saved_values(saved)[0], False
         for name, (callback, attribute) in self._places.items():
             before, now = built.get(name), self._as_built.get(name)

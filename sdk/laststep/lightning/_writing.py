@@ -1,4 +1,4 @@
-"""Has Lightning write its checkpoint, and tells a failed write from ranks that are out of step."""
+"""Has Lightning write its checkpoint, and tells a failed write from a failed collective."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from laststep.torch._trainers.framework_files import save_only_data
 
 
 def write(trainer: Any, path: Path) -> Exception | None:
-    """Write the Trainer's checkpoint, on all ranks together.
+    """Writes the Trainer's checkpoint, on all ranks together.
 
     Returns the error of a write that failed while all ranks still went through the same
     collectives, so that training can go on. Any other error is raised: Lightning gathers state and

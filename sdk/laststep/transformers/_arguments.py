@@ -1,7 +1,8 @@
-"""What becomes of TrainingArguments that differ from those a checkpoint was trained with.
+"""Applies or refuses edits of the `TrainingArguments` when a run resumes.
 
-Most take effect by themselves. These are the ones that the checkpoint would overrule or contradict.
-The optimizer's own settings are left to `Hyperparameters`, and the batches to `_position`.
+Most edits take effect by themselves. This module handles those that the checkpoint would overrule
+or contradict. The optimizer's own settings are left to `Hyperparameters`, and the batch size to
+`_data.position`.
 """
 
 from __future__ import annotations
@@ -35,7 +36,7 @@ _REFUSED = {
 
 
 def describe(trainer: Any, max_steps: int) -> dict[str, Any]:
-    """Return the arguments as plain data. Call this before a checkpoint is loaded."""
+    """Returns the arguments that matter to a resume as plain data. Call it before a load."""
     args, state = trainer.args, _transformers.TrainerState()
     state.compute_steps(args, max_steps)  # an interval may be a fraction of max_steps
     described = {name: getattr(args, name) for name in (*_TAKE_EFFECT, *_REFUSED)}
@@ -47,9 +48,9 @@ def describe(trainer: Any, max_steps: int) -> dict[str, Any]:
 
 
 def apply_edits(trainer: Any, before: Mapping[str, Any] | None, now: Mapping[str, Any]) -> None:
-    """Make the edits take effect in the `TrainerState` that has just been loaded, or refuse them.
+    """Applies edited arguments to the newly loaded `TrainerState`, or raises `UsageError`.
 
-    `before` is `None` for a checkpoint that does not describe its arguments.
+    `before` and `now` come from `describe`. `before` is `None` for a checkpoint of release 0.1.0.
     """
     state = trainer.state
     if before is None:
@@ -74,9 +75,13 @@ def apply_edits(trainer: Any, before: Mapping[str, Any] | None, now: Mapping[str
 
 
 def note_edit(name: str, change: str, step: int) -> None:
+    """Reports an edit of the argument `name` that takes effect after `step`."""
     findings.note_edit(name, f"{change}, which takes effect after step {step}")
 
 
 def exportable_callbacks(trainer: Any) -> list[Any]:
+    """Returns the callbacks whose state the Trainer saves, which are those with
+    `ExportableState`.
+    """
     exportable = _transformers.trainer_callback.ExportableState
     return [each for each in trainer.callback_handler.callbacks if isinstance(each, exportable)]

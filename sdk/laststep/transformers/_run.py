@@ -1,12 +1,15 @@
-"""One call of the Trainer's `train()`, as a job.
+"""Runs one call of the Trainer's `train()` as a job: joins, counts the steps, saves and resumes.
 
 A step is counted only when all that belongs to it is over: its logging, evaluation and save, and
 for an epoch's last step those of the epoch. The Trainer would not make them up after a resume. No
 callback event falls at that point, so some of this one trainer's methods are wrapped.
 
-On a resume the callbacks hear `on_train_begin` again, and `on_epoch_begin` of an epoch that is
-under way, since they may open files or prepare data there. The checkpoint is loaded after that, so
+On a resume the callbacks get `on_train_begin` again, and `on_epoch_begin` of an epoch that is under
+way, since they may open files or prepare data there. The checkpoint is loaded after that, so
 whatever else they do there is not done twice.
+
+`_checkpoint` writes and loads the files, `_data` resumes the batches, and `_arguments` handles
+edits of the `TrainingArguments`.
 """
 
 from __future__ import annotations
@@ -42,12 +45,16 @@ Method = Callable[..., Any]
 
 
 class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-defined]
-    """One call of `train()`: the job's state, and the trainer's last callback."""
+    """The job's state for one call of `train()`, which is also the Trainer's last callback.
+
+    Creating it joins the job. `requested` is the script's `resume_from_checkpoint`.
+    """
 
     def __init__(self, trainer: Any, requested: Any) -> None:
         self._trainer = trainer
         self._output = Path(trainer.args.output_dir)
         self._saved: dict[str, Any] = {}
+        """The progress from the checkpoint being resumed, which is empty in a new run."""
         self._arguments: dict[str, Any] = {}
         self._epochs = Epochs(trainer, self._saved)
         self._changes: RunChanges | None = None
@@ -56,9 +63,11 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
         self._replicas = Replicas({})
         self._finite = FiniteCheck()
         self._setup = trainers.Patches()
+        """The patches that last only until the first epoch begins."""
         self._began = time.time()
         self._between_steps = self._finishing = self._stopped_early = False
         self.source = output_dir.find_start_folder(requested, self._output)
+        """The folder that the Trainer is to resume from, or `None`."""
         step = output_dir.recorded_step(Path(self.source)) if self.source else None
         self.job = join(self, step=step or 0)
         if self.job.checkpoint:
@@ -70,6 +79,7 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
 
     @contextlib.contextmanager
     def patched(self) -> Iterator[None]:
+        """Wraps the Trainer's methods, and adds this object to its callbacks, within the block."""
         trainer = self._trainer
         with trainers.Patches() as patches, self._setup:
             self._epochs.wrap(patches)
@@ -98,22 +108,29 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
     # The job's state.
 
     def check_first_step(self) -> None:
+        """Raises `UsageError` if the first step used state that a checkpoint would lack."""
         if self._changes:
             resumed = self.job.checkpoint
             self._changes.check_first_step(resumed.step if resumed else None)
 
     def optimizers(self) -> Sequence[Any]:
+        """Returns the Trainer's optimizer without Accelerate's wrapper, if it has one yet."""
         optimizer = self._trainer.optimizer
         return () if optimizer is None else (plain_optimizer(optimizer),)
 
     def modules(self) -> Sequence[Any]:
+        """Returns the Trainer's model."""
         return (self._trainer.model,)
 
     def _parameters(self) -> list[tuple[str, Any]]:
         return [(plain_name(name), each) for name, each in self._trainer.model.named_parameters()]
 
     def save(self, checkpoint: Checkpoint) -> Future[None]:
-        """Raise only if the ranks may be out of step. Otherwise the future has the failure."""
+        """Writes the Trainer's files and this rank's own state, and returns a future of the result.
+
+        It raises only if the ranks may be left in different collectives. Any other failure is set
+        on the future, so that training can go on.
+        """
         if not self._between_steps or self._changes is None:
             advice = "a Trainer is saved only between steps: use save_steps, not job.save"
             return _failed(UsageError(advice))
@@ -130,7 +147,7 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
             return _failed(error)
 
     def _write_progress(self, checkpoint: Checkpoint) -> dict[str, Any]:
-        """Write the `TrainerState` and the best model, and return what else a resume needs."""
+        """Writes the `TrainerState` and the best model, and return what else a resume needs."""
         trainer = self._trainer
         progress = self._epochs.describe() | {
             "arguments": self._arguments,
@@ -159,7 +176,10 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
         return progress
 
     def load(self, checkpoint: Checkpoint) -> None:
-        """Read the progress. The rest is loaded during `train()`."""
+        """Reads the saved progress, and puts `output_dir` back as it was.
+
+        `train()` loads the rest.
+        """
         if not (checkpoint.directory / TRANSFORMERS_FILE).is_file():
             raise UsageError(
                 f"{checkpoint.url} was not saved from a transformers.Trainer: start this run "
@@ -182,6 +202,7 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
     # The trainer's events.
 
     def _begin_training(self, method: Method, args: Any, state: Any, control: Any) -> Any:
+        """Calls the callbacks' `on_train_begin`, and then finishes a resume."""
         if state.global_step != self.job.step and trainers.in_job():
             raise UsageError(
                 f"the Trainer went back to step {state.global_step} from {self.job.step}, as "
@@ -205,6 +226,9 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
         return control
 
     def _restore(self, checkpoint: Checkpoint, changes: RunChanges, weights_too: bool) -> None:
+        """Loads what the Trainer has not, and the weights again if a callback has written to
+        them.
+        """
         trainer, saved = self._trainer, self._saved
         if weights_too:
             trainer._load_from_checkpoint(self.source)
@@ -227,6 +251,7 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
         return control if self._is_over else self._epochs.begin(method, args, state, control)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
+        """Reports the metrics that the Trainer logs to the job, except its timings."""
         metrics = {name: value for name, value in logs.items() if not name.endswith(_TIMINGS)}
         self._metrics.report(self.job, metrics)
 
@@ -242,7 +267,9 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
         method(result)
 
     def _init_state(self, method: Method, max_steps: int, *rest: Any) -> tuple[int, int]:
-        """Return the epoch to begin in, and the batches of it that are done."""
+        """Applies edited arguments, and returns the epoch to begin in and its batches that are
+        done.
+        """
         self._arguments = _arguments.describe(self._trainer, max_steps)
         guess = method(max_steps, *rest)
         if self._saved:
@@ -256,6 +283,7 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
         return bool(self._stopped_early or state.global_step >= state.max_steps)
 
     def _run_epoch(self, method: Method, **options: Any) -> None:
+        """Runs an epoch unless the run is over, and counts the epoch's last step."""
         trainer, state = self._trainer, self._trainer.state
         self._setup.close()
         if self._is_over:
@@ -267,6 +295,7 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
         self._count_step()
 
     def _after_log_save_evaluate(self, method: Method, *args: Any, **kwargs: Any) -> None:
+        """Runs a step's logging, evaluation and save, and counts it unless it ends the epoch."""
         method(*args, **kwargs)
         control = self._trainer.control
         ends = control.should_epoch_stop or control.should_training_stop
@@ -274,6 +303,9 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
             self._count_step()
 
     def _count_step(self) -> None:
+        """Calls `job.advance()` if a step has been trained, and stops the Trainer if the job is
+        done.
+        """
         if self._trainer.state.global_step > self.job.step:
             if self._changes:
                 self._changes.check_step()
@@ -282,6 +314,7 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
                     self._trainer.control.should_training_stop = True
 
     def _finalize(self, method: Method, trial: Any, samples: int, _start: float) -> Any:
+        """Makes the final checkpoint, and then lets the Trainer end its training."""
         # Before the best model is loaded, so that the weights belong with the optimizer's state.
         self._setup.close()
         self._finishing = True
@@ -291,6 +324,7 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
 
     @contextlib.contextmanager
     def _saveable(self) -> Iterator[None]:
+        """Allows `save` within the block."""
         self._between_steps = True
         try:
             yield
@@ -305,7 +339,8 @@ def _failed(error: Exception) -> Future[None]:
 
 
 def _restore_attributes(callbacks: list[Any], saved: Mapping[str, Any]) -> None:
-    """In place, so that the script's references and its arguments, such as the patience, hold."""
+    """Sets the saved attributes on the existing `ExportableState` callbacks."""
+    # In place, so that the script's references and its arguments, such as the patience, hold.
     for name, states in saved.items():
         of_class = [callback for callback in callbacks if type(callback).__name__ == name]
         states = states if isinstance(states, list) else [states]

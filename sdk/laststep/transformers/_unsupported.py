@@ -1,4 +1,4 @@
-"""Refuses the Trainers that a job could not resume rightly."""
+"""Refuses the Trainers that a job could not resume exactly."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ _OWN_LOOP = "or write the loop yourself, with laststep.torch.State and Loader, w
 
 
 def require_resumable(trainer: Any) -> None:
-    """Raise `UsageError`, with the remedy, for settings that would lose state or hang a save."""
+    """Raises `UsageError`, with the remedy, for settings that would lose state or hang a save."""
     args = trainer.args
     if args.enable_jit_checkpoint:
         raise UsageError(

@@ -1,4 +1,4 @@
-"""Digests of the parts of an array that this process holds. No other process takes part."""
+"""Computes checksums of the shards of an array that this process holds, with no collective."""
 
 from __future__ import annotations
 
@@ -14,11 +14,14 @@ import numpy as np
 from laststep.jax._tree import leaves
 
 MAX_BYTES_ON_HOST = 1 << 18
-"""A larger shard is summed on its device. For a smaller one, compiling that would take longer."""
+"""The size up to which a shard is read on the host, as compiling for its device takes longer."""
 
 
 def start(leaf: Any) -> dict[str, Any]:
-    """Return a digest for each region of `leaf`, as a number or as an array that will hold it."""
+    """Returns a checksum for each local region of `leaf`, without waiting for the device.
+
+    Each is a number, or an array that will hold the number.
+    """
     data = leaves.data_of(leaf)
     if not isinstance(data, jax.Array):
         return {_region((), np.shape(data)): _on_host(data)}
@@ -30,15 +33,17 @@ def start(leaf: Any) -> dict[str, Any]:
 
 
 def of(leaf: Any) -> dict[str, int]:
+    """Returns the checksum of each local region of `leaf`, once the device has computed it."""
     return {region: int(jax.device_get(digest)) for region, digest in start(leaf).items()}
 
 
 def disagree(one: Mapping[str, int], other: Mapping[str, int]) -> bool:
-    """Return whether a region that both have differs. Another sharding has other regions."""
+    """Returns whether two sets of checksums differ in a region that both have."""
     return any(one[region] != other[region] for region in one.keys() & other.keys())
 
 
 def _region(index: tuple[slice, ...], shape: tuple[int, ...]) -> str:
+    """Returns the key of a shard's region, such as `0:4,8:16`."""
     sides = zip(index or (slice(None),) * len(shape), shape, strict=True)
     return ",".join("{}:{}".format(*side.indices(length)) for side, length in sides)
 
@@ -46,7 +51,7 @@ def _region(index: tuple[slice, ...], shape: tuple[int, ...]) -> str:
 def of_shard(
     data: Any, device: Any, on_host: Callable[[Any], Any], on_device: Callable[[Any], Any]
 ) -> Any:
-    """Return the result of whichever of the two functions suits the shard's size and place."""
+    """Applies `on_host` to a small or offloaded shard, and `on_device` to any other."""
     is_offloaded = data.sharding.memory_kind != device.default_memory().kind
     if is_offloaded or data.nbytes <= MAX_BYTES_ON_HOST:
         return on_host(jax.device_get(data))
@@ -62,7 +67,9 @@ def _on_host(data: Any) -> int:
 
 @jax.jit
 def _weighted_sum(data: Any) -> Any:
-    """Sum the elements' bits, each mixed with its position. Integers add up alike in any order."""
+    """Sums the elements' bits, each mixed with its index, as integers so that order is
+    irrelevant.
+    """
     if jnp.issubdtype(data.dtype, jnp.complexfloating):
         data = jnp.stack([data.real, data.imag])
     if data.dtype == jnp.bool_ or jax.dtypes.itemsize_bits(data.dtype) < 8:

@@ -33,18 +33,19 @@ _MIN_GENERATED_DIGITS = 9
 
 @dataclass(frozen=True)
 class Decision:
-    """What becomes of one leaf."""
+    """What a resume does with one leaf that the script now builds differently."""
 
     action: Literal["use_built", "use_saved", "refuse", "identifier"]
-    """An `identifier` may differ at each start, and gets its saved value.
+    """Whether to use the built value or the saved one, or to refuse the resume.
 
-    It has a message if it could also be an edit.
+    An `identifier`, such as a run's id, may differ at each start, and gets its saved value.
     """
     message: str = ""
+    """What to report to the user, if anything."""
 
 
 def small_values(leaves: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the values of the leaves that may be hyperparameters, as JSON can store them."""
+    """Returns the values of the leaves that may be hyperparameters, as JSON can store them."""
     values = {}
     for name, leaf in leaves.items():
         if isinstance(leaf, bytes) or _leaves.is_key(leaf) or _is_weight(name):
@@ -63,6 +64,9 @@ def small_values(leaves: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _is_small(name: str, array: Any) -> bool:
+    """Returns whether an array is a scalar, or a short one named like a hyperparameter, held
+    here.
+    """
     is_vector = array.size <= MAX_VECTOR and _HYPERPARAMETER.search(name) is not None
     is_here = _leaves.is_local(array) or array.is_fully_replicated
     return bool(is_here and (array.ndim == 0 or is_vector))
@@ -73,7 +77,7 @@ def _is_weight(name: str) -> bool:
 
 
 def same(one: Any, other: Any) -> bool:
-    """Compare two small values. `jit` rounds a Python number to float32, which is no change."""
+    """Returns whether two small values are equal, also if `jit` has rounded `one` to float32."""
     if isinstance(one, float) and isinstance(other, float):
         with np.errstate(over="ignore"):
             rounded = float(str(np.float32(one)))
@@ -84,10 +88,12 @@ def same(one: Any, other: Any) -> bool:
 def decide(
     name: str, *, before: Any, saved: Any, now: Any, is_array: bool, scheduled: bool
 ) -> Decision | None:
-    """Judge a leaf that the saving run built as `before` and this run as `now`.
+    """Decides about a leaf that the saving run built as `before`, and this run as `now`.
 
-    `scheduled` says that an Optax schedule computes the leaf anew in each step. Returns None if
-    the leaf simply gets its saved value.
+    `saved` is its value in the checkpoint. If the steps had not changed it, an edit takes effect,
+    unless the value looks like an id or a random draw. If they had, an edit of a hyperparameter is
+    refused. `scheduled` says that an Optax schedule computes the leaf anew in each step. Returns
+    `None` if the leaf gets its saved value with nothing to report.
     """
     if same(before, now) and same(now, before):
         return None
@@ -112,7 +118,7 @@ def decide(
 
 
 def decide_without_record(name: str, *, saved: Any, now: Any, scheduled: bool) -> Decision | None:
-    """Judge a leaf of a checkpoint that does not record what its script had built."""
+    """Decides about a leaf of a checkpoint of release 0.1.0, which lacks the values as built."""
     if scheduled or isinstance(saved, int) or same(now, saved) or not _HYPERPARAMETER.search(name):
         return None
     return Decision(
@@ -123,21 +129,21 @@ def decide_without_record(name: str, *, saved: Any, now: Any, scheduled: bool) -
 
 
 def is_scheduled(name: str, leaves: Mapping[str, Any]) -> bool:
-    """Return whether `optax.inject_hyperparams` keeps the state of a schedule for this leaf."""
+    """Returns whether `optax.inject_hyperparams` keeps the state of a schedule for this leaf."""
     parent, found, own = name.rpartition("hyperparams/")
     state = f"{parent}hyperparams_states/{own}/"
     return bool(found) and any(f"{other}/".startswith(state) for other in leaves)
 
 
 def _is_generated(value: Any) -> bool:
-    """Return whether `value` is surely a time or a random id."""
+    """Returns whether `value` is surely a timestamp or a random id."""
     if isinstance(value, str):
         return re.search(r"[0-9a-f]{12}|\d\d[-:]?\d\d[-:]?\d\d[-_T ]\d\d", value) is not None
     return len(re.sub(r"e.*|\D", "", repr(value)).strip("0")) >= _MIN_GENERATED_DIGITS
 
 
 def _looks_handwritten(value: Any) -> bool:
-    """Return whether a person may have typed `value`, unlike a time, an id or a random number."""
+    """Returns whether a person may have typed `value`, unlike a time, an id or a random number."""
     if isinstance(value, str):
         return sum(character.isdigit() for character in value) < 3
     if isinstance(value, list) or not abs(value) < math.inf:

@@ -28,28 +28,34 @@ _OTHERS = re.compile(
 _ELEMENTS_AT_ONCE = 1 << 22
 
 Pending = dict[str, list[Any]]
-"""For each leaf and each of its shards, three flags. A device may still be computing them."""
+"""The NaN, +inf and -inf flags of each shard of each leaf, which a device may still be
+computing.
+"""
 
 
 class FiniteCheck:
-    """Knows what each leaf held before training began."""
+    """Marks a checkpoint whose weights have a NaN or an infinity that they lacked at the start."""
 
     def __init__(self) -> None:
         self.allowed: dict[str, list[str]] = {}
+        """For each leaf, which of `nan`, `inf` and `-inf` it held before training began."""
         self._knows_start = False
 
     def note_start(self, tree: Any) -> None:
-        """Allow the leaves of `tree` to keep the values that are not finite in them now."""
+        """Allows the leaves of `tree` to keep the values that are not finite in them now."""
         self._knows_start = True
         self.allow({name: _kinds(flags) for name, flags in start(tree).items()})
 
     def allow(self, more: Mapping[str, Iterable[str]]) -> None:
+        """Adds to the kinds of values, by leaf, that do not count as a divergence."""
         for name, kinds in more.items():
             if merged := sorted({*kinds, *self.allowed.get(name, ())}):
                 self.allowed[name] = merged
 
     def mark(self, checkpoint: Checkpoint, pending: Pending) -> None:
-        """Wait for what `start` began, and mark the checkpoint with the first leaf that is bad."""
+        """Waits for the flags from `start`, and marks the checkpoint with the first leaf that
+        diverged.
+        """
         for name, flags in pending.items():
             # Without a look at the start, no infinity can be told from one that is meant.
             allowed = self.allowed.get(name, ()) if self._knows_start else _KINDS[1:]
@@ -59,12 +65,15 @@ class FiniteCheck:
 
 
 def start(tree: Any) -> Pending:
-    """Begin to check this process's shards. The script may donate them once this returns."""
+    """Starts checking this process's shards of the weights.
+
+    The script may donate them after that.
+    """
     return {name: _flags_of(leaf) for name, leaf in weights_in(tree).items()}
 
 
 def weights_in(tree: Any) -> dict[str, Any]:
-    """Return the leaves that have to be finite, by name."""
+    """Returns the leaves that hold weights or an optimizer's state, by name."""
     floats = {
         name: leaf
         for name, leaf in leaves.named(tree).items()
@@ -80,6 +89,7 @@ def weights_in(tree: Any) -> dict[str, Any]:
 
 
 def _kinds(flags: list[Any]) -> set[str]:
+    """Returns which of `nan`, `inf` and `-inf` any of a leaf's shards holds."""
     rows = jax.device_get(flags)
     return {kind for row in rows for kind, found in zip(_KINDS, row, strict=True) if found}
 
@@ -107,6 +117,7 @@ def _on_device(data: Any) -> Any:
 
 
 def _flags(numpy: Any, data: Any) -> Any:
+    """Returns whether `data` has a NaN, a +inf and a -inf, computed with NumPy or `jax.numpy`."""
     infinite = numpy.isinf(data)
     tests = (numpy.isnan(data), infinite & (data.real >= 0), infinite & (data.real < 0))
     return numpy.stack([each.any() for each in tests])

@@ -1,4 +1,4 @@
-"""The arrays that a script built before `join`, and which of them a resume may fill in place.
+"""Decides which arrays of the tree that the script built a resume may overwrite in place.
 
 The script's variables usually still refer to them, so dropping the tree frees nothing. Filling them
 all would be wrong: a script may keep its first weights as a reference while it trains on. So each
@@ -24,11 +24,11 @@ from laststep.jax._rank_files import Entry
 from laststep.jax._tree import leaves as _leaves
 
 MAX_KEY_SIZE = 4
-"""The size of the largest raw random key."""
+"""The number of elements in the largest raw random key."""
 
 
 class Identities:
-    """Remembers which objects some leaves were, and keeps no array alive."""
+    """Weak references to the arrays among some leaves, by name."""
 
     def __init__(self, leaves: Mapping[str, Any]) -> None:
         self._arrays = {
@@ -38,15 +38,16 @@ class Identities:
         }
 
     def names(self) -> Iterable[str]:
+        """Returns the names of the leaves that were arrays."""
         return self._arrays.keys()
 
     def get(self, name: str) -> Any:
-        """Return the array, or None if nothing refers to it any more."""
+        """Returns the array that the leaf was, or `None` if nothing refers to it any more."""
         return self._arrays[name]() if name in self._arrays else None
 
 
 class FirstTree:
-    """Follows the arrays of the tree as it was at `join`."""
+    """Tracks what becomes of the arrays that the tree held at `join`."""
 
     def __init__(self, leaves: Mapping[str, Any]) -> None:
         self._first = Identities(leaves)
@@ -54,14 +55,17 @@ class FirstTree:
         self._made_after_join: list[weakref.ref[Any]] = []
 
     def note_donated(self, names: Iterable[str]) -> None:
-        """Note that the steps donate these leaves, so that a fresh run loses their first arrays."""
+        """Records that the steps donate these leaves, so a fresh run loses their first arrays."""
         self._donated.update(names)
 
     def note_made_after_join(self, arrays: Iterable[Any]) -> None:
-        """Note arrays outside the tree. One that lasts may be a copy of a first array."""
+        """Records the arrays made after `join` outside the tree, which may be copies of first
+        arrays.
+        """
         self._made_after_join = [weakref.ref(array) for array in arrays]
 
     def fates(self, leaves: Mapping[str, Any]) -> dict[str, str]:
+        """Returns the fate of each leaf's first array: `leaf`, `gone` or `kept`."""
         lasting = (ref() for ref in self._made_after_join)
         copied = {array.shape for array in lasting if array is not None and not is_deleted(array)}
         fates = {}
@@ -77,7 +81,7 @@ class FirstTree:
     def to_fill(
         self, leaves: Mapping[str, Any], saved: Mapping[str, Entry], resuming: bool
     ) -> dict[str, Any]:
-        """Return the arrays that a load fills in place, by the name of the leaf that each gets.
+        """Returns the arrays that a load fills in place, by the name of the leaf that each gets.
 
         A load other than the resume, as of `job.best`, changes no `jax.Array`: the script may have
         kept the tree of its last step.
@@ -102,16 +106,17 @@ class FirstTree:
 
 
 def _may_be_base_key(array: Any) -> bool:
-    """Return whether the script may derive other values from `array` before its first step."""
+    """Returns whether `array` may be a key or seed that the script derives others from."""
     return _leaves.is_key(array) or array.size <= MAX_KEY_SIZE
 
 
 def is_deleted(leaf: Any) -> bool:
+    """Returns whether `leaf` is a JAX array that has been donated or deleted."""
     return isinstance(leaf, jax.Array) and leaf.is_deleted()
 
 
 def empty(array: Any) -> None:
-    """Free the device memory of `array`, which counts as deleted until it is filled.
+    """Frees the device memory of `array`, which counts as deleted until it is filled.
 
     `array.delete()` would also delete other arrays that share its buffers.
     """
@@ -122,7 +127,9 @@ def empty(array: Any) -> None:
 
 
 def fill(array: Any, value: Any) -> Any:
-    """Return `array` with the content of `value`, or `value` if `array` cannot take it."""
+    """Overwrites `array` with `value` and returns it, or returns `value` if the two do not
+    match.
+    """
     if isinstance(array, np.ndarray):
         alike = isinstance(value, np.ndarray) and value.dtype == array.dtype
         if not alike or value.shape != array.shape:
@@ -136,6 +143,7 @@ def fill(array: Any, value: Any) -> Any:
 
 
 def _replace(array: Any, value: Any) -> None:
+    """Makes the JAX array object `array` refer to the buffers of `value`."""
     array._replace_with(value)  # how JAX itself writes to a `jax.Ref`
     if not _leaves.is_key(array):
         vars(array).clear()  # cached shards would keep the old buffers

@@ -1,4 +1,4 @@
-"""A leaf's form: its Python type, weak type and sharding, which select the program that `jit` runs.
+"""Records and restores a leaf's form: its Python type, dtype, shape, weak type and sharding.
 
 A step may return a leaf in another form than the script built it. The first step after a resume is
 the same compiled program as in an undisturbed run only if the leaf comes back in the saved form.
@@ -18,7 +18,7 @@ from laststep.jax._rank_files import Entry
 from laststep.jax._tree import leaves
 
 Form = dict[str, Any]
-"""A form as the index stores it."""
+"""A leaf's form, as a rank's index stores it."""
 
 _UNKNOWN = {"sharding": "other"}
 
@@ -28,15 +28,16 @@ class Target:
     """The form in which to restore one leaf."""
 
     kind: str
-    """One of `jax`, `numpy`, `scalar` (a NumPy scalar) and `plain`."""
+    """The leaf's type: `jax`, `numpy`, `scalar` (a NumPy scalar) or `plain` (a Python value)."""
     sharding: Any = None
-    """None for an array that was never placed. It must stay so, or `jit` could not move it."""
+    """The sharding, or `None` for an uncommitted array, which must stay so for `jit` to move it."""
     weak: bool = False
     key: Any = None
-    """The implementation of a typed random key."""
+    """The PRNG implementation, if the leaf is a typed random key."""
 
 
 def form_of(leaf: Any) -> Form:
+    """Returns the form of `leaf`, as JSON can store it."""
     entry = leaves.describe(leaf)
     form = {"kind": _kind_of(leaf), "dtype": entry.get("dtype"), "shape": entry.get("shape")}
     if leaves.is_key(leaf):
@@ -49,21 +50,24 @@ def form_of(leaf: Any) -> Form:
 
 
 def cluster() -> list[Any]:
-    """Describe the devices. A saved sharding applies only to a cluster that is described alike."""
+    """Returns the platform and the numbers of processes and devices, which a saved sharding
+    needs.
+    """
     return [jax.default_backend(), jax.process_count(), jax.device_count()]
 
 
 def same_except_placement(one: Form | None, other: Form | None) -> bool:
+    """Returns whether two forms are equal apart from their shardings."""
     if one is None or other is None:
         return one is other
     return one | {"placement": None} == other | {"placement": None}
 
 
 def target_for(leaf: Any, built: Form | None, entry: Entry, same_devices: bool) -> Target:
-    """Choose the saved form, except in what the script now builds differently.
+    """Returns the form to restore a leaf in: the saved one, unless the script now builds another.
 
-    `leaf` is the one to be replaced, and `built` the form that it had at `join`, or None if the
-    steps have added it.
+    `leaf` is the value to be replaced, `entry` is its description in the checkpoint, and `built` is
+    the form that it had at `join`, or `None` if the steps have added it.
     """
     key = jax.random.key_impl(leaf) if leaves.is_key(leaf) else None
     sharding, saved, first = _sharding_of(leaf), entry.get("form"), entry.get("first_form")
@@ -81,7 +85,7 @@ def target_for(leaf: Any, built: Form | None, entry: Entry, same_devices: bool) 
 
 
 def in_form(value: Any, target: Target) -> Any:
-    """Turn what was read into the target's form. An array that is on a device is not copied."""
+    """Converts a value that was read to the target's form, without copying an array on a device."""
     if target.kind == "plain":
         return value
     value = leaves.data_of(value)
@@ -111,13 +115,16 @@ def _kind_of(leaf: Any) -> str:
 
 
 def _sharding_of(leaf: Any) -> Any:
+    """Returns the sharding of a committed JAX array, or `None` for any other leaf."""
     # A key's sharding fits its data too, whose further axes are never split.
     return leaf.sharding if isinstance(leaf, jax.Array) and leaf.committed else None
 
 
 @functools.cache
 def _placement_of(sharding: Any) -> dict[str, Any]:
-    """Describe `sharding` by its devices' positions, which hold on other machines too."""
+    """Describes `sharding` for the index, with devices by their numbers so that it fits other
+    hosts.
+    """
     devices: list[Any]
     if isinstance(sharding, SingleDeviceSharding):
         devices, mesh = list(sharding.device_set), {}
@@ -146,11 +153,13 @@ def _placement_of(sharding: Any) -> dict[str, Any]:
 
 
 def _has_plain_axes(sharding: Any) -> bool:
+    """Returns whether JSON can describe the mesh and the partition spec of a `NamedSharding`."""
     named_by_text = all(isinstance(name, str) for name in sharding.mesh.axis_names)
     return named_by_text and not sharding.spec.unreduced and not sharding.spec.reduced
 
 
 def _sharding_from(placement: dict[str, Any]) -> Any:
+    """Builds the sharding that `_placement_of` described, on this cluster's devices."""
     present = _devices(placement["platform"], placement["local"])
     devices = [present[at] for at in placement["devices"] or range(len(present))]
     if "axes" not in placement:

@@ -1,4 +1,4 @@
-"""A tree's leaves: their names, how the index describes them, and whether they still fit."""
+"""Names a pytree's leaves, describes them for a rank's index, and compares them with one."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from laststep.errors import UsageError
 from laststep.jax._rank_files import Entry
 
 Address = tuple[str, ...]
+"""The path of a leaf in its tree, as one string for each key."""
 
 MAX_LISTED = 20
 """How many leaves an error message names."""
@@ -23,7 +24,7 @@ _PLAIN = (bool, int, float, str, bytes)
 
 
 def addressed(tree: Any) -> dict[Address, Any]:
-    """Return all leaves by their paths, in the order of `jax.tree.leaves`."""
+    """Returns all leaves by their paths, in the order of `jax.tree.leaves`."""
     leaves: dict[Address, Any] = {}
     for path, leaf in jax.tree.leaves_with_path(tree):
         address = tuple(jax.tree_util.keystr((key,), simple=True) for key in path) or ("value",)
@@ -34,16 +35,17 @@ def addressed(tree: Any) -> dict[Address, Any]:
 
 
 def name_of(address: Address) -> str:
+    """Returns a leaf's name, which is its path joined with slashes."""
     return "/".join(key.replace("%", "%25").replace("/", "%2F") for key in address)
 
 
 def named(tree: Any) -> dict[str, Any]:
-    """Return the leaves that the index can describe, by their names."""
+    """Returns the leaves of a type that can be saved, by their names."""
     return {name_of(address): leaf for address, leaf in addressed(tree).items() if is_data(leaf)}
 
 
 def require_data(tree: Any) -> None:
-    """Raise `UsageError` if `tree` has a leaf that the index cannot describe."""
+    """Raises `UsageError` if `tree` has a leaf of a type that cannot be saved."""
     for address, leaf in addressed(tree).items():
         if not is_data(leaf):
             raise UsageError(
@@ -54,29 +56,34 @@ def require_data(tree: Any) -> None:
 
 
 def is_data(leaf: Any) -> bool:
+    """Returns whether `leaf` is an array of numbers, a number, a string or bytes."""
     is_text_array = isinstance(leaf, np.ndarray) and leaf.dtype.kind in "OSU"
     return isinstance(leaf, _ARRAYS + _PLAIN) and not is_text_array
 
 
 def is_key(leaf: Any) -> bool:
+    """Returns whether `leaf` is a typed random key."""
     return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 def is_optimizer_state(thing: Any) -> bool:
+    """Returns whether `thing` is one of Optax's named tuples of state."""
     kind = type(thing)
     return issubclass(kind, tuple) and str(kind.__module__).startswith("optax.")
 
 
 def data_of(leaf: Any) -> Any:
+    """Returns the raw data of a typed random key, and any other leaf unchanged."""
     return jax.random.key_data(leaf) if is_key(leaf) else leaf
 
 
 def is_local(leaf: Any) -> bool:
-    """Return whether this process holds all of `leaf`, and shares it with no other process."""
+    """Returns whether this process holds all of `leaf`, and shares it with no other process."""
     return not isinstance(leaf, jax.Array) or leaf.sharding.is_fully_addressable
 
 
 def describe(leaf: Any) -> Entry:
+    """Returns a leaf's entry in the index: a plain value itself, or an array's dtype and shape."""
     if isinstance(leaf, bytes):
         return {"bytes": base64.b64encode(leaf).decode()}
     if not isinstance(leaf, _ARRAYS):
@@ -87,13 +94,14 @@ def describe(leaf: Any) -> Entry:
 
 
 def plain_value(entry: Entry) -> Any:
+    """Returns the number, string or bytes that an entry of the index holds."""
     return base64.b64decode(entry["bytes"]) if "bytes" in entry else entry["value"]
 
 
 def differences(
     saved: Mapping[str, Entry], leaves: Mapping[str, Any], built_alike: set[str]
 ) -> Iterator[str]:
-    """Yield a line for each leaf that keeps the checkpoint from loading into `leaves`.
+    """Yields a line for each leaf that keeps the checkpoint from loading into `leaves`.
 
     `built_alike` names the leaves that the script builds as it did in the run that saved. Those
     fit whatever their shape and dtype, since it was the steps that changed them.
@@ -109,6 +117,7 @@ def differences(
 
 
 def _fits(saved: Entry, leaf: Any) -> bool:
+    """Returns whether a saved leaf has a shape and a dtype that can replace `leaf`."""
     now = describe(leaf)
     # A step turns numbers into arrays and back, and gives a weakly typed array its dtype.
     if "dtype" not in saved or "dtype" not in now:
@@ -118,4 +127,5 @@ def _fits(saved: Entry, leaf: Any) -> bool:
 
 
 def _summary(entry: Entry) -> str:
+    """Describes an entry's dtype and shape for an error message."""
     return f"{entry['dtype']} {entry['shape']}" if "dtype" in entry else "a plain value"

@@ -1,4 +1,4 @@
-"""A tree's containers, which the steps may change: a list grows, or `None` becomes a subtree."""
+"""Records and rebuilds a pytree's containers, which the steps may change, as when a list grows."""
 
 from __future__ import annotations
 
@@ -11,13 +11,14 @@ import jax
 from laststep.errors import UsageError
 
 Outline = dict[str, Any] | None
-"""A node as the index stores it: its `type` and `children`, and a dict's `keys`. None is a leaf."""
+"""A node as the index stores it, with its `type`, `children` and `keys`, or `None` for a leaf."""
 
 _LEAF = jax.tree.structure(0)
 _BUILT_IN = {f"builtins:{kind.__name__}": kind for kind in (list, tuple, type(None))}
 
 
 def outline(structure: Any) -> Outline:
+    """Returns the outline of a `PyTreeDef`, as JSON can store it."""
     if (data := structure.node_data()) is None:
         return None
     node = {"type": _type_name(data[0]), "children": [outline(c) for c in structure.children()]}
@@ -27,7 +28,7 @@ def outline(structure: Any) -> Outline:
 
 
 def rebuild(node: Outline, present: Any) -> Any:
-    """Return the structure that `node` outlines.
+    """Returns the `PyTreeDef` that the outline `node` describes.
 
     A node of the script's own class has fields that no outline holds. It is taken from the same
     place in the structure `present`, and `UsageError` is raised if it is not there.
@@ -56,7 +57,7 @@ def _type_name(kind: type) -> str:
 
 
 def _named_tuple(name: str) -> type | None:
-    """Find a named tuple's class, such as an Optax state's, among the imported modules."""
+    """Returns the named tuple class called `name` from the imported modules, or `None`."""
     module, _, attribute = name.partition(":")
     kind = getattr(sys.modules.get(module), attribute, None)
     is_named = isinstance(kind, type) and issubclass(kind, tuple) and hasattr(kind, "_fields")
@@ -64,7 +65,7 @@ def _named_tuple(name: str) -> type | None:
 
 
 def changed_static_fields(before: Any, after: Any) -> Iterator[str]:
-    """Yield the class of each node whose static numbers or strings differ in two structures."""
+    """Yields the class of each node whose static numbers or strings differ in two structures."""
     old, new = before.node_data(), after.node_data()
     if not (old and new and old[0] is new[0] and len(before.children()) == len(after.children())):
         return

@@ -1,4 +1,4 @@
-"""Carries what `self.log(..., on_epoch=True)` has gathered in an epoch across a resume."""
+"""Saves and restores the sums that `self.log(..., on_epoch=True)` gathers during an epoch."""
 
 from __future__ import annotations
 
@@ -14,16 +14,18 @@ _OPTIONS = ("fx", "name", "prog_bar", "logger", "on_step")
 
 
 class EpochSums:
-    """The running sums of one Trainer's training epoch."""
+    """The running sums of the metrics that the module logs over one training epoch."""
 
     def __init__(self, trainer: Any) -> None:
         self._trainer, self._results = trainer, trainer.fit_loop.epoch_loop._results
         self._waiting: dict[str, Any] = {}
-        """Saved sums that the module has not logged to again, so that Lightning has none yet."""
+        """The saved sums of metrics that the module has not logged again, so Lightning lacks
+        them.
+        """
         self._options: dict[str, Any] = {}
 
     def describe(self) -> dict[str, Any]:
-        """Return the sums, and how each was logged."""
+        """Returns the sums, and the options that each metric was logged with."""
         gathering = {
             key: metric
             for key, metric in self._results.items()
@@ -37,7 +39,7 @@ class EpochSums:
         return {"sums": self._waiting | sums, "logged_as": self._options | options}
 
     def restore(self, saved: Mapping[str, Any], patches: trainers.Patches) -> None:
-        """Have the saved sums go on."""
+        """Makes each saved sum go on when the module next logs that metric."""
         self._waiting, self._options = dict(saved["sums"]), dict(saved.get("logged_as", {}))
         patches.wrap(self._results, "update_metrics", self._update)
 
@@ -52,7 +54,9 @@ class EpochSums:
 
     @contextlib.contextmanager
     def ending_epoch(self) -> Iterator[None]:
-        """Give Lightning, for the epoch's end, the sums that no later batch has logged to."""
+        """Gives Lightning, for the epoch's end, the saved sums that no later batch has logged
+        to.
+        """
         strategy = self._trainer.strategy
         left = {key: self._options[key] for key in self._waiting if key in self._options}
         for key, options in left.items():
@@ -67,6 +71,7 @@ class EpochSums:
 
 
 def _options_of(meta: Any) -> dict[str, Any]:
+    """Returns the arguments of `self.log` that a metric's metadata records."""
     synced = {"sync_dist": meta.sync.should, "rank_zero_only": meta.sync.rank_zero_only}
     reduction = {"reduce_fx": meta.reduce_fx.__name__}
     return {name: getattr(meta, name) for name in _OPTIONS} | synced | reduction

@@ -1,4 +1,8 @@
-"""Compares how the data is cut into batches now with how it was, and refuses what cannot go on."""
+"""Detects changes in how the data is cut into batches, and refuses those that lose the position.
+
+A layout is all that decides which samples the n-th batch holds: the number of ranks, and each
+loader's length, batch size and sampler.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +18,7 @@ from laststep.torch._data.loader import Loader
 
 
 def describe(trainer: Any, loaders: list[Any]) -> dict[str, Any]:
-    """Return whatever decides which samples a batch's number stands for."""
+    """Returns the layout of `loaders` as plain data, for a checkpoint."""
     return {"loaders": [_describe(loader, trainer.world_size) for loader in loaders]}
 
 
@@ -38,21 +42,23 @@ def _describe(loader: Any, world_size: int) -> dict[str, Any]:
 
 
 def at_world_size(now: Mapping[str, Any], world_size: int) -> dict[str, Any]:
-    """Return the layout that the same script has at another size, where that is known."""
+    """Returns the layout that the loader described by `now` would have at another number of
+    ranks.
+    """
     order = now.get("order")
     is_known = order and order["kind"] != "random" and world_size > 1 and now["replicas"] > 1
     return {**now, "replicas": world_size, "order": order if is_known else None}
 
 
 def replica(loader: Any) -> int:
-    """Return which of the shares of the data this rank's DataLoader gets."""
+    """Returns the data-parallel rank of a DataLoader's sampler, or 0 if it is not distributed."""
     return getattr(loader.batch_sampler.sampler, "rank", 0)
 
 
 def changes(
     trainer: Any, loaders: list[Any], saved: Mapping[str, Any], old_world_size: int
 ) -> list[str]:
-    """Return in words how the layout differs from the saved one."""
+    """Returns a phrase for each way in which the layout of `loaders` differs from the saved one."""
     found = []
     if old_world_size != trainer.world_size:
         found.append(f"the number of ranks from {old_world_size} to {trainer.world_size}")
@@ -70,7 +76,7 @@ def changes(
 
 
 def refuse_unless(possible: bool, found: list[str]) -> None:
-    """Refuse these changes in the middle of an epoch, unless going on is `possible`."""
+    """Raises `UsageError` for the changes `found` in mid-epoch, unless resuming is `possible`."""
     if not possible:
         raise UsageError(
             f"the checkpoint is in the middle of an epoch, and this start changes "
@@ -81,7 +87,7 @@ def refuse_unless(possible: bool, found: list[str]) -> None:
 
 
 def require_resumable_state(loaders: list[Any], found: list[str], mid_epoch: bool) -> None:
-    """Refuse to give another library's loader a state that was saved for another layout."""
+    """Raises `UsageError` if another library's loader would get a state from another layout."""
     foreign = [each for each in loaders if is_stateful(each) and not isinstance(each, Loader)]
     if mid_epoch:
         refuse_unless(not (found and foreign), found)
@@ -93,9 +99,10 @@ def require_resumable_state(loaders: list[Any], found: list[str], mid_epoch: boo
 
 
 def count_at(trainer: Any, loader: Any, left: int, done: int, old_count: int) -> int:
-    """Return the count of batches from which Lightning ends the epoch when its samples do.
+    """Returns the batch count that makes Lightning end the epoch when the samples run out.
 
-    `left` batches remain, and the samples that were used would fill `done` at the new layout.
+    After a change of layout, `left` batches remain, and the samples that were used would fill
+    `done` batches. `old_count` is the count in the checkpoint.
     """
     total: int = trainer.num_training_batches
     if total == len(loader):
@@ -105,7 +112,9 @@ def count_at(trainer: Any, loader: Any, left: int, done: int, old_count: int) ->
 
 
 def count_for_state(trainer: Any, loaders: list[Any], old_count: int) -> int:
-    """Return Lightning's count for laststep Loaders that have been resumed at another layout."""
+    """Returns Lightning's batch count for a laststep `Loader` that has resumed at another
+    layout.
+    """
     if (left := loaders[0].batches_left()) is None:
         return old_count
     refuse_unless(len(loaders) == 1, ["how several loaders are batched"])

@@ -1,4 +1,4 @@
-"""Builds the training and validation loaders of a resumed run as the run had built them.
+"""Builds the training and validation loaders of a resumed run as the saved run had built them.
 
 `train_dataloader()` and `val_dataloader()` may draw random numbers, read the epoch or read an
 attribute that changes. So a resume calls them under the conditions of the call that it repeats.
@@ -20,18 +20,22 @@ from laststep.torch._trainers.dataset_changes import DatasetChanges
 from laststep.torch._trainers.tracked_loader import TrackedLoader, can_track
 
 Build = Mapping[str, Any]
-"""The conditions of one call: its `number`, the `epoch`, the `random` state and the `scalars`."""
+"""The conditions of one call of a dataloader hook: its `number`, `epoch`, `random` and
+`scalars`.
+"""
 _LIGHTNING_ATTRIBUTES = ("training", "_current_fx_name")
 
 
 class Loaders:
-    """The loaders of one of Lightning's loops. `kind` is `train` or `val`."""
+    """Builds and tracks the loaders of one of Lightning's loops, whose `kind` is `train` or
+    `val`.
+    """
 
     def __init__(self, trainer: Any, kind: str) -> None:
         self._trainer, self._kind, self._patches = trainer, kind, trainers.Patches()
         self._loop = trainer.fit_loop if kind == "train" else trainer.fit_loop.epoch_loop.val_loop
         self.tracked: list[TrackedLoader | None] = []
-        """For each loader, its tracker if it is a plain DataLoader."""
+        """The tracker of each loader, or `None` for one that is not a plain DataLoader."""
         self.datasets = DatasetChanges()
         self._first: Build | None = None
         self._last: Build | None = None
@@ -40,32 +44,36 @@ class Loaders:
 
     @property
     def all(self) -> list[Any]:
-        """The loaders, of which there are none until they have been built."""
+        """Returns the loop's loaders, or an empty list if they have not been built yet."""
         combined = self._loop._combined_loader
         return [] if combined is None else combined.flattened
 
     def on_join(self) -> None:
-        """Note the scalar attributes, before a checkpoint is loaded over them."""
+        """Records the module's and the data module's scalars, before a checkpoint is loaded over
+        them.
+        """
         self._scalars_as_built = self._scalars()
 
     def close(self) -> None:
-        """Stop tracking the loaders."""
+        """Stops tracking the loaders."""
         for tracked in filter(None, self.tracked):
             tracked.close()
         self.tracked = []
         self._patches.close()
 
     def describe(self) -> dict[str, Any]:
-        """Return what `expect` needs."""
+        """Returns the conditions of the first and the last build, for `expect` on a resume."""
         reloaded = getattr(self._loop, f"_last_{self._kind}_dl_reload_epoch")
         return {"first": self._first, "last": self._last, "reloaded": reloaded}
 
     def expect(self, saved: Mapping[str, Any]) -> None:
-        """Repeat the saved run's first call at the next, and its last one in `catch_up`."""
+        """Makes the next build repeat the saved run's first, and `catch_up` repeat its last."""
         self._saved = saved
 
     def setup_data(self, method: Callable[[], None]) -> bool:
-        """Run the loop's `setup_data`, and return whether that has built new loaders."""
+        """Calls Lightning's `setup_data` if the loaders are due, and returns whether it built
+        any.
+        """
         loop, saved = self._loop, self._saved
         if loop._combined_loader is not None and (
             saved is not None or not getattr(loop, f"_should_reload_{self._kind}_dl")
@@ -84,7 +92,9 @@ class Loaders:
         return True
 
     def catch_up(self) -> None:
-        """Build the loaders that the saved run was using, unless these are the ones."""
+        """Rebuilds the loaders as in the saved run's last build, unless the present ones match
+        that.
+        """
         saved = self._saved
         assert saved is not None
         last = saved["last"]
@@ -96,9 +106,10 @@ class Loaders:
         setattr(self._loop, f"_last_{self._kind}_dl_reload_epoch", saved["reloaded"])
 
     def resume_tracked(self, saved: Iterable[Mapping[str, Any] | None], exactly: bool) -> None:
-        """Have each plain DataLoader begin the pass that follows the saved one.
+        """Makes each plain DataLoader begin the pass that follows the saved one.
 
-        Unless that can be done `exactly`, workers start afresh and samplers keep only their counts.
+        If `exactly` is false, as after a resize, DataLoader workers start afresh, and samplers keep
+        only their integer attributes.
         """
         for tracked, described in zip(self.tracked, saved, strict=False):
             if tracked and described:
@@ -107,6 +118,9 @@ class Loaders:
                 tracked.resume(described if exactly else {**described, **afresh})
 
     def _track(self) -> None:
+        """Starts tracking the loaders that were just built, and stops tracking those they
+        replace.
+        """
         earlier = {id(each.loader): each for each in self.tracked if each}
         for loader in self.all:
             if not _is_plain(loader):
@@ -120,6 +134,7 @@ class Loaders:
         self.datasets.follow(self.all)
 
     def _holders(self) -> dict[str, Any]:
+        """Returns the module and the data module, whose attributes a dataloader hook may read."""
         return {"module": self._trainer.lightning_module, "datamodule": self._trainer.datamodule}
 
     def _scalars(self) -> dict[tuple[str, str], Any]:
@@ -147,6 +162,10 @@ class Loaders:
 
     @contextlib.contextmanager
     def _conditions_of(self, build: Build) -> Iterator[None]:
+        """Sets the epoch, the scalars and the generators as they were at `build`, for the block.
+
+        What the block changes in the module and the data module is undone afterwards.
+        """
         trainer, scalars = self._trainer, self._scalars()
         state = copy.deepcopy(trainer.datamodule.state_dict()) if trainer.datamodule else None
         holders = [vars(each) for each in self._holders().values() if each is not None]
@@ -166,7 +185,7 @@ class Loaders:
 
 @contextlib.contextmanager
 def at_epoch(trainer: Any, epoch: int) -> Iterator[None]:
-    """Have `trainer.current_epoch` be `epoch` within the block."""
+    """Makes `trainer.current_epoch` return `epoch` within the block."""
     with trainers.Patches() as patches:
         for count in ("processed", "completed"):
             patches.set(trainer.fit_loop.epoch_progress.current, count, epoch)
@@ -174,5 +193,6 @@ def at_epoch(trainer: Any, epoch: int) -> Iterator[None]:
 
 
 def _is_plain(loader: Any) -> bool:
+    """Returns whether `loader` is a DataLoader with PyTorch's own iterator and no `state_dict`."""
     inherits_iter = getattr(type(loader), "__iter__", None) is DataLoader.__iter__
     return can_track(loader) and inherits_iter and not is_stateful(loader)

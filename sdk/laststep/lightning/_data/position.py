@@ -1,8 +1,9 @@
-"""The position in an epoch's training data.
+"""Saves and restores the position in an epoch's training data.
 
 Lightning restores the count of batches but starts the loader anew, so the epoch would repeat its
-first batches and miss its last. There are three ways back to the position: one plain DataLoader
-skips by itself, loaders with a state of their own are given it, and all others are read again.
+first batches and miss its last. There are three ways back to the position. A single plain
+DataLoader skips indices. Loaders with a complete state of their own load it. All others are
+replayed: read again from the start of the epoch, with the same random draws.
 """
 
 from __future__ import annotations
@@ -26,7 +27,9 @@ from laststep.torch._trainers.tracked_loader import TrackedLoader
 
 
 class Position:
-    """Stands between Lightning's fetcher and its training loaders, and follows each epoch."""
+    """A proxy between Lightning's data fetcher and its training loaders, which tracks each
+    epoch.
+    """
 
     def __init__(self, trainer: Any, loaders: Loaders) -> None:
         self._trainer, self._loop, self._loaders = trainer, trainer.fit_loop, loaders
@@ -35,15 +38,18 @@ class Position:
         self._counters_as_built: list[dict[str, int]] = []
         self._was_iterated = False
         self._is_past_start = False
-        """Whether the next `iter()` begins in mid-epoch, so that nothing could be read again."""
+        """Whether the next `iter()` begins in mid-epoch, so that this epoch cannot be replayed."""
         self._epoch_start: dict[str, Any] = {}
-        """What has to be as it was then, for `iter()` to give the same batches again."""
+        """The generators, datasets and loader states at the epoch's start, which a replay needs."""
         self._draws: DrawLog | None = None
+        """The log of this epoch's random draws, if the loaders may have to be replayed."""
         self._saved_draws: Mapping[str, Any] | None = None
         self._before_read_ahead: dict[str, Any] | None = None
+        """The loaders' states before Lightning prefetched a stream's next batch, or `None`."""
         self._remainder: EpochRemainder | None = None
+        """The rest of this epoch, if it has been batched anew after a change of layout."""
         self._first_batch = 0
-        """Lightning's count of the epoch's batches where the loaders, or `_remainder`, began."""
+        """Lightning's batch count at the point where the loaders, or `_remainder`, began."""
 
     @property
     def _fetcher(self) -> Any:
@@ -51,6 +57,9 @@ class Position:
 
     @property
     def _only_tracked(self) -> TrackedLoader | None:
+        """Returns the tracker of the only training loader, if there is just one plain
+        DataLoader.
+        """
         return self._loaders.tracked[0] if len(self._loaders.all) == 1 else None
 
     @property
@@ -64,18 +73,20 @@ class Position:
     # While Lightning builds the loaders.
 
     def hold_back_loaders(self) -> None:
-        """Have Lightning's first `iter()` find stand-ins, until `attach` can follow it."""
+        """Swaps the loaders for empty ones, so that Lightning's first `iter()` reads nothing."""
         combined = self._loop._combined_loader
         self._real_loaders = combined._flattened
         combined._flattened = [_EmptyLoader(loader) for loader in self._real_loaders]
 
     def release_loaders(self) -> None:
-        """Undo `hold_back_loaders`."""
+        """Puts back the loaders that `hold_back_loaders` has swapped out."""
         if self._real_loaders:
             self._loop._combined_loader._flattened, self._real_loaders = self._real_loaders, []
 
     def attach(self, resuming: bool) -> None:
-        """Follow the loaders that have just been built, and make Lightning's first `iter()`."""
+        """Takes the place of the newly built loaders in the fetcher, and makes the first
+        `iter()`.
+        """
         self._combined, self._fetcher._combined_loader = self._loop._combined_loader, self
         self._counters_as_built, self._was_iterated = self._counters(), False
         if not resuming:
@@ -88,7 +99,10 @@ class Position:
                     iter(tracked.loader)
 
     def count_from(self, batches: int) -> None:
-        """Note Lightning's count as the loaders begin. After a `ckpt_path` it need not be 0."""
+        """Records Lightning's batch count as the loaders begin.
+
+        After a `ckpt_path` it need not be 0.
+        """
         self._first_batch = batches
 
     # What Lightning's fetcher calls.
@@ -97,10 +111,11 @@ class Position:
         return len(self._combined)
 
     def reset(self) -> None:
-        """Shut the loaders' workers down."""
+        """Shuts the DataLoader workers down."""
         self._combined.reset()
 
     def __iter__(self) -> Iterator[Any]:
+        """Begins an epoch, and records what a resume would need in order to replay it."""
         for loader in () if self._is_past_start else self._loaders.all:
             if isinstance(loader, Loader):
                 # It would otherwise have to guess whether an epoch that was cut short is over.
@@ -132,13 +147,18 @@ class Position:
         return self._load(self._combined.__next__)
 
     def _load(self, function: Any) -> Any:
+        """Calls the loaders' `__iter__` or `__next__`, and logs their random draws if that is
+        needed.
+        """
         with self._loaders.datasets.loading():
             return self._draws.call(function) if self._draws else function()
 
     # Saving.
 
     def describe(self, batches: int | None) -> dict[str, Any]:
-        """Describe the position after `batches` of this epoch, or with `None` between epochs."""
+        """Returns the position after `batches` of this epoch, or between epochs if that is
+        `None`.
+        """
         described: dict[str, Any] = {"layout": layout.describe(self._trainer, self._loaders.all)}
         if batches is None:
             return described | self._between_epochs()
@@ -155,6 +175,7 @@ class Position:
         return described | (self._before_read_ahead or {"loaders": self._states()})
 
     def _between_epochs(self) -> dict[str, Any]:
+        """Returns the state that the loaders carry from one epoch to the next."""
         counters = zip(self._counters(), self._counters_as_built, strict=True)
         return {
             "loaders": self._states() if self._was_iterated else [],
@@ -167,7 +188,9 @@ class Position:
         return copy.deepcopy([loader.state_dict() for loader in self._stateful])
 
     def _counters(self) -> list[dict[str, int]]:
-        """Return the whole numbers of each iterable, which may count its epochs in one."""
+        """Returns the integer attributes of each custom iterable, which may count its epochs in
+        one.
+        """
         return [
             {
                 name: value
@@ -181,6 +204,7 @@ class Position:
         return Generators({"loaders": self._loaders.all}, with_globals)
 
     def _own_generators(self) -> list[torch.Generator]:
+        """Returns the `torch.Generator` objects of the loaders and their samplers."""
         owners = [
             owner
             for loader in self._loaders.all
@@ -194,7 +218,7 @@ class Position:
         return {"global": _random.capture(), "own": [g.get_state() for g in self._own_generators()]}
 
     def restore_random(self, saved: Mapping[str, Any]) -> None:
-        """Restore the global generators, and any that `saved` has of the loaders' own."""
+        """Restores the global generators, and the loaders' own if `saved` has them."""
         _random.restore(saved["global"])
         for generator, state in zip(self._own_generators(), saved.get("own", ()), strict=False):
             generator.set_state(state)
@@ -202,7 +226,7 @@ class Position:
     # Resuming. Each method may disturb the global generators.
 
     def resume_between_epochs(self, saved: Mapping[str, Any], old_world_size: int) -> None:
-        """Have the next `iter()` begin the epoch that follows the saved one."""
+        """Makes the next `iter()` begin the epoch that follows the saved one."""
         changes = layout.changes(self._trainer, self._loaders.all, saved, old_world_size)
         layout.require_resumable_state(self._loaders.all, changes, mid_epoch=False)
         self._restore_between_epochs(saved, exactly=not changes)
@@ -222,7 +246,12 @@ class Position:
     def resume_in_epoch(
         self, saved: Mapping[str, Any], batches: int, old_world_size: int, changes: list[str]
     ) -> int:
-        """Start the loaders after `batches`. Returns Lightning's count, which a resize changes."""
+        """Starts the loaders after `batches` of the epoch, and returns Lightning's new batch count.
+
+        It picks one of the three ways in the module's docstring, by what the checkpoint holds.
+        `changes` lists how the layout differs from the saved one. With any, the count may change
+        too, and `UsageError` is raised unless the remaining samples can be told.
+        """
         loaders, tracked = self._loaders.all, self._only_tracked
         layout.require_resumable_state(loaders, changes, mid_epoch=True)
         first_batch = saved.get("first_batch", 0)
@@ -252,6 +281,9 @@ class Position:
         return batches
 
     def _replay(self, saved: Mapping[str, Any], batches: int) -> None:
+        """Reads the epoch again from its start with the saved random draws, and discards
+        `batches`.
+        """
         self._restore_between_epochs(saved, exactly=True)
         self._saved_draws = saved["draws"]
         iter(self._fetcher)
@@ -259,7 +291,7 @@ class Position:
         self._generators(False).restore(saved["now"])
 
     def _replay_old_format(self, saved: Mapping[str, Any], batches: int) -> None:
-        """Resume a checkpoint that has only the generators' states at the epoch's start."""
+        """Replays an epoch from a checkpoint of release 0.1.0, which has no log of random draws."""
         for loader, state in zip(self._stateful, saved["loaders"], strict=False):
             loader.load_state_dict(state)
         for each in filter(None, self._loaders.tracked):
@@ -274,6 +306,7 @@ class Position:
         self._discard(batches)
 
     def _discard(self, batches: int) -> None:
+        """Reads and drops `batches`, without changing the fetcher's count."""
         fetcher = self._fetcher
         counted = fetcher.fetched
         for _ in range(batches):
@@ -288,7 +321,9 @@ class Position:
         changes: list[str],
         old_world_size: int,
     ) -> int:
-        """Go on with the samples that no rank has used yet."""
+        """Continues the epoch with the samples that no rank has used, and returns the batch
+        count.
+        """
         trainer, first_batch = self._trainer, saved.get("first_batch", 0)
         if not changes:
             remainder = EpochRemainder(**saved["rest"])
@@ -313,6 +348,9 @@ class Position:
     def _batching_before(
         self, saved: Mapping[str, Any], now: Mapping[str, Any], changes: list[str], old_size: int
     ) -> EpochRemainder:
+        """Returns how the saved run was batching this epoch, or raises `UsageError` if that is
+        unknown.
+        """
         layouts = (
             saved["layout"]["loaders"]
             if "layout" in saved
@@ -330,7 +368,7 @@ class Position:
 
 
 class _EmptyLoader:
-    """An empty stand-in for a loader, with that loader's length."""
+    """A stand-in for a loader, which has that loader's length but yields nothing."""
 
     def __init__(self, loader: Any) -> None:
         self._loader = loader
@@ -343,4 +381,5 @@ class _EmptyLoader:
 
 
 def _with_prefix(path: str, states: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns `states` with `path` put in front of each key."""
     return {path + inner: state for inner, state in states.items()}

@@ -1,4 +1,4 @@
-"""Where a fit is in its epoch, what its loaders are, and what it has logged so far."""
+"""Saves and restores how far a fit has got: its loaders, its batch and its logged sums."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ Method = Callable[..., Any]
 
 
 class Progress:
-    """The data and the epoch's bookkeeping of one fit. It wraps Lightning's loops."""
+    """Wraps the data methods of Lightning's loops, to track and resume one fit's epochs."""
 
     def __init__(self, trainer: Any, patches: trainers.Patches) -> None:
         self._trainer, self._patches = trainer, patches
@@ -29,7 +29,9 @@ class Progress:
         self.sums = EpochSums(trainer)
         self._is_resuming = self._may_unpickle = False
         self._first_length: float = 0
-        self._resumed_step = self._accumulating_from = 0
+        """The number of batches in the first epoch, as this attempt has built its loaders."""
+        self._resumed_step = 0
+        self._accumulating_from = 0
         """The batch from which this epoch's groups of accumulated batches are counted."""
         for loaders in self.loaders.values():
             patches.callback(loaders.close)
@@ -45,7 +47,9 @@ class Progress:
         return self._epoch_loop.batch_progress.current
 
     def describe(self, mid_epoch: bool) -> dict[str, Any]:
-        """Return the entries of a checkpoint that the methods for resuming read."""
+        """Returns the entries of a checkpoint that `expect`, `catch_up` and `resume_in_epoch`
+        read.
+        """
         validation = self.loaders["val"].tracked
         return {
             "builds": {kind: each.describe() for kind, each in self.loaders.items()},
@@ -61,12 +65,12 @@ class Progress:
         }
 
     def check_first_step(self) -> None:
-        """Raise `UsageError` if the first batches show that a loader cannot be resumed."""
+        """Raises `UsageError` if the first batches show that a loader cannot be resumed."""
         for loader in (each for loaders in self.loaders.values() for each in loaders.all):
             require_resumable_workers(loader)
 
     def begin_epoch(self) -> None:
-        """Note that the loaders begin with the batch that Lightning is about to count."""
+        """Records that the loaders begin with the batch that Lightning is about to count."""
         self._accumulating_from = 0
         self.position.count_from(self._counts.ready)
 
@@ -84,6 +88,7 @@ class Progress:
             self.position.attach(self._is_resuming)
 
     def _before_first_iter(self, load_loaders: Method) -> None:
+        """Keeps Lightning from loading rank 0's loader states, and from iterating too early."""
         if self._is_resuming:  # Lightning has rank 0's states, and each rank has its own
             self._loop._combined_loader_states_to_load = []
         load_loaders()
@@ -96,16 +101,20 @@ class Progress:
         fetcher.iterator = _ValidationIterator(fetcher.iterator, self.loaders["val"].datasets)
 
     def _ends_group(self, _: Method) -> bool:
+        """Returns whether this batch is the last of those whose gradients are accumulated for a
+        step.
+        """
         batches = self._counts.ready - self._accumulating_from
         return bool(batches % self._trainer.accumulate_grad_batches == 0)
 
     def _zero_grad(self, method: Method, batch: int, optimizer: Any) -> Any:
+        """Makes Lightning clear the gradients at the first batch of each accumulated step."""
         return method(batch - self._accumulating_from, optimizer)
 
     # Resuming, in the order of the calls.
 
     def expect(self, saved: Mapping[str, Any], step: int, may_unpickle: bool) -> None:
-        """Prepare to build the loaders as the saved run did."""
+        """Prepares to build the loaders as the saved run did."""
         self._is_resuming, self._resumed_step, self._may_unpickle = True, step, may_unpickle
         for kind, reloaded in zip(self.loaders, saved.get("reloaded", (None, None)), strict=True):
             built = (
@@ -116,11 +125,13 @@ class Progress:
             self.loaders[kind].expect(built)
 
     def is_resized(self, saved: Mapping[str, Any]) -> bool:
-        """Return whether an epoch has another number of batches than the saved run began with."""
+        """Returns whether the first epoch has another number of batches than in the saved run."""
         return bool(saved.get("first epoch's batches", self._first_length) != self._first_length)
 
     def catch_up(self, saved: Mapping[str, Any], checkpoint: Checkpoint) -> None:
-        """Have the loaders that the saved run had, and their state unless it is in mid-epoch."""
+        """Rebuilds the saved run's loaders, and restores their state unless it was saved in
+        mid-epoch.
+        """
         trainer, validation = self._trainer, self.loaders["val"]
         self.loaders["train"].catch_up()
         trainer.validating = True
@@ -143,7 +154,7 @@ class Progress:
         self._is_resuming = False
 
     def resume_in_epoch(self, saved: Mapping[str, Any], checkpoint: Checkpoint) -> None:
-        """Start the loaders where the saved run was, and set Lightning's count to match."""
+        """Starts the loaders at the saved batch, and sets Lightning's counts to match."""
         counts, before = self._counts, self._counts.ready
         data, at_save = saved["data"], saved.get("datasets", {}).get("train", {})
         loaders, old_size = self.loaders["train"], checkpoint.world_size
@@ -159,6 +170,9 @@ class Progress:
         self._is_resuming = False
 
     def _assign(self, kind: str, packed: Mapping[Any, Any]) -> None:
+        """Restores what hooks had assigned to the datasets, and reports what could not be
+        pickled.
+        """
         for name in self.loaders[kind].datasets.restore(packed, self._may_unpickle):
             findings.note_difference(
                 name,
@@ -169,7 +183,7 @@ class Progress:
 
 
 class _ValidationIterator:
-    """A validation's iterator, whose datasets' own assignments are told from those of hooks."""
+    """Wraps a validation's iterator, to tell a dataset's own changes from those made by hooks."""
 
     def __init__(self, batches: Any, datasets: DatasetChanges) -> None:
         self._batches, self._datasets = batches, datasets
@@ -180,7 +194,9 @@ class _ValidationIterator:
 
 
 def _build_from_old_format(saved: Mapping[str, Any], kind: str, reloaded: Any) -> dict[str, Any]:
-    """Describe the last build of a checkpoint that has only the generators' state at it."""
+    """Describes the loaders' builds for a checkpoint of release 0.1.0, which has only
+    generators.
+    """
     random = saved.get("at_build", {}).get(kind)
     build = random and {"number": 1, "epoch": None, "random": random, "scalars": None}
     return {"first": build, "last": build, "reloaded": reloaded}

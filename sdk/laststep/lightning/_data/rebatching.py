@@ -19,18 +19,22 @@ from laststep.torch._sources.held_generators import Generators
 
 @dataclass(frozen=True)
 class EpochRemainder:
-    """The part of an epoch that follows a change, and how it is batched."""
+    """The part of an epoch that is left after a change of layout, and how it is batched."""
 
     order: Mapping[str, Any]
-    """What `order_of` returned for the sampler with which the epoch began."""
+    """The order of the epoch's samples, as `order_of` described it when the epoch began."""
     first_sample: int
+    """The index in that order of the first sample that is left."""
     batch_size: int
     replicas: int
+    """The number of data-parallel ranks."""
     drop_last: bool | None
-    """`None` for the epoch as PyTorch batches it, where only the last batch can be short."""
+    """Whether a short last batch is dropped, or `None` for an epoch as PyTorch itself batches
+    it.
+    """
 
     def step_sizes(self) -> Iterator[int]:
-        """Yield how many samples the ranks together take for each batch."""
+        """Yields how many samples the ranks together take for each batch."""
         left, full = self.order["samples"] - self.first_sample, self.batch_size * self.replicas
         while left >= (full if self.drop_last else 1):
             size = min(left, full)
@@ -41,11 +45,13 @@ class EpochRemainder:
             left -= size
 
     def samples_used(self, batches: int) -> int:
-        """Return how much of the order has been used after `batches` of the rest."""
+        """Returns how many of the epoch's samples have been used after `batches` of the
+        remainder.
+        """
         return self.first_sample + sum(itertools.islice(self.step_sizes(), batches))
 
     def batches(self, rank: int) -> list[list[int]]:
-        """Return one rank's batches. If fewer samples than ranks are left, some are used twice."""
+        """Returns one rank's batches of indices. A last batch with too few samples repeats some."""
         indices, start, batches = _indices(self.order), self.first_sample, []
         for size in self.step_sizes():
             step = indices[start : start + size]
@@ -55,7 +61,7 @@ class EpochRemainder:
 
 
 def order_of(loader: Any, world_size: int) -> dict[str, Any] | None:
-    """Describe the order in which all ranks together go through a DataLoader's dataset.
+    """Describes the order in which all ranks together go through a DataLoader's dataset.
 
     Returns `None` if the loader's samplers are not ones whose order is known.
     """
@@ -73,12 +79,13 @@ def order_of(loader: Any, world_size: int) -> dict[str, Any] | None:
 
 
 def shuffle_state(draws: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the generator's state at a RandomSampler's one draw, from the pass's `DrawLog`."""
+    """Returns the generator's state at a RandomSampler's shuffle, from the pass's `DrawLog`."""
     ((path, state),) = draws["entries"][max(draws["entries"])].items()
     return {"torch" if path == "torch" else "/own": state}
 
 
 def _indices(order: Mapping[str, Any]) -> list[int]:
+    """Returns the dataset's indices in the order that `order` describes."""
     samples: Any = range(order.get("of", order["samples"]))
     if order["kind"] == "sequential":
         return list(samples)

@@ -1,6 +1,6 @@
-"""Finds out what another library's loader leaves out of its `state_dict`.
+"""Finds out whether the `state_dict` of another library's loader is enough to resume it.
 
-A loader whose state is not whole is read again from its epoch's start instead.
+A loader whose state is incomplete is read again from the start of its epoch instead.
 """
 
 from __future__ import annotations
@@ -17,17 +17,19 @@ from laststep.torch._sources.held_generators import Generators, States
 
 
 def is_stateful(loader: Any) -> bool:
-    """Return whether `loader` has a state of its own to save."""
+    """Returns whether `loader` has `state_dict` and `load_state_dict`."""
     return all(hasattr(loader, name) for name in ("state_dict", "load_state_dict"))
 
 
 def is_from_torchdata(value: Any) -> bool:
-    """Return whether a loader or a sampler is of a class of torchdata's."""
+    """Returns whether a loader or a sampler is an instance of one of torchdata's stateful
+    classes.
+    """
     return any(kind.__module__.startswith("torchdata.stateful") for kind in type(value).__mro__)
 
 
 def has_complete_state(loader: Any) -> bool:
-    """Return whether loading the loader's own state brings back all that decides its batches."""
+    """Returns whether loading the loader's own state restores all that decides its batches."""
     if not is_stateful(loader) or _workers_have_drawn(loader):
         return False
     if not is_from_torchdata(loader):
@@ -42,7 +44,7 @@ def has_complete_state(loader: Any) -> bool:
 
 
 def watch_workers(loader: Any, patches: trainers.Patches) -> None:
-    """Have the workers of a subclass of DataLoader report whether they draw random numbers."""
+    """Makes the DataLoader workers of a subclass report whether they draw random numbers."""
     is_watched = isinstance(getattr(loader, "collate_fn", None), _RandomDrawDetector)
     if isinstance(loader, data.DataLoader) and loader.num_workers and not is_watched:
         watch = _RandomDrawDetector(loader.collate_fn, loader.worker_init_fn)
@@ -51,7 +53,8 @@ def watch_workers(loader: Any, patches: trainers.Patches) -> None:
 
 
 def require_resumable_workers(loader: Any) -> None:
-    """Refuse workers whose generators go on from one epoch to the next, and cannot be saved."""
+    """Raises `UsageError` if a loader's persistent DataLoader workers draw random numbers."""
+    # Their generators go on from one epoch to the next, and cannot be saved.
     if _workers_have_drawn(loader) and loader.persistent_workers and trainers.in_job():
         raise UsageError(
             f"the persistent workers of a {type(loader).__name__} draw random numbers, and their "
@@ -61,7 +64,9 @@ def require_resumable_workers(loader: Any) -> None:
 
 
 class _RandomDrawDetector:
-    """A `collate_fn` that raises a flag once its worker's generators have been used."""
+    """A `collate_fn` that sets a shared flag once its DataLoader worker has drawn a random
+    number.
+    """
 
     def __init__(self, collate: Callable[[Any], Any], init: Callable[[int], None] | None) -> None:
         self._collate, self._init = collate, init
@@ -74,6 +79,7 @@ class _RandomDrawDetector:
         return getattr(vars(self).get("_collate"), name)
 
     def start(self, worker: int) -> None:
+        """Runs the loader's own `worker_init_fn`, and records the states of the generators."""
         if self._init is not None:
             self._init(worker)
         dataset = getattr(data.get_worker_info(), "dataset", None)
@@ -94,7 +100,9 @@ def _workers_have_drawn(loader: Any) -> bool:
 
 
 def _has_shuffle_buffer(examples: Any) -> bool:
-    """Return whether a Hugging Face stream shuffles, which its state does not record."""
+    """Returns whether a Hugging Face stream has a shuffle buffer, which its state does not
+    record.
+    """
     inner = [getattr(examples, "ex_iterable", None), *getattr(examples, "ex_iterables", ())]
     is_buffer = "BufferShuffled" in type(examples).__name__
     return is_buffer or any(_has_shuffle_buffer(each) for each in inner if each is not None)

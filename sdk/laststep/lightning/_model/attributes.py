@@ -1,8 +1,9 @@
-"""Saves what Lightning leaves out of the module, the callbacks, the data module and the optimizers.
+"""Saves what Lightning leaves out of the module, callbacks, data module and optimizers.
 
-These are compared with how they were at `join`, so what the start-up hooks assign counts as the
-run's doing and is restored. That would overrule an edit from which a hook derives a number, such as
-the total of steps. So after an edit, such a number keeps the value that the hook has just given it.
+Their attributes are compared with those at `join`, so what the start-up hooks assign counts as
+changed by the run, and is restored. That would overrule an edit from which a hook derives a number,
+such as the total of steps. So after an edit, such a number keeps the value that the hook has just
+given it.
 """
 
 from __future__ import annotations
@@ -31,24 +32,27 @@ _LIGHTNING_ATTRIBUTES = frozenset(
 )
 _RESTORED_BY_THEMSELVES = ("ProgressBar", "Timer", "StochasticWeightAveraging")
 Scalars = dict[tuple[str, str], Any]
-"""Numbers and strings, under the names of the item and of its attribute."""
+"""Attributes that are numbers or strings, under the names of their object and of themselves."""
 
 
 def state_of(trainer: Any, **items: Any) -> State:
-    """Return a State of `items` that knows which of the Trainer's ranks are data parallel."""
+    """Returns a `laststep.torch.State` of `items` that knows the Trainer's data-parallel ranks."""
     if (ranks := data_parallel(trainer)) is not None:
         items["data_parallel"] = ranks
     return State(**items)
 
 
 def data_parallel(trainer: Any) -> Any:
-    """Return the mesh of the ranks that take different samples, or `None` if all of them do."""
+    """Returns the mesh of the ranks that take different samples, or `None` if all of them do."""
     mesh = getattr(trainer.strategy, "_device_mesh", None)
     return None if mesh is None else mesh["data_parallel"]
 
 
 class Attributes:
-    """One fit's `State`. Make this before a checkpoint is loaded."""
+    """Saves and restores the attributes that a fit changes.
+
+    Create it before a checkpoint is loaded.
+    """
 
     def __init__(self, trainer: Any) -> None:
         self._trainer, self._progress = trainer, dict[str, Any]()
@@ -65,11 +69,11 @@ class Attributes:
         self._from_start_up: Scalars = {}
 
     def before_start_up(self) -> None:
-        """Call this when Lightning has loaded its checkpoint, if it has one."""
+        """Records the scalars after Lightning's own load, and before the start-up hooks run."""
         self._before_start_up = self._scalars()
 
     def note_optimizers(self) -> None:
-        """Take the optimizers and schedulers as they are now for what the script has built."""
+        """Records the optimizers and schedulers as they are now, as what the script has built."""
         trainer = self._trainer
         later = {f"optimizer {n}": each for n, each in enumerate(trainer.optimizers)}
         later |= {f"scheduler {n}": c.scheduler for n, c in enumerate(trainer.lr_scheduler_configs)}
@@ -79,7 +83,7 @@ class Attributes:
             item.on_join(name, others)
 
     def after_start_up(self, hook_states: Mapping[str, Any]) -> None:
-        """Call this when `on_train_start` has run, with the states of DDP's communication hooks."""
+        """Builds the `State` once `on_train_start` has run, with the states of DDP's comm hooks."""
         items = self._items | {name: AttributesOf(each) for name, each in hook_states.items()}
         self._state = state_of(self._trainer, progress=self._progress, **items)
         self._state.on_join()
@@ -88,16 +92,21 @@ class Attributes:
         self._from_start_up = dict(self._scalars().items() - self._before_start_up.items())
 
     def _shared(self) -> dict[str, Any]:
+        """Returns the objects that a pickled attribute may refer to, and that must not be
+        copied.
+        """
         trainer = self._trainer
         optimizers = {f"optimizer {n}": each for n, each in enumerate(trainer.optimizers)}
         return {"trainer": trainer, "module": trainer.lightning_module, **optimizers}
 
     def check_first_step(self) -> None:
-        """Report what the attempt's first step should have made again, and has not."""
+        """Reports saved attributes that the attempt's first step should have made again, but has
+        not.
+        """
         self._state.check_first_step()
 
     def save(self, checkpoint: Checkpoint, progress: Mapping[str, Any]) -> Future[None]:
-        """Write this rank's attributes, together with `progress`."""
+        """Writes this rank's attributes into the checkpoint, together with `progress`."""
         now = self._scalars()
         scalars = {
             "built": self._as_built,
@@ -113,13 +122,13 @@ class Attributes:
             self._progress.clear()
 
     def load_scalars(self, saved: Mapping[str, Any]) -> None:
-        """Restore just the numbers that the run has changed, ahead of `load`."""
+        """Restores only the numbers and strings that the run has changed, ahead of `load`."""
         self._assign(saved["scalars"]["changed"])
 
     def load(
         self, checkpoint: Checkpoint, saved: Mapping[str, Any], is_edited: bool, may_unpickle: bool
     ) -> None:
-        """Restore the attributes. `is_edited` says that the Trainer's arguments have changed."""
+        """Restores the attributes. `is_edited` says that the Trainer's arguments have changed."""
         if "scalars" not in saved:
             return
         self.made.restore(saved.get("objects", {}) if may_unpickle else {})
@@ -161,7 +170,7 @@ class Attributes:
 
 
 def _objects_of(trainer: Any) -> dict[str, Any]:
-    """Return the script's objects by names that stay the same from one attempt to the next."""
+    """Returns the module, the data module and the script's callbacks, under names that last."""
     objects = {"module": trainer.lightning_module}
     if trainer.datamodule is not None:
         objects["datamodule"] = trainer.datamodule

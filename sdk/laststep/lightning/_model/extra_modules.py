@@ -1,4 +1,4 @@
-"""The modules and optimizers that are in neither Lightning's checkpoint nor a fit's first State.
+"""Saves the modules and optimizers that Lightning's checkpoint does not know about.
 
 A callback may keep a moving average of the model and have no `state_dict`, a LightningModule may
 hide one in a list, and a run may build its optimizers again.
@@ -21,11 +21,15 @@ from laststep.torch._changes.object_graph import Graph
 from laststep.torch._state.items import AttributesOf
 
 AttributePath = tuple[str, str]
-"""The names of one of the script's objects and of its attribute."""
+"""The name of one of the script's objects, and the name of one of its attributes."""
 
 
 class ExtraModules:
-    """Finds them among the attributes of the script's `objects`, except those in `ignore`."""
+    """Finds the modules that the script's `objects` hold outside the LightningModule's own tree.
+
+    It also finds optimizers that were built after start-up. Attributes named in `ignore` are
+    skipped.
+    """
 
     def __init__(self, trainer: Any, objects: Mapping[str, Any], ignore: frozenset[str]) -> None:
         self._trainer, self._objects, self._ignore = trainer, objects, ignore
@@ -33,19 +37,19 @@ class ExtraModules:
         self._first_optimizers: list[Any] | None = None
         self._at_start_up: dict[AttributePath, Any] = {}
         self.item = AttributesOf(self._found, ignore)
-        """Saves whatever has changed in them, their weights included."""
+        """The item of a `State` that saves all changes in what was found, including the weights."""
         self.item.covered = dataclasses.replace(self.item.covered, weights=False)
         self._find(skip={})
 
     def after_start_up(self) -> None:
-        """Note what exists at this point of every attempt."""
+        """Records the modules and optimizers that every attempt has after its start-up hooks."""
         self._first_optimizers = list(self._trainer.optimizers)
         self._at_start_up = self._held_modules()
 
     def describe(self) -> dict[AttributePath, torch.Tensor]:
-        """Prepare `item` for a save, and return pickles of the modules that steps have made.
+        """Prepares `item` for a save, and returns pickles of the modules that steps have created.
 
-        A resume would have no object to load those into.
+        A resume would have no object to load those modules into.
         """
         made = {}
         for place, module in self._made().items():
@@ -56,7 +60,7 @@ class ExtraModules:
         return made
 
     def restore(self, made: Mapping[AttributePath, torch.Tensor]) -> None:
-        """Put back what `describe` returned, and prepare `item` for a load."""
+        """Unpickles the modules that `describe` returned, and prepares `item` for a load."""
         for (item, name), content in made.items():
             if item in self._objects:
                 file = io.BytesIO(content.numpy().tobytes())
@@ -65,6 +69,7 @@ class ExtraModules:
         self._find(skip=made)
 
     def _to_own_device(self, storage: Any, location: str) -> Any:
+        """Moves an unpickled storage to this rank's device, unless it was on the CPU."""
         return (
             storage if location == "cpu" else storage.to(device=self._trainer.strategy.root_device)
         )
@@ -78,6 +83,9 @@ class ExtraModules:
         }
 
     def _made(self) -> dict[AttributePath, nn.Module]:
+        """Returns the modules that were created after start-up, and share no parameter with the
+        model.
+        """
         trained = set(map(id, self._trainer.lightning_module.parameters()))
         return {
             place: module
@@ -86,6 +94,7 @@ class ExtraModules:
         }
 
     def _find(self, skip: Mapping[AttributePath, Any]) -> None:
+        """Searches the objects for extra modules and optimizers, except the modules in `skip`."""
         held = self._held_modules()
         known = [self._trainer.lightning_module, *(held[each] for each in skip if each in held)]
         seen = {id(part) for module in known for part in module.modules()}

@@ -1,4 +1,4 @@
-"""The weights of a run's last step, where `on_train_end` replaces them, as with their average.
+"""Keeps the weights of a run's last step if `on_train_end` replaces them, as with an average.
 
 The final checkpoint has what that hook left. A run that is then given more steps has to go on from
 the weights that belong with its optimizer's state.
@@ -19,11 +19,11 @@ from laststep.torch._checkpoint.tensors import is_sharded
 
 FILE = "last-weights.pt"
 MAX_COPIED_BYTES = 4 << 30
-"""Up to this size the weights are copied to the host, in case a hook replaces them."""
+"""The size up to which the weights are copied to the host, in case a hook replaces them."""
 
 
 class LastWeights:
-    """Keeps them on rank 0, for the final checkpoint."""
+    """Holds rank 0's copy of the tensors that `on_train_end` replaced, for the final checkpoint."""
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
@@ -35,7 +35,9 @@ class LastWeights:
         return dict(module.named_parameters()) | dict(module.named_buffers())
 
     def end_training(self, call_hooks: Callable[[], None]) -> None:
-        """Call the `on_train_end` hooks, and keep what they replace."""
+        """Calls the `on_train_end` hooks, and keeps the old values of the tensors that they
+        replace.
+        """
         trainer, tensors = self._trainer, self._tensors()
         averagers = ("WeightAveraging", "StochasticWeightAveraging")
         averages = any(builtin_callbacks(trainer, name) for name in averagers)
@@ -53,14 +55,19 @@ class LastWeights:
         self._copies = {name: copies[name] for name in self._replaced if name in copies}
 
     def save(self, checkpoint: Checkpoint) -> list[str]:
-        """Write the copies, and return the names of the tensors that were replaced."""
+        """Writes the copies into the checkpoint, and returns the names of the replaced tensors."""
         if self._copies:
             torch.save(self._copies, checkpoint.directory / FILE)
         return self._replaced
 
     @torch.no_grad()
     def load(self, checkpoint: Checkpoint, replaced: list[str], trains: bool) -> None:
-        """Put them back if the run `trains` on. Otherwise keep them for its next checkpoint."""
+        """Puts the last step's weights back if the run `trains` on, or keeps them for its next
+        save.
+
+        Raises `UsageError` if the run trains on and the checkpoint has no copy of the `replaced`
+        tensors.
+        """
         path = checkpoint.directory / FILE
         copies: Mapping[str, Any] = torch.load(path, "cpu", mmap=True) if path.exists() else {}
         if not trains:

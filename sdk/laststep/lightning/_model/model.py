@@ -1,4 +1,4 @@
-"""The module, its optimizers and the callbacks: what is loaded when, around Lightning's loading.
+"""Orders the loading of the module, optimizers and callbacks around Lightning's own loading.
 
 Lightning loads the module and the callbacks, runs the start-up hooks, and trains. A resume has to
 end up where the saved run was whatever those hooks do, so the rest is loaded after them.
@@ -24,7 +24,12 @@ Method = Callable[..., Any]
 
 
 class Model:
-    """What one fit trains. Make this before a checkpoint is loaded."""
+    """Saves and restores all that one fit trains. Create it before a checkpoint is loaded.
+
+    A resume calls `begin_loading`, `before_start_up`, `find_replicas`, `after_start_up` and
+    `finish_loading`, in that order. A new run skips the first, and calls `start` in place of the
+    last.
+    """
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
@@ -39,7 +44,7 @@ class Model:
         self._load_optimizers: Callable[[Mapping[str, Any]], None] = lambda _: None
 
     def describe(self) -> dict[str, Any]:
-        """Return the entries of a checkpoint that the methods for resuming read."""
+        """Returns the entries of a checkpoint that `before_start_up` and `finish_loading` read."""
         assert self._optimizers
         return {
             "adopted": self._from_ckpt_path,
@@ -49,13 +54,15 @@ class Model:
         }
 
     def check_first_step(self) -> None:
-        """Raise `UsageError` if the first step has changed what a resume could not load."""
+        """Raises `UsageError` if the first step has changed what a resume could not load."""
         if self._weights:
             self._weights.check_first_step()
         self.attributes.check_first_step()
 
     def mark_from_ckpt_path(self) -> None:
-        """Note that the run begins, or has begun, from a checkpoint that is not the job's."""
+        """Records that the run began from a `ckpt_path`, rather than from a checkpoint of the
+        job.
+        """
         self._from_ckpt_path = True
         if self._is_sharded:  # the strategy has been set up already
             self._note_optimizers()
@@ -67,7 +74,7 @@ class Model:
     def begin_loading(
         self, restore: Method, path: Path, weights_only: bool, patches: trainers.Patches
     ) -> None:
-        """Call `restore`, which is Lightning's, and hold back what `start` is to load."""
+        """Has Lightning's `restore` load the module and callbacks, and defers the optimizers."""
         trainer = self._trainer
         self._may_unpickle = not weights_only
         strategy, connector = trainer.strategy, trainer._checkpoint_connector
@@ -97,33 +104,41 @@ class Model:
         self._load_optimizers = load_optimizers
 
     def before_start_up(self, saved: Mapping[str, Any] | None) -> None:
-        """Call this when the strategy has been set up, before `on_fit_start`."""
+        """Prepares for the start-up hooks, once the strategy is set up and before
+        `on_fit_start`.
+        """
         if self._weights:
             self._weights.before_start_up(saved and saved.get("weights", {}))
         if self._from_ckpt_path:
             self._note_optimizers()
 
     def find_replicas(self, saved: Mapping[str, Any] | None, same_ranks: bool) -> None:
-        """Give DDP the order in which it summed gradients. This is a collective."""
+        """Finds the DDP wrappers, and restores their order of gradient buckets.
+
+        This is a collective.
+        """
         self._replicas = Replicas({"model": self._trainer.model})
         if saved and same_ranks:
             self._replicas.restore(saved["ddp"], self._trainer.global_step)
 
     def after_start_up(self) -> None:
-        """Call this when `on_train_start` has run."""
+        """Records the optimizers and attributes as built, once `on_train_start` has run."""
         if not self._from_ckpt_path:
             self._note_optimizers()
         self.attributes.after_start_up(self._replicas.hook_states())
 
     def start(self) -> None:
-        """Begin a run that has no checkpoint."""
+        """Records the weights at the beginning of a run that has no checkpoint."""
         if self._weights:
             self._weights.after_start_up(None, same_ranks=False)
 
     def finish_loading(
         self, saved: Mapping[str, Any], checkpoint: Checkpoint, *, trains: bool, is_edited: bool
     ) -> None:
-        """Load all that is left. Edits of the optimizers matter only if the run `trains` on."""
+        """Loads the optimizers, the deferred weights and the attributes.
+
+        Edits of the optimizers' hyperparameters are applied only if the run `trains` on.
+        """
         assert self._optimizers
         described = saved.get("optimizers", {})
         if described.get("new optimizers"):  # `configure_optimizers` may read which phase this is
@@ -138,6 +153,7 @@ class Model:
 
 
 def _load_all_but_shards(path: str, weights_only: bool | None = None) -> Any:
+    """Reads a checkpoint without its sharded tensors, which `_load_shards` loads later."""
     file = Path(path, "meta.pt") if Path(path).is_dir() else path
     return torch.load(file, "cpu", weights_only=weights_only, mmap=True)
 
@@ -145,7 +161,7 @@ def _load_all_but_shards(path: str, weights_only: bool | None = None) -> Any:
 def _load_shards(
     trainer: Any, path: Path, weights_only: bool, with_state: list[str] | None
 ) -> None:
-    """Load a sharded module and its optimizers, which Lightning does in one call."""
+    """Loads a sharded module and its optimizers, which Lightning does in one call."""
     module = trainer.lightning_module
     module.zero_grad()
     trainable = {each: each.requires_grad for each in module.parameters()}

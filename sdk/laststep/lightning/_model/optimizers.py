@@ -20,7 +20,10 @@ Groups = list[list[str | None]]
 
 
 class Optimizers:
-    """The Trainer's optimizers and schedulers. Make this when they are as the script built them."""
+    """Saves and restores the Trainer's optimizers.
+
+    Create it while they are as the script built them.
+    """
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
@@ -52,7 +55,9 @@ class Optimizers:
         return [type(each).__name__ for each in (*self._trainer.optimizers, *self._schedulers())]
 
     def describe(self) -> dict[str, Any]:
-        """Return what `load` needs beyond Lightning's checkpoint."""
+        """Returns the parameter groups, classes and hyperparameters that Lightning's checkpoint
+        lacks.
+        """
         optimizers, groups, names = self._trainer.optimizers, self._groups(), self._names()
         return {
             "hyperparameters": [each.describe() for each in self._hyperparameters],
@@ -70,7 +75,11 @@ class Optimizers:
         }
 
     def load(self, saved: Mapping[str, Any], load: Callable[[], None]) -> None:
-        """Give the optimizers the form that they had, and call `load` to fill them."""
+        """Rebuilds the saved optimizers and parameter groups, and calls `load` to fill in their
+        state.
+
+        Raises `UsageError` if the script now builds optimizers or schedulers of other classes.
+        """
         trainer = self._trainer
         if saved.get("new optimizers"):
             trainer.strategy.setup_optimizers(trainer)  # as the run did, to unfreeze or to switch
@@ -91,7 +100,7 @@ class Optimizers:
             load()
 
     def apply_edits(self, saved: Mapping[str, Any]) -> None:
-        """Put the settings that the script now builds differently in place of the loaded ones."""
+        """Replaces the loaded hyperparameters with those that the script now builds differently."""
         stored = saved.get("hyperparameters") or [None] * len(self._hyperparameters)
         was_replaced = saved.get("new optimizers") or saved.get("new schedulers")
         for hyperparameters, before in zip(self._hyperparameters, stored, strict=False):
@@ -108,6 +117,9 @@ class Optimizers:
                 )
 
     def _saved_groups(self, saved: Mapping[str, Any]) -> list[Groups]:
+        """Returns each optimizer's saved groups, or an empty list if they were as the script built
+        them.
+        """
         if "groups" in saved:
             return list(saved["groups"] or ())
         # A checkpoint without them may still have the record that a fine-tuning callback keeps.
@@ -118,6 +130,7 @@ class Optimizers:
         ]
 
     def _regroup(self, optimizer: Any, groups: Groups) -> None:
+        """Gives an optimizer the parameter groups that `groups` names."""
         parameters = dict(self._trainer.lightning_module.named_parameters())
         del optimizer.param_groups[len(groups) :]
         for number, names in enumerate(groups):
@@ -134,6 +147,7 @@ class Optimizers:
 
 
 def _schedules(scheduler: Any, optimizer: Any) -> bool:
+    """Returns whether `scheduler` sets the learning rates of `optimizer`."""
     own = getattr(scheduler, "optimizer", None)
     return getattr(own, "_optimizer", own) is optimizer or own is optimizer
 

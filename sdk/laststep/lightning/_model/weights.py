@@ -1,4 +1,4 @@
-"""The module's parameters and buffers, where Lightning's own loading would not bring them back.
+"""Restores the parameters and buffers that Lightning's own loading would not bring back.
 
 Lightning loads rank 0's `state_dict` into all ranks, and runs `on_fit_start` and `on_train_start`
 after that. Those hooks may initialize weights or add modules, and ranks may differ from rank 0.
@@ -22,18 +22,21 @@ _BYTES_COMPARED = 1024
 
 
 class Weights:
-    """For strategies in which each rank holds the whole module."""
+    """Saves and restores one rank's weights, for strategies in which it holds the whole module."""
 
     def __init__(self, trainer: Any) -> None:
         self._trainer, self._module = trainer, trainer.lightning_module
         self._held_back: dict[str, Any] = {}
-        """Loaded tensors that wait for the start-up hooks to have run."""
+        """The loaded tensors that are copied into the module only after the start-up hooks have
+        run.
+        """
         self._checksums: dict[str, str] = {}
         self._initialized: list[str] = []
-        """The tensors that the start-up hooks wrote to in the run's first attempt."""
+        """The names of the tensors that the start-up hooks wrote to in the run's first attempt."""
         self._keys: set[str] = set()
+        """The keys of the module's `state_dict` after the start-up hooks."""
         self._frozen: dict[str, int] = {}
-        """The parameters that DDP does not average, each with its count of writes at the start."""
+        """The parameters that DDP does not average, each with its tensor version at the start."""
 
     def _tensors(self) -> dict[str, Any]:
         tensors = dict(self._module.named_parameters()) | dict(self._module.named_buffers())
@@ -42,14 +45,20 @@ class Weights:
     def load_what_exists(
         self, load: Callable[..., None], checkpoint: Mapping[str, Any], **options: Any
     ) -> None:
-        """Stand in for the strategy's `load_model_state_dict`."""
+        """Wraps `load_model_state_dict`, to hold back the tensors that the module does not have
+        yet.
+        """
         known, state = self._module.state_dict().keys(), checkpoint["state_dict"]
         if known <= state.keys():  # otherwise a hook renames them as they are loaded
             self._held_back = {key: state.pop(key) for key in list(state) if key not in known}
         load(checkpoint, **options)
 
     def before_start_up(self, saved: Mapping[str, Any] | None) -> None:
-        """Prepare for the start-up hooks, once the module has been wrapped in DDP."""
+        """Prepares for the start-up hooks, once the module has been wrapped in DDP.
+
+        A new run takes checksums, to learn which tensors the hooks write to. A resume sets the
+        loaded values of those tensors aside.
+        """
         tensors = self._tensors()
         parameters = self._module.named_parameters()
         self._frozen = {name: 0 for name, each in parameters if not each.requires_grad}
@@ -61,7 +70,7 @@ class Weights:
             self._held_back[name] = tensors[name].detach().to("cpu", copy=True)
 
     def after_start_up(self, saved: Mapping[str, Any] | None, same_ranks: bool) -> None:
-        """Finish loading. The optimizers must have been loaded."""
+        """Loads the tensors that were held back, and this rank's own. Load the optimizers first."""
         tensors = self._tensors()
         for name, before in self._checksums.items():
             if name in tensors and _checksum(tensors[name]) != before:
@@ -83,13 +92,15 @@ class Weights:
             raise _refusal("the checkpoint has", min(missing), "that the module does not")
 
     def check_first_step(self) -> None:
-        """Refuse a module that has grown in a way that a resume would not repeat."""
+        """Raises `UsageError` if the first step has added a weight that a resume could not load."""
         has_hook = not defined_by_lightning(self._module.on_load_checkpoint)
         if not has_hook and (added := self._module.state_dict().keys() - self._keys):
             raise _refusal("the first step added", min(added), "to the module")
 
     def describe(self) -> dict[str, Any]:
-        """Return what this rank needs beyond Lightning's checkpoint."""
+        """Returns the buffers, parameters and optimizer state in which this rank differs from rank
+        0.
+        """
         trainer = self._trainer
         described: dict[str, Any] = {"initialized": self._initialized, "own": {}, "optimizers": []}
         if _is_before_statistics_epoch(trainer):
@@ -116,6 +127,7 @@ class Weights:
 
     @torch.no_grad()
     def _restore_own(self, saved: Mapping[str, Any], tensors: Mapping[str, Any]) -> None:
+        """Restores the tensors and the optimizer state that `describe` saved for this rank."""
         for name, value in saved.get("own", {}).items():
             if name in tensors:
                 _fill(tensors[name], value)
@@ -131,7 +143,7 @@ class Weights:
 
 
 def _is_before_statistics_epoch(trainer: Any) -> bool:
-    """Return whether SWA's epoch for batch normalization is next.
+    """Returns whether the next epoch is the one in which weight averaging updates BatchNorm.
 
     That epoch computes no gradients, and ends in an update with those of the step before it.
     """
@@ -149,7 +161,7 @@ def _fill(tensor: torch.Tensor, value: torch.Tensor) -> None:
 
 
 def _checksum(tensor: torch.Tensor) -> str:
-    """Return a value that differs if the tensor has been given other values."""
+    """Returns a value that differs if the tensor has been given other values."""
     values = tensor.detach()
     values = values.to_dense() if values.is_sparse else values
     words = values.reshape(-1).view(torch.uint8)
@@ -158,6 +170,7 @@ def _checksum(tensor: torch.Tensor) -> str:
 
 
 def _refusal(what: str, key: str, where: str) -> UsageError:
+    """Returns the error for a weight `key` that the module and the checkpoint do not both have."""
     return UsageError(
         f"{what} {key} {where}, and a resume cannot load it. Create it in __init__, setup, "
         "configure_model or on_train_start, or again in on_load_checkpoint. If the script has been "

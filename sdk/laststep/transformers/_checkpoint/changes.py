@@ -39,7 +39,7 @@ _PER_PROCESS = ("_original_object_hash",)
 
 
 def plain_optimizer(optimizer: Any) -> Any:
-    """Return the optimizer inside Accelerate's wrapper."""
+    """Returns the optimizer inside Accelerate's wrapper."""
     is_wrapped = isinstance(
         optimizer, packages.require("accelerate").optimizer.AcceleratedOptimizer
     )
@@ -47,7 +47,10 @@ def plain_optimizer(optimizer: Any) -> Any:
 
 
 class RunChanges:
-    """Make it before the callbacks' `on_train_begin`, and call `after_start_up` after that."""
+    """Saves and restores what a run changes outside the Trainer's own files.
+
+    Create it before the callbacks' `on_train_begin`, and call `after_start_up` after that.
+    """
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
@@ -57,6 +60,9 @@ class RunChanges:
         has_ddp = any(isinstance(each, torch.nn.parallel.DistributedDataParallel) for each in parts)
         frozen = {id(each) for each in trainer.model.parameters() if not each.requires_grad}
         self._not_reduced = frozen if has_ddp and trainer.args.world_size > 1 else set()
+        """The ids of the parameters that were frozen when DDP was built, which it does not
+        average.
+        """
         self._arguments = ScalarAttributes({"args": trainer.args})
         self._configs = ScalarAttributes(_configs(trainer.model), (bool, int, float))
         self._additions = {
@@ -76,7 +82,9 @@ class RunChanges:
         self._state.on_join()
 
     def after_start_up(self) -> None:
-        """Take the optimizer and the callbacks' objects for what the script has built."""
+        """Takes the optimizer and the callbacks' objects, as they are now, for what the script
+        built.
+        """
         self._read_additions()
         shared = {"the trainer": self._trainer, "wrapper": self._trainer.optimizer, **self._main}
         self._made = MadeObjects(self._holders, lambda: shared)
@@ -89,13 +97,13 @@ class RunChanges:
             each.read()
 
     def check_first_step(self, resumed_at: int | None) -> None:
-        """Refuse iterators, and note what the run had made that this attempt has not made again."""
+        """Refuses iterators as attributes, and reports saved objects that were not made again."""
         self._read_additions()
         self._made.check_iterators(resumed_at)
         self._state.check_first_step()
 
     def check_step(self) -> None:
-        """Raise `UsageError` if the last step has changed what a resume could not restore."""
+        """Raises `UsageError` if the last step has changed what a resume could not restore."""
         self._groups.check()
         for group in self._optimizer.param_groups if self._not_reduced else ():
             if any(
@@ -108,7 +116,9 @@ class RunChanges:
                 )
 
     def save(self, checkpoint: Checkpoint, progress: Mapping[str, Any]) -> Future[None]:
-        """Write these changes and `progress`, which `State(progress=...)` reads back."""
+        """Writes the changes into the checkpoint with `progress`, which `State(progress=...)` reads
+        back.
+        """
         self._read_additions()
         others = {path: each.state_dict() for path, each in self._other_optimizers().items()}
         self._progress.clear()
@@ -128,7 +138,7 @@ class RunChanges:
         return self._state.save(checkpoint)
 
     def load(self, checkpoint: Checkpoint, saved: Mapping[str, Any]) -> None:
-        """Load the optimizer and the changes, and then apply the script's edits."""
+        """Loads the optimizer and the changes, and then apply the script's edits."""
         trainer = self._trainer
         if "groups" in saved:
             self._groups.restore(saved["groups"])
@@ -159,6 +169,7 @@ class RunChanges:
             self._require_learning_rate()
 
     def _require_learning_rate(self) -> None:
+        """Raises `UsageError` if a finished run gets more steps at a learning rate of 0."""
         state, rates = (
             self._trainer.state,
             [each.get("lr") for each in self._optimizer.param_groups],
@@ -171,7 +182,9 @@ class RunChanges:
             )
 
     def _unsaved_tensors(self) -> dict[str, torch.Tensor]:
-        """Return the tensors that the Trainer's files may not have as this rank has them."""
+        """Returns the tensors that the Trainer's files lack, or may hold with another rank's
+        values.
+        """
         model, args = self._trainer.model, self._trainer.args
         found = dict(self._groups.outside_model)
         adapters = set(getattr(model, "peft_config", ()))  # of such a model, only they are saved
@@ -197,7 +210,7 @@ class RunChanges:
         return found
 
     def _other_optimizers(self) -> dict[str, Any]:
-        """Return the optimizers that a callback or a subclass steps by itself."""
+        """Returns the optimizers that a callback or a subclass steps by itself."""
         main = {id(each) for each in (*self._main.values(), self._trainer.optimizer)}
         return {
             f"{name}.{path}": each
@@ -208,7 +221,7 @@ class RunChanges:
 
 
 def _script_callbacks(trainer: Any) -> dict[str, Any]:
-    """Return the callbacks by name, but for progress bars, loggers and others of Transformers."""
+    """Returns the script's own callbacks by name, without those of Transformers and laststep."""
     found, counts = {}, Counter[str]()
     for callback in trainer.callback_handler.callbacks:
         kind = type(callback)
@@ -219,7 +232,7 @@ def _script_callbacks(trainer: Any) -> dict[str, Any]:
 
 
 def _script_functions(trainer: Any) -> dict[str, Any]:
-    """Return the objects behind the functions that the Trainer was given, such as a loss module."""
+    """Returns the objects behind the functions given to the Trainer, such as a loss module."""
     found = {}
     for name in ("compute_loss_func", "compute_metrics", "preprocess_logits_for_metrics"):
         owner = getattr(function := getattr(trainer, name, None), "__self__", function)
@@ -230,7 +243,7 @@ def _script_functions(trainer: Any) -> dict[str, Any]:
 
 
 def _configs(model: Any) -> dict[str, Any]:
-    """Return the configurations of the model and of its parts, each under one name."""
+    """Returns the configurations of the model and of its parts, each under one name."""
     found: dict[int, tuple[str, Any]] = {}
     for path, module in model.named_modules():
         if isinstance(config := vars(module).get("config"), _transformers.PreTrainedConfig):
@@ -239,6 +252,7 @@ def _configs(model: Any) -> dict[str, Any]:
 
 
 def _fill(tensors: Mapping[str, torch.Tensor], saved: Mapping[str, torch.Tensor]) -> None:
+    """Copies each saved tensor into the tensor of the same name, if their shapes match."""
     with torch.no_grad():
         for name in tensors.keys() & saved.keys():
             if tensors[name].shape == saved[name].shape:
@@ -248,7 +262,11 @@ def _fill(tensors: Mapping[str, torch.Tensor], saved: Mapping[str, torch.Tensor]
 def _apply_built_settings(
     built: list[dict[str, Any]], keys: tuple[str, ...], optimizer: Any, scheduler: Any
 ) -> None:
-    """Apply the built schedule and `keys` over a checkpoint that does not say what was built."""
+    """Applies the script's schedule, and its values for `keys`, over a checkpoint of release 0.1.0.
+
+    Such a checkpoint does not record what its script had built, so any difference counts as an
+    edit.
+    """
     if type(scheduler) is not torch.optim.lr_scheduler.LambdaLR:
         return
     for number, (old, new) in enumerate(zip(optimizer.param_groups, built, strict=True)):

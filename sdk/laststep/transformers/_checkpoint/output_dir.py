@@ -1,4 +1,4 @@
-"""The Trainer's own `checkpoint-N` folders in its `output_dir`."""
+"""Finds and clears away the Trainer's own `checkpoint-N` folders in its `output_dir`."""
 
 from __future__ import annotations
 
@@ -17,7 +17,8 @@ log = logging.getLogger("laststep")
 
 
 def supersede(folder: Path) -> None:
-    """It may be of steps that were lost, but also another run's, or from before a rollback."""
+    """Renames a folder that is later than the resumed step, or deletes it if it is half written."""
+    # A whole one may be of lost steps, but may also be another run's, or from before a rollback.
     if recorded_step(folder) is None:
         shutil.rmtree(folder)
         return
@@ -28,7 +29,10 @@ def supersede(folder: Path) -> None:
 
 
 def check_start(requested: Any, steps: list[int | None]) -> None:
-    """`steps` has, for each rank, the step of the whole folder that it found."""
+    """Raises `UsageError` unless all ranks have found the same start for `resume_from_checkpoint`.
+
+    `steps` has, for each rank, the step of the complete folder that it found, or `None`.
+    """
     if len(set(steps)) > 1:
         distinct = dict.fromkeys(steps)
         found = ", ".join(f"{step or 'none'} on rank {steps.index(step)}" for step in distinct)
@@ -44,13 +48,14 @@ def check_start(requested: Any, steps: list[int | None]) -> None:
 
 
 def newest_first(output: Path) -> list[tuple[int, Path]]:
-    """The Trainer's own checkpoints, newest first."""
+    """Returns the step and the path of each `checkpoint-N` folder, the highest step first."""
     matches = ((re.fullmatch(r"checkpoint-(\d+)", p.name), p) for p in output.glob("checkpoint-*"))
     return sorted(((int(m[1]), path) for m, path in matches if m and path.is_dir()), reverse=True)
 
 
 def recorded_step(folder: Path) -> int | None:
-    """`None` for a half-written folder: the Trainer writes this file last."""
+    """Returns the step in a folder's `trainer_state.json`, or `None` if it is half written."""
+    # The Trainer writes that file last.
     try:
         return int(json.loads((folder / TRANSFORMERS_FILE).read_bytes())["global_step"])
     except (FileNotFoundError, NotADirectoryError, ValueError):
@@ -58,7 +63,11 @@ def recorded_step(folder: Path) -> int | None:
 
 
 def find_start_folder(requested: Any, output: Path) -> str | None:
-    """Where `resume_from_checkpoint` has a job begin while it has no checkpoint of its own."""
+    """Returns the folder that `resume_from_checkpoint` has a new job begin from, or `None`.
+
+    For `True` that is the newest complete folder in `output`. A named folder in `output` that is
+    half written gives way to the one before it.
+    """
     if not requested:
         return None
     folders = [folder for _, folder in newest_first(output)]
@@ -75,7 +84,7 @@ def find_start_folder(requested: Any, output: Path) -> str | None:
 
 
 def best_files(state: Any) -> list[Path]:
-    """What it takes to load the best model, though not to resume from it."""
+    """Returns the files of the best checkpoint that load its model, without the training state."""
     best = state.best_model_checkpoint
     files = sorted(Path(best).rglob("*")) if best else []
     resume_only = ("optimizer", "rng_state", "scheduler", "scaler", TRANSFORMERS_FILE)

@@ -1,7 +1,7 @@
-"""The parameter groups of the Trainer's optimizer, which a callback may add to during the run.
+"""Saves and restores the optimizer's parameter groups, which a callback may add to in a run.
 
 The Trainer loads the optimizer's state by position, into the groups that the script builds. So the
-groups have to be made what they were first.
+saved groups have to be rebuilt before that.
 """
 
 from __future__ import annotations
@@ -16,7 +16,10 @@ _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 
 class ParamGroups:
-    """Make it when the optimizer and the scheduler are as the script built them."""
+    """Tracks an optimizer's groups.
+
+    Create it while it and its scheduler are as the script built them.
+    """
 
     def __init__(self, model: Any, optimizer: Any, scheduler: Any) -> None:
         self._optimizer, self._scheduler = optimizer, scheduler
@@ -26,22 +29,29 @@ class ParamGroups:
         held = (each for group in optimizer.param_groups for each in group["params"])
         others = [each for each in held if id(each) not in known]
         self.outside_model = {f"#{number}": each for number, each in enumerate(others)}
+        """The parameters that the optimizer trains and the model does not hold, by a made-up
+        name.
+        """
         self.parameters |= self.outside_model
         self._functions = list(getattr(scheduler, "lr_lambdas", ()))
         self._sizes: list[int] = []
         self._built = self._now = self._describe()
 
     def describe(self) -> dict[str, Any]:
+        """Returns each group's parameter names and schedule function, for a checkpoint."""
         self.check()
         return {"built": self._built["names"], **self._now}
 
     def check(self) -> None:
-        """Raise `UsageError` if the groups have changed in a way that a resume could not repeat."""
+        """Raises `UsageError` if the groups have changed in a way that a resume cannot repeat."""
         if self._sizes != [len(group["params"]) for group in self._optimizer.param_groups]:
             self._now = self._describe()
 
     def restore(self, saved: Mapping[str, Any]) -> None:
-        """Give each group its parameters. The settings come with the optimizer's state."""
+        """Rebuilds the saved groups. Their hyperparameters come later, with the optimizer's state.
+
+        Raises `UsageError` if the script now builds the optimizer with other parameters.
+        """
         if saved["built"] != self._built["names"]:
             before, now = (
                 {(number, name) for number, group in enumerate(groups) for name in group}
@@ -83,5 +93,7 @@ class ParamGroups:
 
 
 def plain_name(name: str) -> str:
-    """Return a tensor's name without the parts that wrappers add."""
+    """Returns a tensor's name without the parts that `torch.compile`, FSDP and other wrappers
+    add.
+    """
     return ".".join(part for part in name.split(".") if part not in _WRAPPERS)

@@ -24,18 +24,20 @@ _transformers = packages.require("transformers")
 
 _PARTS = ("save_model", "_save_optimizer_and_scheduler", "_save_scaler", "_save_rng_state")
 _OUTPUT_FILES_FOLDER = "output_dir"
-"""The folder for what a subclass writes to `output_dir` itself, beside `checkpoint-N`."""
+"""The folder in a checkpoint for the files that a subclass writes directly to `output_dir`."""
 
 
 def may_use_collectives(trainer: Any) -> bool:
-    """Return whether a failure in `write` may leave the ranks in different collectives."""
+    """Returns whether a failure in `write` may leave the ranks in different collectives."""
     overridden = any(overrides(trainer, name) for name in (*_PARTS, "_save", "_save_checkpoint"))
     sharded = trainer.is_fsdp_enabled or trainer.is_fsdp_xla_enabled
     return trainer.args.world_size > 1 and bool(sharded or overridden)
 
 
 def write(trainer: Any, folder: Path) -> None:
-    """Write the weights, the optimizer, the generators, and what a subclass adds to them."""
+    """Writes the weights, the optimizer, the generators and a subclass's own files into
+    `folder`.
+    """
     generators = _random.capture()
     with trainers.Patches() as patches, weights.under_loadable_names(trainer):
         patches.callback(_random.restore, generators)
@@ -55,7 +57,7 @@ def write(trainer: Any, folder: Path) -> None:
 
 
 def plain_history(state: Any) -> Any:
-    """Return the `log_history` as JSON can hold it. A script may have logged tensors."""
+    """Returns the `log_history` as JSON can hold it. A script may have logged tensors."""
 
     def plain(value: Any) -> Any:
         return value.tolist() if hasattr(value, "tolist") else repr(value)
@@ -64,7 +66,9 @@ def plain_history(state: Any) -> Any:
 
 
 def load_optimizer(trainer: Any, folder: Path) -> None:
-    """Have the Trainer load its optimizer and scheduler, even if they hold NumPy's numbers."""
+    """Has the Trainer load its optimizer and scheduler from `folder`, allowing NumPy values in
+    them.
+    """
     samples = numpy.float64(0), numpy.zeros(1)
     types = (type(numpy.dtype(code)) for code in "efdilq?")
     makers = (each.__reduce__()[0] for each in samples)
@@ -76,7 +80,7 @@ def load_optimizer(trainer: Any, folder: Path) -> None:
 
 
 def restore_output_files(folder: Path, output: Path) -> None:
-    """Copy to `output` what a subclass wrote there when `folder` was saved."""
+    """Copies to `output` the files that a subclass wrote there when `folder` was saved."""
     if (folder / _OUTPUT_FILES_FOLDER).is_dir():
         shutil.copytree(
             folder / _OUTPUT_FILES_FOLDER, output, copy_function=shutil.copyfile, dirs_exist_ok=True
@@ -84,9 +88,10 @@ def restore_output_files(folder: Path, output: Path) -> None:
 
 
 def _write_as_subclass(trainer: Any, folder: Path) -> set[str]:
-    """Call a subclass's `_save_checkpoint`, and return which of the usual parts it has written.
+    """Calls a subclass's `_save_checkpoint`, and returns which of the usual parts it has written.
 
-    It writes to `checkpoint-N` in `output_dir`, so for the moment that leads to `folder`.
+    That method writes to `checkpoint-N` in `output_dir`, so for the call this is a link to
+    `folder`.
     """
     written: set[str] = set()
 

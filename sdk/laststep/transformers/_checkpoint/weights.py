@@ -1,4 +1,4 @@
-"""Makes sure that the weights which the Trainer saves are those that it gets back."""
+"""Makes sure that the weights which the Trainer saves are those that it loads on a resume."""
 
 from __future__ import annotations
 
@@ -18,7 +18,8 @@ _transformers = packages.require("transformers")
 
 @contextlib.contextmanager
 def under_loadable_names(trainer: Any) -> Iterator[None]:
-    """By default, weights are saved under legacy names that the Trainer does not load."""
+    """Makes `save_pretrained` keep the weights' names as they are in memory, within the block."""
+    # By default, some models are saved under legacy names that the Trainer does not load.
     model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
     with trainers.Patches() as patches:
         if isinstance(model, _transformers.PreTrainedModel):
@@ -30,7 +31,7 @@ def under_loadable_names(trainer: Any) -> Iterator[None]:
 def save_any_module(
     trainer: Any, save: Callable[..., None], output_dir: str, state_dict: Any = None
 ) -> None:
-    """Stand in for the Trainer's `_save`, which fails on a module's tied or strided weights."""
+    """Wraps the Trainer's `_save`, which fails on a plain module's tied or strided weights."""
     model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
     if trainer.args.should_save and not hasattr(model, "save_pretrained"):
         state_dict = dict(trainer.model.state_dict() if state_dict is None else state_dict)
@@ -40,7 +41,7 @@ def save_any_module(
 
 
 def _shared_or_strided(state_dict: dict[str, Any]) -> list[tuple[str, Any]]:
-    """Return the tensors that do not have one stretch of memory to themselves."""
+    """Returns the tensors that share their storage with another, or are not contiguous in it."""
     found, seen = [], set()
     for name, tensor in state_dict.items():
         if torch.is_tensor(tensor) and tensor.layout == torch.strided:
@@ -53,14 +54,15 @@ def _shared_or_strided(state_dict: dict[str, Any]) -> list[tuple[str, Any]]:
 
 
 def fingerprint(trainer: Any) -> list[Any]:
-    """Return something that changes when the model's weights are written to."""
+    """Returns a value that changes when the model's weights are written to."""
     tensors = [*trainer.model.parameters(), *trainer.model.buffers()]
     # Loading into FSDP is a collective, so its ranks must agree, and their shards might not.
     return [(each._version, trainer.is_fsdp_enabled or digest(each)) for each in tensors]
 
 
 def require_fit(model: Any, loaded: Any, folder: str | None) -> None:
-    """The Trainer only warns, and goes on with whatever weights the model had."""
+    """Raises `UsageError` if the load from `folder` had missing or unexpected weights."""
+    # The Trainer only warns, and goes on with whatever weights the model had.
     missing, unexpected = _not_loaded(model, loaded.missing_keys), loaded.unexpected_keys
     if missing or unexpected:
         raise UsageError(
@@ -73,7 +75,7 @@ def require_fit(model: Any, loaded: Any, folder: str | None) -> None:
 
 
 def _not_loaded(model: Any, missing: list[str]) -> list[str]:
-    """Those of the `missing` weights that are neither tied to a loaded one nor ignored on save."""
+    """Returns the `missing` weights that are neither tied to a loaded one nor ignored on save."""
     weights = model.state_dict(keep_vars=True)
     loaded = {id(weights[name]) for name in weights.keys() - missing}
     ignored = getattr(model, "_keys_to_ignore_on_save", None) or ()

@@ -1,4 +1,4 @@
-"""What a batch depends on besides its samples, and a fingerprint to compare two batches by."""
+"""Fingerprints a batch, and prepares collators that have a random generator of their own."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class Fingerprint:
         self._tensors = [(tensor, tensor._version) for tensor in _tensors_in(batch)]
 
     def value(self) -> int | None:
-        """Return the checksum, or `None` if the step has changed the batch in place."""
+        """Returns the checksum, or `None` if the batch has no tensor or was changed in place."""
         if not self._tensors or any(each._version != version for each, version in self._tensors):
             return None
         checksum = 0
@@ -32,7 +32,7 @@ class Fingerprint:
 
 
 def create_generators_early(loader: Any) -> None:
-    """Have collators with a `seed` make their generator now, in the process that collates.
+    """Makes collators with a `seed` create their generator at once, in the process that collates.
 
     They would do so at their first batch, and so replace the one that a resume has restored.
     """
@@ -44,6 +44,7 @@ def create_generators_early(loader: Any) -> None:
 
 
 def _start_worker(init: Callable[[int], None] | None, collators: list[Any], number: int) -> None:
+    """Calls the loader's own `worker_init_fn`, and then creates the collators' generators."""
     if init is not None:
         init(number)
     for collator in collators:
@@ -51,6 +52,7 @@ def _start_worker(init: Callable[[int], None] | None, collators: list[Any], numb
 
 
 def _seeded_collators(owner: Any, depth: int) -> Iterator[Any]:
+    """Yields the collators with a `seed` that `owner` is or holds, up to `depth` levels down."""
     if hasattr(type(owner), "create_rng"):
         if getattr(owner, "seed", None) is not None:
             yield owner

@@ -1,4 +1,4 @@
-"""Keeps track of the Trainer's epoch and of the position in it, and goes back there on a resume."""
+"""Tracks the Trainer's epoch and the position in it, and returns there on a resume."""
 
 from __future__ import annotations
 
@@ -21,7 +21,11 @@ Method = Callable[..., Any]
 
 
 class Epochs:
-    """The epochs of one call of `train()`. `saved` gets a checkpoint's progress, if any."""
+    """Tracks the epochs of one call of `train()`.
+
+    `saved` is the dict that `Run.load` fills with a checkpoint's progress. It is empty in a new
+    run.
+    """
 
     def __init__(self, trainer: Any, saved: Mapping[str, Any]) -> None:
         self._trainer, self._saved = trainer, saved
@@ -29,20 +33,24 @@ class Epochs:
         self._evaluations: dict[str, TrackedLoader] = {}
         self._number = self._first_step = self._steps_per_epoch = 0
         self._generators: Mapping[str, Any] = {}
-        """The global generators as the epoch began."""
+        """The states of the global generators when the epoch began."""
         self._beginning: Mapping[str, Any] | None = None
-        """What the callbacks found at the current epoch's `on_epoch_begin`."""
+        """The epoch, step and generators that the callbacks saw at this epoch's
+        `on_epoch_begin`.
+        """
         self._has_length = True
         self._length_changed = False
         self.under_way = False
         """Whether the current epoch has had a step."""
 
     def wrap(self, patches: trainers.Patches) -> None:
+        """Wraps the Trainer's methods that measure an epoch and that build its loaders."""
         patches.wrap(self._trainer, "set_initial_training_values", self._measure_epoch)
         patches.wrap(self._trainer, "_get_dataloader", self._make_loader)
         patches.callback(self._close)
 
     def describe(self) -> dict[str, Any]:
+        """Returns the current epoch and the position in its data, for a checkpoint."""
         evaluations = {key: each.describe(None) for key, each in self._evaluations.items()}
         epoch = {"number": self._number, "first_step": self._first_step, "random": self._generators}
         return {
@@ -56,14 +64,16 @@ class Epochs:
 
     @property
     def at_last_step(self) -> bool:
+        """Returns whether the current epoch has had all its steps."""
         steps = self._trainer.state.global_step - self._first_step
         return bool(steps >= self._steps_per_epoch)
 
     def find_position(self, guess: tuple[int, int], knows_generators: bool) -> tuple[int, int]:
-        """Return the epoch to begin in, and the batches of it that the Trainer counts as done.
+        """Returns the epoch to begin in, and how many of its batches the Trainer counts as done.
 
         The Trainer's `guess` divides the step by an epoch's length, which a stream does not have
-        and a callback can cut short. It serves only for a run that was begun elsewhere.
+        and a callback can cut short. It is used only for a checkpoint that the job did not save.
+        `knows_generators` is false on a rank that the saved run did not have.
         """
         saved, args, step = self._saved, self._trainer.args, self._trainer.state.global_step
         steps = guess[1] // args.gradient_accumulation_steps
@@ -89,7 +99,7 @@ class Epochs:
         return self._number, steps * args.gradient_accumulation_steps
 
     def begin(self, method: Method, args: Any, state: Any, control: Any) -> Any:
-        """Call the callbacks' `on_epoch_begin`, unless `repeat_beginning` has done so."""
+        """Calls the callbacks' `on_epoch_begin`, unless `repeat_beginning` has done so."""
         if self.under_way and self._beginning:
             return control
         self._beginning = {
@@ -100,17 +110,17 @@ class Epochs:
         return method(args, state, control)
 
     def after_start_up(self) -> None:
-        """Call this when the callbacks' `on_train_begin` has run."""
+        """Takes the datasets as they are after `on_train_begin` for what the script has built."""
         if self._data:
             self._data.datasets.forget_changes()
 
     def restore_datasets(self) -> None:
-        """Do to the dataset and the collator what the callbacks had done to them."""
+        """Restores what callbacks had changed in the dataset and the collator."""
         if self._data and (saved := self._saved.get("data")):
             self._data.restore_datasets(saved.get("datasets", {}), self._trainer.state.global_step)
 
     def repeat_beginning(self) -> None:
-        """Call `on_epoch_begin` as it was called for the epoch that is being resumed."""
+        """Calls `on_epoch_begin` as it was called for the epoch that is being resumed."""
         if self.under_way and (then := self._beginning):
             handler, state = self._trainer.callback_handler, copy.copy(self._trainer.state)
             state.epoch, state.global_step = then["epoch"], then["step"]
@@ -119,7 +129,7 @@ class Epochs:
             type(handler).on_epoch_begin(handler, self._trainer.args, state, control)
 
     def run(self, method: Method, options: dict[str, Any]) -> None:
-        """Call the Trainer's `_run_epoch`, and move on to the next epoch if it has ended."""
+        """Calls the Trainer's `_run_epoch`, and move on to the next epoch if it has ended."""
         trainer, state = self._trainer, self._trainer.state
         if not self.under_way:
             self._begin(options["epoch"])
@@ -141,15 +151,20 @@ class Epochs:
             self._begin(self._number + 1)
 
     def _stop_tracking(self, reason: str) -> None:
+        """Stops tracking the data or, in a job, raises `UsageError` with `reason`."""
         if trainers.in_job():
             raise UsageError(f"{reason}, so a resume would lose its place: return that one from it")
         self._close()
 
     def _begin(self, number: int) -> None:
+        """Records that epoch `number` starts at the current step."""
         self._number, self._first_step = number, self._trainer.state.global_step
         self._generators, self.under_way = _random.capture(), False
 
     def _carry_over(self, saved: Mapping[str, Any], now: Batching) -> Position:
+        """Returns the saved position in terms of the present batching, and reports what has
+        changed.
+        """
         before, position = Batching(**saved["batching"]), Position(**saved["position"])
         changes = now.changes_since(before)
         carried = position if position == Position() else carry_over(position, before, now)
@@ -161,6 +176,9 @@ class Epochs:
         return carried or Position()
 
     def _restart_epoch(self, change: str) -> None:
+        """Reports that `change` makes the epoch begin again, or raises unless `ignore_data_skip` is
+        set.
+        """
         if not self._trainer.args.ignore_data_skip:
             raise UsageError(
                 f"{change}, so the samples that are left of this epoch cannot be told from those "
@@ -170,6 +188,7 @@ class Epochs:
         findings.note_edit("ignore_data_skip", f"{change}, so the epoch begins again")
 
     def _measure_epoch(self, method: Method, args: Any, loader: Any) -> tuple[Any, ...]:
+        """Wraps `set_initial_training_values`, to track the loader and check the epoch's length."""
         epochs, self._steps_per_epoch, *rest = method(args, loader)
         self._has_length = epochs != sys.maxsize
         self._close()
@@ -197,7 +216,10 @@ class Epochs:
         return epochs, self._steps_per_epoch, *rest
 
     def _make_loader(self, method: Method, *args: Any, **kwargs: Any) -> Any:
-        """Persistent workers outlast an evaluation, and so their generators' states matter."""
+        """Wraps `_get_dataloader`, to track evaluation loaders with persistent DataLoader
+        workers.
+        """
+        # Those outlast an evaluation, so the states of their generators matter.
         prepared, key = method(*args, **kwargs), kwargs.get("dataloader_key")
         keeps_workers = self._trainer.args.dataloader_persistent_workers and trainers.in_job()
         if key is not None and keeps_workers and (tracked := track(prepared)):

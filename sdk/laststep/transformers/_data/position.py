@@ -1,4 +1,4 @@
-"""Where a resumed run goes on in its epoch, when the batches may have been regrouped since."""
+"""Computes where a resumed run goes on in its epoch, also if the batch size has changed."""
 
 from __future__ import annotations
 
@@ -9,25 +9,32 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Batching:
-    """How a dataset becomes each rank's batches."""
+    """The settings that decide how a dataset becomes each rank's batches."""
 
     order: dict[str, Any]
-    """What decides the order of an epoch's samples, by the names that the user knows."""
+    """The settings that decide the order of an epoch's samples, by the names that the user
+    knows.
+    """
     kind: str
-    """`indexed`, `stream` (one rank reads it for all), or `fixed` (it cannot be regrouped)."""
+    """The kind of data: `indexed`, `stream` (one rank reads for all) or `fixed` (cannot be
+    rebatched).
+    """
     batch_size: int
-    """The samples in one batch of the DataLoader."""
+    """The number of samples in one batch of the DataLoader."""
     shares: int
     """How many batches of the DataLoader the ranks take together, when each takes one batch."""
     workers: int
+    """The number of DataLoader workers."""
     accumulation: int
+    """The number of batches that each rank takes for one step."""
 
     @property
     def samples_per_batch(self) -> int:
+        """Returns how many samples all ranks take together, when each takes one batch."""
         return self.batch_size * self.shares
 
     def changes_since(self, before: Batching) -> dict[str, str]:
-        """Return a phrase for each setting that differs, under the setting's name."""
+        """Returns a phrase for each setting that differs, under the setting's name."""
         old, new = before._settings(), self._settings()
         return {
             name: f"was {old.get(name)} and is now {value}"
@@ -46,28 +53,32 @@ class Batching:
 
 @dataclass(frozen=True)
 class Position:
-    """How much of an epoch has been trained on."""
+    """The part of an epoch that has been trained on."""
 
     skipped: int = 0
-    """The samples that the current pass over the DataLoader left out, as they came before it."""
+    """How many samples had been trained on before the current pass over the DataLoader began."""
     taken: int = 0
-    """The batches that each rank has taken from that pass."""
+    """How many batches each rank has taken from the current pass."""
 
     def samples(self, batching: Batching) -> int:
+        """Returns how many of the epoch's samples have been trained on."""
         return self.skipped + self.taken * batching.samples_per_batch
 
     def steps(self, batching: Batching) -> int:
-        """Return how many whole steps these samples make."""
+        """Returns how many whole steps the samples that have been trained on amount to."""
         return self.samples(batching) // (batching.samples_per_batch * batching.accumulation)
 
 
 def same_pass(before: Batching, now: Batching) -> bool:
-    """Return whether the DataLoader yields what it did, so that its pass can be continued."""
+    """Returns whether the DataLoader yields what it did, so that its pass can be continued."""
     return dataclasses.replace(before, accumulation=now.accumulation) == now
 
 
 def carry_over(position: Position, before: Batching, now: Batching) -> Position | None:
-    """Return the position after the same samples, or `None` if they are no prefix of the epoch."""
+    """Returns the position after the same samples under the batching `now`.
+
+    It returns `None` if those samples are not the first ones of the epoch as it is now ordered.
+    """
     if same_pass(before, now):
         return position
     if before.order != now.order or before.kind != now.kind:

@@ -1,8 +1,9 @@
-"""The Trainer's training data, followed so that an epoch can be continued exactly.
+"""Tracks the Trainer's training data, so that an epoch can be continued exactly.
 
-`TrackedLoader` does that for PyTorch's DataLoader. Accelerate wraps the DataLoader, and loads a
-batch ahead of the step. That batch was collated before the last step drew its random numbers, so
-a resume collates it again with the generators as they were then.
+A pass is one iteration over the DataLoader. `TrackedLoader` tracks a pass of PyTorch's DataLoader.
+Accelerate wraps the DataLoader, and loads a batch ahead of the step. That batch was collated before
+the last step drew its random numbers, so a resume collates it again with the generators as they
+were then.
 """
 
 from __future__ import annotations
@@ -32,7 +33,9 @@ _END = object()
 
 
 def track(prepared: Any) -> TrackedLoader | None:
-    """Start following the DataLoader in what Accelerate has prepared, if there is a plain one."""
+    """Returns a tracker for the DataLoader inside Accelerate's wrapper, or `None` if it is not
+    plain.
+    """
     loader = getattr(prepared, "base_dataloader", prepared)
     if not can_track(loader):
         return None
@@ -41,7 +44,7 @@ def track(prepared: Any) -> TrackedLoader | None:
 
 
 class TrainingData:
-    """Stands in for the training DataLoader in the Trainer's epochs."""
+    """A proxy for the training DataLoader, which knows its position and can resume from it."""
 
     def __init__(self, prepared: Any, trainer: Any) -> None:
         self.prepared = prepared
@@ -60,15 +63,18 @@ class TrainingData:
         parts = {"dataset": trainer.train_dataset, "collate_fn": trainer.data_collator}
         self.datasets.follow([types.SimpleNamespace(**parts)])
         self._first_changes: dict[Any, Any] = {}
-        """The changes to the dataset that the current pass, or its workers, began with."""
+        """The changes to the dataset that the current pass, or its DataLoader workers, began
+        with.
+        """
         self._first_settings: dict[str, Any] | None = None
-        """The settings when the current pass began, or when its workers were started."""
+        """The scalar attributes when the current pass began, or its DataLoader workers started."""
         self._recent: dict[int, dict[str, Any]] = {}
-        """What the latest batches of the pass were loaded with, by their number."""
+        """The generators and scalars that the latest batches were loaded with, by batch number."""
         self._next_number = 0
         self._draws: DrawLog | None = None
         self._last_batch = Fingerprint(None)
         self._resume: dict[str, Any] | None = None
+        """What the next pass is to resume from, or `None` if it begins an epoch."""
         if self._tracked and not loader.num_workers:
             loader._get_iterator = functools.partial(self._iterate_in_process, loader._get_iterator)
 
@@ -82,11 +88,15 @@ class TrainingData:
         return True  # a stream has no length to decide by
 
     def close(self) -> None:
+        """Stops tracking the DataLoader."""
         if self._tracked:
             self._tracked.close()
 
     def describe(self, mid_epoch: bool) -> dict[str, Any] | None:
-        """Return plain data for `resume`, or `None` if no more is known than `skip` was told."""
+        """Returns the position and the generators as plain data, for `resume`.
+
+        It returns `None` if no batch has been loaded since `skip`.
+        """
         if self._resume is not None:
             return self._resume.get("saved")  # nothing has been loaded since
         position = self.position if mid_epoch else Position()
@@ -113,7 +123,10 @@ class TrainingData:
         return described
 
     def resume(self, saved: Mapping[str, Any], position: Position, step: int) -> None:
-        """Have the next pass go on from `position`, where `describe` returned `saved`."""
+        """Makes the next pass go on from `position`.
+
+        `saved` is what `describe` returned at `step`.
+        """
         before = Batching(**saved["batching"])
         self._generators.restore(saved["generators"])
         self._settings.restore(saved["settings"])
@@ -128,6 +141,9 @@ class TrainingData:
         self._prepare_pass()
 
     def restore_datasets(self, packed: Mapping[Any, Any], step: int) -> None:
+        """Restores what callbacks had assigned to the datasets, and reports what could not be
+        pickled.
+        """
         for name in self.datasets.restore(packed, unpickle=True):
             findings.note_difference(
                 name,
@@ -137,7 +153,7 @@ class TrainingData:
             )
 
     def skip(self, batches: int, generators: Mapping[str, Any] | None) -> None:
-        """Have the next pass leave out `batches`, where a checkpoint tells no more than that.
+        """Makes the next pass leave out `batches`, for a checkpoint that records only that number.
 
         `generators` has the global generators as the epoch began, if that is known.
         """
@@ -170,7 +186,7 @@ class TrainingData:
         return self._is_indexed and not self._loader.num_workers
 
     def _batches_to_skip(self) -> int:
-        """Return how many of the DataLoader's batches a resume skips before it yields any."""
+        """Returns how many of the DataLoader's batches a resume skips without loading them."""
         if self._is_indexed:
             # The last batch is loaded again, to check it. The dispatcher needs the pass's first
             # batch too, with which it fills up the last.
@@ -178,6 +194,9 @@ class TrainingData:
         return self.position.skipped // self.batching.batch_size if self._reads else 0
 
     def _prepare_pass(self) -> None:
+        """Has the tracker skip, in the next pass, the batches and samples that are already trained
+        on.
+        """
         if self._tracked is None or self._resume is None:
             return
         self._tracked.resume(self._resume.get("loader"), self._batches_to_skip())
@@ -187,6 +206,7 @@ class TrainingData:
             self._tracked.replace_next_pass(_sampler_after(sampler, self.position.skipped, each))
 
     def _begin_pass(self, saved: Mapping[str, Any]) -> Iterator[Any]:
+        """Returns an iterator over the prepared loader, and records what the pass begins with."""
         if self._first_settings is None or not self._reuses_workers:
             self._first_settings = self._settings.capture()
             self._first_changes = self.datasets.changes()
@@ -200,11 +220,18 @@ class TrainingData:
         return itertools.takewhile(lambda batch: batch is not _END, calls)
 
     def _load(self, function: Any, *args: Any) -> Any:
+        """Calls `function`, and counts what it changes in a dataset as the dataset's own doing."""
         with self.datasets.loading():
             return function(*args)
 
     def _continue_pass(self, saved: Mapping[str, Any]) -> Iterator[Any]:
-        """Load again what the pass had loaded, and leave everything else as it is now."""
+        """Returns an iterator over the rest of an epoch that is being resumed.
+
+        It puts the datasets and the collator back as they were when the pass began, and loads again
+        the batches that cannot be skipped: the last one of an indexed dataset, or all of a stream.
+        It then restores their state at the save, and reports a difference if the last batch has
+        changed.
+        """
         settings, changes = self._settings.capture(), self.datasets.changes()
         if "first_datasets" in saved:
             self.datasets.undo()
@@ -244,7 +271,9 @@ class TrainingData:
     def _restore_after_first(
         self, batches: Iterator[Any], settings: dict[str, Any], generators: dict[str, Any]
     ) -> Iterator[Any]:
-        """Accelerate starts the sampler and the workers only when it is asked for a batch."""
+        """Loads the first batch, and only then restores the `settings` and the `generators`."""
+        # Accelerate starts the sampler and the DataLoader workers only when it is asked for a
+        # batch.
         first = list(itertools.islice(batches, 1))
         if self._reuses_workers:
             self._settings.restore(settings)
@@ -252,7 +281,9 @@ class TrainingData:
         return itertools.chain(first, batches)
 
     def _iterate_in_process(self, make_iterator: Any) -> Iterator[Any]:
-        """Iterate over a DataLoader with no workers, and record what each batch is loaded with."""
+        """Iterates over a DataLoader with `num_workers=0`, and calls `_before_loading` for each
+        batch.
+        """
         batches = self._load(make_iterator)
 
         def each() -> Iterator[Any]:
@@ -265,6 +296,9 @@ class TrainingData:
         return each()
 
     def _before_loading(self) -> None:
+        """Records the generators and scalars for the next batch, or restores them if it is a
+        repeat.
+        """
         number, self._next_number = self._next_number, self._next_number + 1
         if number == 1:
             self._generators.search()  # some are made for the first batch
@@ -285,6 +319,7 @@ class TrainingData:
 
 
 def _batching(prepared: Any, loader: Any, trainer: Any) -> Batching:
+    """Returns how the prepared loader turns the dataset into each rank's batches."""
     args = trainer.args
     dataset = getattr(loader, "dataset", None)
     is_stream = isinstance(dataset, IterableDataset)
@@ -319,7 +354,9 @@ def _batching(prepared: Any, loader: Any, trainer: Any) -> Batching:
 
 
 def _for_other_batches(saved: Mapping[str, Any], is_indexed: bool) -> dict[str, Any]:
-    """Return what still holds of a pass's description when its samples are regrouped."""
+    """Returns the part of a saved pass that still applies when its samples are batched
+    differently.
+    """
     if not is_indexed or "draws" not in saved:
         return dict(saved)
     # The sampler shuffles in one of its first three calls, depending on the loader's workers.
@@ -331,7 +368,7 @@ def _for_other_batches(saved: Mapping[str, Any], is_indexed: bool) -> dict[str, 
 
 
 def _sampler_after(batches: Any, samples: int, samples_per_batch: int) -> Any:
-    """Return a batch sampler like `batches` that leaves out the first `samples` of all ranks."""
+    """Returns a batch sampler like `batches` that leaves out the first `samples` of all ranks."""
     shard = type(batches) is _loaders.BatchSamplerShard
     whole, rest = divmod(samples, samples_per_batch)
     if not rest:
@@ -346,7 +383,7 @@ def _sampler_after(batches: Any, samples: int, samples_per_batch: int) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class _Skipped:
-    """An iterable without its first `count` items."""
+    """An iterable that yields `items` without the first `count` of them."""
 
     items: Any
     count: int
