@@ -87,7 +87,7 @@ class Steps:
             raise UsageError(SECOND_LOOP)
         steps = loop.run(wrapped, manual)
         loop.iterator = weakref.ref(steps)
-        next(steps)  # a generator that has not been started is not told when it is dropped
+        next(steps)  # a generator that has not been started runs no code when it is dropped
         return steps
 
 

@@ -119,7 +119,10 @@ class ManagedState(TreeState):
                     step,
                 )
             if step not in kept:
-                raise UsageError(f"the manager's preservation policy has deleted step {step}")
+                raise UsageError(
+                    f"the manager's preservation policy has deleted step {step}, which was just "
+                    "saved: have the manager keep its two newest steps"
+                )
             self._newest = step, tag
             if checkpoint.rank == 0:
                 pointer = {"version": 1, "directory": str(manager.directory), "tag": tag}
@@ -142,7 +145,10 @@ class ManagedState(TreeState):
         """
         manager, step, path = self._manager, checkpoint.step, checkpoint.directory / POINTER
         if not path.exists():
-            raise UsageError(f"{checkpoint.url} was not written by laststep.jax.ManagedState")
+            raise UsageError(
+                f"{checkpoint.url} was not written by laststep.jax.ManagedState: load it with the "
+                "kind of state that saved it, or start this run under another checkpoint.path"
+            )
         pointer = json.loads(path.read_text())
         if step not in manager.all_steps() or self._tag_of(step) != pointer["tag"]:
             raise UsageError(
@@ -225,9 +231,9 @@ class ManagedState(TreeState):
             return
         self._manager.wait_until_finished()
         # Every process reads the tag before process 0 deletes it.
-        ours = self._tag_of(step) is not None
+        has_tag = self._tag_of(step) is not None
         ocp.multihost.sync_global_processes("laststep:tag")
-        if not ours:
+        if not has_tag:
             raise UsageError(
                 f"{self._manager.directory} already has a step {step} that laststep did not save: "
                 f"remove the script's own manager.save(), or continue that run with join(step=)"

@@ -115,10 +115,16 @@ class Reader:
     def _read_index(self, rank: int) -> dict[str, Any]:
         path = self._folder(rank) / self._index_name
         if not path.exists():
-            raise UsageError(f"{self._checkpoint.url} was not written by laststep.jax.State")
+            raise UsageError(
+                f"{self._checkpoint.url} was not written by laststep.jax.State: load it with the "
+                "kind of state that saved it, or start this run under another checkpoint.path"
+            )
         index: dict[str, Any] = json.loads(path.read_text())
         if index["version"] > VERSION:
-            raise UsageError(f"{self._checkpoint.url} was written by a later release of laststep")
+            raise UsageError(
+                f"{self._checkpoint.url} was written by a later release of laststep: upgrade "
+                "laststep to load it"
+            )
         return index
 
 

@@ -159,8 +159,9 @@ def _differences_from_rank_0(
         theirs = json.loads(client.blocking_key_value_get(key, RANK_0_TIMEOUT_MS))
     except jax.errors.JaxRuntimeError as error:
         raise UsageError(
-            "rank 0 did not say what it has built, so this rank cannot tell which leaves are its "
-            "own: run the same release of laststep in all pods"
+            "rank 0 did not publish the checksums of its leaves in time, so this rank cannot tell "
+            "which leaves are per-process: check that rank 0 is running, and that all pods have "
+            "the same release of laststep"
         ) from error
     differing = {
         part: {name for name, value in values.items() if theirs[part].get(name) != value}

@@ -137,7 +137,10 @@ class State(TreeState):
         reader = _rank_files.Reader(checkpoint, _rank_files.INDEX)
         uses_orbax = any(entry.get("where") == "orbax" for entry in reader.entries.values())
         if uses_orbax and not (checkpoint.directory / ORBAX_FOLDER).is_dir():
-            raise UsageError(f"{checkpoint.url} lacks its {ORBAX_FOLDER} folder")
+            raise UsageError(
+                f"{checkpoint.url} lacks its {ORBAX_FOLDER} folder, which holds the arrays: "
+                "restore that folder, or roll back to an earlier checkpoint"
+            )
         with self._saved_structure(checkpoint, reader):
             if self._mismatches(reader):
                 raise self._mismatch_error(checkpoint, reader)

@@ -215,7 +215,10 @@ class TreeState(Adapter):
 
     def _mismatch_error(self, checkpoint: Checkpoint, reader: Reader) -> UsageError:
         lines = "\n".join(self._mismatches(reader)[: _leaves.MAX_LISTED])
-        return UsageError(f"the tree does not fit {checkpoint.url}:\n{lines}")
+        return UsageError(
+            f"the tree does not fit {checkpoint.url}. Build it as the run that saved did, or start "
+            f"a new run under another checkpoint.path. These leaves differ:\n{lines}"
+        )
 
     def _plan_load(self, checkpoint: Checkpoint, reader: Reader) -> Load:
         """Decides the form and the source of each leaf that both the tree and the checkpoint have.

@@ -309,7 +309,7 @@ class Fit(Adapter):
             self._finite.note_start(self._parameters())
             self._model.start()
             return
-        # The fit loop keeps its restart stage, which spares a second `on_train_epoch_start`.
+        # The fit loop keeps its restart stage, which avoids a second `on_train_epoch_start`.
         loop._restarting = loop._resuming_from_checkpoint = False
         self._epoch_loop.on_iteration_done()
         self._epoch_loop.val_loop.on_iteration_done()

@@ -95,7 +95,7 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
             patches.section(trainer, "_evaluate", self.job, "evaluate")
             patches.section(trainer, "_save_checkpoint", self.job, "trainer-save")
             if self._saved:
-                # That evaluation is behind us, and another would cost early stopping its patience.
+                # That evaluation has run, and another would use up early stopping's patience.
                 self._setup.set(trainer.args, "eval_on_start", False)
                 self._setup.set(trainer, "_load_optimizer_and_scheduler", lambda _: None)
             if "arguments" in self._saved:

@@ -57,7 +57,7 @@ class FiniteCheck:
         diverged.
         """
         for name, flags in pending.items():
-            # Without a look at the start, no infinity can be told from one that is meant.
+            # If the start was not checked, any infinity may be intended.
             allowed = self.allowed.get(name, ()) if self._knows_start else _KINDS[1:]
             if _kinds(flags).difference(allowed):
                 checkpoint.mark_not_finite(name)

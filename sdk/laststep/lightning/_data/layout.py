@@ -80,7 +80,7 @@ def refuse_unless(possible: bool, found: list[str]) -> None:
     if not possible:
         raise UsageError(
             f"the checkpoint is in the middle of an epoch, and this start changes "
-            f"{', and '.join(found[:3])}. There is no telling which samples are left: undo that "
+            f"{', and '.join(found[:3])}. The remaining samples cannot be identified: undo that "
             "until the epoch has ended. The number of ranks and the batch size may change at any "
             "step with laststep.torch.Loader, or with one DataLoader that has the usual sampler."
         )

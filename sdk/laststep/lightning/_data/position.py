@@ -93,7 +93,7 @@ class Position:
             iter(self._fetcher)
             return
         for tracked in filter(None, self._loaders.tracked):
-            # As at first, this draws a seed and starts persistent workers.
+            # As at first, this draws a seed and starts persistent DataLoader workers.
             if not tracked.is_stream or tracked.loader.persistent_workers:
                 with self._loaders.datasets.loading():
                     iter(tracked.loader)
@@ -120,7 +120,7 @@ class Position:
             if isinstance(loader, Loader):
                 # It would otherwise have to guess whether an epoch that was cut short is over.
                 end_epoch(loader)
-        # Whether a state is whole may show only once workers have loaded some batches.
+        # An incomplete state may show only once DataLoader workers have loaded some batches.
         has_workers = any(getattr(each, "num_workers", 0) for each in self._loaders.all)
         is_replayed = not self._only_tracked and (has_workers or not self._has_complete_state)
         is_replayed, self._is_past_start = is_replayed and not self._is_past_start, False

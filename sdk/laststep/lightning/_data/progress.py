@@ -161,7 +161,7 @@ class Progress:
         self._assign("train", at_save)  # a hook may have changed a dataset's length
         changes = layout.changes(self._trainer, loaders.all, data, old_size)
         loaders.datasets.undo()
-        self._assign("train", data.get("datasets", {}))  # as workers found them
+        self._assign("train", data.get("datasets", {}))  # as DataLoader workers saw them
         batches = self.position.resume_in_epoch(data, before, old_size, changes)
         self._assign("train", at_save)
         counts.ready = counts.started = counts.processed = counts.completed = batches

@@ -78,10 +78,10 @@ class _RandomDrawDetector:
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("_collate"), name)
 
-    def start(self, worker: int) -> None:
+    def start(self, worker_id: int) -> None:
         """Runs the loader's own `worker_init_fn`, and records the states of the generators."""
         if self._init is not None:
-            self._init(worker)
+            self._init(worker_id)
         dataset = getattr(data.get_worker_info(), "dataset", None)
         roots = {"collate_fn": self._collate, "dataset": None if is_stateful(dataset) else dataset}
         self._generators = Generators(roots, with_globals=True)

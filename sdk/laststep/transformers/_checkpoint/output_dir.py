@@ -43,7 +43,8 @@ def check_start(requested: Any, steps: list[int | None]) -> None:
     if requested and requested is not True and steps[0] is None:
         raise UsageError(
             f"resume_from_checkpoint names {requested}, which is missing or only half written "
-            f"(it has no whole {TRANSFORMERS_FILE}), and no earlier folder can take its place"
+            f"(it has no whole {TRANSFORMERS_FILE}), and no earlier folder can take its place: "
+            "name a complete checkpoint folder, or leave the argument out"
         )
 
 

@@ -153,7 +153,10 @@ class Epochs:
     def _stop_tracking(self, reason: str) -> None:
         """Stops tracking the data or, in a job, raises `UsageError` with `reason`."""
         if trainers.in_job():
-            raise UsageError(f"{reason}, so a resume would lose its place: return that one from it")
+            raise UsageError(
+                f"{reason}, so a resume would lose its position in the data: have "
+                "get_train_dataloader() return the loader that is trained on"
+            )
         self._close()
 
     def _begin(self, number: int) -> None:

@@ -83,7 +83,7 @@ def carry_over(position: Position, before: Batching, now: Batching) -> Position 
         return position
     if before.order != now.order or before.kind != now.kind:
         return None
-    # A stream's workers take turns by whole batches, so both numbers decide the order.
+    # A stream's DataLoader workers take turns by whole batches, so both numbers decide the order.
     same_reads = (before.batch_size, before.workers) == (now.batch_size, now.workers)
     if now.kind == "indexed" or (now.kind == "stream" and same_reads):
         return Position(skipped=position.samples(before))
