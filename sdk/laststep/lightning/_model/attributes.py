@@ -131,7 +131,7 @@ class Attributes:
         """Restores the attributes. `is_edited` says that the Trainer's arguments have changed."""
         if "scalars" not in saved:
             return
-        self.made.restore(saved.get("objects", {}) if may_unpickle else {})
+        self.made.restore(saved["objects"] if may_unpickle else {})
         self._extras.restore(saved["made"] if may_unpickle else {})
         self._state.load(checkpoint)
         self._progress.clear()

@@ -117,7 +117,7 @@ class Epochs:
     def restore_datasets(self) -> None:
         """Restores what callbacks had changed in the dataset and the collator."""
         if self._data and (saved := self._saved.get("data")):
-            self._data.restore_datasets(saved.get("datasets", {}), self._trainer.state.global_step)
+            self._data.restore_datasets(saved["datasets"], self._trainer.state.global_step)
 
     def repeat_beginning(self) -> None:
         """Calls `on_epoch_begin` as it was called for the epoch that is being resumed."""

@@ -304,8 +304,7 @@ class TrainingData:
             self._generators.search()  # some are made for the first batch
         if number in self._recent:
             self._generators.restore(self._recent[number]["generators"])
-            if "scalars" in self._recent[number]:
-                self.datasets.set_scalars(self._recent[number]["scalars"])
+            self.datasets.set_scalars(self._recent[number]["scalars"])
             self._settings.restore(self._recent[number]["settings"])
         elif number > max(self._recent, default=-1):
             # A stream's draws are in the log of the `TrackedLoader`.
