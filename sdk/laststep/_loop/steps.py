@@ -139,12 +139,12 @@ class Loop:
         steps. `manual` says that the script calls `next` itself, so dropping the generator means
         nothing.
         """
-        job = self._job
+        rank = self._job._rank  # read directly, since the job's properties slow each step down
         try:
             yield -1
             self._start(sys._getframe(), wrapped)
-            while not job.done:
-                self._uncounted_step = step = job.step
+            while rank.end is None:
+                self._uncounted_step = step = rank.step
                 self._updates.reset()
                 yield step
                 self._count()
@@ -194,8 +194,9 @@ class Loop:
         done.
         """
         step, self._uncounted_step = self._uncounted_step, None
-        if step is not None and not self._job.done:
-            if self._job.step != step:
+        rank = self._job._rank
+        if step is not None and rank.end is None:
+            if rank.step != step:
                 raise UsageError("job.steps() counts the steps: remove job.advance() from it")
             self._job.advance()
 
