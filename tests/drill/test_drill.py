@@ -34,7 +34,7 @@ def verdict(tmp_path, script, flaw, *flags):
         ),
     ],
 )
-def test_it_names_the_first_step_and_what_was_forgotten(tmp_path, forgotten, item, cause):
+def test_the_drill_names_the_first_step_and_what_was_forgotten(tmp_path, forgotten, item, cause):
     found = verdict(tmp_path, "torch_trainer.py", forgotten, "--steps", 5)
 
     assert (found["steps"], found["resumed_at"], found["first_step"]) == (5, [2], 2)
@@ -59,7 +59,7 @@ def test_a_file_that_differs_in_any_two_runs_is_left_out_and_named(tmp_path):
     assert found["not_compared"] == ["file when"]
 
 
-def test_it_needs_no_framework_to_find_a_lost_generator(tmp_path):
+def test_the_drill_finds_a_lost_generator_without_a_framework(tmp_path):
     result = drill(tmp_path, "plain_trainer.py", "rng")
 
     assert result.returncode == 1

@@ -15,7 +15,7 @@ def calm(tmp_path_factory):
     return run_example("fsdp", tmp_path_factory.mktemp("calm"), spec=ONE_POD)
 
 
-def test_it_resumes_exactly(calm, tmp_path):
+def test_the_fsdp_example_resumes_exactly(calm, tmp_path):
     run = run_example("fsdp", tmp_path, preempt_at=TWICE)
 
     assert (run.counts, resumed_at(run)) == ((3, 2, 0), SAVED_AT)

@@ -20,7 +20,7 @@ def calm(tmp_path_factory):
 
 
 @pytest.mark.slow
-def test_it_resumes_exactly(calm, tmp_path):
+def test_the_jax_example_resumes_exactly(calm, tmp_path):
     run = run_example("jax", tmp_path, preempt_at=TWICE)
 
     assert (run.counts, resumed_at(run)) == ((3, 2, 0), SAVED_AT)

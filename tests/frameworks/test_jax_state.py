@@ -180,7 +180,7 @@ def test_initialize_passes_the_cluster_and_detects_nothing(monkeypatch):
 
 
 @pytest.mark.parametrize("version", ["0.9.2", "0.11.0.dev1"])
-def test_another_release_is_refused(monkeypatch, version):
+def test_an_unsupported_release_is_refused(monkeypatch, version):
     monkeypatch.setattr(jax, "__version__", version)
 
     with pytest.raises(ImportError, match=f"does not support jax {version}: pip install 'jax>="):

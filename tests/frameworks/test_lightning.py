@@ -258,7 +258,7 @@ def test_more_epochs_continue_a_run_that_ended(in_job):
     assert [save.step for save in continued.saves] == [4, 5, 6, 7, 8, 9, 9]
 
 
-def test_a_run_begun_elsewhere_is_adopted_and_checkpoints_are_lightnings(tmp_path, in_job):
+def test_a_job_begins_from_ckpt_path_and_lightning_can_load_its_checkpoints(tmp_path, in_job):
     fit(tmp_path / "elsewhere", max_epochs=1)
     (begun,) = (tmp_path / "elsewhere").iterdir()
     job = in_job(resume=begun, plugins=[AsyncCheckpointIO()])
@@ -268,13 +268,13 @@ def test_a_run_begun_elsewhere_is_adopted_and_checkpoints_are_lightnings(tmp_pat
     assert in_job(job.saves[3], resume=begun).outcome[:2] == job.outcome[:2]
 
 
-def test_outside_a_job_it_simply_trains(tmp_path):
+def test_outside_a_job_the_trainer_simply_trains(tmp_path):
     callback = laststep.lightning.Callback()
     assert fit(tmp_path / "with", [callback]) == fit(tmp_path / "without")
     assert callback.job.step == 9
 
 
-def test_misuse_is_named(tmp_path, monkeypatch):
+def test_misuse_raises_a_usage_error_that_names_it(tmp_path, monkeypatch):
     callback = laststep.lightning.Callback()
     with pytest.raises(UsageError, match="no job yet"):
         _ = callback.job
@@ -295,7 +295,7 @@ def test_misuse_is_named(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("version", ["2.5.6", "3.0.0"])
-def test_another_version_is_refused(monkeypatch, version):
+def test_an_unsupported_release_is_refused(monkeypatch, version):
     monkeypatch.setattr(lightning.pytorch, "__version__", version)
     monkeypatch.delitem(sys.modules, "laststep.lightning._callback", raising=False)
     with pytest.raises(ImportError, match=f"support lightning {version}: .*lightning>="):

@@ -5,7 +5,7 @@ from tests.frameworks.outcomes import resumed_at
 
 
 @pytest.mark.slow
-def test_a_trial_resumes_exactly(tmp_path):
+def test_a_sweeps_trial_resumes_exactly(tmp_path):
     calm = run_example("sweep", tmp_path / "calm")
 
     run = run_example("sweep", tmp_path / "preempted", preempt_at=[29, 59])

@@ -171,7 +171,7 @@ def test_a_named_start_that_is_not_whole_is_refused_while_it_matters(tmp_path, t
     assert train(build(output, max_steps=2), save, **start).step == 2
 
 
-def test_later_folders_are_set_aside_if_whole_and_older_ones_stay(tmp_path, train):
+def test_later_folders_are_renamed_if_complete_and_older_ones_stay(tmp_path, train):
     output = tmp_path / "output"
     (output / "checkpoint-900").mkdir(parents=True)
     job = train(build(output, **BY_STEP))
@@ -187,7 +187,7 @@ def test_later_folders_are_set_aside_if_whole_and_older_ones_stay(tmp_path, trai
 
 
 @pytest.mark.parametrize("requested", [True, "checkpoint-6"])
-def test_a_run_begun_elsewhere_is_adopted_from_a_whole_folder(tmp_path, train, requested):
+def test_a_job_begins_from_a_complete_folder_of_another_run(tmp_path, train, requested):
     output = tmp_path / "output"
     (plain := build(output, **BY_STEP)).train()
     (output / "checkpoint-6/trainer_state.json").write_text('{"global_st')
@@ -197,7 +197,7 @@ def test_a_run_begun_elsewhere_is_adopted_from_a_whole_folder(tmp_path, train, r
     assert digest(trainer.model) == digest(plain.model)
 
 
-def test_outside_a_job_it_simply_trains(tmp_path):
+def test_outside_a_job_the_trainer_simply_trains(tmp_path):
     (plain := build(tmp_path)).train()
     attached = laststep.transformers.attach(trainer := build(tmp_path))
     trainer.train()
@@ -206,7 +206,7 @@ def test_outside_a_job_it_simply_trains(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_misuse_is_named(tmp_path, train, monkeypatch):
+def test_misuse_raises_a_usage_error_that_names_it(tmp_path, train, monkeypatch):
     monkeypatch.setenv(SOCKET_VARIABLE, "unused")
     attach = laststep.transformers.attach
     with pytest.raises(UsageError, match=r"needs a transformers\.Trainer, not dict"):
@@ -243,7 +243,7 @@ def test_deepspeed_is_refused(tmp_path, train):
 
 
 @pytest.mark.parametrize("version", ["4.57.1", "5.3.0", "6.0.0.dev0"])
-def test_another_version_is_refused(monkeypatch, version):
+def test_an_unsupported_release_is_refused(monkeypatch, version):
     monkeypatch.setattr(sys.modules["transformers"], "__version__", version)
     monkeypatch.delitem(sys.modules, "laststep.transformers")
     with pytest.raises(ImportError, match=f"support transformers {version}: .*transformers>="):

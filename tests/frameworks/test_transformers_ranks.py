@@ -165,7 +165,7 @@ SCENARIOS = {
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)
-def test_on_several_ranks(errors, scenario):
+def test_each_scenario_passes_on_all_its_ranks(errors, scenario):
     results = errors(scenario.__name__)
     assert results == ["passed"] * sum(SCENARIOS[scenario]), "\n".join(results)
 

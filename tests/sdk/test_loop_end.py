@@ -160,7 +160,7 @@ def test_a_script_that_ends_without_finishing_gets_its_final_checkpoint(rig, tmp
     assert rig.restart() == [4]
 
 
-def test_so_does_one_that_resumes_after_its_last_step(rig, tmp_path):
+def test_a_script_that_resumes_after_its_last_step_gets_a_final_checkpoint(rig, tmp_path):
     rig.start(workers=1)
     rig.all("(train(4), job.save())")
     rig.settled(1)
@@ -191,7 +191,7 @@ def test_so_does_one_that_resumes_after_its_last_step(rig, tmp_path):
     ],
     ids=["raises", "exits", "suppresses", "catches", "skips finish", "never trains"],
 )
-def test_a_script_that_may_have_stopped_within_a_step_gets_none(rig, tmp_path, body):
+def test_a_script_that_may_have_stopped_within_a_step_gets_no_final_checkpoint(rig, tmp_path, body):
     done = run_script(rig, tmp_path, body, best=Best("loss", "min"))
     assert "laststep/" not in done.stderr
     assert (rig.commits, rig.steps_on_disk()) == ([], [])
@@ -222,7 +222,7 @@ def test_a_state_that_could_not_be_resumed_ends_the_attempt_after_its_save(rig, 
     assert rig.commits == [(2, "manual"), (4, "manual")]
 
 
-def test_the_script_is_told_of_a_best_that_was_lost_and_of_an_unusual_mode(rig, tmp_path):
+def test_a_lost_best_checkpoint_and_an_unusual_mode_are_logged(rig, tmp_path):
     body = """
         save = state.save
         for step in job.steps(3):

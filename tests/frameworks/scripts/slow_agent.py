@@ -1,4 +1,4 @@
-"""torchrun, where the second worker's agent is slow to hear that the exit barrier is open."""
+"""torchrun, where the second worker's agent is slow to see that the exit barrier is open."""
 
 import os
 import sys

@@ -1,4 +1,4 @@
-"""Ordinary habits of scripts for both Trainers end exactly after a resume, or are refused."""
+"""Common patterns in scripts for both Trainers end exactly after a resume, or are refused."""
 
 import copy
 import datetime
