@@ -52,7 +52,7 @@ FORMS = {
 @pytest.fixture
 def start(tmp_path, monkeypatch):
     """Starts an attempt's loop at a step, from the record of the attempt before it."""
-    monkeypatch.setattr(findings, "noted", findings.Noted())
+    monkeypatch.setattr(findings, "noted", findings.Findings())
 
     def attempt(step, iterable):
         sequences, iterator = Sequences(), iter(iterable)
