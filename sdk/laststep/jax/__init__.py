@@ -5,6 +5,11 @@ Call `initialize` first, and give `laststep.join` a `State`. A script that has a
 `ImportError` unless supported releases of `jax` and `orbax-checkpoint` are installed.
 """
 
+# `_startup`, `_state` and `_managed` define the three public names. The two states share
+# `_tree_state`, which plans each save and load with the help of `_tree` (the leaves), `_resize`
+# (another number of processes), `_generators` and `_first_step` (checks of the script).
+# `_rank_files` is the format of a rank's folder, and `_background` the thread that writes it.
+
 from laststep._adapters import packages
 
 packages.require("jax")

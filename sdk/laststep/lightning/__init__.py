@@ -5,6 +5,11 @@ Add a `Callback` to the Trainer's callbacks. A script that imports `pytorch_ligh
 unless a supported release of Lightning is installed.
 """
 
+# `_callback` checks the Trainer, and creates a `_fit.Fit` for each call of `fit()`. That joins the
+# job and counts the steps. It saves and restores through `_model` (weights, optimizers and
+# attributes), `_data` (the loaders), `_settings` (the Trainer's arguments) and `_writing`
+# (Lightning's own file). `_builtins` tells Lightning's own callbacks from the script's.
+
 from __future__ import annotations
 
 import importlib

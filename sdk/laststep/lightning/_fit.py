@@ -7,9 +7,6 @@ hook falls at those points, so some methods of this one trainer's loops are wrap
 Lightning's own restart logic guesses at what a checkpoint has interrupted, and skips or repeats
 work to suit: it drops that epoch's plateau schedulers, for one. The job's checkpoints interrupt
 nothing, so the loops are given their counts and are marked as not restarting.
-
-`_model` restores what is trained, `_data` the loaders, and `_settings` the Trainer's arguments.
-`_writing` has Lightning write its own file.
 """
 
 from __future__ import annotations

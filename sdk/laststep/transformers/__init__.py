@@ -6,6 +6,11 @@ rotation in `output_dir` go on beside them. Importing this package raises `Impor
 supported releases of `transformers` and `accelerate` are installed.
 """
 
+# `attach` checks the Trainer with `_unsupported`, and creates a `_run.Run` for each call of
+# `train()`. That joins the job and counts the steps. It saves and restores through `_checkpoint`
+# (the files), `_data` (the batches) and `_arguments` (edited TrainingArguments). `_subclasses` and
+# `_scalars` find what a subclass of the Trainer adds, and the numbers that a run changes.
+
 from __future__ import annotations
 
 from typing import Any

@@ -7,9 +7,6 @@ callback event falls at that point, so some of this one trainer's methods are wr
 On a resume the callbacks get `on_train_begin` again, and `on_epoch_begin` of an epoch that is under
 way, since they may open files or prepare data there. The checkpoint is loaded after that, so
 whatever else they do there is not done twice.
-
-`_checkpoint` writes and loads the files, `_data` resumes the batches, and `_arguments` handles
-edits of the `TrainingArguments`.
 """
 
 from __future__ import annotations
