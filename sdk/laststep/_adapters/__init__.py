@@ -14,6 +14,6 @@ To add one:
 4. If the script writes the loop, that is all: `laststep.jax` is the model. If the framework
    owns the loop, the adapter also calls `laststep.join` before training, `job.advance()` when
    a step is wholly over, and `job.finish()` at the end: `laststep.lightning._fit` is the model.
-5. Name the package in `ADAPTERS` in tests/sdk/test_pythons.py, so that it may import its
-   framework. Test it in tests/frameworks, where `every_step.py` resumes a run from each step.
+5. Name the package in `ADAPTERS` in tests/sdk/test_python_versions.py, so that it may import
+   its framework. Test it in tests/frameworks, where `every_step.py` resumes a run from each step.
 """

@@ -14,5 +14,5 @@ takes:
 - `start` uses `sys.settrace` until a loop around `job.advance()` begins, which no call marks.
 - `frames` reads the stack and the script's source for them.
 
-tests/sdk/test_pythons.py checks the reading of bytecode on the oldest supported Python too.
+tests/sdk/test_python_versions.py checks the reading of bytecode on the oldest supported Python.
 """
