@@ -1,3 +1,5 @@
+"""Sets up PATH for all tests, applies the test tiers, and reports the slowest files."""
+
 import compileall
 import gc
 import os
@@ -20,7 +22,7 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 
 def pytest_sessionstart():
-    """Tests start hundreds of processes that cannot write bytecode, and would each compile it."""
+    """Compiles the source once, since many processes that tests start cannot write bytecode."""
     for package in ("sdk", "store", "sidecar", "operator", "cli"):
         compileall.compile_dir(CHECKOUT / package, quiet=2)
 
@@ -41,7 +43,7 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_collection_finish():
-    """Trainers collect garbage at every run, which would visit all four frameworks each time."""
+    """Hides the imported frameworks from the garbage collector, which trainers run often."""
     gc.freeze()
 
 

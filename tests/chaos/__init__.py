@@ -1,0 +1,1 @@
+"""Injects random faults into a real job. `python -m tests.chaos` runs it."""

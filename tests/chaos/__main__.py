@@ -1,9 +1,9 @@
-"""Random faults against a real DDP job, on a real control plane with a three-member store.
+"""Injects random faults into a real DDP job, on a real control plane with a three-member etcd.
 
-Three quarters of them strike a job on a volume, and the rest one in a bucket. It exits 0 if neither
-hangs, no checkpoint is torn, no step is lost that a process or the storage still held, no
-interruption counts as a failure, and the final weights equal a calm run's. A seed repeats the
-draws, but not the timing.
+Three quarters of the faults go to a job that saves to a volume, and the rest to a job that saves to
+a bucket. The run exits 0 if neither job hangs, no checkpoint is torn, no step is lost that a
+process or the storage still held, no interruption counts as a failure, and the final weights equal
+those of a run without faults. A seed repeats the random choices, but not the timing.
 """
 
 import argparse
@@ -32,6 +32,7 @@ from tests.e2e.harness.sandbox import CHECKOUT
 
 
 def print_table(dealt):
+    """Prints how many faults of each kind were injected in each phase."""
     table = Table("fault", *PHASES, "all", box=None)
     for title, kinds in [*((kind, [kind]) for kind in WEIGHTS), ("all", WEIGHTS)]:
         counts = [sum(dealt[kind, phase] for kind in kinds) for phase in PHASES]
@@ -40,6 +41,7 @@ def print_table(dealt):
 
 
 def weather(cluster, directory, faults, seed):
+    """Shares the faults between a job on a volume and a job in a bucket, and runs both."""
     operators = [cluster.operator, cluster.add_operator()]
     draws, dealt, in_bucket = random.Random(seed), collections.Counter(), faults // 4
     try:
@@ -52,7 +54,7 @@ def weather(cluster, directory, faults, seed):
 
 
 def strike_job(cluster, storage, operators, faults, draws, dealt):
-    """Runs one job through that many faults, and adds them to `dealt`."""
+    """Runs one job through `faults` faults, checks the outcome, and adds them to `injected`."""
     print(f"{faults} faults for the job with its checkpoints in a {storage.name}", flush=True)
     job = DdpJob(cluster, storage.name, storage).apply()
     with watching(job) as records:

@@ -1,4 +1,4 @@
-"""The faults. Each is made ready first, so that it can strike within a moment of a phase."""
+"""Defines the faults. Each is prepared ahead, so that it can be injected within a short phase."""
 
 import signal
 import time
@@ -10,9 +10,9 @@ from tests.chaos.job import WORKERS
 from tests.e2e.harness.jobs import SIDECAR, SPOT_TAINT
 from tests.e2e.harness.operator_replica import NAMESPACE
 
-# Only these are the job's own fault.
+# Only these faults may count against the job's `maxFailures`.
 MAY_COUNT_AS_FAILURES = ("rank killed", "launcher killed")
-# These may take steps with them: they end a rank at once or at a deadline, or lose the records.
+# These may lose steps: they end a rank at once or at a deadline, or lose the records.
 DESTRUCTIVE = (*MAY_COUNT_AS_FAILURES, "node shut down", "node powered off", "node frozen")
 DESTRUCTIVE += ("pod deleted by force", "pod signalled", "etcd wiped")
 # These keep saves from being committed for as long as they last.
@@ -50,25 +50,29 @@ WEIGHTS = {
 
 
 class Fault(NamedTuple):
+    """A prepared fault, with the functions that inject and heal it and its longest duration."""
+
     target: str
-    """It suffers one fault at a time."""
+    """The name of the affected component, which has only one fault at a time."""
     strike: Callable
     heal: Callable = lambda: None
     longest_seconds: float = 0
 
 
 def kinds_for(storage):
+    """Returns the kinds of fault that apply to a job with this storage."""
     return [kind for kind in WEIGHTS if kind != "storage away" or hasattr(storage, "go_away")]
 
 
 def restarts_the_job(kind):
+    """Returns whether a fault of this kind is expected to end the running attempt."""
     parts = ("sidecar", "operator", "etcd", "storage")
     harmless = kind.startswith(parts) or kind.endswith("paused")
     return kind == "etcd wiped" or not (harmless or kind == "node cordoned")
 
 
 def prepare(kind, job, operators, random):
-    """Raises a LookupError if there is nothing for it to strike just now."""
+    """Returns a fault of this kind, or raises LookupError if it has no target just now."""
     part = kind.split()[0]
     if part == "etcd":
         return _of_store(kind, job.cluster.store, random)
@@ -103,6 +107,8 @@ def _on_node(job, pod):
 
 
 def _keep_down(target, container, process):
+    """Returns a fault that kills a container and prevents its restart until it is healed."""
+
     def strike():
         process.kill()
         container.kept_down = True

@@ -1,4 +1,4 @@
-"""The job under test."""
+"""Defines the DDP job into which the chaos run injects faults."""
 
 import shutil
 from pathlib import Path
@@ -10,7 +10,11 @@ WORKERS = 3
 
 
 class DdpJob(Job):
-    """Given a `storage`, it saves there often and trains until `stop`. Else it trains `steps`."""
+    """A TrainingJob that runs trainer.py.
+
+    With `storage`, it saves there often and trains until `stop` is called. With `steps`, it trains
+    that far as the reference run without faults.
+    """
 
     def __init__(self, cluster, name, storage=None, steps=None):
         self.folder, self.storage = cluster.volume.path / name, storage
@@ -43,16 +47,18 @@ class DdpJob(Job):
         super().__init__(cluster, manifest, storage and storage.location)
 
     def progress(self):
-        """The attempt and the step, by rank 0's own word."""
+        """Returns the attempt and the step that rank 0 last wrote to its progress file."""
         path = self.folder / "progress"
         return tuple(map(int, path.read_text().split())) if path.exists() else (0, 0)
 
     def attempts(self):
+        """Returns the attempts that the ranks' journals record, oldest first."""
         return read_attempts(self.folder / "journal", WORKERS)
 
     def stop(self):
+        """Asks the trainer to end its loop."""
         (self.folder / "stop").touch()
 
     def weights(self):
-        """Each rank's digest."""
+        """Returns the digest of each rank's final weights."""
         return [(self.folder / f"weights-{rank}").read_text() for rank in range(WORKERS)]

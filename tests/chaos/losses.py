@@ -12,17 +12,18 @@ MAX_UNSAVED_STEPS = 70
 
 @dataclass
 class Attempt:
-    """What the ranks of one attempt wrote down, each entry with an event, a step and a time."""
+    """The journal entries of one attempt, by rank. Each has an event, a step and a time."""
 
     ranks: int
     entries: dict[int, list[dict]] = field(default_factory=lambda: collections.defaultdict(list))
 
     def of(self, rank, event):
+        """Returns a rank's entries for one kind of event."""
         return [entry for entry in self.entries.get(rank, ()) if entry["event"] == event]
 
     @property
     def joined(self):
-        """The first rank's entry for its resume, if any rank got that far."""
+        """Returns the earliest entry for a return from `laststep.join`, or None."""
         joins = (entry for rank in range(self.ranks) for entry in self.of(rank, "joined"))
         return min(joins, key=lambda entry: entry["time"], default=None)
 
@@ -32,13 +33,13 @@ class Attempt:
 
     @property
     def trained(self):
-        """The step that every rank completed."""
+        """Returns the last step that every rank completed."""
         steps = ([entry["step"] for entry in self.of(r, "trained")] for r in range(self.ranks))
         return min(max(each, default=self.joined["step"]) for each in steps)
 
     @property
     def written(self):
-        """The step of the last save that every rank had finished while all were alive."""
+        """Returns the step of the last save that every rank finished while all were alive."""
         until = min(entries[-1]["time"] for entries in self.entries.values())
         steps = [
             {entry["step"] for entry in self.of(rank, "written") if entry["time"] <= until}
@@ -48,6 +49,7 @@ class Attempt:
 
     @property
     def left_in_order(self):
+        """Returns whether every rank exited through `laststep.Interrupted`."""
         return all(self.of(rank, "interrupted") for rank in range(self.ranks))
 
 

@@ -1,9 +1,10 @@
-"""What a job is in the middle of, by its records."""
+"""Works out from a job's records in etcd which phase the job is in."""
 
 PHASES = ("training", "round", "save", "commit", "restart")
 
 
 def phase(records):
+    """Returns the entry of `PHASES` that describes what the job is doing now."""
     attempt, rounds, checkpoint_state = records.attempt, records.rounds, records.checkpoint_state
     if not (
         attempt

@@ -1,4 +1,4 @@
-"""Where a job's checkpoints go, and the ways in which that can fail."""
+"""Provides the volume and the bucket for the chaos run's checkpoints, each with its faults."""
 
 import contextlib
 import os
@@ -10,24 +10,26 @@ SLOW_REQUEST_SECONDS = 0.7
 
 
 class SharedVolume:
+    """A folder that all pods mount, which can be made read-only or slow."""
+
     name = "volume"
     ranks_write_to_it = True
 
     def __init__(self, cluster):
         self._folder = cluster.volume.path / self.name
         self.path = f"/shared/{self.name}/checkpoints"
-        """As the pods see it."""
+        """The checkpoint path inside the pods."""
         self.location = self._folder / "checkpoints"
-        """As this process sees it."""
+        """The same folder's path on the host."""
         self.variables = {}
 
     def refuse_writes(self):
-        """Containers have no capabilities, so this binds them although they run as root."""
+        """Makes the folder read-only, even for root, since containers have no capabilities."""
         self._mode = self.location.stat().st_mode
         self.location.chmod(0o555)
 
     def slow_down(self):
-        """The trainer then takes seconds longer over each save."""
+        """Makes the trainer take several seconds longer over each save."""
         (self._folder / "slow").touch()
 
     def heal(self):

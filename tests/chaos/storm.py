@@ -1,4 +1,4 @@
-"""Deals faults in bursts that overlap, and checks the job after each burst."""
+"""Injects faults in bursts, within which they overlap, and checks the job after each burst."""
 
 import concurrent.futures
 import contextlib
@@ -22,13 +22,17 @@ RECOVERY_SECONDS = 240
 
 
 class Violation(Exception):
+    """Reports that the job broke one of the guarantees that the chaos run checks."""
+
     pass
 
 
 class Storm:
+    """Injects random faults into one running job, heals them, and checks that it recovers."""
+
     def __init__(self, job, records, operators, random):
         self.dealt = Counter()
-        """By kind and phase."""
+        """The number of faults injected so far, by kind and phase."""
         self.recovery_seconds = []
         self._job, self._records, self._random = job, records, random
         self._operators = operators
@@ -37,12 +41,14 @@ class Storm:
         self._started = time.monotonic()
 
     def run(self, total):
+        """Injects bursts of faults until `total` faults have been injected."""
         self._await_progress()
         with concurrent.futures.ThreadPoolExecutor(BURST[1]) as self._healers:
             while left := total - self.dealt.total():
                 self._burst(min(left, self._random.randint(*BURST)))
 
     def _burst(self, size):
+        """Injects up to `size` faults, waits for the job to recover, and checks the guarantees."""
         job, failures = self._job, self._job.status["failures"]
         dealt = []
         for kind in self._draw(size):
@@ -67,11 +73,12 @@ class Storm:
         self._say(f"well again: attempt {status['attempts']}, step {status['step']}")
 
     def _draw(self, size):
+        """Returns `size` random kinds of fault, in the order in which to inject them."""
         random, allowed = self._random, faults.kinds_for(self._job.storage)
         if gentle := random.random() < GENTLE_SHARE:
             allowed = [kind for kind in allowed if kind not in faults.DESTRUCTIVE]
         kinds = random.choices(allowed, [faults.WEIGHTS[kind] for kind in allowed], k=size)
-        # Those that need no restart first, or nearly all would fall into one.
+        # Faults that cause no restart go first, or nearly all would land during a restart.
         kinds.sort(key=lambda kind: random.random() + 0.6 * faults.restarts_the_job(kind))
         first = next((n for n, kind in enumerate(kinds) if faults.restarts_the_job(kind)), 0)
         if gentle and first:  # so that a save is needed just when it cannot be committed
@@ -79,13 +86,14 @@ class Storm:
         return kinds
 
     def check_losses(self):
-        """Returns how many attempts were ended with all of their ranks alive."""
+        """Fails on a needless loss of steps, and counts the attempts that lost no rank."""
         attempts = self._job.attempts()
         for loss in losses.losses(attempts, self._harms, self._job.storage.ranks_write_to_it):
             raise Violation(loss)
         return len(losses.unharmed(attempts, self._harms))
 
     def check_checkpoints(self):
+        """Raises Violation if a checkpoint is damaged or none is left."""
         if damaged := self._job.events("CheckpointDamaged"):
             raise Violation(damaged[0][1])
         try:
@@ -96,7 +104,7 @@ class Storm:
             raise Violation("no committed checkpoint is left")
 
     def _deal(self, kind, restart_is_due):
-        """Returns whether it found something to strike."""
+        """Injects one fault and schedules its healing. Returns False if it had no free target."""
         busy = {target for target, healing in self._healing.items() if not healing.done()}
         if kind.startswith("etcd") and "etcd" in busy:
             return False
@@ -122,7 +130,7 @@ class Storm:
         return True
 
     def _aim(self, restart_is_due):
-        """Wait a little for a random phase. Returns the one that the store then shows."""
+        """Waits briefly for a randomly chosen phase, and returns the phase that the job is in."""
         wanted = self._random.choice(["training", "round", "round", "save", "commit", "commit"])
         if restart_is_due and self._random.random() < 0.7:
             wanted = "restart"
@@ -135,12 +143,12 @@ class Storm:
         return self._records.read(phase)
 
     def _await_progress(self):
-        """Until a running attempt has committed steps that it ran after this call began."""
+        """Waits until a running attempt has committed steps that it ran after this call began."""
         job, first_seen = self._job, {}
 
         def has_progressed():
             for operator in self._operators:
-                if not operator.running:  # One that has lost its Lease exits.
+                if not operator.running:  # A replica exits when it loses its Lease.
                     self._say(f"{operator.name} has exited, and is restarted")
                     operator.start()
             status, (attempt, step) = job.status, job.progress()

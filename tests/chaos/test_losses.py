@@ -1,4 +1,4 @@
-"""The chaos run's check for lost steps can fail."""
+"""Tests that the chaos run's check for lost steps reports real losses and no others."""
 
 import json
 
@@ -11,6 +11,7 @@ KILL = [(2.5, 2.5)]
 
 
 def complaints(folder, first, resumed, harms=(), volume=True):
+    """Writes the journals of two attempts, and returns the losses that the check finds."""
     attempts = {"a": first, "b": [("started", 0), ("joined", resumed)]}
     for began, (token, events) in zip((0, 100), attempts.items(), strict=True):
         entries = [

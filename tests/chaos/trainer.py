@@ -1,4 +1,4 @@
-"""A tiny DDP job whose weights depend on every step, every rank's RNG and the order of its data.
+"""Trains a tiny DDP model whose weights depend on every step, each rank's RNG and the data order.
 
 `trainer.py FOLDER` trains slowly until FOLDER/stop exists. `trainer.py FOLDER STEPS` trains that
 far at full speed. Each rank writes down what it does in FOLDER/journal, for `losses`.
@@ -25,16 +25,19 @@ FOLDER = Path(sys.argv[1])
 
 
 def note(event, step=0):
+    """Appends an event to this rank's journal."""
     name = f"{os.environ['LASTSTEP_ATTEMPT_TOKEN']}.{os.environ['RANK']}"
     with (FOLDER / "journal" / name).open("a") as journal:
         journal.write(json.dumps({"event": event, "step": step, "time": time.time()}) + "\n")
 
 
 class SlowState(laststep.torch.State):
+    """A State that records its saves in the journal and prolongs them."""
+
     _last = None
 
     def save(self, checkpoint):
-        """Long enough for a fault to land in, with files written and no result yet."""
+        """Saves, and then sleeps so that a fault can land before the result is reported."""
         # The library has concluded the last save, with its flush, before it begins this one.
         if self._last and has_succeeded(self._last[1]):
             note("written", self._last[0])
@@ -56,6 +59,7 @@ def endless(loader):
 
 
 def publish(path, text):
+    """Writes a file atomically."""
     draft = path.with_suffix(f".{time.time_ns()}")
     draft.write_text(text)
     draft.replace(path)

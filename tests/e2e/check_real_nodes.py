@@ -1,4 +1,4 @@
-"""What only real kubelets can show, with the chart's own pods. `make test-kubelet` runs it."""
+"""Tests the chart's own pods on real kubelets. `make test-kubelet` runs this file."""
 
 import json
 import os
@@ -17,6 +17,7 @@ pytestmark = [pytest.mark.kubelet, pytest.mark.timeout(1800)]
 
 
 def run(cluster, *command):
+    """Runs a command against the cluster, asserts that it succeeds, and returns its output."""
     environ = os.environ | {"KUBECONFIG": str(cluster.kubeconfig)}
     done = subprocess.run(command, env=environ, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
@@ -33,7 +34,7 @@ def system_pods(cluster):
 
 
 def containers(job):
-    """Changes if a pod is replaced or a container restarts."""
+    """Returns the job's container IDs, which change on a pod's replacement or a restart."""
     kinds = "initContainerStatuses", "containerStatuses"
     return {each["containerID"] for p in job.pods() for k in kinds for each in p["status"][k]}
 

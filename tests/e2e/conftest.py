@@ -1,7 +1,8 @@
-"""The `cluster` fixture: process nodes, or the cluster that LASTSTEP_E2E_KUBECONFIG names.
+"""Provides the `cluster` fixture, which by default runs pods as local processes.
 
-That one has laststep installed already. LASTSTEP_E2E_IMAGE is an image with Python, and
-LASTSTEP_E2E_VOLUME a hostPath that its nodes share, seen here as LASTSTEP_E2E_VOLUME_ON_HOST.
+LASTSTEP_E2E_KUBECONFIG selects a real cluster instead, which must have laststep installed.
+LASTSTEP_E2E_IMAGE then names an image with Python, LASTSTEP_E2E_VOLUME a hostPath that the nodes
+share, and LASTSTEP_E2E_VOLUME_ON_HOST the same folder's path on this machine.
 """
 
 import os
@@ -15,6 +16,7 @@ KUBECONFIG = os.environ.get("LASTSTEP_E2E_KUBECONFIG")
 
 
 def pytest_collection_modifyitems(config, items):
+    """Keeps only the tests marked `kubelet` when a real cluster is used."""
     if KUBECONFIG:
         config.hook.pytest_deselected(
             items=[item for item in items if not item.get_closest_marker("kubelet")]
@@ -24,6 +26,7 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item, call):
+    """Adds the cluster's objects and logs to the report of a failed test."""
     report = yield
     cluster = getattr(item, "funcargs", {}).get("bare_cluster")
     if report.failed and call.when == "call" and cluster:
@@ -52,7 +55,7 @@ def _installed(_running_cluster):
 
 @pytest.fixture
 def bare_cluster(_running_cluster):
-    """For plain pods: laststep need not be installed."""
+    """Yields the cluster with a fresh namespace, whether or not laststep is installed."""
     _running_cluster.begin()
     yield _running_cluster
     _running_cluster.end()
@@ -60,5 +63,5 @@ def bare_cluster(_running_cluster):
 
 @pytest.fixture
 def cluster(_installed, bare_cluster):
-    """A fresh namespace and a fresh shared volume, on healthy nodes, with the operator running."""
+    """Returns the cluster with a fresh namespace and volume, and with the operator running."""
     return bare_cluster

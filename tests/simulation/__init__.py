@@ -1,1 +1,1 @@
-"""A deterministic simulator for the production cores. docs/simulation.md describes it."""
+"""Simulates whole jobs deterministically. docs/concepts/simulation.md describes how."""

@@ -1,4 +1,4 @@
-"""Runs seeds, and prints what struck, what was judged, and each violation."""
+"""Simulates seeds, and prints the faults injected, the situations checked and each violation."""
 
 import argparse
 import collections
@@ -44,6 +44,7 @@ def main(arguments=None):
 
 
 def _hunt_mutations():
+    """Finds and records a seed that catches each mutation, and returns the exit code."""
     known, seeds = remembered_seeds(), {}
     for mutation in MUTATIONS:
         if caught := mutation.hunt(known.get(mutation.name, 0)):
@@ -55,6 +56,7 @@ def _hunt_mutations():
 
 
 def _run_seeds(options):
+    """Simulates the chosen seeds, prints a summary, and returns the exit code."""
     faults, seen, failed = collections.Counter(), collections.Counter(), []
     began, simulated = time.monotonic(), 0.0
     progress_due = began + PROGRESS_SECONDS

@@ -1,4 +1,7 @@
-"""Breaks the source for a while, and looks for a seed that notices. `rules` has the list."""
+"""Breaks one rule of the source at a time, and searches for a seed that detects the break.
+
+The package `rules` lists the mutations.
+"""
 
 import contextlib
 import importlib
@@ -12,24 +15,27 @@ from tests.simulation.faults import FAULTS
 from tests.simulation.world import simulate
 
 SEEDS = Path(__file__).with_name("seeds.json")
-"""Where each search begins. Any seed will do; the one that caught it last is the quickest."""
+"""This file holds the seed that last caught each mutation, where the next search begins."""
 SEEDS_SEARCHED = 3000
 
 
 def remembered_seeds():
+    """Returns the seed that last caught each mutation, by the mutation's name."""
     return json.loads(SEEDS.read_text())
 
 
 @dataclass(frozen=True)
 class Mutation:
+    """A deliberate bug, made by replacing the text `old` with `new` in a module."""
+
     name: str
     module: str
     old: str
     new: str
     faults: str
-    """The kinds that are likely to show it."""
+    """The kinds of fault that are likely to expose the bug, separated by spaces."""
     caught_by: str
-    """The checkers that may object."""
+    """The names of the checkers that may report the bug, separated by spaces."""
 
     @contextlib.contextmanager
     def applied(self):
@@ -50,7 +56,10 @@ class Mutation:
                 function.__code__ = code
 
     def hunt(self, first):
-        """The first run that fails with the change, in an expected way, and passes without it."""
+        """Returns the first run that fails as expected with the mutation and passes without it.
+
+        The search begins at the seed `first`, and returns None if it finds no such run.
+        """
         faults, seeds = self.faults.split(), range(first, first + SEEDS_SEARCHED)
         assert set(faults) <= set(FAULTS)
         with self.applied():
@@ -65,6 +74,7 @@ class Mutation:
 
 
 def _codes_in(code):
+    """Yields every code object that is nested in `code`."""
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             yield constant
@@ -72,6 +82,7 @@ def _codes_in(code):
 
 
 def _functions_in(owner, file):
+    """Yields the functions, methods and property getters of `owner` that `file` defines."""
     for member in vars(owner).values():
         if isinstance(member, type) and inspect.ismodule(owner):
             yield from _functions_in(member, file)

@@ -1,3 +1,5 @@
+"""Tests that the guarantees hold in simulation, and that the seeds cover all faults and phases."""
+
 import os
 import subprocess
 import sys
@@ -18,7 +20,7 @@ def results():
 
 
 def test_the_guarantees_hold(results):
-    """Replay one with `python -m tests.simulation --seed S --trace`."""
+    """`python -m tests.simulation --seed S --trace` replays a seed that fails here."""
     assert {result.seed: str(result.violation) for result in results if result.violation} == {}
 
 
@@ -50,7 +52,7 @@ def test_a_calm_job_needs_one_attempt(seed):
 
 
 def test_a_seed_replays_in_another_process_whatever_ran_before(results):
-    """The command runs with `speed_up`, so this also shows that that changes nothing."""
+    """The command calls `speed_up`, so this also shows that `speed_up` changes no result."""
     seeds = range(40, 46)
     traced = [simulate(seed, traced=True) for seed in seeds]
     assert [run.seconds for run in traced] == [results[seed].seconds for seed in seeds]

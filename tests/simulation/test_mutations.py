@@ -1,4 +1,4 @@
-"""The simulator can fail: with any one rule broken, some seed shows it."""
+"""Tests that the simulator detects each deliberately broken rule."""
 
 import dataclasses
 

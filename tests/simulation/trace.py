@@ -1,16 +1,17 @@
-"""Events as lines for people."""
+"""Formats simulation events as the lines that `--trace` prints."""
 
 import json
 
 from laststep_store.schema import keys
 from tests.simulation.scenario import JOB
 
-# Each of these says again what a line for `stored` has said.
+# These events are left out, since they repeat the line for a `stored` event.
 _DERIVED = ("attempt", "rounds", "ledger", "tally", "pulse")
 _NOISE = ("policy", "step_seconds", "beat", "port", "files", "seconds", "time", "timestamp", "uuid")
 
 
 def lines(event, what):
+    """Returns the trace lines for an event, whose arguments are `what`."""
     if event in _DERIVED:
         return []
     if event == "stored":
@@ -39,6 +40,7 @@ def _change(name, value):
 
 
 def _brief(value):
+    """Formats a JSON value on one line, without the fields that only add noise."""
     if isinstance(value, dict):
         told = (k for k in value if k not in _NOISE and not k.endswith("checksum"))
         return "{" + " ".join(f"{key}={_brief(value[key])}" for key in told) + "}"
@@ -48,6 +50,7 @@ def _brief(value):
 
 
 def _word(value):
+    """Formats one value briefly."""
     if isinstance(value, float):
         return f"{value:.2f}"
     if isinstance(value, bytes):

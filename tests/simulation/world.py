@@ -1,4 +1,4 @@
-"""One seed's world: its parts, and the events that pass from them to the checkers."""
+"""Builds the simulated cluster for one seed, and passes its events to the checkers."""
 
 import collections
 import functools
@@ -23,18 +23,21 @@ PROGRESS_SECONDS = 300.0
 
 @dataclass
 class Result:
+    """The outcome of simulating one seed."""
+
     seed: int
     violation: Violation | None = None
     seconds: float = 0.0
-    """Simulated."""
+    """The simulated time that the run took."""
     faults: collections.Counter = field(default_factory=collections.Counter)
-    """By kind and phase."""
+    """The number of faults injected, by kind and phase."""
     seen: collections.Counter = field(default_factory=collections.Counter)
-    """What the checkers had to judge."""
+    """How often each situation that the checkers examine occurred."""
     trace: list[str] = field(default_factory=list)
 
 
 def simulate(seed, faults=tuple(FAULTS), traced=False):
+    """Runs one seed with the given kinds of fault, and returns its Result."""
     world = World(seed, faults, traced)
     try:
         world.kernel.run()
@@ -48,10 +51,13 @@ def simulate(seed, faults=tuple(FAULTS), traced=False):
 
 @functools.cache
 def _events_heard_by(kind):
+    """Returns the names of a class's event handlers, which start with `on_`."""
     return [name for name in dir(kind) if name.startswith("on_")]
 
 
 class World:
+    """Holds the simulated components of one run, and dispatches events among them."""
+
     def __init__(self, seed, faults, traced):
         self.result, self._traced = Result(seed), traced
         self.kernel = Kernel(seed)
@@ -61,7 +67,7 @@ class World:
         self.facts = Facts(self)
         self.groups, self._spec_changes = {}, {}
         self._listeners = collections.defaultdict(list)
-        # The checkers hear of an event before the facts are changed by it.
+        # The checkers receive an event before it changes the facts.
         checkers = [checker(self) for checker in CHECKERS]
         for listener in (self, *checkers, self.facts, Injector(self, kinds)):
             for name in _events_heard_by(type(listener)):
@@ -73,6 +79,7 @@ class World:
             self.result.trace.append(str(self.scenario))
 
     def tell(self, event, *what):
+        """Publishes an event by calling the method `on_<event>` of every listener that has it."""
         if self._traced:
             lines = trace.lines(event, what)
             self.result.trace += [f"{self.kernel.now:8.3f}  {line}" for line in lines]
@@ -80,14 +87,17 @@ class World:
             listener(*what)
 
     def elect(self):
+        """Starts a new operator replica as the leader."""
         self._elections += 1
         self.controller = Controller(self, f"operator-{self._elections}")
 
     def change_spec(self, **changes):
+        """Edits the job's spec, keeping earlier edits."""
         self._spec_changes |= changes
         self.api.change_spec(self.scenario.spec(**self._spec_changes))
 
     def on_status(self, before, status):
+        """Publishes `attempt_ended` for a new history entry, and stops when the job finishes."""
         # The last entry's lost steps are corrected later, when the next attempt adopts a save.
         last, earlier = (
             [(end.attempt, end.cause, end.time) for end in each.history[-1:]]
@@ -99,6 +109,7 @@ class World:
             self.kernel.stopped = True
 
     def on_healed(self):
+        """Sets the deadline by which the job must finish now that all faults are healed."""
         self.kernel.after(PROGRESS_SECONDS, lambda: self.tell("out_of_time"))
 
     def on_fault(self, name, phase, _pod, _seconds):

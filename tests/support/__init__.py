@@ -1,0 +1,1 @@
+"""Provides the servers, processes and waits that several test suites share."""

@@ -1,4 +1,4 @@
-"""Child processes that cannot outlive the tests, however those end."""
+"""Starts child processes that die with the test process, however it ends."""
 
 import concurrent.futures
 import shutil
@@ -19,13 +19,14 @@ _parent = concurrent.futures.ThreadPoolExecutor(1, "parent-of-children")
 
 
 def find(program):
+    """Returns the path of a program on PATH, or raises an error that says how to install it."""
     if path := shutil.which(program):
         return path
     raise FileNotFoundError(f"{program} is not on PATH: run `make programs`")
 
 
 def spawn(command, log, **options):
-    """Start `command` with its output appended to the file `log`. Options are Popen's."""
+    """Starts `command` with its output appended to the file `log`. `options` go to Popen."""
     program, *arguments = map(str, command)
     with log.open("ab") as output:
         return _parent.submit(
@@ -40,4 +41,5 @@ def spawn(command, log, **options):
 
 
 def tail(log, lines=40):
+    """Returns the last lines of a log file."""
     return "\n".join(log.read_text(errors="replace").splitlines()[-lines:])

@@ -1,4 +1,4 @@
-"""A real Kubernetes control plane on loopback. It has no nodes until a test registers some.
+"""Runs a real Kubernetes control plane on loopback, with no nodes until a test registers some.
 
 with ControlPlane(tmp_path) as plane:
     plane.kubectl("apply", "-f", "-", input=manifest)
@@ -51,10 +51,11 @@ def kubectl(kubeconfig, *arguments, input=None, check=True, timeout=300):
 
 
 class ControlPlane:
-    """With `api_only` there is no controller manager and no scheduler.
+    """Runs etcd, the API server, the controller manager and the scheduler as local processes.
 
-    That is enough to check schemas, admission and RBAC. Nothing then collects garbage, ends a
-    namespace, or makes the `default` service account that a pod needs.
+    With `api_only`, the last two are left out, which is enough to check schemas, admission and
+    RBAC. Nothing then collects garbage, deletes a namespace, or creates the `default` service
+    account that a pod needs.
     """
 
     def __init__(self, directory, api_only=False, more_controllers=()):
@@ -88,16 +89,16 @@ class ControlPlane:
             self._kill(program)
 
     def kubectl(self, *arguments, **options):
-        """As the cluster's administrator."""
+        """Runs kubectl as the cluster's administrator."""
         return kubectl(self.kubeconfig, *arguments, **options)
 
     def await_crds(self):
-        """`kubectl wait` gives up at once on a CRD that has no conditions yet."""
+        """Waits until all CRDs are established, retrying while a CRD has no conditions yet."""
         wait = "wait", "--for=condition=Established", "crd", "--all", "--timeout=120s"
         until(lambda: self.kubectl(*wait, check=False).returncode == 0, 120, "the CRDs")
 
     def kubeconfig_for(self, namespace, service_account):
-        """A kubeconfig with no more rights than this service account has."""
+        """Writes a kubeconfig with the rights of a service account, and returns its path."""
         made = self.kubectl("create", "token", service_account, "-n", namespace, "--duration=24h")
         return self._write_kubeconfig(f"{namespace}.{service_account}", made.stdout.strip())
 
@@ -130,7 +131,7 @@ class ControlPlane:
         self._await("/api/v1/namespaces/default")
 
     def back_up(self):
-        """A copy of etcd's files, for which etcd and the API server restart."""
+        """Copies etcd's files and returns the copy's path. etcd and the API server restart."""
         self.kill_api_server()
         self._kill("etcd")
         backup = shutil.copytree(self.directory / "etcd", self.directory / "backup")
@@ -139,7 +140,7 @@ class ControlPlane:
         return backup
 
     def restore(self, backup):
-        """With no bump of the revision."""
+        """Restores etcd from a backup, so that resource versions go backwards."""
         self.kill_api_server()
         self._kill("etcd")
         shutil.rmtree(self.directory / "etcd")
@@ -185,6 +186,7 @@ class ControlPlane:
         process.wait()
 
     def _await(self, path):
+        """Waits until the API server answers a GET of `path`, and fails if a server exits."""
         tls = ssl.create_default_context(cafile=self.ca)
         request = urllib.request.Request(
             self.url + path, headers={"Authorization": f"Bearer {self.token}"}

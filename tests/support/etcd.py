@@ -1,4 +1,4 @@
-"""A real etcd on loopback, with TLS, that tests can break.
+"""Runs a real etcd cluster on loopback, with TLS, into which tests can inject faults.
 
     with Etcd(tmp_path, members=3) as etcd:
         env = etcd.environ()
@@ -30,7 +30,7 @@ from tests.support.ports import free_ports
 
 
 def write_certificates(directory):
-    """ca.crt, and member.crt with member.key, which serves as a client's certificate too."""
+    """Writes ca.crt, and a member.crt and member.key that both servers and clients can use."""
     ca_key, key = (ec.generate_private_key(ec.SECP256R1()) for _ in range(2))
     issuer = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, "test CA")])
     now = datetime.datetime.now(datetime.UTC)
@@ -77,7 +77,7 @@ def write_certificates(directory):
 
 
 class Etcd:
-    """Auth is off until the operator (or `tenants.Tenants`) turns it on."""
+    """A local etcd cluster. Authentication is off until the operator or a test enables it."""
 
     def __init__(self, directory, members=1, flags=()):
         self.directory = Path(directory) / "laststep-etcd"
@@ -106,7 +106,7 @@ class Etcd:
         self.kill()
 
     def environ(self):
-        """The operator's store settings, as the chart gives them for the bundled etcd."""
+        """Returns the variables that the chart gives the operator for the bundled etcd."""
         return {
             "LASTSTEP_STORE_ENDPOINTS": ",".join(self.endpoints),
             "LASTSTEP_STORE_CA": (self.directory / "ca.crt").read_text(),
@@ -116,7 +116,7 @@ class Etcd:
         }
 
     def start(self, *members):
-        """Start these members (by default all that are down); wait for a leader if one can be."""
+        """Starts the members (by default all), and waits for a leader if a quorum is up."""
         for member in members or self.members:
             if member not in self._processes:
                 log = self.directory / f"{member}.log"
@@ -125,7 +125,7 @@ class Etcd:
             self.leader()
 
     def kill(self, *members):
-        """SIGKILL these members; by default all."""
+        """Sends SIGKILL to the given members, or by default to all members."""
         for member in members or self.members:
             if process := self._processes.pop(member, None):
                 process.kill()
@@ -133,18 +133,19 @@ class Etcd:
             self._frozen.discard(member)
 
     def freeze(self, *members):
-        """Their connections stay open, and go silent."""
+        """Stops the members with SIGSTOP, so that their connections stay open but go silent."""
         for member in members or self._awake():
             self._processes[member].send_signal(signal.SIGSTOP)
             self._frozen.add(member)
 
     def thaw(self, *members):
+        """Continues the given members, or by default all frozen members."""
         for member in members or list(self._frozen):
             self._processes[member].send_signal(signal.SIGCONT)
             self._frozen.discard(member)
 
     def leader(self):
-        """Wait until one of the members that are awake leads, and the others follow."""
+        """Waits until the members that are running agree on a leader, and returns its number."""
         deadline = time.monotonic() + 60
         while time.monotonic() < deadline:
             with contextlib.suppress(OSError):
@@ -159,7 +160,7 @@ class Etcd:
         raise RuntimeError("etcd has no leader:\n" + "\n".join(logs))
 
     def add_learner(self):
-        """A member that does not vote yet, as while one is being replaced. Returns its endpoint."""
+        """Adds a member that does not vote yet, and returns its endpoint."""
         member, (client, peer) = len(self.endpoints), free_ports(2)
         self.endpoints.append(f"https://127.0.0.1:{client}")
         self._peers.append(f"http://127.0.0.1:{peer}")
@@ -170,16 +171,18 @@ class Etcd:
         return self.endpoints[member]
 
     def wipe(self):
-        """Lose all data, users too, and come back empty at the same addresses."""
+        """Erases all data, users included, and restarts the cluster at the same addresses."""
         self._erase()
         self.start()
 
     def snapshot(self):
+        """Saves a snapshot of the data, and returns its path."""
         path = self.directory / f"snapshot-{secrets.token_hex(4)}.db"
         self.etcdctl("snapshot", "save", str(path))
         return path
 
     def restore(self, snapshot):
+        """Replaces every member's data with a snapshot, and restarts the cluster."""
         self._erase()
         # From etcd 3.6 on, only etcdutl restores.
         program = shutil.which("etcdutl") or "etcdctl"
@@ -214,7 +217,7 @@ class Etcd:
             shutil.rmtree(self.directory / f"data-{member}")
 
     def _role(self, member):
-        """From /metrics, which needs no login."""
+        """Returns "leader", "follower" or "lost" (no leader known), from a member's metrics."""
         url = f"{self.endpoints[member]}/metrics"
         with urllib.request.urlopen(url, timeout=2, context=self._tls) as response:
             lines = response.read().decode().splitlines()

@@ -6,6 +6,7 @@ import sys
 
 
 def manifest(directory, command, **spec):
+    """Writes a TrainingJob manifest that runs `command` with Python, and returns its path."""
     container = {
         "name": "trainer",
         "image": "example",
@@ -29,5 +30,6 @@ def manifest(directory, command, **spec):
 
 
 def laststep(*arguments, cwd):
+    """Runs the `laststep` command, and returns the finished process whatever its exit code."""
     command = [sys.executable, "-m", "laststep_cli", *map(str, arguments)]
     return subprocess.run(command, cwd=cwd, capture_output=True, text=True, check=False)

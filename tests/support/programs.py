@@ -51,6 +51,7 @@ PREFIXES = {
 
 
 def install(prefix, packages):
+    """Installs conda-forge packages into `prefix`, and then exits this process."""
     import rattler
 
     async def solve_and_install():
@@ -65,7 +66,7 @@ def install(prefix, packages):
 
 
 def install_promtool(directory):
-    """Unpacks Debian's or Ubuntu's package, with package lists of its own."""
+    """Unpacks promtool from the Debian or Ubuntu package, without needing root."""
     target = directory / "bin" / "promtool"
     if target.exists() or shutil.which("promtool"):
         return

@@ -1,4 +1,4 @@
-"""A TCP relay on loopback whose connections can go silent, as behind a broken load balancer."""
+"""Relays TCP on loopback, and can go silent as a broken load balancer does."""
 
 import asyncio
 import contextlib
@@ -6,6 +6,8 @@ from urllib.parse import urlsplit
 
 
 class Relay:
+    """A TCP proxy in front of the given URL. Clients connect to its attribute `url`."""
+
     def __init__(self, url):
         self._target = urlsplit(url)
         self._tasks = set()

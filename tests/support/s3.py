@@ -1,4 +1,4 @@
-"""A real MinIO on loopback, and a proxy in front of it that misbehaves on request."""
+"""Runs a real MinIO on loopback, and a proxy in front of it that injects faults."""
 
 import contextlib
 import hashlib
@@ -23,7 +23,7 @@ KEY, SECRET, REGION = "laststep", "laststep-test-secret", "us-east-1"
 
 
 def environ(endpoint):
-    """With static keys and an endpoint, no client looks for a metadata service."""
+    """Returns the AWS variables for an endpoint, so that no client seeks a metadata service."""
     return {
         "AWS_ACCESS_KEY_ID": KEY,
         "AWS_SECRET_ACCESS_KEY": SECRET,
@@ -34,11 +34,13 @@ def environ(endpoint):
 
 
 def inherited():
-    """The variables of this process that would be mixed with those of `environ`."""
+    """Returns the names of this process's variables that would conflict with `environ`."""
     return [name for name in os.environ if name.startswith("AWS_") or name.lower() == "http_proxy"]
 
 
 class Minio:
+    """A MinIO server that runs for the length of a `with` block."""
+
     def __init__(self, directory):
         self._directory = directory
         self.address = f"127.0.0.1:{free_ports(1)[0]}"
@@ -86,7 +88,7 @@ class Minio:
         return name
 
     def client(self, bucket, prefix=None):
-        """For a test's own look at the objects, past any proxy."""
+        """Returns an S3 client that reaches a bucket directly, bypassing any proxy."""
         keys = {"access_key_id": KEY, "secret_access_key": SECRET, "region": REGION}
         return S3Store(
             bucket, prefix=prefix, endpoint=self.url, client_options={"allow_http": True}, **keys
@@ -105,6 +107,7 @@ class Minio:
             return False
 
     def _signed(self, method, path):
+        """Sends a request without a body, signed with AWS Signature V4, and returns the status."""
         path, now = quote(f"/{path}"), time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
         empty, scope = hashlib.sha256().hexdigest(), f"{now[:8]}/{REGION}/s3/aws4_request"
         headers = {"host": self.address, "x-amz-content-sha256": empty, "x-amz-date": now}
@@ -130,13 +133,17 @@ def _exchange(address, method, path, body, headers):
 
 
 class Request(NamedTuple):
+    """An HTTP request as the proxy's fault rule sees it."""
+
     method: str
     path: str
     query: str
 
 
 class Proxy(http.server.ThreadingHTTPServer):
-    """`rule(request)` may block, and returns None to pass the request on, or a fault:
+    """An HTTP proxy that injects faults into requests to MinIO.
+
+    `rule(request)` may block. It returns None to pass the request on, or one of these faults:
 
     throttle   503 SlowDown
     deny       403 AccessDenied
@@ -164,11 +171,13 @@ class Proxy(http.server.ThreadingHTTPServer):
         self.server_close()
 
     def strike_once_each(self, fault, when=lambda request: True):
-        """Every distinct request suffers the fault the first time that it is made."""
+        """Injects the fault into each distinct request the first time that it is made."""
         self.rule = lambda r: fault if when(r) and (fault, r) not in self.faults else None
 
 
 class _Handler(http.server.BaseHTTPRequestHandler):
+    """Forwards one request to MinIO, or applies the fault that the proxy's rule returns."""
+
     def _serve(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         url = urlsplit(self.path)

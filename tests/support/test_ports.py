@@ -1,3 +1,5 @@
+"""Tests that the ports handed to tests collide with no others."""
+
 import subprocess
 import sys
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Waiting for a condition, in place of sleeping."""
+"""Waits for a condition by polling, so that tests need no fixed sleeps."""
 
 import inspect
 import time

@@ -1,0 +1,1 @@
+"""Tests an upgrade from an earlier commit to this checkout while jobs run."""

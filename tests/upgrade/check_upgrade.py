@@ -1,6 +1,7 @@
-"""`make test-upgrade FROM=REF`: jobs run through an upgrade from that commit to this checkout.
+"""Tests that jobs run through an upgrade from an earlier commit to this checkout.
 
-The tests are the stages of one story, so each needs those above it.
+`make test-upgrade FROM=REF` runs this file. The tests are consecutive steps of one upgrade, so each
+depends on the tests above it.
 """
 
 import contextlib
@@ -43,7 +44,7 @@ def release(cluster, old, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def jobs(cluster, old, release):
-    """Made by the old operator, from the fields that it knows."""
+    """Starts jobs under the old operator, using only the fields that its CRD has."""
     made = {name: PlainJob(cluster, name, maxFailures=0) for name in ("a", "b", "paused", "torch")}
     shutil.copy(Path(__file__).with_name("torch_trainer.py"), made["torch"].folder)
     command = ["python", "/shared/torch/torch_trainer.py", "/shared/torch/orders/finish.all"]
@@ -62,6 +63,8 @@ def jobs(cluster, old, release):
 
 
 def await_progress(job, attempt):
+    """Waits until the given attempt is running and its step has advanced."""
+
     def running():
         status = job.status
         if status["attempts"] > attempt or status["phase"] == "Failed":
@@ -73,7 +76,7 @@ def await_progress(job, attempt):
 
 
 def processes(cluster):
-    """Changes if a pod is replaced or a container restarts."""
+    """Returns a value that changes whenever a pod is replaced or a container restarts."""
     return {
         (pod["metadata"]["uid"], status["name"], status["restartCount"], *status["state"])
         for pod in cluster.list("pods")
@@ -82,7 +85,7 @@ def processes(cluster):
 
 
 def sidecars(job):
-    """Each worker's image, after a check that its process really has that build's code."""
+    """Returns each worker's sidecar image, after checking that it runs that build's code."""
     images = []
     for worker in range(job.size):
         image = job.pod(worker)["spec"]["initContainers"][0]["image"]
@@ -113,7 +116,7 @@ def test_the_upgrade_restarts_no_job(cluster, release, jobs):
 
 @pytest.mark.parametrize(("name", "lost"), [("a", 1), ("b", 0), ("torch", 1)])
 def test_old_and_new_workers_share_a_job(cluster, old, jobs, name, lost):
-    """The old sidecars save for the new operator. A mixed pair resumes and saves for a new one."""
+    """Old sidecars save under the new operator, and then an old and a new one work together."""
     job, attempt = jobs[name], jobs[name].status["attempts"]
     cluster.evict(job.pod_name(lost))
     await_progress(job, attempt + 1)
@@ -153,7 +156,7 @@ def test_a_job_that_was_suspended_resumes(jobs):
 
 
 def test_uninstalling_leaves_the_checkpoints_and_nothing_stuck(cluster, release, jobs):
-    """In the worst order: the operator goes first, and a job is still running."""
+    """The operator is removed first, while a job still runs, which is the worst order."""
     before = {name: job.checkpoints() for name, job in jobs.items()}
     assert all(before.values())
     release.uninstall()

@@ -1,4 +1,4 @@
-"""The chart, installed by Helm itself, from an earlier commit and then from this checkout."""
+"""Installs the chart of an earlier commit with Helm, and upgrades it to this checkout."""
 
 import subprocess
 from dataclasses import dataclass
@@ -15,11 +15,14 @@ _VALUES = {"operator": _NOWHERE, "store": {"bundled": _NOWHERE}}
 
 @dataclass(frozen=True)
 class Build:
+    """A source tree, and the name of the image that stands for it."""
+
     image: str
     tree: Path
 
     @classmethod
     def of(cls, ref, tree):
+        """Extracts the commit `ref` into the folder `tree`, and returns it as the old build."""
         archive = subprocess.run(["git", "archive", ref], cwd=CHECKOUT, stdout=subprocess.PIPE)
         assert archive.returncode == 0, f"{ref} is no commit of this repository"
         subprocess.run(["tar", "--extract", "--directory", tree], input=archive.stdout, check=True)
@@ -30,7 +33,7 @@ NEW = Build("laststep:new", CHECKOUT)
 
 
 class Release:
-    """Each step is the manual's command."""
+    """A Helm release that is installed, upgraded and removed with the documented commands."""
 
     def __init__(self, cluster, store, directory):
         self._cluster, self._store, self._directory = cluster, store, directory
@@ -46,7 +49,7 @@ class Release:
         self._cluster.kubectl("apply", *flags, "--filename", CHECKOUT / "crds")
 
     def upgrade(self):
-        """As a Deployment rolls: the new replica is up before the old one goes."""
+        """Upgrades the chart, and starts the new operator before it stops the old one."""
         chart = CHECKOUT / "charts" / "laststep"
         self._helm("upgrade", "laststep", chart, "--reset-then-reuse-values", "--set=image.tag=new")
         wanted = self._cluster.api.get("deployment", "laststep-operator", NAMESPACE)["spec"]

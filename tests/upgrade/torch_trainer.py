@@ -1,4 +1,4 @@
-"""Trains with DDP until the file given as its argument exists, then checks itself on a calm run."""
+"""Trains with DDP until a given file exists, then compares its weights with an uninterrupted run."""
 
 import itertools
 import sys
@@ -21,6 +21,7 @@ def build():
 
 
 def updates(model, optimizer, loader):
+    """Runs one optimizer step for each iteration, without end."""
     while True:
         for inputs, targets in loader:
             optimizer.zero_grad()

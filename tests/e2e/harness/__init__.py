@@ -1,4 +1,4 @@
-"""The cluster that the end-to-end tests run on. `cluster.Cluster` is what a test sees.
+"""Provides the cluster for the end-to-end tests, which use it through `cluster.Cluster`.
 
 By default its control plane is real and its nodes are process nodes: stand-ins for a kubelet that
 run containers as sandboxed processes. These differ from real nodes in that:

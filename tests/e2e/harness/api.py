@@ -1,4 +1,4 @@
-"""The Kubernetes API as plain dictionaries. Cheap enough to poll, which kubectl is not."""
+"""Calls the Kubernetes API with plain dictionaries, cheaply enough for polling."""
 
 import datetime
 import json
@@ -8,14 +8,19 @@ from kubernetes import client, config
 
 
 def timestamp(timespec="seconds"):
+    """Returns the current time in the format of Kubernetes objects."""
     return datetime.datetime.now(datetime.UTC).isoformat(timespec=timespec).replace("+00:00", "Z")
 
 
 class NotFound(LookupError):
+    """Reports that the API server answered 404."""
+
     pass
 
 
 class Api:
+    """A small synchronous Kubernetes client that finds resources by kind or plural name."""
+
     def __init__(self, kubeconfig):
         settings = client.Configuration()
         config.load_kube_config(str(kubeconfig), client_configuration=settings)
@@ -36,17 +41,17 @@ class Api:
         return self._request("GET", self._path(kind, namespace), params=query).json()["items"]
 
     def create(self, kind, body, namespace=None, under=None):
-        """`under` is a subresource, such as NAME/eviction."""
+        """Creates an object, or posts to the subresource `under`, such as NAME/eviction."""
         return self._request("POST", self._path(kind, namespace, under), json=body).json()
 
     def patch(self, kind, name, body, namespace=None, style="merge"):
-        """`name` may end in /status. `style` is merge or strategic-merge."""
+        """Patches an object or NAME/status. `style` is "merge" or "strategic-merge"."""
         headers = {"Content-Type": f"application/{style}-patch+json"}
         path = self._path(kind, namespace, name)
         return self._request("PATCH", path, json=body, headers=headers).json()
 
     def delete(self, kind, name, namespace=None, **options):
-        """Without a name, deletes the whole collection."""
+        """Deletes an object, or the whole collection if `name` is None."""
         self._request("DELETE", self._path(kind, namespace, name), json=options)
 
     def follow(self, kind, **query):

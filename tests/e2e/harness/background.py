@@ -1,4 +1,4 @@
-"""Asynchronous parts for synchronous tests: a view of a job's records, and a relay."""
+"""Runs an etcd watch or a TCP relay on a background thread, for synchronous tests."""
 
 import asyncio
 import concurrent.futures
@@ -14,18 +14,19 @@ from tests.support.relay import Relay
 
 
 class Records:
-    """A job's records in the store, as of the last change."""
+    """A thread-safe view of a job's records in etcd, which a watch keeps current."""
 
     def __init__(self, job):
         self._record_cache = RecordCache(job)
         self._changed = threading.Condition()
 
     def read(self, question):
+        """Returns the result of calling `question` with the current RecordCache."""
         with self._changed:
             return question(self._record_cache)
 
     def wait_for(self, question, timeout):
-        """The first true answer, or a false one if time runs out."""
+        """Waits until `question` returns a true value or time runs out, and returns the value."""
         with self._changed:
             return self._changed.wait_for(lambda: question(self._record_cache), timeout)
 
@@ -39,6 +40,7 @@ class Records:
 
 @contextlib.contextmanager
 def watching(job):
+    """Yields a job's Records, and keeps them current during the block."""
     records = Records(JobKey(job.cluster.namespace, job.name))
     with _loop() as loop:
         connection = Connection.from_environ(job.cluster.store.environ())
@@ -49,7 +51,7 @@ def watching(job):
 
 @contextlib.contextmanager
 def relayed(kubeconfig, copy):
-    """Write a copy of a kubeconfig that goes through a relay. Yields what mutes that."""
+    """Copies a kubeconfig to go through a relay, and yields a function that mutes the relay."""
     config = json.loads(kubeconfig.read_text())
     server = config["clusters"][0]["cluster"]
     relay = Relay(server["server"])
@@ -65,7 +67,7 @@ def relayed(kubeconfig, copy):
 
 @contextlib.contextmanager
 def _loop():
-    """An event loop on a thread of its own. Its tasks are cancelled at the end."""
+    """Yields an event loop that runs on its own thread, and cancels its tasks afterwards."""
     started, done = concurrent.futures.Future(), asyncio.Event()
 
     async def serve():

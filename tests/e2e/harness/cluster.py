@@ -1,4 +1,4 @@
-"""What a test sees of a cluster, with process nodes or with real kubelets."""
+"""Gives tests one interface to a cluster, whether its nodes are processes or real kubelets."""
 
 import concurrent.futures
 import contextlib
@@ -22,7 +22,9 @@ class Volume(NamedTuple):
 
 
 class Cluster:
-    """Between `begin` and `end`, `namespace` is the default everywhere, and `volume` starts empty.
+    """A Kubernetes cluster that gives each test its own namespace and shared volume.
+
+    `begin` creates both and `end` removes them. `namespace` is the default in every method.
 
     `image` has Python. `nodes` names the nodes that take workers. A wait for a job gives up after
     `patience` seconds.
@@ -51,7 +53,7 @@ class Cluster:
         self.kubectl("apply", "--filename=-", input=yaml.safe_dump_all(manifests))
 
     def get(self, kind, name):
-        """Raises a LookupError, which `until` takes for "not yet", if there is none."""
+        """Returns an object, or raises a LookupError, which `until` treats as "not yet"."""
         return self.api.get(kind, name, self.namespace)
 
     def exists(self, kind, name):
@@ -66,7 +68,7 @@ class Cluster:
         return self.api.patch(kind, name, body, self.namespace)
 
     def logs(self, pod, container, previous=False):
-        """Empty until the container has started."""
+        """Returns a container's log, which is empty until the container has started."""
         return self.kubectl("logs", pod, container, f"--previous={previous}", check=False).stdout
 
     def taint(self, node, key, value="", effect="NoSchedule"):
@@ -76,7 +78,7 @@ class Cluster:
         self.kubectl("taint", "node", node, f"{key}-")
 
     def annotate(self, node, notice):
-        """Raise a notice, or withdraw it with `None`."""
+        """Sets a node's preemption notice annotation, or removes it if `notice` is None."""
         self.patch("node", node, {"metadata": {"annotations": {"laststep.dev/notice": notice}}})
 
     def cordon(self, node, cordoned=True):
@@ -87,16 +89,16 @@ class Cluster:
         self.api.create("pod", eviction, self.namespace, under=f"{pod}/eviction")
 
     def delete(self, kind, name, **options):
-        """It does not wait."""
+        """Deletes an object without waiting for it to disappear."""
         self.api.delete(kind, name, self.namespace, **options)
 
     def drain(self, node, *flags):
-        """Returns when the node's pods are gone."""
+        """Drains a node, and returns when its pods are gone."""
         self.kubectl("drain", node, "--ignore-daemonsets", "--delete-emptydir-data", *flags)
 
     @contextlib.contextmanager
     def draining(self, node):
-        """A drain that runs beside the block, and is awaited at its end."""
+        """Drains a node in the background during the block, and then waits for the drain."""
         pool = concurrent.futures.ThreadPoolExecutor(1)
         drain = pool.submit(self.drain, node)
         pool.shutdown(wait=False)
@@ -120,6 +122,7 @@ class Cluster:
         return {"name": name, "persistentVolumeClaim": {"claimName": name}}
 
     def begin(self):
+        """Creates a fresh namespace and an empty shared volume for the next test."""
         self.patience = self.PATIENCE
         if not self._fresh_nodes:
             nodes = self.api.list("nodes")
@@ -143,7 +146,7 @@ class Cluster:
         shutil.rmtree(self.volume.path, ignore_errors=True)
 
     def describe(self):
-        """Titled texts that explain a failed test."""
+        """Yields (title, text) pairs with the objects and logs that explain a failed test."""
         for title, arguments in {
             "jobs": ["trainingjobs", "--output=yaml"],
             "nodes and pods": ["nodes,pods", "--output=wide"],
@@ -174,6 +177,7 @@ class Cluster:
         until(none_left, 300, f"the pods in {self.namespace} to go")
 
     def _restore(self, name, fresh):
+        """Resets a node's labels, annotations, taints and conditions to those of `fresh`."""
         node = self.api.get("node", name)
         metadata = {
             key: dict.fromkeys(node["metadata"].get(key, {})) | fresh["metadata"].get(key, {})

@@ -1,4 +1,4 @@
-"""A container's life across restarts, and its status as a kubelet reports it."""
+"""Tracks a container across restarts, and builds its status as a kubelet does."""
 
 import signal
 import time
@@ -11,6 +11,8 @@ LEAST_GRACE_SECONDS = 2  # The kubelet leaves this much between SIGTERM and SIGK
 
 
 class Container:
+    """One container of a pod on a process node. `runs` holds a Sandbox for each start."""
+
     def __init__(self, spec, restart_policy, directory):
         self.spec = spec
         self.name = spec["name"]
@@ -34,17 +36,19 @@ class Container:
 
     @property
     def finished(self):
-        """It has exited, and its policy does not restart it."""
+        """Returns whether the container has exited and its policy does not restart it."""
         if self.exit_code is None or self.restart_policy == "Always":
             return False
         return self.restart_policy == "Never" or self.exit_code == 0
 
     @property
     def due(self):
+        """Returns whether the container should be started now."""
         waits = self.kept_down or time.monotonic() < self._not_before
         return not (self.running or self.finished or waits)
 
     def wait(self, reason, message):
+        """Puts the container into the waiting state, and delays its next start."""
         self._enter({"waiting": {"reason": reason, "message": message}})
         self._not_before = time.monotonic() + BACK_OFF_SECONDS
 
@@ -54,6 +58,7 @@ class Container:
         self.observe()
 
     def observe(self):
+        """Updates the container's state if its process has exited."""
         if not self.running or (code := self.runs[-1].exit_code) is None:
             return
         log = self.runs[-1].log
@@ -69,7 +74,7 @@ class Container:
             self.wait("CrashLoopBackOff", f"back-off restarting failed container={self.name}")
 
     def stop(self, deadline):
-        """Call it until the container has exited."""
+        """Sends SIGTERM, or SIGKILL after the deadline. Callers repeat this until it exits."""
         if not self.running:
             return
         if self._terminated_at is None:
@@ -84,7 +89,7 @@ class Container:
             self._end(255, "Unknown")  # What containerd says after a reboot.
 
     def abandon(self):
-        """The pod was ended while this container waited."""
+        """Marks a waiting container as terminated, because its pod has ended."""
         if "waiting" in self.state and self._last_state:
             self.state, self._last_state = self._last_state, {}
         elif "waiting" in self.state:

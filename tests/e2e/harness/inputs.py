@@ -1,4 +1,4 @@
-"""What a pod's spec gives its containers: variables and volumes."""
+"""Resolves the environment variables and volumes that a pod's spec gives its containers."""
 
 import base64
 import re
@@ -9,11 +9,11 @@ from tests.e2e.harness.api import NotFound
 
 
 class CannotStart(Exception):
-    """The container waits, with this message, and is tried again."""
+    """Reports why a container cannot start yet. The node tries again later."""
 
 
 def expand(text, variables):
-    """Kubernetes' rule: $$ is $, and a reference to an unknown variable stays as it is."""
+    """Expands $(NAME) as Kubernetes does: $$ becomes $, and unknown names stay as they are."""
     return re.sub(
         r"\$\$|\$\(([^)]*)\)",
         lambda match: "$" if match[1] is None else variables.get(match[1], match[0]),
@@ -22,6 +22,7 @@ def expand(text, variables):
 
 
 def environment(api, pod, container):
+    """Returns the variables that a container's `envFrom` and `env` define."""
     variables = {}
     for source in container.get("envFrom", []):
         kind = "secret" if "secretRef" in source else "configMap"
@@ -97,6 +98,7 @@ def _write(folder, source, data):
 
 
 def _data(api, pod, kind, reference):
+    """Returns the contents of a Secret or a ConfigMap, as bytes by key."""
     try:
         found = api.get(kind, reference["name"], pod["metadata"]["namespace"])
     except NotFound:
@@ -112,6 +114,7 @@ def _data(api, pod, kind, reference):
 
 
 def _field(pod, path):
+    """Returns the value of a downward API field path, such as `metadata.name`."""
     if subscript := re.fullmatch(r"metadata\.(\w+)\['(.+)'\]", path):
         return pod["metadata"].get(subscript[1], {}).get(subscript[2], "")
     section, name = path.split(".")

@@ -1,4 +1,4 @@
-"""A TrainingJob as a test drives it. `PlainJob` runs trainers/plain.py."""
+"""Lets tests create, control and inspect TrainingJobs."""
 
 import json
 import shutil
@@ -14,14 +14,14 @@ SPOT_TAINT = "aws-node-termination-handler/spot-itn"
 
 
 def write_whole(path, text):
-    """A reader sees all of it or none."""
+    """Writes a file atomically, so that no reader sees a part of the text."""
     draft = path.with_name(f".{path.name}")
     draft.write_text(str(text))
     draft.replace(path)
 
 
 def spread(name):
-    """An affinity that gives each worker a node of its own, while there are enough."""
+    """Returns an affinity that gives each worker its own node, while there are enough."""
     term = {
         "topologyKey": "kubernetes.io/hostname",
         "labelSelector": {"matchLabels": {"laststep.dev/job": name}},
@@ -31,6 +31,8 @@ def spread(name):
 
 
 class Job:
+    """A test's handle on a TrainingJob, its pods, its events and its checkpoints."""
+
     def __init__(self, cluster, manifest, checkpoints):
         self.cluster, self.manifest = cluster, manifest
         self.name = manifest["metadata"]["name"]
@@ -53,18 +55,21 @@ class Job:
 
     @property
     def counts(self):
-        """Attempts, preemptions and failures."""
+        """Returns the job's numbers of attempts, preemptions and failures."""
         status = self.status
         return status["attempts"], status["preemptions"], status["failures"]
 
     @property
     def causes(self):
+        """Returns why each attempt ended, oldest first."""
         return [end["cause"] for end in self.status["history"]]
 
     def condition(self, name):
         return {each["type"]: each for each in self.status["conditions"]}[name]
 
     def await_phase(self, phase):
+        """Waits for a phase and returns the status. It fails if the job ends in another phase."""
+
         def reached():
             status = self.status
             if status["phase"] != phase and status["phase"] in ("Succeeded", "Failed"):
@@ -74,7 +79,7 @@ class Job:
         return self.until(reached, f"{self.name} to be {phase}")
 
     def await_pass(self):
-        """Until the operator has looked at the job again, so that a test can say what it left."""
+        """Makes a harmless edit, and waits until the operator has reconciled the job again."""
         seconds = self.cluster.get("trainingjob", self.name)["metadata"]["generation"] + 10**6
         self.patch(ttlSecondsAfterFinished=seconds)
         generation = self.cluster.get("trainingjob", self.name)["metadata"]["generation"]
@@ -84,14 +89,14 @@ class Job:
         self.until(lambda: not self.pods(), f"the pods of {self.name} to go")
 
     def await_end(self, attempt):
-        """That attempt's entry in the history."""
+        """Waits for an attempt to end, and returns its entry in the job's history."""
         return self.until(
             lambda: {end["attempt"]: end for end in self.status["history"]}[attempt],
             f"attempt {attempt} to end",
         )
 
     def events(self, *reasons):
-        """Their reasons and messages, in the order in which they were posted."""
+        """Returns the job's events as (reason, message), oldest first, filtered by any `reasons`."""
         uid = self.cluster.get("trainingjob", self.name)["metadata"]["uid"]
         events = self.cluster.api.list(
             "events", self.cluster.namespace, fieldSelector=f"involvedObject.uid={uid}"
@@ -102,14 +107,14 @@ class Job:
         ]
 
     def await_event(self, reason, count=1):
-        """The message of the `count`th."""
+        """Waits for the `count`th event with this reason, and returns its message."""
         return self.until(lambda: self.events(reason)[count - 1][1], f"{reason} event {count}")
 
     def pods(self):
         return self.cluster.list("pods", f"laststep.dev/job={self.name}")
 
     def pod(self, worker):
-        """The oldest that is not being deleted."""
+        """Returns the worker's oldest pod that is not being deleted."""
         pods = sorted(self.pods(), key=lambda pod: pod["metadata"]["creationTimestamp"])
         staying = (pod for pod in reversed(pods) if "deletionTimestamp" not in pod["metadata"])
         by_worker = {pod["metadata"]["labels"]["laststep.dev/worker"]: pod for pod in staying}
@@ -122,11 +127,11 @@ class Job:
         return self.pod(worker)["spec"]["nodeName"]
 
     def process(self, worker, container="trainer", **environ):
-        """On process nodes: the launcher, the sidecar, or with RANK="3" that rank."""
+        """Returns a container's top process, or a rank such as RANK="3", on process nodes."""
         return self.cluster.process(self.pod_name(worker), container, **environ)
 
     def checkpoints(self):
-        """As `laststep checkpoints --verify` lists them, oldest first. Damage fails the test."""
+        """Verifies the job's checkpoints with the CLI, and returns them oldest first."""
         command = [sys.executable, "-m", "laststep_cli", "checkpoints", self._checkpoints]
         listed = subprocess.run(
             [*command, "--verify", "-o", "json"], capture_output=True, text=True
@@ -136,7 +141,10 @@ class Job:
 
 
 class PlainJob(Job):
-    """It trains until `finish`. `pod` and `trainer` add to the template, and the rest to `spec`."""
+    """A job that runs trainers/plain.py until `finish` is called.
+
+    `pod` and `trainer` add fields to the pod template, and other keywords add fields to the spec.
+    """
 
     def __init__(self, cluster, name="job", pod=None, trainer=None, checkpoint=None, **spec):
         self.folder = cluster.volume.path / name
@@ -158,7 +166,7 @@ class PlainJob(Job):
         saving = {"path": "/shared/$(JOB_NAME)/checkpoints", "every": "never", "keep": 20}
         self.spec = {
             "workers": 2,
-            # So that a notice is one save. Tests of the handover ask for it.
+            # Without a handover, a notice causes one save. Handover tests override this.
             "handoverTimeout": "0s",
             "checkpoint": saving | (checkpoint or {}),
             "template": {"spec": template | (pod or {})},
@@ -175,36 +183,42 @@ class PlainJob(Job):
         return range(self.size * self.spec.get("ranksPerWorker", 1))
 
     def start(self):
+        """Applies the job, and waits until its first attempt is training."""
         self.apply().await_training(1)
         return self
 
     def order(self, verb, rank="all", text=""):
+        """Gives ranks one of the orders that trainers/plain.py lists."""
         write_whole(self.folder / "orders" / f"{verb}.{rank}", text)
 
     def withdraw(self, verb, rank="all"):
+        """Removes an order that `order` gave."""
         (self.folder / "orders" / f"{verb}.{rank}").unlink()
 
     def hold(self, point, rank="all"):
+        """Makes ranks pause at a named point of the trainer until `release` is called."""
         self.order(f"hold-{point}", rank)
 
     def release(self, point, rank="all"):
         self.withdraw(f"hold-{point}", rank)
 
     def journal(self, event, rank=0, attempt="*"):
-        """One rank's entries of one kind, oldest first."""
+        """Returns one rank's journal entries for one kind of event, oldest first."""
         paths = (self.folder / "journal").glob(f"{attempt}.{rank}.*")
         paths = sorted(paths, key=lambda path: int(path.suffix[1:]))
         lines = [line for path in paths for line in path.read_text().split("\n")[:-1]]
         return [entry for entry in map(json.loads, lines) if entry["event"] == event]
 
     def steps(self, rank=0, attempt="*"):
-        """The count after each step that the rank has run."""
+        """Returns the step count after each step that a rank has run."""
         return [entry["step"] for entry in self.journal("step", rank, attempt)]
 
     def saves(self, rank=0):
+        """Returns the step and the reason of each save that a rank has written."""
         return [(entry["step"], entry["reason"]) for entry in self.journal("saved", rank)]
 
     def resumed_at(self, attempt):
+        """Returns the step from which all ranks of an attempt resumed."""
         [step] = {self.journal("joined", rank, attempt)[-1]["step"] for rank in self.ranks}
         return step
 
@@ -212,7 +226,7 @@ class PlainJob(Job):
         self.until(lambda: self.journal("held", rank, attempt)[-1]["point"] == point)
 
     def await_steps(self, attempt, count=3):
-        """Until every rank has run that many further steps. It does not ask the operator."""
+        """Waits until the journals show that every rank has run `count` more steps."""
         goals = {rank: len(self.steps(rank, attempt)) + count for rank in self.ranks}
         self.until(
             lambda: all(len(self.steps(rank, attempt)) >= goal for rank, goal in goals.items()),
@@ -220,6 +234,8 @@ class PlainJob(Job):
         )
 
     def await_training(self, attempt):
+        """Waits until the given attempt is running and all its ranks make steps."""
+
         def started():
             status = self.status
             if status["attempts"] > attempt or status["phase"] == "Failed":
@@ -231,7 +247,7 @@ class PlainJob(Job):
         self.await_steps(attempt)
 
     def save_now(self):
-        """Save for a hint, and train a little further. Returns the checkpoint's step."""
+        """Triggers a save with a hint, trains a little further, and returns the saved step."""
         node, before = self.node(0), self.status.get("lastCheckpoint")
         self.cluster.annotate(node, "hint")
         self.until(lambda: self.status["lastCheckpoint"] != before)
@@ -240,7 +256,7 @@ class PlainJob(Job):
         return self.status["lastCheckpoint"]["step"]
 
     def finish(self):
-        """Let it end, and check that it succeeds with the state of an undisturbed run."""
+        """Ends training, and checks that the job succeeds with an undisturbed run's state."""
         self.order("finish")
         status = self.await_phase("Succeeded")
         ends = [self.journal("finished", rank)[-1] for rank in self.ranks]

@@ -1,4 +1,4 @@
-"""A stand-in for a kubelet, and the ways in which a test can take its machine away."""
+"""Emulates a kubelet, on a machine that tests can power off, freeze or shut down."""
 
 import contextlib
 import ipaddress
@@ -24,6 +24,8 @@ _API_ERRORS = (requests.RequestException, NotFound)
 
 
 class ProcessNode:
+    """A Kubernetes node that runs its pods' containers as sandboxed local processes."""
+
     def __init__(self, api, number, directory):
         self.name = f"node-{number}"
         self.pods = {}  # By UID. Deleted ones stay, for their logs.
@@ -55,7 +57,7 @@ class ProcessNode:
             pod.remove_volumes()
 
     def power_off(self):
-        """Everything dies and the node goes silent.
+        """Kills every process on the node, and stops its heartbeats.
 
         Its peers see their connections close, which after a real power cut they do not: `freeze`
         gives that.
@@ -75,7 +77,7 @@ class ProcessNode:
                 self._state, self._shutdown_grace, self._next_heartbeat = "on", None, 0
 
     def freeze(self):
-        """Every process stops where it is, with its connections open, and the node goes silent."""
+        """Stops the node's processes and heartbeats, leaving their connections open."""
         with self._lock:
             if self._state == "on":
                 self._state = "frozen"
@@ -98,7 +100,7 @@ class ProcessNode:
         return self._state != "off"
 
     def reset(self):
-        """Forget every pod, and be on. The pods must have left the API server."""
+        """Reboots the node without its pods, which must already have left the API server."""
         with self._lock:
             if self._crash:
                 raise RuntimeError(f"{self.name} crashed") from self._crash
@@ -137,7 +139,7 @@ class ProcessNode:
                     raise
 
     def _sync(self):
-        """Whatever the API server refuses or misses is tried again on the next pass."""
+        """Renews the Lease and syncs every pod. Failed API calls are retried on the next pass."""
         if time.monotonic() >= self._next_heartbeat:
             with contextlib.suppress(*_API_ERRORS):
                 self._heartbeat()

@@ -1,4 +1,4 @@
-"""The operator as a process, with the rights of the chart's service account and no others."""
+"""Runs the operator as a process, with only the rights of the chart's service account."""
 
 import os
 import signal
@@ -15,6 +15,8 @@ NAMESPACE = "laststep"
 
 
 class OperatorReplica:
+    """One operator process, which a test can start, stop, freeze and scrape."""
+
     def __init__(self, name, kubeconfig, store_environ, log):
         self.name = name
         [port] = free_ports(1)
@@ -43,7 +45,7 @@ class OperatorReplica:
         return self._process is not None and self._process.poll() is None
 
     def start(self, **overrides):
-        """Returns once it is healthy, which a standby is too. `overrides` are further variables."""
+        """Starts the replica with `overrides` as extra variables, and waits until it is healthy."""
         assert not self.running, f"{self.name} is already running"
         self._overrides = overrides
         self._process = children.spawn(
@@ -55,7 +57,7 @@ class OperatorReplica:
         until(self._healthy, 120, f"{self.name} to be healthy (its log is {self._log})")
 
     def stop(self):
-        """SIGTERM, as when its pod is deleted. Returns its exit code."""
+        """Sends SIGTERM, as the deletion of a pod does, and returns the exit code."""
         self.thaw()
         self._process.terminate()
         return self._process.wait(60)
@@ -72,7 +74,7 @@ class OperatorReplica:
         self._process.send_signal(signal.SIGCONT)
 
     def reset(self):
-        """Be running, with the usual settings."""
+        """Ensures that the replica is running with its default settings."""
         self.thaw()
         if self._overrides:
             self.stop()
@@ -80,11 +82,11 @@ class OperatorReplica:
             self.start()
 
     def metrics(self):
-        """The text of /metrics."""
+        """Returns the text that /metrics serves."""
         return self._get("/metrics")
 
     def metric(self, name, **labels):
-        """The sum of the samples with this name and these labels; 0 if there are none."""
+        """Returns the sum of the samples with this name and these labels, or 0 if none exist."""
         return sum(
             sample.value
             for family in text_string_to_metric_families(self.metrics())
@@ -93,7 +95,7 @@ class OperatorReplica:
         )
 
     def logs(self):
-        """Its output since the test began."""
+        """Returns the replica's output since the current test began."""
         return self._log.read_bytes()[self._log_start :].decode(errors="replace")
 
     def mark_log(self):

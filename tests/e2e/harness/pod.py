@@ -1,4 +1,4 @@
-"""A pod on a process node: the order in which its containers start and stop, and its status."""
+"""Starts and stops a pod's containers in a kubelet's order, and builds the pod's status."""
 
 import math
 import shutil
@@ -14,6 +14,8 @@ SHUTDOWN_MESSAGE = "Pod was terminated in response to imminent node shutdown."
 
 
 class Pod:
+    """A pod that runs on a process node."""
+
     def __init__(self, api, manifest, directory, ip, host_ip):
         self.manifest = manifest
         self.name, self.namespace = (manifest["metadata"][key] for key in ("name", "namespace"))
@@ -57,17 +59,19 @@ class Pod:
         return [each.runs[-1] for each in self.containers.values() if each.running]
 
     def terminate(self, grace):
-        """A later call can only shorten the time that is left."""
+        """Begins termination with a grace period in seconds, which later calls can only shorten."""
         if grace < self._grace:
             self._grace = grace
             self._deadline = min(self._deadline, time.monotonic() + grace)
 
     def shut_down(self, grace):
+        """Terminates the pod for a graceful node shutdown."""
         if not self.ended:
             self._shutting_down = True
             self.terminate(min(grace, self.manifest["spec"]["terminationGracePeriodSeconds"]))
 
     def sync(self):
+        """Records which containers have exited, and starts or stops the next ones."""
         for container in self.containers.values():
             container.observe()
         # A kubelet that has begun to stop a container does not hear of a shorter period.
@@ -124,6 +128,7 @@ class Pod:
         self._conditions[name] = condition | {"lastTransitionTime": since}
 
     def _passed(self, init):
+        """Returns whether an init container has succeeded or, if it is a sidecar, is running."""
         return init.running if init in self._sidecars else init.exit_code == 0
 
     def _initialized(self):

@@ -1,4 +1,4 @@
-"""The kubelet's log endpoint on process nodes, so that `pods/log` works through the API server.
+"""Serves the kubelet's log endpoint on process nodes, so that `pods/log` works.
 
 A container's log is a plain file here, so a line's time is when this module first saw it.
 """
@@ -15,6 +15,7 @@ POLL_SECONDS = 0.02
 
 @contextlib.contextmanager
 def serving_logs(cluster):
+    """Serves container logs on every node of the cluster during the block."""
     scribe = _Scribe(cluster)
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(*(cluster.control_plane.directory / f"member.{x}" for x in ("crt", "key")))
@@ -34,6 +35,8 @@ def serving_logs(cluster):
 
 
 class _Scribe:
+    """Polls container logs, and records when each line first appeared."""
+
     def __init__(self, cluster):
         self.closed = threading.Event()
         self._cluster = cluster
@@ -59,6 +62,8 @@ class _Scribe:
 
 
 class _Handler(http.server.BaseHTTPRequestHandler):
+    """Answers a request for a container's log as a kubelet does."""
+
     def do_GET(self):
         url, scribe = urllib.parse.urlsplit(self.path), self.server.scribe
         query, source = dict(urllib.parse.parse_qsl(url.query)), url.path.split("/")[3:]

@@ -1,4 +1,4 @@
-"""A cluster on this machine, whose nodes and processes a test can reach and break.
+"""Runs a cluster on this machine, into whose nodes and processes a test can inject faults.
 
 with process_cluster(directory) as cluster:
     cluster.install()
@@ -24,13 +24,18 @@ _ACCESS_KINDS = {"ServiceAccount", "Role", "RoleBinding", "ClusterRole", "Cluste
 
 @contextlib.contextmanager
 def process_cluster(directory, nodes=3):
+    """Yields a ProcessCluster on a new control plane, and stops both afterwards."""
     with contextlib.ExitStack() as stack:
         plane = stack.enter_context(ControlPlane(directory))
         yield ProcessCluster(stack, plane, directory, nodes)
 
 
 class ProcessCluster(Cluster):
-    """After `install`, `operator` is an OperatorReplica and `store` is the jobs' Etcd."""
+    """A Cluster of process nodes.
+
+    After `install`, `operator` is an OperatorReplica and `store` is the Etcd that holds the jobs'
+    records.
+    """
 
     PATIENCE = 120
 
@@ -46,21 +51,21 @@ class ProcessCluster(Cluster):
         self._await_nodes(self._machines)
 
     def node(self, name):
-        """The machine: power_off, power_on, freeze, thaw and shut_down."""
+        """Returns the named ProcessNode, which a test can power off, freeze or shut down."""
         return self._machines[name]
 
     def logs(self, pod, container, previous=False):
-        """Empty until the container has started. Unlike a kubelet's, they outlast the pod."""
+        """Returns a container's log, which stays readable after its pod is deleted."""
         runs = self._runs(pod, container)
         runs = runs[:-1] if previous else runs
         return runs[-1].log.read_text(errors="replace") if runs else ""
 
     def processes(self, pod, container):
-        """psutil's view from the host: the container's process 1, and then its descendants."""
+        """Returns the container's process 1 and then its descendants, as psutil processes."""
         return [process for run in self._runs(pod, container) for process in run.processes()]
 
     def process(self, pod, container, **environ):
-        """The topmost process that started with these variables, such as RANK="3"."""
+        """Returns the topmost process that started with these variables, such as RANK="3"."""
         for process in self.processes(pod, container):
             with contextlib.suppress(psutil.Error):
                 if environ.items() <= process.environ().items():
@@ -68,7 +73,7 @@ class ProcessCluster(Cluster):
         raise LookupError(f"{pod}/{container} has no process with {environ}")
 
     def install(self, store_members=3):
-        """What `helm install` gives, with the store and the operator as processes."""
+        """Installs the CRD and the chart's RBAC, and starts etcd and the operator as processes."""
         self.kubectl("apply", "--filename", CHECKOUT / "crds")
         self.control_plane.await_crds()
         helm = [children.find("helm"), "template", "laststep", "charts/laststep", "-n", NAMESPACE]

@@ -1,4 +1,4 @@
-"""A real Prometheus that scrapes one target, as the chart's PodMonitor would have it."""
+"""Runs a real Prometheus that scrapes one target with the chart's PodMonitor settings."""
 
 import contextlib
 import json
@@ -12,6 +12,7 @@ from tests.support.ports import free_ports
 
 
 def _monitored():
+    """Returns the chart's PodMonitor settings as fields of a Prometheus scrape config."""
     objects = render({"monitoring": {"podMonitor": {"enabled": True}}})
     [endpoint] = objects["PodMonitor", "laststep-operator"]["spec"]["podMetricsEndpoints"]
     relabelings = [
@@ -23,7 +24,7 @@ def _monitored():
 
 @contextlib.contextmanager
 def prometheus(directory, url):
-    """Yields `query`, which gives each series' labels and value; none until it has scraped."""
+    """Scrapes `url`, and yields a function that runs PromQL and returns (labels, value) pairs."""
     labels = {"namespace": "laststep", "pod": "operator"}
     targets = [{"targets": [urllib.parse.urlsplit(url).netloc], "labels": labels}]
     scrape = {

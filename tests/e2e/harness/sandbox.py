@@ -1,4 +1,4 @@
-"""One run of a container: a process under bubblewrap, with its own mounts, PIDs and host name."""
+"""Runs a container as a process under bubblewrap, with its own mounts, PIDs and host name."""
 
 import contextlib
 import json
@@ -31,23 +31,26 @@ OTHER_BUILDS = {}
 
 
 def python_path(tree):
+    """Returns the PYTHONPATH that selects the packages of a source tree."""
     return ":".join(str(tree / part) for part in ("sdk", "store", "sidecar", "operator", "cli"))
 
 
 class Mount(NamedTuple):
+    """A host path, `source`, that appears at `target` inside a container."""
+
     target: Path
     source: Path
     read_only: bool = False
 
 
 def innermost_pid(process):
-    """The pid that a process has for itself, inside its container."""
+    """Returns the PID that a process has inside its container."""
     lines = Path(f"/proc/{process.pid}/status").read_text().splitlines()
     return next(int(line.split()[-1]) for line in lines if line.startswith("NSpid:"))
 
 
 def _expose(path, targets):
-    """Show a host path read-only; entry by entry where a mount point must be made inside it."""
+    """Returns the flags that mount a host path read-only, leaving room for mounts at `targets`."""
     missing = (t for t in targets if t.is_symlink() or not os.path.lexists(t))
     if path in targets:
         return []
@@ -57,6 +60,8 @@ def _expose(path, targets):
 
 
 class Sandbox:
+    """One run of a container, from its start to its exit."""
+
     def __init__(self, command, variables, mounts, *, hostname, directory, read_only, log):
         self.log = log
         self._report = log.with_suffix(".json")
@@ -84,7 +89,7 @@ class Sandbox:
 
     @property
     def exit_code(self):
-        """None while it runs; 128 + N after signal N."""
+        """Returns the exit code, which is 128 + N after signal N, or None while it runs."""
         code = self._bwrap.poll()
         return code if code is None or code >= 0 else 128 - code
 
@@ -94,13 +99,14 @@ class Sandbox:
         return self._bwrap.poll() == 1 and "exit-code" not in self._report.read_text()
 
     def processes(self):
-        """Process 1 and then its descendants, each after its parent."""
+        """Returns process 1 and then its descendants, each after its parent."""
         with contextlib.suppress(psutil.NoSuchProcess):
             if self._first and self.exit_code is None:
                 return [self._first, *self._first.children(recursive=True)]
         return []
 
     def send(self, number):
+        """Sends a signal to the container's process 1."""
         with contextlib.suppress(psutil.NoSuchProcess):
             if self._first:
                 self._first.send_signal(number)
@@ -117,7 +123,7 @@ class Sandbox:
                 break
 
     def kill(self):
-        """The kernel ends a PID namespace with its process 1."""
+        """Kills process 1, which makes the kernel kill the rest of the container."""
         self.send(signal.SIGKILL)
         self._bwrap.wait()
 

@@ -1,0 +1,1 @@
+"""Holds the training scripts and script wrappers that the end-to-end tests run in pods."""

@@ -1,4 +1,4 @@
-"""`leashed.py FOLDER SCRIPT...` runs a script as it is, but only as far as a test lets it.
+"""Runs a script unchanged up to a step limit that a test sets: `leashed.py FOLDER SCRIPT...`.
 
 In `job.report`, a rank whose count has reached the number in FOLDER/limit waits for a higher one.
 """

@@ -1,4 +1,4 @@
-"""A trainer without a framework, which a test steers through the folder given as its argument.
+"""Trains without a framework, under a test's control through the folder given as its argument.
 
 Its ranks exchange their states at every step, so a lost peer makes the others exit 1, and a step
 that is skipped, or a state from the wrong checkpoint, changes the final digest.
@@ -33,6 +33,7 @@ def next_state(rank, step, states):
 
 
 def undisturbed_states(world_size, steps):
+    """Returns each rank's state after `steps` steps of a run without faults."""
     states = [""] * world_size
     for step in range(steps):
         states = [next_state(rank, step, states) for rank in range(world_size)]
@@ -40,6 +41,8 @@ def undisturbed_states(world_size, steps):
 
 
 class Desk:
+    """A rank's link to the test: it reads the test's orders and writes the rank's journal."""
+
     def __init__(self, folder, attempt, rank):
         self._orders, self._rank = folder / "orders", rank
         self._journal = folder / "journal" / f"{attempt}.{rank}.{time.time_ns()}"
@@ -49,10 +52,12 @@ class Desk:
             journal.write(json.dumps({"event": event, **details}) + "\n")
 
     def order(self, verb):
+        """Returns the file of an order that applies to this rank, or None."""
         paths = (self._orders / f"{verb}.{whom}" for whom in (self._rank, "all"))
         return next(filter(Path.exists, paths), None)
 
     def pause_at(self, point):
+        """Blocks for as long as the test holds this rank at the named point."""
         if self.order(f"hold-{point}"):
             self.note("held", point=point)
             while self.order(f"hold-{point}"):
@@ -60,7 +65,7 @@ class Desk:
 
 
 class Peers:
-    """A star around rank 0."""
+    """Connects every rank to rank 0 over TCP, in place of a process group."""
 
     def __init__(self, rank, world_size):
         self._rank = rank
@@ -73,7 +78,7 @@ class Peers:
         self._lines = [each.makefile("rw") for each in sockets]
 
     def gather(self, value):
-        """Every rank's value, by rank."""
+        """Returns the values that all ranks pass to this call, in the order of their ranks."""
         if self._rank != 0:
             self._send([self._rank, value])
             return self._receive()[0]
@@ -102,6 +107,8 @@ class Peers:
 
 
 class Model:
+    """The state that laststep saves and loads, which is one digest for each rank."""
+
     def __init__(self, desk):
         self.state = ""
         self._desk = desk

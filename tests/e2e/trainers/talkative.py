@@ -1,4 +1,4 @@
-"""plain.py, printing what it does and reporting a loss, in words that would steer a terminal."""
+"""Runs plain.py with log lines and a metric that contain terminal escapes and markup."""
 
 import os
 

@@ -1,6 +1,6 @@
-"""`witnessed.py FOLDER SCRIPT...` is leashed.py, with a journal for each rank in FOLDER.
+"""Runs a script as leashed.py does, and keeps a journal for each rank in FOLDER.
 
-It holds the samples that count in each step, and the files that the rank's tensors are read from.
+The journal lists the samples of each step, and the files from which tensors are loaded.
 """
 
 import json
