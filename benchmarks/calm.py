@@ -1,4 +1,4 @@
-"""The throughput of an undisturbed job, beside the same script without laststep, in one run.
+"""Compares an undisturbed job's throughput with that of the same script without laststep.
 
     python -m benchmarks.calm
 
@@ -28,6 +28,7 @@ TARGET = 0.99
 
 
 def train(tell, count, with_laststep):
+    """Trains without end on one rank, and publishes its step in the shared value `count`."""
     import torch
 
     import laststep.torch
@@ -54,7 +55,10 @@ def train(tell, count, with_laststep):
 
 
 class Contender(workers.Ranks):
-    """It is stopped, with its `helpers`, except during its turns."""
+    """The ranks of one job under comparison, which are stopped except during their turns.
+
+    `helpers` are the job's sidecars and launchers, which are stopped along with the ranks.
+    """
 
     def __init__(self, environments, helpers=()):
         self._count = workers.FORKS.RawValue("q")
@@ -63,6 +67,7 @@ class Contender(workers.Ranks):
         self.steps = self.seconds = 0
 
     def warm_up(self):
+        """Waits until the ranks have run their warm-up steps, and then stops them."""
         self.apply_orders()
         self.send(signal.SIGSTOP)
 
@@ -71,6 +76,7 @@ class Contender(workers.Ranks):
             os.kill(pid, number)
 
     def take_turn(self):
+        """Lets the job run for one turn, and adds up its steps and its time."""
         before, began = self._count.value, time.monotonic()
         self.send(signal.SIGCONT)
         time.sleep(TURN_SECONDS)
@@ -84,7 +90,7 @@ def processor_seconds(processes):
 
 
 def measure_pair(job, turns, ours_first):
-    """Steps a second with and without, and the share of a core that a worker's helpers take."""
+    """Returns steps per second with and without laststep, and its share of a core per worker."""
     helpers = [each for worker in job.workers for each in (worker.sidecar, worker.launcher)]
     with Contender([{}] * RANKS) as plain:
         plain.warm_up()

@@ -1,4 +1,4 @@
-"""Checkpoint speed and memory, beside the floors and the peers, in one run.
+"""Compares checkpoint speed and memory with other libraries and with the hardware's limits.
 
     python -m benchmarks.checkpoint --dir /a/folder/on/the/disk/to/measure
 
@@ -44,15 +44,18 @@ ATTEMPT = Attempt("job", 2, "token", "running", members=("pod",))
 
 
 def make_model(size, count):
+    """Returns a model of about `size` bytes in `count` tensors."""
     rows = max(1, size // count // 4 // 256)
     return torch.nn.ParameterList(torch.rand(rows, 256) for _ in range(count))
 
 
 def raw(tensor):
+    """Returns a view of a tensor's bytes."""
     return memoryview(tensor.numpy()).cast("B")
 
 
 def flush(folder, evict=False):
+    """Syncs a folder's files to disk, and with `evict` drops them from the page cache."""
     for path in [*folder.rglob("*"), folder]:
         descriptor = os.open(path, os.O_RDONLY)
         os.fsync(descriptor)
@@ -62,7 +65,10 @@ def flush(folder, evict=False):
 
 
 class Method:
-    """`save` returns once training could go on, and `wait` once the files are written."""
+    """One way to save a model.
+
+    `save` returns once training could go on, and `wait` returns once the files are written.
+    """
 
     load = load_from_memory = None
 
@@ -74,6 +80,8 @@ class Method:
 
 
 class Memcpy(Method):
+    """Copies the tensors in memory, which is the lower bound for a save's stall."""
+
     def __init__(self, model):
         super().__init__(model)
         self.memory = torch.ones(sum(t.nbytes for t in self.tensors.values()), dtype=torch.uint8)
@@ -86,6 +94,8 @@ class Memcpy(Method):
 
 
 class Raw(Method):
+    """Writes and reads the tensors' bytes, which is the lower bound for disk time."""
+
     def save(self, folder):
         with (folder / "raw").open("wb") as file:
             for tensor in self.tensors.values():
@@ -98,6 +108,8 @@ class Raw(Method):
 
 
 class TorchSave(Method):
+    """Saves with `torch.save`."""
+
     def save(self, folder):
         torch.save(self.tensors, folder / "model.pt")
 
@@ -107,6 +119,8 @@ class TorchSave(Method):
 
 
 class Dcp(Method):
+    """Saves with PyTorch Distributed Checkpoint (DCP), blocking until the files are written."""
+
     def save(self, folder):
         dcp.save(self.tensors, checkpoint_id=folder)
 
@@ -115,12 +129,14 @@ class Dcp(Method):
 
 
 class DcpAsync(Method):
+    """Saves with `async_save` of PyTorch Distributed Checkpoint."""
+
     def save(self, folder):
         self.wait = dcp.async_save(self.tensors, checkpoint_id=folder).result
 
 
 class Orbax(Method):
-    """With NumPy arrays, which are mutable as tensors are, and so have to be copied."""
+    """Saves with Orbax, from NumPy arrays, which like tensors are mutable and must be copied."""
 
     def __init__(self, model):
         import orbax.checkpoint
@@ -137,7 +153,7 @@ class Orbax(Method):
 
 
 class Sidecar:
-    """The sidecar's work on storage and on the store, without the messages that prompt it."""
+    """Does the sidecar's work on storage and etcd directly, without a sidecar process."""
 
     def __init__(self, stack):
         etcd = stack.enter_context(Etcd(stack.enter_context(tempfile.TemporaryDirectory())))
@@ -149,6 +165,7 @@ class Sidecar:
         stack.callback(lambda: self.run(self.store.__aexit__()))
 
     async def commit(self, checkpoint):
+        """Seals a checkpoint, records its commit in etcd, and marks it in storage."""
         name = checkpoint.directory.name
         repository = open_repository(str(checkpoint.directory.parent))
         counts = {"sequence": 1, "attempt": 1, "step": 1, "world_size": 1}
@@ -169,6 +186,7 @@ class Sidecar:
         return commit
 
     async def verify(self, root, commit, tier):
+        """Verifies a checkpoint for a resume, and returns the files that were read from storage."""
         repository = open_repository(str(root), memory=str(tier))
         manifest = await repository.manifest(commit.name, commit.manifest_checksum)
         files = await repository.files_of(commit.name, manifest)
@@ -177,6 +195,8 @@ class Sidecar:
 
 
 class Ours(Method):
+    """Saves with laststep in the background, and commits the checkpoint."""
+
     blocking = False
 
     def __init__(self, sidecar, model):
@@ -194,7 +214,7 @@ class Ours(Method):
         self.commit = self.sidecar.run(self.sidecar.commit(self.checkpoint))
 
     def load(self, folder):
-        """As in a new pod: the sidecar's code verifies every file, and then the rank loads."""
+        """Loads as a new pod does, after the sidecar's code has verified every file."""
         self._resume(folder, tier=folder / "absent", from_storage=len(self.checkpoint.declared))
 
     def _resume(self, folder, tier, from_storage):
@@ -205,17 +225,21 @@ class Ours(Method):
 
 
 class OursWithTier(Ours):
+    """Saves with laststep, and can also resume from the copy in shared memory."""
+
     def load_from_memory(self, folder):
         self._resume(folder, shared_memory.folder(), from_storage=1)
 
 
 class OursBlocking(Ours):
+    """Saves with laststep in blocking mode."""
+
     blocking = True
     load = None
 
 
 def measure(methods, root, rounds):
-    """Seconds, by method and phase, for each round."""
+    """Returns the seconds that each round took, by method and phase."""
     times = defaultdict(list)
     for _ in range(rounds):
         for name, method in methods.items():
@@ -241,12 +265,13 @@ def measure(methods, root, rounds):
 
 
 def kibibytes(field):
+    """Returns a memory figure from /proc/self/status."""
     lines = Path("/proc/self/status").read_text().splitlines()
     return next(int(line.split()[1]) for line in lines if line.startswith(field))
 
 
 def extra_memory(kind, model, root):
-    """The growth of the resident set's peak, as a share of the model's size."""
+    """Returns how much a save raises peak resident memory, as a share of the model's size."""
     Path("/proc/self/clear_refs").write_text("5")  # resets this process's peak
     before = kibibytes("VmRSS")
     with tempfile.TemporaryDirectory(dir=root) as folder:
@@ -257,12 +282,12 @@ def extra_memory(kind, model, root):
 
 
 def typical(times):
-    """The first round warms up the disk and the peers."""
+    """Returns the median of each series, leaving out the first round as a warm-up."""
     return {key: statistics.median(values[1:]) for key, values in times.items()}
 
 
 def growth(sidecar, size, count, root, rounds):
-    """How much longer a save and a load take with ten times the size, and the tensors."""
+    """Returns how much slower saves and loads are with ten times the bytes or the tensors."""
     shapes = {"small": (size // 10, count), "base": (size, count), "many": (size, count * 10)}
     methods = {name: Ours(sidecar, make_model(*shape)) for name, shape in shapes.items()}
     median = typical(measure(methods, root, rounds))
@@ -275,7 +300,7 @@ def growth(sidecar, size, count, root, rounds):
 
 @contextlib.contextmanager
 def memory_tier():
-    """As a pod has it. Only one State at a time gets the slot."""
+    """Provides a shared-memory folder as a pod has, which one State at a time can use."""
     with tempfile.TemporaryDirectory(dir=shared_memory.SHARED_MEMORY) as folder:
         os.environ[shared_memory.FOLDER_VARIABLE] = folder
         try:
@@ -285,6 +310,7 @@ def memory_tier():
 
 
 def compare(sidecar, size, count, root, rounds):
+    """Times every method, prints the table, and returns (name, ratio, target) rows."""
     model = make_model(size, count)
     blocking = functools.partial(OursBlocking, sidecar)
     background = functools.partial(OursWithTier, sidecar)

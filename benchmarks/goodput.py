@@ -1,4 +1,4 @@
-"""Time lost to a node loss each minute, beside torchrun with periodic DCP saves.
+"""Compares the time lost to a node loss each minute with torchrun and periodic DCP saves.
 
     python -m benchmarks.goodput --plot goodput.png
 
@@ -23,6 +23,8 @@ TARGET = 1 / 3
 
 
 class Run(NamedTuple):
+    """The steps that one job ran, with the cost and the interval of its saves in seconds."""
+
     start: float
     steps: list
     save_cost: float
@@ -30,7 +32,10 @@ class Run(NamedTuple):
 
 
 def is_announced(minute):
-    """The unannounced loss is in the middle of each five, so that all of its cost is counted."""
+    """Returns whether this minute's node loss comes with a notice.
+
+    The unannounced loss is in the middle of each five minutes, so that its whole cost is counted.
+    """
     return minute % UNANNOUNCED_EVERY != UNANNOUNCED_EVERY // 2
 
 
@@ -39,7 +44,7 @@ def sleep_until(moment):
 
 
 def save_cost(job):
-    """The training time that one periodic save takes away."""
+    """Measures how many seconds of training one periodic save costs."""
     job.save_every(TRIAL_INTERVAL_SECONDS)
     time.sleep(TRIAL_SECONDS / 4)  # The first saves are slower.
     since = time.time()
@@ -50,6 +55,7 @@ def save_cost(job):
 
 
 def run(job, start, minutes, seconds_between_surprises):
+    """Tunes a job's save interval, takes one of its nodes each minute, and returns the Run."""
     sleep_until(start - TRIAL_SECONDS - 1)
     cost = max(save_cost(job), 0.001)
     interval = math.sqrt(2 * cost * seconds_between_surprises)  # Young's optimum

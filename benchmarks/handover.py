@@ -1,4 +1,4 @@
-"""The pause in training when a node is drained, with a handover and without one.
+"""Measures the pause in training when a node is drained, with a handover and without one.
 
 python -m benchmarks.handover
 """
@@ -16,13 +16,16 @@ TARGET = 1 / 20
 
 
 class Drain(NamedTuple):
+    """The seconds that one drain cost: the whole pause, the save and the load."""
+
     pause: float
-    """All the time from the drain on that went into no step, both saves included."""
+    """The time after the drain that was not spent on steps, including both saves."""
     save: float
     load: float
 
 
 def drain(job, worker):
+    """Drains a worker's node, waits until the job has settled, and returns the timings."""
     cluster, journal = job.cluster, job.journal
     job.until(lambda: len(latest(journal)) >= SETTLE_STEPS)
     before, node = latest(journal), job.node(worker)
@@ -40,11 +43,13 @@ def drain(job, worker):
 
 
 def latest(journal):
+    """Returns the steps of the latest attempt."""
     steps = journal.steps()
     return [step for step in steps if step.attempt == steps[-1].attempt]
 
 
 def measure(cluster, args, name, **spec):
+    """Runs a job through several drains, and returns the median timings."""
     with OnLaststep(cluster, name, args.mib, args.replacement, **spec) as job:
         drains = [drain(job, worker=number % 2) for number in range(args.rounds)]
     print(f"{name}: pauses of {', '.join(f'{each.pause:.2f}' for each in drains)} s", flush=True)

@@ -1,4 +1,4 @@
-"""From `kill -9` of a rank to the first new step, beside torchrun and a bare fork, in one run.
+"""Times a restart, from `kill -9` of a rank to the next step, beside torchrun and a bare fork.
 
     python -m benchmarks.restart
 
@@ -50,7 +50,7 @@ def journal(folder, event):
 
 
 def measure(folder, find_rank, kills):
-    """For each kill, the seconds until the slower rank had passed each stage."""
+    """Returns, for each kill, the seconds until the slower rank passed each point of start-up."""
 
     def await_settled(attempts):
         until(lambda: len(journal(folder, "settled")) == attempts * RANKS, PATIENCE_SECONDS)
@@ -62,7 +62,7 @@ def measure(folder, find_rank, kills):
         [victim] = [find_rank(entry) for entry in ranks if entry["rank"] == kill % RANKS]
         killed = time.time()
         victim.kill()
-        time.sleep(0.5)  # looking would take a core from the restart
+        time.sleep(0.5)  # Polling now would take a core from the restart.
         ranks = await_settled(kill + 2)
         if not all(entry["step"] for entry in ranks):
             raise RuntimeError("the ranks started from step 0 instead of from a checkpoint")
@@ -71,6 +71,7 @@ def measure(folder, find_rank, kills):
 
 
 def under_a_peer(folder, command, kills, **variables):
+    """Measures restarts under a launcher other than laststep, which `command` starts."""
     folder.mkdir()
     environment = os.environ | {"OMP_NUM_THREADS": "1"} | variables
     launcher = children.spawn([sys.executable, *command, folder], folder / "log", env=environment)
@@ -94,6 +95,7 @@ def under_torchrun(folder, kills):
 
 
 def under_laststep(folder, kills):
+    """Measures restarts under laststep, spreading the kills over as many jobs as needed."""
     folder.mkdir()
     results = []
     with process_cluster(folder, nodes=RANKS) as cluster:
@@ -105,6 +107,7 @@ def under_laststep(folder, kills):
 
 
 def in_one_job(cluster, name, kills):
+    """Measures `kills` restarts of one TrainingJob."""
     trainer = {
         "command": ["python", f"/shared/{name}/{TRAINER.name}", f"/shared/{name}/run"],
         "env": [{"name": "OMP_NUM_THREADS", "value": "1"}],

@@ -1,4 +1,7 @@
-"""`restart_floor.py FOLDER`: the least that a restart can cost. Reap, kill the other, fork two."""
+"""Restarts two ranks by a bare fork, which is the least that a restart can cost.
+
+Run as `restart_floor.py FOLDER`, it waits for a rank to die, kills the other and forks both again.
+"""
 
 import os
 import signal

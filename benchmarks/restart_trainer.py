@@ -1,4 +1,4 @@
-"""`restart_trainer.py FOLDER`: the job that `restart.py` kills, the same under every launcher.
+"""Trains the job that `restart.py` kills, under any launcher: `restart_trainer.py FOLDER`.
 
 A small DDP model with AdamW. Each rank notes in FOLDER/journal when it has made its first step, and
 when it has trained on past a checkpoint.
@@ -24,6 +24,7 @@ STEP_SECONDS = 0.01
 
 
 def steps_with_own_checkpoints(path, model, optimizer):
+    """Yields step numbers, resuming and saving with `torch.save` instead of laststep."""
     step = 0
     if path.exists():
         step, weights, moments = torch.load(path)

@@ -1,4 +1,4 @@
-"""Worker pods as local processes: a real etcd, and for each worker a real sidecar and launcher.
+"""Runs worker pods as local processes, with a real etcd and real sidecars and launchers.
 
 The benchmark takes the operator's place, and starts the ranks, which are forked from a process that
 has imported their frameworks. That saves seconds on each of many short runs.
@@ -35,6 +35,7 @@ _LAUNCHER = Path(laststep.__file__).with_name("launcher")
 
 
 def preload(*modules):
+    """Sets the ranks' environment, and has the fork server import these modules once."""
     os.environ.update(OMP_NUM_THREADS="1", JAX_PLATFORMS="cpu", GLOO_SOCKET_IFNAME="lo")
     for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
         del os.environ[name]
@@ -42,7 +43,7 @@ def preload(*modules):
 
 
 def start_jax():
-    """As a script does without us, so with JAX's own preemption service."""
+    """Initializes JAX as a script without laststep does, with JAX's own preemption service."""
     import jax
 
     address = f"127.0.0.1:{os.environ['JAX_PORT']}"
@@ -56,7 +57,10 @@ def start_jax():
 
 
 class Ranks(contextlib.AbstractContextManager):
-    """Each runs `function(tell, *arguments)`. `hear` collects what they pass to `tell`."""
+    """Runs `function(send, *arguments)` in one process for each environment.
+
+    The function passes values back to the benchmark by calling `send`.
+    """
 
     def __init__(self, environments, function, *arguments):
         port, jax_port = free_ports(2)
@@ -75,7 +79,7 @@ class Ranks(contextlib.AbstractContextManager):
             process.start()
 
     def apply_orders(self):
-        """The next value from each rank."""
+        """Waits for the next value from each rank, and returns the values in rank order."""
         return [self._next(told) for told in self._told]
 
     def _next(self, told):
@@ -100,6 +104,8 @@ def _run(environment, function, told, arguments):
 
 @dataclass
 class Worker:
+    """The processes and the socket that stand for one worker pod."""
+
     uid: str
     socket: Path
     sidecar: Popen
@@ -107,6 +113,8 @@ class Worker:
 
 
 class Job(contextlib.ExitStack):
+    """Runs etcd and the workers of one job, and starts attempts as the operator would."""
+
     def __init__(self, workers, ranks_per_worker=1):
         super().__init__()
         self._size, self._ranks_per_worker = workers, ranks_per_worker
@@ -153,14 +161,14 @@ class Job(contextlib.ExitStack):
         return process
 
     def replace_launcher(self, worker):
-        """One that has had a SIGTERM starts no further attempt."""
+        """Restarts a worker's launcher, since a launcher starts no attempt after a SIGTERM."""
         worker.launcher.kill()
         worker.launcher.wait()
         worker.launcher = self._start_launcher(worker.socket)
         self._await(lambda reports: not reports[worker.uid].launcher.terminating)
 
     def begin_attempt(self):
-        """The environments of its ranks."""
+        """Starts a new attempt, and returns the environment for each of its ranks."""
         attempt = Attempt(
             job_uid="benchmark",
             number=next(self._numbers),
@@ -185,6 +193,7 @@ class Job(contextlib.ExitStack):
         ]
 
     def reports(self):
+        """Returns each worker's latest report from etcd, by pod UID."""
         self._records.apply(Snapshot(self._call(self._store.read(self._records.prefix))))
         return self._records.reports
 

@@ -1,1 +1,1 @@
-"""A DDP job whose steps take a set time, as on a GPU, run under laststep and under torchrun."""
+"""Runs a DDP job whose steps take a fixed time, as on a GPU, under laststep or torchrun."""

@@ -1,4 +1,4 @@
-"""What the ranks did and when, by their own word, and the time lost that follows from it."""
+"""Records what the ranks did and when, and computes the lost time from those records."""
 
 import itertools
 import json
@@ -9,13 +9,17 @@ from typing import NamedTuple
 
 
 class Step(NamedTuple):
+    """One finished training step, with its time and the step count after it."""
+
     time: float
     count: int
     attempt: int
-    """Which process ran it."""
+    """An identifier of the process that ran the step."""
 
 
 class Journal:
+    """Writes and reads one file of timestamped events for each rank."""
+
     def __init__(self, folder):
         self.folder = folder
         self._attempt = time.time_ns()
@@ -31,18 +35,21 @@ class Journal:
         return sorted((e for e in entries if e["event"] == event), key=lambda e: e["time"])
 
     def steps(self, since=0.0, until=float("inf")):
+        """Returns the steps that rank 0 finished between two times."""
         steps = (Step(e["time"], e["step"], e["attempt"]) for e in self.entries("step", 0))
         return [step for step in steps if since <= step.time <= until]
 
 
 def step_seconds(steps):
+    """Returns the median time between consecutive steps."""
     return statistics.median(b.time - a.time for a, b in itertools.pairwise(steps))
 
 
 def lost_seconds(steps, seconds, pace):
-    """Of `seconds` from the first step on, what did not go into steps that were kept."""
+    """Returns how much of `seconds` made no net progress, at `pace` seconds per step."""
     return seconds - (steps[-1].count - steps[0].count) * pace
 
 
 def repeated(steps):
+    """Returns how many steps were run again after a restart."""
     return len(steps) - len({step.count for step in steps})

@@ -1,4 +1,4 @@
-"""The job as a TrainingJob, on a real control plane with the operator and process nodes."""
+"""Runs the paced job as a TrainingJob, on a real control plane with process nodes."""
 
 import contextlib
 import tempfile
@@ -14,6 +14,7 @@ PRELOAD = ["torch", "torch._dynamo", "laststep.torch"]
 
 @contextlib.contextmanager
 def installed_cluster(parent):
+    """Yields a process cluster with laststep installed, in a new folder under `parent`."""
     with (
         tempfile.TemporaryDirectory(dir=parent) as directory,
         process_cluster(Path(directory)) as cluster,
@@ -24,7 +25,7 @@ def installed_cluster(parent):
 
 
 class OnLaststep(Job):
-    """An init container stands for the time that a new node takes to run a pod."""
+    """The paced job under laststep. An init container simulates a new node's start-up time."""
 
     def __init__(self, cluster, name, mebibytes, replacement_seconds, **spec):
         self.folder, inside = cluster.volume.path / name, f"/shared/{name}"
@@ -74,15 +75,18 @@ class OnLaststep(Job):
         self.patch(checkpoint={"every": f"{round(1000 * seconds)}ms"})
 
     def choose(self, worker):
+        """Selects this worker's node as the next node to be lost."""
         self._doomed = self.node(worker)
 
     def warn(self, seconds):
+        """Gives the chosen node a preemption notice."""
         self.cluster.annotate(self._doomed, f"{seconds}s")
 
     def lose(self):
+        """Powers the chosen node off."""
         self.cluster.node(self._doomed).power_off()
 
     def recycle(self):
-        """The lost node comes back as a new one."""
+        """Powers the lost node on again, so that it can serve as a new node."""
         self.cluster.annotate(self._doomed, None)
         self.cluster.node(self._doomed).power_on()

@@ -1,4 +1,4 @@
-"""The job under torchrun's elastic agents, one to a node.
+"""Runs the paced job under torchrun's elastic agents, one for each node.
 
 The rendezvous store outlives every node, and each attempt has a store of its own for its ranks.
 """
@@ -22,6 +22,8 @@ FIRST_INTERVAL_STEPS = 20
 
 
 class OnTorchrun:
+    """The paced job under torchrun, with the same methods as `OnLaststep`."""
+
     def __init__(self, folder, mebibytes, replacement_seconds):
         self.folder, self.journal = folder, Journal(folder)
         self._mebibytes, self._replacement_seconds = mebibytes, replacement_seconds
@@ -51,15 +53,16 @@ class OnTorchrun:
         self._doomed = worker
 
     def warn(self, seconds):
-        """torchrun hears no notices."""
+        """Does nothing, since torchrun does not react to notices."""
 
     def lose(self):
+        """Kills the chosen agent and its rank, and schedules a replacement."""
         self._kill(self._doomed)
         self._replacement = threading.Timer(self._replacement_seconds, self._start, [self._doomed])
         self._replacement.start()
 
     def recycle(self):
-        """It needs no nodes."""
+        """Does nothing, since the agents are plain processes without nodes."""
 
     def _start(self, node):
         command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2"]

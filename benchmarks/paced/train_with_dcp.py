@@ -1,4 +1,4 @@
-"""Saves with `async_save` every so many steps, which it reads from the file `every`."""
+"""Trains without laststep, saving with DCP at the step interval in the file `every`."""
 
 import itertools
 import shutil
@@ -19,6 +19,7 @@ def state():
 
 
 def whole_checkpoints():
+    """Returns the folders of the finished checkpoints, oldest first."""
     return sorted((path.parent for path in work.folder.glob("dcp/*/.metadata")), key=step_of)
 
 
@@ -37,6 +38,7 @@ def interval():
 
 
 def saved(_):
+    """Records a finished save, and deletes all but the last two checkpoints."""
     work.journal.note("save")
     if dist.get_rank() == 0:
         for old in whole_checkpoints()[:-2]:

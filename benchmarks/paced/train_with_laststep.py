@@ -1,3 +1,5 @@
+"""Trains the paced workload with laststep, and records how long saves and loads take."""
+
 import time
 
 import laststep
@@ -8,6 +10,8 @@ work = Workload()
 
 
 class TimedState(laststep.torch.State):
+    """A State that writes the duration of each save and load to the journal."""
+
     def save(self, checkpoint):
         start, written = time.time(), super().save(checkpoint)
         written.add_done_callback(lambda _: work.journal.note("save", seconds=time.time() - start))

@@ -1,4 +1,4 @@
-"""The training that both scripts share. Their arguments: FOLDER MEBIBYTES."""
+"""Defines the training that both scripts share. Their arguments are FOLDER and MEBIBYTES."""
 
 import sys
 import time
@@ -15,6 +15,8 @@ TENSORS = 64
 
 
 class Workload:
+    """A DDP model with a large frozen state, whose steps sleep as if waiting for a GPU."""
+
     def __init__(self):
         self.folder, mebibytes = Path(sys.argv[1]), int(sys.argv[2])
         self.journal = Journal(self.folder)

@@ -24,8 +24,6 @@ RECOVERY_SECONDS = 240
 class Violation(Exception):
     """Reports that the job broke one of the guarantees that the chaos run checks."""
 
-    pass
-
 
 class Storm:
     """Injects random faults into one running job, heals them, and checks that it recovers."""

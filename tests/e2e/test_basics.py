@@ -1,4 +1,4 @@
-"""What must hold on real kubelets too. These tests use nothing that only process nodes offer."""
+"""Tests the main paths through a job, in ways that also work on real kubelets."""
 
 import pytest
 

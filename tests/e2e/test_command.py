@@ -1,4 +1,4 @@
-"""One job, steered from start to end by `laststep`, with the chart's roles and no other rights."""
+"""Tests the `laststep` command over one job's whole life, with only the chart's roles."""
 
 import json
 import re
@@ -41,7 +41,7 @@ def test_a_namespace_user_steers_a_job_through_its_life(cluster, job, tmp_path):
         assert follower.wait(cluster.patience) == 0
     finally:
         follower.kill()
-    # Through five attempts and a new pod, it printed each line once.
+    # `logs -f` printed each line once, through five attempts and a new pod.
     for rank in job.ranks:
         told = re.findall(rf"\[worker {rank}\] rank {rank} did step (\d+)", followed.read_text())
         assert list(map(int, told)) == job.steps(rank)
@@ -60,6 +60,7 @@ def test_a_namespace_user_steers_a_job_through_its_life(cluster, job, tmp_path):
 
 
 def save(job, editor, viewer):
+    """Checks that an editor can request a save and a viewer cannot, and returns its step."""
     assert "cannot patch" in viewer.refused("save", "job")
     said = editor.run("save", "job")
     [saved] = job.checkpoints()
@@ -87,6 +88,8 @@ def restart_and_read_logs(job, editor, viewer):
 
 
 def hold_a_fire_drill(job, editor):
+    """Checks that `laststep preempt` replaces one pod, changes no node and loses no step."""
+
     def nodes():
         bodies = job.cluster.list("nodes")
         return [(node["spec"], node["metadata"].get("annotations")) for node in bodies]
@@ -107,7 +110,7 @@ def hold_a_fire_drill(job, editor):
 def roll_back(job, editor, step):
     assert "its newest is of step" in editor.refused("rollback", "job", 10**6)
     assert re.search(f"no checkpoint of step 0 .*, {step}", editor.refused("rollback", "job", 0))
-    # Left there, it would stop retention.
+    # A refused rollback that stayed in the spec would stop the deletion of old checkpoints.
     assert "rollback" not in job.cluster.get("trainingjob", "job")["spec"]["checkpoint"]
     assert editor.run("rollback", "job", step) == f"job: rolled back to step {step}\n"
     job.await_training(4)
@@ -115,6 +118,7 @@ def roll_back(job, editor, step):
 
 
 def fail(job, viewer):
+    """Makes rank 1 raise until the job fails, and checks what `laststep describe` says."""
     node = job.node(1)
     job.order("raise", 1)
     saved = job.await_phase("Failed")["lastCheckpoint"]["step"]

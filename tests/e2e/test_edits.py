@@ -1,9 +1,11 @@
-"""An edit that cannot run, and a job that is applied again over the pods that it left behind."""
+"""Tests edits that cannot run, and a job that is applied again over its orphaned pods."""
 
 from tests.e2e.harness.jobs import SPOT_TAINT, PlainJob
 
 
 def await_refusal(job, words):
+    """Waits until the EditAccepted condition is False with `words` in its message."""
+
     def refused():
         if job.causes:
             raise RuntimeError(f"the edit ended the attempt: {job.causes}")

@@ -1,4 +1,4 @@
-"""The elastic example shrinks, grows and is scaled, and takes each sample once in each epoch."""
+"""Tests that the elastic example uses each sample once per epoch while it shrinks and grows."""
 
 import json
 import shutil
@@ -15,13 +15,15 @@ SAMPLES, EPOCH_STEPS, EPOCHS = 500, 11, 3
 
 
 class Elastic(Job):
+    """The job of examples/elastic, with a step limit and a journal of its samples."""
+
     def __init__(self, cluster):
         self.folder = cluster.volume.path / "witness"
         self.folder.mkdir()
         shutil.copy(leashed.__file__, self.folder)
         shutil.copy(CHECKOUT / "tests/e2e/trainers/witnessed.py", self.folder)
         manifest = yaml.safe_load((CHECKOUT / "examples/elastic/job.yaml").read_text())
-        # At first it has to wait for all of its workers.
+        # The first attempt has to wait for all three workers.
         manifest["spec"] |= {"minWorkers": 3, "resizeDelay": "0s", "handoverTimeout": "0s"}
         pod = manifest["spec"]["template"]["spec"]
         pod["affinity"] = spread("elastic")
@@ -31,13 +33,16 @@ class Elastic(Job):
         super().__init__(cluster, manifest, cluster.volume.path / "elastic")
 
     def allow(self, limit):
+        """Lets the ranks train up to the step `limit`."""
         write_whole(self.folder / "limit", limit)
 
     def train_to(self, step, ranks):
+        """Raises the step limit, and waits until that many ranks have reached it."""
         self.allow(step)
         self.until(lambda: len(list(self.folder.glob(f"waiting-{step}-*"))) == ranks)
 
     def await_switch(self, step, reason):
+        """Waits until the job has decided to save at this step for this reason."""
         self.until(lambda: self.status["message"] == f"saving at step {step} ({reason})")
 
     def journal(self, key):

@@ -1,4 +1,4 @@
-"""A volume that refuses writes for a while costs no step, whatever the job is asked meanwhile."""
+"""Tests that no step is lost when a job is interrupted while its volume refuses writes."""
 
 import contextlib
 
@@ -12,7 +12,10 @@ def failed_saves(job):
 
 @contextlib.contextmanager
 def unwritable(job, tries, purpose):
-    """Refuse writes during the block, and after it until that many saves have failed."""
+    """Makes the volume refuse writes from the start of the block until `tries` saves fail.
+
+    It also checks that the attempt keeps running, and that the status names `purpose`.
+    """
     attempt, before = job.status["attempts"], failed_saves(job)
     (job.folder / "checkpoints").chmod(0o555)
     try:

@@ -1,4 +1,4 @@
-"""Scripts that fail or hang, and pods that cannot start."""
+"""Tests jobs whose scripts fail or hang, and jobs whose pods cannot start."""
 
 import re
 
@@ -53,7 +53,7 @@ def test_exit_codes_are_free_ordinary_or_fatal(cluster):
     assert [(end["cause"], end["rank"], end["exitCode"]) for end in status["history"]] == [
         ("FreeExit", 1, 42),
         ("RankFailed", 1, 44),
-        ("RankFailed", 1, 0),  # In the middle of the loop, it is no success.
+        ("RankFailed", 1, 0),  # Exiting 0 in the middle of the loop is a failure.
         ("Fatal", 1, 43),
     ]
     assert job.counts == (4, 0, 3)
@@ -104,6 +104,7 @@ def test_a_finished_job_stays_as_it_ended_when_its_nodes_are_removed(cluster):
 
 
 def await_explanation(job, words):
+    """Waits until the WorkersReady condition of a pending job contains `words`."""
     job.until(lambda: words in job.condition("WorkersReady")["message"], words)
     assert job.condition("WorkersReady")["status"] == "False"
     assert (job.status["phase"], job.status["failures"]) == ("Pending", 0)

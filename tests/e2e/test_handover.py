@@ -1,4 +1,4 @@
-"""Training goes on while a replacement starts, or without one."""
+"""Tests that training goes on while a replacement pod starts, or without a replacement."""
 
 from tests.e2e.harness.jobs import SPOT_TAINT, PlainJob, write_whole
 
@@ -6,7 +6,7 @@ FULL = "example.com/full"
 
 
 class SlowStartingJob(PlainJob):
-    """Its pods wait in an init container while `slow` exists."""
+    """A job whose new pods wait in an init container while the file `slow` exists."""
 
     def __init__(self, cluster):
         waiting = {
@@ -20,7 +20,7 @@ class SlowStartingJob(PlainJob):
         self.slow = self.folder / "slow"
 
     def await_handover(self, attempt):
-        """The first save is committed, and the ranks train on. Returns that save's step."""
+        """Waits until the ranks train on past a notice's first save, and returns its step."""
         begun = self.resumed_at(attempt)
         self.until(lambda: self.status["lastCheckpoint"]["step"] > begun)
         self.await_steps(attempt, count=5)

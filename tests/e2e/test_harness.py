@@ -1,4 +1,4 @@
-"""Process nodes behave like kubelets. The marked tests run on both, which is what shows it."""
+"""Tests that process nodes behave like kubelets. Tests marked `kubelet` run on both."""
 
 import signal
 
@@ -17,12 +17,14 @@ def cluster(bare_cluster):
 
 
 def shell(cluster, name, script, **fields):
+    """Returns a container that runs a shell script with the shared volume mounted."""
     mounts = [{"name": "shared", "mountPath": "/shared"}, *fields.pop("volumeMounts", [])]
     container = {"name": name, "image": cluster.image, "command": ["sh", "-c", script]}
     return container | {"volumeMounts": mounts} | fields
 
 
 def run(cluster, *containers, volumes=(), **fields):
+    """Creates the pod "p" with these containers."""
     spec = {"restartPolicy": "Never", "containers": list(containers)} | fields
     spec["volumes"] = [cluster.volume.entry, *volumes]
     cluster.apply({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "p"}, "spec": spec})
@@ -41,6 +43,7 @@ def await_phase(cluster, phase):
 
 
 def await_up(cluster, *containers):
+    """Waits until each container has printed "up", and returns the name of the pod's node."""
     until(lambda: all("up" in cluster.logs("p", each) for each in containers), 180)
     await_phase(cluster, "Running")
     return cluster.get("pod", "p")["spec"]["nodeName"]

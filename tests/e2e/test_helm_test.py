@@ -1,4 +1,7 @@
-"""What `helm test` runs, with its own rights. Process nodes mount no token, so it runs out here."""
+"""Tests the program that `helm test` runs, with its service account's rights.
+
+Process nodes mount no token, so the program runs outside a pod.
+"""
 
 import os
 import subprocess

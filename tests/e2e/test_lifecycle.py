@@ -1,4 +1,4 @@
-"""What a user does to a job: suspend it, change it, limit it, delete it and make it again."""
+"""Tests suspending, editing, time-limiting, deleting and recreating a job."""
 
 import signal
 
@@ -143,5 +143,5 @@ def test_loader_workers_share_more_than_64_mb(cluster):
             f"found {found}",
             "workers ended with {0}",
         ]
-    # A pod that is left to itself does get the bus error.
+    # A plain pod, with the default /dev/shm, does get the bus error.
     default.until(lambda: str(-signal.SIGBUS) in cluster.logs("plain", "main"))

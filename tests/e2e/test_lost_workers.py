@@ -1,4 +1,4 @@
-"""Workers that go without notice."""
+"""Tests that a job recovers from workers that are lost without a notice."""
 
 import socket
 import time
@@ -49,7 +49,7 @@ def test_interruptions_are_free_and_an_exception_is_not(cluster):
 
     job.patch(suspend=True)
     job.await_phase("Suspended")
-    job.await_no_pods()  # Those that linger would repel the new ones, perhaps onto one node.
+    job.await_no_pods()  # Old pods' anti-affinity could push the new pods onto one node.
     job.patch(suspend=False)
     job.await_training(4)
 
@@ -62,7 +62,7 @@ def test_interruptions_are_free_and_an_exception_is_not(cluster):
     job.await_training(5)
     node.power_on()
 
-    # This one is the coordinator's, and is back before its lease has lapsed.
+    # This node runs the coordinator, and is back before its lease has expired.
     node, survivor = cluster.node(job.node(0)), job.process(1, RANK="1")
     node.power_off()
     survivor.wait(cluster.patience)
@@ -79,7 +79,7 @@ def test_interruptions_are_free_and_an_exception_is_not(cluster):
 def test_a_node_that_thaws_after_its_replacement_has_started_commits_nothing(cluster):
     job = PlainJob(cluster, checkpoint={"everySteps": 5, "keep": 1}).start()
     job.until(lambda: job.status["lastCheckpoint"])
-    # The coordinator, in the middle of a save: the zombie with the most to do.
+    # A coordinator that is frozen during a save could do the most damage when it thaws.
     job.hold("save", rank=0)
     job.await_held("save", attempt=1)
     node, stuck = cluster.node(job.node(0)), job.pod_name(0)
@@ -117,7 +117,7 @@ def test_survivors_wait_for_a_replacement_that_stays_pending(cluster):
 
     job.until(lambda: job.condition("WorkersReady")["reason"] == "Blocked")
     job.patch(timeouts={"startup": "1s"})
-    time.sleep(4)  # The wait itself: longer than start-up may take.
+    time.sleep(4)  # Outlasts the start-up timeout, which must not fire.
     job.await_pass()
     assert job.counts == (1, 1, 0)
     assert [len(cluster.processes(pod, "trainer")) for pod in survivors] == [1, 1, 1]

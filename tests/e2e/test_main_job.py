@@ -1,4 +1,4 @@
-"""The GPT example loses two nodes and a rank, and ends with the weights of an undisturbed run."""
+"""Tests that the GPT example survives losing two nodes and a rank, with unchanged weights."""
 
 import re
 import shutil
@@ -17,7 +17,7 @@ SAVES = "laststep_checkpoint_save_duration_seconds_count"
 
 
 class Gpt(Job):
-    """examples/gpt/job.yaml, with a leash that keeps it training until a fault has landed."""
+    """The job of examples/gpt, with a step limit at which it waits for the next fault."""
 
     def __init__(self, cluster, name, limit):
         self.folder = cluster.volume.path / f"{name}-leash"
@@ -36,16 +36,18 @@ class Gpt(Job):
         super().__init__(cluster, manifest, cluster.volume.path / name)
 
     def allow(self, limit):
+        """Lets the ranks train up to the step `limit`."""
         write_whole(self.folder / "limit", limit)
 
     def await_step(self, step):
         self.until(lambda: len(list(self.folder.glob(f"waiting-{step}-*"))) == 4, f"step {step}")
 
     def await_switch(self, step):
-        """The ranks are held, so both rounds of the handover fall on one step, as one save."""
+        """Waits for the save at this step, on which both rounds of a held job's handover fall."""
         self.until(lambda: self.status["message"] == f"saving at step {step} (preemption)")
 
     def weights(self):
+        """Waits for the job to succeed, and returns the digest of its weights."""
         self.await_phase("Succeeded")
         output = self.cluster.logs(self.pod_name(0), "trainer")
         return re.search("weights sha256: ([0-9a-f]{64})", output)[1]

@@ -1,4 +1,4 @@
-"""A real Prometheus watches a job through a preemption, a failure and an operator's death."""
+"""Tests what a real Prometheus sees through a preemption, a failure and an operator restart."""
 
 import collections
 import math

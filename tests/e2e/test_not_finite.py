@@ -1,4 +1,4 @@
-"""A job whose loss becomes NaN keeps its last finite checkpoint, says so, and does not succeed."""
+"""Tests that a job whose loss becomes NaN keeps its last finite checkpoint and fails."""
 
 from tests.cli.user import User
 from tests.e2e.harness.jobs import PlainJob

@@ -1,4 +1,4 @@
-"""Every way in which a job hears that a machine is going."""
+"""Tests each source of preemption notices and hints, and notices at awkward moments."""
 
 import time
 
@@ -12,7 +12,7 @@ REBALANCE_TAINT = "aws-node-termination-handler/rebalance-recommendation"
 
 
 def await_commit(job, reason):
-    """From storage, without asking the operator. Returns the checkpoint's step."""
+    """Waits until storage holds a checkpoint for this reason, and returns its step."""
     job.until(lambda: all(job.saves(rank)[-1][1] == reason for rank in job.ranks))
     step = job.saves()[-1][0]
     job.until(lambda: job.checkpoints()[-1]["step"] == step)
@@ -20,6 +20,7 @@ def await_commit(job, reason):
 
 
 def assert_unharmed(job, preemptions):
+    """Finishes the job, and checks that its preemptions cost no step and no failure."""
     job.finish()
     job.assert_no_step_lost()
     assert job.causes == ["Preempted"] * preemptions + ["Completed"]
@@ -65,7 +66,7 @@ def test_an_eviction_saves_the_job_with_no_taint_and_no_operator(cluster):
     job = PlainJob(cluster).start()
     cluster.operator.stop()
 
-    cluster.drain(job.node(0))  # The coordinator's. This returns once its pod is gone.
+    cluster.drain(job.node(0))  # This drains the coordinator, and returns once its pod is gone.
 
     [saved] = job.checkpoints()
     assert (saved["step"], saved["reason"]) == (job.steps()[-1], "preemption")
@@ -172,7 +173,7 @@ def test_a_slow_save_under_a_shell_commits_within_the_grace_period(cluster):
     cluster.delete("pod", job.pod_name(0))
 
     job.await_held("save", attempt=1)
-    time.sleep(1.5 * LEASE_SECONDS)  # The save's length: more than a lease, a round or a clean-up.
+    time.sleep(1.5 * LEASE_SECONDS)  # The save outlasts a lease, a round and a clean-up.
     job.release("save")
     job.await_training(2)
     assert_unharmed(job, preemptions=1)

@@ -1,3 +1,5 @@
+"""Tests jobs that save their checkpoints to an S3 bucket."""
+
 import pytest
 
 from tests.e2e.harness.jobs import SPOT_TAINT, PlainJob

@@ -1,4 +1,4 @@
-"""Faults of laststep itself: the operator, the store and the sidecars."""
+"""Tests that jobs survive faults in laststep itself: the operator, etcd and the sidecars."""
 
 import time
 
@@ -10,12 +10,14 @@ from tests.e2e.harness.jobs import SIDECAR, SPOT_TAINT, PlainJob
 
 
 def assert_undisturbed(job):
+    """Finishes the job, and checks that it needed one attempt and lost no step."""
     job.finish()
     job.assert_no_step_lost()
     assert job.counts == (1, 0, 0)
 
 
 def await_fresh_commit(job):
+    """Waits until a step that the job has not yet run is committed."""
     reached = job.steps()[-1]
     job.until(lambda: job.status["lastCheckpoint"]["step"] > reached)
 

@@ -1,4 +1,4 @@
-"""A job that finds too few nodes, with the real scheduler."""
+"""Tests a job that finds too few nodes, with the real scheduler."""
 
 from tests.docs.manual import line, shell
 from tests.e2e.harness.jobs import PlainJob, spread

@@ -1,4 +1,4 @@
-"""A machine that shuts down sends SIGTERM to every process of its pods, with no word before."""
+"""Tests a machine shutdown that sends SIGTERM to every process of a pod without warning."""
 
 import signal
 

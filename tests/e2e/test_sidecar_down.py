@@ -1,4 +1,4 @@
-"""A notice comes while another worker's sidecar is down, so no round can be held for it."""
+"""Tests a notice that arrives while another worker's sidecar is down and cannot vote."""
 
 import contextlib
 import time

@@ -1,4 +1,4 @@
-"""examples/sweep: 20 jobs from one template, on one volume."""
+"""Tests examples/sweep, which runs 20 jobs from one template on one volume."""
 
 import json
 import re

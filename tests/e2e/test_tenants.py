@@ -1,4 +1,4 @@
-"""What keeps one namespace from harming another, as a running job meets it."""
+"""Tests the store quota and the network policy that isolate namespaces, with a running job."""
 
 import asyncio
 import base64

@@ -1,4 +1,4 @@
-"""Trains with DDP until a given file exists, then compares its weights with an uninterrupted run."""
+"""Trains with DDP until a given file exists, then checks its weights against a plain run's."""
 
 import itertools
 import sys

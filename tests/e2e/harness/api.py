@@ -15,8 +15,6 @@ def timestamp(timespec="seconds"):
 class NotFound(LookupError):
     """Reports that the API server answered 404."""
 
-    pass
-
 
 class Api:
     """A small synchronous Kubernetes client that finds resources by kind or plural name."""

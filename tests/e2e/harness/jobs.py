@@ -96,7 +96,7 @@ class Job:
         )
 
     def events(self, *reasons):
-        """Returns the job's events as (reason, message), oldest first, filtered by any `reasons`."""
+        """Returns the job's events as (reason, message), oldest first, filtered by `reasons`."""
         uid = self.cluster.get("trainingjob", self.name)["metadata"]["uid"]
         events = self.cluster.api.list(
             "events", self.cluster.namespace, fieldSelector=f"involvedObject.uid={uid}"
