@@ -4,7 +4,6 @@ Run `python -m tests.docs.diagrams` after a change to one of the tables.
 """
 
 import re
-import textwrap
 from collections import defaultdict
 
 from laststep_store.schema import attempt_lifecycle, handover
@@ -15,7 +14,6 @@ _MACHINES = {
     "docs/concepts/handover.md": (handover.TRANSITIONS, handover.State.IDLE),
 }
 _DIAGRAM = re.compile(r"(?<=`python -m tests.docs.diagrams` -->\n).*?(?=<!-- end -->)", re.DOTALL)
-_LABEL_WIDTH = 30
 
 
 def generated():
@@ -35,8 +33,7 @@ def mermaid(transitions, initial):
     lines = [f'state "{state.value}" as {state.name}' for state in type(initial)]
     lines.append(f"[*] --> {initial.name}")
     for (source, target), labels in arrows.items():
-        labels = [labels[0], *(f"or {label}" for label in labels[1:])]
-        text = "<br/>".join(row for label in labels for row in textwrap.wrap(label, _LABEL_WIDTH))
+        text = ",<br/>or ".join(labels)
         lines.append(f"{source.name} --> {target.name}: {text}")
     return "stateDiagram-v2\n" + "".join(f"    {line}\n" for line in lines)
 
