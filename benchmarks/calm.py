@@ -27,7 +27,7 @@ TURN_SECONDS = 1.0
 TARGET = 0.99
 
 
-def train(tell, count, with_laststep):
+def train(send_result, count, with_laststep):
     """Trains without end on one rank, and publishes its step in the shared value `count`."""
     import torch
 
@@ -51,7 +51,7 @@ def train(tell, count, with_laststep):
             job.report(loss=loss)
         count.value = step
         if step == WARM_UP_STEPS:
-            tell("training")
+            send_result("training")
 
 
 class Contender(workers.Ranks):
@@ -128,9 +128,9 @@ def main():
     ratio = statistics.mean(ratios)
     error = statistics.stdev(ratios) / len(ratios) ** 0.5
     verdict = "met" if ratio >= TARGET else "MISSED"
-    doubt = ", within the noise" if abs(ratio - TARGET) < 2 * error else ""
+    caveat = ", within the noise" if abs(ratio - TARGET) < 2 * error else ""
     print(f"\n{'laststep':36}{'ratio':>8}{'std. error':>12}{'target':>8}")
-    print(f"{'throughput / without':36}{ratio:8.3f}{error:12.3f}{TARGET:8}  {verdict}{doubt}")
+    print(f"{'throughput / without':36}{ratio:8.3f}{error:12.3f}{TARGET:8}  {verdict}{caveat}")
 
 
 if __name__ == "__main__":

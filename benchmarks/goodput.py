@@ -54,11 +54,11 @@ def save_cost(job):
     return lost_seconds(steps, steps[-1].time - steps[0].time, step_seconds(steps)) / saves
 
 
-def run(job, start, minutes, seconds_between_surprises):
+def run(job, start, minutes, seconds_between_unannounced_losses):
     """Tunes a job's save interval, takes one of its nodes each minute, and returns the Run."""
     sleep_until(start - TRIAL_SECONDS - 1)
     cost = max(save_cost(job), 0.001)
-    interval = math.sqrt(2 * cost * seconds_between_surprises)  # Young's optimum
+    interval = math.sqrt(2 * cost * seconds_between_unannounced_losses)  # Young's optimum
     job.save_every(interval)
     for minute in range(minutes):
         begins = start + 60 * minute

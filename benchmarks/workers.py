@@ -66,11 +66,11 @@ class Ranks(contextlib.AbstractContextManager):
         port, jax_port = free_ports(2)
         shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "JAX_PORT": jax_port}
         shared["WORLD_SIZE"] = len(environments)
-        self._told = [FORKS.Queue() for _ in environments]
+        self._queues = [FORKS.Queue() for _ in environments]
         self.processes = [
             FORKS.Process(
                 target=_run,
-                args=(shared | own | {"RANK": rank}, function, self._told[rank], arguments),
+                args=(shared | own | {"RANK": rank}, function, self._queues[rank], arguments),
                 daemon=True,
             )
             for rank, own in enumerate(environments)
@@ -80,13 +80,13 @@ class Ranks(contextlib.AbstractContextManager):
 
     def apply_orders(self):
         """Waits for the next value from each rank, and returns the values in rank order."""
-        return [self._next(told) for told in self._told]
+        return [self._next(results) for results in self._queues]
 
-    def _next(self, told):
+    def _next(self, results):
         deadline = time.monotonic() + PATIENCE_SECONDS
         while time.monotonic() < deadline and all(each.is_alive() for each in self.processes):
             with contextlib.suppress(queue.Empty):
-                return told.get(timeout=1)
+                return results.get(timeout=1)
         raise RuntimeError("a rank has died or hangs")
 
     def __exit__(self, *_):
@@ -96,9 +96,9 @@ class Ranks(contextlib.AbstractContextManager):
             process.join()
 
 
-def _run(environment, function, told, arguments):
+def _run(environment, function, results, arguments):
     os.environ.update({name: str(value) for name, value in environment.items()})
-    function(told.put, *arguments)
+    function(results.put, *arguments)
     time.sleep(PATIENCE_SECONDS)  # its peers may still need it
 
 

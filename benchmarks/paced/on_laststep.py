@@ -32,7 +32,7 @@ class OnLaststep(Job):
         self.folder.mkdir()
         self.journal = Journal(self.folder)
         self._replacement_seconds = replacement_seconds
-        self._doomed = None
+        self._next_lost = None
         common = {
             "image": cluster.image,
             "volumeMounts": [{"name": "shared", "mountPath": "/shared"}],
@@ -76,17 +76,17 @@ class OnLaststep(Job):
 
     def choose(self, worker):
         """Selects this worker's node as the next node to be lost."""
-        self._doomed = self.node(worker)
+        self._next_lost = self.node(worker)
 
     def warn(self, seconds):
         """Gives the chosen node a preemption notice."""
-        self.cluster.annotate(self._doomed, f"{seconds}s")
+        self.cluster.annotate(self._next_lost, f"{seconds}s")
 
     def lose(self):
         """Powers the chosen node off."""
-        self.cluster.node(self._doomed).power_off()
+        self.cluster.node(self._next_lost).power_off()
 
     def recycle(self):
         """Powers the lost node on again, so that it can serve as a new node."""
-        self.cluster.annotate(self._doomed, None)
-        self.cluster.node(self._doomed).power_on()
+        self.cluster.annotate(self._next_lost, None)
+        self.cluster.node(self._next_lost).power_on()

@@ -27,7 +27,7 @@ class OnTorchrun:
     def __init__(self, folder, mebibytes, replacement_seconds):
         self.folder, self.journal = folder, Journal(folder)
         self._mebibytes, self._replacement_seconds = mebibytes, replacement_seconds
-        self._agents, self._doomed, self._replacement = {}, None, None
+        self._agents, self._next_lost, self._replacement = {}, None, None
 
     def __enter__(self):
         self.folder.mkdir()
@@ -50,15 +50,17 @@ class OnTorchrun:
         write_whole(self.folder / "every", steps)
 
     def choose(self, worker):
-        self._doomed = worker
+        self._next_lost = worker
 
     def warn(self, seconds):
         """Does nothing, since torchrun does not react to notices."""
 
     def lose(self):
         """Kills the chosen agent and its rank, and schedules a replacement."""
-        self._kill(self._doomed)
-        self._replacement = threading.Timer(self._replacement_seconds, self._start, [self._doomed])
+        self._kill(self._next_lost)
+        self._replacement = threading.Timer(
+            self._replacement_seconds, self._start, [self._next_lost]
+        )
         self._replacement.start()
 
     def recycle(self):

@@ -25,52 +25,52 @@ from tests.chaos.faults import MAY_COUNT_AS_FAILURES, WEIGHTS
 from tests.chaos.job import WORKERS, DdpJob
 from tests.chaos.phases import PHASES
 from tests.chaos.storage import SharedVolume, bucket
-from tests.chaos.storm import RECOVERY_SECONDS, Storm, Violation
+from tests.chaos.storm import RECOVERY_SECONDS, FaultInjector, Violation
 from tests.e2e.harness.background import watching
 from tests.e2e.harness.process_cluster import process_cluster
 from tests.e2e.harness.sandbox import CHECKOUT
 
 
-def print_table(dealt):
+def print_table(injected):
     """Prints how many faults of each kind were injected in each phase."""
     table = Table("fault", *PHASES, "all", box=None)
     for title, kinds in [*((kind, [kind]) for kind in WEIGHTS), ("all", WEIGHTS)]:
-        counts = [sum(dealt[kind, phase] for kind in kinds) for phase in PHASES]
+        counts = [sum(injected[kind, phase] for kind in kinds) for phase in PHASES]
         table.add_row(title, *map(str, [*counts, sum(counts)]))
     Console(width=100).print(table)
 
 
-def weather(cluster, directory, faults, seed):
+def run_jobs(cluster, directory, faults, seed):
     """Shares the faults between a job on a volume and a job in a bucket, and runs both."""
     operators = [cluster.operator, cluster.add_operator()]
-    draws, dealt, in_bucket = random.Random(seed), collections.Counter(), faults // 4
+    draws, injected, in_bucket = random.Random(seed), collections.Counter(), faults // 4
     try:
-        strike_job(cluster, SharedVolume(cluster), operators, faults - in_bucket, draws, dealt)
+        run_job(cluster, SharedVolume(cluster), operators, faults - in_bucket, draws, injected)
         if in_bucket:
             with bucket(directory / "minio") as storage:
-                strike_job(cluster, storage, operators, in_bucket, draws, dealt)
+                run_job(cluster, storage, operators, in_bucket, draws, injected)
     finally:
-        print_table(dealt)
+        print_table(injected)
 
 
-def strike_job(cluster, storage, operators, faults, draws, dealt):
+def run_job(cluster, storage, operators, faults, draws, injected):
     """Runs one job through `faults` faults, checks the outcome, and adds them to `injected`."""
     print(f"{faults} faults for the job with its checkpoints in a {storage.name}", flush=True)
     job = DdpJob(cluster, storage.name, storage).apply()
     with watching(job) as records:
-        storm = Storm(job, records, operators, draws)
+        injector = FaultInjector(job, records, operators, draws)
         try:
-            storm.run(faults)
+            injector.run(faults)
         finally:
-            dealt.update(storm.dealt)
+            injected.update(injector.injected)
     job.stop()
     status = job.await_phase("Succeeded")
-    storm.check_checkpoints()
-    kills = sum(n for (kind, _), n in storm.dealt.items() if kind in MAY_COUNT_AS_FAILURES)
+    injector.check_checkpoints()
+    kills = sum(n for (kind, _), n in injector.injected.items() if kind in MAY_COUNT_AS_FAILURES)
     print("{step} steps, {attempts} attempts, {preemptions} preemptions".format(**status))
     print(f"{status['failures']} failures, for {kills} kills of a rank or a launcher")
-    print(f"{storm.check_losses()} attempts were ended with all ranks alive, and lost no step")
-    waits = storm.recovery_seconds
+    print(f"{injector.check_losses()} attempts were ended with all ranks alive, and lost no step")
+    waits = injector.recovery_seconds
     print(
         f"from a burst's end to a new commit: {statistics.median(waits):.1f} s in the median, "
         f"{max(waits):.1f} s at most, over {len(waits)} bursts"
@@ -100,7 +100,7 @@ def main():
         cluster.begin()
         cluster.patience = RECOVERY_SECONDS
         try:
-            weather(cluster, directory, options.faults, options.seed)
+            run_jobs(cluster, directory, options.faults, options.seed)
         except (Violation, TimeoutError, RuntimeError) as error:
             report = directory / "report.txt"
             report.write_text("".join(f"=== {a}\n{b}\n" for a, b in cluster.describe()))

@@ -16,7 +16,7 @@ MAY_COUNT_AS_FAILURES = ("rank killed", "launcher killed")
 DESTRUCTIVE = (*MAY_COUNT_AS_FAILURES, "node shut down", "node powered off", "node frozen")
 DESTRUCTIVE += ("pod deleted by force", "pod signalled", "etcd wiped")
 # These keep saves from being committed for as long as they last.
-HINDRANCES = ("storage refusing", "storage away", "sidecar away")
+SAVE_BLOCKERS = ("storage refusing", "storage away", "sidecar away")
 
 WEIGHTS = {
     "rank killed": 4,
@@ -54,7 +54,7 @@ class Fault(NamedTuple):
 
     target: str
     """The name of the affected component, which has only one fault at a time."""
-    strike: Callable
+    inject: Callable
     heal: Callable = lambda: None
     longest_seconds: float = 0
 
@@ -109,14 +109,14 @@ def _on_node(job, pod):
 def _keep_down(target, container, process):
     """Returns a fault that kills a container and prevents its restart until it is healed."""
 
-    def strike():
+    def inject():
         process.kill()
         container.kept_down = True
 
     def heal():
         container.kept_down = False
 
-    return Fault(target, strike, heal, 22)
+    return Fault(target, inject, heal, 22)
 
 
 def _of_storage(kind, storage):

@@ -48,7 +48,7 @@ class Attempt:
         return max(set.intersection(*steps), default=0)
 
     @property
-    def left_in_order(self):
+    def exited_gracefully(self):
         """Returns whether every rank exited through `laststep.Interrupted`."""
         return all(self.of(rank, "interrupted") for rank in range(self.ranks))
 
@@ -62,22 +62,24 @@ def read_attempts(folder, ranks):
     return sorted((each for each in attempts.values() if each.joined), key=lambda a: a.started)
 
 
-def unharmed(attempts, harms):
+def ended_with_ranks_alive(attempts, fault_spans):
     """Returns each attempt that was ended with all of its ranks alive, with the one after it.
 
-    `harms` are the spans of time in which a fault may have taken a rank or the store's records.
+    `fault_spans` are the times during which a fault may have killed a rank or erased the store.
     """
     return [
         (attempt, following)
         for attempt, following in itertools.pairwise(attempts)
-        if attempt.left_in_order
-        or not any(began < following.started and attempt.started < end for began, end in harms)
+        if attempt.exited_gracefully
+        or not any(
+            began < following.started and attempt.started < end for began, end in fault_spans
+        )
     ]
 
 
-def losses(attempts, harms, ranks_write_to_storage):
+def losses(attempts, fault_spans, ranks_write_to_storage):
     """Yields a sentence for each time that the job gave up steps that it could have kept."""
-    for attempt, following in unharmed(attempts, harms):
+    for attempt, following in ended_with_ranks_alive(attempts, fault_spans):
         if (resumed := following.joined["step"]) < attempt.trained:
             yield f"all ranks were alive and held step {attempt.trained}, and {resumed} was resumed"
     for attempt, following in itertools.pairwise(attempts):

@@ -10,7 +10,7 @@ TRAINED = [("started", 0), ("joined", 0), ("written", 5), ("trained", 9)]
 KILL = [(2.5, 2.5)]
 
 
-def complaints(folder, first, resumed, harms=(), volume=True):
+def reported_losses(folder, first, resumed, fault_spans=(), volume=True):
     """Writes the journals of two attempts, and returns the losses that the check finds."""
     attempts = {"a": first, "b": [("started", 0), ("joined", resumed)]}
     for began, (token, events) in zip((0, 100), attempts.items(), strict=True):
@@ -20,30 +20,32 @@ def complaints(folder, first, resumed, harms=(), volume=True):
         ]
         for rank in 0, 1:
             (folder / f"{token}.{rank}").write_text("".join(json.dumps(e) + "\n" for e in entries))
-    return list(losses(read_attempts(folder, 2), harms, volume))
+    return list(losses(read_attempts(folder, 2), fault_spans, volume))
 
 
 @pytest.mark.parametrize(
-    ("resumed", "harms", "volume"), [(9, (), True), (5, KILL, True), (0, KILL, False)]
+    ("resumed", "fault_spans", "volume"), [(9, (), True), (5, KILL, True), (0, KILL, False)]
 )
-def test_resuming_all_that_is_still_held_is_no_loss(tmp_path, resumed, harms, volume):
-    assert complaints(tmp_path, TRAINED, resumed, harms, volume) == []
+def test_resuming_the_latest_step_that_still_exists_is_no_loss(
+    tmp_path, resumed, fault_spans, volume
+):
+    assert reported_losses(tmp_path, TRAINED, resumed, fault_spans, volume) == []
 
 
 def test_ending_ranks_that_hold_unsaved_steps_is_a_loss(tmp_path):
     expected = ["all ranks were alive and held step 9, and 5 was resumed"]
-    assert complaints(tmp_path, TRAINED, 5) == expected
-    assert complaints(tmp_path, [*TRAINED, ("interrupted", 9)], 5, KILL) == expected
+    assert reported_losses(tmp_path, TRAINED, 5) == expected
+    assert reported_losses(tmp_path, [*TRAINED, ("interrupted", 9)], 5, KILL) == expected
 
 
 def test_passing_over_a_save_that_all_ranks_wrote_is_a_loss(tmp_path):
-    assert complaints(tmp_path, TRAINED, 0, KILL) == [
+    assert reported_losses(tmp_path, TRAINED, 0, KILL) == [
         "the storage held step 5 of all ranks, and 0 was resumed"
     ]
 
 
 def test_training_on_without_timed_saves_is_a_loss(tmp_path):
     events = [("joined", 0), ("saving", 10), ("saving", 20), ("trained", 99)]
-    assert complaints(tmp_path, events, 99) == [
+    assert reported_losses(tmp_path, events, 99) == [
         "no timed save was made between the steps 20 and 99"
     ]

@@ -110,8 +110,8 @@ def test_the_bundled_store_forms_and_replaces_members_that_lose_their_data(clust
             change = f"--set=store.bundled.podAnnotations.mark={mark}"
             run(cluster, "helm", "upgrade", "--install", "second", CHART, *place, *files, change)
         members = "--selector=app.kubernetes.io/component=etcd"
-        said = cluster.kubectl("logs", members, "--container=join").stdout
-        assert said.count("this member has lost its data") == 3
+        logs = cluster.kubectl("logs", members, "--container=join").stdout
+        assert logs.count("this member has lost its data") == 3
     finally:
         run(cluster, "helm", "uninstall", "second", "--ignore-not-found", *place)
 

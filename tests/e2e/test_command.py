@@ -24,7 +24,7 @@ def job(cluster):
         yield job.apply()
 
 
-def test_a_namespace_user_steers_a_job_through_its_life(cluster, job, tmp_path):
+def test_a_namespace_user_controls_a_job_from_start_to_end_with_the_cli(cluster, job, tmp_path):
     editor, viewer = (
         User.with_role(cluster.control_plane, cluster.namespace, role) for role in ("edit", "view")
     )
@@ -43,14 +43,14 @@ def test_a_namespace_user_steers_a_job_through_its_life(cluster, job, tmp_path):
         follower.kill()
     # `logs -f` printed each line once, through five attempts and a new pod.
     for rank in job.ranks:
-        told = re.findall(rf"\[worker {rank}\] rank {rank} did step (\d+)", followed.read_text())
-        assert list(map(int, told)) == job.steps(rank)
+        printed = re.findall(rf"\[worker {rank}\] rank {rank} did step (\d+)", followed.read_text())
+        assert list(map(int, printed)) == job.steps(rank)
     retry(job, editor, viewer)
     suspend_and_resume(job, editor)
     check_the_install(viewer)
 
-    said = editor.run("stop", "job", "--reason", "enough\x1b[2J")
-    assert said == rf"job: stopped at step {job.status['step']}: enough\x1b[2J" + "\n"
+    output = editor.run("stop", "job", "--reason", "enough\x1b[2J")
+    assert output == rf"job: stopped at step {job.status['step']}: enough\x1b[2J" + "\n"
     assert "which is Succeeded" in editor.refused("save", "job")
     viewer.run("report", "job", tmp_path / "page.html")
     page = (tmp_path / "page.html").read_text()
@@ -62,9 +62,9 @@ def test_a_namespace_user_steers_a_job_through_its_life(cluster, job, tmp_path):
 def save(job, editor, viewer):
     """Checks that an editor can request a save and a viewer cannot, and returns its step."""
     assert "cannot patch" in viewer.refused("save", "job")
-    said = editor.run("save", "job")
+    output = editor.run("save", "job")
     [saved] = job.checkpoints()
-    assert said.startswith(f"job: committed step {saved['step']} in /shared/job/checkpoints/")
+    assert output.startswith(f"job: committed step {saved['step']} in /shared/job/checkpoints/")
     row = viewer.run("list", "-c", "name,phase,checkpoint,metric:loss", "--no-headers").split()
     assert row[:3] == ["job", "Running", str(saved["step"])]
     assert 0 < float(row[3]) <= 1
@@ -96,8 +96,8 @@ def hold_a_fire_drill(job, editor):
 
     kept, taken, before = job.pod_name(0), job.pod_name(1), nodes()
     assert "no worker 5" in editor.refused("preempt", "job", "--worker", 5)
-    said = editor.run("preempt", "job", "--worker", 1, "--notice", "2m")
-    assert re.fullmatch(r"job: lost no step at step \d+ \(Preempted\), and attempt 3 .*\n", said)
+    output = editor.run("preempt", "job", "--worker", 1, "--notice", "2m")
+    assert re.fullmatch(r"job: lost no step at step \d+ \(Preempted\), and attempt 3 .*\n", output)
     job.await_training(3)
     assert (job.pod_name(0), job.counts, nodes()) == (kept, (3, 1, 0), before)
     assert job.pod_name(1) != taken
@@ -122,14 +122,14 @@ def fail(job, viewer):
     node = job.node(1)
     job.order("raise", 1)
     saved = job.await_phase("Failed")["lastCheckpoint"]["step"]
-    said = viewer.run("describe", "job")
-    print(said)
-    assert f"Failed first: rank 1 (worker 1 on {node}) exited with code 1 (attempt 4," in said
-    assert re.search(r"Time: .*\d% training", said)
-    assert "| ArithmeticError: rank 1 diverged" in said
-    assert re.search(rf"Saved: +step {saved} \(manual\)", said)
-    assert f"`laststep retry job` runs it again from step {saved}." in said
-    assert (f"{MARKUP} 7" in said, "\x1b" in said) == (True, False)
+    output = viewer.run("describe", "job")
+    print(output)
+    assert f"Failed first: rank 1 (worker 1 on {node}) exited with code 1 (attempt 4," in output
+    assert re.search(r"Time: .*\d% training", output)
+    assert "| ArithmeticError: rank 1 diverged" in output
+    assert re.search(rf"Saved: +step {saved} \(manual\)", output)
+    assert f"`laststep retry job` runs it again from step {saved}." in output
+    assert (f"{MARKUP} 7" in output, "\x1b" in output) == (True, False)
     assert json.loads(viewer.run("describe", "job", "-o", "json"))["firstFailure"]["rank"] == 1
 
 
@@ -139,23 +139,23 @@ def retry(job, editor, viewer):
     assert editor.run("retry", "job") == "job: attempt 6 is running\n"
     job.await_training(6)
     job.until(lambda: len(job.pods()) == 2)
-    said = viewer.run("logs", "job", "--attempt", 4)
-    assert "the pod is gone" in said
-    assert "[worker 1] ArithmeticError: rank 1 diverged" in said
+    output = viewer.run("logs", "job", "--attempt", 4)
+    assert "the pod is gone" in output
+    assert "[worker 1] ArithmeticError: rank 1 diverged" in output
 
 
 def suspend_and_resume(job, editor):
-    said = editor.run("suspend", "job")
+    output = editor.run("suspend", "job")
     step = job.steps()[-1]
-    assert said == f"job: suspended; it will resume from step {step}\n"
+    assert output == f"job: suspended; it will resume from step {step}\n"
     assert editor.run("resume", "job") == "job: attempt 7 is running\n"
     job.await_training(7)
     assert job.resumed_at(7) == step
 
 
 def check_the_install(viewer):
-    said = viewer.run("doctor")
-    print(said)
+    output = viewer.run("doctor")
+    print(output)
     for line in (
         "warning +rights .* not save, stop or change them",
         "ok +operator +it last wrote a job's status",
@@ -164,4 +164,4 @@ def check_the_install(viewer):
         "unknown +notices +which nodes have one now: you may not list Nodes",
         "ok +notices +have reached jobs here: pod deletion",
     ):
-        assert re.search(f"^{line}", said, re.MULTILINE), line
+        assert re.search(f"^{line}", output, re.MULTILINE), line

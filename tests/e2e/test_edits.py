@@ -15,7 +15,7 @@ def await_refusal(job, words):
     job.until(refused, f"a condition that says {words}")
 
 
-def test_a_job_trains_on_through_wrong_edits_and_takes_the_mended_one(cluster):
+def test_a_job_trains_on_through_invalid_edits_and_applies_the_corrected_one(cluster):
     job = PlainJob(cluster).start()
     trainer = job.template["containers"][0]
     good = dict(trainer)

@@ -70,15 +70,15 @@ def test_a_suspension_that_waits_can_be_withdrawn_or_forced(cluster):
     saved = job.save_now()
     (job.folder / "checkpoints").chmod(0o555)
 
-    said = editor.refused("suspend", "job", "--timeout", "5s")
-    assert "the order stands" in said
+    output = editor.refused("suspend", "job", "--timeout", "5s")
+    assert "the order stands" in output
     job.until(lambda: f"suspend job -n {cluster.namespace} --force" in job.status["message"])
     job.patch(suspend=False)
     job.until(lambda: job.status["message"] == "training")
     job.await_steps(1)
 
-    said = editor.run("suspend", "job", "--force")
-    assert said == f"job: suspended; it will resume from step {saved}\n"
+    output = editor.run("suspend", "job", "--force")
+    assert output == f"job: suspended; it will resume from step {saved}\n"
     end = job.await_end(1)
     assert (end["cause"], end["stepsLost"]) == ("Suspended", end["step"] - saved)
     assert "given up by force" in end["message"]

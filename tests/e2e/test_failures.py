@@ -34,7 +34,7 @@ def test_a_hang_is_restarted_with_every_ranks_stack(cluster):
     assert job.counts == (2, 0, 1)
 
 
-def test_a_preload_that_fails_is_told_and_the_job_runs_all_the_same(cluster):
+def test_a_failed_preload_is_reported_in_an_event_and_the_job_still_runs(cluster):
     job = PlainJob(cluster, workers=1, preload=["json", "no_such_module"]).start()
 
     assert "importing no_such_module failed: ModuleNotFoundError" in job.await_event("ColdStart")

@@ -157,7 +157,7 @@ def test_the_grace_period_ends_in_a_kill(cluster):
         cluster.patch("pod", "p", {"metadata": {"finalizers": None}})
 
 
-def test_what_cannot_start_waits_and_says_why(cluster):
+def test_a_container_that_cannot_start_waits_with_a_reason(cluster):
     late = shell(cluster, "late", "true", envFrom=[{"secretRef": {"name": "late"}}])
     run(cluster, late, shell(cluster, "pull", "true", image="missing:1"))
 

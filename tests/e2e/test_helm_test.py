@@ -12,7 +12,7 @@ import yaml
 from tests.chart.helm import CHART, helm
 
 
-def test_the_trial_runs_a_job_and_leaves_none(cluster):
+def test_helm_test_runs_a_job_and_deletes_it(cluster):
     flags = ["--namespace", cluster.namespace, "--show-only", "templates/tests/trial.yaml"]
     objects = yaml.safe_load_all(helm("template", "laststep", CHART, *flags).stdout)
     by_kind = {each["kind"]: each for each in objects if each}

@@ -95,7 +95,7 @@ def test_gpt_survives_a_taint_a_drain_and_a_kill(cluster, tmp_path):
 
     job.await_event("Succeeded")
     assert not job.events("ColdStart")
-    told = iter(f"{reason}: {message}" for reason, message in job.events())
+    events = iter(f"{reason}: {message}" for reason, message in job.events())
     for expected in [
         "Started: Attempt 1 started: 4 ranks on 2 workers",
         f"Notice: .*{SPOT_TAINT}.*worker 1.*{tainted}",
@@ -112,7 +112,9 @@ def test_gpt_survives_a_taint_a_drain_and_a_kill(cluster, tmp_path):
         r"Committed: Committed step 150 \(final\)",
         "Succeeded: The job finished at step 150",
     ]:
-        assert any(re.match(expected, line) for line in told), f"{expected} is not told in its turn"
+        assert any(re.match(expected, line) for line in events), (
+            f"{expected} is not told in its turn"
+        )
 
     with prometheus(tmp_path, cluster.operator.url) as query:
         saves = job.until(lambda: query(f'{SAVES}{{namespace="{cluster.namespace}"}}'))

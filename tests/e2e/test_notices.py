@@ -19,7 +19,7 @@ def await_commit(job, reason):
     return step
 
 
-def assert_unharmed(job, preemptions):
+def assert_finishes_without_loss(job, preemptions):
     """Finishes the job, and checks that its preemptions cost no step and no failure."""
     job.finish()
     job.assert_no_step_lost()
@@ -46,7 +46,7 @@ def test_an_annotation_a_deletion_and_a_node_shutdown_each_lose_no_step(cluster)
     job.await_training(4)
     assert job.await_end(3)["node"] == node
 
-    assert_unharmed(job, preemptions=3)
+    assert_finishes_without_loss(job, preemptions=3)
 
 
 def test_sigterm_on_one_pod_saves_the_whole_job_without_the_operator(cluster):
@@ -59,7 +59,7 @@ def test_sigterm_on_one_pod_saves_the_whole_job_without_the_operator(cluster):
     cluster.operator.start()
     job.await_training(2)
     assert job.resumed_at(2) == step
-    assert_unharmed(job, preemptions=1)
+    assert_finishes_without_loss(job, preemptions=1)
 
 
 def test_an_eviction_saves_the_job_with_no_taint_and_no_operator(cluster):
@@ -72,7 +72,7 @@ def test_an_eviction_saves_the_job_with_no_taint_and_no_operator(cluster):
     assert (saved["step"], saved["reason"]) == (job.steps()[-1], "preemption")
     cluster.operator.start()
     job.await_training(2)
-    assert_unharmed(job, preemptions=1)
+    assert_finishes_without_loss(job, preemptions=1)
 
 
 def test_the_scheduler_preempts_a_worker(cluster):
@@ -92,7 +92,7 @@ def test_the_scheduler_preempts_a_worker(cluster):
     job.await_training(2)
     job.until(lambda: cluster.get("pod", "urgent")["status"]["phase"] == "Running")
     assert job.node(1) != node
-    assert_unharmed(job, preemptions=1)
+    assert_finishes_without_loss(job, preemptions=1)
 
 
 def test_notices_on_all_nodes_at_once_cost_one_save_and_one_restart(cluster):
@@ -107,7 +107,7 @@ def test_notices_on_all_nodes_at_once_cost_one_save_and_one_restart(cluster):
         cluster.untaint(node, SPOT_TAINT)
     job.await_training(2)
     assert [reason for _, reason in job.saves()] == ["preemption"]
-    assert_unharmed(job, preemptions=1)
+    assert_finishes_without_loss(job, preemptions=1)
 
 
 def test_a_notice_that_is_withdrawn_before_its_round_is_decided_stops_nothing(cluster):
@@ -124,7 +124,7 @@ def test_a_notice_that_is_withdrawn_before_its_round_is_decided_stops_nothing(cl
     voter.resume()
 
     job.await_steps(1)
-    assert_unharmed(job, preemptions=0)
+    assert_finishes_without_loss(job, preemptions=0)
 
 
 def test_a_notice_that_is_withdrawn_during_its_save_replaces_no_pod(cluster):
@@ -140,11 +140,11 @@ def test_a_notice_that_is_withdrawn_during_its_save_replaces_no_pod(cluster):
 
     job.await_training(2)
     assert [job.pod_name(0), job.pod_name(1)] == pods
-    assert_unharmed(job, preemptions=1)
+    assert_finishes_without_loss(job, preemptions=1)
 
 
 @pytest.mark.parametrize("point", ["start", "load"])
-def test_a_notice_during_a_restart(cluster, point):
+def test_a_notice_during_a_restart_loses_no_step(cluster, point):
     job = PlainJob(cluster).start()
     job.hold(point)
     first, second = job.node(0), job.node(1)
@@ -161,7 +161,7 @@ def test_a_notice_during_a_restart(cluster, point):
     job.until(lambda: job.status["attempts"] == 3)
     job.await_training(3)
     assert second not in (job.node(0), job.node(1))
-    assert_unharmed(job, preemptions=2)
+    assert_finishes_without_loss(job, preemptions=2)
 
 
 def test_a_slow_save_under_a_shell_commits_within_the_grace_period(cluster):
@@ -176,7 +176,7 @@ def test_a_slow_save_under_a_shell_commits_within_the_grace_period(cluster):
     time.sleep(1.5 * LEASE_SECONDS)  # The save outlasts a lease, a round and a clean-up.
     job.release("save")
     job.await_training(2)
-    assert_unharmed(job, preemptions=1)
+    assert_finishes_without_loss(job, preemptions=1)
 
 
 def test_notices_before_the_first_step_and_in_a_long_evaluation_cost_no_failure(cluster):
@@ -225,7 +225,7 @@ def test_a_hint_costs_one_save_and_a_later_notice_another(cluster, hint):
     assert job.counts == (1, 0, 0)
     cluster.taint(node, SPOT_TAINT)
     job.await_training(2)
-    assert_unharmed(job, preemptions=1)
+    assert_finishes_without_loss(job, preemptions=1)
     assert [reason for _, reason in job.saves()] == ["hint", "preemption", "final"]
 
 
@@ -245,5 +245,5 @@ def test_a_taint_is_relayed_after_the_watch_goes_silent(cluster, tmp_path):
         print(f"from the taint to the commit: {seconds:.1f} s")
         assert seconds < 120, "the notice that this taint gives has run out"
         job.await_training(2)
-        assert_unharmed(job, preemptions=1)
+        assert_finishes_without_loss(job, preemptions=1)
         cluster.operator.stop()

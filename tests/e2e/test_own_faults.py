@@ -72,7 +72,7 @@ def test_training_goes_on_while_sidecars_are_down(cluster):
 
 
 @pytest.mark.parametrize("fate", ["wiped", "restored"])
-def test_a_store_that_forgets_loses_no_checkpoint(cluster, fate):
+def test_wiping_or_restoring_etcd_loses_no_checkpoint(cluster, fate):
     job = PlainJob(cluster, maxFailures=0, checkpoint={"keep": 1}).start()
     job.save_now()
     snapshot = cluster.store.snapshot()

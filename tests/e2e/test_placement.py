@@ -4,14 +4,14 @@ from tests.docs.manual import line, shell
 from tests.e2e.harness.jobs import PlainJob, spread
 
 CAPACITY = "example.com/capacity"
-DEAR = "example.com/dear"
+EXPENSIVE = "example.com/dear"
 
 
-def test_a_job_lets_go_of_half_its_nodes_and_later_falls_back_to_others(cluster):
+def test_a_partly_scheduled_job_releases_its_nodes_and_later_uses_its_fallback(cluster):
     first, second, on_demand = cluster.nodes[:3]
     for node, capacity in (first, "spot"), (on_demand, "on-demand"):
         cluster.patch("node", node, {"metadata": {"labels": {CAPACITY: capacity}}})
-    cluster.taint(on_demand, DEAR)
+    cluster.taint(on_demand, EXPENSIVE)
     [[apart]] = spread("job")["podAntiAffinity"].values()
     one_each = {"requiredDuringSchedulingIgnoredDuringExecution": [apart["podAffinityTerm"]]}
     pod = {"nodeSelector": {CAPACITY: "spot"}, "affinity": {"podAntiAffinity": one_each}}
@@ -22,7 +22,7 @@ def test_a_job_lets_go_of_half_its_nodes_and_later_falls_back_to_others(cluster)
     job.until(lambda: job.status["placement"]["releases"] > 0)
 
     cluster.patch("node", second, {"metadata": {"labels": {CAPACITY: "spot"}}})
-    others = {"nodeSelector": {CAPACITY: "on-demand"}, "tolerations": [{"key": DEAR}]}
+    others = {"nodeSelector": {CAPACITY: "on-demand"}, "tolerations": [{"key": EXPENSIVE}]}
     job.patch(placementTimeout="1h")
     job.await_training(1)
     assert {job.node(0), job.node(1)} == {first, second}

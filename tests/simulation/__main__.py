@@ -40,14 +40,14 @@ def main(arguments=None):
         help="instead, break each rule in turn, and remember the seed that catches it",
     )
     options = parser.parse_args(arguments)
-    return _hunt_mutations() if options.mutations else _run_seeds(options)
+    return _check_mutations() if options.mutations else _run_seeds(options)
 
 
-def _hunt_mutations():
+def _check_mutations():
     """Finds and records a seed that catches each mutation, and returns the exit code."""
     known, seeds = remembered_seeds(), {}
     for mutation in MUTATIONS:
-        if caught := mutation.hunt(known.get(mutation.name, 0)):
+        if caught := mutation.find_failing_run(known.get(mutation.name, 0)):
             seeds[mutation.name] = caught.seed
         verdict = f"seed {caught.seed}, {caught.violation}" if caught else "NOT CAUGHT"
         print(f"{mutation.name}: {verdict}", flush=True)

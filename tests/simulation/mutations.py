@@ -55,7 +55,7 @@ class Mutation:
             for function, code in originals.items():
                 function.__code__ = code
 
-    def hunt(self, first):
+    def find_failing_run(self, first):
         """Returns the first run that fails as expected with the mutation and passes without it.
 
         The search begins at the seed `first`, and returns None if it finds no such run.
@@ -66,7 +66,7 @@ class Mutation:
             results = (simulate(seed, faults) for seed in seeds)
             caught = next((r for r in results if self._is_expected(r.violation)), None)
         if caught and simulate(caught.seed, faults).violation:
-            return self.hunt(caught.seed + 1)
+            return self.find_failing_run(caught.seed + 1)
         return caught
 
     def _is_expected(self, violation):

@@ -24,13 +24,13 @@ def test_the_guarantees_hold(results):
     assert {result.seed: str(result.violation) for result in results if result.violation} == {}
 
 
-def test_every_fault_strikes_and_every_phase_is_struck(results):
-    struck = {key for result in results for key in result.faults}
-    assert {name for name, _ in struck} == set(FAULTS)
-    assert {phase for _, phase in struck} == set(PHASES)
+def test_every_kind_of_fault_is_injected_and_every_phase_gets_one(results):
+    injected = {key for result in results for key in result.faults}
+    assert {name for name, _ in injected} == set(FAULTS)
+    assert {phase for _, phase in injected} == set(PHASES)
 
 
-def test_the_checkers_have_something_to_judge(results):
+def test_the_seeds_reach_every_situation_that_the_checkers_examine(results):
     causes = ("Completed", "Preempted", "WorkerLost", "RankFailed", "StoreReset", "Suspended")
     causes += ("SpecChanged", "Resized", "Restarted")
     reasons = ("preemption", "suspend", "stop", "final", "manual", "periodic")
@@ -44,7 +44,7 @@ def test_the_checkers_have_something_to_judge(results):
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_a_calm_job_needs_one_attempt(seed):
+def test_a_job_without_faults_needs_one_attempt(seed):
     result = simulate(seed, faults=())
     assert result.violation is None
     ends = {what: count for what, count in result.seen.items() if what.startswith("attempts")}

@@ -12,13 +12,13 @@ from tests.simulation.rules import MUTATIONS
 @pytest.mark.parametrize("mutation", MUTATIONS, ids=lambda mutation: mutation.name)
 def test_a_broken_rule_is_caught(mutation):
     """If this has become slow, `python -m tests.simulation --mutations` renews the seeds."""
-    assert mutation.hunt(remembered_seeds().get(mutation.name, 0))
+    assert mutation.find_failing_run(remembered_seeds().get(mutation.name, 0))
 
 
 def test_a_mutation_whose_text_is_gone_says_so():
     stale = dataclasses.replace(MUTATIONS[0], old="no such text")
     with pytest.raises(LookupError, match="'no such text' 0 times"):
-        stale.hunt(0)
+        stale.find_failing_run(0)
 
 
 def test_the_command_names_a_failing_seed_and_fails(capsys):

@@ -42,8 +42,8 @@ def _change(name, value):
 def _brief(value):
     """Formats a JSON value on one line, without the fields that only add noise."""
     if isinstance(value, dict):
-        told = (k for k in value if k not in _NOISE and not k.endswith("checksum"))
-        return "{" + " ".join(f"{key}={_brief(value[key])}" for key in told) + "}"
+        shown_keys = (k for k in value if k not in _NOISE and not k.endswith("checksum"))
+        return "{" + " ".join(f"{key}={_brief(value[key])}" for key in shown_keys) + "}"
     if isinstance(value, list):
         return "[" + " ".join(map(_brief, value)) + "]"
     return _word(value)

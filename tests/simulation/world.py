@@ -50,7 +50,7 @@ def simulate(seed, faults=tuple(FAULTS), traced=False):
 
 
 @functools.cache
-def _events_heard_by(kind):
+def _handler_names(kind):
     """Returns the names of a class's event handlers, which start with `on_`."""
     return [name for name in dir(kind) if name.startswith("on_")]
 
@@ -70,7 +70,7 @@ class World:
         # The checkers receive an event before it changes the facts.
         checkers = [checker(self) for checker in CHECKERS]
         for listener in (self, *checkers, self.facts, Injector(self, kinds)):
-            for name in _events_heard_by(type(listener)):
+            for name in _handler_names(type(listener)):
                 self._listeners[name.removeprefix("on_")].append(getattr(listener, name))
         self.etcd, self.volume, self.api = Etcd(self), Volume(self.kernel), Api(self)
         self._elections = 0

@@ -20,15 +20,15 @@ class Records:
         self._record_cache = RecordCache(job)
         self._changed = threading.Condition()
 
-    def read(self, question):
-        """Returns the result of calling `question` with the current RecordCache."""
+    def read(self, predicate):
+        """Returns the result of calling `predicate` with the current RecordCache."""
         with self._changed:
-            return question(self._record_cache)
+            return predicate(self._record_cache)
 
-    def wait_for(self, question, timeout):
-        """Waits until `question` returns a true value or time runs out, and returns the value."""
+    def wait_for(self, predicate, timeout):
+        """Waits until `predicate` returns a true value or time runs out, and returns the value."""
         with self._changed:
-            return self._changed.wait_for(lambda: question(self._record_cache), timeout)
+            return self._changed.wait_for(lambda: predicate(self._record_cache), timeout)
 
     async def follow(self, connection):
         async with EtcdStore(connection) as store:

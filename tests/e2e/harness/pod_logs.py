@@ -16,17 +16,20 @@ POLL_SECONDS = 0.02
 @contextlib.contextmanager
 def serving_logs(cluster):
     """Serves container logs on every node of the cluster during the block."""
-    scribe = _Scribe(cluster)
+    recorder = _LogRecorder(cluster)
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(*(cluster.control_plane.directory / f"member.{x}" for x in ("crt", "key")))
     with contextlib.ExitStack() as stack:
-        stack.callback(scribe.closed.set)
-        threading.Thread(target=scribe.run, daemon=True).start()
+        stack.callback(recorder.closed.set)
+        threading.Thread(target=recorder.run, daemon=True).start()
         for name in cluster.nodes:
             [address] = cluster.get("node", name)["status"]["addresses"]
             server = http.server.ThreadingHTTPServer((address["address"], 0), _Handler)
             stack.enter_context(server)
-            server.socket, server.scribe = tls.wrap_socket(server.socket, server_side=True), scribe
+            server.socket, server.recorder = (
+                tls.wrap_socket(server.socket, server_side=True),
+                recorder,
+            )
             threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
             stack.callback(server.shutdown)
             endpoints = {"daemonEndpoints": {"kubeletEndpoint": {"Port": server.server_port}}}
@@ -34,7 +37,7 @@ def serving_logs(cluster):
         yield
 
 
-class _Scribe:
+class _LogRecorder:
     """Polls container logs, and records when each line first appeared."""
 
     def __init__(self, cluster):
@@ -65,7 +68,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     """Answers a request for a container's log as a kubelet does."""
 
     def do_GET(self):
-        url, scribe = urllib.parse.urlsplit(self.path), self.server.scribe
+        url, recorder = urllib.parse.urlsplit(self.path), self.server.recorder
         query, source = dict(urllib.parse.parse_qsl(url.query)), url.path.split("/")[3:]
         since = datetime.datetime.fromisoformat(query.get("sinceTime", "2000-01-01T00:00:00Z"))
         if seconds := query.get("sinceSeconds"):
@@ -75,8 +78,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         self.end_headers()
         with contextlib.suppress(OSError):
             while True:
-                more = "follow" in query and scribe.is_running(*source)
-                lines = scribe.lines(*source)
+                more = "follow" in query and recorder.is_running(*source)
+                lines = recorder.lines(*source)
                 if tail := query.pop("tailLines", None):
                     sent = max(len(lines) - int(tail), 0)
                 for time, line in lines[sent:]:
@@ -84,7 +87,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
                     if time >= since:
                         self.wfile.write(f"{stamp}{line}\n".encode())
                 sent = len(lines)
-                if not more or scribe.closed.wait(POLL_SECONDS):
+                if not more or recorder.closed.wait(POLL_SECONDS):
                     break
             self.connection.unwrap()
 

@@ -40,7 +40,7 @@ def undisturbed_states(world_size, steps):
     return states
 
 
-class Desk:
+class ControlFolder:
     """A rank's link to the test: it reads the test's orders and writes the rank's journal."""
 
     def __init__(self, folder, attempt, rank):
@@ -109,21 +109,21 @@ class Peers:
 class Model:
     """The state that laststep saves and loads, which is one digest for each rank."""
 
-    def __init__(self, desk):
+    def __init__(self, control):
         self.state = ""
-        self._desk = desk
+        self._control = control
 
     def save(self, checkpoint):
         path = checkpoint.directory / f"state-{checkpoint.rank}"
         path.touch(0o600)  # As safetensors makes its files.
         with path.open("w", buffering=1) as file:  # In halves, so that a save can be torn.
             file.write(f"{checkpoint.step}\n")
-            self._desk.pause_at("save")
+            self._control.pause_at("save")
             file.write(f"{self.state}\n")
-        self._desk.note("saved", step=checkpoint.step, reason=checkpoint.reason)
+        self._control.note("saved", step=checkpoint.step, reason=checkpoint.reason)
 
     def load(self, checkpoint):
-        self._desk.pause_at("load")
+        self._control.pause_at("load")
         rank = checkpoint.rank % checkpoint.world_size  # The job may have grown.
         text = (checkpoint.directory / f"state-{rank}").read_text()
         step, self.state = text.splitlines()
@@ -133,39 +133,41 @@ class Model:
 def main():
     rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"]) + 1
-    desk = Desk(Path(sys.argv[1]), attempt, rank)
-    desk.note("started", pod=socket.gethostname(), arguments=sys.argv[2:])
-    desk.pause_at("start")
-    peers, model = Peers(rank, world_size), Model(desk)
+    control = ControlFolder(Path(sys.argv[1]), attempt, rank)
+    control.note("started", pod=socket.gethostname(), arguments=sys.argv[2:])
+    control.pause_at("start")
+    peers, model = Peers(rank, world_size), Model(control)
     job = laststep.join(model)
-    desk.note("joined", step=job.step)
-    desk.pause_at("first-step")
+    control.note("joined", step=job.step)
+    control.pause_at("first-step")
     for step in job.steps():
-        desk.pause_at("step")
-        if desk.order("hold-evaluation"):
+        control.pause_at("step")
+        if control.order("hold-evaluation"):
             with job.section("evaluation"):
-                desk.pause_at("evaluation")
-        if desk.order("measure"):
+                control.pause_at("evaluation")
+        if control.order("measure"):
             with job.section("bookkeeping"):
                 job.report(loss=1 / (step + 1))
                 job.train_state.consumed_train_samples += 8
                 job.train_state.floating_point_operations_so_far += 1e9
-        if desk.order("diverge"):
+        if control.order("diverge"):
             job.report(loss=float("nan"))
-        if order := desk.order("exit"):
+        if order := control.order("exit"):
             code = int(order.read_text())
             order.unlink()
             sys.exit(code)
-        if desk.order("raise"):
+        if control.order("raise"):
             print("the loss is not a number")
             raise ArithmeticError(f"rank {rank} diverged")
-        states, wishes = zip(*peers.gather([model.state, bool(desk.order("finish"))]), strict=True)
-        if wishes[0]:
+        states, finish_requested = zip(
+            *peers.gather([model.state, bool(control.order("finish"))]), strict=True
+        )
+        if finish_requested[0]:
             break
         time.sleep(STEP_SECONDS)
         model.state = next_state(rank, step, list(states))
-        desk.note("step", step=step + 1)
-    desk.note("finished", step=job.step, state=model.state)
+        control.note("step", step=step + 1)
+    control.note("finished", step=job.step, state=model.state)
 
 
 if __name__ == "__main__":
