@@ -36,7 +36,7 @@ CONTROLLERS = [
 
 
 def kubectl(kubeconfig, *arguments, input=None, check=True, timeout=300):
-    """Run kubectl and return the finished process. `input` is text, or an object sent as JSON."""
+    """Runs kubectl and returns the finished process. `input` is text, or is sent as JSON."""
     result = subprocess.run(
         [children.find("kubectl"), f"--kubeconfig={kubeconfig}", *map(str, arguments)],
         input=input if isinstance(input, str) else json.dumps(input),

@@ -192,7 +192,7 @@ class Etcd:
         self.start()
 
     def etcdctl(self, *arguments):
-        """Run etcdctl as root against the leader, and return what it prints."""
+        """Runs etcdctl as root against the leader, and returns its output."""
         command = [
             "etcdctl",
             f"--endpoints={self.endpoints[self.leader()]}",

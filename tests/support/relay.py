@@ -25,11 +25,11 @@ class Relay:
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
     def mute(self):
-        """Drop all answers on the connections that are open now. Requests still get through."""
+        """Drops all responses on the connections that are open now, but passes requests on."""
         self._muted = set(self._tasks)
 
     def cut(self):
-        """Close the connections that are open now."""
+        """Closes the connections that are open now."""
         for task in self._tasks:
             task.cancel()
 

@@ -75,7 +75,7 @@ class Minio:
 
     @contextlib.contextmanager
     def stopped(self):
-        """Refuse all connections for a while, and then come back with the same objects."""
+        """Stops MinIO during the block, and then restarts it with the same objects."""
         self.__exit__()
         try:
             yield

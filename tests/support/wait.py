@@ -5,7 +5,7 @@ import time
 
 
 def until(condition, timeout=60, what=None):
-    """Poll `condition` until it returns something true, and return that.
+    """Polls `condition` until it returns a true value, and returns that value.
 
     A failed assertion or a missing key or index inside it means "not yet", so it can reach
     straight into a status that is still being filled in. The failure shows the last outcome.

@@ -53,7 +53,7 @@ class Api:
         self._request("DELETE", self._path(kind, namespace, name), json=options)
 
     def follow(self, kind, **query):
-        """Yield all matching objects by UID, now and after each change, until the watch ends."""
+        """Yields all matching objects by UID, now and after each change, until the watch ends."""
         path = self._path(kind)
         listing = self._request("GET", path, params=query).json()
         objects = {each["metadata"]["uid"]: each for each in listing["items"]}

@@ -26,7 +26,7 @@ class Cluster:
 
     `begin` creates both and `end` removes them. `namespace` is the default in every method.
 
-    `image` has Python. `nodes` names the nodes that take workers. A wait for a job gives up after
+    `image` names an image with Python, and `nodes` the schedulable nodes. Waits for a job end after
     `patience` seconds.
     """
 
@@ -46,7 +46,7 @@ class Cluster:
         return sorted(self._fresh_nodes)
 
     def kubectl(self, *arguments, **options):
-        """Return the finished process. It raises on failure, unless `check=False`."""
+        """Runs kubectl in the test's namespace, and raises on failure unless `check=False`."""
         return kubectl(self.kubeconfig, f"--namespace={self.namespace}", *arguments, **options)
 
     def apply(self, *manifests):
@@ -106,7 +106,7 @@ class Cluster:
         drain.result()
 
     def claim(self, name="checkpoints", access="ReadWriteMany"):
-        """Bind a PersistentVolumeClaim to `volume`, and return its entry for a pod's `volumes`."""
+        """Binds a PersistentVolumeClaim to `volume`, and returns its entry for a pod's spec."""
         common = {"accessModes": [access], "storageClassName": ""}
         size, volume_name = {"storage": "1Ti"}, f"{self.namespace}-{name}"
         volume = {"capacity": size, "hostPath": self.volume.entry["hostPath"]}
@@ -137,7 +137,7 @@ class Cluster:
         until(lambda: self.get("serviceaccount", "default"))
 
     def end(self):
-        """Remove what the test made, and make the nodes as they were."""
+        """Removes what the test created, and restores the nodes to their first state."""
         self.api.delete("namespace", self.namespace)
         self._remove_pods()
         for name, fresh in self._fresh_nodes.items():

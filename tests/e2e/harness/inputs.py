@@ -49,7 +49,7 @@ def environment(api, pod, container):
 
 
 def prepare_volume(api, pod, volume, folder):
-    """Return its path on the host and whether it is read-only. `folder` is its own to fill."""
+    """Returns a volume's host path and whether it is read-only, using `folder` for its files."""
     match volume:
         case {"emptyDir": {"medium": "Memory"}}:
             if not folder.exists():

@@ -70,7 +70,7 @@ class ProcessNode:
             self._state = "off"
 
     def power_on(self):
-        """Boot, registering again if the Node was deleted."""
+        """Boots the node, and registers it again if its Node object was deleted."""
         with self._lock:
             if self._state == "off":
                 self._register()
@@ -90,7 +90,7 @@ class ProcessNode:
                 self._send_to_all(signal.SIGCONT)
 
     def shut_down(self, grace=30):
-        """Begin a graceful node shutdown. The power goes off once the pods have ended."""
+        """Begins a graceful node shutdown. The power goes off once the pods have ended."""
         with self._lock:
             self._shutdown_grace = grace
             self._heartbeat()
@@ -185,7 +185,7 @@ class ProcessNode:
             self._gone.add(uid)
 
     def _report(self, manifest, status):
-        """Write a status when it changes, and again when a controller has overwritten it."""
+        """Writes a pod's status when it changes, or when a controller has overwritten it."""
         metadata = manifest["metadata"]
         report = status, _ready(manifest).get("status")
         if self._reported.get(metadata["uid"]) != report:

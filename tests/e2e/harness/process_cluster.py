@@ -88,7 +88,7 @@ class ProcessCluster(Cluster):
         self.operator = self.add_operator()
 
     def add_operator(self):
-        """Start a further replica, which lasts until the test ends."""
+        """Starts another operator replica, which runs until the test ends."""
         name = f"laststep-operator-{len(self._replicas)}"
         log = self._directory / f"{name}.log"
         replica = OperatorReplica(name, self.operator_access, self.store.environ(), log)
