@@ -138,7 +138,7 @@ def test_a_logger_that_raises_is_reported_once_and_tried_again(clock, caplog, mo
     ("logger", "package"), [("TensorBoard('x')", "tensorboard"), ("WandB()", "wandb")]
 )
 def test_a_missing_package_is_named(logger, package):
-    library = str(Path(logger_queue.__file__).parents[1])
+    library = str(Path(logger_queue.__file__).parents[2])
     code = f"import sys; sys.path.insert(0, {library!r}); import laststep.loggers as l; l.{logger}"
     result = subprocess.run([sys.executable, "-IS", "-c", code], capture_output=True, text=True)
 
