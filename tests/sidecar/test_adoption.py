@@ -193,7 +193,7 @@ def test_a_zombie_cannot_harm_the_save_that_was_adopted_from_it(rig, act):
         sealing = operation == "write" and arguments[0].endswith("manifest.json")
         if sealing and act == "sweep":
             rig.clock.ahead += 100
-            raise OSError(errno.EROFS, "Read-only file system")
+            raise OSError(errno.ENOSPC, "No space left on device")
         if operation == "transact" and not arguments[1]:  # the sweep asks if it may go on
             acted.append(await proceed())
             return acted[-1]
