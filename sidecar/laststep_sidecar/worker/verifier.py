@@ -118,7 +118,7 @@ class Verifier:
         name, node_rank = request.name, self._context.worker.node_rank
         manifest = await repository.manifest(name, request.manifest_checksum)
         listed = await repository.files_of(name, manifest)
-        # The same share whether or not it verifies, so that the result serve for both.
+        # The same share whether or not it verifies, so that one result serves for both.
         mine = share(
             [file for file in listed if not file.checksum], node_rank, len(attempt.members)
         )

@@ -21,7 +21,7 @@ MUTATIONS = [
         'gate == "closed" and launcher.terminating and not worker.ranks',
         "launcher.terminating",
         "eviction",
-        "NoticeLosesNoStep",
+        "NoticeLosesNoStep NothingHeldIsLost",
     ),
     Mutation(
         "a_sidecar_votes_its_highest_fence", REPORT, "max(votes,", "min(votes,", "hint", "OneStep"
@@ -94,9 +94,10 @@ MUTATIONS = [
     Mutation(
         "a_new_coordinator_finishes_a_commit",
         RECONCILE,
-        "if name in listing.unmarked:",
-        "if False:",
-        "node_kill",
+        # Merely skipping the recorded save would not show, as adoption would then commit it.
+        "else:\n                await repository.mark(commit)",
+        "else:\n                pass",
+        "node_kill storage_refuses",
         "CommittedMeansWhole InterruptionsAreFree",
     ),
     Mutation(
