@@ -58,6 +58,10 @@ class NothingHeldIsLost(Checker):
     def _stored_step(self):
         return max((checkpoint.save.step for checkpoint in self._stored()), default=0)
 
+    def _damaged_steps(self):
+        """Returns the steps of damaged checkpoints, which look sound until they are read again."""
+        return [each.save.step for each in self.facts.checkpoints.values() if each.damaged_at]
+
     def on_fault(self, name, _phase, pod, seconds):
         if name not in NoticeLosesNoStep.HARMLESS:
             self._faulty_until = max(self._faulty_until, self.now + seconds)
@@ -109,7 +113,8 @@ class NothingHeldIsLost(Checker):
         self._broken.add(run.attempt.token)
         if any(map(self._is_as_good_as_gone, run.attempt.members)):
             return
-        if min(steps) > (stored := self._stored_step()):
+        stored = self._stored_step()
+        if min(steps) > stored and min(steps) not in self._damaged_steps():
             self.fail(
                 f"all ranks of attempt {run.attempt.number} hold step {min(steps)} and the storage "
                 f"step {stored}, and yet {ending}"
@@ -173,8 +178,7 @@ class NothingHeldIsLost(Checker):
         if checkpoint not in stored or not self._was_in_time(checkpoint):
             return
         held = [other.save.step for other in stored if other is not checkpoint]
-        # Nobody can know that a successor has rotted until it is read again.
-        held += [each.save.step for each in self.facts.checkpoints.values() if each.damaged_at]
+        held += self._damaged_steps()
         held.append(min(self._steps_in_ranks(self.facts.current), default=0))
         if checkpoint.save.step > max(held):
             self.fail(f"{process} deletes {folder}, and nothing else holds its steps")
