@@ -14,7 +14,6 @@ from tests.support.wait import until
 ACCESS = "docs/how-to/cluster/restrict-access.md"
 INSTALL = "docs/how-to/cluster/install.md"
 STORE = "docs/how-to/cluster/operate-the-store.md"
-UPGRADE = "docs/how-to/cluster/upgrade.md"
 
 
 @pytest.fixture
@@ -55,11 +54,11 @@ def test_installing_repairing_upgrading_and_uninstalling(plane, tmp_path):
     follow(block(STORE, "sh", "--replicas 0"))
     assert not set(until(members).values()) & set(second.values())
 
-    follow(block(UPGRADE, "sh", "helm upgrade"))
+    follow(block(INSTALL, "sh", "helm upgrade"))
     [container] = get("deployment", "laststep-operator")["spec"]["template"]["spec"]["containers"]
     assert container["image"] == "registry.example.com/laststep:NEW"
 
-    follow(block(UPGRADE, "sh", "helm uninstall"))
+    follow(block(INSTALL, "sh", "helm uninstall"))
     until(lambda: not get("deployments,statefulsets,pvc,crds")["items"])
 
     (tmp_path / "ca.crt").write_text("a certificate")
@@ -67,6 +66,6 @@ def test_installing_repairing_upgrading_and_uninstalling(plane, tmp_path):
     [operator] = get("deployments,statefulsets")["items"]
     assert "https://etcd-0.example.com:2379,https://etcd-1" in json.dumps(operator)
 
-    follow(line(UPGRADE, "helm uninstall"))
+    follow(line(INSTALL, "helm uninstall"))
     follow(line("README.md", "helm install"))
     assert until(members)

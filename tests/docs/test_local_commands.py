@@ -77,7 +77,9 @@ def test_the_tutorial_ends_with_its_preempted_job_resumed(tmp_path):
 
 def test_writing_a_manifest(tmp_path):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
-    said = shell("".join(blocks("docs/how-to/jobs/write-a-manifest.md", "sh")), tmp_path)
+    shown = blocks("docs/how-to/jobs/write-a-manifest.md", "sh")
+    # The sweep needs a cluster, and tests/e2e/test_sweep.py runs it.
+    said = shell("".join(each for each in shown if "kubectl" not in each), tmp_path)
     assert said == "gpt-train: valid\nline: valid\n"
 
 

@@ -17,7 +17,6 @@ BEST = "docs/how-to/scripts/keep-the-best.md"
 JAX = "docs/how-to/scripts/resume-jax.md"
 LOADING = "docs/how-to/scripts/resume-data-loading.md"
 LOOP = "docs/how-to/scripts/write-the-loop.md"
-METRICS = "docs/how-to/scripts/log-metrics.md"
 PYTORCH = "docs/how-to/scripts/resume-pytorch.md"
 TRANSFORMERS = "docs/how-to/scripts/resume-transformers.md"
 
@@ -126,7 +125,7 @@ def test_loading_an_exported_model(code, parts):
     assert run(code, safetensors=safetensors, **parts).model.weight.item() == 7
 
 
-@given(METRICS, "job.section")
+@given(LOOP, "job.section")
 def test_counting_samples_and_operations(code, job):
     sizes = {"total": 5, "global_batch_size": 8, "flops_of_a_step": 1e9}
     run(code, job=job, batches=iter(range(5)), train=lambda batch: None, **sizes)
@@ -272,7 +271,7 @@ for _ in job.steps(total):
 """
 
 
-@given(METRICS, "job.log_to")
+@given(LOOP, "job.log_to")
 def test_loggers(code, tmp_path, monkeypatch):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 

@@ -13,7 +13,8 @@ _HEAD = """\
 # The fields of a TrainingJob
 
 [The TrainingJob resource](trainingjob.md) explains how the fields work together, and the
-[glossary](glossary.md) defines the terms. `kubectl explain tj.spec` shows the same descriptions.
+[glossary](glossary.md) defines the terms. `kubectl explain tj.spec` shows the same descriptions,
+and `kubectl explain tj.status` also has the nested fields that are left out here.
 
 A duration has the units `ms`, `s`, `m` and `h`, as in `90s`, `10m` or `1h30m`. A required field
 inside an optional object is needed only when that object is given.
@@ -21,11 +22,13 @@ inside an optional object is needed only when that object is given.
 _SPEC_COLUMNS = ["Field", "Type", "Default", "Meaning"]
 _STATUS_COLUMNS = ["Field", "Type", "Meaning"]
 # Kubernetes documents the fields inside these, so the page does not list them.
-_KUBERNETES_OWN = {"template", "nodeAffinity", "tolerations"}
+_KUBERNETES_OWN = {"template", "nodeAffinity", "tolerations", "conditions"}
+# The fields inside these are the operator's bookkeeping, or the manual explains them elsewhere.
+_SUMMARIZED = {"acceptedSpec", "bestCheckpoint", "chronicle", "goodput", "lossChange", "placement"}
 
 
 def render(crd_schema: Schema) -> str:
-    """Returns the Markdown page that lists every field of a TrainingJob's spec and status."""
+    """Returns the Markdown page that lists the fields of a TrainingJob's spec and status."""
     parts = crd_schema["properties"]
     spec, status = _table(parts["spec"], _SPEC_COLUMNS), _table(parts["status"], _STATUS_COLUMNS)
     return f"{_HEAD}\n## `spec`\n\n{spec}\n## `status`\n\n{status}"
@@ -48,7 +51,7 @@ def _rows(schema: Schema, prefix: str) -> Iterator[dict[str, str]]:
             "Default": "required" if name in schema.get("required", []) else _default(field),
             "Meaning": " ".join(field["description"].split()),
         }
-        if name not in _KUBERNETES_OWN:
+        if name not in _KUBERNETES_OWN | _SUMMARIZED:
             inner = f"{prefix}{name}{'[]' if 'items' in field else ''}."
             yield from _rows(field.get("items", field), inner)
 
