@@ -77,7 +77,7 @@ monitoring:
     disabled: []
     # For every alert.
     ruleLabels: {}
-    # Where docs/alerts.md can be read.
+    # Where docs/how-to/cluster/respond-to-alerts.md can be read.
     runbookUrl: ""
   # A ConfigMap for Grafana's sidecar.
   dashboards:

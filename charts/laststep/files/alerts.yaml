@@ -1,4 +1,4 @@
-# A Prometheus rule file. docs/alerts.md is the runbook.
+# A Prometheus rule file. docs/how-to/cluster/respond-to-alerts.md is the runbook.
 # A job's series move to another replica with the Lease, so each rule first takes their maximum.
 groups:
   - name: laststep

@@ -118,7 +118,7 @@ SAVES = (
     JobMetric(
         "laststep_checkpoint_save_stage_duration_seconds",
         "histogram",
-        "The same saves in three stages that add up: stall, write and commit.",
+        "The time of a save, in three stages that add up: stall, write and commit.",
         ("stage",),
         SAVE_SECONDS_BUCKETS,
         read=lambda job: _histograms(job.save_metrics.stage_seconds, get_args(Stage)),
@@ -147,7 +147,7 @@ SAVES = (
     JobMetric(
         "laststep_checkpoint_failing",
         "gauge",
-        "1 if a running job's last save failed, or its storage or a sidecar is away.",
+        "1 if a running job's last save failed, or its storage or a sidecar is unreachable.",
         read=_saving_fails,
         of="begun jobs that save",
     ),
@@ -195,7 +195,7 @@ INTERRUPTIONS = (
     JobMetric(
         "laststep_notices_total",
         "counter",
-        "Notices that have run their course. Signs that overlap count as one.",
+        "Notices whose outcome is known. Notices that overlap in time count as one.",
         ("source", "outcome"),
         read=_notices,
     ),
@@ -221,14 +221,14 @@ INTERRUPTIONS = (
     JobMetric(
         "laststep_round_duration_seconds",
         "histogram",
-        "From opening a round to deciding the step at which all ranks save.",
+        "From opening a sync round to deciding the step at which all ranks save.",
         buckets=ROUND_SECONDS_BUCKETS,
         read=lambda job: job.round_latency,
     ),
     JobMetric(
         "laststep_rescued_work_seconds_total",
         "counter",
-        "Training that only a preemption save held: the steps since the save before it.",
+        "Training time that preemption saves kept: for each, the time since the save before it.",
         read=lambda job: job.save_metrics.rescued_seconds,
         of="begun jobs that save",
     ),
@@ -341,11 +341,11 @@ PROGRESS = (
 
 OF_JOBS = (*SAVES, *INTERRUPTIONS, *PROGRESS)
 
-LEADER = Metric("laststep_operator_leader", "gauge", "1 on the replica that acts.")
+LEADER = Metric("laststep_operator_leader", "gauge", "1 on the replica that holds the Lease.")
 STORE_OVER_SHARE = Metric(
     "laststep_store_over_share",
     "gauge",
-    "1 for a namespace that has passed its share of the store, and has no access to it.",
+    "1 for a namespace that has exceeded its share of the store, and has no access to it.",
     ("tenant",),
 )
 STORE_CONNECTED = Metric("laststep_store_connected", "gauge", "1 if this replica reaches etcd.")

@@ -88,7 +88,9 @@ async def test_a_running_job_gets_a_policy_that_its_first_pod_keeps_alive(
 
 
 async def test_the_manuals_policy_for_a_further_port_selects_a_job(admin, namespace):
-    policy = yaml.safe_load(block("docs/install.md", "yaml", "kind: NetworkPolicy"))
+    policy = yaml.safe_load(
+        block("docs/how-to/cluster/restrict-access.md", "yaml", "kind: NetworkPolicy")
+    )
     policies = policy_path(JobKey(namespace, "gpt")).rpartition("/")[0]
     made = await admin.request("POST", policies, policy, params={"fieldValidation": "Strict"})
     assert made["spec"]["podSelector"] == {"matchLabels": {JOB_LABEL: "gpt"}}
