@@ -16,6 +16,7 @@ NAMES = (
     "goodput",
     "scale_job",
     "scale_fleet",
+    "operator_start",
     "scale_sidecar",
     "listing",
 )

@@ -102,7 +102,7 @@ def main():
         workers.Job(RANKS) as job,
         workers.Ranks(job.begin_attempt(), rank, job.folder / "orbax", args.rounds) as ranks,
     ):
-        times = ranks.apply_orders()
+        times = ranks.receive()
     median = {name: statistics.median(t for own in times for t in own[name]) for name in times[0]}
     print(f"{f'{RANKS} ranks':36}{'µs a call':>12}")
     for name, seconds in median.items():

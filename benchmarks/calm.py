@@ -68,7 +68,7 @@ class Contender(workers.Ranks):
 
     def warm_up(self):
         """Waits until the ranks have run their warm-up steps, and then stops them."""
-        self.apply_orders()
+        self.receive()
         self.send(signal.SIGSTOP)
 
     def send(self, number):

@@ -60,11 +60,11 @@ def jax_rank(tell, barrier):
 
 
 def seconds_to_agree(ranks, pid, delay):
-    ranks.apply_orders()
+    ranks.receive()
     time.sleep(delay)
     signalled = time.monotonic()
     os.kill(pid, signal.SIGTERM)
-    times, steps = zip(*ranks.apply_orders(), strict=True)
+    times, steps = zip(*ranks.receive(), strict=True)
     if len(set(steps)) != 1 or min(times) < signalled:
         raise RuntimeError(f"the ranks did not agree on a step after the signal: {steps}")
     return max(times) - signalled

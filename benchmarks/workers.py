@@ -78,7 +78,7 @@ class Ranks(contextlib.AbstractContextManager):
         for process in self.processes:
             process.start()
 
-    def apply_orders(self):
+    def receive(self):
         """Waits for the next value from each rank, and returns the values in rank order."""
         return [self._next(results) for results in self._queues]
 

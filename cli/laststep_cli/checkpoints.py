@@ -61,7 +61,7 @@ async def _gather(path: str, only: str | None, verify: bool) -> tuple[list[Row],
     while they are being read, the path is listed again.
     """
     repository = open_repository(path)
-    listing = await repository.survey()
+    listing = await repository.scan()
     if only:
         listing = Listing({only: listing.choose(only)})
     for name, why in listing.set_aside.items():

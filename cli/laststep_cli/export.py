@@ -43,10 +43,10 @@ async def _verified(root: str, name: str | None, staging: str) -> tuple[Path, in
     A checkpoint in a bucket is first downloaded into `staging`.
     """
     repository = open_repository(root, staging)
-    commit = (await repository.survey()).choose(name)
+    commit = (await repository.scan()).choose(name)
     files = await repository.listing(commit.name, commit.manifest_checksum)
-    if repository.stage:
-        await repository.stage.fetch(commit.name, files)
+    if repository.staging:
+        await repository.staging.fetch(commit.name, files)
         return Path(staging, commit.name), commit.step
     await repository.check_all(commit.name, files)
     return Path(root, commit.name), commit.step

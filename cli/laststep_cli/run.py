@@ -13,8 +13,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from laststep_cli.local.display import Display
+from laststep_cli.local.disruptions import Disruption
 from laststep_cli.local.runner import Runner
-from laststep_cli.local.strikes import Strike
 from laststep_cli.locations import resolve
 from laststep_cli.report import page
 from laststep_cli.terminal import CommandError, print_error
@@ -40,8 +40,8 @@ def run_job(
     """Runs a job as local processes until it ends, and returns the command's exit code."""
     spec, name = job.spec, job.metadata.name
     try:
-        strikes = [Strike.parse(text, True, spec.workers) for text in preempt_at]
-        strikes += [Strike.parse(text, False, spec.workers) for text in kill_at]
+        disruptions = [Disruption.parse(text, True, spec.workers) for text in preempt_at]
+        disruptions += [Disruption.parse(text, False, spec.workers) for text in kill_at]
     except ValueError as error:
         raise CommandError(error) from None
     if report:
@@ -60,7 +60,7 @@ def run_job(
         )
         if path:
             display.say(f"Checkpoints go to {path}", "dim")
-        runner = execute(job, strikes, display)
+        runner = execute(job, disruptions, display)
         _print_summary(runner, display, resumable=spec.checkpoint is not None)
     status = runner.status
     if as_json:
@@ -90,15 +90,17 @@ def for_this_machine(job: TrainingJob, path: str | None, **changes: object) -> T
     return job.model_copy(update={"spec": spec.model_copy(update=changes)})
 
 
-def execute(job: TrainingJob, strikes: list[Strike], display: Display) -> Runner:
+def execute(job: TrainingJob, disruptions: list[Disruption], display: Display) -> Runner:
     """Runs a job with the given simulated preemptions, and returns the runner once it has ended."""
     with tempfile.TemporaryDirectory(prefix="laststep-") as scratch:
-        return asyncio.run(_run(job, strikes, display, Path(scratch)))
+        return asyncio.run(_run(job, disruptions, display, Path(scratch)))
 
 
-async def _run(job: TrainingJob, strikes: list[Strike], display: Display, scratch: Path) -> Runner:
+async def _run(
+    job: TrainingJob, disruptions: list[Disruption], display: Display, scratch: Path
+) -> Runner:
     """Runs a job, and turns Ctrl-C, SIGTERM and SIGHUP into a request to save and exit."""
-    runner = Runner(job, strikes, display, scratch)
+    runner = Runner(job, disruptions, display, scratch)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             asyncio.get_running_loop().add_signal_handler(number, runner.suspend)
@@ -137,9 +139,11 @@ def _locked_checkpoint_path(directory: str, job_name: str) -> Iterator[str]:
 def _print_summary(runner: Runner, display: Display, resumable: bool) -> None:
     status = runner.status
     if status.phase == "Succeeded":
-        for strike in runner.strikes:
+        for disruption in runner.disruptions:
             display.say(
-                f"{strike.flag} {strike.step} had no effect: the job ended before that step", "red"
+                f"{disruption.flag} {disruption.step} had no effect: "
+                "the job ended before that step",
+                "red",
             )
     if status.goodput:
         spent = status.goodput.at(time.time()).items()

@@ -95,7 +95,7 @@ async def execute(plan: Plan, backend: Backend) -> Result:
         return Result(requeue_after=0.0)
     if refined is not plan:
         await relay(refined, backend)
-    result = Result(refined.recheck_seconds).no_later_than(retry_after)
+    result = Result(refined.requeue_after_seconds).no_later_than(retry_after)
     try:
         await backend.write_status(refined.status)
     except StatusNotWritten as error:

@@ -21,23 +21,25 @@ class Budget:
     free: int
 
 
-def take(start: int, end: int, spare_share: float, allocate: Callable[[int, int], object]) -> bool:
+def take(
+    start: int, end: int, headroom_share: float, allocate: Callable[[int, int], object]
+) -> bool:
     """Calls `allocate(offset, length)` for each piece of a range, while the rest of it has room.
 
-    `spare_share` is the share of every memory limit that must stay free. A pod's ranks allocate
+    `headroom_share` is the share of every memory limit that must stay free. A pod's ranks allocate
     side by side, so one check at the start would not see the others' needs. Returns whether the
     whole range was allocated.
     """
     for offset in range(start, end, PIECE_BYTES):
-        if end - start > PIECE_BYTES and not has_room(end - offset, spare_share):
+        if end - start > PIECE_BYTES and not has_room(end - offset, headroom_share):
             return False
         allocate(offset, min(PIECE_BYTES, end - offset))
     return True
 
 
-def has_room(size: int, spare_share: float) -> bool:
-    """Returns whether `size` more bytes leave `spare_share` of every memory limit free."""
-    return all(each.free - size >= spare_share * each.limit for each in _budgets())
+def has_room(size: int, headroom_share: float) -> bool:
+    """Returns whether `size` more bytes leave `headroom_share` of every memory limit free."""
+    return all(each.free - size >= headroom_share * each.limit for each in _budgets())
 
 
 def _budgets() -> Iterator[Budget]:

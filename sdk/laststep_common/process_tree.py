@@ -113,7 +113,7 @@ def become_relay() -> None:
     rename(RELAY_NAME)
 
 
-def behind_shells(pid: int) -> list[int]:
+def find_ranks(pid: int) -> list[int]:
     """Returns the pids of the ranks that the command `pid` runs, behind any shell or launcher."""
     # Shells and launchers die of a signal, or start a kill timer, rather than pass it on.
     children = _children()
@@ -170,7 +170,7 @@ def _read(pid: int, name: str) -> bytes:
         return b""
 
 
-def helpers_among(pids: list[int]) -> list[int]:
+def descendants_of_ranks(pids: list[int]) -> list[int]:
     """Returns the descendants, such as DataLoader workers, of the joined ranks among `pids`."""
     ranks = [pid for pid in pids if _handles(pid, stack_dump.SIGNAL)]
     return [pid for pid in _below(ranks) if pid not in ranks]

@@ -29,7 +29,7 @@ async def _serve() -> None:
     identity = Identity(os.environ["LASTSTEP_POD_UID"], int(os.environ["LASTSTEP_WORKER"]))
     async with EtcdStore(Connection.from_environ()) as store:
         sidecar = Sidecar(job, identity, store, time, open_repository)
-        logs.concerning(lambda: _log_fields(sidecar))
+        logs.add_context_fields(lambda: _log_fields(sidecar))
         sidecar.tasks["log"] = WarningLog(sidecar.context).log_new_problems
         service = Service(sidecar, Path(os.environ[messages.SOCKET_VARIABLE]))
         terminated = asyncio.Event()

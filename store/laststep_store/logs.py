@@ -27,7 +27,7 @@ def configure(*own_packages: str) -> None:
         logging.getLogger(package).setLevel(logging.INFO)
 
 
-def concerning(fields: Callable[[], Mapping[str, object]]) -> None:
+def add_context_fields(fields: Callable[[], Mapping[str, object]]) -> None:
     """Adds the fields that `fields()` returns to each log line of the current asyncio task.
 
     Tasks that the current one starts inherit the fields. A field whose value is `None` is left out.

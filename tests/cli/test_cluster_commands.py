@@ -12,7 +12,7 @@ from laststep_cli.cluster.doctor import checks
 from laststep_cli.report import figures, page
 from laststep_cli.terminal import CommandError, log_line
 from laststep_operator.api.status import TrainingJobStatus
-from laststep_operator.api.status_timeline import Point
+from laststep_operator.api.status.timeline import Point
 from laststep_operator.plan.objects import Notice
 from laststep_operator.plan.status.conditions import with_condition
 from tests.operator.plan.world import World

@@ -71,7 +71,7 @@ def test_a_suspension_that_waits_can_be_withdrawn_or_forced(cluster):
     (job.folder / "checkpoints").chmod(0o555)
 
     output = editor.refused("suspend", "job", "--timeout", "5s")
-    assert "the order stands" in output
+    assert "the request stands" in output
     job.until(lambda: f"suspend job -n {cluster.namespace} --force" in job.status["message"])
     job.patch(suspend=False)
     job.until(lambda: job.status["message"] == "training")

@@ -34,7 +34,9 @@ def test_a_partly_scheduled_job_releases_its_nodes_and_later_uses_its_fallback(c
     assert (job.pod_name(0), job.node(1)) == (survivor, on_demand)
     assert "laststep.dev/fallback" in job.pod(1)["metadata"]["labels"]
     job.await_event("FallingBack")
-    moving_back = line("docs/queues.md", "delete pods").replace("gpt", "job")
+    moving_back = line("docs/how-to/jobs/queue-for-capacity.md", "delete pods").replace(
+        "gpt", "job"
+    )
     dry_run = f"{moving_back} --namespace {cluster.namespace} --dry-run=server --output name"
     assert shell(dry_run, KUBECONFIG=cluster.kubeconfig) == f"pod/{job.pod_name(1)}\n"
 

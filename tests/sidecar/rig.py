@@ -212,7 +212,7 @@ class Pod:
 
     def set_launcher(self, **changes):
         self.launcher = dataclasses.replace(self.launcher, **changes)
-        self._link.nudge()
+        self._link.send_status()
 
     def close(self):
         self._link.close()

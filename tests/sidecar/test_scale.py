@@ -89,7 +89,7 @@ def test_a_log_line_is_json_whatever_the_text():
 import logging
 from laststep_store import logs
 logs.configure("ours")
-logs.concerning(lambda: {"job": "team/gpt", "attempt": 2, "worker": 0, "round": None})
+logs.add_context_fields(lambda: {"job": "team/gpt", "attempt": 2, "worker": 0, "round": None})
 logging.getLogger("theirs").info("chatter")
 logging.getLogger("ours").warning("%s", 'a\n"b"\x1b[2J\udcff')
 """

@@ -50,7 +50,7 @@ class Api:
             return False
         before = self.job.status
         self.amend("job", JOB.name, status=status)
-        self._world.tell("status", before, status)
+        self._world.publish("status", before, status)
         return True
 
     def create_pod(self, action, revision):
@@ -63,7 +63,7 @@ class Api:
         created = float(int(self._world.kernel.time()))
         view = views.Pod(action.name, pod.uid, self.job.uid, action.worker, revision, created)
         self.put("pod", pod.uid, replace(view, excluded_nodes=action.excluded_nodes))
-        self._world.tell("pod_created", pod, action.worker)
+        self._world.publish("pod_created", pod, action.worker)
         return pod.uid
 
     def pod(self, uid):
@@ -161,7 +161,7 @@ class Pod:
             self._api.amend("pod", self.uid, deleting=True, notices=(notice,))
         if not self.deleting:
             self.deleting = True
-            self._world.tell("pod_deleted", self)
+            self._world.publish("pod_deleted", self)
             self.node.sync(lambda: self.terminate(2 if grace_seconds == 0 else GRACE_SECONDS))
 
     @property
@@ -171,7 +171,7 @@ class Pod:
 
     def terminate(self, grace_seconds):
         if self.running:
-            self.launcher.hear_sigterm()
+            self.launcher.on_sigterm()
             self.node.kubelet.after(grace_seconds, self._end_grace)
 
     def signal_all(self):
@@ -180,7 +180,7 @@ class Pod:
         The sidecar stays while its launcher does, and so do the ranks that are past the gate.
         """
         self.shutting_down = True
-        self.launcher.hear_sigterm()
+        self.launcher.on_sigterm()
         if not self.sidecar.core.worker.attached:
             self.sidecar.kill()
         for trainer in self.launcher.trainers:
@@ -189,13 +189,13 @@ class Pod:
 
     def _end_grace(self):
         if self.running:
-            self._world.tell("taken_away", self)
+            self._world.publish("taken_away", self)
             self.end_container(137)
 
     def end_container(self, code):
         """Ends the trainer container with an exit code. The kubelet then stops the sidecar."""
         self.launcher.die()
-        self._world.tell("container_ended", self, code)
+        self._world.publish("container_ended", self, code)
         self.node.kubelet.after(self.launcher.latency(1.0), lambda: self._finish(code))
 
     def _finish(self, code):
@@ -215,7 +215,7 @@ class Pod:
         node, random = self.node, self._world.random
         if not node.kubelet.alive:
             return
-        self._world.tell("taken_away", self)
+        self._world.publish("taken_away", self)
         self.over, node.kubelet.alive = True, False
         node.fall_silent()
         if self.launcher:

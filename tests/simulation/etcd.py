@@ -64,7 +64,7 @@ class Etcd:
                 self.values[key] = value
         if self._kernel.random.random() < 0.2:
             self.backups.append((dict(self.values), dict(self._owners)))
-        self._world.tell("stored", process, token, changes)
+        self._world.publish("stored", process, token, changes)
         for client in self.clients:
             client.send_changes(changes)
 
@@ -114,7 +114,7 @@ class Etcd:
         self.values, self._owners, self.leases = dict(backup[0]), dict(backup[1]), {}
         for lease in self._owners.values():
             self._keep(lease, lease_seconds)
-        self._world.tell("store_reset", dict(self.values))
+        self._world.publish("store_reset", dict(self.values))
 
 
 class Client:

@@ -138,7 +138,7 @@ class Facts:
             return
         if file == layout.MARKER and checkpoint.marked_at is None:
             checkpoint.marked_at = self._world.kernel.now
-            self._world.tell("marked", checkpoint)
+            self._world.publish("marked", checkpoint)
         elif file in (layout.MANIFEST, layout.CHECKSUMS):
             listed = [each for each in json.loads(data)["files"] if each["checksum"]]
             checkpoint.checksummed |= len(listed) == checkpoint.world_size

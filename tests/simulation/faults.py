@@ -41,7 +41,7 @@ def _sound_checkpoints(world):
 @fault()
 async def rank_kill(world, pod, _seconds):
     trainer = world.random.choice(pod.launcher.trainers)
-    world.tell("rank_killed", trainer)
+    world.publish("rank_killed", trainer)
     pod.launcher.reap(trainer, -9)
 
 
@@ -73,7 +73,7 @@ async def rank_pause(world, pod, seconds):
     """Stops all threads of a rank for a while, as when one holds the interpreter's lock."""
     trainer = world.random.choice(pod.launcher.trainers)
     trainer.paused_until = max(trainer.paused_until, world.kernel.now + seconds)
-    world.tell("rank_paused", trainer, seconds)
+    world.publish("rank_paused", trainer, seconds)
     await sleep(seconds)
 
 
@@ -199,7 +199,7 @@ def _give_notice(world, pod, source, seconds, kind="taint"):
     else:
         notice = Notice(source, lead_seconds=seconds, kind=kind)
     pod.node.set_notices(lambda notices: [*notices, notice])
-    world.tell("noticed", pod, seconds)
+    world.publish("noticed", pod, seconds)
     return notice
 
 
@@ -246,14 +246,14 @@ async def late_replacement(world, pod, seconds):
 @fault()
 async def sigterm(world, pod, _seconds):
     """Sends a pod SIGTERM without the API server knowing, as when a machine is shut down."""
-    world.tell("noticed", pod, GRACE_SECONDS)
+    world.publish("noticed", pod, GRACE_SECONDS)
     pod.terminate(GRACE_SECONDS)
 
 
 @fault(5, 20, 30)
 async def shutdown(world, pod, seconds):
     """SIGTERM reaches all of a pod's processes at once, and then its machine is switched off."""
-    world.tell("noticed", pod, seconds)
+    world.publish("noticed", pod, seconds)
     pod.signal_all()
     await sleep(seconds)
     pod.lose_node()
@@ -264,7 +264,7 @@ async def withdrawn_notice(world, pod, seconds):
     given = _give_notice(world, pod, "taint autoscaler", 120)
     await sleep(seconds)
     _withdraw(pod, given)
-    world.tell("withdrawn", pod)
+    world.publish("withdrawn", pod)
 
 
 @fault(0.5, 5, 15)
@@ -277,7 +277,7 @@ async def hint(_world, pod, seconds):
 
 @fault()
 async def eviction(world, pod, _seconds):
-    world.tell("noticed", pod, GRACE_SECONDS)
+    world.publish("noticed", pod, GRACE_SECONDS)
     pod.delete()
 
 
@@ -370,5 +370,5 @@ async def damage(world, pod, _seconds):
             files[copy] = files[copy][:-9]
     else:
         files[file] = files[file][:-1] + b"x" if how == "flipped" else b""
-    world.tell("damaged", name, how)
+    world.publish("damaged", name, how)
     pod.lose_node()

@@ -59,14 +59,14 @@ class Injector:
             pod = random.choice(pods + coordinators)
             seconds = random.choice(durations) * random.uniform(0.7, 1.3)
             if applies(world, name, pod):
-                world.tell("fault", name, self._phase(), pod, seconds)
+                world.publish("fault", name, self._phase(), pod, seconds)
                 await inject(world, pod, seconds)
         self._heal()
 
     def _heal(self):
         self._unhealed -= 1
         if not self._unhealed:
-            self._world.tell("healed")
+            self._world.publish("healed")
 
     def _phase(self):
         facts = self._world.facts

@@ -3,7 +3,7 @@
 import signal
 
 from laststep.launcher.rank_processes import STACK_DUMP_SECONDS
-from laststep.launcher.supervisor import SIDECAR_PATIENCE_SECONDS
+from laststep.launcher.supervisor import SIDECAR_TIMEOUT_SECONDS
 from laststep_common.protocol import messages
 from laststep_common.protocol.messages import (
     TERMINATED,
@@ -40,7 +40,7 @@ class Launcher(Process):
             trainer.die(noticed)
         self.trainers = []
 
-    def hear_sigterm(self):
+    def on_sigterm(self):
         """Takes the kubelet's SIGTERM as a notice, which the launcher reports to its sidecar."""
         if not self._terminating:
             self._terminating, self._sidecar_seen = True, self.kernel.now
@@ -83,10 +83,10 @@ class Launcher(Process):
             self._orders_version = max(self._orders_version, orders.version)
         if not current and not self.trainers:
             self._begin(orders)
-        self._link.nudge()
+        self._link.send_status()
         if self._link.peer:
             self._sidecar_seen = self.kernel.now
-        alone = self.kernel.now - self._sidecar_seen > SIDECAR_PATIENCE_SECONDS
+        alone = self.kernel.now - self._sidecar_seen > SIDECAR_TIMEOUT_SECONDS
         code = TERMINATED if self._terminating and alone else orders.exit_code
         if not self.trainers and code is not None:
             self._link.flush()
@@ -96,7 +96,7 @@ class Launcher(Process):
         """Kills the ranks, after giving them that long to exit by themselves."""
         if self.trainers and not (self._ending and linger_seconds):
             self._ending = True
-            self._world.tell("ending_ranks", self, self._token)
+            self._world.publish("ending_ranks", self, self._token)
             self._send(signal.SIGKILL, linger_seconds, ordered=True)
 
     def _send(self, number, seconds, ordered):
@@ -124,7 +124,7 @@ class Launcher(Process):
     def reap(self, trainer, code, ordered=False):
         """Records a rank's exit with `code`. `ordered` means that the launcher killed it."""
         if trainer.alive:
-            self._world.tell("exiting", trainer, code)
+            self._world.publish("exiting", trainer, code)
             trainer.die()
             self.trainers = [each for each in self.trainers if each is not trainer]
             self._exits += (Exit(trainer.number, code, self.kernel.time(), ordered=ordered),)

@@ -8,7 +8,7 @@ from laststep_common.protocol.messages import SaveResult
 from laststep_sidecar.storage import manifest as layout
 from tests.simulation.kernel import sleep
 from tests.simulation.scenario import shard_name
-from tests.simulation.volume import SLOW_SAVE_SECONDS, measured, tell_of_file
+from tests.simulation.volume import SLOW_SAVE_SECONDS, measured, publish_file_event
 
 # A write that takes longer looks this often whether a notice's save is waiting for it.
 PIECE_SECONDS = 0.5
@@ -58,12 +58,12 @@ class Saver:
             result = dataclasses.replace(result, error=error, superseded=self.superseded)
             if not self.superseded:
                 self.fails_once = False
-                world.tell("save_failed", trainer, name)
+                world.publish("save_failed", trainer, name)
         if self._remove(folder, writing):
             path, entry = done_files.entry(name, origin, result, self._own, trainer.world_size)
             self._put(*path.split("/"), entry)
         if written and not world.scenario.bucket:
-            world.tell("finished", name, list(self._own))
+            world.publish("finished", name, list(self._own))
         return result
 
     @property
@@ -88,7 +88,7 @@ class Saver:
 
     def _tell(self, event, *what):
         if self._disk is self._world.volume:
-            tell_of_file(self._world, event, self._trainer, self._trainer.token, *what)
+            publish_file_event(self._world, event, self._trainer, self._trainer.token, *what)
 
     @property
     def _writers(self):

@@ -45,7 +45,7 @@ class SidecarProcess(Process):
         store, identity = Client(world, self), Identity(pod.uid, pod.worker)
         if world.scenario.bucket:
             bucket = Bucket(world, self)
-            repository = Repository(bucket, stage=Staging(world, self, bucket))
+            repository = Repository(bucket, staging=Staging(world, self, bucket))
         else:
             repository = Repository(Files(world, self))
         self.core = Sidecar(JOB, identity, store, self.kernel, lambda _: repository, REPORT_SECONDS)
@@ -170,7 +170,7 @@ class SidecarConnection:
             return
         self.peer, self._said, self._ordered = peer, None, None
         self.hello = dataclasses.replace(self.hello, returning=True)
-        self.nudge()
+        self.send_status()
 
     def order(self, orders):
         if orders is not None and orders != self._ordered:
@@ -180,9 +180,9 @@ class SidecarConnection:
     def _receive(self, batch):
         for orders in batch:
             self._on_orders(orders)
-        self.nudge()
+        self.send_status()
 
-    def nudge(self, seconds=SOCKET_SECONDS):
+    def send_status(self, seconds=SOCKET_SECONDS):
         lag = self._process.latency(seconds)
         if self._process.kernel.now + lag < self._due:
             self._due = self._process.kernel.now + lag

@@ -71,12 +71,12 @@ class Trainer(Process):
             await sleep(self.latency(0.5))
             await self._join()
             await self._train()
-            self._world.tell("exported", self, self.rank.step, self.weights)
+            self._world.publish("exported", self, self.rank.step, self.weights)
             code = 0
         except Interrupted as interruption:
             code = interruption.code
         except (Crash, SaveFailed, UsageError) as crash:
-            self._world.tell("crashed", self, str(crash))
+            self._world.publish("crashed", self, str(crash))
             code = 1
         await sleep(self.latency(0.1))
         self.link.flush()
@@ -90,7 +90,7 @@ class Trainer(Process):
             step = rank.step
             await sleep(self._about(script.step_seconds))
             if self.hangs:
-                self._world.tell("hung", self)
+                self._world.publish("hung", self)
                 await Flag(self.kernel)
             await self.collective()
             self.weights = trained(self.weights, step)
@@ -130,7 +130,7 @@ class Trainer(Process):
             with rank.activity("restore"), io.stall():
                 await self._load(resume)
         else:
-            self._world.tell("loaded", self, None, None)
+            self._world.publish("loaded", self, None, None)
         if rank.end:
             rank.mark_done()
 
@@ -138,13 +138,13 @@ class Trainer(Process):
         await sleep(self._about(self._script.save_seconds))
         file = shard_name(self.number % resume.world_size)
         data = self.pod.disk.folders.get(resume.name, {}).get(file)
-        self._world.tell("loaded", self, resume.name, data)
+        self._world.publish("loaded", self, resume.name, data)
         if data is None or not data.replace(b" ", b"").isdigit():
             raise Crash("the checkpoint does not load")
         self.weights = int(data.split()[2])
 
     async def _advance(self):
-        self.link.nudge(PROGRESS_SECONDS)
+        self.link.send_status(PROGRESS_SECONDS)
         self._step_is_unannounced = True
         if not self.rank.count_plain_step():
             await self._thread.end_step()
@@ -154,7 +154,7 @@ class Trainer(Process):
         """Shows the checkers the step just counted and its save, unless they have seen the step."""
         if self._step_is_unannounced:
             self._step_is_unannounced = False
-            self._world.tell("stepped", self, self.rank.step, save)
+            self._world.publish("stepped", self, self.rank.step, save)
 
 
 class SimulatedIO:
@@ -177,11 +177,11 @@ class SimulatedIO:
     async def wait_until(self, condition, *, for_round):
         trainer, rank = self._trainer, self._trainer.rank
         if for_round and rank.fenced:
-            self._world.tell("fenced", trainer, rank.step, rank.orders.open_round)
-        trainer.link.nudge()
+            self._world.publish("fenced", trainer, rank.step, rank.orders.open_round)
+        trainer.link.send_status()
         while not (self._refusal or condition()):
             await trainer.changed
-        trainer.link.nudge(PROGRESS_SECONDS)
+        trainer.link.send_status(PROGRESS_SECONDS)
         if self._refusal:
             raise UsageError(self._refusal)
 
@@ -189,11 +189,11 @@ class SimulatedIO:
         trainer, began = self._trainer, self._world.kernel.now
         while trainer.link.peer and not condition():
             await sleep(0.25)
-            self._world.tell("held_up", trainer, self._world.kernel.now - began)
+            self._world.publish("held_up", trainer, self._world.kernel.now - began)
 
     async def sleep(self, seconds):
         await sleep(seconds)
-        self._trainer.link.nudge(PROGRESS_SECONDS)
+        self._trainer.link.send_status(PROGRESS_SECONDS)
 
     async def warn(self, message):
         pass
@@ -201,9 +201,9 @@ class SimulatedIO:
     @contextlib.contextmanager
     def stall(self):
         # The real connection polls the status. The model's is told when the activity changes.
-        self._trainer.link.nudge(PROGRESS_SECONDS)
+        self._trainer.link.send_status(PROGRESS_SECONDS)
         yield
-        self._trainer.link.nudge(PROGRESS_SECONDS)
+        self._trainer.link.send_status(PROGRESS_SECONDS)
 
     async def before_save(self, save, request):
         self._trainer.announce_step(save)
@@ -211,7 +211,7 @@ class SimulatedIO:
     async def start_write(self, blank):
         trainer, save = self._trainer, blank.save
         name = checkpoint_name(trainer.token, save)
-        self._world.tell("saving", trainer, save, name, blank.only_if_best)
+        self._world.publish("saving", trainer, save, name, blank.only_if_best)
         trainer.saving, data = True, shard(trainer.number, save.step, trainer.weights)
         if self._world.scenario.background and not save.blocking:
             trainer.spawn(self._write(name, blank, data))
@@ -224,7 +224,7 @@ class SimulatedIO:
         trainer.rank.end_save(await trainer.saver.write(name, blank, data))
         trainer.saving = False
         trainer.changed.set()
-        trainer.link.nudge()
+        trainer.link.send_status()
 
     def supersede_write(self):
         self._trainer.saver.superseded = True

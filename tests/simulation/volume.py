@@ -36,10 +36,10 @@ class Volume:
         return min(left, self._kernel.random.random() * most_seconds) if left > 0 else 0.0
 
 
-def tell_of_file(world, event, process, token, folder, *what):
+def publish_file_event(world, event, process, token, folder, *what):
     """Reports a write or a deletion to the checkers. Done files have events of their own."""
     suffix = "_done_file" if folder.startswith(done_files.PREFIX) else ""
-    world.tell(event + suffix, process, token, folder.removeprefix(done_files.PREFIX), *what)
+    world.publish(event + suffix, process, token, folder.removeprefix(done_files.PREFIX), *what)
 
 
 def _split(name):
@@ -65,7 +65,7 @@ class Files:
             raise OSError(errno.EROFS, "Read-only file system")
 
     def _tell(self, event, folder, *what):
-        tell_of_file(
+        publish_file_event(
             self._world, event, self._process, self._world.kernel.task.token, folder, *what
         )
 

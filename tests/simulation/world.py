@@ -78,7 +78,7 @@ class World:
         if traced:
             self.result.trace.append(str(self.scenario))
 
-    def tell(self, event, *what):
+    def publish(self, event, *what):
         """Publishes an event by calling the method `on_<event>` of every listener that has it."""
         if self._traced:
             lines = trace.lines(event, what)
@@ -104,13 +104,13 @@ class World:
             for each in (status, before)
         )
         if last != earlier:
-            self.tell("attempt_ended", status.history[-1])
+            self.publish("attempt_ended", status.history[-1])
         if status.completion_time:
             self.kernel.stopped = True
 
     def on_healed(self):
         """Sets the deadline by which the job must finish now that all faults are healed."""
-        self.kernel.after(PROGRESS_SECONDS, lambda: self.tell("out_of_time"))
+        self.kernel.after(PROGRESS_SECONDS, lambda: self.publish("out_of_time"))
 
     def on_fault(self, name, phase, _pod, _seconds):
         self.result.faults[name, phase] += 1

@@ -36,7 +36,7 @@ def there(tmp_path):
 
 
 def stage_of(bucket, directory):
-    return open_repository(bucket.url, directory.url).stage
+    return open_repository(bucket.url, directory.url).staging
 
 
 def described(name, data):
@@ -49,7 +49,7 @@ async def test_every_request_may_fail_once(proxy, bucket, here, there, fault):
     for name, data in contents.items():
         here.write(f"{NAME}/{name}", data)
     files = Bucket(bucket.url)
-    proxy.strike_once_each(fault)
+    proxy.inject_once_per_request(fault)
 
     await files.create("owner", b"us")
     uploaded = await stage_of(bucket, here).upload(NAME, [])
@@ -88,12 +88,12 @@ async def test_a_passing_error_that_obstore_does_not_retry_fails_no_write(
     for name, data in contents.items():
         here.write(f"{NAME}/{name}", data)
 
-    def strike_each_object_once(request):
+    def fail_each_object_once(request):
         struck = any(request.path == earlier.path for _, earlier in proxy.faults)
         is_due = "partNumber=2" in request.query or not request.query
         return fault if request.method == "PUT" and is_due and not struck else None
 
-    proxy.rule = strike_each_object_once
+    proxy.rule = fail_each_object_once
     await stage_of(bucket, here).upload(NAME, [])
     await Bucket(bucket.url).write("note", b"hello")
 
@@ -157,7 +157,7 @@ async def test_transfers_together_stay_within_their_budget():
 
 async def test_an_answer_that_is_cut_short_is_not_taken_for_damage(proxy, bucket, there):
     bucket.write(f"{NAME}/large", LARGE)
-    proxy.strike_once_each("cut", lambda request: request.method == "GET")
+    proxy.inject_once_per_request("cut", lambda request: request.method == "GET")
 
     measured = await Bucket(bucket.url).measure(f"{NAME}/large")
     assert measured == described(f"{NAME}/large", LARGE)

@@ -13,7 +13,7 @@ from tests.support.wait import until
 
 def test_preemptions_and_kills_change_nothing_even_when_throttled(runs, bucket, proxy):
     files = {f"{name}/{name}": name for name in AWKWARD} | {"empty": ""}
-    proxy.strike_once_each("throttle", lambda request: "state-" in request.path)
+    proxy.inject_once_per_request("throttle", lambda request: "state-" in request.path)
 
     run = runs(
         bucket,
@@ -173,7 +173,7 @@ def test_a_save_that_is_not_the_best_leaves_nothing_behind(runs, bucket):
 
 
 def test_saves_wait_for_a_slow_bucket_rather_than_fill_the_staging_directory(runs, bucket, proxy):
-    proxy.strike_once_each("throttle", lambda request: "state-" in request.path)
+    proxy.inject_once_per_request("throttle", lambda request: "state-" in request.path)
 
     run = runs(bucket, checkpoint={"everySteps": 1}, steps=12)
 

@@ -104,10 +104,10 @@ async def test_the_path_itself_may_be_a_link(root, tmp_path):
 @pytest.mark.parametrize("name", ["", "laststep.damaged", "laststep.committed"])
 async def test_a_link_in_a_checkpoint_s_place_or_marks_is_refused_by_name(tmp_path, outside, name):
     path = shutil.copytree(RUN, tmp_path / "run")
-    newest = path / max((await Repository(Volume(path)).survey()).committed)
+    newest = path / max((await Repository(Volume(path)).scan()).committed)
     link(newest / name, outside / NAME / ("deep/a" if name else ""))
     with pytest.raises(Unusable, match=f"{newest / name} is a symbolic link.*initFrom"):
-        await Repository(Volume(path)).survey()
+        await Repository(Volume(path)).scan()
 
 
 async def test_a_link_in_place_of_a_run_s_notes_is_refused(root, outside):
@@ -139,7 +139,7 @@ async def test_a_link_that_is_made_as_an_upload_begins_is_not_followed(bucket, r
 async def test_a_fetch_replaces_a_link_in_the_staging_directory(bucket, root, outside, name):
     bucket.write(f"{NAME}/deep/a", b"public")
     link(root / name, outside / name)
-    await open_repository(bucket.url, str(root)).stage.fetch(NAME, [PUBLIC])
+    await open_repository(bucket.url, str(root)).staging.fetch(NAME, [PUBLIC])
     assert (root / NAME / "deep/a").read_bytes() == b"public"
 
 

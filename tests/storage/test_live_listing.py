@@ -12,7 +12,7 @@ RUN = Path(__file__).parents[1] / "fixtures" / "run-v1"
 async def test_a_checkpoint_that_is_removed_during_a_listing_is_not_damaged(tmp_path):
     shutil.copytree(RUN, tmp_path, dirs_exist_ok=True)
     retention = Repository(Volume(tmp_path))
-    doomed, *others = sorted((await retention.survey()).committed)
+    doomed, *others = sorted((await retention.scan()).committed)
 
     class Overtaken(Volume):
         async def read(self, name):
@@ -20,6 +20,6 @@ async def test_a_checkpoint_that_is_removed_during_a_listing_is_not_damaged(tmp_
                 await retention.remove(doomed)
             return await super().read(name)
 
-    survey = await Repository(Overtaken(tmp_path)).survey()
+    listing = await Repository(Overtaken(tmp_path)).scan()
 
-    assert (sorted(survey.committed), survey.damaged) == (others, {})
+    assert (sorted(listing.committed), listing.damaged) == (others, {})

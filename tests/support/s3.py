@@ -170,7 +170,7 @@ class Proxy(http.server.ThreadingHTTPServer):
         self.shutdown()
         self.server_close()
 
-    def strike_once_each(self, fault, when=lambda request: True):
+    def inject_once_per_request(self, fault, when=lambda request: True):
         """Injects the fault into each distinct request the first time that it is made."""
         self.rule = lambda r: fault if when(r) and (fault, r) not in self.faults else None
 

@@ -17,9 +17,9 @@ from typing import NamedTuple
 from laststep_cli.cluster.connection import ApiError, Body, Connection, worker_of
 from laststep_cli.cluster.job_status import status_of
 from laststep_cli.terminal import CommandError, log_line, plain, print_error
-from laststep_operator.api import status_timeline, values
+from laststep_operator.api import values
 from laststep_operator.api.names import SIDECAR_CONTAINER, TRAINER_ANNOTATION
-from laststep_operator.api.status import TrainingJobStatus
+from laststep_operator.api.status import TrainingJobStatus, timeline
 
 _PARALLEL_READS = 16
 _MAX_FOLLOWED = 64
@@ -54,11 +54,11 @@ class Attempts:
 
     def __init__(self, status: TrainingJobStatus) -> None:
         outline = status.chronicle.attempts if status.chronicle else []
-        self.spans = status_timeline.read(status_timeline.Span, outline)
+        self.spans = timeline.read(timeline.Span, outline)
         # The middle of the pause between two, since the nodes' clocks are not the operator's.
         self._borders = [(a.end + b.start) / 2 for a, b in itertools.pairwise(self.spans)]
 
-    def at(self, moment: float) -> status_timeline.Span | None:
+    def at(self, moment: float) -> timeline.Span | None:
         """Returns the timeline's entry for the attempt at this time, or None if there are none."""
         return self.spans[bisect.bisect(self._borders, moment)] if self.spans else None
 

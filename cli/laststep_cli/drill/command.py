@@ -9,7 +9,7 @@ from pathlib import Path
 
 from laststep_cli.drill import states, traces, variables
 from laststep_cli.local.display import Display
-from laststep_cli.local.strikes import Strike
+from laststep_cli.local.disruptions import Disruption
 from laststep_cli.run import execute, for_this_machine
 from laststep_cli.terminal import CommandError, plain, print_error
 from laststep_common.formats.drill import DIRECTORY_VARIABLE, STEPS_VARIABLE
@@ -102,7 +102,7 @@ def _may_be_chance(verdict: Verdict) -> bool:
     return only_variables and bool(verdict.final_items or verdict.first_items)
 
 
-def _choose_preemptions(job: TrainingJob, first: int, last: int) -> list[Strike]:
+def _choose_preemptions(job: TrainingJob, first: int, last: int) -> list[Disruption]:
     """Plans up to two preemptions, about a third and two thirds of the way through the run.
 
     They are an odd number of steps apart, so that not both can fall on the boundary of an epoch or
@@ -110,15 +110,15 @@ def _choose_preemptions(job: TrainingJob, first: int, last: int) -> list[Strike]
     """
     early = first + max((last - first) // 3, 1)
     late = early + ((last - first) // 3 | 1)
-    preemptions = [Strike(early, job.spec.workers - 1, announced=True)]
+    preemptions = [Disruption(early, job.spec.workers - 1, announced=True)]
     return (
-        [*preemptions, Strike(late, 0, announced=True)]
+        [*preemptions, Disruption(late, 0, announced=True)]
         if early + 1 < late < last - 1
         else preemptions
     )
 
 
-def _run(job: TrainingJob, directory: Path, steps: int, preemptions: list[Strike]) -> Run:
+def _run(job: TrainingJob, directory: Path, steps: int, preemptions: list[Disruption]) -> Run:
     """Runs the job once with the probe on, keeping its traces and checkpoints in `directory`."""
     print_error(f"running the job {directory.name}")
     directory.mkdir()

@@ -19,7 +19,7 @@ async def fingerprints(path: Path) -> dict[str, object]:
     The parts are the items of a `laststep.torch.State`, and every other file, as `file NAME`.
     """
     repository = open_repository(str(path))
-    commit = (await repository.survey()).choose(None)
+    commit = (await repository.scan()).choose(None)
     directory = path / commit.name
     files = await repository.listing(commit.name, commit.manifest_checksum)
     has_items = (directory / rank_folder(0) / INDEX).exists()

@@ -59,7 +59,7 @@ class Display:
         state = plain(numbers if training else status.message)[:60]
         self._bar.update(self._task, completed=status.step, total=total, state=state)
 
-    def tell(self, event: Event) -> None:
+    def print_event(self, event: Event) -> None:
         """Prints one of the job's events, coloured by its type and reason."""
         style = "red" if event.type == "Warning" else _STYLES.get(event.reason, "cyan")
         self.say(event.message, "dim" if event.routine else style)

@@ -11,10 +11,10 @@ import uuid
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from laststep_cli.local import container, strikes
+from laststep_cli.local import container, disruptions
 from laststep_cli.local.display import Display
+from laststep_cli.local.disruptions import Disruption
 from laststep_cli.local.pod import LocalPod
-from laststep_cli.local.strikes import Strike
 from laststep_common.formats.shared_memory import SHARED_MEMORY
 from laststep_common.protocol.messages import PRELOAD_VARIABLE, RANKS_VARIABLE
 from laststep_operator import executor
@@ -41,10 +41,10 @@ class Runner(executor.Backend):
     """Stands in for the operator and the cluster in `laststep run`, and injects planned faults."""
 
     def __init__(
-        self, job: TrainingJob, planned: Iterable[Strike], display: Display, scratch: Path
+        self, job: TrainingJob, planned: Iterable[Disruption], display: Display, scratch: Path
     ) -> None:
         self.status = TrainingJobStatus()
-        self.strikes = list(planned)
+        self.disruptions = list(planned)
         """The planned preemptions and kills that have not happened yet."""
         self._job, self._spec = job, job.spec
         self._key = JobKey(job.metadata.namespace, job.metadata.name)
@@ -76,7 +76,7 @@ class Runner(executor.Backend):
             while not self._is_over():
                 self._changed.clear()
                 await self._reconcile()
-                self._run_strikes()
+                self._run_disruptions()
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(TICK_SECONDS):
                         await self._changed.wait()
@@ -123,7 +123,7 @@ class Runner(executor.Backend):
         for event in events:
             if event.key not in self._printed_events:
                 self._printed_events.add(event.key)
-                self._display.tell(event)
+                self._display.print_event(event)
 
     async def apply(self, actions: Sequence[Action], pod_spec: TrainingJobSpec | None) -> Result:
         """Starts and stops local pods. The other actions mean nothing without a cluster."""
@@ -165,7 +165,7 @@ class Runner(executor.Backend):
             pod.run(self._launcher, command, environment, display.rank_stdout, display.rank_stderr)
         ).add_done_callback(lambda _: self._changed.set())
 
-    def _run_strikes(self) -> None:
+    def _run_disruptions(self) -> None:
         """Holds the ranks at the step of the next planned fault, and then injects that fault.
 
         Each attempt gets at most one group of faults. The ranks are released when an interrupting
@@ -177,7 +177,7 @@ class Runner(executor.Backend):
         elif attempt and attempt.number == self._struck_attempt and attempt.stage != "ended":
             if rounds and rounds.interruption:
                 self._hold_at(None)
-        elif due := strikes.next_together(self._within_reach(attempt)):
+        elif due := disruptions.next_together(self._within_reach(attempt)):
             self._hold_at(due[0].step)
             reached = self.status.phase == "Running" and self.status.step >= due[0].step
             if attempt and attempt.stage == "running" and reached:
@@ -188,30 +188,32 @@ class Runner(executor.Backend):
                 # On a cluster a second's steps may be lost unrecorded. Here the result must repeat.
                 recorded = not any(pod.worker.has_unstored_steps() for pod in current)
                 present = len(current) == len(attempt.members)
-                if present and recorded and strikes.is_time(due, ranks, attempt.world_size):
+                if present and recorded and disruptions.is_time(due, ranks, attempt.world_size):
                     self._struck_attempt = attempt.number
-                    for strike in due:
-                        self._strike(strike, by_worker[strike.worker])
+                    for disruption in due:
+                        self._disrupt(disruption, by_worker[disruption.worker])
         else:
             self._hold_at(None)
 
-    def _within_reach(self, attempt: Attempt | None) -> list[Strike]:
+    def _within_reach(self, attempt: Attempt | None) -> list[Disruption]:
         """Returns the planned faults, except those of workers that an elastic job runs without."""
         if attempt is None or attempt.stage != "running":
-            return self.strikes
+            return self.disruptions
         workers = set(map(attempt.worker_at, range(len(attempt.members))))
-        return [strike for strike in self.strikes if strike.worker in workers]
+        return [disruption for disruption in self.disruptions if disruption.worker in workers]
 
-    def _strike(self, strike: Strike, pod: LocalPod) -> None:
+    def _disrupt(self, disruption: Disruption, pod: LocalPod) -> None:
         """Gives a pod a preemption notice and kills it at the deadline, or kills it at once."""
-        self.strikes.remove(strike)
+        self.disruptions.remove(disruption)
         self._changed.set()
-        if strike.announced:
+        if disruption.announced:
             # Urgent, since a handover would end the attempt at another step every time.
-            pod.give_notice(Notice(strike.flag, lead_seconds=strikes.NOTICE_SECONDS, urgent=True))
-            asyncio.get_running_loop().call_later(strikes.NOTICE_SECONDS, pod.take_away)
+            pod.give_notice(
+                Notice(disruption.flag, lead_seconds=disruptions.NOTICE_SECONDS, urgent=True)
+            )
+            asyncio.get_running_loop().call_later(disruptions.NOTICE_SECONDS, pod.take_away)
         else:
-            self._display.say(f"Taking worker {strike.worker} away, with no notice", "yellow")
+            self._display.say(f"Taking worker {disruption.worker} away, with no notice", "yellow")
             pod.take_away()
 
     def _hold_at(self, step: int | None) -> None:

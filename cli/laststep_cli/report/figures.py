@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from laststep_operator.api.status_timeline import Noticed, Point, Saved, Span
+from laststep_operator.api.status.timeline import NoticeEntry, Point, Saved, Span
 from laststep_operator.plan import formatting
 from laststep_operator.plan.attempt.failure_policy import FAILURES
 
@@ -80,7 +80,7 @@ def duration(seconds: float) -> str:
 
 
 def timeline(
-    spans: Sequence[Span], saves: Sequence[Saved], notices: Sequence[Noticed], now: float
+    spans: Sequence[Span], saves: Sequence[Saved], notices: Sequence[NoticeEntry], now: float
 ) -> Timeline | None:
     """Lays out the timeline figure, or returns None if no attempt has started."""
     if not spans:
@@ -149,7 +149,7 @@ def _save(scale: Scale, save: Saved) -> Mark:
     return scale.mark(save.time - save.seconds, save.time, kind, tip)
 
 
-def _notice(scale: Scale, notice: Noticed) -> Mark:
+def _notice(scale: Scale, notice: NoticeEntry) -> Mark:
     if notice.kind == "hint":
         return scale.mark(notice.time, notice.time, "hint", f"hint: {notice.source}")
     tip = f"notice of {duration(notice.seconds)}: {notice.source}"

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from laststep_cli.report import figures
 from laststep_cli.terminal import CommandError, log_line, plain
-from laststep_operator.api.status import Chronicle, TrainingJobStatus
-from laststep_operator.api.status_timeline import Noticed, Point, Saved, Span, read
+from laststep_operator.api.status import JobTimeline, TrainingJobStatus
+from laststep_operator.api.status.timeline import NoticeEntry, Point, Saved, Span, read
 
 _BEGINNING = b"<!doctype html><!-- laststep report -->"
 
@@ -53,9 +53,9 @@ def render(name: str, status: TrainingJobStatus, now: float) -> str:
         lstrip_blocks=True,
     )
     pages.filters |= {"duration": figures.duration, "plain": plain, "log_line": log_line}
-    chronicle = status.chronicle or Chronicle()
+    chronicle = status.chronicle or JobTimeline()
     spans = read(Span, chronicle.attempts)
-    saves, notices = read(Saved, chronicle.saves), read(Noticed, chronicle.notices)
+    saves, notices = read(Saved, chronicle.saves), read(NoticeEntry, chronicle.notices)
     return pages.get_template("page.html").render(
         name=name,
         status=status,

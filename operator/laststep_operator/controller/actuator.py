@@ -24,8 +24,8 @@ from laststep_operator.plan.actions import (
     DeleteGroup,
     DeleteJob,
     DeletePod,
-    DropPod,
     EndTrial,
+    ForceDeletePod,
     TryEdit,
 )
 from laststep_operator.plan.objects import JobView, Trial
@@ -107,7 +107,7 @@ class Actuator:
                 return await self._try_edit(job, state, edit)
             case EndTrial(name):
                 await edit_trials.end(self._api, key.namespace, name)
-            case CloseGroup() | DropPod() | DeleteGroup():
+            case CloseGroup() | ForceDeletePod() | DeleteGroup():
                 await gang_writes.carry_out(self._api, key.namespace, actions)
             case DeleteJob() if job:
                 await self._writes.delete_job(key, job.uid)

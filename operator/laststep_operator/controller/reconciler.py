@@ -116,7 +116,9 @@ class Reconciler:
         if not (decision := self._decide(key)):
             self._states.pop(key, None)
             return await self._clean_up_orphans(key)
-        logs.concerning(lambda: {"job": str(key), "attempt": decision.cached.status.attempts})
+        logs.add_context_fields(
+            lambda: {"job": str(key), "attempt": decision.cached.status.attempts}
+        )
         backend = _JobBackend(self._clients, decision, context, self._decide)
         execution = asyncio.create_task(backend.execute())
         try:

@@ -187,7 +187,7 @@ class WorkQueue:
 
     async def _work(self, reconcile: Reconcile, key: JobKey, context: ReconcileContext) -> None:
         """Reconciles one job, and then requeues it as its result or its failure requires."""
-        logs.concerning(lambda: {"job": str(key)})
+        logs.add_context_fields(lambda: {"job": str(key)})
         try:
             delay = (await reconcile(key, context)).requeue_after
             self._failures.pop(key, None)

@@ -7,7 +7,13 @@ from laststep_operator.api.placement import GangKind
 from laststep_operator.kube import gang_objects
 from laststep_operator.kube.client import Api, ApiError, Body, core_path
 from laststep_operator.kube.pod_builder import owner_reference
-from laststep_operator.plan.actions import Action, CloseGroup, CreatePod, DeleteGroup, DropPod
+from laststep_operator.plan.actions import (
+    Action,
+    CloseGroup,
+    CreatePod,
+    DeleteGroup,
+    ForceDeletePod,
+)
 from laststep_operator.plan.objects import JobView
 
 
@@ -39,7 +45,7 @@ async def required_collection(api: Api, kind: GangKind, namespace: str) -> str:
 
 
 async def carry_out(api: Api, namespace: str, actions: Sequence[Action]) -> None:
-    """Takes `CloseGroup`, `DropPod` and `DeleteGroup` actions. A missing object is no error."""
+    """Takes `CloseGroup`, `ForceDeletePod` and `DeleteGroup`. A missing object is no error."""
     pods = core_path(namespace, "pods")
     for action in actions:
         with _ignoring("NotFound"):
@@ -47,7 +53,7 @@ async def carry_out(api: Api, namespace: str, actions: Sequence[Action]) -> None
                 case CloseGroup(name, uid):
                     closing = {"annotations": {gang_objects.RETRIABLE_ANNOTATION: "false"}}
                     await _patch_metadata(api, f"{pods}/{name}", uid, closing)
-                case DropPod(name, uid):
+                case ForceDeletePod(name, uid):
                     # In this order: the finalizer is what has the next reconcile finish the work.
                     if await api.delete(f"{pods}/{name}", uid, gracePeriodSeconds=0):
                         lifting = {"$deleteFromPrimitiveList/finalizers": [gang_objects.MANAGED]}

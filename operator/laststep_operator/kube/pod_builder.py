@@ -96,7 +96,7 @@ def build_pod(job: JobView, action: CreatePod, image: str, pull_policy: str) -> 
     }
     if action.fallback and job.spec.fallback:
         spec = affinity.widened(spec, job.spec.fallback)
-    spec = affinity.narrowed(spec, action.excluded_nodes, action.disliked_nodes)
+    spec = affinity.narrowed(spec, action.excluded_nodes, action.avoid_nodes)
     body = {"apiVersion": "v1", "kind": "Pod", "metadata": _metadata(job, action), "spec": spec}
     gang_objects.join_group(body, job.spec, action)
     return copy.deepcopy(body)

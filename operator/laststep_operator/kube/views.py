@@ -31,7 +31,7 @@ def node_view(body: Body, rules: Rules) -> Node:
         name=body["metadata"]["name"],
         ready=ready and "node.kubernetes.io/out-of-service" not in notice_sources.taint_keys(body),
         notices=notice_sources.node_notices(body, rules),
-        barring_taints=frozenset(
+        blocking_taints=frozenset(
             taint["key"]
             for taint in body.get("spec", {}).get("taints") or []
             if taint.get("effect") in ("NoSchedule", "NoExecute")

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 from laststep_common.protocol.messages import REASONS, Timer
-from laststep_operator.api.status_totals import NoticeOutcome, NoticeSource
+from laststep_operator.api.status.totals import NoticeOutcome, NoticeSource
 from laststep_operator.metrics.figures import JobFigures
 from laststep_operator.plan.status.conditions import notice_needed
 from laststep_operator.plan.status.divergence import FINITE

@@ -32,7 +32,7 @@ def main() -> None:
     except ConfigException as error:
         parser.error(f"no KUBECONFIG or service account to reach Kubernetes with: {error}")
     logs.configure("laststep_operator")
-    logs.concerning(lambda: {"node": name})
+    logs.add_context_fields(lambda: {"node": name})
     asyncio.run(_serve(options.cloud, options.endpoint, node))
 
 

@@ -17,7 +17,7 @@ class CreatePod:
     worker: int
     excluded_nodes: frozenset[str] = frozenset()
     """The nodes on which the pod must not be scheduled."""
-    disliked_nodes: frozenset[str] = frozenset()
+    avoid_nodes: frozenset[str] = frozenset()
     """The nodes on which the pod is scheduled only if no other node fits."""
     fallback: bool = False
     """Whether the pod may also use the nodes that `spec.fallback` selects."""
@@ -49,7 +49,7 @@ class CloseGroup:
 
 
 @dataclass(frozen=True)
-class DropPod:
+class ForceDeletePod:
     """An action that force-deletes a pod on a dead node, and removes Kueue's finalizer from it."""
 
     name: str
@@ -90,7 +90,7 @@ Action = (
     | DeletePod
     | DeleteJob
     | CloseGroup
-    | DropPod
+    | ForceDeletePod
     | DeleteGroup
     | TryEdit
     | EndTrial
@@ -125,7 +125,7 @@ class Plan:
     events: list[Event] = field(default_factory=list)
     suspect_nodes: set[str] = field(default_factory=set)
     """The nodes that may be dead, whose `Node.heartbeat` the next plan needs."""
-    recheck_seconds: float | None = None
+    requeue_after_seconds: float | None = None
     """How soon the job must be planned again, even if nothing changes."""
     pod_spec: TrainingJobSpec | None = None
     """The spec to make pods from in place of the job's own, while an edit is held back."""
@@ -133,4 +133,4 @@ class Plan:
     def requeue_within(self, seconds: float | None) -> None:
         """Asks for the next plan in `seconds` at the latest. None asks for nothing."""
         if seconds is not None:
-            self.recheck_seconds = min(seconds, self.recheck_seconds or seconds)
+            self.requeue_after_seconds = min(seconds, self.requeue_after_seconds or seconds)

@@ -7,7 +7,7 @@ from typing import Literal
 from laststep_operator.api.placement import GangKind
 from laststep_operator.api.spec import TrainingJobSpec
 from laststep_operator.api.status import TrainingJobStatus
-from laststep_operator.api.status_totals import NoticeSource
+from laststep_operator.api.status.totals import NoticeSource
 from laststep_store.schema.keys import JobKey
 
 DEFAULT_LEAD_SECONDS = 30.0
@@ -44,7 +44,7 @@ class Node:
     name: str
     ready: bool = True
     notices: tuple[Notice, ...] = ()
-    barring_taints: frozenset[str] = frozenset()
+    blocking_taints: frozenset[str] = frozenset()
     """The keys of the node's taints that keep off pods which do not tolerate them."""
     usual_notice_seconds: float = DEFAULT_LEAD_SECONDS
     """How long a notice this node's cloud gives before it reclaims a spot machine."""

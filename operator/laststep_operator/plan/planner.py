@@ -266,7 +266,7 @@ class _Planner:
     def _check_nodes(self, pods: Sequence[Pod]) -> None:
         """Asks for the kubelet's heartbeat on the node of each pod whose etcd lease has expired."""
         for pod in pods:
-            if pod.node and not pod.termination and self.snapshot.has_lapsed(pod.uid):
+            if pod.node and not pod.termination and self.snapshot.has_expired_lease(pod.uid):
                 self.result.suspect_nodes.add(pod.node)
                 self.result.requeue_within(SUSPECT_NODE_REQUEUE_SECONDS)
 

@@ -2,7 +2,7 @@
 
 from laststep_common.protocol.merging import merge_measures
 from laststep_operator.api.status import TrainingJobStatus
-from laststep_operator.api.status_totals import Booked
+from laststep_operator.api.status.totals import CountedProgress
 from laststep_operator.plan.snapshot import JobSnapshot, moment
 from laststep_store.schema.records import Outcome
 
@@ -84,7 +84,7 @@ def has_saved_for(snapshot: JobSnapshot, request_id: str) -> bool:
     return all(decision.step <= committed for decision in requested)
 
 
-def measured(snapshot: JobSnapshot, status: TrainingJobStatus) -> Booked | None:
+def measured(snapshot: JobSnapshot, status: TrainingJobStatus) -> CountedProgress | None:
     """Returns the running attempt's totals of steps, time and energy, or None before it trains.
 
     No total is ever lower than what `status.goodput` has counted already.
@@ -120,10 +120,10 @@ def seconds_trained(snapshot: JobSnapshot, status: TrainingJobStatus) -> float:
     return round(seconds or max(snapshot.now - totals.since.timestamp(), 0.0), 3)
 
 
-def nothing_booked(snapshot: JobSnapshot) -> Booked:
+def nothing_booked(snapshot: JobSnapshot) -> CountedProgress:
     """Returns the totals of an attempt that passes its start barrier now, which are all zero."""
     checkpoint_state = snapshot.records.checkpoint_state
-    return Booked(
+    return CountedProgress(
         since=moment(snapshot.now),
         step=checkpoint_state.resume.step if checkpoint_state and checkpoint_state.resume else 0,
     )

@@ -173,7 +173,7 @@ class JobSnapshot:
         signalled = pod.termination is not None and pod.termination.exit_code == TERMINATED
         return ended and not (signalled or self.got_sigterm(pod.uid))
 
-    def has_lapsed(self, uid: str) -> bool:
+    def has_expired_lease(self, uid: str) -> bool:
         """Returns whether the etcd lease of the sidecar in the pod with this UID has expired."""
         return uid in self.records.reports and uid not in self.records.alive
 
@@ -184,7 +184,7 @@ class JobSnapshot:
         Training goes on without a sidecar, but no checkpoint is committed meanwhile.
         """
         for pod in self.members:
-            if pod and not pod.termination and self.has_lapsed(pod.uid):
+            if pod and not pod.termination and self.has_expired_lease(pod.uid):
                 why = f": {pod.blocker}" if pod.blocker else ""
                 return (
                     f"the sidecar of {formatting.place(pod.worker, pod.node)} is not answering{why}"

@@ -22,7 +22,7 @@ from typing import Literal
 from laststep._loop.frames import (
     Position,
     instruction_offset,
-    is_the_scripts,
+    is_script_file,
     parse,
     position,
     source_of,
@@ -132,7 +132,7 @@ def exits_after(positions: Iterable[Position]) -> bool:
         and not any(getattr(code, "value", None) for code in node.args)
         and node.lineno >= each.line
         for each in positions
-        if is_the_scripts(each.code.co_filename)
+        if is_script_file(each.code.co_filename)
         for node in _nodes(each.code) or ()
     )
 

@@ -54,7 +54,7 @@ def source_of(code: CodeType) -> str:
     return "".join(linecache.getlines(code.co_filename))
 
 
-def is_the_scripts(file: str) -> bool:
+def is_script_file(file: str) -> bool:
     """Returns whether a file is part of the user's script, not of Python or an installed
     package.
     """
@@ -68,7 +68,7 @@ def script_sources() -> list[str]:
     modules = [each for each in list(sys.modules.values()) if issubclass(type(each), ModuleType)]
     files = {object.__getattribute__(each, "__dict__").get("__file__") for each in modules}
     files |= {each.f_code.co_filename for each in stack(sys._getframe())}
-    own = (each for each in files if isinstance(each, str) and is_the_scripts(each))
+    own = (each for each in files if isinstance(each, str) and is_script_file(each))
     return ["".join(linecache.getlines(each)) for each in own]
 
 

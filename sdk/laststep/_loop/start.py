@@ -89,7 +89,7 @@ class _Tracer:
         `None`.
         """
         names = (*code.co_names, *code.co_freevars, *code.co_varnames)
-        if self._training_names.isdisjoint(names) or not frames.is_the_scripts(code.co_filename):
+        if self._training_names.isdisjoint(names) or not frames.is_script_file(code.co_filename):
             return None
         return self._on_line if self._training_lines(code).last_line else None
 
@@ -114,7 +114,7 @@ class _Tracer:
         return any(
             caller.f_lineno in lines
             for caller in list(frames.stack(frame))[1:]
-            if frames.is_the_scripts(caller.f_code.co_filename)
+            if frames.is_script_file(caller.f_code.co_filename)
             and not any(each.is_at(caller) for each in self._around_join)
             for lines in self._training_lines(caller.f_code).loops
         )

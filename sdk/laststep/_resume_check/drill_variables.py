@@ -88,7 +88,7 @@ def _namespaces() -> Iterator[tuple[str, str, Mapping[str, Any]]]:
     frame: FrameType | None = sys._getframe()
     while frame is not None:
         file, scope = frame.f_code.co_filename, frame.f_code.co_name
-        if frames.is_the_scripts(file):
+        if frames.is_script_file(file):
             yield file, _MODULE, frame.f_globals
             if scope != _MODULE:
                 yield file, scope, frame.f_locals
@@ -98,7 +98,7 @@ def _namespaces() -> Iterator[tuple[str, str, Mapping[str, Any]]]:
 def _attributes(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     """Yields a variable, or its attributes if it is an instance of a class of the script's."""
     file = getattr(sys.modules.get(type(value).__module__), "__file__", None) or ""
-    if frames.is_the_scripts(file) and hasattr(value, "__dict__") and not _is_module(value):
+    if frames.is_script_file(file) and hasattr(value, "__dict__") and not _is_module(value):
         if not name.startswith("_"):
             yield from ((f"{name}.{key}", each) for key, each in list(vars(value).items()))
     else:

@@ -98,7 +98,7 @@ class RankSession:
         sidecar refuses the rank.
         """
         if self._connection:
-            self._connection.nudge()
+            self._connection.send_status()
         self._changed.wait_for(lambda: self._refusal is not None or condition())
         if self._refusal is not None:
             raise UsageError(self._refusal)
@@ -113,13 +113,13 @@ class RankSession:
         if self._connection is not None:
             with self.lock:
                 self.rank.end_save(result)
-            self._connection.nudge()
+            self._connection.send_status()
 
     def publish_series(self, series: tuple[StepSeries, ...]) -> None:
         """Sends the recorded steps to the sidecar at once, since the rank may die any moment."""
         if self._connection is not None and series != self._series:
             self._series = series
-            self._connection.nudge()
+            self._connection.send_status()
 
     def _send_findings(self) -> None:
         """Sends the resume check's findings, and waits a while for them to be acknowledged."""
@@ -131,7 +131,7 @@ class RankSession:
             return acknowledged is None or acknowledged.get(str(self.index), 0) >= changes
 
         if self._connection and self._connection.connected and os.getpid() == self._pid:
-            self._connection.nudge()
+            self._connection.send_status()
             with self.lock:
                 self._changed.wait_for(is_acknowledged, FINDINGS_PATIENCE_SECONDS)
 

@@ -28,7 +28,7 @@ class DdpOrder:
         if self._wrappers or not (distributed := peers.torch_distributed()):
             return
         from laststep.torch._introspection.heap import instances
-        from laststep.torch._parallel.ddp import Replicas
+        from laststep.torch._parallel.ddp import DdpWrappers
 
         ddp = sys.modules["torch"].nn.parallel.DistributedDataParallel
         # The lists of process groups are older than any wrapper, which `gc.freeze()` may hide.
@@ -36,7 +36,9 @@ class DdpOrder:
         # The garbage collector's order may differ between ranks, and restoring is a collective.
         self._wrappers = sorted((each for each in found if "reducer" in vars(each)), key=_shapes)
         if self._wrappers:
-            self._replicas = Replicas({f"DDP {i}": each for i, each in enumerate(self._wrappers)})
+            self._replicas = DdpWrappers(
+                {f"DDP {i}": each for i, each in enumerate(self._wrappers)}
+            )
 
     def save(self, checkpoint: Checkpoint) -> None:
         """Writes this rank's bucket order into the checkpoint, if the process uses DDP."""

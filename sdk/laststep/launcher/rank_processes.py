@@ -140,7 +140,7 @@ class RankProcesses:
         if (self._by_pid or self._pending) and not self.signalled:
             self.signalled, self._pending = True, ()
             for pid, rank_process in self._by_pid.items():
-                ranks = process_tree.behind_shells(pid) if rank_process.process else [pid]
+                ranks = process_tree.find_ranks(pid) if rank_process.process else [pid]
                 process_tree.send(ranks, signal.Signals[name])
 
     def kill(self, linger_seconds: float = 0.0, dump_stacks: bool = False) -> None:
@@ -158,7 +158,7 @@ class RankProcesses:
             if self._by_pid:
                 process_tree.send(descendants := self._descendants(), signal.SIGSTOP)
                 # A rank's children share its pipe, and would garble its stack if aborted with it.
-                process_tree.abort(process_tree.helpers_among(descendants))
+                process_tree.abort(process_tree.descendants_of_ranks(descendants))
                 self._abort_at = time.monotonic() + FREEZE_SECONDS
         grace = FREEZE_SECONDS + STACK_DUMP_SECONDS if dump_stacks else linger_seconds
         at = time.monotonic() + grace

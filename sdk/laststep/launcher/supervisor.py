@@ -21,7 +21,7 @@ from laststep_common.protocol import messages
 from laststep_common.protocol.connection import SidecarConnection
 from laststep_common.protocol.messages import Hello, LauncherOrders, LauncherStatus
 
-SIDECAR_PATIENCE_SECONDS = 10.0
+SIDECAR_TIMEOUT_SECONDS = 10.0
 """How long a terminating launcher with no ranks waits for a lost sidecar before it exits."""
 # Below the ephemeral range, where an outgoing connection could take the port meanwhile.
 RENDEZVOUS_PORTS = range(20_000, 30_000)
@@ -90,7 +90,7 @@ class Supervisor:
             self._publish_status()
             if self._connection.connected:
                 sidecar_seen = time.monotonic()
-            sidecar_lost = time.monotonic() - sidecar_seen > SIDECAR_PATIENCE_SECONDS
+            sidecar_lost = time.monotonic() - sidecar_seen > SIDECAR_TIMEOUT_SECONDS
             if (
                 not self._rank_processes.running
                 and (code := self._exit_code(orders, sidecar_lost)) is not None
@@ -162,7 +162,7 @@ class Supervisor:
         )
         if status != self._status:
             self._status = status
-            self._connection.nudge()
+            self._connection.send_status()
 
     def _pick_unused_port(self) -> int:
         """Returns a rendezvous port that is free now, and that no recent attempt has been

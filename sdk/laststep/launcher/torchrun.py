@@ -136,7 +136,7 @@ class _RankMonitor:
     def _forward_signal(self, number: int, _: object) -> None:
         self._signalled = True
         for pid in list(self._running.values()):
-            process_tree.send(process_tree.behind_shells(pid), number)
+            process_tree.send(process_tree.find_ranks(pid), number)
 
     def _on_sigabrt(self, *_: object) -> None:
         self._signalled = True

@@ -26,7 +26,7 @@ from laststep.errors import UsageError
 from laststep.job import join
 from laststep.torch import State, _random
 from laststep.torch._checkpoint.finite import FiniteCheck
-from laststep.torch._parallel.ddp import Replicas
+from laststep.torch._parallel.ddp import DdpWrappers
 from laststep.transformers import _arguments
 from laststep.transformers._checkpoint import output_dir, trainer_files, weights
 from laststep.transformers._checkpoint.changes import RunChanges, plain_optimizer
@@ -57,7 +57,7 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
         self._changes: RunChanges | None = None
         self._best_model = trainers.BestModel()
         self._metrics = trainers.MetricForwarder()
-        self._replicas = Replicas({})
+        self._replicas = DdpWrappers({})
         self._finite = FiniteCheck()
         self._setup = trainers.Patches()
         """The patches that last only until the first epoch begins."""
@@ -206,7 +206,7 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
                 "auto_find_batch_size does when memory runs out: set a batch size that fits"
             )
         trainer, checkpoint = self._trainer, self.job.checkpoint
-        self._replicas = Replicas({"model": trainer.model_wrapped})
+        self._replicas = DdpWrappers({"model": trainer.model_wrapped})
         self._began = time.time() - self._saved.get("seconds", 0)
         if not trainers.in_job():
             return method(args, state, control)

@@ -92,18 +92,20 @@ class Slot:
         """Whether this process claimed the slot, rather than inheriting it in a fork."""
         return self._pid == os.getpid()
 
-    def allocate(self, size: int, spare_share: float) -> int | None:
+    def allocate(self, size: int, headroom_share: float) -> int | None:
         """Grows the slot to `size` bytes, keeping its content, and returns a descriptor to map.
 
-        `spare_share` is the share of the container's memory limit that must stay free. If there is
-        no room, the slot is emptied and the result is `None`.
+        `headroom_share` is the share of the container's memory limit that must stay free. If there
+        is no room, the slot is emptied and the result is `None`.
         """
         descriptor = self._descriptor
         with contextlib.suppress(OSError):
             held = os.fstat(descriptor).st_size
             # A page that the file system could not supply later would be a SIGBUS.
             fill = functools.partial(os.posix_fallocate, descriptor)
-            filled = self._has_room(size - held) and host_memory.take(held, size, spare_share, fill)
+            filled = self._has_room(size - held) and host_memory.take(
+                held, size, headroom_share, fill
+            )
             if filled and self._has_room(0):  # the other ranks have been taking theirs meanwhile
                 self._size = size
                 return descriptor

@@ -57,15 +57,15 @@ class SidecarConnection(Generic[Orders]):
         os.register_at_fork(after_in_child=self._drop_inherited_sockets)
         self._thread.start()
 
-    def nudge(self) -> None:
+    def send_status(self) -> None:
         """Has the status sent now, rather than with the next progress update."""
-        with contextlib.suppress(OSError):  # full: a nudge is already on its way
+        with contextlib.suppress(OSError):  # full: a wake-up is already on its way
             self._nudge.send(b".")
 
     def close(self) -> None:
         """Sends the status a last time, if the sidecar is connected, and ends the thread."""
         self._closing = True
-        self.nudge()
+        self.send_status()
         self._thread.join(timeout=1)
 
     def _drop_inherited_sockets(self) -> None:

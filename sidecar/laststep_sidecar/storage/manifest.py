@@ -1,6 +1,6 @@
 """Defines the files that laststep keeps beside a checkpoint's data: names, formats and digests.
 
-docs/checkpoints.md describes the same format for users.
+docs/reference/file-formats.md describes the same format for users.
 """
 
 import contextlib

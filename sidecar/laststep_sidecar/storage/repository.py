@@ -100,18 +100,18 @@ async def _one_by_one(calls: Iterable[Awaitable[Any]]) -> list[Any]:
 class Repository:
     """Reads, commits and deletes the checkpoints in one path.
 
-    `files` is the storage back end. `stage` is the worker's staging directory, which only a bucket
-    has, and `tier` is its memory tier.
+    `files` is the storage back end. `staging` is the worker's staging directory, which only a
+    bucket has, and `tier` is its memory tier.
     """
 
     def __init__(
         self,
         files: StorageBackend,
         gather: Gather = _one_by_one,
-        stage: Staging | None = None,
+        staging: Staging | None = None,
         tier: Tier | None = None,
     ) -> None:
-        self.files, self.gather, self.stage, self.tier = files, gather, stage, tier
+        self.files, self.gather, self.staging, self.tier = files, gather, staging, tier
 
     async def claim(self, job: JobKey, adopt: bool = False) -> None:
         """Records this job as the path's owner, if it has none or if `adopt` is set.
@@ -139,7 +139,7 @@ class Repository:
                 "or set checkpoint.adopt to take the run over"
             )
 
-    async def survey(self) -> Listing:
+    async def scan(self) -> Listing:
         """Lists the path, and reads each checkpoint's marker and manifest."""
         folders = await self.files.folders()
         listing = Listing(with_done_files=with_done_files(folders))

@@ -150,10 +150,10 @@ async def prepare_resume(
     same_shape = (manifest.revision, manifest.world_size) == (attempt.revision, attempt.world_size)
     held = await repository.tier.verify(name, manifest.uuid, listed) if repository.tier else set()
     files = [file for file in listed if file.checksum]
-    if repository.stage:
+    if repository.staging:
         uploaded = await repository.uploaded(name)
         needed = needed_by(uploaded, node_rank, attempt) if same_shape else uploaded
-        await repository.stage.fetch(name, [file for file in needed if file.name not in held])
+        await repository.staging.fetch(name, [file for file in needed if file.name not in held])
         staged = {file.name for file in uploaded}
         files = [file for file in files if file.name not in staged]
     return to_verify(files, node_rank, attempt, same_shape, held)

@@ -50,7 +50,9 @@ def put(name):
 def execute(backend):
     """Runs a plan with a step of each kind to its end, without an event loop."""
     actions = [put("token"), CreatePod("a", 0), CreatePod("b", 1), DeletePod("c", "uid")]
-    plan = Plan(TrainingJobStatus(), relays=[put("relay")], actions=actions, recheck_seconds=30)
+    plan = Plan(
+        TrainingJobStatus(), relays=[put("relay")], actions=actions, requeue_after_seconds=30
+    )
     with pytest.raises(StopIteration) as end:
         executor.execute(plan, backend).send(None)
     return end.value.value

@@ -10,7 +10,7 @@ from laststep_operator.kube import gang_writes
 from laststep_operator.kube.client import ApiError, core_path
 from laststep_operator.kube.pod_builder import build_pod
 from laststep_operator.kube.views import pod_view
-from laststep_operator.plan.actions import CloseGroup, CreatePod, DeleteGroup, DropPod
+from laststep_operator.plan.actions import CloseGroup, CreatePod, DeleteGroup, ForceDeletePod
 from laststep_operator.plan.objects import Claim, Group, JobView
 from laststep_store.schema.keys import JobKey
 from tests.operator.controller.helpers import create_job, eventually, items
@@ -114,7 +114,11 @@ async def test_kueue_is_told_of_a_group_and_of_its_end(admin, api, namespace):
     }
     await admin.request("POST", path.rpartition("/")[0], workload)
 
-    ending = [CloseGroup(pod.name, pod.uid), DropPod(pod.name, pod.uid), DeleteGroup(pod.group)]
+    ending = [
+        CloseGroup(pod.name, pod.uid),
+        ForceDeletePod(pod.name, pod.uid),
+        DeleteGroup(pod.group),
+    ]
     await gang_writes.carry_out(api, namespace, ending * 2)
     [left] = await items(admin, namespace, "pods")
     assert pod_view(left).claim == Claim(held=False, final=True)

@@ -10,7 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from laststep_common.protocol.messages import REASONS, Measures, Timer
 from laststep_operator.api.status import Straggler
-from laststep_operator.api.status_totals import Totals
+from laststep_operator.api.status.totals import Totals
 from laststep_operator.metrics import server
 from laststep_operator.metrics.figures import JobFigures
 from laststep_operator.metrics.page import Page

@@ -232,7 +232,7 @@ def test_every_alternative_of_the_users_affinity_excludes_the_nodes(admit):
         required: {"nodeSelectorTerms": [zone, {"matchFields": [away("x")]}, {}]},
         preferred: [liking],
     }
-    nodes = {"excluded_nodes": frozenset("ab"), "disliked_nodes": frozenset("c")}
+    nodes = {"excluded_nodes": frozenset("ab"), "avoid_nodes": frozenset("c")}
     pod = admit(build({f"{POD}.affinity.nodeAffinity": given}, **nodes))
     both = [away("a"), away("b")]
     assert pod["spec"]["affinity"]["nodeAffinity"] == {

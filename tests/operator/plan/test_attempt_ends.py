@@ -183,7 +183,7 @@ def test_the_first_restart_is_immediate_and_later_ones_back_off(code):
         pauses.append(pause(world))
     assert (pauses[:4], pauses[-1]) == ([0, 2, 4, 8], 300)
     world.get_ready()
-    assert world.settle(299).recheck_seconds == 1
+    assert world.settle(299).requeue_after_seconds == 1
     assert world.status.phase == "Restarting"
 
 
@@ -217,7 +217,7 @@ def test_a_node_that_keeps_failing_the_job_is_avoided():
     world.start().fail(1)
     world.start()
     assert [world.pod(worker).node for worker in (0, 1)] == ["node-0", "node-2"]
-    assert world.created[-1].disliked_nodes == {"node-1"}
+    assert world.created[-1].avoid_nodes == {"node-1"}
     assert world.created[-1].excluded_nodes == set(), "it may be the only one"
 
 

@@ -27,7 +27,7 @@ def evict(world, message=FULL):
 
 def signal_under_pressure(world):
     """The attempt ends before the kubelet has reported the eviction."""
-    world.change_node(1, barring_taints=frozenset(["node.kubernetes.io/disk-pressure"]))
+    world.change_node(1, blocking_taints=frozenset(["node.kubernetes.io/disk-pressure"]))
     world.report(1, {"terminating": True})
     world.interrupt(10, error="No space left on device")
 

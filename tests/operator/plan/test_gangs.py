@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from laststep_operator.plan.actions import CloseGroup, CreatePod, DeleteGroup, DropPod
+from laststep_operator.plan.actions import CloseGroup, CreatePod, DeleteGroup, ForceDeletePod
 from laststep_operator.plan.objects import Claim, Notice, Termination
 from laststep_operator.plan.orphans import plan_orphans
 from laststep_operator.plan.pods.gang import OVERDUE_SECONDS
@@ -28,7 +28,7 @@ class GangWorld(World):
                 self._admit(action)
             case CloseGroup():
                 self.change(self.pods[action.uid], claim=Claim(final=True))
-            case DropPod():
+            case ForceDeletePod():
                 del self.pods[action.uid]
             case DeleteGroup(group):
                 self.deleted_groups.add(group.name)
@@ -179,7 +179,7 @@ def test_a_finished_job_closes_its_group_and_keeps_its_logs_if_it_can(kueue_answ
     for pod in list(world.pods.values()):
         world.change(pod, claim=RELEASED if kueue_answers else pod.claim)
         world.end_pod(pod, exit_code=0)
-    assert world.settle().recheck_seconds == (None if kueue_answers else OVERDUE_SECONDS)
+    assert world.settle().requeue_after_seconds == (None if kueue_answers else OVERDUE_SECONDS)
     world.settle(OVERDUE_SECONDS)
     assert len(world.deleted_groups) == (0 if kueue_answers else 1)
 

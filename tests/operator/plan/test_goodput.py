@@ -6,7 +6,7 @@ import pytest
 
 from laststep_common.protocol.messages import Committed, Measures
 from laststep_operator.api.status import TrainingJobStatus
-from laststep_operator.api.status_totals import PARTS
+from laststep_operator.api.status.totals import PARTS
 from laststep_operator.plan.objects import Notice
 from laststep_store.schema import keys
 from laststep_store.schema.records import Hang, WatchdogState

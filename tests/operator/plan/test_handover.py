@@ -54,7 +54,7 @@ def test_the_job_trains_on_until_the_replacement_is_warm():
 def test_without_a_replacement_the_job_switches_in_time(save_seconds, lead, timeout, after):
     world = noticed(save_seconds, Notice("taint", lead_seconds=lead), handoverTimeout=timeout)
     assert request(world).switch_at == world.now + after
-    assert world.settle(after - 1).recheck_seconds == 1
+    assert world.settle(after - 1).requeue_after_seconds == 1
     assert not request(world).interrupts
     world.settle(1)
     assert request(world).interrupts

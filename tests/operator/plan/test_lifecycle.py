@@ -49,7 +49,7 @@ def test_a_job_created_suspended_gets_no_pods_and_no_clock():
     world.settle(3600)
     assert (world.status.phase, world.created) == ("Suspended", [])
     world.spec = spec(activeDeadlineSeconds=10)
-    assert world.start().settle().recheck_seconds == 10
+    assert world.start().settle().requeue_after_seconds == 10
 
 
 @pytest.mark.parametrize(
@@ -82,7 +82,7 @@ def test_a_changed_policy_needs_no_restart():
 @pytest.mark.parametrize("ranks", ["save", "are stuck", "are out of reach"])
 def test_the_deadline_asks_for_a_save_and_fails_the_job_whatever_comes_of_it(ranks):
     world = World(activeDeadlineSeconds=100).start()
-    assert world.settle(99).recheck_seconds == 1
+    assert world.settle(99).requeue_after_seconds == 1
     world.settle(1)
     assert (world.status.phase, world.records.requests["spec"].interrupts) == ("Running", True)
     if ranks == "save":
@@ -99,7 +99,7 @@ def test_the_deadline_asks_for_a_save_and_fails_the_job_whatever_comes_of_it(ran
 def test_a_finished_job_is_deleted_after_its_ttl(ttl):
     world = World(ttlSecondsAfterFinished=ttl).start()
     world.complete()
-    assert world.settle(99).recheck_seconds == (1 if ttl else None)
+    assert world.settle(99).requeue_after_seconds == (1 if ttl else None)
     assert world.deleted == (ttl == 0)
     world.settle(1)
     assert world.deleted == (ttl is not None)

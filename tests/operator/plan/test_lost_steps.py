@@ -3,7 +3,7 @@
 import pytest
 
 from laststep_common.protocol.messages import Committed, Measures
-from laststep_operator.api.status_timeline import Span, read
+from laststep_operator.api.status.timeline import Span, read
 from laststep_store.schema import keys
 from laststep_store.schema.records import CheckpointState
 from tests.operator.plan.world import World

@@ -22,13 +22,13 @@ def preempted(world, **node):
 def test_a_node_that_a_taint_bars_is_not_excluded_by_name():
     """Karpenter would provision nothing for such a pod."""
     world = World().start()
-    preempted(world, barring_taints=GOING)
+    preempted(world, blocking_taints=GOING)
     assert world.created[-1].excluded_nodes == frozenset()
 
 
 def test_a_node_is_excluded_if_the_pod_tolerates_its_taint():
     world = World(**{"template.spec.tolerations": [{"operator": "Exists"}]}).start()
-    left = preempted(world, barring_taints=GOING)
+    left = preempted(world, blocking_taints=GOING)
     assert world.created[-1].excluded_nodes == {left}
 
 
@@ -48,7 +48,7 @@ def test_a_pod_that_its_kubelet_rejects_is_named_and_its_node_avoided():
 
     world.settle(10)
 
-    assert world.created[-1].disliked_nodes == {"broken"}
+    assert world.created[-1].avoid_nodes == {"broken"}
     assert world.condition("WorkersReady").reason == "Rejected"
     assert world.status.message == "broken: UnexpectedAdmissionError: no healthy devices"
 

@@ -2,8 +2,8 @@
 
 import itertools
 
-from laststep_operator.api.status import Chronicle
-from laststep_operator.api.status_timeline import Noticed, Point, Saved, Span, read
+from laststep_operator.api.status import JobTimeline
+from laststep_operator.api.status.timeline import NoticeEntry, Point, Saved, Span, read
 from laststep_operator.plan.objects import Notice
 from tests.operator.plan.world import World
 
@@ -43,7 +43,7 @@ def test_the_timeline_records_attempts_saves_notices_and_the_loss():
         (41, "committed", "preemption"),
         (100, "committed", "final"),
     ]
-    assert read(Noticed, chronicle.notices) == [
+    assert read(NoticeEntry, chronicle.notices) == [
         (began + 20, 30, "notice", "taint spot for worker 1 on node-1")
     ]
     curve = {point.step: point.value for point in read(Point, chronicle.curve)}
@@ -102,7 +102,7 @@ def test_the_curve_moves_to_a_likelier_loss_and_stays_there():
 def test_garbage_in_the_timeline_or_in_the_store_stops_nothing():
     world = World().start(10)
     junk = ["", "1 2", "a b c d e f g h"] * 30
-    garbled = Chronicle(attempts=junk, saves=junk, notices=junk, metric="loss", curve=junk)
+    garbled = JobTimeline(attempts=junk, saves=junk, notices=junk, metric="loss", curve=junk)
     world.status = world.status.model_copy(update={"chronicle": garbled})
     now, world.now = world.now, 1e300
     world.save(11, error="disk full")

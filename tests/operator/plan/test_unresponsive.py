@@ -18,12 +18,12 @@ def unanswered(workers=2, answering=1):
 def test_a_silent_worker_gets_a_replacement_before_its_node_is_known_to_be_dead():
     world = unanswered()
     silent = world.pod(1)
-    assert world.settle(1).recheck_seconds == 1
+    assert world.settle(1).requeue_after_seconds == 1
     assert not world.spares
 
     world.settle(1)
     (spare,) = world.spares
-    assert (spare.worker, world.created[-1].disliked_nodes) == (1, {silent.node})
+    assert (spare.worker, world.created[-1].avoid_nodes) == (1, {silent.node})
     world.lapse(1)
     world.settle(5)
     world.settle()

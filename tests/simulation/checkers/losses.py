@@ -119,7 +119,7 @@ class NothingHeldIsLost(Checker):
                 f"all ranks of attempt {run.attempt.number} hold step {min(steps)} and the storage "
                 f"step {stored}, and yet {ending}"
             )
-        self.world.tell("ended_with_all_saved", run.attempt.number)
+        self.world.publish("ended_with_all_saved", run.attempt.number)
 
     def _is_as_good_as_gone(self, uid):
         """Returns whether the pod's deadline has come, or its node looks dead."""

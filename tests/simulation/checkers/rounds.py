@@ -57,7 +57,7 @@ class NoticeLosesNoStep(Checker):
         if lead_seconds >= needed:
             promise = pod, min(steps)
             self._promises.append(promise)
-            self.world.tell("promised", *promise)
+            self.world.publish("promised", *promise)
             # The notice could as well have been no longer than that.
             self.world.kernel.after(needed, lambda: self._settle(promise))
 
@@ -76,7 +76,7 @@ class NoticeLosesNoStep(Checker):
         saved = (each.save.step for each in self.facts.checkpoints.values() if each.marked_at)
         if step > (newest := max(saved, default=0)):
             self.fail(f"step {step} was complete at {pod}'s notice, and {newest} is the last saved")
-        self.world.tell("promise_kept", pod, step)
+        self.world.publish("promise_kept", pod, step)
 
 
 class HandoverLosesNoStep(Checker):

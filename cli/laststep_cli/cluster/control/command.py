@@ -81,5 +81,5 @@ def _wait_for_outcome(connection: Connection, job: Body, operation: Operation, t
             print(f"  {plain(last_printed := status.message)}", file=sys.stderr)
         last_message = status.message
     raise CommandError(
-        f"not done after {timeout}, but the order stands. The job says: {last_message}"
+        f"not done after {timeout}, but the request stands. The job says: {last_message}"
     )

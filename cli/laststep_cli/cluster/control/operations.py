@@ -10,9 +10,9 @@ from typing import Any
 
 from laststep_cli.terminal import CommandError
 from laststep_common.protocol.messages import MAX_TEXT_LENGTH
-from laststep_operator.api import status_timeline, values
+from laststep_operator.api import values
 from laststep_operator.api.commands import FORCE, PREEMPT, RESTART, RETRY, SAVE, STOP, annotation_of
-from laststep_operator.api.status import TrainingJobStatus
+from laststep_operator.api.status import TrainingJobStatus, timeline
 from laststep_operator.plan import formatting
 
 Body = dict[str, Any]
@@ -240,10 +240,8 @@ def _require_unfinished(job: Target, status: TrainingJobStatus) -> None:
         raise CommandError(f"{job.name} has {status.phase.lower()}: {status.message}")
 
 
-def _failed_saves(status: TrainingJobStatus) -> set[status_timeline.Saved]:
-    saves = status_timeline.read(
-        status_timeline.Saved, status.chronicle.saves if status.chronicle else []
-    )
+def _failed_saves(status: TrainingJobStatus) -> set[timeline.Saved]:
+    saves = timeline.read(timeline.Saved, status.chronicle.saves if status.chronicle else [])
     return {each for each in saves if each.outcome == "failed"}
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from laststep_cli.cluster.output import age, seconds_since
-from laststep_operator.api import status_timeline
+from laststep_operator.api.status import timeline
 from laststep_operator.kube.notice_sources import Rules, node_notices
 from laststep_operator.plan import formatting
 
@@ -192,7 +192,7 @@ def _notice_signals(facts: Facts) -> Iterator[Finding]:
     ]
     latest = {
         notice.source.partition(" for worker")[0]: notice.time
-        for notice in sorted(status_timeline.read(status_timeline.Noticed, lines))
+        for notice in sorted(timeline.read(timeline.NoticeEntry, lines))
     }
     if seen := [f"{source}, {age(facts.now - at)} ago" for source, at in reversed(latest.items())]:
         yield Finding("notices", "ok", f"have reached jobs here: {formatting.some(seen, 5)}")

@@ -9,7 +9,7 @@ from typing import Literal
 from pydantic import Field
 
 from laststep_common.protocol.messages import MAX_FINDINGS, Reason
-from laststep_operator.api.status_totals import Goodput, Totals
+from laststep_operator.api.status.totals import Goodput, Totals
 from laststep_operator.api.values import Model
 
 Phase = Literal["Pending", "Running", "Restarting", "Suspended", "Succeeded", "Failed"]
@@ -138,7 +138,7 @@ class ResumeDifference(Model):
     rank: int = Field(description="One of the ranks on which the value differs.")
 
 
-class Chronicle(Model):
+class JobTimeline(Model):
     """Holds the job's timeline for `laststep report`, thinned out to a fixed size."""
 
     attempts: list[str] = Field(
@@ -288,7 +288,7 @@ class TrainingJobStatus(Model):
     history: list[AttemptEnd] = Field(
         [], description=f"How each of the last {MAX_HISTORY} attempts ended."
     )
-    chronicle: Chronicle | None = Field(
+    chronicle: JobTimeline | None = Field(
         None,
         description="The job's timeline of attempts, saves and notices, for `laststep report`.",
     )

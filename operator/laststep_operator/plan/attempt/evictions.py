@@ -51,10 +51,10 @@ def _shortage(snapshot: JobSnapshot, pod: Pod) -> str | None:
     node = snapshot.nodes.get(pod.node or "")
     if node is None or pod.deleting or any(not notice.hint for notice in node.notices):
         return None
-    if not (pod.termination or snapshot.is_leaving(pod) or snapshot.has_lapsed(pod.uid)):
+    if not (pod.termination or snapshot.is_leaving(pod) or snapshot.has_expired_lease(pod.uid)):
         return None
     return next(
-        (what for key, what in _PRESSURE_TAINTS.items() if key in node.barring_taints), None
+        (what for key, what in _PRESSURE_TAINTS.items() if key in node.blocking_taints), None
     )
 
 

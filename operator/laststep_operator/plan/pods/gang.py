@@ -14,7 +14,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from laststep_operator.api.status import TrainingJobStatus
-from laststep_operator.plan.actions import Action, CloseGroup, DeleteGroup, DropPod
+from laststep_operator.plan.actions import Action, CloseGroup, DeleteGroup, ForceDeletePod
 from laststep_operator.plan.objects import Group, Pod
 from laststep_operator.plan.pods import placement_state
 from laststep_operator.plan.snapshot import JobSnapshot
@@ -67,7 +67,9 @@ def release_unused(snapshot: JobSnapshot, status: TrainingJobStatus) -> list[Act
         elif held and (paused or group.name != wanted):
             actions.append(DeleteGroup(group))
         else:
-            actions += [DropPod(pod.name, pod.uid) for pod in held if _is_lost(snapshot, pod)]
+            actions += [
+                ForceDeletePod(pod.name, pod.uid) for pod in held if _is_lost(snapshot, pod)
+            ]
     return actions
 
 

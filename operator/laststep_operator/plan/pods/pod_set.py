@@ -262,7 +262,7 @@ def _would_be_scheduled_on(snapshot: JobSnapshot, node: Node) -> bool:
     tolerated = {toleration.get("key", "") for toleration in tolerations}
     if fallback := snapshot.job.spec.fallback:
         tolerated |= {toleration.key or "" for toleration in fallback.tolerations}
-    return "" in tolerated or node.barring_taints <= tolerated
+    return "" in tolerated or node.blocking_taints <= tolerated
 
 
 def _failing_nodes(status: TrainingJobStatus) -> dict[str, float]:

@@ -25,7 +25,7 @@ def silent_members(snapshot: JobSnapshot) -> list[Pod]:
     quiet = [
         pod
         for pod, report in zip(snapshot.members, snapshot.reports, strict=True)
-        if pod and (snapshot.has_lapsed(pod.uid) or (overdue and not report.ending))
+        if pod and (snapshot.has_expired_lease(pod.uid) or (overdue and not report.ending))
     ]
     if len(quiet) > min(MAX_SILENT, len(attempt.members) / 2):
         return []

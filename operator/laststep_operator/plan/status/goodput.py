@@ -10,7 +10,7 @@ was running.
 from datetime import UTC, datetime
 
 from laststep_operator.api.status import AttemptEnd, TrainingJobStatus
-from laststep_operator.api.status_totals import Booked, Goodput, Part
+from laststep_operator.api.status.totals import CountedProgress, Goodput, Part
 from laststep_operator.plan import progress
 from laststep_operator.plan.snapshot import JobSnapshot
 
@@ -124,7 +124,7 @@ class _Accounting:
         long = horizon - goodput.until.timestamp() > LONGEST_START_SECONDS
         return completed or long or goodput.training_seconds > 0
 
-    def _count_measured(self, totals: Booked, horizon: float) -> None:
+    def _count_measured(self, totals: CountedProgress, horizon: float) -> None:
         """Counts the time that the ranks have measured since the totals were last counted."""
         goodput = self.goodput
         booked = goodput.booked or progress.nothing_booked(self._snapshot)

@@ -7,7 +7,7 @@ another save, the next attempt may find that one whole. Until then those steps a
 from collections.abc import Iterator
 
 from laststep_operator.api.status import AttemptEnd, TrainingJobStatus
-from laststep_operator.api.status_timeline import Span, read, write
+from laststep_operator.api.status.timeline import Span, read, write
 from laststep_operator.plan import formatting
 from laststep_operator.plan.actions import Event
 from laststep_operator.plan.snapshot import JobSnapshot

@@ -7,8 +7,16 @@ a fixed length. A full one is thinned where it is densest, and so always spans t
 import math
 from collections.abc import Callable, Iterable, Mapping
 
-from laststep_operator.api.status import Chronicle, TrainingJobStatus
-from laststep_operator.api.status_timeline import Entry, Noticed, Point, Saved, Span, read, write
+from laststep_operator.api.status import JobTimeline, TrainingJobStatus
+from laststep_operator.api.status.timeline import (
+    Entry,
+    NoticeEntry,
+    Point,
+    Saved,
+    Span,
+    read,
+    write,
+)
 from laststep_operator.plan.preemption import save_requests
 from laststep_operator.plan.snapshot import JobSnapshot
 from laststep_store.schema.records import Request
@@ -27,9 +35,9 @@ def updated(
     """Returns the status with new attempts, saves, notices and loss values in its timeline."""
     if not status.attempts or status == snapshot.job.status:
         return status
-    old = status.chronicle or Chronicle()
+    old = status.chronicle or JobTimeline()
     metric = _metric(old.metric, status.metrics)
-    new = Chronicle(
+    new = JobTimeline(
         attempts=_attempts(snapshot, status, old.attempts),
         saves=_saves(snapshot, old.saves),
         notices=_notices(snapshot, requests, old.notices),
@@ -109,9 +117,9 @@ def _notices(
     snapshot: JobSnapshot, requests: Mapping[str, Request | None], lines: list[str]
 ) -> list[str]:
     """Returns the timeline's notice lines, with any hint or notice newer than the last line."""
-    known = max((each.time for each in read(Noticed, lines[-1:])), default=0.0)
+    known = max((each.time for each in read(NoticeEntry, lines[-1:])), default=0.0)
     fresh = sorted(
-        Noticed(
+        NoticeEntry(
             round(request.since, 2),
             round(_within((request.deadline or 0) - request.since, _MAX_SECONDS)),
             slot,
@@ -124,7 +132,7 @@ def _notices(
     )
     if not fresh:
         return lines
-    notices = read(Noticed, lines) + fresh
+    notices = read(NoticeEntry, lines) + fresh
     return write(_thinned(notices, MAX_NOTICES, lambda before, _, after: after.time - before.time))
 
 

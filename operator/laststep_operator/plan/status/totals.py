@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import get_args
 
 from laststep_operator.api.status import AttemptEnd, TrainingJobStatus
-from laststep_operator.api.status_totals import NoticeOutcome, NoticeSource, Totals
+from laststep_operator.api.status.totals import NoticeOutcome, NoticeSource, Totals
 from laststep_operator.plan import progress
 from laststep_operator.plan.preemption.save_requests import NOTICE
 from laststep_operator.plan.snapshot import JobSnapshot

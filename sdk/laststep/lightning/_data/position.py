@@ -21,7 +21,7 @@ from laststep.lightning._data.rebatching import EpochRemainder, shuffle_state
 from laststep.lightning._data.stateful_loaders import has_complete_state, is_stateful
 from laststep.torch import _random
 from laststep.torch._data.loader import Loader, end_epoch
-from laststep.torch._sources.held_generators import DrawLog, Generators
+from laststep.torch._sources.held_generators import DrawLog, HeldGenerators
 from laststep.torch._trainers.dataset_changes import pack
 from laststep.torch._trainers.tracked_loader import TrackedLoader
 
@@ -200,8 +200,8 @@ class Position:
             for loader, tracked in zip(self._loaders.all, self._loaders.tracked, strict=True)
         ]
 
-    def _generators(self, with_globals: bool) -> Generators:
-        return Generators({"loaders": self._loaders.all}, with_globals)
+    def _generators(self, with_globals: bool) -> HeldGenerators:
+        return HeldGenerators({"loaders": self._loaders.all}, with_globals)
 
     def _own_generators(self) -> list[torch.Generator]:
         """Returns the `torch.Generator` objects of the loaders and their samplers."""

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.utils import data
 
-from laststep.torch._sources.held_generators import Generators
+from laststep.torch._sources.held_generators import HeldGenerators
 
 
 @dataclass(frozen=True)
@@ -95,5 +95,5 @@ def _indices(order: Mapping[str, Any]) -> list[int]:
         return list(sampler)
     own = torch.Generator() if "/own" in order["state"] else None
     with torch.random.fork_rng(devices=[]):
-        Generators({"own": own}, with_globals=True).restore(order["state"])
+        HeldGenerators({"own": own}, with_globals=True).restore(order["state"])
         return list(data.RandomSampler(samples, num_samples=order["samples"], generator=own))

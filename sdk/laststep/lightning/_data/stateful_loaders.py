@@ -13,7 +13,7 @@ from torch.utils import data
 
 from laststep._adapters import trainers
 from laststep.errors import UsageError
-from laststep.torch._sources.held_generators import Generators, States
+from laststep.torch._sources.held_generators import HeldGenerators, States
 
 
 def is_stateful(loader: Any) -> bool:
@@ -72,7 +72,7 @@ class _RandomDrawDetector:
         self._collate, self._init = collate, init
         self.flag = torch.zeros((), dtype=torch.bool, device="cpu")
         self.flag.share_memory_()  # type: ignore[no-untyped-call]
-        self._generators: Generators | None = None
+        self._generators: HeldGenerators | None = None
         self._at_start: States = {}
 
     def __getattr__(self, name: str) -> Any:
@@ -84,7 +84,7 @@ class _RandomDrawDetector:
             self._init(worker_id)
         dataset = getattr(data.get_worker_info(), "dataset", None)
         roots = {"collate_fn": self._collate, "dataset": None if is_stateful(dataset) else dataset}
-        self._generators = Generators(roots, with_globals=True)
+        self._generators = HeldGenerators(roots, with_globals=True)
         self._at_start = self._generators.capture()
 
     def __call__(self, samples: Any) -> Any:

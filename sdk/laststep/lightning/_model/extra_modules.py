@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from laststep.torch._changes.object_graph import Graph
+from laststep.torch._changes.object_graph import ObjectGraph
 from laststep.torch._state.items import AttributesOf
 
 AttributePath = tuple[str, str]
@@ -101,7 +101,7 @@ class ExtraModules:
         others = {id(each) for each in self._objects.values()}
         modules = {}
         for item, root in self._objects.items():
-            for path, owner in Graph(root, others, self._ignore).owners.items():
+            for path, owner in ObjectGraph(root, others, self._ignore).owners.items():
                 if isinstance(owner, nn.Module) and id(owner) not in seen:
                     seen |= set(map(id, owner.modules()))
                     modules[f"{item}.{path}"] = owner

@@ -18,7 +18,7 @@ from laststep.lightning._builtins import builtin_callbacks
 from laststep.lightning._model.attributes import Attributes
 from laststep.lightning._model.optimizers import Optimizers
 from laststep.lightning._model.weights import Weights
-from laststep.torch._parallel.ddp import Replicas
+from laststep.torch._parallel.ddp import DdpWrappers
 
 Method = Callable[..., Any]
 
@@ -37,7 +37,7 @@ class Model:
         self._weights = None if self._is_sharded else Weights(trainer)
         self.attributes = Attributes(trainer)
         self._optimizers: Optimizers | None = None
-        self._replicas = Replicas({})
+        self._replicas = DdpWrappers({})
         self._may_unpickle = False
         self._from_ckpt_path = False
         """Whether the run began from a `ckpt_path`, which Lightning loads in its own order."""
@@ -117,7 +117,7 @@ class Model:
 
         This is a collective.
         """
-        self._replicas = Replicas({"model": self._trainer.model})
+        self._replicas = DdpWrappers({"model": self._trainer.model})
         if saved and same_ranks:
             self._replicas.restore(saved["ddp"], self._trainer.global_step)
 

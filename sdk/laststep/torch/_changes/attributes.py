@@ -30,7 +30,7 @@ from laststep.torch._changes.edits import (
     is_typed_by_user,
     summarize,
 )
-from laststep.torch._changes.object_graph import Graph, Slot, assign, is_data, tensors_in
+from laststep.torch._changes.object_graph import ObjectGraph, Slot, assign, is_data, tensors_in
 from laststep.torch._changes.slots import (
     delete_slot,
     is_deleted,
@@ -98,9 +98,9 @@ class Attributes:
         """The slots that were not restored, so that the script runs its lazy set-up again."""
         self._step = 0
 
-    def graph(self) -> Graph:
+    def graph(self) -> ObjectGraph:
         """Returns the item's slots as they are now."""
-        return Graph(self._root, self._others, self._elsewhere.names)
+        return ObjectGraph(self._root, self._others, self._elsewhere.names)
 
     def record_as_built(self, saved_elsewhere: Collector) -> None:
         """Records the item's present condition as what the script built, unless already done."""
@@ -232,11 +232,11 @@ class Attributes:
                 "before laststep.join(), and switch it by a number or flag that the item holds",
             )
 
-    def _slots(self, graph: Graph) -> dict[str, Slot]:
+    def _slots(self, graph: ObjectGraph) -> dict[str, Slot]:
         """Returns the slots to track, which include the weights unless a framework saves those."""
         return graph.slots if self._elsewhere.weights else graph.slots | graph.weights
 
-    def _is_left_out(self, path: str, value: Any, graph: Graph, tensors: Collector) -> bool:
+    def _is_left_out(self, path: str, value: Any, graph: ObjectGraph, tensors: Collector) -> bool:
         """Returns whether a slot holds a clock's reading, or only tensors saved already."""
         assert self._built
         if type(value) in SCALARS:
@@ -267,7 +267,7 @@ class Attributes:
             entry["persistent"] = slot.key not in owner._non_persistent_buffers_set
         return {path: entry | {"value": encode(value, f"{self._name}/{path}", tensors, scope)}}
 
-    def _apply_edits(self, saved: dict[str, Any], graph: Graph) -> list[str]:
+    def _apply_edits(self, saved: dict[str, Any], graph: ObjectGraph) -> list[str]:
         """Decides, for each slot that the script now builds differently, which value wins.
 
         The run's value wins if the run has changed the slot. The checkpoint's value wins if the new
@@ -308,7 +308,7 @@ class Attributes:
             findings.note_edit(self._name, f"the script changed {summarize(notes)}")
         return restored
 
-    def _is_random(self, path: str, saved: dict[str, Any], graph: Graph) -> bool:
+    def _is_random(self, path: str, saved: dict[str, Any], graph: ObjectGraph) -> bool:
         """Returns whether a module's constant tensor may differ only because the seeds have
         changed.
         """
@@ -319,7 +319,7 @@ class Attributes:
         return fits(node, graph.slots[path].value)
 
 
-def _parameters(graph: Graph) -> dict[str, Any]:
+def _parameters(graph: ObjectGraph) -> dict[str, Any]:
     """Returns, by path, an item's parameters and its other leaf tensors that have a gradient."""
     if isinstance(root := graph.owners[""], torch.Tensor):
         return {"": root} if root.is_leaf else {}

@@ -46,7 +46,7 @@ class Slot(NamedTuple):
     value: Any
 
 
-class Graph:
+class ObjectGraph:
     """A snapshot of the slots that can be reached from `root`, by their dotted paths.
 
     The walk stops at objects whose `id` is in `others`, and skips attributes named in `ignore`.

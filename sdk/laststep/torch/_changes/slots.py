@@ -12,7 +12,7 @@ from laststep.torch._changes.digests import (
     generator_state,
     set_generator_state,
 )
-from laststep.torch._changes.object_graph import Graph, assign, join, tensors_in
+from laststep.torch._changes.object_graph import ObjectGraph, assign, join, tensors_in
 from laststep.torch._checkpoint.restorer import Restorer
 from laststep.torch._checkpoint.tensors import references
 from laststep.torch._checkpoint.values import decode
@@ -25,7 +25,7 @@ _CACHE_KEY_NAMES = re.compile("len|size|shape|key|device|dtype")
 """Matches the names of attributes that say for which input something has been cached."""
 
 
-def restore_slot(entry: dict[str, Any], graph: Graph, tensors: Restorer) -> None:
+def restore_slot(entry: dict[str, Any], graph: ObjectGraph, tensors: Restorer) -> None:
     """Restores one slot from its entry in a checkpoint, in place where that is possible."""
     owner, key = graph.owners[entry["owner"]], entry["key"]
     slot = graph.slots.get(path := join(entry["owner"], key)) or graph.weights.get(path)
@@ -58,13 +58,13 @@ def delete_slot(owner: Any, key: Any) -> None:
         delattr(owner, key)
 
 
-def is_deleted(path: str, graph: Graph) -> bool:
+def is_deleted(path: str, graph: ObjectGraph) -> bool:
     """Returns whether the slot at `path` is gone while the object that had it still exists."""
     places = graph.slots, graph.weights, graph.owners
     return all(path not in each for each in places) and path.rpartition(".")[0] in graph.owners
 
 
-def is_missing(path: str, values: Container[str], graph: Graph) -> bool:
+def is_missing(path: str, values: Container[str], graph: ObjectGraph) -> bool:
     """Returns whether the saved run had an unsaved object at `path`, which is absent now."""
     return path not in values and (path not in graph.slots or graph.slots[path].value is None)
 

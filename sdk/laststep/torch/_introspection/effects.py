@@ -124,7 +124,7 @@ def _enter(callee: Any, call: ast.Call, scope: Scope) -> tuple[list[ast.stmt], S
         return None
     function = inspect.unwrap(getattr(callee, "__func__", callee))
     code = getattr(function, "__code__", None)
-    if code is None or not frames.is_the_scripts(code.co_filename):
+    if code is None or not frames.is_script_file(code.co_filename):
         return None
     if (definition := frames.definition(code)) is None:
         return None

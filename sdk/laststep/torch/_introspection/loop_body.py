@@ -99,7 +99,7 @@ def _rest_of_iteration() -> Iterator[tuple[FrameType, list[ast.stmt]]]:
 def _script_frames() -> list[FrameType]:
     """Returns the frame that has called laststep, and the script's frames that have led to it."""
     first, *callers = script.stack()
-    return [first, *(each for each in callers if frames.is_the_scripts(each.f_code.co_filename))]
+    return [first, *(each for each in callers if frames.is_script_file(each.f_code.co_filename))]
 
 
 def _affects_resume(callee: Any, call: ast.Call) -> bool:

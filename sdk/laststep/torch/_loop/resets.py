@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from laststep.torch._changes.digests import SCALARS, digest
-from laststep.torch._changes.object_graph import Graph, assign, is_data, join, tensors_in
+from laststep.torch._changes.object_graph import ObjectGraph, assign, is_data, join, tensors_in
 
 _LARGEST_COPY = 16 << 20
 
@@ -66,7 +66,7 @@ class RestoredValues:
             elif isinstance(item, list | torch.Tensor):
                 yield from [(name, None, None, item)] if is_data(item) else ()
             else:
-                graph = Graph(item, others)
+                graph = ObjectGraph(item, others)
                 for path, slot in graph.slots.items():
                     if is_data(slot.value):
                         yield join(name, path), graph.owners[slot.owner], slot.key, slot.value

@@ -46,7 +46,7 @@ _NEEDED_TO_REGROUP = (
 )
 
 
-class Replicas:
+class DdpWrappers:
     """Tracks the DDP wrappers around some modules, whether those are the wrappers or their insides.
 
     It tells a save which tensors are equal on all ranks, and restores each wrapper's bucket order.

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from laststep.torch._sources.checksums import CODE_TYPES, sample_checksum
-from laststep.torch._sources.held_generators import Generators
+from laststep.torch._sources.held_generators import HeldGenerators
 
 Path = tuple[Any, ...]
 """The keys that lead from a dataset to a value inside it."""
@@ -34,7 +34,7 @@ class Snapshot:
     def __init__(self, root: Any) -> None:
         self._root = root
         self._copies = [(path, each, copy.copy(each)) for path, each in _containers(root)]
-        self._generators = Generators({"root": root}, with_globals=False)
+        self._generators = HeldGenerators({"root": root}, with_globals=False)
         self._states = self._generators.capture()
         self._saved = _own_state(root)
 
@@ -84,14 +84,14 @@ def capture(root: Any, paths: Iterable[Path]) -> dict[str, Any]:
     """Returns the states of the generators in `root`, and the plain values at `paths`."""
     values = [(path, _follow(root, path)) for path in sorted(paths, key=repr)]
     return {
-        "generators": Generators({"root": root}, with_globals=False).capture(),
+        "generators": HeldGenerators({"root": root}, with_globals=False).capture(),
         "values": [(path, copy.copy(value)) for path, value in values if _is_plain(value)],
     }
 
 
 def restore(root: Any, saved: Mapping[str, Any]) -> None:
     """Gives `root` the generator states and the values that `capture` returned."""
-    Generators({"root": root}, with_globals=False).restore(saved["generators"], create=False)
+    HeldGenerators({"root": root}, with_globals=False).restore(saved["generators"], create=False)
     for path, value in saved["values"]:
         owner, now = _container(_follow(root, path[:-1])), _follow(root, path)
         if type(now) is list and type(value) is list:

@@ -31,7 +31,7 @@ _LEAVES = (type(None), str, bytes, int, float, torch.Tensor, type, types.ModuleT
 _LOADING_METHODS = ("__getitem__", "__getitems__", "__iter__", "__call__", "forward")
 
 
-class Generators:
+class HeldGenerators:
     """Captures and restores the random number generators that can be reached from `roots`.
 
     With `with_globals`, it covers the global CPU generators of torch, NumPy and Python too.
@@ -103,7 +103,7 @@ class DrawLog:
     also uses adds an entry of a few kilobytes for each batch.
     """
 
-    def __init__(self, generators: Generators, saved: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, generators: HeldGenerators, saved: Mapping[str, Any] | None = None) -> None:
         self._generators = generators
         self._entries: dict[int, States] = dict(saved["entries"]) if saved else {}
         self._to_replay: int = saved["calls"] if saved else 0

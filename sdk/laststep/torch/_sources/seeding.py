@@ -11,14 +11,14 @@ from typing import Any
 import torch
 
 from laststep.torch._random import derive
-from laststep.torch._sources.held_generators import Generators
+from laststep.torch._sources.held_generators import HeldGenerators
 
 
 class DatasetGenerators:
     """Finds and seeds the random number generators that a dataset and its `collate_fn` hold."""
 
     def __init__(self, dataset: Any, collate: Any) -> None:
-        self._all = Generators({"dataset": dataset, "collate": collate}, with_globals=False)
+        self._all = HeldGenerators({"dataset": dataset, "collate": collate}, with_globals=False)
 
     def found_more(self) -> bool:
         """Searches the dataset again, and returns whether it has gained generators."""
@@ -33,7 +33,7 @@ class DatasetGenerators:
         fresh = {
             path: _like(kind, state, derive(seed, path)) for path, (kind, state) in before.items()
         }
-        states = Generators(fresh, with_globals=False).capture() if fresh else {}
+        states = HeldGenerators(fresh, with_globals=False).capture() if fresh else {}
         self._all.restore({path: states[f"/{path}"] for path in fresh})
         try:
             yield

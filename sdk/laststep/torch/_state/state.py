@@ -24,7 +24,7 @@ from laststep.torch._data.loader import live_loaders
 from laststep.torch._data.side_loaders import SideLoaders
 from laststep.torch._introspection.loop_body import skipped_by_a_resume
 from laststep.torch._parallel import mesh, resize
-from laststep.torch._parallel.ddp import Replicas
+from laststep.torch._parallel.ddp import DdpWrappers
 from laststep.torch._parallel.ranks import rank_and_world_size
 from laststep.torch._parallel.topology import Topology, is_topology
 from laststep.torch._state import optimizer_steps, resize_check
@@ -334,7 +334,7 @@ class State(Adapter):
 
         It runs again at `join`, since a script may wrap its model after it has built the State.
         """
-        self._ddp = Replicas({i.name: i.value for i in self._items.all if isinstance(i, Module)})
+        self._ddp = DdpWrappers({i.name: i.value for i in self._items.all if isinstance(i, Module)})
         names, held = {item.name for item in self._items.all}, held_objects(self._items.all)
         for name, state in self._ddp.hook_states().items():
             if name not in names and id(state) not in held and not isinstance(state, dict):

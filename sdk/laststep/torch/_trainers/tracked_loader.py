@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter, _SingleProcessDataLoaderIter
 
 from laststep.errors import UsageError
-from laststep.torch._sources.held_generators import DrawLog, Generators
+from laststep.torch._sources.held_generators import DrawLog, HeldGenerators
 from laststep.torch._trainers import tracked_workers
 from laststep.torch._trainers.sampler_state import SamplerState
 
@@ -130,9 +130,9 @@ class TrackedLoader:
         self.loader.check_worker_number_rationality()
         return _InWorkers(self)
 
-    def _generators(self, with_globals: bool) -> Generators:
+    def _generators(self, with_globals: bool) -> HeldGenerators:
         names = ("generator", "sampler", "batch_sampler", "collate_fn", "dataset")
-        return Generators({name: getattr(self.loader, name) for name in names}, with_globals)
+        return HeldGenerators({name: getattr(self.loader, name) for name in names}, with_globals)
 
 
 class _Pass:
@@ -244,7 +244,7 @@ class _InProcess(_SingleProcessDataLoaderIter):
             current.seed = None  # drawing it is part of the replay
         start = functools.partial(super().__init__, _View(tracked, current))
         roots = {"collate_fn": loader.collate_fn, "dataset": loader.dataset}
-        self._generators = Generators(roots, with_globals=False)
+        self._generators = HeldGenerators(roots, with_globals=False)
         if self._is_stream:
             current.draws.call(start)
             current.draws.repeat(self._discard_batch, current.skip)

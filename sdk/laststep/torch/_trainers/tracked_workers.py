@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset
 
-from laststep.torch._sources.held_generators import Generators
+from laststep.torch._sources.held_generators import HeldGenerators
 
 WorkerState = dict[str, Any]
 
@@ -69,7 +69,7 @@ class _Worker:
         self._dataset, self._number = arguments["dataset"], arguments["worker_id"]
         self._init, self._first_state = arguments["init_fn"], state
         roots = {"dataset": self._dataset, "collate_fn": arguments["collate_fn"]}
-        self._generators = Generators(roots, with_globals=True)
+        self._generators = HeldGenerators(roots, with_globals=True)
         self._first_counters = self._counters()
         self._searched = False
 

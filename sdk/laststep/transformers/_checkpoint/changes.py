@@ -21,7 +21,7 @@ from laststep.checkpoint import Checkpoint
 from laststep.errors import UsageError
 from laststep.torch import State
 from laststep.torch._changes.hyperparameters import Hyperparameters
-from laststep.torch._changes.object_graph import Graph
+from laststep.torch._changes.object_graph import ObjectGraph
 from laststep.torch._checkpoint.tensors import is_sharded
 from laststep.torch._state.items import AttributesOf
 from laststep.torch._trainers.framework_files import keeping_dtypes, keys_with_own_dtype
@@ -215,7 +215,7 @@ class RunChanges:
         return {
             f"{name}.{path}": each
             for name, holder in self._holders.items()
-            for path, each in Graph(holder, main).owners.items()
+            for path, each in ObjectGraph(holder, main).owners.items()
             if isinstance(each, torch.optim.Optimizer) and each is plain_optimizer(each)
         }
 

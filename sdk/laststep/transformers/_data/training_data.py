@@ -21,7 +21,7 @@ from torch.utils.data import BatchSampler, IterableDataset
 from laststep._adapters import packages
 from laststep._resume_check import findings, recorder
 from laststep.torch import _random
-from laststep.torch._sources.held_generators import DrawLog, Generators
+from laststep.torch._sources.held_generators import DrawLog, HeldGenerators
 from laststep.torch._trainers.dataset_changes import DatasetChanges, pack
 from laststep.torch._trainers.tracked_loader import TrackedLoader, can_track
 from laststep.transformers._data.batches import Fingerprint, create_generators_early
@@ -57,7 +57,7 @@ class TrainingData:
         self.position = Position()
         roots = {name: getattr(loader, name, None) for name in ("collate_fn", "dataset")}
         others = {"eval": trainer.eval_dataset} | ({} if self._tracked else {"loader": prepared})
-        self._generators = Generators(roots | others, with_globals=True)
+        self._generators = HeldGenerators(roots | others, with_globals=True)
         self._settings = ScalarAttributes(roots | {"collator": trainer.data_collator})
         self.datasets = DatasetChanges(with_generators=False)
         parts = {"dataset": trainer.train_dataset, "collate_fn": trainer.data_collator}

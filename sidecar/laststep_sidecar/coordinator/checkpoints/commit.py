@@ -186,7 +186,7 @@ class Committer:
 
     async def _require_bucket(self, path: str) -> None:
         """Raises `OSError` while the bucket is down, so an uploaded save outlasts an outage."""
-        if staging := self._context.open_repository(path).stage:
+        if staging := self._context.open_repository(path).staging:
             await staging.probe(write=True)
 
     def _is_worth_retrying(self, name: str, save: Save, error: OSError) -> bool:

@@ -45,7 +45,7 @@ class StorageReconciler:
         and no state has been written, so the method simply returns when one fails.
         """
         context = self._context
-        reports = context.records.member_reports() if repository.stage else []
+        reports = context.records.member_reports() if repository.staging else []
         if any(report.token != attempt.token or report.uploading for report in reports):
             return  # a surviving worker may be uploading a save that can then be adopted
         fresh = context.records.transaction(attempt.token).unchanged(keys.CHECKPOINT_STATE)
@@ -53,7 +53,7 @@ class StorageReconciler:
         knows_the_run = keys.CHECKPOINT_STATE in context.records.raw
         try:
             await repository.claim(context.job, attempt.policy.adopt)
-            listing = await repository.survey()
+            listing = await repository.scan()
             rollback = await repository.last_rollback()
         except Unusable as error:
             await self._refuse(attempt, fresh, error)

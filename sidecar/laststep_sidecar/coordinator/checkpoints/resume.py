@@ -84,7 +84,7 @@ class Resumer:
         root, name = split_location(source)
         try:
             repository = context.open_repository(root)
-            commit = (await repository.survey()).choose(name)
+            commit = (await repository.scan()).choose(name)
             manifest = await repository.manifest(commit.name, commit.manifest_checksum)
         except (Damage, Unusable, FileNotFoundError, NotADirectoryError) as error:
             changes: dict[str, object] = {"fatal": _cannot_start(source, error)}

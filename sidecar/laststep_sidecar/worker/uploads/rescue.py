@@ -31,8 +31,8 @@ def storage_of(context: Context, queue: UploadQueue) -> tuple[Repository, Stagin
     """Returns the bucket that a queue's saves go to, and this worker's staging directory for it."""
     assert queue.attempt.policy.path
     repository = context.open_repository(queue.attempt.policy.path)
-    assert repository.stage
-    return repository, repository.stage
+    assert repository.staging
+    return repository, repository.staging
 
 
 class SaveRescuer:

@@ -40,7 +40,7 @@ class Saved(NamedTuple):
     reason: str
 
 
-class Noticed(NamedTuple):
+class NoticeEntry(NamedTuple):
     """A timeline entry for one preemption notice or hint."""
 
     time: float
@@ -59,7 +59,7 @@ class Point(NamedTuple):
     value: float
 
 
-Entry = TypeVar("Entry", Span, Saved, Noticed, Point)
+Entry = TypeVar("Entry", Span, Saved, NoticeEntry, Point)
 
 
 def write(entries: Iterable[Entry]) -> list[str]:

@@ -10,7 +10,7 @@ NOTICE_SECONDS = 30.0
 
 
 @dataclass(frozen=True, order=True)
-class Strike:
+class Disruption:
     """A planned loss of one worker at one step of a local run."""
 
     step: int
@@ -24,33 +24,35 @@ class Strike:
         return "--preempt-at" if self.announced else "--kill-at"
 
     @classmethod
-    def parse(cls, text: str, announced: bool, workers: int) -> "Strike":
+    def parse(cls, text: str, announced: bool, workers: int) -> "Disruption":
         """Parses `STEP[:WORKER]` for a job with `workers` workers, or raises `ValueError`."""
         flag = cls(0, 0, announced).flag
         if not (match := re.fullmatch(r"([0-9]{1,15})(?::([0-9]{1,9}))?", text.strip())):
             raise ValueError(
                 f"{flag} takes STEP or STEP:WORKER, such as 100 or 100:1, not {text!r}"
             )
-        strike = cls(int(match[1]), int(match[2] or 0), announced)
-        if strike.worker >= workers:
+        disruption = cls(int(match[1]), int(match[2] or 0), announced)
+        if disruption.worker >= workers:
             raise ValueError(f"{flag} {text}: the job's workers are numbered 0 to {workers - 1}")
-        return strike
+        return disruption
 
 
-def next_together(strikes: Iterable[Strike]) -> list[Strike]:
+def next_together(disruptions: Iterable[Disruption]) -> list[Disruption]:
     """Returns the planned losses with the lowest step, at most one for each worker."""
-    ordered = sorted(strikes)
+    ordered = sorted(disruptions)
     return list({d.worker: d for d in ordered if d.step == ordered[0].step}.values())
 
 
-def is_time(strikes: Sequence[Strike], ranks: Sequence[RankStatus], world_size: int) -> bool:
+def is_time(
+    disruptions: Sequence[Disruption], ranks: Sequence[RankStatus], world_size: int
+) -> bool:
     """Returns whether every rank is waiting at the planned step, with no commit under way.
 
     The ranks are held at that step, so that the loss happens there however fast they train.
     """
-    if strikes[0].step == 0:
+    if disruptions[0].step == 0:
         return True
-    arrived = [rank for rank in ranks if rank.waiting and rank.step >= strikes[0].step]
+    arrived = [rank for rank in ranks if rank.waiting and rank.step >= disruptions[0].step]
     # A save that is fully written is moments from its commit: do not race with that.
     committing = all(rank.results for rank in ranks)
     return len(arrived) == world_size and not committing

@@ -14,7 +14,7 @@ Part = Literal[
 PARTS: tuple[Part, ...] = get_args(Part)
 
 
-class Booked(Model):
+class CountedProgress(Model):
     """Records how much of the running attempt's measurements the operator has already counted."""
 
     since: datetime = Field(
@@ -69,7 +69,7 @@ class Goodput(Model):
         "the job has ended.",
     )
     furthest_step: int = Field(0, description="The highest step that any ended attempt reached.")
-    booked: Booked | None = Field(
+    booked: CountedProgress | None = Field(
         None, description="How much of the running attempt the operator has already counted."
     )
 
