@@ -92,7 +92,7 @@ class Facts:
             self.records[name] = value and record_cache.decode(kind, value)
 
     def on_stored(self, _process, token, changes):
-        tell = self._world.tell
+        publish = self._world.publish
         for key, value in changes.items():
             name = key.removeprefix(JOB.prefix)
             if kind := _SINGLE.get(name):
@@ -101,7 +101,7 @@ class Facts:
                 if kind is Attempt and record.members and record.token not in self.runs:
                     self.current = Run(record, len(self.runs), self._world.kernel.now)
                     self.runs[record.token] = self.current
-                tell(name.removeprefix(keys.CONTROL), before, record)
+                publish(name.removeprefix(keys.CONTROL), before, record)
             elif checkpoint := self.checkpoints.get(name.removeprefix(keys.COMMITS)):
                 if value is None:
                     checkpoint.dropped = True
@@ -109,8 +109,8 @@ class Facts:
                     checkpoint.recorded = True
                     self.on_finished(checkpoint.name, range(checkpoint.world_size))
                     if token != checkpoint.token:
-                        tell("adopted", checkpoint)
-                    tell("recorded", checkpoint)
+                        publish("adopted", checkpoint)
+                    publish("recorded", checkpoint)
 
     def on_loaded(self, trainer, _name, _data):
         self.runs[trainer.token].trainers.append(trainer)

@@ -74,7 +74,7 @@ class Saver:
         """Writes one file, and returns whether that worked."""
         if self._disk.refuses_writes or not (make_folder or folder in self._disk.folders):
             return False
-        self._tell("writing", folder, file, data)
+        self._publish("writing", folder, file, data)
         self._disk.folders.setdefault(folder, {})[file] = data
         return True
 
@@ -82,11 +82,11 @@ class Saver:
         """Deletes one file, and returns whether that worked."""
         if self._disk.refuses_writes or file not in self._disk.folders.get(folder, ()):
             return False
-        self._tell("deleting", folder, file)
+        self._publish("deleting", folder, file)
         del self._disk.folders[folder][file]
         return True
 
-    def _tell(self, event, *what):
+    def _publish(self, event, *what):
         if self._disk is self._world.volume:
             publish_file_event(self._world, event, self._trainer, self._trainer.token, *what)
 

@@ -64,7 +64,7 @@ class Files:
         if writes and volume.refuses_writes:
             raise OSError(errno.EROFS, "Read-only file system")
 
-    def _tell(self, event, folder, *what):
+    def _publish(self, event, folder, *what):
         publish_file_event(
             self._world, event, self._process, self._world.kernel.task.token, folder, *what
         )
@@ -86,7 +86,7 @@ class Files:
         await self.travel(writes=True)
         folder, file = _split(name)
         files = self._folder_to_write(folder)
-        self._tell("writing", folder, file, data)
+        self._publish("writing", folder, file, data)
         files[file] = data
         await sleep(self._process.latency(OPERATION_SECONDS))
 
@@ -100,7 +100,7 @@ class Files:
                 return
             files[file] = b""
             await self.travel()
-            self._tell("writing", folder, file, data)
+            self._publish("writing", folder, file, data)
             files[file] = data
 
     async def delete(self, name):
@@ -109,7 +109,7 @@ class Files:
 
     def _unlink(self, folder, file):
         if file in self._folders.get(folder, ()):
-            self._tell("deleting", folder, file)
+            self._publish("deleting", folder, file)
             del self._folders[folder][file]
 
     async def delete_folder(self, folder):
