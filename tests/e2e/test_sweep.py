@@ -22,7 +22,7 @@ def test_each_trial_has_its_own_path_and_its_best_in_status(cluster, monkeypatch
         return capsys.readouterr().out
 
     def follow(words, flag=""):
-        written = line("docs/how-to/jobs/run-a-sweep.md", words)
+        written = line("docs/how-to/jobs/write-a-manifest.md", words)
         command = f"{written} --namespace {cluster.namespace} {flag}"
         return shell(command, KUBECONFIG=cluster.kubeconfig)
 
