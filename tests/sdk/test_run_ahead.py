@@ -99,7 +99,7 @@ JAX_LOOP = """
 import os, types
 os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=2"
 import jax, jax.numpy as jnp
-from laststep import run_ahead
+from laststep._runtime import run_ahead
 
 run_ahead.MARK_SECONDS = 0  # every step counts as slow
 

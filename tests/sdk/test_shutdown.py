@@ -16,11 +16,11 @@ PRELUDE = """
 import multiprocessing, os, re, signal, subprocess, sys, time
 from pathlib import Path
 import laststep
-from laststep import main_stack
 from laststep._shutdown.rank import hold_sigterm
+from laststep_common import stack_dump
 
 def join():
-    main_stack.print_on_signal()
+    stack_dump.print_on_signal()
     hold_sigterm()
 
 def await_test():
