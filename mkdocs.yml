@@ -70,7 +70,6 @@ nav:
           - how-to/scripts/check-a-resume.md
       - Run a job:
           - how-to/jobs/write-a-manifest.md
-          - how-to/jobs/run-locally.md
           - how-to/jobs/watch-and-control.md
           - how-to/jobs/manage-checkpoints.md
           - how-to/jobs/save-to-a-bucket.md
