@@ -39,7 +39,7 @@ class SaveFailed(RuntimeError):
     Most failed saves are only logged, and training goes on. A failed final save is repeated until
     it is committed. This error is raised in three cases:
 
-    - The final save has raised an error that no retry can mend, such as a `TypeError`.
+    - The final save has raised an error that no retry can fix, such as a `TypeError`.
     - A save has raised on this rank, which may have skipped a collective that other ranks wait in.
     - Outside a TrainingJob, the best checkpoint could not be written.
 

@@ -320,7 +320,7 @@ class Job:
         All ranks call it, after a loop that uses `advance`. It does nothing if the job is `done`.
 
         Raises:
-            SaveFailed: The final save has raised an error that no retry can mend, or may have left
+            SaveFailed: The final save has raised an error that no retry can fix, or may have left
                 the ranks in different collectives.
 
         Example:

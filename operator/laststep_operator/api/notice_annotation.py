@@ -36,7 +36,7 @@ _ENTRY = re.compile(
 
 @dataclass(frozen=True)
 class Entry:
-    """One notice or hint in the annotation. `str()` gives the form in which it is written."""
+    """One notice or hint in a Node's notice annotation. `str()` gives its written form."""
 
     text: str = ""
     """Free words that describe the event."""
@@ -57,7 +57,7 @@ class Entry:
 
 
 def parse_entry(text: str) -> Entry:
-    """Parses one entry of the annotation.
+    """Parses one entry of a Node's notice annotation.
 
     Any text is accepted, because whoever garbled the value still meant that the node is going away.
     """
@@ -73,12 +73,12 @@ def parse_entry(text: str) -> Entry:
 
 
 def agent_entries(value: str | None) -> list[Entry]:
-    """Returns the entries that the node agent wrote in the annotation's value."""
+    """Returns the entries that the node agent wrote in a Node's notice annotation."""
     return [parse_entry(text) for text in _AGENT_ENTRY.findall(value or "")]
 
 
 def personal_part(value: str | None) -> str | None:
-    """Returns the part of the annotation's value that a person wrote, or None if none did."""
+    """Returns the part of a Node's notice annotation that a person wrote, or None if none did."""
     if value is None:
         return None
     rest, removed = _AGENT_ENTRY.subn("", value)
@@ -86,7 +86,7 @@ def personal_part(value: str | None) -> str | None:
 
 
 def with_agent_entries(value: str | None, entries: Iterable[Entry]) -> str | None:
-    """Returns the annotation's value with the node agent's entries replaced by `entries`.
+    """Returns a Node's notice annotation with the node agent's entries replaced by `entries`.
 
     None means that the annotation is to be removed.
     """

@@ -115,7 +115,7 @@ class Actuator:
 
     async def _try_edit(self, job: JobView, state: ActionState, edit: TryEdit) -> Result:
         """Checks whether pods of an edited template could start, at most once per interval."""
-        # A trial that failed is repeated too, because its cause may be mended outside the job.
+        # A trial that failed is repeated too, because its cause may be fixed outside the job.
         if (wait := state.try_after - time.monotonic()) > 0:
             return Result(requeue_after=wait)
         image, policy = self._settings.image, self._settings.image_pull_policy

@@ -44,7 +44,7 @@ class EventRecorder:
         recorded: dict[str, None],
         likely_repeats: bool = False,
     ) -> None:
-        """Queues the events that are not routine and whose keys are not in `recorded`.
+        """Queues a job's new Events for the API server, except the frequent ones marked `routine`.
 
         `recorded` has the job's event keys so far, oldest first, and is updated. Losing it only
         costs requests. With `likely_repeats`, an earlier operator process has probably posted these

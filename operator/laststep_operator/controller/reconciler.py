@@ -250,7 +250,11 @@ class _JobBackend(_ClusterBackend, executor.Backend):
         return Result(result.requeue_after and max(result.requeue_after - pause, 0.0))
 
     async def refine(self, plan: Plan) -> Plan | None:
-        """Asks the API server about nodes that are uncached or suspect, and plans again."""
+        """Asks the API server about nodes that may be gone or dead, and plans the job again.
+
+        Those are the nodes that the informer cache lacks, and those on which a sidecar's etcd lease
+        has expired. If there are none, `plan` is returned as it is.
+        """
         self.relayed.set()
         api, state = self._clients.api, self._decision.state
         uncached = self._uncached_nodes()

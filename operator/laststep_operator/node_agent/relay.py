@@ -1,4 +1,4 @@
-"""Keeps the Node's annotation in step with the cloud's feeds."""
+"""Copies the events of the cloud's metadata service to the Node's notice annotation."""
 
 import asyncio
 import contextlib
@@ -20,10 +20,10 @@ log = logging.getLogger(__name__)
 
 
 def updated(value: str | None, answers: Mapping[str, Sequence[Entry]]) -> str | None:
-    """Returns the annotation's value with each feed's entries replaced by its latest answer.
+    """Returns the value of the Node's notice annotation, updated with the cloud's latest events.
 
-    The entries of a feed that has not answered yet stay, so a restart of the agent withdraws no
-    notice.
+    `answers` has the events by the name of the `Feed` that polled for them. The entries of a feed
+    that has not answered yet stay, so a restart of the agent withdraws no notice.
     """
     answered = tuple(f"{feed} " for feed in answers)
     kept = [entry for entry in agent_entries(value) if not entry.text.startswith(answered)]
@@ -36,7 +36,7 @@ def updated(value: str | None, answers: Mapping[str, Sequence[Entry]]) -> str | 
 
 
 class Relay:
-    """Polls the cloud's feeds, and writes their events to the Node's notice annotation."""
+    """Polls the cloud's metadata service, and writes its events to the Node's notice annotation."""
 
     def __init__(self, feeds: Sequence[Feed], edit_annotation: Callable[[Edit], None]) -> None:
         self._feeds = feeds
@@ -68,7 +68,7 @@ class Relay:
             await asyncio.sleep(feed.interval_seconds)
 
     async def _publish(self) -> None:
-        """Writes the annotation whenever a feed's answer changes, and once a minute."""
+        """Writes the Node's notice annotation when the cloud's events change, and every minute."""
         log_once = LogOnce(log)
         while True:
             self._changed.clear()

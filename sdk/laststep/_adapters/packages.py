@@ -23,7 +23,7 @@ def requirement(package: str) -> str:
 
 
 def require(module: str, package: str | None = None) -> Any:
-    """Imports and returns `module`, or raises `ImportError` with the pip command that mends it.
+    """Imports and returns `module`, or raises `ImportError` with the pip command that fixes it.
 
     It raises if the module is missing, or if its version is outside `SUPPORTED`. `package` is the
     name on PyPI, where that is not the module's top-level name.

@@ -107,7 +107,7 @@ class BlockingIO:
             self._checkpointer.start_write(blank)
 
     def supersede_write(self) -> None:
-        """Asks the state to give up the latest write."""
+        """Asks any save that is still being written to stop, as a more urgent one is waiting."""
         self._checkpointer.supersede_write()
 
     async def finish_write(self) -> BaseException | None:

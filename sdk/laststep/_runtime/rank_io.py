@@ -40,7 +40,7 @@ class Refusal:
 
 
 class RankIO(Protocol):
-    """The waits and the writes of one rank's training thread.
+    """The interface through which a rank's training thread waits for the sidecar and saves.
 
     Other threads may change the rank's `SyncState` while a coroutine of this interface runs, and
     at no other time. The plain methods must therefore return at once.
@@ -83,7 +83,7 @@ class RankIO(Protocol):
         `SaveFailed` if a failure may have put the ranks out of step."""
 
     def supersede_write(self) -> None:
-        """Asks the write that is under way, if there is one, to give up."""
+        """Asks any save that is still being written to stop, as a more urgent one is waiting."""
 
     async def finish_write(self) -> BaseException | None:
         """Waits for the last write to end, and returns what it raised on this rank, if anything.

@@ -203,7 +203,7 @@ class TrainingThread:
     async def _repeat_until_committed(self, save: Save, request: SaveRequest | None) -> None:
         """Repeats the save that ends the loop while it fails, since only the ranks hold its steps.
 
-        Raises `SaveFailed` if this rank's write has raised an error that no retry can mend.
+        Raises `SaveFailed` if this rank's write has raised an error that no retry can fix.
         """
         state, io, failures = self._state, self._io, 0
         while error := state.orders.save_error:

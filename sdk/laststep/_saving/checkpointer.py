@@ -195,7 +195,7 @@ class Checkpointer:
         return self._task is not None and self._task.may_be_collective
 
     def supersede_write(self) -> None:
-        """Asks the state to give up the latest write, for which a more urgent save is waiting."""
+        """Asks the script's state to stop its background write, as a more urgent save waits."""
         if self._checkpoint:
             self._checkpoint.superseded.set()
 

@@ -241,7 +241,10 @@ class ManagedState(TreeState):
         self._manager.delete(step)
 
     def _tag_of(self, step: int) -> str | None:
-        """Returns the tag that laststep saved with the manager's `step`, or `None`."""
+        """Returns the UUID of the job's checkpoint for which Orbax's `step` was saved.
+
+        It is in the step's custom metadata. A step that laststep did not save gives `None`.
+        """
         return (self._manager.metadata(step).custom_metadata or {}).get(TAG)
 
 

@@ -7,10 +7,10 @@ from typing import Any
 
 
 class ScalarAttributes:
-    """The numeric attributes of some objects, such as a collator's masking rate.
+    """Saves and restores the numeric attributes of objects that have no `state_dict`.
 
-    Only those that the run has changed are captured, so the script's edits of the others take
-    effect.
+    An example is a collator's masking rate. Only the attributes that the run has changed are saved,
+    so the script's edits of the others take effect.
     """
 
     def __init__(self, owners: Mapping[str, Any], types: tuple[type, ...] = (int, float)) -> None:

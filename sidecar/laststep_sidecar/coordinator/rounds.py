@@ -54,7 +54,10 @@ class RoundInputs:
 
     @property
     def max_unsaved_steps(self) -> int | None:
-        """After how many steps without a save the ranks should save without a sync round."""
+        """The number of unsaved steps after which the ranks save by themselves, with no sync round.
+
+        It keeps timed saves going while a sidecar or the store is down.
+        """
         return schedule.max_unsaved_steps(
             self.attempt.policy, self.checkpoint_state, self.reports, self.step_seconds
         )

@@ -65,7 +65,10 @@ class FirstTree:
         self._made_after_join = [weakref.ref(array) for array in arrays]
 
     def fates(self, leaves: Mapping[str, Any]) -> dict[str, str]:
-        """Returns the fate of each leaf's first array: `leaf`, `gone` or `kept`."""
+        """Returns, for each leaf of the pytree, what has become of the array that it had at `join`.
+
+        That array is still the `leaf`, is `gone`, or is `kept` elsewhere by the script.
+        """
         lasting = (ref() for ref in self._made_after_join)
         copied = {array.shape for array in lasting if array is not None and not is_deleted(array)}
         fates = {}

@@ -122,7 +122,10 @@ class ForStatement:
         return False
 
     def may_be_followed_by_code(self) -> bool:
-        """Returns whether code may run between this loop's end and its next start."""
+        """Returns whether the script may run code between two runs of this `for` loop.
+
+        An example is a validation that follows the loop over the batches in each epoch.
+        """
         path = _path(self.code, self.line)
         outer = path[:-1]
         if outer and isinstance(outer[-1], ast.For | ast.While):

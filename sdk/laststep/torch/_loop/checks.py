@@ -45,7 +45,7 @@ _NEEDS_A_BATCH = (
 class LoopChecks:
     """Collects evidence on how a script uses one Loader, and judges it when the first step ends.
 
-    A habit that is certain to break a resume raises `UsageError`. A habit that shows only after a
+    A pattern that is certain to break a resume raises `UsageError`. One that shows only after a
     resume is reported as a difference.
     """
 
