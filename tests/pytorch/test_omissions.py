@@ -1,6 +1,8 @@
 """A script that trains with state that its State lacks is refused before a step is counted."""
 
 import copy
+import math
+import random
 
 import pytest
 import torch
@@ -8,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.optim import SGD, Adam, lr_scheduler, swa_utils
+from torch.utils.data import DataLoader
 
 import laststep
 from laststep.torch import State
@@ -248,6 +251,77 @@ def test_an_item_that_another_function_changes_after_advance_is_refused(model, l
 
 def test_code_after_advance_that_changes_no_item_is_allowed(model):
     assert run_with_items(only_looks, model) == 2
+
+
+def validates(job, draw, loader):
+    def validate():
+        for _, batch in enumerate(loader):
+            batch.sum()
+
+    for _ in range(2):
+        draw()
+        job.advance()
+        if math.gcd(job.step, 100) == 100:
+            validate()
+
+
+def validates_in_a_comprehension(job, draw, loader):
+    for _ in range(2):
+        draw()
+        job.advance()
+        sum(batch.sum() for batch in loader)
+
+
+def samples(job, draw, loader):
+    for _ in range(2):
+        draw()
+        job.advance()
+        if job.step % 100 == 0:
+            torch.randn(1)
+
+
+def counts_batches(job, draw, loader):
+    for _ in range(2):
+        draw()
+        job.advance()
+        for _ in range(len(loader)):
+            pass
+
+
+def dropout():
+    nn.functional.dropout(torch.ones(4))
+
+
+@pytest.mark.parametrize(
+    ("loop", "cause"),
+    [
+        (validates, r"iterates over enumerate\(loader\)"),
+        (validates_in_a_comprehension, "iterates over loader"),
+        (samples, r"calls torch\.randn\(\)"),
+    ],
+)
+def test_a_draw_after_advance_from_the_generator_of_the_steps_is_refused(loop, cause):
+    job = laststep.join(State())
+    with pytest.raises(laststep.UsageError, match=rf"line [1-9].* {cause} after job\.advance"):
+        loop(job, dropout, DataLoader(range(2)))
+    assert job.step == 0
+
+
+@pytest.mark.parametrize(
+    ("loop", "draw", "generator"),
+    [
+        (validates, random.random, None),
+        (samples, random.random, None),
+        (validates, dropout, torch.Generator()),
+        (counts_batches, dropout, None),
+    ],
+)
+def test_code_after_advance_that_leaves_the_generator_of_the_steps_is_allowed(
+    loop, draw, generator
+):
+    job = laststep.join(State())
+    loop(job, draw, DataLoader(range(2), generator=generator))
+    assert job.step == 2
 
 
 class Trainer:

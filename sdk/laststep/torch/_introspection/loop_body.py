@@ -9,11 +9,12 @@ from __future__ import annotations
 import ast
 import random
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from types import FrameType
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader
 
 from laststep._loop import frames
 from laststep._runtime import current_job
@@ -28,8 +29,12 @@ _TORCH_DRAWS = (
 )
 
 
-def require_advance_last(is_saved: Callable[[Any], bool]) -> None:
-    """Raises `UsageError` if the rest of the iteration after `job.advance()` changes an item."""
+def require_advance_last(is_saved: Callable[[Any], bool], in_use: Collection[str]) -> None:
+    """Raises `UsageError` if the rest of the iteration after `job.advance()` changes saved state.
+
+    That state is an item, or one of the global generators named `in_use`, from which the steps
+    draw. Code under an `if` counts too, since a checkpoint may fall on a step in which it runs.
+    """
     for frame, statements in _rest_of_iteration():
         for node, scope in walk(statements, Scope.of(frame)):
             target = changed_by(node, scope)
@@ -37,6 +42,12 @@ def require_advance_last(is_saved: Callable[[Any], bool]) -> None:
                 raise UsageError(
                     f"{_line(node, scope)} changes {ast.unparse(target)} after job.advance(), "
                     "where a resume would skip it: call job.advance() last in the step"
+                )
+            if not _generators_drawn_by(node, scope).isdisjoint(in_use):
+                raise UsageError(
+                    f"{_line(node, scope)} {_describe(node)} after job.advance(). That draws from "
+                    "a random number generator that training uses, and a resume would skip it: "
+                    "move it before job.advance()"
                 )
 
 
@@ -49,10 +60,8 @@ def skipped_by_a_resume() -> str | None:
     """
     for frame, statements in _rest_of_iteration():
         for node, scope in walk(script.certain_to_run(statements, frame), Scope.of(frame)):
-            if isinstance(node, ast.Call) and any(
-                _affects_resume(x, node) for x in scope.objects(node.func)
-            ):
-                return f"{_line(node, scope)}, which calls {ast.unparse(node.func)}()"
+            if _generators_drawn_by(node, scope) or _stops_or_saves(node, scope):
+                return f"{_line(node, scope)}, which {_describe(node)}"
     return None
 
 
@@ -102,18 +111,65 @@ def _script_frames() -> list[FrameType]:
     return [first, *(each for each in callers if frames.is_script_file(each.f_code.co_filename))]
 
 
-def _affects_resume(callee: Any, call: ast.Call) -> bool:
-    """Returns whether a call uses a global generator, stops the job, or saves with arguments."""
-    owner, name = getattr(callee, "__self__", None), getattr(callee, "__name__", None)
-    if type(owner).__module__ == "laststep.job":
-        return name == "stop" or (name == "save" and bool(call.args or call.keywords))
-    numpy_random = sys.modules.get("numpy.random")
-    if owner is random.random.__self__ or (numpy_random and owner is numpy_random.rand.__self__):  # type: ignore[attr-defined]
-        return name not in ("getstate", "get_state")
+def _stops_or_saves(node: ast.AST, scope: Scope) -> bool:
+    """Returns whether a syntax node calls `job.stop`, or `job.save` with arguments."""
+    if not isinstance(node, ast.Call):
+        return False
+    names = {
+        each.__name__
+        for each in scope.objects(node.func)
+        if type(getattr(each, "__self__", None)).__module__ == "laststep.job"
+    }
+    return "stop" in names or ("save" in names and bool(node.args or node.keywords))
+
+
+def _generators_drawn_by(node: ast.AST, scope: Scope) -> set[str]:
+    """Returns the names of the global generators from which a syntax node may draw."""
+    # Each pass over a DataLoader draws a seed for its workers, even if it has none.
+    loaders = (each for source in _iterated_by(node) for each in scope.objects(source))
+    if any(isinstance(each, DataLoader) and each.generator is None for each in loaders):
+        return {"torch"}
+    if not isinstance(node, ast.Call):
+        return set()
+    return {name for each in scope.objects(node.func) for name in _generators_of(each, node)}
+
+
+def _iterated_by(node: ast.AST) -> list[ast.expr]:
+    """Returns the expressions that a loop or a call iterates over, as `x` in `enumerate(x)`."""
+    if isinstance(node, ast.For | ast.comprehension):
+        sources = [node.iter]
+    elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("iter", "list"):
+        sources = list(node.args)
+    else:
+        return []
+    for each in sources:  # the list grows as wrappers such as `enumerate` are opened
+        if isinstance(each, ast.Call) and ast.unparse(each.func) != "len":
+            sources += each.args
+    return sources
+
+
+def _generators_of(callee: Any, call: ast.Call) -> tuple[str, ...]:
+    """Returns the names of the global generators from which a call of `callee` may draw."""
+    owner = getattr(callee, "__self__", None)
+    if getattr(callee, "__name__", None) in ("getstate", "get_state"):
+        return ()
+    if owner is random.random.__self__:  # type: ignore[attr-defined]
+        return ("python",)
+    if (numpy_random := sys.modules.get("numpy.random")) and owner is numpy_random.rand.__self__:
+        return ("numpy",)
     is_global = not any(each.arg == "generator" for each in call.keywords)
-    return is_global and any(callee is getattr(torch, each) for each in _TORCH_DRAWS)
+    is_draw = any(callee is getattr(torch, each) for each in _TORCH_DRAWS)
+    return ("torch", "cuda") if is_global and is_draw else ()
+
+
+def _describe(node: ast.AST) -> str:
+    """Returns what a call or a loop does, in words for a message."""
+    if isinstance(node, ast.Call) and not _iterated_by(node):
+        return f"calls {ast.unparse(node.func)}()"
+    return f"iterates over {ast.unparse(_iterated_by(node)[0])}"
 
 
 def _line(node: ast.AST, scope: Scope) -> str:
     """Returns the line number and the file of a syntax node, for a message."""
-    return f"line {getattr(node, 'lineno', 0)} of {scope.file}"
+    located = node.iter if isinstance(node, ast.comprehension) else node
+    return f"line {getattr(located, 'lineno', 0)} of {scope.file}"

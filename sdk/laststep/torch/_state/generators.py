@@ -24,6 +24,7 @@ class GlobalGenerators:
         """The states with which the set-up begins."""
         self._deferred: States | None = None
         """The checkpoint's states, while they wait for the loop to begin."""
+        self._at_loop_start: States | None = None
         self._in_set_up = False
         self._saw_loop = False
         self.set_up_draws = False
@@ -52,6 +53,8 @@ class GlobalGenerators:
         deferred, self._deferred, self._in_set_up = self._deferred, None, False
         if deferred and (at_loop_start or is_late):
             _random.restore(deferred)
+        if at_loop_start:
+            self._at_loop_start = _random.capture()
         if deferred and is_late:
             findings.note_difference(
                 "generators",
@@ -59,6 +62,11 @@ class GlobalGenerators:
                 "the script draws random numbers between join() and its loop, and the loop's start "
                 "was not seen, so the generators were restored one step late. Draw before join()",
             )
+
+    def drawn_in_loop(self) -> list[str]:
+        """Returns the names of the generators that have been drawn from since the loop began."""
+        before = self._at_loop_start or self._at_join
+        return _random.changed(before, _random.capture()) if before else []
 
     def describe(self) -> tuple[States, States | None, bool]:
         """Returns what a checkpoint stores of the generators.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -59,10 +59,13 @@ class OmissionCheck:
         optimizer_steps.listen(self._on_optimizer_step)
         return [each for each in self._unsaved_optimizers if self._trains_the_state(each)]
 
-    def check_first_step(self, modules: Iterable[nn.Module]) -> None:
-        """Raises `UsageError` if the first step used or changed an object that is not saved."""
+    def check_first_step(self, modules: Iterable[nn.Module], generators: Collection[str]) -> None:
+        """Raises `UsageError` if the first step used or changed an object that is not saved.
+
+        `generators` names the global generators from which that step has drawn.
+        """
         self._loaders.check()
-        require_advance_last(self._is_saved)
+        require_advance_last(self._is_saved, generators)
         require_same_optimizers(self._is_saved)
         for optimizer in list(self._unsaved_optimizers):
             if optimizer.state and self._trains_the_state(optimizer):

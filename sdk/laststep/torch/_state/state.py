@@ -189,11 +189,12 @@ class State(Adapter):
         """Raises `UsageError` if the attempt's first step used state that would not be saved."""
         self._lifecycle.stepped = True
         self._ddp.find_late_wrappers()
+        drawn = self._generators.drawn_in_loop()
         self._generators.end_set_up(at_loop_start=False)
         if self._side_loaders and not self._lifecycle.loop_started:
             self._side_loaders.loop_starts()
         if self._omission_check:
-            self._omission_check.check_first_step(self.modules())
+            self._omission_check.check_first_step(self.modules(), drawn)
         if reason := self.why_unresumable():
             raise UsageError(reason)
         self._run_changes().compare_after_first_step()
