@@ -33,6 +33,9 @@ class Members:
         self.tls.verify_flags |= ssl.VERIFY_X509_STRICT  # The default from Python 3.13.
         free = iter(free_ports(4 * count))
         self.ports = {(i, port): next(free) for i in self.all for port in range(2378, 2382)}
+        pod = objects["StatefulSet", "laststep-etcd"]["spec"]["template"]["spec"]
+        containers = pod["initContainers"] + pod["containers"]
+        self.commands = {each["name"]: each.get("command") for each in containers}
         files = objects["ConfigMap", "laststep-etcd"]["data"]
         for member in self.all:
             script = files["join.py"].replace(":2378", f":{self.ports[member, 2378]}")
@@ -121,10 +124,15 @@ class Members:
         with socket.socket() as probe:
             return probe.connect_ex(("127.0.0.1", self.ports[member, port])) == 0
 
-    def _script(self, member, command):
-        files = f"{member}.json", str(self.directory / f"{member}.run.json")
-        environ = os.environ | {"ROOT_PASSWORD": self.password}
-        return self._spawn(member, [sys.executable, f"join-{member}.py", command, *files], environ)
+    def _script(self, member, container):
+        local = {
+            "python": sys.executable,
+            "/etc/etcd/config/join.py": f"join-{member}.py",
+            "/etc/etcd/config/$(MEMBER).json": f"{member}.json",
+            "/run/etcd/etcd.json": str(self.directory / f"{member}.run.json"),
+        }
+        command = [local.get(each, each) for each in self.commands[container]]
+        return self._spawn(member, command, os.environ | {"ROOT_PASSWORD": self.password})
 
     def _run_etcd(self, member):
         command = ["etcd", "--config-file", str(self.directory / f"{member}.run.json")]
@@ -155,6 +163,15 @@ def test_data_survives_a_restart_of_all_and_a_wipe_starts_afresh(etcd):
     etcd.stop(*etcd.all, wipe=True)
     etcd.start(*etcd.all)
     assert etcd.read(0) == []
+
+
+@pytest.mark.parametrize("etcd", [1], indirect=True)
+def test_a_pod_of_the_last_release_restarts_with_the_upgraded_script(etcd):
+    etcd.stop(0)
+    released = ["/etc/etcd/config/$(MEMBER).json", "/run/etcd/etcd.json"]
+    etcd.commands["join"] = ["python", "/etc/etcd/config/join.py", *released]
+    etcd.start_etcd(0)
+    assert etcd.read(0) == [VALUE]
 
 
 def test_a_new_store_takes_no_client_until_it_demands_a_password(tmp_path):

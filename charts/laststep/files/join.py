@@ -1,6 +1,8 @@
 """Brings a member of etcd that has no data into the cluster, and never open to strangers.
 
-Usage: join.py join|secure CONFIG OUTPUT. etcd reads its configuration from OUTPUT.
+Usage: join.py CONFIG OUTPUT [--secure]. It runs `join`, or with the flag `secure`. etcd reads its
+configuration from OUTPUT. An upgrade replaces this file before it replaces the pods, so the command
+line of the release before has to keep its meaning.
 
 `join` runs before etcd. Raft forbids a member to forget what it has acknowledged, so etcd will not
 start an empty member under its old identity. That member is removed, added anew, and then fed by
@@ -229,8 +231,8 @@ def secure(config: dict[str, Any], output: Path, password: str) -> None:
 if __name__ == "__main__":
     # Process 1 of a container ignores SIGTERM unless it has a handler.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
-    command, source, target = sys.argv[1:]
-    {"join": join, "secure": secure}[command](
+    source, target, *flags = sys.argv[1:]
+    (secure if flags == ["--secure"] else join)(
         json.loads(Path(source).read_text()),
         Path(target),
         # The operator, too, drops the newline that ends a Secret made from a file.

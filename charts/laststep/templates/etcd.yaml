@@ -67,7 +67,7 @@ spec:
         - name: join
           image: {{ include "laststep.image" . | quote }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
-          command: [python, /etc/etcd/config/join.py, join, "/etc/etcd/config/$(MEMBER).json", /run/etcd/etcd.json]
+          command: [python, /etc/etcd/config/join.py, "/etc/etcd/config/$(MEMBER).json", /run/etcd/etcd.json]
           env:
             - name: MEMBER
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
@@ -112,7 +112,7 @@ spec:
         - name: secure
           image: {{ include "laststep.image" . | quote }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
-          command: [python, /etc/etcd/config/join.py, secure, "/etc/etcd/config/$(MEMBER).json", /run/etcd/etcd.json]
+          command: [python, /etc/etcd/config/join.py, "/etc/etcd/config/$(MEMBER).json", /run/etcd/etcd.json, --secure]
           env:
             - name: MEMBER
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
