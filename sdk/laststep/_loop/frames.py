@@ -12,8 +12,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import CodeType, FrameType, ModuleType
 
-_LIBRARY_FOLDERS = (f"{Path(ast.__file__).parent}/", f"{Path(__file__).parents[1]}/")
-"""The folders of the standard library and of laststep."""
+_LIBRARY_FOLDERS = (
+    f"{Path(ast.__file__).parent}/",
+    *(f"{Path(__file__).parents[2] / package}/" for package in ("laststep", "laststep_common")),
+)
+"""The folders of the standard library and of laststep's packages."""
 
 
 @dataclass(frozen=True)
@@ -55,9 +58,7 @@ def source_of(code: CodeType) -> str:
 
 
 def is_script_file(file: str) -> bool:
-    """Returns whether a file is part of the user's script, not of Python or an installed
-    package.
-    """
+    """Returns whether a file is the user's own, and not part of Python or of a package."""
     is_installed = "/site-packages/" in file or "/dist-packages/" in file
     return file.endswith(".py") and not (is_installed or file.startswith(_LIBRARY_FOLDERS))
 

@@ -266,7 +266,7 @@ def is_script_module(module: str) -> bool:
     if module == "__main__":
         return True
     file = getattr(sys.modules.get(module), "__file__", None)
-    if not file or _package(module) == "laststep":
+    if not file or _package(module) in ("laststep", "laststep_common"):
         return False
     path = Path(file)
     is_installed = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
