@@ -13,7 +13,7 @@ import torch
 
 
 def capture() -> dict[str, Any]:
-    """Returns the states of the global generators by name, with CUDA's if CUDA is in use."""
+    """Returns the global random number generators' states by name, with CUDA's if it is in use."""
     state = _capture_host()
     if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
         state["cuda"] = [torch.cuda.get_rng_state(device) for device in _devices()]
@@ -21,7 +21,7 @@ def capture() -> dict[str, Any]:
 
 
 def restore(state: dict[str, Any]) -> None:
-    """Sets the global generators to the states that `capture` returned."""
+    """Sets the global random number generators to the states that `capture` returned."""
     torch.set_rng_state(state["torch"])
     random.setstate(state["python"])
     if "numpy" in state:

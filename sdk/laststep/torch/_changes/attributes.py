@@ -45,7 +45,7 @@ from laststep.torch._checkpoint.values import encode
 
 _ABSENT = "<absent>"
 _EMPTY = ("None", "False", "[]", "{}")
-"""The digests of a slot that the script fills on first use."""
+"""The digests of empty values, which mark an attribute that the script fills on first use."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class SavedElsewhere:
     weights: bool = False
     """Whether a framework saves the item's parameters and persistent buffers."""
     values: bool = False
-    """Whether the item is a dict or list that is saved whole, so that only edits matter here."""
+    """Whether the item is a dict or list that is saved whole, and is tracked only to find edits."""
     edits: bool = False
     """Whether the item is a scheduler, whose edits `Hyperparameters` applies."""
     names: frozenset[str] = frozenset()
@@ -64,25 +64,25 @@ class SavedElsewhere:
 
 @dataclass
 class _AsBuilt:
-    """A record of an item's slots, by their paths, as the script built them."""
+    """A record of an item's attributes and elements, by path, as the script built them."""
 
     digests: dict[str, str]
     marks: dict[str, list[Any]]
-    """The `write_marks` of each slot, which reveal the writes that a digest would miss."""
+    """The write counts and checksums of each attribute, which show writes that a digest misses."""
     scalars: dict[str, tuple[Any, Slot]] = field(repr=False)
-    """Each slot that holds a number or a string, with the object that has that slot."""
+    """The owner and the `Slot` of each attribute that holds a scalar or a tuple of scalars."""
     seeds: str
-    """A digest of the global generators after the script had built the item."""
+    """A digest of the global random number generators after the script had built the item."""
     command: str
     """A checksum of the script's arguments and of the files that they name."""
     clocks: set[str]
-    """The slots that hold a clock's reading, which means nothing on another machine."""
+    """The paths of the attributes that hold a clock's reading, which is void on another machine."""
     held: set[str]
-    """The slots whose tensors a `state_dict` has."""
+    """The paths of the attributes whose tensors are saved with some item's `state_dict`."""
 
 
 class Attributes:
-    """Tracks, saves and restores the attributes of one item.
+    """Saves and restores the attributes of one item of a State that its `state_dict` leaves out.
 
     `others` has the `id` of each object that the State saves as another item.
     """
@@ -93,13 +93,13 @@ class Attributes:
         self._name, self._root, self._others, self._elsewhere = name, root, others, covered
         self._built: _AsBuilt | None = None
         self._expected: dict[str, str] = {}
-        """The digests that the first step after a resume should give to slots that it fills."""
+        """The saved digest of each lazily set attribute, which a resume's first step should set."""
         self._markers: set[str] = set()
-        """The slots that were not restored, so that the script runs its lazy set-up again."""
+        """The flags, such as `initialized`, that a load skipped so that lazy set-up runs again."""
         self._step = 0
 
     def graph(self) -> ObjectGraph:
-        """Returns the item's slots as they are now."""
+        """Returns a snapshot of the attributes and elements that can be reached from the item."""
         return ObjectGraph(self._root, self._others, self._elsewhere.names)
 
     def record_as_built(self, saved_elsewhere: Collector) -> None:
@@ -125,9 +125,9 @@ class Attributes:
         )
 
     def save(self, tensors: Collector, scopes: Scopes) -> dict[str, Any]:
-        """Returns the slots that the run has changed, with the digests of what the script built.
+        """Returns the attributes that the run has changed, and digests of what the script built.
 
-        The collector must have been given the item's `state_dict` already.
+        `tensors` must have been given the item's `state_dict` already.
         """
         built = self._built
         assert built
@@ -160,7 +160,7 @@ class Attributes:
     def load(
         self, saved: dict[str, Any], tensors: Restorer, *, resuming: bool, edits: bool
     ) -> None:
-        """Restores the saved slots. Call it after the item's own `load_state_dict`.
+        """Restores the saved attributes. Call it after the item's own `load_state_dict`.
 
         Unless the job is `resuming`, the script has asked for these weights in the middle of its
         work, and keeps its training mode and its gradients. With `edits`, what the script now
@@ -198,9 +198,9 @@ class Attributes:
             gradients.load(saved.get("gradients", {}), _parameters(graph), tensors)
 
     def compare(self, saved: dict[str, Any], step: int) -> None:
-        """Reports as a difference each saved slot that the load has not brought back.
+        """Reports as a difference each saved attribute that the load has not brought back.
 
-        A slot that the script fills on first use is judged only after the first step.
+        An attribute that the script fills on first use is judged only after the first step.
         """
         graph, self._step, self._expected = self.graph(), step, {}
         slots, found = graph.slots | graph.weights, {}
@@ -216,7 +216,7 @@ class Attributes:
         self._note_differences(found)
 
     def compare_after_first_step(self) -> None:
-        """Reports the slots that the saved run had filled and the first step has left empty."""
+        """Reports the lazily set attributes that the first step has not set as they were saved."""
         expected, self._expected = self._expected, {}
         slots = self.graph().slots if expected else {}
         now = {path: digest(slots[path].value) if path in slots else _ABSENT for path in expected}
@@ -233,11 +233,11 @@ class Attributes:
             )
 
     def _slots(self, graph: ObjectGraph) -> dict[str, Slot]:
-        """Returns the slots to track, which include the weights unless a framework saves those."""
+        """Returns the attributes to track, and the weights too unless a framework saves those."""
         return graph.slots if self._elsewhere.weights else graph.slots | graph.weights
 
     def _is_left_out(self, path: str, value: Any, graph: ObjectGraph, tensors: Collector) -> bool:
-        """Returns whether a slot holds a clock's reading, or only tensors saved already."""
+        """Returns whether a save skips an attribute, as a clock's reading or as saved tensors."""
         assert self._built
         if type(value) in SCALARS:
             return path in self._built.clocks and is_clock_reading(value)
@@ -252,7 +252,7 @@ class Attributes:
     def _encode(
         self, path: str, slot: Slot, owner: Any, tensors: Collector, scope: Scope
     ) -> dict[str, Any]:
-        """Returns a slot's entry for a checkpoint under its path, or nothing if it needs pickle."""
+        """Returns `{path: entry}` to save one attribute, or `{}` if its value needs pickle."""
         entry: dict[str, Any] = {"owner": slot.owner, "key": slot.key}
         value = slot.value
         if (state := generator_state(value)) is not None:
@@ -268,11 +268,12 @@ class Attributes:
         return {path: entry | {"value": encode(value, f"{self._name}/{path}", tensors, scope)}}
 
     def _apply_edits(self, saved: dict[str, Any], graph: ObjectGraph) -> list[str]:
-        """Decides, for each slot that the script now builds differently, which value wins.
+        """Decides which value wins for each attribute that the script now builds differently.
 
-        The run's value wins if the run has changed the slot. The checkpoint's value wins if the new
-        value may be a random draw, an id or a time. Otherwise the script's new value wins. Every
-        decision is reported. Returns the paths of the constant tensors to load from the checkpoint.
+        The run's value wins if the run has changed the attribute. The checkpoint's value wins if
+        the new value may be a random draw, an id or a time. Otherwise the script's new value wins.
+        Every decision is reported. Returns the paths of the constant tensors to load from the
+        checkpoint.
         """
         built = self._built
         assert built
@@ -309,9 +310,7 @@ class Attributes:
         return restored
 
     def _is_random(self, path: str, saved: dict[str, Any], graph: ObjectGraph) -> bool:
-        """Returns whether a module's constant tensor may differ only because the seeds have
-        changed.
-        """
+        """Returns whether new seeds could explain a change in a module's constant tensor."""
         assert self._built
         node = saved.get("values", {}).get(path, {}).get("value")
         if node is None or saved["seeds"] == self._built.seeds or path not in graph.slots:
@@ -332,7 +331,7 @@ def _parameters(graph: ObjectGraph) -> dict[str, Any]:
 
 
 def _is_held(value: Any, tensors: Collector) -> bool:
-    """Returns whether `value` has tensors, and the collector has been given all of them."""
+    """Returns whether `value` has tensors, and all of them are already part of the save."""
     found = list(tensors_in(value)) if type(value) not in SCALARS and is_data(value) else []
     return bool(found) and all(map(tensors.holds, found))
 
@@ -357,10 +356,11 @@ def _marks(value: Any) -> list[Any]:
 
 
 def _seeds() -> str:
-    """Returns a digest of the global generators that the script has drawn from so far."""
+    """Returns a digest of torch's global random state, and of NumPy's if it has been drawn from."""
     states = [torch.get_rng_state()]
     if numpy_random := sys.modules.get("numpy.random"):
         state = numpy_random.get_state(legacy=False)["state"]
-        # Unused since it was seeded, perhaps by the system, it stands at the end of its 624 words.
+        # An unused generator, whose position is the end of its 624 words, is left out: the system
+        # may have seeded it, and then it differs at every start.
         states += [state] if state.get("pos", 0) < 623 else []
     return digest(states)

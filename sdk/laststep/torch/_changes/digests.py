@@ -38,9 +38,10 @@ def digest(value: Any) -> str:
 
 
 def write_marks(value: Any) -> list[Any]:
-    """Returns numbers that change when any part of some plain data is written in this process.
+    """Returns write counts and checksums that change when any part of `value` is written.
 
     A digest reads only part of a large value, and would miss a write to a few of its elements.
+    These numbers can be compared only within one process.
     """
     numpy = sys.modules.get("numpy")
     if isinstance(value, torch.Tensor):
@@ -75,7 +76,7 @@ def generator_state(value: Any) -> Any:
 
 
 def set_generator_state(generator: Any, state: Any) -> None:
-    """Gives a generator a state that `generator_state` returned."""
+    """Sets a random number generator to a state that `generator_state` returned."""
     if isinstance(generator, random.Random):
         generator.setstate(state)
     elif hasattr(generator, "set_state"):

@@ -33,7 +33,7 @@ def mark_spent(optimizer: torch.optim.Optimizer) -> None:
 
 
 def save(name: str, parameters: Mapping[str, Any], tensors: Collector) -> dict[str, Any]:
-    """Returns the pending gradients of these parameters, by the parameters' paths."""
+    """Returns the gradients that no optimizer has applied yet, by their parameters' paths."""
     saved = {}
     for path, parameter in parameters.items():
         gradient = parameter.grad

@@ -40,7 +40,7 @@ class Hyperparameters:
         self._schedules = [each for each in schedules if id(each.scheduler) not in inner]
 
     def describe(self) -> dict[str, Any]:
-        """Returns the built settings and each scheduler's position, as plain data."""
+        """Returns digests of the script's initial settings, and the schedulers' step counts."""
         return {
             "groups": [_digests(group) for group in self._groups],
             "defaults": _digests(self._defaults),
@@ -128,16 +128,14 @@ class Hyperparameters:
                     state["step"] = state["step"].to(parameter.device)
 
     def _edit_added_groups(self, old_defaults: Mapping[str, str], first: int) -> None:
-        """Gives the optimizer's new defaults to the groups that the run added with the old
-        defaults.
-        """
+        """Applies edited defaults to the parameter groups that the run added with the old ones."""
         for group in self._optimizer.param_groups[first:]:
             for key, _ in _edited(old_defaults, _digests(self._defaults)):
                 if digest(group.get(key)) == old_defaults[key]:
                     _set(group, key, self._defaults[key])
 
     def _edit_attributes(self, schedule: Schedule, old: Mapping[str, str]) -> None:
-        """Applies edits to the attributes of a scheduler that cannot be replayed."""
+        """Edits the attributes of a scheduler that cannot be stepped again from its start."""
         if old["class"] != schedule.settings["class"]:
             change = f"the scheduler from {old['class']} to {schedule.settings['class']}"
             raise self._refusal(change, "its rate does not follow from the count of steps")
@@ -178,7 +176,11 @@ class Hyperparameters:
             raise self._refusal(edited, f"it fails before step {end:g}: {error}") from error
 
     def _note_kept_settings(self) -> None:
-        """Reports settings that may be edits, if the checkpoint does not say what was built."""
+        """Reports the loaded settings that differ from the script's, and leaves them as loaded.
+
+        It is for a checkpoint that does not record what the script built, where an edit cannot be
+        told from a change that the run has made.
+        """
         ignored = {"lr", *_CYCLED} if self._schedules else set()
         notes = [
             f"{key} {how}"

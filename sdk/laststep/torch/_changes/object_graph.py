@@ -41,13 +41,13 @@ class Slot(NamedTuple):
     """One attribute of an object, or one element of a container, with its present value."""
 
     owner: str
-    """The path of the object that has the slot. The item itself has the empty path."""
+    """The path of the object that has this attribute or element. The root's path is empty."""
     key: str | int
     value: Any
 
 
 class ObjectGraph:
-    """A snapshot of the slots that can be reached from `root`, by their dotted paths.
+    """A snapshot of the attributes and elements that can be reached from `root`, by dotted path.
 
     The walk stops at objects whose `id` is in `others`, and skips attributes named in `ignore`.
     Wrappers such as DDP add nothing to a path, so paths stay the same when wrappers change.
@@ -56,12 +56,11 @@ class ObjectGraph:
     def __init__(self, root: Any, others: Container[int] = (), ignore: Container[str] = ()) -> None:
         self.slots: dict[str, Slot] = {}
         self.owners: dict[str, Any] = {}
-        """Every parameter, and every object and container that the walk has entered, by its path.
-        """
+        """Every parameter, and every object or container whose content is listed, by its path."""
         self.weights: dict[str, Slot] = {}
         """The parameters and persistent buffers that the `state_dict` of `root` normally has."""
         self.reached: set[int] = {id(root)}
-        """The `id` of every object that the walk has met, whether or not it has looked inside."""
+        """The `id` of every object found from `root`, whether or not its content is listed."""
         self._others, self._ignore = others, ignore
         self._entered: set[int] = set()
         if _is_long_data(root):
@@ -112,7 +111,7 @@ class ObjectGraph:
                 self._enter(join(path, key), child, depth)
 
     def _add(self, path: str, owner: Any, key: str | int, value: Any, depth: int) -> None:
-        """Records one attribute as a slot, and walks into its value if that may hold state."""
+        """Records one attribute or element, and descends into its value if that may hold state."""
         name = join(path, key)
         if type(value) in weakref.ProxyTypes:
             return  # even isinstance() raises once its object is gone
@@ -215,7 +214,10 @@ def _fields(owner: Any) -> Iterator[tuple[str | int, Any]]:
 
 @functools.cache
 def _hidden_fields(kind: type) -> tuple[frozenset[str], bool]:
-    """Returns a class's attributes that are PyTorch's own, and whether all private names are."""
+    """Returns the names of a class's attributes that are PyTorch's internals, to be skipped.
+
+    The second result says whether to skip every name that begins with an underscore too.
+    """
     is_torchs = all(_package(base.__module__) in ("torch", *_PLAIN_BASES) for base in kind.__mro__)
     if issubclass(kind, nn.Module):
         return _MODULE_INTERNALS | {"_is_fsdp_managed_module", "_fsdp_use_orig_params"}, is_torchs
@@ -238,7 +240,7 @@ def _slot_names(kind: type) -> tuple[str, ...]:
 
 
 def _may_enter(value: Any, holder: Any) -> bool:
-    """Returns whether the walk should look inside `value`, an attribute of `holder`."""
+    """Returns whether to search for training state inside `value`, an attribute of `holder`."""
     if isinstance(value, type) or generator_state(value) is not None:
         return False
     kind: type = type(value)

@@ -28,7 +28,7 @@ def is_scheduler(value: Any) -> bool:
 
 
 class Schedule:
-    """A record of a scheduler, with the schedulers and callables in it, as the script built it."""
+    """A record of a learning-rate scheduler, and of those nested in it, as the script built it."""
 
     def __init__(self, scheduler: Any) -> None:
         self.scheduler = scheduler
@@ -37,7 +37,7 @@ class Schedule:
         self._built = {path: _copy(vars(part)) for path, part in self.parts.items()}
         self._start = self.position()
         self.settings = {"class": type(scheduler).__name__}
-        """The digest of every attribute, and of every value that a function reads."""
+        """The digests of the scheduler's attributes and of the values that its functions read."""
         for path, attributes in self._built.items():
             for key, value in attributes.items():
                 self.settings |= _settings(join(path, key), value, frozenset(), 0)
@@ -60,7 +60,7 @@ class Schedule:
             vars(part).update(_copy(self._built[path]))
 
     def built_values(self) -> Iterator[tuple[str, Any, str, Any]]:
-        """Yields the path, the owner, the name and the built value of each plain attribute."""
+        """Yields the path, owner, name and initial value of each attribute that is plain data."""
         for path, attributes in self._built.items():
             for key, value in attributes.items():
                 if is_data(value):

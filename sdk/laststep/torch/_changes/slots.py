@@ -26,7 +26,7 @@ _CACHE_KEY_NAMES = re.compile("len|size|shape|key|device|dtype")
 
 
 def restore_slot(entry: dict[str, Any], graph: ObjectGraph, tensors: Restorer) -> None:
-    """Restores one slot from its entry in a checkpoint, in place where that is possible."""
+    """Restores one attribute or element from its entry in a checkpoint, in place if possible."""
     owner, key = graph.owners[entry["owner"]], entry["key"]
     slot = graph.slots.get(path := join(entry["owner"], key)) or graph.weights.get(path)
     old = slot.value if slot else None
@@ -59,21 +59,21 @@ def delete_slot(owner: Any, key: Any) -> None:
 
 
 def is_deleted(path: str, graph: ObjectGraph) -> bool:
-    """Returns whether the slot at `path` is gone while the object that had it still exists."""
+    """Returns whether the attribute at `path` is gone while the object that had it still exists."""
     places = graph.slots, graph.weights, graph.owners
     return all(path not in each for each in places) and path.rpartition(".")[0] in graph.owners
 
 
 def is_missing(path: str, values: Container[str], graph: ObjectGraph) -> bool:
-    """Returns whether the saved run had an unsaved object at `path`, which is absent now."""
+    """Returns whether the checkpoint has no value for `path`, and that attribute is unset now."""
     return path not in values and (path not in graph.slots or graph.slots[path].value is None)
 
 
 def is_lazy_init_marker(entry: dict[str, Any], built: str | None, missing: Iterable[str]) -> bool:
-    """Returns whether a slot says that an object exists, which the script has to build again.
+    """Returns whether a saved attribute says that some object exists, which a resume lacks.
 
-    Examples are a flag `initialized`, and the length for which a mask was cached. Restoring such a
-    slot would keep the script from building the object. `missing` has the paths of the absent
+    Examples are a flag `initialized`, and the length for which a mask was cached. Restoring such an
+    attribute would keep the script from building the object. `missing` has the paths of the absent
     objects. The decision goes by names alone, and a wrong guess is reported after the first step.
     """
     key, value = str(entry["key"]), entry["value"]

@@ -44,7 +44,7 @@ class Collector:
         self, rank: int, world_size: int, watched: Mapping[Any, frozenset[str]] | None = None
     ) -> None:
         self._watched = watched or {}
-        """The `Piece.allowed` of each tensor that has to be finite, by its `address_of`."""
+        """The non-finite values allowed in each tensor that is checked, by its `address_of`."""
         self.rank = rank
         self.world_size = world_size
         self.resizable = True
@@ -115,9 +115,7 @@ class Collector:
         return reference
 
     def share(self) -> list[Piece]:
-        """Returns the pieces that this rank writes: its own, and its part of the replicated
-        tensors.
-        """
+        """Returns what this rank writes: its part of the replicated tensors, and its own ones."""
         # Sorted, since ranks need not have built their dictionaries in one order.
         replicated = sorted(self._replicated, key=lambda piece: piece.name)
         return split_evenly(replicated, self.world_size)[self.rank] + self._mine

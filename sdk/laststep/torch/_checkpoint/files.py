@@ -81,7 +81,7 @@ def write_share(
 
 
 def _until(is_cancelled: Callable[[], bool], chunks: Chunks) -> Chunks:
-    """Yields the chunks, and raises `CancelledError` as soon as the write is cancelled."""
+    """Yields a file's chunks, and raises `CancelledError` as soon as the write is cancelled."""
     for chunk in chunks:
         if is_cancelled():
             raise CancelledError

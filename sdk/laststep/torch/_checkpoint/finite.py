@@ -41,7 +41,7 @@ class FiniteCheck:
         self._at_start = {name: frozenset(kinds) for name, kinds in found if kinds}
 
     def resume(self, described: Mapping[str, Iterable[str]]) -> None:
-        """Takes over the allowances that `describe` returned in the attempt that saved."""
+        """Allows the non-finite values that `describe` listed in the attempt that saved."""
         # NaN in what this attempt built may be memory that was left for the load to fill. Its
         # infinities still count, since the ranks may now hold other shards.
         own = {name: kinds & _INFINITIES for name, kinds in self._at_start.items()}
@@ -56,7 +56,7 @@ class FiniteCheck:
         return {name: sorted(kinds) for name, kinds in self._at_start.items()}
 
     def by_address(self, named: Named, optimizers: Iterable[Any]) -> dict[Any, Allowed]:
-        """Returns what each tensor that has to be checked may hold, by its `address_of`."""
+        """Returns the non-finite values allowed in each tensor to check, by its `address_of`."""
         return {address_of(each): allowed for _, each, allowed in self._watched(named, optimizers)}
 
     def mark(self, checkpoint: Checkpoint, named: Named, optimizers: Iterable[Any]) -> None:
@@ -69,7 +69,10 @@ class FiniteCheck:
     def _watched(
         self, named: Named, optimizers: Iterable[Any]
     ) -> Iterator[tuple[str, Any, Allowed]]:
-        """Yields each trained parameter and optimizer tensor, with its name and allowance."""
+        """Yields the name, tensor and allowed non-finite values of each tensor to check.
+
+        Those are the parameters that are being trained, and their optimizers' state.
+        """
         parameters = {id(each): (name, each) for name, each in named}
         states: dict[int, Any] = {}
         idle: set[int] = set()
@@ -98,7 +101,11 @@ class FiniteCheck:
 
 
 def mark(checkpoint: Checkpoint, watched: Sequence[tuple[str, Any, Allowed]]) -> None:
-    """Marks the checkpoint with the name of the first tensor that holds a forbidden value."""
+    """Marks the checkpoint as not finite if a tensor holds a NaN or infinity that it may not.
+
+    `watched` has each tensor's name, the tensor, and the non-finite values allowed in it. The
+    checkpoint records the name of the first tensor that fails.
+    """
     found = not_finite([tensor for _, tensor, _ in watched])
     for (name, _, allowed), kinds in zip(watched, found, strict=True):
         if kinds - allowed:

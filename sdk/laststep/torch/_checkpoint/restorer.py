@@ -25,12 +25,12 @@ _READ_BYTES = 32 << 20
 
 
 class Restorer:
-    """Hands out a tensor for each saved reference at once, and fills all of them in `read`."""
+    """Loads a checkpoint's tensors: `tensor` returns each one unfilled, and `read` fills all."""
 
     def __init__(self, stored: Stored) -> None:
         self._stored = stored
         self._wanted: list[tuple[dict[str, Any], Piece]] = []
-        """The references and destinations that the next `read` has to fill."""
+        """Each saved tensor that the next `read` has to load, with the memory that receives it."""
         self._claims: dict[Any, tuple[Any, Any]] = {}
         """For each object that is restored in place, the saved value that goes into it."""
         self._arrays: dict[int, list[Any]] = {}
@@ -39,7 +39,7 @@ class Restorer:
         self._filled: set[tuple[Any, ...]] = set()
 
     def claim(self, target: Any, node: Any) -> bool:
-        """Reserves `target` for the saved value `node`, and returns whether that has succeeded.
+        """Reserves `target` to be restored in place from `node`, and returns whether it may be.
 
         Two entries that are one object now, and differed when saved, cannot both be restored in
         place.
@@ -49,7 +49,7 @@ class Restorer:
         return bool(self._claims.setdefault(key, (node, target))[0] == node)
 
     def claim_array(self, array: Any) -> bool:
-        """Reserves a NumPy array's memory, and returns whether that memory was still free."""
+        """Reserves a NumPy array for a restore in place, and returns whether it was still free."""
         import numpy
 
         owner = array
@@ -90,7 +90,7 @@ class Restorer:
         return target
 
     def read(self) -> None:
-        """Fills all tensors that were handed out since the last call, using several threads."""
+        """Fills all tensors that `tensor` has returned since the last call, in several threads."""
         wanted = {view_key(piece.data): (ref, piece) for ref, piece in self._wanted}.values()
         self._wanted = []
         if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
@@ -114,7 +114,7 @@ class Restorer:
 
 
 def _fill(blocks: list[tuple[list[Extent], Piece]]) -> None:
-    """Reads each block from its extents in the checkpoint's files into its tensor."""
+    """Fills each piece of a tensor from its byte ranges in the checkpoint's files."""
     with Reader() as reader:
         for extents, piece in blocks:
             flat = data = piece.data
@@ -129,7 +129,7 @@ def _fill(blocks: list[tuple[list[Extent], Piece]]) -> None:
 
 
 def _allocate(reference: dict[str, Any], like: Any) -> torch.Tensor:
-    """Returns an empty tensor for a reference, on the device or the mesh of `like` if possible."""
+    """Allocates a tensor to load a saved one into, on the device or mesh of `like` if possible."""
     shape, dtype = reference["shape"], TYPES[reference["dtype"]]
     if is_sharded(like) and list(like.shape) == shape:
         return torch.empty_like(like, dtype=dtype, requires_grad=False)

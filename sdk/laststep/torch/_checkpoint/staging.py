@@ -35,8 +35,9 @@ _HEADROOM, _HEADROOM_BEFORE_TRAINING = 0.1, 0.5
 class Buffer:
     """A block of page-aligned host memory, pinned if it is to receive tensors from a CUDA device.
 
-    It lies in `slot` of the memory tier if that has room, and else in private memory. Raises
-    `MemoryError` if less than the fraction `headroom` of the container's memory would stay free.
+    It lies in `slot`, this rank's file in the memory tier, if the tier has room, and else in
+    private memory. Raises `MemoryError` if less than the fraction `headroom` of the container's
+    memory would stay free.
     """
 
     def __init__(
@@ -165,11 +166,12 @@ class Staging:
         return buffer if usable else None
 
     def _reserve(self, size: int, device: torch.device | None, headroom: float) -> Buffer | None:
-        """Returns the present buffer if it fits, and else allocates another.
+        """Returns the present staging buffer if it holds `size` bytes, and else allocates another.
 
-        It runs in a thread.
+        It runs in a background thread, and returns `None` if memory has no room.
         """
-        # A write that was given up keeps the slot until it ends. Moving in then frees a copy.
+        # An abandoned write keeps its slot of the memory tier until it ends. Moving the buffer into
+        # that slot afterwards frees the private memory that stood in for it.
         freed = None if self._had_slot else Slot.claim()
         if freed or self._buffer is None or not self._buffer.fits(size, device):
             slot = freed or (self._buffer and self._buffer.slot) or Slot.claim()

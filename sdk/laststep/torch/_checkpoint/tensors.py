@@ -29,7 +29,7 @@ class Piece:
     box: Box
     data: torch.Tensor
     private: bool = False
-    """Whether no other rank reads this piece back, unless the job changes its shape."""
+    """Whether no other rank reads this piece back, unless the job's size or mesh changes."""
     allowed: frozenset[str] | None = None
     """Which of `nan`, `inf` and `-inf` the piece may hold, or `None` if it is not checked."""
 
@@ -115,7 +115,7 @@ def address_of(tensor: Any) -> tuple[Any, ...]:
 
 
 def local_address(data: torch.Tensor) -> tuple[Any, ...]:
-    """Returns the key of `address_of` for a tensor that is known to be plain and dense."""
+    """Returns a dense tensor's address, shape and dtype, which identify its memory."""
     return data.data_ptr(), data.shape, data.dtype
 
 
@@ -130,7 +130,7 @@ def fits(reference: dict[str, Any], tensor: Any) -> bool:
 
 
 def references(node: Any) -> Iterator[dict[str, Any]]:
-    """Yields the references to tensors in a saved value."""
+    """Yields the JSON objects that stand for tensors anywhere in a value of `state.json`."""
     if is_tensor(node):
         yield node
     elif isinstance(node, dict | list):

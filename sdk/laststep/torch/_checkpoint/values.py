@@ -34,7 +34,7 @@ class NotSaved:
 
 
 def encode(value: Any, path: str, tensors: Collector, scope: Scope = Scope.OWN) -> Any:
-    """Returns a copy of `value` that JSON can hold, and hands its tensors to the collector.
+    """Returns a copy of `value` that JSON can hold, and adds its tensors to the save `tensors`.
 
     `path` names the value in files and errors. Raises `TypeError` for a type that needs pickle.
     """
@@ -170,7 +170,7 @@ def decode(
 
 
 def _is_new(key: Any, node: Any, olds: Mapping[Any, Any]) -> bool:
-    """Returns whether `node` is a container that has no counterpart in `olds`."""
+    """Returns whether `olds` lacks `key`, and its saved value is a JSON object but no tensor."""
     return key not in olds and isinstance(node, dict) and "$tensor" not in node
 
 
@@ -191,7 +191,7 @@ def _refill_array(like: Any, saved: Any, tensors: Restorer) -> Any:
 
 
 def _decode_leaf(tag: str, body: Any, tensors: Restorer) -> Any:
-    """Decodes a tagged value that is not a container."""
+    """Decodes a value that is not a container from its JSON form, `{tag: body}`."""
     match tag:
         case "$float":
             return float(body)

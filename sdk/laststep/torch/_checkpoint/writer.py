@@ -48,12 +48,12 @@ class Writer:
             self._staging.prepare(_staged_size(_plan_files(share)), _cuda_device(share))
 
     def save(self, checkpoint: Checkpoint, index: Any, share: Sequence[Piece]) -> Future[None]:
-        """Writes this rank's `share` and its `index`, and returns a future for the end of the
-        write.
+        """Writes this rank's tensors and `state.json`, and returns a future for the write's end.
 
-        A background save copies the share into the staging buffer and returns. A blocking save, or
-        a save for whose copy memory has no room, writes before it returns. Cancelling the future
-        abandons the write, so that nothing waits for it any more.
+        `index` is the content of `state.json`. A background save copies the share into the staging
+        buffer and returns. A blocking save, or a save for whose copy memory has no room, writes
+        before it returns. Cancelling the future abandons the write, so that nothing waits for it
+        any more.
         """
         if self._last is not None and not checkpoint.blocking:
             self._last.wait()
@@ -163,7 +163,7 @@ class _Region:
 
 
 def _check_finite(checkpoint: Checkpoint, pieces: Sequence[Piece]) -> None:
-    """Marks the checkpoint if a piece holds a NaN or an infinity that it may not hold."""
+    """Marks the checkpoint as not finite if a tensor holds a NaN or infinity that it may not."""
     finite.mark(checkpoint, [(p.name, p.data, p.allowed) for p in pieces if p.allowed is not None])
 
 
@@ -231,7 +231,7 @@ def _synchronize(share: Sequence[Piece]) -> None:
 
 
 def _entries(pieces: Sequence[Piece]) -> list[Any]:
-    """Returns the name, the type code and the box of each piece, for a file's header."""
+    """Returns each piece's name, dtype code and place in its tensor, for a safetensors header."""
     return [(piece.name, CODES[piece.data.dtype], piece.box) for piece in pieces]
 
 

@@ -12,7 +12,7 @@ States = dict[str, Any]
 
 
 class GlobalGenerators:
-    """Saves and restores one rank's global random number generators around the script's set-up.
+    """Saves and restores one rank's global random number generators.
 
     The *set-up* is the script's code from `join` to its training loop, and it runs again at every
     start. So a resume first gives the set-up the states that it had at the run's first start, and
@@ -21,14 +21,14 @@ class GlobalGenerators:
 
     def __init__(self) -> None:
         self._at_join: States | None = None
-        """The states with which the set-up begins."""
+        """The random states with which the script's code between `join` and its loop begins."""
         self._deferred: States | None = None
-        """The checkpoint's states, while they wait for the loop to begin."""
+        """The checkpoint's random states, which are set only when the training loop begins."""
         self._at_loop_start: States | None = None
         self._in_set_up = False
         self._saw_loop = False
         self.set_up_draws = False
-        """Whether the set-up draws random numbers."""
+        """Whether the script draws random numbers between `join` and its training loop."""
 
     def join(self, has_set_up: bool) -> None:
         """Records the generators' states at `join`.
@@ -38,11 +38,12 @@ class GlobalGenerators:
         self._at_join, self._in_set_up = _random.capture(), has_set_up
 
     def end_set_up(self, *, at_loop_start: bool) -> None:
-        """Ends the script's set-up, and sets the checkpoint's states if a resume has deferred them.
+        """Notes that training has begun, and sets the random states that a resume has deferred.
 
         It is called when the loop starts, and again when the first step ends in case the loop's
-        start was not seen. By then it is too late for an exact resume if the set-up draws random
-        numbers, which is reported. If the set-up draws none, `resume` has set the right states.
+        start was not seen. By then it is too late for an exact resume if the script draws random
+        numbers between `join` and its loop, which is reported. If it draws none there, `resume` has
+        set the right states.
         """
         is_late = not at_loop_start and self.set_up_draws
         if not at_loop_start:
@@ -71,21 +72,24 @@ class GlobalGenerators:
     def describe(self) -> tuple[States, States | None, bool]:
         """Returns what a checkpoint stores of the generators.
 
-        That is the states to continue from, the states for the set-up if it draws random numbers,
-        and whether the start of this script's loop can be seen.
+        That is the states to continue from, the states at `join` if the code before the training
+        loop draws random numbers, and whether the start of this script's loop can be seen.
         """
         in_loop = self._saw_loop or self._deferred is not None
         now = self._deferred or (self._in_set_up and self._at_join) or _random.capture()
         return now, self._at_join if self.set_up_draws else None, in_loop
 
     def resume(self, at_save: States, at_join: States | None, in_loop: bool) -> None:
-        """Sets the generators for the set-up, from the three values that `describe` returned."""
+        """Sets the random states for the code before the loop, from what `describe` returned.
+
+        The states at the checkpoint's step are kept for `end_set_up` to set when the loop begins.
+        """
         self._at_join, self.set_up_draws = at_join or at_save, at_join is not None
         self._deferred = at_save if in_loop or at_join else None
         _random.restore(self._at_join)
 
     def discard_deferred(self) -> None:
-        """Drops the checkpoint's states, so that the loop's start leaves the generators alone."""
+        """Drops the checkpoint's random states, so that they are not set when the loop starts."""
         self._deferred = None
 
     def load(self, at_save: States) -> None:

@@ -1,4 +1,4 @@
-"""Keeps the items of one State, and does what has to be done to all of them at once."""
+"""Keeps the items of one State, encodes them for a save, and checks them against a checkpoint."""
 
 from __future__ import annotations
 
@@ -67,7 +67,7 @@ class ItemSet:
     def encode(
         self, tensors: Collector | None = None, scopes: Any = None
     ) -> tuple[dict[str, Any], Collector]:
-        """Returns each item's kind and value as JSON data, and the collector of their tensors."""
+        """Returns each item's kind and value as JSON data, and the `Collector` of their tensors."""
         tensors = tensors or Collector(*rank_and_world_size())
         items: dict[str, Any] = {}
         for item in self.all:

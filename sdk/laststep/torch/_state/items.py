@@ -23,7 +23,7 @@ _WRAPPERS = re.compile(r"(?<![^.])(?:_orig_mod|_checkpoint_wrapped_module)\.")
 
 
 class AttributesOf:
-    """Marks an object of which a State saves only the changes that its `state_dict` leaves out.
+    """Wraps an object so that a State saves only the changes that its `state_dict` leaves out.
 
     It is for the adapter of a framework that saves the `state_dict` itself. Load its State after
     the framework's own load and before `Hyperparameters.apply_edits`. Such an item may be missing
@@ -56,20 +56,19 @@ class Item:
     kind = "object"
     """The name under which a checkpoint records this kind of item."""
     precedence = 2
-    """The item's place in a save. A tensor that several items hold is stored under the lowest."""
+    """The item's order in a save, lowest first. A shared tensor is stored under the first item."""
 
     def __init__(self, name: str, value: Any) -> None:
         self.name = name
         self.value = value
         self.optional = False
-        """Whether the item may be missing from a checkpoint or from a later version of the script.
-        """
+        """Whether the item may be missing from a checkpoint or from a later edit of the script."""
 
     def record_as_built(self) -> None:
         """Records the object's present condition as what the script built."""
 
     def metadata(self) -> dict[str, Any]:
-        """Returns the facts that a checkpoint stores for `add_missing_parts`."""
+        """Returns what a load must know to rebuild the parts that the run added to the object."""
         return {}
 
     def add_missing_parts(self, saved: Any, metadata: Mapping[str, Any]) -> None:
@@ -84,7 +83,7 @@ class Item:
         return ()
 
     def save(self, tensors: Collector, scopes: Scopes) -> Any:
-        """Returns the object's state as JSON data, and hands its tensors to the collector."""
+        """Returns the object's state as JSON data, and adds its tensors to the save."""
         return encode(self.value.state_dict(), self.name, tensors)
 
     def differences(self, saved: Any) -> Iterator[str]:
@@ -124,7 +123,7 @@ class Scheduler(Item):
 
 
 class AttributesOnly(Item):
-    """The item for an `AttributesOf`, which has no value of its own to save."""
+    """The item for an object whose `state_dict` a framework saves, as `AttributesOf` marks it."""
 
     kind = "attributes"
 
@@ -154,7 +153,7 @@ class Container(Item):
         return tensors_in(self.value)
 
     def save(self, tensors: Collector, scopes: Scopes) -> Any:
-        """Returns the container's content as JSON data, and hands its tensors to the collector."""
+        """Returns the container's content as JSON data, and adds its tensors to the save."""
         return encode(self.value, self.name, tensors)
 
     def differences(self, saved: Any) -> Iterator[str]:
@@ -273,7 +272,10 @@ class Module(Item):
         }
 
     def differences(self, saved: Any) -> Iterator[str]:
-        """Yields a line for each key that only one side has, and each reshaped parameter."""
+        """Yields a line for each key that the checkpoint or the module lacks, or that has changed.
+
+        A change is another shape or type of a parameter.
+        """
         entries = self.entries()
         for key in saved:
             if key not in entries:

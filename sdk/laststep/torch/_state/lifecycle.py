@@ -21,8 +21,8 @@ class Lifecycle:
     def begin_load(self) -> bool:
         """Notes that a checkpoint is being loaded, and returns whether that resumes the run.
 
-        Only the first load before training resumes. Any later load is the script's own, as of its
-        best weights.
+        Only the first load before training resumes. Any later load is one that the script has asked
+        for, such as a load of its best weights.
         """
         is_resume = not (self.loaded or self.loop_started or self.stepped)
         self.loaded = True

@@ -25,8 +25,7 @@ _EXCLUDE = "If the script restores it by itself, say so with state.exclude()"
 
 
 class OmissionCheck:
-    """Finds optimizers, schedulers, modules and loaders that the script trains with but does not
-    save.
+    """Finds optimizers, schedulers, modules and loaders that are trained with but not saved.
 
     It checks at `join`, at the end of the first step, and whenever an optimizer steps. No reference
     leads from a State to an object that the script has left out, so it searches the heap.
@@ -39,10 +38,9 @@ class OmissionCheck:
         self._is_saved, self._items, self._current_step = is_saved, items, current_step
         self._loaders = UnsavedLoaders(is_saved)
         self._watched: list[tuple[weakref.ref[Any], str]] = []
-        """The modules and scalers outside the State, each with its fingerprint at `join`."""
+        """Each module and `GradScaler` outside the State, with a digest of it from `join`."""
         self._unsaved_optimizers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
-        """The step in which each optimizer outside the State first ran, or -1 if older than `join`.
-        """
+        """The first step of each optimizer outside the State, or -1 if it is older than `join`."""
         self._group_counts: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         """How many parameter groups each saved optimizer had when it was last checked."""
 
@@ -62,7 +60,7 @@ class OmissionCheck:
     def check_first_step(self, modules: Iterable[nn.Module], generators: Collection[str]) -> None:
         """Raises `UsageError` if the first step used or changed an object that is not saved.
 
-        `generators` names the global generators from which that step has drawn.
+        `generators` names the global random number generators from which that step has drawn.
         """
         self._loaders.check()
         require_advance_last(self._is_saved, generators)

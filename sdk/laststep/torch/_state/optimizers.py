@@ -42,7 +42,7 @@ class OpaqueOptimizer(Item):
         self._built = [dict(group) for group in self.value.param_groups]
 
     def metadata(self) -> dict[str, Any]:
-        """Returns the number of built groups, and the tensor settings that the run has replaced."""
+        """Returns how many groups the script built, and which tensor settings the run replaced."""
         # Groups may share a tensor, such as a learning rate, until the run gives one its own value.
         defaults = itertools.repeat(getattr(self.value, "defaults", {}))
         groups = zip(self.value.param_groups, itertools.chain(self._built, defaults), strict=False)
@@ -219,7 +219,7 @@ class ZeroOptimizer(Optimizer):
         super().add_missing_parts({"names": metadata.get("names", [])}, metadata)
 
     def metadata(self) -> dict[str, Any]:
-        """Returns the usual facts on the groups, with the parameters' names over all ranks."""
+        """Returns an optimizer's metadata, and the names of all ranks' parameters in each group."""
         return super().metadata() | {"names": self._names()}
 
     def save(self, tensors: Collector, scopes: Scopes) -> Any:
@@ -335,7 +335,10 @@ def _keep_own_names(saved_group: dict[str, Any], group: dict[str, Any]) -> None:
 
 
 def _templates(node: Any, parameter: Any) -> Any:
-    """Returns a template for `decode` in which a parameter stands for each of its states."""
+    """Maps each key of a parameter's saved state to that parameter, as a template for `decode`.
+
+    New state tensors thereby get the parameter's device and mesh.
+    """
     return dict.fromkeys(node, parameter) if isinstance(node, dict) else None
 
 

@@ -68,7 +68,8 @@ def _reasons(
     layout = topology.layout or all_data_parallel(world_size)
     peers = layout.rows[layout.place(rank)[0]]
     if source.replicas == 1 and len(peers) > 1 and mesh.is_distributed():
-        # One writer shows nothing. What the script has just built on each rank does.
+        # With one saved replica there is nothing to compare in the checkpoint, so the ranks compare
+        # the parameters that the script has just built.
         modules = [item.value for item in items if isinstance(item, Module) and item.name in wanted]
         own = [p for module in modules for p in module.parameters() if not is_sharded(p)]
         if parameters_differ(own, peers):

@@ -80,7 +80,7 @@ class RunChanges:
     def save(self, tensors: Collector, scopes: Scopes) -> dict[str, Any]:
         """Returns a record of each item's changes, for the `run` key of `state.json`.
 
-        The collector must have been given the items' own tensors already.
+        `tensors` must have been given the items' own tensors already.
         """
         records = {item.name: item.metadata() | {"samples": _samples(item)} for item in self._items}
         for name, built in self._built.items():
@@ -118,9 +118,7 @@ class RunChanges:
             each.compare_after_first_step()
 
     def apply_edits(self, records: Mapping[str, Any]) -> None:
-        """Makes the settings that the script has edited in its optimizers and schedulers take
-        effect.
-        """
+        """Applies the script's edits to the settings of its optimizers and schedulers."""
         for name, hyperparameters in self._hyperparameters.items():
             hyperparameters.apply_edits(records.get(name, {}).get("hyperparameters"))
 
@@ -152,7 +150,8 @@ def _first_group(optimizer: Any) -> int:
 
 def _samples(item: Item) -> list[str]:
     """Returns the digests of a few of an item's tensors, since each digest makes a GPU wait."""
-    # An optimizer's are loaded by name, so their order may change. Its files have checksums.
+    # An optimizer's tensors are loaded by name, so their order may change. The checksums of the
+    # files cover them.
     tensors = [] if isinstance(item, OpaqueOptimizer) else list(item.tensors())
     return [digest(each) for each in tensors[:: len(tensors) // _SAMPLED + 1]]
 

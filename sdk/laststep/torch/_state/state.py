@@ -245,7 +245,7 @@ class State(Adapter):
         try:
             index, share = self._collect(checkpoint.rank, checkpoint.world_size)
             index |= {"step": checkpoint.step, "ddp": self._ddp.describe()}
-            # After these, either no step follows or the code that follows does run.
+            # After a save for these reasons, the code after job.advance() runs, or no step follows.
             runs_on = checkpoint.reason in ("final", "stop", "periodic", "hint")
             if self._omission_check and not runs_on and current_job.is_counting_a_step():
                 index["after_advance"] = skipped_by_a_resume()
