@@ -42,7 +42,7 @@ class _Pass:
 
 
 class AccelerateHooks:
-    """Does for one Loader what an `Accelerator` expects of a prepared data loader."""
+    """Gives one Loader the device placement and end-of-epoch signal that Accelerate expects."""
 
     def __init__(self, accelerator: Any, is_stream: bool) -> None:
         self._gradients = accelerator.gradient_state

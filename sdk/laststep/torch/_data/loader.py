@@ -189,7 +189,7 @@ class Loader:
         return batches if self._accelerator is None else self._accelerator.follow(batches)
 
     def _finish(self, batch: Any, position: Position) -> Any:
-        """Turns a batch from the source into what the script gets."""
+        """Applies Accelerate's hooks to a loaded batch, and makes it a `GlobalBatch` if need be."""
         if self._accelerator is not None:
             batch = self._accelerator.finish(batch, self._source.at_end(position.cursor))
         return batch if self.global_batch_size is None else GlobalBatch(*batch)
@@ -241,7 +241,7 @@ _on_build: Callable[[], Callable[[], None] | None] = lambda: None  # noqa: E731
 
 
 def live_loaders() -> list[tuple[Loader, Feed]]:
-    """Returns each Loader of this process with its `Feed`, oldest first."""
+    """Returns all live Loaders, oldest first, each with the `Feed` that runs its iterators."""
     return [(loader, loader._feed) for loader in list(_all.values())]
 
 

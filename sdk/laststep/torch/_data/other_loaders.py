@@ -46,7 +46,7 @@ def adapt(name: str, value: Any) -> Any | None:
 
 
 class StatefulLoader:
-    """Saves a `StatefulDataLoader`, and resumes it without a draw from the global generators."""
+    """Saves a `StatefulDataLoader`, and resumes it without drawing any global random numbers."""
 
     def __init__(self, name: str, loader: Any) -> None:
         self._name, self.loader = name, loader
@@ -59,7 +59,7 @@ class StatefulLoader:
             raise TypeError(f"{name} has in_order=False, so it cannot be resumed: leave that out")
 
     def on_join(self) -> None:
-        """Takes over the making of the loader's iterators, and refuses an iterator from before."""
+        """Patches how the loader makes its iterators, and refuses one from before `join`."""
         # One reference is the loader's, and one is the argument.
         if self.loader._iterator is not None and sys.getrefcount(self.loader._iterator) > 2:
             raise UsageError(
@@ -121,7 +121,7 @@ class StatefulLoader:
         return {**self.loader.state_dict(), _EXTRA: extra}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Makes the next `iter()` continue from `state`, which must be of as many ranks as now."""
+        """Makes the next `iter()` continue from `state`, saved with the same number of ranks."""
         extra = state.get(_EXTRA, {})
         if extra.get("parts", self._parts()) != self._parts():
             raise ValueError(

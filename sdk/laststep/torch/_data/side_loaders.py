@@ -17,10 +17,11 @@ from laststep.torch._data import loader as _loader
 
 
 class SideLoaders:
-    """Saves and restores the Loaders for which `is_saved` is false.
+    """Saves and restores the Loaders that are not in the State, such as one for validation.
 
-    Each is identified by the line of the script that built it. A resume restores their positions
-    only when the training loop begins, since an evaluation before the loop runs again.
+    `is_saved` says whether the State holds a Loader. Each of the others is identified by the line
+    of the script that built it. A resume restores their positions only when the training loop
+    begins, since an evaluation before the loop runs again.
     """
 
     def __init__(self, is_saved: Callable[[object], bool]) -> None:
@@ -40,7 +41,7 @@ class SideLoaders:
         } | self._pending
 
     def load(self, saved: Mapping[str, Any], at_once: bool) -> None:
-        """Keeps the positions that `describe` returned until the loop begins.
+        """Keeps the positions that `describe` returned, to restore when the training loop begins.
 
         With `at_once`, which is for a loop whose start cannot be seen, they are restored now.
         """

@@ -63,7 +63,7 @@ def _read_indices(loader: Any, seed: int) -> int:
 
 
 def _has_unsaved_order(loader: Any) -> bool:
-    """Returns whether the sampler's order changes with each pass, in a way that is not saved."""
+    """Returns whether the sampler's order changes with each `iter()`, in an unsaved way."""
     with dataset_state.undone(samplers_of(loader)):
         with _random.seeded(0):
             # torchdata's RandomSampler keeps its state in its iterator.

@@ -1,4 +1,4 @@
-"""Finds a data loader that feeds the steps and that the `State` lacks."""
+"""Finds a data loader that the script trains on and has not added to its `State`."""
 
 from __future__ import annotations
 

@@ -33,7 +33,7 @@ _found_generators: weakref.WeakSet[Any] = weakref.WeakSet()
 
 @dataclass(frozen=True)
 class _Counter:
-    """A description of one counter.
+    """A description of one `enumerate`, `islice` or `range` that counts a Loader's batches.
 
     It holds no reference to the counter, which would keep the Loader's iterator alive.
     """
@@ -52,27 +52,27 @@ class _Counter:
 
 @dataclass(frozen=True)
 class HeapSearch:
-    """The iterators that a search of the whole heap has found around a Loader at one place."""
+    """The iterators that wrap a Loader at one place in the script, as a heap search found them."""
 
     wrappers: frozenset[int]
     """The `id` of each `zip`, `enumerate` or similar iterator that wraps the Loader."""
     lasting: frozenset[int]
-    """The wrappers that an earlier epoch has had too, around the same generator."""
+    """The `id` of each iterator that wraps a generator which runs through several epochs."""
     length: int
     """How many iterators between the Loader and the script's loop are new in each epoch."""
     counters: dict[int, _Counter]
-    """The counters that outlive an epoch, by their `id`."""
+    """Each `enumerate`, `islice` or `range` around the Loader that outlives an epoch, by `id`."""
 
 
 class ScriptLoop:
-    """Describes the script's loop over one `iter(loader)`, and the counters between the two."""
+    """Tracks the script's loop over one `iter(loader)`, and counters on it such as `enumerate`."""
 
     def __init__(self, known: dict[Any, HeapSearch]) -> None:
         self._to_restore: list[list[Any]] = []
-        """The saved counters that have not been found and restored yet."""
+        """The saved state of each `enumerate`, `islice` or `range` that is yet to be restored."""
         self._inspections = 0
         self._known = known
-        """What earlier epochs have found, by the place in the script."""
+        """The iterators that earlier epochs found around the Loader, by the place in the script."""
         self._counters: dict[int, _Counter] = {}
         self._places: set[Any] = set()
         self._started_at = {(id(f), f.f_lineno): script.asks_for_item(f) for f in script.stack()}
@@ -80,17 +80,16 @@ class ScriptLoop:
         self.statement: script.ForStatement | None = None
         """The `for` statement that draws the batches, once it has been found."""
         self.owns_iterator = False
-        """Whether only the `for` statement holds the iterator, so that leaving it ends the epoch.
-        """
+        """Whether only the `for` statement holds the iterator, so leaving it ends the epoch."""
         self.cycles = False
         """Whether `itertools.cycle` wraps the Loader."""
 
     def expect(self, saved: Mapping[str, Any] | None) -> None:
-        """Has the counters continue from what `describe` returned, as soon as they are found."""
+        """Keeps the counts that `describe` saved, for `inspect` to restore in the new loop."""
         self._to_restore = list(saved["counters"]) if saved else []
 
     def wants_inspection(self) -> bool:
-        """Returns whether to call `inspect` for this batch.
+        """Returns whether the script's `for` statement should still be looked for at this batch.
 
         The first batch may not be enough, since a prefetcher can draw before its loop starts.
         """
@@ -99,11 +98,11 @@ class ScriptLoop:
 
     @property
     def unrestored(self) -> list[str]:
-        """The kinds of the saved counters that have not been found again."""
+        """The kinds, such as `enumerate`, of the saved batch counters that were not restored."""
         return [kind for kind, *_ in self._to_restore]
 
     def inspect(self, iterator: Callable[[], Any], on_training_thread: bool) -> None:
-        """Finds the loop and the counters that are waiting for a batch, and restores saved counts.
+        """Finds the `for` loop that waits for a batch, and restores counters such as `enumerate`.
 
         It walks the stack outwards to the first `for` statement, and the heap from the Loader's
         iterator out through each wrapper. Reference counts tell whether a variable also holds any
@@ -142,9 +141,10 @@ class ScriptLoop:
     def _chain(
         self, place: Any, iterator: Callable[[], Any], between: list[FrameType]
     ) -> tuple[list[Any], int, int]:
-        """Returns the result of `wrapper_chain`, and remembers it for later epochs.
+        """Finds the iterators around the Loader's, as `wrapper_chain` does, and remembers them.
 
-        Only the young objects are searched if they hold as much as an earlier epoch has found.
+        The whole heap is searched only if the garbage collector's two young generations lack some
+        of what an earlier epoch found at this `place` in the script.
         """
         if known := self._known.get(place):
             # Not a list display, which would list itself, and so keep all of these alive.
@@ -161,7 +161,7 @@ class ScriptLoop:
         return found
 
     def _adopt(self, wrapper: Any, chain: list[Any], direct: bool, outer: bool) -> _Counter | None:
-        """Starts to track `wrapper` if it is or holds a counter, and restores that counter's value.
+        """Tracks and restores the count of an `enumerate`, an `islice`, or a `range` in a `zip`.
 
         A counter to which the script now gives another limit or a later start is left as it is.
         """
@@ -224,7 +224,7 @@ class ScriptLoop:
 
 
 def _outliving(chain: list[Any], known: HeapSearch) -> frozenset[int]:
-    """Returns the wrappers that were found before, around a generator that spans several epochs."""
+    """Returns the `id`s of the known iterators that wrap a generator which spans several epochs."""
     is_old = [type(each) is GeneratorType and each in _found_generators for each in chain]
     outer = chain[is_old.index(True) :] if any(is_old) else []
     return known.wrappers.intersection(map(id, outer))
@@ -236,5 +236,5 @@ def _is_for_statement(frame: FrameType) -> bool:
 
 
 def _is_spent(counter: _Counter, value: int | None) -> bool:
-    """Returns whether a counter with this value has reached its limit."""
+    """Returns whether an `islice` or a `range` with this count has reached its limit."""
     return value is not None and value == (0 if counter.kind == "range" else counter.limit)

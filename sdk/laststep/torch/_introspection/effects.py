@@ -38,7 +38,7 @@ class Scope:
         return cls(frame.f_code.co_filename, {**frame.f_globals, **script.variables(frame)})
 
     def objects(self, expression: ast.expr) -> list[Any]:
-        """Returns the objects that an expression may refer to, or of which it is a part."""
+        """Returns the objects that an expression may name, taking `x[i]` or `x.data` for `x`."""
         if isinstance(expression, ast.Name):
             known = [self.values[expression.id]] if expression.id in self.values else []
             return self.bound.get(expression.id, known)

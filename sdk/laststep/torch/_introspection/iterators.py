@@ -26,7 +26,7 @@ _KINDS = WRAPPER_TYPES | {GeneratorType}
 def wrapper_chain(
     iterator: Any, between: list[FrameType], objects: Iterable[Any]
 ) -> tuple[list[Any], int, int]:
-    """Returns `iterator` and the iterators that are waiting for it, from the inside out.
+    """Returns `iterator` and the iterators and generators that wrap it, from the inside out.
 
     They are looked for among `objects`, and `between` has the frames up to the script's loop. The
     second result is the number of iterators with no Python code inside them. The third is the index
@@ -60,7 +60,10 @@ def inputs_of(wrapper: Any) -> list[Any]:
 
 
 def read_counter(counter: Any) -> tuple[str, int, int | None] | None:
-    """Returns a counter's kind, value and limit, or `None` for an object that is no counter."""
+    """Returns the kind, count and limit of an `enumerate`, `islice` or `range`, or else `None`.
+
+    The count of a `range` iterator is minus the number of items that it has left.
+    """
     if type(counter) is RANGE_ITERATOR:
         pickled: Any = counter.__reduce__()
         return "range", -operator.length_hint(counter), pickled[1][0].stop
@@ -73,7 +76,7 @@ def read_counter(counter: Any) -> tuple[str, int, int | None] | None:
 
 
 def write_counter(wrapper: Any, counter: Any, slot: int | None, value: int) -> None:
-    """Sets the value of a counter that is waiting for an item, as `read_counter` measures it.
+    """Sets the count of a running `enumerate`, `islice` or `range`, as `read_counter` gives it.
 
     For a range inside a `zip`, `slot` is its index in the result if `zip` has already taken a
     number from it.

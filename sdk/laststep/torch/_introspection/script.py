@@ -38,7 +38,7 @@ def stack() -> list[FrameType]:
 
 
 def site(frames: list[FrameType]) -> int:
-    """Returns a number for the place where these frames stand, which edits to other lines keep."""
+    """Returns a checksum that identifies the frames' current lines, even if other lines change."""
     parts = []
     for frame in frames:
         lines, at = linecache.getlines(frame.f_code.co_filename), frame.f_lineno or 0
@@ -147,7 +147,7 @@ def needs_a_batch(frame: FrameType) -> bool:
 
 
 def rest_of_pass(frame: FrameType) -> tuple[list[ast.stmt], bool]:
-    """Returns the statements that follow the frame's current statement within its iteration.
+    """Returns the statements that follow the frame's current one in the same loop iteration.
 
     Outside any loop, they run to the function's end. The second result says whether the iteration
     ends with them, and not in a calling function.

@@ -56,25 +56,25 @@ class LoopChecks:
         self.script_reads_epoch = False
         """Whether the script has read `Loader.epoch`, and so can start in any epoch."""
         self.last_epoch_length: list[Any] = []
-        """The batch at which the last epoch was resumed, its length, and whether it was capped."""
+        """The last epoch's resume point in batches, its length, and whether it was left early."""
         self._is_inside_generator = False
         """Whether a generator drives the prefetcher, and so can start it again for each epoch."""
         self._uses_cycle = False
         self._started_before_join: Pass | None = None
 
     def restart(self, saved: Mapping[str, Any]) -> None:
-        """Takes over the evidence that was saved with a position that the Loader has moved to."""
+        """Resets the checks for a newly loaded position, and takes its saved epoch length."""
         self._uses_cycle = False
         self.last_epoch_length = list(saved.get("lengths", ()))
 
     def on_join(self, latest: Pass | None, thread_is_drawing: bool) -> None:
-        """Notes a pass that drew batches before `join`, and refuses it if a thread still does."""
+        """Notes an iterator that drew batches before `join`, and raises if a thread still does."""
         if latest and latest.started and thread_is_drawing:
             raise UsageError(_DRAWN_BEFORE_JOIN)
         self._started_before_join = latest if latest and latest.started else None
 
     def stale_iterator_error(self, pass_: Pass) -> UsageError:
-        """Returns the error for drawing from a pass that no longer has the Loader's position."""
+        """Returns the error for using an iterator that a later `iter()` or a load has replaced."""
         return UsageError(
             _DRAWN_BEFORE_JOIN if pass_ is self._started_before_join else _OUT_OF_DATE
         )
@@ -89,7 +89,7 @@ class LoopChecks:
             raise UsageError(_CYCLE)
 
     def inspect_first_draw(self) -> None:
-        """Reads from the calling code whether it is a prefetcher that fails on an empty pass."""
+        """Notes whether the caller is a prefetcher that would fail if the Loader gave no batch."""
         frames = script.stack()[:2]
         # In a __next__, the StopIteration of an empty pass ends the loop as it should.
         is_starting = any(each.f_code.co_name in ("__init__", "__iter__") for each in frames)
@@ -100,7 +100,7 @@ class LoopChecks:
     def check_first_step(self, pass_: Pass | None, relay: ThreadRelay[Any]) -> None:
         """Raises `UsageError` if a resume could not continue what the first step has done.
 
-        `pass_` is the pass that has fed that step, if there is any.
+        `pass_` records the `iter(loader)` that gave that step its batches, if there is any.
         """
         if self._uses_cycle:
             raise UsageError(_CYCLE)

@@ -31,7 +31,8 @@ class HasItemValues(Protocol):
 class EpochStart:
     """Compares the script's state after `join` with its state when it asks for the first batch.
 
-    It looks at the State's items, the learning-rate schedulers and the global generators.
+    It looks at the State's items, the learning-rate schedulers and the global random number
+    generators.
     """
 
     def __init__(self) -> None:
@@ -50,12 +51,15 @@ class EpochStart:
             self._restored = RestoredValues(state.item_values())
 
     def loop_starts(self) -> None:
-        """Records the generators again, since the State itself allows for draws before the loop."""
+        """Records the random number generators again when the training loop starts.
+
+        The State itself allows for what the script has drawn before that loop.
+        """
         if self._generators is not None:
             self._generators = _random.capture()
 
     def first_batch(self, in_mid_epoch: bool) -> None:
-        """Undoes or reports what the top of the epoch has done, when the first batch is asked for.
+        """Undoes or reports what the script has changed between `join` and its first batch.
 
         That matters only `in_mid_epoch`, where the same code had already run before the checkpoint.
         """

@@ -29,7 +29,7 @@ from laststep.torch._sources.streamed import StreamedSource
 
 @dataclass(frozen=True)
 class _Event:
-    """A record, for the training thread, that a pass has yielded `batch` or has ended."""
+    """A message to the training thread that a Loader's iterator has yielded `batch` or ended."""
 
     pass_: Pass
     position: Position
@@ -40,9 +40,10 @@ class _Event:
 class Feed:
     """Runs the iterators of one Loader, and knows the position that a checkpoint must hold.
 
-    That position is not simply after the last batch yielded, since a script may peek at batches,
-    prefetch them, or leave an epoch early. Prefetchers and counters are followed only for a Loader
-    that a `State` holds. A framework that saves the Loader itself allows for its own prefetching.
+    That position is not simply after the last batch yielded, since a script may look at batches
+    without training on them, prefetch them, or leave an epoch early. Prefetchers, and counters such
+    as `enumerate`, are followed only for a Loader that a `State` holds. A framework that saves the
+    Loader itself allows for its own prefetching.
     """
 
     def __init__(self, source: IndexedSource | StreamedSource) -> None:
@@ -51,7 +52,7 @@ class Feed:
         self.joined = False
         """Whether the Loader is an item of a State that has joined the job."""
         self.drawn = 0
-        """How many batches all passes together have yielded."""
+        """How many batches all of the Loader's iterators together have yielded."""
         self.was_moved = False
         """Whether a resume has set the position of this Loader although it is outside the State."""
         self.served_several_steps = False
@@ -64,21 +65,21 @@ class Feed:
         self._loaded.set()
         self._relay = ThreadRelay(self._receive)
         self._heap_searches: dict[Any, HeapSearch] = {}
-        """What earlier epochs have found around the iterator, by the place in the script."""
+        """The wrappers, such as `enumerate`, that earlier epochs found, by place in the script."""
         self._iterators: MutableMapping[Pass, Callable[[], Any]] = weakref.WeakKeyDictionary()
-        """A weak reference to the generator that the script holds for each pass."""
+        """A weak reference to the generator that each `iter(loader)` has returned to the script."""
         self._around_join: set[tuple[int, int]] = set()
-        """The stack frames that called `join`, which are left out of the site of an `iter()`."""
+        """The stack frames that called `join`, which do not help to identify an `iter()` call."""
         self._other_thread = False
         """Whether a thread other than the training thread has asked for a batch."""
         self._seen_to_end: Pass | None = None
-        """The pass whose end the training thread has met, if no batch has come since."""
+        """The `iter(loader)` whose end the training thread has met, if no batch has come since."""
         self._epoch_start = EpochStart()
         self._checks = LoopChecks(self._epoch_start)
         self.restart(Position(0, source.first), {})
 
     def restart(self, origin: Position, saved: Mapping[str, Any]) -> None:
-        """Forgets all passes, and makes the next pass start at `origin`.
+        """Forgets all earlier iterators, and makes the next `iter(loader)` start at `origin`.
 
         `saved` is what `describe` returned about the script's loop at that position.
         """
@@ -90,11 +91,11 @@ class Feed:
             saved.get("ahead"), saved.get("per_step", 1)
         )
         self._received: Pass | None = None
-        """The pass from which the training thread last received a batch for its steps."""
+        """The `iter(loader)` from which the training thread last received a batch for its steps."""
         self._checks.restart(saved)
 
     def on_join(self) -> None:
-        """Starts to follow the steps, and forgets the passes so far, which every start repeats."""
+        """Starts to follow the steps, and forgets the `iter()` calls that every start repeats."""
         latest = self._passes.current
         self._checks.on_join(latest, self._other_thread and latest is not self._seen_to_end)
         self.restart(self._passes.origin, self._saved)
@@ -104,7 +105,7 @@ class Feed:
         current_job.after_join(self._after_join)
 
     def _after_join(self) -> None:
-        """Checks the source once the checkpoint is loaded, and releases the prefetching threads."""
+        """Checks the dataset after the checkpoint's load, and releases prefetching threads."""
         try:
             self._source.after_join()
             self._epoch_start.after_join()
@@ -112,7 +113,7 @@ class Feed:
             self._loaded.set()
 
     def loop_starts(self) -> None:
-        """Notes that the script's set-up, which runs again at every start, is over."""
+        """Notes that the training loop begins, after the code that runs again at every start."""
         self._in_loop = True
         if self.joined:
             self._passes.forget_evaluation()
@@ -127,7 +128,7 @@ class Feed:
         return Position(last.epoch + 1, self._source.next_epoch(last.epoch, last.cursor, ran_out))
 
     def iterate(self, finish: Callable[[Any, Position], Any]) -> Generator[Any, None, None]:
-        """Returns the iterator of a new pass, whose batches each go through `finish`."""
+        """Returns the iterator for a new `iter(loader)`, whose batches each go through `finish`."""
         frames = [f for f in script.stack() if (id(f), f.f_lasti) not in self._around_join]
         site = script.site(frames)
         with self._lock:
@@ -141,10 +142,10 @@ class Feed:
         return iterator
 
     def _begin(self, site: int, script_loop: ScriptLoop, must_give: bool = False) -> Pass:
-        """Ends the current pass, and begins a new pass for the `iter()` at `site`.
+        """Returns the record of a new `iter(loader)`, which takes over the Loader's position.
 
-        With `must_give`, the new pass has to yield a batch, so it starts the next epoch if the
-        current epoch has none left.
+        `site` identifies the call in the script. With `must_give`, the new iterator has to yield a
+        batch, so it starts the next epoch if the current epoch has none left.
         """
         step, old = current_job.step(), self._passes.current
         if old and self._relay.threaded and old is self._received is not self._seen_to_end:
@@ -167,7 +168,11 @@ class Feed:
         return pass_
 
     def _repeat_peek(self, finish: Callable[[Any, Position], Any]) -> Generator[Any, None, None]:
-        """Yields the first batches of epoch 0, which a peek in the script's set-up got at first."""
+        """Yields epoch 0 from its start, and leaves the Loader's position alone.
+
+        It is for a call such as `next(iter(loader))` before the training loop, which has to get the
+        same batches after a resume as at the run's first start.
+        """
         start = Position(0, self._source.first)
         for batch, cursor in self._source.read(0, start.cursor, ReadMode(aside=True)):
             yield finish(batch, Position(0, cursor))
@@ -175,13 +180,14 @@ class Feed:
     def _run(
         self, passes: Passes, pass_: Pass, finish: Callable[[Any, Position], Any]
     ) -> Generator[Any, None, None]:
-        """Yields the batches of one pass. This is the generator that the script iterates over.
+        """Yields the batches of one `iter(loader)`, as the generator that the script holds.
 
         Its body runs only at the first request for a batch, which may be long after `iter()`, so it
-        first checks where the pass has to start by now. If the pass continues a resumed epoch, the
-        counters around it are restored. It yields nothing if the saved loop was about to end, and
-        it is set aside if it turns out to be an evaluation. Each batch, and the end of the pass, is
-        reported to `_receive` in the training thread.
+        first checks where it has to start by now. If it continues a resumed epoch, counters around
+        it such as `enumerate` are restored. It yields nothing if the saved loop was about to end.
+        If it turns out to be an evaluation, it reads the next epoch and leaves the saved position
+        alone. Each batch, and the end of the iteration, is reported to `_receive` in the training
+        thread.
         """
         if not self._relay.on_training_thread:
             self._loaded.wait()
@@ -231,14 +237,14 @@ class Feed:
             yield from self.iterate(finish)  # the script has kept this iterator from its set-up
             return
         if saved and saved["in_its_loop"] and pass_.trains:
-            # It did so before the checkpoint, even if its rest was empty.
+            # The epoch fed steps before the checkpoint, even if no batch was left after it.
             pass_.fed_a_step = passes.any_step = True
         self._finish(passes, pass_, self._next_epoch(pass_.last, ran_out=True))
 
     def _choose_read_mode(self, pass_: Pass, continues: bool) -> ReadMode:
-        """Decides how the source is to read a pass, and notes whether a loop draws from that pass.
+        """Decides how to read the dataset for an iterator, and notes whether a loop draws from it.
 
-        `continues` says whether the pass is the rest of a resumed epoch.
+        `continues` says whether the iterator yields the rest of a resumed epoch.
         """
         threaded = not self._relay.on_training_thread
         is_a_loop = bool(threaded or pass_.loop.statement or script.is_looping())
@@ -251,10 +257,10 @@ class Feed:
         )
 
     def _may_continue(self, passes: Passes, pass_: Pass) -> bool:
-        """Returns whether a pass may yield another batch.
+        """Returns whether one of the Loader's iterators may yield another batch.
 
         The answer is no for the prefetching thread of an epoch that the script has left. Any other
-        pass that has lost the position raises `UsageError`.
+        iterator that a later `iter()` or a load has replaced raises `UsageError`.
         """
         on_training_thread = self._relay.on_training_thread
         if on_training_thread:
@@ -282,7 +288,10 @@ class Feed:
             self._checks.inspect_first_draw()
 
     def _finish(self, passes: Passes, pass_: Pass, after: Position | None) -> None:
-        """Records that a pass has run out before `after`, or with `None` that it was dropped."""
+        """Records that an iterator has ended, and tells the training thread.
+
+        `after` is the next epoch's start if the iterator ran out, and `None` if it was left early.
+        """
         passes.finish(pass_, after)
         if passes is self._passes and pass_.after:
             self._relay.send([_Event(pass_, pass_.after, is_end=True)])
@@ -315,9 +324,7 @@ class Feed:
             self._checks.report_changed_prefetch_depth()
 
     def is_open(self) -> bool:
-        """Returns whether the script holds an unfinished iterator that has yielded training
-        batches.
-        """
+        """Returns whether the latest iterator was made with gradients on, and is partly read."""
         pass_ = self._passes.current
         return pass_ is not None and pass_.started and pass_.trains and not pass_.end
 
@@ -355,7 +362,7 @@ class Feed:
         return pass_.last if goes_on else self._next_epoch(pass_.last)
 
     def _position(self, saving: bool) -> tuple[Position, Pass | None]:
-        """Returns the position after the used batches, and its pass if the script is still in it.
+        """Returns the position after the used batches, and their `iter()` if it is still open.
 
         Without a prefetcher, that is the position after the last batch drawn for the steps. With a
         prefetcher, it lies as many batches earlier as are held back. It moves to the next epoch
@@ -415,7 +422,7 @@ class Feed:
 
 
 def _is_an_evaluation(pass_: Pass, saved: Mapping[str, Any]) -> bool:
-    """Returns whether the first pass after a resume is an evaluation, and not the saved pass."""
+    """Returns whether a resume's first `iter(loader)` is an evaluation, not the saved epoch."""
     if saved.get("site", pass_.site) == pass_.site:
         return False
     # An edit changes the site too, so the pass must also be of another kind.

@@ -18,7 +18,7 @@ class Position:
 
     epoch: int
     cursor: Any
-    """The place in the dataset, in the terms of the Loader's source."""
+    """The place in the dataset: a count of samples, or a `Cursor` for an `IterableDataset`."""
     batches: int = 0
     """How many batches of the epoch lie before this position."""
 
@@ -31,58 +31,58 @@ class Pass:
     site: int
     """A number for the place in the script that called `iter()`."""
     previous: Pass | None
-    """The pass that had the Loader's position before this pass."""
+    """The earlier `iter(loader)` from which this one took over the Loader's position."""
     base: Position
-    """The position to go back to if this pass turns out to be a peek."""
+    """The position to go back to if no training step uses this iterator's batches."""
     last: Position
-    """The position after the last batch that this pass has yielded."""
+    """The position after the last batch that this iterator has yielded."""
     trains: bool = True
     """Whether gradients were enabled at `iter()`, as they are not during an evaluation."""
     follows_unused: bool = False
-    """Whether this pass replaces an iterator that stood at an epoch's end and was never used."""
+    """Whether this iterator replaces one that stood at an epoch's end and was never used."""
     is_aside: bool = False
-    """Whether this pass is a peek that comes before the rest of a resumed epoch."""
+    """Whether this iterator is an evaluation that runs before the rest of a resumed epoch."""
     started: bool = False
-    """Whether the script has asked this pass for a batch."""
+    """Whether the script has asked this iterator for a batch."""
     first_step: int | None = None
     """The job's step count at the first request for a batch."""
     last_step: int | None = None
     """The job's step count at the latest request for a batch."""
     fed_a_step: bool = False
-    """Whether a training step is known to have used a batch of this pass."""
+    """Whether a training step is known to have used a batch of this iterator."""
     is_looped_over: bool = False
-    """Whether a `for` statement or a generator in the training thread draws from this pass."""
+    """Whether a `for` statement or a generator in the training thread draws from this iterator."""
     end: Literal["ran out", "dropped"] | None = None
     after: Position | None = None
-    """The start of the next epoch, once this pass has ended."""
+    """The start of the next epoch, once this iterator has run out or has been left."""
     loop: Any = None
-    """The `ScriptLoop` that describes the script's loop over this pass."""
+    """The `ScriptLoop` that describes the script's loop over this iterator."""
     made_at: tuple[int | None, bool] | None = None
     """The job's step count when `iter()` was called, and whether its loop had begun."""
 
     def interrupts(self, other: Pass | None) -> bool:
-        """Returns whether `other` is an unfinished training epoch that another line began."""
+        """Returns whether `other` is an unfinished epoch that another line of the script began."""
         return bool(other and other.fed_a_step and not other.end and other.site != self.site)
 
 
 class Passes:
-    """Keeps the passes over one Loader, and tells its epochs from its peeks."""
+    """Tracks one Loader's `iter()` calls, and tells epochs from looks that no step trains on."""
 
     def __init__(self, origin: Position, next_epoch: Callable[[Position], Position]) -> None:
         self.origin = origin
         self._next_epoch = next_epoch
         self.current: Pass | None = None
         self.peek_sites: set[int] = set()
-        """The places at which the script peeks at the batches before its first step."""
+        """The script's `iter()` calls before its first step whose batches it does not train on."""
         self.any_step = False
-        """Whether a pass has fed a step in this process."""
+        """Whether a training step in this process has used a batch of the Loader."""
 
     def begin(self, site: int, step: int | None, trains: bool, used_up: bool) -> Pass:
-        """Returns the pass of a new `iter()`, which takes over the Loader's position.
+        """Returns the record of a new `iter(loader)`, which takes over the Loader's position.
 
-        If the last pass was never started, or was a peek from another place, the new pass starts
-        where that pass did. Otherwise it starts the next epoch. `used_up` says that the last pass
-        counts as an epoch, whether or not it has fed a step.
+        If the last iterator was never started, or came from another place in the script and no step
+        used it, the new iterator starts where that one did. Otherwise it starts the next epoch.
+        `used_up` says that the last iterator counts as an epoch, whether or not a step has used it.
         """
         self.resolve(step)
         old = self.current
@@ -111,19 +111,22 @@ class Passes:
         return self.current
 
     def set_aside(self, pass_: Pass) -> None:
-        """Turns a pass into a peek at the next epoch, as for an evaluation within an epoch."""
+        """Makes an evaluation's iterator read the next epoch, and not the resumed epoch's rest."""
         pass_.start = pass_.last = self._next_epoch(pass_.start)
         pass_.is_aside, pass_.trains = True, False
 
     def forget_evaluation(self) -> None:
-        """Counts a finished pass under `no_grad` in the script's set-up as a peek."""
+        """Forgets a finished `no_grad` iteration before the first step, so it uses up no epoch."""
         now = self.current
         if now and now.end and not now.trains and not self.any_step:
             self.peek_sites.add(now.site)
             self.current = None
 
     def may_continue(self, pass_: Pass, step: int | None) -> bool:
-        """Returns whether `pass_` may yield a batch, and makes it current again after a peek."""
+        """Returns whether an iterator has the Loader's position, and so may yield a batch.
+
+        It gets the position back from a later `iter()`, elsewhere in the script, that no step used.
+        """
         self.resolve(step)
         now = self.current
         if now and now.previous is pass_ and not now.fed_a_step and now.site != pass_.site:
@@ -136,12 +139,15 @@ class Passes:
         return True
 
     def finish(self, pass_: Pass, after: Position | None) -> None:
-        """Records that a pass has run out before `after`, or with `None` that it was dropped."""
+        """Records that an iterator has ended.
+
+        `after` is the next epoch's start if the iterator ran out, and `None` if it was left early.
+        """
         after_pass = after or self._next_epoch(pass_.last)
         pass_.end, pass_.after = "ran out" if after else "dropped", after_pass
 
     def resolve(self, step: int | None) -> None:
-        """Decides whether the current pass has fed a step, once a step has ended since it began."""
+        """Decides whether the steps use the latest iterator, once a step has ended during it."""
         now = self.current
         if now is None or now.fed_a_step or step is None or now.first_step in (None, step):
             return
@@ -155,7 +161,7 @@ class Passes:
         self.peek_sites.discard(now.site)
 
     def feeding(self, step: int | None) -> Pass | None:
-        """Returns the latest pass that has started and is not known to be a peek."""
+        """Returns the latest `iter(loader)` that has started and that the steps may be using."""
         self.resolve(step)
         now = self.current
         return now.previous if now and (not now.started or self._is_peek(now)) else now
@@ -171,7 +177,7 @@ class Passes:
         return pass_.after or pass_.last
 
     def _is_peek(self, pass_: Pass) -> bool:
-        """Returns whether a pass is known by now to have fed no training step."""
+        """Returns whether it is known by now that no step has used an iterator's batches."""
         if pass_.fed_a_step:
             return False
         before = pass_.previous

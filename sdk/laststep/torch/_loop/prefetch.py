@@ -26,7 +26,7 @@ class Draw:
 
     step: int
     place: Any
-    """The call stack from which the batch was drawn."""
+    """The call stack from which the script asked for the batch."""
     wrapped: bool
     """Whether a generator drew the batch, and so could hold it back."""
     autograd_count: int
@@ -62,19 +62,19 @@ class PrefetchTracker(Generic[T]):
     _count_at_step: int = 0
     """How many batches had been drawn when the step in `_step` began."""
     _count_at_pass: int = 0
-    """How many batches had been drawn when the current pass began."""
+    """How many batches had been drawn when the current `iter(loader)` began."""
     _end: tuple[T, int] | None = None
-    """The next epoch's start and the step, if the epoch has ended since the last batch."""
+    """The next epoch's start and the step count, if the epoch has ended since the last batch."""
     _draws: list[Draw] | None = field(default_factory=list)
-    """The draws from which the depth is being learned, or `None` once learning is over."""
+    """The batch requests from which the prefetch depth is being learned, or `None` afterwards."""
     _first_batches: list[Any] = field(default_factory=list)
     _guess: int = 0
-    """The depth that `first_step_ends` has estimated, which serves until `depth` is known."""
+    """The number of prefetched batches as estimated after one step, used until `depth` is known."""
     contradicted: bool = False
-    """Whether this attempt has another depth than the attempt that saved the position."""
+    """Whether this attempt prefetches another number of batches than the attempt that saved."""
 
     def begin_pass(self, start: T) -> None:
-        """Notes an `iter()` that will feed the steps."""
+        """Notes a new `iter(loader)`, beginning at `start`, whose batches the steps will use."""
         if not self._count:
             self._positions.clear()
             self._positions.append(start)
@@ -113,7 +113,7 @@ class PrefetchTracker(Generic[T]):
             self._step, self._count_at_step = step, self._count
 
     def _learn(self, step: int) -> None:
-        """Sets the depth once the draws of two whole steps have been seen."""
+        """Sets the number of prefetched batches, once two whole steps have been seen."""
         if self._draws and step >= self._draws[0].step + 2:
             first = [each for each in self._draws if each.step == self._draws[0].step]
             second = [each for each in self._draws if each.step == self._draws[0].step + 1]
@@ -126,7 +126,7 @@ class PrefetchTracker(Generic[T]):
         self._draws, self._first_batches = None, []
 
     def first_step_ends(self) -> None:
-        """Estimates the depth, for a save that comes before the second step has ended.
+        """Estimates how many batches are prefetched, for a save before the second step has ended.
 
         A batch counts as prefetched if autograd has recorded nothing since it was drawn, or if an
         earlier batch is the last that the loop's variables hold.

@@ -1,4 +1,4 @@
-"""Undoes what the top of an epoch resets when it runs again in the middle of that epoch.
+"""Restores the values that a script resets at an epoch's start, after a resume in mid-epoch.
 
 A loop over epochs often begins with `progress["loss"] = 0`, `hidden = None` or `zero_grad()`. A
 resume in mid-epoch runs those lines a second time, over the values that it has just restored.

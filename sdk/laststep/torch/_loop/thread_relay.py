@@ -38,8 +38,9 @@ class ThreadRelay(Generic[T]):
         return threading.current_thread() is self._training_thread
 
     def send(self, events: list[T]) -> None:
-        """Delivers `events` now in the training thread, or else with this thread's next queued
-        item.
+        """Delivers `events` to the training thread.
+
+        From any other thread, they travel with the next item that it puts into a `queue.Queue`.
         """
         if self.on_training_thread:
             self._receive(events)

@@ -1,4 +1,4 @@
-"""Saves and undoes what reading does to a dataset's generators, counters and other attributes."""
+"""Saves and undoes what reading does to a dataset's random state and other attributes."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _MISSING = object()
 
 
 class Snapshot:
-    """A copy of the attributes and generator states of an object, and of the objects inside it."""
+    """A copy of the attributes and random states of an object, and of the objects inside it."""
 
     def __init__(self, root: Any) -> None:
         self._root = root
@@ -81,7 +81,7 @@ def undone(root: Any) -> Iterator[None]:
 
 
 def capture(root: Any, paths: Iterable[Path]) -> dict[str, Any]:
-    """Returns the states of the generators in `root`, and the plain values at `paths`."""
+    """Returns the states of the random number generators in `root`, and its values at `paths`."""
     values = [(path, _follow(root, path)) for path in sorted(paths, key=repr)]
     return {
         "generators": HeldGenerators({"root": root}, with_globals=False).capture(),
@@ -90,7 +90,7 @@ def capture(root: Any, paths: Iterable[Path]) -> dict[str, Any]:
 
 
 def restore(root: Any, saved: Mapping[str, Any]) -> None:
-    """Gives `root` the generator states and the values that `capture` returned."""
+    """Gives `root` the random states and the values that `capture` returned."""
     HeldGenerators({"root": root}, with_globals=False).restore(saved["generators"], create=False)
     for path, value in saved["values"]:
         owner, now = _container(_follow(root, path[:-1])), _follow(root, path)

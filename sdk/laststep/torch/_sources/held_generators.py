@@ -95,8 +95,7 @@ class HeldGenerators:
 
 
 class DrawLog:
-    """Records the generator states that a series of calls drew from, so that a resume can replay
-    it.
+    """Records the random states that a series of calls drew from, so a resume can replay them.
 
     A state is recorded only where a call draws from a generator that other code has used since the
     last such call. That is usually once. A stream that shuffles with the generator that dropout
@@ -109,14 +108,14 @@ class DrawLog:
         self._to_replay: int = saved["calls"] if saved else 0
         self._calls = 0
         self._left: States = {}
-        """Each generator's state as the last call that drew from it left it."""
+        """Each random number generator's state after the last logged call that drew from it."""
 
     def describe(self) -> dict[str, Any]:
         """Returns the logged states as plain data, from which a resume builds a new log."""
         return {"calls": max(self._calls, self._to_replay), "entries": dict(self._entries)}
 
     def call(self, function: Callable[[], T]) -> T:
-        """Makes the next call of the series, and returns its result.
+        """Calls `function`, and logs the random states that it draws from or replays saved ones.
 
         A call that is replayed from a saved log leaves the generators as it finds them.
         """
@@ -134,7 +133,7 @@ class DrawLog:
             self._calls += 1
 
     def repeat(self, function: Callable[[], Any], times: int) -> None:
-        """Makes the next `times` calls, and discards their results."""
+        """Calls `function` as `call` does, `times` times over, and discards the results."""
         replayed = max(min(times, self._to_replay - self._calls), 0)
         if replayed:
             self._replay(function, replayed)
@@ -142,7 +141,7 @@ class DrawLog:
             self.call(function)
 
     def _replay(self, function: Callable[[], T], times: int) -> T:
-        """Repeats the next `times` calls with the logged states, and returns the last result."""
+        """Calls `function` `times` times with the logged random states; returns the last result."""
         outside = self._generators.capture()
         self._generators.restore(self._left)
         try:
@@ -267,7 +266,7 @@ def _without_arrays(value: Any) -> Any:
 
 
 def _with_arrays(value: Any) -> Any:
-    """Reverses `_without_arrays`."""
+    """Returns a NumPy generator's state with each pair of dtype and bytes as an array again."""
     import numpy
 
     if isinstance(value, dict):

@@ -24,7 +24,7 @@ from laststep.torch._sources.settings import (
 )
 
 _Request = tuple[int, int, Any]
-"""The epoch, the batch's seed, and this rank's `LoaderSettings.part` of the step's indices."""
+"""An order to load one batch: the epoch, the batch's seed, and this rank's sample indices."""
 
 
 def step_size(left: int, batch_size: int, world_size: int, drop_last: bool) -> int:
@@ -45,12 +45,12 @@ class IndexedSource:
     """
 
     first = 0
-    """The cursor at the start of an epoch."""
+    """The position at the start of an epoch, where no samples have been used."""
 
     def __init__(self, settings: LoaderSettings, shuffle: bool, ranks: DataParallel) -> None:
         self._settings, self._shuffle, self._ranks = settings, shuffle, ranks
         self._idle = [self._data_loader()]
-        """At most one DataLoader that no pass is using, kept for its persistent workers."""
+        """At most one DataLoader that no iterator is using, kept for its persistent workers."""
         if not len(settings.dataset):
             raise ValueError(
                 "a dataset of 0 samples gives no batch: check its path and any filters"
@@ -78,15 +78,15 @@ class IndexedSource:
         return not self._step_size(used)
 
     def next_epoch(self, epoch: int, used: int, ran_out: bool) -> int:
-        """Returns the cursor at the start of the next epoch."""
+        """Returns the count of used samples at the start of the next epoch, which is always 0."""
         return 0
 
     def describe(self, used: int) -> dict[str, Any]:
-        """Returns a cursor as a checkpoint stores it."""
+        """Returns the count of used samples for a checkpoint, with what decides their order."""
         return {"used": used, **self._order_settings()}
 
     def seek(self, position: Mapping[str, Any]) -> int:
-        """Returns the cursor of a stored position.
+        """Returns how many of the epoch's samples were used at a position from a checkpoint.
 
         Raises `ValueError` if the position is within an epoch whose order has since changed.
         """
@@ -107,7 +107,7 @@ class IndexedSource:
         return int(position["used"])
 
     def read(self, epoch: int, used: int, mode: ReadMode) -> Generator[tuple[Any, int], None, None]:
-        """Yields the rest of an epoch, each batch with the cursor after it."""
+        """Yields the rest of an epoch, each batch with the count of samples used after it."""
         self._settings.set_epoch(epoch)
         self._require_batches()
         forks = mode.threaded and not self._settings.options.get("num_workers")
@@ -125,7 +125,7 @@ class IndexedSource:
             idle[:] = idle or [loader]
 
     def _requests(self, epoch: int, used: int) -> Iterator[_Request]:
-        """Yields a request for each batch that is still to come."""
+        """Yields the epoch, the seed and this rank's indices for each remaining batch."""
         rank, world_size = self._ranks.rank_and_size()
         seed, order = self._settings.seed, None
         if self._shuffle:
@@ -167,7 +167,7 @@ class IndexedSource:
 
 
 class _Requests:
-    """The sampler of a Loader's inner DataLoader, which yields the current pass's requests."""
+    """The sampler of a Loader's inner DataLoader, which yields each batch's seed and indices."""
 
     make: Any = None
 

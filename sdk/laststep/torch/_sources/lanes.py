@@ -43,7 +43,10 @@ class Lane:
     """
 
     reads: tuple[tuple[int, int], ...] = ()
-    """The reads so far, as runs of (size, count). A replay repeats them to meet the same seeds."""
+    """The reads so far, as runs of (samples per read, count).
+
+    A resume reads in the same sizes, so that each read gets the same seed as before.
+    """
     ended: bool = False
     digests: tuple[tuple[int, int], ...] = ()
     """The sample count after each of the latest reads, with a checksum of that read."""
@@ -58,7 +61,7 @@ class Lane:
 
     @property
     def samples(self) -> int:
-        """The number of samples that this lane has read in the epoch."""
+        """The number of samples that this DataLoader worker has read in the epoch."""
         return sum(size * times for size, times in self.reads)
 
     def after(self, size: int, checksum: int) -> Lane:
@@ -69,7 +72,10 @@ class Lane:
         return replace(self, reads=(*earlier, *runs), digests=digests)
 
     def following(self, old: Lane) -> Lane:
-        """Returns this position with the anchors of `old`, which DataLoader workers do not send."""
+        """Returns this position with the older dataset states, for a resume, taken from `old`.
+
+        DataLoader workers leave those states out of what they send with each batch.
+        """
         anchors = old.anchors
         if self.latest and not self.ended:
             since = self.samples - (anchors[-1][2][1] if anchors else 0)
@@ -77,17 +83,17 @@ class Lane:
         return replace(self, anchors=anchors, before=old.before)
 
     def next_epoch(self, ran_out: bool) -> Lane:
-        """Returns this lane's position at the start of the next epoch."""
+        """Returns this DataLoader worker's position at the start of the next epoch."""
         state = self.latest if ran_out or self.ended else self.prior
         return Lane(before=(state or self.latest) if self.reads else self.before)
 
     def describe(self) -> dict[str, Any]:
-        """Returns this lane's position as plain data for a checkpoint."""
+        """Returns this DataLoader worker's position as plain data for a checkpoint."""
         return dict(vars(self))
 
     @classmethod
     def of(cls, saved: Mapping[str, Any]) -> Lane:
-        """Returns a lane's position from what `describe` has stored in a checkpoint."""
+        """Returns a DataLoader worker's position from what `describe` put in a checkpoint."""
         if "latest" in saved:
             return cls(**saved)
         # The first release kept one state, and no digests.
@@ -102,7 +108,7 @@ class Lane:
 
 @dataclass(frozen=True)
 class Ready:
-    """The first message from a DataLoader worker, which says that its lane is in position."""
+    """A DataLoader worker's first message, which says that its stream is at the wanted position."""
 
     replayed: int
     """How many samples the DataLoader worker has read again from the start of the epoch."""
@@ -112,10 +118,10 @@ class Ready:
 
 @dataclass
 class LaneReader(IterableDataset[Any]):
-    """The dataset of a stream's inner DataLoader, which reads one lane in each DataLoader worker.
+    """The dataset of a Loader's inner DataLoader, which reads a stream from saved positions.
 
-    It yields `Ready`, and then tuples of the lane's index, its position and a batch. It yields
-    `None` to pass a turn.
+    In each DataLoader worker it yields `Ready`, and then tuples of that worker's index, its
+    position and a batch. It yields `None` to let another DataLoader worker give the first batch.
     """
 
     settings: LoaderSettings
@@ -126,11 +132,11 @@ class LaneReader(IterableDataset[Any]):
     epoch: int
     lanes: tuple[Lane, ...]
     turn: int
-    """The index of the lane that is to give the first batch."""
+    """The index of the DataLoader worker that is to give the first batch."""
     kept: Mapping[str, Any] | None = None
-    """The dataset's generators and counters at the start of the epoch, if they must be restored."""
+    """The dataset's random states and counters at the epoch's start, if they must be restored."""
     undo: Callable[[], None] | None = None
-    """A function that reverts, in a forked process, what another pass has done to the dataset."""
+    """A function that reverts, in a forked process, what another iterator did to the dataset."""
 
     @property
     def base_seed(self) -> int:
@@ -187,10 +193,11 @@ class LaneReader(IterableDataset[Any]):
         return states[0], states[1], (self.epoch, position, size)
 
     def _open(self, index: int, lane: Lane) -> tuple[Iterator[Any], Ready]:
-        """Returns an iterator over the samples after the lane's position, and the `Ready` message.
+        """Returns an iterator over the samples after the position `lane`, and a `Ready` message.
 
-        It tries the lane's anchor first. Failing that, it finishes the epoch before from its last
-        state, and then reads this epoch from its start.
+        It first tries to read on from a state of the dataset that was saved a little earlier.
+        Failing that, it finishes the epoch before from its last state, and then reads this epoch
+        from its start.
         """
         dataset = self.settings.dataset
         # Without digests nothing would show that a shuffle buffer is missing from the state.
@@ -219,7 +226,10 @@ class LaneReader(IterableDataset[Any]):
         return samples, Ready(position, repeats)
 
     def _from_anchor(self, index: int, lane: Lane) -> Iterator[Any] | None:
-        """Returns an iterator at the lane's position, or `None` if its anchor leads elsewhere."""
+        """Returns an iterator at the position `lane`, read on from an older state of the dataset.
+
+        The result is `None` if that state cannot be loaded, or leads to other samples than before.
+        """
         anchor = lane.anchors[0]
         try:
             samples = self._load(index, anchor)
@@ -231,14 +241,17 @@ class LaneReader(IterableDataset[Any]):
         return samples if matched and position == lane.samples else None
 
     def _restore_kept(self) -> None:
-        """Gives the dataset the generator states and counters that it had at the epoch's start."""
+        """Gives the dataset the random states and counters that it had at the epoch's start."""
         if self.kept:
             dataset_state.restore(self.settings.dataset, self.kept)
 
     def _read_up_to(
         self, samples: Iterator[Any], index: int, lane: Lane, position: int
     ) -> tuple[int, bool]:
-        """Repeats the lane's reads from `position`, and returns the end and whether all match."""
+        """Reads and discards the samples from `position` up to the saved position `lane`.
+
+        Returns the position that it has reached, and whether the samples match the saved checksums.
+        """
         digests, matched, start = dict(lane.digests), True, 0
         for size, times in lane.reads:
             start, todo = start + size * times, range(start, start + size * times, size)
@@ -258,9 +271,7 @@ class LaneReader(IterableDataset[Any]):
         set_worker_seed(self.base_seed + index)
 
     def _load(self, index: int, saved: Saved | None) -> Iterator[Any]:
-        """Loads a saved state into the dataset, if one is given, and returns a new iterator over
-        it.
-        """
+        """Loads a saved state, if any, into the dataset, and returns a new iterator over it."""
         dataset, iterator, _ = saved or (None, None, None)
         with seeded(self._seed(index, "open")):
             if dataset is not None:

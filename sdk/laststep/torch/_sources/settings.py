@@ -19,13 +19,12 @@ ONE_FORKED_WORKER = {"num_workers": 1, "multiprocessing_context": "fork"}
 
 @dataclass(frozen=True)
 class ReadMode:
-    """Describes the circumstances under which a source reads one `iter(loader)`."""
+    """Says who reads one `iter(loader)` and what for, which decides how the dataset is read."""
 
     aside: bool = False
     """Whether another iterator is in the middle of an epoch, and must not be disturbed."""
     threaded: bool = False
-    """Whether a prefetching thread reads, so that seeding would upset the training thread's draws.
-    """
+    """Whether a prefetching thread reads, where seeding would disturb training's random numbers."""
     is_training_loop: bool = False
     """Whether the reader looks like the training loop, which the other ranks will start too."""
     feeds_steps: Callable[[], bool] = bool
@@ -63,7 +62,7 @@ class LoaderSettings:
         return len(step), [([step[at] for at in each.positions], each.weight) for each in batches]
 
     def batch(self, part: Any, load: Callable[[list[Any]], Any] = list) -> Any:
-        """Returns a result of `part` with each of its lists passed through `load` and collated."""
+        """Loads and collates this rank's samples of one step, given a result of `self.part`."""
         if self.global_batch_size is None:
             return self.collate(load(part))
         size, lists = part

@@ -14,19 +14,19 @@ from laststep.torch._sources.lanes import Lane
 
 @dataclass(frozen=True, eq=False)
 class Cursor:
-    """A position in a streaming dataset, made of the position in each DataLoader worker's lane."""
+    """A position in a streaming dataset, made of the position in each DataLoader worker's copy."""
 
     lanes: tuple[Lane, ...]
     turn: int = 0
-    """The index of the lane that gives the next batch."""
+    """The index of the DataLoader worker that gives the next batch."""
     padded: int = 0
     """How many batches this rank has repeated, since its stream ended before another rank's."""
     kept: Mapping[str, Any] | None = None
-    """The dataset's generators and counters at the start of the epoch."""
+    """The dataset's random states and counters at the start of the epoch."""
     kept_at_end: Mapping[str, Any] | None = None
-    """The generators and counters at the stream's end, which a resume does not read again."""
+    """The dataset's random states and counters at the stream's end, if it has been reached."""
     token: object = field(default_factory=object)
-    """An object whose identity shows whether this process's dataset was read just this far."""
+    """A unique object for this position, to tell whether this process's dataset stands here."""
 
     @property
     def batches(self) -> int:
@@ -35,10 +35,10 @@ class Cursor:
 
 
 class InProcessPass:
-    """Tracks a pass that reads the dataset in the training process, so that it can be undone.
+    """Tracks one iteration over a stream in the training process, so that it can be undone.
 
-    `was_live` says whether the dataset already stood at `cursor`, and `peek` is an earlier pass
-    from the same position.
+    `was_live` says whether the dataset already stood at `cursor`, and `peek` is an earlier
+    iteration from the same position.
     """
 
     def __init__(
@@ -51,7 +51,7 @@ class InProcessPass:
         self._expected: Any = peek._first if peek else None
 
     def check_first_batch(self, cursor: Cursor) -> None:
-        """Raises `UsageError` if this pass starts with other samples than the earlier peek did."""
+        """Raises `UsageError` if an earlier `iter()` from this position gave other samples."""
         if self._first is None:
             self._first = cursor.lanes[0].digests[-1]
             if self._expected not in (None, self._first):
@@ -61,13 +61,13 @@ class InProcessPass:
                 )
 
     def close(self) -> None:
-        """Ends the pass, so that later changes to the dataset count as the script's own."""
+        """Ends the iteration, so that later changes to the dataset count as the script's own."""
         self._closed = self._closed or (self._snapshot.undo(), self._snapshot.changed_values())
 
     def undo(self) -> None:
-        """Puts the dataset back as it was before the pass."""
+        """Puts the dataset back as it was before this iteration."""
         (self._closed[0] if self._closed else self._snapshot.undo())()
 
     def changed_values(self) -> set[dataset_state.Path]:
-        """Returns the paths of the dataset's counters that the pass has changed."""
+        """Returns the paths of the dataset's counters that this iteration has changed."""
         return self._closed[1] if self._closed else self._snapshot.changed_values()

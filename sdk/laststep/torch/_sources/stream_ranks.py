@@ -1,4 +1,4 @@
-"""Compares a streaming dataset between ranks, and ends its epochs together.
+"""Compares a streaming dataset between ranks, and has all ranks end each epoch together.
 
 It uses the process group's key-value store, and no collective. So it cannot get out of order with
 the script's collectives, and a rank that reads a Loader alone only waits for a bounded time.
@@ -112,8 +112,7 @@ class StreamRanks:
         return is_split(store.multi_get(summaries), self._mine, other, claimed)
 
     def require_same_start(self, epoch: int, shard: int | None, checksum: int) -> None:
-        """Raises `UsageError` unless all ranks that read a shard began the epoch with the same
-        batch.
+        """Raises `UsageError` unless all ranks that read a shard got the same first batch.
 
         A `shard` of `None` stands for the stream that all ranks share.
         """

@@ -44,7 +44,7 @@ class StreamSplit:
         return self._ranks.rank_and_size()[1] if self.by_rank else None
 
     def restore(self, shards: int | None) -> None:
-        """Takes over the result of an earlier attempt's comparison, as `shards` returned it."""
+        """Takes from a checkpoint whether the stream is split by rank, as `shards` returned it."""
         self.compared, self.by_rank = True, shards is not None
 
     def epoch_ended(self) -> None:
@@ -72,7 +72,7 @@ class StreamSplit:
             self._accept(by_rank, may_change)
 
     def finish_comparison(self) -> None:
-        """Completes, without waiting, a comparison that was given up at the epoch's start."""
+        """Compares the ranks' first samples now, if some came too late for the epoch's start."""
         if not self.compared and self._others.epoch is not None and StreamRanks.exist():
             place = self._ranks.rank_and_size()
             by_rank = self._others.compare(place, self.presharded, 0) if place[1] > 1 else None
@@ -80,7 +80,11 @@ class StreamSplit:
                 self._accept(by_rank, may_change=False)
 
     def _accept(self, by_rank: bool, may_change: bool) -> None:
-        """Adopts a comparison's result, or raises `UsageError` if the Loader cannot use it."""
+        """Records whether the ranks' comparison has found the stream to be split by rank.
+
+        Raises `UsageError` if batches were already used under the opposite belief, or if a split
+        stream has a `global_batch_size`.
+        """
         name = type(self._settings.dataset).__name__
         if by_rank != self.by_rank and not may_change:
             raise UsageError(

@@ -56,11 +56,11 @@ class StreamedSource:
         """Whether the dataset holds an iterator or a file that reading in this process uses up."""
         self.first = Cursor((Lane(),) * max(1, self._workers))
         self._token: object = None
-        """The token of the cursor at which this process's dataset object stands, if any."""
+        """The `Cursor.token` of the position at which this process's dataset stands, if any."""
         self._counters: set[dataset_state.Path] = set()
         """The paths of the dataset's attributes that reading has been seen to change."""
         self._opened: InProcessPass | None = None
-        """The latest pass that has read the dataset in this process."""
+        """The latest iteration that has read the dataset in this process."""
         self._started: tuple[Cursor, Iterator[Any]] | None = None
         """The cursor that `seek` has loaded, with the iterator that it has moved there."""
         # Only to have DataLoader check its keywords now.
@@ -96,7 +96,7 @@ class StreamedSource:
         return Cursor(lanes, kept=kept, token=cursor.token)
 
     def _kept_now(self) -> dict[str, Any]:
-        """Returns the present state of the dataset's generators and counters."""
+        """Returns the present state of the dataset's random number generators and counters."""
         if self._opened:
             self._counters |= self._opened.changed_values()
         return dataset_state.capture(self._settings.dataset, self._counters)
@@ -150,10 +150,10 @@ class StreamedSource:
         return cursor
 
     def _require_movable(self, cursor: Cursor, shards: int | None) -> None:
-        """Raises `ValueError` unless a cursor can be dropped because the lanes or shards have
-        changed.
+        """Raises `ValueError` unless a stream can go on with another `num_workers` or rank count.
 
-        That is so only between epochs, and only for a stream that carries no state into the next.
+        The saved position is then dropped, which is safe only between epochs, and only for a stream
+        that carries no state into the next.
         """
         has_state = any(lane.before for lane in cursor.lanes)
         # A Hugging Face stream starts each epoch from set_epoch() alone.
@@ -227,7 +227,7 @@ class StreamedSource:
             yield next(again)[0], cursor
 
     def _own_batches(self, epoch: int, cursor: Cursor, mode: ReadMode) -> Batches:
-        """Yields the batches of this rank's stream from `cursor` on, without padding."""
+        """Yields this rank's batches from `cursor` on, and repeats none to wait for other ranks."""
         is_exiting = sys.is_finalizing  # by then this module's names may be gone
         # After a cut at its very last batch, a stream may need one more pass to notice its end.
         for _ in range(2 if epoch and not cursor.batches else 1):
@@ -261,12 +261,13 @@ class StreamedSource:
         return bool(self._workers or mode.aside or mode.threaded)
 
     def _open(self, epoch: int, cursor: Cursor, mode: ReadMode) -> tuple[Cursor, Iterator[Any]]:
-        """Starts an inner DataLoader at `cursor`, and waits until each lane is in position.
+        """Starts an inner DataLoader at `cursor`, and waits until its workers are in position.
 
-        Returns the cursor, completed with the dataset's generators and counters, and the iterator
-        over the lanes' messages. A dataset in this process that already stands at the cursor is
-        *live*, and is simply read on. A dataset that a peek has read from this cursor is reverted
-        first. A pass that must not touch the dataset reads a copy in a forked process.
+        Returns the cursor, completed with the dataset's random states and counters, and the
+        iterator over what `LaneReader` yields. A dataset in this process that already stands at the
+        cursor is *live*, and is simply read on. A dataset that an earlier `iter()` has read from
+        this cursor is reverted first. An iterator that must not touch the dataset reads a copy in a
+        forked process.
         """
         dataset, opened, in_workers = (
             self._settings.dataset,
@@ -321,7 +322,7 @@ class StreamedSource:
         )
 
     def _report(self, workers: list[Any], cursor: Cursor) -> None:
-        """Warns if the lanes had to read many samples again, and reports changed samples."""
+        """Warns if a resume had to read many samples again, and reports changed samples."""
         replayed = sum(each.replayed for each in workers)
         if replayed > 4 * CHECKED_SAMPLES * len(workers):
             _log.warning(
@@ -357,9 +358,7 @@ class StreamedSource:
         self._split.compare(epoch, read, is_training_loop)
 
     def _probe(self, epoch: int, cursor: Cursor, mode: ReadMode, batches: int) -> list[int]:
-        """Returns the checksums of the samples in the first `batches`, and leaves the dataset as
-        is.
-        """
+        """Returns checksums of the samples in the first `batches`, without using them up."""
         dataset = self._settings.dataset
         settings = replace(
             self._settings,
