@@ -47,7 +47,7 @@ _NEEDED_TO_REGROUP = (
 
 
 class DdpWrappers:
-    """Tracks the DDP wrappers around some modules, whether those are the wrappers or their insides.
+    """Tracks the DDP wrappers of some modules, each of which may be a wrapper or lie inside one.
 
     It tells a save which tensors are equal on all ranks, and restores each wrapper's bucket order.
     """
@@ -56,7 +56,7 @@ class DdpWrappers:
         self._modules = modules
         self._wrappers = _find_wrappers(modules)
         self._orders: dict[str, list[int]] = {}
-        """The gradient order that a resume has replayed to each wrapper."""
+        """The order of gradient buckets that a resume has restored in each DDP wrapper."""
         self._diverged: set[int] = set()
         """The `id` of each parameter that the ranks train without DDP reducing its gradient."""
         self._frozen = {id(each) for w in self.wrappers for each in _not_reduced(w)}
@@ -92,7 +92,7 @@ class DdpWrappers:
         }
 
     def scopes(self, world_size: int) -> dict[int, Scope]:
-        """Returns, by `id`, the scope of each tensor that DDP keeps equal on all ranks."""
+        """Returns, by `id`, which ranks write each tensor that DDP keeps equal on all ranks."""
         scopes = {}
         for wrapper in self._wrappers.values():
             hooks = [getattr(hook, "__name__", "") for hook, _ in wrapper._comm_hooks]

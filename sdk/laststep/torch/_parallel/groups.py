@@ -1,4 +1,4 @@
-"""Reads the groups that this rank belongs to from meshes, wrappers and process groups."""
+"""Finds the groups of ranks that this rank is in, from meshes, wrappers and process groups."""
 
 from __future__ import annotations
 

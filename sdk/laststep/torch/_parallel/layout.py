@@ -25,7 +25,7 @@ class Role(enum.Enum):
     MODEL = enum.auto()
     """All ranks take the same samples, as with tensor, pipeline and context parallelism."""
     EXPERT = enum.auto()
-    """The ranks hold different experts. The group that reduces the other parameters decides."""
+    """The ranks hold different experts, which does not say whether they take the same samples."""
     UNKNOWN = enum.auto()
 
 
@@ -37,13 +37,12 @@ class Group:
     role: Role
     ranks: tuple[int, ...]
     held: bool = True
-    """Whether the State's items use the group or the script has named it, so that it is trusted."""
+    """Whether the group is trusted, because the State's items use it or the script has named it."""
 
 
 @dataclass(frozen=True)
 class Layout:
-    """A table of a job's ranks, with a row for each part of the model and a column for each
-    replica.
+    """A table of a job's ranks, with a row per part of the model and a column per replica.
 
     The ranks of one column share a batch. Without model parallelism there is one row.
     """
@@ -53,7 +52,7 @@ class Layout:
     """The model-parallel dimensions with their sizes, where a mesh names them."""
 
     def place(self, rank: int) -> tuple[int, int]:
-        """Returns the row and the column of `rank`."""
+        """Returns which part of the model `rank` holds, and its index among data-parallel ranks."""
         return next((n, row.index(rank)) for n, row in enumerate(self.rows) if rank in row)
 
     def has_parts_of(self, other: Layout) -> bool:
@@ -72,7 +71,7 @@ def all_data_parallel(world_size: int) -> Layout:
 
 
 def role_of(name: str) -> Role:
-    """Returns the role that the name of a mesh's dimension stands for."""
+    """Returns the kind of parallelism that a mesh dimension's name, such as `tp`, stands for."""
     words = set(re.split(r"[^a-z]+", name.lower()))
     roles = [(Role.DATA, _DATA_WORDS), (Role.MODEL, _MODEL_WORDS)]
     found = [role for role, known in roles if words & known]
@@ -87,7 +86,7 @@ def from_data_group(ranks: Sequence[int], world_size: int) -> Layout:
 
 
 def from_groups(groups: Iterable[Group], rank: int, world_size: int) -> Layout:
-    """Returns the layout that this rank's groups imply.
+    """Returns which ranks are data parallel and which split the model, from this rank's groups.
 
     The model-parallel groups, repeated across the job, connect the ranks of each column. Raises
     `UnclearLayout` if a group's name contradicts how gradients are reduced, if the groups of known

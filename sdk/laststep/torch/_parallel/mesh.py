@@ -33,13 +33,13 @@ REMEDY = (
 
 
 class _SharedLayout:
-    """Holds the State's layout for the whole process, so that Loaders outside the State agree."""
+    """Holds the State's arrangement of ranks process-wide, so that Loaders outside it agree."""
 
     def __init__(self) -> None:
         self.layout: Layout | UnclearLayout | None = None
-        """The layout that the newest State was given or has derived."""
+        """The arrangement of ranks that the newest State was given or has derived."""
         self.world: Any = None
-        """The default process group for which that layout holds."""
+        """The default process group at the time when `layout` was set. It is void under another."""
         self.joined = False
 
 
@@ -56,7 +56,7 @@ class DataParallel:
 
     def __init__(self, mesh: Any = None, group: Any = None) -> None:
         self.layout = named_layout(mesh, group)
-        """The layout that the Loader's own arguments name, or `None` if it follows the State."""
+        """The arrangement of ranks in the Loader's arguments, or `None` to use the State's."""
         self._last_answer: tuple[int, int] | None = None
 
     def rank_and_size(self) -> tuple[int, int]:
@@ -81,7 +81,7 @@ class DataParallel:
 
 
 def named_layout(mesh: Any, group: Any) -> Layout | None:
-    """Returns the layout that a `mesh=` or `data_parallel=` argument names, if either is set."""
+    """Returns the arrangement of ranks that `mesh=` or `data_parallel=` names, if either is set."""
     if mesh is not None and group is not None:
         raise TypeError("pass either mesh= or data_parallel=, not both")
     if mesh is not None and not is_mesh(mesh):
@@ -100,7 +100,7 @@ def named_layout(mesh: Any, group: Any) -> Layout | None:
 
 
 def derive(groups: Iterable[Group]) -> Layout | UnclearLayout:
-    """Returns the layout that this rank's groups imply, or else the error that says why not."""
+    """Returns the arrangement of ranks that `groups` imply, or an error if that is unclear."""
     try:
         return from_groups(groups, *rank_and_world_size())
     except UnclearLayout as error:
@@ -108,7 +108,7 @@ def derive(groups: Iterable[Group]) -> Layout | UnclearLayout:
 
 
 def share(layout: Layout | UnclearLayout, *, joined: bool) -> None:
-    """Makes `layout` the layout of every Loader that names none.
+    """Sets the arrangement of ranks for every Loader that has no `mesh=` or `data_parallel=`.
 
     A layout from a State that has `joined` is not replaced by that of a State that has not.
     """
@@ -127,7 +127,7 @@ def _world() -> Any:
 
 
 def _shared_layout(world_size: int) -> Layout | UnclearLayout:
-    """Returns the State's layout, or without a State what the script's named meshes imply."""
+    """Returns the State's arrangement of ranks, or without a State what named meshes imply."""
     if not is_distributed():
         return all_data_parallel(world_size)
     if _shared.layout is not None and _shared.world is _world():

@@ -1,4 +1,4 @@
-"""Picks the rank of a checkpoint whose state this rank loads, after the job has changed shape.
+"""Picks the rank of a checkpoint whose state this rank loads, after a change of size or mesh.
 
 A rank loads the state of a rank that held the same part of the model. That is right only if all
 ranks that held that part were replicas, so their weights are compared before any is loaded.
@@ -25,17 +25,17 @@ class Source:
     writer: int
     """The rank, in the attempt that saved, whose files this rank loads."""
     unchanged: bool = False
-    """Whether the job has the same size and layout as when it saved."""
+    """Whether the job has the same number and arrangement of ranks as when it saved."""
     is_new: bool = False
-    """Whether no rank had this place before, so that the writer's generators must not be copied."""
+    """Whether this rank has no counterpart in the checkpoint, and so loads no random states."""
     compared: tuple[int, ...] = ()
-    """The ranks of the checkpoint that this rank checks to be replicas of the writer."""
+    """The checkpoint's ranks whose weights this rank checks to be equal to those of `writer`."""
     replicas: int = 1
-    """How many ranks of the checkpoint held the same part of the model as the writer."""
+    """How many ranks of the checkpoint held the same part of the model as `writer`."""
 
 
 def describe(layout: Layout | None) -> dict[str, Any] | None:
-    """Returns a layout as plain data, for a checkpoint."""
+    """Returns an arrangement of ranks as plain data, for a checkpoint."""
     return {"rows": layout.rows, "names": layout.names} if layout else None
 
 

@@ -1,4 +1,4 @@
-"""Settles the layout of a State's ranks, as the script names it or as its items imply."""
+"""Decides which ranks are data parallel, from a State's arguments or else from its items."""
 
 from __future__ import annotations
 
@@ -37,17 +37,16 @@ class Topology:
             mesh.named_layout(self._mesh, arguments.get("data_parallel"))  # raises
         self._named = mesh.named_layout(None, arguments.get("data_parallel"))
         self.layout: Layout | None = None
-        """The layout, or `None` if it is unclear, which matters only to a Loader and to a resize.
-        """
+        """The arrangement of ranks, or `None` if unclear. Only a Loader and a resize need it."""
         self.wrapped: set[int] = set()
         """The `id` of each parameter under DDP."""
         self.assumed = False
-        """Whether all ranks are taken to be data parallel only because there is no group at all."""
+        """Whether all ranks count as data parallel only because no mesh or group says otherwise."""
 
     def resolve(
         self, modules: list[Any], tensors: list[Any], wrappers: list[Any], named: Sequence[Layout]
     ) -> Layout | UnclearLayout:
-        """Determines the layout, and returns it or the error that says why it is unclear.
+        """Works out how the ranks are arranged, and returns that or an error that says why not.
 
         `named` has the layouts that the State's Loaders name in their own arguments.
         """

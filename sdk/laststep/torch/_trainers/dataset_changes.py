@@ -79,7 +79,7 @@ class DatasetChanges:
                     self._note_as_built(path)
 
     def forget_changes(self) -> None:
-        """Takes the objects as they are now for the condition in which every attempt finds them."""
+        """Records the datasets, transforms and samplers as they are now, as if newly built."""
         for path in self._owners:
             self._note_as_built(path)
 
@@ -94,7 +94,7 @@ class DatasetChanges:
 
     @contextlib.contextmanager
     def loading(self) -> Iterator[None]:
-        """Runs a block that loads a batch, and then ignores the attributes that it changed."""
+        """Runs a block that loads a batch, and leaves the attributes that it changes unsaved."""
         before, lengths = self._snapshot(), self._lengths()
         try:
             yield
@@ -103,7 +103,7 @@ class DatasetChanges:
             self._set_by_loading |= {key for key, _ in self._lengths().items() - lengths.items()}
 
     def assignments(self) -> dict[Key, Any]:
-        """Returns the attributes that hooks have assigned.
+        """Returns what a trainer's hooks have assigned to datasets, transforms and samplers.
 
         It is cheap enough to call for each batch.
         """
@@ -143,7 +143,7 @@ class DatasetChanges:
                 vars(self._owners[path])[name] = self._as_built[path][name]
 
     def assign(self, changes: Mapping[Key, Any]) -> None:
-        """Applies to the tracked objects a result of `changes`."""
+        """Makes the changes that `changes` returned in the datasets, transforms and samplers."""
         for (path, name), value in changes.items():
             if path not in self._owners:
                 continue
@@ -161,7 +161,7 @@ class DatasetChanges:
                 sequence[:] = [elements[i] for i in order] if is_list else elements[order]
 
     def restore(self, packed: Mapping[Key, Any], unpickle: bool) -> list[str]:
-        """Applies a result of `pack`, and returns the names of the attributes that are lost.
+        """Applies the changes that `pack` stored, and returns the attributes that are lost.
 
         Values that were pickled count as lost unless `unpickle` is set.
         """

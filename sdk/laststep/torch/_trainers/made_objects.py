@@ -82,9 +82,7 @@ class MadeObjects:
                 findings.note_difference(owner, resumed_at, message)
 
     def require_restorable(self, hook: str, remedy: str) -> None:
-        """Raises `UsageError` if `hook`, which a resume skips, has set an attribute that is not
-        saved.
-        """
+        """Raises `UsageError` if `hook`, which a resume skips, has set an unsaved attribute."""
         shared = set(map(id, self._references().values()))
         kept = self.describe()
         for place, value in self._made().items():
@@ -96,7 +94,7 @@ class MadeObjects:
                 )
 
     def _attributes(self) -> dict[Place, Any]:
-        """Returns the owners' attributes that hold objects, as opposed to plain data."""
+        """Returns the tracked objects' attributes that are neither plain data nor containers."""
         return {
             (owner, name): value
             for owner, each in self._owners.items()

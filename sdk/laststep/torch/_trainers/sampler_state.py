@@ -1,4 +1,4 @@
-"""Saves the counters and orders that a DataLoader's samplers keep from one pass to the next."""
+"""Saves the counters and orders that a DataLoader's samplers keep from one epoch to the next."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from torch.utils.data import IterableDataset
 
 
 class SamplerState:
-    """The integers and index lists in a DataLoader's samplers, and in its dataset if a stream."""
+    """Tracks the integers and index lists in a DataLoader's samplers and its `IterableDataset`."""
 
     def __init__(self, loader: Any) -> None:
         self._loader = loader
@@ -24,9 +24,7 @@ class SamplerState:
         return {key: now[key] for key in built if key in now and not _equal(built[key], now[key])}
 
     def restore(self, changed: Mapping[tuple[str, str], Any]) -> None:
-        """Sets the attributes that `changed` returned, and resets all others to how they were
-        built.
-        """
+        """Sets the attributes that `changed` returned, and resets the others to how they began."""
         owners = self._owners()
         # An `iter()` whose batches were discarded may have changed others.
         for (path, name), value in (self._as_built | dict(changed)).items():
@@ -34,7 +32,7 @@ class SamplerState:
                 vars(owners[path])[name] = _copied(value)
 
     def _owners(self) -> dict[str, Any]:
-        """Returns the samplers, or the stream, which may keep state from one pass to the next."""
+        """Returns the samplers and any `IterableDataset`, which may keep state between epochs."""
         found = {"dataset": self._loader.dataset} if self._is_stream else {}
         path, sampler = "sampler", self._loader._index_sampler
         while sampler is not None and not any(sampler is each for each in found.values()):

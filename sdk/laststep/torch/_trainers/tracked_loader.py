@@ -33,7 +33,7 @@ def can_track(loader: Any) -> bool:
 
 
 class TrackedLoader:
-    """Makes one plain DataLoader resumable, by following its passes from now until `close()`.
+    """Makes one plain DataLoader resumable, by tracking its iterators from now until `close()`.
 
     Build it before the first `iter(loader)`. `describe` returns plain data for a checkpoint, and
     `resume` makes the next `iter(loader)` continue from there.
@@ -62,13 +62,14 @@ class TrackedLoader:
 
     @property
     def batches(self) -> int:
-        """The number of batches that the current pass has yielded or skipped."""
+        """The number of batches that the current `iter(loader)` has yielded or skipped."""
         return self._pass.batches if self._pass else 0
 
     def describe(self, batches: int | None) -> dict[str, Any]:
-        """Describes the current pass as it was when `batches` of it had been used.
+        """Returns what resumes the current `iter(loader)` after its first `batches` batches.
 
-        `None` means that the pass is over, used up or not, and the next `iter()` begins another.
+        `None` means that this iteration is over, used up or not, and the next `iter()` begins
+        another.
         """
         current = self._pass
         held = self._generators(with_globals=False).capture()
@@ -101,7 +102,7 @@ class TrackedLoader:
 
         The skipped batches of a dataset with indices are not loaded. A stream is read again, within
         `iter()`. Neither touches the global generators, which the caller restores. With `batches`
-        of 0, the described pass starts again. Without `saved`, batches are only skipped.
+        of 0, the described iteration starts again. Without `saved`, batches are only skipped.
         """
         self._next = upcoming = _Pass(self, batches)
         if saved is None:
@@ -118,7 +119,7 @@ class TrackedLoader:
         self._next.sampler = batches
 
     def _begin_pass(self) -> _Pass:
-        """Makes the pass that `resume` has prepared, or else a new pass, the current pass."""
+        """Starts the record of a new `iter(loader)`, from anything that `resume` has prepared."""
         self._pass, self._next = self._next or _Pass(self, 0), None
         self._pass.begin()
         return self._pass
@@ -140,20 +141,20 @@ class _Pass:
 
     def __init__(self, tracked: TrackedLoader, skip: int) -> None:
         self._tracked, self.skip, self.batches = tracked, skip, skip
-        """How many batches at the start were used before the checkpoint."""
+        """`skip` is how many of the first batches were used before the checkpoint."""
         self.sampler: Iterable[Any] = tracked.loader._index_sampler
         self.seed: int | None = None
         self.reused = False
-        """Whether the pass runs on persistent workers that were started for an earlier pass."""
+        """Whether this iteration runs on persistent workers that an earlier one has started."""
         self.first_states: list[Any] = [None] * max(tracked.loader.num_workers, 1)
-        """Each DataLoader worker's state at the start of the pass."""
+        """Each DataLoader worker's random states and counters at the start of this iteration."""
         self.states = self.first_states
         self.attributes: dict[tuple[str, str], Any] = {}
         self._saved_draws: Mapping[str, Any] | None = None
         self._history: deque[list[Any]] = deque(maxlen=_MAX_READ_AHEAD)
 
     def load(self, saved: Mapping[str, Any]) -> None:
-        """Takes over a pass that `TrackedLoader.describe` has saved."""
+        """Loads the seed and the states of an iteration that `TrackedLoader.describe` has saved."""
         self.seed, self.reused = saved["seed"], saved["reused"]
         self._saved_draws = saved.get("draws")
         self._tracked._samplers.restore(saved["attributes"])
@@ -199,7 +200,7 @@ class _Pass:
 
 
 class _Indices:
-    """A sampler that forwards to the current pass, for an iterator that may serve many passes.
+    """A sampler that yields the current epoch's indices, for an iterator that serves many epochs.
 
     Its first `unused_passes` iterations are empty, so that they draw no random numbers.
     """
@@ -218,7 +219,7 @@ class _Indices:
 
 
 class _View:
-    """A proxy for the DataLoader that gives PyTorch's iterator a tracking sampler and context."""
+    """A proxy for a DataLoader, with a tracking sampler and multiprocessing context for PyTorch."""
 
     def __init__(self, tracked: TrackedLoader, current: _Pass) -> None:
         self._loader = loader = tracked.loader
@@ -276,7 +277,7 @@ class _InProcess(_SingleProcessDataLoaderIter):
 class _InWorkers(_MultiProcessingDataLoaderIter):
     """The tracking iterator of a DataLoader with worker processes.
 
-    With persistent workers, the same iterator serves every pass.
+    With persistent workers, the same iterator serves every `iter(loader)`.
     """
 
     _shutdown = True  # for `__del__`, should the constructor fail early
@@ -290,7 +291,7 @@ class _InWorkers(_MultiProcessingDataLoaderIter):
         super().__init__(_View(tracked, self._pass))
 
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
-        """Begins a pass, restoring the workers' states and skipping the batches already used."""
+        """Begins an iteration, restoring the workers' states and skipping the used batches."""
         if not first_iter:
             self._pass = self._tracked._begin_pass()
             self._pass.reused = True
@@ -313,16 +314,14 @@ class _InWorkers(_MultiProcessingDataLoaderIter):
                 next(self, None)
 
     def _try_put_index(self) -> None:
-        """Sends out the next task, after skipping the workers whose turns came before the
-        checkpoint.
-        """
+        """Requests the next batch, from the worker that would have loaded it without a resume."""
         for _ in range(self._turns_to_skip):
             next(self._worker_queue_idx_cycle)
         self._turns_to_skip = 0
         super()._try_put_index()
 
     def _get_data(self) -> Any:
-        """Receives a worker's result, and takes off the state that came with it."""
+        """Receives a DataLoader worker's result, and records the random states sent with it."""
         result, data = super()._get_data()  # type: ignore[no-untyped-call]
         self._latest[result.worker] = result.state
         if isinstance(result.task, int):
@@ -339,7 +338,7 @@ class _InWorkers(_MultiProcessingDataLoaderIter):
         """Waits for the batches that were requested and not used, and returns the workers' states.
 
         Persistent workers load those batches, and draw random numbers for them, before the next
-        pass.
+        epoch.
         """
         for task, info in list(self._task_info.items()):
             while len(self._task_info[task]) == 1 and self._workers_status[info[0]]:
