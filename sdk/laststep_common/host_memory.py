@@ -24,11 +24,11 @@ class Budget:
 def take(
     start: int, end: int, headroom_share: float, allocate: Callable[[int, int], object]
 ) -> bool:
-    """Calls `allocate(offset, length)` for each piece of a range, while the rest of it has room.
+    """Allocates the bytes from `start` to `end` in pieces, as long as the rest fits in memory.
 
-    `headroom_share` is the share of every memory limit that must stay free. A pod's ranks allocate
-    side by side, so one check at the start would not see the others' needs. Returns whether the
-    whole range was allocated.
+    It calls `allocate(offset, length)` for each piece, and returns whether the whole range was
+    allocated. `headroom_share` is the share of every memory limit that must stay free. A pod's
+    ranks allocate side by side, so one check at the start would not see the others' needs.
     """
     for offset in range(start, end, PIECE_BYTES):
         if end - start > PIECE_BYTES and not has_room(end - offset, headroom_share):

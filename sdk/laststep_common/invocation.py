@@ -16,7 +16,7 @@ _OPTION = re.compile(r"-(?=.)([bBdOPqRsSuv]*)(?:([cmWX])(.*))?", re.DOTALL)
 
 
 class NotForkable(Exception):
-    """An error that says why ranks cannot be forked with `spec.preload`, and must start cold."""
+    """An error that says why ranks cannot be forked for `spec.preload`, and must start afresh."""
 
 
 @dataclass(frozen=True)

@@ -16,21 +16,21 @@ class LogOnce:
     def warning(
         self, key: Hashable, message: str, *args: object, extra: Mapping[str, object] | None = None
     ) -> None:
-        """Logs as `Logger.warning` does, unless this problem has been logged and has not ended."""
+        """Logs a warning, unless one with this `key` has been logged since its last `reset`."""
         if key not in self._logged:
             self._logged.add(key)
             self._log.warning(message, *args, extra=extra, stacklevel=2)
 
     def exception(self, key: Hashable, message: str, *args: object) -> None:
-        """Logs as `Logger.exception` does, unless this problem was logged and has not ended."""
+        """Logs the current exception, unless this `key` has been logged since its last `reset`."""
         if key not in self._logged:
             self._logged.add(key)
             self._log.exception(message, *args, stacklevel=2)
 
     def reset(self, keep: Collection[Hashable] = ()) -> bool:
-        """Ends all problems but those in `keep`, so that each is logged again if it comes back.
+        """Forgets the logged problems but those in `keep`, so each is logged again if it recurs.
 
-        Returns whether any had been logged.
+        Returns whether it forgot any.
         """
         ended = self._logged.difference(keep)
         self._logged -= ended

@@ -22,7 +22,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 _LAUNCHERS = {"accelerate", "accelerate-launch", "accelerate.commands.launch", "torchrun"}
 _WRAPPERS = {"time", "timeout"}
 _FILTERS = {"tee", "cat", "grep", "sed", "awk", "gawk", "mawk"}
-# A launcher and a library of different releases know each other by it.
+# The name of a process that passes signals on to its ranks. Other releases look for it too.
 RELAY_NAME = b"laststep-agent"
 _libc = ctypes.CDLL(None)
 _prctl = _libc.prctl
@@ -121,7 +121,10 @@ def find_ranks(pid: int) -> list[int]:
 
 
 def _started_ranks(pid: int, children: Mapping[int, list[int]]) -> list[int]:
-    """Returns the topmost processes at or below `pid` that have a `LOCAL_RANK` or are a relay."""
+    """Returns the topmost processes at or below `pid` that are ranks, or that signal ranks.
+
+    A rank is known by its `LOCAL_RANK`, and a process that passes signals on by `RELAY_NAME`.
+    """
     if _read(pid, "comm").strip() == RELAY_NAME:
         return [pid]
     if _local_rank(pid) is not None:
@@ -171,7 +174,7 @@ def _read(pid: int, name: str) -> bytes:
 
 
 def descendants_of_ranks(pids: list[int]) -> list[int]:
-    """Returns the descendants, such as DataLoader workers, of the joined ranks among `pids`."""
+    """Returns the descendants, such as DataLoader workers, of the `pids` that called `join`."""
     ranks = [pid for pid in pids if _handles(pid, stack_dump.SIGNAL)]
     return [pid for pid in _below(ranks) if pid not in ranks]
 

@@ -1,4 +1,4 @@
-"""Prints a hung rank's main thread's stack ahead of Python's dump of all threads.
+"""Prints the stack of a hung rank's main thread, ahead of Python's dump of all threads.
 
 That dump comes to the main thread last, and may never get there: it stops after 100 threads, and
 can crash on the frames of a thread that is running.

@@ -21,7 +21,7 @@ log = logging.getLogger("laststep")
 
 PREFIX = "laststep.done."
 SUPERSEDED = "superseded"
-"""The name of a file in a done folder which says that the ranks may have deleted the save."""
+"""The name of the file that marks a save as given up for a newer one, and perhaps deleted."""
 
 Status = Literal["writing", "failed", "not-finite", "done"]
 WHOLE: tuple[Status, ...] = ("not-finite", "done")
@@ -42,14 +42,14 @@ def file_name(ranks: range, world_size: int, status: Status) -> str:
 def entry(
     checkpoint_name: str, origin: str, result: SaveResult, ranks: range, world_size: int
 ) -> tuple[str, bytes]:
-    """Returns the path, relative to the job's, and the content of these ranks' done file."""
+    """Returns the path of these ranks' done file within `checkpoint.path`, and its content."""
     status: Status = "failed" if result.error else "not-finite" if result.not_finite else "done"
     path = f"{folder(checkpoint_name)}/{file_name(ranks, world_size, status)}"
     return path, codec.encode({"origin": origin, "result": result})
 
 
 def finished(names: Iterable[str]) -> list[str]:
-    """Returns the names in a done folder that hold a result, in the order of their ranks."""
+    """Returns the names of the done files whose ranks have finished or failed, in rank order."""
     matches = filter(None, map(_NAME.fullmatch, names))
     return [match[0] for match in sorted(matches, key=lambda match: int(match[1]))]
 
@@ -96,7 +96,7 @@ class DoneFile:
         self.path = self._root / folder(self._name) / name
 
     def begin(self) -> None:
-        """Creates the file, empty and with the status `writing`."""
+        """Creates the done file, empty and with the status `writing` in its name."""
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             self.path.touch()
@@ -104,7 +104,7 @@ class DoneFile:
             log.debug("cannot create %s: %s", self.path, error)  # `finish` warns
 
     def finish(self, result: SaveResult) -> None:
-        """Records the result in the file and its name. Call it after flushing the save's files."""
+        """Records a save's result in the done file. Call it after flushing the save's files."""
         name, data = entry(self._name, self._origin, result, self._ranks, self._world_size)
         try:
             if not result.error:  # on a full disk the rename alone may still work

@@ -1,7 +1,7 @@
-"""Defines the names that `laststep drill` shares with its probe in each rank."""
+"""Defines the names that `laststep drill` shares with the code that traces each rank's steps."""
 
 DIRECTORY_VARIABLE = "LASTSTEP_DRILL_DIRECTORY"
-"""The environment variable that names the folder for the ranks' traces, and turns the probe on."""
+"""The environment variable that makes each rank trace its steps, into the folder that it names."""
 STEPS_VARIABLE = "LASTSTEP_DRILL_STEPS"
 
 CARRIED = "variable:"

@@ -39,7 +39,11 @@ def folder() -> Path | None:
 
 @dataclass(frozen=True)
 class Copy:
-    """A copy of the file `original`: `head`, then `length` bytes of a slot from `start`."""
+    """The memory tier's copy of the checkpoint file `original`.
+
+    The copy is the bytes of `head`, followed by `length` bytes of a rank's staging buffer from the
+    offset `start`.
+    """
 
     original: Path
     head: bytes
@@ -71,7 +75,7 @@ class Slot:
 
     @classmethod
     def claim(cls) -> Slot | None:
-        """Locks and returns this rank's slot, or `None` if it is taken or the tier is off."""
+        """Locks and returns this rank's memory tier file, or `None` if it is unavailable."""
         if (place := folder()) is None:
             return None
         path = place / f"{os.environ.get('LOCAL_RANK', '0')}{_STAGING}"
@@ -89,14 +93,14 @@ class Slot:
 
     @property
     def ours(self) -> bool:
-        """Whether this process claimed the slot, rather than inheriting it in a fork."""
+        """Whether this process locked the memory tier file, and did not inherit it in a fork."""
         return self._pid == os.getpid()
 
     def allocate(self, size: int, headroom_share: float) -> int | None:
-        """Grows the slot to `size` bytes, keeping its content, and returns a descriptor to map.
+        """Grows the memory tier file to `size` bytes, and returns a descriptor to map.
 
-        `headroom_share` is the share of the container's memory limit that must stay free. If there
-        is no room, the slot is emptied and the result is `None`.
+        The content is kept. `headroom_share` is the share of the container's memory limit that must
+        stay free. If there is no room, the file is emptied and the result is `None`.
         """
         descriptor = self._descriptor
         with contextlib.suppress(OSError):
@@ -114,7 +118,7 @@ class Slot:
         return None
 
     def _has_room(self, wanted: int) -> bool:
-        """Returns whether the slot's file system has `wanted` more bytes to give."""
+        """Returns whether the memory tier's file system has `wanted` more bytes to give."""
         # Half of /dev/shm is left to DataLoader workers and to NCCL.
         space = os.fstatvfs(self._descriptor)
         contended = self._label.is_relative_to(SHARED_MEMORY)
@@ -122,14 +126,18 @@ class Slot:
         return available * space.f_frsize >= max(wanted, 0)
 
     def withdraw(self) -> None:
-        """Deletes the slot's label, once no reader holds it. Call it before changing the slot."""
+        """Stops offering this rank's copies in the memory tier, once nobody is reading them.
+
+        It deletes the label file that lists them. Call it before changing the staging buffer.
+        """
         with contextlib.suppress(FileNotFoundError), _locked(self._label, fcntl.LOCK_EX):
             self._label.unlink()
 
     def offer(self, uuid: str, copies: Iterable[Copy]) -> None:
-        """Labels the slot as holding these copies of a checkpoint's files, which must be written.
+        """Announces that this rank's staging buffer holds these copies of a checkpoint's files.
 
-        If the label cannot be written, readers simply find no copy.
+        Call it once the copies are complete. It lists them in a label file, and if that cannot be
+        written, readers simply find no copy.
         """
         draft = self._label.with_suffix(_DRAFT)
         with contextlib.suppress(OSError):
@@ -144,7 +152,7 @@ class Slot:
 
 @dataclass(frozen=True)
 class Offer:
-    """The copies of one checkpoint's files that one slot, the file `staging`, holds."""
+    """The copies of a checkpoint's files that one rank's memory tier file, `staging`, holds."""
 
     uuid: str
     staging: Path
@@ -167,13 +175,13 @@ class Offer:
             file.write(self.uuid)
 
     def discard(self) -> None:
-        """Deletes the slot's label, so that nobody reads these copies again."""
+        """Deletes the label file that lists these copies, so that nobody reads them again."""
         self.staging.with_suffix(_LABEL).unlink(missing_ok=True)
 
 
 @contextlib.contextmanager
 def offers(place: Path | None, uuid: str) -> Iterator[list[Offer]]:
-    """Yields the slots in the folder `place` that hold copies of the checkpoint `uuid`.
+    """Yields each rank's copies of the checkpoint `uuid` in the memory tier's folder, `place`.
 
     Nothing overwrites the copies until the block ends.
     """
@@ -202,7 +210,7 @@ def clear(place: Path | None) -> None:
 
 
 def _copies(descriptor: int, uuid: str) -> tuple[Copy, ...]:
-    """Returns the copies that an open label lists, if it is for the checkpoint `uuid`."""
+    """Returns the copies that an open label file lists, if they are of the checkpoint `uuid`."""
     status = os.fstat(descriptor)
     label = json.loads(os.read(descriptor, status.st_size))
     # With no links, it was withdrawn while we waited for the lock.

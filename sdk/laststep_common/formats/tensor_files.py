@@ -93,10 +93,10 @@ class Box:
             yield from self.narrow(axis, start, min(step, rows - start)).blocks(limit)
 
     def runs(self, source: Box, target: Box) -> Iterator[tuple[int, int, int]]:
-        """Yields the stretches of this box that are contiguous in both `source` and `target`.
+        """Yields the runs of this box's elements that are contiguous in both `source` and `target`.
 
-        Both must contain this box. Each stretch is its flat index in `source`, its flat index in
-        `target`, and its number of elements.
+        Both must contain this box. Each run is given as its flat index in `source`, its flat index
+        in `target`, and its number of elements.
         """
         if self == source == target:
             yield 0, 0, self.count
@@ -126,7 +126,7 @@ def padded(size: int) -> int:
 
 
 def header(entries: Iterable[tuple[str, str, Box]]) -> bytes:
-    """Returns the header of a safetensors file for these (name, dtype, box), in this order."""
+    """Returns a safetensors header for these parts of tensors, each a (name, dtype, box)."""
     table: dict[str, Any] = {}
     offsets = {}
     end = 0
@@ -148,7 +148,7 @@ def is_tensor(node: Any) -> bool:
 
 @dataclass(frozen=True)
 class Extent:
-    """The place of a box's data: a file, and the byte at which the data starts."""
+    """The place where a rectangular part of a tensor is stored: a file and a byte offset."""
 
     path: Path
     start: int
@@ -187,7 +187,11 @@ class Stored:
         self._shared: dict[str, list[Extent]] = {}
 
     def locate(self, reference: dict[str, Any], box: Box) -> list[Extent]:
-        """Returns the extents that together hold a box of the referenced tensor, or raises."""
+        """Returns where the pieces of the part `box` of a tensor are stored.
+
+        `reference` is the tensor's entry in `state.json`. Raises `ValueError` if the checkpoint
+        does not hold all of that part.
+        """
         name = reference["$tensor"]
         # Sharded state at an unchanged size is all in one folder: look no further then.
         for everywhere in (False,) if "rank" in reference else (False, True):
@@ -198,12 +202,12 @@ class Stored:
         raise ValueError(f"{self.directory} does not hold all of the tensor {name}")
 
     def written(self, reference: dict[str, Any]) -> list[Extent]:
-        """Returns the extents of the referenced tensor that this rank wrote, ordered by offset."""
+        """Returns where this rank stored its parts of a tensor, in their order in the tensor."""
         extents = self._of(self.rank).get(reference["$tensor"], [])
         return sorted(extents, key=lambda extent: extent.box.offsets)
 
     def _of_all(self) -> dict[str, list[Extent]]:
-        """Returns the extents that any rank wrote, by the tensor's name."""
+        """Returns where all ranks stored their parts of each tensor, by the tensor's name."""
         if not self._shared:
             for rank in range(self.world_size):
                 for name, extents in self._of(rank).items():
@@ -211,7 +215,7 @@ class Stored:
         return self._shared
 
     def _of(self, rank: int) -> dict[str, list[Extent]]:
-        """Returns the extents that one rank wrote, by the tensor's name."""
+        """Returns where one rank stored its parts of each tensor, by the tensor's name."""
         if rank not in self._extents:
             extents = self._extents[rank] = {}
             for path in (self.directory / rank_folder(rank)).glob("tensors-*.safetensors"):
@@ -230,7 +234,7 @@ class Stored:
 
 
 class Reader(contextlib.ExitStack):
-    """Reads boxes from a checkpoint's files. Use it as a context manager.
+    """Reads parts of tensors from a checkpoint's files. Use it as a context manager.
 
     It keeps the last file open, which saves a round trip and keeps the kernel reading ahead.
     """
@@ -238,9 +242,7 @@ class Reader(contextlib.ExitStack):
     _path: Path | None = None
 
     def read(self, extents: Sequence[Extent], box: Box, into: memoryview) -> None:
-        """Fills `into` with the elements of `box`, in row-major order, from the extents that hold
-        it.
-        """
+        """Reads the part `box` of a tensor from `extents` into `into`, in row-major order."""
         for extent in extents:
             if extent.path != self._path:
                 self.close()
@@ -269,7 +271,7 @@ def _read_header(path: Path, file: BinaryIO, size: int) -> tuple[Any, int]:
 
 
 def _extents(table: Any, path: Path, start: int) -> Iterator[tuple[str, Extent]]:
-    """Yields the name and extent of each tensor in the table of a safetensors file."""
+    """Yields each tensor's name and where its data lies, from a safetensors file's header."""
     offsets = json.loads(table.pop("__metadata__").get("offsets", "{}"))
     for name, entry in table.items():
         shape = tuple(entry["shape"])

@@ -14,7 +14,7 @@ _hints = functools.cache(functools.partial(get_type_hints, include_extras=True))
 
 @dataclasses.dataclass(frozen=True)
 class Otherwise:
-    """An annotation for a `Literal` that names the value that any unknown string is read as."""
+    """An annotation that makes a `Literal` field read any unknown string as `fallback`."""
 
     fallback: str
 

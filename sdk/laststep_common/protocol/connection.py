@@ -19,7 +19,8 @@ Orders = TypeVar("Orders")
 
 REDIAL_SECONDS = 0.1
 PROGRESS_MILLISECONDS = 200
-# Each update takes a core from training, here and in the sidecar, so a calm job sends fewer.
+# Each update takes a core from training, here and in the sidecar. So they are sent less often once
+# there have been no orders and no urgent status for `CALM_AFTER_SECONDS`.
 CALM_PROGRESS_MILLISECONDS = 1000
 CALM_AFTER_SECONDS = 2.0
 

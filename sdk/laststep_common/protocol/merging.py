@@ -33,7 +33,7 @@ def earliest_differences(differences: Iterable[Difference]) -> tuple[Difference,
 
 
 def merge_measures(parts: Sequence[Measures]) -> Measures:
-    """Merges the measures of a worker's ranks, or of a job's workers, into one.
+    """Merges the times and energy measured by a worker's ranks, or by a job's workers, into one.
 
     While one rank restores or stalls, the others wait for it inside a step. So the job loses what
     its worst rank loses, and only the rest is training.

@@ -34,7 +34,7 @@ MAX_FINDING_LENGTH = 512
 MAX_RECORDING_RANKS = 8
 MAX_SERIES = 3
 MAX_RECORDED_STEPS = 16
-"""The most steps that a rank records after one checkpoint, for the resume check."""
+"""The most steps after one checkpoint whose digests a rank keeps, to check a resume against."""
 MAX_DIGESTS = 8
 MAX_RATES = 8
 
@@ -66,9 +66,12 @@ Reason = Literal["preemption", "suspend", "resize", "stop", "final", "manual", "
 REASONS: tuple[Reason, ...] = get_args(Reason)
 
 End = Literal["total", "finish", "stop"]
-"""The ways in which a loop ends. Only a run that reached its total can go on with a larger one."""
+"""The ways in which a training loop ends: at its total of steps, by `job.finish`, or by a stop.
 
-# The same enums as the types of fields, which a later release may have filled.
+Only a run that reached its total can go on with a larger one.
+"""
+
+# Fields have these types, which also accept a value that a later release has added to the enum.
 AnyReason = Annotated[Reason, Otherwise("manual")]
 AnyEnd = Annotated[End, Otherwise("finish")]
 Gate = Annotated[Literal["closed", "open", "dismissed", "unknown"], Otherwise("unknown")]
@@ -105,7 +108,7 @@ class File:
     size: int
     checksum: str | None = None
     reader: int | None = None
-    """The only rank that needs the file while the job keeps its shape, or `None` if any may."""
+    """The only rank that loads the file at the same spec and world size, or `None` if any may."""
 
 
 @dataclass(frozen=True)
@@ -118,7 +121,7 @@ class Stop:
 
 @dataclass(frozen=True)
 class Vote:
-    """A rank's answer to a sync round: its fence, the step that it will not pass undecided."""
+    """A rank's answer to a sync round: the step that it will not pass until that is decided."""
 
     round: int
     fence: int
@@ -136,7 +139,10 @@ class Decision:
     stop: str | None = None
     """The reason for stopping, if the ranks are to leave the loop at this step."""
     max_unsaved_steps: int | None = None
-    """From this step on, ranks save without a round when this many steps past their last save."""
+    """How many steps past their last save the ranks save by themselves, without a sync round.
+
+    It applies from this decision's step on.
+    """
     saves: bool = True
     """Whether the ranks save at this step.
 
@@ -148,7 +154,10 @@ class Decision:
 
 @dataclass(frozen=True)
 class Save:
-    """One save. Every rank makes the same saves in the same order, so `ordinal` identifies it."""
+    """The identity and the purpose of one save, which are the same on every rank.
+
+    `ordinal` numbers an attempt's saves from 0. Every rank makes the same saves in the same order.
+    """
 
     ordinal: int
     step: int
@@ -172,7 +181,7 @@ class SaveResult:
     error: str | None = None
     """Why the save failed, and on which rank, or `None` if it was written."""
     files: tuple[File, ...] = ()
-    """The files that are known without a listing, such as those that the state has declared."""
+    """The save's files that are known without listing its folder, as when the state named them."""
     seconds: float = 0.0
     """How long the save took, from its start until its files were flushed."""
     stall_seconds: float = 0.0
@@ -187,7 +196,7 @@ class SaveResult:
     superseded: bool = False
     """Whether the save was given up for a newer one. `error` is set too, for older coordinators."""
     permanent: bool = False
-    """Whether the error lies in the files that the script writes, so a retry would fail too."""
+    """Whether the script's own files caused the error, so that a retry would fail too."""
 
 
 @dataclass(frozen=True)
@@ -272,14 +281,18 @@ class StepRecord:
     step: int
     """The number of steps that were complete when this step began."""
     digests: dict[str, int] = field(default_factory=dict)
-    """The step's checksums, by item. A key's part after a slash keeps unlike digests apart."""
+    """The checksums of the step's batch, model input and random generators, by name.
+
+    A key may end in conditions after a slash, such as the device, so that only checksums taken
+    under the same conditions are compared.
+    """
     rates: tuple[float, ...] = ()
     """The learning rates of the first parameter groups."""
 
 
 @dataclass(frozen=True)
 class StepSeries:
-    """The recorded steps that one rank has trained since one checkpoint."""
+    """The digests of some steps that one rank has trained since one checkpoint."""
 
     checkpoint: str
     """The UUID of the checkpoint that the steps follow."""
@@ -308,23 +321,26 @@ class RankStatus:
     """The `version` of the latest orders that the rank has applied."""
     vote: Vote | None = None
     stop: Stop | None = None
-    """The stop that the rank has proposed, until the ranks have agreed on one."""
+    """The rank's request to end training with `job.stop`, until a sync round has decided it."""
     saves_begun: int = 0
     results: tuple[SaveResult, ...] = ()
-    """The oldest unsettled saves' results, and the first few from `RankOrders.results_from`."""
+    """The results of the rank's saves that the coordinator has yet to commit or discard.
+
+    Only the oldest few are sent, and the first few from `RankOrders.results_from` on.
+    """
     wants: str | None = None
-    """The name of a checkpoint that the rank has asked to have verified, as local files."""
+    """The name of the checkpoint that `job.best` needs to have verified, as local files."""
     ended_at: int | None = None
-    """The step at which the rank has ended its loop, until the final save is settled."""
+    """The step at which the rank has left its loop, until its last save is committed or fails."""
     metrics: dict[str, float] = field(default_factory=dict)
     train_state: dict[str, int | float | bool] = field(default_factory=dict)
     measures: Measures = field(default_factory=Measures)
     edits: tuple[Edit, ...] = ()
     differences: tuple[Difference, ...] = ()
     findings: int = 0
-    """How often `edits` or `differences` has changed."""
+    """How many times `edits` or `differences` has changed, which the sidecar acknowledges."""
     series: tuple[StepSeries, ...] = ()
-    """The steps recorded after the resumed checkpoint and the last two saves, oldest first."""
+    """The digests of steps after the resumed checkpoint and the last two saves, oldest first."""
     saves_unasked: bool = False
     """Whether the rank's library is new enough to follow `Decision.max_unsaved_steps`."""
     not_finite_metrics: dict[str, str] = field(default_factory=dict)
@@ -336,7 +352,7 @@ class RankOrders:
     """Everything that a rank needs to know of the job, which its sidecar sends at each change."""
 
     version: int = 0
-    """A number that never falls within an attempt, unless the store has gone back in time."""
+    """A counter of the coordinator's writes in this attempt. It falls only if etcd loses data."""
     gate: Gate = "closed"
     """The start barrier: `open` once all ranks have joined, `dismissed` if interrupted before."""
     run: str = ""
@@ -355,32 +371,39 @@ class RankOrders:
     open_round: int | None = None
     """The number of the sync round that the rank is to vote in, if one is open."""
     closed_rounds: int = 0
-    """The number of the last sync round that is decided or aborted, as all before it are."""
+    """The number of the last sync round that has been decided or aborted."""
     decisions: tuple[Decision, ...] = ()
     settled_saves: int = 0
     """The number of settled saves: every save with a lower ordinal is committed or has failed."""
     saves_allowed: int | None = None
-    """A background save waits until its ordinal is below this, so the staging directory cannot
-    fill.
+    """How many saves a rank may begin in this attempt before a background save has to wait.
+
+    This keeps the staging directory from filling up. `None` sets no limit.
     """
     save_error: str | None = None
-    """Why the last settled save failed, or `None` if it did not fail."""
+    """Why the last save that the coordinator dealt with failed, or `None` if it did not fail."""
     best: Committed | None = None
     best_is_remote: bool = False
-    """Whether `best` has yet to be downloaded or verified, which happens once a rank `wants` it."""
+    """Whether the best checkpoint must be downloaded or verified before a rank may load it.
+
+    That happens once a rank names it in `RankStatus.wants`.
+    """
     hold_at: int | None = None
     """A step at which the rank waits, so that a drill interrupts at the same step every time."""
     best_metric: str | None = None
     """The metric of `checkpoint.best`: empty if the job has none, `None` from an older sidecar."""
     best_mode: str = "min"
     findings_heard: dict[str, int] | None = None
-    """The last `RankStatus.findings` received from each rank. An older sidecar sends `None`."""
+    """The acknowledgement of each rank's edits and differences: its last `RankStatus.findings`.
+
+    An older sidecar sends `None`.
+    """
     results_from: int = 0
-    """The sidecar has the results of all saves with a lower ordinal, and asks for the next ones."""
+    """The ordinal of the first save whose result the sidecar still needs for its upload queue."""
     origin: str | None = None
     """Opaque text that ranks put in their done files. With `None`, they write no done files."""
     keep: int = 1
-    """The job's `checkpoint.keep`, which bounds the unsettled saves that ranks keep."""
+    """The job's `checkpoint.keep`, which also limits how many uncommitted saves the ranks keep."""
     pinned_steps: tuple[int, ...] = ()
     """The steps whose checkpoints must never be deleted."""
     ranks_per_worker: int = 1
@@ -416,11 +439,11 @@ class LauncherStatus:
     signalled: bool = False
     """Whether the launcher has passed a notice on as a signal, so exit code 0 is no success."""
     heard: int = 0
-    """The highest `version` of the launcher's orders, once it reports for exited ranks."""
+    """The highest `LauncherOrders.version` received, which shows if etcd has lost data since."""
     warming: bool = False
     """Whether the launcher is still importing `spec.preload`."""
     cold: str | None = None
-    """Why ranks start cold in spite of `spec.preload`."""
+    """Why the ranks start as new processes, although `spec.preload` asks for them to be forked."""
 
 
 @dataclass(frozen=True)
@@ -455,20 +478,22 @@ class LauncherOrders:
     exit_code: int | None = None
     """The code with which the launcher is to exit, once this worker has nothing more to do."""
     version: int = 0
-    """A number that never falls within an attempt, unless the store has gone back in time."""
+    """A counter of the coordinator's writes in this attempt. It falls only if etcd loses data."""
 
 
 def recording_ranks(world_size: int) -> list[int]:
-    """Returns the ranks that record steps: all of a small job, and a few spread over a large one.
+    """Returns the ranks that record digests of their steps, to check that a resume is exact.
 
-    The first and the last are among them, since they read the data in a pipeline.
+    In a small job all ranks do, and in a large one a few that are evenly spread. The first and the
+    last are among them, since they read the data in a pipeline.
     """
     count = min(world_size, MAX_RECORDING_RANKS)
     return [number * (world_size - 1) // max(count - 1, 1) for number in range(count)]
 
 
 def printable(text: str) -> str:
-    """Returns `text` cut to a message's limit, without the lone surrogates that file names can
-    bring.
+    """Returns `text` cut to `MAX_TEXT_LENGTH`, with what UTF-8 cannot encode replaced by `?`.
+
+    File names can bring such characters.
     """
     return text[:MAX_TEXT_LENGTH].encode(errors="replace").decode()

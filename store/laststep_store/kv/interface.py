@@ -58,7 +58,7 @@ class Changes:
     values: Mapping[str, bytes | None]
     revision: int = field(default=0, compare=False)
     superseded: Sequence[tuple[str, int]] = field(default=(), compare=False)
-    """The key and the value's length of each write that a later one in `values` has replaced."""
+    """The key and size of each write that is missing from `values` because it was overwritten."""
 
 
 @dataclass(frozen=True)

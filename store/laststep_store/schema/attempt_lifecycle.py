@@ -39,7 +39,7 @@ class Phase(Enum):
     ABORTED = "Aborted"
     """The start barrier will never open, so the ranks exit with nothing to save."""
     ENDING = "Ending"
-    """Every live worker stops its ranks and reports that, so that the first cause can be found."""
+    """Every live worker stops its ranks and reports back, so the operator can find what failed."""
     ENDED = "Ended"
     """The token is gone, so the attempt can commit no more checkpoints."""
 
@@ -107,7 +107,7 @@ def stage_after(phase: Phase, event: Event) -> _Stage:
 
 
 def rounds_after(attempt: Attempt, rounds: Rounds, event: Event) -> Rounds:
-    """Returns `rounds` with the start barrier that the coordinator writes when `event` happens."""
+    """Returns the coordinator's `rounds` record, with the start barrier's state after `event`."""
     phase = state_machine.advance(TRANSITIONS, phase_of(attempt, rounds), {event})
     return replace(rounds, gate=_GATES.get(phase, rounds.gate))
 

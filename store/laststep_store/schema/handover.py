@@ -102,7 +102,9 @@ def state_of(request: Request | None) -> State:
 
 
 def with_state(request: Request, state: State) -> Request | None:
-    """Returns the notice's request as it is stored in `state`, or None if none is stored then.
+    """Returns a notice's save request with the handover state `state` stored in it.
+
+    The result is None for `IDLE`, which has no request.
 
     For `WAITING`, the request must have its `switch_at` already.
     """
@@ -114,6 +116,6 @@ def with_state(request: Request, state: State) -> Request | None:
 
 
 def clock_events(request: Request, now: float) -> set[Event]:
-    """Returns `TIME_UP` if the request's `switch_at` has come, and no event otherwise."""
+    """Returns `TIME_UP` once a handover may wait no longer for its replacement, else no event."""
     is_due = request.switch_at is not None and now >= request.switch_at
     return {Event.TIME_UP} if is_due else set()

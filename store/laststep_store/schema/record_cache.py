@@ -154,7 +154,7 @@ class RecordCache:
 
     @property
     def latest_rounds(self) -> Rounds | None:
-        """The sync rounds' record, even if an earlier attempt wrote it."""
+        """The coordinator's record of sync rounds, even if an earlier attempt wrote it."""
         return self._single.get(keys.ROUNDS)
 
     @property
@@ -164,7 +164,7 @@ class RecordCache:
 
     @property
     def checkpoint_state(self) -> CheckpointState | None:
-        """The latest attempt's checkpoint state, or None until its coordinator has written it."""
+        """The latest attempt's record of its resume and saves, or None until that is written."""
         return self._of_attempt(self._single.get(keys.CHECKPOINT_STATE))  # type: ignore[no-any-return]
 
     @property
@@ -174,7 +174,7 @@ class RecordCache:
 
     @property
     def upload_advice(self) -> UploadAdvice | None:
-        """The latest attempt's advice on which saves to upload, or None if there is none."""
+        """The coordinator's list of the saves that may become the best checkpoint, if any."""
         return self._of_attempt(self._single.get(keys.UPLOADS))  # type: ignore[no-any-return]
 
     def _of_attempt(self, record: Any) -> Any:

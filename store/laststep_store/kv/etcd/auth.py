@@ -89,7 +89,7 @@ class Tenants:
     async def _call(
         self, path: str, request: Message, unless: Reason | None = None
     ) -> Message | None:
-        """Calls etcd's auth API and returns the answer, or `None` if it is refused for `unless`."""
+        """Calls etcd's auth API. Returns the answer, or `None` if the error is `unless`."""
         try:
             return (await self._gateway.call(f"auth/{path}", request)).body
         except Refused as error:

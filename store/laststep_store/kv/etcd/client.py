@@ -188,7 +188,7 @@ class EtcdStore:
                     yield _advance(cursor, events)
 
     async def _is_behind(self, prefix: str, cursor: _Cursor) -> bool:
-        """Returns whether a quiet watch has missed events, by reading from the same etcd member.
+        """Returns whether a watch that gets no events has missed some, by asking its etcd member.
 
         etcd's progress request cannot be used, as the gateway's stream carries nothing back to
         etcd.

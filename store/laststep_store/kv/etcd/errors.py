@@ -54,7 +54,7 @@ MEMBER_FAULTS = frozenset(
 NOT_ATTEMPTED = frozenset(
     {Reason.NO_LEADER, Reason.NOT_CAPABLE, Reason.LEARNER, Reason.TOO_MANY_REQUESTS}
 )
-"""The errors with which an etcd member rejects a request because of its own state, unapplied."""
+"""The errors that mean an etcd member cannot serve requests now, and has not applied this one."""
 LOGIN_NEEDED = frozenset({Reason.INVALID_TOKEN, Reason.USER_EMPTY, Reason.AUTH_REVISION_OLD})
 """The errors after which the client must log in again."""
 

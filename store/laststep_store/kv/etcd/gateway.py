@@ -19,7 +19,7 @@ from laststep_store.kv.etcd.connection import Connection
 from laststep_store.kv.etcd.errors import Reason
 from laststep_store.kv.interface import StoreUnavailable
 
-# Well under a sidecar's lease, so that a frozen member does not cost it that.
+# Well under a sidecar's lease, so that a frozen etcd member does not make the lease expire.
 CONNECT_SECONDS = 2.0
 ANSWER_SECONDS = 3.0
 

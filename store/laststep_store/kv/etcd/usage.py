@@ -26,7 +26,10 @@ class Share:
 
     @classmethod
     def of_quota(cls, quota_bytes: int, window_seconds: float) -> "Share":
-        """Returns limits that leave other namespaces room even if etcd's pages are half empty."""
+        """Returns one namespace's limits for an etcd with this quota.
+
+        They leave the other namespaces room even if etcd's pages are half empty.
+        """
         return cls(quota_bytes // 8, quota_bytes // 4, window_seconds)
 
 
@@ -40,7 +43,7 @@ class _Interval:
 
 
 class Usage:
-    """Counts the bytes that each namespace stores and writes. It reads no clock: see `advance`."""
+    """Counts the bytes that each namespace stores and writes in etcd. The caller gives the time."""
 
     def __init__(self) -> None:
         self.revision = 0

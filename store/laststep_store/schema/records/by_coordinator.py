@@ -37,13 +37,13 @@ class Rounds:
     decisions: tuple[Decision, ...] = ()
     """The decisions that some rank may not have acted on yet, oldest first."""
     answered: tuple[str, ...] = ()
-    """The ids of the non-interrupting requests for which a save has been decided."""
+    """The ids of the save requests that need no further save. Those that interrupt are left out."""
     aborts: int = 0
     """How many sync rounds in a row ended without a decision."""
     latency: Histogram = field(default_factory=Histogram)
     """The times from the opening of a sync round to its decision, over all attempts."""
     saved_for_sigterm: bool = False
-    """Whether the last save was decided while a worker had a SIGTERM, and so has answered it."""
+    """Whether the last save was decided after a worker's SIGTERM, so that it needs no other."""
 
     @property
     def interruption(self) -> Decision | None:
@@ -53,28 +53,28 @@ class Rounds:
 
 @dataclass(frozen=True)
 class UploadAdvice:
-    """The coordinator's list of which saves that await upload may become the best checkpoint.
+    """The coordinator's list of the saves, not yet committed, that may become the best checkpoint.
 
     Only the coordinator sees all ranks' metrics, so workers need this to know what they may skip.
     """
 
     token: str
     compared: int = 0
-    """The saves with a lower ordinal have been compared by the metric of `checkpoint.best`."""
+    """How many of the attempt's saves have been compared by the metric of `checkpoint.best`."""
     contenders: tuple[int, ...] = ()
-    """The ordinals of the compared saves that may still become the best checkpoint."""
+    """The numbers (`Save.ordinal`) of the compared saves that may still become the best."""
 
 
 @dataclass(frozen=True)
 class VerifyRequest:
-    """The coordinator's request that each worker read its share of a checkpoint's files."""
+    """The coordinator's request that the workers verify or checksum a checkpoint between them."""
 
     name: str
     manifest_checksum: str
     verify: bool
-    """Whether known checksums are compared too, rather than only the missing ones computed."""
+    """Whether the checkpoint is verified for a resume, beyond computing its missing checksums."""
     checksummed: bool
-    """Whether the manifest is complete. If not, the folder may hold files that it does not list."""
+    """Whether every file has its checksum. If not, the manifest may not list all files either."""
     root: str | None = None
     """The path that holds the checkpoint, if that is not the job's own path."""
 
@@ -90,7 +90,7 @@ class Outcome:
 
     save: Save
     time: float
-    """When the save was settled, in seconds since the epoch."""
+    """When the save was committed, discarded or found to have failed, in Unix time."""
     seconds: float = 0.0
     """How long the save took."""
     error: str | None = None
@@ -123,11 +123,11 @@ class CheckpointState:
     inspection: VerifyRequest | None = None
     """The checkpoint that the workers are asked to verify now, if any."""
     settled: int = 0
-    """How many of the attempt's saves have been settled."""
+    """How many of the attempt's saves have been committed, discarded or found to have failed."""
     outcomes: tuple[Outcome, ...] = ()
-    """The results of the last few settled saves, oldest first."""
+    """The outcomes of the attempt's last few saves, oldest first."""
     tidied: int = -1
-    """The value of `settled` up to which checksums and garbage collection are done."""
+    """How many of the attempt's saves need no more checksums or garbage collection."""
     set_aside: tuple[str, ...] = ()
     """What was wrong with each checkpoint that this attempt found damaged."""
     spared: tuple[str, ...] = ()
@@ -137,15 +137,16 @@ class CheckpointState:
     audited: str | None = None
     """The name of the last best checkpoint whose files were all verified, or empty for none.
 
-    Coordinators always write it, because workers of an earlier release skip the wait for an audit
-    when the key is absent.
+    Coordinators always write it, because workers of an earlier release do not wait for that
+    verification when the key is absent.
     """
     reads_parts: bool = False
-    """Whether the coordinator is new enough to know `VerifyResult.part`."""
+    """Whether the coordinator is new enough to read checksums from a `VerifyResult.part` file."""
     origin: str | None = None
-    """The checkpoint that this attempt's saves descend from, as their done files record it.
+    """The JSON that names this attempt and the checkpoint that it resumed, for its done files.
 
-    It is None if the coordinator adopts no uncommitted saves.
+    A later attempt needs it to commit a save that this one left uncommitted. It is None if the
+    coordinator commits no such saves.
     """
 
     @property
@@ -161,7 +162,7 @@ class CheckpointState:
 
     @property
     def last(self) -> Outcome | None:
-        """The result of the attempt's latest settled save, or None if it has none."""
+        """The outcome of the attempt's latest save that has one, or None if no save has."""
         return self.outcomes[-1] if self.outcomes else None
 
     def run(self, attempt: Attempt) -> str:
@@ -193,7 +194,10 @@ class Commit:
 
 
 def best_of(history: Iterable[Commit], best: Best | None) -> Commit | None:
-    """Returns the finite checkpoint with the best metric, or the earliest of several that tie."""
+    """Returns the checkpoint with the best value of the metric, or the earliest of any that tie.
+
+    A checkpoint that holds NaN or infinity is never the best.
+    """
     if best is None or best.mode == "unknown":
         return None
     rated = (c for c in history if best.metric in c.metrics and not c.not_finite)
@@ -210,7 +214,8 @@ Stage = Literal["stall", "write", "commit"]
 class SaveMetrics:
     """The coordinator's statistics of a job's saves.
 
-    They change in the transaction that settles a save, so each save is counted once.
+    They change in the transaction that records a save's commit or failure, so each save is counted
+    once.
     """
 
     save_seconds: dict[str, Histogram] = field(default_factory=dict)
@@ -240,5 +245,5 @@ class WatchdogState:
 
     token: str
     longest_seconds: dict[str, float] = field(default_factory=dict)
-    """The longest time that each activity has taken, from which its timeout is learned."""
+    """The longest that a step, a save or another activity has taken, which sets its timeout."""
     hang: Hang | None = None

@@ -19,7 +19,8 @@ class Best:
     mode: Annotated[Literal["min", "max", "unknown"], Otherwise("unknown")]
     """Whether the lowest or the highest value is best.
 
-    If `unknown`, no rated checkpoint is deleted.
+    A mode that a later release has added is read as `unknown`. No checkpoint that has the metric is
+    deleted then.
     """
 
     def badness(self, metrics: Mapping[str, float]) -> float:
@@ -33,7 +34,7 @@ class Rollback:
 
     step: int
     id: str = ""
-    """Any text. Changing it repeats a rollback to the same step."""
+    """An arbitrary text that the user changes in order to roll back to the same step again."""
 
 
 def in_object_storage(path: str) -> bool:
@@ -65,9 +66,9 @@ class Policy:
     timeouts: dict[str, float] = field(default_factory=dict)
     """The hang timeouts that the user has set, in seconds by activity."""
     longest_seconds: dict[str, float] = field(default_factory=dict)
-    """The longest time that each activity has taken in earlier attempts."""
+    """The longest that a step, a save or another activity has taken in earlier attempts."""
     handover: bool = False
-    """Whether the operator may answer a SIGTERM with a handover, so it need not interrupt."""
+    """Whether handovers are on, so that a SIGTERM need not interrupt training at once."""
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,7 @@ class Attempt:
     ending_since: float | None = None
     """When the operator began to end the attempt, or None while it runs."""
     for_failure: bool = False
-    """Whether a rank's exit made the attempt end, rather than the end making ranks exit."""
+    """Whether the attempt is ending because a rank failed, so that the failure is the cause."""
     linger_seconds: float = 0.0
     """How long the ranks of an ending attempt may take to exit before they are killed."""
     dump_stacks: bool = False
@@ -145,11 +146,11 @@ class Request:
     id: str
     reason: AnyReason
     token: str = ""
-    """The attempt that the request is for, or empty if it holds for any attempt."""
+    """The token of the attempt that the request is for, or empty if it holds for any attempt."""
     interrupts: bool = False
     """Whether the ranks exit after the save."""
     causes: tuple[str, ...] = ()
-    """Descriptions for users of what led to the request."""
+    """The descriptions, for users, of what led to the request."""
     since: float = 0.0
     """When the request was first made, in seconds since the epoch."""
     deadline: float | None = None
@@ -157,9 +158,9 @@ class Request:
     worker: int | None = None
     """The node rank (not the worker number) of the member whose notice has that deadline."""
     switch_at: float | None = None
-    """When a handover's request begins to interrupt, even if the operator is down by then."""
+    """When a handover stops waiting and the ranks save and exit, even if the operator is down."""
     terminating: tuple[str, ...] = ()
-    """The UIDs of the pods whose SIGTERM a handover's `switch_at` has taken into account."""
+    """The UIDs of the pods whose SIGTERM the operator has allowed for in setting `switch_at`."""
     stop: str | None = None
     """The user's reason, if the request is to end the training loop for good."""
     end_cause: Annotated[EndCause, Otherwise("")] = ""

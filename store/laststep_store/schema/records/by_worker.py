@@ -24,18 +24,18 @@ LEASE_SECONDS = 8
 
 @dataclass(frozen=True)
 class VerifyResult:
-    """A worker's answer to a `VerifyRequest`, for its share of the checkpoint's files."""
+    """What one worker found in the files of a checkpoint that it was to verify or checksum."""
 
     inspection: VerifyRequest
     """The request that this result answers."""
     files: tuple[File, ...] = ()
     """The files that had no checksum, now each with its checksum."""
     damage: str | None = None
-    """What is wrong with the checkpoint, or None if this worker's share is sound."""
+    """What is wrong with the checkpoint, or None if the files that this worker read are sound."""
     missing: str | None = None
     """The name of the file, if the damage is that this worker cannot see a file."""
     part: str | None = None
-    """A file in the checkpoint's folder that lists `files`, if they are too many for a record."""
+    """The file in the checkpoint's folder that holds the new checksums, if too many for etcd."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Report:
     """The stop that a rank has asked for with `job.stop`, until it is decided."""
     saves_begun: int = 0
     results: tuple[SaveResult, ...] = ()
-    """The results of the saves that are not settled yet, merged over the worker's ranks."""
+    """The results, merged over the worker's ranks, of saves yet to be committed or discarded."""
     ended_at: tuple[int, ...] = ()
     """The distinct steps at which ranks have ended the loop."""
     conflict: str | None = None
@@ -78,7 +78,7 @@ class Report:
     storage_error: str | None = None
     """The error that keeps the sidecar from using the checkpoint storage now, if any."""
     ending: bool = False
-    """Whether the sidecar has seen that the attempt is ending, and so outlived the cause."""
+    """Whether the sidecar has seen that the attempt is ending, which shows that it is not lost."""
     rewound: bool = False
     """Whether the store has lost a write that this worker had already acted on."""
     metrics: dict[str, float] = field(default_factory=dict)
@@ -88,7 +88,7 @@ class Report:
     edits: tuple[Edit, ...] = ()
     differences: tuple[Difference, ...] = ()
     saves_unasked: bool = False
-    """Whether all of the worker's ranks follow `Decision.max_unsaved_steps`."""
+    """Whether all of the worker's ranks are new enough to follow `Decision.max_unsaved_steps`."""
     not_finite_metrics: dict[str, str] = field(default_factory=dict)
     """The metrics whose latest value is `nan`, `inf` or `-inf`, which JSON cannot hold."""
     uploading: str | None = None
@@ -97,10 +97,10 @@ class Report:
 
 @dataclass(frozen=True)
 class StepHistory:
-    """A sidecar's copy of one rank's recorded steps, for checking them when they are repeated."""
+    """The digests of one rank's steps, kept for comparison if a resume repeats those steps."""
 
     setup: str
-    """A checksum of the job's spec and size. Steps of another setup may rightly differ."""
+    """A checksum of the job's spec and size. Steps are compared only if this is unchanged."""
     series: tuple[StepSeries, ...] = ()
 
 
