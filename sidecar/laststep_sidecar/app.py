@@ -90,9 +90,10 @@ class Sidecar:
         return self.worker.node_rank == COORDINATOR_NODE_RANK
 
     def observe_store(self, update: Update) -> bool:
-        """Applies an update from the watch. Returns `False` if a new watch must replace that one.
+        """Applies an update from the etcd watch. Returns `False` if the watch must be restarted.
 
-        `watched` changes when this sidecar becomes the coordinator, or stops being it.
+        That is so when this sidecar becomes the coordinator or stops being it, which changes the
+        key prefix in `watched`.
         """
         watched = self.watched
         self.worker.records.apply(update)

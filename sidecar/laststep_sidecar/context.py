@@ -12,8 +12,7 @@ from laststep_store.schema.record_cache import RecordCache, Transaction
 from laststep_store.schema.records import CheckpointState
 
 Task = Callable[[], Awaitable[None]]
-"""A coroutine function that looks at the state, and takes the next step of its work if there is
-one.
+"""A coroutine function that reads the sidecar's state, and does the next piece of its work.
 
 Like a Kubernetes reconciler, it is called again whenever anything changes, and at least once a
 second, but never twice at once. It may be killed at any `await`. It uses no asyncio, so that a
@@ -57,5 +56,5 @@ class Context:
         return self.records.transaction(state.token).swap(keys.CHECKPOINT_STATE, amended)
 
     def is_current(self, state: CheckpointState) -> bool:
-        """Returns whether a decision that was made from `state` before an `await` still stands."""
+        """Returns whether `state` is still the attempt's current record, after an `await`."""
         return self.records.checkpoint_state is state and self.worker.active is not None

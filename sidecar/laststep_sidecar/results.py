@@ -11,7 +11,7 @@ class Conflict(Exception):
 
 
 def find(results: Sequence[SaveResult], ordinal: int) -> SaveResult | None:
-    """Returns the result of the save with this ordinal, if `results` has it."""
+    """Returns the result of the attempt's save number `ordinal`, if `results` has it."""
     return next((result for result in results if result.save.ordinal == ordinal), None)
 
 

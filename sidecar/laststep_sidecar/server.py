@@ -23,8 +23,8 @@ log = logging.getLogger(__name__)
 # The tasks run at least this often, since some of them wait for time to pass.
 TICK_SECONDS = 0.5
 RETRY_SECONDS = 0.5
-# One pass of a coordinator's tasks takes time in proportion to its workers. It collects reports for
-# this long per worker before the next pass, or else a sync round would take quadratic time.
+# One run of a coordinator's tasks takes time in proportion to its workers. It collects reports for
+# this long per worker before the next run, or else a sync round would take quadratic time.
 DEBOUNCE_SECONDS_PER_WORKER = 0.00005
 MIN_DEBOUNCE_SECONDS = 0.001
 
@@ -52,7 +52,7 @@ class Service:
             listener.set()
 
     async def run(self) -> None:
-        """Serves until it is cancelled."""
+        """Runs the sidecar's socket server, its etcd watch and its tasks, until cancelled."""
         self._socket_path.unlink(missing_ok=True)  # an earlier sidecar's, or a trainer's link
         server = await asyncio.start_unix_server(
             self._serve_connection, self._socket_path, limit=protocol.MAX_MESSAGE_BYTES

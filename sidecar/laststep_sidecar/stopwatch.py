@@ -9,7 +9,7 @@ class Stopwatch:
         self._since = 0.0
 
     def read(self, state: object, now: float) -> float:
-        """Returns the seconds since `state` last differed from that of the call before."""
+        """Returns for how many seconds the calls of this method have had the same `state`."""
         if state != self._state:
             self._state, self._since = state, now
         return now - self._since

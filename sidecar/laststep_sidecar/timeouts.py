@@ -1,4 +1,4 @@
-"""Computes how long a rank's activity may take before it counts as hung."""
+"""Computes how long a step, a save or another activity of a rank may take before it is a hang."""
 
 from collections.abc import Mapping
 
@@ -9,7 +9,7 @@ LEAST_SECONDS = 600.0
 UNSEEN_SECONDS = 3600.0
 """The timeout of an activity that has not been measured yet."""
 MARGIN = 5
-"""A derived timeout is this many times the longest measured duration."""
+"""The factor between an activity's longest measured duration and its default timeout."""
 
 
 def activity_timeout(activity: str, policy: Policy, longest: Mapping[str, float]) -> float:
@@ -17,7 +17,8 @@ def activity_timeout(activity: str, policy: Policy, longest: Mapping[str, float]
     if activity in policy.timeouts:
         return policy.timeouts[activity]
     if activity in longest:
-        # A short stall says nothing of a blocking save, nor an early resume of a late one.
+        # Background saves say nothing of how long a blocking one takes, and an early resume says
+        # nothing of a late one.
         least = UNSEEN_SECONDS if activity in ("save", "restore") else LEAST_SECONDS
         return max(least, MARGIN * longest[activity])
     return UNSEEN_SECONDS

@@ -23,9 +23,9 @@ MAX_BACKOFF_SECONDS = 120.0
 MAX_SAVE_BACKOFF_SECONDS = 30.0
 # The least time between another round and one that only sets `max_unsaved_steps`.
 RESCHEDULE_SECONDS = 30.0
-# How long the operator has to make a handover of a SIGTERM. The job has saved meanwhile.
+# How long the operator has to begin a handover after a SIGTERM. The job has saved meanwhile.
 OPERATOR_PATIENCE_SECONDS = 3.0
-# What a SIGTERM leaves when the operator has given it no deadline: Kubernetes' default.
+# The time left after a SIGTERM for which the operator has given no deadline: Kubernetes' default.
 ASSUMED_GRACE_SECONDS = 30.0
 # A drain's evictions follow its cordon at once, and one save serves for both.
 HINT_PATIENCE_SECONDS = 1.0
@@ -33,7 +33,7 @@ HINT_PATIENCE_SECONDS = 1.0
 
 @dataclass(frozen=True)
 class RoundInputs:
-    """Everything that `next_rounds` reads besides the rounds' record itself."""
+    """The facts about a job from which the coordinator decides its next move in a sync round."""
 
     attempt: Attempt
     checkpoint_state: CheckpointState | None
@@ -43,13 +43,13 @@ class RoundInputs:
     all_alive: bool
     """Whether every member's sidecar holds its etcd lease."""
     seconds_unchanged: float
-    """The time since the rounds' record last changed."""
+    """The time since the coordinator last changed its `Rounds` record."""
     seconds_unsaved: float
     """The time since the last commit, or the last decision to save."""
     time: float = 0.0
     """The present time in seconds since the epoch, to compare with the requests' times."""
     seconds_terminating: float = 0.0
-    """For how long `has_unanswered_sigterm` has given its present answer."""
+    """For how long a member has had a SIGTERM that the operator has not acted on, if one has."""
     step_seconds: float | None = None
 
     @property
@@ -65,7 +65,7 @@ class RoundInputs:
 
 @dataclass(frozen=True)
 class PendingSaves:
-    """All the reasons for a sync round, merged. It is false if there is none."""
+    """All the present reasons to hold a sync round. The object is false if there is none."""
 
     reasons: frozenset[Reason]
     interrupts: bool
@@ -84,7 +84,7 @@ class PendingSaves:
 
 
 def next_rounds(rounds: Rounds, inputs: RoundInputs) -> Rounds:
-    """Returns the rounds' record after the coordinator's next move, or `rounds` itself for none.
+    """Returns the `Rounds` record after the coordinator's next move, or `rounds` if none is due.
 
     One call makes at most one move. In order of priority, it withdraws decisions whose saves have
     failed, opens or aborts the start barrier, decides or aborts the open round, or opens a round.
@@ -125,7 +125,7 @@ def has_unanswered_sigterm(
 
 
 def _has_failed(decision: Decision, checkpoint_state: CheckpointState | None) -> bool:
-    """Returns whether the save for a decision has been settled with an error."""
+    """Returns whether the save that a sync round decided on has failed."""
     return decision.saves and any(
         (outcome.error and outcome.save.step == decision.step)
         # The record keeps only the last outcomes, but no rank passes a committed interruption.

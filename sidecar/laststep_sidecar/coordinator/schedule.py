@@ -86,7 +86,7 @@ def max_unsaved_steps(
     step_seconds: float | None,
 ) -> int | None:
     """Returns after how many steps without a save the ranks should save without a sync round."""
-    # Ranks that do not know of unasked saves would not make the same saves as the others.
+    # Ranks that ignore `max_unsaved_steps` would not make the same saves as the others.
     if not (policy.every_seconds and step_seconds and all(r.saves_unasked for r in reports)):
         return None
     # The interval runs from a commit, and the ranks count from the step that was saved.
@@ -101,7 +101,10 @@ def max_unsaved_steps(
 
 
 def is_stale(policy: Policy, rounds: Rounds, wanted: int | None) -> bool:
-    """Returns whether a round should be held only to give the ranks a new `max_unsaved_steps`."""
+    """Returns whether the ranks' `max_unsaved_steps` is so far from `wanted` that it must change.
+
+    That is the number of steps after which they save by themselves. Only a sync round can set it.
+    """
     current = rounds.decisions[-1].max_unsaved_steps if rounds.decisions else None
     if current is None or wanted is None:
         # A coordinator that has just restarted knows no speed yet, which is no reason for a change.

@@ -58,7 +58,7 @@ class SyncCoordinator:
             await transaction.commit(context.store)
 
     async def watch_for_hangs(self) -> None:
-        """Lets the watchdog look at the members' reports, and stores any new finding."""
+        """Checks the members' reports for a hang, and writes any change of the watchdog's state."""
         context, records = self._context, self._context.records
         attempt = records.attempt
         if attempt is None or attempt.stage != "running":

@@ -39,7 +39,7 @@ class WarningLog:
         self._once = LogOnce(log)
 
     async def log_new_problems(self) -> None:
-        """Logs the problems that were not in the records at the previous pass."""
+        """Logs each problem in the job's records that was not there at the previous call."""
         if (attempt := self._worker.active) is None or self._worker.node_rank != 0:
             return
         current = set()

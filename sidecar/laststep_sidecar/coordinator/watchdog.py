@@ -23,7 +23,7 @@ _PRECEDENCE = ("step", "startup", "restore", "save")
 
 
 class Watchdog:
-    """Times the periods in which no rank of an attempt makes progress, and learns usual ones."""
+    """Detects a hang by timing how long no rank makes progress, and learns how long is normal."""
 
     def __init__(self) -> None:
         self._heartbeats: object = None
@@ -76,7 +76,10 @@ class Watchdog:
         return replace(watchdog_state, hang=Hang(activity, limit), longest_seconds=lengthened)
 
     def _learn(self, watchdog_state: WatchdogState, longest: Mapping[str, float]) -> WatchdogState:
-        """Records the silence that has just ended, if it is clearly the activity's longest."""
+        """Records the pause in progress that has just ended, if it is its activity's longest.
+
+        Later timeouts are derived from it. It must exceed the longest known one by a fifth.
+        """
         if self._heartbeats is None:
             return watchdog_state
         activity = _most_specific(self._activities or {"startup"})
@@ -89,7 +92,7 @@ class Watchdog:
 
 
 def _activities(attempt: Attempt, reports: Sequence[Report], seen: Mapping[str, float]) -> set[str]:
-    """Returns the activities whose timeouts apply to the ranks now."""
+    """Returns what the ranks are doing now, such as `step` or `save`, as names of timeouts."""
     if not any(report.joined for report in reports):
         # A script that never joins gives no sign of life, and gets no watchdog.
         return {"startup"} & {*attempt.policy.timeouts, *seen}

@@ -64,7 +64,7 @@ _FILE = TypeAdapter(File)
 
 
 def _as_file(fields: dict[str, Any]) -> object:
-    """Returns a `File` for a JSON object that describes one, and any other as it is."""
+    """Returns a `File` if a JSON object describes one, and otherwise the object unchanged."""
     try:
         return _FILE.validate_python(fields)
     except ValidationError:
@@ -125,14 +125,14 @@ class Manifest(Document):
     timestamp: datetime
     world_size: Annotated[int, Field(ge=1)]
     revision: str = ""
-    """The spec's revision. While it and the world size stay, each rank loads the same files."""
+    """A hash of the job's spec. With the same hash and world size, ranks load the same files."""
     end: AnyEnd | None = None
     stop: Stop | None = None
     metrics: dict[str, float] = {}
     train_state: dict[str, int | float | bool] = {}
     files: tuple[ListedFile, ...] = ()
     staged: bool = False
-    """Whether it was uploaded from staging directories.
+    """Whether the checkpoint was uploaded to a bucket from the workers' staging directories.
 
     If so, the script wrote any file that has no checksum straight to the bucket.
     """
@@ -181,12 +181,12 @@ def checksum_of(manifest: bytes) -> str:
 
 
 def copy_name(checksum: str) -> str:
-    """Returns the file name for the copy of an adopted save's manifest with this checksum."""
+    """Returns the name of a manifest's backup, kept when an attempt commits another's save."""
     return f"{RESERVED}manifest.{hashlib.sha256(checksum.encode()).hexdigest()[:16]}.json"
 
 
 def part_name(data: bytes) -> str:
-    """Returns the file name for one worker's checksums: a digest, which readers can check."""
+    """Returns the name for a file of one worker's checksums. It holds the digest of `data`."""
     return f"{RESERVED}checksums.{hashlib.sha256(data).hexdigest()[:32]}.json"
 
 

@@ -61,20 +61,20 @@ class Unreadable(Unusable):
 
 @dataclass
 class Listing:
-    """The folders in a checkpoint path, by name, sorted by their state."""
+    """The folders in a checkpoint path, grouped as committed, uncommitted, damaged and so on."""
 
     committed: dict[str, Commit] = field(default_factory=dict)
     unmarked: list[str] = field(default_factory=list)
     """The saves without a commit marker."""
     damaged: dict[str, str] = field(default_factory=dict)
-    """What is wrong with each marked checkpoint whose manifest does not match its marker."""
+    """What is wrong with each checkpoint whose manifest does not match its commit marker."""
     set_aside: dict[str, str] = field(default_factory=dict)
     """Why each checkpoint is out of the run: damage found earlier, or a rollback."""
     with_done_files: set[str] = field(default_factory=set)
     """The saves that have a folder of done files, even if their own folder is gone."""
 
     def unmarked_and_newer(self) -> list[str]:
-        """Returns the unmarked saves whose step is higher than that of every checkpoint."""
+        """Returns the saves without a commit marker whose step is above every checkpoint's."""
         newest = max((commit.step for commit in self.committed.values()), default=-1)
         return [name for name in self.unmarked if layout.step_of(name) > newest]
 
@@ -292,7 +292,10 @@ class Repository:
         await self.files.write(f"{commit.name}/{layout.MARKER}", marker)
 
     async def check_all(self, name: str, files: Iterable[File]) -> list[File]:
-        """Calls `check` for several files of a checkpoint, and returns the results in order."""
+        """Verifies several files of a checkpoint, and returns them with their checksums.
+
+        Raises `Damage` if one is missing or differs.
+        """
         return await self.gather(self.check(name, file) for file in files)
 
     async def check(self, name: str, expected: File) -> File:
@@ -308,13 +311,17 @@ class Repository:
         return dataclasses.replace(expected, size=found.size, checksum=found.checksum)
 
     async def add_part(self, name: str, data: bytes) -> None:
-        """Leaves one worker's `Checksums` in the folder, for `add_checksums` to collect."""
+        """Writes one worker's checksums into the checkpoint, for `add_checksums` to merge."""
         await self.files.write(f"{name}/{layout.part_name(data)}", data)
 
     async def add_checksums(
         self, name: str, files: Iterable[File], parts: Collection[str] = ()
     ) -> None:
-        """Writes the checksums of `files` and of the parts, unless some were written before."""
+        """Writes a checkpoint's checksums file, unless it has one.
+
+        The checksums come from `files`, and from the workers' files that `parts` names, which are
+        then deleted.
+        """
         path = f"{name}/{layout.CHECKSUMS}"
         if not await self._has(path):
             unique = {file.name: file for file in files}
@@ -362,7 +369,7 @@ class Repository:
         return await self._has(f"{done_files.folder(name)}/{done_files.SUPERSEDED}")
 
     async def pin(self, name: str) -> None:
-        """Protects a folder from being deleted by retention or as a leftover."""
+        """Writes the pin file that keeps garbage collection from deleting a checkpoint's folder."""
         await self.files.write(f"{name}/{layout.PINNED}", b"")
 
     async def is_pinned(self, name: str) -> bool:
@@ -392,7 +399,7 @@ class Repository:
 
 
 def with_done_files(folders: Iterable[str]) -> set[str]:
-    """Returns the names of the saves whose done folders are among these."""
+    """Returns the names of the saves that have a folder of done files among `folders`."""
     prefix = done_files.PREFIX
     names = (folder.removeprefix(prefix) for folder in folders if folder.startswith(prefix))
     return set(filter(layout.FOLDER_NAME.fullmatch, names))

@@ -70,7 +70,10 @@ class BucketStaging:
             raise FileNotFoundError(f"{name} is no longer in the staging directory")
 
     async def finished(self, ranks: range) -> dict[str, list[SaveResult]]:
-        """Returns the ranks' results, by folder, of the staged saves that all of them finished."""
+        """Returns the results of each save that `ranks` all finished in the staging directory.
+
+        The keys are the saves' folders.
+        """
         found = {}
         for name in filter(FOLDER_NAME.fullmatch, await self._folders()):
             with contextlib.suppress(OSError, ValueError):  # the trainer has written these
@@ -118,7 +121,7 @@ class BucketStaging:
             pass  # the ranks expect the folder even if they need no file
 
     async def _fetch(self, name: str, file: File) -> None:
-        # A survivor still has what it wrote itself.
+        # A worker that outlived the last attempt still has what it wrote itself.
         with contextlib.suppress(Damage, nofollow.LinkError):
             await self._local.check(name, file)
             return

@@ -20,7 +20,7 @@ class Done:
     """The content of a done file, in which some ranks record that they have finished a save."""
 
     origin: str
-    """The `Origin` of the save, as JSON."""
+    """The attempt that made the save and the checkpoint that it resumed, as an `Origin` in JSON."""
     result: SaveResult
 
 
@@ -35,7 +35,7 @@ async def done_names(repository: Repository, name: str) -> list[str]:
 
 
 async def status(repository: Repository, name: str) -> done_files.Status:
-    """Returns whether all ranks have finished a save. A superseded save counts as failed."""
+    """Returns a save's status by its done files. One given up for a newer save is `failed`."""
     names = await done_names(repository, name)
     return "failed" if done_files.SUPERSEDED in names else done_files.status_of(names)
 

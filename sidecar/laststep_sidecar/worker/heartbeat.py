@@ -13,7 +13,7 @@ RENEW_SECONDS = LEASE_SECONDS / 4
 # Even an unchanged report is written this often, since an older write that timed out can still land
 # on top of it.
 REPEAT_SECONDS = 15.0
-# How many reports of mere progress all of a job's workers may write for each of the coordinator's.
+# For each progress report of the coordinator's, the other workers write about this many in all.
 PROGRESS_REPORTS_PER_JOB = 32
 TOO_MANY_FILES = (
     "a checkpoint has too many files: their names must fit in 1 MiB for each worker; write fewer "
@@ -66,14 +66,14 @@ class Heartbeat:
         worker.report_stored(report)
 
     def _is_due(self, report: Report, now: float) -> bool:
-        """Returns whether to write a report: at once if others act on it, later for progress."""
+        """Returns whether to write a report now. One that shows only progress can wait a while."""
         published, age = self._published, now - self._reported
         if published is None or age >= REPEAT_SECONDS:
             return True
         lasted = self._activity.read((report.activities, report.waiting), now)
         if report == published:
             return False
-        # The watchdog needs to know of an activity that lasts, and of any beat without a step.
+        # The watchdog needs to know of an activity that lasts, and of progress within a long step.
         moved_on = (report.activities, report.waiting) != (published.activities, published.waiting)
         watched = report.stalled or (moved_on and lasted >= self._progress_seconds)
         soon = age >= self._progress_seconds * (1 if watched else self._interval_factor())

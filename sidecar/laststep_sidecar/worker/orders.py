@@ -28,7 +28,10 @@ class Orders:
         """The ranks' last orders, under their attempt's token, for use while the store is down."""
 
     def can_answer(self, hello: Hello) -> bool:
-        """Returns whether `refusal` can be decided yet. For a rank, the attempt must be known."""
+        """Returns whether a new connection can be accepted or refused yet.
+
+        A rank has to wait until the sidecar has read the attempt from the store.
+        """
         return hello.rank is None or self._worker.attempt is not None
 
     def refusal(self, hello: Hello) -> str | None:
@@ -146,7 +149,7 @@ class Orders:
         return self._staging_directory if in_object_storage(path) else path
 
     def _must_wait_for_best(self, state: CheckpointState) -> bool:
-        """Returns whether `job.best` has to wait for its checkpoint to be fetched or audited."""
+        """Returns whether `job.best` has to wait for its checkpoint to be fetched or verified."""
         in_bucket = self._worker.saves_to_bucket
         if in_bucket and state.best and state.best.name != self._worker.staged_best:
             return True
@@ -154,7 +157,7 @@ class Orders:
         return bool(state.unaudited_best) and (in_bucket or state.loop_has_ended)
 
     def _must_signal(self, launcher: LauncherStatus) -> bool:
-        """Returns whether the ranks are to be signalled, being interrupted before they train."""
+        """Returns whether a notice must reach the ranks as a signal, as they have yet to train."""
         worker = self._worker
         gate = worker.records.rounds.gate if worker.records.rounds else "closed"
         if gate == "dismissed":

@@ -37,7 +37,7 @@ _MESSAGES = {
 
 
 def setup(attempt: Attempt) -> str:
-    """Returns a checksum of the settings whose change may rightly make repeated steps differ."""
+    """Returns a checksum of the settings that must be equal for two attempts' steps to match."""
     parts = attempt.job_uid, attempt.revision, attempt.world_size, attempt.policy.rollback
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
@@ -50,8 +50,8 @@ def compare(first: StepSeries, again: StepSeries) -> Iterator[Difference]:
     for before, now in zip(first.steps, again.steps, strict=False):
         for name, digest in now.digests.items():
             item = name.partition("/")[0]
-            # A generator that moved only in the first step may have been restored or validated
-            # with there, and mean nothing to training.
+            # A generator that changed only in the first step may have been changed by the restore
+            # or by a validation run, and need not affect training.
             if item.endswith(GENERATOR) and name not in second_step:
                 continue
             message = _MESSAGES.get(GENERATOR if item.endswith(GENERATOR) else item)
@@ -99,27 +99,30 @@ def _may_follow_a_loss(rates: Sequence[float], index: int) -> bool:
 
 
 def extended(known: StepSeries | None, recorded: StepSeries) -> StepSeries:
-    """Returns `known` extended by the later steps in `recorded`, keeping each step's first run."""
+    """Returns the step digests in `known`, followed by those of the later steps in `recorded`.
+
+    If the two were recorded under different edits of the script, `recorded` replaces `known`.
+    """
     if known is None or known.edits != recorded.edits:
         return recorded
     return replace(known, steps=known.steps + recorded.steps[len(known.steps) :])
 
 
 class RepeatChecker(Observable):
-    """Holds the steps that one worker's ranks have recorded, in this attempt and earlier ones."""
+    """Holds the digests of one worker's steps, to check the steps that a resume trains again."""
 
     def __init__(self, on_change: OnChange) -> None:
         super().__init__(on_change)
         self.earlier: Mapping[int, StepHistory] | None = None
-        """The histories by rank that the store held as the attempt began; `None` until read."""
+        """Earlier attempts' step digests by rank, from the store, or `None` until read."""
         self._stored: Mapping[int, StepHistory] = {}
         self._series: Mapping[int, Mapping[str, StepSeries]] = {}
-        """The series by rank and by the UUID of the checkpoint that they follow."""
+        """The step digests, by rank and by the UUID of the checkpoint that the steps follow."""
         self._committed: str | None = None
         """The UUID of the checkpoint that a restart would resume."""
 
     def histories_loaded(self, attempt: Attempt, found: Mapping[int, StepHistory]) -> None:
-        """Takes the histories from the store, except those of another spec or world size."""
+        """Takes in earlier attempts' step digests, except those of another spec or world size."""
         self.earlier = {rank: each for rank, each in found.items() if each.setup == setup(attempt)}
         self._stored = self.earlier
         self._series = {
@@ -128,7 +131,7 @@ class RepeatChecker(Observable):
         }
 
     def histories_stored(self, histories: Mapping[int, StepHistory]) -> None:
-        """Notes that these histories, by rank, have been written to the store."""
+        """Notes that these ranks' step digests have been written to the store."""
         self._stored = {**self._stored, **histories}
 
     def differences(self, rank: int, status: RankStatus) -> Iterator[Difference]:
@@ -143,7 +146,7 @@ class RepeatChecker(Observable):
         checkpoint_state: CheckpointState | None,
         ranks: Mapping[int, RankStatus],
     ) -> dict[int, StepHistory]:
-        """Merges in the ranks' recorded steps, and returns the histories that the store lacks."""
+        """Takes in the ranks' latest step digests, and returns by rank what is not stored yet."""
         if self.earlier is None or checkpoint_state is None:
             return {}
         kept = [outcome.save for outcome in checkpoint_state.outcomes if outcome.kept]
@@ -160,7 +163,10 @@ class RepeatChecker(Observable):
         return changed
 
     def _merge(self, rank: int, recorded: Sequence[StepSeries]) -> tuple[StepSeries, ...]:
-        """Returns a rank's series for the checkpoint that would be resumed, and its last saves."""
+        """Merges in a rank's new step digests, and returns those that a resume could need.
+
+        Those follow the checkpoint that a restart would resume, or one of the last two saves.
+        """
         known = dict(self._series.get(rank, {}))
         known |= {s.checkpoint: extended(known.get(s.checkpoint), s) for s in recorded}
         wanted = {self._committed, *(series.checkpoint for series in recorded[-2:])}

@@ -53,7 +53,7 @@ class Worker(Observable):
         self.attempt: Attempt | None = None
         """The last attempt seen. It stays if the store loses it, so that the ranks train on."""
         self.previous_queue: UploadQueue | None = None
-        """An ended attempt's upload queue, while the new attempt may still adopt a save from it."""
+        """The ended attempt's upload queue, while the new attempt may still commit its saves."""
         self._reset_for_attempt()
 
     def _reset_for_attempt(self) -> None:
@@ -69,9 +69,9 @@ class Worker(Observable):
         self.storage_errors: Mapping[str, str] = {}
         """The last error of each task that currently fails on the storage, by task name."""
         self.rewound = False
-        """Whether the store has gone back in time, as it does when it is wiped or restored."""
+        """Whether the store has lost writes that this worker saw, as after a wipe or a restore."""
         self.highest_version = 0
-        """The highest `stored_version` seen in this attempt."""
+        """The highest `stored_version` seen in this attempt, to notice if the store loses data."""
         self.step_rate = StepRate()
 
     # What follows from the state.
@@ -124,7 +124,7 @@ class Worker(Observable):
         return sum(record.version for record in records if record)
 
     def has_unstored_steps(self) -> bool:
-        """Returns whether the ranks have recorded steps that would be lost with this pod."""
+        """Returns whether the ranks have digests of steps that are not in the store yet."""
         attempt, checkpoint_state = self.attempt, self.records.checkpoint_state
         return attempt is not None and bool(
             self.repeats.unstored(attempt, checkpoint_state, self.ranks)
@@ -142,7 +142,7 @@ class Worker(Observable):
     # Input from the store and the socket.
 
     def observe_records(self) -> None:
-        """Follows a change of the cached records: a new attempt, or a store that has rewound."""
+        """Reacts to a change of the cached records, such as a new attempt or lost writes."""
         attempt = self.records.attempt
         if attempt is None:
             return
@@ -197,7 +197,7 @@ class Worker(Observable):
             self.drop_previous_queue()
 
     def _check_version(self, known: int) -> None:
-        """Sets `rewound` if a process of this worker has seen newer records than the store has."""
+        """Notes that the store has lost writes, if its records are older than version `known`."""
         if self.records.attempt is not None and known > self.stored_version:
             self.rewound = True
 

@@ -1,4 +1,4 @@
-"""Keeps the ranks' recorded steps in the store, and reads those of earlier attempts."""
+"""Stores the digests of the ranks' steps in etcd, and reads those of earlier attempts."""
 
 import contextlib
 import math
@@ -11,14 +11,14 @@ from laststep_store.schema.records import Attempt, StepHistory
 
 
 class StepHistorySync:
-    """Provides the task that copies recorded steps between `Worker.repeats` and the store."""
+    """Provides the task that keeps the digests of steps in etcd, to check a resume against them."""
 
     def __init__(self, context: Context, seconds_between_writes: float) -> None:
         self._context, self._seconds_between_writes = context, seconds_between_writes
         self._written = -math.inf
 
     async def exchange(self) -> None:
-        """Reads the stored histories once per attempt, and then writes those that change."""
+        """Reads earlier attempts' step digests once, and then stores the ranks' new ones."""
         context, worker = self._context, self._context.worker
         attempt, repeats = worker.active, worker.repeats
         if attempt is None or attempt.stage == "ended":
@@ -47,7 +47,7 @@ class StepHistorySync:
             self._written = now
 
     def _decode(self, attempt: Attempt, values: dict[str, bytes]) -> dict[int, StepHistory]:
-        """Returns the stored histories by rank, leaving out any that is garbled or too large."""
+        """Returns the stored step digests by rank, except any that are garbled or too large."""
         found = {}
         for number, rank in enumerate(recording_ranks(attempt.world_size)):
             with contextlib.suppress(KeyError, ValueError):

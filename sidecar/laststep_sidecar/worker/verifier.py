@@ -1,4 +1,4 @@
-"""Reads this worker's share of a checkpoint for the coordinator, to verify it or to checksum it."""
+"""Verifies or checksums the files of a checkpoint that fall to this worker, for the coordinator."""
 
 from collections.abc import Container, Sequence
 
@@ -49,7 +49,7 @@ def to_verify(
 def _result_for(
     request: VerifyRequest, files: tuple[File, ...], parts_are_read: bool
 ) -> tuple[VerifyResult, bytes | None]:
-    """Returns the answer for newly computed checksums, and a file to write if they are many."""
+    """Returns the `VerifyResult` with new checksums, and a file's content if they are too many."""
     if request.root or request.checksummed:  # The checksums would not be stored.
         return VerifyResult(request), None
     data = Checksums(files=files).to_bytes()
@@ -59,13 +59,13 @@ def _result_for(
 
 
 class Verifier:
-    """Provides the task that answers the coordinator's `VerifyRequest`."""
+    """Provides the task that verifies or checksums a checkpoint when the coordinator asks."""
 
     def __init__(self, context: Context) -> None:
         self._context = context
         self._missing = Stopwatch()
         self._unwritten: bytes | None = None
-        """The file of checksums that this worker's answer names, until it is in the storage."""
+        """The checksums that were too many for a report, until their file is in the storage."""
 
     async def verify(self) -> None:
         """Reads this worker's share of the requested checkpoint, and records what it finds.
@@ -118,7 +118,7 @@ class Verifier:
         name, node_rank = request.name, self._context.worker.node_rank
         manifest = await repository.manifest(name, request.manifest_checksum)
         listed = await repository.files_of(name, manifest)
-        # The same share whether or not it verifies, so that one result serves for both.
+        # The files are split alike for a resume and for checksums, so one result serves for both.
         mine = share(
             [file for file in listed if not file.checksum], node_rank, len(attempt.members)
         )

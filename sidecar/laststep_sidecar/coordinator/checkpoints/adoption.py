@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Candidate:
-    """An uncommitted save that all of its ranks have finished, and that may be adopted."""
+    """A save that all ranks of an earlier attempt finished, and that this attempt may commit."""
 
     name: str
     origin: Origin
@@ -43,7 +43,7 @@ class Candidate:
 def continues(
     candidate: Candidate, newest: Commit | None, rollback: Rollback | None, init_from: str | None
 ) -> bool:
-    """Returns whether a save was trained on from the run's newest checkpoint."""
+    """Returns whether an uncommitted save continues the run from its newest checkpoint."""
     origin = candidate.origin
     if origin.rollback != rollback:
         return False
@@ -61,7 +61,10 @@ def choose(
     rollback: Rollback | None,
     attempt: Attempt,
 ) -> list[Candidate]:
-    """Returns the saves to adopt, oldest first. All are of the latest attempt that has any."""
+    """Returns the uncommitted saves of an earlier attempt that this one commits, oldest first.
+
+    They must continue the run, and all are of the latest attempt that has such saves.
+    """
     init_from = attempt.policy.init_from
     fit = [each for each in candidates if continues(each, newest, rollback, init_from)]
 
@@ -86,7 +89,7 @@ async def find(repository: Repository, listing: Listing) -> list[Candidate]:
 
 
 async def _candidate(repository: Repository, name: str) -> list[Candidate]:
-    """Returns a list with the save's `Candidate`, or an empty list if the save is not whole."""
+    """Returns the save as a list of one `Candidate`, or an empty list if it is incomplete."""
     names = await uncommitted.done_names(repository, name)
     if done_files.SUPERSEDED in names or done_files.status_of(names) not in done_files.WHOLE:
         return []
@@ -105,7 +108,7 @@ async def seal(
     candidate: Candidate,
     history: Sequence[Commit],
 ) -> Commit | None:
-    """Writes the manifest of a save that is being adopted, and returns its commit record.
+    """Writes the manifest of an earlier attempt's uncommitted save, and returns its commit record.
 
     Returns `None` if the save is incomplete, or if its own attempt would not have committed it.
     """
@@ -117,7 +120,7 @@ async def seal(
         present = await repository.contents(name)
         if lacking := next((file for file in result.files if file.name not in present), None):
             raise ValueError(f"{lacking.name} is missing")
-        # Never `complete`, so every worker lists the folder before the save is resumed.
+        # The manifest is never `complete`, so every worker lists the folder before a resume.
         manifest = draft(candidate.origin, result, context.clock.time(), attempt, complete=False)
         commit = await repository.seal(name, manifest, keep_copy=True)
     except (ValueError, results.Conflict, Damage, BadName, LinkError, FileNotFoundError) as error:

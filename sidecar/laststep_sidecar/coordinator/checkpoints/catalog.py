@@ -1,4 +1,4 @@
-"""Holds what several of the coordinator's tasks need to keep the records of checkpoints."""
+"""Holds the helpers and error messages that the coordinator's checkpoint tasks share."""
 
 from collections.abc import Iterable
 
@@ -9,7 +9,7 @@ from laststep_store.schema import keys
 from laststep_store.schema.records import Attempt, Commit, Policy, best_of
 
 MAX_PROBLEMS_LISTED = 8
-"""How many damaged or unmarked checkpoints a record or an error message names."""
+"""The most checkpoints that a record or a message lists as damaged or as lacking a marker."""
 
 
 def commit_key(name: str) -> str:

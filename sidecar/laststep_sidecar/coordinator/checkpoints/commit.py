@@ -1,4 +1,4 @@
-"""Settles each save, in order: commits it as a checkpoint, or discards it.
+"""Commits each finished save as a checkpoint, or discards it, in order. That settles the save.
 
 A commit has three steps: the manifest in the storage, a record in the store under the attempt's
 token, and a marker file beside the manifest. Each can be repeated, so a restarted sidecar finishes
@@ -49,7 +49,7 @@ _OUTAGE_ERRNOS = frozenset(
 
 
 def next_result(state: CheckpointState, reports: Sequence[Report]) -> SaveResult | None:
-    """Returns the merged result of the next save to settle, once every worker has reported it.
+    """Returns the merged result of the next save to commit or discard, once all have reported it.
 
     Raises `results.Conflict` if the ranks did not make the same saves.
     """
@@ -63,7 +63,7 @@ def next_result(state: CheckpointState, reports: Sequence[Report]) -> SaveResult
 
 
 def _has_successor(save: Save, reports: Sequence[Report]) -> bool:
-    """Returns whether every worker has written a later save that is sure to be wanted."""
+    """Returns whether every worker has written a later save that can take this one's place."""
     written = (
         {r.save.ordinal for r in report.results if not (r.error or r.only_if_best)}
         for report in reports
@@ -82,14 +82,14 @@ def _can_never_save(save: Save, state: CheckpointState) -> bool:
 
 
 def _recent(outcomes: tuple[Outcome, ...]) -> tuple[Outcome, ...]:
-    """Returns the last few outcomes, always with that of the last save that was kept."""
+    """Returns the last few saves' outcomes, always including that of the last committed save."""
     recent = outcomes[-OUTCOMES_KEPT:]
     kept = [outcome for outcome in outcomes if outcome.kept]
     return (kept[-1], *recent[1:]) if kept and kept[-1] not in recent else recent
 
 
 class _Superseded(Exception):
-    """The save's own ranks, or a worker, have deleted it in favour of a newer one."""
+    """An error that says the ranks or a sidecar have deleted a save in favour of a newer one."""
 
 
 async def _seal(repository: Repository, name: str, manifest: Manifest) -> Commit:
@@ -118,12 +118,13 @@ class Committer:
         """The name of the last checkpoint whose commit record is known to be in the store."""
 
     async def settle(self) -> None:
-        """Settles the oldest unsettled save, if every worker has reported its result.
+        """Commits or discards the oldest pending save, if every worker has reported its result.
 
-        The save is committed if it succeeded everywhere and is wanted. Otherwise its outcome is
-        recorded, and its folder is left to the garbage collector. A storage error that may pass is
-        raised, so that the task is retried. The job fails if the ranks disagree about their saves,
-        if the path is not the job's to use, or if the script's files can never be committed.
+        The save is committed if it succeeded everywhere, unless it was made with `only_if_best` and
+        is not the best. Otherwise its outcome is recorded, and its folder is left to the garbage
+        collector. A storage error that may pass is raised, so that the task is retried. The job
+        fails if the ranks disagree about their saves, if the path is not the job's to use, or if
+        the script's files can never be committed.
         """
         context = self._context
         attempt, state = context.worker.active, context.records.checkpoint_state
@@ -185,15 +186,15 @@ class Committer:
             self._leftovers.add(name)
 
     async def _require_bucket(self, path: str) -> None:
-        """Raises `OSError` while the bucket is down, so an uploaded save outlasts an outage."""
+        """Raises `OSError` while the bucket is down, so the commit is retried and not failed."""
         if staging := self._context.open_repository(path).staging:
             await staging.probe(write=True)
 
     def _is_worth_retrying(self, name: str, save: Save, error: OSError) -> bool:
-        """Returns whether to keep a whole save whose commit has failed, and to try that again.
+        """Returns whether to try a failed commit again, rather than give the written save up.
 
         An outage is waited out, unless a newer save is ready. Any other error is retried only
-        briefly, because on a full disk retention must get its turn.
+        briefly, because on a full disk old checkpoints must get their turn to be deleted.
         """
         reports = self._context.records.member_reports()
         if error.errno in _OUTAGE_ERRNOS and not _has_successor(save, reports):
@@ -214,7 +215,7 @@ class Committer:
         name: str,
         repository: Repository,
     ) -> None:
-        """Takes those of a commit's three steps that are still missing, and settles the save."""
+        """Writes a save's manifest, commit record and marker where missing, then its outcome."""
         context = self._context
         began = context.clock.monotonic()
         commit = context.records.commits.get(name)
@@ -256,7 +257,7 @@ class Committer:
         name: str,
         commit: Commit | None = None,
     ) -> bool:
-        """Records a save's outcome in the store, which settles it. Returns whether that worked."""
+        """Records in the store how a save has ended, for the ranks. Returns whether that worked."""
         context, records = self._context, self._context.records
         current = records.checkpoint_state
         # Garbage collection may have amended the state meanwhile, which is no reason to start over.

@@ -40,7 +40,7 @@ class Origin(BaseModel):
 
 
 def origin_of(attempt: Attempt, state: CheckpointState) -> Origin:
-    """Returns the origin of the saves that this attempt makes."""
+    """Returns the description of this attempt and its resume that its saves' done files carry."""
     resume = state.resume
     return Origin(
         token=attempt.token,
@@ -82,9 +82,9 @@ def draft(
 ) -> Manifest:
     """Returns a save's manifest, listing the files that the ranks declared.
 
-    `committing` is the attempt that commits the save, which differs from `origin` in an adoption.
-    `complete` says that the ranks are believed to have declared every file. Raises `ValueError` if
-    their declarations conflict.
+    `committing` is the attempt that commits the save, which may be later than the one in `origin`
+    that wrote it. `complete` says that the ranks are believed to have declared every file. Raises
+    `ValueError` if their declarations conflict.
     """
     save = result.save
     return Manifest(

@@ -1,4 +1,4 @@
-"""Cleans up after commits: deletes leftovers and expired checkpoints, and completes checksums.
+"""Deletes failed saves and old checkpoints, and has new checkpoints' missing checksums computed.
 
 It also has the best checkpoint audited, that is, compared with its checksums, before ranks load it.
 All this runs beside the commits, so that no deadline waits for a second read or a slow deletion.
@@ -30,10 +30,14 @@ class GarbageCollector:
         self._context, self._leftovers = context, leftovers
         self._storage_failing = Stopwatch()
         self._swept_for: tuple[str, int] | None = None
-        """The attempt's token and the count of settled saves at the last search for leftovers."""
+        """The token and `CheckpointState.settled` at the last search for failed saves' folders."""
 
     async def collect(self) -> None:
-        """Deletes leftover folders, and takes the next step of an audit, checksums or retention."""
+        """Deletes failed saves' folders, and goes on verifying or deleting checkpoints.
+
+        It verifies the best checkpoint, has missing checksums computed, and applies
+        `checkpoint.keep`, one step in each call.
+        """
         context = self._context
         attempt, state = context.worker.active, context.records.checkpoint_state
         if not (attempt and attempt.stage != "ended" and state and state.ready):
@@ -55,7 +59,7 @@ class GarbageCollector:
     async def _advance(
         self, attempt: Attempt, state: CheckpointState, repository: Repository
     ) -> None:
-        """Takes the most urgent step: start an audit, read the workers' answers, or clean up."""
+        """Asks to verify the best checkpoint, or else reads the workers' answers, or cleans up."""
         if transaction := self._arrange_audit(state):
             await transaction.commit(self._context.store)
         elif state.inspection:
@@ -68,10 +72,10 @@ class GarbageCollector:
             await self._clean_up_settled(attempt, state, repository)
 
     def _arrange_audit(self, state: CheckpointState) -> Transaction | None:
-        """Returns the transaction that starts or abandons an audit of the best checkpoint, if due.
+        """Returns the transaction that starts or abandons verifying the best checkpoint, if due.
 
-        Ranks that use `job.best` wait for the audit. So it goes ahead of missing checksums, and is
-        abandoned if the storage keeps failing.
+        Ranks that use `job.best` wait for that verification, the audit. So it goes ahead of missing
+        checksums, and is abandoned if the storage keeps failing.
         """
         context, name = self._context, state.unaudited_best
         reports = context.records.member_reports() if name else []
@@ -93,7 +97,10 @@ class GarbageCollector:
     async def _delete_expired(
         self, attempt: Attempt, state: CheckpointState, repository: Repository
     ) -> list[Commit] | None:
-        """Applies retention. Returns the checkpoints left, or `None` if the attempt is over."""
+        """Deletes the checkpoints that `checkpoint.keep` no longer covers, and returns the rest.
+
+        Returns `None` if the attempt is over.
+        """
         context = self._context
         history = context.records.settled_history(state)
         # Until a rollback is made, the checkpoint that the user is after could be any of them.
@@ -117,9 +124,9 @@ class GarbageCollector:
     async def _clean_up_settled(
         self, attempt: Attempt, state: CheckpointState, repository: Repository
     ) -> None:
-        """Applies retention and deletes done folders, then asks for one checkpoint's checksums.
+        """Deletes old checkpoints and done files, then asks for one checkpoint's checksums.
 
-        If no checksums are missing, it records that the settled saves need no more work.
+        If no checksums are missing, it records that the saves so far need no more work.
         """
         context = self._context
         settled = [commit.name for commit in context.records.settled_history(state)]
@@ -144,7 +151,11 @@ class GarbageCollector:
         request: VerifyRequest,
         repository: Repository,
     ) -> None:
-        """Acts on the workers' answers: quarantines damage, ends an audit, or stores checksums."""
+        """Acts on what the workers found when they read the checkpoint that `request` names.
+
+        It takes a damaged checkpoint out of the run, notes that the best one is verified, or stores
+        the new checksums.
+        """
         context, name = self._context, request.name
         reports = context.records.member_reports()
         commit = context.records.commits.get(name)

@@ -39,11 +39,14 @@ class Leftovers(Observable):
         self._folders = tuple(dict.fromkeys((*self._folders, *folders)))
 
     def reset(self, folders: Iterable[str]) -> None:
-        """Replaces the list at the start of an attempt, which may have adopted some old entries."""
+        """Replaces the folders to delete at an attempt's start, which may have committed some."""
         self._folders = tuple(dict.fromkeys(folders))
 
     async def sweep(self, context: Context, token: str, repository: Repository) -> OSError | None:
-        """Deletes the listed folders. Any that fails stays listed; the last error is returned."""
+        """Deletes the folders that are scheduled for deletion, and returns the last error, if any.
+
+        A folder that cannot be deleted stays scheduled.
+        """
         failure = None
         while self._folders and not failure:
             for name in self._folders:
@@ -62,11 +65,11 @@ class Leftovers(Observable):
 async def find_forgotten(
     context: Context, state: CheckpointState, repository: Repository
 ) -> list[str]:
-    """Returns the folders in the storage of this attempt's saves that were settled uncommitted.
+    """Returns the folders that this attempt's failed or discarded saves have left in storage.
 
     `Leftovers` can miss these: a restarted sidecar has lost the list, and a save that was given up
     may have gone on writing. A folder's name does not show its attempt, so the name is compared
-    with those that the last settled saves would have at its step.
+    with those that the attempt's recent saves would have at its step.
     """
     ordinals = range(max(state.settled - REMEMBERED_SAVES, 0), state.settled)
     if not ordinals:

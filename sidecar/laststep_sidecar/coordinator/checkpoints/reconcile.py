@@ -1,7 +1,8 @@
 """Makes the store's records of checkpoints match the storage, at the start of an attempt.
 
 The storage is the source of truth about earlier attempts, so a wiped or restored store loses
-nothing. This is also when finished saves are adopted and a requested rollback is made.
+nothing. This is also when the saves that they finished and did not commit are committed (adopted),
+and when a requested rollback is made.
 """
 
 import errno
@@ -58,7 +59,7 @@ class StorageReconciler:
         except Unusable as error:
             await self._refuse(attempt, fresh, error)
             return
-        # The token still holds after the listing, so all that it found is of older attempts.
+        # If the token still holds, no later attempt wrote anything that the listing found.
         if not await fresh.fork().commit(context.store):
             return
         try:
@@ -137,7 +138,10 @@ class StorageReconciler:
         await fresh.put(keys.CHECKPOINT_STATE, state).commit(self._context.store)
 
     async def _write_records(self, fresh: Transaction, changes: list[str | Commit]) -> bool:
-        """Puts each `Commit` and deletes each name. Returns `False` if the attempt is over."""
+        """Writes each `Commit` in `changes` to the store, and deletes the record of each name.
+
+        Returns `False` if the attempt is over.
+        """
         for start in range(0, len(changes), RECORDS_PER_TRANSACTION):
             transaction = fresh.fork()
             for change in changes[start : start + RECORDS_PER_TRANSACTION]:
@@ -211,9 +215,10 @@ async def _roll_back(repository: Repository, listing: Listing, rollback: Rollbac
 def _initial_state(
     blank: CheckpointState, attempt: Attempt, listing: Listing, lost: list[str]
 ) -> CheckpointState:
-    """Returns an attempt's first state: ready for a new run, fatal if its checkpoints are lost.
+    """Returns an attempt's first `CheckpointState`, given the checkpoints in the storage.
 
-    If there is a checkpoint to resume, the state is neither, as that has yet to be verified.
+    It is `ready` for a run that starts from nothing, and `fatal` if the run's checkpoints are lost.
+    If there is a checkpoint to resume, it is neither, as that has yet to be verified.
     """
     problems = (*listing.damaged.values(), *lost)[:MAX_PROBLEMS_LISTED]
     state = replace(blank, set_aside=problems)

@@ -30,7 +30,10 @@ class Resumer:
         self._reconciler = StorageReconciler(context, leftovers)
 
     async def choose_checkpoint(self) -> None:
-        """Takes the next step towards a `CheckpointState` that is `ready`, or else `fatal`."""
+        """Takes the next step in choosing and verifying the checkpoint to resume from.
+
+        In the end the attempt's `CheckpointState` is `ready`, or has a `fatal` error.
+        """
         context = self._context
         attempt, state = context.worker.active, context.records.checkpoint_state
         launcher = context.worker.launcher
@@ -103,7 +106,10 @@ class Resumer:
         request: VerifyRequest,
         repository: Repository,
     ) -> None:
-        """Lets the ranks resume once all workers have verified the candidate, or falls back."""
+        """Lets the ranks resume once all workers have verified the chosen checkpoint.
+
+        If it is damaged, an older one is tried. A damaged `checkpoint.initFrom` fails the job.
+        """
         context = self._context
         source = context.open_repository(request.root) if request.root else repository
         if not (answers := await verification.collect_answers(context, state, request, source)):
@@ -125,7 +131,7 @@ class Resumer:
     async def _fall_back(
         self, state: CheckpointState, name: str, damage: str, repository: Repository
     ) -> None:
-        """Quarantines a damaged candidate, so that the next pass picks an older checkpoint."""
+        """Takes a damaged checkpoint out of the run, so that an older one is tried next."""
         problems = (*state.set_aside, damage)[:MAX_PROBLEMS_LISTED]
         await verification.quarantine(
             self._context, state, repository, name, damage, resume=None, set_aside=problems

@@ -6,7 +6,7 @@ from laststep_store.schema.records import Best, Commit, Policy, best_of
 
 
 def expired(history: Sequence[Commit], policy: Policy) -> list[Commit]:
-    """Returns the checkpoints to delete, oldest first, given the settled commits, newest first.
+    """Returns the checkpoints in `history` (newest first) that are to be deleted, oldest first.
 
     Only a checkpoint with all its checksums counts towards `keep`, so none goes before its
     successor is safe. A checkpoint that holds NaN or infinity never takes the place of a finite
@@ -31,10 +31,10 @@ def expired(history: Sequence[Commit], policy: Policy) -> list[Commit]:
 
 
 def _worth(commit: Commit) -> tuple[bool, int]:
-    """Returns a sort key by which finite checkpoints outrank others, and newer outrank older."""
+    """Returns a sort key that prefers checkpoints without NaN or infinity, and then newer ones."""
     return commit.not_finite is None, commit.sequence
 
 
 def _may_be_best(commit: Commit, best: Best | None) -> bool:
-    """Returns whether a later release's way to compare metrics could choose this checkpoint."""
+    """Returns whether a checkpoint may be the best, by a `mode` from a later release."""
     return best is not None and best.mode == "unknown" and best.metric in commit.metrics

@@ -47,7 +47,7 @@ def with_commit(
 
 
 def rescued_by(commit: Commit, state: CheckpointState, reports: Sequence[Report]) -> float:
-    """Returns the seconds of training that only this save holds, if a notice was its reason."""
+    """Returns the seconds of training that a save for a notice has kept from being lost, or 0."""
     if commit.reason != "preemption":
         return 0.0
     earlier = [outcome.save.step for outcome in state.outcomes if outcome.kept]

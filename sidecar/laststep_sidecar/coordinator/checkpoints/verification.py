@@ -1,8 +1,9 @@
 """Asks the workers to read a checkpoint, and acts on what they find.
 
 The coordinator puts one `VerifyRequest` at a time into `CheckpointState.inspection`, for one of
-three purposes: a resume, missing checksums, or an audit. Each worker's `Verifier` reads a share of
-the files, and answers with a `VerifyResult` in its report.
+three purposes: a resume, missing checksums, or an audit, which verifies the best checkpoint for
+`job.best`. Each worker's `Verifier` reads some of the files, and answers with a `VerifyResult` in
+its report.
 """
 
 from collections.abc import Sequence
@@ -51,7 +52,7 @@ class Answers:
 async def collect_answers(
     context: Context, state: CheckpointState, request: VerifyRequest, repository: Repository
 ) -> Answers | None:
-    """Returns the answers in the workers' reports, or `None` if nothing may be concluded yet.
+    """Returns what the workers have found in a checkpoint, or `None` if that is inconclusive.
 
     A file that a worker cannot see counts as damage only if the coordinator cannot see it either.
     Otherwise one worker's bad mount or stale cache would condemn every checkpoint in turn.

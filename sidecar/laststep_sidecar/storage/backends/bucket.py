@@ -32,12 +32,13 @@ PART_BYTES = 8 << 20
 PARTS_AT_ONCE = 8
 _CHUNK_BYTES = 1 << 20
 MAX_PARTS = 9_000  # S3 allows 10,000
-# For all transfers together: a sidecar has 512Mi.
+# The memory for all transfers together, since a sidecar has only 512Mi.
 BUFFER_BYTES = 160 << 20
 # Besides the parts that it is sending, obstore holds one that it reads and one that it fills.
 _EXTRA_PARTS = 2
 
-# Ten quick refusals take only about 3 s. Every task but the upload is tried again as a whole.
+# Ten quick refusals take only about 3 s. That will do except for uploads, since every other task is
+# retried as a whole.
 _SHORT_RETRIES = {"max_retries": 10, "retry_timeout": timedelta(minutes=3)}
 _LONG_RETRIES = {
     "max_retries": 10_000,

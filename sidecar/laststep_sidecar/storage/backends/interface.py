@@ -77,7 +77,10 @@ class Staging(Protocol):
         """Raises `OSError`, within seconds, if the bucket refuses a tiny request or is silent."""
 
     async def finished(self, ranks: range) -> dict[str, list[SaveResult]]:
-        """Returns the ranks' results, by folder, of the staged saves that all of them finished."""
+        """Returns the results of each save that `ranks` all finished in the staging directory.
+
+        The keys are the saves' folders.
+        """
 
     async def checkpoints(self) -> set[str]:
         """Returns the names of all saves with a folder or done folder in the staging directory."""

@@ -29,9 +29,10 @@ class LinkError(OSError):
 
 @contextlib.contextmanager
 def folder(root: Path, name: str, make: bool = False) -> Iterator[int]:
-    """Yields a descriptor for use as `dir_fd`. An empty name stands for the root.
+    """Opens the folder `name` below `root` without following links, and yields its descriptor.
 
-    With `make`, missing folders are made, and links that stand in their place are deleted.
+    An empty name stands for the root. With `make`, missing folders are made, and links that stand
+    in their place are deleted.
     """
     descriptor = os.open(root, _FOLDER)
     try:
@@ -75,7 +76,7 @@ def create_file(place: int, name: str) -> BinaryIO:
 
 
 def walk(root: Path, name: str) -> Iterator[tuple[str, os.stat_result]]:
-    """Yields all but the folders in and below a folder, by their names relative to it."""
+    """Yields the relative name and the `stat` of everything below a folder, except folders."""
     pending = [""]
     while pending:
         prefix = pending.pop()
@@ -92,7 +93,7 @@ def walk(root: Path, name: str) -> Iterator[tuple[str, os.stat_result]]:
 
 
 def flush_folder(place: int) -> None:
-    """Makes the names in an open folder durable, unless it may only be passed through."""
+    """Calls `fsync` on an open folder, unless this process may not read the folder."""
     with contextlib.suppress(PermissionError), _readable(place) as readable:
         os.fsync(readable)
 

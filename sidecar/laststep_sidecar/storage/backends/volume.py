@@ -105,7 +105,7 @@ def _write_new(place: int, name: str, data: bytes) -> None:
 
 
 def _delete(root: Path, name: str) -> None:
-    """Deletes a file or a link. What lies behind a link to a folder is not ours, and stays."""
+    """Deletes a file or a link, unless its path leads through a link to a folder."""
     parent, _, last = name.rpartition("/")
     with (
         contextlib.suppress(FileNotFoundError, nofollow.LinkError),

@@ -26,7 +26,7 @@ MAX_STUCK_SECONDS = 180.0
 
 
 class UploadQueue(Observable):
-    """Holds the saves of one attempt that this worker's ranks have staged, until they are settled.
+    """Tracks one worker's saves of one attempt, from the staging directory to their commit.
 
     A save is added to `waiting` when all of the worker's ranks have written it. It moves to
     `finished` when it has been uploaded, has failed or is given up, and only then is it reported.
@@ -39,7 +39,7 @@ class UploadQueue(Observable):
         self.checkpoint_state = CheckpointState(attempt.token)
         self.advice = UploadAdvice(attempt.token)
         self.next_ordinal = 0
-        """The next save to be added. Each with a lower ordinal is waiting, finished or settled."""
+        """The number (`Save.ordinal`) of the next save that the queue expects from the ranks."""
         self.waiting: Mapping[int, SaveResult] = {}
         """The saves that have yet to be uploaded, by ordinal. This includes `running`."""
         self.finished: Mapping[int, SaveResult] = {}
@@ -58,7 +58,7 @@ class UploadQueue(Observable):
         self._is_reconciled = False
         self._outage_watch = Stopwatch()
         self._late_steps: frozenset[int] = frozenset()
-        """The sync steps whose saves are not expected to beat a notice's deadline."""
+        """The sync steps whose saves have no deadline, or are not expected to meet it."""
         self._added_at: Mapping[int, float] = {}
         self._was_slow = False
 
@@ -73,7 +73,7 @@ class UploadQueue(Observable):
 
     @property
     def uploaded(self) -> list[SaveResult]:
-        """Returns the saves that are in the bucket and not settled yet, oldest first."""
+        """Returns the uploaded saves that are not yet committed or discarded, oldest first."""
         return [result for _, result in sorted(self.finished.items()) if not result.error]
 
     def observe_records(
@@ -97,7 +97,7 @@ class UploadQueue(Observable):
         self._is_over = True
 
     def mark_reconciled(self) -> None:
-        """Notes that the ended attempt's saves that no attempt can adopt have been given up."""
+        """Lets an ended attempt's uploads go on, once saves that cannot be completed are gone."""
         self._is_reconciled = True
 
     def old_folders_listed(self, names: Iterable[str]) -> None:
@@ -105,7 +105,7 @@ class UploadQueue(Observable):
         self.old_folders = frozenset(names)
 
     def forget_settled(self, now: float) -> None:
-        """Drops the saves that the coordinator has settled, and notes whether that was slow."""
+        """Drops the saves that were committed or discarded, and notes whether that took long."""
         for ordinal in [n for n in self._added_at if n < self.checkpoint_state.settled]:
             result = self.finished.get(ordinal)
             slow = now - self._added_at[ordinal] > QUICK_SECONDS
@@ -122,7 +122,7 @@ class UploadQueue(Observable):
                 self.add(result, now)
 
     def add(self, result: SaveResult, now: float) -> None:
-        """Queues a save for upload. A save that the ranks failed to write is finished at once."""
+        """Queues a save for upload. One that the ranks failed to write is reported as failed."""
         ordinal = result.save.ordinal
         self.next_ordinal = max(self.next_ordinal, ordinal + 1)
         self._added_at = {**self._added_at, ordinal: now}
@@ -140,7 +140,7 @@ class UploadQueue(Observable):
         self.running = None
 
     def finish(self, result: SaveResult) -> None:
-        """Takes a save out of the waiting ones, with the result that is to be reported for it."""
+        """Ends a save's wait for upload, and keeps `result` to report to the coordinator."""
         ordinal = result.save.ordinal
         self.waiting = _without(self.waiting, ordinal)
         if ordinal in self._added_at:  # or else it has been settled meanwhile
@@ -149,12 +149,12 @@ class UploadQueue(Observable):
             self.running = None
 
     def fail(self, result: SaveResult, cause: object) -> None:
-        """Finishes a save with an error that names this worker and the cause."""
+        """Records that a save's upload has failed, with an error that names worker and cause."""
         text = f"worker {self.attempt.worker_at(self.node_rank)}: the upload: {cause}"
         self.finish(replace(result, files=(), error=text[:MAX_TEXT_LENGTH]))
 
     def give_up(self, result: SaveResult) -> None:
-        """Finishes a save as superseded, which does not count as a failure."""
+        """Skips a save's upload in favour of a newer save, which does not count as a failure."""
         error = "a newer save has superseded it"
         self.finish(replace(result, files=(), error=error, superseded=True))
 
@@ -167,7 +167,10 @@ class UploadQueue(Observable):
         return superseding.is_irreplaceable(result, self.attempt.policy, self.advice)
 
     def next_to_upload(self) -> SaveResult | None:
-        """Returns a notice's save if there is one, or else the oldest; in an outage, `None`."""
+        """Returns the save to upload next: one for a preemption notice, or else the oldest.
+
+        Returns `None` if no save is waiting, or if uploads are paused, as while the bucket is down.
+        """
         if self.outage or self._awaits_reconciling or not self.waiting:
             return None
         return self._urgent or self.waiting[min(self.waiting)]
@@ -191,7 +194,7 @@ class UploadQueue(Observable):
           on.
         - An interrupting save that has waited too long for the bucket fails, so the ranks train on.
 
-        An irreplaceable save is never given up.
+        A save that is pinned, or that may become the best checkpoint, is never given up.
         """
         outage_seconds = self._outage_watch.read(bool(self.outage), now)
         self._late_steps = frozenset(d.step for d in decisions if not d.supersedes)
@@ -246,12 +249,12 @@ class UploadQueue(Observable):
         return self._is_over and not self._is_reconciled
 
     def _is_slow(self, now: float) -> bool:
-        """Returns whether the last save took, or the oldest is taking, long to be settled."""
+        """Returns whether the last save was slow to be committed, or the next one is overdue."""
         since = self._added_at.get(self.checkpoint_state.settled, now)
         return self._was_slow or now - since > QUICK_SECONDS
 
     def saves_allowed(self, now: float, *, store_is_up: bool) -> int:
-        """Returns the ordinal of the first background save that the ranks may not begin yet.
+        """Returns how many saves the ranks may begin in all, before a background save must wait.
 
         While saves are committed quickly, the ranks wait for each. Otherwise they train and save
         on, unless the staging directory is filling with saves that may not be given up.
@@ -290,14 +293,15 @@ class UploadQueue(Observable):
         if state.resume and not committed:  # the script may read it until the next commit
             names.add(state.resume.name)
         if len(self.waiting) <= 1:
-            # What a survivor wrote itself it need not fetch, but that is not worth a full disk.
+            # A worker that keeps its last save need not download it to resume. That is not worth a
+            # full disk, though.
             names.update(committed[-1:])
         if not self.waiting:
             names.update(map(self.name_of, self.uploaded[-1:]))
         return names
 
     def to_report(self) -> tuple[SaveResult, ...]:
-        """Returns the finished saves that the coordinator is to settle next.
+        """Returns the results of the saves that the coordinator is to commit or discard next.
 
         To bound the report's size, an uploaded save, which lists files, is included only if it is
         next.

@@ -1,8 +1,8 @@
 """Looks after the saves in object storage that the coordinator cannot commit.
 
-The next attempt adopts a save that every worker has uploaded. So the surviving workers of an
-attempt finish its last upload. And while the store is down, the coordinator deletes the uploaded
-saves that no attempt would adopt.
+The next attempt adopts, that is, commits, a save that every worker has uploaded. So the surviving
+workers of an attempt finish its last upload. And while the store is down, the coordinator deletes
+the uploaded saves that no attempt would adopt.
 """
 
 import contextlib
@@ -41,17 +41,18 @@ class SaveRescuer:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._reconciled_for = ""
-        """The token of the attempt for which the previous queue has been reconciled."""
+        """The token of the last attempt that has checked which earlier saves can be completed."""
         self._outage, self._unpruned = Stopwatch(), Stopwatch()
         self._prunings = 0
         self._whole: dict[str, done_files.Status] = {}
-        """The statuses, by name, of the unsettled saves that all workers have uploaded."""
+        """The statuses, by name, of the uncommitted saves that all workers have uploaded."""
 
     async def finish_earlier_attempt(self) -> None:
-        """Keeps `Worker.previous_queue` for as long as uploading from it can rescue a save.
+        """Lets the ended attempt's uploads go on for as long as they can complete a save.
 
-        First the queue is reconciled with the staging directory and the bucket. It is dropped when
-        it is empty, or when the bucket has been down for too long.
+        First its queue, `Worker.previous_queue`, is compared with the staging directory and the
+        bucket. The queue is dropped when it is empty, or when the bucket has been down for too
+        long.
         """
         worker = self._context.worker
         if not ((queue := worker.previous_queue) and (attempt := worker.attempt)):
@@ -86,7 +87,7 @@ class SaveRescuer:
                 queue.add(result, self._context.clock.monotonic())
 
     async def _drop_incomplete(self, queue: UploadQueue, survivors: tuple[str, ...]) -> None:
-        """Gives up the saves that a worker which is gone had not uploaded."""
+        """Gives up each save of which a lost worker had not uploaded its part."""
         repository, _ = storage_of(self._context, queue)
         gone = [at for at, uid in enumerate(queue.attempt.members) if uid not in survivors]
         for result in list(queue.waiting.values()) if gone else ():
@@ -95,7 +96,7 @@ class SaveRescuer:
                 queue.give_up(result)
 
     async def prune(self) -> None:
-        """On the coordinator, deletes uploaded saves that retention would delete if committed."""
+        """On the coordinator, deletes uploads beyond `checkpoint.keep` while commits stall."""
         context, queue = self._context, self._context.worker.queue
         if not (queue and queue.node_rank == 0) or queue.outage:
             return

@@ -31,7 +31,7 @@ def is_irreplaceable(result: SaveResult, policy: Policy, advice: UploadAdvice) -
 
 
 def contenders(results: Iterable[SaveResult], best: Best) -> tuple[int, ...]:
-    """Returns the ordinals of the coordinator's saves that may become the best checkpoint."""
+    """Returns the numbers (`Save.ordinal`) of the saves that may become the best checkpoint."""
     rated = [result for result in results if not result.error and best.metric in result.metrics]
     if best.mode != "unknown":
         finite = [result for result in rated if not result.not_finite]
@@ -47,10 +47,10 @@ def replaces(newer: SaveResult, older: SaveResult) -> bool:
 
 
 def superseded(waiting: Sequence[SaveResult], *, newest_only: bool) -> list[SaveResult]:
-    """Returns the waiting saves that a newer save replaces.
+    """Returns the saves in `waiting` that need no upload, because a newer save replaces them.
 
-    Unless `newest_only` is set, the save that comes first in the order that all workers share
-    stays.
+    Unless `newest_only` is set, the save whose ordinal is a multiple of the highest power of two
+    stays too, so that workers of different speeds upload the same one.
     """
     preferred = []
     if not newest_only:

@@ -53,7 +53,7 @@ class Uploader:
 
     @property
     def _queue(self) -> UploadQueue | None:
-        """Returns the queue to upload from. A new attempt saves only once the previous is empty."""
+        """Returns the queue to upload from: the ended attempt's while it lasts, then this one's."""
         worker = self._context.worker
         return worker.previous_queue or worker.queue
 
@@ -76,7 +76,7 @@ class Uploader:
             queue.review(rounds.decisions if rounds else (), now)
 
     async def upload(self) -> None:
-        """Uploads the next save. Its result is reported only then, so no commit comes earlier."""
+        """Uploads the next save, and only then reports its result, so it is not committed early."""
         self._review()
         if not (queue := self._queue) or not (result := queue.next_to_upload()):
             return
@@ -98,7 +98,7 @@ class Uploader:
             self._under_way = None
 
     async def _send(self, queue: UploadQueue, result: SaveResult, began: float) -> SaveResult:
-        """Uploads a save, and then the done file that lets a later attempt adopt it."""
+        """Uploads a save, and then the done file that lets a later attempt commit it."""
         repository, staging = storage_of(self._context, queue)
         name, ranks = queue.name_of(result), queue.ranks_at(queue.node_rank)
         world_size = queue.attempt.world_size
@@ -175,7 +175,7 @@ class Uploader:
         self._contacts += 1
 
     async def publish_advice(self) -> None:
-        """On the coordinator, tells the other workers which unsettled saves may become the best."""
+        """On the coordinator, tells the workers which uncommitted saves may become the best."""
         context, queue = self._context, self._context.worker.queue
         if not (queue and queue.node_rank == 0 and context.worker.active):
             return
@@ -201,7 +201,7 @@ class Uploader:
             worker.best_fetched(queue.attempt, best.name)
 
     async def clear_staging(self) -> None:
-        """Deletes from the staging directory what is neither to be uploaded nor to be read."""
+        """Deletes the saves in the staging directory that no upload and no rank still needs."""
         worker = self._context.worker
         if not (queue := worker.queue):
             return
