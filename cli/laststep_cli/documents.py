@@ -130,7 +130,7 @@ def _escaped(string: re.Match[str]) -> str:
 
 
 def _check(document: yaml.Node) -> None:
-    """Refuses a repeated key, and aliases that expand without bound."""
+    """Raises `DocumentError` for a repeated key, or for YAML aliases that expand too far."""
     pending, count = [(document, 0)], 0
     while pending:
         node, depth = pending.pop()

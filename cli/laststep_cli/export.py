@@ -19,7 +19,7 @@ _BLOCK_BYTES = 32 << 20
 
 
 def export(location: str, destination: Path, item: str) -> None:
-    """Verifies a checkpoint, and writes its module called `item` to `destination`.
+    """Verifies a checkpoint, and writes the weights of its model `item` to `destination`.
 
     `location` is one checkpoint, or a job's checkpoint path to take the newest.
     """
@@ -65,10 +65,11 @@ def _require_new(destination: Path) -> None:
 
 
 def export_model(directory: Path, destination: Path, item: str = "model") -> None:
-    """Writes the module called `item` to a new file, with whole tensors under their own names.
+    """Writes a checkpoint's model `item` as a new safetensors file, with its shards joined.
 
-    It needs no torch, and little memory however large the model is. Raises `ValueError` if the
-    checkpoint does not hold that module, and `OSError` if the file cannot be made.
+    The tensors keep their state dict keys. It needs no torch, and little memory however large the
+    model is. Raises `ValueError` if the checkpoint does not hold that model, and `OSError` if the
+    file cannot be made.
     """
     stored = Stored(directory)
     tensors = _tensors(stored, item)
@@ -85,7 +86,7 @@ def export_model(directory: Path, destination: Path, item: str = "model") -> Non
 
 
 def _tensors(stored: Stored, item: str) -> dict[str, Any]:
-    """Returns the index entry of each tensor of the module called `item`, by its state dict key."""
+    """Returns the entry in `state.json` of each tensor of the model `item`, by state dict key."""
     items = stored.index["items"]
     modules = [name for name, saved in items.items() if saved["kind"] == "module"]
     if item not in modules and is_from_trainer(stored.directory):

@@ -12,14 +12,14 @@ Json = dict[str, Any]
 
 
 class _Pod(Open):
-    """The least that a source's pod spec must hold to be converted."""
+    """The fields that the pod spec of a PyTorchJob or Job must have to be converted."""
 
     containers: list[Container] = Field(min_length=1)
     init_containers: list[Container] = Field([])
 
 
 class _Template(Open):
-    """The least that a source's pod template must hold to be converted."""
+    """The fields that the pod template of a PyTorchJob or Job must have to be converted."""
 
     metadata: PodMetadata | None = None
     spec: _Pod
@@ -40,11 +40,11 @@ class Draft:
 
     template: Json
     template_field: str
-    """The path of the pod template in the source object, such as `spec.template`."""
+    """The path of the pod template in the job being converted, such as `spec.template`."""
     trainer_index: int = 0
     spec: Json = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
-    """The notes on what could not be converted. Each starts with a field path of the source."""
+    """The notes on what could not be converted. Each starts with a field path of the old job."""
 
     @property
     def pod(self) -> Json:
@@ -60,7 +60,7 @@ class Draft:
 
     @property
     def trainer_field(self) -> str:
-        """Returns the path of the trainer container in the source object."""
+        """Returns the field path of the trainer container in the job being converted."""
         return f"{self.template_field}.spec.containers[{self.trainer_index}]"
 
     @property
@@ -78,13 +78,14 @@ class Draft:
         self.spec |= {name: value for name, value in fields.items() if value is not None}
 
     def note(self, field: str, text: str) -> None:
-        """Adds a note for the user about a field of the source object."""
+        """Adds a note for the user about a field of the job being converted."""
         self.notes.append(f"{field}: {text}")
 
     def note_the_rest(self, spec: BaseModel, reasons: Mapping[str, str]) -> None:
-        """Notes as left out every field of the source's spec that its model does not declare.
+        """Tells the user of each field of the old job's spec that the conversion leaves out.
 
-        `reasons` holds the explanations, by field name.
+        Those are the fields that the model of `spec` does not declare. `reasons` holds the
+        explanations, by field name.
         """
         for path in _undeclared(spec, "spec"):
             reason = reasons.get(path.rpartition(".")[2], "a TrainingJob has nothing like it")

@@ -13,7 +13,10 @@ _TORCHRUN = re.compile(r"torchrun\s|torch\.distributed\.(?:run|launch)\s")
 
 
 def require_command(draft: Draft, entrypoint: list[str]) -> None:
-    """Gives a trainer without a command the `entrypoint`, or raises `InvalidJob` without one."""
+    """Makes `entrypoint` the trainer's command, if the trainer has none.
+
+    Raises `InvalidJob` if there is no `entrypoint` either.
+    """
     if draft.trainer.get("command"):
         return
     if not entrypoint:

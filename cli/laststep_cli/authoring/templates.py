@@ -25,7 +25,7 @@ _PROBE = "there are no ranks to answer it between attempts, and the watchdog fin
 
 
 def adapt(draft: Draft, job_name: str) -> Json:
-    """Returns the draft's template with the trainer first, and without what laststep refuses."""
+    """Returns the converted job's pod template: trainer first, without what laststep refuses."""
     draft.pod.pop("restartPolicy", None)
     unfit = {"nodeName": f"it {rules.NODE_NAME_FAULT}", "subdomain": _NO_NAMES}
     if draft.spec["workers"] > 1:
@@ -96,7 +96,7 @@ def _find_host_names(draft: Draft, job_name: str) -> None:
 
 
 def _relabelled(value: Any, key: str = "") -> Any:
-    """Returns a copy with laststep's labels in place of the old controller's.
+    """Returns a copy of a pod spec with laststep's labels in place of Kubeflow's or a Job's.
 
     The labels are replaced in selectors and in the downward API's field paths.
     """

@@ -55,7 +55,7 @@ class Attempts:
     def __init__(self, status: TrainingJobStatus) -> None:
         outline = status.chronicle.attempts if status.chronicle else []
         self.spans = timeline.read(timeline.Span, outline)
-        # The middle of the pause between two, since the nodes' clocks are not the operator's.
+        # Two attempts part in the middle of the pause between them, since nodes' clocks differ.
         self._borders = [(a.end + b.start) / 2 for a, b in itertools.pairwise(self.spans)]
 
     def at(self, moment: float) -> timeline.Span | None:
@@ -115,7 +115,7 @@ def show_logs(connection: Connection, name: str, options: LogOptions) -> int:
 def lines_from_status(
     status: TrainingJobStatus, pods: Sequence[Body], options: LogOptions, now: float
 ) -> Iterator[Line]:
-    """Yields the last log lines that the status keeps for failed attempts whose pods are gone."""
+    """Yields the log lines that a job's status keeps of failed attempts whose pods are gone."""
     first_created: dict[int | None, float] = {}
     for pod in pods:
         created = datetime.fromisoformat(pod["metadata"]["creationTimestamp"]).timestamp()

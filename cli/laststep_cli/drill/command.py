@@ -24,7 +24,7 @@ _LOG_LINES = 30
 
 @dataclass(frozen=True)
 class Run:
-    """The result of one run of a drill: the job's status, each rank's trace and the final state."""
+    """The result of one run of a drill: the job's status, the ranks' steps and the final state."""
 
     status: TrainingJobStatus
     traces: dict[int, traces.Trace]
@@ -56,9 +56,9 @@ class Verdict:
     variables: list[str] = field(default_factory=list)
     """The script's variables that the resume did not restore."""
     differences: list[ResumeDifference] = field(default_factory=list)
-    """The inexact resumes that the preempted run's own resume check found."""
+    """What the job itself reported as not restored exactly, in the preempted run."""
     edits: list[ScriptEdit] = field(default_factory=list)
-    """The edits of the script that the preempted run's own resume check found."""
+    """The edits of the script that the job itself reported, in the preempted run."""
 
 
 def drill(job: TrainingJob, steps: int, as_json: bool) -> int:
@@ -119,7 +119,7 @@ def _choose_preemptions(job: TrainingJob, first: int, last: int) -> list[Disrupt
 
 
 def _run(job: TrainingJob, directory: Path, steps: int, preemptions: list[Disruption]) -> Run:
-    """Runs the job once with the probe on, keeping its traces and checkpoints in `directory`."""
+    """Runs the job once with its ranks' steps traced, and keeps all its files in `directory`."""
     print_error(f"running the job {directory.name}")
     directory.mkdir()
     template = copy.deepcopy(job.spec.template)

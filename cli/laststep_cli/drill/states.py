@@ -39,7 +39,7 @@ async def fingerprints(path: Path) -> dict[str, object]:
 
 
 def _references(node: Any) -> Iterator[dict[str, Any]]:
-    """Yields the entry of every tensor in a part of a checkpoint's index."""
+    """Yields the entry of every tensor in a part of a checkpoint's `state.json`."""
     if is_tensor(node):
         yield node
     elif isinstance(node, dict | list):

@@ -1,4 +1,4 @@
-"""Compares the ranks' traces from two runs, and names the likely cause of a difference."""
+"""Compares what the ranks recorded in a drill's two runs, and names why they may differ."""
 
 import json
 import re
@@ -43,7 +43,7 @@ class Trace:
 
     @property
     def shows_state(self) -> bool:
-        """Returns whether the probe could see the model's weights, or the items of the state."""
+        """Returns whether the rank recorded digests of the model's weights or the state's items."""
         signs = next(iter(self.stepped.values()), {})
         return signs.get("weights") is not None or any(n.startswith("item:") for n in signs)
 
@@ -59,7 +59,7 @@ class Divergence:
 
 
 def read(directory: Path) -> dict[int, Trace]:
-    """Reads the trace files that the probes wrote in a directory, and returns them by rank."""
+    """Reads the files in which a drill's ranks recorded their steps, and returns them by rank."""
     traces: dict[int, Trace] = defaultdict(Trace)
     for path in directory.glob("*.jsonl"):
         for line in path.read_text().splitlines():
@@ -140,7 +140,7 @@ def _is_drawn_from(trace: Trace, generator: str) -> bool:
 
 
 def differing(calm: Values, other: Values) -> dict[str, tuple[Any, Any]]:
-    """Returns both values of each name that both runs recorded with different values."""
+    """Returns each name that two runs recorded with different values, and both of its values."""
     return {
         name: (value, other[name])
         for name, value in calm.items()

@@ -8,12 +8,12 @@ from laststep_common.formats.drill import CARRIED, INDEX
 from laststep_operator.plan import formatting
 
 ITEM = "variable "
-"""The prefix of a variable's name among the items of a `Divergence`."""
+"""The prefix that marks a script's variable among the values in which two runs differ."""
 
 
 @dataclass(frozen=True)
 class Variable:
-    """A variable of the training script that the probe has recorded."""
+    """A variable of the training script whose values a rank has recorded during a drill."""
 
     name: str
     """The variable's name, with its file and function."""
@@ -34,7 +34,7 @@ def suspects(calm: Trace, other: Trace, divergence: Divergence) -> list[Variable
     resumed, comparable = resumes[-1], _comparable(calm, other)
     at_join = differing(calm.stepped.get(resumed, {}), other.joined[resumed])
     after_a_step = differing(calm.stepped.get(resumed + 1, {}), other.stepped.get(resumed + 1, {}))
-    # One that was right at `join` has been restored, and only shows the harm that another did.
+    # A variable that was right at `join` was restored, and differs only because another was not.
     lost = [key for key in after_a_step if key in at_join or key not in other.joined[resumed]]
     # A batch that was fetched ahead is wrong at `join`, and is right again after one step.
     ranked = dict.fromkeys([*lost, *at_join])
@@ -46,7 +46,7 @@ def suspects(calm: Trace, other: Trace, divergence: Divergence) -> list[Variable
 def never_restored(
     calm: Mapping[int, Trace], other: Mapping[int, Trace], again: Mapping[int, Trace]
 ) -> Divergence | None:
-    """Returns where a variable first differs that still differs at the end of the run.
+    """Returns where two runs first differ in a script variable that still differs at their end.
 
     `again` is a second calm run. A variable that differs between the two calm runs is ignored,
     because no resume caused that.

@@ -38,7 +38,7 @@ class Disruption:
 
 
 def next_together(disruptions: Iterable[Disruption]) -> list[Disruption]:
-    """Returns the planned losses with the lowest step, at most one for each worker."""
+    """Returns the simulated losses of workers that come next, at most one for each worker."""
     ordered = sorted(disruptions)
     return list({d.worker: d for d in ordered if d.step == ordered[0].step}.values())
 
@@ -46,9 +46,10 @@ def next_together(disruptions: Iterable[Disruption]) -> list[Disruption]:
 def is_time(
     disruptions: Sequence[Disruption], ranks: Sequence[RankStatus], world_size: int
 ) -> bool:
-    """Returns whether every rank is waiting at the planned step, with no commit under way.
+    """Returns whether the next simulated loss of a worker may happen now.
 
-    The ranks are held at that step, so that the loss happens there however fast they train.
+    It may once every rank is waiting at the planned step, with no commit under way. The ranks are
+    held at that step, so that the loss happens there however fast they train.
     """
     if disruptions[0].step == 0:
         return True

@@ -1,4 +1,4 @@
-"""Runs a job on this machine with the operator's own plan, and local processes as its pods."""
+"""Runs a job on this machine with the operator's own logic, and local processes as its pods."""
 
 import asyncio
 import contextlib

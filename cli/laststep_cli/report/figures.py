@@ -61,7 +61,7 @@ class Timeline:
 
 @dataclass(frozen=True)
 class Curve:
-    """The figure of a metric over the steps. `across` and `up` are the ticks of its two axes."""
+    """The chart of a metric over the steps. `across` and `up` are the ticks of its x and y axes."""
 
     lines: list[list[tuple[float, float]]]
     """The lines to draw. A new line begins wherever the job went back to an earlier step."""

@@ -1,4 +1,4 @@
-"""Applies an operation's patch to a job, and waits until the job's status shows the outcome."""
+"""Patches a job for a command such as `laststep save`, and waits for the outcome in its status."""
 
 import sys
 import time

@@ -32,7 +32,7 @@ class Operation:
 
 @dataclass(frozen=True)
 class Target:
-    """The job to which an operation applies, as it was before the patch."""
+    """The job that a command such as `laststep save` acts on, as it was before the command."""
 
     name: str
     spec: Body
@@ -43,7 +43,7 @@ class Target:
     def require(self, *phases: str, to: str) -> None:
         """Raises `CommandError` unless the job is in one of `phases`.
 
-        `to` is the message's verb.
+        `to` names the action in the error message, as in "cannot save".
         """
         if not self.status.observed_generation:
             # The operator would take the annotation for one that came with a copied manifest.
@@ -54,7 +54,7 @@ class Target:
             raise CommandError(f"cannot {to} {self.name}, which is {self.status.phase}")
 
     def require_checkpoints(self, to: str) -> None:
-        """Raises `CommandError` if the job has no `spec.checkpoint`. `to` is the message's verb."""
+        """Raises `CommandError` if the job has no `spec.checkpoint`. `to` names the action."""
         if not self.spec.get("checkpoint"):
             raise CommandError(f"cannot {to} {self.name}, which has no spec.checkpoint")
 
@@ -171,7 +171,7 @@ def rollback(job: Target, step: int) -> Operation:
             raise OperationRejected(now.message.partition(". ")[0], _rollback_patch(job, None))
         if not (now and now.reason == "Done" and status.attempts > job.status.attempts):
             return None
-        # The condition of an earlier rollback stays until the new attempt has chosen.
+        # An earlier rollback's condition stays until the new attempt has chosen its checkpoint.
         there = status.last_checkpoint and status.last_checkpoint.step == step
         return f"rolled back to step {step}" if there or now != stale else None
 

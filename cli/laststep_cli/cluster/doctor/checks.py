@@ -34,7 +34,7 @@ class Facts:
     namespace: str
     installed: bool
     rights: set[str]
-    """Which of `list`, `logs` and `control` the user may do with the namespace's jobs."""
+    """What the user may do with the namespace's jobs, out of `list`, `logs` and `control`."""
     jobs: list[Body] | None
     workloads: list[Body] | None
     """The Deployments, StatefulSets and DaemonSets of the programs in `PROGRAMS`."""
