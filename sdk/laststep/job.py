@@ -303,7 +303,7 @@ class Job:
         return not self._stopped
 
     def _inspect_step(self) -> None:
-        """Runs the adapter's, the drill's and the resume check's hooks on the uncounted step."""
+        """Shows a step to the adapter, the drill and the resume check, before it is counted."""
         if not self._stepped and isinstance(self._state, Adapter):
             self._state.check_first_step()
         if self._probe:
@@ -349,7 +349,10 @@ class Job:
         self._finish("finish", count=trained)
 
     def _finish(self, end: End, *, count: bool = False) -> None:
-        """Ends the loop with a final save, unless it has ended. `count` counts a last step."""
+        """Ends the loop with a final save, unless it has ended already.
+
+        With `count`, the step that is under way is counted first.
+        """
         self._check_usable()
         self._io.run(self._thread.finish(end, count=count))
 
@@ -439,7 +442,7 @@ class Job:
         """Sends rank 0's reports to a logger, as one run across all attempts.
 
         Call it on all ranks. A thread feeds the logger, so training never waits for it. Each metric
-        is thinned to ten values a second. What a killed rank had not yet written is lost.
+        is limited to ten values a second. What a killed rank had not yet written is lost.
 
         Args:
             logger: A logger from `laststep.loggers`, or any object with the methods of `Logger`.

@@ -8,7 +8,7 @@ from typing import Any
 
 
 class Adapter:
-    """A state with extra hooks, which the job calls to check that a resume will be exact.
+    """The base class of laststep's own states, with hooks that keep a resume exact.
 
     A subclass adds the `save` and `load` methods of `laststep.State`, and overrides the hooks that
     it needs. The job calls `on_join`, then `load` if it resumes, then `on_loop_start` and

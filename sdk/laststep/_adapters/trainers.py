@@ -39,7 +39,7 @@ class Patches(contextlib.ExitStack):
     """Replaces attributes of single objects, never of their classes, and undoes that on closing."""
 
     def set(self, target: Any, name: str, value: Any) -> None:
-        """Sets an attribute until closing.
+        """Sets an attribute of `target` until this `Patches` is closed.
 
         Raises `UsageError` if `target` has no such attribute.
         """
@@ -56,9 +56,7 @@ class Patches(contextlib.ExitStack):
         attributes[name] = value
 
     def wrap(self, target: Any, name: str, wrapper: Callable[..., Any]) -> None:
-        """Has `wrapper` called in place of a method, with the original method as its first
-        argument.
-        """
+        """Replaces the method `name` by `wrapper`, whose first argument is the original method."""
         self.set(target, name, functools.partial(wrapper, getattr(target, name, None)))
 
     def section(self, target: Any, name: str, job: Job, section: str) -> None:
@@ -78,8 +76,9 @@ class MetricForwarder:
         self._names: set[str] = set()
 
     def report(self, job: Job, metrics: Mapping[str, Any]) -> None:
-        """Reports the first `MAX_FORWARDED_METRICS` names, and skips values that the job
-        refuses.
+        """Passes `metrics` to `job.report`, and skips the values that it refuses.
+
+        Only the first `MAX_FORWARDED_METRICS` distinct names are ever passed on.
         """
         for name, value in metrics.items():
             if name in self._names or len(self._names) < MAX_FORWARDED_METRICS:
@@ -97,7 +96,7 @@ class BestModel:
 
     def __init__(self) -> None:
         self._copies: dict[tuple[Path, int, int], Path] = {}
-        """The newest copy of each file, under the file's path, size and modification time."""
+        """The newest copy in a checkpoint of each best-model file, by its path, size and mtime."""
 
     def save(self, files: Iterable[Path], checkpoint: Checkpoint) -> dict[str, str]:
         """Copies `files` into the checkpoint, and returns each copy's name under the file's path.
@@ -119,7 +118,10 @@ class BestModel:
         return kept
 
     def restore(self, kept: Mapping[str, str], checkpoint: Checkpoint) -> None:
-        """Copies back each file that `save` kept, if it is missing or has changed since."""
+        """Copies the best model's files back from the checkpoint, where missing or changed.
+
+        `kept` is what `save` returned for that checkpoint.
+        """
         for path, name in kept.items():
             file, copy = Path(path), checkpoint.directory / name
             if not (file.is_file() and filecmp.cmp(file, copy, shallow=False)):

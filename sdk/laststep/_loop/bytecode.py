@@ -30,7 +30,7 @@ from laststep._loop.frames import (
 )
 
 Departure = Literal["break", "exhausted"]
-"""How a loop ended without an exception: by `break` or `return`, or because a wrapper ran out."""
+"""How a loop ended without an exception: by `break` or `return`, or by running out of items."""
 _ASKS_FOR_ITEM = {"FOR_ITER", "SEND", "YIELD_FROM"}
 _DISCARDS_ITERATOR = {"POP_TOP", "POP_ITER"}
 _SUSPENDED = {"YIELD_VALUE", "YIELD_FROM", "RESUME"}
@@ -43,7 +43,10 @@ def is_plain_for(frame: FrameType) -> bool:
 
 
 def for_statement(frame: FrameType | None) -> Position | None:
-    """Returns the `for` statement that is asking for an item, past any wrappers, or `None`."""
+    """Returns the `for` statement that is asking an iterator for an item, or `None`.
+
+    The search starts at `frame`, and skips the generators and `__next__` methods in between.
+    """
     for caller in stack(frame):
         if not _is_wrapper(caller.f_code):
             return position(caller) if _instruction(caller) == "FOR_ITER" else None
@@ -51,12 +54,12 @@ def for_statement(frame: FrameType | None) -> Position | None:
 
 
 def departure(frame: FrameType | None, asked_from: Iterable[Position]) -> Departure | None:
-    """Returns why `frame` is dropping the loop's iterator, or `None` if it may be an exception.
+    """Returns why `frame` is leaving the training loop, or `None` if it may be by an exception.
 
-    The instruction that the frame is executing shows why. Asking for an item means that a wrapper
-    has run out, unless that call raised. Discarding the iterator is a `break` or a `return`, unless
-    it follows the loop's normal end. `asked_from` is the stack from which the loop asks for its
-    items.
+    Call it when the loop's iterator is being freed. The frame's current instruction shows why.
+    Asking for an item means that a wrapper such as `zip` has run out, unless that call raised.
+    Discarding the iterator is a `break` or a `return`, unless it follows the loop's normal end.
+    `asked_from` is the stack from which the loop asks for its items.
     """
     for caller in stack(frame):
         instruction = _instruction(caller)
@@ -125,7 +128,7 @@ def may_swallow_exception(positions: Iterable[Position]) -> bool:
 
 
 def exits_after(positions: Iterable[Position]) -> bool:
-    """Returns whether a call such as `sys.exit(0)` stands at or below one of the positions."""
+    """Returns whether a script's file has a call such as `sys.exit(0)` at or after a position."""
     return any(
         isinstance(node, ast.Call)
         and ast.unparse(node.func) in ("sys.exit", "exit", "SystemExit")

@@ -39,7 +39,7 @@ class ExitHook:
         threading._register_atexit(self._run)  # type: ignore[attr-defined]
 
     def trains_at(self, positions: Iterable[frames.Position]) -> None:
-        """Records the stack of the training loop, so that its source can be checked at the exit.
+        """Records the training loop's call stack, so that its source can be checked at the exit.
 
         Raises `UsageError` if the script would leave by `sys.exit` without calling `job.finish()`.
         """

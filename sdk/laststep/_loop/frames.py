@@ -21,7 +21,7 @@ _LIBRARY_FOLDERS = (
 
 @dataclass(frozen=True)
 class Position:
-    """The instruction at which a frame stood at some moment.
+    """The bytecode instruction and the line that a stack frame was executing at some moment.
 
     It does not hold the frame, which would keep the frame's variables alive.
     """

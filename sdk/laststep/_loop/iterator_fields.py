@@ -1,7 +1,7 @@
 """Reads and writes the counts inside `enumerate` and `islice` objects, with ctypes.
 
-A resume has to move such an object while it waits for its first item, and Python has no call for
-that. The layout is CPython's, so check `are_known` first.
+A resume has to advance such an object to the saved step while it waits for its first item, and
+Python has no call for that. The layout is CPython's, so check `are_known` first.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ def field(value: Any, index: int) -> ctypes.c_ssize_t:
 
 @functools.cache
 def are_known() -> bool:
-    """Returns whether this interpreter has the fields at the expected places, by trying them."""
+    """Returns whether `enumerate` and `islice` have the expected C layout in this interpreter."""
     numbered, sliced = enumerate("", 12345), itertools.islice("abcdef", 2, 6789, 3)
     next(sliced)
     found = [field(sliced, each).value for each in (ISLICE_STOP, ISLICE_STEP, ISLICE_COUNT)]

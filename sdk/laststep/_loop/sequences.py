@@ -32,7 +32,7 @@ _STANDARD_MODULES = ("builtins", "collections", "_collections", "itertools")
 
 @dataclass(frozen=True)
 class Cursor:
-    """An iterator that gives one item for each step, and whose position no state saves."""
+    """An iterator that is zipped with `job.steps()`, and whose position no state saves."""
 
     iterator: Any
     position: float
@@ -49,7 +49,7 @@ class Cursor:
 
 
 class _EnumerateCursor(Cursor):
-    """A cursor for an `enumerate` around the steps, which is moved by changing its count."""
+    """An `enumerate` around `job.steps()`, which a resume advances by changing its count."""
 
     def skip(self, count: int) -> None:
         """Adds `count` to the number that the `enumerate` gives next."""
@@ -57,30 +57,30 @@ class _EnumerateCursor(Cursor):
 
 
 class Sequences:
-    """Saves where the cursors of this rank's loop began, and advances them on a resume."""
+    """Saves where the sequences zipped with `job.steps()` began, and advances them on a resume."""
 
     def __init__(self) -> None:
         self._origins: list[list[Any]] = []
-        """For each cursor, a step and the position that the script built for it at that step."""
+        """For each zipped sequence, a step and the position at which the script began it then."""
         self._resumed = False
 
     def save(self, checkpoint: Checkpoint) -> None:
-        """Writes the cursors' origins into the checkpoint, if the loop has any cursor."""
+        """Writes into the checkpoint where each sequence zipped with `job.steps()` began."""
         if self._origins:
             _file(checkpoint, checkpoint.rank).write_text(json.dumps(self._origins))
 
     def load(self, checkpoint: Checkpoint) -> None:
-        """Reads the cursors' origins from the checkpoint that this attempt resumes."""
+        """Reads from the resumed checkpoint where each sequence zipped with `job.steps()` began."""
         file = _file(checkpoint, checkpoint.rank % checkpoint.world_size)
         self._origins = json.loads(file.read_text()) if file.exists() else []
         self._resumed = checkpoint.step > 0
 
     def move_to(self, step: int, inputs: Iterable[Any], enumerators: Iterable[Any] = ()) -> None:
-        """Advances the other `inputs` of the loop's `zip`, and any `enumerate` around it, to
-        `step`.
+        """Advances the `inputs` zipped with `job.steps()`, and each `enumerate`, to `step`.
 
-        A cursor that stands at its recorded origin has been built anew, and skips the steps since.
-        One that is at `step` already is left alone. Any other is reported as a difference.
+        An iterator that stands where the checkpoint says that it began has been built anew, and
+        skips the steps since. One that is at `step` already is left alone. Any other is reported as
+        a difference.
         """
         found = [cursor for each in inputs for cursor in cursors(each)]
         for each in enumerators if fields.are_known() else ():
@@ -104,7 +104,10 @@ class Sequences:
 
 
 def cursors(iterator: Any) -> Iterator[Cursor]:
-    """Yields the cursors from which `iterator` takes one item for each item that it gives.
+    """Yields a `Cursor` for each list, range or other sequence that `iterator` reads from.
+
+    Only a sequence that gives one item for each of the iterator's, and has no state of its own to
+    save, counts.
 
     Raises `UsageError` for an object of a fixed length whose position cannot be known.
     """
@@ -135,8 +138,9 @@ def cursors(iterator: Any) -> Iterator[Cursor]:
 
 
 def _generator_cursors(generator: Any) -> Iterator[Cursor]:
-    """Yields the cursors of a generator expression, or of a dataset's or progress bar's
-    `__iter__`.
+    """Yields a `Cursor` for each sequence that a generator which has not started will read.
+
+    It knows generator expressions, and the `__iter__` of a dataset or a progress bar.
     """
     if inspect.getgeneratorstate(generator) != inspect.GEN_CREATED:
         return

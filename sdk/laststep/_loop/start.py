@@ -1,8 +1,8 @@
-"""Detects when a script reaches a training loop of its own, or passes that of a finished run.
+"""Detects when a script reaches its loop around `job.advance()`, or skips it in a finished run.
 
 What a script does between `join` and its loop is done again at every start, so a state restores its
-generators only when the loop begins. `job.steps()` says when that is. A loop around `job.advance()`
-does not, so the script's lines are traced from `join` until it gets there.
+random number generators only when the loop begins. `job.steps()` says when that is. A loop around
+`job.advance()` does not, so the script's lines are traced from `join` until it gets there.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ _listeners_for_next_join: list[weakref.WeakMethod[Callable[[], None]]] = []
 
 
 def watch(method: Callable[[], None]) -> None:
-    """Registers `method` to be called when the loop after the current `join` begins.
+    """Has `method` called when the script's loop around `job.advance()` begins, after this `join`.
 
     It is not called for `job.steps()`, under a debugger, or if the loop's source cannot be read.
     """
@@ -31,7 +31,10 @@ def watch(method: Callable[[], None]) -> None:
 
 
 def joined(job: Any) -> None:
-    """Starts tracing the script, if a method is registered and the script has a loop of its own."""
+    """Starts tracing the script to find its loop's start, if `watch` has registered a method.
+
+    `join` calls this. A script whose loop is `job.steps()` is traced only if its run is finished.
+    """
     listeners, _listeners_for_next_join[:] = list(_listeners_for_next_join), []
     _stop_tracing()
     if not listeners or sys.gettrace() is not None:
@@ -44,7 +47,7 @@ def joined(job: Any) -> None:
 
 @dataclass(frozen=True)
 class _TrainingLines:
-    """The source lines on which one function, or the top level of a module, trains."""
+    """The line numbers of the loops and training calls in one function, or a module's top level."""
 
     loops: list[range]
     """The lines of each `for` or `while` loop."""
@@ -55,10 +58,10 @@ class _TrainingLines:
 
 
 class _Tracer:
-    """A `sys.settrace` function that calls the listeners on the first line of a training loop.
+    """A `sys.settrace` function that detects the first line of the script's training loop.
 
-    It removes itself then, or at the first call of `job.advance()` or `job.steps()`, so no training
-    step runs under it.
+    It then calls the methods that were given to `watch`. It removes itself then, or at the first
+    call of `job.advance()` or `job.steps()`, so no training step runs under it.
     """
 
     def __init__(self, job: Any, listeners: list[Any], training_names: frozenset[str]) -> None:
@@ -85,16 +88,14 @@ class _Tracer:
         return self._tracer_for(frame.f_code)
 
     def _tracer_for(self, code: CodeType) -> Any:
-        """Returns the line tracer if `code` is the script's and leads to training, or else
-        `None`.
-        """
+        """Returns the line tracer for script code that leads to a training step, or else `None`."""
         names = (*code.co_names, *code.co_freevars, *code.co_varnames)
         if self._training_names.isdisjoint(names) or not frames.is_script_file(code.co_filename):
             return None
         return self._on_line if self._training_lines(code).last_line else None
 
     def _on_line(self, frame: FrameType, event: str, argument: Any) -> Any:
-        """Calls the listeners and stops tracing, once a line is in or past the training loop."""
+        """Stops tracing and calls the methods given to `watch`, on a line in or past the loop."""
         active: object = sys.gettrace()
         if active is not self:
             return None
@@ -153,7 +154,7 @@ def _calls_by_function(source: str) -> list[tuple[str, set[str]]]:
 
 
 def _training_lines(code: CodeType, training_names: frozenset[str]) -> _TrainingLines:
-    """Finds the loops in the source of `code`, and those of them that lead to training."""
+    """Finds the loops in the source of `code`, and those that call one of `training_names`."""
     is_module = code.co_name == "<module>"
     scope = frames.parse(frames.source_of(code)) if is_module else frames.definition(code)
     nodes = list(_own_nodes(scope)) if scope else []

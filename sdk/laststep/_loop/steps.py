@@ -33,7 +33,7 @@ _SLICED = (
 )
 
 _loop_after_loader: weakref.ref[Loop] | None = None
-"""The loop whose steps `before_batch` may have to count, or `None`."""
+"""The current loop if it may be `zip(loader, job.steps(n))`, with the loader first, or `None`."""
 
 
 def before_batch() -> None:
@@ -79,9 +79,7 @@ class Steps:
             self._loop.dropped(sys._getframe().f_back)
 
     def _iterator(self, wrapped: bool, manual: bool) -> Iterator[int]:
-        """Returns the loop's generator, started so that it gets `GeneratorExit` when it is
-        dropped.
-        """
+        """Returns the generator of step numbers, started so that freeing it runs its cleanup."""
         loop, self._loop = self._loop, None
         if loop is None:
             raise UsageError(SECOND_LOOP)
@@ -92,8 +90,7 @@ class Steps:
 
 
 class Loop:
-    """Hands out the step numbers, calls `job.advance()` after each, and finishes the job at the
-    end.
+    """Runs `job.steps()`: yields each step number, counts the step, and finishes the job.
 
     The loop may end in three ways. The job is done, and the generator returns. The script drops the
     generator, and `dropped` finishes the job unless an exception was the cause. Or the script
@@ -108,17 +105,18 @@ class Loop:
         self._thread, self._pid = threading.get_ident(), os.getpid()
         self._updates = _UpdateDetector(state)
         self.iterator: Callable[[], object] = lambda: None
-        """A weak reference to the generator, once there is one."""
+        """A weak reference to the generator that yields the step numbers, once there is one."""
         self._last_step_was_used: bool | None = None
-        """Whether the body will have got the last step when a wrapper runs out, or `None` if
-        unknown.
+        """Whether the loop's body will have run the last step yielded, if a `zip` ends the loop.
+
+        It is `None` if the order of the `zip`'s inputs does not tell.
         """
         self._ends_with_wrapper = False
-        """Whether nothing can ask for another step once the wrapper around the loop has run out."""
+        """Whether only a wrapper such as `zip` holds the steps' iterator, so both end together."""
         self._statement: frames.Position | None = None
         """The script's `for` statement over the steps, or `None` if it calls `next` itself."""
         self._asked_from: list[frames.Position] = []
-        """The stack from which the first step was requested, which is empty until then."""
+        """The call stack that asked `job.steps()` for its first step, which is empty until then."""
         self._uncounted_step: int | None = None
         """The step that the body is training and the job has not counted yet, or `None`."""
         self._loader_came_first = False
@@ -129,7 +127,7 @@ class Loop:
 
     @property
     def in_iteration(self) -> bool:
-        """Returns whether a step has been handed out, and has not been counted yet."""
+        """Returns whether `job.steps()` has yielded a step that the job has not counted yet."""
         return self._uncounted_step is not None
 
     def run(self, wrapped: bool, manual: bool) -> Generator[int, None, None]:
@@ -190,9 +188,7 @@ class Loop:
         self._running = True
 
     def _count(self) -> None:
-        """Calls `job.advance()` for the step that was handed out last, unless that has been
-        done.
-        """
+        """Calls `job.advance()` for the step that was yielded last, if it is not counted yet."""
         step, self._uncounted_step = self._uncounted_step, None
         rank = self._job._rank
         if step is not None and rank.end is None:
@@ -201,9 +197,7 @@ class Loop:
             self._job.advance()
 
     def before_batch(self, frame: FrameType) -> None:
-        """Counts the finished step if the loop's own `for` statement is asking a loader for a
-        batch.
-        """
+        """Counts the finished step when `zip(loader, job.steps(n))` asks the loader for a batch."""
         if (threading.get_ident(), os.getpid()) != (self._thread, self._pid):
             return
         if not self._asked_from:
@@ -214,7 +208,7 @@ class Loop:
             self._count()
 
     def _is_in_a_zip(self, frame: FrameType) -> bool:
-        """Returns whether a `zip` around the steps asks for this batch, rather than the set-up."""
+        """Returns whether a `zip` with `job.steps()` is reading the loader, not the set-up."""
         place = tuple((each.f_code, each.f_lasti) for each in frames.stack(frame))
         if place in self._searched:  # the search reads the whole heap
             return False
@@ -222,7 +216,7 @@ class Loop:
         return bool(wrappers.find(frame).after)
 
     def dropped(self, frame: FrameType | None) -> None:
-        """Finishes the job if `frame` has let go of the iterator without an exception."""
+        """Finishes the job if `frame` has freed the iterator of `job.steps()` with no exception."""
         if not self._asked_from:
             how = "exhausted" if bytecode.ended_before_first_step(frame, self._creators) else None
         else:
@@ -246,15 +240,17 @@ class Loop:
         self._job._finish_iteration(self._updates.any() if step_was_used is None else step_was_used)
 
     def _has_run_out(self) -> bool:
-        """Returns whether the script is past a loop that it can only have left at its end."""
+        """Returns whether the script has left a training loop that has no `break` or `return`."""
         statement = self._statement
         if statement is None or bytecode.has_break(statement):
             return False
         return self._was_left(sys._getframe())
 
     def catch_up(self, frame: FrameType) -> None:
-        """Finishes the job, or makes a requested save, if the script holds a loop that it has
-        left.
+        """Handles a loop that the script has left while a variable still holds its iterator.
+
+        If the loop cannot go on, this finishes the job. Otherwise it makes any save that `job.save`
+        asked for in the last iteration.
         """
         if not self._was_left(frame):
             return
@@ -305,16 +301,16 @@ class _UpdateDetector:
             self._hook = optimizers.register_optimizer_step_post_hook(self._on_step)
 
     def stop_watching(self) -> None:
-        """Removes the hook on PyTorch's optimizers."""
+        """Removes the global hook that sees each step of a PyTorch optimizer."""
         if self._hook is not None:
             self._hook.remove()
 
     def reset(self) -> None:
-        """Forgets earlier updates, at the start of an iteration."""
+        """Forgets the optimizer updates seen so far, at the start of an iteration."""
         self._stepped, self._first_tree_id = False, self._tree_id()
 
     def any(self) -> bool:
-        """Returns whether there has been an update since `reset`."""
+        """Returns whether an optimizer has stepped or the JAX state changed since `reset`."""
         return self._stepped or self._tree_id() != self._first_tree_id
 
     def _on_step(self, *_: Any) -> None:

@@ -23,7 +23,7 @@ _IN_MEMORY |= {itertools.count, itertools.repeat}
 
 @dataclass(frozen=True)
 class Wrappers:
-    """The `zip`, `enumerate` and `islice` objects that stand around the steps."""
+    """The `zip`, `enumerate` and `islice` objects that a script has put around `job.steps()`."""
 
     before: tuple[Any, ...] = ()
     """The iterators that `zip` asks for an item before it asks for the step."""
@@ -32,21 +32,23 @@ class Wrappers:
     enumerators: tuple[Any, ...] = ()
     """The `enumerate` objects that count the steps."""
     sliced: bool = False
-    """Whether an `islice` stands around the steps."""
+    """Whether the script has put an `islice` around `job.steps()`."""
     shared: bool = False
-    """Whether something beside a `zip` holds the steps' iterator, and could go on with it."""
+    """Whether the script also holds the iterator of `job.steps()` outside the `zip`."""
 
     @property
     def last_step_was_used(self) -> bool | None:
-        """Returns whether the body gets the last step when a wrapper runs out, or `None` if
-        unknown.
+        """Returns whether the loop's body has run the last step yielded, if a wrapper ends it.
+
+        That is so when the input that runs out is read before `job.steps()`. The result is `None`
+        if the order of the inputs does not tell.
         """
         ends_before = bool(self.before or self.sliced)
         return None if ends_before == bool(self.after) else ends_before
 
 
 def find(frame: FrameType) -> Wrappers:
-    """Returns the wrappers that are waiting for the generator which runs in `frame`.
+    """Finds each `zip`, `enumerate` and `islice` that reads from a generator on `frame`'s stack.
 
     Do not keep the result: a loader's iterator has to end when the script drops it.
     """

@@ -32,9 +32,9 @@ class Digest:
         self._crc = 0
         self._copies: list[tuple[Any, Any]] = []
         self.empty = True
-        """Whether none of the parts could be read."""
+        """Whether none of the given values could be read, so that the checksum covers nothing."""
         self.device = ""
-        """The model of the GPU that held a part, if any. Another model may round differently."""
+        """The model of the GPU that held a tensor, if any. Another model may round differently."""
         for part in parts:
             self._add(part)
 
@@ -93,8 +93,9 @@ def is_array(value: Any) -> bool:
 
 
 def leaves(value: Any, depth: int = MAX_DEPTH) -> Iterator[Any]:
-    """Yields the first items of nested containers, in an order that is the same in every
-    process.
+    """Yields the values in nested containers, in an order that is the same in every process.
+
+    It reads only the first `MAX_LEAVES` items of each container, down to `depth` levels.
     """
     children: Iterable[Any]
     if isinstance(value, Mapping):

@@ -60,8 +60,10 @@ class Probe:
             file.write(json.dumps({"kind": kind, "step": step, "values": values}) + "\n")
 
     def _indicators(self) -> dict[str, Any]:
-        """Returns checksums of the generators, weights, schedule and variables, under their
-        names.
+        """Returns, by name, the values that a drill compares between its two runs.
+
+        They describe the random number generators, the weights, the learning rate schedule and the
+        script's variables.
         """
         indicators: dict[str, Any] = {"rng:random": _digest(random.getstate())}
         if numpy_random := sys.modules.get("numpy.random"):

@@ -50,11 +50,10 @@ def read(saved: Container[int]) -> dict[str, object]:
 
 @functools.cache
 def kinds(source: str, scope: str) -> dict[str, str]:
-    """Returns which variables of the function or module `scope` are `CARRIED`, and which an
-    `INDEX`.
+    """Classifies the variables that outlive a loop's iteration in the function or module `scope`.
 
-    The target of a `for` loop is an index. A name that is only ever set at one depth inside loops
-    is computed anew in each iteration, and is left out. Any other is carried from step to step.
+    The target of a `for` loop is an `INDEX`. A name that is only ever set at one depth inside loops
+    is computed anew in each iteration, and is left out. Any other is `CARRIED` from step to step.
     """
     depths: dict[str, set[int]] = collections.defaultdict(set)
     targets: set[str] = set()

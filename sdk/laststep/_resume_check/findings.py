@@ -26,17 +26,16 @@ class Findings:
         self.edits: tuple[Edit, ...] = ()
         self.differences: tuple[Difference, ...] = ()
         self.changes = 0
-        """How often the findings have changed."""
+        """A version number, which grows whenever `edits` or `differences` changes."""
         self.send: Callable[[], None] = lambda: None
-        """A function that returns once the sidecar has the findings, as the process may exit
-        next.
+        """A function that sends the edits and differences, and waits for the sidecar to have them.
+
+        It waits because the process may exit next.
         """
         self._lock = threading.Lock()
 
     def add(self, finding: Edit | Difference) -> None:
-        """Adds a finding and sends it to the sidecar, unless it changes nothing that is
-        reported.
-        """
+        """Records an edit or a difference, and sends it to the sidecar if it adds anything new."""
         with self._lock:
             before = self.edits, self.differences
             if isinstance(finding, Edit):
@@ -50,7 +49,7 @@ class Findings:
 
 
 noted = Findings()
-"""The findings of this process."""
+"""The edits and differences that this process has found."""
 
 
 def note_edit(item: str, message: str) -> None:

@@ -38,12 +38,13 @@ OFFSETS = (1, 2, 3, *(4 << power for power in range(messages.MAX_RECORDED_STEPS 
 FREE_RECORDS = 64
 """How many steps an attempt may record before `STEPS_PER_RECORD` limits it."""
 STEPS_PER_RECORD = 4
-"""How many steps must be trained for each record beyond the first `FREE_RECORDS`.
+"""How many steps must be trained for each recorded step beyond the first `FREE_RECORDS`.
 
-Checkpoints beyond that are passed over, which bounds the cost in a job that saves every few steps.
+Over that budget, the steps after a checkpoint are not recorded, which bounds the cost in a job that
+saves every few steps.
 """
 STEADY_STEPS = 8
-"""How many steps in a row must draw equally many batches, for their batches to be compared."""
+"""How many steps in a row must fetch equally many batches, for those to be compared."""
 MAX_BATCHES_READ = 4
 """How many of a step's batches get a checksum, when it accumulates gradients over many."""
 
@@ -57,10 +58,10 @@ def saw_batch(batch: Any) -> None:
 
 
 class BatchCounts:
-    """Counts the batches that recent steps drew, to tell whether a step trains on what it draws.
+    """Counts the batches that each recent step has fetched, to tell whether it trained on them.
 
-    A prefetcher draws more in an attempt's first step, and none in an epoch's last. A validation
-    draws more whenever it runs. The batches of a step near any of those are not compared.
+    A prefetcher fetches more in an attempt's first step, and none in an epoch's last. A validation
+    fetches more whenever it runs. The batches of a step near any of those are not compared.
     """
 
     def __init__(self, first_step: int) -> None:
@@ -69,14 +70,12 @@ class BatchCounts:
         self._runs_ahead = False
 
     def add(self, step: int) -> None:
-        """Counts one batch that `step` has drawn."""
+        """Counts one batch that `step` has fetched from a loader."""
         self._move_to(step)
         self._counts[-1] += 1
 
     def steady(self, step: int) -> int:
-        """Returns how many batches `step` and the steps before it each drew, or 0 if that
-        varied.
-        """
+        """Returns how many batches each recent step up to `step` fetched, or 0 if that varied."""
         self._move_to(step)
         return 0 if self._runs_ahead or len(set(self._counts)) > 1 else self._counts[-1]
 
@@ -89,19 +88,17 @@ class BatchCounts:
 
 @dataclasses.dataclass
 class _Recording:
-    """The records of the steps after one checkpoint, while they are being made."""
+    """The checksums of the steps after one checkpoint, while they are still being collected."""
 
     series: StepSeries
     start: int
     """The step of the checkpoint."""
     generators: dict[str, int]
-    """The checksums, at the last record, of the generators that have changed between all
-    records.
-    """
+    """The last checksum of each random generator that has changed between all recorded steps."""
     waiting: list[tuple[StepRecord, dict[str, list[Digest]]]] = dataclasses.field(
         default_factory=list
     )
-    """The records whose tensors have yet to arrive from a GPU."""
+    """The recorded steps whose checksums wait for a copy from the GPU to finish."""
 
     def next_count(self, count: int) -> int:
         """Returns the job's step count at the end of the next step to record, after `count`."""
@@ -109,7 +106,7 @@ class _Recording:
         return next((each for each in counts if each > count), sys.maxsize)
 
     def collect(self) -> None:
-        """Moves the records whose tensors have arrived into the series."""
+        """Moves the recorded steps whose copies from the GPU have finished into `series`."""
         while self.waiting and all(d.ready for own in self.waiting[0][1].values() for d in own):
             record, parts = self.waiting.pop(0)
             arrived = {name: Digest(d.value for d in own).value for name, own in parts.items()}
@@ -118,7 +115,7 @@ class _Recording:
 
 
 class ResumeCheck:
-    """Records one rank's steps after each checkpoint, and publishes them in its status.
+    """Takes checksums of one rank's steps after each checkpoint, for its sidecar to compare.
 
     Only the training thread calls its methods, except for `saw_batch`.
     """
@@ -136,13 +133,14 @@ class ResumeCheck:
         self._first_step = self._records = 0
         self._resumed: _Recording | None = None
         self._recordings: collections.deque[_Recording] = collections.deque(maxlen=2)
-        """The recordings of the two newest checkpoints, since the newest may never be committed."""
+        """The steps recorded after the two newest saves, as the newest may never be committed."""
         self._batches: list[Digest] | None = None
         """The checksums of the current step's batches, or `None` if that step is not recorded."""
 
     def joined(self, checkpoint: Checkpoint | None) -> None:
-        """Turns the check on if this rank records, and starts with the checkpoint that was
-        resumed.
+        """Turns the check on, if this is one of the ranks that record steps for comparison.
+
+        On a resume, it starts recording the steps after `checkpoint`.
         """
         global _active
         session, orders = self._session, self._session.rank.orders
@@ -235,7 +233,7 @@ class ResumeCheck:
         self._hooks.install(optimizers=not isinstance(self._state, Adapter))
 
     def _record(self, recording: _Recording, step: int, batches: list[Digest]) -> None:
-        """Adds a record of `step` with those of its checksums that a repeat of it must match."""
+        """Records the checksums and learning rates that a repeat of `step` must match."""
         self._records += 1
         inputs, used_rates = self._hooks.remove()
         parts: dict[str, list[Digest]] = {}
@@ -263,15 +261,13 @@ class ResumeCheck:
             recording.series = dataclasses.replace(recording.series, edits=edits)
 
     def _rates(self, used: Iterable[float]) -> tuple[float, ...]:
-        """Returns the learning rates to record: the adapter's, or else those that the hooks saw
-        `used`.
-        """
+        """Returns the learning rates of the adapter's optimizers or, with no adapter, `used`."""
         state = self._state
         rates = learning_rates(state.optimizers()) if isinstance(state, Adapter) else list(used)
         return tuple(rates[: messages.MAX_RATES]) if all(map(math.isfinite, rates)) else ()
 
     def _publish(self) -> None:
-        """Puts the complete records into the rank's status."""
+        """Puts the recorded steps whose checksums are complete into the rank's status."""
         recordings = list(self._recordings)
         if self._resumed and all(each is not self._resumed for each in recordings):
             recordings.insert(0, self._resumed)  # the sidecar may not have compared it yet
@@ -281,7 +277,7 @@ class ResumeCheck:
 
 
 def _generators() -> dict[str, int]:
-    """Returns the checksum of each global generator, under the key that it is compared by."""
+    """Returns the checksum of each global random number generator, under its `_digest_key`."""
     found = {}
     for name, state in digests.generators().items():
         # How far a draw moves CUDA's generator depends on the model of the GPU.

@@ -97,7 +97,7 @@ class BlockingIO:
         return self._session.time_breakdown.pause("stall")
 
     async def before_save(self, save: Save, request: SaveRequest | None) -> Refusal | None:
-        """Returns the mistake in the script that is to be raised after this save, if any."""
+        """Returns any misuse of the library that is to be raised once this save is made."""
         with self._unlocked():
             return self._checkpointer.check_save(save, request)
 
@@ -122,7 +122,7 @@ class BlockingIO:
             self._standalone.save(save, request)
 
     async def after_save(self, save: Save) -> None:
-        """Passes the save to the resume check, and restores PyTorch's timeouts after the loop."""
+        """Tells the resume check of the save, and restores PyTorch's timeouts if the loop ended."""
         with self._unlocked():
             self._check.saved(save)
             if save.end and not save.interrupts:

@@ -1,4 +1,4 @@
-"""Takes the timing of hangs over from PyTorch's process groups, while the loop runs.
+"""Turns off the timeouts of PyTorch's process groups while the training loop runs.
 
 A rank may wait for the store, for storage or in a long `job.section`, while its peers wait for it
 in a collective. NCCL would abort them after 10 minutes and gloo after 30, with their unsaved steps.
@@ -21,7 +21,7 @@ LIFTED = timedelta(days=20)
 
 
 class CollectiveTimeouts:
-    """Lifts the timeouts of PyTorch's process groups, and remembers them to put them back."""
+    """Turns off the timeouts of PyTorch's process groups, and remembers them to put them back."""
 
     def __init__(self) -> None:
         # Weak, since a group's connections close only when it is freed.
@@ -30,7 +30,7 @@ class CollectiveTimeouts:
         self._store_timeout: timedelta | None = None
 
     def lift(self) -> None:
-        """Lifts the timeout of every process group that exists by now, and of their store."""
+        """Turns off the timeout of every existing process group, and of their key-value store."""
         if not (distributed := torch_distributed()):
             return
         try:

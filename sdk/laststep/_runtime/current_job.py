@@ -51,7 +51,7 @@ def counts_its_own_steps() -> bool:
 
 
 def is_in_an_iteration() -> bool:
-    """Returns whether `job.steps()` has handed out a step that is still under way."""
+    """Returns whether `job.steps()` has yielded a step that is still under way."""
     loop = job._loop() if (job := _job()) else None
     return bool(loop and loop.in_iteration)
 

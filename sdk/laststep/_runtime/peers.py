@@ -54,7 +54,7 @@ class Peers:
 
     @classmethod
     def of_process_group(cls, name: str) -> Peers | None:
-        """Returns the channel `name` in the store of PyTorch's process group, if there is one."""
+        """Returns a `Peers` on the key-value store of PyTorch's process group, or `None`."""
         if not (distributed := torch_distributed()):
             return None
         store = distributed.distributed_c10d._get_default_store()
@@ -62,7 +62,7 @@ class Peers:
 
     @classmethod
     def find(cls, name: str, rank: int, world_size: int) -> Peers | None:
-        """Returns the channel `name` in PyTorch's, JAX's or torchrun's store, or else `None`."""
+        """Returns a `Peers` on PyTorch's, JAX's or torchrun's key-value store, or else `None`."""
         if peers := cls.of_process_group(name):
             return peers
         if cluster := jax_cluster():

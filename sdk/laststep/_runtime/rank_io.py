@@ -34,9 +34,9 @@ class Refusal:
 
     message: str
     concerns_best: bool = False
-    """The save cannot be compared with the best checkpoint, so it is kept in any case."""
+    """Whether the mistake keeps the save from being compared with the best, so that it is kept."""
     on_all_ranks: bool = False
-    """Every rank finds the same mistake, so all can enter a collective before they raise."""
+    """Whether every rank finds the same mistake, so all can enter a collective before raising."""
 
 
 class RankIO(Protocol):
@@ -55,14 +55,14 @@ class RankIO(Protocol):
         """Whether `finish_write` may issue a collective, and so must be called on all ranks."""
 
     async def wait_until(self, condition: Callable[[], bool], *, for_round: bool) -> None:
-        """Sends the rank's status, and waits without a time limit for orders that meet `condition`.
+        """Sends the rank's status, and waits until the sidecar's orders make `condition` true.
 
-        `for_round` says that the wait is for a sync round. Raises `UsageError` if the sidecar
-        refuses the rank.
+        There is no time limit. `for_round` says that the wait is for a sync round. Raises
+        `UsageError` if the sidecar refuses the rank.
         """
 
     async def wait_while_connected(self, condition: Callable[[], bool]) -> None:
-        """Waits for orders that meet `condition`, but only as long as the sidecar is connected."""
+        """Waits until the sidecar's orders make `condition` true, or the sidecar disconnects."""
 
     async def sleep(self, seconds: float) -> None:
         """Waits for that many seconds."""
@@ -79,8 +79,10 @@ class RankIO(Protocol):
     async def start_write(self, blank: SaveResult) -> None:
         """Has the script's state write `blank.save`, which may go on in the background.
 
-        When the write ends, the completed result must reach `SyncState.end_save`. Raises
-        `SaveFailed` if a failure may have put the ranks out of step."""
+        `blank` is the save's result without its outcome. When the write ends, the completed result
+        must reach `SyncState.end_save`. Raises `SaveFailed` if a failure may have put the ranks out
+        of step.
+        """
 
     def supersede_write(self) -> None:
         """Asks any save that is still being written to stop, as a more urgent one is waiting."""

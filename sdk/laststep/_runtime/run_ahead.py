@@ -25,7 +25,7 @@ It returns a function that waits for that work, or `None` if no work is pending.
 """
 
 MARK_SECONDS = 0.2
-"""Steps that are shorter than this share one mark in the device's queue, to keep the cost low."""
+"""The longest time that several short steps may run with no wait for the device between them."""
 MAX_STEPS_PER_MARK = 16
 
 
@@ -40,7 +40,10 @@ def limiter(state: object) -> Callable[[], None] | None:
 
 
 class Limiter:
-    """Keeps the host within a few steps of its device, by marks in the device's queue."""
+    """Keeps the host within a few steps of its device, by waiting for work queued earlier.
+
+    A mark is a point in the device's queue that the host can wait for, such as a CUDA event.
+    """
 
     def __init__(self, marks: list[Mark], clock: Callable[[], float] = time.monotonic) -> None:
         self._marks, self._clock = marks, clock
@@ -49,10 +52,10 @@ class Limiter:
         self._marked_at = clock()
 
     def end_step(self) -> None:
-        """Waits for the device to reach the last mark, and sets a new one, if a mark is due.
+        """Waits, every few steps, for the work that was queued on the device at the last wait.
 
-        It also adapts the number of steps between marks, so that marks come every `MARK_SECONDS` or
-        sooner.
+        It also adapts the number of steps between these waits, so that they come every
+        `MARK_SECONDS` or sooner.
         """
         self._steps_left -= 1
         if self._steps_left:

@@ -39,7 +39,10 @@ def create(parent: str) -> str:
 
 
 def use(folder: Path, rank: int) -> None:
-    """Keeps `folder` until this process exits. Raises `OSError` if this host does not have it."""
+    """Registers this rank as a user of the temporary `folder`, until the process exits.
+
+    Raises `OSError` if this host does not have the folder.
+    """
     draft, mark = folder / f"rank-{rank}", folder / _USERS / f"{rank}@{socket.gethostname()}"
     descriptor = os.open(draft, os.O_CREAT | os.O_RDWR, 0o600)
     with contextlib.suppress(OSError):  # without locks, only an orderly exit cleans up

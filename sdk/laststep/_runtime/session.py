@@ -28,7 +28,7 @@ from laststep_common.protocol.messages import (
 )
 
 FINDINGS_PATIENCE_SECONDS = 5.0
-"""How long a rank waits for its sidecar to acknowledge a finding of the resume check."""
+"""How long a rank waits for its sidecar to acknowledge a reported edit or difference."""
 
 
 class RankSession:
@@ -92,10 +92,10 @@ class RankSession:
             self._workload = collectives.watch(self.index, self.world_size, self._current_step)
 
     def wait_until(self, condition: Callable[[], bool]) -> None:
-        """Sends the status, and waits without a time limit for orders that meet `condition`.
+        """Sends the rank's status, and waits until the sidecar's orders make `condition` true.
 
-        Call it with the lock held, which it releases while it waits. Raises `UsageError` if the
-        sidecar refuses the rank.
+        There is no time limit. Call it with the lock held, which it releases while it waits. Raises
+        `UsageError` if the sidecar refuses the rank.
         """
         if self._connection:
             self._connection.send_status()
@@ -104,7 +104,10 @@ class RankSession:
             raise UsageError(self._refusal)
 
     def wait_while_connected(self, condition: Callable[[], bool]) -> None:
-        """Waits, with the lock held, for orders that meet `condition` or for the sidecar's loss."""
+        """Waits until the sidecar's orders make `condition` true, or the sidecar disconnects.
+
+        Call it with the lock held.
+        """
         while self.connected and not condition():
             self._changed.wait(timeout=0.5)
 
@@ -116,13 +119,13 @@ class RankSession:
             self._connection.send_status()
 
     def publish_series(self, series: tuple[StepSeries, ...]) -> None:
-        """Sends the recorded steps to the sidecar at once, since the rank may die any moment."""
+        """Sends the checksums of recorded steps to the sidecar now, as the rank may die next."""
         if self._connection is not None and series != self._series:
             self._series = series
             self._connection.send_status()
 
     def _send_findings(self) -> None:
-        """Sends the resume check's findings, and waits a while for them to be acknowledged."""
+        """Sends the edits and differences found, and waits a while for the sidecar to confirm."""
         # What a process sends just before it ends can be lost.
         changes = findings.noted.changes
 

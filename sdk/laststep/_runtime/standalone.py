@@ -1,4 +1,4 @@
-"""Provides stops and `job.best` outside a TrainingJob, where there are no sidecars."""
+"""Implements `job.stop` and `job.best` outside a TrainingJob, where there are no sidecars."""
 
 from __future__ import annotations
 
@@ -62,18 +62,18 @@ class Standalone:
 
     @property
     def peers(self) -> Peers | None:
-        """The channel to the other ranks, or `None` for a single rank or without a store."""
+        """The channel to the other ranks, or `None` for one rank or with no key-value store."""
         # It is looked for again and again, since a script may set up its ranks after `join`.
         if self._peers is None and self._world_size > 1:
             self._peers = Peers.find(self._name, self._rank, self._world_size)
         return self._peers
 
     def propose_stop(self, stop: Stop) -> Stop:
-        """Proposes `stop` to all ranks, and returns the first stop that any rank has proposed."""
+        """Proposes a step at which all ranks stop, and returns the first proposal of any rank."""
         return Stop(**self.peers.propose("stop", vars(stop))) if self.peers else stop
 
     def poll_stop(self) -> Stop | None:
-        """Returns the stop that some rank has proposed, or `None` if there is none."""
+        """Returns the request to stop training that some rank has made, or `None`."""
         try:
             stop = self.peers.peek("stop") if self.peers else None
         except RuntimeError:  # the store's host has left its loop, and exited

@@ -39,11 +39,11 @@ from laststep_common.protocol.messages import (
 )
 
 RESULTS_PER_STATUS = 4
-"""How many of the oldest unsettled save results a status carries, which bounds its size."""
+"""How many results of saves that await their commit one status carries, which bounds its size."""
 
 
 class SyncState:
-    """One rank's step count, vote, decided steps and unsettled saves.
+    """One rank's step count, its vote and sync steps, and its saves that await their commit.
 
     The sidecar's orders go in through `apply_orders`, and `status` returns what to send back. Only
     the methods change the state. A caller with several threads must serialise the calls.
@@ -55,7 +55,7 @@ class SyncState:
         self._step = step
         self._counters = {} if counters is None else counters
         self._slow_path_from = 0
-        """Below this count, a completed step needs nothing but counting."""
+        """The step count from which a completed step may need a wait, a save or a check."""
         self._total: int | None = None
         self._step_limit: int | None = None
         self._end: End | None = None
@@ -70,7 +70,7 @@ class SyncState:
         self._max_unsaved_steps: int | None = None
         self._saved_step = step
         self._results: collections.deque[SaveResult] = collections.deque()
-        """The results of the saves that are not settled yet, oldest first."""
+        """The results of the saves that are neither committed nor failed yet, oldest first."""
         self._activity = "startup"
         self._heartbeat = 0
         self._waiting = False
@@ -160,7 +160,7 @@ class SyncState:
     # Steps.
 
     def set_total(self, total: int | None) -> None:
-        """Sets the count at which the loop ends. A run that had reached a lower total goes on."""
+        """Sets the step count at which the loop ends, which reopens a run that ended below it."""
         self._total, self._slow_path_from = total, 0
         if self._end == "total" and (total is None or total > self._step):
             self._end = None
@@ -170,7 +170,7 @@ class SyncState:
         self._step_limit = step
 
     def count_plain_step(self) -> bool:
-        """Counts a completed step if nothing can be due at it, and returns whether it did.
+        """Counts a completed step if no wait, save or check is due, and returns whether it did.
 
         This is the fast path of `Job.advance`. After `False`, run `TrainingThread.end_step`.
         """
@@ -181,11 +181,11 @@ class SyncState:
         return False
 
     def count_step(self) -> None:
-        """Counts a completed step, whatever may be due at it."""
+        """Counts a completed step, even if a wait, a save or a check is due at it."""
         self._counters["step"] = self._step = self._step + 1
 
     def check_at(self, step: int) -> None:
-        """Makes `count_plain_step` refuse `step` and all later steps, until the next `arrive`."""
+        """Makes `Job.advance` take its slow path from `step` on, until the next `arrive`."""
         self._slow_path_from = min(self._slow_path_from, step)
 
     @property
@@ -240,7 +240,7 @@ class SyncState:
 
     @property
     def _unasked_save_step(self) -> int | None:
-        """The step at which the rank saves without a round, unless another save comes first."""
+        """The step at which the rank saves with no sync round, unless another save comes first."""
         return self._max_unsaved_steps and self._saved_step + self._max_unsaved_steps
 
     def _next_check_step(self) -> int:
@@ -267,7 +267,7 @@ class SyncState:
 
     @property
     def stop(self) -> Stop | None:
-        """The stop that this rank has asked for or that all ranks have agreed on, if any."""
+        """The `job.stop` request that this rank has made or that all ranks agreed on, if any."""
         return self._stop
 
     @property
@@ -277,15 +277,16 @@ class SyncState:
 
     @property
     def stop_answered(self) -> bool:
-        """Whether the rank may train on: it has asked for no stop, or that stop is sure to hold.
+        """Whether the rank may train on: it has not called `job.stop`, or that is sure to hold.
 
-        No round follows an interruption, so the stop then travels in the save's result.
+        A stop holds once a sync round has decided it. No round follows an interruption, so the stop
+        then travels in the result of the interrupting save.
         """
         interrupting = any(decision.interrupts for decision in self._decided)
         return self._stop is None or self._stop_decided or interrupting
 
     def ask_to_stop(self, reason: str) -> Stop | None:
-        """Proposes a stop and returns it, or returns `None` if the loop's end is already fixed."""
+        """Proposes a step to stop at, and returns the proposal, or `None` if the end is fixed."""
         if self._end or self._stop_decided:
             return None
         # A rank that synchronises with this one may already be one step on, so two is the least
@@ -295,7 +296,7 @@ class SyncState:
         return self._stop
 
     def decide_stop(self, stop: Stop) -> None:
-        """Records the stop that all ranks have agreed on. Only the first agreement counts."""
+        """Records the step at which all ranks have agreed to stop. Only the first one counts."""
         if not self._stop_decided:
             self._stop, self._stop_decided = stop, True
 
@@ -307,17 +308,17 @@ class SyncState:
         return self._supersedes
 
     def begin_save(self, reason: Reason, interrupts: bool = False) -> Save:
-        """Returns a save of the current step, with the next ordinal."""
+        """Returns a new `Save` of the current step, numbered next among this attempt's saves."""
         self._saves_begun += 1
         return Save(self._saves_begun - 1, self._step, reason, interrupts, self._end)
 
     def repeat(self, save: Save) -> Save:
-        """Begins the save that takes the place of a failed one, which counts as progress."""
+        """Begins a new save in place of a failed one, which the watchdog counts as progress."""
         self._heartbeat += 1
         return self.begin_save(save.reason, save.interrupts)
 
     def end_save(self, result: SaveResult) -> None:
-        """Queues a save's result, which every status then repeats until the save is settled."""
+        """Queues a save's result, which every status repeats until it is committed or failed."""
         if not self.settled(result.save):
             self._results.append(result)
 

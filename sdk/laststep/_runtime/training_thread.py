@@ -69,9 +69,9 @@ class TrainingThread:
             raise Interrupted
 
     async def end_step(self, check_at: int | None = None) -> None:
-        """Counts a completed step, waits there if it is the fence, and makes the save that is due.
+        """Counts a completed step, waits if it is the rank's fence, and makes any save that is due.
 
-        `check_at` is a coming step that the caller wants `count_plain_step` to refuse.
+        `check_at` is a coming step that must take `Job.advance`'s slow path.
         """
         state = self._state
         request, self._deferred_request = self._deferred_request, None
@@ -84,7 +84,10 @@ class TrainingThread:
             await self._save(save, request, only_requested)
 
     async def finish(self, end: End, *, count: bool = False) -> None:
-        """Ends the loop with a final save, unless it has ended. `count` counts a last step."""
+        """Ends the loop with a final save, unless it has ended already.
+
+        With `count`, the step that is under way is counted first.
+        """
         state = self._state
         if state.end:
             return
@@ -95,22 +98,22 @@ class TrainingThread:
         await self._save(state.finish(end), request, only_requested=False)
 
     async def stop(self, reason: str) -> None:
-        """Proposes that all ranks stop, and waits until the stop is sure to hold."""
+        """Proposes that all ranks stop, and waits until the request can no longer be lost."""
         if self._state.ask_to_stop(reason):
             await self._wait_for_stop()
 
     def defer_save(self, request: SaveRequest) -> None:
-        """Has the script's request for a save served when the current step ends."""
+        """Queues a call of `job.save`, so that the save is made when the current step ends."""
         earlier = self._deferred_request
         self._deferred_request = earlier.merged(request) if earlier else request
         self._state.check_at(0)
 
     async def save_now(self, request: SaveRequest) -> None:
-        """Serves the script's request for a save at the current step."""
+        """Makes the save that `job.save` asks for, at once and at the current step."""
         await self._save(self._state.begin_save("manual"), request, only_requested=True)
 
     async def wait_for_best(self) -> Committed | None:
-        """Returns the best checkpoint, once the script's saves are settled and it can be read."""
+        """Returns the best checkpoint, once its files are local and no `job.save` is pending."""
         state = self._state
 
         def is_local_or_replaced() -> bool:
@@ -126,7 +129,7 @@ class TrainingThread:
         return best
 
     async def _save(self, save: Save, request: SaveRequest | None, only_requested: bool) -> None:
-        """Makes a save, and then raises `Interrupted` if it was the attempt's last and has worked.
+        """Makes a save, and raises `Interrupted` if it was to end the attempt and has succeeded.
 
         `only_requested` says that the script's `request` is the only reason for the save.
         """
@@ -183,7 +186,7 @@ class TrainingThread:
             raise UsageError(refusal.message)
 
     def _has_staging_room(self, save: Save) -> bool:
-        """Returns whether uploads have come far enough for this save to be written."""
+        """Returns whether the staging directory has room for this save, as uploads free it."""
         allowed = self._state.orders.saves_allowed
         return allowed is None or save.ordinal < allowed
 

@@ -38,10 +38,10 @@ def expendable(
     room: int = 1,
     knows_metrics: bool = True,
 ) -> list[int]:
-    """Returns the ordinals of the unsettled saves, given oldest first, that may be deleted.
+    """Returns the ordinals of the uncommitted `saves`, given oldest first, that may be deleted.
 
-    These saves stay: the newest that all ranks have written, the `room` newest with finite ones
-    preferred, any that is pinned, and any that may be the best. `knows_metrics` is true only on
+    These saves stay: the newest that all ranks have written, the `room` newest with those free of
+    NaN preferred, any that is pinned, and any that may be the best. `knows_metrics` is true only on
     rank 0, since only its metrics count.
     """
     whole = [
@@ -97,7 +97,10 @@ class _Unsettled:
 
 
 class Backlog:
-    """Tracks one rank's unsettled saves, and deletes replaced ones on a thread of its own."""
+    """Tracks one rank's uncommitted saves, and deletes those that newer ones have replaced.
+
+    It deletes on a thread of its own.
+    """
 
     def __init__(self, session: RankSession) -> None:
         self._session = session
@@ -145,7 +148,7 @@ class Backlog:
                 log.debug("cannot delete replaced saves: %s", error)
 
     def _prune(self, saves: list[_Unsettled]) -> None:
-        """Deletes the saves that have been unsettled for a while and are `expendable`."""
+        """Deletes the saves that have long awaited their commit and that are no longer needed."""
         orders, now = self._session.rank.orders, time.monotonic()
         overdue = {s.result.save.ordinal: s for s in saves if now - s.began > PATIENCE_SECONDS}
         # A sidecar that is there prunes its staging directory, and knows what it is uploading.

@@ -39,7 +39,7 @@ class Criterion:
 
 
 def parse(best: object) -> Criterion | None:
-    """Returns the criterion in the `best` argument of `join`. Raises `ValueError` if malformed."""
+    """Returns the metric and mode in `join`'s `best` argument, or raises `ValueError`."""
     if best is None:
         return None
     if not (isinstance(best, (tuple, list)) and len(best) == 2 and best[1] in ("min", "max")):
@@ -51,7 +51,7 @@ def parse(best: object) -> Criterion | None:
 
 
 def infer(names: Collection[str]) -> Criterion | None:
-    """Returns the criterion that these metric names imply, or `None` if they imply none.
+    """Guesses from metric names how to choose the best checkpoint, or returns `None`.
 
     There must be one metric, apart from counters such as `epoch`, and its name must show whether
     less or more is better, as `val_loss` and `accuracy` do.
@@ -65,7 +65,7 @@ def infer(names: Collection[str]) -> Criterion | None:
 
 
 def ambiguous(names: Collection[str]) -> str:
-    """Returns the error message for metric names from which no criterion can be inferred."""
+    """Returns the error message for metrics whose names do not show which checkpoint is best."""
     return (
         f"outside a TrainingJob there is no checkpoint.best, and the metrics given to job.save() "
         f"({', '.join(sorted(names))}) do not say which checkpoint is the best. Name the metric, "
@@ -74,7 +74,7 @@ def ambiguous(names: Collection[str]) -> str:
 
 
 def absent(criterion: Criterion, names: Collection[str]) -> str | None:
-    """Returns an error message if the script gives metrics, but never the criterion's."""
+    """Returns an error message if `job.save` gets metrics, but never `criterion.metric`."""
     if not names or criterion.metric in names:
         return None
     return (
@@ -97,7 +97,7 @@ def not_kept(use: str, example: Criterion | None, keeps_checkpoints: bool) -> st
 
 
 def disagreement(in_script: Criterion, in_job: Criterion) -> str:
-    """Returns the error message for a script and a job that name different criteria."""
+    """Returns the error message for a script and a job spec that pick the best differently."""
     return (
         f"the script chooses its best checkpoint by {in_script}, and spec.checkpoint.best by "
         f"{in_job}. Make that field and the `best` argument of laststep.join() agree"

@@ -73,10 +73,10 @@ class Checkpointer:
             prepare()
 
     def check_save(self, save: Save, request: SaveRequest | None) -> Refusal | None:
-        """Returns the mistake in the script that is to be raised after this save, if there is one.
+        """Returns any misuse of the library that is to be raised once this save is made.
 
-        The mistakes are `only_if_best` in a job that cannot tell which checkpoint is the best, and
-        a state that could not be resumed from this save.
+        The misuses are `only_if_best` in a job that cannot tell which checkpoint is the best, and a
+        state that could not be resumed from this save.
         """
         if request:
             self._note_metrics(request)
@@ -160,7 +160,7 @@ class Checkpointer:
         )
 
     def start_write(self, blank: SaveResult) -> None:
-        """Has the state write the save that `blank` describes, and the result sent afterwards."""
+        """Has the state write `blank.save`, and then sends the sidecar `blank` with the outcome."""
         session, orders, save = self._session, self._rank.orders, blank.save
         blank = dataclasses.replace(blank, train_state=session.train_state.state_dict())
         if orders.directory is None:

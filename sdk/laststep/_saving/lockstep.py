@@ -36,7 +36,7 @@ class Progress:
     returned: bool = False
     """Whether the call has returned or raised."""
     continues: bool = False
-    """Whether the call has returned a handle, whose `result` may issue more collectives."""
+    """Whether the call has returned a future-like object, whose `result` may issue collectives."""
 
 
 def in_step(own: Progress, others: Sequence[Progress | None]) -> bool | None:
@@ -54,7 +54,10 @@ def in_step(own: Progress, others: Sequence[Progress | None]) -> bool | None:
 
 
 class Lockstep:
-    """Runs one rank's calls of `save` and `result`, and checks after a failure if it can go on."""
+    """Runs the calls that make a save, and tells whether a failure put the ranks out of step.
+
+    They are the state's `save`, and the `result` of the future-like object that it may return.
+    """
 
     def __init__(self, state: object, world_size: int, name: str) -> None:
         self._world_size, self._name = world_size, f"{name}/saves"
@@ -99,7 +102,7 @@ def _can_train_on(publisher: _Publisher | None) -> bool:
 
 
 class _Publisher:
-    """Publishes the `Progress` of one call to the other ranks.
+    """Tells the other ranks how many collectives this rank has issued in one call of a save.
 
     It publishes from a thread too, since a call that waits in a collective may never return.
     """
@@ -131,7 +134,7 @@ class _Publisher:
         self._channel.put(f"{self._call}/{self._channel.rank}", vars(progress))
 
     def finish(self, continues: bool) -> None:
-        """Publishes that the call has ended, and deletes the entry of a long past call."""
+        """Tells the other ranks that the call has ended, and deletes a long past call's key."""
         self._finished.set()
         self._thread.join()
         with contextlib.suppress(RuntimeError):  # the store's host has gone, and the attempt too
@@ -139,7 +142,7 @@ class _Publisher:
             self._channel.delete(f"{self._call - _CALLS_KEPT}/{self._channel.rank}")
 
     def others_are_in_step(self) -> bool:
-        """Waits for the other ranks' calls, and returns whether all issued the same collectives."""
+        """Waits for the other ranks' saves, and returns whether all issued the same collectives."""
         others: list[Progress | None] = [None] * self._channel.world_size
         deadline = time.monotonic() + PATIENCE_SECONDS
         with contextlib.suppress(RuntimeError):

@@ -18,7 +18,7 @@ _STEP_SKIPPERS = {"DynamicScale", "DynamicLossScale", "ApplyIfFiniteState", "Los
 
 
 def check(state: object, metrics: Metrics, checkpoint: Checkpoint) -> None:
-    """Marks the checkpoint as not finite if the last training loss was NaN and the step counted.
+    """Marks the checkpoint as not finite if the last training loss was NaN and was applied.
 
     A `GradScaler`, or the script itself, may skip such a step. So where the process has PyTorch
     optimizers, their parameters decide. With another library's loss scaler, two losses in a row

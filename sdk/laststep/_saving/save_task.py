@@ -34,8 +34,8 @@ _RANK_FOLDER = re.compile(r"rank-\d{5,}")
 class SaveTask:
     """One save of one rank, from the call of the state's `save` until its files are flushed.
 
-    Whatever happens, `deliver` is called exactly once, with `blank` completed by the outcome.
-    `start` and `wait` raise `SaveFailed` if a failure may have left the ranks in different
+    Whatever happens, `deliver` is called exactly once, with the result `blank` completed by the
+    outcome. `start` and `wait` raise `SaveFailed` if a failure may have left the ranks in different
     collectives.
     """
 
@@ -61,7 +61,7 @@ class SaveTask:
 
     @property
     def may_be_collective(self) -> bool:
-        """Whether `wait` may issue a collective, because the save's handle is not a `Future`."""
+        """Whether `wait` may issue a collective, as the object from `save` is not a `Future`."""
         return self._handle is not None and not isinstance(self._handle, Future)
 
     @property
@@ -77,8 +77,8 @@ class SaveTask:
     ) -> None:
         """Calls the state's `save`, after `write_extras` has written the library's own files.
 
-        A blocking save is complete when this returns. Otherwise a thread watches the handle that
-        `save` has returned, and gives up a `Future` after `timeout` seconds.
+        A blocking save is complete when this returns. Otherwise a thread watches the future-like
+        object that `save` has returned, and gives up a `Future` after `timeout` seconds.
         """
         checkpoint = self._checkpoint
         if self._done_file:
@@ -106,8 +106,8 @@ class SaveTask:
     def wait(self) -> None:
         """Waits until the save is complete and its result is delivered.
 
-        Call it on the training thread, at a step that all ranks share, since the handle's
-        `result()` may be a collective.
+        Call it on the training thread, at a step that all ranks share, since `result()` of the
+        object that `save` returned may be a collective.
         """
         if self._timeout is not None:
             self._concluded.wait()
@@ -135,7 +135,7 @@ class SaveTask:
             ) from self._failure
 
     def _watch(self) -> None:
-        """Polls the handle on a background thread, and concludes the save when it is done."""
+        """Polls the object that `save` returned, on a thread, and reports the save once done."""
         polls = 0
         try:
             while self._handle is not None and not self._is_done():
@@ -177,7 +177,7 @@ class SaveTask:
             self._concluded.set()
 
     def _complete(self) -> None:
-        """Takes the handle's result, which may raise, and flushes the files."""
+        """Calls `result()` on what `save` returned, which may raise, and flushes the files."""
         if self._handle is not None:
             self._handle.result()
         if self._failure is None:
@@ -200,7 +200,7 @@ class SaveTask:
 
 
 def _flush(checkpoint: Checkpoint) -> None:
-    """Makes durable every file that this rank may have written without declaring it."""
+    """Flushes to disk each file that this rank may have written without `Checkpoint.declare`."""
     paths = list(itertools.islice(_undeclared(checkpoint), MAX_SINGLE_FLUSHES + 1))
     if len(paths) <= MAX_SINGLE_FLUSHES:
         for path in paths:
@@ -210,7 +210,10 @@ def _flush(checkpoint: Checkpoint) -> None:
 
 
 def _undeclared(checkpoint: Checkpoint) -> Iterator[Path]:
-    """Yields the checkpoint's undeclared files and its folders, but not other ranks' folders."""
+    """Yields the checkpoint's folders, and its files not given to `Checkpoint.declare`.
+
+    Other ranks' folders are left out.
+    """
     declared = {checkpoint.directory / file.name for file in checkpoint.declared}
     own = rank_folder(checkpoint.rank)
     for folder, subfolders, names in os.walk(checkpoint.directory):

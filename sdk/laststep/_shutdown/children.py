@@ -50,7 +50,10 @@ def shield() -> None:
 
 
 class _Starter:
-    """The pid of a child's parent, stored on its `Process`. Unpickling it calls `shield`."""
+    """The pid of a child's parent, stored on its `Process`.
+
+    Unpickling it in a spawned child applies the SIGTERM patches of `shield` there too.
+    """
 
     def __init__(self, pid: int) -> None:
         self.pid = pid
@@ -193,7 +196,7 @@ def _unblocking_sigterm(execute: Callable[..., None]) -> Callable[..., None]:
 
 
 def _unblock_in_plain_fork() -> None:
-    """Unblocks SIGTERM in a process that a shielded child has forked with `os.fork`."""
+    """Unblocks SIGTERM in a process that a `multiprocessing` child has forked with `os.fork`."""
     # A fork does not inherit the receiving thread, and only `multiprocessing` starts another.
     if _shielded_pid is not None and not getattr(_starting, "active", False):
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGTERM)

@@ -43,7 +43,7 @@ class _Guard:
         self._installed = self._held = False
 
     def install(self) -> None:
-        """Installs the guard, and redirects `signal.signal` and `signal.getsignal` through it."""
+        """Installs this SIGTERM handler, and redirects `signal.signal` and `getsignal` to it."""
         self._take_over()
         _signal.signal, _signal.getsignal = self._set, self._get
         self._installed = True
@@ -57,7 +57,7 @@ class _Guard:
             self._hand_back()
 
     def _take_over(self) -> None:
-        """Remembers the current SIGTERM handler as the script's, and installs the guard's."""
+        """Remembers the current SIGTERM handler as the script's, and installs laststep's."""
         self._libc.sigaction(int(signal.SIGTERM), None, self._action)
         self._handler = _get_handler(signal.SIGTERM)
         # An ignored signal needs no guard, and programs that the rank starts inherit the choice.
@@ -65,7 +65,7 @@ class _Guard:
             _set_handler(signal.SIGTERM, self._on_sigterm)
 
     def _hand_back(self) -> None:
-        """Puts the script's SIGTERM handler back in the guard's place."""
+        """Puts the script's SIGTERM handler back in place of laststep's."""
         default = self._handler is None  # set before Python started
         _set_handler(signal.SIGTERM, _signal.SIG_DFL if default else self._handler)
         self._libc.sigaction(int(signal.SIGTERM), self._action, None)
@@ -82,9 +82,7 @@ class _Guard:
         return self._handler if number == signal.SIGTERM else _get_handler(number)
 
     def _on_sigterm(self, number: int, frame: FrameType | None) -> None:
-        """Defers the signal if the launcher has had one too, and otherwise gives it its usual
-        effect.
-        """
+        """Defers a SIGTERM if the launcher has had one too, or else gives it its usual effect."""
         if launcher := pod_sigterm.terminating_launcher():
             self._held = True
             _write_to_launcher(launcher)

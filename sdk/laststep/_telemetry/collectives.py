@@ -71,7 +71,7 @@ def _watch(
 
 
 def _timeline(torch: Any, device: Any) -> Timeline | None:
-    """Returns the timeline for work on `device`, or `None` if it is neither a GPU nor the CPU."""
+    """Returns a clock for work on `device`, or `None` if it is neither a GPU nor the CPU."""
     if device.type == "cuda":
         return CudaTimeline(torch.cuda, device)
     return HostTimeline() if device.type == "cpu" else None

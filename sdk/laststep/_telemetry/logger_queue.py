@@ -27,7 +27,7 @@ REOPEN_SECONDS = 60.0
 class LoggerQueue:
     """A queue of reported metrics, and the thread that feeds them to one logger.
 
-    Each metric is thinned by itself, so that a rare one is never lost among frequent ones.
+    Each metric has a rate limit of its own, so that a rare one is never lost among frequent ones.
     `unfinished` says at exit whether the loop was interrupted.
     """
 

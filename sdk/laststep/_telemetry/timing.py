@@ -56,7 +56,7 @@ class TimeBreakdown:
             self._seconds["restore"] += self._lap()
 
     def add_to_section(self, name: str, seconds: float) -> None:
-        """Adds one run of that many seconds to the timer of a `job.section`."""
+        """Adds one use of the `job.section` called `name`, which took `seconds`, to its totals."""
         timer = self._sections.get(name) or Timer()
         self._sections[name] = Timer(timer.count + 1, timer.seconds + seconds)
 

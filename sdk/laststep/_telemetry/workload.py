@@ -20,17 +20,18 @@ SECONDS_BETWEEN_SAMPLES = 0.25
 class Timeline(Protocol):
     """A clock for the place where a rank's work happens: the host, or a GPU's stream.
 
-    A GPU may reach a mark long after the host has made it.
+    A mark is a timestamp in that clock, such as a CUDA event. A GPU may reach it long after the
+    host has made it.
     """
 
     def mark(self) -> Any:
-        """Returns a mark for the end of the work that has been dispatched so far."""
+        """Returns a timestamp that is taken when the work dispatched so far has finished."""
 
     def has_passed(self, mark: Any) -> bool:
         """Returns whether the work before `mark` is complete."""
 
     def seconds(self, earlier: Any, later: Any) -> float:
-        """Returns the time between two marks that have both been passed."""
+        """Returns the time between two timestamps from `mark`, once both have been reached."""
 
     def is_live(self) -> bool:
         """Returns whether work really runs now, rather than being captured in a CUDA graph."""
@@ -46,7 +47,7 @@ class HostTimeline:
         return True
 
     def seconds(self, earlier: float, later: float) -> float:
-        """Returns the time between two marks."""
+        """Returns the time between two readings of `time.perf_counter`."""
         return later - earlier
 
     def is_live(self) -> bool:
@@ -68,7 +69,7 @@ class Workload:
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.work: Work | None = None
-        """The summary of the recent samples, or `None` until there are enough."""
+        """The rank's typical working time and step time, or `None` until enough steps are timed."""
         self._rank, self._timeline = rank, timeline
         self._current_step, self._clock = current_step, clock
         self._step = -1
@@ -77,12 +78,12 @@ class Workload:
         self._depth = 0
         self._origin: Any = None
         self._marks: list[Any] = []
-        """The marks of the beginnings and ends of this step's waits, in turn."""
+        """The timestamps at which this step's waits for other ranks began and ended, in turn."""
         self._unread: collections.deque[list[Any]] = collections.deque(maxlen=SAMPLES)
         self._samples: collections.deque[tuple[float, float]] = collections.deque(maxlen=SAMPLES)
 
     def is_watching(self) -> bool:
-        """Returns whether this step's waits are to be timed. Most steps of a fast job are not."""
+        """Returns whether this step's waits for other ranks are timed. A fast job times few."""
         if (step := self._current_step()) != self._step:
             if not self._timeline.is_live():
                 return False
@@ -102,7 +103,7 @@ class Workload:
             self._marks.append(self._timeline.mark())
 
     def _begin_step(self, step: int) -> None:
-        """Ends the last step's sample, decides whether to time `step`, and reads ready samples."""
+        """Ends the last step's timing, decides whether to time `step`, and reads finished ones."""
         marks, whole = self._marks, self._marks and not self._depth
         if whole and self._origin is not None:
             self._unread.append([self._origin, *marks])

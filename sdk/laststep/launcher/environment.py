@@ -79,7 +79,7 @@ def split(variables: Mapping[str, str]) -> tuple[dict[str, str], dict[str, str]]
 
 
 def _common(ranks_per_worker: int, inherited: Mapping[str, str], *paths: str) -> dict[str, str]:
-    """Returns the inherited variables over the defaults, with `paths` first in `PYTHONPATH`."""
+    """Returns the defaults, overridden by `inherited`, with `paths` first in `PYTHONPATH`."""
     path = os.pathsep.join(filter(None, [*paths, inherited.get("PYTHONPATH")]))
     return {**_defaults(ranks_per_worker), **inherited, "PYTHONPATH": path}
 

@@ -90,14 +90,14 @@ class ForkServer:
         on_preload_result()
 
     def poll(self) -> None:
-        """Acts on the result of the imports, if the fork server has sent it."""
+        """Marks the fork server as ready, or disables it, once it has reported on its imports."""
         if self.warming and self._preload_result == READY:
             self.warming = False
         elif self.warming and self._preload_result:
             self.disable(self._preload_result.decode(errors="replace"))
 
     def on_exit(self, code: int) -> None:
-        """Records that the fork server has exited with `code`, so that later ranks start cold."""
+        """Records the fork server's exit `code`, after which ranks start as new processes."""
         assert self._process
         self._process.returncode, self._process = code, None
         how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
@@ -105,7 +105,7 @@ class ForkServer:
         self._use_cold_starts(f"the process that imports spec.preload {how}")
 
     def disable(self, reason: str) -> None:
-        """Kills the fork server and its idle processes, so that later ranks start cold."""
+        """Kills the fork server and its idle processes, so later ranks start as new processes."""
         if process := self._process:
             process_tree.send(process_tree.descendants_in_session(process.pid), signal.SIGKILL)
             self._channel.shutdown(socket.SHUT_RDWR)
@@ -120,7 +120,7 @@ class ForkServer:
         error.
 
         Returns the pid of that process, which is a child of the launcher, or `None` if the rank
-        must start cold.
+        must be started as a new process.
         """
         if self._process is None:
             return None

@@ -64,7 +64,7 @@ class OutputRelay:
         return sink
 
     def expect_stack(self) -> None:
-        """Keeps what comes next on standard error, where a stack dump is about to be printed."""
+        """Starts keeping the process's standard error, on which a stack dump is about to come."""
         self._errors_since_abort = b""
 
     def tail(self) -> str:

@@ -13,7 +13,7 @@ from pathlib import Path
 LAUNCHER_NAME = b"laststep-launch"
 TERMINATING_NAME = b"laststep-notice"
 SPREAD_SECONDS = 2.0
-"""How much later than another process the launcher may get a SIGTERM that is meant for all."""
+"""How much later than another process the launcher may get a SIGTERM sent to the whole pod."""
 _POLL_SECONDS = 0.01
 
 

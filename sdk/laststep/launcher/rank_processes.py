@@ -21,9 +21,9 @@ from laststep_common.protocol.messages import TERMINATED, Exit, printable
 CANNOT_START = 127
 """The exit code that is reported for a command that could not be started, as in a shell."""
 MAX_LOGS = 32
-"""How many of an attempt's exits carry the end of their output."""
+"""How many of an attempt's exit reports include the last lines of the process's output."""
 FREEZE_SECONDS = 2.0
-"""How long hung ranks stay stopped before SIGABRT, so that every worker can stop its own.
+"""How long hung ranks are held by SIGSTOP before SIGABRT, so all workers can stop theirs first.
 
 Otherwise the first death would unblock the ranks that wait for it, and their stacks would be lost.
 """
@@ -33,7 +33,7 @@ TRACEBACK_TO_EXIT_SECONDS = 30.0
 """How long before a failed rank's exit a traceback is still taken for its cause."""
 _ENDED_BY_SIGTERM = (-signal.SIGTERM, TERMINATED)
 _ORDERED_SIGNALS = (signal.SIGKILL, signal.SIGABRT, signal.SIGSEGV)
-"""The signals that a kill by the launcher can end a rank with. A stack dump can end in SIGSEGV."""
+"""The signals that end a rank when the launcher kills it. A stack dump can end in SIGSEGV."""
 OOM_COUNTERS = (
     Path("/sys/fs/cgroup/memory.events"),
     Path("/sys/fs/cgroup/memory/memory.oom_control"),
@@ -217,9 +217,7 @@ class RankProcesses:
                     self.exits.append(self._exit_of(rank_process, rank_process.code))
 
     def _adopt_orphans(self, rank_process: _RankProcess, terminating: bool) -> bool:
-        """Tracks the children of a command that has exited in its place.
-
-        Returns whether it has any.
+        """Waits for an exited command's children instead of it, and returns whether it has any.
 
         A SIGTERM to the whole pod ends a wrapping shell while the rank behind it is still saving,
         so the shell's exit must not count as the rank's. After any other exit, nothing is adopted.
@@ -241,7 +239,10 @@ class RankProcesses:
         return bool(orphans)
 
     def _release_orphans(self) -> None:
-        """Reports the exit of each command whose SIGTERM turned out not to be the whole pod's."""
+        """Stops waiting for a dead shell's children, if the pod as a whole has had no SIGTERM.
+
+        The shell's exit is then reported as the rank's.
+        """
         due = time.monotonic() - pod_sigterm.SPREAD_SECONDS
         for pid, rank_process in list(self._by_pid.items()):
             if rank_process.orphaned_at is not None and rank_process.orphaned_at < due:

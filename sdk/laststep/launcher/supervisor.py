@@ -70,9 +70,7 @@ class Supervisor:
         )
 
     def run(self) -> int:
-        """Runs the loop until no rank is left and the launcher is to exit, and returns the exit
-        code.
-        """
+        """Applies the sidecar's orders until it is time to exit, and returns the exit code."""
         process_tree.rename(pod_sigterm.LAUNCHER_NAME)
         # SIGTERM is a notice for the whole job. It is not forwarded: no rank may stop by itself.
         signal.signal(signal.SIGTERM, lambda *_: self._on_sigterm())

@@ -85,7 +85,7 @@ def _configure(config: Any, launch: dict[str, Any]) -> None:
 
 
 def _watch_ranks() -> None:
-    """Patches the agent's wait for its ranks, so that a `_RankMonitor` sees their exits first."""
+    """Patches torchrun's wait for its ranks, so that a `_RankMonitor` sees their exits first."""
     context = sys.modules["torch.distributed.elastic.multiprocessing.api"].PContext
     wait, watch = context.wait, functools.cache(_RankMonitor)
 
@@ -100,7 +100,7 @@ def _watch_ranks() -> None:
 
 
 def _keep_store_until_agents_leave(agent: Any) -> None:
-    """Makes the first agent, which hosts the TCPStore, leave the exit barrier last."""
+    """Makes node 0's elastic agent, which hosts the TCPStore, leave the exit barrier last."""
     # An agent that is still in the barrier when the TCPStore goes would print a traceback.
     exit_barrier = agent._exit_barrier
 
@@ -118,7 +118,7 @@ def _keep_store_until_agents_leave(agent: Any) -> None:
 
 
 class _RankMonitor:
-    """Forwards signals to torchrun's ranks, and handles their failures in place of the agent."""
+    """Forwards signals to torchrun's ranks, and handles their failures in place of torchrun."""
 
     def __init__(self, context: Any) -> None:
         self._running: dict[int, int] = dict(context.pids())
@@ -142,7 +142,7 @@ class _RankMonitor:
         self._signalled = True
 
     def have_succeeded(self) -> bool:
-        """Returns True once all ranks have exited with 0, and False while the result is open.
+        """Returns True once all ranks have exited with 0, and False while that is undecided.
 
         After a failure, or after a signal once all ranks have exited, it kills any that are left
         and raises `_RanksEnded`.

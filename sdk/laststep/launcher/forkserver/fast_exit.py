@@ -22,7 +22,7 @@ from laststep.errors import Interrupted
 from laststep_common.protocol.messages import INTERRUPTED_EXIT_CODE
 
 _frozen_files: list[weakref.ref[object]] = []
-"""The file objects that existed at `freeze`, which `gc.get_objects` no longer lists."""
+"""The file objects that existed at `gc.freeze()`, which `gc.get_objects` no longer lists."""
 
 
 def freeze() -> None:

@@ -25,7 +25,7 @@ _ENVIRON_MODULES = ("os", "collections.abc", "_collections_abc", __name__)
 
 
 class _AbortImport(BaseException):
-    """Ends an import that reads a rank's variable, before it acts as rank 0 in every pod."""
+    """Aborts an import that reads a variable such as `RANK`, which the fork server lacks."""
 
 
 @contextlib.contextmanager
@@ -64,7 +64,7 @@ def _calling_module() -> str:
 
 
 def apply(own: Mapping[str, str]) -> None:
-    """Sets a forked rank's variables, and corrects the modules that have copied the rank."""
+    """Sets a forked rank's environment variables, and corrects the modules that copied the rank."""
     for name, value in own.items():
         os.environ.setdefault(name, value)  # what an import has set stands, as in a cold rank
     for module_name, name in _MODULES_THAT_COPY_RANK.items():

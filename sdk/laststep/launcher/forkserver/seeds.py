@@ -1,4 +1,4 @@
-"""Gives a forked rank the global random number generators that a cold start would give it.
+"""Gives a forked rank the global random number generators that a new process would have.
 
 A generator that an import has seeded keeps its state. Every other is seeded afresh, since the ranks
 would otherwise all draw the same numbers.
