@@ -1,4 +1,4 @@
-"""Checks, when an attempt's first step ends, for training state that the tree does not hold.
+"""Checks, when an attempt's first step ends, for training state that `state.value` lacks.
 
 The mistake to catch is state that the script never handed over, so it can only be found by listing
 JAX's live arrays and searching the heap for Optax states. That happens once per attempt.
@@ -66,8 +66,10 @@ class FirstStep:
         self._check_optimizers(tree, {id(array) for array in new})
 
     def _is_stale(self, leaves: Mapping[str, Any], new: list[Any]) -> bool:
-        """Returns whether the tree is untouched, although the step made new arrays like most of its
-        own.
+        """Returns whether the script has failed to assign the step's results to the pytree.
+
+        It has if the tree is untouched, although the step made new arrays shaped like most of the
+        tree's.
 
         An untouched tree alone proves nothing: the first steps may only fill a replay buffer.
         """

@@ -41,7 +41,7 @@ def _reseeded(name: str, step: int) -> Any:
 
 
 class Generators:
-    """Saves the global generators, and restores each after the draws that precede the loop.
+    """Saves the global generators of `random` and NumPy, and restores each at the right moment.
 
     A script may draw between `join` and its loop, as for a validation split. It does so again after
     a resume, and must get the same numbers as the first time.
@@ -50,9 +50,9 @@ class Generators:
     def __init__(self) -> None:
         self._at_join = capture()
         self._set_up_from: dict[str, Any] = self._at_join
-        """The states at the run's first `join`, which an unseeded script would not have again."""
+        """The generators' states at the run's first `join`, which no unseeded script repeats."""
         self._pending: dict[str, Any] = {}
-        """The saved states that are restored only when the loop starts."""
+        """The saved generator states that are restored only when the training loop starts."""
         self._drawn_before_loop: set[str] | None = None
         """The generators used between `join` and the loop, or `None` if its start has not been
         seen.
@@ -62,18 +62,21 @@ class Generators:
         self.has_stepped_twice = False
 
     def loop_started(self) -> None:
-        """Records which generators the set-up has used, and restores their saved states."""
+        """Restores the random generators that the script has drawn from since `join`.
+
+        It also records which those are, for the next save.
+        """
         if self._drawn_before_loop is None:
             self._drawn_before_loop = _changed(self._at_join)
             self._restore_pending()
 
     def first_step_ended(self) -> None:
-        """Restores any states that are still pending, in case the loop's start was not seen."""
+        """Restores the generators that wait for the loop's start, in case that was not seen."""
         self._restore_pending()
         self._after_first_step = capture()
 
     def header(self) -> dict[str, Any]:
-        """Returns the fields of a rank's index that hold the generators."""
+        """Returns the random generators' states, as fields of the rank's JSON index in a save."""
         early = self._drawn_before_loop
         if early is None and self.has_stepped_twice:
             # What has not moved since the first step was most likely drawn from before it.
@@ -87,7 +90,7 @@ class Generators:
         }
 
     def load(self, header: Mapping[str, Any], own: set[str], step: int) -> None:
-        """Restores the generators from the `header` of an index.
+        """Restores the random generators from `header`, the fields of a rank's JSON index.
 
         Those that the set-up draws from get their states at the run's first `join` now, and their
         saved states when the loop starts. Those named in `own` are reseeded, as this rank is new.

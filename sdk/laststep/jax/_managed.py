@@ -24,9 +24,9 @@ from laststep.jax._tree_state import Load, TreeState
 from laststep_common.formats.files import rank_folder
 
 POINTER = "manager.json"
-"""The file in the job's checkpoint that names the manager's directory and the step's tag."""
+"""The file in the job's checkpoint that has the Orbax manager's directory and the save's UUID."""
 TAG = "laststep_uuid"
-"""The key in a step's custom metadata that holds the UUID of the job's checkpoint."""
+"""The key in an Orbax step's custom metadata that holds the UUID of the job's checkpoint."""
 
 log = logging.getLogger("laststep")
 
@@ -77,7 +77,7 @@ class ManagedState(TreeState):
         super().__init__(tree, loads_whole=only_data and restore_args is ocp.args.StandardRestore)
         self._manager, self._save_args, self._restore_args = manager, save_args, restore_args
         self._newest: tuple[int, str] | None = None
-        """The step and the tag of the last save that a commit may point to."""
+        """The step and the checkpoint UUID of the manager's last save that the job may commit."""
 
     def save(self, checkpoint: Checkpoint) -> Future[None]:
         """Has the manager save `value` at the checkpoint's step. The job calls this method.
@@ -163,8 +163,9 @@ class ManagedState(TreeState):
         self._newest = step, pointer["tag"]
 
     def _index_for(self, checkpoint: Checkpoint) -> _rank_files.Writer:
-        """Describes the tree for a save, with the data of the leaves that the manager would not
-        keep.
+        """Returns a writer of this rank's JSON index of the leaves, for a save.
+
+        It also holds the data of the per-process leaves, of which Orbax keeps only process 0's.
         """
         writer = self._begin_index(_rank_files.MANAGED_INDEX)
         for name, leaf in _leaves.named(self._value).items():
@@ -179,7 +180,7 @@ class ManagedState(TreeState):
         return writer
 
     def _restore(self, checkpoint: Checkpoint, reader: _rank_files.Reader) -> None:
-        """Restores the tree from the manager, with each leaf in the form that the index records."""
+        """Restores the pytree from Orbax, each leaf with its saved type, dtype and sharding."""
         with self._saved_structure(checkpoint, reader):
             if not (fits := not self._mismatches(reader)):
                 self._refuse_other_shapes(checkpoint, reader)
@@ -249,7 +250,7 @@ class ManagedState(TreeState):
 
 
 def _has_index(checkpoint: Checkpoint) -> bool:
-    """Returns whether the checkpoint has the ranks' indexes, which release 0.1.0 did not write."""
+    """Returns whether the checkpoint has the ranks' JSON indexes, which release 0.1.0 lacks."""
     resized = checkpoint.world_size != _resize.world_size()
     ranks = range(checkpoint.world_size) if resized else [checkpoint.rank]
     folders = (checkpoint.directory / rank_folder(rank) for rank in ranks)
@@ -270,8 +271,9 @@ def _template(tree: Any, load: Load, concrete: set[str]) -> Any:
 
 
 def _placeholder(entry: _rank_files.Entry, target: forms.Target) -> Any:
-    """Returns a value that tells Orbax the form to restore a leaf in, and holds no device
-    memory.
+    """Returns a stand-in that tells Orbax a leaf's shape, dtype and sharding.
+
+    For a JAX array other than a random key, it holds no device memory.
     """
     if "dtype" not in entry:
         return _leaves.plain_value(entry)

@@ -1,4 +1,8 @@
-"""Writes and reads a rank's folder: an index of all leaves, and the data that Orbax lacks."""
+"""Writes and reads a rank's folder in a JAX checkpoint.
+
+The folder has an index, which is a JSON file that describes every leaf of the pytree, and a file
+with the array data that Orbax does not hold.
+"""
 
 from __future__ import annotations
 
@@ -21,21 +25,21 @@ from laststep_common.formats.files import rank_folder
 FORMAT, VERSION = "laststep.jax", 1
 INDEX, DATA = "index.json", "arrays.bin"
 MANAGED_INDEX = "managed.json"
-"""The name of a `ManagedState`'s index, which differs so that `State` does not load it."""
+"""The file name of a `ManagedState`'s JSON index, which differs so that `State` refuses it."""
 
 Entry = dict[str, Any]
-"""The description of one leaf in an index."""
+"""The description of one pytree leaf in a rank's JSON index, such as its dtype and shape."""
 Region = tuple[slice, ...]
 """A block of an array, as one slice for each axis."""
 
 
 class Writer:
-    """Collects one rank's index and data on the training thread, to be written on another."""
+    """Collects one rank's JSON index of the leaves and their data, for another thread to write."""
 
     def __init__(self, index_name: str) -> None:
         self.entries: dict[str, Entry] = {}
         self.header: dict[str, Any] = {}
-        """The fields of the index other than its leaves."""
+        """The fields of the rank's JSON index other than its entries for the leaves."""
         self._index_name = index_name
         self._parts: list[NDArray[Any]] = []
         self._size = 0
@@ -53,7 +57,7 @@ class Writer:
         self._size += part.nbytes
 
     def write(self, checkpoint: Checkpoint) -> None:
-        """Writes the data and the index into this rank's folder of the checkpoint."""
+        """Writes the array data and the JSON index into this rank's folder of the checkpoint."""
         folder = checkpoint.directory / rank_folder(checkpoint.rank)
         folder.mkdir()
         with (folder / DATA).open("wb") as file:
@@ -66,7 +70,7 @@ class Writer:
 
 
 class Reader:
-    """Reads the ranks' folders of a checkpoint.
+    """Reads the JSON indexes and the array data in the ranks' folders of a JAX checkpoint.
 
     `header` and `entries` come from this rank's index or, if the checkpoint has fewer ranks, from
     that of rank `rank % world_size`. `index(rank)` returns the index of any rank.

@@ -29,7 +29,7 @@ _RAW_KEY = re.compile(r"key|rng", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class Resize:
-    """The items that a new rank must not simply copy from the old rank whose folder it reads."""
+    """The leaves and generators that a rank added by a resize must not copy from an old rank."""
 
     keys: set[str] = field(default_factory=set)
     """The leaves that are another rank's random keys, into which this rank folds its number."""
@@ -38,7 +38,7 @@ class Resize:
     them.
     """
     generators: set[str] = field(default_factory=set)
-    """The global generators that each rank has seeded for itself."""
+    """The names of the global random generators whose states differ from rank to rank."""
 
 
 def world_size() -> int:
@@ -49,7 +49,7 @@ def world_size() -> int:
 def plan(
     checkpoint: Checkpoint, reader: Reader, leaves: Mapping[str, Any], resuming: bool
 ) -> Resize:
-    """Returns what this rank must treat specially to load a checkpoint of another size.
+    """Returns the leaves and generators that this rank must not copy, if the world size changed.
 
     Raises `UsageError` if the ranks differ in a leaf that is neither a random key nor a constant.
     """
@@ -122,9 +122,7 @@ def _differences_among_writers(writers: int, reader: Reader) -> tuple[set[str], 
 
 
 def _contents(reader: Reader, name: str, writers: int) -> list[Any]:
-    """Returns a value for each rank that saved, which two share only if their leaf `name` was
-    equal.
-    """
+    """Returns each saving rank's value or checksums of the leaf `name`, to compare them."""
     entries = [reader.index(rank)["leaves"].get(name, {"value": None}) for rank in range(writers)]
     has_digests = all("digests" in entry for entry in entries)  # older releases write none
 

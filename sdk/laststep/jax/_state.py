@@ -184,7 +184,7 @@ class State(TreeState):
 
 
 def _location_for(data: Any, checkpoint: Checkpoint) -> str:
-    """Returns where an array's data is saved: `orbax`, `own` or `ranks`.
+    """Returns where in a checkpoint an array's data goes: `orbax`, `own` or `ranks`.
 
     `own` is this rank's folder, and `ranks` is all ranks' folders, with a share of the shards in
     each.

@@ -34,12 +34,12 @@ _STATIC = "only leaves are saved, so make that field a leaf"
 
 @dataclass
 class Load:
-    """The plan for one load, made before anything is changed."""
+    """The plan for loading one checkpoint into the pytree, made before anything is changed."""
 
     checkpoint: Checkpoint
     reader: Reader
     targets: dict[str, forms.Target]
-    """The form in which each leaf is restored."""
+    """The type and sharding with which each leaf is restored, by the leaf's name."""
     kept: dict[str, Any]
     """The leaves that keep their present value, because they were edited or are per-rank
     constants.
@@ -47,7 +47,7 @@ class Load:
     in_place: dict[str, Any]
     """The script's own arrays that are overwritten, by the name of the leaf that each receives."""
     unchanged: set[str]
-    """The names of the plain leaves that were saved with the value that the script has built."""
+    """The names of the non-array leaves whose saved value is the one that the script has built."""
     decisions: dict[str, edits.Decision]
     """What to do with each leaf that the script now builds differently."""
     resize: _resize.Resize
@@ -71,7 +71,7 @@ class TreeState(Adapter):
         self._joined = self._must_be_read = self._was_ignored = False
         self._first_step: FirstStep | None = None
         self._built: dict[str, Any] = {}
-        """The values that the small leaves had at `join`, by name."""
+        """The values at `join` of the leaves that may be hyperparameters, by name."""
         self._generators = _generators.Generators()
         self._finite = finite.FiniteCheck()
         self._note_first_tree()
@@ -137,7 +137,7 @@ class TreeState(Adapter):
             finite.start(self._value)
 
     def _note_first_tree(self) -> None:
-        """Records the arrays, forms and structure of the tree as the script has built it."""
+        """Records the pytree's arrays, types, shardings and structure as the script built them."""
         leaves = _leaves.named(self._value)
         self._first = first_tree.FirstTree(leaves)
         self._first_forms = {name: forms.form_of(leaf) for name, leaf in leaves.items()}
@@ -150,7 +150,7 @@ class TreeState(Adapter):
         return sorted({f"a static field of {name}" for name in classes})
 
     def _begin_index(self, index_name: str) -> Writer:
-        """Returns a `Writer` that describes the tree.
+        """Returns a `Writer` whose JSON index describes the pytree and the random generators.
 
         The caller adds where each array's data is.
         """
@@ -221,7 +221,7 @@ class TreeState(Adapter):
         )
 
     def _plan_load(self, checkpoint: Checkpoint, reader: Reader) -> Load:
-        """Decides the form and the source of each leaf that both the tree and the checkpoint have.
+        """Decides the type, sharding and source of each leaf in both the pytree and checkpoint.
 
         Raises `UsageError` if the number of processes, or an edit of the script, rules the load
         out.
@@ -309,7 +309,8 @@ class TreeState(Adapter):
         """Makes a loaded tree the `value` and, on a resume, restores the generators and reports
         edits.
 
-        `load` is `None` if the checkpoint has no index.
+        `load` is `None` for a `ManagedState`'s checkpoint of release 0.1.0, which does not describe
+        its leaves.
         """
         resumed = self._may_resume and self._joined
         self._value, self._may_resume = tree, False
@@ -329,7 +330,7 @@ class TreeState(Adapter):
                 findings.note_difference(item, load.checkpoint.step, message)
 
     def _report_edits(self, load: Load | None, leaves: Mapping[str, Any]) -> None:
-        """Reports each small leaf that the script builds differently than the saving run did."""
+        """Reports each hyperparameter that the script now builds differently than at the save."""
         saved, decisions = (load.reader.entries, dict(load.decisions)) if load else ({}, {})
         unrecorded = {n: leaves[n] for n in leaves if "form" not in saved.get(n, {})}
         for name, value in edits.small_values(unrecorded).items():

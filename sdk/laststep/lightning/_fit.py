@@ -58,9 +58,7 @@ class Fit(Adapter):
         self._finite = FiniteCheck()
         self._last_weights = LastWeights(trainer)
         self._saved: dict[str, Any] = {}
-        """The progress from the checkpoint being resumed, which is emptied once training goes
-        on.
-        """
+        """What the resumed checkpoint holds beyond Lightning's file, until training goes on."""
         self._counted = 0
         """Lightning's `global_step` at the last counted step.
 
@@ -293,7 +291,7 @@ class Fit(Adapter):
             made.require_restorable("on_train_epoch_start", "make it in on_train_start as well")
 
     def _start(self, trains: bool) -> None:
-        """Finishes a resume once the start-up hooks have run.
+        """Finishes a resume, or records a new run's initial state, once `on_train_start` has run.
 
         `trains` is false if no step is left.
         """
@@ -386,7 +384,7 @@ class Fit(Adapter):
 
     @contextlib.contextmanager
     def _saveable(self, mid_epoch: bool) -> Iterator[None]:
-        """Allows `save` within the block."""
+        """Marks the block as a point between steps, the only place where `save` may be called."""
         self._mid_epoch = mid_epoch
         try:
             yield

@@ -60,13 +60,14 @@ class Settings:
         return {k: v for k, v in values.items() if v is None or type(v) in (int, float)}
 
     def take_as_built(self, names: tuple[str, ...]) -> None:
-        """Takes the present values of `names` as the script's, since start-up hooks may have set
-        them.
+        """Records the present values of the arguments `names` as those that the script gave.
+
+        A hook such as `on_fit_start` may have set them since the Trainer was built.
         """
         self._as_built |= {name: value for name, value in self._values().items() if name in names}
 
     def describe(self) -> dict[str, Any]:
-        """Returns the arguments as built and as they are now, and the timers, for a checkpoint."""
+        """Returns the Trainer's arguments, as given and as they are now, and its timers."""
         now = time.monotonic()
         return {
             "settings": {"built": self._as_built, "now": self._values()},

@@ -36,7 +36,10 @@ _REFUSED = {
 
 
 def describe(trainer: Any, max_steps: int) -> dict[str, Any]:
-    """Returns the arguments that matter to a resume as plain data. Call it before a load."""
+    """Returns the `TrainingArguments` that matter to a resume as plain data.
+
+    Call it before a checkpoint is loaded.
+    """
     args, state = trainer.args, _transformers.TrainerState()
     state.compute_steps(args, max_steps)  # an interval may be a fraction of max_steps
     described = {name: getattr(args, name) for name in (*_TAKE_EFFECT, *_REFUSED)}

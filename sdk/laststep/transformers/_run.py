@@ -51,7 +51,7 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
         self._trainer = trainer
         self._output = Path(trainer.args.output_dir)
         self._saved: dict[str, Any] = {}
-        """The progress from the checkpoint being resumed, which is empty in a new run."""
+        """What the resumed checkpoint holds beyond the Trainer's files, or nothing in a new run."""
         self._arguments: dict[str, Any] = {}
         self._epochs = Epochs(trainer, self._saved)
         self._changes: RunChanges | None = None
@@ -144,7 +144,7 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
             return _failed(error)
 
     def _write_progress(self, checkpoint: Checkpoint) -> dict[str, Any]:
-        """Writes the `TrainerState` and the best model, and return what else a resume needs."""
+        """Writes the `TrainerState` and the best model, and returns what else a resume needs."""
         trainer = self._trainer
         progress = self._epochs.describe() | {
             "arguments": self._arguments,
@@ -264,9 +264,7 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
         method(result)
 
     def _init_state(self, method: Method, max_steps: int, *rest: Any) -> tuple[int, int]:
-        """Applies edited arguments, and returns the epoch to begin in and its batches that are
-        done.
-        """
+        """Applies edited arguments, and returns the epoch to begin in and the batches to skip."""
         self._arguments = _arguments.describe(self._trainer, max_steps)
         guess = method(max_steps, *rest)
         if self._saved:
@@ -321,7 +319,7 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
 
     @contextlib.contextmanager
     def _saveable(self) -> Iterator[None]:
-        """Allows `save` within the block."""
+        """Marks the block as a point between steps, the only place where `save` may be called."""
         self._between_steps = True
         try:
             yield

@@ -18,7 +18,7 @@ MAX_BYTES_ON_HOST = 1 << 18
 
 
 def start(leaf: Any) -> dict[str, Any]:
-    """Returns a checksum for each local region of `leaf`, without waiting for the device.
+    """Returns a checksum for each of this process's shards of `leaf`, without waiting for it.
 
     Each is a number, or an array that will hold the number.
     """
@@ -33,17 +33,17 @@ def start(leaf: Any) -> dict[str, Any]:
 
 
 def of(leaf: Any) -> dict[str, int]:
-    """Returns the checksum of each local region of `leaf`, once the device has computed it."""
+    """Returns the checksum of each of this process's shards of `leaf`, waiting for the device."""
     return {region: int(jax.device_get(digest)) for region, digest in start(leaf).items()}
 
 
 def disagree(one: Mapping[str, int], other: Mapping[str, int]) -> bool:
-    """Returns whether two sets of checksums differ in a region that both have."""
+    """Returns whether two arrays' checksums, by shard, differ for a shard that both have."""
     return any(one[region] != other[region] for region in one.keys() & other.keys())
 
 
 def _region(index: tuple[slice, ...], shape: tuple[int, ...]) -> str:
-    """Returns the key of a shard's region, such as `0:4,8:16`."""
+    """Returns the index ranges that a shard covers as text, such as `0:4,8:16`."""
     sides = zip(index or (slice(None),) * len(shape), shape, strict=True)
     return ",".join("{}:{}".format(*side.indices(length)) for side, length in sides)
 

@@ -1,7 +1,8 @@
 """Decides what a resume does with a hyperparameter that the script now builds differently.
 
-Each save records the value that a small leaf had at `join`. Comparing the two runs' values at
-`join` shows an edit, and comparing the saved value with them shows whether the steps change it.
+Each save records the value that a scalar or a short vector had at `join`. Comparing the two runs'
+values at `join` shows an edit, and comparing the saved value with them shows whether the steps
+change it.
 """
 
 from __future__ import annotations
@@ -36,7 +37,7 @@ class Decision:
     """What a resume does with one leaf that the script now builds differently."""
 
     action: Literal["use_built", "use_saved", "refuse", "identifier"]
-    """Whether to use the built value or the saved one, or to refuse the resume.
+    """Whether to use the value that the script now builds, or the saved one, or to refuse.
 
     An `identifier`, such as a run's id, may differ at each start, and gets its saved value.
     """
@@ -64,8 +65,9 @@ def small_values(leaves: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _is_small(name: str, array: Any) -> bool:
-    """Returns whether an array is a scalar, or a short one named like a hyperparameter, held
-    here.
+    """Returns whether an array may be a hyperparameter, and this process holds all of it.
+
+    It may be one if it is a scalar, or is short and has a hyperparameter's name.
     """
     is_vector = array.size <= MAX_VECTOR and _HYPERPARAMETER.search(name) is not None
     is_here = _leaves.is_local(array) or array.is_fully_replicated
@@ -77,7 +79,7 @@ def _is_weight(name: str) -> bool:
 
 
 def same(one: Any, other: Any) -> bool:
-    """Returns whether two small values are equal, also if `jit` has rounded `one` to float32."""
+    """Returns whether two hyperparameters are equal, also if `jit` rounded `one` to float32."""
     if isinstance(one, float) and isinstance(other, float):
         with np.errstate(over="ignore"):
             rounded = float(str(np.float32(one)))
@@ -88,7 +90,7 @@ def same(one: Any, other: Any) -> bool:
 def decide(
     name: str, *, before: Any, saved: Any, now: Any, is_array: bool, scheduled: bool
 ) -> Decision | None:
-    """Decides about a leaf that the saving run built as `before`, and this run as `now`.
+    """Decides which value a leaf gets that the script built as `before`, and builds as `now`.
 
     `saved` is its value in the checkpoint. If the steps had not changed it, an edit takes effect,
     unless the value looks like an id or a random draw. If they had, an edit of a hyperparameter is
@@ -118,7 +120,11 @@ def decide(
 
 
 def decide_without_record(name: str, *, saved: Any, now: Any, scheduled: bool) -> Decision | None:
-    """Decides about a leaf of a checkpoint of release 0.1.0, which lacks the values as built."""
+    """Reports a hyperparameter that may be edited, for a checkpoint of release 0.1.0.
+
+    Such a checkpoint does not record the values that its script had built, so the saved one
+    applies.
+    """
     if scheduled or isinstance(saved, int) or same(now, saved) or not _HYPERPARAMETER.search(name):
         return None
     return Decision(

@@ -42,20 +42,18 @@ class FiniteCheck:
         self._knows_start = False
 
     def note_start(self, tree: Any) -> None:
-        """Allows the leaves of `tree` to keep the values that are not finite in them now."""
+        """Records the NaN and infinity that `tree` has now, so that they count as no divergence."""
         self._knows_start = True
         self.allow({name: _kinds(flags) for name, flags in start(tree).items()})
 
     def allow(self, more: Mapping[str, Iterable[str]]) -> None:
-        """Adds to the kinds of values, by leaf, that do not count as a divergence."""
+        """Adds, for each leaf, which of `nan`, `inf` and `-inf` do not count as a divergence."""
         for name, kinds in more.items():
             if merged := sorted({*kinds, *self.allowed.get(name, ())}):
                 self.allowed[name] = merged
 
     def mark(self, checkpoint: Checkpoint, pending: Pending) -> None:
-        """Waits for the flags from `start`, and marks the checkpoint with the first leaf that
-        diverged.
-        """
+        """Waits for the checks from `start`, and marks the checkpoint if a leaf has diverged."""
         for name, flags in pending.items():
             # If the start was not checked, any infinity may be intended.
             allowed = self.allowed.get(name, ()) if self._knows_start else _KINDS[1:]
@@ -65,7 +63,7 @@ class FiniteCheck:
 
 
 def start(tree: Any) -> Pending:
-    """Starts checking this process's shards of the weights.
+    """Starts looking for NaN and infinity in this process's shards of the weights.
 
     The script may donate them after that.
     """

@@ -2,7 +2,8 @@
 
 The script's variables usually still refer to them, so dropping the tree frees nothing. Filling them
 all would be wrong: a script may keep its first weights as a reference while it trains on. So each
-save records what has become of each first array, its *fate*, and the resume goes by that.
+save records what has become of each first array, which is the one that a leaf had at `join`. That
+is its *fate*, and the resume goes by that.
 
 | Fate | In the run that saved, the first array was | The resume |
 |---|---|---|
@@ -55,13 +56,11 @@ class FirstTree:
         self._made_after_join: list[weakref.ref[Any]] = []
 
     def note_donated(self, names: Iterable[str]) -> None:
-        """Records that the steps donate these leaves, so a fresh run loses their first arrays."""
+        """Records the leaves whose arrays from `join` the first step has donated to `jit`."""
         self._donated.update(names)
 
     def note_made_after_join(self, arrays: Iterable[Any]) -> None:
-        """Records the arrays made after `join` outside the tree, which may be copies of first
-        arrays.
-        """
+        """Records the arrays made outside the pytree after `join`, which may copy its leaves."""
         self._made_after_join = [weakref.ref(array) for array in arrays]
 
     def fates(self, leaves: Mapping[str, Any]) -> dict[str, str]:

@@ -18,14 +18,14 @@ from laststep.jax._rank_files import Entry
 from laststep.jax._tree import leaves
 
 Form = dict[str, Any]
-"""A leaf's form, as a rank's index stores it."""
+"""A leaf's Python type, dtype, shape, weak type and sharding, as JSON stores them."""
 
 _UNKNOWN = {"sharding": "other"}
 
 
 @dataclass(frozen=True)
 class Target:
-    """The form in which to restore one leaf."""
+    """The Python type, sharding and weak type with which to restore one leaf."""
 
     kind: str
     """The leaf's type: `jax`, `numpy`, `scalar` (a NumPy scalar) or `plain` (a Python value)."""
@@ -37,7 +37,7 @@ class Target:
 
 
 def form_of(leaf: Any) -> Form:
-    """Returns the form of `leaf`, as JSON can store it."""
+    """Returns the type, dtype, shape, weak type and sharding of `leaf`, as JSON can store them."""
     entry = leaves.describe(leaf)
     form = {"kind": _kind_of(leaf), "dtype": entry.get("dtype"), "shape": entry.get("shape")}
     if leaves.is_key(leaf):
@@ -57,17 +57,17 @@ def cluster() -> list[Any]:
 
 
 def same_except_placement(one: Form | None, other: Form | None) -> bool:
-    """Returns whether two forms are equal apart from their shardings."""
+    """Returns whether two results of `form_of` are equal apart from their shardings."""
     if one is None or other is None:
         return one is other
     return one | {"placement": None} == other | {"placement": None}
 
 
 def target_for(leaf: Any, built: Form | None, entry: Entry, same_devices: bool) -> Target:
-    """Returns the form to restore a leaf in: the saved one, unless the script now builds another.
+    """Returns the type and sharding to restore a leaf with: as saved, unless the script changed.
 
     `leaf` is the value to be replaced, `entry` is its description in the checkpoint, and `built` is
-    the form that it had at `join`, or `None` if the steps have added it.
+    its `form_of` at `join`, or `None` if the steps have added it.
     """
     key = jax.random.key_impl(leaf) if leaves.is_key(leaf) else None
     sharding, saved, first = _sharding_of(leaf), entry.get("form"), entry.get("first_form")
@@ -85,7 +85,7 @@ def target_for(leaf: Any, built: Form | None, entry: Entry, same_devices: bool) 
 
 
 def in_form(value: Any, target: Target) -> Any:
-    """Converts a value that was read to the target's form, without copying an array on a device."""
+    """Gives a loaded value the type and sharding of `target`, with no copy on a device."""
     if target.kind == "plain":
         return value
     value = leaves.data_of(value)
@@ -122,9 +122,7 @@ def _sharding_of(leaf: Any) -> Any:
 
 @functools.cache
 def _placement_of(sharding: Any) -> dict[str, Any]:
-    """Describes `sharding` for the index, with devices by their numbers so that it fits other
-    hosts.
-    """
+    """Describes `sharding` as JSON, with devices by their numbers so that it fits other hosts."""
     devices: list[Any]
     if isinstance(sharding, SingleDeviceSharding):
         devices, mesh = list(sharding.device_set), {}

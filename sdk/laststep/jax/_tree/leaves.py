@@ -1,4 +1,4 @@
-"""Names a pytree's leaves, describes them for a rank's index, and compares them with one."""
+"""Names a pytree's leaves, describes them as JSON, and compares them with a checkpoint's."""
 
 from __future__ import annotations
 
@@ -83,7 +83,7 @@ def is_local(leaf: Any) -> bool:
 
 
 def describe(leaf: Any) -> Entry:
-    """Returns a leaf's entry in the index: a plain value itself, or an array's dtype and shape."""
+    """Describes a leaf as JSON: a plain value by itself, and an array by its dtype and shape."""
     if isinstance(leaf, bytes):
         return {"bytes": base64.b64encode(leaf).decode()}
     if not isinstance(leaf, _ARRAYS):
@@ -94,7 +94,7 @@ def describe(leaf: Any) -> Entry:
 
 
 def plain_value(entry: Entry) -> Any:
-    """Returns the number, string or bytes that an entry of the index holds."""
+    """Returns the number, string or bytes in a leaf's JSON description from `describe`."""
     return base64.b64decode(entry["bytes"]) if "bytes" in entry else entry["value"]
 
 

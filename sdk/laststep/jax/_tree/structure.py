@@ -11,14 +11,14 @@ import jax
 from laststep.errors import UsageError
 
 Outline = dict[str, Any] | None
-"""A node as the index stores it, with its `type`, `children` and `keys`, or `None` for a leaf."""
+"""A pytree node as JSON, with its `type`, `children` and `keys`, or `None` for a leaf."""
 
 _LEAF = jax.tree.structure(0)
 _BUILT_IN = {f"builtins:{kind.__name__}": kind for kind in (list, tuple, type(None))}
 
 
 def outline(structure: Any) -> Outline:
-    """Returns the outline of a `PyTreeDef`, as JSON can store it."""
+    """Returns the types, keys and nesting of a `PyTreeDef`'s containers, as JSON can store them."""
     if (data := structure.node_data()) is None:
         return None
     node = {"type": _type_name(data[0]), "children": [outline(c) for c in structure.children()]}
@@ -28,7 +28,7 @@ def outline(structure: Any) -> Outline:
 
 
 def rebuild(node: Outline, present: Any) -> Any:
-    """Returns the `PyTreeDef` that the outline `node` describes.
+    """Returns the `PyTreeDef` that `node`, a result of `outline`, describes.
 
     A node of the script's own class has fields that no outline holds. It is taken from the same
     place in the structure `present`, and `UsageError` is raised if it is not there.

@@ -19,9 +19,7 @@ class EpochSums:
     def __init__(self, trainer: Any) -> None:
         self._trainer, self._results = trainer, trainer.fit_loop.epoch_loop._results
         self._waiting: dict[str, Any] = {}
-        """The saved sums of metrics that the module has not logged again, so Lightning lacks
-        them.
-        """
+        """The saved sums of the metrics that the module has not logged since the resume."""
         self._options: dict[str, Any] = {}
 
     def describe(self) -> dict[str, Any]:
@@ -39,7 +37,7 @@ class EpochSums:
         return {"sums": self._waiting | sums, "logged_as": self._options | options}
 
     def restore(self, saved: Mapping[str, Any], patches: trainers.Patches) -> None:
-        """Makes each saved sum go on when the module next logs that metric."""
+        """Makes each metric continue from its saved sum when the module next logs it."""
         self._waiting, self._options = dict(saved["sums"]), dict(saved.get("logged_as", {}))
         patches.wrap(self._results, "update_metrics", self._update)
 
@@ -54,8 +52,9 @@ class EpochSums:
 
     @contextlib.contextmanager
     def ending_epoch(self) -> Iterator[None]:
-        """Gives Lightning, for the epoch's end, the saved sums that no later batch has logged
-        to.
+        """Adds, within the block, the saved sums of metrics not logged since the resume.
+
+        Lightning's values for the whole epoch would otherwise lack those metrics.
         """
         strategy = self._trainer.strategy
         left = {key: self._options[key] for key in self._waiting if key in self._options}

@@ -1,4 +1,4 @@
-"""Detects changes in how the data is cut into batches, and refuses those that lose the position.
+"""Detects changes in how the data is batched, and refuses those that a resume cannot follow.
 
 A layout is all that decides which samples the n-th batch holds: the number of ranks, and each
 loader's length, batch size and sampler.
@@ -18,7 +18,7 @@ from laststep.torch._data.loader import Loader
 
 
 def describe(trainer: Any, loaders: list[Any]) -> dict[str, Any]:
-    """Returns the layout of `loaders` as plain data, for a checkpoint."""
+    """Returns each loader's length, batch size and sampler as plain data, for a checkpoint."""
     return {"loaders": [_describe(loader, trainer.world_size) for loader in loaders]}
 
 
@@ -42,9 +42,7 @@ def _describe(loader: Any, world_size: int) -> dict[str, Any]:
 
 
 def at_world_size(now: Mapping[str, Any], world_size: int) -> dict[str, Any]:
-    """Returns the layout that the loader described by `now` would have at another number of
-    ranks.
-    """
+    """Returns `now`, one loader's entry from `describe`, as it would be with `world_size` ranks."""
     order = now.get("order")
     is_known = order and order["kind"] != "random" and world_size > 1 and now["replicas"] > 1
     return {**now, "replicas": world_size, "order": order if is_known else None}
@@ -58,7 +56,7 @@ def replica(loader: Any) -> int:
 def changes(
     trainer: Any, loaders: list[Any], saved: Mapping[str, Any], old_world_size: int
 ) -> list[str]:
-    """Returns a phrase for each way in which the layout of `loaders` differs from the saved one."""
+    """Returns a phrase for each change since the save in the ranks or in how `loaders` batch."""
     found = []
     if old_world_size != trainer.world_size:
         found.append(f"the number of ranks from {old_world_size} to {trainer.world_size}")
@@ -76,7 +74,7 @@ def changes(
 
 
 def refuse_unless(possible: bool, found: list[str]) -> None:
-    """Raises `UsageError` for the changes `found` in mid-epoch, unless resuming is `possible`."""
+    """Raises `UsageError` about the changes of batching `found` in mid-epoch, unless `possible`."""
     if not possible:
         raise UsageError(
             f"the checkpoint is in the middle of an epoch, and this start changes "
@@ -87,7 +85,10 @@ def refuse_unless(possible: bool, found: list[str]) -> None:
 
 
 def require_resumable_state(loaders: list[Any], found: list[str], mid_epoch: bool) -> None:
-    """Raises `UsageError` if another library's loader would get a state from another layout."""
+    """Raises `UsageError` if another library's stateful loader cannot load its saved state.
+
+    `found` lists the changes since the save in the number of ranks and in the batching.
+    """
     foreign = [each for each in loaders if is_stateful(each) and not isinstance(each, Loader)]
     if mid_epoch:
         refuse_unless(not (found and foreign), found)
@@ -101,8 +102,8 @@ def require_resumable_state(loaders: list[Any], found: list[str], mid_epoch: boo
 def count_at(trainer: Any, loader: Any, left: int, done: int, old_count: int) -> int:
     """Returns the batch count that makes Lightning end the epoch when the samples run out.
 
-    After a change of layout, `left` batches remain, and the samples that were used would fill
-    `done` batches. `old_count` is the count in the checkpoint.
+    After a change of the batch size or the number of ranks, `left` batches remain, and the samples
+    that were used would fill `done` batches. `old_count` is the count in the checkpoint.
     """
     total: int = trainer.num_training_batches
     if total == len(loader):
@@ -112,9 +113,7 @@ def count_at(trainer: Any, loader: Any, left: int, done: int, old_count: int) ->
 
 
 def count_for_state(trainer: Any, loaders: list[Any], old_count: int) -> int:
-    """Returns Lightning's batch count for a laststep `Loader` that has resumed at another
-    layout.
-    """
+    """Returns Lightning's batch count for a laststep `Loader` that now batches differently."""
     if (left := loaders[0].batches_left()) is None:
         return old_count
     refuse_unless(len(loaders) == 1, ["how several loaders are batched"])

@@ -20,22 +20,22 @@ from laststep.torch._trainers.dataset_changes import DatasetChanges
 from laststep.torch._trainers.tracked_loader import TrackedLoader, can_track
 
 Build = Mapping[str, Any]
-"""The conditions of one call of a dataloader hook: its `number`, `epoch`, `random` and
-`scalars`.
+"""What a call of `train_dataloader()` or `val_dataloader()` could read, kept to repeat the call.
+
+It has the call's `number`, the `epoch`, the `random` generators' states, and the `scalars`: the
+attributes of the module and the data module that the run had changed.
 """
 _LIGHTNING_ATTRIBUTES = ("training", "_current_fx_name")
 
 
 class Loaders:
-    """Builds and tracks the loaders of one of Lightning's loops, whose `kind` is `train` or
-    `val`.
-    """
+    """Builds and tracks a fit's training or validation loaders, as `kind` (`train`, `val`) says."""
 
     def __init__(self, trainer: Any, kind: str) -> None:
         self._trainer, self._kind, self._patches = trainer, kind, trainers.Patches()
         self._loop = trainer.fit_loop if kind == "train" else trainer.fit_loop.epoch_loop.val_loop
         self.tracked: list[TrackedLoader | None] = []
-        """The tracker of each loader, or `None` for one that is not a plain DataLoader."""
+        """The `TrackedLoader` that follows each plain DataLoader, or `None` for another loader."""
         self.datasets = DatasetChanges()
         self._first: Build | None = None
         self._last: Build | None = None
@@ -49,9 +49,7 @@ class Loaders:
         return [] if combined is None else combined.flattened
 
     def on_join(self) -> None:
-        """Records the module's and the data module's scalars, before a checkpoint is loaded over
-        them.
-        """
+        """Records the module's and data module's scalar attributes, before a checkpoint loads."""
         self._scalars_as_built = self._scalars()
 
     def close(self) -> None:
@@ -62,18 +60,19 @@ class Loaders:
         self._patches.close()
 
     def describe(self) -> dict[str, Any]:
-        """Returns the conditions of the first and the last build, for `expect` on a resume."""
+        """Returns what a resume needs to repeat the first and last call of the dataloader hook."""
         reloaded = getattr(self._loop, f"_last_{self._kind}_dl_reload_epoch")
         return {"first": self._first, "last": self._last, "reloaded": reloaded}
 
     def expect(self, saved: Mapping[str, Any]) -> None:
-        """Makes the next build repeat the saved run's first, and `catch_up` repeat its last."""
+        """Makes the next call of the dataloader hook repeat the saved run's first call of it.
+
+        `catch_up` later repeats the last call.
+        """
         self._saved = saved
 
     def setup_data(self, method: Callable[[], None]) -> bool:
-        """Calls Lightning's `setup_data` if the loaders are due, and returns whether it built
-        any.
-        """
+        """Calls Lightning's `setup_data` if loaders must be built, and returns whether any were."""
         loop, saved = self._loop, self._saved
         if loop._combined_loader is not None and (
             saved is not None or not getattr(loop, f"_should_reload_{self._kind}_dl")
@@ -92,9 +91,7 @@ class Loaders:
         return True
 
     def catch_up(self) -> None:
-        """Rebuilds the loaders as in the saved run's last build, unless the present ones match
-        that.
-        """
+        """Rebuilds the loaders as the saved run last built them, unless they match already."""
         saved = self._saved
         assert saved is not None
         last = saved["last"]
@@ -106,7 +103,7 @@ class Loaders:
         setattr(self._loop, f"_last_{self._kind}_dl_reload_epoch", saved["reloaded"])
 
     def resume_tracked(self, saved: Iterable[Mapping[str, Any] | None], exactly: bool) -> None:
-        """Makes each plain DataLoader begin the pass that follows the saved one.
+        """Restores each plain DataLoader, so that its next `iter()` follows the saved run's last.
 
         If `exactly` is false, as after a resize, DataLoader workers start afresh, and samplers keep
         only their integer attributes.
@@ -162,7 +159,7 @@ class Loaders:
 
     @contextlib.contextmanager
     def _conditions_of(self, build: Build) -> Iterator[None]:
-        """Sets the epoch, the scalars and the generators as they were at `build`, for the block.
+        """Sets the epoch, scalar attributes and random generators from `build`, for the block.
 
         What the block changes in the module and the data module is undone afterwards.
         """

@@ -38,16 +38,16 @@ class Position:
         self._counters_as_built: list[dict[str, int]] = []
         self._was_iterated = False
         self._is_past_start = False
-        """Whether the next `iter()` begins in mid-epoch, so that this epoch cannot be replayed."""
+        """Whether the next `iter()` begins in mid-epoch, so no resume can read this epoch again."""
         self._epoch_start: dict[str, Any] = {}
-        """The generators, datasets and loader states at the epoch's start, which a replay needs."""
+        """The random generators, datasets and loader states at the start of this epoch."""
         self._draws: DrawLog | None = None
-        """The log of this epoch's random draws, if the loaders may have to be replayed."""
+        """The log of this epoch's random draws, if a resume may have to read the epoch again."""
         self._saved_draws: Mapping[str, Any] | None = None
         self._before_read_ahead: dict[str, Any] | None = None
         """The loaders' states before Lightning prefetched a stream's next batch, or `None`."""
         self._remainder: EpochRemainder | None = None
-        """The rest of this epoch, if it has been batched anew after a change of layout."""
+        """The rest of this epoch, if a new batch size or world size has made it be batched anew."""
         self._first_batch = 0
         """Lightning's batch count at the point where the loaders, or `_remainder`, began."""
 
@@ -57,9 +57,7 @@ class Position:
 
     @property
     def _only_tracked(self) -> TrackedLoader | None:
-        """Returns the tracker of the only training loader, if there is just one plain
-        DataLoader.
-        """
+        """Returns the `TrackedLoader` if training has a single plain DataLoader, or else `None`."""
         return self._loaders.tracked[0] if len(self._loaders.all) == 1 else None
 
     @property
@@ -84,8 +82,10 @@ class Position:
             self._loop._combined_loader._flattened, self._real_loaders = self._real_loaders, []
 
     def attach(self, resuming: bool) -> None:
-        """Takes the place of the newly built loaders in the fetcher, and makes the first
-        `iter()`.
+        """Puts this proxy between Lightning's data fetcher and its newly built training loaders.
+
+        It also makes the first call of `iter()`, which `hold_back_loaders` has kept Lightning from
+        making.
         """
         self._combined, self._fetcher._combined_loader = self._loop._combined_loader, self
         self._counters_as_built, self._was_iterated = self._counters(), False
@@ -99,7 +99,7 @@ class Position:
                     iter(tracked.loader)
 
     def count_from(self, batches: int) -> None:
-        """Records Lightning's batch count as the loaders begin.
+        """Records the batch count at which Lightning starts reading this epoch's loaders.
 
         After a `ckpt_path` it need not be 0.
         """
@@ -115,7 +115,7 @@ class Position:
         self._combined.reset()
 
     def __iter__(self) -> Iterator[Any]:
-        """Begins an epoch, and records what a resume would need in order to replay it."""
+        """Begins an epoch, and records what a resume would need in order to read it again."""
         for loader in () if self._is_past_start else self._loaders.all:
             if isinstance(loader, Loader):
                 # It would otherwise have to guess whether an epoch that was cut short is over.
@@ -218,7 +218,7 @@ class Position:
         return {"global": _random.capture(), "own": [g.get_state() for g in self._own_generators()]}
 
     def restore_random(self, saved: Mapping[str, Any]) -> None:
-        """Restores the global generators, and the loaders' own if `saved` has them."""
+        """Restores the global random generators, and the loaders' own if `saved` has them."""
         _random.restore(saved["global"])
         for generator, state in zip(self._own_generators(), saved.get("own", ()), strict=False):
             generator.set_state(state)
@@ -248,9 +248,10 @@ class Position:
     ) -> int:
         """Starts the loaders after `batches` of the epoch, and returns Lightning's new batch count.
 
-        It picks one of the three ways in the module's docstring, by what the checkpoint holds.
-        `changes` lists how the layout differs from the saved one. With any, the count may change
-        too, and `UsageError` is raised unless the remaining samples can be told.
+        By what the checkpoint holds, it skips indices, loads the loaders' states, or reads the
+        epoch again. `changes` lists how the batching and the number of ranks differ from the saved
+        ones. With any, the count may change too, and `UsageError` is raised unless the remaining
+        samples can be identified.
         """
         loaders, tracked = self._loaders.all, self._only_tracked
         layout.require_resumable_state(loaders, changes, mid_epoch=True)
@@ -291,7 +292,7 @@ class Position:
         self._generators(False).restore(saved["now"])
 
     def _replay_old_format(self, saved: Mapping[str, Any], batches: int) -> None:
-        """Replays an epoch from a checkpoint of release 0.1.0, which has no log of random draws."""
+        """Reads an epoch again up to a checkpoint of release 0.1.0, which logs no random draws."""
         for loader, state in zip(self._stateful, saved["loaders"], strict=False):
             loader.load_state_dict(state)
         for each in filter(None, self._loaders.tracked):

@@ -1,4 +1,4 @@
-"""Saves and restores how far a fit has got: its loaders, its batch and its logged sums."""
+"""Saves and restores how far a fit has got: its loaders, its batch and its epoch's metrics."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Progress:
         """The number of batches in the first epoch, as this attempt has built its loaders."""
         self._resumed_step = 0
         self._accumulating_from = 0
-        """The batch from which this epoch's groups of accumulated batches are counted."""
+        """The batch of this epoch from which `accumulate_grad_batches` is counted."""
         for loaders in self.loaders.values():
             patches.callback(loaders.close)
         patches.wrap(self._loop, "setup_data", self._build_training_loaders)
@@ -47,9 +47,7 @@ class Progress:
         return self._epoch_loop.batch_progress.current
 
     def describe(self, mid_epoch: bool) -> dict[str, Any]:
-        """Returns the entries of a checkpoint that `expect`, `catch_up` and `resume_in_epoch`
-        read.
-        """
+        """Returns the state of the loaders, datasets and epoch metrics, for a checkpoint."""
         validation = self.loaders["val"].tracked
         return {
             "builds": {kind: each.describe() for kind, each in self.loaders.items()},
@@ -70,7 +68,7 @@ class Progress:
             require_resumable_workers(loader)
 
     def begin_epoch(self) -> None:
-        """Records that the loaders begin with the batch that Lightning is about to count."""
+        """Records Lightning's batch count at the start of an epoch that is not being resumed."""
         self._accumulating_from = 0
         self.position.count_from(self._counts.ready)
 

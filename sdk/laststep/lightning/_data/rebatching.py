@@ -19,12 +19,12 @@ from laststep.torch._sources.held_generators import HeldGenerators
 
 @dataclass(frozen=True)
 class EpochRemainder:
-    """The part of an epoch that is left after a change of layout, and how it is batched."""
+    """The rest of an epoch after a change of batch size or world size, and how it is batched."""
 
     order: Mapping[str, Any]
     """The order of the epoch's samples, as `order_of` described it when the epoch began."""
     first_sample: int
-    """The index in that order of the first sample that is left."""
+    """The index, in the epoch's `order`, of the first sample that is left."""
     batch_size: int
     replicas: int
     """The number of data-parallel ranks."""
@@ -79,7 +79,7 @@ def order_of(loader: Any, world_size: int) -> dict[str, Any] | None:
 
 
 def shuffle_state(draws: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the generator's state at a RandomSampler's shuffle, from the pass's `DrawLog`."""
+    """Returns the generator's state at a RandomSampler's shuffle, from the epoch's `DrawLog`."""
     ((path, state),) = draws["entries"][max(draws["entries"])].items()
     return {"torch" if path == "torch" else "/own": state}
 

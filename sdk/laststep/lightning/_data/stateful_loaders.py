@@ -44,7 +44,7 @@ def has_complete_state(loader: Any) -> bool:
 
 
 def watch_workers(loader: Any, patches: trainers.Patches) -> None:
-    """Makes the DataLoader workers of a subclass report whether they draw random numbers."""
+    """Makes the workers of a DataLoader subclass report whether they draw random numbers."""
     is_watched = isinstance(getattr(loader, "collate_fn", None), _RandomDrawDetector)
     if isinstance(loader, data.DataLoader) and loader.num_workers and not is_watched:
         watch = _RandomDrawDetector(loader.collate_fn, loader.worker_init_fn)

@@ -1,9 +1,9 @@
 """Saves what Lightning leaves out of the module, callbacks, data module and optimizers.
 
-Their attributes are compared with those at `join`, so what the start-up hooks assign counts as
-changed by the run, and is restored. That would overrule an edit from which a hook derives a number,
-such as the total of steps. So after an edit, such a number keeps the value that the hook has just
-given it.
+Their attributes are compared with those at `join`, so what the start-up hooks (`on_fit_start` and
+`on_train_start`) assign counts as changed by the run, and is restored. That would overrule an edit
+from which a hook derives a number, such as the total of steps. So after an edit, such a number
+keeps the value that the hook has just given it.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ _LIGHTNING_ATTRIBUTES = frozenset(
 )
 _RESTORED_BY_THEMSELVES = ("ProgressBar", "Timer", "StochasticWeightAveraging")
 Scalars = dict[tuple[str, str], Any]
-"""Attributes that are numbers or strings, under the names of their object and of themselves."""
+"""The values of number and string attributes, by their object's name and their own name."""
 
 
 def state_of(trainer: Any, **items: Any) -> State:
@@ -49,7 +49,7 @@ def data_parallel(trainer: Any) -> Any:
 
 
 class Attributes:
-    """Saves and restores the attributes that a fit changes.
+    """Saves and restores the attributes that a fit changes in the module, callbacks and the like.
 
     Create it before a checkpoint is loaded.
     """
@@ -69,11 +69,11 @@ class Attributes:
         self._from_start_up: Scalars = {}
 
     def before_start_up(self) -> None:
-        """Records the scalars after Lightning's own load, and before the start-up hooks run."""
+        """Records the scalar attributes after Lightning's own load, and before `on_fit_start`."""
         self._before_start_up = self._scalars()
 
     def note_optimizers(self) -> None:
-        """Records the optimizers and schedulers as they are now, as what the script has built."""
+        """Records the optimizers' and schedulers' attributes, to detect later changes in them."""
         trainer = self._trainer
         later = {f"optimizer {n}": each for n, each in enumerate(trainer.optimizers)}
         later |= {f"scheduler {n}": c.scheduler for n, c in enumerate(trainer.lr_scheduler_configs)}
@@ -83,7 +83,10 @@ class Attributes:
             item.on_join(name, others)
 
     def after_start_up(self, hook_states: Mapping[str, Any]) -> None:
-        """Builds the `State` once `on_train_start` has run, with the states of DDP's comm hooks."""
+        """Builds the `State` that saves the attributes, once `on_train_start` has run.
+
+        `hook_states` has the state objects of DDP's communication hooks, which are saved too.
+        """
         items = self._items | {name: AttributesOf(each) for name, each in hook_states.items()}
         self._state = state_of(self._trainer, progress=self._progress, **items)
         self._state.on_join()
@@ -170,7 +173,7 @@ class Attributes:
 
 
 def _objects_of(trainer: Any) -> dict[str, Any]:
-    """Returns the module, the data module and the script's callbacks, under names that last."""
+    """Returns the module, data module and script's callbacks, named alike in every attempt."""
     objects = {"module": trainer.lightning_module}
     if trainer.datamodule is not None:
         objects["datamodule"] = trainer.datamodule

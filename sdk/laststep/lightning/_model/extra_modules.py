@@ -37,17 +37,17 @@ class ExtraModules:
         self._first_optimizers: list[Any] | None = None
         self._at_start_up: dict[AttributePath, Any] = {}
         self.item = AttributesOf(self._found, ignore)
-        """The item of a `State` that saves all changes in what was found, including the weights."""
+        """The `State` item that saves the extra modules and optimizers, including their weights."""
         self.item.covered = dataclasses.replace(self.item.covered, weights=False)
         self._find(skip={})
 
     def after_start_up(self) -> None:
-        """Records the modules and optimizers that every attempt has after its start-up hooks."""
+        """Records the modules and optimizers that every attempt has after `on_train_start`."""
         self._first_optimizers = list(self._trainer.optimizers)
         self._at_start_up = self._held_modules()
 
     def describe(self) -> dict[AttributePath, torch.Tensor]:
-        """Prepares `item` for a save, and returns pickles of the modules that steps have created.
+        """Finds the extra modules for a save, and returns pickles of those that steps created.
 
         A resume would have no object to load those modules into.
         """
@@ -60,7 +60,7 @@ class ExtraModules:
         return made
 
     def restore(self, made: Mapping[AttributePath, torch.Tensor]) -> None:
-        """Unpickles the modules that `describe` returned, and prepares `item` for a load."""
+        """Unpickles the modules that `describe` returned, and finds the others to be loaded."""
         for (item, name), content in made.items():
             if item in self._objects:
                 file = io.BytesIO(content.numpy().tobytes())

@@ -55,18 +55,17 @@ class LastWeights:
         self._copies = {name: copies[name] for name in self._replaced if name in copies}
 
     def save(self, checkpoint: Checkpoint) -> list[str]:
-        """Writes the copies into the checkpoint, and returns the names of the replaced tensors."""
+        """Saves the weights from before `on_train_end`, and returns the names of those replaced."""
         if self._copies:
             torch.save(self._copies, checkpoint.directory / FILE)
         return self._replaced
 
     @torch.no_grad()
     def load(self, checkpoint: Checkpoint, replaced: list[str], trains: bool) -> None:
-        """Puts the last step's weights back if the run `trains` on, or keeps them for its next
-        save.
+        """Puts back the weights from before `on_train_end`, if the run `trains` on.
 
-        Raises `UsageError` if the run trains on and the checkpoint has no copy of the `replaced`
-        tensors.
+        Otherwise it keeps them for the next save. Raises `UsageError` if the run trains on and the
+        checkpoint has no copy of the `replaced` tensors.
         """
         path = checkpoint.directory / FILE
         copies: Mapping[str, Any] = torch.load(path, "cpu", mmap=True) if path.exists() else {}

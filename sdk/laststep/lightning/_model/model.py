@@ -1,7 +1,8 @@
 """Orders the loading of the module, optimizers and callbacks around Lightning's own loading.
 
-Lightning loads the module and the callbacks, runs the start-up hooks, and trains. A resume has to
-end up where the saved run was whatever those hooks do, so the rest is loaded after them.
+Lightning loads the module and the callbacks, runs the start-up hooks (`on_fit_start` and
+`on_train_start`), and trains. A resume has to end up where the saved run was whatever those hooks
+do, so the rest is loaded after them.
 """
 
 from __future__ import annotations
@@ -24,11 +25,11 @@ Method = Callable[..., Any]
 
 
 class Model:
-    """Saves and restores all that one fit trains. Create it before a checkpoint is loaded.
+    """Saves and restores a fit's weights, optimizers and attributes.
 
-    A resume calls `begin_loading`, `before_start_up`, `find_replicas`, `after_start_up` and
-    `finish_loading`, in that order. A new run skips the first, and calls `start` in place of the
-    last.
+    Create it before a checkpoint is loaded. A resume calls `begin_loading`, `before_start_up`,
+    `find_replicas`, `after_start_up` and `finish_loading`, in that order. A new run skips the
+    first, and calls `start` in place of the last.
     """
 
     def __init__(self, trainer: Any) -> None:
@@ -44,7 +45,7 @@ class Model:
         self._load_optimizers: Callable[[Mapping[str, Any]], None] = lambda _: None
 
     def describe(self) -> dict[str, Any]:
-        """Returns the entries of a checkpoint that `before_start_up` and `finish_loading` read."""
+        """Returns what Lightning's file lacks of the weights, optimizers and DDP's buckets."""
         assert self._optimizers
         return {
             "adopted": self._from_ckpt_path,
@@ -104,9 +105,7 @@ class Model:
         self._load_optimizers = load_optimizers
 
     def before_start_up(self, saved: Mapping[str, Any] | None) -> None:
-        """Prepares for the start-up hooks, once the strategy is set up and before
-        `on_fit_start`.
-        """
+        """Notes the weights before `on_fit_start` can change them, once the strategy is set up."""
         if self._weights:
             self._weights.before_start_up(saved and saved.get("weights", {}))
         if self._from_ckpt_path:
@@ -122,7 +121,7 @@ class Model:
             self._replicas.restore(saved["ddp"], self._trainer.global_step)
 
     def after_start_up(self) -> None:
-        """Records the optimizers and attributes as built, once `on_train_start` has run."""
+        """Records the optimizers and attributes after `on_train_start`, to detect later changes."""
         if not self._from_ckpt_path:
             self._note_optimizers()
         self.attributes.after_start_up(self._replicas.hook_states())
@@ -135,7 +134,7 @@ class Model:
     def finish_loading(
         self, saved: Mapping[str, Any], checkpoint: Checkpoint, *, trains: bool, is_edited: bool
     ) -> None:
-        """Loads the optimizers, the deferred weights and the attributes.
+        """Loads the optimizers, the attributes, and the weights that wait for `on_train_start`.
 
         Edits of the optimizers' hyperparameters are applied only if the run `trains` on.
         """

@@ -27,14 +27,12 @@ class Weights:
     def __init__(self, trainer: Any) -> None:
         self._trainer, self._module = trainer, trainer.lightning_module
         self._held_back: dict[str, Any] = {}
-        """The loaded tensors that are copied into the module only after the start-up hooks have
-        run.
-        """
+        """The loaded tensors that are copied into the module only after `on_train_start`."""
         self._checksums: dict[str, str] = {}
         self._initialized: list[str] = []
-        """The names of the tensors that the start-up hooks wrote to in the run's first attempt."""
+        """The names of the tensors that `on_fit_start` or `on_train_start` set in a new run."""
         self._keys: set[str] = set()
-        """The keys of the module's `state_dict` after the start-up hooks."""
+        """The keys of the module's `state_dict` after `on_train_start`."""
         self._frozen: dict[str, int] = {}
         """The parameters that DDP does not average, each with its tensor version at the start."""
 
@@ -54,7 +52,7 @@ class Weights:
         load(checkpoint, **options)
 
     def before_start_up(self, saved: Mapping[str, Any] | None) -> None:
-        """Prepares for the start-up hooks, once the module has been wrapped in DDP.
+        """Prepares for `on_fit_start` and `on_train_start`, once the module is wrapped in DDP.
 
         A new run takes checksums, to learn which tensors the hooks write to. A resume sets the
         loaded values of those tensors aside.
@@ -70,7 +68,10 @@ class Weights:
             self._held_back[name] = tensors[name].detach().to("cpu", copy=True)
 
     def after_start_up(self, saved: Mapping[str, Any] | None, same_ranks: bool) -> None:
-        """Loads the tensors that were held back, and this rank's own. Load the optimizers first."""
+        """Loads the tensors that had to wait for `on_train_start`, and those of this rank alone.
+
+        Load the optimizers first.
+        """
         tensors = self._tensors()
         for name, before in self._checksums.items():
             if name in tensors and _checksum(tensors[name]) != before:

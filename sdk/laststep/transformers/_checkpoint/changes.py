@@ -82,8 +82,9 @@ class RunChanges:
         self._state.on_join()
 
     def after_start_up(self) -> None:
-        """Takes the optimizer and the callbacks' objects, as they are now, for what the script
-        built.
+        """Records the optimizer and the callbacks' objects after `on_train_begin`.
+
+        Any later change in them counts as made by the run, and is saved.
         """
         self._read_additions()
         shared = {"the trainer": self._trainer, "wrapper": self._trainer.optimizer, **self._main}
@@ -97,7 +98,11 @@ class RunChanges:
             each.read()
 
     def check_first_step(self, resumed_at: int | None) -> None:
-        """Refuses iterators as attributes, and reports saved objects that were not made again."""
+        """Checks the attributes of the callbacks and the Trainer after an attempt's first step.
+
+        It refuses an iterator among them, and reports saved objects that the step has not made
+        again.
+        """
         self._read_additions()
         self._made.check_iterators(resumed_at)
         self._state.check_first_step()
@@ -116,8 +121,9 @@ class RunChanges:
                 )
 
     def save(self, checkpoint: Checkpoint, progress: Mapping[str, Any]) -> Future[None]:
-        """Writes the changes into the checkpoint with `progress`, which `State(progress=...)` reads
-        back.
+        """Writes what the Trainer's own files leave out into the checkpoint, with `progress`.
+
+        `State(progress=...)` reads `progress` back.
         """
         self._read_additions()
         others = {path: each.state_dict() for path, each in self._other_optimizers().items()}
@@ -138,7 +144,7 @@ class RunChanges:
         return self._state.save(checkpoint)
 
     def load(self, checkpoint: Checkpoint, saved: Mapping[str, Any]) -> None:
-        """Loads the optimizer and the changes, and then apply the script's edits."""
+        """Loads the optimizer and what the Trainer's files leave out, and applies any edits."""
         trainer = self._trainer
         if "groups" in saved:
             self._groups.restore(saved["groups"])

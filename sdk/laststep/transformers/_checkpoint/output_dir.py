@@ -17,7 +17,7 @@ log = logging.getLogger("laststep")
 
 
 def supersede(folder: Path) -> None:
-    """Renames a folder that is later than the resumed step, or deletes it if it is half written."""
+    """Renames a `checkpoint-N` folder past the resumed step, or deletes it if half written."""
     # A whole one may be of lost steps, but may also be another run's, or from before a rollback.
     if recorded_step(folder) is None:
         shutil.rmtree(folder)

@@ -16,9 +16,9 @@ _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 
 class ParamGroups:
-    """Tracks an optimizer's groups.
+    """Saves and restores an optimizer's parameter groups, which a callback may change.
 
-    Create it while it and its scheduler are as the script built them.
+    Create it while the optimizer and its scheduler are as the script built them.
     """
 
     def __init__(self, model: Any, optimizer: Any, scheduler: Any) -> None:

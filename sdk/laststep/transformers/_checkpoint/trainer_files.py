@@ -88,10 +88,10 @@ def restore_output_files(folder: Path, output: Path) -> None:
 
 
 def _write_as_subclass(trainer: Any, folder: Path) -> set[str]:
-    """Calls a subclass's `_save_checkpoint`, and returns which of the usual parts it has written.
+    """Calls a subclass's `_save_checkpoint`, and returns the Trainer's save methods that it ran.
 
-    That method writes to `checkpoint-N` in `output_dir`, so for the call this is a link to
-    `folder`.
+    `_save_checkpoint` writes to `checkpoint-N` in `output_dir`, so during the call that path is a
+    link to `folder`.
     """
     written: set[str] = set()
 

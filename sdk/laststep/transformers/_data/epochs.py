@@ -35,16 +35,14 @@ class Epochs:
         self._generators: Mapping[str, Any] = {}
         """The states of the global generators when the epoch began."""
         self._beginning: Mapping[str, Any] | None = None
-        """The epoch, step and generators that the callbacks saw at this epoch's
-        `on_epoch_begin`.
-        """
+        """The epoch, step and random generator states at this epoch's `on_epoch_begin`."""
         self._has_length = True
         self._length_changed = False
         self.under_way = False
         """Whether the current epoch has had a step."""
 
     def wrap(self, patches: trainers.Patches) -> None:
-        """Wraps the Trainer's methods that measure an epoch and that build its loaders."""
+        """Wraps the Trainer's methods that compute an epoch's length and that build its loaders."""
         patches.wrap(self._trainer, "set_initial_training_values", self._measure_epoch)
         patches.wrap(self._trainer, "_get_dataloader", self._make_loader)
         patches.callback(self._close)
@@ -110,7 +108,7 @@ class Epochs:
         return method(args, state, control)
 
     def after_start_up(self) -> None:
-        """Takes the datasets as they are after `on_train_begin` for what the script has built."""
+        """Records the datasets after `on_train_begin`, so that only later changes are saved."""
         if self._data:
             self._data.datasets.forget_changes()
 
@@ -129,7 +127,7 @@ class Epochs:
             type(handler).on_epoch_begin(handler, self._trainer.args, state, control)
 
     def run(self, method: Method, options: dict[str, Any]) -> None:
-        """Calls the Trainer's `_run_epoch`, and move on to the next epoch if it has ended."""
+        """Calls the Trainer's `_run_epoch`, and moves on to the next epoch if it has ended."""
         trainer, state = self._trainer, self._trainer.state
         if not self.under_way:
             self._begin(options["epoch"])
@@ -151,7 +149,7 @@ class Epochs:
             self._begin(self._number + 1)
 
     def _stop_tracking(self, reason: str) -> None:
-        """Stops tracking the data or, in a job, raises `UsageError` with `reason`."""
+        """Raises `UsageError` with `reason` in a job, or else stops tracking the loader."""
         if trainers.in_job():
             raise UsageError(
                 f"{reason}, so a resume would lose its position in the data: have "
@@ -165,8 +163,9 @@ class Epochs:
         self._generators, self.under_way = _random.capture(), False
 
     def _carry_over(self, saved: Mapping[str, Any], now: Batching) -> Position:
-        """Returns the saved position in terms of the present batching, and reports what has
-        changed.
+        """Converts the saved position in the epoch to the present batch size and world size.
+
+        It reports each changed setting as an edit, except the number of ranks.
         """
         before, position = Batching(**saved["batching"]), Position(**saved["position"])
         changes = now.changes_since(before)

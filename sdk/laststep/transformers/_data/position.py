@@ -56,9 +56,12 @@ class Position:
     """The part of an epoch that has been trained on."""
 
     skipped: int = 0
-    """How many samples had been trained on before the current pass over the DataLoader began."""
+    """How many of the epoch's samples were used before the DataLoader's current iterator began.
+
+    It is above 0 only after a resume that could not continue the saved iterator.
+    """
     taken: int = 0
-    """How many batches each rank has taken from the current pass."""
+    """How many batches each rank has taken from the DataLoader's current iterator."""
 
     def samples(self, batching: Batching) -> int:
         """Returns how many of the epoch's samples have been trained on."""
@@ -70,14 +73,15 @@ class Position:
 
 
 def same_pass(before: Batching, now: Batching) -> bool:
-    """Returns whether the DataLoader yields what it did, so that its pass can be continued."""
+    """Returns whether the DataLoader yields the same batches under both settings."""
     return dataclasses.replace(before, accumulation=now.accumulation) == now
 
 
 def carry_over(position: Position, before: Batching, now: Batching) -> Position | None:
-    """Returns the position after the same samples under the batching `now`.
+    """Converts a position in an epoch from the batching `before` to the batching `now`.
 
-    It returns `None` if those samples are not the first ones of the epoch as it is now ordered.
+    It returns `None` if the samples that were used are not the first ones of the epoch as it is now
+    ordered.
     """
     if same_pass(before, now):
         return position

@@ -33,8 +33,9 @@ _END = object()
 
 
 def track(prepared: Any) -> TrackedLoader | None:
-    """Returns a tracker for the DataLoader inside Accelerate's wrapper, or `None` if it is not
-    plain.
+    """Returns a `TrackedLoader` that follows the DataLoader inside Accelerate's wrapper.
+
+    It returns `None` for a kind of loader whose position cannot be followed.
     """
     loader = getattr(prepared, "base_dataloader", prepared)
     if not can_track(loader):
@@ -63,18 +64,19 @@ class TrainingData:
         parts = {"dataset": trainer.train_dataset, "collate_fn": trainer.data_collator}
         self.datasets.follow([types.SimpleNamespace(**parts)])
         self._first_changes: dict[Any, Any] = {}
-        """The changes to the dataset that the current pass, or its DataLoader workers, began
-        with.
+        """What callbacks had changed in the dataset when this epoch's loading began.
+
+        With persistent DataLoader workers, it is what they had changed when those started.
         """
         self._first_settings: dict[str, Any] | None = None
-        """The scalar attributes when the current pass began, or its DataLoader workers started."""
+        """The dataset's and collator's numeric attributes when `_first_changes` was recorded."""
         self._recent: dict[int, dict[str, Any]] = {}
-        """The generators and scalars that the latest batches were loaded with, by batch number."""
+        """The random generator states and scalar attributes of the latest batches, by number."""
         self._next_number = 0
         self._draws: DrawLog | None = None
         self._last_batch = Fingerprint(None)
         self._resume: dict[str, Any] | None = None
-        """What the next pass is to resume from, or `None` if it begins an epoch."""
+        """The saved data that the next `iter()` resumes from, or `None` if it begins an epoch."""
         if self._tracked and not loader.num_workers:
             loader._get_iterator = functools.partial(self._iterate_in_process, loader._get_iterator)
 
@@ -93,7 +95,7 @@ class TrainingData:
             self._tracked.close()
 
     def describe(self, mid_epoch: bool) -> dict[str, Any] | None:
-        """Returns the position and the generators as plain data, for `resume`.
+        """Returns the position in the epoch and the random generators' states, for `resume`.
 
         It returns `None` if no batch has been loaded since `skip`.
         """
@@ -123,7 +125,7 @@ class TrainingData:
         return described
 
     def resume(self, saved: Mapping[str, Any], position: Position, step: int) -> None:
-        """Makes the next pass go on from `position`.
+        """Makes the next iteration over the DataLoader go on from `position` in the epoch.
 
         `saved` is what `describe` returned at `step`.
         """
@@ -153,7 +155,7 @@ class TrainingData:
             )
 
     def skip(self, batches: int, generators: Mapping[str, Any] | None) -> None:
-        """Makes the next pass leave out `batches`, for a checkpoint that records only that number.
+        """Makes the next `iter()` skip `batches`, for a checkpoint that records only that number.
 
         `generators` has the global generators as the epoch began, if that is known.
         """
@@ -194,9 +196,7 @@ class TrainingData:
         return self.position.skipped // self.batching.batch_size if self._reads else 0
 
     def _prepare_pass(self) -> None:
-        """Has the tracker skip, in the next pass, the batches and samples that are already trained
-        on.
-        """
+        """Makes the DataLoader's next iterator skip the samples that are already trained on."""
         if self._tracked is None or self._resume is None:
             return
         self._tracked.resume(self._resume.get("loader"), self._batches_to_skip())
@@ -206,7 +206,7 @@ class TrainingData:
             self._tracked.replace_next_pass(_sampler_after(sampler, self.position.skipped, each))
 
     def _begin_pass(self, saved: Mapping[str, Any]) -> Iterator[Any]:
-        """Returns an iterator over the prepared loader, and records what the pass begins with."""
+        """Returns an iterator over Accelerate's loader, and records the dataset's state first."""
         if self._first_settings is None or not self._reuses_workers:
             self._first_settings = self._settings.capture()
             self._first_changes = self.datasets.changes()
@@ -220,17 +220,17 @@ class TrainingData:
         return itertools.takewhile(lambda batch: batch is not _END, calls)
 
     def _load(self, function: Any, *args: Any) -> Any:
-        """Calls `function`, and counts what it changes in a dataset as the dataset's own doing."""
+        """Calls a `function` that loads data, and does not take its effects for a callback's."""
         with self.datasets.loading():
             return function(*args)
 
     def _continue_pass(self, saved: Mapping[str, Any]) -> Iterator[Any]:
         """Returns an iterator over the rest of an epoch that is being resumed.
 
-        It puts the datasets and the collator back as they were when the pass began, and loads again
-        the batches that cannot be skipped: the last one of an indexed dataset, or all of a stream.
-        It then restores their state at the save, and reports a difference if the last batch has
-        changed.
+        It puts the datasets and the collator back as they were when the saved run began to iterate,
+        and loads again the batches that cannot be skipped: the last one of an indexed dataset, or
+        all of a stream. It then restores their state at the save, and reports a difference if the
+        last batch has changed.
         """
         settings, changes = self._settings.capture(), self.datasets.changes()
         if "first_datasets" in saved:
@@ -296,8 +296,9 @@ class TrainingData:
         return each()
 
     def _before_loading(self) -> None:
-        """Records the generators and scalars for the next batch, or restores them if it is a
-        repeat.
+        """Records the random generators and scalar attributes before a batch is loaded.
+
+        For a batch that a resume loads again, it restores the recorded ones instead.
         """
         number, self._next_number = self._next_number, self._next_number + 1
         if number == 1:
@@ -353,9 +354,7 @@ def _batching(prepared: Any, loader: Any, trainer: Any) -> Batching:
 
 
 def _for_other_batches(saved: Mapping[str, Any], is_indexed: bool) -> dict[str, Any]:
-    """Returns the part of a saved pass that still applies when its samples are batched
-    differently.
-    """
+    """Returns the part of a saved `TrackedLoader` state that applies under another batching."""
     if not is_indexed or "draws" not in saved:
         return dict(saved)
     # The sampler shuffles in one of its first three calls, depending on the loader's workers.
