@@ -21,7 +21,7 @@ from laststep_operator.controller.reconciler import Reconciler
 from laststep_operator.controller.store.access import StoreAccess
 from laststep_operator.controller.store.record_caches import RecordCaches
 from laststep_operator.controller.store.shares import ShareEnforcer
-from laststep_operator.controller.workqueue import Lane, WorkQueue
+from laststep_operator.controller.workqueue import Priority, WorkQueue
 from laststep_operator.kube.client import Api
 from laststep_operator.metrics.figures import JobFigures
 from laststep_operator.metrics.server import OperatorState, serve
@@ -46,7 +46,7 @@ class Manager:
         self._stop_requested = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
         self._is_leader = False
-        self._queue: WorkQueue = WorkQueue(lambda key: self._informer_cache.default_lane(key))
+        self._queue: WorkQueue = WorkQueue(lambda key: self._informer_cache.default_priority(key))
         self._informer_cache = InformerCache(settings.notices, self._queue.add)
         self.watches = Watches(self._informer_cache, settings.namespaces)
         self._enqueue_all_due = asyncio.Event()
@@ -160,19 +160,19 @@ class Manager:
         while True:
             self._enqueue_all_due.clear()
             for key in informer_cache.noticed_jobs():
-                self._queue.add(key, Lane.NOTICE)
+                self._queue.add(key, Priority.NOTICE)
             await asyncio.sleep(0)
             for job in sorted(informer_cache.current_jobs(), key=lambda job: not job.running):
                 if not job.finished:
-                    self._queue.add(job.key, Lane.WAITING)
+                    self._queue.add(job.key, Priority.WAITING)
             await asyncio.sleep(0)
             for key in informer_cache.job_keys() | record_caches.job_keys():
                 view = informer_cache.jobs.get((key.namespace, key.name))
                 if not isinstance(view, ArchivedJob):
                     if view is None or view.finished:
-                        self._queue.add(key, Lane.WAITING)
+                        self._queue.add(key, Priority.WAITING)
                 elif view.expires or key in informer_cache.active_jobs or not is_archived(key):
-                    self._queue.add(key, Lane.IDLE)
+                    self._queue.add(key, Priority.IDLE)
                 await asyncio.sleep(0)
             await self._enqueue_all_due.wait()
 

@@ -1,7 +1,7 @@
 """Decides whether a change needs a reconcile soon, or is only progress to show in the status."""
 
 from laststep_operator.api.status import CheckpointStatus, TrainingJobStatus
-from laststep_operator.controller.workqueue import Lane
+from laststep_operator.controller.workqueue import Priority
 from laststep_store.schema.records import Report
 
 PROGRESS_FIELDS = {
@@ -20,11 +20,11 @@ PROGRESS_FIELDS = {
 """The status fields that may be written late, because no decision depends on their being stored."""
 
 
-def lane_for_report(old: Report | None, new: Report | None) -> Lane | None:
-    """Returns the work queue's lane for a changed sidecar report, or `None` for the default."""
+def priority_for_report(old: Report | None, new: Report | None) -> Priority | None:
+    """Returns the work queue's priority for a changed sidecar report, or `None` for the default."""
     if _is_terminating(new) and not _is_terminating(old):
-        return Lane.NOTICE
-    return Lane.PROGRESS if old and new and _planned_on(old) == _planned_on(new) else None
+        return Priority.NOTICE
+    return Priority.PROGRESS if old and new and _planned_on(old) == _planned_on(new) else None
 
 
 def is_only_progress(old: TrainingJobStatus, new: TrainingJobStatus) -> bool:

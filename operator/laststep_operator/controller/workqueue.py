@@ -35,8 +35,8 @@ PROGRESS_PER_SECOND = 20
 """How many statuses that differ only in progress are written each second, over all jobs."""
 
 
-class Lane(enum.IntEnum):
-    """A priority of the work queue. Jobs in an earlier lane are reconciled first."""
+class Priority(enum.IntEnum):
+    """How urgently the work queue reconciles a job. The members go from most to least urgent."""
 
     NOTICE = enum.auto()
     """The job may have to save at once, as after a preemption notice or a command."""
@@ -77,42 +77,44 @@ class WorkQueue:
     Keys that are added before `run` starts are dropped.
     """
 
-    def __init__(self, default_lane: Callable[[JobKey], Lane]) -> None:
-        self._default_lane = default_lane
+    def __init__(self, default_priority: Callable[[JobKey], Priority]) -> None:
+        self._default_priority = default_priority
         self._started = False
-        # Each lane has its jobs in order of arrival, with the time at which each may start.
-        self._lanes: dict[Lane, OrderedDict[JobKey, float]] = {lane: OrderedDict() for lane in Lane}
-        self._rate_limits = {
-            Lane.WAITING: TokenBucket(200, burst=100),
-            Lane.PROGRESS: TokenBucket(PROGRESS_PER_SECOND, burst=PROGRESS_PER_SECOND),
-            Lane.IDLE: TokenBucket(50, burst=100),
+        # Each queue has its jobs in order of arrival, with the time at which each may start.
+        self._queues: dict[Priority, OrderedDict[JobKey, float]] = {
+            priority: OrderedDict() for priority in Priority
         }
-        self._pending: dict[JobKey, Lane] = {}
-        """The most urgent lane in which each job has been added since its last reconcile began."""
+        self._rate_limits = {
+            Priority.WAITING: TokenBucket(200, burst=100),
+            Priority.PROGRESS: TokenBucket(PROGRESS_PER_SECOND, burst=PROGRESS_PER_SECOND),
+            Priority.IDLE: TokenBucket(50, burst=100),
+        }
+        self._pending: dict[JobKey, Priority] = {}
+        """The highest priority with which each job was added since its last reconcile began."""
         self._may_write_progress: set[JobKey] = set()
         self._running: dict[JobKey, tuple[asyncio.Task[None], ReconcileContext]] = {}
         self._timers: dict[JobKey, asyncio.TimerHandle] = {}
         self._failures: dict[JobKey, int] = {}
         self._wakeup = asyncio.Event()
 
-    def add(self, key: JobKey, lane: Lane | None = None) -> None:
-        """Asks for a job to be reconciled, in `lane` or else in the job's default lane."""
+    def add(self, key: JobKey, priority: Priority | None = None) -> None:
+        """Asks for a job to be reconciled, at `priority` or else at the job's default priority."""
         if not self._started:
             return
-        lane = lane or self._default_lane(key)
-        if lane is Lane.PROGRESS:
-            if key not in self._lanes[lane]:
-                self._push(key, lane, time.monotonic() + PROGRESS_SECONDS)
+        priority = priority or self._default_priority(key)
+        if priority is Priority.PROGRESS:
+            if key not in self._queues[priority]:
+                self._push(key, priority, time.monotonic() + PROGRESS_SECONDS)
             return
-        if lane is Lane.NOTICE and key in self._running:
+        if priority is Priority.NOTICE and key in self._running:
             self._running[key][1].noticed.set()
-        if (earlier := self._pending.get(key)) and earlier <= lane:
+        if (earlier := self._pending.get(key)) and earlier <= priority:
             return
         if earlier:
-            self._lanes[earlier].pop(key, None)
-        self._pending[key] = lane
+            self._queues[earlier].pop(key, None)
+        self._pending[key] = priority
         if key not in self._running:
-            self._push(key, lane)
+            self._push(key, priority)
 
     async def run(self, reconcile: Reconcile) -> NoReturn:
         """Calls `reconcile` for the queued jobs. When cancelled, it cancels those calls too."""
@@ -135,36 +137,36 @@ class WorkQueue:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
 
-    def _push(self, key: JobKey, lane: Lane, due: float = 0.0) -> None:
-        self._lanes[lane][key] = due
+    def _push(self, key: JobKey, priority: Priority, due: float = 0.0) -> None:
+        self._queues[priority][key] = due
         self._wakeup.set()
 
     def _start_next(self, reconcile: Reconcile) -> float:
         """Takes the most urgent job that is due and returns 0, or returns the seconds to wait.
 
-        A job from the `PROGRESS` lane does not start here. It moves to the `RUNNING` lane, with the
-        permission to write its progress.
+        A job of `Priority.PROGRESS` does not start here. It is added again at `Priority.RUNNING`,
+        with the permission to write its progress.
         """
         now, soonest = time.monotonic(), math.inf
-        for lane, line in self._lanes.items():
-            if not line or (
-                lane is not Lane.NOTICE and len(self._running) >= MAX_CONCURRENT_RECONCILES
+        for priority, queue in self._queues.items():
+            if not queue or (
+                priority is not Priority.NOTICE and len(self._running) >= MAX_CONCURRENT_RECONCILES
             ):
                 continue
-            key, due = next(iter(line.items()))
-            rate_limit = self._rate_limits.get(lane)
+            key, due = next(iter(queue.items()))
+            rate_limit = self._rate_limits.get(priority)
             wait = max(due - now, rate_limit.wait(now) if rate_limit else 0.0)
-            if lane is Lane.PROGRESS and not wait and self._is_writing_progress():
+            if priority is Priority.PROGRESS and not wait and self._is_writing_progress():
                 wait = 1 / PROGRESS_PER_SECOND
             if wait > 0:
                 soonest = min(soonest, wait)
                 continue
-            del line[key]
+            del queue[key]
             if rate_limit:
                 rate_limit.spend(now)
-            if lane is Lane.PROGRESS:
+            if priority is Priority.PROGRESS:
                 self._may_write_progress.add(key)
-                self.add(key, Lane.RUNNING)
+                self.add(key, Priority.RUNNING)
             else:
                 self._start(reconcile, key)
             return 0
@@ -203,13 +205,14 @@ class WorkQueue:
             del self._running[key]
             self._wakeup.set()
         if context.progress_pending:
-            self.add(key, Lane.PROGRESS)
-        if lane := self._pending.get(key):
-            self._push(key, lane)
+            self.add(key, Priority.PROGRESS)
+        if priority := self._pending.get(key):
+            self._push(key, priority)
         elif delay is not None:
             self._timers[key] = asyncio.get_running_loop().call_later(delay, self._requeue, key)
 
     def _requeue(self, key: JobKey) -> None:
         """Adds a job whose `requeue_after` or backoff has passed."""
         del self._timers[key]
-        self.add(key, Lane.RUNNING if self._default_lane(key) is Lane.RUNNING else Lane.IDLE)
+        holds_nodes = self._default_priority(key) is Priority.RUNNING
+        self.add(key, Priority.RUNNING if holds_nodes else Priority.IDLE)

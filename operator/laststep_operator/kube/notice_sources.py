@@ -5,7 +5,7 @@ To add a notice source:
 - A Node taint with a fixed lead time is one more entry in `_BUILT_IN_TAINTS`.
 - Any other signal on a Node is a generator like `_gke_label_notices`, listed in `node_notices`.
 - A signal on a Pod goes into `pod_notices`.
-- A signal that only a cloud's metadata service has is a feed in `node_agent/clouds.py`.
+- A signal that only a cloud's metadata service has is an `EventSource` in `node_agent/clouds.py`.
 
 Users add taints and conditions without code, through the chart's `notices` value.
 """

@@ -46,8 +46,8 @@ def url(text: str) -> str:
 async def _serve(cloud_name: str, endpoint: str | None, node: OwnNode) -> None:
     cloud = CLOUDS[cloud_name]
     async with aiohttp.ClientSession() as session:
-        feeds = cloud(Metadata(session, endpoint or cloud.ENDPOINT)).feeds()
-        relay = asyncio.create_task(Relay(feeds, node.edit_annotation).run())
+        sources = cloud(Metadata(session, endpoint or cloud.ENDPOINT)).event_sources()
+        relay = asyncio.create_task(Relay(sources, node.edit_annotation).run())
         # Its entries stay when it stops: the likeliest reason is the very event that they name.
         for number in signal.SIGTERM, signal.SIGINT:
             asyncio.get_running_loop().add_signal_handler(number, relay.cancel)

@@ -1,7 +1,7 @@
 """Reads preemption and maintenance events from each cloud's metadata service.
 
-To add a notice source, add a `Feed` to a cloud's `feeds`, or a cloud to `CLOUDS`. A feed that
-cannot be read must raise, because no answer is not the same as no event.
+To add a notice source, add an `EventSource` to a cloud's `event_sources`, or a cloud to `CLOUDS`. A
+source that cannot be read must raise, because no answer is not the same as no event.
 """
 
 import json
@@ -20,13 +20,13 @@ _NO_MAINTENANCE = "no notifications have been received"
 
 
 @dataclass(frozen=True)
-class Feed:
+class EventSource:
     """One kind of event that the node agent polls a metadata service for."""
 
     name: str
-    """The feed's name, with which the text of each of its entries in the annotation starts."""
+    """The name that starts the text of each of this source's entries in the Node's annotation."""
     read: Callable[[], Awaitable[list[Entry]]]
-    """Returns the feed's current events, or raises if the service does not answer."""
+    """Returns the source's current events, or raises if the metadata service does not answer."""
     interval_seconds: float
 
 
@@ -78,12 +78,12 @@ class Aws:
         self._metadata = metadata
         self._token: str | None = None
 
-    def feeds(self) -> list[Feed]:
-        """Returns the feeds of spot interruptions, rebalance recommendations and maintenance."""
+    def event_sources(self) -> list[EventSource]:
+        """Returns AWS's sources of events: spot interruptions, rebalancing and maintenance."""
         return [
-            Feed("AWS spot", self._spot, 2),
-            Feed("AWS rebalance", self._rebalance, 5),
-            Feed("AWS maintenance", self._maintenance, 30),
+            EventSource("AWS spot", self._spot, 2),
+            EventSource("AWS rebalance", self._rebalance, 5),
+            EventSource("AWS maintenance", self._maintenance, 30),
         ]
 
     async def _spot(self) -> list[Entry]:
@@ -133,12 +133,12 @@ class Gcp:
     def __init__(self, metadata: Metadata) -> None:
         self._metadata = metadata
 
-    def feeds(self) -> list[Feed]:
-        """Returns the feeds of preemptions, of host maintenance and of upcoming maintenance."""
+    def event_sources(self) -> list[EventSource]:
+        """Returns GCP's event sources: preemption, host maintenance and upcoming maintenance."""
         return [
-            Feed("GCP spot", self._preempted, 0.5),
-            Feed("GCP host", self._maintenance, 2),
-            Feed("GCP upcoming", self._upcoming, 30),
+            EventSource("GCP spot", self._preempted, 0.5),
+            EventSource("GCP host", self._maintenance, 2),
+            EventSource("GCP upcoming", self._upcoming, 30),
         ]
 
     async def _preempted(self) -> list[Entry]:
@@ -171,21 +171,21 @@ class Azure:
     def __init__(self, metadata: Metadata) -> None:
         self._metadata = metadata
         self._machine = ""
-        self._feed_is_on = False
+        self._events_enabled = False
 
-    def feeds(self) -> list[Feed]:
-        """Returns the feed of this machine's Scheduled Events."""
-        return [Feed("Azure", self._events, 1)]
+    def event_sources(self) -> list[EventSource]:
+        """Returns Azure's one source of events, which is this machine's Scheduled Events."""
+        return [EventSource("Azure", self._events, 1)]
 
     async def _events(self) -> list[Entry]:
         # Events name the machine, not the Node, and those of its neighbours come too.
         self._machine = self._machine or await self._get(
             "instance/compute/name?api-version=2021-02-01&format=text", 5
         )
-        # The first request turns the feed on, which can take two minutes.
-        timeout_seconds, self._feed_is_on = 5 if self._feed_is_on else 130, False
+        # The first request enables Scheduled Events, which can take two minutes.
+        timeout_seconds, self._events_enabled = 5 if self._events_enabled else 130, False
         text = await self._get("scheduledevents?api-version=2020-07-01", timeout_seconds)
-        self._feed_is_on = True
+        self._events_enabled = True
         return [
             Entry(
                 event["EventType"],

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from laststep_common.log_once import LogOnce
 from laststep_operator.api.notice_annotation import Entry, agent_entries, with_agent_entries
-from laststep_operator.node_agent.clouds import Feed
+from laststep_operator.node_agent.clouds import EventSource
 
 Edit = Callable[[str | None], str | None]
 """A function from the annotation's current value to its wanted value. `None` means absent."""
@@ -22,14 +22,14 @@ log = logging.getLogger(__name__)
 def updated(value: str | None, answers: Mapping[str, Sequence[Entry]]) -> str | None:
     """Returns the value of the Node's notice annotation, updated with the cloud's latest events.
 
-    `answers` has the events by the name of the `Feed` that polled for them. The entries of a feed
-    that has not answered yet stay, so a restart of the agent withdraws no notice.
+    `answers` has the events by the name of the `EventSource` that polled for them. The entries of a
+    source that has not answered yet stay, so a restart of the agent withdraws no notice.
     """
-    answered = tuple(f"{feed} " for feed in answers)
+    answered = tuple(f"{source} " for source in answers)
     kept = [entry for entry in agent_entries(value) if not entry.text.startswith(answered)]
     fresh = [
-        replace(entry, text=f"{feed} {entry.text}")
-        for feed, entries in answers.items()
+        replace(entry, text=f"{source} {entry.text}")
+        for source, entries in answers.items()
         for entry in entries
     ]
     return with_agent_entries(value, kept + fresh)
@@ -38,34 +38,36 @@ def updated(value: str | None, answers: Mapping[str, Sequence[Entry]]) -> str | 
 class Relay:
     """Polls the cloud's metadata service, and writes its events to the Node's notice annotation."""
 
-    def __init__(self, feeds: Sequence[Feed], edit_annotation: Callable[[Edit], None]) -> None:
-        self._feeds = feeds
+    def __init__(
+        self, sources: Sequence[EventSource], edit_annotation: Callable[[Edit], None]
+    ) -> None:
+        self._sources = sources
         self._edit_annotation = edit_annotation
         self._answers: dict[str, list[Entry]] = {}
         self._changed = asyncio.Event()
 
     async def run(self) -> None:
-        """Relays events until it is cancelled. Each feed has a task, so none delays another."""
+        """Relays events until it is cancelled. Each `EventSource` is polled in its own task."""
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._publish())
-            for feed in self._feeds:
-                tasks.create_task(self._poll(feed))
+            for source in self._sources:
+                tasks.create_task(self._poll(source))
 
-    async def _poll(self, feed: Feed) -> None:
+    async def _poll(self, source: EventSource) -> None:
         log_once = LogOnce(log)
         while True:
             try:
-                entries = await feed.read()
+                entries = await source.read()
             except Exception as error:
-                _log_failure(log_once, f"read {feed.name}", error)
+                _log_failure(log_once, f"read {source.name}", error)
             else:
                 if log_once.reset():
-                    log.info("can read %s again", feed.name)
-                if entries != self._answers.get(feed.name):
-                    log.info("%s: %s", feed.name, ", ".join(map(str, entries)) or "no events")
-                    self._answers = {**self._answers, feed.name: entries}
+                    log.info("can read %s again", source.name)
+                if entries != self._answers.get(source.name):
+                    log.info("%s: %s", source.name, ", ".join(map(str, entries)) or "no events")
+                    self._answers = {**self._answers, source.name: entries}
                     self._changed.set()
-            await asyncio.sleep(feed.interval_seconds)
+            await asyncio.sleep(source.interval_seconds)
 
     async def _publish(self) -> None:
         """Writes the Node's notice annotation when the cloud's events change, and every minute."""

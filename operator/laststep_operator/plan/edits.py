@@ -43,10 +43,10 @@ def review(snapshot: JobSnapshot) -> tuple[JobSnapshot, TrainingJobStatus, TryEd
     if old is None or spec.revision == old.revision or _is_running(snapshot, status):
         return snapshot, _accept(snapshot, status), None
     edit = TryEdit(_trial_name(snapshot), _trial_node(snapshot), _new_images(old, spec))
-    if (objection := _objection(snapshot, accepted, edit)) is None:
+    if (why := _why_held_back(snapshot, accepted, edit)) is None:
         return snapshot, _accept(snapshot, status), None
-    status = with_condition(status, snapshot.now, ACCEPTED, False, *objection)
-    refused = None if objection[0] == CHECKING else spec.revision
+    status = with_condition(status, snapshot.now, ACCEPTED, False, *why)
+    refused = None if why[0] == CHECKING else spec.revision
     accepted = accepted.model_copy(update={"refused_revision": refused})
     held = replace(snapshot, job=replace(snapshot.job, spec=_with_pods_of(old, spec)))
     return held, status.model_copy(update={"accepted_spec": accepted}), edit
@@ -74,7 +74,7 @@ def settle(snapshot: JobSnapshot, result: Plan, edit: TryEdit | None) -> None:
         result.actions.append(EndTrial(_trial_name(snapshot)))
 
 
-def _objection(
+def _why_held_back(
     snapshot: JobSnapshot, accepted: AcceptedSpec, edit: TryEdit
 ) -> tuple[str, str] | None:
     """Returns the reason and the message for holding the edit back, or None to accept it."""

@@ -6,8 +6,8 @@ import pytest
 
 from laststep_common.protocol.messages import LauncherStatus, Vote
 from laststep_operator.controller.cache.informer_cache import ArchivedJob, InformerCache
-from laststep_operator.controller.predicates import is_only_progress, lane_for_report
-from laststep_operator.controller.workqueue import Lane
+from laststep_operator.controller.predicates import is_only_progress, priority_for_report
+from laststep_operator.controller.workqueue import Priority
 from laststep_operator.kube.notice_sources import Rules
 from laststep_store.schema import keys
 from laststep_store.schema.records import Report, WatchdogState
@@ -50,16 +50,16 @@ def test_what_the_watchdog_learns_is_not_sent_back_to_every_worker():
 
 
 @pytest.mark.parametrize(
-    ("changes", "lane"),
+    ("changes", "priority"),
     [
-        ({"step": 2, "beat": 2, "metrics": {"loss": 1.0}, "vote": Vote(1, 3)}, Lane.PROGRESS),
+        ({"step": 2, "beat": 2, "metrics": {"loss": 1.0}, "vote": Vote(1, 3)}, Priority.PROGRESS),
         ({"launcher": LauncherStatus(1, "token", running=False)}, None),
         ({"stalled": True}, None),
-        ({"launcher": replace(REPORT.launcher, terminating=True)}, Lane.NOTICE),
+        ({"launcher": replace(REPORT.launcher, terminating=True)}, Priority.NOTICE),
     ],
 )
-def test_a_report_is_as_urgent_as_what_has_changed(changes, lane):
-    assert lane_for_report(REPORT, replace(REPORT, **changes)) is lane
+def test_a_report_is_as_urgent_as_what_has_changed(changes, priority):
+    assert priority_for_report(REPORT, replace(REPORT, **changes)) is priority
 
 
 def finished_job(version, annotations=None, **status):

@@ -5,14 +5,14 @@ import pytest
 
 from laststep_operator.controller import workqueue as queue_module
 from laststep_operator.controller.token_bucket import TokenBucket
-from laststep_operator.controller.workqueue import MAX_CONCURRENT_RECONCILES, Lane, WorkQueue
+from laststep_operator.controller.workqueue import MAX_CONCURRENT_RECONCILES, Priority, WorkQueue
 from laststep_operator.executor import Result
 from tests.operator.controller.helpers import eventually, running
 
 
 @contextlib.asynccontextmanager
 async def working(reconcile):
-    queue = WorkQueue(lambda _: Lane.RUNNING)
+    queue = WorkQueue(lambda _: Priority.RUNNING)
     async with running(queue.run(reconcile)):
         await asyncio.sleep(0)
         yield queue
@@ -65,11 +65,11 @@ async def test_the_more_urgent_go_first_whenever_they_came():
         return Result()
 
     async with working(reconcile) as queue:
-        queue.add("finished", Lane.IDLE)
-        queue.add("noticed", Lane.WAITING)
-        queue.add("waiting", Lane.WAITING)
+        queue.add("finished", Priority.IDLE)
+        queue.add("noticed", Priority.WAITING)
+        queue.add("waiting", Priority.WAITING)
         queue.add("running")
-        queue.add("noticed", Lane.NOTICE)
+        queue.add("noticed", Priority.NOTICE)
         await eventually(lambda: "finished" in reconciles)
     assert reconciles == ["noticed", "running", "waiting", "finished"]
 
@@ -85,8 +85,8 @@ async def test_a_notice_gets_through_when_every_reconcile_is_stuck():
         for key in range(1000):
             queue.add(key)
         await eventually(lambda: len(contexts) == MAX_CONCURRENT_RECONCILES)
-        queue.add(999, Lane.NOTICE)
-        queue.add(0, Lane.NOTICE)
+        queue.add(999, Priority.NOTICE)
+        queue.add(0, Priority.NOTICE)
         await eventually(lambda: 999 in contexts)
     assert len(contexts) == MAX_CONCURRENT_RECONCILES + 1
     assert [key for key, context in contexts.items() if context.noticed.is_set()] == [0]
@@ -101,11 +101,11 @@ async def test_progress_is_written_in_order_and_within_the_rate_limit(monkeypatc
         return Result()
 
     async with working(reconcile) as queue:
-        queue._rate_limits[Lane.PROGRESS] = TokenBucket(1e-6, burst=4)
+        queue._rate_limits[Priority.PROGRESS] = TokenBucket(1e-6, burst=4)
         for key in 100 * list(range(50)):
-            queue.add(key, Lane.PROGRESS)
+            queue.add(key, Priority.PROGRESS)
         await eventually(lambda: len(shown) == 5)
-        queue.add("last", Lane.IDLE)
+        queue.add("last", Priority.IDLE)
         await eventually(lambda: others)
     assert (shown, others) == ([0, 1, 2, 3, 4], ["last"])
 
@@ -120,8 +120,8 @@ async def test_a_slow_write_of_progress_holds_back_the_next(monkeypatch):
 
     async with working(reconcile) as queue:
         for key in "first", "second":
-            queue.add(key, Lane.PROGRESS)
-        queue.add("last", Lane.IDLE)
+            queue.add(key, Priority.PROGRESS)
+        queue.add("last", Priority.IDLE)
         await eventually(lambda: "last" in contexts)
         assert "second" not in contexts
         contexts["first"].may_write_progress = False

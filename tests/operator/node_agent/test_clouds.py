@@ -11,13 +11,13 @@ from tests.operator.node_agent.mocks import AwsService, AzureService, GcpService
 
 @asynccontextmanager
 async def connected(cloud, service):
-    """Yields a function that polls every feed, and returns the annotation that results."""
+    """Yields a function that polls every event source, and returns the annotation that results."""
     with service:
         async with aiohttp.ClientSession() as session:
-            feeds = cloud(Metadata(session, service.url)).feeds()
+            sources = cloud(Metadata(session, service.url)).event_sources()
 
             async def poll():
-                return updated(None, {feed.name: await feed.read() for feed in feeds})
+                return updated(None, {source.name: await source.read() for source in sources})
 
             yield poll
 
@@ -135,7 +135,7 @@ async def test_an_outage_is_not_taken_for_the_absence_of_events(cloud, service, 
         assert await poll() is None
 
 
-def test_a_feed_that_has_not_answered_keeps_its_entries():
+def test_an_event_source_that_has_not_answered_keeps_its_entries():
     before = "[agent: hint AWS rebalance recommendation] [agent: notice 120s AWS spot interruption]"
     assert updated(before, {}) == before
     assert updated(before, {"AWS rebalance": []}) == "[agent: notice 120s AWS spot interruption]"

@@ -16,7 +16,7 @@ from laststep_operator.api.status import TrainingJobStatus
 from laststep_operator.api.times import parse_time
 from laststep_operator.controller.cache.object_cache import ObjectCache, name_of
 from laststep_operator.controller.predicates import is_only_progress
-from laststep_operator.controller.workqueue import Lane
+from laststep_operator.controller.workqueue import Priority
 from laststep_operator.kube.notice_sources import Rules
 from laststep_operator.kube.views import node_view, pod_view
 from laststep_operator.plan.objects import Node, Pod
@@ -140,11 +140,11 @@ def parse_pod(body: Mapping[str, Any], _: CachedPod | None) -> CachedPod:
 class InformerCache:
     """Holds the operator's view of all jobs, pods and nodes, indexed by job and by node.
 
-    Whenever a view changes, it calls `enqueue` with the key of each affected job, and with a lane
-    of the work queue, or with `None` for the job's default lane.
+    Whenever a view changes, it calls `enqueue` with the key of each affected job, and with a
+    priority of the work queue, or with `None` for the job's default priority.
     """
 
-    def __init__(self, rules: Rules, enqueue: Callable[[JobKey, Lane | None], None]) -> None:
+    def __init__(self, rules: Rules, enqueue: Callable[[JobKey, Priority | None], None]) -> None:
         self._enqueue = enqueue
         self.jobs: ObjectCache[CachedJob | ArchivedJob] = ObjectCache(job_view, self._job_changed)
         self.active_jobs: set[JobKey] = set()
@@ -181,7 +181,7 @@ class InformerCache:
                 view = self.jobs.get((key.namespace, key.name))
                 if isinstance(view, ArchivedJob) and view.finished_at < long_ago:
                     del self._current[key]
-                    self._enqueue(key, Lane.IDLE)
+                    self._enqueue(key, Priority.IDLE)
         return list(self._current.values())
 
     def noticed_jobs(self) -> set[JobKey]:
@@ -193,12 +193,12 @@ class InformerCache:
             if node in self.noticed_nodes or self._pods_by_job[key][uid].notices
         }
 
-    def default_lane(self, key: JobKey) -> Lane:
-        """Returns the lane for a job's ordinary changes: `RUNNING` while it holds its nodes."""
+    def default_priority(self, key: JobKey) -> Priority:
+        """Returns the priority of a job's ordinary changes: `RUNNING` while it holds its nodes."""
         job = self._current.get(key)
         resuming = job and job.status.phase == "Pending" and job.status.attempts > 0
         begun = job and (job.running or (resuming and key in self.active_jobs))
-        return Lane.RUNNING if begun else Lane.WAITING
+        return Priority.RUNNING if begun else Priority.WAITING
 
     def pods_of(self, key: JobKey) -> list[Pod]:
         """Returns the pods that have this job's label, whoever owns them."""
@@ -225,7 +225,7 @@ class InformerCache:
                 self._enqueue(job.key, None)
         else:
             # A command or an edit may ask for a save, which is relayed as a notice is.
-            self._enqueue(job.key, Lane.NOTICE if before and before.running else None)
+            self._enqueue(job.key, Priority.NOTICE if before and before.running else None)
 
     def _pod_changed(self, old: CachedPod | None, new: CachedPod | None) -> None:
         """Updates the indexes and enqueues the pod's job, urgently if the pod has a new notice."""
@@ -241,7 +241,7 @@ class InformerCache:
                 self._jobs_by_node.setdefault(new.pod.node, {})[new.pod.uid] = new.job
             self._update_job_sets(new.job)
             noticed = new.pod.notices not in ((), old and old.pod.notices)
-            self._enqueue(new.job, self._notice_lane(new.job) if noticed else None)
+            self._enqueue(new.job, self._notice_priority(new.job) if noticed else None)
 
     def _node_changed(self, old: Node | None, new: Node | None) -> None:
         """Enqueues the jobs that have a pod on the node, urgently if the node has a notice."""
@@ -251,7 +251,7 @@ class InformerCache:
         if new and new.notices:
             self.noticed_nodes[new.name] = new
         for job in set(self._jobs_by_node.get(node.name, {}).values()):
-            self._enqueue(job, self._notice_lane(job) if node.notices else None)
+            self._enqueue(job, self._notice_priority(job) if node.notices else None)
         if was_noticed or node.notices:
             # A waiting pod is to be kept off such nodes, and only such.
             for job in set(self._jobs_by_node.get(None, {}).values()):
@@ -273,9 +273,9 @@ class InformerCache:
             self.admitted_jobs.remove(key)
             self.admitted_by_namespace -= Counter([key.namespace])
 
-    def _notice_lane(self, key: JobKey) -> Lane | None:
-        """Returns the notice lane for a job that runs, and `None` for one with nothing to save."""
-        return Lane.NOTICE if self.default_lane(key) is Lane.RUNNING else None
+    def _notice_priority(self, key: JobKey) -> Priority | None:
+        """Returns `Priority.NOTICE` for a job that runs, and `None` if it has nothing to save."""
+        return Priority.NOTICE if self.default_priority(key) is Priority.RUNNING else None
 
 
 _Group = TypeVar("_Group", bound=Hashable)

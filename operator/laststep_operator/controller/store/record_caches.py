@@ -7,8 +7,8 @@ from collections.abc import Callable, Collection, Mapping
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
-from laststep_operator.controller.predicates import lane_for_report
-from laststep_operator.controller.workqueue import Lane
+from laststep_operator.controller.predicates import priority_for_report
+from laststep_operator.controller.workqueue import Priority
 from laststep_store.kv.etcd.usage import Usage
 from laststep_store.kv.interface import Changes, Outage, Put, Snapshot, Store, Write
 from laststep_store.schema import keys
@@ -29,7 +29,7 @@ class RecordCaches:
     def __init__(
         self,
         store: Store,
-        enqueue: Callable[[JobKey, Lane | None], None],
+        enqueue: Callable[[JobKey, Priority | None], None],
         enqueue_all: Callable[[], None],
         namespaces: Collection[str] = (),
     ) -> None:
@@ -160,7 +160,7 @@ class RecordCaches:
         before = [record_cache.reports.get(uid) for uid in uids]
         self._apply(key, record_cache, Changes(values))
         for uid, old in zip(uids, before, strict=True):
-            self._enqueue(key, lane_for_report(old, record_cache.reports.get(uid)))
+            self._enqueue(key, priority_for_report(old, record_cache.reports.get(uid)))
         if len(uids) < len(values):
             self._enqueue(key, None)
         if changed := self._change_events.get(key):

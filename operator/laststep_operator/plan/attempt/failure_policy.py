@@ -19,7 +19,7 @@ from laststep_operator.plan.snapshot import JobSnapshot, moment
 
 FIRST_BACKOFF_SECONDS = 2.0
 MAX_BACKOFF_SECONDS = 300.0
-FUTILE_WITHIN_SECONDS = 600.0
+PREEMPTION_WINDOW_SECONDS = 600.0
 PREEMPTIONS_WITHOUT_PAUSE = 4
 
 _PREEMPTIONS = ("Preempted", "WorkerLost")
@@ -82,7 +82,7 @@ def after(snapshot: JobSnapshot, status: TrainingJobStatus, end: AttemptEnd) -> 
         failures = formatting.count(status.recent_failures, "failure")
         message = f"{end.message}; {failures} without progress, and maxFailures is {most}"
         return _finish(snapshot, status, "Failed", message)
-    in_a_row = status.recent_failures if failed else _futile_attempts(status)
+    in_a_row = status.recent_failures if failed else _attempts_without_progress(status)
     # The first restart after progress is immediate.
     delay = backoff_seconds(in_a_row - 1, FIRST_BACKOFF_SECONDS, MAX_BACKOFF_SECONDS)
     update: dict[str, Any] = {
@@ -114,7 +114,7 @@ def _finish(
     )
 
 
-def _futile_attempts(status: TrainingJobStatus) -> int:
+def _attempts_without_progress(status: TrainingJobStatus) -> int:
     """Returns how many attempts in a row were interrupted without progress, for the backoff.
 
     Such attempts are no failures, but a job may be causing its own interruptions, by a probe that
@@ -124,10 +124,10 @@ def _futile_attempts(status: TrainingJobStatus) -> int:
     last = status.history[-1]
     free = last.cause == "FreeExit"
 
-    def futile(end: AttemptEnd) -> bool:
-        recent = (last.time - end.time).total_seconds() < FUTILE_WITHIN_SECONDS
+    def made_no_progress(end: AttemptEnd) -> bool:
+        recent = (last.time - end.time).total_seconds() < PREEMPTION_WINDOW_SECONDS
         alike = end.cause == "FreeExit" if free else end.cause in _PREEMPTIONS and recent
         return alike and end.step == last.step
 
-    count = sum(1 for _ in itertools.takewhile(futile, reversed(status.history)))
+    count = sum(1 for _ in itertools.takewhile(made_no_progress, reversed(status.history)))
     return count if free else count - PREEMPTIONS_WITHOUT_PAUSE
