@@ -58,11 +58,32 @@ class Buckets:
         return ([left.pop(torch.randint(len(left), ())) for _ in range(2)] for _ in range(5))
 
 
+class StreamWithADefault(Stream):
+    """Has no attribute of its own until its first epoch."""
+
+    epoch = 0
+
+    def __init__(self):
+        pass
+
+
+class Rotating:
+    """Begins each epoch one index later, by a count that its first epoch creates."""
+
+    def __iter__(self):
+        self.epoch = getattr(self, "epoch", -1) + 1
+        return iter(numpy.roll(range(10), self.epoch).tolist())
+
+
 def loader_of(kind, **options):
     if options.get("num_workers"):
         options["multiprocessing_context"] = "fork"
     if kind == "buckets":
         return DataLoader(Augmented(), batch_sampler=Buckets(), collate_fn=list, **options)
+    if kind == "rotating":
+        return DataLoader(Augmented(), 2, sampler=Rotating(), collate_fn=list, **options)
+    if kind == "stream with a default":
+        return DataLoader(StreamWithADefault(), 2, collate_fn=list, **options)
     if kind == "stream":
         return DataLoader(Stream(), 2, collate_fn=list, **options)
     generator = torch.Generator().manual_seed(3) if kind == "own generator" else None
@@ -91,6 +112,9 @@ CASES = {
     "no workers": ("shuffled", 9, {}),
     "own generator": ("own generator", 9, {}),
     "a sampler that keeps state": ("buckets", 9, {}),
+    "a sampler that creates its counter": ("rotating", 9, {}),
+    "a stream that creates its counter": ("stream with a default", 9, {}),
+    "a stream that creates its counter in workers": ("stream with a default", 9, PERSISTENT),
     "a stream": ("stream", 9, {}),
     "workers": ("shuffled", 3, WORKERS),
     "persistent workers and short epochs": ("buckets", 2, PERSISTENT),

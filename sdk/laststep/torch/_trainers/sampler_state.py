@@ -17,19 +17,34 @@ class SamplerState:
         self._loader = loader
         self._is_stream = isinstance(loader.dataset, IterableDataset)
         self._as_built = self._attributes()
+        self._built_names = {
+            (path, name) for path, owner in self._owners().items() for name in vars(owner)
+        }
 
     def changed(self) -> dict[tuple[str, str], Any]:
         """Returns the attributes that differ from how they were built, by owner's path and name."""
         built, now = self._as_built, self._attributes()
-        return {key: now[key] for key in built if key in now and not _equal(built[key], now[key])}
+        edited = {key: now[key] for key in built if key in now and not _equal(built[key], now[key])}
+        return edited | self._added_counters()
 
     def restore(self, changed: Mapping[tuple[str, str], Any]) -> None:
         """Sets the attributes that `changed` returned, and resets the others to how they began."""
         owners = self._owners()
         # An `iter()` whose batches were discarded may have changed others.
+        for path, name in self._added_counters():
+            del vars(owners[path])[name]
         for (path, name), value in (self._as_built | dict(changed)).items():
             if path in owners and not _equal(vars(owners[path]).get(name), value):
                 vars(owners[path])[name] = _copied(value)
+
+    def _added_counters(self) -> dict[tuple[str, str], int]:
+        """Returns the integers that the owners have gained, as by `+= 1` on a class's default."""
+        return {
+            (path, name): value
+            for path, owner in self._owners().items()
+            for name, value in vars(owner).items()
+            if type(value) is int and (path, name) not in self._built_names
+        }
 
     def _owners(self) -> dict[str, Any]:
         """Returns the samplers and any `IterableDataset`, which may keep state between epochs."""

@@ -107,5 +107,5 @@ class _Worker:
 
     def _restore(self, state: WorkerState) -> None:
         self._generators.restore(state["generators"])
-        for name, value in self._first_counters.items():
-            vars(self._dataset)[name] = state["counters"].get(name, value)
+        for name, value in (self._first_counters | state["counters"]).items():
+            vars(self._dataset)[name] = value
