@@ -117,10 +117,11 @@ def halve(key):
     return lambda group: group.update({key: group[key] / 2})
 
 
-def test_a_rate_that_the_loop_has_lowered_keeps_its_factor(tmp_path):
+@pytest.mark.parametrize("form", [float, torch.tensor, lambda rate: torch.tensor([rate])])
+def test_a_rate_that_the_loop_has_lowered_keeps_its_factor(tmp_path, form):
     attempts = Attempts(tmp_path)
-    attempts.run(script, "none", lr=1.0, each_step=halve("lr"), until=2)
-    assert attempts.run(script, "none", lr=8.0, each_step=halve("lr"))[0][0] == 2.0
+    attempts.run(script, "none", lr=form(1.0), each_step=halve("lr"), until=2)
+    assert attempts.run(script, "none", lr=form(8.0), each_step=halve("lr"))[0][0] == 2.0
     assert "goes on at 2, not at 0.25" in attempts.edits[0]
 
 

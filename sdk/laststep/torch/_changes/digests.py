@@ -169,7 +169,7 @@ def _tensor_text(tensor: Any) -> str:
     if not has_data(tensor):
         return f"<{type(tensor).__name__}>"
     local = (tensor._local_tensor if is_sharded(tensor) else tensor).detach()
-    if not local.dim():
+    if local.numel() == 1:  # such as a learning rate, which an edit reads back as a number
         return repr(local.item())
     sample = local[_sample(local.shape)].resolve_conj().resolve_neg().cpu().contiguous()
     content = ctypes.string_at(sample.data_ptr(), sample.nbytes) if sample.numel() else b""
