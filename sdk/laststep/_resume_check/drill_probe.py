@@ -141,7 +141,8 @@ def _digest_tensor(torch: Any, tensor: Any) -> int:
     local = tensor.detach()
     local = local.to_local() if hasattr(local, "to_local") else local
     flat = local.to_dense().cpu().contiguous().reshape(-1).view(torch.uint8)
-    return zlib.crc32(ctypes.string_at(flat.data_ptr(), flat.numel())) if flat.numel() else 0
+    # `ctypes.string_at` would copy the bytes, and cannot take 2 GiB.
+    return zlib.crc32((ctypes.c_char * flat.numel()).from_address(flat.data_ptr()))
 
 
 def _digest_leaf(jax: Any, leaf: Any) -> int:
