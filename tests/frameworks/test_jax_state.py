@@ -106,6 +106,16 @@ def managed(tmp_path):
     return managed
 
 
+def test_a_second_save_of_a_managers_step_must_have_the_same_arrays(save, managed):
+    state = managed(1)
+    save(state, 10)
+    state.value = {"w": state.value["w"].copy()}
+    save(state, 10)
+    state.value["w"] += 1
+    with pytest.raises(UsageError, match="w has changed since step 10 was saved"):
+        save(state, 10)
+
+
 def test_a_manager_resumes_the_committed_step_and_replaces_one_that_was_not(save, managed):
     first, second, third = managed(1), managed(0), managed(0)
     committed, uncommitted = save(first, 10), save(first, 20)

@@ -17,7 +17,7 @@ from laststep.checkpoint import Checkpoint
 from laststep.errors import UsageError
 from laststep.jax import _rank_files, _resize
 from laststep.jax._background import in_background
-from laststep.jax._tree import finite, forms
+from laststep.jax._tree import digests, finite, forms
 from laststep.jax._tree import leaves as _leaves
 from laststep.jax._tree.leaves import name_of
 from laststep.jax._tree_state import Load, TreeState
@@ -78,6 +78,8 @@ class ManagedState(TreeState):
         self._manager, self._save_args, self._restore_args = manager, save_args, restore_args
         self._newest: tuple[int, str] | None = None
         """The step and the checkpoint UUID of the manager's last save that the job may commit."""
+        self._checksums: dict[str, dict[str, int]] = {}
+        """The checksums of that save's arrays, by name, if this process has made it."""
 
     def save(self, checkpoint: Checkpoint) -> Future[None]:
         """Has the manager save `value` at the checkpoint's step. The job calls this method.
@@ -87,7 +89,8 @@ class ManagedState(TreeState):
 
         Returns:
             A future that completes when the manager has finished and the pointer is written. It
-            fails if the manager's preservation policy deletes the new step.
+            fails if the manager's preservation policy deletes the new step, or if the arrays have
+            changed since an earlier save of the same step.
 
         Raises:
             UsageError: The manager already has this step, and laststep did not save it.
@@ -106,6 +109,7 @@ class ManagedState(TreeState):
             )
 
         def finish() -> None:
+            self._record_checksums(writer, step, is_new=tag == checkpoint.uuid)
             self._finite.mark(checkpoint, checks)
             writer.write(checkpoint)
             manager.wait_until_finished()
@@ -160,7 +164,26 @@ class ManagedState(TreeState):
             self._restore(checkpoint, _rank_files.Reader(checkpoint, _rank_files.MANAGED_INDEX))
         else:
             self._install(manager.restore(step, args=self._restore_args(self._value)), None)
-        self._newest = step, pointer["tag"]
+        self._newest, self._checksums = (step, pointer["tag"]), {}
+
+    def _record_checksums(self, writer: _rank_files.Writer, step: int, is_new: bool) -> None:
+        """Keeps the checksums of a save that the manager makes, or compares those of a repeat.
+
+        Raises `UsageError` if a second save of `step` has other arrays than the manager holds.
+        """
+        now = {
+            name: {region: int(jax.device_get(each)) for region, each in entry["digests"].items()}
+            for name, entry in writer.entries.items()
+            if entry.get("where") == "manager"
+        }
+        if is_new:
+            self._checksums = now
+        for name, before in self._checksums.items():
+            if digests.disagree(before, now.get(name, {})):
+                raise UsageError(
+                    f"{name} has changed since step {step} was saved, and an Orbax manager holds "
+                    "each step once: change state.value before job.save(), or after job.finish()"
+                )
 
     def _index_for(self, checkpoint: Checkpoint) -> _rank_files.Writer:
         """Returns a writer of this rank's JSON index of the leaves, for a save.
