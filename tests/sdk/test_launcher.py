@@ -176,6 +176,20 @@ def test_output_passes_whole_and_a_failure_carries_its_last_lines(start):
     assert launcher.log.read_bytes().startswith(b"line\n" * 50_000 + b"\xff\nTraceback")
 
 
+FILLS_THE_LOG = r"""
+import subprocess, sys
+from laststep.launcher.output import OutputRelay
+with OutputRelay().pipes() as (stdout, stderr):
+    command = [sys.executable, "-S", "-c", "print('line\\n' * 200_000)"]
+    subprocess.run(command, stdout=stdout, stderr=stderr, check=True, timeout=30)
+"""
+
+
+def test_a_log_that_refuses_writes_does_not_hold_a_rank_up():
+    with Path("/dev/full").open("wb") as full:
+        assert subprocess.run([sys.executable, "-c", FILLS_THE_LOG], stdout=full).returncode == 0
+
+
 def test_every_hung_ranks_stack_is_captured(start):
     launcher = start(python(f"def stuck_here():\n {IDLE}\nstuck_here()"))
     launcher.launch(ranks_per_worker=2)

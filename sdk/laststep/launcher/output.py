@@ -118,7 +118,10 @@ class OutputRelay:
                 whole = idle or not more or len(unsent) >= _KEPT_BYTES
                 cut = len(unsent) if whole else max(unsent.rfind(b"\n"), unsent.rfind(b"\r")) + 1
                 ready, self._unsent[source] = unsent[:cut], unsent[cut:]
-            with _write_lock, contextlib.suppress(BrokenPipeError):
+            # Lines that the log refuses are dropped. If this thread ended, the pipe would fill, and
+            # the rank would wait in `print` for ever.
+            with _write_lock, contextlib.suppress(OSError):
                 while ready:
+                    select.select([], [destination], [])  # the log's descriptor may be non-blocking
                     ready = ready[os.write(destination, ready) :]
         os.close(source)
