@@ -28,6 +28,7 @@ BAD_STATUSES = [
     {"not_finite_metrics": {str(number): "nan" for number in range(33)}},
     {"results": [{"save": SAVE, "not_finite": "x" * 5000}]},
     {"stop": {"step": 1, "reason": "x" * 5000}},
+    {"results": [{"save": SAVE, "stop": {"step": 1, "reason": "x" * 5000}}]},
     {"results": [{"save": SAVE | {"reason": 7}}]},
     {"edits": [{"item": "x", "message": ""}] * 17},
     {"edits": [{"item": "x" * 200, "message": ""}]},

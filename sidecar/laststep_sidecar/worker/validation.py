@@ -60,6 +60,7 @@ def check_result(result: SaveResult) -> None:
         raise ValueError("a declared file lies outside its checkpoint, or has no checksum")
     _check_text(result.error)
     _check_text(result.not_finite)
+    _check_text(result.stop.reason if result.stop else None)
 
 
 def _check_text(text: str | None) -> None:
