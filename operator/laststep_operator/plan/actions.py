@@ -42,7 +42,7 @@ class DeleteJob:
 
 @dataclass(frozen=True)
 class CloseGroup:
-    """An action that marks a pod so that Kueue expects no replacements in that pod's group."""
+    """An action that annotates a pod to tell Kueue that its pod group gets no more replacements."""
 
     pod: str
     uid: str
@@ -75,12 +75,12 @@ class TryEdit:
     node: str | None
     """The node that is to pull the new images, or None if the job has no usable node."""
     images: tuple[tuple[str, str], ...] = ()
-    """The field and the name of each image that the edit brings in."""
+    """The field path and the name of each container image that is new in the edited spec."""
 
 
 @dataclass(frozen=True)
 class EndTrial:
-    """An action that deletes the image-pulling pod of a `TryEdit`, if there is one."""
+    """An action that deletes the pod which test-pulled an edited spec's images, if there is one."""
 
     name: str
 
@@ -124,13 +124,16 @@ class Plan:
     actions: list[Action] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
     suspect_nodes: set[str] = field(default_factory=set)
-    """The nodes that may be dead, whose `Node.heartbeat` the next plan needs."""
+    """The nodes on which a sidecar's etcd lease has expired, so that they may be dead.
+
+    The caller reads their kubelets' Leases into `Node.heartbeat`, and plans again.
+    """
     requeue_after_seconds: float | None = None
     """How soon the job must be planned again, even if nothing changes."""
     pod_spec: TrainingJobSpec | None = None
-    """The spec to make pods from in place of the job's own, while an edit is held back."""
+    """The last accepted spec, from which pods are made while an edit is untested or refused."""
 
     def requeue_within(self, seconds: float | None) -> None:
-        """Asks for the next plan in `seconds` at the latest. None asks for nothing."""
+        """Has the job reconciled again within `seconds`. With None, it does nothing."""
         if seconds is not None:
             self.requeue_after_seconds = min(seconds, self.requeue_after_seconds or seconds)

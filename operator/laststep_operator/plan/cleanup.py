@@ -1,4 +1,4 @@
-"""Deletes what a job no longer needs: a finished job's pods, and the reports of former pods."""
+"""Deletes what a job no longer needs: a finished job's pods, and former sidecars' reports."""
 
 from laststep_operator.plan.actions import Action, DeleteJob, Plan
 from laststep_operator.plan.attempt import record
@@ -40,7 +40,10 @@ def clean_up_finished(snapshot: JobSnapshot, result: Plan, finished_at: float) -
 
 
 def prune_reports(snapshot: JobSnapshot) -> list[Action]:
-    """Returns the write that deletes the reports of pods that are gone and are not members."""
+    """Returns the store write that deletes the sidecar reports of pods that no longer matter.
+
+    Those are the pods that are gone, have no etcd lease, and are not members of the latest attempt.
+    """
     records, attempt = snapshot.records, snapshot.attempt
     needed = {*snapshot.pods, *records.alive, *(attempt.members if attempt else ())}
     stale = [uid for uid in records.reports if uid not in needed]

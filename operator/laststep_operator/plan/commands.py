@@ -55,7 +55,7 @@ def retried(snapshot: JobSnapshot, status: TrainingJobStatus) -> TrainingJobStat
 def settle(
     snapshot: JobSnapshot, status: TrainingJobStatus, nothing_to_force: bool, drill_is_over: bool
 ) -> TrainingJobStatus:
-    """Returns the status with each command that is finished, or has nothing to do, marked done.
+    """Adds to `status.commandsDone` each user command that is finished or has nothing to do.
 
     `nothing_to_force` says that the attempt awaits no save, and `drill_is_over` that no fire drill
     has a pod left to delete.

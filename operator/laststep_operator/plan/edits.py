@@ -1,8 +1,9 @@
-"""Keeps a job on its working pod spec until an edit of that spec has passed a trial.
+"""Keeps a job on its working pod spec until a test shows that pods of an edited spec could start.
 
-The status holds the last spec that was accepted. While an edit that needs new pods is being tried,
-or has been refused, the rest of the plan sees the job with the accepted pod spec. So the job
-trains on, and a pod that it loses meanwhile is replaced by one that can run.
+That test, the trial, is a dry run of a worker pod and a pull of any new images. The status holds
+the last spec that was accepted. While an edit that needs new pods is being tried, or has been
+refused, the rest of the plan sees the job with the accepted pod spec. So the job trains on, and a
+pod that it loses meanwhile is replaced by one that can run.
 """
 
 import functools
@@ -31,8 +32,9 @@ _GANG_FIELDS = ("workers", "min_workers", "allowed_workers", "fallback")
 def review(snapshot: JobSnapshot) -> tuple[JobSnapshot, TrainingJobStatus, TryEdit | None]:
     """Decides whether the job is planned with its current spec or with the last accepted one.
 
-    Returns the snapshot to plan for, the status to start from, and the trial to run. The trial is
-    None unless an edit is held back, and then the snapshot's spec has the accepted pod fields.
+    Returns the snapshot to plan for, the status to start from, and the action that tests the edited
+    spec. That action is None unless an edit is still being tested or was refused, and then the
+    snapshot's spec has the accepted pod fields.
     """
     spec, status = snapshot.job.spec, snapshot.job.status
     accepted = status.accepted_spec
@@ -53,7 +55,7 @@ def review(snapshot: JobSnapshot) -> tuple[JobSnapshot, TrainingJobStatus, TryEd
 
 
 def settle(snapshot: JobSnapshot, result: Plan, edit: TryEdit | None) -> None:
-    """Adds the edit's trial and Events to a finished plan, and keeps `status.acceptedSpec` current.
+    """Adds the test of an edited spec to a finished plan, and keeps `status.acceptedSpec` current.
 
     `snapshot` and `edit` are the ones that `review` returned.
     """
@@ -77,7 +79,10 @@ def settle(snapshot: JobSnapshot, result: Plan, edit: TryEdit | None) -> None:
 def _why_held_back(
     snapshot: JobSnapshot, accepted: AcceptedSpec, edit: TryEdit
 ) -> tuple[str, str] | None:
-    """Returns the reason and the message for holding the edit back, or None to accept it."""
+    """Returns why an edited spec may not be used yet, as a condition's reason and message.
+
+    Returns None if the edit has passed its test.
+    """
     trial, revision = snapshot.job.trial, snapshot.job.spec.revision
     condition = snapshot.job.status.condition(ACCEPTED)
     # A refusal stands until a trial overturns it, across a restart of the operator too.
@@ -97,7 +102,7 @@ def _why_held_back(
 
 
 def _is_holding(status: TrainingJobStatus) -> bool:
-    """Returns whether the status says that an edit is being held back."""
+    """Returns whether the status says that an edited spec is being tested or has been refused."""
     condition = status.condition(ACCEPTED)
     return condition is not None and condition.status == "False"
 
@@ -136,7 +141,7 @@ def _with_pods_of(old: TrainingJobSpec, new: TrainingJobSpec) -> TrainingJobSpec
     if old.checkpoint and new.checkpoint:
         kept = {name: getattr(old.checkpoint, name) for name in _POD_FIELDS_OF_CHECKPOINT}
         update["checkpoint"] = new.checkpoint.model_copy(update=kept)
-    if old.gang:  # A group's size is fixed when it is made.
+    if old.gang:  # The size of a gang's pod group cannot be changed.
         update |= {name: getattr(old, name) for name in _GANG_FIELDS}
     return new.model_copy(update=update)
 
@@ -168,7 +173,7 @@ def _trial_name(snapshot: JobSnapshot) -> str:
 
 
 def _events(status: TrainingJobStatus) -> Iterator[Event]:
-    """Yields the warning `EditRefused` if the job's latest edit has failed its trial."""
+    """Yields the warning `EditRefused` if pods of the job's edited spec could not start."""
     condition, accepted = status.condition(ACCEPTED), status.accepted_spec
     if condition and accepted and accepted.refused_revision:
         message = condition.message[0].upper() + condition.message[1:]

@@ -1,4 +1,4 @@
-"""Defines the plan's views of Kubernetes objects. Times are seconds since the epoch."""
+"""Defines the parts of jobs, pods and nodes that planning reads. Times are in epoch seconds."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -49,10 +49,9 @@ class Node:
     usual_notice_seconds: float = DEFAULT_LEAD_SECONDS
     """How long a notice this node's cloud gives before it reclaims a spot machine."""
     spot: bool = False
-    """Whether the cloud may reclaim the node, so that a drain gives `usual_notice_seconds` at most.
-    """
+    """Whether this is a spot node, on which an eviction gives at most `usual_notice_seconds`."""
     heartbeat: float | None = None
-    """When the kubelet last renewed its Lease. It is read only for `Plan.suspect_nodes`."""
+    """When the kubelet last renewed its Lease. It is fetched only for a node that may be dead."""
 
 
 @dataclass(frozen=True)
@@ -78,7 +77,7 @@ class Group:
 
 @dataclass(frozen=True)
 class Claim:
-    """The state of Kueue's hold on a pod that belongs to one of the job's pod groups."""
+    """The state of Kueue's finalizer and annotation on a worker pod that Kueue manages."""
 
     held: bool = True
     """Whether the pod still has Kueue's finalizer."""
@@ -95,7 +94,7 @@ class Pod:
     job_uid: str
     worker: int
     revision: str
-    """The `TrainingJobSpec.revision` that the pod was made from."""
+    """The hash of the spec that the pod was made from, which is `TrainingJobSpec.revision`."""
     created: float = 0.0
     node: str | None = None
     ip: str | None = None
@@ -111,7 +110,7 @@ class Pod:
     gated: bool = False
     """Whether the pod has a scheduling gate, such as Kueue's before it admits the pod."""
     fallback: str = ""
-    """The `Fallback.digest` of the further nodes that the pod may use, or empty for none."""
+    """The hash of the `spec.fallback` whose nodes the pod may use, or empty if it may use none."""
     group: Group | None = None
     claim: Claim | None = None
     placed: float | None = None
@@ -154,7 +153,7 @@ class JobView:
     """The values of the job's command annotations, by verb (see `api.commands`)."""
     created: float | None = None
     trial: Trial | None = None
-    """The outcome of the last `TryEdit`."""
+    """The result of the last test of whether pods of an edited spec could start."""
     store_refusal: str | None = None
     """Why the job's namespace has lost its access to the store, if it has."""
     is_local: bool = False

@@ -24,7 +24,8 @@ def plan_orphans(pods: Sequence[Pod], records: RecordCache) -> list[Action]:
 def deletions(snapshot: JobSnapshot) -> list[Action]:
     """Returns deletions of the workers that `kubectl delete --cascade=orphan` left behind.
 
-    They keep their whole grace period, in which they save the step that the job then resumes.
+    Those pods belonged to an earlier job of the same name. They keep their whole grace period, in
+    which they save the step that this job then resumes.
     """
     return [
         DeletePod(pod.name, pod.uid)

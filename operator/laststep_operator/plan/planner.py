@@ -76,7 +76,7 @@ class _Planner:
         self.snapshot, self.spec, self.records = snapshot, snapshot.job.spec, snapshot.records
         self.result = Plan(status)
         self.requests: dict[str, Request | None] = {}
-        """The save requests by slot. It stays empty unless an attempt is supervised."""
+        """The save requests by kind, such as `notice` or `hint`. It is empty if no attempt runs."""
         self.nothing_to_force = False
         """Whether the attempt runs on and awaits no save, so that `--force` has nothing to do."""
 
@@ -86,7 +86,7 @@ class _Planner:
         return self.result.status
 
     def plan(self) -> Plan:
-        """Runs the steps from the retry of a failed job to the fire drill, and returns the plan."""
+        """Runs every step of planning but the handling of spec edits, and returns the plan."""
         snapshot, result = self.snapshot, self.result
         result.status = commands.retried(snapshot, self.status)
         was_finished = self.status.completion_time is not None
@@ -126,7 +126,7 @@ class _Planner:
         self.result.actions += cleanup.prune_reports(snapshot)
 
     def _wait_for_store(self) -> None:
-        """Enforces only `activeDeadlineSeconds`, since an outage says nothing about the workers."""
+        """Plans for a job while the store is unreachable: only `activeDeadlineSeconds` applies."""
         snapshot, deadline = self.snapshot, self.snapshot.deadline
         if deadline is not None and snapshot.now > deadline + snapshot.grace_seconds:
             self.result.status = failure_policy.fail_for_deadline(snapshot, self.status)
@@ -165,7 +165,10 @@ class _Planner:
                 self._keep_running(attempt, spares)
 
     def _ending_request(self) -> Request | None:
-        """Returns the request that is to end the attempt. A forced handover switches at once."""
+        """Returns the save request after which the attempt is to end, if there is one.
+
+        After `--force`, that includes a notice under which the job would otherwise train on.
+        """
         forced = commands.pending(self.snapshot, self.status, FORCE)
         notice = self.requests[save_requests.NOTICE] if forced else None
         return save_requests.interruption(self.requests) or notice
@@ -183,7 +186,7 @@ class _Planner:
         self.result.requeue_within(unresponsive.seconds_to_answer(snapshot))
 
     def _reconcile_spares(self, spares: PodSet) -> None:
-        """Creates and deletes spares, and requeues the job for when it must switch or grow."""
+        """Creates and deletes spares, and requeues the job for a handover's end or a resize."""
         self.result.actions += [*spares.delete, *spares.create]
         self._observe_placement(spares)
         # A new spare must not go to a node that has died under another pod.
@@ -248,13 +251,13 @@ class _Planner:
             self._set(phase="Pending")
 
     def _observe_placement(self, pods: PodSet) -> None:
-        """Updates the timers of a job that waits for nodes, and releases its idle pods when due."""
+        """Updates the timers of a job that waits for nodes, and gives up its idle pods when due."""
         self.result.status = placement.observe(self.snapshot, self.status, pods)
         if released := placement.release_if_due(self.snapshot, self.status, pods):
             self.result.status = conditions.with_release(self.snapshot, self.status, released, pods)
 
     def _settle(self) -> None:
-        """Marks finished commands, and drops the placement timers and gangs that are not needed."""
+        """Marks finished user commands, and drops the timers and pod groups that are not needed."""
         snapshot, result = self.snapshot, self.result
         drill_is_over = fire_drill.deletion(snapshot, self.status) is None
         result.status = commands.settle(snapshot, self.status, self.nothing_to_force, drill_is_over)

@@ -73,7 +73,7 @@ def awaits_final_save(snapshot: JobSnapshot) -> bool:
 
 
 def has_saved_for(snapshot: JobSnapshot, request_id: str) -> bool:
-    """Returns whether a save has been committed for a request that does not interrupt."""
+    """Returns whether a requested save, after which the ranks train on, has been committed."""
     rounds, checkpoint_state = snapshot.records.rounds, snapshot.records.checkpoint_state
     if not (rounds and checkpoint_state and request_id in rounds.answered):
         return False

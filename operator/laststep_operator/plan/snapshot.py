@@ -67,13 +67,13 @@ class JobSnapshot:
 
     @property
     def passed_start_barrier(self) -> bool:
-        """Whether the latest attempt's ranks have begun to train. It stays true as that ends."""
+        """Whether the latest attempt's ranks have begun to train. It stays true after they stop."""
         rounds = self.records.rounds
         return rounds is not None and rounds.gate == "open"
 
     @cached_property
     def reports(self) -> list[Report]:
-        """The reports of the attempt's members, by node rank."""
+        """The latest report from the sidecar of each of the attempt's members, by node rank."""
         return self.records.member_reports() if self.attempt else []
 
     @cached_property
@@ -123,8 +123,8 @@ class JobSnapshot:
     def pending_rollback(self) -> Rollback | None:
         """The rollback that the user has asked for and that has not been made yet, if any.
 
-        It is read from the attempt's policy rather than from the spec, so that the sidecars have
-        stopped deleting old checkpoints before the job saves for it.
+        It is read from the attempt's record in the store rather than from the spec, so that the
+        sidecars have stopped deleting old checkpoints before the job saves for it.
         """
         checkpoint_state = self.records.checkpoint_state
         rollback = self.attempt.policy.rollback if self.attempt else None
@@ -143,7 +143,7 @@ class JobSnapshot:
         return DeletePod(pod.name, pod.uid, int(min(self.grace_seconds, IDLE_GRACE_SECONDS)))
 
     def notices(self, pod: Pod) -> list[Notice]:
-        """Returns a pod's notices and hints: its node's, its own, and one for a bare SIGTERM."""
+        """Returns a pod's notices and hints: its node's, its own, and any unannounced SIGTERM."""
         node = self.nodes.get(pod.node or "")
         own = [
             _shortened_for_spot(each, pod, node) if node and node.spot else each
@@ -192,9 +192,11 @@ class JobSnapshot:
         return None
 
     def is_on_dead_node(self, pod: Pod) -> bool:
-        """Returns whether the pod has no etcd lease and its node is gone, not ready or silent.
+        """Returns whether the pod has no etcd lease, and its node is gone or seems to be down.
 
-        Both are needed, because an expired lease alone may mean only that the sidecar is down.
+        A node seems to be down if it is not ready, or if its kubelet has stopped renewing its
+        Lease. Both signs are needed, because an expired lease alone may mean only that the sidecar
+        is down.
         """
         if pod.node is None or pod.uid in self.records.alive:
             return False

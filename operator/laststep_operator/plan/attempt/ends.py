@@ -15,7 +15,7 @@ from laststep_operator.plan.objects import Pod
 from laststep_operator.plan.snapshot import JobSnapshot, moment
 from laststep_store.schema.records import Hang
 
-# The cause of an interruption whose request names none, or has been withdrawn.
+# Why an attempt ended after a requested save, if the request names no cause or was withdrawn.
 _CAUSES_BY_REASON: dict[Reason, Cause] = {
     "preemption": "Preempted",
     "suspend": "Suspended",
@@ -25,7 +25,7 @@ _CAUSES_BY_REASON: dict[Reason, Cause] = {
 
 
 def completion(view: AttemptView) -> AttemptEnd:
-    """Returns the end of an attempt whose ranks all finished. A NaN checkpoint makes it fatal."""
+    """Describes an attempt whose ranks all finished. It fails the job if its checkpoint has NaN."""
     if problem := finite_checkpoints.problem(view.snapshot):
         remedy = finite_checkpoints.remedy(view.snapshot)
         return fatal(view, f"training has ended, but {problem}. {remedy}")
@@ -33,17 +33,17 @@ def completion(view: AttemptView) -> AttemptEnd:
 
 
 def fatal(view: AttemptView, message: str) -> AttemptEnd:
-    """Returns an end that fails the job at once, with no further attempt."""
+    """Describes an attempt's end that fails the job at once, with no further attempt."""
     return _end(view, "Fatal", message)
 
 
 def final_save_given_up(view: AttemptView) -> AttemptEnd:
-    """Returns the end of an attempt whose final save a user has given up with `--force`."""
+    """Describes the end of an attempt whose final save a user has given up with `--force`."""
     return fatal(view, f"the final save was given up by force{_last_save_error(view)}")
 
 
 def store_reset(snapshot: JobSnapshot) -> AttemptEnd:
-    """Returns the end of an attempt whose records etcd has lost or taken back in time."""
+    """Describes the end of an attempt because etcd was wiped or restored from a backup."""
     return AttemptEnd(
         attempt=snapshot.job.status.attempts,
         cause="StoreReset",
@@ -54,7 +54,7 @@ def store_reset(snapshot: JobSnapshot) -> AttemptEnd:
 
 
 def container_failure(snapshot: JobSnapshot, pod: Pod, attempt: int) -> AttemptEnd:
-    """Returns the end for a pod whose trainer container exited, and took the launcher with it."""
+    """Describes the end of an attempt because a pod's trainer container has exited."""
     assert pod.termination
     code, reason = pod.termination.exit_code, pod.termination.reason
     how = ", ".join(filter(None, [reason, "" if code is None else f"exit code {code}"]))
@@ -72,12 +72,12 @@ def container_failure(snapshot: JobSnapshot, pod: Pod, attempt: int) -> AttemptE
 
 
 def member_crash(view: AttemptView, pod: Pod) -> AttemptEnd:
-    """Returns the end of a running attempt in which a member's trainer container has exited."""
+    """Describes a running attempt's end because a trainer container exited, with steps lost."""
     return _with_steps(view, container_failure(view.snapshot, pod, view.attempt.number))
 
 
 def interruption(view: AttemptView, reason: Reason) -> AttemptEnd:
-    """Returns the end of an attempt that was asked to save and exit, for the given reason."""
+    """Describes the end of an attempt that was asked to save and exit, for the given reason."""
     request = view.request if view.request and view.request.reason == reason else None
     cause = (request.end_cause if request else "") or _CAUSES_BY_REASON.get(reason, "SpecChanged")
     unnamed = "a worker got SIGTERM" if reason == "preemption" else "it was asked to save"
@@ -88,7 +88,10 @@ def interruption(view: AttemptView, reason: Reason) -> AttemptEnd:
 
 
 def worker_lost(view: AttemptView, node_rank: int | None) -> AttemptEnd:
-    """Returns the end for a member that went without a notice. `node_rank` is None if unknown."""
+    """Describes the end of an attempt that lost a worker without a preemption notice.
+
+    `node_rank` is None if it is not known which worker was lost.
+    """
     if node_rank is None:
         return _end(view, "WorkerLost", "a worker was out of reach")
     pod = view.snapshot.members[node_rank]
@@ -100,7 +103,7 @@ def worker_lost(view: AttemptView, node_rank: int | None) -> AttemptEnd:
 
 
 def hung(view: AttemptView, hang: Hang) -> AttemptEnd:
-    """Returns the end of an attempt that the watchdog found hung, with its ranks' stack dumps."""
+    """Describes the end of an attempt that the watchdog found hung, with its ranks' stack dumps."""
     ranks_by_stack = defaultdict(list)
     for _, exit in sorted(view.exits, key=lambda each: each[1].rank):
         if exit.log:
@@ -119,7 +122,7 @@ def hung(view: AttemptView, hang: Hang) -> AttemptEnd:
 
 
 def rank_failure(view: AttemptView, node_rank: int, exit: Exit) -> AttemptEnd:
-    """Returns the end that blames one rank's exit, with the last lines of that rank's log."""
+    """Describes the end of an attempt because one rank exited, with that rank's last log lines."""
     # A signal is counted as a shell reports it, so that `spec.exitCodes` can name 137 too.
     code = exit.code if exit.code >= 0 else 128 - exit.code
     killer = "OOMKilled" if exit.out_of_memory else _signal_name(exit.code)
@@ -176,7 +179,7 @@ def _place(view: AttemptView, node_rank: int) -> str:
 
 
 def _end(view: AttemptView, cause: Cause, message: str, node_rank: int | None = None) -> AttemptEnd:
-    """Returns an end of the attempt now, which names the member at `node_rank` if there is one."""
+    """Describes an attempt that ends now, and blames the worker at `node_rank` if one is given."""
     worker, pod = None, None
     if node_rank is not None and 0 <= node_rank < len(view.snapshot.members):
         worker, pod = view.attempt.worker_at(node_rank), view.snapshot.members[node_rank]

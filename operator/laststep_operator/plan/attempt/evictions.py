@@ -19,9 +19,10 @@ _REMEDIES = {
 
 
 def classify(snapshot: JobSnapshot, status: TrainingJobStatus, end: AttemptEnd) -> AttemptEnd:
-    """Returns `end`, turned into a failure if it repeats an eviction with no checkpoint between.
+    """Turns an attempt's end into a failure if a node-pressure eviction recurs without progress.
 
-    The first eviction is free, because another pod on the node may have caused it.
+    Progress means a checkpoint of a later step. The first eviction is not a failure, because
+    another pod on the node may have caused it.
     """
     if end.cause not in ("Preempted", "WorkerLost"):
         return end

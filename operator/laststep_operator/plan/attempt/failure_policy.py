@@ -1,4 +1,4 @@
-"""Holds the failure policy: which ends count as failures, the backoff, and when a job gives up.
+"""Holds the failure policy: which attempts count as failed, the backoff, and when a job gives up.
 
 `cause_of_exit` classifies an exit code, `blame_order` picks the rank to blame, and `after` applies
 an attempt's end to the job. The rule for repeated evictions is in `evictions`.
@@ -28,7 +28,7 @@ FAILURES = ("RankFailed", "Hung", "Fatal")
 
 
 def cause_of_exit(snapshot: JobSnapshot, code: int | None) -> Cause:
-    """Returns the cause for an exit code: `Fatal` or `FreeExit` if `spec.exitCodes` lists it."""
+    """Classifies an exit code: `Fatal` or `FreeExit` by `spec.exitCodes`, or else `RankFailed`."""
     codes = snapshot.job.spec.exit_codes
     return "Fatal" if code in codes.fatal else "FreeExit" if code in codes.free else "RankFailed"
 
@@ -46,8 +46,8 @@ def blame_order(exit: Exit) -> tuple[bool, bool, float]:
 def uncounted_crash(snapshot: JobSnapshot, status: TrainingJobStatus) -> Pod | None:
     """Returns a pod whose container has crashed between attempts, and must count as a failure.
 
-    Otherwise a container that cannot even start its launcher would be replaced for ever. A crash
-    is free while an elastic job has enough other pods.
+    Otherwise a container that cannot even start its launcher would be replaced for ever. A crash is
+    not counted while an elastic job has enough other pods.
     """
     if elastic.has_enough_pods(snapshot):
         return None

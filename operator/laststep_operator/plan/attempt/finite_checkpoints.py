@@ -30,7 +30,7 @@ def remedy(snapshot: JobSnapshot) -> str:
 
 
 def _checkpoints(snapshot: JobSnapshot) -> list[Commit]:
-    """Returns the job's committed checkpoints, newest first, once the attempt has listed them."""
+    """Returns the job's committed checkpoints, newest first, or none until they are listed."""
     checkpoint_state = snapshot.records.checkpoint_state
     return (
         snapshot.records.settled_history(checkpoint_state)

@@ -72,7 +72,7 @@ def decide(
 
 
 def _while_running(view: AttemptView) -> Attempt | Wait:
-    """Stops the ranks if a member is gone, a rank has failed or hung, or a request is overdue."""
+    """Begins to end the attempt if a member is gone, a rank failed or hung, or a save is late."""
     failures = view.failures()
     if view.gone or failures or view.hang:
         raised = bool(failures) and not view.gone and all(e.code > 0 for _, e in failures)
@@ -90,7 +90,7 @@ def _while_running(view: AttemptView) -> Attempt | Wait:
 
 
 def _deadline(view: AttemptView, request: Request) -> float | None:
-    """Returns when the attempt is ended without the request's save, or None if it never is."""
+    """Returns when the attempt stops waiting for a requested save, or None if there is no limit."""
     if request.reason == "stop":
         return request.since + view.snapshot.grace_seconds
     if request.end_cause == "Restarted" and not view.advancing:
@@ -105,7 +105,10 @@ def _begin_ending(view: AttemptView, **how: Any) -> Attempt:
 
 
 def _after_interruption(view: AttemptView, reason: Reason, since: float) -> AttemptEnd | Wait:
-    """Ends an attempt whose interrupting save was settled at `since`, once its ranks have left."""
+    """Ends an attempt whose ranks were asked to save and exit, after giving them time to clean up.
+
+    `since` is when that save was committed or failed.
+    """
     if reason != "preemption":  # The save may have taken its reason from a stop on the same step.
         withdrawn: Reason = "manual" if reason == "stop" else reason
         reason = view.request.reason if view.request else withdrawn
@@ -113,14 +116,14 @@ def _after_interruption(view: AttemptView, reason: Reason, since: float) -> Atte
     # `since` is by a worker's clock. If that is far ahead of ours, the wait is skipped.
     if 0 < left <= 2 * CLEAN_UP_SECONDS and not view.all_stopped():
         return Wait(left)
-    # The next attempt can take the missing checksums, and no time is lost on them.
+    # These restarts must be quick, and the next attempt can compute the missing checksums.
     hurried = reason in ("preemption", "resize")
     wait = None if hurried else _await_garbage_collection(view, since)
     return wait or ends.interruption(view, reason)
 
 
 def _after_signal(view: AttemptView) -> AttemptEnd | Attempt | Wait:
-    """Ends an attempt that was interrupted before its ranks passed the start barrier.
+    """Ends an attempt that had to stop before its ranks passed the start barrier.
 
     A script that never calls `laststep.join` gets the notice as a signal, and has the pod's grace
     period to save by its own means.
@@ -128,7 +131,7 @@ def _after_signal(view: AttemptView) -> AttemptEnd | Attempt | Wait:
     grace, request = view.snapshot.grace_seconds, view.request
     if view.all_stopped() or any(not view.has_stopped(node_rank) for node_rank in view.gone):
         return ends.interruption(view, request.reason if request else "preemption")
-    if request is None:  # The signalled pod has gone, and nothing else would keep the time.
+    if request is None:  # The signalled pod has gone, so no request is left to time the wait.
         return _begin_ending(view, linger_seconds=grace) if view.gone else Wait()
     left = request.since + grace - view.snapshot.now
     return Wait(left) if left > 0 else ends.interruption(view, request.reason)
@@ -137,7 +140,7 @@ def _after_signal(view: AttemptView) -> AttemptEnd | Attempt | Wait:
 def _while_ending(view: AttemptView) -> AttemptEnd | Wait:
     """Waits until every member has stopped or is lost, and then picks the cause of the end.
 
-    The causes are tried from the most to the least likely to have brought the others about: a
+    The causes are tried from the most to the least likely to have brought the others about: a save
     request, a SIGTERM, a lost worker, a crashed container, a hang, and last of all a rank's exit.
     """
     snapshot, attempt = view.snapshot, view.attempt

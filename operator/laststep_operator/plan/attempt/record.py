@@ -20,7 +20,7 @@ from laststep_store.schema.records import Attempt
 def start(
     snapshot: JobSnapshot, status: TrainingJobStatus, members: Mapping[int, Pod]
 ) -> list[Transaction]:
-    """Returns the write that starts the next attempt in `members`, the pods by worker number."""
+    """Returns the store write that starts the next attempt in `members`, the pods by worker."""
     spec, first = snapshot.job.spec, members[min(members)]
     launcher = snapshot.records.reports[first.uid].launcher
     assert launcher and first.ip
@@ -50,7 +50,8 @@ def update_policy(
         save_policy.policy(snapshot, status),
         # Ranks must agree on `every_steps`, so that changes only with a new attempt.
         every_steps=attempt.policy.every_steps,
-        # The watchdog has its own newer copy, and a rewrite would go to every worker.
+        # The watchdog has newer durations of its own, and each change of the record is sent to
+        # every worker.
         longest_seconds=attempt.policy.longest_seconds,
     )
     return write(snapshot, replace(attempt, policy=policy))
@@ -59,7 +60,7 @@ def update_policy(
 def end(
     snapshot: JobSnapshot, status: TrainingJobStatus, exit_code: int | None = None
 ) -> list[Transaction]:
-    """Returns the write that takes the attempt's token away and stops its ranks.
+    """Returns the store write that revokes the attempt's token and stops its ranks.
 
     `exit_code` is given once the whole job is over. The launchers then exit with that code.
     """

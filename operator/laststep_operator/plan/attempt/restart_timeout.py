@@ -27,13 +27,13 @@ def deadline(snapshot: JobSnapshot, request: Request) -> float | None:
 
 
 def _silent_since(snapshot: JobSnapshot, request: Request) -> float:
-    """Returns since when the ranks have been able to answer the request, and have not."""
+    """Returns since when the ranks could have saved for the request, and have not."""
     times, checkpoint_state = [request.since], snapshot.records.checkpoint_state
     if checkpoint_state and checkpoint_state.last:  # Even a save that failed was an answer.
         times.append(min(checkpoint_state.last.time, snapshot.now))
     for condition in map(snapshot.job.status.condition, ("StoreReachable", "Saving")):
         if condition and condition.reason in ("Unreachable", "SidecarAway"):
-            times.append(snapshot.now)  # The outage has ended in this very pass.
+            times.append(snapshot.now)  # The outage has ended since the last status write.
         elif condition:
             times.append(condition.last_transition_time.timestamp())
     return max(times)

@@ -16,7 +16,8 @@ MAX_SAVING_SHARE = 0.05
 ASSUMED_SECONDS_BETWEEN_LOSSES = 6 * 3600.0
 # However slow a save is, a job that does not get to one between two losses never advances.
 LEAST_SAVES_BETWEEN_LOSSES = 4
-# However quick a save is, it comes more often than this only if ten such intervals see a loss.
+# However quick a save is, the interval is shorter than this only if the job is expected to lose
+# steps within ten such intervals.
 USUAL_LEAST_SECONDS = 60.0
 # Intervals are rounded up to these, so that noise does not keep changing them.
 LADDER_SECONDS = (10, 15, 20, 30, 45, *(60 * m for m in (1, 2, 3, 5, 7, 10, 15, 20, 30, 45, 60)))
@@ -24,7 +25,7 @@ _CHOSEN_CAUSES = ("Suspended", "SpecChanged", "Resized", "Restarted", "DeadlineE
 
 
 def policy(snapshot: JobSnapshot, status: TrainingJobStatus) -> Policy:
-    """Returns the `Policy` that the attempt's record should pass to the sidecars."""
+    """Returns the job's settings for saves and timeouts, in the form that the sidecars read."""
     spec, checkpoint = snapshot.job.spec, snapshot.job.spec.checkpoint
     best = checkpoint.best if checkpoint else None
     rollback = checkpoint.rollback if checkpoint else None
@@ -66,9 +67,10 @@ def automatic_interval(
 ) -> tuple[float, str]:
     """Returns the seconds between saves for `every: auto`, and a phrase that explains them.
 
-    The interval is Young and Daly's optimum, sqrt(2 x stall of a save x time between losses). It is
-    lengthened if saves would take over 5% of the time, shortened if fewer than four would fit
-    between two losses, and rounded up to a value of `LADDER_SECONDS`.
+    The interval is Young and Daly's optimum, sqrt(2 x stall of a save x time between losses), where
+    a loss is an unplanned end of an attempt that costs steps. It is lengthened if saves would take
+    over 5% of the time, shortened if fewer than four would fit between two losses, and rounded up
+    to a value of `LADDER_SECONDS`.
     """
     expected = f"an unannounced loss is expected every {_roughly(seconds_between_losses)}"
     longest = seconds_between_losses / LEAST_SAVES_BETWEEN_LOSSES
@@ -103,10 +105,11 @@ def _has_begun_to_save(snapshot: JobSnapshot, status: TrainingJobStatus) -> bool
 
 
 def _seconds_between_losses(snapshot: JobSnapshot, status: TrainingJobStatus) -> float:
-    """Returns how long the job is expected to train between two ends that cost it steps.
+    """Returns how long the job is expected to train between two unplanned losses of steps.
 
-    That is the shortest of the means over its last loss, its last two, and so on. So it falls at
-    once when losses become frequent, and rises again with every second that passes without one.
+    That is the shortest of the mean times between losses, taken over the last loss, the last two,
+    and so on. So it falls at once when losses become frequent, and rises again with every second
+    that passes without one.
     """
     trained = progress.seconds_trained(snapshot, status) if status.phase == "Running" else 0.0
     means, losses = [], 0

@@ -27,7 +27,7 @@ class AttemptView:
             report.launcher if report.launcher and report.launcher.token == attempt.token else None
             for report in snapshot.reports
         ]
-        """Each member's launcher, or None where it has not reported on this attempt."""
+        """The status of each member's launcher, or None until it reports on this attempt."""
         self.exits = [
             (node_rank, exit)
             for node_rank, launcher in enumerate(self.launchers)
@@ -91,7 +91,7 @@ class AttemptView:
         return snapshot.is_on_dead_node(pod) and not self.advancing
 
     def _interrupting_save(self) -> Outcome | None:
-        """Returns the outcome of the save after which the ranks exit, once there is such a save."""
+        """Returns the result of the save that ends the attempt, or None until that save is over."""
         last = self.checkpoint_state.last
         # Ranks of an earlier release exit even if the save has failed.
         has_left = any(exit.code == INTERRUPTED_EXIT_CODE for _, exit in self.exits)

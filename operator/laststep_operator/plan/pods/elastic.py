@@ -22,7 +22,11 @@ def largest(spec: TrainingJobSpec, available: int) -> int | None:
 
 
 def within_reach(snapshot: JobSnapshot, spares: PodSet) -> int:
-    """Returns the size that a new attempt could have now, from staying members and warm spares."""
+    """Returns how many workers a new attempt could have now, or 0 if there are too few pods.
+
+    It counts the members that have no preemption notice, and the spares that are ready and have
+    imported the modules of `spec.preload`.
+    """
     staying = sum(not (pod and snapshot.is_leaving(pod)) for pod in snapshot.members)
     return largest(snapshot.job.spec, staying + len(spares.warm)) or 0
 
@@ -55,7 +59,8 @@ def start(
     size = largest(snapshot.job.spec, len(ready))
     if size is None or not absent:
         return ready[: size or 0], 0.0
-    # Survivors first: they are warm, and hold the checkpoint in memory.
+    # The last attempt's pods go first: they have done their imports, and hold the checkpoint in
+    # memory.
     former = set(snapshot.attempt.members if snapshot.attempt else ())
     ready.sort(key=lambda worker: workers.chosen[worker].uid not in former)
     survivors = {worker for worker, pod in workers.chosen.items() if pod.uid in former}
@@ -111,7 +116,7 @@ def growth_time(
         return moment(snapshot.now)
     if not status.next_resize_time:
         return moment(math.ceil(snapshot.now + _delay(snapshot)))
-    # The pods that the job began to wait with may have made way for others.
+    # The spares for which the delay began may have been replaced by newer ones since.
     oldest = min((spares.chosen[worker].started or 0 for worker in spares.warm), default=0)
     return max(status.next_resize_time, moment(min(oldest, snapshot.now) + _delay(snapshot)))
 

@@ -48,7 +48,7 @@ def open_places(snapshot: JobSnapshot, name: str) -> int | None:
 
 
 def release_unused(snapshot: JobSnapshot, status: TrainingJobStatus) -> list[Action]:
-    """Returns the actions that free the quota of groups, and pods, that the job no longer needs."""
+    """Returns the actions that free the quota of the job's unneeded pod groups and pods."""
     if status.phase == "Running":
         return []
     actions = abandoned([pod for pod in snapshot.all_pods if pod.uid not in snapshot.pods])
@@ -74,7 +74,7 @@ def release_unused(snapshot: JobSnapshot, status: TrainingJobStatus) -> list[Act
 
 
 def abandoned(pods: Sequence[Pod]) -> list[Action]:
-    """Returns deletions of a deleted job's Workloads, which make Kueue remove its finalizers."""
+    """Returns the actions that delete a deleted job's Kueue Workloads, so that its pods can go."""
     return [
         DeleteGroup(group)
         for group, members in _by_group(pods).items()
@@ -156,6 +156,6 @@ def _by_group(pods: Iterable[Pod]) -> dict[Group, list[Pod]]:
 
 
 def _group_name(snapshot: JobSnapshot, *serial: int) -> str:
-    """Returns a group name that depends only on the job, its revision and `serial`."""
+    """Returns a pod group's name, which depends only on the job, its pod spec and `serial`."""
     seed = f"{snapshot.job.uid}/{snapshot.job.spec.revision}/{serial}"
     return f"{snapshot.stem}-{hashlib.sha256(seed.encode()).hexdigest()[:8]}"

@@ -1,4 +1,4 @@
-"""Keeps the timers of a job that waits for nodes, for its fallback and for releasing idle pods.
+"""Keeps the timers for `spec.fallback` and `spec.placementTimeout` while a job waits for nodes.
 
 Two jobs that each hold half of what they need would wait for each other for ever. So a job gives up
 pods that have stood idle for `placementTimeout`, and asks again after a pause of random length.
@@ -17,7 +17,8 @@ from laststep_operator.plan.pods.pod_set import PodSet
 from laststep_operator.plan.snapshot import JobSnapshot, moment
 
 FIRST_PAUSE_SECONDS = 60.0
-# A pod that is refused again and again looks well for a moment each time.
+# A pod that kubelets keep refusing looks healthy for a moment each time that it is replaced, so one
+# that is younger than this does not reset the timer of `placementTimeout`.
 UNPROVEN_SECONDS = 30.0
 # How long a slow pod may keep ready ones idle: a few timeouts, and time for the largest images.
 SLOW_POD_TIMEOUTS = 4
@@ -54,10 +55,10 @@ def observe(snapshot: JobSnapshot, status: TrainingJobStatus, pods: PodSet) -> T
 def release_if_due(
     snapshot: JobSnapshot, status: TrainingJobStatus, pods: PodSet
 ) -> TrainingJobStatus | None:
-    """Returns the status with a pause begun, if `pods` have stood idle for `placementTimeout`.
+    """Makes a job give up its pods for a while, once they have stood idle for `placementTimeout`.
 
-    During the pause `pod_set` deletes the idle pods and creates none. Returns None if the job may
-    keep its pods.
+    Returns the status with `placement.retryTime` set, or None if the job may keep its pods. Until
+    that time `pod_set` deletes the idle pods and creates none.
     """
     wait, due = status.placement, placement_state.release_time(snapshot, status)
     if wait is None or due is None or snapshot.now < due:
@@ -73,14 +74,14 @@ def release_if_due(
 
 
 def settle(status: TrainingJobStatus) -> TrainingJobStatus:
-    """Returns the status without placement timers if the job is suspended or finished."""
+    """Clears the timers of a wait for nodes from the status of a suspended or finished job."""
     if status.placement and (status.phase == "Suspended" or status.completion_time):
         return _with_placement(status, Placement())
     return status
 
 
 def next_change(snapshot: JobSnapshot, status: TrainingJobStatus) -> float | None:
-    """Returns in how many seconds the next placement timer runs out, or None if none runs."""
+    """Returns in how many seconds the next timer in `status.placement` runs out, if any runs."""
     clocks = placement_state.fallback_time, placement_state.release_time, placement_state.retry_time
     left = [due - snapshot.now for clock in clocks if (due := clock(snapshot, status))]
     return min((seconds for seconds in left if seconds > 0), default=None)
@@ -89,7 +90,7 @@ def next_change(snapshot: JobSnapshot, status: TrainingJobStatus) -> float | Non
 def _waiting_since(snapshot: JobSnapshot, old: Placement, pods: PodSet) -> datetime | None:
     """Returns since when a pod has been unschedulable, which is the start of the fallback's timer.
 
-    The time is kept when the waiting pod is replaced, as it is after a release.
+    The time is kept when the waiting pod is replaced, as it is after `placementTimeout`.
     """
     absent = [pods.chosen.get(worker) for worker in pods.absent]
     if snapshot.job.spec.fallback is None or all(pod and pod.node for pod in absent):
@@ -135,12 +136,15 @@ def _is_overdue(snapshot: JobSnapshot, pod: Pod, idle_since: float) -> bool:
 
 
 def holding_nodes(pods: PodSet) -> list[Pod]:
-    """Returns the chosen pods that occupy a node."""
+    """Returns the pods of the set that are scheduled and have not ended, and so occupy a node."""
     return [pod for pod in pods.chosen.values() if pod.node and not pod.termination]
 
 
 def _is_handing_over(snapshot: JobSnapshot, running: bool) -> bool:
-    """Returns whether a member has a notice, in which case `handoverTimeout` limits the spares."""
+    """Returns whether a running attempt has a preemption notice.
+
+    Its spares then wait for `handoverTimeout` at most, so `placementTimeout` does not apply.
+    """
     return running and any(pod and snapshot.is_leaving(pod) for pod in snapshot.members)
 
 

@@ -28,9 +28,9 @@ def release_time(snapshot: JobSnapshot, status: TrainingJobStatus) -> float | No
 
 
 def retry_time(snapshot: JobSnapshot, status: TrainingJobStatus) -> float | None:
-    """Returns the end of the pause after a release of idle pods, or None outside such a pause.
+    """Returns when a job that gave up its idle pods may create pods again, or None if it may now.
 
-    During the pause the job keeps no pods but the members of a running attempt.
+    Until then the job keeps no pods but the members of a running attempt.
     """
     wait = status.placement
     # A pause for spares does not apply to the workers of the next attempt, nor the reverse.

@@ -26,7 +26,7 @@ UNSCHEDULED_SECONDS = 20.0
 
 @dataclass
 class PodSet:
-    """The pods for a set of worker numbers, and the actions that complete that set."""
+    """The pods to keep, create and delete so that each wanted worker has one usable pod."""
 
     chosen: dict[int, Pod] = field(default_factory=dict)
     """The existing pod that is kept for each worker number."""
@@ -49,7 +49,7 @@ def workers(snapshot: JobSnapshot, status: TrainingJobStatus) -> PodSet:
 def spares(
     snapshot: JobSnapshot, status: TrainingJobStatus, attempt: Attempt, handover: bool
 ) -> PodSet:
-    """Returns the pods to keep beside a running attempt, for missing workers and leaving ones.
+    """Returns the spare pods of a running attempt, for workers that are missing or have a notice.
 
     `handover` says whether a member with a notice gets its replacement while it still trains.
     """
@@ -87,7 +87,7 @@ def _worker_numbers(snapshot: JobSnapshot) -> list[int]:
 
 
 def _without_pods(snapshot: JobSnapshot, wanted: Sequence[int], pods: Iterable[Pod]) -> PodSet:
-    """Returns a set that deletes `pods` and creates none, for the pause after a release."""
+    """Returns a set that deletes `pods` and creates none, as is due after `placementTimeout`."""
     delete = [snapshot.deletion(pod) for pod in pods if not pod.deleting]
     return PodSet(delete=delete, absent=list(wanted))
 
@@ -105,10 +105,10 @@ def _assign_pods(
 
     - A pod that ended just after it was created keeps its place for a while (`crashed_seconds` if
       it crashed), so that replacements are not made in a tight loop.
-    - A silent member is neither kept nor deleted, since it may still answer. It gets a replacement.
+    - A member whose sidecar does not respond gets a replacement, but may still answer.
 
     New pods must not use nodes that are dead or have a notice. They avoid, if they can, the nodes
-    on which ranks keep failing, a pod was rejected, or a member is silent.
+    on which ranks keep failing, a pod was rejected, or a member does not respond.
     """
     result, open_places = PodSet(), set(wanted)
     excluded, failing = _excluded_nodes(snapshot, status), _failing_nodes(status)
@@ -187,10 +187,10 @@ def _is_usable(
 
 
 def _is_current(snapshot: JobSnapshot, pod: Pod, group: str, falling_back: bool) -> bool:
-    """Returns whether a pod has the group and the fallback rule that a new pod would get.
+    """Returns whether a pod has the pod group and the `spec.fallback` that a new pod would get.
 
-    A scheduled pod is not replaced for its fallback rule, and a pod that may use the fallback keeps
-    that right.
+    The fallback does not matter for a pod that is already scheduled, and a pod that may use the
+    fallback's nodes keeps that right.
     """
     if pod.group and pod.group.name != group:
         return False
@@ -236,7 +236,7 @@ def _is_warming(snapshot: JobSnapshot, pod: Pod) -> bool:
 
 
 def _excluded_nodes(snapshot: JobSnapshot, status: TrainingJobStatus) -> frozenset[str]:
-    """Returns the nodes that new pods must rule out by name, because they are dead or leaving.
+    """Returns the nodes that new pods must rule out by name, as they are dead or have a notice.
 
     The set is kept small, because Karpenter provisions nothing for a pod that excludes a node by
     name.
@@ -277,7 +277,7 @@ def _failing_nodes(status: TrainingJobStatus) -> dict[str, float]:
 def _pod_name(
     snapshot: JobSnapshot, status: TrainingJobStatus, worker: int, taken: set[str]
 ) -> str:
-    """Returns an unused pod name, which is the same in every plan until that pod is seen."""
+    """Returns an unused pod name, which is deterministic so that a retry makes no second pod."""
     for serial in itertools.count():
         seed = f"{snapshot.job.uid}/{status.attempts}/{status.failures}/{worker}/{serial}"
         name = f"{snapshot.stem}-{worker}-{hashlib.sha256(seed.encode()).hexdigest()[:5]}"

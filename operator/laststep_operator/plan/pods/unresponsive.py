@@ -1,6 +1,6 @@
-"""Finds the members that have probably died with their node, before that is certain.
+"""Finds an ending attempt's pods that have probably died with their node, before that is certain.
 
-A replacement is started for each at once. The silent pod stays too, and keeps its place if it
+A replacement is started for each at once. The unresponsive pod stays too, and keeps its place if it
 answers before the replacement is ready.
 """
 
@@ -34,7 +34,7 @@ def silent_members(snapshot: JobSnapshot) -> list[Pod]:
 
 
 def seconds_to_answer(snapshot: JobSnapshot) -> float | None:
-    """Returns how much longer an ending attempt's members have before they count as silent."""
+    """Returns how long an ending attempt's sidecars have left to show that they are alive."""
     attempt = snapshot.attempt
     if (
         attempt is None

@@ -19,10 +19,10 @@ from laststep_store.schema.records import Request
 
 
 def deletion(snapshot: JobSnapshot, status: TrainingJobStatus) -> DeletePod | None:
-    """Returns the pod deletion that a pending drill calls for, or None if there is no valid one.
+    """Returns the pod deletion that `laststep preempt` asks for, or None if no valid one is due.
 
-    The annotation holds a pod's name and, optionally, the length of the notice. It names a pod
-    rather than a worker, so that it cannot hit the replacement too.
+    The command's annotation holds a pod's name and, optionally, the length of the notice. It names
+    a pod rather than a worker, so that it cannot hit the replacement too.
     """
     if (command := _pending_command(snapshot, status)) is None:
         return None
@@ -37,7 +37,7 @@ def deletion(snapshot: JobSnapshot, status: TrainingJobStatus) -> DeletePod | No
 
 
 def save_request(snapshot: JobSnapshot, status: TrainingJobStatus) -> Request | None:
-    """Returns the request for the save that precedes a drill, until that save is committed."""
+    """Returns the request for the save that precedes a fire drill, until that save is committed."""
     action, attempt = deletion(snapshot, status), snapshot.attempt
     if not (action and attempt and snapshot.path and status.phase == "Running"):
         return None
@@ -50,7 +50,7 @@ def save_request(snapshot: JobSnapshot, status: TrainingJobStatus) -> Request | 
 
 
 def carry_out(snapshot: JobSnapshot, result: Plan) -> None:
-    """Adds a pending drill's pod deletion and Event to the plan, once the job has saved."""
+    """Adds a fire drill's pod deletion and Event to the plan, once the job has saved."""
     if (command := _pending_command(snapshot, snapshot.job.status)) is None:
         return
     if save_request(snapshot, result.status):

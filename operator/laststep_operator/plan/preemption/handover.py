@@ -1,7 +1,8 @@
-"""Finds the events that move a handover on, and so decides how long a job trains after a notice.
+"""Decides how long a job trains on after a preemption notice, while its replacement pods start.
 
-The states and transitions are in `laststep_store.schema.handover`. The job saves as soon as the
-notice arrives, so the steps before the notice do not depend on what is decided here.
+This module finds the events for the handover's state machine, which is in
+`laststep_store.schema.handover`. The job saves as soon as the notice arrives, so the steps before
+the notice do not depend on what is decided here.
 """
 
 import math
@@ -50,7 +51,7 @@ def next_request(
     spec_changed: bool,
     attempt_ending: bool,
 ) -> Request | None:
-    """Advances the handover, and returns the notice's request as the store should now hold it.
+    """Returns the save request for the members' notices, with the handover's next state in it.
 
     Args:
         snapshot: The job and its surroundings.
@@ -83,7 +84,10 @@ def _reasons_to_switch(snapshot: JobSnapshot, notice: Request, spares: PodSet) -
 
 
 def _with_switch_time(snapshot: JobSnapshot, notice: Request) -> Request:
-    """Returns the request with its latest switch time, and the pods whose SIGTERM that covers."""
+    """Returns the request with the time at which the handover ends, even with no replacement.
+
+    The request also lists the terminating pods, whose SIGTERM that time already allows for.
+    """
     terminating = tuple(
         pod.uid
         for pod in snapshot.members
@@ -93,7 +97,7 @@ def _with_switch_time(snapshot: JobSnapshot, notice: Request) -> Request:
 
 
 def _seconds_to_save(snapshot: JobSnapshot) -> float:
-    """Returns how long before a notice's deadline the switch must begin, to commit in time."""
+    """Returns how long before a notice's deadline a handover's last save must be requested."""
     # The handover's first save may still be under way, and does not give way to the second.
     needed = 2 * (snapshot.step_seconds or 0.0) + 2 * (
         snapshot.records.save_metrics.last_save_seconds or 0.0
@@ -102,11 +106,11 @@ def _seconds_to_save(snapshot: JobSnapshot) -> float:
 
 
 def _latest_switch(snapshot: JobSnapshot, notice: Request) -> float:
-    """Returns the time at which the job switches even if no replacement is ready."""
+    """Returns when a job under a notice must save and stop, even if no replacement pod is ready."""
     assert notice.deadline is not None
     margin = _seconds_to_save(snapshot)
     if snapshot.records.save_metrics.last_save_seconds is None:
-        # The first save will tell. Until it has, keep half of the notice for the second.
+        # No save has been timed yet, so half of the notice is kept for the handover's last save.
         margin = max(margin, (notice.deadline - notice.since) / 2)
     timeout = values.seconds(snapshot.job.spec.handover_timeout)
     # The margin is in whole seconds, so that not every new measurement causes a write.
@@ -114,6 +118,6 @@ def _latest_switch(snapshot: JobSnapshot, notice: Request) -> float:
 
 
 def _is_in_the_way(snapshot: JobSnapshot, spares: PodSet) -> bool:
-    """Returns whether a leaving pod holds the quota or the volume that its replacement needs."""
+    """Returns whether a preempted pod holds the quota or the volume that its replacement needs."""
     refused = snapshot.job.refused_by_quota and bool(spares.create)
     return refused or any(pod.waits_for_volume for pod in spares.chosen.values())

@@ -29,7 +29,10 @@ _RESTART_MESSAGE = "a restart was asked for"
 def wanted(
     snapshot: JobSnapshot, status: TrainingJobStatus, attempt: Attempt, spares: PodSet
 ) -> dict[str, Request | None]:
-    """Returns the request that each slot should hold now, with None for an empty slot."""
+    """Returns the save request of each kind that the store should now hold, or None for none.
+
+    The keys name the kinds, such as `notice`, `hint` and `spec`.
+    """
     change, is_ending = _spec_change(snapshot, status, attempt), is_irrevocable(snapshot)
     notice = handover.next_request(
         snapshot,
@@ -54,7 +57,10 @@ def wanted(
 
 
 def is_irrevocable(snapshot: JobSnapshot) -> bool:
-    """Returns whether it is too late to withdraw a request, unless the save for it fails."""
+    """Returns whether the attempt is bound to end, so that no save request can be withdrawn.
+
+    That can change again only if the save for the request fails.
+    """
     rounds = snapshot.records.rounds
     is_decided = rounds is not None and rounds.interruption is not None
     has_lost_a_member = any(pod is None or pod.termination for pod in snapshot.members)
@@ -63,7 +69,7 @@ def is_irrevocable(snapshot: JobSnapshot) -> bool:
 
 
 def relays(snapshot: JobSnapshot, requests: dict[str, Request | None]) -> list[Transaction]:
-    """Returns the write that makes the store's slots match `requests`, if they differ."""
+    """Returns the write that makes the store's save requests match `requests`, if they differ."""
     transaction = snapshot.records.transaction().unchanged(keys.ATTEMPT)
     for slot, request in requests.items():
         name = keys.REQUESTS + slot
@@ -81,7 +87,7 @@ def interruption(requests: dict[str, Request | None]) -> Request | None:
 
 
 def _stored(snapshot: JobSnapshot, attempt: Attempt, slot: str) -> Request | None:
-    """Returns the request that the store holds in a slot, if it was made for this attempt."""
+    """Returns the stored save request of the kind `slot`, if it was made for this attempt."""
     request = snapshot.records.requests.get(slot)
     return request if request and request.token == attempt.token else None
 
@@ -99,10 +105,10 @@ def _member_notices(snapshot: JobSnapshot) -> Iterator[tuple[int, str, Notice]]:
 
 
 def _notice(snapshot: JobSnapshot, attempt: Attempt) -> Request | None:
-    """Returns the one request for all of the members' notices, with their earliest deadline.
+    """Returns the one save request for all of the members' notices, with their earliest deadline.
 
-    A stored request keeps its id and its start time, and new notices are added to it. Whether it
-    interrupts is decided afterwards, by `handover`.
+    A stored request keeps its id and its start time, and new notices are added to it. Whether the
+    ranks exit after the save is decided afterwards, by `handover`.
     """
     notices = [each for each in _member_notices(snapshot) if not each[2].hint]
     if not notices:
@@ -130,7 +136,7 @@ def _notice(snapshot: JobSnapshot, attempt: Attempt) -> Request | None:
 
 
 def _is_withdrawn(snapshot: JobSnapshot, request: Request, noticed: Container[int]) -> bool:
-    """Returns whether the member whose deadline a handover goes by has no notice any more."""
+    """Returns whether the notice that set a handover's deadline has been withdrawn."""
     if request.interrupts or request.worker is None or request.worker in noticed:
         return False
     pod = snapshot.members[request.worker]
@@ -147,7 +153,7 @@ def _further_notice(snapshot: JobSnapshot, notice: Request) -> Request | None:
 
 
 def _hint(snapshot: JobSnapshot) -> Request | None:
-    """Returns the request for the members' hints, or None if they have none.
+    """Returns the save request for the members' hints, or None if they have none.
 
     The request has no token and outlives attempts, so a hint that stays causes only one save.
     """
@@ -163,7 +169,7 @@ def _hint(snapshot: JobSnapshot) -> Request | None:
 def _spec_change(
     snapshot: JobSnapshot, status: TrainingJobStatus, attempt: Attempt
 ) -> Request | None:
-    """Returns the interrupting request for a change of the spec, a restart or a rollback."""
+    """Returns the request to save and exit for a change of the spec, a restart or a rollback."""
     if (change := _first_change(snapshot, status, attempt)) is None:
         return None
     reason, end_cause, text = change
@@ -176,7 +182,10 @@ def _spec_change(
 def _first_change(
     snapshot: JobSnapshot, status: TrainingJobStatus, attempt: Attempt
 ) -> tuple[Reason, EndCause, str] | None:
-    """Returns the save's reason, the end's cause and a message, if the job must restart."""
+    """Returns why the attempt must save and end, other than for a notice, or None if it need not.
+
+    The result is the reason of the save, the cause of the attempt's end, and a message for users.
+    """
     spec = snapshot.job.spec
     if spec.suspend:
         return "suspend", "Suspended", "the job is being suspended"
@@ -198,7 +207,7 @@ def _first_change(
 
 
 def _upgraded(request: Request | None) -> Request | None:
-    """Returns a stored request with its `end_cause`, which an earlier release did not write.
+    """Returns a stored save request with `end_cause` filled in, if an earlier release left it out.
 
     That release marked a restart only by its message. Every other cause follows from the reason.
     """

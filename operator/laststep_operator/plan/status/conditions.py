@@ -66,9 +66,9 @@ def with_store_condition(snapshot: JobSnapshot, status: TrainingJobStatus) -> Tr
 def with_release(
     snapshot: JobSnapshot, before: TrainingJobStatus, status: TrainingJobStatus, pods: PodSet
 ) -> TrainingJobStatus:
-    """Returns `status`, in which the job has just released its idle pods, with `CapacityReleased`.
+    """Sets the condition `CapacityReleased` in `status`, for a job that just gave up its idle pods.
 
-    `before` is the status from before the release, which shows what the pods were waiting for.
+    `before` is the status from before it gave them up, which shows what the pods were waiting for.
     """
     wait = status.placement
     assert wait and wait.retry_time
@@ -85,7 +85,7 @@ def with_release(
 
 
 def with_pause_over(snapshot: JobSnapshot, status: TrainingJobStatus) -> TrainingJobStatus:
-    """Returns the status with `CapacityReleased` false, once the pause after a release is over."""
+    """Returns the status with `CapacityReleased` false, once the job may create pods again."""
     released = status.condition(RELEASED)
     if released and released.status == "True" and not placement_state.retry_time(snapshot, status):
         return with_condition(status, snapshot.now, RELEASED, False, "PauseOver")
@@ -168,7 +168,7 @@ def _with_rollback(snapshot: JobSnapshot, status: TrainingJobStatus) -> Training
 def notice_needed(step_seconds: float, save_metrics: SaveMetrics) -> float:
     """Returns the seconds from a notice to its committed checkpoint: two steps, and one save.
 
-    A timed save that is under way gives way to that one, but only after its stall.
+    It also allows for the time that a timed save which is under way may still block training.
     """
     return (
         2 * step_seconds

@@ -17,7 +17,7 @@ FURTHER_REPORTS = 2
 
 
 def observe(snapshot: JobSnapshot, status: TrainingJobStatus) -> TrainingJobStatus:
-    """Returns the status with its `Finite` condition, which first appears when it turns false."""
+    """Returns the status with the condition `Finite`, which is absent until training diverges."""
     checkpoint_state = snapshot.records.checkpoint_state
     if not (
         status.phase == "Running"

@@ -20,7 +20,7 @@ _NORMAL_CAUSES = ("Preempted", "Suspended", "SpecChanged", "Resized", "Restarted
 def events(
     snapshot: JobSnapshot, status: TrainingJobStatus, requests: Mapping[str, Request | None]
 ) -> Iterator[Event]:
-    """Yields the Events for the job's current attempt, its latest end and its phase."""
+    """Yields the Events for the current attempt, the last attempt's end and the job's phase."""
     attempt = snapshot.attempt
     if attempt and attempt.members and attempt.number == status.attempts:
         yield from _of_attempt(snapshot, attempt, requests)
@@ -46,7 +46,7 @@ def events(
 
 
 def placement_events(snapshot: JobSnapshot, status: TrainingJobStatus) -> Iterator[Event]:
-    """Yields the Events of a job that releases idle pods, falls back, or is ignored by Kueue."""
+    """Yields the Events for giving up idle pods, using `spec.fallback`, or Kueue ignoring a job."""
     if (until := placement_state.retry_time(snapshot, status)) and (
         released := status.condition(RELEASED)
     ):

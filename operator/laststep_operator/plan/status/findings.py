@@ -1,6 +1,6 @@
 """Keeps in the status what resumed ranks have found: edits of the script, and inexact resumes.
 
-A report is gone with its attempt, so only the status remembers a finding to the job's end.
+A sidecar's report lasts only for one attempt, so only the status keeps them to the job's end.
 """
 
 from collections.abc import Iterator
@@ -61,7 +61,8 @@ def _edits(snapshot: JobSnapshot, attempt: int, known: list[ScriptEdit]) -> list
         for each in distinct_edits(reported)
         if _fits(each.item, each.message) and (each.item, each.message) not in seen
     ]
-    # An attempt's edits push out only those of earlier attempts, or the status would never rest.
+    # An attempt's edits push out only those of earlier attempts. Otherwise the ones that were
+    # pushed out would come back as new, and the status would change for ever.
     free = max(MAX_FINDINGS - sum(each.attempt == attempt for each in known), 0)
     return [*known, *new[:free]][-MAX_FINDINGS:]
 
@@ -86,6 +87,9 @@ def _differences(
 
 
 def _fits(item: str, message: str, *counts: int) -> bool:
-    """Returns whether a finding is small enough for the status. A tenant can store anything."""
+    """Returns whether a reported edit or resume difference is small enough for the status.
+
+    It comes from the store, to which a job's pods can write anything.
+    """
     is_short = len(item) <= MAX_ITEM_LENGTH and len(message) <= MAX_FINDING_LENGTH
     return is_short and all(0 <= count < _MAX_COUNT for count in counts)

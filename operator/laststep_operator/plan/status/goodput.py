@@ -14,7 +14,8 @@ from laststep_operator.api.status.totals import CountedProgress, Goodput, Part
 from laststep_operator.plan import progress
 from laststep_operator.plan.snapshot import JobSnapshot
 
-# Ranks that take longer to join, in a job that has never counted a step, are taken never to.
+# In a job that has never counted a step, a script that takes longer than this to call `join` is
+# assumed never to call it.
 LONGEST_START_SECONDS = 600.0
 
 
@@ -37,7 +38,7 @@ def observe(snapshot: JobSnapshot, status: TrainingJobStatus) -> TrainingJobStat
 
 
 def new_end(snapshot: JobSnapshot, status: TrainingJobStatus) -> AttemptEnd | None:
-    """Returns the attempt's end that this plan has added to the history, if it added one."""
+    """Returns the entry that this reconcile has added to `status.history`, if it added one."""
     # An earlier end may have had its lost steps corrected, which does not make it a new one.
     last = status.history[-1] if status.history else None
     is_new = last is not None and not last.steps_recovered
@@ -45,7 +46,7 @@ def new_end(snapshot: JobSnapshot, status: TrainingJobStatus) -> AttemptEnd | No
 
 
 def _between_attempts(snapshot: JobSnapshot, status: TrainingJobStatus) -> Part | None:
-    """Returns the goodput part for a job with no running attempt, or None if it is finished."""
+    """Returns whether a job with no attempt is suspended, starting or waiting, or None if over."""
     if status.completion_time:
         return None
     if status.phase == "Suspended":
@@ -63,9 +64,10 @@ def _between_attempts(snapshot: JobSnapshot, status: TrainingJobStatus) -> Part 
 
 
 class _Accounting:
-    """Adds the time since `goodput.until` to the parts of one job's goodput.
+    """Divides the time since `goodput.until` among a job's activities, such as waiting or training.
 
-    A `horizon` in its methods is the time beyond which nothing may be counted.
+    A `Part` is one such activity. A `horizon` in the methods is the time beyond which nothing may
+    be counted.
     """
 
     def __init__(self, snapshot: JobSnapshot, status: TrainingJobStatus) -> None:
@@ -79,7 +81,7 @@ class _Accounting:
         )
 
     def switch_to(self, part: Part | None) -> None:
-        """Counts the time until now to the current part, and makes `part` the current one."""
+        """Adds the time until now to the current activity, and makes `part` the current one."""
         if part != self.goodput.current:
             self._count_until(self.goodput.current or "suspended", self._snapshot.now)
             self._set(current=part)
@@ -135,7 +137,7 @@ class _Accounting:
             lead_up: Part = "restoring" if goodput.current == "restoring" else "starting"
             self._count_until(lead_up, horizon - restore - stall - stepping)
         repeated = stepping * _share_repeated(booked.step, totals.step, goodput.furthest_step)
-        # The ranks' clocks may run ahead of ours, and it is training that gives way.
+        # The ranks' clocks may run ahead of ours. Training is counted last, so it is what is cut.
         self._count("restoring" if self._resumes else "starting", restore, horizon)
         self._count("save_stall", stall, horizon)
         self._count("repeated_work", repeated, horizon)
@@ -145,7 +147,7 @@ class _Accounting:
         self._set(booked=totals, current="restoring" if loading else current)
 
     def _last_interval(self) -> Part:
-        """Returns the part for the time between the ranks' last measurement and their exit."""
+        """Returns the activity for the time from the ranks' last measurement to their exit."""
         current, checkpoint_state = (
             self.goodput.current or "waiting",
             self._snapshot.records.checkpoint_state,

@@ -1,7 +1,8 @@
 """Corrects the count of lost steps when an attempt resumes a save that nobody had committed.
 
 When an attempt ends, its steps after the last commit count as lost. If all its ranks had begun
-another save, the next attempt may find that one whole. Until then those steps are `unconfirmed`.
+another save, the next attempt may find it complete. Until then, `stepsUnconfirmed` counts those
+steps.
 """
 
 from collections.abc import Iterator
@@ -54,7 +55,7 @@ def events(snapshot: JobSnapshot, status: TrainingJobStatus) -> Iterator[Event]:
 
 
 def _corrected(status: TrainingJobStatus, end: AttemptEnd, resumed: int) -> TrainingJobStatus:
-    """Returns the status in which `end` has lost only the steps after the step `resumed`."""
+    """Returns the status with an attempt's lost steps cut to those after the step `resumed`."""
     lost = max(end.step - resumed, 0)
     recovered = end.steps_lost - lost
     true_end = end.model_copy(

@@ -20,11 +20,11 @@ class _Purpose:
     """The reason for which a job needs a save before it can go on."""
 
     key: str
-    """A string that identifies this need, so that its Event is emitted once."""
+    """A string that identifies the awaited save, so that its Event is emitted once."""
     text: str
     """A phrase that completes "waiting for ..."."""
     command: str | None = None
-    """The command whose `--force` does without the save, if there is one."""
+    """The `laststep` subcommand whose `--force` lets the job go on without the save, if any."""
 
 
 def of_running_job(

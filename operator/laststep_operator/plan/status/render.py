@@ -53,8 +53,8 @@ def describe(
 ) -> TrainingJobStatus:
     """Returns the status with the fields and conditions that follow from this plan's decisions.
 
-    `requests` are the save requests by slot, and `was_finished` says whether the job had
-    succeeded or failed before this plan.
+    `requests` are the save requests by kind, and `was_finished` says whether the job had succeeded
+    or failed before this plan.
     """
     status = conditions.with_pause_over(snapshot, _with_size(snapshot, status))
     # The totals count from `goodput.booked`, which `goodput.observe` then moves on.
@@ -76,9 +76,13 @@ def collect_events(
     requests: Mapping[str, Request | None],
     was_finished: bool,
 ) -> list[Event]:
-    """Returns the Events for a completed status. The other arguments are those of `describe`."""
+    """Returns the job's Kubernetes Events, given the status that `describe` has returned.
+
+    The other arguments are the same as for `describe`.
+    """
     if was_finished:
-        # A finding can arrive after the job's end, and is then still worth its Event.
+        # A script edit or a resume difference can be reported after the job's end, and is then
+        # still worth its Event.
         return list(findings.events(status)) if status != snapshot.job.status else []
     return [
         *events.events(snapshot, status, requests),

@@ -1,7 +1,7 @@
 """Finds the straggler, the rank that slows all others, from how long each rank works on a step.
 
-The threshold for naming a rank is well above that for clearing it, since every change of the status
-is a write.
+A rank must be much slower to become the straggler than to stay it, since every change of the status
+is a write to the API server.
 """
 
 import statistics
@@ -19,7 +19,8 @@ CLEARED_BELOW = 0.05
 # A smaller delay is not worth a look: as a share of the whole step, and in seconds.
 LEAST_SHARE_OF_STEP = 0.05
 LEAST_SECONDS = 0.005
-# The percentage follows only a change of this many points, and of this share of itself.
+# The percentage in the status is updated only if it moves by this many points, and by this share of
+# its value.
 RESTATED_FROM_POINTS, RESTATED_FROM_SHARE = 10, 0.25
 _CREDIBLE_SECONDS = (1e-6, 1e6)
 _MAX_PERCENT = 100_000
@@ -54,7 +55,8 @@ def judge(ranks: Sequence[Work], named: tuple[int, int] | None) -> tuple[int, in
     usual = statistics.median_low(work.median_seconds for work in ranks)
     if current and current.median_seconds < (1 + CLEARED_BELOW) * usual:
         current = None
-    # Slow in three steps of four. If all ranks slow down, their medians show it before that.
+    # The lower quartile rises only for a rank that is slow in three steps of four. If all ranks
+    # slow down, their medians rise sooner, so none is blamed.
     slowest = max(ranks, key=lambda work: work.lower_quartile_seconds)
     lead = slowest.lower_quartile_seconds - (current.median_seconds if current else usual)
     step = statistics.median_low(work.step_seconds for work in ranks)
@@ -86,7 +88,7 @@ def _percent(work: Work, usual: float) -> int:
 
 
 def _credible_work(snapshot: JobSnapshot, attempt: Attempt) -> Iterator[Work]:
-    """Yields the ranks' step timings that are plausible, because a tenant can store anything."""
+    """Yields the ranks' step timings that are plausible, since a job's pods can report anything."""
     least, most = _CREDIBLE_SECONDS
     for node_rank, report in enumerate(snapshot.reports):
         for work in report.measures.work[: attempt.ranks_per_worker]:

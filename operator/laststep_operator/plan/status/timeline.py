@@ -60,7 +60,8 @@ def _attempts(snapshot: JobSnapshot, status: TrainingJobStatus, lines: list[str]
     if not span.training and any(report.step is not None for report in snapshot.reports):
         span = span._replace(training=now)
     if status.phase != "Running":
-        # The last, since containers that crashed before it began have its number too.
+        # The latest entry counts, since containers that crashed before the attempt began are
+        # recorded under its number too.
         end = next((each for each in reversed(status.history) if each.attempt == number), None)
         cause, lost = (end.cause, end.steps_lost) if end else (status.phase, 0)
         span = span._replace(end=now, steps_lost=lost, cause=cause)
@@ -70,7 +71,7 @@ def _attempts(snapshot: JobSnapshot, status: TrainingJobStatus, lines: list[str]
 
 
 def _merge_shortest(spans: list[Span]) -> list[Span]:
-    """Returns the spans with the two neighbours that cover the least time merged into one."""
+    """Merges the two neighbouring attempt entries of a timeline that cover the least time."""
     if len(spans) < 2:
         return spans
     at = min(range(len(spans) - 1), key=lambda i: spans[i + 1].end - spans[i].start)
@@ -184,5 +185,5 @@ def _thinned(
 
 
 def _within(seconds: float, most: float) -> float:
-    """Returns `seconds` clamped between 0 and `most`, because a tenant can store any number."""
+    """Returns `seconds` clamped between 0 and `most`, since a job's pods can report any number."""
     return round(min(max(seconds, 0.0), most), 2) if math.isfinite(seconds) else 0.0

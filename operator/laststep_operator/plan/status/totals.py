@@ -25,7 +25,8 @@ def observe(
 ) -> TrainingJobStatus:
     """Returns the status with lost steps, hangs, notices, restores and energy added to its totals.
 
-    It must run before `goodput.observe`. `requests` is empty if no attempt was supervised.
+    It must run before `goodput.observe`. `requests` has the save requests, and is empty if no
+    attempt was running.
     """
     end, totals = goodput.new_end(snapshot, status), status.totals
     if end:
@@ -44,7 +45,7 @@ def observe(
 def _with_notice(
     snapshot: JobSnapshot, totals: Totals, notice: Request | None, end: AttemptEnd | None
 ) -> Totals:
-    """Returns the totals with a new notice opened, or with the open notice's outcome counted.
+    """Returns the totals with a new notice marked as pending, or a pending one's outcome counted.
 
     Notices that overlap in time count as one, with the source of the first.
     """
@@ -69,7 +70,7 @@ def _with_notice(
 
 
 def _outcome(snapshot: JobSnapshot, end: AttemptEnd | None) -> NoticeOutcome:
-    """Returns how a notice turned out, given the attempt's end, or None if the attempt goes on."""
+    """Returns how a preemption notice turned out. `end` is None if the attempt goes on."""
     if end is None:
         return "withdrawn"
     if snapshot.records.rounds and snapshot.records.rounds.gate == "dismissed":
@@ -82,7 +83,8 @@ def _margin(snapshot: JobSnapshot, notice: Request | None) -> float | None:
     checkpoint_state = snapshot.records.checkpoint_state
     if not (checkpoint_state and notice and notice.deadline):
         return None
-    # An earlier commit was for an earlier notice, unless the sidecars answered a SIGTERM before us.
+    # A commit from before the request was for an earlier notice, unless the sidecars saved on a
+    # SIGTERM before the operator saw the notice.
     commits = [
         outcome.time
         for outcome in checkpoint_state.outcomes

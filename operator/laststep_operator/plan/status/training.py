@@ -81,7 +81,7 @@ def _checkpoint(snapshot: JobSnapshot, commit: Commit) -> CheckpointStatus:
 
 
 def _bounded(numbers: dict[str, Any], most: int) -> dict[str, Any]:
-    """Returns up to `most` finite values with short names, because a tenant can store anything."""
+    """Returns up to `most` finite values with short names, since pods can report anything."""
     usable = (
         (name, value)
         for name, value in numbers.items()
