@@ -1,4 +1,4 @@
-"""Carries out a `Plan`. The order of its steps, and what a failed step means, are only here.
+"""Carries out a `Plan`. Only this module orders the plan's writes and handles their failures.
 
 The operator, `laststep run`, the simulator and the plan's tests each supply a `Backend`. This
 module awaits nothing but the backend and does not use asyncio, so a test can step it by hand.
@@ -16,7 +16,7 @@ from laststep_store.kv.interface import StoreUnavailable
 from laststep_store.schema.record_cache import Transaction
 
 RETRY_SECONDS = 1.0
-"""How soon a job is reconciled again after a write to the store was not made."""
+"""How soon a job is reconciled again after a write to the store has failed."""
 CONFLICT_RETRY_SECONDS = 0.05
 """How soon a job is reconciled again after its status met a resource version conflict."""
 
@@ -50,7 +50,7 @@ class ActionBackend(ABC):
 
     @abstractmethod
     async def commit(self, transaction: Transaction) -> bool:
-        """Commits a transaction to the store, and returns whether its guards held."""
+        """Commits a transaction to the store, and returns whether its preconditions held."""
 
     @abstractmethod
     async def apply(self, actions: Sequence[Action], pod_spec: TrainingJobSpec | None) -> Result:
@@ -64,7 +64,7 @@ class Backend(ActionBackend):
     """An `ActionBackend` that also holds the job's status and its events."""
 
     async def refine(self, plan: Plan) -> Plan | None:
-        """Looks up what no cache holds, such as `Plan.suspect_nodes`, and plans again with that.
+        """Fetches facts that are not cached, such as kubelets' heartbeats, and plans again.
 
         Returns the same plan if there was nothing to look up, and `None` if the job is now gone.
         """
@@ -118,10 +118,10 @@ async def run_actions(
 ) -> Result:
     """Takes actions in order, and returns when to reconcile the job again.
 
-    A transaction whose guards fail shows that the plan saw outdated records, so the remaining
-    actions are dropped. An action that raises one of the backend's `expected_errors` does not stop
-    the others, so that pods are replaced during an outage of the store. The first such error is
-    raised at the end.
+    A transaction whose preconditions fail shows that the plan saw outdated records, so the
+    remaining actions are dropped. An action that raises one of the backend's `expected_errors` does
+    not stop the others, so that pods are replaced during an outage of the store. The first such
+    error is raised at the end.
     """
     result = Result()
     errors: list[Exception] = []

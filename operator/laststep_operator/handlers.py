@@ -77,7 +77,10 @@ async def stop(*, memo: Any, **_: Any) -> None:
 
 @kopf.on.login(registry=registry)
 async def log_in(*, settings: kopf.OperatorSettings, memo: Any, **_: Any) -> kopf.AiohttpSession:
-    """Gives kopf an HTTP session with the operator's credentials, whose answers `Watches` sees."""
+    """Gives kopf an HTTP session with the operator's credentials.
+
+    Each response is also shown to `Watches`, which learns from it whether kopf's watches are alive.
+    """
     manager: Manager = memo.manager
 
     async def on_response(_: object, __: object, request: aiohttp.TraceRequestEndParams) -> None:
@@ -103,7 +106,7 @@ async def update_cache(
 
 
 class _NoDiffBase(kopf.DiffBaseStorage):
-    """Keeps kopf from copying each event's object, which only its handlers of changes need."""
+    """Stops kopf from copying each object to compute diffs, which none of our handlers uses."""
 
     def build(self, **_: Any) -> kopf.BodyEssence:
         """Returns an empty object in place of the copy that kopf would compare."""

@@ -2,7 +2,8 @@
 
 Usage: python -m laststep_operator.store_secret NAMESPACE NAME HOST...
 
-It runs before the operator, in the cluster, so that the chart renders the same every time.
+It runs in the cluster, before the operator. If the Helm chart generated the credentials, it would
+render differently every time.
 """
 
 import asyncio

@@ -99,7 +99,7 @@ class TrainingJob(Strict):
     metadata: Metadata
     spec: TrainingJobSpec
     status: dict[str, Any] | None = None
-    """A manifest may have a status, which is ignored here as the API server ignores it."""
+    """The status that a manifest may have. It is ignored, as the API server ignores it."""
 
     @model_validator(mode="after")
     def _check_expanded_path(self) -> Self:
@@ -178,7 +178,7 @@ def _show(value: object) -> str:
 def _suggestion(location: list[int | str]) -> str:
     """Returns a "did you mean" hint for an unknown field, or an empty string.
 
-    A similar name beside the unknown field is preferred to one elsewhere in the job.
+    A similar name in the same object as the unknown field is preferred to one elsewhere in the job.
     """
     *parents, name = map(str, location)
     known = _field_paths(TrainingJob, ())

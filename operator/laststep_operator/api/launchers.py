@@ -49,9 +49,9 @@ def is_python(program: str) -> bool:
 
 
 def _unwrapped(words: list[str]) -> list[str]:
-    """Returns the launcher, shell or Python command that a wrapper such as `env` runs.
+    """Returns the command inside a wrapper such as `env`, if it is Python, a shell or torchrun.
 
-    The result is empty if the wrapper runs some other program.
+    Accelerate and deepspeed count as torchrun does. For any other program the result is empty.
     """
     for index, (previous, word) in enumerate(pairwise(words), start=1):
         name = basename(word)

@@ -1,6 +1,6 @@
-"""Holds the names and labels by which the operator and the command find objects in a cluster.
+"""Holds the names and labels by which the operator and the CLI find objects in a cluster.
 
-The module imports nothing, so that the command starts quickly.
+The module imports nothing, so that the `laststep` command starts quickly.
 """
 
 GROUP = "laststep.dev"

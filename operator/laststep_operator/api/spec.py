@@ -392,7 +392,7 @@ class TrainingJobSpec(Strict):
             "perWorker": self.per_worker,
             "python": self.python,
             "preload": self.preload,
-            # A group's size is fixed when it is made.
+            # The size of a gang's pod group cannot be changed once the group exists.
             "gang": self.gang and [self.gang.kind, self.gang.queue, self.least_workers],
             "sidecar": self.sidecar.model_dump(exclude_defaults=True),
             "initFrom": self.checkpoint.init_from if self.checkpoint else None,

@@ -26,7 +26,7 @@ UNFIT_VOLUME_KINDS = (
     "gitRepo",
 )
 
-# The API server needs bounds to price its rules.
+# The API server needs these bounds to estimate the cost of the CRD's CEL rules.
 MAX_CONTAINERS = 16
 MAX_VOLUMES = 64
 MAX_PATH_LENGTH = 512

@@ -1,4 +1,4 @@
-"""Turns the plan's actions into requests to the API server."""
+"""Turns a `Plan`'s actions, such as creating a pod, into requests to the API server."""
 
 import asyncio
 import dataclasses
@@ -40,12 +40,15 @@ _MAX_BATCH = 16
 
 @dataclass
 class ActionState:
-    """What one job's earlier actions led to. It is kept in memory only, and is safe to lose."""
+    """The results of one job's earlier tries to create pods and to test an edited pod template.
+
+    It is kept in memory only, and is safe to lose.
+    """
 
     refusal: str | None = None
     """Why the last try to create the job's pods was refused, if it was."""
     refused_by_quota: bool = False
-    """Whether a quota caused the `refusal`."""
+    """Whether a ResourceQuota refused the last try to create the job's pods."""
     refusals: int = 0
     """How many tries in a row to create pods were refused."""
     create_after: float = 0.0
@@ -53,9 +56,9 @@ class ActionState:
     live_pods: int = 0
     """How many unfinished pods the job had when the plan last asked for new pods."""
     trial: Trial | None = None
-    """What the last trial of an edited pod template found."""
+    """The result of the last test of whether pods of an edited template could start."""
     try_after: float = 0.0
-    """The monotonic time before which the trial of an edit is not repeated."""
+    """The monotonic time before which an edited pod template is not tested again."""
 
     def clear_refusal(self) -> None:
         """Forgets that the creation of pods was refused, and ends the backoff."""
@@ -91,7 +94,7 @@ class Actuator:
         state: ActionState,
         pod_spec: TrainingJobSpec | None,
     ) -> Result:
-        """Takes actions of one type for a job, and records what they led to in `state`.
+        """Takes a job's actions of one type, such as pod creations, and notes results in `state`.
 
         `job` is `None` if the TrainingJob is gone or has no valid spec. Nothing is created then.
         """

@@ -78,7 +78,11 @@ class EventRecorder:
                     )
 
     async def _next(self) -> Body:
-        """Waits for the next Event to post: a new one, or else a likely repeat that is due."""
+        """Waits for the next Event to post.
+
+        New Events go first. Those that an earlier operator process has probably posted follow, at a
+        limited rate.
+        """
         while not self._fresh:
             wait = self._repeat_limit.wait(time.monotonic()) if self._repeats else None
             if wait == 0:

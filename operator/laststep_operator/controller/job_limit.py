@@ -13,7 +13,7 @@ class JobLimitReached(Exception):
 
 
 def share(slots: int) -> int:
-    """Returns how many of these job slots one namespace may take: four fifths, and at least one."""
+    """Returns how many of `slots` running jobs a namespace may have: four fifths, at least one."""
     return (4 * slots + 1) // 5
 
 
@@ -44,9 +44,9 @@ class JobLimit:
 
     @contextlib.contextmanager
     def for_job(self, key: JobKey) -> Iterator[None]:
-        """Holds a slot for a job while its pods are created.
+        """Counts a job towards the limit of running jobs while its pods are created.
 
-        Raises `JobLimitReached` if the job has no slot yet and none is free.
+        Raises `JobLimitReached` if the job is not counted yet and the limit leaves no room for it.
         """
         admitted = self._informer_cache.admitted_jobs
         if key not in admitted:

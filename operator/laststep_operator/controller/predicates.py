@@ -17,7 +17,7 @@ PROGRESS_FIELDS = {
     "goodput",
     "totals",
 }
-"""The status fields that may be written late, because no decision depends on their being stored."""
+"""The status fields that only show training's progress, and so may be written late."""
 
 
 def priority_for_report(old: Report | None, new: Report | None) -> Priority | None:

@@ -54,11 +54,11 @@ class _JobState:
     status_writes: TokenBucket = field(
         default_factory=lambda: TokenBucket(STATUS_PER_SECOND, STATUS_BURST)
     )
-    """Limits the writes of a status that keeps changing within one phase."""
+    """Limits how often the job's status is written while its phase stays the same."""
     reconciled_before: bool = False
     """Whether this process has already recorded the events of one of the job's plans."""
     event_keys: dict[str, None] = field(default_factory=dict)
-    """The keys of the events that have been recorded, oldest first."""
+    """The keys of the job's Kubernetes Events that have been queued for posting, oldest first."""
     gone_nodes: set[str] = field(default_factory=set)
     """The nodes of the job's pods that the API server has confirmed to be deleted."""
     actions: ActionState = field(default_factory=ActionState)
@@ -132,7 +132,7 @@ class Reconciler:
         return result
 
     def _decide(self, key: JobKey, heartbeats: Mapping[str, float] = {}) -> _Decision | None:
-        """Plans a job from the caches. Returns `None` if it is gone, going or unreadable.
+        """Plans a job from the caches, or returns `None` if it is deleted or unreadable.
 
         `heartbeats` has, for some nodes, the time at which the kubelet last renewed its Lease.
         """
@@ -173,7 +173,7 @@ class Reconciler:
     async def _relay_notices_during(
         self, execution: asyncio.Task[Result], backend: "_JobBackend", context: ReconcileContext
     ) -> None:
-        """Plans again and relays the save requests on each new notice, until `execution` ends."""
+        """Plans again on each new notice and stores the save requests, until `execution` ends."""
         execution.add_done_callback(lambda _: backend.relayed.set())
         execution.add_done_callback(lambda _: context.noticed.set())
         await backend.relayed.wait()
@@ -220,7 +220,7 @@ class _ClusterBackend(executor.ActionBackend):
 
 
 class _JobBackend(_ClusterBackend, executor.Backend):
-    """The real store and cluster, for one reconcile of a TrainingJob that exists."""
+    """Gives the executor the real store and cluster, for one reconcile of an existing job."""
 
     def __init__(
         self,
@@ -238,7 +238,7 @@ class _JobBackend(_ClusterBackend, executor.Backend):
         """Is set once the first plan's save requests have been sent to the store."""
 
     async def execute(self) -> Result:
-        """Executes the plan, and then pauses for as long as the job has overdrawn its CPU share."""
+        """Executes the plan, and pauses if planning this job has used more than `CPU_SHARE`."""
         result = await executor.execute(self._decision.plan, self)
         state = self._decision.state
         if self._refusal_cleared:
@@ -272,9 +272,9 @@ class _JobBackend(_ClusterBackend, executor.Backend):
     async def write_status(self, status: TrainingJobStatus) -> None:
         """Writes a status that has changed, within the rate limits.
 
-        A change of progress alone is left to a later reconcile that the work queue allows to write
-        it, and the actions go ahead. Other changes within a phase have a rate limit for each job.
-        A new phase is always written.
+        If only training's progress has changed, such as the step or the loss, the write is left to
+        a later reconcile that the work queue picks, and the plan's actions go ahead. Other changes
+        within a phase have a rate limit for each job. A new phase is always written.
         """
         decision, context = self._decision, self._context
         old, rate_limit = decision.cached.status, decision.state.status_writes

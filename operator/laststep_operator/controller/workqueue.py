@@ -27,12 +27,12 @@ log = logging.getLogger(__name__)
 
 FIRST_RETRY_SECONDS = 0.25
 MAX_RETRY_SECONDS = 10.0
-# This is the number of connections to the API server. A notice may exceed it.
+# This is the number of connections to the API server. Reconciles for notices may exceed it.
 MAX_CONCURRENT_RECONCILES = 64
 PROGRESS_SECONDS = 1.0
-"""How long a job's progress waits, and gathers further changes, before it is written."""
+"""How long a new step count or loss waits for further changes before it is written to a status."""
 PROGRESS_PER_SECOND = 20
-"""How many statuses that differ only in progress are written each second, over all jobs."""
+"""How many status writes per second, over all jobs, may go to progress such as the step count."""
 
 
 class Priority(enum.IntEnum):
@@ -45,7 +45,7 @@ class Priority(enum.IntEnum):
     WAITING = enum.auto()
     """Something has changed for a job that does not hold nodes."""
     PROGRESS = enum.auto()
-    """The job has only progress to show in its status."""
+    """Only the job's progress has changed, such as the step count or the loss in its status."""
     IDLE = enum.auto()
     """A job that does not run is due for a reconcile, although nothing has changed."""
 
@@ -55,12 +55,12 @@ class ReconcileContext:
     """The flags through which the work queue and one running reconcile signal each other."""
 
     may_write_progress: bool = False
-    """Whether the reconcile may write a status that differs only in progress.
+    """Whether the reconcile may write a status in which only the step, the loss or the like is new.
 
     The reconcile clears this flag after its write, which lets the next job's progress be written.
     """
     progress_pending: bool = False
-    """Whether the reconcile left progress unwritten, so that the job must be enqueued for it."""
+    """Whether the reconcile put off writing a new step count or the like, and must be repeated."""
     noticed: asyncio.Event = field(default_factory=asyncio.Event)
     """Is set when a notice arrives that cannot wait for the end of this reconcile."""
 
@@ -173,7 +173,7 @@ class WorkQueue:
         return soonest
 
     def _is_writing_progress(self) -> bool:
-        """Returns whether a running reconcile may still write progress.
+        """Returns whether a running reconcile is still to write a job's step count or the like.
 
         Such writes are made one at a time, so a slow API server gets fewer of them and no backlog.
         """

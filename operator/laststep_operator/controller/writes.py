@@ -24,7 +24,10 @@ class Writes:
         self._informer_cache = informer_cache
 
     async def status(self, key: JobKey, version: int, status: TrainingJobStatus) -> bool:
-        """Writes a job's status. Returns `False` if the job is gone or has left `version`."""
+        """Writes a job's status, provided that the job's resource version is still `version`.
+
+        Returns `False` if the job has changed since, or is gone.
+        """
         body = {
             "apiVersion": API_VERSION,
             "kind": KIND,
@@ -52,7 +55,7 @@ class Writes:
             self._informer_cache.jobs.forget(name, known.uid)
 
     async def create_pod(self, key: JobKey, manifest: Body) -> None:
-        """Creates a pod. That this job already has a pod of the same name is not an error."""
+        """Creates a pod. It is no error if this job already has a pod of that name."""
         path = core_path(key.namespace, "pods")
         try:
             body = await self._api.request(

@@ -1,4 +1,4 @@
-"""Edits a pod's node affinity: to allow the fallback's nodes, or to avoid nodes that are going."""
+"""Edits a pod's node affinity, to allow the nodes of `spec.fallback` or to avoid named nodes."""
 
 from typing import Any
 
@@ -17,12 +17,13 @@ def widened(pod: Json, fallback: Fallback) -> Json:
     affinity = _node_affinity(pod)
     other_selector: Json = given.get("nodeSelector", selector)
     other_affinity: Json = given.get("nodeAffinity", affinity)
-    # A selector cannot say "or", so all that the two do not share moves into the affinity.
+    # A node selector cannot say "or", so the labels in which the pod's selector and the fallback's
+    # differ move into the affinity.
     shared = {key: value for key, value in selector.items() if other_selector.get(key) == value}
     own, others = _terms(selector, affinity, shared), _terms(other_selector, other_affinity, shared)
     node: Json = {}
     if {} not in own + others:
-        # The pod's own come first, since Karpenter tries them in order.
+        # The pod's own terms come first, since Karpenter tries them in order.
         node[_REQUIRED] = {"nodeSelectorTerms": own + [t for t in others if t not in own]}
     preferred = affinity.get(_PREFERRED, [])
     node[_PREFERRED] = [

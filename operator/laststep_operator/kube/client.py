@@ -106,7 +106,7 @@ def leases_path(namespace: str) -> str:
 
 
 class Api:
-    """A client of the API server. Each instance has its own connections, and delays no other."""
+    """A client of the API server, with a connection pool that it shares with no other instance."""
 
     def __init__(self, configuration: Configuration, connections: int = 64) -> None:
         self._host = str(configuration.host).rstrip("/")

@@ -29,7 +29,9 @@ _MAX_MESSAGE_LENGTH = 1024
 
 
 async def run(api: Api, job: JobView, action: TryEdit, image: str, pull_policy: str) -> Trial:
-    """Starts or continues the trial of an edit, and returns what it has found so far.
+    """Tests whether pods of an edited template could start, and returns the findings so far.
+
+    It dry-runs a worker pod, and has a node pull the new images. Call it again to follow the pull.
 
     Raises `ApiError` if the API server neither accepts nor refuses a request.
     """
@@ -97,7 +99,7 @@ def build_image_check(job: JobView, action: TryEdit) -> Body:
 
 
 def read_image_check(pod: Body, trial: Trial) -> Trial:
-    """Returns the trial with what the pod of `build_image_check` has found."""
+    """Returns `trial` with the progress and the errors of the pod that pulls an edit's images."""
     status = pod.get("status", {})
     states = {each["name"]: each.get("state") or {} for each in status.get("containerStatuses", [])}
     errors, pulling = {}, False
@@ -134,7 +136,7 @@ async def _dry_run(
 
 
 def _is_outdated(pod: Body, revision: str) -> bool:
-    """Returns whether the pod checks an earlier edit, or was evicted or deleted."""
+    """Returns whether an image-pulling pod is for an earlier edit, or was evicted or deleted."""
     metadata = pod["metadata"]
     stopped = "deletionTimestamp" in metadata or notice_sources.true_condition(
         pod, "DisruptionTarget"

@@ -1,4 +1,7 @@
-"""Creates and deletes PodGroups, and releases Kueue's pods and Workloads. Neither is watched."""
+"""Creates and deletes PodGroups, and makes Kueue free the quota of a job's pods.
+
+The operator watches neither PodGroups nor Kueue's Workloads.
+"""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -45,7 +48,10 @@ async def required_collection(api: Api, kind: GangKind, namespace: str) -> str:
 
 
 async def carry_out(api: Api, namespace: str, actions: Sequence[Action]) -> None:
-    """Takes `CloseGroup`, `ForceDeletePod` and `DeleteGroup`. A missing object is no error."""
+    """Takes the actions that close or delete a pod group, or force-delete one of Kueue's pods.
+
+    It is no error if the object is already gone.
+    """
     pods = core_path(namespace, "pods")
     for action in actions:
         with _ignoring("NotFound"):
@@ -54,7 +60,8 @@ async def carry_out(api: Api, namespace: str, actions: Sequence[Action]) -> None
                     closing = {"annotations": {gang_objects.RETRIABLE_ANNOTATION: "false"}}
                     await _patch_metadata(api, f"{pods}/{name}", uid, closing)
                 case ForceDeletePod(name, uid):
-                    # In this order: the finalizer is what has the next reconcile finish the work.
+                    # The finalizer goes last. It keeps the pod visible, so that the next reconcile
+                    # can finish the work if this one fails halfway.
                     if await api.delete(f"{pods}/{name}", uid, gracePeriodSeconds=0):
                         lifting = {"$deleteFromPrimitiveList/finalizers": [gang_objects.MANAGED]}
                         await _patch_metadata(api, f"{pods}/{name}", uid, lifting)

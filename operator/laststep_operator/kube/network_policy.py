@@ -36,7 +36,8 @@ def build_policy(
     isolation: Isolation, key: JobKey, uid: str, spec: TrainingJobSpec, pods: Sequence[Pod]
 ) -> Body | None:
     """Returns the manifest of a job's NetworkPolicy, or `None` if the job is to have none."""
-    # A plugin that enforced it on the host's network would take the job's pods for strangers.
+    # Pods on the host's network have their node's address, so a network plugin that enforced the
+    # policy there would block the job's own traffic.
     if not isolation.enabled or spec.template["spec"].get("hostNetwork"):
         return None
     own_pods = {"matchLabels": {JOB_LABEL: key.name}}

@@ -145,7 +145,7 @@ def pod_notices(pod: Body) -> tuple[Notice, ...]:
     deadline = parse_time(pod["metadata"].get("deletionTimestamp"))
     grace = pod.get("spec", {}).get("terminationGracePeriodSeconds", DEFAULT_LEAD_SECONDS)
     notices = []
-    # TerminationTarget is Kueue's.
+    # Kueue sets the condition TerminationTarget on a pod that it stops.
     for kind in "DisruptionTarget", "TerminationTarget":
         if condition := true_condition(pod, kind):
             reason = condition.get("reason", "")
@@ -235,7 +235,7 @@ def _aks_notices(condition: Body) -> Iterator[Notice]:
     source = f"condition {condition['type']}"
     message = condition.get("message") or ""
     events = _AKS_EVENT.findall(message)
-    # Advice to move comes under the same condition as an eviction.
+    # A rebalance recommendation uses the same condition type as an eviction.
     is_advice = "SpotRebalanceRecommendation" in message
     if not (events or is_advice) and (named := _AKS_CONDITIONS[condition["type"]]):
         events = [(named, "Scheduled", "")]

@@ -85,9 +85,11 @@ def build_pod(job: JobView, action: CreatePod, image: str, pull_policy: str) -> 
         **pod,
         "restartPolicy": "Never",
         "initContainers": [
-            # After the sidecar, its requests would be added to the sidecar's for the pod's life.
+            # If this came after the sidecar, its requests would be added to the sidecar's for the
+            # pod's life.
             library | common,
-            # Before the user's, so that it connects while they run, and is stopped last.
+            # The sidecar precedes the user's init containers, so that it connects while they run,
+            # and is stopped last.
             _sidecar(job, action, shared) | common,
             *pod.get("initContainers", []),
         ],
@@ -224,7 +226,7 @@ def _inherited_environment(trainer: Json) -> tuple[list[Json], list[Json]]:
     ]
     env_from = trainer.get("envFrom", [])
     if env_from:
-        # Its keys cannot be seen from here, but `env` wins over it.
+        # The variables that `envFrom` sets are unknown here, but `env` overrides them.
         env += [{"name": name, "value": ""} for name in _LOADER_VARIABLES]
     return env, env_from
 

@@ -21,7 +21,7 @@ _MAX_MESSAGE_LENGTH = 2048
 
 
 def node_view(body: Body, rules: Rules) -> Node:
-    """Returns the plan's view of a Node, with the notices that `rules` recognize on it."""
+    """Returns the parts of a Node that planning needs, with the notices that `rules` recognize."""
     unready = any(
         c["type"] == "Ready" and c["status"] != "True" for c in notice_sources.conditions(body)
     )
@@ -42,7 +42,7 @@ def node_view(body: Body, rules: Rules) -> Node:
 
 
 def pod_view(body: Body) -> Pod:
-    """Returns the plan's view of a Pod.
+    """Returns the parts of a Pod that planning needs.
 
     A pod that has the job label but was not made by the operator may lack an owner and a worker
     number. Its `job_uid` is then empty, and its `worker` is -1.

@@ -52,10 +52,15 @@ class JobFigures:
         records: RecordCache,
         now: float,
     ) -> Self:
-        """Returns a job's snapshot, without the records if they are unread or an earlier job's."""
+        """Collects the values for one job's metrics from its status and its records in the store.
+
+        The records are left out if they have not been read yet, or belong to a deleted job of the
+        same name.
+        """
         attempt, rounds = records.attempt, records.latest_rounds
         unread = not (records.connected or records.raw)
-        # Zeros would pass for a reset of the counters, and a predecessor's are not this job's.
+        # Prometheus would take zeros for a reset of the counters, and the counters of a deleted job
+        # of the same name are not this job's.
         if unread or (attempt and attempt.job_uid != uid):
             return cls(key, status, now)
         running = attempt if status.phase == "Running" else None

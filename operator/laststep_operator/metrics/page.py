@@ -36,7 +36,7 @@ class Page:
         self._rendered: dict[str, dict[JobKey, tuple[object, bytes]]] = {}
 
     def render(self, jobs: Sequence[JobFigures]) -> Iterator[bytes]:
-        """Yields the text of all the jobs' series, in pieces that each take little time."""
+        """Yields all the jobs' series as text, in pieces too small to block the event loop."""
         begun = [job for job in jobs if job.begun]
         job_sets = {
             "every job": jobs,

@@ -45,7 +45,7 @@ class JobMetric(Metric):
     read: Callable[[JobFigures], Series | Value | None]
     """Returns the metric's value or series for a job, or `None` if the job has none."""
     of: Literal["every job", "begun jobs", "begun jobs that save"] = "begun jobs"
-    """Which jobs have this metric. `JobFigures.begun` and `JobFigures.saves` define the terms."""
+    """Which jobs have this metric. A job has begun once it has had nodes."""
 
 
 def _histograms(tallied: Mapping[Any, Histogram], names: tuple[str, ...]) -> Series:
@@ -92,7 +92,7 @@ def _goodput(job: JobFigures) -> Series:
 
 
 def _counted(name: str) -> Callable[[JobFigures], float | None]:
-    """Returns a reader of a `TrainState` counter, which takes zero to mean "not counted"."""
+    """Returns a function that reads a job's `TrainState` counter, and gives `None` for zero."""
     return lambda job: float(job.status.train_state.get(name, 0)) or None
 
 

@@ -48,7 +48,8 @@ async def _serve(cloud_name: str, endpoint: str | None, node: OwnNode) -> None:
     async with aiohttp.ClientSession() as session:
         sources = cloud(Metadata(session, endpoint or cloud.ENDPOINT)).event_sources()
         relay = asyncio.create_task(Relay(sources, node.edit_annotation).run())
-        # Its entries stay when it stops: the likeliest reason is the very event that they name.
+        # The agent leaves its notices on the Node when it stops, because the likeliest reason for
+        # stopping is the very event that they announce.
         for number in signal.SIGTERM, signal.SIGINT:
             asyncio.get_running_loop().add_signal_handler(number, relay.cancel)
         with contextlib.suppress(asyncio.CancelledError):

@@ -33,7 +33,7 @@ class OwnNode:
         reraise=True,
     )
     def edit_annotation(self, edit: Edit) -> None:
-        """Replaces the notice annotation with `edit` of its value, and retries on a conflict."""
+        """Sets the Node's notice annotation to `edit(current value)`, and retries on a conflict."""
         metadata = self._api.read_node(self._name, _request_timeout=_TIMEOUT_SECONDS).metadata
         assert metadata is not None
         present = (metadata.annotations or {}).get(NOTICE_ANNOTATION)

@@ -47,7 +47,10 @@ class Relay:
         self._changed = asyncio.Event()
 
     async def run(self) -> None:
-        """Relays events until it is cancelled. Each `EventSource` is polled in its own task."""
+        """Copies the cloud's events to the Node's annotation until it is cancelled.
+
+        Each `EventSource` is polled in a task of its own, so that none delays another.
+        """
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._publish())
             for source in self._sources:

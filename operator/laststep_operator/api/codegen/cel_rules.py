@@ -1,6 +1,7 @@
-"""Repeats the model's validation as CEL rules, so that the API server refuses a bad job itself.
+"""Repeats a TrainingJob's validation as CEL rules, so that the API server refuses a bad job.
 
-The tests give one table of bad manifests to both the model and the rules, to keep them alike.
+The tests give one table of bad manifests to both the pydantic model and the rules, to keep them
+alike.
 """
 
 from laststep_operator.api import placement, spec, template, values

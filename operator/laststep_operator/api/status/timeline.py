@@ -36,7 +36,7 @@ class Saved(NamedTuple):
     seconds: float
     """How long the save took."""
     outcome: str
-    """The outcome is `committed` or `failed`."""
+    """How the save ended: `committed` or `failed`."""
     reason: str
 
 
@@ -47,12 +47,12 @@ class NoticeEntry(NamedTuple):
     seconds: int
     """How many seconds the notice gave until its deadline."""
     kind: str
-    """The kind is `notice` or `hint`."""
+    """Which sort of warning this was: `notice` or `hint`."""
     source: str
 
 
 class Point(NamedTuple):
-    """A timeline entry for one reported value of the metric that the report plots."""
+    """A timeline entry for one reported value of the metric that `laststep report` plots."""
 
     time: float
     step: int

@@ -15,7 +15,7 @@ PARTS: tuple[Part, ...] = get_args(Part)
 
 
 class CountedProgress(Model):
-    """Records how much of the running attempt's measurements the operator has already counted."""
+    """Records how much of the running attempt's time and energy is already in the job's totals."""
 
     since: datetime = Field(
         description="When the attempt's ranks were first seen past the start barrier."
@@ -34,7 +34,7 @@ class CountedProgress(Model):
 
 
 class Goodput(Model):
-    """Assigns every second from the job's creation to `until` to exactly one of seven parts."""
+    """Divides the time from the job's creation to `until` into training and kinds of overhead."""
 
     waiting_seconds: float = Field(
         0.0, description="The seconds spent waiting for capacity, in a queue, or in a backoff."
@@ -74,7 +74,7 @@ class Goodput(Model):
     )
 
     def at(self, now: float) -> dict[Part, float]:
-        """Returns the seconds spent in each part up to `now`, or up to the job's end if earlier."""
+        """Returns the seconds of training and of each overhead, up to `now` or the job's end."""
         seconds: dict[Part, float] = {part: getattr(self, f"{part}_seconds") for part in PARTS}
         if self.current:
             seconds[self.current] += max(now - self.until.timestamp(), 0.0)

@@ -61,7 +61,8 @@ class CachedJob:
 class ArchivedJob:
     """A finished TrainingJob that is kept as JSON text, to save memory and the time to parse it.
 
-    A job is archived only if its status reflects its latest spec and all of its commands.
+    A job is kept in this form only if its status reflects its latest spec and all of its command
+    annotations.
     """
 
     key: JobKey
@@ -132,15 +133,15 @@ def job_view(
 
 
 def parse_pod(body: Mapping[str, Any], _: CachedPod | None) -> CachedPod:
-    """Returns the view of a pod that has the job label, with the key of that job."""
+    """Parses a Pod that has the label `laststep.dev/job`, and pairs it with that job's key."""
     metadata = body["metadata"]
     return CachedPod(JobKey(metadata["namespace"], metadata["labels"][JOB_LABEL]), pod_view(body))
 
 
 class InformerCache:
-    """Holds the operator's view of all jobs, pods and nodes, indexed by job and by node.
+    """Holds the operator's parsed copy of all jobs, pods and nodes, indexed by job and by node.
 
-    Whenever a view changes, it calls `enqueue` with the key of each affected job, and with a
+    Whenever one of them changes, it calls `enqueue` with the key of each affected job, and with a
     priority of the work queue, or with `None` for the job's default priority.
     """
 
@@ -150,7 +151,7 @@ class InformerCache:
         self.active_jobs: set[JobKey] = set()
         """The jobs that are running, or whose label is on a pod that has not finished."""
         self.admitted_jobs: set[JobKey] = set()
-        """The jobs that count towards the limit: they are running, or own an unfinished pod."""
+        """The jobs that count towards `maxRunningJobs`: they run, or own an unfinished pod."""
         self.admitted_by_namespace: Counter[str] = Counter()
         """How many of the `admitted_jobs` each namespace has."""
         self._current: dict[JobKey, CachedJob] = {}
@@ -165,15 +166,15 @@ class InformerCache:
         self._jobs_by_node: dict[str | None, dict[str, JobKey]] = {}
 
     def job(self, key: JobKey) -> CachedJob | None:
-        """Returns a job, parsing it if it is archived, or `None` if it is unknown or unreadable."""
+        """Returns a TrainingJob in parsed form, or `None` if it is unknown or unreadable."""
         view = self._current.get(key) or self.jobs.get((key.namespace, key.name))
         return view.unpack() if isinstance(view, ArchivedJob) else view
 
     def current_jobs(self) -> list[CachedJob]:
         """Returns the jobs that are unfinished, or that finished within `RECENT_SECONDS`.
 
-        A job that has just passed that age is enqueued once more, so that its records are archived
-        too.
+        A job that has just passed that age is enqueued once more, so that its parsed records from
+        the store are dropped from memory too.
         """
         long_ago = time.time() - RECENT_SECONDS
         for key, job in list(self._current.items()):
@@ -194,7 +195,7 @@ class InformerCache:
         }
 
     def default_priority(self, key: JobKey) -> Priority:
-        """Returns the priority of a job's ordinary changes: `RUNNING` while it holds its nodes."""
+        """Returns a job's usual work queue priority: `RUNNING` if it has nodes, else `WAITING`."""
         job = self._current.get(key)
         resuming = job and job.status.phase == "Pending" and job.status.attempts > 0
         begun = job and (job.running or (resuming and key in self.active_jobs))
@@ -224,7 +225,7 @@ class InformerCache:
             if not is_only_progress(before.status, new.status):
                 self._enqueue(job.key, None)
         else:
-            # A command or an edit may ask for a save, which is relayed as a notice is.
+            # A command or an edit may ask for a save, which is as urgent as one for a notice.
             self._enqueue(job.key, Priority.NOTICE if before and before.running else None)
 
     def _pod_changed(self, old: CachedPod | None, new: CachedPod | None) -> None:
@@ -253,7 +254,7 @@ class InformerCache:
         for job in set(self._jobs_by_node.get(node.name, {}).values()):
             self._enqueue(job, self._notice_priority(job) if node.notices else None)
         if was_noticed or node.notices:
-            # A waiting pod is to be kept off such nodes, and only such.
+            # Unscheduled pods exclude the nodes that have a notice, so they may need replacing.
             for job in set(self._jobs_by_node.get(None, {}).values()):
                 self._enqueue(job, None)
 

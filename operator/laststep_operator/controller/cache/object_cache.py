@@ -1,6 +1,6 @@
-"""Caches a small view of each Kubernetes object of one kind.
+"""Caches each Kubernetes object of one kind as a view: a parsed copy of the fields that matter.
 
-Watch events, lists and the answers to the operator's own writes all feed the cache, in any order.
+Watch events, lists and the answers to the operator's own writes all update the cache, in any order.
 The higher resource version wins, so an object never goes back to an earlier state.
 """
 
@@ -33,16 +33,16 @@ def version_of(body: Mapping[str, Any]) -> int:
 
 @dataclass(frozen=True, slots=True)
 class Entry(Generic[View]):
-    """A cached object's view, with the UID and the resource version that it was made from."""
+    """One cached Kubernetes object: its parsed form, its UID and its resource version."""
 
     uid: str
     version: int
     view: View | None
-    """The view, or `None` if the object could not be converted."""
+    """The parsed form of the object, or `None` if the object could not be parsed."""
 
 
 class ObjectCache(Generic[View]):
-    """Holds the newest known view of each object of one kind, and reports each change of a view."""
+    """Holds each Kubernetes object of one kind in parsed form, and reports each change."""
 
     def __init__(
         self,
@@ -51,8 +51,9 @@ class ObjectCache(Generic[View]):
     ) -> None:
         """Creates an empty cache.
 
-        `convert` makes a view from an object and from that object's previous view. `on_change` is
-        called with the old and the new view, either of which is `None` if there is none.
+        `convert` makes an object's parsed form, or view, from its JSON and its previous view.
+        `on_change` is called with the old and the new view, either of which is `None` if there is
+        none.
         """
         self._convert = convert
         self._on_change = on_change
@@ -67,7 +68,7 @@ class ObjectCache(Generic[View]):
         return self._entries.get(name)
 
     def get(self, name: Name) -> View | None:
-        """Returns the view of an object, or `None` if the object is unknown or unreadable."""
+        """Returns an object in parsed form, or `None` if the object is unknown or unreadable."""
         entry = self._entries.get(name)
         return entry.view if entry else None
 

@@ -1,4 +1,4 @@
-"""Feeds kopf's watch events into the informer cache, and lists what those events cannot show.
+"""Puts kopf's watch events into the informer cache, and fills their gaps with LIST requests.
 
 kopf reports neither when a list is complete, nor which objects vanished while it was not watching,
 nor whether a watch is alive. So one list for each kind of object fills the cache at the start, and
@@ -26,11 +26,11 @@ log = logging.getLogger(__name__)
 WATCH_SECONDS = 5
 """How long each watch request lasts."""
 SILENCE_SECONDS = 12
-"""How long a watch may show no sign of life before frequent lists take its place."""
+"""How long a watch may show no sign of life before frequent LIST requests take its place."""
 STALE_SECONDS = 60
 """How long a watch may show no sign of life before /healthz fails."""
 RESYNC_SECONDS = 900
-"""The time between two lists while the watch works."""
+"""The time between two LIST requests for a kind of object while its watch works."""
 _LIST_RETRY_SECONDS = 2
 
 
@@ -46,7 +46,7 @@ class _Watch:
     alive_at: float = field(default_factory=time.monotonic)
     """When the watch last delivered an event or ended on time."""
     list_due: asyncio.Event = field(default_factory=asyncio.Event)
-    """Is set when kopf (re)starts the watch, which then reports no earlier deletion."""
+    """Is set when a LIST is needed, as after a restart of the watch, which can miss deletions."""
     synced: asyncio.Event = field(default_factory=asyncio.Event)
     """Is set once the cache holds every object that existed when the operator started."""
 
@@ -120,9 +120,10 @@ class Watches:
 
 
 async def _resync_forever(api: Api, watch: _Watch) -> NoReturn:
-    """Lists one kind of object after each of kopf's lists, periodically, and while it is silent.
+    """Lists one kind of object again and again, to correct what its watch has missed.
 
-    Our list begins after kopf's, so any later deletion comes through kopf's watch.
+    It lists after each of kopf's own lists, every `RESYNC_SECONDS`, and more often while the watch
+    is silent. Our list begins after kopf's, so any later deletion comes through kopf's watch.
     """
     listed_at = time.monotonic()
     while True:

@@ -62,14 +62,18 @@ class StoreAccess:
                 self._revoked[namespace] = epoch
 
     async def restore(self, namespace: str) -> None:
-        """Creates a stopped namespace's etcd user again, and then lets its jobs use the store."""
+        """Restores the etcd user that a namespace lost for exceeding its share of the store."""
         async with self._user_locks[namespace]:
             self._revoked.pop(namespace, None)
             await self._tenants.ensure(namespace)
             self._record_caches.resume(namespace)
 
     async def run(self, namespaces: Callable[[], set[str]]) -> NoReturn:
-        """Keeps authentication on, space free, and a user and a Secret for each of `namespaces`."""
+        """Keeps an etcd user and a Secret in place for each of `namespaces`, until it is cancelled.
+
+        For the bundled etcd, it also keeps authentication on and frees space when the store is
+        full.
+        """
         while True:
             epoch = self._record_caches.epoch
             if self._record_caches.connected:
@@ -100,7 +104,7 @@ class StoreAccess:
                 self._auth_epoch = epoch
 
     async def _grant(self, namespace: str) -> None:
-        """Creates a namespace's etcd user once for each connection, unless it is stopped."""
+        """Creates a namespace's etcd user after each reconnection, unless it is over its share."""
         await self._enable_auth()
         async with self._user_locks[namespace]:
             epoch = self._record_caches.epoch

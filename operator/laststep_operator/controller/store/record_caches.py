@@ -54,7 +54,7 @@ class RecordCaches:
         """The namespaces that have lost their access to the store, each with the reason."""
 
     def of(self, key: JobKey) -> RecordCache:
-        """Returns a job's records, parsing them if they are archived. They may be empty."""
+        """Returns a job's parsed records, which are empty if the store has none for it."""
         if (record_cache := self._record_caches.get(key)) is None:
             record_cache = RecordCache(key)
             if values := self._archived.pop(key, None):
@@ -73,12 +73,12 @@ class RecordCaches:
         self._enqueue_all()
 
     def resume(self, namespace: str) -> None:
-        """Makes the store count as reachable again for the jobs of a stopped namespace."""
+        """Makes the store count as reachable again for this namespace's jobs, after `stop`."""
         del self.stopped[namespace]
         self._enqueue_all()
 
     def archive(self, key: JobKey) -> None:
-        """Keeps a finished job's records as bytes only, if it has no attempt or worker left."""
+        """Keeps a finished job's records only unparsed, if it has no attempt or worker left."""
         if (record_cache := self._record_caches.get(key)) and _is_inactive(
             key, values := _values(record_cache)
         ):
@@ -86,7 +86,7 @@ class RecordCaches:
             self._archived[key] = values
 
     def is_archived(self, key: JobKey) -> bool:
-        """Returns whether a job's records are archived, or there are none."""
+        """Returns whether a job's records are held only as unparsed bytes, or there are none."""
         return key not in self._record_caches
 
     def job_keys(self) -> set[JobKey]:
@@ -94,7 +94,7 @@ class RecordCaches:
         return {*self._record_caches, *self._archived}
 
     async def run(self) -> None:
-        """Applies the watch's updates until it is cancelled.
+        """Watches the store and applies each change to the jobs' records, until it is cancelled.
 
         Every job is enqueued when the store becomes unreachable, and when it is reachable again.
         """
@@ -122,7 +122,7 @@ class RecordCaches:
                 self._reconnection.notify_all()
 
     async def commit(self, key: JobKey, transaction: Transaction) -> bool:
-        """Commits a job's transaction, and returns whether its guards held.
+        """Commits a job's transaction to the store, and returns whether its preconditions held.
 
         It also waits a few seconds for the watch to show the write, so that the next plan does not
         repeat it.
@@ -149,7 +149,7 @@ class RecordCaches:
         return True
 
     async def reconnected(self, epoch: int) -> None:
-        """Waits until the watch has connected again since that `epoch`."""
+        """Waits until the store's watch has connected more than `epoch` times."""
         async with self._reconnection:
             await self._reconnection.wait_for(lambda: self.epoch != epoch)
 
@@ -167,7 +167,7 @@ class RecordCaches:
             changed.set()
 
     async def _replace_all(self, by_job: Mapping[JobKey, dict[str, bytes]]) -> None:
-        """Replaces every job's records with a snapshot, and archives those of inactive jobs."""
+        """Replaces every job's records with a snapshot. Those of inactive jobs stay unparsed."""
         for key in self.job_keys() | by_job.keys():
             self._archived.pop(key, None)
             values = by_job.get(key, {})
@@ -188,7 +188,7 @@ class RecordCaches:
         by_job: dict[JobKey, dict[str, _Value]] = {}
         for count, (name, value) in enumerate(values.items(), 1):
             key = keys.job_of(name)
-            # Another namespace's records are another operator's, and no orphans.
+            # Other namespaces may be another operator's, so their records must not be cleaned up.
             if key and self.serves(key.namespace):
                 by_job.setdefault(key, {})[name] = value
             if count % _KEYS_PER_YIELD == 0:

@@ -31,7 +31,7 @@ LEASE_CHECK_SECONDS = 10.0
 # and any other keeps one to two minutes of history if it is set up as the manual says.
 BUNDLED_WINDOW_SECONDS = 10.0
 EXTERNAL_WINDOW_SECONDS = 120.0
-# A read of many pages, and a watch that is about to start, need the latest revisions.
+# Compaction spares this much history, which a paged read or a starting watch may still need.
 KEPT_HISTORY_SECONDS = 3.0
 
 
@@ -61,7 +61,7 @@ def excess(namespace: str, stored: int, written: int, share: Share) -> str | Non
 
 
 class ShareEnforcer:
-    """Stops the namespaces that store or write too much, and compacts the bundled etcd."""
+    """Locks namespaces that store or write too much out of etcd, and compacts the bundled etcd."""
 
     def __init__(
         self,
@@ -72,7 +72,7 @@ class ShareEnforcer:
         quota_bytes: int,
         manages_store: bool,
     ) -> None:
-        """Takes in `jobs` a function that returns all TrainingJobs' keys, even finished ones."""
+        """Creates the enforcer. `jobs` returns the keys of all TrainingJobs, even finished ones."""
         self._store = store
         self._record_caches = record_caches
         self._usage = record_caches.usage
@@ -90,7 +90,7 @@ class ShareEnforcer:
         self._unused_leases: set[str] = set()
 
     async def run(self) -> None:
-        """Enforces the shares and frees space in the store, until it is cancelled."""
+        """Enforces each namespace's share of the store and frees space, until it is cancelled."""
         # These are separate tasks, because compaction is slow and stopping a namespace cannot wait.
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._repeat(self._enforce, CHECK_SECONDS))
@@ -109,7 +109,7 @@ class ShareEnforcer:
             await asyncio.sleep(seconds)
 
     async def _enforce(self) -> None:
-        """Stops each namespace that exceeds its share, and restores those that no longer do."""
+        """Locks out each namespace that is over its share, and lets in those that no longer are."""
         written = self._recent_writes()
         now, stored = time.monotonic(), self._usage.stored
         for namespace in {*stored, *written, *self._stopped_at}:
@@ -129,7 +129,7 @@ class ShareEnforcer:
             await self._access.revoke(namespace)
 
     def _stop(self, namespace: str, why: str, now: float) -> None:
-        """Marks a namespace as stopped, and logs why, naming its job with the largest records."""
+        """Marks a namespace as locked out of the store, and logs why and which job stores most."""
         self._stopped_at.setdefault(namespace, now)
         if self._record_caches.stopped.get(namespace, "").startswith(why):
             return
@@ -150,7 +150,7 @@ class ShareEnforcer:
         """
         window = self._share.window_seconds
         if not self._manages_store:
-            # Others' writes raise its revision too, and the watch never sees those.
+            # Other clients raise an external etcd's revision too, which the watch never sees.
             return self._usage.advance(time.monotonic(), window)
         if self._epoch != self._record_caches.epoch:
             self._epoch = self._record_caches.epoch
