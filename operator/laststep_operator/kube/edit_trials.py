@@ -51,7 +51,7 @@ async def run(api: Api, job: JobView, action: TryEdit, image: str, pull_policy: 
         manifest = build_image_check(job, action)
         pod = pod or await api.request("POST", pods, manifest, seconds=SLOW_REQUEST_SECONDS)
     except ApiError as error:
-        if error.is_transient:
+        if error.is_transient or error.status >= 500:
             raise
         # A quota or a policy forbids the check, which is no reason to hold the edit back.
         return replace(trial, asked_for_images=True)

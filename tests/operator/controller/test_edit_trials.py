@@ -7,7 +7,7 @@ import pytest
 from laststep_operator.api.job import parse_spec
 from laststep_operator.api.status import TrainingJobStatus
 from laststep_operator.kube import edit_trials
-from laststep_operator.kube.client import core_path
+from laststep_operator.kube.client import ApiError, core_path
 from laststep_operator.plan.actions import TryEdit
 from laststep_operator.plan.objects import JobView
 from laststep_store.schema.keys import JobKey
@@ -48,6 +48,19 @@ async def test_a_quota_that_the_old_pods_have_used_up_holds_no_edit_back(api, ad
         return trial.asked_for_images and trial.pulling_since is None
 
     await eventually(check_is_forbidden)
+
+
+async def test_a_server_error_does_not_let_an_image_pass_unchecked(api, namespace, monkeypatch):
+    request = api.request
+
+    async def fail_the_real_creation(method, *arguments, **options):
+        if method == "POST" and "params" not in options:
+            raise ApiError(500, "InternalError", "etcdserver: leader changed")
+        return await request(method, *arguments, **options)
+
+    monkeypatch.setattr(api, "request", fail_the_real_creation)
+    with pytest.raises(ApiError, match="leader changed"):
+        await run(api, namespace, NEW_IMAGE)
 
 
 async def test_the_image_check_takes_no_gpu_and_reports_what_its_kubelet_says(
