@@ -231,7 +231,8 @@ spec:
                         type: object
                       preferredDuringSchedulingIgnoredDuringExecution:
                         items:
-                          description: Makes the scheduler prefer the nodes that match a term.
+                          description: Makes the scheduler prefer, for a fallback pod, the nodes that
+                            have certain labels.
                           properties:
                             weight:
                               description: How strongly the matching nodes are preferred.
@@ -1059,10 +1060,8 @@ spec:
                 additionalProperties:
                   type: string
               lossChange:
-                description: 'Records when the reported loss last changed, to distinguish a single overflow
-                  from a loss
-
-                  that stays NaN.'
+                description: Records when the reported loss last changed, which shows for how long it
+                  has been NaN.
                 properties:
                   step:
                     description: How many steps were complete when the loss last changed.

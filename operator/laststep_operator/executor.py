@@ -61,7 +61,7 @@ class ActionBackend(ABC):
 
 
 class Backend(ActionBackend):
-    """An `ActionBackend` that also holds the job's status and its events."""
+    """The interface through which the executor writes a job's status, Events and actions."""
 
     async def refine(self, plan: Plan) -> Plan | None:
         """Fetches facts that are not cached, such as kubelets' heartbeats, and plans again.

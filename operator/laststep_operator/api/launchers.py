@@ -49,9 +49,10 @@ def is_python(program: str) -> bool:
 
 
 def _unwrapped(words: list[str]) -> list[str]:
-    """Returns the command inside a wrapper such as `env`, if it is Python, a shell or torchrun.
+    """Returns a command line without its leading wrapper, such as `env A=1` or `uv run`.
 
-    Accelerate and deepspeed count as torchrun does. For any other program the result is empty.
+    The result is empty unless the wrapped program could start ranks: Python, a shell, torchrun,
+    accelerate or deepspeed.
     """
     for index, (previous, word) in enumerate(pairwise(words), start=1):
         name = basename(word)

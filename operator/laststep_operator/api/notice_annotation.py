@@ -78,7 +78,10 @@ def agent_entries(value: str | None) -> list[Entry]:
 
 
 def personal_part(value: str | None) -> str | None:
-    """Returns the part of a Node's notice annotation that a person wrote, or None if none did."""
+    """Returns the text that a person wrote in a Node's notice annotation, or None if there is none.
+
+    That is the annotation's `value` without the node agent's `[agent: ...]` entries.
+    """
     if value is None:
         return None
     rest, removed = _AGENT_ENTRY.subn("", value)
@@ -88,7 +91,8 @@ def personal_part(value: str | None) -> str | None:
 def with_agent_entries(value: str | None, entries: Iterable[Entry]) -> str | None:
     """Returns a Node's notice annotation with the node agent's entries replaced by `entries`.
 
-    None means that the annotation is to be removed.
+    `value` is the annotation's current text. The result is None if nothing is left in it, and the
+    annotation should then be removed.
     """
     own = sorted({f"[agent: {entry}]" for entry in entries})
     personal = personal_part(value)

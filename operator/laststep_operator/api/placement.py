@@ -93,7 +93,7 @@ class Terms(Strict):
 
 
 class Preference(Strict):
-    """Makes the scheduler prefer the nodes that match a term."""
+    """Makes the scheduler prefer, for a fallback pod, the nodes that have certain labels."""
 
     weight: int = Field(ge=1, le=100, description="How strongly the matching nodes are preferred.")
     preference: Term

@@ -18,7 +18,10 @@ QUANTITY_PATTERN = "^([0-9]+([.][0-9]*)?|[.][0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][0
 
 
 class FieldError(ValueError):
-    """A validation error that names a field below the model whose validator raised it."""
+    """A validation error that says which field of a model is at fault.
+
+    A validator of a whole model raises it, since pydantic would otherwise name only the model.
+    """
 
     def __init__(self, field: str, cause: str) -> None:
         super().__init__(f"{field}: {cause}")

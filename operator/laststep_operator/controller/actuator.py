@@ -94,9 +94,11 @@ class Actuator:
         state: ActionState,
         pod_spec: TrainingJobSpec | None,
     ) -> Result:
-        """Takes a job's actions of one type, such as pod creations, and notes results in `state`.
+        """Carries out a batch of a job's actions, all of one type, through the API server.
 
-        `job` is `None` if the TrainingJob is gone or has no valid spec. Nothing is created then.
+        Refused pod creations and the results of testing a spec edit are recorded in `state`. New
+        pods are made from `pod_spec` if it is given. If `job` is `None`, because the TrainingJob is
+        gone or has no valid spec, nothing is created.
         """
         match actions[0]:
             case CreatePod() if job:

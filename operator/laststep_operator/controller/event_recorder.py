@@ -44,11 +44,11 @@ class EventRecorder:
         recorded: dict[str, None],
         likely_repeats: bool = False,
     ) -> None:
-        """Queues a job's new Events for the API server, except the frequent ones marked `routine`.
+        """Queues those of a job's Events that have not been posted yet, except `routine` ones.
 
-        `recorded` has the job's event keys so far, oldest first, and is updated. Losing it only
-        costs requests. With `likely_repeats`, an earlier operator process has probably posted these
-        events, so they go last and at a limited rate.
+        `recorded` holds the `Event.key` of each Event that was queued before, oldest first, and
+        this call adds to it. `likely_repeats` says that an earlier operator process has probably
+        posted these Events, so they are sent last and at a limited rate.
         """
         waiting = self._repeats if likely_repeats else self._fresh
         for event in events:

@@ -13,12 +13,19 @@ class JobLimitReached(Exception):
 
 
 def share(slots: int) -> int:
-    """Returns how many of `slots` running jobs a namespace may have: four fifths, at least one."""
+    """Returns how many jobs one namespace may run when there is room for `slots` jobs in all.
+
+    That is about four fifths of them, so that other namespaces can still start jobs.
+    """
     return (4 * slots + 1) // 5
 
 
 def refusal(running: Mapping[str, int], namespace: str, limit: int, shared: bool) -> str | None:
-    """Returns why the namespace may start no further job, given each namespace's running jobs."""
+    """Returns a message on why a namespace may not start another job, or `None` if it may.
+
+    `running` counts the running jobs by namespace, and `limit` is the most that the operator allows
+    in all. If `shared` is true, a single namespace may use only a part of that limit.
+    """
     own = running.get(namespace, 0)
     # A tenant can forge pods and so exceed its share, but that takes no more from the others.
     others = sum(min(count, share(limit)) for name, count in running.items() if name != namespace)
@@ -32,7 +39,7 @@ def refusal(running: Mapping[str, int], namespace: str, limit: int, shared: bool
 
 
 class JobLimit:
-    """Admits a job that wants its first pods only while the limit of running jobs allows that."""
+    """Keeps a job from creating its first pods while `maxRunningJobs` jobs are already running."""
 
     def __init__(self, informer_cache: InformerCache, limit: int, shared: bool = True) -> None:
         """Sets the limit. If `shared` is false, a single namespace may use all of it."""

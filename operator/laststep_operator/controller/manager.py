@@ -177,7 +177,10 @@ class Manager:
             await self._enqueue_all_due.wait()
 
     def _read_metrics(self, record_caches: RecordCaches) -> OperatorState:
-        """Returns what one scrape shows. Only the leader shows the jobs' series."""
+        """Returns the operator's and the jobs' current values for one Prometheus scrape.
+
+        A standby replica leaves the jobs out, so that each job is exported only once.
+        """
         jobs = self._informer_cache.current_jobs() if self._is_leader else ()
         now = time.time()
         figures = (

@@ -45,7 +45,10 @@ _JOB_NAME = re.compile(r"[a-z0-9][-a-z0-9.]{0,252}")
 
 @dataclass
 class _JobState:
-    """What is remembered of one generation of a job between reconciles. It is safe to lose."""
+    """The rate limits and other notes that the reconciler keeps in memory for one job.
+
+    They start afresh when the job's spec changes, and losing them in a restart does no harm.
+    """
 
     uid: str
     generation: int
@@ -173,7 +176,12 @@ class Reconciler:
     async def _relay_notices_during(
         self, execution: asyncio.Task[Result], backend: "_JobBackend", context: ReconcileContext
     ) -> None:
-        """Plans again on each new notice and stores the save requests, until `execution` ends."""
+        """Passes new preemption notices on to the sidecars while an earlier plan is carried out.
+
+        `execution` is the task that carries that plan out, and may be waiting for a slow API
+        server. Until it ends, each notice has the job planned again, and only the new plan's save
+        requests are written to the store.
+        """
         execution.add_done_callback(lambda _: backend.relayed.set())
         execution.add_done_callback(lambda _: context.noticed.set())
         await backend.relayed.wait()
@@ -202,7 +210,10 @@ class Reconciler:
 
 
 class _ClusterBackend(executor.ActionBackend):
-    """Takes actions on the real store and cluster for a TrainingJob that may be deleted."""
+    """Carries out a job's store writes and pod deletions without needing the TrainingJob object.
+
+    It is used by itself to clean up after a deleted job. `_JobBackend` extends it for other jobs.
+    """
 
     expected_errors = (ApiError, StoreUnavailable)
 
@@ -220,7 +231,7 @@ class _ClusterBackend(executor.ActionBackend):
 
 
 class _JobBackend(_ClusterBackend, executor.Backend):
-    """Gives the executor the real store and cluster, for one reconcile of an existing job."""
+    """Makes the writes to etcd and the API server that the executor asks for in one reconcile."""
 
     def __init__(
         self,
@@ -238,7 +249,11 @@ class _JobBackend(_ClusterBackend, executor.Backend):
         """Is set once the first plan's save requests have been sent to the store."""
 
     async def execute(self) -> Result:
-        """Executes the plan, and pauses if planning this job has used more than `CPU_SHARE`."""
+        """Carries out the job's plan, and returns when to reconcile the job again.
+
+        It sleeps before it returns if planning this job has taken more than the fraction
+        `CPU_SHARE` of the operator's time, so that one busy job cannot starve the others.
+        """
         result = await executor.execute(self._decision.plan, self)
         state = self._decision.state
         if self._refusal_cleared:
@@ -270,11 +285,11 @@ class _JobBackend(_ClusterBackend, executor.Backend):
         return decision.plan
 
     async def write_status(self, status: TrainingJobStatus) -> None:
-        """Writes a status that has changed, within the rate limits.
+        """Writes the job's status to the API server if it has changed and the rate limits allow.
 
-        If only training's progress has changed, such as the step or the loss, the write is left to
-        a later reconcile that the work queue picks, and the plan's actions go ahead. Other changes
-        within a phase have a rate limit for each job. A new phase is always written.
+        A new phase is always written. Other changes have a rate limit for each job, beyond which
+        `StatusNotWritten` is raised. A change in nothing but progress, such as the step or the
+        loss, is skipped without an error until the work queue gives this job its turn to write it.
         """
         decision, context = self._decision, self._context
         old, rate_limit = decision.cached.status, decision.state.status_writes
@@ -309,7 +324,7 @@ class _JobBackend(_ClusterBackend, executor.Backend):
         return await self._clients.actuator.apply(self.key, actions, job, state, pod_spec)
 
     def _clear_outdated_refusal(self) -> None:
-        """Forgets that pods were refused if the plan no longer asks for any."""
+        """Forgets the error from the last refused pod creation, once the plan creates no pods."""
         state, actions = self._decision.state.actions, self._decision.plan.actions
         if state.refusal and not any(isinstance(action, CreatePod) for action in actions):
             state.clear_refusal()
@@ -321,9 +336,10 @@ class _JobBackend(_ClusterBackend, executor.Backend):
 
 
 def _keep_transition_times(new: TrainingJobStatus, old: TrainingJobStatus) -> TrainingJobStatus:
-    """Returns `new` with the old transition time of each condition whose status is unchanged.
+    """Returns the status `new`, with `lastTransitionTime` from `old` on each unchanged condition.
 
-    `plan` may flip a condition that `plan_invalid` then flips back, which is no transition.
+    For a job with an invalid spec, `plan` sets the condition `Valid` to true and `plan_invalid`
+    sets it back to false. That must not count as a transition.
     """
     times = {(each.type, each.status): each.last_transition_time for each in old.conditions}
     conditions = [

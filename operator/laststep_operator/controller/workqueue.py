@@ -52,7 +52,11 @@ class Priority(enum.IntEnum):
 
 @dataclass
 class ReconcileContext:
-    """The flags through which the work queue and one running reconcile signal each other."""
+    """The state that the work queue shares with one reconcile while that reconcile runs.
+
+    Through it the queue announces new preemption notices, and says whether the reconcile may write
+    the job's latest step count and loss to its status.
+    """
 
     may_write_progress: bool = False
     """Whether the reconcile may write a status in which only the step, the loss or the like is new.
@@ -70,11 +74,11 @@ Reconcile = Callable[[JobKey, ReconcileContext], Awaitable[Result]]
 
 
 class WorkQueue:
-    """Runs one reconcile at a time for each job, notices first.
+    """Queues jobs by urgency and reconciles them, never running two reconciles of the same job.
 
-    A key that is added several times is reconciled once. A key that is added during its reconcile
+    A job that is added several times is reconciled once. A job that is added during its reconcile
     is reconciled again afterwards. A reconcile that raises is retried with exponential backoff.
-    Keys that are added before `run` starts are dropped.
+    Jobs that are added before `run` starts are dropped.
     """
 
     def __init__(self, default_priority: Callable[[JobKey], Priority]) -> None:
@@ -142,10 +146,11 @@ class WorkQueue:
         self._wakeup.set()
 
     def _start_next(self, reconcile: Reconcile) -> float:
-        """Takes the most urgent job that is due and returns 0, or returns the seconds to wait.
+        """Starts the reconcile of the most urgent job that is due, and returns 0.
 
-        A job of `Priority.PROGRESS` does not start here. It is added again at `Priority.RUNNING`,
-        with the permission to write its progress.
+        If no job is due, it returns the seconds to wait. A job that is queued only for a new step
+        count or loss (`Priority.PROGRESS`) is not started, but moved up to `Priority.RUNNING` with
+        the permission to write those values to its status.
         """
         now, soonest = time.monotonic(), math.inf
         for priority, queue in self._queues.items():
@@ -173,9 +178,10 @@ class WorkQueue:
         return soonest
 
     def _is_writing_progress(self) -> bool:
-        """Returns whether a running reconcile is still to write a job's step count or the like.
+        """Returns whether some reconcile is about to write its job's new step count or loss.
 
-        Such writes are made one at a time, so a slow API server gets fewer of them and no backlog.
+        Such status writes are made one at a time, so a slow API server gets fewer of them and no
+        backlog.
         """
         return any(context.may_write_progress for _, context in self._running.values())
 

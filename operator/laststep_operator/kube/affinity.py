@@ -11,7 +11,10 @@ _PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
 
 
 def widened(pod: Json, fallback: Fallback) -> Json:
-    """Returns a pod spec that also allows the nodes of `spec.fallback`, but prefers its own."""
+    """Returns a pod spec that may also be scheduled on the nodes that `spec.fallback` selects.
+
+    The nodes that the pod spec selected before are still preferred.
+    """
     given = fallback.model_dump(exclude_none=True)
     selector: Json = pod.get("nodeSelector", {})
     affinity = _node_affinity(pod)
@@ -57,9 +60,10 @@ def narrowed(pod: Json, excluded: frozenset[str], disliked: frozenset[str]) -> J
 
 
 def _terms(selector: Json, affinity: Json, shared: Json) -> list[Json]:
-    """Returns a node selector and a node affinity as one list of `nodeSelectorTerms`.
+    """Combines a `nodeSelector` and a required node affinity into one list of `nodeSelectorTerms`.
 
-    The labels in `shared` are left out. The term `{}` stands for any node.
+    `shared` has the labels that stay in the pod's `nodeSelector`, and so are left out here. An
+    empty term in the result stands for any node.
     """
     labels = [
         {"key": key, "operator": "In", "values": [value]}

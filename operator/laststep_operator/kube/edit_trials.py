@@ -29,11 +29,12 @@ _MAX_MESSAGE_LENGTH = 1024
 
 
 async def run(api: Api, job: JobView, action: TryEdit, image: str, pull_policy: str) -> Trial:
-    """Tests whether pods of an edited template could start, and returns the findings so far.
+    """Tests whether pods of an edited template could start, and returns the results so far.
 
-    It dry-runs a worker pod, and has a node pull the new images. Call it again to follow the pull.
-
-    Raises `ApiError` if the API server neither accepts nor refuses a request.
+    It creates a worker pod as a dry run, and starts a small pod that makes a node pull the new
+    images. Call it again to see how far the pull has come. `image` and `pull_policy` are those of
+    laststep's own containers. Raises `ApiError` if the API server neither accepts nor refuses a
+    request.
     """
     trial = Trial(job.spec.revision)
     if refusal := await _dry_run(api, job, action, image, pull_policy):
@@ -99,7 +100,11 @@ def build_image_check(job: JobView, action: TryEdit) -> Body:
 
 
 def read_image_check(pod: Body, trial: Trial) -> Trial:
-    """Returns `trial` with the progress and the errors of the pod that pulls an edit's images."""
+    """Reads from a pod's status whether its images have been pulled, and with which errors.
+
+    `pod` is the one that test-pulls the images of an edited spec. The answer is returned in a copy
+    of `trial`, which holds the results of testing that edit.
+    """
     status = pod.get("status", {})
     states = {each["name"]: each.get("state") or {} for each in status.get("containerStatuses", [])}
     errors, pulling = {}, False

@@ -27,7 +27,11 @@ _SCHEDULERS = {"Volcano": "volcano", "Coscheduling": "scheduler-plugins-schedule
 
 
 def join_group(pod: Json, spec: TrainingJobSpec, action: CreatePod) -> None:
-    """Adds to a pod manifest the labels and annotations that put it in the action's pod group."""
+    """Adds to a pod manifest the labels and annotations that make it a member of the job's gang.
+
+    `action` names the pod group. For Volcano and Coscheduling, a default `schedulerName` is set
+    too.
+    """
     labels, annotations = pod["metadata"]["labels"], pod["metadata"]["annotations"]
     if spec.gang is None:
         labels.pop(GROUP_LABEL, None)

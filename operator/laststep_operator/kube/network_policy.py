@@ -89,7 +89,11 @@ async def apply(
 
 
 def owner_pod(job_uid: str, pods: Sequence[Pod]) -> Pod | None:
-    """Returns the live pod with the lowest worker number, whose sidecar commits the last save."""
+    """Returns the pod that owns the job's NetworkPolicy, together with the job itself.
+
+    It is the unfinished pod with the lowest worker number, whose sidecar commits the last save. So
+    the policy of a deleted job is not garbage-collected while its pods are still saving.
+    """
     live = (pod for pod in pods if pod.job_uid == job_uid and not pod.finished)
     return min(live, key=lambda pod: (pod.deleting, pod.worker, pod.created), default=None)
 

@@ -62,7 +62,10 @@ class Rule(Strict):
     lead_seconds: float = Field(DEFAULT_LEAD_SECONDS, ge=0, allow_inf_nan=False)
 
     def notice(self, source: str, kind: NoticeKind) -> Notice:
-        """Returns the notice for a signal that matches this rule."""
+        """Returns the notice or hint for a Node taint or condition that this rule matches.
+
+        `source` describes the taint or condition for users, and `kind` says which of the two it is.
+        """
         return Notice(source, hint=self.hint, lead_seconds=self.lead_seconds, kind=kind)
 
 
@@ -282,10 +285,11 @@ def _entry_notice(entry: notice_annotation.Entry, source: str, kind: NoticeKind)
 
 
 def _last_written(node: Body) -> float | None:
-    """Returns when the Node was last written, which stands in for the current time.
+    """Returns the latest timestamp in a Node's heartbeats and `managedFields`, if it has any.
 
-    That time moves when a notice is written, and with each status report, so at least every five
-    minutes. Each move is also a watch event, so a distant deadline comes into view without a timer.
+    The caller uses it as the current time when it decides whether a notice's deadline is near. A
+    kubelet updates its Node at least every five minutes, and the Node is parsed again each time, so
+    no timer is needed.
     """
     stamps = [condition.get("lastHeartbeatTime") for condition in conditions(node)]
     stamps += [entry.get("time") for entry in node["metadata"].get("managedFields") or []]

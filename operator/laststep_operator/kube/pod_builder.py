@@ -218,7 +218,11 @@ def _without_privilege(mount: Json) -> Json:
 
 
 def _inherited_environment(trainer: Json) -> tuple[list[Json], list[Json]]:
-    """Returns the trainer's `env` and `envFrom`, without the variables that break the sidecar."""
+    """Returns the trainer's `env` and `envFrom` for the sidecar, as for a bucket's credentials.
+
+    Variables such as `PATH`, `PYTHONPATH` and `LD_PRELOAD`, which describe the trainer's image and
+    would break the sidecar, are left out.
+    """
     env = [
         variable
         for variable in trainer.get("env", [])

@@ -81,7 +81,7 @@ class JobFigures:
 
     @cached_property
     def begun(self) -> bool:
-        """Whether the job has ever had nodes. From then on its counters are exported, from zero."""
+        """Whether the job's pods have ever been scheduled. Most metrics are exported only then."""
         status, goodput = self.status, self.status.goodput
         starting = goodput is not None and goodput.current == "starting"
         return bool(status.attempts or status.history or starting or self.save_metrics.save_seconds)
@@ -98,7 +98,10 @@ class JobFigures:
 
     @property
     def save_interval_seconds(self) -> float | None:
-        """Returns the time between periodic saves, by the clock or by steps if that is less."""
+        """Returns the seconds between periodic saves, or `None` if there are none.
+
+        That is the shorter of the intervals that `checkpoint.every` and `everySteps` give.
+        """
         if (policy := self.policy) is None:
             return None
         by_steps = (policy.every_steps or 0) * (self.step_seconds or 0)

@@ -92,12 +92,19 @@ def _goodput(job: JobFigures) -> Series:
 
 
 def _counted(name: str) -> Callable[[JobFigures], float | None]:
-    """Returns a function that reads a job's `TrainState` counter, and gives `None` for zero."""
+    """Returns a function that reads the field `name` of the `laststep.TrainState` of a job.
+
+    The function returns `None` for zero, so a job that does not use the field has no such metric.
+    """
     return lambda job: float(job.status.train_state.get(name, 0)) or None
 
 
 def _straggler(job: JobFigures) -> Series | None:
-    """Returns a running job's straggler series, which is 0 with empty labels if it has none."""
+    """Returns how much slower a running job's straggler is, as a ratio keyed by rank and node.
+
+    A straggler is a rank for which the others keep waiting. Without one, the value is 0 and both
+    labels are empty.
+    """
     if job.status.phase != "Running":
         return None
     if (straggler := job.status.straggler) is None:

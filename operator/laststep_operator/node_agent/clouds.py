@@ -21,7 +21,7 @@ _NO_MAINTENANCE = "no notifications have been received"
 
 @dataclass(frozen=True)
 class EventSource:
-    """One kind of event that the node agent polls a metadata service for."""
+    """A cloud metadata endpoint that the node agent polls, such as that for spot interruptions."""
 
     name: str
     """The name that starts the text of each of this source's entries in the Node's annotation."""
@@ -40,9 +40,10 @@ class Metadata:
     async def ask(
         self, method: str, path: str, headers: dict[str, str], timeout_seconds: float = 5
     ) -> str:
-        """Sends one request and returns the answer's text. Raises unless the status is 200.
+        """Sends one request to the metadata service, and returns the response's text.
 
-        The 503 with which GCP reports that no maintenance is planned gives an empty text.
+        It raises for any HTTP status but 200, with one exception: GCP answers 503 when no
+        maintenance is planned, and that is returned as an empty text.
         """
         async with self._session.request(
             method,

@@ -20,10 +20,11 @@ log = logging.getLogger(__name__)
 
 
 def updated(value: str | None, answers: Mapping[str, Sequence[Entry]]) -> str | None:
-    """Returns the value of the Node's notice annotation, updated with the cloud's latest events.
+    """Returns the Node's notice annotation `value`, updated with the cloud's latest events.
 
-    `answers` has the events by the name of the `EventSource` that polled for them. The entries of a
-    source that has not answered yet stay, so a restart of the agent withdraws no notice.
+    `answers` maps the name of each `EventSource` that has been polled to its current events. The
+    annotation's entries from all other sources are kept, so that a restart of the node agent
+    withdraws no notice.
     """
     answered = tuple(f"{source} " for source in answers)
     kept = [entry for entry in agent_entries(value) if not entry.text.startswith(answered)]

@@ -55,10 +55,10 @@ def retried(snapshot: JobSnapshot, status: TrainingJobStatus) -> TrainingJobStat
 def settle(
     snapshot: JobSnapshot, status: TrainingJobStatus, nothing_to_force: bool, drill_is_over: bool
 ) -> TrainingJobStatus:
-    """Adds to `status.commandsDone` each user command that is finished or has nothing to do.
+    """Returns the status with each user command that needs no more work added to `commandsDone`.
 
-    `nothing_to_force` says that the attempt awaits no save, and `drill_is_over` that no fire drill
-    has a pod left to delete.
+    `nothing_to_force` says that the attempt waits for no save that `--force` could skip.
+    `drill_is_over` says that `laststep preempt` has no pod left to delete.
     """
     before, save = snapshot.job.status, save_request(snapshot, status)
     done = {

@@ -30,11 +30,11 @@ _GANG_FIELDS = ("workers", "min_workers", "allowed_workers", "fallback")
 
 
 def review(snapshot: JobSnapshot) -> tuple[JobSnapshot, TrainingJobStatus, TryEdit | None]:
-    """Decides whether the job is planned with its current spec or with the last accepted one.
+    """Keeps an edit of the job's pod spec out of the plan until a test shows that its pods start.
 
-    Returns the snapshot to plan for, the status to start from, and the action that tests the edited
-    spec. That action is None unless an edit is still being tested or was refused, and then the
-    snapshot's spec has the accepted pod fields.
+    Returns the snapshot to plan for, the status to start from, and the action that runs the test.
+    While an edit is untested or has failed its test, that snapshot has the last accepted pod spec.
+    Otherwise the snapshot is unchanged and the action is None.
     """
     spec, status = snapshot.job.spec, snapshot.job.status
     accepted = status.accepted_spec
@@ -55,9 +55,10 @@ def review(snapshot: JobSnapshot) -> tuple[JobSnapshot, TrainingJobStatus, TryEd
 
 
 def settle(snapshot: JobSnapshot, result: Plan, edit: TryEdit | None) -> None:
-    """Adds the test of an edited spec to a finished plan, and keeps `status.acceptedSpec` current.
+    """Adds to the plan `result` the actions that start or end the test of an edited pod spec.
 
-    `snapshot` and `edit` are the ones that `review` returned.
+    It also keeps `status.acceptedSpec`, the last spec that is known to work, up to date. `snapshot`
+    and the test action `edit` come from `review`.
     """
     status = result.status
     if edit:
@@ -79,9 +80,9 @@ def settle(snapshot: JobSnapshot, result: Plan, edit: TryEdit | None) -> None:
 def _why_held_back(
     snapshot: JobSnapshot, accepted: AcceptedSpec, edit: TryEdit
 ) -> tuple[str, str] | None:
-    """Returns why an edited spec may not be used yet, as a condition's reason and message.
+    """Returns why an edited pod spec may not be used yet, or None if it has passed its test.
 
-    Returns None if the edit has passed its test.
+    The result is the reason and the message for the condition `EditAccepted`.
     """
     trial, revision = snapshot.job.trial, snapshot.job.spec.revision
     condition = snapshot.job.status.condition(ACCEPTED)
@@ -108,7 +109,7 @@ def _is_holding(status: TrainingJobStatus) -> bool:
 
 
 def _is_running(snapshot: JobSnapshot, status: TrainingJobStatus) -> bool:
-    """Returns whether an attempt runs in pods that were made from the snapshot's spec."""
+    """Returns whether an attempt is running with the job's current pod spec, not an older one."""
     attempt = snapshot.attempt
     return bool(
         status.phase == "Running" and attempt and attempt.revision == snapshot.job.spec.revision

@@ -77,7 +77,7 @@ class Group:
 
 @dataclass(frozen=True)
 class Claim:
-    """The state of Kueue's finalizer and annotation on a worker pod that Kueue manages."""
+    """Kueue's hold on a worker pod: its finalizer, and whether the pod's group has been closed."""
 
     held: bool = True
     """Whether the pod still has Kueue's finalizer."""

@@ -82,11 +82,14 @@ class _Planner:
 
     @property
     def status(self) -> TrainingJobStatus:
-        """The job's status as the steps so far have left it."""
+        """The job's next status, as far as planning has built it."""
         return self.result.status
 
     def plan(self) -> Plan:
-        """Runs every step of planning but the handling of spec edits, and returns the plan."""
+        """Decides the job's next status, actions and Events, and returns them as a `Plan`.
+
+        The caller deals with edits of the pod spec, before and after this call.
+        """
         snapshot, result = self.snapshot, self.result
         result.status = commands.retried(snapshot, self.status)
         was_finished = self.status.completion_time is not None
@@ -167,7 +170,8 @@ class _Planner:
     def _ending_request(self) -> Request | None:
         """Returns the save request after which the attempt is to end, if there is one.
 
-        After `--force`, that includes a notice under which the job would otherwise train on.
+        A preemption notice does not end the attempt during a handover, unless a user has run a
+        command with `--force`.
         """
         forced = commands.pending(self.snapshot, self.status, FORCE)
         notice = self.requests[save_requests.NOTICE] if forced else None
@@ -186,7 +190,10 @@ class _Planner:
         self.result.requeue_within(unresponsive.seconds_to_answer(snapshot))
 
     def _reconcile_spares(self, spares: PodSet) -> None:
-        """Creates and deletes spares, and requeues the job for a handover's end or a resize."""
+        """Plans the creation and deletion of a running attempt's spare pods.
+
+        It also has the job reconciled again when a handover must end, or an elastic job may grow.
+        """
         self.result.actions += [*spares.delete, *spares.create]
         self._observe_placement(spares)
         # A new spare must not go to a node that has died under another pod.
@@ -204,7 +211,11 @@ class _Planner:
         self.result.status = failure_policy.after(self.snapshot, self.status, end)
 
     def _prepare(self) -> None:
-        """Closes the last attempt, replaces unusable pods, and starts an attempt if it can."""
+        """Plans for a job with no running attempt, and starts the next one if its pods are ready.
+
+        Before that it marks the last attempt as ended in the store, replaces unusable pods and
+        waits out any backoff. A suspended job's pods are deleted instead.
+        """
         snapshot, result = self.snapshot, self.result
         if self.spec.suspend:
             self._set(phase="Suspended", message="suspended", start_time=None)
@@ -257,7 +268,11 @@ class _Planner:
             self.result.status = conditions.with_release(self.snapshot, self.status, released, pods)
 
     def _settle(self) -> None:
-        """Marks finished user commands, and drops the timers and pod groups that are not needed."""
+        """Tidies up at the end of planning, once the job's next phase is known.
+
+        It records which user commands are done, clears the timers of a wait for nodes that is over,
+        and deletes the pod groups that are no longer needed.
+        """
         snapshot, result = self.snapshot, self.result
         drill_is_over = fire_drill.deletion(snapshot, self.status) is None
         result.status = commands.settle(snapshot, self.status, self.nothing_to_force, drill_is_over)
@@ -267,7 +282,10 @@ class _Planner:
         result.requeue_within(gang.next_change(snapshot, self.status))
 
     def _check_nodes(self, pods: Sequence[Pod]) -> None:
-        """Asks for the kubelet's heartbeat on the node of each pod whose etcd lease has expired."""
+        """Marks a node as possibly dead if one of `pods` on it has let its etcd lease expire.
+
+        The controller then reads the Lease of that node's kubelet, and plans the job again.
+        """
         for pod in pods:
             if pod.node and not pod.termination and self.snapshot.has_expired_lease(pod.uid):
                 self.result.suspect_nodes.add(pod.node)

@@ -85,9 +85,10 @@ def has_saved_for(snapshot: JobSnapshot, request_id: str) -> bool:
 
 
 def measured(snapshot: JobSnapshot, status: TrainingJobStatus) -> CountedProgress | None:
-    """Returns the running attempt's totals of steps, time and energy, or None before it trains.
+    """Returns the step, times and GPU energy that the attempt's ranks have reported so far.
 
-    No total is ever lower than what `status.goodput` has counted already.
+    The result is None before the ranks begin to train. No value in it is lower than the one last
+    recorded in `status.goodput.booked`, so the job's counters never fall.
     """
     booked = status.goodput.booked if status.goodput else None
     known = (
@@ -121,7 +122,10 @@ def seconds_trained(snapshot: JobSnapshot, status: TrainingJobStatus) -> float:
 
 
 def nothing_booked(snapshot: JobSnapshot) -> CountedProgress:
-    """Returns the totals of an attempt that passes its start barrier now, which are all zero."""
+    """Returns the starting point for counting the progress of an attempt that begins to train now.
+
+    Its times and its energy are zero, and its step is the one from which the attempt resumes.
+    """
     checkpoint_state = snapshot.records.checkpoint_state
     return CountedProgress(
         since=moment(snapshot.now),

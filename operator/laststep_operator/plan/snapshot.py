@@ -121,10 +121,11 @@ class JobSnapshot:
 
     @property
     def pending_rollback(self) -> Rollback | None:
-        """The rollback that the user has asked for and that has not been made yet, if any.
+        """The `checkpoint.rollback` that the user has asked for and that is not done yet, if any.
 
-        It is read from the attempt's record in the store rather than from the spec, so that the
-        sidecars have stopped deleting old checkpoints before the job saves for it.
+        It is read from the attempt's record in the store, and not from the spec. A rollback in that
+        record stops the sidecars from deleting old checkpoints, so the job's save before the
+        rollback cannot push out the checkpoint that it is going back to.
         """
         checkpoint_state = self.records.checkpoint_state
         rollback = self.attempt.policy.rollback if self.attempt else None
@@ -139,11 +140,15 @@ class JobSnapshot:
         return any(commit.step == step for commit in self.records.commits.values())
 
     def deletion(self, pod: Pod) -> DeletePod:
-        """Returns the action that deletes a pod with nothing to save, with a short grace period."""
+        """Returns the action that deletes an idle pod, which needs only a short grace period."""
         return DeletePod(pod.name, pod.uid, int(min(self.grace_seconds, IDLE_GRACE_SECONDS)))
 
     def notices(self, pod: Pod) -> list[Notice]:
-        """Returns a pod's notices and hints: its node's, its own, and any unannounced SIGTERM."""
+        """Returns all notices and hints that apply to a pod, from its node and from the pod itself.
+
+        If the pod got a SIGTERM without an eviction, a deletion or a node shutdown to explain it,
+        that counts as a notice too.
+        """
         node = self.nodes.get(pod.node or "")
         own = [
             _shortened_for_spot(each, pod, node) if node and node.spot else each
@@ -192,11 +197,10 @@ class JobSnapshot:
         return None
 
     def is_on_dead_node(self, pod: Pod) -> bool:
-        """Returns whether the pod has no etcd lease, and its node is gone or seems to be down.
+        """Returns whether the pod's sidecar has no etcd lease, and its node is gone or seems down.
 
-        A node seems to be down if it is not ready, or if its kubelet has stopped renewing its
-        Lease. Both signs are needed, because an expired lease alone may mean only that the sidecar
-        is down.
+        A node seems down if it is not ready, or if its kubelet has stopped renewing its Kubernetes
+        Lease. A missing etcd lease alone is not enough, since only the sidecar may have crashed.
         """
         if pod.node is None or pod.uid in self.records.alive:
             return False

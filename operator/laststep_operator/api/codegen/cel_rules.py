@@ -23,10 +23,10 @@ def _holds_path(mount: str, field: str = "path") -> str:
 
 
 def _storage_rule(fit: str, message: str) -> Rule:
-    """Returns a rule that checks the volume mount in which the checkpoint path lies.
+    """Returns a CEL rule about the volume mount that holds `checkpoint.path`.
 
-    `fit` is a CEL expression that must be true of `m`, the innermost of the trainer's mounts that
-    contains the path.
+    `fit` is the condition that the mount must meet, as a CEL expression in which the mount is named
+    `m`. If several of the trainer's mounts contain the path, only the innermost is checked.
     """
     deeper = f"{_MOUNTS}.exists(o, size(o.mountPath) > size(m.mountPath) && {_holds_path('o')})"
     return _rule(

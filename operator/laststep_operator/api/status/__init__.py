@@ -97,9 +97,7 @@ class AttemptEnd(Model):
 
 
 class LossChange(Model):
-    """Records when the reported loss last changed, to distinguish a single overflow from a loss
-    that stays NaN.
-    """
+    """Records when the reported loss last changed, which shows for how long it has been NaN."""
 
     step: int = Field(description="How many steps were complete when the loss last changed.")
     steps_between: int = Field(

@@ -15,7 +15,7 @@ PARTS: tuple[Part, ...] = get_args(Part)
 
 
 class CountedProgress(Model):
-    """Records how much of the running attempt's time and energy is already in the job's totals."""
+    """Records the running attempt's time and energy at the last update, so none counts twice."""
 
     since: datetime = Field(
         description="When the attempt's ranks were first seen past the start barrier."

@@ -61,8 +61,8 @@ class CachedJob:
 class ArchivedJob:
     """A finished TrainingJob that is kept as JSON text, to save memory and the time to parse it.
 
-    A job is kept in this form only if its status reflects its latest spec and all of its command
-    annotations.
+    A job is kept in this form only once the operator has handled its latest spec and every user
+    command, such as `laststep retry`, so that it needs no more work.
     """
 
     key: JobKey
@@ -90,7 +90,11 @@ class CachedPod:
 
 
 def parse_job(body: Mapping[str, Any], previous: CachedJob | None) -> CachedJob:
-    """Parses a TrainingJob. The spec of `previous` stays if the new one is the same or invalid."""
+    """Parses a TrainingJob from the API server's JSON into the form that the cache holds.
+
+    `previous` is the job's earlier cached form, if any. Its spec is reused if the job's spec has
+    not changed, or has become invalid.
+    """
     metadata = body["metadata"]
     spec, spec_error = (previous.spec, previous.spec_error) if previous else (None, None)
     if not previous or previous.generation != metadata["generation"]:
@@ -114,7 +118,11 @@ def parse_job(body: Mapping[str, Any], previous: CachedJob | None) -> CachedJob:
 def job_view(
     body: Mapping[str, Any], previous: CachedJob | ArchivedJob | None
 ) -> CachedJob | ArchivedJob:
-    """Returns a TrainingJob as an `ArchivedJob` if it needs no more work, or else parsed."""
+    """Converts a TrainingJob from the API server's JSON into the form in which it is cached.
+
+    A finished job that needs no more work stays JSON text, in an `ArchivedJob`. Any other job is
+    parsed. `previous` is the job's earlier cached form, if any.
+    """
     metadata, status = body["metadata"], body.get("status") or {}
     if (
         status.get("phase") not in _FINISHED_PHASES
@@ -259,7 +267,11 @@ class InformerCache:
                 self._enqueue(job, None)
 
     def _update_job_sets(self, key: JobKey) -> None:
-        """Adds a job to `active_jobs` and `admitted_jobs`, or removes it, as its pods require."""
+        """Updates whether a job is in `active_jobs` and `admitted_jobs`, after it or a pod changed.
+
+        Both sets hold the jobs that run or have an unfinished pod. For `admitted_jobs`, which
+        `maxRunningJobs` limits, a pod counts only if the job owns it.
+        """
         job, pods = self._current.get(key), self._pods_by_job.get(key, {})
         if (job and job.running) or not all(pod.finished for pod in pods.values()):
             self.active_jobs.add(key)

@@ -64,7 +64,10 @@ class ObjectCache(Generic[View]):
         """The resource version of the last complete list of each namespace, or of all under ""."""
 
     def entry(self, name: Name) -> Entry[View] | None:
-        """Returns the entry of an object, which exists even if the object is unreadable."""
+        """Returns an object's cached UID, resource version and parsed form, or `None` if unknown.
+
+        Unlike `get`, it also finds an object that could not be parsed.
+        """
         return self._entries.get(name)
 
     def get(self, name: Name) -> View | None:

@@ -89,9 +89,11 @@ class Watches:
             watch.cache.put(body)
 
     def on_response(self, response: aiohttp.ClientResponse) -> str | None:
-        """Learns from the answer to one of kopf's requests whether a watch is alive or restarted.
+        """Inspects the API server's response to one of kopf's requests, to follow kopf's watches.
 
-        Returns the plural name of the resource if kopf has just begun to list it.
+        A watch response that runs to its end shows that the watch is alive. A list response shows
+        that kopf is starting the watch anew, so a LIST of our own is scheduled, and the resource's
+        plural name, such as `pods`, is returned. Otherwise the result is `None`.
         """
         for watch in self._watches.values():
             if response.ok and response.url.path.endswith(watch.path):

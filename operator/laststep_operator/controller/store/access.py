@@ -104,7 +104,10 @@ class StoreAccess:
                 self._auth_epoch = epoch
 
     async def _grant(self, namespace: str) -> None:
-        """Creates a namespace's etcd user after each reconnection, unless it is over its share."""
+        """Makes sure that a namespace has its etcd user, unless it is locked out for overuse.
+
+        The user is written once after each connection to the store, which may have been wiped.
+        """
         await self._enable_auth()
         async with self._user_locks[namespace]:
             epoch = self._record_caches.epoch

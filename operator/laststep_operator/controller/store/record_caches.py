@@ -68,7 +68,10 @@ class RecordCaches:
         return not self._namespaces or namespace in self._namespaces
 
     def stop(self, namespace: str, why: str) -> None:
-        """Makes the store count as unreachable for this namespace's jobs."""
+        """Marks a namespace as locked out of the store, so its jobs are planned as in an outage.
+
+        `why` is the message that the jobs then show in their status.
+        """
         self.stopped[namespace] = why
         self._enqueue_all()
 
@@ -78,7 +81,10 @@ class RecordCaches:
         self._enqueue_all()
 
     def archive(self, key: JobKey) -> None:
-        """Keeps a finished job's records only unparsed, if it has no attempt or worker left."""
+        """Saves memory by dropping the parsed form of a finished job's records, but not the bytes.
+
+        It does nothing while the records still show a running attempt or a sidecar.
+        """
         if (record_cache := self._record_caches.get(key)) and _is_inactive(
             key, values := _values(record_cache)
         ):
@@ -86,7 +92,7 @@ class RecordCaches:
             self._archived[key] = values
 
     def is_archived(self, key: JobKey) -> bool:
-        """Returns whether a job's records are held only as unparsed bytes, or there are none."""
+        """Returns whether no parsed records are held for a job, as it is inactive or has none."""
         return key not in self._record_caches
 
     def job_keys(self) -> set[JobKey]:
@@ -149,7 +155,10 @@ class RecordCaches:
         return True
 
     async def reconnected(self, epoch: int) -> None:
-        """Waits until the store's watch has connected more than `epoch` times."""
+        """Waits for the next time that the watch connects to the store.
+
+        `epoch` is the count of connections, `self.epoch`, as the caller last saw it.
+        """
         async with self._reconnection:
             await self._reconnection.wait_for(lambda: self.epoch != epoch)
 
@@ -167,7 +176,11 @@ class RecordCaches:
             changed.set()
 
     async def _replace_all(self, by_job: Mapping[JobKey, dict[str, bytes]]) -> None:
-        """Replaces every job's records with a snapshot. Those of inactive jobs stay unparsed."""
+        """Replaces all cached records with those from a full read of the store, given by job.
+
+        To save memory, the records of a job that has no running attempt or sidecar are not parsed
+        until they are needed.
+        """
         for key in self.job_keys() | by_job.keys():
             self._archived.pop(key, None)
             values = by_job.get(key, {})
@@ -184,7 +197,7 @@ class RecordCaches:
             del self._record_caches[key]
 
     async def _by_job(self, values: Mapping[str, _Value]) -> dict[JobKey, dict[str, _Value]]:
-        """Groups the store's keys by job, leaving out namespaces that are not served."""
+        """Groups etcd keys and their values by job, in the namespaces that this operator serves."""
         by_job: dict[JobKey, dict[str, _Value]] = {}
         for count, (name, value) in enumerate(values.items(), 1):
             key = keys.job_of(name)
@@ -202,7 +215,10 @@ def _values(record_cache: RecordCache) -> dict[str, bytes]:
 
 
 def _is_inactive(key: JobKey, values: Mapping[str, bytes]) -> bool:
-    """Returns whether a job's records have no attempt's token, no live worker and no report."""
+    """Returns whether a job's records in the store show no running attempt and no sidecar.
+
+    `values` has the records by etcd key. None of them may be a token, a lease key or a report.
+    """
     live = tuple(key.prefix + name for name in (keys.TOKEN, keys.ALIVE, keys.REPORTS))
     return not any(name.startswith(live) for name in values)
 

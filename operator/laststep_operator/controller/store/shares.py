@@ -44,7 +44,10 @@ class _RevisionSample:
 
 
 def excess(namespace: str, stored: int, written: int, share: Share) -> str | None:
-    """Returns a message on how a namespace has exceeded its share, or `None` if it has not."""
+    """Returns a message for users if a namespace is over its share of the store, or else `None`.
+
+    `stored` is how many bytes it holds in etcd, and `written` is how many it has recently written.
+    """
     if stored > share.stored_bytes:
         return (
             f"the namespace {namespace} holds more than its share of the store "
@@ -61,7 +64,10 @@ def excess(namespace: str, stored: int, written: int, share: Share) -> str | Non
 
 
 class ShareEnforcer:
-    """Locks namespaces that store or write too much out of etcd, and compacts the bundled etcd."""
+    """Takes etcd access away from a namespace for a while when it stores or writes too much.
+
+    If the etcd is the one that the Helm chart installs, it also compacts that etcd's history.
+    """
 
     def __init__(
         self,
@@ -129,7 +135,10 @@ class ShareEnforcer:
             await self._access.revoke(namespace)
 
     def _stop(self, namespace: str, why: str, now: float) -> None:
-        """Marks a namespace as locked out of the store, and logs why and which job stores most."""
+        """Marks a namespace as locked out of the store, and logs the reason `why`.
+
+        The name of the namespace's job with the largest records is added to the reason.
+        """
         self._stopped_at.setdefault(namespace, now)
         if self._record_caches.stopped.get(namespace, "").startswith(why):
             return
@@ -143,10 +152,10 @@ class ShareEnforcer:
         self._record_caches.stop(namespace, why)
 
     def _recent_writes(self) -> Counter[str]:
-        """Returns how many bytes each namespace has written within the share's time window.
+        """Returns how many bytes each namespace has written to etcd in the last `window_seconds`.
 
-        In the bundled etcd, writes are dated by their revisions, so that a lagging watch does not
-        make a burst look slow.
+        The watch may deliver a burst of writes late and spread out. So with the etcd that the Helm
+        chart installs, a write is timed by when etcd reached its revision, and not by its arrival.
         """
         window = self._share.window_seconds
         if not self._manages_store:
@@ -180,7 +189,10 @@ class ShareEnforcer:
                 await asyncio.sleep(5 * CHECK_SECONDS)
 
     async def _compact(self) -> None:
-        """Compacts the store's history once a quarter of one namespace's share is written."""
+        """Discards etcd's old revisions, if enough has been written since the last compaction.
+
+        The threshold is a quarter of the bytes that one namespace may write in one time window.
+        """
         written = self._usage.total_written
         if written - self._written_at_compaction < self._share.written_bytes / 4:
             return

@@ -72,7 +72,10 @@ def container_failure(snapshot: JobSnapshot, pod: Pod, attempt: int) -> AttemptE
 
 
 def member_crash(view: AttemptView, pod: Pod) -> AttemptEnd:
-    """Describes a running attempt's end because a trainer container exited, with steps lost."""
+    """Describes the end of a running attempt in which the trainer container of `pod` crashed.
+
+    Unlike `container_failure`, it also records the step that was reached and the steps lost.
+    """
     return _with_steps(view, container_failure(view.snapshot, pod, view.attempt.number))
 
 
@@ -179,7 +182,10 @@ def _place(view: AttemptView, node_rank: int) -> str:
 
 
 def _end(view: AttemptView, cause: Cause, message: str, node_rank: int | None = None) -> AttemptEnd:
-    """Describes an attempt that ends now, and blames the worker at `node_rank` if one is given."""
+    """Builds the `status.history` entry for an attempt that ends now, with the steps that it lost.
+
+    `node_rank` identifies the worker that caused the end, if one did.
+    """
     worker, pod = None, None
     if node_rank is not None and 0 <= node_rank < len(view.snapshot.members):
         worker, pod = view.attempt.worker_at(node_rank), view.snapshot.members[node_rank]

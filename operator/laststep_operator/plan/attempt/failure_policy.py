@@ -115,11 +115,11 @@ def _finish(
 
 
 def _attempts_without_progress(status: TrainingJobStatus) -> int:
-    """Returns how many attempts in a row were interrupted without progress, for the backoff.
+    """Returns how many attempts in a row were interrupted at the same step, to set the backoff.
 
-    Such attempts are no failures, but a job may be causing its own interruptions, by a probe that
-    fails or a disk that it fills. The first few preemptions are not counted, so the result may be
-    negative.
+    It counts either exits with a code in `exitCodes.free`, or recent preemptions. Neither is a
+    failure, but a job may be causing them itself, as by filling a disk. The first
+    `PREEMPTIONS_WITHOUT_PAUSE` preemptions are subtracted, so the result may be negative.
     """
     last = status.history[-1]
     free = last.cause == "FreeExit"

@@ -18,7 +18,7 @@ def problem(snapshot: JobSnapshot) -> str | None:
 
 
 def remedy(snapshot: JobSnapshot) -> str:
-    """Returns a sentence that names the last finite checkpoint, and how to go back to it."""
+    """Returns advice for users on how to roll back to the newest checkpoint without NaN or inf."""
     finite = next((commit for commit in _checkpoints(snapshot) if commit.not_finite is None), None)
     if finite is None:
         return "There is no finite checkpoint to go back to"

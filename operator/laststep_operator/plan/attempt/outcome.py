@@ -32,7 +32,7 @@ GARBAGE_COLLECTION_SECONDS = 600.0
 
 @dataclass(frozen=True)
 class Wait:
-    """The decision that the attempt stays in its phase for now."""
+    """The decision that an attempt neither ends nor begins to stop its ranks for now."""
 
     seconds: float | None = None
     """The time after which the decision may change even if nothing else does."""
@@ -99,15 +99,19 @@ def _deadline(view: AttemptView, request: Request) -> float | None:
 
 
 def _begin_ending(view: AttemptView, **how: Any) -> Attempt:
-    """Returns the attempt's record in the phase `ENDING`, with the fields in `how` set."""
+    """Returns the attempt's record moved to the phase `ENDING`, in which workers stop their ranks.
+
+    `how` has further fields of the record that say how to stop them, such as `dump_stacks`.
+    """
     stage = attempt_lifecycle.stage_after(view.phase, Event.MUST_STOP)
     return replace(view.attempt, stage=stage, ending_since=view.snapshot.now, **how)
 
 
 def _after_interruption(view: AttemptView, reason: Reason, since: float) -> AttemptEnd | Wait:
-    """Ends an attempt whose ranks were asked to save and exit, after giving them time to clean up.
+    """Returns the end of an attempt whose ranks have saved in order to exit, or else a `Wait`.
 
-    `since` is when that save was committed or failed.
+    The wait lets the script run its `finally` blocks, and the sidecars delete old checkpoints.
+    `reason` is why the ranks saved, and `since` is when that save was committed or failed.
     """
     if reason != "preemption":  # The save may have taken its reason from a stop on the same step.
         withdrawn: Reason = "manual" if reason == "stop" else reason
@@ -123,10 +127,11 @@ def _after_interruption(view: AttemptView, reason: Reason, since: float) -> Atte
 
 
 def _after_signal(view: AttemptView) -> AttemptEnd | Attempt | Wait:
-    """Ends an attempt that had to stop before its ranks passed the start barrier.
+    """Decides whether an attempt that was told to stop before it began to train is over yet.
 
-    A script that never calls `laststep.join` gets the notice as a signal, and has the pod's grace
-    period to save by its own means.
+    Its ranks have not passed the start barrier, so laststep cannot save them. A script that never
+    calls `laststep.join` gets the notice as a signal, and has the pod's grace period to save by its
+    own means.
     """
     grace, request = view.snapshot.grace_seconds, view.request
     if view.all_stopped() or any(not view.has_stopped(node_rank) for node_rank in view.gone):

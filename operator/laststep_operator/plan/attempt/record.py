@@ -20,7 +20,10 @@ from laststep_store.schema.records import Attempt
 def start(
     snapshot: JobSnapshot, status: TrainingJobStatus, members: Mapping[int, Pod]
 ) -> list[Transaction]:
-    """Returns the store write that starts the next attempt in `members`, the pods by worker."""
+    """Returns the store write that starts the job's next attempt.
+
+    `members` maps each worker number that takes part to its pod.
+    """
     spec, first = snapshot.job.spec, members[min(members)]
     launcher = snapshot.records.reports[first.uid].launcher
     assert launcher and first.ip
@@ -85,7 +88,10 @@ def end(
 
 
 def write(snapshot: JobSnapshot, attempt: Attempt) -> list[Transaction]:
-    """Returns the compare-and-swap that stores `attempt`, and puts or deletes its token."""
+    """Returns the transaction that stores an attempt's record, unless another write came first.
+
+    The same transaction writes the attempt's token, or deletes it if the attempt has ended.
+    """
     records, token = snapshot.records, attempt_lifecycle.token_of(attempt)
     if attempt == records.attempt and token == records.raw.get(keys.TOKEN):
         return []

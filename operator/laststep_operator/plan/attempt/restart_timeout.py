@@ -7,10 +7,10 @@ LEAST_SECONDS = 60.0
 
 
 def deadline(snapshot: JobSnapshot, request: Request) -> float | None:
-    """Returns when stalled ranks are stopped without the save that a restart has requested.
+    """Returns when `laststep restart` stops waiting for ranks that neither train nor save.
 
-    Returns None while the ranks wait for something else: for the storage, when all of them are
-    saving, or for a sidecar that is down.
+    `request` is the restart's save request. There is no deadline, and the result is None, while all
+    ranks are busy saving or a sidecar is down, because the ranks are not at fault then.
     """
     activities = {activity for report in snapshot.reports for activity in report.activities}
     if activities == {"save"} or snapshot.sidecar_outage:
@@ -27,7 +27,11 @@ def deadline(snapshot: JobSnapshot, request: Request) -> float | None:
 
 
 def _silent_since(snapshot: JobSnapshot, request: Request) -> float:
-    """Returns since when the ranks could have saved for the request, and have not."""
+    """Returns the time from which the ranks' failure to answer a save request is measured.
+
+    That is the latest of the request itself, the last save, and the end of an outage of the store,
+    the storage or a sidecar.
+    """
     times, checkpoint_state = [request.since], snapshot.records.checkpoint_state
     if checkpoint_state and checkpoint_state.last:  # Even a save that failed was an answer.
         times.append(min(checkpoint_state.last.time, snapshot.now))

@@ -93,7 +93,7 @@ def automatic_interval(
 
 
 def _has_begun_to_save(snapshot: JobSnapshot, status: TrainingJobStatus) -> bool:
-    """Returns whether a save is under way, so that no other should queue up behind it."""
+    """Returns whether the running attempt has a save that is scheduled or still being written."""
     rounds, checkpoint_state = snapshot.records.rounds, snapshot.records.checkpoint_state
     if status.phase != "Running" or rounds is None or checkpoint_state is None:
         return False
@@ -105,11 +105,11 @@ def _has_begun_to_save(snapshot: JobSnapshot, status: TrainingJobStatus) -> bool
 
 
 def _seconds_between_losses(snapshot: JobSnapshot, status: TrainingJobStatus) -> float:
-    """Returns how long the job is expected to train between two unplanned losses of steps.
+    """Estimates how many seconds the job trains between two unplanned ends that cost it steps.
 
-    That is the shortest of the mean times between losses, taken over the last loss, the last two,
-    and so on. So it falls at once when losses become frequent, and rises again with every second
-    that passes without one.
+    It averages the intervals between the latest such ends, over one, two and more of them, and
+    takes the lowest average. So the estimate falls at once when they become frequent, and rises
+    while none occurs.
     """
     trained = progress.seconds_trained(snapshot, status) if status.phase == "Running" else 0.0
     means, losses = [], 0

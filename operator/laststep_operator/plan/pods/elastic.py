@@ -49,10 +49,10 @@ def has_enough_pods(snapshot: JobSnapshot) -> bool:
 def start(
     snapshot: JobSnapshot, status: TrainingJobStatus, workers: PodSet
 ) -> tuple[list[int], float]:
-    """Returns the workers that an attempt could start with now, and the seconds to wait for more.
+    """Chooses the workers for the next attempt, and returns them with the seconds to wait first.
 
-    The list is empty if too few workers are ready. A job that could start below its full size first
-    waits `spec.resizeDelay` for the missing pods, unless it ran at that size before.
+    The list is empty if too few pods are ready. A job that would start below its full size first
+    waits `spec.resizeDelay` for the missing pods, unless its last attempt was no larger.
     """
     absent = set(workers.absent)
     ready = [worker for worker in sorted(workers.chosen) if worker not in absent]
@@ -74,7 +74,10 @@ def start(
 def _can_keep_size(
     snapshot: JobSnapshot, status: TrainingJobStatus, size: int, has_survivors: bool
 ) -> bool:
-    """Returns whether the job restarts no smaller than it was, and so need not wait for pods."""
+    """Returns whether an elastic job can restart at once with `size` workers, without shrinking.
+
+    That is so only after a preemption, or if pods of the last attempt are left (`has_survivors`).
+    """
     in_place = has_survivors or (bool(status.history) and status.history[-1].cause == "Preempted")
     return in_place and snapshot.attempt is not None and size >= len(snapshot.attempt.members) > 0
 
@@ -82,7 +85,10 @@ def _can_keep_size(
 def _waiting_since(
     snapshot: JobSnapshot, status: TrainingJobStatus, workers: PodSet, survivors: set[int]
 ) -> float:
-    """Returns since when the job has been waiting for the workers that are not ready."""
+    """Returns when an elastic job began to wait for its missing pods, which starts `resizeDelay`.
+
+    `survivors` has the numbers of the workers that still have their pod from the last attempt.
+    """
     waiting = (c for c in status.conditions if (c.type, c.status) == ("WorkersReady", "False"))
     since = next((c.last_transition_time.timestamp() for c in waiting), snapshot.now)
     if status.start_time:  # The job may have been suspended since.

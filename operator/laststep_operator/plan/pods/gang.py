@@ -40,7 +40,7 @@ def current(snapshot: JobSnapshot, status: TrainingJobStatus) -> str:
 
 
 def open_places(snapshot: JobSnapshot, name: str) -> int | None:
-    """Returns how many more pods a Kueue group accepts now, or None if there is no limit."""
+    """Returns how many more pods fit into the Kueue pod group `name`, or None without Kueue."""
     if not snapshot.job.spec.in_kueue:
         return None
     pods = _by_group(snapshot.pods.values()).get(Group("Kueue", name), [])
@@ -48,7 +48,11 @@ def open_places(snapshot: JobSnapshot, name: str) -> int | None:
 
 
 def release_unused(snapshot: JobSnapshot, status: TrainingJobStatus) -> list[Action]:
-    """Returns the actions that free the quota of the job's unneeded pod groups and pods."""
+    """Returns the actions that clean up the pod groups that a job no longer needs.
+
+    That frees their Kueue quota. Pods that are stuck on a dead node are force-deleted, so that
+    Kueue admits replacements. Nothing is done while an attempt runs.
+    """
     if status.phase == "Running":
         return []
     actions = abandoned([pod for pod in snapshot.all_pods if pod.uid not in snapshot.pods])
@@ -74,7 +78,10 @@ def release_unused(snapshot: JobSnapshot, status: TrainingJobStatus) -> list[Act
 
 
 def abandoned(pods: Sequence[Pod]) -> list[Action]:
-    """Returns the actions that delete a deleted job's Kueue Workloads, so that its pods can go."""
+    """Returns the actions that delete the Kueue Workloads of a deleted job's terminating pods.
+
+    Kueue keeps its finalizer on those pods for as long as their Workload exists.
+    """
     return [
         DeleteGroup(group)
         for group, members in _by_group(pods).items()
@@ -83,7 +90,10 @@ def abandoned(pods: Sequence[Pod]) -> list[Action]:
 
 
 def next_change(snapshot: JobSnapshot, status: TrainingJobStatus) -> float | None:
-    """Returns in how many seconds a finished job stops waiting for Kueue to free its quota."""
+    """Returns the seconds until a finished job's Workload is deleted, if Kueue still holds it.
+
+    Kueue has `OVERDUE_SECONDS` to free the job's quota by itself. None means that no timer runs.
+    """
     if not status.completion_time or not any(map(_is_held, snapshot.pods.values())):
         return None
     left = status.completion_time.timestamp() + OVERDUE_SECONDS - snapshot.now
@@ -95,8 +105,9 @@ def _close_finished_group(
 ) -> list[Action]:
     """Returns the action that makes Kueue free a finished job's quota.
 
-    Deleting the Workload would delete its pods and their logs too, so that is done only if Kueue
-    has not reacted to the group's closing within `OVERDUE_SECONDS`.
+    It annotates one of `held`, the pods with Kueue's finalizer, to tell Kueue that the group is
+    done. Only if Kueue has not reacted within `OVERDUE_SECONDS` is the Workload deleted, since that
+    deletes the pods and their logs too.
     """
     if snapshot.now >= finished_at + OVERDUE_SECONDS:
         return [DeleteGroup(group)]
@@ -107,7 +118,7 @@ def _close_finished_group(
 
 
 def _can_be_filled(snapshot: JobSnapshot, pods: list[Pod]) -> bool:
-    """Returns whether Kueue would still admit replacements into the group of these pods."""
+    """Returns whether Kueue would still admit a replacement pod into the group that `pods` form."""
     claims = [pod.claim for pod in pods if pod.claim]
     if claims and (any(c.final for c in claims) or not any(c.held for c in claims)):
         return False
@@ -120,7 +131,7 @@ def _is_held(pod: Pod) -> bool:
 
 
 def _keeps_its_place(pod: Pod) -> bool:
-    """Returns whether Kueue still counts the pod towards its group's size."""
+    """Returns whether Kueue still counts the pod in its group, and so admits no replacement."""
     return not pod.finished and not (pod.deleting and pod.node is None)
 
 
@@ -130,9 +141,10 @@ def _has_succeeded(pod: Pod) -> bool:
 
 
 def _is_lost(snapshot: JobSnapshot, pod: Pod) -> bool:
-    """Returns whether a deleted pod is stuck on a node that Kubernetes itself has found dead.
+    """Returns whether a terminating pod is stuck on a dead node, and may be force-deleted.
 
-    Until Kubernetes agrees, the scheduler could put the replacement on the same node.
+    The Node must also be NotReady or gone. Until then, the scheduler could put the pod's
+    replacement on the same node.
     """
     node = snapshot.nodes.get(pod.node or "")
     barred = node is None or not node.ready
@@ -140,7 +152,10 @@ def _is_lost(snapshot: JobSnapshot, pod: Pod) -> bool:
 
 
 def _is_overdue(snapshot: JobSnapshot, pod: Pod) -> bool:
-    """Returns whether a pod runs long past its deadline, as when it hangs in a GPU's driver."""
+    """Returns whether a pod still runs `OVERDUE_SECONDS` after its grace period has ended.
+
+    That happens when a process hangs in a GPU's driver and cannot be killed.
+    """
     deadlines = [notice.deadline for notice in pod.notices if notice.deadline is not None]
     late = any(snapshot.now > deadline + OVERDUE_SECONDS for deadline in deadlines)
     return late and _keeps_its_place(pod)
@@ -156,6 +171,9 @@ def _by_group(pods: Iterable[Pod]) -> dict[Group, list[Pod]]:
 
 
 def _group_name(snapshot: JobSnapshot, *serial: int) -> str:
-    """Returns a pod group's name, which depends only on the job, its pod spec and `serial`."""
+    """Returns a name for a pod group, which is the same for the same job and pod spec.
+
+    The numbers in `serial` are hashed into it, to tell apart a job's successive Kueue groups.
+    """
     seed = f"{snapshot.job.uid}/{snapshot.job.spec.revision}/{serial}"
     return f"{snapshot.stem}-{hashlib.sha256(seed.encode()).hexdigest()[:8]}"

@@ -26,9 +26,10 @@ LEAST_SLOW_POD_SECONDS = 3600.0
 
 
 def observe(snapshot: JobSnapshot, status: TrainingJobStatus, pods: PodSet) -> TrainingJobStatus:
-    """Returns the status with the timers in `status.placement` started or stopped.
+    """Returns the status with the timers of the job's wait for nodes started or stopped.
 
-    `pods` are the workers while no attempt runs, and the spares during an attempt.
+    The timers are in `status.placement`, and measure `fallback.after` and `placementTimeout`.
+    `pods` are those of the next attempt, or the spares while an attempt runs.
     """
     if not (status.placement or pods.absent):
         return status
@@ -55,10 +56,10 @@ def observe(snapshot: JobSnapshot, status: TrainingJobStatus, pods: PodSet) -> T
 def release_if_due(
     snapshot: JobSnapshot, status: TrainingJobStatus, pods: PodSet
 ) -> TrainingJobStatus | None:
-    """Makes a job give up its pods for a while, once they have stood idle for `placementTimeout`.
+    """Decides whether a job frees its nodes because its pods stood idle for `placementTimeout`.
 
-    Returns the status with `placement.retryTime` set, or None if the job may keep its pods. Until
-    that time `pod_set` deletes the idle pods and creates none.
+    If so, it returns the status with `placement.retryTime` set, and otherwise None. Until that
+    time, later plans delete the idle pods and create none.
     """
     wait, due = status.placement, placement_state.release_time(snapshot, status)
     if wait is None or due is None or snapshot.now < due:
@@ -81,16 +82,20 @@ def settle(status: TrainingJobStatus) -> TrainingJobStatus:
 
 
 def next_change(snapshot: JobSnapshot, status: TrainingJobStatus) -> float | None:
-    """Returns in how many seconds the next timer in `status.placement` runs out, if any runs."""
+    """Returns the seconds until the next timer of the job's wait for nodes runs out, or None.
+
+    The timers are `fallback.after`, `placementTimeout`, and the pause that follows that timeout.
+    """
     clocks = placement_state.fallback_time, placement_state.release_time, placement_state.retry_time
     left = [due - snapshot.now for clock in clocks if (due := clock(snapshot, status))]
     return min((seconds for seconds in left if seconds > 0), default=None)
 
 
 def _waiting_since(snapshot: JobSnapshot, old: Placement, pods: PodSet) -> datetime | None:
-    """Returns since when a pod has been unschedulable, which is the start of the fallback's timer.
+    """Returns since when the job has had an unschedulable pod, which starts `fallback.after`.
 
-    The time is kept when the waiting pod is replaced, as it is after `placementTimeout`.
+    `old` is the previous `status.placement`, whose time is kept even if that pod is replaced. The
+    result is None if all pods have a node, or the job has no `spec.fallback`.
     """
     absent = [pods.chosen.get(worker) for worker in pods.absent]
     if snapshot.job.spec.fallback is None or all(pod and pod.node for pod in absent):
@@ -102,7 +107,11 @@ def _waiting_since(snapshot: JobSnapshot, old: Placement, pods: PodSet) -> datet
 def _holding_since(
     snapshot: JobSnapshot, old: Placement, pods: PodSet, running: bool
 ) -> datetime | None:
-    """Returns since when the job has held nodes that it cannot use, or None if it holds none."""
+    """Returns since when the job's pods have occupied nodes while too few to train, or None.
+
+    `placementTimeout` counts from that time. `old` is the previous `status.placement`, and
+    `running` says whether an attempt runs, in which case `pods` are its spares.
+    """
     if _is_stranded(snapshot, pods, running):
         return old.holding_since or moment(math.ceil(snapshot.now))
     starting = (pods.chosen[worker] for worker in pods.absent if worker in pods.chosen)
@@ -111,11 +120,11 @@ def _holding_since(
 
 
 def _is_stranded(snapshot: JobSnapshot, pods: PodSet, running: bool) -> bool:
-    """Returns whether the job holds nodes, but has too few pods on their way to use any of them.
+    """Returns whether `pods` occupy nodes, but are too few to start an attempt or to grow one.
 
-    A pod that is merely slow, with a large image or a long init container, is on its way, unless
-    it has long kept others waiting. One without an address is not: its volumes or its network
-    cannot be set up.
+    A pod that is still starting, as with a large image, counts as usable unless it has kept the
+    others waiting for too long. A pod without an IP address does not count, since its volumes or
+    its network may never be set up.
     """
     if not (held := holding_nodes(pods)) or _is_handing_over(snapshot, running):
         return False
@@ -129,27 +138,30 @@ def _is_stranded(snapshot: JobSnapshot, pods: PodSet, running: bool) -> bool:
 
 
 def _is_overdue(snapshot: JobSnapshot, pod: Pod, idle_since: float) -> bool:
-    """Returns whether a slowly starting pod has kept the ready ones idle for too long."""
+    """Returns whether a pod has been starting for so long that the job stops counting on it.
+
+    `idle_since` is when the job's ready pods began to wait for it.
+    """
     awaited = snapshot.now - max(pod.placed or snapshot.now, idle_since)
     allowed = SLOW_POD_TIMEOUTS * values.seconds(snapshot.job.spec.placement_timeout)
     return awaited > max(allowed, LEAST_SLOW_POD_SECONDS)
 
 
 def holding_nodes(pods: PodSet) -> list[Pod]:
-    """Returns the pods of the set that are scheduled and have not ended, and so occupy a node."""
+    """Returns the pods that occupy a node, among those that the plan keeps for the workers."""
     return [pod for pod in pods.chosen.values() if pod.node and not pod.termination]
 
 
 def _is_handing_over(snapshot: JobSnapshot, running: bool) -> bool:
-    """Returns whether a running attempt has a preemption notice.
+    """Returns whether an attempt is running and one of its pods has a preemption notice.
 
-    Its spares then wait for `handoverTimeout` at most, so `placementTimeout` does not apply.
+    The wait for replacement pods is then limited by `handoverTimeout`, not by `placementTimeout`.
     """
     return running and any(pod and snapshot.is_leaving(pod) for pod in snapshot.members)
 
 
 def _with_placement(status: TrainingJobStatus, wait: Placement) -> TrainingJobStatus:
-    """Returns the status with `wait` as its `placement`, or with none if no timer runs."""
+    """Returns the status with `status.placement` set to `wait`, or removed if `wait` is empty."""
     placement = None if wait == Placement(spares=wait.spares) else wait
     if placement == status.placement:
         return status

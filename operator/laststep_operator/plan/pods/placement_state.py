@@ -20,7 +20,10 @@ def is_falling_back(snapshot: JobSnapshot, status: TrainingJobStatus) -> bool:
 
 
 def release_time(snapshot: JobSnapshot, status: TrainingJobStatus) -> float | None:
-    """Returns when the job must give up its idle pods, or None if it has none."""
+    """Returns when `placementTimeout` runs out for a job's idle pods, or None if it has none.
+
+    Pods are idle when they occupy nodes but are too few to train. The job then deletes them.
+    """
     if not (status.placement and status.placement.holding_since):
         return None
     timeout = values.seconds(snapshot.job.spec.placement_timeout)
@@ -28,9 +31,9 @@ def release_time(snapshot: JobSnapshot, status: TrainingJobStatus) -> float | No
 
 
 def retry_time(snapshot: JobSnapshot, status: TrainingJobStatus) -> float | None:
-    """Returns when a job that gave up its idle pods may create pods again, or None if it may now.
+    """Returns when the pause after a `placementTimeout` ends, or None if the job is in no pause.
 
-    Until then the job keeps no pods but the members of a running attempt.
+    During the pause the job creates no pods, and deletes all that are not in a running attempt.
     """
     wait = status.placement
     # A pause for spares does not apply to the workers of the next attempt, nor the reverse.

@@ -75,10 +75,10 @@ def spares(
 
 
 def _worker_numbers(snapshot: JobSnapshot) -> list[int]:
-    """Returns the numbers of the workers that the job should have.
+    """Returns the worker number of each pod that the job should have.
 
-    They count from 0, except that a job which is scaled down while it runs below its full size
-    keeps the numbers of its members.
+    These are 0 to `spec.workers` - 1, with one exception. An elastic job that runs on workers 0, 2
+    and 5, say, and is scaled down to three keeps those numbers, so that it keeps its pods.
     """
     spec, attempt = snapshot.job.spec, snapshot.attempt
     kept = attempt.workers[: spec.workers] if attempt and attempt.revision == spec.revision else ()
@@ -87,7 +87,10 @@ def _worker_numbers(snapshot: JobSnapshot) -> list[int]:
 
 
 def _without_pods(snapshot: JobSnapshot, wanted: Sequence[int], pods: Iterable[Pod]) -> PodSet:
-    """Returns a set that deletes `pods` and creates none, as is due after `placementTimeout`."""
+    """Returns the `PodSet` that deletes all of `pods`, and leaves the `wanted` workers without any.
+
+    It is used in the pause after `placementTimeout`, when a job frees its nodes for other jobs.
+    """
     delete = [snapshot.deletion(pod) for pod in pods if not pod.deleting]
     return PodSet(delete=delete, absent=list(wanted))
 
@@ -201,7 +204,7 @@ def _is_current(snapshot: JobSnapshot, pod: Pod, group: str, falling_back: bool)
 
 
 def _is_stuck(snapshot: JobSnapshot, status: TrainingJobStatus, pod: Pod) -> bool:
-    """Returns whether the pod has long failed to stop the ranks of an attempt that is over."""
+    """Returns whether a pod's ranks have still not stopped, long after their attempt ended."""
     attempt, report = snapshot.attempt, snapshot.records.reports.get(pod.uid)
     if attempt is None or report is None or report.launcher is None:
         return False
@@ -215,10 +218,10 @@ def _is_stuck(snapshot: JobSnapshot, status: TrainingJobStatus, pod: Pod) -> boo
 
 
 def _is_ready(snapshot: JobSnapshot, pod: Pod) -> bool:
-    """Returns whether a pod can start ranks: its old ranks are gone, and its port is fresh.
+    """Returns whether a pod is up and has no ranks running, so that it can join a new attempt.
 
-    A launcher picks a fresh rendezvous port when it learns of an attempt, so it must have seen the
-    latest one.
+    Its launcher must also have seen the job's latest attempt, because only then has it picked a new
+    rendezvous port (`MASTER_PORT`) for the next one.
     """
     report = snapshot.records.reports.get(pod.uid)
     if not (pod.ip and pod.uid in snapshot.records.alive and report and report.attached):

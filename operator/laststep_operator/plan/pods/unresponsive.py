@@ -1,7 +1,7 @@
-"""Finds an ending attempt's pods that have probably died with their node, before that is certain.
+"""Finds the pods whose sidecars stay silent when an attempt ends, as their nodes may be dead.
 
-A replacement is started for each at once. The unresponsive pod stays too, and keeps its place if it
-answers before the replacement is ready.
+A replacement is started for each at once, without waiting for Kubernetes to confirm the loss. The
+silent pod is not deleted, and is used again if it answers before its replacement is ready.
 """
 
 from laststep_operator.plan.objects import Pod
@@ -34,7 +34,11 @@ def silent_members(snapshot: JobSnapshot) -> list[Pod]:
 
 
 def seconds_to_answer(snapshot: JobSnapshot) -> float | None:
-    """Returns how long an ending attempt's sidecars have left to show that they are alive."""
+    """Returns the seconds that sidecars have left to acknowledge that their attempt is ending.
+
+    A pod that misses this limit gets a replacement. The result is None if the attempt is not
+    ending, or the time is up.
+    """
     attempt = snapshot.attempt
     if (
         attempt is None

@@ -50,7 +50,10 @@ def save_request(snapshot: JobSnapshot, status: TrainingJobStatus) -> Request | 
 
 
 def carry_out(snapshot: JobSnapshot, result: Plan) -> None:
-    """Adds a fire drill's pod deletion and Event to the plan, once the job has saved."""
+    """Adds to the plan `result` the pod deletion that `laststep preempt` asks for, and an Event.
+
+    It adds nothing until the job has committed a save. An invalid command gets only a warning.
+    """
     if (command := _pending_command(snapshot, snapshot.job.status)) is None:
         return
     if save_request(snapshot, result.status):

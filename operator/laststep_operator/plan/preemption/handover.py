@@ -33,7 +33,11 @@ def is_enabled(spec: TrainingJobSpec) -> bool:
 
 
 def is_possible(snapshot: JobSnapshot) -> bool:
-    """Returns whether the running attempt can train on in spite of its notices."""
+    """Returns whether the attempt could keep training after a notice, while replacements start.
+
+    Handovers must be enabled, training must have begun, no member may have ended, and no notice may
+    demand an immediate stop.
+    """
     return (
         is_enabled(snapshot.job.spec)
         and snapshot.passed_start_barrier
@@ -51,7 +55,10 @@ def next_request(
     spec_changed: bool,
     attempt_ending: bool,
 ) -> Request | None:
-    """Returns the save request for the members' notices, with the handover's next state in it.
+    """Returns the save request that the store should hold for the attempt's preemption notices.
+
+    The request carries the handover's next state, which says whether the ranks train on after the
+    save or exit. The result is None if no save is needed for a notice.
 
     Args:
         snapshot: The job and its surroundings.
@@ -74,7 +81,11 @@ def next_request(
 
 
 def _reasons_to_switch(snapshot: JobSnapshot, notice: Request, spares: PodSet) -> set[Event]:
-    """Returns the events that end the wait for the replacements, of those that hold now."""
+    """Returns the reasons why a handover should end now, as events of its state machine.
+
+    The reasons are that time has run out, that the replacement pods in `spares` are ready, or that
+    they cannot start until the old pods are gone.
+    """
     events = handover.clock_events(notice, snapshot.now)
     if elastic.within_reach(snapshot, spares) >= len(snapshot.members):
         events.add(Event.REPLACEMENT_READY)
@@ -84,9 +95,10 @@ def _reasons_to_switch(snapshot: JobSnapshot, notice: Request, spares: PodSet) -
 
 
 def _with_switch_time(snapshot: JobSnapshot, notice: Request) -> Request:
-    """Returns the request with the time at which the handover ends, even with no replacement.
+    """Returns a notice's save request with `switch_at` set to when the handover must end.
 
-    The request also lists the terminating pods, whose SIGTERM that time already allows for.
+    At that time the ranks save and exit even if no replacement is ready. The request also lists the
+    pods that are already terminating, so that their SIGTERM does not end the handover sooner.
     """
     terminating = tuple(
         pod.uid
@@ -97,7 +109,7 @@ def _with_switch_time(snapshot: JobSnapshot, notice: Request) -> Request:
 
 
 def _seconds_to_save(snapshot: JobSnapshot) -> float:
-    """Returns how long before a notice's deadline a handover's last save must be requested."""
+    """Returns the seconds to reserve before a notice's deadline for a handover's final save."""
     # The handover's first save may still be under way, and does not give way to the second.
     needed = 2 * (snapshot.step_seconds or 0.0) + 2 * (
         snapshot.records.save_metrics.last_save_seconds or 0.0
@@ -118,6 +130,9 @@ def _latest_switch(snapshot: JobSnapshot, notice: Request) -> float:
 
 
 def _is_in_the_way(snapshot: JobSnapshot, spares: PodSet) -> bool:
-    """Returns whether a preempted pod holds the quota or the volume that its replacement needs."""
+    """Returns whether a replacement pod cannot start until the preempted pod is gone.
+
+    That is so if the old pod uses up the ResourceQuota, or holds a ReadWriteOncePod volume.
+    """
     refused = snapshot.job.refused_by_quota and bool(spares.create)
     return refused or any(pod.waits_for_volume for pod in spares.chosen.values())

@@ -57,9 +57,10 @@ def wanted(
 
 
 def is_irrevocable(snapshot: JobSnapshot) -> bool:
-    """Returns whether the attempt is bound to end, so that no save request can be withdrawn.
+    """Returns whether the attempt will end even if its save requests are now withdrawn.
 
-    That can change again only if the save for the request fails.
+    That is so once the ranks have agreed on a step at which to save and exit, a member is lost, or
+    the attempt is already stopping. Only a failure of that save lets the ranks train on.
     """
     rounds = snapshot.records.rounds
     is_decided = rounds is not None and rounds.interruption is not None
@@ -93,7 +94,10 @@ def _stored(snapshot: JobSnapshot, attempt: Attempt, slot: str) -> Request | Non
 
 
 def _member_notices(snapshot: JobSnapshot) -> Iterator[tuple[int, str, Notice]]:
-    """Yields a node rank, a description and the notice, for each notice of a live member."""
+    """Yields each notice and hint of the attempt's live pods, as (node rank, text, notice).
+
+    The text is for users, and names the notice's source, the worker and the node.
+    """
     for node_rank, pod in enumerate(snapshot.members):
         if pod and not pod.termination:
             for notice in snapshot.notices(pod):
@@ -136,7 +140,10 @@ def _notice(snapshot: JobSnapshot, attempt: Attempt) -> Request | None:
 
 
 def _is_withdrawn(snapshot: JobSnapshot, request: Request, noticed: Container[int]) -> bool:
-    """Returns whether the notice that set a handover's deadline has been withdrawn."""
+    """Returns whether the worker whose notice set a handover's deadline no longer has a notice.
+
+    `request` is the handover's save request, and `noticed` has the node ranks with a notice now.
+    """
     if request.interrupts or request.worker is None or request.worker in noticed:
         return False
     pod = snapshot.members[request.worker]
@@ -144,7 +151,11 @@ def _is_withdrawn(snapshot: JobSnapshot, request: Request, noticed: Container[in
 
 
 def _further_notice(snapshot: JobSnapshot, notice: Request) -> Request | None:
-    """Returns the request by which a handover saves again when a further worker gets a notice."""
+    """Returns a request for one more save if several workers have notices during a handover.
+
+    `notice` is the handover's own save request. The id of the result changes with each further
+    worker that gets a notice, so each causes one save.
+    """
     leaving = [pod.uid for pod in snapshot.members if pod and snapshot.is_leaving(pod)]
     if notice.interrupts or len(leaving) < 2:
         return None
@@ -153,9 +164,10 @@ def _further_notice(snapshot: JobSnapshot, notice: Request) -> Request | None:
 
 
 def _hint(snapshot: JobSnapshot) -> Request | None:
-    """Returns the save request for the members' hints, or None if they have none.
+    """Returns the request to save once for the hints on the attempt's pods, or None without any.
 
-    The request has no token and outlives attempts, so a hint that stays causes only one save.
+    The request is not tied to one attempt, so a hint that is still there after a restart does not
+    cause a second save.
     """
     causes = tuple(cause for _, cause, notice in _member_notices(snapshot) if notice.hint)
     if not causes or snapshot.path is None:

@@ -46,7 +46,10 @@ def with_condition(
 
 
 def with_phase_conditions(status: TrainingJobStatus, now: float) -> TrainingJobStatus:
-    """Returns the status with a condition for each of `PHASES`, true for the current phase."""
+    """Returns the status with the conditions `Running`, `Suspended`, `Succeeded` and `Failed` set.
+
+    Each is true only while the job is in the phase of that name.
+    """
     for phase in PHASES:
         holds = status.phase == phase
         message = status.message if holds and phase != "Running" else ""
@@ -66,9 +69,10 @@ def with_store_condition(snapshot: JobSnapshot, status: TrainingJobStatus) -> Tr
 def with_release(
     snapshot: JobSnapshot, before: TrainingJobStatus, status: TrainingJobStatus, pods: PodSet
 ) -> TrainingJobStatus:
-    """Sets the condition `CapacityReleased` in `status`, for a job that just gave up its idle pods.
+    """Returns `status` with `CapacityReleased` true, for a job that has hit `placementTimeout`.
 
-    `before` is the status from before it gave them up, which shows what the pods were waiting for.
+    Such a job deletes its idle `pods` to free their nodes. `before` is the status from just before
+    that decision, and is used to tell users what the pods were waiting for.
     """
     wait = status.placement
     assert wait and wait.retry_time
@@ -166,9 +170,10 @@ def _with_rollback(snapshot: JobSnapshot, status: TrainingJobStatus) -> Training
 
 
 def notice_needed(step_seconds: float, save_metrics: SaveMetrics) -> float:
-    """Returns the seconds from a notice to its committed checkpoint: two steps, and one save.
+    """Returns how many seconds of warning a job needs to commit a checkpoint before a preemption.
 
-    It also allows for the time that a timed save which is under way may still block training.
+    That is the time for two steps and one save, plus the time for which a periodic save that is
+    already under way may block training.
     """
     return (
         2 * step_seconds
@@ -178,7 +183,11 @@ def notice_needed(step_seconds: float, save_metrics: SaveMetrics) -> float:
 
 
 def _with_notice_fit(snapshot: JobSnapshot, status: TrainingJobStatus) -> TrainingJobStatus:
-    """Returns the status with `FitsNotice`, which says whether a save fits into a usual notice."""
+    """Returns the status with the condition `FitsNotice`, and with `noticeSeconds`.
+
+    The condition says whether the job can save within the warning that its nodes' cloud usually
+    gives before a preemption. `noticeSeconds` is that warning, or the grace period if it is less.
+    """
     save, step = snapshot.records.save_metrics.last_save_seconds, snapshot.step_seconds
     if step is None:
         return status

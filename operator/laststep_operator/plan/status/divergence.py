@@ -47,7 +47,10 @@ def events(status: TrainingJobStatus) -> Iterator[Event]:
 
 
 def _follow_loss(snapshot: JobSnapshot, status: TrainingJobStatus) -> TrainingJobStatus:
-    """Records when the reported loss last changed, which shows how often the script reports it."""
+    """Returns the status with `lossChange` updated, if the script has reported a different loss.
+
+    That field shows how often the script reports its loss, and for how long the loss has been NaN.
+    """
     if _losses(status) == _losses(snapshot.job.status):
         return status
     before = status.loss_change.step if status.loss_change else 0
@@ -56,7 +59,7 @@ def _follow_loss(snapshot: JobSnapshot, status: TrainingJobStatus) -> TrainingJo
 
 
 def _losses(status: TrainingJobStatus) -> dict[str, float | None]:
-    """Returns the reported training losses, with None for each value that is not finite."""
+    """Returns the reported metrics that are named like a training loss. NaN or inf becomes None."""
     values = status.metrics | dict.fromkeys(status.not_finite_metrics)
     return {name: value for name, value in values.items() if is_training_loss(name)}
 

@@ -46,7 +46,11 @@ def events(
 
 
 def placement_events(snapshot: JobSnapshot, status: TrainingJobStatus) -> Iterator[Event]:
-    """Yields the Events for giving up idle pods, using `spec.fallback`, or Kueue ignoring a job."""
+    """Yields the Events about a job's wait for nodes.
+
+    They say that the job has deleted its idle pods after `placementTimeout`, that it may now use
+    the nodes of `spec.fallback`, or that Kueue is not managing its pods.
+    """
     if (until := placement_state.retry_time(snapshot, status)) and (
         released := status.condition(RELEASED)
     ):

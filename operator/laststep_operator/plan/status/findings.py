@@ -32,7 +32,10 @@ def observe(snapshot: JobSnapshot, status: TrainingJobStatus) -> TrainingJobStat
 
 
 def events(status: TrainingJobStatus) -> Iterator[Event]:
-    """Yields one Event for each script edit and each resume difference in the status."""
+    """Yields an Event for each entry of `status.edits` and `status.differences`.
+
+    Those list what a user has changed in the script, and what a resume did not restore exactly.
+    """
     for edit in status.edits:
         key = f"edit/{edit.attempt}/{edit.item}/{edit.message}"
         yield Event(key, "Edited", f"The script was edited: {describe_edit(edit)}")
@@ -53,7 +56,11 @@ def describe_difference(difference: ResumeDifference) -> str:
 
 
 def _edits(snapshot: JobSnapshot, attempt: int, known: list[ScriptEdit]) -> list[ScriptEdit]:
-    """Returns the known script edits and the newly reported ones, each once and the latest last."""
+    """Returns the new value of `status.edits`, the changes to the script that resumes have noticed.
+
+    `known` is the old value. Edits that the ranks of attempt number `attempt` report are appended,
+    unless they are listed already.
+    """
     reported = (edit for report in snapshot.reports for edit in report.edits[:MAX_FINDINGS])
     seen = {(each.item, each.message) for each in known}
     new = [
@@ -70,7 +77,11 @@ def _edits(snapshot: JobSnapshot, attempt: int, known: list[ScriptEdit]) -> list
 def _differences(
     snapshot: JobSnapshot, attempt: int, known: list[ResumeDifference]
 ) -> list[ResumeDifference]:
-    """Returns the first difference found in each item, since later ones may follow from it."""
+    """Returns the new value of `status.differences`, which lists what resumes did not restore.
+
+    `known` is the old value. Only the first difference in each item, such as the model, is kept,
+    since later ones may follow from it.
+    """
     reported = (
         each
         for report in snapshot.reports

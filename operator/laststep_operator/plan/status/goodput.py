@@ -46,7 +46,11 @@ def new_end(snapshot: JobSnapshot, status: TrainingJobStatus) -> AttemptEnd | No
 
 
 def _between_attempts(snapshot: JobSnapshot, status: TrainingJobStatus) -> Part | None:
-    """Returns whether a job with no attempt is suspended, starting or waiting, or None if over."""
+    """Returns the goodput category for a job's time while no attempt runs.
+
+    That is `suspended`, `starting` if all workers have nodes, or else `waiting`. It is None for a
+    job that has finished.
+    """
     if status.completion_time:
         return None
     if status.phase == "Suspended":
@@ -81,13 +85,19 @@ class _Accounting:
         )
 
     def switch_to(self, part: Part | None) -> None:
-        """Adds the time until now to the current activity, and makes `part` the current one."""
+        """Records that the job begins the activity `part` now, or has finished if that is None.
+
+        The time that is not counted yet is added to the previous activity.
+        """
         if part != self.goodput.current:
             self._count_until(self.goodput.current or "suspended", self._snapshot.now)
             self._set(current=part)
 
     def follow_attempt(self) -> None:
-        """Counts the time of the attempt that is running, or that this plan has ended."""
+        """Adds the current attempt's time since the last update to the goodput's activities.
+
+        The attempt is either still running, or has ended in this reconcile.
+        """
         over = self._status.phase != "Running"
         horizon = self._last_exit() if over else self._snapshot.now
         if totals := progress.measured(self._snapshot, self._status):
@@ -101,7 +111,11 @@ class _Accounting:
             self._set(current="waiting", booked=None, furthest_step=furthest)
 
     def _count_startup(self, horizon: float) -> None:
-        """Counts the time before the start barrier opens, as starting or as restoring."""
+        """Adds the time before an attempt's ranks begin to train to `starting` or `restoring`.
+
+        It is `restoring` once all ranks have called `laststep.join` and there is a checkpoint to
+        resume. No time after `horizon` is counted.
+        """
         snapshot, goodput = self._snapshot, self.goodput
         if snapshot.job.status.phase != "Running" and goodput.current != "starting":
             self.switch_to("starting")
@@ -118,7 +132,11 @@ class _Accounting:
             self.switch_to("restoring")
 
     def _never_joins(self, horizon: float) -> bool:
-        """Returns whether the script seems never to call `join`, so its run counts as training."""
+        """Returns whether the script appears not to call `laststep.join` at all.
+
+        Such a script reports no steps, so its whole run counts as training and not as starting.
+        `horizon` is the time up to which the attempt is known to have run.
+        """
         goodput = self.goodput
         if goodput.furthest_step or self._resumes:
             return False
@@ -127,7 +145,11 @@ class _Accounting:
         return completed or long or goodput.training_seconds > 0
 
     def _count_measured(self, totals: CountedProgress, horizon: float) -> None:
-        """Counts the time that the ranks have measured since the totals were last counted."""
+        """Adds the seconds that the ranks have newly spent on restoring, saving and training.
+
+        `totals` has their running totals for this attempt, and `goodput.booked` has those of the
+        last update. No time after `horizon` is counted.
+        """
         goodput = self.goodput
         booked = goodput.booked or progress.nothing_booked(self._snapshot)
         restore = totals.restore_seconds - booked.restore_seconds
@@ -147,7 +169,11 @@ class _Accounting:
         self._set(booked=totals, current="restoring" if loading else current)
 
     def _last_interval(self) -> Part:
-        """Returns the activity for the time from the ranks' last measurement to their exit."""
+        """Returns the goodput category for an ended attempt's last seconds, which no rank reported.
+
+        They count as training if the job completed, as a save if the ranks saved and exited, and
+        usually as repeated work otherwise.
+        """
         current, checkpoint_state = (
             self.goodput.current or "waiting",
             self._snapshot.records.checkpoint_state,
@@ -176,11 +202,14 @@ class _Accounting:
         return max((time for time in times if 0 < time < snapshot.now), default=snapshot.now)
 
     def _count_until(self, part: Part, time: float) -> None:
-        """Counts all the time from `goodput.until` up to `time` to `part`."""
+        """Adds all the seconds that are not counted yet, up to `time`, to the activity `part`."""
         self._count(part, progress.MAX_TOTAL, time)
 
     def _count(self, part: Part, seconds: float, horizon: float) -> None:
-        """Adds `seconds` to `part`, and moves `goodput.until` on, but not beyond `horizon`."""
+        """Adds `seconds` to the activity `part`, and advances `goodput.until` by as much.
+
+        Fewer seconds are added if `goodput.until` would otherwise pass the time `horizon`.
+        """
         until, field = self.goodput.until.timestamp(), f"{part}_seconds"
         if (seconds := round(min(seconds, horizon - until), 3)) > 0:
             total = round(getattr(self.goodput, field) + seconds, 3)
@@ -192,7 +221,10 @@ class _Accounting:
 
 
 def _share_repeated(first: int, last: int, furthest: int) -> float:
-    """Returns the share of the steps from `first` to `last` that had been trained before."""
+    """Returns the fraction of the steps from `first` to `last` that repeat earlier work.
+
+    `furthest` is the highest step that any earlier attempt reached.
+    """
     if last <= first:
         return float(last < furthest)
     return max(min(last, furthest) - first, 0) / (last - first)

@@ -15,7 +15,11 @@ from laststep_operator.plan.snapshot import JobSnapshot
 
 
 def may_be_recovered(snapshot: JobSnapshot) -> bool:
-    """Returns whether the ending attempt may have left a complete save that is not committed."""
+    """Returns whether the next attempt might get back the steps that the ending attempt has lost.
+
+    It might if every live worker had begun a save that is not committed, since that save may be
+    complete.
+    """
     checkpoint_state = snapshot.records.checkpoint_state
     if snapshot.path is None or checkpoint_state is None:
         return False
@@ -23,7 +27,10 @@ def may_be_recovered(snapshot: JobSnapshot) -> bool:
 
 
 def confirm(snapshot: JobSnapshot, status: TrainingJobStatus) -> TrainingJobStatus:
-    """Returns the status with the true count of lost steps, once a later attempt has resumed."""
+    """Returns the status with its count of lost steps made final, once the next attempt resumes.
+
+    The count is lowered if that attempt resumes from a later save than the last committed one.
+    """
     if not status.totals.steps_unconfirmed:
         return status
     end = next((each for each in reversed(status.history) if each.steps_lost), None)
@@ -55,7 +62,11 @@ def events(snapshot: JobSnapshot, status: TrainingJobStatus) -> Iterator[Event]:
 
 
 def _corrected(status: TrainingJobStatus, end: AttemptEnd, resumed: int) -> TrainingJobStatus:
-    """Returns the status with an attempt's lost steps cut to those after the step `resumed`."""
+    """Returns the status with fewer lost steps, after an attempt's uncommitted save was recovered.
+
+    `end` is that attempt's entry in `status.history`, and `resumed` is the step of the save. The
+    entry, the totals and the timeline are all corrected.
+    """
     lost = max(end.step - resumed, 0)
     recovered = end.steps_lost - lost
     true_end = end.model_copy(

@@ -17,7 +17,7 @@ _MAX_ERROR_LENGTH = 500
 
 @dataclass(frozen=True)
 class _Purpose:
-    """The reason for which a job needs a save before it can go on."""
+    """A description, for the status message, of the save that a job is waiting for and of why."""
 
     key: str
     """A string that identifies the awaited save, so that its Event is emitted once."""
@@ -43,7 +43,10 @@ def of_running_job(
 def _awaited_save(
     snapshot: JobSnapshot, status: TrainingJobStatus, requests: Mapping[str, Request | None]
 ) -> str | None:
-    """Returns the message for a job that needs a save while saving fails, or else None."""
+    """Returns a status message if the job is waiting for a save and its saves fail, or else None.
+
+    The message gives the error, and says how to go on without the save where that is possible.
+    """
     purpose, saving = _purpose(snapshot, requests), status.condition("Saving")
     if purpose is None or saving is None or saving.status != "False":
         return None

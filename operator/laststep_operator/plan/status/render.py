@@ -51,10 +51,11 @@ def describe(
     requests: Mapping[str, Request | None],
     was_finished: bool,
 ) -> TrainingJobStatus:
-    """Returns the status with the fields and conditions that follow from this plan's decisions.
+    """Fills in the status fields that only report on a job, after the planner has made decisions.
 
-    `requests` are the save requests by kind, and `was_finished` says whether the job had succeeded
-    or failed before this plan.
+    These include the goodput, the totals, the timeline and several conditions. `requests` has the
+    save requests by kind, and `was_finished` says whether the job had succeeded or failed before
+    this reconcile.
     """
     status = conditions.with_pause_over(snapshot, _with_size(snapshot, status))
     # The totals count from `goodput.booked`, which `goodput.observe` then moves on.
@@ -76,9 +77,10 @@ def collect_events(
     requests: Mapping[str, Request | None],
     was_finished: bool,
 ) -> list[Event]:
-    """Returns the job's Kubernetes Events, given the status that `describe` has returned.
+    """Returns all Kubernetes Events that the job's new status and its records give rise to.
 
-    The other arguments are the same as for `describe`.
+    `requests` has the save requests by kind, and `was_finished` says whether the job had succeeded
+    or failed before this reconcile.
     """
     if was_finished:
         # A script edit or a resume difference can be reported after the job's end, and is then
@@ -95,7 +97,7 @@ def collect_events(
 
 
 def _with_size(snapshot: JobSnapshot, status: TrainingJobStatus) -> TrainingJobStatus:
-    """Returns the status with the pod selector and the worker count of the scale subresource."""
+    """Returns the status with `selector` and `workers` set, which `kubectl scale` reads."""
     status = with_fields(status, selector=f"{JOB_LABEL}={snapshot.job.key.name}")
     if status.phase != "Running":
         return with_fields(status, workers=0, next_resize_time=None)

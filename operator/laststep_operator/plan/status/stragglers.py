@@ -45,9 +45,10 @@ def find(snapshot: JobSnapshot, status: TrainingJobStatus) -> Straggler | None:
 
 
 def judge(ranks: Sequence[Work], named: tuple[int, int] | None) -> tuple[int, int] | None:
-    """Returns the straggler's rank and by how many percent it is slower, or None if there is none.
+    """Finds the rank that holds the others back, and returns it with how many percent slower it is.
 
-    `ranks` has each rank's step timings, and `named` is this function's previous result.
+    The result is None if there is no such rank. `ranks` has each rank's step timings. `named` is
+    the previous result, which is kept unless the timings have clearly changed.
     """
     current = next((work for work in ranks if named and work.rank == named[0]), None)
     if len(ranks) < 2 or (named and current is None):
@@ -83,12 +84,18 @@ def events(attempt: Attempt, status: TrainingJobStatus) -> Iterator[Event]:
 
 
 def _percent(work: Work, usual: float) -> int:
-    """Returns by how many percent a rank's median work per step exceeds `usual` seconds."""
+    """Returns by how many percent one rank's step takes longer than the typical `usual` seconds.
+
+    `work` has that rank's timings, which leave out its waits for other ranks.
+    """
     return min(round(100 * (work.median_seconds / usual - 1)), _MAX_PERCENT)
 
 
 def _credible_work(snapshot: JobSnapshot, attempt: Attempt) -> Iterator[Work]:
-    """Yields the ranks' step timings that are plausible, since a job's pods can report anything."""
+    """Yields each rank's reported step timings, skipping those that cannot be right.
+
+    They come from the store, to which a job's pods can write anything.
+    """
     least, most = _CREDIBLE_SECONDS
     for node_rank, report in enumerate(snapshot.reports):
         for work in report.measures.work[: attempt.ranks_per_worker]:

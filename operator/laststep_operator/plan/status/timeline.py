@@ -48,7 +48,10 @@ def updated(
 
 
 def _attempts(snapshot: JobSnapshot, status: TrainingJobStatus, lines: list[str]) -> list[str]:
-    """Returns the timeline's attempt lines, with the latest attempt's line added or updated."""
+    """Returns `status.chronicle.attempts` with the latest attempt added or brought up to date.
+
+    `lines` is the field's old value, with one line of text for each attempt or merged group.
+    """
     now, number = round(snapshot.now, 2), status.attempts
     span = next(iter(read(Span, lines[-1:])), None)
     if span and span.last == number:
@@ -86,7 +89,10 @@ def _merge_shortest(spans: list[Span]) -> list[Span]:
 
 
 def _saves(snapshot: JobSnapshot, lines: list[str]) -> list[str]:
-    """Returns the timeline's save lines, with the saves that have ended since the last line."""
+    """Returns `status.chronicle.saves` with the newly committed or failed saves added.
+
+    `lines` is the field's old value, with one line of text for each save.
+    """
     attempt, checkpoint_state = snapshot.attempt, snapshot.records.checkpoint_state
     if not (attempt and checkpoint_state):
         return lines
@@ -117,7 +123,11 @@ def _saves(snapshot: JobSnapshot, lines: list[str]) -> list[str]:
 def _notices(
     snapshot: JobSnapshot, requests: Mapping[str, Request | None], lines: list[str]
 ) -> list[str]:
-    """Returns the timeline's notice lines, with any hint or notice newer than the last line."""
+    """Returns `status.chronicle.notices` with any new preemption notice or hint added.
+
+    `lines` is the field's old value, with one line of text for each. New ones are found in
+    `requests`, the save requests by kind.
+    """
     known = max((each.time for each in read(NoticeEntry, lines[-1:])), default=0.0)
     fresh = sorted(
         NoticeEntry(
@@ -138,7 +148,11 @@ def _notices(
 
 
 def _metric(current: str, reported: Iterable[str]) -> str:
-    """Returns the name of the metric most likely to be the training loss. `current` wins a tie."""
+    """Returns the name of the metric to plot, which is the one most like a training loss.
+
+    `reported` has the names of the script's metrics. `current` is the metric that has been plotted
+    so far, and is kept unless another name fits better.
+    """
 
     def fitness(name: str) -> tuple[bool, bool, bool]:
         loss = "loss" in name.lower()
@@ -174,9 +188,9 @@ def _curve(
 def _thinned(
     entries: list[Entry], most: int, worth: Callable[[Entry, Entry, Entry], float]
 ) -> list[Entry]:
-    """Removes the least valuable entries until `most` are left, but never the first or the last.
+    """Shortens a timeline's list to `most` entries, by removing those that matter least.
 
-    `worth` rates an entry, given the entry before it, the entry itself and the one after it.
+    `worth(previous, entry, next)` says how much an entry matters. The first and the last are kept.
     """
     while len(entries) > most:
         rated = [worth(*three) for three in zip(entries, entries[1:], entries[2:], strict=False)]

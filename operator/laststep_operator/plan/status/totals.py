@@ -23,10 +23,11 @@ _LONGEST_MARGIN_SECONDS = 1e9
 def observe(
     snapshot: JobSnapshot, status: TrainingJobStatus, requests: Mapping[str, Request | None]
 ) -> TrainingJobStatus:
-    """Returns the status with lost steps, hangs, notices, restores and energy added to its totals.
+    """Returns the status with the job's lifetime counters in `status.totals` brought up to date.
 
-    It must run before `goodput.observe`. `requests` has the save requests, and is empty if no
-    attempt was running.
+    They count lost steps, hangs, notices, restores and energy. `requests` has the save requests by
+    kind, and is empty if no attempt was running. Call it before `goodput.observe`, which marks the
+    ranks' latest measurements as counted.
     """
     end, totals = goodput.new_end(snapshot, status), status.totals
     if end:
@@ -45,9 +46,11 @@ def observe(
 def _with_notice(
     snapshot: JobSnapshot, totals: Totals, notice: Request | None, end: AttemptEnd | None
 ) -> Totals:
-    """Returns the totals with a new notice marked as pending, or a pending one's outcome counted.
+    """Returns the totals with a preemption notice counted by its source and its outcome.
 
-    Notices that overlap in time count as one, with the source of the first.
+    `notice` is the save request for it, and `end` is the attempt's end, if it has just ended. Until
+    the outcome is known, only the source is kept, in `openNotice`. Notices that overlap in time
+    count as one.
     """
     source = totals.open_notice
     if source is None and notice and notice.causes:
@@ -70,7 +73,11 @@ def _with_notice(
 
 
 def _outcome(snapshot: JobSnapshot, end: AttemptEnd | None) -> NoticeOutcome:
-    """Returns how a preemption notice turned out. `end` is None if the attempt goes on."""
+    """Returns a notice's outcome for the metrics: `saved`, `missed`, `forwarded` or `withdrawn`.
+
+    `end` is how the attempt ended, or None if it trains on. `forwarded` means that the ranks had
+    not begun to train, and got a signal instead.
+    """
     if end is None:
         return "withdrawn"
     if snapshot.records.rounds and snapshot.records.rounds.gate == "dismissed":
@@ -79,7 +86,10 @@ def _outcome(snapshot: JobSnapshot, end: AttemptEnd | None) -> NoticeOutcome:
 
 
 def _margin(snapshot: JobSnapshot, notice: Request | None) -> float | None:
-    """Returns how many seconds before the notice's deadline its checkpoint was committed."""
+    """Returns how many seconds were left to a notice's deadline when the job's save was committed.
+
+    The result is negative for a late commit, and None if no save was committed for the notice.
+    """
     checkpoint_state = snapshot.records.checkpoint_state
     if not (checkpoint_state and notice and notice.deadline):
         return None
@@ -97,7 +107,7 @@ def _margin(snapshot: JobSnapshot, notice: Request | None) -> float | None:
 
 
 def _with_measures(snapshot: JobSnapshot, status: TrainingJobStatus, totals: Totals) -> Totals:
-    """Returns the totals with the restore and the GPU energy that the ranks have newly reported."""
+    """Returns the totals with newly used GPU energy added, and a new checkpoint restore counted."""
     if (now := progress.measured(snapshot, status)) is None:
         return totals
     booked, checkpoint_state = (

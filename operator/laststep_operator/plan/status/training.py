@@ -81,7 +81,10 @@ def _checkpoint(snapshot: JobSnapshot, commit: Commit) -> CheckpointStatus:
 
 
 def _bounded(numbers: dict[str, Any], most: int) -> dict[str, Any]:
-    """Returns up to `most` finite values with short names, since pods can report anything."""
+    """Returns the first `most` entries of `numbers` that have a short name and a finite value.
+
+    The job's pods report these numbers, and must not be able to make the status huge or invalid.
+    """
     usable = (
         (name, value)
         for name, value in numbers.items()
