@@ -39,7 +39,10 @@ def changed(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
 
 
 def is_just_seeded(name: str, state: Any) -> bool:
-    """Returns whether nothing had been drawn from a captured generator since it was seeded."""
+    """Returns whether a random generator's `state` looks freshly seeded, with nothing drawn yet.
+
+    `name` is the generator's key in a result of `capture`, such as `torch` or `numpy`.
+    """
     if name == "torch":
         return torch.equal(state, torch.Generator().manual_seed(torch.initial_seed()).get_state())
     if name == "cuda":  # each device's seed is followed by how far it has got
@@ -59,7 +62,10 @@ def _comparable(state: Any) -> Any:
 
 
 def derive(*parts: object) -> int:
-    """Returns a 64-bit seed that depends on all of `parts`, and is the same in every process."""
+    """Hashes its arguments, such as a seed and an epoch number, to a new 64-bit seed.
+
+    The same arguments give the same seed in every process.
+    """
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little")
 
 

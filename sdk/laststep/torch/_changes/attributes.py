@@ -50,7 +50,7 @@ _EMPTY = ("None", "False", "[]", "{}")
 
 @dataclass(frozen=True)
 class SavedElsewhere:
-    """Lists the parts of one item that other code already saves or compares."""
+    """Tells `Attributes` which parts of a State's item to skip, since other code handles them."""
 
     weights: bool = False
     """Whether a framework saves the item's parameters and persistent buffers."""
@@ -64,7 +64,11 @@ class SavedElsewhere:
 
 @dataclass
 class _AsBuilt:
-    """A record of an item's attributes and elements, by path, as the script built them."""
+    """A snapshot of an item's attributes at `join`, before any checkpoint is loaded.
+
+    A save compares the item with this snapshot to find what training has changed. The keys are
+    dotted paths, such as `encoder.dropout.p`.
+    """
 
     digests: dict[str, str]
     marks: dict[str, list[Any]]
@@ -103,7 +107,11 @@ class Attributes:
         return ObjectGraph(self._root, self._others, self._elsewhere.names)
 
     def record_as_built(self, saved_elsewhere: Collector) -> None:
-        """Records the item's present condition as what the script built, unless already done."""
+        """Takes a snapshot of the item's attributes, with which each later save compares them.
+
+        Only the first call has an effect. Attributes whose tensors are in `saved_elsewhere` are
+        left out, since some item's `state_dict` saves those.
+        """
         if self._built:
             return
         graph = self.graph()
@@ -125,9 +133,11 @@ class Attributes:
         )
 
     def save(self, tensors: Collector, scopes: Scopes) -> dict[str, Any]:
-        """Returns the attributes that the run has changed, and digests of what the script built.
+        """Returns, as JSON data, the item's attributes that have changed since `join`.
 
-        `tensors` must have been given the item's `state_dict` already.
+        The result also has unapplied gradients, and checksums of the values at `join`, by which a
+        resume detects edits. `tensors` collects the save's tensors, and must already have those of
+        the item's `state_dict`.
         """
         built = self._built
         assert built
@@ -160,11 +170,11 @@ class Attributes:
     def load(
         self, saved: dict[str, Any], tensors: Restorer, *, resuming: bool, edits: bool
     ) -> None:
-        """Restores the saved attributes. Call it after the item's own `load_state_dict`.
+        """Restores the attributes that `save` returned. Call it after the item's `load_state_dict`.
 
-        Unless the job is `resuming`, the script has asked for these weights in the middle of its
-        work, and keeps its training mode and its gradients. With `edits`, what the script now
-        builds differently takes effect.
+        `resuming` is false when the script itself loads a checkpoint, such as its best one.
+        Training mode and gradients are then left alone. If `edits` is true, initial values that the
+        user has edited since the checkpoint take effect.
         """
         graph, built = self.graph(), self._built
         assert built
@@ -198,9 +208,10 @@ class Attributes:
             gradients.load(saved.get("gradients", {}), _parameters(graph), tensors)
 
     def compare(self, saved: dict[str, Any], step: int) -> None:
-        """Reports as a difference each saved attribute that the load has not brought back.
+        """Warns that the resume is not exact if an attribute lacks the value it had when saved.
 
-        An attribute that the script fills on first use is judged only after the first step.
+        `saved` is the result of `save` at `step`. An attribute that the script sets on first use is
+        left for `compare_after_first_step`.
         """
         graph, self._step, self._expected = self.graph(), step, {}
         slots, found = graph.slots | graph.weights, {}
@@ -216,7 +227,10 @@ class Attributes:
         self._note_differences(found)
 
     def compare_after_first_step(self) -> None:
-        """Reports the lazily set attributes that the first step has not set as they were saved."""
+        """Warns if an attribute that is set on first use has not regained its saved value.
+
+        The load could not restore these attributes, so the first step after a resume has to.
+        """
         expected, self._expected = self._expected, {}
         slots = self.graph().slots if expected else {}
         now = {path: digest(slots[path].value) if path in slots else _ABSENT for path in expected}
@@ -233,11 +247,19 @@ class Attributes:
             )
 
     def _slots(self, graph: ObjectGraph) -> dict[str, Slot]:
-        """Returns the attributes to track, and the weights too unless a framework saves those."""
+        """Returns, by path, the attributes in `graph` to check for changes.
+
+        They include parameters and persistent buffers, unless a framework such as Lightning saves
+        those.
+        """
         return graph.slots if self._elsewhere.weights else graph.slots | graph.weights
 
     def _is_left_out(self, path: str, value: Any, graph: ObjectGraph, tensors: Collector) -> bool:
-        """Returns whether a save skips an attribute, as a clock's reading or as saved tensors."""
+        """Returns whether the attribute at `path` should not be saved, even if it has changed.
+
+        That applies to a timestamp, which means nothing after a restart, and to tensors that are
+        already in the save as part of a `state_dict`.
+        """
         assert self._built
         if type(value) in SCALARS:
             return path in self._built.clocks and is_clock_reading(value)
@@ -252,7 +274,10 @@ class Attributes:
     def _encode(
         self, path: str, slot: Slot, owner: Any, tensors: Collector, scope: Scope
     ) -> dict[str, Any]:
-        """Returns `{path: entry}` to save one attribute, or `{}` if its value needs pickle."""
+        """Converts one attribute to its JSON entry in a checkpoint, and returns `{path: entry}`.
+
+        It returns `{}` if the value cannot be saved without pickle.
+        """
         entry: dict[str, Any] = {"owner": slot.owner, "key": slot.key}
         value = slot.value
         if (state := generator_state(value)) is not None:
@@ -268,12 +293,11 @@ class Attributes:
         return {path: entry | {"value": encode(value, f"{self._name}/{path}", tensors, scope)}}
 
     def _apply_edits(self, saved: dict[str, Any], graph: ObjectGraph) -> list[str]:
-        """Decides which value wins for each attribute that the script now builds differently.
+        """Picks the value of each attribute whose initial value has changed since the checkpoint.
 
-        The run's value wins if the run has changed the attribute. The checkpoint's value wins if
-        the new value may be a random draw, an id or a time. Otherwise the script's new value wins.
-        Every decision is reported. Returns the paths of the constant tensors to load from the
-        checkpoint.
+        The script's new value is used, unless training had changed the attribute, or the new value
+        may be a random draw, an id or a time. The choices are logged. It returns the paths of the
+        randomly initialized tensors, which the caller has to load from the checkpoint.
         """
         built = self._built
         assert built
@@ -310,7 +334,11 @@ class Attributes:
         return restored
 
     def _is_random(self, path: str, saved: dict[str, Any], graph: ObjectGraph) -> bool:
-        """Returns whether new seeds could explain a change in a module's constant tensor."""
+        """Returns whether the tensor at `path` may differ only because the random seed does.
+
+        An example is a fixed random projection that a module draws in its constructor. `saved` is
+        the result of `save`.
+        """
         assert self._built
         node = saved.get("values", {}).get(path, {}).get("value")
         if node is None or saved["seeds"] == self._built.seeds or path not in graph.slots:
@@ -319,7 +347,10 @@ class Attributes:
 
 
 def _parameters(graph: ObjectGraph) -> dict[str, Any]:
-    """Returns, by path, an item's parameters and its other leaf tensors that have a gradient."""
+    """Returns, by path, the tensors in `graph` whose gradients may have to be saved.
+
+    Those are all parameters, and any other leaf tensor that has a `.grad`.
+    """
     if isinstance(root := graph.owners[""], torch.Tensor):
         return {"": root} if root.is_leaf else {}
     slots = (graph.weights | graph.slots).items()
@@ -331,7 +362,7 @@ def _parameters(graph: ObjectGraph) -> dict[str, Any]:
 
 
 def _is_held(value: Any, tensors: Collector) -> bool:
-    """Returns whether `value` has tensors, and all of them are already part of the save."""
+    """Returns whether `value` contains tensors, and the collector `tensors` has all of them."""
     found = list(tensors_in(value)) if type(value) not in SCALARS and is_data(value) else []
     return bool(found) and all(map(tensors.holds, found))
 
@@ -351,12 +382,18 @@ def _is_flat_tuple(value: Any) -> bool:
 
 
 def _marks(value: Any) -> list[Any]:
-    """Returns the `write_marks` of a value that is plain data, and an empty list for any other."""
+    """Returns numbers that change when a tensor, array or container is modified in place.
+
+    The list is empty for a scalar, and for an object that a checkpoint cannot hold.
+    """
     return write_marks(value) if type(value) not in SCALARS and is_data(value) else []
 
 
 def _seeds() -> str:
-    """Returns a digest of torch's global random state, and of NumPy's if it has been drawn from."""
+    """Returns a checksum of the global random state, which shows if two starts had other seeds.
+
+    It covers torch's CPU generator, and NumPy's if that has been drawn from.
+    """
     states = [torch.get_rng_state()]
     if numpy_random := sys.modules.get("numpy.random"):
         state = numpy_random.get_state(legacy=False)["state"]

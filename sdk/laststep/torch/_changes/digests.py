@@ -38,10 +38,10 @@ def digest(value: Any) -> str:
 
 
 def write_marks(value: Any) -> list[Any]:
-    """Returns write counts and checksums that change when any part of `value` is written.
+    """Returns version counters and checksums that reveal in-place changes to `value`.
 
-    A digest reads only part of a large value, and would miss a write to a few of its elements.
-    These numbers can be compared only within one process.
+    They complement `digest`, which reads only a sample of a large value and would miss a change to
+    a few elements. They can be compared only within one process.
     """
     numpy = sys.modules.get("numpy")
     if isinstance(value, torch.Tensor):
@@ -100,7 +100,10 @@ def has_data(tensor: Any) -> bool:
 
 
 def _sum_of_bits(tensor: Any) -> int | None:
-    """Returns a checksum that shows a write through `.data`, which PyTorch does not count."""
+    """Returns a checksum of all elements of a large, contiguous tensor, or `None` for any other.
+
+    It reveals a write through `.data`, which does not raise the tensor's version counter.
+    """
     local = tensor._local_tensor if is_sharded(tensor) else tensor
     is_flat = local.layout == torch.strided and local.is_contiguous() and not local.is_complex()
     if not is_flat or local.is_neg() or local.numel() <= _ELEMENTS_READ:
@@ -110,7 +113,10 @@ def _sum_of_bits(tensor: Any) -> int | None:
 
 
 def _text_or_type(value: Any) -> str:
-    """Returns the text of a value, or its type's name if it contains itself or cannot be read."""
+    """Returns a text that describes a value's content, or only its type's name if that fails.
+
+    It fails for a container that contains itself, and for a value that raises when it is read.
+    """
     ancestors = vars(_in_progress).setdefault("ids", set())
     if id(value) in ancestors:
         return f"<{type(value).__name__}>"
@@ -156,7 +162,10 @@ def _text(value: Any) -> str:
 
 
 def _spaced_sample(elements: Any) -> Iterator[Any]:
-    """Yields evenly spaced elements, so that a dataset's long index does not hold up each save."""
+    """Yields all elements of a collection, or evenly spaced ones and the length if it is huge.
+
+    This keeps checksums cheap for values such as a dataset's index.
+    """
     yield from itertools.islice(elements, 0, None, len(elements) // _ENTRIES_READ + 1)
     if len(elements) >= _ENTRIES_READ:
         yield "length", len(elements)

@@ -25,11 +25,12 @@ def command_digest() -> str:
 
 
 def is_typed_by_user(value: Any, key: str | int = "", *, command_changed: bool = True) -> bool:
-    """Returns whether `value` is written in the command, the environment, or a file it names.
+    """Returns whether `value` looks like a setting that the user chose, not a generated value.
 
-    A run's id, a time or a random seed is in none of those. Scripts keep such values in a State so
-    that they are restored, whereas a setting that they keep there has to follow an edit. An integer
-    counts only in a command that has changed, or in a variable named after `key`.
+    A setting appears in the command line, in a file that the command line names, or in an
+    environment variable. A generated id, time or seed does not. Integers often match by chance, so
+    they count only in a command line that has changed since the checkpoint, or in a variable named
+    after `key`, the attribute's name. Booleans and `None` count as settings.
     """
     if not isinstance(key, str):
         return False  # an element of a list, such as a random order

@@ -80,7 +80,10 @@ def _partial_axes(gradient: Any) -> list[bool]:
 
 
 def _as_partial(parameter: Any, local: torch.Tensor, axes: list[bool]) -> Any:
-    """Builds a parameter's unreduced DTensor gradient from this rank's part of it."""
+    """Builds a DTensor gradient that is yet to be summed across ranks, from this rank's `local`.
+
+    `axes` says, for each dimension of the parameter's mesh, whether that sum is still to be done.
+    """
     from torch.distributed.tensor import DTensor, Partial
 
     placements = [

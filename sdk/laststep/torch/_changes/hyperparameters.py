@@ -25,10 +25,10 @@ _NEED_OTHER_STATE = frozenset({"amsgrad", "centered"})
 
 
 class Hyperparameters:
-    """Records the settings of one optimizer and its schedulers as the script built them.
+    """Detects and applies the user's edits to one optimizer's settings and its schedulers.
 
-    Build it before any checkpoint is loaded, and store `describe()` in each checkpoint. After
-    everything else has been loaded, give the stored description to `apply_edits`.
+    It records their initial settings, so create it before any checkpoint is loaded. Store
+    `describe()` in each checkpoint, and pass that to `apply_edits` at the end of a load.
     """
 
     def __init__(self, name: str, optimizer: Any, schedulers: Iterable[Any] = ()) -> None:
@@ -40,7 +40,11 @@ class Hyperparameters:
         self._schedules = [each for each in schedules if id(each.scheduler) not in inner]
 
     def describe(self) -> dict[str, Any]:
-        """Returns digests of the script's initial settings, and the schedulers' step counts."""
+        """Returns the record that a checkpoint stores so that a resume can detect edits.
+
+        It has the initial settings of the optimizer and its schedulers as short texts, and the
+        number of steps that each scheduler has made.
+        """
         return {
             "groups": [_digests(group) for group in self._groups],
             "defaults": _digests(self._defaults),
@@ -49,12 +53,12 @@ class Hyperparameters:
         }
 
     def apply_edits(self, stored: Mapping[str, Any] | None) -> None:
-        """Replaces the loaded settings by those that the script now builds differently.
+        """Overrides the settings from a checkpoint with those that the user has edited since.
 
-        If the schedule or its base rate was edited, the new schedulers are stepped to where the run
-        is. Schedulers that follow a metric cannot be replayed, and get the edited attributes alone.
-        `stored` is `None` for a checkpoint without a description. Raises `UsageError` for an edit
-        that has no clear meaning at this point of the run.
+        `stored` is the checkpoint's result of `describe`, or `None` if it has none. After an edit
+        of the schedule or the base learning rate, the schedulers are run again up to the saved
+        step. One that follows a metric only gets its edited attributes. Raises `UsageError` for an
+        edit that cannot be applied in the middle of a run.
         """
         if stored is None:
             self._note_kept_settings()
@@ -107,9 +111,10 @@ class Hyperparameters:
         return ", ".join(dict.fromkeys(f"{rate:.6g}" for rate in rates))
 
     def _edit(self, group: dict[str, Any], key: str, old: str, new: Any) -> None:
-        """Applies an edit of one setting to a parameter group.
+        """Applies the user's edit of the setting `key` to one of the optimizer's parameter groups.
 
-        `old` is the former value's digest.
+        `old` is the former initial value as text. If training has changed the setting since, a
+        learning rate is scaled by `new / old`, and any other setting raises `UsageError`.
         """
         change = f"{key} from {old} to {digest(new)}"
         if key in _NEED_OTHER_STATE:
@@ -128,14 +133,22 @@ class Hyperparameters:
                     state["step"] = state["step"].to(parameter.device)
 
     def _edit_added_groups(self, old_defaults: Mapping[str, str], first: int) -> None:
-        """Applies edited defaults to the parameter groups that the run added with the old ones."""
+        """Applies edits of the optimizer's defaults to the parameter groups added in training.
+
+        Those are the groups from index `first` on. A setting is changed only if it still has its
+        value from `old_defaults`.
+        """
         for group in self._optimizer.param_groups[first:]:
             for key, _ in _edited(old_defaults, _digests(self._defaults)):
                 if digest(group.get(key)) == old_defaults[key]:
                     _set(group, key, self._defaults[key])
 
     def _edit_attributes(self, schedule: Schedule, old: Mapping[str, str]) -> None:
-        """Edits the attributes of a scheduler that cannot be stepped again from its start."""
+        """Sets a scheduler's edited attributes, such as `patience`, directly on the scheduler.
+
+        This is for one that cannot be run again from step 0, such as `ReduceLROnPlateau`. `old` has
+        its initial settings as the checkpoint recorded them.
+        """
         if old["class"] != schedule.settings["class"]:
             change = f"the scheduler from {old['class']} to {schedule.settings['class']}"
             raise self._refusal(change, "its rate does not follow from the count of steps")
@@ -151,7 +164,11 @@ class Hyperparameters:
     def _replay(
         self, positions: list[tuple[Schedule, float]], keys: frozenset[str], edited: str
     ) -> None:
-        """Rewinds the newly built schedulers, and steps them to where the run is."""
+        """Recomputes the learning rates after an edit, by running the schedulers again from step 0.
+
+        `positions` pairs each scheduler with its saved step count. `keys` names the group settings
+        that schedulers control, and `edited` describes the edit for error messages.
+        """
         groups = self._optimizer.param_groups
         if len(groups) != len(self._groups):
             raise self._refusal(edited, "the run has added a parameter group to that schedule")
@@ -176,10 +193,10 @@ class Hyperparameters:
             raise self._refusal(edited, f"it fails before step {end:g}: {error}") from error
 
     def _note_kept_settings(self) -> None:
-        """Reports the loaded settings that differ from the script's, and leaves them as loaded.
+        """Warns of optimizer settings that differ between the checkpoint and the script.
 
-        It is for a checkpoint that does not record what the script built, where an edit cannot be
-        told from a change that the run has made.
+        It is for a checkpoint with no record of the initial settings. An edit cannot then be told
+        from a change made in training, so the checkpoint's values are kept.
         """
         ignored = {"lr", *_CYCLED} if self._schedules else set()
         notes = [
@@ -196,7 +213,7 @@ class Hyperparameters:
             )
 
     def _refusal(self, change: str, reason: str) -> UsageError:
-        """Returns the error for an edit that cannot be applied in the middle of a run."""
+        """Returns the `UsageError` that says why an edited setting cannot be applied in mid-run."""
         return UsageError(
             f"{self._name}: the script changed {change}, which has no clear meaning in the middle "
             f"of the run, because {reason}. Undo the edit and set the value after laststep.join(), "
@@ -218,7 +235,7 @@ def _digests(settings: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _edited(old: Mapping[str, str], new: Mapping[str, str]) -> Iterator[tuple[str, str]]:
-    """Yields each setting whose old and new digests differ, with the change in words."""
+    """Yields the name of each setting that differs in `old` and `new`, with "from X to Y"."""
     for key, value in new.items():
         if old.get(key, value) != value:
             yield key, f"from {old[key]} to {value}"

@@ -69,7 +69,7 @@ class ObjectGraph:
             self._enter("", root, 0)
 
     def _enter(self, path: str, owner: Any, depth: int) -> None:
-        """Records `owner` at `path`, and walks its attributes or elements."""
+        """Adds the object `owner` to the snapshot under `path`, with its attributes or elements."""
         owner = unwrap(owner) if isinstance(owner, nn.Module) else owner
         if id(owner) in self._entered:
             return
@@ -83,7 +83,7 @@ class ObjectGraph:
                 self._add(path, owner, key, value, depth)
 
     def _enter_module(self, path: str, module: nn.Module, depth: int) -> None:
-        """Records a module's parameters, buffers and hooks, and walks its submodules."""
+        """Adds a module's parameters, buffers, forward hooks and submodules to the snapshot."""
         # Only a submodule is at the root's depth. Any other module is an attribute, saved whole.
         weights = self.slots if depth else self.weights
         for key, parameter in module._parameters.items():
@@ -111,7 +111,10 @@ class ObjectGraph:
                 self._enter(join(path, key), child, depth)
 
     def _add(self, path: str, owner: Any, key: str | int, value: Any, depth: int) -> None:
-        """Records one attribute or element, and descends into its value if that may hold state."""
+        """Adds the attribute or element `key` of `owner`, which is at `path`, to the snapshot.
+
+        If `value` is an object that may hold training state, its own content is added too.
+        """
         name = join(path, key)
         if type(value) in weakref.ProxyTypes:
             return  # even isinstance() raises once its object is gone
@@ -160,7 +163,10 @@ def assign(owner: Any, key: str | int, value: Any) -> None:
 
 
 def is_data(value: Any, depth: int = 0) -> bool:
-    """Returns whether `value` consists only of what a checkpoint can hold."""
+    """Returns whether `value` can be saved without pickle.
+
+    That is true of scalars, paths, most tensors and NumPy arrays, and containers of those.
+    """
     if type(value) in weakref.ProxyTypes:
         return False
     if type(value) in SCALARS or isinstance(value, PurePath | torch.dtype | torch.device):
@@ -190,12 +196,15 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
 
 
 def _is_long_data(value: Any) -> bool:
-    """Returns whether `value` is a long list or dict of data, whose elements need no paths."""
+    """Returns whether `value` is a list or dict of plain data too long to track by element."""
     return isinstance(value, dict | list) and len(value) > _MAX_ELEMENTS and is_data(value)
 
 
 def _fields(owner: Any) -> Iterator[tuple[str | int, Any]]:
-    """Yields the keys and values of a container, or the attributes that an object may change."""
+    """Yields the (key, value) pairs of a container, or the (name, value) pairs of an object.
+
+    PyTorch's internal attributes are left out.
+    """
     if isinstance(owner, dict):
         yield from (pair for pair in list(owner.items()) if type(pair[0]) in (str, int))
         return
@@ -214,9 +223,9 @@ def _fields(owner: Any) -> Iterator[tuple[str | int, Any]]:
 
 @functools.cache
 def _hidden_fields(kind: type) -> tuple[frozenset[str], bool]:
-    """Returns the names of a class's attributes that are PyTorch's internals, to be skipped.
+    """Returns which attributes of a class are PyTorch's internals, and so are not to be saved.
 
-    The second result says whether to skip every name that begins with an underscore too.
+    The result is a set of names, and whether every name with a leading underscore is internal too.
     """
     is_torchs = all(_package(base.__module__) in ("torch", *_PLAIN_BASES) for base in kind.__mro__)
     if issubclass(kind, nn.Module):
@@ -240,7 +249,10 @@ def _slot_names(kind: type) -> tuple[str, ...]:
 
 
 def _may_enter(value: Any, holder: Any) -> bool:
-    """Returns whether to search for training state inside `value`, an attribute of `holder`."""
+    """Returns whether the attributes of the object `value` should be tracked and saved too.
+
+    `holder` is the object or container in which `value` was found.
+    """
     if isinstance(value, type) or generator_state(value) is not None:
         return False
     kind: type = type(value)
@@ -249,7 +261,12 @@ def _may_enter(value: Any, holder: Any) -> bool:
 
 @functools.cache
 def _may_enter_type(kind: type, holders_package: str) -> bool:
-    """Returns whether instances of a class hold training state that is safe to restore."""
+    """Returns whether the attributes of a class's instances are safe to save and restore.
+
+    They are for modules, optimizers, namespaces, classes with `load_state_dict`, the script's own
+    classes, and those from `holders_package`, the package of the object that refers to the
+    instance. They never are for datasets, loaders and trainers.
+    """
     if issubclass(kind, torch.Tensor) or any(b.__name__ in _NEVER_ENTERED for b in kind.__mro__):
         return False
     known = nn.Module, Optimizer, LRScheduler, types.SimpleNamespace, argparse.Namespace

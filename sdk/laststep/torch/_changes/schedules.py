@@ -28,7 +28,10 @@ def is_scheduler(value: Any) -> bool:
 
 
 class Schedule:
-    """A record of a learning-rate scheduler, and of those nested in it, as the script built it."""
+    """Remembers a learning-rate scheduler's initial attributes, to detect edits and to reset it.
+
+    It also covers nested schedulers, as in `SequentialLR`.
+    """
 
     def __init__(self, scheduler: Any) -> None:
         self.scheduler = scheduler
@@ -43,24 +46,31 @@ class Schedule:
                 self.settings |= _settings(join(path, key), value, frozenset(), 0)
 
     def position(self) -> float:
-        """Returns how far the scheduler has been stepped."""
+        """Returns the scheduler's step count, which PyTorch calls `last_epoch`."""
         position: float = getattr(self.scheduler, "last_epoch", 0)
         return position
 
     def can_replay(self, position: float) -> bool:
-        """Returns whether the rate at `position` follows from the count of steps alone."""
+        """Returns whether plain calls of `step()` can bring the scheduler to the count `position`.
+
+        They cannot if `step` takes an argument such as a metric, or if `position` is not past the
+        initial count.
+        """
         steps = [part.step for part in self.parts.values() if is_scheduler(part)]
         takes_more = any(set(inspect.signature(step).parameters) - {"epoch"} for step in steps)
         return isinstance(self.scheduler, LRScheduler) and position > self._start and not takes_more
 
     def rewind(self) -> None:
-        """Resets the scheduler and its parts to how the script built them."""
+        """Resets the scheduler, and those nested in it, to how they were before training."""
         for path, part in self.parts.items():
             vars(part).clear()
             vars(part).update(_copy(self._built[path]))
 
     def built_values(self) -> Iterator[tuple[str, Any, str, Any]]:
-        """Yields the path, owner, name and initial value of each attribute that is plain data."""
+        """Yields the initial value of each scheduler attribute that can be saved without pickle.
+
+        Each result is the attribute's dotted path, the object that has it, its name and that value.
+        """
         for path, attributes in self._built.items():
             for key, value in attributes.items():
                 if is_data(value):
@@ -80,7 +90,10 @@ def _parts(path: str, part: Any, seen: set[int]) -> Iterator[tuple[str, Any]]:
 
 
 def _is_callable_object(value: Any) -> bool:
-    """Returns whether `value` is an object with `__call__`, whose attributes `LambdaLR` saves."""
+    """Returns whether `value` is an instance with `__call__`, and no function, class or module.
+
+    `LambdaLR` saves the attributes of such an object in its `state_dict`.
+    """
     other = inspect.isroutine(value) or isinstance(value, type | torch.nn.Module)
     return callable(value) and hasattr(value, "__dict__") and not other
 
@@ -95,10 +108,11 @@ def _copy(value: Any) -> Any:
 
 
 def _settings(path: str, value: Any, names: frozenset[str], depth: int) -> dict[str, str]:
-    """Returns the digests of `value`, or of what it reads if it is a function.
+    """Returns, by path, short texts for a scheduler's attribute that change when it is edited.
 
-    Functions are inspected and never called, since a call may have side effects. Of an object
-    that a function reads, only the attributes in `names`, which its code mentions, count.
+    For a function, such as an `lr_lambda`, they cover its code and the variables that it reads. It
+    is never called, since that may have side effects. Where such a variable is an object or a dict,
+    only the fields in `names`, which the function's code mentions, are covered.
     """
     found: dict[str, str] = {}
     inner: dict[Any, Any] = {}

@@ -51,7 +51,10 @@ def restore_slot(entry: dict[str, Any], graph: ObjectGraph, tensors: Restorer) -
 
 
 def delete_slot(owner: Any, key: Any) -> None:
-    """Removes an attribute or a dict's key that the saved run had deleted."""
+    """Deletes the attribute or dict key `key` of `owner`, and leaves a list or tuple alone.
+
+    A resume uses it to repeat a deletion that the script made before the checkpoint.
+    """
     if isinstance(owner, dict):
         del owner[key]
     elif not isinstance(owner, list | tuple):
@@ -65,16 +68,21 @@ def is_deleted(path: str, graph: ObjectGraph) -> bool:
 
 
 def is_missing(path: str, values: Container[str], graph: ObjectGraph) -> bool:
-    """Returns whether the checkpoint has no value for `path`, and that attribute is unset now."""
+    """Returns whether the attribute at `path` was not saved, and is absent or `None` now.
+
+    `values` has the paths of the saved attributes, and `graph` lists the attributes as they are
+    now.
+    """
     return path not in values and (path not in graph.slots or graph.slots[path].value is None)
 
 
 def is_lazy_init_marker(entry: dict[str, Any], built: str | None, missing: Iterable[str]) -> bool:
-    """Returns whether a saved attribute says that some object exists, which a resume lacks.
+    """Returns whether restoring an attribute would stop the script from rebuilding a lost object.
 
-    Examples are a flag `initialized`, and the length for which a mask was cached. Restoring such an
-    attribute would keep the script from building the object. `missing` has the paths of the absent
-    objects. The decision goes by names alone, and a wrong guess is reported after the first step.
+    Examples are a flag `initialized`, and the length for which a mask was cached. `entry` is the
+    saved attribute, `built` is its initial value as text, and `missing` has the paths of the
+    objects that could not be saved. It guesses from names, and a wrong guess is reported after the
+    first step.
     """
     key, value = str(entry["key"]), entry["value"]
     nearby = [each for each in missing if each.startswith(join(entry["owner"], ""))]

@@ -1,8 +1,11 @@
-"""Writes tensors and values to a checkpoint's files, and reads them back.
+"""Writes tensors and Python values to a checkpoint's files, and reads them back.
 
-In a save, `values` turns Python values into JSON and hands their tensors to the `collector`, which
-picks this rank's *share*: the pieces of `tensors` that this rank writes. The `writer` copies the
-share into a `staging` buffer, checks that the weights are `finite`, and has background `threads`
-write the `files`. In a load, `values` decodes the JSON and the `restorer` fills the tensors. The
-format itself is defined in `laststep_common.formats`.
+- `values` converts Python values to JSON and back.
+- `collector` gathers their tensors and picks the pieces that this rank writes.
+- `tensors` describes those pieces.
+- `writer` runs a save, with `staging` for the buffer, `threads` and `files` for the I/O, and
+  `finite` for the check for NaN and infinity.
+- `restorer` reads the tensors back.
+
+The file format is defined in `laststep_common.formats`.
 """

@@ -23,7 +23,7 @@ from laststep.torch._checkpoint.tensors import (
 
 
 class Scope(enum.Enum):
-    """Says how a plain tensor relates between ranks, which decides who writes it."""
+    """Whether ranks hold the same copy of a non-DTensor tensor, and so which of them writes it."""
 
     OWN = enum.auto()
     """The tensor may differ between ranks, so each rank writes its own."""
@@ -38,7 +38,10 @@ Scopes = Mapping[int, Scope]
 
 
 class Collector:
-    """Replaces a save's tensors by references, and keeps the pieces that this rank writes."""
+    """Gathers the tensors of one save, and works out which parts of them this rank writes.
+
+    For each tensor it hands back a small JSON object, which stands for the tensor in `state.json`.
+    """
 
     def __init__(
         self, rank: int, world_size: int, watched: Mapping[Any, frozenset[str]] | None = None
@@ -59,19 +62,19 @@ class Collector:
         """Whether the tensors now being added belong to a module or an optimizer."""
 
     def holds(self, tensor: Any) -> bool:
-        """Returns whether this tensor, or a tensor over the same memory, has been added."""
+        """Returns whether this tensor, or one over the same memory, is already part of the save."""
         return address_of(tensor) in self._addresses
 
     def holds_as_weight(self, tensor: Any) -> bool:
-        """Returns whether a tensor has been added as part of a module or an optimizer."""
+        """Returns whether a tensor is already in the save as part of a module or an optimizer."""
         return bool(tensor.numel()) and self._addresses.get(address_of(tensor), False)
 
     def add(self, name: str, tensor: Any, scope: Scope) -> dict[str, Any]:
-        """Adds a tensor to the save, and returns the reference that stands for it in `state.json`.
+        """Adds a tensor to the save, and returns its JSON placeholder for `state.json`.
 
-        Tied tensors get the same reference, and are written once. Every rank decides by itself
-        whether it writes the tensor, from the tensor's placements if it is a DTensor and else from
-        `scope`. Raises `TypeError` for a tensor that a file cannot hold.
+        Tied tensors are written once. Whether this rank writes the data follows from a DTensor's
+        placements, or from `scope` for any other tensor, so no communication is needed. Raises
+        `TypeError` for a tensor that a safetensors file cannot hold.
         """
         while name in self._names:
             name += "'"

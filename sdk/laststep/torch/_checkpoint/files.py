@@ -49,10 +49,11 @@ def write_share(
     private: Sequence[bool],
     is_cancelled: Callable[[], bool] = lambda: False,
 ) -> None:
-    """Writes and syncs this rank's tensor files and index, and declares them to the checkpoint.
+    """Writes and fsyncs this rank's tensor files and `state.json`, and reports their checksums.
 
-    `private` says for each tensor file whether only this rank reads it back. After a failure, or
-    once `is_cancelled` returns true, the rank's folder is removed.
+    `index` is the content of `state.json`. For each tensor file, `contents` has its bytes and
+    `private` says whether only this rank reads it back. The rank's folder is removed after a
+    failure, or once `is_cancelled` returns true.
     """
     folder = checkpoint.directory / rank_folder(checkpoint.rank)
     files = {tensor_file(checkpoint, i): each for i, each in enumerate(contents)}

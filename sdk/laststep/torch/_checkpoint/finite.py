@@ -27,21 +27,30 @@ _READ_IN_PLACE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 class FiniteCheck:
-    """Decides which tensors of a run have to be finite, and checks them."""
+    """Checks at each save that the trained parameters and optimizer state have no NaN or infinity.
+
+    It remembers which parameters held such values before training, as a mask may, and allows those.
+    """
 
     def __init__(self) -> None:
         self._at_start: dict[str, Allowed] = {}
         self._knows_start = False
 
     def note_start(self, named: Named) -> None:
-        """Allows these parameters to keep the kinds of non-finite value that they hold now."""
+        """Records which parameters hold NaN or infinity before training, so that saves allow that.
+
+        `named` has (name, parameter) pairs.
+        """
         self._knows_start = True
         floats = {name: each for name, each in named if _has_numbers(each)}
         found = zip(floats, not_finite(list(floats.values())), strict=True)
         self._at_start = {name: frozenset(kinds) for name, kinds in found if kinds}
 
     def resume(self, described: Mapping[str, Iterable[str]]) -> None:
-        """Allows the non-finite values that `describe` listed in the attempt that saved."""
+        """Loads a checkpoint's list of the parameters that held NaN or infinity before training.
+
+        `described` is what `describe` returned for that checkpoint. Later saves allow those values.
+        """
         # NaN in what this attempt built may be memory that was left for the load to fill. Its
         # infinities still count, since the ranks may now hold other shards.
         own = {name: kinds & _INFINITIES for name, kinds in self._at_start.items()}
@@ -52,26 +61,32 @@ class FiniteCheck:
         }
 
     def describe(self) -> dict[str, list[str]]:
-        """Returns, by parameter name, the non-finite values that were there before training."""
+        """Returns which of `nan`, `inf` and `-inf` each parameter held before training, by name."""
         return {name: sorted(kinds) for name, kinds in self._at_start.items()}
 
     def by_address(self, named: Named, optimizers: Iterable[Any]) -> dict[Any, Allowed]:
-        """Returns the non-finite values allowed in each tensor to check, by its `address_of`."""
+        """Maps each tensor that a save must check to the non-finite values that it may hold.
+
+        The tensors are the trained ones among the (name, parameter) pairs in `named`, and the state
+        of `optimizers`. The keys come from `address_of`.
+        """
         return {address_of(each): allowed for _, each, allowed in self._watched(named, optimizers)}
 
     def mark(self, checkpoint: Checkpoint, named: Named, optimizers: Iterable[Any]) -> None:
-        """Marks the checkpoint as not finite if this rank's weights or optimizer state are not.
+        """Flags the checkpoint if this rank's weights or optimizer state have gone non-finite.
 
-        It reads the tensors where they are, and is for a save that a framework writes.
+        It is for saves that `State` does not write, such as Lightning's, and reads the live
+        tensors. `named` has (name, parameter) pairs.
         """
         mark(checkpoint, list(self._watched(named, optimizers)))
 
     def _watched(
         self, named: Named, optimizers: Iterable[Any]
     ) -> Iterator[tuple[str, Any, Allowed]]:
-        """Yields the name, tensor and allowed non-finite values of each tensor to check.
+        """Yields the tensors to check for NaN and infinity: trained parameters and optimizer state.
 
-        Those are the parameters that are being trained, and their optimizers' state.
+        Each result is a name, the tensor, and which of `nan`, `inf` and `-inf` it is allowed to
+        hold.
         """
         parameters = {id(each): (name, each) for name, each in named}
         states: dict[int, Any] = {}
@@ -101,10 +116,10 @@ class FiniteCheck:
 
 
 def mark(checkpoint: Checkpoint, watched: Sequence[tuple[str, Any, Allowed]]) -> None:
-    """Marks the checkpoint as not finite if a tensor holds a NaN or infinity that it may not.
+    """Flags the checkpoint as not finite if one of the tensors has an unexpected NaN or infinity.
 
-    `watched` has each tensor's name, the tensor, and the non-finite values allowed in it. The
-    checkpoint records the name of the first tensor that fails.
+    `watched` has each tensor's name, the tensor, and which of `nan`, `inf` and `-inf` it is allowed
+    to hold. The checkpoint records the name of the first tensor that fails.
     """
     found = not_finite([tensor for _, tensor, _ in watched])
     for (name, _, allowed), kinds in zip(watched, found, strict=True):
@@ -114,9 +129,9 @@ def mark(checkpoint: Checkpoint, watched: Sequence[tuple[str, Any, Allowed]]) ->
 
 
 def not_finite(tensors: Sequence[Any]) -> list[set[str]]:
-    """Returns which of `nan`, `inf` and `-inf` this rank's part of each tensor holds.
+    """Returns, for each tensor, which of `nan`, `inf` and `-inf` occur in this rank's part of it.
 
-    NaN hides the other two. It takes one pass over the tensors, and one wait for each device.
+    It looks only at the minimum and the maximum, so a tensor with a NaN reports only `nan`.
     """
     queued: dict[Any, list[tuple[int, torch.Tensor]]] = {}
     for number, tensor in enumerate(tensors):
@@ -133,7 +148,10 @@ def not_finite(tensors: Sequence[Any]) -> list[set[str]]:
 
 
 def _readable(data: torch.Tensor) -> Iterator[torch.Tensor]:
-    """Yields the tensor in parts that `aminmax` takes without making a large copy."""
+    """Yields a tensor in a form that `torch.aminmax` accepts, without making a large copy.
+
+    A contiguous tensor of a common float type comes whole, and any other in small blocks.
+    """
     if not data.numel():
         return
     if data.dtype in _READ_IN_PLACE and data.is_contiguous():
@@ -153,7 +171,10 @@ def _local(tensor: Any) -> Any:
 
 
 def _has_numbers(value: Any) -> bool:
-    """Returns whether `value` is a tensor of floats, with a plain array behind it on this rank."""
+    """Returns whether `value` is a tensor that this rank can check for NaN and infinity.
+
+    It has to be dense, of a float or complex type, and have its memory allocated.
+    """
     if not isinstance(value, torch.Tensor) or torch.nn.parameter.is_lazy(value):
         return False
     data = _local(value)

@@ -25,7 +25,10 @@ _READ_BYTES = 32 << 20
 
 
 class Restorer:
-    """Loads a checkpoint's tensors: `tensor` returns each one unfilled, and `read` fills all."""
+    """Reads tensors from a checkpoint's files, in two phases so that reads can run in parallel.
+
+    Call `tensor` for each saved tensor to get its destination, and then `read` to fill them all.
+    """
 
     def __init__(self, stored: Stored) -> None:
         self._stored = stored
@@ -39,17 +42,20 @@ class Restorer:
         self._filled: set[tuple[Any, ...]] = set()
 
     def claim(self, target: Any, node: Any) -> bool:
-        """Reserves `target` to be restored in place from `node`, and returns whether it may be.
+        """Returns whether the live object `target` may be overwritten with the saved value `node`.
 
-        Two entries that are one object now, and differed when saved, cannot both be restored in
-        place.
+        The first call for an object reserves it, and a later call with another value is refused.
+        That happens when two variables share one object now, but had different values when saved.
         """
         plain = isinstance(target, torch.Tensor) and not is_sharded(target)
         key = view_key(target) if plain else id(target)
         return bool(self._claims.setdefault(key, (node, target))[0] == node)
 
     def claim_array(self, array: Any) -> bool:
-        """Reserves a NumPy array for a restore in place, and returns whether it was still free."""
+        """Returns whether a live NumPy array may be overwritten with saved data, and reserves it.
+
+        It may not if it shares memory with an array or tensor that this load already overwrites.
+        """
         import numpy
 
         owner = array
@@ -114,7 +120,10 @@ class Restorer:
 
 
 def _fill(blocks: list[tuple[list[Extent], Piece]]) -> None:
-    """Fills each piece of a tensor from its byte ranges in the checkpoint's files."""
+    """Reads data from the checkpoint's files into tensors.
+
+    Each of `blocks` pairs the byte ranges to read with the part of a tensor that receives them.
+    """
     with Reader() as reader:
         for extents, piece in blocks:
             flat = data = piece.data

@@ -33,11 +33,11 @@ _HEADROOM, _HEADROOM_BEFORE_TRAINING = 0.1, 0.5
 
 
 class Buffer:
-    """A block of page-aligned host memory, pinned if it is to receive tensors from a CUDA device.
+    """A block of page-aligned host memory into which a save copies tensors to write them.
 
-    It lies in `slot`, this rank's file in the memory tier, if the tier has room, and else in
-    private memory. Raises `MemoryError` if less than the fraction `headroom` of the container's
-    memory would stay free.
+    It is pinned if a CUDA `device` is given. It maps `slot`, this rank's file in the memory tier,
+    if there is room, and is private memory otherwise. Raises `MemoryError` if less than the
+    fraction `headroom` of the container's memory would stay free.
     """
 
     def __init__(
@@ -80,15 +80,18 @@ class Buffer:
         return size <= len(self.view) and device == self.device
 
     def touch(self, start: int, length: int) -> None:
-        """Faults in a range of the buffer's pages now, so that a save does not have to.
+        """Makes the kernel allocate a range of the buffer's pages now, to spare a save the faults.
 
-        The content stays the same, since a slot of the memory tier may hold the last checkpoint.
+        The content stays the same, since the buffer may still hold the last checkpoint.
         """
         for pages in torch.split(self.bytes[start : start + length : BLOCK], _PAGES_AT_ONCE):
             pages.add_(0)
 
     def withdraw(self) -> None:
-        """Stops offering the buffer's content to restarted ranks. Call it before `put`."""
+        """Marks the checkpoint copy in this buffer as invalid, so that no restarted rank loads it.
+
+        Call it before `put` overwrites that copy.
+        """
         if self.slot:
             self.slot.withdraw()
 
@@ -160,7 +163,10 @@ class Staging:
         return self._reserved
 
     def ready_in_memory_tier(self, size: int, device: torch.device | None) -> Buffer | None:
-        """Returns the buffer if it is ready now, is large enough, and will outlive this process."""
+        """Returns the staging buffer if it is already allocated in the memory tier, or else `None`.
+
+        The buffer must also hold `size` bytes and suit copies from `device`. This never waits.
+        """
         buffer = self._buffer if self._reserved and self._reserved.done() else None
         usable = buffer and buffer.slot and buffer.slot.ours and buffer.fits(size, device)
         return buffer if usable else None

@@ -1,6 +1,7 @@
-"""Describes tensors for a checkpoint: their local pieces, their memory, and references to them.
+"""Provides helpers that cut tensors into pieces for a checkpoint, and identify their memory.
 
-In `state.json`, a *reference* stands for each tensor, and gives its name, type and shape.
+A *piece* is a rectangular part of a tensor. A *reference* is the JSON object that stands for a
+tensor in a rank's `state.json`, and gives its name, type and shape.
 """
 
 from __future__ import annotations
@@ -23,7 +24,10 @@ TYPES = {code: dtype for dtype, code in CODES.items()}
 
 @dataclass(frozen=True)
 class Piece:
-    """A rectangular part of a named tensor, which lies at `box` and has the values `data`."""
+    """A rectangular part of a tensor, such as one rank's shard, that is written or read as a unit.
+
+    `box` gives its offsets and shape within the whole tensor, and `data` holds its values.
+    """
 
     name: str
     box: Box
@@ -89,14 +93,14 @@ def local_piece(name: str, tensor: Any) -> Piece:
 
 @functools.lru_cache(maxsize=4096)
 def _shard_offsets(shape: torch.Size, mesh: Any, placements: tuple[Any, ...]) -> tuple[int, ...]:
-    """Returns the index at which this rank's shard of a DTensor begins."""
+    """Returns the offset along each axis of this rank's shard within the whole DTensor."""
     from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
     return tuple(compute_local_shape_and_global_offset(shape, mesh, placements)[1])
 
 
 def split_axes(tensor: Any) -> list[int | None]:
-    """Returns, for each dimension of a DTensor's mesh, the axis that it splits, or `None`."""
+    """Returns which tensor axis each mesh dimension of a DTensor shards, or `None` if none."""
     return [getattr(placement, "dim", None) for placement in tensor.placements]
 
 
@@ -130,7 +134,7 @@ def fits(reference: dict[str, Any], tensor: Any) -> bool:
 
 
 def references(node: Any) -> Iterator[dict[str, Any]]:
-    """Yields the JSON objects that stand for tensors anywhere in a value of `state.json`."""
+    """Yields every tensor placeholder, `{"$tensor": name, ...}`, in a saved JSON value."""
     if is_tensor(node):
         yield node
     elif isinstance(node, dict | list):

@@ -34,9 +34,11 @@ class NotSaved:
 
 
 def encode(value: Any, path: str, tensors: Collector, scope: Scope = Scope.OWN) -> Any:
-    """Returns a copy of `value` that JSON can hold, and adds its tensors to the save `tensors`.
+    """Converts a Python value to JSON data, with a placeholder for each tensor in it.
 
-    `path` names the value in files and errors. Raises `TypeError` for a type that needs pickle.
+    The tensors themselves are added to the collector `tensors`, and `scope` says which rank writes
+    them. `path` names the value in files and errors. Raises `TypeError` for a type that needs
+    pickle.
     """
     if value is None or type(value) in (bool, int, str):
         return value
@@ -71,7 +73,7 @@ def encode(value: Any, path: str, tensors: Collector, scope: Scope = Scope.OWN) 
 
 
 def _encode_leaf(value: Any, path: str, tensors: Collector) -> Any:
-    """Encodes a value that is neither a tensor, a container nor native to JSON."""
+    """Converts a single value that JSON lacks, such as a NumPy array or a path, to JSON data."""
     numpy = sys.modules.get("numpy")
     if numpy and isinstance(value, numpy.ndarray | numpy.generic) and value.dtype.kind in "biufcSU":
         raw = value.tobytes()
@@ -101,10 +103,11 @@ def _encode_leaf(value: Any, path: str, tensors: Collector) -> Any:
 def decode(
     node: Any, like: Any, tensors: Restorer, in_place: bool = False, *, fill_tensors: bool = False
 ) -> Any:
-    """Rebuilds the value that `encode` was given, with tensors that `tensors.read()` then fills.
+    """Converts the JSON data `node`, which `encode` returned, back to a Python value.
 
-    `like` is the value that the script has in that place now. It provides devices, meshes and
-    container classes. With `in_place`, its containers, arrays and tensors are themselves refilled.
+    Its tensors have no content until `tensors.read()` is called. `like` is the script's current
+    value of the same variable, and supplies devices, meshes and container classes. With `in_place`,
+    the containers, arrays and tensors in `like` are overwritten instead of new ones being made.
     With `fill_tensors`, only its tensors are.
     """
     if not isinstance(node, list | dict):
@@ -170,7 +173,11 @@ def decode(
 
 
 def _is_new(key: Any, node: Any, olds: Mapping[Any, Any]) -> bool:
-    """Returns whether `olds` lacks `key`, and its saved value is a JSON object but no tensor."""
+    """Returns whether a saved dict entry needs a `defaultdict`'s default value as its template.
+
+    It does if the live dict `olds` lacks `key`, and the saved value `node` is a JSON object that is
+    not a tensor.
+    """
     return key not in olds and isinstance(node, dict) and "$tensor" not in node
 
 

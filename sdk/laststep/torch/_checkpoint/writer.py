@@ -48,12 +48,12 @@ class Writer:
             self._staging.prepare(_staged_size(_plan_files(share)), _cuda_device(share))
 
     def save(self, checkpoint: Checkpoint, index: Any, share: Sequence[Piece]) -> Future[None]:
-        """Writes this rank's tensors and `state.json`, and returns a future for the write's end.
+        """Writes this rank's tensors and `state.json`, and returns a future for the write.
 
-        `index` is the content of `state.json`. A background save copies the share into the staging
-        buffer and returns. A blocking save, or a save for whose copy memory has no room, writes
-        before it returns. Cancelling the future abandons the write, so that nothing waits for it
-        any more.
+        `index` is the content of `state.json`, and `share` has the tensor pieces. Normally it
+        copies them to the staging buffer and writes in the background. If the save is blocking, or
+        there is no memory for the copy, it writes before it returns. Cancelling the future abandons
+        the write.
         """
         if self._last is not None and not checkpoint.blocking:
             self._last.wait()
@@ -150,7 +150,7 @@ class Writer:
 
 @dataclass
 class _Region:
-    """The range of the staging buffer that holds one file's tensors."""
+    """The byte range of the staging buffer that holds the tensor data of one checkpoint file."""
 
     entries: list[Any]
     start: int
@@ -163,12 +163,12 @@ class _Region:
 
 
 def _check_finite(checkpoint: Checkpoint, pieces: Sequence[Piece]) -> None:
-    """Marks the checkpoint as not finite if a tensor holds a NaN or infinity that it may not."""
+    """Flags the checkpoint as not finite if one of `pieces` has an unexpected NaN or infinity."""
     finite.mark(checkpoint, [(p.name, p.data, p.allowed) for p in pieces if p.allowed is not None])
 
 
 def _regions(files: list[list[Piece]]) -> list[_Region]:
-    """Lays the files out in the staging buffer, each at an aligned offset."""
+    """Assigns each file, given as its tensor pieces, an aligned range of the staging buffer."""
     regions, start = [], 0
     for pieces in files:
         end = start + sum(piece.data.nbytes for piece in pieces)
@@ -180,7 +180,10 @@ def _regions(files: list[list[Piece]]) -> list[_Region]:
 def _offer_to_memory_tier(
     checkpoint: Checkpoint, regions: Sequence[_Region], buffer: Buffer
 ) -> None:
-    """Publishes the buffer as a copy of the written files, if it lies in the memory tier."""
+    """Records which files the staging buffer holds, so that a restarted rank can load from memory.
+
+    It does nothing unless the buffer is in the memory tier.
+    """
     if buffer.slot and checkpoint.uuid:
         paths = (tensor_file(checkpoint, number) for number in range(len(regions)))
         copies = (
@@ -191,10 +194,10 @@ def _offer_to_memory_tier(
 
 
 def _plan_files(share: Sequence[Piece]) -> list[list[Piece]]:
-    """Divides a rank's share into files.
+    """Divides the tensor pieces that this rank writes into one list for each file.
 
-    Pieces that only this rank reads back get their own files if they are large, so that other pods
-    need not download them.
+    Pieces that only this rank reads back go into separate files, unless they are tiny, so that
+    other pods need not download them.
     """
     private = [piece for piece in share if piece.private]
     if sum(piece.data.nbytes for piece in private) < _MIN_PRIVATE_FILE:
@@ -205,7 +208,7 @@ def _plan_files(share: Sequence[Piece]) -> list[list[Piece]]:
 
 
 def _cut_into_files(share: Sequence[Piece]) -> list[list[Piece]]:
-    """Divides pieces into files of about equal size, enough of them to keep the threads busy."""
+    """Divides tensor pieces into files of about equal size, for threads to write in parallel."""
     size = sum(piece.data.nbytes for piece in share)
     count = max(1, min(2 * THREADS, size // _SMALLEST_FILE), -(-size // _LARGEST_FILE))
     # The widest type first keeps every tensor aligned, as safetensors allows no gaps.
@@ -244,7 +247,10 @@ def _chunks_in_buffer(region: _Region, buffer: Buffer) -> Chunks:
 
 
 def _chunks_through_buffer(pieces: Sequence[Piece], region: _Region, buffer: Buffer) -> Chunks:
-    """Yields a file's content, copying each chunk into the staging buffer just before."""
+    """Yields a file's bytes in chunks, and copies each from its tensors to the staging buffer.
+
+    Once the file is written, its `region` of the buffer therefore holds a full copy of the data.
+    """
     yield aligned_chunk(region.head)
     written = filled = region.start
     for part in _parts(pieces, _CHUNK):
@@ -259,7 +265,7 @@ def _chunks_through_buffer(pieces: Sequence[Piece], region: _Region, buffer: Buf
 
 
 def _parts(pieces: Sequence[Piece], largest: int) -> Iterator[Piece]:
-    """Yields the pieces in parts of at most `largest` bytes."""
+    """Cuts tensor pieces into smaller ones of at most `largest` bytes, and yields those."""
     for piece in pieces:
         for box in piece.box.blocks(largest // piece.data.itemsize):
             yield piece.part(box)

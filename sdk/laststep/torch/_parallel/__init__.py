@@ -1,9 +1,10 @@
-"""Works out how the ranks are arranged, and what that means for data and for checkpoints.
+"""Works out which ranks are data parallel and which split the model, for loading and resuming.
 
-`ranks` gives this process's rank. `groups` reads the groups that it belongs to from meshes and
-wrappers, and `layout` computes from them which ranks share a batch and which hold the same part of
-the model. `topology` settles that layout for a `State`, with a comparison between `peers` as a
-check, and `mesh` passes it on to each `Loader`. `resize` picks whose state a rank loads after the
-layout has changed. `ddp` knows which tensors DDP replicates, and restores the order of its
-`ddp_buckets`.
+- `ranks` gives this process's rank and the world size.
+- `groups` finds the groups of ranks that this rank is in, from meshes and wrappers.
+- `layout` computes from those which ranks share a batch, and which hold the same model part.
+- `topology` picks the layout for a `State`, and checks it with the help of `peers`.
+- `mesh` tells each `Loader` its data-parallel rank.
+- `resize` picks whose saved state a rank loads after the layout has changed.
+- `ddp` and `ddp_buckets` save and restore the state of DistributedDataParallel itself.
 """

@@ -47,9 +47,10 @@ _NEEDED_TO_REGROUP = (
 
 
 class DdpWrappers:
-    """Tracks the DDP wrappers of some modules, each of which may be a wrapper or lie inside one.
+    """Finds the DistributedDataParallel wrappers of a State's modules, and saves their state.
 
-    It tells a save which tensors are equal on all ranks, and restores each wrapper's bucket order.
+    A wrapper is found even if the State was given only the module inside it. The class tells a save
+    which tensors are equal on all ranks, and restores the order of DDP's gradient buckets.
     """
 
     def __init__(self, modules: Mapping[str, nn.Module]) -> None:
@@ -92,7 +93,11 @@ class DdpWrappers:
         }
 
     def scopes(self, world_size: int) -> dict[int, Scope]:
-        """Returns, by `id`, which ranks write each tensor that DDP keeps equal on all ranks."""
+        """Returns which tensors DDP keeps equal on all ranks, so that a save writes them once.
+
+        The result maps a tensor's `id` to a `Scope`. The ranks share the writing of parameters, and
+        rank 0 writes large buffers. Each rank saves its own copy of a tensor that is not listed.
+        """
         scopes = {}
         for wrapper in self._wrappers.values():
             hooks = [getattr(hook, "__name__", "") for hook, _ in wrapper._comm_hooks]
@@ -114,7 +119,11 @@ class DdpWrappers:
         return scopes
 
     def describe(self) -> dict[str, Any]:
-        """Returns each wrapper's gradient order and flags as plain data, for `restore`."""
+        """Returns the internal state of each DDP wrapper as JSON data, for a checkpoint.
+
+        That is mainly the order of its gradient buckets, and whether its next forward pass
+        broadcasts buffers.
+        """
         described = {}
         for key, wrapper in self._wrappers.items():
             order = self._orders.get(key) or gradient_order(wrapper)
@@ -129,10 +138,10 @@ class DdpWrappers:
         return described
 
     def restore(self, saved: Mapping[str, Any], step: int = 0) -> None:
-        """Gives each wrapper the gradient order and the flags that `describe` returned at `step`.
+        """Restores each DDP wrapper's bucket order and other internal state from a checkpoint.
 
-        All ranks of a wrapper must call this together. It runs the communication hooks, so load
-        their state afterwards.
+        `saved` is what `describe` returned at `step`. All ranks of a wrapper must call this
+        together. It runs DDP's communication hooks, so load their state afterwards.
         """
         for key, described in saved.items():
             if (wrapper := self._wrappers.get(key)) is None:

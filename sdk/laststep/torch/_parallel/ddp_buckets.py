@@ -25,7 +25,7 @@ def rebuilds_buckets(wrapper: Any) -> bool:
 
 
 def order_matters(wrapper: Any) -> bool:
-    """Returns whether the order of a wrapper's buckets changes how gradients are rounded."""
+    """Returns whether a DDP wrapper has over two ranks, so that bucket order affects rounding."""
     # Two numbers add up to the same in either order.
     return bool(wrapper.process_group.size() > 2)
 
@@ -36,7 +36,11 @@ def reduced_count(wrapper: Any) -> int:
 
 
 def gradient_order(wrapper: Any) -> list[int]:
-    """Returns the parameters' indices in the order that DDP's buckets have, or will get next."""
+    """Returns the order of the parameters in a DDP wrapper's gradient buckets, as their indices.
+
+    If DDP is about to rebuild its buckets, this is the new order. The list is empty for a wrapper
+    that never rebuilds them.
+    """
     if not rebuilds_buckets(wrapper):
         return []
     # The log lags behind the reducer by a pass, unless it is brought up to date.
@@ -49,7 +53,10 @@ def gradient_order(wrapper: Any) -> list[int]:
 
 
 def can_replay(wrapper: Any, order: list[int]) -> bool:
-    """Returns whether a saved gradient order fits a DDP wrapper as it is built now."""
+    """Returns whether `replay_order` can give a DDP wrapper the saved bucket order `order`.
+
+    It cannot if, for example, the wrapper now reduces another number of parameters.
+    """
     if not rebuilds_buckets(wrapper) or wrapper.mixed_precision is not None:
         return False
     if wrapper.static_graph:  # where a gradient may come several times in a pass, or never
@@ -84,7 +91,10 @@ def replay_order(wrapper: Any, order: list[int]) -> None:
 
 
 def _backward(reducer: Any, order: list[int], then: Callable[[], None] | None = None) -> None:
-    """Runs a backward pass that only tells the reducer that gradients are ready, in `order`."""
+    """Fakes a backward pass in which DDP's reducer sees the gradients become ready in `order`.
+
+    No model code runs. `then` is called after the last gradient, still inside the pass.
+    """
 
     def mark_gradients_ready(_: torch.Tensor) -> None:
         for index in order:

@@ -32,7 +32,11 @@ def ranks_of(group: Any) -> tuple[int, ...]:
 
 
 def dimensions(mesh: Any, *, held: bool = True) -> Iterator[Group]:
-    """Yields this rank's group along each dimension of `mesh`, and of its root mesh."""
+    """Yields, for each dimension of a `DeviceMesh`, the group of ranks that includes this rank.
+
+    If `mesh` is a slice of a larger mesh, that mesh's groups follow. `held` is false for a mesh
+    that was merely found in memory, and that the State's items may not use.
+    """
     root = getattr(mesh, "_root_mesh", None)
     for each in [mesh] if root is None else [mesh, root]:
         coordinate = each.get_coordinate()
@@ -91,7 +95,11 @@ def groups_of(modules: list[nn.Module], tensors: Iterable[Any], wrappers: list[A
 
 
 def _with_roles(groups: list[Group], sharded: set[Any], reducing: list[Group]) -> list[Group]:
-    """Marks a DTensor's unnamed dimension as tensor parallel if DDP and FSDP do not span it."""
+    """Returns `groups`, with those that must be tensor parallel marked as `Role.MODEL`.
+
+    That is a group of unknown role that is a dimension of one of the DTensor meshes in `sharded`,
+    and across which DDP and FSDP do not average gradients. `reducing` has the groups of those two.
+    """
     reduced = {rank for group in reducing for rank in group.ranks}
     splitting = {g.ranks for mesh in sharded for g in list(dimensions(mesh))[: mesh.ndim]}
     return [

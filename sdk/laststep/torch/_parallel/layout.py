@@ -56,13 +56,16 @@ class Layout:
         return next((n, row.index(rank)) for n, row in enumerate(self.rows) if rank in row)
 
     def has_parts_of(self, other: Layout) -> bool:
-        """Returns whether two layouts split the model alike, whatever their data-parallel sizes."""
+        """Returns whether two layouts split the model in the same way, at any replica count."""
         named_alike = not (self.names and other.names) or self.names == other.names
         return len(self.rows) == len(other.rows) and named_alike
 
 
 class UnclearLayout(Exception):
-    """Raised, or returned, when a rank's groups do not show which ranks are data parallel."""
+    """The error that the job's meshes and process groups do not show which ranks are data parallel.
+
+    Some functions return it instead of raising it, since only a Loader needs the answer.
+    """
 
 
 def all_data_parallel(world_size: int) -> Layout:
@@ -81,16 +84,19 @@ def role_of(name: str) -> Role:
 
 
 def from_data_group(ranks: Sequence[int], world_size: int) -> Layout:
-    """Returns the layout in which `ranks` is one of the data-parallel groups."""
+    """Returns the layout of all ranks, given the `ranks` of one data-parallel group.
+
+    The other groups are taken to have the same spacing, as they do in a mesh.
+    """
     return Layout(_repeated(ranks, world_size))
 
 
 def from_groups(groups: Iterable[Group], rank: int, world_size: int) -> Layout:
     """Returns which ranks are data parallel and which split the model, from this rank's groups.
 
-    The model-parallel groups, repeated across the job, connect the ranks of each column. Raises
-    `UnclearLayout` if a group's name contradicts how gradients are reduced, if the groups of known
-    role do not reach all ranks, or if the columns differ in length.
+    Ranks that are linked by model-parallel groups form one replica of the model. Raises
+    `UnclearLayout` if gradients are averaged across a group that is named as model parallel, if the
+    groups of known role do not reach all ranks, or if the replicas differ in size.
     """
     groups = [each for each in groups if len(each.ranks) > 1]
     reduced = _span([g for g in groups if g.role is Role.DATA and g.held], rank, world_size)
@@ -120,7 +126,11 @@ def from_groups(groups: Iterable[Group], rank: int, world_size: int) -> Layout:
 
 
 def _repeated(ranks: Sequence[int], world_size: int) -> tuple[tuple[int, ...], ...]:
-    """Returns `ranks` and the shifted copies of that group that together hold all ranks."""
+    """Divides all ranks into groups with the same spacing as `ranks`, as a mesh dimension does.
+
+    For `(0, 2)` among four ranks, it returns `((0, 2), (1, 3))`. Raises `UnclearLayout` if there is
+    no such division.
+    """
     offsets = [each - min(ranks) for each in ranks]
     groups, left = [], set(range(world_size))
     for start in range(world_size):
@@ -135,7 +145,10 @@ def _repeated(ranks: Sequence[int], world_size: int) -> tuple[tuple[int, ...], .
 
 
 def _components(groups: Iterable[Group], world_size: int) -> list[list[int]]:
-    """Returns the sets of ranks that these groups, and their copies across the job, connect."""
+    """Divides all ranks into sets whose members are linked, directly or not, through `groups`.
+
+    Each group stands for a whole mesh dimension, so among four ranks `(0, 1)` also links 2 with 3.
+    """
     parent = list(range(world_size))
 
     def root(rank: int) -> int:
@@ -155,5 +168,5 @@ def _components(groups: Iterable[Group], world_size: int) -> list[list[int]]:
 
 
 def _span(groups: Iterable[Group], rank: int, world_size: int) -> set[int]:
-    """Returns the ranks that these groups, and their copies across the job, connect with `rank`."""
+    """Returns the ranks that can be reached from `rank` along the mesh dimensions in `groups`."""
     return next(set(each) for each in _components(groups, world_size) if rank in each)

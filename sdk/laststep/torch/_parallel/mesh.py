@@ -1,4 +1,7 @@
-"""Gives each Loader its data-parallel rank, as the script names it or as the State has derived."""
+"""Tells each Loader its data-parallel rank and the number of data-parallel ranks.
+
+They come from the Loader's `mesh=` or `data_parallel=` argument, or else from the State's model.
+"""
 
 from __future__ import annotations
 
@@ -33,7 +36,10 @@ REMEDY = (
 
 
 class _SharedLayout:
-    """Holds the State's arrangement of ranks process-wide, so that Loaders outside it agree."""
+    """The process-wide record of which ranks are data parallel, as a State has worked it out.
+
+    Every Loader without `mesh=` or `data_parallel=` reads it, even one that is not in the State.
+    """
 
     def __init__(self) -> None:
         self.layout: Layout | UnclearLayout | None = None
@@ -47,11 +53,11 @@ _shared = _SharedLayout()
 
 
 class DataParallel:
-    """Tells one Loader its place among the ranks that take different samples.
+    """Tells one Loader its data-parallel rank and the number of data-parallel ranks.
 
-    `mesh` is the job's whole mesh, whose dimensions are told apart by their names. `group` is a
-    process group, or a mesh, of the ranks that take different samples. With neither, the layout is
-    that of the State.
+    `mesh` is the job's whole `DeviceMesh`, with named dimensions. `group` is a process group, or a
+    mesh, of the ranks that take different samples. With neither, it uses what the State has worked
+    out from the model.
     """
 
     def __init__(self, mesh: Any = None, group: Any = None) -> None:
@@ -100,7 +106,10 @@ def named_layout(mesh: Any, group: Any) -> Layout | None:
 
 
 def derive(groups: Iterable[Group]) -> Layout | UnclearLayout:
-    """Returns the arrangement of ranks that `groups` imply, or an error if that is unclear."""
+    """Works out from this rank's groups which ranks are data parallel, and returns that layout.
+
+    If the groups do not show it, the `UnclearLayout` error is returned and not raised.
+    """
     try:
         return from_groups(groups, *rank_and_world_size())
     except UnclearLayout as error:
@@ -108,9 +117,10 @@ def derive(groups: Iterable[Group]) -> Layout | UnclearLayout:
 
 
 def share(layout: Layout | UnclearLayout, *, joined: bool) -> None:
-    """Sets the arrangement of ranks for every Loader that has no `mesh=` or `data_parallel=`.
+    """Publishes which ranks are data parallel to all Loaders without `mesh=` or `data_parallel=`.
 
-    A layout from a State that has `joined` is not replaced by that of a State that has not.
+    `joined` says whether the calling State has been passed to `laststep.join`. Such a State takes
+    priority over one that has not.
     """
     if joined or not _shared.joined or _shared.world is not _world():
         _shared.layout, _shared.world, _shared.joined = layout, _world(), joined
@@ -127,7 +137,11 @@ def _world() -> Any:
 
 
 def _shared_layout(world_size: int) -> Layout | UnclearLayout:
-    """Returns the State's arrangement of ranks, or without a State what named meshes imply."""
+    """Returns which ranks are data parallel, for a Loader without `mesh=` or `data_parallel=`.
+
+    That is the layout that a State has published. If there is none, it follows from the dimension
+    names of any `DeviceMesh` in the process, and by default all ranks are data parallel.
+    """
     if not is_distributed():
         return all_data_parallel(world_size)
     if _shared.layout is not None and _shared.world is _world():

@@ -1,4 +1,7 @@
-"""Compares a text with another rank's, through the process group's store and with no collective."""
+"""Lets ranks check that they hold the same string, through torch.distributed's key-value store.
+
+No collective is used, so a rank that does not take part cannot hang the others.
+"""
 
 from __future__ import annotations
 
@@ -13,10 +16,10 @@ _exchanges = itertools.count()
 
 
 def differs_from_next(text: str, ranks: Sequence[int]) -> bool:
-    """Returns whether the next rank in the ring `ranks` passes another `text`.
+    """Returns whether this rank's `text` differs from that of the next rank in `ranks`.
 
-    All of `ranks` must call this. A rank that does not answer in time, such as a rank of an older
-    release, counts as having the same text.
+    The last rank compares with the first, and all of `ranks` must call this. A rank that does not
+    answer in time, as one of an older release would not, counts as having the same text.
     """
     store, rank = distributed.distributed_c10d._get_default_store(), distributed.get_rank()
     prefix = f"laststep/peers/{next(_exchanges)}"

@@ -20,7 +20,10 @@ _BLOCK_ELEMENTS = 4 << 20
 
 @dataclass(frozen=True)
 class Source:
-    """Says from which rank of a checkpoint this rank loads its state, and what it checks first."""
+    """The saved rank whose files this rank loads, and the saved ranks to compare with it first.
+
+    The saved rank may have another number than this one if the job's size or mesh has changed.
+    """
 
     writer: int
     """The rank, in the attempt that saved, whose files this rank loads."""
@@ -35,18 +38,19 @@ class Source:
 
 
 def describe(layout: Layout | None) -> dict[str, Any] | None:
-    """Returns an arrangement of ranks as plain data, for a checkpoint."""
+    """Returns which ranks are data and model parallel as JSON data, or `None` if unknown."""
     return {"rows": layout.rows, "names": layout.names} if layout else None
 
 
 def source_of(
     rank: int, world_size: int, layout: Layout | None, index: Mapping[str, Any]
 ) -> Source:
-    """Returns where `rank` finds its state, given the `state.json` of any rank of the checkpoint.
+    """Picks the rank of a checkpoint whose files `rank` loads, also after a resize.
 
-    Replica `r` of a part of the model loads replica `r` of that part, modulo the old number of
-    replicas. If the model is now split in another way, all ranks count as replicas. The comparisons
-    are spread over the new ranks so that together they cover every old replica.
+    `index` is the `state.json` of any saved rank. Data-parallel rank `r` loads from the old
+    data-parallel rank `r`, modulo their number, that held the same part of the model. If the model
+    is now split differently, all ranks count as data parallel. The result also names the saved
+    ranks whose weights this rank checks for equality, so that the new ranks together check all.
     """
     old_size, described = index["world_size"], index.get("layout")
     old = described and Layout(tuple(map(tuple, described["rows"])), tuple(described["names"]))
@@ -74,9 +78,10 @@ def source_of(
 def unequal_tensors(
     directory: Path, stored: Stored, other_rank: int, wanted: Mapping[str, Sequence[str] | None]
 ) -> Iterator[str]:
-    """Yields the names of the tensors that differ between two ranks of a checkpoint.
+    """Yields the names of the saved tensors that differ between `stored`'s rank and `other_rank`.
 
-    `wanted` has the items to compare, each with its keys, or with `None` for the whole item.
+    `wanted` maps the name of each item to compare to its `state_dict` keys, or to `None` for all of
+    its tensors.
     """
     other = Stored(directory, other_rank)
     for name, keys in wanted.items():
@@ -96,7 +101,7 @@ def unequal_tensors(
 
 
 def _name(reference: dict[str, Any]) -> str:
-    """Returns a referenced tensor's name, without the suffix that identifies its mesh."""
+    """Returns the name of a saved tensor, without the suffix `@N` of a DTensor on a sub-mesh."""
     return str(reference["$tensor"]).partition("@")[0]
 
 

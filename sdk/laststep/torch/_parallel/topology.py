@@ -21,9 +21,9 @@ def is_topology(value: Any) -> bool:
 
 
 class Topology:
-    """Holds what one State knows of how its ranks are arranged.
+    """Works out and remembers, for one State, which ranks are data parallel.
 
-    `arguments` are the State's `mesh=` and `data_parallel=`, if it was given any.
+    `arguments` has the State's `mesh=` or `data_parallel=` argument, if it was given one.
     """
 
     def __init__(self, arguments: Mapping[str, Any]) -> None:
@@ -46,9 +46,11 @@ class Topology:
     def resolve(
         self, modules: list[Any], tensors: list[Any], wrappers: list[Any], named: Sequence[Layout]
     ) -> Layout | UnclearLayout:
-        """Works out how the ranks are arranged, and returns that or an error that says why not.
+        """Returns which ranks are data parallel, or an `UnclearLayout` error if nothing shows that.
 
-        `named` has the layouts that the State's Loaders name in their own arguments.
+        A layout that the script gave to the State as `data_parallel=`, or to its Loaders (`named`),
+        comes first. Otherwise it follows from the meshes and process groups, such as those of the
+        modules, tensors and DDP wrappers.
         """
         found: Layout | UnclearLayout = all_data_parallel(rank_and_world_size()[1])
         if self._named and any(each.rows != self._named.rows for each in named):
@@ -78,6 +80,9 @@ class Topology:
 
 
 def parameters_differ(parameters: Sequence[Any], ranks: Sequence[int]) -> bool:
-    """Returns whether the next of `ranks` holds other parameters. All of `ranks` must call this."""
+    """Returns whether this rank's parameters differ from those of the next rank in `ranks`.
+
+    It compares a checksum of a sample of them. All of `ranks` must call this.
+    """
     some = parameters[:: len(parameters) // _COMPARED + 1]
     return peers.differs_from_next(digest([len(parameters), *some]), ranks)

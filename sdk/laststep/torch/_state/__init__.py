@@ -1,9 +1,10 @@
-"""Defines `State`, the kinds of item that it saves, and the scripts that it refuses.
+"""Defines `State`, which saves and restores a PyTorch run, and its checks of the script.
 
-`state` takes a run through `join`, saves and loads, and `lifecycle` records how far that has come.
-`classify` turns each argument of the State into an *item* of a kind from `items` or `optimizers`,
-and `item_set` keeps those items. Beside the items' own values, a checkpoint holds the `run_changes`
-that no `state_dict` has, and the states of the global `generators`. `omissions` refuses a script
-that trains with an object that is not among the `saved_objects`, for which `optimizer_steps`
-reports each update. `resize_check` refuses a checkpoint that does not fit a new number of ranks.
+- `state` has the class, and `lifecycle` records whether it has joined, loaded and trained.
+- `classify` turns each argument of the State into an *item*, which saves and restores one object.
+- `items` and `optimizers` define the kinds of item, and `item_set` holds a State's items.
+- `run_changes` saves what no `state_dict` has, and `generators` the global random states.
+- `omissions` rejects a script that trains with an unsaved object, with the help of
+  `saved_objects` and `optimizer_steps`.
+- `resize_check` rejects a checkpoint that does not fit a new number of ranks.
 """

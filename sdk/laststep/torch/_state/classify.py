@@ -33,9 +33,11 @@ DEEPSPEED_REMEDY = (
 
 
 def items_of(name: str, value: Any, parameters: Parameters) -> Iterator[Item]:
-    """Yields the item that saves `value`, or an item for each stateful object in a collection.
+    """Yields the items that save and restore one argument of `State`, picking their class by type.
 
-    Raises `TypeError` for a value that cannot be restored in place.
+    That is one item, unless `value` is a dict, list or tuple of objects such as modules.
+    `parameters` lets an optimizer look up its parameters' names. Raises `TypeError` for a value
+    that cannot be restored in place.
     """
     if isinstance(value, AttributesOf):
         yield (item := AttributesOnly(name, value))
@@ -69,9 +71,9 @@ def items_of(name: str, value: Any, parameters: Parameters) -> Iterator[Item]:
 
 
 def parameters_in(items: Iterable[Item]) -> dict[int, tuple[str, Any]]:
-    """Returns each tensor of the items with its name, by the tensor's `id`.
+    """Maps the `id` of each tensor that an optimizer might train in `items` to (name, tensor).
 
-    A tied tensor gets the alphabetically first of its names.
+    A tied tensor gets its alphabetically first name in the first item that has it.
     """
     found: dict[int, tuple[str, Any]] = {}
     for item in items:

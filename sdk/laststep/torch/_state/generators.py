@@ -14,9 +14,9 @@ States = dict[str, Any]
 class GlobalGenerators:
     """Saves and restores one rank's global random number generators.
 
-    The *set-up* is the script's code from `join` to its training loop, and it runs again at every
-    start. So a resume first gives the set-up the states that it had at the run's first start, and
-    defers the checkpoint's states until the loop begins.
+    The script's code between `join` and its training loop, called the *set-up*, runs again at every
+    resume and may draw random numbers. So a resume first restores the random states that the set-up
+    originally began with, and restores those of the checkpoint's step when the loop begins.
     """
 
     def __init__(self) -> None:
@@ -31,19 +31,19 @@ class GlobalGenerators:
         """Whether the script draws random numbers between `join` and its training loop."""
 
     def join(self, has_set_up: bool) -> None:
-        """Records the generators' states at `join`.
+        """Records the states of the global random number generators when `laststep.join` runs.
 
-        `has_set_up` is false under a framework's adapter, where no code of the script runs again.
+        `has_set_up` says whether the script's own code runs between `join` and the training loop.
+        It is false under a framework such as Lightning.
         """
         self._at_join, self._in_set_up = _random.capture(), has_set_up
 
     def end_set_up(self, *, at_loop_start: bool) -> None:
-        """Notes that training has begun, and sets the random states that a resume has deferred.
+        """Notes that training has begun and, in a resume, sets the checkpoint's random states.
 
-        It is called when the loop starts, and again when the first step ends in case the loop's
-        start was not seen. By then it is too late for an exact resume if the script draws random
-        numbers between `join` and its loop, which is reported. If it draws none there, `resume` has
-        set the right states.
+        It is called when the loop starts, with `at_loop_start`, and again after the first step, in
+        case the loop's start could not be detected. If the second call has to restore the states,
+        it is one step late and warns that the resume is not exact.
         """
         is_late = not at_loop_start and self.set_up_draws
         if not at_loop_start:
@@ -65,24 +65,27 @@ class GlobalGenerators:
             )
 
     def drawn_in_loop(self) -> list[str]:
-        """Returns the names of the generators that have been drawn from since the loop began."""
+        """Returns the names of the global random generators used since the training loop began."""
         before = self._at_loop_start or self._at_join
         return _random.changed(before, _random.capture()) if before else []
 
     def describe(self) -> tuple[States, States | None, bool]:
-        """Returns what a checkpoint stores of the generators.
+        """Returns the three values about the global random generators that a checkpoint stores.
 
-        That is the states to continue from, the states at `join` if the code before the training
-        loop draws random numbers, and whether the start of this script's loop can be seen.
+        The first is the states to continue training from. The second is the states at `join`, or
+        `None` if the script draws nothing between `join` and its loop. The third is whether the
+        start of that loop can be detected.
         """
         in_loop = self._saw_loop or self._deferred is not None
         now = self._deferred or (self._in_set_up and self._at_join) or _random.capture()
         return now, self._at_join if self.set_up_draws else None, in_loop
 
     def resume(self, at_save: States, at_join: States | None, in_loop: bool) -> None:
-        """Sets the random states for the code before the loop, from what `describe` returned.
+        """Restores the global random states at `join`, from the three values that `describe` gave.
 
-        The states at the checkpoint's step are kept for `end_set_up` to set when the loop begins.
+        If the code before the training loop draws random numbers, it gets `at_join`, so that it
+        draws the same ones again. `end_set_up` then sets `at_save`, the states of the checkpoint's
+        step.
         """
         self._at_join, self.set_up_draws = at_join or at_save, at_join is not None
         self._deferred = at_save if in_loop or at_join else None
@@ -93,6 +96,9 @@ class GlobalGenerators:
         self._deferred = None
 
     def load(self, at_save: States) -> None:
-        """Sets the generators to a checkpoint's states at once, for a load that is not a resume."""
+        """Sets the global random generators at once to `at_save`, their states in a checkpoint.
+
+        It is for a load outside `laststep.join`, as when a script loads its best checkpoint.
+        """
         self._deferred = None
         _random.restore(at_save)

@@ -22,7 +22,11 @@ _DIFFERENCES_SHOWN = 20
 
 
 class ItemSet:
-    """The items of one State: those that the script named, and those found inside them."""
+    """Holds the items of one State, and encodes them for a save.
+
+    Beside the objects that the script passed to the State, it has any optimizer that one of them
+    keeps as an attribute.
+    """
 
     def __init__(self, given: Mapping[str, Any]) -> None:
         self.all: list[Item] = []
@@ -35,15 +39,21 @@ class ItemSet:
         return parameters_in(self.all)
 
     def add_plain_sgd(self, optimizer: Any) -> None:
-        """Adds an SGD optimizer without momentum that the script has left out of its State."""
+        """Adds an item for a momentum-free SGD optimizer that the script did not pass to its State.
+
+        Such an optimizer has no state to lose, but the loop may change its learning rate.
+        """
         self.add([self._optional(f"SGD of {self._first_name(optimizer)}", optimizer)])
 
     def with_on_join(self) -> list[Any]:
-        """Returns the objects, such as Loaders, that have an `on_join` method to be called."""
+        """Returns the State's objects, such as Loaders, that have an `on_join` hook to call."""
         return [item.value for item in self.all if _has_on_join(item)]
 
     def values(self) -> dict[str, Any]:
-        """Returns, by name, the objects of all items but loaders, generators and `AttributesOf`."""
+        """Returns the State's objects by name, without loaders and random number generators.
+
+        Objects whose `state_dict` a framework saves are left out too.
+        """
         return {
             item.name: item.value
             for item in self.all
@@ -59,7 +69,7 @@ class ItemSet:
                 raise ValueError(f"{count} items are called {name}: give them different keys")
 
     def loader_ranks(self) -> list[DataParallel]:
-        """Returns, for each Loader among the items, its view of the data-parallel ranks."""
+        """Returns each Loader's `DataParallel`, the object that knows its data-parallel rank."""
         objects = [item.value for item in self.all if type(item) is Item]
         found = (value for each in objects for value in getattr(each, "__dict__", {}).values())
         return [each for each in found if isinstance(each, DataParallel)]
@@ -67,7 +77,11 @@ class ItemSet:
     def encode(
         self, tensors: Collector | None = None, scopes: Any = None
     ) -> tuple[dict[str, Any], Collector]:
-        """Returns each item's kind and value as JSON data, and the `Collector` of their tensors."""
+        """Returns all items as JSON data by name, together with a collector of their tensors.
+
+        The collector is `tensors`, or a new one. `scopes` says which tensors are equal on all
+        ranks.
+        """
         tensors = tensors or Collector(*rank_and_world_size())
         items: dict[str, Any] = {}
         for item in self.all:
@@ -110,7 +124,10 @@ class ItemSet:
                     yield self._optional(join(item.name, path), owner)
 
     def _optional(self, name: str, optimizer: Any) -> Item:
-        """Returns an item, under an unused name, for an optimizer that the script has not named."""
+        """Returns an item for an optimizer that the script did not pass to the State itself.
+
+        The item gets a name that no other item has, and a checkpoint may lack it.
+        """
         while any(name == item.name for item in self.all):
             name += "'"
         item = optimizer_item(name, optimizer, self.parameters)
@@ -125,5 +142,5 @@ class ItemSet:
 
 
 def _has_on_join(item: Item) -> bool:
-    """Returns whether an item is a loader, or another object that is notified of `join`."""
+    """Returns whether an item's object, such as a Loader, has an `on_join` method to be called."""
     return type(item) is Item and hasattr(item.value, "on_join")

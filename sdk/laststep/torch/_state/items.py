@@ -23,11 +23,11 @@ _WRAPPERS = re.compile(r"(?<![^.])(?:_orig_mod|_checkpoint_wrapped_module)\.")
 
 
 class AttributesOf:
-    """Wraps an object so that a State saves only the changes that its `state_dict` leaves out.
+    """Marks an object of which a State saves only the changed attributes, not the `state_dict`.
 
-    It is for the adapter of a framework that saves the `state_dict` itself. Load its State after
-    the framework's own load and before `Hyperparameters.apply_edits`. Such an item may be missing
-    from the checkpoint or from the State. Attributes named in `ignore` are left out at any depth.
+    It is for frameworks, such as Lightning, that save the `state_dict` themselves. Load the State
+    after the framework's own load, and before `Hyperparameters.apply_edits`. It is no error if only
+    the checkpoint or only the State has the object. Attributes named in `ignore` are never saved.
     """
 
     def __init__(self, value: Any, ignore: Iterable[str] = ()) -> None:
@@ -38,10 +38,10 @@ class AttributesOf:
         self.attributes: Attributes | None = None
 
     def on_join(self, name: str, others: Iterable[Any] = ()) -> None:
-        """Records the object as the script built it now, rather than when its State joins.
+        """Takes the snapshot of the object's attributes that later saves use to find changes.
 
-        `name` is the object's name in that State, and `others` are objects that are saved
-        separately.
+        Without this call, the snapshot is taken when the State joins. `name` is the object's name
+        in the State, and `others` are objects that are saved separately.
         """
         self.attributes = Attributes(name, self.value, {*map(id, others)}, self.covered)
         self.attributes.record_as_built(Collector(0, 1))
@@ -65,21 +65,28 @@ class Item:
         """Whether the item may be missing from a checkpoint or from a later edit of the script."""
 
     def record_as_built(self) -> None:
-        """Records the object's present condition as what the script built."""
+        """Remembers the object's structure before training, so that a save can tell what was added.
+
+        The base class has nothing to remember.
+        """
 
     def metadata(self) -> dict[str, Any]:
         """Returns what a load must know to rebuild the parts that the run added to the object."""
         return {}
 
     def add_missing_parts(self, saved: Any, metadata: Mapping[str, Any]) -> None:
-        """Adds to the object the parts that the saved run had added, so that `saved` fits it."""
+        """Prepares the object for a load, by adding what training had added before the checkpoint.
+
+        Examples are buffers and parameter groups. `saved` and `metadata` are what the methods
+        `save` and `metadata` returned for that checkpoint.
+        """
 
     def tensors(self) -> Iterable[Any]:
         """Returns the tensors that a load has to restore, always in the same order."""
         return tensors_in(self.value.state_dict())
 
     def named_tensors(self) -> Iterable[tuple[str, Any]]:
-        """Returns the tensors that an optimizer may be training, with their names in the State."""
+        """Returns (name, tensor) for each tensor of this item that an optimizer might train."""
         return ()
 
     def save(self, tensors: Collector, scopes: Scopes) -> Any:
@@ -87,7 +94,7 @@ class Item:
         return encode(self.value.state_dict(), self.name, tensors)
 
     def differences(self, saved: Any) -> Iterator[str]:
-        """Yields a line for each way in which the saved value does not fit the object."""
+        """Yields a message for each mismatch that prevents loading `saved` into the object."""
         return iter(())
 
     def load(self, saved: Any, tensors: Restorer) -> None:
@@ -113,7 +120,10 @@ class Scheduler(Item):
         return {"class": type(self.value).__name__}
 
     def add_missing_parts(self, saved: Any, metadata: Mapping[str, Any]) -> None:
-        """Notes whether the script now builds another class of scheduler than was saved."""
+        """Records whether the scheduler's class differs from the one in the checkpoint.
+
+        If it does, `load` skips the saved state. A scheduler has no parts to add.
+        """
         self._replaced = metadata.get("class") not in (None, type(self.value).__name__)
 
     def load(self, saved: Any, tensors: Restorer) -> None:
@@ -123,12 +133,15 @@ class Scheduler(Item):
 
 
 class AttributesOnly(Item):
-    """The item for an object whose `state_dict` a framework saves, as `AttributesOf` marks it."""
+    """The item for an object in `AttributesOf`, of which only changed attributes are saved.
+
+    A framework such as Lightning saves the object's `state_dict`.
+    """
 
     kind = "attributes"
 
     def tensors(self) -> Iterable[Any]:
-        """Returns no tensors, since the framework restores the object's `state_dict`."""
+        """Returns no tensors, since a framework such as Lightning restores them for this item."""
         return ()
 
     def save(self, tensors: Collector, scopes: Scopes) -> Any:
@@ -227,7 +240,7 @@ class Module(Item):
         return {key: each.shape for key, each in entries if isinstance(each, nn.Parameter)}
 
     def new_parameters(self) -> list[str]:
-        """Returns the names of the parameters that the run has added, removed or resized."""
+        """Returns the names of the parameters that were added, removed or resized since `join`."""
         changed = self._parameter_shapes().items() ^ self._built_parameters.items()
         return sorted({f"{self.name}/{key}" for key, _ in changed})
 
@@ -324,7 +337,7 @@ def _shape_of(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 
 def _only_data(value: Any) -> Any:
-    """Returns a `state_dict` with `NotSaved` in place of each function or other object."""
+    """Returns a `state_dict` with the placeholder `NotSaved` for each value that needs pickle."""
     if is_data(value):
         return value
     if isinstance(value, dict):

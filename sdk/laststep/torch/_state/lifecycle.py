@@ -1,4 +1,4 @@
-"""Records how far the script has come, which decides what a load of a checkpoint means."""
+"""Tracks whether a State has joined, loaded and trained, to tell a resume from a later load."""
 
 from __future__ import annotations
 
@@ -7,7 +7,10 @@ from dataclasses import dataclass
 
 @dataclass
 class Lifecycle:
-    """The events that one State has been through in this process."""
+    """Records whether a State has joined, loaded a checkpoint and begun to train in this process.
+
+    That tells a resume from a load that the script asks for later.
+    """
 
     joined: bool = False
     """Whether `laststep.join` has been called with the State."""

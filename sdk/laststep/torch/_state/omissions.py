@@ -25,11 +25,11 @@ _EXCLUDE = "If the script restores it by itself, say so with state.exclude()"
 
 
 class OmissionCheck:
-    """Finds optimizers, schedulers, modules and loaders that are trained with but not saved.
+    """Finds optimizers, schedulers, modules and loaders that training uses but the State lacks.
 
-    It checks at `join`, at the end of the first step, and whenever an optimizer steps. No reference
-    leads from a State to an object that the script has left out, so it searches the heap.
-    `is_saved` says whether the State holds an object, and `items` are the items' objects.
+    It searches all live Python objects at `join`, and checks again after the first step and
+    whenever an optimizer steps. `is_saved` says whether the State saves an object, and `items` has
+    the objects that the State was given.
     """
 
     def __init__(
@@ -45,10 +45,10 @@ class OmissionCheck:
         """How many parameter groups each saved optimizer had when it was last checked."""
 
     def check_at_join(self) -> list[Optimizer]:
-        """Raises `UsageError` for an optimizer, scheduler or parameter that would not be saved.
+        """Raises `UsageError` if the State lacks an optimizer, scheduler or parameter of the run.
 
-        Returns the stateless optimizers that train the State's parameters from outside the State,
-        which are allowed.
+        SGD without momentum has no state, and may be left out. It returns the optimizers of that
+        kind that train the State's parameters.
         """
         if next(self._problems(), None):
             gc.collect()  # what the script has dropped may still be on the heap
@@ -80,9 +80,10 @@ class OmissionCheck:
                 )
 
     def _problems(self) -> Iterator[str]:
-        """Searches the heap, and yields an error message for each object that the State must hold.
+        """Yields an error message for each object that the State has to save, and lacks.
 
-        It also records the optimizers, modules and scalers that can be judged only after a step.
+        It searches all live Python objects. It also remembers the other unsaved optimizers, modules
+        and `GradScaler`s, to check later whether training uses them.
         """
         kinds = nn.Module, Optimizer, LRScheduler, torch.amp.GradScaler
         found = instances(kinds, self._items)
@@ -164,7 +165,10 @@ def _is_stateless(optimizer: Optimizer) -> bool:
 
 
 def _tensors(value: Any) -> list[Any]:
-    """Returns a module's first and last parameter and its first buffer, as a cheap sample."""
+    """Returns a module's first and last parameter and its first buffer, or `[]` for a non-module.
+
+    These few tensors are a cheap way to tell whether the module is saved, or has changed.
+    """
     if not (isinstance(value, nn.Module) and "_parameters" in vars(value)):
         return []
     parameters, buffers = list(value.parameters()), list(value.buffers())
@@ -172,7 +176,10 @@ def _tensors(value: Any) -> list[Any]:
 
 
 def _fingerprint(value: Any) -> str:
-    """Returns a digest that changes when a module is trained or averaged, or a scaler is used."""
+    """Returns a checksum of a module or a `GradScaler`, which shows whether a step has changed it.
+
+    For a module, it covers only a few of the tensors.
+    """
     if isinstance(value, torch.amp.GradScaler):
         return digest(value.is_enabled() and value.state_dict())
     # FSDP replaces a module's parameters whenever it runs.
@@ -181,7 +188,10 @@ def _fingerprint(value: Any) -> str:
 
 
 def _missing_message(value: Any, which: str) -> str:
-    """Returns the error message for an object that the State lacks, which `which` describes."""
+    """Returns the error message that tells the user to add the object `value` to the State.
+
+    `which` is a clause that identifies the object, such as "that sets the learning rate".
+    """
     return (
         f"the State lacks the {type(value).__name__} {which}, so a resume would start it again: "
         f"build it before laststep.join(), and add it to the State. {_EXCLUDE}"

@@ -42,7 +42,11 @@ class OpaqueOptimizer(Item):
         self._built = [dict(group) for group in self.value.param_groups]
 
     def metadata(self) -> dict[str, Any]:
-        """Returns how many groups the script built, and which tensor settings the run replaced."""
+        """Returns what a load needs to rebuild the optimizer's parameter groups.
+
+        That is the number of groups at `join`, and each setting, such as `lr`, that began as a
+        tensor and has since been replaced by another object.
+        """
         # Groups may share a tensor, such as a learning rate, until the run gives one its own value.
         defaults = itertools.repeat(getattr(self.value, "defaults", {}))
         groups = zip(self.value.param_groups, itertools.chain(self._built, defaults), strict=False)
@@ -81,7 +85,7 @@ class OpaqueOptimizer(Item):
         return groups
 
     def _reordered(self, saved: Any) -> Iterator[str]:
-        """Yields a line on the first parameter that is not where the checkpoint has it, if any."""
+        """Yields a message if the optimizer's parameters are not in the checkpoint's order."""
         for before, now in zip(_flat(saved["names"]), _flat(self._names()), strict=False):
             if before != now and before and now:
                 yield (
@@ -219,11 +223,17 @@ class ZeroOptimizer(Optimizer):
         super().add_missing_parts({"names": metadata.get("names", [])}, metadata)
 
     def metadata(self) -> dict[str, Any]:
-        """Returns an optimizer's metadata, and the names of all ranks' parameters in each group."""
+        """Returns what a load needs to rebuild the parameter groups, with their parameters' names.
+
+        The names cover the whole optimizer, whereas `save` covers only this rank's partition.
+        """
         return super().metadata() | {"names": self._names()}
 
     def save(self, tensors: Collector, scopes: Scopes) -> Any:
-        """Returns this rank's optimizer state and all groups' settings, and forbids a resize."""
+        """Returns this rank's partition of the optimizer state, and the groups' settings, as JSON.
+
+        It also records that the checkpoint cannot be loaded by another number of ranks.
+        """
         tensors.resizable = False
         groups = [
             {key: value for key, value in group.items() if key != "params"}
@@ -279,7 +289,10 @@ def keeping_references(optimizer: Any) -> Iterator[None]:
 
 
 def _refill(old: dict[Any, Any], new: Mapping[Any, Any]) -> dict[Any, Any]:
-    """Gives the dict `old` the content of `new`, keeping the tensors that fit, and returns it."""
+    """Replaces the content of the dict `old` by that of `new`, and returns `old`.
+
+    A tensor in `old` is overwritten in place if the new value has the same shape and dtype.
+    """
     merged = {key: _in_place(old.get(key), value) for key, value in new.items()}
     old.clear()
     old.update(merged)
@@ -329,15 +342,19 @@ def _moves(before: list[list[Any]], now: list[list[Any]]) -> dict[int, int]:
 
 
 def _keep_own_names(saved_group: dict[str, Any], group: dict[str, Any]) -> None:
-    """Keeps the script's `param_names` in a loaded group, since their order may have changed."""
+    """Replaces `param_names` in a parameter group from a checkpoint by those of the live `group`.
+
+    The script may now list the parameters in another order than when it saved.
+    """
     if "param_names" in saved_group and "param_names" in group:
         saved_group["param_names"] = group["param_names"]
 
 
 def _templates(node: Any, parameter: Any) -> Any:
-    """Maps each key of a parameter's saved state to that parameter, as a template for `decode`.
+    """Returns the `like` argument for `decode` that puts optimizer state on `parameter`'s device.
 
-    New state tensors thereby get the parameter's device and mesh.
+    It maps each key of the saved state `node`, such as `exp_avg`, to the parameter, whose mesh is
+    used too.
     """
     return dict.fromkeys(node, parameter) if isinstance(node, dict) else None
 

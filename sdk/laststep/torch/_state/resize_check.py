@@ -1,4 +1,4 @@
-"""Refuses to load a checkpoint at a size where a rank would get the wrong parameters."""
+"""Rejects a checkpoint if, after a change of world size or mesh, ranks would load wrong weights."""
 
 from __future__ import annotations
 
@@ -29,9 +29,10 @@ def require_replicas(
     stored: Stored,
     source: resize.Source,
 ) -> None:
-    """Raises `ValueError` unless this rank may load what the rank named by `source` has written.
+    """Raises `ValueError` if a checkpoint cannot be loaded with the job's new size or mesh.
 
-    That is safe only if the ranks that held this part of the model were replicas of each other.
+    After a resize, this rank loads `stored`, the files of the old rank that `source` names. That is
+    right only if all old ranks with the same part of the model had equal weights.
     """
     reason = next(_reasons(items, run, topology, stored, source), None)
     if reason:
@@ -46,7 +47,7 @@ def require_replicas(
 def _reasons(
     items: list[Item], run: RunChanges, topology: Topology, stored: Stored, source: resize.Source
 ) -> Iterator[str]:
-    """Yields the reasons why the checkpoint is tied to the ranks and the mesh that wrote it."""
+    """Yields each reason why the checkpoint cannot be loaded with another world size or mesh."""
     if any(saved["kind"] == ZeroOptimizer.kind for saved in stored.index["items"].values()):
         yield "it has a ZeroRedundancyOptimizer"
     optimizers = [item.value for item in items if isinstance(item, OpaqueOptimizer)]
@@ -77,23 +78,28 @@ def _reasons(
 
 
 def _is_trained(item: Item, run: RunChanges) -> bool:
-    """Returns whether an item other than a module holds trained tensors or optimizer state."""
+    """Returns whether an item that is not a module is an optimizer, or holds trainable tensors."""
     if isinstance(item, Container):
         return any(each.requires_grad for each in item.tensors())
     return isinstance(item, OpaqueOptimizer) or run.holds_parameters(item.name)
 
 
 def _is_updated(stored: Stored, name: str, records: Any) -> bool:
-    """Returns whether the saved run had changed the module called `name` on rank 0."""
+    """Returns whether rank 0's module `name` had changed between `join` and the checkpoint.
+
+    For a module that no optimizer trains, that suggests a moving average of the weights. `stored`
+    is one rank's part of the checkpoint, and `records` is that rank's result of `RunChanges.save`.
+    """
     first = Stored(stored.directory).index.get("run", {}) if stored.rank else records
     # A checkpoint that does not say is taken to be of a moving average.
     return bool(first.get(name, {}).get("changed", True))
 
 
 def _weights(item: Module, wrapped: set[int]) -> list[str]:
-    """Returns the keys of a module's tensors that must be equal on all replicas.
+    """Returns the `state_dict` keys of a module that must be equal on all data-parallel ranks.
 
-    Replicas may differ in their running statistics, and in any buffer of a model under DDP or FSDP.
+    Those are its parameters and, without DDP or FSDP, its buffers of two or more dimensions.
+    `wrapped` has the `id` of each parameter under DDP.
     """
     entries = item.entries()
     is_wrapped = any(id(each) in wrapped or is_sharded(each) for each in entries.values())

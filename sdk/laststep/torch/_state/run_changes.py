@@ -1,4 +1,4 @@
-"""Saves what a State keeps beside its items' values: attributes, hyperparameters and digests."""
+"""Saves the changes to a State's objects that no `state_dict` holds, and applies a user's edits."""
 
 from __future__ import annotations
 
@@ -29,9 +29,10 @@ _SAMPLED = 8
 
 
 def attributes_of(item: Item, others: set[int]) -> Attributes | None:
-    """Returns the tracker of an item's attributes, or `None` if the item's own value is enough.
+    """Returns the `Attributes` that saves what an item's `state_dict` leaves out, if it needs one.
 
-    `others` has the `id` of each object that is saved as another item.
+    Loaders, random number generators and ZeRO optimizers get `None`. `others` has the `id` of each
+    object that is saved as another item.
     """
     value = item.value
     if isinstance(value, AttributesOf):
@@ -54,7 +55,11 @@ def held_objects(items: Iterable[Item]) -> set[int]:
 
 
 class RunChanges:
-    """Records the items as the script built them, and saves how the run has changed them since."""
+    """Saves and restores what training changes in a State's items outside their `state_dict`.
+
+    Examples are attributes and `requires_grad` flags. It finds them by comparison with a snapshot
+    that it takes when it is created, which also shows a resume what the user has edited.
+    """
 
     def __init__(self, items: list[Item], held: Collector) -> None:
         self._items = items
@@ -78,9 +83,10 @@ class RunChanges:
         return any(isinstance(each, torch.nn.Parameter) for each in owners.values())
 
     def save(self, tensors: Collector, scopes: Scopes) -> dict[str, Any]:
-        """Returns a record of each item's changes, for the `run` key of `state.json`.
+        """Returns, by item name, the JSON data that a checkpoint holds beside each `state_dict`.
 
-        `tensors` must have been given the items' own tensors already.
+        That includes changed attributes, initial hyperparameters, and checksums to verify a load.
+        The collector `tensors` must already have the tensors of each `state_dict`.
         """
         records = {item.name: item.metadata() | {"samples": _samples(item)} for item in self._items}
         for name, built in self._built.items():
@@ -94,12 +100,19 @@ class RunChanges:
     def load(
         self, records: Mapping[str, Any], tensors: Restorer, *, resuming: bool, edits: bool
     ) -> None:
-        """Restores the items' attributes. Call it after the items' own values are loaded."""
+        """Restores the attributes that no `state_dict` holds, from `records`, a result of `save`.
+
+        Call it after each item's `load_state_dict`. `Attributes.load` explains the two flags.
+        """
         for name, saved in self._saved_attributes(records):
             self._attributes[name].load(saved, tensors, resuming=resuming, edits=edits)
 
     def compare(self, records: Mapping[str, Any], step: int) -> None:
-        """Reports as a difference each item that is not what it was when `records` were saved."""
+        """Warns that the resume is not exact if a loaded item differs from what was saved.
+
+        `records` is the result of `save` at `step`. It checks the changed attributes, and a sample
+        of each item's tensors.
+        """
         for name, saved in self._saved_attributes(records):
             self._attributes[name].compare(saved, step)
         for item in self._items:
@@ -118,7 +131,10 @@ class RunChanges:
             each.compare_after_first_step()
 
     def apply_edits(self, records: Mapping[str, Any]) -> None:
-        """Applies the script's edits to the settings of its optimizers and schedulers."""
+        """Applies the optimizer and scheduler settings that the user has edited since a checkpoint.
+
+        `records` is the result of `save` in that checkpoint.
+        """
         for name, hyperparameters in self._hyperparameters.items():
             hyperparameters.apply_edits(records.get(name, {}).get("hyperparameters"))
 
@@ -131,7 +147,7 @@ class RunChanges:
                 yield name, saved
 
     def _find_hyperparameters(self) -> Iterator[tuple[str, Hyperparameters]]:
-        """Yields each optimizer's name, with a record of its settings and its schedulers'."""
+        """Yields each optimizer's name, with a `Hyperparameters` for it and for its schedulers."""
         owners = {id(each): each for graph in self._graphs() for each in graph.owners.values()}
         schedulers = [each for each in owners.values() if is_scheduler(each)]
         seen = set()
@@ -144,12 +160,18 @@ class RunChanges:
 
 
 def _first_group(optimizer: Any) -> int:
-    """Returns the `id` of an optimizer's first parameter group, which its wrappers share."""
+    """Returns a key that is equal for an optimizer and for any object that wraps it.
+
+    The key is the `id` of the first parameter group, which they share.
+    """
     return id(next(iter(getattr(optimizer, "param_groups", ())), optimizer))
 
 
 def _samples(item: Item) -> list[str]:
-    """Returns the digests of a few of an item's tensors, since each digest makes a GPU wait."""
+    """Returns checksums of a few of an item's tensors, to detect a change or a faulty load.
+
+    It takes only a few because each one waits for the GPU.
+    """
     # An optimizer's tensors are loaded by name, so their order may change. The checksums of the
     # files cover them.
     tensors = [] if isinstance(item, OpaqueOptimizer) else list(item.tensors())

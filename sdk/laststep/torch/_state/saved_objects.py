@@ -13,9 +13,10 @@ from laststep.torch._state.run_changes import RunChanges, held_objects
 
 
 class SavedObjects:
-    """A collection that tells, with `in`, whether a State saves an object or a tensor's memory.
+    """Answers `obj in saved_objects` with whether a State saves that object or tensor.
 
-    It covers what the items and `others` hold at the time when it is built.
+    It is a snapshot of what the items hold when it is created. The objects in `others`, such as
+    those that the script has excluded, count as saved too.
     """
 
     def __init__(self, items: list[Item], run: RunChanges, others: Iterable[Any]) -> None:

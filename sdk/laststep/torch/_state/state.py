@@ -179,14 +179,17 @@ class State(Adapter):
             feed.loop_starts()
 
     def _on_own_loop_start(self) -> None:
-        """Handles the start of a loop that the script runs without `job.steps()`."""
+        """Finishes a resume at the start of a loop that uses `job.advance()`, not `job.steps()`."""
         # A finished run whose set-up draws nothing has had its generators back since join().
         if current_job.is_done() and not self._generators.set_up_draws:
             self._generators.discard_deferred()
         self.on_loop_start()
 
     def check_first_step(self) -> None:
-        """Raises `UsageError` if the attempt's first step used state that would not be saved."""
+        """Checks that a checkpoint would hold all the state that the attempt's first step used.
+
+        Raises `UsageError` if not, as when the step ran an optimizer that the State lacks.
+        """
         self._lifecycle.stepped = True
         self._ddp.find_late_wrappers()
         drawn = self._generators.drawn_in_loop()
@@ -200,7 +203,10 @@ class State(Adapter):
         self._run_changes().compare_after_first_step()
 
     def why_unresumable(self) -> str | None:
-        """Returns why the script could not load a checkpoint of its present model, or `None`."""
+        """Returns why a restart could not load a checkpoint taken now, or `None` if it could.
+
+        It could not if the script has added, removed or resized parameters since `join`.
+        """
         if self._omission_check is None:  # before `join`, or a framework saves the model
             return None
         modules = [item for item in self._items.all if isinstance(item, Module)]
@@ -214,7 +220,10 @@ class State(Adapter):
         )
 
     def item_values(self) -> dict[str, Any]:
-        """Returns, by name, the items whose values the script's loop may change."""
+        """Returns the State's objects by name, without loaders and random number generators.
+
+        A Loader uses them to notice values that the script resets again after a resume.
+        """
         return self._items.values()
 
     def optimizers(self) -> list[Any]:
@@ -282,12 +291,12 @@ class State(Adapter):
                 self._load(checkpoint, stored, source)
 
     def _load(self, checkpoint: Checkpoint, stored: Stored, source: resize.Source) -> None:
-        """Restores this rank from `stored`, which is what the rank named by `source` has written.
+        """Restores this rank from `stored`, the files of the saved rank that `source` has picked.
 
-        The order matters. Nothing is overwritten before the checkpoint is known to fit. DDP's
-        bucket order comes next, since replaying it runs communication hooks, whose state is loaded
-        afterwards. The items' own values follow, then what the run had changed beside them, then
-        the script's edits, and last the generators, from which any of those steps may draw.
+        The order matters. Nothing is overwritten until the checkpoint is known to fit. DDP's bucket
+        order comes first, since restoring it runs communication hooks, whose state is loaded later.
+        Then come the `state_dict`s, other changed attributes, and the user's edits. The random
+        number generators are last, since any of those steps may draw from them.
         """
         run, saved = self._run_changes(), stored.index["items"]
         records = stored.index.get("run", {})
@@ -354,7 +363,11 @@ class State(Adapter):
         return SavedObjects(self._items.all, self._run_changes(), known)
 
     def _run_changes(self) -> RunChanges:
-        """Returns the record of the items as the script built them, which is made on first use."""
+        """Returns the `RunChanges` that saves what the items' `state_dict`s leave out.
+
+        The first call creates it, which takes the snapshot of the items that later saves compare
+        with.
+        """
         if self._run is None:
             self._run = RunChanges(self._items.all, self._items.encode()[1])
         return self._run
