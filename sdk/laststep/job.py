@@ -98,7 +98,10 @@ def join(state: State, *, step: int = 0, best: tuple[str, str] | None = None) ->
 
 
 def _count(value: int, name: str) -> int:
-    """Returns `value` as an `int`, or raises an error about `name` if it is no count of steps."""
+    """Returns a step count from the script as an `int`. Raises `ValueError` if it is negative.
+
+    `name` is the argument's name, for the error message.
+    """
     count = operator.index(value)
     if count < 0:
         raise ValueError(f"{name} must not be negative, and is {count}")
@@ -234,7 +237,10 @@ class Job:
         return Steps(loop, remaining)
 
     def _announce_loop(self) -> None:
-        """Lets the adapter and the resume check know, once, that the script's set-up is over."""
+        """Tells the adapter and the recorder of steps that the training loop is starting.
+
+        An adapter restores the random generators at this point. Only the first call has an effect.
+        """
         if self._announced:
             return
         self._announced = True
@@ -243,7 +249,10 @@ class Job:
         self._check.loop_begins()
 
     def _begin_loop(self, asked_from: Iterable[frames.Position]) -> None:
-        """Starts the loop of `steps()`, which the script enters at these places in its code."""
+        """Prepares for the first iteration of `steps()`, or finishes the job if no step is left.
+
+        `asked_from` is the call stack of the script's `for` loop.
+        """
         self._announce_loop()
         if self._exit_hook:
             self._exit_hook.trains_at(asked_from)
@@ -303,7 +312,11 @@ class Job:
         return not self._stopped
 
     def _inspect_step(self) -> None:
-        """Shows a step to the adapter, the drill and the resume check, before it is counted."""
+        """Runs the checks on a step that has just been trained, before `job.step` is incremented.
+
+        The adapter validates the attempt's first step. A drill, and the check that a resume is
+        exact, take their checksums.
+        """
         if not self._stepped and isinstance(self._state, Adapter):
             self._state.check_first_step()
         if self._probe:
@@ -337,7 +350,11 @@ class Job:
             self._finish("finish")
 
     def _finish_iteration(self, trained: bool) -> None:
-        """Ends the loop within an iteration, which counts if any rank has `trained` in it."""
+        """Ends the loop with a final save when the script leaves in the middle of an iteration.
+
+        `trained` says whether this rank has updated its weights in that iteration. If any rank has,
+        the iteration counts as a completed step.
+        """
         self._check_usable()
         if self.done:
             return
@@ -351,7 +368,8 @@ class Job:
     def _finish(self, end: End, *, count: bool = False) -> None:
         """Ends the loop with a final save, unless it has ended already.
 
-        With `count`, the step that is under way is counted first.
+        `end` says why the loop ends. If `count` is true, the iteration that the script is leaving
+        is first counted as a completed step.
         """
         self._check_usable()
         self._io.run(self._thread.finish(end, count=count))
@@ -496,7 +514,10 @@ class Job:
             self._session.time_breakdown.add_to_section(name, time.monotonic() - began)
 
     def _begin_outside(self, criterion: Criterion | None) -> None:
-        """Sets the job up for a script that runs outside a TrainingJob."""
+        """Does the work of `join` for a script that runs outside a TrainingJob, with no sidecar.
+
+        `criterion` is the metric and mode from `join(best=...)`, if given.
+        """
         self._outside = Standalone(self._state, self.rank, self.world_size, criterion)
         self.rank, self.world_size = self._outside.identity
         self._io.use_standalone(self._outside)
@@ -527,7 +548,10 @@ class Job:
             self._checkpointer.prepare()
 
     def _restored(self) -> None:
-        """Reports the time since `join` as restoring, for a framework that loads after it."""
+        """Counts the time since `join` as time spent restoring the checkpoint, not as training.
+
+        An adapter calls it if its framework loads the checkpoint only after `join` has returned.
+        """
         if self.checkpoint:
             self._session.time_breakdown.book_as_restore()
 
@@ -560,6 +584,6 @@ class Job:
             raise self._ended_by
 
     def _disown(self) -> None:
-        """Makes `advance` in a forked child reach the slow path, which refuses the call."""
+        """Runs in each forked child process, and makes `advance` there raise `UsageError`."""
         self._lock = threading.Lock()  # another thread may have held it at the fork
         self._rank.check_at(0)

@@ -15,7 +15,10 @@ PIECE_BYTES = 64 << 20
 
 @dataclass(frozen=True)
 class Budget:
-    """One limit on memory and the room below it, in bytes. The page cache counts as free."""
+    """The memory limit of the node or of one cgroup, and how much of it is free, in bytes.
+
+    The page cache counts as free.
+    """
 
     limit: int
     free: int
@@ -24,11 +27,11 @@ class Budget:
 def take(
     start: int, end: int, headroom_share: float, allocate: Callable[[int, int], object]
 ) -> bool:
-    """Allocates the bytes from `start` to `end` in pieces, as long as the rest fits in memory.
+    """Allocates a buffer's bytes from offset `start` to `end`, and returns whether they all fit.
 
-    It calls `allocate(offset, length)` for each piece, and returns whether the whole range was
-    allocated. `headroom_share` is the share of every memory limit that must stay free. A pod's
-    ranks allocate side by side, so one check at the start would not see the others' needs.
+    It calls `allocate(offset, length)` piece by piece, and checks the free memory before each
+    piece, since the pod's other ranks allocate at the same time. `headroom_share` is the fraction
+    of every memory limit that must stay free.
     """
     for offset in range(start, end, PIECE_BYTES):
         if end - start > PIECE_BYTES and not has_room(end - offset, headroom_share):
@@ -54,10 +57,10 @@ def _budgets() -> Iterator[Budget]:
 
 
 def _cgroups(controller: str, mount: Path) -> list[Path]:
-    """Returns the folders of this process's cgroup and of the cgroups above it.
+    """Returns the folders of this process's cgroup and of its ancestors, under `mount`.
 
-    `controller` is empty for cgroup version 2. The mount is the container's own cgroup, unless the
-    container is privileged.
+    `controller` is `memory` for cgroup v1, and empty for v2. `mount` is where that hierarchy is
+    mounted, which is the container's own cgroup unless the container is privileged.
     """
     with contextlib.suppress(OSError, ValueError):
         for line in (PROC / "self" / "cgroup").read_text().splitlines():
@@ -69,7 +72,11 @@ def _cgroups(controller: str, mount: Path) -> list[Path]:
 
 
 def _budget(folder: Path, limit_file: str, usage_file: str, prefix: str) -> Iterator[Budget]:
-    """Yields the memory limit of the cgroup in `folder`, if it has one."""
+    """Yields the memory limit and the free memory of the cgroup in `folder`, if it has a limit.
+
+    The two file names, and the `prefix` of the keys in `memory.stat`, differ between cgroup v1 and
+    v2.
+    """
     with contextlib.suppress(OSError, ValueError):  # no such cgroup, or a limit of "max"
         limit, used = (int((folder / name).read_text()) for name in (limit_file, usage_file))
         counters = _numbers(folder / "memory.stat")

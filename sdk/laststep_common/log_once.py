@@ -28,9 +28,9 @@ class LogOnce:
             self._log.exception(message, *args, stacklevel=2)
 
     def reset(self, keep: Collection[Hashable] = ()) -> bool:
-        """Forgets the logged problems but those in `keep`, so each is logged again if it recurs.
+        """Forgets which problems have been logged, so that each is logged again if it recurs.
 
-        Returns whether it forgot any.
+        The keys in `keep` stay remembered. Returns whether any problem was forgotten.
         """
         ended = self._logged.difference(keep)
         self._logged -= ended

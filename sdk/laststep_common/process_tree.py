@@ -109,7 +109,10 @@ def rename(name: bytes) -> bytes:
 
 
 def become_relay() -> None:
-    """Renames this process to show that it passes a notice's signal on to its ranks."""
+    """Marks this process, by renaming it, as one that forwards signals to the ranks below it.
+
+    The launcher then signals this process, such as a patched torchrun, and not the ranks directly.
+    """
     rename(RELAY_NAME)
 
 
@@ -121,9 +124,10 @@ def find_ranks(pid: int) -> list[int]:
 
 
 def _started_ranks(pid: int, children: Mapping[int, list[int]]) -> list[int]:
-    """Returns the topmost processes at or below `pid` that are ranks, or that signal ranks.
+    """Returns the pids to signal in order to reach each rank at or below the process `pid`.
 
-    A rank is known by its `LOCAL_RANK`, and a process that passes signals on by `RELAY_NAME`.
+    A rank is recognized by `LOCAL_RANK` in its environment. A process named `RELAY_NAME` forwards
+    signals itself, and stands for its ranks. `children` maps each pid to its children's.
     """
     if _read(pid, "comm").strip() == RELAY_NAME:
         return [pid]
@@ -137,7 +141,11 @@ def _started_ranks(pid: int, children: Mapping[int, list[int]]) -> list[int]:
 
 
 def _programs(pid: int, children: Mapping[int, list[int]]) -> list[int]:
-    """Returns the programs that `pid` runs if it is a shell or a wrapper, and otherwise `pid`."""
+    """Returns the pids of the real programs behind `pid`, looking through shells and wrappers.
+
+    If `pid` is neither, the result is `[pid]`. Filters such as `tee` are left out. `children` maps
+    each pid to its children's.
+    """
     below = children[pid] if _only_starts_others(pid) else []
     programs = [program for child in below for program in _programs(child, children)]
     # A rank that outlives the `tee` behind it would die of its next line.
@@ -180,7 +188,7 @@ def descendants_of_ranks(pids: list[int]) -> list[int]:
 
 
 def has_joined_rank(pids: list[int]) -> bool:
-    """Returns whether one of these processes or of their descendants has called `join`."""
+    """Returns whether any of `pids`, or any of their descendants, has called `laststep.join`."""
     return any(_handles(pid, stack_dump.SIGNAL) for pid in [*pids, *_below(pids)])
 
 

@@ -54,12 +54,14 @@ def for_statement(frame: FrameType | None) -> Position | None:
 
 
 def departure(frame: FrameType | None, asked_from: Iterable[Position]) -> Departure | None:
-    """Returns why `frame` is leaving the training loop, or `None` if it may be by an exception.
+    """Returns how the script is leaving its loop, or `None` if an exception may be the cause.
 
-    Call it when the loop's iterator is being freed. The frame's current instruction shows why.
-    Asking for an item means that a wrapper such as `zip` has run out, unless that call raised.
-    Discarding the iterator is a `break` or a `return`, unless it follows the loop's normal end.
-    `asked_from` is the stack from which the loop asks for its items.
+    Call it while the iterator of `job.steps()` is being freed, with the frame that frees it.
+    `asked_from` is the call stack from which the loop fetches its steps.
+
+    The frame's current instruction gives the answer. One that fetches an item means that a wrapper
+    such as `zip` has run out, unless the fetch raised. One that discards the iterator means a
+    `break` or a `return`, unless it follows the loop's normal end.
     """
     for caller in stack(frame):
         instruction = _instruction(caller)
@@ -75,10 +77,10 @@ def departure(frame: FrameType | None, asked_from: Iterable[Position]) -> Depart
 
 
 def ended_before_first_step(frame: FrameType | None, creators: Iterable[Position]) -> bool:
-    """Returns whether a loop has run out before it asked `job.steps()` for a step.
+    """Returns whether the script's loop has ended without ever asking `job.steps()` for a step.
 
-    That happens in a `zip` whose first input is empty. `creators` is the stack that called
-    `job.steps()`.
+    That happens in `zip(loader, job.steps())` if the loader is empty. `frame` is the frame that
+    frees the steps' iterator, and `creators` is the call stack that called `job.steps()`.
     """
     if frame is None or not any(each.is_in(frame) for each in creators):
         return False
@@ -86,7 +88,11 @@ def ended_before_first_step(frame: FrameType | None, creators: Iterable[Position
 
 
 def is_outside(statement: Position, frame: FrameType) -> bool:
-    """Returns whether the code that runs in `frame` has left the body of the `for` `statement`."""
+    """Returns whether execution has moved past the body of the `for` loop at `statement`.
+
+    `frame` is the frame that runs now. A function that the loop's body has called is inside the
+    loop.
+    """
     callers = (caller for caller, _ in traceback.walk_stack(frame))
     if (owner := next(filter(statement.is_in, callers), None)) is None:
         return not statement.code.co_flags & inspect.CO_COROUTINE  # which may be suspended
@@ -111,8 +117,8 @@ def has_returned(frame: FrameType) -> bool:
 def may_swallow_exception(positions: Iterable[Position]) -> bool:
     """Returns whether the script could catch an exception from its training loop and go on.
 
-    It could if a handler surrounds one of the positions, or any loop in one of their files, or if
-    such a file cannot be read.
+    `positions` is the loop's call stack. The answer is yes if a `try` with an `except` surrounds
+    one of these calls or any loop in their source files, or if such a file cannot be read.
     """
     for each in positions:
         if _is_wrapper(each.code):  # what the loop's body raises never passes through it
@@ -128,7 +134,10 @@ def may_swallow_exception(positions: Iterable[Position]) -> bool:
 
 
 def exits_after(positions: Iterable[Position]) -> bool:
-    """Returns whether a script's file has a call such as `sys.exit(0)` at or after a position."""
+    """Returns whether the script has a call such as `sys.exit(0)` at or below its training loop.
+
+    `positions` is the loop's call stack. Each of its source files is searched from that line on.
+    """
     return any(
         isinstance(node, ast.Call)
         and ast.unparse(node.func) in ("sys.exit", "exit", "SystemExit")
@@ -167,7 +176,7 @@ def _body(statement: Position) -> list[ast.stmt]:
 
 
 def _guarded_statements(node: ast.AST) -> list[ast.stmt]:
-    """Returns the body of `node` if it catches or suppresses exceptions, or else an empty list."""
+    """Returns the body of a `try` or a `with` that catches exceptions, or `[]` for other nodes."""
     suppresses = isinstance(node, ast.With) and any(
         word in ast.unparse(item) for item in node.items for word in ("suppress", "catch")
     )
@@ -202,7 +211,5 @@ def _is_being_closed(frame: FrameType) -> bool:
 
 
 def _instruction(frame: FrameType, back: int = 0) -> str:
-    """Returns the name of the frame's current instruction, or of the one `back` places before
-    it.
-    """
+    """Returns the opcode name of the frame's current instruction, or of the one `back` earlier."""
     return dis.opname[frame.f_code.co_code[max(instruction_offset(frame) - 2 * back, 0)]]

@@ -39,9 +39,10 @@ class ExitHook:
         threading._register_atexit(self._run)  # type: ignore[attr-defined]
 
     def trains_at(self, positions: Iterable[frames.Position]) -> None:
-        """Records the training loop's call stack, so that its source can be checked at the exit.
+        """Records that training has begun, and the loop's call stack, `positions`.
 
-        Raises `UsageError` if the script would leave by `sys.exit` without calling `job.finish()`.
+        At the exit, that code is checked for handlers that could have hidden an exception. Raises
+        `UsageError` now if the script would leave by `sys.exit` without calling `job.finish()`.
         """
         self._has_trained = True
         self._positions += (loop := list(positions))
@@ -57,9 +58,7 @@ class ExitHook:
             )
 
     def _run(self) -> None:
-        """Finishes the job, with a warning, if the script has ended cleanly and left it
-        unfinished.
-        """
+        """Warns and calls `job.finish()`, if the script has ended cleanly without calling it."""
         job = self._job
         if os.getpid() != self._pid or job.done or job._ended_by is not None:
             return

@@ -17,7 +17,10 @@ ENUMERATE_INDEX, ISLICE_STOP, ISLICE_STEP, ISLICE_COUNT = 0, 2, 3, 4
 
 
 def field(value: Any, index: int) -> ctypes.c_ssize_t:
-    """Returns a writable view of the word at `index` in the C struct of `value`."""
+    """Returns a writable ctypes view of one integer field inside an `enumerate` or an `islice`.
+
+    `index` says which field, and is one of this module's constants, such as `ENUMERATE_INDEX`.
+    """
     return ctypes.c_ssize_t.from_address(id(value) + object.__basicsize__ + index * WORD)
 
 

@@ -1,7 +1,8 @@
-"""Advances a list or a range that is zipped with `job.steps()` to the step of a resume.
+"""Fast-forwards `data` on a resume, in a loop such as `zip(job.steps(), data)` over a plain list.
 
-Each start builds such an iterator anew. A checkpoint records where it stood when the run began, so
-a resume can tell one that starts over from one that the script has cut at `job.step` by itself.
+A restarted script iterates over the list or range from its first item again, unless it slices it at
+`job.step` itself. Each checkpoint records the iterator's starting position, so that a resume can
+tell those two cases apart.
 """
 
 from __future__ import annotations
@@ -32,7 +33,10 @@ _STANDARD_MODULES = ("builtins", "collections", "_collections", "itertools")
 
 @dataclass(frozen=True)
 class Cursor:
-    """An iterator that is zipped with `job.steps()`, and whose position no state saves."""
+    """An iterator over a list or a range that is zipped with `job.steps()`, and its position.
+
+    Such an iterator has no `state_dict`, so a resume has to skip the items of earlier steps.
+    """
 
     iterator: Any
     position: float
@@ -41,7 +45,7 @@ class Cursor:
     """How many items the iterator has left."""
 
     def skip(self, count: int) -> None:
-        """Drops the next `count` items, without reading them where that is possible."""
+        """Advances the iterator by `count` items, without loading them where that is possible."""
         if type(self.iterator).__name__ == "iterator":  # it would call __getitem__ for each
             self.iterator.__setstate__(self.iterator.__reduce__()[2] + count)
         else:
@@ -52,12 +56,16 @@ class _EnumerateCursor(Cursor):
     """An `enumerate` around `job.steps()`, which a resume advances by changing its count."""
 
     def skip(self, count: int) -> None:
-        """Adds `count` to the number that the `enumerate` gives next."""
+        """Adds `count` to the index that the `enumerate` yields next, and consumes no item."""
         fields.field(self.iterator, fields.ENUMERATE_INDEX).value += count
 
 
 class Sequences:
-    """Saves where the sequences zipped with `job.steps()` began, and advances them on a resume."""
+    """Makes plain lists and ranges in `zip(job.steps(), data)` continue in place after a resume.
+
+    It saves each iterator's starting position with every checkpoint. A resume skips one item for
+    each step since then.
+    """
 
     def __init__(self) -> None:
         self._origins: list[list[Any]] = []
@@ -65,22 +73,29 @@ class Sequences:
         self._resumed = False
 
     def save(self, checkpoint: Checkpoint) -> None:
-        """Writes into the checkpoint where each sequence zipped with `job.steps()` began."""
+        """Writes the starting position of each iterator zipped with `job.steps()` to a file.
+
+        The file is part of the checkpoint, and lets a resume skip the items that were already used.
+        """
         if self._origins:
             _file(checkpoint, checkpoint.rank).write_text(json.dumps(self._origins))
 
     def load(self, checkpoint: Checkpoint) -> None:
-        """Reads from the resumed checkpoint where each sequence zipped with `job.steps()` began."""
+        """Reads from a checkpoint the starting position of each list zipped with `job.steps()`.
+
+        `move_to` needs these to skip the items that earlier attempts have used.
+        """
         file = _file(checkpoint, checkpoint.rank % checkpoint.world_size)
         self._origins = json.loads(file.read_text()) if file.exists() else []
         self._resumed = checkpoint.step > 0
 
     def move_to(self, step: int, inputs: Iterable[Any], enumerators: Iterable[Any] = ()) -> None:
-        """Advances the `inputs` zipped with `job.steps()`, and each `enumerate`, to `step`.
+        """Fast-forwards the iterators that are zipped with `job.steps()` to the resumed `step`.
 
-        An iterator that stands where the checkpoint says that it began has been built anew, and
-        skips the steps since. One that is at `step` already is left alone. Any other is reported as
-        a difference.
+        `inputs` are the `zip`'s other iterators, and `enumerators` the `enumerate` objects around
+        the steps. An iterator at its saved starting position skips one item for each step since.
+        One that the script has advanced itself is left alone, and any other is reported as a
+        difference.
         """
         found = [cursor for each in inputs for cursor in cursors(each)]
         for each in enumerators if fields.are_known() else ():
@@ -104,12 +119,11 @@ class Sequences:
 
 
 def cursors(iterator: Any) -> Iterator[Cursor]:
-    """Yields a `Cursor` for each list, range or other sequence that `iterator` reads from.
+    """Yields a `Cursor` for each list or range behind `iterator` that a resume must fast-forward.
 
-    Only a sequence that gives one item for each of the iterator's, and has no state of its own to
-    save, counts.
-
-    Raises `UsageError` for an object of a fixed length whose position cannot be known.
+    It looks through wrappers that pass items on one for one, such as `zip`, `map` and `enumerate`,
+    and skips objects with a `load_state_dict`. Raises `UsageError` for an iterable with a length
+    that can be neither fast-forwarded nor saved.
     """
     kind = type(iterator)
     if kind in (zip, map, enumerate, itertools.cycle):
@@ -138,9 +152,10 @@ def cursors(iterator: Any) -> Iterator[Cursor]:
 
 
 def _generator_cursors(generator: Any) -> Iterator[Cursor]:
-    """Yields a `Cursor` for each sequence that a generator which has not started will read.
+    """Yields a `Cursor`, for fast-forwarding, for each list or dataset that a generator will read.
 
-    It knows generator expressions, and the `__iter__` of a dataset or a progress bar.
+    The generator must not have started. Only generator expressions and the `__iter__` of a dataset
+    or a progress bar are understood.
     """
     if inspect.getgeneratorstate(generator) != inspect.GEN_CREATED:
         return

@@ -23,17 +23,19 @@ _listeners_for_next_join: list[weakref.WeakMethod[Callable[[], None]]] = []
 
 
 def watch(method: Callable[[], None]) -> None:
-    """Has `method` called when the script's loop around `job.advance()` begins, after this `join`.
+    """Registers `method` to be called when the script enters its loop around `job.advance()`.
 
-    It is not called for `job.steps()`, under a debugger, or if the loop's source cannot be read.
+    It applies to the `join` that is under way. The call is not made for a loop over `job.steps()`,
+    under a debugger, or if the script's source cannot be read.
     """
     _listeners_for_next_join.append(weakref.WeakMethod(method))
 
 
 def joined(job: Any) -> None:
-    """Starts tracing the script to find its loop's start, if `watch` has registered a method.
+    """Starts tracing the script's lines after `join`, to notice when its training loop begins.
 
-    `join` calls this. A script whose loop is `job.steps()` is traced only if its run is finished.
+    It does nothing unless `watch` has registered a callback. A script that loops over `job.steps()`
+    is traced only if its run has already finished, since it may then skip the loop.
     """
     listeners, _listeners_for_next_join[:] = list(_listeners_for_next_join), []
     _stop_tracing()
@@ -47,7 +49,11 @@ def joined(job: Any) -> None:
 
 @dataclass(frozen=True)
 class _TrainingLines:
-    """The line numbers of the loops and training calls in one function, or a module's top level."""
+    """The line numbers of one function's loops, and of its last call that leads to a step.
+
+    A call leads to a step if it reaches `job.advance()` or `job.steps()`. A module's top level
+    counts as a function.
+    """
 
     loops: list[range]
     """The lines of each `for` or `while` loop."""
@@ -58,10 +64,10 @@ class _TrainingLines:
 
 
 class _Tracer:
-    """A `sys.settrace` function that detects the first line of the script's training loop.
+    """Detects, as a `sys.settrace` function, the moment when the script enters its training loop.
 
-    It then calls the methods that were given to `watch`. It removes itself then, or at the first
-    call of `job.advance()` or `job.steps()`, so no training step runs under it.
+    It then runs the callbacks registered with `watch`, and uninstalls itself. At the latest it does
+    so at the first call of `job.advance()` or `job.steps()`, so that it slows no later step.
     """
 
     def __init__(self, job: Any, listeners: list[Any], training_names: frozenset[str]) -> None:
@@ -76,26 +82,38 @@ class _Tracer:
         self._lines_by_code: dict[CodeType, _TrainingLines] = {}
 
     def start(self) -> None:
-        """Installs the tracer, also in the frames that are already running."""
+        """Turns on `sys.settrace`, also for the script's functions that are already running."""
         for frame in frames.stack(sys._getframe()):
             frame.f_trace = self._tracer_for(frame.f_code)
         sys.settrace(self)
 
     def __call__(self, frame: FrameType, event: str, argument: Any) -> Any:
-        """Returns the line tracer for a function that is being called, or `None` to skip it."""
+        """Tells Python, at each function call, whether to trace that function line by line.
+
+        It returns the callback for the lines, or `None`. A call of `job.advance()` or `job.steps()`
+        ends all tracing.
+        """
         if frame.f_code in self._stop_at or self._job() is None:
             return _stop_tracing()
         return self._tracer_for(frame.f_code)
 
     def _tracer_for(self, code: CodeType) -> Any:
-        """Returns the line tracer for script code that leads to a training step, or else `None`."""
+        """Returns the `sys.settrace` line callback if `code` may hold the training loop.
+
+        That is so for a function of the script that calls `job.advance()`, even indirectly. For any
+        other code the result is `None`.
+        """
         names = (*code.co_names, *code.co_freevars, *code.co_varnames)
         if self._training_names.isdisjoint(names) or not frames.is_script_file(code.co_filename):
             return None
         return self._on_line if self._training_lines(code).last_line else None
 
     def _on_line(self, frame: FrameType, event: str, argument: Any) -> Any:
-        """Stops tracing and calls the methods given to `watch`, on a line in or past the loop."""
+        """Checks whether the line about to run is in the training loop, and if so ends tracing.
+
+        It then runs the callbacks registered with `watch`. In a run that has already finished, a
+        line past the loop counts too.
+        """
         active: object = sys.gettrace()
         if active is not self:
             return None
@@ -111,7 +129,11 @@ class _Tracer:
         return None
 
     def _is_called_in_a_loop(self, frame: FrameType) -> bool:
-        """Returns whether training began earlier, in an outer loop that was not recognized."""
+        """Returns whether the script has called the function in `frame` from inside another loop.
+
+        That outer loop is then the real training loop, and its start has been missed. A loop around
+        a function that itself calls `join` does not count.
+        """
         return any(
             caller.f_lineno in lines
             for caller in list(frames.stack(frame))[1:]
@@ -138,7 +160,11 @@ os.register_at_fork(after_in_child=_stop_tracing)
 
 
 def _functions_that_call(words: tuple[str, ...], sources: list[str]) -> frozenset[str]:
-    """Returns `words`, and the names of all functions that call one of them, even indirectly."""
+    """Returns the names of the functions in the script that lead to a call such as `advance()`.
+
+    `words` are the method names to look for, and are part of the result. `sources` are the texts of
+    the script's files. Indirect calls count.
+    """
     functions = [each for source in sources for each in _calls_by_function(source)]
     found = set(words)
     while more := {name for name, calls in functions if calls & found} - found:
@@ -154,7 +180,10 @@ def _calls_by_function(source: str) -> list[tuple[str, set[str]]]:
 
 
 def _training_lines(code: CodeType, training_names: frozenset[str]) -> _TrainingLines:
-    """Finds the loops in the source of `code`, and those that call one of `training_names`."""
+    """Parses a function's source, and returns the lines of its loops and of those that train.
+
+    A loop trains if it calls one of `training_names`, the functions that lead to `job.advance()`.
+    """
     is_module = code.co_name == "<module>"
     scope = frames.parse(frames.source_of(code)) if is_module else frames.definition(code)
     nodes = list(_own_nodes(scope)) if scope else []
@@ -181,7 +210,7 @@ def _calls(node: ast.AST) -> set[str]:
 
 
 def _name(call: ast.Call) -> str:
-    """Returns the name of the function or method that `call` calls, or an empty string."""
+    """Returns the name of the function or method in a call's syntax node, or an empty string."""
     name: str = getattr(call.func, "attr", getattr(call.func, "id", ""))
     # A progress bar's advance() takes arguments, and the job's takes none.
     return "" if name == "advance" and call.args else name

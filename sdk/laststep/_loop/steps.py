@@ -37,10 +37,10 @@ _loop_after_loader: weakref.ref[Loop] | None = None
 
 
 def before_batch() -> None:
-    """Notifies the loop that a loader is about to fetch a batch, or to end its epoch.
+    """Tells `job.steps()` that a data loader is about to fetch a batch, or to end its epoch.
 
-    In `zip(loader, job.steps(n))` this counts the finished step, so it may save or raise
-    `Interrupted`.
+    In `zip(loader, job.steps(n))` the loader is asked first, so the finished step must be counted
+    here, before the loader moves on. The call may therefore save, or raise `Interrupted`.
     """
     if _loop_after_loader is not None and (loop := _loop_after_loader()):
         loop.before_batch(sys._getframe(1))
@@ -79,7 +79,11 @@ class Steps:
             self._loop.dropped(sys._getframe().f_back)
 
     def _iterator(self, wrapped: bool, manual: bool) -> Iterator[int]:
-        """Returns the generator of step numbers, started so that freeing it runs its cleanup."""
+        """Returns the generator of step numbers. Raises `UsageError` on a second call.
+
+        The generator is already started, so that it notices being freed even before its first step.
+        `Loop.run` explains the arguments.
+        """
         loop, self._loop = self._loop, None
         if loop is None:
             raise UsageError(SECOND_LOOP)
@@ -131,11 +135,11 @@ class Loop:
         return self._uncounted_step is not None
 
     def run(self, wrapped: bool, manual: bool) -> Generator[int, None, None]:
-        """Yields one placeholder, which `Steps` discards, and then the step numbers.
+        """Yields the step numbers, and counts each step when the script asks for the next one.
 
-        `wrapped` says that something such as `zip` may stand between the `for` statement and the
-        steps. `manual` says that the script calls `next` itself, so dropping the generator means
-        nothing.
+        The first value is a dummy with which `Steps` starts the generator. `wrapped` says that
+        something such as `zip` may stand between the `for` statement and the steps. `manual` says
+        that the script calls `next` itself, so freeing the generator does not finish the job.
         """
         rank = self._job._rank  # read directly, since the job's properties slow each step down
         try:
@@ -155,10 +159,11 @@ class Loop:
             self._updates.stop_watching()
 
     def _start(self, frame: FrameType, wrapped: bool) -> None:
-        """Inspects the script's loop when it asks for its first step, and prepares it for a resume.
+        """Inspects the script's `for` loop at its first step, and fast-forwards zipped lists.
 
-        Raises `UsageError` for a loop that would resume wrongly: one with `islice` around the
-        steps, or one that zips them behind anything but a single loader that calls `before_batch`.
+        Raises `UsageError` for a loop that would resume with the wrong data or step count. That is
+        one with `islice` around `job.steps()`, or a `zip` that has anything but a single laststep
+        loader ahead of `job.steps()`.
         """
         global _loop_after_loader
         self._asked_from = [frames.position(each) for each in frames.stack(frame.f_back)]
@@ -188,7 +193,7 @@ class Loop:
         self._running = True
 
     def _count(self) -> None:
-        """Calls `job.advance()` for the step that was yielded last, if it is not counted yet."""
+        """Calls `job.advance()` for the iteration that has just ended, if not yet called."""
         step, self._uncounted_step = self._uncounted_step, None
         rank = self._job._rank
         if step is not None and rank.end is None:
@@ -208,7 +213,11 @@ class Loop:
             self._count()
 
     def _is_in_a_zip(self, frame: FrameType) -> bool:
-        """Returns whether a `zip` with `job.steps()` is reading the loader, not the set-up."""
+        """Returns whether the loader is being read by `zip(loader, job.steps())`.
+
+        The alternative is that the script's set-up is only looking at a batch. `frame` is the
+        loader's frame. Each call stack is examined once, and gives `False` from then on.
+        """
         place = tuple((each.f_code, each.f_lasti) for each in frames.stack(frame))
         if place in self._searched:  # the search reads the whole heap
             return False
@@ -216,7 +225,11 @@ class Loop:
         return bool(wrappers.find(frame).after)
 
     def dropped(self, frame: FrameType | None) -> None:
-        """Finishes the job if `frame` has freed the iterator of `job.steps()` with no exception."""
+        """Makes the final save when the loop ends by `break`, `return` or lack of data.
+
+        It is called when the iterator of `job.steps()` is freed, with the frame that frees it. If
+        an exception may have ended the loop, it does nothing.
+        """
         if not self._asked_from:
             how = "exhausted" if bytecode.ended_before_first_step(frame, self._creators) else None
         else:
@@ -227,10 +240,11 @@ class Loop:
                 self.finish(self._last_step_was_used if how == "exhausted" else None)
 
     def finish(self, step_was_used: bool | None = None) -> None:
-        """Finishes the job, and counts the current step if it was trained.
+        """Ends the job with a final save, first counting the current iteration if it has trained.
 
-        If `step_was_used` is `None` and the loop's shape does not tell, the step counts if it has
-        made an optimizer update.
+        `step_was_used` says whether the loop's body has run for that iteration. If that is `None`
+        and the order of a `zip`'s inputs does not tell, the iteration counts if an optimizer has
+        stepped in it.
         """
         if self._uncounted_step != self._job.step:
             self._job._finish("finish")
@@ -240,17 +254,21 @@ class Loop:
         self._job._finish_iteration(self._updates.any() if step_was_used is None else step_was_used)
 
     def _has_run_out(self) -> bool:
-        """Returns whether the script has left a training loop that has no `break` or `return`."""
+        """Returns whether the script's loop has ended because its data ran out.
+
+        That is certain if the script is past the loop, and the loop has no `break` or `return`.
+        """
         statement = self._statement
         if statement is None or bytecode.has_break(statement):
             return False
         return self._was_left(sys._getframe())
 
     def catch_up(self, frame: FrameType) -> None:
-        """Handles a loop that the script has left while a variable still holds its iterator.
+        """Makes an overdue save if the script has left its `for` loop without this being noticed.
 
-        If the loop cannot go on, this finishes the job. Otherwise it makes any save that `job.save`
-        asked for in the last iteration.
+        That happens when a variable still holds the iterator, so that Python does not free it. If
+        the loop's data has run out, this makes the final save. Otherwise it makes any save that
+        `job.save` asked for in the last iteration.
         """
         if not self._was_left(frame):
             return
@@ -260,9 +278,10 @@ class Loop:
             self._count()  # as it would be if the script goes on with the iterator
 
     def _was_left(self, frame: FrameType) -> bool:
-        """Returns whether `frame` runs after the loop, and the loop did not end with an exception.
+        """Returns whether the script is past its `for` loop, and no exception can have ended it.
 
-        Python does not drop the iterator of a loop that a variable still holds.
+        `frame` is the frame that runs now. This check is for a loop whose iterator Python has not
+        freed, because a variable still holds it.
         """
         return (
             self._running
@@ -288,7 +307,11 @@ def exit_on_error() -> Iterator[None]:
 
 
 class _UpdateDetector:
-    """Detects whether an iteration has stepped a PyTorch optimizer, or replaced a JAX state."""
+    """Detects whether the current iteration of `job.steps()` has updated the model's weights.
+
+    It sees a PyTorch optimizer's `step`, or an assignment to a JAX state's `value`. This decides
+    whether an iteration that is left by `break` counts as a step.
+    """
 
     def __init__(self, state: Any) -> None:
         self._tree_id: Callable[[], int] = lambda: id(jax_tree(state))

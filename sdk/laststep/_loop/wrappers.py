@@ -38,19 +38,21 @@ class Wrappers:
 
     @property
     def last_step_was_used(self) -> bool | None:
-        """Returns whether the loop's body has run the last step yielded, if a wrapper ends it.
+        """Whether the last step from `job.steps()` gets trained if the `zip`'s data runs out.
 
-        That is so when the input that runs out is read before `job.steps()`. The result is `None`
-        if the order of the inputs does not tell.
+        In `zip(data, job.steps())` it does. In `zip(job.steps(), data)` it does not, since `zip`
+        takes a step and then finds no data for it. It is `None` with data on both sides, or on
+        neither.
         """
         ends_before = bool(self.before or self.sliced)
         return None if ends_before == bool(self.after) else ends_before
 
 
 def find(frame: FrameType) -> Wrappers:
-    """Finds each `zip`, `enumerate` and `islice` that reads from a generator on `frame`'s stack.
+    """Returns the `zip`, `enumerate` and `islice` objects around the generator that is running.
 
-    Do not keep the result: a loader's iterator has to end when the script drops it.
+    `frame` belongs to that generator, usually the one of `job.steps()`, or to code that it calls.
+    Do not keep the result: it would keep a loader's iterator alive after the script has dropped it.
     """
     running = {id(each) for each in frames.stack(frame)}
     before: tuple[Any, ...] = ()
@@ -75,13 +77,20 @@ def find(frame: FrameType) -> Wrappers:
 
 
 def _is_shared(inputs: tuple[Any, ...], index: int) -> bool:
-    """Returns whether anything but its `zip` refers to the input at `index`."""
+    """Returns whether the script holds its own reference to one of a `zip`'s input iterators.
+
+    `inputs` is the tuple of the `zip`'s iterators, and `index` picks the one to check.
+    """
     # The tuple has one reference and the call another. The list in `find` holds each wrapper too.
     return sys.getrefcount(inputs[index]) > 2 + (type(inputs[index]) in _WRAPPERS)
 
 
 def _wraps_generator(item: Any, running: set[int], depth: int = _MAX_DEPTH) -> bool:
-    """Returns whether `item` is, or takes its items from, a generator whose frame is `running`."""
+    """Returns whether the iterator `item` is, or reads from, a generator that is executing now.
+
+    `running` holds the `id` of each frame on the call stack. The search goes through at most
+    `depth` levels of wrappers.
+    """
     kind = type(item)
     if kind is GeneratorType:
         return id(item.gi_frame) in running

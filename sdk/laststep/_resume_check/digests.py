@@ -112,9 +112,10 @@ def leaves(value: Any, depth: int = MAX_DEPTH) -> Iterator[Any]:
 
 
 def content(batch: Any) -> list[Any]:
-    """Returns the tensors and arrays of a batch, or its plain values if it has none.
+    """Returns the parts of a batch to checksum: its tensors and arrays, or else its plain values.
 
-    Beside tensors, plain values tend to be file names and timings, which may differ harmlessly.
+    Numbers and strings that come with tensors are left out. They tend to be timings and file names,
+    which may differ harmlessly between runs.
     """
     found = list(itertools.islice(leaves(batch), 4 * MAX_LEAVES))
     arrays = [leaf for leaf in found if is_tensor(leaf) or is_array(leaf)]

@@ -38,7 +38,10 @@ class Probe:
             self._torch.nn.modules.module.register_module_forward_pre_hook(self._digest_inputs)
 
     def last_step(self) -> int:
-        """Returns the step at which the drill ends, counted from where its first attempt joined."""
+        """Returns the step at which the drill stops training.
+
+        That is the step at which the drill's first attempt began, plus the drill's length in steps.
+        """
         with self._path.open() as file:
             return int(json.loads(file.readline())["step"]) + int(os.environ[STEPS_VARIABLE])
 
@@ -111,8 +114,9 @@ class Probe:
         return indicators
 
     def _digest_inputs(self, module: Any, inputs: tuple[Any, ...]) -> None:
-        """Takes the checksum of the first tensors that a step gives any module, which are its
-        batch.
+        """Checksums the step's batch, as a forward pre-hook on all PyTorch modules.
+
+        The batch is taken to be the first tensors that any module receives in the step.
         """
         torch: Any = self._torch
         if self._inputs is None and (tensors := [t for t in inputs if torch.is_tensor(t)]):

@@ -28,9 +28,10 @@ _MODULE = "<module>"
 
 
 def read(saved: Container[int]) -> dict[str, object]:
-    """Returns the script's variables on the calling stack: numbers as text, the rest as checksums.
+    """Returns the values of the script's variables that last from step to step, for a drill.
 
-    Tensors whose `id` is in `saved` are left out, since the drill compares them as the weights.
+    Numbers are given as text, and other values as checksums. `saved` holds the `id` of each of the
+    model's tensors. Those are left out, since the drill compares the weights separately.
     """
     found: dict[str, object] = {}
     for file, scope, namespace in _namespaces():
@@ -109,7 +110,11 @@ def _is_module(value: Any) -> bool:
 
 
 def _summary(value: Any, saved: Container[int]) -> object:
-    """Returns a number as text, any other value as a checksum, or `None` if it cannot be read."""
+    """Returns a variable's value in a form that a drill can compare, or `None` if there is none.
+
+    A number becomes text, and anything else a checksum. `saved` holds the `id` of each tensor to
+    leave out.
+    """
     if isinstance(value, (bool, int, float)):
         return repr(value)
     if isinstance(value, collections.deque):
@@ -123,9 +128,10 @@ def _summary(value: Any, saved: Container[int]) -> object:
 
 
 def _parts(leaf: Any) -> list[Any]:
-    """Returns the values that make up an object's state.
+    """Returns the tensors and numbers to checksum for one object that a script's variable holds.
 
-    Strings are left out, as many are paths.
+    A module gives its parameters and buffers, and a random generator its state. A string gives
+    nothing, since many strings are paths that differ between runs.
     """
     torch, numpy_random, jax = (sys.modules.get(n) for n in ("torch", "numpy.random", "jax"))
     if _is_module(leaf):

@@ -35,7 +35,10 @@ class Findings:
         self._lock = threading.Lock()
 
     def add(self, finding: Edit | Difference) -> None:
-        """Records an edit or a difference, and sends it to the sidecar if it adds anything new."""
+        """Records a changed setting (`Edit`) or an inexact resume (`Difference`).
+
+        If the finding is new, it is sent to the sidecar, which passes it on to the job's status.
+        """
         with self._lock:
             before = self.edits, self.differences
             if isinstance(finding, Edit):
@@ -53,19 +56,30 @@ noted = Findings()
 
 
 def note_edit(item: str, message: str) -> None:
-    """Reports that the script now builds `item` differently. `message` says what the resume did."""
+    """Warns that the user has changed part of the script's set-up since the resumed checkpoint.
+
+    `item` names that part, such as the optimizer, and `message` says how the resume handled the
+    change. Both go to the log and to the job's status.
+    """
     log.warning("%s: %s", item, message)
     noted.add(Edit(*_bounded(item, message)))
 
 
 def note_difference(item: str, step: int, message: str) -> None:
-    """Reports that, at `step`, `item` is not what it was in the run that this one continues."""
+    """Warns, in the log and in the job's status, that a resume is not exact.
+
+    `item` names what was not restored as it was, `step` is where that showed, and `message`
+    explains it.
+    """
     log.warning("the resume is not exact: %s at step %d: %s", item, step, message)
     noted.add(Difference(*_bounded(item, message), step=max(operator.index(step), 0)))
 
 
 def _bounded(item: str, message: str) -> tuple[str, str]:
-    """Returns the item and the message as printable text that fits the protocol's limits."""
+    """Returns a finding's name and message, cut to the lengths that the sidecar accepts.
+
+    Characters that UTF-8 cannot encode are replaced.
+    """
     return (
         messages.printable(item)[: messages.MAX_ITEM_LENGTH],
         messages.printable(message)[: messages.MAX_FINDING_LENGTH],

@@ -58,10 +58,11 @@ def saw_batch(batch: Any) -> None:
 
 
 class BatchCounts:
-    """Counts the batches that each recent step has fetched, to tell whether it trained on them.
+    """Counts how many batches each recent step has fetched from the data loader.
 
-    A prefetcher fetches more in an attempt's first step, and none in an epoch's last. A validation
-    fetches more whenever it runs. The batches of a step near any of those are not compared.
+    The resume check compares a step's batches only while that number is constant. If it varies, as
+    with a prefetcher or a validation pass, the batches that a step fetched may not be those that it
+    trained on.
     """
 
     def __init__(self, first_step: int) -> None:
@@ -101,12 +102,18 @@ class _Recording:
     """The recorded steps whose checksums wait for a copy from the GPU to finish."""
 
     def next_count(self, count: int) -> int:
-        """Returns the job's step count at the end of the next step to record, after `count`."""
+        """Returns the value of `job.step` at which the next step that gets checksums is complete.
+
+        `count` is the current `job.step`. The result is `sys.maxsize` if no such step remains.
+        """
         counts = (self.start + offset for offset in OFFSETS)
         return next((each for each in counts if each > count), sys.maxsize)
 
     def collect(self) -> None:
-        """Moves the recorded steps whose copies from the GPU have finished into `series`."""
+        """Finishes the checksums that were waiting for data from the GPU, where that has arrived.
+
+        The completed records are appended to `series`, which is what the sidecar gets.
+        """
         while self.waiting and all(d.ready for own in self.waiting[0][1].values() for d in own):
             record, parts = self.waiting.pop(0)
             arrived = {name: Digest(d.value for d in own).value for name, own in parts.items()}
@@ -156,21 +163,29 @@ class ResumeCheck:
             self._resumed = next(iter(self._recordings), None)
 
     def loop_begins(self) -> None:
-        """Discards any input that the script's set-up gave the model, as in a trial of its
-        shapes.
+        """Notes that training starts now, and forgets any model input captured before that.
+
+        The script's set-up may have run the model on a dummy batch, which is no part of a step.
         """
         self._in_set_up = False
         if self._batches is not None:
             self._call_safely(self._watch_step)
 
     def stepped(self, step: int) -> None:
-        """Records the step that brings the count to `step`, or prepares to record the next one."""
+        """Takes the checksums of the step that has just ended, if it is one of those to record.
+
+        `step` is the count of completed steps, including that one. If the next step is to be
+        recorded, this installs the hooks for it.
+        """
         self._in_set_up = False
         if step >= self.next_step:
             self._call_safely(self._after_step, step)
 
     def saved(self, save: Save) -> None:
-        """Starts recording the steps after `save`, or stops if the save ends the attempt."""
+        """Starts taking checksums of the steps that follow `save`, for a later resume to match.
+
+        If training does not go on after this save, it sends the finished checksums and stops.
+        """
         if save.blocking:
             self._call_safely(self._publish)
             self._stop_watching()
@@ -220,7 +235,11 @@ class ResumeCheck:
         self._schedule_next_record(count)
 
     def _schedule_next_record(self, count: int) -> None:
-        """Sets `next_step`, and installs the hooks if the step after `count` is to be recorded."""
+        """Plans when to take the next checksums, given that `count` steps are complete.
+
+        It sets `next_step`. If the very next step is to be recorded, it installs the PyTorch hooks
+        that capture the model's input.
+        """
         self._stop_watching()
         due = self._recordings[-1].next_count(count)
         if due == count + 1:
@@ -233,7 +252,11 @@ class ResumeCheck:
         self._hooks.install(optimizers=not isinstance(self._state, Adapter))
 
     def _record(self, recording: _Recording, step: int, batches: list[Digest]) -> None:
-        """Records the checksums and learning rates that a repeat of `step` must match."""
+        """Adds to `recording` what `step` must reproduce if it is trained again after a resume.
+
+        That is its learning rates, and checksums of its batches, its model input and the random
+        generators. `batches` holds the checksums of the batches that the step has fetched.
+        """
         self._records += 1
         inputs, used_rates = self._hooks.remove()
         parts: dict[str, list[Digest]] = {}
@@ -261,13 +284,17 @@ class ResumeCheck:
             recording.series = dataclasses.replace(recording.series, edits=edits)
 
     def _rates(self, used: Iterable[float]) -> tuple[float, ...]:
-        """Returns the learning rates of the adapter's optimizers or, with no adapter, `used`."""
+        """Returns the current learning rates, to store with a step's checksums.
+
+        An adapter knows its optimizers. For a script's own state object, the result is `used`: the
+        rates that the optimizer hooks saw during the step.
+        """
         state = self._state
         rates = learning_rates(state.optimizers()) if isinstance(state, Adapter) else list(used)
         return tuple(rates[: messages.MAX_RATES]) if all(map(math.isfinite, rates)) else ()
 
     def _publish(self) -> None:
-        """Puts the recorded steps whose checksums are complete into the rank's status."""
+        """Sends the sidecar the checksums of all recorded steps that no longer wait for the GPU."""
         recordings = list(self._recordings)
         if self._resumed and all(each is not self._resumed for each in recordings):
             recordings.insert(0, self._resumed)  # the sidecar may not have compared it yet
@@ -277,7 +304,11 @@ class ResumeCheck:
 
 
 def _generators() -> dict[str, int]:
-    """Returns the checksum of each global random number generator, under its `_digest_key`."""
+    """Returns a checksum of each global random number generator's state, by name.
+
+    The name of CUDA's generator includes the GPU's model, so that it is compared only on equal
+    GPUs.
+    """
     found = {}
     for name, state in digests.generators().items():
         # How far a draw moves CUDA's generator depends on the model of the GPU.
@@ -287,6 +318,10 @@ def _generators() -> dict[str, int]:
 
 
 def _digest_key(item: str, *conditions: object) -> str:
-    """Returns the key of a checksum, so that it is compared only under the same `conditions`."""
+    """Returns the name under which a checksum is stored, such as `batch/2/NVIDIA H100`.
+
+    `item` says what was checksummed, and `conditions` are facts such as the GPU's model. Only
+    checksums with equal names are compared.
+    """
     words = sorted(str(each) for each in conditions if each)
     return "/".join([item, *words])[: messages.MAX_NAME_LENGTH]

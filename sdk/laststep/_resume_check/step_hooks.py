@@ -30,7 +30,10 @@ def learning_rates(optimizers: Iterable[Any]) -> list[float]:
 
 
 class StepHooks:
-    """Global PyTorch hooks for one step of one thread: `install` them before it, `remove` after."""
+    """Captures the model's input and the learning rates of one step, with global PyTorch hooks.
+
+    Call `install` before the step. Call `remove` after it, which returns what was captured.
+    """
 
     def __init__(self) -> None:
         self._thread = threading.get_ident()
@@ -40,8 +43,10 @@ class StepHooks:
         self._rates: dict[int, list[float]] = {}
 
     def install(self, *, optimizers: bool) -> None:
-        """Hooks the coming step's first forward pass and, if `optimizers` is set, its optimizer
-        steps.
+        """Installs a global hook that captures the input of the next step's first forward pass.
+
+        If `optimizers` is true, a second hook captures the learning rates at each
+        `optimizer.step()`. No hook is installed in a process that uses `torch.compile`.
         """
         self.remove()
         if not self._is_safe():
@@ -57,9 +62,7 @@ class StepHooks:
         self._inputs = []
 
     def remove(self) -> tuple[list[Any], list[float]]:
-        """Removes the hooks, and returns the model's input tensors and the rates that optimizers
-        used.
-        """
+        """Removes the hooks, and returns the model inputs and learning rates that they captured."""
         for name in list(self._handles):
             self._handles.pop(name).remove()
         inputs, rates = self._inputs, self._rates

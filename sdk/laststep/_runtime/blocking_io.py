@@ -70,7 +70,10 @@ class BlockingIO:
 
     @property
     def write_may_be_collective(self) -> bool:
-        """Whether `finish_write` may issue a collective."""
+        """Whether waiting for the background save may run a collective, such as a barrier.
+
+        If so, all ranks must call `finish_write` at the same step.
+        """
         return self._checkpointer.write_may_be_collective
 
     async def wait_until(self, condition: Callable[[], bool], *, for_round: bool) -> None:
@@ -97,12 +100,18 @@ class BlockingIO:
         return self._session.time_breakdown.pause("stall")
 
     async def before_save(self, save: Save, request: SaveRequest | None) -> Refusal | None:
-        """Returns any misuse of the library that is to be raised once this save is made."""
+        """Checks the script's use of the library before a save, and returns any mistake found.
+
+        The caller raises the mistake as `UsageError` only after the save, so that no step is lost.
+        """
         with self._unlocked():
             return self._checkpointer.check_save(save, request)
 
     async def start_write(self, blank: SaveResult) -> None:
-        """Calls the state's `save`, which may go on in the background."""
+        """Calls the state's `save`, which may go on writing in the background.
+
+        `blank` is the `SaveResult` that identifies the save, with its outcome not filled in yet.
+        """
         with self._unlocked():
             self._checkpointer.start_write(blank)
 
@@ -122,7 +131,10 @@ class BlockingIO:
             self._standalone.save(save, request)
 
     async def after_save(self, save: Save) -> None:
-        """Tells the resume check of the save, and restores PyTorch's timeouts if the loop ended."""
+        """Starts recording the steps after `save`, so that a resume from it can be checked.
+
+        After the final save, it instead turns the timeouts of PyTorch's process groups back on.
+        """
         with self._unlocked():
             self._check.saved(save)
             if save.end and not save.interrupts:

@@ -15,12 +15,15 @@ _waiting: list[weakref.WeakMethod[Callable[[], None]]] = []
 
 
 def after_join(method: Callable[[], None]) -> None:
-    """Has `method` called once, when the `join` that is under way has loaded its checkpoint."""
+    """Registers `method` to be called once, at the end of the running `laststep.join`.
+
+    By then the checkpoint has been loaded. Only a weak reference to the method is kept.
+    """
     _waiting.append(weakref.WeakMethod(method))
 
 
 def joined(job: Any) -> None:
-    """Makes `job` the job of this process, and calls the methods given to `after_join`."""
+    """Registers `job` as this process's job, and runs the callbacks that wait for `join`."""
     global _job
     _job = weakref.ref(job)
     while _waiting:
@@ -57,7 +60,7 @@ def is_in_an_iteration() -> bool:
 
 
 def is_counting_a_step() -> bool:
-    """Returns whether the caller runs inside `job.advance()`, as a save at a step's end does."""
+    """Returns whether `job.advance()` is on the call stack, as during a save between two steps."""
     job = _job()
     frame: FrameType | None = sys._getframe()
     while job is not None and frame is not None:

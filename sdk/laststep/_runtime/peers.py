@@ -20,7 +20,7 @@ _JAX_TIMEOUT_MILLISECONDS = 30 * 60 * 1000
 
 
 def torch_distributed() -> Any:
-    """Returns `torch.distributed` if the script has a process group, and otherwise `None`."""
+    """Returns the module `torch.distributed` if a process group is initialized, or else `None`."""
     module = sys.modules.get("torch.distributed")
     return module if module and module.is_available() and module.is_initialized() else None
 
@@ -114,7 +114,11 @@ class Peers:
         return value
 
     def vote(self, key: str, yes: bool) -> bool:
-        """Returns whether any rank votes yes, or `False` on all ranks if a vote is late."""
+        """Collects a yes or a no from every rank, and returns whether any of them said yes.
+
+        All ranks call it with the same `key`, and get the same result. That is `False` if some rank
+        has not answered within `VOTE_SECONDS`.
+        """
         self._store.add(f"{self._prefix}{key}/yes", int(yes))
         if self._store.add(f"{self._prefix}{key}/votes", 1) == self.world_size:
             return bool(self.propose(key, self._store.add(f"{self._prefix}{key}/yes", 0) > 0))
@@ -134,7 +138,7 @@ class _JaxStore:
         self._client = client
 
     def set(self, key: str, value: str) -> None:
-        """Stores a value. Raises `RuntimeError` if the key already has one."""
+        """Stores `value` in JAX's key-value store. Raises `RuntimeError` if `key` is taken."""
         self._client.key_value_set(key, value)
 
     def get(self, key: str) -> Any:

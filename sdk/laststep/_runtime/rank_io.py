@@ -23,14 +23,20 @@ class SaveRequest:
     """The names of all metrics given, including those left out for being NaN or infinite."""
 
     def merged(self, later: SaveRequest) -> SaveRequest:
-        """Returns the one request that serves two calls of `job.save` in the same iteration."""
+        """Combines this request with a `later` call of `job.save` in the same step, into one save.
+
+        The later metrics win. The save is `only_if_best` only if both calls said so.
+        """
         only_if_best = self.only_if_best and later.only_if_best
         return SaveRequest(self.metrics | later.metrics, only_if_best, self.names | later.names)
 
 
 @dataclass(frozen=True)
 class Refusal:
-    """A mistake in the script that is raised only after the save, so that no step is lost."""
+    """A misuse of the library that was found just before a save, and is not raised yet.
+
+    It is raised as `UsageError` once the save has been made, so that no step is lost.
+    """
 
     message: str
     concerns_best: bool = False
@@ -52,7 +58,10 @@ class RankIO(Protocol):
 
     @property
     def write_may_be_collective(self) -> bool:
-        """Whether `finish_write` may issue a collective, and so must be called on all ranks."""
+        """Whether waiting for the background save may run a collective, such as a barrier.
+
+        If so, all ranks must call `finish_write` at the same step.
+        """
 
     async def wait_until(self, condition: Callable[[], bool], *, for_round: bool) -> None:
         """Sends the rank's status, and waits until the sidecar's orders make `condition` true.
@@ -74,14 +83,17 @@ class RankIO(Protocol):
         """Returns a context whose duration is reported as time that training lost to a save."""
 
     async def before_save(self, save: Save, request: SaveRequest | None) -> Refusal | None:
-        """Checks a save that is about to be made, and returns any mistake in the script."""
+        """Checks the script's use of the library before a save, and returns any mistake found.
+
+        `request` is the call of `job.save` that the save serves, if there is one.
+        """
 
     async def start_write(self, blank: SaveResult) -> None:
-        """Has the script's state write `blank.save`, which may go on in the background.
+        """Calls the state's `save`, which may go on writing in the background.
 
-        `blank` is the save's result without its outcome. When the write ends, the completed result
-        must reach `SyncState.end_save`. Raises `SaveFailed` if a failure may have put the ranks out
-        of step.
+        `blank` identifies the save, and has its outcome not filled in yet. When the write ends, the
+        completed result must be passed to `SyncState.end_save`. Raises `SaveFailed` if a failure
+        may have made this rank skip a collective that the others wait in.
         """
 
     def supersede_write(self) -> None:
@@ -97,4 +109,7 @@ class RankIO(Protocol):
         """Writes a save outside a TrainingJob, if its metrics are the best so far."""
 
     async def after_save(self, save: Save) -> None:
-        """Does the bookkeeping that follows a save, before the rank trains on or leaves."""
+        """Runs after each save, before the rank trains on or exits.
+
+        A real rank uses it to start recording the steps by which a later resume is checked.
+        """

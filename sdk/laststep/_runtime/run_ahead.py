@@ -30,10 +30,11 @@ MAX_STEPS_PER_MARK = 16
 
 
 def limiter(state: object) -> Callable[[], None] | None:
-    """Returns a function to call at the end of each step, or `None` if no device needs one.
+    """Returns a function that keeps the Python loop from getting many steps ahead of the GPU.
 
-    The function waits until the device has caught up. Call `limiter` after a step, when the script
-    has chosen its device.
+    Call that function at the end of each step. The result is `None` if the process uses neither
+    CUDA nor JAX, so call `limiter` only after the first step, when the script has chosen its
+    device.
     """
     marks = [mark for mark in (_jax_mark(state), _cuda_mark()) if mark]
     return Limiter(marks).end_step if marks else None
@@ -52,10 +53,11 @@ class Limiter:
         self._marked_at = clock()
 
     def end_step(self) -> None:
-        """Waits, every few steps, for the work that was queued on the device at the last wait.
+        """Blocks, every few steps, until the GPU has finished the work of earlier steps.
 
-        It also adapts the number of steps between these waits, so that they come every
-        `MARK_SECONDS` or sooner.
+        It waits only for what was already queued at its previous wait, so the GPU never runs dry.
+        It adapts the number of steps between two waits, to wait about every `MARK_SECONDS` or
+        sooner.
         """
         self._steps_left -= 1
         if self._steps_left:
@@ -75,7 +77,10 @@ class Limiter:
 
 
 def _cuda_mark() -> Mark | None:
-    """Returns a `Mark` that records CUDA events, or `None` if the process uses no GPU."""
+    """Returns a function that records a CUDA event, or `None` if the process uses no GPU.
+
+    That function returns another, which waits until the GPU has reached the event.
+    """
     cuda = getattr(sys.modules.get("torch"), "cuda", None)
     if cuda is None or not cuda.is_initialized():
         return None
@@ -102,7 +107,11 @@ def _wait_for_event(cuda: Any, device: int, event: Any) -> None:
 
 
 def _jax_mark(state: object) -> Mark | None:
-    """Returns a `Mark` that waits on a pending JAX array, or `None` if JAX is not in use."""
+    """Returns a function that notes the JAX work queued so far, or `None` if JAX is not in use.
+
+    That function picks an array that is still being computed, and returns a function that waits for
+    it.
+    """
     if not getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", None):
         return None
     jax = sys.modules["jax"]

@@ -53,7 +53,10 @@ def use(folder: Path, rank: int) -> None:
 
 
 def _leave(descriptor: int, mark: Path) -> None:
-    """Gives up this rank's use of the folder, and deletes the folder if no rank still uses it."""
+    """Unregisters this rank from the temporary folder, and deletes the folder if it was the last.
+
+    `mark` is the rank's lock file in that folder, and `descriptor` holds the lock.
+    """
     os.close(descriptor)
     with contextlib.suppress(OSError):
         mark.unlink()
@@ -61,13 +64,17 @@ def _leave(descriptor: int, mark: Path) -> None:
 
 
 def _delete_unless_used(folder: Path) -> None:
-    """Deletes the folder, or raises `OSError` if a rank still has its file in there."""
+    """Deletes the temporary checkpoint folder, or raises `OSError` if a rank still uses it."""
     (folder / _USERS).rmdir()
     shutil.rmtree(folder, ignore_errors=True)
 
 
 def _delete_if_abandoned(folder: Path) -> None:
-    """Deletes a folder whose ranks were all on this host and have died, or raises `OSError`."""
+    """Deletes a temporary checkpoint folder that a killed run has left behind on this host.
+
+    The folder stays if a rank still holds its lock file there, or if a rank on another host has
+    registered. In those cases this may raise `OSError`.
+    """
     if folder.is_symlink() or folder.stat().st_uid != os.getuid():
         return
     host = socket.gethostname()

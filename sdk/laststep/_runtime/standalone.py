@@ -73,7 +73,7 @@ class Standalone:
         return Stop(**self.peers.propose("stop", vars(stop))) if self.peers else stop
 
     def poll_stop(self) -> Stop | None:
-        """Returns the request to stop training that some rank has made, or `None`."""
+        """Returns the stop that any rank has asked for with `job.stop`, or `None` if none has."""
         try:
             stop = self.peers.peek("stop") if self.peers else None
         except RuntimeError:  # the store's host has left its loop, and exited
@@ -81,7 +81,11 @@ class Standalone:
         return Stop(**stop) if stop else None
 
     def best(self) -> Checkpoint | None:
-        """Returns the best checkpoint so far, or raises the error that kept it from being saved."""
+        """Returns the best checkpoint so far, or `None`, as `job.best` outside a TrainingJob.
+
+        If an earlier `job.save` could not choose or write the best checkpoint, this raises its
+        error.
+        """
         if self._error:
             raise self._error
         if self._criterion and (message := best.absent(self._criterion, self._metric_names)):
@@ -89,10 +93,11 @@ class Standalone:
         return self._best
 
     def save(self, save: Save, request: SaveRequest) -> None:
-        """Writes the state if rank 0's metrics are the best so far. All ranks call this together.
+        """Implements `job.save` outside a TrainingJob: it writes only a new best checkpoint.
 
-        If the script uses neither `only_if_best` nor `join(best=...)`, a failure is only logged
-        here, and raised later by `best`.
+        All ranks call it together, and rank 0's metrics decide. A failure is raised at once if the
+        script uses `only_if_best` or `join(best=...)`. Otherwise it is logged, and raised when the
+        script reads `job.best`.
         """
         wanted = request.only_if_best or self._criterion is not None
         if self._error is None:

@@ -149,7 +149,11 @@ class SyncState:
         )
 
     def _results_to_send(self) -> tuple[SaveResult, ...]:
-        """Returns the oldest save results, and the next few that an uploading sidecar asks for."""
+        """Returns the results of uncommitted saves to put into the next status for the sidecar.
+
+        To bound the message's size, these are only the oldest few, and a few more from the ordinal
+        that the sidecar's upload queue has reached.
+        """
         results = iter(self._results)
         oldest = tuple(itertools.islice(results, RESULTS_PER_STATUS))
         if not (first := self._orders.results_from):
@@ -160,19 +164,27 @@ class SyncState:
     # Steps.
 
     def set_total(self, total: int | None) -> None:
-        """Sets the step count at which the loop ends, which reopens a run that ended below it."""
+        """Sets the step count at which the loop ends, as given to `job.steps(total)`.
+
+        If the resumed run had ended by reaching a smaller total, it is no longer done, and trains
+        on.
+        """
         self._total, self._slow_path_from = total, 0
         if self._end == "total" and (total is None or total > self._step):
             self._end = None
 
     def set_step_limit(self, step: int | None) -> None:
-        """Sets a step at which all ranks already know to stop, as in `laststep drill`."""
+        """Makes the rank stop at `step` without a sync round, as `laststep drill` needs.
+
+        Every rank must be given the same step.
+        """
         self._step_limit = step
 
     def count_plain_step(self) -> bool:
-        """Counts a completed step if no wait, save or check is due, and returns whether it did.
+        """Adds one to the step count and returns `True`, if nothing else is due at this step.
 
-        This is the fast path of `Job.advance`. After `False`, run `TrainingThread.end_step`.
+        This is the fast path of `Job.advance`. If a save, a wait or a check may be due, it changes
+        nothing and returns `False`, and the caller must run `TrainingThread.end_step`.
         """
         step = self._step + 1
         if step < self._slow_path_from:
@@ -181,28 +193,37 @@ class SyncState:
         return False
 
     def count_step(self) -> None:
-        """Counts a completed step, even if a wait, a save or a check is due at it."""
+        """Adds one to the step count. The caller must then handle any save that is due."""
         self._counters["step"] = self._step = self._step + 1
 
     def check_at(self, step: int) -> None:
-        """Makes `Job.advance` take its slow path from `step` on, until the next `arrive`."""
+        """Makes `Job.advance` look for due saves and waits once the count reaches `step`.
+
+        Most steps skip that work. The request holds until `arrive` next runs, and 0 means the very
+        next step.
+        """
         self._slow_path_from = min(self._slow_path_from, step)
 
     @property
     def fenced(self) -> bool:
-        """Whether the rank must wait at its current step, for a round's decision or for a drill."""
+        """Whether the rank must wait before it trains another step.
+
+        It must when it has reached the step that it voted for in a sync round that is still open,
+        or the step at which a drill is to interrupt it.
+        """
         at_fence = self._vote is not None and self._step >= self._vote.fence
         hold_at = self._orders.hold_at
         return at_fence or (hold_at is not None and self._step >= hold_at)
 
     def arrive(self, *, manual: bool = False) -> tuple[Save | None, bool]:
-        """Decides whether the step just counted ends the loop, and begins the save that is due.
+        """Decides whether to save after the step that has just ended, and whether the loop ends.
 
         Call it once for the step, when the rank is not `fenced`. A save is due at a sync step, at
         the loop's end, every `checkpoint.everySteps`, after too many unsaved steps, and if the
-        script has asked for one (`manual`). All ranks know each of these, so all save alike.
+        script has called `job.save` (`manual`). All ranks know each of these, so all decide the
+        same.
 
-        Returns the save or `None`, and whether the script's request is the save's only reason.
+        Returns the new `Save` or `None`, and whether `job.save` is the save's only reason.
         """
         step = self._step
         here = [decision for decision in self._decided if decision.step == step]
@@ -240,11 +261,18 @@ class SyncState:
 
     @property
     def _unasked_save_step(self) -> int | None:
-        """The step at which the rank saves with no sync round, unless another save comes first."""
+        """The step at which the rank saves by itself if no sync round has asked for a save by then.
+
+        This keeps timed saves going while the store or the coordinator is down. It is `None` until
+        the coordinator has set a limit on unsaved steps.
+        """
         return self._max_unsaved_steps and self._saved_step + self._max_unsaved_steps
 
     def _next_check_step(self) -> int:
-        """Returns the first coming step at which the rank may have to wait, save or end."""
+        """Returns the next step at which the rank may have to wait, save or leave the loop.
+
+        Until then, `Job.advance` only increments the step count.
+        """
         every = self._orders.every_steps
         steps = [
             self._total,
@@ -277,16 +305,20 @@ class SyncState:
 
     @property
     def stop_answered(self) -> bool:
-        """Whether the rank may train on: it has not called `job.stop`, or that is sure to hold.
+        """Whether the rank can train on without the risk that its call of `job.stop` is lost.
 
-        A stop holds once a sync round has decided it. No round follows an interruption, so the stop
-        then travels in the result of the interrupting save.
+        That is so if it has made no such call, or if a sync round has agreed on the stop. It is
+        also so if a save that ends the attempt is coming, since that checkpoint records the stop.
         """
         interrupting = any(decision.interrupts for decision in self._decided)
         return self._stop is None or self._stop_decided or interrupting
 
     def ask_to_stop(self, reason: str) -> Stop | None:
-        """Proposes a step to stop at, and returns the proposal, or `None` if the end is fixed."""
+        """Records a call of `job.stop`, and returns the `Stop` to propose to the other ranks.
+
+        The proposed step is two steps ahead. The result is `None` if the loop has ended, or if a
+        stop has already been agreed on.
+        """
         if self._end or self._stop_decided:
             return None
         # A rank that synchronises with this one may already be one step on, so two is the least
@@ -296,7 +328,7 @@ class SyncState:
         return self._stop
 
     def decide_stop(self, stop: Stop) -> None:
-        """Records the step at which all ranks have agreed to stop. Only the first one counts."""
+        """Records the step at which all ranks have agreed to stop. Later calls are ignored."""
         if not self._stop_decided:
             self._stop, self._stop_decided = stop, True
 
@@ -313,12 +345,19 @@ class SyncState:
         return Save(self._saves_begun - 1, self._step, reason, interrupts, self._end)
 
     def repeat(self, save: Save) -> Save:
-        """Begins a new save in place of a failed one, which the watchdog counts as progress."""
+        """Returns a new `Save` that retries the failed `save`.
+
+        It also raises the rank's heartbeat, so that the watchdog does not take the retries for a
+        hang.
+        """
         self._heartbeat += 1
         return self.begin_save(save.reason, save.interrupts)
 
     def end_save(self, result: SaveResult) -> None:
-        """Queues a save's result, which every status repeats until it is committed or failed."""
+        """Records the outcome of this rank's part of a save, to be sent to the sidecar.
+
+        The result is sent again and again, until the coordinator has committed or failed the save.
+        """
         if not self.settled(result.save):
             self._results.append(result)
 
@@ -334,7 +373,10 @@ class SyncState:
 
     @contextlib.contextmanager
     def activity(self, name: str) -> Iterator[None]:
-        """Reports `name` as the rank's activity within the block, which selects its timeout."""
+        """Tells the sidecar what the rank is doing during the `with` block, such as `save`.
+
+        The watchdog picks its hang timeout by that `name`.
+        """
         outer, step = self._activity, self._step
         self._activity = name
         self._heartbeat += 1

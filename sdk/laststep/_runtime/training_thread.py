@@ -71,7 +71,8 @@ class TrainingThread:
     async def end_step(self, check_at: int | None = None) -> None:
         """Counts a completed step, waits if it is the rank's fence, and makes any save that is due.
 
-        `check_at` is a coming step that must take `Job.advance`'s slow path.
+        `check_at` is a later step count at which `Job.advance` must come here again, rather than
+        only increment the count.
         """
         state = self._state
         request, self._deferred_request = self._deferred_request, None
@@ -86,7 +87,8 @@ class TrainingThread:
     async def finish(self, end: End, *, count: bool = False) -> None:
         """Ends the loop with a final save, unless it has ended already.
 
-        With `count`, the step that is under way is counted first.
+        `end` says why the loop ends. If `count` is true, the iteration that the script is leaving
+        is first counted as a completed step.
         """
         state = self._state
         if state.end:
@@ -98,7 +100,11 @@ class TrainingThread:
         await self._save(state.finish(end), request, only_requested=False)
 
     async def stop(self, reason: str) -> None:
-        """Proposes that all ranks stop, and waits until the request can no longer be lost."""
+        """Implements `job.stop`: asks all ranks to stop, and waits until they have agreed.
+
+        It also returns if a save that ends the attempt is coming, since that checkpoint records the
+        stop.
+        """
         if self._state.ask_to_stop(reason):
             await self._wait_for_stop()
 
@@ -129,9 +135,10 @@ class TrainingThread:
         return best
 
     async def _save(self, save: Save, request: SaveRequest | None, only_requested: bool) -> None:
-        """Makes a save, and raises `Interrupted` if it was to end the attempt and has succeeded.
+        """Makes a save. If the save is to end the attempt, raises `Interrupted` after its commit.
 
-        `only_requested` says that the script's `request` is the only reason for the save.
+        `request` is the script's call of `job.save` at this step, if any, and `only_requested` says
+        that the save has no other reason.
         """
         state, io = self._state, self._io
         try:
@@ -186,7 +193,7 @@ class TrainingThread:
             raise UsageError(refusal.message)
 
     def _has_staging_room(self, save: Save) -> bool:
-        """Returns whether the staging directory has room for this save, as uploads free it."""
+        """Returns whether uploads have made enough room in the staging directory for `save`."""
         allowed = self._state.orders.saves_allowed
         return allowed is None or save.ordinal < allowed
 
@@ -248,7 +255,10 @@ class TrainingThread:
             self._state.set_waiting(False)
 
     def _end_attempt(self, cause: Interrupted | SaveFailed) -> Interrupted | SaveFailed:
-        """Records and returns the exception that every later call of the job raises again."""
+        """Marks the attempt as over for this rank, and returns `cause` for the caller to raise.
+
+        If the script swallows that exception, its next step or save raises it again.
+        """
         self._ended_by = cause
         self._state.check_at(0)
         return cause

@@ -1,8 +1,9 @@
-"""Keeps saves from filling the storage while no coordinator settles (commits or fails) them.
+"""Deletes outdated saves while the coordinator is unreachable, so that the storage does not fill.
 
-Ranks go on saving while the store or a sidecar is away. One rank then deletes the saves that newer
-ones have replaced: rank 0 on a volume, and each worker's first rank in its staging directory. It
-leaves `done_files.SUPERSEDED` behind, from which the sidecars learn what became of the save.
+Ranks go on saving while the store or a sidecar is down, but nobody commits or cleans up. One rank
+then deletes the saves that newer ones have replaced: rank 0 on a volume, and each worker's first
+rank in its staging directory. It leaves the file `done_files.SUPERSEDED` behind, which tells the
+sidecars that the save was deleted on purpose.
 """
 
 from __future__ import annotations
@@ -40,9 +41,9 @@ def expendable(
 ) -> list[int]:
     """Returns the ordinals of the uncommitted `saves`, given oldest first, that may be deleted.
 
-    These saves stay: the newest that all ranks have written, the `room` newest with those free of
-    NaN preferred, any that is pinned, and any that may be the best. `knows_metrics` is true only on
-    rank 0, since only its metrics count.
+    The newest complete save stays, as do those at steps that the user has pinned, and any that may
+    be the best checkpoint. `room` is how many recent complete saves to keep, with those free of NaN
+    preferred. `knows_metrics` is true only on rank 0, whose metrics choose the best.
     """
     whole = [
         (status == "done", result.save.ordinal)
@@ -66,7 +67,11 @@ def expendable(
 def _may_be_best(
     saves: Sequence[tuple[SaveResult, Status]], orders: RankOrders, knows_metrics: bool
 ) -> set[int]:
-    """Returns the ordinals of the saves that may turn out to be the best checkpoint."""
+    """Returns the ordinals of the uncommitted saves that may become `job.best`, and so must stay.
+
+    Only rank 0 has the metrics that decide this (`knows_metrics`). On other ranks, every save that
+    `job.save` asked for is a candidate.
+    """
     if orders.best_metric == "":
         return set()
     if orders.best_metric is None or not knows_metrics:
@@ -87,7 +92,7 @@ def _may_be_best(
 
 @dataclass
 class _Unsettled:
-    """A save that the coordinator has neither committed nor failed yet."""
+    """A save whose files are on disk or being written, and that awaits the coordinator's commit."""
 
     result: SaveResult
     directory: Path
@@ -109,7 +114,11 @@ class Backlog:
         self._watching = False
 
     def add(self, checkpoint: Checkpoint, blank: SaveResult) -> DoneFile | None:
-        """Registers a save before it begins, and returns its done file if the job uses them."""
+        """Starts tracking a save that is about to be written, and returns this rank's done file.
+
+        `blank` is the save's `SaveResult`, with its outcome not filled in yet. The result is
+        `None`, and nothing is tracked, if the coordinator is too old to know done files.
+        """
         orders = self._session.rank.orders
         if orders.origin is None:  # this coordinator would not know what became of a save
             return None
@@ -184,15 +193,19 @@ def _names(folder: Path) -> list[str]:
 
 
 def _count_checkpoints(saves: Sequence[_Unsettled]) -> int:
-    """Returns how many checkpoints beside these saves have a manifest."""
+    """Returns how many checkpoints with a manifest are in the directory that holds `saves`.
+
+    They count against `checkpoint.keep`, and so leave less room for uncommitted saves.
+    """
     return sum(1 for _ in saves[0].directory.parent.glob(f"step-*/{_MANIFEST}"))
 
 
 def _delete(save: _Unsettled) -> None:
-    """Deletes a save, unless it is pinned or a coordinator has begun to commit it.
+    """Deletes an uncommitted save, unless the user has pinned it or its commit has begun.
 
-    A coordinator writes the manifest and then looks for `SUPERSEDED`. This function does the
-    reverse, so at least one of the two sees what the other has done.
+    This races with the coordinator, which writes the manifest and then looks for the file
+    `SUPERSEDED`. This function writes that file and then looks for the manifest, so at least one of
+    the two notices the other.
     """
 
     def is_claimed() -> bool:

@@ -74,7 +74,11 @@ def ambiguous(names: Collection[str]) -> str:
 
 
 def absent(criterion: Criterion, names: Collection[str]) -> str | None:
-    """Returns an error message if `job.save` gets metrics, but never `criterion.metric`."""
+    """Returns an error message if the metric that chooses the best checkpoint was never given.
+
+    `names` are all metric names that the script has passed to `job.save`. If there are none yet, or
+    the metric is among them, the result is `None`.
+    """
     if not names or criterion.metric in names:
         return None
     return (
@@ -84,9 +88,10 @@ def absent(criterion: Criterion, names: Collection[str]) -> str | None:
 
 
 def not_kept(use: str, example: Criterion | None, keeps_checkpoints: bool) -> str:
-    """Returns the error message for a script that needs a best checkpoint in a job without one.
+    """Returns the error message for a script that needs `spec.checkpoint.best` in a job without it.
 
-    `use` names the feature that the script uses, and `example` is the criterion to suggest.
+    `use` names the feature that needs it, such as `job.best`. `example` is the metric and mode to
+    suggest, and `keeps_checkpoints` says whether the job has a `spec.checkpoint` at all.
     """
     lacks = "spec.checkpoint.best" if keeps_checkpoints else "spec.checkpoint"
     path = "" if keeps_checkpoints else "spec.checkpoint.path, and "

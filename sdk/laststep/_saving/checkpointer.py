@@ -43,7 +43,10 @@ class Checkpointer:
         """The best metrics that the script has given to `job.save`, which only rank 0 tracks."""
 
     def require_criterion(self, named: Criterion) -> None:
-        """Raises `UsageError` unless the job chooses its best checkpoint as `named` says."""
+        """Raises `UsageError` unless `spec.checkpoint.best` matches the script's `join(best=...)`.
+
+        `named` is the metric and the mode that the script has passed there.
+        """
         if message := self._lacks_criterion("join(best=...)", named):
             raise UsageError(message)
         if self._criterion and self._criterion != named:
@@ -73,10 +76,11 @@ class Checkpointer:
             prepare()
 
     def check_save(self, save: Save, request: SaveRequest | None) -> Refusal | None:
-        """Returns any misuse of the library that is to be raised once this save is made.
+        """Checks the script's use of the library before a save, and returns any mistake found.
 
-        The misuses are `only_if_best` in a job that cannot tell which checkpoint is the best, and a
-        state that could not be resumed from this save.
+        It finds `only_if_best` in a job with no metric to compare, and a state that could not be
+        resumed from this save. The caller raises the mistake after the save, so that no step is
+        lost.
         """
         if request:
             self._note_metrics(request)
@@ -90,9 +94,10 @@ class Checkpointer:
         return None
 
     def best(self, found: Committed | None) -> Checkpoint | None:
-        """Returns the coordinator's best checkpoint, `found`, in the form that the script gets.
+        """Returns the `Checkpoint` for `job.best`, built from the coordinator's record, `found`.
 
-        Raises `UsageError` if the job cannot tell which checkpoint is the best.
+        Raises `UsageError` if the job has no `spec.checkpoint.best`, or if `job.save` has been
+        given metrics but never that one.
         """
         if message := self._lacks_criterion("job.best") or self._lacks_metric():
             raise UsageError(message)
@@ -111,7 +116,11 @@ class Checkpointer:
         return Criterion(orders.best_metric, orders.best_mode) if orders.best_metric else None
 
     def _lacks_criterion(self, use: str, example: Criterion | None = None) -> str | None:
-        """Returns an error message about the feature `use` if the job has no `checkpoint.best`."""
+        """Returns an error message if the job has no `spec.checkpoint.best`, or else `None`.
+
+        `use` names the feature that needs that field, such as `job.best`, and `example` is the
+        metric and mode to suggest.
+        """
         orders = self._rank.orders
         if orders.best_metric != "":  # an older sidecar does not say
             return None
@@ -119,7 +128,11 @@ class Checkpointer:
         return best.not_kept(use, example, keeps_checkpoints=orders.directory is not None)
 
     def _lacks_metric(self) -> str | None:
-        """Returns an error message if no save has had the metric of `checkpoint.best`."""
+        """Returns an error message if `job.save` has had metrics, but never the one to compare.
+
+        That is the metric named in `spec.checkpoint.best`. The result is `None` once the job has a
+        best checkpoint.
+        """
         if self._criterion is None or self._rank.orders.best is not None:
             return None
         return best.absent(self._criterion, self._metric_names)
@@ -143,7 +156,7 @@ class Checkpointer:
             )
 
     def _checkpoint_of(self, committed: Committed | None) -> Checkpoint | None:
-        """Returns a committed checkpoint as the script gets it, with its local folder."""
+        """Converts the sidecar's record of a committed checkpoint to a public `Checkpoint`."""
         orders = self._rank.orders
         if committed is None or orders.directory is None:
             return None
@@ -160,7 +173,10 @@ class Checkpointer:
         )
 
     def start_write(self, blank: SaveResult) -> None:
-        """Has the state write `blank.save`, and then sends the sidecar `blank` with the outcome."""
+        """Calls the state's `save`, and has the outcome sent to the sidecar when the write ends.
+
+        `blank` is the `SaveResult` that identifies the save, with its outcome not filled in yet.
+        """
         session, orders, save = self._session, self._rank.orders, blank.save
         blank = dataclasses.replace(blank, train_state=session.train_state.state_dict())
         if orders.directory is None:
@@ -184,18 +200,28 @@ class Checkpointer:
         self._task.start(self._state, orders.save_timeout, self._write_extras)
 
     def _write_extras(self, checkpoint: Checkpoint) -> None:
-        """Writes the library's files: where zipped sequences began, and DDP's bucket order."""
+        """Writes the files that laststep adds to the state's own, to make a resume exact.
+
+        They hold the starting positions of lists that are zipped with `job.steps()`, and the order
+        of DDP's gradient buckets.
+        """
         self.sequences.save(checkpoint)
         if self._ddp_order:
             self._ddp_order.save(checkpoint)
 
     @property
     def write_may_be_collective(self) -> bool:
-        """Whether `finish_write` may issue a collective, and so must be called on all ranks."""
+        """Whether waiting for the background save may run a collective, such as a barrier.
+
+        If so, all ranks must call `finish_write` at the same step.
+        """
         return self._task is not None and self._task.may_be_collective
 
     def supersede_write(self) -> None:
-        """Asks the script's state to stop its background write, as a more urgent save waits."""
+        """Asks the state to abandon its background save, because a more urgent save is waiting.
+
+        It sets `Checkpoint.superseded`, which the state is free to ignore.
+        """
         if self._checkpoint:
             self._checkpoint.superseded.set()
 

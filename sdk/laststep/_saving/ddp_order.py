@@ -41,7 +41,7 @@ class DdpOrder:
             )
 
     def save(self, checkpoint: Checkpoint) -> None:
-        """Writes this rank's bucket order into the checkpoint, if the process uses DDP."""
+        """Writes the order of DDP's gradient buckets into the checkpoint, if DDP is in use."""
         if self._wrappers:
             _file(checkpoint, checkpoint.rank).write_text(json.dumps(self._replicas.describe()))
 
@@ -75,5 +75,5 @@ def _file(checkpoint: Checkpoint, rank: int) -> Path:
 
 
 def _shapes(wrapper: Any) -> list[tuple[str, tuple[int, ...]]]:
-    """Returns the names and shapes of a wrapper's parameters, which all ranks sort alike."""
+    """Returns a DDP module's parameter names and shapes, as a sort key that all ranks agree on."""
     return [(name, tuple(each.shape)) for name, each in wrapper.named_parameters()]

@@ -1,9 +1,9 @@
-"""Decides whether ranks can train on after a save has raised on the training thread.
+"""Decides whether ranks can train on after the state's `save` has raised an exception on one.
 
-A rank that leaves a save early may skip collectives that the others issue. Its next all-reduce
-would then meet their barrier, and NCCL would hang or mix the data. So it trains on only if the
-ranks are known to have issued the same collectives. To show that, each rank publishes how many
-every process group has issued during the call.
+A rank that leaves `save` early may skip a collective, such as a barrier, that the others wait in.
+Its next all-reduce would then be matched with that barrier, and NCCL would hang or mix the data. So
+each rank publishes how many collectives it has issued during the save, and training goes on only if
+the counts are equal.
 """
 
 from __future__ import annotations
@@ -29,7 +29,10 @@ _UNCOUNTED_LIBRARIES = ("mpi4py.MPI", "horovod", "torch_xla", "cupy.cuda.nccl", 
 
 @dataclass(frozen=True)
 class Progress:
-    """A record of how far one rank has got in a call of the state's `save` or of `result`."""
+    """The number of collectives that one rank has issued so far in its part of a save.
+
+    It covers one call: of the state's `save`, or of `result()` on the future that `save` returned.
+    """
 
     collectives: Mapping[str, int]
     """How many collectives the rank has issued in the call, by the name of the process group."""
@@ -40,10 +43,10 @@ class Progress:
 
 
 def in_step(own: Progress, others: Sequence[Progress | None]) -> bool | None:
-    """Returns whether a rank whose save has raised has issued the same collectives as the others.
+    """Returns whether a rank whose save has raised has issued as many collectives as the others.
 
-    `others` has `None` for a rank that has published nothing. The result is `None` while the answer
-    depends on calls that have not returned yet.
+    `own` holds that rank's counts, and `others` those of each rank, or `None` if it has published
+    none. The result is `None` while it is too early to tell, because some rank is still saving.
     """
     for other in filter(None, others):
         shared = own.collectives.keys() & other.collectives.keys()
@@ -54,9 +57,10 @@ def in_step(own: Progress, others: Sequence[Progress | None]) -> bool | None:
 
 
 class Lockstep:
-    """Runs the calls that make a save, and tells whether a failure put the ranks out of step.
+    """Runs a state's `save`, and detects if an exception made this rank skip a collective.
 
-    They are the state's `save`, and the `result` of the future-like object that it may return.
+    It does the same for `result()` of the future-like object that `save` may return. After such a
+    failure `broken` is true, and training cannot go on.
     """
 
     def __init__(self, state: object, world_size: int, name: str) -> None:
@@ -67,9 +71,10 @@ class Lockstep:
         """Whether a call has raised in a way that may have put the ranks out of step."""
 
     def run(self, number: int, call: Callable[[], Any]) -> tuple[Any, BaseException | None]:
-        """Runs `call`, which may issue collectives, and returns its result and what it has raised.
+        """Runs one part of a save, `call`, and returns its result and any exception as a pair.
 
-        `number` identifies the call, and is the same on all ranks.
+        If the exception may have made this rank skip a collective, this sets `broken`. `number`
+        identifies the call among the attempt's saves, and is the same on all ranks.
         """
         publisher = self._publisher(number)
         result = failure = None
@@ -95,16 +100,21 @@ class Lockstep:
 
 
 def _can_train_on(publisher: _Publisher | None) -> bool:
-    """Returns whether a rank whose save has raised is sure to have skipped no collective."""
+    """Returns whether a rank whose save has raised is sure to have skipped no collective.
+
+    `publisher` compares the ranks' counts of collectives, and is `None` if they were not counted.
+    With JAX or MPI, whose collectives cannot be counted, the answer is always no.
+    """
     if peers.jax_cluster() or any(name in sys.modules for name in _UNCOUNTED_LIBRARIES):
         return False
     return publisher.others_are_in_step() if publisher else not peers.torch_distributed()
 
 
 class _Publisher:
-    """Tells the other ranks how many collectives this rank has issued in one call of a save.
+    """Tells the other ranks how many collectives this rank has issued in the state's `save`.
 
-    It publishes from a thread too, since a call that waits in a collective may never return.
+    The counts go through PyTorch's key-value store. A thread updates them during the call, since a
+    `save` that is stuck in a collective may never return.
     """
 
     def __init__(self, channel: Peers, call: int) -> None:
@@ -134,7 +144,11 @@ class _Publisher:
         self._channel.put(f"{self._call}/{self._channel.rank}", vars(progress))
 
     def finish(self, continues: bool) -> None:
-        """Tells the other ranks that the call has ended, and deletes a long past call's key."""
+        """Publishes this rank's final count of collectives, once its call of `save` has ended.
+
+        `continues` says that the call has returned a future, which may issue more collectives. An
+        old call's entry is deleted, so that the key-value store does not grow.
+        """
         self._finished.set()
         self._thread.join()
         with contextlib.suppress(RuntimeError):  # the store's host has gone, and the attempt too

@@ -1,4 +1,7 @@
-"""Infers from the reported loss that a save holds NaN, for a state that does not check itself."""
+"""Marks a checkpoint as holding NaN, judging by the loss that the script gives to `job.report`.
+
+This is for a script's own state object. The adapters check the weights themselves.
+"""
 
 from __future__ import annotations
 
@@ -18,11 +21,11 @@ _STEP_SKIPPERS = {"DynamicScale", "DynamicLossScale", "ApplyIfFiniteState", "Los
 
 
 def check(state: object, metrics: Metrics, checkpoint: Checkpoint) -> None:
-    """Marks the checkpoint as not finite if the last training loss was NaN and was applied.
+    """Marks the checkpoint as holding NaN if a NaN in the reported loss has reached the weights.
 
-    A `GradScaler`, or the script itself, may skip such a step. So where the process has PyTorch
-    optimizers, their parameters decide. With another library's loss scaler, two losses in a row
-    must be NaN.
+    A `GradScaler`, or the script itself, may have skipped that update. So if the process has
+    PyTorch optimizers, their parameters are checked. With another framework's loss scaler, two
+    losses in a row must be NaN.
     """
     if isinstance(state, Adapter) and (
         state.modules() or state.optimizers() or jax_tree(state) is not None

@@ -32,11 +32,11 @@ _RANK_FOLDER = re.compile(r"rank-\d{5,}")
 
 
 class SaveTask:
-    """One save of one rank, from the call of the state's `save` until its files are flushed.
+    """Runs one save on one rank, from the call of the state's `save` until its files are flushed.
 
-    Whatever happens, `deliver` is called exactly once, with the result `blank` completed by the
-    outcome. `start` and `wait` raise `SaveFailed` if a failure may have left the ranks in different
-    collectives.
+    `blank` is the `SaveResult` with its outcome not filled in yet. The callback `deliver` gets the
+    completed result exactly once, whatever happens. `start` and `wait` raise `SaveFailed` if a
+    failure may have made this rank skip a collective that the others wait in.
     """
 
     def __init__(
@@ -61,7 +61,11 @@ class SaveTask:
 
     @property
     def may_be_collective(self) -> bool:
-        """Whether `wait` may issue a collective, as the object from `save` is not a `Future`."""
+        """Whether waiting for this save may run a collective, so that all ranks must wait together.
+
+        That is assumed if the state's `save` has returned a future-like object of its own, rather
+        than a `concurrent.futures.Future`.
+        """
         return self._handle is not None and not isinstance(self._handle, Future)
 
     @property
@@ -75,10 +79,10 @@ class SaveTask:
         timeout: float | None,
         write_extras: Callable[[Checkpoint], None] | None = None,
     ) -> None:
-        """Calls the state's `save`, after `write_extras` has written the library's own files.
+        """Calls the state's `save`, after `write_extras` has written laststep's own files.
 
-        A blocking save is complete when this returns. Otherwise a thread watches the future-like
-        object that `save` has returned, and gives up a `Future` after `timeout` seconds.
+        A save after which training ends is complete when this returns. For others, a thread polls
+        the future-like object that `save` returned, and cancels a `Future` after `timeout` seconds.
         """
         checkpoint = self._checkpoint
         if self._done_file:
@@ -158,7 +162,11 @@ class SaveTask:
             return self._concluded.is_set() or self._handle is None or bool(self._handle.done())
 
     def _conclude(self, failure: BaseException | None = None) -> None:
-        """Completes the save, writes its done file and delivers its result, unless that is done."""
+        """Ends the save: flushes its files, writes its done file and reports its result.
+
+        `failure` is the exception that has already made the save fail, if any. Only the first call
+        has an effect.
+        """
         with self._concluding:
             if self._concluded.is_set():
                 return
@@ -177,14 +185,14 @@ class SaveTask:
             self._concluded.set()
 
     def _complete(self) -> None:
-        """Calls `result()` on what `save` returned, which may raise, and flushes the files."""
+        """Waits for the future that the state's `save` returned, if any, and flushes the files."""
         if self._handle is not None:
             self._handle.result()
         if self._failure is None:
             _flush(self._checkpoint)
 
     def _outcome(self, failure: BaseException | None) -> SaveResult:
-        """Returns the result to send to the sidecar, and logs a failure."""
+        """Builds the save's `SaveResult` for the sidecar, and logs `failure` if there is one."""
         checkpoint = self._checkpoint
         result = dataclasses.replace(self._result, seconds=time.monotonic() - self._began)
         if failure is None:
@@ -200,7 +208,10 @@ class SaveTask:
 
 
 def _flush(checkpoint: Checkpoint) -> None:
-    """Flushes to disk each file that this rank may have written without `Checkpoint.declare`."""
+    """Flushes to disk the checkpoint's files that this rank may have written.
+
+    Files that the state has passed to `Checkpoint.declare` are skipped, since it has flushed them.
+    """
     paths = list(itertools.islice(_undeclared(checkpoint), MAX_SINGLE_FLUSHES + 1))
     if len(paths) <= MAX_SINGLE_FLUSHES:
         for path in paths:

@@ -50,9 +50,10 @@ def shield() -> None:
 
 
 class _Starter:
-    """The pid of a child's parent, stored on its `Process`.
+    """The pid of the process that starts a `multiprocessing` child, stored on the `Process`.
 
-    Unpickling it in a spawned child applies the SIGTERM patches of `shield` there too.
+    It is an object so that, with the `spawn` method, unpickling it in the child calls `shield`
+    there too. The child then also survives a SIGTERM to the whole pod.
     """
 
     def __init__(self, pid: int) -> None:
@@ -112,10 +113,11 @@ def _receiving_sigterm(bootstrap: Callable[..., int]) -> Callable[..., int]:
 
 
 def _receive(starter: int, main_thread: int, inherited_handler: object) -> None:
-    """Receives each SIGTERM of a child, and delivers it unless the whole pod is terminating.
+    """Waits for SIGTERMs on a child process's thread, and drops those sent to the whole pod.
 
-    A SIGTERM from the parent (`starter`), from the child itself or from the launcher is always
-    delivered.
+    Any other SIGTERM has its usual effect, as does one from the parent (the pid `starter`), the
+    child itself or the launcher. `inherited_handler` is the SIGTERM handler that the child began
+    with.
     """
     # Any other signal is for the main thread, whose blocking calls it must interrupt.
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
@@ -154,7 +156,11 @@ def _killing_if_stuck(terminate: Callable[[Any], None]) -> Callable[[Any], None]
 
 
 def _kill_if_stuck(popen: Any) -> None:
-    """Kills a child that outlives its SIGTERM, unless it has handled or ignores the signal."""
+    """Sends SIGKILL to a `multiprocessing` child that is still alive a while after `terminate()`.
+
+    A child that has chosen to handle or ignore SIGTERM is spared, unless the signal is still
+    pending.
+    """
     deadline = time.monotonic() + STUCK_SECONDS
     while popen.returncode is None and (status := _status(popen.pid)):
         if status["State"].startswith("Z"):
@@ -178,12 +184,15 @@ def _status(pid: int) -> dict[str, str]:
 
 
 def _has_sigterm(status: dict[str, str], mask: str) -> bool:
-    """Returns whether SIGTERM is in the signal mask of this name in a process's status."""
+    """Returns whether SIGTERM is set in one of the signal masks in `/proc/PID/status`.
+
+    `status` holds that file's fields, and `mask` names one of them, such as `SigIgn`.
+    """
     return bool(int(status.get(mask, "0"), 16) >> (signal.SIGTERM - 1) & 1)
 
 
 def _unblocking_sigterm(execute: Callable[..., None]) -> Callable[..., None]:
-    """Wraps how `subprocess` starts a program, so that the program does not block SIGTERM."""
+    """Wraps `Popen._execute_child` so that new subprocesses start with SIGTERM unblocked."""
     # It would inherit a shielded process's mask, and could not be terminated.
 
     @functools.wraps(execute)

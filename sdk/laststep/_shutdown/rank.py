@@ -33,7 +33,11 @@ def hold_sigterm() -> None:
 
 
 class _Guard:
-    """A SIGTERM handler in front of the script's own, which the script can still replace."""
+    """Intercepts a rank's SIGTERM, and holds it back while the whole pod is terminating.
+
+    Any other SIGTERM goes to the script's own handler. The script can still set that handler with
+    `signal.signal`, without removing this guard.
+    """
 
     def __init__(self) -> None:
         self._libc = ctypes.CDLL(None)
@@ -43,7 +47,11 @@ class _Guard:
         self._installed = self._held = False
 
     def install(self) -> None:
-        """Installs this SIGTERM handler, and redirects `signal.signal` and `getsignal` to it."""
+        """Installs laststep's SIGTERM handler, so that the script cannot replace it by accident.
+
+        `signal.signal` and `signal.getsignal` are patched to set and return the script's own
+        handler, which laststep's handler calls.
+        """
         self._take_over()
         _signal.signal, _signal.getsignal = self._set, self._get
         self._installed = True
@@ -57,7 +65,7 @@ class _Guard:
             self._hand_back()
 
     def _take_over(self) -> None:
-        """Remembers the current SIGTERM handler as the script's, and installs laststep's."""
+        """Installs laststep's SIGTERM handler, and keeps the one that it replaces to call later."""
         self._libc.sigaction(int(signal.SIGTERM), None, self._action)
         self._handler = _get_handler(signal.SIGTERM)
         # An ignored signal needs no guard, and programs that the rank starts inherit the choice.
@@ -82,7 +90,11 @@ class _Guard:
         return self._handler if number == signal.SIGTERM else _get_handler(number)
 
     def _on_sigterm(self, number: int, frame: FrameType | None) -> None:
-        """Defers a SIGTERM if the launcher has had one too, or else gives it its usual effect."""
+        """Handles a SIGTERM: defers it until the exit if the whole pod is terminating.
+
+        The sign of that is that the launcher has had a SIGTERM too. Otherwise the script's handler
+        runs, or the process dies as usual.
+        """
         if launcher := pod_sigterm.terminating_launcher():
             self._held = True
             _write_to_launcher(launcher)
@@ -97,8 +109,9 @@ class _Guard:
             self._take_over()
 
     def _run_held_handler(self) -> None:
-        """Runs the script's handler for a deferred SIGTERM at exit, when it cannot prevent the
-        save.
+        """Calls the script's SIGTERM handler at the process's exit, if a SIGTERM was deferred.
+
+        By then the rank has saved, so a handler that exits can no longer lose any work.
         """
         if self._held and callable(self._handler):
             with contextlib.suppress(SystemExit):
@@ -106,7 +119,10 @@ class _Guard:
 
 
 def _write_to_launcher(launcher: int) -> None:
-    """Redirects this process's piped output straight to the launcher."""
+    """Reconnects stdout and stderr to the launcher, if they are piped to a program such as `tee`.
+
+    `launcher` is the launcher's pid.
+    """
     # A program such as `tee` dies of the signal, which would break the next `print`.
     for stream in (1, 2):
         with contextlib.suppress(OSError):
@@ -118,7 +134,12 @@ def _write_to_launcher(launcher: int) -> None:
 
 
 def _open_output_pipe(launcher: int, inode: int, stream: int) -> int:
-    """Opens the pipe with this inode if the launcher reads it, and else the launcher's output."""
+    """Returns a descriptor to replace stdout or stderr (`stream`) that will outlive a SIGTERM.
+
+    `inode` identifies the pipe that the stream writes to now. If the launcher (a pid) reads that
+    pipe, it is kept. Otherwise the result is the launcher's own stream or, failing that,
+    `/dev/null`.
+    """
     folder = Path(f"/proc/{launcher}/fd")
     with contextlib.suppress(OSError):
         for path in folder.iterdir():

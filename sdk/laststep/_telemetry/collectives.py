@@ -1,8 +1,8 @@
-"""Reports to a `Workload` when PyTorch's DDP or `fully_shard` makes this rank wait for others.
+"""Times how long this rank waits for the others in PyTorch's DDP or FSDP, to find stragglers.
 
-The module imports no framework, so it serves any script, whatever its state is. It adds no
-collective, no synchronisation with a GPU, and no hook on a module, which `torch.compile` and copies
-would pick up.
+The times go to a `Workload`. The module imports no framework, so it works with any script. It adds
+no collective, no synchronisation with a GPU, and no hook on an `nn.Module`, which `torch.compile`
+and `deepcopy` would pick up.
 """
 
 from __future__ import annotations
@@ -27,10 +27,10 @@ _FSDP_WAITS = ("unshard", "wait_for_unshard", "post_backward", "finalize_backwar
 
 
 def watch(rank: int, world_size: int, current_step: Callable[[], int]) -> Workload | None:
-    """Starts to time this rank's waits in DDP or FSDP, and returns the `Workload` that gets them.
+    """Starts timing how long this rank waits for the others in DDP or FSDP, to find stragglers.
 
-    Call it after a step, when every wrapper exists. It returns `None` if the search for stragglers
-    is off, or if no wrapper spans all ranks.
+    Call it after the first step, when the model has been wrapped. It returns the `Workload` that
+    collects the times, or `None` if the feature is off or no DDP or FSDP model spans all ranks.
     """
     if os.environ.get(SWITCH_VARIABLE, "").strip().lower() in ("0", "false", "no", "off"):
         return None
@@ -78,7 +78,10 @@ def _timeline(torch: Any, device: Any) -> Timeline | None:
 
 
 class CudaTimeline:
-    """A `Timeline` of CUDA events, since with NCCL it is the stream that waits, not the host."""
+    """Measures time on a GPU's stream with CUDA events, as a `Timeline`.
+
+    With NCCL it is the stream that waits for other ranks, so the host's clock would miss the waits.
+    """
 
     def __init__(self, cuda: Any, device: Any) -> None:
         self._cuda, self._device = cuda, device
@@ -103,11 +106,11 @@ class CudaTimeline:
 
 
 def _time_reduction(torch: Any, wrapper: Any, workload: Workload) -> None:
-    """Hooks into a DDP wrapper's backward pass to time its wait for the gradients' all-reduce.
+    """Adds hooks that time how long a DDP model, `wrapper`, waits for its gradients' all-reduce.
 
-    DDP waits in a callback that it queues for the end of the backward pass, after the last
-    gradient. So a callback that any gradient queues runs just before DDP's, and a callback that
-    this one queues in turn runs just after.
+    DDP waits in an autograd callback at the very end of the backward pass. A gradient hook queues a
+    callback that runs just before DDP's and starts the timer. That callback queues a second, which
+    runs just after DDP's and stops it.
     """
     queue = torch.autograd.Variable._execution_engine.queue_callback
     is_compiling = torch.compiler.is_compiling
@@ -127,7 +130,10 @@ def _time_reduction(torch: Any, wrapper: Any, workload: Workload) -> None:
 
 
 def _time_method(torch: Any, owner: Any, name: str, workload: Workload) -> None:
-    """Replaces the method `name` of the class `owner` by one whose duration counts as a wait."""
+    """Patches a method of DDP or FSDP, so that `workload` counts its time as waiting for others.
+
+    `owner` is the class, and `name` is the method's name.
+    """
     method = getattr(owner, name)
 
     @functools.wraps(method)

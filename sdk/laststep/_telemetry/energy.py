@@ -41,7 +41,10 @@ class Nvml:
 
 
 def own_gpus(seen: Sequence[str], environment: Mapping[str, str]) -> list[str]:
-    """Returns the UUIDs among `seen` that the environment variables assign to this process."""
+    """Returns the UUIDs of the GPUs that belong to this process, out of all that NVML lists.
+
+    `seen` is NVML's list. `CUDA_VISIBLE_DEVICES` and `NVIDIA_VISIBLE_DEVICES` narrow it down.
+    """
     # A privileged pod sees its neighbours' GPUs too, and so does a process outside any pod.
     gpus = list(seen)
     if (visible := environment.get("CUDA_VISIBLE_DEVICES")) is not None:

@@ -25,10 +25,11 @@ REOPEN_SECONDS = 60.0
 
 
 class LoggerQueue:
-    """A queue of reported metrics, and the thread that feeds them to one logger.
+    """Passes the metrics of `job.report` to one logger, such as TensorBoard, on its own thread.
 
-    Each metric has a rate limit of its own, so that a rare one is never lost among frequent ones.
-    `unfinished` says at exit whether the loop was interrupted.
+    Each metric has its own rate limit, so that a rare one is never lost among frequent ones. The
+    callback `unfinished` returns whether training is still incomplete, which the logger is told
+    when it is closed.
     """
 
     def __init__(
@@ -51,7 +52,10 @@ class LoggerQueue:
         atexit.register(self.close)
 
     def offer(self, step: int, metrics: Mapping[str, Any]) -> None:
-        """Queues each of a step's metrics, unless that metric was queued a moment ago."""
+        """Queues a step's metrics for the logger, dropping values that come too fast.
+
+        Each metric is taken at most once every `SECONDS_BETWEEN_VALUES`.
+        """
         now = time.monotonic()
         for name, value in metrics.items():
             if now - self._taken_at.get(name, -math.inf) >= SECONDS_BETWEEN_VALUES:
@@ -96,7 +100,11 @@ class LoggerQueue:
                 return
 
     def _next(self, closing: bool) -> tuple[int, dict[str, Any]] | None:
-        """Returns the oldest queued step for which nothing more can be reported, or else `None`."""
+        """Pops the oldest queued step and its metrics, or returns `None` if no step is ready.
+
+        The current step is held back, since the script may report more for it, unless the queue is
+        `closing`.
+        """
         with self._lock:
             ready = self._waiting and (closing or self._waiting[0][0] < self._current_step())
             return self._waiting.popleft() if ready else None

@@ -17,7 +17,10 @@ CATCH_UP_SECONDS = 2.0
 
 
 def check_name(name: object, what: str) -> None:
-    """Raises a `ValueError` about `what` unless `name` is a short, printable string."""
+    """Raises `ValueError` unless the name of a metric or a section is short and printable.
+
+    `what` begins the error message, as in "a metric".
+    """
     if not (isinstance(name, str) and 0 < len(name) <= MAX_NAME_LENGTH and name.isprintable()):
         raise ValueError(
             f"{what} needs a name of 1 to {MAX_NAME_LENGTH} printable characters, not {name!r:.80}"
@@ -72,7 +75,10 @@ def finite(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def read_now(metrics: Mapping[str, Any]) -> dict[str, float]:
-    """Checks a save's metrics and returns the finite ones, which may wait for the device."""
+    """Validates the metrics given to `job.save`, and returns them as floats without NaN or inf.
+
+    Reading a tensor that is on a GPU blocks until it has been computed.
+    """
     if len(metrics) > MAX_METRICS:
         raise ValueError(f"a save takes at most {MAX_METRICS} metrics, not {len(metrics)}")
     for name, value in metrics.items():
@@ -110,7 +116,10 @@ class Metrics:
                 self._fetch_later(name, value)
 
     def _admit(self, name: str, value: Any) -> None:
-        """Registers a new metric, after checking its name, its value and the limit on metrics."""
+        """Registers a metric that is reported for the first time.
+
+        Raises if its name or its value is invalid, or if the job already has `MAX_METRICS` metrics.
+        """
         check_name(name, "a metric")
         _check_number(name, value)
         if len(self._previous) >= MAX_METRICS:
@@ -143,9 +152,7 @@ class Metrics:
                 self._waiting.put(self._waiting.get(timeout=FETCH_SECONDS))
 
     def catch_up(self) -> None:
-        """Waits up to `CATCH_UP_SECONDS` until the values that are still on a device have been
-        read.
-        """
+        """Waits up to `CATCH_UP_SECONDS` for the reported tensors to be read from the GPU."""
         if self._fetcher is not None:
             self._waiting.put(read := threading.Event())
             read.wait(CATCH_UP_SECONDS)

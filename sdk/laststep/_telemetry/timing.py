@@ -37,7 +37,10 @@ class TimeBreakdown:
 
     @contextlib.contextmanager
     def pause(self, kind: Literal["restore", "stall"]) -> Iterator[None]:
-        """Counts the block's duration as `kind` rather than as training. Pauses must not nest."""
+        """Counts the time in the `with` block as a restore or a stall, rather than as training.
+
+        A stall is time for which a save holds up training. These blocks must not nest.
+        """
         with self._lock:
             self._book_steps()
             self._in_unfinished_step += self._lap()
@@ -50,7 +53,10 @@ class TimeBreakdown:
                 self._paused = False
 
     def book_as_restore(self) -> None:
-        """Counts the time since the last step or pause as restoring."""
+        """Counts all time that has no category yet as time spent restoring a checkpoint.
+
+        This is for a framework that loads its checkpoint after `join` has returned.
+        """
         with self._lock:
             self._book_steps()
             self._seconds["restore"] += self._lap()
@@ -72,7 +78,7 @@ class TimeBreakdown:
             )
 
     def _book_steps(self) -> None:
-        """Counts the time that is not counted yet as training, if a step has ended meanwhile."""
+        """Adds the time of any steps completed since the last call to the training total."""
         step = self._current_step()
         if self._step is not None and step != self._step and not self._paused:
             self._seconds["training"] += self._in_unfinished_step + self._lap()

@@ -28,7 +28,7 @@ class Timeline(Protocol):
         """Returns a timestamp that is taken when the work dispatched so far has finished."""
 
     def has_passed(self, mark: Any) -> bool:
-        """Returns whether the work before `mark` is complete."""
+        """Returns whether the device has finished the work queued before the timestamp `mark`."""
 
     def seconds(self, earlier: Any, later: Any) -> float:
         """Returns the time between two timestamps from `mark`, once both have been reached."""
@@ -43,7 +43,7 @@ class HostTimeline:
     mark = staticmethod(time.perf_counter)
 
     def has_passed(self, mark: float) -> bool:
-        """Returns `True`, since the host's work before a mark is always complete."""
+        """Returns `True`: on the CPU, all work before a timestamp is done when it is taken."""
         return True
 
     def seconds(self, earlier: float, later: float) -> float:
@@ -51,14 +51,15 @@ class HostTimeline:
         return later - earlier
 
     def is_live(self) -> bool:
-        """Returns `True`, since work on the host is never captured to be run later."""
+        """Returns `True`: unlike work in a CUDA graph capture, work on the CPU always runs now."""
         return True
 
 
 class Workload:
-    """Samples how long one rank works on a step, apart from its waits for other ranks.
+    """Measures how long one rank computes in a step, without its waits for other ranks.
 
-    A sample runs from the end of one step's last wait to the end of the next step's last wait.
+    The rank that computes longest is the job's straggler. A step is timed from the end of the
+    previous step's last wait to the end of its own last wait.
     """
 
     def __init__(
@@ -83,7 +84,10 @@ class Workload:
         self._samples: collections.deque[tuple[float, float]] = collections.deque(maxlen=SAMPLES)
 
     def is_watching(self) -> bool:
-        """Returns whether this step's waits for other ranks are timed. A fast job times few."""
+        """Returns whether the current step is one whose waits for other ranks are to be timed.
+
+        To keep the cost low, only two steps in a row are timed every `SECONDS_BETWEEN_SAMPLES`.
+        """
         if (step := self._current_step()) != self._step:
             if not self._timeline.is_live():
                 return False
@@ -103,7 +107,10 @@ class Workload:
             self._marks.append(self._timeline.mark())
 
     def _begin_step(self, step: int) -> None:
-        """Ends the last step's timing, decides whether to time `step`, and reads finished ones."""
+        """Closes the previous step's timing, and decides whether the new `step` is to be timed.
+
+        It also evaluates the earlier steps whose timestamps the GPU has reached by now.
+        """
         marks, whole = self._marks, self._marks and not self._depth
         if whole and self._origin is not None:
             self._unread.append([self._origin, *marks])
@@ -116,7 +123,11 @@ class Workload:
             self._take_sample(self._unread.popleft())
 
     def _take_sample(self, marks: list[Any]) -> None:
-        """Adds a step's working time and whole time to the samples, and updates `work`."""
+        """Computes one step's duration with and without its waits, and updates the medians.
+
+        `marks` holds the timestamp of the step's start, and then those of the start and the end of
+        each wait for other ranks. The medians are in `work`.
+        """
         seconds = self._timeline.seconds
         # Marks on different streams of a GPU may come out of order.
         working = max(sum(map(seconds, marks[::2], marks[1::2])), 0.0)

@@ -66,20 +66,25 @@ def expand(command: Sequence[str], variables: Mapping[str, str]) -> list[str]:
 
 
 def fork_server_environment(inherited: Mapping[str, str], library: str) -> dict[str, str]:
-    """Returns the part of a rank's environment that is known before any attempt starts."""
+    """Returns the fork server's environment: a rank's, without variables such as `RANK`.
+
+    `inherited` is the launcher's own environment, and `library` is the directory that holds the
+    `laststep` package.
+    """
     return split(_common(int(inherited.get(RANKS_VARIABLE, 1)), inherited, library))[0]
 
 
 def split(variables: Mapping[str, str]) -> tuple[dict[str, str], dict[str, str]]:
-    """Splits an environment into the variables that never change, and those that an attempt
-    sets.
-    """
+    """Splits an environment into its constant variables and those, like `RANK`, set per attempt."""
     common = {name: value for name, value in variables.items() if name not in ATTEMPT_VARIABLES}
     return common, {name: value for name, value in variables.items() if name in ATTEMPT_VARIABLES}
 
 
 def _common(ranks_per_worker: int, inherited: Mapping[str, str], *paths: str) -> dict[str, str]:
-    """Returns the defaults, overridden by `inherited`, with `paths` first in `PYTHONPATH`."""
+    """Returns the environment that all ranks start from: the launcher's, over laststep's defaults.
+
+    `inherited` is the launcher's environment. `paths` are put at the front of `PYTHONPATH`.
+    """
     path = os.pathsep.join(filter(None, [*paths, inherited.get("PYTHONPATH")]))
     return {**_defaults(ranks_per_worker), **inherited, "PYTHONPATH": path}
 
@@ -96,7 +101,7 @@ def _rank_variables(launch: Launch, rank: int, local_rank: int) -> dict[str, str
 
 
 def _defaults(ranks_per_worker: int) -> dict[str, str]:
-    """Returns the default variables, which the pod template may override."""
+    """Returns the environment variables that ranks get unless the pod template sets them."""
     defaults = {
         "PYTHONUNBUFFERED": "1",
         "PYTHONFAULTHANDLER": "1",  # so that SIGABRT prints a hung rank's stack

@@ -116,11 +116,11 @@ class ForkServer:
         self.warming, self.cold_reason = False, printable(reason)[: messages.MAX_TEXT_LENGTH]
 
     def fork(self, spec: ProcessSpec, pipes: Sequence[int]) -> int | None:
-        """Has an idle process become the rank `spec`, with `pipes` as its standard output and
-        error.
+        """Turns one of the fork server's idle processes into a rank, and returns its pid.
 
-        Returns the pid of that process, which is a child of the launcher, or `None` if the rank
-        must be started as a new process.
+        `spec` describes the rank, and `pipes` become its standard output and error. The process is
+        a child of the launcher. The result is `None` if the rank must be started as a new process
+        instead.
         """
         if self._process is None:
             return None

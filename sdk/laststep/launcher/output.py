@@ -42,9 +42,7 @@ class OutputRelay:
 
     @contextlib.contextmanager
     def pipes(self) -> Iterator[tuple[int, int]]:
-        """Yields the descriptors for a new process's standard output and error, and then closes
-        them.
-        """
+        """Yields the descriptors for a new process's stdout and stderr, and then closes them."""
         stdout, stderr = self._pipe_to(1), self._pipe_to(2)
         try:
             yield stdout, stderr

@@ -83,14 +83,16 @@ class RankProcesses:
 
     @property
     def running(self) -> bool:
-        """Returns whether a rank waits to start or any descendant lives, which may still hold a
-        GPU.
+        """Whether any process of the attempt is alive, or a rank is still waiting to be started.
+
+        A rank's leftover children count too, since they may still hold a GPU.
         """
         return self._has_children or bool(self._pending)
 
     def start(self, process_specs: Sequence[ProcessSpec], directory: str | None) -> None:
-        """Creates the checkpoint `directory`, and starts the processes once the fork server is
-        ready.
+        """Creates the checkpoint `directory`, and starts the attempt's processes.
+
+        If the fork server is still importing, a later `poll` starts them.
         """
         try:
             if directory is not None:
@@ -131,8 +133,7 @@ class RankProcesses:
         self._has_children = True
 
     def signal_once(self, name: str) -> None:
-        """Sends the named signal to the ranks, unless it was sent before, and cancels pending
-        starts.
+        """Sends the named signal to the ranks, once per attempt, and cancels any pending start.
 
         This is how a script that never calls `join` is asked to save. A rank that runs behind a
         shell gets the signal in place of the shell.
@@ -191,7 +192,7 @@ class RankProcesses:
         return process_tree.descendants(but_session=self._fork_server.pid)
 
     def flush(self) -> None:
-        """Waits briefly for the last output of the processes to be relayed."""
+        """Waits briefly until the ranks' remaining output is in the container's log."""
         for output in self._outputs:
             output.flush()
 
@@ -217,10 +218,11 @@ class RankProcesses:
                     self.exits.append(self._exit_of(rank_process, rank_process.code))
 
     def _adopt_orphans(self, rank_process: _RankProcess, terminating: bool) -> bool:
-        """Waits for an exited command's children instead of it, and returns whether it has any.
+        """Tracks the children of a dead wrapper shell in its place, and returns whether it had any.
 
-        A SIGTERM to the whole pod ends a wrapping shell while the rank behind it is still saving,
-        so the shell's exit must not count as the rank's. After any other exit, nothing is adopted.
+        A SIGTERM to the whole pod kills the shell while the rank that it started is still saving,
+        so the shell's exit must not be reported as the rank's. After any other exit this returns
+        `False`.
         """
         if rank_process.orphaned_at is None:
             by_sigterm = rank_process.code in _ENDED_BY_SIGTERM
@@ -239,9 +241,10 @@ class RankProcesses:
         return bool(orphans)
 
     def _release_orphans(self) -> None:
-        """Stops waiting for a dead shell's children, if the pod as a whole has had no SIGTERM.
+        """Reports a wrapper shell's death as its rank's exit, if the pod is not terminating.
 
-        The shell's exit is then reported as the rank's.
+        `_adopt_orphans` holds that report back, in case the SIGTERM that killed the shell went to
+        the whole pod. This gives up if the launcher has had no SIGTERM within `SPREAD_SECONDS`.
         """
         due = time.monotonic() - pod_sigterm.SPREAD_SECONDS
         for pid, rank_process in list(self._by_pid.items()):
@@ -251,9 +254,7 @@ class RankProcesses:
                     self.exits.append(self._exit_of(rank_process, rank_process.code))
 
     def _exit_of(self, rank_process: _RankProcess, code: int) -> Exit:
-        """Returns the report of an exit: its time, its last output, and whether it was an OOM
-        kill.
-        """
+        """Builds the report of a rank's exit, with its time, last output and any OOM kill."""
         log = rank_process.output.tail() if code and len(self.exits) < MAX_LOGS else ""
         now, raised = time.time(), rank_process.output.traceback_time
         # A rank that raised can outlast the peers that it brought down, so date it by its error.

@@ -163,9 +163,7 @@ class Supervisor:
             self._connection.send_status()
 
     def _pick_unused_port(self) -> int:
-        """Returns a rendezvous port that is free now, and that no recent attempt has been
-        offered.
-        """
+        """Returns a free port for the next attempt's `MASTER_PORT`, avoiding recent attempts'."""
         if len(self._used_ports) > len(RENDEZVOUS_PORTS) // 2:
             self._used_ports = {self._port}
         while True:

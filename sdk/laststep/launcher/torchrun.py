@@ -31,8 +31,9 @@ AGENT_EXIT_SECONDS = 15.0
 
 
 class _RanksEnded(BaseException):
-    """Unwinds the elastic agent when the ranks have failed or were signalled, with their exit
-    code.
+    """An exception that ends torchrun's agent after its ranks have failed or been signalled.
+
+    `code` is the ranks' exit code, with which torchrun then exits.
     """
 
     def __init__(self, code: int) -> None:
@@ -40,9 +41,10 @@ class _RanksEnded(BaseException):
 
 
 def adapt(api: Any) -> None:
-    """Wraps `launch_agent` in `api`, which is the module `torch.distributed.launcher.api`.
+    """Patches torchrun so that laststep controls its rendezvous, restarts and signals.
 
-    Nothing else changes until torchrun launches an agent.
+    `api` is the module `torch.distributed.launcher.api`. Only its `launch_agent` is wrapped now,
+    and the other patches are made when torchrun calls that.
     """
     launch_agent = api.launch_agent
 
@@ -62,8 +64,10 @@ def adapt(api: Any) -> None:
 
 
 def _configure(config: Any, launch: dict[str, Any]) -> None:
-    """Sets torchrun's rendezvous to the attempt's, or exits if the command asks for another
-    size.
+    """Overrides torchrun's `config` with the attempt's master address, node rank and size.
+
+    `launch` holds those values. Exits with an error if the command's `--nnodes` or
+    `--nproc-per-node` contradicts the job's spec.
     """
     workers, ranks, host = launch["workers"], launch["ranks_per_worker"], launch["master_address"]
     if config.nproc_per_node != ranks:
@@ -142,10 +146,11 @@ class _RankMonitor:
         self._signalled = True
 
     def have_succeeded(self) -> bool:
-        """Returns True once all ranks have exited with 0, and False while that is undecided.
+        """Polls torchrun's ranks, and returns `True` once all have exited with code 0.
 
-        After a failure, or after a signal once all ranks have exited, it kills any that are left
-        and raises `_RanksEnded`.
+        It returns `False` while ranks run. If one has failed, it kills the rest and raises
+        `_RanksEnded`. After a forwarded signal, it lets all ranks exit by themselves and then
+        raises the same.
         """
         for local_rank, pid in list(self._running.items()):
             if (code := _exit_code(pid)) is not None:

@@ -42,7 +42,11 @@ def file_name(ranks: range, world_size: int, status: Status) -> str:
 def entry(
     checkpoint_name: str, origin: str, result: SaveResult, ranks: range, world_size: int
 ) -> tuple[str, bytes]:
-    """Returns the path of these ranks' done file within `checkpoint.path`, and its content."""
+    """Returns the path and the content of the done file that records `result` for `ranks`.
+
+    The path is relative to `checkpoint.path`. `origin` is opaque text from the coordinator, which a
+    later attempt needs in order to commit the save.
+    """
     status: Status = "failed" if result.error else "not-finite" if result.not_finite else "done"
     path = f"{folder(checkpoint_name)}/{file_name(ranks, world_size, status)}"
     return path, codec.encode({"origin": origin, "result": result})
@@ -60,9 +64,10 @@ def world_size_of(name: str) -> int:
 
 
 def status_of(names: Iterable[str], ranks: range | None = None) -> Status:
-    """Returns a save's status on these ranks, or on all, given the names in its done folder.
+    """Returns how far a save has got, judging by the `names` of its done files.
 
-    The status is `writing` unless the finished files cover each of the ranks exactly once.
+    `ranks` are the ranks whose files are expected, and by default all. The status is `writing`
+    until each of them is covered by exactly one finished file.
     """
     files = finished(names)
     if len(sizes := set(map(world_size_of, files))) != 1:
@@ -81,11 +86,11 @@ def status_of(names: Iterable[str], ranks: range | None = None) -> Status:
 
 
 class DoneFile:
-    """One rank's done file for one save. A failure to write it does not fail the save.
+    """The file by which one rank records that it has finished writing its part of a save.
 
-    The file is created before the save's first file, and only renamed afterwards. Whoever deletes a
-    save deletes its done folder first, so a save that lost files while it was written stays
-    unfinished.
+    A failure to write it does not fail the save. It is created before the save begins, and renamed
+    at the end. Whoever deletes a save deletes the done files first, so that rename fails, and a
+    partly deleted save never looks complete.
     """
 
     def __init__(self, directory: Path, rank: int, world_size: int, origin: str) -> None:

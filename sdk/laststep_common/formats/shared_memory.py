@@ -126,9 +126,10 @@ class Slot:
         return available * space.f_frsize >= max(wanted, 0)
 
     def withdraw(self) -> None:
-        """Stops offering this rank's copies in the memory tier, once nobody is reading them.
+        """Marks this rank's in-memory copy of the last save as invalid, so that it can be reused.
 
-        It deletes the label file that lists them. Call it before changing the staging buffer.
+        It waits for current readers, and deletes the label file that describes the copy. Call it
+        before changing the staging buffer.
         """
         with contextlib.suppress(FileNotFoundError), _locked(self._label, fcntl.LOCK_EX):
             self._label.unlink()
@@ -152,7 +153,10 @@ class Slot:
 
 @dataclass(frozen=True)
 class Offer:
-    """The copies of a checkpoint's files that one rank's memory tier file, `staging`, holds."""
+    """The in-memory copies of a checkpoint's files that one rank has left for a fast resume.
+
+    `staging` is the file in RAM that holds them, and `uuid` identifies the checkpoint.
+    """
 
     uuid: str
     staging: Path
@@ -175,7 +179,7 @@ class Offer:
             file.write(self.uuid)
 
     def discard(self) -> None:
-        """Deletes the label file that lists these copies, so that nobody reads them again."""
+        """Makes these in-memory copies unavailable, by deleting the label file that lists them."""
         self.staging.with_suffix(_LABEL).unlink(missing_ok=True)
 
 

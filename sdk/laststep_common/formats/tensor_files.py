@@ -93,10 +93,11 @@ class Box:
             yield from self.narrow(axis, start, min(step, rows - start)).blocks(limit)
 
     def runs(self, source: Box, target: Box) -> Iterator[tuple[int, int, int]]:
-        """Yields the runs of this box's elements that are contiguous in both `source` and `target`.
+        """Yields the contiguous slices by which to copy this part of a tensor between two buffers.
 
-        Both must contain this box. Each run is given as its flat index in `source`, its flat index
-        in `target`, and its number of elements.
+        `source` and `target` are the parts of the tensor that the buffers hold, and both must
+        contain this one. Each slice is its flat index in `source`, its flat index in `target`, and
+        its length.
         """
         if self == source == target:
             yield 0, 0, self.count
@@ -156,10 +157,11 @@ class Extent:
 
 
 class Stored:
-    """A checkpoint on disk, seen through the `state.json` that the rank `rank` wrote.
+    """Reads the index of a `laststep.torch.State` checkpoint, and finds where its tensors lie.
 
-    Files that `offers` hold copies of are read from the memory tier. Creating the object raises
-    `ValueError` if the folder holds no checkpoint that this release can read.
+    `rank` selects whose `state.json` is read. `offers` are copies of the files in the memory tier,
+    which are used in place of those on disk. Creating the object raises `ValueError` if the folder
+    holds no checkpoint that this release can read.
     """
 
     def __init__(self, directory: Path, rank: int = 0, offers: Iterable[Offer] = ()) -> None:

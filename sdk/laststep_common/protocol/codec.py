@@ -19,7 +19,10 @@ class Otherwise:
     fallback: str
 
     def read(self, literal: Any, value: Any) -> Any:
-        """Returns the fallback if `value` is a string that `literal` lacks, or else `value`."""
+        """Returns `value`, or `fallback` if it is a string that the type `literal` does not list.
+
+        This lets a process read an enum value that a later release has added.
+        """
         is_unknown = isinstance(value, str) and value not in get_args(literal)
         return self.fallback if is_unknown else value
 

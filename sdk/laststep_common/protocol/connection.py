@@ -59,7 +59,7 @@ class SidecarConnection(Generic[Orders]):
         self._thread.start()
 
     def send_status(self) -> None:
-        """Has the status sent now, rather than with the next progress update."""
+        """Wakes the connection's thread, so that it sends the status to the sidecar now."""
         with contextlib.suppress(OSError):  # full: a wake-up is already on its way
             self._nudge.send(b".")
 

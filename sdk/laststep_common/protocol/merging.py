@@ -22,9 +22,10 @@ def distinct_edits(edits: Iterable[Edit]) -> tuple[Edit, ...]:
 
 
 def earliest_differences(differences: Iterable[Difference]) -> tuple[Difference, ...]:
-    """Returns each item's earliest difference, for the `MAX_FINDINGS` items that differ first.
+    """Reduces reports of an inexact resume to the earliest one for each item, such as `batch`.
 
-    An item that differs once usually differs from then on, and on every rank.
+    An item that differs once usually differs from then on, and on every rank. At most
+    `MAX_FINDINGS` reports are returned.
     """
     by_item: dict[str, Difference] = {}
     for difference in sorted(differences, key=lambda each: (each.step, each.rank)):
@@ -35,8 +36,8 @@ def earliest_differences(differences: Iterable[Difference]) -> tuple[Difference,
 def merge_measures(parts: Sequence[Measures]) -> Measures:
     """Merges the times and energy measured by a worker's ranks, or by a job's workers, into one.
 
-    While one rank restores or stalls, the others wait for it inside a step. So the job loses what
-    its worst rank loses, and only the rest is training.
+    The restore time and the stall time are those of the slowest rank. The other ranks wait for it
+    inside a step, so that wait is subtracted from their training time.
     """
     restore = max((part.restore_seconds for part in parts), default=0.0)
     stall = max((part.stall_seconds for part in parts), default=0.0)

@@ -80,7 +80,7 @@ Gate = Annotated[Literal["closed", "open", "dismissed", "unknown"], Otherwise("u
 
 @dataclass(frozen=True)
 class Hello:
-    """The first message on every connection, in which a process identifies itself."""
+    """The first message that a rank or a launcher sends to its sidecar, to identify itself."""
 
     version: int
     """The version of this protocol that the sender speaks."""
@@ -94,7 +94,7 @@ class Hello:
 
 @dataclass(frozen=True)
 class Welcome:
-    """The sidecar's answer to a `Hello`."""
+    """The sidecar's reply to a new connection's `Hello`, which accepts or refuses the process."""
 
     refusal: str | None = None
     """Why the sidecar refuses the connection, or `None` if it accepts."""
@@ -169,7 +169,7 @@ class Save:
 
     @property
     def blocking(self) -> bool:
-        """Whether training ends with this save, so that the ranks wait for its commit."""
+        """Whether this save ends the attempt or the loop, so that the ranks wait for its commit."""
         return self.interrupts or self.end is not None
 
 
@@ -201,7 +201,10 @@ class SaveResult:
 
 @dataclass(frozen=True)
 class Committed:
-    """A committed checkpoint, as far as a rank needs to know it."""
+    """The description of a committed checkpoint that the sidecar sends to a rank.
+
+    It names the checkpoint to resume from, or the best one.
+    """
 
     uuid: str
     name: str
@@ -229,7 +232,10 @@ class Timer:
 
 @dataclass(frozen=True)
 class Work:
-    """A summary of how long a rank's recent steps took, less its waits for other ranks."""
+    """Statistics of how long a rank computed in its recent steps, without waits for other ranks.
+
+    Stragglers are found by comparing these between the ranks.
+    """
 
     rank: int
     median_seconds: float
@@ -265,7 +271,7 @@ class Edit:
 
 @dataclass(frozen=True)
 class Difference:
-    """A report of something that differs from the run that this attempt resumes."""
+    """A report that a resume was not exact: `item` was not as before, from `step` on."""
 
     item: str
     message: str
@@ -292,7 +298,11 @@ class StepRecord:
 
 @dataclass(frozen=True)
 class StepSeries:
-    """The digests of some steps that one rank has trained since one checkpoint."""
+    """The checksums of some steps that one rank has trained after one checkpoint.
+
+    If a later attempt resumes from that checkpoint and repeats the steps, the two series are
+    compared.
+    """
 
     checkpoint: str
     """The UUID of the checkpoint that the steps follow."""
@@ -349,7 +359,10 @@ class RankStatus:
 
 @dataclass(frozen=True)
 class RankOrders:
-    """Everything that a rank needs to know of the job, which its sidecar sends at each change."""
+    """The message in which a sidecar tells a rank where to resume, when to vote and when to save.
+
+    It holds the whole current state, and is sent again at each change.
+    """
 
     version: int = 0
     """A counter of the coordinator's writes in this attempt. It falls only if etcd loses data."""
@@ -448,7 +461,7 @@ class LauncherStatus:
 
 @dataclass(frozen=True)
 class Launch:
-    """What a launcher needs to know in order to start its pod's ranks for one attempt."""
+    """The settings with which a launcher starts its pod's ranks for one attempt."""
 
     attempt: int
     worker: int
@@ -464,7 +477,10 @@ class Launch:
 
 @dataclass(frozen=True)
 class LauncherOrders:
-    """What a pod's launcher is to do, which the sidecar sends at each change."""
+    """The message in which a sidecar tells its pod's launcher to start, signal or end the ranks.
+
+    It holds the whole current state, and is sent again at each change.
+    """
 
     token: str = ""
     launch: Launch | None = None
@@ -482,10 +498,10 @@ class LauncherOrders:
 
 
 def recording_ranks(world_size: int) -> list[int]:
-    """Returns the ranks that record digests of their steps, to check that a resume is exact.
+    """Returns the ranks that take checksums of their steps, to check that a resume is exact.
 
     In a small job all ranks do, and in a large one a few that are evenly spread. The first and the
-    last are among them, since they read the data in a pipeline.
+    last are always included, since with pipeline parallelism only they read the data.
     """
     count = min(world_size, MAX_RECORDING_RANKS)
     return [number * (world_size - 1) // max(count - 1, 1) for number in range(count)]

@@ -26,7 +26,10 @@ _frozen_files: list[weakref.ref[object]] = []
 
 
 def freeze() -> None:
-    """Hides the fork server's objects from the garbage collector, before the first fork."""
+    """Calls `gc.freeze()` in the fork server, so that forked ranks keep sharing its memory.
+
+    It first notes the open files, which a rank must still find and flush when it exits.
+    """
     # A collection in a rank would otherwise visit, and so copy, every page of the fork server.
     gc.collect()
     _frozen_files.extend(map(weakref.ref, _unfrozen_files()))
@@ -34,7 +37,7 @@ def freeze() -> None:
 
 
 def _unfrozen_files() -> list[object]:
-    """Returns the file objects on the heap, except those that `freeze` has hidden."""
+    """Returns the process's file objects, except those that existed before `gc.freeze()`."""
     # The base in C, since asking the abstract class about every object is slow.
     return [each for each in gc.get_objects() if issubclass(type(each), _io._IOBase)]
 
@@ -60,7 +63,7 @@ def skip_teardown_on_restart() -> Iterator[None]:
 
 
 def _unfreeze_at_exit() -> None:
-    """Undoes `freeze`, so that a normal exit finalizes the objects that only a module refers to."""
+    """Undoes `gc.freeze()` when a forked rank exits normally, so that all finalizers run."""
     gc.collect()
     gc.unfreeze()
     gc.disable()  # the interpreter would begin its exit with the same collection, over everything

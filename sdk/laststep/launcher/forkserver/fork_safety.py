@@ -1,4 +1,8 @@
-"""Detects what an import has left behind that a fork would lose, or that ranks would share."""
+"""Checks whether the fork server is still safe to fork after it has imported a module.
+
+It is not if the import has initialized CUDA or JAX, started a thread or a process, or left a file
+open. A forked rank would lack these, or would share them with the other ranks.
+"""
 
 from __future__ import annotations
 
@@ -20,9 +24,7 @@ _THREAD_EXIT_SECONDS = 1.0
 
 @contextlib.contextmanager
 def without_cuda_initialization() -> Iterator[None]:
-    """Makes `torch.cuda.is_available()` ask NVML in the block, so that it does not initialize
-    CUDA.
-    """
+    """Keeps `torch.cuda.is_available()` from initializing CUDA in the block, by using NVML."""
     # Many modules call it when they are imported, and CUDA cannot be used across a fork.
     given = _NVML_CHECK in os.environ
     os.environ.setdefault(_NVML_CHECK, "1")
@@ -58,8 +60,9 @@ def open_descriptors() -> set[int]:
 
 
 def _can_be_shared(descriptor: int) -> bool:
-    """Returns whether ranks can share a descriptor, as with a device or a log that is appended
-    to.
+    """Returns whether forked ranks can safely inherit this open file descriptor.
+
+    They can if it is a character device, or a file in append mode such as a log.
     """
     appends = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_APPEND
     return bool(appends) or stat.S_ISCHR(os.fstat(descriptor).st_mode)
@@ -74,7 +77,11 @@ def _cuda_is_initialised() -> bool:
 
 
 def _surviving_thread() -> str | None:
-    """Returns the name of a running thread that a forked process would lack, or `None`."""
+    """Returns the name of a background thread that makes forking unsafe, or `None`.
+
+    A fork copies only the calling thread. Thread pools that stop themselves at a fork, such as
+    OpenBLAS's, do not count.
+    """
     for thread in threading.enumerate():
         if thread is not threading.current_thread():
             return thread.name
@@ -100,7 +107,7 @@ def _native_threads() -> list[str]:
 
 
 def _has_children() -> bool:
-    """Reaps the child processes that have exited, and returns whether any still run."""
+    """Returns whether this process has a running child, after reaping those that have exited."""
     try:
         while os.waitpid(-1, os.WNOHANG)[0]:
             pass

@@ -28,10 +28,10 @@ PROCESS_NAME = b"laststep-warm"
 
 
 def main(descriptor: int, command: Sequence[str]) -> None:
-    """Serves the launcher on the socket `descriptor`, and runs `command` in each forked rank.
+    """Runs the fork server: imports `spec.preload`, and forks a rank whenever the launcher asks.
 
-    The fork server itself never gets past `prefork.serve`. If forking is unsafe, it sends the
-    launcher the reason instead of `READY`, and waits to be killed.
+    `descriptor` is a socket to the launcher, and `command` is the `python` command that each rank
+    runs. If forking is unsafe, the server sends the launcher the reason, and waits to be killed.
     """
     channel = socket.socket(fileno=descriptor)
     channel.set_inheritable(False)
@@ -59,9 +59,7 @@ def main(descriptor: int, command: Sequence[str]) -> None:
 
 @contextlib.contextmanager
 def _gc_paused() -> Iterator[None]:
-    """Turns garbage collection off in the block, as imports make many objects and little
-    garbage.
-    """
+    """Turns garbage collection off in the block, since imports create hardly any garbage."""
     usual = gc.get_threshold()[0]
     gc.set_threshold(0)
     yield
@@ -91,7 +89,10 @@ def _preload(modules: Sequence[str], seeds: GlobalSeeds) -> None:
 
 
 def _import(name: str) -> None:
-    """Imports a module and, for one of laststep's adapters, its lazily imported exports."""
+    """Imports one module of `spec.preload`.
+
+    For one of laststep's own modules, it also triggers the imports that would wait until first use.
+    """
     module = importlib.import_module(name)
     if name.startswith("laststep."):  # an adapter may put its imports off until they are used
         for export in getattr(module, "__all__", ()):

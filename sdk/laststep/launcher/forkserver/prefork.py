@@ -56,7 +56,11 @@ def _wait_for_closed(pipes: list[int], timeout: int | None) -> list[int]:
 
 
 def _fork_orphan(launcher: int) -> bool:
-    """Forks twice, so that the launcher adopts the new process. Returns True in that process."""
+    """Forks a process whose parent is the launcher, and returns `True` in it and `False` here.
+
+    It forks twice and lets the middle process exit, so that the launcher (a pid) inherits the
+    child.
+    """
     if middle := os.fork():
         os.waitpid(middle, 0)
         return False

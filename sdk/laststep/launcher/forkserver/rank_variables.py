@@ -56,7 +56,7 @@ def watch_imports() -> Iterator[list[str]]:
 
 
 def _calling_module() -> str:
-    """Returns the name of the module that is reading `os.environ`."""
+    """Returns the name of the module whose code has made the current read of `os.environ`."""
     frame: FrameType | None = sys._getframe()
     while frame and frame.f_globals.get("__name__") in _ENVIRON_MODULES:
         frame = frame.f_back
@@ -64,7 +64,11 @@ def _calling_module() -> str:
 
 
 def apply(own: Mapping[str, str]) -> None:
-    """Sets a forked rank's environment variables, and corrects the modules that copied the rank."""
+    """Sets a newly forked rank's own environment variables, such as `RANK`, from `own`.
+
+    It also updates `rank_zero_only.rank` in Lightning and TorchMetrics, which read the rank when
+    the fork server imported them.
+    """
     for name, value in own.items():
         os.environ.setdefault(name, value)  # what an import has set stands, as in a cold rank
     for module_name, name in _MODULES_THAT_COPY_RANK.items():

@@ -22,7 +22,11 @@ class GlobalSeeds:
 
     @contextlib.contextmanager
     def watch_imports(self) -> Iterator[None]:
-        """Records the calls of `random.seed` in the block, and PyTorch's default seed."""
+        """Notes whether the imports in the `with` block call `random.seed`.
+
+        It also notes PyTorch's initial seed, so that `reseed` can tell whether an import changed
+        it.
+        """
         seed, seeded = random.seed, False
 
         def record_seed(a: Any = None, version: int = 2) -> None:
@@ -40,9 +44,10 @@ class GlobalSeeds:
         self._seeded_random_state = random.getstate() if seeded else None
 
     def find_spec(self, *_: object, **__: object) -> None:
-        """Records PyTorch's default seed, as an import hook that never finds a module.
+        """Notes the seed that PyTorch starts with, before any other module can change it.
 
-        Python calls it during PyTorch's own import, before any other module can set a seed.
+        This object is on `sys.meta_path` only so that Python calls this method in the middle of
+        `import torch`. It never finds a module.
         """
         if self._torch_default_seed is None and (generator := _torch_generator()):
             self._torch_default_seed = generator.initial_seed()

@@ -18,7 +18,10 @@ class _TorchrunFinder:
     def find_spec(
         self, name: str, path: "Sequence[str] | None" = None, target: object = None
     ) -> "importlib.machinery.ModuleSpec | None":
-        """Returns a spec with a wrapped loader for torchrun's module, and `None` for any other."""
+        """Intercepts the import of `torch.distributed.launcher.api`, to patch it once it is loaded.
+
+        For any other module it returns `None`, which leaves the import to Python.
+        """
         if name != "torch.distributed.launcher.api":
             return None
         spec = importlib.machinery.PathFinder.find_spec(name, path)
