@@ -35,7 +35,10 @@ def watch_prepare() -> None:
 
 
 class _Pass:
-    """Holds the fields that Accelerate's `GradientState` reads from the active data loader."""
+    """Stands in for a DataLoader in Accelerate's `GradientState`, during one `iter(loader)`.
+
+    Accelerate reads these fields to learn whether a batch is the last of its epoch.
+    """
 
     end_of_dataloader = False
     remainder = -1  # no sample is added to fill the last batch, so none has to be dropped
@@ -62,7 +65,10 @@ class AccelerateHooks:
             )
 
     def follow(self, batches: Iterator[Any]) -> Iterator[Any]:
-        """Registers an iterator as Accelerate's active loader while the script holds it."""
+        """Tells Accelerate that a Loader is being iterated, until the iterator `batches` is freed.
+
+        It returns `batches` unchanged. Accelerate needs this to notice the end of an epoch.
+        """
         self._pass = _Pass()
         self._gradients._add_dataloader(self._pass)
         weakref.finalize(batches, self._gradients._remove_dataloader, self._pass)

@@ -147,16 +147,22 @@ class Loader:
 
     @property
     def epoch(self) -> int:
-        """The number of the current epoch, counted from 0, at which a resumed loop should start."""
+        """The number of the current epoch, counted from 0.
+
+        Start the loop over epochs at this number, so that a resume continues in the right epoch.
+        """
         return self._feed.epoch()
 
     def on_join(self) -> None:
-        """Starts to follow the script's steps. `State` calls this before it loads a checkpoint."""
+        """Starts to track which batches the training steps have used.
+
+        A `State` calls this method during `laststep.join`, before it loads a checkpoint.
+        """
         self._require_shareable()
         self._feed.on_join()
 
     def _require_shareable(self) -> None:
-        """Raises `ValueError` if there are more data-parallel ranks than samples in a step."""
+        """Raises `ValueError` if there are more data-parallel ranks than `global_batch_size`."""
         if self.global_batch_size:
             _require_shareable(self.global_batch_size, False, self._ranks.rank_and_size()[1])
 
@@ -189,13 +195,20 @@ class Loader:
         return batches if self._accelerator is None else self._accelerator.follow(batches)
 
     def _finish(self, batch: Any, position: Position) -> Any:
-        """Applies Accelerate's hooks to a loaded batch, and makes it a `GlobalBatch` if need be."""
+        """Returns a loaded batch in the form in which the script gets it.
+
+        If Accelerate has prepared the Loader, the batch goes to the accelerator's device. With a
+        `global_batch_size`, it is wrapped in a `GlobalBatch`.
+        """
         if self._accelerator is not None:
             batch = self._accelerator.finish(batch, self._source.at_end(position.cursor))
         return batch if self.global_batch_size is None else GlobalBatch(*batch)
 
     def _prepare_for(self, accelerator: Any) -> None:
-        """Makes the Loader behave as a data loader that `accelerator` has prepared."""
+        """Has this Loader move its batches to `accelerator`'s device and signal each epoch's end.
+
+        The patched `Accelerator.prepare` calls this method when the script passes it a Loader.
+        """
         self._accelerator = accelerate.AccelerateHooks(
             accelerator, isinstance(self._source, StreamedSource)
         )
@@ -211,11 +224,18 @@ class Loader:
         return self._state_at(*self._feed.describe())
 
     def _side_state(self) -> dict[str, Any]:
-        """Returns the position of a Loader that feeds no training step, for `load_state_dict`."""
+        """Returns the position to save for a Loader outside the State, such as one for validation.
+
+        It takes the place of `state_dict`, which counts only batches that were trained on.
+        """
         return self._state_at(self._feed.next_start(), {})
 
     def _state_at(self, position: Position, script: dict[str, Any]) -> dict[str, Any]:
-        """Returns a position as a checkpoint stores it, with what is known of the script's loop."""
+        """Converts `position` to the dict that a checkpoint stores and `load_state_dict` takes.
+
+        `script` is stored with it, and holds facts about the script's loop over this Loader, such
+        as the count of an `enumerate`.
+        """
         more = {"batches": position.batches, "script": script}
         return {"epoch": position.epoch, **self._source.describe(position.cursor), **more}
 

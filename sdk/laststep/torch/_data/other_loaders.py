@@ -46,7 +46,11 @@ def adapt(name: str, value: Any) -> Any | None:
 
 
 class StatefulLoader:
-    """Saves a `StatefulDataLoader`, and resumes it without drawing any global random numbers."""
+    """Wraps torchdata's `StatefulDataLoader`, so that a `State` can save and restore it exactly.
+
+    On its own, that loader draws a new seed when it resumes, which would shift the random numbers
+    that training gets. The wrapper also checks that the order of the samples has not changed.
+    """
 
     def __init__(self, name: str, loader: Any) -> None:
         self._name, self.loader = name, loader
@@ -59,7 +63,10 @@ class StatefulLoader:
             raise TypeError(f"{name} has in_order=False, so it cannot be resumed: leave that out")
 
     def on_join(self) -> None:
-        """Patches how the loader makes its iterators, and refuses one from before `join`."""
+        """Patches the `StatefulDataLoader` so that this wrapper creates its iterators.
+
+        Raises `UsageError` if the script still holds an iterator from before `laststep.join`.
+        """
         # One reference is the loader's, and one is the argument.
         if self.loader._iterator is not None and sys.getrefcount(self.loader._iterator) > 2:
             raise UsageError(
@@ -82,7 +89,11 @@ class StatefulLoader:
         return None if is_own or is_stream else order_checksum(self.loader, 0)
 
     def _new_iterator(self) -> Any:
-        """Makes the loader's next iterator, and reports a resumed epoch whose order has changed."""
+        """Creates the `StatefulDataLoader`'s next iterator, in place of its own `_get_iterator`.
+
+        After a resume, it leaves the global random number generators as they are, and reports a
+        difference if the sampler now orders the interrupted epoch in another way.
+        """
         make = functools.partial(type(self.loader)._get_iterator, self.loader)
         loaded, self._loaded, self._order = self._loaded, None, self._order_now()
         if not loaded or self.loader.next_iter_state is None:
@@ -109,7 +120,11 @@ class StatefulLoader:
         return next(filter(None, counts), rank_and_world_size()[1])
 
     def state_dict(self) -> dict[str, Any]:
-        """Returns the loader's state, without starting an iterator as the loader itself would."""
+        """Returns the `StatefulDataLoader`'s state, with the facts that a resume checks it against.
+
+        If the loader has no iterator yet, the result is the last loaded state or an empty dict,
+        because the loader's own `state_dict` would start an iterator.
+        """
         if self.loader._iterator is None:
             return self._loaded or {}
         epochs = [getattr(each, "epoch", None) for each in samplers_of(self.loader)]

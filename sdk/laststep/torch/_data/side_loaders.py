@@ -19,9 +19,9 @@ from laststep.torch._data import loader as _loader
 class SideLoaders:
     """Saves and restores the Loaders that are not in the State, such as one for validation.
 
-    `is_saved` says whether the State holds a Loader. Each of the others is identified by the line
-    of the script that built it. A resume restores their positions only when the training loop
-    begins, since an evaluation before the loop runs again.
+    `is_saved(loader)` returns whether a Loader is in the State. A resume recognizes the other
+    Loaders by the line of the script that built them. It restores them only when the training loop
+    begins, since an evaluation before that loop runs again and would move them on.
     """
 
     def __init__(self, is_saved: Callable[[object], bool]) -> None:
@@ -32,7 +32,11 @@ class SideLoaders:
         """The Loaders that outlive an evaluation, and are not built anew for each."""
 
     def describe(self) -> dict[str, Any]:
-        """Returns the position of each Loader that a resumed run will use again."""
+        """Returns the positions of the Loaders outside the State, for a checkpoint.
+
+        A Loader is left out if it was never read, or if the script builds it anew for each
+        evaluation.
+        """
         return {
             key: loader._side_state()
             for key, loader in self._loaders()
@@ -41,22 +45,29 @@ class SideLoaders:
         } | self._pending
 
     def load(self, saved: Mapping[str, Any], at_once: bool) -> None:
-        """Keeps the positions that `describe` returned, to restore when the training loop begins.
+        """Takes a checkpoint's positions of the Loaders outside the State, to restore them later.
 
-        With `at_once`, which is for a loop whose start cannot be seen, they are restored now.
+        `saved` is a result of `describe`, and is applied when the training loop begins. With
+        `at_once`, which is for scripts whose loop laststep cannot detect, it is applied now.
         """
         self._pending = dict(saved)
         if at_once:
             self.loop_starts()
 
     def loop_starts(self) -> None:
-        """Restores the Loaders that exist, and has the others restored when they are built."""
+        """Restores the positions of the Loaders outside the State, as the training loop begins.
+
+        A Loader that the script builds later gets its position when it is built.
+        """
         self._lasting.update(loader for _, loader in self._loaders())
         self._move()
         _loader.call_on_new_loader(self._move)
 
     def _move(self) -> None:
-        """Gives each loaded position to its Loader, if that Loader has been built."""
+        """Moves each existing Loader outside the State to its position from the checkpoint.
+
+        Each position is applied only once. One that no longer fits is reported as a difference.
+        """
         for key, loader in list(self._loaders()) if self._pending else ():
             if key not in self._pending:
                 continue

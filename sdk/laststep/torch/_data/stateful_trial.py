@@ -41,7 +41,7 @@ def why_unresumable(loader: Any) -> str | None:
 
 
 def samplers_of(loader: Any) -> list[Any]:
-    """Returns a loader's samplers, from its batch sampler inwards."""
+    """Returns a DataLoader's samplers, outermost first: any batch sampler, then what it wraps."""
     found: list[Any] = []
     sampler = loader._index_sampler
     while sampler is not None and not any(sampler is each for each in found):
@@ -51,7 +51,11 @@ def samplers_of(loader: Any) -> list[Any]:
 
 
 def order_checksum(loader: Any, seed: int) -> int:
-    """Returns a checksum of a loader's first indices under `seed`, and restores its samplers."""
+    """Returns a checksum of the first indices that a DataLoader's sampler would yield.
+
+    The global random number generators are seeded with `seed` for this trial, and the samplers are
+    put back as they were.
+    """
     with dataset_state.undone(samplers_of(loader)):
         return _read_indices(loader, seed)
 
@@ -63,7 +67,7 @@ def _read_indices(loader: Any, seed: int) -> int:
 
 
 def _has_unsaved_order(loader: Any) -> bool:
-    """Returns whether the sampler's order changes with each `iter()`, in an unsaved way."""
+    """Returns whether a DataLoader's sampler reshuffles at each `iter()` and saves no state."""
     with dataset_state.undone(samplers_of(loader)):
         with _random.seeded(0):
             # torchdata's RandomSampler keeps its state in its iterator.
@@ -85,7 +89,11 @@ class _CallInWorker(IterableDataset[Any]):
 
 
 def _in_a_worker(loader: Any, function: Callable[[], T]) -> T:
-    """Calls `function` where the loader reads its dataset, and leaves that dataset unchanged."""
+    """Returns the result of `function`, a trial read of `loader`'s dataset, and undoes its effects.
+
+    The function runs in a forked DataLoader worker if the loader uses workers, or if the dataset
+    holds open files or iterators. Otherwise it runs in this process.
+    """
     dataset = loader.dataset
     if not loader.num_workers and not dataset_state.open_iterators(dataset):
         with dataset_state.undone(dataset):

@@ -36,7 +36,10 @@ class UnsavedLoaders:
         self._drawn.update({loader: feed.drawn for loader, feed in _loader.live_loaders()})
 
     def check(self) -> None:
-        """Raises `UsageError` if a resume would not continue the data that the step has drawn."""
+        """Raises `UsageError` if the first step has trained on a data loader that is not saved.
+
+        It also has each saved Loader check that a resume could continue the script's loop over it.
+        """
         saved_datasets = [each.loader.dataset for each in other_loaders.adapted]
         for loader, feed in _loader.live_loaders():
             if self._is_saved(loader):
@@ -82,7 +85,11 @@ class UnsavedLoaders:
             return True
 
     def _is_restored(self, iterator: Any, owners: list[Any], saved_datasets: list[Any]) -> bool:
-        """Returns whether the State holds an iterator's loader, sampler or dataset."""
+        """Returns whether the State holds the loader, sampler or dataset of a DataLoader iterator.
+
+        `owners` are the DataLoaders that the iterator may belong to. A dataset in `saved_datasets`
+        does not count, since it is saved as part of another loader.
+        """
         # Accelerate's loaders are not of DataLoader's type, and hold the one that does the work.
         wrappers = [
             each

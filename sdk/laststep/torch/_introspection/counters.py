@@ -52,7 +52,10 @@ class _Counter:
 
 @dataclass(frozen=True)
 class HeapSearch:
-    """The iterators that wrap a Loader at one place in the script, as a heap search found them."""
+    """The iterators, such as `enumerate` and `zip`, that wrap a Loader in one loop of the script.
+
+    Finding them takes a slow search of all live objects, so the result is kept for later epochs.
+    """
 
     wrappers: frozenset[int]
     """The `id` of each `zip`, `enumerate` or similar iterator that wraps the Loader."""
@@ -65,7 +68,11 @@ class HeapSearch:
 
 
 class ScriptLoop:
-    """Tracks the script's loop over one `iter(loader)`, and counters on it such as `enumerate`."""
+    """Tracks the script's `for` loop over one `iter(loader)`, so that a resume can continue it.
+
+    It saves and restores the count of any `enumerate`, `islice` or `range` with which that loop
+    counts the batches.
+    """
 
     def __init__(self, known: dict[Any, HeapSearch]) -> None:
         self._to_restore: list[list[Any]] = []
@@ -85,29 +92,36 @@ class ScriptLoop:
         """Whether `itertools.cycle` wraps the Loader."""
 
     def expect(self, saved: Mapping[str, Any] | None) -> None:
-        """Keeps the counts that `describe` saved, for `inspect` to restore in the new loop."""
+        """Takes from a checkpoint the counts of the `enumerate`, `islice` or `range` in the loop.
+
+        `saved` is an earlier result of `describe`, or `None`. `inspect` writes the counts back once
+        it has found those iterators in the resumed script.
+        """
         self._to_restore = list(saved["counters"]) if saved else []
 
     def wants_inspection(self) -> bool:
-        """Returns whether the script's `for` statement should still be looked for at this batch.
+        """Returns whether to search the stack again for the script's `for` loop over the Loader.
 
-        The first batch may not be enough, since a prefetcher can draw before its loop starts.
+        One search at the first batch may not be enough, since a prefetcher can fetch batches before
+        that loop starts. Each call counts towards a limit on the number of searches.
         """
         self._inspections += 1
         return self.statement is None and self._inspections <= _MAX_INSPECTIONS
 
     @property
     def unrestored(self) -> list[str]:
-        """The kinds, such as `enumerate`, of the saved batch counters that were not restored."""
+        """The type name of each `enumerate`, `islice` or `range` that is not yet restored.
+
+        The script counts a Loader's batches with these, and the checkpoint holds their counts.
+        """
         return [kind for kind, *_ in self._to_restore]
 
     def inspect(self, iterator: Callable[[], Any], on_training_thread: bool) -> None:
-        """Finds the `for` loop that waits for a batch, and restores counters such as `enumerate`.
+        """Finds the script's `for` loop over the Loader, and restores any `enumerate` or the like.
 
-        It walks the stack outwards to the first `for` statement, and the heap from the Loader's
-        iterator out through each wrapper. Reference counts tell whether a variable also holds any
-        of those iterators. If none does, leaving the `for` statement ends the epoch. `iterator` is
-        a weak reference, so that it adds nothing to those counts.
+        It searches the stack for the `for` statement, and the heap for the iterators that wrap the
+        Loader's own, to which `iterator` is a weak reference. Their reference counts show whether a
+        variable holds one of them too. If none does, leaving the `for` statement ends the epoch.
         """
         # Another thread's loop only fills a queue.
         frames = script.stack() if on_training_thread else []
@@ -141,10 +155,11 @@ class ScriptLoop:
     def _chain(
         self, place: Any, iterator: Callable[[], Any], between: list[FrameType]
     ) -> tuple[list[Any], int, int]:
-        """Finds the iterators around the Loader's, as `wrapper_chain` does, and remembers them.
+        """Returns the result of `wrapper_chain`: the iterators that wrap the Loader's iterator.
 
-        The whole heap is searched only if the garbage collector's two young generations lack some
-        of what an earlier epoch found at this `place` in the script.
+        `place` identifies the code that asks for a batch, and what is found there is remembered.
+        Later epochs search only recently created objects, and the whole heap only if that finds
+        less.
         """
         if known := self._known.get(place):
             # Not a list display, which would list itself, and so keep all of these alive.
@@ -161,9 +176,12 @@ class ScriptLoop:
         return found
 
     def _adopt(self, wrapper: Any, chain: list[Any], direct: bool, outer: bool) -> _Counter | None:
-        """Tracks and restores the count of an `enumerate`, an `islice`, or a `range` in a `zip`.
+        """Starts to track the batch count that `wrapper` keeps, and restores any saved value of it.
 
-        A counter to which the script now gives another limit or a later start is left as it is.
+        `wrapper` is one of the iterators in `chain`, which wrap the Loader. Only an `enumerate`, an
+        `islice` or a `zip` with a `range` keeps a count. If the script now gives it another limit
+        or a later start, the saved value is not used. `direct` and `outer` are fields of the
+        result.
         """
         counter, slot = wrapper, None
         if type(wrapper) is zip:
@@ -192,10 +210,11 @@ class ScriptLoop:
         return self._counters[id(counter)]
 
     def describe(self, batches: int) -> dict[str, Any]:
-        """Returns what a resume must know of the loop, once the steps have used `batches` batches.
+        """Returns the state of the script's `for` loop over the Loader, for a checkpoint.
 
-        That is the `counters`, whether the loop `ends` before its next batch, and whether the
-        script is `in_its_loop` now.
+        `batches` is the number of the epoch's batches that were trained on. The result has the
+        counts of `enumerate` and the like (`counters`), whether the loop will stop before its next
+        batch (`ends`), and whether the script is inside the loop now (`in_its_loop`).
         """
         counters = list(self._counters.values())
         values = {each.identity: each.first + batches for each in counters if each.direct}
@@ -224,7 +243,11 @@ class ScriptLoop:
 
 
 def _outliving(chain: list[Any], known: HeapSearch) -> frozenset[int]:
-    """Returns the `id`s of the known iterators that wrap a generator which spans several epochs."""
+    """Returns the `id`s of the iterators around a Loader that last from one epoch to the next.
+
+    An example is an `enumerate` around a generator that loops over the Loader forever. `chain` has
+    the iterators around the Loader now, innermost first, and `known` has an earlier epoch's.
+    """
     is_old = [type(each) is GeneratorType and each in _found_generators for each in chain]
     outer = chain[is_old.index(True) :] if any(is_old) else []
     return known.wrappers.intersection(map(id, outer))
@@ -236,5 +259,5 @@ def _is_for_statement(frame: FrameType) -> bool:
 
 
 def _is_spent(counter: _Counter, value: int | None) -> bool:
-    """Returns whether an `islice` or a `range` with this count has reached its limit."""
+    """Returns whether an `islice` or `range` has no items left when its count is `value`."""
     return value is not None and value == (0 if counter.kind == "range" else counter.limit)

@@ -38,7 +38,11 @@ class Scope:
         return cls(frame.f_code.co_filename, {**frame.f_globals, **script.variables(frame)})
 
     def objects(self, expression: ast.expr) -> list[Any]:
-        """Returns the objects that an expression may name, taking `x[i]` or `x.data` for `x`."""
+        """Returns the live objects that an expression in the script's source may refer to.
+
+        `x[i]`, `x.data`, `x.parameters()` and `x.buffers()` all give `x`, since a change to any of
+        them changes `x`.
+        """
         if isinstance(expression, ast.Name):
             known = [self.values[expression.id]] if expression.id in self.values else []
             return self.bound.get(expression.id, known)
@@ -54,7 +58,10 @@ class Scope:
         return [found for each in owners for found in _attribute(each, expression.attr)]
 
     def bind(self, target: ast.expr, value: ast.expr) -> None:
-        """Records an assignment to `target`, or the iterable from which a `for` assigns to it."""
+        """Records that the names in `target` now refer to the objects of the expression `value`.
+
+        The two are the sides of `target = value`, or of `for target in value`.
+        """
         if isinstance(target, ast.Name):
             self.bound[target.id] = self.objects(value)
         elif isinstance(target, ast.Tuple):
@@ -98,7 +105,7 @@ def changed_by(node: ast.AST, scope: Scope) -> ast.expr | None:
 
 
 def _is_method(call: ast.Call, *names: str) -> bool:
-    """Returns whether `call` calls a method with one of these names."""
+    """Returns whether the syntax node `call` calls a method whose name is one of `names`."""
     return getattr(call.func, "attr", None) in names
 
 
@@ -119,7 +126,11 @@ def _attribute(owner: Any, name: str) -> list[Any]:
 
 
 def _enter(callee: Any, call: ast.Call, scope: Scope) -> tuple[list[ast.stmt], Scope] | None:
-    """Returns the body and the scope of a called function, if that function is the script's own."""
+    """Returns the statements of the function `callee`, with a `Scope` for its arguments and names.
+
+    `call` is the syntax node that calls it from `scope`. The result is `None` unless the function
+    is part of the training script and its source can be found.
+    """
     if type(callee) not in (FunctionType, MethodType):
         return None
     function = inspect.unwrap(getattr(callee, "__func__", callee))

@@ -13,10 +13,10 @@ from typing import Any
 
 
 def instances(kinds: tuple[type, ...], since: Iterable[Any] = ()) -> list[Any]:
-    """Returns the live instances of `kinds`, including all that are younger than any of `since`.
+    """Returns the live instances of the classes `kinds`, by searching the whole heap.
 
-    `gc.freeze()` hides the objects that exist when it is called. Those of the launcher's fork
-    server are of no interest, and stay hidden unless an object in `since` is frozen too.
+    Objects that `gc.freeze()` has hidden, as it does those of the fork server, are normally left
+    out. They are searched too if one of the objects in `since` is itself hidden.
     """
     objects = gc.get_objects()
     wanted = {id(each) for each in since if gc.is_tracked(each)}
@@ -30,7 +30,10 @@ def instances(kinds: tuple[type, ...], since: Iterable[Any] = ()) -> list[Any]:
 
 
 def is_a(value: Any, *names: str) -> bool:
-    """Returns whether a class of `value` has one of these names, without importing that class."""
+    """Returns whether the class of `value`, or one of its base classes, has a name in `names`.
+
+    Unlike `isinstance`, this needs no import of the library that defines the class.
+    """
     return any(kind.__name__ in names for kind in type(value).__mro__)
 
 

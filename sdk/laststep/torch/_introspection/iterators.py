@@ -26,11 +26,11 @@ _KINDS = WRAPPER_TYPES | {GeneratorType}
 def wrapper_chain(
     iterator: Any, between: list[FrameType], objects: Iterable[Any]
 ) -> tuple[list[Any], int, int]:
-    """Returns `iterator` and the iterators and generators that wrap it, from the inside out.
+    """Finds the iterators and generators that wrap `iterator`, as in `enumerate(islice(iterator))`.
 
-    They are looked for among `objects`, and `between` has the frames up to the script's loop. The
-    second result is the number of iterators with no Python code inside them. The third is the index
-    of the outermost generator, or 0.
+    It searches `objects`, and the stack frames `between` the iterator and the script's loop. It
+    returns three values: the chain from `iterator` outwards, the length of that chain before the
+    first wrapper that is written in Python, and the index of the outermost generator (or 0).
     """
     candidates = [each for each in objects if type(each) in _KINDS]
     wrappers = [each for each in candidates if type(each) in WRAPPER_TYPES]
@@ -60,9 +60,10 @@ def inputs_of(wrapper: Any) -> list[Any]:
 
 
 def read_counter(counter: Any) -> tuple[str, int, int | None] | None:
-    """Returns the kind, count and limit of an `enumerate`, `islice` or `range`, or else `None`.
+    """Returns the type name, count and limit of a running `enumerate`, `islice` or `range`.
 
-    The count of a `range` iterator is minus the number of items that it has left.
+    The count of a `range` iterator is negative: -3 means that three items are left. The result is
+    `None` for any other object, and if this Python's iterators cannot be read.
     """
     if type(counter) is RANGE_ITERATOR:
         pickled: Any = counter.__reduce__()
@@ -76,10 +77,11 @@ def read_counter(counter: Any) -> tuple[str, int, int | None] | None:
 
 
 def write_counter(wrapper: Any, counter: Any, slot: int | None, value: int) -> None:
-    """Sets the count of a running `enumerate`, `islice` or `range`, as `read_counter` gives it.
+    """Sets the count of `counter`, a running `enumerate`, `islice` or `range`, to `value`.
 
-    For a range inside a `zip`, `slot` is its index in the result if `zip` has already taken a
-    number from it.
+    `value` is a count as `read_counter` returns it. For a `range` inside the `zip` `wrapper`, that
+    `zip` may already have put a number into the tuple that it is building. `slot` is then the
+    number's index in the tuple, so that it is corrected too.
     """
     if type(counter) is not RANGE_ITERATOR:
         index = fields.ENUMERATE_INDEX if type(counter) is enumerate else fields.ISLICE_COUNT

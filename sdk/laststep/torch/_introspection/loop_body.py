@@ -30,10 +30,11 @@ _TORCH_DRAWS = (
 
 
 def require_advance_last(is_saved: Callable[[Any], bool], in_use: Collection[str]) -> None:
-    """Raises `UsageError` if the rest of the iteration after `job.advance()` changes saved state.
+    """Raises `UsageError` if the loop's body changes saved state after it calls `job.advance()`.
 
-    That state is an item, or one of the global generators named `in_use`, from which the steps
-    draw. Code under an `if` counts too, since a checkpoint may fall on a step in which it runs.
+    A resume would skip that code. Saved state is any object for which `is_saved` returns true, and
+    the global random number generators named in `in_use`. Code under an `if` counts too, since a
+    checkpoint may fall on a step in which it runs.
     """
     for frame, statements in _rest_of_iteration():
         for node, scope in walk(statements, Scope.of(frame)):
@@ -52,11 +53,10 @@ def require_advance_last(is_saved: Callable[[Any], bool], in_use: Collection[str
 
 
 def skipped_by_a_resume() -> str | None:
-    """Returns the line after `job.advance()` that a resume from this step would wrongly skip.
+    """Describes a line that is about to run after `job.advance()`, and that a resume would miss.
 
-    Such a line draws random numbers, or calls `job.stop()` or `job.save()` with arguments. It
-    usually runs in few steps, and matters only to a resume from one of those. The result is `None`
-    if there is no such line.
+    Only a line that draws random numbers, calls `job.stop()`, or calls `job.save()` with arguments
+    counts. The result is text for a message, or `None` if this step has no such line.
     """
     for frame, statements in _rest_of_iteration():
         for node, scope in walk(script.certain_to_run(statements, frame), Scope.of(frame)):
@@ -66,7 +66,10 @@ def skipped_by_a_resume() -> str | None:
 
 
 def require_same_optimizers(is_saved: Callable[[Any], bool]) -> None:
-    """Raises `UsageError` if the loop puts a new optimizer or scheduler in place of a saved one."""
+    """Raises `UsageError` if the training loop's source replaces a saved optimizer or scheduler.
+
+    `is_saved` returns whether the State holds an object. A resume would go back to the old one.
+    """
     for frame in _script_frames():
         for node, scope in walk(script.loop_after_join(frame), Scope.of(frame)):
             if not isinstance(node, ast.Assign):
@@ -82,7 +85,11 @@ def require_same_optimizers(is_saved: Callable[[Any], bool]) -> None:
 
 
 def _assigned_objects(target: ast.expr, scope: Scope) -> list[Any]:
-    """Returns what an assignment's target holds now, unless the loop has given it that value."""
+    """Returns the live objects that an assignment to the expression `target` would replace.
+
+    The list is empty for an element such as `x[i]`, and for a name that the code being analyzed has
+    already assigned to.
+    """
     is_alias = isinstance(target, ast.Name) and target.id in scope.bound
     return [] if is_alias or isinstance(target, ast.Subscript) else scope.objects(target)
 
@@ -95,7 +102,11 @@ def _builds_optimizer_or_scheduler(value: ast.expr, scope: Scope) -> bool:
 
 
 def _rest_of_iteration() -> Iterator[tuple[FrameType, list[ast.stmt]]]:
-    """Yields the statements after `job.advance()` in each calling function, up to the loop."""
+    """Yields the statements that the training loop's body still runs after `job.advance()`.
+
+    They come as one list for each stack frame, from the caller of `advance()` out to the function
+    that has the loop. Nothing is yielded for a script that uses `job.steps()`.
+    """
     found = []
     for frame in () if current_job.counts_its_own_steps() else _script_frames():
         statements, has_loop = script.rest_of_pass(frame)
@@ -135,7 +146,10 @@ def _generators_drawn_by(node: ast.AST, scope: Scope) -> set[str]:
 
 
 def _iterated_by(node: ast.AST) -> list[ast.expr]:
-    """Returns the expressions that a loop or a call iterates over, as `x` in `enumerate(x)`."""
+    """Returns the expressions that a loop, or a call of `iter` or `list`, may iterate over.
+
+    For `for pair in enumerate(x)`, those are `enumerate(x)` and `x`.
+    """
     if isinstance(node, ast.For | ast.comprehension):
         sources = [node.iter]
     elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("iter", "list"):
@@ -149,7 +163,10 @@ def _iterated_by(node: ast.AST) -> list[ast.expr]:
 
 
 def _generators_of(callee: Any, call: ast.Call) -> tuple[str, ...]:
-    """Returns the names of the global generators from which a call of `callee` may draw."""
+    """Returns which global random number generators, such as "numpy", a function call may use.
+
+    `callee` is the function, and `call` is the syntax node that calls it.
+    """
     owner = getattr(callee, "__self__", None)
     if getattr(callee, "__name__", None) in ("getstate", "get_state"):
         return ()

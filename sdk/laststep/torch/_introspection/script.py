@@ -38,7 +38,11 @@ def stack() -> list[FrameType]:
 
 
 def site(frames: list[FrameType]) -> int:
-    """Returns a checksum that identifies the frames' current lines, even if other lines change."""
+    """Returns a number that identifies a place in the script, given its stack frames.
+
+    It is a checksum of the function names and the text of the current lines, and not of their line
+    numbers. So a resume still recognizes the place after an edit elsewhere in the script.
+    """
     parts = []
     for frame in frames:
         lines, at = linecache.getlines(frame.f_code.co_filename), frame.f_lineno or 0
@@ -61,7 +65,10 @@ def asks_for_item(frame: FrameType) -> bool:
 
 
 def is_looping() -> bool:
-    """Returns whether laststep's caller is a generator, or a `for` statement that wants an item."""
+    """Returns whether the code that is asking for a batch is a `for` statement or a generator.
+
+    The alternative is a single call such as `next(iterator)`.
+    """
     return any(is_generator(frame) or asks_for_item(frame) for frame in stack()[:1])
 
 
@@ -107,7 +114,11 @@ class ForStatement:
         return None
 
     def is_about_to_break(self) -> bool:
-        """Returns whether an `if ...: break` later in this iteration has a condition that holds."""
+        """Returns whether the script is certain to leave this `for` loop in the current iteration.
+
+        It looks ahead in the source for a `break` or `return`, either unconditional or under an
+        `if` whose condition is already true.
+        """
         frame, path = self.running_in(), _path(self.code, self.line)
         if frame is None or not path:
             return False
@@ -122,7 +133,7 @@ class ForStatement:
         return False
 
     def may_be_followed_by_code(self) -> bool:
-        """Returns whether the script may run code between two runs of this `for` loop.
+        """Returns whether the script may run other code after this `for` loop, before repeating it.
 
         An example is a validation that follows the loop over the batches in each epoch.
         """
@@ -135,7 +146,11 @@ class ForStatement:
 
 
 def needs_a_batch(frame: FrameType) -> bool:
-    """Returns whether the code that is drawing a first batch in `frame` fails if there is none."""
+    """Returns whether the prefetcher that runs in `frame` would fail on a Loader with no batches.
+
+    Judging by its source, it would if it calls `next()` with no default and outside a `try`, or if
+    it yields a last batch after its `for` loop.
+    """
     path = _path_of(frame)
     if not path or any(isinstance(each, ast.Try) for each in path):
         return False
@@ -147,10 +162,10 @@ def needs_a_batch(frame: FrameType) -> bool:
 
 
 def rest_of_pass(frame: FrameType) -> tuple[list[ast.stmt], bool]:
-    """Returns the statements that follow the frame's current one in the same loop iteration.
+    """Returns the statements that `frame` has yet to run in this iteration of its loop, and a flag.
 
-    Outside any loop, they run to the function's end. The second result says whether the iteration
-    ends with them, and not in a calling function.
+    If the current line is in no loop, the statements go to the end of the function. The flag is
+    then false, which means that the iteration goes on in a calling function.
     """
     path = _path_of(frame)
     if not path or isinstance(path[-1], ast.For | ast.While):
@@ -166,7 +181,11 @@ def rest_of_pass(frame: FrameType) -> tuple[list[ast.stmt], bool]:
 
 
 def certain_to_run(statements: list[ast.stmt], frame: FrameType) -> list[ast.stmt]:
-    """Returns the statements that are under no `if`, or under an `if` whose condition holds now."""
+    """Returns those of `statements` that are sure to run, judging by the variables in `frame`.
+
+    The body of an `if` is included only if its condition is already true. The list ends at the
+    first `break`, `continue` or `return`.
+    """
     found: list[ast.stmt] = []
     for each in statements:
         if not isinstance(each, ast.If):
@@ -179,7 +198,11 @@ def certain_to_run(statements: list[ast.stmt], frame: FrameType) -> list[ast.stm
 
 
 def loop_after_join(frame: FrameType) -> list[ast.stmt]:
-    """Returns the body of the outermost loop around the frame's line that does not call `join`."""
+    """Returns the body of the outermost loop that `frame` is in, or an empty list if there is none.
+
+    A loop that contains the call of `laststep.join` is passed over, since it is not a training
+    loop.
+    """
     for each in _path_of(frame):
         if isinstance(each, ast.For | ast.While) and not any(map(_joins, ast.walk(each))):
             return each.body
@@ -202,7 +225,10 @@ def _path_of(frame: FrameType) -> list[ast.stmt]:
 
 @functools.lru_cache(maxsize=256)
 def _path(code: CodeType, line: int) -> list[ast.stmt]:
-    """Returns the statements around `line`, from its function or the top level inwards."""
+    """Returns the nested statements that contain line number `line` in the source file of `code`.
+
+    The outermost comes first. It is the enclosing function's `def`, or a top-level statement.
+    """
     path: list[ast.stmt] = []
     for node in ast.walk(parse(source_of(code))):
         if isinstance(node, ast.stmt) and node.lineno <= line <= (node.end_lineno or 0):
@@ -211,7 +237,11 @@ def _path(code: CodeType, line: int) -> list[ast.stmt]:
 
 
 def _rest_of_iteration(path: list[ast.stmt]) -> Iterator[ast.stmt]:
-    """Yields the statements that follow `path[-1]` in the body of the loop `path[0]`."""
+    """Yields the statements that come after a given statement in the same iteration of a loop.
+
+    `path` lists nested statements, from the loop in to the given statement. Nothing is yielded if
+    there is a second loop among them.
+    """
     if not any(isinstance(each, ast.For | ast.While) for each in path[1:]):
         for parent, child in reversed(list(itertools.pairwise(path))):
             yield from _statements_after(parent, child)
@@ -239,9 +269,10 @@ def _is_call(node: ast.AST, name: str) -> bool:
 
 
 def _holds(condition: ast.expr, frame: FrameType, assigned: set[str]) -> bool:
-    """Returns whether a condition is true now, and is certain to be so when it is reached.
+    """Returns whether the `condition` of an `if` that `frame` has yet to reach is sure to be true.
 
-    Only a condition that calls nothing but `len`, and reads no name in `assigned`, is evaluated.
+    `assigned` has the variables that are set before the `if` is reached. A condition that reads one
+    of them, or calls anything but `len`, is not evaluated and counts as false.
     """
     for node in ast.walk(condition):
         if isinstance(node, ast.expr) and not isinstance(node, _VALUES + _OPERATIONS):

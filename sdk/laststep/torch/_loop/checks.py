@@ -43,10 +43,10 @@ _NEEDS_A_BATCH = (
 
 
 class LoopChecks:
-    """Collects evidence on how a script uses one Loader, and judges it when the first step ends.
+    """Checks that a resume could continue the script's loop over one Loader.
 
-    A pattern that is certain to break a resume raises `UsageError`. One that shows only after a
-    resume is reported as a difference.
+    Most checks run when the first training step ends. A loop that is certain to break a resume
+    raises `UsageError`, and a fault that shows only after a resume is reported as a difference.
     """
 
     def __init__(self, epoch_start: EpochStart) -> None:
@@ -63,12 +63,20 @@ class LoopChecks:
         self._started_before_join: Pass | None = None
 
     def restart(self, saved: Mapping[str, Any]) -> None:
-        """Resets the checks for a newly loaded position, and takes its saved epoch length."""
+        """Resets the checks of the script's loop when the Loader is given a new position.
+
+        `saved` is the checkpoint's record of that loop, from which the last epoch's length is
+        taken.
+        """
         self._uses_cycle = False
         self.last_epoch_length = list(saved.get("lengths", ()))
 
     def on_join(self, latest: Pass | None, thread_is_drawing: bool) -> None:
-        """Notes an iterator that drew batches before `join`, and raises if a thread still does."""
+        """Raises `UsageError` if a thread is still prefetching from an `iter()` made before `join`.
+
+        `latest` is the record of the last `iter(loader)`. If it has been read from, it is
+        remembered, so that any later use of that iterator gets a fitting error message.
+        """
         if latest and latest.started and thread_is_drawing:
             raise UsageError(_DRAWN_BEFORE_JOIN)
         self._started_before_join = latest if latest and latest.started else None
@@ -89,7 +97,10 @@ class LoopChecks:
             raise UsageError(_CYCLE)
 
     def inspect_first_draw(self) -> None:
-        """Notes whether the caller is a prefetcher that would fail if the Loader gave no batch."""
+        """Notes whether the code that asks for the first batch would fail if there were none.
+
+        Some prefetchers do, and a resume from an epoch's last step begins with an empty iterator.
+        """
         frames = script.stack()[:2]
         # In a __next__, the StopIteration of an empty pass ends the loop as it should.
         is_starting = any(each.f_code.co_name in ("__init__", "__iter__") for each in frames)
@@ -98,9 +109,10 @@ class LoopChecks:
         self._is_inside_generator = script.is_generator(frames[-1]) and len(frames) > 1
 
     def check_first_step(self, pass_: Pass | None, relay: ThreadRelay[Any]) -> None:
-        """Raises `UsageError` if a resume could not continue what the first step has done.
+        """Raises `UsageError` if the script uses the Loader in a way that a resume cannot continue.
 
-        `pass_` records the `iter(loader)` that gave that step its batches, if there is any.
+        An example is `itertools.cycle(loader)`. This runs after the attempt's first step, and
+        `pass_` is the record of the `iter(loader)` that gave that step its batches, if any did.
         """
         if self._uses_cycle:
             raise UsageError(_CYCLE)
@@ -128,11 +140,11 @@ class LoopChecks:
             )
 
     def compare_epoch_lengths(self, ended: Pass, resumed_at: int) -> None:
-        """Reports a resumed epoch whose length shows that an unsaved variable caps the epochs.
+        """Reports a difference if a resumed epoch has run for more batches than the others do.
 
-        Such a variable counts from zero again after a resume. The resumed epoch is then longer
-        than its neighbour, which the script has ended early. `resumed_at` is the batch at which
-        `ended` was resumed, or 0.
+        That happens when the script limits its epochs with a counter of its own, which is not saved
+        and starts from zero after a resume. `ended` is the epoch that has just ended, and
+        `resumed_at` is the batch at which it was resumed, or 0.
         """
         now, last = [resumed_at, ended.last.batches, ended.end != "ran out"], self.last_epoch_length
         pairs = [(now, last), (last, now)] if last else []
@@ -145,7 +157,7 @@ class LoopChecks:
         self.last_epoch_length = now
 
     def report_changed_prefetch_depth(self) -> None:
-        """Reports that this attempt prefetches another number of batches than the last did."""
+        """Reports a difference, because the script's prefetch depth has changed since the save."""
         _note_difference(
             "the script prefetches another number of batches than before the checkpoint, so some "
             "may be skipped or repeated. Keep the prefetch depth the same"

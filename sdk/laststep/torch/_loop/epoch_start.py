@@ -22,10 +22,10 @@ from laststep.torch._loop.resets import RestoredValues
 
 @runtime_checkable
 class HasItemValues(Protocol):
-    """A job's state that can list its items, as `State` does."""
+    """Describes the part of `State`'s interface that lists its items, such as the model."""
 
     def item_values(self) -> dict[str, Any]:
-        """Returns, by name, the items whose values the script's loop may change."""
+        """Returns the State's items by name, such as the model or a dict of running totals."""
 
 
 class EpochStart:
@@ -43,7 +43,11 @@ class EpochStart:
         self._restored: RestoredValues | None = None
 
     def after_join(self) -> None:
-        """Records the state from which the script starts, once `join` has loaded the checkpoint."""
+        """Records the schedulers, random states and restored items right after `laststep.join`.
+
+        `first_batch` later compares them, to see what the script has changed before its first
+        batch.
+        """
         found = heap.instances((torch.optim.lr_scheduler.LRScheduler,))
         self._schedulers = [(weakref.ref(each), getattr(each, "last_epoch", 0)) for each in found]
         self._generators = _random.capture()
@@ -51,9 +55,10 @@ class EpochStart:
             self._restored = RestoredValues(state.item_values())
 
     def loop_starts(self) -> None:
-        """Records the random number generators again when the training loop starts.
+        """Records the global random states anew when the training loop starts.
 
-        The State itself allows for what the script has drawn before that loop.
+        Random numbers that the script has drawn before the loop are thereby ignored here, because
+        the State deals with those itself.
         """
         if self._generators is not None:
             self._generators = _random.capture()
@@ -61,7 +66,9 @@ class EpochStart:
     def first_batch(self, in_mid_epoch: bool) -> None:
         """Undoes or reports what the script has changed between `join` and its first batch.
 
-        That matters only `in_mid_epoch`, where the same code had already run before the checkpoint.
+        It does so only if `in_mid_epoch`, which means that this is a resume in the middle of an
+        epoch. The code at the top of the epoch, such as `total_loss = 0`, has then run a second
+        time.
         """
         for reference, count in self._schedulers:
             if (scheduler := reference()) and getattr(scheduler, "last_epoch", 0) != count:
@@ -94,7 +101,10 @@ class EpochStart:
             )
 
     def check(self) -> None:
-        """Raises `UsageError` if a resume within an epoch would step a scheduler twice."""
+        """Raises `UsageError` if the script steps a learning-rate scheduler before its first batch.
+
+        A resume in the middle of an epoch would run that line again, and so step it once too often.
+        """
         if self._stepped:
             raise UsageError(
                 f"the script steps its {self._stepped} before the loop over the Loader, so a "

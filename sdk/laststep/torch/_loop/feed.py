@@ -79,9 +79,10 @@ class Feed:
         self.restart(Position(0, source.first), {})
 
     def restart(self, origin: Position, saved: Mapping[str, Any]) -> None:
-        """Forgets all earlier iterators, and makes the next `iter(loader)` start at `origin`.
+        """Forgets all of the Loader's iterators, and makes the next `iter()` start at `origin`.
 
-        `saved` is what `describe` returned about the script's loop at that position.
+        `saved` is the checkpoint's record of the script's loop, which is the second result of
+        `describe`. It is empty if there is none.
         """
         self._saved = dict(saved)
         self._passes = Passes(origin, self._next_epoch)
@@ -95,7 +96,11 @@ class Feed:
         self._checks.restart(saved)
 
     def on_join(self) -> None:
-        """Starts to follow the steps, and forgets the `iter()` calls that every start repeats."""
+        """Starts to track which batches the training steps use, when `laststep.join` is called.
+
+        Any `iter(loader)` from before `join` is forgotten, since that code runs again in every
+        attempt. Prefetching threads are held back until the checkpoint is loaded.
+        """
         latest = self._passes.current
         self._checks.on_join(latest, self._other_thread and latest is not self._seen_to_end)
         self.restart(self._passes.origin, self._saved)
@@ -105,7 +110,11 @@ class Feed:
         current_job.after_join(self._after_join)
 
     def _after_join(self) -> None:
-        """Checks the dataset after the checkpoint's load, and releases prefetching threads."""
+        """Checks that the dataset is usable, once `laststep.join` has loaded any checkpoint.
+
+        It also records the state that the script starts from, and unblocks the prefetching threads
+        that have been waiting for the load.
+        """
         try:
             self._source.after_join()
             self._epoch_start.after_join()
@@ -113,7 +122,10 @@ class Feed:
             self._loaded.set()
 
     def loop_starts(self) -> None:
-        """Notes that the training loop begins, after the code that runs again at every start."""
+        """Notes that the script has finished its set-up code and is entering its training loop.
+
+        An evaluation that has read the Loader during the set-up then does not count as an epoch.
+        """
         self._in_loop = True
         if self.joined:
             self._passes.forget_evaluation()
@@ -124,11 +136,17 @@ class Feed:
         return current_job.step(), self._in_loop
 
     def _next_epoch(self, last: Position, ran_out: bool = False) -> Position:
-        """Returns the start of the epoch after the epoch that has ended at `last`."""
+        """Returns the position at the start of the next epoch, given the `last` one of this epoch.
+
+        `ran_out` says whether this epoch was read to its end, as opposed to being left early.
+        """
         return Position(last.epoch + 1, self._source.next_epoch(last.epoch, last.cursor, ran_out))
 
     def iterate(self, finish: Callable[[Any, Position], Any]) -> Generator[Any, None, None]:
-        """Returns the iterator for a new `iter(loader)`, whose batches each go through `finish`."""
+        """Returns the generator that the script gets from `iter(loader)`.
+
+        `finish` is called with each loaded batch and its position, and returns what is yielded.
+        """
         frames = [f for f in script.stack() if (id(f), f.f_lasti) not in self._around_join]
         site = script.site(frames)
         with self._lock:
@@ -142,10 +160,10 @@ class Feed:
         return iterator
 
     def _begin(self, site: int, script_loop: ScriptLoop, must_give: bool = False) -> Pass:
-        """Returns the record of a new `iter(loader)`, which takes over the Loader's position.
+        """Registers a new `iter(loader)` as the Loader's current iterator, and returns its record.
 
-        `site` identifies the call in the script. With `must_give`, the new iterator has to yield a
-        batch, so it starts the next epoch if the current epoch has none left.
+        `site` identifies the line of the script that made the call. With `must_give`, the iterator
+        may not be empty, so it starts the next epoch if the current epoch has no batch left.
         """
         step, old = current_job.step(), self._passes.current
         if old and self._relay.threaded and old is self._received is not self._seen_to_end:
@@ -168,10 +186,10 @@ class Feed:
         return pass_
 
     def _repeat_peek(self, finish: Callable[[Any, Position], Any]) -> Generator[Any, None, None]:
-        """Yields epoch 0 from its start, and leaves the Loader's position alone.
+        """Yields the batches of epoch 0 from its start, without changing the Loader's position.
 
-        It is for a call such as `next(iter(loader))` before the training loop, which has to get the
-        same batches after a resume as at the run's first start.
+        This serves a look at the data before training, such as `next(iter(loader))`, which has to
+        get the same batches after a resume as it did at the run's first start.
         """
         start = Position(0, self._source.first)
         for batch, cursor in self._source.read(0, start.cursor, ReadMode(aside=True)):
@@ -180,14 +198,14 @@ class Feed:
     def _run(
         self, passes: Passes, pass_: Pass, finish: Callable[[Any, Position], Any]
     ) -> Generator[Any, None, None]:
-        """Yields the batches of one `iter(loader)`, as the generator that the script holds.
+        """Yields the batches of one `iter(loader)`, and reports each to the training thread.
 
-        Its body runs only at the first request for a batch, which may be long after `iter()`, so it
-        first checks where it has to start by now. If it continues a resumed epoch, counters around
-        it such as `enumerate` are restored. It yields nothing if the saved loop was about to end.
-        If it turns out to be an evaluation, it reads the next epoch and leaves the saved position
-        alone. Each batch, and the end of the iteration, is reported to `_receive` in the training
-        thread.
+        This is the generator that the script holds, and `pass_` is its record in `passes`. Its
+        starting position is settled only at the first `next()`, which may come long after `iter()`.
+
+        After a resume, it restores the count of any `enumerate` or the like around it, and yields
+        nothing if the interrupted loop was about to end. If the script evaluates first, that
+        evaluation reads the next epoch, and the rest of the interrupted epoch is kept for training.
         """
         if not self._relay.on_training_thread:
             self._loaded.wait()
@@ -242,9 +260,11 @@ class Feed:
         self._finish(passes, pass_, self._next_epoch(pass_.last, ran_out=True))
 
     def _choose_read_mode(self, pass_: Pass, continues: bool) -> ReadMode:
-        """Decides how to read the dataset for an iterator, and notes whether a loop draws from it.
+        """Returns the `ReadMode` for one `iter(loader)`: who is reading it, and whether to train.
 
-        `continues` says whether the iterator yields the rest of a resumed epoch.
+        `continues` says whether the iterator yields the rest of a resumed epoch. This also notes in
+        the iterator's record, `pass_`, whether a loop reads it, as opposed to single `next()`
+        calls.
         """
         threaded = not self._relay.on_training_thread
         is_a_loop = bool(threaded or pass_.loop.statement or script.is_looping())
@@ -257,10 +277,10 @@ class Feed:
         )
 
     def _may_continue(self, passes: Passes, pass_: Pass) -> bool:
-        """Returns whether one of the Loader's iterators may yield another batch.
+        """Returns whether the iterator that `pass_` records may yield another batch.
 
-        The answer is no for the prefetching thread of an epoch that the script has left. Any other
-        iterator that a later `iter()` or a load has replaced raises `UsageError`.
+        Only the Loader's current iterator may. One that a later `iter()` or a loaded checkpoint has
+        replaced raises `UsageError`, except that a leftover prefetching thread just gets `False`.
         """
         on_training_thread = self._relay.on_training_thread
         if on_training_thread:
@@ -278,7 +298,10 @@ class Feed:
         return True
 
     def _inspect(self, pass_: Pass) -> None:
-        """Examines the code that is waiting for a batch, until the script's loop has been found."""
+        """Looks on the stack for the script's `for` loop over an iterator, unless it is known.
+
+        On the way it restores any `enumerate` or the like, and refuses `itertools.cycle`.
+        """
         if not self.joined or not pass_.loop.wants_inspection():
             return
         on_training_thread = self._relay.on_training_thread
@@ -288,16 +311,21 @@ class Feed:
             self._checks.inspect_first_draw()
 
     def _finish(self, passes: Passes, pass_: Pass, after: Position | None) -> None:
-        """Records that an iterator has ended, and tells the training thread.
+        """Records that the iterator `pass_` has ended, and tells the training thread.
 
-        `after` is the next epoch's start if the iterator ran out, and `None` if it was left early.
+        `after` is the position at which the next epoch starts if the iterator was read to its end.
+        It is `None` if the script has left the iterator early.
         """
         passes.finish(pass_, after)
         if passes is self._passes and pass_.after:
             self._relay.send([_Event(pass_, pass_.after, is_end=True)])
 
     def _receive(self, events: list[_Event]) -> None:
-        """Counts the batches and the ends of epochs that have just reached the training thread."""
+        """Records that batches, or the end of an epoch, have reached the training thread.
+
+        With a prefetching thread, that is later than when the Loader yielded them. The position for
+        a checkpoint is worked out from these records.
+        """
         step = current_job.step() or 0
         for event in events:
             pass_ = event.pass_
@@ -324,12 +352,19 @@ class Feed:
             self._checks.report_changed_prefetch_depth()
 
     def is_open(self) -> bool:
-        """Returns whether the latest iterator was made with gradients on, and is partly read."""
+        """Returns whether the script seems to be in the middle of a training epoch of this Loader.
+
+        That is so if its latest iterator was made outside `no_grad`, was started and has not ended.
+        """
         pass_ = self._passes.current
         return pass_ is not None and pass_.started and pass_.trains and not pass_.end
 
     def check_first_step(self) -> None:
-        """Raises `UsageError` if a resume could not continue what the first step has done."""
+        """Raises `UsageError` if the script uses the Loader in a way that a resume cannot continue.
+
+        It is called after the attempt's first step, and also estimates how many batches the script
+        prefetches.
+        """
         pass_ = self._passes.feeding(current_job.step())
         if self.joined:
             self._checks.check_first_step(pass_, self._relay)
@@ -346,12 +381,16 @@ class Feed:
         return self._position(saving=False)[0]
 
     def end_epoch(self) -> None:
-        """Goes to the start of the next epoch, unless no batch of this epoch has been used."""
+        """Moves the Loader on to its next epoch, unless it is at the start of an epoch."""
         if (position := self.used()).batches:
             self.restart(self._next_epoch(position), {})
 
     def next_start(self) -> Position:
-        """Returns the position of the next batch of a Loader that feeds no training step."""
+        """Returns the position at which a Loader outside the State will go on reading.
+
+        Such a Loader, as for validation, is not trained on, so every batch that it has yielded
+        counts as used.
+        """
         pass_ = self._passes.current
         if pass_ is None or not pass_.started:
             return pass_.start if pass_ else self._passes.origin
@@ -362,12 +401,12 @@ class Feed:
         return pass_.last if goes_on else self._next_epoch(pass_.last)
 
     def _position(self, saving: bool) -> tuple[Position, Pass | None]:
-        """Returns the position after the used batches, and their `iter()` if it is still open.
+        """Returns the position after the last batch that was trained on, with its `Pass`.
 
-        Without a prefetcher, that is the position after the last batch drawn for the steps. With a
-        prefetcher, it lies as many batches earlier as are held back. It moves to the next epoch
-        once the script has left its loop over the batches. `saving` says that the position is for a
-        checkpoint, which in a few cases must already be in the next epoch.
+        The `Pass` is the record of the `iter(loader)` that is being read. Batches that a prefetcher
+        still holds do not count. Once the script has left its loop over the batches, the result is
+        the start of the next epoch and `None`. `saving` says that the position is for a checkpoint,
+        which in a few more cases has to be in the next epoch.
         """
         step = current_job.step()
         with self._lock:
@@ -395,7 +434,11 @@ class Feed:
         return (after, None) if after else (used, pass_)
 
     def describe(self) -> tuple[Position, dict[str, Any]]:
-        """Returns the position for a checkpoint, and what a resume must know of the loop."""
+        """Returns the Loader's position for a checkpoint, and a record of the script's loop.
+
+        The record holds facts such as the count of an `enumerate` and the number of prefetched
+        batches. A resume gives both results to `restart`.
+        """
         position, pass_ = self._position(saving=True)
         if not self.joined:
             return position, {}
@@ -422,7 +465,11 @@ class Feed:
 
 
 def _is_an_evaluation(pass_: Pass, saved: Mapping[str, Any]) -> bool:
-    """Returns whether a resume's first `iter(loader)` is an evaluation, not the saved epoch."""
+    """Returns whether an `iter(loader)` after a resume is an evaluation that precedes training.
+
+    Such an iterator must not get the rest of the interrupted epoch. `pass_` is its record, and
+    `saved` is the checkpoint's record of the loop that was interrupted.
+    """
     if saved.get("site", pass_.site) == pass_.site:
         return False
     # An edit changes the site too, so the pass must also be of another kind.

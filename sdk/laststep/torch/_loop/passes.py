@@ -61,12 +61,19 @@ class Pass:
     """The job's step count when `iter()` was called, and whether its loop had begun."""
 
     def interrupts(self, other: Pass | None) -> bool:
-        """Returns whether `other` is an unfinished epoch that another line of the script began."""
+        """Returns whether this `iter(loader)` was made in the middle of the training epoch `other`.
+
+        That is so if `other` has been trained on, has not ended, and comes from another line of the
+        script.
+        """
         return bool(other and other.fed_a_step and not other.end and other.site != self.site)
 
 
 class Passes:
-    """Tracks one Loader's `iter()` calls, and tells epochs from looks that no step trains on."""
+    """Tracks one Loader's `iter()` calls, and decides which of them are training epochs.
+
+    Any other call, such as `next(iter(loader))` to look at a batch, leaves the position as it was.
+    """
 
     def __init__(self, origin: Position, next_epoch: Callable[[Position], Position]) -> None:
         self.origin = origin
@@ -78,11 +85,11 @@ class Passes:
         """Whether a training step in this process has used a batch of the Loader."""
 
     def begin(self, site: int, step: int | None, trains: bool, used_up: bool) -> Pass:
-        """Returns the record of a new `iter(loader)`, which takes over the Loader's position.
+        """Registers a new `iter(loader)` as the current iterator, and returns its record.
 
-        If the last iterator was never started, or came from another place in the script and no step
-        used it, the new iterator starts where that one did. Otherwise it starts the next epoch.
-        `used_up` says that the last iterator counts as an epoch, whether or not a step has used it.
+        It starts the next epoch, unless the previous iterator was never read or was only a look at
+        the data from another line. It then starts where that one did. `used_up` forces the next
+        epoch. `site` identifies the calling line, and `trains` says whether gradients are enabled.
         """
         self.resolve(step)
         old = self.current
@@ -111,21 +118,29 @@ class Passes:
         return self.current
 
     def set_aside(self, pass_: Pass) -> None:
-        """Makes an evaluation's iterator read the next epoch, and not the resumed epoch's rest."""
+        """Marks `pass_` as an evaluation that runs right after a resume, and moves it an epoch on.
+
+        The rest of the interrupted epoch is thereby kept for the training loop.
+        """
         pass_.start = pass_.last = self._next_epoch(pass_.start)
         pass_.is_aside, pass_.trains = True, False
 
     def forget_evaluation(self) -> None:
-        """Forgets a finished `no_grad` iteration before the first step, so it uses up no epoch."""
+        """Forgets the latest `iter(loader)` if it was an evaluation that ended before any training.
+
+        An evaluation is an iterator that was made under `no_grad`. Forgetting it keeps it from
+        counting as an epoch.
+        """
         now = self.current
         if now and now.end and not now.trains and not self.any_step:
             self.peek_sites.add(now.site)
             self.current = None
 
     def may_continue(self, pass_: Pass, step: int | None) -> bool:
-        """Returns whether an iterator has the Loader's position, and so may yield a batch.
+        """Returns whether `pass_` is the Loader's current iterator, and so may yield a batch.
 
-        It gets the position back from a later `iter()`, elsewhere in the script, that no step used.
+        If only a look at the data from another line has replaced it, it becomes current again.
+        `step` is the job's step count, which is recorded with the request.
         """
         self.resolve(step)
         now = self.current
@@ -147,7 +162,11 @@ class Passes:
         pass_.end, pass_.after = "ran out" if after else "dropped", after_pass
 
     def resolve(self, step: int | None) -> None:
-        """Decides whether the steps use the latest iterator, once a step has ended during it."""
+        """Marks the current `iter(loader)` as a training epoch if a step has ended since it began.
+
+        `step` is the job's step count. If that step had its batch from an earlier, unfinished
+        iterator, the current one was only a look at the data, and the earlier one is current again.
+        """
         now = self.current
         if now is None or now.fed_a_step or step is None or now.first_step in (None, step):
             return
@@ -161,13 +180,20 @@ class Passes:
         self.peek_sites.discard(now.site)
 
     def feeding(self, step: int | None) -> Pass | None:
-        """Returns the latest `iter(loader)` that has started and that the steps may be using."""
+        """Returns the record of the `iter(loader)` that supplies the training steps, if any does.
+
+        That is the current iterator, or the one before if the current one is still unread or is
+        only a look at the data. `step` is the job's step count.
+        """
         self.resolve(step)
         now = self.current
         return now.previous if now and (not now.started or self._is_peek(now)) else now
 
     def position(self, step: int | None) -> Position:
-        """Returns the position after all the batches that were drawn for training steps."""
+        """Returns the Loader's position after the last batch that was fetched for training.
+
+        Prefetched batches count, and mere looks at the data do not. `step` is the job's step count.
+        """
         pass_ = self.feeding(step)
         now = self.current
         if now is None or pass_ is None:
@@ -177,7 +203,11 @@ class Passes:
         return pass_.after or pass_.last
 
     def _is_peek(self, pass_: Pass) -> bool:
-        """Returns whether it is known by now that no step has used an iterator's batches."""
+        """Returns whether an `iter(loader)` has turned out to be only a look at the data.
+
+        No training step has used its batches, and it was dropped early, has finished under
+        `no_grad`, or was made on another line than the training epoch before it.
+        """
         if pass_.fed_a_step:
             return False
         before = pass_.previous

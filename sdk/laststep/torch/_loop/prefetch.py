@@ -1,7 +1,7 @@
-"""Works out how many of the batches that a script has drawn its steps have not used yet.
+"""Works out how many batches a script has prefetched from a Loader and not yet trained on.
 
-A prefetcher in the training thread draws its extra batches once, at its start. Its *depth* is
-therefore the number of batches that the first step draws more than the second.
+A prefetcher in the training thread fetches its extra batches once, at its start. Their number, its
+*depth*, is therefore how many more batches the first step fetches than the second.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ _MAX_DRAWS = 1024
 
 @dataclass(frozen=True)
 class Draw:
-    """A record of how the script drew a batch in one of an attempt's first two steps."""
+    """A record of one request for a batch, from which the script's prefetch depth is worked out."""
 
     step: int
     place: Any
@@ -34,10 +34,11 @@ class Draw:
 
 
 def prefetch_depth(first: list[Draw], second: list[Draw]) -> int:
-    """Returns how many batches a script draws ahead, from the draws of its first two steps.
+    """Returns how many batches a script prefetches, given the batch requests of two steps.
 
-    A step may also draw more because it skips a batch or fills a budget. It then draws from the
-    same place as other steps, and directly or with computation in between.
+    That is how many more requests the `first` step made than the `second`. Since a step may also
+    just skip a batch, the extra requests count only if they look like a prefetcher's: the first
+    came from other code, or a generator made them with no computation in between.
     """
     extra = len(first) - len(second)
     if extra <= 0 or not second:
@@ -49,7 +50,11 @@ def prefetch_depth(first: list[Draw], second: list[Draw]) -> int:
 
 @dataclass
 class PrefetchTracker(Generic[T]):
-    """Keeps the positions of the latest batches, and learns how many of them are prefetched."""
+    """Learns how many batches the script prefetches, so that a checkpoint does not skip them.
+
+    It keeps the Loader's position after each recent batch, and so can go back to the last batch
+    that was trained on.
+    """
 
     depth: int | None = None
     """How many batches are drawn and not yet used at the end of a step, once that is known."""
@@ -74,7 +79,7 @@ class PrefetchTracker(Generic[T]):
     """Whether this attempt prefetches another number of batches than the attempt that saved."""
 
     def begin_pass(self, start: T) -> None:
-        """Notes a new `iter(loader)`, beginning at `start`, whose batches the steps will use."""
+        """Notes that training now reads from a new `iter(loader)`, from position `start` on."""
         if not self._count:
             self._positions.clear()
             self._positions.append(start)
@@ -85,7 +90,10 @@ class PrefetchTracker(Generic[T]):
         self._count_at_pass, self._end = self._count, None
 
     def drew(self, position: T, step: int, batch: Any) -> None:
-        """Notes that the training thread has drawn `batch`, after which lies `position`."""
+        """Records that the training thread has received `batch` from the Loader.
+
+        `position` is the Loader's position after that batch, and `step` is the job's step count.
+        """
         self._move_to(step)
         self._positions.append(position)
         self._count, self._end = self._count + 1, None
@@ -100,20 +108,26 @@ class PrefetchTracker(Generic[T]):
                 self._stop_learning()
 
     def ended(self, position: T, step: int) -> None:
-        """Notes that the training thread has met an epoch's end, after which lies `position`."""
+        """Records that the training thread has reached the end of the Loader's epoch.
+
+        `position` is the start of the next epoch, and `step` is the job's step count.
+        """
         self._move_to(step)
         self._end = self._end or (position, step)
         if self._draws and step != self._draws[0].step:
             self._stop_learning()
 
     def _move_to(self, step: int) -> None:
-        """Notes the job's step count at a request for a batch."""
+        """Records how many batches had been fetched when training step `step` began.
+
+        It is called at each request for a batch, and also learns the prefetch depth when it can.
+        """
         self._learn(step)
         if step != self._step and self._end is None:
             self._step, self._count_at_step = step, self._count
 
     def _learn(self, step: int) -> None:
-        """Sets the number of prefetched batches, once two whole steps have been seen."""
+        """Works out how many batches the script prefetches, once two steps have ended."""
         if self._draws and step >= self._draws[0].step + 2:
             first = [each for each in self._draws if each.step == self._draws[0].step]
             second = [each for each in self._draws if each.step == self._draws[0].step + 1]
@@ -126,10 +140,11 @@ class PrefetchTracker(Generic[T]):
         self._draws, self._first_batches = None, []
 
     def first_step_ends(self) -> None:
-        """Estimates how many batches are prefetched, for a save before the second step has ended.
+        """Estimates the prefetch depth after one step, in case a save comes before it is measured.
 
-        A batch counts as prefetched if autograd has recorded nothing since it was drawn, or if an
-        earlier batch is the last that the loop's variables hold.
+        The last batch counts as prefetched if autograd has recorded nothing since it was fetched.
+        Otherwise, the prefetched batches are those after the last one that a script's variable
+        holds.
         """
         batches, self._first_batches = self._first_batches, []
         if self.depth is not None or not self._draws or not 1 < len(batches) == self._count:
@@ -149,14 +164,19 @@ class PrefetchTracker(Generic[T]):
         self.per_step = len(batches) - self._guess
 
     def ahead(self, step: int) -> int:
-        """Returns how many batches are taken to be prefetched at the end of a step."""
+        """Returns how many batches the script holds, fetched but unused, at the end of a step.
+
+        `step` is the job's step count. Until two steps have ended, the result is the number from
+        the checkpoint or an estimate.
+        """
         self._learn(step)
         return self._guess if self.depth is None else self.depth
 
     def position(self, step: int) -> tuple[T, T | None]:
-        """Returns the position after the last used batch, and the next epoch's start or `None`.
+        """Returns the Loader's position after the last batch that was trained on, in a pair.
 
-        The second value is set once the epoch has ended and the prefetcher holds no more batches.
+        The second value is the start of the next epoch if this epoch has ended and no prefetched
+        batch is left, and otherwise `None`. `step` is the job's step count.
         """
         depth = self.ahead(step)
         if self._end is None:
@@ -168,7 +188,7 @@ class PrefetchTracker(Generic[T]):
         return self._back(max(left, 0)), after if left <= 0 else None
 
     def _back(self, batches: int) -> T:
-        """Returns the position that lies this many batches before the latest."""
+        """Returns the Loader's position as it was `batches` batches ago."""
         return self._positions[max(len(self._positions) - 1 - batches, 0)]
 
 

@@ -36,9 +36,10 @@ class RestoredValues:
         ]
 
     def undo_resets(self) -> list[str]:
-        """Restores the values that have been zeroed or emptied since the resume.
+        """Puts back the checkpoint's values that the script has zeroed or emptied since the resume.
 
-        Returns the paths of the values that have changed in any other way.
+        An example is `progress["loss"] = 0` at the top of an epoch. Values that have changed in any
+        other way are left alone, and their names are returned.
         """
         changed = []
         for path, owner, key, value in list(self._places()):
@@ -56,7 +57,10 @@ class RestoredValues:
         return list(dict.fromkeys(changed))
 
     def _places(self) -> Iterator[tuple[str, Any, Any, Any]]:
-        """Yields the path, the owner, the key and the value of all plain data in the items."""
+        """Yields each piece of plain data inside the State's items, such as a count or a tensor.
+
+        Each comes as its name for messages, the object that holds it, its key there, and its value.
+        """
         others = set(map(id, self._items.values()))
         for name, item in self._items.items():
             if isinstance(item, torch.optim.Optimizer):
@@ -73,14 +77,18 @@ class RestoredValues:
 
 
 def _is_small(value: Any) -> bool:
-    """Returns whether the tensors in a value can be copied, and at little cost."""
+    """Returns whether `value` is cheap to deep-copy: its tensors are autograd leaves, and small."""
     tensors = list(tensors_in(value))
     copyable = all(each.is_leaf for each in tensors)
     return copyable and sum(each.nbytes for each in tensors if not each.is_sparse) <= _LARGEST_COPY
 
 
 def _is_blank(value: Any) -> bool:
-    """Returns whether `value` looks like a reset: zero, infinite, empty, `None` or a flag."""
+    """Returns whether `value` looks as if the script has just reset it.
+
+    That is so for zero, infinity, `None`, a bool, and a container that is empty or holds only
+    these.
+    """
     if value is None or isinstance(value, bool):
         return True
     if isinstance(value, int | float):
@@ -105,7 +113,10 @@ def _clocks() -> tuple[float, ...]:
 
 
 def _put_back(owner: Any, key: Any, value: Any, kept: Any) -> None:
-    """Restores `kept` in place where that is possible, since a variable may refer to the value."""
+    """Replaces `value`, which `owner` holds under `key`, with the earlier copy `kept`.
+
+    A list or a tensor is overwritten in place if possible, since a variable may refer to it too.
+    """
     if isinstance(value, list) and isinstance(kept, list):
         value[:] = kept
     elif torch.is_tensor(value) and torch.is_tensor(kept) and value.shape == kept.shape:

@@ -38,9 +38,10 @@ class ThreadRelay(Generic[T]):
         return threading.current_thread() is self._training_thread
 
     def send(self, events: list[T]) -> None:
-        """Delivers `events` to the training thread.
+        """Delivers `events`, such as that a batch was yielded, to the training thread's callback.
 
-        From any other thread, they travel with the next item that it puts into a `queue.Queue`.
+        If a prefetching thread sends them, they are attached to the next item that it puts into a
+        `queue.Queue`, and arrive when the training thread takes that item out.
         """
         if self.on_training_thread:
             self._receive(events)
@@ -53,7 +54,10 @@ class ThreadRelay(Generic[T]):
         self._local.events += events
 
     def _watch(self, channel: Any) -> None:
-        """Patches a `queue.Queue` so that each item carries the events that were sent before it."""
+        """Patches the `queue.Queue` `channel`, so that events travel along with its items.
+
+        `put` attaches the calling thread's undelivered events to the item, and `get` delivers them.
+        """
         if self in (watchers := vars(channel).setdefault("_laststep_watchers", [])):
             return
         watchers.append(self)
@@ -77,7 +81,7 @@ class ThreadRelay(Generic[T]):
 
 
 def _queues_in_reach() -> list[Any]:
-    """Returns the queues in this thread's variables, and in the attributes of those."""
+    """Returns each `queue.Queue` in the variables on this thread's stack, or their attributes."""
     values: list[Any] = []
     for frame in script.stack():
         names = frame.f_globals

@@ -39,7 +39,11 @@ class Snapshot:
         self._saved = _own_state(root)
 
     def undo(self) -> Callable[[], None]:
-        """Returns a function that reverts the changes made so far, and keeps later changes."""
+        """Returns a function that reverts what has changed between the snapshot and this call.
+
+        Nothing is reverted until that function is called. Attributes that change only in the
+        meantime keep their new values.
+        """
         changes = [(now, old, _changed_keys(now, old)) for _, now, old in self._copies]
         drawn = self._generators.capture()
 
@@ -59,7 +63,11 @@ class Snapshot:
         return take_back
 
     def changed_values(self) -> set[Path]:
-        """Returns the paths of the numbers, and lists of plain values, that have changed."""
+        """Returns the paths of the attributes and lists that have changed since the snapshot.
+
+        A path is the keys that lead to a value from the object that was copied. An attribute whose
+        type has changed is left out.
+        """
         found = set()
         for path, now, old in self._copies:
             for key in _changed_keys(now, old):
@@ -81,7 +89,10 @@ def undone(root: Any) -> Iterator[None]:
 
 
 def capture(root: Any, paths: Iterable[Path]) -> dict[str, Any]:
-    """Returns the states of the random number generators in `root`, and its values at `paths`."""
+    """Returns the state of a dataset, `root`: its random number generators and chosen attributes.
+
+    Each of `paths` is the keys that lead to one attribute. Only numbers and simple lists are kept.
+    """
     values = [(path, _follow(root, path)) for path in sorted(paths, key=repr)]
     return {
         "generators": HeldGenerators({"root": root}, with_globals=False).capture(),
@@ -90,7 +101,7 @@ def capture(root: Any, paths: Iterable[Path]) -> dict[str, Any]:
 
 
 def restore(root: Any, saved: Mapping[str, Any]) -> None:
-    """Gives `root` the random states and the values that `capture` returned."""
+    """Restores the random states and attributes of a dataset, `root`, as `capture` saved them."""
     HeldGenerators({"root": root}, with_globals=False).restore(saved["generators"], create=False)
     for path, value in saved["values"]:
         owner, now = _container(_follow(root, path[:-1])), _follow(root, path)
@@ -101,7 +112,10 @@ def restore(root: Any, saved: Mapping[str, Any]) -> None:
 
 
 def open_iterators(root: Any) -> list[Any]:
-    """Returns the iterators and files in `root`, which reading would use up for good."""
+    """Returns the built-in iterators and the file objects that the dataset `root` holds.
+
+    A `Snapshot` cannot rewind these, so a trial read of the dataset would use them up.
+    """
     elements = (one for _, each in _containers(root) for _, one in _entries(each))
     is_builtin = ("builtins", "itertools", "_io", "_csv")
     return [
@@ -154,7 +168,7 @@ def has_state(value: Any) -> bool:
 
 
 def _own_state(root: Any) -> Any:
-    """Returns a copy of an object's `state_dict`, or `None` if it has none at present."""
+    """Returns a deep copy of `root.state_dict()`, or `None` if that method is missing or fails."""
     try:
         return copy.deepcopy(root.state_dict()) if has_state(root) else None
     except Exception:  # some have a state only once they are being read
@@ -162,7 +176,11 @@ def _own_state(root: Any) -> Any:
 
 
 def _container(value: Any) -> Any:
-    """Returns the dict, list, set or deque that holds the contents of `value`, or `None`."""
+    """Returns `value` itself if it is a dict, list, set or deque, and otherwise its `__dict__`.
+
+    The result is `None` for what a snapshot does not look into, such as a tensor, a function, a
+    logger or a very large container.
+    """
     if isinstance(value, dict | list | set | deque):
         return value if len(value) <= _MAX_ELEMENTS else None
     if isinstance(value, (*CODE_TYPES, torch.Tensor, torch.nn.Module, random.Random)):
@@ -173,7 +191,10 @@ def _container(value: Any) -> Any:
 
 
 def _entries(container: Any) -> list[tuple[Any, Any]]:
-    """Returns the keys and values in a container, or nothing if it is a set or is too long."""
+    """Returns the key-value pairs of a dict, or the index-value pairs of a list or deque.
+
+    The list is empty for a set, and for a container that is too large to search.
+    """
     if len(container) > _MAX_FOLLOWED or isinstance(container, set):
         return []
     return list(container.items() if isinstance(container, dict) else enumerate(container))
@@ -209,7 +230,10 @@ def _is_plain(value: Any) -> bool:
 
 
 def _changed_keys(now: Any, old: Any) -> list[Any]:
-    """Returns the keys of a dict whose values were replaced, or `[None]` for a changed sequence."""
+    """Returns the keys under which the dict `now` differs from its earlier copy `old`.
+
+    For a list, set or deque, the result is `[None]` if anything has changed, and otherwise empty.
+    """
     if isinstance(now, dict):
         return [key for key in {*now, *old} if now.get(key, _MISSING) is not old.get(key, _MISSING)]
     same = len(now) == len(old) and all(a is b for a, b in zip(now, old, strict=True))
@@ -217,7 +241,10 @@ def _changed_keys(now: Any, old: Any) -> list[Any]:
 
 
 def _put_back(now: Any, old: Any, keys: list[Any]) -> None:
-    """Copies the entries under `keys`, or a whole sequence, from `old` back into `now`."""
+    """Reverts the container `now` to its earlier copy `old`, given a result of `_changed_keys`.
+
+    In a dict, only the entries under `keys` are reverted. Any other container is refilled whole.
+    """
     for key in keys:
         if not isinstance(now, dict):
             now.clear()

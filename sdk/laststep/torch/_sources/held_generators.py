@@ -45,7 +45,10 @@ class HeldGenerators:
         self.search()
 
     def search(self) -> None:
-        """Searches the roots again, since some generators are made only when a batch is loaded."""
+        """Finds the random number generators inside the tracked objects, such as a dataset.
+
+        It can be called again, since some generators are created only when a batch is loaded.
+        """
         seen = {id(each) for each in _global_generators().values()}
         queue: deque[tuple[str, Any]] = deque([("", self._roots)])
         while queue:
@@ -60,15 +63,15 @@ class HeldGenerators:
                     queue.append((f"{path}/{key}", element))
 
     def capture(self) -> States:
-        """Returns the state of each random number generator, by its path."""
+        """Returns each random number generator's state, keyed by a path like `/dataset/rng`."""
         held = {path: referents(owner).get(key) for path, (owner, key) in self._places.items()}
         found = self._globals | held
         return {path: _state_of(each) for path, each in found.items() if _is_generator(each)}
 
     def restore(self, states: Mapping[str, Any], create: bool = True) -> None:
-        """Sets the generators' states.
+        """Sets the random number generators to `states`, which is an earlier result of `capture`.
 
-        With `create`, it makes the generators that do not exist yet.
+        With `create`, a generator that its dataset or other owner has not made yet is created.
         """
         for path, state in states.items():
             generator = self._globals.get(path)
@@ -84,7 +87,10 @@ class HeldGenerators:
                 _set_state(generator, state)
 
     def _follow(self, path: str) -> tuple[Any, Any] | None:
-        """Returns the object that holds, or would hold, the generator at `path`, and its key."""
+        """Looks up a random number generator's path, and returns the owning object and the key.
+
+        For "/dataset/rng", those are the dataset and "rng". The generator need not exist yet.
+        """
         if not path.startswith("/"):
             return None
         *steps, last = path[1:].split("/")
@@ -95,11 +101,11 @@ class HeldGenerators:
 
 
 class DrawLog:
-    """Records the random states that a series of calls drew from, so a resume can replay them.
+    """Logs the random states with which a sampler or stream is read, so a resume can repeat it.
 
-    A state is recorded only where a call draws from a generator that other code has used since the
-    last such call. That is usually once. A stream that shuffles with the generator that dropout
-    also uses adds an entry of a few kilobytes for each batch.
+    Each read goes through `call`. A generator's state is logged only if other code has used that
+    generator since the last read that did, so one entry is usually enough. A stream that shuffles
+    with the generator that dropout also uses adds a few kilobytes for each batch.
     """
 
     def __init__(self, generators: HeldGenerators, saved: Mapping[str, Any] | None = None) -> None:
@@ -115,9 +121,10 @@ class DrawLog:
         return {"calls": max(self._calls, self._to_replay), "entries": dict(self._entries)}
 
     def call(self, function: Callable[[], T]) -> T:
-        """Calls `function`, and logs the random states that it draws from or replays saved ones.
+        """Calls `function`, and logs the states of the random number generators that it uses.
 
-        A call that is replayed from a saved log leaves the generators as it finds them.
+        After a resume, a call that the checkpoint's log already covers runs with the logged states
+        instead, and the generators are then put back as they were.
         """
         if self._calls < self._to_replay:
             return self._replay(function, 1)
@@ -133,7 +140,7 @@ class DrawLog:
             self._calls += 1
 
     def repeat(self, function: Callable[[], Any], times: int) -> None:
-        """Calls `function` as `call` does, `times` times over, and discards the results."""
+        """Runs `self.call(function)` `times` times, to skip batches that were already used."""
         replayed = max(min(times, self._to_replay - self._calls), 0)
         if replayed:
             self._replay(function, replayed)
@@ -141,7 +148,10 @@ class DrawLog:
             self.call(function)
 
     def _replay(self, function: Callable[[], T], times: int) -> T:
-        """Calls `function` `times` times with the logged random states; returns the last result."""
+        """Repeats the next `times` logged calls of `function`, each with its logged random states.
+
+        It returns the last call's result, and puts the random number generators back as they were.
+        """
         outside = self._generators.capture()
         self._generators.restore(self._left)
         try:
@@ -164,10 +174,10 @@ def _global_generators() -> dict[str, Any]:
 
 
 def referents(owner: Any) -> Mapping[Any, Any]:
-    """Returns, by key, the objects that `owner` refers to and that data loading might use.
+    """Returns the objects inside `owner` in which to search for random number generators, by key.
 
-    Those are a container's elements, an object's attributes and loading methods, or the outer
-    variables that a function reads.
+    Those are a container's elements, an object's attributes and methods such as `__getitem__`, or
+    the global and enclosing variables that a function reads.
     """
     if isinstance(owner, dict | list | tuple):
         if len(owner) > _MAX_ELEMENTS:

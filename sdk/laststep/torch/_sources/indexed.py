@@ -78,11 +78,17 @@ class IndexedSource:
         return not self._step_size(used)
 
     def next_epoch(self, epoch: int, used: int, ran_out: bool) -> int:
-        """Returns the count of used samples at the start of the next epoch, which is always 0."""
+        """Returns the position at which the next epoch starts, which is always sample 0.
+
+        The arguments matter only to the same method of `StreamedSource`.
+        """
         return 0
 
     def describe(self, used: int) -> dict[str, Any]:
-        """Returns the count of used samples for a checkpoint, with what decides their order."""
+        """Returns the position for a checkpoint, where `used` samples of the epoch have been used.
+
+        It includes the dataset's length, `shuffle` and `seed`, which a resume checks for changes.
+        """
         return {"used": used, **self._order_settings()}
 
     def seek(self, position: Mapping[str, Any]) -> int:
@@ -125,7 +131,10 @@ class IndexedSource:
             idle[:] = idle or [loader]
 
     def _requests(self, epoch: int, used: int) -> Iterator[_Request]:
-        """Yields the epoch, the seed and this rank's indices for each remaining batch."""
+        """Yields a request for each batch that is left in `epoch` after its first `used` samples.
+
+        A request has the epoch, the seed to load the batch with, and this rank's sample indices.
+        """
         rank, world_size = self._ranks.rank_and_size()
         seed, order = self._settings.seed, None
         if self._shuffle:
@@ -167,7 +176,11 @@ class IndexedSource:
 
 
 class _Requests:
-    """The sampler of a Loader's inner DataLoader, which yields each batch's seed and indices."""
+    """Acts as the sampler of the PyTorch DataLoader inside a Loader.
+
+    It yields one request for each batch: the epoch, a seed and the sample indices. They come from
+    the function `make`, which is set anew for each epoch.
+    """
 
     make: Any = None
 
@@ -177,7 +190,11 @@ class _Requests:
 
 
 class _Fetcher(Dataset[Any]):
-    """The dataset of a Loader's inner DataLoader, which loads a whole batch under its seed."""
+    """Wraps the script's dataset for the PyTorch DataLoader inside a Loader.
+
+    Each item is a whole collated batch. It is loaded with the random number generators seeded for
+    that batch, so that augmentations repeat after a resume.
+    """
 
     def __init__(self, settings: LoaderSettings) -> None:
         self.settings = settings

@@ -36,10 +36,10 @@ Saved = tuple[Any, Any, tuple[int, int, int]]
 
 @dataclass(frozen=True)
 class Lane:
-    """The position within one DataLoader worker's copy of a stream.
+    """How far one DataLoader worker has read its copy of a streaming dataset in this epoch.
 
-    Its fields' names are keys in checkpoints. It is no dict or tuple, so that `pin_memory` leaves
-    it alone.
+    The field names are stored in checkpoints, so they must not change. It is sent along with each
+    batch, and is a class because `pin_memory` would rebuild a dict or a tuple.
     """
 
     reads: tuple[tuple[int, int], ...] = ()
@@ -65,16 +65,21 @@ class Lane:
         return sum(size * times for size, times in self.reads)
 
     def after(self, size: int, checksum: int) -> Lane:
-        """Returns the position after one more read of `size` samples with this checksum."""
+        """Returns this DataLoader worker's position once it has read one more batch.
+
+        `size` is the number of samples that were read for the batch, and `checksum` identifies
+        them.
+        """
         *earlier, (last, times) = self.reads or [(size, 0)]
         runs = [(size, times + 1)] if last == size else [(last, times), (size, 1)]
         digests = (*self.digests, (self.samples + size, checksum))[-CHECKED_SAMPLES:]
         return replace(self, reads=(*earlier, *runs), digests=digests)
 
     def following(self, old: Lane) -> Lane:
-        """Returns this position with the older dataset states, for a resume, taken from `old`.
+        """Returns this position, completed with the older dataset states that a resume starts from.
 
-        DataLoader workers leave those states out of what they send with each batch.
+        A DataLoader worker does not send those states with each batch, so they are carried over
+        from `old`, that worker's previous position. Every so often the latest state joins them.
         """
         anchors = old.anchors
         if self.latest and not self.ended:
@@ -83,7 +88,10 @@ class Lane:
         return replace(self, anchors=anchors, before=old.before)
 
     def next_epoch(self, ran_out: bool) -> Lane:
-        """Returns this DataLoader worker's position at the start of the next epoch."""
+        """Returns this DataLoader worker's position at the start of the next epoch.
+
+        `ran_out` says whether this epoch was read to its end, as opposed to being left early.
+        """
         state = self.latest if ran_out or self.ended else self.prior
         return Lane(before=(state or self.latest) if self.reads else self.before)
 
@@ -118,10 +126,10 @@ class Ready:
 
 @dataclass
 class LaneReader(IterableDataset[Any]):
-    """The dataset of a Loader's inner DataLoader, which reads a stream from saved positions.
+    """Wraps a streaming dataset for the DataLoader inside a Loader, to start it at saved positions.
 
     In each DataLoader worker it yields `Ready`, and then tuples of that worker's index, its
-    position and a batch. It yields `None` to let another DataLoader worker give the first batch.
+    position and a batch. A worker first yields `None` if a later worker is to give the first batch.
     """
 
     settings: LoaderSettings
@@ -145,7 +153,7 @@ class LaneReader(IterableDataset[Any]):
 
     @property
     def _shard(self) -> int | None:
-        """The rank that goes into the seeds, or `None` if all ranks get the same seeds."""
+        """The rank from which this reader's seeds are derived, or `None` if ranks seed alike."""
         # Ranks that share a stream must draw alike, or a stream that shuffles would differ.
         return self.rank if self.seeds_by_rank else None
 
@@ -185,7 +193,11 @@ class LaneReader(IterableDataset[Any]):
             yield index, lane, batch
 
     def _state(self, samples: Iterator[Any], position: int, size: int) -> Saved | None:
-        """Returns the states of the dataset and of its iterator, or `None` if there are none."""
+        """Returns the `state_dict`s of the dataset and of its iterator `samples`, for a resume.
+
+        With them go the epoch, the count of samples read (`position`) and the `size` of the next
+        read. The result is `None` if neither object has a `state_dict`.
+        """
         dataset = self.settings.dataset
         states = [_state_of(dataset), None if samples is dataset else _state_of(samples)]
         if all(each is None for each in states):
@@ -193,11 +205,11 @@ class LaneReader(IterableDataset[Any]):
         return states[0], states[1], (self.epoch, position, size)
 
     def _open(self, index: int, lane: Lane) -> tuple[Iterator[Any], Ready]:
-        """Returns an iterator over the samples after the position `lane`, and a `Ready` message.
+        """Returns a dataset iterator that is at the saved position `lane`, and a `Ready` message.
 
-        It first tries to read on from a state of the dataset that was saved a little earlier.
-        Failing that, it finishes the epoch before from its last state, and then reads this epoch
-        from its start.
+        `index` is the DataLoader worker's id. The quick way is to load a recent `state_dict` of the
+        dataset and read on from there. Failing that, the epoch is read again from its start, after
+        the end of the previous epoch has been replayed from that epoch's last `state_dict`.
         """
         dataset = self.settings.dataset
         # Without digests nothing would show that a shuffle buffer is missing from the state.
@@ -226,9 +238,10 @@ class LaneReader(IterableDataset[Any]):
         return samples, Ready(position, repeats)
 
     def _from_anchor(self, index: int, lane: Lane) -> Iterator[Any] | None:
-        """Returns an iterator at the position `lane`, read on from an older state of the dataset.
+        """Loads a recent `state_dict` into the dataset, and reads on to the saved position `lane`.
 
-        The result is `None` if that state cannot be loaded, or leads to other samples than before.
+        It returns the iterator at that position. The result is `None` if the state cannot be
+        loaded, or if the samples on the way do not match their saved checksums.
         """
         anchor = lane.anchors[0]
         try:
@@ -241,16 +254,20 @@ class LaneReader(IterableDataset[Any]):
         return samples if matched and position == lane.samples else None
 
     def _restore_kept(self) -> None:
-        """Gives the dataset the random states and counters that it had at the epoch's start."""
+        """Resets the dataset's random states and counting attributes to the start of the epoch.
+
+        An example of such an attribute is a count of the epochs that the dataset has served.
+        """
         if self.kept:
             dataset_state.restore(self.settings.dataset, self.kept)
 
     def _read_up_to(
         self, samples: Iterator[Any], index: int, lane: Lane, position: int
     ) -> tuple[int, bool]:
-        """Reads and discards the samples from `position` up to the saved position `lane`.
+        """Fast-forwards the iterator `samples` from sample `position` to the saved position `lane`.
 
-        Returns the position that it has reached, and whether the samples match the saved checksums.
+        `index` is the DataLoader worker's id. It returns the sample count that it has reached, and
+        whether the skipped samples match their saved checksums.
         """
         digests, matched, start = dict(lane.digests), True, 0
         for size, times in lane.reads:
@@ -271,7 +288,10 @@ class LaneReader(IterableDataset[Any]):
         set_worker_seed(self.base_seed + index)
 
     def _load(self, index: int, saved: Saved | None) -> Iterator[Any]:
-        """Loads a saved state, if any, into the dataset, and returns a new iterator over it."""
+        """Loads any `saved` state into the dataset, and returns a new iterator over the dataset.
+
+        `index` is the DataLoader worker's id, from which the seed for this call is derived.
+        """
         dataset, iterator, _ = saved or (None, None, None)
         with seeded(self._seed(index, "open")):
             if dataset is not None:
@@ -282,7 +302,11 @@ class LaneReader(IterableDataset[Any]):
         return samples  # type: ignore[no-any-return]
 
     def _read(self, samples: Iterator[Any], index: int, position: int, size: int) -> list[Any]:
-        """Reads up to `size` samples, with the global generators seeded for this position."""
+        """Returns up to `size` samples from the iterator `samples`, with repeatable random numbers.
+
+        The global generators are seeded from the DataLoader worker's id, `index`, and from the
+        count of samples that it has read so far, `position`.
+        """
         with seeded(self._seed(index, position)):
             return list(itertools.islice(samples, size))
 
@@ -291,7 +315,7 @@ class LaneReader(IterableDataset[Any]):
 
 
 def _checksum(step: list[Any]) -> int:
-    """Returns a checksum of the first and the last sample of a read."""
+    """Returns a checksum of the first and the last of the samples that were read for one step."""
     return sample_checksum(step[0], sample_checksum(step[-1]) if len(step) > 1 else 0)
 
 

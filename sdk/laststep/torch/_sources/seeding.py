@@ -21,14 +21,17 @@ class DatasetGenerators:
         self._all = HeldGenerators({"dataset": dataset, "collate": collate}, with_globals=False)
 
     def found_more(self) -> bool:
-        """Searches the dataset again, and returns whether it has gained generators."""
+        """Returns whether a new search finds more random number generators in the dataset.
+
+        Some datasets create a generator only when they load their first sample.
+        """
         before = self._all.capture().keys()
         self._all.search()
         return self._all.capture().keys() != before
 
     @contextlib.contextmanager
     def seeded(self, seed: int) -> Iterator[None]:
-        """Runs a block with the dataset's generators seeded, and then restores their states."""
+        """Seeds the dataset's own random number generators for the length of a `with` block."""
         before = self._all.capture()
         fresh = {
             path: _like(kind, state, derive(seed, path)) for path, (kind, state) in before.items()
@@ -42,7 +45,11 @@ class DatasetGenerators:
 
 
 def _like(kind: str, state: Any, seed: int) -> Any:
-    """Returns a new generator with `seed`, of the same class as the generator that has `state`."""
+    """Returns a new random number generator that is seeded with `seed`.
+
+    Its class is that of an existing generator, whose `kind` (such as "torch") and `state` are
+    given.
+    """
     if kind == "torch":
         return torch.Generator().manual_seed(seed)
     if kind == "python":

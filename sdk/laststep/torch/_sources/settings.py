@@ -19,7 +19,10 @@ ONE_FORKED_WORKER = {"num_workers": 1, "multiprocessing_context": "fork"}
 
 @dataclass(frozen=True)
 class ReadMode:
-    """Says who reads one `iter(loader)` and what for, which decides how the dataset is read."""
+    """The circumstances of one `iter(loader)`, such as whether a prefetching thread reads it.
+
+    They decide, for example, whether the dataset is read in this process or in a forked copy.
+    """
 
     aside: bool = False
     """Whether another iterator is in the middle of an epoch, and must not be disturbed."""
@@ -47,14 +50,14 @@ class LoaderSettings:
     """The epoch that the dataset was last given, in a list since the class is frozen."""
 
     def full_step(self, world_size: int) -> int:
-        """Returns the number of samples that a whole step takes over all ranks."""
+        """Returns the number of samples in one full-sized training step, summed over all ranks."""
         return self.global_batch_size or self.batch_size * world_size
 
     def part(self, step: list[Any], rank: int, world_size: int) -> Any:
-        """Returns this rank's part of a step's samples or indices.
+        """Returns this rank's share of `step`, the samples or indices of one step over all ranks.
 
-        That is a list. With a `global_batch_size`, it is the step's size together with a list and a
-        weight for each micro-batch.
+        The share is a list. With a `global_batch_size`, it is a pair instead: `len(step)`, and the
+        samples and the loss weight of each of this rank's micro-batches.
         """
         if self.global_batch_size is None:
             return rank_part(step, rank, world_size)
@@ -62,16 +65,21 @@ class LoaderSettings:
         return len(step), [([step[at] for at in each.positions], each.weight) for each in batches]
 
     def batch(self, part: Any, load: Callable[[list[Any]], Any] = list) -> Any:
-        """Loads and collates this rank's samples of one step, given a result of `self.part`."""
+        """Loads and collates this rank's batch, or micro-batches, for one step.
+
+        `part` is this rank's samples or indices, as `self.part` returns them. `load` turns a list
+        of those into a list of samples.
+        """
         if self.global_batch_size is None:
             return self.collate(load(part))
         size, lists = part
         return size, [(self.collate(load(each)), weight) for each, weight in lists]
 
     def data_loader(self, batches: Any, **overrides: Any) -> DataLoader[Any]:
-        """Returns a DataLoader over `batches`, a dataset whose elements are whole batches.
+        """Builds the PyTorch DataLoader that does a Loader's loading, with the script's options.
 
-        That dataset must have the attributes `settings` and `base_seed`, which its workers read.
+        `batches` is laststep's wrapper of the dataset, which yields whole batches. It must have the
+        attributes `settings` and `base_seed`, which the DataLoader workers read when they start.
         """
         options = self.options | overrides
         options["worker_init_fn"] = functools.partial(_start_worker, options.get("worker_init_fn"))
@@ -87,7 +95,7 @@ class LoaderSettings:
     def set_epoch(self, epoch: int, again: bool = True) -> None:
         """Calls the dataset's `set_epoch` if it has that method.
 
-        Without `again`, the call is skipped if the dataset was last given the same epoch.
+        With `again=False`, the call is skipped if the dataset's last call had the same epoch.
         """
         if hasattr(self.dataset, "set_epoch") and (again or self._last_epoch != [epoch]):
             self._last_epoch[:] = [epoch]
@@ -95,7 +103,10 @@ class LoaderSettings:
 
 
 def rank_part(samples: list[Any], rank: int, world_size: int) -> list[Any]:
-    """Returns a rank's part of one step's samples, repeating a sample if too few are left."""
+    """Returns the samples that one rank takes from `samples`, which are those of a whole step.
+
+    If there are fewer samples than ranks, a rank that would get none repeats another rank's sample.
+    """
     return samples[rank::world_size] or [samples[rank % len(samples)]]
 
 

@@ -1,4 +1,4 @@
-"""Defines a position in a stream, and tracks what reading does to the dataset object."""
+"""Defines a position in a streaming dataset, and undoes what reading does to such a dataset."""
 
 from __future__ import annotations
 
@@ -35,10 +35,11 @@ class Cursor:
 
 
 class InProcessPass:
-    """Tracks one iteration over a stream in the training process, so that it can be undone.
+    """Tracks what one iteration does to a streaming dataset, so that the changes can be undone.
 
-    `was_live` says whether the dataset already stood at `cursor`, and `peek` is an earlier
-    iteration from the same position.
+    It is for a dataset that the training process reads itself, with no DataLoader workers. `cursor`
+    is where the iteration starts, and `was_live` says whether the dataset was already there. `peek`
+    is an earlier iteration from that position, whose first batch this one has to repeat.
     """
 
     def __init__(
@@ -51,7 +52,11 @@ class InProcessPass:
         self._expected: Any = peek._first if peek else None
 
     def check_first_batch(self, cursor: Cursor) -> None:
-        """Raises `UsageError` if an earlier `iter()` from this position gave other samples."""
+        """Raises `UsageError` if an earlier `iter()` has used up the stream's first samples.
+
+        That shows when two iterators from the same position give different first batches. `cursor`
+        is the position after a batch, and holds that batch's checksum.
+        """
         if self._first is None:
             self._first = cursor.lanes[0].digests[-1]
             if self._expected not in (None, self._first):
@@ -61,7 +66,7 @@ class InProcessPass:
                 )
 
     def close(self) -> None:
-        """Ends the iteration, so that later changes to the dataset count as the script's own."""
+        """Marks the iteration as ended, so that `undo` keeps later changes to the dataset."""
         self._closed = self._closed or (self._snapshot.undo(), self._snapshot.changed_values())
 
     def undo(self) -> None:
@@ -69,5 +74,8 @@ class InProcessPass:
         (self._closed[0] if self._closed else self._snapshot.undo())()
 
     def changed_values(self) -> set[dataset_state.Path]:
-        """Returns the paths of the dataset's counters that this iteration has changed."""
+        """Returns the paths of the dataset's attributes that this iteration has changed.
+
+        An example is an attribute in which the dataset counts its epochs.
+        """
         return self._closed[1] if self._closed else self._snapshot.changed_values()

@@ -39,11 +39,11 @@ _DRIFTED = (
 
 
 def is_split(summaries: list[str], mine: list[int], other: list[int], claimed: bool) -> bool:
-    """Returns whether each rank has a stream of its own, as opposed to all sharing one stream.
+    """Returns whether the data-parallel ranks read different samples from a streaming dataset.
 
-    `summaries` has a checksum of each rank's first samples. `mine` and `other` are the checksums of
-    those samples, one by one, on two ranks. `claimed` is the script's `presharded`. Raises
-    `UsageError` if only some ranks share a stream, or if the streams overlap.
+    `summaries` has one checksum for each rank, of its first samples. `mine` and `other` have one
+    for each of those samples, on this rank and on another. `claimed` is the script's `presharded`
+    argument. Raises `UsageError` if only some ranks read the same samples, or if theirs overlap.
     """
     if len(set(summaries)) == 1:
         # Samples that all look alike prove nothing.
@@ -58,9 +58,10 @@ def is_split(summaries: list[str], mine: list[int], other: list[int], claimed: b
 
 
 class StreamRanks:
-    """Exchanges facts about a stream with the Loaders that other ranks have built on the same line.
+    """Lets the ranks exchange checksums and batch counts of one Loader's streaming dataset.
 
-    A `place` is this rank's data-parallel index and the number of data-parallel ranks.
+    The ranks' Loaders are matched by `site`, the line of the script that built them. In the
+    methods, `place` is this rank's data-parallel index and the number of data-parallel ranks.
     """
 
     def __init__(self, site: int) -> None:
@@ -89,7 +90,11 @@ class StreamRanks:
         return [f"{self._name}/{topic}/{epoch}/{rank}" for rank in range(size)]
 
     def offer(self, epoch: int, place: tuple[int, int], read: Callable[[], list[int]]) -> None:
-        """Publishes the checksums of this rank's first samples, which `read` returns."""
+        """Publishes checksums of this rank's first samples, so that the ranks can `compare` them.
+
+        `read` returns the checksums, and `place` is the data-parallel rank and size. Raises
+        `UsageError` if a rank that must get the same batches as this one has published others.
+        """
         rank, size = place
         self._store.set(self._keys("reading", epoch, size)[rank], "")
         self.epoch, self._mine = epoch, read()
@@ -99,9 +104,11 @@ class StreamRanks:
         self._store.set(self._keys("summary", epoch, size)[rank], str(zlib.crc32(text.encode())))
 
     def compare(self, place: tuple[int, int], claimed: bool, timeout_seconds: float) -> bool | None:
-        """Returns whether the stream is split by rank, once all ranks have offered their samples.
+        """Returns whether the data-parallel ranks read different samples from a streaming dataset.
 
-        The result is `None` if a rank does not begin to read within `timeout_seconds`.
+        It waits for each rank to publish the checksums of its first samples with `offer`, and
+        returns `None` if one has not begun to read within `timeout_seconds`. `place` is the
+        data-parallel rank and size, and `claimed` is the script's `presharded` argument.
         """
         (rank, size), store = place, self._store
         summaries = self._keys("summary", self.epoch, size)
@@ -112,9 +119,10 @@ class StreamRanks:
         return is_split(store.multi_get(summaries), self._mine, other, claimed)
 
     def require_same_start(self, epoch: int, shard: int | None, checksum: int) -> None:
-        """Raises `UsageError` unless all ranks that read a shard got the same first batch.
+        """Raises `UsageError` if ranks that share a stream begin `epoch` with different samples.
 
-        A `shard` of `None` stands for the stream that all ranks share.
+        `checksum` is that of this rank's first samples. `shard` is its data-parallel rank if each
+        such rank has a stream of its own, and `None` if all ranks read the same stream.
         """
         if not self._agrees(f"{self._name}/start/{epoch}/{shard}", str(checksum)):
             raise UsageError(_DRIFTED.format(epoch=epoch))
@@ -124,14 +132,21 @@ class StreamRanks:
         return bool(self._store.compare_set(key, "", value).decode() == value)
 
     def report(self, epoch: int, place: tuple[int, int], batches: int, ended: bool) -> None:
-        """Publishes how many batches this rank's own stream has given, and whether that is all."""
+        """Tells the other ranks how many batches this rank has read from its stream in `epoch`.
+
+        `ended` says that there will be no more, and `place` is the data-parallel rank and size. A
+        rank whose stream ends early learns from these counts how long to repeat its batches.
+        """
         key = f"{self._name}/batches/{epoch}/{place[0]}"
         # The process group may be gone by the time that the script drops its iterator.
         with contextlib.suppress(ValueError, RuntimeError) if ended else contextlib.nullcontext():
             self._store.set(key, json.dumps([batches, ended]))
 
     def any_has_more(self, epoch: int, size: int, batches: int) -> bool:
-        """Returns whether any rank's stream has more than `batches` batches, once that is known."""
+        """Returns whether any of the `size` ranks gets more than `batches` batches in `epoch`.
+
+        It waits until one of them has reported more, or all have reported the end of their streams.
+        """
         keys, store = self._keys("batches", epoch, size), self._store
         reports: list[list[Any]] = []
 

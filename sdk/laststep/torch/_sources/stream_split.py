@@ -14,10 +14,11 @@ PEER_TIMEOUT_SECONDS = {True: 120.0, False: 10.0}
 
 
 class StreamSplit:
-    """What one Loader knows of how its stream is split between the data-parallel ranks.
+    """Tracks whether the data-parallel ranks read the same streaming dataset, or a shard each.
 
-    The script's `presharded` argument is believed until the ranks have compared their first
-    samples. A comparison corrects that belief, or raises if batches have been used under it.
+    It goes by the script's `presharded` argument until the ranks have compared their first samples.
+    If they show that argument to be wrong, it is overruled, or `UsageError` is raised if batches
+    have already been used.
     """
 
     def __init__(
@@ -36,15 +37,21 @@ class StreamSplit:
         """Whether a whole epoch was read before the ranks had been compared."""
 
     def share(self) -> tuple[int, int]:
-        """Returns which part of each step's samples this rank keeps, and the number of parts."""
+        """Returns `(index, count)`: this rank keeps every `count`th sample, starting at `index`.
+
+        That is `(0, 1)` if the streaming dataset already yields only this rank's samples.
+        """
         return (0, 1) if self.by_rank else self._ranks.rank_and_size()
 
     def shards(self) -> int | None:
-        """Returns the number of separate streams, or `None` if all ranks read the same stream."""
+        """Returns how many ranks the streaming dataset is split between, or `None` if it is not."""
         return self._ranks.rank_and_size()[1] if self.by_rank else None
 
     def restore(self, shards: int | None) -> None:
-        """Takes from a checkpoint whether the stream is split by rank, as `shards` returned it."""
+        """Takes from a checkpoint whether the streaming dataset is split between the ranks.
+
+        `shards` is an earlier result of `self.shards()`. The ranks then need not compare samples.
+        """
         self.compared, self.by_rank = True, shards is not None
 
     def epoch_ended(self) -> None:
@@ -52,10 +59,11 @@ class StreamSplit:
         self._has_read_unchecked = not self.compared
 
     def compare(self, epoch: int, read: Callable[[], list[int]], is_training_loop: bool) -> None:
-        """Compares the ranks' first samples, whose checksums `read` returns for this rank.
+        """Finds out whether the streaming dataset is split by rank, by comparing the first samples.
 
-        It gives up if the other ranks do not begin to read in time, as when only one rank
-        evaluates. Raises `UsageError` if the streams are neither shared nor cleanly split.
+        `read` returns the checksums of this rank's first samples. It gives up if the other ranks do
+        not begin to read in time, as when only one rank evaluates, and waits longer if
+        `is_training_loop`. Raises `UsageError` if the ranks' samples are only partly the same.
         """
         if self.compared or not StreamRanks.exist():
             return
@@ -72,7 +80,10 @@ class StreamSplit:
             self._accept(by_rank, may_change)
 
     def finish_comparison(self) -> None:
-        """Compares the ranks' first samples now, if some came too late for the epoch's start."""
+        """Tries again, without waiting, to compare the ranks' first samples of a streaming dataset.
+
+        This is for when `compare` has given up because another rank began to read late.
+        """
         if not self.compared and self._others.epoch is not None and StreamRanks.exist():
             place = self._ranks.rank_and_size()
             by_rank = self._others.compare(place, self.presharded, 0) if place[1] > 1 else None
@@ -80,10 +91,10 @@ class StreamSplit:
                 self._accept(by_rank, may_change=False)
 
     def _accept(self, by_rank: bool, may_change: bool) -> None:
-        """Records whether the ranks' comparison has found the stream to be split by rank.
+        """Records `by_rank`: whether the ranks were found to read different samples of the dataset.
 
-        Raises `UsageError` if batches were already used under the opposite belief, or if a split
-        stream has a `global_batch_size`.
+        Raises `UsageError` if the opposite was assumed so far and `may_change` is false, as it is
+        once batches have been used. It also raises if a split dataset has a `global_batch_size`.
         """
         name = type(self._settings.dataset).__name__
         if by_rank != self.by_rank and not may_change:

@@ -119,9 +119,10 @@ class StreamedSource:
         }
 
     def seek(self, position: Mapping[str, Any]) -> Cursor:
-        """Returns the cursor of a stored position, and moves the dataset there.
+        """Moves the streaming dataset to a checkpoint's `position`, and returns its `Cursor`.
 
-        Raises `ValueError` if the position needs another `num_workers` or another number of ranks.
+        Raises `ValueError` if the position does not fit the present `num_workers` or number of
+        ranks.
         """
         if "lanes" not in position:
             raise ValueError(
@@ -150,10 +151,11 @@ class StreamedSource:
         return cursor
 
     def _require_movable(self, cursor: Cursor, shards: int | None) -> None:
-        """Raises `ValueError` unless a stream can go on with another `num_workers` or rank count.
+        """Raises `ValueError` unless the saved position `cursor` can safely be discarded.
 
-        The saved position is then dropped, which is safe only between epochs, and only for a stream
-        that carries no state into the next.
+        It has to be discarded when `num_workers` has changed, or the number of ranks that the
+        dataset is split between, which was `shards`. That is safe only between epochs, and only for
+        a dataset that carries no state from one epoch to the next.
         """
         has_state = any(lane.before for lane in cursor.lanes)
         # A Hugging Face stream starts each epoch from set_epoch() alone.
@@ -209,7 +211,10 @@ class StreamedSource:
             yield from self._padding(epoch, cursor, mode)
 
     def _padding(self, epoch: int, cursor: Cursor, mode: ReadMode) -> Batches:
-        """Repeats this rank's first batches until every rank's stream has ended."""
+        """Yields this rank's first batches again, while another rank's stream still has batches.
+
+        All ranks thereby take the same number of steps, although this rank's stream has ended.
+        """
         size = self._ranks.rank_and_size()[1]
         start = Cursor(tuple(Lane(before=lane.before) for lane in cursor.lanes), kept=cursor.kept)
         mode = replace(mode, aside=True)
@@ -227,7 +232,11 @@ class StreamedSource:
             yield next(again)[0], cursor
 
     def _own_batches(self, epoch: int, cursor: Cursor, mode: ReadMode) -> Batches:
-        """Yields this rank's batches from `cursor` on, and repeats none to wait for other ranks."""
+        """Yields the batches of this rank's stream from the position `cursor` to the stream's end.
+
+        Each comes with the position after it. Unlike `read`, it does not pad a stream that is
+        shorter than another rank's.
+        """
         is_exiting = sys.is_finalizing  # by then this module's names may be gone
         # After a cut at its very last batch, a stream may need one more pass to notice its end.
         for _ in range(2 if epoch and not cursor.batches else 1):
@@ -257,17 +266,20 @@ class StreamedSource:
         )
 
     def _reads_in_workers(self, mode: ReadMode) -> bool:
-        """Returns whether other processes read, which leaves this process's dataset unchanged."""
+        """Returns whether DataLoader workers will read the dataset, and not the training process.
+
+        Even with `num_workers=0`, one is forked for a prefetching thread, and for an iterator that
+        must not disturb another.
+        """
         return bool(self._workers or mode.aside or mode.threaded)
 
     def _open(self, epoch: int, cursor: Cursor, mode: ReadMode) -> tuple[Cursor, Iterator[Any]]:
-        """Starts an inner DataLoader at `cursor`, and waits until its workers are in position.
+        """Starts a PyTorch DataLoader over the stream, and waits until it is at position `cursor`.
 
-        Returns the cursor, completed with the dataset's random states and counters, and the
-        iterator over what `LaneReader` yields. A dataset in this process that already stands at the
-        cursor is *live*, and is simply read on. A dataset that an earlier `iter()` has read from
-        this cursor is reverted first. An iterator that must not touch the dataset reads a copy in a
-        forked process.
+        It returns the cursor, with the dataset's random states and counters filled in, and the
+        DataLoader's iterator. If this process's dataset is already at that position (it is *live*),
+        reading simply goes on. If an earlier `iter()` has read from there, its changes are undone
+        first. An iterator that must not change the dataset reads a copy in a forked process.
         """
         dataset, opened, in_workers = (
             self._settings.dataset,
@@ -322,7 +334,11 @@ class StreamedSource:
         )
 
     def _report(self, workers: list[Any], cursor: Cursor) -> None:
-        """Warns if a resume had to read many samples again, and reports changed samples."""
+        """Warns if a resume reread much of a stream, and reports a difference if its data changed.
+
+        `workers` has the `Ready` message of each DataLoader worker, which says how many samples it
+        had to read again and whether they matched their saved checksums.
+        """
         replayed = sum(each.replayed for each in workers)
         if replayed > 4 * CHECKED_SAMPLES * len(workers):
             _log.warning(
@@ -340,7 +356,11 @@ class StreamedSource:
             )
 
     def _check_start(self, epoch: int, cursor: Cursor, mode: ReadMode) -> None:
-        """Checks before an epoch that the stream is repeatable, and compares it between ranks."""
+        """Checks a streaming dataset at an epoch's start, unless the checks have already been made.
+
+        Raises `UsageError` if two trial reads give different samples. The ranks then compare their
+        first samples, to learn whether the dataset is split between them.
+        """
         if self._joined and not (self._is_repeatable or self._loaded):
             first, second = (self._probe(epoch, cursor, mode, 1) for _ in range(2))
             if first != second:
@@ -353,12 +373,18 @@ class StreamedSource:
         self._compare(epoch, cursor, mode, mode.is_training_loop and not self._loaded)
 
     def _compare(self, epoch: int, cursor: Cursor, mode: ReadMode, is_training_loop: bool) -> None:
-        """Has the ranks compare the first samples of this epoch, unless that has been done."""
+        """Has the ranks compare their first samples, to learn whether the stream is split by rank.
+
+        Nothing is done if that is already known.
+        """
         read = functools.partial(self._probe, epoch, cursor, mode, _PROBE_BATCHES)
         self._split.compare(epoch, read, is_training_loop)
 
     def _probe(self, epoch: int, cursor: Cursor, mode: ReadMode, batches: int) -> list[int]:
-        """Returns checksums of the samples in the first `batches`, without using them up."""
+        """Returns a checksum of each sample in a trial read of `batches` batches from `cursor` on.
+
+        The dataset is left as it was, so that training still gets those samples.
+        """
         dataset = self._settings.dataset
         settings = replace(
             self._settings,

@@ -40,7 +40,7 @@ Key = tuple[str, str]
 
 @dataclass(frozen=True)
 class _Order:
-    """A shuffle in place, given as the former index of each element of the sequence."""
+    """A record of how a list or array was shuffled in place: the old index of each element."""
 
     positions: Any
 
@@ -67,7 +67,11 @@ class DatasetChanges:
         self._set_by_loading: set[Key] = set()
 
     def follow(self, loaders: list[Any]) -> None:
-        """Tracks these loaders from now on. Objects that were tracked before keep their history."""
+        """Starts to watch the datasets, transforms and samplers of `loaders` for changes.
+
+        They replace the objects that were watched before. One that was already watched is still
+        compared with how it was at first.
+        """
         earlier, self._owners = self._owners, {}
         queue = [(str(number), loader) for number, loader in enumerate(loaders)]
         for path, owner in queue:  # grows as it is read
@@ -79,7 +83,10 @@ class DatasetChanges:
                     self._note_as_built(path)
 
     def forget_changes(self) -> None:
-        """Records the datasets, transforms and samplers as they are now, as if newly built."""
+        """Takes the present state of the datasets, transforms and samplers as their original state.
+
+        Only what changes after this call is then saved.
+        """
         for path in self._owners:
             self._note_as_built(path)
 
@@ -94,7 +101,10 @@ class DatasetChanges:
 
     @contextlib.contextmanager
     def loading(self) -> Iterator[None]:
-        """Runs a block that loads a batch, and leaves the attributes that it changes unsaved."""
+        """Wraps the loading of a batch, so that the dataset attributes it changes are not saved.
+
+        Such an attribute holds a cache or an open file, for example, and not a change by a hook.
+        """
         before, lengths = self._snapshot(), self._lengths()
         try:
             yield
@@ -115,7 +125,11 @@ class DatasetChanges:
         }
 
     def changes(self) -> dict[Key, Any]:
-        """Returns the attributes that hooks have assigned, and the sequences changed in place."""
+        """Returns all that a trainer's hooks have changed in datasets, transforms and samplers.
+
+        That is the attributes that were assigned, and the lists and index arrays that were shuffled
+        or resized in place. Each key is the path to an object and the name of its attribute.
+        """
         changed = self.assignments()
         for key in self._sequences.keys() - changed.keys() - self._set_by_loading:
             built, now = self._sequences[key], self._as_built[key[0]][key[1]]
@@ -126,16 +140,26 @@ class DatasetChanges:
         return {key: list(v) if type(v) is list else v for key, v in changed.items()}
 
     def scalars(self) -> dict[Key, Any]:
-        """Returns the numbers, flags and strings that hooks have assigned."""
+        """Returns the numbers, flags and strings that a trainer's hooks have set on datasets.
+
+        Transforms and samplers are included. An example is an image size that a callback raises.
+        """
         return {key: value for key, value in self.assignments().items() if type(value) in _SCALARS}
 
     def set_scalars(self, scalars: Mapping[Key, Any]) -> None:
-        """Resets the assigned numbers, flags and strings to what `scalars` once returned."""
+        """Rolls back the number, flag and string attributes of datasets, transforms and samplers.
+
+        The argument is an earlier result of `self.scalars()`. An attribute that has been changed
+        only since then gets its original value back.
+        """
         built = {(path, name): self._as_built[path].get(name) for path, name in self.scalars()}
         self.assign({k: v for k, v in built.items() if type(v) in _SCALARS} | dict(scalars))
 
     def undo(self) -> None:
-        """Gives back to each attribute that hooks have changed the value that it was built with."""
+        """Reverts what a trainer's hooks have changed in the datasets, transforms and samplers.
+
+        An attribute that a hook has added is left in place.
+        """
         for (path, name), value in self.changes().items():
             if isinstance(value, _Order | _Elements):
                 self._as_built[path][name][:] = self._sequences[path, name]
@@ -143,7 +167,10 @@ class DatasetChanges:
                 vars(self._owners[path])[name] = self._as_built[path][name]
 
     def assign(self, changes: Mapping[Key, Any]) -> None:
-        """Makes the changes that `changes` returned in the datasets, transforms and samplers."""
+        """Applies changes to the datasets, transforms and samplers.
+
+        The argument is an earlier result of `self.changes()`.
+        """
         for (path, name), value in changes.items():
             if path not in self._owners:
                 continue
@@ -161,9 +188,10 @@ class DatasetChanges:
                 sequence[:] = [elements[i] for i in order] if is_list else elements[order]
 
     def restore(self, packed: Mapping[Key, Any], unpickle: bool) -> list[str]:
-        """Applies the changes that `pack` stored, and returns the attributes that are lost.
+        """Applies a checkpoint's changes to the datasets, transforms and samplers.
 
-        Values that were pickled count as lost unless `unpickle` is set.
+        `packed` is a result of `pack`, and its pickled values are loaded only if `unpickle` is set.
+        The result names the attributes that could not be restored.
         """
         lost = []
         for (path, name), (kind, value) in packed.items():
@@ -194,12 +222,19 @@ class DatasetChanges:
 
 
 def pack(changes: Mapping[Key, Any]) -> dict[Key, tuple[str, Any]]:
-    """Returns a result of `DatasetChanges.changes` as data that a checkpoint can hold."""
+    """Converts the changes to datasets, transforms and samplers into data for a checkpoint.
+
+    `changes` is a result of `DatasetChanges.changes`, and `DatasetChanges.restore` reads it back.
+    """
     return {key: _packed(value) for key, value in changes.items()}
 
 
 def _packed(value: Any) -> tuple[str, Any]:
-    """Returns a changed value's kind and its storable form, which is a pickle if need be."""
+    """Converts the new value of a dataset's attribute into a tag and data for a checkpoint.
+
+    The tag, such as "scalar" or "pickle", says how to read the data. It is "lost" for a value that
+    cannot be saved.
+    """
     if type(value) in _SCALARS:
         return "scalar", value
     if isinstance(value, _Order):
@@ -221,9 +256,10 @@ def _may_be_shuffled(value: Any) -> bool:
 
 
 def _positions(built: Any, now: Any) -> Any:
-    """Returns the index in `built` of each element of `now`, or `None` unless it was shuffled.
+    """Returns the permutation that turns the list or array `built` into `now`, if it was shuffled.
 
-    Other changes in place are most likely those of a cache, which is not to be saved.
+    Entry `i` is the index in `built` of `now[i]`. The result is `None` if nothing has changed, or
+    if the elements themselves differ, which most likely means a cache that is not to be saved.
     """
     if type(built) is list:
         if all(map(operator.is_, built, now)):

@@ -29,7 +29,11 @@ def keys_with_own_dtype(optimizers: Iterable[Any]) -> list[str]:
 
 @contextlib.contextmanager
 def keeping_dtypes(optimizers: Iterable[Any], keys: Collection[str]) -> Iterator[None]:
-    """Keeps `load_state_dict`, within the block, from casting the optimizer state under `keys`."""
+    """Has optimizer state keep its saved dtype when it is loaded within the `with` block.
+
+    PyTorch's `load_state_dict` casts that state to the dtype of its parameter. `keys` names the
+    entries of each parameter's state that must not be cast.
+    """
     exact: list[tuple[Any, str, torch.Tensor]] = []
 
     def note(optimizer: Any, loaded: dict[str, Any]) -> None:
@@ -54,17 +58,17 @@ def keeping_dtypes(optimizers: Iterable[Any], keys: Collection[str]) -> Iterator
 
 
 def save_only_data(scheduler: Any, patches: Patches) -> None:
-    """Has the scheduler's `state_dict` leave out the objects that the scheduler holds.
+    """Patches a learning-rate scheduler's `state_dict` to hold only plain data, and no objects.
 
-    A pickle of a scheduler within a scheduler would come back steering a copy of the optimizer.
-    What the run has changed in such objects is saved with the other attributes.
+    A nested scheduler would otherwise be pickled along with its optimizer, and after a resume would
+    set the learning rate of that copy. Changes to such objects are saved separately.
     """
     if hasattr(scheduler, "state_dict") and hasattr(scheduler, "__dict__"):
         patches.wrap(scheduler, "state_dict", lambda method: _only_data(method()))
 
 
 def _only_data(value: Any) -> Any:
-    """Returns a scheduler's state without the entries that hold objects."""
+    """Returns a scheduler's `state_dict` with only its plain data, such as numbers and tensors."""
     if is_data(value):
         return value
     if isinstance(value, dict):
@@ -73,7 +77,10 @@ def _only_data(value: Any) -> Any:
 
 
 def _has_data(value: Any) -> bool:
-    """Returns whether `value` is data, or a list of other schedulers' or functions' states."""
+    """Returns whether an entry of a scheduler's `state_dict` is to be kept in the checkpoint.
+
+    Plain data is kept, and so is a list of nested states, as in `SequentialLR` and `LambdaLR`.
+    """
     return is_data(value) or (
         isinstance(value, list) and all(each is None or isinstance(each, dict) for each in value)
     )

@@ -33,10 +33,11 @@ _MAX_BYTES = 256 << 20
 
 
 class MadeObjects:
-    """Saves the objects that the run assigns to attributes of `owners`, such as the callbacks.
+    """Saves the objects that training creates and stores in attributes, such as a moving average.
 
-    Build it once the start-up hooks have run. `shared` returns, by name, the trainer, the model and
-    whatever else is saved by other means.
+    `owners` has, by name, the objects whose attributes are watched, such as the callbacks. `shared`
+    returns, by name, the objects that are saved by other means, such as the model. Build this once
+    the trainer's start-up hooks have run, since a resume creates their objects again.
     """
 
     def __init__(
@@ -49,14 +50,21 @@ class MadeObjects:
         self._at_start_up = self._attributes()
 
     def describe(self, skip: Container[Place] = ()) -> dict[Place, torch.Tensor]:
-        """Returns a pickle of each object that was assigned since start-up and can be pickled."""
+        """Pickles the objects that training has stored in attributes since the start-up hooks ran.
+
+        The keys of the result, and the entries of `skip`, are pairs of an owner's name and an
+        attribute's name. Objects that cannot safely be pickled are left out.
+        """
         made = {at: each for at, each in self._made().items() if _is_kept(each) and at not in skip}
         references = self._references() if made else {}
         pickles = {place: _pickled(value, references) for place, value in made.items()}
         return {place: content for place, content in pickles.items() if content is not None}
 
     def restore(self, saved: Mapping[Place, torch.Tensor]) -> None:
-        """Unpickles the objects that `describe` returned, and assigns each to its attribute."""
+        """Unpickles the objects that training had created, and puts each back into its attribute.
+
+        `saved` is an earlier result of `describe`.
+        """
         references = self._references() if saved else {}
         for (owner, name), content in saved.items():
             if owner in self._owners:
@@ -67,9 +75,10 @@ class MadeObjects:
                     vars(self._owners[owner])[name] = unpickler.load()
 
     def check_iterators(self, resumed_at: int | None) -> None:
-        """Raises `UsageError` for an attribute that holds an iterator, which cannot be saved.
+        """Raises `UsageError` if a callback or another watched object holds an iterator.
 
-        If the run has been resumed already, at step `resumed_at`, it reports a difference instead.
+        A checkpoint cannot hold an iterator's position. If the run has already been resumed, at
+        step `resumed_at`, a difference is reported instead.
         """
         for (owner, name), value in self._attributes().items():
             if isinstance(value, _ITERATORS):
@@ -82,7 +91,11 @@ class MadeObjects:
                 findings.note_difference(owner, resumed_at, message)
 
     def require_restorable(self, hook: str, remedy: str) -> None:
-        """Raises `UsageError` if `hook`, which a resume skips, has set an unsaved attribute."""
+        """Raises `UsageError` if a trainer's hook has added an attribute that cannot be saved.
+
+        A resume in mid-epoch skips that hook, so the attribute would be missing. The hook's name,
+        `hook`, and the advice in `remedy` go into the error message.
+        """
         shared = set(map(id, self._references().values()))
         kept = self.describe()
         for place, value in self._made().items():
@@ -94,7 +107,10 @@ class MadeObjects:
                 )
 
     def _attributes(self) -> dict[Place, Any]:
-        """Returns the tracked objects' attributes that are neither plain data nor containers."""
+        """Returns the attributes of the callbacks and other watched objects that hold an object.
+
+        Plain data, dicts, lists and tuples do not count as objects here.
+        """
         return {
             (owner, name): value
             for owner, each in self._owners.items()
@@ -103,14 +119,17 @@ class MadeObjects:
         }
 
     def _made(self) -> dict[Place, Any]:
-        """Returns the attributes that hold another object than they did at start-up."""
+        """Returns the attributes that training has set to a new object since the start-up hooks."""
         now = self._attributes()
         return {
             place: now[place] for place in now if now[place] is not self._at_start_up.get(place)
         }
 
     def _references(self) -> dict[str, Any]:
-        """Returns, by name, the objects that a pickle must refer to and must not copy."""
+        """Returns, by name, the objects that a resumed run already has, such as the model.
+
+        A pickle stores only the name of such an object, so that loading it does not make a copy.
+        """
         found = {".".join(place): value for place, value in self._at_start_up.items()}
         found |= self._owners
         for name, value in self._shared().items():
@@ -127,7 +146,10 @@ def _is_object(value: Any) -> bool:
 
 
 def _is_kept(value: Any) -> bool:
-    """Returns whether a pickled copy can replace `value`."""
+    """Returns whether `value` is of a class that is safe to save as a pickle.
+
+    Those are the script's own classes, `nn.Module`s, datasets and simple values such as dates.
+    """
     # Other libraries' objects may stand for files or processes.
     module = str(type(value).__module__)
     is_known = isinstance(value, nn.Module | Dataset) or module.startswith(_VALUE_MODULES)

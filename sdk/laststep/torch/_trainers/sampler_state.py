@@ -22,13 +22,19 @@ class SamplerState:
         }
 
     def changed(self) -> dict[tuple[str, str], Any]:
-        """Returns the attributes that differ from how they were built, by owner's path and name."""
+        """Returns the samplers' counters and index lists that have changed since tracking began.
+
+        Each key is the path to a sampler or an `IterableDataset`, and the name of its attribute.
+        """
         built, now = self._as_built, self._attributes()
         edited = {key: now[key] for key in built if key in now and not _equal(built[key], now[key])}
         return edited | self._added_counters()
 
     def restore(self, changed: Mapping[tuple[str, str], Any]) -> None:
-        """Sets the attributes that `changed` returned, and resets the others to how they began."""
+        """Sets the samplers' counters and index lists to an earlier result of `self.changed()`.
+
+        Those that the result does not mention get their original values back.
+        """
         owners = self._owners()
         # An `iter()` whose batches were discarded may have changed others.
         for path, name in self._added_counters():
@@ -38,7 +44,10 @@ class SamplerState:
                 vars(owners[path])[name] = _copied(value)
 
     def _added_counters(self) -> dict[tuple[str, str], int]:
-        """Returns the integers that the owners have gained, as by `+= 1` on a class's default."""
+        """Returns the integer attributes that the samplers did not have when tracking began.
+
+        `self.epoch += 1` creates such an attribute if `epoch` was only a default in the class.
+        """
         return {
             (path, name): value
             for path, owner in self._owners().items()
@@ -60,7 +69,7 @@ class SamplerState:
         return {path: each for path, each in found.items() if hasattr(each, "__dict__")}
 
     def _attributes(self) -> dict[tuple[str, str], Any]:
-        """Returns copies of counters, and of lists that may get shuffled in place."""
+        """Returns copies of the integers and index lists in the samplers and `IterableDataset`."""
         return {
             (path, name): _copied(value)
             for path, owner in self._owners().items()
@@ -70,7 +79,10 @@ class SamplerState:
 
 
 def _is_order(value: Any) -> bool:
-    """Returns whether `value` is a whole number, or a sequence that a sampler might shuffle."""
+    """Returns whether a sampler's attribute may decide the data's order, and so must be saved.
+
+    That is so for an integer, a vector of integers, and a list of indices or strings.
+    """
     if isinstance(value, list):
         return not value or type(value[0]) is str or _is_order(value[0])
     is_array = isinstance(value, torch.Tensor) or type(value).__name__ == "ndarray"
@@ -78,7 +90,7 @@ def _is_order(value: Any) -> bool:
 
 
 def _copied(value: Any) -> Any:
-    """Returns a copy of a counter, an array or a nested list of indices."""
+    """Returns a copy of an integer, an array, a tensor or a nested list of indices."""
     if isinstance(value, list):
         is_flat = not value or type(value[0]) in (int, str)
         return list(value) if is_flat else [_copied(each) for each in value]

@@ -66,10 +66,11 @@ class TrackedLoader:
         return self._pass.batches if self._pass else 0
 
     def describe(self, batches: int | None) -> dict[str, Any]:
-        """Returns what resumes the current `iter(loader)` after its first `batches` batches.
+        """Returns the DataLoader's state for a checkpoint, as of `batches` batches into the epoch.
 
-        `None` means that this iteration is over, used up or not, and the next `iter()` begins
-        another.
+        That state is its seed, its random states and its samplers' counters. If `batches` is
+        `None`, the epoch is over, read to its end or not, and the state is that for the next
+        `iter(loader)`.
         """
         current = self._pass
         held = self._generators(with_globals=False).capture()
@@ -98,11 +99,11 @@ class TrackedLoader:
         }
 
     def resume(self, saved: Mapping[str, Any] | None, batches: int = 0) -> None:
-        """Has the next `iter(loader)` continue what `describe(batches)` described.
+        """Makes the next `iter(loader)` continue a saved epoch after its first `batches` batches.
 
-        The skipped batches of a dataset with indices are not loaded. A stream is read again, within
-        `iter()`. Neither touches the global generators, which the caller restores. With `batches`
-        of 0, the described iteration starts again. Without `saved`, batches are only skipped.
+        `saved` is a result of `describe`. If it is `None`, the batches are skipped and no state is
+        restored. Skipped batches of a dataset with indices are not loaded, while a stream is read
+        again during `iter()`. The caller has to restore the global random number generators.
         """
         self._next = upcoming = _Pass(self, batches)
         if saved is None:
@@ -114,18 +115,24 @@ class TrackedLoader:
         upcoming.load(saved)
 
     def replace_next_pass(self, batches: Iterable[list[int]]) -> None:
-        """Has the next `iter(loader)` load these batches of indices, not its sampler's."""
+        """Makes the next `iter(loader)` use `batches`, lists of indices, as its batch sampler."""
         self._next = self._next or _Pass(self, 0)
         self._next.sampler = batches
 
     def _begin_pass(self) -> _Pass:
-        """Starts the record of a new `iter(loader)`, from anything that `resume` has prepared."""
+        """Returns the record for a new `iter(loader)`, and makes it the current record.
+
+        It is the one that `resume` has prepared with the saved state, if there is one.
+        """
         self._pass, self._next = self._next or _Pass(self, 0), None
         self._pass.begin()
         return self._pass
 
     def _new_iterator(self) -> Any:
-        """Returns a tracking iterator. It replaces the DataLoader's `_get_iterator`."""
+        """Returns a DataLoader iterator that records the random states which a resume needs.
+
+        This method is installed in place of the DataLoader's own `_get_iterator`.
+        """
         if not self.loader.num_workers:
             return _InProcess(self)
         self.loader.check_worker_number_rationality()
@@ -137,7 +144,11 @@ class TrackedLoader:
 
 
 class _Pass:
-    """A record of one `iter(loader)`: its seed, its sampler's draws, and its workers' states."""
+    """Records what a resume needs to continue one `iter(loader)` of a plain DataLoader.
+
+    That is the base seed, the random states that the sampler used, and each DataLoader worker's
+    random states and counters.
+    """
 
     def __init__(self, tracked: TrackedLoader, skip: int) -> None:
         self._tracked, self.skip, self.batches = tracked, skip, skip
@@ -164,7 +175,7 @@ class _Pass:
             self.states = list((skips_indices and saved.get("states")) or self.first_states)
 
     def begin(self) -> None:
-        """Records the samplers' attributes, and starts the log of their random draws."""
+        """Records the samplers' state as an epoch begins, and starts to log their random states."""
         self.attributes = self._tracked._samplers.changed()
         self.draws = DrawLog(self._tracked._generators(with_globals=True), self._saved_draws)
 
@@ -175,20 +186,32 @@ class _Pass:
         return self._rest(self.draws.call(lambda: iter(self.sampler)))
 
     def _rest(self, indices: Iterator[Any]) -> Iterator[Any]:
-        """Yields a sampler's indices after the skipped batches, logging its random draws."""
+        """Yields from the sampler's iterator `indices`, skipping the batches already trained on.
+
+        The random states with which the sampler is read are logged, so that a resume gets the same
+        order.
+        """
         fetch = functools.partial(next, indices, _END)
         self.draws.repeat(fetch, self.skip)
         while (index := self.draws.call(fetch)) is not _END:
             yield index
 
     def count_batch(self, worker: int, state: Any) -> None:
-        """Counts a batch, and records the state that its DataLoader worker had after loading it."""
+        """Records that the DataLoader has yielded one more batch.
+
+        `worker` is the id of the DataLoader worker that loaded it, and `state` has that worker's
+        random states and counters right afterwards.
+        """
         self._history.append(self.states)
         self.states = [*self.states[:worker], state, *self.states[worker + 1 :]]
         self.batches += 1
 
     def states_after(self, batches: int) -> list[Any]:
-        """Returns each DataLoader worker's state as it was when `batches` had been yielded."""
+        """Returns each DataLoader worker's random states and counters after `batches` batches.
+
+        A trainer may have prefetched further batches. Raises `ValueError` if it is so far ahead
+        that those states are no longer kept.
+        """
         ahead = self.batches - batches
         if not 0 <= ahead <= len(self._history):
             raise ValueError(
@@ -200,9 +223,10 @@ class _Pass:
 
 
 class _Indices:
-    """A sampler that yields the current epoch's indices, for an iterator that serves many epochs.
+    """Stands in for a DataLoader's sampler, and leaves out the batches that a resume skips.
 
-    Its first `unused_passes` iterations are empty, so that they draw no random numbers.
+    Its first `unused_passes` iterations are empty. PyTorch starts the sampler one extra time for
+    new workers, which must not draw random numbers if the saved epoch ran on reused workers.
     """
 
     def __init__(self, tracked: TrackedLoader, unused_passes: int) -> None:
@@ -219,7 +243,11 @@ class _Indices:
 
 
 class _View:
-    """A proxy for a DataLoader, with a tracking sampler and multiprocessing context for PyTorch."""
+    """Stands in for a DataLoader while PyTorch builds an iterator from it.
+
+    It swaps in a sampler and a multiprocessing context that record and restore random states, and
+    forwards other attributes to the real DataLoader.
+    """
 
     def __init__(self, tracked: TrackedLoader, current: _Pass) -> None:
         self._loader = loader = tracked.loader
@@ -235,7 +263,7 @@ class _View:
 
 
 class _InProcess(_SingleProcessDataLoaderIter):
-    """The tracking iterator of a DataLoader that has no worker processes."""
+    """Iterates over a DataLoader with `num_workers=0`, and records random states for a resume."""
 
     def __init__(self, tracked: TrackedLoader) -> None:
         self._is_stream, loader = tracked.is_stream, tracked.loader
@@ -275,7 +303,7 @@ class _InProcess(_SingleProcessDataLoaderIter):
 
 
 class _InWorkers(_MultiProcessingDataLoaderIter):
-    """The tracking iterator of a DataLoader with worker processes.
+    """Iterates over a DataLoader with worker processes, and records their states for a resume.
 
     With persistent workers, the same iterator serves every `iter(loader)`.
     """
@@ -291,7 +319,11 @@ class _InWorkers(_MultiProcessingDataLoaderIter):
         super().__init__(_View(tracked, self._pass))
 
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
-        """Begins an iteration, restoring the workers' states and skipping the used batches."""
+        """Begins an epoch, as PyTorch's method does, and continues from any saved state.
+
+        After a resume, the DataLoader workers get their random states back, and the batches that
+        were used before the checkpoint are skipped.
+        """
         if not first_iter:
             self._pass = self._tracked._begin_pass()
             self._pass.reused = True
@@ -314,14 +346,21 @@ class _InWorkers(_MultiProcessingDataLoaderIter):
                 next(self, None)
 
     def _try_put_index(self) -> None:
-        """Requests the next batch, from the worker that would have loaded it without a resume."""
+        """Asks a DataLoader worker to load the next batch.
+
+        After a resume, it first skips turns in PyTorch's round robin, so that each batch goes to
+        the same worker as it would have in an uninterrupted run.
+        """
         for _ in range(self._turns_to_skip):
             next(self._worker_queue_idx_cycle)
         self._turns_to_skip = 0
         super()._try_put_index()
 
     def _get_data(self) -> Any:
-        """Receives a DataLoader worker's result, and records the random states sent with it."""
+        """Receives a batch from a DataLoader worker, and records the random states sent with it.
+
+        It returns the batch's number and the batch, as PyTorch's own method does.
+        """
         result, data = super()._get_data()  # type: ignore[no-untyped-call]
         self._latest[result.worker] = result.state
         if isinstance(result.task, int):
@@ -335,10 +374,10 @@ class _InWorkers(_MultiProcessingDataLoaderIter):
         return batch
 
     def finish_tasks(self) -> list[Any]:
-        """Waits for the batches that were requested and not used, and returns the workers' states.
+        """Waits for persistent workers to finish the batches in flight, and returns their states.
 
-        Persistent workers load those batches, and draw random numbers for them, before the next
-        epoch.
+        If an epoch is left early, the workers still load the batches that were requested, which
+        uses random numbers. The next epoch starts from their random states after that.
         """
         for task, info in list(self._task_info.items()):
             while len(self._task_info[task]) == 1 and self._workers_status[info[0]]:

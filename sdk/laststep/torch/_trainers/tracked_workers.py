@@ -22,7 +22,7 @@ WorkerState = dict[str, Any]
 
 @dataclass(frozen=True)
 class TaskResult:
-    """A task's number, with the state of the DataLoader worker that has just finished that task."""
+    """The number of a loaded batch, with the id and random states of its DataLoader worker."""
 
     task: Any
     worker: int
@@ -31,13 +31,17 @@ class TaskResult:
 
 @dataclass(frozen=True)
 class Restore:
-    """A message that makes a running DataLoader worker restore a saved state."""
+    """A message that has a running DataLoader worker restore its random states and counters."""
 
     state: WorkerState
 
 
 class Context:
-    """A multiprocessing context that starts DataLoader workers which report their states."""
+    """Wraps a DataLoader's multiprocessing context, to make its worker processes resumable.
+
+    Each worker starts from `seed` and from its entry in `states`, where those are not `None`. It
+    sends its random states back with every batch.
+    """
 
     def __init__(self, inner: Any, seed: int | None, states: list[WorkerState | None]) -> None:
         self._inner = inner or torch.multiprocessing
@@ -47,7 +51,10 @@ class Context:
         return getattr(self._inner, name)
 
     def Process(self, target: Callable[..., None], args: tuple[Any, ...]) -> Any:
-        """Returns a process that runs PyTorch's worker loop from the saved seed and state."""
+        """Returns a DataLoader worker process that starts from any saved seed and random states.
+
+        PyTorch calls this as it would `multiprocessing.Process`, with its worker loop as `target`.
+        """
         arguments = dict(inspect.signature(target).bind(*args).arguments)
         if self._seed is not None:
             arguments["base_seed"] = self._seed
@@ -62,7 +69,11 @@ def _work(loop: Callable[..., None], arguments: dict[str, Any], state: WorkerSta
 
 
 class _Worker:
-    """Stands in for both queues of a DataLoader worker, and for its `worker_init_fn`."""
+    """Saves and restores a DataLoader worker's random states, from inside that worker's process.
+
+    PyTorch's worker loop is given this object as its request queue and its result queue, and
+    `start` as its `worker_init_fn`.
+    """
 
     def __init__(self, arguments: dict[str, Any], state: WorkerState | None) -> None:
         self._tasks, self._results = arguments["index_queue"], arguments["data_queue"]
@@ -77,7 +88,10 @@ class _Worker:
         return getattr(self._results, name)
 
     def start(self, number: int) -> None:
-        """Calls the script's `worker_init_fn`, and then restores any saved state."""
+        """Calls the script's `worker_init_fn`, and restores the DataLoader worker's saved state.
+
+        `number` is the worker's id. The state, if there is one, has its random states and counters.
+        """
         if self._init is not None:
             self._init(number)
         self._first_counters = self._counters()
@@ -85,13 +99,21 @@ class _Worker:
             self._restore(self._first_state)
 
     def get(self, timeout: float) -> Any:
-        """Returns the next task, after carrying out any `Restore` messages before it."""
+        """Returns the next request from the main process to PyTorch's worker loop.
+
+        `Restore` messages in the queue are laststep's own, so they are applied here and not
+        returned.
+        """
         while isinstance(task := self._tasks.get(timeout=timeout), Restore):
             self._restore(task.state)
         return task
 
     def put(self, result: tuple[Any, Any]) -> None:
-        """Sends a task's result together with this DataLoader worker's present state."""
+        """Sends a loaded batch to the main process, with this DataLoader worker's random states.
+
+        `result` is PyTorch's pair of the batch's number and the batch. An `IterableDataset`'s
+        changed integer attributes are sent too.
+        """
         if not self._searched:
             self._generators.search()
             self._searched = True
@@ -100,7 +122,7 @@ class _Worker:
         self._results.put((TaskResult(result[0], self._number, state), result[1]))
 
     def _counters(self) -> dict[str, int]:
-        """Returns a stream's integer attributes, in which it may count its epochs."""
+        """Returns the integer attributes of an `IterableDataset`, such as a count of its epochs."""
         stream = self._dataset if isinstance(self._dataset, IterableDataset) else None
         attributes = getattr(stream, "__dict__", {})
         return {name: value for name, value in attributes.items() if type(value) is int}
