@@ -25,15 +25,17 @@ class Adapter:
         """
 
     def on_loop_start(self) -> None:
-        """Finishes a resume, now that the script's set-up is over and `job.steps()` begins.
+        """Finishes a resume when the script reaches its training loop.
 
-        To have it called for a loop around `job.advance()` too, pass it to `_loop.start.watch`.
+        The job calls this from `job.steps()`. A script may instead loop around `job.advance()`: to
+        be called then too, pass this method to `_loop.start.watch`.
         """
 
     def check_first_step(self) -> None:
         """Raises `UsageError` if the attempt's first step used state that would not be saved.
 
-        The job calls this before it counts that step.
+        An example is an optimizer that the script has not given to laststep. The job calls this
+        before it adds that step to `job.step`.
         """
 
     def why_unresumable(self) -> str | None:

@@ -27,7 +27,11 @@ def in_job() -> bool:
 
 
 def require_all_ranks(world_size: int, advice: str) -> None:
-    """Raises `UsageError`, ending in `advice`, unless the Trainer has as many ranks as the job."""
+    """Raises `UsageError` if a Trainer's `world_size` differs from the job's number of ranks.
+
+    `advice` tells the user how to fix that, at the end of the message. Outside a job, nothing is
+    checked.
+    """
     ranks = int(os.environ.get("WORLD_SIZE", 1))
     if in_job() and world_size != ranks:
         raise UsageError(
@@ -36,7 +40,10 @@ def require_all_ranks(world_size: int, advice: str) -> None:
 
 
 class Patches(contextlib.ExitStack):
-    """Replaces attributes of single objects, never of their classes, and undoes that on closing."""
+    """Monkey-patches attributes of individual objects, and undoes the patches when it is closed.
+
+    Classes are never patched, so other instances are not affected.
+    """
 
     def set(self, target: Any, name: str, value: Any) -> None:
         """Sets an attribute of `target` until this `Patches` is closed.
@@ -60,7 +67,7 @@ class Patches(contextlib.ExitStack):
         self.set(target, name, functools.partial(wrapper, getattr(target, name, None)))
 
     def section(self, target: Any, name: str, job: Job, section: str) -> None:
-        """Has each call of a method run inside `job.section(section)`."""
+        """Patches the method `name` of `target` so that it runs inside `job.section(section)`."""
 
         def inside(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             with job.section(section):
@@ -99,9 +106,10 @@ class BestModel:
         """The newest copy in a checkpoint of each best-model file, by its path, size and mtime."""
 
     def save(self, files: Iterable[Path], checkpoint: Checkpoint) -> dict[str, str]:
-        """Copies `files` into the checkpoint, and returns each copy's name under the file's path.
+        """Copies the best model's `files` into the checkpoint.
 
-        A file that has not changed since the last save is hard-linked to its earlier copy.
+        It returns a dict from each file's path to its copy's path within the checkpoint. A file
+        that has not changed since the last save is hard-linked to its earlier copy.
         """
         kept = {}
         for number, file in enumerate(files):

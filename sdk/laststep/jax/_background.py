@@ -1,4 +1,4 @@
-"""Turns Orbax's blocking wait into the `Future` that a save returns."""
+"""Runs the slow end of a save on a thread, so that `save` can return a `Future` at once."""
 
 from __future__ import annotations
 

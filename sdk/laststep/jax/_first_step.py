@@ -26,14 +26,20 @@ _ASSIGN = "assign what each step returns to state.value"
 
 
 class FirstStep:
-    """Remembers the tree and the live arrays from before the first step, to compare them after."""
+    """Detects training state that an attempt's first step has left outside `state.value`.
+
+    It records the pytree and JAX's live arrays before that step, and compares them afterwards.
+    """
 
     def __init__(self, tree: Any) -> None:
         self._optimizers = {_signature(state) for state in _optimizer_states()}
         self.begin_from(tree)
 
     def begin_from(self, tree: Any) -> None:
-        """Records `tree`, as built or as loaded, as the tree that the first step starts from."""
+        """Records the arrays of `tree`, and all other live JAX arrays, before the first step.
+
+        It is called at `join`, and again if a checkpoint then replaces the pytree.
+        """
         self._before = Identities(_leaves.named(tree))
         self._old = weakref.WeakValueDictionary({id(each): each for each in _live_arrays()})
         self.assigned = False
@@ -68,10 +74,9 @@ class FirstStep:
     def _is_stale(self, leaves: Mapping[str, Any], new: list[Any]) -> bool:
         """Returns whether the script has failed to assign the step's results to the pytree.
 
-        It has if the tree is untouched, although the step made new arrays shaped like most of the
-        tree's.
-
-        An untouched tree alone proves nothing: the first steps may only fill a replay buffer.
+        That is so if `leaves` are unchanged, although the `new` arrays that the step made have the
+        shapes of most of them. Unchanged leaves alone prove nothing: the first steps may only fill
+        a replay buffer.
         """
         arrays = _on_devices(leaves)
         if any(leaf is not self._before.get(name) for name, leaf in arrays.items()):
@@ -121,7 +126,11 @@ class FirstStep:
 
 
 def _may_hold(on_host: list[Any], state: Any) -> bool:
-    """Returns whether the leaves `on_host` may be `state`, copied to the host or serialized."""
+    """Returns whether the pytree may hold a host copy of the Optax state `state`.
+
+    `on_host` lists the pytree's leaves that are not JAX arrays. They may hold a copy if they have
+    all of the state's shapes, or if one of them is `bytes`, as a serialized state is.
+    """
     shapes = {leaf.shape for leaf in on_host if hasattr(leaf, "shape")}
     is_copied = all(leaf.shape in shapes for leaf in jax.tree.leaves(state))
     return is_copied or any(isinstance(leaf, bytes) for leaf in on_host)
@@ -132,7 +141,7 @@ def _live_arrays() -> list[Any]:
 
 
 def _listed(names: list[str]) -> str:
-    """Joins the first of `names` for an error message."""
+    """Returns up to `MAX_LISTED` of `names`, separated by commas, for an error message."""
     return ", ".join(names[: _leaves.MAX_LISTED])
 
 
@@ -173,7 +182,7 @@ def _is_live_array(leaf: Any) -> bool:
 
 
 def _signature(state: Any) -> tuple[Any, ...]:
-    """Returns the type and the leaves' shapes of an Optax state, which its updates share."""
+    """Returns an Optax state's class and array shapes, which stay the same from step to step."""
     return type(state), *(getattr(leaf, "shape", ()) for leaf in jax.tree.leaves(state))
 
 

@@ -19,7 +19,10 @@ def capture() -> dict[str, Any]:
 
 
 def restore(states: Mapping[str, Any]) -> None:
-    """Sets the global generators that `states` names, from what `capture` returned."""
+    """Sets the states of the global generators of `random` and NumPy.
+
+    `states` is a result of `capture`, or part of one. A generator that it lacks is left alone.
+    """
     if "random" in states:
         version, words, gauss = states["random"]
         random.setstate((version, tuple(words), gauss))
@@ -28,8 +31,10 @@ def restore(states: Mapping[str, Any]) -> None:
 
 
 def _reseeded(name: str, step: int) -> Any:
-    """Returns a state of the generator `name` for a new rank, derived from its own and from
-    `step`.
+    """Returns a new state for the global random generator `name`, for a rank that a resize added.
+
+    It is seeded from the generator's present state and from `step`, so that the rank repeats
+    neither another rank's draws nor those of step 0.
     """
     before = capture()
     seed = hashlib.sha256(json.dumps([before[name], step]).encode()).digest()
@@ -41,10 +46,11 @@ def _reseeded(name: str, step: int) -> Any:
 
 
 class Generators:
-    """Saves the global generators of `random` and NumPy, and restores each at the right moment.
+    """Saves and restores the global random generators of `random` and NumPy.
 
-    A script may draw between `join` and its loop, as for a validation split. It does so again after
-    a resume, and must get the same numbers as the first time.
+    A script may draw random numbers between `join` and its loop, as for a validation split. It does
+    so again after a resume, and must get the same numbers as the first time. So a generator that it
+    uses there gets its saved state only when the loop starts.
     """
 
     def __init__(self) -> None:
@@ -54,24 +60,26 @@ class Generators:
         self._pending: dict[str, Any] = {}
         """The saved generator states that are restored only when the training loop starts."""
         self._drawn_before_loop: set[str] | None = None
-        """The generators used between `join` and the loop, or `None` if its start has not been
-        seen.
-        """
+        """The generators used between `join` and the loop, or `None` until the loop is detected."""
         self._after_first_step: dict[str, Any] = {}
         self._drawn_in_steps: set[str] = set()
         self.has_stepped_twice = False
 
     def loop_started(self) -> None:
-        """Restores the random generators that the script has drawn from since `join`.
+        """Restores the saved generator states that `load` put off until the training loop starts.
 
-        It also records which those are, for the next save.
+        It also records which generators the script has drawn from since `join`, so that the next
+        resume puts those off too.
         """
         if self._drawn_before_loop is None:
             self._drawn_before_loop = _changed(self._at_join)
             self._restore_pending()
 
     def first_step_ended(self) -> None:
-        """Restores the generators that wait for the loop's start, in case that was not seen."""
+        """Restores the saved generator states that `load` put off, if they are still waiting.
+
+        They wait for the start of the training loop, which cannot be detected in every script.
+        """
         self._restore_pending()
         self._after_first_step = capture()
 
@@ -90,10 +98,11 @@ class Generators:
         }
 
     def load(self, header: Mapping[str, Any], own: set[str], step: int) -> None:
-        """Restores the random generators from `header`, the fields of a rank's JSON index.
+        """Restores the global random generators from `header`, a rank's JSON index saved at `step`.
 
-        Those that the set-up draws from get their states at the run's first `join` now, and their
-        saved states when the loop starts. Those named in `own` are reseeded, as this rank is new.
+        A generator that the script uses between `join` and its loop is set as at the run's first
+        `join`, and gets its saved state when the loop starts. `own` names the generators to reseed
+        instead, because a resize has added this rank.
         """
         states = dict(header.get("generators", {}))
         states.update({name: _reseeded(name, step) for name in own & states.keys()})

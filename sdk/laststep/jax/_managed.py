@@ -167,9 +167,10 @@ class ManagedState(TreeState):
         self._newest, self._checksums = (step, pointer["tag"]), {}
 
     def _record_checksums(self, writer: _rank_files.Writer, step: int, is_new: bool) -> None:
-        """Keeps the checksums of a save that the manager makes, or compares those of a repeat.
+        """Records the checksums of a saved step's arrays, or checks them if it is saved again.
 
-        Raises `UsageError` if a second save of `step` has other arrays than the manager holds.
+        An Orbax manager holds each step once, so a second save of `step` (`is_new` is false) reuses
+        the arrays of the first. Raises `UsageError` if the arrays have changed in between.
         """
         now = {
             name: {region: int(jax.device_get(each)) for region, each in entry["digests"].items()}
@@ -186,9 +187,10 @@ class ManagedState(TreeState):
                 )
 
     def _index_for(self, checkpoint: Checkpoint) -> _rank_files.Writer:
-        """Returns a writer of this rank's JSON index of the leaves, for a save.
+        """Returns a `Writer` for this rank's JSON index, which describes the leaves being saved.
 
-        It also holds the data of the per-process leaves, of which Orbax keeps only process 0's.
+        With several ranks, the `Writer` also gets this rank's NumPy arrays, because Orbax keeps
+        only process 0's copy of those.
         """
         writer = self._begin_index(_rank_files.MANAGED_INDEX)
         for name, leaf in _leaves.named(self._value).items():
@@ -235,7 +237,11 @@ class ManagedState(TreeState):
         self._install(ocp.args.Composite(**tree) if is_composite else tree, load)
 
     def _refuse_other_shapes(self, checkpoint: Checkpoint, reader: _rank_files.Reader) -> None:
-        """Raises `UsageError` naming the arrays whose shapes `StandardRestore` would fail on."""
+        """Raises `UsageError` if a JAX array in the pytree has another shape in the checkpoint.
+
+        Orbax's `StandardRestore` would fail on such an array. Nothing is raised if the script gave
+        its own `restore_args`, which may handle it.
+        """
         resized = [
             name
             for name, leaf in _leaves.named(self._value).items()
@@ -246,8 +252,7 @@ class ManagedState(TreeState):
             raise self._mismatch_error(checkpoint, reader)
 
     def _delete_uncommitted_step(self, step: int) -> None:
-        """Deletes `step` from the manager if an earlier attempt saved it and ended before its
-        commit.
+        """Deletes the Orbax manager's save of `step`, if an earlier attempt left it uncommitted.
 
         Raises `UsageError` if the step is there and laststep did not save it.
         """
@@ -273,7 +278,10 @@ class ManagedState(TreeState):
 
 
 def _has_index(checkpoint: Checkpoint) -> bool:
-    """Returns whether the checkpoint has the ranks' JSON indexes, which release 0.1.0 lacks."""
+    """Returns whether the checkpoint has the JSON files in which ranks describe the pytree.
+
+    Checkpoints written by laststep 0.1.0 have none.
+    """
     resized = checkpoint.world_size != _resize.world_size()
     ranks = range(checkpoint.world_size) if resized else [checkpoint.rank]
     folders = (checkpoint.directory / rank_folder(rank) for rank in ranks)
@@ -281,8 +289,10 @@ def _has_index(checkpoint: Checkpoint) -> bool:
 
 
 def _template(tree: Any, load: Load, concrete: set[str]) -> Any:
-    """Returns `tree` with a placeholder for each leaf to restore, except those named in
-    `concrete`.
+    """Returns the pytree that tells Orbax the shapes, dtypes and shardings to restore.
+
+    It is `tree` with a placeholder for each leaf that `load` restores. The leaves named in
+    `concrete` keep their real values.
     """
     leaves = []
     for address, leaf in _leaves.addressed(tree).items():
@@ -311,9 +321,10 @@ def _placeholder(entry: _rank_files.Entry, target: forms.Target) -> Any:
 def _match(
     leaves: Mapping[_leaves.Address, Any], names: Mapping[str, Any], may_be_wrapped: bool
 ) -> dict[_leaves.Address, str]:
-    """Maps the path of each restored leaf to its name in the saved tree, if it has one.
+    """Matches the leaves that Orbax has restored with the `names` under which they were saved.
 
-    With `may_be_wrapped`, the paths may have one more key in front, as in an Orbax `Composite`.
+    It returns a dict from a leaf's path to its name. `may_be_wrapped` allows the paths to have an
+    extra first key, as the items of an Orbax `Composite` do.
     """
     restored = [address for address, leaf in leaves.items() if _leaves.is_data(leaf)]
     matched = {address: name_of(address) for address in restored if name_of(address) in names}
@@ -325,7 +336,10 @@ def _match(
 
 
 def _rank_value_or(restored: Any, reader: _rank_files.Reader, name: str) -> Any:
-    """Returns this rank's own value of a leaf if its folder has one, and else `restored`."""
+    """Returns the leaf `name` as this rank saved it in its own folder, or else `restored`.
+
+    `restored` is the value from Orbax, which keeps only process 0's copy of a host value.
+    """
     entry = reader.entries[name]
     if "dtype" not in entry:
         return _leaves.plain_value(entry)

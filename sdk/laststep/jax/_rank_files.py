@@ -34,7 +34,11 @@ Region = tuple[slice, ...]
 
 
 class Writer:
-    """Collects one rank's JSON index of the leaves and their data, for another thread to write."""
+    """Collects one rank's files of a JAX checkpoint in memory, for another thread to write.
+
+    The files are a JSON index, which describes each leaf of the pytree, and the array data that
+    Orbax does not save.
+    """
 
     def __init__(self, index_name: str) -> None:
         self.entries: dict[str, Entry] = {}
@@ -45,8 +49,9 @@ class Writer:
         self._size = 0
 
     def add_part(self, name: str, region: Region, data: Any) -> None:
-        """Adds a copy of `data` as one region of a leaf, so the script may change or donate the
-        original.
+        """Adds `data`, the block `region` of the leaf `name`, to the data that will be written.
+
+        It makes a copy, so the script may then change or donate the original.
         """
         part = np.array(data, order="C")
         start = [side.start or 0 for side in region]
@@ -70,10 +75,11 @@ class Writer:
 
 
 class Reader:
-    """Reads the JSON indexes and the array data in the ranks' folders of a JAX checkpoint.
+    """Reads the files that each rank wrote to its own folder of a JAX checkpoint.
 
-    `header` and `entries` come from this rank's index or, if the checkpoint has fewer ranks, from
-    that of rank `rank % world_size`. `index(rank)` returns the index of any rank.
+    A folder has array data and a JSON index, which describes each leaf of the pytree. `index(rank)`
+    returns any rank's index. `header` is this rank's, and `entries` is its part about the leaves. A
+    rank that the saved run did not have uses the folder of `rank % checkpoint.world_size`.
     """
 
     def __init__(self, checkpoint: Checkpoint, index_name: str) -> None:
@@ -86,9 +92,9 @@ class Reader:
     def read(
         self, name: str, region: Region | None = None, writer: int | None = None
     ) -> NDArray[Any]:
-        """Returns a leaf's data, or one `region` of it, reading only the bytes that it needs.
+        """Reads the array `name` from the ranks' folders, or only its block `region`.
 
-        `writer` is the rank whose copy to read, if that is not this rank.
+        `writer` is the rank whose saved copy to read, and is this rank by default.
         """
         writer = self._own if writer is None else writer
         entry = self.index(writer)["leaves"][name]
@@ -108,7 +114,10 @@ class Reader:
         return result
 
     def _mapped(self, rank: int, part: Mapping[str, Any], dtype: np.dtype[Any]) -> NDArray[Any]:
-        """Returns one part of a rank's data file as a memory-mapped array."""
+        """Memory-maps one block of an array from the data file of `rank`.
+
+        `part` gives the block's shape and its byte offset in the file.
+        """
         size = math.prod(part["shape"]) * dtype.itemsize
         raw = np.memmap(self._folder(rank) / DATA, np.uint8, "r", part["offset"], (size,))
         return raw.view(dtype).reshape(part["shape"])
@@ -138,5 +147,8 @@ def whole(shape: Sequence[int]) -> Region:
 
 
 def _within(overlap: Iterable[tuple[int, int]], origin: Sequence[int]) -> Region:
-    """Returns the slices that select `overlap` from a block whose first index is `origin`."""
+    """Converts index ranges in a whole array to slices of one block of that array.
+
+    `overlap` has a start and a stop for each axis, and `origin` is where the block starts.
+    """
     return tuple(slice(a - at, b - at) for (a, b), at in zip(overlap, origin, strict=True))

@@ -1,7 +1,8 @@
-"""Decides what each rank gets of the per-process leaves when the number of processes changes.
+"""Decides how per-process leaves of a pytree are loaded when the number of ranks has changed.
 
-Rank `r` reads the folder of rank `r % old size`. That is right only for the leaves that were the
-same in all ranks that saved.
+A per-process leaf is one of which each rank saves its own copy, such as a NumPy array. Rank `r`
+reads the folder of rank `r % old size`. That is right only for the leaves that were the same in all
+ranks that saved.
 """
 
 from __future__ import annotations
@@ -29,14 +30,12 @@ _RAW_KEY = re.compile(r"key|rng", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class Resize:
-    """The leaves and generators that a rank added by a resize must not copy from an old rank."""
+    """The per-rank values that a rank added by a resize must not simply copy from an old rank."""
 
     keys: set[str] = field(default_factory=set)
     """The leaves that are another rank's random keys, into which this rank folds its number."""
     constants: set[str] = field(default_factory=set)
-    """The leaves that no step changes, such as a rank's number, which stay as the script built
-    them.
-    """
+    """The leaves that no step changes, such as a rank's number, which keep the script's value."""
     generators: set[str] = field(default_factory=set)
     """The names of the global random generators whose states differ from rank to rank."""
 
@@ -49,9 +48,11 @@ def world_size() -> int:
 def plan(
     checkpoint: Checkpoint, reader: Reader, leaves: Mapping[str, Any], resuming: bool
 ) -> Resize:
-    """Returns the leaves and generators that this rank must not copy, if the world size changed.
+    """Finds the leaves and random generators that a rank added by a resize needs its own values of.
 
-    Raises `UsageError` if the ranks differ in a leaf that is neither a random key nor a constant.
+    Those are the ones that differ from rank to rank. The result is empty on any other rank. Raises
+    `UsageError` if the number of ranks has changed and such a leaf is neither a random key nor a
+    value that no step changes.
     """
     old, new = checkpoint.world_size, world_size()
     if old == new or (old == 1 and not resuming):
@@ -77,33 +78,42 @@ def plan(
 
 
 def folded(key: Any, checkpoint: Checkpoint) -> Any:
-    """Returns the data of `key`, typed or raw, with this rank's number folded into it."""
+    """Applies `jax.random.fold_in` to `key` with this rank's number, and returns the raw key data.
+
+    This gives a rank that a resize added a key of its own, derived from an old rank's.
+    """
     typed = key if _leaves.is_key(key) else jax.random.wrap_key_data(key, impl=_raw_impl(key))
     keys = jax.vmap(lambda one: jax.random.fold_in(one, checkpoint.rank))(typed.reshape(-1))
     return jax.random.key_data(keys.reshape(typed.shape))
 
 
 def _raw_impl(key: Any) -> str:
-    """Returns the name of the PRNG implementation that a raw key's length implies."""
+    """Returns the name of a raw `uint32` random key's PRNG algorithm, judging by its length."""
     return "threefry2x32" if key.shape[-1] == 2 else "rbg"
 
 
 def _is_key(name: str, leaf: Any) -> bool:
-    """Returns whether a leaf is a typed random key, or has the name, dtype and shape of a raw
-    one.
+    """Returns whether a leaf is a JAX random key.
+
+    A raw key, as from `jax.random.PRNGKey`, is recognized by its dtype, its shape, and `key` or
+    `rng` in its name.
     """
     is_raw = getattr(leaf, "dtype", None) == "uint32" and leaf.shape[-1:] in ((2,), (4,))
     return _leaves.is_key(leaf) or (is_raw and _RAW_KEY.search(name) is not None)
 
 
 def _is_constant(entry: Entry) -> bool:
-    """Returns whether a leaf was saved with the value that the script had built."""
+    """Returns whether a saved leaf still had its initial value, which no step had changed.
+
+    `entry` is the leaf's description in a rank's JSON index.
+    """
     return "built" in entry and edits.same(entry["built"], entry.get("small"))
 
 
 def _differences_among_writers(writers: int, reader: Reader) -> tuple[set[str], set[str]]:
-    """Returns the per-process leaves, and the generators, that differ among the ranks that
-    saved.
+    """Returns the names of the leaves and random generators that differ between the saved ranks.
+
+    `writers` is the number of ranks that saved the checkpoint.
     """
     others = range(1, writers)
     first = reader.index(0)
@@ -122,7 +132,10 @@ def _differences_among_writers(writers: int, reader: Reader) -> tuple[set[str], 
 
 
 def _contents(reader: Reader, name: str, writers: int) -> list[Any]:
-    """Returns each saving rank's value or checksums of the leaf `name`, to compare them."""
+    """Returns the value or the checksums of the leaf `name` for each of the ranks that saved it.
+
+    `writers` is the number of those ranks.
+    """
     entries = [reader.index(rank)["leaves"].get(name, {"value": None}) for rank in range(writers)]
     has_digests = all("digests" in entry for entry in entries)  # older releases write none
 
@@ -137,10 +150,11 @@ def _contents(reader: Reader, name: str, writers: int) -> list[Any]:
 def _differences_from_rank_0(
     checkpoint: Checkpoint, leaves: Mapping[str, Any]
 ) -> tuple[set[str], set[str]]:
-    """Returns the leaves, and the generators, that this rank has built differently from rank 0.
+    """Returns the names of the leaves and random generators that differ from rank 0's right now.
 
-    A checkpoint of one process cannot show what is per-process. The comparison goes through JAX's
-    key-value store rather than a collective, which a rank of an older release would not join.
+    It serves a job that grows from one process, whose checkpoint cannot show what differs between
+    ranks. The comparison goes through JAX's key-value store rather than a collective, which a rank
+    with an older release of laststep would not join.
     """
     local = {name: digests.of(leaf) for name, leaf in leaves.items() if _leaves.is_local(leaf)}
     own = {"leaves": local, "generators": _generators.capture()}

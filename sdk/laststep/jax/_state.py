@@ -59,9 +59,9 @@ class State(TreeState):
         super().__init__(tree)
 
     def check_first_step(self) -> None:
-        """Raises `UsageError` if the first step used state that a checkpoint would lack.
+        """Raises `UsageError` if the attempt's first step left training state outside `value`.
 
-        The job calls this method once in each attempt.
+        A checkpoint would lack that state. The job calls this method once in each attempt.
         """
         _leaves.require_data(self._value)
         super().check_first_step()
@@ -167,9 +167,10 @@ class State(TreeState):
     def _from_orbax(
         self, checkpoint: Checkpoint, shardings: Mapping[Address, Any]
     ) -> dict[str, Any]:
-        """Restores the leaves in `shardings` from Orbax, by name.
+        """Reads arrays from the checkpoint's Orbax folder, and returns them by leaf name.
 
-        A sharding of `None` means the host.
+        `shardings` has the path of each leaf to read, with the sharding to give it, or with `None`
+        to get a NumPy array.
         """
         if not shardings:
             return {}
@@ -184,10 +185,10 @@ class State(TreeState):
 
 
 def _location_for(data: Any, checkpoint: Checkpoint) -> str:
-    """Returns where in a checkpoint an array's data goes: `orbax`, `own` or `ranks`.
+    """Returns where in a checkpoint the array `data` is to be written.
 
-    `own` is this rank's folder, and `ranks` is all ranks' folders, with a share of the shards in
-    each.
+    `orbax` means Orbax's folder. `own` means that this rank writes the whole array to its own
+    folder, and `ranks` that each rank writes its shards to its own folder.
     """
     alone = jax.process_count() == checkpoint.world_size == 1
     # Orbax would keep only process 0's copy of what each has for itself, and refuses empty arrays.
@@ -199,7 +200,7 @@ def _location_for(data: Any, checkpoint: Checkpoint) -> str:
 
 
 def _nested(leaves: Mapping[Address, Any]) -> dict[str, Any]:
-    """Turns leaves under their paths into nested dicts."""
+    """Builds nested dicts from a flat mapping: `{("a", "b"): x}` becomes `{"a": {"b": x}}`."""
     tree: dict[str, Any] = {}
     for (*parents, last), leaf in leaves.items():
         functools.reduce(lambda node, key: node.setdefault(key, {}), parents, tree)[last] = leaf
@@ -207,7 +208,10 @@ def _nested(leaves: Mapping[Address, Any]) -> dict[str, Any]:
 
 
 def _from_ranks(reader: _rank_files.Reader, name: str, sharding: Any) -> Any:
-    """Reads a leaf from the ranks' folders, onto the devices of `sharding` if there is one."""
+    """Reads a leaf that was saved in the ranks' own folders rather than through Orbax.
+
+    The result is a JAX array with `sharding`, or a host value if `sharding` is `None`.
+    """
     entry = reader.entries[name]
     if "dtype" not in entry:
         return _leaves.plain_value(entry)

@@ -1,8 +1,9 @@
-"""Implements what `State` and `ManagedState` share: all but writing and reading the arrays.
+"""Defines `TreeState`, the base class of `State` and `ManagedState`.
 
-A save calls `_begin_index`. A load calls `_plan_load` inside `_saved_structure`, which may refuse
-the checkpoint before anything has changed. It then frees the old arrays, reads the new ones, and
-calls `_finish_load` and `_install`.
+It does all of a save and a load except writing and reading the arrays. A save calls `_begin_index`.
+A load calls `_plan_load` inside `_saved_structure`, which may refuse the checkpoint before anything
+has changed. It then frees the old arrays, reads the new ones, and calls `_finish_load` and
+`_install`.
 """
 
 from __future__ import annotations
@@ -41,9 +42,7 @@ class Load:
     targets: dict[str, forms.Target]
     """The type and sharding with which each leaf is restored, by the leaf's name."""
     kept: dict[str, Any]
-    """The leaves that keep their present value, because they were edited or are per-rank
-    constants.
-    """
+    """The leaves that keep their present value: edited ones, and per-rank constants."""
     in_place: dict[str, Any]
     """The script's own arrays that are overwritten, by the name of the leaf that each receives."""
     unchanged: set[str]
@@ -53,8 +52,9 @@ class Load:
     resize: _resize.Resize
 
     def free_arrays(self, keep: Collection[str] = ()) -> None:
-        """Frees the memory of the arrays that will be overwritten, except the leaves named in
-        `keep`.
+        """Frees the device memory of the script's arrays that this load will overwrite.
+
+        The leaves named in `keep` are not freed.
         """
         for name, array in self.in_place.items():
             if name not in keep:
@@ -92,7 +92,10 @@ class TreeState(Adapter):
         self._value = tree
 
     def on_join(self) -> None:
-        """Records the tree and the generators as the script has built them. The job calls this."""
+        """Records the pytree and the random generators before any checkpoint is loaded.
+
+        `laststep.join` calls this method.
+        """
         self._joined = True
         self._note_first_tree()
         self._built = edits.small_values(_leaves.named(self._value))
@@ -102,13 +105,20 @@ class TreeState(Adapter):
         start.watch(self.on_loop_start)
 
     def on_loop_start(self) -> None:
-        """Restores the generators that the script's set-up draws from. The job calls this."""
+        """Restores the random generators that the script uses between `join` and its loop.
+
+        The job calls this method when the training loop starts.
+        """
         self._generators.loop_started()
         if self._may_resume:  # nothing was loaded, but the script may have set pretrained weights
             self._finite.note_start(self._value)
 
     def check_first_step(self) -> None:
-        """Raises `UsageError` if the first step used state that a checkpoint would lack."""
+        """Raises `UsageError` if the attempt's first step left training state outside `value`.
+
+        It also raises if the script ignored the loaded `value`, or if the step changed the pytree's
+        structure in a way that a resume could not repeat.
+        """
         first_step, self._first_step, self._may_resume = self._first_step, None, False
         self._generators.first_step_ended()
         if self._was_ignored or self._must_be_read:
@@ -127,8 +137,10 @@ class TreeState(Adapter):
             self._first.note_made_after_join(first_step.new_arrays(self._value))
 
     def prepare(self) -> None:
-        """Compiles the checksums and NaN checks, so that the save after a notice does not have
-        to.
+        """Compiles the JAX functions with which a save computes checksums and looks for NaN.
+
+        The job calls this ahead of time, so that a save after a notice does not wait for the
+        compiler.
         """
         if self._first_step is None:  # the first step may change the leaves' shardings
             for leaf in _leaves.named(self._value).values():
@@ -150,9 +162,10 @@ class TreeState(Adapter):
         return sorted({f"a static field of {name}" for name in classes})
 
     def _begin_index(self, index_name: str) -> Writer:
-        """Returns a `Writer` whose JSON index describes the pytree and the random generators.
+        """Starts a save, and returns a `Writer` that describes the pytree and random generators.
 
-        The caller adds where each array's data is.
+        The description is this rank's JSON index, to be written as the file `index_name`. The
+        caller adds to it where each array's data is stored.
         """
         self._may_resume = False
         writer, leaves = Writer(index_name), _leaves.named(self._value)
@@ -176,10 +189,10 @@ class TreeState(Adapter):
 
     @contextlib.contextmanager
     def _saved_structure(self, checkpoint: Checkpoint, reader: Reader) -> Iterator[None]:
-        """Gives `value` the saved tree's structure, if the steps had added or removed leaves.
+        """Gives `value` the structure of the checkpoint's pytree, before the leaves are loaded.
 
-        An added leaf is a placeholder until it is loaded. An exception in the block puts the old
-        tree back.
+        The two differ if training steps had added or removed leaves. An added leaf is 0 until it is
+        loaded. If the `with` block raises, the old `value` is put back.
         """
         before, saved = self._value, reader.entries
         leaves = _leaves.named(before)
@@ -202,8 +215,9 @@ class TreeState(Adapter):
             raise
 
     def _mismatches(self, reader: Reader) -> list[str]:
-        """Returns a line of text for each leaf that keeps the checkpoint from loading into the
-        tree.
+        """Returns a message for each leaf of the pytree that does not match the checkpoint.
+
+        Such a leaf is missing on one side, or has a shape or dtype that cannot be loaded.
         """
         built_alike = {
             name
@@ -221,10 +235,10 @@ class TreeState(Adapter):
         )
 
     def _plan_load(self, checkpoint: Checkpoint, reader: Reader) -> Load:
-        """Decides the type, sharding and source of each leaf in both the pytree and checkpoint.
+        """Decides how each leaf is to be loaded from the checkpoint, without changing anything.
 
-        Raises `UsageError` if the number of processes, or an edit of the script, rules the load
-        out.
+        Raises `UsageError` if a new number of processes, or an edited hyperparameter, makes the
+        load impossible.
         """
         saved, resuming = reader.entries, self._may_resume
         leaves = {name: leaf for name, leaf in _leaves.named(self._value).items() if name in saved}
@@ -278,8 +292,10 @@ class TreeState(Adapter):
         )
 
     def _finish_load(self, load: Load, values: dict[str, Any]) -> None:
-        """Converts the `values` that were read, in place, into the verified leaves of the new
-        tree.
+        """Turns the `values` that were read from the checkpoint into the new pytree's leaves.
+
+        Each gets its type and sharding, and is checked against its saved checksum. An edited leaf
+        keeps the script's value instead. The dict `values` is updated in place.
         """
         for name in values:
             if name in load.kept:
@@ -295,9 +311,7 @@ class TreeState(Adapter):
             values[name] = value
 
     def _verify(self, load: Load, name: str, value: Any) -> None:
-        """Reports a difference if a restored leaf does not have the checksum that was saved with
-        it.
-        """
+        """Reports an inexact resume if the restored leaf `name` fails its saved checksum."""
         entry = load.reader.entries[name]
         form, saved = forms.form_of(value), entry.get("form", {})
         comparable = all(form[field] == saved.get(field) for field in ("kind", "dtype", "shape"))
@@ -306,11 +320,10 @@ class TreeState(Adapter):
             findings.note_difference(name, load.checkpoint.step, message)
 
     def _install(self, tree: Any, load: Load | None) -> None:
-        """Makes a loaded tree the `value` and, on a resume, restores the generators and reports
-        edits.
+        """Assigns the loaded `tree` to `value`, as the last stage of a load.
 
-        `load` is `None` for a `ManagedState`'s checkpoint of release 0.1.0, which does not describe
-        its leaves.
+        On a resume it also restores the random generators, and reports edited hyperparameters.
+        `load` is `None` for a checkpoint that the `ManagedState` of laststep 0.1.0 wrote.
         """
         resumed = self._may_resume and self._joined
         self._value, self._may_resume = tree, False
@@ -330,7 +343,7 @@ class TreeState(Adapter):
                 findings.note_difference(item, load.checkpoint.step, message)
 
     def _report_edits(self, load: Load | None, leaves: Mapping[str, Any]) -> None:
-        """Reports each hyperparameter that the script now builds differently than at the save."""
+        """Reports each hyperparameter that the user has edited in the script since the save."""
         saved, decisions = (load.reader.entries, dict(load.decisions)) if load else ({}, {})
         unrecorded = {n: leaves[n] for n in leaves if "form" not in saved.get(n, {})}
         for name, value in edits.small_values(unrecorded).items():

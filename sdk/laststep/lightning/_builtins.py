@@ -1,4 +1,7 @@
-"""Tells Lightning's own classes and functions from the script's, in either of its two packages."""
+"""Distinguishes the classes and functions that Lightning defines from those of the script.
+
+It works with both the `lightning` and the `pytorch_lightning` package.
+"""
 
 from __future__ import annotations
 

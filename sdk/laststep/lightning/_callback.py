@@ -105,12 +105,12 @@ class Callback(_lightning.Callback):  # type: ignore[misc,name-defined]
         self._fit = Fit(trainer)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        """Removes the hooks from the Trainer. Lightning calls this method when a stage ends."""
+        """Undoes laststep's patches of the Trainer. Lightning calls this when a stage ends."""
         if self._fit is not None:
             self._fit.close()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        """Removes the hooks from the Trainer. Lightning calls this method when a stage raises."""
+        """Undoes laststep's patches of the Trainer. Lightning calls this when a stage raises."""
         if self._fit is not None:
             self._fit.close()
 

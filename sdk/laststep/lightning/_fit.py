@@ -1,8 +1,9 @@
-"""Runs one call of `trainer.fit()` as a job: joins, counts the steps, saves and resumes.
+"""Connects one call of `trainer.fit()` to the job, so that it saves and resumes.
 
-A step is counted just before the next batch is fetched, or the next epoch begins, or `fit` returns.
-By then its validation, schedulers, early stopping and `ModelCheckpoint` have all run. No callback
-hook falls at those points, so some methods of this one trainer's loops are wrapped.
+A step is reported to the job, with `job.advance()`, just before the next batch is fetched, or the
+next epoch begins, or `fit` returns. By then its validation, schedulers, early stopping and
+`ModelCheckpoint` have all run. No callback hook falls at those points, so some methods of this one
+trainer's loops are wrapped.
 
 Lightning's own restart logic guesses at what a checkpoint has interrupted, and skips or repeats
 work to suit: it drops that epoch's plateau schedulers, for one. The job's checkpoints interrupt
@@ -41,7 +42,10 @@ Method = Callable[..., Any]
 
 
 class Fit(Adapter):
-    """Joins the job for one Trainer, counts its steps, and saves and loads it."""
+    """Connects one call of `trainer.fit()` to the job, by wrapping methods of the Trainer's loops.
+
+    It calls `laststep.join`, reports each step, and is the state that the job saves and loads.
+    """
 
     def __init__(self, trainer: Any) -> None:
         self.job: Job | None = None
@@ -97,7 +101,10 @@ class Fit(Adapter):
     # The job's state.
 
     def check_first_step(self) -> None:
-        """Raises `UsageError` if the first step used state that a checkpoint would lack."""
+        """Raises `UsageError` if the attempt's first step shows that a resume would be inexact.
+
+        Examples are a weight that the step has added, and an iterator that a callback keeps.
+        """
         self._model.check_first_step()
         self._progress.check_first_step()
         if trainers.in_job():
@@ -116,11 +123,10 @@ class Fit(Adapter):
         return list(self._trainer.lightning_module.named_parameters())
 
     def save(self, checkpoint: Checkpoint) -> Any:
-        """Writes Lightning's checkpoint and this rank's own state, and returns a future of the
-        result.
+        """Writes Lightning's checkpoint file and this rank's own state, and returns a `Future`.
 
-        It raises only if the ranks may be left in different collectives. Any other failure is set
-        on the future, so that training can go on.
+        A failure is set on the future, so that training can go on. It is raised instead if other
+        ranks may be left waiting in a collective.
         """
         if self._mid_epoch is None:
             raise UsageError("a Trainer is saved only between steps: remove job.save()")
@@ -138,8 +144,10 @@ class Fit(Adapter):
         return failed
 
     def _describe(self, checkpoint: Checkpoint, random: dict[str, Any]) -> dict[str, Any]:
-        """Returns all that a resume needs beyond Lightning's file, and copies in the best
-        models.
+        """Returns the state that a resume needs and Lightning's checkpoint file lacks.
+
+        It also writes two things into `checkpoint`: each `ModelCheckpoint`'s best model, and any
+        weights that `on_train_end` replaced. `random` has the global random generators' states.
         """
         trainer, mid_epoch = self._trainer, bool(self._mid_epoch)
         described = dict(self._saved) or {  # a run that had no step left is where it was
@@ -163,8 +171,9 @@ class Fit(Adapter):
         return described
 
     def load(self, checkpoint: Checkpoint) -> None:
-        """Reads the saved progress. The weights, optimizers and data are loaded later, during
-        `fit()`.
+        """Reads the state that laststep saved beside Lightning's checkpoint file.
+
+        The weights, the optimizers and the position in the data are restored later in `fit()`.
         """
         if not (checkpoint.directory / LIGHTNING_FILE).exists():
             raise UsageError(
@@ -186,8 +195,10 @@ class Fit(Adapter):
     # The Trainer's methods, in the order in which they are first called.
 
     def _join(self, restore: Method, path: Any = None, weights_only: bool | None = None) -> None:
-        """Joins the job where Lightning would load `ckpt_path`, and loads the job's checkpoint
-        instead.
+        """Calls `laststep.join`, and has Lightning load the job's checkpoint if there is one.
+
+        It wraps `restore`, the method with which Lightning loads `path`, the `ckpt_path` of
+        `fit()`. That path is used only while the job has no checkpoint.
         """
         trainer, patches = self._trainer, self._patches
         self._model = Model(trainer)
@@ -215,9 +226,9 @@ class Fit(Adapter):
             self._model.before_start_up(self._saved or None)
 
     def _sanity_check(self, check: Method) -> None:
-        """Runs the sanity check in the first attempt.
+        """Runs Lightning's sanity check of the validation loop, unless the run is resuming.
 
-        A resume only builds the validation loaders.
+        A resume only builds the validation loaders, as the check would have done.
         """
         trainer = self._trainer
         if not self._saved:
@@ -249,7 +260,11 @@ class Fit(Adapter):
             job.finish()
 
     def _resume_loops(self, saved: dict[str, Any]) -> None:
-        """Restores whether, and in which epoch, the fit loop goes on."""
+        """Restores the Trainer's `should_stop`, epoch and step limits, and logged metrics.
+
+        If the run had ended in mid-epoch and may now train on, it also moves Lightning back into
+        that epoch.
+        """
         trainer = self._trainer
         trainer.should_stop |= saved["should_stop"] and not self._settings.undo_early_stop(saved)
         self._settings.restore(saved, only=_settings.LIMITS)
@@ -275,8 +290,10 @@ class Fit(Adapter):
         return self._has_started and has_batches_left and self._should_end()
 
     def _before_epoch(self, begin: Method) -> None:
-        """Counts the previous epoch's last step, and begins the next epoch unless the job is
-        done.
+        """Reports the previous epoch's last step to the job, and then begins the next epoch.
+
+        It wraps `begin`, the fit loop's `on_advance_start`. If the job is done, it raises
+        `StopIteration` instead, which ends Lightning's loop.
         """
         if is_first := not self._has_started:
             self._has_started = True
@@ -321,7 +338,10 @@ class Fit(Adapter):
             self._saved = {}
 
     def _reset_counts(self, reset: Method) -> None:
-        """Lets Lightning reset the epoch's counts, except in the epoch that is being resumed."""
+        """Calls the epoch loop's `reset`, unless the run is resuming in the middle of this epoch.
+
+        `reset` would set the epoch's batch counters back to 0.
+        """
         if not self._saved:
             reset()
 
@@ -346,14 +366,21 @@ class Fit(Adapter):
             epoch_loop.on_advance_end(fetcher)
 
     def _before_batch(self, advance: Method, fetcher: Any) -> None:
-        """Counts the previous step if it is complete, and trains a batch unless the job is done."""
+        """Reports the step that has just ended, if any, to the job, and then trains the next batch.
+
+        It wraps the epoch loop's `advance`. If the job is done, it raises `StopIteration` instead,
+        which ends Lightning's loop.
+        """
         with self._saveable(mid_epoch=True):
             if not self._count_step():
                 raise StopIteration
         advance(fetcher)
 
     def _record_batch(self, convert: Method, batch: Any) -> Any:
-        """Shows a training batch to the resume check, unless a laststep `Loader` has done so."""
+        """Records a training batch, for the check that a step repeated after a resume is the same.
+
+        It wraps Lightning's `convert_input`. A `laststep.torch.Loader` records its own batches.
+        """
         loaders = self._progress.loaders["train"].all
         if self._trainer.training and not all(isinstance(each, Loader) for each in loaders):
             recorder.saw_batch(batch)
@@ -364,7 +391,10 @@ class Fit(Adapter):
             end()
 
     def _count_step(self) -> bool:
-        """Counts the step that has been trained, if there is one, and returns whether to go on."""
+        """Reports a newly completed step, if there is one, and its metrics to the job.
+
+        The job may save during this call. It returns whether training is to go on.
+        """
         trainer = self._trainer
         if trainer.global_step == self._counted:
             return True
@@ -384,7 +414,10 @@ class Fit(Adapter):
 
     @contextlib.contextmanager
     def _saveable(self, mid_epoch: bool) -> Iterator[None]:
-        """Marks the block as a point between steps, the only place where `save` may be called."""
+        """Allows `save` within the `with` block, which must lie between two steps.
+
+        `mid_epoch` says whether a checkpoint made there is in the middle of an epoch.
+        """
         self._mid_epoch = mid_epoch
         try:
             yield

@@ -1,7 +1,7 @@
-"""Carries the arguments of the Trainer and of Lightning's own callbacks across a resume.
+"""Saves and restores the arguments of the Trainer and of Lightning's own callbacks.
 
-An argument that the run has changed comes back from the checkpoint. One that the script now gives
-differently takes effect. If both have happened, the edit is refused.
+An argument that was changed during training, as by a callback, comes back from the checkpoint. One
+that the user has edited in the script takes effect. If both have happened, the edit is refused.
 """
 
 from __future__ import annotations
@@ -67,7 +67,12 @@ class Settings:
         self._as_built |= {name: value for name, value in self._values().items() if name in names}
 
     def describe(self) -> dict[str, Any]:
-        """Returns the Trainer's arguments, as given and as they are now, and its timers."""
+        """Returns the Trainer's settings for a checkpoint.
+
+        They are its arguments, both as the script gave them and as they are now, each
+        `ModelCheckpoint`'s folder and last save, and the seconds since each timed validation or
+        save.
+        """
         now = time.monotonic()
         return {
             "settings": {"built": self._as_built, "now": self._values()},
@@ -83,7 +88,10 @@ class Settings:
         }
 
     def _clocks(self) -> dict[str, tuple[Any, str]]:
-        """Returns the object and attribute that hold the time of each timed validation or save."""
+        """Returns where Lightning keeps the time of its last timed validation and timed saves.
+
+        Each place is an object and an attribute name, on the Trainer or on a `ModelCheckpoint`.
+        """
         model_checkpoints = {
             key: (callback, "_last_time_checked")
             for key, callback in self.model_checkpoints.items()
@@ -91,8 +99,9 @@ class Settings:
         return {"validation": (self._trainer, "_last_val_time")} | model_checkpoints
 
     def restore_model_checkpoints(self, saved: Mapping[str, Any]) -> None:
-        """Restores each `ModelCheckpoint`'s folder and last save, before Lightning loads its
-        state.
+        """Restores each `ModelCheckpoint` callback's folder and its record of its last save.
+
+        Call it before Lightning loads the callbacks' states.
         """
         for key, fields in saved["savers"].items():
             if callback := self.model_checkpoints.get(key):
@@ -103,15 +112,20 @@ class Settings:
                 vars(callback).update(fields, dirpath=dirpath)
 
     def restore_clocks(self, saved: Mapping[str, Any]) -> None:
-        """Makes timed validations and saves wait only for the rest of their intervals."""
+        """Restores the time that had passed since Lightning's last timed validation and saves.
+
+        A time-based `val_check_interval` or `train_time_interval` then goes on from where it was,
+        rather than from zero.
+        """
         clocks = self._clocks()
         for key, seconds in saved.get("waited", {}).items():
             if key in clocks:
                 setattr(*clocks[key], time.monotonic() - seconds)
 
     def restore(self, saved: Mapping[str, Any], only: tuple[str, ...] | None = None) -> None:
-        """Sets each argument, or `only` those named, to its edited value or else to its saved
-        one.
+        """Restores the Trainer's arguments from a checkpoint, except those that the user edited.
+
+        An edited argument gets the script's new value. `only` limits this to the named arguments.
         """
         built, now = self._saved_values(saved)
         for name in built.keys() & self._as_built.keys() & set(only or built):
@@ -119,9 +133,9 @@ class Settings:
             setattr(*self._places[name], self._as_built[name] if is_edited else now.get(name))
 
     def note_edits(self, saved: Mapping[str, Any]) -> bool:
-        """Reports the arguments that the script now gives differently, and returns whether any are.
+        """Reports each Trainer argument that the user has edited, and returns whether there is any.
 
-        Raises `UsageError` if the run has itself changed such an argument.
+        Raises `UsageError` if such an argument had also been changed during training.
         """
         built, now = self._saved_values(saved)
         for name, new in self._as_built.items():
@@ -138,8 +152,9 @@ class Settings:
         return any(built.get(name, new) != new for name, new in self._as_built.items())
 
     def _saved_values(self, saved: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-        """Returns the arguments as the saved run's script built them, and as they were at the
-        save.
+        """Returns the Trainer's arguments from a checkpoint, as two dicts.
+
+        The first has the values that the script gave, and the second those in use at the save.
         """
         if "settings" in saved:
             return saved["settings"]["built"], saved["settings"]["now"]
@@ -149,9 +164,10 @@ class Settings:
         return patience | {name: self._as_built[name]}, patience | {name: saved["accumulate"]}
 
     def undo_early_stop(self, saved: Mapping[str, Any]) -> bool:
-        """Returns whether an edit gives more patience or time to a run that stopped for lack of it.
+        """Returns whether a run that had stopped early may go on, because its limit was raised.
 
-        It also clears the stopping reason of such an `EarlyStopping`.
+        The limit is the Trainer's `max_time` or the patience of an `EarlyStopping`. For the latter,
+        it also clears the callback's record of having stopped.
         """
         built, lifted = self._saved_values(saved)[0], False
         for name, (callback, attribute) in self._places.items():

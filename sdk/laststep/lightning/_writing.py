@@ -1,4 +1,4 @@
-"""Has Lightning write its checkpoint, and tells a failed write from a failed collective."""
+"""Has Lightning write its checkpoint file, and decides whether training can survive a failure."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ from laststep.torch._trainers.framework_files import save_only_data
 
 
 def write(trainer: Any, path: Path) -> Exception | None:
-    """Writes the Trainer's checkpoint, on all ranks together.
+    """Calls `trainer.save_checkpoint(path)`, which all ranks must do together.
 
-    Returns the error of a write that failed while all ranks still went through the same
-    collectives, so that training can go on. Any other error is raised: Lightning gathers state and
-    runs the script's hooks between collectives, and one rank may have left the others waiting.
+    It returns `None`, or the error if only the writing of the file failed, since training can then
+    go on. Any other error is raised, because this rank may have left the others waiting in a
+    collective.
     """
     failures: list[Exception] = []
 

@@ -83,8 +83,6 @@ def note_edit(name: str, change: str, step: int) -> None:
 
 
 def exportable_callbacks(trainer: Any) -> list[Any]:
-    """Returns the callbacks whose state the Trainer saves, which are those with
-    `ExportableState`.
-    """
+    """Returns the Trainer's `ExportableState` callbacks, whose state the Trainer itself saves."""
     exportable = _transformers.trainer_callback.ExportableState
     return [each for each in trainer.callback_handler.callbacks if isinstance(each, exportable)]

@@ -1,8 +1,8 @@
-"""Runs one call of the Trainer's `train()` as a job: joins, counts the steps, saves and resumes.
+"""Connects one call of the Trainer's `train()` to the job, so that it saves and resumes.
 
-A step is counted only when all that belongs to it is over: its logging, evaluation and save, and
-for an epoch's last step those of the epoch. The Trainer would not make them up after a resume. No
-callback event falls at that point, so some of this one trainer's methods are wrapped.
+A step is reported to the job, with `job.advance()`, only after its logging, evaluation and save,
+and for an epoch's last step after those of the epoch. A resume from an earlier point would skip
+them. No callback event falls there, so some of this one trainer's methods are wrapped.
 
 On a resume the callbacks get `on_train_begin` again, and `on_epoch_begin` of an epoch that is under
 way, since they may open files or prepare data there. The checkpoint is loaded after that, so
@@ -42,9 +42,10 @@ Method = Callable[..., Any]
 
 
 class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-defined]
-    """The job's state for one call of `train()`, which is also the Trainer's last callback.
+    """Connects one call of `train()` to the job, by wrapping methods of the Trainer.
 
-    Creating it joins the job. `requested` is the script's `resume_from_checkpoint`.
+    It is the state that the job saves and loads, and also the Trainer's last callback. Creating it
+    calls `laststep.join`. `requested` is the script's `resume_from_checkpoint`.
     """
 
     def __init__(self, trainer: Any, requested: Any) -> None:
@@ -105,7 +106,11 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
     # The job's state.
 
     def check_first_step(self) -> None:
-        """Raises `UsageError` if the first step used state that a checkpoint would lack."""
+        """Raises `UsageError` if a callback or the Trainer holds an iterator that cannot be saved.
+
+        After a resume it reports that as a difference instead, and also reports saved attributes
+        that the first step has not recreated. The job calls this after each attempt's first step.
+        """
         if self._changes:
             resumed = self.job.checkpoint
             self._changes.check_first_step(resumed.step if resumed else None)
@@ -123,10 +128,10 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
         return [(plain_name(name), each) for name, each in self._trainer.model.named_parameters()]
 
     def save(self, checkpoint: Checkpoint) -> Future[None]:
-        """Writes the Trainer's files and this rank's own state, and returns a future of the result.
+        """Writes the Trainer's checkpoint files and this rank's own state, and returns a `Future`.
 
-        It raises only if the ranks may be left in different collectives. Any other failure is set
-        on the future, so that training can go on.
+        A failure is set on the future, so that training can go on. It is raised instead if other
+        ranks may be left waiting in a collective.
         """
         if not self._between_steps or self._changes is None:
             advice = "a Trainer is saved only between steps: use save_steps, not job.save"
@@ -144,7 +149,11 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
             return _failed(error)
 
     def _write_progress(self, checkpoint: Checkpoint) -> dict[str, Any]:
-        """Writes the `TrainerState` and the best model, and returns what else a resume needs."""
+        """Writes `trainer_state.json` and the best model into the checkpoint, on rank 0.
+
+        On every rank it returns the progress that the Trainer's files lack, such as the position in
+        the data and the loss that has not been logged yet.
+        """
         trainer = self._trainer
         progress = self._epochs.describe() | {
             "arguments": self._arguments,
@@ -173,9 +182,10 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
         return progress
 
     def load(self, checkpoint: Checkpoint) -> None:
-        """Reads the saved progress, and puts `output_dir` back as it was.
+        """Reads the run's progress from the checkpoint, and rolls `output_dir` back to that step.
 
-        `train()` loads the rest.
+        It sets aside the `checkpoint-N` folders of later steps, and restores the best model's
+        files. The weights, optimizer and data are loaded later in `train()`.
         """
         if not (checkpoint.directory / TRANSFORMERS_FILE).is_file():
             raise UsageError(
@@ -199,7 +209,10 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
     # The trainer's events.
 
     def _begin_training(self, method: Method, args: Any, state: Any, control: Any) -> Any:
-        """Calls the callbacks' `on_train_begin`, and then finishes a resume."""
+        """Calls the callbacks' `on_train_begin`, and then loads the rest of the checkpoint, if any.
+
+        Loading comes last so that the callbacks cannot overwrite what is restored.
+        """
         if state.global_step != self.job.step and trainers.in_job():
             raise UsageError(
                 f"the Trainer went back to step {state.global_step} from {self.job.step}, as "
@@ -223,8 +236,10 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
         return control
 
     def _restore(self, checkpoint: Checkpoint, changes: RunChanges, weights_too: bool) -> None:
-        """Loads what the Trainer has not, and the weights again if a callback has written to
-        them.
+        """Loads the optimizer, the loss totals, the callbacks' state and the random generators.
+
+        It runs after `on_train_begin`. `weights_too` says that a callback has since overwritten the
+        weights that the Trainer loaded, so they are loaded again.
         """
         trainer, saved = self._trainer, self._saved
         if weights_too:
@@ -264,7 +279,11 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
         method(result)
 
     def _init_state(self, method: Method, max_steps: int, *rest: Any) -> tuple[int, int]:
-        """Applies edited arguments, and returns the epoch to begin in and the batches to skip."""
+        """Has the Trainer create or load its `TrainerState`, and applies edited arguments to it.
+
+        It wraps `_init_training_state`, and so returns the epoch to begin in and how many of that
+        epoch's batches are done.
+        """
         self._arguments = _arguments.describe(self._trainer, max_steps)
         guess = method(max_steps, *rest)
         if self._saved:
@@ -278,7 +297,10 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
         return bool(self._stopped_early or state.global_step >= state.max_steps)
 
     def _run_epoch(self, method: Method, **options: Any) -> None:
-        """Runs an epoch unless the run is over, and counts the epoch's last step."""
+        """Runs one epoch of the Trainer, and then reports the epoch's last step to the job.
+
+        If the run has already stopped early or reached `max_steps`, it stops the Trainer instead.
+        """
         trainer, state = self._trainer, self._trainer.state
         self._setup.close()
         if self._is_over:
@@ -290,7 +312,10 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
         self._count_step()
 
     def _after_log_save_evaluate(self, method: Method, *args: Any, **kwargs: Any) -> None:
-        """Runs a step's logging, evaluation and save, and counts it unless it ends the epoch."""
+        """Runs the Trainer's logging, evaluation and save, and then reports the step to the job.
+
+        The last step of an epoch, or of training, is left for `_run_epoch` to report.
+        """
         method(*args, **kwargs)
         control = self._trainer.control
         ends = control.should_epoch_stop or control.should_training_stop
@@ -298,8 +323,9 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
             self._count_step()
 
     def _count_step(self) -> None:
-        """Calls `job.advance()` if a step has been trained, and stops the Trainer if the job is
-        done.
+        """Reports a newly completed step, if there is one, to the job, which may then save.
+
+        If the job is done, it tells the Trainer to stop.
         """
         if self._trainer.state.global_step > self.job.step:
             if self._changes:
@@ -319,7 +345,7 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
 
     @contextlib.contextmanager
     def _saveable(self) -> Iterator[None]:
-        """Marks the block as a point between steps, the only place where `save` may be called."""
+        """Allows `save` within the `with` block, which must lie between two steps."""
         self._between_steps = True
         try:
             yield

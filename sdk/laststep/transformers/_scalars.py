@@ -23,13 +23,14 @@ class ScalarAttributes:
         }
 
     def capture(self) -> dict[str, Any]:
-        """Returns the attributes whose values differ from those that the script built them with."""
+        """Returns the numeric attributes that have changed since this object was created."""
         found = ((key, owner.get(name), built) for key, (owner, name, built) in self._built.items())
         return {key: now for key, now, built in found if type(now) in self._types and now != built}
 
     def restore(self, changed: Mapping[str, Any]) -> None:
-        """Sets the attributes in `changed`, and resets all others to the values that the script
-        built.
+        """Restores the numeric attributes from `changed`, an earlier result of `capture`.
+
+        An attribute that `changed` lacks goes back to its initial value.
         """
         for key in self._built.keys() & (changed.keys() | self.capture().keys()):
             owner, name, built = self._built[key]

@@ -25,7 +25,11 @@ def overrides(trainer: Any, name: str) -> bool:
 
 
 class AddedAttributes:
-    """A namespace that mirrors the attributes of an object which its base class does not use."""
+    """Copies the attributes that a script has added to an object to and from `namespace`.
+
+    An added attribute is one of `owner` that the class `base`, such as `Trainer`, never sets. A
+    checkpoint saves the namespace, and so leaves the Trainer's own attributes alone.
+    """
 
     def __init__(self, owner: Any, base: type) -> None:
         self._owner, self._known = owner, _names_used_by(base)
@@ -33,13 +37,16 @@ class AddedAttributes:
         self.read()
 
     def read(self) -> None:
-        """Copies the added attributes from the object into the namespace."""
+        """Copies the attributes that the script has added to the object into `namespace`."""
         found = vars(self._owner).items()
         vars(self.namespace).clear()
         vars(self.namespace).update((key, each) for key, each in found if key not in self._known)
 
     def write(self) -> None:
-        """Makes the object's added attributes those of the namespace, and deletes any others."""
+        """Copies the attributes in `namespace` back to the object, after a checkpoint has loaded.
+
+        It deletes any attribute that the script has added to the object and `namespace` lacks.
+        """
         for name in vars(self._owner).keys() - self._known - vars(self.namespace).keys():
             delattr(self._owner, name)
         vars(self._owner).update(vars(self.namespace))

@@ -18,9 +18,10 @@ MAX_BYTES_ON_HOST = 1 << 18
 
 
 def start(leaf: Any) -> dict[str, Any]:
-    """Returns a checksum for each of this process's shards of `leaf`, without waiting for it.
+    """Starts computing a checksum of each of this process's shards of `leaf`.
 
-    Each is a number, or an array that will hold the number.
+    It does not wait for the device. Each checksum is a number or a JAX scalar, under its shard's
+    index ranges.
     """
     data = leaves.data_of(leaf)
     if not isinstance(data, jax.Array):
@@ -38,7 +39,7 @@ def of(leaf: Any) -> dict[str, int]:
 
 
 def disagree(one: Mapping[str, int], other: Mapping[str, int]) -> bool:
-    """Returns whether two arrays' checksums, by shard, differ for a shard that both have."""
+    """Returns whether two sets of per-shard checksums differ for any shard that is in both."""
     return any(one[region] != other[region] for region in one.keys() & other.keys())
 
 
@@ -51,7 +52,11 @@ def _region(index: tuple[slice, ...], shape: tuple[int, ...]) -> str:
 def of_shard(
     data: Any, device: Any, on_host: Callable[[Any], Any], on_device: Callable[[Any], Any]
 ) -> Any:
-    """Applies `on_host` to a small or offloaded shard, and `on_device` to any other."""
+    """Calls `on_host` or `on_device` with `data`, one shard of an array, and returns the result.
+
+    A shard that is small, or is offloaded from the memory of `device`, is copied to the host for
+    `on_host`. Any other stays where it is, for `on_device`.
+    """
     is_offloaded = data.sharding.memory_kind != device.default_memory().kind
     if is_offloaded or data.nbytes <= MAX_BYTES_ON_HOST:
         return on_host(jax.device_get(data))
@@ -67,8 +72,10 @@ def _on_host(data: Any) -> int:
 
 @jax.jit
 def _weighted_sum(data: Any) -> Any:
-    """Sums the elements' bits, each mixed with its index, as integers so that order is
-    irrelevant.
+    """Computes a 32-bit checksum of an array on its device.
+
+    Each element's bits are mixed with its index, and the results are added as integers, so the
+    order in which the device adds them does not matter.
     """
     if jnp.issubdtype(data.dtype, jnp.complexfloating):
         data = jnp.stack([data.real, data.imag])

@@ -1,8 +1,8 @@
-"""Decides what a resume does with a hyperparameter that the script now builds differently.
+"""Decides what a resume does with a hyperparameter that the user has edited in the script.
 
-Each save records the value that a scalar or a short vector had at `join`. Comparing the two runs'
-values at `join` shows an edit, and comparing the saved value with them shows whether the steps
-change it.
+For each scalar or short vector in the pytree, a save records two values: the initial one, from
+`join`, and the present one. If the script now gives another initial value, that is an edit. If the
+two recorded values differ, the training steps change that leaf.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ _MIN_GENERATED_DIGITS = 9
 
 @dataclass(frozen=True)
 class Decision:
-    """What a resume does with one leaf that the script now builds differently."""
+    """What a resume does with a leaf whose initial value in the script has changed."""
 
     action: Literal["use_built", "use_saved", "refuse", "identifier"]
     """Whether to use the value that the script now builds, or the saved one, or to refuse.
@@ -79,7 +79,10 @@ def _is_weight(name: str) -> bool:
 
 
 def same(one: Any, other: Any) -> bool:
-    """Returns whether two hyperparameters are equal, also if `jit` rounded `one` to float32."""
+    """Returns whether two hyperparameter values are equal.
+
+    They also count as equal if `other` is `one` rounded to float32, as `jit` rounds it.
+    """
     if isinstance(one, float) and isinstance(other, float):
         with np.errstate(over="ignore"):
             rounded = float(str(np.float32(one)))
@@ -90,11 +93,14 @@ def same(one: Any, other: Any) -> bool:
 def decide(
     name: str, *, before: Any, saved: Any, now: Any, is_array: bool, scheduled: bool
 ) -> Decision | None:
-    """Decides which value a leaf gets that the script built as `before`, and builds as `now`.
+    """Decides whether a resume gives a leaf its saved value or the script's new initial value.
 
-    `saved` is its value in the checkpoint. If the steps had not changed it, an edit takes effect,
-    unless the value looks like an id or a random draw. If they had, an edit of a hyperparameter is
-    refused. `scheduled` says that an Optax schedule computes the leaf anew in each step. Returns
+    `before` and `now` are the leaf's initial values in the saved run and in this one, and `saved`
+    is its value in the checkpoint. `scheduled` says that an Optax schedule computes it in each
+    step.
+
+    If training had not changed the leaf, an edit takes effect, unless the value looks like an id or
+    a random draw. If training had changed it, an edit of a hyperparameter is refused. Returns
     `None` if the leaf gets its saved value with nothing to report.
     """
     if same(before, now) and same(now, before):
@@ -120,10 +126,11 @@ def decide(
 
 
 def decide_without_record(name: str, *, saved: Any, now: Any, scheduled: bool) -> Decision | None:
-    """Reports a hyperparameter that may be edited, for a checkpoint of release 0.1.0.
+    """Returns a warning if a hyperparameter in the script differs from an old checkpoint's.
 
-    Such a checkpoint does not record the values that its script had built, so the saved one
-    applies.
+    `now` is the script's value, and `saved` is the checkpoint's. A checkpoint of laststep 0.1.0
+    does not record initial values, so it cannot show whether the user or the training changed the
+    value. The saved value applies.
     """
     if scheduled or isinstance(saved, int) or same(now, saved) or not _HYPERPARAMETER.search(name):
         return None
@@ -142,7 +149,7 @@ def is_scheduled(name: str, leaves: Mapping[str, Any]) -> bool:
 
 
 def _is_generated(value: Any) -> bool:
-    """Returns whether `value` is surely a timestamp or a random id."""
+    """Returns whether `value` looks like a timestamp or a random id, judging by its many digits."""
     if isinstance(value, str):
         return re.search(r"[0-9a-f]{12}|\d\d[-:]?\d\d[-:]?\d\d[-_T ]\d\d", value) is not None
     return len(re.sub(r"e.*|\D", "", repr(value)).strip("0")) >= _MIN_GENERATED_DIGITS

@@ -1,7 +1,8 @@
 """Finds NaN and infinity in the leaves that hold a model's weights or an optimizer's state.
 
-A tree does not say which leaves those are, so their paths and Optax's types do. Gradients, losses,
-masks and the like are left out, and so is what a leaf held before training began.
+A pytree does not say which leaves those are, so they are guessed from their names and from Optax's
+types. Gradients, losses, masks and the like are not checked. A NaN or an infinity that a leaf held
+before training began is allowed.
 """
 
 from __future__ import annotations
@@ -28,13 +29,11 @@ _OTHERS = re.compile(
 _ELEMENTS_AT_ONCE = 1 << 22
 
 Pending = dict[str, list[Any]]
-"""The NaN, +inf and -inf flags of each shard of each leaf, which a device may still be
-computing.
-"""
+"""For each leaf, each shard's NaN, +inf and -inf flags, which a device may still be computing."""
 
 
 class FiniteCheck:
-    """Marks a checkpoint whose weights have a NaN or an infinity that they lacked at the start."""
+    """Marks a checkpoint as not finite if training has put NaN or infinity into the weights."""
 
     def __init__(self) -> None:
         self.allowed: dict[str, list[str]] = {}
@@ -42,18 +41,24 @@ class FiniteCheck:
         self._knows_start = False
 
     def note_start(self, tree: Any) -> None:
-        """Records the NaN and infinity that `tree` has now, so that they count as no divergence."""
+        """Records which weights of `tree` hold NaN or infinity before training, to allow those."""
         self._knows_start = True
         self.allow({name: _kinds(flags) for name, flags in start(tree).items()})
 
     def allow(self, more: Mapping[str, Iterable[str]]) -> None:
-        """Adds, for each leaf, which of `nan`, `inf` and `-inf` do not count as a divergence."""
+        """Allows certain leaves to hold NaN or infinity without that marking a checkpoint.
+
+        `more` maps a leaf's name to the values to allow, out of `nan`, `inf` and `-inf`.
+        """
         for name, kinds in more.items():
             if merged := sorted({*kinds, *self.allowed.get(name, ())}):
                 self.allowed[name] = merged
 
     def mark(self, checkpoint: Checkpoint, pending: Pending) -> None:
-        """Waits for the checks from `start`, and marks the checkpoint if a leaf has diverged."""
+        """Marks the checkpoint as not finite if a leaf has a NaN or infinity that is not allowed.
+
+        `pending` is the result of `start`. This waits for the devices to finish computing it.
+        """
         for name, flags in pending.items():
             # If the start was not checked, any infinity may be intended.
             allowed = self.allowed.get(name, ()) if self._knows_start else _KINDS[1:]
@@ -65,7 +70,8 @@ class FiniteCheck:
 def start(tree: Any) -> Pending:
     """Starts looking for NaN and infinity in this process's shards of the weights.
 
-    The script may donate them after that.
+    It does not wait for the devices, and the next step may donate the arrays. `FiniteCheck.mark`
+    takes the result.
     """
     return {name: _flags_of(leaf) for name, leaf in weights_in(tree).items()}
 

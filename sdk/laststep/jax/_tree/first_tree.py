@@ -1,15 +1,15 @@
-"""Decides which arrays of the tree that the script built a resume may overwrite in place.
+"""Decides which of the script's initial arrays a resume may overwrite in place, to save memory.
 
-The script's variables usually still refer to them, so dropping the tree frees nothing. Filling them
-all would be wrong: a script may keep its first weights as a reference while it trains on. So each
-save records what has become of each first array, which is the one that a leaf had at `join`. That
-is its *fate*, and the resume goes by that.
+An initial array is the one that a leaf of the pytree had at `join`. The script's variables usually
+still refer to these, so loading into new arrays would hold the model twice. But a script may keep
+its initial weights on purpose, as a reference model. So each save records what has become of each
+initial array, which is called its *fate*, and the resume goes by that.
 
-| Fate | In the run that saved, the first array was | The resume |
+| Fate | In the run that saved, the initial array was | The resume |
 |---|---|---|
-| `leaf` | still the leaf, as frozen weights are | fills it |
-| `gone` | donated or dropped | fills it |
-| `kept` | alive beside the leaf, or copied after `join` | leaves it; that run held both too |
+| `leaf` | still in the pytree, as frozen weights are | overwrites it |
+| `gone` | donated or dropped | overwrites it |
+| `kept` | held outside the pytree, or copied after `join` | leaves it; that run held both too |
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ MAX_KEY_SIZE = 4
 
 
 class Identities:
-    """Weak references to the arrays among some leaves, by name."""
+    """Remembers which array object each leaf of a pytree was, without keeping the arrays alive."""
 
     def __init__(self, leaves: Mapping[str, Any]) -> None:
         self._arrays = {
@@ -39,11 +39,11 @@ class Identities:
         }
 
     def names(self) -> Iterable[str]:
-        """Returns the names of the leaves that were arrays."""
+        """Returns the names of the leaves whose arrays were recorded."""
         return self._arrays.keys()
 
     def get(self, name: str) -> Any:
-        """Returns the array that the leaf was, or `None` if nothing refers to it any more."""
+        """Returns the array recorded for the leaf `name`, or `None` if there is none any more."""
         return self._arrays[name]() if name in self._arrays else None
 
 
@@ -56,17 +56,22 @@ class FirstTree:
         self._made_after_join: list[weakref.ref[Any]] = []
 
     def note_donated(self, names: Iterable[str]) -> None:
-        """Records the leaves whose arrays from `join` the first step has donated to `jit`."""
+        """Records the names of the leaves whose initial arrays the first step has donated."""
         self._donated.update(names)
 
     def note_made_after_join(self, arrays: Iterable[Any]) -> None:
-        """Records the arrays made outside the pytree after `join`, which may copy its leaves."""
+        """Remembers the `arrays` that the script has made since `join`, outside the pytree.
+
+        One with the shape of a leaf may be a copy of that leaf's initial value, which a resume must
+        then not overwrite before the script copies it again.
+        """
         self._made_after_join = [weakref.ref(array) for array in arrays]
 
     def fates(self, leaves: Mapping[str, Any]) -> dict[str, str]:
         """Returns, for each leaf of the pytree, what has become of the array that it had at `join`.
 
-        That array is still the `leaf`, is `gone`, or is `kept` elsewhere by the script.
+        The answer is `leaf` if the pytree still holds that array, `kept` if the script holds it or
+        a copy elsewhere, and otherwise `gone`.
         """
         lasting = (ref() for ref in self._made_after_join)
         copied = {array.shape for array in lasting if array is not None and not is_deleted(array)}
@@ -83,10 +88,10 @@ class FirstTree:
     def to_fill(
         self, leaves: Mapping[str, Any], saved: Mapping[str, Entry], resuming: bool
     ) -> dict[str, Any]:
-        """Returns the arrays that a load fills in place, by the name of the leaf that each gets.
+        """Returns the script's initial arrays that a load may overwrite in place, by leaf name.
 
-        A load other than the resume, as of `job.best`, changes no `jax.Array`: the script may have
-        kept the tree of its last step.
+        `saved` has the checkpoint's description of each leaf. Unless the load is `resuming`, no
+        `jax.Array` is chosen: a script that loads `job.best` may still use its last step's arrays.
         """
         names_of: dict[int, list[str]] = {}
         for name, leaf in leaves.items():
@@ -108,7 +113,10 @@ class FirstTree:
 
 
 def _may_be_base_key(array: Any) -> bool:
-    """Returns whether `array` may be a key or seed that the script derives others from."""
+    """Returns whether `array` is a random key, or is small enough to be a raw key or a seed.
+
+    The script may derive each step's key from such an array, so a load must not overwrite it.
+    """
     return _leaves.is_key(array) or array.size <= MAX_KEY_SIZE
 
 
@@ -118,9 +126,9 @@ def is_deleted(leaf: Any) -> bool:
 
 
 def empty(array: Any) -> None:
-    """Frees the device memory of `array`, which counts as deleted until it is filled.
+    """Frees the device memory of `array`, which acts as deleted until `fill` gives it new data.
 
-    `array.delete()` would also delete other arrays that share its buffers.
+    `array.delete()` is not used, as it would also delete other arrays that share the buffers.
     """
     if isinstance(array, jax.Array) and not _leaves.is_key(array) and not array.is_deleted():
         nothing = jax.device_put(np.float32(0), array.addressable_shards[0].device)
@@ -129,8 +137,9 @@ def empty(array: Any) -> None:
 
 
 def fill(array: Any, value: Any) -> Any:
-    """Overwrites `array` with `value` and returns it, or returns `value` if the two do not
-    match.
+    """Overwrites `array` in place with `value`, and returns `array`.
+
+    If `array` cannot take that value, as when their types differ, it returns `value` instead.
     """
     if isinstance(array, np.ndarray):
         alike = isinstance(value, np.ndarray) and value.dtype == array.dtype

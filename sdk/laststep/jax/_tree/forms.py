@@ -50,8 +50,9 @@ def form_of(leaf: Any) -> Form:
 
 
 def cluster() -> list[Any]:
-    """Returns the platform and the numbers of processes and devices, which a saved sharding
-    needs.
+    """Returns JAX's platform, number of processes and number of devices.
+
+    A saved sharding is reused only if these are the same as at the save.
     """
     return [jax.default_backend(), jax.process_count(), jax.device_count()]
 
@@ -64,10 +65,11 @@ def same_except_placement(one: Form | None, other: Form | None) -> bool:
 
 
 def target_for(leaf: Any, built: Form | None, entry: Entry, same_devices: bool) -> Target:
-    """Returns the type and sharding to restore a leaf with: as saved, unless the script changed.
+    """Chooses the type and sharding with which a leaf is restored.
 
-    `leaf` is the value to be replaced, `entry` is its description in the checkpoint, and `built` is
-    its `form_of` at `join`, or `None` if the steps have added it.
+    They are the saved ones, unless the script now builds the leaf differently or the devices have
+    changed. `leaf` is the value to be replaced, and `entry` is its description in the checkpoint.
+    `built` is its `form_of` at `join`, or `None` if a training step added the leaf.
     """
     key = jax.random.key_impl(leaf) if leaves.is_key(leaf) else None
     sharding, saved, first = _sharding_of(leaf), entry.get("form"), entry.get("first_form")
@@ -115,7 +117,10 @@ def _kind_of(leaf: Any) -> str:
 
 
 def _sharding_of(leaf: Any) -> Any:
-    """Returns the sharding of a committed JAX array, or `None` for any other leaf."""
+    """Returns the sharding of a JAX array that is pinned to its devices, and otherwise `None`.
+
+    JAX calls such an array *committed*.
+    """
     # A key's sharding fits its data too, whose further axes are never split.
     return leaf.sharding if isinstance(leaf, jax.Array) and leaf.committed else None
 

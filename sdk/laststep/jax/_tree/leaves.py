@@ -83,7 +83,10 @@ def is_local(leaf: Any) -> bool:
 
 
 def describe(leaf: Any) -> Entry:
-    """Describes a leaf as JSON: a plain value by itself, and an array by its dtype and shape."""
+    """Returns a leaf's description for a checkpoint's JSON index.
+
+    For an array it has the dtype and shape. For a number, a string or bytes it has the value.
+    """
     if isinstance(leaf, bytes):
         return {"bytes": base64.b64encode(leaf).decode()}
     if not isinstance(leaf, _ARRAYS):
@@ -101,10 +104,11 @@ def plain_value(entry: Entry) -> Any:
 def differences(
     saved: Mapping[str, Entry], leaves: Mapping[str, Any], built_alike: set[str]
 ) -> Iterator[str]:
-    """Yields a line for each leaf that keeps the checkpoint from loading into `leaves`.
+    """Yields a message for each leaf that is missing, extra, or of the wrong shape or dtype.
 
-    `built_alike` names the leaves that the script builds as it did in the run that saved. Those
-    fit whatever their shape and dtype, since it was the steps that changed them.
+    It compares the pytree's `leaves` with `saved`, their descriptions in a checkpoint.
+    `built_alike` names the leaves that the script builds as it did in the saved run. Those may have
+    any saved shape and dtype, since it was the training steps that changed them.
     """
     for name in sorted(saved.keys() - leaves.keys()):
         yield f"{name}: only in the checkpoint"
@@ -127,5 +131,5 @@ def _fits(saved: Entry, leaf: Any) -> bool:
 
 
 def _summary(entry: Entry) -> str:
-    """Describes an entry's dtype and shape for an error message."""
+    """Returns the dtype and shape in a leaf's JSON description, as text for an error message."""
     return f"{entry['dtype']} {entry['shape']}" if "dtype" in entry else "a plain value"

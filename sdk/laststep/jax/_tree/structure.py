@@ -28,10 +28,11 @@ def outline(structure: Any) -> Outline:
 
 
 def rebuild(node: Outline, present: Any) -> Any:
-    """Returns the `PyTreeDef` that `node`, a result of `outline`, describes.
+    """Rebuilds a pytree's structure (a `PyTreeDef`) from `node`, its JSON form from `outline`.
 
-    A node of the script's own class has fields that no outline holds. It is taken from the same
-    place in the structure `present`, and `UsageError` is raised if it is not there.
+    A container of a custom class cannot be rebuilt from JSON. It is taken from the same place in
+    `present`, the structure that the script has built, and `UsageError` is raised if it is not
+    there.
     """
     if node is None:
         return _LEAF
@@ -65,7 +66,11 @@ def _named_tuple(name: str) -> type | None:
 
 
 def changed_static_fields(before: Any, after: Any) -> Iterator[str]:
-    """Yields the class of each node whose static numbers or strings differ in two structures."""
+    """Yields the class name of each pytree node whose static fields differ in two `PyTreeDef`s.
+
+    A static field is part of the structure rather than a leaf, so it is not saved. Only numbers and
+    strings are compared.
+    """
     old, new = before.node_data(), after.node_data()
     if not (old and new and old[0] is new[0] and len(before.children()) == len(after.children())):
         return

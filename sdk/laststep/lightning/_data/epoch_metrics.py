@@ -23,7 +23,7 @@ class EpochSums:
         self._options: dict[str, Any] = {}
 
     def describe(self) -> dict[str, Any]:
-        """Returns the sums, and the options that each metric was logged with."""
+        """Returns each metric's running sum over this epoch, and its `self.log` arguments."""
         gathering = {
             key: metric
             for key, metric in self._results.items()
@@ -52,9 +52,10 @@ class EpochSums:
 
     @contextlib.contextmanager
     def ending_epoch(self) -> Iterator[None]:
-        """Adds, within the block, the saved sums of metrics not logged since the resume.
+        """Adds the saved metrics that were not logged again after a resume to the epoch's results.
 
-        Lightning's values for the whole epoch would otherwise lack those metrics.
+        Run Lightning's end of the epoch in the `with` block. Its values for the whole epoch would
+        otherwise lack those metrics.
         """
         strategy = self._trainer.strategy
         left = {key: self._options[key] for key in self._waiting if key in self._options}

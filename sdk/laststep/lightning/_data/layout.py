@@ -42,7 +42,11 @@ def _describe(loader: Any, world_size: int) -> dict[str, Any]:
 
 
 def at_world_size(now: Mapping[str, Any], world_size: int) -> dict[str, Any]:
-    """Returns `now`, one loader's entry from `describe`, as it would be with `world_size` ranks."""
+    """Guesses what a loader's description would be with `world_size` ranks.
+
+    `now` is the loader's present entry from `describe`. The guess is for an old checkpoint that
+    does not record the description.
+    """
     order = now.get("order")
     is_known = order and order["kind"] != "random" and world_size > 1 and now["replicas"] > 1
     return {**now, "replicas": world_size, "order": order if is_known else None}
@@ -56,7 +60,11 @@ def replica(loader: Any) -> int:
 def changes(
     trainer: Any, loaders: list[Any], saved: Mapping[str, Any], old_world_size: int
 ) -> list[str]:
-    """Returns a phrase for each change since the save in the ranks or in how `loaders` batch."""
+    """Compares the number of ranks and the loaders' batching with those in a checkpoint.
+
+    It returns a phrase for each change, such as "the number of ranks from 4 to 2". `saved` is the
+    checkpoint's position in the data.
+    """
     found = []
     if old_world_size != trainer.world_size:
         found.append(f"the number of ranks from {old_world_size} to {trainer.world_size}")
@@ -74,7 +82,10 @@ def changes(
 
 
 def refuse_unless(possible: bool, found: list[str]) -> None:
-    """Raises `UsageError` about the changes of batching `found` in mid-epoch, unless `possible`."""
+    """Raises `UsageError` to say that the epoch cannot be continued, unless `possible` is true.
+
+    `found` lists the changes that prevent it, such as a new batch size, for the message.
+    """
     if not possible:
         raise UsageError(
             f"the checkpoint is in the middle of an epoch, and this start changes "
@@ -85,7 +96,7 @@ def refuse_unless(possible: bool, found: list[str]) -> None:
 
 
 def require_resumable_state(loaders: list[Any], found: list[str], mid_epoch: bool) -> None:
-    """Raises `UsageError` if another library's stateful loader cannot load its saved state.
+    """Raises `UsageError` if a third-party loader's saved `state_dict` no longer applies.
 
     `found` lists the changes since the save in the number of ranks and in the batching.
     """
@@ -100,10 +111,11 @@ def require_resumable_state(loaders: list[Any], found: list[str], mid_epoch: boo
 
 
 def count_at(trainer: Any, loader: Any, left: int, done: int, old_count: int) -> int:
-    """Returns the batch count that makes Lightning end the epoch when the samples run out.
+    """Returns how many batches Lightning should count as done, after an epoch has been rebatched.
 
-    After a change of the batch size or the number of ranks, `left` batches remain, and the samples
-    that were used would fill `done` batches. `old_count` is the count in the checkpoint.
+    The number is chosen so that Lightning ends the epoch when the samples run out. At the new batch
+    size and number of ranks, `left` batches remain, and the used samples would fill `done` batches.
+    `old_count` is the number in the checkpoint.
     """
     total: int = trainer.num_training_batches
     if total == len(loader):
@@ -113,7 +125,11 @@ def count_at(trainer: Any, loader: Any, left: int, done: int, old_count: int) ->
 
 
 def count_for_state(trainer: Any, loaders: list[Any], old_count: int) -> int:
-    """Returns Lightning's batch count for a laststep `Loader` that now batches differently."""
+    """Returns how many batches Lightning should count as done, after a `Loader` has been rebatched.
+
+    A `laststep.torch.Loader` adapts its own saved position to a new batch size or number of ranks.
+    `old_count`, the number in the checkpoint, is returned if it cannot say how many batches remain.
+    """
     if (left := loaders[0].batches_left()) is None:
         return old_count
     refuse_unless(len(loaders) == 1, ["how several loaders are batched"])

@@ -29,7 +29,11 @@ _LIGHTNING_ATTRIBUTES = ("training", "_current_fx_name")
 
 
 class Loaders:
-    """Builds and tracks a fit's training or validation loaders, as `kind` (`train`, `val`) says."""
+    """Builds either the training or the validation loaders of a fit, and tracks their state.
+
+    `kind` is `train` or `val`. On a resume, it calls the script's `train_dataloader()` or
+    `val_dataloader()` with the epoch, attributes and random state that the saved run's call had.
+    """
 
     def __init__(self, trainer: Any, kind: str) -> None:
         self._trainer, self._kind, self._patches = trainer, kind, trainers.Patches()
@@ -60,19 +64,28 @@ class Loaders:
         self._patches.close()
 
     def describe(self) -> dict[str, Any]:
-        """Returns what a resume needs to repeat the first and last call of the dataloader hook."""
+        """Returns the conditions under which the loaders were first and last built, for a save.
+
+        They are the epoch, the random generators' states and the changed scalar attributes at those
+        calls of `train_dataloader()` or `val_dataloader()`.
+        """
         reloaded = getattr(self._loop, f"_last_{self._kind}_dl_reload_epoch")
         return {"first": self._first, "last": self._last, "reloaded": reloaded}
 
     def expect(self, saved: Mapping[str, Any]) -> None:
-        """Makes the next call of the dataloader hook repeat the saved run's first call of it.
+        """Arranges for the loaders to be built next as the saved run first built them.
 
-        `catch_up` later repeats the last call.
+        `saved` is a result of `describe`. If that run reloaded its loaders, `catch_up` later builds
+        them again as it last did.
         """
         self._saved = saved
 
     def setup_data(self, method: Callable[[], None]) -> bool:
-        """Calls Lightning's `setup_data` if loaders must be built, and returns whether any were."""
+        """Builds the loaders if they are missing or due for a reload, and returns whether it did.
+
+        It wraps `method`, Lightning's `setup_data`. On a resume, that runs with the epoch,
+        attributes and random state that it had in the saved run.
+        """
         loop, saved = self._loop, self._saved
         if loop._combined_loader is not None and (
             saved is not None or not getattr(loop, f"_should_reload_{self._kind}_dl")
@@ -103,10 +116,11 @@ class Loaders:
         setattr(self._loop, f"_last_{self._kind}_dl_reload_epoch", saved["reloaded"])
 
     def resume_tracked(self, saved: Iterable[Mapping[str, Any] | None], exactly: bool) -> None:
-        """Restores each plain DataLoader, so that its next `iter()` follows the saved run's last.
+        """Restores the state that each ordinary DataLoader carries from one epoch to the next.
 
-        If `exactly` is false, as after a resize, DataLoader workers start afresh, and samplers keep
-        only their integer attributes.
+        `saved` has a result of `TrackedLoader.describe` for each loader. If `exactly` is false, as
+        after a resize, DataLoader workers start afresh, and samplers get back only their integer
+        attributes.
         """
         for tracked, described in zip(self.tracked, saved, strict=False):
             if tracked and described:
@@ -115,8 +129,9 @@ class Loaders:
                 tracked.resume(described if exactly else {**described, **afresh})
 
     def _track(self) -> None:
-        """Starts tracking the loaders that were just built, and stops tracking those they
-        replace.
+        """Gives each new ordinary DataLoader a `TrackedLoader`, which follows its state.
+
+        It closes the `TrackedLoader` of each loader that is no longer in use.
         """
         earlier = {id(each.loader): each for each in self.tracked if each}
         for loader in self.all:
@@ -159,9 +174,11 @@ class Loaders:
 
     @contextlib.contextmanager
     def _conditions_of(self, build: Build) -> Iterator[None]:
-        """Sets the epoch, scalar attributes and random generators from `build`, for the block.
+        """Recreates, within the `with` block, the conditions under which loaders were once built.
 
-        What the block changes in the module and the data module is undone afterwards.
+        `build` has the epoch, scalar attributes and random generator states of that time.
+        Afterwards it undoes the block's changes to the scalars and lists of the LightningModule and
+        data module.
         """
         trainer, scalars = self._trainer, self._scalars()
         state = copy.deepcopy(trainer.datamodule.state_dict()) if trainer.datamodule else None

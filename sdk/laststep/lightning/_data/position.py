@@ -27,8 +27,9 @@ from laststep.torch._trainers.tracked_loader import TrackedLoader
 
 
 class Position:
-    """A proxy between Lightning's data fetcher and its training loaders, which tracks each
-    epoch.
+    """Tracks how far the training loaders have got in an epoch, and returns there on a resume.
+
+    It is a proxy for the loaders: Lightning's data fetcher iterates over it in their place.
     """
 
     def __init__(self, trainer: Any, loaders: Loaders) -> None:
@@ -57,7 +58,10 @@ class Position:
 
     @property
     def _only_tracked(self) -> TrackedLoader | None:
-        """Returns the `TrackedLoader` if training has a single plain DataLoader, or else `None`."""
+        """Returns the training loader's `TrackedLoader`, if there is just one ordinary DataLoader.
+
+        With several loaders, or one of another kind, it returns `None`.
+        """
         return self._loaders.tracked[0] if len(self._loaders.all) == 1 else None
 
     @property
@@ -82,10 +86,10 @@ class Position:
             self._loop._combined_loader._flattened, self._real_loaders = self._real_loaders, []
 
     def attach(self, resuming: bool) -> None:
-        """Puts this proxy between Lightning's data fetcher and its newly built training loaders.
+        """Makes Lightning's data fetcher read the newly built training loaders through this object.
 
-        It also makes the first call of `iter()`, which `hold_back_loaders` has kept Lightning from
-        making.
+        It then calls `iter()` on the loaders, which `hold_back_loaders` kept Lightning from doing.
+        If the run is `resuming`, that call only repeats its side effects, such as drawing a seed.
         """
         self._combined, self._fetcher._combined_loader = self._loop._combined_loader, self
         self._counters_as_built, self._was_iterated = self._counters(), False
@@ -99,9 +103,9 @@ class Position:
                     iter(tracked.loader)
 
     def count_from(self, batches: int) -> None:
-        """Records the batch count at which Lightning starts reading this epoch's loaders.
+        """Records how many `batches` Lightning counts as done when the epoch's loaders start.
 
-        After a `ckpt_path` it need not be 0.
+        That is 0, unless the run began from a `ckpt_path` that was saved in mid-epoch.
         """
         self._first_batch = batches
 
@@ -147,8 +151,10 @@ class Position:
         return self._load(self._combined.__next__)
 
     def _load(self, function: Any) -> Any:
-        """Calls the loaders' `__iter__` or `__next__`, and logs their random draws if that is
-        needed.
+        """Calls `function`, which is the training loaders' `__iter__` or `__next__`.
+
+        If a resume would have to read this epoch again, it logs the random states that the call
+        draws from.
         """
         with self._loaders.datasets.loading():
             return self._draws.call(function) if self._draws else function()
@@ -156,8 +162,9 @@ class Position:
     # Saving.
 
     def describe(self, batches: int | None) -> dict[str, Any]:
-        """Returns the position after `batches` of this epoch, or between epochs if that is
-        `None`.
+        """Returns the training loaders' position and state, for a checkpoint.
+
+        `batches` is how many batches of this epoch are done, or `None` between epochs.
         """
         described: dict[str, Any] = {"layout": layout.describe(self._trainer, self._loaders.all)}
         if batches is None:
@@ -188,8 +195,9 @@ class Position:
         return copy.deepcopy([loader.state_dict() for loader in self._stateful])
 
     def _counters(self) -> list[dict[str, int]]:
-        """Returns the integer attributes of each custom iterable, which may count its epochs in
-        one.
+        """Returns the integer attributes of each custom loader that has no `state_dict`.
+
+        Such a loader may keep its epoch number in one of them, so they are saved.
         """
         return [
             {
@@ -246,12 +254,14 @@ class Position:
     def resume_in_epoch(
         self, saved: Mapping[str, Any], batches: int, old_world_size: int, changes: list[str]
     ) -> int:
-        """Starts the loaders after `batches` of the epoch, and returns Lightning's new batch count.
+        """Moves the training loaders to where the saved run was, `batches` into the epoch.
 
-        By what the checkpoint holds, it skips indices, loads the loaders' states, or reads the
-        epoch again. `changes` lists how the batching and the number of ranks differ from the saved
-        ones. With any, the count may change too, and `UsageError` is raised unless the remaining
-        samples can be identified.
+        Depending on what `saved` holds, it skips indices, loads the loaders' states, or reads the
+        epoch again. It returns how many batches Lightning should count as done.
+
+        `changes` lists the changes in batching and in the number of ranks since the save. If there
+        are any, the result may differ from `batches`, and `UsageError` is raised unless the
+        remaining samples can be identified.
         """
         loaders, tracked = self._loaders.all, self._only_tracked
         layout.require_resumable_state(loaders, changes, mid_epoch=True)
@@ -282,8 +292,9 @@ class Position:
         return batches
 
     def _replay(self, saved: Mapping[str, Any], batches: int) -> None:
-        """Reads the epoch again from its start with the saved random draws, and discards
-        `batches`.
+        """Reaches the saved position by reading and dropping the epoch's first `batches` batches.
+
+        The loaders get the same random numbers as in the saved run, so they yield the same order.
         """
         self._restore_between_epochs(saved, exactly=True)
         self._saved_draws = saved["draws"]
@@ -292,7 +303,11 @@ class Position:
         self._generators(False).restore(saved["now"])
 
     def _replay_old_format(self, saved: Mapping[str, Any], batches: int) -> None:
-        """Reads an epoch again up to a checkpoint of release 0.1.0, which logs no random draws."""
+        """Returns to the position in a checkpoint of laststep 0.1.0, `batches` into the epoch.
+
+        It reads the epoch again as `_replay` does, but such a checkpoint has no log of the loaders'
+        random draws.
+        """
         for loader, state in zip(self._stateful, saved["loaders"], strict=False):
             loader.load_state_dict(state)
         for each in filter(None, self._loaders.tracked):
@@ -307,7 +322,7 @@ class Position:
         self._discard(batches)
 
     def _discard(self, batches: int) -> None:
-        """Reads and drops `batches`, without changing the fetcher's count."""
+        """Reads and drops that many `batches`, without Lightning's data fetcher counting them."""
         fetcher = self._fetcher
         counted = fetcher.fetched
         for _ in range(batches):
@@ -322,8 +337,10 @@ class Position:
         changes: list[str],
         old_world_size: int,
     ) -> int:
-        """Continues the epoch with the samples that no rank has used, and returns the batch
-        count.
+        """Resumes an epoch in which the batch size or the number of ranks has changed.
+
+        It divides the samples that no rank has used into new batches, and returns how many batches
+        Lightning should count as done.
         """
         trainer, first_batch = self._trainer, saved.get("first_batch", 0)
         if not changes:
@@ -349,8 +366,9 @@ class Position:
     def _batching_before(
         self, saved: Mapping[str, Any], now: Mapping[str, Any], changes: list[str], old_size: int
     ) -> EpochRemainder:
-        """Returns how the saved run was batching this epoch, or raises `UsageError` if that is
-        unknown.
+        """Returns the sample order and batch size with which the saved run was reading this epoch.
+
+        Raises `UsageError` if the order is unknown, or if the dataset's length has changed.
         """
         layouts = (
             saved["layout"]["loaders"]

@@ -19,7 +19,10 @@ Method = Callable[..., Any]
 
 
 class Progress:
-    """Wraps the data methods of Lightning's loops, to track and resume one fit's epochs."""
+    """Saves and restores a fit's loaders, its position in the epoch and the epoch's metrics.
+
+    To follow them, it wraps the methods with which Lightning's loops build and read loaders.
+    """
 
     def __init__(self, trainer: Any, patches: trainers.Patches) -> None:
         self._trainer, self._patches = trainer, patches
@@ -86,7 +89,11 @@ class Progress:
             self.position.attach(self._is_resuming)
 
     def _before_first_iter(self, load_loaders: Method) -> None:
-        """Keeps Lightning from loading rank 0's loader states, and from iterating too early."""
+        """Wraps the method with which Lightning loads the loaders' states before it first iterates.
+
+        On a resume it drops those states, which are rank 0's, since each rank restores its own. It
+        also swaps in empty loaders, so that Lightning reads no data before `Position` tracks it.
+        """
         if self._is_resuming:  # Lightning has rank 0's states, and each rank has its own
             self._loop._combined_loader_states_to_load = []
         load_loaders()
@@ -99,20 +106,30 @@ class Progress:
         fetcher.iterator = _ValidationIterator(fetcher.iterator, self.loaders["val"].datasets)
 
     def _ends_group(self, _: Method) -> bool:
-        """Returns whether this batch is the last of those whose gradients are accumulated for a
-        step.
+        """Returns whether this batch completes a round of gradient accumulation.
+
+        It replaces Lightning's own test, which always counts from the epoch's first batch. After a
+        resume with other batch settings, the count has to start at the resumed batch.
         """
         batches = self._counts.ready - self._accumulating_from
         return bool(batches % self._trainer.accumulate_grad_batches == 0)
 
     def _zero_grad(self, method: Method, batch: int, optimizer: Any) -> Any:
-        """Makes Lightning clear the gradients at the first batch of each accumulated step."""
+        """Makes Lightning zero the gradients at the first batch of each round of accumulation.
+
+        It wraps `_make_zero_grad_fn`, and shifts the batch index if a resume has moved the start of
+        those rounds.
+        """
         return method(batch - self._accumulating_from, optimizer)
 
     # Resuming, in the order of the calls.
 
     def expect(self, saved: Mapping[str, Any], step: int, may_unpickle: bool) -> None:
-        """Prepares to build the loaders as the saved run did."""
+        """Tells the loaders that the run is resuming, so that they are built as in the saved run.
+
+        `saved` is what `describe` returned at `step`. `may_unpickle` allows pickled attributes of
+        the datasets to be loaded later.
+        """
         self._is_resuming, self._resumed_step, self._may_unpickle = True, step, may_unpickle
         for kind, reloaded in zip(self.loaders, saved.get("reloaded", (None, None)), strict=True):
             built = (
@@ -123,12 +140,16 @@ class Progress:
             self.loaders[kind].expect(built)
 
     def is_resized(self, saved: Mapping[str, Any]) -> bool:
-        """Returns whether the first epoch has another number of batches than in the saved run."""
+        """Returns whether an epoch now has more or fewer batches than it had in the saved run.
+
+        It compares the loaders as each run first built them.
+        """
         return bool(saved.get("first epoch's batches", self._first_length) != self._first_length)
 
     def catch_up(self, saved: Mapping[str, Any], checkpoint: Checkpoint) -> None:
-        """Rebuilds the saved run's loaders, and restores their state unless it was saved in
-        mid-epoch.
+        """Rebuilds the loaders as the saved run last built them, and restores their state.
+
+        For a checkpoint in mid-epoch, the training loaders' state is left to `resume_in_epoch`.
         """
         trainer, validation = self._trainer, self.loaders["val"]
         self.loaders["train"].catch_up()
@@ -152,7 +173,7 @@ class Progress:
         self._is_resuming = False
 
     def resume_in_epoch(self, saved: Mapping[str, Any], checkpoint: Checkpoint) -> None:
-        """Starts the loaders at the saved batch, and sets Lightning's counts to match."""
+        """Moves the training loaders to the saved batch, and sets Lightning's batch counters."""
         counts, before = self._counts, self._counts.ready
         data, at_save = saved["data"], saved.get("datasets", {}).get("train", {})
         loaders, old_size = self.loaders["train"], checkpoint.world_size
@@ -168,8 +189,9 @@ class Progress:
         self._is_resuming = False
 
     def _assign(self, kind: str, packed: Mapping[Any, Any]) -> None:
-        """Restores what hooks had assigned to the datasets, and reports what could not be
-        pickled.
+        """Restores the attributes that the script's hooks had set on the `train` or `val` datasets.
+
+        `packed` has their saved values. One that could not be pickled is reported as a difference.
         """
         for name in self.loaders[kind].datasets.restore(packed, self._may_unpickle):
             findings.note_difference(
@@ -181,7 +203,10 @@ class Progress:
 
 
 class _ValidationIterator:
-    """Wraps a validation's iterator, to tell a dataset's own changes from those made by hooks."""
+    """Wraps the validation iterator, to mark the time during which a batch is being loaded.
+
+    What a dataset changes in itself during that time is then not saved as a hook's change.
+    """
 
     def __init__(self, batches: Any, datasets: DatasetChanges) -> None:
         self._batches, self._datasets = batches, datasets
@@ -192,8 +217,9 @@ class _ValidationIterator:
 
 
 def _build_from_old_format(saved: Mapping[str, Any], kind: str, reloaded: Any) -> dict[str, Any]:
-    """Describes the loaders' builds for a checkpoint of release 0.1.0, which has only
-    generators.
+    """Returns the equivalent of `Loaders.describe` for a checkpoint of laststep 0.1.0.
+
+    Such a checkpoint has only the random generators' states from when the loaders were built.
     """
     random = saved.get("at_build", {}).get(kind)
     build = random and {"number": 1, "epoch": None, "random": random, "scalars": None}

@@ -29,12 +29,10 @@ class EpochRemainder:
     replicas: int
     """The number of data-parallel ranks."""
     drop_last: bool | None
-    """Whether a short last batch is dropped, or `None` for an epoch as PyTorch itself batches
-    it.
-    """
+    """Whether a short last batch is dropped, or `None` if PyTorch itself batched the epoch."""
 
     def step_sizes(self) -> Iterator[int]:
-        """Yields how many samples the ranks together take for each batch."""
+        """Yields the global batch size, summed over all ranks, of each remaining batch."""
         left, full = self.order["samples"] - self.first_sample, self.batch_size * self.replicas
         while left >= (full if self.drop_last else 1):
             size = min(left, full)
@@ -45,9 +43,7 @@ class EpochRemainder:
             left -= size
 
     def samples_used(self, batches: int) -> int:
-        """Returns how many of the epoch's samples have been used after `batches` of the
-        remainder.
-        """
+        """Returns how many of the epoch's samples are used once each rank takes `batches` more."""
         return self.first_sample + sum(itertools.islice(self.step_sizes(), batches))
 
     def batches(self, rank: int) -> list[list[int]]:
@@ -79,13 +75,16 @@ def order_of(loader: Any, world_size: int) -> dict[str, Any] | None:
 
 
 def shuffle_state(draws: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the generator's state at a RandomSampler's shuffle, from the epoch's `DrawLog`."""
+    """Returns the state of the random generator from which a `RandomSampler` shuffled an epoch.
+
+    `draws` is the saved `DrawLog` of that epoch: the random states that its loader drew from.
+    """
     ((path, state),) = draws["entries"][max(draws["entries"])].items()
     return {"torch" if path == "torch" else "/own": state}
 
 
 def _indices(order: Mapping[str, Any]) -> list[int]:
-    """Returns the dataset's indices in the order that `order` describes."""
+    """Returns the dataset's indices in an epoch's sample order, given a result of `order_of`."""
     samples: Any = range(order.get("of", order["samples"]))
     if order["kind"] == "sequential":
         return list(samples)

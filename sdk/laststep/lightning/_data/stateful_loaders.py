@@ -22,14 +22,15 @@ def is_stateful(loader: Any) -> bool:
 
 
 def is_from_torchdata(value: Any) -> bool:
-    """Returns whether a loader or a sampler is an instance of one of torchdata's stateful
-    classes.
-    """
+    """Returns whether `value` is torchdata's `StatefulDataLoader` or one of its samplers."""
     return any(kind.__module__.startswith("torchdata.stateful") for kind in type(value).__mro__)
 
 
 def has_complete_state(loader: Any) -> bool:
-    """Returns whether loading the loader's own state restores all that decides its batches."""
+    """Returns whether a loader's `state_dict` is enough to resume it with the same batches.
+
+    It is not enough if, for example, its DataLoader workers draw random numbers.
+    """
     if not is_stateful(loader) or _workers_have_drawn(loader):
         return False
     if not is_from_torchdata(loader):
@@ -64,8 +65,9 @@ def require_resumable_workers(loader: Any) -> None:
 
 
 class _RandomDrawDetector:
-    """A `collate_fn` that sets a shared flag once its DataLoader worker has drawn a random
-    number.
+    """Wraps a `collate_fn`, to detect whether DataLoader workers draw random numbers.
+
+    A worker that has drawn one sets `flag`, which is in shared memory for the rank to read.
     """
 
     def __init__(self, collate: Callable[[Any], Any], init: Callable[[int], None] | None) -> None:
@@ -79,7 +81,10 @@ class _RandomDrawDetector:
         return getattr(vars(self).get("_collate"), name)
 
     def start(self, worker_id: int) -> None:
-        """Runs the loader's own `worker_init_fn`, and records the states of the generators."""
+        """Records the random generators' states when a DataLoader worker starts.
+
+        It takes the place of the loader's `worker_init_fn`, which it calls first.
+        """
         if self._init is not None:
             self._init(worker_id)
         dataset = getattr(data.get_worker_info(), "dataset", None)
@@ -100,8 +105,9 @@ def _workers_have_drawn(loader: Any) -> bool:
 
 
 def _has_shuffle_buffer(examples: Any) -> bool:
-    """Returns whether a Hugging Face stream has a shuffle buffer, which its state does not
-    record.
+    """Returns whether a Hugging Face `IterableDataset` shuffles through a buffer.
+
+    Its `state_dict` lacks that buffer's contents. `examples` is the dataset's `_ex_iterable`.
     """
     inner = [getattr(examples, "ex_iterable", None), *getattr(examples, "ex_iterables", ())]
     is_buffer = "BufferShuffled" in type(examples).__name__

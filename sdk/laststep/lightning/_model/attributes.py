@@ -1,9 +1,9 @@
-"""Saves what Lightning leaves out of the module, callbacks, data module and optimizers.
+"""Saves and restores the Python attributes that Lightning's checkpoint leaves out.
 
-Their attributes are compared with those at `join`, so what the start-up hooks (`on_fit_start` and
-`on_train_start`) assign counts as changed by the run, and is restored. That would overrule an edit
-from which a hook derives a number, such as the total of steps. So after an edit, such a number
-keeps the value that the hook has just given it.
+They are those of the LightningModule, the callbacks, the data module and the optimizers. An
+attribute is restored if it has changed since `join`, even if it was `on_fit_start` or
+`on_train_start` that set it. The exception is a resume after an edit: those hooks may derive a
+number from the edited setting, such as the total of steps, so it keeps its new value.
 """
 
 from __future__ import annotations
@@ -36,14 +36,17 @@ Scalars = dict[tuple[str, str], Any]
 
 
 def state_of(trainer: Any, **items: Any) -> State:
-    """Returns a `laststep.torch.State` of `items` that knows the Trainer's data-parallel ranks."""
+    """Returns a `laststep.torch.State` that saves `items`, for use with this Trainer.
+
+    If the Trainer's strategy has a device mesh, the State is told its data-parallel dimension.
+    """
     if (ranks := data_parallel(trainer)) is not None:
         items["data_parallel"] = ranks
     return State(**items)
 
 
 def data_parallel(trainer: Any) -> Any:
-    """Returns the mesh of the ranks that take different samples, or `None` if all of them do."""
+    """Returns the data-parallel dimension of the Trainer's device mesh, if it has a mesh."""
     mesh = getattr(trainer.strategy, "_device_mesh", None)
     return None if mesh is None else mesh["data_parallel"]
 
@@ -95,21 +98,27 @@ class Attributes:
         self._from_start_up = dict(self._scalars().items() - self._before_start_up.items())
 
     def _shared(self) -> dict[str, Any]:
-        """Returns the objects that a pickled attribute may refer to, and that must not be
-        copied.
+        """Returns the Trainer, the LightningModule and the optimizers, by name.
+
+        An attribute that is pickled for a checkpoint keeps references to these, rather than copies.
         """
         trainer = self._trainer
         optimizers = {f"optimizer {n}": each for n, each in enumerate(trainer.optimizers)}
         return {"trainer": trainer, "module": trainer.lightning_module, **optimizers}
 
     def check_first_step(self) -> None:
-        """Reports saved attributes that the attempt's first step should have made again, but has
-        not.
+        """Reports a difference for each saved attribute that the first step has not recreated.
+
+        These are attributes that did not exist yet when the checkpoint was loaded.
         """
         self._state.check_first_step()
 
     def save(self, checkpoint: Checkpoint, progress: Mapping[str, Any]) -> Future[None]:
-        """Writes this rank's attributes into the checkpoint, together with `progress`."""
+        """Starts writing this rank's attributes into the checkpoint, and returns a `Future`.
+
+        `progress` is the rest of this rank's state, such as its position in the data. It is written
+        with them.
+        """
         now = self._scalars()
         scalars = {
             "built": self._as_built,
@@ -173,7 +182,10 @@ class Attributes:
 
 
 def _objects_of(trainer: Any) -> dict[str, Any]:
-    """Returns the module, data module and script's callbacks, named alike in every attempt."""
+    """Returns the LightningModule, the data module and the script's own callbacks, by name.
+
+    The names are the same in every attempt, so a checkpoint can use them as keys.
+    """
     objects = {"module": trainer.lightning_module}
     if trainer.datamodule is not None:
         objects["datamodule"] = trainer.datamodule

@@ -25,10 +25,10 @@ AttributePath = tuple[str, str]
 
 
 class ExtraModules:
-    """Finds the modules that the script's `objects` hold outside the LightningModule's own tree.
+    """Saves and restores the `nn.Module`s that are not submodules of the LightningModule.
 
-    It also finds optimizers that were built after start-up. Attributes named in `ignore` are
-    skipped.
+    It looks for them in `objects` (the LightningModule, data module and callbacks), except in the
+    attributes named in `ignore`. It also saves optimizers that were built after `on_train_start`.
     """
 
     def __init__(self, trainer: Any, objects: Mapping[str, Any], ignore: frozenset[str]) -> None:
@@ -42,14 +42,18 @@ class ExtraModules:
         self._find(skip={})
 
     def after_start_up(self) -> None:
-        """Records the modules and optimizers that every attempt has after `on_train_start`."""
+        """Records which modules and optimizers exist after `on_train_start`.
+
+        Every attempt builds those by itself. Any that appear later were created during training.
+        """
         self._first_optimizers = list(self._trainer.optimizers)
         self._at_start_up = self._held_modules()
 
     def describe(self) -> dict[AttributePath, torch.Tensor]:
-        """Finds the extra modules for a save, and returns pickles of those that steps created.
+        """Returns pickles of the `nn.Module`s that were created during training, for a checkpoint.
 
-        A resume would have no object to load those modules into.
+        They are saved whole because a resume has no object to load their weights into. It also
+        searches again for the other modules outside the LightningModule, which `item` saves.
         """
         made = {}
         for place, module in self._made().items():
@@ -60,7 +64,10 @@ class ExtraModules:
         return made
 
     def restore(self, made: Mapping[AttributePath, torch.Tensor]) -> None:
-        """Unpickles the modules that `describe` returned, and finds the others to be loaded."""
+        """Unpickles the modules in `made`, a result of `describe`, back into their attributes.
+
+        It then searches for the other modules outside the LightningModule, which `item` loads.
+        """
         for (item, name), content in made.items():
             if item in self._objects:
                 file = io.BytesIO(content.numpy().tobytes())
@@ -83,8 +90,9 @@ class ExtraModules:
         }
 
     def _made(self) -> dict[AttributePath, nn.Module]:
-        """Returns the modules that were created after start-up, and share no parameter with the
-        model.
+        """Returns the `nn.Module`s that the script has put in attributes since `on_train_start`.
+
+        A module that shares a parameter with the LightningModule is left out.
         """
         trained = set(map(id, self._trainer.lightning_module.parameters()))
         return {
@@ -94,7 +102,11 @@ class ExtraModules:
         }
 
     def _find(self, skip: Mapping[AttributePath, Any]) -> None:
-        """Searches the objects for extra modules and optimizers, except the modules in `skip`."""
+        """Updates the record of the modules and optimizers that Lightning's checkpoint lacks.
+
+        It searches the attributes of the LightningModule, data module and callbacks. `skip` names
+        the modules to leave out, because they are pickled whole.
+        """
         held = self._held_modules()
         known = [self._trainer.lightning_module, *(held[each] for each in skip if each in held)]
         seen = {id(part) for module in known for part in module.modules()}

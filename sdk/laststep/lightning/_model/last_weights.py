@@ -1,7 +1,7 @@
-"""Keeps the weights of a run's last step if `on_train_end` replaces them, as with an average.
+"""Keeps the last step's weights if `on_train_end` replaces them, as weight averaging does.
 
-The final checkpoint has what that hook left. A run that is then given more steps has to go on from
-the weights that belong with its optimizer's state.
+The final checkpoint has the weights that this hook left. If the user then gives the run more steps,
+it has to go on from the earlier ones, which belong with the optimizer's state.
 """
 
 from __future__ import annotations
@@ -35,9 +35,7 @@ class LastWeights:
         return dict(module.named_parameters()) | dict(module.named_buffers())
 
     def end_training(self, call_hooks: Callable[[], None]) -> None:
-        """Calls the `on_train_end` hooks, and keeps the old values of the tensors that they
-        replace.
-        """
+        """Calls the `on_train_end` hooks, and keeps the old value of each weight they change."""
         trainer, tensors = self._trainer, self._tensors()
         averagers = ("WeightAveraging", "StochasticWeightAveraging")
         averages = any(builtin_callbacks(trainer, name) for name in averagers)
@@ -55,17 +53,18 @@ class LastWeights:
         self._copies = {name: copies[name] for name in self._replaced if name in copies}
 
     def save(self, checkpoint: Checkpoint) -> list[str]:
-        """Saves the weights from before `on_train_end`, and returns the names of those replaced."""
+        """Saves the old value of each weight that `on_train_end` changed, and returns the names."""
         if self._copies:
             torch.save(self._copies, checkpoint.directory / FILE)
         return self._replaced
 
     @torch.no_grad()
     def load(self, checkpoint: Checkpoint, replaced: list[str], trains: bool) -> None:
-        """Puts back the weights from before `on_train_end`, if the run `trains` on.
+        """Undoes what `on_train_end` did to the weights, if a finished run is to train further.
 
-        Otherwise it keeps them for the next save. Raises `UsageError` if the run trains on and the
-        checkpoint has no copy of the `replaced` tensors.
+        `replaced` names the weights that the hook changed, and `trains` says whether steps are
+        left. If none are, the old values are only kept for the next save. Raises `UsageError` if
+        they are needed and the checkpoint lacks them.
         """
         path = checkpoint.directory / FILE
         copies: Mapping[str, Any] = torch.load(path, "cpu", mmap=True) if path.exists() else {}

@@ -1,8 +1,8 @@
-"""Orders the loading of the module, optimizers and callbacks around Lightning's own loading.
+"""Loads the LightningModule, optimizers and callbacks in the order that an exact resume needs.
 
-Lightning loads the module and the callbacks, runs the start-up hooks (`on_fit_start` and
-`on_train_start`), and trains. A resume has to end up where the saved run was whatever those hooks
-do, so the rest is loaded after them.
+Lightning loads the module and the callbacks, and only then runs `on_fit_start` and
+`on_train_start`, which may overwrite what was loaded. So the optimizers, the attributes and any
+weights that those hooks set are loaded after them.
 """
 
 from __future__ import annotations
@@ -45,7 +45,7 @@ class Model:
         self._load_optimizers: Callable[[Mapping[str, Any]], None] = lambda _: None
 
     def describe(self) -> dict[str, Any]:
-        """Returns what Lightning's file lacks of the weights, optimizers and DDP's buckets."""
+        """Returns the weight, optimizer and DDP state that Lightning's checkpoint lacks."""
         assert self._optimizers
         return {
             "adopted": self._from_ckpt_path,
@@ -55,15 +55,16 @@ class Model:
         }
 
     def check_first_step(self) -> None:
-        """Raises `UsageError` if the first step has changed what a resume could not load."""
+        """Raises `UsageError` if the first step has added a weight that a resume could not load.
+
+        After a resume, it also reports saved attributes that the step has not recreated.
+        """
         if self._weights:
             self._weights.check_first_step()
         self.attributes.check_first_step()
 
     def mark_from_ckpt_path(self) -> None:
-        """Records that the run began from a `ckpt_path`, rather than from a checkpoint of the
-        job.
-        """
+        """Records that the run started from the `ckpt_path` argument of `trainer.fit()`."""
         self._from_ckpt_path = True
         if self._is_sharded:  # the strategy has been set up already
             self._note_optimizers()
@@ -105,16 +106,20 @@ class Model:
         self._load_optimizers = load_optimizers
 
     def before_start_up(self, saved: Mapping[str, Any] | None) -> None:
-        """Notes the weights before `on_fit_start` can change them, once the strategy is set up."""
+        """Records the weights before `on_fit_start` and `on_train_start` can change them.
+
+        Call it once the Trainer's strategy is set up. `saved` is `None` in a new run.
+        """
         if self._weights:
             self._weights.before_start_up(saved and saved.get("weights", {}))
         if self._from_ckpt_path:
             self._note_optimizers()
 
     def find_replicas(self, saved: Mapping[str, Any] | None, same_ranks: bool) -> None:
-        """Finds the DDP wrappers, and restores their order of gradient buckets.
+        """Finds the model's `DistributedDataParallel` wrappers. All ranks must call it together.
 
-        This is a collective.
+        On a resume with as many ranks as before (`same_ranks`), it also restores the order of their
+        gradient buckets from `saved`.
         """
         self._replicas = DdpWrappers({"model": self._trainer.model})
         if saved and same_ranks:
@@ -127,16 +132,20 @@ class Model:
         self.attributes.after_start_up(self._replicas.hook_states())
 
     def start(self) -> None:
-        """Records the weights at the beginning of a run that has no checkpoint."""
+        """Records which weights `on_fit_start` and `on_train_start` have set, in a new run.
+
+        A resume runs those hooks again, so it has to load these weights after them.
+        """
         if self._weights:
             self._weights.after_start_up(None, same_ranks=False)
 
     def finish_loading(
         self, saved: Mapping[str, Any], checkpoint: Checkpoint, *, trains: bool, is_edited: bool
     ) -> None:
-        """Loads the optimizers, the attributes, and the weights that wait for `on_train_start`.
+        """Loads the optimizers, attributes and remaining weights, once `on_train_start` has run.
 
-        Edits of the optimizers' hyperparameters are applied only if the run `trains` on.
+        `trains` says whether steps are left; only then are edited hyperparameters applied.
+        `is_edited` says that the Trainer's arguments or an epoch's length have changed.
         """
         assert self._optimizers
         described = saved.get("optimizers", {})

@@ -20,9 +20,9 @@ Groups = list[list[str | None]]
 
 
 class Optimizers:
-    """Saves and restores the Trainer's optimizers.
+    """Saves and restores the Trainer's optimizers and learning rate schedulers.
 
-    Create it while they are as the script built them.
+    Create it before training or a checkpoint changes them, since it records their initial settings.
     """
 
     def __init__(self, trainer: Any) -> None:
@@ -55,9 +55,7 @@ class Optimizers:
         return [type(each).__name__ for each in (*self._trainer.optimizers, *self._schedulers())]
 
     def describe(self) -> dict[str, Any]:
-        """Returns the parameter groups, classes and hyperparameters that Lightning's checkpoint
-        lacks.
-        """
+        """Returns the optimizers' parameter groups, classes and initial settings, for a save."""
         optimizers, groups, names = self._trainer.optimizers, self._groups(), self._names()
         return {
             "hyperparameters": [each.describe() for each in self._hyperparameters],
@@ -75,10 +73,10 @@ class Optimizers:
         }
 
     def load(self, saved: Mapping[str, Any], load: Callable[[], None]) -> None:
-        """Rebuilds the saved optimizers and parameter groups, and calls `load` to fill in their
-        state.
+        """Rebuilds the optimizers and parameter groups that the saved run had, and loads them.
 
-        Raises `UsageError` if the script now builds optimizers or schedulers of other classes.
+        `saved` is a result of `describe`, and `load` is the function that loads their state. Raises
+        `UsageError` if the script now builds optimizers or schedulers of other classes.
         """
         trainer = self._trainer
         if saved.get("new optimizers"):
@@ -117,8 +115,9 @@ class Optimizers:
                 )
 
     def _saved_groups(self, saved: Mapping[str, Any]) -> list[Groups]:
-        """Returns each optimizer's saved groups, or an empty list if they were as the script built
-        them.
+        """Returns the parameter names in each group of each optimizer, as they were at the save.
+
+        The list is empty if training had not changed the groups.
         """
         if "groups" in saved:
             return list(saved["groups"] or ())
@@ -130,7 +129,7 @@ class Optimizers:
         ]
 
     def _regroup(self, optimizer: Any, groups: Groups) -> None:
-        """Gives an optimizer the parameter groups that `groups` names."""
+        """Rebuilds an optimizer's `param_groups` from `groups`, their lists of parameter names."""
         parameters = dict(self._trainer.lightning_module.named_parameters())
         del optimizer.param_groups[len(groups) :]
         for number, names in enumerate(groups):

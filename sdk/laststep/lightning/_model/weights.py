@@ -22,7 +22,11 @@ _BYTES_COMPARED = 1024
 
 
 class Weights:
-    """Saves and restores one rank's weights, for strategies in which it holds the whole module."""
+    """Saves and restores the parameters and buffers that Lightning's checkpoint would get wrong.
+
+    Those are the ones that `on_fit_start` or `on_train_start` sets, and the ones that differ from
+    rank 0's. It is not used if the model is sharded.
+    """
 
     def __init__(self, trainer: Any) -> None:
         self._trainer, self._module = trainer, trainer.lightning_module
@@ -43,8 +47,10 @@ class Weights:
     def load_what_exists(
         self, load: Callable[..., None], checkpoint: Mapping[str, Any], **options: Any
     ) -> None:
-        """Wraps `load_model_state_dict`, to hold back the tensors that the module does not have
-        yet.
+        """Loads the checkpoint's weights, except those that the module does not have yet.
+
+        It wraps Lightning's `load_model_state_dict`. A hook may still create the missing ones, so
+        they are loaded after `on_train_start`.
         """
         known, state = self._module.state_dict().keys(), checkpoint["state_dict"]
         if known <= state.keys():  # otherwise a hook renames them as they are loaded
@@ -52,10 +58,11 @@ class Weights:
         load(checkpoint, **options)
 
     def before_start_up(self, saved: Mapping[str, Any] | None) -> None:
-        """Prepares for `on_fit_start` and `on_train_start`, once the module is wrapped in DDP.
+        """Keeps `on_fit_start` and `on_train_start` from spoiling the weights of a resumed run.
 
-        A new run takes checksums, to learn which tensors the hooks write to. A resume sets the
-        loaded values of those tensors aside.
+        In a new run (`saved` is `None`) it takes checksums, to learn which tensors those hooks
+        write to. On a resume it copies the loaded values of those tensors, for `after_start_up` to
+        put back.
         """
         tensors = self._tensors()
         parameters = self._module.named_parameters()
@@ -68,9 +75,11 @@ class Weights:
             self._held_back[name] = tensors[name].detach().to("cpu", copy=True)
 
     def after_start_up(self, saved: Mapping[str, Any] | None, same_ranks: bool) -> None:
-        """Loads the tensors that had to wait for `on_train_start`, and those of this rank alone.
+        """Finishes loading the weights after `on_train_start`, or notes those set in a new run.
 
-        Load the optimizers first.
+        On a resume it loads the tensors that `on_fit_start` and `on_train_start` create or
+        overwrite. With as many ranks as before (`same_ranks`), it also loads those that differed
+        from rank 0's. Load the optimizers first.
         """
         tensors = self._tensors()
         for name, before in self._checksums.items():
@@ -99,8 +108,10 @@ class Weights:
             raise _refusal("the first step added", min(added), "to the module")
 
     def describe(self) -> dict[str, Any]:
-        """Returns the buffers, parameters and optimizer state in which this rank differs from rank
-        0.
+        """Returns this rank's tensors that may differ from rank 0's, for a checkpoint.
+
+        They are its buffers, and the parameters that DDP does not average, with their optimizer
+        state. The result also names the tensors that `on_fit_start` or `on_train_start` sets.
         """
         trainer = self._trainer
         described: dict[str, Any] = {"initialized": self._initialized, "own": {}, "optimizers": []}
@@ -128,7 +139,10 @@ class Weights:
 
     @torch.no_grad()
     def _restore_own(self, saved: Mapping[str, Any], tensors: Mapping[str, Any]) -> None:
-        """Restores the tensors and the optimizer state that `describe` saved for this rank."""
+        """Restores this rank's buffers, parameters and optimizer state that differ from rank 0's.
+
+        `saved` is a result of `describe`, and `tensors` has the module's tensors by name.
+        """
         for name, value in saved.get("own", {}).items():
             if name in tensors:
                 _fill(tensors[name], value)
@@ -146,7 +160,8 @@ class Weights:
 def _is_before_statistics_epoch(trainer: Any) -> bool:
     """Returns whether the next epoch is the one in which weight averaging updates BatchNorm.
 
-    That epoch computes no gradients, and ends in an update with those of the step before it.
+    `StochasticWeightAveraging` computes no gradients in that epoch, but the optimizer still steps
+    once, with the previous step's gradients. A checkpoint just before it has to hold those.
     """
     return any(
         each._model_contains_batch_norm and trainer.current_epoch == each.swa_end + 1
@@ -162,7 +177,7 @@ def _fill(tensor: torch.Tensor, value: torch.Tensor) -> None:
 
 
 def _checksum(tensor: torch.Tensor) -> str:
-    """Returns a value that differs if the tensor has been given other values."""
+    """Returns a cheap fingerprint of a tensor, from its version counter and some of its bytes."""
     values = tensor.detach()
     values = values.to_dense() if values.is_sparse else values
     words = values.reshape(-1).view(torch.uint8)
@@ -171,7 +186,10 @@ def _checksum(tensor: torch.Tensor) -> str:
 
 
 def _refusal(what: str, key: str, where: str) -> UsageError:
-    """Returns the error for a weight `key` that the module and the checkpoint do not both have."""
+    """Returns the `UsageError` for a weight that only the module or only the checkpoint has.
+
+    `key` is the weight's name. `what` and `where` are the words before and after it in the message.
+    """
     return UsageError(
         f"{what} {key} {where}, and a resume cannot load it. Create it in __init__, setup, "
         "configure_model or on_train_start, or again in on_load_checkpoint. If the script has been "

@@ -1,7 +1,7 @@
-"""Saves and restores what a run changes and the Trainer's own files leave out.
+"""Saves and restores the training state that the Trainer's own checkpoint files leave out.
 
-That is what the model's `state_dict` lacks, the optimizer's groups, and the attributes of the
-script's callbacks and of a subclass of the Trainer.
+That is the tensors and attributes that the model's `state_dict` lacks, the optimizer's parameter
+groups, and the attributes of the script's callbacks and of a subclass of the Trainer.
 """
 
 from __future__ import annotations
@@ -47,9 +47,10 @@ def plain_optimizer(optimizer: Any) -> Any:
 
 
 class RunChanges:
-    """Saves and restores what a run changes outside the Trainer's own files.
+    """Saves and restores the training state that the Trainer's own checkpoint files leave out.
 
-    Create it before the callbacks' `on_train_begin`, and call `after_start_up` after that.
+    Examples are a callback's attributes and the optimizer's parameter groups. Create it before the
+    callbacks' `on_train_begin`, and call `after_start_up` after that.
     """
 
     def __init__(self, trainer: Any) -> None:
@@ -60,9 +61,7 @@ class RunChanges:
         has_ddp = any(isinstance(each, torch.nn.parallel.DistributedDataParallel) for each in parts)
         frozen = {id(each) for each in trainer.model.parameters() if not each.requires_grad}
         self._not_reduced = frozen if has_ddp and trainer.args.world_size > 1 else set()
-        """The ids of the parameters that were frozen when DDP was built, which it does not
-        average.
-        """
+        """The ids of the parameters that DDP does not average, as they were frozen at first."""
         self._arguments = ScalarAttributes({"args": trainer.args})
         self._configs = ScalarAttributes(_configs(trainer.model), (bool, int, float))
         self._additions = {
@@ -98,17 +97,21 @@ class RunChanges:
             each.read()
 
     def check_first_step(self, resumed_at: int | None) -> None:
-        """Checks the attributes of the callbacks and the Trainer after an attempt's first step.
+        """Raises `UsageError` if a callback or the Trainer holds an iterator that cannot be saved.
 
-        It refuses an iterator among them, and reports saved objects that the step has not made
-        again.
+        After a resume (from the step `resumed_at`) it reports that as a difference instead, and
+        also reports saved attributes that the first step has not recreated.
         """
         self._read_additions()
         self._made.check_iterators(resumed_at)
         self._state.check_first_step()
 
     def check_step(self) -> None:
-        """Raises `UsageError` if the last step has changed what a resume could not restore."""
+        """Raises `UsageError` if the optimizer now trains parameters that a resume would get wrong.
+
+        Those are parameters that were created during training, or unfrozen after DDP was set up. It
+        is called after every step.
+        """
         self._groups.check()
         for group in self._optimizer.param_groups if self._not_reduced else ():
             if any(
@@ -121,9 +124,10 @@ class RunChanges:
                 )
 
     def save(self, checkpoint: Checkpoint, progress: Mapping[str, Any]) -> Future[None]:
-        """Writes what the Trainer's own files leave out into the checkpoint, with `progress`.
+        """Starts writing the state that the Trainer's own files leave out, and returns a `Future`.
 
-        `State(progress=...)` reads `progress` back.
+        `progress` is more of this rank's state, such as its position in the data, and is written
+        too. `State(progress=...)` reads it back.
         """
         self._read_additions()
         others = {path: each.state_dict() for path, each in self._other_optimizers().items()}
@@ -175,7 +179,10 @@ class RunChanges:
             self._require_learning_rate()
 
     def _require_learning_rate(self) -> None:
-        """Raises `UsageError` if a finished run gets more steps at a learning rate of 0."""
+        """Raises `UsageError` if steps are left to train but every learning rate is 0.
+
+        That happens when the user extends a finished run but not its learning rate schedule.
+        """
         state, rates = (
             self._trainer.state,
             [each.get("lr") for each in self._optimizer.param_groups],
@@ -188,8 +195,10 @@ class RunChanges:
             )
 
     def _unsaved_tensors(self) -> dict[str, torch.Tensor]:
-        """Returns the tensors that the Trainer's files lack, or may hold with another rank's
-        values.
+        """Returns the parameters and buffers that this rank has to save itself, by name.
+
+        They are the trained parameters that the Trainer does not save, such as those outside a PEFT
+        adapter, and the buffers that may differ from rank 0's.
         """
         model, args = self._trainer.model, self._trainer.args
         found = dict(self._groups.outside_model)
@@ -238,7 +247,11 @@ def _script_callbacks(trainer: Any) -> dict[str, Any]:
 
 
 def _script_functions(trainer: Any) -> dict[str, Any]:
-    """Returns the objects behind the functions given to the Trainer, such as a loss module."""
+    """Returns the stateful objects among the Trainer's loss and metric functions, to be saved.
+
+    An example is an `nn.Module` given as `compute_loss_func`. For a bound method it is the method's
+    object. Plain functions are left out.
+    """
     found = {}
     for name in ("compute_loss_func", "compute_metrics", "preprocess_logits_for_metrics"):
         owner = getattr(function := getattr(trainer, name, None), "__self__", function)
@@ -249,7 +262,10 @@ def _script_functions(trainer: Any) -> dict[str, Any]:
 
 
 def _configs(model: Any) -> dict[str, Any]:
-    """Returns the configurations of the model and of its parts, each under one name."""
+    """Returns the `PreTrainedConfig` objects of the model and its submodules, by attribute path.
+
+    A config that several modules share appears once.
+    """
     found: dict[int, tuple[str, Any]] = {}
     for path, module in model.named_modules():
         if isinstance(config := vars(module).get("config"), _transformers.PreTrainedConfig):
@@ -268,10 +284,11 @@ def _fill(tensors: Mapping[str, torch.Tensor], saved: Mapping[str, torch.Tensor]
 def _apply_built_settings(
     built: list[dict[str, Any]], keys: tuple[str, ...], optimizer: Any, scheduler: Any
 ) -> None:
-    """Applies the script's schedule, and its values for `keys`, over a checkpoint of release 0.1.0.
+    """Makes the script's optimizer settings override those from a checkpoint of laststep 0.1.0.
 
-    Such a checkpoint does not record what its script had built, so any difference counts as an
-    edit.
+    It sets the learning rate and the settings named in `keys`, from `built`, the parameter groups
+    before the load. Such a checkpoint does not record the initial settings, so every changed value
+    is reported as an edit. It does nothing unless the scheduler is a `LambdaLR`.
     """
     if type(scheduler) is not torch.optim.lr_scheduler.LambdaLR:
         return

@@ -17,7 +17,10 @@ log = logging.getLogger("laststep")
 
 
 def supersede(folder: Path) -> None:
-    """Renames a `checkpoint-N` folder past the resumed step, or deletes it if half written."""
+    """Sets aside a `checkpoint-N` folder whose step is later than the one being resumed.
+
+    The folder is renamed so that the Trainer ignores it, or is deleted if it is half written.
+    """
     # A whole one may be of lost steps, but may also be another run's, or from before a rollback.
     if recorded_step(folder) is None:
         shutil.rmtree(folder)
@@ -29,8 +32,9 @@ def supersede(folder: Path) -> None:
 
 
 def check_start(requested: Any, steps: list[int | None]) -> None:
-    """Raises `UsageError` unless all ranks have found the same start for `resume_from_checkpoint`.
+    """Raises `UsageError` if `resume_from_checkpoint` leads the ranks to different steps.
 
+    It also raises if that argument, `requested`, names a folder and no complete one was found.
     `steps` has, for each rank, the step of the complete folder that it found, or `None`.
     """
     if len(set(steps)) > 1:
@@ -64,10 +68,11 @@ def recorded_step(folder: Path) -> int | None:
 
 
 def find_start_folder(requested: Any, output: Path) -> str | None:
-    """Returns the folder that `resume_from_checkpoint` has a new job begin from, or `None`.
+    """Returns the Trainer checkpoint that `resume_from_checkpoint` selects, or `None`.
 
-    For `True` that is the newest complete folder in `output`. A named folder in `output` that is
-    half written gives way to the one before it.
+    `requested` is that argument, and `output` is the Trainer's `output_dir`. `True` selects the
+    newest complete folder there. If a named folder there is half written, the newest complete one
+    before it is selected.
     """
     if not requested:
         return None
@@ -85,7 +90,10 @@ def find_start_folder(requested: Any, output: Path) -> str | None:
 
 
 def best_files(state: Any) -> list[Path]:
-    """Returns the files of the best checkpoint that load its model, without the training state."""
+    """Returns the model's files in the Trainer's `best_model_checkpoint` folder.
+
+    The files that only a resume needs, such as the optimizer's, are left out.
+    """
     best = state.best_model_checkpoint
     files = sorted(Path(best).rglob("*")) if best else []
     resume_only = ("optimizer", "rng_state", "scheduler", "scaler", TRANSFORMERS_FILE)

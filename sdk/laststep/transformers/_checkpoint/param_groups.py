@@ -29,9 +29,7 @@ class ParamGroups:
         held = (each for group in optimizer.param_groups for each in group["params"])
         others = [each for each in held if id(each) not in known]
         self.outside_model = {f"#{number}": each for number, each in enumerate(others)}
-        """The parameters that the optimizer trains and the model does not hold, by a made-up
-        name.
-        """
+        """The parameters that the optimizer trains and the model lacks, named `#0`, `#1`, ..."""
         self.parameters |= self.outside_model
         self._functions = list(getattr(scheduler, "lr_lambdas", ()))
         self._sizes: list[int] = []
@@ -43,7 +41,11 @@ class ParamGroups:
         return {"built": self._built["names"], **self._now}
 
     def check(self) -> None:
-        """Raises `UsageError` if the groups have changed in a way that a resume cannot repeat."""
+        """Raises `UsageError` if the optimizer has gained something that a resume cannot rebuild.
+
+        That is a parameter, or a function in the scheduler's `lr_lambdas`, that did not exist when
+        training began.
+        """
         if self._sizes != [len(group["params"]) for group in self._optimizer.param_groups]:
             self._now = self._describe()
 
@@ -93,7 +95,5 @@ class ParamGroups:
 
 
 def plain_name(name: str) -> str:
-    """Returns a tensor's name without the parts that `torch.compile`, FSDP and other wrappers
-    add.
-    """
+    """Returns a parameter's name without wrappers' parts, such as `torch.compile`'s `_orig_mod`."""
     return ".".join(part for part in name.split(".") if part not in _WRAPPERS)

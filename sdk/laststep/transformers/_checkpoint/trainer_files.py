@@ -28,15 +28,20 @@ _OUTPUT_FILES_FOLDER = "output_dir"
 
 
 def may_use_collectives(trainer: Any) -> bool:
-    """Returns whether a failure in `write` may leave the ranks in different collectives."""
+    """Returns whether writing the Trainer's checkpoint files may involve collectives.
+
+    It may under FSDP, or if a subclass overrides a save method. A rank that fails during such a
+    write may leave the others waiting.
+    """
     overridden = any(overrides(trainer, name) for name in (*_PARTS, "_save", "_save_checkpoint"))
     sharded = trainer.is_fsdp_enabled or trainer.is_fsdp_xla_enabled
     return trainer.args.world_size > 1 and bool(sharded or overridden)
 
 
 def write(trainer: Any, folder: Path) -> None:
-    """Writes the weights, the optimizer, the generators and a subclass's own files into
-    `folder`.
+    """Has the Trainer write its weights, optimizer, scheduler and random states into `folder`.
+
+    If a subclass overrides `_save_checkpoint`, the files that it writes are included.
     """
     generators = _random.capture()
     with trainers.Patches() as patches, weights.under_loadable_names(trainer):
@@ -66,8 +71,9 @@ def plain_history(state: Any) -> Any:
 
 
 def load_optimizer(trainer: Any, folder: Path) -> None:
-    """Has the Trainer load its optimizer and scheduler from `folder`, allowing NumPy values in
-    them.
+    """Has the Trainer load its optimizer and scheduler from `folder`.
+
+    It lets `torch.load` accept NumPy values in their state, which it would otherwise refuse.
     """
     samples = numpy.float64(0), numpy.zeros(1)
     types = (type(numpy.dtype(code)) for code in "efdilq?")
@@ -80,7 +86,11 @@ def load_optimizer(trainer: Any, folder: Path) -> None:
 
 
 def restore_output_files(folder: Path, output: Path) -> None:
-    """Copies to `output` the files that a subclass wrote there when `folder` was saved."""
+    """Copies extra files from the checkpoint `folder` back to the Trainer's `output_dir`.
+
+    They are the files that a subclass's `_save_checkpoint` meant for `output_dir` itself, which is
+    `output`, and that the save kept in the checkpoint instead.
+    """
     if (folder / _OUTPUT_FILES_FOLDER).is_dir():
         shutil.copytree(
             folder / _OUTPUT_FILES_FOLDER, output, copy_function=shutil.copyfile, dirs_exist_ok=True
@@ -88,10 +98,11 @@ def restore_output_files(folder: Path, output: Path) -> None:
 
 
 def _write_as_subclass(trainer: Any, folder: Path) -> set[str]:
-    """Calls a subclass's `_save_checkpoint`, and returns the Trainer's save methods that it ran.
+    """Has a Trainer subclass's own `_save_checkpoint` write into `folder`.
 
-    `_save_checkpoint` writes to `checkpoint-N` in `output_dir`, so during the call that path is a
-    link to `folder`.
+    That method writes to `checkpoint-N` in `output_dir`, so during the call that path is a link to
+    `folder`. The result names the save methods, such as `save_model`, that need not be called
+    again.
     """
     written: set[str] = set()
 

@@ -1,4 +1,4 @@
-"""Makes sure that the weights which the Trainer saves are those that it loads on a resume."""
+"""Makes sure that the Trainer saves its weights in a form that it can load back completely."""
 
 from __future__ import annotations
 
@@ -31,7 +31,10 @@ def under_loadable_names(trainer: Any) -> Iterator[None]:
 def save_any_module(
     trainer: Any, save: Callable[..., None], output_dir: str, state_dict: Any = None
 ) -> None:
-    """Wraps the Trainer's `_save`, which fails on a plain module's tied or strided weights."""
+    """Calls `save`, the Trainer's `_save`, with copies of any tied or non-contiguous weights.
+
+    `_save` would fail on those in a model that has no `save_pretrained`.
+    """
     model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
     if trainer.args.should_save and not hasattr(model, "save_pretrained"):
         state_dict = dict(trainer.model.state_dict() if state_dict is None else state_dict)
@@ -61,7 +64,10 @@ def fingerprint(trainer: Any) -> list[Any]:
 
 
 def require_fit(model: Any, loaded: Any, folder: str | None) -> None:
-    """Raises `UsageError` if the load from `folder` had missing or unexpected weights."""
+    """Raises `UsageError` if the weights that were loaded from `folder` do not match the model.
+
+    `loaded` is the result of `load_state_dict`, with its missing and unexpected keys.
+    """
     # The Trainer only warns, and goes on with whatever weights the model had.
     missing, unexpected = _not_loaded(model, loaded.missing_keys), loaded.unexpected_keys
     if missing or unexpected:
@@ -75,7 +81,10 @@ def require_fit(model: Any, loaded: Any, folder: str | None) -> None:
 
 
 def _not_loaded(model: Any, missing: list[str]) -> list[str]:
-    """Returns the `missing` weights that are neither tied to a loaded one nor ignored on save."""
+    """Returns those of `load_state_dict`'s `missing` keys whose weights really were not loaded.
+
+    It leaves out a weight that is tied to a loaded one, or that the model never saves.
+    """
     weights = model.state_dict(keep_vars=True)
     loaded = {id(weights[name]) for name in weights.keys() - missing}
     ignored = getattr(model, "_keys_to_ignore_on_save", None) or ()

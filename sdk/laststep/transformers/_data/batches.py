@@ -1,4 +1,4 @@
-"""Fingerprints a batch, and prepares collators that have a random generator of their own."""
+"""Computes a batch's checksum, and prepares collators that have their own random generator."""
 
 from __future__ import annotations
 
@@ -32,9 +32,11 @@ class Fingerprint:
 
 
 def create_generators_early(loader: Any) -> None:
-    """Makes collators with a `seed` create their generator at once, in the process that collates.
+    """Makes a loader's seeded collators create their random generators before the first batch.
 
-    They would do so at their first batch, and so replace the one that a resume has restored.
+    A Transformers collator with a `seed` otherwise creates its generator at its first batch, which
+    would replace the one that a resume has restored. With DataLoader workers, each worker creates
+    it as it starts.
     """
     collators = list({id(each): each for each in _seeded_collators(loader.collate_fn, 3)}.values())
     if collators and loader.num_workers:
@@ -44,7 +46,10 @@ def create_generators_early(loader: Any) -> None:
 
 
 def _start_worker(init: Callable[[int], None] | None, collators: list[Any], number: int) -> None:
-    """Calls the loader's own `worker_init_fn`, and then creates the collators' generators."""
+    """Starts DataLoader worker `number`: calls `init`, and has each collator create its generator.
+
+    `init` is the loader's original `worker_init_fn`, or `None`.
+    """
     if init is not None:
         init(number)
     for collator in collators:

@@ -67,11 +67,12 @@ class Epochs:
         return bool(steps >= self._steps_per_epoch)
 
     def find_position(self, guess: tuple[int, int], knows_generators: bool) -> tuple[int, int]:
-        """Returns the epoch to begin in, and how many of its batches the Trainer counts as done.
+        """Returns the epoch in which training starts, and how many of its batches are done.
 
-        The Trainer's `guess` divides the step by an epoch's length, which a stream does not have
-        and a callback can cut short. It is used only for a checkpoint that the job did not save.
-        `knows_generators` is false on a rank that the saved run did not have.
+        `guess` is the Trainer's own answer, from dividing the step by an epoch's length. That is
+        wrong for a streaming dataset or an epoch that was cut short, so it is used only if the job
+        has no checkpoint. `knows_generators` says that the checkpoint has this rank's random
+        states.
         """
         saved, args, step = self._saved, self._trainer.args, self._trainer.state.global_step
         steps = guess[1] // args.gradient_accumulation_steps
@@ -97,7 +98,11 @@ class Epochs:
         return self._number, steps * args.gradient_accumulation_steps
 
     def begin(self, method: Method, args: Any, state: Any, control: Any) -> Any:
-        """Calls the callbacks' `on_epoch_begin`, unless `repeat_beginning` has done so."""
+        """Records the step and the random states, and calls the callbacks' `on_epoch_begin`.
+
+        It does nothing for an epoch that is resumed in the middle, where `repeat_beginning` has
+        made the call already.
+        """
         if self.under_way and self._beginning:
             return control
         self._beginning = {
@@ -108,7 +113,10 @@ class Epochs:
         return method(args, state, control)
 
     def after_start_up(self) -> None:
-        """Records the datasets after `on_train_begin`, so that only later changes are saved."""
+        """Records the dataset's and collator's attributes once `on_train_begin` has run.
+
+        A checkpoint holds only the attributes that callbacks change after this.
+        """
         if self._data:
             self._data.datasets.forget_changes()
 
@@ -118,7 +126,10 @@ class Epochs:
             self._data.restore_datasets(saved["datasets"], self._trainer.state.global_step)
 
     def repeat_beginning(self) -> None:
-        """Calls `on_epoch_begin` as it was called for the epoch that is being resumed."""
+        """Calls the callbacks' `on_epoch_begin` again, when a run resumes in mid-epoch.
+
+        They see the epoch, the step and the random states that they saw when the epoch first began.
+        """
         if self.under_way and (then := self._beginning):
             handler, state = self._trainer.callback_handler, copy.copy(self._trainer.state)
             state.epoch, state.global_step = then["epoch"], then["step"]
@@ -149,7 +160,10 @@ class Epochs:
             self._begin(self._number + 1)
 
     def _stop_tracking(self, reason: str) -> None:
-        """Raises `UsageError` with `reason` in a job, or else stops tracking the loader."""
+        """Gives up tracking the position in the training data, which is an error inside a job.
+
+        There it raises `UsageError`, whose message begins with `reason`.
+        """
         if trainers.in_job():
             raise UsageError(
                 f"{reason}, so a resume would lose its position in the data: have "
@@ -163,9 +177,9 @@ class Epochs:
         self._generators, self.under_way = _random.capture(), False
 
     def _carry_over(self, saved: Mapping[str, Any], now: Batching) -> Position:
-        """Converts the saved position in the epoch to the present batch size and world size.
+        """Converts the saved position in the epoch to the present batch size and number of ranks.
 
-        It reports each changed setting as an edit, except the number of ranks.
+        It reports each changed setting, other than the number of ranks, as an edit by the user.
         """
         before, position = Batching(**saved["batching"]), Position(**saved["position"])
         changes = now.changes_since(before)
@@ -178,8 +192,10 @@ class Epochs:
         return carried or Position()
 
     def _restart_epoch(self, change: str) -> None:
-        """Reports that `change` makes the epoch begin again, or raises unless `ignore_data_skip` is
-        set.
+        """Reports that the epoch starts over, since an edit has made the position in it unknown.
+
+        `change` describes the edit. Unless the user has allowed this with `ignore_data_skip`, it
+        raises `UsageError` instead.
         """
         if not self._trainer.args.ignore_data_skip:
             raise UsageError(
@@ -190,7 +206,11 @@ class Epochs:
         findings.note_edit("ignore_data_skip", f"{change}, so the epoch begins again")
 
     def _measure_epoch(self, method: Method, args: Any, loader: Any) -> tuple[Any, ...]:
-        """Wraps `set_initial_training_values`, to track the loader and check the epoch's length."""
+        """Starts tracking the training loader, when the Trainer computes the steps in an epoch.
+
+        It wraps `set_initial_training_values`. Raises `UsageError` if an epoch's length has changed
+        since the checkpoint and `num_train_epochs` decides when the run ends.
+        """
         epochs, self._steps_per_epoch, *rest = method(args, loader)
         self._has_length = epochs != sys.maxsize
         self._close()
@@ -218,8 +238,10 @@ class Epochs:
         return epochs, self._steps_per_epoch, *rest
 
     def _make_loader(self, method: Method, *args: Any, **kwargs: Any) -> Any:
-        """Wraps `_get_dataloader`, to track evaluation loaders with persistent DataLoader
-        workers.
+        """Has the Trainer build a DataLoader, and tracks an evaluation's persistent workers.
+
+        It wraps `_get_dataloader`. Only persistent DataLoader workers carry random state from one
+        evaluation to the next.
         """
         # Those outlast an evaluation, so the states of their generators matter.
         prepared, key = method(*args, **kwargs), kwargs.get("dataloader_key")

@@ -12,12 +12,12 @@ class Batching:
     """The settings that decide how a dataset becomes each rank's batches."""
 
     order: dict[str, Any]
-    """The settings that decide the order of an epoch's samples, by the names that the user
-    knows.
-    """
+    """The settings that decide the order of an epoch's samples, by their names in messages."""
     kind: str
-    """The kind of data: `indexed`, `stream` (one rank reads for all) or `fixed` (cannot be
-    rebatched).
+    """The kind of data, which decides whether an epoch can go on with other batch settings.
+
+    It is `indexed` (a map-style dataset), `stream` (one rank reads an iterable dataset for all) or
+    `fixed` (the data cannot be rebatched).
     """
     batch_size: int
     """The number of samples in one batch of the DataLoader."""
@@ -30,11 +30,11 @@ class Batching:
 
     @property
     def samples_per_batch(self) -> int:
-        """Returns how many samples all ranks take together, when each takes one batch."""
+        """Returns the global batch size: the samples in one batch of each rank, added up."""
         return self.batch_size * self.shares
 
     def changes_since(self, before: Batching) -> dict[str, str]:
-        """Returns a phrase for each setting that differs, under the setting's name."""
+        """Maps each setting that differs from `before` to text such as "was 8 and is now 4"."""
         old, new = before._settings(), self._settings()
         return {
             name: f"was {old.get(name)} and is now {value}"
@@ -73,15 +73,18 @@ class Position:
 
 
 def same_pass(before: Batching, now: Batching) -> bool:
-    """Returns whether the DataLoader yields the same batches under both settings."""
+    """Returns whether the DataLoader yields the same batches with the settings `before` and `now`.
+
+    It does if they differ in nothing but gradient accumulation.
+    """
     return dataclasses.replace(before, accumulation=now.accumulation) == now
 
 
 def carry_over(position: Position, before: Batching, now: Batching) -> Position | None:
-    """Converts a position in an epoch from the batching `before` to the batching `now`.
+    """Converts a position in an epoch from the batch settings `before` to the settings `now`.
 
-    It returns `None` if the samples that were used are not the first ones of the epoch as it is now
-    ordered.
+    It returns `None` if that is impossible, because the new settings may put the epoch's samples in
+    another order.
     """
     if same_pass(before, now):
         return position

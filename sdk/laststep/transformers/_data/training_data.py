@@ -1,9 +1,8 @@
-"""Tracks the Trainer's training data, so that an epoch can be continued exactly.
+"""Tracks the Trainer's position in its training data, so that a resume continues the epoch exactly.
 
-A pass is one iteration over the DataLoader. `TrackedLoader` tracks a pass of PyTorch's DataLoader.
-Accelerate wraps the DataLoader, and loads a batch ahead of the step. That batch was collated before
-the last step drew its random numbers, so a resume collates it again with the generators as they
-were then.
+A *pass* here is one iteration over the DataLoader. Accelerate wraps the DataLoader, and loads one
+batch ahead of the step. That batch was collated before the last step drew its random numbers, so a
+resume collates it again with the random generators as they were then.
 """
 
 from __future__ import annotations
@@ -95,9 +94,10 @@ class TrainingData:
             self._tracked.close()
 
     def describe(self, mid_epoch: bool) -> dict[str, Any] | None:
-        """Returns the position in the epoch and the random generators' states, for `resume`.
+        """Returns the position in the epoch and the random generators' states, for a checkpoint.
 
-        It returns `None` if no batch has been loaded since `skip`.
+        `resume` takes the result. It is `None` if `skip` was called and no batch has been loaded
+        since, as the states are then unknown.
         """
         if self._resume is not None:
             return self._resume.get("saved")  # nothing has been loaded since
@@ -143,8 +143,10 @@ class TrainingData:
         self._prepare_pass()
 
     def restore_datasets(self, packed: Mapping[Any, Any], step: int) -> None:
-        """Restores what callbacks had assigned to the datasets, and reports what could not be
-        pickled.
+        """Restores the attributes that callbacks had set on the dataset and the collator.
+
+        `packed` has their values as saved at `step`. One that could not be pickled is reported as a
+        difference.
         """
         for name in self.datasets.restore(packed, unpickle=True):
             findings.note_difference(
@@ -155,9 +157,10 @@ class TrainingData:
             )
 
     def skip(self, batches: int, generators: Mapping[str, Any] | None) -> None:
-        """Makes the next `iter()` skip `batches`, for a checkpoint that records only that number.
+        """Makes the next iteration over the DataLoader skip its first `batches` batches.
 
-        `generators` has the global generators as the epoch began, if that is known.
+        It serves a checkpoint with no saved loader state, such as one that a plain Trainer wrote.
+        `generators` has the global random generators' states at the epoch's start, if known.
         """
         if self._is_indexed:
             self.position = Position(skipped=batches * self.batching.samples_per_batch)
@@ -206,7 +209,11 @@ class TrainingData:
             self._tracked.replace_next_pass(_sampler_after(sampler, self.position.skipped, each))
 
     def _begin_pass(self, saved: Mapping[str, Any]) -> Iterator[Any]:
-        """Returns an iterator over Accelerate's loader, and records the dataset's state first."""
+        """Starts iterating over the training loader, and returns the iterator.
+
+        It first records the dataset's and collator's attributes, as DataLoader workers will copy
+        them. `saved` is the state that is being resumed, or is empty for a new epoch.
+        """
         if self._first_settings is None or not self._reuses_workers:
             self._first_settings = self._settings.capture()
             self._first_changes = self.datasets.changes()
@@ -220,7 +227,10 @@ class TrainingData:
         return itertools.takewhile(lambda batch: batch is not _END, calls)
 
     def _load(self, function: Any, *args: Any) -> Any:
-        """Calls a `function` that loads data, and does not take its effects for a callback's."""
+        """Calls `function`, which loads data, with `args`.
+
+        What the dataset changes in itself during the call is not saved as a callback's change.
+        """
         with self.datasets.loading():
             return function(*args)
 
@@ -271,7 +281,12 @@ class TrainingData:
     def _restore_after_first(
         self, batches: Iterator[Any], settings: dict[str, Any], generators: dict[str, Any]
     ) -> Iterator[Any]:
-        """Loads the first batch, and only then restores the `settings` and the `generators`."""
+        """Loads one batch from the iterator `batches`, and then restores the random `generators`.
+
+        Loading it starts the sampler and the DataLoader workers, which need the earlier state. With
+        persistent workers it also restores `settings`, the dataset's and collator's numeric
+        attributes. The iterator that it returns still begins with that batch.
+        """
         # Accelerate starts the sampler and the DataLoader workers only when it is asked for a
         # batch.
         first = list(itertools.islice(batches, 1))
@@ -281,8 +296,10 @@ class TrainingData:
         return itertools.chain(first, batches)
 
     def _iterate_in_process(self, make_iterator: Any) -> Iterator[Any]:
-        """Iterates over a DataLoader with `num_workers=0`, and calls `_before_loading` for each
-        batch.
+        """Iterates over a DataLoader with no workers, recording the random state at each batch.
+
+        `make_iterator` is the DataLoader's original `_get_iterator`. `_before_loading` does the
+        recording.
         """
         batches = self._load(make_iterator)
 
@@ -296,9 +313,9 @@ class TrainingData:
         return each()
 
     def _before_loading(self) -> None:
-        """Records the random generators and scalar attributes before a batch is loaded.
+        """Records the random generators and the dataset's scalar attributes before a batch loads.
 
-        For a batch that a resume loads again, it restores the recorded ones instead.
+        If a resume is loading that batch again, it restores what was recorded for it instead.
         """
         number, self._next_number = self._next_number, self._next_number + 1
         if number == 1:
@@ -319,7 +336,10 @@ class TrainingData:
 
 
 def _batching(prepared: Any, loader: Any, trainer: Any) -> Batching:
-    """Returns how the prepared loader turns the dataset into each rank's batches."""
+    """Returns the batch size, sample order and other settings that decide each rank's batches.
+
+    `prepared` is the loader from `accelerator.prepare`, and `loader` is the DataLoader inside it.
+    """
     args = trainer.args
     dataset = getattr(loader, "dataset", None)
     is_stream = isinstance(dataset, IterableDataset)
@@ -354,7 +374,11 @@ def _batching(prepared: Any, loader: Any, trainer: Any) -> Batching:
 
 
 def _for_other_batches(saved: Mapping[str, Any], is_indexed: bool) -> dict[str, Any]:
-    """Returns the part of a saved `TrackedLoader` state that applies under another batching."""
+    """Adapts a DataLoader's saved state for a resume with another batch size or number of ranks.
+
+    `saved` is from `TrackedLoader.describe`. For a map-style dataset (`is_indexed`), the result
+    keeps the random state that shuffled the epoch, and drops the DataLoader workers' states.
+    """
     if not is_indexed or "draws" not in saved:
         return dict(saved)
     # The sampler shuffles in one of its first three calls, depending on the loader's workers.
@@ -366,7 +390,10 @@ def _for_other_batches(saved: Mapping[str, Any], is_indexed: bool) -> dict[str, 
 
 
 def _sampler_after(batches: Any, samples: int, samples_per_batch: int) -> Any:
-    """Returns a batch sampler like `batches` that leaves out the first `samples` of all ranks."""
+    """Returns a batch sampler like `batches` that skips the epoch's first `samples` samples.
+
+    `samples` and `samples_per_batch` both count the samples of all ranks together.
+    """
     shard = type(batches) is _loaders.BatchSamplerShard
     whole, rest = divmod(samples, samples_per_batch)
     if not rest:
