@@ -64,7 +64,10 @@ class _Composer(Composer, CParser, BaseResolver):
         self._lines_above = lines_above
 
     def resolve(self, kind: type, value: str, implicit: Any) -> Any:
-        """Returns a node's tag, leaving the type of an unquoted scalar undecided."""
+        """Returns a YAML node's type tag, which is a placeholder for an unquoted scalar.
+
+        `_scalar` decides the type of such a scalar later, by kubectl's rules instead of PyYAML's.
+        """
         if kind is yaml.ScalarNode and implicit[0]:
             return _PLAIN
         return super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]

@@ -81,7 +81,7 @@ def read_objects(source: Path) -> list[ManifestObject]:
 
 
 def name_of(source: Path) -> str:
-    """Returns what error messages call a file argument."""
+    """Returns the name of a manifest file for error messages, which is `standard input` for `-`."""
     return "standard input" if str(source) == "-" else str(source)
 
 

@@ -47,14 +47,17 @@ class Context:
         return self.worker.records
 
     def amend(self, state: CheckpointState, **changes: Any) -> Transaction:
-        """Returns a transaction that replaces the job's `CheckpointState` with a changed copy.
+        """Returns a transaction that stores `state` with the fields in `changes` replaced.
 
-        The transaction is a compare-and-swap against the cached record. So call this only while
-        `state` is that record: before any `await`, or after `is_current` has confirmed it.
+        `state` must be the `CheckpointState` that is in the cache now, because the transaction is a
+        compare-and-swap against that. After an `await`, check this with `is_current` first.
         """
         amended = replace(state, version=state.version + 1, **changes)
         return self.records.transaction(state.token).swap(keys.CHECKPOINT_STATE, amended)
 
     def is_current(self, state: CheckpointState) -> bool:
-        """Returns whether `state` is still the attempt's current record, after an `await`."""
+        """Returns whether `state` is still the cached `CheckpointState`, and the cache is usable.
+
+        A task calls this after an `await`, during which the record or the attempt may have changed.
+        """
         return self.records.checkpoint_state is state and self.worker.active is not None

@@ -55,7 +55,10 @@ def merge(parts: Sequence[SaveResult | None]) -> SaveResult | None:
 
 
 def check_ends(ended_at: Sequence[int], steps: Sequence[int]) -> None:
-    """Raises `Conflict` if a rank has trained past the step at which another ended its loop."""
+    """Raises `Conflict` if one rank has left its training loop and another has trained further.
+
+    `ended_at` holds the steps at which ranks left the loop, and `steps` the workers' current steps.
+    """
     if ended_at and (furthest := max([*ended_at, *steps])) > min(ended_at):
         raise Conflict(
             f"the ranks ended at different counts: one left its loop at step {min(ended_at)}, "

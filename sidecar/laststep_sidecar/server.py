@@ -93,7 +93,11 @@ class Service:
                         break
 
     def _wake_for(self, update: Update) -> None:
-        """Wakes the tasks for an update. In a large job, the workers' reports are batched first."""
+        """Makes the sidecar's tasks run again after an update from the store's watch.
+
+        In a large job, updates that hold only workers' reports or leases wake them after a short
+        delay, so that one run handles many.
+        """
         seconds = DEBOUNCE_SECONDS_PER_WORKER * len(self.sidecar.worker.records.reports)
         prefix = self.sidecar.context.job.prefix
         from_workers = isinstance(update, Changes) and all(

@@ -1,4 +1,4 @@
-"""Measures how long a condition has lasted, for tasks that keep no timers."""
+"""Measures how long a condition has lasted, for tasks that poll it and cannot set a timer."""
 
 
 class Stopwatch:
@@ -9,7 +9,10 @@ class Stopwatch:
         self._since = 0.0
 
     def read(self, state: object, now: float) -> float:
-        """Returns for how many seconds the calls of this method have had the same `state`."""
+        """Returns the seconds since `state` last changed, which is 0 if it has changed just now.
+
+        `state` is any value that can be compared with the one that the previous call was given.
+        """
         if state != self._state:
             self._state, self._since = state, now
         return now - self._since

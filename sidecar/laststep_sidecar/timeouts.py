@@ -13,7 +13,11 @@ MARGIN = 5
 
 
 def activity_timeout(activity: str, policy: Policy, longest: Mapping[str, float]) -> float:
-    """Returns the user's timeout for an activity, or else one derived from its `longest` time."""
+    """Returns how many seconds a step, a save or another activity may take before it is a hang.
+
+    That is the timeout in the job's spec, if it has one. Otherwise it is derived from `longest`,
+    which holds the longest time that each activity has taken so far.
+    """
     if activity in policy.timeouts:
         return policy.timeouts[activity]
     if activity in longest:

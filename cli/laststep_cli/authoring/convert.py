@@ -68,7 +68,11 @@ def _converted(
     entrypoint: list[str],
     checkpoint_path: str | None,
 ) -> tuple[Json, list[str]]:
-    """Returns the valid TrainingJob for one object, and the notes on what was not converted."""
+    """Converts one PyTorchJob or indexed Job, and returns the TrainingJob with notes for the user.
+
+    The notes say what was left out. `drafter` is the converter for the object's kind. Raises
+    `InvalidJob` if the object or the resulting TrainingJob is invalid.
+    """
     try:
         given = parse_as(_Named, found.body).metadata
         draft = drafter(without_nulls(found.body), entrypoint)

@@ -1,4 +1,4 @@
-"""Holds a TrainingJob while `laststep convert` builds it from another kind of job, the source."""
+"""Holds the unfinished TrainingJob that `laststep convert` builds from a PyTorchJob or a Job."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field

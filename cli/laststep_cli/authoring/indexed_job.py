@@ -65,7 +65,10 @@ class _Job(Open):
 
 
 def draft(body: Json, entrypoint: list[str]) -> Draft:
-    """Returns the draft of a TrainingJob for an indexed Job, or raises `InvalidJob`."""
+    """Converts the indexed Job `body` to an unfinished TrainingJob, or raises `InvalidJob`.
+
+    `entrypoint` is the command to use if the training container has none.
+    """
     spec = parse_as(_Job, body).spec
     draft = Draft(spec.template, "spec.template")
     draft.set(workers=spec.completions)

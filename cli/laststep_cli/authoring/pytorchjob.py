@@ -83,7 +83,10 @@ class _PyTorchJob(Open):
 
 
 def draft(body: Json, entrypoint: list[str]) -> Draft:
-    """Returns the draft of a TrainingJob for a PyTorchJob, or raises `InvalidJob`."""
+    """Converts the PyTorchJob `body` to an unfinished TrainingJob, or raises `InvalidJob`.
+
+    `entrypoint` is the command to use if the training container has none.
+    """
     spec = parse_as(_PyTorchJob, body).spec
     roles = {name: role for name, role in spec.pytorch_replica_specs.items() if role.replicas}
     draft = _from_the_workers(roles)
@@ -121,9 +124,10 @@ def draft(body: Json, entrypoint: list[str]) -> Draft:
 
 
 def _from_the_workers(roles: dict[str, _Replicas]) -> Draft:
-    """Starts a draft from the Worker's pod template, or from the Master's if there is no Worker.
+    """Starts the TrainingJob from the pod template of the PyTorchJob's Worker, or else its Master.
 
-    All pods of a TrainingJob are alike, so each difference of the Master's template is noted.
+    A TrainingJob has only one template, so the user gets a note for each field in which the
+    Master's differs from the Worker's.
     """
     *others, name = sorted(roles, key=str.lower)
     template = roles[name].template

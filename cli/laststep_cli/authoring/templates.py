@@ -25,7 +25,11 @@ _PROBE = "there are no ranks to answer it between attempts, and the watchdog fin
 
 
 def adapt(draft: Draft, job_name: str) -> Json:
-    """Returns the converted job's pod template: trainer first, without what laststep refuses."""
+    """Rewrites the pod template of a PyTorchJob or a Job for a TrainingJob, and returns it.
+
+    It moves the training container to the front, and removes the fields that a TrainingJob does not
+    allow, such as `nodeName` and liveness probes.
+    """
     draft.pod.pop("restartPolicy", None)
     unfit = {"nodeName": f"it {rules.NODE_NAME_FAULT}", "subdomain": _NO_NAMES}
     if draft.spec["workers"] > 1:
@@ -56,7 +60,11 @@ def own_metadata(metadata: Json) -> Json:
 
 
 def _leave_out(draft: Draft, part: Json, field: str, reasons: dict[str, str]) -> None:
-    """Removes the fields that `reasons` names from `part`, and notes each with its reason."""
+    """Removes fields from a pod spec or a container, and tells the user why each was removed.
+
+    `part` is that object and `field` is its path in the old job. `reasons` maps the name of each
+    field to remove to its explanation.
+    """
     for name, reason in reasons.items():
         if part.pop(name, None):
             draft.note(f"{field}.{name}", f"left out: {reason}")
@@ -65,7 +73,7 @@ def _leave_out(draft: Draft, part: Json, field: str, reasons: dict[str, str]) ->
 def _leave_out_topology(draft: Draft) -> None:
     """Removes MASTER_ADDR and MASTER_PORT from the trainer's `env`, since laststep sets them.
 
-    A kubelet would otherwise put the old values into the command before the launcher saw it.
+    If they stayed, the kubelet would expand `$(MASTER_ADDR)` in the command to the old value.
     """
     kept: list[Json] = []
     gone: list[str] = []
@@ -96,9 +104,10 @@ def _find_host_names(draft: Draft, job_name: str) -> None:
 
 
 def _relabelled(value: Any, key: str = "") -> Any:
-    """Returns a copy of a pod spec with laststep's labels in place of Kubeflow's or a Job's.
+    """Returns a copy of a pod spec that refers to laststep's pod labels, not Kubeflow's or a Job's.
 
-    The labels are replaced in selectors and in the downward API's field paths.
+    It replaces them in label selectors and in the downward API's field paths. In the recursion,
+    `value` is any part of the spec, and `key` is the name of its field.
     """
     if isinstance(value, list):
         return [_relabelled(item) for item in value]

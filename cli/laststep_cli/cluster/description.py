@@ -157,7 +157,7 @@ def _failures(status: TrainingJobStatus) -> list[AttemptEnd]:
 
 
 def _signature(end: AttemptEnd) -> tuple[object, ...]:
-    """Returns what two failures have in common if they are the same failure repeated."""
+    """Returns a failed attempt's cause, exit code and last log line, which identify a repeat."""
     return end.cause, end.exit_code, (end.log or "").rpartition("\n")[2]
 
 

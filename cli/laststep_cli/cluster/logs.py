@@ -59,7 +59,10 @@ class Attempts:
         self._borders = [(a.end + b.start) / 2 for a, b in itertools.pairwise(self.spans)]
 
     def at(self, moment: float) -> timeline.Span | None:
-        """Returns the timeline's entry for the attempt at this time, or None if there are none."""
+        """Returns the attempt to which a line logged at `moment` belongs, as a timeline entry.
+
+        It returns None if the job has had no attempt.
+        """
         return self.spans[bisect.bisect(self._borders, moment)] if self.spans else None
 
 

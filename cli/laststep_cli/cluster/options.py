@@ -9,7 +9,10 @@ if TYPE_CHECKING:
 
 
 def setting(context: typer.Context, name: str) -> str | None:
-    """Returns the value of a flag, preferring the one that comes after the command's name."""
+    """Returns the value of a flag such as `--namespace`, given before or after the subcommand.
+
+    If the flag is in both places, the one after the subcommand wins.
+    """
     value: str | None = context.params.get(name) or context.find_root().params.get(name)
     return value
 

@@ -97,7 +97,11 @@ def drill(job: TrainingJob, steps: int, as_json: bool) -> int:
 
 
 def _may_be_chance(verdict: Verdict) -> bool:
-    """Returns whether only files or variables differ, and no step's metrics, weights or batch."""
+    """Returns whether the two runs may differ only by chance, as by a timestamp in a saved file.
+
+    That is possible if only the final checkpoints or the script's variables differ, while every
+    step's metrics, weights and batch agree.
+    """
     only_variables = all(name.startswith(variables.ITEM) for name in verdict.first_items)
     return only_variables and bool(verdict.final_items or verdict.first_items)
 

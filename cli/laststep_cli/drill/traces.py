@@ -29,7 +29,7 @@ _CLUES = {
 
 @dataclass
 class Trace:
-    """Holds what one rank recorded during a run of the drill.
+    """Holds the metrics, and the checksums of its state, that one rank recorded in a drill's run.
 
     Each field is keyed by the number of steps that were complete at the time.
     """
@@ -43,7 +43,7 @@ class Trace:
 
     @property
     def shows_state(self) -> bool:
-        """Returns whether the rank recorded digests of the model's weights or the state's items."""
+        """Returns whether the trace has checksums of the weights, or of other saved state."""
         signs = next(iter(self.stepped.values()), {})
         return signs.get("weights") is not None or any(n.startswith("item:") for n in signs)
 
@@ -71,7 +71,11 @@ def read(directory: Path) -> dict[int, Trace]:
 def first_divergence(
     calm: Mapping[int, Trace], other: Mapping[int, Trace], ignored: frozenset[str]
 ) -> Divergence | None:
-    """Returns the earliest difference between two runs on any rank, outside the `ignored` names."""
+    """Returns the first step and rank at which a run with preemptions differs from one without.
+
+    `calm` holds the traces of the run without, by rank, and `other` those of the run with. Metrics
+    and other values whose names are in `ignored` are not compared.
+    """
     found = (each for rank in calm for each in _divergences(rank, calm[rank], other[rank], ignored))
     return min(found, key=lambda each: (each.step, each.rank), default=None)
 
@@ -96,7 +100,11 @@ def _divergences(
 def unsteady_metrics(
     calm: Mapping[int, Trace], other: Mapping[int, Trace], before: int
 ) -> set[str]:
-    """Returns the metrics that differ between two runs before the step `before`, as timings do."""
+    """Returns the names of the metrics that vary between runs even without a resume, as timings do.
+
+    Those are the ones in which the two runs' traces differ before the step `before`, the first
+    resume.
+    """
     return {
         name
         for rank in calm
@@ -109,11 +117,12 @@ def unsteady_metrics(
 def likely_causes(
     calm: Trace, other: Trace, divergence: Divergence, of_variables: list[str]
 ) -> list[str]:
-    """Returns a message for each likely cause of a divergence, the likeliest first.
+    """Returns messages that say why a preempted run may differ from the calm one, likeliest first.
 
-    The state right after the last resume is compared with the calm run's at the same step, and the
-    names of the differing values serve as further clues. `of_variables` holds the messages about
-    the script's own variables.
+    `calm` and `other` are one rank's traces of the two runs, and `divergence` is where they first
+    differ. The state right after the last resume before that point is compared with the calm run's
+    at the same step, and the names of the differing values serve as further clues. `of_variables`
+    holds ready messages about script variables that were not restored, which are included.
     """
     resumes = sorted(other.joined)[1:]
     if not resumes or divergence.step < resumes[0]:
@@ -140,7 +149,10 @@ def _is_drawn_from(trace: Trace, generator: str) -> bool:
 
 
 def differing(calm: Values, other: Values) -> dict[str, tuple[Any, Any]]:
-    """Returns each name that two runs recorded with different values, and both of its values."""
+    """Compares two runs' values by name, and returns the pair of values for each name that differs.
+
+    A name that either run lacks, or recorded as None, is skipped.
+    """
     return {
         name: (value, other[name])
         for name, value in calm.items()

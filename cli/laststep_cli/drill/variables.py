@@ -1,4 +1,8 @@
-"""Finds, in the traces of two runs, the script's variables that a resume has not restored."""
+"""Finds the training script's variables that a resume has not restored, for `laststep drill`.
+
+It compares the values that the ranks recorded in two runs. In each function, `calm` is the run
+without preemptions and `other` is the run with them.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -22,12 +26,16 @@ class Variable:
 
     @classmethod
     def of(cls, key: str) -> "Variable":
-        """Returns the variable that a key in a trace stands for."""
+        """Returns the variable that a rank has recorded under a key of the form `KIND:NAME`."""
         return cls(key.partition(":")[2], key.startswith(INDEX))
 
 
 def suspects(calm: Trace, other: Trace, divergence: Divergence) -> list[Variable]:
-    """Returns the variables that were wrong right after the last resume before `divergence`."""
+    """Returns the script's variables that may have made a preempted run differ from the calm one.
+
+    Those are the ones with a wrong value just after the last resume before `divergence`, the first
+    step that differs. `calm` and `other` are one rank's traces of the two runs.
+    """
     resumes = [step for step in sorted(other.joined)[1:] if step <= divergence.step]
     if not resumes:
         return []
@@ -46,10 +54,11 @@ def suspects(calm: Trace, other: Trace, divergence: Divergence) -> list[Variable
 def never_restored(
     calm: Mapping[int, Trace], other: Mapping[int, Trace], again: Mapping[int, Trace]
 ) -> Divergence | None:
-    """Returns where two runs first differ in a script variable that still differs at their end.
+    """Finds the script's variables whose final values differ between a preempted and a calm run.
 
-    `again` is a second calm run. A variable that differs between the two calm runs is ignored,
-    because no resume caused that.
+    It returns the first step and rank at which one of them differs, or None. `other` holds the
+    preempted run's traces, and `again` those of a second calm run. A variable that differs between
+    the two calm runs is ignored, because no resume caused that.
     """
     found = []
     for rank, trace in calm.items():
@@ -66,7 +75,7 @@ def never_restored(
 
 
 def causes(variables: list[Variable]) -> list[str]:
-    """Returns the messages that name these variables as a cause, each with its remedy."""
+    """Returns messages that tell the user that a resume loses these variables, and what to do."""
     messages = []
     if names := [each.name for each in variables if not each.is_index]:
         messages.append(

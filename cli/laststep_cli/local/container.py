@@ -45,7 +45,11 @@ def declared_variables(job: TrainingJob, pod_name: str, worker: int, node: str) 
 
 
 def base_environment(ranks: int) -> dict[str, str]:
-    """Returns the environment that stands in for the image's, for `ranks` ranks in all."""
+    """Returns the environment variables of a local pod, before the manifest's `env` is added.
+
+    A local run has no image, so they are this process's own. `ranks` is the job's world size: with
+    several ranks, `OMP_NUM_THREADS` defaults to 1.
+    """
     environment = dict(os.environ)
     if ranks > 1:  # they share this machine's cores
         environment.setdefault("OMP_NUM_THREADS", "1")

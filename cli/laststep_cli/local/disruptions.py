@@ -38,7 +38,7 @@ class Disruption:
 
 
 def next_together(disruptions: Iterable[Disruption]) -> list[Disruption]:
-    """Returns the simulated losses of workers that come next, at most one for each worker."""
+    """Returns the planned preemptions and kills with the lowest step, at most one per worker."""
     ordered = sorted(disruptions)
     return list({d.worker: d for d in ordered if d.step == ordered[0].step}.values())
 

@@ -166,10 +166,10 @@ class Runner(executor.Backend):
         ).add_done_callback(lambda _: self._changed.set())
 
     def _run_disruptions(self) -> None:
-        """Holds the ranks at the step of the next planned fault, and then injects that fault.
+        """Holds the ranks at the next `--preempt-at` or `--kill-at` step, and injects that fault.
 
-        Each attempt gets at most one group of faults. The ranks are released when an interrupting
-        save has been decided.
+        All that are planned for that step happen together, and later ones wait for the next
+        attempt. The ranks are released once a sync round has decided that they save and exit.
         """
         attempt, rounds = self._records.attempt, self._records.rounds
         if self._spec.suspend:
@@ -196,7 +196,10 @@ class Runner(executor.Backend):
             self._hold_at(None)
 
     def _within_reach(self, attempt: Attempt | None) -> list[Disruption]:
-        """Returns the planned faults, except those of workers that an elastic job runs without."""
+        """Returns the planned preemptions and kills whose worker takes part in the running attempt.
+
+        An elastic job may run without some workers. If no attempt is running, all are returned.
+        """
         if attempt is None or attempt.stage != "running":
             return self.disruptions
         workers = set(map(attempt.worker_at, range(len(attempt.members))))

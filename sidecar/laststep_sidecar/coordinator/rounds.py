@@ -33,7 +33,7 @@ HINT_PATIENCE_SECONDS = 1.0
 
 @dataclass(frozen=True)
 class RoundInputs:
-    """The facts about a job from which the coordinator decides its next move in a sync round."""
+    """The facts about a job from which the coordinator opens, decides or aborts a sync round."""
 
     attempt: Attempt
     checkpoint_state: CheckpointState | None
@@ -79,16 +79,20 @@ class PendingSaves:
 
     @property
     def urgent(self) -> bool:
-        """Whether a round must be tried even while a member's etcd lease has expired."""
+        """Whether the save is for a preemption or a stop, which cannot wait.
+
+        A sync round for such a save is tried even while some worker's sidecar seems to be down.
+        """
         return "preemption" in self.reasons or self.stop is not None
 
 
 def next_rounds(rounds: Rounds, inputs: RoundInputs) -> Rounds:
-    """Returns the `Rounds` record after the coordinator's next move, or `rounds` if none is due.
+    """Returns the `Rounds` record after the coordinator's next action, or `rounds` if none is due.
 
-    One call makes at most one move. In order of priority, it withdraws decisions whose saves have
-    failed, opens or aborts the start barrier, decides or aborts the open round, or opens a round.
-    No round follows a decision that interrupts, unless that decision's save fails.
+    One call takes at most one action. In order of priority, it cancels the decisions whose saves
+    have failed, opens or aborts the start barrier, decides or aborts the open sync round, or opens
+    a round. Once a round has decided that the ranks save and exit, no other follows unless that
+    save fails.
     """
     phase = phase_of(inputs.attempt, rounds)
     if phase is Phase.ABORTED or rounds.gate == "unknown":
@@ -116,7 +120,10 @@ def next_rounds(rounds: Rounds, inputs: RoundInputs) -> Rounds:
 def has_unanswered_sigterm(
     attempt: Attempt, reports: Sequence[Report], requests: Sequence[Request]
 ) -> bool:
-    """Returns whether a member has had a SIGTERM that no request of the operator covers."""
+    """Returns whether a worker has had a SIGTERM that the operator has not yet reacted to.
+
+    The operator reacts by listing the worker's pod in a save request's `terminating`.
+    """
     covered = {uid for r in requests if r.token == attempt.token for uid in r.terminating}
     return any(
         report.launcher and report.launcher.terminating and uid not in covered
@@ -135,7 +142,10 @@ def _has_failed(decision: Decision, checkpoint_state: CheckpointState | None) ->
 
 
 def _withdraw(rounds: Rounds, failed: Sequence[Decision]) -> Rounds:
-    """Takes back the decisions whose saves failed, so that their requests get another round."""
+    """Cancels the sync round decisions whose saves have failed, so that the saves are tried again.
+
+    The ranks no longer exit for those decisions, and the requests to save count as open again.
+    """
     decisions = tuple(
         replace(decision, saves=False, interrupts=False) if decision in failed else decision
         for decision in rounds.decisions
@@ -146,7 +156,10 @@ def _withdraw(rounds: Rounds, failed: Sequence[Decision]) -> Rounds:
 
 
 def _at_start_barrier(rounds: Rounds, inputs: RoundInputs, pending: PendingSaves) -> Rounds:
-    """Opens the start barrier once all ranks can begin, or aborts the start for an interruption."""
+    """Opens the start barrier once all ranks have joined and the checkpoint to resume is verified.
+
+    If a preemption or a request to exit comes first, it aborts the attempt's start instead.
+    """
     if pending.interrupts or "preemption" in pending.reasons:
         # No rank has begun, so there is nothing to save.
         return rounds_after(inputs.attempt, rounds, Event.INTERRUPTED_EARLY)
@@ -157,7 +170,11 @@ def _at_start_barrier(rounds: Rounds, inputs: RoundInputs, pending: PendingSaves
 
 
 def _while_open(rounds: Rounds, inputs: RoundInputs, pending: PendingSaves) -> Rounds:
-    """Decides the open round once all workers have voted, or aborts it if it cannot succeed."""
+    """Decides the open sync round once all workers have voted, and returns the updated record.
+
+    It aborts the round if that has timed out or is no longer needed, or if a sidecar is down and
+    the save can wait.
+    """
     number = rounds.closed + 1
     fences = [r.vote.fence for r in inputs.reports if r.vote and r.vote.round == number]
     if pending and len(fences) == len(inputs.reports):
@@ -171,10 +188,11 @@ def _while_open(rounds: Rounds, inputs: RoundInputs, pending: PendingSaves) -> R
 def _decide(
     rounds: Rounds, inputs: RoundInputs, pending: PendingSaves, highest_fence: int
 ) -> Rounds:
-    """Closes the open round with a decision, whose sync step is at least the highest fence.
+    """Closes the open sync round by picking the step at which all ranks save.
 
-    Earlier decisions are kept until every rank must have acted on them, so that a restarted sidecar
-    can pass them on. The requests that the save satisfies are marked as answered.
+    That step is at least `highest_fence`, which no rank can have passed. Earlier decisions are kept
+    until every rank must have acted on them, so that a restarted sidecar can pass them on. The
+    requests that the save satisfies are marked as answered.
     """
     decision = Decision(
         round=rounds.closed + 1,
@@ -212,9 +230,10 @@ def _decide(
 
 
 def _has_time_to_save(inputs: RoundInputs) -> bool:
-    """Returns whether a save that begins now is likely to end before the notices' deadlines.
+    """Returns whether a save that begins now is likely to end before the first preemption deadline.
 
-    If not, the save that is under way is the only one that can still be committed.
+    If so, it may displace a save that is already under way. If not, that earlier save is the job's
+    only chance of a checkpoint.
     """
     deadline = min(
         (request.deadline for request in inputs.requests if request.deadline is not None),
@@ -240,7 +259,11 @@ def _backoff_is_over(rounds: Rounds, inputs: RoundInputs, pending: PendingSaves)
 
 
 def _failed_saves(checkpoint_state: CheckpointState | None, pending: PendingSaves) -> int:
-    """Counts the saves for the most important pending reason that failed since the last commit."""
+    """Counts how often the save that is wanted now has failed since the last commit.
+
+    Only earlier saves with the same reason count, such as a preemption. If `pending` has several
+    reasons, the most important one is used. Timed saves never count.
+    """
     reason = min(pending.reasons - {"periodic"}, key=REASONS.index, default=None)
     outcomes = reversed(checkpoint_state.outcomes if checkpoint_state else ())
     failed = itertools.takewhile(lambda outcome: not outcome.kept, outcomes)
@@ -252,13 +275,15 @@ def _pending_saves(rounds: Rounds, inputs: RoundInputs) -> PendingSaves:
 
     The reasons come from five places:
 
-    - The operator's requests. One that interrupts, or whose handover has run out of time, stays
-      pending until the attempt ends. Any other is pending until a save has been decided for it.
-    - A SIGTERM that the operator has not answered. It gets one save at once, and interrupts unless
-      the operator makes a handover of it within `OPERATOR_PATIENCE_SECONDS`.
+    - The operator's requests to save. One that makes the ranks exit, or whose handover has run out
+      of time, stays pending until the attempt ends. Any other is pending until a round has picked a
+      step for it.
+    - A SIGTERM that the operator has not reacted to. The ranks save at once, and then save again
+      and exit unless the operator starts a handover within `OPERATOR_PATIENCE_SECONDS`.
     - A stop that a rank or a user has asked for.
     - The interval of timed saves.
-    - A change of `max_unsaved_steps`, which needs a round but no save.
+    - A change of `max_unsaved_steps`, the number of steps after which the ranks save by themselves.
+      That needs a round but no save.
     """
     requests = [request for request in inputs.requests if request.token in ("", rounds.token)]
     reasons: set[Reason] = set()
@@ -289,7 +314,11 @@ def _pending_saves(rounds: Rounds, inputs: RoundInputs) -> PendingSaves:
 
 
 def _needs_save(request: Request, rounds: Rounds, time: float) -> bool:
-    """Returns whether a request that does not interrupt is still waiting for its one save."""
+    """Returns whether an operator's request to save and train on still needs a sync round.
+
+    It does not once a save has been decided for it. A hint is held back for a moment, so that one
+    save can also serve a notice that follows it.
+    """
     is_early = request.reason == "hint" and 0 <= time - request.since < HINT_PATIENCE_SECONDS
     # A SIGTERM can arrive before the operator's request for the same notice.
     saved_already = request.switch_at is not None and rounds.saved_for_sigterm
@@ -297,7 +326,11 @@ def _needs_save(request: Request, rounds: Rounds, time: float) -> bool:
 
 
 def _state_after_sigterm(inputs: RoundInputs) -> handover.State:
-    """Returns the handover's state for a SIGTERM that no request of the operator covers."""
+    """Returns the handover state to assume after a SIGTERM that the operator has not reacted to.
+
+    The job trains on for `OPERATOR_PATIENCE_SECONDS` if handovers are enabled. After that, or if
+    they are not, the state is one in which the ranks save and exit.
+    """
     events = {handover.Event.NOTICE}
     if not inputs.attempt.policy.handover:
         events.add(handover.Event.HANDOVER_IMPOSSIBLE)
@@ -309,7 +342,11 @@ def _state_after_sigterm(inputs: RoundInputs) -> handover.State:
 def _undecided_stop(
     rounds: Rounds, reports: Sequence[Report], requests: Sequence[Request]
 ) -> Stop | None:
-    """Returns the earliest stop that a rank, or else a user, asks for, unless one is decided."""
+    """Returns the request to end training that a sync round has yet to decide on, if there is one.
+
+    Of the ranks' calls of `job.stop`, the one with the lowest step wins. A user's `laststep stop`
+    counts only if no rank has asked.
+    """
     if any(decision.stop is not None for decision in rounds.decisions):
         return None
     stops = [report.stop for report in reports if report.stop]

@@ -101,9 +101,10 @@ def max_unsaved_steps(
 
 
 def is_stale(policy: Policy, rounds: Rounds, wanted: int | None) -> bool:
-    """Returns whether the ranks' `max_unsaved_steps` is so far from `wanted` that it must change.
+    """Returns whether the ranks need a new `max_unsaved_steps`, as theirs is far from `wanted`.
 
-    That is the number of steps after which they save by themselves. Only a sync round can set it.
+    That is the number of steps after which they save by themselves, without a sync round. It drifts
+    when the step time or the save interval changes, and only a sync round can change it.
     """
     current = rounds.decisions[-1].max_unsaved_steps if rounds.decisions else None
     if current is None or wanted is None:

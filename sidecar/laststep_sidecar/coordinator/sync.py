@@ -12,7 +12,11 @@ from laststep_store.schema.records import ROUND_SECONDS_BUCKETS, Attempt, Rounds
 
 
 class SyncCoordinator:
-    """Runs the sync round protocol and the hang watchdog against the store and the clock."""
+    """Provides the coordinator's tasks that hold sync rounds and that watch for hangs.
+
+    `rounds.py` and `watchdog.py` make the decisions. This class gives them the job's records and
+    the time, and writes their results to the store.
+    """
 
     def __init__(self, context: Context) -> None:
         self._context = context
@@ -22,7 +26,10 @@ class SyncCoordinator:
         self._watchdog_state = WatchdogState("")
 
     async def run_rounds(self) -> None:
-        """Makes the next move of the sync round protocol, if there is one, by compare-and-swap."""
+        """Opens, decides or aborts a sync round or the start barrier, if one of those is due.
+
+        `next_rounds` chooses the action, and this task writes it to the store by compare-and-swap.
+        """
         context, records = self._context, self._context.records
         attempt = context.worker.active
         if attempt is None or attempt.stage != "running":
@@ -58,7 +65,7 @@ class SyncCoordinator:
             await transaction.commit(context.store)
 
     async def watch_for_hangs(self) -> None:
-        """Checks the members' reports for a hang, and writes any change of the watchdog's state."""
+        """Checks whether the ranks have hung, and writes the watchdog's findings to the store."""
         context, records = self._context, self._context.records
         attempt = records.attempt
         if attempt is None or attempt.stage != "running":

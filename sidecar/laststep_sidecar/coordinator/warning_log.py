@@ -12,7 +12,11 @@ log = logging.getLogger("laststep_sidecar.troubles")
 
 
 def _problems(records: RecordCache) -> Iterator[tuple[Hashable, str, dict[str, int]]]:
-    """Yields a key, a message and further log fields for each problem in the records."""
+    """Yields each aborted sync round, failed save, damaged checkpoint, fatal error and hang.
+
+    Each comes as a key by which it is logged only once, a message, and extra fields for the log
+    line.
+    """
     if (rounds := records.rounds) and rounds.aborts:
         yield ("round", rounds.closed), "the round was aborted", {"round": rounds.closed}
     if state := records.checkpoint_state:

@@ -39,12 +39,13 @@ class Watchdog:
         blind: bool,
         now: float,
     ) -> WatchdogState:
-        """Returns the watchdog's state after the latest reports, with `hang` set on a timeout.
+        """Checks the workers' reports for progress, and returns the watchdog's updated state.
 
-        Call it about once a second. When the ranks make progress, the silence that has just ended
-        is recorded as a usual duration of their activity. Time spent waiting for a sync round or
-        for failing storage does not count. `blind` says that silence means nothing just now, for
-        example because the store or a sidecar is down.
+        Call it about once a second. It sets `hang` if no rank has made progress within the timeout.
+        When progress does come, the time that it took is recorded, to derive later timeouts from.
+        Time spent waiting for a sync round or for failing storage does not count. `blind` says that
+        progress cannot be seen just now, as when the store or a sidecar is down, and resets the
+        timer.
         """
         elapsed = (
             0.0 if self._checked_at is None else min(now - self._checked_at, MAX_CHECK_GAP_SECONDS)
@@ -76,9 +77,10 @@ class Watchdog:
         return replace(watchdog_state, hang=Hang(activity, limit), longest_seconds=lengthened)
 
     def _learn(self, watchdog_state: WatchdogState, longest: Mapping[str, float]) -> WatchdogState:
-        """Records the pause in progress that has just ended, if it is its activity's longest.
+        """Records how long the activity that has just ended took, if that is its longest time yet.
 
-        Later timeouts are derived from it. It must exceed the longest known one by a fifth.
+        Later timeouts are derived from these times. `longest` holds those known so far by activity,
+        and one is replaced only by a time that is more than 20% longer.
         """
         if self._heartbeats is None:
             return watchdog_state
@@ -92,7 +94,11 @@ class Watchdog:
 
 
 def _activities(attempt: Attempt, reports: Sequence[Report], seen: Mapping[str, float]) -> set[str]:
-    """Returns what the ranks are doing now, such as `step` or `save`, as names of timeouts."""
+    """Returns the activities that the ranks are in now, such as `step` or `save`.
+
+    Each has a timeout of its own. Before any rank has joined, `startup` counts only if the user has
+    set its timeout or it is in `seen`, the activities that have been timed before.
+    """
     if not any(report.joined for report in reports):
         # A script that never joins gives no sign of life, and gets no watchdog.
         return {"startup"} & {*attempt.policy.timeouts, *seen}
@@ -103,7 +109,11 @@ def _activities(attempt: Attempt, reports: Sequence[Report], seen: Mapping[str, 
 
 
 def _most_specific(activities: set[str]) -> str:
-    """Returns the activity that other ranks most likely wait for. A named section comes first."""
+    """Picks the activity to blame for a delay, when the ranks are in different activities.
+
+    A rank in `step` is probably just waiting for the others. So a `job.section` is blamed first,
+    and then `save`, `restore` and `startup`.
+    """
 
     def precedence(name: str) -> tuple[int, str]:
         return (_PRECEDENCE.index(name) if name in _PRECEDENCE else len(_PRECEDENCE)), name

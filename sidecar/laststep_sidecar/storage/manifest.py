@@ -80,7 +80,7 @@ class Document(BaseModel):
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
-        """Parses a document. Raises `ValidationError`."""
+        """Parses a JSON file's content as this class. Raises `ValidationError` if invalid."""
         if len(data) > _MAX_PARSED_AT_ONCE:
             # pydantic would first build a tree of the whole, several times the size of the result.
             with contextlib.suppress(ValueError, RecursionError):
@@ -181,12 +181,20 @@ def checksum_of(manifest: bytes) -> str:
 
 
 def copy_name(checksum: str) -> str:
-    """Returns the name of a manifest's backup, kept when an attempt commits another's save."""
+    """Returns the file name for a backup of the manifest that has this checksum.
+
+    An attempt that commits an earlier attempt's save writes such a backup, in case the earlier
+    coordinator is still alive and overwrites the manifest.
+    """
     return f"{RESERVED}manifest.{hashlib.sha256(checksum.encode()).hexdigest()[:16]}.json"
 
 
 def part_name(data: bytes) -> str:
-    """Returns the name for a file of one worker's checksums. It holds the digest of `data`."""
+    """Returns the name of the file in which a worker hands its checksums to the coordinator.
+
+    `data` is the file's content. The name includes a hash of it, so a reader can tell that it is
+    whole.
+    """
     return f"{RESERVED}checksums.{hashlib.sha256(data).hexdigest()[:32]}.json"
 
 
@@ -207,6 +215,10 @@ def unknown_feature(document: bytes, intact: bool) -> str | None:
 
 
 def is_later_marker(marker: str, manifest: bytes) -> bool:
-    """Returns whether a marker holds another kind of digest, rather than a damaged one of ours."""
+    """Returns whether a commit marker seems to be from a later release, with another hash function.
+
+    A marker holds `sha256:` and the manifest's hash. One in which only that prefix is wrong is
+    damaged.
+    """
     found = re.fullmatch(r"(?!sha256:)[\w-]{1,32}:([0-9a-f]{8,})", marker)
     return found is not None and not checksum_of(manifest).endswith(found[1])

@@ -27,7 +27,7 @@ _CHECKSUM_BYTES = len('"crc32:00000000"') - len("null")
 
 
 class Damage(Exception):
-    """A checkpoint's file differs from what was committed. The message names the file."""
+    """One of a checkpoint's files is not as it was committed. The message names the file."""
 
     def __init__(self, path: str, problem: str) -> None:
         super().__init__(f"{path} {problem}")
@@ -114,9 +114,10 @@ class Repository:
         self.files, self.gather, self.staging, self.tier = files, gather, staging, tier
 
     async def claim(self, job: JobKey, adopt: bool = False) -> None:
-        """Records this job as the path's owner, if it has none or if `adopt` is set.
+        """Writes the file that names `job` as the owner of the checkpoint path, if it has no owner.
 
-        Raises `Unusable` if the path belongs to another job.
+        Raises `Unusable` if the path belongs to another job, unless `adopt`, which is the spec's
+        `checkpoint.adopt`, allows this job to take it over.
         """
         ours = Owner(namespace=job.namespace, name=job.name).to_bytes()
         await self.files.create(layout.OWNER, ours)
@@ -209,7 +210,10 @@ class Repository:
         return manifest
 
     async def listing(self, name: str, checksum: str) -> list[File]:
-        """Returns a checkpoint's files with all known checksums, given its manifest's checksum."""
+        """Returns the files of the checkpoint `name`, each with its checksum if it has one yet.
+
+        `checksum` is the checksum that the checkpoint's manifest must have.
+        """
         return await self.files_of(name, await self.manifest(name, checksum))
 
     async def files_of(self, name: str, manifest: Manifest) -> list[File]:
@@ -245,11 +249,12 @@ class Repository:
     async def seal(self, name: str, draft: Manifest, keep_copy: bool = False) -> Commit:
         """Writes a save's manifest, unless it has one, and returns the commit record for it.
 
-        The manifest lists the draft's declared files, and any others that are in the folder. Raises
-        `ValueError` if they are too many.
+        The manifest is `draft`, plus any files in the save's folder that the draft does not list.
+        Raises `ValueError` if there are too many files.
 
-        Another attempt's save needs `keep_copy`. That attempt's coordinator may have been frozen
-        just before it wrote a manifest of its own, and would replace this one when it thaws.
+        `keep_copy` also writes a backup of the manifest, which an earlier attempt's save needs.
+        That attempt's coordinator may have been paused just before writing a manifest of its own,
+        and would overwrite this one when it runs again.
         """
         path = f"{name}/{layout.MANIFEST}"
         if (data := await self.files.read(path)) is not None:
@@ -311,7 +316,11 @@ class Repository:
         return dataclasses.replace(expected, size=found.size, checksum=found.checksum)
 
     async def add_part(self, name: str, data: bytes) -> None:
-        """Writes one worker's checksums into the checkpoint, for `add_checksums` to merge."""
+        """Writes the checksums that one worker has computed to a file in the checkpoint's folder.
+
+        A worker does this when they are too many for its report. `add_checksums` merges these
+        files.
+        """
         await self.files.write(f"{name}/{layout.part_name(data)}", data)
 
     async def add_checksums(
@@ -351,7 +360,11 @@ class Repository:
             raise Unusable(f"its {layout.ROLLBACK} is garbled; delete that file to go on") from None
 
     async def roll_back(self, rollback: Rollback, later: Iterable[str]) -> None:
-        """Marks the `later` checkpoints as abandoned, keeping their files, and records that."""
+        """Carries out a rollback, by marking the checkpoints named in `later` as abandoned.
+
+        Their files stay. The rollback is also recorded in the storage, so that it is not made
+        twice.
+        """
         for name in later:
             await self.files.write(f"{name}/{layout.ABANDONED}", b"")
         await self.files.write(layout.ROLLBACK, RollbackNote(rollback=rollback).to_bytes())
@@ -365,7 +378,7 @@ class Repository:
         return await self._has(f"{name}/{layout.MANIFEST}")
 
     async def is_superseded(self, name: str) -> bool:
-        """Returns whether the ranks have given this save up, and may have deleted its files."""
+        """Returns whether a save is marked as replaced by a newer one, so its files may be gone."""
         return await self._has(f"{done_files.folder(name)}/{done_files.SUPERSEDED}")
 
     async def pin(self, name: str) -> None:
@@ -373,7 +386,10 @@ class Repository:
         await self.files.write(f"{name}/{layout.PINNED}", b"")
 
     async def is_pinned(self, name: str) -> bool:
-        """Returns whether a folder has a pin file, or a link in its place."""
+        """Returns whether a save's folder has the file `laststep.pinned`, which bars its deletion.
+
+        A symbolic link of that name counts too.
+        """
         try:
             return await self._has(f"{name}/{layout.PINNED}")
         except LinkError as error:
@@ -388,7 +404,10 @@ class Repository:
         await self.files.delete_folder(name)
 
     async def _read_note(self, name: str) -> bytes | None:
-        """Reads one of the files at the top of the path. A link in its place raises `Unusable`."""
+        """Reads the file that records the path's owner or its last rollback, or returns `None`.
+
+        Raises `Unusable` if the file is a symbolic link.
+        """
         try:
             return await self.files.read(name)
         except LinkError as error:
@@ -399,14 +418,17 @@ class Repository:
 
 
 def with_done_files(folders: Iterable[str]) -> set[str]:
-    """Returns the names of the saves that have a folder of done files among `folders`."""
+    """Returns the names of the saves that have done files, given a checkpoint path's `folders`."""
     prefix = done_files.PREFIX
     names = (folder.removeprefix(prefix) for folder in folders if folder.startswith(prefix))
     return set(filter(layout.FOLDER_NAME.fullmatch, names))
 
 
 def _require_known(name: str, document: bytes, intact: bool = False) -> None:
-    """Raises `Unreadable` if a document uses a feature of a later release."""
+    """Raises `Unreadable` if a manifest or checksums file is in a format of a later release.
+
+    `name` is the checkpoint's. `intact` says that the file's checksum has shown it to be undamaged.
+    """
     if unknown_feature := layout.unknown_feature(document, intact):
         raise Unreadable(name, unknown_feature)
 

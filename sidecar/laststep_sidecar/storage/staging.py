@@ -1,4 +1,4 @@
-"""Moves checkpoints between object storage and the staging directory, where ranks use them."""
+"""Uploads and downloads checkpoints between a bucket and a worker's local staging directory."""
 
 import asyncio
 import contextlib
@@ -70,9 +70,9 @@ class BucketStaging:
             raise FileNotFoundError(f"{name} is no longer in the staging directory")
 
     async def finished(self, ranks: range) -> dict[str, list[SaveResult]]:
-        """Returns the results of each save that `ranks` all finished in the staging directory.
+        """Finds the saves in the staging directory that all of `ranks` have finished writing.
 
-        The keys are the saves' folders.
+        Returns the ranks' results from each save's done files, by the name of the save's folder.
         """
         found = {}
         for name in filter(FOLDER_NAME.fullmatch, await self._folders()):
@@ -86,7 +86,7 @@ class BucketStaging:
         return found
 
     async def checkpoints(self) -> set[str]:
-        """Returns the names of all saves with a folder or done folder in the staging directory."""
+        """Returns the names of the saves that have data or done files in the staging directory."""
         names = (folder.removeprefix(done_files.PREFIX) for folder in await self._folders())
         return set(filter(FOLDER_NAME.fullmatch, names))
 
@@ -114,7 +114,10 @@ class BucketStaging:
         return file if file.checksum else await self._local.check(name, file)
 
     async def fetch(self, name: str, files: Iterable[File]) -> None:
-        """Downloads these files of a checkpoint, unless they are staged, and verifies them."""
+        """Downloads files of the checkpoint `name` into the staging directory, and verifies them.
+
+        A file of which the directory already has a good copy is not downloaded.
+        """
         self._root.mkdir(parents=True, exist_ok=True)
         await parallel.each((self._fetch(name, file) for file in files), parallel.REQUESTS_AT_ONCE)
         with nofollow.folder(self._root, name, make=True):

@@ -1,8 +1,8 @@
-"""Reads and deletes saves that have no commit record, by their done files.
+"""Reads the done files of uncommitted saves, and deletes such saves when newer ones replace them.
 
-A save may be committed and superseded at the same moment, by processes that share only the storage.
-So each first writes its own file, the manifest or `superseded`, and then looks for the other's. At
-least one of them sees the other's file, and gives way.
+One process may commit a save just as another deletes it, and the two share only the storage. So
+each first writes its own file, the manifest or one named `superseded`, and then looks for the
+other's. At least one of them sees the other's file, and gives way.
 """
 
 import contextlib
@@ -28,14 +28,17 @@ _DONE = TypeAdapter(Done)
 
 
 async def done_names(repository: Repository, name: str) -> list[str]:
-    """Returns the names of the files in a save's done folder."""
+    """Returns the names of a save's done files, which show which ranks have finished it."""
     with contextlib.suppress(FileNotFoundError):
         return list(await repository.files.sizes(done_files.folder(name)))
     return []
 
 
 async def status(repository: Repository, name: str) -> done_files.Status:
-    """Returns a save's status by its done files. One given up for a newer save is `failed`."""
+    """Returns whether a save is still being written, has failed or is complete, by its done files.
+
+    A save that is marked as replaced by a newer one counts as `failed`.
+    """
     names = await done_names(repository, name)
     return "failed" if done_files.SUPERSEDED in names else done_files.status_of(names)
 
@@ -47,9 +50,9 @@ async def read_done(repository: Repository, name: str, file: str) -> Done:
 
 
 async def supersede(repository: Repository, name: str) -> bool:
-    """Deletes a save that a newer one has replaced, and returns whether it did.
+    """Deletes an uncommitted save that a newer one has replaced, and returns whether it did.
 
-    A save that is pinned, or that a coordinator has begun to commit, stays.
+    A save is not deleted if it is pinned, or if a coordinator has begun to commit it.
     """
     if await repository.is_sealed(name) or await repository.is_pinned(name):
         return False

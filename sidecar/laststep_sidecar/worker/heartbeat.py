@@ -80,10 +80,10 @@ class Heartbeat:
         return soon or without_progress(report) != without_progress(published)
 
     def _interval_factor(self) -> float:
-        """Returns how many times less often than the coordinator this worker reports progress.
+        """Returns the factor by which this worker lengthens the time between its progress reports.
 
-        The ranks of a job step together, so in a large job the coordinator's progress stands for
-        all.
+        It is 1 on the coordinator, and grows with the job's size on other workers, to spare etcd.
+        All ranks step together, so the coordinator's reports show the whole job's progress.
         """
         worker = self._context.worker
         if worker.attempt is None or worker.node_rank == 0:
@@ -92,7 +92,10 @@ class Heartbeat:
 
 
 def _bounded(report: Report) -> bytes:
-    """Encodes a report. If that is too large for the store, its saves are reported as failed."""
+    """Encodes a worker's report as JSON, and shrinks it if it is too large for one value in etcd.
+
+    The smaller report drops the lists of files, and says that its saves failed for having too many.
+    """
     data = record_cache.encode(report)
     if len(data) <= MAX_VALUE_BYTES:
         return data

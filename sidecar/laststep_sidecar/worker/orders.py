@@ -20,7 +20,7 @@ from laststep_store.schema.records import Best, CheckpointState, Rounds, in_obje
 
 
 class Orders:
-    """Derives the answers and orders for one worker's launcher and ranks from its state."""
+    """Works out what a sidecar tells its launcher and ranks, from the state of their worker."""
 
     def __init__(self, worker: Worker, staging_directory: str) -> None:
         self._worker, self._staging_directory = worker, staging_directory
@@ -61,9 +61,10 @@ class Orders:
         return None
 
     def for_ranks(self, token: str, now: float) -> RankOrders | None:
-        """Returns the orders for the ranks of an attempt, or `None` if their last orders stand.
+        """Returns the message that tells this worker's ranks what to do, or `None` to send nothing.
 
-        While the store is down, only the fields that this sidecar decides alone are updated.
+        `token` identifies the attempt that the ranks belong to. While the store is down, the last
+        message is repeated, with only those fields updated that do not come from the store.
         """
         worker = self._worker
         if worker.attempt is None or worker.attempt.token != token:
@@ -149,7 +150,7 @@ class Orders:
         return self._staging_directory if in_object_storage(path) else path
 
     def _must_wait_for_best(self, state: CheckpointState) -> bool:
-        """Returns whether `job.best` has to wait for its checkpoint to be fetched or verified."""
+        """Returns whether `job.best` must block until its checkpoint is downloaded or verified."""
         in_bucket = self._worker.saves_to_bucket
         if in_bucket and state.best and state.best.name != self._worker.staged_best:
             return True
@@ -157,7 +158,11 @@ class Orders:
         return bool(state.unaudited_best) and (in_bucket or state.loop_has_ended)
 
     def _must_signal(self, launcher: LauncherStatus) -> bool:
-        """Returns whether a notice must reach the ranks as a signal, as they have yet to train."""
+        """Returns whether the launcher must pass a preemption notice to the ranks as a Unix signal.
+
+        It must if the attempt is interrupted before training has begun, when no sync round can be
+        held.
+        """
         worker = self._worker
         gate = worker.records.rounds.gate if worker.records.rounds else "closed"
         if gate == "dismissed":
@@ -167,7 +172,11 @@ class Orders:
 
 
 def _best_metric(best: Best | None) -> str | None:
-    """Returns the metric of `checkpoint.best`: empty if there is none, `None` if it is unknown."""
+    """Returns the name of the metric in `checkpoint.best`, as it is sent to the ranks.
+
+    The name is empty if the job has no such rule, and `None` if only a later release knows the
+    rule's `mode`.
+    """
     if best is None:
         return ""
     return None if best.mode == "unknown" else best.metric

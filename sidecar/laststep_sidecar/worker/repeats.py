@@ -37,13 +37,21 @@ _MESSAGES = {
 
 
 def setup(attempt: Attempt) -> str:
-    """Returns a checksum of the settings that must be equal for two attempts' steps to match."""
+    """Returns a hash of the job's UID, spec, world size and requested rollback.
+
+    Two attempts' steps are expected to match, and are compared, only if this hash is the same.
+    """
     parts = attempt.job_uid, attempt.revision, attempt.world_size, attempt.policy.rollback
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
 def compare(first: StepSeries, again: StepSeries) -> Iterator[Difference]:
-    """Yields what differs between two attempts' steps after the same checkpoint."""
+    """Yields how the batches, random state or learning rates of steps differ between two attempts.
+
+    `first` is a rank's record of the steps after a checkpoint, and `again` is its record of
+    training them again after a resume. Nothing is compared if the checkpoint or the script's edits
+    differ.
+    """
     if (first.checkpoint, first.edits) != (again.checkpoint, again.edits):
         return
     second_step = again.steps[1].digests if len(again.steps) > 1 else {}
@@ -61,7 +69,10 @@ def compare(first: StepSeries, again: StepSeries) -> Iterator[Difference]:
 
 
 def _compare_rates(first: StepSeries, again: StepSeries) -> Iterator[Difference]:
-    """Yields, for each parameter group, the first step whose learning rate differs."""
+    """Yields the first repeated step with another learning rate, for each of the parameter groups.
+
+    `first` and `again` are one rank's records of the same steps, before and after a resume.
+    """
     groups = max((len(record.rates) for record in again.steps), default=0)
     steps = [
         record.step
@@ -86,10 +97,11 @@ def _compare_rates(first: StepSeries, again: StepSeries) -> Iterator[Difference]
 
 
 def _may_follow_a_loss(rates: Sequence[float], index: int) -> bool:
-    """Returns whether `rates`, from `index` on, could be those of `ReduceLROnPlateau`.
+    """Returns whether a series of learning rates could come from `ReduceLROnPlateau`.
 
-    Such a rate stays level and is cut now and then. A GPU's rounding of the loss can move a cut to
-    another step, but cannot change the rate that the checkpoint holds, which is `rates[0]`.
+    Such a scheduler depends on the loss, so a GPU's rounding can move a cut to another step even
+    after an exact resume. `index` is where two attempts' rates first differ. A difference at 0 is
+    never excused, because `rates[0]` is the rate that the checkpoint holds.
     """
     if index == 0:
         return False
@@ -99,9 +111,10 @@ def _may_follow_a_loss(rates: Sequence[float], index: int) -> bool:
 
 
 def extended(known: StepSeries | None, recorded: StepSeries) -> StepSeries:
-    """Returns the step digests in `known`, followed by those of the later steps in `recorded`.
+    """Merges two records of one rank's steps after the same checkpoint, preferring the older one.
 
-    If the two were recorded under different edits of the script, `recorded` replaces `known`.
+    `known` is the older record, and `recorded` adds only the steps beyond its end. If the script
+    was edited between the two, `recorded` replaces `known`.
     """
     if known is None or known.edits != recorded.edits:
         return recorded
@@ -109,7 +122,11 @@ def extended(known: StepSeries | None, recorded: StepSeries) -> StepSeries:
 
 
 class RepeatChecker(Observable):
-    """Holds the digests of one worker's steps, to check the steps that a resume trains again."""
+    """Checks that the steps which a worker trains again after a resume match their first run.
+
+    For that it keeps each rank's step digests: the checksums of each step's batch and random state,
+    and its learning rates.
+    """
 
     def __init__(self, on_change: OnChange) -> None:
         super().__init__(on_change)
@@ -122,7 +139,10 @@ class RepeatChecker(Observable):
         """The UUID of the checkpoint that a restart would resume."""
 
     def histories_loaded(self, attempt: Attempt, found: Mapping[int, StepHistory]) -> None:
-        """Takes in earlier attempts' step digests, except those of another spec or world size."""
+        """Keeps earlier attempts' records of each rank's steps, which were read from the store.
+
+        Records made with another spec or world size are dropped, since those steps cannot match.
+        """
         self.earlier = {rank: each for rank, each in found.items() if each.setup == setup(attempt)}
         self._stored = self.earlier
         self._series = {
@@ -131,7 +151,7 @@ class RepeatChecker(Observable):
         }
 
     def histories_stored(self, histories: Mapping[int, StepHistory]) -> None:
-        """Notes that these ranks' step digests have been written to the store."""
+        """Notes that these records of the ranks' steps are stored, so `unstored` omits them."""
         self._stored = {**self._stored, **histories}
 
     def differences(self, rank: int, status: RankStatus) -> Iterator[Difference]:
@@ -146,7 +166,10 @@ class RepeatChecker(Observable):
         checkpoint_state: CheckpointState | None,
         ranks: Mapping[int, RankStatus],
     ) -> dict[int, StepHistory]:
-        """Takes in the ranks' latest step digests, and returns by rank what is not stored yet."""
+        """Returns, by rank, the records of training steps that have yet to be written to the store.
+
+        It first merges in the checksums of new steps from `ranks`, which holds the ranks' statuses.
+        """
         if self.earlier is None or checkpoint_state is None:
             return {}
         kept = [outcome.save for outcome in checkpoint_state.outcomes if outcome.kept]
@@ -163,9 +186,10 @@ class RepeatChecker(Observable):
         return changed
 
     def _merge(self, rank: int, recorded: Sequence[StepSeries]) -> tuple[StepSeries, ...]:
-        """Merges in a rank's new step digests, and returns those that a resume could need.
+        """Adds a rank's newly recorded steps to the known ones, and returns those still useful.
 
-        Those follow the checkpoint that a restart would resume, or one of the last two saves.
+        Steps are grouped by the save that they follow. A group is useful if a restart could repeat
+        it: if it follows the last committed checkpoint, or one of the rank's last two saves.
         """
         known = dict(self._series.get(rank, {}))
         known |= {s.checkpoint: extended(known.get(s.checkpoint), s) for s in recorded}

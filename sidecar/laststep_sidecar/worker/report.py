@@ -62,7 +62,11 @@ def build_report(worker: Worker, now: float) -> Report:
 
 
 def _differences(worker: Worker) -> tuple[Difference, ...]:
-    """Returns the first way in which each item differed when a step was trained again."""
+    """Returns what the last resume did not restore exactly, on any of this worker's ranks.
+
+    Only the earliest difference is kept for each thing that differs, such as the batch or the
+    learning rate.
+    """
     return earliest_differences(
         replace(difference, rank=rank)
         for rank, status in worker.ranks.items()

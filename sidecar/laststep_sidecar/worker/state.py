@@ -78,13 +78,20 @@ class Worker(Observable):
 
     @property
     def active(self) -> Attempt | None:
-        """Returns the attempt if this worker is a member and its cached records can be trusted."""
+        """Returns the current attempt if the sidecar may act on it, and otherwise `None`.
+
+        It may if this worker is a member, the watch on the store is live, and the store has lost no
+        data.
+        """
         attempt = self.records.attempt
         usable = self.records.connected and not self.rewound
         return attempt if usable and attempt and self.node_rank_in(attempt) is not None else None
 
     def is_in(self, attempt: Attempt) -> bool:
-        """Returns whether `attempt` is still the current one, which any `await` may change."""
+        """Returns whether `attempt` is still the latest attempt that this sidecar knows of.
+
+        Tasks check this after an `await`, during which a new attempt may have begun.
+        """
         return self.attempt is not None and self.attempt.token == attempt.token
 
     def node_rank_in(self, attempt: Attempt) -> int | None:
@@ -96,7 +103,10 @@ class Worker(Observable):
 
     @property
     def node_rank(self) -> int:
-        """Returns the node rank in the last attempt, or the worker's number if it is no member."""
+        """Returns this worker's node rank in the latest attempt.
+
+        If the worker takes no part in that attempt, it returns the worker's number instead.
+        """
         node_rank = self.node_rank_in(self.attempt) if self.attempt else None
         return self.identity.worker if node_rank is None else node_rank
 
@@ -119,12 +129,18 @@ class Worker(Observable):
 
     @property
     def stored_version(self) -> int:
-        """Returns a number that rises whenever the coordinator writes its rounds or checkpoints."""
+        """Returns the sum of the version numbers of the `Rounds` and `CheckpointState` records.
+
+        It rises with each write of either. If it falls within an attempt, the store has lost data.
+        """
         records = self.records.rounds, self.records.checkpoint_state
         return sum(record.version for record in records if record)
 
     def has_unstored_steps(self) -> bool:
-        """Returns whether the ranks have digests of steps that are not in the store yet."""
+        """Returns whether the ranks have recorded checksums of steps that are not in the store yet.
+
+        The next attempt needs those to check that its resume is exact.
+        """
         attempt, checkpoint_state = self.attempt, self.records.checkpoint_state
         return attempt is not None and bool(
             self.repeats.unstored(attempt, checkpoint_state, self.ranks)
@@ -142,7 +158,10 @@ class Worker(Observable):
     # Input from the store and the socket.
 
     def observe_records(self) -> None:
-        """Reacts to a change of the cached records, such as a new attempt or lost writes."""
+        """Updates this worker's state after the job's records in the store have changed.
+
+        It resets the state for a new attempt, and notices if the store has lost data.
+        """
         attempt = self.records.attempt
         if attempt is None:
             return
@@ -197,7 +216,10 @@ class Worker(Observable):
             self.drop_previous_queue()
 
     def _check_version(self, known: int) -> None:
-        """Notes that the store has lost writes, if its records are older than version `known`."""
+        """Sets `rewound` if the store has lost data, as it does when it is wiped or restored.
+
+        `known` is a `stored_version` that this sidecar, its launcher or a rank has seen before.
+        """
         if self.records.attempt is not None and known > self.stored_version:
             self.rewound = True
 
@@ -217,7 +239,10 @@ class Worker(Observable):
             self.verify_result = result
 
     def best_fetched(self, attempt: Attempt, name: str) -> None:
-        """Records that the best checkpoint is staged, unless `attempt` has been replaced."""
+        """Records that the best checkpoint, `name`, has been downloaded to the staging directory.
+
+        It does nothing if a later attempt than `attempt` has begun meanwhile.
+        """
         if self.is_in(attempt):
             self.staged_best = name
 
@@ -231,7 +256,7 @@ class Worker(Observable):
             self.storage_errors = {k: v for k, v in self.storage_errors.items() if k != task}
 
     def drop_previous_queue(self) -> None:
-        """Stops uploading the saves of the ended attempt."""
+        """Drops the previous attempt's upload queue, so its remaining saves are not uploaded."""
         self.previous_queue = None
 
 

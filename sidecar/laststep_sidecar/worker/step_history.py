@@ -1,4 +1,8 @@
-"""Stores the digests of the ranks' steps in etcd, and reads those of earlier attempts."""
+"""Stores checksums of the ranks' training steps in etcd, and reads those of earlier attempts.
+
+The checksums, called step digests, cover each step's batch and random state. `repeats.py` compares
+them when a resume trains the same steps again.
+"""
 
 import contextlib
 import math
@@ -11,14 +15,20 @@ from laststep_store.schema.records import Attempt, StepHistory
 
 
 class StepHistorySync:
-    """Provides the task that keeps the digests of steps in etcd, to check a resume against them."""
+    """Provides the task that keeps checksums of each step's batch and random state in etcd.
+
+    After a resume they show whether the steps that are trained again match their first run.
+    """
 
     def __init__(self, context: Context, seconds_between_writes: float) -> None:
         self._context, self._seconds_between_writes = context, seconds_between_writes
         self._written = -math.inf
 
     async def exchange(self) -> None:
-        """Reads earlier attempts' step digests once, and then stores the ranks' new ones."""
+        """Writes the checksums of the ranks' latest training steps to the store, if that is due.
+
+        The first call in an attempt instead reads those of earlier attempts, to compare with.
+        """
         context, worker = self._context, self._context.worker
         attempt, repeats = worker.active, worker.repeats
         if attempt is None or attempt.stage == "ended":
@@ -47,7 +57,10 @@ class StepHistorySync:
             self._written = now
 
     def _decode(self, attempt: Attempt, values: dict[str, bytes]) -> dict[int, StepHistory]:
-        """Returns the stored step digests by rank, except any that are garbled or too large."""
+        """Parses the records of training steps that were read from etcd, and returns them by rank.
+
+        A record that is garbled or too large is left out.
+        """
         found = {}
         for number, rank in enumerate(recording_ranks(attempt.world_size)):
             with contextlib.suppress(KeyError, ValueError):

@@ -26,7 +26,7 @@ class StepRate:
         self._stopwatch.read(step, now)
 
     def stalled(self, now: float) -> bool:
-        """Returns whether no step has begun yet, or the current one has taken unusually long."""
+        """Returns whether the ranks have yet to begin training, or their step is overdue."""
         if self._step is None:
             return True
         patience = max(LEAST_STALL_SECONDS, 2 * (self.step_seconds or 0))

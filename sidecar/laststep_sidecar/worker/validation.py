@@ -105,7 +105,10 @@ def _check_findings(status: RankStatus) -> None:
 
 
 def check_series(series: Sequence[StepSeries]) -> None:
-    """Raises `ValueError` if a rank's step digests are too many, too large or out of range."""
+    """Raises `ValueError` if a rank's records of its training steps are too large or out of range.
+
+    The records hold the checksums and learning rates by which a resume is checked for exactness.
+    """
     records = [record for each in series for record in each.steps]
     names = [each.checkpoint for each in series] + [n for r in records for n in r.digests]
     counts = [each.edits for each in series]

@@ -16,12 +16,18 @@ MAX_REPORTED_BYTES = 64 << 10
 
 
 def share(files: Sequence[File], node_rank: int, workers: int) -> list[File]:
-    """Returns the files that one worker reads, when all workers split them evenly by size."""
+    """Returns the files that the worker at `node_rank` reads, when `workers` workers split `files`.
+
+    The files are dealt out in turn, largest first, so each worker reads a similar number of bytes.
+    """
     return sorted(files, key=lambda file: (-file.size, file.name))[node_rank::workers]
 
 
 def needed_by(files: Sequence[File], node_rank: int, attempt: Attempt) -> list[File]:
-    """Returns the files that one worker's ranks load, if the spec and world size are unchanged."""
+    """Returns the files of a checkpoint that the ranks of the worker at `node_rank` will load.
+
+    The answer holds only if the job's spec and world size are the same as at the save.
+    """
     ranks = attempt.ranks_per_worker
     return [file for file in files if file.reader is None or file.reader // ranks == node_rank]
 
@@ -32,8 +38,9 @@ def to_verify(
     """Returns the files that one worker must verify in the storage before a resume.
 
     A file that only one worker loads is verified by that worker, which also warms its node's page
-    cache, unless the file is `held` in its memory tier. All other files are split among the
-    workers. `same_shape` says that the spec and the world size are those of the checkpoint.
+    cache. The worker skips it if its name is in `held`, the files with a verified copy in its
+    memory. All other files are split among the workers. `same_shape` says that the job's spec and
+    world size are the same as at the save, without which it is unknown who loads a file.
     """
     workers = len(attempt.members)
 
@@ -49,7 +56,11 @@ def to_verify(
 def _result_for(
     request: VerifyRequest, files: tuple[File, ...], parts_are_read: bool
 ) -> tuple[VerifyResult, bytes | None]:
-    """Returns the `VerifyResult` with new checksums, and a file's content if they are too many."""
+    """Builds this worker's answer to `request`, with the checksums that it computed for `files`.
+
+    If those are too many for a report, the answer only names a file, whose content is returned as
+    the second value. That needs a coordinator that reads such files, which `parts_are_read` tells.
+    """
     if request.root or request.checksummed:  # The checksums would not be stored.
         return VerifyResult(request), None
     data = Checksums(files=files).to_bytes()
@@ -68,10 +79,10 @@ class Verifier:
         """The checksums that were too many for a report, until their file is in the storage."""
 
     async def verify(self) -> None:
-        """Reads this worker's share of the requested checkpoint, and records what it finds.
+        """Reads this worker's part of a checkpoint, if the coordinator has asked for a check.
 
-        A missing file raises `OSError`, so that the task is retried: on a network file system,
-        another node's file may take a while to appear.
+        What it finds goes into the worker's report. A missing file raises `OSError`, so that the
+        task is retried: on a network file system, another node's file may take a while to appear.
         """
         context, worker = self._context, self._context.worker
         attempt, checkpoint_state = worker.active, context.records.checkpoint_state
@@ -114,7 +125,11 @@ class Verifier:
     async def _read(
         self, repository: Repository, request: VerifyRequest, attempt: Attempt, verify: bool
     ) -> tuple[File, ...]:
-        """Checks this worker's share of the files, and returns those that had no checksum yet."""
+        """Reads this worker's part of a checkpoint, and returns the files that got a new checksum.
+
+        With `verify`, it also verifies and downloads what a resume needs. Raises `Damage` if a file
+        is missing or does not match its checksum.
+        """
         name, node_rank = request.name, self._context.worker.node_rank
         manifest = await repository.manifest(name, request.manifest_checksum)
         listed = await repository.files_of(name, manifest)
@@ -143,9 +158,10 @@ async def prepare_resume(
     node_rank: int,
     attempt: Attempt,
 ) -> list[File]:
-    """Verifies a checkpoint's copies in memory, and fetches what this worker needs from a bucket.
+    """Readies a checkpoint for this worker's ranks to load, and returns the files left to verify.
 
-    Returns the files that this worker still has to verify in the storage.
+    It verifies the copies in the memory tier, and downloads the other files that the ranks need if
+    the checkpoint is in a bucket. `listed` holds all of the checkpoint's files.
     """
     same_shape = (manifest.revision, manifest.world_size) == (attempt.revision, attempt.world_size)
     held = await repository.tier.verify(name, manifest.uuid, listed) if repository.tier else set()

@@ -102,12 +102,18 @@ def phase_of(attempt: Attempt | None, rounds: Rounds | None) -> Phase:
 
 
 def stage_after(phase: Phase, event: Event) -> _Stage:
-    """Returns the `Attempt.stage` that the operator writes when `event` happens in `phase`."""
+    """Returns the `Attempt.stage` to store when `event` happens to an attempt in `phase`.
+
+    The stage (running, ending or ended) is the part of the phase that the operator records.
+    """
     return _STAGES.get(state_machine.advance(TRANSITIONS, phase, {event}), "running")
 
 
 def rounds_after(attempt: Attempt, rounds: Rounds, event: Event) -> Rounds:
-    """Returns the coordinator's `rounds` record, with the start barrier's state after `event`."""
+    """Returns a copy of `rounds` in which the start barrier's state reflects `event`.
+
+    For example, the barrier opens on `RANKS_JOINED`. The coordinator stores the result.
+    """
     phase = state_machine.advance(TRANSITIONS, phase_of(attempt, rounds), {event})
     return replace(rounds, gate=_GATES.get(phase, rounds.gate))
 

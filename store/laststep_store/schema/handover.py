@@ -88,7 +88,7 @@ TRANSITIONS: tuple[Transition[State, Event], ...] = (
 
 
 def advance(state: State, events: Container[Event]) -> State:
-    """Returns the state to which `TRANSITIONS` leads from `state` when `events` hold."""
+    """Returns a handover's next state, given its current state and the events that are true now."""
     return state_machine.advance(TRANSITIONS, state, events)
 
 
@@ -102,11 +102,10 @@ def state_of(request: Request | None) -> State:
 
 
 def with_state(request: Request, state: State) -> Request | None:
-    """Returns a notice's save request with the handover state `state` stored in it.
+    """Returns a copy of a preemption notice's save request that records a handover's `state`.
 
-    The result is None for `IDLE`, which has no request.
-
-    For `WAITING`, the request must have its `switch_at` already.
+    `state_of` reads the state back. The result is None for `IDLE`, in which no request is stored.
+    For `WAITING`, the caller must already have set `request.switch_at`.
     """
     if state is State.IDLE:
         return None
@@ -116,6 +115,9 @@ def with_state(request: Request, state: State) -> Request | None:
 
 
 def clock_events(request: Request, now: float) -> set[Event]:
-    """Returns `TIME_UP` once a handover may wait no longer for its replacement, else no event."""
+    """Returns the event `TIME_UP` if a handover has run out of time, and otherwise an empty set.
+
+    `request.switch_at` is the time at which the job stops waiting for the replacement pod.
+    """
     is_due = request.switch_at is not None and now >= request.switch_at
     return {Event.TIME_UP} if is_due else set()

@@ -174,7 +174,10 @@ class RecordCache:
 
     @property
     def upload_advice(self) -> UploadAdvice | None:
-        """The coordinator's list of the saves that may become the best checkpoint, if any."""
+        """The coordinator's record of which uncommitted saves may become the best checkpoint.
+
+        It is None if the latest attempt has written none.
+        """
         return self._of_attempt(self._single.get(keys.UPLOADS))  # type: ignore[no-any-return]
 
     def _of_attempt(self, record: Any) -> Any:
@@ -183,7 +186,10 @@ class RecordCache:
         return record if record and attempt and record.token == attempt.token else None
 
     def member_reports(self) -> list[Report]:
-        """Returns the members' reports by node rank, with an empty one where none is written."""
+        """Returns the status report of each of the latest attempt's workers, by node rank.
+
+        A worker whose sidecar has not yet reported in this attempt gets an empty `Report`.
+        """
         if (attempt := self.attempt) is None:
             return []
         reports = map(self.reports.get, attempt.members)

@@ -84,7 +84,10 @@ def save(job: Target) -> Operation:
 
 
 def stop(job: Target, reason: str) -> Operation:
-    """Returns the operation that ends training for good, and is done when the job has succeeded."""
+    """Returns the operation that makes a job save and end its training for good.
+
+    The operation is done when the job's phase is Succeeded. `reason` is the user's `--reason`.
+    """
     job.require("Pending", "Running", "Restarting", to="stop")
     if not reason.strip() or len(reason) > MAX_TEXT_LENGTH // 2:
         raise CommandError(f"--reason must have 1 to {MAX_TEXT_LENGTH // 2} characters")
@@ -204,7 +207,7 @@ def preempt(job: Target, pod: str, notice: str | None) -> Operation:
 
 
 def forced(job: Target, operation: Operation) -> Operation:
-    """Returns the operation with the annotation that makes the job skip its save."""
+    """Adds `--force` to an operation, as an annotation that makes the job act without saving."""
     annotations = operation.patch.get("metadata", {}).get("annotations", {})
     metadata = {"annotations": annotations | {annotation_of(FORCE): job.nonce}}
     return replace(operation, patch=operation.patch | {"metadata": metadata})
@@ -219,7 +222,10 @@ class OperationRejected(CommandError):
 
 
 def _rollback_patch(job: Target, requested: Body | None) -> Body:
-    """Returns the patch that requests a rollback, or for None restores the earlier request."""
+    """Returns the patch that sets a job's `spec.checkpoint.rollback` to `requested`.
+
+    If `requested` is None, the patch puts back the value that the field had before this command.
+    """
     earlier = job.spec["checkpoint"].get("rollback")
     return {
         "spec": {"checkpoint": {"rollback": requested or (earlier and {"id": None, **earlier})}}
@@ -227,7 +233,11 @@ def _rollback_patch(job: Target, requested: Body | None) -> Body:
 
 
 def _outcome_once_running(job: Target, status: TrainingJobStatus, after: int) -> str | None:
-    """Returns a message once an attempt later than `after` runs, or the job has succeeded."""
+    """Returns the message to print once the job runs an attempt whose number is above `after`.
+
+    It returns None until then, or the job's own message if the job has succeeded. Raises
+    `CommandError` if the job has failed.
+    """
     if status.phase == "Succeeded":
         return status.message
     _require_unfinished(job, status)

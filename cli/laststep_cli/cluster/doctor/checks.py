@@ -140,7 +140,10 @@ def _store(facts: Facts) -> Iterator[Finding]:
 
 
 def _relays(facts: Facts) -> Iterator[Finding]:
-    """Checks the programs that bring a cloud's preemption notices into the cluster."""
+    """Checks that something passes the cloud's preemption warnings on to the cluster.
+
+    It looks for laststep's node agent, the AWS Node Termination Handler and Karpenter.
+    """
     yield Finding("notices", "ok", "drains, evictions and pod deletions need nothing installed")
     if facts.workloads is None:
         programs = f"the node agent, {HANDLER} or Karpenter"
@@ -169,7 +172,11 @@ def _relays(facts: Facts) -> Iterator[Finding]:
 
 
 def _notice_signals(facts: Facts) -> Iterator[Finding]:
-    """Reports the custom notice rules, the notices on nodes now, and those that jobs have had."""
+    """Reports which preemption notices are on nodes now, and which have reached jobs in the past.
+
+    It also lists the taints and node conditions that this installation adds to those that count as
+    notices.
+    """
     settings = [_variable(each, "LASTSTEP_NOTICES") for each in _component(facts, "operator")]
     try:
         rules = Rules.from_json(next(iter(settings), None))
@@ -218,7 +225,10 @@ def _conditions(facts: Facts) -> Iterator[tuple[str, Body]]:
 
 
 def _component(facts: Facts, name: str) -> list[Body]:
-    """Returns the workloads of laststep's chart that have this component label."""
+    """Returns the Deployments and other workloads that run one part of laststep, such as `etcd`.
+
+    `name` is the value of their label `app.kubernetes.io/component`.
+    """
     wanted = {NAME_LABEL: "laststep", "app.kubernetes.io/component": name}
     return [w for w in facts.workloads or () if wanted.items() <= w["metadata"]["labels"].items()]
 

@@ -43,7 +43,12 @@ class Candidate:
 def continues(
     candidate: Candidate, newest: Commit | None, rollback: Rollback | None, init_from: str | None
 ) -> bool:
-    """Returns whether an uncommitted save continues the run from its newest checkpoint."""
+    """Returns whether an uncommitted save follows on from the run's `newest` checkpoint.
+
+    It does if its attempt resumed from `newest`, or made `newest` earlier, and no rollback has
+    happened since. `rollback` is the path's last rollback. If there is no checkpoint, the attempt
+    must have begun the run with the job's present `checkpoint.initFrom`, which is `init_from`.
+    """
     origin = candidate.origin
     if origin.rollback != rollback:
         return False
@@ -61,9 +66,10 @@ def choose(
     rollback: Rollback | None,
     attempt: Attempt,
 ) -> list[Candidate]:
-    """Returns the uncommitted saves of an earlier attempt that this one commits, oldest first.
+    """Picks which of earlier attempts' uncommitted saves `attempt` will commit, oldest first.
 
-    They must continue the run, and all are of the latest attempt that has such saves.
+    A save qualifies if it follows on from the `newest` checkpoint, as `continues` decides. If
+    several attempts have such saves, only those of the latest attempt are picked.
     """
     init_from = attempt.policy.init_from
     fit = [each for each in candidates if continues(each, newest, rollback, init_from)]
@@ -79,7 +85,7 @@ def choose(
 
 
 async def find(repository: Repository, listing: Listing) -> list[Candidate]:
-    """Returns the uncommitted saves whose done files show that all ranks finished them."""
+    """Returns the uncommitted saves in the storage that all of their ranks finished writing."""
     found = []
     for name in listing.unmarked:
         if name in listing.with_done_files:
@@ -89,7 +95,10 @@ async def find(repository: Repository, listing: Listing) -> list[Candidate]:
 
 
 async def _candidate(repository: Repository, name: str) -> list[Candidate]:
-    """Returns the save as a list of one `Candidate`, or an empty list if it is incomplete."""
+    """Reads the done files of the save in the folder `name`, to see whether it can be adopted.
+
+    Returns a list of one `Candidate` if all ranks finished the save, and otherwise an empty list.
+    """
     names = await uncommitted.done_names(repository, name)
     if done_files.SUPERSEDED in names or done_files.status_of(names) not in done_files.WHOLE:
         return []
@@ -110,7 +119,8 @@ async def seal(
 ) -> Commit | None:
     """Writes the manifest of an earlier attempt's uncommitted save, and returns its commit record.
 
-    Returns `None` if the save is incomplete, or if its own attempt would not have committed it.
+    Returns `None` if the save failed, lacks files or has been replaced by a newer one. The same
+    goes for a save made with `only_if_best` that does not beat the checkpoints in `history`.
     """
     name = candidate.name
     try:

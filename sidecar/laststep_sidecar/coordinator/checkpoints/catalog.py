@@ -27,7 +27,10 @@ def best_for_ranks(history: Iterable[Commit], policy: Policy) -> Committed | Non
 
 
 def none_loads_message(attempt: Attempt, problems: tuple[str, ...]) -> str:
-    """Returns the error for a job that has had checkpoints, of which none can be resumed."""
+    """Returns the error for a job whose checkpoints are all damaged, missing or rolled back.
+
+    `problems` says what is wrong with each of them.
+    """
     why = "; ".join(problems[:MAX_PROBLEMS_LISTED]) or "they are all gone"
     if attempt.policy.rollback:
         why += f". To take back what a rollback went past, delete its {ABANDONED}"

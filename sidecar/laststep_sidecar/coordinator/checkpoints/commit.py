@@ -1,8 +1,8 @@
-"""Commits each finished save as a checkpoint, or discards it, in order. That settles the save.
+"""Commits each save that the ranks have finished as a checkpoint, or discards it, oldest first.
 
-A commit has three steps: the manifest in the storage, a record in the store under the attempt's
-token, and a marker file beside the manifest. Each can be repeated, so a restarted sidecar finishes
-what was left. The ranks learn of the commit only after the third step.
+A commit writes three things: the manifest in the storage, a record in the store that the attempt's
+token guards, and a marker file beside the manifest. Each write can be repeated, so a restarted
+sidecar finishes what was left. The ranks learn of the commit only after the third.
 """
 
 import errno
@@ -49,9 +49,10 @@ _OUTAGE_ERRNOS = frozenset(
 
 
 def next_result(state: CheckpointState, reports: Sequence[Report]) -> SaveResult | None:
-    """Returns the merged result of the next save to commit or discard, once all have reported it.
+    """Returns the result of the oldest save that has yet to be committed or discarded.
 
-    Raises `results.Conflict` if the ranks did not make the same saves.
+    The result is merged from all workers' `reports`, and is `None` until each has reported that
+    save. Raises `results.Conflict` if the ranks did not make the same saves.
     """
     if conflict := next((report.conflict for report in reports if report.conflict), None):
         raise results.Conflict(conflict)
@@ -72,10 +73,11 @@ def _has_successor(save: Save, reports: Sequence[Report]) -> bool:
 
 
 def _can_never_save(save: Save, state: CheckpointState) -> bool:
-    """Returns whether a save that failed because of the script's own files should fail the job.
+    """Returns whether to fail the job because the files that the script saved cannot be stored.
 
-    It should if it is the final save, which would be repeated for ever. It also should if the run
-    has no checkpoint and the save before failed too, so that this shows early and not after days.
+    The job fails if this is its final save, which would otherwise be retried for ever. It also
+    fails if it has no checkpoint yet and the previous save failed too, so that the user learns of
+    the problem early and not after days.
     """
     has_saved = state.resume is not None or any(outcome.kept for outcome in state.outcomes)
     return save.end is not None or (not has_saved and bool(state.last and state.last.error))
@@ -89,13 +91,14 @@ def _recent(outcomes: tuple[Outcome, ...]) -> tuple[Outcome, ...]:
 
 
 class _Superseded(Exception):
-    """An error that says the ranks or a sidecar have deleted a save in favour of a newer one."""
+    """The save that was being committed has been deleted, because a newer save replaces it."""
 
 
 async def _seal(repository: Repository, name: str, manifest: Manifest) -> Commit:
-    """Writes the manifest, and only then checks that the save is not being deleted.
+    """Writes a save's manifest, which is the first step of a commit, and returns its commit record.
 
-    Raises `_Superseded` if it is. `storage/uncommitted.py` explains why the order matters.
+    Raises `_Superseded` if a rank or a sidecar is deleting the save because a newer one replaces
+    it. That is checked only after the write, for the reason that `storage/uncommitted.py` gives.
     """
     try:
         commit = await repository.seal(name, manifest)
@@ -186,7 +189,10 @@ class Committer:
             self._leftovers.add(name)
 
     async def _require_bucket(self, path: str) -> None:
-        """Raises `OSError` while the bucket is down, so the commit is retried and not failed."""
+        """Raises `OSError` if `path` is in a bucket that cannot be written to at the moment.
+
+        The error makes the task try the commit again, instead of recording the save as failed.
+        """
         if staging := self._context.open_repository(path).staging:
             await staging.probe(write=True)
 
@@ -257,7 +263,11 @@ class Committer:
         name: str,
         commit: Commit | None = None,
     ) -> bool:
-        """Records in the store how a save has ended, for the ranks. Returns whether that worked."""
+        """Records in the store that a save was committed, was discarded or has failed.
+
+        The ranks learn the save's `outcome` from this record. Returns `False` if the record has
+        changed meanwhile, so that nothing was written.
+        """
         context, records = self._context, self._context.records
         current = records.checkpoint_state
         # Garbage collection may have amended the state meanwhile, which is no reason to start over.

@@ -21,7 +21,10 @@ from laststep_store.schema.records import (
 
 
 class Origin(BaseModel):
-    """Describes the attempt that makes a save, and what it resumed from. Done files carry this."""
+    """The attempt that made a save, and the checkpoint from which that attempt resumed.
+
+    It is written into the save's done files, so that a later attempt can still commit the save.
+    """
 
     model_config = ConfigDict(frozen=True)
 
@@ -40,7 +43,7 @@ class Origin(BaseModel):
 
 
 def origin_of(attempt: Attempt, state: CheckpointState) -> Origin:
-    """Returns the description of this attempt and its resume that its saves' done files carry."""
+    """Returns the `Origin` of an attempt's saves: the attempt, and the checkpoint it resumed."""
     resume = state.resume
     return Origin(
         token=attempt.token,
@@ -57,7 +60,11 @@ def origin_of(attempt: Attempt, state: CheckpointState) -> Origin:
 
 
 def is_wanted(result: SaveResult, history: Sequence[Commit], best: Best | None) -> bool:
-    """Returns `False` for a save made with `only_if_best` that does not beat the best so far."""
+    """Returns whether a finished save should be kept as a checkpoint.
+
+    Every save should, except one made with `job.save(only_if_best=True)` that does not beat the
+    checkpoints in `history` by the metric of `checkpoint.best`.
+    """
     if not result.only_if_best or best is None:
         return True
     if best.metric not in result.metrics or result.not_finite:
@@ -67,7 +74,10 @@ def is_wanted(result: SaveResult, history: Sequence[Commit], best: Best | None) 
 
 
 def distinct(files: Sequence[File]) -> tuple[File, ...]:
-    """Returns each file once. Raises `ValueError` if ranks declared different contents for one."""
+    """Removes the duplicates from the list of files that the ranks say they wrote for a save.
+
+    Raises `ValueError` if two ranks give different checksums for the same file name.
+    """
     by_name: dict[str, File] = {}
     for file in files:
         if (twin := by_name.setdefault(file.name, file)).checksum != file.checksum:
@@ -80,11 +90,11 @@ def distinct(files: Sequence[File]) -> tuple[File, ...]:
 def draft(
     origin: Origin, result: SaveResult, now: float, committing: Attempt, complete: bool
 ) -> Manifest:
-    """Returns a save's manifest, listing the files that the ranks declared.
+    """Builds a save's manifest from the files that the ranks say they wrote, without storing it.
 
-    `committing` is the attempt that commits the save, which may be later than the one in `origin`
-    that wrote it. `complete` says that the ranks are believed to have declared every file. Raises
-    `ValueError` if their declarations conflict.
+    `origin` describes the attempt that wrote the save, and `committing` is the attempt that commits
+    it, which may be a later one. `complete` says that the ranks are believed to have listed every
+    file. Raises `ValueError` if two ranks give different checksums for one file.
     """
     save = result.save
     return Manifest(

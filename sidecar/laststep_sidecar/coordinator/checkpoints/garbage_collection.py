@@ -1,7 +1,7 @@
-"""Deletes failed saves and old checkpoints, and has new checkpoints' missing checksums computed.
+"""Deletes failed saves and old checkpoints, and asks the workers for missing checksums.
 
-It also has the best checkpoint audited, that is, compared with its checksums, before ranks load it.
-All this runs beside the commits, so that no deadline waits for a second read or a slow deletion.
+It also asks them to verify the best checkpoint before the ranks load it, which the code calls an
+audit. All this runs in a task of its own, so that a slow read or deletion never delays a commit.
 """
 
 from dataclasses import replace
@@ -24,7 +24,7 @@ AUDIT_PATIENCE_SECONDS = 60.0
 
 
 class GarbageCollector:
-    """Provides the coordinator's task that deletes and checksums checkpoints after their commit."""
+    """Provides the coordinator's task that deletes old checkpoints and checksums new ones."""
 
     def __init__(self, context: Context, leftovers: Leftovers) -> None:
         self._context, self._leftovers = context, leftovers
@@ -33,10 +33,10 @@ class GarbageCollector:
         """The token and `CheckpointState.settled` at the last search for failed saves' folders."""
 
     async def collect(self) -> None:
-        """Deletes failed saves' folders, and goes on verifying or deleting checkpoints.
+        """Deletes the folders of failed saves, and does the next piece of upkeep on checkpoints.
 
-        It verifies the best checkpoint, has missing checksums computed, and applies
-        `checkpoint.keep`, one step in each call.
+        The upkeep is to verify the best checkpoint, to get missing checksums from the workers, and
+        to delete the checkpoints beyond `checkpoint.keep`.
         """
         context = self._context
         attempt, state = context.worker.active, context.records.checkpoint_state
@@ -59,7 +59,11 @@ class GarbageCollector:
     async def _advance(
         self, attempt: Attempt, state: CheckpointState, repository: Repository
     ) -> None:
-        """Asks to verify the best checkpoint, or else reads the workers' answers, or cleans up."""
+        """Does the most urgent piece of upkeep on the committed checkpoints, if any is due.
+
+        In order of priority, it asks the workers to verify the best checkpoint, acts on their
+        answers to an earlier request, or deletes old checkpoints and asks for missing checksums.
+        """
         if transaction := self._arrange_audit(state):
             await transaction.commit(self._context.store)
         elif state.inspection:
@@ -72,10 +76,11 @@ class GarbageCollector:
             await self._clean_up_settled(attempt, state, repository)
 
     def _arrange_audit(self, state: CheckpointState) -> Transaction | None:
-        """Returns the transaction that starts or abandons verifying the best checkpoint, if due.
+        """Returns a transaction that asks the workers to verify the best checkpoint, or `None`.
 
-        Ranks that use `job.best` wait for that verification, the audit. So it goes ahead of missing
-        checksums, and is abandoned if the storage keeps failing.
+        The request is made once a rank waits for `job.best`, and replaces any request for missing
+        checksums. If the storage keeps failing, the transaction instead lets the ranks go on
+        without the verification.
         """
         context, name = self._context, state.unaudited_best
         reports = context.records.member_reports() if name else []
@@ -124,9 +129,11 @@ class GarbageCollector:
     async def _clean_up_settled(
         self, attempt: Attempt, state: CheckpointState, repository: Repository
     ) -> None:
-        """Deletes old checkpoints and done files, then asks for one checkpoint's checksums.
+        """Deletes old checkpoints, and the done files of saves that have been committed.
 
-        If no checksums are missing, it records that the saves so far need no more work.
+        If a remaining checkpoint lacks checksums, it then asks the workers to compute them.
+        Otherwise it records in `CheckpointState.tidied` that nothing is left to do until the next
+        save.
         """
         context = self._context
         settled = [commit.name for commit in context.records.settled_history(state)]

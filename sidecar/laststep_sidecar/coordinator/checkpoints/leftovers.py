@@ -16,7 +16,10 @@ REMEMBERED_SAVES = 1000
 
 
 async def discard(context: Context, token: str, repository: Repository, name: str) -> bool:
-    """Deletes a save unless it is committed. Returns `False` if the attempt is over."""
+    """Deletes a save's folder and its done files from the storage, unless the save is committed.
+
+    Returns `False`, and leaves the save's folder, if the attempt with this `token` has ended.
+    """
     if name in context.records.commits:  # an earlier attempt gave it up, and this one adopted it
         return True
     await repository.files.delete_folder(done_files.folder(name))
@@ -35,11 +38,15 @@ class Leftovers(Observable):
         self._folders: tuple[str, ...] = ()
 
     def add(self, *folders: str) -> None:
-        """Schedules the deletion of saves that will not be committed, or of done folders."""
+        """Schedules folders for deletion. Each holds an unwanted save, or a save's done files."""
         self._folders = tuple(dict.fromkeys((*self._folders, *folders)))
 
     def reset(self, folders: Iterable[str]) -> None:
-        """Replaces the folders to delete at an attempt's start, which may have committed some."""
+        """Replaces the whole list of folders to delete, at the start of an attempt.
+
+        The old list must not be used, because the new attempt may have committed saves that were on
+        it.
+        """
         self._folders = tuple(dict.fromkeys(folders))
 
     async def sweep(self, context: Context, token: str, repository: Repository) -> OSError | None:
@@ -65,11 +72,11 @@ class Leftovers(Observable):
 async def find_forgotten(
     context: Context, state: CheckpointState, repository: Repository
 ) -> list[str]:
-    """Returns the folders that this attempt's failed or discarded saves have left in storage.
+    """Searches the storage for folders that this attempt's failed or discarded saves left behind.
 
-    `Leftovers` can miss these: a restarted sidecar has lost the list, and a save that was given up
-    may have gone on writing. A folder's name does not show its attempt, so the name is compared
-    with those that the attempt's recent saves would have at its step.
+    The list in `Leftovers` can miss these, because a restarted sidecar has lost it, and a rank may
+    write on after its save was deleted. A folder's name does not show its attempt, so it is
+    compared with the names that this attempt's recent saves would have at that step.
     """
     ordinals = range(max(state.settled - REMEMBERED_SAVES, 0), state.settled)
     if not ordinals:

@@ -1,8 +1,8 @@
 """Makes the store's records of checkpoints match the storage, at the start of an attempt.
 
 The storage is the source of truth about earlier attempts, so a wiped or restored store loses
-nothing. This is also when the saves that they finished and did not commit are committed (adopted),
-and when a requested rollback is made.
+nothing. This module also commits the saves that earlier attempts finished and did not commit, and
+carries out a rollback that the user has asked for.
 """
 
 import errno
@@ -28,22 +28,22 @@ RECORDS_PER_TRANSACTION = 100
 
 
 class StorageReconciler:
-    """Writes an attempt's first `CheckpointState`, and the commit records, from the storage."""
+    """Rebuilds the store's records of checkpoints from the storage, when an attempt starts."""
 
     def __init__(self, context: Context, leftovers: Leftovers) -> None:
         self._context, self._leftovers = context, leftovers
 
     async def reconcile(self, attempt: Attempt, repository: Repository) -> None:
-        """Lists the storage, repairs what earlier attempts left, and writes the records to match.
+        """Lists the checkpoint path, repairs what earlier attempts left, and updates the store.
 
-        1. It claims the path for this job, and lists it.
-        2. It marks the checkpoints that were recorded but not marked, and adopts finished saves.
-        3. It quarantines damaged checkpoints, and makes a rollback that the spec asks for.
+        1. It records this job as the owner of the path, and lists the path's folders.
+        2. It writes missing commit markers, and commits saves that earlier attempts finished.
+        3. It marks damaged checkpoints as such, and makes a rollback that the spec asks for.
         4. It writes the missing commit records and deletes the stale ones.
         5. It writes the `CheckpointState`, and hands uncommitted folders to the garbage collector.
 
-        Every step is safe to repeat. Every transaction holds only while this attempt has the token
-        and no state has been written, so the method simply returns when one fails.
+        Every step is safe to repeat. A transaction fails only if the attempt has ended or already
+        has its `CheckpointState`, so the method then simply returns.
         """
         context = self._context
         reports = context.records.member_reports() if repository.staging else []
@@ -108,7 +108,11 @@ class StorageReconciler:
         rollback: Rollback | None,
         fresh: Transaction,
     ) -> bool:
-        """Commits the last attempt's finished saves. Returns `False` if this attempt is over."""
+        """Commits the saves that an earlier attempt finished, and moves them in `listing` to match.
+
+        `fresh` is an empty transaction whose guards each write must pass. Returns `False` if they
+        fail, as they do once this attempt has ended.
+        """
         context = self._context
         newest = max(listing.committed.values(), key=lambda commit: commit.sequence, default=None)
         chosen = adoption.choose(
@@ -133,14 +137,16 @@ class StorageReconciler:
         return True
 
     async def _refuse(self, attempt: Attempt, fresh: Transaction, error: Unusable) -> None:
-        """Fails the job, because it cannot use its checkpoint path."""
+        """Fails a job that cannot use its checkpoint path, by writing the error to the store."""
         state = CheckpointState(attempt.token, 1, fatal=unusable_path_message(attempt, error))
         await fresh.put(keys.CHECKPOINT_STATE, state).commit(self._context.store)
 
     async def _write_records(self, fresh: Transaction, changes: list[str | Commit]) -> bool:
-        """Writes each `Commit` in `changes` to the store, and deletes the record of each name.
+        """Writes and deletes checkpoints' commit records in the store, in batches.
 
-        Returns `False` if the attempt is over.
+        Each of `changes` is a `Commit` to write, or the name of a checkpoint whose record is to be
+        deleted. Returns `False` if the guards of `fresh` fail, as they do once the attempt has
+        ended.
         """
         for start in range(0, len(changes), RECORDS_PER_TRANSACTION):
             transaction = fresh.fork()
@@ -157,10 +163,11 @@ class StorageReconciler:
 async def _finish_commits(
     repository: Repository, listing: Listing, recorded: dict[str, Commit]
 ) -> list[str]:
-    """Writes the marker of each checkpoint that an earlier coordinator recorded and did not mark.
+    """Completes the commits that have their record in the store but no marker file in the storage.
 
-    Returns a message for each recorded checkpoint that is missing from the storage and is newer
-    than all that are there.
+    `recorded` holds the store's commit records, and `listing` is updated to match. Returns a
+    message for each recorded checkpoint that has vanished from the storage and is newer than all
+    that remain.
     """
     newest = max((commit.sequence for commit in listing.committed.values()), default=0)
     lost = []
@@ -181,11 +188,12 @@ async def _finish_commits(
 async def _protect_unmarked(
     repository: Repository, listing: Listing, knows_the_run: bool
 ) -> tuple[str, ...]:
-    """Keeps pinned folders, and any that may have lost their marker, from being deleted.
+    """Removes from `listing.unmarked` the uncommitted folders that must not be deleted.
 
-    A folder with a manifest and no marker is normally a commit that never completed. But if the
-    store knows nothing of the run, it may be a checkpoint that was copied badly. Such folders are
-    pinned, and their names returned.
+    Those are the pinned folders, and any that may be a checkpoint which was copied without its
+    marker. That is suspected of a folder that has a manifest and is newer than every checkpoint, if
+    the store has no record of the run (`knows_the_run` is false). Such folders are pinned, and
+    their names returned.
     """
     newer, protected = listing.unmarked_and_newer(), []
     for name in list(listing.unmarked):
@@ -199,7 +207,10 @@ async def _protect_unmarked(
 
 
 async def _roll_back(repository: Repository, listing: Listing, rollback: Rollback) -> bool:
-    """Abandons the checkpoints after the rollback's step. Returns `False` if that step has none."""
+    """Carries out a rollback, by marking all checkpoints after the requested one as abandoned.
+
+    Returns `False`, and changes nothing, if there is no checkpoint of the requested step.
+    """
     commits = listing.committed.values()
     target = max((c.sequence for c in commits if c.step == rollback.step), default=None)
     if target is None:
@@ -215,10 +226,11 @@ async def _roll_back(repository: Repository, listing: Listing, rollback: Rollbac
 def _initial_state(
     blank: CheckpointState, attempt: Attempt, listing: Listing, lost: list[str]
 ) -> CheckpointState:
-    """Returns an attempt's first `CheckpointState`, given the checkpoints in the storage.
+    """Returns an attempt's first `CheckpointState`: `blank`, filled in from the storage's listing.
 
-    It is `ready` for a run that starts from nothing, and `fatal` if the run's checkpoints are lost.
-    If there is a checkpoint to resume, it is neither, as that has yet to be verified.
+    The state is `ready` if training starts from scratch, and has a `fatal` error if the run had
+    checkpoints and none is usable. It is neither if there is a checkpoint to load, which must be
+    verified first. `lost` has a message for each checkpoint that has vanished from the storage.
     """
     problems = (*listing.damaged.values(), *lost)[:MAX_PROBLEMS_LISTED]
     state = replace(blank, set_aside=problems)

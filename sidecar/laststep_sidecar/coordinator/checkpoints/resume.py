@@ -58,7 +58,11 @@ class Resumer:
     async def _pick_candidate(
         self, attempt: Attempt, state: CheckpointState, repository: Repository
     ) -> None:
-        """Asks the workers to verify the newest checkpoint. The job fails if none is left."""
+        """Picks the newest checkpoint to resume from, and asks the workers to verify it.
+
+        A new run picks the checkpoint of `checkpoint.initFrom` instead. If all checkpoints have
+        turned out to be damaged, the job fails.
+        """
         context = self._context
         history = context.records.history()
         if not history and not state.set_aside and attempt.policy.init_from:

@@ -6,11 +6,12 @@ from laststep_store.schema.records import Best, Commit, Policy, best_of
 
 
 def expired(history: Sequence[Commit], policy: Policy) -> list[Commit]:
-    """Returns the checkpoints in `history` (newest first) that are to be deleted, oldest first.
+    """Returns the checkpoints that are to be deleted under `checkpoint.keep`, oldest first.
 
-    Only a checkpoint with all its checksums counts towards `keep`, so none goes before its
-    successor is safe. A checkpoint that holds NaN or infinity never takes the place of a finite
-    one. The newest, the best and pinned checkpoints always stay.
+    `history` lists the job's checkpoints, newest first. One counts towards `keep` only once all its
+    files have checksums, so an old one is not deleted before its replacement has been read back. A
+    checkpoint that holds NaN or infinity never displaces one that does not. The newest, the best
+    and pinned checkpoints always stay.
     """
     safe = [commit for commit in history if commit.checksummed]
     if len(safe) < policy.keep:
@@ -36,5 +37,8 @@ def _worth(commit: Commit) -> tuple[bool, int]:
 
 
 def _may_be_best(commit: Commit, best: Best | None) -> bool:
-    """Returns whether a checkpoint may be the best, by a `mode` from a later release."""
+    """Returns whether a checkpoint must be kept because this release cannot tell if it is the best.
+
+    That happens when `checkpoint.best` has a `mode` that only a later release of laststep knows.
+    """
     return best is not None and best.mode == "unknown" and best.metric in commit.metrics

@@ -47,7 +47,11 @@ def with_commit(
 
 
 def rescued_by(commit: Commit, state: CheckpointState, reports: Sequence[Report]) -> float:
-    """Returns the seconds of training that a save for a notice has kept from being lost, or 0."""
+    """Estimates the seconds of training that would have been lost without a preemption's save.
+
+    That is the time spent on the steps since the previous checkpoint. The result is 0 for a save
+    that was made for any other reason.
+    """
     if commit.reason != "preemption":
         return 0.0
     earlier = [outcome.save.step for outcome in state.outcomes if outcome.kept]

@@ -36,7 +36,10 @@ def checksum_request(commit: Commit) -> VerifyRequest:
 
 
 def audit_request(commit: Commit) -> VerifyRequest:
-    """Returns a request to compare all files with their checksums, before `job.best` is used."""
+    """Returns a request that the workers check all of a checkpoint's files against their checksums.
+
+    The coordinator makes it for the best checkpoint, before the ranks load that as `job.best`.
+    """
     return VerifyRequest(commit.name, commit.manifest_checksum, verify=False, checksummed=True)
 
 
@@ -52,10 +55,11 @@ class Answers:
 async def collect_answers(
     context: Context, state: CheckpointState, request: VerifyRequest, repository: Repository
 ) -> Answers | None:
-    """Returns what the workers have found in a checkpoint, or `None` if that is inconclusive.
+    """Returns the workers' answers so far to a request to verify or checksum a checkpoint.
 
-    A file that a worker cannot see counts as damage only if the coordinator cannot see it either.
-    Otherwise one worker's bad mount or stale cache would condemn every checkpoint in turn.
+    If a worker reports a file as missing that the coordinator can see, the result is `None`, and
+    the caller waits. Otherwise one worker's bad mount or stale cache would make every checkpoint in
+    turn count as damaged.
     """
     reported = (report.findings for report in context.records.member_reports())
     results = [result for result in reported if result and result.inspection == request]
@@ -79,10 +83,11 @@ async def quarantine(
     damage: str,
     **changes: Any,
 ) -> None:
-    """Takes a damaged checkpoint out of the run, and keeps its files for a person to look at.
+    """Marks a checkpoint as damaged, so that it is never resumed but its files stay for inspection.
 
-    One transaction deletes the commit record, withdraws the `VerifyRequest` and applies `changes`
-    to `state`. Only if that succeeds is the folder marked as damaged.
+    First one transaction deletes its commit record, withdraws the `VerifyRequest`, and sets the
+    fields in `changes` on `state`. Only if that succeeds is `damage` written to a file in its
+    folder.
     """
     if not context.is_current(state):
         return

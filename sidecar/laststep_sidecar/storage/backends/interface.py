@@ -64,10 +64,11 @@ class Staging(Protocol):
     """
 
     async def upload(self, name: str, declared: Iterable[File]) -> tuple[File, ...]:
-        """Uploads all files that this worker's ranks wrote for a save, and returns their checksums.
+        """Uploads this worker's files of a save, and returns them with their checksums.
 
-        `declared` lists the files whose checksums the ranks have computed already. Raises
-        `FileNotFoundError` if, and only if, the save has been deleted from the staging directory.
+        `name` is the save's folder, and `declared` lists the files whose checksums the ranks have
+        computed already. Raises `FileNotFoundError` if, and only if, the save has been deleted from
+        the staging directory.
         """
 
     def cancel_upload(self) -> None:
@@ -77,16 +78,19 @@ class Staging(Protocol):
         """Raises `OSError`, within seconds, if the bucket refuses a tiny request or is silent."""
 
     async def finished(self, ranks: range) -> dict[str, list[SaveResult]]:
-        """Returns the results of each save that `ranks` all finished in the staging directory.
+        """Finds the saves in the staging directory that all of `ranks` have finished writing.
 
-        The keys are the saves' folders.
+        Returns the ranks' results from each save's done files, by the name of the save's folder.
         """
 
     async def checkpoints(self) -> set[str]:
-        """Returns the names of all saves with a folder or done folder in the staging directory."""
+        """Returns the names of the saves that have data or done files in the staging directory."""
 
     async def fetch(self, name: str, files: Iterable[File]) -> None:
-        """Downloads these files of a checkpoint, unless they are staged, and verifies them."""
+        """Downloads files of the checkpoint `name` into the staging directory, and verifies them.
+
+        A file of which the directory already has a good copy is not downloaded.
+        """
 
     async def clear(self, unwanted: Callable[[str], bool]) -> None:
         """Deletes the staged copy of each checkpoint for whose name `unwanted` returns true."""
@@ -96,4 +100,7 @@ class Tier(Protocol):
     """Gives access to the copies of checkpoint files that earlier ranks left in shared memory."""
 
     async def verify(self, name: str, uuid: str, files: Iterable[File]) -> set[str]:
-        """Returns the names of the files that have a good copy in memory, and drops bad copies."""
+        """Checks the copies of a checkpoint's `files` in shared memory against their checksums.
+
+        Returns the names of the files that ranks can load from memory. Bad copies are discarded.
+        """

@@ -19,16 +19,21 @@ log = logging.getLogger(__name__)
 
 
 class MemoryTier:
-    """Implements `Tier` for the `folder` in shared memory in which ranks leave their last save.
+    """Verifies the copies of their last save that a worker's ranks have left in shared memory.
 
-    `root` is where the ranks find checkpoints: the job's path, or else the staging directory.
+    It implements `Tier`. `folder` holds the copies. `root` holds the checkpoints that they are
+    copies of, and is the job's checkpoint path, or the staging directory if the job saves to a
+    bucket.
     """
 
     def __init__(self, folder: Path, root: Path) -> None:
         self._folder, self._root = folder, root
 
     async def verify(self, name: str, uuid: str, files: Iterable[File]) -> set[str]:
-        """Returns the names of the files that have a good copy in memory, and drops bad copies."""
+        """Checks the copies of a checkpoint's `files` in shared memory against their checksums.
+
+        Returns the names of the files that ranks can load from memory. Bad copies are discarded.
+        """
         listed = {self._root / name / file.name: file for file in files}
         held: set[str] = set()
         with contextlib.ExitStack() as stack:
@@ -57,7 +62,11 @@ class MemoryTier:
     def _check(
         self, offer: shared_memory.Offer, copy: shared_memory.Copy, expected: File | None
     ) -> None:
-        """Raises `ValueError` if a copy fails its checksum, or the stored file has changed."""
+        """Raises `ValueError` unless one file's copy in shared memory can be loaded in its place.
+
+        The copy must match the checksum in `expected`, and the file on disk must not have changed
+        since it was written. `offer` describes the staging buffer that holds the copy.
+        """
         if expected is None or expected.checksum is None:
             raise ValueError(f"there is no checksum for {copy.original}")
         # A good copy must not hide that the next worker to need this file would find it damaged.

@@ -104,7 +104,10 @@ def path_of(descriptor: int) -> Path:
 
 
 def chmod_socket(path: Path, mode: int) -> None:
-    """Sets a socket's permissions. Raises `OSError` if anything else has taken its place."""
+    """Sets the permissions of the Unix socket at `path`, without following a symbolic link.
+
+    Raises `OSError` if the socket has been replaced by a link or another kind of file.
+    """
     descriptor = os.open(path, os.O_PATH | os.O_NOFOLLOW)
     try:
         if not stat.S_ISSOCK(os.fstat(descriptor).st_mode):

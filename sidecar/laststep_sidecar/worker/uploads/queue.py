@@ -1,4 +1,4 @@
-"""Decides which staged save a worker uploads next, and which it gives up. It does no I/O."""
+"""Decides which save a worker uploads to the bucket next, and which it skips. It does no I/O."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -82,7 +82,7 @@ class UploadQueue(Observable):
         checkpoint_state: CheckpointState | None,
         advice: UploadAdvice | None,
     ) -> None:
-        """Takes the attempt's current records from the store."""
+        """Updates the queue's copies of the attempt's records, after they changed in the store."""
         self.attempt = attempt
         if checkpoint_state and checkpoint_state.version >= self.checkpoint_state.version:
             self.checkpoint_state = checkpoint_state
@@ -93,19 +93,32 @@ class UploadQueue(Observable):
             self.advice = advice
 
     def attempt_ended(self) -> None:
-        """Notes that a later attempt has begun. Uploads then pause until `mark_reconciled`."""
+        """Notes that this queue's attempt is over, which pauses uploads until `mark_reconciled`.
+
+        Meanwhile `SaveRescuer` works out which of the waiting saves are still worth uploading.
+        """
         self._is_over = True
 
     def mark_reconciled(self) -> None:
-        """Lets an ended attempt's uploads go on, once saves that cannot be completed are gone."""
+        """Resumes the uploads that `attempt_ended` has paused.
+
+        `SaveRescuer` calls it after dropping the saves that lack the files of a lost worker.
+        """
         self._is_reconciled = True
 
     def old_folders_listed(self, names: Iterable[str]) -> None:
-        """Notes what the staging directory held before any rank of this attempt could save."""
+        """Records which saves were in the staging directory before this attempt's first save.
+
+        No rank can be writing to those folders, so `may_delete` can allow their deletion.
+        """
         self.old_folders = frozenset(names)
 
     def forget_settled(self, now: float) -> None:
-        """Drops the saves that were committed or discarded, and notes whether that took long."""
+        """Removes from the queue the saves that the coordinator has committed or discarded.
+
+        It also notes whether that took longer than `QUICK_SECONDS`, which shows that uploads are
+        slow.
+        """
         for ordinal in [n for n in self._added_at if n < self.checkpoint_state.settled]:
             result = self.finished.get(ordinal)
             slow = now - self._added_at[ordinal] > QUICK_SECONDS
@@ -116,13 +129,17 @@ class UploadQueue(Observable):
             self._added_at = _without(self._added_at, ordinal)
 
     def observe_results(self, results: Iterable[SaveResult], now: float) -> None:
-        """Adds the new saves among the ranks' results, in order and without gaps."""
+        """Queues for upload the saves that the ranks have newly finished writing.
+
+        Saves are queued strictly in the order of their ordinals, so one that follows a gap must
+        wait.
+        """
         for result in results:
             if result.save.ordinal == self.next_ordinal:
                 self.add(result, now)
 
     def add(self, result: SaveResult, now: float) -> None:
-        """Queues a save for upload. One that the ranks failed to write is reported as failed."""
+        """Queues a save for upload, or marks it as finished if the ranks failed to write it."""
         ordinal = result.save.ordinal
         self.next_ordinal = max(self.next_ordinal, ordinal + 1)
         self._added_at = {**self._added_at, ordinal: now}
@@ -140,7 +157,10 @@ class UploadQueue(Observable):
         self.running = None
 
     def finish(self, result: SaveResult) -> None:
-        """Ends a save's wait for upload, and keeps `result` to report to the coordinator."""
+        """Moves a save from `waiting` to `finished`, once it is uploaded, has failed or is skipped.
+
+        `result` says which of these happened, and is later reported to the coordinator.
+        """
         ordinal = result.save.ordinal
         self.waiting = _without(self.waiting, ordinal)
         if ordinal in self._added_at:  # or else it has been settled meanwhile
@@ -176,7 +196,10 @@ class UploadQueue(Observable):
         return self._urgent or self.waiting[min(self.waiting)]
 
     def update_advice(self) -> None:
-        """Works out which saves may become the best. Only the coordinator has the metrics."""
+        """Works out which of the queued saves may become the best checkpoint, and sets `advice`.
+
+        It does nothing except on the coordinator, whose worker runs rank 0 and so has the metrics.
+        """
         results = [*self.waiting.values(), *self.finished.values()]
         requested = [r.save.ordinal for r in results if not superseding.is_timed(r)]
         if (best := self.attempt.policy.best) and requested and self.node_rank == 0:
@@ -184,17 +207,17 @@ class UploadQueue(Observable):
             self.advice = UploadAdvice(self.attempt.token, max(requested) + 1, contenders)
 
     def review(self, decisions: Sequence[Decision], now: float) -> None:
-        """Gives up the saves that newer ones replace, and clears `running` if its upload must stop.
+        """Skips the waiting saves that newer ones replace, when uploads cannot keep up.
 
-        While uploads keep up with the ranks, nothing is given up. Otherwise:
+        `decisions` are those of the attempt's sync rounds. The rules are:
 
-        - A notice's save goes first. It stops the running upload, and replaces older saves.
-        - In an outage, or when no further save will come, only the newest save is kept.
-        - When uploads are merely slow, `superseding` keeps the saves that all workers will agree
-          on.
-        - An interrupting save that has waited too long for the bucket fails, so the ranks train on.
+        - A save for a preemption notice goes first, and replaces older saves. It clears `running`,
+          which makes the uploader cancel the upload that is under way.
+        - While the bucket is down, or when no further save will come, only the newest save is kept.
+        - When uploads are merely slow, `superseding.py` picks saves that all workers will keep.
+        - A save after which the ranks would exit fails if the bucket stays down, so they train on.
 
-        A save that is pinned, or that may become the best checkpoint, is never given up.
+        A save that is pinned, or that may become the best checkpoint, is never skipped.
         """
         outage_seconds = self._outage_watch.read(bool(self.outage), now)
         self._late_steps = frozenset(d.step for d in decisions if not d.supersedes)
@@ -225,10 +248,11 @@ class UploadQueue(Observable):
                 self.give_up(result)
 
     def _is_stuck(self, result: SaveResult, outage_seconds: float, now: float) -> bool:
-        """Returns whether an interrupting save should fail in an outage, so that ranks train on.
+        """Returns whether to fail the ranks' last save before they exit, as the bucket is down.
 
-        A save that ends the loop never does, since the ranks would only write it again. The longer
-        an upload had run before the outage, the longer the save waits for the bucket.
+        The ranks then train on. The save waits about as long as its upload had run before the
+        outage, up to `MAX_STUCK_SECONDS`. The final save of training is never failed, since the
+        ranks would only write it again.
         """
         save = result.save
         if not (self.outage and save.interrupts) or save.end or self._is_over:
@@ -238,7 +262,11 @@ class UploadQueue(Observable):
 
     @property
     def _urgent(self) -> SaveResult | None:
-        """Returns the newest save for a notice, unless an older save is likelier to be in time."""
+        """Returns the newest waiting save for a preemption notice, which is uploaded before others.
+
+        It returns `None` if that save is not expected to meet its deadline, or the attempt is over.
+        An older save then has the better chance.
+        """
         saves = (r for r in self.waiting.values() if r.save.reason == "preemption")
         newest = max(saves, key=lambda result: result.save.ordinal, default=None)
         is_late = self._is_over or (newest and newest.save.step in self._late_steps)
@@ -249,15 +277,19 @@ class UploadQueue(Observable):
         return self._is_over and not self._is_reconciled
 
     def _is_slow(self, now: float) -> bool:
-        """Returns whether the last save was slow to be committed, or the next one is overdue."""
+        """Returns whether saves take over `QUICK_SECONDS` from being queued to being committed.
+
+        It judges by the last save, and by how long the oldest uncommitted one has waited so far.
+        """
         since = self._added_at.get(self.checkpoint_state.settled, now)
         return self._was_slow or now - since > QUICK_SECONDS
 
     def saves_allowed(self, now: float, *, store_is_up: bool) -> int:
-        """Returns how many saves the ranks may begin in all, before a background save must wait.
+        """Returns how many saves the ranks may have begun in this attempt before they must wait.
 
-        While saves are committed quickly, the ranks wait for each. Otherwise they train and save
-        on, unless the staging directory is filling with saves that may not be given up.
+        While uploads are quick, a save may begin only when the previous one is committed. When they
+        are slow, or the bucket or the store is down, the ranks may run ahead. That ends when the
+        staging directory holds `MAX_IRREPLACEABLE` saves whose upload must not be skipped.
         """
         if sum(map(self.is_irreplaceable, self.waiting.values())) >= MAX_IRREPLACEABLE:
             return self.next_ordinal
@@ -268,23 +300,27 @@ class UploadQueue(Observable):
     def may_delete(self, name: str) -> bool:
         """Returns whether a checkpoint's folder may be deleted from the staging directory.
 
-        The ranks may be writing saves that they have not reported yet, and a folder's name does
-        not show its attempt or its ordinal. So a folder is deleted only if it is known to be no
-        such save: its step is lower than that of a reported save, or it has been accounted for.
+        It must be neither needed for an upload or a load, nor a save that the ranks are still
+        writing. A folder's name shows only its step, so that is certain only if a later step has
+        been saved, or if the folder is one of `_accounted_folders`.
         """
         if name in self._needed_folders():
             return False
         return step_of(name) < self._last_step or name in self._accounted_folders()
 
     def _accounted_folders(self) -> set[str]:
-        """Returns the folders that are older than this attempt, were fetched, or were reported."""
+        """Returns the folders in the staging directory to which no rank can still be writing.
+
+        Those were there before this attempt, were downloaded for its resume, or hold a finished
+        save.
+        """
         saves = [each.save for each in self.finished.values()]
         saves += [each.save for each in self.checkpoint_state.outcomes]
         reported = (checkpoint_name(self.attempt.token, save) for save in saves)
         return {*(self.old_folders or ()), *self._resume_candidates, *reported}
 
     def _needed_folders(self) -> set[str]:
-        """Returns the staged folders that have yet to be uploaded, or that ranks may still load."""
+        """Returns the staging directory's folders that await upload, or that ranks may load."""
         state, token = self.checkpoint_state, self.attempt.token
         names = {self.name_of(result) for result in self.waiting.values()}
         committed = [checkpoint_name(token, each.save) for each in state.outcomes if each.kept]
@@ -301,10 +337,10 @@ class UploadQueue(Observable):
         return names
 
     def to_report(self) -> tuple[SaveResult, ...]:
-        """Returns the results of the saves that the coordinator is to commit or discard next.
+        """Returns the results of finished uploads, for this worker's report to the coordinator.
 
-        To bound the report's size, an uploaded save, which lists files, is included only if it is
-        next.
+        A successful upload's result lists all its files. To keep the report small, it is included
+        only when its save is the next to be committed.
         """
         first = self.checkpoint_state.settled
         found = (self.finished.get(n) for n in range(first, first + RESULTS_PER_REPORT))

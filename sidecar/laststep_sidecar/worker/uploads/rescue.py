@@ -1,8 +1,8 @@
-"""Looks after the saves in object storage that the coordinator cannot commit.
+"""Handles the saves that go to a bucket while no coordinator can commit them.
 
-The next attempt adopts, that is, commits, a save that every worker has uploaded. So the surviving
-workers of an attempt finish its last upload. And while the store is down, the coordinator deletes
-the uploaded saves that no attempt would adopt.
+When an attempt ends, its surviving workers finish their uploads, because the next attempt can
+commit a save that every worker has uploaded. And while the store is down, uploaded saves pile up
+uncommitted, so the coordinator deletes those that newer ones replace.
 """
 
 import contextlib
@@ -36,7 +36,7 @@ def storage_of(context: Context, queue: UploadQueue) -> tuple[Repository, Stagin
 
 
 class SaveRescuer:
-    """Provides the tasks that finish an ended attempt's uploads and prune uncommitted saves."""
+    """Provides the tasks that finish an ended attempt's uploads, and delete surplus saves."""
 
     def __init__(self, context: Context) -> None:
         self._context = context
@@ -48,11 +48,11 @@ class SaveRescuer:
         """The statuses, by name, of the uncommitted saves that all workers have uploaded."""
 
     async def finish_earlier_attempt(self) -> None:
-        """Lets the ended attempt's uploads go on for as long as they can complete a save.
+        """Keeps the previous attempt's saves uploading, so that the new attempt can commit them.
 
-        First its queue, `Worker.previous_queue`, is compared with the staging directory and the
-        bucket. The queue is dropped when it is empty, or when the bucket has been down for too
-        long.
+        It first adds to that attempt's queue any saves that the ranks did not report, and removes
+        those that lack a lost worker's files. It drops the queue when that is empty, or when the
+        bucket has been down for too long.
         """
         worker = self._context.worker
         if not ((queue := worker.previous_queue) and (attempt := worker.attempt)):
@@ -73,7 +73,10 @@ class SaveRescuer:
             worker.drop_previous_queue()
 
     async def _find_unreported(self, queue: UploadQueue) -> None:
-        """Queues the saves that the ranks staged while this sidecar was down, or as they exited."""
+        """Queues the finished saves in the staging directory that the ranks never reported.
+
+        The ranks may have written those while this sidecar was down, or just before they exited.
+        """
         _, staging = storage_of(self._context, queue)
         found = []
         for name, parts in (await staging.finished(queue.ranks_at(queue.node_rank))).items():
@@ -87,7 +90,11 @@ class SaveRescuer:
                 queue.add(result, self._context.clock.monotonic())
 
     async def _drop_incomplete(self, queue: UploadQueue, survivors: tuple[str, ...]) -> None:
-        """Gives up each save of which a lost worker had not uploaded its part."""
+        """Skips the upload of each save that lacks a lost worker's files, and so cannot be used.
+
+        `survivors` holds the pod UIDs of the new attempt's members. Any other worker counts as
+        lost.
+        """
         repository, _ = storage_of(self._context, queue)
         gone = [at for at, uid in enumerate(queue.attempt.members) if uid not in survivors]
         for result in list(queue.waiting.values()) if gone else ():
@@ -96,7 +103,11 @@ class SaveRescuer:
                 queue.give_up(result)
 
     async def prune(self) -> None:
-        """On the coordinator, deletes uploads beyond `checkpoint.keep` while commits stall."""
+        """Deletes old uncommitted saves from the bucket, when commits have stopped for a while.
+
+        Without this, they would pile up while the store is down. A save is deleted once
+        `checkpoint.keep` newer ones replace it. Only the coordinator does this.
+        """
         context, queue = self._context, self._context.worker.queue
         if not (queue and queue.node_rank == 0) or queue.outage:
             return
@@ -134,6 +145,9 @@ class SaveRescuer:
 
 
 def _is_done(files: list[str], queue: UploadQueue, node_rank: int) -> bool:
-    """Returns whether a done folder's `files` show that one worker has uploaded its part."""
+    """Returns whether the worker at `node_rank` has uploaded its files of a save.
+
+    `files` holds the names of the save's done files in the bucket.
+    """
     ranks, world_size = queue.ranks_at(node_rank), queue.attempt.world_size
     return any(done_files.file_name(ranks, world_size, each) in files for each in done_files.WHOLE)

@@ -1,7 +1,7 @@
-"""Uploads a worker's saves to object storage, fetches the best one, and frees the local disk.
+"""Uploads a worker's saves to a bucket, downloads the best checkpoint, and frees the local disk.
 
-A worker uploads without waiting for the others, and without the store. `queue.py` decides which
-saves, and `rescue.py` looks after the saves that no coordinator can commit.
+A worker uploads without waiting for the other workers, and even while the store is down. `queue.py`
+decides which saves are uploaded, and `rescue.py` handles those that no coordinator can commit.
 """
 
 import contextlib
@@ -28,7 +28,10 @@ IDLE_PROBE_SECONDS = 10.0
 
 
 class Uploader:
-    """Provides the tasks of a worker whose job saves to a bucket. For a volume they do nothing."""
+    """Provides the tasks that move a worker's saves between its staging directory and a bucket.
+
+    The tasks do nothing in a job that saves to a volume.
+    """
 
     def __init__(self, context: Context) -> None:
         self._context = context
@@ -53,7 +56,7 @@ class Uploader:
 
     @property
     def _queue(self) -> UploadQueue | None:
-        """Returns the queue to upload from: the ended attempt's while it lasts, then this one's."""
+        """Returns the previous attempt's upload queue if it is still kept, or else this one's."""
         worker = self._context.worker
         return worker.previous_queue or worker.queue
 
@@ -76,7 +79,10 @@ class Uploader:
             queue.review(rounds.decisions if rounds else (), now)
 
     async def upload(self) -> None:
-        """Uploads the next save, and only then reports its result, so it is not committed early."""
+        """Uploads the next waiting save to the bucket, and records the result in the queue.
+
+        The coordinator hears of a save only through that result, so it never commits one too early.
+        """
         self._review()
         if not (queue := self._queue) or not (result := queue.next_to_upload()):
             return
@@ -98,7 +104,11 @@ class Uploader:
             self._under_way = None
 
     async def _send(self, queue: UploadQueue, result: SaveResult, began: float) -> SaveResult:
-        """Uploads a save, and then the done file that lets a later attempt commit it."""
+        """Uploads this worker's files of a save, and returns `result` with their checksums added.
+
+        It then writes the worker's done file to the bucket, with which a later attempt can commit
+        the save. `began` is when the upload started, on the monotonic clock.
+        """
         repository, staging = storage_of(self._context, queue)
         name, ranks = queue.name_of(result), queue.ranks_at(queue.node_rank)
         world_size = queue.attempt.world_size
@@ -158,7 +168,7 @@ class Uploader:
             await self._probe(queue, write=False)
 
     async def _probe(self, queue: UploadQueue, *, write: bool) -> None:
-        """Sends one tiny request to the bucket, and updates the queue's `outage` from it."""
+        """Tests the bucket with a tiny request, and notes in `queue.outage` if it is down."""
         was_down = queue.outage is not None
         try:
             await storage_of(self._context, queue)[1].probe(write)
@@ -175,7 +185,11 @@ class Uploader:
         self._contacts += 1
 
     async def publish_advice(self) -> None:
-        """On the coordinator, tells the workers which uncommitted saves may become the best."""
+        """Writes to the store which uncommitted saves may become the best checkpoint.
+
+        Only the coordinator does this. The other workers then know which uploads they must not
+        skip.
+        """
         context, queue = self._context, self._context.worker.queue
         if not (queue and queue.node_rank == 0 and context.worker.active):
             return
@@ -220,8 +234,9 @@ class Uploader:
     def _is_before_first_save(self, queue: UploadQueue) -> bool:
         """Returns whether it is certain that no rank has saved yet in the queue's attempt.
 
-        Ranks learn only from their sidecar that the start barrier has opened. A restarted sidecar
-        first needs its launcher's status, which shows whether the store has gone back in time.
+        That is so while the start barrier is closed. A restarted sidecar trusts the store about
+        this only once it has its launcher's status, which reveals a store that was wiped or
+        restored.
         """
         worker, rounds = self._context.worker, self._context.records.rounds
         if not (worker.queue is queue and worker.active and worker.launcher):

@@ -61,9 +61,10 @@ async def reclaim_space(gateway: Gateway) -> bool:
 async def delete_all_but(
     gateway: Gateway, prefix: str, kept_prefixes: Iterable[str], known_keys: Iterable[str]
 ) -> None:
-    """Deletes the keys under `prefix` that have none of the kept prefixes.
+    """Deletes the keys under `prefix`, except those under one of `kept_prefixes`.
 
-    It makes one call for each gap between those prefixes that holds one of the known keys.
+    The kept prefixes split the keys into ranges. To save requests, a range is deleted only if it
+    holds one of `known_keys`, which are the keys that the caller has seen in etcd.
     """
     bounds = [prefix.encode()]
     for kept in sorted(kept_prefixes):
@@ -78,7 +79,10 @@ async def delete_all_but(
 
 
 async def unused_leases(store: EtcdStore, tolerated: int) -> set[str]:
-    """Returns the leases that hold no key, unless there are at most `tolerated` leases in all."""
+    """Returns the IDs of the etcd leases to which none of laststep's keys is attached.
+
+    If etcd has at most `tolerated` leases in all, it skips the search and returns none.
+    """
     reply = await store.gateway.call("lease/leases", {})
     leases = {lease["ID"] for lease in reply.body.get("leases", [])}
     if len(leases) <= tolerated:

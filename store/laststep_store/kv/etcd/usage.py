@@ -26,9 +26,9 @@ class Share:
 
     @classmethod
     def of_quota(cls, quota_bytes: int, window_seconds: float) -> "Share":
-        """Returns one namespace's limits for an etcd with this quota.
+        """Returns one namespace's limits, as fractions of etcd's storage quota.
 
-        They leave the other namespaces room even if etcd's pages are half empty.
+        The fractions leave room for other namespaces even if etcd's database file is fragmented.
         """
         return cls(quota_bytes // 8, quota_bytes // 4, window_seconds)
 
@@ -94,7 +94,7 @@ class Usage:
         return written
 
     def sizes(self, namespace: str) -> Mapping[str, int]:
-        """Returns the bytes that each of the namespace's keys counts for."""
+        """Returns the size in bytes of each of a namespace's keys, with its value and overhead."""
         return self._sizes.get(namespace, {})
 
     @property

@@ -53,9 +53,10 @@ class Rounds:
 
 @dataclass(frozen=True)
 class UploadAdvice:
-    """The coordinator's list of the saves, not yet committed, that may become the best checkpoint.
+    """The coordinator's list of the uncommitted saves that may become the best checkpoint.
 
-    Only the coordinator sees all ranks' metrics, so workers need this to know what they may skip.
+    A worker whose uploads fall behind skips some saves, but must not skip these. It cannot tell
+    them by itself, because only rank 0's metrics count.
     """
 
     token: str
@@ -80,7 +81,7 @@ class VerifyRequest:
 
     @property
     def is_audit(self) -> bool:
-        """Whether this checks every file of the best checkpoint before `job.best` hands it out."""
+        """Whether this is a request to verify the best checkpoint, before ranks load `job.best`."""
         return self.checksummed and not self.verify
 
 
@@ -102,9 +103,10 @@ class Outcome:
 
 @dataclass(frozen=True)
 class CheckpointState:
-    """The coordinator's record of the checkpoint that an attempt resumes, and of its saves.
+    """The coordinator's record of which checkpoint an attempt resumes, and how its saves ended.
 
-    A save is settled once it has been committed, discarded or found to have failed.
+    It also holds the best checkpoint, the open request to verify one, and any error that fails the
+    job.
     """
 
     token: str
@@ -157,7 +159,10 @@ class CheckpointState:
 
     @property
     def loop_has_ended(self) -> bool:
-        """Whether the latest save, or else the resumed checkpoint, ended the training loop."""
+        """Whether the script's training loop has ended, as the attempt's latest save shows.
+
+        Before the attempt's first save, the checkpoint that it resumed shows this instead.
+        """
         return bool(self.last.save.end if self.last else self.resume and self.resume.end)
 
     @property

@@ -97,7 +97,11 @@ class Report:
 
 @dataclass(frozen=True)
 class StepHistory:
-    """The digests of one rank's steps, kept for comparison if a resume repeats those steps."""
+    """The checksums of the batches and random state of one rank's recent training steps.
+
+    The learning rates are kept too. When a resume trains these steps again, the sidecar compares
+    the two to check that the resume was exact.
+    """
 
     setup: str
     """A checksum of the job's spec and size. Steps are compared only if this is unchanged."""
