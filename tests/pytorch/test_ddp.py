@@ -167,9 +167,10 @@ def test_new_processes_resume_exactly_and_only_thanks_to_the_bucket_order(tmp_pa
     torch.testing.assert_close(calm[0][0]["head.weight"], broken[0][0]["head.weight"])
 
 
-def wrap_after_join():
+def wrap_after_join(beside_another):
     model = nn.Linear(1, 1)
-    job = laststep.join(State(model=model))
+    others = {"critic": DistributedDataParallel(nn.Linear(1, 1))} if beside_another else {}
+    job = laststep.join(State(model=model, **others))
     wrapper = DistributedDataParallel(model)
     wrapper(torch.ones(1)).backward()
     with pytest.raises(laststep.UsageError, match=r"wrap it before join\(\)"):
@@ -177,8 +178,9 @@ def wrap_after_join():
     return job.step
 
 
-def test_a_model_that_is_wrapped_after_join_is_refused_before_its_first_step_counts():
-    assert run_ranks(3, wrap_after_join) == [0] * 3
+@pytest.mark.parametrize("beside_another", [False, True])
+def test_a_model_that_is_wrapped_after_join_is_refused_before_its_first_step_counts(beside_another):
+    assert run_ranks(3, wrap_after_join, beside_another) == [0] * 3
 
 
 def static_graph_after_one_pass(folder):

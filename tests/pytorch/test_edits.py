@@ -113,6 +113,36 @@ def test_a_rate_that_is_a_tensor_is_edited_in_place(tmp_path):
     assert [each[0] for each in used] == [0.25, 0.5]
 
 
+def test_an_edited_default_reaches_a_group_that_the_run_has_added(tmp_path):
+    def adding(join, decay):
+        net = nn.Linear(1, 1)
+        groups = [{"params": [net.bias], "weight_decay": 0.0}]
+        optimizer = torch.optim.AdamW(groups, weight_decay=decay)
+        for step in join(State(model=net, optimizer=optimizer)).steps(4):
+            if step == 1:
+                optimizer.add_param_group({"params": [net.weight]})
+        return [group["weight_decay"] for group in optimizer.param_groups]
+
+    attempts = Attempts(tmp_path)
+    attempts.run(adding, 0.1, until=2)
+    assert attempts.run(adding, 0.2) == [0.0, 0.2]
+    assert "weight_decay of group 1 from 0.1 to 0.2" in attempts.edits[0]
+
+
+def test_a_sparse_tensor_that_was_drawn_with_other_seeds_is_the_checkpoints(tmp_path):
+    def projecting(join, seed):
+        torch.manual_seed(seed)
+        net = nn.Linear(1, 1)
+        net.projection = torch.randn(2, 2).to_sparse()
+        for _ in join(State(model=net)).steps(4):
+            pass
+        return net.projection.to_dense().tolist()
+
+    attempts = Attempts(tmp_path)
+    attempts.run(projecting, 1, until=2)
+    assert attempts.run(projecting, 2) == projecting(laststep.join, 1)
+
+
 def halve(key):
     return lambda group: group.update({key: group[key] / 2})
 

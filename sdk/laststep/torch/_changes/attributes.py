@@ -40,7 +40,7 @@ from laststep.torch._changes.slots import (
 )
 from laststep.torch._checkpoint.collector import Collector, Scope, Scopes
 from laststep.torch._checkpoint.restorer import Restorer
-from laststep.torch._checkpoint.tensors import fits
+from laststep.torch._checkpoint.tensors import fits, is_tensor
 from laststep.torch._checkpoint.values import encode
 
 _ABSENT = "<absent>"
@@ -343,7 +343,10 @@ class Attributes:
         node = saved.get("values", {}).get(path, {}).get("value")
         if node is None or saved["seeds"] == self._built.seeds or path not in graph.slots:
             return False
-        return fits(node, graph.slots[path].value)
+        value = graph.slots[path].value
+        if isinstance(value, torch.Tensor) and value.is_sparse:
+            return isinstance(node, dict) and "$sparse" in node
+        return is_tensor(node) and fits(node, value)
 
 
 def _parameters(graph: ObjectGraph) -> dict[str, Any]:

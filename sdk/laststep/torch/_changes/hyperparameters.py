@@ -80,7 +80,9 @@ class Hyperparameters:
             for key, how in each.items()
             if not key.rpartition(".")[2].startswith(("_", "base_lrs"))
         ]
-        if not any(edits) and not any(schedule_edits):
+        added = self._edits_of_added_groups(stored["defaults"], len(built))
+        notes += [f"{key} of group {n} {how}" for n, key, how in added]
+        if not (any(edits) or any(schedule_edits) or added):
             return
         edited = summarize(notes or ["the schedule"])
         rates = self._rates()
@@ -96,7 +98,8 @@ class Hyperparameters:
         for number, (old, new) in enumerate(built):
             for key in edits[number].keys() - replayed:
                 self._edit(self._optimizer.param_groups[number], key, old[key], new[key])
-        self._edit_added_groups(stored["defaults"], len(built))
+        for number, key, _ in self._edits_of_added_groups(stored["defaults"], len(built)):
+            _set(self._optimizer.param_groups[number], key, self._defaults[key])
         if (now := self._rates()) != rates:
             edited += f". The learning rate goes on at {now}, not at {rates}"
         findings.note_edit(self._name, f"the script changed {edited}")
@@ -132,16 +135,20 @@ class Hyperparameters:
                 if "step" in state:  # these implementations count on the parameter's device
                     state["step"] = state["step"].to(parameter.device)
 
-    def _edit_added_groups(self, old_defaults: Mapping[str, str], first: int) -> None:
-        """Applies edits of the optimizer's defaults to the parameter groups added in training.
+    def _edits_of_added_groups(
+        self, old_defaults: Mapping[str, str], first: int
+    ) -> list[tuple[int, str, str]]:
+        """Returns the edits of the optimizer's defaults that apply to groups added in training.
 
-        Those are the groups from index `first` on. A setting is changed only if it still has its
-        value from `old_defaults`.
+        Each is a group's index, from `first` on, a setting, and "from X to Y". A default applies
+        only where the group still has its value from `old_defaults`.
         """
-        for group in self._optimizer.param_groups[first:]:
-            for key, _ in _edited(old_defaults, _digests(self._defaults)):
-                if digest(group.get(key)) == old_defaults[key]:
-                    _set(group, key, self._defaults[key])
+        return [
+            (number, key, how)
+            for number, group in enumerate(self._optimizer.param_groups[first:], first)
+            for key, how in _edited(old_defaults, _digests(self._defaults))
+            if digest(group.get(key)) == old_defaults[key]
+        ]
 
     def _edit_attributes(self, schedule: Schedule, old: Mapping[str, str]) -> None:
         """Sets a scheduler's edited attributes, such as `patience`, directly on the scheduler.

@@ -72,16 +72,21 @@ class DdpWrappers:
 
         Raises `UsageError` if a resume would then add the gradients in another order.
         """
-        if not self._wrappers:
-            self._wrappers = _find_wrappers(self._modules)
-            self._frozen = {id(each) for w in self.wrappers for each in _not_reduced(w)}
-            # Composable replicate() makes its wrapper in the first forward pass, in any case.
-            own = [w for w in self.wrappers if not isinstance(w.module, nn.ParameterList)]
-            if any(rebuilds_buckets(each) and order_matters(each) for each in own):
-                raise UsageError(
-                    "the model was wrapped in DistributedDataParallel after laststep.join(), too "
-                    "late to restore the order of its gradients: wrap it before join()"
-                )
+        wrapped = _owners(self.wrappers)
+        parameters = (each for module in self._modules.values() for each in module.parameters())
+        if self._wrappers and all(id(p) in wrapped or not p.requires_grad for p in parameters):
+            return  # which spares a search of the heap
+        found = _find_wrappers(self._modules)
+        late = {key: each for key, each in found.items() if key not in self._wrappers}
+        self._wrappers |= late
+        self._frozen |= {id(each) for wrapper in late.values() for each in _not_reduced(wrapper)}
+        # Composable replicate() makes its wrapper in the first forward pass, in any case.
+        own = [each for each in late.values() if not isinstance(each.module, nn.ParameterList)]
+        if any(rebuilds_buckets(each) and order_matters(each) for each in own):
+            raise UsageError(
+                "the model was wrapped in DistributedDataParallel after laststep.join(), too late "
+                "to restore the order of its gradients: wrap it before join()"
+            )
 
     def hook_states(self) -> dict[str, Any]:
         """Returns the state of each communication hook that has one, such as PowerSGD's."""
