@@ -24,13 +24,17 @@ class State:
             findings.note_difference("total", checkpoint.step, "it is another")
 
 
+def numbers():
+    yield from range(12)
+
+
 def train(habit):
     random.seed(0)
     state, batch = State(), random.random() if habit == "fetch ahead" else None
     job = laststep.join(state)
     count, average, logged, _since_start = 0, 0.0, 0.0, 0
-    for i, step in enumerate(job.steps(12)):
-        rate = 1 / (1 + {"counter": count, "enumerate": i}.get(habit, step))
+    for step, i in zip(job.steps(12), numbers(), strict=False):
+        rate = 1 / (1 + {"counter": count, "generator": i}.get(habit, step))
         state.total += rate * (batch or 1)
         job.report(loss=state.total)
         if habit == "fetch ahead":

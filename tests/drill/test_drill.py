@@ -80,7 +80,7 @@ def test_a_difference_that_no_metric_shows_is_found_in_the_final_state(tmp_path)
         ("fetch ahead", ["batch"], "a resume does not restore the variable batch"),
         ("average", ["average"], "a resume does not restore the variable average"),
         pytest.param("counter", ["count"], "the variable count", marks=pytest.mark.slow),
-        pytest.param("enumerate", ["i"], "the loop variable i", marks=pytest.mark.slow),
+        pytest.param("generator", ["i"], "the loop variable i", marks=pytest.mark.slow),
     ],
 )
 def test_state_in_a_local_variable_is_named_with_its_step(tmp_path, habit, variables, cause):
