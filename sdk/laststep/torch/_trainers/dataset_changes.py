@@ -152,19 +152,29 @@ class DatasetChanges:
         The argument is an earlier result of `self.scalars()`. An attribute that has been changed
         only since then gets its original value back.
         """
-        built = {(path, name): self._as_built[path].get(name) for path, name in self.scalars()}
-        self.assign({k: v for k, v in built.items() if type(v) in _SCALARS} | dict(scalars))
+        for path, name in self.scalars():
+            if type(self._as_built[path].get(name)) in _SCALARS:
+                self._revert(path, name)
+        self.assign(scalars)
 
     def undo(self) -> None:
-        """Reverts what a trainer's hooks have changed in the datasets, transforms and samplers.
-
-        An attribute that a hook has added is left in place.
-        """
+        """Reverts what a trainer's hooks have changed in the datasets, transforms and samplers."""
         for (path, name), value in self.changes().items():
             if isinstance(value, _Order | _Elements):
                 self._as_built[path][name][:] = self._sequences[path, name]
-            elif name in self._as_built[path]:
-                vars(self._owners[path])[name] = self._as_built[path][name]
+            else:
+                self._revert(path, name)
+
+    def _revert(self, path: str, name: str) -> None:
+        """Gives an attribute the value that it was built with, or else its class's default.
+
+        An attribute that had neither stays, because the code that loads a batch may need it.
+        """
+        owner = self._owners[path]
+        if name in self._as_built[path]:
+            vars(owner)[name] = self._as_built[path][name]
+        elif hasattr(type(owner), name):
+            del vars(owner)[name]
 
     def assign(self, changes: Mapping[Key, Any]) -> None:
         """Applies changes to the datasets, transforms and samplers.
