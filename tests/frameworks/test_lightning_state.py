@@ -254,12 +254,24 @@ def test_more_patience_continues_a_run_that_ran_out_of_it(fits, caplog):
 
     def script(patience):
         stopper = callbacks.EarlyStopping("score", patience=patience)
-        return {"model": Worsens(), "callbacks": [stopper], "max_epochs": 9, "train": numbers(2)}
+        stoppers = [stopper] if patience else []
+        return {"model": Worsens(), "callbacks": stoppers, "max_epochs": 9, "train": numbers(2)}
 
     stopped = fits.in_job(script, patience=1).saves[-1]
     assert fits.in_job(script, stopped, patience=1).global_step == 2
     assert fits.in_job(script, stopped, patience=3).global_step == 4
     assert "patience for score from 1 to 3" in caplog.text
+    assert fits.in_job(script, stopped, patience=0).global_step == 9
+    assert "removed patience for score, which had stopped the run" in caplog.text
+
+
+def test_a_run_that_ran_out_of_time_goes_on_without_max_time(fits):
+    def script(**limit):
+        return {"max_epochs": 2, "train": numbers(2), **limit}
+
+    stopped = fits.in_job(script, max_time={"microseconds": 1}).saves[-1]
+    assert fits.in_job(script, stopped, max_time={"microseconds": 1}).global_step < 2
+    assert fits.in_job(script, stopped).global_step == 2
 
 
 def test_an_edited_argument_in_a_callbacks_own_state_takes_effect(fits, caplog, monkeypatch):

@@ -70,12 +70,13 @@ class Settings:
         """Returns the Trainer's settings for a checkpoint.
 
         They are its arguments, both as the script gave them and as they are now, each
-        `ModelCheckpoint`'s folder and last save, and the seconds since each timed validation or
-        save.
+        `ModelCheckpoint`'s folder and last save, the seconds since each timed validation or save,
+        and the limits that have stopped the run.
         """
         now = time.monotonic()
         return {
             "settings": {"built": self._as_built, "now": self._values()},
+            "reached": self._reached_limits(),
             "savers": {
                 key: {name: vars(callback).get(name) for name in _MODEL_CHECKPOINT_FIELDS}
                 for key, callback in self.model_checkpoints.items()
@@ -86,6 +87,15 @@ class Settings:
                 if (since := getattr(*place, None)) is not None
             },
         }
+
+    def _reached_limits(self) -> list[str]:
+        """Returns the names of `max_time` if it has run out, and of each patience that has."""
+        return [
+            name
+            for name, (callback, attribute) in self._places.items()
+            if (attribute == "_duration" and (callback.time_remaining() or 1) < 0)
+            or (attribute == "patience" and callback.wait_count >= max(callback.patience, 1))
+        ]
 
     def _clocks(self) -> dict[str, tuple[Any, str]]:
         """Returns where Lightning keeps the time of its last timed validation and timed saves.
@@ -164,12 +174,16 @@ class Settings:
         return patience | {name: self._as_built[name]}, patience | {name: saved["accumulate"]}
 
     def undo_early_stop(self, saved: Mapping[str, Any]) -> bool:
-        """Returns whether a run that had stopped early may go on, because its limit was raised.
+        """Returns whether a run that had stopped early may go on, as its limit is higher or gone.
 
         The limit is the Trainer's `max_time` or the patience of an `EarlyStopping`. For the latter,
         it also clears the callback's record of having stopped.
         """
-        built, lifted = self._saved_values(saved)[0], False
+        built = self._saved_values(saved)[0]
+        removed = [name for name in saved.get("reached", ()) if name not in self._places]
+        for name in removed:
+            findings.note_edit(name, f"the script removed {name}, which had stopped the run")
+        lifted = bool(removed)
         for name, (callback, attribute) in self._places.items():
             before, now = built.get(name), self._as_built.get(name)
             if before is None or now is None or now <= before:
