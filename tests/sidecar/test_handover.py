@@ -47,6 +47,15 @@ def test_a_request_of_an_earlier_attempt_does_nothing(rig):
     assert (rig.decision().reason, rig.decision().interrupts) == ("hint", False)
 
 
+def test_the_deadline_of_an_earlier_attempt_does_not_hold_a_notices_save_back(rig):
+    rig.start()
+    put(rig, "old", "hint", deadline=1.0)
+    rig.decision()
+    rig.restart()
+    put(rig, deadline=rig.clock.time() + 1000, interrupts=True)
+    assert (rig.decision().reason, rig.decision().supersedes) == ("preemption", True)
+
+
 def test_a_stop_from_outside_ends_the_loop(rig):
     rig.start()
     put(rig, "stop", "stop", stop="enough")

@@ -236,7 +236,11 @@ def _has_time_to_save(inputs: RoundInputs) -> bool:
     only chance of a checkpoint.
     """
     deadline = min(
-        (request.deadline for request in inputs.requests if request.deadline is not None),
+        (
+            request.deadline
+            for request in inputs.requests
+            if request.deadline is not None and request.token in ("", inputs.attempt.token)
+        ),
         default=inputs.time + ASSUMED_GRACE_SECONDS,
     )
     outcomes = inputs.checkpoint_state.outcomes if inputs.checkpoint_state else ()
