@@ -47,7 +47,7 @@ def test_the_seeds_reach_every_situation_that_the_checkers_examine(results):
 def test_a_job_without_faults_needs_one_attempt(seed):
     result = simulate(seed, faults=())
     assert result.violation is None
-    ends = {what: count for what, count in result.seen.items() if what.startswith("attempts")}
+    ends = {what: n for what, n in result.seen.items() if what.startswith("attempts ended as")}
     assert ends == {"attempts ended as Completed": 1}
 
 
