@@ -27,6 +27,8 @@ class Heartbeat:
     def __init__(self, context: Context, progress_seconds: float) -> None:
         self._context, self._progress_seconds = context, progress_seconds
         self._lease: int | None = None
+        self._key_is_written = False
+        """Whether the `alive/` key is known to be attached to the present lease."""
         self._published: Report | None = None
         """The last report that the store is known to have accepted."""
         self._renewed = self._reported = 0.0
@@ -41,14 +43,18 @@ class Heartbeat:
         """Renews the lease on this worker's `alive/` key, or takes a new lease if it has lapsed."""
         context = self._context
         now = context.clock.monotonic()
-        if self._lease is not None and now - self._renewed < RENEW_SECONDS:
+        if self._key_is_written and now - self._renewed < RENEW_SECONDS:
             return
         if self._lease is None or not await context.store.renew(self._lease):
-            self._lease = None
-            lease = await context.store.grant(LEASE_SECONDS)
+            self._lease, self._key_is_written = None, False
+            self._lease = await context.store.grant(LEASE_SECONDS)
+        # A write that timed out can still land, after a later one. So a retry keeps the lease, or
+        # that write would attach the key to a lease that nobody renews.
+        if not self._key_is_written:
             name = keys.ALIVE + context.worker.identity.pod_uid
-            if await context.records.transaction().put(name, b"1", lease).commit(context.store):
-                self._lease = lease
+            write = context.records.transaction().put(name, b"1", self._lease)
+            if await write.commit(context.store):
+                self._key_is_written = True
                 self.mark_dirty()
         self._renewed = now
 
