@@ -54,6 +54,7 @@ class Worker(Observable):
         """The last attempt seen. It stays if the store loses it, so that the ranks train on."""
         self.previous_queue: UploadQueue | None = None
         """The ended attempt's upload queue, while the new attempt may still commit its saves."""
+        self._past_tokens: set[str] = set()
         self._reset_for_attempt()
 
     def _reset_for_attempt(self) -> None:
@@ -170,10 +171,13 @@ class Worker(Observable):
             if older and attempt.stage != "ended":
                 self.rewound = True
                 return
+            self._past_tokens.add(self.attempt.token)
             if self.queue and self.queue.checkpoint_state.ready:
                 self.queue.attempt_ended()
                 self.previous_queue = self.queue
             self._reset_for_attempt()
+            # The record that ends a lost attempt has a new token, but that attempt's number.
+            self.rewound = attempt.token in self._past_tokens and attempt.stage != "ended"
         self.attempt = attempt
         self._update_queues(attempt)
         self._check_version(self.highest_version)

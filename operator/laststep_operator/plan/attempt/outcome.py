@@ -68,6 +68,9 @@ def decide(
         return _begin_ending(view)
     if view.signalled or view.phase is Phase.ABORTED:
         return _after_signal(view)
+    # Only a hang tells this from a launcher that has aborted, whose container is about to end.
+    if view.hang and view.was_called_off():
+        return ends.store_reset(snapshot)
     return _while_running(view)
 
 

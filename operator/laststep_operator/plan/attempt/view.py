@@ -63,6 +63,19 @@ class AttemptView:
             return False
         return not self.failures() and not any(exit.code for _, exit in self.exits)
 
+    def was_called_off(self) -> bool:
+        """Returns whether a launcher has obeyed an order to end the attempt.
+
+        If the attempt's record says that it is running, a restore of the store has undone that
+        order. The launcher does not start the attempt's ranks again.
+        """
+        return not self.gone and any(
+            launcher
+            and not (launcher.running or launcher.terminating)
+            and all(exit.ordered for exit in launcher.exits)
+            for launcher in self.launchers
+        )
+
     def failures(self) -> list[tuple[int, Exit]]:
         """Returns the exits that count as failures, each with the node rank of its member.
 
