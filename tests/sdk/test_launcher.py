@@ -114,6 +114,17 @@ def test_sigterm_is_a_notice_and_is_not_passed_on(start):
     assert launcher.process.wait(PATIENCE) == 143
 
 
+def test_a_sigterm_is_added_to_the_termination_message(start, tmp_path):
+    log = tmp_path / "termination-log"
+    log.write_text("the script's own\n")
+    launcher = start(python(IDLE), **{messages.TERMINATION_LOG_VARIABLE: str(log)})
+    launcher.launch()
+    launcher.lines(1)
+    launcher.process.terminate()
+    launcher.until(lambda status: status.terminating)
+    assert log.read_text().splitlines() == ["the script's own", messages.SIGTERM_NOTE]
+
+
 IN_SHELL = ["-c", '"$@"; exit $?']
 STARTERS = {
     "bare": [],

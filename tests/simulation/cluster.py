@@ -130,6 +130,7 @@ class Pod:
         """The volume on which the pod's ranks write and read checkpoints."""
         self.sidecar = self.launcher = None
         self.deleting = self.over = self.shutting_down = False
+        self.termination_log = ""
         self._api.put("node", self.node.name, views.Node(self.node.name))
         wait = max(self._api.full_until - world.kernel.now, 0)
         world.kernel.after(wait, lambda: self.node.sync(self._start))
@@ -203,7 +204,8 @@ class Pod:
         self.sidecar.kill()
 
         def report():
-            ended = views.Termination(self.deleting, code, "Error" if code else "Completed")
+            reason = "Error" if code else "Completed"
+            ended = views.Termination(self.deleting, code, reason, self.termination_log)
             self._api.amend("pod", self.uid, termination=ended, finished=True)
             if self.deleting:
                 self._api.put("pod", self.uid, None)

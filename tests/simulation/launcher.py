@@ -6,6 +6,7 @@ from laststep.launcher.rank_processes import STACK_DUMP_SECONDS
 from laststep.launcher.supervisor import SIDECAR_TIMEOUT_SECONDS
 from laststep_common.protocol import messages
 from laststep_common.protocol.messages import (
+    SIGTERM_NOTE,
     TERMINATED,
     Exit,
     Hello,
@@ -44,6 +45,7 @@ class Launcher(Process):
         """Takes the kubelet's SIGTERM as a notice, which the launcher reports to its sidecar."""
         if not self._terminating:
             self._terminating, self._sidecar_seen = True, self.kernel.now
+            self.pod.termination_log = SIGTERM_NOTE
             self._reconcile_periodically()
 
     def _reconcile_periodically(self):

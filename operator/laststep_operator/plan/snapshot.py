@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import cached_property
 
-from laststep_common.protocol.messages import TERMINATED
+from laststep_common.protocol.messages import SIGTERM_NOTE, TERMINATED
 from laststep_operator.plan import formatting
 from laststep_operator.plan.actions import DeletePod
 from laststep_operator.plan.objects import JobView, Node, Notice, Pod
@@ -173,10 +173,11 @@ class JobSnapshot:
 
     def has_crashed(self, pod: Pod) -> bool:
         """Returns whether the pod's container ended by itself, not by a disruption or a SIGTERM."""
-        ended = pod.termination is not None and not pod.termination.disrupted
-        # While the store is away, the launcher's exit code is the only word of a SIGTERM.
-        signalled = pod.termination is not None and pod.termination.exit_code == TERMINATED
-        return ended and not (signalled or self.got_sigterm(pod.uid))
+        if (ended := pod.termination) is None or ended.disrupted:
+            return False
+        # While the store or the sidecar is away, the container's end is the only word of a SIGTERM.
+        signalled = ended.exit_code == TERMINATED or SIGTERM_NOTE in ended.message
+        return not (signalled or self.got_sigterm(pod.uid))
 
     def has_expired_lease(self, uid: str) -> bool:
         """Returns whether the etcd lease of the sidecar in the pod with this UID has expired."""

@@ -179,6 +179,10 @@ class Supervisor:
         self._wakeups.put(None)
 
     def _on_sigterm(self) -> None:
+        if not self._terminating and (path := os.environ.get(messages.TERMINATION_LOG_VARIABLE)):
+            # The sidecar may stay down until the grace period ends, and then cannot report this.
+            with contextlib.suppress(OSError), Path(path).open("a") as log:
+                print(messages.SIGTERM_NOTE, file=log)
         self._terminating = True
         process_tree.rename(pod_sigterm.TERMINATING_NAME)
         self._wakeups.put(None)

@@ -43,9 +43,12 @@ BATCH, MODEL_INPUT, GENERATOR = "batch", "model input", "generator"
 
 TERMINATED = 143
 """The exit code of a launcher that a SIGTERM has ended."""
+SIGTERM_NOTE = "laststep: the launcher got SIGTERM"
+"""What a launcher adds to its container's termination message, which outlasts a SIGKILL."""
 
 INTERRUPTED_EXIT_CODE = 75  # EX_TEMPFAIL: try again later
 SOCKET_VARIABLE = "LASTSTEP_SOCKET"
+TERMINATION_LOG_VARIABLE = "LASTSTEP_TERMINATION_LOG"
 TOKEN_VARIABLE = "LASTSTEP_ATTEMPT_TOKEN"
 PRELOAD_VARIABLE = "LASTSTEP_PRELOAD"
 """The environment variable that gives the launcher `spec.preload`, joined by commas."""

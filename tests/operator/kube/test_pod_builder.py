@@ -68,7 +68,10 @@ def test_the_command_is_wrapped_in_the_launcher():
     launcher = ["/venv/python", "-I", "/laststep/lib/laststep/launcher", "--"]
     assert trainer(pod)["command"] == [*launcher, "python", "train.py", "--lr", "$(LR)"]
     assert "args" not in trainer(pod)
-    assert env(trainer(pod)) == {"LASTSTEP_SOCKET": "/laststep/run/sidecar.sock"}
+    assert env(trainer(pod)) == {
+        "LASTSTEP_SOCKET": "/laststep/run/sidecar.sock",
+        "LASTSTEP_TERMINATION_LOG": "/dev/termination-log",
+    }
 
 
 def test_the_sidecar_starts_before_the_users_containers_and_knows_its_place():

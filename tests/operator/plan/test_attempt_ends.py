@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from laststep_common.protocol.messages import SIGTERM_NOTE, Exit
 from laststep_operator.api.status import MAX_HISTORY
 from laststep_operator.plan.objects import Notice, Termination
 from laststep_store.schema import keys
@@ -31,6 +32,10 @@ def sigterm_then_death(world):
     world.terminate(1, disrupted=False, exit_code=137)
 
 
+def sigterm_then_death_without_a_sidecar(world):
+    world.terminate(1, disrupted=False, exit_code=137, message=SIGTERM_NOTE + "\n")
+
+
 @pytest.mark.parametrize("survivor_first", [True, False], ids=["exit first", "loss first"])
 @pytest.mark.parametrize(
     ("loss", "cause"),
@@ -40,6 +45,7 @@ def sigterm_then_death(world):
         (lambda world: world.terminate(1, disrupted=True, reason="Evicted"), "WorkerLost"),
         (taint_then_death, "Preempted"),
         (sigterm_then_death, "Preempted"),
+        (sigterm_then_death_without_a_sidecar, "WorkerLost"),
     ],
 )
 def test_a_loss_is_no_failure_though_the_survivor_exits_1(loss, cause, survivor_first):
@@ -285,3 +291,14 @@ def test_a_sigterm_that_never_reached_the_store_is_no_failure():
     world.terminate(1, disrupted=False, exit_code=143)
     world.answer()
     assert (world.end.cause, world.counts) == ("WorkerLost", (1, 1, 0))
+
+
+@pytest.mark.parametrize("exits", [(), (Exit(1, -9, 0.0, ordered=True),)], ids=["none", "killed"])
+def test_ranks_that_were_stopped_on_an_order_that_the_store_has_lost_do_not_hang(exits):
+    world = World(maxFailures=0).start()
+    world.report(1, {"running": False, "exits": exits})
+    world.settle()
+    assert not world.status.history
+    world.put(keys.WATCHDOG_STATE, WatchdogState(world.attempt.token, hang=Hang("step", 60.0)))
+    world.answer()
+    assert (world.end.cause, world.start().counts) == ("StoreReset", (2, 0, 0))
