@@ -24,6 +24,11 @@ def test_the_guarantees_hold(results):
     assert {result.seed: str(result.violation) for result in results if result.violation} == {}
 
 
+@pytest.mark.parametrize("seed", [1418, 2123, 10838, 11407])
+def test_the_guarantees_hold_in_rare_runs_that_have_broken_them(seed):
+    assert simulate(seed).violation is None
+
+
 def test_every_kind_of_fault_is_injected_and_every_phase_gets_one(results):
     injected = {key for result in results for key in result.faults}
     assert {name for name, _ in injected} == set(FAULTS)

@@ -146,15 +146,18 @@ class OnlyTheCurrentAttemptWrites(Checker):
 class TalliedOnce(Checker):
     """Checks that each save is counted in the metrics once, as a success or as a failure.
 
-    A save that a later attempt adopts is not counted, since nobody has timed it.
+    A save that is adopted, by a later attempt or after a reset of the store, is not counted, since
+    nobody has timed it.
     """
 
     def __init__(self, world):
         super().__init__(world)
         self._tallied = set()
+        self._begun_before_a_reset = set()
 
     def on_store_reset(self, _values):
         self._tallied.clear()  # the tally went back with the rest
+        self._begun_before_a_reset = set(self.facts.checkpoints)
 
     def on_stored(self, _process, token, changes):
         """Checks a transaction against `facts` as they were before that transaction."""
@@ -162,7 +165,8 @@ class TalliedOnce(Checker):
         for key, value in changes.items():
             checkpoint = self.facts.checkpoints.get(key.removeprefix(JOB.prefix + keys.COMMITS))
             is_new = checkpoint and value and not checkpoint.recorded
-            if is_new and checkpoint.token == token and not tallies:
+            is_own = is_new and checkpoint.token == token
+            if is_own and not tallies and checkpoint.name not in self._begun_before_a_reset:
                 self.fail(f"{checkpoint.name} is committed without being tallied")
         if tallies:
             save = token, self.facts.records[keys.CHECKPOINT_STATE].settled
