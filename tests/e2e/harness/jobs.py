@@ -136,7 +136,7 @@ class Job:
         listed = subprocess.run(
             [*command, "--verify", "-o", "json"], capture_output=True, text=True
         )
-        assert listed.returncode == 0, listed.stderr
+        assert listed.returncode == 0, f"exit code {listed.returncode}: {listed.stderr}"
         return json.loads(listed.stdout)[::-1]
 
 

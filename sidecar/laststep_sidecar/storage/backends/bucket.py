@@ -4,6 +4,7 @@ obstore finds the pod's credentials, and retries most transient errors.
 """
 
 import asyncio
+import atexit
 import contextlib
 import logging
 import os
@@ -21,12 +22,14 @@ from zlib_ng import zlib_ng
 
 from laststep_common.formats.files import checksum_text
 from laststep_common.protocol.messages import File
-from laststep_sidecar.storage.backends import nofollow, parallel
+from laststep_sidecar.storage.backends import native_threads, nofollow, parallel
 from laststep_sidecar.storage.backends.interface import MAX_READ_BYTES
 from laststep_sidecar.storage.backends.parallel import REQUESTS_AT_ONCE
 from laststep_sidecar.storage.manifest import OWNER, RESERVED
 
 log = logging.getLogger(__name__)
+
+atexit.register(native_threads.wait_until_out_of_python)
 
 PART_BYTES = 8 << 20
 PARTS_AT_ONCE = 8
