@@ -36,6 +36,8 @@ class NothingHeldIsLost(Checker):
         super().__init__(world)
         self._broken = set()
         """The tokens of attempts that a fault has taken a rank from, or the store."""
+        self._only_reset = set()
+        """Those of them that have lost nothing but the store's contents, and may train on."""
         self._paused = collections.Counter()
         self._deadlines = collections.defaultdict(list)
         self._silent_until = collections.defaultdict(float)
@@ -91,6 +93,7 @@ class NothingHeldIsLost(Checker):
 
     def on_store_reset(self, _values):
         """Excuses all attempts, since without their records ranks cannot agree on a sync step."""
+        self._only_reset |= self.facts.runs.keys() - self._broken
         self._broken.update(self.facts.runs)
 
     # An attempt is not ended while its ranks hold steps that the storage does not.
@@ -173,13 +176,17 @@ class NothingHeldIsLost(Checker):
         later = (run for run in self.facts.runs.values() if run.serial > checkpoint.age[0])
         return all(checkpoint.finished_at < run.started for run in later)
 
-    def on_deleting(self, process, _token, folder, _file):
+    def on_deleting(self, process, token, folder, _file):
         checkpoint, stored = self.facts.checkpoints[folder], self._stored()
         if checkpoint not in stored or not self._was_in_time(checkpoint):
             return
         held = [other.save.step for other in stored if other is not checkpoint]
         held += self._damaged_steps()
         held.append(min(self._steps_in_ranks(self.facts.current), default=0))
+        if token == checkpoint.token and token in self._only_reset and not checkpoint.marked_at:
+            run = self.facts.runs[token]  # it gives up a save of its own, whose commit has failed
+            steps = [trainer.rank.step for trainer in run.trainers if trainer.alive]
+            held.append(min(steps) if len(steps) == run.attempt.world_size else 0)
         if checkpoint.save.step > max(held):
             self.fail(f"{process} deletes {folder}, and nothing else holds its steps")
 
