@@ -5,10 +5,12 @@ token guards, and a marker file beside the manifest. Each write can be repeated,
 sidecar finishes what was left. The ranks learn of the commit only after the third.
 """
 
+import contextlib
 import errno
 from collections.abc import Sequence
 from dataclasses import replace
 
+from laststep_common.formats import done_files
 from laststep_common.formats.naming import checkpoint_name
 from laststep_common.protocol.messages import MAX_TEXT_LENGTH, Save, SaveResult
 from laststep_sidecar import results
@@ -22,6 +24,7 @@ from laststep_sidecar.coordinator.checkpoints.drafts import draft, is_wanted, or
 from laststep_sidecar.coordinator.checkpoints.leftovers import Leftovers
 from laststep_sidecar.coordinator.checkpoints.save_metrics import rescued_by, with_commit
 from laststep_sidecar.stopwatch import Stopwatch
+from laststep_sidecar.storage import uncommitted
 from laststep_sidecar.storage.manifest import Manifest
 from laststep_sidecar.storage.repository import Damage, Repository, Unusable
 from laststep_store.schema import keys
@@ -111,6 +114,24 @@ async def _seal(repository: Repository, name: str, manifest: Manifest) -> Commit
     raise _Superseded
 
 
+async def uploaded_after_all(repository: Repository, name: str, result: SaveResult) -> SaveResult:
+    """Returns a skipped save's `result` as a success, if every worker has in fact uploaded it.
+
+    A sidecar that restarts forgets its uploads, and may skip such a save for a newer one that
+    another worker never finishes. If the bucket cannot be read, the save stays skipped.
+    """
+    with contextlib.suppress(OSError, ValueError, results.Conflict):
+        names = await uncommitted.done_names(repository, name)
+        if done_files.SUPERSEDED not in names and done_files.status_of(names) in done_files.WHOLE:
+            parts = await repository.gather(
+                uncommitted.read_done(repository, name, file) for file in done_files.finished(names)
+            )
+            whole = results.merge([part.result for part in parts])
+            if whole and whole.save == result.save and not whole.error:
+                return replace(result, files=whole.files, error=None, superseded=False)
+    return result
+
+
 class Committer:
     """Provides the coordinator's task that commits or discards each save that the ranks finish."""
 
@@ -144,6 +165,9 @@ class Committer:
         if name in context.records.commits:
             # A sidecar that has restarted since may no longer find what it had uploaded.
             result = replace(result, error=None, superseded=False)
+        queue, path = context.worker.queue, attempt.policy.path
+        if result.superseded and path and queue and not queue.outage:
+            result = await uploaded_after_all(context.open_repository(path), name, result)
         outcome = Outcome(
             result.save,
             context.clock.time(),
