@@ -8,6 +8,8 @@ import os
 import pytest
 
 from laststep_common.formats import done_files
+from laststep_store.kv.interface import Delete
+from laststep_store.schema import keys
 from laststep_store.schema.records import Best, Rollback
 from tests.sidecar.rig import store_is_down, until, untouched
 
@@ -106,6 +108,24 @@ def test_a_first_save_is_adopted_with_all_that_a_commit_would_hold(rig):
     ) == (run, 2, {"loss": 2})
     assert [c.not_finite for c in rig.records.history()] == [None, None, "rank 1: bias"]
     assert json.loads((rig.folder(3) / "laststep.manifest.json").read_text())["attempt"] == 1
+
+
+def test_an_adopted_save_is_resumed_though_a_restore_undoes_its_record(rig):
+    ranks = commit_first_step(rig)
+    cut_off(rig)
+    train(ranks, 2)
+    undone = []
+
+    async def restore(operation, arguments, proceed):
+        writes = arguments[1] if operation == "transact" else []
+        if not undone and any(write.key.endswith(keys.CHECKPOINT_STATE) for write in writes):
+            undone.append(rig.key.prefix + keys.COMMITS + rig.folder(2).name)
+            await rig.store.transact({}, [Delete(undone[0])])
+        return await proceed()
+
+    assert rig.restart(tap=restore) == [2, 2]
+    assert undone
+    assert [commit.step for commit in rig.records.history()] == [2, 1]
 
 
 def test_a_save_that_failed_or_is_not_wanted_is_not_adopted(rig):

@@ -137,8 +137,8 @@ MUTATIONS = [
     Mutation(
         "records_are_reconciled_with_storage",
         RECONCILE,
-        "[*new, *stale]",
-        "[*stale]",
+        "transaction.put(commit_key(change.name), change)",
+        "pass",
         "store_wipe store_restore",
         "CommittedMeansWhole InterruptionsAreFree",
     ),

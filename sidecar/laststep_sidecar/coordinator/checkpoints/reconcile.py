@@ -96,7 +96,12 @@ class StorageReconciler:
         state = _initial_state(blank, attempt, listing, lost)
         if state.ready:
             state = replace(state, origin=origin_of(attempt, state).model_dump_json())
-        if await fresh.put(keys.CHECKPOINT_STATE, state).commit(context.store):
+        # A restore of the store may have undone records that were just written, or that the cache
+        # still shows. The resume is chosen from them, so the newest are written with the state.
+        by_age = sorted(listing.committed.values(), key=lambda commit: commit.sequence)
+        repeated: list[str | Commit] = [*stale, *by_age]
+        _add_changes(fresh.put(keys.CHECKPOINT_STATE, state), repeated[-RECORDS_PER_TRANSACTION:])
+        if await fresh.commit(context.store):
             others = sorted(listing.with_done_files.difference(listing.unmarked))
             self._leftovers.reset([*listing.unmarked, *map(done_files.folder, others)])
 
@@ -150,14 +155,19 @@ class StorageReconciler:
         """
         for start in range(0, len(changes), RECORDS_PER_TRANSACTION):
             transaction = fresh.fork()
-            for change in changes[start : start + RECORDS_PER_TRANSACTION]:
-                if isinstance(change, str):
-                    transaction.delete(commit_key(change))
-                else:
-                    transaction.put(commit_key(change.name), change)
+            _add_changes(transaction, changes[start : start + RECORDS_PER_TRANSACTION])
             if not await transaction.commit(self._context.store):
                 return False
         return True
+
+
+def _add_changes(transaction: Transaction, changes: list[str | Commit]) -> None:
+    """Adds a write for each `Commit` in `changes`, and a deletion for each checkpoint's name."""
+    for change in changes:
+        if isinstance(change, str):
+            transaction.delete(commit_key(change))
+        else:
+            transaction.put(commit_key(change.name), change)
 
 
 async def _finish_commits(
