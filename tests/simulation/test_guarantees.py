@@ -24,7 +24,7 @@ def test_the_guarantees_hold(results):
     assert {result.seed: str(result.violation) for result in results if result.violation} == {}
 
 
-@pytest.mark.parametrize("seed", [1418, 2123, 10838, 11407])
+@pytest.mark.parametrize("seed", [1418, 2123, 10838, 11407, 29633, 36274])
 def test_the_guarantees_hold_in_rare_runs_that_have_broken_them(seed):
     assert simulate(seed).violation is None
 
