@@ -40,8 +40,9 @@ from laststep.torch._changes.slots import (
 )
 from laststep.torch._checkpoint.collector import Collector, Scope, Scopes
 from laststep.torch._checkpoint.restorer import Restorer
-from laststep.torch._checkpoint.tensors import fits, is_tensor
+from laststep.torch._checkpoint.tensors import fits
 from laststep.torch._checkpoint.values import encode
+from laststep_common.formats.tensor_files import is_tensor
 
 _ABSENT = "<absent>"
 _EMPTY = ("None", "False", "[]", "{}")
