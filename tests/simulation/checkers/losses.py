@@ -153,6 +153,8 @@ class NothingHeldIsLost(Checker):
             return
         needed = RECOVERY_SECONDS + seconds_to_save(self.scenario, steps)
         for promise in self._promises:
+            if promise.pod.shutting_down and not promise.pod.sidecar.alive:
+                continue  # that fault has not healed, as the kubelet restarts no container now
             calm = self.now - max(promise.given, self._faulty_until)
             if calm > needed and promise.step > (stored := self._stored_step()):
                 self.fail(
