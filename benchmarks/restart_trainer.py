@@ -57,14 +57,16 @@ def train(folder):
         steps = laststep.join(laststep.torch.State(model=model, optimizer=optimizer)).steps()
     else:
         steps = steps_with_own_checkpoints(folder / "state.pt", model, optimizer)
-    for count, step in enumerate(steps):
+    first = None  # not `enumerate`, whose count a resume continues
+    for step in steps:
+        first = step if first is None else first
         times.setdefault("loaded", time.time())
         optimizer.zero_grad()
         model(torch.randn(32, 64)).square().mean().backward()
         optimizer.step()
-        if count == 0:
+        if step == first:
             note("first step", step=step, times=times | {"stepped": time.time()})
-        if count == SETTLED_AFTER:
+        if step == first + SETTLED_AFTER:
             note("settled")
         time.sleep(STEP_SECONDS)
 
