@@ -98,6 +98,10 @@ class DoNoHarm(Causes):
         # hung rank, this one waits for that rank and not for an upload, until the watchdog acts.
         if (trainer.token, trainer.pod.uid) in self._hung:
             return
+        # The same goes for a rank that has fallen behind in `job.stop`, waiting for a sync round.
+        peers = (each.rank for each in trainer.pod.launcher.trainers if each is not trainer)
+        if any(peer.stop and peer.step < trainer.rank.step for peer in peers):
+            return
         slow_sidecar = {"sidecar_pause", "rank_pause", "freeze", "zombie", "delay"}
         if seconds > UPLOAD_WAIT_SECONDS and slow_sidecar.isdisjoint(self.facts.faults):
             self.fail(f"{trainer} has waited {seconds:.0f} s for an upload, instead of training")
