@@ -85,7 +85,8 @@ class DoNoHarm(Causes):
         self._hung = set()
 
     def on_fenced(self, trainer, step, open_round):
-        if open_round is None:
+        # A restore of the store can undo a round in which the rank has voted.
+        if open_round is None and not self.reset:
             self.fail(f"{trainer} waits at step {step}, and is in no round")
 
     def on_hung(self, trainer):
