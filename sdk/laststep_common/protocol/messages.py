@@ -62,6 +62,8 @@ RUN_FOLDER = "/laststep/run"
 """The folder in RAM that a pod's trainer container and sidecar share."""
 STAGING_FOLDER = "/laststep/staging"
 """The staging directory in a pod, for checkpoints on their way to and from object storage."""
+MEMORY_FOLDER = "/laststep/memory"
+"""The memory tier in a pod, which is a folder in RAM for copies of checkpoints."""
 
 Reason = Literal["preemption", "suspend", "resize", "stop", "final", "manual", "hint", "periodic"]
 """The reasons for a save. A save with several reasons takes the one that comes first here."""
@@ -79,6 +81,8 @@ AnyReason = Annotated[Reason, Otherwise("manual")]
 AnyEnd = Annotated[End, Otherwise("finish")]
 Gate = Annotated[Literal["closed", "open", "dismissed", "unknown"], Otherwise("unknown")]
 """The state of the start barrier. Nobody writes `unknown`, and its reader keeps the last state."""
+PeerCopies = Annotated[Literal["auto", "always", "never"], Otherwise("never")]
+"""The values of `spec.checkpoint.peerCopies`, which says whose saves go to memory first."""
 
 
 @dataclass(frozen=True)
@@ -153,6 +157,11 @@ class Decision:
     """
     supersedes: bool = False
     """Whether a timed save under way should be given up, since this save has a deadline."""
+    leaving: tuple[int, ...] = ()
+    """The node ranks of the workers that have a notice, unless all have one.
+
+    Their ranks need not write what the ranks of another worker hold too.
+    """
 
 
 @dataclass(frozen=True)
@@ -200,6 +209,8 @@ class SaveResult:
     """Whether the save was given up for a newer one. `error` is set too, for older coordinators."""
     permanent: bool = False
     """Whether the script's own files caused the error, so that a retry would fail too."""
+    staged: bool = False
+    """Whether the ranks wrote the files inside their pod, so that the sidecar must upload them."""
 
 
 @dataclass(frozen=True)
@@ -358,6 +369,10 @@ class RankStatus:
     """Whether the rank's library is new enough to follow `Decision.max_unsaved_steps`."""
     not_finite_metrics: dict[str, str] = field(default_factory=dict)
     """The metrics whose latest value is `nan`, `inf` or `-inf`, which JSON cannot hold."""
+    may_stage: bool = False
+    """Whether the rank may write saves to the memory tier. It does not change after `join`."""
+    not_in_memory: str | None = None
+    """Why the rank's saves do not go to the memory tier, as a phrase for the job's status."""
 
 
 @dataclass(frozen=True)
@@ -423,6 +438,23 @@ class RankOrders:
     pinned_steps: tuple[int, ...] = ()
     """The steps whose checkpoints must never be deleted."""
     ranks_per_worker: int = 1
+    peer_copies: PeerCopies = "never"
+    memory_directory: str | None = None
+    """The pod's memory tier, or `None` if ranks must not save there."""
+    best_is_pending: bool = False
+    """Whether an earlier attempt's save may yet become the best, so that `job.best` must wait."""
+
+
+@dataclass(frozen=True)
+class MemoryBudget:
+    """The launcher's measurement of how much memory the pod's memory tier may take, in bytes."""
+
+    limit: int
+    """The trainer container's memory limit, or the node's memory if that is less."""
+    budget: int
+    """What the limit leaves beside the script's peak use and a reserve. It is rounded coarsely."""
+    exceeded: bool = False
+    """Whether the tier holds more than its budget now, so that the sidecar must delete copies."""
 
 
 @dataclass(frozen=True)
@@ -460,6 +492,8 @@ class LauncherStatus:
     """Whether the launcher is still importing `spec.preload`."""
     cold: str | None = None
     """Why the ranks start as new processes, although `spec.preload` asks for them to be forked."""
+    memory: MemoryBudget | None = None
+    """The memory tier's budget, or `None` if the tier is turned off."""
 
 
 @dataclass(frozen=True)

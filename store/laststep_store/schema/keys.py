@@ -10,6 +10,8 @@ ATTEMPT = CONTROL + "attempt"
 ROUNDS = CONTROL + "rounds"
 CHECKPOINT_STATE = CONTROL + "ledger"
 UPLOADS = CONTROL + "uploads"
+PEERS = CONTROL + "peers"
+CATALOG = CONTROL + "catalog"
 
 # Only the coordinator and the operator read these.
 TOKEN = "token"

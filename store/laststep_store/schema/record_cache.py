@@ -21,8 +21,10 @@ from laststep_store.kv.interface import (
 from laststep_store.schema import keys
 from laststep_store.schema.records import (
     Attempt,
+    Catalog,
     CheckpointState,
     Commit,
+    Peers,
     Report,
     Request,
     Rounds,
@@ -45,6 +47,8 @@ Record = (
     | Commit
     | StepHistory
     | UploadAdvice
+    | Peers
+    | Catalog
 )
 
 _TYPES: dict[str, type[Record]] = {
@@ -52,6 +56,8 @@ _TYPES: dict[str, type[Record]] = {
     keys.ROUNDS: Rounds,
     keys.CHECKPOINT_STATE: CheckpointState,
     keys.UPLOADS: UploadAdvice,
+    keys.PEERS: Peers,
+    keys.CATALOG: Catalog,
     keys.SAVE_METRICS: SaveMetrics,
     keys.WATCHDOG_STATE: WatchdogState,
     keys.REQUESTS: Request,
@@ -168,6 +174,21 @@ class RecordCache:
         return self._of_attempt(self._single.get(keys.CHECKPOINT_STATE))  # type: ignore[no-any-return]
 
     @property
+    def latest_checkpoint_state(self) -> CheckpointState | None:
+        """The coordinator's record of a resume and saves, even if an earlier attempt wrote it."""
+        return self._single.get(keys.CHECKPOINT_STATE)
+
+    @property
+    def peers(self) -> Peers:
+        """The job's pods that can exchange shards, as the operator has last listed them."""
+        return self._single.get(keys.PEERS) or _NO_PEERS
+
+    @property
+    def catalog(self) -> Catalog | None:
+        """The latest attempt's list of the pods that hold earlier saves, if it has one."""
+        return self._of_attempt(self._single.get(keys.CATALOG))  # type: ignore[no-any-return]
+
+    @property
     def watchdog_state(self) -> WatchdogState | None:
         """What the latest attempt's hang watchdog has found, or None if it has written nothing."""
         return self._of_attempt(self._single.get(keys.WATCHDOG_STATE))  # type: ignore[no-any-return]
@@ -216,6 +237,7 @@ class RecordCache:
 
 
 _EMPTY_REPORT = Report()
+_NO_PEERS = Peers()
 
 
 @dataclass

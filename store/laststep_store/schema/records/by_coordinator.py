@@ -78,6 +78,8 @@ class VerifyRequest:
     """Whether every file has its checksum. If not, the manifest may not list all files either."""
     root: str | None = None
     """The path that holds the checkpoint, if that is not the job's own path."""
+    in_pods: bool = False
+    """Whether the checkpoint is not durable yet, so that only the `Catalog` says where it is."""
 
     @property
     def is_audit(self) -> bool:
@@ -99,6 +101,44 @@ class Outcome:
     """Whether the save was committed as a checkpoint."""
     not_finite: str | None = None
     """The name of a part of the saved state that holds NaN or infinity, if there is one."""
+
+
+@dataclass(frozen=True)
+class Protected:
+    """A save that is not durable yet, but whose shards have enough copies in the job's pods.
+
+    It would survive the loss of the nodes under notice, or of any one node if none has a notice.
+    """
+
+    name: str
+    save: Save
+    sequence: int
+    """The `Commit.sequence` that the save will have."""
+    time: float
+    """When the save was found to be protected, or was resumed, in Unix time."""
+    seconds: float = 0.0
+    """How long the save took until it was protected."""
+    ends_attempt: bool = False
+    """Whether the ranks exit now, and leave the upload and the commit to the next attempt."""
+
+
+@dataclass(frozen=True)
+class Places:
+    """The pods that hold a copy of one shard, which is what one worker wrote for one save."""
+
+    first_rank: int
+    last_rank: int
+    holders: tuple[str, ...]
+    """The UIDs of the pods. The first that has no notice uploads the shard."""
+
+
+@dataclass(frozen=True)
+class Catalog:
+    """The coordinator's list of where the shards of earlier attempts' saves are, for the resume."""
+
+    token: str
+    saves: dict[str, tuple[Places, ...]] = field(default_factory=dict)
+    """The shards that some pod holds, in the order of their ranks, by the name of their save."""
 
 
 @dataclass(frozen=True)
@@ -150,6 +190,18 @@ class CheckpointState:
     A later attempt needs it to commit a save that this one left uncommitted. It is None if the
     coordinator commits no such saves.
     """
+    protected: Protected | None = None
+    """The newest protected save. It is cleared once that save or a later one is durable.
+
+    One that ends the attempt is never cleared.
+    """
+    inherited: tuple[str, ...] = ()
+    """The names of earlier attempts' saves that the pods are still uploading, oldest first.
+
+    The attempt's own saves are uploaded and committed only after these.
+    """
+    awaits_storage: bool = False
+    """Whether the resume has to wait until the inherited saves are durable or given up."""
 
     @property
     def unaudited_best(self) -> str | None:
@@ -169,6 +221,11 @@ class CheckpointState:
     def last(self) -> Outcome | None:
         """The outcome of the attempt's latest save that has one, or None if no save has."""
         return self.outcomes[-1] if self.outcomes else None
+
+    @property
+    def handed_over(self) -> Protected | None:
+        """The protected save after which the attempt's ranks exit, or None if there is none."""
+        return self.protected if self.protected and self.protected.ends_attempt else None
 
     def run(self, attempt: Attempt) -> str:
         """Returns the id of the training run, which is the UID of the job that began the run."""
@@ -234,6 +291,8 @@ class SaveMetrics:
     saved_bytes: int = 0
     rescued_seconds: float = 0.0
     """The training time that saves for preemption notices have kept from being lost."""
+    last_protect_seconds: float | None = None
+    """How long the latest save took until it was protected, or None if it was durable first."""
 
 
 @dataclass(frozen=True)

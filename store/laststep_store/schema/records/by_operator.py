@@ -1,13 +1,15 @@
-"""Defines the records that the operator writes: the attempt, and the save requests."""
+"""Defines the records that the operator writes: the attempt, the peers and the save requests."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Annotated, Literal
 
 from laststep_common.protocol.codec import Otherwise
 from laststep_common.protocol.messages import (
     AnyReason,
     Launch,
+    PeerCopies,
 )
 
 
@@ -69,6 +71,7 @@ class Policy:
     """The longest that a step, a save or another activity has taken in earlier attempts."""
     handover: bool = False
     """Whether handovers are on, so that a SIGTERM need not interrupt training at once."""
+    peer_copies: PeerCopies = "never"
 
 
 @dataclass(frozen=True)
@@ -133,6 +136,39 @@ class Attempt:
             self.master_port,
             directory,
         )
+
+
+@dataclass(frozen=True)
+class Peer:
+    """One of a job's pods, as the other pods' sidecars need to know it to exchange shards."""
+
+    uid: str
+    worker: int
+    node: str
+    host: str
+    port: int
+    key: str
+    """The secret that a sidecar must prove to know before this pod answers it."""
+    zone: str = ""
+    """The failure domain of the pod's node, or empty if the node names none."""
+    leaving: bool = False
+    """Whether the pod has a preemption notice or is being deleted."""
+
+
+@dataclass(frozen=True)
+class Peers:
+    """The operator's list of a job's live pods, whether members of the attempt or replacements."""
+
+    pods: tuple[Peer, ...] = ()
+
+    @cached_property
+    def by_uid(self) -> Mapping[str, Peer]:
+        """The listed pods by their UID."""
+        return {peer.uid: peer for peer in self.pods}
+
+    def is_staying(self, uid: str) -> bool:
+        """Returns whether the pod with this UID is alive and has no notice."""
+        return uid in self.by_uid and not self.by_uid[uid].leaving
 
 
 EndCause = Literal["", "Suspended", "DeadlineExceeded", "Resized", "SpecChanged", "Restarted"]

@@ -9,6 +9,7 @@ from laststep_common.protocol.messages import (
     File,
     LauncherStatus,
     Measures,
+    Save,
     SaveResult,
     StepSeries,
     Stop,
@@ -36,6 +37,37 @@ class VerifyResult:
     """The name of the file, if the damage is that this worker cannot see a file."""
     part: str | None = None
     """The file in the checkpoint's folder that holds the new checksums, if too many for etcd."""
+
+
+@dataclass(frozen=True)
+class Listener:
+    """The port on which a sidecar serves its peers, and the secret that it asks of them."""
+
+    port: int
+    key: str
+
+
+@dataclass(frozen=True)
+class Copy:
+    """A pod's statement that it holds one shard, which is what one worker wrote for one save."""
+
+    name: str
+    """The name of the save's folder."""
+    first_rank: int
+    last_rank: int
+    save: Save
+    origin: str = ""
+    """The `CheckpointState.origin` of the attempt that saved, unless that is the latest one."""
+    seconds: float = 0.0
+    """How long it took to write and checksum the shard."""
+    stored: bool = False
+    """Whether the shard is known to be in the storage."""
+    abandoned: bool = False
+    """Whether this pod has given up uploading this shard of an earlier attempt."""
+    irreplaceable: bool = False
+    """Whether the save is pinned or may be the best, so that no newer one can take its place."""
+    only_if_best: bool = False
+    not_finite: bool = False
 
 
 @dataclass(frozen=True)
@@ -91,8 +123,15 @@ class Report:
     """Whether all of the worker's ranks are new enough to follow `Decision.max_unsaved_steps`."""
     not_finite_metrics: dict[str, str] = field(default_factory=dict)
     """The metrics whose latest value is `nan`, `inf` or `-inf`, which JSON cannot hold."""
-    uploading: str | None = None
-    """The token of an earlier attempt whose last save the worker is still uploading, if any."""
+    listener: Listener | None = None
+    copies: tuple[Copy, ...] | None = None
+    """The shards that this pod holds. A sidecar of an earlier release sends None."""
+    listing: bool = False
+    """Whether `copies` may still lack saves that earlier attempts have left in this pod."""
+    uploading: bool = False
+    """Whether the pod has yet to upload an ended attempt's shard, which its deletion could lose."""
+    unprotected: str | None = None
+    """Why this worker's saves get no copy in another pod, as a phrase for the job's status."""
 
 
 @dataclass(frozen=True)
