@@ -131,3 +131,17 @@ def nothing_booked(snapshot: JobSnapshot) -> CountedProgress:
         since=moment(snapshot.now),
         step=checkpoint_state.resume.step if checkpoint_state and checkpoint_state.resume else 0,
     )
+
+
+def notice_save_seconds(snapshot: JobSnapshot) -> float | None:
+    """Returns how long a save for a preemption notice should take, or None before one is timed.
+
+    The ranks may exit once that save is protected. That needs every member to copy its shard to a
+    peer, and a member that stays. Otherwise they wait until the save is durable.
+    """
+    metrics = snapshot.records.save_metrics
+    all_copy = all(r.copies is not None and not r.unprotected for r in snapshot.reports)
+    one_stays = any(pod and snapshot.is_staying(pod) for pod in snapshot.members)
+    if metrics.last_protect_seconds is not None and all_copy and one_stays:
+        return metrics.last_protect_seconds
+    return metrics.last_save_seconds

@@ -166,6 +166,10 @@ class JobSnapshot:
         """Returns whether the pod has a preemption notice, and not merely a hint."""
         return any(not notice.hint for notice in self.notices(pod))
 
+    def is_staying(self, pod: Pod) -> bool:
+        """Returns whether the pod has no preemption notice, has not ended and is not deleted."""
+        return not (pod.deleting or pod.termination or self.is_leaving(pod))
+
     def got_sigterm(self, uid: str) -> bool:
         """Returns whether the launcher in the pod with this UID has reported a SIGTERM."""
         report = self.records.reports.get(uid)
