@@ -32,7 +32,8 @@ class Checkpoint:
     directory: Path
     """The local folder that holds the checkpoint's files, for all ranks.
 
-    For object storage it is a folder in the worker's own staging directory.
+    Unless `shared` is true, it may be a folder in the worker's own pod, from which the sidecar
+    uploads the files.
     """
     url: str
     """The checkpoint's final place in storage, for writers that go there directly."""
@@ -66,6 +67,19 @@ class Checkpoint:
 
     A background save may then give up by failing.
     """
+    shared: bool = True
+    """Whether ranks of different workers see each other's files in `directory`.
+
+    It is false for object storage, and if saves may go to memory first. It is the same on all
+    ranks.
+    """
+    leaving: frozenset[int] = frozenset()
+    """The ranks whose workers have a preemption notice, unless all have one.
+
+    It is the same on all ranks. These ranks need not write what another rank holds too.
+    """
+    memory: Path | None = field(default=None, repr=False, compare=False)
+    """The root of the memory tier if `directory` is in it. Only laststep's adapters use this."""
 
     def mark_not_finite(self, what: str) -> None:
         """Records that a part of the state that is being saved holds NaN or infinity.

@@ -42,10 +42,10 @@ def take(
 
 def has_room(size: int, headroom_share: float) -> bool:
     """Returns whether `size` more bytes leave `headroom_share` of every memory limit free."""
-    return all(each.free - size >= headroom_share * each.limit for each in _budgets())
+    return all(each.free - size >= headroom_share * each.limit for each in budgets())
 
 
-def _budgets() -> Iterator[Budget]:
+def budgets() -> Iterator[Budget]:
     """Yields the memory limits of the node and of this process's cgroups, of either version."""
     with contextlib.suppress(OSError, KeyError, ValueError):
         node = _numbers(PROC / "meminfo")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 
@@ -17,6 +18,18 @@ class Adapter:
 
     current_step: Callable[[], int] = staticmethod(lambda: 0)
     """A function that returns the job's count of completed steps. `join` sets it."""
+
+    needs_shared_directory: bool = True
+    """Whether a save or a load may rely on a volume's folder that all ranks see.
+
+    If so, saves to a volume go to memory first only with `checkpoint.peerCopies: Always`.
+    """
+
+    def use_memory_tier(self, folder: Path) -> None:
+        """Learns that saves may go to the memory tier in `folder`. It is called before `prepare`.
+
+        A state that knows the size of its next save passes that to `shared_memory.announce`.
+        """
 
     def on_join(self) -> None:
         """Records what the script has built, before any checkpoint is loaded over it.
