@@ -114,6 +114,13 @@ class CheckpointSpec(Strict):
         description="Whether the job may take over a `path` that belongs to a job with another "
         "name.",
     )
+    peer_copies: Literal["Auto", "Always", "Never"] = Field(
+        "Auto",
+        description="Whether saves go to the pod's memory and to another pod first, and to `path` "
+        "afterwards. On a volume, `Auto` does so only for a state whose ranks are known to need "
+        "no shared directory, and `Always` for every state. A change applies from the next "
+        "attempt.",
+    )
 
     @field_validator("path", "init_from")
     @classmethod

@@ -58,4 +58,7 @@ def _planned_on(report: Report) -> tuple[object, ...]:
         report.storage_error,
         report.ending,
         report.rewound,
+        report.listener,
+        report.uploading,
+        report.unprotected is None,
     )

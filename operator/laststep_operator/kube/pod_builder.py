@@ -4,6 +4,7 @@ import copy
 from typing import Any
 
 from laststep_common.protocol.messages import (
+    MEMORY_FOLDER,
     PRELOAD_VARIABLE,
     RANKS_VARIABLE,
     RUN_FOLDER,
@@ -38,6 +39,7 @@ LIBRARY_CONTAINER = "laststep-library"
 _LIBRARY = {"name": "laststep-lib", "mountPath": "/laststep/lib"}
 _RUN = {"name": "laststep-run", "mountPath": RUN_FOLDER}
 _STAGING = {"name": "laststep-staging", "mountPath": STAGING_FOLDER}
+_MEMORY = {"name": "laststep-memory", "mountPath": MEMORY_FOLDER}
 _SHM = {"name": "laststep-shm", "mountPath": "/dev/shm"}
 _SOCKET = {"name": SOCKET_VARIABLE, "value": f"{RUN_FOLDER}/sidecar.sock"}
 
@@ -58,7 +60,10 @@ def build_pod(job: JobView, action: CreatePod, image: str, pull_policy: str) -> 
     pod = job.spec.template["spec"]
     trainer, *others = pod["containers"]
     shared, volumes = [_RUN], [_empty_dir(_LIBRARY), _empty_dir(_RUN, medium="Memory")]
-    if job.spec.checkpoint and job.spec.checkpoint.in_object_storage:
+    if job.spec.checkpoint:
+        shared.append(_MEMORY)
+        volumes.append(_empty_dir(_MEMORY, medium="Memory"))
+    if _uses_bucket(job.spec):
         shared.append(_STAGING)
         volumes.append(_empty_dir(_STAGING))
     trainer_mounts: list[Json] = [{**_LIBRARY, "readOnly": True}, *shared]
@@ -173,9 +178,8 @@ def _trainer(spec: TrainingJobSpec, mounts: list[dict[str, Any]]) -> Json:
 def _sidecar(job: JobView, action: CreatePod, shared: list[dict[str, str]]) -> Json:
     """Returns the sidecar container, with the store's credentials and the checkpoint mounts."""
     mounts = [_without_privilege(mount) for mount in _storage_mounts(job)]
-    remote = job.spec.checkpoint and job.spec.checkpoint.in_object_storage
     # `subPathExpr` is expanded from the environment of the container that mounts it.
-    inherits = remote or any("subPathExpr" in mount for mount in mounts)
+    inherits = _uses_bucket(job.spec) or any("subPathExpr" in mount for mount in mounts)
     env, env_from = _inherited_environment(job.spec.trainer) if inherits else ([], [])
     return {
         "name": SIDECAR_CONTAINER,
@@ -186,6 +190,7 @@ def _sidecar(job: JobView, action: CreatePod, shared: list[dict[str, str]]) -> J
             {"name": "LASTSTEP_NAMESPACE", "value": job.key.namespace},
             {"name": "LASTSTEP_JOB", "value": job.key.name},
             {"name": "LASTSTEP_POD_UID", "valueFrom": {"fieldRef": {"fieldPath": "metadata.uid"}}},
+            {"name": "LASTSTEP_POD_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
             {"name": "LASTSTEP_WORKER", "value": str(action.worker)},
             _SOCKET,
         ],
@@ -264,21 +269,27 @@ def _security_context(spec: TrainingJobSpec, *, handles_files: bool) -> Json:
 def _resources(spec: TrainingJobSpec) -> Json:
     """Returns the resources of a container that the operator adds to the pod.
 
-    By default its requests equal its limits, or it has neither, so the pod keeps its QoS class.
+    It has a CPU limit only if `spec.sidecar.resources` names CPU, since a throttled sidecar could
+    not copy a save within a notice.
     """
     pod = spec.template["spec"]
-    remote = spec.checkpoint and spec.checkpoint.in_object_storage
-    default = {"cpu": "500m", "memory": "512Mi" if remote else "256Mi"}
+    memory = {"memory": "512Mi" if _uses_bucket(spec) else "256Mi"}
+    default = {"cpu": "500m", **memory}
     if given := spec.sidecar.resources:
-        limits = default | given.requests | given.limits
-        return {"requests": limits | given.requests, "limits": limits}
+        limits = memory | given.requests | given.limits
+        return {"requests": default | limits | given.requests, "limits": limits}
     sized = any(
         default.keys() & container.get("resources", {}).get(side, {}).keys()
         for container in [*pod["containers"], *pod.get("initContainers", [])]
         for side in ("requests", "limits")
     )
     # Resources of the pod as a whole set its class, and every container shares them.
-    return {"requests": default, "limits": default} if sized and not pod.get("resources") else {}
+    return {"requests": default, "limits": memory} if sized and not pod.get("resources") else {}
+
+
+def _uses_bucket(spec: TrainingJobSpec) -> bool:
+    """Returns whether the job saves to a bucket, or starts from a checkpoint in one."""
+    return spec.checkpoint is not None and spec.checkpoint.in_object_storage
 
 
 def _empty_dir(mount: dict[str, str], **options: str) -> Json:

@@ -8,6 +8,7 @@ from laststep_operator.kube import gang_objects, notice_sources, pod_builder
 from laststep_operator.kube.notice_sources import Body, Rules
 from laststep_operator.plan.objects import Node, Pod, Termination
 
+_ZONE_LABEL = "topology.kubernetes.io/zone"
 _ORDINARY_WAITS = {"", "ContainerCreating", "PodInitializing"}
 # What a kubelet reports of a container that it lost, as after a reboot.
 _LOST_REASONS = {"ContainerStatusUnknown", "Unknown"}
@@ -38,6 +39,7 @@ def node_view(body: Body, rules: Rules) -> Node:
         ),
         usual_notice_seconds=notice_sources.usual_notice_seconds(body),
         spot=notice_sources.may_be_spot(body),
+        zone=(body["metadata"].get("labels") or {}).get(_ZONE_LABEL, ""),
     )
 
 

@@ -120,7 +120,7 @@ class Plan:
 
     status: TrainingJobStatus
     relays: list[Transaction] = field(default_factory=list)
-    """The store writes that pass save requests to the sidecars, ahead of the status write."""
+    """The store writes that pass save requests and peers to the sidecars, ahead of the status."""
     actions: list[Action] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
     suspect_nodes: set[str] = field(default_factory=set)

@@ -2,6 +2,7 @@
 
 from laststep_operator.plan.actions import Action, DeleteJob, Plan
 from laststep_operator.plan.attempt import record
+from laststep_operator.plan.pods import uploads
 from laststep_operator.plan.snapshot import JobSnapshot
 from laststep_store.schema import keys
 
@@ -21,7 +22,7 @@ def clean_up_finished(snapshot: JobSnapshot, result: Plan, finished_at: float) -
     elif ttl is not None:
         result.requeue_within(finished_at + ttl - snapshot.now)
     live = [pod for pod in snapshot.pods.values() if not pod.finished]
-    left = finished_at + POD_EXIT_SECONDS - snapshot.now
+    left = max(finished_at, uploads.wait_ended(snapshot)) + POD_EXIT_SECONDS - snapshot.now
     for pod in live:
         if pod.deleting:
             continue
@@ -31,11 +32,16 @@ def clean_up_finished(snapshot: JobSnapshot, result: Plan, finished_at: float) -
             result.requeue_within(left)
     if not records.connected or (records.attempt and not snapshot.attempt):
         return
-    if live or keys.TOKEN in records.raw:
+    has_told_launchers = snapshot.attempt and snapshot.attempt.exit_code is not None
+    if uploads.awaited(snapshot, result.status) and not has_told_launchers:
+        # The launchers get no exit code yet, since a pod ends with its launcher.
+        result.actions += record.end(snapshot, result.status)
+    elif live or keys.TOKEN in records.raw:
         exit_code = 0 if result.status.phase == "Succeeded" else 1
         result.actions += record.end(snapshot, result.status, exit_code)
-    elif records.reports and not records.alive:
+    elif (records.reports or keys.PEERS in records.raw) and not records.alive:
         transaction = records.transaction().delete(keys.REPORTS, prefix=True)
+        transaction.delete(keys.PEERS).delete(keys.CATALOG)
         result.actions.append(transaction.delete(keys.STEPS, prefix=True))
 
 

@@ -52,6 +52,8 @@ class Node:
     """Whether this is a spot node, on which an eviction gives at most `usual_notice_seconds`."""
     heartbeat: float | None = None
     """When the kubelet last renewed its Lease. It is fetched only for a node that may be dead."""
+    zone: str = ""
+    """The node's label `topology.kubernetes.io/zone`, or empty if it has none."""
 
 
 @dataclass(frozen=True)

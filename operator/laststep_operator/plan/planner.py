@@ -13,7 +13,8 @@
       then its outcome, then its spares.
    d. If no attempt runs (as after an end in step c), pods are replaced and the next one starts.
 4. A finished job is cleaned up, in the very plan that finished it.
-5. Commands, placement and gangs are settled. They need the job's final phase.
+5. Commands, placement and gangs are settled. They need the job's final phase. Then
+   `upload_hold` takes back the deletions that would lose a save, and the peers are published.
 6. `render` completes the status and the Events. It changes no decision.
 7. A fire drill deletes its pod, and `edits.settle` records the edit. Both read the final status.
 
@@ -27,11 +28,19 @@ from collections.abc import Mapping, Sequence
 
 from laststep_operator.api.commands import FORCE
 from laststep_operator.api.status import AttemptEnd, TrainingJobStatus
-from laststep_operator.plan import cleanup, commands, edits, orphans
+from laststep_operator.plan import cleanup, commands, edits, orphans, upload_hold
 from laststep_operator.plan.actions import Plan
 from laststep_operator.plan.attempt import ends, evictions, failure_policy, outcome, record
 from laststep_operator.plan.objects import JobView, Node, Pod
-from laststep_operator.plan.pods import elastic, gang, placement, pod_set, unresponsive
+from laststep_operator.plan.pods import (
+    elastic,
+    gang,
+    peers,
+    placement,
+    pod_set,
+    unresponsive,
+    uploads,
+)
 from laststep_operator.plan.pods.pod_set import PodSet
 from laststep_operator.plan.preemption import fire_drill, handover, save_requests
 from laststep_operator.plan.snapshot import JobSnapshot, moment
@@ -79,6 +88,8 @@ class _Planner:
         """The save requests by kind, such as `notice` or `hint`. It is empty if no attempt runs."""
         self.nothing_to_force = False
         """Whether the attempt runs on and awaits no save, so that `--force` has nothing to do."""
+        self.starts_attempt = False
+        """Whether this plan writes the record of a new attempt."""
 
     @property
     def status(self) -> TrainingJobStatus:
@@ -98,8 +109,10 @@ class _Planner:
         if self.status.completion_time:
             cleanup.clean_up_finished(snapshot, result, self.status.completion_time.timestamp())
         self._settle()
+        upload_hold.hold(snapshot, result)
+        peers.publish(snapshot, result, self.starts_attempt or self.status.phase == "Running")
         result.status = render.describe(snapshot, self.status, self.requests, was_finished)
-        result.events = render.collect_events(snapshot, self.status, self.requests, was_finished)
+        result.events += render.collect_events(snapshot, self.status, self.requests, was_finished)
         fire_drill.carry_out(snapshot, result)
         return result
 
@@ -218,7 +231,9 @@ class _Planner:
         """
         snapshot, result = self.snapshot, self.result
         if self.spec.suspend:
-            self._set(phase="Suspended", message="suspended", start_time=None)
+            self._set(start_time=None)
+            if not uploads.awaited(snapshot, self.status):
+                self._set(phase="Suspended", message="suspended")
             result.actions += record.end(snapshot, self.status)
             live = (pod for pod in snapshot.pods.values() if not pod.deleting)
             result.actions += [snapshot.deletion(pod) for pod in live]
@@ -251,6 +266,7 @@ class _Planner:
         elif not closing:
             members = {worker: workers.chosen[worker] for worker in ready}
             result.actions += record.start(snapshot, self.status, members)
+            self.starts_attempt = True
 
     def _explain_wait(self, workers: PodSet) -> None:
         """Says in the status why no attempt can start yet."""

@@ -20,12 +20,25 @@ def step(snapshot: JobSnapshot) -> int:
         if checkpoint_state and checkpoint_state.ready and checkpoint_state.resume
         else None
     )
-    known = [count for count in (reported, saved, resumed) if count is not None]
+    protected = checkpoint_state.protected if checkpoint_state and checkpoint_state.ready else None
+    copied = protected.save.step if protected else None
+    known = [count for count in (reported, saved, resumed, copied) if count is not None]
     if known and status.goodput and status.goodput.booked:
         known.append(status.goodput.booked.step)
     if known and snapshot.attempt and status.phase != "Running":
         known += [end.step for end in status.history if end.attempt == snapshot.attempt.number]
     return max(known, default=status.step)
+
+
+def saved_step(snapshot: JobSnapshot) -> int | None:
+    """Returns the step of the newest save that is durable, protected or resumed, if any is."""
+    state = snapshot.records.checkpoint_state
+    steps = [commit.step for commit in snapshot.records.history()[:1]]
+    if state and state.resume and not (steps and state.resume.root):
+        steps.append(state.resume.step)
+    if state and state.protected:
+        steps.append(state.protected.save.step)
+    return max(steps, default=None)
 
 
 def reported_step(snapshot: JobSnapshot) -> int | None:
@@ -53,6 +66,17 @@ def has_committed_end(snapshot: JobSnapshot) -> bool:
     return bool(ends) and all((report.step or 0) <= max(ends) for report in snapshot.reports)
 
 
+def awaits_resumed_save(snapshot: JobSnapshot) -> bool:
+    """Returns whether the attempt resumed a save from the pods, and nothing is durable since."""
+    state = snapshot.records.checkpoint_state
+    if state is None or state.resume is None or state.resume.root:
+        return False
+    if any(outcome.kept and not outcome.error for outcome in state.outcomes):
+        return False
+    is_only_protected = state.protected is not None and state.protected.name == state.resume.name
+    return is_only_protected or state.resume.name not in snapshot.records.commits
+
+
 def failed_save(snapshot: JobSnapshot) -> Outcome | None:
     """Returns the attempt's latest failed save, or None if a later save has been committed."""
     outcomes = reversed(
@@ -69,7 +93,8 @@ def awaits_final_save(snapshot: JobSnapshot) -> bool:
     has_ended = any(report.ended_at for report in snapshot.reports) or bool(
         checkpoint_state and checkpoint_state.last and checkpoint_state.last.save.end
     )
-    return has_ended and not has_committed_end(snapshot)
+    # An attempt that resumes the final save has no save of its own to make.
+    return awaits_resumed_save(snapshot) if has_committed_end(snapshot) else has_ended
 
 
 def has_saved_for(snapshot: JobSnapshot, request_id: str) -> bool:

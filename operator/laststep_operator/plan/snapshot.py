@@ -83,6 +83,12 @@ class JobSnapshot:
         return [r for uid, r in members if r.step is not None and uid in self.records.alive]
 
     @cached_property
+    def reporting_pods(self) -> list[Pod]:
+        """The job's pods, members or not, whose sidecar is alive and has written a report."""
+        alive, reports = self.records.alive, self.records.reports
+        return [pod for uid, pod in self.pods.items() if uid in alive and uid in reports]
+
+    @cached_property
     def members(self) -> list[Pod | None]:
         """The attempt's pods by node rank, with None for a pod that no longer exists."""
         return [self.pods.get(uid) for uid in self.attempt.members] if self.attempt else []
@@ -136,6 +142,17 @@ class JobSnapshot:
         )
 
     def has_checkpoint_of(self, step: int) -> bool:
+        """Returns whether a save of the given step is committed, or only waits for its upload."""
+        if self.has_commit_of(step):
+            return True
+        if (state := self.records.checkpoint_state) is None:
+            return False
+        copies = (copy for report in self.records.reports.values() for copy in report.copies or ())
+        saves = [copy.save for copy in copies if copy.name in state.inherited]
+        saves += [state.protected.save] if state.protected else []
+        return any(save.step == step for save in saves)
+
+    def has_commit_of(self, step: int) -> bool:
         """Returns whether the job has a committed checkpoint of the given step."""
         return any(commit.step == step for commit in self.records.commits.values())
 

@@ -126,6 +126,7 @@ def test_the_revision_is_the_same_in_every_release():
         ("spec.timeouts.step", "1m", False),
         ("spec.checkpoint.every", "1m", False),
         ("spec.checkpoint.keep", 9, False),
+        ("spec.checkpoint.peerCopies", "Never", False),
     ],
 )
 def test_only_fields_that_need_new_pods_change_the_revision(path, value, restarts):

@@ -84,6 +84,7 @@ def test_the_sidecar_starts_before_the_users_containers_and_knows_its_place():
         "LASTSTEP_NAMESPACE": "default",
         "LASTSTEP_JOB": "gpt",
         "LASTSTEP_POD_UID": {"fieldRef": {"fieldPath": "metadata.uid"}},
+        "LASTSTEP_POD_IP": {"fieldRef": {"fieldPath": "status.podIP"}},
         "LASTSTEP_WORKER": "1",
         "LASTSTEP_SOCKET": "/laststep/run/sidecar.sock",
     }
@@ -129,7 +130,7 @@ def test_a_pod_shares_nothing_with_its_job_or_the_next_pod():
 def test_the_sidecar_mounts_only_the_checkpoints_and_just_as_the_trainer_does():
     mount = {"name": "checkpoints", "mountPath": "/checkpoints/gpt", "subPath": "team/a"}
     pod = build({f"{TRAINER}.volumeMounts.1": mount, f"{TRAINER}.env": [{"name": "TOKEN"}]})
-    assert [m for m in sidecar(pod)["volumeMounts"] if m["name"] != "laststep-run"] == [mount]
+    assert [m for m in sidecar(pod)["volumeMounts"] if "laststep-" not in m["name"]] == [mount]
     assert "TOKEN" not in env(sidecar(pod))
 
 
@@ -153,7 +154,12 @@ def test_for_object_storage_the_sidecar_gets_credentials_and_staging(admit):
     )
     assert [name for name, value in env(sidecar(pod)).items() if value == "x"] == ["AWS_REGION"]
     assert [s["secretRef"]["name"] for s in sidecar(pod)["envFrom"]] == ["aws", "laststep-store"]
-    assert mounted(pod, sidecar(pod)).keys() == {"/key", "/laststep/run", "/laststep/staging"}
+    assert mounted(pod, sidecar(pod)).keys() == {
+        "/key",
+        "/laststep/run",
+        "/laststep/memory",
+        "/laststep/staging",
+    }
     assert mounted(pod, trainer(pod))["/laststep/staging"] == {"emptyDir": {}}
     admit(pod)
 
@@ -210,7 +216,7 @@ def test_a_privileged_mount_does_not_need_a_privileged_sidecar(admit):
     [
         ({"spec.checkpoint": ABSENT}, "BestEffort"),
         ({f"{TRAINER}.resources.requests": SIZE}, "Burstable"),
-        ({f"{TRAINER}.resources.limits": SIZE}, "Guaranteed"),
+        ({f"{TRAINER}.resources.limits": SIZE}, "Burstable"),
         ({f"{POD}.resources": {"limits": SIZE, "requests": SIZE}}, "Guaranteed"),
         (
             {f"{TRAINER}.resources.limits": SIZE, "spec.sidecar.resources.requests.cpu": 2},
@@ -218,8 +224,34 @@ def test_a_privileged_mount_does_not_need_a_privileged_sidecar(admit):
         ),
     ],
 )
-def test_the_qos_class_is_kept(admit, changes, qos):
+def test_the_qos_class_follows_the_template_and_the_sidecar(admit, changes, qos):
     assert admit(build(changes))["status"]["qosClass"] == qos
+
+
+@pytest.mark.parametrize(
+    ("given", "request_", "limit"),
+    [
+        (ABSENT, "500m", None),
+        ({"limits": {"memory": "1Gi"}}, "500m", None),
+        ({"requests": {"cpu": "2"}}, "2", "2"),
+        ({"limits": {"cpu": "2"}}, "2", "2"),
+        ({"requests": {"cpu": "1"}, "limits": {"cpu": "2"}}, "1", "2"),
+    ],
+)
+def test_the_sidecar_has_a_cpu_limit_only_if_the_user_names_cpu(given, request_, limit):
+    sized = {f"{TRAINER}.resources.limits": SIZE}
+    pod = build(sized if given is ABSENT else sized | {"spec.sidecar.resources": given})
+    resources = sidecar(pod)["resources"]
+    assert (resources["requests"]["cpu"], resources["limits"].get("cpu")) == (request_, limit)
+    assert resources["requests"]["memory"] == resources["limits"]["memory"]
+
+
+def test_only_a_job_with_checkpoints_has_a_memory_tier():
+    pod, without = build(), build({"spec.checkpoint": ABSENT})
+    for container in trainer, sidecar:
+        tier = mounted(pod, container(pod))["/laststep/memory"]
+        assert tier == {"emptyDir": {"medium": "Memory"}}
+        assert "/laststep/memory" not in mounted(without, container(without))
 
 
 def test_every_alternative_of_the_users_affinity_excludes_the_nodes(admit):

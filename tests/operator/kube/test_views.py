@@ -1,6 +1,7 @@
 import pytest
 
-from laststep_operator.kube.views import pod_view
+from laststep_operator.kube.notice_sources import Rules
+from laststep_operator.kube.views import node_view, pod_view
 from laststep_operator.plan.objects import Notice, Termination
 
 DEADLINE = "1970-01-01T00:10:00Z"
@@ -143,3 +144,10 @@ UNSCHEDULABLE = {"type": "PodScheduled", "status": "False", "reason": "Unschedul
 )
 def test_a_pod_that_cannot_start_shows_why(state, expected):
     assert view(**state).blocker == expected
+
+
+@pytest.mark.parametrize(
+    ("labels", "zone"), [({}, ""), ({"topology.kubernetes.io/zone": "b"}, "b")]
+)
+def test_a_node_has_the_zone_of_its_label(labels, zone):
+    assert node_view({"metadata": {"name": "n", "labels": labels}}, Rules()).zone == zone

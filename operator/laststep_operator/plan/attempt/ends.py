@@ -145,13 +145,14 @@ def rank_failure(view: AttemptView, node_rank: int, exit: Exit) -> AttemptEnd:
 
 def _why_unsaved(view: AttemptView) -> str | None:
     """Returns why an interrupted attempt's last steps were not saved, or None if none is lost."""
-    snapshot = view.snapshot
+    snapshot, protected = view.snapshot, view.checkpoint_state.protected
     if view.interrupted:
-        return view.interrupted.error
+        is_protected = protected and protected.save.step >= view.interrupted.save.step
+        return None if is_protected else view.interrupted.error
     if not snapshot.passed_start_barrier or snapshot.path is None:
         return None
-    history = snapshot.records.history()
-    if history and history[0].step >= progress.step(snapshot):
+    saved = progress.saved_step(snapshot)
+    if saved is not None and saved >= progress.step(snapshot):
         return None
     if view.forced:
         return f"it was given up by force{_last_save_error(view)}"
@@ -202,9 +203,8 @@ def _end(view: AttemptView, cause: Cause, message: str, node_rank: int | None = 
 
 def _with_steps(view: AttemptView, end: AttemptEnd) -> AttemptEnd:
     """Returns `end` with the step that was reached, the steps lost and the time trained."""
-    snapshot, resume = view.snapshot, view.checkpoint_state.resume
-    step, history = progress.step(snapshot), snapshot.records.history()
-    saved = history[0].step if history else resume.step if resume else 0
+    snapshot = view.snapshot
+    step, saved = progress.step(snapshot), progress.saved_step(snapshot) or 0
     may_lose_steps = end.cause != "Completed" and snapshot.passed_start_barrier
     lost = max(step - saved, 0) if may_lose_steps else 0
     seconds = progress.seconds_trained(snapshot, snapshot.job.status)

@@ -4,8 +4,9 @@ Exit codes alone cannot show the cause: the survivors of a lost peer exit with c
 before the loss is known. So after a failure the attempt first enters the phase `ENDING`, in which
 every worker must either report that it has stopped or be found lost.
 
-A save request ends an attempt only once its save is committed. After a save that failed, the ranks
-train on and the coordinator tries again, until a worker is gone or a user forces the end.
+A save request ends an attempt only once its save is committed or, for a notice, protected. After a
+save that failed, the ranks train on and the coordinator tries again, until a worker is gone or a
+user forces the end.
 """
 
 import signal
@@ -14,6 +15,7 @@ from typing import Any
 
 from laststep_common.protocol.messages import Reason
 from laststep_operator.api.status import AttemptEnd
+from laststep_operator.plan import progress
 from laststep_operator.plan.attempt import ends, failure_policy, restart_timeout
 from laststep_operator.plan.attempt.view import AttemptView
 from laststep_operator.plan.pods.unresponsive import ANSWER_SECONDS
@@ -55,11 +57,16 @@ def decide(
     view = AttemptView(snapshot, attempt, request)
     if any(report.rewound for report in snapshot.reports):
         return ends.store_reset(snapshot)
-    if view.all_succeeded():
+    if view.all_succeeded() and not progress.awaits_resumed_save(snapshot):
         since = max(exit.time for _, exit in view.exits)
         return _await_garbage_collection(view, since) or ends.completion(view)
     if view.checkpoint_state.fatal:
         return ends.fatal(view, view.checkpoint_state.fatal)
+    if view.all_succeeded() and view.phase is not Phase.ENDING:
+        # The job succeeds only once its final save is durable. If that is lost, it trains again.
+        state = view.checkpoint_state
+        is_lost = view.gone or not (state.inherited or state.protected)
+        return _begin_ending(view) if is_lost or view.forced else Wait()
     if view.interrupted:
         return _after_interruption(view, view.interrupted.save.reason, view.interrupted.time)
     if view.phase is Phase.ENDING:
@@ -114,7 +121,7 @@ def _after_interruption(view: AttemptView, reason: Reason, since: float) -> Atte
     """Returns the end of an attempt whose ranks have saved in order to exit, or else a `Wait`.
 
     The wait lets the script run its `finally` blocks, and the sidecars delete old checkpoints.
-    `reason` is why the ranks saved, and `since` is when that save was committed or failed.
+    `reason` is why the ranks saved, and `since` is when that save was over.
     """
     if reason != "preemption":  # The save may have taken its reason from a stop on the same step.
         withdrawn: Reason = "manual" if reason == "stop" else reason

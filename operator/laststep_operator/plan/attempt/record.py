@@ -51,8 +51,9 @@ def update_policy(
     """Returns the write that brings a running attempt's save policy up to date with the spec."""
     policy = replace(
         save_policy.policy(snapshot, status),
-        # Ranks must agree on `every_steps`, so that changes only with a new attempt.
+        # Ranks must agree on these two, so they change only with a new attempt.
         every_steps=attempt.policy.every_steps,
+        peer_copies=attempt.policy.peer_copies,
         # The watchdog has newer durations of its own, and each change of the record is sent to
         # every worker.
         longest_seconds=attempt.policy.longest_seconds,

@@ -2,6 +2,7 @@
 
 import math
 
+from laststep_common.protocol.messages import PeerCopies
 from laststep_operator.api.status import TrainingJobStatus
 from laststep_operator.plan import formatting, progress
 from laststep_operator.plan.preemption import handover
@@ -21,6 +22,7 @@ LEAST_SAVES_BETWEEN_LOSSES = 4
 USUAL_LEAST_SECONDS = 60.0
 # Intervals are rounded up to these, so that noise does not keep changing them.
 LADDER_SECONDS = (10, 15, 20, 30, 45, *(60 * m for m in (1, 2, 3, 5, 7, 10, 15, 20, 30, 45, 60)))
+_PEER_COPIES: dict[str, PeerCopies] = {"Auto": "auto", "Always": "always", "Never": "never"}
 _CHOSEN_CAUSES = ("Suspended", "SpecChanged", "Resized", "Restarted", "DeadlineExceeded")
 
 
@@ -43,6 +45,7 @@ def policy(snapshot: JobSnapshot, status: TrainingJobStatus) -> Policy:
         timeouts=spec.timeouts.by_activity(),
         longest_seconds=status.longest_seconds,
         handover=handover.is_enabled(spec),
+        peer_copies=_PEER_COPIES[checkpoint.peer_copies] if checkpoint else "never",
     )
 
 
@@ -54,7 +57,7 @@ def interval(snapshot: JobSnapshot, status: TrainingJobStatus) -> tuple[float | 
     if checkpoint.every != "auto":
         return checkpoint.every_seconds, f"{checkpoint.every}: set in the spec"
     save_metrics = snapshot.records.save_metrics if snapshot.attempt else SaveMetrics()
-    if save_metrics.last_save_seconds is None and not _has_begun_to_save(snapshot, status):
+    if _seconds_until_safe(save_metrics) is None and not _has_begun_to_save(snapshot, status):
         seconds, why = FIRST_SAVE_SECONDS, "the first save comes early, to prove that saving works"
     else:
         seconds, why = automatic_interval(save_metrics, _seconds_between_losses(snapshot, status))
@@ -70,26 +73,37 @@ def automatic_interval(
     The interval is Young and Daly's optimum, sqrt(2 x stall of a save x time between losses), where
     a loss is an unplanned end of an attempt that costs steps. It is lengthened if saves would take
     over 5% of the time, shortened if fewer than four would fit between two losses, and rounded up
-    to a value of `LADDER_SECONDS`.
+    to a value of `LADDER_SECONDS`. A save that is protected first takes only that long, but the
+    interval leaves time for its upload where it can.
     """
     expected = f"an unannounced loss is expected every {_roughly(seconds_between_losses)}"
     longest = seconds_between_losses / LEAST_SAVES_BETWEEN_LOSSES
-    if save_metrics.last_save_seconds is None or save_metrics.last_stall_seconds is None:
+    save_seconds = _seconds_until_safe(save_metrics)
+    if save_seconds is None or save_metrics.last_stall_seconds is None:
         return UNMEASURED_INTERVAL_SECONDS, "no save has been measured yet"
     balanced = math.sqrt(2 * save_metrics.last_stall_seconds * seconds_between_losses)
     least = min(USUAL_LEAST_SECONDS, seconds_between_losses / 10)
     wanted = min(max(balanced, least), LADDER_SECONDS[-1])
     stall = formatting.span(save_metrics.last_stall_seconds)
     why = f"a save stalls training for {stall}, and {expected}"
-    if (affordable := save_metrics.last_save_seconds / MAX_SAVING_SHARE) > wanted:
+    if (affordable := save_seconds / MAX_SAVING_SHARE) > wanted:
         wanted = affordable
-        duration = formatting.span(save_metrics.last_save_seconds)
+        duration = formatting.span(save_seconds)
         why = f"a save takes {duration}, and may take 5% of the time"
+    # An upload that has sat out an outage of the storage must not put off the next save for hours.
+    if (upload := min(save_metrics.last_save_seconds or 0, LADDER_SECONDS[-1])) > wanted:
+        wanted, why = upload, f"an upload takes {_roughly(upload)}"
     if wanted > longest:
         # Never so often that one save has to wait for another.
-        wanted, why = max(longest, save_metrics.last_save_seconds), expected
+        wanted, why = max(longest, save_seconds), expected
     rounded = next((s for s in LADDER_SECONDS if s >= wanted), 1800 * math.ceil(wanted / 1800))
     return float(rounded), why
+
+
+def _seconds_until_safe(save_metrics: SaveMetrics) -> float | None:
+    """Returns how long the latest save took to be protected or durable, whichever came first."""
+    protect = save_metrics.last_protect_seconds
+    return save_metrics.last_save_seconds if protect is None else protect
 
 
 def _has_begun_to_save(snapshot: JobSnapshot, status: TrainingJobStatus) -> bool:

@@ -105,6 +105,8 @@ class AttemptView:
 
     def _interrupting_save(self) -> Outcome | None:
         """Returns the result of the save that ends the attempt, or None until that save is over."""
+        if protected := self.checkpoint_state.handed_over:
+            return Outcome(protected.save, protected.time, protected.seconds)
         last = self.checkpoint_state.last
         # Ranks of an earlier release exit even if the save has failed.
         has_left = any(exit.code == INTERRUPTED_EXIT_CODE for _, exit in self.exits)

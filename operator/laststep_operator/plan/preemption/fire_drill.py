@@ -14,6 +14,7 @@ from laststep_operator.api.status import TrainingJobStatus
 from laststep_operator.plan import formatting, progress
 from laststep_operator.plan.actions import DeletePod, Event, Plan
 from laststep_operator.plan.objects import Node
+from laststep_operator.plan.pods import uploads
 from laststep_operator.plan.snapshot import JobSnapshot
 from laststep_store.schema.records import Request
 
@@ -56,7 +57,7 @@ def carry_out(snapshot: JobSnapshot, result: Plan) -> None:
     """
     if (command := _pending_command(snapshot, snapshot.job.status)) is None:
         return
-    if save_request(snapshot, result.status):
+    if save_request(snapshot, result.status) or uploads.awaited(snapshot, result.status):
         return
     if action := deletion(snapshot, result.status):
         notice = formatting.span(action.grace_seconds or 0)

@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from laststep_operator.api import values
 from laststep_operator.api.spec import TrainingJobSpec
+from laststep_operator.plan import progress
 from laststep_operator.plan.pods import elastic
 from laststep_operator.plan.pods.pod_set import PodSet
 from laststep_operator.plan.snapshot import JobSnapshot
@@ -111,9 +112,8 @@ def _with_switch_time(snapshot: JobSnapshot, notice: Request) -> Request:
 def _seconds_to_save(snapshot: JobSnapshot) -> float:
     """Returns the seconds to reserve before a notice's deadline for a handover's final save."""
     # The handover's first save may still be under way, and does not give way to the second.
-    needed = 2 * (snapshot.step_seconds or 0.0) + 2 * (
-        snapshot.records.save_metrics.last_save_seconds or 0.0
-    )
+    save_seconds = progress.notice_save_seconds(snapshot) or 0.0
+    needed = 2 * (snapshot.step_seconds or 0.0) + 2 * save_seconds
     return SAFETY_FACTOR * needed + SAFETY_SECONDS
 
 
@@ -121,7 +121,7 @@ def _latest_switch(snapshot: JobSnapshot, notice: Request) -> float:
     """Returns when a job under a notice must save and stop, even if no replacement pod is ready."""
     assert notice.deadline is not None
     margin = _seconds_to_save(snapshot)
-    if snapshot.records.save_metrics.last_save_seconds is None:
+    if progress.notice_save_seconds(snapshot) is None:
         # No save has been timed yet, so half of the notice is kept for the handover's last save.
         margin = max(margin, (notice.deadline - notice.since) / 2)
     timeout = values.seconds(snapshot.job.spec.handover_timeout)

@@ -213,7 +213,7 @@ def _first_change(
         return "resize", "Resized", "more workers are ready"
     if commands.pending(snapshot, status, RESTART):
         return "manual", "Restarted", _RESTART_MESSAGE
-    if (rollback := snapshot.pending_rollback) and snapshot.has_checkpoint_of(rollback.step):
+    if (rollback := snapshot.pending_rollback) and snapshot.has_commit_of(rollback.step):
         return "manual", "SpecChanged", f"the job is being rolled back to step {rollback.step}"
     return None
 

@@ -48,7 +48,7 @@ def in_object_storage(path: str) -> bool:
 class Policy:
     """The part of a job's spec that the sidecars need.
 
-    Every field but `every_steps` may change while an attempt runs.
+    Every field but `every_steps` and `peer_copies` may change while an attempt runs.
     """
 
     path: str | None = None
