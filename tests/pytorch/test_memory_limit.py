@@ -5,8 +5,8 @@ import torch
 
 from laststep.torch import State
 from laststep_common import host_memory
-from laststep_common.formats import shared_memory
-from tests.pytorch.test_memory import end_threads, load, named, staging, weights
+from tests.pytorch.ranks import checkpoint_at
+from tests.pytorch.test_memory import load, prepared, weights
 
 MIB = 1 << 20
 SIZE = 2 * MIB  # elements, so 8 MiB
@@ -34,8 +34,6 @@ def machine(tmp_path, monkeypatch):
     monkeypatch.setattr(host_memory, "PROC", tmp_path / "proc")
     monkeypatch.setattr(host_memory, "CGROUPS", tmp_path / "cgroup")
     monkeypatch.setattr(host_memory, "PIECE_BYTES", MIB)
-    monkeypatch.setenv(shared_memory.FOLDER_VARIABLE, str(tmp_path / "memory"))
-    monkeypatch.delenv("LOCAL_RANK", raising=False)
     return Machine(tmp_path)
 
 
@@ -82,28 +80,16 @@ def test_a_rank_gives_up_when_the_others_take_the_room_meanwhile(machine):
     assert 8 * sum(taken) <= 90 * MIB
 
 
-def prepared(state):
-    state.prepare()
-    return state._writer._staging._reserved.result()
-
-
-@pytest.mark.parametrize("tier", [True, False], ids=["tier", "no tier"])
-def test_a_share_that_does_not_fit_is_written_without_a_copy(
-    machine, tmp_path, monkeypatch, caplog, tier
-):
-    if not tier:
-        monkeypatch.setenv(shared_memory.FOLDER_VARIABLE, "")
+def test_a_share_that_does_not_fit_is_written_without_a_copy(machine, tmp_path, caplog):
     machine.limit(100, used=85)
     state = State(values=[values := weights(1, SIZE)])
     assert [prepared(state), prepared(state)] == [None, None]
-    saving = state.save(checkpoint := named(tmp_path / "a"))
+    saving = state.save(checkpoint := checkpoint_at(tmp_path / "a"))
     assert saving.done(), "training may change the tensors as soon as `save` returns"
     values.zero_()
 
     assert torch.equal(load(checkpoint), weights(1, SIZE))
-    assert not tier or staging(tmp_path / "memory").stat().st_size == 0
     assert caplog.text.count("does not fit in the container's memory") == 1
-    end_threads(state)
 
 
 def test_in_a_tight_container_staging_waits_for_what_the_first_step_needs(machine, caplog):
@@ -111,17 +97,5 @@ def test_in_a_tight_container_staging_waits_for_what_the_first_step_needs(machin
     state = State(values=[weights(1, SIZE)])
     assert prepared(state) is None
     machine.limit(100, used=80)
-    assert prepared(state).slot
+    assert prepared(state)
     assert not caplog.text
-    end_threads(state)
-
-
-def test_a_restarted_rank_keeps_the_memory_that_its_slot_already_holds(machine):
-    machine.limit(100, used=0)
-    prepared(first := State(values=[weights(1, SIZE)]))
-    end_threads(first)
-    del first
-    machine.limit(100, used=89)
-    second = State(values=[weights(1, SIZE)])
-    assert prepared(second).slot
-    end_threads(second)

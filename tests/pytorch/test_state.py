@@ -22,7 +22,7 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 from laststep.torch import State
-from laststep.torch._checkpoint import writer
+from laststep.torch._checkpoint import file_plan, writer
 from laststep.torch._checkpoint.tensors import CODES
 from laststep_common.formats.files import checksum_text
 from laststep_common.formats.tensor_files import Box
@@ -207,7 +207,7 @@ def test_a_background_save_holds_the_values_at_its_start(tmp_path):
 @both_ways
 @pytest.mark.parametrize("direct", ["direct", "refused"])
 def test_files_are_declared_and_are_real_safetensors(tmp_path, monkeypatch, blocking, direct):
-    monkeypatch.setattr(writer, "_SMALLEST_FILE", 100_000)
+    monkeypatch.setattr(file_plan, "_SMALLEST_FILE", 100_000)
     monkeypatch.setattr(writer, "_CHUNK", 8192)
     if direct == "refused":
         write, flags = os.write, fcntl

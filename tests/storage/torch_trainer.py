@@ -28,10 +28,8 @@ def main():
     tensor_files.Reader.read = read_and_note
     dist.init_process_group("gloo")
     model = torch.nn.ParameterList(torch.zeros(SIZE) for _ in range(2))
-    job = laststep.join(state := State(model=DistributedDataParallel(model)))
+    job = laststep.join(State(model=DistributedDataParallel(model)))
     for _ in job.steps(options["steps"]):
-        if reserved := state._writer._staging._reserved:
-            reserved.result()  # An urgent save does not wait for its memory.
         for count in model:
             count.data += 1
         dist.barrier()

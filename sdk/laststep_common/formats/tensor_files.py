@@ -8,7 +8,6 @@ it was written.
 from __future__ import annotations
 
 import contextlib
-import io
 import itertools
 import json
 import math
@@ -17,10 +16,9 @@ import struct
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from laststep_common.formats.files import rank_folder
-from laststep_common.formats.shared_memory import Offer
 
 FORMAT = "laststep.torch"
 VERSION = 1
@@ -138,8 +136,12 @@ def header(entries: Iterable[tuple[str, str, Box]]) -> bytes:
             offsets[name] = box.offsets
     table["__metadata__"] = {"format": "pt"} | ({"offsets": json.dumps(offsets)} if offsets else {})
     text = json.dumps(table, separators=(",", ":")).encode()
-    length = padded(8 + len(text)) - 8
-    return struct.pack("<Q", length) + text.ljust(length)
+    return stretch_header(bytes(8) + text, padded(8 + len(text)))
+
+
+def stretch_header(head: bytes, size: int) -> bytes:
+    """Returns a safetensors header, padded with spaces so that the data starts at byte `size`."""
+    return struct.pack("<Q", size - 8) + head[8:].ljust(size - 8)
 
 
 def is_tensor(node: Any) -> bool:
@@ -159,13 +161,12 @@ class Extent:
 class Stored:
     """Reads the index of a `laststep.torch.State` checkpoint, and finds where its tensors lie.
 
-    `rank` selects whose `state.json` is read. `offers` are copies of the files in the memory tier,
-    which are used in place of those on disk. Creating the object raises `ValueError` if the folder
+    `rank` selects whose `state.json` is read. Other ranks' folders may be absent, as long as no
+    tensor is asked for that lies in them. Creating the object raises `ValueError` if the folder
     holds no checkpoint that this release can read.
     """
 
-    def __init__(self, directory: Path, rank: int = 0, offers: Iterable[Offer] = ()) -> None:
-        self._copies = {c.original: (offer.staging, c) for offer in offers for c in offer.copies}
+    def __init__(self, directory: Path, rank: int = 0) -> None:
         self.directory = directory
         self.rank = rank
         path = directory / rank_folder(rank) / INDEX
@@ -221,18 +222,9 @@ class Stored:
         if rank not in self._extents:
             extents = self._extents[rank] = {}
             for path in (self.directory / rank_folder(rank)).glob("tensors-*.safetensors"):
-                for name, extent in self._extents_in(path):
+                for name, extent in _extents_in(path):
                     extents.setdefault(name, []).append(extent)
         return self._extents[rank]
-
-    def _extents_in(self, path: Path) -> Iterator[tuple[str, Extent]]:
-        if path in self._copies:
-            staging, copy = self._copies[path]
-            table, _ = _read_header(path, io.BytesIO(copy.head), len(copy.head))
-            return _extents(table, staging, copy.start)
-        with path.open("rb") as file:
-            table, start = _read_header(path, file, path.stat().st_size)
-        return _extents(table, path, start)
 
 
 class Reader(contextlib.ExitStack):
@@ -263,19 +255,16 @@ class Reader(contextlib.ExitStack):
                     rest, position = rest[done:], position + done
 
 
-def _read_header(path: Path, file: BinaryIO, size: int) -> tuple[Any, int]:
-    """Returns a safetensors file's table of tensors, and the byte at which its data starts."""
-    length = int.from_bytes(file.read(8), "little")
-    try:
-        return json.loads(file.read(min(length, size))), 8 + length
-    except ValueError as error:
-        raise ValueError(f"{path} is damaged: {error}") from None
-
-
-def _extents(table: Any, path: Path, start: int) -> Iterator[tuple[str, Extent]]:
+def _extents_in(path: Path) -> Iterator[tuple[str, Extent]]:
     """Yields each tensor's name and where its data lies, from a safetensors file's header."""
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        try:
+            table = json.loads(file.read(min(length, path.stat().st_size)))
+        except ValueError as error:
+            raise ValueError(f"{path} is damaged: {error}") from None
     offsets = json.loads(table.pop("__metadata__").get("offsets", "{}"))
     for name, entry in table.items():
         shape = tuple(entry["shape"])
         box = Box(tuple(offsets.get(name, (0,) * len(shape))), shape)
-        yield name, Extent(path, start + entry["data_offsets"][0], box)
+        yield name, Extent(path, 8 + length + entry["data_offsets"][0], box)

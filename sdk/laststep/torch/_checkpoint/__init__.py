@@ -3,8 +3,10 @@
 - `values` converts Python values to JSON and back.
 - `collector` gathers their tensors and picks the pieces that this rank writes.
 - `tensors` describes those pieces.
-- `writer` runs a save, with `staging` for the buffer, `threads` and `files` for the I/O, and
-  `finite` for the check for NaN and infinity.
+- `writer` runs a save. `file_plan` divides the pieces into files, `threads` and `files` do the I/O,
+  and `finite` checks for NaN and infinity.
+- `snapshot` copies the pieces into `buffers`, which are files of the `pool` in the memory tier, or
+  else the private buffer of `staging`.
 - `restorer` reads the tensors back.
 
 The file format is defined in `laststep_common.formats`.

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import enum
+import functools
+import itertools
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -44,8 +46,14 @@ class Collector:
     """
 
     def __init__(
-        self, rank: int, world_size: int, watched: Mapping[Any, frozenset[str]] | None = None
+        self,
+        rank: int,
+        world_size: int,
+        watched: Mapping[Any, frozenset[str]] | None = None,
+        leaving: frozenset[int] = frozenset(),
     ) -> None:
+        self._leaving = leaving
+        """The ranks that are about to go, and so write nothing that another rank holds too."""
         self._watched = watched or {}
         """The non-finite values allowed in each tensor that is checked, by its `address_of`."""
         self.rank = rank
@@ -98,7 +106,7 @@ class Collector:
         destination: list[Piece] | None = self._mine
         if sharded:
             reference["sharded"] = split_axes(tensor)
-            destination = self._mine if _writes_shard(name, tensor) else None
+            destination = self._mine if _writes_shard(name, tensor, self._leaving) else None
         elif scope is Scope.REPLICATED:
             destination = self._replicated
         else:
@@ -121,7 +129,10 @@ class Collector:
         """Returns what this rank writes: its part of the replicated tensors, and its own ones."""
         # Sorted, since ranks need not have built their dictionaries in one order.
         replicated = sorted(self._replicated, key=lambda piece: piece.name)
-        return split_evenly(replicated, self.world_size)[self.rank] + self._mine
+        writers = _staying(range(self.world_size), self._leaving)
+        if self.rank not in writers:
+            return list(self._mine)
+        return split_evenly(replicated, len(writers))[writers.index(self.rank)] + self._mine
 
 
 def _require_storable(name: str, data: torch.Tensor) -> None:
@@ -140,16 +151,39 @@ def _require_storable(name: str, data: torch.Tensor) -> None:
         )
 
 
-def _writes_shard(name: str, tensor: Any) -> bool:
+def _staying(ranks: Sequence[int], leaving: frozenset[int]) -> list[int]:
+    """Returns those of `ranks` that are not leaving, or all of them if all are."""
+    return [rank for rank in ranks if rank not in leaving] or list(ranks)
+
+
+def _writes_shard(name: str, tensor: Any, leaving: frozenset[int]) -> bool:
     """Returns whether this rank writes its shard of a DTensor.
 
-    Where several ranks hold the same shard, a hash of the tensor's name picks the writer.
+    Where several ranks hold the same shard, a hash of the tensor's name picks the writer, from
+    among those that stay if its first choice is leaving.
     """
     mesh = tensor.device_mesh
-    coordinate = mesh.get_coordinate()
+    if (coordinate := mesh.get_coordinate()) is None:
+        return False
     pick = zlib.crc32(name.encode())
-    return coordinate is not None and all(
-        coordinate[axis] == pick % mesh.size(axis)
-        for axis, placement in enumerate(tensor.placements)
-        if placement.is_replicate()
-    )
+    axes = tuple(axis for axis, each in enumerate(tensor.placements) if each.is_replicate())
+    first = tuple(pick % mesh.size(n) if n in axes else at for n, at in enumerate(coordinate))
+    if not (leaving and axes):
+        return first == tuple(coordinate)
+    holders = _holders(mesh, axes)
+    writer = holders[first]
+    if writer in leaving:
+        staying = _staying(list(holders.values()), leaving)
+        writer = staying[pick % len(staying)]
+    return writer == holders[tuple(coordinate)]
+
+
+@functools.lru_cache(maxsize=64)
+def _holders(mesh: Any, axes: tuple[int, ...]) -> dict[tuple[int, ...], int]:
+    """Returns the ranks that hold the same shard as this one, by their coordinates in the mesh.
+
+    `axes` are the mesh dimensions along which the shard is replicated.
+    """
+    own, ranks = mesh.get_coordinate(), mesh.mesh
+    spans = [range(mesh.size(axis)) if axis in axes else [at] for axis, at in enumerate(own)]
+    return {point: int(ranks[point]) for point in itertools.product(*spans)}

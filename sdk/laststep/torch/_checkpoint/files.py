@@ -1,11 +1,12 @@
-"""Writes a rank's files from aligned memory, and computes their checksums on the way.
+"""Creates a rank's files in a checkpoint's folder, and declares them.
 
-Writes use direct I/O where the file system allows, which saves a copy and keeps checkpoints out of
-the pod's page cache.
+Writes come from aligned memory and use direct I/O where the file system allows, which saves a copy
+and keeps checkpoints out of the pod's page cache.
 """
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import fcntl
 import functools
@@ -23,16 +24,12 @@ from laststep.checkpoint import Checkpoint
 from laststep.torch._checkpoint.threads import run_in_threads
 from laststep_common.formats.files import rank_folder
 from laststep_common.formats.tensor_files import INDEX, padded
+from laststep_common.protocol.messages import File
 
 THREADS = 4
 _O_DIRECT = getattr(os, "O_DIRECT", 0)
 Chunks = Iterable[tuple[memoryview, int]]
 """A file's content as whole blocks of aligned memory, each with the number of bytes in use."""
-
-
-def tensor_file(checkpoint: Checkpoint, number: int) -> Path:
-    """Returns the path of this rank's safetensors file with the given number."""
-    return checkpoint.directory / rank_folder(checkpoint.rank) / f"tensors-{number:05d}.safetensors"
 
 
 def aligned_chunk(content: bytes) -> tuple[memoryview, int]:
@@ -55,11 +52,9 @@ def write_share(
     `private` says whether only this rank reads it back. The rank's folder is removed after a
     failure, or once `is_cancelled` returns true.
     """
-    folder = checkpoint.directory / rank_folder(checkpoint.rank)
-    files = {tensor_file(checkpoint, i): each for i, each in enumerate(contents)}
-    files[folder / INDEX] = _index_chunks(index)
-    folder.mkdir(parents=True)
-    try:
+    with _rank_folder(checkpoint, is_cancelled) as folder:
+        files = {_tensor_file(folder, number): each for number, each in enumerate(contents)}
+        files[folder / INDEX] = _index_chunks(index)
         tasks = [
             functools.partial(_write_file, path, _until(is_cancelled, chunks))
             for path, chunks in files.items()
@@ -71,14 +66,51 @@ def write_share(
                 os.fsync(descriptor)
             finally:
                 os.close(descriptor)
+    # A rank reads another's `state.json` only after a change of size or mesh.
+    for path, (size, crc32), own in zip(files, results, [*private, True], strict=True):
+        checkpoint.declare(path, size, crc32, private=own)
+
+
+def link_share(
+    checkpoint: Checkpoint,
+    index: Any,
+    sources: Sequence[Path],
+    private: Sequence[bool],
+    is_cancelled: Callable[[], bool],
+) -> None:
+    """Does what `write_share` does, for tensor files that are complete in the memory tier.
+
+    It hard-links `sources` into the checkpoint, and leaves their checksums to the sidecar.
+    """
+    with _rank_folder(checkpoint, is_cancelled) as folder:
+        paths = [_tensor_file(folder, number) for number in range(len(sources))]
+        for source, path in zip(sources, paths, strict=True):
+            os.link(source, path)
+        sizes = [path.stat().st_size for path in paths]
+        written = _write_file(folder / INDEX, _index_chunks(index))
+    for path, size, own in zip(paths, sizes, private, strict=True):
+        name = path.relative_to(checkpoint.directory).as_posix()
+        checkpoint.declared.append(File(name, size, None, checkpoint.rank if own else None))
+    checkpoint.declare(folder / INDEX, *written, private=True)
+
+
+@contextlib.contextmanager
+def _rank_folder(checkpoint: Checkpoint, is_cancelled: Callable[[], bool]) -> Iterator[Path]:
+    """Creates this rank's folder, and removes it again if the write fails or is cancelled."""
+    folder = checkpoint.directory / rank_folder(checkpoint.rank)
+    folder.mkdir(parents=True)
+    try:
+        yield folder
         if is_cancelled():
             raise CancelledError
     except BaseException:
         # On a full disk, these remains would be what fails the next save.
         shutil.rmtree(folder, ignore_errors=True)
         raise
-    for path, (size, crc32), own in zip(files, results, [*private, False], strict=True):
-        checkpoint.declare(path, size, crc32, private=own)
+
+
+def _tensor_file(folder: Path, number: int) -> Path:
+    return folder / f"tensors-{number:05d}.safetensors"
 
 
 def _until(is_cancelled: Callable[[], bool], chunks: Chunks) -> Chunks:

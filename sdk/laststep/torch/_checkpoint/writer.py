@@ -1,57 +1,97 @@
-"""Writes a rank's *share* of a checkpoint, which is its tensor pieces, at the disk's speed.
+"""Writes a rank's *share* of a checkpoint, which is its tensor pieces.
 
-The share is cut into files that a few threads write in parallel, so one file's checksum overlaps
-another's I/O. Copying, CRC-32 and writing all release the GIL.
+In the memory tier, the one copy of the tensors is the checkpoint's files. Elsewhere a few threads
+write the files in parallel, so one file's checksum overlaps another's I/O. Copying, CRC-32 and
+writing all release the GIL.
 """
 
 from __future__ import annotations
 
-import functools
+import itertools
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from laststep.checkpoint import Checkpoint
-from laststep.torch._checkpoint import finite
+from laststep.torch._checkpoint import finite, snapshot
+from laststep.torch._checkpoint.buffers import Buffer, private_buffer
+from laststep.torch._checkpoint.file_plan import TensorFile, plan_files, with_slack
 from laststep.torch._checkpoint.files import (
     THREADS,
     Chunks,
     aligned_chunk,
-    tensor_file,
+    link_share,
     write_share,
 )
-from laststep.torch._checkpoint.staging import Buffer, Staging
-from laststep.torch._checkpoint.tensors import CODES, Piece, split_evenly
+from laststep.torch._checkpoint.pool import Pool
+from laststep.torch._checkpoint.staging import Staging
+from laststep.torch._checkpoint.tensors import Piece
 from laststep.torch._checkpoint.threads import BackgroundWrite, require_storage_responding
-from laststep_common.formats.shared_memory import Copy, stamp_of
-from laststep_common.formats.tensor_files import BLOCK, header, padded
+from laststep_common.formats import shared_memory
+from laststep_common.formats.tensor_files import BLOCK, padded
+from laststep_common.log_once import LogOnce
+
+_log = logging.getLogger("laststep")
 
 _CHUNK = 8 << 20
-_SMALLEST_FILE = 32 << 20
-_MIN_PRIVATE_FILE = 1 << 20
-_LARGEST_FILE = 2 << 30
+_Write = Callable[[Callable[[], bool]], None]
+"""The part of a save that needs no live tensor. It is told whether the save has been cancelled."""
 
 
 class Writer:
-    """Writes one State's saves through a staging buffer, which it keeps from save to save."""
+    """Writes one State's saves, through memory that it keeps from save to save."""
 
     def __init__(self) -> None:
         self._staging = Staging()
+        self._memory: Path | None = None
+        """The root of the memory tier, if the job's saves may go there and are this State's."""
         self._last: BackgroundWrite | None = None
+        self._is_prepared = False
+        self._log_once = LogOnce(_log)
 
-    def prepare(self, share: Sequence[Piece]) -> None:
-        """Starts to allocate a staging buffer for `share`, unless a write is using the buffer."""
-        if self._last is None or not self._last.running:
-            self._staging.prepare(_staged_size(_plan_files(share)), _cuda_device(share))
+    def use_memory_tier(self, memory: Path) -> None:
+        """Has this rank's files prepared in the memory tier, and their size announced there.
+
+        A State that a framework's adapter uses for a part of the save never gets this call.
+        """
+        self._memory = memory
+
+    def prepare(self, share: Sequence[Piece]) -> Future[Any]:
+        """Starts to allocate the memory for saves of `share`, and returns a future for that.
+
+        The job calls this at `join`, and again after the first step.
+        """
+        training, self._is_prepared = self._is_prepared, True
+        files, device = plan_files(share), _cuda_device(share)
+        size, memory = _starts(files)[-1], self._memory
+        if memory is None or (pool := Pool.of(memory)) is None:
+            return self._staging.reserve(size, device, training)
+        needed = sum(with_slack(file.size) for file in files)
+        shared_memory.announce(memory, needed)
+        staging, log_once = self._staging, self._log_once
+
+        def fall_back() -> None:
+            # Saves then go to the storage until the tier has room for two of them.
+            shared_memory.announce(memory, 2 * needed)
+            log_once.warning(
+                "no room",
+                "The memory tier has no room for two copies of this rank's %d MiB, so its saves go "
+                "straight to the storage. Raise the container's memory limit to change that.",
+                -(-size >> 20),
+            )
+            staging.reserve(size, device)
+
+        return pool.prepare(files, device, training, fall_back)
 
     def save(self, checkpoint: Checkpoint, index: Any, share: Sequence[Piece]) -> Future[None]:
         """Writes this rank's tensors and `state.json`, and returns a future for the write.
 
         `index` is the content of `state.json`, and `share` has the tensor pieces. Normally it
-        copies them to the staging buffer and writes in the background. If the save is blocking, or
+        copies them to host memory and does the rest in the background. If the save is blocking, or
         there is no memory for the copy, it writes before it returns. Cancelling the future abandons
         the write.
         """
@@ -60,106 +100,80 @@ class Writer:
             if self._last.abandoned:
                 self._staging = Staging()  # that write may still read the old one
             self._last = None
-        require_storage_responding()
-        files = _plan_files(share)
-        private = [all(piece.private for piece in pieces) for pieces in files]
-        _synchronize(share)
+        snapshot.synchronize(share)
         # A device checks its tensors in a small part of the time that it takes to copy them. Those
-        # on the host are checked later, in their copies, unless training waits for the write.
-        _check_finite(
-            checkpoint, [each for each in share if checkpoint.blocking or not each.data.is_cpu]
-        )
-        if checkpoint.blocking:
-            self._write_now(checkpoint, index, files, private, _cuda_device(share))
+        # on the host are checked later, in their copies.
+        _check_finite(checkpoint, [each for each in share if not each.data.is_cpu])
+        write: _Write | None
+        if checkpoint.memory and (pool := Pool.of(checkpoint.memory)):
+            write = self._copy_to_pool(pool, checkpoint, index, share)
+        else:
+            write = self._copy_to_staging(checkpoint, index, share)
+        if checkpoint.blocking or write is None:
+            if write is not None:
+                write(lambda: False)
             done: Future[None] = Future()
             done.set_result(None)
             return done
-        buffer = self._staging.reserve(_staged_size(files), _cuda_device(share)).result()
-        if buffer is None:  # no memory for a copy, so training waits for the write
-            unstaged: Future[None] = Future()
-            try:
-                _check_finite(checkpoint, [each for each in share if each.data.is_cpu])
-                self._write_now(checkpoint, index, files, private, _cuda_device(share))
-                unstaged.set_result(None)
-            except OSError as error:  # as from a background write, which fails only the save
-                unstaged.set_exception(error)
-            return unstaged
-        buffer.withdraw()
-        regions, copies = _regions(files), []
-        for region, pieces in zip(regions, files, strict=True):
-            position = region.start
-            for piece in pieces:
-                buffer.put(position, piece.data)
-                end = position + piece.data.nbytes
-                if piece.allowed is not None and piece.data.is_cpu:
-                    copies.append(
-                        replace(piece, data=buffer.bytes[position:end].view(piece.data.dtype))
-                    )
-                position = end
-        _synchronize(share)
-
-        def write(cancelled: Callable[[], bool]) -> None:
-            def is_cancelled() -> bool:
-                return cancelled() or checkpoint.superseded.is_set()
-
-            _check_finite(checkpoint, copies)
-            contents = [_chunks_in_buffer(region, buffer) for region in regions]
-            write_share(checkpoint, index, contents, private, is_cancelled)
-            _offer_to_memory_tier(checkpoint, regions, buffer)
-
-        self._last = BackgroundWrite(write)
+        self._last = BackgroundWrite(
+            lambda cancelled: write(lambda: cancelled() or checkpoint.superseded.is_set())
+        )
         return self._last.future
 
-    def _write_now(
-        self,
-        checkpoint: Checkpoint,
-        index: Any,
-        files: list[list[Piece]],
-        private: Sequence[bool],
-        device: torch.device | None,
-    ) -> None:
-        """Writes the files while training waits, and allocates no staging buffer.
-
-        If a buffer is ready in the memory tier, the data passes through it, which leaves a copy
-        there for a restarted rank.
-        """
-        size, last = _staged_size(files), self._last
-        busy = last is not None and (last.abandoned or not last.future.done())
-        buffer = None if busy else self._staging.ready_in_memory_tier(size, device)
-        if buffer is None:
-            chunk = min(_CHUNK, padded(size // (32 * THREADS) + 16 * BLOCK))
-            write_share(
-                checkpoint,
-                index,
-                [_chunks_from_tensors(pieces, chunk) for pieces in files],
-                private,
-            )
-            return
-        buffer.withdraw()
-        regions = _regions(files)
-        contents = [
-            _chunks_through_buffer(*each, buffer) for each in zip(files, regions, strict=True)
-        ]
+    def _copy_to_pool(
+        self, pool: Pool, checkpoint: Checkpoint, index: Any, share: Sequence[Piece]
+    ) -> _Write:
+        """Copies `share` into pool files, and returns what makes those the checkpoint's files."""
+        self._staging.release()
+        plan = pool.take(share, _cuda_device(share), is_usual=not checkpoint.leaving)
+        taken, private = [each for _, each in plan], [file.private for file, _ in plan]
         try:
-            write_share(checkpoint, index, contents, private)
+            copies = snapshot.take((file, each.buffer, each.lay_out(file)) for file, each in plan)
         except BaseException:
-            self._staging = Staging()  # after an interrupt, the threads are still filling it
+            pool.give_back(taken)
             raise
-        _offer_to_memory_tier(checkpoint, regions, buffer)
+        if self._memory and not checkpoint.leaving:
+            shared_memory.announce(self._memory, sum(each.capacity for each in taken))
 
+        def write(is_cancelled: Callable[[], bool]) -> None:
+            try:
+                _check_finite(checkpoint, copies)
+                link_share(checkpoint, index, [each.path for each in taken], private, is_cancelled)
+            finally:
+                pool.give_back(taken)
 
-@dataclass
-class _Region:
-    """The byte range of the staging buffer that holds the tensor data of one checkpoint file."""
+        return write
 
-    entries: list[Any]
-    start: int
-    end: int
+    def _copy_to_staging(
+        self, checkpoint: Checkpoint, index: Any, share: Sequence[Piece]
+    ) -> _Write | None:
+        """Copies `share` into the staging buffer, and returns what writes the files from there.
 
-    @functools.cached_property
-    def head(self) -> bytes:
-        """The safetensors header of the region's file."""
-        return header(self.entries)
+        If the save is blocking or there is no memory for the copy, it writes the files from the
+        tensors themselves, and returns `None`.
+        """
+        require_storage_responding()
+        files = plan_files(share)
+        private, starts = [file.private for file in files], _starts(files)
+        buffer = None
+        if not checkpoint.blocking:
+            if self._memory and (pool := Pool.of(self._memory)):
+                pool.free_spare_files()  # the staging buffer needs their memory
+            buffer = self._staging.reserve(starts[-1], _cuda_device(share)).result()
+        if buffer is None:
+            _check_finite(checkpoint, [each for each in share if each.data.is_cpu])
+            chunk = min(_CHUNK, padded(starts[-1] // (32 * THREADS) + 16 * BLOCK))
+            write_share(checkpoint, index, [_from_tensors(file, chunk) for file in files], private)
+            return None
+        targets = [(file, buffer, start) for file, start in zip(files, starts, strict=False)]
+        copies = snapshot.take(targets)
+        contents = [_from_buffer(*target) for target in targets]
+
+        def write(is_cancelled: Callable[[], bool]) -> None:
+            _check_finite(checkpoint, copies)
+            write_share(checkpoint, index, contents, private, is_cancelled)
+
+        return write
 
 
 def _check_finite(checkpoint: Checkpoint, pieces: Sequence[Piece]) -> None:
@@ -167,101 +181,22 @@ def _check_finite(checkpoint: Checkpoint, pieces: Sequence[Piece]) -> None:
     finite.mark(checkpoint, [(p.name, p.data, p.allowed) for p in pieces if p.allowed is not None])
 
 
-def _regions(files: list[list[Piece]]) -> list[_Region]:
-    """Assigns each file, given as its tensor pieces, an aligned range of the staging buffer."""
-    regions, start = [], 0
-    for pieces in files:
-        end = start + sum(piece.data.nbytes for piece in pieces)
-        regions.append(_Region(_entries(pieces), start, end))
-        start = padded(end)
-    return regions
-
-
-def _offer_to_memory_tier(
-    checkpoint: Checkpoint, regions: Sequence[_Region], buffer: Buffer
-) -> None:
-    """Records which files the staging buffer holds, so that a restarted rank can load from memory.
-
-    It does nothing unless the buffer is in the memory tier.
-    """
-    if buffer.slot and checkpoint.uuid:
-        paths = (tensor_file(checkpoint, number) for number in range(len(regions)))
-        copies = (
-            Copy(path, each.head, each.start, each.end - each.start, stamp_of(path))
-            for path, each in zip(paths, regions, strict=True)
-        )
-        buffer.slot.offer(checkpoint.uuid, copies)
-
-
-def _plan_files(share: Sequence[Piece]) -> list[list[Piece]]:
-    """Divides the tensor pieces that this rank writes into one list for each file.
-
-    Pieces that only this rank reads back go into separate files, unless they are tiny, so that
-    other pods need not download them.
-    """
-    private = [piece for piece in share if piece.private]
-    if sum(piece.data.nbytes for piece in private) < _MIN_PRIVATE_FILE:
-        return _cut_into_files(share)
-    return _cut_into_files([piece for piece in share if not piece.private]) + _cut_into_files(
-        private
-    )
-
-
-def _cut_into_files(share: Sequence[Piece]) -> list[list[Piece]]:
-    """Divides tensor pieces into files of about equal size, for threads to write in parallel."""
-    size = sum(piece.data.nbytes for piece in share)
-    count = max(1, min(2 * THREADS, size // _SMALLEST_FILE), -(-size // _LARGEST_FILE))
-    # The widest type first keeps every tensor aligned, as safetensors allows no gaps.
-    return [
-        sorted(run, key=lambda piece: -piece.data.itemsize)
-        for run in split_evenly(share, count)
-        if run
-    ]
-
-
-def _staged_size(files: list[list[Piece]]) -> int:
-    return sum(padded(sum(piece.data.nbytes for piece in pieces)) for pieces in files)
+def _starts(files: Sequence[TensorFile]) -> list[int]:
+    """Returns where each file's tensors start in the staging buffer, and then where all end."""
+    return [0, *itertools.accumulate(padded(file.data_bytes) for file in files)]
 
 
 def _cuda_device(share: Sequence[Piece]) -> torch.device | None:
     return next((piece.data.device for piece in share if piece.data.is_cuda), None)
 
 
-def _synchronize(share: Sequence[Piece]) -> None:
-    """Waits for every CUDA device that holds one of the pieces."""
-    for device in {piece.data.device for piece in share if piece.data.is_cuda}:
-        torch.cuda.synchronize(device)
-
-
-def _entries(pieces: Sequence[Piece]) -> list[Any]:
-    """Returns each piece's name, dtype code and place in its tensor, for a safetensors header."""
-    return [(piece.name, CODES[piece.data.dtype], piece.box) for piece in pieces]
-
-
-def _chunks_in_buffer(region: _Region, buffer: Buffer) -> Chunks:
+def _from_buffer(file: TensorFile, buffer: Buffer, start: int) -> Chunks:
     """Yields a file's content from the staging buffer, into which it has been copied already."""
-    yield aligned_chunk(region.head)
-    for position in range(region.start, region.end, _CHUNK):
-        size = min(_CHUNK, region.end - position)
+    yield aligned_chunk(file.head)
+    end = start + file.data_bytes
+    for position in range(start, end, _CHUNK):
+        size = min(_CHUNK, end - position)
         yield buffer.view[position : position + padded(size)], size
-
-
-def _chunks_through_buffer(pieces: Sequence[Piece], region: _Region, buffer: Buffer) -> Chunks:
-    """Yields a file's bytes in chunks, and copies each from its tensors to the staging buffer.
-
-    Once the file is written, its `region` of the buffer therefore holds a full copy of the data.
-    """
-    yield aligned_chunk(region.head)
-    written = filled = region.start
-    for part in _parts(pieces, _CHUNK):
-        buffer.put(filled, part.data)
-        _synchronize([part])
-        filled += part.data.nbytes
-        if filled - written >= _CHUNK:
-            whole = filled - filled % BLOCK
-            yield buffer.view[written:whole], whole - written
-            written = whole
-    yield buffer.view[written : padded(filled)], filled - written
 
 
 def _parts(pieces: Sequence[Piece], largest: int) -> Iterator[Piece]:
@@ -271,17 +206,19 @@ def _parts(pieces: Sequence[Piece], largest: int) -> Iterator[Piece]:
             yield piece.part(box)
 
 
-def _chunks_from_tensors(pieces: Sequence[Piece], chunk: int) -> Chunks:
+def _from_tensors(file: TensorFile, chunk: int) -> Chunks:
     """Yields a file's content straight from the tensors, through one small buffer."""
-    yield aligned_chunk(header(_entries(pieces)))
-    buffer = Buffer(chunk + BLOCK, _cuda_device(pieces))
+    yield aligned_chunk(file.head)
+    buffer = private_buffer(chunk + BLOCK)
+    if device := _cuda_device(file.pieces):
+        buffer.pin(device)
     filled = 0
-    for part in _parts(pieces, chunk):
+    for part in _parts(file.pieces, chunk):
         if filled + part.data.nbytes > len(buffer.view):
             whole, filled = filled - filled % BLOCK, filled % BLOCK
             yield buffer.view[:whole], whole
             buffer.view[:filled] = buffer.view[whole : whole + filled]
         buffer.put(filled, part.data)
-        _synchronize([part])
+        snapshot.synchronize([part])
         filled += part.data.nbytes
     yield buffer.view[: padded(filled)], filled

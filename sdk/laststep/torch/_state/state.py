@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from concurrent.futures import Future
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -37,7 +38,6 @@ from laststep.torch._state.omissions import OmissionCheck
 from laststep.torch._state.optimizers import OpaqueOptimizer, ZeroOptimizer
 from laststep.torch._state.run_changes import RunChanges, held_objects
 from laststep.torch._state.saved_objects import SavedObjects
-from laststep_common.formats import shared_memory
 from laststep_common.formats.tensor_files import FORMAT, VERSION, Stored
 
 
@@ -234,8 +234,12 @@ class State(Adapter):
         """Returns the modules among the items."""
         return [item.value for item in self._items.all if isinstance(item, Module)]
 
+    def use_memory_tier(self, folder: Path) -> None:
+        """Makes `prepare` get files ready in the memory tier, whose root is `folder`."""
+        self._writer.use_memory_tier(folder)
+
     def prepare(self) -> None:
-        """Allocates the staging buffer in the background, so that a save only has to copy."""
+        """Allocates memory in the background, so that a save only has to copy."""
         self._writer.prepare(self._collect(*rank_and_world_size())[1])
 
     def save(self, checkpoint: Checkpoint) -> Future[None]:
@@ -252,7 +256,7 @@ class State(Adapter):
             raised by the future, and not by this call.
         """
         try:
-            index, share = self._collect(checkpoint.rank, checkpoint.world_size)
+            index, share = self._collect(checkpoint.rank, checkpoint.world_size, checkpoint.leaving)
             index |= {"step": checkpoint.step, "ddp": self._ddp.describe()}
             # After a save for these reasons, the code after job.advance() runs, or no step follows.
             runs_on = checkpoint.reason in ("final", "stop", "periodic", "hint")
@@ -279,16 +283,13 @@ class State(Adapter):
             UsageError: The script was edited in a way that has no clear meaning in the middle of
                 a run, such as a new value for a setting that the run itself has changed.
         """
-        with shared_memory.offers(shared_memory.folder(), checkpoint.uuid) as offers:
-            verified = [offer for offer in offers if offer.verified]
-            stored = Stored(checkpoint.directory, checkpoint.rank % checkpoint.world_size, verified)
-            world_size = rank_and_world_size()[1]
-            layout = self._topology.layout
-            source = resize.source_of(checkpoint.rank, world_size, layout, stored.index)
-            if source.writer != stored.rank:
-                stored = Stored(checkpoint.directory, source.writer, verified)
-            with torch.no_grad():
-                self._load(checkpoint, stored, source)
+        stored = Stored(checkpoint.directory, checkpoint.rank % checkpoint.world_size)
+        world_size = rank_and_world_size()[1]
+        source = resize.source_of(checkpoint.rank, world_size, self._topology.layout, stored.index)
+        if source.writer != stored.rank:
+            stored = Stored(checkpoint.directory, source.writer)
+        with torch.no_grad():
+            self._load(checkpoint, stored, source)
 
     def _load(self, checkpoint: Checkpoint, stored: Stored, source: resize.Source) -> None:
         """Restores this rank from `stored`, the files of the saved rank that `source` has picked.
@@ -372,11 +373,13 @@ class State(Adapter):
             self._run = RunChanges(self._items.all, self._items.encode()[1])
         return self._run
 
-    def _collect(self, rank: int, world_size: int) -> tuple[dict[str, Any], list[Piece]]:
+    def _collect(
+        self, rank: int, world_size: int, leaving: frozenset[int] = frozenset()
+    ) -> tuple[dict[str, Any], list[Piece]]:
         """Returns the content of this rank's `state.json`, and the tensor pieces that it writes."""
         run, scopes = self._run_changes(), self._ddp.scopes(world_size)
         watched = self._finite.by_address(self._items.parameters().values(), self.optimizers())
-        items, tensors = self._items.encode(Collector(rank, world_size, watched), scopes)
+        items, tensors = self._items.encode(Collector(rank, world_size, watched, leaving), scopes)
         generators, at_join, saw_loop = self._generators.describe()
         side_loaders = self._side_loaders.describe() if self._side_loaders else {}
         index = {
