@@ -298,6 +298,8 @@ class Job:
         if self._outside and not rank.stop_decided and (stop := self._outside.poll_stop()):
             rank.decide_stop(stop)
         self._inspect_step()
+        if not self._stepped:
+            self._checkpointer.memory_tier.note_trained()
         checks_every_step = self._probe or (self._outside and self._outside.peers)
         self._io.run(self._thread.end_step(0 if checks_every_step else self._check.next_step))
         if not self._stepped and not self.done:
@@ -546,6 +548,14 @@ class Job:
             rank.mark_done()
         else:
             self._checkpointer.prepare()
+
+    @property
+    def _loaded(self) -> Checkpoint | None:
+        """The resumed checkpoint where `load` read it, for an adapter that reads more of it later.
+
+        Its `directory` may be in the memory tier, while that of `checkpoint` is on the volume.
+        """
+        return self._checkpointer.loaded
 
     def _restored(self) -> None:
         """Counts the time since `join` as time spent restoring the checkpoint, not as training.

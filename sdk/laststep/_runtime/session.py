@@ -60,6 +60,8 @@ class RankSession:
         self._refusal: str | None = None
         self._pid = os.getpid()
         self._series: tuple[StepSeries, ...] = ()
+        self.describe_staging: Callable[[RankOrders], tuple[bool, str | None]] | None = None
+        """A function that returns `may_stage` and `not_in_memory` for the rank's status."""
 
     @property
     def alone(self) -> bool:
@@ -141,7 +143,10 @@ class RankSession:
     def _status(self) -> RankStatus:
         """Returns the rank's whole status: the protocol's state, metrics, times and findings."""
         with self.lock:
-            status = self.rank.status()
+            status, orders = self.rank.status(), self.rank.orders
+        if self.describe_staging:
+            may_stage, why_not = self.describe_staging(orders)
+            status = dataclasses.replace(status, may_stage=may_stage, not_in_memory=why_not)
         work = self._workload.work if self._workload else None
         measures = dataclasses.replace(
             self.time_breakdown.read(), joules=self._meter.joules, work=(work,) if work else ()

@@ -67,6 +67,8 @@ class SyncState:
         self._stop_decided = False
         self._saves_begun = 0
         self._supersedes = False
+        self._leaving: tuple[Save | None, frozenset[int]] = None, frozenset()
+        """The latest save of `arrive`, and the node ranks that its decisions name as leaving."""
         self._max_unsaved_steps: int | None = None
         self._saved_step = step
         self._results: collections.deque[SaveResult] = collections.deque()
@@ -254,6 +256,7 @@ class SyncState:
                 self._saved_step = step
             interrupts = any(decision.interrupts for decision in here)
             save = self.begin_save(min(reasons, key=REASONS.index), interrupts)
+            self._leaving = save, frozenset(worker for each in here for worker in each.leaving)
         self._slow_path_from = self._next_check_step()
         if self._activity in ("startup", "done"):
             self._activity = "step"
@@ -338,6 +341,16 @@ class SyncState:
     def supersedes(self) -> bool:
         """Whether this step's save is so urgent that a timed save under way should be given up."""
         return self._supersedes
+
+    def leaving(self, save: Save) -> frozenset[int]:
+        """Returns the global ranks that are about to go at `save`, which all ranks agree on.
+
+        Only a sync round names any, so there are none for a save that repeats a failed one.
+        """
+        decided, workers = self._leaving
+        count = self._orders.ranks_per_worker
+        ranks = (worker * count + local for worker in workers for local in range(count))
+        return frozenset(ranks if save == decided else ())
 
     def begin_save(self, reason: Reason, interrupts: bool = False) -> Save:
         """Returns a new `Save` of the current step, numbered next among this attempt's saves."""

@@ -119,7 +119,7 @@ class TrainingThread:
         await self._save(self._state.begin_save("manual"), request, only_requested=True)
 
     async def wait_for_best(self) -> Committed | None:
-        """Returns the best checkpoint, once its files are local and no `job.save` is pending."""
+        """Returns the best checkpoint, once its files are local and no rival save is pending."""
         state = self._state
 
         def is_local_or_replaced() -> bool:
@@ -129,6 +129,7 @@ class TrainingThread:
         with state.activity("save"), self._io.stall():
             if self._last_requested is not None:
                 await self._wait_until_settled(self._last_requested)
+            await self._wait_until(lambda: not state.orders.best_is_pending)
             while (best := state.orders.best) and state.orders.best_is_remote:
                 state.request_download(wanted := best.name)
                 await self._wait_until(is_local_or_replaced)

@@ -4,6 +4,9 @@ Ranks go on saving while the store or a sidecar is down, but nobody commits or c
 then deletes the saves that newer ones have replaced: rank 0 on a volume, and each worker's first
 rank in its staging directory. It leaves the file `done_files.SUPERSEDED` behind, which tells the
 sidecars that the save was deleted on purpose.
+
+Saves in the memory tier are left to the sidecar, since none goes there while that is away. Once the
+sidecars have uploaded such a save to a volume, rank 0 treats it there like any other.
 """
 
 from __future__ import annotations
@@ -19,6 +22,7 @@ from pathlib import Path
 
 from laststep._runtime.session import RankSession
 from laststep._saving.best import Criterion
+from laststep._saving.placement import is_bucket
 from laststep.checkpoint import Checkpoint
 from laststep_common.formats import done_files
 from laststep_common.formats.done_files import DoneFile, Status
@@ -30,7 +34,7 @@ PATIENCE_SECONDS = 10.0
 """A save younger than this is never deleted, since a working coordinator commits every save."""
 POLL_SECONDS = 1.0
 
-_MANIFEST, _PINNED = "laststep.manifest.json", "laststep.pinned"
+MANIFEST, _PINNED = "laststep.manifest.json", "laststep.pinned"
 
 
 def expendable(
@@ -125,11 +129,15 @@ class Backlog:
         done_file = DoneFile(
             checkpoint.directory, checkpoint.rank, checkpoint.world_size, orders.origin
         )
+        directory, tracked = checkpoint.directory, done_file
+        if checkpoint.memory:
+            if is_bucket(orders):
+                return done_file
+            directory = Path(checkpoint.url)
+            tracked = DoneFile(directory, checkpoint.rank, checkpoint.world_size, orders.origin)
         if checkpoint.rank == self._writers(orders).start:
             with self._lock:
-                self._saves.append(
-                    _Unsettled(blank, checkpoint.directory, done_file, time.monotonic())
-                )
+                self._saves.append(_Unsettled(blank, directory, tracked, time.monotonic()))
                 if not self._watching:
                     self._watching = True
                     threading.Thread(target=self._run, name="laststep-backlog", daemon=True).start()
@@ -137,7 +145,7 @@ class Backlog:
 
     def _writers(self, orders: RankOrders) -> range:
         """Returns the ranks that write into the same folder as this rank."""
-        if not _is_staged(orders):
+        if not is_bucket(orders):
             return range(self._session.world_size)
         first = self._session.index - self._session.index % orders.ranks_per_worker
         return range(first, first + orders.ranks_per_worker)
@@ -161,7 +169,7 @@ class Backlog:
         orders, now = self._session.rank.orders, time.monotonic()
         overdue = {s.result.save.ordinal: s for s in saves if now - s.began > PATIENCE_SECONDS}
         # A sidecar that is there prunes its staging directory, and knows what it is uploading.
-        if not overdue or (_is_staged(orders) and self._session.connected):
+        if not overdue or (is_bucket(orders) and self._session.connected):
             return
         writers = self._writers(orders)
         for save in saves:
@@ -170,17 +178,12 @@ class Backlog:
         states = [(save.result, save.status) for save in saves]
         if not overdue.keys() & expendable(states, orders, 1, writers.start == 0):
             return
-        room = 1 if _is_staged(orders) else max(1, orders.keep - _count_checkpoints(saves))
+        room = 1 if is_bucket(orders) else max(1, orders.keep - _count_checkpoints(saves))
         for ordinal in expendable(states, orders, room, writers.start == 0):
             if ordinal in overdue:
                 _delete(overdue[ordinal])
                 with self._lock:
                     self._saves.remove(overdue[ordinal])
-
-
-def _is_staged(orders: RankOrders) -> bool:
-    """Returns whether saves go to a staging directory, from which they are uploaded."""
-    return orders.url != orders.directory
 
 
 def _names(folder: Path) -> list[str]:
@@ -197,7 +200,7 @@ def _count_checkpoints(saves: Sequence[_Unsettled]) -> int:
 
     They count against `checkpoint.keep`, and so leave less room for uncommitted saves.
     """
-    return sum(1 for _ in saves[0].directory.parent.glob(f"step-*/{_MANIFEST}"))
+    return sum(1 for _ in saves[0].directory.parent.glob(f"step-*/{MANIFEST}"))
 
 
 def _delete(save: _Unsettled) -> None:
@@ -209,7 +212,7 @@ def _delete(save: _Unsettled) -> None:
     """
 
     def is_claimed() -> bool:
-        return not {_MANIFEST, _PINNED}.isdisjoint(_names(save.directory))
+        return not {MANIFEST, _PINNED}.isdisjoint(_names(save.directory))
 
     if is_claimed():
         return

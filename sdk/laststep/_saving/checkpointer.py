@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import dataclasses
 import logging
+import os
 from pathlib import Path
 
 from laststep._adapters.base import Adapter
 from laststep._loop.sequences import Sequences
 from laststep._runtime.rank_io import Refusal, SaveRequest
 from laststep._runtime.session import RankSession
-from laststep._saving import best, reported_loss
-from laststep._saving.backlog import Backlog
+from laststep._saving import best, placement, reported_loss
+from laststep._saving.backlog import MANIFEST, Backlog
 from laststep._saving.best import Criterion
 from laststep._saving.ddp_order import DdpOrder
 from laststep._saving.lockstep import Lockstep
+from laststep._saving.memory_tier import MemoryTier
 from laststep._saving.save_task import SaveTask
 from laststep.checkpoint import Checkpoint, State
 from laststep.errors import UsageError
@@ -33,6 +35,9 @@ class Checkpointer:
         self._ddp_order = None if isinstance(state, Adapter) else DdpOrder()
         self.sequences = Sequences()
         self._backlog = Backlog(session)
+        self.memory_tier = MemoryTier(state, session)
+        self.loaded: Checkpoint | None = None
+        """The resumed checkpoint as the state's `load` got it, whose files the sidecar verified."""
         self._task: SaveTask | None = None
         self._checkpoint: Checkpoint | None = None
         """The checkpoint of the latest write."""
@@ -54,17 +59,29 @@ class Checkpointer:
 
     def load(self) -> Checkpoint | None:
         """Loads the checkpoint that the attempt resumes from, and returns it, or else `None`."""
-        resume = self._rank.orders.resume
-        checkpoint = self._checkpoint_of(resume)
-        if resume and checkpoint:
-            self._session.train_state.load_state_dict(resume.train_state)
-            with self._rank.activity("restore"), self._session.time_breakdown.pause("restore"):
-                if self._ddp_order:
-                    self._ddp_order.load(checkpoint, self._session.world_size)
-                if not resume.root:  # a run that starts from another's checkpoint has its own data
-                    self.sequences.load(checkpoint)
-                self._state.load(checkpoint)
-        return checkpoint
+        tier, orders = self.memory_tier, self._rank.orders
+        tier.open()
+        if tier.folder and tier.announces_size and isinstance(self._state, Adapter):
+            self._state.use_memory_tier(tier.folder)
+        resume, stored = orders.resume, self._checkpoint_of(orders.resume)
+        if not (resume and stored):
+            return None
+        checkpoint = stored
+        if memory := tier.holding(resume.name):
+            checkpoint = dataclasses.replace(stored, directory=memory / resume.name, memory=memory)
+        self.loaded = checkpoint
+        self._session.train_state.load_state_dict(resume.train_state)
+        with self._rank.activity("restore"), self._session.time_breakdown.pause("restore"):
+            if self._ddp_order:
+                self._ddp_order.load(checkpoint, self._session.world_size)
+            if not resume.root:  # a run that starts from another's checkpoint has its own data
+                self.sequences.load(checkpoint)
+            self._state.load(checkpoint)
+            # The script may read `job.checkpoint` later, when the copy in memory is gone.
+            on_volume = memory and not placement.is_bucket(orders) and _is_committed(stored)
+        if not resume.root:
+            tier.resumed(checkpoint)
+        return stored if on_volume else checkpoint
 
     def prepare(self) -> None:
         """Lets the state get its buffers ready for a save, if the job keeps checkpoints."""
@@ -170,6 +187,7 @@ class Checkpointer:
             metrics=committed.metrics,
             rank=self._session.index,
             world_size=committed.world_size,
+            shared=self.memory_tier.shared,
         )
 
     def start_write(self, blank: SaveResult) -> None:
@@ -183,8 +201,11 @@ class Checkpointer:
             session.deliver(blank)
             return
         name = checkpoint_name(session.token, save)
+        tier, leaving = self.memory_tier, self._rank.leaving(save)
+        memory = tier.begin_save(save, name)
+        blank = dataclasses.replace(blank, staged=bool(memory) or placement.is_bucket(orders))
         self._checkpoint = checkpoint = Checkpoint(
-            directory=Path(orders.directory, name),
+            directory=Path(memory or orders.directory, name),
             url=f"{orders.url}/{name}",
             step=save.step,
             reason=save.reason,
@@ -193,10 +214,18 @@ class Checkpointer:
             metrics=blank.metrics,
             rank=session.index,
             world_size=session.world_size,
+            shared=tier.shared,
+            leaving=leaving if len(leaving) < session.world_size else frozenset(),
+            memory=memory,
         )
+
+        def deliver(result: SaveResult) -> None:
+            tier.end_save(checkpoint, result)
+            session.deliver(result)
+
         reported_loss.check(self._state, session.metrics, checkpoint)
         done_file = self._backlog.add(checkpoint, blank)
-        self._task = SaveTask(checkpoint, blank, session.deliver, self._lockstep, done_file)
+        self._task = SaveTask(checkpoint, blank, deliver, self._lockstep, done_file)
         self._task.start(self._state, orders.save_timeout, self._write_extras)
 
     def _write_extras(self, checkpoint: Checkpoint) -> None:
@@ -231,3 +260,8 @@ class Checkpointer:
             self._task.wait()
             self._failure, self._task = self._task.failure, None
         return self._failure
+
+
+def _is_committed(checkpoint: Checkpoint) -> bool:
+    """Returns whether the checkpoint's folder has a manifest, as far as its storage can say."""
+    return os.access(checkpoint.directory / MANIFEST, os.F_OK)

@@ -188,7 +188,7 @@ class SaveTask:
         """Waits for the future that the state's `save` returned, if any, and flushes the files."""
         if self._handle is not None:
             self._handle.result()
-        if self._failure is None:
+        if self._failure is None and not self._checkpoint.memory:
             _flush(self._checkpoint)
 
     def _outcome(self, failure: BaseException | None) -> SaveResult:

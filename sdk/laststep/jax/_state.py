@@ -194,9 +194,8 @@ def _location_for(data: Any, checkpoint: Checkpoint) -> str:
     # Orbax would keep only process 0's copy of what each has for itself, and refuses empty arrays.
     if not isinstance(data, jax.Array) or (data.is_fully_addressable and not alone):
         return "own"
-    # Orbax also needs one directory for all processes, and object storage is staged in each pod.
-    is_staged = "://" in checkpoint.url
-    return "ranks" if data.size == 0 or (is_staged and not alone) else "orbax"
+    # Orbax also needs one directory for all processes, which a save in each pod lacks.
+    return "orbax" if data.size and (checkpoint.shared or alone) else "ranks"
 
 
 def _nested(leaves: Mapping[Address, Any]) -> dict[str, Any]:

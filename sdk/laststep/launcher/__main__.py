@@ -8,9 +8,5 @@ if __name__ == "__main__":
     sys.path[0] = str(library)
 
     from laststep.launcher.supervisor import main
-    from laststep_common.formats import shared_memory
 
-    try:
-        sys.exit(main(sys.argv[1:], library))
-    finally:
-        shared_memory.clear(shared_memory.folder())
+    sys.exit(main(sys.argv[1:], library))

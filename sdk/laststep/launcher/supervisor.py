@@ -15,6 +15,7 @@ from pathlib import Path
 
 from laststep.launcher import environment, pod_sigterm
 from laststep.launcher.forkserver_client import ForkServer
+from laststep.launcher.memory_watch import MemoryWatch
 from laststep.launcher.rank_processes import RankProcesses
 from laststep_common import process_tree
 from laststep_common.protocol import messages
@@ -34,7 +35,11 @@ def main(arguments: Sequence[str], library: Path) -> int:
         print(f"usage: {messages.SOCKET_VARIABLE}=PATH launcher -- COMMAND...", file=sys.stderr)
         return 2
     process_tree.adopt_orphans()
-    return Supervisor(socket_path, arguments[1:], library).run()
+    supervisor = Supervisor(socket_path, arguments[1:], library)
+    try:
+        return supervisor.run()
+    finally:
+        supervisor.clean_up()
 
 
 class Supervisor:
@@ -59,6 +64,8 @@ class Supervisor:
         self._terminating = False
         self._abort_reason: str | None = None
         """Why the launcher must kill its ranks and exit with an error, or `None`."""
+        self._hung_up = False
+        self._memory = MemoryWatch()
         self._status = LauncherStatus(self._port)
         self._connection = SidecarConnection(
             socket_path,
@@ -74,8 +81,9 @@ class Supervisor:
         process_tree.rename(pod_sigterm.LAUNCHER_NAME)
         # SIGTERM is a notice for the whole job. It is not forwarded: no rank may stop by itself.
         signal.signal(signal.SIGTERM, lambda *_: self._on_sigterm())
-        signal.signal(signal.SIGHUP, lambda *_: self._abort("the launcher got SIGHUP"))
+        signal.signal(signal.SIGHUP, lambda *_: self._on_sighup())
         signal.signal(signal.SIGCHLD, lambda *_: self._wakeups.put(None))
+        self._memory.start()  # only now, so that a SIGHUP cannot leave its folder behind
         self._fork_server.start(
             self._command, os.environ, self._library, lambda: self._wakeups.put(None)
         )
@@ -98,6 +106,14 @@ class Supervisor:
                 return code
             with contextlib.suppress(queue.Empty):
                 self._wakeups.get(timeout=0.2)
+
+    def clean_up(self) -> None:
+        """Deletes the memory tier if `laststep run` has been killed, which sends a SIGHUP.
+
+        After any other exit, the sidecar may still upload checkpoints from there.
+        """
+        if self._hung_up:
+            self._memory.clear_local_tier()
 
     def _exit_code(self, orders: LauncherOrders, sidecar_lost: bool) -> int | None:
         """Returns the code to exit with once the ranks are gone, or `None` to keep running."""
@@ -122,8 +138,10 @@ class Supervisor:
             self._observed_version = max(self._observed_version, orders.version)
         self._fork_server.poll()
         self._rank_processes.poll(self._terminating)
+        self._memory.poll(self._rank_processes.running)
         if not current and not self._rank_processes.running and self._abort_reason is None:
             self._begin_attempt(orders)
+            self._memory.poll(self._rank_processes.running)
 
     def _begin_attempt(self, orders: LauncherOrders) -> None:
         """Switches to the attempt in `orders`, and starts its ranks unless it is already ending."""
@@ -157,6 +175,7 @@ class Supervisor:
             self._fork_server.warming,
             # The SIGTERM may have ended the fork server, but this pod will start no more ranks.
             self._status.cold if self._terminating else self._fork_server.cold_reason,
+            self._memory.budget,
         )
         if status != self._status:
             self._status = status
@@ -186,6 +205,10 @@ class Supervisor:
         self._terminating = True
         process_tree.rename(pod_sigterm.TERMINATING_NAME)
         self._wakeups.put(None)
+
+    def _on_sighup(self) -> None:
+        self._hung_up = True
+        self._abort("the launcher got SIGHUP")
 
     def _abort(self, reason: str) -> None:
         self._abort_reason = reason

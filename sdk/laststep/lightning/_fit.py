@@ -95,10 +95,19 @@ class Fit(Adapter):
 
     @property
     def _checkpoint(self) -> Checkpoint:
-        assert self._job.checkpoint is not None
-        return self._job.checkpoint
+        assert self._job._loaded is not None
+        return self._job._loaded
 
     # The job's state.
+
+    @property
+    def needs_shared_directory(self) -> bool:  # type: ignore[override]
+        """Whether a strategy or a plugin of the script's own writes or reads the checkpoint."""
+        strategy = self._trainer.strategy
+        writers = (self._trainer, strategy, strategy.checkpoint_io)
+        methods = [each.save_checkpoint for each in writers]
+        methods += [each.load_checkpoint for each in writers[1:]]
+        return not all(map(defined_by_lightning, methods))
 
     def check_first_step(self) -> None:
         """Raises `UsageError` if the attempt's first step shows that a resume would be inexact.
@@ -217,7 +226,7 @@ class Fit(Adapter):
             return
         # Hyperparameters are often objects, and the job wrote these files itself.
         self._progress.expect(self._saved, job.checkpoint.step, may_unpickle=not weights_only)
-        file = job.checkpoint.directory / LIGHTNING_FILE
+        file = self._checkpoint.directory / LIGHTNING_FILE
         self._model.begin_loading(restore, file, bool(weights_only), patches)
 
     def _set_up_strategy(self, set_up: Method, trainer: Any) -> None:

@@ -10,6 +10,19 @@ from laststep._adapters import trainers
 from laststep.torch._trainers.framework_files import save_only_data
 
 
+def keep_own_path(strategy: Any, path: Path, patches: trainers.Patches) -> None:
+    """Keeps `ModelParallelStrategy` from replacing this rank's checkpoint `path` by rank 0's.
+
+    The paths differ if only some pods have the checkpoint in memory.
+    """
+
+    def broadcast(method: Callable[..., Any], obj: Any, src: int = 0) -> Any:
+        received = method(obj, src)  # ranks of an earlier release wait in this collective
+        return obj if isinstance(obj, (str, Path)) and Path(obj) == path else received
+
+    patches.wrap(strategy, "broadcast", broadcast)
+
+
 def write(trainer: Any, path: Path) -> Exception | None:
     """Calls `trainer.save_checkpoint(path)`, which all ranks must do together.
 
@@ -28,6 +41,7 @@ def write(trainer: Any, path: Path) -> Exception | None:
     writer = trainer.strategy.checkpoint_io
     with trainers.Patches() as patches:
         patches.wrap(writer, "save_checkpoint", hold_failure)  # only rank 0 calls it
+        keep_own_path(trainer.strategy, path, patches)
         for config in trainer.lr_scheduler_configs:
             save_only_data(config.scheduler, patches)
         try:

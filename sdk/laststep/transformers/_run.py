@@ -68,8 +68,8 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
         """The folder that the Trainer is to resume from, or `None`."""
         step = output_dir.recorded_step(Path(self.source)) if self.source else None
         self.job = join(self, step=step or 0)
-        if self.job.checkpoint:
-            self.source = str(self.job.checkpoint.directory)
+        if loaded := self.job._loaded:
+            self.source = str(loaded.directory)
         elif not trainers.in_job():
             self.source = requested
         else:
@@ -104,6 +104,11 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
             yield
 
     # The job's state.
+
+    @property
+    def needs_shared_directory(self) -> bool:  # type: ignore[override]
+        """Whether a subclass of the Trainer saves or loads in a way of its own."""
+        return trainer_files.has_own_files(self._trainer)
 
     def check_first_step(self) -> None:
         """Raises `UsageError` if a callback or the Trainer holds an iterator that cannot be saved.
@@ -218,7 +223,7 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
                 f"the Trainer went back to step {state.global_step} from {self.job.step}, as "
                 "auto_find_batch_size does when memory runs out: set a batch size that fits"
             )
-        trainer, checkpoint = self._trainer, self.job.checkpoint
+        trainer, checkpoint = self._trainer, self.job._loaded
         self._replicas = DdpWrappers({"model": trainer.model_wrapped})
         self._began = time.time() - self._saved.get("seconds", 0)
         if not trainers.in_job():

@@ -26,14 +26,18 @@ FOLDER_VARIABLE = "LASTSTEP_MEMORY"
 """The environment variable that names the memory tier's folder. An empty value turns it off."""
 SHARED_MEMORY = Path("/dev/shm")
 PLACE_PREFIX = "laststep.place."
-"""The prefix of the symbolic link, one for each save, that says where the pod's ranks write it."""
+"""The prefix of the symbolic link, one for each save, that says where the pod's ranks write it.
+
+Its target is the word `memory`, or another word that says why they write to the usual directory.
+"""
 RESUME_FILE = "laststep.resume"
 """The file in which the sidecar says that the tier holds the checkpoint to resume."""
 POOL = "laststep.pool"
 """The folder of the files that ranks reuse, by local rank. A file with only one link is free."""
 NO_ROOM = "the trainer container's memory limit leaves no room for the checkpoint"
 
-_NEEDS, _WRITING = "laststep.needs", "laststep.writing"
+_NEEDS, _ESTIMATES = "laststep.needs", "laststep.estimates"
+_WRITING, _FAILED = "laststep.writing", "laststep.failed"
 _PEAK, _TRAINED = "laststep.peak", "laststep.trained"
 
 
@@ -67,12 +71,28 @@ def announced(memory: Path) -> dict[str, int]:
     return {rank: int(size) for rank, size in _published(memory / _NEEDS).items()}
 
 
-def need(memory: Path) -> int:
-    """Returns by how many bytes the next save of the pod's ranks would grow the tier."""
-    return sum(
-        max(size - sum(f.st_size for f in _files(memory / POOL / rank) if f.st_nlink == 1), 0)
-        for rank, size in announced(memory).items()
-    )
+def estimate(memory: Path, size: int) -> None:
+    """Says how many bytes the whole pod's next save needs, if its state announces nothing.
+
+    Every rank calls it, and the largest estimate counts.
+    """
+    _publish(memory / _ESTIMATES / _local_rank(), str(size))
+
+
+def need(memory: Path, ranks: int = 0) -> int | None:
+    """Returns by how many bytes the pod's next save would grow the tier.
+
+    The result is `None` unless at least `ranks` ranks have announced or estimated a size.
+    """
+    sizes, estimates = announced(memory), _published(memory / _ESTIMATES)
+    if len(sizes.keys() | estimates.keys()) < ranks:
+        return None
+    own = sum(max(size - _free(memory / POOL / rank), 0) for rank, size in sizes.items())
+    return own + max(map(int, estimates.values()), default=0)
+
+
+def _free(pool: Path) -> int:
+    return sum(file.st_size for file in _files(pool) if file.st_nlink == 1)
 
 
 def begin_write(memory: Path, name: str) -> None:
@@ -88,18 +108,25 @@ def end_write(memory: Path) -> None:
 
 def unwritten(memory: Path) -> int:
     """Returns by how many bytes the saves that ranks are writing may yet grow the tier."""
-    if not (names := set(_published(memory / _WRITING).values())):
-        return 0
-    sizes = announced(memory)
-    pools = [memory / POOL / rank for rank in sizes]
-    # A pool file that is linked into the save is counted there.
-    free = sum(f.st_size for pool in pools for f in _files(pool) if f.st_nlink == 1)
-    return sum(max(sum(sizes.values()) - free - size_of(memory / name), 0) for name in names)
+    # A pool file that has been linked into the save is no longer free, and is counted there.
+    names = set(_published(memory / _WRITING).values())
+    return sum(max((need(memory) or 0) - size_of(memory / name), 0) for name in names)
+
+
+def record_failure(memory: Path, token: str, ordinal: int) -> None:
+    """Tells the pod's other ranks that this rank's part of a save has failed in the tier."""
+    _publish(memory / _FAILED / _local_rank(), f"{ordinal} {token}")
+
+
+def last_failed(memory: Path, token: str) -> int | None:
+    """Returns the ordinal of the attempt's last save that has failed in this tier, if any has."""
+    failures = (value.partition(" ") for value in _published(memory / _FAILED).values())
+    return max((int(ordinal) for ordinal, _, of in failures if of == token), default=None)
 
 
 def forget_ranks(memory: Path) -> None:
     """Deletes what ranks have announced. Call it when they have all exited."""
-    for name in (_NEEDS, _WRITING):
+    for name in (_NEEDS, _ESTIMATES, _WRITING, _FAILED):
         shutil.rmtree(memory / name, ignore_errors=True)
 
 

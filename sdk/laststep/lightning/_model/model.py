@@ -19,6 +19,7 @@ from laststep.lightning._builtins import builtin_callbacks
 from laststep.lightning._model.attributes import Attributes
 from laststep.lightning._model.optimizers import Optimizers
 from laststep.lightning._model.weights import Weights
+from laststep.lightning._writing import keep_own_path
 from laststep.torch._parallel.ddp import DdpWrappers
 
 Method = Callable[..., Any]
@@ -176,6 +177,8 @@ def _load_shards(
     # PyTorch expects an optimizer's state for just those parameters that require a gradient.
     for name, parameter in module.named_parameters() if with_state is not None else ():
         parameter.requires_grad_(name in (with_state or ()))
-    trainer.strategy.load_checkpoint(path, weights_only=weights_only)
+    with trainers.Patches() as patches:
+        keep_own_path(trainer.strategy, path, patches)
+        trainer.strategy.load_checkpoint(path, weights_only=weights_only)
     for parameter, flag in trainable.items():
         parameter.requires_grad_(flag)

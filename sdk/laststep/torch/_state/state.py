@@ -91,6 +91,8 @@ class State(Adapter):
         ```
     """
 
+    needs_shared_directory = False
+
     def __init__(self, /, **items: Any) -> None:
         self._topology = Topology({k: v for k, v in items.items() if is_topology(v)})
         self._given = {name: value for name, value in items.items() if not is_topology(value)}

@@ -23,8 +23,15 @@ from laststep.transformers._subclasses import overrides
 _transformers = packages.require("transformers")
 
 _PARTS = ("save_model", "_save_optimizer_and_scheduler", "_save_scaler", "_save_rng_state")
+_SAVERS = (*_PARTS, "_save", "_save_checkpoint")
 _OUTPUT_FILES_FOLDER = "output_dir"
 """The folder in a checkpoint for the files that a subclass writes directly to `output_dir`."""
+
+
+def has_own_files(trainer: Any) -> bool:
+    """Returns whether a subclass overrides a method that writes or reads a checkpoint's files."""
+    loaders = ("_load_from_checkpoint", "_load_optimizer_and_scheduler", "_load_rng_state")
+    return any(overrides(trainer, name) for name in (*_SAVERS, *loaders))
 
 
 def may_use_collectives(trainer: Any) -> bool:
@@ -33,7 +40,7 @@ def may_use_collectives(trainer: Any) -> bool:
     It may under FSDP, or if a subclass overrides a save method. A rank that fails during such a
     write may leave the others waiting.
     """
-    overridden = any(overrides(trainer, name) for name in (*_PARTS, "_save", "_save_checkpoint"))
+    overridden = any(overrides(trainer, name) for name in _SAVERS)
     sharded = trainer.is_fsdp_enabled or trainer.is_fsdp_xla_enabled
     return trainer.args.world_size > 1 and bool(sharded or overridden)
 
