@@ -8,13 +8,11 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
-import functools
 import json
 import os
 import shutil
 import threading
-import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -257,93 +255,6 @@ def stamp_of(path: Path) -> tuple[int, int]:
     finally:
         os.close(descriptor)
     return status.st_size, status.st_mtime_ns
-
-
-class Slot:
-    """One rank's file in the memory tier, which this object locks until it is dropped."""
-
-    def __init__(self, path: Path, descriptor: int) -> None:
-        self._label, self._descriptor = path.with_suffix(_LABEL), descriptor
-        self._size, self._pid = 0, os.getpid()
-        # Not at exit, when a write may still be reading the memory.
-        weakref.finalize(self, _release, descriptor, self._pid).atexit = False
-
-    @classmethod
-    def claim(cls) -> Slot | None:
-        """Locks and returns this rank's memory tier file, or `None` if it is unavailable."""
-        if (place := folder()) is None:
-            return None
-        path = place / f"{os.environ.get('LOCAL_RANK', '0')}{_STAGING}"
-        try:
-            place.mkdir(0o700, exist_ok=True)
-            descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
-        except OSError:
-            return None
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError:
-            os.close(descriptor)
-            return None
-        return cls(path, descriptor)
-
-    @property
-    def ours(self) -> bool:
-        """Whether this process locked the memory tier file, and did not inherit it in a fork."""
-        return self._pid == os.getpid()
-
-    def allocate(self, size: int, headroom_share: float) -> int | None:
-        """Grows the memory tier file to `size` bytes, and returns a descriptor to map.
-
-        The content is kept. `headroom_share` is the share of the container's memory limit that must
-        stay free. If there is no room, the file is emptied and the result is `None`.
-        """
-        descriptor = self._descriptor
-        with contextlib.suppress(OSError):
-            held = os.fstat(descriptor).st_size
-            # A page that the file system could not supply later would be a SIGBUS.
-            fill = functools.partial(os.posix_fallocate, descriptor)
-            filled = self._has_room(size - held) and host_memory.take(
-                held, size, headroom_share, fill
-            )
-            if filled and self._has_room(0):  # the other ranks have been taking theirs meanwhile
-                self._size = size
-                return descriptor
-        self.withdraw()
-        os.ftruncate(descriptor, 0)
-        return None
-
-    def _has_room(self, wanted: int) -> bool:
-        """Returns whether the memory tier's file system has `wanted` more bytes to give."""
-        # Half of /dev/shm is left to DataLoader workers and to NCCL.
-        space = os.fstatvfs(self._descriptor)
-        contended = self._label.is_relative_to(SHARED_MEMORY)
-        available = space.f_bavail - (space.f_blocks // 2 if contended else 0)
-        return available * space.f_frsize >= max(wanted, 0)
-
-    def withdraw(self) -> None:
-        """Marks this rank's in-memory copy of the last save as invalid, so that it can be reused.
-
-        It waits for current readers, and deletes the label file that describes the copy. Call it
-        before changing the staging buffer.
-        """
-        with contextlib.suppress(FileNotFoundError), _locked(self._label, fcntl.LOCK_EX):
-            self._label.unlink()
-
-    def offer(self, uuid: str, copies: Iterable[Copy]) -> None:
-        """Announces that this rank's staging buffer holds these copies of a checkpoint's files.
-
-        Call it once the copies are complete. It lists them in a label file, and if that cannot be
-        written, readers simply find no copy.
-        """
-        draft = self._label.with_suffix(_DRAFT)
-        with contextlib.suppress(OSError):
-            os.ftruncate(self._descriptor, self._size)  # an earlier rank's share may be larger
-            files = [
-                [str(c.original), c.head.decode("latin-1"), c.start, c.length, *c.stamp]
-                for c in copies
-            ]
-            draft.write_text(json.dumps({"uuid": uuid, "files": files}))
-            draft.replace(self._label)
 
 
 @dataclass(frozen=True)
