@@ -12,7 +12,8 @@ from laststep_cli.locations import reading, resolve
 from laststep_cli.terminal import CommandError, plain
 from laststep_common.formats.files import is_from_trainer
 from laststep_common.formats.tensor_files import DTYPES, Box, Reader, Stored, header, is_tensor
-from laststep_sidecar.storage.locations import open_repository
+from laststep_sidecar.storage.locations import open_pod_tiers, open_repository
+from laststep_sidecar.storage.tiers.stored import download
 from laststep_sidecar.storage.manifest import split_location
 
 _BLOCK_BYTES = 32 << 20
@@ -42,11 +43,11 @@ async def _verified(root: str, name: str | None, staging: str) -> tuple[Path, in
 
     A checkpoint in a bucket is first downloaded into `staging`.
     """
-    repository = open_repository(root, staging)
+    repository = open_repository(root)
     commit = (await repository.scan()).choose(name)
     files = await repository.listing(commit.name, commit.manifest_checksum)
-    if repository.staging:
-        await repository.staging.fetch(commit.name, files)
+    if not repository.is_mounted:
+        await download(open_pod_tiers(staging, None).disk, repository, commit.name, files)
         return Path(staging, commit.name), commit.step
     await repository.check_all(commit.name, files)
     return Path(root, commit.name), commit.step

@@ -3,13 +3,17 @@
 import functools
 from collections.abc import Callable
 
-from laststep_common.protocol.messages import STAGING_FOLDER
 from laststep_sidecar.context import Clock, Context, Task
 from laststep_sidecar.coordinator.checkpoints.commit import Committer
 from laststep_sidecar.coordinator.checkpoints.garbage_collection import GarbageCollector
 from laststep_sidecar.coordinator.checkpoints.leftovers import Leftovers
 from laststep_sidecar.coordinator.checkpoints.resume import Resumer
 from laststep_sidecar.coordinator.sync import SyncCoordinator
+from laststep_sidecar.coordinator.checkpoints.inheritance import Inheritor
+from laststep_sidecar.coordinator.checkpoints.protection import Protector
+from laststep_sidecar.storage.tiers.pod import PodTiers
+from laststep_sidecar.worker.copies.keeper import Keeper
+from laststep_sidecar.worker.copies.replicator import Replicator, ShardHost
 from laststep_sidecar.observable import OnChange
 from laststep_sidecar.storage.repository import Repository, Unusable
 from laststep_sidecar.worker.heartbeat import Heartbeat
@@ -40,30 +44,33 @@ class Sidecar:
         store: Store,
         clock: Clock,
         open_repository: Callable[[str], Repository],
+        tiers: PodTiers,
         progress_seconds: float = 1.0,
-        staging: str = STAGING_FOLDER,
     ) -> None:
         self._subscribers: list[OnChange] = []
         self._synced_prefix: str | None = None
         """The prefix of the watch that has last updated the record cache."""
         self.worker = Worker(identity, RecordCache(job), self._announce)
-        self.orders = Orders(self.worker, staging)
-        context = Context(job, self.worker, store, clock, functools.cache(open_repository))
-        self.context = context
+        self.orders = Orders(self.worker, tiers)
+        context = Context(job, self.worker, store, clock, functools.cache(open_repository), tiers)
+        self.context, self.host = context, ShardHost(context)
         self._heartbeat = Heartbeat(context, progress_seconds)
         self.tasks: dict[str, Task] = {
             "lease": self._heartbeat.keep_alive,
             "report": self._heartbeat.report,
             "verify": self._on_storage(Verifier(context).verify),
             "steps": StepHistorySync(context, progress_seconds).exchange,
+            "replicate": Replicator(context).replicate,
         }
-        uploader = Uploader(context)
-        self.tasks |= {name: self._on_storage(task) for name, task in uploader.tasks.items()}
+        on_files = Uploader(context).tasks | Keeper(context).tasks
+        self.tasks |= {name: self._on_storage(task) for name, task in on_files.items()}
         sync, leftovers = SyncCoordinator(context), Leftovers(self._announce)
         coordinating = {
             "rounds": sync.run_rounds,
             "watchdog": sync.watch_for_hangs,
             "resume": self._on_storage(Resumer(context, leftovers).choose_checkpoint),
+            "protection": Protector(context).protect,
+            "inheritance": self._on_storage(Inheritor(context, leftovers).settle_inherited),
             "commits": self._on_storage(Committer(context, leftovers).settle),
             "garbage collection": self._on_storage(GarbageCollector(context, leftovers).collect),
         }

@@ -10,7 +10,7 @@ from laststep_common.protocol import messages
 from laststep_sidecar.app import Sidecar
 from laststep_sidecar.coordinator.warning_log import WarningLog
 from laststep_sidecar.server import Service
-from laststep_sidecar.storage.locations import open_repository
+from laststep_sidecar.storage.locations import open_pod_tiers, open_repository
 from laststep_sidecar.worker.state import Identity
 from laststep_store import logs
 from laststep_store.kv.etcd.client import EtcdStore
@@ -27,11 +27,14 @@ def run() -> None:
 async def _serve() -> None:
     job = JobKey(os.environ["LASTSTEP_NAMESPACE"], os.environ["LASTSTEP_JOB"])
     identity = Identity(os.environ["LASTSTEP_POD_UID"], int(os.environ["LASTSTEP_WORKER"]))
+    memory = messages.MEMORY_FOLDER if Path(messages.MEMORY_FOLDER).is_dir() else None
+    tiers = open_pod_tiers(messages.STAGING_FOLDER, memory)
     async with EtcdStore(Connection.from_environ()) as store:
-        sidecar = Sidecar(job, identity, store, time, open_repository)
+        sidecar = Sidecar(job, identity, store, time, open_repository, tiers)
         logs.add_context_fields(lambda: _log_fields(sidecar))
         sidecar.tasks["log"] = WarningLog(sidecar.context).log_new_problems
-        service = Service(sidecar, Path(os.environ[messages.SOCKET_VARIABLE]))
+        socket_path = Path(os.environ[messages.SOCKET_VARIABLE])
+        service = Service(sidecar, socket_path, os.environ.get("LASTSTEP_POD_IP"))
         terminated = asyncio.Event()
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminated.set)
         async with asyncio.TaskGroup() as tasks:
@@ -40,6 +43,7 @@ async def _serve() -> None:
             # The kubelet sends SIGTERM after the trainer has exited, but a machine that shuts
             # down sends it to all at once. The launcher then stays until the save is committed.
             await service.launcher_gone()
+            await service.uploads_done()
             # The lease is left to lapse: by then the pod's status says why the worker went.
             serving.cancel()
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from laststep_sidecar.storage.repository import Repository
+from laststep_sidecar.storage.tiers.pod import PodTiers
 from laststep_sidecar.worker.state import Worker
 from laststep_store.kv.interface import Store
 from laststep_store.schema import keys
@@ -40,6 +41,12 @@ class Context:
     clock: Clock
     open_repository: Callable[[str], Repository]
     """Returns the `Repository` for a checkpoint path."""
+    tiers: PodTiers
+
+    def storage(self) -> Repository:
+        """Returns the repository at the job's `checkpoint.path`, which the job must have."""
+        assert self.worker.attempt and self.worker.attempt.policy.path
+        return self.open_repository(self.worker.attempt.policy.path)
 
     @property
     def records(self) -> RecordCache:

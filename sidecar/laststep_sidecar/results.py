@@ -50,6 +50,7 @@ def merge(parts: Sequence[SaveResult | None]) -> SaveResult | None:
         train_state=first.train_state,
         not_finite=next((part.not_finite for part in present if part.not_finite), None),
         permanent=any(part.permanent for part in present),
+        staged=all(part.staged for part in present),
         superseded=not failures and any(part.superseded for part in present),
     )
 

@@ -1,4 +1,4 @@
-"""Runs a `Sidecar` on asyncio: its watch of the store, its tasks and its Unix socket."""
+"""Runs a `Sidecar` on asyncio: its watch of the store, its tasks and its sockets."""
 
 import asyncio
 import contextlib
@@ -14,6 +14,8 @@ from laststep_common.protocol.messages import Hello, LauncherStatus, RankStatus,
 from laststep_sidecar.app import Sidecar
 from laststep_sidecar.context import Task
 from laststep_sidecar.storage.backends import nofollow
+from laststep_sidecar.stopwatch import Stopwatch
+from laststep_sidecar.storage.tiers.peer_server import PeerServer
 from laststep_sidecar.worker import validation
 from laststep_store.kv.interface import Changes, StoreUnavailable, Update
 from laststep_store.schema import keys
@@ -23,6 +25,7 @@ log = logging.getLogger(__name__)
 # The tasks run at least this often, since some of them wait for time to pass.
 TICK_SECONDS = 0.5
 RETRY_SECONDS = 0.5
+EXIT_PATIENCE_SECONDS = 180.0
 # One run of a coordinator's tasks takes time in proportion to its workers. It collects reports for
 # this long per worker before the next run, or else a sync round would take quadratic time.
 DEBOUNCE_SECONDS_PER_WORKER = 0.00005
@@ -30,10 +33,13 @@ MIN_DEBOUNCE_SECONDS = 0.001
 
 
 class Service:
-    """Drives one `Sidecar`, and serves the pod's launcher and ranks on a Unix socket."""
+    """Drives one `Sidecar`, and serves the pod's launcher and ranks on a Unix socket.
 
-    def __init__(self, sidecar: Sidecar, socket_path: Path) -> None:
-        self.sidecar, self._socket_path = sidecar, socket_path
+    Given the pod's IP address as `host`, it also serves the job's other sidecars there.
+    """
+
+    def __init__(self, sidecar: Sidecar, socket_path: Path, host: str | None = None) -> None:
+        self.sidecar, self._socket_path, self._host = sidecar, socket_path, host
         self._listeners: set[asyncio.Event] = set()
         self._connections: set[asyncio.StreamWriter] = set()
         self._launcher: asyncio.StreamWriter | None = None
@@ -61,6 +67,10 @@ class Service:
         nofollow.chmod_socket(self._socket_path, 0o666)
         try:
             async with asyncio.TaskGroup() as tasks:
+                if self._host:
+                    peers = PeerServer(self.sidecar.host, self._host)
+                    self.sidecar.worker.listen_on(peers.listener)
+                    tasks.create_task(peers.run())
                 tasks.create_task(self._watch())
                 tasks.create_task(self._tick())
                 for name, task in self.sidecar.tasks.items():
@@ -72,10 +82,27 @@ class Service:
 
     async def launcher_gone(self) -> None:
         """Returns once no launcher is connected."""
+        await self._until(lambda: not self.sidecar.worker.attached)
+
+    async def uploads_done(self) -> None:
+        """Returns once the ending pod has uploaded the shards that would be lost with it.
+
+        It gives up when the storage has been failing for `EXIT_PATIENCE_SECONDS`.
+        """
+        worker, failing = self.sidecar.worker, Stopwatch()
+
+        def is_hopeless() -> bool:
+            fails = bool(worker.outage or worker.storage_errors)
+            return failing.read(fails, time.monotonic()) > EXIT_PATIENCE_SECONDS and fails
+
+        worker.close()
+        await self._until(lambda: worker.may_exit or is_hopeless())
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
         changed = asyncio.Event()
         self._listeners.add(changed)
         try:
-            while self.sidecar.worker.attached:
+            while not condition():
                 changed.clear()
                 await changed.wait()
         finally:

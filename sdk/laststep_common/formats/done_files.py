@@ -58,6 +58,12 @@ def finished(names: Iterable[str]) -> list[str]:
     return [match[0] for match in sorted(matches, key=lambda match: int(match[1]))]
 
 
+def whole_ranks(names: Iterable[str]) -> list[range]:
+    """Returns the ranks of each done file whose ranks have written all of their files."""
+    matches = filter(None, map(_NAME.fullmatch, names))
+    return [range(int(match[1]), int(match[2]) + 1) for match in matches if match[4] in WHOLE]
+
+
 def world_size_of(name: str) -> int:
     """Returns the world size that the name of a done file states."""
     return int(name.partition("-of-")[2].partition(".")[0])

@@ -51,6 +51,10 @@ class RoundInputs:
     seconds_terminating: float = 0.0
     """For how long a member has had a SIGTERM that the operator has not acted on, if one has."""
     step_seconds: float | None = None
+    leaving: tuple[int, ...] = ()
+    """The node ranks of the members whose ranks need not write what other ranks hold too."""
+    protect_seconds: float | None = None
+    """How long a save takes to be protected, if that is measured and a notice's can be."""
 
     @property
     def max_unsaved_steps(self) -> int | None:
@@ -203,6 +207,7 @@ def _decide(
         max_unsaved_steps=inputs.max_unsaved_steps,
         saves=bool(pending.reasons),
         supersedes="preemption" in pending.reasons and _has_time_to_save(inputs),
+        leaving=inputs.leaving if "preemption" in pending.reasons else (),
     )
     # Every rank has passed, and so has received, the decisions before a settled save.
     passed = (
@@ -246,7 +251,7 @@ def _has_time_to_save(inputs: RoundInputs) -> bool:
     outcomes = inputs.checkpoint_state.outcomes if inputs.checkpoint_state else ()
     measured = (outcome.seconds for outcome in reversed(outcomes) if outcome.kept)
     # Without a measured save, a new one takes at least as long as the one under way has so far.
-    seconds = next(measured, inputs.seconds_unsaved)
+    seconds = inputs.protect_seconds or next(measured, inputs.seconds_unsaved)
     return inputs.time + 2 * (inputs.step_seconds or 0) + seconds < deadline
 
 

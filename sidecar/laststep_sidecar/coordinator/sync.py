@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from laststep_sidecar.context import Context
+from laststep_sidecar.coordinator.checkpoints import protection
 from laststep_sidecar.coordinator.rounds import RoundInputs, has_unanswered_sigterm, next_rounds
 from laststep_sidecar.coordinator.schedule import TypicalStep
 from laststep_sidecar.coordinator.watchdog import Watchdog
@@ -56,6 +57,10 @@ class SyncCoordinator:
             seconds_terminating=self._terminating.read(terminating, now),
             step_seconds=self._typical_step.seconds,
         )
+        if rounds.open:
+            inputs = replace(inputs, leaving=protection.leaving_node_ranks(attempt, records))
+            if protection.is_within_reach(attempt, records):
+                inputs = replace(inputs, protect_seconds=records.save_metrics.last_protect_seconds)
         if (following := next_rounds(rounds, inputs)) is not rounds:
             latency = rounds.latency
             if following.closed > rounds.closed and not following.aborts:

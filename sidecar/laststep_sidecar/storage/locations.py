@@ -1,30 +1,34 @@
-"""Chooses the storage back end for a checkpoint path."""
+"""Chooses the storage back end for a checkpoint path, and opens a pod's other tiers."""
 
+import functools
 from pathlib import Path
 
-from laststep_common.formats.shared_memory import POD_FOLDER
-from laststep_common.protocol.messages import STAGING_FOLDER
 from laststep_sidecar.storage.backends import parallel
-from laststep_sidecar.storage.backends.memory_tier import MemoryTier
+from laststep_sidecar.storage.backends.pod_folder import DiskFolder, MemoryFolder
 from laststep_sidecar.storage.backends.volume import Volume
 from laststep_sidecar.storage.repository import Repository
+from laststep_sidecar.storage.tiers.local import LocalTier
+from laststep_sidecar.storage.tiers.peer import PeerTier
+from laststep_sidecar.storage.tiers.pod import PodTiers
 from laststep_store.schema.records import in_object_storage
 
+_MANY_AT_ONCE = functools.partial(parallel.each, at_once=parallel.REQUESTS_AT_ONCE)
 
-def open_repository(
-    path: str, staging: str = STAGING_FOLDER, memory: str = POD_FOLDER
-) -> Repository:
-    """Returns the repository at a path, which is an absolute folder or a bucket's URL.
 
-    `staging` is the staging directory, for a bucket, and `memory` is the folder of the memory tier.
-    """
+def open_repository(path: str) -> Repository:
+    """Returns the repository at a path, which is an absolute folder or a bucket's URL."""
     if not in_object_storage(path):
-        tier = MemoryTier(Path(memory), Path(path))
-        return Repository(Volume(Path(path)), parallel.each, tier=tier)
+        return Repository(Volume(Path(path)), parallel.each, _MANY_AT_ONCE)
     # Imported late, so that sidecars that use a volume do not load obstore.
     from laststep_sidecar.storage.backends.bucket import Bucket
-    from laststep_sidecar.storage.staging import BucketStaging
 
-    bucket = Bucket(path)
-    tier = MemoryTier(Path(memory), Path(staging))
-    return Repository(bucket, parallel.each, BucketStaging(bucket, Path(staging)), tier)
+    return Repository(Bucket(path), parallel.each, _MANY_AT_ONCE, is_mounted=False)
+
+
+def open_pod_tiers(staging: str, memory: str | None) -> PodTiers:
+    """Returns a pod's tiers, given the folders of its staging directory and of its memory tier."""
+    return PodTiers(
+        LocalTier(MemoryFolder(Path(memory)), _MANY_AT_ONCE) if memory else None,
+        LocalTier(DiskFolder(Path(staging)), _MANY_AT_ONCE),
+        PeerTier,
+    )

@@ -11,12 +11,7 @@ from pydantic import ValidationError
 from laststep_common.formats import done_files
 from laststep_common.protocol.messages import MAX_TEXT_LENGTH, File
 from laststep_sidecar.storage import manifest as layout
-from laststep_sidecar.storage.backends.interface import (
-    MAX_READ_BYTES,
-    Staging,
-    StorageBackend,
-    Tier,
-)
+from laststep_sidecar.storage.backends.interface import MAX_READ_BYTES, StorageBackend
 from laststep_sidecar.storage.backends.nofollow import LinkError
 from laststep_sidecar.storage.manifest import Checksums, Manifest, Owner, RollbackNote
 from laststep_store.schema.keys import JobKey
@@ -93,25 +88,27 @@ Gather = Callable[[Iterable[Awaitable[Any]]], Awaitable[list[Any]]]
 """A function that awaits several calls, perhaps at once, and returns their results in order."""
 
 
-async def _one_by_one(calls: Iterable[Awaitable[Any]]) -> list[Any]:
+async def one_by_one(calls: Iterable[Awaitable[Any]]) -> list[Any]:
+    """Awaits each call in turn, and returns their results."""
     return [await call for call in calls]
 
 
 class Repository:
     """Reads, commits and deletes the checkpoints in one path.
 
-    `files` is the storage back end. `staging` is the worker's staging directory, which only a
-    bucket has, and `tier` is its memory tier.
+    `files` is the storage back end. `gather` runs several of its operations, and `gather_transfers`
+    several uploads. `is_mounted` says that ranks can open the files themselves, as on a volume.
     """
 
     def __init__(
         self,
         files: StorageBackend,
-        gather: Gather = _one_by_one,
-        staging: Staging | None = None,
-        tier: Tier | None = None,
+        gather: Gather = one_by_one,
+        gather_transfers: Gather = one_by_one,
+        is_mounted: bool = True,
     ) -> None:
-        self.files, self.gather, self.staging, self.tier = files, gather, staging, tier
+        self.files, self.is_mounted = files, is_mounted
+        self.gather, self.gather_transfers = gather, gather_transfers
 
     async def claim(self, job: JobKey, adopt: bool = False) -> None:
         """Writes the file that names `job` as the owner of the checkpoint path, if it has no owner.
@@ -306,7 +303,12 @@ class Repository:
     async def check(self, name: str, expected: File) -> File:
         """Reads a file and returns it with its checksum. Raises `Damage` on a mismatch."""
         path = f"{name}/{expected.name}"
-        if (found := await self.files.measure(path)) is None:
+        return self.compare(path, await self.files.measure(path), expected)
+
+    @staticmethod
+    def compare(path: str, found: File | None, expected: File) -> File:
+        """Returns `expected` with the size and checksum `found`. Raises `Damage` on a mismatch."""
+        if found is None:
             raise Missing(path)
         # A size without a checksum may have been read from a network file system's stale cache.
         if found.size < expected.size or (expected.checksum and found.size > expected.size):

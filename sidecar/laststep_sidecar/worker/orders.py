@@ -14,6 +14,7 @@ from laststep_common.protocol.messages import (
     LauncherStatus,
     RankOrders,
 )
+from laststep_sidecar.storage.tiers.pod import PodTiers
 from laststep_sidecar.timeouts import background_save_timeout
 from laststep_sidecar.worker.state import Worker
 from laststep_store.schema.records import Best, CheckpointState, Rounds, in_object_storage
@@ -22,8 +23,9 @@ from laststep_store.schema.records import Best, CheckpointState, Rounds, in_obje
 class Orders:
     """Works out what a sidecar tells its launcher and ranks, from the state of their worker."""
 
-    def __init__(self, worker: Worker, staging_directory: str) -> None:
-        self._worker, self._staging_directory = worker, staging_directory
+    def __init__(self, worker: Worker, tiers: PodTiers) -> None:
+        self._worker, self._staging_directory = worker, tiers.disk.files.path
+        self._memory_directory = tiers.memory.files.path if tiers.memory else None
         self._last_for_ranks: dict[str, RankOrders] = {}
         """The ranks' last orders, under their attempt's token, for use while the store is down."""
 
@@ -85,6 +87,8 @@ class Orders:
             if not any(status.begun for status in worker.ranks.values()):
                 return None
             gate = "open"
+        # A coordinator that gives no origin is too old to know of saves that are only in a pod.
+        uses_memory = policy.peer_copies != "never" and (state.origin or not state.ready)
         orders = RankOrders(
             version=worker.stored_version,
             gate=gate,
@@ -112,7 +116,12 @@ class Orders:
             keep=policy.keep,
             pinned_steps=policy.pinned_steps,
             ranks_per_worker=attempt.ranks_per_worker,
+            peer_copies=policy.peer_copies,
+            memory_directory=self._memory_directory if uses_memory else None,
+            best_is_pending=bool(policy.best and state.inherited),
         )
+        if state.handed_over:  # to the ranks, that save is as good as committed
+            orders = replace(orders, settled_saves=state.handed_over.save.ordinal + 1, save_error=None)
         self._last_for_ranks = {token: orders}
         return orders
 

@@ -7,23 +7,23 @@ from laststep_common.protocol import messages
 from laststep_common.protocol.merging import distinct_edits, earliest_differences, merge_measures
 from laststep_common.protocol.messages import Difference, Measures, RankStatus, Vote
 from laststep_sidecar.worker.state import Worker
-from laststep_store.schema.records import Report
+from laststep_store.schema.records import Attempt, Copy, Report
 
 
 def build_report(worker: Worker, now: float) -> Report:
     """Returns the worker's current report, with its ranks' statuses merged into one."""
     attempt = worker.attempt
     if attempt is None:
-        return Report(worker.launcher, worker.attached)
+        return Report(worker.launcher, worker.attached, listener=worker.listener, copies=())
     statuses = [worker.ranks[rank] for rank in sorted(worker.ranks)]
     everyone = len(statuses) == attempt.ranks_per_worker
     stops = [status.stop for status in statuses if status.stop]
     merged, conflict = worker.merged_results()
-    if worker.saves_to_bucket:
-        merged = worker.queue.to_report() if worker.queue else ()
+    if worker.queue:
+        merged = worker.queue.to_report()
     not_finite = {k: v for s in reversed(statuses) for k, v in s.not_finite_metrics.items()}
-    # Ranks that wait for a bucket do not hang, and a restart would lose what they hold.
-    held_up = worker.bucket_outage and any(status.activity == "save" for status in statuses)
+    # Ranks that wait for the storage do not hang, and a restart would lose what they hold.
+    held_up = worker.outage and any(status.activity == "save" for status in statuses)
     metrics = {k: v for status in reversed(statuses) for k, v in status.metrics.items()}
     checkpoint_state = worker.records.checkpoint_state
     unaudited = checkpoint_state.unaudited_best if checkpoint_state else None
@@ -47,7 +47,7 @@ def build_report(worker: Worker, now: float) -> Report:
         conflict=conflict,
         findings=worker.verify_result,
         wants=tuple(sorted({status.wants for status in statuses if status.wants})),
-        storage_error=worker.bucket_outage or next(iter(worker.storage_errors.values()), None),
+        storage_error=worker.outage or next(iter(worker.storage_errors.values()), None),
         ending=attempt.stage != "running",
         rewound=worker.rewound,
         metrics=dict(itertools.islice(metrics.items(), messages.MAX_METRICS)),
@@ -57,8 +57,55 @@ def build_report(worker: Worker, now: float) -> Report:
         differences=_differences(worker),
         saves_unasked=everyone and all(status.saves_unasked for status in statuses),
         not_finite_metrics=dict(itertools.islice(not_finite.items(), messages.MAX_METRICS)),
-        uploading=worker.previous_queue.attempt.token if worker.previous_queue else None,
+        listener=worker.listener,
+        copies=_copies(worker, attempt),
+        listing=worker.is_listing,
+        uploading=_is_uploading(worker, attempt),
+        unprotected=_why_unprotected(worker, attempt),
     )
+
+
+def _copies(worker: Worker, attempt: Attempt) -> tuple[Copy, ...]:
+    """Returns the entries for the shards that the pod holds, oldest first."""
+    duties = worker.duties(attempt)
+    return tuple(
+        Copy(
+            name=shard.key.name,
+            first_rank=shard.key.first_rank,
+            last_rank=shard.key.last_rank,
+            save=shard.result.save,
+            origin="" if shard.token == attempt.token else shard.origin,
+            seconds=shard.result.seconds,
+            stored=held.stored,
+            abandoned=held.abandoned,
+            irreplaceable=duties.is_irreplaceable(shard),
+            only_if_best=shard.result.only_if_best,
+            not_finite=bool(shard.result.not_finite),
+        )
+        for held in sorted(duties.held, key=lambda held: (held.shard.age, held.shard.key))
+        if (shard := held.shard)
+    )
+
+
+def _is_uploading(worker: Worker, attempt: Attempt) -> bool:
+    """Returns whether the pod has shards to upload that an ended or ending attempt has left."""
+    duties, state = worker.duties(attempt), worker.records.checkpoint_state
+    # The operator may delete pods in the very plan that ends the attempt.
+    if attempt.stage == "ending" or (state and state.handed_over):
+        duties = replace(duties, is_over=True)
+    return bool(duties.to_upload())
+
+
+def _why_unprotected(worker: Worker, attempt: Attempt) -> str | None:
+    """Returns why the worker's saves get no copy in another pod, or `None` if nothing is amiss."""
+    if attempt.policy.peer_copies == "never":
+        return None
+    if worker.is_short_of_memory:
+        return "its memory tier is over its budget"
+    # A save in the staging directory on the disk can still be copied.
+    ranks = () if worker.saves_to_bucket else worker.ranks.values()
+    reasons = (status.not_in_memory for status in ranks)
+    return next(filter(None, reasons), None) or worker.holdings.uncopied
 
 
 def _differences(worker: Worker) -> tuple[Difference, ...]:

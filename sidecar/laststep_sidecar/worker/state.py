@@ -12,11 +12,13 @@ from laststep_common.protocol.messages import (
 )
 from laststep_sidecar import results
 from laststep_sidecar.observable import Observable, OnChange
+from laststep_sidecar.worker.copies.duties import Duties
+from laststep_sidecar.worker.copies.holdings import Holdings
 from laststep_sidecar.worker.repeats import RepeatChecker
 from laststep_sidecar.worker.step_rate import StepRate
 from laststep_sidecar.worker.uploads.queue import UploadQueue
 from laststep_store.schema.record_cache import RecordCache
-from laststep_store.schema.records import Attempt, Report, VerifyResult, in_object_storage
+from laststep_store.schema.records import Attempt, Catalog, CheckpointState, Listener, Peers, Report, VerifyResult, in_object_storage
 
 # How many files of one save a worker's report lists with their checksums.
 MAX_DECLARED_BY_WORKER = 1024
@@ -52,8 +54,19 @@ class Worker(Observable):
         """The step that the ranks must not pass, if a drill has set one."""
         self.attempt: Attempt | None = None
         """The last attempt seen. It stays if the store loses it, so that the ranks train on."""
-        self.previous_queue: UploadQueue | None = None
-        """The ended attempt's upload queue, while the new attempt may still commit its saves."""
+        self.latest_state: CheckpointState | None = None
+        """The last `CheckpointState` seen, of any attempt. It too stays if the store loses it."""
+        self.peers = Peers()
+        """The last list of the job's pods that was seen."""
+        self.catalog: Catalog | None = None
+        """The last catalog seen, of any attempt."""
+        self.holdings = Holdings(on_change)
+        self.listener: Listener | None = None
+        """Where this sidecar serves its peers, if it does."""
+        self.outage: str | None = None
+        """Says why the storage takes no uploads, during an outage."""
+        self.is_closing = False
+        """Whether the pod is ending, so that the sidecar stays only to finish its uploads."""
         self._past_tokens: set[str] = set()
         self._reset_for_attempt()
 
@@ -64,7 +77,7 @@ class Worker(Observable):
         """This worker's answer to the coordinator's last `VerifyRequest`."""
         self.repeats = RepeatChecker(self._on_change)
         self.queue: UploadQueue | None = None
-        """The upload queue, if this worker is a member of an attempt that saves to a bucket."""
+        """The upload queue, if this worker is a member whose ranks may save inside the pod."""
         self.staged_best: str | None = None
         """The name of the best checkpoint, once it has been fetched into the staging directory."""
         self.storage_errors: Mapping[str, str] = {}
@@ -118,10 +131,39 @@ class Worker(Observable):
         return path is not None and in_object_storage(path)
 
     @property
-    def bucket_outage(self) -> str | None:
-        """Returns why the job's bucket cannot be used, or `None` if there is no outage."""
-        queue = self.previous_queue or self.queue
-        return queue.outage if queue else None
+    def is_over(self) -> bool:
+        """Returns whether the latest attempt will commit no more of this pod's saves."""
+        return self.is_closing or (self.attempt is not None and self.attempt.stage == "ended")
+
+    @property
+    def is_between_attempts(self) -> bool:
+        """Returns whether the latest attempt is over, and its ranks in this pod write no more."""
+        return self.is_over and not (self.launcher and self.launcher.running and self.attached)
+
+    @property
+    def is_listing(self) -> bool:
+        """Returns whether `holdings` may still lack what earlier attempts have left in the pod."""
+        listed = self.holdings.listed_for
+        return self.attempt is not None and (listed is None or listed[0] != self.attempt.token)
+
+    @property
+    def is_short_of_memory(self) -> bool:
+        """Returns whether the memory tier holds more than its budget."""
+        return bool(self.launcher and self.launcher.memory and self.launcher.memory.exceeded)
+
+    @property
+    def may_exit(self) -> bool:
+        """Returns whether the sidecar of an ending pod holds nothing that would be lost with it."""
+        if self.attempt is None:
+            return True
+        has_searched = self.holdings.listed_for == (self.attempt.token, True)
+        return has_searched and not self.duties(self.attempt).has_last_copy()
+
+    def duties(self, attempt: Attempt) -> Duties:
+        """Returns the decisions about this pod's shards, given the latest attempt."""
+        held = self.holdings.shards.values()
+        uid, state = self.identity.pod_uid, self.latest_state
+        return Duties(uid, held, attempt, state, self.peers, self.catalog, self.is_over)
 
     @property
     def step(self) -> int | None:
@@ -172,17 +214,20 @@ class Worker(Observable):
                 self.rewound = True
                 return
             self._past_tokens.add(self.attempt.token)
-            if self.queue and self.queue.checkpoint_state.ready:
-                self.queue.attempt_ended()
-                self.previous_queue = self.queue
             self._reset_for_attempt()
             # The record that ends a lost attempt has a new token, but that attempt's number.
             self.rewound = attempt.token in self._past_tokens and attempt.stage != "ended"
+        if self.attempt and (attempt.token, attempt.stage) != (self.attempt.token, self.attempt.stage):
+            self.holdings.forgive()
         self.attempt = attempt
-        self._update_queues(attempt)
+        self._update_queue()
         self._check_version(self.highest_version)
         self._check_launcher_version()
         self.highest_version = max(self.highest_version, self.stored_version)
+        self.peers = self.records.peers if self.records.peers.pods else self.peers
+        if not self.rewound:
+            self.latest_state = self.records.latest_checkpoint_state or self.latest_state
+            self.catalog = self.records.catalog or self.catalog
 
     def observe_launcher(self, status: LauncherStatus) -> None:
         """Records a status that the launcher has sent."""
@@ -199,6 +244,8 @@ class Worker(Observable):
             return
         self.ranks = {**self.ranks, hello.rank: status}
         self._check_version(status.heard)
+        if status.may_stage and self.queue is None:
+            self._update_queue()
         if (step := self.step) is not None:
             self.step_rate.observe(step, now)
 
@@ -206,18 +253,19 @@ class Worker(Observable):
         """Makes the ranks wait at a step, so that a drill can inject a fault. `None` frees them."""
         self.hold_at = step
 
-    def _update_queues(self, attempt: Attempt) -> None:
-        node_rank, records = self.node_rank_in(attempt), self.records
-        if node_rank is not None and self.saves_to_bucket:
-            self.queue = self.queue or UploadQueue(attempt, node_rank, self._on_change)
-            self.queue.observe_records(attempt, records.checkpoint_state, records.upload_advice)
-        # Once there is a checkpoint state, the coordinator has looked for saves to adopt.
-        if (previous := self.previous_queue) and (
-            node_rank is None
-            or records.checkpoint_state
-            or previous.attempt.job_uid != attempt.job_uid
-        ):
-            self.drop_previous_queue()
+    def _update_queue(self) -> None:
+        attempt, records = self.attempt, self.records
+        if attempt is None or (node_rank := self.node_rank_in(attempt)) is None:
+            return
+        if self.queue is None:
+            if not (self.saves_to_bucket or any(rank.may_stage for rank in self.ranks.values())):
+                return
+            self.queue = UploadQueue(attempt, node_rank, self._on_change)
+            self.queue.set_outage(self.outage)
+        state, advice = records.checkpoint_state, records.upload_advice
+        if state and state.token != attempt.token:  # the store has gone back to an earlier attempt
+            state, advice = None, None
+        self.queue.observe_records(attempt, state, advice)
 
     def _check_version(self, known: int) -> None:
         """Sets `rewound` if the store has lost data, as it does when it is wiped or restored.
@@ -259,9 +307,19 @@ class Worker(Observable):
         if task in self.storage_errors:
             self.storage_errors = {k: v for k, v in self.storage_errors.items() if k != task}
 
-    def drop_previous_queue(self) -> None:
-        """Drops the previous attempt's upload queue, so its remaining saves are not uploaded."""
-        self.previous_queue = None
+    def set_outage(self, outage: str | None) -> None:
+        """Records why the storage takes no uploads, or with `None` that it works again."""
+        self.outage = outage
+        if self.queue:
+            self.queue.set_outage(outage)
+
+    def listen_on(self, listener: Listener) -> None:
+        """Records where this sidecar serves its peers."""
+        self.listener = listener
+
+    def close(self) -> None:
+        """Records that the pod is ending, so that every shard it holds is an ended attempt's."""
+        self.is_closing = True
 
 
 def _merge_results(statuses: list[RankStatus]) -> tuple[tuple[SaveResult, ...], str | None]:

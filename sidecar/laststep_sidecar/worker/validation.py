@@ -49,6 +49,7 @@ def _check(status: RankStatus) -> None:
     for result in status.results:
         check_result(result)
     _check_text(status.stop.reason if status.stop else None)
+    _check_text(status.not_in_memory)
 
 
 def check_result(result: SaveResult) -> None:
@@ -56,7 +57,8 @@ def check_result(result: SaveResult) -> None:
     _check_numbers(result.metrics)
     _check_numbers(result.train_state)
     _check_numbers({"seconds": result.seconds, "stall": result.stall_seconds})
-    if not all(stays_inside(file.name) and file.checksum for file in result.files):
+    # The sidecar computes the checksums that the files of a staged save lack.
+    if not all(stays_inside(f.name) and (f.checksum or result.staged) for f in result.files):
         raise ValueError("a declared file lies outside its checkpoint, or has no checksum")
     _check_text(result.error)
     _check_text(result.not_finite)

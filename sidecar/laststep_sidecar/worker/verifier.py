@@ -1,13 +1,20 @@
 """Verifies or checksums the files of a checkpoint that fall to this worker, for the coordinator."""
 
-from collections.abc import Container, Sequence
+import logging
+from collections.abc import Sequence
 
-from laststep_common.protocol.messages import File
+from laststep_common.protocol.messages import MAX_TEXT_LENGTH, File
 from laststep_sidecar.context import Context
 from laststep_sidecar.stopwatch import Stopwatch
 from laststep_sidecar.storage.manifest import Checksums, Manifest, part_name
 from laststep_sidecar.storage.repository import Damage, Missing, Repository
+from laststep_sidecar.storage import origin
+from laststep_sidecar.storage.tiers.stored import download
+from laststep_sidecar.worker.copies import sources
+from laststep_sidecar.worker.copies.gathering import PEER_PATIENCE_SECONDS, Gatherer, Unavailable
 from laststep_store.schema.records import Attempt, VerifyRequest, VerifyResult
+
+log = logging.getLogger(__name__)
 
 # How long a file that another node wrote may stay invisible before it counts as lost.
 VISIBILITY_SECONDS = 3.0
@@ -23,23 +30,11 @@ def share(files: Sequence[File], node_rank: int, workers: int) -> list[File]:
     return sorted(files, key=lambda file: (-file.size, file.name))[node_rank::workers]
 
 
-def needed_by(files: Sequence[File], node_rank: int, attempt: Attempt) -> list[File]:
-    """Returns the files of a checkpoint that the ranks of the worker at `node_rank` will load.
-
-    The answer holds only if the job's spec and world size are the same as at the save.
-    """
-    ranks = attempt.ranks_per_worker
-    return [file for file in files if file.reader is None or file.reader // ranks == node_rank]
-
-
-def to_verify(
-    files: Sequence[File], node_rank: int, attempt: Attempt, same_shape: bool, held: Container[str]
-) -> list[File]:
+def to_verify(files: Sequence[File], node_rank: int, attempt: Attempt, same_shape: bool) -> list[File]:
     """Returns the files that one worker must verify in the storage before a resume.
 
     A file that only one worker loads is verified by that worker, which also warms its node's page
-    cache. The worker skips it if its name is in `held`, the files with a verified copy in its
-    memory. All other files are split among the workers. `same_shape` says that the job's spec and
+    cache. All other files are split among the workers. `same_shape` says that the job's spec and
     world size are the same as at the save, without which it is unknown who loads a file.
     """
     workers = len(attempt.members)
@@ -49,7 +44,7 @@ def to_verify(
             return file.reader // attempt.ranks_per_worker
         return 0 if workers == 1 else None
 
-    own = [file for file in files if only_reader(file) == node_rank and file.name not in held]
+    own = [file for file in files if only_reader(file) == node_rank]
     return own + share([file for file in files if only_reader(file) is None], node_rank, workers)
 
 
@@ -97,6 +92,9 @@ class Verifier:
             await self._write_part(repository, request)
             return
         self._unwritten = None
+        if request.in_pods:
+            await self._gather_protected(repository, request, attempt)
+            return
         # Once the ranks may have loaded it, only its missing checksums are still wanted.
         verify = request.verify and not checkpoint_state.ready
         try:
@@ -116,6 +114,30 @@ class Verifier:
             await self._write_part(repository, request)
         finally:  # a full disk must not hold up a resume, so the part may follow later
             worker.checkpoint_verified(attempt, result)
+
+    async def _gather_protected(
+        self, repository: Repository, request: VerifyRequest, attempt: Attempt
+    ) -> None:
+        """Gathers this worker's files of a save that is not durable yet, and reports the result."""
+        context, worker = self._context, self._context.worker
+        gatherer = Gatherer(context, attempt, repository, request.name)
+        try:
+            located = await gatherer.locate()
+            if not located or len(located) < len(gatherer.places):
+                raise Unavailable(f"a pod that held a shard of {request.name} no longer answers")
+            files = [file for shard, _ in located for file in shard.result.files]
+            made_by = origin.parse(located[0][0].origin)
+            if (made_by.revision, made_by.world_size) == (attempt.revision, attempt.world_size):
+                files = sources.needed_by(files, worker.node_rank, attempt)
+            once = {file.name: file for file in files}.values()
+            await gatherer.gather(sources.plan(once, located), is_durable=False)
+            result = VerifyResult(request)
+        except Unavailable as error:
+            waited = self._missing.read((attempt.token, request), context.clock.monotonic())
+            if gatherer.has_met_silence and waited < PEER_PATIENCE_SECONDS:
+                raise OSError(str(error)) from None
+            result = VerifyResult(request, damage=str(error)[:MAX_TEXT_LENGTH])
+        worker.checkpoint_verified(attempt, result)
 
     async def _write_part(self, repository: Repository, request: VerifyRequest) -> None:
         if self._unwritten is not None:
@@ -138,7 +160,7 @@ class Verifier:
             [file for file in listed if not file.checksum], node_rank, len(attempt.members)
         )
         if verify:
-            mine += await prepare_resume(repository, name, manifest, listed, node_rank, attempt)
+            mine += await self._prepare_resume(repository, request, manifest, listed, attempt)
         if request.is_audit:
             mine = share(listed, node_rank, len(attempt.members))
         if not request.checksummed:
@@ -149,27 +171,38 @@ class Verifier:
         found = await repository.check_all(name, mine)
         return tuple(file for file, was in zip(found, mine, strict=True) if was.checksum is None)
 
+    async def _prepare_resume(
+        self,
+        repository: Repository,
+        request: VerifyRequest,
+        manifest: Manifest,
+        listed: list[File],
+        attempt: Attempt,
+    ) -> list[File]:
+        """Readies a checkpoint for this worker's ranks, and returns the files left to verify.
 
-async def prepare_resume(
-    repository: Repository,
-    name: str,
-    manifest: Manifest,
-    listed: list[File],
-    node_rank: int,
-    attempt: Attempt,
-) -> list[File]:
-    """Readies a checkpoint for this worker's ranks to load, and returns the files left to verify.
-
-    It verifies the copies in the memory tier, and downloads the other files that the ranks need if
-    the checkpoint is in a bucket. `listed` holds all of the checkpoint's files.
-    """
-    same_shape = (manifest.revision, manifest.world_size) == (attempt.revision, attempt.world_size)
-    held = await repository.tier.verify(name, manifest.uuid, listed) if repository.tier else set()
-    files = [file for file in listed if file.checksum]
-    if repository.staging:
-        uploaded = await repository.uploaded(name)
-        needed = needed_by(uploaded, node_rank, attempt) if same_shape else uploaded
-        await repository.staging.fetch(name, [file for file in needed if file.name not in held])
-        staged = {file.name for file in uploaded}
-        files = [file for file in files if file.name not in staged]
-    return to_verify(files, node_rank, attempt, same_shape, held)
+        It gathers the files that the ranks need from the job's pods, and from a bucket what those
+        lack. `listed` holds all of the checkpoint's files.
+        """
+        name, node_rank = request.name, self._context.worker.node_rank
+        same_shape = (manifest.revision, manifest.world_size) == (attempt.revision, attempt.world_size)
+        files = [file for file in listed if file.checksum]
+        to_load = listed if repository.is_mounted else await repository.uploaded(name)
+        needed = sources.needed_by(to_load, node_rank, attempt) if same_shape else to_load
+        gatherer = Gatherer(self._context, attempt, repository, name)
+        if not repository.is_mounted:
+            if request.root:
+                await download(self._context.tiers.disk, repository, name, needed)
+            else:
+                await gatherer.gather(sources.plan(needed, await gatherer.locate()), is_durable=True)
+            uploaded = {file.name for file in to_load}
+            files = [file for file in files if file.name not in uploaded]
+        elif gatherer.places and not request.root:
+            try:
+                await gatherer.gather(sources.plan(needed, await gatherer.locate()), is_durable=True)
+            except Unavailable as error:
+                log.info("%s is loaded from the volume, since %s", name, error)
+                # The other workers may load from memory, and then verify nothing on the volume.
+                return [file for file in needed if file.checksum]
+            return []
+        return to_verify(files, node_rank, attempt, same_shape)

@@ -226,7 +226,8 @@ class RecordCache:
         Only those would survive a wipe of the store.
         """
         unsettled = checkpoint_state.first_sequence + checkpoint_state.settled
-        return [commit for commit in self.history() if commit.sequence < unsettled]
+        settled = (commit for commit in self.history() if commit.sequence < unsettled)
+        return [commit for commit in settled if commit.name not in checkpoint_state.inherited]
 
     def transaction(self, token: str | None = None) -> "Transaction":
         """Begins a transaction. Given a token, it succeeds only until that attempt ends."""

@@ -21,7 +21,8 @@ from laststep_common.protocol.messages import (
 )
 from laststep_sidecar import results
 from laststep_sidecar.context import Context
-from laststep_sidecar.coordinator.checkpoints.drafts import Origin, draft, is_wanted
+from laststep_sidecar.coordinator.checkpoints.drafts import draft, is_wanted
+from laststep_sidecar.storage.origin import Origin
 from laststep_sidecar.storage import uncommitted
 from laststep_sidecar.storage.backends.nofollow import LinkError
 from laststep_sidecar.storage.repository import BadName, Damage, Listing, Repository
@@ -38,6 +39,12 @@ class Candidate:
     origin: Origin
     save: Save
     done_names: tuple[str, ...] = ()
+    """The save's done files in the storage, or none if some of its shards are only in pods."""
+
+    @property
+    def sequence(self) -> int:
+        """The save's place in the run."""
+        return self.origin.sequence_of(self.save)
 
 
 def continues(
@@ -45,8 +52,8 @@ def continues(
 ) -> bool:
     """Returns whether an uncommitted save follows on from the run's `newest` checkpoint.
 
-    It does if its attempt resumed from `newest`, or made `newest` earlier, and no rollback has
-    happened since. `rollback` is the path's last rollback. If there is no checkpoint, the attempt
+    It does if its attempt made `newest` earlier, or resumed it or a save that follows from it, and
+    no rollback has happened since. `rollback` is the path's last rollback. If there is no checkpoint, the attempt
     must have begun the run with the job's present `checkpoint.initFrom`, which is `init_from`.
     """
     origin = candidate.origin
@@ -54,10 +61,12 @@ def continues(
         return False
     if newest is None:
         return origin.parent is None and origin.init_from == init_from
-    if origin.first_sequence + candidate.save.ordinal <= newest.sequence:
+    if origin.sequence_of(candidate.save) <= newest.sequence:
         return False
-    as_sibling = Save(newest.sequence - origin.first_sequence, newest.step, newest.reason)
-    return newest.name in (origin.parent, checkpoint_name(origin.token, as_sibling))
+    lineage = origin.lineage(candidate.save)
+    return newest.name == origin.parent or any(
+        each.made(newest.name, newest.sequence, newest.step) for each in lineage
+    )
 
 
 def choose(
@@ -69,45 +78,47 @@ def choose(
     """Picks which of earlier attempts' uncommitted saves `attempt` will commit, oldest first.
 
     A save qualifies if it follows on from the `newest` checkpoint, as `continues` decides. If
-    several attempts have such saves, only those of the latest attempt are picked.
+    several attempts have such saves, only the latest attempt's newest is picked, with those that
+    lead to it.
     """
     init_from = attempt.policy.init_from
     fit = [each for each in candidates if continues(each, newest, rollback, init_from)]
 
-    def recency(each: Candidate) -> tuple[bool, int, int]:
+    def recency(each: Candidate) -> tuple[bool, int, int, int]:
         # A job that was deleted and created again counts its attempts from the start.
-        return each.origin.job_uid == attempt.job_uid, each.origin.attempt, each.save.step
+        origin, save = each.origin, each.save
+        return origin.job_uid == attempt.job_uid, origin.attempt, save.step, save.ordinal
 
     if (latest := max(fit, key=recency, default=None)) is None:
         return []
-    own = (each for each in fit if each.origin == latest.origin)
-    return sorted(own, key=lambda each: each.save.ordinal)
+    lineage = latest.origin.lineage(latest.save)
+    chain = (
+        each
+        for each in fit
+        if any(link.made(each.name, each.sequence, each.save.step) for link in lineage)
+    )
+    return sorted(chain, key=lambda each: each.sequence)
 
 
 async def find(repository: Repository, listing: Listing) -> list[Candidate]:
     """Returns the uncommitted saves in the storage that all of their ranks finished writing."""
-    found = []
-    for name in listing.unmarked:
-        if name in listing.with_done_files:
-            with contextlib.suppress(ValueError, LinkError):
-                found += await _candidate(repository, name)
-    return found
+    names = (name for name in listing.unmarked if name in listing.with_done_files)
+    return [found for name in names if (found := await candidate(repository, name))]
 
 
-async def _candidate(repository: Repository, name: str) -> list[Candidate]:
-    """Reads the done files of the save in the folder `name`, to see whether it can be adopted.
-
-    Returns a list of one `Candidate` if all ranks finished the save, and otherwise an empty list.
-    """
-    names = await uncommitted.done_names(repository, name)
-    if done_files.SUPERSEDED in names or done_files.status_of(names) not in done_files.WHOLE:
-        return []
-    names = done_files.finished(names)
-    first = await uncommitted.read_done(repository, name, names[0])
-    origin, save = Origin.model_validate_json(first.origin), first.result.save
-    fits = origin.world_size == done_files.world_size_of(names[0])
-    fits = fits and name == checkpoint_name(origin.token, save)
-    return [Candidate(name, origin, save, tuple(names))] if fits else []
+async def candidate(repository: Repository, name: str) -> Candidate | None:
+    """Returns the save in the folder `name`, if its done files show that all ranks finished it."""
+    with contextlib.suppress(ValueError, LinkError):
+        names = await uncommitted.done_names(repository, name)
+        if done_files.SUPERSEDED in names or done_files.status_of(names) not in done_files.WHOLE:
+            return None
+        names = done_files.finished(names)
+        first = await uncommitted.read_done(repository, name, names[0])
+        origin, save = Origin.model_validate_json(first.origin), first.result.save
+        fits = origin.world_size == done_files.world_size_of(names[0])
+        if fits and name == checkpoint_name(origin.token, save):
+            return Candidate(name, origin, save, tuple(names))
+    return None
 
 
 async def seal(
@@ -116,32 +127,33 @@ async def seal(
     repository: Repository,
     candidate: Candidate,
     history: Sequence[Commit],
-) -> Commit | None:
-    """Writes the manifest of an earlier attempt's uncommitted save, and returns its commit record.
+) -> tuple[Commit, SaveResult] | None:
+    """Writes the manifest of an earlier attempt's save, and returns its commit record and result.
 
     Returns `None` if the save failed, lacks files or has been replaced by a newer one. The same
     goes for a save made with `only_if_best` that does not beat the checkpoints in `history`.
     """
     name = candidate.name
     try:
-        result = await _merged_result(repository, candidate)
+        result = await merged_result(repository, candidate)
         if result.error or not is_wanted(result, history, attempt.policy.best):
             return None
         present = await repository.contents(name)
         if lacking := next((file for file in result.files if file.name not in present), None):
             raise ValueError(f"{lacking.name} is missing")
         # The manifest is never `complete`, so every worker lists the folder before a resume.
-        manifest = draft(candidate.origin, result, context.clock.time(), attempt, complete=False)
+        now, is_mounted = context.clock.time(), repository.is_mounted
+        manifest = draft(candidate.origin, result, now, is_mounted=is_mounted, complete=False)
         commit = await repository.seal(name, manifest, keep_copy=True)
     except (ValueError, results.Conflict, Damage, BadName, LinkError, FileNotFoundError) as error:
         log.warning("%s is not adopted: %.300s", name, error)
         return None
     if await uncommitted.status(repository, name) not in done_files.WHOLE:
         return None  # its ranks are still running, and have just superseded it
-    return commit
+    return commit, result
 
 
-async def _merged_result(repository: Repository, candidate: Candidate) -> SaveResult:
+async def merged_result(repository: Repository, candidate: Candidate) -> SaveResult:
     """Merges the results in all of a save's done files. Raises `ValueError` if they are bad."""
     parts = await repository.gather(
         uncommitted.read_done(repository, candidate.name, file) for file in candidate.done_names

@@ -1,45 +1,120 @@
-"""Holds the helpers and error messages that the coordinator's checkpoint tasks share."""
+"""Works out, from the pods' reports, where the copies of each save's shards are. It does no I/O."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 
-from laststep_common.protocol.messages import Committed
-from laststep_sidecar.storage.manifest import ABANDONED
-from laststep_sidecar.storage.repository import Unusable
-from laststep_store.schema import keys
-from laststep_store.schema.records import Attempt, Commit, Policy, best_of
+from laststep_common.formats.naming import checkpoint_name
+from laststep_common.protocol.messages import Save
+from laststep_sidecar.storage import origin
+from laststep_sidecar.storage.origin import Origin
+from laststep_store.schema.record_cache import RecordCache
+from laststep_store.schema.records import Attempt, Catalog, Copy, Places, Report
 
-MAX_PROBLEMS_LISTED = 8
-"""The most checkpoints that a record or a message lists as damaged or as lacking a marker."""
-
-
-def commit_key(name: str) -> str:
-    """Returns the store key of a checkpoint's `Commit` record, relative to the job's prefix."""
-    return keys.COMMITS + name
+_Ranks = tuple[int, int]
+"""The first and the last rank of a shard."""
 
 
-def best_for_ranks(history: Iterable[Commit], policy: Policy) -> Committed | None:
-    """Returns the best checkpoint by `checkpoint.best`, in the form that is sent to the ranks."""
-    if (best := best_of(history, policy.best)) is None:
-        return None
-    return Committed(
-        best.uuid, best.name, best.step, best.reason, best.world_size, metrics=best.metrics
-    )
+@dataclass
+class HeldSave:
+    """A save of which the job's pods hold some shards."""
+
+    name: str
+    origin: Origin
+    save: Save
+    shards: dict[_Ranks, dict[str, Copy]] = field(default_factory=dict)
+    """Each shard's copies by the UID of their pod. Members come first, and the writer before all."""
+
+    @property
+    def sequence(self) -> int:
+        """The save's place in the run."""
+        return self.origin.sequence_of(self.save)
+
+    @property
+    def copies(self) -> list[Copy]:
+        """The copies of all of the save's shards."""
+        return [copy for copies in self.shards.values() for copy in copies.values()]
+
+    @property
+    def is_irreplaceable(self) -> bool:
+        """Whether the save is pinned or may be the best, so that no newer one replaces it."""
+        return any(copy.irreplaceable for copy in self.copies)
+
+    @property
+    def is_finite(self) -> bool:
+        """Whether no shard is marked as holding NaN or infinity."""
+        return not any(copy.not_finite for copy in self.copies)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the pods hold every shard."""
+        return self.is_whole_with(())
+
+    def is_whole_with(self, others: Iterable[range]) -> bool:
+        """Returns whether the held shards, and those of the ranks in `others`, cover all ranks."""
+        covered = 0
+        for first, last in sorted([*self.shards, *((each[0], each[-1]) for each in others)]):
+            covered = max(covered, last + 1) if first <= covered else covered
+        return covered == self.origin.world_size
+
+    @property
+    def is_uploading(self) -> bool:
+        """Whether some pod has yet to upload a shard, and none has given the save up."""
+        if any(copy.abandoned for copy in self.copies):
+            return False
+        return not all(any(c.stored for c in copies.values()) for copies in self.shards.values())
+
+    def places(self) -> tuple[Places, ...]:
+        """Returns the pods that hold each shard, as the `Catalog` lists them."""
+        return tuple(Places(*ranks, tuple(self.shards[ranks])) for ranks in sorted(self.shards))
 
 
-def none_loads_message(attempt: Attempt, problems: tuple[str, ...]) -> str:
-    """Returns the error for a job whose checkpoints are all damaged, missing or rolled back.
+def holder_reports(records: RecordCache, attempt: Attempt) -> dict[str, Report]:
+    """Returns the current reports of the pods whose copies count: members, then other live pods."""
+    others = sorted(records.alive.difference(attempt.members))
+    reports = ((uid, records.reports.get(uid)) for uid in (*attempt.members, *others))
+    return {uid: report for uid, report in reports if report and report.token == attempt.token}
 
-    `problems` says what is wrong with each of them.
+
+def has_all_listings(records: RecordCache, attempt: Attempt) -> bool:
+    """Returns whether every member has reported all that earlier attempts have left in its pod."""
+    return all(r.token == attempt.token and not r.listing for r in records.member_reports())
+
+
+def held_saves(
+    reports: Mapping[str, Report], attempt: Attempt, own_origin: str | None = None
+) -> dict[str, HeldSave]:
+    """Returns the saves of which `reports` list a copy, by name.
+
+    Those of the latest attempt are included only if `own_origin`, its origin as JSON, is given.
     """
-    why = "; ".join(problems[:MAX_PROBLEMS_LISTED]) or "they are all gone"
-    if attempt.policy.rollback:
-        why += f". To take back what a rollback went past, delete its {ABANDONED}"
-    return (
-        f"checkpoints were committed to {attempt.policy.path}, but none can be loaded: {why}. "
-        f"To start from the beginning, use a new path"
+    node_ranks = {uid: index for index, uid in enumerate(attempt.members)}
+    saves: dict[str, HeldSave] = {}
+    for uid, report in reports.items():
+        for copy in report.copies or ():
+            if copy.name not in saves and (text := copy.origin or own_origin):
+                with contextlib.suppress(ValueError):
+                    made_by = origin.parse(text)
+                    if checkpoint_name(made_by.token, copy.save) == copy.name:
+                        saves[copy.name] = HeldSave(copy.name, made_by, copy.save)
+            if save := saves.get(copy.name):
+                ranks = copy.first_rank, copy.last_rank
+                known = save.shards.get(ranks, {})
+                is_writer = node_ranks.get(uid) == copy.first_rank // attempt.ranks_per_worker
+                save.shards[ranks] = {uid: copy, **known} if is_writer else {**known, uid: copy}
+    return saves
+
+
+def catalog_of(attempt: Attempt, saves: Iterable[HeldSave]) -> Catalog:
+    """Returns the record that tells the workers where the shards of these saves are."""
+    return Catalog(attempt.token, {save.name: save.places() for save in saves})
+
+
+def is_outdated(catalog: Catalog, saves: Iterable[HeldSave]) -> bool:
+    """Returns whether the catalog lists a pod for a shard that only other pods still hold."""
+    return any(
+        holders and not holders.keys() >= set(places.holders)
+        for save in saves
+        for places in catalog.saves.get(save.name, ())
+        for holders in [save.shards.get((places.first_rank, places.last_rank))]
     )
-
-
-def unusable_path_message(attempt: Attempt, error: Unusable) -> str:
-    """Returns the error for a job that cannot use its `checkpoint.path`."""
-    return f"cannot use the checkpoint path {attempt.policy.path}: {error}"

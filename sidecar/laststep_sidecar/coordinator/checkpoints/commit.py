@@ -10,21 +10,21 @@ import errno
 from collections.abc import Sequence
 from dataclasses import replace
 
-from laststep_common.formats import done_files
 from laststep_common.formats.naming import checkpoint_name
 from laststep_common.protocol.messages import MAX_TEXT_LENGTH, Save, SaveResult
 from laststep_sidecar import results
 from laststep_sidecar.context import Context
-from laststep_sidecar.coordinator.checkpoints.catalog import (
+from laststep_sidecar.coordinator.checkpoints import adoption, protection
+from laststep_sidecar.coordinator.checkpoints.shared import (
     best_for_ranks,
     commit_key,
+    still_protected,
     unusable_path_message,
 )
 from laststep_sidecar.coordinator.checkpoints.drafts import draft, is_wanted, origin_of
 from laststep_sidecar.coordinator.checkpoints.leftovers import Leftovers
 from laststep_sidecar.coordinator.checkpoints.save_metrics import rescued_by, with_commit
 from laststep_sidecar.stopwatch import Stopwatch
-from laststep_sidecar.storage import uncommitted
 from laststep_sidecar.storage.manifest import Manifest
 from laststep_sidecar.storage.repository import Damage, Repository, Unusable
 from laststep_store.schema import keys
@@ -36,6 +36,8 @@ OUTCOMES_KEPT = 8
 MANIFEST_PATIENCE_SECONDS = 2.0
 LAST_SAVE_PATIENCE_SECONDS = 20.0
 MARKER_PATIENCE_SECONDS = 60.0
+# How long a notice's save whose upload has failed gets to become protected instead.
+PROTECTION_PATIENCE_SECONDS = 180.0
 # A volume gives these while it is unreachable or read-only. They say nothing about the save.
 _OUTAGE_ERRNOS = frozenset(
     {
@@ -118,16 +120,12 @@ async def uploaded_after_all(repository: Repository, name: str, result: SaveResu
     """Returns a skipped save's `result` as a success, if every worker has in fact uploaded it.
 
     A sidecar that restarts forgets its uploads, and may skip such a save for a newer one that
-    another worker never finishes. If the bucket cannot be read, the save stays skipped.
+    another worker never finishes. If the storage cannot be read, the save stays skipped.
     """
     with contextlib.suppress(OSError, ValueError, results.Conflict):
-        names = await uncommitted.done_names(repository, name)
-        if done_files.SUPERSEDED not in names and done_files.status_of(names) in done_files.WHOLE:
-            parts = await repository.gather(
-                uncommitted.read_done(repository, name, file) for file in done_files.finished(names)
-            )
-            whole = results.merge([part.result for part in parts])
-            if whole and whole.save == result.save and not whole.error:
+        if found := await adoption.candidate(repository, name):
+            whole = await adoption.merged_result(repository, found)
+            if whole.save == result.save and not whole.error:
                 return replace(result, files=whole.files, error=None, superseded=False)
     return result
 
@@ -137,7 +135,7 @@ class Committer:
 
     def __init__(self, context: Context, leftovers: Leftovers) -> None:
         self._context, self._leftovers = context, leftovers
-        self._failing = Stopwatch()
+        self._failing, self._unprotected = Stopwatch(), Stopwatch()
         self._recorded = ""
         """The name of the last checkpoint whose commit record is known to be in the store."""
 
@@ -159,7 +157,7 @@ class Committer:
         except results.Conflict as conflict:
             await context.amend(state, fatal=str(conflict)).commit(context.store)
             return
-        if result is None:
+        if result is None or state.inherited:
             return
         name = checkpoint_name(attempt.token, result.save)
         if name in context.records.commits:
@@ -168,6 +166,8 @@ class Committer:
         queue, path = context.worker.queue, attempt.policy.path
         if result.superseded and path and queue and not queue.outage:
             result = await uploaded_after_all(context.open_repository(path), name, result)
+        if result.error and result.staged and self._awaits_protection(attempt, result.save):
+            return
         outcome = Outcome(
             result.save,
             context.clock.time(),
@@ -212,13 +212,23 @@ class Committer:
         if await self._close(attempt, state, outcome, name):
             self._leftovers.add(name)
 
+    def _awaits_protection(self, attempt: Attempt, save: Save) -> bool:
+        """Returns whether a save that the storage has refused may yet let the ranks exit."""
+        context = self._context
+        waited = self._unprotected.read((attempt.token, save), context.clock.monotonic())
+        return (
+            waited < PROTECTION_PATIENCE_SECONDS
+            and protection.may_hand_over(save, attempt, context.records)
+            and protection.is_within_reach(attempt, context.records)
+        )
+
     async def _require_bucket(self, path: str) -> None:
         """Raises `OSError` if `path` is in a bucket that cannot be written to at the moment.
 
         The error makes the task try the commit again, instead of recording the save as failed.
         """
-        if staging := self._context.open_repository(path).staging:
-            await staging.probe(write=True)
+        if not (repository := self._context.open_repository(path)).is_mounted:
+            await repository.files.probe(write=True)
 
     def _is_worth_retrying(self, name: str, save: Save, error: OSError) -> bool:
         """Returns whether to try a failed commit again, rather than give the written save up.
@@ -259,6 +269,8 @@ class Committer:
             save_metrics = with_commit(
                 context.records.save_metrics, commit, result, sealing, rescued
             )
+            if not (state.protected and state.protected.name == name):
+                save_metrics = replace(save_metrics, last_protect_seconds=None)
             recording = context.records.transaction(attempt.token).unchanged(keys.CHECKPOINT_STATE)
             recording.absent(commit_key(name)).put(commit_key(name), commit)
             recording.swap(keys.SAVE_METRICS, save_metrics)
@@ -277,7 +289,8 @@ class Committer:
         # An attempt's first save is always read back, which reveals a volume that is not shared.
         complete = save.ordinal > 0 and all(part and part.files for part in parts)
         now = self._context.clock.time()
-        return draft(origin_of(attempt, state), result, now, attempt, complete)
+        origin, is_mounted = origin_of(attempt, state), self._context.storage().is_mounted
+        return draft(origin, result, now, is_mounted=is_mounted, complete=complete)
 
     async def _close(
         self,
@@ -297,10 +310,14 @@ class Committer:
         # Garbage collection may have amended the state meanwhile, which is no reason to start over.
         if current is None or (current.token, current.settled) != (state.token, state.settled):
             return False
+        # The ranks have left on this save, so the next attempt has to try again.
+        if commit is None and current.handed_over and current.handed_over.name == name:
+            return False
         history = [c for c in records.commits.values() if c.name != name]
         closing = context.amend(
             current,
             settled=current.settled + 1,
+            protected=still_protected(current, commit),
             outcomes=_recent((*current.outcomes, outcome)),
             best=best_for_ranks([*history, commit] if commit else history, attempt.policy),
         )

@@ -4,42 +4,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 
-from pydantic import BaseModel, ConfigDict
-
 from laststep_common.formats.naming import checkpoint_uuid
 from laststep_common.protocol.messages import File, SaveResult
 from laststep_sidecar.storage.manifest import Manifest
+from laststep_sidecar.storage.origin import Origin
 from laststep_store.schema.records import (
     Attempt,
     Best,
     CheckpointState,
     Commit,
-    Rollback,
     best_of,
-    in_object_storage,
 )
-
-
-class Origin(BaseModel):
-    """The attempt that made a save, and the checkpoint from which that attempt resumed.
-
-    It is written into the save's done files, so that a later attempt can still commit the save.
-    """
-
-    model_config = ConfigDict(frozen=True)
-
-    token: str
-    job_uid: str
-    attempt: int
-    revision: str
-    world_size: int
-    run: str
-    first_sequence: int
-    parent: str | None = None
-    """The name of the run's own checkpoint that the attempt resumed."""
-    init_from: str | None = None
-    rollback: Rollback | None = None
-    """The last rollback that had been made in the checkpoint path."""
 
 
 def origin_of(attempt: Attempt, state: CheckpointState) -> Origin:
@@ -88,19 +63,19 @@ def distinct(files: Sequence[File]) -> tuple[File, ...]:
 
 
 def draft(
-    origin: Origin, result: SaveResult, now: float, committing: Attempt, complete: bool
+    origin: Origin, result: SaveResult, now: float, *, is_mounted: bool, complete: bool
 ) -> Manifest:
     """Builds a save's manifest from the files that the ranks say they wrote, without storing it.
 
-    `origin` describes the attempt that wrote the save, and `committing` is the attempt that commits
-    it, which may be a later one. `complete` says that the ranks are believed to have listed every
-    file. Raises `ValueError` if two ranks give different checksums for one file.
+    `origin` describes the attempt that wrote the save, and `is_mounted` says that the storage is a
+    volume. `complete` says that the ranks are believed to have listed every file. Raises
+    `ValueError` if two ranks give different checksums for one file.
     """
     save = result.save
     return Manifest(
         uuid=checkpoint_uuid(origin.token, save),
         run=origin.run,
-        sequence=origin.first_sequence + save.ordinal,
+        sequence=origin.sequence_of(save),
         attempt=origin.attempt,
         step=save.step,
         reason=save.reason,
@@ -113,6 +88,6 @@ def draft(
         train_state=result.train_state,
         not_finite=result.not_finite,
         files=distinct(result.files),
-        staged=in_object_storage(committing.policy.path or "/"),
+        staged=not is_mounted,
         complete=complete,
     )

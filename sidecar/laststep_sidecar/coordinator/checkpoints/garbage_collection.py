@@ -9,7 +9,7 @@ from dataclasses import replace
 from laststep_common.formats import done_files
 from laststep_sidecar.context import Context
 from laststep_sidecar.coordinator.checkpoints import retention, verification
-from laststep_sidecar.coordinator.checkpoints.catalog import (
+from laststep_sidecar.coordinator.checkpoints.shared import (
     MAX_PROBLEMS_LISTED,
     best_for_ranks,
     commit_key,
@@ -42,7 +42,7 @@ class GarbageCollector:
         attempt, state = context.worker.active, context.records.checkpoint_state
         if not (attempt and attempt.stage != "ended" and state and state.ready):
             return
-        if attempt.policy.path is None:
+        if attempt.policy.path is None or state.inherited:
             return
         repository = context.open_repository(attempt.policy.path)
         recently_failed = any(outcome.error for outcome in state.outcomes)

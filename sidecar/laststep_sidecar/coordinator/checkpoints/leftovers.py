@@ -8,6 +8,7 @@ from laststep_common.protocol.messages import Save
 from laststep_sidecar.context import Context
 from laststep_sidecar.observable import Observable, OnChange
 from laststep_sidecar.storage import manifest as layout
+from laststep_sidecar.storage import origin
 from laststep_sidecar.storage.repository import Repository, with_done_files
 from laststep_store.schema.records import CheckpointState
 
@@ -52,11 +53,13 @@ class Leftovers(Observable):
     async def sweep(self, context: Context, token: str, repository: Repository) -> OSError | None:
         """Deletes the folders that are scheduled for deletion, and returns the last error, if any.
 
-        A folder that cannot be deleted stays scheduled.
+        A folder that cannot be deleted stays scheduled. So does that of the protected save, which
+        the next attempt may inherit and upload after all.
         """
-        failure = None
-        while self._folders and not failure:
-            for name in self._folders:
+        failure, state = None, context.records.checkpoint_state
+        spared = state.protected.name if state and state.protected else None
+        while not failure and (due := [name for name in self._folders if name != spared]):
+            for name in due:
                 try:
                     if name.startswith(done_files.PREFIX):
                         await repository.files.delete_folder(name)
@@ -72,21 +75,28 @@ class Leftovers(Observable):
 async def find_forgotten(
     context: Context, state: CheckpointState, repository: Repository
 ) -> list[str]:
-    """Searches the storage for folders that this attempt's failed or discarded saves left behind.
+    """Searches the storage for the folders of failed or discarded saves of this attempt's lineage.
 
-    The list in `Leftovers` can miss these, because a restarted sidecar has lost it, and a rank may
-    write on after its save was deleted. A folder's name does not show its attempt, so it is
-    compared with the names that this attempt's recent saves would have at that step.
+    The list in `Leftovers` can miss these, because a restarted sidecar has lost it, a rank may
+    write on after its save was deleted, and an attempt that follows a handover does not list the
+    storage. A folder's name does not show its attempt, so it is compared with the names that the
+    recent saves of this attempt, and of those that lead to it, would have at that step.
     """
-    ordinals = range(max(state.settled - REMEMBERED_SAVES, 0), state.settled)
-    if not ordinals:
+    ancestors = origin.parse(state.origin).ancestors if state.origin else ()
+    counts = {each.token: each.last_sequence - each.first_sequence + 1 for each in ancestors}
+    settled = [
+        (token, ordinal)
+        for token, count in (counts | {state.token: state.settled}).items()
+        for ordinal in range(max(count - REMEMBERED_SAVES, 0), count)
+    ]
+    if not settled:
         return []
     folders = await repository.files.folders()
     names = with_done_files(folders).union(filter(layout.FOLDER_NAME.fullmatch, folders))
     found = []
     for name in sorted(names - context.records.commits.keys()):
-        saves = (Save(ordinal, layout.step_of(name), "manual") for ordinal in ordinals)
-        if any(name == checkpoint_name(state.token, save) for save in saves) and not (
+        step = layout.step_of(name)
+        if any(name == checkpoint_name(t, Save(n, step, "manual")) for t, n in settled) and not (
             await repository.is_marked(name) or await repository.is_pinned(name)
         ):
             found.append(name)

@@ -6,12 +6,15 @@ carries out a rollback that the user has asked for.
 """
 
 import errno
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from laststep_common.formats import done_files
 from laststep_sidecar.context import Context
-from laststep_sidecar.coordinator.checkpoints import adoption
-from laststep_sidecar.coordinator.checkpoints.catalog import (
+from laststep_sidecar.coordinator.checkpoints import adoption, catalog, inheritance
+from laststep_sidecar.coordinator.checkpoints.adoption import Candidate
+from laststep_sidecar.coordinator.checkpoints.catalog import HeldSave
+from laststep_sidecar.coordinator.checkpoints.shared import (
     MAX_PROBLEMS_LISTED,
     commit_key,
     none_loads_message,
@@ -38,18 +41,25 @@ class StorageReconciler:
 
         1. It records this job as the owner of the path, and lists the path's folders.
         2. It writes missing commit markers, and commits saves that earlier attempts finished.
+           The attempt inherits those of which some shards are only in the job's pods.
         3. It marks damaged checkpoints as such, and makes a rollback that the spec asks for.
         4. It writes the missing commit records and deletes the stale ones.
         5. It writes the `CheckpointState`, and hands uncommitted folders to the garbage collector.
+
+        After a handover on a protected save, it skips all this and does not touch the storage.
 
         Every step is safe to repeat. A transaction fails only if the attempt has ended or already
         has its `CheckpointState`, so the method then simply returns.
         """
         context = self._context
-        reports = context.records.member_reports() if repository.staging else []
-        if any(report.token != attempt.token or report.uploading for report in reports):
-            return  # a surviving worker may be uploading a save that can then be adopted
+        if not catalog.has_all_listings(context.records, attempt):
+            return
+        held = catalog.held_saves(catalog.holder_reports(context.records, attempt), attempt)
         fresh = context.records.transaction(attempt.token).unchanged(keys.CHECKPOINT_STATE)
+        if saves := inheritance.after_handover(attempt, context.records, held):
+            await self._inherit_without_listing(attempt, saves, fresh)
+            return
+        usable = inheritance.undiscarded(held.values(), context.records.latest_checkpoint_state)
         recorded = dict(context.records.commits)
         knows_the_run = keys.CHECKPOINT_STATE in context.records.raw
         try:
@@ -64,19 +74,20 @@ class StorageReconciler:
             return
         try:
             lost = await _finish_commits(repository, listing, recorded)
-            if not await self._adopt(attempt, repository, listing, rollback, fresh):
+            chosen = await _choose(attempt, repository, listing, rollback, usable)
+            if not await self._adopt(attempt, repository, listing, chosen, fresh):
                 return
         except Unusable as error:
             await self._refuse(attempt, fresh, error)
             return
         for name, why in listing.damaged.items():
             await repository.set_aside(name, why)
-        first_sequence = 1 + max(
-            (c.sequence for c in (*listing.committed.values(), *recorded.values())), default=0
-        )
+        inherited = [held[save.name] for save in chosen if not save.done_names]
+        commits = (*listing.committed.values(), *recorded.values())
+        first_sequence = 1 + max((each.sequence for each in (*commits, *inherited)), default=0)
         requested = attempt.policy.rollback
         if requested and requested != rollback and await _roll_back(repository, listing, requested):
-            rollback = requested
+            rollback, inherited = requested, []
         stale = [name for name in recorded if name not in listing.committed]
         if requested:  # It may have passed an adopted save, whose record is not in the cache yet.
             stale += [name for name in listing.set_aside if name not in recorded]
@@ -84,49 +95,60 @@ class StorageReconciler:
         if not await self._write_records(fresh, [*new, *stale]):
             return
         protected = await _protect_unmarked(repository, listing, knows_the_run)
-        blank = CheckpointState(
-            attempt.token,
-            1,
-            first_sequence,
-            rollback=rollback,
-            spared=protected,
-            audited="",  # Older workers wait for an audit only if the key is present.
-            reads_parts=True,
-        )
-        state = _initial_state(blank, attempt, listing, lost)
+        history = sorted(listing.committed.values(), key=lambda commit: commit.sequence)
+        names = inheritance.still_wanted(inherited, history)
+        blank = _blank_state(attempt, first_sequence, rollback, names)
+        state = _initial_state(replace(blank, spared=protected), attempt, listing, lost)
         if state.ready:
             state = replace(state, origin=origin_of(attempt, state).model_dump_json())
         # A restore of the store may have undone records that were just written, or that the cache
         # still shows. The resume is chosen from them, so the newest are written with the state.
-        by_age = sorted(listing.committed.values(), key=lambda commit: commit.sequence)
-        repeated: list[str | Commit] = [*stale, *by_age]
+        repeated: list[str | Commit] = [*stale, *history]
         _add_changes(fresh.put(keys.CHECKPOINT_STATE, state), repeated[-RECORDS_PER_TRANSACTION:])
+        self._add_catalog(fresh, attempt, held, [*names, *(c.name for c in history[-1:])])
         if await fresh.commit(context.store):
-            others = sorted(listing.with_done_files.difference(listing.unmarked))
-            self._leftovers.reset([*listing.unmarked, *map(done_files.folder, others)])
+            unmarked = [name for name in listing.unmarked if name not in names]
+            others = sorted(listing.with_done_files.difference(listing.unmarked, names))
+            self._leftovers.reset([*unmarked, *map(done_files.folder, others)])
+
+    async def _inherit_without_listing(
+        self, attempt: Attempt, saves: Sequence[HeldSave], fresh: Transaction
+    ) -> None:
+        """Writes the `CheckpointState` of an attempt that goes on where the last one handed over."""
+        names = inheritance.still_wanted(saves, self._context.records.history())
+        state = _blank_state(attempt, saves[-1].sequence + 1, saves[-1].origin.rollback, names)
+        self._add_catalog(fresh, attempt, {save.name: save for save in saves}, names)
+        if await fresh.put(keys.CHECKPOINT_STATE, state).commit(self._context.store):
+            self._leftovers.reset(())
+
+    def _add_catalog(
+        self, fresh: Transaction, attempt: Attempt, held: Mapping[str, HeldSave], names: Sequence[str]
+    ) -> None:
+        """Adds the write that tells the workers which pods hold the saves with these `names`."""
+        # A worker of an earlier release counts on the others to verify their part of the storage.
+        all_are_new = all(r.copies is not None for r in self._context.records.member_reports())
+        if all_are_new and (saves := [held[name] for name in names if name in held]):
+            fresh.put(keys.CATALOG, catalog.catalog_of(attempt, saves))
 
     async def _adopt(
         self,
         attempt: Attempt,
         repository: Repository,
         listing: Listing,
-        rollback: Rollback | None,
+        chosen: Sequence[Candidate],
         fresh: Transaction,
     ) -> bool:
-        """Commits the saves that an earlier attempt finished, and moves them in `listing` to match.
+        """Commits those `chosen` saves that are whole in the storage, and updates `listing`.
 
         `fresh` is an empty transaction whose guards each write must pass. Returns `False` if they
         fail, as they do once this attempt has ended.
         """
         context = self._context
-        newest = max(listing.committed.values(), key=lambda commit: commit.sequence, default=None)
-        chosen = adoption.choose(
-            await adoption.find(repository, listing), newest, rollback, attempt
-        )
         try:
-            for save in chosen:
+            for save in (save for save in chosen if save.done_names):
                 history = list(listing.committed.values())
-                if commit := await adoption.seal(context, attempt, repository, save, history):
+                if sealed := await adoption.seal(context, attempt, repository, save, history):
+                    commit = sealed[0]
                     recording = fresh.fork().put(commit_key(save.name), commit)
                     if not await recording.commit(context.store):
                         return False
@@ -159,6 +181,39 @@ class StorageReconciler:
             if not await transaction.commit(self._context.store):
                 return False
         return True
+
+
+async def _choose(
+    attempt: Attempt,
+    repository: Repository,
+    listing: Listing,
+    rollback: Rollback | None,
+    held: Sequence[HeldSave],
+) -> list[Candidate]:
+    """Returns the uncommitted saves, in the storage or in pods, that continue the run."""
+    candidates = await adoption.find(repository, listing)
+    known = {*listing.committed, *listing.damaged, *listing.set_aside}
+    known.update(each.name for each in candidates)
+    for save in held:
+        if save.name not in known and await inheritance.can_be_completed(repository, save):
+            candidates.append(Candidate(save.name, save.origin, save.save))
+    newest = max(listing.committed.values(), key=lambda commit: commit.sequence, default=None)
+    return adoption.choose(candidates, newest, rollback, attempt)
+
+
+def _blank_state(
+    attempt: Attempt, first_sequence: int, rollback: Rollback | None, inherited: tuple[str, ...]
+) -> CheckpointState:
+    """Returns the `CheckpointState` of an attempt that has yet to choose its resume."""
+    return CheckpointState(
+        attempt.token,
+        1,
+        first_sequence,
+        rollback=rollback,
+        audited="",  # Older workers wait for an audit only if the key is present.
+        reads_parts=True,
+        inherited=inherited,
+    )
 
 
 def _add_changes(transaction: Transaction, changes: list[str | Commit]) -> None:
@@ -244,7 +299,7 @@ def _initial_state(
     """
     problems = (*listing.damaged.values(), *lost)[:MAX_PROBLEMS_LISTED]
     state = replace(blank, set_aside=problems)
-    if listing.committed:
+    if listing.committed or state.inherited:
         return state
     problems = (*problems, *listing.set_aside.values())
     if problems or attempt.must_resume:

@@ -1,25 +1,37 @@
 """Chooses the checkpoint that all ranks resume from, at the start of an attempt.
 
-First the records are made to match the storage. Then the workers verify the newest checkpoint,
-while the ranks are still importing. If it is damaged, the next older one is tried.
+First the records are made to match the storage. Then the workers gather and verify the newest
+checkpoint, while the ranks are still importing. If it is damaged, the next older one is tried. A
+save that is only in the job's pods is resumed from there. If that fails, the attempt waits until
+the pods have uploaded what they can.
 """
 
+import logging
 from dataclasses import replace
 
+from laststep_common.protocol.messages import Committed
+from laststep_sidecar import results
+from laststep_sidecar.coordinator.checkpoints.catalog import HeldSave
+from laststep_sidecar.stopwatch import Stopwatch
+from laststep_sidecar.storage.origin import MAX_ANCESTORS
+from laststep_sidecar.worker import validation
+from laststep_sidecar.worker.copies.gathering import PEER_PATIENCE_SECONDS, Gatherer
 from laststep_sidecar.context import Context
-from laststep_sidecar.coordinator.checkpoints import verification
-from laststep_sidecar.coordinator.checkpoints.catalog import (
+from laststep_sidecar.coordinator.checkpoints import catalog, verification
+from laststep_sidecar.coordinator.checkpoints.shared import (
     MAX_PROBLEMS_LISTED,
     best_for_ranks,
     none_loads_message,
 )
-from laststep_sidecar.coordinator.checkpoints.drafts import origin_of
+from laststep_sidecar.coordinator.checkpoints.drafts import draft, origin_of
 from laststep_sidecar.coordinator.checkpoints.leftovers import Leftovers
 from laststep_sidecar.coordinator.checkpoints.reconcile import StorageReconciler
 from laststep_sidecar.storage.manifest import split_location
 from laststep_sidecar.storage.repository import Damage, Repository, Unusable
 from laststep_store.schema import keys
-from laststep_store.schema.records import Attempt, CheckpointState, VerifyRequest
+from laststep_store.schema.records import Attempt, CheckpointState, Protected, VerifyRequest
+
+log = logging.getLogger(__name__)
 
 
 class Resumer:
@@ -28,6 +40,7 @@ class Resumer:
     def __init__(self, context: Context, leftovers: Leftovers) -> None:
         self._context = context
         self._reconciler = StorageReconciler(context, leftovers)
+        self._unanswered = Stopwatch()
 
     async def choose_checkpoint(self) -> None:
         """Takes the next step in choosing and verifying the checkpoint to resume from.
@@ -50,8 +63,12 @@ class Resumer:
         repository = context.open_repository(attempt.policy.path)
         if state is None:
             await self._reconciler.reconcile(attempt, repository)
+        elif state.awaits_storage:
+            return
         elif state.inspection is None:
             await self._pick_candidate(attempt, state, repository)
+        elif state.inspection.in_pods:
+            await self._check_gathered(attempt, state, state.inspection)
         else:
             await self._check_results(attempt, state, state.inspection, repository)
 
@@ -65,8 +82,14 @@ class Resumer:
         """
         context = self._context
         history = context.records.history()
-        if not history and not state.set_aside and attempt.policy.init_from:
-            await self._pick_init_from(state, attempt.policy.init_from)
+        if state.inherited and await self._pick_inherited(attempt, state):
+            return
+        if not (history or state.set_aside or attempt.must_resume):
+            if attempt.policy.init_from:
+                await self._pick_init_from(state, attempt.policy.init_from)
+            else:  # the pods have not been able to complete the run's only save
+                origin = origin_of(attempt, state).model_dump_json()
+                await context.amend(state, ready=True, origin=origin).commit(context.store)
             return
         if not history:
             fatal = none_loads_message(attempt, state.set_aside)
@@ -84,6 +107,86 @@ class Resumer:
                 state, resume=manifest.for_ranks(newest.name), inspection=request
             )
             await picking.commit(context.store)
+
+    async def _pick_inherited(self, attempt: Attempt, state: CheckpointState) -> bool:
+        """Asks the workers to gather the newest inherited save, or else waits for the storage.
+
+        Returns `False`, and does neither, if a checkpoint is newer than that save.
+        """
+        context, records = self._context, self._context.records
+        if not catalog.has_all_listings(records, attempt):
+            return True
+        save, history = self._held(attempt, state.inherited[-1]), records.history()
+        if save and history and history[0].sequence > save.sequence:
+            return False
+        changes: dict[str, object] = {"awaits_storage": True}
+        if save and save.is_whole and (resume := await self._describe(attempt, save)):
+            # A job must not succeed on a checkpoint that is not durable.
+            if not (resume.end or resume.stop):
+                changes = {"resume": resume, "inspection": verification.gather_request(save.name)}
+        if context.is_current(state):
+            await context.amend(state, **changes).commit(context.store)
+        return True
+
+    def _held(self, attempt: Attempt, name: str) -> HeldSave | None:
+        reports = catalog.holder_reports(self._context.records, attempt)
+        return catalog.held_saves(reports, attempt).get(name)
+
+    async def _describe(self, attempt: Attempt, save: HeldSave) -> Committed | None:
+        """Asks the holders about a save's shards, and returns what the ranks need to resume it."""
+        context, repository = self._context, self._context.storage()
+        gatherer = Gatherer(context, attempt, repository, save.name)
+        shards = [shard for shard, _ in await gatherer.locate()]
+        if not shards or sum(len(shard.key.ranks) for shard in shards) != save.origin.world_size:
+            waited = self._unanswered.read((attempt.token, save.name), context.clock.monotonic())
+            if gatherer.has_met_silence and waited < PEER_PATIENCE_SECONDS:
+                raise OSError(f"a pod that holds a shard of {save.name} does not answer")
+            return None
+        try:
+            for shard in shards:
+                validation.check_result(shard.result)
+            result = results.merge([shard.result for shard in shards])
+            assert result
+            now, is_mounted = context.clock.time(), repository.is_mounted
+            manifest = draft(save.origin, result, now, is_mounted=is_mounted, complete=False)
+        except (ValueError, results.Conflict) as error:
+            log.warning("%s is not resumed: %.300s", save.name, error)
+            return None
+        return manifest.for_ranks(save.name)
+
+    async def _check_gathered(
+        self, attempt: Attempt, state: CheckpointState, request: VerifyRequest
+    ) -> None:
+        """Lets the ranks resume an inherited save, once every worker has gathered its files."""
+        context, records = self._context, self._context.records
+        reported = (report.findings for report in records.member_reports())
+        answers = [answer for answer in reported if answer and answer.inspection == request]
+        problem = next((answer.damage for answer in answers if answer.damage), None)
+        if not (problem or len(answers) == len(attempt.members)):
+            return
+        if not catalog.has_all_listings(records, attempt):
+            return
+        if problem or not (save := self._held(attempt, request.name)):
+            log.warning("the resume waits for the storage: %s", problem or "a copy is gone")
+            waiting = context.amend(state, resume=None, inspection=None, awaits_storage=True)
+            await waiting.commit(context.store)
+            return
+        history = records.history()
+        durable = history[0].sequence if history else 0
+        lineage = [each for each in save.origin.lineage(save.save) if each.last_sequence > durable]
+        descent = {
+            "parent": history[0].name if history else None,
+            "ancestors": tuple(lineage[-MAX_ANCESTORS:]),
+        }
+        ready = context.amend(
+            state,
+            ready=True,
+            inspection=None,
+            best=best_for_ranks(history, attempt.policy),
+            origin=origin_of(attempt, state).model_copy(update=descent).model_dump_json(),
+            protected=Protected(save.name, save.save, save.sequence, context.clock.time()),
+        )
+        await ready.commit(context.store)
 
     async def _pick_init_from(self, state: CheckpointState, source: str) -> None:
         """Asks the workers to verify the checkpoint of `checkpoint.initFrom`, for a new run."""

@@ -46,6 +46,17 @@ def with_commit(
     )
 
 
+def with_inherited(
+    save_metrics: SaveMetrics, commit: Commit, result: SaveResult, uploading_seconds: float
+) -> SaveMetrics:
+    """Returns the metrics with an earlier attempt's save added, which this attempt has committed.
+
+    `uploading_seconds` is for how long this attempt has seen the save being uploaded.
+    """
+    uploaded = replace(result, seconds=result.seconds + uploading_seconds)
+    return with_commit(save_metrics, commit, uploaded, 0.0, 0.0)
+
+
 def rescued_by(commit: Commit, state: CheckpointState, reports: Sequence[Report]) -> float:
     """Estimates the seconds of training that would have been lost without a preemption's save.
 

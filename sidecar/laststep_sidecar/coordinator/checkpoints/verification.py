@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from laststep_sidecar.context import Context
-from laststep_sidecar.coordinator.checkpoints.catalog import commit_key
+from laststep_sidecar.coordinator.checkpoints.shared import commit_key
 from laststep_sidecar.storage.repository import Repository
 from laststep_store.schema.records import CheckpointState, Commit, VerifyRequest, VerifyResult
 
@@ -28,6 +28,11 @@ def resume_request(commit: Commit, root: str | None = None) -> VerifyRequest:
         checksummed=commit.checksummed,
         root=root,
     )
+
+
+def gather_request(name: str) -> VerifyRequest:
+    """Returns a request to gather and verify a save that is only in the job's pods, for a resume."""
+    return VerifyRequest(name, "", verify=True, checksummed=True, in_pods=True)
 
 
 def checksum_request(commit: Commit) -> VerifyRequest:

@@ -2,14 +2,12 @@
 
 To add a back end:
 
-1. Write a module here with a class that implements a protocol of `interface.py`. That is
-   `StorageBackend` if the ranks can open the files themselves, as on a volume (see `volume.py`).
-   It is `ObjectStorage` if the files must be uploaded from a staging directory (see `bucket.py`).
+1. Write a module here with a class that implements `StorageBackend`, of `interface.py`.
 2. Have `open_repository`, in `storage/locations.py`, choose the class for its paths.
 3. Allow its URL scheme in `BUCKET_PATTERN`, in the operator's `api/spec.py`.
 4. Add it to the `place` fixture in `tests/storage/conftest.py`, which runs the conformance suite
    `tests/storage/test_backends.py` and whole jobs on it.
 
-Commits, resumes, retention and uploads need no change. `memory_tier.py` verifies the copies in
-shared memory, and `nofollow.py` and `parallel.py` are helpers for back ends.
+Commits, resumes, retention and uploads need no change. `pod_folder.py` has the file operations on a
+pod's own memory and disk, and `nofollow.py` and `parallel.py` are helpers for back ends.
 """

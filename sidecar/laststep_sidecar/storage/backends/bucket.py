@@ -9,7 +9,6 @@ import contextlib
 import logging
 import os
 import re
-import secrets
 from collections.abc import Awaitable, Callable, Iterator
 from datetime import timedelta
 from typing import Any, BinaryIO
@@ -23,9 +22,10 @@ from zlib_ng import zlib_ng
 from laststep_common.formats.files import checksum_text
 from laststep_common.protocol.messages import File
 from laststep_sidecar.storage.backends import native_threads, nofollow, parallel
-from laststep_sidecar.storage.backends.interface import MAX_READ_BYTES
+from laststep_sidecar.storage.backends.interface import MAX_READ_BYTES, IsCancelled
 from laststep_sidecar.storage.backends.parallel import REQUESTS_AT_ONCE
-from laststep_sidecar.storage.manifest import OWNER, RESERVED
+from laststep_sidecar.storage.backends.volume import probe_name, write_at
+from laststep_sidecar.storage.manifest import OWNER
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +49,6 @@ _LONG_RETRIES = {
     "backoff": {"max_backoff": timedelta(seconds=2)},
 }
 
-PROBE_TIMEOUT_SECONDS = 10.0
 RETRY_PAUSES_SECONDS = (0.1, 0.5, 1, 2, 4, 8, 15)
 # obstore retries only the statuses 5xx, 408 and 429. These codes come with others, mostly 400.
 _TRANSIENT_CODES = (
@@ -108,27 +107,23 @@ _CONNECTION_SETTINGS = (
 
 
 class Bucket:
-    """Implements `ObjectStorage` for an `s3://`, `gs://` or `az://` URL."""
+    """Implements `StorageBackend` for an `s3://`, `gs://` or `az://` URL."""
 
     def __init__(self, url: str) -> None:
         self._url, self._buffers = url, parallel.Budget(BUFFER_BYTES)
         with self._as_os_errors():
             self._store, self._uploads = _connect(url, _SHORT_RETRIES), _connect(url, _LONG_RETRIES)
-        # Each sidecar has a name of its own, since a store may limit the writes to one object.
-        self._probe_name = f"{RESERVED}probe.{secrets.token_hex(8)}"
+        self._probe_name = probe_name()
 
     async def probe(self, write: bool) -> None:
         """Makes a tiny read or write, and raises `OSError` unless it succeeds within seconds."""
-        try:
-            async with asyncio.timeout(PROBE_TIMEOUT_SECONDS):
-                if write:
-                    await self.write(self._probe_name, b"")
-                    with contextlib.suppress(OSError):  # saves work without the right to delete
-                        await self.delete(self._probe_name)
-                else:
-                    await self._size(OWNER)
-        except TimeoutError:
-            raise OSError(f"{self._url}: no answer within {PROBE_TIMEOUT_SECONDS:g} s") from None
+        async with parallel.probing(self._url):
+            if write:
+                await self.write(self._probe_name, b"")
+                with contextlib.suppress(OSError):  # saves work without the right to delete
+                    await self.delete(self._probe_name)
+            else:
+                await self._size(OWNER)
 
     async def read(self, name: str) -> bytes | None:
         """Returns an object's first `MAX_READ_BYTES` bytes, or `None` if it does not exist."""
@@ -204,7 +199,10 @@ class Bucket:
             return File(name, size, checksum_text(crc))
         return None
 
-    async def upload(self, source: BinaryIO, name: str) -> None:
+    async def make_folder(self, folder: str) -> None:
+        """Does nothing, since a bucket has no folders."""
+
+    async def upload(self, source: BinaryIO, name: str, is_cancelled: IsCancelled) -> None:
         """Writes an open local file to an object, in parallel parts within the memory budget."""
         size = os.fstat(source.fileno()).st_size
         # Given a path, obstore reads the file itself, with no copy through Python.
@@ -225,25 +223,29 @@ class Bucket:
                 if await self._size(name) != size:
                     raise
 
-        async with self._buffers.taking(held):
-            await _retrying(put)
+        async def put_in_turn() -> None:
+            async with self._buffers.taking(held):
+                await _retrying(put)
 
-    async def download(self, name: str, destination: BinaryIO) -> bool:
-        """Fills an empty local file with an object. Returns `False` if there is no such object."""
+        await parallel.unless(is_cancelled, put_in_turn())
+
+    async def download(self, name: str, destination: BinaryIO) -> int | None:
+        """Copies an object into a new local file, and returns its size, or `None` if missing."""
         if (size := await self._size(name)) is None:
-            return False
+            return None
         with self._as_os_errors():
             starts = range(0, size, PART_BYTES)
-            parts = (self._download_part(name, at, size, destination.fileno()) for at in starts)
+            parts = (self._download_part(name, at, size, destination) for at in starts)
             await parallel.each(parts, PARTS_AT_ONCE)
-        return True
+        return size
 
-    async def _download_part(self, name: str, start: int, size: int, descriptor: int) -> None:
+    async def _download_part(self, name: str, start: int, size: int, file: BinaryIO) -> None:
         end = min(start + PART_BYTES, size)
         async with self._buffers.taking(end - start):
             data = await obstore.get_range_async(self._store, name, start=start, end=end)
-            # The thread has a descriptor of its own, since it outlives a task that is cancelled.
-            await asyncio.to_thread(_write_and_close, os.dup(descriptor), memoryview(data), start)
+            await parallel.with_descriptor(
+                file, lambda own, _: write_at(own, memoryview(data), start)
+            )
 
     @contextlib.contextmanager
     def _as_os_errors(self) -> Iterator[None]:
@@ -295,12 +297,3 @@ def _client_options(url: str) -> Any:
     # The limit is on silence: a whole request may be a very large file.
     limits = {"timeout": timedelta(days=1), "read_timeout": timedelta(seconds=60)}
     return limits | {key: value for key, value in given.items() if value}
-
-
-def _write_and_close(descriptor: int, data: memoryview, offset: int) -> None:
-    try:
-        while data:
-            written = os.pwrite(descriptor, data, offset)
-            data, offset = data[written:], offset + written
-    finally:
-        os.close(descriptor)

@@ -1,16 +1,22 @@
 """Defines what a storage back end must provide. All names are relative to the job's path."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import BinaryIO, Protocol
 
-from laststep_common.protocol.messages import File, SaveResult
+from laststep_common.protocol.messages import File
 
 # `StorageBackend.read` returns at most this much of a file.
 MAX_READ_BYTES = 16 << 20
+DELETED_PREFIX = "laststep.deleted."
+"""How the name of a folder begins while `PodFolder` is deleting it."""
+
+
+IsCancelled = Callable[[], bool]
+"""A function that a long transfer calls now and then. Once it returns true, the transfer fails."""
 
 
 class Unstorable(OSError):
-    """Object storage cannot take the files that the script wrote, however often it is tried."""
+    """The files that the script wrote cannot be uploaded, however often it is tried."""
 
 
 class StorageBackend(Protocol):
@@ -43,64 +49,39 @@ class StorageBackend(Protocol):
     async def measure(self, name: str) -> File | None:
         """Reads a whole file and returns its size and checksum, or `None` if it does not exist."""
 
+    async def make_folder(self, folder: str) -> None:
+        """Makes a folder directly under the job's path, if the storage has folders."""
 
-class ObjectStorage(StorageBackend, Protocol):
-    """A storage back end that ranks cannot open as files, so the sidecar transfers their data."""
+    async def upload(self, source: BinaryIO, name: str, is_cancelled: IsCancelled) -> None:
+        """Copies an open local file into a save's folder, where it appears whole or not at all.
 
-    async def upload(self, source: BinaryIO, name: str) -> None:
-        """Writes an open local file to an object, and retries transient errors."""
+        The folder of the save's done files must exist too.
+        """
 
-    async def download(self, name: str, destination: BinaryIO) -> bool:
-        """Fills an empty local file with an object. Returns `False` if there is no such object."""
+    async def download(self, name: str, destination: BinaryIO) -> int | None:
+        """Copies a file into a new local file, and returns its size, or `None` if it is missing."""
 
     async def probe(self, write: bool) -> None:
         """Makes a tiny read or write, and raises `OSError` unless it succeeds within seconds."""
 
 
-class Staging(Protocol):
-    """Moves whole checkpoints between a worker's staging directory and `ObjectStorage`.
+class PodFolder(StorageBackend, Protocol):
+    """Provides the file operations on a folder that a sidecar shares with its own pod's ranks."""
 
-    `storage/staging.py` implements it for every such back end, and the simulator has a model of it.
-    """
+    path: str
+    """The folder's path, which is the same for the ranks."""
 
-    async def upload(self, name: str, declared: Iterable[File]) -> tuple[File, ...]:
-        """Uploads this worker's files of a save, and returns them with their checksums.
+    def open(self, name: str) -> BinaryIO:
+        """Opens a regular file for reading."""
 
-        `name` is the save's folder, and `declared` lists the files whose checksums the ranks have
-        computed already. Raises `FileNotFoundError` if, and only if, the save has been deleted from
-        the staging directory.
-        """
+    async def require_room(self, size: int) -> None:
+        """Raises `OSError` if it is already clear that `size` more bytes do not fit."""
 
-    def cancel_upload(self) -> None:
-        """Makes the `upload` that is under way, if there is one, raise `OSError`."""
+    async def create_file(self, name: str, size: int) -> BinaryIO:
+        """Opens a new file for `size` bytes, in place of any file of that name."""
 
-    async def probe(self, write: bool) -> None:
-        """Raises `OSError`, within seconds, if the bucket refuses a tiny request or is silent."""
+    async def link(self, source: str, name: str) -> None:
+        """Gives the file `source` a second name, in place of any file of that name."""
 
-    async def finished(self, ranks: range) -> dict[str, list[SaveResult]]:
-        """Finds the saves in the staging directory that all of `ranks` have finished writing.
-
-        Returns the ranks' results from each save's done files, by the name of the save's folder.
-        """
-
-    async def checkpoints(self) -> set[str]:
-        """Returns the names of the saves that have data or done files in the staging directory."""
-
-    async def fetch(self, name: str, files: Iterable[File]) -> None:
-        """Downloads files of the checkpoint `name` into the staging directory, and verifies them.
-
-        A file of which the directory already has a good copy is not downloaded.
-        """
-
-    async def clear(self, unwanted: Callable[[str], bool]) -> None:
-        """Deletes the staged copy of each checkpoint for whose name `unwanted` returns true."""
-
-
-class Tier(Protocol):
-    """Gives access to the copies of checkpoint files that earlier ranks left in shared memory."""
-
-    async def verify(self, name: str, uuid: str, files: Iterable[File]) -> set[str]:
-        """Checks the copies of a checkpoint's `files` in shared memory against their checksums.
-
-        Returns the names of the files that ranks can load from memory. Bad copies are discarded.
-        """
+    async def require_storable(self, folder: str) -> None:
+        """Raises `Unstorable` if a folder holds a link, or a name that no object can have."""

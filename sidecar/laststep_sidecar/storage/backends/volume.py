@@ -5,69 +5,165 @@ No symbolic link below the root is followed: reading or writing through one rais
 
 import asyncio
 import contextlib
+import functools
 import io
 import mmap
 import os
+import secrets
 import shutil
 import stat
-import sys
+import threading
+from collections.abc import Awaitable, Callable
 from pathlib import Path
+from typing import Any, BinaryIO, Protocol, TypeVar
 
 from zlib_ng import zlib_ng
 
+from laststep_common.formats import done_files
 from laststep_common.formats.files import checksum_text
 from laststep_common.protocol.messages import File
-from laststep_sidecar.storage.backends import nofollow
-from laststep_sidecar.storage.backends.interface import MAX_READ_BYTES
+from laststep_sidecar.storage.backends import nofollow, parallel
+from laststep_sidecar.storage.backends.interface import MAX_READ_BYTES, IsCancelled
+from laststep_sidecar.storage.manifest import OWNER, RESERVED
 
 _CHUNK_BYTES = 256 << 10  # small enough to be checksummed from a core's own cache
+# An upload flushes this much at a time, since unflushed pages count against the sidecar's memory.
+_FLUSH_BYTES = 8 << 20
+
+T = TypeVar("T")
+
+
+class _Run(Protocol):
+    """A function that calls a blocking function on a thread."""
+
+    def __call__(self, function: Callable[..., T], /, *arguments: Any) -> Awaitable[T]: ...
+
+
+def probe_name() -> str:
+    """Returns a name for one sidecar's probe file. A bucket may limit the writes to one name."""
+    return f"{RESERVED}probe.{secrets.token_hex(8)}"
 
 
 class Volume:
     """Implements `StorageBackend` for a folder on a local or network file system."""
 
-    def __init__(self, root: Path) -> None:
-        self._root = root
+    def __init__(self, root: Path, run: _Run = asyncio.to_thread) -> None:
+        self._root, self._run, self._probe_name = root, run, probe_name()
 
     async def read(self, name: str) -> bytes | None:
         """Returns a file's first `MAX_READ_BYTES` bytes, or `None` if there is no such file."""
         try:
-            return await asyncio.to_thread(_read, self._root, name)
+            return await self._run(_read, self._root, name)
         except FileNotFoundError:
             return None
 
     async def write(self, name: str, data: bytes) -> None:
         """Creates or replaces a file atomically, by renaming a flushed temporary file."""
-        await asyncio.to_thread(_replace, self._root, name, data)
+        await self._run(_replace, self._root, name, data)
 
     async def create(self, name: str, data: bytes) -> None:
         """Writes a file unless it exists. A crash may leave the file empty."""
         with contextlib.suppress(FileExistsError):
-            await asyncio.to_thread(_create, self._root, name, data)
+            await self._run(_create, self._root, name, data)
 
     async def delete(self, name: str) -> None:
         """Deletes a file or a link, if it exists."""
-        await asyncio.to_thread(_delete, self._root, name)
+        await self._run(_delete, self._root, name)
 
     async def delete_folder(self, folder: str) -> None:
         """Deletes a folder with all that is in it. Of a link to a folder, only the link goes."""
-        await asyncio.to_thread(_delete_folder, self._root, folder)
+        await self._run(_delete_folder, self._root, folder)
 
     async def folders(self) -> list[str]:
         """Returns the names of the folders and links directly under the root."""
-        return await asyncio.to_thread(_folders, self._root)
+        return await self._run(_folders, self._root)
 
     async def sizes(self, folder: str) -> dict[str, int]:
         """Returns the size of every regular file below a folder, by its name within that folder."""
-        return await asyncio.to_thread(_sizes, self._root, folder)
+        return await self._run(_sizes, self._root, folder)
 
     async def measure(self, name: str) -> File | None:
         """Reads a whole file and returns its size and checksum, or `None` if it does not exist."""
         try:
-            size, crc = await asyncio.to_thread(_measure, self._root, name)
+            size, crc = await self._run(_measure, self._root, name)
         except (FileNotFoundError, NotADirectoryError):
             return None
         return File(name, size, checksum_text(crc))
+
+    async def make_folder(self, folder: str) -> None:
+        """Makes a folder directly under the root, unless it exists."""
+        await self._run(_make_folder, self._root, folder)
+
+    async def upload(self, source: BinaryIO, name: str, is_cancelled: IsCancelled) -> None:
+        """Copies an open local file into a save's folder, where it appears whole or not at all."""
+        copying = parallel.with_descriptor(source, functools.partial(_upload, self._root, name))
+        await parallel.unless(is_cancelled, copying)
+
+    async def download(self, name: str, destination: BinaryIO) -> int | None:
+        """Copies a file into a new local file, and returns its size, or `None` if it is missing."""
+        with contextlib.suppress(FileNotFoundError):
+            copy = functools.partial(_download, self._root, name)
+            return await parallel.with_descriptor(destination, copy)
+        return None
+
+    async def probe(self, write: bool) -> None:
+        """Makes a tiny read or write, and raises `OSError` unless it succeeds within seconds."""
+        async with parallel.probing(self._root):
+            if write:
+                await self.create(self._probe_name, b"")
+                await self.delete(self._probe_name)
+            else:
+                await self.read(OWNER)
+
+
+def _make_folder(root: Path, name: str) -> None:
+    with nofollow.folder(root, name, make=True), nofollow.folder(root, "") as top:
+        nofollow.flush_folder(top)
+
+
+def _upload(root: Path, name: str, source: int, stopped: threading.Event) -> None:
+    """Copies the file `source` to a temporary file, and then renames that to `name`."""
+    parent, _, last = name.rpartition("/")
+    # Among the done files, what a killed sidecar leaves is deleted after the commit.
+    drafts, draft = done_files.folder(name.partition("/")[0]), f"upload.{secrets.token_hex(8)}"
+    with nofollow.folder(root, drafts) as draft_place:
+        try:
+            with nofollow.create_file(draft_place, draft) as file:
+                target, done = file.fileno(), 0
+                while not stopped.is_set() and (
+                    count := os.sendfile(target, source, done, _FLUSH_BYTES)
+                ):
+                    done += count
+                    os.fdatasync(target)
+                    os.posix_fadvise(target, 0, 0, os.POSIX_FADV_DONTNEED)
+                os.fsync(target)
+            if not stopped.is_set():
+                with nofollow.folder(root, parent, make=True) as place:
+                    os.replace(draft, last, src_dir_fd=draft_place, dst_dir_fd=place)
+        finally:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(draft, dir_fd=draft_place)
+    while parent:
+        with nofollow.folder(root, parent) as place:
+            nofollow.flush_folder(place)
+        parent = parent.rpartition("/")[0]
+
+
+def _download(root: Path, name: str, target: int, stopped: threading.Event) -> int:
+    with nofollow.open_file(root, name) as file:
+        done = 0
+        while not stopped.is_set() and (
+            count := os.sendfile(target, file.fileno(), done, _FLUSH_BYTES)
+        ):
+            done += count
+    return done
+
+
+def write_at(descriptor: int, data: memoryview, offset: int) -> None:
+    """Writes all of `data` into an open file, from the byte `offset` on."""
+    while data:
+        written = os.pwrite(descriptor, data, offset)
+        data, offset = data[written:], offset + written
 
 
 def _read(root: Path, name: str) -> bytes:
@@ -138,19 +234,12 @@ def _sizes(root: Path, folder: str) -> dict[str, int]:
 
 
 def _measure(root: Path, name: str) -> tuple[int, int]:
+    """Returns the size and the CRC-32 of a file."""
     with nofollow.open_file(root, name) as file:
-        return read_through(file)
-
-
-def read_through(
-    file: io.FileIO, start: int = 0, length: int = sys.maxsize, crc: int = 0
-) -> tuple[int, int]:
-    """Returns the size and the CRC-32 of a file, or of a stretch of it."""
-    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_SEQUENTIAL)
-    file.seek(start)
-    # Aligned to a page: on some processors the kernel's copy is several times slower if not.
-    chunk = memoryview(mmap.mmap(-1, _CHUNK_BYTES, flags=mmap.MAP_PRIVATE))
-    size = 0
-    while size < length and (count := file.readinto(chunk[: length - size])):
-        size, crc = size + count, zlib_ng.crc32(chunk[:count], crc)
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_SEQUENTIAL)
+        # Aligned to a page: on some processors the kernel's copy is several times slower if not.
+        chunk = memoryview(mmap.mmap(-1, _CHUNK_BYTES, flags=mmap.MAP_PRIVATE))
+        size = crc = 0
+        while count := file.readinto(chunk):
+            size, crc = size + count, zlib_ng.crc32(chunk[:count], crc)
     return size, crc

@@ -1,6 +1,6 @@
-"""Decides which save a worker uploads to the bucket next, and which it skips. It does no I/O."""
+"""Decides which save a worker uploads to the storage next, and which it skips. It does no I/O."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
@@ -9,6 +9,7 @@ from laststep_common.protocol.messages import MAX_TEXT_LENGTH, Decision, SaveRes
 from laststep_sidecar.observable import Observable, OnChange
 from laststep_sidecar.stopwatch import Stopwatch
 from laststep_sidecar.storage.manifest import step_of
+from laststep_sidecar.storage.shards import ShardKey
 from laststep_sidecar.worker.uploads import superseding
 from laststep_store.schema.records import Attempt, CheckpointState, UploadAdvice
 
@@ -21,12 +22,12 @@ MAX_IRREPLACEABLE = 4
 RESULTS_PER_REPORT = 8
 # About how long an outage has lasted when a probe finds it.
 DETECTION_SECONDS = 15.0
-# The longest that an interrupting save waits for the bucket before it fails.
+# The longest that an interrupting save waits for the storage before it fails.
 MAX_STUCK_SECONDS = 180.0
 
 
 class UploadQueue(Observable):
-    """Tracks one worker's saves of one attempt, from the staging directory to their commit.
+    """Tracks one worker's saves of one attempt, from the ranks' writes to their commit.
 
     A save is added to `waiting` when all of the worker's ranks have written it. It moves to
     `finished` when it has been uploaded, has failed or is given up, and only then is it reported.
@@ -44,18 +45,18 @@ class UploadQueue(Observable):
         """The saves that have yet to be uploaded, by ordinal. This includes `running`."""
         self.finished: Mapping[int, SaveResult] = {}
         """The saves that were uploaded, have failed or were given up, by ordinal."""
+        self.newest: SaveResult | None = None
+        """The last save that the ranks have written, whatever has become of its upload."""
         self.running: SaveResult | None = None
         """The save that is being uploaded. The uploader cancels its upload if this is cleared."""
         self.outage: str | None = None
-        """Says why the bucket cannot be used, during an outage."""
+        """Says why the storage cannot be used, during an outage."""
         self.old_folders: frozenset[str] | None = None
         """The staging directory's folders from before this attempt; `None` if not listed yet."""
         self._resume_candidates: frozenset[str] = frozenset()
         """The checkpoints that the coordinator has had the workers fetch for the resume."""
         self._last_step = 0
         """The step of the newest save that was added. No later save has a lower step."""
-        self._is_over = False
-        self._is_reconciled = False
         self._outage_watch = Stopwatch()
         self._late_steps: frozenset[int] = frozenset()
         """The sync steps whose saves have no deadline, or are not expected to meet it."""
@@ -66,10 +67,23 @@ class UploadQueue(Observable):
         """Returns the name of a save's folder."""
         return checkpoint_name(self.attempt.token, result.save)
 
-    def ranks_at(self, node_rank: int) -> range:
-        """Returns the ranks that the member with this node rank runs."""
+    @property
+    def ranks(self) -> range:
+        """Returns the ranks that this worker runs."""
         count = self.attempt.ranks_per_worker
-        return range(node_rank * count, (node_rank + 1) * count)
+        return range(self.node_rank * count, (self.node_rank + 1) * count)
+
+    def key_of(self, result: SaveResult) -> ShardKey:
+        """Returns the key of this worker's shard of a save."""
+        return ShardKey.of(self.name_of(result), self.ranks)
+
+    def to_seal(self) -> list[SaveResult]:
+        """Returns the saves of which this worker needs a shard, to upload or for a peer to copy."""
+        saves = [*self.waiting.values()][::-1]
+        if self.newest and self.newest.save.ordinal not in self.waiting:
+            is_unsettled = self.newest.save.ordinal >= self.checkpoint_state.settled
+            saves = [self.newest, *saves] if is_unsettled else saves
+        return [result for result in saves if result.staged]
 
     @property
     def uploaded(self) -> list[SaveResult]:
@@ -91,20 +105,6 @@ class UploadQueue(Observable):
                 self._resume_candidates |= {checkpoint_state.resume.name}
         if advice and self.node_rank > 0:  # the coordinator makes its own
             self.advice = advice
-
-    def attempt_ended(self) -> None:
-        """Notes that this queue's attempt is over, which pauses uploads until `mark_reconciled`.
-
-        Meanwhile `SaveRescuer` works out which of the waiting saves are still worth uploading.
-        """
-        self._is_over = True
-
-    def mark_reconciled(self) -> None:
-        """Resumes the uploads that `attempt_ended` has paused.
-
-        `SaveRescuer` calls it after dropping the saves that lack the files of a lost worker.
-        """
-        self._is_reconciled = True
 
     def old_folders_listed(self, names: Iterable[str]) -> None:
         """Records which saves were in the staging directory before this attempt's first save.
@@ -146,7 +146,9 @@ class UploadQueue(Observable):
         self.waiting = {**self.waiting, ordinal: result}
         self._last_step = result.save.step
         if result.error:
-            self.finish(replace(result, files=()))
+            self.finish(replace(result, files=(), staged=False))
+        else:
+            self.newest = result
 
     def upload_started(self, result: SaveResult) -> None:
         """Notes that the uploader has begun to upload a waiting save."""
@@ -179,7 +181,7 @@ class UploadQueue(Observable):
         self.finish(replace(result, files=(), error=error, superseded=True))
 
     def set_outage(self, outage: str | None) -> None:
-        """Records why the bucket cannot be used, or with `None` that it works again."""
+        """Records why the storage cannot be used, or with `None` that it works again."""
         self.outage = outage
 
     def is_irreplaceable(self, result: SaveResult) -> bool:
@@ -189,11 +191,18 @@ class UploadQueue(Observable):
     def next_to_upload(self) -> SaveResult | None:
         """Returns the save to upload next: one for a preemption notice, or else the oldest.
 
-        Returns `None` if no save is waiting, or if uploads are paused, as while the bucket is down.
+        Returns `None` if no save is waiting, or if uploads are paused, as while the storage is down.
         """
-        if self.outage or self._awaits_reconciling or not self.waiting:
+        if self.outage or self.checkpoint_state.inherited or not self.waiting:
             return None
         return self._urgent or self.waiting[min(self.waiting)]
+
+    def cannot_wait(self, now: float) -> bool:
+        """Returns whether a waiting save must go before those that the attempt has inherited."""
+        return self._urgent is not None or any(
+            result.save.blocking and now - self._added_at[ordinal] > QUICK_SECONDS
+            for ordinal, result in self.waiting.items()
+        )
 
     def update_advice(self) -> None:
         """Works out which of the queued saves may become the best checkpoint, and sets `advice`.
@@ -213,15 +222,15 @@ class UploadQueue(Observable):
 
         - A save for a preemption notice goes first, and replaces older saves. It clears `running`,
           which makes the uploader cancel the upload that is under way.
-        - While the bucket is down, or when no further save will come, only the newest save is kept.
+        - While the storage is down, or when no further save will come, only the newest save is kept.
         - When uploads are merely slow, `superseding.py` picks saves that all workers will keep.
-        - A save after which the ranks would exit fails if the bucket stays down, so they train on.
+        - A save after which the ranks would exit fails if the storage stays down, so they train on.
 
         A save that is pinned, or that may become the best checkpoint, is never skipped.
         """
         outage_seconds = self._outage_watch.read(bool(self.outage), now)
         self._late_steps = frozenset(d.step for d in decisions if not d.supersedes)
-        if not self.waiting or self._awaits_reconciling:
+        if not self.waiting:
             return
         newest = self.waiting[max(self.waiting)]
         older = [result for result in self.waiting.values() if result is not newest]
@@ -238,24 +247,24 @@ class UploadQueue(Observable):
         if urgent and self.running not in (None, urgent):
             self.running = None
         queued = [each for _, each in sorted(self.waiting.items()) if each is not self.running]
-        if not (urgent or self.outage or self._is_over or self._is_slow(now) or len(queued) > 2):
+        if not (urgent or self.outage or self._is_slow(now) or len(queued) > 2):
             return
         # When no further save will come, or none can start, all workers take the newest next.
-        is_last = self._is_over or (newest.save.blocking and newest.save.reason != "preemption")
+        is_last = newest.save.blocking and newest.save.reason != "preemption"
         newest_only = bool(urgent or self.outage or is_last)
         for result in superseding.superseded(queued, newest_only=newest_only):
             if result is not urgent and not self.is_irreplaceable(result):
                 self.give_up(result)
 
     def _is_stuck(self, result: SaveResult, outage_seconds: float, now: float) -> bool:
-        """Returns whether to fail the ranks' last save before they exit, as the bucket is down.
+        """Returns whether to fail the ranks' last save before they exit, as the storage is down.
 
         The ranks then train on. The save waits about as long as its upload had run before the
         outage, up to `MAX_STUCK_SECONDS`. The final save of training is never failed, since the
         ranks would only write it again.
         """
         save = result.save
-        if not (self.outage and save.interrupts) or save.end or self._is_over:
+        if not (self.outage and save.interrupts) or save.end:
             return False
         invested = now - outage_seconds - self._added_at[save.ordinal] - DETECTION_SECONDS
         return outage_seconds >= min(invested, MAX_STUCK_SECONDS)
@@ -264,17 +273,12 @@ class UploadQueue(Observable):
     def _urgent(self) -> SaveResult | None:
         """Returns the newest waiting save for a preemption notice, which is uploaded before others.
 
-        It returns `None` if that save is not expected to meet its deadline, or the attempt is over.
-        An older save then has the better chance.
+        It returns `None` if that save is not expected to meet its deadline. An older save then has
+        the better chance.
         """
         saves = (r for r in self.waiting.values() if r.save.reason == "preemption")
         newest = max(saves, key=lambda result: result.save.ordinal, default=None)
-        is_late = self._is_over or (newest and newest.save.step in self._late_steps)
-        return None if is_late else newest
-
-    @property
-    def _awaits_reconciling(self) -> bool:
-        return self._is_over and not self._is_reconciled
+        return None if newest and newest.save.step in self._late_steps else newest
 
     def _is_slow(self, now: float) -> bool:
         """Returns whether saves take over `QUICK_SECONDS` from being queued to being committed.
@@ -288,7 +292,7 @@ class UploadQueue(Observable):
         """Returns how many saves the ranks may have begun in this attempt before they must wait.
 
         While uploads are quick, a save may begin only when the previous one is committed. When they
-        are slow, or the bucket or the store is down, the ranks may run ahead. That ends when the
+        are slow, or the storage or the store is down, the ranks may run ahead. That ends when the
         staging directory holds `MAX_IRREPLACEABLE` saves whose upload must not be skipped.
         """
         if sum(map(self.is_irreplaceable, self.waiting.values())) >= MAX_IRREPLACEABLE:
@@ -297,14 +301,16 @@ class UploadQueue(Observable):
             return self.checkpoint_state.settled + 1
         return self.next_ordinal + 2  # The sidecar can give up only saves that it knows of.
 
-    def may_delete(self, name: str) -> bool:
-        """Returns whether a checkpoint's folder may be deleted from the staging directory.
+    def may_delete(self, name: str, sealed: Container[str]) -> bool:
+        """Returns whether the ranks' folder of a checkpoint may be deleted from the pod.
 
-        It must be neither needed for an upload or a load, nor a save that the ranks are still
-        writing. A folder's name shows only its step, so that is certain only if a later step has
-        been saved, or if the folder is one of `_accounted_folders`.
+        It must not be needed for a load, or for a shard that is not among the `sealed` yet. Nor may
+        the ranks still be writing to it. A folder's name shows only its step, so that is certain
+        only if a later step has been saved, or if the folder is one of `_accounted_folders`.
         """
-        if name in self._needed_folders():
+        if name in self._folders_to_load():
+            return False
+        if name not in sealed and name in map(self.name_of, self.to_seal()):
             return False
         return step_of(name) < self._last_step or name in self._accounted_folders()
 
@@ -319,21 +325,13 @@ class UploadQueue(Observable):
         reported = (checkpoint_name(self.attempt.token, save) for save in saves)
         return {*(self.old_folders or ()), *self._resume_candidates, *reported}
 
-    def _needed_folders(self) -> set[str]:
-        """Returns the staging directory's folders that await upload, or that ranks may load."""
-        state, token = self.checkpoint_state, self.attempt.token
-        names = {self.name_of(result) for result in self.waiting.values()}
-        committed = [checkpoint_name(token, each.save) for each in state.outcomes if each.kept]
-        if state.best:
-            names.add(state.best.name)
-        if state.resume and not committed:  # the script may read it until the next commit
+    def _folders_to_load(self) -> set[str]:
+        """Returns the folders from which the ranks may load: the best, and the resumed one."""
+        state = self.checkpoint_state
+        names = {state.best.name} if state.best else set()
+        # The script may read the resumed one until the next commit.
+        if state.resume and not any(each.kept for each in state.outcomes):
             names.add(state.resume.name)
-        if len(self.waiting) <= 1:
-            # A worker that keeps its last save need not download it to resume. That is not worth a
-            # full disk, though.
-            names.update(committed[-1:])
-        if not self.waiting:
-            names.update(map(self.name_of, self.uploaded[-1:]))
         return names
 
     def to_report(self) -> tuple[SaveResult, ...]:

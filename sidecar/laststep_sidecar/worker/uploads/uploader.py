@@ -1,188 +1,202 @@
-"""Uploads a worker's saves to a bucket, downloads the best checkpoint, and frees the local disk.
+"""Uploads a pod's shards to the storage, and downloads the best checkpoint from a bucket.
 
 A worker uploads without waiting for the other workers, and even while the store is down. `queue.py`
-decides which saves are uploaded, and `rescue.py` handles those that no coordinator can commit.
+decides which of its attempt's saves are uploaded, and `copies/duties.py` which of an ended one's.
 """
 
-import contextlib
 import logging
 from dataclasses import replace
 
-from laststep_common.formats import done_files
-from laststep_common.protocol.messages import MAX_TEXT_LENGTH, SaveResult
+from laststep_common.protocol.messages import SaveResult
 from laststep_sidecar.context import Context, Task
 from laststep_sidecar.stopwatch import Stopwatch
-from laststep_sidecar.storage import uncommitted
-from laststep_sidecar.storage.backends.interface import Staging, Unstorable
+from laststep_sidecar.storage.backends.interface import Unstorable
 from laststep_sidecar.storage.repository import Damage
+from laststep_sidecar.storage.tiers.stored import StorageTier, download
+from laststep_sidecar.worker.copies.holdings import Held
+from laststep_sidecar.worker.uploads.outage import OutageWatch
+from laststep_sidecar.worker.uploads.pruning import Pruner
 from laststep_sidecar.worker.uploads.queue import UploadQueue
-from laststep_sidecar.worker.uploads.rescue import SaveRescuer, storage_of
 from laststep_store.schema import keys
 
 log = logging.getLogger(__name__)
 
-# The pauses between two probes of the bucket: in an outage, during an upload, and otherwise.
-OUTAGE_PROBE_SECONDS = 1.0
-UPLOAD_PROBE_SECONDS = 5.0
-IDLE_PROBE_SECONDS = 10.0
+# How long the upload of an inherited shard may keep failing before it is given up: while it holds
+# up the commits of a running attempt, and while the attempt has nothing else to resume as far.
+PATIENCE_SECONDS = 20.0
+RESUME_PATIENCE_SECONDS = 1800.0
 
 
 class Uploader:
-    """Provides the tasks that move a worker's saves between its staging directory and a bucket.
+    """Provides the tasks that move shards between a pod and the job's storage.
 
-    The tasks do nothing in a job that saves to a volume.
+    They do nothing in a job whose ranks write straight to a volume.
     """
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._cleared: object = None
-        """The state of the queue for which the staging directory was last cleared."""
-        self._under_way: tuple[UploadQueue, Staging] | None = None
-        self._since_contact = Stopwatch()
-        self._contacts = 0
-        """How many uploads and probes have ended. Each shows whether the bucket works."""
-        self._last_outage = float("-inf")
-        rescuer = SaveRescuer(context)
+        self._outages, self._failing = OutageWatch(context), Stopwatch()
+        self._is_cancelled = False
+        """Whether the upload that is under way is no longer wanted."""
         self.tasks: dict[str, Task] = {
             "queue": self.review,
             "upload": self.upload,
-            "probe": self.probe,
+            "probe": self._outages.watch,
             "advice": self.publish_advice,
             "fetch": self.fetch_best,
-            "staging": self.clear_staging,
-            "rescue": rescuer.finish_earlier_attempt,
-            "prune": rescuer.prune,
+            "prune": Pruner(context).prune,
         }
 
     @property
     def _queue(self) -> UploadQueue | None:
-        """Returns the previous attempt's upload queue if it is still kept, or else this one's."""
+        """Returns the upload queue, unless its attempt will commit nothing more."""
         worker = self._context.worker
-        return worker.previous_queue or worker.queue
+        return None if worker.is_over else worker.queue
+
+    def _next_inherited(self) -> Held | None:
+        worker = self._context.worker
+        if worker.attempt is None or not worker.holdings.shards:
+            return None
+        return next(iter(worker.duties(worker.attempt).to_upload()), None)
 
     async def review(self) -> None:
         """Queues new saves, gives up superseded ones, and cancels an upload that is not wanted."""
         self._review()
-        if self._under_way:
-            queue, staging = self._under_way
-            if queue.running is None or queue is not self._queue:
-                staging.cancel_upload()
+        if key := self._context.worker.holdings.uploading:
+            queue, inherited = self._queue, self._next_inherited()
+            is_own = queue and queue.running and queue.key_of(queue.running) == key
+            self._is_cancelled |= not (is_own or (inherited and inherited.shard.key == key))
 
     def _review(self) -> None:
         context, worker = self._context, self._context.worker
         now, rounds = context.clock.monotonic(), context.records.rounds
-        if queue := self._queue:
-            queue.forget_settled(now)
-            if queue is worker.queue:
-                queue.observe_results(worker.merged_results()[0], now)
-            queue.update_advice()
-            queue.review(rounds.decisions if rounds else (), now)
+        if not (queue := self._queue):
+            return
+        queue.forget_settled(now)
+        queue.observe_results(worker.merged_results()[0], now)
+        queue.update_advice()
+        queue.review(rounds.decisions if rounds else (), now)
+        if queue.checkpoint_state.inherited and queue.cannot_wait(now):
+            duties = worker.duties(queue.attempt)
+            for held in duties.inherited():
+                if not duties.is_irreplaceable(held.shard):
+                    worker.holdings.abandon(held.shard.key)
 
     async def upload(self) -> None:
-        """Uploads the next waiting save to the bucket, and records the result in the queue.
-
-        The coordinator hears of a save only through that result, so it never commits one too early.
-        """
+        """Uploads the next shard to the storage: an ended attempt's, or else one of the queue's."""
         self._review()
-        if not (queue := self._queue) or not (result := queue.next_to_upload()):
-            return
-        _, staging = storage_of(self._context, queue)
-        began = self._context.clock.monotonic()
-        queue.upload_started(result)
-        self._under_way = queue, staging
+        if held := self._next_inherited():
+            await self._upload_inherited(held)
+        elif (queue := self._queue) and (result := queue.next_to_upload()):
+            await self._upload_own(queue, result)
+
+    async def _send(self, held: Held, *, is_inherited: bool) -> None:
+        """Uploads one shard. An inherited one has lain in memory for a while, and is verified."""
+        holdings, shard = self._context.worker.holdings, held.shard
+        storage = StorageTier(self._context.storage(), continues=is_inherited)
+        self._is_cancelled = False
+        holdings.set_uploading(shard.key)
         try:
-            uploaded = await self._send(queue, result, began)
-        except (OSError, Damage) as error:  # passing errors have been tried again already
-            if queue.running and queue is self._queue:  # or else it was cancelled
-                await self._handle_failure(queue, result, error, began)
-        else:
-            if result.save.ordinal in queue.waiting:
-                queue.finish(uploaded)
-            self._contacts += 1
+            if is_inherited:
+                await held.tier.check(shard)
+            await storage.put(shard, held.tier, lambda: self._is_cancelled)
         finally:
-            queue.upload_stopped()
-            self._under_way = None
+            holdings.set_uploading(None)
+        holdings.mark_stored(shard.key)
+        self._outages.upload_succeeded()
 
-    async def _send(self, queue: UploadQueue, result: SaveResult, began: float) -> SaveResult:
-        """Uploads this worker's files of a save, and returns `result` with their checksums added.
-
-        It then writes the worker's done file to the bucket, with which a later attempt can commit
-        the save. `began` is when the upload started, on the monotonic clock.
-        """
-        repository, staging = storage_of(self._context, queue)
-        name, ranks = queue.name_of(result), queue.ranks_at(queue.node_rank)
-        world_size = queue.attempt.world_size
+    async def _upload_inherited(self, held: Held) -> None:
+        """Uploads a shard of an ended attempt, so that this attempt or the next can commit it."""
+        worker, key = self._context.worker, held.shard.key
+        began = self._context.clock.monotonic()
         try:
-            files = await staging.upload(name, result.files)
-        except FileNotFoundError:
-            # Before a restart, this sidecar may have uploaded it and deleted its own copy.
-            file = done_files.file_name(
-                ranks, world_size, "not-finite" if result.not_finite else "done"
-            )
-            with contextlib.suppress(ValueError):
-                return (await uncommitted.read_done(repository, name, file)).result
+            if not worker.outage:
+                await self._send(held, is_inherited=True)
+                return
+        except Damage as damage:
+            log.warning("this pod's copy of a shard is deleted, since %s", damage)
+            worker.holdings.remove(key)
+            await held.tier.drop(key)
+            return
+        except OSError:
+            if self._is_cancelled:
+                return
+            if self._outages.last_outage < began:
+                await self._outages.probe(write=True)
+            self._abandon_if_hopeless(held)
             raise
-        # Intervals and deadlines are planned by this time, so an outage does not count.
-        seconds = self._context.clock.monotonic() - max(began, self._last_outage)
-        result = replace(result, files=files, seconds=result.seconds + seconds)
-        if origin := queue.checkpoint_state.origin:
-            try:
-                entry = done_files.entry(name, origin, result, ranks, world_size)
-                await repository.files.write(*entry)
-            except OSError as error:
-                log.warning("only this attempt can commit %s: %s", name, error)
-        return result
+        self._abandon_if_hopeless(held)
 
-    async def _handle_failure(
-        self, queue: UploadQueue, result: SaveResult, error: Exception, began: float
+    def _abandon_if_hopeless(self, held: Held) -> None:
+        """Gives up an inherited shard whose upload keeps failing, if an attempt waits for it."""
+        worker, state = self._context.worker, self._context.records.checkpoint_state
+        moment = (held.shard.key, state and state.token, bool(worker.outage))
+        failing = self._failing.read(moment, self._context.clock.monotonic())
+        # In an outage, the attempt's own saves could not be committed either.
+        if state is None or worker.is_over or (state.ready and worker.outage):
+            return
+        if failing > (PATIENCE_SECONDS if state.ready else RESUME_PATIENCE_SECONDS):
+            log.warning("gave up the upload of %s, an earlier attempt's save", held.shard.key.name)
+            worker.holdings.abandon(held.shard.key)
+
+    async def _upload_own(self, queue: UploadQueue, result: SaveResult) -> None:
+        """Uploads this worker's shard of a waiting save, and records the result in the queue.
+
+        The coordinator commits a save only on that result, so it never commits one too early.
+        """
+        holdings, key = self._context.worker.holdings, queue.key_of(result)
+        began = self._context.clock.monotonic()
+        if not result.staged:  # the ranks have written it to the volume
+            queue.finish(result)
+        elif error := holdings.unsealed.get(key.name):
+            await self._handle_unsealed(queue, result, error)
+        elif held := holdings.shards.get(key):
+            queue.upload_started(result)
+            try:
+                await self._send(held, is_inherited=False)
+            except OSError as error:  # passing errors have been tried again already
+                if queue.running and queue is self._queue:  # or else it was cancelled
+                    await self._handle_failure(queue, result, error, began)
+            else:
+                # Intervals and deadlines are planned by this time, so an outage does not count.
+                seconds = self._context.clock.monotonic() - max(began, self._outages.last_outage)
+                sealed = held.shard.result
+                if result.save.ordinal in queue.waiting:
+                    queue.finish(replace(sealed, seconds=sealed.seconds + seconds))
+            finally:
+                queue.upload_stopped()
+
+    async def _handle_unsealed(
+        self, queue: UploadQueue, result: SaveResult, error: OSError
     ) -> None:
-        """Fails a save whose upload has failed, unless the bucket is down: then the save waits."""
-        is_gone = isinstance(error, FileNotFoundError)
-        is_local = is_gone or isinstance(error, Unstorable)
-        if not is_local and self._last_outage < began:
-            await self._probe(queue, write=True)
+        """Settles a save of which no shard could be made, since its files are gone or unusable."""
+        uploaded = None
+        if is_gone := isinstance(error, FileNotFoundError):
+            # Before a restart, this sidecar may have uploaded it and deleted its own copy.
+            uploaded = await StorageTier(self._context.storage()).describe(queue.key_of(result))
         if result.save.ordinal not in queue.waiting:
             return
         begun = max((rank.saves_begun for rank in self._context.worker.ranks.values()), default=0)
-        if is_gone and begun > result.save.ordinal + 1 and not queue.is_irreplaceable(result):
+        if uploaded:
+            queue.finish(uploaded.result)
+        elif is_gone and begun > result.save.ordinal + 1 and not queue.is_irreplaceable(result):
             queue.give_up(result)
-        elif is_local or self._last_outage < began:
-            queue.fail(replace(result, permanent=isinstance(error, Unstorable)), error)
         else:
-            log.warning("%s; the save of step %d waits for the bucket", error, result.save.step)
+            permanent = isinstance(error, Unstorable)
+            queue.fail(replace(result, staged=False, permanent=permanent), error)
 
-    async def probe(self) -> None:
-        """Probes the bucket, to notice within seconds when an outage begins and when it ends.
-
-        Between saves, only the coordinator probes.
-        """
-        if not (queue := self._queue):
+    async def _handle_failure(
+        self, queue: UploadQueue, result: SaveResult, error: OSError, began: float
+    ) -> None:
+        """Fails a save whose upload has failed, unless the storage is down: then the save waits."""
+        if self._outages.last_outage < began:
+            await self._outages.probe(write=True)
+        if result.save.ordinal not in queue.waiting:
             return
-        state = (queue, bool(queue.waiting), self._contacts)
-        silence = self._since_contact.read(state, self._context.clock.monotonic())
-        watches = queue.node_rank == 0 and queue.attempt.stage == "running"
-        if queue.outage or queue.waiting:
-            if silence >= (OUTAGE_PROBE_SECONDS if queue.outage else UPLOAD_PROBE_SECONDS):
-                await self._probe(queue, write=True)
-        elif watches and silence >= IDLE_PROBE_SECONDS:
-            await self._probe(queue, write=False)
-
-    async def _probe(self, queue: UploadQueue, *, write: bool) -> None:
-        """Tests the bucket with a tiny request, and notes in `queue.outage` if it is down."""
-        was_down = queue.outage is not None
-        try:
-            await storage_of(self._context, queue)[1].probe(write)
-        except OSError as error:
-            if not queue.outage:  # the first cause stays, since each new text would be a write
-                log.warning("%s; saves wait until the bucket is back", error)
-                queue.set_outage(str(error)[:MAX_TEXT_LENGTH])
+        if self._outages.last_outage < began:
+            queue.fail(result, error)
         else:
-            if was_down:
-                log.info("the bucket is back")
-                queue.set_outage(None)
-        if was_down or queue.outage:
-            self._last_outage = self._context.clock.monotonic()
-        self._contacts += 1
+            log.warning("%s; the save of step %d waits for the storage", error, result.save.step)
 
     async def publish_advice(self) -> None:
         """Writes to the store which uncommitted saves may become the best checkpoint.
@@ -200,45 +214,17 @@ class Uploader:
 
     async def fetch_best(self) -> None:
         """Downloads the best checkpoint into the staging directory, once a rank uses `job.best`."""
-        worker = self._context.worker
+        context, worker = self._context, self._context.worker
         if not (queue := worker.queue) or not worker.active:
             return
         best = queue.checkpoint_state.best
-        if best is None or worker.staged_best == best.name:
+        if best is None or worker.staged_best == best.name or context.storage().is_mounted:
             return
         if any(rank.wants == best.name for rank in worker.ranks.values()):
-            repository, staging = storage_of(self._context, queue)
+            repository = context.storage()
             try:
-                await staging.fetch(best.name, await repository.uploaded(best.name))
+                files = await repository.uploaded(best.name)
+                await download(context.tiers.disk, repository, best.name, files)
             except Damage as damage:
                 raise OSError(f"cannot fetch the best checkpoint: {damage}") from None
             worker.best_fetched(queue.attempt, best.name)
-
-    async def clear_staging(self) -> None:
-        """Deletes the saves in the staging directory that no upload and no rank still needs."""
-        worker = self._context.worker
-        if not (queue := worker.queue):
-            return
-        if queue.old_folders is None and self._is_before_first_save(queue):
-            names = await storage_of(self._context, queue)[1].checkpoints()
-            if self._is_before_first_save(queue):
-                queue.old_folders_listed(names)
-        if not queue.checkpoint_state.ready or len(worker.ranks) < queue.attempt.ranks_per_worker:
-            return
-        state = (queue, queue.checkpoint_state.settled, queue.waiting, queue.finished)
-        if state != self._cleared:
-            _, staging = storage_of(self._context, queue)
-            await staging.clear(lambda name: worker.queue is queue and queue.may_delete(name))
-            self._cleared = state
-
-    def _is_before_first_save(self, queue: UploadQueue) -> bool:
-        """Returns whether it is certain that no rank has saved yet in the queue's attempt.
-
-        That is so while the start barrier is closed. A restarted sidecar trusts the store about
-        this only once it has its launcher's status, which reveals a store that was wiped or
-        restored.
-        """
-        worker, rounds = self._context.worker, self._context.records.rounds
-        if not (worker.queue is queue and worker.active and worker.launcher):
-            return False
-        return rounds is None or rounds.gate == "closed"

@@ -1,0 +1,98 @@
+"""Implements the file operations on a folder of the pod's own, in memory or on its disk."""
+
+import contextlib
+import os
+import re
+import secrets
+import stat
+from pathlib import Path
+from typing import BinaryIO, cast
+
+from laststep_common import memory_allocator
+from laststep_sidecar.storage.backends import nofollow, parallel
+from laststep_sidecar.storage.backends.interface import DELETED_PREFIX, Unstorable
+from laststep_sidecar.storage.backends.volume import Volume
+
+_NOT_IN_KEYS = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]")
+
+
+class DiskFolder(Volume):
+    """Implements `PodFolder` for the staging directory. A pod without one has an empty folder."""
+
+    def __init__(self, root: Path) -> None:
+        # A volume that hangs can take up all of asyncio's threads, and must not hold this up.
+        super().__init__(root, parallel.in_thread)
+        self.path = str(root)
+
+    async def folders(self) -> list[str]:
+        """Returns the names of the folders and links directly under the root."""
+        return await super().folders() if self._root.exists() else []
+
+    async def delete_folder(self, folder: str) -> None:
+        """Deletes a folder at the top, so that no crash can leave a part of it under its name."""
+        deleted = f"{DELETED_PREFIX}{secrets.token_hex(8)}"
+        with contextlib.suppress(FileNotFoundError):
+            (self._root / folder).rename(self._root / deleted)
+            await super().delete_folder(deleted)
+
+    def open(self, name: str) -> BinaryIO:
+        """Opens a regular file for reading."""
+        return cast(BinaryIO, nofollow.open_file(self._root, name))
+
+    async def require_room(self, size: int) -> None:
+        """Does nothing, since a full disk shows when a file is written."""
+
+    async def create_file(self, name: str, size: int) -> BinaryIO:
+        """Opens a new file for `size` bytes, in place of any file of that name."""
+        parent, _, last = name.rpartition("/")
+        with nofollow.folder(self._root, parent, make=True) as place:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(last, dir_fd=place)
+            return nofollow.create_file(place, last)
+
+    async def link(self, source: str, name: str) -> None:
+        """Gives the file `source` a second name, in place of any file of that name."""
+        (old_parent, _, old), (new_parent, _, new) = source.rpartition("/"), name.rpartition("/")
+        with (
+            nofollow.folder(self._root, old_parent) as old_place,
+            nofollow.folder(self._root, new_parent, make=True) as new_place,
+        ):
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(new, dir_fd=new_place)
+            os.link(old, new, src_dir_fd=old_place, dst_dir_fd=new_place, follow_symlinks=False)
+
+    async def require_storable(self, folder: str) -> None:
+        """Raises `Unstorable` if a folder holds a link, or a name that no object can have."""
+        await self._run(_require_storable, self._root, folder)
+
+
+class MemoryFolder(DiskFolder):
+    """Implements `PodFolder` for the memory tier.
+
+    The kernel charges a page to the container that allocates it, and the sidecar's limit is small.
+    So the launcher allocates every file, within the budget of the trainer's container.
+    """
+
+    async def require_room(self, size: int) -> None:
+        """Raises `OSError` unless the tier may grow by `size` bytes."""
+        await self._run(memory_allocator.require_room, self._root, size)
+
+    async def create_file(self, name: str, size: int) -> BinaryIO:
+        """Opens a new file with its `size` bytes allocated. Raises `OSError` without room."""
+        with contextlib.ExitStack() as stack:
+            file = stack.enter_context(await super().create_file(name, size))
+            if size:
+                await parallel.with_descriptor(
+                    file, lambda own, _: memory_allocator.allocate(self._root, own, size)
+                )
+            stack.pop_all()
+        return file
+
+
+def _require_storable(root: Path, folder: str) -> None:
+    for name, status in nofollow.walk(root, folder):
+        if _NOT_IN_KEYS.search(name):
+            raise Unstorable(f"the file name {name!a} is not UTF-8, or has a control character")
+        # A link would be left out, and only a resume on another node would show that.
+        if stat.S_ISLNK(status.st_mode):
+            raise Unstorable(f"{name} is a symbolic link, which cannot be uploaded")

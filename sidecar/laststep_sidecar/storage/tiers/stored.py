@@ -1,0 +1,82 @@
+"""Implements the tier for the job's storage, where a shard is its files and its done file."""
+
+import contextlib
+from typing import BinaryIO
+
+from laststep_common.formats import done_files
+from laststep_common.protocol.messages import File
+from laststep_sidecar.storage import origin, uncommitted
+from laststep_sidecar.storage.backends.interface import IsCancelled
+from laststep_sidecar.storage.repository import Repository
+from laststep_sidecar.storage.shards import Shard, ShardKey
+from laststep_sidecar.storage.tiers.interface import Source
+from laststep_sidecar.storage.tiers.local import LocalTier
+
+
+class StorageTier:
+    """Implements `Tier` for a volume or a bucket.
+
+    With `continues`, `put` first looks for what an earlier upload of the shard has left there.
+    """
+
+    def __init__(self, repository: Repository, continues: bool = False) -> None:
+        self._repository, self._files, self._continues = repository, repository.files, continues
+
+    async def describe(self, key: ShardKey) -> Shard | None:
+        """Returns the description in the done file of an uploaded shard that is not committed."""
+        for file in done_files.finished(await uncommitted.done_names(self._repository, key.name)):
+            if done_files.status_of([file], key.ranks) in done_files.WHOLE:
+                with contextlib.suppress(ValueError):
+                    done = await uncommitted.read_done(self._repository, key.name, file)
+                    made_by = origin.parse(done.origin)
+                    return Shard(
+                        key=key,
+                        world_size=made_by.world_size,
+                        token=made_by.token,
+                        attempt=made_by.attempt,
+                        origin=done.origin,
+                        writer="",
+                        result=done.result,
+                    )
+        return None
+
+    async def get(self, key: ShardKey, file: File, destination: BinaryIO) -> File | None:
+        """Downloads one file of a save, whichever shard it is of. It computes no checksum."""
+        size = await self._files.download(f"{key.name}/{file.name}", destination)
+        return None if size is None else File(file.name, size)
+
+    async def put(self, shard: Shard, source: Source, is_cancelled: IsCancelled) -> None:
+        """Uploads a shard's files, and then the done file with which a coordinator can commit it."""
+        key, present = shard.key, {}
+        if self._continues and (
+            await self._repository.is_marked(key.name) or await self.describe(key)
+        ):
+            return
+        await self._files.make_folder(done_files.folder(key.name))
+        await self._files.make_folder(key.name)
+        if self._continues:  # an upload makes a file appear whole or not at all
+            with contextlib.suppress(FileNotFoundError):
+                present = await self._files.sizes(key.name)
+
+        async def upload(file: File) -> None:
+            with source.open(key, file.name) as opened:
+                await self._files.upload(opened, f"{key.name}/{file.name}", is_cancelled)
+
+        lacking = (file for file in shard.result.files if present.get(file.name) != file.size)
+        await self._repository.gather_transfers(map(upload, lacking))
+        if shard.origin:
+            entry = done_files.entry(
+                key.name, shard.origin, shard.result, key.ranks, shard.world_size
+            )
+            await self._files.write(*entry)
+
+
+async def download(tier: LocalTier, repository: Repository, name: str, files: list[File]) -> None:
+    """Downloads and verifies files of the checkpoint `name`, unless `tier` has a good copy."""
+
+    async def fetch(file: File) -> None:
+        if not await tier.has_file(name, file):
+            await tier.fetch(name, file, StorageTier(repository), ShardKey(name, 0, 0))
+
+    await tier.files.make_folder(name)  # the ranks expect the folder even if they need no file
+    await repository.gather_transfers(map(fetch, files))

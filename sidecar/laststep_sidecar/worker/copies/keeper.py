@@ -1,0 +1,161 @@
+"""Makes shards of the saves that a pod's ranks write, and deletes what the pod no longer needs."""
+
+import contextlib
+from dataclasses import replace
+
+from laststep_common.formats.naming import checkpoint_name
+from laststep_sidecar import results
+from laststep_sidecar.context import Context, Task
+from laststep_sidecar.storage import origin
+from laststep_sidecar.storage.shards import Shard, ShardKey
+from laststep_sidecar.storage.tiers.local import LocalTier
+from laststep_sidecar.worker import validation
+from laststep_sidecar.worker.copies.standing import Standing
+from laststep_sidecar.worker.uploads.queue import UploadQueue
+from laststep_store.schema.records import Attempt
+
+
+class Keeper:
+    """Provides the tasks that keep `Worker.holdings` and the pod's folders in step."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._cleared: object = None
+        """The state of the queue for which the ranks' folders were last cleared."""
+        self.tasks: dict[str, Task] = {
+            "seal": self.seal,
+            "drop": self.drop_shards,
+            "staging": self.clear_staging,
+        }
+
+    async def seal(self) -> None:
+        """Makes a shard of the newest save that the ranks have finished and that has none yet.
+
+        After a restart of the sidecar, and when an attempt begins or ends, it first searches the
+        pod's folders.
+        """
+        worker, holdings = self._context.worker, self._context.worker.holdings
+        if (attempt := worker.attempt) is None:
+            return
+        if holdings.listed_for != (moment := (attempt.token, worker.is_between_attempts)):
+            await self._search(attempt, includes_latest=moment[1])
+            holdings.listed(moment)
+        if (queue := worker.queue) and (draft := self._next_draft(queue)):
+            try:
+                await self._seal(draft)
+            except OSError as error:
+                holdings.seal_failed(draft.key.name, error)
+
+    def _next_draft(self, queue: UploadQueue) -> Shard | None:
+        worker, attempt = self._context.worker, queue.attempt
+        for result in queue.to_seal():
+            key = queue.key_of(result)
+            if key not in worker.holdings.shards and key.name not in worker.holdings.unsealed:
+                return Shard(
+                    key=key,
+                    world_size=attempt.world_size,
+                    token=attempt.token,
+                    attempt=attempt.number,
+                    origin=queue.checkpoint_state.origin or "",
+                    writer=worker.identity.pod_uid,
+                    result=result,
+                )
+        return None
+
+    async def _seal(self, draft: Shard) -> None:
+        context, began = self._context, self._context.clock.monotonic()
+        tier = context.tiers.disk
+        if (memory := context.tiers.memory) and await memory.has_save(draft.key.name):
+            tier = memory
+        try:
+            shard = await tier.seal(draft)
+        except OSError:
+            await tier.drop(draft.key)
+            raise
+        seconds = shard.result.seconds + context.clock.monotonic() - began
+        timed = shard.model_copy(update={"result": replace(shard.result, seconds=seconds)})
+        context.worker.holdings.add(timed, tier)
+
+    async def _search(self, attempt: Attempt, *, includes_latest: bool) -> None:
+        """Finds the shards of an earlier sidecar, and the saves that earlier ranks never reported.
+
+        Ranks may have written those while this sidecar was down, or just before they exited.
+        """
+        context, worker = self._context, self._context.worker
+        if worker.holdings.listed_for is None:
+            for tier in context.tiers.local:
+                for shard in await tier.recover():
+                    worker.holdings.add(shard, tier)
+        for tier in context.tiers.local:
+            for name in sorted(await tier.saves()):
+                with contextlib.suppress(ValueError, results.Conflict, OSError):
+                    draft = await self._unreported(tier, name, attempt)
+                    if (
+                        draft
+                        and (includes_latest or draft.token != attempt.token)
+                        and draft.key not in worker.holdings.shards
+                        and worker.duties(attempt).standing(draft) is not Standing.OBSOLETE
+                    ):
+                        await self._seal(draft)
+
+    async def _unreported(self, tier: LocalTier, name: str, attempt: Attempt) -> Shard | None:
+        """Drafts a shard from the ranks' done files, if they all finished writing a save here."""
+        if (finished := await tier.finished(name, attempt.ranks_per_worker)) is None:
+            return None
+        ranks, parts = finished
+        for part in parts:
+            validation.check_result(part.result)
+        made_by, result = origin.parse(parts[0].origin), results.merge([p.result for p in parts])
+        if result is None or checkpoint_name(made_by.token, result.save) != name:
+            return None
+        return Shard(
+            key=ShardKey.of(name, ranks),
+            world_size=made_by.world_size,
+            token=made_by.token,
+            attempt=made_by.attempt,
+            origin=parts[0].origin,
+            writer=self._context.worker.identity.pod_uid,
+            result=result,
+        )
+
+    async def drop_shards(self) -> None:
+        """Deletes the shards that the job no longer needs, or that the pod has no room for."""
+        worker = self._context.worker
+        while (attempt := worker.attempt) and worker.holdings.shards:
+            done_with = worker.queue.finished if worker.queue else ()
+            unwanted = worker.duties(attempt).to_delete(done_with, worker.is_short_of_memory)
+            if not (key := next((k for k in unwanted if k != worker.holdings.uploading), None)):
+                return
+            tier = worker.holdings.shards[key].tier
+            worker.holdings.remove(key)
+            await tier.drop(key)
+
+    async def clear_staging(self) -> None:
+        """Deletes the ranks' folders of the saves that no upload and no rank still needs."""
+        worker, tiers = self._context.worker, self._context.tiers.local
+        if not (queue := worker.queue) or worker.is_listing:
+            return
+        if queue.old_folders is None and self._is_before_first_save(queue):
+            names = [name for tier in tiers for name in await tier.saves()]
+            if self._is_before_first_save(queue):
+                queue.old_folders_listed(names)
+        if not queue.checkpoint_state.ready or len(worker.ranks) < queue.attempt.ranks_per_worker:
+            return
+        sealed = {key.name for key in worker.holdings.shards if key.ranks == queue.ranks}
+        state = (queue, queue.checkpoint_state.settled, queue.waiting, queue.finished, sealed)
+        if state != self._cleared:
+            for tier in tiers:
+                await tier.clear(lambda n: worker.queue is queue and queue.may_delete(n, sealed))
+            self._cleared = state
+
+    def _is_before_first_save(self, queue: UploadQueue) -> bool:
+        """Returns whether it is certain that no rank has saved yet in the queue's attempt.
+
+        That is so while the start barrier is closed. A restarted sidecar trusts the store about
+        this only once it has its launcher's status, which reveals a store that was wiped or
+        restored.
+        """
+        worker, rounds = self._context.worker, self._context.records.rounds
+        if not (worker.queue is queue and worker.active and worker.launcher):
+            return False
+        return rounds is None or rounds.gate == "closed"
