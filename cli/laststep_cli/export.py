@@ -13,8 +13,8 @@ from laststep_cli.terminal import CommandError, plain
 from laststep_common.formats.files import is_from_trainer
 from laststep_common.formats.tensor_files import DTYPES, Box, Reader, Stored, header, is_tensor
 from laststep_sidecar.storage.locations import open_pod_tiers, open_repository
-from laststep_sidecar.storage.tiers.stored import download
 from laststep_sidecar.storage.manifest import split_location
+from laststep_sidecar.storage.tiers.stored import download
 
 _BLOCK_BYTES = 32 << 20
 

@@ -6,16 +6,16 @@ from collections.abc import Callable
 from laststep_sidecar.context import Clock, Context, Task
 from laststep_sidecar.coordinator.checkpoints.commit import Committer
 from laststep_sidecar.coordinator.checkpoints.garbage_collection import GarbageCollector
+from laststep_sidecar.coordinator.checkpoints.inheritance import Inheritor
 from laststep_sidecar.coordinator.checkpoints.leftovers import Leftovers
+from laststep_sidecar.coordinator.checkpoints.protection import Protector
 from laststep_sidecar.coordinator.checkpoints.resume import Resumer
 from laststep_sidecar.coordinator.sync import SyncCoordinator
-from laststep_sidecar.coordinator.checkpoints.inheritance import Inheritor
-from laststep_sidecar.coordinator.checkpoints.protection import Protector
+from laststep_sidecar.observable import OnChange
+from laststep_sidecar.storage.repository import Repository, Unusable
 from laststep_sidecar.storage.tiers.pod import PodTiers
 from laststep_sidecar.worker.copies.keeper import Keeper
 from laststep_sidecar.worker.copies.replicator import Replicator, ShardHost
-from laststep_sidecar.observable import OnChange
-from laststep_sidecar.storage.repository import Repository, Unusable
 from laststep_sidecar.worker.heartbeat import Heartbeat
 from laststep_sidecar.worker.orders import Orders
 from laststep_sidecar.worker.state import Identity, Worker

@@ -13,8 +13,8 @@ from laststep_common.protocol import messages as protocol
 from laststep_common.protocol.messages import Hello, LauncherStatus, RankStatus, Welcome
 from laststep_sidecar.app import Sidecar
 from laststep_sidecar.context import Task
-from laststep_sidecar.storage.backends import nofollow
 from laststep_sidecar.stopwatch import Stopwatch
+from laststep_sidecar.storage.backends import nofollow
 from laststep_sidecar.storage.tiers.peer_server import PeerServer
 from laststep_sidecar.worker import validation
 from laststep_store.kv.interface import Changes, StoreUnavailable, Update

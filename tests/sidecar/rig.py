@@ -21,6 +21,7 @@ from laststep_common.protocol.connection import SidecarConnection
 from laststep_sidecar.app import Sidecar
 from laststep_sidecar.server import Service
 from laststep_sidecar.storage.backends.volume import Volume
+from laststep_sidecar.storage.locations import open_pod_tiers
 from laststep_sidecar.storage.repository import Repository
 from laststep_sidecar.worker.state import Identity
 from laststep_store.kv.etcd.client import EtcdStore
@@ -182,10 +183,10 @@ class Pod:
                 _Tapped(self.rig.store, self),
                 self.rig.clock,
                 lambda path: self.rig.open_repository(path, self),
+                self.rig.open_tiers(self),
                 progress_seconds=0,
-                staging=str(self.stage),
             )
-            self.service = Service(sidecar, self.socket)
+            self.service = Service(sidecar, self.socket, "127.0.0.1")
             self.serving = asyncio.create_task(self.service.run())
             while not (self.socket.exists() or self.serving.done()):
                 await asyncio.sleep(0.001)
@@ -242,6 +243,10 @@ class Rig:
 
     def open_repository(self, path, pod):
         return Repository(_Tapped(Volume(Path(path)), pod))
+
+    def open_tiers(self, pod):
+        pod.stage.mkdir(exist_ok=True)
+        return open_pod_tiers(str(pod.stage), None)
 
     def __enter__(self):
         return self

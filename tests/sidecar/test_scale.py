@@ -27,7 +27,7 @@ class Member:
     def __init__(self, worker, workers):
         self.now, self.writes = 0.0, 0
         clock = SimpleNamespace(monotonic=lambda: self.now)
-        self.sidecar = Sidecar(KEY, Identity(str(worker), worker), self, clock, lambda _: None)
+        self.sidecar = Sidecar(KEY, Identity(str(worker), worker), self, clock, lambda _: None, NO_TIERS)
         attempt = Attempt("job", 1, "token", "running", tuple(map(str, range(workers))))
         self.sidecar.observe_store(Snapshot({KEY.prefix + keys.ATTEMPT: encode(attempt)}))
         self._hello = Hello(messages.VERSION, worker, "token")

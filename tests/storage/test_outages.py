@@ -24,7 +24,7 @@ class BucketRig(Rig):
         self.bucket = bucket
 
     def open_repository(self, path, pod):
-        return open_repository(path, str(pod.stage), str(pod.stage.with_suffix(".memory")))
+        return open_repository(path)
 
     def launch(self, **options):
         return super().launch(path=self.bucket.url, **options)

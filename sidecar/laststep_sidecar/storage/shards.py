@@ -53,7 +53,7 @@ class Shard(BaseModel):
     """The token of the attempt that made the save."""
     attempt: int
     origin: Annotated[str, Field(max_length=MAX_ORIGIN_LENGTH)]
-    """That attempt's `CheckpointState.origin`, or empty if its coordinator is too old to have one."""
+    """That attempt's `CheckpointState.origin`, or empty under an older coordinator."""
     writer: str
     """The UID of the pod whose ranks wrote the files."""
     result: SaveResult

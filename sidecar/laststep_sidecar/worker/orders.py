@@ -121,7 +121,9 @@ class Orders:
             best_is_pending=bool(policy.best and state.inherited),
         )
         if state.handed_over:  # to the ranks, that save is as good as committed
-            orders = replace(orders, settled_saves=state.handed_over.save.ordinal + 1, save_error=None)
+            orders = replace(
+                orders, settled_saves=state.handed_over.save.ordinal + 1, save_error=None
+            )
         self._last_for_ranks = {token: orders}
         return orders
 

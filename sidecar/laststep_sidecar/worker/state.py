@@ -18,7 +18,16 @@ from laststep_sidecar.worker.repeats import RepeatChecker
 from laststep_sidecar.worker.step_rate import StepRate
 from laststep_sidecar.worker.uploads.queue import UploadQueue
 from laststep_store.schema.record_cache import RecordCache
-from laststep_store.schema.records import Attempt, Catalog, CheckpointState, Listener, Peers, Report, VerifyResult, in_object_storage
+from laststep_store.schema.records import (
+    Attempt,
+    Catalog,
+    CheckpointState,
+    Listener,
+    Peers,
+    Report,
+    VerifyResult,
+    in_object_storage,
+)
 
 # How many files of one save a worker's report lists with their checksums.
 MAX_DECLARED_BY_WORKER = 1024
@@ -217,7 +226,10 @@ class Worker(Observable):
             self._reset_for_attempt()
             # The record that ends a lost attempt has a new token, but that attempt's number.
             self.rewound = attempt.token in self._past_tokens and attempt.stage != "ended"
-        if self.attempt and (attempt.token, attempt.stage) != (self.attempt.token, self.attempt.stage):
+        if self.attempt and (attempt.token, attempt.stage) != (
+            self.attempt.token,
+            self.attempt.stage,
+        ):
             self.holdings.forgive()
         self.attempt = attempt
         self._update_queue()

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from laststep_common.protocol.messages import MAX_TEXT_LENGTH, File
 from laststep_sidecar.context import Context
 from laststep_sidecar.stopwatch import Stopwatch
+from laststep_sidecar.storage import origin
 from laststep_sidecar.storage.manifest import Checksums, Manifest, part_name
 from laststep_sidecar.storage.repository import Damage, Missing, Repository
-from laststep_sidecar.storage import origin
 from laststep_sidecar.storage.tiers.stored import download
 from laststep_sidecar.worker.copies import sources
 from laststep_sidecar.worker.copies.gathering import PEER_PATIENCE_SECONDS, Gatherer, Unavailable
@@ -30,7 +30,9 @@ def share(files: Sequence[File], node_rank: int, workers: int) -> list[File]:
     return sorted(files, key=lambda file: (-file.size, file.name))[node_rank::workers]
 
 
-def to_verify(files: Sequence[File], node_rank: int, attempt: Attempt, same_shape: bool) -> list[File]:
+def to_verify(
+    files: Sequence[File], node_rank: int, attempt: Attempt, same_shape: bool
+) -> list[File]:
     """Returns the files that one worker must verify in the storage before a resume.
 
     A file that only one worker loads is verified by that worker, which also warms its node's page
@@ -185,7 +187,10 @@ class Verifier:
         lack. `listed` holds all of the checkpoint's files.
         """
         name, node_rank = request.name, self._context.worker.node_rank
-        same_shape = (manifest.revision, manifest.world_size) == (attempt.revision, attempt.world_size)
+        same_shape = (manifest.revision, manifest.world_size) == (
+            attempt.revision,
+            attempt.world_size,
+        )
         files = [file for file in listed if file.checksum]
         to_load = listed if repository.is_mounted else await repository.uploaded(name)
         needed = sources.needed_by(to_load, node_rank, attempt) if same_shape else to_load
@@ -194,12 +199,16 @@ class Verifier:
             if request.root:
                 await download(self._context.tiers.disk, repository, name, needed)
             else:
-                await gatherer.gather(sources.plan(needed, await gatherer.locate()), is_durable=True)
+                await gatherer.gather(
+                    sources.plan(needed, await gatherer.locate()), is_durable=True
+                )
             uploaded = {file.name for file in to_load}
             files = [file for file in files if file.name not in uploaded]
         elif gatherer.places and not request.root:
             try:
-                await gatherer.gather(sources.plan(needed, await gatherer.locate()), is_durable=True)
+                await gatherer.gather(
+                    sources.plan(needed, await gatherer.locate()), is_durable=True
+                )
             except Unavailable as error:
                 log.info("%s is loaded from the volume, since %s", name, error)
                 # The other workers may load from memory, and then verify nothing on the volume.

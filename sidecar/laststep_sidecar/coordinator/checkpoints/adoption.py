@@ -22,9 +22,9 @@ from laststep_common.protocol.messages import (
 from laststep_sidecar import results
 from laststep_sidecar.context import Context
 from laststep_sidecar.coordinator.checkpoints.drafts import draft, is_wanted
-from laststep_sidecar.storage.origin import Origin
 from laststep_sidecar.storage import uncommitted
 from laststep_sidecar.storage.backends.nofollow import LinkError
+from laststep_sidecar.storage.origin import Origin
 from laststep_sidecar.storage.repository import BadName, Damage, Listing, Repository
 from laststep_store.schema.records import Attempt, Commit, Rollback
 
@@ -53,8 +53,9 @@ def continues(
     """Returns whether an uncommitted save follows on from the run's `newest` checkpoint.
 
     It does if its attempt made `newest` earlier, or resumed it or a save that follows from it, and
-    no rollback has happened since. `rollback` is the path's last rollback. If there is no checkpoint, the attempt
-    must have begun the run with the job's present `checkpoint.initFrom`, which is `init_from`.
+    no rollback has happened since. `rollback` is the path's last rollback. If there is no
+    checkpoint, the attempt must have begun the run with the job's present `checkpoint.initFrom`,
+    which is `init_from`.
     """
     origin = candidate.origin
     if origin.rollback != rollback:

@@ -23,7 +23,7 @@ class HeldSave:
     origin: Origin
     save: Save
     shards: dict[_Ranks, dict[str, Copy]] = field(default_factory=dict)
-    """Each shard's copies by the UID of their pod. Members come first, and the writer before all."""
+    """Each shard's copies by the UID of their pod: the writer's, then members', then the rest."""
 
     @property
     def sequence(self) -> int:

@@ -15,15 +15,15 @@ from laststep_common.protocol.messages import MAX_TEXT_LENGTH, Save, SaveResult
 from laststep_sidecar import results
 from laststep_sidecar.context import Context
 from laststep_sidecar.coordinator.checkpoints import adoption, protection
+from laststep_sidecar.coordinator.checkpoints.drafts import draft, is_wanted, origin_of
+from laststep_sidecar.coordinator.checkpoints.leftovers import Leftovers
+from laststep_sidecar.coordinator.checkpoints.save_metrics import rescued_by, with_commit
 from laststep_sidecar.coordinator.checkpoints.shared import (
     best_for_ranks,
     commit_key,
     still_protected,
     unusable_path_message,
 )
-from laststep_sidecar.coordinator.checkpoints.drafts import draft, is_wanted, origin_of
-from laststep_sidecar.coordinator.checkpoints.leftovers import Leftovers
-from laststep_sidecar.coordinator.checkpoints.save_metrics import rescued_by, with_commit
 from laststep_sidecar.stopwatch import Stopwatch
 from laststep_sidecar.storage.manifest import Manifest
 from laststep_sidecar.storage.repository import Damage, Repository, Unusable

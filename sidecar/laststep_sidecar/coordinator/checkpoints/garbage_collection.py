@@ -9,12 +9,12 @@ from dataclasses import replace
 from laststep_common.formats import done_files
 from laststep_sidecar.context import Context
 from laststep_sidecar.coordinator.checkpoints import retention, verification
+from laststep_sidecar.coordinator.checkpoints.leftovers import Leftovers, find_forgotten
 from laststep_sidecar.coordinator.checkpoints.shared import (
     MAX_PROBLEMS_LISTED,
     best_for_ranks,
     commit_key,
 )
-from laststep_sidecar.coordinator.checkpoints.leftovers import Leftovers, find_forgotten
 from laststep_sidecar.stopwatch import Stopwatch
 from laststep_sidecar.storage.repository import Repository, with_done_files
 from laststep_store.schema.record_cache import Transaction

@@ -30,7 +30,7 @@ from laststep_store.schema.records import Attempt, CheckpointState, Commit
 
 
 def undiscarded(saves: Iterable[HeldSave], previous: CheckpointState | None) -> list[HeldSave]:
-    """Returns the held saves that the last coordinator, whose state is `previous`, had not given up.
+    """Returns the held saves that the coordinator with the state `previous` had not given up.
 
     That coordinator may still be deleting the folders of the others, so they cannot be uploaded.
     """
@@ -116,7 +116,9 @@ class Inheritor:
         attempt, state = context.worker.active, records.checkpoint_state
         if not (attempt and attempt.stage != "ended" and state and state.inherited) or state.fatal:
             return
-        if not (state.ready or state.awaits_storage) or not catalog.has_all_listings(records, attempt):
+        if not (state.ready or state.awaits_storage) or not catalog.has_all_listings(
+            records, attempt
+        ):
             return
         seconds = self._uploading.read((attempt.token, state.inherited), context.clock.monotonic())
         held = catalog.held_saves(catalog.holder_reports(records, attempt), attempt)
@@ -143,9 +145,10 @@ class Inheritor:
         await self._close(attempt, name, commit, inherited)
 
     async def _commit(self, attempt: Attempt, name: str, seconds: float) -> Commit | None:
-        """Writes an inherited save's manifest, record and marker. Returns `None` if it is not whole.
+        """Writes an inherited save's manifest, record and marker, unless the save is not whole.
 
-        `seconds` is how long its upload has taken in this attempt. Raises `_Overtaken` if another write to the store came first.
+        `seconds` is how long its upload has taken in this attempt. Raises `_Overtaken` if another
+        write to the store came first.
         """
         context, records, repository = self._context, self._context.records, self._context.storage()
         if (commit := records.commits.get(name)) is None:

@@ -28,7 +28,9 @@ def leaving_pods(records: RecordCache) -> set[str]:
     return terminating | {peer.uid for peer in records.peers.pods if peer.leaving}
 
 
-def survives(copies: Mapping[str, Copy], nodes: Mapping[str, str], at_risk: Collection[str]) -> bool:
+def survives(
+    copies: Mapping[str, Copy], nodes: Mapping[str, str], at_risk: Collection[str]
+) -> bool:
     """Returns whether a shard with these copies, by pod, would survive the loss that is expected.
 
     `nodes` gives the node of each pod that is staying. `at_risk` has the members that are leaving.

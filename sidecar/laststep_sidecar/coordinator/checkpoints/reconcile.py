@@ -14,14 +14,14 @@ from laststep_sidecar.context import Context
 from laststep_sidecar.coordinator.checkpoints import adoption, catalog, inheritance
 from laststep_sidecar.coordinator.checkpoints.adoption import Candidate
 from laststep_sidecar.coordinator.checkpoints.catalog import HeldSave
+from laststep_sidecar.coordinator.checkpoints.drafts import origin_of
+from laststep_sidecar.coordinator.checkpoints.leftovers import Leftovers, discard
 from laststep_sidecar.coordinator.checkpoints.shared import (
     MAX_PROBLEMS_LISTED,
     commit_key,
     none_loads_message,
     unusable_path_message,
 )
-from laststep_sidecar.coordinator.checkpoints.drafts import origin_of
-from laststep_sidecar.coordinator.checkpoints.leftovers import Leftovers, discard
 from laststep_sidecar.storage.repository import ROLLED_BACK, Damage, Listing, Repository, Unusable
 from laststep_store.schema import keys
 from laststep_store.schema.record_cache import Transaction
@@ -84,7 +84,7 @@ class StorageReconciler:
             await repository.set_aside(name, why)
         inherited = [held[save.name] for save in chosen if not save.done_names]
         commits = (*listing.committed.values(), *recorded.values())
-        first_sequence = 1 + max((each.sequence for each in (*commits, *inherited)), default=0)
+        first_sequence = 1 + max([0, *(c.sequence for c in commits), *(s.sequence for s in inherited)])
         requested = attempt.policy.rollback
         if requested and requested != rollback and await _roll_back(repository, listing, requested):
             rollback, inherited = requested, []
@@ -114,7 +114,7 @@ class StorageReconciler:
     async def _inherit_without_listing(
         self, attempt: Attempt, saves: Sequence[HeldSave], fresh: Transaction
     ) -> None:
-        """Writes the `CheckpointState` of an attempt that goes on where the last one handed over."""
+        """Writes the `CheckpointState` of an attempt that follows a handover in memory."""
         names = inheritance.still_wanted(saves, self._context.records.history())
         state = _blank_state(attempt, saves[-1].sequence + 1, saves[-1].origin.rollback, names)
         self._add_catalog(fresh, attempt, {save.name: save for save in saves}, names)
@@ -122,7 +122,11 @@ class StorageReconciler:
             self._leftovers.reset(())
 
     def _add_catalog(
-        self, fresh: Transaction, attempt: Attempt, held: Mapping[str, HeldSave], names: Sequence[str]
+        self,
+        fresh: Transaction,
+        attempt: Attempt,
+        held: Mapping[str, HeldSave],
+        names: Sequence[str],
     ) -> None:
         """Adds the write that tells the workers which pods hold the saves with these `names`."""
         # A worker of an earlier release counts on the others to verify their part of the storage.

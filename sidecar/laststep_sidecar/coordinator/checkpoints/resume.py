@@ -11,23 +11,23 @@ from dataclasses import replace
 
 from laststep_common.protocol.messages import Committed
 from laststep_sidecar import results
-from laststep_sidecar.coordinator.checkpoints.catalog import HeldSave
-from laststep_sidecar.stopwatch import Stopwatch
-from laststep_sidecar.storage.origin import MAX_ANCESTORS
-from laststep_sidecar.worker import validation
-from laststep_sidecar.worker.copies.gathering import PEER_PATIENCE_SECONDS, Gatherer
 from laststep_sidecar.context import Context
 from laststep_sidecar.coordinator.checkpoints import catalog, verification
+from laststep_sidecar.coordinator.checkpoints.catalog import HeldSave
+from laststep_sidecar.coordinator.checkpoints.drafts import draft, origin_of
+from laststep_sidecar.coordinator.checkpoints.leftovers import Leftovers
+from laststep_sidecar.coordinator.checkpoints.reconcile import StorageReconciler
 from laststep_sidecar.coordinator.checkpoints.shared import (
     MAX_PROBLEMS_LISTED,
     best_for_ranks,
     none_loads_message,
 )
-from laststep_sidecar.coordinator.checkpoints.drafts import draft, origin_of
-from laststep_sidecar.coordinator.checkpoints.leftovers import Leftovers
-from laststep_sidecar.coordinator.checkpoints.reconcile import StorageReconciler
+from laststep_sidecar.stopwatch import Stopwatch
 from laststep_sidecar.storage.manifest import split_location
+from laststep_sidecar.storage.origin import MAX_ANCESTORS
 from laststep_sidecar.storage.repository import Damage, Repository, Unusable
+from laststep_sidecar.worker import validation
+from laststep_sidecar.worker.copies.gathering import PEER_PATIENCE_SECONDS, Gatherer
 from laststep_store.schema import keys
 from laststep_store.schema.records import Attempt, CheckpointState, Protected, VerifyRequest
 
@@ -120,10 +120,10 @@ class Resumer:
         if save and history and history[0].sequence > save.sequence:
             return False
         changes: dict[str, object] = {"awaits_storage": True}
-        if save and save.is_whole and (resume := await self._describe(attempt, save)):
-            # A job must not succeed on a checkpoint that is not durable.
-            if not (resume.end or resume.stop):
-                changes = {"resume": resume, "inspection": verification.gather_request(save.name)}
+        resume = await self._describe(attempt, save) if save and save.is_whole else None
+        # A job must not succeed on a checkpoint that is not durable.
+        if resume and not (resume.end or resume.stop):
+            changes = {"resume": resume, "inspection": verification.gather_request(resume.name)}
         if context.is_current(state):
             await context.amend(state, **changes).commit(context.store)
         return True

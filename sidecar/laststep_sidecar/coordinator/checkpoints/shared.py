@@ -6,7 +6,14 @@ from laststep_common.protocol.messages import Committed
 from laststep_sidecar.storage.manifest import ABANDONED
 from laststep_sidecar.storage.repository import Unusable
 from laststep_store.schema import keys
-from laststep_store.schema.records import Attempt, CheckpointState, Commit, Policy, Protected, best_of
+from laststep_store.schema.records import (
+    Attempt,
+    CheckpointState,
+    Commit,
+    Policy,
+    Protected,
+    best_of,
+)
 
 MAX_PROBLEMS_LISTED = 8
 """The most checkpoints that a record or a message lists as damaged or as lacking a marker."""

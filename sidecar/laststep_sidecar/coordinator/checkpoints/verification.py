@@ -31,7 +31,7 @@ def resume_request(commit: Commit, root: str | None = None) -> VerifyRequest:
 
 
 def gather_request(name: str) -> VerifyRequest:
-    """Returns a request to gather and verify a save that is only in the job's pods, for a resume."""
+    """Returns a request to gather and verify a save that is only in pods, for a resume."""
     return VerifyRequest(name, "", verify=True, checksummed=True, in_pods=True)
 
 

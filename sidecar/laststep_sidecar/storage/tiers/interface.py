@@ -38,7 +38,7 @@ class Source(Tier, Protocol):
 
 @dataclass(frozen=True)
 class Sender:
-    """Identifies the pod that asks a peer to take a copy, so that the peer can refuse a stale one."""
+    """Identifies the pod that asks a peer to take a copy, so that a stale one is refused."""
 
     uid: str
     attempt: int
@@ -55,4 +55,4 @@ class Host(Protocol):
         """Opens one of a held shard's files. Raises `FileNotFoundError` if there is none."""
 
     async def accept(self, shard: Shard, sender: Sender) -> None:
-        """Fetches a shard from `sender` into this pod's memory, or raises `OSError` with why not."""
+        """Fetches a shard from `sender` into this pod's memory, or raises `OSError`."""

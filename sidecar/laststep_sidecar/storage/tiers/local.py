@@ -14,7 +14,12 @@ from typing import BinaryIO
 from laststep_common.formats import done_files, shared_memory
 from laststep_common.protocol.messages import File
 from laststep_sidecar.storage import shards, uncommitted
-from laststep_sidecar.storage.backends.interface import DELETED_PREFIX, IsCancelled, PodFolder, Unstorable
+from laststep_sidecar.storage.backends.interface import (
+    DELETED_PREFIX,
+    IsCancelled,
+    PodFolder,
+    Unstorable,
+)
 from laststep_sidecar.storage.manifest import FOLDER_NAME
 from laststep_sidecar.storage.repository import Damage, Gather, Missing, Repository, one_by_one
 from laststep_sidecar.storage.shards import Shard, ShardKey
@@ -103,7 +108,7 @@ class LocalTier:
         return done_files.SUPERSEDED not in await uncommitted.done_names(self._repository, name)
 
     async def finished(self, name: str, ranks_per_worker: int) -> tuple[range, list[Done]] | None:
-        """Returns the pod's ranks and their done files, if they have all finished writing a save."""
+        """Returns the pod's ranks and their done files, if all have finished writing a save."""
         with contextlib.suppress(OSError, ValueError):  # the trainer has written these
             if files := done_files.finished(await uncommitted.done_names(self._repository, name)):
                 first = int(files[0].partition("-")[0]) // ranks_per_worker * ranks_per_worker

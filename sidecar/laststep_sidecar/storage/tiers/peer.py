@@ -25,7 +25,7 @@ _CHUNK_BYTES = 256 << 10  # small enough to be checksummed and written from a co
 
 
 class PeerTier:
-    """Implements `Tier` for one of the job's other pods. Each file travels on a thread of its own."""
+    """Implements `Tier` for another pod of the job. Each file travels on its own thread."""
 
     def __init__(self, peer: Peer, sender: Sender) -> None:
         self._peer, self._sender = peer, sender

@@ -46,7 +46,7 @@ class StorageTier:
         return None if size is None else File(file.name, size)
 
     async def put(self, shard: Shard, source: Source, is_cancelled: IsCancelled) -> None:
-        """Uploads a shard's files, and then the done file with which a coordinator can commit it."""
+        """Uploads a shard's files, and then the done file that lets a coordinator commit it."""
         key, present = shard.key, {}
         if self._continues and (
             await self._repository.is_marked(key.name) or await self.describe(key)

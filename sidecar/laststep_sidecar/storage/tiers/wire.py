@@ -10,7 +10,7 @@ import os
 import socket
 import struct
 from collections.abc import Iterator
-from multiprocessing import connection
+from multiprocessing import AuthenticationError, connection
 from typing import Literal, TypeVar
 
 from pydantic import BaseModel
@@ -78,7 +78,7 @@ def authenticated(stream: socket.socket, key: str, *, listens: bool) -> Iterator
             for step in steps if listens else reversed(steps):
                 step(messages, key.encode())
             yield Channel(messages)
-    except (connection.AuthenticationError, AssertionError):
+    except (AuthenticationError, AssertionError):
         raise PermissionError("the other end does not have this job's secret") from None
     except BlockingIOError:
         raise TimeoutError(f"no answer within {SILENCE_SECONDS} s") from None

@@ -72,7 +72,9 @@ class Duties:
         )
         if not is_passed and newer < NEWEST_KEPT:
             return False
-        return shard.result.save.ordinal in done_with if is_own else not self.is_irreplaceable(shard)
+        return (
+            shard.result.save.ordinal in done_with if is_own else not self.is_irreplaceable(shard)
+        )
 
     def _can_spare(self, held: Held) -> bool:
         """Returns whether a copy is only a safeguard, since the storage or another pod has one."""
@@ -80,7 +82,7 @@ class Duties:
         return is_durable or not self._is_responsible(held.shard)
 
     def inherited(self) -> list[Held]:
-        """Returns the shards of ended attempts that have yet to reach the storage, most urgent first.
+        """Returns ended attempts' shards that have yet to reach the storage, most urgent first.
 
         While an attempt runs, they are those of the saves that its coordinator has listed.
         """
@@ -100,7 +102,7 @@ class Duties:
         return [held for held in self.inherited() if self._is_responsible(held.shard)]
 
     def has_last_copy(self) -> bool:
-        """Returns whether the pod has yet to upload a shard that no other pod is known to upload."""
+        """Returns whether the pod has yet to upload a shard that no other pod will upload."""
         is_expected_to_go = self.uid in self.peers.by_uid and not self.peers.is_staying(self.uid)
         return any(
             not (is_expected_to_go and self._has_other_holder(held)) for held in self.to_upload()
@@ -140,13 +142,13 @@ class Duties:
         return shard.token == self.attempt.token and not self.is_over
 
     def _holders(self, shard: Shard) -> tuple[str, ...]:
-        """Returns the pods that are known to have held a shard, in the order in which they upload."""
+        """Returns the pods known to have held a shard, in the order in which they upload."""
         places = self.catalog.saves.get(shard.key.name, ()) if self.catalog else ()
         listed = (each.holders for each in places if each.first_rank == shard.key.first_rank)
         return next(listed, (shard.writer,))
 
     def _is_responsible(self, shard: Shard) -> bool:
-        """Returns whether this pod looks after a shard, as no pod that comes before it is staying."""
+        """Returns whether this pod looks after a shard, as no holder before it is staying."""
         if self._is_current(shard):
             return shard.writer == self.uid
         holders = (*self._holders(shard), self.uid)
@@ -162,5 +164,5 @@ class Duties:
 
 
 def _ends_the_job(shard: Shard) -> bool:
-    """Returns whether all pods go after a shard's save, so that a peer's copy would be of no use."""
+    """Returns whether all pods go after a shard's save, so that a peer's copy is of no use."""
     return shard.result.save.end is not None or shard.result.save.reason == "suspend"

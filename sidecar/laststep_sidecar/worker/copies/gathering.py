@@ -31,7 +31,9 @@ class Unavailable(Exception):
 class Gatherer:
     """Puts one checkpoint's files where the ranks of one attempt will look for them."""
 
-    def __init__(self, context: Context, attempt: Attempt, repository: Repository, name: str) -> None:
+    def __init__(
+        self, context: Context, attempt: Attempt, repository: Repository, name: str
+    ) -> None:
         self._context, self._attempt, self._repository = context, attempt, repository
         self._name, self._uid = name, context.worker.identity.pod_uid
         catalog = context.records.catalog
@@ -52,7 +54,10 @@ class Gatherer:
         return [each for each in found if each]
 
     async def _locate(self, places: Places) -> tuple[Shard, list[str]] | None:
-        worker, key = self._context.worker, ShardKey(self._name, places.first_rank, places.last_rank)
+        worker, key = (
+            self._context.worker,
+            ShardKey(self._name, places.first_rank, places.last_rank),
+        )
         holders = sources.nearest_first(places, self._uid, worker.node_rank, worker.peers)
         for uid in holders:
             with contextlib.suppress(Unavailable):

@@ -57,16 +57,20 @@ class Replicator:
         return False
 
     async def _offer(self, held: Held, peer: Peer, attempt: Attempt, *, is_last: bool) -> None:
+        """Has one peer copy a shard, unless a notice's save comes meanwhile and must go first."""
         context, worker, shard = self._context, self._context.worker, held.shard
 
-        def is_cancelled() -> bool:
-            return shard.key not in worker.holdings.shards or not worker.peers.is_staying(peer.uid) or any(
-                other.shard.age > shard.age and other.shard.result.save.reason == "preemption"
-                for other in worker.holdings.shards.values()
-                if other.shard.writer == shard.writer and other.shard.key not in known
-            )
-
         known = set(worker.holdings.shards)
+
+        def is_cancelled() -> bool:
+            shards = worker.holdings.shards
+            is_overtaken = any(
+                each.shard.writer == shard.writer and each.shard.result.save.reason == "preemption"
+                for key, each in shards.items()
+                if key not in known
+            )
+            return is_overtaken or shard.key not in shards or not worker.peers.is_staying(peer.uid)
+
         tier = context.tiers.connect(peer, Sender(worker.identity.pod_uid, attempt.number))
         try:
             await tier.put(shard, held.tier, is_cancelled)
@@ -75,10 +79,10 @@ class Replicator:
             pause = min(2 * pause, MAX_RETRY_SECONDS)
             self._refusals[shard.key, peer] = context.clock.monotonic() + pause, pause
             # A peer that has not heard of this pod yet refuses once, which is no news.
-            if is_last and pause > RETRY_SECONDS and not is_cancelled():
-                if worker.holdings.uncopied is None:  # each new text would be a write
-                    log.warning("no peer holds a copy of %s: %s", shard.key.name, error)
-                    worker.holdings.set_uncopied(str(error)[:MAX_TEXT_LENGTH])
+            is_news = is_last and pause > RETRY_SECONDS and not is_cancelled()
+            if is_news and worker.holdings.uncopied is None:  # each new text would be a write
+                log.warning("no peer holds a copy of %s: %s", shard.key.name, error)
+                worker.holdings.set_uncopied(str(error)[:MAX_TEXT_LENGTH])
         else:
             worker.holdings.mark_copied(shard.key, peer.uid)
             worker.holdings.set_uncopied(None)
@@ -104,7 +108,7 @@ class ShardHost:
         return held.tier.open(key, name)
 
     async def accept(self, shard: Shard, sender: Sender) -> None:
-        """Fetches a shard from `sender` into this pod's memory, or raises `OSError` with why not."""
+        """Fetches a shard from `sender` into this pod's memory, or raises `OSError`."""
         context, worker, key = self._context, self._context.worker, shard.key
         if why := self._refusal(shard, sender):
             raise OSError(why)
@@ -147,10 +151,11 @@ class ShardHost:
         return None
 
     async def _make_room(self, memory: LocalTier, size: int) -> None:
-        """Deletes the copies of a durable checkpoint, if `size` more bytes do not fit beside them."""
+        """Deletes the copies of a durable checkpoint, unless `size` more bytes fit anyway."""
         worker = self._context.worker
         with contextlib.suppress(OSError):
-            return await memory.files.require_room(size)
+            await memory.files.require_room(size)
+            return
         for key, held in worker.holdings.shards.items():
             assert worker.attempt
             is_durable = worker.duties(worker.attempt).standing(held.shard) is Standing.DURABLE
