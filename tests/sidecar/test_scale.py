@@ -11,6 +11,7 @@ from laststep_common.protocol import messages
 from laststep_common.protocol.messages import Hello, RankStatus, Save, Vote
 from laststep_sidecar.app import Sidecar
 from laststep_sidecar.coordinator.warning_log import WarningLog
+from laststep_sidecar.storage.locations import open_pod_tiers
 from laststep_sidecar.worker.heartbeat import PROGRESS_REPORTS_PER_JOB, REPEAT_SECONDS
 from laststep_sidecar.worker.state import Identity
 from laststep_store.kv.interface import Changes, Snapshot
@@ -18,6 +19,7 @@ from laststep_store.schema import keys
 from laststep_store.schema.record_cache import decode, encode
 from laststep_store.schema.records import Attempt, CheckpointState, Outcome, Report, Rounds
 
+NO_TIERS = open_pod_tiers("/nonexistent", None)
 KEY = keys.JobKey("team", "gpt")
 
 
@@ -27,7 +29,9 @@ class Member:
     def __init__(self, worker, workers):
         self.now, self.writes = 0.0, 0
         clock = SimpleNamespace(monotonic=lambda: self.now)
-        self.sidecar = Sidecar(KEY, Identity(str(worker), worker), self, clock, lambda _: None, NO_TIERS)
+        self.sidecar = Sidecar(
+            KEY, Identity(str(worker), worker), self, clock, lambda _: None, NO_TIERS
+        )
         attempt = Attempt("job", 1, "token", "running", tuple(map(str, range(workers))))
         self.sidecar.observe_store(Snapshot({KEY.prefix + keys.ATTEMPT: encode(attempt)}))
         self._hello = Hello(messages.VERSION, worker, "token")

@@ -84,7 +84,9 @@ class StorageReconciler:
             await repository.set_aside(name, why)
         inherited = [held[save.name] for save in chosen if not save.done_names]
         commits = (*listing.committed.values(), *recorded.values())
-        first_sequence = 1 + max([0, *(c.sequence for c in commits), *(s.sequence for s in inherited)])
+        first_sequence = 1 + max(
+            [0, *(c.sequence for c in commits), *(s.sequence for s in inherited)]
+        )
         requested = attempt.policy.rollback
         if requested and requested != rollback and await _roll_back(repository, listing, requested):
             rollback, inherited = requested, []

@@ -191,7 +191,7 @@ class UploadQueue(Observable):
     def next_to_upload(self) -> SaveResult | None:
         """Returns the save to upload next: one for a preemption notice, or else the oldest.
 
-        Returns `None` if no save is waiting, or if uploads are paused, as while the storage is down.
+        Returns `None` if no save is waiting, or if uploads are paused, as in an outage.
         """
         if self.outage or self.checkpoint_state.inherited or not self.waiting:
             return None
@@ -222,7 +222,7 @@ class UploadQueue(Observable):
 
         - A save for a preemption notice goes first, and replaces older saves. It clears `running`,
           which makes the uploader cancel the upload that is under way.
-        - While the storage is down, or when no further save will come, only the newest save is kept.
+        - In an outage of the storage, or when no further save will come, only the newest is kept.
         - When uploads are merely slow, `superseding.py` picks saves that all workers will keep.
         - A save after which the ranks would exit fails if the storage stays down, so they train on.
 
