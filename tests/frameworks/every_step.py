@@ -25,6 +25,7 @@ class SavingJob:
 
     def join(self, state, step=0):
         self._state, self.step = state, self.checkpoint.step if self.checkpoint else step
+        self._loaded = self.checkpoint
         if self.checkpoint:
             state.load(self.checkpoint)
         return self
