@@ -1111,7 +1111,8 @@ spec:
               recentFailures:
                 default: 0
                 description: How many attempts have failed since a checkpoint of a later step was last
-                  committed. `maxFailures` limits this count.
+                  committed, or one beyond the steps of all earlier attempts was protected. `maxFailures`
+                  limits this count.
                 type: integer
               goodput:
                 description: How the job's time divides into training and each kind of overhead.
@@ -1200,6 +1201,32 @@ spec:
                     description: How many of the lost steps the next attempt may still recover from an
                       uncommitted save.
                     type: integer
+                  stepsUnprotected:
+                    default: 0
+                    description: How many of the lost steps were in a protected checkpoint that did not
+                      become durable.
+                    type: integer
+                  assumedResume:
+                    description: Names the protected checkpoint that `stepsLost` relies on, until an attempt
+                      has resumed.
+                    properties:
+                      attempt:
+                        description: The attempt whose lost steps were counted from it.
+                        type: integer
+                      step:
+                        description: The step of the protected checkpoint.
+                        type: integer
+                      durableStep:
+                        description: The step that the job would resume without it.
+                        type: integer
+                      rollback:
+                        description: The last rollback before it, by which a later rollback is recognized.
+                        type: string
+                    required:
+                    - attempt
+                    - step
+                    - durableStep
+                    type: object
                   hangs:
                     default: 0
                     description: How many attempts were ended because they hung.
@@ -1231,8 +1258,8 @@ spec:
                     description: The source of a notice that has no outcome yet.
                   noticeMarginSeconds:
                     type: number
-                    description: The seconds between the last notice's final commit and its deadline.
-                      It is negative if the commit was late.
+                    description: The seconds from when the last notice's final save was protected or committed
+                      to its deadline. It is negative if the save was late.
                 type: object
               straggler:
                 description: The slow rank for which the others keep waiting, if there is one.
@@ -1304,7 +1331,7 @@ spec:
                   type: object
                 type: array
               lastCheckpoint:
-                description: The checkpoint from which a restart resumes.
+                description: The newest durable checkpoint, which is committed in the storage.
                 properties:
                   uuid:
                     description: The unique id of the checkpoint.
@@ -1346,6 +1373,49 @@ spec:
                 - reason
                 - timestamp
                 - directory
+                type: object
+              protectedCheckpoint:
+                description: The newest checkpoint that is protected or durable, from which a restart
+                  resumes.
+                properties:
+                  step:
+                    description: How many steps were complete when the checkpoint was saved.
+                    type: integer
+                  reason:
+                    description: Why the checkpoint was saved.
+                    enum:
+                    - preemption
+                    - suspend
+                    - resize
+                    - stop
+                    - final
+                    - manual
+                    - hint
+                    - periodic
+                    type: string
+                  timestamp:
+                    description: When the checkpoint was first protected or durable.
+                    format: date-time
+                    type: string
+                required:
+                - step
+                - reason
+                - timestamp
+                type: object
+              memory:
+                description: Gives the memory for copies of checkpoints, on the worker that has the least
+                  of it.
+                properties:
+                  budgetBytes:
+                    description: How much memory the copies may take, beside the script's peak use.
+                    type: integer
+                  limitBytes:
+                    description: The trainer container's memory limit, or the node's memory if that is
+                      less.
+                    type: integer
+                required:
+                - budgetBytes
+                - limitBytes
                 type: object
               bestCheckpoint:
                 description: The checkpoint with the best value of the metric in `checkpoint.best`.

@@ -95,9 +95,27 @@ def fleet() -> models.Dashboard:
             ),
             ranking(
                 "Unsaved work",
-                "What a loss without notice would cost now.",
+                "The training since the last commit, which a loss of all pods would cost now.",
                 "s",
                 f"topk(8, {jobs.per_job('checkpoint_unsaved_seconds')})",
+            ),
+            ranking(
+                "Unprotected work",
+                "What the loss of one node without notice would cost now.",
+                "s",
+                f"topk(8, {jobs.per_job('checkpoint_unprotected_seconds')})",
+            ),
+            ranking(
+                "Slowest to protect",
+                "How long the last save took until its shards had copies in other pods.",
+                "s",
+                f"topk(8, {jobs.per_job('checkpoint_protect_duration_seconds')})",
+            ),
+            ranking(
+                "Smallest memory budgets",
+                "What copies of checkpoints may take. Saves that do not fit go only to storage.",
+                "bytes",
+                f"bottomk(8, {jobs.per_job('checkpoint_memory_budget_bytes')})",
             ),
             lines(
                 "Bytes committed",
@@ -134,7 +152,7 @@ def fleet() -> models.Dashboard:
             ).decimals(0),
             ranking(
                 "Narrowest margins",
-                "From the last notice's final commit to its deadline.",
+                "What the last notice had left once its save was protected or committed.",
                 "s",
                 f"bottomk(8, {jobs.per_job('notice_margin_seconds')})",
             ),
@@ -206,6 +224,33 @@ def job() -> models.Dashboard:
                 {"{{reason}}": f"{one.per_job(f'{SAVES}_count', 'reason')} > 0"},
             ),
             lines("Checkpoint size", "", "bytes", {"size": one.per_job("checkpoint_size_bytes")}),
+            lines(
+                "Age of the last protected checkpoint",
+                "It survives the loss of a node, by copies in other pods or in the storage.",
+                "s",
+                {
+                    "age": f"time() - {one.per_job('checkpoint_last_protected_timestamp_seconds')}",
+                    "unprotected work": one.per_job("checkpoint_unprotected_seconds"),
+                },
+            ).min(0),
+            lines(
+                "Protected and durable steps",
+                "The durable step lags while a save is uploaded.",
+                "short",
+                {
+                    "protected": one.per_job("checkpoint_last_protected_step"),
+                    "durable": one.per_job("checkpoint_last_commit_step"),
+                },
+            ),
+            lines(
+                "Memory for checkpoints",
+                "On the worker that has the least. Saves that do not fit go only to storage.",
+                "bytes",
+                {
+                    "budget": one.per_job("checkpoint_memory_budget_bytes"),
+                    "limit": one.per_job("checkpoint_memory_limit_bytes"),
+                },
+            ).min(0),
         ],
         "Goodput": [
             pie("Where the time went", "Over the job's life.", {"{{part}}": life}),
@@ -237,7 +282,7 @@ def job() -> models.Dashboard:
             ),
             lines(
                 "Notice",
-                "The margin is what the last notice had left after the final commit.",
+                "The margin is what the last notice had left once its save was safe.",
                 "s",
                 {
                     "given": one.per_job("notice_given_seconds"),
@@ -312,11 +357,12 @@ def _save_durations(scope: Scope) -> list[Any]:
     return [
         points(
             "Save duration against the notice",
-            "A notice must leave time for two steps and a save.",
+            "A notice must leave time for two steps, and for a save to be protected or committed.",
             {
                 "median": scope.quantile(0.5, SAVES),
                 "99th percentile": scope.quantile(0.99, SAVES),
                 "mean, {{reason}}": scope.mean(SAVES, "reason") + " > 0",
+                "until protected": f"max({scope.series('checkpoint_protect_duration_seconds')})",
                 "shortest notice": f"min({scope.series('notice_given_seconds')})",
             },
         ).override_by_name("shortest notice", [dashes, no_points]),

@@ -1,4 +1,4 @@
-"""Implements `laststep checkpoints`, which lists and verifies the checkpoints in a path."""
+"""Implements `laststep checkpoints`, which lists and verifies a job's checkpoints."""
 
 import asyncio
 import json
@@ -13,45 +13,88 @@ from rich.text import Text
 from laststep_cli.locations import reading, resolve
 from laststep_cli.terminal import plain, print_error
 from laststep_common.protocol.messages import File
+from laststep_operator.api.status import TrainingJobStatus
 from laststep_sidecar.storage.backends import parallel
 from laststep_sidecar.storage.locations import open_repository
 from laststep_sidecar.storage.manifest import MARKER, OWNER, split_location
 from laststep_sidecar.storage.repository import Damage, Listing, Repository, Unusable
 from laststep_store.schema.records import Commit
 
+_TIME_FORMAT = "%Y-%m-%dT%H:%M:%SZ"
+
 
 @dataclass(frozen=True)
 class Row:
-    """One committed checkpoint, as the command prints it. The fields are the keys of `-o json`."""
+    """One checkpoint, as the command prints it. The fields are the keys of `-o json`."""
 
-    uuid: str
+    uuid: str | None
     step: int
     reason: str
     timestamp: str
-    directory: str
-    bytes: int
+    directory: str | None
+    bytes: int | None
     not_finite: str | None
 
+    @property
+    def state(self) -> str:
+        """Whether the checkpoint is `durable`, or `protected` and so has no directory yet."""
+        return "durable" if self.directory else "protected"
 
-def list_checkpoints(path: str, verify: bool, as_json: bool) -> int:
-    """Prints the committed checkpoints in a path, and returns the exit code.
 
-    With `verify`, every file is read, and the code is 1 if any is damaged.
+def list_checkpoints(
+    path: str | None, status: TrainingJobStatus | None, verify: bool, as_json: bool
+) -> int:
+    """Prints the checkpoints in a path, in a job's status or in both, and returns the exit code.
+
+    With a `status`, each row has a state. With `verify`, every file in the path is read, and the
+    code is 1 if any is damaged.
     """
-    path, only = split_location(resolve(path))
-    with reading(path):
-        rows, problems = asyncio.run(_gather(path, only, verify))
-    if as_json:
-        print(json.dumps([asdict(row) for row in rows], indent=2))
-    elif rows:
-        _print_table(rows)
+    problems: list[str] = []
+    if path is None:
+        durable = _durable_rows(status) if status else []
     else:
-        print(f"No checkpoints in {plain(path)}")
+        path, only = split_location(resolve(path))
+        with reading(path):
+            durable, problems = asyncio.run(_gather(path, only, verify))
+    rows = _protected_rows(status, durable) + durable if status else durable
+    if as_json:
+        data = [asdict(row) | ({"state": row.state} if status else {}) for row in rows]
+        print(json.dumps(data, indent=2))
+    elif rows:
+        _print_table(rows, with_state=status is not None)
+    else:
+        print(f"No checkpoints in {plain(path)}" if path else "The job has no checkpoints")
     for problem in problems:
         print_error(f"damaged: {problem}")
-    if verify and rows and not problems and not as_json:
+    if verify and durable and not problems and not as_json:
         print("All files are whole.")
     return 1 if verify and problems else 0
+
+
+def _durable_rows(status: TrainingJobStatus) -> list[Row]:
+    """Returns the rows of the last and the best checkpoint in a job's status."""
+    named = {each.uuid: each for each in (status.last_checkpoint, status.best_checkpoint) if each}
+    return [
+        Row(
+            each.uuid,
+            each.step,
+            each.reason,
+            each.timestamp.strftime(_TIME_FORMAT),
+            each.directory,
+            None,
+            each.not_finite,
+        )
+        for each in named.values()
+    ]
+
+
+def _protected_rows(status: TrainingJobStatus, durable: list[Row]) -> list[Row]:
+    """Returns the row of a job's protected checkpoint, unless that has become durable."""
+    pending = status.pending_checkpoint
+    if pending is None or any(row.step >= pending.step for row in durable):
+        return []
+    timestamp = pending.timestamp.strftime(_TIME_FORMAT)
+    return [Row(None, pending.step, pending.reason, timestamp, None, None, None)]
 
 
 async def _gather(path: str, only: str | None, verify: bool) -> tuple[list[Row], list[str]]:
@@ -81,7 +124,7 @@ async def _gather(path: str, only: str | None, verify: bool) -> tuple[list[Row],
         if found and not await repository.is_marked(commit.name):
             continue
         problems += found
-        timestamp = datetime.fromtimestamp(commit.timestamp, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+        timestamp = datetime.fromtimestamp(commit.timestamp, UTC).strftime(_TIME_FORMAT)
         directory = f"{path}/{commit.name}"
         rows.append(
             Row(
@@ -124,15 +167,17 @@ async def _problem(repository: Repository, commit: Commit, file: File) -> str | 
     return None
 
 
-def _print_table(rows: list[Row]) -> None:
-    table = Table("STEP", "REASON", "TIMESTAMP", "SIZE", "DIRECTORY", box=None, pad_edge=False)
+def _print_table(rows: list[Row], with_state: bool) -> None:
+    titles = "STEP", *(["STATE"] if with_state else []), "REASON", "TIMESTAMP", "SIZE", "DIRECTORY"
+    table = Table(*titles, box=None, pad_edge=False)
     for row in rows:
         cells = (
             str(row.step),
+            *([row.state] if with_state else []),
             row.reason,
             row.timestamp,
-            filesize.decimal(row.bytes),
-            row.directory,
+            "-" if row.bytes is None else filesize.decimal(row.bytes),
+            row.directory or "-",
             *([f"NOT FINITE: {row.not_finite}"] if row.not_finite else []),
         )
         table.add_row(*(Text(plain(cell)) for cell in cells))

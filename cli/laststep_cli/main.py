@@ -16,6 +16,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from laststep_cli.cluster import commands as cluster
+from laststep_cli.cluster import completion
+from laststep_cli.cluster.options import connect
 from laststep_cli.terminal import CommandError, exit_on_error
 from laststep_operator.plan import formatting
 
@@ -246,22 +248,43 @@ def schema() -> None:
 
 @app.command()
 def checkpoints(
+    invocation: typer.Context,
     path: Annotated[
-        str,
+        str | None,
         typer.Argument(
-            metavar="PATH", help="The job's checkpoint.path: a folder or a bucket's URL."
+            metavar="[PATH]", help="The job's checkpoint.path: a folder or a bucket's URL."
         ),
-    ],
+    ] = None,
+    job: Annotated[
+        str | None,
+        typer.Option(
+            "--job",
+            metavar="JOB",
+            help="The TrainingJob in the cluster whose protected checkpoint is listed too.",
+            autocompletion=completion.jobs,
+        ),
+    ] = None,
     verify: Annotated[
         bool, typer.Option("--verify", help="Read every file, and fail if one is damaged.")
     ] = False,
     output: Output = Format.text,
+    namespace: cluster.Namespace = None,
+    context: cluster.Context = None,
+    kubeconfig: cluster.Kubeconfig = None,
 ) -> None:
-    """List a job's committed checkpoints, newest first."""
-    from laststep_cli.checkpoints import list_checkpoints
+    """List a job's checkpoints, newest first.
 
+    PATH gives all durable checkpoints. --job adds the protected one, which is only in the job's
+    pods so far. Without PATH, the durable ones are the last and the best in the job's status.
+    """
+    from laststep_cli.checkpoints import list_checkpoints
+    from laststep_cli.cluster.job_status import status_of
+
+    if path is None and (verify or not job):
+        raise typer.BadParameter("--verify needs PATH" if job else "give PATH, --job or both")
     with _exit_on_error():
-        code = list_checkpoints(path, verify, output == Format.json)
+        status = status_of(connect(invocation).job(cluster.job_name(job))) if job else None
+        code = list_checkpoints(path, status, verify, output == Format.json)
     raise typer.Exit(code)
 
 

@@ -11,10 +11,12 @@ from laststep_cli.cluster.control import operations
 from laststep_cli.cluster.doctor import checks
 from laststep_cli.report import figures, page
 from laststep_cli.terminal import CommandError, log_line
+from laststep_common.protocol.messages import MemoryBudget
 from laststep_operator.api.status import TrainingJobStatus
 from laststep_operator.api.status.timeline import Point
 from laststep_operator.plan.objects import Notice
 from laststep_operator.plan.status.conditions import with_condition
+from tests.operator.plan.test_protected_status import lose_a_worker, protected_at_100
 from tests.operator.plan.world import World
 
 NASTY = '"><script>alert(1)</script>{{ 7 * 7 }}[/red]\x1b[2J\u202e'
@@ -87,6 +89,22 @@ def test_describe_warns_of_a_false_condition_unless_that_is_its_usual_state():
     for type in "CapacityReleased", "FitsNotice":
         world.status = with_condition(world.status, world.now, type, False, "Why")
     assert re.findall(r"Warning: +(\w+)", described(world)) == ["FitsNotice"]
+
+
+def test_describe_and_the_report_show_a_checkpoint_that_is_only_protected(tmp_path):
+    world = protected_at_100()
+    world.report(1, {"memory": MemoryBudget(8 * 10**9, 3 * 10**9)}, unprotected=NASTY)
+    world.settle()
+    said = described(world)
+    assert "Saved:        step 10 (periodic)" in said
+    assert "Protected:    step 100 (periodic), 0s ago; not in the storage yet" in said
+    assert f"Peer copies:  none (worker 1: {SHOWN})" in said
+    assert "Memory:       3.0 GB for checkpoints, of a limit of 8.0 GB" in said
+    assert "Warning" not in said
+    lose_a_worker(world)
+    assert "Attempt 2 starts from step 100," in described(world)
+    page.write_page(tmp_path / "gpt.html", "team/gpt", world.status, world.now)
+    assert "step 100 is protected" in (tmp_path / "gpt.html").read_text()
 
 
 def test_the_log_of_a_sidecar_that_keeps_crashing_can_be_read():

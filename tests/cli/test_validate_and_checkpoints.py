@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 
 from laststep_cli.main import app
 from tests.operator.api.jobs import ABSENT, POD, TRAINER
+from tests.operator.plan.test_protected_status import protected_at_100
 from tests.sidecar.rig import Rig
 from tests.sidecar.test_recovery import cut, flip_a_bit, garble, save_steps
 
@@ -93,6 +94,29 @@ def test_verify_names_the_damaged_file_fails_and_changes_nothing(path, harm, fil
     assert (done.exit_code, json.loads(done.stdout)[0]["step"]) == (1, 3)
     assert f"{damaged.parent.name}/{file}" in done.stderr
     assert sorted(path.rglob("*")) == before
+
+
+def test_a_job_adds_its_protected_checkpoint_and_a_state(path, tmp_path, server, connect):
+    status = protected_at_100().status.model_dump(mode="json", exclude_none=True)
+    connect(*[(200, {"status": status})] * 3)
+    job = "--job", "tj/gpt", "-n", "team", "--context", "c", "--kubeconfig", tmp_path / "config"
+
+    def listed(*arguments):
+        rows = json.loads(laststep("checkpoints", *arguments, *job, "-o", "json").stdout)
+        return [(row["step"], row["state"], bool(row["directory"])) for row in rows]
+
+    assert listed() == [(100, "protected", False), (10, "durable", True)]
+    assert listed(path) == [(100, "protected", False), (3, "durable", True), (2, "durable", True)]
+    lines = laststep("checkpoints", *job).stdout.splitlines()
+    assert [line.split()[1] for line in lines] == ["STATE", "protected", "durable"]
+    assert server.requests[0][0].endswith("/namespaces/team/trainingjobs/gpt")
+
+
+@pytest.mark.parametrize("arguments", [(), ("--job", "gpt", "--verify")])
+def test_checkpoints_says_when_it_needs_a_path(arguments):
+    done = laststep("checkpoints", *arguments)
+    assert done.exit_code == 2
+    assert "PATH" in done.stderr.splitlines()[-1]
 
 
 def test_an_empty_path_is_an_empty_list_and_a_missing_one_an_error(tmp_path):

@@ -77,7 +77,7 @@ tests:
             exp_annotations:
               summary: A running job cannot save.
               description: >-
-                ml/gpt cannot save, so a preemption would lose its work. Its Saving condition says
+                ml/gpt cannot save, so a preemption may lose its work. Its Saving condition says
                 why.
       - {eval_time: 20m, alertname: LaststepSavesFailing}
 

@@ -21,7 +21,7 @@ groups:
         annotations:
           summary: A running job cannot save.
           description: >-
-            {{ $labels.namespace }}/{{ $labels.training_job }} cannot save, so a preemption would
+            {{ $labels.namespace }}/{{ $labels.training_job }} cannot save, so a preemption may
             lose its work. Its Saving condition says why.
       - alert: LaststepNotFinite
         # The value is the step of the last finite checkpoint, or -1 if there is none.

@@ -40,7 +40,7 @@ class ListFormat(StrEnum):
     yaml = "yaml"
 
 
-def _job_name(text: str) -> str:
+def job_name(text: str) -> str:
     """Returns a job's name without a prefix such as `trainingjob/`, which kubectl prints."""
     kind, _, name = text.rpartition("/")
     kinds = ("tj", "trainingjob", "trainingjobs")
@@ -52,7 +52,7 @@ Job = Annotated[
     typer.Argument(
         metavar="JOB",
         help="The name of the TrainingJob.",
-        callback=_job_name,
+        callback=job_name,
         autocompletion=completion.jobs,
     ),
 ]

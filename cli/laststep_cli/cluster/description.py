@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime
 from typing import Any
 
+from rich import filesize
 from rich.console import Console
 from rich.text import Text
 
@@ -17,14 +18,14 @@ from laststep_operator.api.status import AttemptEnd, TrainingJobStatus
 from laststep_operator.plan import formatting
 from laststep_operator.plan.attempt.failure_policy import FAILURES
 from laststep_operator.plan.status import findings
-from laststep_operator.plan.status.conditions import PHASES, RELEASED
+from laststep_operator.plan.status.conditions import PHASES, PROTECTED, RELEASED
 
 MAX_PODS = 16
 MAX_PENDING_PODS = 3
 MAX_EVENTS = 10
 _LABEL_WIDTH = 13
 _PHASE_STYLES = {"Running": "green", "Succeeded": "green", "Failed": "red"}
-_USUALLY_FALSE = (*PHASES, RELEASED)
+_HARMLESS_IF_FALSE = (*PHASES, RELEASED, PROTECTED)
 
 
 def print_description(connection: Connection, name: str, form: str) -> None:
@@ -148,7 +149,7 @@ def _starting_point(spec: Body, status: TrainingJobStatus) -> str:
         condition = status.condition("RolledBack")
         if not (condition and f"step {rollback['step']} " in f"{condition.message} "):
             return f"from step {rollback['step']} (a rollback, if that checkpoint exists)"
-    last = status.last_checkpoint
+    last = status.pending_checkpoint or status.last_checkpoint
     return f"from step {last.step}" if last else "from the beginning"
 
 
@@ -178,7 +179,7 @@ def _warnings(metadata: Body, status: TrainingJobStatus) -> Iterator[Text]:
     if status.observed_generation < metadata["generation"]:
         yield _field("Warning", "the operator has not seen the latest change of the spec", "yellow")
     for each in status.conditions if not status.completion_time else ():
-        adds_information = each.type not in _USUALLY_FALSE and each.message != status.message
+        adds_information = each.type not in _HARMLESS_IF_FALSE and each.message != status.message
         if each.status == "False" and adds_information and each.reason != "Starting":
             why = f": {each.message}" if each.message else ""
             yield _field("Warning", f"{each.type} is false ({each.reason}){why}", "yellow")
@@ -206,13 +207,32 @@ def _saved(spec: Body, status: TrainingJobStatus, now: float) -> Iterator[Text]:
         yield _field("Saved", text, "red" if last.not_finite else "green")
         yield _field("", last.directory)
     else:
-        yield _field("Saved", "nothing yet", "yellow")
+        text = "nothing in the storage yet" if status.pending_checkpoint else "nothing yet"
+        yield _field("Saved", text, "yellow")
+    yield from _protection(status, now)
     if best := status.best_checkpoint:
         numbers = (f"{name} {value:.5g}" for name, value in best.metrics.items())
         yield _field("Best", ", ".join([f"step {best.step}", *numbers]))
         yield _field("", best.directory)
     if status.save_interval and status.phase == "Running":
         yield _field("Interval", status.save_interval)
+
+
+def _protection(status: TrainingJobStatus, now: float) -> Iterator[Text]:
+    """Yields the lines about the checkpoints in the job's pods, and the memory for them."""
+    if pending := status.pending_checkpoint:
+        text = f"step {pending.step} ({pending.reason}), {_ago(pending.timestamp, now)}"
+        yield _field("Protected", f"{text}; not in the storage yet", "green")
+    if status.phase != "Running":
+        return
+    if (condition := status.condition(PROTECTED)) and condition.status == "False":
+        # That does no harm while a save reaches the storage within a notice.
+        fit = status.condition("FitsNotice")
+        style = "yellow" if fit and fit.status == "False" else ""
+        yield _field("Peer copies", f"none ({condition.message})", style)
+    if memory := status.memory:
+        budget, limit = map(filesize.decimal, (memory.budget_bytes, memory.limit_bytes))
+        yield _field("Memory", f"{budget} for checkpoints, of a limit of {limit}")
 
 
 def _pod_rows(pods: Sequence[Body]) -> list[tuple[object, ...]]:

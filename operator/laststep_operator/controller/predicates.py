@@ -1,6 +1,6 @@
 """Decides whether a change needs a reconcile soon, or is only progress to show in the status."""
 
-from laststep_operator.api.status import CheckpointStatus, TrainingJobStatus
+from laststep_operator.api.status import CheckpointStatus, ProtectedCheckpoint, TrainingJobStatus
 from laststep_operator.controller.workqueue import Priority
 from laststep_store.schema.records import Report
 
@@ -13,6 +13,7 @@ PROGRESS_FIELDS = {
     "longest_seconds",
     "save_interval",
     "straggler",
+    "memory",
     "chronicle",
     "goodput",
     "totals",
@@ -34,10 +35,12 @@ def is_only_progress(old: TrainingJobStatus, new: TrainingJobStatus) -> bool:
         skipped.add("message")
         if old.last_checkpoint and _is_routine(new.last_checkpoint):
             skipped |= {"last_checkpoint", "best_checkpoint"}
+        if old.protected_checkpoint and _is_routine(new.protected_checkpoint):
+            skipped.add("protected_checkpoint")
     return all(value == getattr(old, name) for name, value in new if name not in skipped)
 
 
-def _is_routine(checkpoint: CheckpointStatus | None) -> bool:
+def _is_routine(checkpoint: CheckpointStatus | ProtectedCheckpoint | None) -> bool:
     """Returns whether a checkpoint is periodic or manual, which a script may make on every step."""
     return checkpoint is not None and checkpoint.reason in ("periodic", "manual")
 

@@ -8,7 +8,13 @@ from typing import Self
 from laststep_common.protocol.merging import merge_measures
 from laststep_common.protocol.messages import Measures
 from laststep_operator.api.spec import TrainingJobSpec
-from laststep_operator.api.status import TrainingJobStatus
+from laststep_operator.api.status import (
+    CheckpointStatus,
+    MemoryStatus,
+    ProtectedCheckpoint,
+    TrainingJobStatus,
+)
+from laststep_operator.plan.status.conditions import PROTECTED, notice_needed
 from laststep_store.schema.keys import JobKey
 from laststep_store.schema.record_cache import RecordCache
 from laststep_store.schema.records import (
@@ -108,14 +114,29 @@ class JobFigures:
         return min(filter(None, [policy.every_seconds, by_steps]), default=None)
 
     @property
-    def unsaved_seconds(self) -> float | None:
-        """Returns how long the running attempt has trained since its start or its last commit."""
+    def notice_needed_seconds(self) -> float | None:
+        """Returns the notice that the job needs, on the path that its save would take."""
+        if not self.step_seconds:
+            return None
+        metrics = self.save_metrics
+        seconds = metrics.last_protect_seconds if self.status.holds(PROTECTED) else None
+        if seconds is None:
+            seconds = metrics.last_save_seconds
+        return notice_needed(self.step_seconds, seconds, metrics)
+
+    @property
+    def memory(self) -> MemoryStatus | None:
+        """Returns the smallest memory budget of the workers, while the job is running."""
+        return self.status.memory if self.status.phase == "Running" else None
+
+    def seconds_since(self, last: CheckpointStatus | ProtectedCheckpoint | None) -> float | None:
+        """Returns how long the running attempt has trained since its start or since `last`."""
         status = self.status
         booked = status.goodput.booked if status.goodput else None
         activities = {activity for report in self.reports for activity in report.activities}
         if booked is None or activities == {"done"}:
             return None
-        saved = status.last_checkpoint.timestamp if status.last_checkpoint else booked.since
+        saved = last.timestamp if last else booked.since
         return max(self.now - max(saved, booked.since).timestamp(), 0.0)
 
     @property

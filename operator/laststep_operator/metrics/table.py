@@ -11,7 +11,6 @@ from typing import Any, Literal, get_args
 from laststep_common.protocol.messages import REASONS, Timer
 from laststep_operator.api.status.totals import NoticeOutcome, NoticeSource
 from laststep_operator.metrics.figures import JobFigures
-from laststep_operator.plan.status.conditions import notice_needed
 from laststep_operator.plan.status.divergence import FINITE
 from laststep_store.schema.records import (
     ROUND_SECONDS_BUCKETS,
@@ -69,6 +68,11 @@ def _last_finite_step(job: JobFigures) -> float | None:
 
 def _last_commit(job: JobFigures) -> float | None:
     last = job.status.last_checkpoint
+    return last.timestamp.timestamp() if last else None
+
+
+def _last_protected(job: JobFigures) -> float | None:
+    last = job.status.protected_checkpoint
     return last.timestamp.timestamp() if last else None
 
 
@@ -179,9 +183,53 @@ SAVES = (
     JobMetric(
         "laststep_checkpoint_unsaved_seconds",
         "gauge",
-        "For how long the running attempt has trained without a commit: what a loss would cost.",
-        read=lambda job: job.unsaved_seconds,
+        "For how long the running attempt has trained without a commit to the storage.",
+        read=lambda job: job.seconds_since(job.status.last_checkpoint),
         of="begun jobs that save",
+    ),
+    JobMetric(
+        "laststep_checkpoint_last_commit_step",
+        "gauge",
+        "The step of the newest durable checkpoint.",
+        read=lambda job: last.step if (last := job.status.last_checkpoint) else None,
+    ),
+    JobMetric(
+        "laststep_checkpoint_last_protected_step",
+        "gauge",
+        "The step of the newest checkpoint that is protected or durable.",
+        read=lambda job: last.step if (last := job.status.protected_checkpoint) else None,
+    ),
+    JobMetric(
+        "laststep_checkpoint_last_protected_timestamp_seconds",
+        "gauge",
+        "When the newest protected or durable checkpoint became so.",
+        read=_last_protected,
+    ),
+    JobMetric(
+        "laststep_checkpoint_unprotected_seconds",
+        "gauge",
+        "The training time since a protected or durable checkpoint: what losing a node would cost.",
+        read=lambda job: job.seconds_since(job.status.protected_checkpoint),
+        of="begun jobs that save",
+    ),
+    JobMetric(
+        "laststep_checkpoint_protect_duration_seconds",
+        "gauge",
+        "How long the last save took until it was protected. Absent if it was durable first.",
+        read=lambda job: job.save_metrics.last_protect_seconds,
+        of="begun jobs that save",
+    ),
+    JobMetric(
+        "laststep_checkpoint_memory_budget_bytes",
+        "gauge",
+        "The memory that copies of checkpoints may take, on the worker that has the least.",
+        read=lambda job: job.memory.budget_bytes if job.memory else None,
+    ),
+    JobMetric(
+        "laststep_checkpoint_memory_limit_bytes",
+        "gauge",
+        "The memory limit of the trainer's container, on the worker with the smallest budget.",
+        read=lambda job: job.memory.limit_bytes if job.memory else None,
     ),
     JobMetric(
         "laststep_checkpoint_interval_seconds",
@@ -216,13 +264,13 @@ INTERRUPTIONS = (
         "laststep_notice_needed_seconds",
         "gauge",
         "The notice that a running job needs to lose nothing: two steps and a save.",
-        read=lambda job: (step := job.step_seconds) and notice_needed(step, job.save_metrics),
+        read=lambda job: job.notice_needed_seconds,
         of="begun jobs that save",
     ),
     JobMetric(
         "laststep_notice_margin_seconds",
         "gauge",
-        "From the last notice's final commit to its deadline. Negative if it came late.",
+        "The last notice's time left once its save was protected or committed. Negative if late.",
         read=lambda job: job.status.totals.notice_margin_seconds,
     ),
     JobMetric(
@@ -242,7 +290,7 @@ INTERRUPTIONS = (
     JobMetric(
         "laststep_lost_steps_total",
         "counter",
-        "Completed steps that no checkpoint held when their attempt ended.",
+        "Completed steps that no surviving checkpoint held when their attempt ended.",
         # Steps that may yet be recovered are counted later, since a counter must not fall.
         read=lambda job: job.status.totals.steps_lost - job.status.totals.steps_unconfirmed,
     ),
@@ -261,7 +309,7 @@ INTERRUPTIONS = (
     JobMetric(
         "laststep_recent_failures",
         "gauge",
-        "Failures since the last commit that advanced the step.",
+        "Failures since the last checkpoint that advanced the step.",
         read=lambda job: job.status.recent_failures,
     ),
     JobMetric(

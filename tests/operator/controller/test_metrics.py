@@ -8,7 +8,7 @@ import aiohttp
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from laststep_common.protocol.messages import REASONS, Measures, Timer
+from laststep_common.protocol.messages import REASONS, Measures, MemoryBudget, Timer
 from laststep_operator.api.status import Straggler
 from laststep_operator.api.status.totals import Totals
 from laststep_operator.metrics import server
@@ -19,6 +19,7 @@ from laststep_operator.plan.objects import Notice
 from laststep_store.schema import keys
 from laststep_store.schema.records import Histogram, SaveMetrics
 from tests.operator.controller.helpers import eventually, running
+from tests.operator.plan.test_protected_status import protect
 from tests.operator.plan.world import KEY, World
 from tests.support.etcd import free_ports
 
@@ -59,11 +60,14 @@ def eventful():
     saves = {"preemption": Histogram().observe(0.2).observe(0.25).observe(700)}
     world.put(
         keys.SAVE_METRICS,
-        SaveMetrics(saves, failed_saves=2, last_save_seconds=4, last_stall_seconds=1),
+        SaveMetrics(
+            saves, failed_saves=2, last_save_seconds=4, last_stall_seconds=1, last_protect_seconds=2
+        ),
     )
     world.save(20, not_finite="rank 0: model.weight")
     world.report(
         0,
+        {"memory": MemoryBudget(limit=8000, budget=3000)},
         step_seconds=1.5,
         metrics={'a "loss"\\\n}': 0.25},
         train_state={"consumed_train_samples": 640, "floating_point_operations_so_far": 1e18},
@@ -104,6 +108,24 @@ def test_figures_come_from_the_status_and_the_records(eventful):
     }
     found = samples(figures(eventful))
     assert {name: found.get(name) for name in expected} == expected
+
+
+def test_a_protected_checkpoint_is_shown_beside_the_durable_one(eventful):
+    protect(eventful, 30)
+    eventful.settle(5)
+    expected = {
+        "checkpoint_last_commit_step": 20,
+        "checkpoint_last_protected_step": 30,
+        "checkpoint_last_protected_timestamp_seconds": eventful.now - 5,
+        "checkpoint_unsaved_seconds": 45,
+        "checkpoint_unprotected_seconds": 5,
+        "checkpoint_protect_duration_seconds": 2,
+        "checkpoint_memory_budget_bytes": 3000,
+        "checkpoint_memory_limit_bytes": 8000,
+        "notice_needed_seconds": 6,
+    }
+    found = samples(figures(eventful))
+    assert {name: found[f"laststep_{name}",] for name in expected} == expected
 
 
 def test_the_counter_of_lost_steps_leaves_out_those_that_may_be_recovered(eventful):

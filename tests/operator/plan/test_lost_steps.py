@@ -69,11 +69,15 @@ def test_steps_are_lost_for_certain_if_a_surviving_worker_had_begun_no_save():
 
 def test_the_status_says_that_the_next_attempt_waits_for_the_last_ones_upload():
     world = trained_to_238(saves_begun=2)
-    token = world.attempt.token
     world.fail()
     world.settle()
     world.get_ready()
     world.settle()
-    world.report(1, token=world.attempt.token, uploading=token, storage_error="no answer")
+    token = world.attempt.token
+    world.report(1, token=token, uploading=True, storage_error="no answer")
+    world.put(keys.CHECKPOINT_STATE, CheckpointState(token, inherited=("save",)))
+    world.settle()
+    assert "upload" not in world.status.message
+    world.put(keys.CHECKPOINT_STATE, CheckpointState(token, awaits_storage=True))
     world.settle()
     assert world.status.message.endswith("worker 1 to upload the last attempt's save: no answer")

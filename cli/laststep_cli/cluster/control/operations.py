@@ -195,7 +195,8 @@ def preempt(job: Target, pod: str, notice: str | None) -> Operation:
         # Containers that crashed before the attempt began have its number too.
         since = (each for each in status.history if each not in job.status.history)
         end = next((each for each in since if each.attempt == attempt), None)
-        if end is None or (status.totals.steps_unconfirmed and status.phase != "Suspended"):
+        may_change = status.totals.steps_unconfirmed or status.totals.assumed_resume
+        if end is None or (may_change and status.phase != "Suspended"):
             return None
         if end.steps_lost:
             lost = formatting.count(end.steps_lost, "step")

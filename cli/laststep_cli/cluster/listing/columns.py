@@ -22,6 +22,7 @@ _FIELDS = {
     "step": "status.step",
     "checkpoint": "status.lastCheckpoint.step",
     "saved": "status.lastCheckpoint.timestamp",
+    "protected": "status.protectedCheckpoint.step",
     "best": "status.bestCheckpoint.step",
     "workers": "status.workers",
     "attempts": "status.attempts",

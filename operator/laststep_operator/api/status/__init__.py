@@ -61,6 +61,25 @@ class CheckpointStatus(Model):
     )
 
 
+class ProtectedCheckpoint(Model):
+    """Describes a checkpoint that survives a node's loss, by copies in other pods or in storage."""
+
+    step: int = Field(description="How many steps were complete when the checkpoint was saved.")
+    reason: Reason = Field(description="Why the checkpoint was saved.")
+    timestamp: datetime = Field(description="When the checkpoint was first protected or durable.")
+
+
+class MemoryStatus(Model):
+    """Gives the memory for copies of checkpoints, on the worker that has the least of it."""
+
+    budget_bytes: int = Field(
+        description="How much memory the copies may take, beside the script's peak use."
+    )
+    limit_bytes: int = Field(
+        description="The trainer container's memory limit, or the node's memory if that is less."
+    )
+
+
 class AttemptEnd(Model):
     """Records how one attempt ended. An attempt is one run of all ranks."""
 
@@ -226,7 +245,8 @@ class TrainingJobStatus(Model):
     recent_failures: int = Field(
         0,
         description="How many attempts have failed since a checkpoint of a later step was last "
-        "committed. `maxFailures` limits this count.",
+        "committed, or one beyond the steps of all earlier attempts was protected. `maxFailures` "
+        "limits this count.",
     )
     goodput: Goodput | None = Field(
         None, description="How the job's time divides into training and each kind of overhead."
@@ -245,8 +265,14 @@ class TrainingJobStatus(Model):
         [], description=f"The first {MAX_FINDINGS} items in which a resume was not exact."
     )
     last_checkpoint: CheckpointStatus | None = Field(
-        None, description="The checkpoint from which a restart resumes."
+        None, description="The newest durable checkpoint, which is committed in the storage."
     )
+    protected_checkpoint: ProtectedCheckpoint | None = Field(
+        None,
+        description="The newest checkpoint that is protected or durable, from which a restart "
+        "resumes.",
+    )
+    memory: MemoryStatus | None = None
     best_checkpoint: CheckpointStatus | None = Field(
         None, description="The checkpoint with the best value of the metric in `checkpoint.best`."
     )
@@ -293,6 +319,16 @@ class TrainingJobStatus(Model):
     conditions: list[Condition] = Field(
         [], description="The job's conditions, in the standard Kubernetes form."
     )
+
+    @property
+    def pending_checkpoint(self) -> ProtectedCheckpoint | None:
+        """The protected checkpoint if it is not durable yet, and otherwise None."""
+        protected, last = self.protected_checkpoint, self.last_checkpoint
+        return None if protected and last and protected.step <= last.step else protected
+
+    def holds(self, type: str) -> bool:
+        """Returns whether the job has the condition of this type, and it is true."""
+        return (condition := self.condition(type)) is not None and condition.status == "True"
 
     def all_metrics(self) -> dict[str, float]:
         """Returns all metrics that the script last reported, with NaN and infinite ones first."""

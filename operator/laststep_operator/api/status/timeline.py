@@ -26,7 +26,7 @@ class Span(NamedTuple):
 
 
 class Saved(NamedTuple):
-    """A timeline entry for one save that was committed or has failed."""
+    """A timeline entry for one save that was committed, was handed over, or has failed."""
 
     time: float
     attempt: int
@@ -36,7 +36,7 @@ class Saved(NamedTuple):
     seconds: float
     """How long the save took."""
     outcome: str
-    """How the save ended: `committed` or `failed`."""
+    """How the save ended: `committed`, `failed`, or `protected` if it was handed over."""
     reason: str
 
 

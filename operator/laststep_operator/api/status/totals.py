@@ -85,6 +85,17 @@ NoticeSource = Literal["taint", "condition", "agent", "annotation", "eviction", 
 NoticeOutcome = Literal["saved", "missed", "forwarded", "withdrawn"]
 
 
+class AssumedResume(Model):
+    """Names the protected checkpoint that `stepsLost` relies on, until an attempt has resumed."""
+
+    attempt: int = Field(description="The attempt whose lost steps were counted from it.")
+    step: int = Field(description="The step of the protected checkpoint.")
+    durable_step: int = Field(description="The step that the job would resume without it.")
+    rollback: str = Field(
+        "", description="The last rollback before it, by which a later rollback is recognized."
+    )
+
+
 class Totals(Model):
     """Holds counts that add up over the job's whole life."""
 
@@ -96,6 +107,12 @@ class Totals(Model):
         description="How many of the lost steps the next attempt may still recover from an "
         "uncommitted save.",
     )
+    steps_unprotected: int = Field(
+        0,
+        description="How many of the lost steps were in a protected checkpoint that did not "
+        "become durable.",
+    )
+    assumed_resume: AssumedResume | None = None
     hangs: int = Field(0, description="How many attempts were ended because they hung.")
     restores: int = Field(0, description="How many attempts loaded a checkpoint.")
     joules: float | None = Field(
@@ -110,6 +127,6 @@ class Totals(Model):
     )
     notice_margin_seconds: float | None = Field(
         None,
-        description="The seconds between the last notice's final commit and its deadline. It is "
-        "negative if the commit was late.",
+        description="The seconds from when the last notice's final save was protected or "
+        "committed to its deadline. It is negative if the save was late.",
     )

@@ -17,6 +17,8 @@ from laststep_store.schema.records import SaveMetrics
 SLOW_START_SECONDS = 120.0
 RELEASED = "CapacityReleased"
 """The type of the condition that says that a job has given up its idle pods for a while."""
+PROTECTED = "Protected"
+"""The type of the condition that says whether a job's saves get copies in its other pods."""
 PHASES = ("Running", "Suspended", "Succeeded", "Failed")
 """The phases of a job that each have a condition of the same name."""
 
@@ -43,6 +45,14 @@ def with_condition(
     others = (each for each in status.conditions if each.type != type)
     conditions = sorted([*others, new], key=lambda each: each.type)
     return status.model_copy(update={"conditions": conditions})
+
+
+def without_condition(status: TrainingJobStatus, type: str) -> TrainingJobStatus:
+    """Returns the status without the condition of this type."""
+    if status.condition(type) is None:
+        return status
+    others = [each for each in status.conditions if each.type != type]
+    return status.model_copy(update={"conditions": others})
 
 
 def with_phase_conditions(status: TrainingJobStatus, now: float) -> TrainingJobStatus:
@@ -148,12 +158,7 @@ def _with_rollback(snapshot: JobSnapshot, status: TrainingJobStatus) -> Training
     if not (snapshot.attempt and checkpoint_state and checkpoint_state.ready):
         return status
     if (rollback := snapshot.attempt.policy.rollback) is None:
-        others = [each for each in status.conditions if each.type != "RolledBack"]
-        return (
-            status
-            if others == status.conditions
-            else status.model_copy(update={"conditions": others})
-        )
+        return without_condition(status, "RolledBack")
     if snapshot.pending_rollback is None:
         return with_condition(
             status, snapshot.now, "RolledBack", True, "Done", f"to step {rollback.step}"
@@ -169,17 +174,13 @@ def _with_rollback(snapshot: JobSnapshot, status: TrainingJobStatus) -> Training
     return with_condition(status, snapshot.now, "RolledBack", False, "NoSuchCheckpoint", message)
 
 
-def notice_needed(step_seconds: float, save_metrics: SaveMetrics) -> float:
-    """Returns how many seconds of warning a job needs to commit a checkpoint before a preemption.
+def notice_needed(step_seconds: float, save_seconds: float | None, metrics: SaveMetrics) -> float:
+    """Returns how many seconds of warning a job needs to lose no step in a preemption.
 
     That is the time for two steps and one save, plus the time for which a periodic save that is
-    already under way may block training.
+    already under way may block training. `save_seconds` is the time until the ranks may exit.
     """
-    return (
-        2 * step_seconds
-        + (save_metrics.last_stall_seconds or 0)
-        + (save_metrics.last_save_seconds or 0)
-    )
+    return 2 * step_seconds + (metrics.last_stall_seconds or 0) + (save_seconds or 0)
 
 
 def _with_notice_fit(snapshot: JobSnapshot, status: TrainingJobStatus) -> TrainingJobStatus:
@@ -188,19 +189,24 @@ def _with_notice_fit(snapshot: JobSnapshot, status: TrainingJobStatus) -> Traini
     The condition says whether the job can save within the warning that its nodes' cloud usually
     gives before a preemption. `noticeSeconds` is that warning, or the grace period if it is less.
     """
-    save, step = snapshot.records.save_metrics.last_save_seconds, snapshot.step_seconds
+    save, step = progress.notice_save_seconds(snapshot), snapshot.step_seconds
     if step is None:
         return status
     nodes = (snapshot.nodes.get(pod.node or "") for pod in snapshot.members if pod)
     given = min([snapshot.grace_seconds, *(node.usual_notice_seconds for node in nodes if node)])
     if status.phase == "Running" and given != status.notice_seconds:
         status = status.model_copy(update={"notice_seconds": given})
-    needed = notice_needed(step, snapshot.records.save_metrics)
+    metrics = snapshot.records.save_metrics
+    needed = notice_needed(step, save, metrics)
+    # Quick storage may win the race with the peers now and then, which must not change the message.
+    by_peers = status.holds(PROTECTED) and metrics.last_protect_seconds in (None, save)
+    path = f"a save counts once it is {'protected' if by_peers else 'in the storage'}"
     if needed > given:
         # The figure is rounded coarsely, so that not every new measurement causes a write.
         about = round(1.3 ** math.ceil(math.log(min(needed, 1e9), 1.3)))
         message = f"two steps and a save take up to {about} s, and a notice gives {given:g} s"
+        message += f"; {path}"
         return with_condition(status, snapshot.now, "FitsNotice", False, "TooSlow", message)
     if save is None:
         return status
-    return with_condition(status, snapshot.now, "FitsNotice", True, "Measured")
+    return with_condition(status, snapshot.now, "FitsNotice", True, "Measured", path)

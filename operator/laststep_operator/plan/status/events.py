@@ -9,11 +9,13 @@ from laststep_operator.plan.actions import Event
 from laststep_operator.plan.pods import placement_state
 from laststep_operator.plan.preemption import save_requests
 from laststep_operator.plan.snapshot import JobSnapshot
-from laststep_operator.plan.status import stragglers
+from laststep_operator.plan.status import stragglers, training
 from laststep_operator.plan.status.conditions import RELEASED
-from laststep_store.schema.records import Attempt, CheckpointState, Outcome, Request
+from laststep_store.schema.records import Attempt, CheckpointState, Outcome, Protected, Request
 
 MAX_NOTICE_EVENTS = 5
+MAX_INHERITED_EVENTS = 5
+_ROUTINE_REASONS = ("periodic", "manual")
 _NORMAL_CAUSES = ("Preempted", "Suspended", "SpecChanged", "Resized", "Restarted", "FreeExit")
 
 
@@ -85,6 +87,8 @@ def _of_attempt(
     for name in checkpoint_state.spared:
         message = f"{name} has a manifest but no commit marker, so it is kept but not resumed"
         yield Event(f"spared/{name}", "Uncommitted", message, "Warning")
+    protected, resume = checkpoint_state.protected, checkpoint_state.resume
+    resumes_protected = protected and resume and protected.name == resume.name
     if checkpoint_state.ready and checkpoint_state.resume:
         foreign = number == 1 or checkpoint_state.resume.root
         earlier = (
@@ -93,7 +97,12 @@ def _of_attempt(
             else ""
         )
         message = f"Attempt {number} resumes from step {checkpoint_state.resume.step}{earlier}"
-        yield Event(f"resumed/{token}", "Resumed", message)
+        source = ", which the pods hold" if resumes_protected else ""
+        yield Event(f"resumed/{token}", "Resumed", message + source)
+    for commit in training.inherited_commits(snapshot)[-MAX_INHERITED_EVENTS:]:
+        message = f"Committed step {commit.step} ({commit.reason}), which an earlier attempt saved"
+        routine = commit.reason in _ROUTINE_REASONS
+        yield Event(f"committed/{commit.name}", "Committed", message, routine=routine)
     if (rollback := snapshot.pending_rollback) and not snapshot.has_checkpoint_of(rollback.step):
         message = f"Cannot roll back: there is no checkpoint of step {rollback.step}"
         yield Event(
@@ -111,6 +120,8 @@ def _of_attempt(
     by_step = [
         (outcome.save.step, _of_outcome(token, outcome)) for outcome in checkpoint_state.outcomes
     ]
+    if protected and not resumes_protected:
+        by_step.insert(0, (protected.save.step, _of_protected(protected)))
     for decision in (each for each in rounds.decisions if each.saves) if rounds else ():
         why = decision.reason if decision.stop is None else f"stop: {decision.stop}"
         message = f"All ranks will save at step {decision.step} ({why})"
@@ -138,6 +149,14 @@ def _of_requests(requests: Mapping[str, Request | None]) -> Iterator[Event]:
         yield Event(f"change/{change.id}", "Saving", f"Saving, as {formatting.some(change.causes)}")
 
 
+def _of_protected(protected: Protected) -> Event:
+    """Returns the Event for a protected save, which is routine unless the ranks exit after it."""
+    save, seconds = protected.save, formatting.span(protected.seconds)
+    message = f"Protected step {save.step} ({save.reason}) in {seconds}"
+    key = f"protected/{protected.name}"
+    return Event(key, "Protected", message, routine=not protected.ends_attempt)
+
+
 def _of_outcome(token: str, outcome: Outcome) -> Event | None:
     """Returns the Event for a committed or failed save, or None for a save that was discarded."""
     save = outcome.save
@@ -149,7 +168,7 @@ def _of_outcome(token: str, outcome: Outcome) -> Event | None:
     if not outcome.kept:
         return None
     message = f"Committed step {save.step} ({save.reason}) in {formatting.span(outcome.seconds)}"
-    routine = save.reason in ("periodic", "manual") and not save.interrupts
+    routine = save.reason in _ROUTINE_REASONS and not save.interrupts
     return Event(f"committed/{token}/{save.ordinal}", "Committed", message, routine=routine)
 
 

@@ -40,9 +40,11 @@ def observe(snapshot: JobSnapshot, status: TrainingJobStatus) -> TrainingJobStat
 def new_end(snapshot: JobSnapshot, status: TrainingJobStatus) -> AttemptEnd | None:
     """Returns the entry that this reconcile has added to `status.history`, if it added one."""
     # An earlier end may have had its lost steps corrected, which does not make it a new one.
-    last = status.history[-1] if status.history else None
-    is_new = last is not None and not last.steps_recovered
-    return last if is_new and [last] != snapshot.job.status.history[-1:] else None
+    before, after = (
+        [(end.attempt, end.time, end.cause, end.node) for end in each.history[-1:]]
+        for each in (snapshot.job.status, status)
+    )
+    return status.history[-1] if after and after != before else None
 
 
 def _between_attempts(snapshot: JobSnapshot, status: TrainingJobStatus) -> Part | None:
@@ -182,6 +184,8 @@ class _Accounting:
             return current
         if self._end.cause == "Completed":
             return "training"
+        if checkpoint_state and checkpoint_state.handed_over:
+            return "save_stall"
         if (
             checkpoint_state
             and checkpoint_state.last

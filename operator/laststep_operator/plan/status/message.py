@@ -92,19 +92,27 @@ def _how_to_force(snapshot: JobSnapshot, command: str) -> str:
     return f"run `laststep {command} {job.key.name} -n {job.key.namespace} --force`"
 
 
+def _awaited_upload(snapshot: JobSnapshot, attempt: Attempt) -> str:
+    """Returns the status message of an attempt that cannot resume until uploads are done."""
+    uploading = [(rank, report) for rank, report in enumerate(snapshot.reports) if report.uploading]
+    if not uploading:
+        return "waiting for the last attempt's save to reach the storage"
+    node_rank, report = min(uploading, key=lambda each: not each[1].storage_error)
+    error = f": {report.storage_error[:_MAX_ERROR_LENGTH]}" if report.storage_error else ""
+    worker = attempt.worker_at(node_rank)
+    return f"waiting for worker {worker} to upload the last attempt's save{error}"
+
+
 def _activity(snapshot: JobSnapshot, attempt: Attempt, notice: Request | None) -> str:
     """Returns a short phrase for what the attempt is doing, such as "restoring step 40"."""
     rounds, checkpoint_state = snapshot.records.rounds, snapshot.records.checkpoint_state
     if rounds and rounds.interruption:
         return f"saving at step {rounds.interruption.step} ({rounds.interruption.reason})"
     if not snapshot.passed_start_barrier:
+        if checkpoint_state and checkpoint_state.awaits_storage and not checkpoint_state.ready:
+            return _awaited_upload(snapshot, attempt)
         if checkpoint_state and checkpoint_state.resume and not checkpoint_state.ready:
             return f"verifying the checkpoint of step {checkpoint_state.resume.step}"
-        for node_rank, report in enumerate(snapshot.reports if checkpoint_state is None else ()):
-            if report.uploading:
-                error = f": {report.storage_error[:500]}" if report.storage_error else ""
-                worker = attempt.worker_at(node_rank)
-                return f"waiting for worker {worker} to upload the last attempt's save{error}"
         return f"{formatting.count(attempt.world_size, 'rank')} started"
     activities = {activity for report in snapshot.reports for activity in report.activities}
     if checkpoint_state and checkpoint_state.resume and activities & {"restore", "startup"}:

@@ -19,6 +19,7 @@ from laststep_operator.plan.status import (
     goodput,
     lost_steps,
     message,
+    protection,
     stragglers,
     timeline,
     totals,
@@ -39,6 +40,7 @@ def observe(snapshot: JobSnapshot, status: TrainingJobStatus) -> TrainingJobStat
     status = training.observe(snapshot, status)
     # An earlier attempt's lost steps are corrected before this attempt's end can add its own.
     status = lost_steps.confirm(snapshot, status)
+    status = protection.observe(snapshot, status)
     status = conditions.with_save_conditions(snapshot, status)
     # This compares the metrics that `training.observe` has just copied with the earlier ones.
     status = divergence.observe(snapshot, status)
@@ -62,6 +64,8 @@ def describe(
     status = goodput.observe(snapshot, totals.observe(snapshot, status, requests))
     if status.completion_time:  # No later attempt will recover the steps that were just counted.
         status = lost_steps.confirm(snapshot, status)
+    if not was_finished:
+        status = protection.with_checkpoint(snapshot, status)
     status = with_fields(status, straggler=stragglers.find(snapshot, status))
     status = findings.observe(snapshot, status)
     status = with_fields(status, observed_generation=snapshot.job.generation)
@@ -90,6 +94,7 @@ def collect_events(
         *events.events(snapshot, status, requests),
         *message.events(snapshot, status, requests),
         *divergence.events(status),
+        *protection.events(snapshot, status),
         *lost_steps.events(snapshot, status),
         *events.placement_events(snapshot, status),
         *findings.events(status),

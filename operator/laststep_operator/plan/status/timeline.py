@@ -89,7 +89,7 @@ def _merge_shortest(spans: list[Span]) -> list[Span]:
 
 
 def _saves(snapshot: JobSnapshot, lines: list[str]) -> list[str]:
-    """Returns `status.chronicle.saves` with the newly committed or failed saves added.
+    """Returns `status.chronicle.saves` with the newly committed, handed over or failed saves.
 
     `lines` is the field's old value, with one line of text for each save.
     """
@@ -110,6 +110,12 @@ def _saves(snapshot: JobSnapshot, lines: list[str]) -> list[str]:
         for outcome in checkpoint_state.outcomes[-MAX_SAVES:]
         if (attempt.number, outcome.save.ordinal) > known and (outcome.kept or outcome.error)
     ]
+    if protected := checkpoint_state.handed_over:
+        save, seconds = protected.save, _within(protected.seconds, _MAX_SECONDS)
+        place = attempt.number, save.ordinal
+        if place > max([known, *((each.attempt, each.ordinal) for each in fresh)]):
+            time = _within(protected.time, snapshot.now)
+            fresh.append(Saved(time, *place, save.step, seconds, "protected", save.reason))
     if not fresh:
         return lines
 

@@ -31,11 +31,8 @@ def observe(
     """
     end, totals = goodput.new_end(snapshot, status), status.totals
     if end:
-        lost, hangs = totals.steps_lost + end.steps_lost, totals.hangs + (end.cause == "Hung")
-        totals = totals.model_copy(update={"steps_lost": lost, "hangs": hangs})
-    if end and end.steps_lost:
-        unconfirmed = end.steps_lost if lost_steps.may_be_recovered(snapshot) else 0
-        totals = totals.model_copy(update={"steps_unconfirmed": unconfirmed})
+        totals = totals.model_copy(update={"hangs": totals.hangs + (end.cause == "Hung")})
+        totals = lost_steps.count(snapshot, totals, end)
     if requests or end:
         totals = _with_notice(snapshot, totals, requests.get(NOTICE), end)
     if snapshot.job.status.phase == "Running" or status.attempts > snapshot.job.status.attempts:
@@ -86,9 +83,10 @@ def _outcome(snapshot: JobSnapshot, end: AttemptEnd | None) -> NoticeOutcome:
 
 
 def _margin(snapshot: JobSnapshot, notice: Request | None) -> float | None:
-    """Returns how many seconds were left to a notice's deadline when the job's save was committed.
+    """Returns how many seconds were left to a notice's deadline when the job's save was safe.
 
-    The result is negative for a late commit, and None if no save was committed for the notice.
+    That is when it was handed over or committed. The result is negative for a late save, and None
+    if there was none for the notice.
     """
     checkpoint_state = snapshot.records.checkpoint_state
     if not (checkpoint_state and notice and notice.deadline):
@@ -100,6 +98,8 @@ def _margin(snapshot: JobSnapshot, notice: Request | None) -> float | None:
         for outcome in checkpoint_state.outcomes
         if outcome.kept and (outcome.save.interrupts or outcome.time >= notice.since)
     ]
+    if handed_over := checkpoint_state.handed_over:
+        commits = [handed_over.time]
     if not commits:
         return None
     margin = notice.deadline - commits[-1]

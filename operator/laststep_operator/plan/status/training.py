@@ -16,7 +16,9 @@ _MAX_KEY_LENGTH = 128
 def observe(snapshot: JobSnapshot, status: TrainingJobStatus) -> TrainingJobStatus:
     """Returns the status with the current attempt's step, metrics and checkpoints.
 
-    A checkpoint of a higher step than before also resets `status.recentFailures`.
+    A checkpoint of a higher step than before also resets `status.recentFailures`. A protected one
+    does so only beyond the steps of all earlier attempts. Otherwise a job that keeps losing it, and
+    saving the same step again, would never give up.
     """
     attempt, records = snapshot.attempt, snapshot.records
     if attempt is None or attempt.number != status.attempts:
@@ -39,7 +41,29 @@ def observe(snapshot: JobSnapshot, status: TrainingJobStatus) -> TrainingJobStat
             update["best_checkpoint"] = _checkpoint(snapshot, best) if best else None
             if history[0].step > (status.last_checkpoint.step if status.last_checkpoint else 0):
                 update["recent_failures"] = 0
+        protected, furthest = checkpoint_state.protected, _furthest_step(status)
+        if protected and status.phase == "Running" and protected.save.step > furthest:
+            update["recent_failures"] = 0
     return status.model_copy(update=update)
+
+
+def inherited_commits(snapshot: JobSnapshot) -> list[Commit]:
+    """Returns the saves of earlier attempts that this one has newly committed, oldest first.
+
+    They have no `Outcome`, so they are found by comparing with the stored `status.lastCheckpoint`.
+    """
+    state, before = snapshot.records.checkpoint_state, snapshot.job.status
+    # Before the job has trained, every checkpoint in its path is of an earlier run.
+    if not (state and state.ready and _furthest_step(before)):
+        return []
+    known = before.last_checkpoint.step if before.last_checkpoint else -1
+    commits = reversed(snapshot.records.settled_history(state))
+    return [each for each in commits if each.sequence < state.first_sequence and each.step > known]
+
+
+def _furthest_step(status: TrainingJobStatus) -> int:
+    """Returns the highest step that any ended attempt has reached."""
+    return status.goodput.furthest_step if status.goodput else 0
 
 
 def _metrics(reports: Sequence[Report]) -> dict[str, Any]:
