@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from laststep_common.protocol.messages import RankStatus
+from laststep_store.schema.records import CheckpointState
 
 NOTICE_SECONDS = 30.0
 
@@ -44,16 +45,21 @@ def next_together(disruptions: Iterable[Disruption]) -> list[Disruption]:
 
 
 def is_time(
-    disruptions: Sequence[Disruption], ranks: Sequence[RankStatus], world_size: int
+    disruptions: Sequence[Disruption],
+    ranks: Sequence[RankStatus],
+    world_size: int,
+    state: CheckpointState | None,
 ) -> bool:
     """Returns whether the next simulated loss of a worker may happen now.
 
     It may once every rank is waiting at the planned step, with no commit under way. The ranks are
-    held at that step, so that the loss happens there however fast they train.
+    held at that step, so that the loss happens there however fast they train. A kill also waits
+    until the saves that the attempt has inherited are durable, since it could take their copies.
     """
     if disruptions[0].step == 0:
         return True
     arrived = [rank for rank in ranks if rank.waiting and rank.step >= disruptions[0].step]
-    # A save that is fully written is moments from its commit: do not race with that.
+    # A rank has the result of a written save all through its upload, until it is committed.
     committing = all(rank.results for rank in ranks)
-    return len(arrived) == world_size and not committing
+    endangered = state is not None and state.inherited and not all(d.announced for d in disruptions)
+    return len(arrived) == world_size and not (committing or endangered)

@@ -4,9 +4,10 @@ import asyncio
 import contextlib
 import dataclasses
 import functools
+import secrets
 import signal
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import psutil
@@ -20,6 +21,24 @@ from laststep_sidecar.server import Service
 
 Sink = Callable[[bytes], None]
 
+ADDRESS = "127.0.0.1"
+"""The IP address of every local pod."""
+
+
+def create_memory_tier(environment: Mapping[str, str]) -> Path | None:
+    """Creates the folder of one pod's memory tier, or returns `None` if the pod is to have none.
+
+    It is made in `/dev/shm`, or in the folder that `LASTSTEP_MEMORY` names in `environment`.
+    """
+    if not (parent := environment.get(shared_memory.FOLDER_VARIABLE, shared_memory.SHARED_MEMORY)):
+        return None
+    tier = Path(parent, f"laststep-{secrets.token_hex(8)}").absolute()
+    try:
+        tier.mkdir(mode=0o700)
+    except OSError:  # Saves then go straight to the storage.
+        return None
+    return tier
+
 
 class LocalPod:
     """A worker pod made of a launcher process, and a sidecar in the command's own event loop.
@@ -27,10 +46,10 @@ class LocalPod:
     `view` and `node` are what the operator's plan sees of the pod and of its imaginary node.
     """
 
-    def __init__(self, view: Pod, sidecar: Sidecar, socket_path: Path, tier: Path) -> None:
+    def __init__(self, view: Pod, sidecar: Sidecar, socket_path: Path, tier: Path | None) -> None:
         assert view.node
         self.view, self.node = view, Node(view.node)
-        self.worker, self.service = sidecar.worker, Service(sidecar, socket_path)
+        self.worker, self.service = sidecar.worker, Service(sidecar, socket_path, ADDRESS)
         self._socket_path, self._tier = socket_path, tier
         self._launcher: asyncio.subprocess.Process | None = None
         self._serving: asyncio.Task[None] | None = None
@@ -44,8 +63,8 @@ class LocalPod:
         stdout: Sink,
         stderr: Sink,
     ) -> None:
-        """Runs the launcher and the sidecar until the launcher exits, and records its exit code."""
-        environment = {shared_memory.FOLDER_VARIABLE: str(self._tier), **environment}
+        """Runs the launcher until it exits, and the sidecar until it has no upload left either."""
+        environment = {**environment, shared_memory.FOLDER_VARIABLE: str(self._tier or "")}
         try:
             self._launcher = process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-I", str(launcher), "--", *command),
@@ -62,23 +81,34 @@ class LocalPod:
             async with asyncio.TaskGroup() as tasks:
                 self._serving = tasks.create_task(self.service.run())
                 await asyncio.gather(_copy(process.stdout, stdout), _copy(process.stderr, stderr))
-                code = await process.wait()
+                self._record_exit(await process.wait())
+                if not self._node_lost:
+                    uploads = tasks.create_task(self.service.uploads_done())
+                    await asyncio.wait(
+                        [uploads, self._serving], return_when=asyncio.FIRST_COMPLETED
+                    )
+                    uploads.cancel()
                 self._serving.cancel()
         finally:
             self.kill()
             shared_memory.clear(self._tier)
+        self.view = dataclasses.replace(self.view, finished=True)
+
+    def _record_exit(self, code: int) -> None:
+        """Shows the launcher's exit in the pod's view, as a kubelet does for a container's."""
         ended = Termination(
             self._node_lost or self.view.deleting, code if code >= 0 else 128 - code
         )
-        self.view = dataclasses.replace(self.view, termination=ended, finished=True)
+        self.view = dataclasses.replace(self.view, termination=ended)
 
     def give_notice(self, notice: Notice) -> None:
         """Puts a preemption notice on the pod's node."""
         self.node = dataclasses.replace(self.node, notices=(notice,))
 
-    def delete(self) -> None:
-        """Deletes the pod gracefully, by sending SIGTERM to the launcher as a kubelet does."""
+    def delete(self, grace_seconds: float) -> None:
+        """Deletes the pod as a kubelet does: with SIGTERM, and SIGKILL after the grace period."""
         self.view = dataclasses.replace(self.view, deleting=True)
+        asyncio.get_running_loop().call_later(grace_seconds, self.take_away)
         if self._launcher and self._launcher.returncode is None:
             self._launcher.terminate()
 

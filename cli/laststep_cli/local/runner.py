@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 import itertools
 import secrets
 import tempfile
@@ -14,8 +13,7 @@ from pathlib import Path
 from laststep_cli.local import container, disruptions
 from laststep_cli.local.display import Display
 from laststep_cli.local.disruptions import Disruption
-from laststep_cli.local.pod import LocalPod
-from laststep_common.formats.shared_memory import SHARED_MEMORY
+from laststep_cli.local.pod import ADDRESS, LocalPod, create_memory_tier
 from laststep_common.protocol.messages import PRELOAD_VARIABLE, RANKS_VARIABLE
 from laststep_operator import executor
 from laststep_operator.api.job import TrainingJob
@@ -25,9 +23,10 @@ from laststep_operator.executor import Result
 from laststep_operator.plan.actions import Action, CreatePod, DeletePod, Event
 from laststep_operator.plan.objects import JobView, Notice, Pod
 from laststep_operator.plan.planner import plan
+from laststep_operator.plan.snapshot import DEFAULT_GRACE_SECONDS
 from laststep_sidecar.app import Sidecar
 from laststep_sidecar.install import install_library
-from laststep_sidecar.storage.locations import open_repository
+from laststep_sidecar.storage.locations import open_pod_tiers, open_repository
 from laststep_sidecar.worker.state import Identity
 from laststep_store.kv.memory import MemoryStore
 from laststep_store.schema.keys import JobKey
@@ -132,7 +131,7 @@ class Runner(executor.Backend):
                 case CreatePod():
                     self._create(action)
                 case DeletePod():
-                    self._pods[action.uid].delete()
+                    self._pods[action.uid].delete(action.grace_seconds or DEFAULT_GRACE_SECONDS)
         return Result()
 
     def _create(self, action: CreatePod) -> None:
@@ -147,19 +146,20 @@ class Runner(executor.Backend):
             self._spec.revision,
             time.time(),
             node,
-            "127.0.0.1",
+            ADDRESS,
         )
-        identity = Identity(uid, action.worker)
-        staging = tempfile.mkdtemp(dir=self._scratch)
-        tier = SHARED_MEMORY / f"laststep-{secrets.token_hex(8)}"
-        storage = functools.partial(open_repository, staging=staging, memory=str(tier))
-        sidecar = Sidecar(self._key, identity, self._store, time, storage, TICK_SECONDS, staging)
         variables = container.declared_variables(self._job, action.name, action.worker, node)
-        pod = self._pods[uid] = LocalPod(view, sidecar, self._scratch / f"{serial}.sock", tier)
         command = [container.expand(word, variables) for word in self._spec.command]
         environment = container.base_environment(self._spec.workers * self._spec.ranks) | variables
         environment[PRELOAD_VARIABLE] = ",".join(self._spec.preload)
         environment[RANKS_VARIABLE] = str(self._spec.ranks)
+        memory = create_memory_tier(environment)
+        tiers = open_pod_tiers(tempfile.mkdtemp(dir=self._scratch), str(memory) if memory else None)
+        identity = Identity(uid, action.worker)
+        sidecar = Sidecar(
+            self._key, identity, self._store, time, open_repository, tiers, TICK_SECONDS
+        )
+        pod = self._pods[uid] = LocalPod(view, sidecar, self._scratch / f"{serial}.sock", memory)
         display = self._display
         self._tasks.create_task(
             pod.run(self._launcher, command, environment, display.rank_stdout, display.rank_stderr)
@@ -188,7 +188,9 @@ class Runner(executor.Backend):
                 # On a cluster a second's steps may be lost unrecorded. Here the result must repeat.
                 recorded = not any(pod.worker.has_unstored_steps() for pod in current)
                 present = len(current) == len(attempt.members)
-                if present and recorded and disruptions.is_time(due, ranks, attempt.world_size):
+                state = self._records.checkpoint_state
+                is_time = disruptions.is_time(due, ranks, attempt.world_size, state)
+                if present and recorded and is_time:
                     self._struck_attempt = attempt.number
                     for disruption in due:
                         self._disrupt(disruption, by_worker[disruption.worker])
