@@ -2,13 +2,14 @@
 
 import contextlib
 import errno
+import shutil
 from unittest import mock
 
 import pytest
 import torch
 from lightning.pytorch.callbacks import BackboneFinetuning
 from lightning.pytorch.plugins.io import TorchCheckpointIO
-from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
+from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, model_parallel
 from torch import distributed, nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -128,7 +129,26 @@ def fail_to_save(folder):
     ]
 
 
+def resume_from_a_folder_for_each_rank(folder):
+    """Saves and resumes shards as ranks do whose pods have the checkpoint in different places."""
+    rank, script = distributed.get_rank(), lambda: sharded(2, 1, numbers(12))
+    fits = Fits(folder / f"pod-{rank}")
+    calm = fits.in_job(script)
+    written = calm.saves[1].directory
+    assert [path.name for path in written.rglob("*.distcp")] == [f"__{rank}_0.distcp"]
+    distributed.barrier()
+    gathered = folder / f"gathered-{rank}" / written.name
+    for part in folder.glob(f"pod-*/job-1/{written.name}"):
+        shutil.copytree(part, gathered, dirs_exist_ok=True)
+    with mock.patch.object(
+        model_parallel, "_load_checkpoint", wraps=model_parallel._load_checkpoint
+    ) as load:
+        assert weights(fits.in_job(script, checkpoint_in(gathered, 2))) == weights(calm)
+    assert load.call_args.kwargs["path"].parent == gathered
+
+
 def both(folder):
+    resume_from_a_folder_for_each_rank(folder / "apart")
     seen = resume_exactly(folder / "exact")
     distributed.barrier()
     return seen, fail_to_save(folder / "full")
