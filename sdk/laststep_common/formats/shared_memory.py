@@ -7,13 +7,10 @@ with `laststep.` hold what the ranks, the launcher and the sidecar tell each oth
 from __future__ import annotations
 
 import contextlib
-import fcntl
-import json
 import os
 import shutil
 import threading
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 from laststep_common import host_memory, memory_budget
@@ -222,119 +219,3 @@ def _published(directory: Path) -> dict[str, str]:
     except OSError:
         return {}
     return {rank: value for rank, value in values.items() if value}
-
-
-POD_FOLDER = MEMORY_FOLDER
-_SUFFIXES = _LABEL, _VERIFIED, _DRAFT, _STAGING = [
-    f".laststep-{part}" for part in ("label", "verified", "draft", "staging")
-]
-
-
-@dataclass(frozen=True)
-class Copy:
-    """The memory tier's copy of the checkpoint file `original`.
-
-    The copy is the bytes of `head`, followed by `length` bytes of a rank's staging buffer from the
-    offset `start`.
-    """
-
-    original: Path
-    head: bytes
-    start: int
-    length: int
-    stamp: tuple[int, int]
-    """The size and modification time that the original had when it was written."""
-
-
-def stamp_of(path: Path) -> tuple[int, int]:
-    """Returns a file's size and its modification time in nanoseconds."""
-    # Opening it makes a network file system ask its server.
-    descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-    try:
-        status = os.fstat(descriptor)
-    finally:
-        os.close(descriptor)
-    return status.st_size, status.st_mtime_ns
-
-
-@dataclass(frozen=True)
-class Offer:
-    """The in-memory copies of a checkpoint's files that one rank has left for a fast resume.
-
-    `staging` is the file in RAM that holds them, and `uuid` identifies the checkpoint.
-    """
-
-    uuid: str
-    staging: Path
-    copies: tuple[Copy, ...]
-
-    @property
-    def verified(self) -> bool:
-        """Whether the sidecar has checked these copies against the checkpoint's checksums."""
-        try:
-            return self.staging.with_suffix(_VERIFIED).read_bytes() == self.uuid.encode()
-        except OSError:
-            return False
-
-    def mark_verified(self) -> None:
-        """Records that the copies match the checkpoint's checksums, so that ranks may load them."""
-        # The sidecar calls this, and must not write through a link that has the file's name.
-        path = self.staging.with_suffix(_VERIFIED)
-        path.unlink(missing_ok=True)
-        with path.open("x") as file:
-            file.write(self.uuid)
-
-    def discard(self) -> None:
-        """Makes these in-memory copies unavailable, by deleting the label file that lists them."""
-        self.staging.with_suffix(_LABEL).unlink(missing_ok=True)
-
-
-@contextlib.contextmanager
-def offers(place: Path | None, uuid: str) -> Iterator[list[Offer]]:
-    """Yields each rank's copies of the checkpoint `uuid` in the memory tier's folder, `place`.
-
-    Nothing overwrites the copies until the block ends.
-    """
-    with contextlib.ExitStack() as locks:
-        found = []
-        for label in sorted(place.glob(f"*{_LABEL}")) if place and uuid else ():
-            with (
-                contextlib.suppress(OSError, ValueError, TypeError, KeyError, OverflowError),
-                contextlib.ExitStack() as lock,
-            ):
-                descriptor = lock.enter_context(_locked(label, fcntl.LOCK_SH))
-                if copies := _copies(descriptor, uuid):
-                    found.append(Offer(uuid, label.with_suffix(_STAGING), copies))
-                    locks.push(lock.pop_all())
-        yield found
-
-
-def _copies(descriptor: int, uuid: str) -> tuple[Copy, ...]:
-    """Returns the copies that an open label file lists, if they are of the checkpoint `uuid`."""
-    status = os.fstat(descriptor)
-    label = json.loads(os.read(descriptor, status.st_size))
-    # With no links, it was withdrawn while we waited for the lock.
-    if not status.st_nlink or label["uuid"] != uuid:
-        return ()
-    return tuple(
-        Copy(Path(name), str(head).encode("latin-1"), int(start), int(length), (size, time))
-        for name, head, start, length, size, time in label["files"]
-    )
-
-
-@contextlib.contextmanager
-def _locked(path: Path, mode: int) -> Iterator[int]:
-    descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-    pid = os.getpid()
-    try:
-        fcntl.flock(descriptor, mode)
-        yield descriptor
-    finally:
-        _release(descriptor, pid)
-
-
-def _release(descriptor: int, pid: int) -> None:
-    # Forked loader workers share the lock: closing would not end it, and they must not end it.
-    if pid == os.getpid():
-        fcntl.flock(descriptor, fcntl.LOCK_UN)
-    os.close(descriptor)
