@@ -256,3 +256,12 @@ def test_the_best_is_not_given_while_an_earlier_attempts_save_may_beat_it():
 
     io = SimpleNamespace(stall=contextlib.nullcontext, wait_until=wait_until)
     assert asyncio.run(TrainingThread(state, io).wait_for_best()) == best
+
+
+def test_an_own_state_has_the_same_path_in_memory_as_in_the_staging_directory(pod):
+    (rank,) = pod.start(Own, **BUCKET)
+    assert not rank.save(0)
+    assert rank.save(1)
+    directory = rank.state.last.directory
+    assert directory.parent == pod.volume
+    assert (pod.memory / directory.name / "file-0").stat().st_size == 100

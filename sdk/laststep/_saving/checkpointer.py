@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import logging
 import os
@@ -69,6 +70,7 @@ class Checkpointer:
         checkpoint = stored
         if memory := tier.holding(resume.name):
             checkpoint = dataclasses.replace(stored, directory=memory / resume.name, memory=memory)
+            checkpoint = self._at_usual_path(checkpoint)
         self.loaded = checkpoint
         self._session.train_state.load_state_dict(resume.train_state)
         with self._rank.activity("restore"), self._session.time_breakdown.pause("restore"):
@@ -204,7 +206,7 @@ class Checkpointer:
         tier, leaving = self.memory_tier, self._rank.leaving(save)
         memory = tier.begin_save(save, name)
         blank = dataclasses.replace(blank, staged=bool(memory) or placement.is_bucket(orders))
-        self._checkpoint = checkpoint = Checkpoint(
+        checkpoint = Checkpoint(
             directory=Path(memory or orders.directory, name),
             url=f"{orders.url}/{name}",
             step=save.step,
@@ -223,10 +225,27 @@ class Checkpointer:
             tier.end_save(checkpoint, result)
             session.deliver(result)
 
-        reported_loss.check(self._state, session.metrics, checkpoint)
         done_file = self._backlog.add(checkpoint, blank)
+        self._checkpoint = checkpoint = self._at_usual_path(checkpoint)
+        reported_loss.check(self._state, session.metrics, checkpoint)
         self._task = SaveTask(checkpoint, blank, deliver, self._lockstep, done_file)
         self._task.start(self._state, orders.save_timeout, self._write_extras)
+
+    def _at_usual_path(self, checkpoint: Checkpoint) -> Checkpoint:
+        """Returns a checkpoint in memory as reached through a link in the staging directory.
+
+        A script's own state may send its path to other pods, as Lightning Fabric does, and those
+        may have no room in memory. With the link, the path is the same in every pod.
+        """
+        orders, target = self._rank.orders, checkpoint.directory
+        is_own = placement.needs_shared_directory(self._state)
+        if not (checkpoint.memory and orders.directory and placement.is_bucket(orders) and is_own):
+            return checkpoint
+        link = Path(orders.directory, target.name)
+        with contextlib.suppress(OSError):  # another of the pod's ranks has made the link
+            target.mkdir(exist_ok=True)
+            link.symlink_to(target)
+        return dataclasses.replace(checkpoint, directory=link) if link.is_symlink() else checkpoint
 
     def _write_extras(self, checkpoint: Checkpoint) -> None:
         """Writes the files that laststep adds to the state's own, to make a resume exact.

@@ -103,3 +103,14 @@ def test_a_finished_job_loses_the_record():
         world.terminate(worker, False, exit_code=0)
     world.settle()
     assert keys.PEERS not in world.records.raw
+
+
+@pytest.mark.parametrize(("copies", "expected"), [((), "always"), (None, "auto")])
+def test_always_holds_only_if_no_member_is_of_an_earlier_release(copies, expected):
+    world = World(checkpoint={"path": "s3://runs/a", "peerCopies": "Always"})
+    world.settle()
+    world.get_ready()
+    for uid, report in list(world.records.reports.items()):
+        world.put(keys.REPORTS + uid, replace(report, copies=copies))
+    world.settle()
+    assert world.records.attempt.policy.peer_copies == expected

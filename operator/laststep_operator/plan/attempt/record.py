@@ -27,6 +27,12 @@ def start(
     spec, first = snapshot.job.spec, members[min(members)]
     launcher = snapshot.records.reports[first.uid].launcher
     assert launcher and first.ip
+    policy, reports = save_policy.policy(snapshot, status), snapshot.records.reports
+    # Ranks of an earlier release share the volume's directory, and all ranks must agree on that.
+    if policy.peer_copies == "always" and any(
+        reports[pod.uid].copies is None for pod in members.values()
+    ):
+        policy = replace(policy, peer_copies="auto")
     attempt = Attempt(
         job_uid=snapshot.job.uid,
         number=status.attempts + 1,
@@ -39,7 +45,7 @@ def start(
         per_worker=spec.per_worker,
         master_address=first.ip,
         master_port=launcher.port,
-        policy=save_policy.policy(snapshot, status),
+        policy=policy,
         must_resume=status.last_checkpoint is not None,
     )
     return write(snapshot, attempt)
