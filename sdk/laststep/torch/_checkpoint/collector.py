@@ -16,6 +16,7 @@ from laststep.torch._checkpoint.tensors import (
     Piece,
     address_of,
     is_sharded,
+    is_unaliased,
     local_address,
     local_piece,
     split_axes,
@@ -91,7 +92,9 @@ class Collector:
             # Another mesh, such as a pipeline stage, may use this name for other numbers.
             name += f"@{int(tensor.device_mesh.mesh.min())}"
             self.resizable = False
-        _require_storable(name, tensor._local_tensor if sharded else tensor)
+        local = tensor._local_tensor if sharded else tensor
+        _require_storable(name, local)
+        unaliased = is_unaliased(local)  # before the piece adds a view of it
         piece = local_piece(name, tensor)
         # A shard may be empty on some ranks only, so its address cannot show that it is tied.
         key = (id(tensor),) if sharded else view_key(piece.data)
@@ -119,7 +122,8 @@ class Collector:
                 else scope is not Scope.OWN
             )
             allowed = self._watched.get(local_address(piece.data))
-            destination.append(Piece(name, piece.box, piece.data, not shared, allowed))
+            unaliased &= allowed is not None or isinstance(tensor, torch.nn.Parameter)
+            destination.append(Piece(name, piece.box, piece.data, not shared, allowed, unaliased))
         self._names.add(name)
         self._addresses.setdefault(local_address(piece.data), self.adding_weights)
         self._seen[key] = (reference, tensor)

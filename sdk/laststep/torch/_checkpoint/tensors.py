@@ -36,6 +36,8 @@ class Piece:
     """Whether no other rank reads this piece back, unless the job's size or mesh changes."""
     allowed: frozenset[str] | None = None
     """Which of `nan`, `inf` and `-inf` the piece may hold, or `None` if it is not checked."""
+    unaliased: bool = False
+    """Whether it is of a parameter or of optimizer state whose memory nothing else refers to."""
 
     def part(self, box: Box) -> Piece:
         """Returns the part of this piece that lies in `box`, as a view of the same memory."""
@@ -78,6 +80,16 @@ def is_sharded(tensor: Any) -> bool:
 def is_flat(tensor: torch.Tensor) -> bool:
     """Returns whether a tensor lies in CPU memory as exactly the bytes that a file would hold."""
     return tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+
+
+def is_unaliased(data: torch.Tensor) -> bool:
+    """Returns whether a CPU tensor's memory has no other tensor, array or DLPack capsule on it."""
+    if not data.is_cpu or type(data) not in (torch.Tensor, torch.nn.Parameter):
+        return False
+    storage = data.untyped_storage()  # which is the second user
+    # A DLPack array holds the tensor itself. So does autograd, whose tensors DLPack refuses.
+    is_exported = not data.requires_grad and data._use_count() > 1  # type: ignore[attr-defined]
+    return torch._C._storage_Use_Count(storage._cdata) == 2 and not is_exported
 
 
 def local_piece(name: str, tensor: Any) -> Piece:

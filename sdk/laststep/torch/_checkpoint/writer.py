@@ -28,6 +28,7 @@ from laststep.torch._checkpoint.files import (
     write_share,
 )
 from laststep.torch._checkpoint.pool import Pool
+from laststep.torch._checkpoint.snapshot import Snapshot
 from laststep.torch._checkpoint.staging import Staging
 from laststep.torch._checkpoint.tensors import Piece
 from laststep.torch._checkpoint.threads import BackgroundWrite, require_storage_responding
@@ -128,7 +129,8 @@ class Writer:
         plan = pool.take(share, _cuda_device(share), is_usual=not checkpoint.leaving)
         taken, private = [each for _, each in plan], [file.private for file, _ in plan]
         try:
-            copies = snapshot.take((file, each.buffer, each.lay_out(file)) for file, each in plan)
+            targets = [(file, each.buffer, each.lay_out(file)) for file, each in plan]
+            copy = Snapshot(targets, _may_defer(checkpoint))
         except BaseException:
             pool.give_back(taken)
             raise
@@ -137,7 +139,7 @@ class Writer:
 
         def write(is_cancelled: Callable[[], bool]) -> None:
             try:
-                _check_finite(checkpoint, copies)
+                _check_finite(checkpoint, copy.complete())
                 link_share(checkpoint, index, [each.path for each in taken], private, is_cancelled)
             finally:
                 pool.give_back(taken)
@@ -166,14 +168,19 @@ class Writer:
             write_share(checkpoint, index, [_from_tensors(file, chunk) for file in files], private)
             return None
         targets = [(file, buffer, start) for file, start in zip(files, starts, strict=False)]
-        copies = snapshot.take(targets)
+        copy = Snapshot(targets, _may_defer(checkpoint))
         contents = [_from_buffer(*target) for target in targets]
 
         def write(is_cancelled: Callable[[], bool]) -> None:
-            _check_finite(checkpoint, copies)
+            _check_finite(checkpoint, copy.complete())
             write_share(checkpoint, index, contents, private, is_cancelled)
 
         return write
+
+
+def _may_defer(checkpoint: Checkpoint) -> bool:
+    """Returns whether a save can afford to have its copy share the CPUs with training."""
+    return not checkpoint.blocking and checkpoint.reason != "preemption"
 
 
 def _check_finite(checkpoint: Checkpoint, pieces: Sequence[Piece]) -> None:

@@ -1,4 +1,4 @@
-"""Installs one hook that runs after the step of every optimizer in the process."""
+"""Installs the hooks that run before and after the step of every optimizer in the process."""
 
 from __future__ import annotations
 
@@ -8,16 +8,24 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from laststep.torch._changes import gradients
+from laststep.torch._checkpoint import snapshot
 
 _listener: Callable[[], Callable[[torch.optim.Optimizer], None] | None] = lambda: None  # noqa: E731
 
 
 @functools.cache
 def install() -> None:
-    """Registers the hook, once per process, which marks an optimizer's gradients as applied."""
+    """Registers the hooks, once per process.
+
+    A step then waits for a save's copy of the tensors, and marks its gradients as applied.
+    """
+    register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_after_step)
 
 
@@ -29,6 +37,11 @@ def listen(method: Callable[[torch.optim.Optimizer], None]) -> None:
     global _listener
     install()
     _listener = weakref.WeakMethod(method)
+
+
+def _before_step(*_: Any) -> None:
+    if not torch.compiler.is_compiling():
+        snapshot.before_update()
 
 
 def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:

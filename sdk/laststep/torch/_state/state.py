@@ -15,6 +15,7 @@ from laststep._runtime import current_job
 from laststep.checkpoint import Checkpoint
 from laststep.errors import UsageError
 from laststep.torch._changes.edits import summarize
+from laststep.torch._checkpoint import snapshot
 from laststep.torch._checkpoint.collector import Collector
 from laststep.torch._checkpoint.finite import FiniteCheck
 from laststep.torch._checkpoint.restorer import Restorer
@@ -285,6 +286,7 @@ class State(Adapter):
             UsageError: The script was edited in a way that has no clear meaning in the middle of
                 a run, such as a new value for a setting that the run itself has changed.
         """
+        snapshot.release_tensors()
         stored = Stored(checkpoint.directory, checkpoint.rank % checkpoint.world_size)
         world_size = rank_and_world_size()[1]
         source = resize.source_of(checkpoint.rank, world_size, self._topology.layout, stored.index)
@@ -379,6 +381,7 @@ class State(Adapter):
         self, rank: int, world_size: int, leaving: frozenset[int] = frozenset()
     ) -> tuple[dict[str, Any], list[Piece]]:
         """Returns the content of this rank's `state.json`, and the tensor pieces that it writes."""
+        snapshot.release_tensors()
         run, scopes = self._run_changes(), self._ddp.scopes(world_size)
         watched = self._finite.by_address(self._items.parameters().values(), self.optimizers())
         items, tensors = self._items.encode(Collector(rank, world_size, watched, leaving), scopes)
