@@ -101,7 +101,7 @@ class Volume:
 
     async def download(self, name: str, destination: BinaryIO) -> int | None:
         """Copies a file into a new local file, and returns its size, or `None` if it is missing."""
-        with contextlib.suppress(FileNotFoundError):
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             copy = functools.partial(_download, self._root, name)
             return await parallel.with_descriptor(destination, copy)
         return None

@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 MAX_CONNECTIONS = 512
 BACKLOG = 4096
 WORKING_SECONDS = 0.5
+ACCEPT_RETRY_SECONDS = 0.1
 
 
 class PeerServer:
@@ -55,7 +56,7 @@ class PeerServer:
 
         try:
             while await slots.acquire():
-                stream, _ = await loop.sock_accept(self._socket)
+                stream = await self._next_connection()
                 self._streams.add(stream)
                 threading.Thread(target=serve, args=[stream], daemon=True).start()
         finally:
@@ -63,6 +64,15 @@ class PeerServer:
             for stream in self._streams:
                 with contextlib.suppress(OSError):
                     stream.shutdown(socket.SHUT_RDWR)
+
+    async def _next_connection(self) -> socket.socket:
+        """Waits for a connection. A lack of descriptors passes, and must not end the sidecar."""
+        while True:
+            try:
+                return (await asyncio.get_running_loop().sock_accept(self._socket))[0]
+            except OSError as error:
+                self._refusals.warning("accept", "cannot accept a peer's connection: %s", error)
+            await asyncio.sleep(ACCEPT_RETRY_SECONDS)
 
     def _serve(self, stream: socket.socket, loop: asyncio.AbstractEventLoop) -> None:
         """Answers one connection's request."""
@@ -102,6 +112,6 @@ class PeerServer:
             while not concurrent.futures.wait([copying], WORKING_SECONDS).done:
                 channel.send(Reply(working=True))
             error = "its sidecar is stopping" if copying.cancelled() else copying.exception()
-            channel.send(Reply(error=str(error) if error else None))
+            channel.send(Reply(error=(str(error) or repr(error)) if error else None))
         finally:
             copying.cancel()

@@ -145,8 +145,14 @@ class Keeper:
         state = (queue, queue.checkpoint_state.settled, queue.waiting, queue.finished, sealed)
         if state != self._cleared:
             for tier in tiers:
-                await tier.clear(lambda n: worker.queue is queue and queue.may_delete(n, sealed))
+                await self._clear(tier, queue, sealed)
             self._cleared = state
+
+    async def _clear(self, tier: LocalTier, queue: UploadQueue, sealed: set[str]) -> None:
+        worker, in_memory = self._context.worker, tier is self._context.tiers.memory
+        await tier.clear(
+            lambda n: worker.queue is queue and queue.may_delete(n, sealed, in_memory=in_memory)
+        )
 
     def _is_before_first_save(self, queue: UploadQueue) -> bool:
         """Returns whether it is certain that no rank has saved yet in the queue's attempt.

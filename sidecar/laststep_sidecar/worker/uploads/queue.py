@@ -301,14 +301,14 @@ class UploadQueue(Observable):
             return self.checkpoint_state.settled + 1
         return self.next_ordinal + 2  # The sidecar can give up only saves that it knows of.
 
-    def may_delete(self, name: str, sealed: Container[str]) -> bool:
-        """Returns whether the ranks' folder of a checkpoint may be deleted from the pod.
+    def may_delete(self, name: str, sealed: Container[str], *, in_memory: bool) -> bool:
+        """Returns whether the ranks' folder of a checkpoint may be deleted from a tier.
 
         It must not be needed for a load, or for a shard that is not among the `sealed` yet. Nor may
         the ranks still be writing to it. A folder's name shows only its step, so that is certain
         only if a later step has been saved, or if the folder is one of `_accounted_folders`.
         """
-        if name in self._folders_to_load():
+        if name in self._folders_to_load(in_memory):
             return False
         if name not in sealed and name in map(self.name_of, self.to_seal()):
             return False
@@ -325,10 +325,11 @@ class UploadQueue(Observable):
         reported = (checkpoint_name(self.attempt.token, save) for save in saves)
         return {*(self.old_folders or ()), *self._resume_candidates, *reported}
 
-    def _folders_to_load(self) -> set[str]:
+    def _folders_to_load(self, in_memory: bool) -> set[str]:
         """Returns the folders from which the ranks may load: the best, and the resumed one."""
         state = self.checkpoint_state
-        names = {state.best.name} if state.best else set()
+        # `job.best` is never loaded from memory, where it would take the room of a save.
+        names = {state.best.name} if state.best and not in_memory else set()
         # The script may read the resumed one until the next commit.
         if state.resume and not any(each.kept for each in state.outcomes):
             names.add(state.resume.name)
