@@ -55,6 +55,7 @@ def test_every_enum_in_every_message_record_and_manifest_takes_an_unknown_value(
         ),
         **dict.fromkeys(["Save.end", "Committed.end", "Manifest.end"], "finish"),
         **dict.fromkeys(["RankOrders.gate", "Rounds.gate", "Best.mode"], "unknown"),
+        **dict.fromkeys(["RankOrders.peer_copies", "Policy.peer_copies"], "never"),
         "Attempt.stage": "running",
         "Request.end_cause": "",
     }

@@ -8,8 +8,11 @@ import pytest
 from laststep_common.formats.naming import checkpoint_name
 from laststep_common.protocol.messages import Committed, Decision, Save, SaveResult
 from laststep_sidecar import results
+from laststep_sidecar.storage.shards import Shard
+from laststep_sidecar.worker.copies.duties import Duties
+from laststep_sidecar.worker.copies.holdings import Held
 from laststep_sidecar.worker.uploads.queue import MAX_IRREPLACEABLE, QUICK_SECONDS, UploadQueue
-from laststep_store.schema.records import Attempt, Best, CheckpointState, Outcome, Policy
+from laststep_store.schema.records import Attempt, Best, CheckpointState, Outcome, Peers, Policy
 
 LATE = QUICK_SECONDS + 1
 BEST = Best("loss", "min")
@@ -23,7 +26,11 @@ def queue_of(*saves, node_rank=0, **policy):
 
 
 def save(ordinal, reason="periodic", interrupts=False, **fields):
-    return SaveResult(Save(ordinal, 10 * ordinal, reason, interrupts), **fields)
+    return SaveResult(Save(ordinal, 10 * ordinal, reason, interrupts), staged=True, **fields)
+
+
+def may_delete(queue, name, sealed=(), in_memory=False):
+    return queue.may_delete(name, sealed, in_memory=in_memory)
 
 
 def evaluation(ordinal, loss):
@@ -166,15 +173,19 @@ def test_a_notice_without_time_does_not_displace_the_save_that_all_workers_prefe
 
 def test_after_its_attempt_nothing_is_given_up_until_it_is_known_what_can_be_completed():
     queue = queue_of(save(0), save(1), save(2))
-    queue.attempt_ended()
-    queue.review((), LATE)
-    assert (list(queue.waiting), queue.next_to_upload()) == ([0, 1, 2], None)
+    writer = {"world_size": 2, "token": "token", "attempt": 1, "origin": "", "writer": "a"}
+    held = [Held(Shard(key=queue.key_of(r), result=r, **writer), None) for r in queue.to_seal()]
+    ended = Duties("a", held, queue.attempt, queue.checkpoint_state, Peers(), None, is_over=True)
+    assert [each.shard.result for each in ended.to_upload()] == [save(2), save(1), save(0)]
+    assert ended.to_delete((), short_of_memory=True) == []
 
-    queue.give_up(save(2))
-    queue.mark_reconciled()
-    queue.review((), LATE)
+    older, whole, partial = (queue.key_of(save(n)) for n in range(3))
+    attempt = replace(queue.attempt, number=2, token="next")
+    state = CheckpointState("next", 1, ready=True, inherited=(whole.name,))
+    later = replace(ended, attempt=attempt, state=state, is_over=False)
 
-    assert list(queue.waiting) == [1]
+    assert [each.shard.key for each in later.to_upload()] == [whole]
+    assert later.to_delete((), short_of_memory=False) == [partial, older]
 
 
 def test_a_staged_save_that_has_not_been_reported_is_kept_however_far_the_ranks_are_ahead():
@@ -183,23 +194,25 @@ def test_a_staged_save_that_has_not_been_reported_is_kept_however_far_the_ranks_
     at_the_same_step, far_ahead = Save(2, 10, "manual"), Save(5000, 50_000, "periodic")
 
     for unreported in at_the_same_step, far_ahead:
-        assert not queue.may_delete(checkpoint_name("token", unreported))
+        assert not may_delete(queue, checkpoint_name("token", unreported))
 
 
 def test_a_staged_save_is_deleted_once_it_is_given_up_or_settled_as_failed():
     queue = queue_of(save(0), save(1))
     older, newer = map(queue.name_of, (save(0), save(1)))
-    assert not (queue.may_delete(older) or queue.may_delete(newer))
+    assert not (may_delete(queue, older) or may_delete(queue, newer))
 
     queue.give_up(save(0))
     queue.fail(save(1), "refused")
-    assert queue.may_delete(older) and queue.may_delete(newer)
+    assert may_delete(queue, older)
+    # A peer may still take a copy of the newest.
+    assert not may_delete(queue, newer) and may_delete(queue, newer, sealed=[newer])
 
     failed = Outcome(save(1).save, 0, error="refused", kept=False)
     state = CheckpointState("token", 1, settled=2, outcomes=(failed,))
     queue.observe_records(queue.attempt, state, None)
     queue.forget_settled(0)
-    assert queue.may_delete(older) and queue.may_delete(newer)
+    assert may_delete(queue, older) and may_delete(queue, newer)
 
 
 def test_folders_of_earlier_attempts_are_deleted_even_if_their_step_lies_ahead():
@@ -210,4 +223,14 @@ def test_folders_of_earlier_attempts_are_deleted_even_if_their_step_lies_ahead()
         state = CheckpointState("token", version, resume=Committed("", name, 0, "manual", 2))
         queue.observe_records(queue.attempt, state, None)
 
-    assert list(map(queue.may_delete, (stale, damaged, resumed))) == [True, True, False]
+    assert [may_delete(queue, name) for name in (stale, damaged, resumed)] == [True, True, False]
+
+
+def test_the_best_checkpoint_stays_on_the_disk_where_ranks_load_it_but_not_in_memory():
+    queue = queue_of(save(0), save(1))
+    name = queue.name_of(save(0))
+    state = CheckpointState("token", 1, settled=1, best=Committed("", name, 0, "manual", 2))
+    queue.observe_records(queue.attempt, state, None)
+    queue.forget_settled(0)
+
+    assert (may_delete(queue, name), may_delete(queue, name, in_memory=True)) == (False, True)

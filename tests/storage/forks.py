@@ -48,7 +48,7 @@ class Command:
 
 def _serve(requests):
     import laststep_cli.run  # noqa: F401
-    import laststep_sidecar.storage.staging  # noqa: F401
+    import laststep_sidecar.storage.backends.bucket  # noqa: F401
     from laststep_sidecar.worker import verifier
 
     verifier.VISIBILITY_SECONDS = 0.0  # these workers share one disk, with no stale caches

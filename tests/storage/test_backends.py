@@ -6,10 +6,12 @@ import zlib
 
 import pytest
 
+from laststep_common.formats import done_files
 from laststep_common.protocol.messages import File
 from laststep_sidecar.storage.backends import parallel
 from laststep_sidecar.storage.backends.interface import MAX_READ_BYTES
 from laststep_sidecar.storage.locations import open_repository
+from tests.storage.shards import NAME, never
 
 AWKWARD = ["a b", " a ", "100%", "%2F", "a%20b", "#1", "a?b=c&d", "a+b", "模型 é", "[a]{b}~*^|\\"]
 
@@ -95,3 +97,67 @@ async def test_listings_go_past_a_page_of_1000(files, place):
     assert sorted(await open_repository(f"{place.url}/f").files.folders()) == names
     await files.delete_folder("f")
     assert place.snapshot() == {}
+
+
+@pytest.fixture
+def upload(files, tmp_path):
+    async def uploading(name, data, is_cancelled=never):
+        for folder in NAME, done_files.folder(NAME):
+            await files.make_folder(folder)
+        (tmp_path / "source").write_bytes(data)
+        with (tmp_path / "source").open("rb") as source:
+            await files.upload(source, f"{NAME}/{name}", is_cancelled)
+
+    return uploading
+
+
+@pytest.mark.parametrize("size", [0, 1, (16 << 20) + 1])
+async def test_a_download_returns_what_was_uploaded(files, place, upload, tmp_path, size):
+    data = random.Random(0).randbytes(size)
+
+    await upload("deep/er/a", data)
+
+    assert list(place.snapshot()) == [f"{NAME}/deep/er/a"]
+    with (tmp_path / "copy").open("wb") as destination:
+        assert await files.download(f"{NAME}/deep/er/a", destination) == size
+    assert (tmp_path / "copy").read_bytes() == place.read(f"{NAME}/deep/er/a") == data
+
+
+async def test_an_upload_replaces_a_file_under_any_name(files, place, upload):
+    for name in AWKWARD:
+        place.write(f"{NAME}/{name}", b"an older and longer one")
+        await upload(name, name.encode())
+    assert [place.read(f"{NAME}/{name}").decode() for name in AWKWARD] == AWKWARD
+
+
+async def test_a_cancelled_upload_fails_and_leaves_no_file(place, upload):
+    with pytest.raises(OSError, match="no longer wanted"):
+        await upload("a", b"x", lambda: True)
+    assert place.snapshot() == {}
+
+
+@pytest.mark.parametrize("name", ["f/absent", "absent/a", "f/a/below"])
+async def test_a_download_tells_that_a_file_is_missing(files, place, tmp_path, name):
+    place.write("f/a", b"x")
+    with (tmp_path / "copy").open("wb") as destination:
+        assert await files.download(name, destination) is None
+
+
+async def test_making_a_folder_can_be_repeated_and_keeps_what_is_in_it(files, place):
+    await files.make_folder("f")
+    await files.write("f/a", b"x")
+    await files.make_folder("f")
+    assert (await files.folders(), place.read("f/a")) == (["f"], b"x")
+
+
+@pytest.mark.parametrize("write", [False, True])
+async def test_a_probe_leaves_nothing(files, place, write):
+    await files.probe(write)
+    assert place.snapshot() == {}
+
+
+@pytest.mark.parametrize("write", [False, True])
+async def test_a_probe_fails_on_a_volume_whose_path_is_unusable(tmp_path, write):
+    (tmp_path / "file").touch()
+    with pytest.raises(OSError, match="Not a directory"):
+        await open_repository(str(tmp_path / "file")).files.probe(write)

@@ -4,24 +4,23 @@ import asyncio
 import os
 import random
 import ssl
-import zlib
 
 import pytest
 
 from laststep_common.formats import done_files
-from laststep_common.protocol.messages import File
-from laststep_sidecar.storage import staging
 from laststep_sidecar.storage.backends import bucket as buckets
 from laststep_sidecar.storage.backends import parallel
 from laststep_sidecar.storage.backends.bucket import PART_BYTES, Bucket
 from laststep_sidecar.storage.backends.interface import Unstorable
-from laststep_sidecar.storage.locations import open_repository
+from laststep_sidecar.storage.locations import open_pod_tiers, open_repository
 from laststep_sidecar.storage.repository import Damage
+from laststep_sidecar.storage.shards import MAX_FILES
+from laststep_sidecar.storage.tiers.stored import StorageTier, download
 from tests.storage.runs import VolumePlace, laststep
+from tests.storage.shards import NAME, described, draft_of, never
 from tests.support import s3
 from tests.support.etcd import write_certificates
 
-NAME = "step-000000001-00000000-0000-5000-8000-000000000000"
 LARGE = random.Random(0).randbytes(2 * PART_BYTES + 1)
 
 
@@ -35,12 +34,17 @@ def there(tmp_path):
     return VolumePlace(tmp_path / "there")
 
 
-def stage_of(bucket, directory):
-    return open_repository(bucket.url, directory.url).staging
+async def upload(bucket, directory, declared=()):
+    """Seals the save in a staging directory, uploads it, and returns its files."""
+    disk = open_pod_tiers(directory.url, None).disk
+    shard = await disk.seal(draft_of(declared))
+    await StorageTier(open_repository(bucket.url)).put(shard, disk, never)
+    return shard.result.files
 
 
-def described(name, data):
-    return File(name, len(data), f"crc32:{zlib.crc32(data):08x}")
+async def fetch(bucket, directory, files):
+    disk = open_pod_tiers(directory.url, None).disk
+    await download(disk, open_repository(bucket.url), NAME, list(files))
 
 
 @pytest.mark.parametrize("fault", ["throttle", "drop", "mute"])
@@ -52,8 +56,8 @@ async def test_every_request_may_fail_once(proxy, bucket, here, there, fault):
     proxy.inject_once_per_request(fault)
 
     await files.create("owner", b"us")
-    uploaded = await stage_of(bucket, here).upload(NAME, [])
-    await stage_of(bucket, there).fetch(NAME, uploaded)
+    uploaded = await upload(bucket, here)
+    await fetch(bucket, there, uploaded)
 
     assert set(uploaded) == {described(name, data) for name, data in contents.items()}
     assert {name: there.read(f"{NAME}/{name}") for name in contents} == contents
@@ -67,7 +71,7 @@ async def test_an_upload_outlasts_a_spell_of_throttling(proxy, bucket, here):
     here.write(f"{NAME}/a", b"x")
     proxy.rule = lambda request: "throttle" if len(proxy.faults) < 12 else None
 
-    assert await stage_of(bucket, here).upload(NAME, []) == (described("a", b"x"),)
+    assert await upload(bucket, here) == (described("a", b"x"),)
     assert (len(proxy.faults), bucket.read(f"{NAME}/a")) == (12, b"x")
 
 
@@ -94,7 +98,7 @@ async def test_a_passing_error_that_obstore_does_not_retry_fails_no_write(
         return fault if request.method == "PUT" and is_due and not struck else None
 
     proxy.rule = fail_each_object_once
-    await stage_of(bucket, here).upload(NAME, [])
+    await upload(bucket, here)
     await Bucket(bucket.url).write("note", b"hello")
 
     assert {name: bucket.read(f"{NAME}/{name}") for name in contents} == contents
@@ -108,7 +112,7 @@ async def test_an_error_that_stays_fails_the_upload_by_its_name(proxy, bucket, h
     proxy.rule = lambda request: f"400 {code}" if request.method == "PUT" else None
 
     with pytest.raises(OSError, match=code):
-        await stage_of(bucket, here).upload(NAME, [])
+        await upload(bucket, here)
     assert len(proxy.faults) == tries
 
 
@@ -119,9 +123,9 @@ async def test_a_refused_upload_counts_only_if_its_twin_is_there(proxy, bucket, 
 
     with (here.path / "a").open("rb") as source:
         with pytest.raises(OSError, match="403"):
-            await files.upload(source, "a")
+            await files.upload(source, "a", never)
         bucket.write("a", b"same")
-        await files.upload(source, "a")
+        await files.upload(source, "a", never)
     assert len(proxy.faults) == 2
 
 
@@ -138,7 +142,7 @@ async def test_a_save_that_the_ranks_have_begun_to_delete_does_not_count_as_uplo
     here.write(f"{done_files.folder(NAME)}/{done_files.SUPERSEDED}", b"")
 
     with pytest.raises(FileNotFoundError, match="no longer in the staging directory"):
-        await stage_of(bucket, here).upload(NAME, [])
+        await upload(bucket, here)
 
 
 async def test_transfers_together_stay_within_their_budget():
@@ -162,7 +166,7 @@ async def test_an_answer_that_is_cut_short_is_not_taken_for_damage(proxy, bucket
     measured = await Bucket(bucket.url).measure(f"{NAME}/large")
     assert measured == described(f"{NAME}/large", LARGE)
     assert proxy.faults.pop()
-    await stage_of(bucket, there).fetch(NAME, [described("large", LARGE)])
+    await fetch(bucket, there, [described("large", LARGE)])
     assert there.read(f"{NAME}/large") == LARGE
     assert proxy.faults
 
@@ -177,7 +181,7 @@ async def test_a_refusal_is_not_taken_for_a_missing_file(proxy, bucket, there):
             await operation(f"{NAME}/a")
         assert "Debug source" not in str(raised.value)
     with pytest.raises(OSError, match="403"):
-        await stage_of(bucket, there).fetch(NAME, [described("a", b"x")])
+        await fetch(bucket, there, [described("a", b"x")])
 
 
 async def test_a_server_without_conditional_writes_keeps_the_first_file(bucket, monkeypatch):
@@ -247,7 +251,7 @@ async def test_a_fetch_keeps_what_is_whole_and_replaces_the_rest(proxy, bucket, 
         there.write(f"{NAME}/{name}", local)
     names = ["whole", "flipped", "cut"]
 
-    await stage_of(bucket, there).fetch(NAME, [described(name, b"good") for name in names])
+    await fetch(bucket, there, [described(name, b"good") for name in names])
 
     assert [there.read(f"{NAME}/{name}") for name in names] == [b"good"] * 3
     assert {request.path.rpartition("/")[2] for request in proxy.requests} == {"flipped", "cut"}
@@ -261,7 +265,7 @@ async def test_a_fetch_names_a_damaged_object(bucket, there, stored, problem):
     if stored:
         bucket.write(f"{NAME}/a", stored)
     with pytest.raises(Damage, match=f"{NAME}/a {problem}"):
-        await stage_of(bucket, there).fetch(NAME, [described("a", b"good")])
+        await fetch(bucket, there, [described("a", b"good")])
 
 
 @pytest.mark.parametrize(
@@ -271,7 +275,7 @@ async def test_a_fetch_names_a_damaged_object(bucket, there, stored, problem):
 async def test_a_false_declaration_fails_the_upload(bucket, here, declared, problem):
     here.write(f"{NAME}/a", b"x")
     with pytest.raises(Unstorable, match=problem):
-        await stage_of(bucket, here).upload(NAME, [declared])
+        await upload(bucket, here, [declared])
     assert bucket.snapshot() == {}
 
 
@@ -279,23 +283,23 @@ async def test_a_link_fails_the_upload_rather_than_the_resume(bucket, here):
     here.write(f"{NAME}/deep/a", b"x")
     (here.path / NAME / "deep/latest").symlink_to("a")
     with pytest.raises(Unstorable, match="deep/latest is a symbolic link"):
-        await stage_of(bucket, here).upload(NAME, [])
+        await upload(bucket, here)
 
 
 @pytest.mark.parametrize("name", ["a\nb", os.fsdecode(b"a\xff")])
 async def test_a_name_that_no_object_can_have_fails_the_upload(bucket, here, name):
     here.write(f"{NAME}/{name}", b"x")
     with pytest.raises(Unstorable, match="is not UTF-8, or has a control character"):
-        await stage_of(bucket, here).upload(NAME, [])
+        await upload(bucket, here)
 
 
 @pytest.mark.parametrize(
     ("count", "stem", "problem"),
-    [(staging.MAX_FILES + 1, "", "4096 files"), (1100, "x" * 240, "names")],
+    [(MAX_FILES + 1, "", "4096 files"), (1100, "x" * 240, "names")],
 )
 async def test_too_many_files_are_refused_before_any_is_sent(bucket, here, count, stem, problem):
     for number in range(count):
         here.write(f"{NAME}/{stem}{number}", b"")
     with pytest.raises(Unstorable, match=problem):
-        await stage_of(bucket, here).upload(NAME, [])
+        await upload(bucket, here)
     assert bucket.snapshot() == {}

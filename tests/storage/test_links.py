@@ -4,29 +4,27 @@
 """
 
 import contextlib
-import json
 import os
 import shutil
-import zlib
 from pathlib import Path
 
 import pytest
 
-from laststep_common.formats import shared_memory
-from laststep_common.protocol.messages import File
-from laststep_sidecar.storage.backends.bucket import Bucket
-from laststep_sidecar.storage.backends.memory_tier import MemoryTier
+from laststep_common.formats import done_files, shared_memory
+from laststep_common.memory_allocator import Allocator
+from laststep_sidecar.storage import shards
 from laststep_sidecar.storage.backends.volume import Volume
-from laststep_sidecar.storage.locations import open_repository
-from laststep_sidecar.storage.repository import Repository, Unusable
-from laststep_sidecar.storage.staging import BucketStaging
+from laststep_sidecar.storage.locations import open_pod_tiers, open_repository
+from laststep_sidecar.storage.repository import Damage, Repository, Unusable
+from laststep_sidecar.storage.tiers.stored import StorageTier, download
 from laststep_store.schema.keys import JobKey
 from tests.sidecar.rig import Rig
+from tests.storage.shards import KEY, NAME, described, draft_of, never
 
-NAME = "step-000000001-00000000-0000-5000-8000-000000000000"
 RUN = Path(__file__).parents[1] / "fixtures" / "run-v1"
-PUBLIC = File("deep/a", 6, f"crc32:{zlib.crc32(b'public'):08x}")
+PUBLIC = described("deep/a", b"public")
 LINKS = [NAME, f"{NAME}/deep", f"{NAME}/deep/a"]
+SHARD_LINKS = [name.replace(NAME, KEY.folder) for name in LINKS]
 
 
 def snapshot(folder):
@@ -47,9 +45,28 @@ def root(tmp_path):
 @pytest.fixture
 def outside(tmp_path):
     folder = fill(tmp_path / "outside", b"hidden")
+    shutil.copytree(folder / NAME, folder / KEY.folder)
+    (folder / KEY.folder / shards.RECORD).write_text(draft_of([PUBLIC]).model_dump_json())
+    (folder / done_files.folder(NAME)).mkdir()
     before = snapshot(folder)
     yield folder
     assert snapshot(folder) == before
+    assert {path.stat().st_nlink for path in before if path.is_file()} == {1}
+
+
+@pytest.fixture(params=["memory", "disk"])
+def tier(request, root):
+    """One of a pod's tiers, in the folder `root`."""
+    with contextlib.closing(Allocator(root)):
+        yield getattr(open_pod_tiers(str(root), str(root)), request.param)
+
+
+@pytest.fixture
+async def other(tmp_path):
+    """Another tier, which holds a good copy of the shard."""
+    disk = open_pod_tiers(str(fill(tmp_path / "other", b"public")), None).disk
+    await disk.seal(draft_of())
+    return disk
 
 
 def link(path, target):
@@ -61,6 +78,8 @@ def link(path, target):
 async def test_a_volume_reads_nothing_through_a_link(root, outside, name):
     link(root / name, outside / name)
     volume = Volume(root)
+    with (root / "copy").open("wb") as copy, pytest.raises(OSError, match="is a symbolic link"):
+        await volume.download(f"{NAME}/deep/a", copy)
     for operation in volume.read, volume.measure:
         with pytest.raises(OSError, match=f"{name} is a symbolic link"):
             await operation(f"{NAME}/deep/a")
@@ -125,49 +144,108 @@ async def test_a_link_pins_a_checkpoint_as_a_file_does(root):
 
 
 @pytest.mark.parametrize("name", LINKS)
-async def test_a_link_that_is_made_as_an_upload_begins_is_not_followed(bucket, root, outside, name):
-    class Overtaken(Bucket):
-        async def upload(self, source, key):
-            link(root / name, outside / name)
-            await super().upload(source, key)
-
-    await BucketStaging(Overtaken(bucket.url), root).upload(NAME, [PUBLIC])
-    assert bucket.read(f"{NAME}/deep/a") == b"public"
+async def test_no_shard_is_made_of_what_is_behind_a_link(tier, root, outside, name):
+    link(root / name, outside / name)
+    with pytest.raises(OSError, match="is a symbolic link"):
+        await tier.seal(draft_of())
+    assert await tier.describe(KEY) is None
 
 
 @pytest.mark.parametrize("name", LINKS)
-async def test_a_fetch_replaces_a_link_in_the_staging_directory(bucket, root, outside, name):
-    bucket.write(f"{NAME}/deep/a", b"public")
+async def test_a_link_that_is_made_as_a_save_is_sealed_is_not_followed(
+    tier, root, outside, name, monkeypatch
+):
+    async def overtaken(source, target, proceed=tier.files.link):
+        link(root / name, outside / name)
+        await proceed(source, target)
+
+    monkeypatch.setattr(tier.files, "link", overtaken)
+    with pytest.raises(OSError, match="is a symbolic link"):
+        await tier.seal(draft_of())
+    assert await tier.describe(KEY) is None
+
+
+@pytest.mark.parametrize("name", [*SHARD_LINKS, f"{KEY.folder}/{shards.RECORD}"])
+@pytest.mark.parametrize("how", ["sealed", "copied"])
+async def test_a_new_shard_replaces_a_link_in_its_folder(tier, other, root, outside, name, how):
+    (root / KEY.folder / "deep").mkdir(parents=True)
     link(root / name, outside / name)
-    await open_repository(bucket.url, str(root)).staging.fetch(NAME, [PUBLIC])
+
+    await (tier.seal(draft_of()) if how == "sealed" else tier.put(draft_of([PUBLIC]), other, never))
+
+    assert not (root / name).is_symlink()
+    assert await tier.describe(KEY) == draft_of([PUBLIC])
+    assert (root / KEY.folder / PUBLIC.name).read_bytes() == b"public"
+
+
+@pytest.mark.parametrize("name", SHARD_LINKS)
+async def test_nothing_behind_a_link_in_a_shard_is_sent_or_resumed(
+    tier, other, place, root, outside, name
+):
+    await tier.seal(draft_of())
+    link(root / name, outside / name)
+    hidden = described(PUBLIC.name, b"hidden")  # the trainer chooses the checksums too
+    shard = draft_of([hidden])
+
+    with pytest.raises(OSError, match="is a symbolic link"):
+        tier.open(KEY, hidden.name)
+    for receiver in StorageTier(open_repository(place.url)), other:
+        with pytest.raises(OSError, match="is a symbolic link"):
+            await receiver.put(shard, tier, never)
+    with pytest.raises((OSError, Damage), match="is a symbolic link"):
+        await tier.fetch(NAME, hidden, tier, KEY)
+    assert place.snapshot() == {}
+
+
+@pytest.mark.parametrize("name", [KEY.folder, f"{KEY.folder}/{shards.RECORD}"])
+async def test_a_restarted_sidecar_recovers_no_shard_behind_a_link(tier, root, outside, name):
+    await tier.seal(draft_of())
+    link(root / name, outside / name)
+    assert await tier.recover() == []
+    assert await tier.files.folders() == [NAME]
+
+
+@pytest.mark.parametrize("name", [*LINKS, *SHARD_LINKS, shared_memory.PLACE_PREFIX + NAME])
+async def test_a_tier_deletes_nothing_through_a_link(tier, root, outside, name):
+    await tier.seal(draft_of())
+    link(root / name, outside / name.removeprefix(shared_memory.PLACE_PREFIX))
+    await tier.drop(KEY)
+    await tier.clear(lambda _: True)
+    assert await tier.files.folders() == []
+
+
+@pytest.mark.parametrize("name", SHARD_LINKS)
+async def test_a_link_that_is_made_as_an_upload_begins_is_not_followed(
+    tier, place, root, outside, name, monkeypatch
+):
+    repository = open_repository(place.url)
+
+    async def overtaken(*arguments, proceed=repository.files.upload):
+        link(root / name, outside / name)
+        await proceed(*arguments)
+
+    monkeypatch.setattr(repository.files, "upload", overtaken)
+    await StorageTier(repository).put(await tier.seal(draft_of()), tier, never)
+    assert place.read(f"{NAME}/deep/a") == b"public"
+
+
+@pytest.mark.parametrize("name", [*LINKS, done_files.folder(NAME)])
+async def test_an_upload_replaces_a_link_on_the_volume(other, root, outside, name):
+    link(root / name, outside / name)
+    shard = draft_of([PUBLIC], origin="any")
+
+    await StorageTier(open_repository(str(root))).put(shard, other, never)
+
+    assert not (root / name).is_symlink()
     assert (root / NAME / "deep/a").read_bytes() == b"public"
 
 
-def offer(place, root):
-    """Leave a good copy of the checkpoint's one file in memory, as a rank does."""
-    place.mkdir()
-    original = root / NAME / PUBLIC.name
-    files = [[str(original), "", 0, PUBLIC.size, *shared_memory.stamp_of(original)]]
-    (place / "0.laststep-staging").write_bytes(b"public")
-    (place / "0.laststep-label").write_text(json.dumps({"uuid": "u", "files": files}))
-    return place
-
-
-async def test_the_memory_tier_does_not_mark_a_copy_through_a_link(root, outside, tmp_path):
-    place = offer(tmp_path / "memory", root)
-    link(place / "0.laststep-verified", outside / NAME / "deep/a")
-    assert await MemoryTier(place, root).verify(NAME, "u", [PUBLIC]) == {PUBLIC.name}
-    assert (outside / NAME / "deep/a").read_bytes() == b"hidden"
-
-
-@pytest.mark.parametrize(
-    "name", ["memory", "memory/0.laststep-label", "memory/0.laststep-staging", f"root/{NAME}/deep"]
-)
-async def test_the_memory_tier_uses_no_copy_behind_a_link(root, tmp_path, name):
-    place = offer(tmp_path / "memory", root)
-    (tmp_path / name).symlink_to((tmp_path / name).rename(tmp_path / "moved"))
-    assert await MemoryTier(place, root).verify(NAME, "u", [PUBLIC]) == set()
-    assert list(tmp_path.rglob("*verified")) == []
+@pytest.mark.parametrize("name", LINKS)
+async def test_a_fetch_replaces_a_link_in_a_tier(bucket, tier, root, outside, name):
+    bucket.write(f"{NAME}/deep/a", b"public")
+    link(root / name, outside / name)
+    await download(tier, open_repository(bucket.url), NAME, [PUBLIC])
+    assert (root / NAME / "deep/a").read_bytes() == b"public"
 
 
 def test_a_sidecar_that_starts_again_replaces_a_link_in_its_socket_s_place(tmp_path, outside):

@@ -9,7 +9,7 @@ import pytest
 from laststep_common.formats import done_files
 from laststep_common.formats.naming import checkpoint_name
 from laststep_common.protocol.messages import Save
-from laststep_sidecar.storage.backends import bucket as buckets
+from laststep_sidecar.storage.backends import parallel
 from laststep_sidecar.storage.locations import open_repository
 from laststep_sidecar.storage.manifest import FOLDER_NAME, step_of
 from laststep_store.kv.interface import Outage
@@ -38,8 +38,9 @@ class BucketRig(Rig):
         until(lambda: all(self.worker(n).queue.next_ordinal >= saves for n in workers))
 
     def staged(self, number):
-        names = (path.name for path in self.pods[number].stage.iterdir())
-        return sorted(map(step_of, filter(FOLDER_NAME.fullmatch, names)))
+        """Returns the steps of the saves that take up room in a pod's staging directory."""
+        found = (FOLDER_NAME.search(path.name) for path in self.pods[number].stage.iterdir())
+        return sorted(map(step_of, {match[0] for match in found if match}))
 
     def in_bucket(self):
         return sorted(map(step_of, filter(FOLDER_NAME.fullmatch, self.bucket.folders())))
@@ -158,7 +159,7 @@ def test_a_bucket_that_hangs_is_reported_and_holds_no_rank_up(rig, hold, monkeyp
     silence = hold(lambda request: request.method == "PUT")
     rig.all("train(1)")
     until(lambda: rig.worker(0).queue.running and rig.worker(1).queue.running)
-    monkeypatch.setattr(buckets, "PROBE_TIMEOUT_SECONDS", 0.5)
+    monkeypatch.setattr(parallel, "PROBE_TIMEOUT_SECONDS", 0.5)
 
     training = rig.begin("train(9)")
 
@@ -166,7 +167,7 @@ def test_a_bucket_that_hangs_is_reported_and_holds_no_rank_up(rig, hold, monkeyp
     assert "no answer within" in rig.storage_errors()[1]
     assert results(training) == [9, 9]
     until(lambda: rig.staged(0) == rig.staged(1) == [1, 9])
-    monkeypatch.setattr(buckets, "PROBE_TIMEOUT_SECONDS", 10)
+    monkeypatch.setattr(parallel, "PROBE_TIMEOUT_SECONDS", 10)
     silence.release()
     rig.soon(lambda: rig.commits == [(1, "periodic"), (9, "periodic")])
 
