@@ -42,8 +42,11 @@ def allocate(memory: Path, descriptor: int, size: int) -> None:
 
 def _request(memory: Path, size: int, descriptors: list[int]) -> None:
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as launcher:
-        with _address(memory) as address:
-            launcher.connect(address)  # with a timeout, it would fail if the backlog is full
+        try:
+            with _address(memory) as address:
+                launcher.connect(address)  # with a timeout, it would fail if the backlog is full
+        except OSError as error:  # a peer would pass it on, where it reads as a network's fault
+            raise OSError(error.errno, "the pod's launcher is not running") from None
         launcher.settimeout(TIMEOUT_SECONDS)
         socket.send_fds(launcher, [str(size).encode()], descriptors)
         code, _, why = launcher.recv(_MAX_PACKET_BYTES).decode(errors="replace").partition(" ")

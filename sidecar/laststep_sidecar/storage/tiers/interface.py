@@ -1,10 +1,12 @@
 """Defines what every tier provides."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import BinaryIO, Protocol
 
 from laststep_common.protocol.messages import File
 from laststep_sidecar.storage.backends.interface import IsCancelled
+from laststep_sidecar.storage.repository import Damage
 from laststep_sidecar.storage.shards import Shard, ShardKey
 
 
@@ -34,6 +36,9 @@ class Source(Tier, Protocol):
 
     def open(self, key: ShardKey, name: str) -> BinaryIO:
         """Opens one of a shard's files for reading."""
+
+    async def damage_in(self, key: ShardKey, files: Iterable[File]) -> dict[File, Damage]:
+        """Reads files of a shard, and returns what is wrong with those that have changed."""
 
 
 @dataclass(frozen=True)

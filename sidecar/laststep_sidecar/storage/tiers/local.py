@@ -63,9 +63,23 @@ class LocalTier:
         await self._gather(map(fetch, shard.result.files))
         await self._write_record(shard)
 
-    async def check(self, shard: Shard) -> None:
-        """Reads a shard's files. Raises `Damage` if one does not match its checksum."""
-        await self._repository.check_all(shard.key.folder, shard.result.files)
+    async def damage_in(self, key: ShardKey, files: Iterable[File]) -> dict[File, Damage]:
+        """Reads files of a shard, and returns what is wrong with those that have changed."""
+        found: dict[File, Damage] = {}
+
+        async def check(file: File) -> None:
+            try:
+                await self._repository.check(key.folder, file)
+            except Damage as damage:
+                found[file] = damage
+
+        await self._gather(map(check, files))
+        return found
+
+    async def drop_damaged(self, key: ShardKey) -> None:
+        """Deletes a damaged copy, and keeps its files from becoming a shard with new checksums."""
+        await self.files.delete_folder(done_files.folder(key.name))
+        await self.drop(key)
 
     async def drop(self, key: ShardKey) -> None:
         """Deletes the copy of a shard, whether or not it is whole."""

@@ -16,11 +16,16 @@ from laststep_sidecar.storage.tiers.local import LocalTier
 class StorageTier:
     """Implements `Tier` for a volume or a bucket.
 
-    With `continues`, `put` first looks for what an earlier upload of the shard has left there.
+    With `continues`, `put` first looks for what an earlier upload of the shard has left there, and
+    verifies the other files. With `verifies`, it does so once they are uploaded, which can take
+    minutes. Either raises `Damage` if a file has changed in the pod.
     """
 
-    def __init__(self, repository: Repository, continues: bool = False) -> None:
-        self._repository, self._files, self._continues = repository, repository.files, continues
+    def __init__(
+        self, repository: Repository, continues: bool = False, verifies: bool = True
+    ) -> None:
+        self._repository, self._files = repository, repository.files
+        self._continues, self._verifies = continues, verifies
 
     async def describe(self, key: ShardKey) -> Shard | None:
         """Returns the description in the done file of an uploaded shard that is not committed."""
@@ -62,8 +67,14 @@ class StorageTier:
             with source.open(key, file.name) as opened:
                 await self._files.upload(opened, f"{key.name}/{file.name}", is_cancelled)
 
-        lacking = (file for file in shard.result.files if present.get(file.name) != file.size)
+        lacking = [file for file in shard.result.files if present.get(file.name) != file.size]
+        if self._continues and (damaged := await source.damage_in(key, lacking)):
+            raise next(iter(damaged.values()))
         await self._repository.gather_transfers(map(upload, lacking))
+        if self._verifies and (damaged := await source.damage_in(key, lacking)):
+            for file in damaged:  # or the next holder would keep it, since its size is right
+                await self._files.delete(f"{key.name}/{file.name}")
+            raise next(iter(damaged.values()))
         if shard.origin:
             entry = done_files.entry(
                 key.name, shard.origin, shard.result, key.ranks, shard.world_size

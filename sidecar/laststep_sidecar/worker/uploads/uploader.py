@@ -91,15 +91,21 @@ class Uploader:
             await self._upload_own(queue, result)
 
     async def _send(self, held: Held, *, is_inherited: bool) -> None:
-        """Uploads one shard. An inherited one has lain in memory for a while, and is verified."""
+        """Uploads one shard. If that shows it to be damaged, deletes it and raises `Damage`."""
         holdings, shard = self._context.worker.holdings, held.shard
-        storage = StorageTier(self._context.storage(), continues=is_inherited)
+        # A new save is not read from the disk a third time.
+        verifies = is_inherited or held.tier is self._context.tiers.memory
+        storage = StorageTier(self._context.storage(), is_inherited, verifies)
         self._is_cancelled = False
         holdings.set_uploading(shard.key)
         try:
-            if is_inherited:
-                await held.tier.check(shard)
             await storage.put(shard, held.tier, lambda: self._is_cancelled)
+        except Damage as damage:
+            log.warning("this pod's copy of a shard is deleted, since %s", damage)
+            holdings.seal_failed(shard.key.name, OSError(str(damage)))
+            holdings.remove(shard.key)
+            await held.tier.drop_damaged(shard.key)
+            raise
         finally:
             holdings.set_uploading(None)
         holdings.mark_stored(shard.key)
@@ -107,16 +113,12 @@ class Uploader:
 
     async def _upload_inherited(self, held: Held) -> None:
         """Uploads a shard of an ended attempt, so that this attempt or the next can commit it."""
-        worker, key = self._context.worker, held.shard.key
-        began = self._context.clock.monotonic()
+        worker, began = self._context.worker, self._context.clock.monotonic()
         try:
             if not worker.outage:
                 await self._send(held, is_inherited=True)
                 return
-        except Damage as damage:
-            log.warning("this pod's copy of a shard is deleted, since %s", damage)
-            worker.holdings.remove(key)
-            await held.tier.drop(key)
+        except Damage:
             return
         except OSError:
             if self._is_cancelled:
@@ -154,6 +156,8 @@ class Uploader:
             queue.upload_started(result)
             try:
                 await self._send(held, is_inherited=False)
+            except Damage:
+                pass  # it is among `Holdings.unsealed` now, so the next call fails the save
             except OSError as error:  # passing errors have been tried again already
                 if queue.running and queue is self._queue:  # or else it was cancelled
                     await self._handle_failure(queue, result, error, began)
