@@ -18,7 +18,14 @@ from laststep_store.schema import keys
 from laststep_store.schema.records import Attempt, Peer, Peers, Policy
 from tests.sidecar.rig import Pod, Rank, Rig, interrupted, until
 
-ANNOUNCE = "laststep._saving.memory_tier.shared_memory.announce(Path({!r}), {})"
+PREPARE = """
+from laststep_common.formats import shared_memory
+shared_memory.announce(shared_memory.folder(), {size})
+def load(checkpoint):
+    state.loaded_from = checkpoint.directory.resolve().parent
+    Weights.load(state, checkpoint)
+state.load = load
+"""
 
 
 class _Intercepted:
@@ -207,9 +214,8 @@ class PeerRig(Rig):
             pod.set_launcher(token=attempt.token, running=True)
             pod.ranks = [self.spawn(index * count + local, pod) for local in range(count)]
         self.ranks = [rank for pod in pods for rank in pod.ranks]
-        for pod in pods:
-            for rank in pod.ranks:
-                rank.begin(ANNOUNCE.format(str(pod.memory), self._size))
+        for rank in self.ranks:
+            rank.begin(PREPARE.format(size=self._size), mode="exec")
         return self.ranks
 
     def spawn(self, rank, pod):

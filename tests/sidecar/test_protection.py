@@ -9,14 +9,13 @@ import pytest
 from laststep_common.formats import shared_memory
 from laststep_common.protocol.messages import MemoryBudget
 from laststep_sidecar.coordinator.checkpoints.protection import QUICK_STORAGE_PATIENCE_SECONDS
+from laststep_sidecar.storage.shards import FOLDER_PREFIX
 from laststep_sidecar.worker.copies.gathering import PEER_PATIENCE_SECONDS
 from laststep_store.schema.records import Best
 from tests.sidecar.peer_rig import PeerRig
 from tests.sidecar.rig import interrupted, results, until, untouched
 from tests.storage.runs import BucketPlace, VolumePlace
 from tests.support import s3
-
-LOADED_FROM = "job.checkpoint.directory.parent"
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +53,7 @@ def start(rig, **options):
 
 
 def assert_loaded_from_memory(rig):
-    assert rig.all(LOADED_FROM) == [str(pod.memory) for pod in rig.pods for _ in pod.ranks]
+    assert rig.all("state.loaded_from") == [str(pod.memory) for pod in rig.pods for _ in pod.ranks]
     assert rig.storage.downloaded == []
 
 
@@ -288,6 +287,32 @@ def test_a_changed_byte_in_the_only_copy_falls_back_and_never_reaches_the_storag
     rig.assert_storage_holds(1)
 
 
+def test_a_byte_that_changes_during_its_writers_upload_fails_the_save(rig):
+    _, writer = start(rig, every_steps=4)
+    rig.all("train(5)")
+    rig.protected(4)
+    change_a_byte(writer.copy_of(4, rank=1))
+
+    rig.storage.release()
+
+    assert "weights-1 does not match its checksum" in rig.settled(2).last.error
+    rig.all("train(8)")
+    rig.durable(8)
+    rig.assert_storage_holds(1, 8)
+
+
+def test_a_damaged_copy_does_not_come_back_with_new_checksums(rig):
+    survivor, leaving = start(rig)
+    step = rig.hand_over(leaving)
+    change_a_byte(survivor.copy_of(step, rank=0))
+    rig.storage.release()
+    until(lambda: not any(survivor.memory.glob(f"{FOLDER_PREFIX}step-{step:09d}-*.0-0")))
+
+    assert rig.resume() == 1
+
+    rig.assert_storage_holds(1)
+
+
 def test_a_byte_that_changes_while_its_upload_waits_is_not_committed(rig):
     survivor, leaving = start(rig)
     step = rig.hand_over(leaving)
@@ -374,7 +399,12 @@ def test_memory_does_not_grow_over_many_saves(rig, storage):
         training = rig.begin(f"train({step})")
         until(lambda step=step: rig.skip(0.5) or all((step, 1) in p.shards for p in rig.pods))
         results(training)
-        until(lambda: all(len({f.stat().st_ino for f in pod.files}) <= 6 for pod in rig.pods))
+        until(
+            lambda: all(
+                len({f.parent.name.removeprefix(FOLDER_PREFIX)[:14] for f in pod.files}) <= 4
+                for pod in rig.pods
+            )
+        )
 
     rig.storage.release()
     until(lambda: rig.skip(1) or rig.commits[-1][0] == 40)

@@ -234,7 +234,7 @@ async def test_a_shard_outlives_the_ranks_folder_and_takes_its_room_once(sender,
     await sender.tiers.memory.clear(lambda name: True)
 
     assert await sender.tiers.memory.files.folders() == [KEY.folder]
-    await sender.tiers.memory.check(shard)
+    assert await sender.tiers.memory.damage_in(KEY, shard.result.files) == {}
 
 
 @pytest.mark.parametrize("name", ["../outside", "/etc/passwd", RECORD])
@@ -418,7 +418,7 @@ async def test_a_peer_serves_on_after_it_has_failed_to_accept_a_connection(tmp_p
         return await accept(listener)
 
     monkeypatch.setattr(loop, "sock_accept", fail_once)
-    monkeypatch.setattr(peer_server, "RETRY_SECONDS", 0)
+    monkeypatch.setattr(peer_server, "ACCEPT_RETRY_SECONDS", 0)
     pod = Pod(tmp_path, "a")
     shard = await pod.save()
 
