@@ -1,4 +1,4 @@
-"""Saves that are protected in the job's pods before the storage has them, and resumes from there."""
+"""Saves that the job's pods protect before the storage has them, and resumes from the pods."""
 
 import asyncio
 import itertools

@@ -179,7 +179,7 @@ async def test_a_tier_has_nothing_before_a_put_and_every_byte_after(tier, sender
 async def test_a_shard_with_a_changed_byte_does_not_become_a_copy(tier, sender, shard):
     sender.change_a_byte()
 
-    with pytest.raises((Damage, OSError), match="large.*checksum"):
+    with pytest.raises((Damage, OSError), match=r"large.*checksum"):
         await tier.put(shard, sender.tiers.memory, never)
 
     assert await tier.describe(KEY) is None
@@ -279,7 +279,7 @@ async def test_a_peer_refuses_every_request_without_its_secret(pods, shard, key,
     ]
 
     for call in calls:
-        with pytest.raises(PeerError, match="worker 0 on node-.: .* this job's secret"):
+        with pytest.raises(PeerError, match=r"worker 0 on node-.: .* this job's secret"):
             await call()
 
     assert receiver.is_empty()
@@ -461,7 +461,7 @@ async def test_an_interrupted_transfer_leaves_nothing_in_the_peer(pods, shard, e
             receiver.worker.attempt = dataclasses.replace(ATTEMPT, number=3, token="next")
         stall.go_on.set()
 
-    with pytest.raises(OSError, match="no longer wanted|node-b"):
+    with pytest.raises(OSError, match=r"no longer wanted|node-b"):
         await putting
     await until(receiver.is_empty)
     stall.go_on.set()
