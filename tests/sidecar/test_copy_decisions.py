@@ -69,7 +69,7 @@ def state(number=1, kept=(), protected=None, resume=None, **fields):
     if resume is not None:
         fields["resume"] = Committed("", name(resume), save(resume).step, "periodic", 2)
     usual = {"ready": True, "origin": origin(number).model_dump_json(), "first_sequence": 1}
-    return CheckpointState(f"token{number}", outcomes=outcomes, **usual | fields)
+    return CheckpointState(f"token{number}", settled=len(kept), outcomes=outcomes, **usual | fields)
 
 
 # Placement.
@@ -170,7 +170,7 @@ def test_the_standing_of_the_first_attempts_second_save(latest, expected):
 BOTH = pod("a0"), pod("a1")
 
 
-def held(ordinal, rank=0, reason="periodic", end=None, **fields):
+def held(ordinal, rank=0, reason="periodic", end=None, interrupts=False, **fields):
     shard = Shard(
         key=ShardKey(name(ordinal), rank, rank),
         world_size=2,
@@ -178,7 +178,7 @@ def held(ordinal, rank=0, reason="periodic", end=None, **fields):
         attempt=1,
         origin=FIRST.model_dump_json(),
         writer=f"a{rank}",
-        result=SaveResult(save(ordinal, reason, end=end)),
+        result=SaveResult(save(ordinal, reason, end=end, interrupts=interrupts)),
     )
     return Held(shard, None, **fields)
 
@@ -227,7 +227,8 @@ def test_a_pod_deletes_only_what_no_upload_and_no_resume_needs(given, done_with,
         (duties(OWN[0], OTHERS[0]), [(0, 1)]),
         (duties(OWN[0], OTHERS[0], latest=state(kept=[1])), [(0, 0), (0, 1)]),
         (duties(OWN[0], OTHERS[0], stage="ended", pods=[pod("a0")]), []),
-        (duties(OTHERS[0], latest=state(protected=0), pods=[pod("a0"), pod("a1", leaving=1)]), []),
+        (duties(held(0, 1, "preemption")), [(0, 1)]),
+        (duties(held(0, 1, "preemption", interrupts=True)), []),
     ],
 )
 def test_a_pod_that_is_short_of_memory_keeps_a_copy_that_may_be_the_last(given, expected):

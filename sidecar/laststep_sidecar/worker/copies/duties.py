@@ -78,8 +78,11 @@ class Duties:
 
     def _can_spare(self, held: Held) -> bool:
         """Returns whether a copy is only a safeguard, since the storage or another pod has one."""
-        is_durable = self.standing(held.shard) is Standing.DURABLE
-        return is_durable or not self._is_responsible(held.shard)
+        if self.standing(held.shard) is Standing.DURABLE:
+            return True
+        # The ranks are about to exit on such a save and free their memory, and its writer to go.
+        is_handing_over = held.shard.result.save.interrupts and self._is_current(held.shard)
+        return not (is_handing_over or self._is_responsible(held.shard))
 
     def inherited(self) -> list[Held]:
         """Returns ended attempts' shards that have yet to reach the storage, most urgent first.
