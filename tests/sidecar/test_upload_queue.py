@@ -29,6 +29,13 @@ def save(ordinal, reason="periodic", interrupts=False, **fields):
     return SaveResult(Save(ordinal, 10 * ordinal, reason, interrupts), staged=True, **fields)
 
 
+def duties_of(queue, **fields):
+    """Returns the duties of the pod that has sealed all of a queue's saves."""
+    writer = {"world_size": 2, "token": "token", "attempt": 1, "origin": "", "writer": "a"}
+    held = [Held(Shard(key=queue.key_of(r), result=r, **writer), None) for r in queue.to_seal()]
+    return Duties("a", held, queue.attempt, queue.checkpoint_state, Peers(), None, **fields)
+
+
 def may_delete(queue, name, sealed=(), in_memory=False):
     return queue.may_delete(name, sealed, in_memory=in_memory)
 
@@ -173,9 +180,7 @@ def test_a_notice_without_time_does_not_displace_the_save_that_all_workers_prefe
 
 def test_after_its_attempt_nothing_is_given_up_until_it_is_known_what_can_be_completed():
     queue = queue_of(save(0), save(1), save(2))
-    writer = {"world_size": 2, "token": "token", "attempt": 1, "origin": "", "writer": "a"}
-    held = [Held(Shard(key=queue.key_of(r), result=r, **writer), None) for r in queue.to_seal()]
-    ended = Duties("a", held, queue.attempt, queue.checkpoint_state, Peers(), None, is_over=True)
+    ended = duties_of(queue, is_over=True)
     assert [each.shard.result for each in ended.to_upload()] == [save(2), save(1), save(0)]
     assert ended.to_delete((), short_of_memory=True) == []
 
@@ -186,6 +191,21 @@ def test_after_its_attempt_nothing_is_given_up_until_it_is_known_what_can_be_com
 
     assert [each.shard.key for each in later.to_upload()] == [whole]
     assert later.to_delete((), short_of_memory=False) == [partial, older]
+
+
+@pytest.mark.parametrize(
+    ("peer_copies", "is_refused", "deleted"),
+    [("auto", False, [0]), ("auto", True, [1, 0]), ("never", False, [1, 0])],
+)
+def test_a_skipped_save_takes_room_only_while_it_may_become_protected(
+    peer_copies, is_refused, deleted
+):
+    queue = queue_of(save(0), save(1), save(2), peer_copies=peer_copies)
+    duties = duties_of(queue, is_over=False, is_refused=is_refused)
+
+    surplus = duties.to_delete(done_with=(0, 1, 2), short_of_memory=False)
+
+    assert surplus == [queue.key_of(save(ordinal)) for ordinal in deleted]
 
 
 def test_a_staged_save_that_has_not_been_reported_is_kept_however_far_the_ranks_are_ahead():

@@ -172,7 +172,8 @@ class Worker(Observable):
         """Returns the decisions about this pod's shards, given the latest attempt."""
         held = self.holdings.shards.values()
         uid, state = self.identity.pod_uid, self.latest_state
-        return Duties(uid, held, attempt, state, self.peers, self.catalog, self.is_over)
+        is_refused = self.holdings.uncopied is not None
+        return Duties(uid, held, attempt, state, self.peers, self.catalog, self.is_over, is_refused)
 
     @property
     def step(self) -> int | None:

@@ -30,6 +30,8 @@ class Duties:
     catalog: Catalog | None
     is_over: bool
     """Whether the attempt will commit nothing more of this pod's."""
+    is_refused: bool = False
+    """Whether no peer has taken the last shard that this pod offered."""
 
     def standing(self, shard: Shard) -> Standing:
         """Returns what has become of a shard's save."""
@@ -70,7 +72,9 @@ class Duties:
             and self.state is not None
             and self.state.first_sequence + shard.result.save.ordinal < protected.sequence
         )
-        if not is_passed and newer < NEWEST_KEPT:
+        # Where no peer takes copies, one more save would only fill the staging directory.
+        is_alone = is_own and (self.is_refused or self.attempt.policy.peer_copies == "never")
+        if not is_passed and newer < (1 if is_alone else NEWEST_KEPT):
             return False
         return (
             shard.result.save.ordinal in done_with if is_own else not self.is_irreplaceable(shard)
