@@ -1,15 +1,23 @@
-"""Tests the chart's own pods on real kubelets. `make test-kubelet` runs this file."""
+"""Tests the chart's own pods, and real cgroups, on kubelets. `make test-kubelet` runs this file.
+
+LASTSTEP_E2E_PACKAGES names a folder on the nodes that holds PyTorch, and LASTSTEP_E2E_HOST the
+address at which pods reach this machine.
+"""
 
 import json
 import os
+import shutil
 import subprocess
 import sys
+import threading
 
 import pytest
 
 from tests.chart.helm import CHART
-from tests.e2e.harness.jobs import PlainJob
+from tests.e2e.harness.jobs import SIDECAR, PlainJob
 from tests.e2e.harness.sandbox import CHECKOUT
+from tests.storage.runs import BucketPlace
+from tests.support import s3
 
 NAMESPACE = "laststep-system"
 
@@ -39,6 +47,70 @@ def containers(job):
     return {each["containerID"] for p in job.pods() for k in kinds for each in p["status"][k]}
 
 
+def shell(job, worker, container, script, **options):
+    """Runs a shell script in one of a worker's containers, and returns the finished process."""
+    command = "exec", job.pod_name(worker), f"--container={container}", "--", "sh", "-c", script
+    return job.cluster.kubectl(*command, **options)
+
+
+def await_in_memory(job, worker, check):
+    """Waits until the shell command `check` succeeds in a worker's memory tier."""
+    script = f"cd /laststep/memory && {check}"
+    job.until(lambda: shell(job, worker, "trainer", script, check=False).returncode == 0, check)
+
+
+def cgroup(job, worker, container):
+    """Returns a container's CPU quota, memory limit, and the counters of its memory's use."""
+    script = "cd /sys/fs/cgroup; cat cpu.max memory.max memory.stat memory.events"
+    output = shell(job, worker, container, script).stdout
+    cpu, limit, *counters = map(str.split, output.splitlines())
+    return {"cpu": cpu[0], "limit": int(limit[0])} | {name: int(n) for name, n in counters}
+
+
+def script_job(cluster, script, *arguments, memory, trainer=None, **options):
+    """Returns a job that runs one of tests/kubelet/trainers, within a limit of memory."""
+    own = {
+        "command": ["python", f"/shared/job/{script}", "/shared/job", *arguments],
+        # A node has too little CPU to reserve any for a trainer.
+        "resources": {"limits": {"memory": memory}},
+    }
+    job = PlainJob(cluster, trainer=own | (trainer or {}), maxFailures=0, **options)
+    shutil.copy(CHECKOUT / "tests/kubelet/trainers" / script, job.folder)
+    return job
+
+
+class SlowBucket(s3.Proxy):
+    """A proxy that pods can reach, at which the uploads of saves wait until `released` is set."""
+
+    def __init__(self, minio):
+        super().__init__(minio)
+        self.url = f"http://{self.server_address[0]}:{self.server_port}"
+        self.place, self.released = BucketPlace(minio), threading.Event()
+        self.rule = self._hold
+
+    def server_bind(self):
+        self.server_address = os.environ["LASTSTEP_E2E_HOST"], 0
+        super().server_bind()
+
+    def handle_error(self, *_):
+        """Stays silent, since pods that have gone leave their connections broken."""
+
+    def _hold(self, request):
+        if request.method in ("PUT", "POST") and "/step-" in request.path:
+            self.released.wait()
+
+
+@pytest.fixture
+def slow_bucket(tmp_path, monkeypatch):
+    for name in s3.inherited():
+        monkeypatch.delenv(name)
+    with s3.Minio(tmp_path) as minio, SlowBucket(minio) as bucket:
+        for name, value in s3.environ(minio.url).items():
+            monkeypatch.setenv(name, value)
+        yield bucket
+        bucket.released.set()
+
+
 def test_helm_test_passes(cluster):
     flags = "--namespace", NAMESPACE, "--logs", "--timeout=10m"
     assert "Succeeded: " in run(cluster, "helm", "test", "laststep", *flags)
@@ -59,6 +131,75 @@ def test_a_root_trainer_in_a_baseline_namespace_trains_through_a_drain(cluster):
     job.assert_no_step_lost()
     assert job.counts == (2, 1, 0)
     assert {path.stat().st_uid for path in job.folder.glob("checkpoints/*/state-*")} == {0}
+
+
+@pytest.mark.timeout(3600)
+def test_an_fsdp2_job_with_a_slow_bucket_is_drained_and_ends_bit_for_bit(cluster, slow_bucket):
+    cluster.patience = 1500  # An emulated node takes minutes to import PyTorch.
+    packages = {"name": "packages", "hostPath": {"path": os.environ["LASTSTEP_E2E_PACKAGES"]}}
+    mounts = [{"name": name, "mountPath": f"/{name}"} for name in ("shared", "packages")]
+    # Without the longer timeout, a sidecar would take the bucket for broken.
+    variables = s3.environ(slow_bucket.url) | {"AWS_READ_TIMEOUT": "1h", "PYTHONPATH": "/packages"}
+    env = [{"name": name, "value": value} for name, value in variables.items()]
+    job = script_job(
+        cluster,
+        "fsdp.py",
+        memory="1Gi",
+        trainer={"env": env, "volumeMounts": mounts},
+        pod={"volumes": [cluster.volume.entry, packages]},
+        checkpoint={"path": slow_bucket.place.url},
+        handoverTimeout="5m",
+    ).start()
+    node, survivor = job.node(1), job.pod_name(0)
+    flags = "--ignore-daemonsets", "--delete-emptydir-data"
+
+    cluster.kubectl("drain", node, *flags, timeout=cluster.patience)
+
+    job.await_training(2)
+    resumed = job.resumed_at(2)
+    assert resumed == job.steps(attempt=1)[-1]
+    assert job.await_event("Resumed").endswith(f"from step {resumed}, which the pods hold")
+    assert (job.pod_name(0), job.node(1) != node) == (survivor, True)
+    assert (job.status.get("lastCheckpoint"), slow_bucket.place.folders()) == (None, [])
+
+    slow_bucket.released.set()
+
+    job.until(lambda: job.status["lastCheckpoint"]["step"] == resumed)
+    limit = job.status["memory"]["limitBytes"]
+    job.order("finish")
+    last = job.await_phase("Succeeded")["step"]
+    job.assert_no_step_lost()
+    assert job.counts == (2, 1, 0)
+    for rank in job.ranks:
+        [end] = job.journal("finished", rank)
+        assert (end["step"], end["state"]) == (last, end["undisturbed"])
+    assert slow_bucket.place.steps()[-2:] == [resumed, last]
+    assert limit == 1 << 30
+
+
+def test_a_peers_copy_counts_against_the_trainers_memory_and_not_the_sidecars(cluster):
+    size = 288 << 20
+    saving = {"peerCopies": "Always"}
+    job = script_job(cluster, "heavy.py", str(size >> 20), memory="2Gi", checkpoint=saving).start()
+    before = containers(job)
+    job.save_now()  # The first save goes to the volume, and shows how much memory the next needs.
+    for worker in range(job.size):
+        await_in_memory(job, worker, "test -L laststep.estimates/0")
+
+    job.save_now()
+
+    for worker in range(job.size):
+        await_in_memory(job, worker, "cmp laststep.shard.*/large-0 laststep.shard.*/large-1")
+        sidecar, trainer = cgroup(job, worker, SIDECAR), cgroup(job, worker, "trainer")
+        assert sidecar["cpu"] == "max"
+        assert sidecar["limit"] < size
+        assert sidecar["shmem"] < 1 << 20
+        assert trainer["shmem"] >= 2 * size
+        assert (sidecar["oom_kill"], trainer["oom_kill"]) == (0, 0)
+    assert containers(job) == before
+    job.finish()
+    job.assert_no_step_lost()
+    assert job.counts == (1, 0, 0)
 
 
 def test_the_plugin_shows_a_kubelets_logs_and_why_it_cannot_start_a_pod(cluster):

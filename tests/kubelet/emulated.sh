@@ -7,6 +7,7 @@ VALUES=(--values "$HERE/values.yaml" --values "$HERE/values-emulated.yaml")
 
 vm() { "$HERE/vm-cluster.sh" "$CACHE" "$@"; }
 inside() { vm run "$@"; }
+host_address() { echo 10.200.0.1; }
 
 build_image() {
   vm install
@@ -22,6 +23,8 @@ build_image() {
 }
 
 start_cluster() {
+  [ "$(python_version)" = 3.11 ] || die "emulated nodes have Python 3.11, so .venv needs it too"
+  ln -sfT "$(packages)" "$CACHE/packages"
   vm up $((WORKERS + 1))
   inside kubectl label node node1 node-role.kubernetes.io/control-plane=
   inside kubectl taint node node1 node-role.kubernetes.io/control-plane:NoSchedule

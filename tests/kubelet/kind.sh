@@ -7,11 +7,12 @@ VALUES=(--values "$HERE/values.yaml")
 NAME=laststep-$(cksum <<<"$CACHE" | cut -d' ' -f1)
 
 inside() { "$@"; }
+host_address() { docker inspect --format '{{.NetworkSettings.Networks.kind.Gateway}}' "$NAME-control-plane"; }
 
 build_image() {
   docker build --tag "$IMAGE" .
   # A local build holds one platform; kind cannot always load a pulled image of several.
-  docker build --tag $TRAINER_IMAGE - <<<"FROM python:3.12-slim"
+  docker build --tag $TRAINER_IMAGE - <<<"FROM python:$(python_version)-slim"
 }
 
 start_cluster() {
@@ -19,7 +20,8 @@ start_cluster() {
   {
     printf '%s\n' "kind: Cluster" "apiVersion: kind.x-k8s.io/v1alpha4" "nodes:"
     for role in control-plane $(seq "$WORKERS" | sed 's/.*/worker/'); do
-      echo "- {role: $role, extraMounts: [{hostPath: \"$VOLUME_ON_HOST\", containerPath: $VOLUME}]}"
+      echo "- {role: $role, extraMounts: [{hostPath: \"$VOLUME_ON_HOST\", containerPath: $VOLUME},"
+      echo "    {hostPath: \"$(packages)\", containerPath: $PACKAGES, readOnly: true}]}"
     done
   } | kind create cluster --name "$NAME" --config - --wait 5m
   kind load docker-image --name "$NAME" "$IMAGE" $TRAINER_IMAGE

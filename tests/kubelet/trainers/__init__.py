@@ -1,0 +1,1 @@
+"""Holds the training scripts that only the tests on real kubelets run."""
