@@ -7,6 +7,7 @@ import sys
 NAMES = (
     "checkpoint",
     "upload",
+    "peers",
     "advance",
     "resume_check",
     "sync",

@@ -4,6 +4,7 @@
 
 Methods take turns within each round, so that a slow spell of the disk hits them all. Orbax takes
 part if it is installed (the `jax` extra). Commits go to a real etcd, from PATH. Linux only.
+Saves go straight to the disk here; `benchmarks.peers` measures those that go to memory first.
 """
 
 import argparse
@@ -28,19 +29,15 @@ import torch.distributed.checkpoint as dcp
 
 from laststep import Checkpoint
 from laststep.torch import State
-from laststep_common.formats import shared_memory
 from laststep_sidecar.storage.locations import open_repository
 from laststep_sidecar.storage.manifest import Manifest
-from laststep_sidecar.worker.verifier import prepare_resume
 from laststep_store.kv.etcd.client import EtcdStore
 from laststep_store.kv.etcd.connection import Connection
 from laststep_store.schema.keys import COMMITS, JobKey
 from laststep_store.schema.record_cache import RecordCache
-from laststep_store.schema.records import Attempt
 from tests.support.etcd import Etcd
 
 JOB = JobKey("default", "benchmark")
-ATTEMPT = Attempt("job", 2, "token", "running", members=("pod",))
 
 
 def make_model(size, count):
@@ -70,7 +67,7 @@ class Method:
     `save` returns once training could go on, and `wait` returns once the files are written.
     """
 
-    load = load_from_memory = None
+    load = None
 
     def __init__(self, model):
         self.tensors = dict(model.state_dict())
@@ -185,13 +182,11 @@ class Sidecar:
         await repository.mark(commit)
         return commit
 
-    async def verify(self, root, commit, tier):
-        """Verifies a checkpoint for a resume, and returns the files that were read from storage."""
-        repository = open_repository(str(root), memory=str(tier))
+    async def verify(self, root, commit):
+        """Verifies all files of a checkpoint, as for the resume of a job with one worker."""
+        repository = open_repository(str(root))
         manifest = await repository.manifest(commit.name, commit.manifest_checksum)
-        files = await repository.files_of(commit.name, manifest)
-        left = await prepare_resume(repository, commit.name, manifest, files, 0, ATTEMPT)
-        return await repository.check_all(commit.name, left)
+        await repository.check_all(commit.name, await repository.files_of(commit.name, manifest))
 
 
 class Ours(Method):
@@ -215,20 +210,8 @@ class Ours(Method):
 
     def load(self, folder):
         """Loads as a new pod does, after the sidecar's code has verified every file."""
-        self._resume(folder, tier=folder / "absent", from_storage=len(self.checkpoint.declared))
-
-    def _resume(self, folder, tier, from_storage):
-        read = self.sidecar.run(self.sidecar.verify(folder.parent, self.commit, tier))
-        if len(read) != from_storage:
-            raise RuntimeError(f"{len(read)} files came from storage; is there room in /dev/shm?")
+        self.sidecar.run(self.sidecar.verify(folder.parent, self.commit))
         self.state.load(self.checkpoint)
-
-
-class OursWithTier(Ours):
-    """Saves with laststep, and can also resume from the copy in shared memory."""
-
-    def load_from_memory(self, folder):
-        self._resume(folder, shared_memory.folder(), from_storage=1)
 
 
 class OursBlocking(Ours):
@@ -250,15 +233,14 @@ def measure(methods, root, rounds):
             method.wait()
             flush(folder)
             times[name, "durable"].append(time.perf_counter() - start)
-            for phase, load in ("load", method.load), ("memory", method.load_from_memory):
-                if load:
-                    # Untimed, so that each method's page cache is memory that was just freed. On
-                    # a virtual machine, memory that has lain idle is several times slower to touch.
-                    load(folder)
-                    flush(folder, evict=True)
-                    start = time.perf_counter()
-                    load(folder)
-                    times[name, phase].append(time.perf_counter() - start)
+            if method.load:
+                # Untimed, so that each method's page cache is memory that was just freed. On a
+                # virtual machine, memory that has lain idle is several times slower to touch.
+                method.load(folder)
+                flush(folder, evict=True)
+                start = time.perf_counter()
+                method.load(folder)
+                times[name, "load"].append(time.perf_counter() - start)
             shutil.rmtree(folder)
             flush(root)
     return times
@@ -298,22 +280,11 @@ def growth(sidecar, size, count, root, rounds):
     ]
 
 
-@contextlib.contextmanager
-def memory_tier():
-    """Provides a shared-memory folder as a pod has, which one State at a time can use."""
-    with tempfile.TemporaryDirectory(dir=shared_memory.SHARED_MEMORY) as folder:
-        os.environ[shared_memory.FOLDER_VARIABLE] = folder
-        try:
-            yield
-        finally:
-            del os.environ[shared_memory.FOLDER_VARIABLE]
-
-
 def compare(sidecar, size, count, root, rounds):
     """Times every method, prints the table, and returns (name, ratio, target) rows."""
     model = make_model(size, count)
     blocking = functools.partial(OursBlocking, sidecar)
-    background = functools.partial(OursWithTier, sidecar)
+    background = functools.partial(Ours, sidecar)
     extra = [
         ("extra memory, blocking / state", extra_memory(blocking, model, root), 0.1),
         ("extra memory, background / state", extra_memory(background, model, root), 1.0),
@@ -342,7 +313,6 @@ def compare(sidecar, size, count, root, rounds):
             for phase, floor in floors.items()
         ]
         print(f"{name:20}" + "".join(f"{cell:>18}" for cell in cells))
-    print(f"A survivor's verified load from memory: {median['laststep', 'memory']:.3f}")
 
     def ratio(phase, peer):
         return median["laststep", phase] / median[peer, phase]
@@ -371,9 +341,7 @@ def main():
     with contextlib.ExitStack() as stack:
         root = stack.enter_context(tempfile.TemporaryDirectory(dir=args.dir))
         setup = (Sidecar(stack), args.mib << 20, args.tensors, Path(root), args.rounds + 1)
-        with memory_tier():
-            results = compare(*setup)
-        results += growth(*setup)
+        results = compare(*setup) + growth(*setup)
     print(f"\n{'laststep':36}{'ratio':>8}{'target':>8}")
     for name, value, target in results:
         verdict = "met" if round(value, 2) <= target else "MISSED"

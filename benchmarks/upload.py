@@ -23,19 +23,26 @@ import obstore
 from obstore.store import from_url
 
 from laststep_common.formats.files import checksum_text
-from laststep_common.protocol.messages import File
-from laststep_sidecar.storage.backends.bucket import Bucket
-from laststep_sidecar.storage.staging import BucketStaging
+from laststep_common.formats.naming import checkpoint_name
+from laststep_common.protocol.messages import File, Save, SaveResult
+from laststep_sidecar.storage.locations import open_pod_tiers, open_repository
+from laststep_sidecar.storage.shards import Shard, ShardKey
+from laststep_sidecar.storage.tiers.stored import StorageTier
 from tests.support import s3
 
-NAME = "checkpoint"
+SAVE = Save(0, 1, "manual")
+NAME = checkpoint_name("0123456789abcdef", SAVE)
 TARGET = 0.8
 # Half of the sidecar's 512Mi.
 TARGET_MIB = 256
 
 
 async def ours(url, stage, files):
-    await BucketStaging(Bucket(url), stage).upload(NAME, files)
+    """Makes a shard of the ranks' files, and uploads it."""
+    tier, result = open_pod_tiers(str(stage), None).disk, SaveResult(SAVE, files=tuple(files))
+    unknown = {"token": "", "origin": "", "writer": ""}
+    draft = Shard(key=ShardKey(NAME, 0, 0), world_size=1, attempt=1, result=result, **unknown)
+    await StorageTier(open_repository(url)).put(await tier.seal(draft), tier, lambda: False)
 
 
 async def ours_undeclared(url, stage, files):

@@ -107,6 +107,7 @@ class Worker:
     """The processes and the socket that stand for one worker pod."""
 
     uid: str
+    serial: int
     socket: Path
     sidecar: Popen
     launcher: Popen
@@ -118,7 +119,7 @@ class Job(contextlib.ExitStack):
     def __init__(self, workers, ranks_per_worker=1):
         super().__init__()
         self._size, self._ranks_per_worker = workers, ranks_per_worker
-        self._numbers = itertools.count(1)
+        self._numbers, self._serials = itertools.count(1), itertools.count()
         self._records = RecordCache(keys.JobKey("default", "benchmark"))
 
     def __enter__(self):
@@ -137,7 +138,8 @@ class Job(contextlib.ExitStack):
         return self
 
     def _start_worker(self, number):
-        uid = f"pod-{number}"
+        serial = next(self._serials)
+        uid = f"pod-{serial}"
         socket = self.folder / f"{uid}.socket"
         identity = {
             "LASTSTEP_NAMESPACE": "default",
@@ -146,12 +148,24 @@ class Job(contextlib.ExitStack):
             "LASTSTEP_WORKER": str(number),
             **self._connection.to_environ(),
         }
-        sidecar = self._spawn(["-m", "laststep_sidecar", "run"], socket, identity)
-        return Worker(uid, socket, sidecar, self._start_launcher(socket))
+        command, variables = self._sidecar_command(uid, serial)
+        sidecar = self._spawn(command, socket, identity | variables)
+        return Worker(uid, serial, socket, sidecar, self._start_launcher(uid, socket))
 
-    def _start_launcher(self, socket):
+    def _policy(self):
+        return Policy(path=str(self.folder / "checkpoints"), handover=True)
+
+    def _sidecar_command(self, uid, serial):
+        """Returns the arguments for Python that start a sidecar, and its further variables."""
+        return ["-m", "laststep_sidecar", "run"], {}
+
+    def _trainer_variables(self, uid):
+        return {}
+
+    def _start_launcher(self, uid, socket):
         # Its own child only waits, for as long as the launcher lives.
-        return self._spawn(["-I", _LAUNCHER, "--", "sleep", "infinity"], socket, {})
+        command = ["-I", _LAUNCHER, "--", "sleep", "infinity"]
+        return self._spawn(command, socket, self._trainer_variables(uid))
 
     def _spawn(self, arguments, socket, environment):
         environment = {**os.environ, **environment, messages.SOCKET_VARIABLE: str(socket)}
@@ -164,11 +178,14 @@ class Job(contextlib.ExitStack):
         """Restarts a worker's launcher, since a launcher starts no attempt after a SIGTERM."""
         worker.launcher.kill()
         worker.launcher.wait()
-        worker.launcher = self._start_launcher(worker.socket)
+        worker.launcher = self._start_launcher(worker.uid, worker.socket)
         self._await(lambda reports: not reports[worker.uid].launcher.terminating)
 
     def begin_attempt(self):
         """Starts a new attempt, and returns the environment for each of its ranks."""
+        return self._environments(self._record_attempt())
+
+    def _record_attempt(self):
         attempt = Attempt(
             job_uid="benchmark",
             number=next(self._numbers),
@@ -176,10 +193,14 @@ class Job(contextlib.ExitStack):
             stage="running",
             members=tuple(worker.uid for worker in self.workers),
             ranks_per_worker=self._ranks_per_worker,
-            policy=Policy(path=str(self.folder / "checkpoints"), handover=True),
+            policy=self._policy(),
         )
         change = self._records.transaction().put(keys.ATTEMPT, attempt)
         self._call(change.put(keys.TOKEN, attempt.token.encode()).commit(self._store))
+        return attempt
+
+    def _environments(self, attempt):
+        """Waits until the launchers have begun an attempt, and returns its ranks' environments."""
 
         def launched(reports):
             launchers = [report.launcher for report in reports.values() if report.launcher]
@@ -188,6 +209,7 @@ class Job(contextlib.ExitStack):
         self._await(launched)
         return [
             {messages.SOCKET_VARIABLE: worker.socket, messages.TOKEN_VARIABLE: attempt.token}
+            | self._trainer_variables(worker.uid)
             for worker in self.workers
             for _ in range(self._ranks_per_worker)
         ]

@@ -10,6 +10,7 @@ from tests.e2e.harness.process_cluster import process_cluster
 from tests.e2e.harness.sandbox import CHECKOUT
 
 PRELOAD = ["torch", "torch._dynamo", "laststep.torch"]
+SCRIPT = "benchmarks.paced.train_with_laststep"
 
 
 @contextlib.contextmanager
@@ -27,7 +28,9 @@ def installed_cluster(parent):
 class OnLaststep(Job):
     """The paced job under laststep. An init container simulates a new node's start-up time."""
 
-    def __init__(self, cluster, name, mebibytes, replacement_seconds, **spec):
+    def __init__(
+        self, cluster, name, mebibytes, replacement_seconds, script=SCRIPT, variables=None, **spec
+    ):
         self.folder, inside = cluster.volume.path / name, f"/shared/{name}"
         self.folder.mkdir()
         self.journal = Journal(self.folder)
@@ -37,11 +40,11 @@ class OnLaststep(Job):
             "image": cluster.image,
             "volumeMounts": [{"name": "shared", "mountPath": "/shared"}],
         }
-        script = "benchmarks.paced.train_with_laststep"
         trainer = {
             "name": "trainer",
             "command": ["python", "-m", script, inside, str(mebibytes)],
             "workingDir": str(CHECKOUT),
+            "env": [{"name": k, "value": v} for k, v in (variables or {}).items()],
         }
         delay = {"name": "delay", "command": ["sh", "-c", f"sleep `cat {inside}/delay`"]}
         pod = {
@@ -50,12 +53,12 @@ class OnLaststep(Job):
             "containers": [common | trainer],
             "volumes": [cluster.volume.entry],
         }
-        spec |= {
+        spec = {
             "workers": 2,
             "preload": PRELOAD,
             "checkpoint": {"path": f"{inside}/checkpoints", "keep": 2, "every": "never"},
             "template": {"spec": pod},
-        }
+        } | spec
         manifest = {"apiVersion": "laststep.dev/v1", "kind": "TrainingJob"}
         manifest |= {"metadata": {"name": name}, "spec": spec}
         super().__init__(cluster, manifest, self.folder / "checkpoints")

@@ -20,6 +20,7 @@ from laststep_common.protocol import codec, messages
 from laststep_common.protocol.messages import Exit, File, Hello, LauncherStatus, SaveResult
 from laststep_sidecar.app import Sidecar
 from laststep_sidecar.storage.backends.volume import Volume
+from laststep_sidecar.storage.locations import open_pod_tiers
 from laststep_sidecar.storage.repository import Repository
 from laststep_sidecar.worker.state import Identity
 from laststep_store.schema import keys
@@ -79,7 +80,8 @@ def _once(read):
 
 async def run_in_process(trainer, key, uid, store):
     """Runs the sidecar of any worker but the coordinator, without ticks and without a lease."""
-    sidecar = Sidecar(key, Identity(uid, trainer.worker), store, time, _SharedRepository.at)
+    tiers = open_pod_tiers(messages.STAGING_FOLDER, None)
+    sidecar = Sidecar(key, Identity(uid, trainer.worker), store, time, _SharedRepository.at, tiers)
     worker = sidecar.worker
 
     async def watch():
@@ -97,6 +99,7 @@ async def run_in_process(trainer, key, uid, store):
         if trainer.rank and (orders := sidecar.orders.for_ranks(token, time.monotonic())):
             trainer.rank.apply_orders(orders)
             worker.observe_rank(trainer.hello, trainer.rank.status(), time.monotonic())
+        await sidecar.tasks["seal"]()
         await sidecar.tasks["verify"]()
         await sidecar.tasks["report"]()
 
