@@ -35,15 +35,15 @@ def _rank(_send, *arguments):
 class PeerJob(workers.Job):
     """A job of `size` workers with one rank each, which train `workload` with `arguments`."""
 
-    def __init__(self, size, storage, *arguments, every_steps=None):
+    def __init__(self, size, storage, *arguments, every_seconds=None):
         super().__init__(size)
-        self._storage, self._arguments, self._every_steps = storage, arguments, every_steps
+        self._storage, self._arguments, self._every_seconds = storage, arguments, every_seconds
         self._ranks, self._leaving = None, None
         self._memory = Path(tempfile.mkdtemp(dir=shared_memory.SHARED_MEMORY))
         self.callback(shared_memory.clear, self._memory)
 
     def _policy(self):
-        return Policy(self._storage.path, every_steps=self._every_steps, peer_copies="auto")
+        return Policy(self._storage.path, every_seconds=self._every_seconds, peer_copies="auto")
 
     def _sidecar_command(self, uid, serial):
         folders = self._memory / uid, self.folder / f"{uid}.staging"
@@ -73,7 +73,7 @@ class PeerJob(workers.Job):
         self._ranks = workers.Ranks(environments, _rank, self.folder, *self._arguments)
         self.enter_context(self._ranks)
         until(lambda: len(self.journal.steps(began)) >= 2, workers.PATIENCE_SECONDS)
-        if not self._every_steps:
+        if not self._every_seconds:
             until(self._is_idle, workers.PATIENCE_SECONDS)
         return ready - began
 
