@@ -10,10 +10,14 @@ from laststep_common.formats.naming import checkpoint_name
 from laststep_common.protocol.messages import File, Save, SaveResult
 from laststep_sidecar.coordinator.checkpoints.commit import uploaded_after_all
 from laststep_sidecar.storage.locations import open_repository
+from laststep_sidecar.storage.origin import Origin
 
 SAVE = Save(0, 4, "manual")
 NAME = checkpoint_name("token", SAVE)
 FILES = (File("weights-0", 8), File("weights-1", 8))
+ORIGIN = Origin(
+    token="token", job_uid="job", attempt=1, revision="", world_size=2, run="job", first_sequence=1
+)
 SKIPPED = SaveResult(SAVE, error="superseded", metrics={"loss": 1.0}, superseded=True)
 
 
@@ -24,7 +28,9 @@ def done(tmp_path):
     folder.mkdir()
     for rank, file in enumerate(FILES):
         part = SaveResult(SAVE, files=(file,))
-        path, data = done_files.entry(NAME, "origin", part, range(rank, rank + 1), 2)
+        path, data = done_files.entry(
+            NAME, ORIGIN.model_dump_json(), part, range(rank, rank + 1), 2
+        )
         (tmp_path / path).write_bytes(data)
     return folder
 
