@@ -67,8 +67,8 @@ class SyncState:
         self._stop_decided = False
         self._saves_begun = 0
         self._supersedes = False
-        self._leaving: tuple[Save | None, frozenset[int]] = None, frozenset()
-        """The latest save of `arrive`, and the node ranks that its decisions name as leaving."""
+        self._decided: tuple[Save | None, tuple[Decision, ...]] = None, ()
+        """The latest save of `arrive`, and the decisions that it serves."""
         self._max_unsaved_steps: int | None = None
         self._saved_step = step
         self._results: collections.deque[SaveResult] = collections.deque()
@@ -256,7 +256,7 @@ class SyncState:
                 self._saved_step = step
             interrupts = any(decision.interrupts for decision in here)
             save = self.begin_save(min(reasons, key=REASONS.index), interrupts)
-            self._leaving = save, frozenset(worker for each in here for worker in each.leaving)
+            self._decided = save, tuple(here)
         self._slow_path_from = self._next_check_step()
         if self._activity in ("startup", "done"):
             self._activity = "step"
@@ -347,10 +347,16 @@ class SyncState:
 
         Only a sync round names any, so there are none for a save that repeats a failed one.
         """
-        decided, workers = self._leaving
         count = self._orders.ranks_per_worker
-        ranks = (worker * count + local for worker in workers for local in range(count))
-        return frozenset(ranks if save == decided else ())
+        workers = (worker for each in self._decisions_for(save) for worker in each.leaving)
+        return frozenset(worker * count + local for worker in workers for local in range(count))
+
+    def needs_storage(self, save: Save) -> bool:
+        """Returns whether a sync round has found that no peer can take a copy of `save`."""
+        return any(each.needs_storage for each in self._decisions_for(save))
+
+    def _decisions_for(self, save: Save) -> tuple[Decision, ...]:
+        return self._decided[1] if save == self._decided[0] else ()
 
     def begin_save(self, reason: Reason, interrupts: bool = False) -> Save:
         """Returns a new `Save` of the current step, numbered next among this attempt's saves."""

@@ -81,8 +81,8 @@ class MemoryTier:
 
     def begin_save(self, save: Save, name: str) -> Path | None:
         """Returns the tier's root if the pod's ranks write this save there, or else `None`."""
-        memory = self.folder
-        if memory is None or placement.skips_memory(self._session.rank.orders, save):
+        memory, rank = self.folder, self._session.rank
+        if memory is None or placement.skips_memory(rank.orders, save, rank.needs_storage(save)):
             return None
         # Before the room is measured, or the launcher could give the same room to the sidecar.
         shared_memory.begin_write(memory, name)

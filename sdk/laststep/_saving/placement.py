@@ -94,9 +94,13 @@ def _is_excluded(orders: RankOrders, traits: Traits) -> bool:
     return traits.needs_shared_directory and orders.peer_copies == "auto" and not is_bucket(orders)
 
 
-def skips_memory(orders: RankOrders, save: Save) -> bool:
-    """Returns whether the save goes straight to the volume, as the job waits for it to be there."""
-    return not is_bucket(orders) and (save.end is not None or save.reason == "suspend")
+def skips_memory(orders: RankOrders, save: Save, needs_storage: bool = False) -> bool:
+    """Returns whether the save goes straight to the volume, as the job waits for it to be there.
+
+    `needs_storage` says so of a notice's save. The ranks write faster than one sidecar uploads.
+    """
+    is_awaited = save.end is not None or (save.interrupts and save.reason != "preemption")
+    return not is_bucket(orders) and (is_awaited or needs_storage)
 
 
 def choose(save: Save, *, connected: bool, last_failed: int | None, fits: bool | None) -> Choice:

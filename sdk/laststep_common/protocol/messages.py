@@ -162,6 +162,8 @@ class Decision:
 
     Their ranks need not write what the ranks of another worker hold too.
     """
+    needs_storage: bool = False
+    """Whether the save is for a notice, and no peer can be expected to take a copy in time."""
 
 
 @dataclass(frozen=True)

@@ -53,8 +53,10 @@ class RoundInputs:
     step_seconds: float | None = None
     leaving: tuple[int, ...] = ()
     """The node ranks of the members whose ranks need not write what other ranks hold too."""
+    needs_storage: bool = False
+    """Whether saves go to peers, but none can be expected to take a copy of a notice's save."""
     protect_seconds: float | None = None
-    """How long a save takes to be protected, if that is measured and a notice's can be."""
+    """How long the last save took to be protected, if it was."""
 
     @property
     def max_unsaved_steps(self) -> int | None:
@@ -208,6 +210,7 @@ def _decide(
         saves=bool(pending.reasons),
         supersedes="preemption" in pending.reasons and _has_time_to_save(inputs),
         leaving=inputs.leaving if "preemption" in pending.reasons else (),
+        needs_storage="preemption" in pending.reasons and inputs.needs_storage,
     )
     # Every rank has passed, and so has received, the decisions before a settled save.
     passed = (
@@ -251,7 +254,9 @@ def _has_time_to_save(inputs: RoundInputs) -> bool:
     outcomes = inputs.checkpoint_state.outcomes if inputs.checkpoint_state else ()
     measured = (outcome.seconds for outcome in reversed(outcomes) if outcome.kept)
     # Without a measured save, a new one takes at least as long as the one under way has so far.
-    seconds = inputs.protect_seconds or next(measured, inputs.seconds_unsaved)
+    seconds = next(measured, inputs.seconds_unsaved)
+    if inputs.protect_seconds is not None and not inputs.needs_storage:
+        seconds = inputs.protect_seconds
     return inputs.time + 2 * (inputs.step_seconds or 0) + seconds < deadline
 
 

@@ -57,10 +57,13 @@ class SyncCoordinator:
             seconds_terminating=self._terminating.read(terminating, now),
             step_seconds=self._typical_step.seconds,
         )
-        if rounds.open:
-            inputs = replace(inputs, leaving=protection.leaving_node_ranks(attempt, records))
-            if protection.is_within_reach(attempt, records):
-                inputs = replace(inputs, protect_seconds=records.save_metrics.last_protect_seconds)
+        if rounds.open and protection.is_enabled(attempt, records):
+            inputs = replace(
+                inputs,
+                leaving=protection.leaving_node_ranks(attempt, records),
+                needs_storage=not protection.is_within_reach(attempt, records),
+                protect_seconds=records.save_metrics.last_protect_seconds,
+            )
         if (following := next_rounds(rounds, inputs)) is not rounds:
             latency = rounds.latency
             if following.closed > rounds.closed and not following.aborts:

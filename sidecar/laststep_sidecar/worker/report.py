@@ -6,6 +6,7 @@ from dataclasses import replace
 from laststep_common.protocol import messages
 from laststep_common.protocol.merging import distinct_edits, earliest_differences, merge_measures
 from laststep_common.protocol.messages import Difference, Measures, RankStatus, Vote
+from laststep_sidecar.worker.copies import placement
 from laststep_sidecar.worker.state import Worker
 from laststep_store.schema.records import Attempt, Copy, Report
 
@@ -105,7 +106,11 @@ def _why_unprotected(worker: Worker, attempt: Attempt) -> str | None:
     # A save in the staging directory on the disk can still be copied.
     ranks = () if worker.saves_to_bucket else worker.ranks.values()
     reasons = (status.not_in_memory for status in ranks)
-    return next(filter(None, reasons), None) or worker.holdings.uncopied
+    if reason := next(filter(None, reasons), None):
+        return reason
+    if not placement.has_candidate(worker.peers, worker.identity.pod_uid):
+        return "no other node has a pod of the job that could hold a copy"
+    return worker.holdings.uncopied
 
 
 def _differences(worker: Worker) -> tuple[Difference, ...]:

@@ -4,7 +4,9 @@ from dataclasses import replace
 
 import pytest
 
+from laststep_operator.api.status import AttemptEnd
 from laststep_operator.plan.objects import Notice, Termination
+from laststep_operator.plan.snapshot import moment
 from laststep_store.schema import keys
 from laststep_store.schema.records import Listener, Peer
 from tests.operator.plan.world import KEY, World, spec
@@ -114,3 +116,29 @@ def test_always_holds_only_if_no_member_is_of_an_earlier_release(copies, expecte
         world.put(keys.REPORTS + uid, replace(report, copies=copies))
     world.settle()
     assert world.records.attempt.policy.peer_copies == expected
+
+
+@pytest.mark.parametrize(
+    ("ends", "expected"),
+    [
+        ("Preempted", False),
+        ("Preempted OOMKilled", True),
+        ("OOMKilled Preempted", False),
+        ("OOMKilled Preempted OOMKilled Preempted", True),
+        ("OOMKilled OOMKilled SpecChanged", False),
+    ],
+)
+def test_the_memory_tier_stays_empty_after_the_trainer_ran_out_of_memory(ends, expected):
+    history = [
+        AttemptEnd(
+            attempt=number,
+            cause="RankFailed" if end == "OOMKilled" else end,
+            signal=end if end == "OOMKilled" else None,
+            message="",
+            time=moment(0),
+        )
+        for number, end in enumerate(ends.split(), 1)
+    ]
+    world = World()
+    world.status = world.status.model_copy(update={"history": history})
+    assert (world.start().records.attempt.policy.peer_copies == "never") == expected

@@ -33,6 +33,8 @@ def start(
         reports[pod.uid].copies is None for pod in members.values()
     ):
         policy = replace(policy, peer_copies="auto")
+    if save_policy.may_have_crowded_out(status):
+        policy = replace(policy, peer_copies="never")
     attempt = Attempt(
         job_uid=snapshot.job.uid,
         number=status.attempts + 1,

@@ -1,5 +1,6 @@
 """Derives the sidecars' save policy from a job's spec, including the interval for `every: auto`."""
 
+import itertools
 import math
 
 from laststep_common.protocol.messages import PeerCopies
@@ -47,6 +48,17 @@ def policy(snapshot: JobSnapshot, status: TrainingJobStatus) -> Policy:
         handover=handover.is_enabled(spec),
         peer_copies=_PEER_COPIES[checkpoint.peer_copies] if checkpoint else "never",
     )
+
+
+def may_have_crowded_out(status: TrainingJobStatus) -> bool:
+    """Returns whether the memory tier may have caused an OOM kill, so that it has to stay empty.
+
+    The tier's budget cannot foresee a peak that the script has not reached before. So it is off
+    for the attempt after such a kill, and stays off after a second one since the spec changed.
+    """
+    ends = itertools.takewhile(lambda end: end.cause != "SpecChanged", reversed(status.history))
+    kills = [end.signal == "OOMKilled" for end in ends]
+    return any(kills[:1]) or sum(kills) > 1
 
 
 def interval(snapshot: JobSnapshot, status: TrainingJobStatus) -> tuple[float | None, str | None]:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from laststep_common.protocol.messages import MAX_TEXT_LENGTH
 from laststep_operator.api.status import MemoryStatus, ProtectedCheckpoint, TrainingJobStatus
 from laststep_operator.plan.actions import Event
+from laststep_operator.plan.attempt import save_policy
 from laststep_operator.plan.snapshot import JobSnapshot, moment
 from laststep_operator.plan.status.conditions import PROTECTED, with_condition, without_condition
 from laststep_store.schema.records import Attempt
@@ -90,6 +91,8 @@ def _obstacle(snapshot: JobSnapshot, attempt: Attempt) -> tuple[str, str] | None
         if report.copies is None:
             return "EarlierRelease", f"worker {worker}: its pod is of an earlier laststep release"
     if attempt.policy.peer_copies == "never":
+        if save_policy.may_have_crowded_out(snapshot.job.status):
+            return "OutOfMemory", "the trainer has run out of memory, so none is used for copies"
         return "Disabled", "the attempt began with spec.checkpoint.peerCopies set to Never"
     for worker, report in reports.items():
         if report.unprotected:

@@ -73,8 +73,7 @@ def leaving_node_ranks(attempt: Attempt, records: RecordCache) -> tuple[int, ...
     """Returns the members whose ranks need not write what other ranks hold too."""
     leaving = leaving_pods(records)
     found = tuple(index for index, uid in enumerate(attempt.members) if uid in leaving)
-    is_useful = 0 < len(found) < len(attempt.members) and is_enabled(attempt, records)
-    return found if is_useful else ()
+    return found if len(found) < len(attempt.members) else ()
 
 
 class Protector:

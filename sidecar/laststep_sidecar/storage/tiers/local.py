@@ -167,6 +167,11 @@ class LocalTier:
             if FOLDER_NAME.fullmatch(name := _save_of(folder)) and unwanted(name):
                 await self.files.delete_folder(folder)
 
+    async def release(self) -> None:
+        """Deletes all that earlier ranks have left, once no ranks save to this tier any more."""
+        await self.clear(lambda _: True)
+        await self.files.delete_folder(shared_memory.POOL)
+
     # What the ranks are to load.
 
     async def has_file(self, name: str, file: File) -> bool:

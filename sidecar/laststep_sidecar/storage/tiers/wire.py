@@ -21,6 +21,8 @@ from laststep_sidecar.storage.tiers.interface import Sender
 SILENCE_SECONDS = 10
 """How long either end waits for the other's next byte."""
 MAX_MESSAGE_BYTES = 2 << 20
+GREETING = b"laststep peer 1"
+"""What the client sends first, since a service mesh waits for bytes to tell the protocol by."""
 
 Message = TypeVar("Message", bound=BaseModel)
 
@@ -75,6 +77,10 @@ def authenticated(stream: socket.socket, key: str, *, listens: bool) -> Iterator
     steps = (connection.deliver_challenge, connection.answer_challenge)
     try:
         with connection.Connection(os.dup(stream.fileno())) as messages:
+            if not listens:
+                messages.send_bytes(GREETING)
+            elif messages.recv_bytes(len(GREETING)) != GREETING:
+                raise ValueError
             for step in steps if listens else reversed(steps):
                 step(messages, key.encode())
             yield Channel(messages)

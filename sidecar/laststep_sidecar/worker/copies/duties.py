@@ -134,7 +134,17 @@ class Duties:
             or (self.is_irreplaceable(held.shard) and not held.stored)
         ]
         lacking = (h for h in wanted if not (self._has_other_holder(h) or _ends_the_job(h.shard)))
+        if self._yields_to_notice():
+            lacking = (
+                h for h in lacking if self._is_protected(h.shard) and _is_for_notice(h.shard)
+            )
         return sorted(lacking, key=lambda held: held.shard.age, reverse=True)
+
+    def _yields_to_notice(self) -> bool:
+        """Returns whether another member is leaving, whose shard needs the peers' room first."""
+        if self.is_over or not self.peers.is_staying(self.uid):
+            return False
+        return any(peer.leaving and peer.uid in self.attempt.members for peer in self.peers.pods)
 
     def _urgency(self, held: Held) -> tuple[bool, tuple[int, int]]:
         # Only of the protected save is it certain that the other shards exist too.
@@ -173,3 +183,7 @@ class Duties:
 def _ends_the_job(shard: Shard) -> bool:
     """Returns whether all pods go after a shard's save, so that a peer's copy is of no use."""
     return shard.result.save.end is not None or shard.result.save.reason == "suspend"
+
+
+def _is_for_notice(shard: Shard) -> bool:
+    return shard.result.save.reason == "preemption"

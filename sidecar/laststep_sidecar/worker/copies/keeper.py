@@ -39,6 +39,8 @@ class Keeper:
             return
         if holdings.listed_for != (moment := (attempt.token, worker.is_between_attempts)):
             await self._search(attempt, includes_latest=moment[1])
+            if (memory := self._context.tiers.memory) and attempt.policy.peer_copies == "never":
+                await memory.release()
             holdings.listed(moment)
         if (queue := worker.queue) and (draft := self._next_draft(queue)):
             try:
@@ -142,7 +144,14 @@ class Keeper:
         if not queue.checkpoint_state.ready or len(worker.ranks) < queue.attempt.ranks_per_worker:
             return
         sealed = {key.name for key in worker.holdings.shards if key.ranks == queue.ranks}
-        state = (queue, queue.checkpoint_state.settled, queue.waiting, queue.finished, sealed)
+        state = (
+            queue,
+            queue.checkpoint_state.settled,
+            queue.waiting,
+            queue.finished,
+            sealed,
+            self._must_free_resume,
+        )
         if state != self._cleared:
             for tier in tiers:
                 await self._clear(tier, queue, sealed)
@@ -150,9 +159,19 @@ class Keeper:
 
     async def _clear(self, tier: LocalTier, queue: UploadQueue, sealed: set[str]) -> None:
         worker, in_memory = self._context.worker, tier is self._context.tiers.memory
+        if in_memory and self._must_free_resume and (resume := queue.checkpoint_state.resume):
+            await tier.clear(lambda name: worker.queue is queue and name == resume.name)
         await tier.clear(
             lambda n: worker.queue is queue and queue.may_delete(n, sealed, in_memory=in_memory)
         )
+
+    @property
+    def _must_free_resume(self) -> bool:
+        """Whether memory is short, and the ranks have trained on from the checkpoint resumed."""
+        worker = self._context.worker
+        resume = worker.queue.checkpoint_state.resume if worker.queue else None
+        has_trained = resume and all(rank.step > resume.step for rank in worker.ranks.values())
+        return bool(has_trained) and worker.is_short_of_memory
 
     def _is_before_first_save(self, queue: UploadQueue) -> bool:
         """Returns whether it is certain that no rank has saved yet in the queue's attempt.

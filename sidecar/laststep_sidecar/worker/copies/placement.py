@@ -30,3 +30,9 @@ def candidates(peers: Peers, uid: str, members: Container[str]) -> list[Peer]:
         replacements = [peer for peer in others if peer.worker == own.worker]
         ordered = [*replacements, *ordered, *(p for p in others if p.worker != own.worker)]
     return [peer for peer in ordered if not peer.leaving and peer.node != own.node][:MAX_CANDIDATES]
+
+
+def has_candidate(peers: Peers, uid: str) -> bool:
+    """Returns whether another node than that of the pod `uid` has a pod without a notice."""
+    own = peers.by_uid.get(uid)
+    return own is not None and any(not p.leaving and p.node != own.node for p in peers.pods)

@@ -20,7 +20,6 @@ log = logging.getLogger(__name__)
 # The first pause before a shard is offered to the same peer again. It doubles with each refusal.
 RETRY_SECONDS = 0.25
 MAX_RETRY_SECONDS = 60.0
-NO_PEER = "no other node has a pod of the job that could hold a copy"
 
 
 class Replicator:
@@ -43,11 +42,7 @@ class Replicator:
         if attempt is None or not (lacking := worker.duties(attempt).to_replicate()):
             return False
         uid, now = worker.identity.pod_uid, context.clock.monotonic()
-        if not (peers := placement.candidates(worker.peers, uid, set(attempt.members))):
-            worker.holdings.set_uncopied(NO_PEER)
-            return False
-        if worker.holdings.uncopied == NO_PEER:
-            worker.holdings.set_uncopied(None)
+        peers = placement.candidates(worker.peers, uid, set(attempt.members))
         self._refusals = {k: v for k, v in self._refusals.items() if k[0] in worker.holdings.shards}
         for held in lacking:
             for peer in peers:
