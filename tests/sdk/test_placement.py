@@ -247,6 +247,21 @@ def test_only_the_save_of_the_decision_names_the_leaving_ranks():
     assert not state.leaving(state.repeat(save))
 
 
+@pytest.mark.parametrize(
+    ("save", "needs_storage", "skips"),
+    [
+        (Save(0, 1, "periodic"), False, False),
+        (Save(0, 1, "preemption", interrupts=True), False, False),
+        (Save(0, 1, "preemption"), True, True),
+        (Save(0, 1, "resize", interrupts=True), False, True),
+    ],
+)
+def test_a_save_that_only_the_volume_can_protect_goes_straight_there(save, needs_storage, skips):
+    orders = RankOrders(directory="/volume", url="/volume")
+    assert placement.skips_memory(orders, save, needs_storage) == skips
+    assert not placement.skips_memory(dataclasses.replace(orders, **BUCKET), save, needs_storage)
+
+
 def test_the_best_is_not_given_while_an_earlier_attempts_save_may_beat_it():
     state, best = SyncState(), Committed("uuid", "step-5", 5, "manual", 1)
     state.apply_orders(RankOrders(gate="open", best_is_pending=True))

@@ -288,7 +288,11 @@ COPIED = held(0, copied_to=frozenset(["a1"]))
         (duties(OWN[0], latest=state(kept=[1])), [(0, 0)]),
         (duties(OWN[0], latest=state(kept=[0])), []),
         (duties(COPIED), []),
-        (duties(COPIED, pods=NOTICED), [(0, 0)]),
+        # While a member leaves, the peers' room is for its shard until that is protected.
+        (duties(COPIED, pods=NOTICED), []),
+        (duties(held(0, reason="preemption"), pods=NOTICED), []),
+        (duties(held(0, reason="preemption"), pods=NOTICED, latest=state(protected=0)), [(0, 0)]),
+        (duties(COPIED, pods=NOTICED, stage="ended"), [(0, 0)]),
         (duties(COPIED, pods=ALONE), [(0, 0)]),
         (duties(held(0, reason="suspend")), []),
         (duties(held(0, reason="final", end="finish")), []),

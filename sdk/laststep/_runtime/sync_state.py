@@ -67,7 +67,7 @@ class SyncState:
         self._stop_decided = False
         self._saves_begun = 0
         self._supersedes = False
-        self._decided: tuple[Save | None, tuple[Decision, ...]] = None, ()
+        self._served: tuple[Save | None, tuple[Decision, ...]] = None, ()
         """The latest save of `arrive`, and the decisions that it serves."""
         self._max_unsaved_steps: int | None = None
         self._saved_step = step
@@ -256,7 +256,7 @@ class SyncState:
                 self._saved_step = step
             interrupts = any(decision.interrupts for decision in here)
             save = self.begin_save(min(reasons, key=REASONS.index), interrupts)
-            self._decided = save, tuple(here)
+            self._served = save, tuple(here)
         self._slow_path_from = self._next_check_step()
         if self._activity in ("startup", "done"):
             self._activity = "step"
@@ -356,7 +356,7 @@ class SyncState:
         return any(each.needs_storage for each in self._decisions_for(save))
 
     def _decisions_for(self, save: Save) -> tuple[Decision, ...]:
-        return self._decided[1] if save == self._decided[0] else ()
+        return self._served[1] if save == self._served[0] else ()
 
     def begin_save(self, reason: Reason, interrupts: bool = False) -> Save:
         """Returns a new `Save` of the current step, numbered next among this attempt's saves."""
