@@ -202,11 +202,13 @@ def test_a_durable_checkpoint_is_resumed_from_the_pods_after_one_is_lost(rig):
 def test_a_notice_for_all_workers_waits_for_the_storage(rig):
     step, training = rig.save_for_notice(*start(rig))
 
-    assert_ranks_wait(rig, training, step)
+    if rig.attempt.policy.path.startswith("s3://"):  # on a volume the ranks write it themselves
+        assert_ranks_wait(rig, training, step)
+        rig.storage.release()
 
-    rig.storage.release()
     assert interrupted(training)
     assert rig.commits[-1] == (step, "preemption")
+    assert not rig.records.checkpoint_state.handed_over
 
 
 @pytest.mark.parametrize("reason", ["suspend", "resize"])
