@@ -6,8 +6,10 @@ from pathlib import Path
 
 import pytest
 
+from laststep_common.formats import shared_memory
 from tests.storage.runs import states
 from tests.storage.test_backends import AWKWARD
+from tests.storage.trainer import saves_in
 from tests.support.wait import until
 
 
@@ -97,8 +99,10 @@ def test_all_ranks_fall_back_from_a_damaged_object(runs, bucket, harm, name, pro
     assert problem in bucket.read(path.replace(name, "laststep.damaged")).decode()
 
 
-def test_a_worker_fetches_only_what_it_needs(runs, bucket, proxy):
-    run = runs(bucket, "--preempt-at", "3:1", steps=9, private=True, files={"common": "x"})
+@pytest.mark.parametrize(("peer_copies", "gets"), [("Never", [1, 0, 1]), ("Auto", [0, 0, 0])])
+def test_a_worker_fetches_only_what_it_needs(runs, bucket, proxy, peer_copies, gets):
+    options = {"checkpoint": {"peerCopies": peer_copies}, "private": True, "files": {"common": "x"}}
+    run = runs(bucket, "--preempt-at", "3:1", steps=9, **options)
 
     assert [run.journal("loaded", rank)[0]["files"] for rank in (0, 1)] == [
         ["common", "state-0"],
@@ -106,20 +110,19 @@ def test_a_worker_fetches_only_what_it_needs(runs, bucket, proxy):
     ]
     fetched = [r.path.rpartition("/")[2] for r in proxy.requests if r.method == "GET"]
     # Worker 0 has survived, and still has its own.
-    assert [fetched.count(name) for name in ("common", "state-0", "state-1")] == [1, 0, 1]
+    assert [fetched.count(name) for name in ("common", "state-0", "state-1")] == gets
 
     changed = runs(bucket, checkpoint={"everySteps": 99}, steps=10, private=True)
 
     assert changed.journal("loaded")[0]["files"] == ["common", "state-0", "state-1"]
 
 
-def test_a_survivor_loads_its_share_from_memory(runs, bucket):
+def test_a_survivor_and_a_replacement_load_from_memory(runs, bucket):
     script = Path(__file__).with_name("torch_trainer.py")
     run = runs(bucket, "--preempt-at", "3:1", script=script, steps=9)
 
     assert run.states == [[9], [9]]
-    survivor, replacement = ({e["suffix"] for e in run.journal("read", rank)} for rank in (0, 1))
-    assert (survivor, replacement) == ({".laststep-staging", ".safetensors"}, {".safetensors"})
+    assert [{e["in_memory"] for e in run.journal("read", rank)} for rank in (0, 1)] == [{True}] * 2
 
 
 def test_objects_written_straight_to_the_url_are_checksummed_too(runs, bucket):
@@ -188,17 +191,21 @@ def test_workers_that_write_one_name_differently_commit_nothing(runs, bucket):
     assert bucket.steps() == []
 
 
-def test_neither_the_bucket_nor_the_staging_directory_grows(runs, bucket, tmp_path, monkeypatch):
+@pytest.mark.parametrize("has_memory", [False, True])
+def test_neither_the_bucket_nor_a_pod_s_tiers_grow(runs, bucket, tmp_path, monkeypatch, has_memory):
     for name in "notes.txt", "step-000000001-mine/weights":
         bucket.write(name, b"mine")
-    (scratch := tmp_path.parent / "scratch").mkdir()
+    (scratch := tmp_path.parent / f"scratch-{has_memory}").mkdir()
+    (memory := scratch / "memory").mkdir()
     monkeypatch.setenv("TMPDIR", str(scratch))
+    monkeypatch.setenv(shared_memory.FOLDER_VARIABLE, str(memory) if has_memory else "")
 
     run = runs.start(bucket, checkpoint={"everySteps": 1, "keep": 2}, steps=21, hold_at=20)
 
     until(lambda: bucket.steps() == [19, 20])
-    newest = bucket.folder(20)
-    until(lambda: [path.name for path in scratch.glob("*/*/step-*")] == [newest] * 2)
+    until(
+        lambda: [saves for tier in scratch.glob("*/*/") if (saves := saves_in(tier))] == [[20]] * 2
+    )
     run.release()
     run.ends()
     assert bucket.folders() == ["step-000000001-mine", bucket.folder(20), bucket.folder(21)]

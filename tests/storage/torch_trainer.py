@@ -11,7 +11,7 @@ from trainer import note
 
 import laststep
 from laststep.torch import State
-from laststep_common.formats import tensor_files
+from laststep_common.formats import shared_memory, tensor_files
 
 SIZE = 1 << 22  # large enough for the ranks to share the writing
 
@@ -22,7 +22,7 @@ def main():
 
     def read_and_note(reader, extents, box, into):
         for extent in extents:
-            note("read", suffix=extent.path.suffix)
+            note("read", in_memory=extent.path.is_relative_to(shared_memory.folder()))
         read(reader, extents, box, into)
 
     tensor_files.Reader.read = read_and_note

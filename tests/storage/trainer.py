@@ -6,6 +6,7 @@ A rank's state is a digest of every step that it has taken, and of the `salt` th
 import hashlib
 import json
 import os
+import re
 import sys
 import time
 import zlib
@@ -29,6 +30,11 @@ def names_in(directory):
     return sorted(str(p.relative_to(directory)) for p in directory.rglob("*") if p.is_file())
 
 
+def saves_in(tier):
+    """Returns the steps of the saves of which a folder holds anything, such as a shard."""
+    return sorted({int(re.search(r"step-(\d+)", path.name)[1]) for path in tier.glob("*step-0*")})
+
+
 def objects_of(checkpoint):
     from obstore.store import from_url
 
@@ -43,7 +49,7 @@ class Model:
     def save(self, checkpoint):
         name, data = f"state-{checkpoint.rank}", self.state.encode()
         path = checkpoint.directory / name
-        note("saved", step=checkpoint.step, beside=len(list(path.parent.parent.glob("step-*"))))
+        note("saved", step=checkpoint.step, beside=len(saves_in(path.parent.parent)))
         if self._options.get("direct"):
             objects_of(checkpoint).put(name, data)
             return
