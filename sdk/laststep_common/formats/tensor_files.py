@@ -12,17 +12,25 @@ import itertools
 import json
 import math
 import os
+import re
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from laststep_common.formats import shard_index
 from laststep_common.formats.files import rank_folder
 
 FORMAT = "laststep.torch"
 VERSION = 1
 INDEX = "state.json"
+PLAIN, SHARDS = "tensors", "tensors-shards"
+"""How the names of the files begin that hold plain tensors, and shards of DTensors.
+
+A checkpoint whose `state.json` has no `shards` keeps both in the first kind.
+"""
+_FILE = re.compile(rf"(rank-\d+/(?:{PLAIN}|{SHARDS}))-\d+\.safetensors|(rank-\d+/state\.json)")
 BLOCK = 4096
 """The size in bytes that headers are padded to, as direct I/O asks of addresses and lengths."""
 
@@ -144,6 +152,22 @@ def stretch_header(head: bytes, size: int) -> bytes:
     return struct.pack("<Q", size - 8) + head[8:].ljust(size - 8)
 
 
+def tensor_file(kind: str, number: int) -> str:
+    """Returns the name of a rank's tensor file. `kind` is `PLAIN` or `SHARDS`."""
+    return f"{kind}-{number:05d}.safetensors"
+
+
+def group(rank: int, kind: str) -> str:
+    """Returns the name for a rank's files of one kind, which is `INDEX`, `PLAIN` or `SHARDS`."""
+    return f"{rank_folder(rank)}/{kind}"
+
+
+def group_of(name: str) -> str | None:
+    """Returns the `group` of a checkpoint's file, or `None` if the file is not of this format."""
+    match = _FILE.fullmatch(name)
+    return (match[1] or match[2]) if match else None
+
+
 def is_tensor(node: Any) -> bool:
     """Returns whether a node of `state.json` is a reference to a tensor."""
     return isinstance(node, dict) and "$tensor" in node
@@ -186,8 +210,17 @@ class Stored:
                 f"up to {VERSION}: upgrade laststep"
             )
         self.world_size: int = self.index["world_size"]
-        self._extents: dict[int, dict[str, list[Extent]]] = {}
-        self._shared: dict[str, list[Extent]] = {}
+        self._shardings = shard_index.parse(self.index.get("shards", ()))
+        self._extents: dict[tuple[int, str], dict[str, list[Extent]]] = {}
+        self._merged: dict[tuple[str, ...], dict[str, list[Extent]]] = {}
+
+    def holders(self, reference: dict[str, Any], box: Box) -> list[int] | None:
+        """Returns the ranks that may have written some of the part `box` of a DTensor.
+
+        The result is `None` if the index does not have the tensor. It opens no file.
+        """
+        sharding = self._shardings.get(reference["$tensor"])
+        return sharding.holders(reference["shape"], box.offsets, box.shape) if sharding else None
 
     def locate(self, reference: dict[str, Any], box: Box) -> list[Extent]:
         """Returns where the pieces of the part `box` of a tensor are stored.
@@ -195,36 +228,47 @@ class Stored:
         `reference` is the tensor's entry in `state.json`. Raises `ValueError` if the checkpoint
         does not hold all of that part.
         """
-        name = reference["$tensor"]
-        # Sharded state at an unchanged size is all in one folder: look no further then.
-        for everywhere in (False,) if "rank" in reference else (False, True):
-            known = self._of_all() if everywhere else self._of(reference.get("rank", self.rank))
-            counts = [(each, box.overlap(each.box).count) for each in known.get(name, [])]
+        for extents in self._candidates(reference, box):
+            counts = [(each, box.overlap(each.box).count) for each in extents]
             if sum(count for _, count in counts) == box.count:
                 return [extent for extent, count in counts if count]
-        raise ValueError(f"{self.directory} does not hold all of the tensor {name}")
+        raise ValueError(f"{self.directory} does not hold all of the tensor {reference['$tensor']}")
 
     def written(self, reference: dict[str, Any]) -> list[Extent]:
         """Returns where this rank stored its parts of a tensor, in their order in the tensor."""
-        extents = self._of(self.rank).get(reference["$tensor"], [])
+        name = reference["$tensor"]
+        extents = self._of(self.rank, SHARDS if name in self._shardings else PLAIN).get(name, [])
         return sorted(extents, key=lambda extent: extent.box.offsets)
 
-    def _of_all(self) -> dict[str, list[Extent]]:
-        """Returns where all ranks stored their parts of each tensor, by the tensor's name."""
-        if not self._shared:
-            for rank in range(self.world_size):
-                for name, extents in self._of(rank).items():
-                    self._shared.setdefault(name, []).extend(extents)
-        return self._shared
+    def _candidates(self, reference: dict[str, Any], box: Box) -> Iterator[list[Extent]]:
+        """Yields ever wider choices of a tensor's pieces, so that few files have to be opened."""
+        name = reference["$tensor"]
+        if (holders := self.holders(reference, box)) is not None:
+            yield [each for rank in holders for each in self._of(rank, SHARDS).get(name, ())]
+        else:
+            yield self._of(reference.get("rank", self.rank), PLAIN).get(name, [])
+        if "rank" not in reference:
+            # Ranks of two releases may have written one checkpoint, with DTensors in both kinds.
+            kinds = (PLAIN, SHARDS) if "sharded" in reference else (PLAIN,)
+            yield self._of_all(kinds).get(name, [])
 
-    def _of(self, rank: int) -> dict[str, list[Extent]]:
-        """Returns where one rank stored its parts of each tensor, by the tensor's name."""
-        if rank not in self._extents:
-            extents = self._extents[rank] = {}
-            for path in (self.directory / rank_folder(rank)).glob("tensors-*.safetensors"):
+    def _of_all(self, kinds: tuple[str, ...]) -> dict[str, list[Extent]]:
+        """Returns where each tensor's parts lie in all ranks' files of these kinds, by its name."""
+        if kinds not in self._merged:
+            merged = self._merged[kinds] = {}
+            for rank, kind in itertools.product(range(self.world_size), kinds):
+                for name, extents in self._of(rank, kind).items():
+                    merged.setdefault(name, []).extend(extents)
+        return self._merged[kinds]
+
+    def _of(self, rank: int, kind: str) -> dict[str, list[Extent]]:
+        """Returns where each tensor's parts lie in one rank's files of one kind, by its name."""
+        if (rank, kind) not in self._extents:
+            extents = self._extents[rank, kind] = {}
+            for path in (self.directory / rank_folder(rank)).glob(f"{kind}-[0-9]*.safetensors"):
                 for name, extent in _extents_in(path):
                     extents.setdefault(name, []).append(extent)
-        return self._extents[rank]
+        return self._extents[rank, kind]
 
 
 class Reader(contextlib.ExitStack):

@@ -116,6 +116,15 @@ class File:
     checksum: str | None = None
     reader: int | None = None
     """The only rank that loads the file at the same spec and world size, or `None` if any may."""
+    reader_range: tuple[int, int, int] | None = None
+    """The start, stop and step of a range that has all ranks that load it, if that is several."""
+
+    @property
+    def readers(self) -> range | None:
+        """The ranks that may load the file at the same spec and world size, or `None` for all."""
+        if self.reader is not None:
+            return range(self.reader, self.reader + 1)
+        return range(*self.reader_range) if self.reader_range and self.reader_range[2] > 0 else None
 
 
 @dataclass(frozen=True)

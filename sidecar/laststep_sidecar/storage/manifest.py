@@ -89,8 +89,12 @@ class Document(BaseModel):
 
     def to_bytes(self) -> bytes:
         """Returns the document as JSON."""
-        indent = 1 if len(getattr(self, "files", ())) <= _MAX_INDENTED else None
-        return self.model_dump_json(indent=indent).encode() + b"\n"
+        files: tuple[File, ...] = getattr(self, "files", ())
+        indent = 1 if len(files) <= _MAX_INDENTED else None
+        # Few checkpoints use this key, and the longest list of files has no room for it.
+        is_used = any(file.reader_range for file in files)
+        exclude = None if is_used else {"files": {"__all__": {"reader_range"}}}
+        return self.model_dump_json(indent=indent, exclude=exclude).encode() + b"\n"
 
 
 class Owner(Document):

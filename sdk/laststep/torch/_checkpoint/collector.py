@@ -15,14 +15,17 @@ from laststep.torch._checkpoint.tensors import (
     CODES,
     Piece,
     address_of,
+    covering_range,
     is_sharded,
     is_unaliased,
     local_address,
     local_piece,
+    sharding_of,
     split_axes,
     split_evenly,
     view_key,
 )
+from laststep_common.formats import shard_index
 
 
 class Scope(enum.Enum):
@@ -63,6 +66,8 @@ class Collector:
         """Whether everything added so far could be loaded by any number of ranks."""
         self._mine: list[Piece] = []
         self._replicated: list[Piece] = []
+        self._shardings: dict[tuple[Any, tuple[Any, ...]], list[str]] = {}
+        """The names of the DTensors, by their mesh and placements."""
         self._names: set[str] = {"__metadata__"}
         # Holds each tensor, so that no later one can be given its address.
         self._seen: dict[tuple[Any, ...], tuple[dict[str, Any], torch.Tensor]] = {}
@@ -109,6 +114,9 @@ class Collector:
         destination: list[Piece] | None = self._mine
         if sharded:
             reference["sharded"] = split_axes(tensor)
+            self._shardings.setdefault((tensor.device_mesh, tuple(tensor.placements)), []).append(
+                name
+            )
             destination = self._mine if _writes_shard(name, tensor, self._leaving) else None
         elif scope is Scope.REPLICATED:
             destination = self._replicated
@@ -116,18 +124,23 @@ class Collector:
             reference["rank"] = self.rank if scope is Scope.OWN else 0
             destination = self._mine if reference["rank"] == self.rank else None
         if destination is not None and piece.box.count:
-            shared = (
-                any(each.is_replicate() for each in tensor.placements)
-                if sharded
-                else scope is not Scope.OWN
-            )
+            readers = range(self.rank, self.rank + 1) if scope is Scope.OWN else None
+            if sharded:
+                readers = _replicas(tensor.device_mesh, tuple(tensor.placements))
             allowed = self._watched.get(local_address(piece.data))
             unaliased &= allowed is not None or isinstance(tensor, torch.nn.Parameter)
-            destination.append(Piece(name, piece.box, piece.data, not shared, allowed, unaliased))
+            destination.append(
+                Piece(name, piece.box, piece.data, readers, allowed, unaliased, sharded)
+            )
         self._names.add(name)
         self._addresses.setdefault(local_address(piece.data), self.adding_weights)
         self._seen[key] = (reference, tensor)
         return reference
+
+    def shard_index(self) -> list[dict[str, Any]]:
+        """Returns the index of which ranks hold each part of the DTensors, for `state.json`."""
+        shardings = self._shardings.items()
+        return shard_index.describe((sharding_of(*key), names) for key, names in shardings)
 
     def share(self) -> list[Piece]:
         """Returns what this rank writes: its part of the replicated tensors, and its own ones."""
@@ -180,6 +193,13 @@ def _writes_shard(name: str, tensor: Any, leaving: frozenset[int]) -> bool:
         staying = _staying(list(holders.values()), leaving)
         writer = staying[pick % len(staying)]
     return writer == holders[tuple(coordinate)]
+
+
+@functools.lru_cache(maxsize=256)
+def _replicas(mesh: Any, placements: tuple[Any, ...]) -> range:
+    """Returns a range with the ranks that hold the same shard of a DTensor as this one."""
+    axes = tuple(axis for axis, each in enumerate(placements) if each.is_replicate())
+    return covering_range(_holders(mesh, axes).values())
 
 
 @functools.lru_cache(maxsize=64)

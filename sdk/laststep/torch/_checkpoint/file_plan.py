@@ -7,15 +7,25 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from laststep.torch._checkpoint.tensors import CODES, Piece, split_evenly
-from laststep_common.formats.tensor_files import BLOCK, header, padded
+from laststep.torch._checkpoint.tensors import CODES, Piece, covering_range, split_evenly
+from laststep_common.formats.tensor_files import BLOCK, PLAIN, SHARDS, header, padded
 
 _FILES = 8
 """The number of files into which a share is cut, so that threads write and send it in parallel."""
 _SMALLEST_FILE = 32 << 20
-_MIN_PRIVATE_FILE = 1 << 20
+_SMALLEST_GROUP = 1 << 20
 _LARGEST_FILE = 2 << 30
 _MOST_PADDING = 32 << 20  # safetensors refuses a header of over 100 MB
+
+
+@dataclass(frozen=True)
+class Label:
+    """Says what kind of tensors a file holds, and who reads it back."""
+
+    kind: str
+    """`PLAIN` or `SHARDS`."""
+    readers: range | None
+    """A range with the ranks that read the file at the same size and mesh, or `None` for all."""
 
 
 @dataclass
@@ -28,8 +38,8 @@ class TensorFile:
         # The widest type first keeps every tensor aligned, as safetensors allows no gaps.
         self.pieces = sorted(self.pieces, key=lambda piece: -piece.data.itemsize)
         self.data_bytes = sum(piece.data.nbytes for piece in self.pieces)
-        self.private = all(piece.private for piece in self.pieces)
-        """Whether only this rank reads the file back, unless the job's size or mesh changes."""
+        kind = SHARDS if any(piece.sharded for piece in self.pieces) else PLAIN
+        self.label = Label(kind, _union({piece.readers for piece in self.pieces}))
 
     @functools.cached_property
     def head(self) -> bytes:
@@ -105,14 +115,33 @@ def _fits(size: int, capacity: int) -> bool:
 
 
 def _groups(share: Sequence[Piece]) -> list[list[Piece]]:
-    """Separates the pieces that only this rank reads back, so that other pods need not fetch them.
+    """Separates the pieces that have different readers, so that a pod fetches only what it needs.
 
-    Tiny ones get no file of their own.
+    Shards of DTensors are always apart from plain tensors, since after a resize a rank loads the
+    two from different ranks.
     """
-    private = [piece for piece in share if piece.private]
-    if sum(piece.data.nbytes for piece in private) < _MIN_PRIVATE_FILE:
-        return [list(share)]
-    return [[piece for piece in share if not piece.private], private]
+    plain, shards = ([piece for piece in share if piece.sharded is kind] for kind in (False, True))
+    return _by_readers(plain) + _by_readers(shards)
+
+
+def _by_readers(pieces: Sequence[Piece]) -> list[list[Piece]]:
+    """Groups pieces by their readers. A tiny group joins one that its readers fetch anyway."""
+    groups: dict[range | None, list[Piece]] = {}
+    for piece in pieces:
+        groups.setdefault(piece.readers, []).append(piece)
+    for readers, group in list(groups.items()):
+        if sum(piece.data.nbytes for piece in group) < _SMALLEST_GROUP:
+            wider = [each for each in groups if each != readers and _union({each, readers}) == each]
+            if wider:
+                groups[wider[0]] += groups.pop(readers)
+    return list(groups.values())
+
+
+def _union(ranges: set[range | None]) -> range | None:
+    """Returns a range that has all ranks of `ranges`, among which `None` stands for all ranks."""
+    if None in ranges or not ranges:
+        return None
+    return covering_range(rank for each in ranges if each for rank in (*each[:2], each[-1]))
 
 
 def _cut_evenly(pieces: Sequence[Piece]) -> list[TensorFile]:

@@ -21,9 +21,10 @@ from pathlib import Path
 from typing import Any
 
 from laststep.checkpoint import Checkpoint
+from laststep.torch._checkpoint.file_plan import Label
 from laststep.torch._checkpoint.threads import run_in_threads
-from laststep_common.formats.files import rank_folder
-from laststep_common.formats.tensor_files import INDEX, padded
+from laststep_common.formats.files import checksum_text, rank_folder
+from laststep_common.formats.tensor_files import INDEX, padded, tensor_file
 from laststep_common.protocol.messages import File
 
 THREADS = 4
@@ -43,17 +44,17 @@ def write_share(
     checkpoint: Checkpoint,
     index: Any,
     contents: Sequence[Chunks],
-    private: Sequence[bool],
+    labels: Sequence[Label],
     is_cancelled: Callable[[], bool] = lambda: False,
 ) -> None:
     """Writes and fsyncs this rank's tensor files and `state.json`, and reports their checksums.
 
     `index` is the content of `state.json`. For each tensor file, `contents` has its bytes and
-    `private` says whether only this rank reads it back. The rank's folder is removed after a
-    failure, or once `is_cancelled` returns true.
+    `labels` says who reads it back. The rank's folder is removed after a failure, or once
+    `is_cancelled` returns true.
     """
     with _rank_folder(checkpoint, is_cancelled) as folder:
-        files = {_tensor_file(folder, number): each for number, each in enumerate(contents)}
+        files = dict(zip(_paths(folder, labels), contents, strict=True))
         files[folder / INDEX] = _index_chunks(index)
         tasks = [
             functools.partial(_write_file, path, _until(is_cancelled, chunks))
@@ -66,16 +67,17 @@ def write_share(
                 os.fsync(descriptor)
             finally:
                 os.close(descriptor)
+    for path, (size, crc32), label in zip(files, results, labels, strict=False):
+        _declare(checkpoint, path, size, checksum_text(crc32), label.readers)
     # A rank reads another's `state.json` only after a change of size or mesh.
-    for path, (size, crc32), own in zip(files, results, [*private, True], strict=True):
-        checkpoint.declare(path, size, crc32, private=own)
+    checkpoint.declare(folder / INDEX, *results[-1], private=True)
 
 
 def link_share(
     checkpoint: Checkpoint,
     index: Any,
     sources: Sequence[Path],
-    private: Sequence[bool],
+    labels: Sequence[Label],
     is_cancelled: Callable[[], bool],
 ) -> None:
     """Does what `write_share` does, for tensor files that are complete in the memory tier.
@@ -83,14 +85,13 @@ def link_share(
     It hard-links `sources` into the checkpoint, and leaves their checksums to the sidecar.
     """
     with _rank_folder(checkpoint, is_cancelled) as folder:
-        paths = [_tensor_file(folder, number) for number in range(len(sources))]
+        paths = _paths(folder, labels)
         for source, path in zip(sources, paths, strict=True):
             os.link(source, path)
         sizes = [path.stat().st_size for path in paths]
         written = _write_file(folder / INDEX, _index_chunks(index))
-    for path, size, own in zip(paths, sizes, private, strict=True):
-        name = path.relative_to(checkpoint.directory).as_posix()
-        checkpoint.declared.append(File(name, size, None, checkpoint.rank if own else None))
+    for path, size, label in zip(paths, sizes, labels, strict=True):
+        _declare(checkpoint, path, size, None, label.readers)
     checkpoint.declare(folder / INDEX, *written, private=True)
 
 
@@ -109,8 +110,22 @@ def _rank_folder(checkpoint: Checkpoint, is_cancelled: Callable[[], bool]) -> It
         raise
 
 
-def _tensor_file(folder: Path, number: int) -> Path:
-    return folder / f"tensors-{number:05d}.safetensors"
+def _paths(folder: Path, labels: Sequence[Label]) -> list[Path]:
+    return [folder / tensor_file(label.kind, number) for number, label in enumerate(labels)]
+
+
+def _declare(
+    checkpoint: Checkpoint, path: Path, size: int, checksum: str | None, readers: range | None
+) -> None:
+    """Declares a tensor file, with the ranks that read it back."""
+    name = path.relative_to(checkpoint.directory).as_posix()
+    if readers is not None and len(readers) == 1:
+        file = File(name, size, checksum, reader=readers.start)
+    elif readers is None or len(readers) == checkpoint.world_size:
+        file = File(name, size, checksum)
+    else:
+        file = File(name, size, checksum, reader_range=(readers.start, readers.stop, readers.step))
+    checkpoint.declared.append(file)
 
 
 def _until(is_cancelled: Callable[[], bool], chunks: Chunks) -> Chunks:

@@ -8,13 +8,15 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from laststep_common.formats.shard_index import Sharding
 from laststep_common.formats.tensor_files import DTYPES, Box, is_tensor
 
 CODES = {getattr(torch, name): code for code, (name, _) in DTYPES.items()}
@@ -32,12 +34,14 @@ class Piece:
     name: str
     box: Box
     data: torch.Tensor
-    private: bool = False
-    """Whether no other rank reads this piece back, unless the job's size or mesh changes."""
+    readers: range | None = None
+    """A range with the ranks that read it back at the same size and mesh, or `None` for all."""
     allowed: frozenset[str] | None = None
     """Which of `nan`, `inf` and `-inf` the piece may hold, or `None` if it is not checked."""
     unaliased: bool = False
     """Whether it is of a parameter or of optimizer state whose memory nothing else refers to."""
+    sharded: bool = False
+    """Whether it is of a DTensor."""
 
     def part(self, box: Box) -> Piece:
         """Returns the part of this piece that lies in `box`, as a view of the same memory."""
@@ -114,6 +118,22 @@ def _shard_offsets(shape: torch.Size, mesh: Any, placements: tuple[Any, ...]) ->
 def split_axes(tensor: Any) -> list[int | None]:
     """Returns which tensor axis each mesh dimension of a DTensor shards, or `None` if none."""
     return [getattr(placement, "dim", None) for placement in tensor.placements]
+
+
+@functools.lru_cache(maxsize=256)
+def sharding_of(mesh: Any, placements: tuple[Any, ...]) -> Sharding:
+    """Returns how a DTensor's mesh and placements split it, for the checkpoint's index."""
+    splits = [(n, each.dim) for n, each in enumerate(placements) if hasattr(each, "dim")]
+    # FSDP2 over tensor parallelism has a strided shard, which cuts what the later dimensions leave.
+    strided = [split for split in splits if hasattr(placements[split[0]], "split_factor")]
+    ordered = [split for split in splits if split not in strided] + strided[::-1]
+    return Sharding(tuple(mesh.mesh.shape), tuple(mesh.mesh.flatten().tolist()), tuple(ordered))
+
+
+def covering_range(ranks: Iterable[int]) -> range:
+    """Returns the shortest `range` that has all of `ranks`."""
+    first, *rest = ordered = sorted(ranks)
+    return range(first, ordered[-1] + 1, math.gcd(*(rank - first for rank in rest)) or 1)
 
 
 def view_key(data: torch.Tensor) -> tuple[Any, ...]:

@@ -127,7 +127,7 @@ class Writer:
         """Copies `share` into pool files, and returns what makes those the checkpoint's files."""
         self._staging.release()
         plan = pool.take(share, _cuda_device(share), is_usual=not checkpoint.leaving)
-        taken, private = [each for _, each in plan], [file.private for file, _ in plan]
+        taken, labels = [each for _, each in plan], [file.label for file, _ in plan]
         try:
             targets = [(file, each.buffer, each.lay_out(file)) for file, each in plan]
             copy = Snapshot(targets, _may_defer(checkpoint))
@@ -140,7 +140,7 @@ class Writer:
         def write(is_cancelled: Callable[[], bool]) -> None:
             try:
                 _check_finite(checkpoint, copy.complete())
-                link_share(checkpoint, index, [each.path for each in taken], private, is_cancelled)
+                link_share(checkpoint, index, [each.path for each in taken], labels, is_cancelled)
             finally:
                 pool.give_back(taken)
 
@@ -156,7 +156,7 @@ class Writer:
         """
         require_storage_responding()
         files = plan_files(share)
-        private, starts = [file.private for file in files], _starts(files)
+        labels, starts = [file.label for file in files], _starts(files)
         buffer = None
         if not checkpoint.blocking:
             if self._memory and (pool := Pool.of(self._memory)):
@@ -165,7 +165,7 @@ class Writer:
         if buffer is None:
             _check_finite(checkpoint, [each for each in share if each.data.is_cpu])
             chunk = min(_CHUNK, padded(starts[-1] // (32 * THREADS) + 16 * BLOCK))
-            write_share(checkpoint, index, [_from_tensors(file, chunk) for file in files], private)
+            write_share(checkpoint, index, [_from_tensors(file, chunk) for file in files], labels)
             return None
         targets = [(file, buffer, start) for file, start in zip(files, starts, strict=False)]
         copy = Snapshot(targets, _may_defer(checkpoint))
@@ -173,7 +173,7 @@ class Writer:
 
         def write(is_cancelled: Callable[[], bool]) -> None:
             _check_finite(checkpoint, copy.complete())
-            write_share(checkpoint, index, contents, private, is_cancelled)
+            write_share(checkpoint, index, contents, labels, is_cancelled)
 
         return write
 

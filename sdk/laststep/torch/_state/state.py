@@ -398,6 +398,7 @@ class State(Adapter):
             "random_at_join": encode(at_join, "$random_at_join", tensors),
             "saw_loop": saw_loop,
             "side_loaders": encode(side_loaders, "$side_loaders", tensors),
+            "shards": tensors.shard_index(),
             "resizable": tensors.resizable,
             "not_finite_at_start": self._finite.describe(),
         }

@@ -57,8 +57,8 @@ def distinct(files: Sequence[File]) -> tuple[File, ...]:
     for file in files:
         if (twin := by_name.setdefault(file.name, file)).checksum != file.checksum:
             raise ValueError(f"ranks wrote {file.name} with different contents; give each its own")
-        if twin.reader != file.reader:
-            by_name[file.name] = replace(file, reader=None)
+        if twin.readers != file.readers:
+            by_name[file.name] = replace(file, reader=None, reader_range=None)
     return tuple(by_name.values())
 
 

@@ -21,8 +21,9 @@ def needed_by(files: Sequence[File], node_rank: int, attempt: Attempt) -> list[F
 
     The answer holds only if the job's spec and world size are the same as at the save.
     """
-    ranks = attempt.ranks_per_worker
-    return [file for file in files if file.reader is None or file.reader // ranks == node_rank]
+    own = attempt.ranks_per_worker
+    ranks = range(node_rank * own, (node_rank + 1) * own)
+    return [f for f in files if (readers := f.readers) is None or any(r in readers for r in ranks)]
 
 
 def nearest_first(places: Places, uid: str, node_rank: int, peers: Peers) -> list[str]:
