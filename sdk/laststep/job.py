@@ -531,6 +531,7 @@ class Job:
         stack_dump.print_on_signal()
         self._session.connect(socket_path)
         os.register_at_fork(after_in_child=self._disown)
+        self._checkpointer.plan_load()
         self._io.run(self._thread.pass_start_barrier())
         hold_sigterm()
         self._timeouts.lift()

@@ -250,7 +250,7 @@ def as_a_pod_holds_it(checkpoint, folder):
     dist.all_gather_object(declared, checkpoint.declared)
     folder /= f"pod-{checkpoint.rank}"
     for file in (file for files in declared for file in files):
-        if file.reader in (None, checkpoint.rank):
+        if file.readers is None or checkpoint.rank in file.readers:
             (folder / file.name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(checkpoint.directory / file.name, folder / file.name)
     assert len(list(folder.glob("*/state.json"))) == 1

@@ -3,6 +3,7 @@
 import hashlib
 from pathlib import Path
 
+import pytest
 from safetensors.numpy import load_file
 
 from tests.storage.runs import laststep
@@ -21,3 +22,21 @@ def test_a_sharded_model_resumes_from_its_own_shard_and_is_exported_whole(runs, 
     assert laststep("export", bucket.url, tmp_path / "model.safetensors").exit_code == 0
     exported = load_file(tmp_path / "model.safetensors")["weight"]
     assert hashlib.sha256(exported.tobytes()).hexdigest() == weights[4]
+
+
+@pytest.mark.slow
+def test_after_an_edit_a_worker_fetches_its_own_shard_and_damage_costs_no_failure(runs, bucket):
+    script = Path(__file__).with_name("fsdp_trainer.py")
+    first = runs(bucket, script=script, checkpoint={"everySteps": 2})
+    [shard] = [
+        name for name in bucket.snapshot() if f"{bucket.folder(4)}/rank-00001/tensors-sh" in name
+    ]
+    bucket.flip(shard)
+
+    run = runs(bucket, script=script, checkpoint={"everySteps": 99})
+
+    assert f"{shard} does not match its checksum" in run.log
+    for rank in (0, 1):
+        [joined] = run.journal("joined", rank)
+        assert (joined["step"], joined["weight"]) == (2, first.journal("step")[1]["weight"])
+        assert 0.5 <= joined["fetched_bytes"] / WEIGHT_BYTES < 0.55

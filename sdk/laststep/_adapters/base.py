@@ -3,9 +3,15 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
+
+Fetch = Callable[[Collection[str]], Path]
+"""A function that waits until groups of a checkpoint's files are verified, and returns its folder.
+
+The folder may change from call to call. It then has the files of the earlier calls too.
+"""
 
 
 class Adapter:
@@ -36,6 +42,14 @@ class Adapter:
 
         Raises `UsageError` if a resume of this script could not be right.
         """
+
+    def plan_load(self, rank: int, writers: int, fetch: Fetch) -> bool:
+        """Calls `fetch` for all that `load` would read of a checkpoint that `writers` ranks wrote.
+
+        Returns `False` if it cannot tell, and so needs every file. The job may call it between
+        `on_join` and `load`, after a change of size or spec. It must not use a collective.
+        """
+        return False
 
     def on_loop_start(self) -> None:
         """Finishes a resume when the script reaches its training loop.

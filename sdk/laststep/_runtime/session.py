@@ -21,6 +21,7 @@ from laststep_common.protocol import messages
 from laststep_common.protocol.connection import SidecarConnection
 from laststep_common.protocol.messages import (
     Hello,
+    Needs,
     RankOrders,
     RankStatus,
     SaveResult,
@@ -60,6 +61,8 @@ class RankSession:
         self._refusal: str | None = None
         self._pid = os.getpid()
         self._series: tuple[StepSeries, ...] = ()
+        self.needs: Needs | None = None
+        """The value of `RankStatus.needs`, which is sent at the next wait."""
         self.describe_staging: Callable[[RankOrders], tuple[bool, str | None]] | None = None
         """A function that returns `may_stage` and `not_in_memory` for the rank's status."""
 
@@ -161,6 +164,7 @@ class RankSession:
             edits=findings.noted.edits,
             differences=findings.noted.differences,
             series=self._series,
+            needs=self.needs,
         )
 
     def _on_orders(self, orders: RankOrders) -> None:

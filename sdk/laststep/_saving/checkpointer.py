@@ -16,13 +16,14 @@ from laststep._saving import best, placement, reported_loss
 from laststep._saving.backlog import MANIFEST, Backlog
 from laststep._saving.best import Criterion
 from laststep._saving.ddp_order import DdpOrder
+from laststep._saving.load_planning import LoadPlanner
 from laststep._saving.lockstep import Lockstep
 from laststep._saving.memory_tier import MemoryTier
 from laststep._saving.save_task import SaveTask
 from laststep.checkpoint import Checkpoint, State
 from laststep.errors import UsageError
 from laststep_common.formats.naming import checkpoint_name, checkpoint_uuid
-from laststep_common.protocol.messages import Committed, Save, SaveResult
+from laststep_common.protocol.messages import Committed, Needs, Save, SaveResult
 
 log = logging.getLogger("laststep")
 
@@ -37,6 +38,7 @@ class Checkpointer:
         self.sequences = Sequences()
         self._backlog = Backlog(session)
         self.memory_tier = MemoryTier(state, session)
+        session.needs = Needs() if placement.plans_load(state) else None
         self.loaded: Checkpoint | None = None
         """The resumed checkpoint as the state's `load` got it, whose files the sidecar verified."""
         self._task: SaveTask | None = None
@@ -58,6 +60,19 @@ class Checkpointer:
         if self._criterion and self._criterion != named:
             raise UsageError(best.disagreement(named, self._criterion))
 
+    def plan_load(self) -> None:
+        """Tells the sidecar which files the state would load, for as long as the start waits."""
+        if self._session.needs and isinstance(self._state, Adapter):
+            LoadPlanner(self._state, self._session, self._as_supplied).answer_until_start()
+
+    def _as_supplied(self, resume: Committed) -> Checkpoint:
+        """Returns the checkpoint to resume, with the folder in which the sidecar has put it."""
+        stored = self._checkpoint_of(resume)
+        assert stored
+        if memory := self.memory_tier.holding(resume.name):
+            return dataclasses.replace(stored, directory=memory / resume.name, memory=memory)
+        return stored
+
     def load(self) -> Checkpoint | None:
         """Loads the checkpoint that the attempt resumes from, and returns it, or else `None`."""
         tier, orders = self.memory_tier, self._rank.orders
@@ -67,9 +82,8 @@ class Checkpointer:
         resume, stored = orders.resume, self._checkpoint_of(orders.resume)
         if not (resume and stored):
             return None
-        checkpoint = stored
-        if memory := tier.holding(resume.name):
-            checkpoint = dataclasses.replace(stored, directory=memory / resume.name, memory=memory)
+        checkpoint = self._as_supplied(resume)
+        if memory := checkpoint.memory:
             checkpoint = self._at_usual_path(checkpoint)
         self.loaded = checkpoint
         self._session.train_state.load_state_dict(resume.train_state)

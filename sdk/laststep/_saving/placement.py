@@ -49,6 +49,11 @@ def announces_size(state: object) -> bool:
     return isinstance(state, Adapter) and not _is_outdated(state, "use_memory_tier")
 
 
+def plans_load(state: object) -> bool:
+    """Returns whether the state can name all files that its `load` reads."""
+    return isinstance(state, Adapter) and not _is_outdated(state, "plan_load")
+
+
 def _is_outdated(state: Adapter, name: str) -> bool:
     """Returns whether `save` or `load` is overridden below the class that defines `name`."""
     for owner in (state, *type(state).__mro__):

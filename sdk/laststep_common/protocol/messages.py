@@ -248,6 +248,27 @@ class Committed:
 
 
 @dataclass(frozen=True)
+class Candidate:
+    """A checkpoint that may be resumed, of which the sidecar asks what each rank would load."""
+
+    resume: Committed
+    groups: tuple[str, ...] = ()
+    """The groups of files that are verified and ready to read, as `tensor_files.group` names."""
+
+
+@dataclass(frozen=True)
+class Needs:
+    """A rank's answer so far about a `Candidate`."""
+
+    name: str = ""
+    """The name of the checkpoint, or empty if the rank has not been asked yet."""
+    groups: tuple[str, ...] | None = ()
+    """The groups of files that the rank needs, or `None` for all files."""
+    is_final: bool = False
+    """Whether the rank needs no more. Otherwise it waits to read these files."""
+
+
+@dataclass(frozen=True)
 class Timer:
     """How often a `job.section` has run, and for how many seconds in all."""
 
@@ -384,6 +405,8 @@ class RankStatus:
     """Whether the rank may write saves to the memory tier. It does not change after `join`."""
     not_in_memory: str | None = None
     """Why the rank's saves do not go to the memory tier, as a phrase for the job's status."""
+    needs: Needs | None = None
+    """What the rank would load, until the start barrier opens, or `None` if it cannot tell."""
 
 
 @dataclass(frozen=True)
@@ -454,6 +477,8 @@ class RankOrders:
     """The pod's memory tier, or `None` if ranks must not save there."""
     best_is_pending: bool = False
     """Whether an earlier attempt's save may yet become the best, so that `job.best` must wait."""
+    candidate: Candidate | None = None
+    """The checkpoint about which the sidecar wants `RankStatus.needs`, before the start barrier."""
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from dataclasses import replace
 from laststep_common.protocol import messages
 from laststep_common.protocol.messages import (
     TERMINATED,
+    Candidate,
     Hello,
     LauncherOrders,
     LauncherStatus,
@@ -120,6 +121,9 @@ class Orders:
             memory_directory=self._memory_directory if uses_memory else None,
             best_is_pending=bool(policy.best and state.inherited),
         )
+        supplied = worker.supplied_for(state.inspection)
+        if gate == "closed" and resume and supplied is not None:
+            orders = replace(orders, candidate=Candidate(resume, tuple(sorted(supplied))))
         if state.handed_over:  # to the ranks, that save is as good as committed
             orders = replace(
                 orders, settled_saves=state.handed_over.save.ordinal + 1, save_error=None

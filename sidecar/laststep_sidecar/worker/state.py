@@ -25,6 +25,7 @@ from laststep_store.schema.records import (
     Listener,
     Peers,
     Report,
+    VerifyRequest,
     VerifyResult,
     in_object_storage,
 )
@@ -84,6 +85,7 @@ class Worker(Observable):
         """The last status of each rank that has joined."""
         self.verify_result: VerifyResult | None = None
         """This worker's answer to the coordinator's last `VerifyRequest`."""
+        self._supplied: tuple[VerifyRequest, frozenset[str]] | None = None
         self.repeats = RepeatChecker(self._on_change)
         self.queue: UploadQueue | None = None
         """The upload queue, if this worker is a member whose ranks may save inside the pod."""
@@ -116,6 +118,10 @@ class Worker(Observable):
         Tasks check this after an `await`, during which a new attempt may have begun.
         """
         return self.attempt is not None and self.attempt.token == attempt.token
+
+    def supplied_for(self, request: VerifyRequest | None) -> frozenset[str] | None:
+        """Returns what `files_supplied` has recorded for a request, or `None` if nothing."""
+        return self._supplied[1] if self._supplied and self._supplied[0] == request else None
 
     def node_rank_in(self, attempt: Attempt) -> int | None:
         """Returns this worker's index among an attempt's members, or `None` if it is no member."""
@@ -302,6 +308,13 @@ class Worker(Observable):
         """Records the answer to a `VerifyRequest`, unless `attempt` has been replaced meanwhile."""
         if self.is_in(attempt):
             self.verify_result = result
+
+    def files_supplied(
+        self, attempt: Attempt, request: VerifyRequest, groups: frozenset[str]
+    ) -> None:
+        """Records that the ranks are to say what they need, and may read these groups of files."""
+        if self.is_in(attempt):
+            self._supplied = request, groups
 
     def best_fetched(self, attempt: Attempt, name: str) -> None:
         """Records that the best checkpoint, `name`, has been downloaded to the staging directory.

@@ -10,7 +10,7 @@ from laststep_sidecar.storage import origin
 from laststep_sidecar.storage.manifest import Checksums, Manifest, part_name
 from laststep_sidecar.storage.repository import Damage, Missing, Repository
 from laststep_sidecar.storage.tiers.stored import download
-from laststep_sidecar.worker.copies import sources
+from laststep_sidecar.worker.copies import selection, sources
 from laststep_sidecar.worker.copies.gathering import PEER_PATIENCE_SECONDS, Gatherer, Unavailable
 from laststep_store.schema.records import Attempt, VerifyRequest, VerifyResult
 
@@ -93,6 +93,8 @@ class Verifier:
         if known and known.inspection == request and not known.missing:
             await self._write_part(repository, request)
             return
+        if not checkpoint_state.ready and selection.awaits_ranks(worker, attempt, request):
+            return
         self._unwritten = None
         if request.in_pods:
             await self._gather_protected(repository, request, attempt)
@@ -102,6 +104,8 @@ class Verifier:
         try:
             files = await self._read(repository, request, attempt, verify)
             result, self._unwritten = _result_for(request, files, checkpoint_state.reads_parts)
+        except selection.AwaitsRanks:
+            return
         except Missing as damage:
             # Keep trying, until the file appears or the coordinator cannot see it either.
             waited = self._missing.read((attempt.token, request), context.clock.monotonic())
@@ -127,13 +131,20 @@ class Verifier:
             located = await gatherer.locate()
             if not located or len(located) < len(gatherer.places):
                 raise Unavailable(f"a pod that held a shard of {request.name} no longer answers")
-            files = [file for shard, _ in located for file in shard.result.files]
-            made_by = origin.parse(located[0][0].origin)
-            if (made_by.revision, made_by.world_size) == (attempt.revision, attempt.world_size):
-                files = sources.needed_by(files, worker.node_rank, attempt)
-            once = {file.name: file for file in files}.values()
-            await gatherer.gather(sources.plan(once, located), is_durable=False)
+            files = {file.name: file for shard, _ in located for file in shard.result.files}
+            saved = origin.parse(located[0][0].origin)
+            same_shape = (saved.revision, saved.world_size) == (
+                attempt.revision,
+                attempt.world_size,
+            )
+
+            async def fetch(needed: list[File]) -> None:
+                await gatherer.gather(sources.plan(needed, located), is_durable=False)
+
+            await selection.supply(worker, attempt, request, [*files.values()], same_shape, fetch)
             result = VerifyResult(request)
+        except selection.AwaitsRanks:
+            return
         except Unavailable as error:
             waited = self._missing.read((attempt.token, request), context.clock.monotonic())
             if gatherer.has_met_silence and waited < PEER_PATIENCE_SECONDS:
@@ -192,26 +203,28 @@ class Verifier:
             attempt.world_size,
         )
         files = [file for file in listed if file.checksum]
-        to_load = listed if repository.is_mounted else await repository.uploaded(name)
-        needed = sources.needed_by(to_load, node_rank, attempt) if same_shape else to_load
         gatherer = Gatherer(self._context, attempt, repository, name)
-        if not repository.is_mounted:
+        if repository.is_mounted and (request.root or not gatherer.places):
+            return to_verify(files, node_rank, attempt, same_shape)
+
+        async def fetch(needed: list[File]) -> None:
             if request.root:
                 await download(self._context.tiers.disk, repository, name, needed)
-            else:
-                await gatherer.gather(
-                    sources.plan(needed, await gatherer.locate()), is_durable=True
-                )
-            uploaded = {file.name for file in to_load}
-            files = [file for file in files if file.name not in uploaded]
-        elif gatherer.places and not request.root:
+                return
             try:
                 await gatherer.gather(
                     sources.plan(needed, await gatherer.locate()), is_durable=True
                 )
             except Unavailable as error:
+                if not repository.is_mounted:
+                    raise
                 log.info("%s is loaded from the volume, since %s", name, error)
                 # The other workers may load from memory, and then verify nothing on the volume.
-                return [file for file in needed if file.checksum]
-            return []
-        return to_verify(files, node_rank, attempt, same_shape)
+                await repository.check_all(name, [file for file in needed if file.checksum])
+
+        to_load = listed if repository.is_mounted else await repository.uploaded(name)
+        await selection.supply(self._context.worker, attempt, request, to_load, same_shape, fetch)
+        supplied = {file.name for file in to_load}
+        return to_verify(
+            [f for f in files if f.name not in supplied], node_rank, attempt, same_shape
+        )

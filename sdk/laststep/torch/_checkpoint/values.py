@@ -10,7 +10,7 @@ import base64
 import math
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -27,6 +27,9 @@ _SEQUENCES: dict[str, Any] = {
     "$frozenset": frozenset,
 }
 _MAPPINGS: dict[str, Any] = {"$counter": Counter, "$ordered": OrderedDict, "$dict": dict}
+
+Template = tuple[dict[str, Any], Any]
+"""A saved tensor's reference, and the live value whose device and mesh it gets in a load."""
 
 
 class NotSaved:
@@ -170,6 +173,25 @@ def decode(
         return deque(each(body[0]), body[1])
     value = _decode_leaf(tag, body, tensors)
     return _refill_array(like, value, tensors) if tag == "$numpy" and in_place else value
+
+
+def templates_in(node: Any, like: Any) -> Iterator[Template]:
+    """Yields saved tensors, each with the `like` that `decode(node, like)` would give it.
+
+    It follows only lists, tuples, and mappings with simple keys, and leaves out other tensors.
+    """
+    pairs: Iterable[tuple[Any, Any]] = ()
+    if isinstance(node, dict) and "$tensor" in node:
+        yield node, like
+    elif isinstance(like, list | tuple):
+        elements = node.get("$tuple") if isinstance(node, dict) else node
+        pairs = zip(elements, like, strict=False) if isinstance(elements, list) else ()
+    elif isinstance(like, Mapping) and isinstance(node, dict):
+        tag = next(iter(node), "")
+        entries = node[tag] if tag in _MAPPINGS else () if tag[:1] == "$" else node.items()
+        pairs = [(one, like.get(key)) for key, one in entries if isinstance(key, str | int)]
+    for one, old in pairs:
+        yield from templates_in(one, old)
 
 
 def _is_new(key: Any, node: Any, olds: Mapping[Any, Any]) -> bool:

@@ -16,7 +16,7 @@ from laststep.torch._changes.schedules import is_scheduler
 from laststep.torch._checkpoint.collector import Collector, Scope, Scopes
 from laststep.torch._checkpoint.restorer import Restorer
 from laststep.torch._checkpoint.tensors import CODES, TYPES, fits
-from laststep.torch._checkpoint.values import NotSaved, decode, encode
+from laststep.torch._checkpoint.values import NotSaved, Template, decode, encode, templates_in
 from laststep_common.formats.tensor_files import DTYPES, is_tensor
 
 _WRAPPERS = re.compile(r"(?<![^.])(?:_orig_mod|_checkpoint_wrapped_module)\.")
@@ -97,6 +97,13 @@ class Item:
         """Yields a message for each mismatch that prevents loading `saved` into the object."""
         return iter(())
 
+    def templates(self, saved: Any) -> Iterable[Template]:
+        """Returns saved tensors with the live values that `load` would shard them like.
+
+        It may leave tensors out, which are then fetched whole. It must change nothing.
+        """
+        return templates_in(saved, self.value.state_dict())
+
     def load(self, saved: Any, tensors: Restorer) -> None:
         """Restores the object in place from the value that `save` returned."""
         state = decode(saved, self.value.state_dict(), tensors, fill_tensors=True)
@@ -173,6 +180,10 @@ class Container(Item):
         """Yields a line if the checkpoint has a dict where the script has a list or vice versa."""
         if isinstance(saved, list) != isinstance(self.value, list):
             yield f"{self.name}: was not a {type(self.value).__name__} in the checkpoint"
+
+    def templates(self, saved: Any) -> Iterable[Template]:
+        """Returns the saved tensors with the container's present ones."""
+        return templates_in(saved, self.value)
 
     def load(self, saved: Any, tensors: Restorer) -> None:
         """Refills the container, and the containers and tensors in it, with the saved content."""
@@ -299,6 +310,10 @@ class Module(Item):
             # Buffers are left to load_state_dict, in which some modules resize theirs.
             elif isinstance(value, nn.Parameter) and not fits(saved[key], value):
                 yield _mismatch(f"{self.name}/{key}", saved[key], value)
+
+    def templates(self, saved: Any) -> Iterable[Template]:
+        """Returns the saved tensors with the module's own, except those that a load replaces."""
+        return [pair for pair in templates_in(saved, self.entries()) if fits(*pair)]
 
     def load(self, saved: Any, tensors: Restorer) -> None:
         """Reads the saved tensors into the module in place, and calls its `load_state_dict`."""

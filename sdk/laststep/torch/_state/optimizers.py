@@ -13,7 +13,7 @@ import torch
 from laststep.torch._checkpoint.collector import Collector, Scope, Scopes
 from laststep.torch._checkpoint.restorer import Restorer
 from laststep.torch._checkpoint.tensors import fits
-from laststep.torch._checkpoint.values import decode, encode
+from laststep.torch._checkpoint.values import Template, decode, encode
 from laststep.torch._introspection.heap import is_a
 from laststep.torch._state.items import Item
 from laststep_common.formats.tensor_files import is_tensor
@@ -102,6 +102,10 @@ class OpaqueOptimizer(Item):
         """Yields a line if the parameters are in another order than in the checkpoint."""
         return self._reordered(saved)
 
+    def templates(self, saved: Any) -> Iterable[Template]:
+        """Returns the saved tensors with those that the optimizer has created so far."""
+        return super().templates(saved["state"])
+
     def load(self, saved: Any, tensors: Restorer) -> None:
         """Calls the optimizer's `load_state_dict`, keeping its existing groups and tensors."""
         with keeping_references(self.value):
@@ -163,6 +167,20 @@ class Optimizer(OpaqueOptimizer):
         for index, shape in enumerate(_flat(saved["shapes"])):
             if shape != shapes[moves[index]]:
                 yield f"{self.name}/{index}: {shape} in the checkpoint, {shapes[moves[index]]} now"
+
+    def templates(self, saved: Any) -> Iterator[Template]:
+        """Yields each tensor of a parameter's state with its present value, or the parameter."""
+        if len(saved["names"]) > len(self.value.param_groups):
+            return  # the load has yet to add groups
+        parameters = dict(enumerate(self._parameters()))
+        moves = _moves(saved["names"], self._names()[: len(saved["names"])])
+        present = self.value.state_dict()["state"]
+        for index, node in saved["state"]:
+            index = moves.get(index, index)
+            old = present[index] if isinstance(present.get(index), dict) else {}
+            for key, one in node.items() if isinstance(node, dict) else ():
+                if is_tensor(one):
+                    yield one, old[key] if fits(one, old.get(key)) else parameters.get(index)
 
     def load(self, saved: Any, tensors: Restorer) -> None:
         """Restores each parameter's state, also if the parameters are now in another order.

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from laststep._adapters.base import Adapter
+from laststep._adapters.base import Adapter, Fetch
 from laststep._loop import start
 from laststep._resume_check import findings
 from laststep._runtime import current_job
@@ -29,7 +29,7 @@ from laststep.torch._parallel import mesh, resize
 from laststep.torch._parallel.ddp import DdpWrappers
 from laststep.torch._parallel.ranks import rank_and_world_size
 from laststep.torch._parallel.topology import Topology, is_topology
-from laststep.torch._state import optimizer_steps, resize_check
+from laststep.torch._state import load_plan, optimizer_steps, resize_check
 from laststep.torch._state.classify import items_of
 from laststep.torch._state.generators import GlobalGenerators
 from laststep.torch._state.item_set import ItemSet
@@ -270,6 +270,10 @@ class State(Adapter):
             failed: Future[None] = Future()
             failed.set_exception(error)
             return failed
+
+    def plan_load(self, rank: int, writers: int, fetch: Fetch) -> bool:
+        """Has the sidecar fetch only the files that this rank will load. The job calls this."""
+        return load_plan.plan(self._items.all, self._topology.layout, rank, writers, fetch)
 
     def load(self, checkpoint: Checkpoint) -> None:
         """Restores every item in place from a checkpoint. All ranks must call this together.
