@@ -13,27 +13,9 @@ from torch.nn.parallel import DistributedDataParallel
 import laststep
 import laststep.torch
 from benchmarks.paced.journal import Journal
+from benchmarks.paced.timing import time_saves_and_loads
 
 TENSORS = 64
-
-
-class TimedState(laststep.torch.State):
-    """A State that notes in `journal` when each save and load began, and how long it took."""
-
-    journal = None
-
-    def save(self, checkpoint):
-        start, written = time.time(), super().save(checkpoint)
-        written.add_done_callback(lambda _: self._note("save", start))
-        return written
-
-    def load(self, checkpoint):
-        start = time.time()
-        super().load(checkpoint)
-        self._note("load", start)
-
-    def _note(self, event, start):
-        self.journal.note(event, start=start, seconds=time.time() - start)
 
 
 def make_model(mib, replicated):
@@ -51,8 +33,8 @@ def train(folder, mib, replicated=False, step_seconds=0.1):
     dist.init_process_group("gloo")
     model = make_model(mib, replicated)
     optimizer = torch.optim.SGD(model.parameters())
-    state = TimedState(model=model, optimizer=optimizer)
-    state.journal = journal = Journal(folder)
+    state = laststep.torch.State(model=model, optimizer=optimizer)
+    time_saves_and_loads(journal := Journal(folder))
     for step in laststep.join(state).steps():
         start = time.time()
         time.sleep(step_seconds)
