@@ -95,7 +95,7 @@ class PeerPod(Pod):
         super().start_sidecar()
 
     def kill_sidecar(self):
-        self.rig.call_soon(self.killed.set)
+        self.rig.call_soon(lambda: (self.serving.cancel(), self.killed.set()))
         super().kill_sidecar()
 
     def tapped(self, target, label):

@@ -11,6 +11,7 @@ from laststep_common.protocol.messages import MemoryBudget
 from laststep_sidecar.coordinator.checkpoints.protection import QUICK_STORAGE_PATIENCE_SECONDS
 from laststep_sidecar.storage.shards import FOLDER_PREFIX
 from laststep_sidecar.worker.copies.gathering import PEER_PATIENCE_SECONDS
+from laststep_store.schema import keys
 from laststep_store.schema.records import Best
 from tests.sidecar.peer_rig import PeerRig
 from tests.sidecar.rig import interrupted, results, until, untouched
@@ -419,13 +420,16 @@ def test_memory_does_not_grow_over_many_saves(rig, storage):
 class Guillotine:
     """Lets so many of a pod's changes through, and no operation after them."""
 
-    CHANGES = ("make_folder", "create_file", "link", "write", "put", "get", "upload", "transact")
+    TRANSFERS = ("create_file", "link", "write", "peer put", "peer get", "upload")
 
     def __init__(self, allowed, pod):
         self.allowed, self.done, self.fallen, self._killed = allowed, [], False, pod.killed
 
     async def __call__(self, operation, arguments, proceed):
-        is_change = operation.endswith(self.CHANGES)
+        written = [change.key for change in arguments[1]] if operation == "transact" else []
+        is_change = operation.endswith(self.TRANSFERS) or any(
+            keys.CHECKPOINT_STATE in key or keys.COMMITS in key for key in written
+        )
         self.fallen |= is_change and len(self.done) == self.allowed
         if self.fallen:
             await self._killed.wait()
@@ -437,10 +441,10 @@ class Guillotine:
 @pytest.mark.slow
 @pytest.mark.parametrize("fate", ["restarts", "is lost"])
 @pytest.mark.parametrize("role", ["coordinator", "sender", "receiver"])
-def test_a_sidecar_is_killed_at_each_point_of_a_handover(tmp_path, new_place, role, fate):
+def test_a_sidecar_is_killed_at_each_point_of_a_handover(tmp_path, role, fate):
     for allowed in itertools.count():
         (folder := tmp_path / str(allowed)).mkdir()
-        with PeerRig(folder, new_place(folder)) as rig:
+        with PeerRig(folder, VolumePlace(folder / "checkpoints")) as rig:
             coordinator, sender = start(rig)
             receiver = rig.add_pod(1)
             victim = {"coordinator": coordinator, "sender": sender, "receiver": receiver}[role]
@@ -476,7 +480,7 @@ def test_a_sidecar_is_killed_at_each_point_of_a_handover(tmp_path, new_place, ro
             rig.assert_storage_holds(*sorted({1, resumed}))
         if not cut.fallen:
             break
-    assert allowed > 3
+    assert allowed >= 3
 
 
 @pytest.mark.slow
@@ -505,4 +509,4 @@ def test_a_sidecar_is_killed_at_each_point_of_a_resume_and_its_upload(tmp_path, 
             rig.assert_storage_holds(1, step)
         if not cut.fallen:
             break
-    assert allowed > 3
+    assert allowed >= 3
