@@ -126,6 +126,7 @@ class Protector:
         pending = (s for s in saves.values() if s.name not in records.commits and s.is_whole)
         ends_attempt = (
             may_hand_over(newest.save, attempt, records)
+            and bool(nodes)  # if all pods go, the attempt commits the save itself
             and all(is_protected(save) for save in pending if save.is_irreplaceable)
             and not self._is_worth_the_wait(newest, state, now)
         )
