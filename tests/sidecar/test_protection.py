@@ -9,6 +9,7 @@ import pytest
 from laststep_common.formats import shared_memory
 from laststep_common.protocol.messages import MemoryBudget
 from laststep_sidecar.coordinator.checkpoints.protection import QUICK_STORAGE_PATIENCE_SECONDS
+from laststep_sidecar.storage.manifest import MANIFEST
 from laststep_sidecar.storage.shards import FOLDER_PREFIX
 from laststep_sidecar.worker.copies.gathering import PEER_PATIENCE_SECONDS
 from laststep_store.schema import keys
@@ -18,6 +19,8 @@ from tests.sidecar.rig import interrupted, results, until, untouched
 from tests.storage.runs import BucketPlace, VolumePlace
 from tests.support import s3
 
+slow = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def minio(tmp_path_factory):
@@ -25,7 +28,7 @@ def minio(tmp_path_factory):
         yield server
 
 
-@pytest.fixture(params=["volume", pytest.param("bucket", marks=pytest.mark.slow)])
+@pytest.fixture(params=["volume", pytest.param("bucket", marks=slow)])
 def new_place(request, monkeypatch):
     if request.param == "volume":
         return lambda folder: VolumePlace(folder / "checkpoints")
@@ -58,11 +61,17 @@ def assert_loaded_from_memory(rig):
     assert rig.storage.downloaded == []
 
 
-def assert_ranks_wait(rig, training, step):
-    """Checks that the ranks stay although every shard has a copy and no patience is left."""
-    rig.skip(QUICK_STORAGE_PATIENCE_SECONDS)
-    until(lambda: all((step, n) in pod.shards for n, pod in enumerate(rig.pods)))
-    rig.skip(QUICK_STORAGE_PATIENCE_SECONDS)
+def assert_ranks_wait(rig, training, step, stored=False):
+    """Checks that the ranks stay although all have written the save and no patience is left."""
+    coordinator = rig.pods[0].service.sidecar
+
+    def is_reported(report):
+        return any(copy.save.step == step and copy.stored == stored for copy in report.copies)
+
+    until(lambda: all(map(is_reported, coordinator.worker.records.member_reports())))
+    for _ in range(2):
+        rig.call(coordinator.tasks["protection"]())
+        rig.skip(QUICK_STORAGE_PATIENCE_SECONDS)
     assert [rank.step for rank in rig.ranks] == [step] * len(rig.ranks)
     assert not rig.records.checkpoint_state.handed_over
     assert not any(future.done() for future in training)
@@ -73,8 +82,14 @@ def change_a_byte(file: Path):
         opened.write(b"9")
 
 
-@pytest.mark.parametrize("replacement", ["early", "late"])
-@pytest.mark.parametrize("worker", [0, 1])
+@pytest.mark.parametrize(
+    ("worker", "replacement"),
+    [
+        (0, "late"),
+        (1, "early"),
+        *(pytest.param(*p, marks=slow) for p in [(0, "early"), (1, "late")]),
+    ],
+)
 def test_a_notice_loses_no_step_and_the_survivors_upload_its_save(rig, worker, replacement):
     leaving = start(rig, ranks=2 - worker)[worker]
     if replacement == "early":
@@ -110,6 +125,7 @@ def test_a_handover_needs_no_storage_at_all(rig):
     rig.assert_storage_holds(1, step, step + 2)
 
 
+@slow
 def test_the_survivors_upload_while_no_replacement_comes(rig):
     survivor, leaving = start(rig)
     step = rig.hand_over(leaving)
@@ -123,6 +139,7 @@ def test_the_survivors_upload_while_no_replacement_comes(rig):
     rig.assert_storage_holds(1, step)
 
 
+@slow
 def test_a_job_goes_on_with_fewer_workers_from_a_protected_save(rig):
     first, leaving, last = start(rig, workers=3)
     rig.storage.downloaded.clear()
@@ -137,6 +154,7 @@ def test_a_job_goes_on_with_fewer_workers_from_a_protected_save(rig):
     rig.assert_storage_holds(1, step)
 
 
+@slow
 @pytest.mark.parametrize("second", [0, 1])
 def test_two_handovers_in_a_row_need_nothing_durable_between_them(rig, second):
     start(rig)
@@ -157,6 +175,7 @@ def test_two_handovers_in_a_row_need_nothing_durable_between_them(rig, second):
     assert rig.resume() == step
 
 
+@slow
 def test_a_resumed_save_is_protected_again_before_the_next_node_is_lost(rig):
     survivor, leaving = start(rig)
     step = rig.hand_over(leaving)
@@ -172,6 +191,7 @@ def test_a_resumed_save_is_protected_again_before_the_next_node_is_lost(rig):
     rig.assert_storage_holds(1, step)
 
 
+@slow
 def test_a_periodic_save_that_is_protected_survives_a_node_lost_without_notice(rig):
     start(rig, every_steps=4)
     rig.storage.downloaded.clear()
@@ -188,6 +208,7 @@ def test_a_periodic_save_that_is_protected_survives_a_node_lost_without_notice(r
     rig.assert_storage_holds(1, 4)
 
 
+@slow
 def test_a_durable_checkpoint_is_resumed_from_the_pods_after_one_is_lost(rig):
     survivor, lost = start(rig)
     until(lambda: survivor.shards == [(1, 0), (1, 1)])
@@ -201,17 +222,28 @@ def test_a_durable_checkpoint_is_resumed_from_the_pods_after_one_is_lost(rig):
 
 
 def test_a_notice_for_all_workers_waits_for_the_storage(rig):
-    step, training = rig.save_for_notice(*start(rig))
+    pods, may_commit = start(rig), asyncio.Event()
 
-    if rig.attempt.policy.path.startswith("s3://"):  # on a volume the ranks write it themselves
+    async def hold_the_commit(operation, arguments, proceed):
+        if operation == "storage write" and arguments[0].endswith(MANIFEST):
+            await may_commit.wait()
+        return await proceed()
+
+    pods[0].tap = hold_the_commit
+    step, training = rig.save_for_notice(*pods)
+
+    if isinstance(rig.place, BucketPlace):  # on a volume, the ranks write it there themselves
         assert_ranks_wait(rig, training, step)
         rig.storage.release()
+        assert_ranks_wait(rig, training, step, stored=True)
+    rig.call_soon(may_commit.set)
 
     assert interrupted(training)
     assert rig.commits[-1] == (step, "preemption")
     assert not rig.records.checkpoint_state.handed_over
 
 
+@slow
 @pytest.mark.parametrize("reason", ["suspend", "resize"])
 def test_a_notice_during_a_suspension_or_a_resize_waits_for_the_storage(rig, reason):
     _, leaving = start(rig)
@@ -227,6 +259,7 @@ def test_a_notice_during_a_suspension_or_a_resize_waits_for_the_storage(rig, rea
     assert rig.commits[-1][0] == step
 
 
+@slow
 @pytest.mark.parametrize("reason", ["suspend", "final"])
 def test_a_suspension_and_the_final_save_are_durable_before_the_ranks_exit(rig, reason):
     start(rig)
@@ -244,6 +277,7 @@ def test_a_suspension_and_the_final_save_are_durable_before_the_ranks_exit(rig, 
     assert rig.commits[-1] == (step, reason)
 
 
+@slow
 @pytest.mark.parametrize("policy", [{"best": Best("loss", "min")}, {"pinned_steps": (3,)}], ids=str)
 def test_a_best_or_pinned_save_survives_a_handover(rig, policy):
     _, leaving = start(rig, keep=1, **policy)
@@ -261,6 +295,7 @@ def test_a_best_or_pinned_save_survives_a_handover(rig, policy):
     rig.assert_storage_holds(3, step + 1)
 
 
+@slow
 def test_a_changed_byte_in_one_copy_is_read_from_another(rig):
     pods = start(rig, workers=3, every_steps=4)
     rig.all("train(5)")
@@ -304,6 +339,7 @@ def test_a_byte_that_changes_during_its_writers_upload_fails_the_save(rig):
     rig.assert_storage_holds(1, 8)
 
 
+@slow
 def test_a_damaged_copy_does_not_come_back_with_new_checksums(rig):
     survivor, leaving = start(rig)
     step = rig.hand_over(leaving)
@@ -316,6 +352,7 @@ def test_a_damaged_copy_does_not_come_back_with_new_checksums(rig):
     rig.assert_storage_holds(1)
 
 
+@slow
 def test_a_byte_that_changes_while_its_upload_waits_is_not_committed(rig):
     survivor, leaving = start(rig)
     step = rig.hand_over(leaving)
@@ -345,6 +382,7 @@ def test_a_node_lost_with_the_holder_of_its_copy_falls_back_to_the_durable_check
     until(lambda: all(step == 1 for pod in rig.pods for step, _ in pod.shards))
 
 
+@slow
 def test_a_holder_that_stops_answering_during_the_resume_is_not_waited_for_long(rig):
     _, leaving = start(rig)
     holder = rig.add_pod(1)
@@ -362,6 +400,7 @@ def test_a_holder_that_stops_answering_during_the_resume_is_not_waited_for_long(
     rig.assert_storage_holds(1)
 
 
+@slow
 def test_ranks_without_room_save_to_the_storage_and_say_why(rig):
     _, leaving = start(rig, size=1 << 50)
     assert not any(rig.pods[0].memory.glob("step-*"))
@@ -372,9 +411,10 @@ def test_ranks_without_room_save_to_the_storage_and_say_why(rig):
     step, training = rig.save_for_notice(leaving)
 
     assert interrupted(training)
-    assert rig.durable(step).last.kept
+    until(lambda: rig.commits[-1] == (step, "preemption"))
 
 
+@slow
 def test_a_peer_without_room_leaves_the_save_to_the_storage_and_says_why(rig):
     survivor, leaving = start(rig)
     until(lambda: survivor.shards == [(1, 0), (1, 1)])
@@ -391,6 +431,7 @@ def test_a_peer_without_room_leaves_the_save_to_the_storage_and_says_why(rig):
     assert rig.commits[-1] == (step, "preemption")
 
 
+@slow
 @pytest.mark.parametrize("storage", ["quick", "held", "off"])
 def test_memory_does_not_grow_over_many_saves(rig, storage):
     start(rig, every_steps=4, keep=2)
@@ -438,7 +479,7 @@ class Guillotine:
         return await proceed()
 
 
-@pytest.mark.slow
+@slow
 @pytest.mark.parametrize("fate", ["restarts", "is lost"])
 @pytest.mark.parametrize("role", ["coordinator", "sender", "receiver"])
 def test_a_sidecar_is_killed_at_each_point_of_a_handover(tmp_path, role, fate):
@@ -474,7 +515,8 @@ def test_a_sidecar_is_killed_at_each_point_of_a_handover(tmp_path, role, fate):
 
             resumed = rig.resume()
 
-            assert resumed == step if fate == "restarts" or {(step, 0), (step, 1)} <= held else True
+            is_whole = {(step, 0), (step, 1)} <= held
+            assert resumed in ([step] if goes_on or is_whole else [1, step])
             rig.storage.release()
             rig.durable(resumed)
             rig.assert_storage_holds(*sorted({1, resumed}))
@@ -483,7 +525,7 @@ def test_a_sidecar_is_killed_at_each_point_of_a_handover(tmp_path, role, fate):
     assert allowed >= 3
 
 
-@pytest.mark.slow
+@slow
 @pytest.mark.parametrize("worker", [0, 1])
 def test_a_sidecar_is_killed_at_each_point_of_a_resume_and_its_upload(tmp_path, new_place, worker):
     for allowed in itertools.count():
