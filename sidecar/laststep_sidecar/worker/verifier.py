@@ -132,11 +132,7 @@ class Verifier:
             if not located or len(located) < len(gatherer.places):
                 raise Unavailable(f"a pod that held a shard of {request.name} no longer answers")
             files = {file.name: file for shard, _ in located for file in shard.result.files}
-            saved = origin.parse(located[0][0].origin)
-            same_shape = (saved.revision, saved.world_size) == (
-                attempt.revision,
-                attempt.world_size,
-            )
+            same_shape = sources.is_same_shape(origin.parse(located[0][0].origin), attempt)
 
             async def fetch(needed: list[File]) -> None:
                 await gatherer.gather(sources.plan(needed, located), is_durable=False)
@@ -198,10 +194,7 @@ class Verifier:
         lack. `listed` holds all of the checkpoint's files.
         """
         name, node_rank = request.name, self._context.worker.node_rank
-        same_shape = (manifest.revision, manifest.world_size) == (
-            attempt.revision,
-            attempt.world_size,
-        )
+        same_shape = sources.is_same_shape(manifest, attempt)
         files = [file for file in listed if file.checksum]
         gatherer = Gatherer(self._context, attempt, repository, name)
         if repository.is_mounted and (request.root or not gatherer.places):

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from laststep_common.protocol.messages import File
+from laststep_sidecar.storage.manifest import Manifest
+from laststep_sidecar.storage.origin import Origin
 from laststep_sidecar.storage.shards import Shard, ShardKey
 from laststep_store.schema.records import Attempt, Peers, Places
 
@@ -14,6 +16,12 @@ class Source:
 
     uid: str
     key: ShardKey
+
+
+def is_same_shape(saved: Manifest | Origin, attempt: Attempt) -> bool:
+    """Returns whether the ranks can be taken to load the files that name them as readers."""
+    is_same = (saved.revision, saved.world_size) == (attempt.revision, attempt.world_size)
+    return is_same and not attempt.policy.load_may_have_failed
 
 
 def needed_by(files: Sequence[File], node_rank: int, attempt: Attempt) -> list[File]:

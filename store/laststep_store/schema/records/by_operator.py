@@ -72,6 +72,11 @@ class Policy:
     handover: bool = False
     """Whether handovers are on, so that a SIGTERM need not interrupt training at once."""
     peer_copies: PeerCopies = "never"
+    load_may_have_failed: bool = False
+    """Whether a rank of the last attempt failed before any new step.
+
+    An edit of the script can change its mesh and not the spec, so that it lacks files in `load`.
+    """
 
 
 @dataclass(frozen=True)
