@@ -7,6 +7,7 @@ from laststep_operator.api.status import TrainingJobStatus
 from laststep_operator.plan import objects as views
 from tests.simulation.kernel import Host, Process
 from tests.simulation.launcher import Launcher
+from tests.simulation.pod_folders import Memory
 from tests.simulation.scenario import GRACE_SECONDS, JOB
 from tests.simulation.sidecar import SidecarProcess
 from tests.simulation.volume import Volume
@@ -77,6 +78,8 @@ class Node(Host):
         super().__init__(world.kernel)
         self._api, self.name = world.api, name
         self.kubelet = Process(self, f"{name}/kubelet")
+        self.firewalls = 0
+        """How many faults are keeping the node's sidecar from its peers."""
         self._silences, self._silent_since, self._held = 0, 0.0, []
         self._phase = world.random.random() * HEARTBEAT_SECONDS
 
@@ -126,12 +129,16 @@ class Pod:
         self.uid, self.worker = f"pod-{serial}", worker
         self.node = Node(world, f"node-{serial}")
         self.links = []
-        self.disk = Volume(world.kernel) if world.scenario.bucket else world.volume
-        """The volume on which the pod's ranks write and read checkpoints."""
+        self.disk = Volume(world.kernel)
+        self.memory = Memory(
+            world.kernel, world.scenario.memory_shards * world.scenario.shard_bytes
+        )
+        self.ports = itertools.count(30_000)
         self.sidecar = self.launcher = None
         self.deleting = self.over = self.shutting_down = False
-        self.termination_log = ""
-        self._api.put("node", self.node.name, views.Node(self.node.name))
+        self.termination_log, self._exit_code = "", None
+        zone = f"zone-{serial % 2}"
+        self._api.put("node", self.node.name, views.Node(self.node.name, zone=zone))
         wait = max(self._api.full_until - world.kernel.now, 0)
         world.kernel.after(wait, lambda: self.node.sync(self._start))
 
@@ -149,7 +156,7 @@ class Pod:
             self.launcher = Launcher(self._world, self)
 
     def start_sidecar(self):
-        if not (self.over or self.shutting_down):
+        if not (self.over or self.shutting_down) and self._exit_code is None:
             self.sidecar = SidecarProcess(self._world, self)
 
     def delete(self, grace_seconds=None):
@@ -157,13 +164,14 @@ class Pod:
             self.over = self.over or self.launcher is None
             self._api.put("pod", self.uid, None)
         elif not self.deleting:
-            deadline = self._world.kernel.time() + GRACE_SECONDS
+            deadline = self._world.kernel.time() + (grace_seconds or GRACE_SECONDS)
             notice = views.Notice("pod deletion", deadline=deadline, kind="eviction")
             self._api.amend("pod", self.uid, deleting=True, notices=(notice,))
         if not self.deleting:
             self.deleting = True
             self._world.publish("pod_deleted", self)
-            self.node.sync(lambda: self.terminate(2 if grace_seconds == 0 else GRACE_SECONDS))
+            grace = 2 if grace_seconds == 0 else grace_seconds or GRACE_SECONDS
+            self.node.sync(lambda: self.terminate(grace))
 
     @property
     def _finished(self):
@@ -173,6 +181,7 @@ class Pod:
     def terminate(self, grace_seconds):
         if self.running:
             self.launcher.on_sigterm()
+        if self.launcher:
             self.node.kubelet.after(grace_seconds, self._end_grace)
 
     def signal_all(self):
@@ -182,8 +191,7 @@ class Pod:
         """
         self.shutting_down = True
         self.launcher.on_sigterm()
-        if not self.sidecar.core.worker.attached:
-            self.sidecar.kill()
+        self.sidecar.on_sigterm()
         for trainer in self.launcher.trainers:
             if not trainer.has_begun:
                 self.launcher.reap(trainer, -15)
@@ -192,22 +200,37 @@ class Pod:
         if self.running:
             self._world.publish("taken_away", self)
             self.end_container(137)
+        self.sidecar.kill()
 
     def end_container(self, code):
         """Ends the trainer container with an exit code. The kubelet then stops the sidecar."""
         self.launcher.die()
+        self._exit_code = code
         self._world.publish("container_ended", self, code)
-        self.node.kubelet.after(self.launcher.latency(1.0), lambda: self._finish(code))
+        self.node.kubelet.after(self.launcher.latency(1.0), self._stop_sidecar)
 
-    def _finish(self, code):
-        self.over = True
-        self.sidecar.kill()
+    def _stop_sidecar(self):
+        self._report(finished=False)
+        if self.sidecar.alive:
+            self.sidecar.on_sigterm()
+            self.node.kubelet.after(GRACE_SECONDS, self._end_grace)
+        else:
+            self.on_sidecar_exit()
 
+    def on_sidecar_exit(self):
+        """Ends the pod, with all that its memory and disk hold, if its trainer has ended too."""
+        if self._exit_code is not None and not self.over:
+            self._world.publish("pod_ending", self)
+            self.over = True
+            self._report(finished=True)
+
+    def _report(self, finished):
         def report():
+            code, done = self._exit_code, finished or self._finished
             reason = "Error" if code else "Completed"
             ended = views.Termination(self.deleting, code, reason, self.termination_log)
-            self._api.amend("pod", self.uid, termination=ended, finished=True)
-            if self.deleting:
+            self._api.amend("pod", self.uid, termination=ended, finished=done)
+            if done and self.deleting:
                 self._api.put("pod", self.uid, None)
 
         self.node.sync(report)

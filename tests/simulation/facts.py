@@ -6,20 +6,25 @@ It also turns the changes of the store into events of their own.
 import json
 from dataclasses import dataclass, field
 
+from laststep_common.formats import done_files
 from laststep_common.protocol.messages import Save
 from laststep_sidecar.storage import manifest as layout
+from laststep_sidecar.storage.shards import RECORD, ShardKey
 from laststep_store.schema import keys, record_cache
 from laststep_store.schema.records import (
     Attempt,
     CheckpointState,
+    Peers,
     Rounds,
     SaveMetrics,
     WatchdogState,
 )
-from tests.simulation.scenario import JOB
+from tests.simulation.scenario import JOB, shard, shard_name, undisturbed
+from tests.simulation.trainer import Trainer
 
 _SINGLE = {
     keys.ATTEMPT: Attempt,
+    keys.PEERS: Peers,
     keys.ROUNDS: Rounds,
     keys.CHECKPOINT_STATE: CheckpointState,
     keys.SAVE_METRICS: SaveMetrics,
@@ -42,6 +47,8 @@ class Checkpoint:
     finished_ranks: set[int] = field(default_factory=set)
     finished_at: float | None = None
     """When the last rank's share reached the job's storage."""
+    protected: bool = False
+    """Whether the attempt that made the save has declared it protected."""
     recorded: bool = False
     dropped: bool = False
     marked_at: float | None = None
@@ -59,6 +66,10 @@ class Checkpoint:
         """Whether the storage holds every file of the save, committed or not."""
         return self.finished_at is not None and self.damaged_at is None and not self.deleted
 
+    def stores(self, rank):
+        """Returns whether the storage holds a rank's share of the save."""
+        return rank in self.finished_ranks and self.damaged_at is None and not self.deleted
+
 
 @dataclass
 class Run:
@@ -69,6 +80,8 @@ class Run:
     started: float
     trainers: list = field(default_factory=list)
     """The ranks that have passed the start barrier and loaded their state."""
+    state: CheckpointState | None = None
+    """The last `CheckpointState` that the attempt wrote."""
 
 
 class Facts:
@@ -82,6 +95,46 @@ class Facts:
         self.checkpoints = {}
         self.records = dict.fromkeys(_SINGLE)
         self.faults = []
+        self.protected = None
+        """The protected save on which the job relies, unless it has resumed another since."""
+
+    def holders(self, checkpoint, rank, ignored=None):
+        """Returns the pods, live or lost, that have a sound copy of a rank's share of a save.
+
+        `ignored` is a pod's volume and a folder in it, which is taken as deleted.
+        """
+        count, step = self._world.scenario.ranks_per_worker, checkpoint.save.step
+        ranks = range(first := rank - rank % count, first + count)
+        name, sealed = checkpoint.name, ShardKey.of(checkpoint.name, ranks).folder
+        sound = shard(rank, step, undisturbed(step))
+
+        def has(volume, folder):
+            files = volume.folders.get(folder, {})
+            return files.get(shard_name(rank)) == sound and (volume, folder) != ignored
+
+        def holds(volume):
+            if RECORD in volume.folders.get(sealed, ()):
+                return has(volume, sealed)
+            done = volume.folders.get(done_files.folder(name), ())
+            is_done = done_files.status_of(done, ranks) in done_files.WHOLE
+            return is_done and done_files.SUPERSEDED not in done and has(volume, name)
+
+        return [pod for pod in self._world.api.pods if holds(pod.memory) or holds(pod.disk)]
+
+    def is_held(self, checkpoint, counts=lambda pod: not pod.over, ignored=None):
+        """Returns whether each rank's share of a save is stored, or in a pod that `counts`."""
+        return all(
+            checkpoint.stores(rank) or any(map(counts, self.holders(checkpoint, rank, ignored)))
+            for rank in range(checkpoint.world_size)
+        )
+
+    def on_ledger(self, _before, state):
+        self.runs[state.token].state = state
+        if state.protected:
+            self.protected = self.checkpoints[state.protected.name]
+            self.protected.protected |= self.protected.token == state.token
+        elif state.ready:
+            self.protected = None
 
     def on_fault(self, name, _phase, _pod, _seconds):
         self.faults.append(name)
@@ -121,9 +174,9 @@ class Facts:
         begun = Checkpoint(name, trainer.token, save, age, size, only_if_best, now)
         self.checkpoints.setdefault(name, begun)
 
-    def on_writing_done_file(self, _process, _token, name, file, _data):
+    def on_writing_done_file(self, process, _token, name, file, _data):
         """Counts a worker's upload as finished at its done file, whose name lists its ranks."""
-        if self._world.scenario.bucket and file.endswith(".done"):
+        if not isinstance(process, Trainer) and file.endswith(".done"):
             first, last, _ = file.split("-", 2)
             self.on_finished(name, range(int(first), int(last) + 1))
 

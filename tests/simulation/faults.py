@@ -1,6 +1,7 @@
 """Defines the faults of the simulation. `injector` decides which are injected, and when."""
 
 from laststep_operator.plan.objects import Notice
+from laststep_sidecar.storage.shards import RECORD
 from laststep_store.schema.records import LEASE_SECONDS
 from tests.simulation.kernel import sleep
 from tests.simulation.scenario import GRACE_SECONDS, JOB, TYPO, shard_name
@@ -27,6 +28,8 @@ def applies(world, name, pod):
         return world.api.job.status.accepted_spec and _image(world) != TYPO
     if name == "damage":
         return _sound_checkpoints(world)
+    if name == "changed_byte":
+        return _resting_copies(world)
     if name in ("sidecar_kill", "sidecar_away"):
         return pod.sidecar.alive and not pod.node.frozen
     if name in ("operator_kill", "operator_freeze"):
@@ -372,3 +375,63 @@ async def damage(world, pod, _seconds):
         files[file] = files[file][:-1] + b"x" if how == "flipped" else b""
     world.publish("damaged", name, how)
     pod.lose_node()
+
+
+def _resting_copies(world):
+    """Returns the pods' copies of shards, but for those that are uploaded with no further check.
+
+    A sidecar does not read a shard twice to upload it for the attempt that has just written it.
+    """
+    return [
+        (pod, held.shard)
+        for pod in world.api.pods
+        if pod.running and pod.sidecar.alive
+        for worker in [pod.sidecar.core.worker]
+        for key, held in worker.holdings.shards.items()
+        if RECORD in pod.memory.folders.get(key.folder, ()) and key != worker.holdings.uploading
+        if held.stored or held.shard.writer != pod.uid or held.shard.token != worker.attempt.token
+    ]
+
+
+@fault()
+async def changed_byte(world, pod, _seconds):
+    """Changes a byte in a pod's copy of a recent shard, and often loses a node as well."""
+    copies = sorted(_resting_copies(world), key=lambda copy: copy[1].age)
+    holder, shard = world.random.choice(copies[-3:])
+    files = holder.memory.folders[shard.key.folder]
+    file = shard_name(world.random.choice(shard.key.ranks))
+    files[file] = files[file][:-1] + b"x"
+    world.publish("copy_changed", holder, shard.key.name)
+    if pod is not holder and world.random.random() < 0.7:
+        pod.lose_node()
+
+
+@fault()
+async def node_and_holder_kill(world, pod, _seconds):
+    """Loses a node together with the pods that hold a copy of its shards."""
+    others = (each for each in world.api.pods if each.running and each is not pod)
+    for other in others:
+        held = other.sidecar.core.worker.holdings.shards.values()
+        if any(each.shard.writer == pod.uid for each in held):
+            other.lose_node()
+    pod.lose_node()
+
+
+@fault(2, 10, 30)
+async def memory_shortage(world, pod, seconds):
+    """The script takes more memory for a while, which leaves the tier room for a shard or none."""
+    script, end = world.scenario, world.kernel.now + seconds
+    pod.memory.budget = world.random.choice([0, script.shard_bytes])
+    while world.kernel.now < end:
+        pod.launcher.after(0, pod.launcher.measure_memory)
+        await sleep(1)
+    pod.memory.budget = script.memory_shards * script.shard_bytes
+    pod.launcher.after(0, pod.launcher.measure_memory)
+
+
+@fault(1, 5, 20)
+async def firewall(_world, pod, seconds):
+    """Drops the packets between one sidecar and the others."""
+    pod.node.firewalls += 1
+    await sleep(seconds)
+    pod.node.firewalls -= 1

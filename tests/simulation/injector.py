@@ -10,7 +10,7 @@ from tests.simulation.faults import FAULTS, applies
 from tests.simulation.kernel import Flag, sleep
 from tests.simulation.scenario import HINDRANCES
 
-PHASES = ("restart", "restore", "training", "round", "save", "commit")
+PHASES = ("restart", "restore", "training", "round", "save", "transfer", "commit")
 
 # A share of the seeds pairs a fault that keeps saves from being committed with one that needs one.
 PAIRED_SHARE = 0.3
@@ -56,12 +56,17 @@ class Injector:
         inject, durations = FAULTS[name]
         if pods := [pod for pod in world.api.pods if pod.running]:
             coordinators = [pod for pod in pods if pod.worker == 0]
-            pod = random.choice(pods + coordinators)
+            ends = [pod for pod in self._transfer() if pod.running]
+            pod = random.choice((ends or pods) + coordinators)
             seconds = random.choice(durations) * random.uniform(0.7, 1.3)
             if applies(world, name, pod):
                 world.publish("fault", name, self._phase(), pod, seconds)
                 await inject(world, pod, seconds)
         self._heal()
+
+    def _transfer(self):
+        """Returns the sender and the receiver of the newest file on its way, or else nothing."""
+        return next((ends for ends in self._world.transfers[::-1] if ends[1].sidecar.alive), ())
 
     def _heal(self):
         self._unhealed -= 1
@@ -71,6 +76,8 @@ class Injector:
     def _phase(self):
         facts = self._world.facts
         attempt, rounds = facts.records[keys.ATTEMPT], facts.records[keys.ROUNDS]
+        if self._transfer():
+            return "transfer"
         if attempt is None or attempt.stage != "running":
             return "restart"
         trainers = facts.runs[attempt.token].trainers
@@ -102,6 +109,9 @@ class Injector:
     def on_ledger(self, before, checkpoint_state):
         if before and checkpoint_state.settled > before.settled:
             self._reach("upkeep")
+
+    def on_transferring(self, _sender, _receiver, _name, _file):
+        self._reach("transfer")
 
     def on_saving(self, _trainer, _save, _name, _only_if_best):
         self._reach("save")

@@ -5,10 +5,12 @@ determines a whole run. A dead process gets no more events, and a frozen one get
 """
 
 import collections
+import contextlib
 import heapq
 import itertools
 import random
 import types
+from asyncio import CancelledError
 
 EPOCH = 1_800_000_000.0
 LONGEST_HICCUP_SECONDS = 2.5
@@ -37,9 +39,11 @@ class Kernel:
         heapq.heappush(self._events, (self.now + seconds, next(self._order), process, action))
 
     def spawn(self, coroutine, process=None):
-        """Starts a coroutine, which runs for as long as `process` lives."""
+        """Starts a coroutine, which runs for as long as `process` lives, and returns its task."""
         self._coroutines.append(coroutine)
-        self.after(0, Task(self, coroutine, process).resume, process)
+        task = Task(self, coroutine, process)
+        self.after(0, task.resume, process)
+        return task
 
     def run(self):
         """Runs events in the order of their times, until none is left or `stopped` is set."""
@@ -59,7 +63,8 @@ class Kernel:
                         action()
         finally:
             for coroutine in self._coroutines:
-                coroutine.close()
+                with contextlib.suppress(RuntimeError):  # it awaits in a `finally` block
+                    coroutine.close()
 
 
 class Task:
@@ -69,11 +74,20 @@ class Task:
         self._kernel, self._coroutine, self.process = kernel, coroutine, process
         self.token = None
         """The token of the attempt that the coroutine is working for."""
+        self._is_cancelled = False
+
+    def cancel(self):
+        """Raises `CancelledError` in the coroutine when its present wait ends."""
+        self._is_cancelled = True
 
     def resume(self):
         self._kernel.task = self
         try:
-            wanted = self._coroutine.send(None)
+            if self._is_cancelled:
+                self._is_cancelled = False
+                wanted = self._coroutine.throw(CancelledError())
+            else:
+                wanted = self._coroutine.send(None)
         except StopIteration:
             return
         if type(wanted) is Flag:

@@ -12,10 +12,13 @@ from laststep_common.protocol.messages import (
     Hello,
     LauncherOrders,
     LauncherStatus,
+    MemoryBudget,
 )
 from tests.simulation.kernel import Process
 from tests.simulation.sidecar import SidecarConnection
 from tests.simulation.trainer import Trainer
+
+MEMORY_LIMIT = 1 << 30
 
 
 class Launcher(Process):
@@ -27,7 +30,7 @@ class Launcher(Process):
         self.trainers = []
         self._orders, self._token, self._past_tokens = LauncherOrders(), "", set()
         self._exits, self._port, self._orders_version = (), 20_000, 0
-        self._terminating = self._signalled = self._ending = False
+        self._terminating = self._signalled = self._ending = self.is_over_budget = False
         self._sidecar_seen = 0.0
         self._link = SidecarConnection(
             self, pod, Hello(messages.VERSION), self._status, self._on_orders, None
@@ -53,7 +56,7 @@ class Launcher(Process):
         self.after(2.0, self._reconcile_periodically)
 
     def _status(self):
-        running = bool(self.trainers)
+        running, memory = bool(self.trainers), self.pod.memory
         return LauncherStatus(
             self._port,
             self._token,
@@ -62,7 +65,13 @@ class Launcher(Process):
             self._terminating,
             self._signalled,
             self._orders_version if self._exits else 0,
+            memory=MemoryBudget(MEMORY_LIMIT, memory.budget, self.is_over_budget),
         )
+
+    def measure_memory(self):
+        """Compares the memory tier with its budget, and tells the sidecar the result."""
+        self.is_over_budget = self.pod.memory.held > self.pod.memory.budget
+        self._link.send_status()
 
     def _on_orders(self, orders):
         self._orders = orders

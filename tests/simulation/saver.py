@@ -1,17 +1,16 @@
-"""Models a rank's writes to its disk, as `save_task`, `done_files` and `backlog` make them."""
+"""Models a rank's saves, as `memory_tier`, `save_task`, `done_files` and `backlog` make them."""
 
 import dataclasses
 
-from laststep._saving import backlog
-from laststep_common.formats import done_files
+from laststep._saving import backlog, placement
+from laststep_common.formats import done_files, shared_memory
 from laststep_common.protocol.messages import SaveResult
 from laststep_sidecar.storage import manifest as layout
 from tests.simulation.kernel import sleep
 from tests.simulation.scenario import shard_name
-from tests.simulation.volume import SLOW_SAVE_SECONDS, measured, publish_file_event
+from tests.simulation.volume import measured, publish_file_event
 
-# A write that takes longer looks this often whether a notice's save is waiting for it.
-PIECE_SECONDS = 0.5
+TRAITS = placement.Traits(needs_shared_directory=False)
 
 
 @dataclasses.dataclass
@@ -27,42 +26,74 @@ class Saver:
     """Writes one rank's saves, and deletes the unsettled ones that newer saves have replaced."""
 
     def __init__(self, world, trainer):
-        self._world, self._trainer, self._disk = world, trainer, trainer.pod.disk
+        self._world, self._trainer, self._memory = world, trainer, trainer.pod.memory
+        self._disk = trainer.pod.disk if world.scenario.bucket else world.volume
+        """Where the rank's saves go if not to memory."""
         self._own = range(trainer.number, trainer.number + 1)
         self._unsettled, self._watching = [], False
         self.fails_once = self.superseded = False
+        self.not_in_memory = None
 
-    async def write(self, name, blank, data):
+    @property
+    def may_stage(self):
+        return placement.may_stage(self._orders, TRAITS)
+
+    def holding(self, name):
+        """Returns the volume from which the rank is to load the checkpoint that it resumes."""
+        note = self._memory.folders[""].get(shared_memory.RESUME_FILE)
+        is_gathered = note == shared_memory.resume_note(self._trainer.token, name)
+        return self._memory if is_gathered and self._orders.memory_directory else self._disk
+
+    def place(self, save, name):
+        """Returns the volume for a save, as the first of the pod's ranks to reach it chooses."""
+        trainer, memory = self._trainer, self._memory
+        if not self.may_stage or placement.skips_memory(self._orders, save):
+            return self._disk
+        own = placement.choose(
+            save,
+            connected=trainer.link.peer is not None,
+            last_failed=memory.last_failed.get(trainer.token),
+            fits=memory.has_room(self._world.scenario.shard_bytes),
+        )
+        choice = memory.folders.setdefault(shared_memory.PLACE_PREFIX + name, {"": own})[""]
+        if choice == "memory":
+            self.not_in_memory = None
+            return memory
+        self.not_in_memory = placement.LASTING_REASONS.get(choice, self.not_in_memory)
+        return self._disk
+
+    async def write(self, target, name, blank, data):
         """Writes the rank's share of a checkpoint and its done file, and returns the result."""
         world, trainer = self._world, self._trainer
         file, began, origin = shard_name(trainer.number), world.kernel.now, self._orders.origin
         folder = done_files.folder(name)
         writing = done_files.file_name(self._own, trainer.world_size, "writing")
+        blank = dataclasses.replace(blank, staged=target is not world.volume)
         self.superseded = False
         if origin is not None:
-            self._put(folder, writing, b"", make_folder=True)
-            self._watch(Unsettled(name, blank, began))
-        if written := self._put(name, file, data[:1], make_folder=True):
-            left = world.scenario.save_seconds * world.random.uniform(0.5, 1)
-            left += self._disk.slowness(SLOW_SAVE_SECONDS)
-            while left > 0 and not self.superseded:
-                await sleep(min(left, PIECE_SECONDS))
-                left -= PIECE_SECONDS
-            written = left <= 0 and not self.fails_once and self._put(name, file, data)
+            self._put(target, folder, writing, b"", make_folder=True)
+            if not (target is self._memory and world.scenario.bucket):
+                self._watch(Unsettled(name, blank, began))
+        if written := self._put(target, name, file, data[:1], make_folder=True):
+            seconds = world.scenario.save_seconds * world.random.uniform(0.5, 1)
+            written = await target.carry(seconds, lambda: self.superseded)
+            written = written and not self.fails_once and self._put(target, name, file, data)
         result = dataclasses.replace(blank, seconds=world.kernel.now - began)
         if written:
-            files = (measured(file, data),) if world.scenario.declares else ()
-            result = dataclasses.replace(result, files=files)
+            declared = dataclasses.replace(measured(file, data), reader=trainer.number)
+            result = dataclasses.replace(result, files=(declared,) * world.scenario.declares)
         else:
             error = f"rank {trainer.number}: OSError: No space left on device"
             result = dataclasses.replace(result, error=error, superseded=self.superseded)
             if not self.superseded:
                 self.fails_once = False
                 world.publish("save_failed", trainer, name)
-        if self._remove(folder, writing):
+                if target is self._memory:
+                    target.last_failed[trainer.token] = blank.save.ordinal
+        if self._remove(target, folder, writing):
             path, entry = done_files.entry(name, origin, result, self._own, trainer.world_size)
-            self._put(*path.split("/"), entry)
-        if written and not world.scenario.bucket:
+            self._put(target, *path.split("/"), entry)
+        if written and target is world.volume:
             world.publish("finished", name, list(self._own))
         return result
 
@@ -70,24 +101,24 @@ class Saver:
     def _orders(self):
         return self._trainer.rank.orders
 
-    def _put(self, folder, file, data, make_folder=False):
+    def _put(self, target, folder, file, data, make_folder=False):
         """Writes one file, and returns whether that worked."""
-        if self._disk.refuses_writes or not (make_folder or folder in self._disk.folders):
+        if target.refuses_writes or not (make_folder or folder in target.folders):
             return False
-        self._publish("writing", folder, file, data)
-        self._disk.folders.setdefault(folder, {})[file] = data
+        self._publish(target, "writing", folder, file, data)
+        target.folders.setdefault(folder, {})[file] = data
         return True
 
-    def _remove(self, folder, file):
+    def _remove(self, target, folder, file):
         """Deletes one file, and returns whether that worked."""
-        if self._disk.refuses_writes or file not in self._disk.folders.get(folder, ()):
+        if target.refuses_writes or file not in target.folders.get(folder, ()):
             return False
-        self._publish("deleting", folder, file)
-        del self._disk.folders[folder][file]
+        self._publish(target, "deleting", folder, file)
+        del target.folders[folder][file]
         return True
 
-    def _publish(self, event, *what):
-        if self._disk is self._world.volume:
+    def _publish(self, target, event, *what):
+        if target is self._world.volume:
             publish_file_event(self._world, event, self._trainer, self._trainer.token, *what)
 
     @property
@@ -139,16 +170,16 @@ class Saver:
         if layout.MANIFEST in folders.get(name, ()):
             return
         await sleep(self._trainer.latency(0.02))
-        if not self._put(done, done_files.SUPERSEDED, b""):
+        if not self._put(self._disk, done, done_files.SUPERSEDED, b""):
             return
         for file in done_files.finished(folders[done])[:1]:
-            self._remove(done, file)
+            self._remove(self._disk, done, file)
         await sleep(self._trainer.latency(0.02))
         if layout.MANIFEST in folders.get(name, ()):
             return
         await sleep(self._trainer.latency(0.02))
-        if all(self._remove(name, file) for file in list(folders.get(name, ()))):
+        if all(self._remove(self._disk, name, file) for file in list(folders.get(name, ()))):
             folders.pop(name, None)
         for file in list(folders.get(done, ())):
             if file != done_files.SUPERSEDED:
-                self._remove(done, file)
+                self._remove(self._disk, done, file)

@@ -11,6 +11,11 @@ GRACE_SECONDS = 30
 STEP_TIMEOUT_SECONDS = 25
 HINDRANCES = ("storage_refuses", "slow_storage", "bucket_outage", "sidecar_away", "store_outage")
 """The faults that keep saves from being committed."""
+COPY_FAULTS = ("changed_byte", "node_and_holder_kill", "memory_shortage", "firewall")
+"""The faults that matter only to a job whose pods hold copies for each other."""
+FILE_BYTES = 26
+"""The size of one rank's file in a checkpoint."""
+AMPLE_SHARDS = 100
 TYPO = "toy:0 "
 """An image for which the API server refuses a pod."""
 
@@ -43,6 +48,14 @@ class Scenario:
     """The rank that calls `job.stop` at the step `stop_at`."""
     bucket: bool
     """Whether checkpoints go to object storage, through staging directories, or to a volume."""
+    peer_copies: bool
+    """Whether saves go to the pods' memory first, and from there to peers."""
+    memory_shards: int
+    """How many workers' shards fit into the memory tier of a pod."""
+    storage: str
+    """How the storage works from the first step until the faults are over: `quick`, `throttled`
+    or `off`.
+    """
 
     @classmethod
     def draw(cls, random, faults):
@@ -52,6 +65,10 @@ class Scenario:
         is_long = any(name in faults for name in HINDRANCES) and random.random() < 0.3
         outlasts_a_sidecar = is_long and "sidecar_away" in faults
         steps = random.randint(14, 20) if is_long else random.randint(5, 10)
+        aims_at_copies = any(name in faults for name in COPY_FAULTS)
+        workers = max(workers, 2) if aims_at_copies else workers
+        peer_copies = aims_at_copies or random.random() < 0.7
+        is_hampered = bool(faults) and random.random() < (0.35 if peer_copies else 0.1)
         return cls(
             workers=workers,
             ranks_per_worker=ranks,
@@ -69,7 +86,10 @@ class Scenario:
             only_if_best=random.random() < 0.3,
             stop_at=random.randrange(1, steps) if random.random() < 0.3 else None,
             stopper=random.randrange(workers * ranks),
-            bucket="bucket_outage" in faults or random.random() < 0.15,
+            bucket="bucket_outage" in faults or random.random() < 0.25,
+            peer_copies=peer_copies,
+            memory_shards=random.choice([1, 2, 3]) if random.random() < 0.15 else AMPLE_SHARDS,
+            storage=random.choice(["throttled", "off"]) if is_hampered else "quick",
         )
 
     @property
@@ -79,19 +99,30 @@ class Scenario:
     @property
     def whole_save_seconds(self):
         """The longest that a save takes together with its upload, which takes as long again."""
-        return self.save_seconds * (2 if self.bucket else 1)
+        return self.save_seconds * (2 if self.bucket or self.peer_copies else 1)
+
+    @property
+    def transfer_seconds(self):
+        """The longest that a shard takes from one pod to another."""
+        return self.save_seconds / 2
+
+    @property
+    def shard_bytes(self):
+        return self.ranks_per_worker * FILE_BYTES
 
     def spec(self, image="toy:0", suspend=False, workers=None):
         """Returns the scenario's TrainingJob spec, with the given edits."""
         path = "s3://toys/toy" if self.bucket else "/data/toy"
         shape = workers or self.workers, self.ranks_per_worker
         saving = path, self.every, self.every_steps, self.keep, self.only_if_best
-        return _spec(*shape, *saving, image, suspend)
+        tiers = "Auto" if self.peer_copies else "Never", 60 if self.storage == "quick" else 900
+        return _spec(*shape, *saving, *tiers, image, suspend)
 
 
 @functools.cache
-def _spec(workers, ranks, path, every, every_steps, keep, best, image, suspend):
+def _spec(workers, ranks, path, every, every_steps, keep, best, copies, timeout, image, suspend):
     checkpoint = {"path": path, "every": every, "everySteps": every_steps, "keep": keep}
+    checkpoint["peerCopies"] = copies
     trainer = {
         "name": "trainer",
         "image": image,
@@ -109,7 +140,11 @@ def _spec(workers, ranks, path, every, every_steps, keep, best, image, suspend):
             "ranksPerWorker": ranks,
             "maxFailures": 100,
             "suspend": suspend,
-            "timeouts": {"startup": "90s", "step": f"{STEP_TIMEOUT_SECONDS}s", "save": "60s"},
+            "timeouts": {
+                "startup": "90s",
+                "step": f"{STEP_TIMEOUT_SECONDS}s",
+                "save": f"{timeout}s",
+            },
             "checkpoint": checkpoint
             | ({"best": {"metric": "loss", "mode": "min"}} if best else {}),
             "template": {"spec": pod},
@@ -135,4 +170,4 @@ def shard_name(rank):
 
 def shard(rank, step, weights):
     """Returns the content of a rank's file in a checkpoint."""
-    return b"%d %d %d" % (rank, step, weights)
+    return b"%02d %03d %019d" % (rank, step, weights)

@@ -1,16 +1,24 @@
 """Runs a real `Sidecar` as `laststep_sidecar.server` does, with a model of the socket."""
 
 import dataclasses
+import functools
 import math
 
 from laststep_sidecar.app import Sidecar
+from laststep_sidecar.server import EXIT_PATIENCE_SECONDS
+from laststep_sidecar.stopwatch import Stopwatch
 from laststep_sidecar.storage.repository import Repository
+from laststep_sidecar.storage.tiers.local import LocalTier
+from laststep_sidecar.storage.tiers.pod import PodTiers
 from laststep_sidecar.worker.state import Identity
 from laststep_store.kv.interface import Changes, StoreUnavailable
 from laststep_store.schema import keys
-from tests.simulation.bucket import Bucket, Staging
+from laststep_store.schema.records import Listener
+from tests.simulation.bucket import Bucket
 from tests.simulation.etcd import Client
 from tests.simulation.kernel import Channel, Flag, Process, sleep
+from tests.simulation.network import PeerLink
+from tests.simulation.pod_folders import DiskFiles, MemoryFiles
 from tests.simulation.scenario import JOB
 from tests.simulation.volume import Files
 
@@ -24,16 +32,18 @@ PROGRESS_SECONDS = 0.2
 _CONTROL = JOB.prefix + keys.CONTROL
 # Production wakes every task for every change. Here each is woken only by what can concern it.
 _ONLY_ON_TICKS = ("lease", "watchdog", "probe", "prune", "fetch")
-_FOR_REPORTS = ("rounds", "resume", "commits", "garbage collection")
+_FOR_REPORTS = ("rounds", "resume", "protection", "inheritance", "commits", "garbage collection")
 _ONLY_CONCERNS = {
     "ranks": ("report", "queue"),
     "storage_errors": ("report",),
     "running": ("queue", "upload"),
     "_folders": ("garbage collection",),
     "old_folders": (),
+    "uploading": ("queue", "drop"),
 }
 _ONLY_FOR_COORDINATORS = (*_FOR_REPORTS, "watchdog")
-_ONLY_FOR_BUCKETS = ("queue", "upload", "probe", "advice", "fetch", "staging", "rescue", "prune")
+_ONLY_FOR_SHARDS = ("queue", "upload", "probe", "advice", "fetch", "staging", "prune", "drop")
+_ONLY_FOR_SHARDS += ("replicate", "protection", "inheritance")
 
 
 class SidecarProcess(Process):
@@ -43,16 +53,21 @@ class SidecarProcess(Process):
         super().__init__(pod.node, f"{pod.uid}/sidecar")
         self.pod = pod
         store, identity = Client(world, self), Identity(pod.uid, pod.worker)
-        if world.scenario.bucket:
-            bucket = Bucket(world, self)
-            repository = Repository(bucket, staging=Staging(world, self, bucket))
-        else:
-            repository = Repository(Files(world, self))
-        self.core = Sidecar(JOB, identity, store, self.kernel, lambda _: repository, REPORT_SECONDS)
+        storage = (Bucket if world.scenario.bucket else Files)(world, self, world.volume)
+        repository = Repository(storage, is_mounted=not world.scenario.bucket)
+        tiers = PodTiers(
+            LocalTier(MemoryFiles(world, self, pod.memory)),
+            LocalTier(DiskFiles(world, self, pod.disk)),
+            functools.partial(PeerLink, world, self),
+        )
+        self.core = Sidecar(
+            JOB, identity, store, self.kernel, lambda _: repository, tiers, REPORT_SECONDS
+        )
+        self.core.worker.listen_on(Listener(next(pod.ports), "secret"))
         self.busy = set()
         # The simulated ranks record no steps, so that task would have nothing to do.
         idle = ["steps"]
-        idle += () if world.scenario.bucket else _ONLY_FOR_BUCKETS
+        idle += () if world.scenario.bucket or world.scenario.peer_copies else _ONLY_FOR_SHARDS
         idle += _ONLY_FOR_COORDINATORS if pod.worker else ()
         tasks = {name: task for name, task in self.core.tasks.items() if name not in idle}
         self._flags = {name: Flag(self.kernel) for name in tasks}
@@ -65,7 +80,7 @@ class SidecarProcess(Process):
         }
         for name, task in tasks.items():
             self.spawn(self._run_task(name, task))
-        self._has_changed = False
+        self._has_changed = self._terminating = False
         self.core.subscribe(self._on_change)
         store.follow(self.core.watched, self._observe_store)
         self.after(0, self._tick)
@@ -74,6 +89,25 @@ class SidecarProcess(Process):
         self.alive = False
         for link in self.pod.links:
             link.peer = None
+        self.pod.on_sidecar_exit()
+
+    def on_sigterm(self):
+        """Exits as `container.py` does: once the launcher is gone, and the uploads are done."""
+        if not self._terminating:
+            self._terminating = True
+            self.spawn(self._exit())
+
+    async def _exit(self):
+        worker, failing = self.core.worker, Stopwatch()
+        while worker.attached:
+            await sleep(PROGRESS_SECONDS)
+        worker.close()
+        while not worker.may_exit:
+            fails = bool(worker.outage or worker.storage_errors)
+            if failing.read(fails, self.kernel.now) > EXIT_PATIENCE_SECONDS and fails:
+                break
+            await sleep(PROGRESS_SECONDS)
+        self.kill()
 
     def _tick(self):
         for flag in self._flags.values():

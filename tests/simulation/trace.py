@@ -6,8 +6,9 @@ from laststep_store.schema import keys
 from tests.simulation.scenario import JOB
 
 # These events are left out, since they repeat the line for a `stored` event.
-_DERIVED = ("attempt", "rounds", "ledger", "tally", "pulse")
+_DERIVED = ("attempt", "rounds", "ledger", "tally", "pulse", "peers")
 _NOISE = ("policy", "step_seconds", "beat", "port", "files", "seconds", "time", "timestamp", "uuid")
+_NOISE += ("origin", "listener", "memory", "key", "host")
 
 
 def lines(event, what):
@@ -27,6 +28,8 @@ def lines(event, what):
         names = [key.removeprefix(JOB.prefix) for key in what[0]]
         shown = (n for n in names if n.startswith((keys.CONTROL, keys.TOKEN, keys.COMMITS)))
         return ["the store is reset", *(f"  {_change(n, what[0][JOB.prefix + n])}" for n in shown)]
+    if event == "dropping":
+        return [f"dropping {what[0]} {what[2]}"]
     if event == "attempt_ended":
         return [f"ATTEMPT {what[0].attempt} ENDED as {what[0].cause}: {what[0].message}"]
     return [" ".join([event.upper() if event == "fault" else event, *map(_word, what)])]

@@ -5,6 +5,7 @@ writes on the virtual clock, as `BlockingIO` does with threads and files.
 """
 
 import contextlib
+import dataclasses
 
 from laststep._runtime.rank_io import SaveRequest
 from laststep._runtime.sync_state import SyncState
@@ -118,11 +119,17 @@ class Trainer(Process):
                 raise Crash("a peer is gone")
             await self.changed
 
+    def _status(self):
+        status, saver = self.rank.status(), self.saver
+        if not saver.may_stage:
+            return status
+        return dataclasses.replace(status, may_stage=True, not_in_memory=saver.not_in_memory)
+
     async def _join(self):
         rank, io = self.rank, self._io
         hello = Hello(messages.VERSION, self.number, self.token)
         self.link = SidecarConnection(
-            self, self.pod, hello, rank.status, io.on_orders, io.on_refusal
+            self, self.pod, hello, self._status, io.on_orders, io.on_refusal
         )
         await self._thread.pass_start_barrier()
         self.has_begun = True
@@ -135,9 +142,10 @@ class Trainer(Process):
             rank.mark_done()
 
     async def _load(self, resume):
+        source = self.saver.holding(resume.name)
         await sleep(self._about(self._script.save_seconds))
         file = shard_name(self.number % resume.world_size)
-        data = self.pod.disk.folders.get(resume.name, {}).get(file)
+        data = source.folders.get(resume.name, {}).get(file)
         self._world.publish("loaded", self, resume.name, data)
         if data is None or not data.replace(b" ", b"").isdigit():
             raise Crash("the checkpoint does not load")
@@ -213,15 +221,16 @@ class SimulatedIO:
         name = checkpoint_name(trainer.token, save)
         self._world.publish("saving", trainer, save, name, blank.only_if_best)
         trainer.saving, data = True, shard(trainer.number, save.step, trainer.weights)
+        target = trainer.saver.place(save, name)
         if self._world.scenario.background and not save.blocking:
-            trainer.spawn(self._write(name, blank, data))
+            trainer.spawn(self._write(target, name, blank, data))
         else:
             await trainer.collective()
-            await self._write(name, blank, data)
+            await self._write(target, name, blank, data)
 
-    async def _write(self, name, blank, data):
+    async def _write(self, target, name, blank, data):
         trainer = self._trainer
-        trainer.rank.end_save(await trainer.saver.write(name, blank, data))
+        trainer.rank.end_save(await trainer.saver.write(target, name, blank, data))
         trainer.saving = False
         trainer.changed.set()
         trainer.link.send_status()

@@ -11,6 +11,10 @@ from tests.simulation.kernel import sleep
 OPERATION_SECONDS = 0.01
 SLOW_OPERATION_SECONDS = 1.0
 SLOW_SAVE_SECONDS = 15.0
+THROTTLED_SAVE_SECONDS = 300.0
+"""How long a save takes on throttled storage, which is ten times the longest notice."""
+# A long write looks this often whether it is still wanted.
+PIECE_SECONDS = 0.5
 
 
 class Volume:
@@ -21,14 +25,30 @@ class Volume:
         self.folders = {"": {}}
         """The files in each folder at the top, by their names within it."""
         self.failing_until = self.refusing_until = self.slow_until = self.away_until = 0.0
+        self.condition = "quick"
+        """How the storage works apart from faults: `quick`, `throttled` or `off`."""
 
     @property
     def refuses_writes(self):
-        return self._kernel.now < self.refusing_until
+        return self._kernel.now < self.refusing_until or self.condition == "off"
 
     @property
     def is_away(self):
-        return self._kernel.now < self.away_until
+        return self._kernel.now < self.away_until or self.condition == "off"
+
+    async def carry(self, seconds, is_cancelled):
+        """Waits while a file is written that usually takes `seconds`. Returns whether it was."""
+        left = seconds + self.slowness(SLOW_SAVE_SECONDS)
+        throttled_until = self._kernel.now + THROTTLED_SAVE_SECONDS
+        while not is_cancelled():
+            if self.condition == "throttled" and self._kernel.now < throttled_until:
+                await sleep(PIECE_SECONDS)
+            elif left > 0:
+                await sleep(min(left, PIECE_SECONDS))
+                left -= PIECE_SECONDS
+            else:
+                return True
+        return False
 
     def slowness(self, most_seconds):
         """Returns how much longer than usual an operation takes. It speeds up with the storage."""
@@ -42,7 +62,8 @@ def publish_file_event(world, event, process, token, folder, *what):
     world.publish(event + suffix, process, token, folder.removeprefix(done_files.PREFIX), *what)
 
 
-def _split(name):
+def split(name):
+    """Returns the folder at the top that a path is in, and the rest of the path."""
     folder, _, rest = name.partition("/")
     return (folder, rest) if rest else ("", name)
 
@@ -50,16 +71,17 @@ def _split(name):
 class Files:
     """Implements `StorageBackend` for one sidecar, with delays and injected errors."""
 
-    def __init__(self, world, process):
+    def __init__(self, world, process, volume):
         self._world, self._process = world, process
-        self._volume, self._folders = world.volume, world.volume.folders
+        self._volume, self._folders = volume, volume.folders
 
     async def travel(self, writes=False):
         """Waits for one operation's latency, and raises any error that a fault has injected."""
         world, volume = self._world, self._volume
         usual = self._process.latency(OPERATION_SECONDS)
         await sleep(usual + volume.slowness(SLOW_OPERATION_SECONDS))
-        if world.kernel.now < volume.failing_until and world.random.random() < 0.4:
+        is_failing = world.kernel.now < volume.failing_until and world.random.random() < 0.4
+        if is_failing or volume.condition == "off":
             raise OSError(errno.EIO, "Input/output error")
         if writes and volume.refuses_writes:
             raise OSError(errno.EROFS, "Read-only file system")
@@ -79,12 +101,12 @@ class Files:
 
     async def read(self, name):
         await self.travel()
-        folder, file = _split(name)
+        folder, file = split(name)
         return self._folders.get(folder, {}).get(file)
 
     async def write(self, name, data):
         await self.travel(writes=True)
-        folder, file = _split(name)
+        folder, file = split(name)
         files = self._folder_to_write(folder)
         self._publish("writing", folder, file, data)
         files[file] = data
@@ -92,7 +114,7 @@ class Files:
 
     async def create(self, name, data):
         await self.travel()
-        folder, file = _split(name)
+        folder, file = split(name)
         if file not in self._folder_to_write(folder):
             await self.travel(writes=True)
             files = self._folder_to_write(folder)
@@ -105,7 +127,7 @@ class Files:
 
     async def delete(self, name):
         await self.travel(writes=True)
-        self._unlink(*_split(name))
+        self._unlink(*split(name))
 
     def _unlink(self, folder, file):
         if file in self._folders.get(folder, ()):
@@ -134,6 +156,30 @@ class Files:
     async def measure(self, name):
         data = await self.read(name)
         return None if data is None else measured(name, data)
+
+    async def make_folder(self, folder):
+        await self.travel(writes=folder not in self._folders)
+        self._folders.setdefault(folder, {})
+
+    async def upload(self, source, name, is_cancelled):
+        world, script, (folder, file) = self._world, self._world.scenario, split(name)
+        seconds = script.save_seconds * world.random.uniform(0.3, 0.9) / script.ranks_per_worker
+        if not await self._volume.carry(seconds, is_cancelled):
+            raise OSError("the transfer is no longer wanted")
+        await self._finish_upload(is_cancelled)
+        self._folder_to_write(done_files.folder(folder))  # a volume has the draft there
+        self._publish("writing", folder, file, data := source.read())
+        self._folders.setdefault(folder, {})[file] = data
+
+    async def _finish_upload(self, _is_cancelled):
+        await self.travel(writes=True)
+
+    async def download(self, name, destination):
+        data = await self.read(name)
+        return None if data is None else destination.write(data)
+
+    async def probe(self, write):
+        await self.travel(write)
 
 
 def measured(name, data):

@@ -66,6 +66,9 @@ class World:
         self.scenario = Scenario.draw(self.random, kinds)
         self.facts = Facts(self)
         self.groups, self._spec_changes = {}, {}
+        self.transfers = []
+        """The sending and the receiving pod of each file that is on its way."""
+        self._has_healed = self._has_trained = False
         self._listeners = collections.defaultdict(list)
         # The checkers receive an event before it changes the facts.
         checkers = [checker(self) for checker in CHECKERS]
@@ -109,7 +112,20 @@ class World:
             self.kernel.stopped = True
 
     def on_healed(self):
-        """Sets the deadline by which the job must finish now that all faults are healed."""
+        """Lets the storage recover soon, now that all faults are healed."""
+        is_quick = self.scenario.storage == "quick"
+        self.kernel.after(0 if is_quick else self.random.uniform(0, 40), self._recover)
+
+    def on_stepped(self, _trainer, _step, _save):
+        if not (self._has_healed or self._has_trained):
+            self._has_trained, self.volume.condition = True, self.scenario.storage
+
+    def _recover(self):
+        """Makes the storage quick, and sets the deadline by which the job must finish."""
+        self._has_healed = True
+        if self.volume.condition != "quick":
+            self.volume.condition = "quick"
+            self.publish("storage_recovered")
         self.kernel.after(PROGRESS_SECONDS, lambda: self.publish("out_of_time"))
 
     def on_fault(self, name, phase, _pod, _seconds):
@@ -124,6 +140,9 @@ class World:
     def on_adopted(self, _checkpoint):
         place = "bucket" if self.scenario.bucket else "volume"
         self.result.seen[f"saves in a {place} that a later attempt adopted"] += 1
+
+    def on_checked(self, situation):
+        self.result.seen[situation] += 1
 
     def on_ended_with_all_saved(self, _attempt):
         self.result.seen["attempts that ended with every rank alive and every step saved"] += 1

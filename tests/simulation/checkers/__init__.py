@@ -8,7 +8,14 @@ from tests.simulation.checkers.checkpoints import (
     SameResult,
     TalliedOnce,
 )
-from tests.simulation.checkers.losses import NothingHeldIsLost
+from tests.simulation.checkers.copies import (
+    LastCopyIsKept,
+    MemoryIsBounded,
+    NewestSaveIsResumed,
+    ProtectedMeansSafe,
+    StaleAttemptCopiesNothing,
+)
+from tests.simulation.checkers.losses import LostStepsAreCounted, NothingHeldIsLost
 from tests.simulation.checkers.rounds import HandoverLosesNoStep, NoticeLosesNoStep, OrderlyRounds
 
 CHECKERS = (
@@ -21,6 +28,12 @@ CHECKERS = (
     DoNoHarm,
     InterruptionsAreFree,
     NothingHeldIsLost,
+    ProtectedMeansSafe,
+    LastCopyIsKept,
+    NewestSaveIsResumed,
+    StaleAttemptCopiesNothing,
+    MemoryIsBounded,
+    LostStepsAreCounted,
     TalliedOnce,
     OrderlyRounds,
     Progress,

@@ -3,7 +3,8 @@
 import math
 
 from laststep_sidecar.storage import manifest as layout
-from laststep_store.schema import keys
+from laststep_store.schema import keys, record_cache
+from laststep_store.schema.records import SaveMetrics
 from tests.simulation.checkers.base import Checker
 from tests.simulation.scenario import JOB, shard, shard_name, undisturbed
 
@@ -34,6 +35,15 @@ class OneStep(Checker):
         if save is None and (trainer.token, step) in self._decided:
             self.fail(f"{trainer} passed the sync step {step} without saving")
 
+    def on_loaded(self, trainer, name, data):
+        checkpoint = self.facts.checkpoints.get(name)
+        if not checkpoint or self.facts.runs[trainer.token] is not self.facts.current:
+            return
+        rank, step = trainer.number % checkpoint.world_size, checkpoint.save.step
+        is_sound = data == shard(rank, step, undisturbed(step))
+        if step != trainer.rank.step or not (is_sound or checkpoint.damaged_at):
+            self.fail(f"{trainer} resumes {name} at step {trainer.rank.step}, and loads {data}")
+
     def on_recorded(self, checkpoint):
         files, step = self.world.volume.folders.get(checkpoint.name, {}), checkpoint.save.step
         for rank in range(checkpoint.world_size):
@@ -42,14 +52,14 @@ class OneStep(Checker):
 
 
 class CommittedMeansWhole(Checker):
-    """Checks guarantee 2: only a committed checkpoint is resumed.
+    """Checks guarantee 2: only a committed checkpoint, or a save that the pods hold, is resumed.
 
     No checkpoint may be deleted before a newer one is committed and checksummed.
     """
 
     def __init__(self, world):
         super().__init__(world)
-        self._resumed, self._unmarked = {}, {}
+        self._resumed, self._unmarked, self._gathered = {}, {}, set()
 
     def on_marked(self, checkpoint):
         if not checkpoint.recorded:
@@ -69,6 +79,10 @@ class CommittedMeansWhole(Checker):
         if checkpoint.usable and not any(s.marked_at and s.checksummed for s in successors):
             self.fail(f"{process} deletes {folder}, which has no checksummed successor")
 
+    def on_ledger(self, _before, state):
+        if state.inspection and state.inspection.in_pods:
+            self._gathered.add(state.inspection.name)
+
     def on_loaded(self, trainer, name, _data):
         run = self.facts.runs[trainer.token]
         if self._resumed.setdefault(trainer.token, name) != name:
@@ -76,9 +90,11 @@ class CommittedMeansWhole(Checker):
         if run is not self.facts.current:
             return
         loaded = self.facts.checkpoints.get(name)
-        if loaded and loaded.marked_at is None:
+        # The pods may have a good copy of a checkpoint that is damaged in the storage.
+        is_sound = trainer.saver.holding(name) is not self.world.volume
+        if loaded and loaded.marked_at is None and name not in self._gathered:
             self.fail(f"{trainer} resumes {name}, which is not committed")
-        if loaded and (loaded.damaged_at or math.inf) < run.started:
+        if loaded and (loaded.damaged_at or math.inf) < run.started and not is_sound:
             self.fail(f"{trainer} resumes {name}, which was damaged before the attempt began")
         for other in self.facts.checkpoints.values():
             if other.token == trainer.token or (loaded and other.age <= loaded.age):
@@ -146,8 +162,8 @@ class OnlyTheCurrentAttemptWrites(Checker):
 class TalliedOnce(Checker):
     """Checks that each save is counted in the metrics once, as a success or as a failure.
 
-    A save that is adopted, by a later attempt or after a reset of the store, is not counted, since
-    nobody has timed it.
+    That includes a save which a later attempt inherits from the pods. One that is adopted from the
+    storage is not counted, since nobody has timed it.
     """
 
     def __init__(self, world):
@@ -161,22 +177,25 @@ class TalliedOnce(Checker):
 
     def on_stored(self, _process, token, changes):
         """Checks a transaction against `facts` as they were before that transaction."""
-        tallies = JOB.prefix + keys.SAVE_METRICS in changes
+        state, before = (self.facts.records[n] for n in (keys.CHECKPOINT_STATE, keys.SAVE_METRICS))
+        after = changes.get(JOB.prefix + keys.SAVE_METRICS)
+        added = after and _saves_in(record_cache.decode(SaveMetrics, after)) - _saves_in(before)
+        save = state and (token, state.settled)
         for key, value in changes.items():
             checkpoint = self.facts.checkpoints.get(key.removeprefix(JOB.prefix + keys.COMMITS))
-            is_new = checkpoint and value and not checkpoint.recorded
-            is_own = is_new and checkpoint.token == token
-            if is_own and not tallies and checkpoint.name not in self._begun_before_a_reset:
+            if not (checkpoint and value):
+                continue
+            is_inherited = state and state.token == token and checkpoint.name in state.inherited
+            save = checkpoint.name if is_inherited else save
+            is_due = not checkpoint.recorded and (is_inherited or checkpoint.token == token)
+            if is_due and not added and checkpoint.name not in self._begun_before_a_reset:
                 self.fail(f"{checkpoint.name} is committed without being tallied")
-        if tallies:
-            save = token, self.facts.records[keys.CHECKPOINT_STATE].settled
+        if added:
+            if added != 1:
+                self.fail(f"one save changed the tally by {added}")
             if save in self._tallied:
-                self.fail(f"save {save[1]} of the attempt is tallied twice")
+                self.fail(f"the save {save} is tallied twice")
             self._tallied.add(save)
-
-    def on_tally(self, before, save_metrics):
-        if (added := _saves_in(save_metrics) - _saves_in(before)) != 1:
-            self.fail(f"one save changed the tally by {added}")
 
 
 def _saves_in(save_metrics):

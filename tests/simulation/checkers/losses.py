@@ -1,6 +1,7 @@
 """Checks that no steps are lost which the job could have kept."""
 
 import collections
+import itertools
 import math
 from dataclasses import dataclass
 
@@ -58,7 +59,9 @@ class NothingHeldIsLost(Checker):
         return [c for c in checkpoints if c.whole and (c.marked_at or not c.only_if_best)]
 
     def _stored_step(self):
-        return max((checkpoint.save.step for checkpoint in self._stored()), default=0)
+        """Returns the step of the newest save that is whole in the storage, or protected."""
+        saves = filter(None, [*self._stored(), self.facts.protected])
+        return max((checkpoint.save.step for checkpoint in saves), default=0)
 
     def _damaged_steps(self):
         """Returns the steps of damaged checkpoints, which look sound until they are read again."""
@@ -74,6 +77,9 @@ class NothingHeldIsLost(Checker):
             self._deadlines[pod.uid].append(self.now)
 
     def on_save_failed(self, _trainer, _name):
+        self._faulty_until = max(self._faulty_until, self.now)
+
+    def on_storage_recovered(self):
         self._faulty_until = max(self._faulty_until, self.now)
 
     def on_rank_killed(self, trainer):
@@ -151,6 +157,8 @@ class NothingHeldIsLost(Checker):
     def _require_promises_kept(self):
         if not (self._promises and (steps := self._steps_in_ranks(self.facts.current))):
             return
+        if self.world.volume.condition != "quick":
+            return
         needed = RECOVERY_SECONDS + seconds_to_save(self.scenario, steps)
         for promise in self._promises:
             if promise.pod.shutting_down and not promise.pod.sidecar.alive:
@@ -184,6 +192,8 @@ class NothingHeldIsLost(Checker):
             return
         held = [other.save.step for other in stored if other is not checkpoint]
         held += self._damaged_steps()
+        if (protected := self.facts.protected) and protected.age > checkpoint.age:
+            held.append(protected.save.step)
         held.append(min(self._steps_in_ranks(self.facts.current), default=0))
         if token == checkpoint.token and token in self._only_reset and not checkpoint.marked_at:
             run = self.facts.runs[token]  # it gives up a save of its own, whose commit has failed
@@ -205,7 +215,7 @@ class NothingHeldIsLost(Checker):
     def on_stepped(self, trainer, step, save):
         self._require_promises_kept()
         script = self.scenario
-        if save or trainer not in self._timed:
+        if save or trainer not in self._timed or script.storage != "quick":
             return
         commits = (each for each in self.facts.checkpoints.values() if each.marked_at)
         longest_save = max((each.marked_at - each.begun_at for each in commits), default=0)
@@ -217,3 +227,33 @@ class NothingHeldIsLost(Checker):
                 f"{trainer} is at step {step} and last saved step {self._last_saves[trainer]}, "
                 f"though it is to save every {script.every}"
             )
+
+
+class LostStepsAreCounted(Checker):
+    """Checks that a finished job's status counts as lost the steps that were trained again.
+
+    The step that each attempt reached is taken from the status, as the reports may lag behind the
+    ranks. The status does not count what damaged storage or a reset of the store has cost.
+    """
+
+    def __init__(self, world):
+        super().__init__(world)
+        self._resumed = {}
+        """The step at which each attempt that passed its start barrier began, by its number."""
+
+    def on_rounds(self, _before, rounds):
+        run = self.facts.runs[rounds.token]
+        if rounds.gate == "open" and run.state:
+            self._resumed[run.attempt.number] = run.state.resume.step if run.state.resume else 0
+
+    def on_status(self, _before, status):
+        excuses = {"damage", "store_wipe", "store_restore"}
+        if status.phase != "Succeeded" or excuses.intersection(self.facts.faults):
+            return
+        reached = {end.attempt: end.step for end in status.history}
+        pairs = itertools.pairwise(sorted(self._resumed.items()))
+        lost = sum(max(reached[number] - step, 0) for (number, _), (_, step) in pairs)
+        if status.totals.steps_lost != lost:
+            self.fail(f"{lost} steps were lost, and the status counts {status.totals.steps_lost}")
+        if status.totals.steps_unprotected:
+            self.world.publish("checked", "jobs that lost a protected save, and counted its steps")

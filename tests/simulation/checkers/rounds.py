@@ -2,9 +2,10 @@
 
 import math
 
+from laststep_sidecar.worker.uploads.queue import QUICK_SECONDS
 from laststep_store.schema import keys
 from tests.simulation.checkers.base import Checker
-from tests.simulation.scenario import JOB
+from tests.simulation.scenario import AMPLE_SHARDS, JOB
 
 PROTOCOL_SECONDS = 3.0
 
@@ -21,7 +22,8 @@ class NoticeLosesNoStep(Checker):
     """Checks guarantee 3: a notice loses no step if it leaves time for two steps and the saves.
 
     The promise is made to a job that is training, and holds while nothing else goes wrong. Where
-    ranks do not synchronise, the slowest also needs the time to catch up with the fastest.
+    ranks do not synchronise, the slowest also needs the time to catch up with the fastest. If
+    the storage is throttled or off, the promise needs a member without a notice to hold a copy.
     """
 
     AFTERMATH_SECONDS = 10.0
@@ -31,6 +33,7 @@ class NoticeLosesNoStep(Checker):
     def __init__(self, world):
         super().__init__(world)
         self._calm_from, self._promises = 0.0, []
+        self._noticed = set()
 
     def _void_promises(self, seconds):
         self._calm_from = max(self._calm_from, self.now + seconds + self.AFTERMATH_SECONDS)
@@ -48,18 +51,34 @@ class NoticeLosesNoStep(Checker):
 
     def on_noticed(self, pod, lead_seconds):
         run, script = self.facts.current, self.scenario
+        self._noticed.add(pod.uid)
+        if script.storage != "quick" and not self._has_peer(run):
+            self._promises.clear()
+            return
         if run is None or self.now < self._calm_from or pod.uid not in run.attempt.members:
             return
         steps = [trainer.rank.step for trainer in run.trainers if trainer.alive]
         if len(steps) < run.attempt.world_size:
             return
         needed = seconds_to_save(script, steps)
+        if script.storage != "quick":
+            # A rank may be waiting that long for an earlier save, and so may the coordinator.
+            needed += QUICK_SECONDS + PROTOCOL_SECONDS
         if lead_seconds >= needed:
             promise = pod, min(steps)
             self._promises.append(promise)
             self.world.publish("promised", *promise)
             # The notice could as well have been no longer than that.
             self.world.kernel.after(needed, lambda: self._settle(promise))
+
+    def _has_peer(self, run):
+        script = self.scenario
+        has_room = script.peer_copies and script.memory_shards == AMPLE_SHARDS
+        return has_room and run and not self._noticed.issuperset(run.attempt.members)
+
+    def on_saving(self, _trainer, save, _name, _only_if_best):
+        if save.end and self.scenario.storage != "quick":  # the final save has to be durable
+            self._void_promises(60)
 
     def on_taken_away(self, _pod):
         self._void_promises(0)
@@ -73,10 +92,13 @@ class NoticeLosesNoStep(Checker):
             return
         self._promises.remove(promise)
         pod, step = promise
-        saved = (each.save.step for each in self.facts.checkpoints.values() if each.marked_at)
+        checkpoints = self.facts.checkpoints.values()
+        saved = (each.save.step for each in checkpoints if each.marked_at or each.protected)
         if step > (newest := max(saved, default=0)):
             self.fail(f"step {step} was complete at {pod}'s notice, and {newest} is the last saved")
         self.world.publish("promise_kept", pod, step)
+        if (condition := self.world.volume.condition) != "quick":
+            self.world.publish("checked", f"notices that lost no step with the storage {condition}")
 
 
 class HandoverLosesNoStep(Checker):
@@ -93,7 +115,7 @@ class HandoverLosesNoStep(Checker):
         script = self.scenario
         needed = 3 * (script.step_seconds + script.whole_save_seconds) + PROTOCOL_SECONDS
         calm = set(self.facts.faults) <= {"late_replacement"} and script.synchronised
-        if calm and self._shortest_lead >= needed and end.steps_lost:
+        if calm and script.storage == "quick" and self._shortest_lead >= needed and end.steps_lost:
             self.fail(f"attempt {end.attempt} loses {end.steps_lost} steps: {end.message}")
 
 
