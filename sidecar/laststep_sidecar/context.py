@@ -44,8 +44,10 @@ class Context:
     tiers: PodTiers
 
     def storage(self) -> Repository:
-        """Returns the repository at the job's `checkpoint.path`, which the job must have."""
-        assert self.worker.attempt and self.worker.attempt.policy.path
+        """Returns the repository at the job's `checkpoint.path`, or raises `OSError`."""
+        # After a loss of the store, an operator of an earlier release leaves the path out.
+        if not (self.worker.attempt and self.worker.attempt.policy.path):
+            raise OSError("the checkpoint path is not known until the next attempt begins")
         return self.open_repository(self.worker.attempt.policy.path)
 
     @property

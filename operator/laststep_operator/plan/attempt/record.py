@@ -84,7 +84,15 @@ def end(
         return []
     if attempt is None or attempt.number < status.attempts:
         # The store has lost the record. Any new token stops the ranks of the old one.
-        attempt = Attempt(snapshot.job.uid, status.attempts, snapshot.fresh_token, "ended")
+        attempt = Attempt(
+            snapshot.job.uid,
+            status.attempts,
+            snapshot.fresh_token,
+            "ended",
+            # The sidecars need these two to upload the saves that only their pods hold.
+            ranks_per_worker=snapshot.job.spec.ranks,
+            policy=save_policy.policy(snapshot, status),
+        )
     phase = attempt_lifecycle.phase_of(attempt, snapshot.records.rounds)
     ended = replace(
         attempt,
