@@ -8,20 +8,19 @@ from laststep_sidecar.storage import manifest as layout
 from laststep_store.schema import keys
 from tests.simulation.faults import FAULTS, applies
 from tests.simulation.kernel import Flag, sleep
-from tests.simulation.scenario import HINDRANCES
+from tests.simulation.scenario import COPY_FAULTS, ENDINGS, HINDRANCES
 
 PHASES = ("restart", "restore", "training", "round", "save", "transfer", "commit")
 
-# A share of the seeds pairs a fault that keeps saves from being committed with one that needs one.
-PAIRED_SHARE = 0.3
-ENDINGS = ("notice", "late_replacement", "eviction", "shutdown", "node_kill", "rank_kill")
-ENDINGS += ("suspension", "template_change", "resize", "command")
+# A share of the seeds pairs a fault that endangers saves with one that needs a save.
+PAIRED_SHARE = 0.4
 
 
 def draw_kinds(random, allowed):
     """Returns up to four of the allowed kinds of fault."""
     kinds = random.sample(allowed, min(len(allowed), random.randint(1, 4)))
-    groups = [[name for name in group if name in allowed] for group in (HINDRANCES, ENDINGS)]
+    pair = random.choice([HINDRANCES, (*COPY_FAULTS, "sidecar_kill")]), ENDINGS
+    groups = [[name for name in group if name in allowed] for group in pair]
     if all(groups) and random.random() < PAIRED_SHARE:
         return [*map(random.choice, groups), *kinds[2:3]]
     return kinds

@@ -11,6 +11,9 @@ GRACE_SECONDS = 30
 STEP_TIMEOUT_SECONDS = 25
 HINDRANCES = ("storage_refuses", "slow_storage", "bucket_outage", "sidecar_away", "store_outage")
 """The faults that keep saves from being committed."""
+ENDINGS = ("notice", "late_replacement", "eviction", "shutdown", "node_kill", "rank_kill")
+ENDINGS += ("suspension", "template_change", "resize", "command")
+"""The faults that end an attempt."""
 COPY_FAULTS = ("changed_byte", "node_and_holder_kill", "memory_shortage", "firewall")
 """The faults that matter only to a job whose pods hold copies for each other."""
 FILE_BYTES = 26
@@ -61,19 +64,22 @@ class Scenario:
     def draw(cls, random, faults):
         """Draws a job that the named faults can do harm to."""
         workers, ranks = random.choice([(1, 1), (1, 2), (2, 1), (2, 1), (2, 1), (2, 2), (3, 1)])
+        # Only while the storage lags does a job that restarts depend on the copies in its pods.
+        needs_copies = any(name in faults for name in ENDINGS) and random.random() < 0.4
+        is_hampered = needs_copies or (bool(faults) and random.random() < 0.1)
+        has_peers = needs_copies or any(name in faults for name in COPY_FAULTS)
+        workers = max(workers, 2) if has_peers else workers
+        peer_copies = has_peers or random.random() < 0.6
         # A short job would reach its final save before such a fault has had its effect.
         is_long = any(name in faults for name in HINDRANCES) and random.random() < 0.3
         outlasts_a_sidecar = is_long and "sidecar_away" in faults
         steps = random.randint(14, 20) if is_long else random.randint(5, 10)
-        aims_at_copies = any(name in faults for name in COPY_FAULTS)
-        workers = max(workers, 2) if aims_at_copies else workers
-        peer_copies = aims_at_copies or random.random() < 0.7
-        is_hampered = bool(faults) and random.random() < (0.35 if peer_copies else 0.1)
+        paces = [1.5, 3.0] if is_long or needs_copies else [0.2, 0.6, 1.5, 3.0]
         return cls(
             workers=workers,
             ranks_per_worker=ranks,
             steps=steps,
-            step_seconds=random.choice([1.5, 3.0] if is_long else [0.2, 0.6, 1.5, 3.0]),
+            step_seconds=random.choice(paces),
             save_seconds=random.choice([0.1, 0.5, 2.0]),
             synchronised=random.random() < 0.6,
             background=random.random() < 0.5,
