@@ -52,9 +52,14 @@ class Checkpoint:
     recorded: bool = False
     dropped: bool = False
     marked_at: float | None = None
-    checksummed: bool = False
+    checksummed_files: set[str] = field(default_factory=set)
     deleted: bool = False
     damaged_at: float | None = None
+
+    @property
+    def checksummed(self):
+        """Whether the storage has a checksum of every rank's file."""
+        return len(self.checksummed_files) == self.world_size
 
     @property
     def usable(self):
@@ -193,8 +198,8 @@ class Facts:
             checkpoint.marked_at = self._world.kernel.now
             self._world.publish("marked", checkpoint)
         elif file in (layout.MANIFEST, layout.CHECKSUMS):
-            listed = [each for each in json.loads(data)["files"] if each["checksum"]]
-            checkpoint.checksummed |= len(listed) == checkpoint.world_size
+            listed = json.loads(data)["files"]
+            checkpoint.checksummed_files.update(f["name"] for f in listed if f["checksum"])
 
     def on_deleting(self, _process, _token, folder, _file):
         if checkpoint := self.checkpoints.get(folder):

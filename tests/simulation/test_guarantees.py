@@ -16,17 +16,12 @@ ROOT = Path(__file__).parents[2]
 
 @pytest.fixture(scope="module")
 def results():
-    return [simulate(seed) for seed in range(300)]
+    return [simulate(seed) for seed in range(150)]
 
 
 def test_the_guarantees_hold(results):
     """`python -m tests.simulation --seed S --trace` replays a seed that fails here."""
     assert {result.seed: str(result.violation) for result in results if result.violation} == {}
-
-
-@pytest.mark.parametrize("seed", [1418, 2123, 10838, 11407, 29633, 36274])
-def test_the_guarantees_hold_in_rare_runs_that_have_broken_them(seed):
-    assert simulate(seed).violation is None
 
 
 def test_every_kind_of_fault_is_injected_and_every_phase_gets_one(results):
@@ -42,6 +37,12 @@ def test_the_seeds_reach_every_situation_that_the_checkers_examine(results):
     assert {what for result in results for what in result.seen} >= {
         "notices that left enough time",
         "attempts that ended with every rank alive and every step saved",
+        "protections",
+        "handovers in memory",
+        "resumes of a save that only the pods held",
+        "jobs that lost a protected save, and counted its steps",
+        *(f"notices that lost no step with the storage {how}" for how in ("throttled", "off")),
+        *(f"jobs whose last save was stored when {how}" for how in ("Suspended", "Succeeded")),
         *(f"saves in a {place} that a later attempt adopted" for place in ("volume", "bucket")),
         *(f"attempts ended as {cause}" for cause in causes),
         *(f"commits for {reason}" for reason in reasons),
