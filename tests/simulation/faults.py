@@ -29,7 +29,7 @@ def applies(world, name, pod):
     if name == "damage":
         return _sound_checkpoints(world)
     if name == "changed_byte":
-        return _resting_copies(world)
+        return _copies_in_memory(world)
     if name in ("sidecar_kill", "sidecar_away"):
         return pod.sidecar.alive and not pod.node.frozen
     if name in ("operator_kill", "operator_freeze"):
@@ -377,26 +377,20 @@ async def damage(world, pod, _seconds):
     pod.lose_node()
 
 
-def _resting_copies(world):
-    """Returns the pods' copies of shards, but for those that are uploaded with no further check.
-
-    A sidecar does not read a shard twice to upload it for the attempt that has just written it.
-    """
+def _copies_in_memory(world):
     return [
         (pod, held.shard)
         for pod in world.api.pods
         if pod.running and pod.sidecar.alive
-        for worker in [pod.sidecar.core.worker]
-        for key, held in worker.holdings.shards.items()
-        if RECORD in pod.memory.folders.get(key.folder, ()) and key != worker.holdings.uploading
-        if held.stored or held.shard.writer != pod.uid or held.shard.token != worker.attempt.token
+        for key, held in pod.sidecar.core.worker.holdings.shards.items()
+        if RECORD in pod.memory.folders.get(key.folder, ())
     ]
 
 
 @fault()
 async def changed_byte(world, pod, _seconds):
     """Changes a byte in a pod's copy of a recent shard, and often loses a node as well."""
-    copies = sorted(_resting_copies(world), key=lambda copy: copy[1].age)
+    copies = sorted(_copies_in_memory(world), key=lambda copy: copy[1].age)
     holder, shard = world.random.choice(copies[-3:])
     files = holder.memory.folders[shard.key.folder]
     file = shard_name(world.random.choice(shard.key.ranks))

@@ -4,11 +4,12 @@ The package `rules` lists the mutations.
 """
 
 import contextlib
+import functools
 import importlib
 import inspect
 import json
 import types
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from tests.simulation.faults import FAULTS
@@ -17,6 +18,8 @@ from tests.simulation.world import simulate
 SEEDS = Path(__file__).with_name("seeds.json")
 """This file holds the seed that last caught each mutation, where the next search begins."""
 SEEDS_SEARCHED = 3000
+PLAIN = {"peer_copies": False, "storage": "quick"}
+"""Most rules are tested on jobs that keep no copies in memory, which are quicker to simulate."""
 
 
 def remembered_seeds():
@@ -36,6 +39,8 @@ class Mutation:
     """The kinds of fault that are likely to expose the bug, separated by spaces."""
     caught_by: str
     """The names of the checkers that may report the bug, separated by spaces."""
+    job: dict = field(default_factory=dict)
+    """The fields of the `Scenario` that are likely to expose the bug, where not as in `PLAIN`."""
 
     @contextlib.contextmanager
     def applied(self):
@@ -62,10 +67,11 @@ class Mutation:
         """
         faults, seeds = self.faults.split(), range(first, first + SEEDS_SEARCHED)
         assert set(faults) <= set(FAULTS)
+        run = functools.partial(simulate, faults=faults, **PLAIN | self.job)
         with self.applied():
-            results = (simulate(seed, faults) for seed in seeds)
+            results = (run(seed) for seed in seeds)
             caught = next((r for r in results if self._is_expected(r.violation)), None)
-        if caught and simulate(caught.seed, faults).violation:
+        if caught and run(caught.seed).violation:
             return self.find_failing_run(caught.seed + 1)
         return caught
 

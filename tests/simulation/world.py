@@ -3,7 +3,7 @@
 import collections
 import functools
 import traceback
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tests.simulation import trace
 from tests.simulation.checkers import CHECKERS
@@ -36,9 +36,12 @@ class Result:
     trace: list[str] = field(default_factory=list)
 
 
-def simulate(seed, faults=tuple(FAULTS), traced=False):
-    """Runs one seed with the given kinds of fault, and returns its Result."""
-    world = World(seed, faults, traced)
+def simulate(seed, faults=tuple(FAULTS), traced=False, **fixed):
+    """Runs one seed with the given kinds of fault, and returns its Result.
+
+    `fixed` gives fields of the `Scenario` that are not left to the seed.
+    """
+    world = World(seed, faults, traced, fixed)
     try:
         world.kernel.run()
     except Violation as violation:
@@ -58,12 +61,12 @@ def _handler_names(kind):
 class World:
     """Holds the simulated components of one run, and dispatches events among them."""
 
-    def __init__(self, seed, faults, traced):
+    def __init__(self, seed, faults, traced, fixed):
         self.result, self._traced = Result(seed), traced
         self.kernel = Kernel(seed)
         self.random = self.kernel.random
         kinds = draw_kinds(self.random, list(faults))
-        self.scenario = Scenario.draw(self.random, kinds)
+        self.scenario = replace(Scenario.draw(self.random, kinds), **fixed)
         self.facts = Facts(self)
         self.groups, self._spec_changes = {}, {}
         self.transfers = []

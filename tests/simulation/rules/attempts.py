@@ -71,8 +71,8 @@ MUTATIONS = [
     Mutation(
         "an_interruption_is_no_success",
         OUTCOME,
-        "if view.all_succeeded():",
-        "if view.all_succeeded() or view.interrupted:",
+        "if view.all_succeeded() and not progress",
+        "if (view.all_succeeded() or view.interrupted) and not progress",
         "eviction",
         "InterruptionsAreFree",
     ),

@@ -169,7 +169,7 @@ MUTATIONS = [
     Mutation(
         "a_finished_save_is_adopted",
         ADOPTION,
-        "return sorted(own, key=lambda each: each.save.ordinal)",
+        "return sorted(chain, key=lambda each: each.sequence)",
         "return []",
         "store_outage node_kill",
         "NothingHeldIsLost",
@@ -177,8 +177,8 @@ MUTATIONS = [
     Mutation(
         "the_newest_finished_save_is_resumed",
         ADOPTION,
-        "key=lambda each: each.save.ordinal)",
-        "key=lambda each: each.save.ordinal)[:1]",
+        "key=lambda each: each.sequence)",
+        "key=lambda each: each.sequence)[:1]",
         "sidecar_away node_kill",
         "NothingHeldIsLost",
     ),
