@@ -108,6 +108,11 @@ class Scenario:
         return self.save_seconds * (2 if self.bucket or self.peer_copies else 1)
 
     @property
+    def save_timeout(self):
+        """The spec's timeout for a save, in seconds, which leaves time for throttled storage."""
+        return 60 if self.storage == "quick" else 400
+
+    @property
     def transfer_seconds(self):
         """The longest that a shard takes from one pod to another."""
         return self.save_seconds / 2
@@ -121,7 +126,7 @@ class Scenario:
         path = "s3://toys/toy" if self.bucket else "/data/toy"
         shape = workers or self.workers, self.ranks_per_worker
         saving = path, self.every, self.every_steps, self.keep, self.only_if_best
-        tiers = "Auto" if self.peer_copies else "Never", 60 if self.storage == "quick" else 900
+        tiers = "Auto" if self.peer_copies else "Never", self.save_timeout
         return _spec(*shape, *saving, *tiers, image, suspend)
 
 

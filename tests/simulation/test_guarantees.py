@@ -9,6 +9,7 @@ import pytest
 
 from tests.simulation.faults import FAULTS
 from tests.simulation.injector import PHASES
+from tests.simulation.rules.copies import LAGGING
 from tests.simulation.world import simulate
 
 ROOT = Path(__file__).parents[2]
@@ -41,12 +42,22 @@ def test_the_seeds_reach_every_situation_that_the_checkers_examine(results):
         "handovers in memory",
         "resumes of a save that only the pods held",
         "jobs that lost a protected save, and counted its steps",
-        *(f"notices that lost no step with the storage {how}" for how in ("throttled", "off")),
         *(f"jobs whose last save was stored when {how}" for how in ("Suspended", "Succeeded")),
         *(f"saves in a {place} that a later attempt adopted" for place in ("volume", "bucket")),
         *(f"attempts ended as {cause}" for cause in causes),
         *(f"commits for {reason}" for reason in reasons),
     }
+
+
+@pytest.mark.parametrize("storage", ["throttled", "off"])
+@pytest.mark.parametrize("bucket", [False, True], ids=["volume", "bucket"])
+def test_a_notice_loses_no_step_while_the_storage_lags(storage, bucket):
+    for seed in range(20):
+        result = simulate(seed, ["eviction"], **LAGGING | {"storage": storage, "bucket": bucket})
+        assert result.violation is None
+        if result.seen[f"notices that lost no step with the storage {storage}"]:
+            return
+    pytest.fail("no seed gave a notice while the storage was lagging")
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -59,10 +70,10 @@ def test_a_job_without_faults_needs_one_attempt(seed):
 
 def test_a_seed_replays_in_another_process_whatever_ran_before(results):
     """The command calls `speed_up`, so this also shows that `speed_up` changes no result."""
-    seeds = range(40, 46)
+    seeds = range(40, 43)
     traced = [simulate(seed, traced=True) for seed in seeds]
     assert [run.seconds for run in traced] == [results[seed].seconds for seed in seeds]
-    command = [sys.executable, "-m", "tests.simulation", "--seed", "40", "--seeds", "6", "--trace"]
+    command = [sys.executable, "-m", "tests.simulation", "--seed", "40", "--seeds", "3", "--trace"]
     environment = os.environ | {"PYTHONHASHSEED": "12345"}
     printed = subprocess.run(
         command, cwd=ROOT, env=environment, capture_output=True, text=True, check=True

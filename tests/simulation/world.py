@@ -18,7 +18,8 @@ from tests.simulation.kernel import Kernel
 from tests.simulation.scenario import Scenario
 from tests.simulation.volume import Volume
 
-PROGRESS_SECONDS = 300.0
+PROGRESS_SECONDS = 240.0
+"""How long a job gets to finish after its faults, beyond one timeout of a save."""
 
 
 @dataclass
@@ -129,7 +130,8 @@ class World:
         if self.volume.condition != "quick":
             self.volume.condition = "quick"
             self.publish("storage_recovered")
-        self.kernel.after(PROGRESS_SECONDS, lambda: self.publish("out_of_time"))
+        patience = PROGRESS_SECONDS + self.scenario.save_timeout
+        self.kernel.after(patience, lambda: self.publish("out_of_time"))
 
     def on_fault(self, name, phase, _pod, _seconds):
         self.result.faults[name, phase] += 1
