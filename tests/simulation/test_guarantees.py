@@ -9,7 +9,7 @@ import pytest
 
 from tests.simulation.faults import FAULTS
 from tests.simulation.injector import PHASES
-from tests.simulation.rules.copies import LAGGING
+from tests.simulation.rules.jobs import LAGGING
 from tests.simulation.world import simulate
 
 ROOT = Path(__file__).parents[2]

@@ -1,6 +1,7 @@
 """Lists the mutations that break the operator's rules for attempts and handovers."""
 
 from tests.simulation.mutations import Mutation
+from tests.simulation.rules.jobs import UNSAVED
 
 EDITS = "laststep_operator.plan.edits"
 FAILURE_POLICY = "laststep_operator.plan.attempt.failure_policy"
@@ -17,6 +18,7 @@ MUTATIONS = [
         "notice.deadline",
         "late_replacement",
         "HandoverLosesNoStep",
+        UNSAVED | {"workers": 1, "synchronised": True},
     ),
     Mutation(
         "an_unreachable_store_says_nothing",
@@ -43,6 +45,7 @@ MUTATIONS = [
         "snapshot.is_on_dead_node(pod)",
         "isolation",
         "DoNoHarm",
+        UNSAVED | {"workers": 2, "ranks_per_worker": 1, "step_seconds": 3.0},
     ),
     Mutation(
         "every_worker_answers_before_an_exit_is_judged",

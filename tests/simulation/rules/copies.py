@@ -1,7 +1,7 @@
 """Lists the mutations that break the rules for the copies of saves in the job's pods."""
 
 from tests.simulation.mutations import Mutation
-from tests.simulation.scenario import AMPLE_SHARDS
+from tests.simulation.rules.jobs import LAGGING
 
 DUTIES = "laststep_sidecar.worker.copies.duties"
 LOCAL_TIER = "laststep_sidecar.storage.tiers.local"
@@ -11,19 +11,6 @@ PROTECTION = "laststep_sidecar.coordinator.checkpoints.protection"
 RECONCILE = "laststep_sidecar.coordinator.checkpoints.reconcile"
 REPLICATOR = "laststep_sidecar.worker.copies.replicator"
 UPLOAD_HOLD = "laststep_operator.plan.upload_hold"
-
-LAGGING = {
-    "workers": 2,
-    "peer_copies": True,
-    "memory_shards": AMPLE_SHARDS,
-    "storage": "throttled",
-    "steps": 14,
-    "step_seconds": 1.5,
-    "save_seconds": 0.5,
-    "stop_at": None,
-    "every_steps": 2,
-}
-"""A job whose saves are in its pods long before they are in the storage."""
 
 MUTATIONS = [
     Mutation(

@@ -1,6 +1,7 @@
 """Lists the mutations that break the library's rules, which each rank keeps."""
 
 from tests.simulation.mutations import Mutation
+from tests.simulation.rules.jobs import RACING, UNSAVED
 
 NAMING = "laststep_common.formats.naming"
 SYNC_STATE = "laststep._runtime.sync_state"
@@ -22,6 +23,7 @@ MUTATIONS = [
         "False",
         "hint delay",
         "OneStep",
+        RACING,
     ),
     Mutation(
         "every_rank_saves_at_the_sync_step",
@@ -54,6 +56,7 @@ MUTATIONS = [
         "if orders.open_round:",
         "hint sidecar_kill delay",
         "OneStep",
+        RACING | {"every_steps": 3},
     ),
     Mutation(
         "a_rank_repeats_its_answer",
@@ -158,5 +161,6 @@ MUTATIONS = [
         "pass",
         "sidecar_away",
         "NothingHeldIsLost",
+        UNSAVED | {"workers": 1, "ranks_per_worker": 1, "every": "2s"},
     ),
 ]

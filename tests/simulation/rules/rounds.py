@@ -1,6 +1,7 @@
 """Lists the mutations that break the rules of sync rounds and of the store's transactions."""
 
 from tests.simulation.mutations import Mutation
+from tests.simulation.rules.jobs import RACING, SAVING, UNSAVED
 
 RECORD_CACHE = "laststep_store.schema.record_cache"
 ROUNDS = "laststep_sidecar.coordinator.rounds"
@@ -14,6 +15,7 @@ MUTATIONS = [
         "if False]",
         "notice",
         "NoticeLosesNoStep",
+        UNSAVED | {"workers": 1},
     ),
     Mutation(
         "a_handover_saves_at_once",
@@ -22,6 +24,7 @@ MUTATIONS = [
         "is not None",
         "late_replacement",
         "NoticeLosesNoStep",
+        UNSAVED | {"workers": 1},
     ),
     Mutation(
         "the_highest_vote_is_decided", ROUNDS, "max(fences)", "min(fences)", "hint", "OneStep"
@@ -33,6 +36,7 @@ MUTATIONS = [
         "fences",
         "hint delay",
         "OneStep",
+        RACING | {"workers": 3},
     ),
     Mutation(
         "a_round_ends_by_compare_and_swap",
@@ -41,6 +45,7 @@ MUTATIONS = [
         ".put(keys.ROUNDS,",
         "hint uncertain_writes",
         "OneStep Progress DoNoHarm InterruptionsAreFree",
+        RACING,
     ),
     Mutation(
         "decisions_are_kept_and_replayed",
@@ -105,6 +110,7 @@ MUTATIONS = [
         "if False:",
         "zombie isolation",
         "OnlyTheCurrentAttemptWrites",
+        SAVING,
     ),
     Mutation(
         "a_failed_interruption_gets_another_round",
@@ -113,5 +119,6 @@ MUTATIONS = [
         "pass",
         "failed_save storage_refuses sigterm",
         "NothingHeldIsLost",
+        UNSAVED | {"workers": 1, "bucket": False},
     ),
 ]

@@ -1,6 +1,7 @@
 """Lists the mutations that break the sidecars' rules for reports, uploads, commits and resumes."""
 
 from tests.simulation.mutations import Mutation
+from tests.simulation.rules.jobs import RACING, SAVING
 
 ADOPTION = "laststep_sidecar.coordinator.checkpoints.adoption"
 COMMIT = "laststep_sidecar.coordinator.checkpoints.commit"
@@ -33,6 +34,7 @@ MUTATIONS = [
         "not votes or",
         "hint delay",
         "OneStep",
+        RACING | {"workers": 1, "ranks_per_worker": 2},
     ),
     Mutation(
         "a_stop_travels_in_the_save_result",
@@ -41,6 +43,7 @@ MUTATIONS = [
         "stop=None",
         "eviction suspension",
         "SameResult",
+        {"workers": 1, "steps": 6, "stop_at": 2, "step_seconds": 1.5, "every_steps": 3},
     ),
     Mutation(
         "a_commit_needs_every_rank",
@@ -90,6 +93,7 @@ MUTATIONS = [
         "recording.put(commit_key(name), commit).put(keys.SAVE_METRICS, save_metrics)",
         "uncertain_writes delay",
         "TalliedOnce",
+        SAVING,
     ),
     Mutation(
         "a_new_coordinator_finishes_a_commit",
@@ -99,6 +103,7 @@ MUTATIONS = [
         "else:\n                pass",
         "node_kill storage_refuses",
         "CommittedMeansWhole InterruptionsAreFree",
+        SAVING,
     ),
     Mutation(
         "only_a_marked_checkpoint_is_resumed",
@@ -108,6 +113,7 @@ MUTATIONS = [
         "or not (marker := layout.checksum_of(m).encode()):",
         "node_kill",
         "CommittedMeansWhole",
+        SAVING,
     ),
     Mutation(
         "only_checksummed_successors_count",
@@ -149,6 +155,7 @@ MUTATIONS = [
         "if False:",
         "damage",
         "CommittedMeansWhole",
+        SAVING,
     ),
     Mutation(
         "a_job_never_starts_from_zero_silently",
@@ -165,6 +172,7 @@ MUTATIONS = [
         "context.records.transaction()",
         "zombie rank_kill delay",
         "OnlyTheCurrentAttemptWrites",
+        SAVING,
     ),
     Mutation(
         "a_finished_save_is_adopted",

@@ -1,0 +1,33 @@
+"""Defines kinds of job, as fields of a `Scenario`, in which some broken rules show soon."""
+
+from tests.simulation.scenario import AMPLE_SHARDS
+
+UNSAVED = {
+    "steps": 20,
+    "step_seconds": 1.5,
+    "save_seconds": 0.1,
+    "stop_at": None,
+    "every": "never",
+    "every_steps": None,
+    "manual_saves": (),
+}
+"""A long job that saves only when it is asked to."""
+
+RACING = UNSAVED | {"workers": 2, "step_seconds": 0.2, "synchronised": False, "every": "2s"}
+"""A job whose ranks drift apart, and whose steps are about as short as a sync round."""
+
+SAVING = UNSAVED | {"workers": 1, "steps": 8, "step_seconds": 0.6, "every_steps": 1}
+"""A job that saves at every step."""
+
+LAGGING = {
+    "workers": 2,
+    "peer_copies": True,
+    "memory_shards": AMPLE_SHARDS,
+    "storage": "throttled",
+    "steps": 14,
+    "step_seconds": 1.5,
+    "save_seconds": 0.5,
+    "stop_at": None,
+    "every_steps": 2,
+}
+"""A job whose saves are in its pods long before they are in the storage."""
