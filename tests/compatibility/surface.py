@@ -25,7 +25,8 @@ from laststep_common.protocol import messages
 from laststep_operator.api import commands
 from laststep_operator.api.codegen import crd
 from laststep_operator.metrics import page, table
-from laststep_sidecar.storage import manifest
+from laststep_sidecar.storage import manifest, origin, shards
+from laststep_sidecar.storage.tiers import interface, wire
 from laststep_store.schema import keys, records
 
 ROOT = Path(__file__).parents[2]
@@ -211,6 +212,10 @@ def formats():
             own = isinstance(value, type) and value.__module__.startswith(module.__name__)
             if own and (dataclasses.is_dataclass(value) or issubclass(value, manifest.Document)):
                 yield from described(f"format {name}", TypeAdapter(value).json_schema())
+    for value in origin.Origin, origin.Ancestor, shards.Shard, shards.ShardKey, interface.Sender:
+        yield from described(f"format {value.__name__}", TypeAdapter(value).json_schema())
+    for value in wire.Request, wire.Reply:
+        yield from described(f"format Peer{value.__name__}", value.model_json_schema())
     for kind, module in {"key": keys, "file": manifest}.items():
         names = (value for name, value in vars(module).items() if name.isupper())
         yield from (
