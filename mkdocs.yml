@@ -88,6 +88,7 @@ nav:
       - concepts/handover.md
       - concepts/attempts.md
       - concepts/checkpoints.md
+      - concepts/protected-checkpoints.md
       - concepts/exact-resume.md
       - concepts/goodput.md
       - concepts/guarantees.md
