@@ -337,6 +337,23 @@ def test_no_attempt_waits_for_the_upload_of_a_save_that_a_lost_worker_had_not_up
     assert results(rig.next_attempt(survivors={0})) == [5, 5]
 
 
+WITHOUT_STAGED = """
+from laststep_common.protocol import codec
+fields = codec._fields
+codec._fields = lambda message: {k: v for k, v in fields(message).items() if k != "staged"}
+"""
+
+
+def test_the_saves_of_ranks_that_do_not_say_where_they_wrote_are_uploaded(rig):
+    for rank in rig.start(every_steps=1):
+        rank.run(WITHOUT_STAGED)
+
+    rig.all("train(1)")
+
+    assert rig.settled(1).last.kept
+    assert rig.bucket.read(f"{rig.bucket.folder(1)}/weights-1") == b"00000001"
+
+
 def test_a_save_that_no_bucket_can_hold_is_not_taken_for_a_passing_failure(rig):
     rig.start()
     rig.ranks[1].next_save("lambda checkpoint: (checkpoint.directory / 'last').symlink_to('x')")

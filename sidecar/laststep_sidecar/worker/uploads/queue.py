@@ -11,7 +11,7 @@ from laststep_sidecar.stopwatch import Stopwatch
 from laststep_sidecar.storage.manifest import step_of
 from laststep_sidecar.storage.shards import ShardKey
 from laststep_sidecar.worker.uploads import superseding
-from laststep_store.schema.records import Attempt, CheckpointState, UploadAdvice
+from laststep_store.schema.records import Attempt, CheckpointState, UploadAdvice, in_object_storage
 
 T = TypeVar("T")
 
@@ -141,6 +141,9 @@ class UploadQueue(Observable):
     def add(self, result: SaveResult, now: float) -> None:
         """Queues a save for upload, or marks it as finished if the ranks failed to write it."""
         ordinal = result.save.ordinal
+        # Ranks of an earlier release stage every save for a bucket, and do not say so.
+        if in_object_storage(self.attempt.policy.path or ""):
+            result = replace(result, staged=True)
         self.next_ordinal = max(self.next_ordinal, ordinal + 1)
         self._added_at = {**self._added_at, ordinal: now}
         self.waiting = {**self.waiting, ordinal: result}
