@@ -2,6 +2,7 @@
 
 import collections
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -483,3 +484,19 @@ def test_only_the_latest_attempts_save_and_those_that_lead_to_it_are_chosen(made
     chosen = adoption.choose([candidate(*each) for each in made], commit(0), None, attempt(5))
 
     assert chosen == [candidate(*each) for each in expected]
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({}, True),
+        ({"revision": "new"}, False),
+        ({"members": ("a",)}, False),
+        ({"policy": Policy(load_may_have_failed=True)}, False),
+    ],
+)
+def test_the_files_readers_count_only_while_nothing_hints_at_another_mesh(changes, expected):
+    attempt = Attempt("job", 2, "token", "running", ("a", "b"), revision="old")
+    saved = SimpleNamespace(revision="old", world_size=2)
+
+    assert sources.is_same_shape(saved, replace(attempt, **changes)) == expected

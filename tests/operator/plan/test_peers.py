@@ -142,3 +142,13 @@ def test_the_memory_tier_stays_empty_after_the_trainer_ran_out_of_memory(ends, e
     world = World()
     world.status = world.status.model_copy(update={"history": history})
     assert (world.start().records.attempt.policy.peer_copies == "never") == expected
+
+
+@pytest.mark.parametrize(("steps_lost", "expected"), [(0, True), (1, False)])
+def test_a_failure_before_any_new_step_makes_the_ranks_name_their_files(steps_lost, expected):
+    end = AttemptEnd(
+        attempt=1, cause="RankFailed", message="", time=moment(0), steps_lost=steps_lost
+    )
+    world = World()
+    world.status = world.status.model_copy(update={"history": [end]})
+    assert world.start().records.attempt.policy.load_may_have_failed == expected
