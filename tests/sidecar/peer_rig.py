@@ -3,7 +3,9 @@
 import asyncio
 import dataclasses
 import itertools
+import os
 import secrets
+from pathlib import Path
 
 from laststep_common.formats import shared_memory
 from laststep_common.memory_allocator import Allocator
@@ -129,7 +131,10 @@ class PeerPod(Pod):
     @property
     def files(self):
         """Returns the paths of the ranks' files in the pod's memory and on its disk."""
-        return sorted(itertools.chain(*(f.glob("*/weights-*") for f in (self.memory, self.stage))))
+        # Unlike `Path.glob`, this passes over a folder that is deleted meanwhile.
+        walks = itertools.chain(os.walk(self.memory), os.walk(self.stage))
+        paths = (Path(folder, name) for folder, _, names in walks for name in names)
+        return sorted(path for path in paths if path.match("weights-*"))
 
     def copy_of(self, step, rank):
         """Returns the file in which the sidecar keeps what a rank saved at a step."""
