@@ -9,6 +9,12 @@ from tests.simulation.checkers.base import Checker
 from tests.simulation.scenario import JOB, shard, shard_name, undisturbed
 
 
+def _sound_file(trainer, checkpoint):
+    """Returns what a rank must find in its file when it resumes a checkpoint."""
+    step = checkpoint.save.step
+    return shard(trainer.number % checkpoint.world_size, step, undisturbed(step))
+
+
 class OneStep(Checker):
     """Checks guarantee 1: a checkpoint holds every rank at the same step."""
 
@@ -39,9 +45,8 @@ class OneStep(Checker):
         checkpoint = self.facts.checkpoints.get(name)
         if not checkpoint or self.facts.runs[trainer.token] is not self.facts.current:
             return
-        rank, step = trainer.number % checkpoint.world_size, checkpoint.save.step
-        is_sound = data == shard(rank, step, undisturbed(step))
-        if step != trainer.rank.step or not (is_sound or checkpoint.damaged_at):
+        is_sound = data == _sound_file(trainer, checkpoint)
+        if checkpoint.save.step != trainer.rank.step or not (is_sound or checkpoint.damaged_at):
             self.fail(f"{trainer} resumes {name} at step {trainer.rank.step}, and loads {data}")
 
     def on_recorded(self, checkpoint):
@@ -83,7 +88,7 @@ class CommittedMeansWhole(Checker):
         if state.inspection and state.inspection.in_pods:
             self._gathered.add(state.inspection.name)
 
-    def on_loaded(self, trainer, name, _data):
+    def on_loaded(self, trainer, name, data):
         run = self.facts.runs[trainer.token]
         if self._resumed.setdefault(trainer.token, name) != name:
             self.fail(f"{trainer} resumes {name}, and another {self._resumed[trainer.token]}")
@@ -91,7 +96,8 @@ class CommittedMeansWhole(Checker):
             return
         loaded = self.facts.checkpoints.get(name)
         # The pods may have a good copy of a checkpoint that is damaged in the storage.
-        is_sound = trainer.saver.holding(name) is not self.world.volume
+        from_pod = trainer.saver.holding(name) is not self.world.volume
+        is_sound = loaded and from_pod and data == _sound_file(trainer, loaded)
         if loaded and loaded.marked_at is None and name not in self._gathered:
             self.fail(f"{trainer} resumes {name}, which is not committed")
         if loaded and (loaded.damaged_at or math.inf) < run.started and not is_sound:

@@ -91,7 +91,7 @@ MUTATIONS = [
         "recording.absent(commit_key(name)).put(commit_key(name), commit)\n"
         "            recording.swap(keys.SAVE_METRICS, save_metrics)",
         "recording.put(commit_key(name), commit).put(keys.SAVE_METRICS, save_metrics)",
-        "uncertain_writes delay",
+        "uncertain_writes",
         "TalliedOnce",
         SAVING,
     ),
@@ -155,7 +155,7 @@ MUTATIONS = [
         "if False:",
         "damage",
         "CommittedMeansWhole",
-        SAVING,
+        SAVING | {"step_seconds": 1.5, "every_steps": 3},
     ),
     Mutation(
         "a_job_never_starts_from_zero_silently",
