@@ -94,5 +94,6 @@ def _functions_in(owner, file):
             yield from _functions_in(member, file)
             continue
         function = member.fget if isinstance(member, property) else member
+        function = getattr(function, "__func__", function)  # a static or a class method
         if inspect.isfunction(function) and function.__code__.co_filename == file:
             yield function

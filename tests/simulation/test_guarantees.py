@@ -1,5 +1,6 @@
 """Tests that the guarantees hold in simulation, and that the seeds cover all faults and phases."""
 
+import itertools
 import os
 import subprocess
 import sys
@@ -17,7 +18,10 @@ ROOT = Path(__file__).parents[2]
 
 @pytest.fixture(scope="module")
 def results():
-    return [simulate(seed) for seed in range(150)]
+    """Runs seeds with all kinds of fault, and a few with each kind that is seldom seen through."""
+    edits = itertools.product(["suspension", "command", "resize", "template_change"], range(4))
+    directed = [simulate(seed, [fault], storage="quick") for fault, seed in edits]
+    return [*map(simulate, range(120)), *directed]
 
 
 def test_the_guarantees_hold(results):

@@ -196,7 +196,8 @@ class TalliedOnce(Checker):
             is_due = not checkpoint.recorded and (is_inherited or checkpoint.token == token)
             if is_due and not added and checkpoint.name not in self._begun_before_a_reset:
                 self.fail(f"{checkpoint.name} is committed without being tallied")
-        if added:
+        # A protection changes the record together with the `CheckpointState`, and counts nothing.
+        if added or (after and JOB.prefix + keys.CHECKPOINT_STATE not in changes):
             if added != 1:
                 self.fail(f"one save changed the tally by {added}")
             if save in self._tallied:

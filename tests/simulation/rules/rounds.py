@@ -117,8 +117,8 @@ MUTATIONS = [
         ROUNDS,
         "return _withdraw(rounds, failed)",
         "pass",
-        "storage_refuses sigterm",
+        "failed_save sigterm",
         "NothingHeldIsLost",
-        UNSAVED | {"workers": 1, "bucket": False},
+        UNSAVED | {"workers": 1, "step_seconds": 3.0},
     ),
 ]
