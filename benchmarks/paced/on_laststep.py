@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.paced.journal import Journal
+from tests.e2e.harness.api import NotFound
 from tests.e2e.harness.jobs import Job, spread, write_whole
 from tests.e2e.harness.process_cluster import process_cluster
 from tests.e2e.harness.sandbox import CHECKOUT
@@ -72,7 +73,8 @@ class OnLaststep(Job):
     def __exit__(self, *_):
         self.cluster.delete("trainingjob", self.name)
         for pod in self.pods():
-            self.cluster.delete("pod", pod["metadata"]["name"], gracePeriodSeconds=0)
+            with contextlib.suppress(NotFound):
+                self.cluster.delete("pod", pod["metadata"]["name"], gracePeriodSeconds=0)
 
     def save_every(self, seconds):
         self.patch(checkpoint={"every": f"{round(1000 * seconds)}ms"})
