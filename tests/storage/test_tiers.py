@@ -440,7 +440,9 @@ class Stall:
         return self._open(key, name)
 
 
-@pytest.mark.parametrize("event", ["cancelled", "sender stops", "notice", "new attempt"])
+@pytest.mark.parametrize(
+    "event", ["cancelled", "sender stops", "receiver stops", "notice", "new attempt"]
+)
 async def test_an_interrupted_transfer_leaves_nothing_in_the_peer(pods, shard, event, monkeypatch):
     monkeypatch.setattr(peer_server, "WORKING_SECONDS", 0.01)
     (sender, receiver), stall, cancelled = pods, Stall(pods[0]), threading.Event()
@@ -452,8 +454,8 @@ async def test_an_interrupted_transfer_leaves_nothing_in_the_peer(pods, shard, e
 
     if event == "cancelled":
         cancelled.set()
-    elif event == "sender stops":
-        await sender.close()
+    elif event.endswith("stops"):
+        await (sender if event == "sender stops" else receiver).close()
     else:
         if event == "notice":
             give_notice(receiver)

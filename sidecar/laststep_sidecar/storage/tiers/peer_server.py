@@ -34,6 +34,8 @@ class PeerServer:
         self._socket.setblocking(False)
         self.listener = Listener(self._socket.getsockname()[1], secrets.token_urlsafe(16))
         self._streams: set[socket.socket] = set()
+        self._copies: set[concurrent.futures.Future[None]] = set()
+        """The copies that the host is taking."""
         self._refusals = LogOnce(log)
 
     async def run(self) -> None:
@@ -61,6 +63,8 @@ class PeerServer:
                 threading.Thread(target=serve, args=[stream], daemon=True).start()
         finally:
             self._socket.close()
+            for copying in self._copies.copy():
+                copying.cancel()
             for stream in self._streams:
                 with contextlib.suppress(OSError):
                     stream.shutdown(socket.SHUT_RDWR)
@@ -108,10 +112,12 @@ class PeerServer:
         """Has the host take a copy of a shard, for as long as the sender stays connected."""
         assert request.shard
         copying = asyncio.run_coroutine_threadsafe(self._host.accept(request.shard, sender), loop)
+        self._copies.add(copying)
         try:
             while not concurrent.futures.wait([copying], WORKING_SECONDS).done:
                 channel.send(Reply(working=True))
             error = "its sidecar is stopping" if copying.cancelled() else copying.exception()
             channel.send(Reply(error=(str(error) or repr(error)) if error else None))
         finally:
+            self._copies.discard(copying)
             copying.cancel()
