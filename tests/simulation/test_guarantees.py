@@ -1,6 +1,5 @@
 """Tests that the guarantees hold in simulation, and that the seeds cover all faults and phases."""
 
-import itertools
 import os
 import subprocess
 import sys
@@ -14,14 +13,17 @@ from tests.simulation.rules.jobs import LAGGING
 from tests.simulation.world import simulate
 
 ROOT = Path(__file__).parents[2]
+EDITS = ("suspension", "command", "resize", "template_change")
+"""These faults often come to nothing, as when a job finishes first."""
 
 
 @pytest.fixture(scope="module")
 def results():
-    """Runs seeds with all kinds of fault, and a few with each kind that is seldom seen through."""
-    edits = itertools.product(["suspension", "command", "resize", "template_change"], range(4))
-    directed = [simulate(seed, [fault], storage="quick") for fault, seed in edits]
-    return [*map(simulate, range(120)), *directed]
+    """Runs seeds that draw from all faults, and more for the faults that those seldom reach."""
+    drawn = [simulate(seed) for seed in range(100)]
+    injected = {name for result in drawn for name, _ in result.faults}
+    rare = [name for name in FAULTS if name in EDITS or name not in injected]
+    return drawn + [simulate(seed, [name], storage="quick") for name in rare for seed in range(4)]
 
 
 def test_the_guarantees_hold(results):

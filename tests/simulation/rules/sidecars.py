@@ -91,9 +91,9 @@ MUTATIONS = [
         "recording.absent(commit_key(name)).put(commit_key(name), commit)\n"
         "            recording.swap(keys.SAVE_METRICS, save_metrics)",
         "recording.put(commit_key(name), commit).put(keys.SAVE_METRICS, save_metrics)",
-        "uncertain_writes",
+        "uncertain_writes slow_storage",
         "TalliedOnce",
-        SAVING,
+        SAVING | {"ranks_per_worker": 1, "steps": 14, "bucket": False},
     ),
     Mutation(
         "a_new_coordinator_finishes_a_commit",
