@@ -59,6 +59,9 @@ def start(rig, **options):
 def assert_loaded_from_memory(rig):
     assert rig.all("state.loaded_from") == [str(pod.memory) for pod in rig.pods for _ in pod.ranks]
     assert rig.storage.downloaded == []
+    if rig.attempt.policy.path.startswith("s3://"):
+        name = rig.records.checkpoint_state.resume.name
+        assert all((pod.stage / name).readlink() == pod.memory / name for pod in rig.pods)
 
 
 def assert_ranks_wait(rig, training, step, stored=False):

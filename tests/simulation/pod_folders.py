@@ -95,6 +95,9 @@ class DiskFiles(Files):
         data, (folder, file) = self.open(source).getvalue(), split(name)
         self._folders.setdefault(folder, {})[file] = data
 
+    async def point(self, folder, target):
+        """Does nothing, since the simulated ranks go by the resume note."""
+
     async def require_storable(self, folder):
         await self.sizes(folder)
 

@@ -83,5 +83,8 @@ class PodFolder(StorageBackend, Protocol):
     async def link(self, source: str, name: str) -> None:
         """Gives the file `source` a second name, in place of any file of that name."""
 
+    async def point(self, folder: str, target: str) -> None:
+        """Makes a symbolic link at the top, for the ranks, that leads to the path `target`."""
+
     async def require_storable(self, folder: str) -> None:
         """Raises `Unstorable` if a folder holds a link, or a name that no object can have."""

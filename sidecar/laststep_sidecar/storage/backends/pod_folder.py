@@ -61,6 +61,10 @@ class DiskFolder(Volume):
                 os.unlink(new, dir_fd=new_place)
             os.link(old, new, src_dir_fd=old_place, dst_dir_fd=new_place, follow_symlinks=False)
 
+    async def point(self, folder: str, target: str) -> None:
+        """Makes a symbolic link at the top, for the ranks, that leads to the path `target`."""
+        (self._root / folder).symlink_to(target)
+
     async def require_storable(self, folder: str) -> None:
         """Raises `Unstorable` if a folder holds a link, or a name that no object can have."""
         await self._run(_require_storable, self._root, folder)

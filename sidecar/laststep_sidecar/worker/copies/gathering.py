@@ -102,8 +102,11 @@ class Gatherer:
         lacking = (f for f, found in plan.items() if not any(s.key in linked for s in found))
         await memory.files.require_room(sum(file.size for file in lacking))
         await self._gather_in(memory, plan, storage)
-        # The ranks of a bucket's job put a link to the memory tier there.
-        await self._context.tiers.disk.clear(lambda name: name == self._name)
+        if not self._repository.is_mounted:
+            # A script may bring a library of an earlier release, which looks only there.
+            disk = self._context.tiers.disk
+            await disk.clear(lambda name: name == self._name)
+            await disk.files.point(self._name, f"{memory.files.path}/{self._name}")
         note = shared_memory.resume_note(self._attempt.token, self._name)
         await memory.files.write(shared_memory.RESUME_FILE, note)
 
