@@ -54,8 +54,11 @@ class Pruner:
         records = context.records
         is_short = records.connected and not records.alive.issuperset(queue.attempt.members)
         for name, result in names.items():
-            # A sidecar that is down uploads only its newest save when it is back.
-            rivals = uploaded if is_short and name not in self._whole else whole
+            # A sidecar that is down uploads only its newest save when it is back. But a peer can
+            # upload its shard of the protected save, which only a whole save replaces.
+            protected = queue.checkpoint_state.protected
+            is_held = name in self._whole or (protected and protected.name == name)
+            rivals = uploaded if is_short and not is_held else whole
             own = next((each for each in whole if each.save == result.save), result)
             is_replaced = sum(superseding.replaces(rival, own) for rival in rivals) >= keep
             may_go = is_replaced and not queue.is_irreplaceable(result)
