@@ -11,7 +11,6 @@ from __future__ import annotations
 import ast
 import dis
 import functools
-import gc
 import inspect
 import sys
 import traceback
@@ -19,6 +18,7 @@ from collections.abc import Iterable
 from types import CodeType, FrameType, TracebackType
 from typing import Literal
 
+from laststep import _heap
 from laststep._loop.frames import (
     Position,
     instruction_offset,
@@ -187,10 +187,8 @@ def _is_raising(frame: FrameType) -> bool:
     """Returns whether an exception is passing through `frame` at its current instruction."""
     # The exception is hidden from finalizers, but its traceback already refers to the frame.
     return any(
-        isinstance(each, TracebackType)
-        and each.tb_frame is frame
-        and each.tb_lasti == frame.f_lasti
-        for each in gc.get_referrers(frame)
+        each.tb_frame is frame and each.tb_lasti == frame.f_lasti
+        for each in _heap.referrers([TracebackType], frame)
     )
 
 

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from types import FrameType, GeneratorType
 from typing import Any
 
+from laststep import _heap
 from laststep._loop import frames
 
 _MAX_DEPTH = 8
@@ -60,7 +61,7 @@ def find(frame: FrameType) -> Wrappers:
     enumerators: tuple[Any, ...] = ()
     sliced = shared = False
     # Nothing leads from an iterator to its wrapper, so this looks at every object, once a job.
-    for wrapper in [each for each in gc.get_objects() if type(each) in _WRAPPERS]:
+    for wrapper in [each for each in _heap.instances(_WRAPPERS) if type(each) in _WRAPPERS]:
         if type(wrapper) is enumerate:
             enumerators += (wrapper,) * _wraps_generator(wrapper, running)
             continue

@@ -18,6 +18,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from laststep import _heap
 from laststep._adapters.base import Adapter, jax_tree
 from laststep._resume_check import drill_variables
 from laststep._telemetry.metrics import to_float
@@ -92,9 +93,8 @@ class Probe:
         """Finds the optimizers in the state or else on the heap, and the schedulers on the heap."""
         known = self._state.optimizers() if isinstance(self._state, Adapter) else ()
         if not self._optimizers:  # a framework may make them only when its loop begins
-            everything = _all_objects()
-            self._optimizers = _instances(everything, torch.optim.Optimizer)
-            self._schedulers = _instances(everything, torch.optim.lr_scheduler.LRScheduler)
+            self._optimizers = _instances(torch.optim.Optimizer)
+            self._schedulers = _instances(torch.optim.lr_scheduler.LRScheduler)
         self._optimizers = list(known) or self._optimizers
 
     def _torch_indicators(self, torch: Any) -> dict[str, Any]:
@@ -123,18 +123,14 @@ class Probe:
             self._inputs = sum(_digest_tensor(torch, tensor) for tensor in tensors)
 
 
-def _all_objects() -> list[Any]:
-    """Returns all objects that the garbage collector tracks, even those that `gc.freeze()` hid."""
+def _instances(kind: type) -> list[Any]:
+    """Returns all instances of `kind`, even those that `gc.freeze()` hid."""
     was_frozen = gc.get_freeze_count() > 0
     gc.unfreeze()
-    objects = gc.get_objects()
+    objects = _heap.instances([kind])
     if was_frozen:
         gc.freeze()
     return objects
-
-
-def _instances(objects: list[Any], kind: type) -> list[Any]:
-    return [each for each in objects if issubclass(type(each), kind)]
 
 
 def _digest(value: object) -> int:

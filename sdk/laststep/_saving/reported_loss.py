@@ -5,12 +5,11 @@ This is for a script's own state object. The adapters check the weights themselv
 
 from __future__ import annotations
 
-import gc
 import math
 import sys
-from collections.abc import Sequence
 from typing import Any
 
+from laststep import _heap
 from laststep._adapters.base import Adapter, jax_tree
 from laststep._telemetry.metrics import Metrics
 from laststep.checkpoint import Checkpoint
@@ -36,21 +35,20 @@ def check(state: object, metrics: Metrics, checkpoint: Checkpoint) -> None:
         before, last = metrics.last_two(name)
         if last is None or math.isfinite(last):
             continue
-        objects = gc.get_objects()
-        kinds = set(map(type, objects))
-        if optimizers := _torch_optimizers(objects, kinds):
+        if optimizers := _torch_optimizers():
             from laststep.torch._checkpoint.finite import FiniteCheck
 
             FiniteCheck().mark(checkpoint, (), optimizers)
         elif math.isnan(last):
+            kinds = set(map(type, _heap.instances([object])))
             may_be_skipped = any(kind.__name__ in _STEP_SKIPPERS for kind in kinds)
             if not may_be_skipped or (before is not None and math.isnan(before)):
                 checkpoint.mark_not_finite(f"the reported {name}")
         return
 
 
-def _torch_optimizers(objects: Sequence[Any], kinds: set[type]) -> list[Any]:
-    """Returns the PyTorch optimizers among `objects`, whose types are `kinds`."""
+def _torch_optimizers() -> list[Any]:
+    """Returns the PyTorch optimizers of this process."""
     base = getattr(sys.modules.get("torch.optim"), "Optimizer", None)
-    wanted = {kind for kind in kinds if base and type.__subclasscheck__(base, kind)}
-    return [each for each in objects if type(each) in wanted and hasattr(each, "param_groups")]
+    found = _heap.instances([base]) if base else []
+    return [each for each in found if hasattr(each, "param_groups")]

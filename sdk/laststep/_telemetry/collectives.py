@@ -8,13 +8,13 @@ and `deepcopy` would pick up.
 from __future__ import annotations
 
 import functools
-import gc
 import logging
 import os
 import sys
 from collections.abc import Callable
 from typing import Any
 
+from laststep import _heap
 from laststep._telemetry.workload import HostTimeline, Timeline, Workload
 
 log = logging.getLogger("laststep")
@@ -49,7 +49,8 @@ def _watch(
 ) -> Workload | None:
     ddp = torch.nn.parallel.DistributedDataParallel
     fsdp = getattr(sys.modules.get(_FSDP_MODULE), "FSDPParamGroup", None)
-    found = gc.get_referrers(ddp, *ddp.__subclasses__(), *filter(None, [fsdp]))
+    kinds = [ddp, *ddp.__subclasses__(), *filter(None, [fsdp])]
+    found = _heap.referrers(kinds, *kinds)
     wrappers = [each for each in found if issubclass(type(each), ddp) and "reducer" in vars(each)]
     groups = [each for each in found if type(each) is fsdp]
     # In a pipeline, say, ranks do unlike work and wait where we cannot see it.

@@ -7,7 +7,6 @@ JAX's live arrays and searching the heap for Optax states. That happens once per
 from __future__ import annotations
 
 import collections
-import gc
 import sys
 import weakref
 from collections.abc import Iterator, Mapping
@@ -16,6 +15,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from laststep import _heap
 from laststep.errors import UsageError
 from laststep.jax._tree import digests
 from laststep.jax._tree import leaves as _leaves
@@ -168,7 +168,7 @@ def _optimizer_states() -> list[Any]:
     """Returns every Optax state in the process that holds live arrays, not tracers or shapes."""
     if "optax" not in sys.modules:
         return []
-    states = [thing for thing in gc.get_objects() if is_optimizer_state(thing)]
+    states = [thing for thing in _heap.instances([tuple]) if is_optimizer_state(thing)]
     return [
         state
         for state in states

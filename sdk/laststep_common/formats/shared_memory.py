@@ -143,8 +143,7 @@ def measure(memory: Path) -> Usage | None:
     """Returns the pod's present use of memory, or `None` if that or the tier cannot be read."""
     try:
         before = _held(memory)
-        # Not `tuple(generator)`, which fails while another thread holds `gc.get_objects()`.
-        limits = (*host_memory.budgets(),)
+        limits = tuple(host_memory.budgets())
         # If the tier has changed meanwhile, the difference must not pass for the script's peak.
         held = max(before, _held(memory))
         space = os.statvfs(memory)

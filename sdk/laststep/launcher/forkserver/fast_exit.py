@@ -18,6 +18,7 @@ import weakref
 from collections.abc import Iterator
 from typing import NoReturn
 
+from laststep import _heap
 from laststep.errors import Interrupted
 from laststep_common.protocol.messages import INTERRUPTED_EXIT_CODE
 
@@ -38,8 +39,8 @@ def freeze() -> None:
 
 def _unfrozen_files() -> list[object]:
     """Returns the process's file objects, except those that existed before `gc.freeze()`."""
-    # The base in C, since asking the abstract class about every object is slow.
-    return [each for each in gc.get_objects() if issubclass(type(each), _io._IOBase)]
+    # The base in C, since the files of `open` are only registered with the abstract class.
+    return _heap.instances([_io._IOBase])
 
 
 @contextlib.contextmanager

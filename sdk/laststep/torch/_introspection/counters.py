@@ -7,7 +7,6 @@ An iterator has no reference to what wraps it, so the counters are found on the 
 
 from __future__ import annotations
 
-import gc
 import itertools
 import sys
 import weakref
@@ -16,8 +15,10 @@ from dataclasses import dataclass
 from types import FrameType, GeneratorType
 from typing import Any
 
+from laststep import _heap
 from laststep.torch._introspection import script
 from laststep.torch._introspection.iterators import (
+    CHAIN_TYPES,
     RANGE_ITERATOR,
     WRAPPER_TYPES,
     inputs_of,
@@ -162,13 +163,12 @@ class ScriptLoop:
         less.
         """
         if known := self._known.get(place):
-            # Not a list display, which would list itself, and so keep all of these alive.
-            young = gc.get_objects(0) + gc.get_objects(1) + list(_found_generators)
-            found = wrapper_chain(iterator(), between, young)
+            young = _heap.instances(CHAIN_TYPES, 0) + _heap.instances(CHAIN_TYPES, 1)
+            found = wrapper_chain(iterator(), between, [*young, *_found_generators])
             is_whole = sum(id(each) not in known.lasting for each in found[0]) == known.length
             if is_whole and _outliving(found[0], known) <= known.lasting:
                 return found
-        found = wrapper_chain(iterator(), between, gc.get_objects())
+        found = wrapper_chain(iterator(), between, _heap.instances(CHAIN_TYPES))
         lasting = _outliving(found[0], known) if known else frozenset()
         wrappers = frozenset(id(each) for each in found[0] if type(each) in WRAPPER_TYPES)
         self._known[place] = HeapSearch(wrappers, lasting, len(found[0]) - len(lasting), {})
@@ -219,7 +219,7 @@ class ScriptLoop:
         counters = list(self._counters.values())
         values = {each.identity: each.first + batches for each in counters if each.direct}
         if wanted := {each.identity for each in counters if not each.direct}:
-            for each in gc.get_objects():
+            for each in _heap.instances([enumerate, itertools.islice, zip]):
                 if id(each) in wanted or type(each) is zip:
                     for one in inputs_of(each) if type(each) is zip else [each]:
                         if id(one) in wanted and (reading := read_counter(one)):

@@ -11,6 +11,8 @@ import gc
 from collections.abc import Iterable
 from typing import Any
 
+from laststep import _heap
+
 
 def instances(kinds: tuple[type, ...], since: Iterable[Any] = ()) -> list[Any]:
     """Returns the live instances of the classes `kinds`, by searching the whole heap.
@@ -18,15 +20,12 @@ def instances(kinds: tuple[type, ...], since: Iterable[Any] = ()) -> list[Any]:
     Objects that `gc.freeze()` has hidden, as it does those of the fork server, are normally left
     out. They are searched too if one of the objects in `since` is itself hidden.
     """
-    objects = gc.get_objects()
-    wanted = {id(each) for each in since if gc.is_tracked(each)}
-    if wanted and gc.get_freeze_count() and wanted.difference(map(id, objects)):
-        gc.unfreeze()
-        objects = gc.get_objects()
-        gc.freeze()
-    # By type, since isinstance() would run the __class__ property of every proxy object.
-    types = {kind for kind in set(map(type, objects)) if _derives(kind, kinds)}
-    return [each for each in objects if type(each) in types]
+    if not _any_frozen(since):
+        return _heap.instances(kinds)
+    gc.unfreeze()
+    found = _heap.instances(kinds)
+    gc.freeze()
+    return found
 
 
 def is_a(value: Any, *names: str) -> bool:
@@ -37,6 +36,11 @@ def is_a(value: Any, *names: str) -> bool:
     return any(kind.__name__ in names for kind in type(value).__mro__)
 
 
-def _derives(kind: type, kinds: tuple[type, ...]) -> bool:
-    """Returns whether `kind` is a real subclass of any of `kinds`, running no metaclass code."""
-    return any(type.__subclasscheck__(each, kind) for each in kinds)
+def _any_frozen(objects: Iterable[Any]) -> bool:
+    """Returns whether `gc.freeze()` has hidden any of `objects`."""
+    # No search returns a plain tuple, so its items, which are at least as old, are checked instead.
+    items = (one for each in objects for one in (each if type(each) is tuple else [each]))
+    wanted = {id(each) for each in items if gc.is_tracked(each) and type(each) is not tuple}
+    if not (wanted and gc.get_freeze_count()):
+        return False
+    return bool(wanted.difference(map(id, _heap.instances([object]))))

@@ -20,7 +20,7 @@ from laststep.torch._introspection import script
 
 RANGE_ITERATOR = type(iter(range(0)))
 WRAPPER_TYPES = frozenset({enumerate, itertools.islice, itertools.cycle, zip, map, filter})
-_KINDS = WRAPPER_TYPES | {GeneratorType}
+CHAIN_TYPES = WRAPPER_TYPES | {GeneratorType}
 
 
 def wrapper_chain(
@@ -32,7 +32,7 @@ def wrapper_chain(
     returns three values: the chain from `iterator` outwards, the length of that chain before the
     first wrapper that is written in Python, and the index of the outermost generator (or 0).
     """
-    candidates = [each for each in objects if type(each) in _KINDS]
+    candidates = [each for each in objects if type(each) in CHAIN_TYPES]
     wrappers = [each for each in candidates if type(each) in WRAPPER_TYPES]
     running = [each for each in candidates if type(each) is GeneratorType and each.gi_running]
     chain: list[Any] = []
