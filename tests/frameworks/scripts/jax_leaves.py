@@ -32,7 +32,9 @@ grid = np.arange(24, dtype=jax.numpy.bfloat16).reshape(4, 6)
 for name, url in [("volume", "/checkpoints/a"), ("staged", "s3://bucket/a")]:
     directory = Path(sys.argv[1], name)
     directory.mkdir(exist_ok=True)
-    checkpoint = laststep.Checkpoint(directory, url, 1, "manual", rank=rank, world_size=2)
+    checkpoint = laststep.Checkpoint(
+        directory, url, 1, "manual", rank=rank, world_size=2, shared=name == "volume"
+    )
     laststep.jax.State(tree(grid, 7 + rank, ["x"])).save(checkpoint).result()
     multihost_utils.sync_global_devices(name)
     assert (directory / "orbax").exists() == (name == "volume")
