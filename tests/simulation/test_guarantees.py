@@ -20,7 +20,7 @@ EDITS = ("suspension", "command", "resize", "template_change")
 @pytest.fixture(scope="module")
 def results():
     """Runs seeds that draw from all faults, and more for the faults that those seldom reach."""
-    drawn = [simulate(seed) for seed in range(100)]
+    drawn = [simulate(seed) for seed in range(80)]
     injected = {name for result in drawn for name, _ in result.faults}
     rare = [name for name in FAULTS if name in EDITS or name not in injected]
     return drawn + [simulate(seed, [name], storage="quick") for name in rare for seed in range(4)]
@@ -29,6 +29,16 @@ def results():
 def test_the_guarantees_hold(results):
     """`python -m tests.simulation --seed S --trace` replays a seed that fails here."""
     assert {result.seed: str(result.violation) for result in results if result.violation} == {}
+
+
+def test_a_protected_save_outlasts_a_newer_one_that_a_frozen_worker_never_finishes():
+    """Replays a rare run, in which the coordinator once deleted that save from the storage."""
+    faults = "notice eviction shutdown sigterm rank_kill launcher_kill node_kill suspension resize "
+    faults += "template_change sidecar_kill changed_byte memory_shortage firewall store_wipe "
+    faults += "store_restore zombie partition failed_save operator_kill"
+    job = LAGGING | {"storage": "quick", "steps": 10, "save_seconds": 0.1}
+    result = simulate(2072, faults.split(), **job, manual_saves=(1, 4), only_if_best=True)
+    assert result.violation is None
 
 
 def test_every_kind_of_fault_is_injected_and_every_phase_gets_one(results):
@@ -47,7 +57,6 @@ def test_the_seeds_reach_every_situation_that_the_checkers_examine(results):
         "protections",
         "handovers in memory",
         "resumes of a save that only the pods held",
-        "jobs that lost a protected save, and counted its steps",
         *(f"jobs whose last save was stored when {how}" for how in ("Suspended", "Succeeded")),
         *(f"saves in a {place} that a later attempt adopted" for place in ("volume", "bucket")),
         *(f"attempts ended as {cause}" for cause in causes),

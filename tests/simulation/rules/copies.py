@@ -79,7 +79,7 @@ MUTATIONS = [
     Mutation(
         "a_pod_deletes_the_shards_that_are_replaced",
         DUTIES,
-        "if not is_passed and newer < NEWEST_KEPT:",
+        "if not is_passed and newer < (1 if is_alone else NEWEST_KEPT):",
         "if True:",
         "hint",
         "MemoryIsBounded",
