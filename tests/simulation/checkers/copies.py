@@ -105,7 +105,7 @@ class LastCopyIsKept(Troubles):
         """Returns whether a save of at least the same step is whole, and will be kept."""
         return any(
             each.save.step >= protected.save.step
-            and (each.marked_at or not each.only_if_best)
+            and (each is protected or each.marked_at or not each.only_if_best)
             and counts(each)
             for each in self.facts.checkpoints.values()
         )
