@@ -218,9 +218,13 @@ def test_terminate_runs_a_childs_handler_ends_a_stuck_child_and_ends_a_childs_pr
         pipe.recv(); child.terminate(); child.join()
         print(child.exitcode)
 
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+        # Any thread may get the signal, so a mask on this one would not hold it back.
+        import threading
+        is_stuck = threading.Event()
+        signal.signal(signal.SIGUSR1, lambda *_: is_stuck.set())
         child, pipe = start_child(holding_the_gil)
-        signal.sigwait([signal.SIGUSR1]); child.terminate(); child.join()
+        while not is_stuck.is_set(): os.sched_yield()
+        child.terminate(); child.join()
         print(child.exitcode < 0)
 
         print(start_child(with_a_program)[1].recv())

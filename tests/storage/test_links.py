@@ -225,7 +225,8 @@ async def test_a_link_that_is_made_as_an_upload_begins_is_not_followed(
         await proceed(*arguments)
 
     monkeypatch.setattr(repository.files, "upload", overtaken)
-    await StorageTier(repository).put(await tier.seal(draft_of()), tier, never)
+    with pytest.raises(LinkError):  # when the files are verified after their upload
+        await StorageTier(repository).put(await tier.seal(draft_of()), tier, never)
     assert place.read(f"{NAME}/deep/a") == b"public"
 
 
