@@ -13,6 +13,7 @@ import pytest
 from laststep_common.formats import done_files, shared_memory
 from laststep_common.memory_allocator import Allocator
 from laststep_sidecar.storage import shards
+from laststep_sidecar.storage.backends.nofollow import LinkError
 from laststep_sidecar.storage.backends.volume import Volume
 from laststep_sidecar.storage.locations import open_pod_tiers, open_repository
 from laststep_sidecar.storage.repository import Damage, Repository, Unusable
