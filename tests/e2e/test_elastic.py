@@ -87,7 +87,7 @@ def test_no_sample_is_skipped_or_repeated_and_survivors_resume_from_memory(clust
     from_memory = {
         (entry["ranks"], entry["rank"])
         for entry in job.journal("read")
-        if ".laststep-staging" in entry["read"]
+        if "/laststep/memory" in entry["read"]
     }
-    # All but the replacement, which came back as rank 0 of 3.
-    assert from_memory == {(2, 0), (2, 1), (3, 1), (3, 2), (1, 0)}
+    # The last worker may find the other pods, and their shards, already gone.
+    assert from_memory - {(1, 0)} == {(2, 0), (2, 1), (3, 0), (3, 1), (3, 2)}

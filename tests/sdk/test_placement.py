@@ -253,7 +253,8 @@ def test_only_the_save_of_the_decision_names_the_leaving_ranks():
         (Save(0, 1, "periodic"), False, False),
         (Save(0, 1, "preemption", interrupts=True), False, False),
         (Save(0, 1, "preemption"), True, True),
-        (Save(0, 1, "resize", interrupts=True), False, True),
+        (Save(0, 1, "resize", interrupts=True), False, False),
+        (Save(0, 1, "suspend", interrupts=True), False, True),
     ],
 )
 def test_a_save_that_only_the_volume_can_protect_goes_straight_there(save, needs_storage, skips):

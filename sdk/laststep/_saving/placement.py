@@ -100,12 +100,13 @@ def _is_excluded(orders: RankOrders, traits: Traits) -> bool:
 
 
 def skips_memory(orders: RankOrders, save: Save, needs_storage: bool = False) -> bool:
-    """Returns whether the save goes straight to the volume, as the job waits for it to be there.
+    """Returns whether the save goes straight to the volume, since no pod is left to load it.
 
-    `needs_storage` says so of a notice's save. The ranks write faster than one sidecar uploads.
+    `needs_storage` says of a notice's save that only the volume can protect it in time. The ranks
+    write there faster than one sidecar uploads.
     """
-    is_awaited = save.end is not None or (save.interrupts and save.reason != "preemption")
-    return not is_bucket(orders) and (is_awaited or needs_storage)
+    is_last = save.end is not None or save.reason in ("suspend", "stop")
+    return not is_bucket(orders) and (is_last or needs_storage)
 
 
 def choose(save: Save, *, connected: bool, last_failed: int | None, fits: bool | None) -> Choice:

@@ -35,7 +35,7 @@ def main():
         report(job, **metrics)
 
     def read_and_note(reader, extents, box, into):
-        note(read=[extent.path.suffix for extent in extents])
+        note(read=[str(extent.path.parents[2]) for extent in extents])
         read(reader, extents, box, into)
 
     GlobalBatch.accumulate, Job.report = accumulate_and_note, report_and_note
