@@ -52,11 +52,18 @@ def test_prometheus_sees_where_the_time_went(cluster, tmp_path):
                 if not any(math.isfinite(value) for _, value in query(expression))
             }
 
-        def only_energy_is_missing():
-            assert without_data() == {"fleet: GPU power: power", "job: GPU power: power"}
+        def only_energy_and_protection_are_missing():
+            # This job has no GPU, and its own state writes straight to the volume.
+            assert without_data() == {
+                "fleet: GPU power: power",
+                "job: GPU power: power",
+                "fleet: Save duration against the notice: until protected",
+                "job: Save duration against the notice: until protected",
+                "fleet: Slowest to protect: {{namespace}}/{{training_job}}",
+            }
             return True
 
-        job.until(only_energy_is_missing)
+        job.until(only_energy_and_protection_are_missing)
         status = job.finish()
         job.until(lambda: by("phase", "laststep_phase") == {"Succeeded": 1})
 
