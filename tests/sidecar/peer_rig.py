@@ -40,9 +40,12 @@ class _Intercepted:
         method = getattr(self._target, name)
         if not asyncio.iscoroutinefunction(method):
             return method
-        return lambda *arguments, **options: self._intercept(
-            name, arguments, lambda: method(*arguments, **options)
-        )
+
+        # A coroutine function again, so that one `_Intercepted` can wrap another.
+        async def intercepted(*arguments, **options):
+            return await self._intercept(name, arguments, lambda: method(*arguments, **options))
+
+        return intercepted
 
 
 class Storage:

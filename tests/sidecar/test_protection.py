@@ -77,7 +77,8 @@ def assert_ranks_wait(rig, training, step, stored=False):
         rig.skip(QUICK_STORAGE_PATIENCE_SECONDS)
     assert [rank.step for rank in rig.ranks] == [step] * len(rig.ranks)
     assert not rig.records.checkpoint_state.handed_over
-    assert not any(future.done() for future in training)
+    ended = [future.exception() for future in training if future.done()]
+    assert not ended, rig.records.checkpoint_state
 
 
 def change_a_byte(file: Path):
