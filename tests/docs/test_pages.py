@@ -150,7 +150,7 @@ def test_the_tests_that_back_the_guarantees_exist():
 
 @every_page
 def test_the_files_that_a_page_names_exist(page):
-    folders = "|".join(each.name for each in ROOT.iterdir() if each.is_dir())
+    folders = "|".join(re.escape(each.name) for each in ROOT.iterdir() if each.is_dir())
     named = re.findall(rf"`((?:{folders})/[\w./-]*)`", prose(page))
     made_by_make = {"site/"}
     assert [path for path in named if path not in made_by_make and not (ROOT / path).exists()] == []
