@@ -48,7 +48,8 @@ def kill_during_second_save(rig, allowed):
     rank.do("train(1)")
     rig.tidied(1)
     guillotine = rig.pods[0].tap = Guillotine(allowed, rig)
-    rank.do("train(2)")
+    # The guillotine can fall on another write of the sidecar before the rank has written its save.
+    rank.do("(train(2), job._checkpointer.finish_write())")
     until(lambda: guillotine.fallen or rig.records.checkpoint_state.tidied == 2)
     rig.pods[0].kill_sidecar()
     return guillotine
