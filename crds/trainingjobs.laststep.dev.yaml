@@ -605,6 +605,14 @@ spec:
                     - Always
                     - Never
                     type: string
+                  frequentSavePercent:
+                    default: 2
+                    description: 'The percentage of the training time that frequent saves may cost. They
+                      go only to another pod''s memory, so that a node that dies without a notice costs
+                      few steps. There are none with 0, or with `every: never`.'
+                    maximum: 50
+                    minimum: 0
+                    type: integer
                 required:
                 - path
                 type: object

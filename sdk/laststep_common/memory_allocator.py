@@ -33,7 +33,7 @@ def require_room(memory: Path, size: int) -> None:
 
 
 def allocate(memory: Path, descriptor: int, size: int) -> None:
-    """Grows an empty file of the tier to `size` bytes, at the cost of the trainer's container.
+    """Grows a file of the tier to `size` bytes, at the cost of the trainer's container.
 
     It raises as `require_room` does, and the file is then empty.
     """
@@ -124,7 +124,7 @@ class Allocator:
     def _allocate(self, descriptor: int, size: int) -> None:
         """Allocates a file piece by piece, since the ranks may be taking memory meanwhile."""
         try:
-            for offset in range(0, size, PIECE_BYTES):
+            for offset in range(os.fstat(descriptor).st_size, size, PIECE_BYTES):
                 length = min(PIECE_BYTES, size - offset)
                 with self._lock:
                     self._require_room(size - offset)

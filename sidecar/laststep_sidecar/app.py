@@ -14,6 +14,7 @@ from laststep_sidecar.coordinator.sync import SyncCoordinator
 from laststep_sidecar.observable import OnChange
 from laststep_sidecar.storage.repository import Repository, Unusable
 from laststep_sidecar.storage.tiers.pod import PodTiers
+from laststep_sidecar.worker.copies.frequent_copier import FrequentCopier
 from laststep_sidecar.worker.copies.keeper import Keeper
 from laststep_sidecar.worker.copies.replicator import Replicator, ShardHost
 from laststep_sidecar.worker.heartbeat import Heartbeat
@@ -61,6 +62,7 @@ class Sidecar:
             "verify": self._on_storage(Verifier(context).verify),
             "steps": StepHistorySync(context, progress_seconds).exchange,
             "replicate": Replicator(context).replicate,
+            "frequent saves": FrequentCopier(context).copy,
         }
         on_files = Uploader(context).tasks | Keeper(context).tasks
         self.tasks |= {name: self._on_storage(task) for name, task in on_files.items()}

@@ -17,7 +17,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from laststep.torch import State
-from laststep.torch._checkpoint import buffers, file_plan
+from laststep.torch._checkpoint import buffers, file_plan, pool
 from laststep.torch._checkpoint.pool import Pool
 from laststep.torch._parallel.ranks import rank_and_world_size
 from laststep_common.formats import shared_memory
@@ -105,7 +105,8 @@ def test_a_save_is_the_prepared_files_and_they_are_real_safetensors(tier, monkey
     assert shared_memory.announced(tier) == {"0": pytest.approx(4 * SIZE, rel=0.05)}
 
 
-def test_a_file_is_used_again_only_once_no_checkpoint_links_it(tier):
+def test_a_file_is_used_again_only_once_no_checkpoint_links_it(tier, monkeypatch):
+    monkeypatch.setattr(Pool, "grow", lambda _: None)
     state = ready_state(tier, values=[values := weights(0)])
     saved = []
     for name in "abc":
@@ -122,7 +123,28 @@ def test_a_file_is_used_again_only_once_no_checkpoint_links_it(tier):
     for name in "bc":
         shutil.rmtree(tier / name)
     Pool.of(tier).trim()
+    assert pool_files(tier) == before
+
+    monkeypatch.setattr(pool, "_IDLE_SECONDS", 0)
+    Pool.of(tier).trim()
     assert sorted(path.stat().st_nlink for path in pool_files(tier)) == [1, 2]
+
+
+@pytest.mark.parametrize(("generations", "links"), [(4.5, [2, 2]), (5.5, [1, 2, 2])])
+def test_the_pool_grows_ahead_of_a_save_if_a_peers_copies_would_still_fit(
+    tier, monkeypatch, generations, links
+):
+    monkeypatch.setattr(pool, "_TRIM_SECONDS", 3600)
+    limit(monkeypatch, generations * 4 * SIZE)
+    state = ready_state(tier, values=[weights(0)])
+    for name in "ab":
+        save(state, tier, name)
+
+    for _ in range(2):
+        with contextlib.suppress(OSError):
+            Pool.of(tier).grow()
+
+    assert sorted(path.stat().st_nlink for path in pool_files(tier)) == links
 
 
 def test_a_little_growth_takes_no_new_file_and_no_page_is_dropped(tier):

@@ -91,6 +91,12 @@ class DiskFiles(Files):
         folder, file = split(name)
         return NewFile(self._folders.setdefault(folder, {}), file, size)
 
+    async def reserve(self, sizes):
+        """Does nothing, since a simulated allocation takes no time."""
+
+    async def keep_as_spares(self, folder):
+        """Does nothing, since a simulated allocation takes no time."""
+
     async def link(self, source, name):
         data, (folder, file) = self.open(source).getvalue(), split(name)
         self._folders.setdefault(folder, {})[file] = data

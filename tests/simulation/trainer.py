@@ -199,6 +199,9 @@ class SimulatedIO:
             await sleep(0.25)
             self._world.publish("held_up", trainer, self._world.kernel.now - began)
 
+    def monotonic(self):
+        return self._world.kernel.now
+
     async def sleep(self, seconds):
         await sleep(seconds)
         self._trainer.link.send_status(PROGRESS_SECONDS)

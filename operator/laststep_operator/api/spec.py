@@ -121,6 +121,14 @@ class CheckpointSpec(Strict):
         "no shared directory, and `Always` for every state. A change applies from the next "
         "attempt.",
     )
+    frequent_save_percent: int = Field(
+        2,
+        ge=0,
+        le=50,
+        description="The percentage of the training time that frequent saves may cost. They go "
+        "only to another pod's memory, so that a node that dies without a notice costs few steps. "
+        "There are none with 0, or with `every: never`.",
+    )
 
     @field_validator("path", "init_from")
     @classmethod
@@ -145,6 +153,11 @@ class CheckpointSpec(Strict):
     def every_seconds(self) -> float | None:
         """Returns the fixed time between saves, or None if `every` is `auto` or `never`."""
         return None if self.every in ("auto", "never") else values.seconds(self.every)
+
+    @property
+    def frequent_budget(self) -> float:
+        """Returns the share of the training time that frequent saves may cost."""
+        return 0.0 if self.every == "never" else self.frequent_save_percent / 100
 
     @property
     def in_object_storage(self) -> bool:

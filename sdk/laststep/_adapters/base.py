@@ -31,6 +31,12 @@ class Adapter:
     If so, saves to a volume go to memory first only with `checkpoint.peerCopies: Always`.
     """
 
+    allows_frequent_saves: bool = False
+    """Whether `save` may be called at every step, since it does nothing but write its files."""
+
+    saves_alone: bool = False
+    """Whether `save` uses no collective, so that one rank may skip a frequent save."""
+
     def use_memory_tier(self, folder: Path) -> None:
         """Learns that saves may go to the memory tier in `folder`. It is called before `prepare`.
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import math
 import time
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import AbstractContextManager
@@ -11,7 +12,7 @@ from typing import Any, TypeVar
 
 from laststep._resume_check.recorder import ResumeCheck
 from laststep._runtime.collective_timeouts import CollectiveTimeouts
-from laststep._runtime.rank_io import Refusal, SaveRequest
+from laststep._runtime.rank_io import Refusal, SaveRequest, Skip
 from laststep._runtime.session import RankSession
 from laststep._runtime.standalone import Standalone
 from laststep._saving.checkpointer import Checkpointer
@@ -81,9 +82,19 @@ class BlockingIO:
         with self.stall() if for_round else contextlib.nullcontext():
             self._session.wait_until(condition)
 
-    async def wait_while_connected(self, condition: Callable[[], bool]) -> None:
-        """Blocks until `condition` holds or the sidecar has disconnected."""
-        self._session.wait_while_connected(condition)
+    async def wait_while_connected(
+        self, condition: Callable[[], bool], seconds: float = math.inf
+    ) -> None:
+        """Blocks until `condition` holds, the sidecar has disconnected, or the time is over."""
+        self._session.wait_while_connected(condition, seconds)
+
+    def monotonic(self) -> float:
+        """Returns the time of the system's monotonic clock."""
+        return time.monotonic()
+
+    def send_status(self) -> None:
+        """Has the rank's status sent to the sidecar now."""
+        self._session.send_status()
 
     async def sleep(self, seconds: float) -> None:
         """Blocks for that many seconds."""
@@ -106,6 +117,11 @@ class BlockingIO:
         """
         with self._unlocked():
             return self._checkpointer.check_save(save, request)
+
+    async def check_frequent_save(self, *, is_settled: bool) -> Skip | None:
+        """Returns why the frequent save that is due has to be skipped, or `None` to make it."""
+        with self._unlocked():
+            return self._checkpointer.check_frequent_save(is_settled=is_settled)
 
     async def start_write(self, blank: SaveResult) -> None:
         """Calls the state's `save`, which may go on writing in the background.

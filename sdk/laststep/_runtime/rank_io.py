@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -45,6 +46,14 @@ class Refusal:
     """Whether every rank finds the same mistake, so all can enter a collective before raising."""
 
 
+@dataclass(frozen=True)
+class Skip:
+    """The decision not to make a frequent save that is due."""
+
+    problem: str | None = None
+    """The cause, for the job's status, unless it passes by itself."""
+
+
 class RankIO(Protocol):
     """The interface through which a rank's training thread waits for the sidecar and saves.
 
@@ -70,8 +79,19 @@ class RankIO(Protocol):
         `UsageError` if the sidecar refuses the rank.
         """
 
-    async def wait_while_connected(self, condition: Callable[[], bool]) -> None:
-        """Waits until the sidecar's orders make `condition` true, or the sidecar disconnects."""
+    async def wait_while_connected(
+        self, condition: Callable[[], bool], seconds: float = math.inf
+    ) -> None:
+        """Waits until the sidecar's orders make `condition` true, or the sidecar disconnects.
+
+        It gives up after that many `seconds`.
+        """
+
+    def monotonic(self) -> float:
+        """Returns the seconds since an arbitrary moment, for measuring durations."""
+
+    def send_status(self) -> None:
+        """Has the rank's status sent to the sidecar now."""
 
     async def sleep(self, seconds: float) -> None:
         """Waits for that many seconds."""
@@ -86,6 +106,13 @@ class RankIO(Protocol):
         """Checks the script's use of the library before a save, and returns any mistake found.
 
         `request` is the call of `job.save` that the save serves, if there is one.
+        """
+
+    async def check_frequent_save(self, *, is_settled: bool) -> Skip | None:
+        """Returns why the frequent save that is due has to be skipped, or `None` to make it.
+
+        All ranks call it at the same step. `is_settled` says that the sidecar is done with the last
+        one. If the state's `save` may use a collective, all ranks get the same answer.
         """
 
     async def start_write(self, blank: SaveResult) -> None:

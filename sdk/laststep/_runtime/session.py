@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import atexit
 import dataclasses
+import math
 import os
 import threading
+import time
 from collections.abc import Callable
 
 from laststep._resume_check import findings
@@ -102,19 +104,26 @@ class RankSession:
         There is no time limit. Call it with the lock held, which it releases while it waits. Raises
         `UsageError` if the sidecar refuses the rank.
         """
-        if self._connection:
-            self._connection.send_status()
+        self.send_status()
         self._changed.wait_for(lambda: self._refusal is not None or condition())
         if self._refusal is not None:
             raise UsageError(self._refusal)
 
-    def wait_while_connected(self, condition: Callable[[], bool]) -> None:
+    def wait_while_connected(
+        self, condition: Callable[[], bool], seconds: float = math.inf
+    ) -> None:
         """Waits until the sidecar's orders make `condition` true, or the sidecar disconnects.
 
-        Call it with the lock held.
+        It gives up after that many `seconds`. Call it with the lock held.
         """
-        while self.connected and not condition():
-            self._changed.wait(timeout=0.5)
+        deadline = time.monotonic() + seconds
+        while self.connected and not condition() and (left := deadline - time.monotonic()) > 0:
+            self._changed.wait(timeout=min(left, 0.5))
+
+    def send_status(self) -> None:
+        """Has the rank's status sent to the sidecar now. Any thread may call it."""
+        if self._connection:
+            self._connection.send_status()
 
     def deliver(self, result: SaveResult) -> None:
         """Sends the result of a save to the sidecar. Any thread may call it."""

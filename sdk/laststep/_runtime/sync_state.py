@@ -25,6 +25,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from laststep._runtime.frequent_schedule import FrequentSchedule
 from laststep_common.protocol.messages import (
     REASONS,
     Decision,
@@ -77,6 +78,8 @@ class SyncState:
         self._heartbeat = 0
         self._waiting = False
         self._wanted_checkpoint: str | None = None
+        self.frequent = FrequentSchedule()
+        self._offers_frequent_saves = False
 
     @property
     def step(self) -> int:
@@ -148,6 +151,7 @@ class SyncState:
             wants=self._wanted_checkpoint,
             ended_at=self._step if self._end and unsettled else None,
             saves_unasked=True,
+            frequent=self.frequent.status(self._step) if self._offers_frequent_saves else None,
         )
 
     def _results_to_send(self) -> tuple[SaveResult, ...]:
@@ -234,6 +238,7 @@ class SyncState:
         self._supersedes = any(decision.supersedes for decision in here)
         if here:
             self._max_unsaved_steps = here[-1].max_unsaved_steps
+            self.frequent.set_interval(step, here[-1].frequent_steps)
         stopping = self._stop and self._stop_decided and step >= self._stop.step
         if stopping or step == self._step_limit:
             self._end = "stop"
@@ -283,6 +288,7 @@ class SyncState:
             self._vote and self._vote.fence,
             self._stop and self._stop.step,
             self._unasked_save_step,
+            self.frequent.next_step(self._step),
             every and (self._step // every + 1) * every,
             *(decision.step for decision in self._decided),
         ]
@@ -363,6 +369,14 @@ class SyncState:
         self._saves_begun += 1
         return Save(self._saves_begun - 1, self._step, reason, interrupts, self._end)
 
+    def offer_frequent_saves(self) -> None:
+        """Tells the coordinator that this rank's state allows frequent saves."""
+        self._offers_frequent_saves = True
+
+    def frequent_save(self) -> Save:
+        """Returns the `Save` for a frequent save of the current step."""
+        return Save(self._saves_begun, self._step, "periodic", frequent=True)
+
     def repeat(self, save: Save) -> Save:
         """Returns a new `Save` that retries the failed `save`.
 
@@ -377,7 +391,9 @@ class SyncState:
 
         The result is sent again and again, until the coordinator has committed or failed the save.
         """
-        if not self.settled(result.save):
+        if result.save.frequent:
+            self.frequent.end_save(result)
+        elif not self.settled(result.save):
             self._results.append(result)
 
     def settled(self, save: Save) -> bool:

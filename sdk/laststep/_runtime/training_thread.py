@@ -5,7 +5,7 @@ use no asyncio. So `Job` runs them on the script's thread, and the simulator run
 a virtual clock. They keep these rules, beside those of `sync_state`:
 
 - A rank passes its fence only when the sync round is closed. No local timeout lifts a fence.
-- A rank never skips a save because its last one is still being written.
+- A rank never skips a regular save because its last one is still being written.
 - Every save result carries the stop that is still to come, if there is one.
 - A rank leaves for an interruption only once that save is committed, and trains on if it fails.
 - A rank repeats the save that ends the loop until that is committed.
@@ -20,7 +20,7 @@ from laststep._runtime.rank_io import RankIO, SaveRequest
 from laststep._runtime.sync_state import SyncState
 from laststep.errors import Interrupted, SaveFailed, UsageError
 from laststep_common.backoff import backoff_seconds
-from laststep_common.protocol.messages import Committed, End, Save, SaveResult
+from laststep_common.protocol.messages import Committed, End, Save, SaveResult, printable
 
 FIRST_RETRY_SECONDS = 1.0
 MAX_RETRY_SECONDS = 8.0
@@ -81,8 +81,43 @@ class TrainingThread:
         save, only_requested = state.arrive(manual=request is not None)
         if check_at is not None:
             state.check_at(check_at)
+        if not save:
+            await self._wait_for_frequent_copy()
+        now, settled = self._io.monotonic(), state.orders.frequent_settled
+        is_frequent_due = state.frequent.arrive(state.step, settled, now)
         if save:
             await self._save(save, request, only_requested)
+        elif is_frequent_due:
+            await self._save_frequent()
+
+    async def _wait_for_frequent_copy(self) -> None:
+        """Waits a while for the copy of the last frequent save, if this step is its midpoint."""
+        state, io = self._state, self._io
+
+        def is_settled() -> bool:
+            return state.frequent.is_settled(state.orders.frequent_settled)
+
+        if not is_settled() and (seconds := state.frequent.patience(state.step, io.monotonic())):
+            with io.stall():
+                await io.wait_while_connected(is_settled, seconds)
+
+    async def _save_frequent(self) -> None:
+        """Makes a frequent save, or tells the sidecar that this rank skips it."""
+        state, io = self._state, self._io
+        began, save = io.monotonic(), state.frequent_save()
+        is_settled = state.frequent.is_settled(state.orders.frequent_settled)
+        with state.activity("save"), io.stall():
+            if not (skip := await io.check_frequent_save(is_settled=is_settled)):
+                try:
+                    await io.finish_write()
+                    await self._start_write(save, None)
+                except SaveFailed as failure:
+                    raise self._end_attempt(failure) from failure.__cause__
+                state.frequent.saved(save.step, began, io.monotonic())
+            elif is_settled:  # or else the sidecar still needs the last result
+                error = printable(skip.problem or "it was skipped")
+                state.end_save(SaveResult(save, error, superseded=not skip.problem))
+                io.send_status()
 
     async def finish(self, end: End, *, count: bool = False) -> None:
         """Ends the loop with a final save, unless it has ended already.

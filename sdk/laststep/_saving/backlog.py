@@ -131,7 +131,7 @@ class Backlog:
         )
         directory, tracked = checkpoint.directory, done_file
         if checkpoint.memory:
-            if is_bucket(orders):
+            if is_bucket(orders) or blank.save.frequent:
                 return done_file
             directory = Path(checkpoint.url)
             tracked = DoneFile(directory, checkpoint.rank, checkpoint.world_size, orders.origin)

@@ -10,12 +10,13 @@ from pathlib import Path
 
 from laststep._adapters.base import Adapter
 from laststep._loop.sequences import Sequences
-from laststep._runtime.rank_io import Refusal, SaveRequest
+from laststep._runtime.rank_io import Refusal, SaveRequest, Skip
 from laststep._runtime.session import RankSession
 from laststep._saving import best, placement, reported_loss
 from laststep._saving.backlog import MANIFEST, Backlog
 from laststep._saving.best import Criterion
 from laststep._saving.ddp_order import DdpOrder
+from laststep._saving.frequent import FrequentGate
 from laststep._saving.load_planning import LoadPlanner
 from laststep._saving.lockstep import Lockstep
 from laststep._saving.memory_tier import MemoryTier
@@ -41,6 +42,7 @@ class Checkpointer:
         session.needs = Needs() if placement.plans_load(state) else None
         self.loaded: Checkpoint | None = None
         """The resumed checkpoint as the state's `load` got it, whose files the sidecar verified."""
+        self._frequent: FrequentGate | None = None
         self._task: SaveTask | None = None
         self._checkpoint: Checkpoint | None = None
         """The checkpoint of the latest write."""
@@ -77,8 +79,12 @@ class Checkpointer:
         """Loads the checkpoint that the attempt resumes from, and returns it, or else `None`."""
         tier, orders = self.memory_tier, self._rank.orders
         tier.open()
-        if tier.folder and tier.announces_size and isinstance(self._state, Adapter):
-            self._state.use_memory_tier(tier.folder)
+        if tier.folder and isinstance(self._state, Adapter):
+            if tier.announces_size:
+                self._state.use_memory_tier(tier.folder)
+            if placement.allows_frequent_saves(self._state):
+                self._frequent = FrequentGate(self._state, self._session)
+                self._rank.offer_frequent_saves()
         resume, stored = orders.resume, self._checkpoint_of(orders.resume)
         if not (resume and stored):
             return None
@@ -125,6 +131,15 @@ class Checkpointer:
         if not save.blocking and self._rank.orders.directory and isinstance(self._state, Adapter):
             return Refusal(message) if (message := self._state.why_unresumable()) else None
         return None
+
+    def check_frequent_save(self, *, is_settled: bool) -> Skip | None:
+        """Returns why the frequent save that is due has to be skipped, or `None` to make it.
+
+        `is_settled` says that the sidecar is done with the last one.
+        """
+        assert self._frequent, "a sync round orders frequent saves only if all ranks allow them"
+        is_writing = self._task is not None and not self._task.is_concluded
+        return self._frequent.check(self.memory_tier.folder, is_busy=is_writing or not is_settled)
 
     def best(self, found: Committed | None) -> Checkpoint | None:
         """Returns the `Checkpoint` for `job.best`, built from the coordinator's record, `found`.
@@ -237,6 +252,8 @@ class Checkpointer:
 
         def deliver(result: SaveResult) -> None:
             tier.end_save(checkpoint, result)
+            if save.frequent and self._frequent:
+                self._frequent.note_result(result)
             session.deliver(result)
 
         done_file = self._backlog.add(checkpoint, blank)

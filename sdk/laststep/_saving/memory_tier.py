@@ -86,6 +86,8 @@ class MemoryTier:
             return None
         # Before the room is measured, or the launcher could give the same room to the sidecar.
         shared_memory.begin_write(memory, name)
+        if save.frequent:  # it has been found to fit, and can go nowhere else
+            return memory
         choice = self._agree(memory, save, name)
         if choice == "memory":
             self._not_in_memory = None
@@ -117,7 +119,7 @@ class MemoryTier:
         """Takes note of how this rank's part of a save ended, before the sidecar hears of it."""
         if checkpoint.memory:
             # Libraries wrap ENOSPC in errors of their own, so any failure may be for lack of room.
-            if result.error and not result.superseded:
+            if result.error and not (result.superseded or result.save.frequent):
                 shared_memory.record_failure(
                     checkpoint.memory, self._session.token, result.save.ordinal
                 )

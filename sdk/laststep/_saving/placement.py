@@ -49,6 +49,11 @@ def announces_size(state: object) -> bool:
     return isinstance(state, Adapter) and not _is_outdated(state, "use_memory_tier")
 
 
+def allows_frequent_saves(state: Adapter) -> bool:
+    """Returns whether the state's `save` is one that may be called at every step."""
+    return not _is_outdated(state, "allows_frequent_saves") and state.allows_frequent_saves
+
+
 def plans_load(state: object) -> bool:
     """Returns whether the state can name all files that its `load` reads."""
     return isinstance(state, Adapter) and not _is_outdated(state, "plan_load")

@@ -69,6 +69,11 @@ class SaveTask:
         return self._handle is not None and not isinstance(self._handle, Future)
 
     @property
+    def is_concluded(self) -> bool:
+        """Whether the save has ended, and its result has been delivered."""
+        return self._concluded.is_set()
+
+    @property
     def failure(self) -> BaseException | None:
         """The exception that this rank's save has raised, if any."""
         return self._failure

@@ -11,9 +11,15 @@ _NAMESPACE = uuid.UUID("5d0f3c1e-7b52-4c57-9a43-6c6173747374")
 
 def checkpoint_uuid(token: str, save: Save) -> str:
     """Returns the UUID of a save in the attempt that has this token."""
-    return str(uuid.uuid5(_NAMESPACE, f"{token}/{save.step}/{save.ordinal}"))
+    number = "frequent" if save.frequent else save.ordinal
+    return str(uuid.uuid5(_NAMESPACE, f"{token}/{save.step}/{number}"))
 
 
 def checkpoint_name(token: str, save: Save) -> str:
     """Returns the name of the folder of a save in the attempt that has this token."""
     return f"step-{save.step:09d}-{checkpoint_uuid(token, save)}"
+
+
+def frequent_name(token: str, step: int) -> str:
+    """Returns the name of the folder of an attempt's frequent save at `step`."""
+    return checkpoint_name(token, Save(0, step, "periodic", frequent=True))

@@ -74,16 +74,16 @@ def estimate(memory: Path, size: int) -> None:
     _publish(memory / _ESTIMATES / _local_rank(), str(size))
 
 
-def need(memory: Path, ranks: int = 0) -> int | None:
-    """Returns by how many bytes the pod's next save would grow the tier.
+def need(memory: Path, ranks: int = 0, saves: int = 1) -> int | None:
+    """Returns by how many bytes the pod's next `saves` saves would grow the tier.
 
     The result is `None` unless at least `ranks` ranks have announced or estimated a size.
     """
     sizes, estimates = announced(memory), _published(memory / _ESTIMATES)
     if len(sizes.keys() | estimates.keys()) < ranks:
         return None
-    own = sum(max(size - _free(memory / POOL / rank), 0) for rank, size in sizes.items())
-    return own + max(map(int, estimates.values()), default=0)
+    own = sum(max(saves * size - _free(memory / POOL / rank), 0) for rank, size in sizes.items())
+    return own + saves * max(map(int, estimates.values()), default=0)
 
 
 def _free(pool: Path) -> int:

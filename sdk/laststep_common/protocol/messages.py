@@ -173,6 +173,8 @@ class Decision:
     """
     needs_storage: bool = False
     """Whether the save is for a notice, and no peer can be expected to take a copy in time."""
+    frequent_steps: int | None = None
+    """The steps between frequent saves from this decision's step on, or `None` for none."""
 
 
 @dataclass(frozen=True)
@@ -189,6 +191,11 @@ class Save:
     """Whether the ranks exit once this save is committed, to resume in another attempt."""
     end: AnyEnd | None = None
     """How the loop has ended, if this is its last save."""
+    frequent: bool = False
+    """Whether the save goes only to memory and to a peer, and is not committed unless resumed.
+
+    Such a save takes no number of its own. Its `ordinal` is that of the next regular save.
+    """
 
     @property
     def blocking(self) -> bool:
@@ -222,6 +229,18 @@ class SaveResult:
     """Whether the script's own files caused the error, so that a retry would fail too."""
     staged: bool = False
     """Whether the ranks wrote the files inside their pod, so that the sidecar must upload them."""
+
+
+@dataclass(frozen=True)
+class FrequentStatus:
+    """What a rank tells its sidecar about its frequent saves."""
+
+    result: SaveResult | None = None
+    """The outcome of the last one that the rank has written or skipped."""
+    protected_step: int = 0
+    """The step of the newest one of which every pod is known to have given a peer a copy."""
+    cost_seconds: float | None = None
+    """The training time that one of them costs, once that has been measured."""
 
 
 @dataclass(frozen=True)
@@ -407,6 +426,8 @@ class RankStatus:
     """Why the rank's saves do not go to the memory tier, as a phrase for the job's status."""
     needs: Needs | None = None
     """What the rank would load, until the start barrier opens, or `None` if it cannot tell."""
+    frequent: FrequentStatus | None = None
+    """The state of the rank's frequent saves, or `None` if it can make none."""
 
 
 @dataclass(frozen=True)
@@ -479,6 +500,8 @@ class RankOrders:
     """Whether an earlier attempt's save may yet become the best, so that `job.best` must wait."""
     candidate: Candidate | None = None
     """The checkpoint about which the sidecar wants `RankStatus.needs`, before the start barrier."""
+    frequent_settled: int = 0
+    """The step of the last frequent save that the sidecar has given to a peer, or has given up."""
 
 
 @dataclass(frozen=True)

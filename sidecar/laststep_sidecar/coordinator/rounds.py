@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 from laststep_common.backoff import backoff_seconds
 from laststep_common.protocol.messages import REASONS, Decision, Reason, Stop
-from laststep_sidecar.coordinator import schedule
+from laststep_sidecar.coordinator import frequency, schedule
 from laststep_store.schema import handover
 from laststep_store.schema.attempt_lifecycle import Event, Phase, phase_of, rounds_after
 from laststep_store.schema.records import Attempt, CheckpointState, Report, Request, Rounds
@@ -21,8 +21,11 @@ ROUND_SECONDS = 10.0
 MAX_URGENT_BACKOFF_SECONDS = 4.0
 MAX_BACKOFF_SECONDS = 120.0
 MAX_SAVE_BACKOFF_SECONDS = 30.0
-# The least time between another round and one that only sets `max_unsaved_steps`.
+# The least time between another round and one that only sets the ranks' intervals.
 RESCHEDULE_SECONDS = 30.0
+# The same for an attempt's first rounds, which start its frequent saves and adapt their interval.
+EARLY_RESCHEDULE_SECONDS = 3.0
+EARLY_ROUNDS = 4
 # How long the operator has to begin a handover after a SIGTERM. The job has saved meanwhile.
 OPERATOR_PATIENCE_SECONDS = 3.0
 # The time left after a SIGTERM for which the operator has given no deadline: Kubernetes' default.
@@ -68,6 +71,13 @@ class RoundInputs:
             self.attempt.policy, self.checkpoint_state, self.reports, self.step_seconds
         )
 
+    def frequent_steps(self, rounds: Rounds) -> int | None:
+        """Returns the steps between frequent saves. There are none while a member has a notice."""
+        if self.leaving:
+            return None
+        policy = self.attempt.policy
+        return frequency.interval(policy, self.reports, self.step_seconds, rounds.frequent_steps)
+
 
 @dataclass(frozen=True)
 class PendingSaves:
@@ -78,7 +88,7 @@ class PendingSaves:
     """Whether the ranks must exit after the save."""
     stop: Stop | None
     reschedules: bool = False
-    """Whether `Decision.max_unsaved_steps` no longer fits the interval or the steps' speed."""
+    """Whether `Decision.max_unsaved_steps` or `Decision.frequent_steps` no longer fits."""
 
     def __bool__(self) -> bool:
         return bool(self.reasons) or self.reschedules
@@ -211,6 +221,7 @@ def _decide(
         supersedes="preemption" in pending.reasons and _has_time_to_save(inputs),
         leaving=inputs.leaving if "preemption" in pending.reasons else (),
         needs_storage="preemption" in pending.reasons and inputs.needs_storage,
+        frequent_steps=inputs.frequent_steps(rounds),
     )
     # Every rank has passed, and so has received, the decisions before a settled save.
     passed = (
@@ -297,7 +308,7 @@ def _pending_saves(rounds: Rounds, inputs: RoundInputs) -> PendingSaves:
     - A stop that a rank or a user has asked for.
     - The interval of timed saves.
     - A change of `max_unsaved_steps`, the number of steps after which the ranks save by themselves.
-      That needs a round but no save.
+      That needs a round but no save, as does a change of the interval of frequent saves.
     """
     requests = [request for request in inputs.requests if request.token in ("", rounds.token)]
     reasons: set[Reason] = set()
@@ -324,6 +335,9 @@ def _pending_saves(rounds: Rounds, inputs: RoundInputs) -> PendingSaves:
         reasons.add("periodic")
     may_reschedule = rounds.open or inputs.seconds_unchanged >= RESCHEDULE_SECONDS
     reschedules = may_reschedule and schedule.is_stale(policy, rounds, inputs.max_unsaved_steps)
+    is_early = rounds.closed < EARLY_ROUNDS and inputs.seconds_unchanged >= EARLY_RESCHEDULE_SECONDS
+    if may_reschedule or is_early:
+        reschedules |= inputs.frequent_steps(rounds) != rounds.frequent_steps
     return PendingSaves(frozenset(reasons), interrupts, stop, reschedules)
 
 

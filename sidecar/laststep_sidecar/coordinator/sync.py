@@ -57,7 +57,8 @@ class SyncCoordinator:
             seconds_terminating=self._terminating.read(terminating, now),
             step_seconds=self._typical_step.seconds,
         )
-        if rounds.open and protection.is_enabled(attempt, records):
+        may_copy = rounds.open or any(report.frequent for report in reports[:1])
+        if may_copy and protection.is_enabled(attempt, records):
             inputs = replace(
                 inputs,
                 leaving=protection.leaving_node_ranks(attempt, records),

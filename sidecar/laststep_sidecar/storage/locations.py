@@ -4,7 +4,8 @@ import functools
 from pathlib import Path
 
 from laststep_sidecar.storage.backends import parallel
-from laststep_sidecar.storage.backends.pod_folder import DiskFolder, MemoryFolder
+from laststep_sidecar.storage.backends.memory_folder import MemoryFolder
+from laststep_sidecar.storage.backends.pod_folder import DiskFolder
 from laststep_sidecar.storage.backends.volume import Volume
 from laststep_sidecar.storage.repository import Repository
 from laststep_sidecar.storage.tiers.local import LocalTier

@@ -4,7 +4,7 @@ import functools
 
 from pydantic import BaseModel, ConfigDict
 
-from laststep_common.formats.naming import checkpoint_name
+from laststep_common.formats.naming import checkpoint_name, frequent_name
 from laststep_common.protocol.messages import Save
 from laststep_store.schema.records import Rollback
 
@@ -20,11 +20,15 @@ class Ancestor(BaseModel):
     first_sequence: int
     last_sequence: int
     """The place in the run of the save that the next attempt resumed."""
+    last_step: int | None = None
+    """That save's step. A frequent save shares its place with the next regular one."""
 
     def made(self, name: str, sequence: int, step: int) -> bool:
         """Returns whether the save with this name, sequence number and step is one of those."""
+        if sequence > self.last_sequence or (self.last_step is not None and step > self.last_step):
+            return False
         save = Save(sequence - self.first_sequence, step, "manual")
-        return sequence <= self.last_sequence and name == checkpoint_name(self.token, save)
+        return name in (checkpoint_name(self.token, save), frequent_name(self.token, step))
 
 
 class Origin(BaseModel):
@@ -59,8 +63,12 @@ class Origin(BaseModel):
 
     def lineage(self, save: Save) -> tuple[Ancestor, ...]:
         """Returns the attempts whose saves lead from `parent` up to this attempt's `save`."""
-        last = self.sequence_of(save)
-        own = Ancestor(token=self.token, first_sequence=self.first_sequence, last_sequence=last)
+        own = Ancestor(
+            token=self.token,
+            first_sequence=self.first_sequence,
+            last_sequence=self.sequence_of(save),
+            last_step=save.step,
+        )
         return *self.ancestors, own
 
 

@@ -77,6 +77,7 @@ class Shard(BaseModel):
         return sum(file.size for file in self.result.files)
 
     @property
-    def age(self) -> tuple[int, int]:
+    def age(self) -> tuple[int, int, bool, int]:
         """A sort key that puts the shards of earlier saves first."""
-        return self.attempt, self.result.save.ordinal
+        save = self.result.save
+        return self.attempt, save.ordinal, not save.frequent, save.step

@@ -76,10 +76,15 @@ class Orders:
         received = {str(rank): s.findings for rank, s in worker.ranks.items() if s.findings}
         allowed = queue.saves_allowed(now, store_is_up=bool(attempt)) if queue else None
         first = queue.next_ordinal if queue else 0
+        settled = worker.frequent.settled_step
         if attempt is None:
             last = self._last_for_ranks.get(token)
             return last and replace(
-                last, saves_allowed=allowed, results_from=first, findings_heard=received
+                last,
+                saves_allowed=allowed,
+                results_from=first,
+                findings_heard=received,
+                frequent_settled=settled,
             )
         rounds = worker.records.rounds or Rounds(token)
         state = worker.records.checkpoint_state or CheckpointState(token)
@@ -120,6 +125,7 @@ class Orders:
             peer_copies=policy.peer_copies,
             memory_directory=self._memory_directory if uses_memory else None,
             best_is_pending=bool(policy.best and state.inherited),
+            frequent_settled=settled,
         )
         supplied = worker.supplied_for(state.inspection)
         if gate == "closed" and resume and supplied is not None:

@@ -8,7 +8,7 @@ from laststep_common.protocol.merging import distinct_edits, earliest_difference
 from laststep_common.protocol.messages import Difference, Measures, RankStatus, Vote
 from laststep_sidecar.worker.copies import placement
 from laststep_sidecar.worker.state import Worker
-from laststep_store.schema.records import Attempt, Copy, Report
+from laststep_store.schema.records import Attempt, Copy, FrequentReport, Report
 
 
 def build_report(worker: Worker, now: float) -> Report:
@@ -63,7 +63,17 @@ def build_report(worker: Worker, now: float) -> Report:
         listing=worker.is_listing,
         uploading=_is_uploading(worker, attempt),
         unprotected=_why_unprotected(worker, attempt),
+        frequent=_frequent(worker, attempt),
     )
+
+
+def _frequent(worker: Worker, attempt: Attempt) -> FrequentReport | None:
+    """Returns the report on frequent saves, if all ranks allow them and a peer could hold them."""
+    statuses = worker.frequent_statuses
+    if len(statuses) < attempt.ranks_per_worker:
+        return None
+    has_peer = placement.has_candidate(worker.peers, worker.identity.pod_uid)
+    return worker.frequent.report(statuses) if has_peer else None
 
 
 def _copies(worker: Worker, attempt: Attempt) -> tuple[Copy, ...]:
@@ -140,6 +150,7 @@ def without_progress(report: Report) -> Report:
         not_finite_metrics={},
         train_state={},
         measures=Measures(),
+        frequent=report.frequent and FrequentReport(),
     )
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from laststep_common.protocol.messages import (
     MAX_TEXT_LENGTH,
+    FrequentStatus,
     Hello,
     LauncherStatus,
     RankStatus,
@@ -12,6 +13,8 @@ from laststep_common.protocol.messages import (
 )
 from laststep_sidecar import results
 from laststep_sidecar.observable import Observable, OnChange
+from laststep_sidecar.storage.shards import Shard, ShardKey
+from laststep_sidecar.worker.copies import frequent
 from laststep_sidecar.worker.copies.duties import Duties
 from laststep_sidecar.worker.copies.holdings import Holdings
 from laststep_sidecar.worker.repeats import RepeatChecker
@@ -98,6 +101,7 @@ class Worker(Observable):
         self.highest_version = 0
         """The highest `stored_version` seen in this attempt, to notice if the store loses data."""
         self.step_rate = StepRate()
+        self.frequent = frequent.FrequentProgress(self._on_change)
 
     # What follows from the state.
 
@@ -175,11 +179,37 @@ class Worker(Observable):
         return has_searched and not self.duties(self.attempt).has_last_copy()
 
     def duties(self, attempt: Attempt) -> Duties:
-        """Returns the decisions about this pod's shards, given the latest attempt."""
-        held = self.holdings.shards.values()
+        """Returns the decisions about this pod's shards, apart from `frequent_shards`."""
+        held = [each for each in self.holdings.shards.values() if not self.is_frequent(each.shard)]
         uid, state = self.identity.pod_uid, self.latest_state
         is_refused = self.holdings.uncopied is not None
         return Duties(uid, held, attempt, state, self.peers, self.catalog, self.is_over, is_refused)
+
+    def is_frequent(self, shard: Shard) -> bool:
+        """Returns whether a shard is of a frequent save whose attempt is still running."""
+        is_running = self.attempt and self.attempt.token == shard.token and not self.is_over
+        return bool(is_running) and shard.result.save.frequent
+
+    @property
+    def frequent_shards(self) -> list[Shard]:
+        """Returns the shards of the running attempt's frequent saves that this pod holds."""
+        shards = (each.shard for each in self.holdings.shards.values())
+        return list(filter(self.is_frequent, shards))
+
+    @property
+    def frequent_statuses(self) -> list[FrequentStatus]:
+        """Returns the status of each rank that can make frequent saves, in the order of ranks."""
+        return [each for rank in sorted(self.ranks) if (each := self.ranks[rank].frequent)]
+
+    def unwanted_shards(self, attempt: Attempt) -> list[ShardKey]:
+        """Returns the shards that the job no longer needs, or that the pod has no room for."""
+        duties, shards = self.duties(attempt), self.frequent_shards
+        protected = min((each.protected_step for each in self.frequent_statuses), default=0)
+        done_with = self.queue.finished if self.queue else ()
+        unwanted = duties.to_delete(done_with, self.is_short_of_memory, protected)
+        if self.is_short_of_memory:
+            return [*(shard.key for shard in shards), *unwanted]
+        return unwanted + frequent.surplus(shards, protected, self.records.checkpoint_state)
 
     @property
     def step(self) -> int | None:

@@ -10,6 +10,7 @@ from pydantic import TypeAdapter
 from laststep_common.formats.files import stays_inside
 from laststep_common.protocol import messages
 from laststep_common.protocol.messages import (
+    FrequentStatus,
     Hello,
     LauncherStatus,
     Measures,
@@ -50,6 +51,17 @@ def _check(status: RankStatus) -> None:
         check_result(result)
     _check_text(status.stop.reason if status.stop else None)
     _check_text(status.not_in_memory)
+    if status.frequent:
+        _check_frequent(status.frequent)
+
+
+def _check_frequent(status: FrequentStatus) -> None:
+    result = status.result
+    amounts = status.protected_step, status.cost_seconds or 0, result.save.step if result else 0
+    if not all(0 <= each < MAX_COUNT for each in amounts) or (result and not result.save.frequent):
+        raise ValueError("a rank reports a frequent save that is none, or is out of range")
+    if result:
+        check_result(result)
 
 
 def check_result(result: SaveResult) -> None:

@@ -11,7 +11,7 @@ from laststep_sidecar.storage.manifest import Checksums, Manifest, part_name
 from laststep_sidecar.storage.repository import Damage, Missing, Repository
 from laststep_sidecar.storage.tiers.stored import download
 from laststep_sidecar.worker.copies import selection, sources
-from laststep_sidecar.worker.copies.gathering import PEER_PATIENCE_SECONDS, Gatherer, Unavailable
+from laststep_sidecar.worker.copies.gathering import Gatherer, Unavailable
 from laststep_store.schema.records import Attempt, VerifyRequest, VerifyResult
 
 log = logging.getLogger(__name__)
@@ -128,9 +128,7 @@ class Verifier:
         context, worker = self._context, self._context.worker
         gatherer = Gatherer(context, attempt, repository, request.name)
         try:
-            located = await gatherer.locate()
-            if not located or len(located) < len(gatherer.places):
-                raise Unavailable(f"a pod that held a shard of {request.name} no longer answers")
+            located = await gatherer.locate_all()
             files = {file.name: file for shard, _ in located for file in shard.result.files}
             same_shape = sources.is_same_shape(origin.parse(located[0][0].origin), attempt)
 
@@ -142,9 +140,7 @@ class Verifier:
         except selection.AwaitsRanks:
             return
         except Unavailable as error:
-            waited = self._missing.read((attempt.token, request), context.clock.monotonic())
-            if gatherer.has_met_silence and waited < PEER_PATIENCE_SECONDS:
-                raise OSError(str(error)) from None
+            gatherer.require_patience(self._missing, error)
             result = VerifyResult(request, damage=str(error)[:MAX_TEXT_LENGTH])
         worker.checkpoint_verified(attempt, result)
 

@@ -47,6 +47,7 @@ def policy(snapshot: JobSnapshot, status: TrainingJobStatus) -> Policy:
         longest_seconds=status.longest_seconds,
         handover=handover.is_enabled(spec),
         peer_copies=_PEER_COPIES[checkpoint.peer_copies] if checkpoint else "never",
+        frequent_budget=checkpoint.frequent_budget if checkpoint else 0.0,
         load_may_have_failed=any(
             end.cause == "RankFailed" and not end.steps_lost for end in status.history[-1:]
         ),

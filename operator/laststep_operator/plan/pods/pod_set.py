@@ -2,7 +2,6 @@
 
 import hashlib
 import itertools
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -10,13 +9,13 @@ from laststep_operator.api.status import TrainingJobStatus
 from laststep_operator.plan.actions import CreatePod, DeletePod
 from laststep_operator.plan.objects import Node, Pod
 from laststep_operator.plan.pods import gang, placement_state
+from laststep_operator.plan.pods.bad_nodes import failing_nodes
 from laststep_operator.plan.pods.unresponsive import ANSWER_SECONDS, silent_members
 from laststep_operator.plan.snapshot import JobSnapshot
 from laststep_store.schema.attempt_lifecycle import Phase
 from laststep_store.schema.records import Attempt
 
 MAX_EXCLUDED_NODES = 50
-FAILURES_TO_AVOID_A_NODE = 2
 # How long a rejected pod keeps its place, so that replacements are not made in a tight loop.
 REFUSED_POD_SECONDS = 5.0
 # A spare that crashes is no failure of the job, so nothing else would slow its replacement down.
@@ -114,7 +113,7 @@ def _assign_pods(
     on which ranks keep failing, a pod was rejected, or a member does not respond.
     """
     result, open_places = PodSet(), set(wanted)
-    excluded, failing = _excluded_nodes(snapshot, status), _failing_nodes(status)
+    excluded, failing = _excluded_nodes(snapshot, status), failing_nodes(status)
     members = set(snapshot.attempt.members if snapshot.attempt else ())
     group, fallback = (
         gang.current(snapshot, status),
@@ -266,15 +265,6 @@ def _would_be_scheduled_on(snapshot: JobSnapshot, node: Node) -> bool:
     if fallback := snapshot.job.spec.fallback:
         tolerated |= {toleration.key or "" for toleration in fallback.tolerations}
     return "" in tolerated or node.blocking_taints <= tolerated
-
-
-def _failing_nodes(status: TrainingJobStatus) -> dict[str, float]:
-    """Returns the nodes on which the job's ranks keep failing, each with its last failure time."""
-    # NCCL aborts the ranks that wait for a faulty one, so that signal says nothing of a node.
-    ends = (end for end in status.history if end.cause == "RankFailed" and end.signal != "SIGABRT")
-    failed = [(end.node, end.time) for end in ends if end.node]
-    counts = Counter(node for node, _ in failed)
-    return {n: time.timestamp() for n, time in failed if counts[n] >= FAILURES_TO_AVOID_A_NODE}
 
 
 def _pod_name(

@@ -57,11 +57,13 @@ def _may_be_recovered(snapshot: JobSnapshot, end: AttemptEnd) -> bool:
     """Returns whether the next attempt might get back the steps that the ending attempt has lost.
 
     It might if every live worker had begun a later save than the one that the count relies on,
-    since that save may be complete.
+    since that save may be complete. It also might if the ranks have made frequent saves.
     """
     state = snapshot.records.checkpoint_state
     if snapshot.path is None or state is None:
         return False
+    if any(report.frequent for report in snapshot.reports):
+        return True
     counted = state.settled
     if protected := state.protected:
         if protected.save.step > end.step - end.steps_lost:

@@ -2,7 +2,8 @@
 
 A save copies its tensors into mapped pool files, and hard-links those into the checkpoint's folder.
 A file is free again once the sidecar has deleted all other links to it. A *generation* is the files
-of one save. The pool normally has two, since the last save stays in memory for a restart.
+of one save. The pool has at least two, since the last save stays in memory for a restart. It grows
+while more saves are held, so that a save finds a free generation and only has to copy.
 """
 
 from __future__ import annotations
@@ -10,9 +11,11 @@ from __future__ import annotations
 import contextlib
 import errno
 import fcntl
+import math
 import os
 import queue
 import threading
+import time
 import uuid
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
@@ -30,6 +33,10 @@ from laststep_common.formats.tensor_files import padded, stretch_header
 _SUFFIX = ".tensors"
 _LOCK = "lock"
 _TRIM_SECONDS = 1.0
+_IDLE_SECONDS = 120.0
+"""How long a file that has held a save is kept, although the next save does not need it."""
+_ROOM_TO_GROW = 3
+"""The pool adds a generation ahead of need only if this many fit, to leave room for a peer's."""
 _UNCHECKED_BYTES = 1 << 20
 """A save takes this much without asking, since its `state.json` may be as large."""
 
@@ -47,6 +54,8 @@ class PoolFile:
             self.buffer = file_buffer(file.fileno(), self.capacity)
         self.taken = False
         """Whether a save of this process is filling the file."""
+        self.held_at = -math.inf
+        """When the file was last seen in use."""
         self.is_ready = False
         """Whether the file's pages are mapped, as huge pages if possible."""
 
@@ -90,6 +99,7 @@ class Pool:
         self._lock = threading.Lock()
         self._generation: list[int] | None = None
         """The size of each file that the next save is expected to need, if that is known."""
+        self._is_lacking = False
         self._device: torch.device | None = None
         self._requests: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         threading.Thread(target=self._run, name="laststep-pool", daemon=True).start()
@@ -161,7 +171,7 @@ class Pool:
     def give_back(self, files: Iterable[PoolFile]) -> None:
         """Ends a save's use of these files. Those that it has not linked are free at once."""
         for each in files:
-            each.taken = False
+            each.taken, each.held_at = False, time.monotonic()
 
     def free_spare_files(self) -> None:
         """Deletes all files that neither a save nor a checkpoint uses."""
@@ -176,17 +186,35 @@ class Pool:
             if self._generation is not None:
                 # While the pool holds no save, one generation is for the next and one for after it.
                 wanted = self._generation * (2 if len(free) == len(self._files) else 1)
-                self._delete(_unmatched(free, wanted))
+                idle_since = time.monotonic() - _IDLE_SECONDS
+                suiting = [each for each in free if not _unmatched([each], self._generation)]
+                recent = [each for each in suiting if each.held_at > idle_since]
+                self._delete([each for each in _unmatched(free, wanted) if each not in recent])
         if free and not shared_memory.has_room(self._memory, 1):  # it is at its budget or over
             self.free_spare_files()
 
+    def grow(self) -> None:
+        """Adds the files that the next save would lack, if it lacked some at the last call too."""
+        with self._lock:
+            free = [each.capacity for each in self._files if each.is_free]
+            sizes = [] if any(each.taken for each in self._files) else self._generation or []
+            is_holding = len(free) < len(self._files)
+        found = zip(sizes, match(sizes, free), strict=True)
+        lacking = [with_slack(size) for size, index in found if index is None and is_holding]
+        was_lacking, self._is_lacking = self._is_lacking, bool(lacking)
+        while was_lacking and lacking:
+            size = lacking.pop()
+            later = sum(lacking) + (_ROOM_TO_GROW - 1) * sum(sizes)
+            self._add(size, later, training=True, taken=False)
+
     def _run(self) -> None:
-        """Serves `prepare`, and trims the pool now and then, until the tier is deleted."""
+        """Serves `prepare`, and resizes the pool now and then, until the tier is deleted."""
         while (self._folder / _LOCK).exists() or not self._requests.empty():
             with contextlib.suppress(queue.Empty):
                 self._requests.get(timeout=_TRIM_SECONDS)()
             with contextlib.suppress(OSError):
                 self.trim()
+                self.grow()
             self._get_ready()
         self._files = []
         self._owner.close()

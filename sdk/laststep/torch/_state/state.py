@@ -93,6 +93,7 @@ class State(Adapter):
     """
 
     needs_shared_directory = False
+    allows_frequent_saves = saves_alone = True
 
     def __init__(self, /, **items: Any) -> None:
         self._topology = Topology({k: v for k, v in items.items() if is_topology(v)})

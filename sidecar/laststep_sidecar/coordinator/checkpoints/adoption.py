@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from laststep_common.formats import done_files
-from laststep_common.formats.naming import checkpoint_name
+from laststep_common.formats.naming import checkpoint_name, frequent_name
 from laststep_common.protocol.messages import (
     MAX_METRICS,
     MAX_NAME_LENGTH,
@@ -80,23 +80,26 @@ def choose(
 
     A save qualifies if it follows on from the `newest` checkpoint, as `continues` decides. If
     several attempts have such saves, only the latest attempt's newest is picked, with those that
-    lead to it.
+    lead to it. That attempt's other frequent saves are left out.
     """
     init_from = attempt.policy.init_from
     fit = [each for each in candidates if continues(each, newest, rollback, init_from)]
 
-    def recency(each: Candidate) -> tuple[bool, int, int, int]:
+    def recency(each: Candidate) -> tuple[bool, int, int, int, bool]:
         # A job that was deleted and created again counts its attempts from the start.
         origin, save = each.origin, each.save
-        return origin.job_uid == attempt.job_uid, origin.attempt, save.step, save.ordinal
+        is_ours = origin.job_uid == attempt.job_uid
+        return is_ours, origin.attempt, save.step, save.ordinal, not save.frequent
 
     if (latest := max(fit, key=recency, default=None)) is None:
         return []
     lineage = latest.origin.lineage(latest.save)
+    resumed = {frequent_name(link.token, link.last_step or 0) for link in lineage}
     chain = (
         each
         for each in fit
         if any(link.made(each.name, each.sequence, each.save.step) for link in lineage)
+        and (not each.save.frequent or each.name in resumed)
     )
     return sorted(chain, key=lambda each: each.sequence)
 

@@ -27,7 +27,7 @@ from laststep_sidecar.storage.manifest import split_location
 from laststep_sidecar.storage.origin import MAX_ANCESTORS
 from laststep_sidecar.storage.repository import Damage, Repository, Unusable
 from laststep_sidecar.worker import validation
-from laststep_sidecar.worker.copies.gathering import PEER_PATIENCE_SECONDS, Gatherer
+from laststep_sidecar.worker.copies.gathering import Gatherer, Unavailable
 from laststep_store.schema import keys
 from laststep_store.schema.records import Attempt, CheckpointState, Protected, VerifyRequest
 
@@ -136,11 +136,10 @@ class Resumer:
         """Asks the holders about a save's shards, and returns what the ranks need to resume it."""
         context, repository = self._context, self._context.storage()
         gatherer = Gatherer(context, attempt, repository, save.name)
-        shards = [shard for shard, _ in await gatherer.locate()]
-        if not shards or sum(len(shard.key.ranks) for shard in shards) != save.origin.world_size:
-            waited = self._unanswered.read((attempt.token, save.name), context.clock.monotonic())
-            if gatherer.has_met_silence and waited < PEER_PATIENCE_SECONDS:
-                raise OSError(f"a pod that holds a shard of {save.name} does not answer")
+        try:
+            shards = [shard for shard, _ in await gatherer.locate_all()]
+        except Unavailable as error:
+            gatherer.require_patience(self._unanswered, error)
             return None
         try:
             for shard in shards:
@@ -159,8 +158,7 @@ class Resumer:
     ) -> None:
         """Lets the ranks resume an inherited save, once every worker has gathered its files."""
         context, records = self._context, self._context.records
-        reported = (report.findings for report in records.member_reports())
-        answers = [answer for answer in reported if answer and answer.inspection == request]
+        answers = verification.results_for(request, records.member_reports())
         problem = next((answer.damage for answer in answers if answer.damage), None)
         if not (problem or len(answers) == len(attempt.members)):
             return

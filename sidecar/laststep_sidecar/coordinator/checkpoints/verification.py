@@ -13,7 +13,13 @@ from typing import Any
 from laststep_sidecar.context import Context
 from laststep_sidecar.coordinator.checkpoints.shared import commit_key
 from laststep_sidecar.storage.repository import Repository
-from laststep_store.schema.records import CheckpointState, Commit, VerifyRequest, VerifyResult
+from laststep_store.schema.records import (
+    CheckpointState,
+    Commit,
+    Report,
+    VerifyRequest,
+    VerifyResult,
+)
 
 
 def resume_request(commit: Commit, root: str | None = None) -> VerifyRequest:
@@ -57,6 +63,12 @@ class Answers:
     """Says what is wrong with the checkpoint, if any worker has found it damaged."""
 
 
+def results_for(request: VerifyRequest, reports: Sequence[Report]) -> list[VerifyResult]:
+    """Returns the results in the workers' `reports` that answer `request`."""
+    reported = (report.findings for report in reports)
+    return [result for result in reported if result and result.inspection == request]
+
+
 async def collect_answers(
     context: Context, state: CheckpointState, request: VerifyRequest, repository: Repository
 ) -> Answers | None:
@@ -66,8 +78,7 @@ async def collect_answers(
     the caller waits. Otherwise one worker's bad mount or stale cache would make every checkpoint in
     turn count as damaged.
     """
-    reported = (report.findings for report in context.records.member_reports())
-    results = [result for result in reported if result and result.inspection == request]
+    results = results_for(request, context.records.member_reports())
     damage = next((each.damage for each in results if each.damage and not each.missing), None)
     if not (missed := [each for each in results if each.missing]):
         return Answers(results, damage)

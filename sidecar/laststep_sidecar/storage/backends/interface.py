@@ -1,6 +1,6 @@
 """Defines what a storage back end must provide. All names are relative to the job's path."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import BinaryIO, Protocol
 
 from laststep_common.protocol.messages import File
@@ -79,6 +79,12 @@ class PodFolder(StorageBackend, Protocol):
 
     async def create_file(self, name: str, size: int) -> BinaryIO:
         """Opens a new file for `size` bytes, in place of any file of that name."""
+
+    async def reserve(self, sizes: Sequence[int]) -> None:
+        """Keeps spare files of about these sizes for `create_file`, if there is ample room."""
+
+    async def keep_as_spares(self, folder: str) -> None:
+        """Takes files out of a folder that is to be deleted, for `create_file` to overwrite."""
 
     async def link(self, source: str, name: str) -> None:
         """Gives the file `source` a second name, in place of any file of that name."""

@@ -1,14 +1,14 @@
-"""Implements the file operations on a folder of the pod's own, in memory or on its disk."""
+"""Implements the file operations on a folder of the pod's own, such as its staging directory."""
 
 import contextlib
 import os
 import re
 import secrets
 import stat
+from collections.abc import Sequence
 from pathlib import Path
 from typing import BinaryIO, cast
 
-from laststep_common import memory_allocator
 from laststep_sidecar.storage.backends import nofollow, parallel
 from laststep_sidecar.storage.backends.interface import DELETED_PREFIX, Unstorable
 from laststep_sidecar.storage.backends.volume import Volume
@@ -50,6 +50,12 @@ class DiskFolder(Volume):
                 os.unlink(last, dir_fd=place)
             return nofollow.create_file(place, last)
 
+    async def reserve(self, sizes: Sequence[int]) -> None:
+        """Does nothing, since a file on the disk needs no allocation."""
+
+    async def keep_as_spares(self, folder: str) -> None:
+        """Does nothing, since a file on the disk needs no allocation."""
+
     async def link(self, source: str, name: str) -> None:
         """Gives the file `source` a second name, in place of any file of that name."""
         (old_parent, _, old), (new_parent, _, new) = source.rpartition("/"), name.rpartition("/")
@@ -68,29 +74,6 @@ class DiskFolder(Volume):
     async def require_storable(self, folder: str) -> None:
         """Raises `Unstorable` if a folder holds a link, or a name that no object can have."""
         await self._run(_require_storable, self._root, folder)
-
-
-class MemoryFolder(DiskFolder):
-    """Implements `PodFolder` for the memory tier.
-
-    The kernel charges a page to the container that allocates it, and the sidecar's limit is small.
-    So the launcher allocates every file, within the budget of the trainer's container.
-    """
-
-    async def require_room(self, size: int) -> None:
-        """Raises `OSError` unless the tier may grow by `size` bytes."""
-        await self._run(memory_allocator.require_room, self._root, size)
-
-    async def create_file(self, name: str, size: int) -> BinaryIO:
-        """Opens a new file with its `size` bytes allocated. Raises `OSError` without room."""
-        with contextlib.ExitStack() as stack:
-            file = stack.enter_context(await super().create_file(name, size))
-            if size:
-                await parallel.with_descriptor(
-                    file, lambda own, _: memory_allocator.allocate(self._root, own, size)
-                )
-            stack.pop_all()
-        return file
 
 
 def _require_storable(root: Path, folder: str) -> None:

@@ -42,16 +42,23 @@ class Duties:
         """Returns whether a shard's save is pinned or may be the best."""
         return may_outlast_newer(shard.result.save, bool(shard.result.metrics), self.attempt.policy)
 
-    def to_delete(self, done_with: Container[int], short_of_memory: bool) -> list[ShardKey]:
+    def to_delete(
+        self, done_with: Container[int], short_of_memory: bool, frequent_step: int = 0
+    ) -> list[ShardKey]:
         """Returns the shards that the pod no longer needs, or has no room for.
 
         `done_with` has the ordinals of the attempt's saves that the pod will not upload any more.
+        `frequent_step` is the step of its newest frequent save that is protected.
         """
         return [
             held.shard.key
             for held in self.held
             if self._is_surplus(held.shard, done_with)
             or (short_of_memory and self._can_spare(held))
+            or (
+                held.shard.result.save.step < frequent_step
+                and self.standing(held.shard) is Standing.DURABLE
+            )
         ]
 
     def _is_surplus(self, shard: Shard, done_with: Container[int]) -> bool:
@@ -146,7 +153,7 @@ class Duties:
             return False
         return any(peer.leaving and peer.uid in self.attempt.members for peer in self.peers.pods)
 
-    def _urgency(self, held: Held) -> tuple[bool, tuple[int, int]]:
+    def _urgency(self, held: Held) -> tuple[bool, tuple[int, ...]]:
         # Only of the protected save is it certain that the other shards exist too.
         return self._is_protected(held.shard), held.shard.age
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from laststep_common.formats import shared_memory
 from laststep_common.protocol.messages import File
 from laststep_sidecar.context import Context
+from laststep_sidecar.stopwatch import Stopwatch
 from laststep_sidecar.storage.repository import Damage, Repository
 from laststep_sidecar.storage.shards import Shard, ShardKey
 from laststep_sidecar.storage.tiers.interface import PeerError, Sender, Tier
@@ -41,12 +42,24 @@ class Gatherer:
         """The pods that hold each of the checkpoint's shards."""
         self._unreachable: set[str] = set()
 
-    @property
-    def has_met_silence(self) -> bool:
-        """Whether a pod that holds a shard could not be reached, which may pass."""
-        peers = self._context.worker.peers.by_uid
+    def require_patience(self, stopwatch: Stopwatch, error: Unavailable) -> None:
+        """Raises `OSError`, for the task to be retried, while a silent holder may yet answer.
+
+        `stopwatch` is the task's own, and times its tries.
+        """
+        context = self._context
         holders = {uid for places in self.places for uid in places.holders} - {self._uid}
-        return bool(self._unreachable or holders - peers.keys())
+        waited = stopwatch.read((self._attempt.token, self._name), context.clock.monotonic())
+        is_silent = self._unreachable or holders - context.worker.peers.by_uid.keys()
+        if is_silent and waited < PEER_PATIENCE_SECONDS:
+            raise OSError(str(error)) from None
+
+    async def locate_all(self) -> list[tuple[Shard, list[str]]]:
+        """Does what `locate` does, but raises `Unavailable` unless the shards cover all ranks."""
+        found = await self.locate()
+        if not found or sum(len(shard.key.ranks) for shard, _ in found) != found[0][0].world_size:
+            raise Unavailable(f"a pod that held a shard of {self._name} no longer answers")
+        return found
 
     async def locate(self) -> list[tuple[Shard, list[str]]]:
         """Returns each shard that some pod can describe, with its holders, nearest first."""
@@ -125,6 +138,7 @@ class Gatherer:
     async def _fetch(self, tier: LocalTier, file: File, found: Sequence[Source]) -> str | None:
         """Fetches a file from the first pod that has a good copy, or returns why none has."""
         why = f"no pod has a copy of {self._name}/{file.name}"
+        # Several shards can hold one file, and each lists its nearest holder first.
         for source in sorted(found, key=lambda source: source.uid != self._uid):
             try:
                 await tier.fetch(self._name, file, self._tier_of(source), source.key)

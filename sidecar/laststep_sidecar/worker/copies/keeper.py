@@ -6,13 +6,17 @@ from dataclasses import replace
 from laststep_common.formats.naming import checkpoint_name
 from laststep_sidecar import results
 from laststep_sidecar.context import Context, Task
+from laststep_sidecar.stopwatch import Stopwatch
 from laststep_sidecar.storage import origin
 from laststep_sidecar.storage.shards import Shard, ShardKey
 from laststep_sidecar.storage.tiers.local import LocalTier
 from laststep_sidecar.worker import validation
+from laststep_sidecar.worker.copies import placement
 from laststep_sidecar.worker.copies.standing import Standing
 from laststep_sidecar.worker.uploads.queue import UploadQueue
 from laststep_store.schema.records import Attempt
+
+RESERVE_SECONDS = 2.0
 
 
 class Keeper:
@@ -22,9 +26,13 @@ class Keeper:
         self._context = context
         self._cleared: object = None
         """The state of the queue for which the ranks' folders were last cleared."""
+        self._unchanged = Stopwatch()
+        self._reserved_for: ShardKey | None = None
+        """The shard whose files the spare files were last made to match."""
         self.tasks: dict[str, Task] = {
             "seal": self.seal,
             "drop": self.drop_shards,
+            "reserve": self.reserve,
             "staging": self.clear_staging,
         }
 
@@ -49,19 +57,11 @@ class Keeper:
                 holdings.seal_failed(draft.key.name, error)
 
     def _next_draft(self, queue: UploadQueue) -> Shard | None:
-        worker, attempt = self._context.worker, queue.attempt
+        worker = self._context.worker
         for result in queue.to_seal():
             key = queue.key_of(result)
             if key not in worker.holdings.shards and key.name not in worker.holdings.unsealed:
-                return Shard(
-                    key=key,
-                    world_size=attempt.world_size,
-                    token=attempt.token,
-                    attempt=attempt.number,
-                    origin=queue.checkpoint_state.origin or "",
-                    writer=worker.identity.pod_uid,
-                    result=result,
-                )
+                return queue.draft_of(result, worker.identity.pod_uid)
         return None
 
     async def _seal(self, draft: Shard) -> None:
@@ -124,13 +124,33 @@ class Keeper:
         """Deletes the shards that the job no longer needs, or that the pod has no room for."""
         worker = self._context.worker
         while (attempt := worker.attempt) and worker.holdings.shards:
-            done_with = worker.queue.finished if worker.queue else ()
-            unwanted = worker.duties(attempt).to_delete(done_with, worker.is_short_of_memory)
+            unwanted = worker.unwanted_shards(attempt)
             if not (key := next((k for k in unwanted if k != worker.holdings.uploading), None)):
                 return
-            tier = worker.holdings.shards[key].tier
+            held = worker.holdings.shards[key]
             worker.holdings.remove(key)
-            await tier.drop(key)
+            # Ranks may still have mapped the files of a save that they have written or resumed.
+            is_current = held.shard.token == attempt.token and not worker.is_over
+            if is_current and held.shard.writer != worker.identity.pod_uid:
+                await held.tier.files.keep_as_spares(key.folder)
+            await held.tier.drop(key)
+
+    async def reserve(self) -> None:
+        """Keeps spare files ready for a peer's next shard, as long as memory is ample."""
+        context, worker = self._context, self._context.worker
+        if not ((memory := context.tiers.memory) and (attempt := worker.attempt)):
+            return
+        if worker.is_short_of_memory or attempt.policy.peer_copies == "never":
+            await memory.files.reserve(())
+            return
+        uid, shards = worker.identity.pod_uid, [h.shard for h in worker.holdings.shards.values()]
+        model = max(shards, key=lambda shard: (shard.writer != uid, shard.age), default=None)
+        # In a steady run, a copy that has used the spare files soon frees the one before it.
+        quiet = self._unchanged.read(model and model.key, context.clock.monotonic())
+        is_wanted = not worker.is_over and placement.has_candidate(worker.peers, uid)
+        if model and is_wanted and quiet > RESERVE_SECONDS and model.key != self._reserved_for:
+            self._reserved_for = model.key
+            await memory.files.reserve([file.size for file in model.result.files])
 
     async def clear_staging(self) -> None:
         """Deletes the ranks' folders of the saves that no upload and no rank still needs."""

@@ -116,7 +116,7 @@ class ShardHost:
         source = context.tiers.connect(worker.peers.by_uid[sender.uid], sender)
         self._arriving.add(key)
         try:
-            await self._make_room(memory, shard.size)
+            await self._make_room(memory, shard)
             await memory.put(shard, source, lambda: bool(self._refusal(shard, sender)))
             if why := self._refusal(shard, sender):
                 raise OSError(why)
@@ -145,15 +145,23 @@ class ShardHost:
             return "the job no longer needs that save"
         return None
 
-    async def _make_room(self, memory: LocalTier, size: int) -> None:
-        """Deletes the copies of a durable checkpoint, unless `size` more bytes fit anyway."""
+    async def _make_room(self, memory: LocalTier, shard: Shard) -> None:
+        """Deletes the copies that matter less than `shard`, unless it fits anyway.
+
+        A frequent save deletes nothing, and is refused unless it leaves room for a notice's save.
+        """
         worker = self._context.worker
-        with contextlib.suppress(OSError):
-            await memory.files.require_room(size)
+        if worker.is_frequent(shard):
+            await memory.files.require_room(2 * shard.size)
             return
+        with contextlib.suppress(OSError):
+            await memory.files.require_room(shard.size)
+            return
+        frequent = {each.key for each in worker.frequent_shards}
         for key, held in worker.holdings.shards.items():
             assert worker.attempt
             is_durable = worker.duties(worker.attempt).standing(held.shard) is Standing.DURABLE
-            if is_durable and held.tier is memory and key != worker.holdings.uploading:
+            is_spare = is_durable or key in frequent
+            if is_spare and held.tier is memory and key != worker.holdings.uploading:
                 worker.holdings.remove(key)
                 await memory.drop(key)

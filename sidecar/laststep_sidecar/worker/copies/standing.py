@@ -13,7 +13,7 @@ class Standing(Enum):
     PENDING = auto()
     """It is not durable, and may still be committed or resumed."""
     UNDECIDED = auto()
-    """An attempt that has yet to choose its resume has found no reason to upload it."""
+    """The next attempt may resume it, but nobody has found a reason to upload it yet."""
     DURABLE = auto()
     """It is the newest checkpoint, so a copy in memory spares a restart the storage."""
     OBSOLETE = auto()
@@ -28,9 +28,13 @@ def standing_of(
     `token` and `attempt` identify the attempt that made the save.
     """
     if state is None or (state.origin and attempt > origin.parse(state.origin).attempt):
-        return Standing.PENDING  # the store has been wiped or restored
+        # The store has been wiped or restored.
+        return Standing.UNDECIDED if save.frequent else Standing.PENDING
     protected = state.protected.name if state.protected else None
     committed = next((each.save for each in reversed(state.outcomes) if each.kept), None)
+    if token == state.token and save.frequent:
+        is_passed = committed is not None and committed.step >= save.step
+        return Standing.OBSOLETE if is_passed else Standing.UNDECIDED
     if token == state.token:
         if save.ordinal >= state.settled:
             return Standing.PENDING
@@ -52,6 +56,6 @@ def may_outlast_newer(save: Save, metrics: bool, policy: Policy) -> bool:
     `metrics` says whether the script gave the save any. Only rank 0's count, so every other rank
     has to assume that a `job.save` is the best.
     """
-    if save.step in policy.pinned_steps:
+    if save.step in policy.pinned_steps and not save.frequent:
         return True
     return policy.best is not None and (metrics or save.reason == "manual")

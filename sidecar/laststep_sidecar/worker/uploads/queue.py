@@ -9,7 +9,7 @@ from laststep_common.protocol.messages import MAX_TEXT_LENGTH, Decision, SaveRes
 from laststep_sidecar.observable import Observable, OnChange
 from laststep_sidecar.stopwatch import Stopwatch
 from laststep_sidecar.storage.manifest import step_of
-from laststep_sidecar.storage.shards import ShardKey
+from laststep_sidecar.storage.shards import Shard, ShardKey
 from laststep_sidecar.worker.uploads import superseding
 from laststep_store.schema.records import Attempt, CheckpointState, UploadAdvice, in_object_storage
 
@@ -76,6 +76,18 @@ class UploadQueue(Observable):
     def key_of(self, result: SaveResult) -> ShardKey:
         """Returns the key of this worker's shard of a save."""
         return ShardKey.of(self.name_of(result), self.ranks)
+
+    def draft_of(self, result: SaveResult, pod_uid: str) -> Shard:
+        """Returns this worker's shard of a save, with only the files that the ranks declared."""
+        return Shard(
+            key=self.key_of(result),
+            world_size=self.attempt.world_size,
+            token=self.attempt.token,
+            attempt=self.attempt.number,
+            origin=self.checkpoint_state.origin or "",
+            writer=pod_uid,
+            result=result,
+        )
 
     def to_seal(self) -> list[SaveResult]:
         """Returns the saves of which this worker needs a shard, to upload or for a peer to copy."""

@@ -35,6 +35,7 @@ from laststep_store.schema.records.by_operator import (
 from laststep_store.schema.records.by_worker import (
     LEASE_SECONDS,
     Copy,
+    FrequentReport,
     Listener,
     Report,
     StepHistory,
@@ -58,6 +59,7 @@ __all__ = [
     "Commit",
     "Copy",
     "EndCause",
+    "FrequentReport",
     "Hang",
     "Histogram",
     "Listener",

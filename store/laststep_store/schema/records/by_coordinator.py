@@ -46,6 +46,11 @@ class Rounds:
     """Whether the last save was decided after a worker's SIGTERM, so that it needs no other."""
 
     @property
+    def frequent_steps(self) -> int | None:
+        """The steps between frequent saves that the last decision has set, or None for none."""
+        return self.decisions[-1].frequent_steps if self.decisions else None
+
+    @property
     def interruption(self) -> Decision | None:
         """The decision after whose save the ranks exit, or None if there is none."""
         return next((decision for decision in self.decisions if decision.interrupts), None)

@@ -72,6 +72,8 @@ class Policy:
     handover: bool = False
     """Whether handovers are on, so that a SIGTERM need not interrupt training at once."""
     peer_copies: PeerCopies = "never"
+    frequent_budget: float = 0.0
+    """The share of the training time that frequent saves may cost. With 0 there are none."""
     load_may_have_failed: bool = False
     """Whether a rank of the last attempt failed before any new step.
 

@@ -71,6 +71,20 @@ class Copy:
 
 
 @dataclass(frozen=True)
+class FrequentReport:
+    """A worker's summary of its frequent saves, from which the coordinator sets their interval."""
+
+    step: int | None = None
+    """The step of the last one of which a peer has taken a copy, if any."""
+    cost_seconds: float | None = None
+    """The training time that one of them costs, once that has been measured."""
+    copy_seconds: float = 0.0
+    """The time from the start of one until a peer has it, or 0 before that has been measured."""
+    problem: str | None = None
+    """Why they get no copy in a peer, if they do not, as a phrase for the job's status."""
+
+
+@dataclass(frozen=True)
 class Report:
     """A sidecar's summary of its launcher and ranks, for the coordinator and the operator."""
 
@@ -132,6 +146,8 @@ class Report:
     """Whether the pod has yet to upload an ended attempt's shard, which its deletion could lose."""
     unprotected: str | None = None
     """Why this worker's saves get no copy in another pod, as a phrase for the job's status."""
+    frequent: FrequentReport | None = None
+    """The state of the worker's frequent saves, or None if it can make none."""
 
 
 @dataclass(frozen=True)
