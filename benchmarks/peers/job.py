@@ -13,6 +13,8 @@ from benchmarks import workers
 from benchmarks.paced.journal import Journal
 from benchmarks.peers import link, workload
 from laststep_common.formats import shared_memory
+from laststep_sidecar.server import TICK_SECONDS
+from laststep_sidecar.worker.copies.keeper import RESERVE_SECONDS
 from laststep_store.schema import keys
 from laststep_store.schema.records import Peer, Peers, Policy, Request
 from tests.support import children
@@ -90,13 +92,21 @@ class PeerJob(workers.Job):
         is_quiet = _cpu_seconds(ranks) - before < 0.03 * len(ranks)
         return is_quiet and held == shared_memory.size_of(self._memory)
 
+    def save_once(self):
+        """Makes a save, and returns once it is committed and the pods are idle again."""
+        with self._storage.unthrottled():
+            self.request_save()
+            self.first(lambda records: records.checkpoint_state.tidied == 1)
+        time.sleep(RESERVE_SECONDS + 2 * TICK_SECONDS)
+        until(self._is_idle, workers.PATIENCE_SECONDS)
+
     def request_save(self, notice_for=None):
         """Asks for a save. With `notice_for`, that worker is leaving, and the ranks then exit."""
         self._leaving, token = notice_for, self._records.attempt.token
-        request = Request("save", "manual", token, since=time.time())
+        request = Request(str(now := time.time()), "manual", token, since=now)
         if notice_for is not None:
             request = dataclasses.replace(request, reason="preemption", interrupts=True)
-        self._commit(self._listing_peers().put(keys.REQUESTS + request.id, request))
+        self._commit(self._listing_peers().put(keys.REQUESTS + "save", request))
 
     def replace(self, number):
         """Ends the attempt, takes a worker away with all that it holds, and starts a new one."""

@@ -54,6 +54,15 @@ class Storage(s3.Proxy):
         finally:
             self.rule = lambda request: None
 
+    @contextlib.contextmanager
+    def unthrottled(self):
+        """Lifts the limit on the rate during the block."""
+        limit, self.mib_per_second = self.mib_per_second, math.inf
+        try:
+            yield
+        finally:
+            self.mib_per_second = limit
+
     def get_request(self):
         stream, address = super().get_request()
         metered = _Metered(fileno=stream.detach())

@@ -30,28 +30,31 @@ class Notice(NamedTuple):
     """The seconds that the replacement's rank then needs to fill its tensors."""
 
 
-def notice(parent, size, mib, replicated, restores):
+def notice(parent, size, mib, replicated, restores, has_saved=False):
     share = (mib << 20) // (size if replicated else 1)
     with storage.bucket(parent) as bucket, PeerJob(size, bucket, mib, replicated) as job:
         job.train()
+        if has_saved:
+            job.save_once()
         tcp, memcpy = floors.tcp_seconds(share), floors.memcpy_seconds(share)
         floors.warm_free_memory(2 * share)
         before = job.cpu_seconds()
         job.request_save(notice_for=size - 1)
-        protected = job.first(_protected)
+        protected = job.first(lambda records: _protected(records, ordinal=int(has_saved)))
         cpu = max(now - then for now, then in zip(job.cpu_seconds(), before, strict=True))
-        saves = job.journal.entries("save")
+        saves = job.journal.entries("save")[-size:]
         start, written = min(each["start"] for each in saves), saves[-1]["time"]
         found = Notice(protected - start, written - start, cpu, *job.memory_bytes(), tcp, memcpy)
         return found._replace(**_restore(job, size - 1, share)) if restores else found
 
 
-def _protected(records):
-    """Returns when the first save became protected, which a small one does by its commit."""
+def _protected(records, ordinal):
+    """Returns when a save became protected, which a small one does by its commit."""
     state = records.checkpoint_state
     if state.last and state.last.error:
         raise RuntimeError(f"the save has failed: {state.last.error}")
-    return (found := state.protected or state.last) and found.time
+    found = state.protected or state.last
+    return found and found.save.ordinal == ordinal and found.time
 
 
 def _restore(job, worker, share):
@@ -72,11 +75,12 @@ def _sharded(args):
 
 
 def sharded(args):
-    found = _sharded(args)
-    yield "Sharded: sync step to protected, ms", found.protect * _MS, None
-    yield "  of which the ranks' own copy, ms", found.write * _MS, None
-    yield "  TCP copy of the leaving share, ms", found.tcp * _MS, None
-    yield "  to protected / TCP copy", found.protect / found.tcp, 1.3
+    later = typical(args.dir, args.rounds, args.workers, args.mib, False, False, True)
+    for name, found in ("a job's first save", _sharded(args)), ("a later save", later):
+        yield f"Sharded, {name}: sync step to protected, ms", found.protect * _MS, None
+        yield "  of which the ranks' own copy, ms", found.write * _MS, None
+        yield "  TCP copy of the leaving share, ms", found.tcp * _MS, None
+        yield "  to protected / TCP copy", found.protect / found.tcp, 1.3
 
 
 def restore(args):

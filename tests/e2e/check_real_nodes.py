@@ -9,15 +9,13 @@ import os
 import shutil
 import subprocess
 import sys
-import threading
 
 import pytest
 
 from tests.chart.helm import CHART
 from tests.e2e.harness.jobs import SIDECAR, PlainJob
 from tests.e2e.harness.sandbox import CHECKOUT
-from tests.storage.runs import BucketPlace
-from tests.support import s3
+from tests.e2e.harness.slow_bucket import slow_bucket
 
 NAMESPACE = "laststep-system"
 
@@ -79,36 +77,10 @@ def script_job(cluster, script, *arguments, memory, trainer=None, **options):
     return job
 
 
-class SlowBucket(s3.Proxy):
-    """A proxy that pods can reach, at which the uploads of saves wait until `released` is set."""
-
-    def __init__(self, minio):
-        super().__init__(minio)
-        self.url = f"http://{self.server_address[0]}:{self.server_port}"
-        self.place, self.released = BucketPlace(minio), threading.Event()
-        self.rule = self._hold
-
-    def server_bind(self):
-        self.server_address = os.environ["LASTSTEP_E2E_HOST"], 0
-        super().server_bind()
-
-    def handle_error(self, *_):
-        """Stays silent, since pods that have gone leave their connections broken."""
-
-    def _hold(self, request):
-        if request.method in ("PUT", "POST") and "/step-" in request.path:
-            self.released.wait()
-
-
 @pytest.fixture
-def slow_bucket(tmp_path, monkeypatch):
-    for name in s3.inherited():
-        monkeypatch.delenv(name)
-    with s3.Minio(tmp_path) as minio, SlowBucket(minio) as bucket:
-        for name, value in s3.environ(minio.url).items():
-            monkeypatch.setenv(name, value)
+def bucket(tmp_path, monkeypatch):
+    with slow_bucket(tmp_path, monkeypatch, os.environ["LASTSTEP_E2E_HOST"]) as bucket:
         yield bucket
-        bucket.released.set()
 
 
 def test_helm_test_passes(cluster):
@@ -134,20 +106,19 @@ def test_a_root_trainer_in_a_baseline_namespace_trains_through_a_drain(cluster):
 
 
 @pytest.mark.timeout(3600)
-def test_an_fsdp2_job_with_a_slow_bucket_is_drained_and_ends_bit_for_bit(cluster, slow_bucket):
+def test_an_fsdp2_job_with_a_slow_bucket_is_drained_and_ends_bit_for_bit(cluster, bucket):
     cluster.patience = 1500  # An emulated node takes minutes to import PyTorch.
     packages = {"name": "packages", "hostPath": {"path": os.environ["LASTSTEP_E2E_PACKAGES"]}}
     mounts = [{"name": name, "mountPath": f"/{name}"} for name in ("shared", "packages")]
-    # Without the longer timeout, a sidecar would take the bucket for broken.
-    variables = s3.environ(slow_bucket.url) | {"AWS_READ_TIMEOUT": "1h", "PYTHONPATH": "/packages"}
-    env = [{"name": name, "value": value} for name, value in variables.items()]
+    env = [*bucket.env, {"name": "PYTHONPATH", "value": "/packages"}]
+    bucket.open.clear()
     job = script_job(
         cluster,
         "fsdp.py",
         memory="1Gi",
         trainer={"env": env, "volumeMounts": mounts},
         pod={"volumes": [cluster.volume.entry, packages]},
-        checkpoint={"path": slow_bucket.place.url},
+        checkpoint={"path": bucket.place.url},
         handoverTimeout="5m",
     ).start()
     node, survivor = job.node(1), job.pod_name(0)
@@ -160,9 +131,9 @@ def test_an_fsdp2_job_with_a_slow_bucket_is_drained_and_ends_bit_for_bit(cluster
     assert resumed == job.steps(attempt=1)[-1]
     assert job.await_event("Resumed").endswith(f"from step {resumed}, which the pods hold")
     assert (job.pod_name(0), job.node(1) != node) == (survivor, True)
-    assert (job.status.get("lastCheckpoint"), slow_bucket.place.folders()) == (None, [])
+    assert (job.status.get("lastCheckpoint"), bucket.place.folders()) == (None, [])
 
-    slow_bucket.released.set()
+    bucket.open.set()
 
     job.until(lambda: job.status["lastCheckpoint"]["step"] == resumed)
     limit = job.status["memory"]["limitBytes"]
@@ -173,7 +144,7 @@ def test_an_fsdp2_job_with_a_slow_bucket_is_drained_and_ends_bit_for_bit(cluster
     for rank in job.ranks:
         [end] = job.journal("finished", rank)
         assert (end["step"], end["state"]) == (last, end["undisturbed"])
-    assert slow_bucket.place.steps()[-2:] == [resumed, last]
+    assert bucket.place.steps()[-2:] == [resumed, last]
     assert limit == 1 << 30
 
 

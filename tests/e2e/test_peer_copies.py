@@ -1,48 +1,18 @@
 """Tests jobs whose bucket is too slow for a notice, so that their pods hold the newest save."""
 
 import shutil
-import threading
 
 import pytest
 
 from tests.e2e.harness.jobs import PlainJob
 from tests.e2e.harness.sandbox import CHECKOUT
-from tests.storage.runs import BucketPlace
-from tests.support import s3
-
-
-class SlowBucket(s3.Proxy):
-    """A proxy at which the uploads of saves wait while `open` is not set."""
-
-    def __init__(self, minio):
-        super().__init__(minio)
-        self.place, self.open = BucketPlace(minio), threading.Event()
-        self.open.set()
-        self.rule = self._hold
-        # Without the longer timeout, a sidecar would take the bucket for broken.
-        variables = s3.environ(self.url) | {"AWS_READ_TIMEOUT": "1h"}
-        self.env = [{"name": name, "value": value} for name, value in variables.items()]
-
-    def _hold(self, request):
-        if request.method in ("PUT", "POST") and "/step-" in request.path:
-            self.open.wait()
-
-    @property
-    def downloads(self):
-        """Returns the paths of the ranks' files that have been read."""
-        paths = (each.path for each in self.requests if each.method == "GET")
-        return [path for path in paths if "/step-" in path and "/laststep." not in path]
+from tests.e2e.harness.slow_bucket import slow_bucket
 
 
 @pytest.fixture
 def bucket(tmp_path, monkeypatch):
-    for name in s3.inherited():
-        monkeypatch.delenv(name)
-    with s3.Minio(tmp_path) as minio, SlowBucket(minio) as bucket:
-        for name, value in s3.environ(minio.url).items():
-            monkeypatch.setenv(name, value)
+    with slow_bucket(tmp_path, monkeypatch) as bucket:
         yield bucket
-        bucket.open.set()
 
 
 def steps_shown(job):

@@ -8,6 +8,7 @@ import pytest
 
 from laststep_common.formats import shared_memory
 from laststep_common.protocol.messages import MemoryBudget
+from laststep_sidecar.coordinator.checkpoints import protection
 from laststep_sidecar.coordinator.checkpoints.protection import QUICK_STORAGE_PATIENCE_SECONDS
 from laststep_sidecar.storage.manifest import MANIFEST
 from laststep_sidecar.storage.shards import FOLDER_PREFIX
@@ -112,6 +113,17 @@ def test_a_notice_loses_no_step_and_the_survivors_upload_its_save(rig, worker, r
     assert rig.tallied() == {"manual": 1, "preemption": 1}
     assert len(rig.storage.uploaded) == len(rig.ranks)
     rig.assert_storage_holds(1, step)
+
+
+def test_the_ranks_do_not_wait_for_the_commit_of_a_large_save(rig, monkeypatch):
+    monkeypatch.setattr(protection, "SMALL_SAVE_BYTES", 15)
+    monkeypatch.setattr(protection, "QUICK_STORAGE_SECONDS", 3600)
+    monkeypatch.setattr(protection, "QUICK_STORAGE_PATIENCE_SECONDS", 3600)
+    _, leaving = start(rig)
+
+    _, training = rig.save_for_notice(leaving)
+
+    assert interrupted(training)
 
 
 def test_a_handover_needs_no_storage_at_all(rig):

@@ -87,6 +87,7 @@ def _copies(worker: Worker, attempt: Attempt) -> tuple[Copy, ...]:
             save=shard.result.save,
             origin="" if shard.token == attempt.token else shard.origin,
             seconds=shard.result.seconds,
+            size=shard.size,
             stored=held.stored,
             abandoned=held.abandoned,
             irreplaceable=duties.is_irreplaceable(shard),

@@ -16,7 +16,9 @@ from laststep_store.schema import keys
 from laststep_store.schema.record_cache import RecordCache
 from laststep_store.schema.records import Attempt, CheckpointState, Copy, Protected
 
-# If saves have been durable this soon, the ranks wait for the commit, but not beyond the patience.
+# The ranks wait for the commit of a save of up to this size, unless the last one took longer than
+# `QUICK_STORAGE_SECONDS`, but not beyond the patience.
+SMALL_SAVE_BYTES = 4 << 20
 QUICK_STORAGE_SECONDS = 1.0
 QUICK_STORAGE_PATIENCE_SECONDS = 3.0
 
@@ -136,8 +138,10 @@ class Protector:
         """Returns whether the commit is so near that the next attempt may as well be spared it."""
         records = self._context.records
         waited = self._protected.read(save.name, now)
+        size = sum(max(copy.size for copy in each.values()) for each in save.shards.values())
         return (
             waited < QUICK_STORAGE_PATIENCE_SECONDS
+            and size <= SMALL_SAVE_BYTES
             and save.save.ordinal == state.settled
             and not state.inherited
             and (records.save_metrics.last_save_seconds or 0) <= QUICK_STORAGE_SECONDS

@@ -60,6 +60,8 @@ class Copy:
     """The `CheckpointState.origin` of the attempt that saved, unless that is the latest one."""
     seconds: float = 0.0
     """How long it took to write and checksum the shard."""
+    size: int = 0
+    """The number of bytes in the shard's files."""
     stored: bool = False
     """Whether the shard is known to be in the storage."""
     abandoned: bool = False
