@@ -110,6 +110,20 @@ spec:
                 x-kubernetes-validations:
                 - message: must be a duration such as 0s, 90s or 10m
                   rule: self.matches('^(?:([0-9]{1,6}(?:[.][0-9]{1,6})?)(ms|s|m|h)){1,4}$')
+              spares:
+                default: 0
+                description: How many more pods are kept scheduled, started and preloaded. Each takes
+                  the place of any worker that is lost or gets a notice, and is then replaced. A change
+                  restarts the job only under Kueue, whose pod groups have a fixed size.
+                maximum: 128
+                minimum: 0
+                type: integer
+              sparePriorityClassName:
+                maxLength: 253
+                pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                type: string
+                description: The PriorityClass of new spares, in place of the template's. A pod's priority
+                  cannot be changed, so a spare keeps it when it becomes a worker.
               gang:
                 description: Has the workers admitted all together, by a queue or a gang scheduler in
                   the cluster.
@@ -1040,6 +1054,9 @@ spec:
               message: 'cannot be used with Kueue, which picks the nodes: give the ClusterQueue a second
                 flavor'
               fieldPath: .fallback
+            - rule: '!has(self.gang) || self.gang.kind != ''Kueue'' || !has(self.sparePriorityClassName)'
+              message: cannot be used with Kueue, which admits and preempts all pods together
+              fieldPath: .sparePriorityClassName
             - rule: self.workers == 1 || self.template.spec.?hostname.orValue('') == ''
               message: would be the same in every worker, which then could not tell each other apart
               fieldPath: .template.spec.hostname
@@ -1101,6 +1118,26 @@ spec:
                 default: 0
                 description: The number of workers in the running attempt.
                 type: integer
+              spares:
+                description: Counts the job's spares. It is absent while the job is to have none.
+                properties:
+                  wanted:
+                    description: How many spares `spec.spares` asks for.
+                    type: integer
+                  scheduled:
+                    description: How many spares have a node.
+                    type: integer
+                  ready:
+                    description: How many spares could take a worker's place at once.
+                    type: integer
+                  message:
+                    type: string
+                    description: Why fewer spares are ready than wanted.
+                required:
+                - wanted
+                - scheduled
+                - ready
+                type: object
               selector:
                 description: The label selector of the job's pods, for `kubectl scale`.
                 type: string
@@ -1148,6 +1185,10 @@ spec:
                     description: The seconds for which the job was suspended, or had failed and awaited
                       a retry.
                     type: number
+                  spareSeconds:
+                    type: number
+                    description: The seconds for which spares held nodes, added up over the spares. They
+                      pass beside the other seconds, and are the price of `spec.spares`.
                   until:
                     description: The time up to which the seconds have been counted.
                     format: date-time
@@ -1238,6 +1279,10 @@ spec:
                   hangs:
                     default: 0
                     description: How many attempts were ended because they hung.
+                    type: integer
+                  promotions:
+                    default: 0
+                    description: How many spares have taken a worker's place.
                     type: integer
                   restores:
                     default: 0
@@ -1496,7 +1541,8 @@ spec:
                 properties:
                   spares:
                     default: false
-                    description: Whether the waiting pods are spares, which wait beside a running attempt.
+                    description: Whether the waiting pods are for workers that a running attempt lacks
+                      or is about to lose. It has nothing to do with `spec.spares`.
                     type: boolean
                   waitingSince:
                     format: date-time

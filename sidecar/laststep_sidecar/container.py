@@ -53,7 +53,7 @@ def _log_fields(sidecar: Sidecar) -> dict[str, object]:
     worker, rounds = sidecar.worker, sidecar.worker.records.rounds
     return {
         "job": str(sidecar.context.job),
-        "worker": worker.identity.worker,
+        "worker": worker.number,
         "attempt": worker.attempt.number if worker.attempt else None,
         "round": rounds.closed + 1 if rounds and rounds.open else None,
     }

@@ -11,6 +11,9 @@ PLURAL = "trainingjobs"
 
 JOB_LABEL = f"{GROUP}/job"
 WORKER_LABEL = f"{GROUP}/worker"
+SPARE = "spare"
+"""What a spare has in place of a worker number: in its name, and in `WORKER_LABEL` until it is
+promoted."""
 TRAINER_ANNOTATION = f"{GROUP}/trainer"
 """The pod annotation that holds the name of the trainer container."""
 SIDECAR_CONTAINER = "laststep-sidecar"

@@ -16,6 +16,7 @@ KUEUE_SIZE_FAULT = "must not be below workers with Kueue, which admits a group o
 KUEUE_FALLBACK_FAULT = (
     "cannot be used with Kueue, which picks the nodes: give the ClusterQueue a second flavor"
 )
+KUEUE_PRIORITY_FAULT = "cannot be used with Kueue, which admits and preempts all pods together"
 EMPTY_FALLBACK_FAULT = "must have a nodeSelector, a nodeAffinity or tolerations"
 VALUES_FAULT = "In and NotIn need values, Gt and Lt one, and Exists and DoesNotExist none"
 TOLERATION_FAULT = "a toleration needs a key, unless its operator is Exists, which takes no value"
@@ -25,6 +26,7 @@ _WORD = "[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?"
 _KEY = f"({_SUBDOMAIN}/)?{_WORD}"
 
 GangKind = Literal["Kueue", "Volcano", "Coscheduling"]
+ObjectName = Annotated[str, Field(max_length=253, pattern=f"^{_SUBDOMAIN}$")]
 Key = Annotated[str, Field(max_length=317, pattern=f"^({_KEY})?$")]
 Value = Annotated[str, Field(max_length=63, pattern=f"^({_WORD})?$")]
 

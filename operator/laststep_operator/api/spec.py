@@ -14,6 +14,7 @@ from pydantic import Field, field_validator, model_validator
 
 from laststep_common.protocol.messages import MAX_SECTIONS
 from laststep_operator.api import launchers, placement, values
+from laststep_operator.api.names import WORKER_LABEL
 from laststep_operator.api.template import (
     MAX_PATH_LENGTH,
     PodTemplate,
@@ -37,7 +38,12 @@ EVERY_ADVICE = f"must be auto, never or {values.DURATION_ADVICE}"
 HOSTNAME_FAULT = "would be the same in every worker, which then could not tell each other apart"
 MIN_WORKERS_FAULT = "must not be above workers"
 ALLOWED_WORKERS_FAULT = "must be one of allowedWorkers"
+WORKER_VARIABLE_FAULT = (
+    f"comes from the label {WORKER_LABEL}, and a spare has no number when its containers start. "
+    "Use GROUP_RANK, which every rank gets, or remove spec.spares"
+)
 MAX_WORKERS = 1024
+MAX_SPARES = 128
 MAX_RANKS_PER_WORKER = 256
 
 _INT32 = 2**31 - 1
@@ -249,6 +255,19 @@ class TrainingJobSpec(Strict):
         description="After a preemption notice, the job trains on for at most this long while the "
         "replacement pod starts. With 0s, it saves and stops at once.",
     )
+    spares: int = Field(
+        0,
+        ge=0,
+        le=MAX_SPARES,
+        description="How many more pods are kept scheduled, started and preloaded. Each takes the "
+        "place of any worker that is lost or gets a notice, and is then replaced. A change "
+        "restarts the job only under Kueue, whose pod groups have a fixed size.",
+    )
+    spare_priority_class_name: placement.ObjectName | None = Field(
+        None,
+        description="The PriorityClass of new spares, in place of the template's. A pod's priority "
+        "cannot be changed, so a spare keeps it when it becomes a worker.",
+    )
     gang: placement.Gang | None = None
     placement_timeout: Duration = Field(
         "15m",
@@ -336,6 +355,10 @@ class TrainingJobSpec(Strict):
             raise FieldError("minWorkers", placement.KUEUE_SIZE_FAULT)
         if self.in_kueue and self.fallback:
             raise FieldError("fallback", placement.KUEUE_FALLBACK_FAULT)
+        if self.in_kueue and self.spare_priority_class_name:
+            raise FieldError("sparePriorityClassName", placement.KUEUE_PRIORITY_FAULT)
+        if self.spares and (variable := _worker_variable(pod)):
+            raise FieldError(variable, WORKER_VARIABLE_FAULT)
         if self.workers > 1 and pod.get("hostname"):
             raise FieldError("template.spec.hostname", HOSTNAME_FAULT)
         for name, count in gpu_limits(self.trainer).items():
@@ -360,6 +383,11 @@ class TrainingJobSpec(Strict):
     def in_kueue(self) -> bool:
         """Returns whether Kueue admits the job's pods."""
         return self.gang is not None and self.gang.kind == "Kueue"
+
+    @property
+    def pod_count(self) -> int:
+        """Returns how many pods the job has at its full size, with its spares."""
+        return self.workers + self.spares
 
     @property
     def least_workers(self) -> int:
@@ -414,6 +442,7 @@ class TrainingJobSpec(Strict):
             "preload": self.preload,
             # The size of a gang's pod group cannot be changed once the group exists.
             "gang": self.gang and [self.gang.kind, self.gang.queue, self.least_workers],
+            "spares": self.in_kueue and self.spares,
             "sidecar": self.sidecar.model_dump(exclude_defaults=True),
             "initFrom": self.checkpoint.init_from if self.checkpoint else None,
             "everySteps": self.checkpoint.every_steps if self.checkpoint else None,
@@ -432,6 +461,19 @@ def gpu_limits(container: dict[str, Any]) -> dict[str, Any]:
     """Returns a container's resource limits for GPUs of any vendor, by resource name."""
     limits = container.get("resources", {}).get("limits", {})
     return {name: count for name, count in limits.items() if _GPU.fullmatch(name)}
+
+
+def _worker_variable(pod: dict[str, Any]) -> str | None:
+    """Returns the field path of an environment variable that holds the pod's worker number."""
+    for kind in "containers", "initContainers":
+        for index, container in enumerate(pod.get(kind) or []):
+            for position, variable in enumerate(container.get("env") or []):
+                match variable:
+                    case {"valueFrom": {"fieldRef": {"fieldPath": path}}} if (
+                        path == f"metadata.labels['{WORKER_LABEL}']"
+                    ):
+                        return f"template.spec.{kind}[{index}].env[{position}]"
+    return None
 
 
 def _expand(location: str, job_name: str) -> str:

@@ -26,6 +26,7 @@ from laststep_operator.plan.actions import (
     DeletePod,
     EndTrial,
     ForceDeletePod,
+    LabelWorker,
     TryEdit,
 )
 from laststep_operator.plan.objects import JobView, Trial
@@ -55,6 +56,8 @@ class ActionState:
     """The monotonic time before which the creation of pods is not tried again."""
     live_pods: int = 0
     """How many unfinished pods the job had when the plan last asked for new pods."""
+    only_spares: bool = False
+    """Whether the plan last asked for nothing but spares, whose refusal must delay no worker."""
     trial: Trial | None = None
     """The result of the last test of whether pods of an edited template could start."""
     try_after: float = 0.0
@@ -108,6 +111,9 @@ class Actuator:
             case DeletePod():
                 deletions = [action for action in actions if isinstance(action, DeletePod)]
                 await _slow_start(self._writes.delete_pod(key, action) for action in deletions)
+            case LabelWorker():
+                labels = [action for action in actions if isinstance(action, LabelWorker)]
+                await _slow_start(self._writes.label_worker(key, action) for action in labels)
             case TryEdit() as edit if job:
                 return await self._try_edit(job, state, edit)
             case EndTrial(name):
@@ -140,9 +146,11 @@ class Actuator:
         status, and further tries back off.
         """
         live_pods = sum(not pod.finished for pod in self._informer_cache.pods_of(job.key))
-        if live_pods < state.live_pods:  # A pod that has ended may have been in the way.
+        only_spares = all(action.is_spare for action in actions)
+        # A pod that has ended may have been in the way.
+        if live_pods < state.live_pods or (state.only_spares and not only_spares):
             state.refusals, state.create_after = 0, 0.0
-        state.live_pods = live_pods
+        state.live_pods, state.only_spares = live_pods, only_spares
         if (wait := state.create_after - time.monotonic()) > 0:
             return Result(requeue_after=wait)
         image, policy = self._settings.image, self._settings.image_pull_policy

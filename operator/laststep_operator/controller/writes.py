@@ -1,6 +1,6 @@
 """Writes jobs and pods, and caches each answer so that the next plan sees the write."""
 
-from laststep_operator.api.names import API_VERSION, JOB_LABEL, KIND
+from laststep_operator.api.names import API_VERSION, JOB_LABEL, KIND, WORKER_LABEL
 from laststep_operator.api.status import TrainingJobStatus
 from laststep_operator.controller.cache.informer_cache import InformerCache
 from laststep_operator.kube.client import (
@@ -12,7 +12,7 @@ from laststep_operator.kube.client import (
     core_path,
     job_path,
 )
-from laststep_operator.plan.actions import DeletePod
+from laststep_operator.plan.actions import DeletePod, LabelWorker
 from laststep_store.schema.keys import JobKey
 
 
@@ -70,6 +70,21 @@ class Writes:
                 raise
             body = existing
         self._informer_cache.pods.put(body)
+
+    async def label_worker(self, key: JobKey, action: LabelWorker) -> None:
+        """Sets a pod's worker label, unless the pod is gone."""
+        path = f"{core_path(key.namespace, 'pods')}/{action.name}"
+        patch = {"metadata": {"uid": action.uid, "labels": {WORKER_LABEL: str(action.worker)}}}
+        try:
+            self._informer_cache.pods.put(
+                await self._api.request(
+                    "PATCH", path, patch, content_type="application/merge-patch+json"
+                )
+            )
+        except ApiError as error:
+            if error.status != 404:
+                raise
+            self._informer_cache.pods.forget((key.namespace, action.name), action.uid)
 
     async def delete_pod(self, key: JobKey, action: DeletePod) -> None:
         """Deletes a pod, unless it is gone or another pod has taken its name."""

@@ -1,4 +1,4 @@
-"""Edits a pod's node affinity, to allow the nodes of `spec.fallback` or to avoid named nodes."""
+"""Edits a pod's affinity, to allow the nodes of `spec.fallback` or to avoid certain nodes."""
 
 from typing import Any
 
@@ -57,6 +57,15 @@ def narrowed(pod: Json, excluded: frozenset[str], disliked: frozenset[str]) -> J
             for name in sorted(disliked)
         ]
     return _with_node_affinity(pod, node) if excluded or disliked else pod
+
+
+def apart_from(pod: Json, labels: dict[str, str]) -> Json:
+    """Returns a pod spec that prefers nodes on which no pod has these labels."""
+    affinity = pod.get("affinity", {})
+    given = affinity.get("podAntiAffinity", {})
+    term = {"labelSelector": {"matchLabels": labels}, "topologyKey": "kubernetes.io/hostname"}
+    preferred = [*given.get(_PREFERRED, []), {"weight": 100, "podAffinityTerm": term}]
+    return {**pod, "affinity": {**affinity, "podAntiAffinity": {**given, _PREFERRED: preferred}}}
 
 
 def _terms(selector: Json, affinity: Json, shared: Json) -> list[Json]:

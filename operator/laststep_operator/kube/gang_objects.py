@@ -41,8 +41,9 @@ def join_group(pod: Json, spec: TrainingJobSpec, action: CreatePod) -> None:
         case "Kueue":
             labels[f"{KUEUE}/queue-name"] = spec.gang.queue
             labels[f"{KUEUE}/pod-group-name"] = action.group
-            labels[f"{KUEUE}/pod-group-pod-index"] = str(action.worker)
-            annotations[f"{KUEUE}/pod-group-total-count"] = str(spec.workers)
+            index = spec.workers + action.spare_index if action.is_spare else action.worker
+            labels[f"{KUEUE}/pod-group-pod-index"] = str(index)
+            annotations[f"{KUEUE}/pod-group-total-count"] = str(spec.pod_count)
             # Kueue would hash the affinity, take a replacement that avoids a node for a pod of
             # another role, and stop the whole group.
             annotations[f"{KUEUE}/role-hash"] = "workers"
@@ -59,6 +60,7 @@ def build_pod_group(spec: TrainingJobSpec, name: str, owner: Json) -> Json:
     """Returns the PodGroup manifest for a job that Volcano or Coscheduling schedules.
 
     It has no `minResources`, for which Volcano would reserve quota even while there are no pods.
+    Spares join the group beyond its `minMember`, so that the workers never wait for them.
     """
     assert spec.gang
     group: Json = {"minMember": spec.least_workers}

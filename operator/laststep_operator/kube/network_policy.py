@@ -95,7 +95,9 @@ def owner_pod(job_uid: str, pods: Sequence[Pod]) -> Pod | None:
     the policy of a deleted job is not garbage-collected while its pods are still saving.
     """
     live = (pod for pod in pods if pod.job_uid == job_uid and not pod.finished)
-    return min(live, key=lambda pod: (pod.deleting, pod.worker, pod.created), default=None)
+    return min(
+        live, key=lambda pod: (pod.deleting, pod.is_spare, pod.worker, pod.created), default=None
+    )
 
 
 def _metrics_ports(spec: TrainingJobSpec) -> list[int]:

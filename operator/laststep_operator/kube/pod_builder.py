@@ -17,6 +17,7 @@ from laststep_operator.api.names import (
     JOB_LABEL,
     KIND,
     SIDECAR_CONTAINER,
+    SPARE,
     TRAINER_ANNOTATION,
     WORKER_LABEL,
 )
@@ -105,6 +106,8 @@ def build_pod(job: JobView, action: CreatePod, image: str, pull_policy: str) -> 
     if action.fallback and job.spec.fallback:
         spec = affinity.widened(spec, job.spec.fallback)
     spec = affinity.narrowed(spec, action.excluded_nodes, action.avoid_nodes)
+    if action.is_spare:
+        spec = _as_spare(job, spec)
     body = {"apiVersion": "v1", "kind": "Pod", "metadata": _metadata(job, action), "spec": spec}
     gang_objects.join_group(body, job.spec, action)
     return copy.deepcopy(body)
@@ -114,6 +117,15 @@ def owner_reference(job: JobView) -> Json:
     """Returns the owner reference that makes the job the controller of a pod or a PodGroup."""
     owner = {"apiVersion": API_VERSION, "kind": KIND, "name": job.key.name, "uid": job.uid}
     return {**owner, "controller": True, "blockOwnerDeletion": True}
+
+
+def _as_spare(job: JobView, spec: Json) -> Json:
+    """Returns a worker's pod spec with the priority of a spare, away from the job's other pods."""
+    if name := job.spec.spare_priority_class_name:
+        # The API server fills these in from the class, and refuses values that differ from it.
+        kept = {k: v for k, v in spec.items() if k not in ("priority", "preemptionPolicy")}
+        spec = {**kept, "priorityClassName": name}
+    return affinity.apart_from(spec, {JOB_LABEL: job.key.name})
 
 
 def _metadata(job: JobView, action: CreatePod) -> Json:
@@ -129,7 +141,7 @@ def _metadata(job: JobView, action: CreatePod) -> Json:
     labels = {
         **given.get("labels", {}),
         JOB_LABEL: job.key.name,
-        WORKER_LABEL: str(action.worker),
+        WORKER_LABEL: SPARE if action.is_spare else str(action.worker),
         REVISION_LABEL: job.spec.revision,
     }
     labels.pop(FALLBACK_LABEL, None)

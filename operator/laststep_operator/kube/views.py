@@ -6,7 +6,7 @@ from laststep_operator.api.names import TRAINER_ANNOTATION, WORKER_LABEL
 from laststep_operator.api.times import parse_time
 from laststep_operator.kube import gang_objects, notice_sources, pod_builder
 from laststep_operator.kube.notice_sources import Body, Rules
-from laststep_operator.plan.objects import Node, Pod, Termination
+from laststep_operator.plan.objects import NO_WORKER, Node, Pod, Termination
 
 _ZONE_LABEL = "topology.kubernetes.io/zone"
 _ORDINARY_WAITS = {"", "ContainerCreating", "PodInitializing"}
@@ -47,7 +47,7 @@ def pod_view(body: Body) -> Pod:
     """Returns the parts of a Pod that planning needs.
 
     A pod that has the job label but was not made by the operator may lack an owner and a worker
-    number. Its `job_uid` is then empty, and its `worker` is -1.
+    number. Its `job_uid` is then empty, and its `worker` is `NO_WORKER`, as a spare's is.
     """
     metadata = body["metadata"]
     labels = metadata.get("labels") or {}
@@ -60,7 +60,7 @@ def pod_view(body: Body) -> Pod:
         name=metadata["name"],
         uid=metadata["uid"],
         job_uid=owners[0]["uid"] if owners else "",
-        worker=int(worker) if worker.isdecimal() else -1,
+        worker=int(worker) if worker.isdecimal() else NO_WORKER,
         revision=labels.get(pod_builder.REVISION_LABEL, ""),
         created=parse_time(metadata.get("creationTimestamp")) or 0.0,
         node=body["spec"].get("nodeName") or None,

@@ -5,16 +5,17 @@ from typing import Literal
 
 from laststep_operator.api.spec import TrainingJobSpec
 from laststep_operator.api.status import TrainingJobStatus
-from laststep_operator.plan.objects import Group
+from laststep_operator.plan.objects import NO_WORKER, Group
 from laststep_store.schema.record_cache import Transaction
 
 
 @dataclass(frozen=True)
 class CreatePod:
-    """An action that creates the pod for one worker."""
+    """An action that creates the pod for one worker, or a spare."""
 
     name: str
     worker: int
+    """The worker's number, or `NO_WORKER` for a spare."""
     excluded_nodes: frozenset[str] = frozenset()
     """The nodes on which the pod must not be scheduled."""
     avoid_nodes: frozenset[str] = frozenset()
@@ -23,6 +24,22 @@ class CreatePod:
     """Whether the pod may also use the nodes that `spec.fallback` selects."""
     group: str = ""
     """The name of the pod group to join, or empty if the job is not gang-scheduled."""
+    spare_index: int = 0
+    """How many other spares the job has, if this pod is a spare."""
+
+    @property
+    def is_spare(self) -> bool:
+        """Whether the new pod is one of `spec.spares`."""
+        return self.worker == NO_WORKER
+
+
+@dataclass(frozen=True)
+class LabelWorker:
+    """An action that puts the worker number of a promoted spare into the pod's label."""
+
+    name: str
+    uid: str
+    worker: int
 
 
 @dataclass(frozen=True)
@@ -87,6 +104,7 @@ class EndTrial:
 
 Action = (
     CreatePod
+    | LabelWorker
     | DeletePod
     | DeleteJob
     | CloseGroup

@@ -26,7 +26,7 @@ PULL_SECONDS = 30.0
 
 _POD_FIELDS = ("template", "ranks_per_worker", "launch", "python", "preload", "gang", "sidecar")
 _POD_FIELDS_OF_CHECKPOINT = ("init_from", "every_steps")
-_GANG_FIELDS = ("workers", "min_workers", "allowed_workers", "fallback")
+_GANG_FIELDS = ("workers", "min_workers", "allowed_workers", "fallback", "spares")
 
 
 def review(snapshot: JobSnapshot) -> tuple[JobSnapshot, TrainingJobStatus, TryEdit | None]:

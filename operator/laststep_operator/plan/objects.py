@@ -11,6 +11,8 @@ from laststep_operator.api.status.totals import NoticeSource
 from laststep_store.schema.keys import JobKey
 
 DEFAULT_LEAD_SECONDS = 30.0
+NO_WORKER = -1
+"""The worker number of a spare."""
 
 NoticeKind = NoticeSource | Literal["shutdown"]
 """The sort of signal that a notice came from. `shutdown` is a kubelet's graceful node shutdown."""
@@ -95,6 +97,7 @@ class Pod:
     uid: str
     job_uid: str
     worker: int
+    """The number of the pod's worker, or `NO_WORKER` for a spare."""
     revision: str
     """The hash of the spec that the pod was made from, which is `TrainingJobSpec.revision`."""
     created: float = 0.0
@@ -123,6 +126,13 @@ class Pod:
     """When the pod's deletion was requested, which is when its grace period began."""
     waits_for_volume: bool = False
     """Whether the pod cannot be scheduled because another pod uses its ReadWriteOncePod volume."""
+    labeled_as_spare: bool = False
+    """Whether the plan has given a spare the number in `worker`, which its label still lacks."""
+
+    @property
+    def is_spare(self) -> bool:
+        """Whether the pod is one of `spec.spares`, and has no worker's place."""
+        return self.worker == NO_WORKER
 
 
 @dataclass(frozen=True)

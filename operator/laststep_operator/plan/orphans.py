@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from laststep_operator.api.names import SPARE
 from laststep_operator.plan.actions import Action, DeletePod
 from laststep_operator.plan.objects import Pod
 from laststep_operator.plan.pods import gang
@@ -33,7 +34,7 @@ def deletions(snapshot: JobSnapshot) -> list[Action]:
         if not (pod.job_uid or pod.deleting)
         # Anyone may put the job's label on a pod, but only a worker has all of these.
         and pod.revision
-        and pod.name.startswith(f"{snapshot.stem}-{pod.worker}-")
+        and pod.name.startswith((f"{snapshot.stem}-{pod.worker}-", f"{snapshot.stem}-{SPARE}-"))
         # A pod that has ended is kept for its logs, unless it holds quota in Kueue.
         and (not pod.finished or (pod.claim and pod.claim.held))
     ]

@@ -2,15 +2,15 @@
 
 `plan` is level-triggered, so a restarted operator needs no memory. Its steps run in this order:
 
-1. `edits.review` picks the spec to plan for. It comes first, because every later step must see the
-   old pod template while an edit is still being tried.
+1. Promoted spares get their worker numbers, and `edits.review` picks the spec to plan for. Every
+   later step must see those numbers, and the old pod template while an edit is still being tried.
 2. `commands.retried` reopens a failed job, so that the next step treats it as unfinished.
 3. An unfinished job is advanced:
    a. If the store is unreachable, nothing is concluded about the workers.
    b. `render.observe` copies progress into the status. It precedes the failure policy, which must
       see a new checkpoint before it counts a failure.
    c. A running attempt is supervised: save requests first, since they explain the attempt's end,
-      then its outcome, then its spares.
+      then its outcome, then its replacements and spares.
    d. If no attempt runs (as after an end in step c), pods are replaced and the next one starts.
 4. A finished job is cleaned up, in the very plan that finished it.
 5. Commands, placement and gangs are settled. They need the job's final phase. Then
@@ -38,6 +38,7 @@ from laststep_operator.plan.pods import (
     peers,
     placement,
     pod_set,
+    spares,
     unresponsive,
     uploads,
 )
@@ -72,7 +73,8 @@ def plan(
         now: The time in seconds since the epoch.
         fresh_token: A random string, for a new attempt's token or a new save request's id.
     """
-    snapshot, status, edit = edits.review(JobSnapshot(job, pods, nodes, records, now, fresh_token))
+    snapshot = spares.with_promotions(JobSnapshot(job, pods, nodes, records, now, fresh_token))
+    snapshot, status, edit = edits.review(snapshot)
     result = _Planner(snapshot, status).plan()
     edits.settle(snapshot, result, edit)
     return result
@@ -90,6 +92,8 @@ class _Planner:
         """Whether the attempt runs on and awaits no save, so that `--force` has nothing to do."""
         self.starts_attempt = False
         """Whether this plan writes the record of a new attempt."""
+        self.pods = PodSet()
+        """The pods for the next attempt, or those beside the running one."""
 
     @property
     def status(self) -> TrainingJobStatus:
@@ -108,9 +112,12 @@ class _Planner:
             self._advance()
         if self.status.completion_time:
             cleanup.clean_up_finished(snapshot, result, self.status.completion_time.timestamp())
+            result.actions += [a for a in spares.deletions(snapshot) if a not in result.actions]
+        result.actions += spares.labels(snapshot)
         self._settle()
         upload_hold.hold(snapshot, result)
-        peers.publish(snapshot, result, self.starts_attempt or self.status.phase == "Running")
+        assigned = spares.with_stand_ins(snapshot, self.pods.chosen.values())
+        peers.publish(assigned, result, self.starts_attempt or self.status.phase == "Running")
         result.status = render.describe(snapshot, self.status, self.requests, was_finished)
         result.events += render.collect_events(snapshot, self.status, self.requests, was_finished)
         fire_drill.carry_out(snapshot, result)
@@ -166,9 +173,14 @@ class _Planner:
         if snapshot.attempt_phase is Phase.ENDED:
             self._record_end(ends.store_reset(snapshot))
             return
-        spares = pod_set.spares(snapshot, self.status, attempt, handover.is_possible(snapshot))
-        self._set(next_resize_time=elastic.growth_time(snapshot, self.status, attempt, spares))
-        self.requests = save_requests.wanted(snapshot, self.status, attempt, spares)
+        may_hand_over = handover.is_possible(snapshot)
+        self.pods = replacements = pod_set.replacements(
+            snapshot, self.status, attempt, may_hand_over
+        )
+        self._set(
+            next_resize_time=elastic.growth_time(snapshot, self.status, attempt, replacements)
+        )
+        self.requests = save_requests.wanted(snapshot, self.status, attempt, replacements)
         self.result.relays = save_requests.relays(snapshot, self.requests)
         self._check_nodes([pod for pod in snapshot.members if pod])
         match outcome.decide(snapshot, attempt, self._ending_request()):
@@ -178,7 +190,7 @@ class _Planner:
                 self.result.actions += record.write(snapshot, ending)
             case outcome.Wait(seconds):
                 self.result.requeue_within(seconds)
-                self._keep_running(attempt, spares)
+                self._keep_running(attempt, replacements)
 
     def _ending_request(self) -> Request | None:
         """Returns the save request after which the attempt is to end, if there is one.
@@ -190,28 +202,36 @@ class _Planner:
         notice = self.requests[save_requests.NOTICE] if forced else None
         return save_requests.interruption(self.requests) or notice
 
-    def _keep_running(self, attempt: Attempt, spares: PodSet) -> None:
-        """Updates the message, the save policy and the spares of an attempt that goes on."""
+    def _keep_running(self, attempt: Attempt, replacements: PodSet) -> None:
+        """Updates the message, the save policy and the replacements of an attempt that goes on."""
         snapshot = self.snapshot
         self.nothing_to_force = snapshot.attempt_phase is not Phase.ENDING
         self._set(message=message.of_running_job(snapshot, self.status, attempt, self.requests))
         self.result.actions += record.update_policy(snapshot, self.status, attempt)
         if not save_requests.is_irrevocable(snapshot):
-            self._reconcile_spares(spares)
+            self._reconcile_replacements(replacements)
         elif silent := {pod.worker for pod in unresponsive.silent_members(snapshot)}:
-            self.result.actions += [new for new in spares.create if new.worker in silent]
+            self.result.actions += [new for new in replacements.create if new.worker in silent]
         self.result.requeue_within(unresponsive.seconds_to_answer(snapshot))
 
-    def _reconcile_spares(self, spares: PodSet) -> None:
-        """Plans the creation and deletion of a running attempt's spare pods.
+    def _reconcile_replacements(self, replacements: PodSet) -> None:
+        """Plans the creation and deletion of a running attempt's replacements and spares.
 
         It also has the job reconciled again when a handover must end, or an elastic job may grow.
         """
-        self.result.actions += [*spares.delete, *spares.create]
-        self._observe_placement(spares)
-        # A new spare must not go to a node that has died under another pod.
-        self._check_nodes(list((self.snapshot.pods if spares.create else spares.chosen).values()))
-        if spares.absent:
+        self.result.actions += [
+            *replacements.delete,
+            *replacements.create,
+            *replacements.new_spares,
+        ]
+        self._observe_placement(replacements)
+        # A new pod must not go to a node that has died under another pod.
+        pods = self.snapshot.pods.values()
+        idle = [pod for pod in pods if pod.is_spare and not pod.deleting]
+        lacks_spare = sum(spares.is_ready(self.snapshot, p) for p in idle) < self.spec.spares
+        creates = replacements.create or replacements.new_spares
+        self._check_nodes(list(pods) if creates else [*replacements.chosen.values(), *idle])
+        if replacements.absent or lacks_spare:
             self.result.requeue_within(WAITING_REQUEUE_SECONDS)
         notice, growth = self.requests[save_requests.NOTICE], self.status.next_resize_time
         for due in notice and notice.switch_at, growth and growth.timestamp():
@@ -249,16 +269,15 @@ class _Planner:
             self._set(phase="Pending")
         closing = record.end(snapshot, self.status)
         result.actions += closing
-        self._check_nodes(list(snapshot.pods.values()))
-        workers = pod_set.workers(snapshot, self.status)
-        result.actions += workers.delete
+        self.pods = workers = pod_set.workers(snapshot, self.status)
         self._observe_placement(workers)
         backoff_end = self.status.next_attempt_time
         if backoff_end and backoff_end.timestamp() > snapshot.now:
+            self._check_nodes(list(snapshot.pods.values()))
+            result.actions += workers.delete
             self._set(message=f"backing off after: {self.status.history[-1].message}")
             result.requeue_within(backoff_end.timestamp() - snapshot.now)
             return
-        result.actions += workers.create
         ready, wait = elastic.start(snapshot, self.status, workers)
         if wait or not ready:
             self._explain_wait(workers)
@@ -267,6 +286,11 @@ class _Planner:
             members = {worker: workers.chosen[worker] for worker in ready}
             result.actions += record.start(snapshot, self.status, members)
             self.starts_attempt = True
+        # The attempt does not wait for the API server, so these follow its record.
+        creations = [*workers.create, *workers.new_spares]
+        result.actions += [*workers.delete, *creations]
+        if creations or not self.starts_attempt:
+            self._check_nodes(list(snapshot.pods.values()))
 
     def _explain_wait(self, workers: PodSet) -> None:
         """Says in the status why no attempt can start yet."""

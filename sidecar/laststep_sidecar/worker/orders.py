@@ -53,7 +53,7 @@ class Orders:
         first = worker.node_rank * count
         if not first <= hello.rank < first + count:
             return (
-                f"RANK is {hello.rank}, but worker {worker.identity.worker} runs ranks {first} to "
+                f"RANK is {hello.rank}, but worker {worker.number} runs ranks {first} to "
                 f"{first + count - 1}: set spec.ranksPerWorker to the number of processes that "
                 f"the command starts"
             )

@@ -43,7 +43,7 @@ class Identity:
 
     pod_uid: str
     worker: int
-    """The worker's number, as in the pod's name. It can differ from `Worker.node_rank`."""
+    """The number in the pod's name, or -1 for a spare. `Worker.number` follows a promotion."""
 
 
 class Worker(Observable):
@@ -142,6 +142,13 @@ class Worker(Observable):
         """
         node_rank = self.node_rank_in(self.attempt) if self.attempt else None
         return self.identity.worker if node_rank is None else node_rank
+
+    @property
+    def number(self) -> int:
+        """Returns the pod's worker number. A spare has -1 until an attempt gives it a number."""
+        if self.attempt and (node_rank := self.node_rank_in(self.attempt)) is not None:
+            return self.attempt.worker_at(node_rank)
+        return self.identity.worker
 
     @property
     def saves_to_bucket(self) -> bool:

@@ -14,6 +14,11 @@ from tests.operator.api.jobs import ABSENT, POD, TRAINER, manifest
 CRD = Path(__file__).parents[3] / crd.FILE
 PATH = "spec.checkpoint.path"
 EVERY = "spec.checkpoint.every"
+PERCENT = "spec.checkpoint.frequentSavePercent"
+WORKER_INDEX = {
+    "name": "JOB_COMPLETION_INDEX",
+    "valueFrom": {"fieldRef": {"fieldPath": "metadata.labels['laststep.dev/worker']"}},
+}
 MOUNT = f"{TRAINER}.volumeMounts"
 KUEUE = {"spec.gang": {"kind": "Kueue", "queue": "team-a"}}
 
@@ -58,6 +63,14 @@ BAD = [
     ({"spec.gang": {"kind": "Volcano", "queue": "A b"}}, "spec.gang.queue", "should match"),
     ({**KUEUE, "spec.minWorkers": 1}, "spec.minWorkers", "a group of one size"),
     ({**KUEUE, "spec.fallback.nodeSelector": {}}, "spec.fallback", "a second flavor"),
+    ({"spec.spares": -1}, "spec.spares", "at least 0", "greater than or equal to 0"),
+    ({"spec.spares": 129}, "spec.spares", "at most 128", "less than or equal to 128"),
+    ({"spec.sparePriorityClassName": "Low prio"}, "spec.sparePriorityClassName", "should match"),
+    ({**KUEUE, "spec.sparePriorityClassName": "low"}, "spec.sparePriorityClassName", "together"),
+    ({PERCENT: -1}, PERCENT, "at least 0", "greater than or equal to 0"),
+    ({PERCENT: 51}, PERCENT, "at most 50", "less than or equal to 50"),
+    ({PERCENT: 0.5}, PERCENT, "whole number", "type integer"),
+    ({PERCENT: "2%"}, PERCENT, "whole number", "type integer"),
     ({"spec.fallback.after": "5m"}, "spec.fallback", "must have a nodeSelector"),
     ({"spec.fallback.nodeSelector.spot": False}, "nodeSelector.spot", "a string", "type string"),
     ({"spec.fallback.tolerations": [{"effect": "No"}]}, "tolerations[0].effect", "NoSchedule"),
@@ -114,6 +127,11 @@ BAD = [
 BAD_PAST_THE_SCHEMA = [
     ({"spec.fallback.nodeSelector": {"a b": "c"}}, "fallback.nodeSelector", "not a label's key"),
     (volume(), PATH, "emptyDir"),
+    (
+        {"spec.spares": 1, f"{TRAINER}.env": [WORKER_INDEX]},
+        "containers[0].env[0]",
+        "Use GROUP_RANK",
+    ),
     (volume(cephfs={"monitors": ["m"], "readOnly": True}), PATH, "read-only"),
     (
         {PATH: "/checkpoints/$(JOB_NAME)", **second_mount("/checkpoints/gpt", emptyDir={})},
@@ -139,6 +157,9 @@ GOOD = [
     {EVERY: "never", "spec.checkpoint.best": {"metric": "val/loss", "mode": "max"}},
     {**volume(emptyDir={}), **second_mount("/checkpoints/gpt", hostPath={"path": "/mnt"})},
     {**KUEUE, "spec.minWorkers": 2},
+    {**KUEUE, "spec.spares": 128, PERCENT: 0},
+    {"spec.spares": 1, "spec.sparePriorityClassName": "low.example.com", PERCENT: 50},
+    {f"{TRAINER}.env": [WORKER_INDEX]},
     fallback_to(key="karpenter.sh/capacity-type", operator="In", values=["on-demand"]),
     {"spec.gang.kind": "Volcano", "spec.minWorkers": 1, "spec.fallback.nodeSelector": {}},
     second_mount("/laststeps", emptyDir={}),

@@ -68,7 +68,7 @@ def test_a_pod_that_is_lost_meanwhile_is_replaced_from_the_accepted_spec(more):
     restart_operator(world)
     survivor = world.pod(0)
     world.notify(1, Notice("taint", lead_seconds=120))
-    assert [pod.revision for pod in world.spares] == [spec().revision]
+    assert [pod.revision for pod in world.replacements] == [spec().revision]
     world.settle(120)
     world.interrupt(12)
     world.start(12)
@@ -84,7 +84,7 @@ def test_a_gang_keeps_its_size_while_an_edit_is_held_back():
 def test_changes_that_need_no_new_pods_apply_meanwhile():
     world = edited(TYPO | {"checkpoint.keep": 7, "workers": 3}, REFUSED)
     assert world.attempt.policy.keep == 7
-    assert [pod.revision for pod in world.spares] == [spec().revision]
+    assert [pod.revision for pod in world.replacements] == [spec().revision]
 
 
 def test_an_edit_that_is_taken_back_restarts_nothing():

@@ -48,7 +48,7 @@ def test_a_job_goes_on_smaller_in_the_pods_that_it_has():
     assert (workers(world), world.attempt.workers) == ([1, 2, 3], (1, 2, 3))
     assert world.attempt.master_address == world.pod(0).ip
     assert (world.status.workers, world.status.message) == (3, "training on 3 of 4 workers")
-    assert ([pod.worker for pod in world.spares], len(world.created)) == ([0], 5)
+    assert ([pod.worker for pod in world.replacements], len(world.created)) == ([0], 5)
 
 
 def test_a_replacement_that_comes_in_time_keeps_the_size():
@@ -71,7 +71,7 @@ def test_a_job_takes_only_an_allowed_size():
 
 def test_a_job_grows_back_once_the_pod_has_stayed():
     world = shrunk()
-    world.bring_up(world.spares[0])
+    world.bring_up(world.replacements[0])
     world.settle()
     world.settle(29)
     assert world.records.requests == {}
@@ -86,11 +86,11 @@ def test_a_job_grows_back_once_the_pod_has_stayed():
 def test_capacity_that_comes_and_goes_changes_nothing():
     world = shrunk()
     for _ in range(5):
-        (spare,) = world.spares
-        world.bring_up(spare)
+        (replacement,) = world.replacements
+        world.bring_up(replacement)
         world.settle()
         world.settle(20)
-        node = world.nodes[world.pods[spare.uid].node]
+        node = world.nodes[world.pods[replacement.uid].node]
         world.nodes[node.name] = type(node)(node.name, notices=(Notice("taint"),))
         world.settle()
         world.settle(20)
@@ -129,9 +129,9 @@ def test_scaling_up_trains_on_until_the_new_pods_are_ready():
     old = world.attempt.members
     world.spec = spec(workers=4)
     world.settle(60)
-    assert (world.records.requests, [pod.worker for pod in world.spares]) == ({}, [2, 3])
-    for spare in world.spares:
-        world.bring_up(spare)
+    assert (world.records.requests, [pod.worker for pod in world.replacements]) == ({}, [2, 3])
+    for replacement in world.replacements:
+        world.bring_up(replacement)
     world.interrupt(20, "resize")
     assert world.start().attempt.members[:2] == old
     assert (world.status.workers, world.counts) == (4, (2, 0, 0))
@@ -150,13 +150,17 @@ def test_scaling_a_small_job_down_to_its_size_disturbs_nothing():
     world = shrunk()
     world.spec = spec(workers=3, minWorkers=2)
     world.settle()
-    assert (world.records.requests, world.spares, world.status.message) == ({}, [], "training")
+    assert (world.records.requests, world.replacements, world.status.message) == (
+        {},
+        [],
+        "training",
+    )
 
     world.notify(2, Notice("taint", lead_seconds=120))
-    (spare,) = world.spares
-    world.bring_up(spare)
+    (replacement,) = world.replacements
+    world.bring_up(replacement)
     world.interrupt(40)
-    assert (world.start().pod(2).uid, workers(world)) == (spare.uid, [1, 2, 3])
+    assert (world.start().pod(2).uid, workers(world)) == (replacement.uid, [1, 2, 3])
 
 
 def test_scaling_a_small_job_further_down_keeps_pods_that_run():
@@ -164,18 +168,18 @@ def test_scaling_a_small_job_further_down_keeps_pods_that_run():
     old = world.attempt.members
     world.spec = spec(workers=2, minWorkers=2)
     world.interrupt(20, "resize")
-    assert (world.start(without=[0]).attempt.members, world.spares) == (old[:2], [])
+    assert (world.start(without=[0]).attempt.members, world.replacements) == (old[:2], [])
 
     world.spec = spec(workers=4, minWorkers=2)
     world.settle()
-    assert [pod.worker for pod in world.spares] == [0, 3]
+    assert [pod.worker for pod in world.replacements] == [0, 3]
 
 
 def test_a_replacement_is_no_reason_to_grow():
     world = shrunk()
     for position in 0, 1:
         world.notify(position, Notice("taint", lead_seconds=600))
-    world.bring_up(world.spares[1])
+    world.bring_up(world.replacements[1])
     world.settle()
     world.settle(60)
     assert not any(each.interrupts for each in world.records.requests.values())
@@ -195,7 +199,7 @@ def test_a_pod_that_was_left_out_because_its_ranks_do_not_die_is_replaced():
     assert not world.pods[stuck.uid].deleting
     world.settle(100)
     assert world.pods[stuck.uid].deleting
-    assert [pod.worker for pod in world.spares] == [2]
+    assert [pod.worker for pod in world.replacements] == [2]
 
 
 def test_time_spent_suspended_is_not_waiting():
@@ -230,7 +234,7 @@ def test_replacements_that_crash_do_not_fail_a_job_that_can_go_on_smaller():
     lose(world, 0, without=[0])
     for _ in range(5):
         world.now += 1
-        world.change(world.spares[0], termination=Termination(False, 128), finished=True)
+        world.change(world.replacements[0], termination=Termination(False, 128), finished=True)
         world.settle(5)
         world.get_ready(without=[0])
     world.settle(1)
@@ -243,7 +247,7 @@ def test_a_pod_that_takes_anothers_place_must_stay_as_long():
     world.get_ready(without=[2, 3])
     world.settle()
     world.settle(30)
-    first, second = world.train().spares
+    first, second = world.train().replacements
     world.bring_up(first)
     world.settle()
     world.settle(28)

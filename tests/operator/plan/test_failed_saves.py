@@ -21,7 +21,7 @@ def scale_down(world):
 def scale_up(world):
     world.spec = spec(workers=3)
     world.settle()
-    world.bring_up(world.spares[0])
+    world.bring_up(world.replacements[0])
 
 
 def restart(world):
@@ -34,7 +34,7 @@ def roll_back(world):
 
 def hand_over(world):
     world.notify(1, Notice("taint", lead_seconds=120))
-    world.bring_up(world.spares[0])
+    world.bring_up(world.replacements[0])
 
 
 REQUESTS = pytest.mark.parametrize(

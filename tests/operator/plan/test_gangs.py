@@ -41,7 +41,7 @@ class GangWorld(World):
         others = self.members(action.group)
         failed = [pod for pod in others if pod.finished and pod.termination.exit_code != 0]
         active = [p for p in others if p not in failed and (p.node or not p.deleting)]
-        assert len(active) < self.spec.workers, "Kueue would delete it as excess"
+        assert len(active) < self.spec.pod_count, "Kueue would delete it as excess"
         assert not others or action.group not in self.deleted_groups
         super().act(action)
         self.change(list(self.pods.values())[-1], claim=Claim(), gated=True)
@@ -89,7 +89,7 @@ def test_with_kueue_a_notice_stops_the_job_at_once():
     world = GangWorld().start()
     world.notify(1, Notice("spot", lead_seconds=3600))
     assert world.records.requests["notice"].interrupts
-    assert world.spares == []
+    assert world.replacements == []
 
 
 @pytest.mark.parametrize("workers", [(1,), (0, 1)])
@@ -145,10 +145,10 @@ def test_a_new_size_is_a_new_group_and_the_old_one_stays_until_the_save(gang):
     assert [world.pod(worker).group.name for worker in range(3)] == [new] * 3
 
 
-def test_a_spare_joins_the_podgroup_of_the_pod_that_it_replaces():
+def test_a_replacement_joins_the_podgroup_of_the_pod_that_it_replaces():
     world = GangWorld({"kind": "Volcano"}).start()
     world.notify(1, Notice("spot", lead_seconds=120))
-    assert [pod.group for pod in world.spares] == [world.pod(1).group]
+    assert [pod.group for pod in world.replacements] == [world.pod(1).group]
 
 
 def test_a_suspended_job_gives_its_quota_back():

@@ -28,21 +28,21 @@ def request(world):
 
 def test_the_job_trains_on_until_the_replacement_is_warm():
     world = noticed()
-    leaving, (spare,) = world.pod(1), world.spares
-    assert (spare.worker, spare.excluded_nodes) == (1, {"node-1"})
+    leaving, (replacement,) = world.pod(1), world.replacements
+    assert (replacement.worker, replacement.excluded_nodes) == (1, {"node-1"})
     assert world.status.message == "training while a replacement starts"
-    world.bring_up(spare, warming=True)
+    world.bring_up(replacement, warming=True)
     world.settle(20)
     assert not request(world).interrupts
     assert not world.pod(1).deleting
 
-    world.bring_up(world.pods[spare.uid])
+    world.bring_up(world.pods[replacement.uid])
     world.settle()
     assert request(world).interrupts
     world.interrupt(40)
     assert (world.end.cause, world.end.steps_lost) == ("Preempted", 0)
     assert world.pods[leaving.uid].deleting
-    assert (world.start(40).pod(1).uid, len(world.created)) == (spare.uid, 3)
+    assert (world.start(40).pod(1).uid, len(world.created)) == (replacement.uid, 3)
     assert world.counts == (2, 1, 0)
 
 
@@ -58,9 +58,9 @@ def test_without_a_replacement_the_job_switches_in_time(save_seconds, lead, time
     assert not request(world).interrupts
     world.settle(1)
     assert request(world).interrupts
-    (spare,) = world.spares
+    (replacement,) = world.replacements
     world.interrupt(40)
-    assert world.start().pod(1).uid == spare.uid
+    assert world.start().pod(1).uid == replacement.uid
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def test_the_job_stops_at_once_if_no_handover_is_possible(how):
 def test_ranks_that_have_not_joined_get_no_handover():
     world = World().start(joined=False)
     world.notify(1, TAINT)
-    assert (request(world).interrupts, world.spares) == (True, [])
+    assert (request(world).interrupts, world.replacements) == (True, [])
 
 
 def test_a_quota_ends_the_wait():
@@ -100,7 +100,9 @@ def test_a_quota_ends_the_wait():
 )
 def test_a_volume_for_one_pod_ends_the_wait_and_a_full_cluster_does_not(blocker, interrupts):
     world = noticed()
-    world.change(world.spares[0], blocker=blocker, waits_for_volume="ReadWriteOncePod" in blocker)
+    world.change(
+        world.replacements[0], blocker=blocker, waits_for_volume="ReadWriteOncePod" in blocker
+    )
     world.settle()
     assert request(world).interrupts == interrupts
 
@@ -108,13 +110,13 @@ def test_a_volume_for_one_pod_ends_the_wait_and_a_full_cluster_does_not(blocker,
 def test_a_withdrawn_notice_frees_the_replacement_and_restarts_nothing():
     world = noticed()
     world.notify(1)
-    assert (request(world), world.spares, world.counts) == (None, [], (1, 0, 0))
+    assert (request(world), world.replacements, world.counts) == (None, [], (1, 0, 0))
     assert not world.pod(1).deleting
 
 
 def test_a_node_that_dies_early_is_a_preemption_and_the_replacement_is_kept():
     world = noticed()
-    (spare,) = world.spares
+    (replacement,) = world.replacements
     world.save(11, "preemption")
     for worker in 0, 1:
         world.report(worker, step=15)
@@ -122,13 +124,13 @@ def test_a_node_that_dies_early_is_a_preemption_and_the_replacement_is_kept():
     world.answer()
     assert (world.end.cause, world.end.steps_lost) == ("Preempted", 4)
     assert "after the first save" in world.end.message
-    assert (world.start().pod(1).uid, world.counts) == (spare.uid, (2, 1, 0))
+    assert (world.start().pod(1).uid, world.counts) == (replacement.uid, (2, 1, 0))
 
 
 def test_every_leaving_worker_needs_its_replacement():
     world = noticed()
     world.notify(0, TAINT)
-    first, second = world.spares
+    first, second = world.replacements
     world.bring_up(first)
     world.settle()
     assert not request(world).interrupts
@@ -147,7 +149,7 @@ def test_a_sigterm_that_nothing_explains_ends_a_handover_at_once():
 
 def test_a_replacement_that_crashes_is_no_failure_and_is_not_made_again_and_again():
     world = noticed()
-    world.change(world.spares[0], termination=Termination(False, 1), finished=True)
+    world.change(world.replacements[0], termination=Termination(False, 1), finished=True)
     world.settle(60)
     assert (len(world.created), world.counts) == (3, (1, 0, 0))
 
@@ -155,7 +157,7 @@ def test_a_replacement_that_crashes_is_no_failure_and_is_not_made_again_and_agai
 def test_a_job_that_ends_during_a_handover_succeeds_and_frees_the_replacement():
     world = noticed()
     world.complete()
-    assert (world.status.phase, world.counts, world.spares) == ("Succeeded", (1, 0, 0), [])
+    assert (world.status.phase, world.counts, world.replacements) == ("Succeeded", (1, 0, 0), [])
 
 
 def test_a_refusal_that_the_old_pod_does_not_cause_is_trained_through():
@@ -167,20 +169,20 @@ def test_a_refusal_that_the_old_pod_does_not_cause_is_trained_through():
 
 def test_an_urgent_notice_during_a_handover_keeps_the_replacement():
     world = noticed()
-    (spare,) = world.spares
-    world.bring_up(spare, warming=True)
+    (replacement,) = world.replacements
+    world.bring_up(replacement, warming=True)
     world.notify(0, Notice("scheduler", urgent=True))
     assert request(world).interrupts
     world.interrupt(40)
-    assert world.start().pod(1).uid == spare.uid
+    assert world.start().pod(1).uid == replacement.uid
 
 
 def test_a_replacement_whose_node_falls_silent_is_replaced_in_seconds():
     world = noticed()
-    world.bring_up(world.spares[0], warming=True)
-    (spare,) = world.spares
-    del world.store[KEY.prefix + keys.ALIVE + spare.uid]
-    assert world.settle().suspect_nodes == {spare.node}
+    world.bring_up(world.replacements[0], warming=True)
+    (replacement,) = world.replacements
+    del world.store[KEY.prefix + keys.ALIVE + replacement.uid]
+    assert world.settle().suspect_nodes == {replacement.node}
 
 
 def test_each_further_worker_that_gets_a_notice_is_worth_a_save_at_once():
@@ -208,15 +210,15 @@ def test_each_further_worker_that_gets_a_notice_is_worth_a_save_at_once():
         assert (saves(), saves()) == ([("preemption", False)], [])
 
 
-def test_a_spare_for_scaling_up_does_not_stand_in_for_the_replacement():
+def test_a_pod_for_scaling_up_does_not_stand_in_for_the_replacement():
     world = noticed()
     world.spec = spec(workers=4)
     world.settle()
-    for spare in world.spares[1:]:
-        world.bring_up(spare)
+    for replacement in world.replacements[1:]:
+        world.bring_up(replacement)
     world.settle()
     assert [each.interrupts for each in world.records.requests.values()] == [False]
-    world.bring_up(world.spares[0])
+    world.bring_up(world.replacements[0])
     world.settle()
     assert request(world).interrupts
 

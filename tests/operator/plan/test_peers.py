@@ -49,7 +49,7 @@ def test_a_notice_is_published_with_its_save_request_and_the_replacement_is_list
     written = {write.key.removeprefix(KEY.prefix) for write in relay.writes}
     assert written == {keys.PEERS, keys.REQUESTS + "notice"}
     world.settle()
-    world.bring_up(world.spares[0], warming=True)
+    world.bring_up(world.replacements[0], warming=True)
     world.settle()
     assert world.listed == [(0, True), (0, False), (1, False)]
 

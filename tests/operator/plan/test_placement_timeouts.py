@@ -113,7 +113,7 @@ def test_a_pod_that_never_starts_does_not_keep_a_ready_one_for_ever(alone, kept)
     assert len(live(world)) == kept
 
 
-def test_spares_too_few_for_the_next_size_are_released_and_training_goes_on():
+def test_pods_too_few_for_the_next_size_are_released_and_training_goes_on():
     world = starve(World(workers=4, minWorkers=2, allowedWorkers=[2, 4]), 2, 3)
     world.settle(30)
     members = world.train().attempt.members
@@ -152,10 +152,10 @@ def test_the_wait_for_a_fallback_outlasts_a_release():
 def test_a_handover_falls_back_while_the_job_trains_on():
     world = World(fallback={**FALLBACK, "after": "20s"}).start()
     world.notify(1, Notice("spot", lead_seconds=120))
-    world.change(*world.spares, blocker=NO_NODE)
+    world.change(*world.replacements, blocker=NO_NODE)
     world.settle()
     world.settle(20)
-    assert [bool(pod.fallback) for pod in world.spares] == [True]
+    assert [bool(pod.fallback) for pod in world.replacements] == [True]
     assert not world.records.requests["notice"].interrupts
 
 

@@ -9,7 +9,14 @@ from laststep_common.protocol.messages import Decision, Exit, LauncherStatus, Sa
 from laststep_operator import executor
 from laststep_operator.api.spec import TrainingJobSpec
 from laststep_operator.api.status import TrainingJobStatus
-from laststep_operator.plan.actions import CreatePod, DeleteJob, DeletePod, EndTrial, TryEdit
+from laststep_operator.plan.actions import (
+    CreatePod,
+    DeleteJob,
+    DeletePod,
+    EndTrial,
+    LabelWorker,
+    TryEdit,
+)
 from laststep_operator.plan.objects import Group, JobView, Node, Pod, Termination, Trial
 from laststep_operator.plan.planner import plan
 from laststep_store.kv.interface import Put, Snapshot
@@ -129,6 +136,8 @@ class World:
                 pass
             case DeletePod():
                 self.change(self.pods[action.uid], deleting=True)
+            case LabelWorker():
+                self.change(self.pods[action.uid], worker=action.worker)
             case TryEdit():
                 self.trying, self.trial = action, Trial(self.spec.revision, **self.findings)
             case EndTrial():
@@ -214,9 +223,13 @@ class World:
         self.put(keys.REPORTS + pod.uid, Report(status, attached=True, token=token))
 
     @property
-    def spares(self):
+    def replacements(self):
         others = (pod for uid, pod in self.pods.items() if uid not in self.attempt.members)
-        return [pod for pod in others if not pod.deleting]
+        return [pod for pod in others if not (pod.deleting or pod.is_spare)]
+
+    @property
+    def spares(self):
+        return [pod for pod in self.pods.values() if pod.is_spare and not pod.deleting]
 
     def start(self, step=10, joined=True, without=()):
         """Starts the next attempt, and trains it up to `step`."""

@@ -110,6 +110,11 @@ RULES: dict[str, list[Rule]] = {
             f"{_NOT_IN_KUEUE} || !has(self.fallback)", placement.KUEUE_FALLBACK_FAULT, "fallback"
         ),
         _rule(
+            f"{_NOT_IN_KUEUE} || !has(self.sparePriorityClassName)",
+            placement.KUEUE_PRIORITY_FAULT,
+            "sparePriorityClassName",
+        ),
+        _rule(
             "self.workers == 1 || self.template.spec.?hostname.orValue('') == ''",
             spec.HOSTNAME_FAULT,
             "template.spec.hostname",

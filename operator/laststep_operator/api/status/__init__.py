@@ -180,9 +180,11 @@ class JobTimeline(Model):
 class Placement(Model):
     """Tracks the job's wait for nodes. It is absent while the job is not waiting."""
 
-    spares: bool = Field(
+    replacements: bool = Field(
         False,
-        description="Whether the waiting pods are spares, which wait beside a running attempt.",
+        alias="spares",
+        description="Whether the waiting pods are for workers that a running attempt lacks or is "
+        "about to lose. It has nothing to do with `spec.spares`.",
     )
     waiting_since: datetime | None = Field(
         None,
@@ -198,6 +200,15 @@ class Placement(Model):
         description="How often the job has deleted its pods during this wait, to free their nodes.",
     )
     retry_time: datetime | None = Field(None, description="When the job will create pods again.")
+
+
+class SparesStatus(Model):
+    """Counts the job's spares. It is absent while the job is to have none."""
+
+    wanted: int = Field(description="How many spares `spec.spares` asks for.")
+    scheduled: int = Field(description="How many spares have a node.")
+    ready: int = Field(description="How many spares could take a worker's place at once.")
+    message: str | None = Field(None, description="Why fewer spares are ready than wanted.")
 
 
 class AcceptedSpec(Model):
@@ -232,6 +243,7 @@ class TrainingJobStatus(Model):
         {}, description="The values in the script's `laststep.TrainState`."
     )
     workers: int = Field(0, description="The number of workers in the running attempt.")
+    spares: SparesStatus | None = None
     selector: str = Field(
         "", description="The label selector of the job's pods, for `kubectl scale`."
     )

@@ -62,6 +62,11 @@ class Goodput(Model):
         description="The seconds for which the job was suspended, or had failed and awaited a "
         "retry.",
     )
+    spare_seconds: float | None = Field(
+        None,
+        description="The seconds for which spares held nodes, added up over the spares. They pass "
+        "beside the other seconds, and are the price of `spec.spares`.",
+    )
     until: datetime = Field(description="The time up to which the seconds have been counted.")
     current: Part | None = Field(
         None,
@@ -114,6 +119,7 @@ class Totals(Model):
     )
     assumed_resume: AssumedResume | None = None
     hangs: int = Field(0, description="How many attempts were ended because they hung.")
+    promotions: int = Field(0, description="How many spares have taken a worker's place.")
     restores: int = Field(0, description="How many attempts loaded a checkpoint.")
     joules: float | None = Field(
         None, description="The energy that the job's GPUs have used, as NVML measures it."

@@ -6,12 +6,15 @@ from datetime import datetime
 from laststep_operator.api import values
 from laststep_operator.api.spec import TrainingJobSpec
 from laststep_operator.api.status import TrainingJobStatus
+from laststep_operator.plan.pods import spares
 from laststep_operator.plan.pods.pod_set import PodSet
 from laststep_operator.plan.snapshot import JobSnapshot, moment
 from laststep_store.schema.records import Attempt
 
 # How long a surviving pod gets to end its old ranks, however short `resizeDelay` is.
 SURVIVOR_SECONDS = 15.0
+# Pods that are created within this time of each other are taken to answer one loss of nodes.
+SAME_LOSS_SECONDS = 2.0
 
 
 def largest(spec: TrainingJobSpec, available: int) -> int | None:
@@ -21,14 +24,15 @@ def largest(spec: TrainingJobSpec, available: int) -> int | None:
     return max((size for size in sizes if least <= size <= most), default=None)
 
 
-def within_reach(snapshot: JobSnapshot, spares: PodSet) -> int:
+def within_reach(snapshot: JobSnapshot, replacements: PodSet) -> int:
     """Returns how many workers a new attempt could have now, or 0 if there are too few pods.
 
-    It counts the members that have no preemption notice, and the spares that are ready and have
+    It counts the members that have no preemption notice, and the other pods that are ready and have
     imported the modules of `spec.preload`.
     """
-    staying = sum(not (pod and snapshot.is_leaving(pod)) for pod in snapshot.members)
-    return largest(snapshot.job.spec, staying + len(spares.warm)) or 0
+    leaving = {pod.worker for pod in snapshot.members if pod and snapshot.is_leaving(pod)}
+    workers = (spares.former_workers(snapshot) - leaving).union(replacements.warm)
+    return largest(snapshot.job.spec, len(workers)) or 0
 
 
 def has_enough_pods(snapshot: JobSnapshot) -> bool:
@@ -36,7 +40,7 @@ def has_enough_pods(snapshot: JobSnapshot) -> bool:
     reports, alive = snapshot.records.reports, snapshot.records.alive
     attached = (p for uid, p in snapshot.pods.items() if uid in reports and reports[uid].attached)
     up = {
-        p.worker
+        p.uid if p.is_spare else p.worker
         for p in attached
         if p.uid in alive and not (p.termination or snapshot.is_leaving(p))
     }
@@ -52,7 +56,8 @@ def start(
     """Chooses the workers for the next attempt, and returns them with the seconds to wait first.
 
     The list is empty if too few pods are ready. A job that would start below its full size first
-    waits `spec.resizeDelay` for the missing pods, unless its last attempt was no larger.
+    waits `spec.resizeDelay` for the missing pods, unless its last attempt was no larger, or they
+    went missing during the restart.
     """
     absent = set(workers.absent)
     ready = [worker for worker in sorted(workers.chosen) if worker not in absent]
@@ -64,7 +69,10 @@ def start(
     former = set(snapshot.attempt.members if snapshot.attempt else ())
     ready.sort(key=lambda worker: workers.chosen[worker].uid not in former)
     survivors = {worker for worker, pod in workers.chosen.items() if pod.uid in former}
-    if survivors <= set(ready) and _can_keep_size(snapshot, status, size, bool(survivors)):
+    if survivors <= set(ready) and (
+        _can_keep_size(snapshot, status, size, bool(survivors))
+        or _was_hit_again(snapshot, status, workers)
+    ):
         return sorted(ready[:size]), 0.0
     since = _waiting_since(snapshot, status, workers, survivors)
     delay = max(_delay(snapshot), SURVIVOR_SECONDS if survivors & absent else 0.0)
@@ -80,6 +88,24 @@ def _can_keep_size(
     """
     in_place = has_survivors or (bool(status.history) and status.history[-1].cause == "Preempted")
     return in_place and snapshot.attempt is not None and size >= len(snapshot.attempt.members) > 0
+
+
+def _was_hit_again(snapshot: JobSnapshot, status: TrainingJobStatus, workers: PodSet) -> bool:
+    """Returns whether the job lacks only workers that it lost while it restarted for another.
+
+    No handover covers the wait for their pods, so the job trains without them meanwhile.
+    """
+    end = status.history[-1] if status.history else None
+    if end is None or end.cause not in ("Preempted", "WorkerLost"):
+        return False
+    if end.cause == "Preempted" and end.step and not snapshot.passed_start_barrier:
+        return True  # The notice came before the restarted ranks had resumed.
+    if end.worker not in workers.chosen or end.worker in workers.absent:
+        return False
+    later = max(end.time.timestamp(), workers.chosen[end.worker].created + SAME_LOSS_SECONDS)
+    missing = spares.former_workers(snapshot).intersection(workers.absent)
+    pods = [workers.chosen.get(worker) for worker in missing]
+    return bool(pods) and all((pod.created if pod else snapshot.now) >= later for pod in pods)
 
 
 def _waiting_since(
@@ -109,21 +135,23 @@ def must_shrink(snapshot: JobSnapshot, attempt: Attempt) -> bool:
 
 
 def growth_time(
-    snapshot: JobSnapshot, status: TrainingJobStatus, attempt: Attempt, spares: PodSet
+    snapshot: JobSnapshot, status: TrainingJobStatus, attempt: Attempt, replacements: PodSet
 ) -> datetime | None:
     """Returns when the job should restart with more workers, or None if it cannot grow.
 
-    Spares must stay ready for `spec.resizeDelay` first, so that the size does not flap.
+    New pods must stay ready for `spec.resizeDelay` first, so that the size does not flap.
     """
     spec, size = snapshot.job.spec, len(attempt.members)
-    if within_reach(snapshot, spares) <= size:
+    if within_reach(snapshot, replacements) <= size:
         return None
     if largest(spec, size) is None:  # The job was scaled up, and is below its least size.
         return moment(snapshot.now)
     if not status.next_resize_time:
         return moment(math.ceil(snapshot.now + _delay(snapshot)))
-    # The spares for which the delay began may have been replaced by newer ones since.
-    oldest = min((spares.chosen[worker].started or 0 for worker in spares.warm), default=0)
+    # The replacements for which the delay began may have been replaced by newer ones since.
+    oldest = min(
+        (replacements.chosen[worker].started or 0 for worker in replacements.warm), default=0
+    )
     return max(status.next_resize_time, moment(min(oldest, snapshot.now) + _delay(snapshot)))
 
 

@@ -44,17 +44,20 @@ def open_places(snapshot: JobSnapshot, name: str) -> int | None:
     if not snapshot.job.spec.in_kueue:
         return None
     pods = _by_group(snapshot.pods.values()).get(Group("Kueue", name), [])
-    return max(snapshot.job.spec.workers - sum(map(_keeps_its_place, pods)), 0)
+    return max(snapshot.job.spec.pod_count - sum(map(_keeps_its_place, pods)), 0)
 
 
 def release_unused(snapshot: JobSnapshot, status: TrainingJobStatus) -> list[Action]:
     """Returns the actions that clean up the pod groups that a job no longer needs.
 
     That frees their Kueue quota. Pods that are stuck on a dead node are force-deleted, so that
-    Kueue admits replacements. Nothing is done while an attempt runs.
+    Kueue admits replacements. While an attempt runs, that is done only to make room for spares.
     """
     if status.phase == "Running":
-        return []
+        members = set(snapshot.attempt.members if snapshot.attempt else ())
+        others = (pod for pod in snapshot.pods.values() if pod.uid not in members)
+        lost = (pod for pod in others if _is_held(pod) and _is_lost(snapshot, pod))
+        return [ForceDeletePod(pod.name, pod.uid) for pod in lost if snapshot.job.spec.spares]
     actions = abandoned([pod for pod in snapshot.all_pods if pod.uid not in snapshot.pods])
     groups = _by_group(snapshot.pods.values())
     wanted = current(snapshot, status) if groups else ""

@@ -29,16 +29,16 @@ def observe(snapshot: JobSnapshot, status: TrainingJobStatus, pods: PodSet) -> T
     """Returns the status with the timers of the job's wait for nodes started or stopped.
 
     The timers are in `status.placement`, and measure `fallback.after` and `placementTimeout`.
-    `pods` are those of the next attempt, or the spares while an attempt runs.
+    `pods` are those of the next attempt, or the replacements while an attempt runs.
     """
     if not (status.placement or pods.absent):
         return status
     running = status.phase == "Running"
     old = status.placement or Placement()
-    if old.spares != running or _is_handing_over(snapshot, running):
+    if old.replacements != running or _is_handing_over(snapshot, running):
         old = Placement(waiting_since=old.waiting_since)
     wait = Placement(
-        spares=running,
+        replacements=running,
         waiting_since=_waiting_since(snapshot, old, pods),
         holding_since=_holding_since(snapshot, old, pods, running),
         releases=old.releases if pods.absent else 0,
@@ -110,7 +110,7 @@ def _holding_since(
     """Returns since when the job's pods have occupied nodes while too few to train, or None.
 
     `placementTimeout` counts from that time. `old` is the previous `status.placement`, and
-    `running` says whether an attempt runs, in which case `pods` are its spares.
+    `running` says whether an attempt runs, in which case `pods` are its replacements.
     """
     if _is_stranded(snapshot, pods, running):
         return old.holding_since or moment(math.ceil(snapshot.now))
@@ -127,6 +127,8 @@ def _is_stranded(snapshot: JobSnapshot, pods: PodSet, running: bool) -> bool:
     its network may never be set up.
     """
     if not (held := holding_nodes(pods)) or _is_handing_over(snapshot, running):
+        return False
+    if running and all(pod.labeled_as_spare for pod in held):  # Spares are meant to stand idle.
         return False
     absent = set(pods.absent)
     ready = [pod for pod in held if pod.worker not in absent]
@@ -162,7 +164,7 @@ def _is_handing_over(snapshot: JobSnapshot, running: bool) -> bool:
 
 def _with_placement(status: TrainingJobStatus, wait: Placement) -> TrainingJobStatus:
     """Returns the status with `status.placement` set to `wait`, or removed if `wait` is empty."""
-    placement = None if wait == Placement(spares=wait.spares) else wait
+    placement = None if wait == Placement(replacements=wait.replacements) else wait
     if placement == status.placement:
         return status
     return status.model_copy(update={"placement": placement})

@@ -36,7 +36,7 @@ def retry_time(snapshot: JobSnapshot, status: TrainingJobStatus) -> float | None
     During the pause the job creates no pods, and deletes all that are not in a running attempt.
     """
     wait = status.placement
-    # A pause for spares does not apply to the workers of the next attempt, nor the reverse.
-    if not (wait and wait.retry_time) or wait.spares != (status.phase == "Running"):
+    # A pause for replacements does not apply to the workers of the next attempt, nor the reverse.
+    if not (wait and wait.retry_time) or wait.replacements != (status.phase == "Running"):
         return None
     return wait.retry_time.timestamp() if wait.retry_time.timestamp() > snapshot.now else None

@@ -5,10 +5,11 @@ import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
+from laststep_operator.api.names import SPARE
 from laststep_operator.api.status import TrainingJobStatus
 from laststep_operator.plan.actions import CreatePod, DeletePod
-from laststep_operator.plan.objects import Node, Pod
-from laststep_operator.plan.pods import gang, placement_state
+from laststep_operator.plan.objects import NO_WORKER, Node, Pod
+from laststep_operator.plan.pods import gang, placement_state, spares
 from laststep_operator.plan.pods.bad_nodes import failing_nodes
 from laststep_operator.plan.pods.unresponsive import ANSWER_SECONDS, silent_members
 from laststep_operator.plan.snapshot import JobSnapshot
@@ -18,8 +19,9 @@ from laststep_store.schema.records import Attempt
 MAX_EXCLUDED_NODES = 50
 # How long a rejected pod keeps its place, so that replacements are not made in a tight loop.
 REFUSED_POD_SECONDS = 5.0
-# A spare that crashes is no failure of the job, so nothing else would slow its replacement down.
-CRASHED_SPARE_SECONDS = 300.0
+# The crash of a spare, or of a pod beside a running attempt, is no failure of the job. So nothing
+# else would slow its replacement down.
+CRASHED_POD_SECONDS = 300.0
 UNSCHEDULED_SECONDS = 20.0
 
 
@@ -28,8 +30,10 @@ class PodSet:
     """The pods to keep, create and delete so that each wanted worker has one usable pod."""
 
     chosen: dict[int, Pod] = field(default_factory=dict)
-    """The existing pod that is kept for each worker number."""
+    """The existing pod that is kept for each worker number, which may be a spare that stands in."""
     create: list[CreatePod] = field(default_factory=list)
+    """The pods to create for workers."""
+    new_spares: list[CreatePod] = field(default_factory=list)
     delete: list[DeletePod] = field(default_factory=list)
     absent: list[int] = field(default_factory=list)
     """The workers that have no pod yet, or whose pod is not ready to start its ranks."""
@@ -38,39 +42,55 @@ class PodSet:
 
 
 def workers(snapshot: JobSnapshot, status: TrainingJobStatus) -> PodSet:
-    """Returns the pods for the job's next attempt. It is used while no attempt runs."""
-    wanted = _worker_numbers(snapshot)
+    """Returns the pods for the job's next attempt. It is used while no attempt runs.
+
+    New spares wait until the attempt runs, so that they neither delay it nor compete for its nodes.
+    Kueue, however, admits only a group that has all of its pods.
+    """
+    wanted, pods = _worker_numbers(snapshot), snapshot.pods.values()
     if placement_state.retry_time(snapshot, status):
-        return _without_pods(snapshot, wanted, snapshot.pods.values())
-    return _assign_pods(snapshot, status, wanted, snapshot.pods.values())
+        delete = [snapshot.deletion(pod) for pod in pods if not pod.deleting]
+        return PodSet(delete=delete, absent=wanted)
+    assignment = _Assignment(snapshot, status, REFUSED_POD_SECONDS)
+    return assignment.make(pods, wanted, wanted, adds_spares=snapshot.job.spec.in_kueue)
 
 
-def spares(
+def replacements(
     snapshot: JobSnapshot, status: TrainingJobStatus, attempt: Attempt, handover: bool
 ) -> PodSet:
-    """Returns the spare pods of a running attempt, for workers that are missing or have a notice.
+    """Returns the pods beside a running attempt: its spares, and those for the workers it needs.
 
-    `handover` says whether a member with a notice gets its replacement while it still trains.
+    It needs the workers that it lacks, and those that have a notice or do not respond. `handover`
+    says whether a pod is created for a member with a notice while that member still trains.
     """
-    if snapshot.job.spec.in_kueue:  # Kueue would delete spares as excess.
+    spec, members = snapshot.job.spec, set(attempt.members)
+    if spec.in_kueue and not spec.spares:
         return PodSet()
     silent = silent_members(snapshot)
-    members = set(attempt.members)
     others = [pod for pod in snapshot.pods.values() if pod.uid not in members]
     # A handover that is cut short keeps the replacements that it has.
     replaced = {pod.worker for pod in others if not pod.deleting}
-    staying = {
-        attempt.worker_at(node_rank)
-        for node_rank, pod in enumerate(snapshot.members)
-        if not (pod and (handover or pod.worker in replaced) and snapshot.is_leaving(pod))
-        and pod not in silent
-    }
-    wanted = [worker for worker in _worker_numbers(snapshot) if worker not in staying]
-    if not wanted and not others:
+    staying, going = set(), set()
+    for node_rank, pod in enumerate(snapshot.members):
+        is_leaving = pod is not None and snapshot.is_leaving(pod)
+        worker = attempt.worker_at(node_rank)
+        if pod not in silent and not (is_leaving and (handover or worker in replaced)):
+            staying.add(worker)
+        if pod is None or pod.termination or is_leaving or pod in silent:
+            going.add(worker)
+    numbers = _worker_numbers(snapshot)
+    # Kueue would delete a pod beyond the group's size as excess.
+    wanted = [] if spec.in_kueue else [worker for worker in numbers if worker not in staying]
+    if not (wanted or others or spec.spares):
         return PodSet()
+    assignment = _Assignment(snapshot, status, CRASHED_POD_SECONDS)
+    places = [worker for worker in numbers if worker in going]
     if placement_state.retry_time(snapshot, status):
-        return _without_pods(snapshot, wanted, others)
-    return _assign_pods(snapshot, status, wanted, others, CRASHED_SPARE_SECONDS)
+        result = assignment.make(others, [], places, adds_spares=False)
+        result.absent = [worker for worker in wanted if worker not in result.warm]
+        return result
+    is_lasting = attempt.revision == spec.revision and not spec.suspend
+    return assignment.make(others, wanted, {*wanted, *places}, adds_spares=is_lasting)
 
 
 def _worker_numbers(snapshot: JobSnapshot) -> list[int]:
@@ -85,70 +105,142 @@ def _worker_numbers(snapshot: JobSnapshot) -> list[int]:
     return sorted([*kept, *unused[: spec.workers - len(kept)]])
 
 
-def _without_pods(snapshot: JobSnapshot, wanted: Sequence[int], pods: Iterable[Pod]) -> PodSet:
-    """Returns the `PodSet` that deletes all of `pods`, and leaves the `wanted` workers without any.
+class _Assignment:
+    """Builds a `PodSet`: keeps one usable pod for each worker and the spares, and deletes the rest.
 
-    It is used in the pause after `placementTimeout`, when a job frees its nodes for other jobs.
-    """
-    delete = [snapshot.deletion(pod) for pod in pods if not pod.deleting]
-    return PodSet(delete=delete, absent=list(wanted))
-
-
-def _assign_pods(
-    snapshot: JobSnapshot,
-    status: TrainingJobStatus,
-    wanted: Sequence[int],
-    pods: Iterable[Pod],
-    crashed_seconds: float = REFUSED_POD_SECONDS,
-) -> PodSet:
-    """Keeps one usable pod for each wanted worker, deletes the rest, and creates what is missing.
-
-    The oldest usable pod of a worker wins. Two sorts of unusable pod are not deleted yet:
+    The oldest usable pod of a worker wins. Three sorts of pod that cannot join are not deleted yet:
 
     - A pod that ended just after it was created keeps its place for a while (`crashed_seconds` if
       it crashed), so that replacements are not made in a tight loop.
     - A member whose sidecar does not respond gets a replacement, but may still answer.
+    - A pod that a spare has gone ahead of stays until that spare is promoted.
 
     New pods must not use nodes that are dead or have a notice. They avoid, if they can, the nodes
     on which ranks keep failing, a pod was rejected, or a member does not respond.
     """
-    result, open_places = PodSet(), set(wanted)
-    excluded, failing = _excluded_nodes(snapshot, status), failing_nodes(status)
-    members = set(snapshot.attempt.members if snapshot.attempt else ())
-    group, fallback = (
-        gang.current(snapshot, status),
-        placement_state.is_falling_back(snapshot, status),
-    )
-    silent = silent_members(snapshot)
-    for pod in sorted(pods, key=lambda pod: (pod.created, pod.name)):
-        if pod.deleting:
-            continue
-        keep_seconds = crashed_seconds if snapshot.has_crashed(pod) else REFUSED_POD_SECONDS
-        just_refused = (
-            pod.termination is not None
-            and pod.uid not in members
-            and snapshot.now - pod.created < keep_seconds
-        )
-        usable = just_refused or _is_usable(snapshot, status, pod, excluded, failing)
-        if usable and pod in silent:
-            continue
-        if usable and _is_current(snapshot, pod, group, fallback) and pod.worker in open_places:
-            open_places.remove(pod.worker)
-            result.chosen[pod.worker] = pod
-        else:
-            result.delete.append(snapshot.deletion(pod))
-    avoided = frozenset([*failing, *(pod.node for pod in rejected(snapshot) + silent if pod.node)])
-    taken = {pod.name for pod in snapshot.all_pods}
-    for worker in wanted:
-        if worker not in result.chosen:
-            name = _pod_name(snapshot, status, worker, taken)
-            result.create.append(CreatePod(name, worker, excluded, avoided, fallback, group))
-        if worker not in result.chosen or not _is_ready(snapshot, result.chosen[worker]):
-            result.absent.append(worker)
-        elif not _is_warming(snapshot, result.chosen[worker]):
-            result.warm.append(worker)
-    result.create = result.create[: gang.open_places(snapshot, group)]
-    return result
+
+    def __init__(
+        self, snapshot: JobSnapshot, status: TrainingJobStatus, crashed_seconds: float
+    ) -> None:
+        self._snapshot, self._status, self._crashed_seconds = snapshot, status, crashed_seconds
+        self._members = set(snapshot.attempt.members if snapshot.attempt else ())
+        self._excluded, self._failing = _excluded_nodes(snapshot, status), failing_nodes(status)
+        self._group = gang.current(snapshot, status)
+        self._fallback = placement_state.is_falling_back(snapshot, status)
+        self._silent = silent_members(snapshot)
+        suspects = (pod.node for pod in rejected(snapshot) + self._silent if pod.node)
+        self._avoided = frozenset([*self._failing, *suspects])
+        self._taken_names = {pod.name for pod in snapshot.all_pods}
+        self._result = PodSet()
+
+    def make(
+        self, pods: Iterable[Pod], wanted: Sequence[int], places: Iterable[int], adds_spares: bool
+    ) -> PodSet:
+        """Returns the `PodSet` for `pods`.
+
+        Args:
+            pods: The pods to keep or delete.
+            wanted: The workers that must have a pod, even if one has to be created.
+            places: The workers for which a spare may stand in, which include those.
+            adds_spares: Whether missing spares are created.
+        """
+        snapshot, result = self._snapshot, self._result
+        usable_spares = spares.best_first(snapshot, self._choose(pods, set(wanted)))
+        candidates = filter(self._may_stand_in, usable_spares)
+        stand_ins = spares.stand_ins(snapshot, candidates, places, result.chosen)
+        result.chosen |= stand_ins
+        for worker in sorted({*wanted, *stand_ins}):
+            if worker not in result.chosen:
+                result.create.append(self._creation(worker))
+            if worker not in result.chosen or not _is_ready(snapshot, result.chosen[worker]):
+                result.absent.append(worker)
+            elif not _is_warming(snapshot, result.chosen[worker]):
+                result.warm.append(worker)
+        self._keep_spares(usable_spares, stand_ins, adds_spares)
+        if (room := gang.open_places(snapshot, self._group)) is not None:
+            result.create = result.create[:room]
+            result.new_spares = result.new_spares[: room - len(result.create)]
+        return result
+
+    def _choose(self, pods: Iterable[Pod], open_places: set[int]) -> list[Pod]:
+        """Chooses or deletes each pod that has a worker number, and returns the usable spares."""
+        snapshot, result, usable_spares = self._snapshot, self._result, []
+        for pod in sorted(pods, key=lambda pod: (pod.created, pod.name)):
+            if pod.deleting:
+                continue
+            usable = self._has_just_ended(pod) or _is_usable(
+                snapshot, self._status, pod, self._excluded, self._failing
+            )
+            if usable and pod in self._silent:
+                continue
+            falls_back = self._fallback and not pod.is_spare
+            usable = usable and _is_current(snapshot, pod, self._group, falls_back)
+            if usable and pod.is_spare:
+                usable_spares.append(pod)
+            elif usable and pod.worker in open_places:
+                open_places.remove(pod.worker)
+                result.chosen[pod.worker] = pod
+            else:
+                result.delete.append(snapshot.deletion(pod))
+        return usable_spares
+
+    def _has_just_ended(self, pod: Pod) -> bool:
+        """Returns whether a pod ended so soon after its creation that it keeps its place."""
+        if pod.termination is None or pod.uid in self._members:
+            return False
+        crashed_seconds = CRASHED_POD_SECONDS if pod.is_spare else self._crashed_seconds
+        seconds = crashed_seconds if self._snapshot.has_crashed(pod) else REFUSED_POD_SECONDS
+        return self._snapshot.now - pod.created < seconds
+
+    def _may_stand_in(self, pod: Pod) -> bool:
+        """Returns whether a spare is likely to train no later than a new pod would."""
+        if pod.termination or self._snapshot.has_expired_lease(pod.uid):
+            return False
+        if pod.node is None:
+            # A worker's own pod could use the fallback's nodes, or preempt other pods.
+            return not (self._fallback or self._snapshot.job.spec.spare_priority_class_name)
+        # A spare that has died with a member's node keeps its lease for some seconds more.
+        return not pod.blocker and all(pod.node != member.node for member in self._silent)
+
+    def _keep_spares(self, pods: list[Pod], stand_ins: dict[int, Pod], adds: bool) -> None:
+        """Deletes or creates spares until `spec.spares` are left beside those that stand in.
+
+        A spare that waits for a running job to grow still counts, since it can be taken for a lost
+        member, and since the job may never get enough pods for its next size.
+        """
+        snapshot, result = self._snapshot, self._result
+        busy = {pod.uid for pod in stand_ins.values()}
+        idle = [pod for pod in pods if pod.uid not in busy]
+        is_running = self._status.phase == "Running"
+        growing = stand_ins.keys() - spares.former_workers(snapshot) if stand_ins else ()
+        count = max(snapshot.job.spec.spares - (len(growing) if is_running else 0), 0)
+        result.delete += [snapshot.deletion(pod) for pod in idle[count:]]
+        # Kueue would never admit a new group of spares alone.
+        groups = (pod.group.name for pod in snapshot.members if pod and pod.group)
+        if adds and not (is_running and any(name != self._group for name in groups)):
+            result.new_spares = [self._spare_creation(index) for index in range(len(idle), count)]
+
+    def _creation(self, worker: int) -> CreatePod:
+        name = self._new_name(str(worker))
+        return CreatePod(name, worker, self._excluded, self._avoided, self._fallback, self._group)
+
+    def _spare_creation(self, index: int) -> CreatePod:
+        """Returns the action that creates a spare, which never uses the fallback's nodes."""
+        # The node of a worker that was just lost may not be known to be dead yet.
+        lost = (end.node for end in self._status.history[-1:] if end.cause == "WorkerLost")
+        name, avoided = self._new_name(SPARE), self._avoided.union(filter(None, lost))
+        return CreatePod(name, NO_WORKER, self._excluded, avoided, False, self._group, index)
+
+    def _new_name(self, role: str) -> str:
+        """Returns an unused pod name. It is deterministic, so that a retry makes no second pod."""
+        snapshot, status = self._snapshot, self._status
+        for serial in itertools.count():
+            seed = f"{snapshot.job.uid}/{status.attempts}/{status.failures}/{role}/{serial}"
+            name = f"{snapshot.stem}-{role}-{hashlib.sha256(seed.encode()).hexdigest()[:5]}"
+            if name not in self._taken_names:
+                break
+        self._taken_names.add(name)
+        return name
 
 
 def rejected(snapshot: JobSnapshot) -> list[Pod]:
@@ -265,15 +357,3 @@ def _would_be_scheduled_on(snapshot: JobSnapshot, node: Node) -> bool:
     if fallback := snapshot.job.spec.fallback:
         tolerated |= {toleration.key or "" for toleration in fallback.tolerations}
     return "" in tolerated or node.blocking_taints <= tolerated
-
-
-def _pod_name(
-    snapshot: JobSnapshot, status: TrainingJobStatus, worker: int, taken: set[str]
-) -> str:
-    """Returns an unused pod name, which is deterministic so that a retry makes no second pod."""
-    for serial in itertools.count():
-        seed = f"{snapshot.job.uid}/{status.attempts}/{status.failures}/{worker}/{serial}"
-        name = f"{snapshot.stem}-{worker}-{hashlib.sha256(seed.encode()).hexdigest()[:5]}"
-        if name not in taken:
-            break
-    return name

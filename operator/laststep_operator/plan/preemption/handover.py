@@ -51,7 +51,7 @@ def next_request(
     snapshot: JobSnapshot,
     stored: Request | None,
     notice: Request | None,
-    spares: PodSet,
+    replacements: PodSet,
     *,
     spec_changed: bool,
     attempt_ending: bool,
@@ -65,7 +65,7 @@ def next_request(
         snapshot: The job and its surroundings.
         stored: The request that the store holds for this attempt, with the handover's state.
         notice: The request for the notices that the members have now, or None if they have none.
-        spares: The replacement pods.
+        replacements: The replacement pods.
         spec_changed: Whether a change of the spec is going to restart the job anyway.
         attempt_ending: Whether it is too late to take a request back.
     """
@@ -76,21 +76,21 @@ def next_request(
         events.add(Event.HANDOVER_IMPOSSIBLE)
     elif notice:
         notice = _with_switch_time(snapshot, notice)
-        events |= _reasons_to_switch(snapshot, notice, spares) or {Event.NO_REASON_TO_SWITCH}
+        events |= _reasons_to_switch(snapshot, notice, replacements) or {Event.NO_REASON_TO_SWITCH}
     state, request = handover.advance(handover.state_of(stored), events), notice or stored
     return handover.with_state(request, state) if request else None
 
 
-def _reasons_to_switch(snapshot: JobSnapshot, notice: Request, spares: PodSet) -> set[Event]:
+def _reasons_to_switch(snapshot: JobSnapshot, notice: Request, replacements: PodSet) -> set[Event]:
     """Returns the reasons why a handover should end now, as events of its state machine.
 
-    The reasons are that time has run out, that the replacement pods in `spares` are ready, or that
-    they cannot start until the old pods are gone.
+    The reasons are that time has run out, that the `replacements` are ready, or that they
+    cannot start until the old pods are gone.
     """
     events = handover.clock_events(notice, snapshot.now)
-    if elastic.within_reach(snapshot, spares) >= len(snapshot.members):
+    if elastic.within_reach(snapshot, replacements) >= len(snapshot.members):
         events.add(Event.REPLACEMENT_READY)
-    if _is_in_the_way(snapshot, spares):
+    if _is_in_the_way(snapshot, replacements):
         events.add(Event.REPLACEMENT_BLOCKED)
     return events
 
@@ -129,10 +129,10 @@ def _latest_switch(snapshot: JobSnapshot, notice: Request) -> float:
     return min(notice.since + timeout, notice.deadline - math.ceil(margin))
 
 
-def _is_in_the_way(snapshot: JobSnapshot, spares: PodSet) -> bool:
+def _is_in_the_way(snapshot: JobSnapshot, replacements: PodSet) -> bool:
     """Returns whether a replacement pod cannot start until the preempted pod is gone.
 
     That is so if the old pod uses up the ResourceQuota, or holds a ReadWriteOncePod volume.
     """
-    refused = snapshot.job.refused_by_quota and bool(spares.create)
-    return refused or any(pod.waits_for_volume for pod in spares.chosen.values())
+    refused = snapshot.job.refused_by_quota and bool(replacements.create)
+    return refused or any(pod.waits_for_volume for pod in replacements.chosen.values())

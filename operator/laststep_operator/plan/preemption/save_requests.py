@@ -27,7 +27,7 @@ _RESTART_MESSAGE = "a restart was asked for"
 
 
 def wanted(
-    snapshot: JobSnapshot, status: TrainingJobStatus, attempt: Attempt, spares: PodSet
+    snapshot: JobSnapshot, status: TrainingJobStatus, attempt: Attempt, replacements: PodSet
 ) -> dict[str, Request | None]:
     """Returns the save request of each kind that the store should now hold, or None for none.
 
@@ -38,7 +38,7 @@ def wanted(
         snapshot,
         _stored(snapshot, attempt, NOTICE),
         _notice(snapshot, attempt),
-        spares,
+        replacements,
         spec_changed=change is not None,
         attempt_ending=is_ending,
     )

@@ -86,7 +86,7 @@ def with_release(
     """
     wait = status.placement
     assert wait and wait.retry_time
-    noun = "spare pod" if wait.spares else "pod"
+    noun = "replacement pod" if wait.replacements else "pod"
     held = formatting.count(len(placement.holding_nodes(pods)), noun)
     pause = formatting.span(wait.retry_time.timestamp() - snapshot.now)
     _, obstacle = why_waiting(snapshot, before, pods)
@@ -94,7 +94,7 @@ def with_release(
         f"Let go of {held} that stood idle for {snapshot.job.spec.placement_timeout}, "
         f"to try again after {pause}; the obstacle: {obstacle}"
     )
-    reason = "IdleSpares" if wait.spares else "PlacementTimeout"
+    reason = "IdleSpares" if wait.replacements else "PlacementTimeout"
     return with_condition(status, snapshot.now, RELEASED, True, reason, message)
 
 
@@ -113,13 +113,13 @@ def why_waiting(
     if placement_state.retry_time(snapshot, status) and (released := status.condition(RELEASED)):
         return "Released", released.message
     absent = [workers.chosen[worker] for worker in workers.absent if worker in workers.chosen]
-    if snapshot.job.refusal:
+    if snapshot.job.refusal and (workers.create or workers.new_spares):
         return "Refused", snapshot.job.refusal
     if group := next((pod.group for pod in absent if pod.gated and pod.claim), None):
         return "Queued", f"waiting for Kueue to admit the Workload {group.name}"
     if blocked := next((pod for pod in absent if pod.blocker), None):
         return "Blocked", f"{blocked.name}: {blocked.blocker}"
-    for pod in rejected(snapshot):
+    for pod in (pod for pod in rejected(snapshot) if not pod.is_spare):
         assert pod.termination
         return "Rejected", f"{pod.node}: {pod.termination.reason}: {pod.termination.message}"
     if slow := next(

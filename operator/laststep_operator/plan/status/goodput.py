@@ -58,7 +58,7 @@ def _between_attempts(snapshot: JobSnapshot, status: TrainingJobStatus) -> Part 
     if status.phase == "Suspended":
         return "suspended"
     placed = {
-        pod.worker
+        pod.uid if pod.is_spare else pod.worker
         for pod in snapshot.pods.values()
         if pod.node and not (pod.deleting or pod.termination or snapshot.is_leaving(pod))
     }
@@ -218,6 +218,9 @@ class _Accounting:
         if (seconds := round(min(seconds, horizon - until), 3)) > 0:
             total = round(getattr(self.goodput, field) + seconds, 3)
             self._set(**{field: total}, until=_instant(until + seconds))
+            if (spares := self._snapshot.job.status.spares) and spares.scheduled:
+                held = (self.goodput.spare_seconds or 0.0) + spares.scheduled * seconds
+                self._set(spare_seconds=round(held, 3))
 
     def _set(self, **fields: object) -> None:
         """Sets fields of the goodput that is being computed."""

@@ -20,6 +20,7 @@ from laststep_operator.plan.status import (
     lost_steps,
     message,
     protection,
+    spares,
     stragglers,
     timeline,
     totals,
@@ -67,6 +68,7 @@ def describe(
     if not was_finished:
         status = protection.with_checkpoint(snapshot, status)
     status = with_fields(status, straggler=stragglers.find(snapshot, status))
+    status = spares.observe(snapshot, status)
     status = findings.observe(snapshot, status)
     status = with_fields(status, observed_generation=snapshot.job.generation)
     status = conditions.with_condition(status, snapshot.now, "Valid", True, "Valid")
@@ -95,6 +97,7 @@ def collect_events(
         *message.events(snapshot, status, requests),
         *divergence.events(status),
         *protection.events(snapshot, status),
+        *spares.events(snapshot, status),
         *lost_steps.events(snapshot, status),
         *events.placement_events(snapshot, status),
         *findings.events(status),
