@@ -47,12 +47,14 @@ def uncounted_crash(snapshot: JobSnapshot, status: TrainingJobStatus) -> Pod | N
     """Returns a pod whose container has crashed between attempts, and must count as a failure.
 
     Otherwise a container that cannot even start its launcher would be replaced for ever. A crash is
-    not counted while an elastic job has enough other pods.
+    not counted while an elastic job has enough other pods, nor is that of a spare.
     """
     if elastic.has_enough_pods(snapshot):
         return None
     counted_until = status.history[-1].time.timestamp() if status.history else -1
-    crashed = (pod for pod in snapshot.pods.values() if snapshot.has_crashed(pod))
+    crashed = (
+        pod for pod in snapshot.pods.values() if snapshot.has_crashed(pod) and not pod.is_spare
+    )
     return next((pod for pod in crashed if int(pod.created) > counted_until), None)
 
 

@@ -60,6 +60,9 @@ def _peer(snapshot: JobSnapshot, pod: Pod) -> Peer | None:
     listener = snapshot.records.reports[pod.uid].listener
     if not (pod.ip and pod.node and listener):
         return None
+    # A spare takes part once it stands in for a worker, and for as long as it holds shards.
+    if pod.is_spare and not snapshot.records.reports[pod.uid].copies:
+        return None
     # A tenant can write anything into a report.
     if not (0 < listener.port < 65536 and _KEY.fullmatch(listener.key)):
         return None
