@@ -160,7 +160,8 @@ def test_a_peers_copy_counts_against_the_trainers_memory_and_not_the_sidecars(cl
     job.save_now()
 
     for worker in range(job.size):
-        await_in_memory(job, worker, "cmp laststep.shard.*/large-0 laststep.shard.*/large-1")
+        # A copy gets its record only once all of its files have matched their checksums.
+        await_in_memory(job, worker, "test $(ls laststep.shard.*/laststep.shard.json | wc -l) = 2")
         sidecar, trainer = cgroup(job, worker, SIDECAR), cgroup(job, worker, "trainer")
         assert sidecar["cpu"] == "max"
         assert sidecar["limit"] < size
