@@ -1455,6 +1455,30 @@ spec:
                 - reason
                 - timestamp
                 type: object
+              lossProtection:
+                description: Says what protects a training job against the loss of a node without a notice.
+                properties:
+                  by:
+                    description: Whether the job makes frequent saves, or has only its regular checkpoints.
+                    enum:
+                    - FrequentSaves
+                    - Checkpoints
+                    type: string
+                  everySteps:
+                    type: integer
+                    description: The steps between two frequent saves.
+                  stepsAtRisk:
+                    description: How many completed steps such a loss would cost now.
+                    type: integer
+                  message:
+                    description: What protects the job, and why it makes no frequent saves if it does
+                      not.
+                    type: string
+                required:
+                - by
+                - stepsAtRisk
+                - message
+                type: object
               memory:
                 description: Gives the memory for copies of checkpoints, on the worker that has the least
                   of it.

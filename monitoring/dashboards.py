@@ -101,7 +101,7 @@ def fleet() -> models.Dashboard:
             ),
             ranking(
                 "Unprotected work",
-                "What the loss of one node without notice would cost now.",
+                "What the loss of one node without notice would cost a job with no frequent saves.",
                 "s",
                 f"topk(8, {jobs.per_job('checkpoint_unprotected_seconds')})",
             ),
@@ -155,6 +155,24 @@ def fleet() -> models.Dashboard:
                 "What the last notice had left once its save was protected or committed.",
                 "s",
                 f"bottomk(8, {jobs.per_job('notice_margin_seconds')})",
+            ),
+            ranking(
+                "Most steps at risk",
+                "What the loss of one node without notice would cost now.",
+                "short",
+                f"topk(8, {jobs.per_job('checkpoint_at_risk_steps')})",
+            ),
+            lines(
+                "Spares",
+                "Of all jobs.",
+                "short",
+                {"{{state}}": f"sum by (state) ({jobs.per_job('spares', 'state')})"},
+            ).min(0),
+            ranking(
+                "Time of spares",
+                "For how long a job's spares have held nodes, added up over its life.",
+                "s",
+                f"topk(8, {jobs.per_job('spare_seconds_total')})",
             ),
         ],
         "Jobs and the operator": [
@@ -251,6 +269,20 @@ def job() -> models.Dashboard:
                     "limit": one.per_job("checkpoint_memory_limit_bytes"),
                 },
             ).min(0),
+            lines(
+                "Steps at risk",
+                "What the loss of a node without a notice would cost.",
+                "short",
+                {"at risk": one.per_job("checkpoint_at_risk_steps")},
+                span=12,
+            ).min(0),
+            lines(
+                "Steps between frequent saves",
+                "0 while only regular checkpoints protect the job. `laststep describe` says why.",
+                "short",
+                {"interval": one.per_job("checkpoint_frequent_interval_steps")},
+                span=12,
+            ).min(0),
         ],
         "Goodput": [
             pie("Where the time went", "Over the job's life.", {"{{part}}": life}),
@@ -301,6 +333,26 @@ def job() -> models.Dashboard:
                 },
                 span=6,
             ),
+        ],
+        "Spares": [
+            lines(
+                "Spares",
+                "A ready spare takes the place of a lost or noticed worker at once.",
+                "short",
+                {"{{state}}": one.per_job("spares", "state")},
+            ).min(0),
+            lines(
+                "Spares promoted",
+                "Over the job's life.",
+                "short",
+                {"promoted": one.per_job("spare_promotions_total")},
+            ).min(0),
+            lines(
+                "Time of spares",
+                "For how long spares have held nodes, added up. Goodput does not include it.",
+                "s",
+                {"held": one.per_job("spare_seconds_total")},
+            ).min(0),
         ],
         "Training": [
             lines(

@@ -14,9 +14,11 @@ from laststep_cli.terminal import CommandError, log_line
 from laststep_common.protocol.messages import MemoryBudget
 from laststep_operator.api.status import TrainingJobStatus
 from laststep_operator.api.status.timeline import Point
-from laststep_operator.plan.objects import Notice
+from laststep_operator.plan.objects import NO_WORKER, Notice
 from laststep_operator.plan.status.conditions import with_condition
+from tests.operator.plan.test_frequent_saves import saving_frequently
 from tests.operator.plan.test_protected_status import lose_a_worker, protected_at_100
+from tests.operator.plan.test_spares import lose, with_ready_spares
 from tests.operator.plan.world import World
 
 NASTY = '"><script>alert(1)</script>{{ 7 * 7 }}[/red]\x1b[2J\u202e'
@@ -105,6 +107,37 @@ def test_describe_and_the_report_show_a_checkpoint_that_is_only_protected(tmp_pa
     assert "Attempt 2 starts from step 100," in described(world)
     page.write_page(tmp_path / "gpt.html", "team/gpt", world.status, world.now)
     assert "step 100 is protected" in (tmp_path / "gpt.html").read_text()
+
+
+def test_describe_says_what_the_loss_of_a_node_would_cost():
+    text = described(saving_frequently())
+    assert re.search("At risk: +3 steps, if a node is lost without a notice", text)
+    assert "protected by frequent saves to a peer's memory, every 5 steps" in text
+
+
+def test_describe_and_the_report_show_the_spares():
+    world = with_ready_spares()
+    world.now += 100
+    lose(world, 1)
+    world.start(without=[NO_WORKER])
+    world.change(*world.spares, blocker="Unschedulable")
+    world.settle()
+    text = described(world)
+    assert re.search(r"Spares: +0 of 1 ready, 1 promoted, \w+ of pod time so far", text)
+    assert f"{world.spares[0].name}: Unschedulable" in text
+    assert "<dt>Spares promoted</dt><dd>1</dd>" in page.render("gpt", world.status, world.now)
+
+
+def test_a_promoted_spare_does_not_hide_the_last_lines_of_the_pod_that_it_replaced():
+    world = World().start()
+    world.fail(1, log="Traceback")
+    metadata = {
+        "name": "gpt-spare-abcde",
+        "labels": {"laststep.dev/worker": "1"},
+        "creationTimestamp": "2020-01-01T00:00:00Z",
+    }
+    lines = logs.lines_from_status(world.status, [{"metadata": metadata}], logs.LogOptions(), 0)
+    assert [line.text for line in lines][-1:] == ["Traceback"]
 
 
 def test_the_log_of_a_sidecar_that_keeps_crashing_can_be_read():

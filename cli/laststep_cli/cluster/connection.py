@@ -108,7 +108,7 @@ class Connection:
             for pod in self.items(resources.PODS, label_selector=selector)
             if any(owner["uid"] == uid for owner in pod["metadata"].get("ownerReferences", []))
         ]
-        return sorted(own, key=lambda pod: (worker_of(pod), pod["metadata"]["creationTimestamp"]))
+        return sorted(own, key=_pod_order)
 
     def items(self, resource: Resource, everywhere: bool = False, **selectors: str) -> list[Body]:
         """Returns a resource's objects in the namespace, or with `everywhere` in all namespaces."""
@@ -275,9 +275,16 @@ class Connection:
             raise ApiError(0, f"no answer from {self.host}: {error.__cause__ or error}") from error
 
 
-def worker_of(pod: Body) -> int:
-    """Returns the number of the worker that a job's pod runs, from the pod's label."""
-    return int(pod["metadata"]["labels"][names.WORKER_LABEL])
+def worker_of(pod: Body) -> int | None:
+    """Returns the number of the worker that a job's pod runs, or None if the pod is a spare."""
+    label = pod["metadata"]["labels"][names.WORKER_LABEL]
+    return None if label == names.SPARE else int(label)
+
+
+def _pod_order(pod: Body) -> tuple[bool, int, str]:
+    """Returns a key that sorts pods by worker number and then by age, with the spares last."""
+    worker = worker_of(pod)
+    return worker is None, worker or 0, pod["metadata"]["creationTimestamp"]
 
 
 def _path_segment(name: str) -> str:

@@ -10,10 +10,11 @@ from rich.console import Console
 from rich.text import Text
 
 from laststep_cli.cluster import resources
-from laststep_cli.cluster.connection import Body, Connection, worker_of
+from laststep_cli.cluster.connection import Body, Connection
 from laststep_cli.cluster.job_status import status_of
 from laststep_cli.cluster.output import age, print_data, seconds_since
 from laststep_cli.terminal import log_line, plain
+from laststep_operator.api.names import WORKER_LABEL
 from laststep_operator.api.status import AttemptEnd, TrainingJobStatus
 from laststep_operator.plan import formatting
 from laststep_operator.plan.attempt.failure_policy import FAILURES
@@ -91,6 +92,7 @@ def describe(
         if _signature(last := _failures(status)[-1]) != _signature(first):
             yield from _failure(last, now, "Failed last")
     yield from _saved(spec, status, now)
+    yield from _spares(status)
     yield _field("Next", what_next(metadata["name"], spec, status, now), "bold")
     yield from _table("Workers", ["WORKER", "POD", "NODE", "STATE"], _pod_rows(pods))
     ends = [
@@ -225,6 +227,10 @@ def _protection(status: TrainingJobStatus, now: float) -> Iterator[Text]:
         yield _field("Protected", f"{text}; not in the storage yet", "green")
     if status.phase != "Running":
         return
+    if protection := status.loss_protection:
+        cost = formatting.count(protection.steps_at_risk, "step")
+        yield _field("At risk", f"{cost}, if a node is lost without a notice")
+        yield _field("", f"protected by {protection.message}")
     if (condition := status.condition(PROTECTED)) and condition.status == "False":
         # That does no harm while a save reaches the storage within a notice.
         fit = status.condition("FitsNotice")
@@ -235,10 +241,27 @@ def _protection(status: TrainingJobStatus, now: float) -> Iterator[Text]:
         yield _field("Memory", f"{budget} for checkpoints, of a limit of {limit}")
 
 
+def _spares(status: TrainingJobStatus) -> Iterator[Text]:
+    """Yields the lines about the job's spares, if it has any or has had any."""
+    spares, held = status.spares, status.goodput.spare_seconds if status.goodput else None
+    facts = [f"{spares.ready} of {spares.wanted} ready"] if spares else []
+    if held or status.totals.promotions:
+        facts += [f"{status.totals.promotions} promoted", f"{age(held or 0)} of pod time so far"]
+    if facts:
+        yield _field("Spares", ", ".join(facts), "yellow" if spares and spares.message else "")
+    if spares and spares.message:
+        yield _field("", spares.message)
+
+
 def _pod_rows(pods: Sequence[Body]) -> list[tuple[object, ...]]:
     """Returns a table row for each pod. If there are too many, those not running come first."""
     rows: list[tuple[Any, ...]] = [
-        (worker_of(pod), pod["metadata"]["name"], pod["spec"].get("nodeName", "-"), _state(pod))
+        (
+            pod["metadata"]["labels"][WORKER_LABEL],
+            pod["metadata"]["name"],
+            pod["spec"].get("nodeName", "-"),
+            _state(pod),
+        )
         for pod in pods
     ]
     if len(rows) <= MAX_PODS:

@@ -18,7 +18,7 @@ from laststep_cli.cluster.connection import ApiError, Body, Connection, worker_o
 from laststep_cli.cluster.job_status import status_of
 from laststep_cli.terminal import CommandError, log_line, plain, print_error
 from laststep_operator.api import values
-from laststep_operator.api.names import SIDECAR_CONTAINER, TRAINER_ANNOTATION
+from laststep_operator.api.names import SIDECAR_CONTAINER, SPARE, TRAINER_ANNOTATION
 from laststep_operator.api.status import TrainingJobStatus, timeline
 
 _PARALLEL_READS = 16
@@ -100,8 +100,8 @@ def show_logs(connection: Connection, name: str, options: LogOptions) -> int:
     status, reader = status_of(job), _Reader(connection, options)
     if options.attempt and options.attempt > status.attempts:
         raise CommandError(f"{name} has no attempt {options.attempt}: it has had {status.attempts}")
-    every_pod = connection.pods(job)
-    most = max([job["spec"]["workers"] - 1, *map(worker_of, every_pod)])
+    every_pod = _worker_pods(connection, job)
+    most = max([job["spec"]["workers"] - 1, *(worker_of(pod) or 0 for pod in every_pod)])
     if unknown := [worker for worker in options.workers if worker > most]:
         raise CommandError(f"{name} has no worker {unknown[0]}: they are 0 to {most}")
     pods, printer = reader.readable(every_pod), Printer(options, Attempts(status))
@@ -115,6 +115,11 @@ def show_logs(connection: Connection, name: str, options: LogOptions) -> int:
     return int(reader.failed)
 
 
+def _worker_pods(connection: Connection, job: Body) -> list[Body]:
+    """Returns the job's pods without its spares, whose logs are shown once they are workers."""
+    return [pod for pod in connection.pods(job) if worker_of(pod) is not None]
+
+
 def lines_from_status(
     status: TrainingJobStatus, pods: Sequence[Body], options: LogOptions, now: float
 ) -> Iterator[Line]:
@@ -122,6 +127,9 @@ def lines_from_status(
     first_created: dict[int | None, float] = {}
     for pod in pods:
         created = datetime.fromisoformat(pod["metadata"]["creationTimestamp"]).timestamp()
+        if pod["metadata"]["name"].rsplit("-", 2)[-2:-1] == [SPARE]:
+            # It is older than the failure of the worker whose place it took, but lacks that log.
+            continue
         for worker in worker_of(pod), None:
             first_created[worker] = min(created, first_created.get(worker, created))
     spans = {span.last: span for span in Attempts(status).spans}
@@ -237,7 +245,7 @@ def _follow(connection: Connection, job: Body, reader: _Reader, printer: Printer
         current = connection.job(name)
         if current["metadata"]["uid"] != job["metadata"]["uid"]:
             raise CommandError(f"{name} was deleted")
-        status, pods = status_of(current), reader.readable(connection.pods(job))
+        status, pods = status_of(current), reader.readable(_worker_pods(connection, job))
         if len({worker_of(pod) for pod in pods}) > _MAX_FOLLOWED:
             raise CommandError(f"-f follows at most {_MAX_FOLLOWED} workers: choose with --worker")
         threads = {uid: thread for uid, thread in threads.items() if thread.is_alive()}

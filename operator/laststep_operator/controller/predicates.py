@@ -14,6 +14,7 @@ PROGRESS_FIELDS = {
     "save_interval",
     "straggler",
     "memory",
+    "loss_protection",
     "chronicle",
     "goodput",
     "totals",

@@ -90,6 +90,16 @@ def _notices(job: JobFigures) -> Series:
     }
 
 
+def _spares(job: JobFigures) -> Series:
+    spares = job.status.spares
+    return {(state,): getattr(spares, state, 0) for state in ("wanted", "scheduled", "ready")}
+
+
+def _frequent_interval(job: JobFigures) -> float | None:
+    protection = job.status.loss_protection
+    return None if protection is None else protection.every_steps or 0
+
+
 def _goodput(job: JobFigures) -> Series:
     parts = job.status.goodput.at(job.now) if job.status.goodput else {}
     return {(part,): round(seconds, 3) for part, seconds in parts.items() if seconds or job.begun}
@@ -208,9 +218,21 @@ SAVES = (
     JobMetric(
         "laststep_checkpoint_unprotected_seconds",
         "gauge",
-        "The training time since a protected or durable checkpoint: what losing a node would cost.",
+        "The training time since a protected or durable checkpoint. Frequent saves do not count.",
         read=lambda job: job.seconds_since(job.status.protected_checkpoint),
         of="begun jobs that save",
+    ),
+    JobMetric(
+        "laststep_checkpoint_at_risk_steps",
+        "gauge",
+        "The steps that the loss of a node without a notice would cost a training job now.",
+        read=lambda job: each.steps_at_risk if (each := job.status.loss_protection) else None,
+    ),
+    JobMetric(
+        "laststep_checkpoint_frequent_interval_steps",
+        "gauge",
+        "The steps between frequent saves. 0 while only regular checkpoints protect the job.",
+        read=_frequent_interval,
     ),
     JobMetric(
         "laststep_checkpoint_protect_duration_seconds",
@@ -299,6 +321,25 @@ INTERRUPTIONS = (
         "counter",
         "Attempts ended by a notice or a lost worker.",
         read=lambda job: job.status.preemptions,
+    ),
+    JobMetric(
+        "laststep_spares",
+        "gauge",
+        "The spares that the job wants, that have a node, and that are ready to take over.",
+        ("state",),
+        read=_spares,
+    ),
+    JobMetric(
+        "laststep_spare_promotions_total",
+        "counter",
+        "Spares that have taken a worker's place.",
+        read=lambda job: job.status.totals.promotions,
+    ),
+    JobMetric(
+        "laststep_spare_seconds_total",
+        "counter",
+        "The time for which spares have held nodes, added up over the spares.",
+        read=lambda job: (job.status.goodput.spare_seconds or 0) if job.status.goodput else 0,
     ),
     JobMetric(
         "laststep_failures_total",

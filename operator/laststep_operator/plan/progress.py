@@ -31,14 +31,26 @@ def step(snapshot: JobSnapshot) -> int:
 
 
 def saved_step(snapshot: JobSnapshot) -> int | None:
-    """Returns the step of the newest save that is durable, protected or resumed, if any is."""
+    """Returns the step of the newest save that is durable, protected, frequent or resumed."""
     state = snapshot.records.checkpoint_state
     steps = [commit.step for commit in snapshot.records.history()[:1]]
     if state and state.resume and not (steps and state.resume.root):
         steps.append(state.resume.step)
     if state and state.protected:
         steps.append(state.protected.save.step)
+    if (frequent := frequent_step(snapshot)) is not None:
+        steps.append(frequent)
     return max(steps, default=None)
+
+
+def frequent_step(snapshot: JobSnapshot) -> int | None:
+    """Returns the step up to which peers have copied every member's frequent saves, if they have.
+
+    Reports are not written for each such save, so the peers may hold a later one.
+    """
+    copied = [report.frequent.step if report.frequent else None for report in snapshot.reports]
+    steps = [step for step in copied if step is not None]
+    return min(steps) if steps and len(steps) == len(copied) else None
 
 
 def reported_step(snapshot: JobSnapshot) -> int | None:

@@ -15,11 +15,13 @@ from laststep_operator.metrics import server
 from laststep_operator.metrics.figures import JobFigures
 from laststep_operator.metrics.page import Page
 from laststep_operator.metrics.table import OF_JOBS
-from laststep_operator.plan.objects import Notice
+from laststep_operator.plan.objects import NO_WORKER, Notice
 from laststep_store.schema import keys
 from laststep_store.schema.records import Histogram, SaveMetrics
 from tests.operator.controller.helpers import eventually, running
+from tests.operator.plan.test_frequent_saves import saving_frequently
 from tests.operator.plan.test_protected_status import protect
+from tests.operator.plan.test_spares import lose, with_ready_spares
 from tests.operator.plan.world import KEY, World
 from tests.support.etcd import free_ports
 
@@ -126,6 +128,21 @@ def test_a_protected_checkpoint_is_shown_beside_the_durable_one(eventful):
     }
     found = samples(figures(eventful))
     assert {name: found[f"laststep_{name}",] for name in expected} == expected
+
+
+def test_frequent_saves_and_spares_are_shown():
+    found = samples(figures(saving_frequently()))
+    assert found["laststep_checkpoint_at_risk_steps",] == 3
+    assert found["laststep_checkpoint_frequent_interval_steps",] == 5
+
+    world = with_ready_spares(spares=2)
+    world.now += 100
+    lose(world, 1)
+    found = samples(figures(world.start(without=[NO_WORKER])))
+    assert [found["laststep_spares", state] for state in ("wanted", "ready")] == [2, 1]
+    assert found["laststep_spare_promotions_total",] == 1
+    assert found["laststep_spare_seconds_total",] == 202
+    assert found["laststep_checkpoint_frequent_interval_steps",] == 0
 
 
 def test_the_counter_of_lost_steps_leaves_out_those_that_may_be_recovered(eventful):

@@ -8,7 +8,7 @@ from laststep_operator.api.status import TrainingJobStatus
 from laststep_operator.kube.pod_builder import build_pod
 from laststep_operator.kube.views import pod_view
 from laststep_operator.plan.actions import CreatePod
-from laststep_operator.plan.objects import JobView
+from laststep_operator.plan.objects import NO_WORKER, JobView
 from laststep_store.schema.keys import JobKey
 from tests.operator.api.jobs import ABSENT, POD, TRAINER, manifest
 
@@ -61,6 +61,41 @@ def admit(api_server):
         return json.loads(result.stdout)
 
     return admit
+
+
+def build_spare(changes):
+    action = CreatePod("gpt-spare-abcde", NO_WORKER, group="gpt-group", spare_index=1)
+    return build_pod(job({"spec.spares": 2} | changes), action, "laststep:1", "Never")
+
+
+def test_a_spare_has_no_number_and_prefers_a_node_of_its_own(admit):
+    own = {"weight": 1, "podAffinityTerm": {"topologyKey": "rack"}}
+    preferred = "preferredDuringSchedulingIgnoredDuringExecution"
+    pod = admit(build_spare({f"{POD}.affinity.podAntiAffinity.{preferred}": [own]}))
+    assert (pod["metadata"]["labels"]["laststep.dev/worker"], pod_view(pod).is_spare) == (
+        "spare",
+        True,
+    )
+    kept, added = pod["spec"]["affinity"]["podAntiAffinity"][preferred]
+    assert kept == own
+    assert added["podAffinityTerm"]["labelSelector"] == {"matchLabels": {"laststep.dev/job": "gpt"}}
+
+
+def test_only_spares_get_the_priority_class_for_spares():
+    changes = {
+        "spec.sparePriorityClassName": "low",
+        f"{POD}.priorityClassName": "high",
+        f"{POD}.preemptionPolicy": "Never",
+    }
+    spare, worker = build_spare(changes)["spec"], build(changes)["spec"]
+    assert (spare["priorityClassName"], worker["priorityClassName"]) == ("low", "high")
+    assert "preemptionPolicy" not in spare
+
+
+def test_spares_count_in_kueues_group_and_have_an_index_within_it():
+    metadata = build_spare({"spec.gang": {"kind": "Kueue", "queue": "a"}})["metadata"]
+    assert metadata["annotations"]["kueue.x-k8s.io/pod-group-total-count"] == "4"
+    assert metadata["labels"]["kueue.x-k8s.io/pod-group-pod-index"] == "3"
 
 
 def test_the_command_is_wrapped_in_the_launcher():

@@ -25,6 +25,7 @@ _FIELDS = {
     "protected": "status.protectedCheckpoint.step",
     "best": "status.bestCheckpoint.step",
     "workers": "status.workers",
+    "spares": "status.spares.ready",
     "attempts": "status.attempts",
     "preemptions": "status.preemptions",
     "failures": "status.failures",

@@ -69,6 +69,19 @@ class ProtectedCheckpoint(Model):
     timestamp: datetime = Field(description="When the checkpoint was first protected or durable.")
 
 
+class LossProtection(Model):
+    """Says what protects a training job against the loss of a node without a notice."""
+
+    by: Literal["FrequentSaves", "Checkpoints"] = Field(
+        description="Whether the job makes frequent saves, or has only its regular checkpoints."
+    )
+    every_steps: int | None = Field(None, description="The steps between two frequent saves.")
+    steps_at_risk: int = Field(description="How many completed steps such a loss would cost now.")
+    message: str = Field(
+        description="What protects the job, and why it makes no frequent saves if it does not."
+    )
+
+
 class MemoryStatus(Model):
     """Gives the memory for copies of checkpoints, on the worker that has the least of it."""
 
@@ -284,6 +297,7 @@ class TrainingJobStatus(Model):
         description="The newest checkpoint that is protected or durable, from which a restart "
         "resumes.",
     )
+    loss_protection: LossProtection | None = None
     memory: MemoryStatus | None = None
     best_checkpoint: CheckpointStatus | None = Field(
         None, description="The checkpoint with the best value of the metric in `checkpoint.best`."

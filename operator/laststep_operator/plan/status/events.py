@@ -175,6 +175,8 @@ def _of_outcome(token: str, outcome: Outcome) -> Event | None:
 def _of_end(end: AttemptEnd, status: TrainingJobStatus) -> Event:
     """Returns the Event for an attempt's end, which is a warning if it failed or lost steps."""
     lost = formatting.count(end.steps_lost, "step") if end.steps_lost else "no step"
+    if end.steps_lost and status.totals.steps_unconfirmed:
+        lost = f"up to {lost}"
     cost = f" at step {end.step}, with {lost} lost" if end.step else ""
     is_normal = end.cause in _NORMAL_CAUSES and not end.steps_lost
     return Event(

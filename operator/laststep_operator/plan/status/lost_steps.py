@@ -1,9 +1,9 @@
 """Corrects an attempt's count of lost steps, once it is known what the next attempt resumes.
 
-When an attempt ends, its steps after the last protected or durable checkpoint count as lost. That
-count can be too high: if all its ranks had begun another save, the next attempt may find it
-complete. Until then, `stepsUnconfirmed` counts those steps. It can also be too low: a protected
-checkpoint may be lost before it is durable. Until then, `assumedResume` names that checkpoint.
+When an attempt ends, its steps after the last save that is known to be in the storage or in peers
+count as lost. That count can be too high: the next attempt may find a later save complete. Until
+then, `stepsUnconfirmed` counts those steps. It can also be too low: a save in peers may be lost
+before it is durable. Until then, `assumedResume` names that save.
 """
 
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from laststep_common.protocol.messages import MAX_TEXT_LENGTH
 from laststep_operator.api.status import AttemptEnd, TrainingJobStatus
 from laststep_operator.api.status.timeline import Span, read, write
 from laststep_operator.api.status.totals import AssumedResume, Totals
-from laststep_operator.plan import formatting
+from laststep_operator.plan import formatting, progress
 from laststep_operator.plan.actions import Event
 from laststep_operator.plan.snapshot import JobSnapshot
 from laststep_store.schema.records import CheckpointState
@@ -81,7 +81,7 @@ def _assumed_resume(snapshot: JobSnapshot, end: AttemptEnd) -> AssumedResume | N
     resumed = state.resume.step if state.resume else 0
     durable = _durable_step(snapshot, resumed if state.resume and state.resume.root else 0)
     protected = state.protected.save.step if state.protected else resumed
-    step = min(protected, end.step - end.steps_lost)
+    step = min(max(protected, progress.frequent_step(snapshot) or 0), end.step - end.steps_lost)
     if step <= durable or end.cause == "Completed":
         return None
     return AssumedResume(
@@ -123,7 +123,7 @@ def _confirm_resume(snapshot: JobSnapshot, status: TrainingJobStatus) -> Trainin
     else:
         return status
     if (more := assumed.step - max(kept, 0)) > 0:
-        note = f"the protected checkpoint of step {assumed.step} did not become durable"
+        note = f"the save of step {assumed.step} was only in the pods, and is lost"
         status = _corrected(status, assumed.attempt, more, note)
         status = _with_totals(status, steps_unprotected=status.totals.steps_unprotected + more)
     return _with_totals(status, assumed_resume=None)

@@ -17,6 +17,7 @@ from laststep_operator.plan.status import (
     events,
     findings,
     goodput,
+    loss_protection,
     lost_steps,
     message,
     protection,
@@ -73,7 +74,8 @@ def describe(
     status = with_fields(status, observed_generation=snapshot.job.generation)
     status = conditions.with_condition(status, snapshot.now, "Valid", True, "Valid")
     status = conditions.with_phase_conditions(status, snapshot.now)
-    # The timeline comes last, because it changes only if something else in the status has.
+    # These come last, because they change only if something else in the status has.
+    status = loss_protection.updated(snapshot, status)
     return status if was_finished else timeline.updated(snapshot, status, requests)
 
 
