@@ -62,6 +62,11 @@ class RoundInputs:
     """How long the last save took to be protected, if it was."""
 
     @property
+    def current_requests(self) -> list[Request]:
+        """The requests that are meant for this attempt, or for whichever is running."""
+        return [request for request in self.requests if request.token in ("", self.attempt.token)]
+
+    @property
     def max_unsaved_steps(self) -> int | None:
         """The number of unsaved steps after which the ranks save by themselves, with no sync round.
 
@@ -255,11 +260,7 @@ def _has_time_to_save(inputs: RoundInputs) -> bool:
     only chance of a checkpoint.
     """
     deadline = min(
-        (
-            request.deadline
-            for request in inputs.requests
-            if request.deadline is not None and request.token in ("", inputs.attempt.token)
-        ),
+        (request.deadline for request in inputs.current_requests if request.deadline is not None),
         default=inputs.time + ASSUMED_GRACE_SECONDS,
     )
     outcomes = inputs.checkpoint_state.outcomes if inputs.checkpoint_state else ()
@@ -310,7 +311,7 @@ def _pending_saves(rounds: Rounds, inputs: RoundInputs) -> PendingSaves:
     - A change of `max_unsaved_steps`, the number of steps after which the ranks save by themselves.
       That needs a round but no save, as does a change of the interval of frequent saves.
     """
-    requests = [request for request in inputs.requests if request.token in ("", rounds.token)]
+    requests = inputs.current_requests
     reasons: set[Reason] = set()
     interrupts = False
     for request in requests:

@@ -11,7 +11,7 @@ MUTATIONS = [
     Mutation(
         "the_coordinator_answers_every_request",
         ROUNDS,
-        'if request.token in ("", rounds.token)]',
+        'if request.token in ("", self.attempt.token)]',
         "if False]",
         "notice",
         "NoticeLosesNoStep",
