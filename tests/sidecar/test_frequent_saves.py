@@ -5,13 +5,18 @@ import dataclasses
 
 import pytest
 
-from laststep_common.protocol.messages import MemoryBudget
+from laststep._runtime.frequent_schedule import MOST_PATIENCE_SECONDS, FrequentSchedule
+from laststep_common.formats.naming import checkpoint_name
+from laststep_common.protocol.messages import MemoryBudget, Save
 from laststep_sidecar.coordinator import frequency
+from laststep_sidecar.coordinator.checkpoints import adoption, inheritance
+from laststep_sidecar.coordinator.checkpoints.catalog import HeldSave
 from laststep_sidecar.coordinator.rounds import RESCHEDULE_SECONDS
 from laststep_sidecar.worker.report import build_report, without_progress
-from laststep_store.schema.records import FrequentReport, Policy, Report
+from laststep_store.schema.records import Best, Copy, FrequentReport, Policy, Report
 from tests.sidecar.peer_rig import PeerRig
-from tests.sidecar.rig import results, until
+from tests.sidecar.rig import results, store_is_down, until
+from tests.sidecar.test_copy_decisions import FIRST, attempt, origin
 from tests.storage.runs import VolumePlace
 
 ADAPTER = """
@@ -34,10 +39,10 @@ def rig(tmp_path):
 def start(rig, monkeypatch):
     """Commits step 1, and has the ranks make a frequent save at step 2 and at each `interval`."""
 
-    def start(interval, workers=2, ranks=1, patience=60):
+    def start(interval, workers=2, ranks=1, patience=60, **policy):
         wanted = [None]
         monkeypatch.setattr(frequency, "interval", lambda *_: wanted[0])
-        for rank in rig.launch(workers, ranks, keep=10, frequent_budget=0.02):
+        for rank in rig.launch(workers, ranks, keep=10, frequent_budget=0.02, **policy):
             rank.run(ADAPTER.format(patience=patience))
         rig.all("join()")
         rig.all("(train(1), job.save())")
@@ -202,6 +207,127 @@ def test_a_frequent_save_with_nan_is_never_resumed(rig, start):
     lose(rig, pods[0])
 
     assert rig.resume() == 3
+
+
+def test_a_frequent_save_with_nan_is_not_inherited_though_no_sidecar_has_seen_it():
+    save = Save(0, 4, "periodic", frequent=True)
+    name = checkpoint_name(FIRST.token, save)
+
+    def held(not_finite):
+        copy = Copy(name, 0, 1, save, not_finite=not_finite)
+        return HeldSave(name, FIRST, save, {(0, 1): {"a0": copy}})
+
+    assert inheritance.undiscarded([held(True), held(False)], None) == [held(False)]
+
+
+def candidate(made_by, ordinal, step, frequent=False):
+    save = Save(ordinal, step, "periodic", frequent=frequent)
+    return adoption.Candidate(checkpoint_name(made_by.token, save), made_by, save)
+
+
+def test_a_regular_save_outranks_the_frequent_one_of_its_step_and_place():
+    regular, frequent = candidate(FIRST, 0, 5), candidate(FIRST, 0, 5, frequent=True)
+
+    assert adoption.choose([regular, frequent], None, None, attempt(2)) == [regular]
+
+
+@pytest.mark.parametrize("was_frequent", [False, True])
+def test_of_the_saves_in_one_place_only_the_resumed_one_leads_to_a_later_attempts(was_frequent):
+    resumed = candidate(FIRST, 0, 5, was_frequent)
+    rivals = candidate(FIRST, 0, 5, not was_frequent), candidate(FIRST, 0, 4, frequent=True)
+    later = candidate(origin(2, 2, ancestors=FIRST.lineage(resumed.save)), 0, 9)
+
+    assert adoption.choose([*rivals, resumed, later], None, None, attempt(3)) == [resumed, later]
+
+
+@pytest.mark.slow
+def test_a_frequent_save_outranks_a_later_one_that_is_not_the_best(rig, start):
+    pods = start(3, best=Best("loss", "min"))
+    train(rig, 3)
+    rig.all("job.save({'loss': 1})")
+    rig.durable(3)
+    train(rig, 6)
+    copied(rig, 5)
+    pods[0].tap = store_is_down
+    rig.all("job.save({'loss': 2}, only_if_best=True)")
+    until(lambda: all(2 in pod.service.sidecar.worker.queue.finished for pod in pods))
+
+    lose(rig, pods[0])
+
+    assert rig.resume() == 5
+
+
+@pytest.mark.slow
+def test_a_notice_that_cancels_a_copy_keeps_the_save_before(rig, start):
+    pods = _, leaving = start(2)
+    workers = [pod.service.sidecar.worker for pod in pods]
+    train(rig, 5)
+
+    async def copies_until_cancelled(operation, arguments, proceed):
+        if operation != "peer put":
+            return await proceed()
+        while not arguments[2]():
+            await asyncio.sleep(0.01)
+        raise OSError("the transfer is no longer wanted")
+
+    leaving.tap = copies_until_cancelled
+    train(rig, 6)
+    leaving.leaving = True
+    rig.publish_peers()
+    until(lambda: all(worker.has_leaving_member for worker in workers))
+    train(rig, 12)
+    until(lambda: rig.skip(0) or all(worker.step == 12 for worker in workers))
+
+    lose(rig, leaving)
+
+    assert rig.resume() == 4
+
+
+@pytest.mark.slow
+def test_a_rank_waits_for_its_copy_before_a_regular_save_at_the_midpoint(rig, start):
+    _, slow = start(2, every_steps=5)
+    worker = slow.service.sidecar.worker
+    train(rig, 3)
+
+    async def never_copies(operation, arguments, proceed):
+        return await (asyncio.Future() if operation == "peer put" else proceed())
+
+    slow.tap = never_copies
+    train(rig, 4)
+    rig.begin("train(5)")
+    until(lambda: worker.step == 5)
+
+    assert worker.ranks[1].activity == "save"
+    assert [step for step, _ in slow.ranks[0].saves] == [1, 2, 4]
+
+
+def test_a_long_step_does_not_lengthen_the_wait_for_a_copy_without_limit():
+    schedule = FrequentSchedule()
+    schedule.set_interval(1, 2)
+    schedule.arrive(1, 0, now=0)
+    schedule.saved(1, began=0, now=0)
+
+    assert schedule.patience(2, now=3600) == MOST_PATIENCE_SECONDS
+
+
+@pytest.mark.slow
+def test_a_restarted_sidecar_keeps_the_shard_that_it_has_yet_to_find(rig, start):
+    _, pod = start(1)
+    train(rig, 3)
+    copied(rig, 3)
+    pod.kill_sidecar()
+
+    async def never_finds(operation, arguments, proceed):
+        return await (asyncio.Future() if operation == "memory read" else proceed())
+
+    pod.tap = never_finds
+    rig.restart_sidecar(pod)
+    sidecar = pod.service.sidecar
+    until(lambda: sidecar.worker.frequent_statuses)
+
+    rig.call(sidecar.tasks["frequent saves"]())
+
+    assert pod.copy_of(3, rank=1).exists()
 
 
 def test_a_pod_that_is_over_its_budget_drops_its_frequent_saves(rig, start):

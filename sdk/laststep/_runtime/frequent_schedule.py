@@ -16,6 +16,8 @@ from laststep_common.protocol.messages import FrequentStatus, SaveResult
 
 LEAST_PATIENCE_SECONDS = 1.0
 """How long a rank waits for the copy at least. It waits longer if its steps since have taken so."""
+MOST_PATIENCE_SECONDS = 10.0
+"""The limit of that wait, which has to be short beside a notice and the timeout of a collective."""
 COST_SAMPLES = 5
 LEAST_COST_SAMPLES = 2
 """How many saves are timed before their cost is reported, since the first warms up its buffers."""
@@ -64,11 +66,15 @@ class FrequentSchedule:
 
     def patience(self, step: int, now: float) -> float:
         """Returns for how many seconds the rank waits at this step for its pod's copy."""
-        save = self._at_midpoint(step)
-        return max(now - save.began, LEAST_PATIENCE_SECONDS) if save else 0.0
+        if not (save := self._at_midpoint(step)):
+            return 0.0
+        return max(min(now - save.began, MOST_PATIENCE_SECONDS), LEAST_PATIENCE_SECONDS)
 
     def arrive(self, step: int, settled_step: int, now: float) -> bool:
-        """Ends a step, after the wait that `patience` gives, and returns whether a save is due."""
+        """Ends a step, after the wait that `patience` gives, and returns whether a save is due.
+
+        `settled_step` must be 0 if the ranks have not waited, since they then learn nothing.
+        """
         if save := self._at_midpoint(step):
             save.midpoint, save.passed_midpoint = step, now
             save.is_copied = settled_step >= save.step

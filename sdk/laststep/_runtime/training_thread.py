@@ -81,10 +81,11 @@ class TrainingThread:
         save, only_requested = state.arrive(manual=request is not None)
         if check_at is not None:
             state.check_at(check_at)
-        if not save:
+        settled = 0
+        if not (save and (save.blocking or save.reason == "preemption")):
             await self._wait_for_frequent_copy()
-        now, settled = self._io.monotonic(), state.orders.frequent_settled
-        is_frequent_due = state.frequent.arrive(state.step, settled, now)
+            settled = state.orders.frequent_settled
+        is_frequent_due = state.frequent.arrive(state.step, settled, self._io.monotonic())
         if save:
             await self._save(save, request, only_requested)
         elif is_frequent_due:
@@ -98,7 +99,7 @@ class TrainingThread:
             return state.frequent.is_settled(state.orders.frequent_settled)
 
         if not is_settled() and (seconds := state.frequent.patience(state.step, io.monotonic())):
-            with io.stall():
+            with state.activity("save"), io.stall():
                 await io.wait_while_connected(is_settled, seconds)
 
     async def _save_frequent(self) -> None:

@@ -20,15 +20,15 @@ class Ancestor(BaseModel):
     first_sequence: int
     last_sequence: int
     """The place in the run of the save that the next attempt resumed."""
-    last_step: int | None = None
-    """That save's step. A frequent save shares its place with the next regular one."""
+    frequent_step: int | None = None
+    """That save's step, if it is a frequent one. No other save in its place then leads on."""
 
     def made(self, name: str, sequence: int, step: int) -> bool:
         """Returns whether the save with this name, sequence number and step is one of those."""
-        if sequence > self.last_sequence or (self.last_step is not None and step > self.last_step):
-            return False
+        if sequence == self.last_sequence and self.frequent_step is not None:
+            return name == frequent_name(self.token, self.frequent_step)
         save = Save(sequence - self.first_sequence, step, "manual")
-        return name in (checkpoint_name(self.token, save), frequent_name(self.token, step))
+        return sequence <= self.last_sequence and name == checkpoint_name(self.token, save)
 
 
 class Origin(BaseModel):
@@ -67,7 +67,7 @@ class Origin(BaseModel):
             token=self.token,
             first_sequence=self.first_sequence,
             last_sequence=self.sequence_of(save),
-            last_step=save.step,
+            frequent_step=save.step if save.frequent else None,
         )
         return *self.ancestors, own
 

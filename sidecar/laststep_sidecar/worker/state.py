@@ -198,6 +198,11 @@ class Worker(Observable):
         return bool(is_running) and shard.result.save.frequent
 
     @property
+    def has_leaving_member(self) -> bool:
+        """Returns whether any member of the latest attempt has a notice, or is gone."""
+        return not all(map(self.peers.is_staying, self.attempt.members if self.attempt else ()))
+
+    @property
     def frequent_shards(self) -> list[Shard]:
         """Returns the shards of the running attempt's frequent saves that this pod holds."""
         shards = (each.shard for each in self.holdings.shards.values())
@@ -212,6 +217,8 @@ class Worker(Observable):
         """Returns the shards that the job no longer needs, or that the pod has no room for."""
         duties, shards = self.duties(attempt), self.frequent_shards
         protected = min((each.protected_step for each in self.frequent_statuses), default=0)
+        if self.has_leaving_member:  # copies are cancelled, which the ranks cannot tell from done
+            protected = 0
         done_with = self.queue.finished if self.queue else ()
         unwanted = duties.to_delete(done_with, self.is_short_of_memory, protected)
         if self.is_short_of_memory:

@@ -65,7 +65,7 @@ def continues(
     if origin.sequence_of(candidate.save) <= newest.sequence:
         return False
     lineage = origin.lineage(candidate.save)
-    return newest.name == origin.parent or any(
+    return newest.name in (origin.parent, frequent_name(origin.token, newest.step)) or any(
         each.made(newest.name, newest.sequence, newest.step) for each in lineage
     )
 
@@ -80,7 +80,7 @@ def choose(
 
     A save qualifies if it follows on from the `newest` checkpoint, as `continues` decides. If
     several attempts have such saves, only the latest attempt's newest is picked, with those that
-    lead to it. That attempt's other frequent saves are left out.
+    lead to it. Of the saves that share a place in the run, as frequent ones do, at most one does.
     """
     init_from = attempt.policy.init_from
     fit = [each for each in candidates if continues(each, newest, rollback, init_from)]
@@ -94,12 +94,10 @@ def choose(
     if (latest := max(fit, key=recency, default=None)) is None:
         return []
     lineage = latest.origin.lineage(latest.save)
-    resumed = {frequent_name(link.token, link.last_step or 0) for link in lineage}
     chain = (
         each
         for each in fit
         if any(link.made(each.name, each.sequence, each.save.step) for link in lineage)
-        and (not each.save.frequent or each.name in resumed)
     )
     return sorted(chain, key=lambda each: each.sequence)
 

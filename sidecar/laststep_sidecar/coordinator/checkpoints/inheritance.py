@@ -33,12 +33,14 @@ def undiscarded(saves: Iterable[HeldSave], previous: CheckpointState | None) -> 
     """Returns the held saves that the coordinator with the state `previous` had not given up.
 
     That coordinator may still be deleting the folders of the others, so they cannot be uploaded.
+    A frequent save with NaN is left out too, which a pod holds only if its ranks never reported it.
     """
     return [
         each
         for each in saves
         if standing_of(each.name, each.origin.token, each.origin.attempt, each.save, previous)
         is not Standing.OBSOLETE
+        and (each.is_finite or not each.save.frequent)
     ]
 
 

@@ -74,7 +74,8 @@ class StorageReconciler:
             return
         try:
             lost = await _finish_commits(repository, listing, recorded)
-            chosen = await _choose(attempt, repository, listing, rollback, usable)
+            candidates = await _find_candidates(repository, listing, usable)
+            chosen = adoption.choose(candidates, _newest(listing), rollback, attempt)
             if not await self._adopt(attempt, repository, listing, chosen, fresh):
                 return
         except Unusable as error:
@@ -82,7 +83,11 @@ class StorageReconciler:
             return
         for name, why in listing.damaged.items():
             await repository.set_aside(name, why)
-        inherited = [held[save.name] for save in chosen if not save.done_names]
+        # If the newest save has not been adopted after all, a frequent one may take its place.
+        tokens = [save.origin.token for save in chosen[-1:]]
+        in_pods = [c for c in candidates if not c.done_names and c.origin.token in tokens]
+        chosen += adoption.choose(in_pods, _newest(listing), rollback, attempt)
+        inherited = list({c.name: held[c.name] for c in chosen if not c.done_names}.values())
         commits = (*listing.committed.values(), *recorded.values())
         first_sequence = 1 + max(
             [0, *(c.sequence for c in commits), *(s.sequence for s in inherited)]
@@ -189,22 +194,21 @@ class StorageReconciler:
         return True
 
 
-async def _choose(
-    attempt: Attempt,
-    repository: Repository,
-    listing: Listing,
-    rollback: Rollback | None,
-    held: Sequence[HeldSave],
+async def _find_candidates(
+    repository: Repository, listing: Listing, held: Sequence[HeldSave]
 ) -> list[Candidate]:
-    """Returns the uncommitted saves, in the storage or in pods, that continue the run."""
+    """Returns the uncommitted saves that are whole, in the storage or together with the pods."""
     candidates = await adoption.find(repository, listing)
     known = {*listing.committed, *listing.damaged, *listing.set_aside}
     known.update(each.name for each in candidates)
     for save in held:
         if save.name not in known and await inheritance.can_be_completed(repository, save):
             candidates.append(Candidate(save.name, save.origin, save.save))
-    newest = max(listing.committed.values(), key=lambda commit: commit.sequence, default=None)
-    return adoption.choose(candidates, newest, rollback, attempt)
+    return candidates
+
+
+def _newest(listing: Listing) -> Commit | None:
+    return max(listing.committed.values(), key=lambda commit: commit.sequence, default=None)
 
 
 def _blank_state(

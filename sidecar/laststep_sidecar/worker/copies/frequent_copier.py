@@ -29,7 +29,8 @@ class FrequentCopier:
         if not (queue and memory and len(parts) == len(queue.ranks)) or worker.is_over:
             return
         steps = [part.save.step for part in parts]
-        if min(steps) <= progress.settled_step:
+        # Until the search, a shard that an earlier sidecar has made would be taken for a failure.
+        if min(steps) <= progress.settled_step or worker.is_listing:
             return
         began, step, token = context.clock.monotonic(), max(steps), queue.attempt.token
         try:
@@ -59,7 +60,8 @@ class FrequentCopier:
         """
         worker = self._context.worker
         result = results.merge(parts) if len({part.save for part in parts}) == 1 else None
-        if result is None or result.superseded:
+        # After a notice it would get no copy, and would push out a save that has one.
+        if result is None or result.superseded or worker.has_leaving_member:
             return None
         if result.error or result.not_finite:
             raise OSError(result.error or f"{result.not_finite} holds NaN or infinity")
@@ -85,10 +87,9 @@ class FrequentCopier:
         uid, members = worker.identity.pod_uid, set(attempt.members)
 
         def is_cancelled() -> bool:
+            is_over = worker.is_over or worker.queue is not queue
             # A notice's save needs the network.
-            has_notice = any(peer.leaving and peer.uid in members for peer in worker.peers.pods)
-            is_dropped = shard.key not in worker.holdings.shards
-            return has_notice or is_dropped or worker.is_over or worker.queue is not queue
+            return is_over or worker.has_leaving_member or shard.key not in worker.holdings.shards
 
         refusal = OSError("no other node has a pod of the job")
         for peer in placement.candidates(worker.peers, uid, members):
