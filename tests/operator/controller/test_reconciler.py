@@ -17,7 +17,8 @@ from laststep_operator.controller.workqueue import ReconcileContext
 from laststep_operator.kube.client import core_path, job_path, leases_path
 from laststep_operator.kube.network_policy import Isolation
 from laststep_operator.kube.notice_sources import Rules
-from laststep_operator.plan.actions import CreatePod, DeleteJob, DeletePod, Event, Plan
+from laststep_operator.plan.actions import CreatePod, DeleteJob, DeletePod, Event, LabelWorker, Plan
+from laststep_operator.plan.objects import NO_WORKER
 from laststep_store.kv.etcd.client import EtcdStore
 from laststep_store.kv.etcd.connection import Connection
 from laststep_store.kv.interface import Put, StoreUnavailable
@@ -221,6 +222,28 @@ async def test_a_refused_pod_is_tried_again_as_soon_as_another_has_gone(
     shell.informer_cache.pods.forget((namespace, old.name), old.uid)
     await shell.carry_out(actions=[CreatePod("gpt-2", 0)])
     assert await pod_names(admin, namespace) == ["gpt-0", "gpt-1", "gpt-2"]
+
+
+async def test_a_refused_spare_does_not_delay_a_worker(shell, admin, namespace, monkeypatch):
+    pod = {"metadata": {"name": "gpt-spare"}, "spec": {"containers": [{"name": "a", "image": "a"}]}}
+    await admin.request("POST", core_path(namespace, "pods"), pod)
+    await shell.carry_out(actions=[CreatePod("gpt-spare", NO_WORKER)])
+    state = shell.reconciler._states[shell.key].actions
+    assert state.refusal
+    monkeypatch.setattr(state, "create_after", float("inf"))
+    await shell.carry_out(actions=[CreatePod("gpt-0", 0)])
+    assert await pod_names(admin, namespace) == ["gpt-0", "gpt-spare"]
+
+
+async def test_a_promoted_spare_is_labeled_unless_it_is_gone(shell, admin, namespace):
+    await shell.carry_out(actions=[CreatePod("gpt-spare", NO_WORKER)])
+    [spare] = shell.informer_cache.pods_of(shell.key)
+    await shell.carry_out(
+        actions=[LabelWorker("gone", "a", 0), LabelWorker(spare.name, spare.uid, 1)]
+    )
+    assert [pod.worker for pod in shell.informer_cache.pods_of(shell.key)] == [1]
+    [pod] = await items(admin, namespace, "pods")
+    assert pod["metadata"]["labels"]["laststep.dev/worker"] == "1"
 
 
 async def test_a_stranger_s_pod_in_the_way_is_a_refusal(shell, admin, namespace):
