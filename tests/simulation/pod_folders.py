@@ -94,8 +94,8 @@ class DiskFiles(Files):
     async def reserve(self, sizes):
         """Does nothing, since a simulated allocation takes no time."""
 
-    async def keep_as_spares(self, folder):
-        """Does nothing, since a simulated allocation takes no time."""
+    async def recycle_folder(self, folder):
+        await self.delete_folder(folder)
 
     async def link(self, source, name):
         data, (folder, file) = self.open(source).getvalue(), split(name)

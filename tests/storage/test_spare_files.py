@@ -1,5 +1,6 @@
 """The memory tier's spare files, which spare the next copy of a peer's shard its allocation."""
 
+import asyncio
 import os
 
 import pytest
@@ -56,15 +57,28 @@ async def test_a_replaced_copy_becomes_the_only_spares(files, tmp_path):
     inode = await created(files, "copy/a", 2 * MIB)
     await files.reserve([MIB])
 
-    await files.keep_as_spares("copy")
+    await files.recycle_folder("copy")
 
     assert spares(tmp_path) == {inode: 2 * MIB}
+
+
+async def test_a_recycled_folder_never_lacks_files_under_its_own_name(files, tmp_path):
+    await created(files, "copy/a", MIB)
+    recycling = asyncio.create_task(files.recycle_folder("copy"))
+    await asyncio.sleep(0)
+    assert not (tmp_path / "copy").exists()
+    await created(files, "copy/new", 100)
+
+    await recycling
+
+    assert await files.sizes("copy") == {"new": 100}
+    assert shared_memory.size_of(tmp_path) == MIB + 100
 
 
 async def test_a_file_that_another_folder_links_is_never_overwritten(files, tmp_path):
     inode = await created(files, "copy/a", MIB)
     await files.link("copy/a", "resume/a")
-    await files.keep_as_spares("copy")
+    await files.recycle_folder("copy")
 
     assert await created(files, "next/a", MIB) != inode
 
@@ -85,7 +99,7 @@ async def test_there_are_no_spares_unless_two_more_saves_would_fit(files, tmp_pa
     budget["bytes"] = 5 * MIB
     await files.reserve([2 * MIB])
     await created(files, "copy/a", 2 * MIB)
-    await files.keep_as_spares("copy")
+    await files.recycle_folder("copy")
 
     assert spares(tmp_path) == {}
 

@@ -83,8 +83,8 @@ class PodFolder(StorageBackend, Protocol):
     async def reserve(self, sizes: Sequence[int]) -> None:
         """Keeps spare files of about these sizes for `create_file`, if there is ample room."""
 
-    async def keep_as_spares(self, folder: str) -> None:
-        """Takes files out of a folder that is to be deleted, for `create_file` to overwrite."""
+    async def recycle_folder(self, folder: str) -> None:
+        """Does what `delete_folder` does, but may keep files for `create_file` to overwrite."""
 
     async def link(self, source: str, name: str) -> None:
         """Gives the file `source` a second name, in place of any file of that name."""

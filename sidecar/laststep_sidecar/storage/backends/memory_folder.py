@@ -84,8 +84,16 @@ class MemoryFolder(DiskFolder):
             except OSError:
                 await self._delete_spares([name] if name else [])
 
-    async def keep_as_spares(self, folder: str) -> None:
-        """Makes the large files of a folder the spare files, unless memory is scarce."""
+    async def recycle_folder(self, folder: str) -> None:
+        """Deletes a folder, and makes its large files the spare files unless memory is scarce."""
+        # Renamed first, or a shard that has lost files could pass for a whole copy after a crash.
+        deleted = f"{DELETED_PREFIX}{secrets.token_hex(8)}"
+        with contextlib.suppress(FileNotFoundError):
+            (self._root / folder).rename(self._root / deleted)
+        await self._keep_as_spares(deleted)
+        await self.delete_folder(deleted)
+
+    async def _keep_as_spares(self, folder: str) -> None:
         with contextlib.suppress(OSError):
             found = (await self.sizes(folder)).items()
             sizes = {name: size for name, size in found if size >= SMALLEST_SPARE}

@@ -53,8 +53,9 @@ class DiskFolder(Volume):
     async def reserve(self, sizes: Sequence[int]) -> None:
         """Does nothing, since a file on the disk needs no allocation."""
 
-    async def keep_as_spares(self, folder: str) -> None:
-        """Does nothing, since a file on the disk needs no allocation."""
+    async def recycle_folder(self, folder: str) -> None:
+        """Deletes a folder and keeps nothing, since a file on the disk needs no allocation."""
+        await self.delete_folder(folder)
 
     async def link(self, source: str, name: str) -> None:
         """Gives the file `source` a second name, in place of any file of that name."""

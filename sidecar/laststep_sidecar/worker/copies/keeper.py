@@ -132,8 +132,9 @@ class Keeper:
             # Ranks may still have mapped the files of a save that they have written or resumed.
             is_current = held.shard.token == attempt.token and not worker.is_over
             if is_current and held.shard.writer != worker.identity.pod_uid:
-                await held.tier.files.keep_as_spares(key.folder)
-            await held.tier.drop(key)
+                await held.tier.files.recycle_folder(key.folder)
+            else:
+                await held.tier.drop(key)
 
     async def reserve(self) -> None:
         """Keeps spare files ready for a peer's next shard, as long as memory is ample."""
