@@ -130,10 +130,16 @@ def test_a_file_is_used_again_only_once_no_checkpoint_links_it(tier, monkeypatch
     assert sorted(path.stat().st_nlink for path in pool_files(tier)) == [1, 2]
 
 
-@pytest.mark.parametrize(("generations", "links"), [(4.5, [2, 2]), (5.5, [1, 2, 2])])
+@pytest.mark.parametrize(
+    ("ranks", "generations", "links"),
+    [(1, 4.5, [2, 2]), (1, 5.5, [1, 2, 2]), (2, 6.5, [2, 2]), (2, 7.5, [1, 2, 2])],
+)
 def test_the_pool_grows_ahead_of_a_save_if_a_peers_copies_would_still_fit(
-    tier, monkeypatch, generations, links
+    tier, monkeypatch, ranks, generations, links
 ):
+    for rank in reversed(range(ranks)):
+        monkeypatch.setenv("LOCAL_RANK", str(rank))
+        shared_memory.announce(tier, 4 * SIZE)
     monkeypatch.setattr(pool, "_TRIM_SECONDS", 3600)
     limit(monkeypatch, generations * 4 * SIZE)
     state = ready_state(tier, values=[weights(0)])

@@ -35,8 +35,8 @@ _LOCK = "lock"
 _TRIM_SECONDS = 1.0
 _IDLE_SECONDS = 120.0
 """How long a file that has held a save is kept, although the next save does not need it."""
-_ROOM_TO_GROW = 3
-"""The pool adds a generation ahead of need only if this many fit, to leave room for a peer's."""
+_SHARDS_LEFT_FREE = 2
+"""The pool grows ahead of need only if that leaves room for this many shards of a peer."""
 _UNCHECKED_BYTES = 1 << 20
 """A save takes this much without asking, since its `state.json` may be as large."""
 
@@ -55,7 +55,7 @@ class PoolFile:
         self.taken = False
         """Whether a save of this process is filling the file."""
         self.held_at = -math.inf
-        """When the file was last seen in use."""
+        """When a save last finished with the file."""
         self.is_ready = False
         """Whether the file's pages are mapped, as huge pages if possible."""
 
@@ -204,8 +204,9 @@ class Pool:
         was_lacking, self._is_lacking = self._is_lacking, bool(lacking)
         while was_lacking and lacking:
             size = lacking.pop()
-            later = sum(lacking) + (_ROOM_TO_GROW - 1) * sum(sizes)
-            self._add(size, later, training=True, taken=False)
+            # A shard has the files of all of a pod's ranks.
+            shard = max(sum(shared_memory.announced(self._memory).values()), sum(sizes))
+            self._add(size, sum(lacking) + _SHARDS_LEFT_FREE * shard, training=True, taken=False)
 
     def _run(self) -> None:
         """Serves `prepare`, and resizes the pool now and then, until the tier is deleted."""
