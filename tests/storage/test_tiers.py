@@ -21,7 +21,7 @@ from laststep_common.protocol.messages import LauncherStatus, MemoryBudget, Save
 from laststep_sidecar.app import Sidecar
 from laststep_sidecar.storage.locations import open_pod_tiers, open_repository
 from laststep_sidecar.storage.origin import Origin
-from laststep_sidecar.storage.repository import Damage, Missing
+from laststep_sidecar.storage.repository import Damage, Missing, one_by_one
 from laststep_sidecar.storage.shards import RECORD, Shard, ShardKey
 from laststep_sidecar.storage.tiers import peer_server, wire
 from laststep_sidecar.storage.tiers.interface import PeerError, Sender
@@ -264,6 +264,44 @@ async def test_another_holder_replaces_what_a_damaged_copy_left_in_storage(place
     await storage.put(second, pods[1].tiers.memory, never)
 
     assert await read(storage, file_of(second, "large"), tmp_path) == FILES["large"]
+
+
+async def test_an_upload_that_is_cancelled_leaves_no_damaged_file(place, sender, shard):
+    repository = open_repository(place.url)
+    upload, repository.gather_transfers = repository.files.upload, one_by_one
+    sender.change_a_byte()
+
+    async def upload_until_a_notice(source, name, is_cancelled):
+        if not name.endswith("large"):
+            raise OSError("the transfer is no longer wanted")
+        await upload(source, name, is_cancelled)
+
+    repository.files.upload = upload_until_a_notice
+    files = file_of(shard, "large"), file_of(shard, "empty")
+    shard = shard.model_copy(update={"result": SaveResult(SAVE, files=files)})
+    with pytest.raises(Damage):
+        await StorageTier(repository).put(shard, sender.tiers.memory, never)
+
+    assert await repository.files.measure(f"{KEY.name}/large") is None
+
+
+@pytest.mark.parametrize("uploaded", ["before the damage", "after the damage"])
+async def test_a_restarted_sidecar_keeps_only_a_good_upload_of_a_damaged_file(
+    place, sender, shard, uploaded
+):
+    repository, path = open_repository(place.url), f"{KEY.name}/large"
+    storage = StorageTier(repository, continues=True)
+    await repository.files.make_folder(KEY.name)
+    sender.change_a_byte()
+    if uploaded == "before the damage":
+        await repository.files.write(path, FILES["large"])
+        await storage.put(shard, sender.tiers.memory, never)
+        assert await storage.describe(KEY)
+    else:
+        await repository.files.write(path, (sender.memory / path).read_bytes())
+        with pytest.raises(Damage):
+            await storage.put(shard, sender.tiers.memory, never)
+        assert await repository.files.measure(path) is None
 
 
 # Peers.

@@ -7,7 +7,7 @@ from laststep_common.formats import done_files
 from laststep_common.protocol.messages import File
 from laststep_sidecar.storage import origin, uncommitted
 from laststep_sidecar.storage.backends.interface import IsCancelled
-from laststep_sidecar.storage.repository import Repository
+from laststep_sidecar.storage.repository import Damage, Repository
 from laststep_sidecar.storage.shards import Shard, ShardKey
 from laststep_sidecar.storage.tiers.interface import Source
 from laststep_sidecar.storage.tiers.local import LocalTier
@@ -17,8 +17,8 @@ class StorageTier:
     """Implements `Tier` for a volume or a bucket.
 
     With `continues`, `put` first looks for what an earlier upload of the shard has left there, and
-    verifies the other files. With `verifies`, it does so once they are uploaded, which can take
-    minutes. Either raises `Damage` if a file has changed in the pod.
+    verifies the pod's files. With `verifies`, it verifies each file once that is uploaded.
+    Either raises `Damage` if a file has changed in the pod.
     """
 
     def __init__(
@@ -64,22 +64,39 @@ class StorageTier:
                 present = await self._files.sizes(key.name)
 
         async def upload(file: File) -> None:
+            path = f"{key.name}/{file.name}"
             with source.open(key, file.name) as opened:
-                await self._files.upload(opened, f"{key.name}/{file.name}", is_cancelled)
+                await self._files.upload(opened, path, is_cancelled)
+            # At once, since whoever continues a cancelled upload keeps each file of the right size.
+            if self._verifies and (damaged := await source.damage_in(key, [file])):
+                await self._files.delete(path)
+                raise damaged[file]
 
         lacking = [file for file in shard.result.files if present.get(file.name) != file.size]
-        if self._continues and (damaged := await source.damage_in(key, lacking)):
-            raise next(iter(damaged.values()))
+        if self._continues:
+            await self._require_sound(shard, source, lacking)
         await self._repository.gather_transfers(map(upload, lacking))
-        if self._verifies and (damaged := await source.damage_in(key, lacking)):
-            for file in damaged:  # or the next holder would keep it, since its size is right
-                await self._files.delete(f"{key.name}/{file.name}")
-            raise next(iter(damaged.values()))
         if shard.origin:
             entry = done_files.entry(
                 key.name, shard.origin, shard.result, key.ranks, shard.world_size
             )
             await self._files.write(*entry)
+
+    async def _require_sound(self, shard: Shard, source: Source, lacking: list[File]) -> None:
+        """Raises `Damage` if a file has changed in the pod, and the storage has no good copy of it.
+
+        This pod may have uploaded such a file just before its sidecar died. That copy is deleted.
+        """
+        name, damaged = shard.key.name, await source.damage_in(shard.key, shard.result.files)
+        for file in [each for each in damaged if each not in lacking]:
+            try:
+                await self._repository.check(name, file)
+            except Damage:
+                await self._files.delete(f"{name}/{file.name}")
+            else:
+                del damaged[file]
+        if damaged:
+            raise next(iter(damaged.values()))
 
 
 async def download(tier: LocalTier, repository: Repository, name: str, files: list[File]) -> None:
