@@ -56,12 +56,14 @@ class Sidecar:
         context = Context(job, self.worker, store, clock, functools.cache(open_repository), tiers)
         self.context, self.host = context, ShardHost(context)
         self._heartbeat = Heartbeat(context, progress_seconds)
+        replicator = Replicator(context)
         self.tasks: dict[str, Task] = {
             "lease": self._heartbeat.keep_alive,
             "report": self._heartbeat.report,
             "verify": self._on_storage(Verifier(context).verify),
             "steps": StepHistorySync(context, progress_seconds).exchange,
-            "replicate": Replicator(context).replicate,
+            "replicate": replicator.replicate,
+            "check copies": replicator.check_copies,
             "frequent saves": FrequentCopier(context).copy,
         }
         on_files = Uploader(context).tasks | Keeper(context).tasks

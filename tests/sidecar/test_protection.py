@@ -448,6 +448,22 @@ def test_a_peer_without_room_leaves_the_save_to_the_storage_and_says_why(rig):
 
 
 @slow
+def test_a_copy_that_a_peer_has_dropped_for_lack_of_memory_is_made_again(rig):
+    holder, writer = start(rig, every_steps=4)
+    rig.all("train(5)")
+    rig.protected(4)
+    holder.set_launcher(memory=MemoryBudget(1 << 30, 0, exceeded=True))
+    until(lambda: (4, 1) not in holder.shards)
+
+    holder.set_launcher(memory=MemoryBudget(1 << 30, 1 << 29, exceeded=False))
+
+    until(lambda: rig.skip(0.2) or (4, 1) in holder.shards)
+    rig.lose(writer)
+    rig.end()
+    assert rig.resume() == 4
+
+
+@slow
 @pytest.mark.parametrize("storage", ["quick", "held", "off"])
 def test_memory_does_not_grow_over_many_saves(rig, storage):
     start(rig, every_steps=4, keep=2)

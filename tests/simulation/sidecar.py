@@ -31,7 +31,7 @@ PROGRESS_SECONDS = 0.2
 
 _CONTROL = JOB.prefix + keys.CONTROL
 # Production wakes every task for every change. Here each is woken only by what can concern it.
-_ONLY_ON_TICKS = ("lease", "watchdog", "probe", "prune", "fetch")
+_ONLY_ON_TICKS = ("lease", "watchdog", "probe", "prune", "fetch", "check copies")
 _FOR_REPORTS = ("rounds", "resume", "protection", "inheritance", "commits", "garbage collection")
 _ONLY_CONCERNS = {
     "ranks": ("report", "queue"),
@@ -43,7 +43,7 @@ _ONLY_CONCERNS = {
 }
 _ONLY_FOR_COORDINATORS = (*_FOR_REPORTS, "watchdog")
 _ONLY_FOR_SHARDS = ("queue", "upload", "probe", "advice", "fetch", "staging", "prune", "drop")
-_ONLY_FOR_SHARDS += ("replicate", "protection", "inheritance")
+_ONLY_FOR_SHARDS += ("replicate", "check copies", "protection", "inheritance")
 
 
 class SidecarProcess(Process):

@@ -71,6 +71,11 @@ class Holdings(Observable):
         if held := self.shards.get(key):
             self.shards = {**self.shards, key: replace(held, copied_to=held.copied_to | {uid})}
 
+    def mark_dropped(self, key: ShardKey, uid: str) -> None:
+        """Records that the pod with this UID no longer has its copy of a shard."""
+        if held := self.shards.get(key):
+            self.shards = {**self.shards, key: replace(held, copied_to=held.copied_to - {uid})}
+
     def abandon(self, key: ShardKey) -> None:
         """Gives up the upload of an earlier attempt's shard."""
         if held := self.shards.get(key):

@@ -20,20 +20,41 @@ log = logging.getLogger(__name__)
 # The first pause before a shard is offered to the same peer again. It doubles with each refusal.
 RETRY_SECONDS = 0.25
 MAX_RETRY_SECONDS = 60.0
+# How often a peer is asked whether it still has a copy.
+CHECK_SECONDS = 2.0
 
 
 class Replicator:
-    """Provides the task that offers shards to peers."""
+    """Provides the tasks that offer shards to peers, and check that those keep them."""
 
     def __init__(self, context: Context) -> None:
         self._context = context
         self._refusals: dict[tuple[ShardKey, Peer], tuple[float, float]] = {}
         """When each failed offer may be repeated, and the pause that was chosen for that."""
+        self._next_check = 0.0
 
     async def replicate(self) -> None:
         """Has a peer copy each shard that needs it, and notes why if none does."""
         while await self._offer_next():
             pass
+
+    async def check_copies(self) -> None:
+        """Finds the copies of unstored shards that peers have deleted, so they are offered again.
+
+        A peer deletes them when it is short of memory, and tells only the coordinator.
+        """
+        context, worker = self._context, self._context.worker
+        if (attempt := worker.attempt) is None or context.clock.monotonic() < self._next_check:
+            return
+        self._next_check = context.clock.monotonic() + CHECK_SECONDS
+        duties, sender = worker.duties(attempt), Sender(worker.identity.pod_uid, attempt.number)
+        for held in duties.held:
+            if held.stored or duties.standing(held.shard) is not Standing.PENDING:
+                continue
+            for peer in [peer for peer in worker.peers.pods if peer.uid in held.copied_to]:
+                with contextlib.suppress(OSError):  # a sidecar that restarts keeps its copies
+                    if not await context.tiers.connect(peer, sender).describe(held.shard.key):
+                        worker.holdings.mark_dropped(held.shard.key, peer.uid)
 
     async def _offer_next(self) -> bool:
         """Offers the most urgent shard to its next peer. Returns `False` if no offer is due."""
