@@ -243,6 +243,16 @@ async def test_a_description_that_names_a_file_outside_its_save_is_invalid(shard
         Shard.model_validate_json(shard.model_dump_json().replace('"large"', f'"{name}"'))
 
 
+@pytest.mark.parametrize("leaving", [False, True])
+async def test_a_notice_frees_the_spare_files_for_the_pods_own_save(sender, receiver, leaving):
+    await sender.tiers.memory.files.reserve([1 << 20])
+    sender.worker.peers = Peers((dataclasses.replace(sender.peer, leaving=leaving), receiver.peer))
+
+    await sender.sidecar.tasks["reserve"]()
+
+    assert shared_memory.size_of(sender.memory) == (0 if leaving else 1 << 20)
+
+
 # The storage.
 
 

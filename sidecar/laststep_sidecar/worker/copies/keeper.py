@@ -4,6 +4,7 @@ import contextlib
 from dataclasses import replace
 
 from laststep_common.formats.naming import checkpoint_name
+from laststep_common.formats.shared_memory import NO_ROOM
 from laststep_sidecar import results
 from laststep_sidecar.context import Context, Task
 from laststep_sidecar.stopwatch import Stopwatch
@@ -141,10 +142,13 @@ class Keeper:
         context, worker = self._context, self._context.worker
         if not ((memory := context.tiers.memory) and (attempt := worker.attempt)):
             return
-        if worker.is_short_of_memory or attempt.policy.peer_copies == "never":
+        uid, shards = worker.identity.pod_uid, [h.shard for h in worker.holdings.shards.values()]
+        # The pod's own saves cannot use the spare files, and come first.
+        is_tight = any(rank.not_in_memory == NO_ROOM for rank in worker.ranks.values())
+        takes_copies = attempt.policy.peer_copies != "never" and worker.peers.is_staying(uid)
+        if worker.is_short_of_memory or is_tight or not takes_copies:
             await memory.files.reserve(())
             return
-        uid, shards = worker.identity.pod_uid, [h.shard for h in worker.holdings.shards.values()]
         model = max(shards, key=lambda shard: (shard.writer != uid, shard.age), default=None)
         # In a steady run, a copy that has used the spare files soon frees the one before it.
         quiet = self._unchanged.read(model and model.key, context.clock.monotonic())
