@@ -12,6 +12,7 @@ NAMES = (
     "resume_check",
     "sync",
     "calm",
+    "false_alarms",
     "restart",
     "handover",
     "goodput",

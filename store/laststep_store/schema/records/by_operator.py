@@ -167,6 +167,8 @@ class Peers:
     """The operator's list of a job's live pods, whether members of the attempt or replacements."""
 
     pods: tuple[Peer, ...] = ()
+    unreachable: tuple[str, ...] = ()
+    """The UIDs of the pods that are left out of `pods`, since they do not answer probes."""
 
     @cached_property
     def by_uid(self) -> Mapping[str, Peer]:
