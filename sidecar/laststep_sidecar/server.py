@@ -13,6 +13,7 @@ from laststep_common.protocol import messages as protocol
 from laststep_common.protocol.messages import Hello, LauncherStatus, RankStatus, Welcome
 from laststep_sidecar.app import Sidecar
 from laststep_sidecar.context import Task
+from laststep_sidecar.probes.detector import FailureDetector
 from laststep_sidecar.stopwatch import Stopwatch
 from laststep_sidecar.storage.backends import nofollow
 from laststep_sidecar.storage.tiers.peer_server import PeerServer
@@ -35,7 +36,8 @@ MIN_DEBOUNCE_SECONDS = 0.001
 class Service:
     """Drives one `Sidecar`, and serves the pod's launcher and ranks on a Unix socket.
 
-    Given the pod's IP address as `host`, it also serves the job's other sidecars there.
+    Given the pod's IP address as `host`, it also serves the job's other sidecars there, and probes
+    some of their pods.
     """
 
     def __init__(self, sidecar: Sidecar, socket_path: Path, host: str | None = None) -> None:
@@ -71,6 +73,7 @@ class Service:
                     peers = PeerServer(self.sidecar.host, self._host)
                     self.sidecar.worker.listen_on(peers.listener)
                     tasks.create_task(peers.run())
+                    tasks.create_task(self._probe())
                 tasks.create_task(self._watch())
                 tasks.create_task(self._tick())
                 for name, task in self.sidecar.tasks.items():
@@ -134,6 +137,16 @@ class Service:
             self.wake()
         elif self._debounce is None:
             self._debounce = asyncio.get_running_loop().call_later(seconds, self.wake)
+
+    async def _probe(self) -> None:
+        worker = self.sidecar.worker
+
+        def record(silent: tuple[str, ...]) -> None:
+            worker.peers_probed(silent)
+            if silent:  # The operator is waiting to hear whether the ranks have stalled.
+                self.wake()
+
+        await FailureDetector(worker.identity.pod_uid).run(lambda: worker.records.peers, record)
 
     async def _tick(self) -> None:
         while True:

@@ -1,11 +1,15 @@
 """Tests that a job recovers from workers that are lost without a notice."""
 
 import socket
+import subprocess
+import sys
 import time
+from pathlib import Path
 
 import psutil
 import pytest
 
+from tests.e2e.harness import links
 from tests.e2e.harness.background import watching
 from tests.e2e.harness.jobs import SPOT_TAINT, PlainJob
 
@@ -34,6 +38,12 @@ def test_a_node_that_dies_silently_is_noticed_through_its_lease(cluster):
     assert job.resumed_at(2) == saved
     job.finish()
     assert job.counts == (2, 1, 0)
+
+
+def test_nodes_that_stop_answering_packets(tmp_path):
+    checks = Path(__file__).with_name("check_cut_links.py")
+    command = sys.executable, "-m", "pytest", "-qs", f"--basetemp={tmp_path}", checks
+    subprocess.run(links.in_own_network(*command), check=True)
 
 
 def test_interruptions_are_free_and_an_exception_is_not(cluster):

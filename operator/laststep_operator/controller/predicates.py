@@ -26,6 +26,8 @@ def priority_for_report(old: Report | None, new: Report | None) -> Priority | No
     """Returns the work queue's priority for a changed sidecar report, or `None` for the default."""
     if _is_terminating(new) and not _is_terminating(old):
         return Priority.NOTICE
+    if new and new.silent_peers and not (old and old.silent_peers == new.silent_peers):
+        return Priority.NOTICE
     return Priority.PROGRESS if old and new and _planned_on(old) == _planned_on(new) else None
 
 
@@ -62,6 +64,7 @@ def _planned_on(report: Report) -> tuple[object, ...]:
         report.storage_error,
         report.ending,
         report.rewound,
+        report.silent_peers,
         report.listener,
         report.uploading,
         report.unprotected is None,

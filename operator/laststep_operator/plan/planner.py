@@ -183,7 +183,7 @@ class _Planner:
         self.requests = save_requests.wanted(snapshot, self.status, attempt, replacements)
         self.result.relays = save_requests.relays(snapshot, self.requests)
         self._check_nodes([pod for pod in snapshot.members if pod])
-        match outcome.decide(snapshot, attempt, self._ending_request()):
+        match outcome.decide(snapshot, attempt, self._ending_request(), replacements):
             case AttemptEnd() as end:
                 self._record_end(end)
             case Attempt() as ending:

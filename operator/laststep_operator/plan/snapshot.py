@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from functools import cached_property
 
 from laststep_common.protocol.messages import SIGTERM_NOTE, TERMINATED
-from laststep_operator.plan import formatting
+from laststep_operator.plan import formatting, reachability
 from laststep_operator.plan.actions import DeletePod
 from laststep_operator.plan.objects import JobView, Node, Notice, Pod
 from laststep_store.schema import attempt_lifecycle
@@ -92,6 +92,17 @@ class JobSnapshot:
     def members(self) -> list[Pod | None]:
         """The attempt's pods by node rank, with None for a pod that no longer exists."""
         return [self.pods.get(uid) for uid in self.attempt.members] if self.attempt else []
+
+    @cached_property
+    def unreachable(self) -> dict[str, list[Pod]]:
+        """The UID of each pod that does not answer probes, with the pods that report so."""
+        members = set(self.attempt.members if self.attempt else ())
+        return reachability.unreachable(self.pods, members, self.records)
+
+    @cached_property
+    def unreachable_members(self) -> list[Pod]:
+        """The attempt's pods that do not answer probes."""
+        return [pod for pod in self.members if pod and pod.uid in self.unreachable]
 
     @cached_property
     def step_seconds(self) -> float | None:

@@ -35,7 +35,7 @@ def build_report(worker: Worker, now: float) -> Report:
         joined=len(statuses),
         step=worker.step,
         step_seconds=worker.step_rate.step_seconds,
-        stalled=worker.step_rate.stalled(now),
+        stalled=worker.is_stalled(now),
         activities=tuple(sorted({status.activity for status in statuses})),
         beat=sum(status.beat for status in statuses),
         waiting=bool(held_up)
@@ -58,6 +58,7 @@ def build_report(worker: Worker, now: float) -> Report:
         differences=_differences(worker),
         saves_unasked=everyone and all(status.saves_unasked for status in statuses),
         not_finite_metrics=dict(itertools.islice(not_finite.items(), messages.MAX_METRICS)),
+        silent_peers=worker.silent_peers,
         listener=worker.listener,
         copies=_copies(worker, attempt),
         listing=worker.is_listing,

@@ -70,7 +70,9 @@ class Worker(Observable):
         self.latest_state: CheckpointState | None = None
         """The last `CheckpointState` seen, of any attempt. It too stays if the store loses it."""
         self.peers = Peers()
-        """The last list of the job's pods that was seen."""
+        """The last list that was seen of the pods with which shards can be exchanged."""
+        self.silent_peers: tuple[str, ...] = ()
+        """The UIDs of the pods that have stopped answering this sidecar's probes."""
         self.catalog: Catalog | None = None
         """The last catalog seen, of any attempt."""
         self.holdings = Holdings(on_change)
@@ -230,6 +232,12 @@ class Worker(Observable):
         """Returns the highest step among this worker's ranks, once any has begun to train."""
         return max((status.step for status in self.ranks.values() if status.begun), default=None)
 
+    def is_stalled(self, now: float) -> bool:
+        """Returns whether the ranks have yet to begin training, or their step is overdue."""
+        members = self.attempt.members if self.attempt else ()
+        is_member_silent = any(uid in members for uid in self.silent_peers)
+        return self.step_rate.stalled(now, is_member_silent=is_member_silent)
+
     @property
     def stored_version(self) -> int:
         """Returns the sum of the version numbers of the `Rounds` and `CheckpointState` records.
@@ -287,7 +295,8 @@ class Worker(Observable):
         self._check_version(self.highest_version)
         self._check_launcher_version()
         self.highest_version = max(self.highest_version, self.stored_version)
-        self.peers = self.records.peers if self.records.peers.pods else self.peers
+        if (peers := self.records.peers).pods and not peers.probes_only:
+            self.peers = peers
         if not self.rewound:
             self.latest_state = self.records.latest_checkpoint_state or self.latest_state
             self.catalog = self.records.catalog or self.catalog
@@ -386,6 +395,10 @@ class Worker(Observable):
     def listen_on(self, listener: Listener) -> None:
         """Records where this sidecar serves its peers."""
         self.listener = listener
+
+    def peers_probed(self, silent: tuple[str, ...]) -> None:
+        """Records the UIDs of the pods that have stopped answering probes."""
+        self.silent_peers = silent
 
     def close(self) -> None:
         """Records that the pod is ending, so that every shard it holds is an ended attempt's."""

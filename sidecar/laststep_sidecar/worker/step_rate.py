@@ -3,6 +3,8 @@
 from laststep_sidecar.stopwatch import Stopwatch
 
 LEAST_STALL_SECONDS = 4.0
+# While a member does not answer probes. Ranks send their step at least once a second.
+LEAST_SUSPICIOUS_STALL_SECONDS = 1.5
 
 
 class StepRate:
@@ -25,9 +27,10 @@ class StepRate:
         self._step = step
         self._stopwatch.read(step, now)
 
-    def stalled(self, now: float) -> bool:
+    def stalled(self, now: float, *, is_member_silent: bool = False) -> bool:
         """Returns whether the ranks have yet to begin training, or their step is overdue."""
         if self._step is None:
             return True
-        patience = max(LEAST_STALL_SECONDS, 2 * (self.step_seconds or 0))
+        least = LEAST_SUSPICIOUS_STALL_SECONDS if is_member_silent else LEAST_STALL_SECONDS
+        patience = max(least, 2 * (self.step_seconds or 0))
         return self._stopwatch.read(self._step, now) > patience

@@ -9,6 +9,7 @@ import time
 
 import requests
 
+from tests.e2e.harness import links
 from tests.e2e.harness.api import NotFound, timestamp
 from tests.e2e.harness.pod import Pod
 
@@ -88,6 +89,18 @@ class ProcessNode:
             if self._state == "frozen":
                 self._state = "on"
                 self._send_to_all(signal.SIGCONT)
+
+    @contextlib.contextmanager
+    def disconnected(self):
+        """Drops all packets to and from the pods' addresses. With `freeze`, that is a power cut.
+
+        The connections that the pods open come from 127.0.0.1, so they still reach the store.
+        """
+        links.cut(self._address)
+        try:
+            yield
+        finally:
+            links.restore(self._address)
 
     def shut_down(self, grace=30):
         """Begins a graceful node shutdown. The power goes off once the pods have ended."""

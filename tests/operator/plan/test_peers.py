@@ -85,17 +85,18 @@ def test_a_pod_without_a_valid_listener_is_left_out(listener):
 
 
 @pytest.mark.parametrize("changes", [{"checkpoint": None}, {"checkpoint.peerCopies": "Never"}])
-def test_a_job_that_copies_nothing_has_no_record(changes):
-    assert keys.PEERS not in ListeningWorld(**changes).start().records.raw
+def test_a_job_that_copies_nothing_lists_its_pods_only_for_probes(changes):
+    world = ListeningWorld(**changes).start()
+    assert (len(world.listed), world.records.peers.probes_only) == (2, True)
 
 
-def test_the_record_outlasts_a_change_to_never_until_the_attempt_ends():
+def test_copying_outlasts_a_change_to_never_until_the_attempt_ends():
     world = ListeningWorld().start()
     world.spec = spec(**{"checkpoint.peerCopies": "Never"})
     world.settle()
-    assert len(world.listed) == 2
+    assert not world.records.peers.probes_only
     world.fail()
-    assert keys.PEERS not in world.start().records.raw
+    assert world.start().records.peers.probes_only
 
 
 def test_a_finished_job_loses_the_record():

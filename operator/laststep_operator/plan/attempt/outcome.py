@@ -16,8 +16,14 @@ from typing import Any
 from laststep_common.protocol.messages import Reason
 from laststep_operator.api.status import AttemptEnd
 from laststep_operator.plan import progress
-from laststep_operator.plan.attempt import ends, failure_policy, restart_timeout
+from laststep_operator.plan.attempt import (
+    ends,
+    failure_policy,
+    restart_timeout,
+    unreachable_members,
+)
 from laststep_operator.plan.attempt.view import AttemptView
+from laststep_operator.plan.pods.pod_set import PodSet
 from laststep_operator.plan.pods.unresponsive import ANSWER_SECONDS
 from laststep_operator.plan.snapshot import JobSnapshot
 from laststep_store.schema import attempt_lifecycle
@@ -41,7 +47,7 @@ class Wait:
 
 
 def decide(
-    snapshot: JobSnapshot, attempt: Attempt, request: Request | None
+    snapshot: JobSnapshot, attempt: Attempt, request: Request | None, replacements: PodSet
 ) -> AttemptEnd | Attempt | Wait:
     """Decides what becomes of an attempt that has not ended.
 
@@ -49,12 +55,13 @@ def decide(
         snapshot: The job and its surroundings.
         attempt: The attempt's record in the store.
         request: The save request that is to end the attempt, if there is one.
+        replacements: The pods that could take the places of members.
 
     Returns:
         An `AttemptEnd` if the attempt is over, a changed `Attempt` record to write if it must
         enter the phase `ENDING`, and otherwise `Wait`.
     """
-    view = AttemptView(snapshot, attempt, request)
+    view = AttemptView(snapshot, attempt, request, replacements)
     if any(report.rewound for report in snapshot.reports):
         return ends.store_reset(snapshot)
     if view.all_succeeded() and not progress.awaits_resumed_save(snapshot):
@@ -96,7 +103,7 @@ def _while_running(view: AttemptView) -> Attempt | Wait:
     if view.request and (deadline := _deadline(view, view.request)) is not None:
         left = deadline - view.snapshot.now
         return Wait(left) if left > 0 else _begin_ending(view)
-    return Wait()
+    return Wait(unreachable_members.RECHECK_SECONDS if view.snapshot.unreachable_members else None)
 
 
 def _deadline(view: AttemptView, request: Request) -> float | None:

@@ -3,6 +3,8 @@
 from laststep_common.protocol.messages import INTERRUPTED_EXIT_CODE, Exit, LauncherStatus
 from laststep_operator.api.commands import FORCE, STOP
 from laststep_operator.plan import commands, progress
+from laststep_operator.plan.attempt import unreachable_members
+from laststep_operator.plan.pods.pod_set import PodSet
 from laststep_operator.plan.snapshot import JobSnapshot
 from laststep_store.schema import attempt_lifecycle
 from laststep_store.schema.attempt_lifecycle import Phase
@@ -15,7 +17,9 @@ class AttemptView:
     Members are identified by their node rank throughout.
     """
 
-    def __init__(self, snapshot: JobSnapshot, attempt: Attempt, request: Request | None) -> None:
+    def __init__(
+        self, snapshot: JobSnapshot, attempt: Attempt, request: Request | None, replacements: PodSet
+    ) -> None:
         records = snapshot.records
         self.snapshot, self.attempt = snapshot, attempt
         self.request = request
@@ -39,12 +43,17 @@ class AttemptView:
             for uid, report in zip(attempt.members, snapshot.reports, strict=True)
         )
         """Whether the ranks of any live member are still completing steps."""
-        self.gone = [each for each in range(len(attempt.members)) if self._is_gone(each)]
-        """The node ranks of the members whose pod has ended or is lost."""
         self.signalled = any(launcher and launcher.signalled for launcher in self.launchers)
         """Whether a launcher has passed a notice on to its ranks as a signal."""
         self.interrupted = self._interrupting_save()
         self.forced = self._is_forced()
+        self._gives_up_unreachable = bool(snapshot.unreachable_members) and (
+            self.phase is Phase.ENDING
+            or bool(self.interrupted or self.failures())
+            or unreachable_members.are_given_up(snapshot, replacements)
+        )
+        self.gone = [each for each in range(len(attempt.members)) if self._is_gone(each)]
+        """The node ranks of the members whose pod has ended or is lost."""
 
     def has_stopped(self, node_rank: int) -> bool:
         """Returns whether the member's launcher reports that none of its ranks is running."""
@@ -91,13 +100,13 @@ class AttemptView:
         ]
 
     def _is_gone(self, node_rank: int) -> bool:
-        """Returns whether the member's pod has ended, has vanished or is on a dead node."""
+        """Returns whether the member's pod has ended, has vanished or is given up as lost."""
         snapshot, pod = self.snapshot, self.snapshot.members[node_rank]
         alive = self.attempt.members[node_rank] in snapshot.records.alive
         if pod is None:
             # A pod that was deleted by force may still be saving.
             return not (alive and snapshot.reports[node_rank].attached and self.advancing)
-        if pod.termination:
+        if pod.termination or (self._gives_up_unreachable and pod.uid in snapshot.unreachable):
             return True
         if self.phase is Phase.ENDING:
             return not alive

@@ -27,11 +27,12 @@ def largest(spec: TrainingJobSpec, available: int) -> int | None:
 def within_reach(snapshot: JobSnapshot, replacements: PodSet) -> int:
     """Returns how many workers a new attempt could have now, or 0 if there are too few pods.
 
-    It counts the members that have no preemption notice, and the other pods that are ready and have
-    imported the modules of `spec.preload`.
+    It counts the members that answer and have no preemption notice, and the other pods that are
+    ready and have imported the modules of `spec.preload`.
     """
     leaving = {pod.worker for pod in snapshot.members if pod and snapshot.is_leaving(pod)}
-    workers = (spares.former_workers(snapshot) - leaving).union(replacements.warm)
+    lost = {pod.worker for pod in snapshot.unreachable_members}
+    workers = (spares.former_workers(snapshot) - leaving - lost).union(replacements.warm)
     return largest(snapshot.job.spec, len(workers)) or 0
 
 

@@ -1,4 +1,4 @@
-"""Keeps the `Peers` record, from which a job's sidecars learn where to copy their shards."""
+"""Keeps the `Peers` record, from which a job's sidecars learn whom to probe and copy to."""
 
 import re
 
@@ -25,7 +25,7 @@ def publish(snapshot: JobSnapshot, result: Plan, is_training: bool) -> None:
     in_use = not result.status.completion_time and any(not p.leaving for p in records.peers.pods)
     if not (is_training or uploading or in_use):
         return
-    wanted = _listed(snapshot) if _copies_to_peers(snapshot, result, uploading) else Peers()
+    wanted = _listed(snapshot, probes_only=not _copies_to_peers(snapshot, result, uploading))
     if wanted == records.peers:
         return
     if not result.relays:
@@ -37,7 +37,7 @@ def publish(snapshot: JobSnapshot, result: Plan, is_training: bool) -> None:
 
 
 def _copies_to_peers(snapshot: JobSnapshot, result: Plan, uploading: bool) -> bool:
-    """Returns whether the job's sidecars have any use for each other's addresses."""
+    """Returns whether the job's sidecars may exchange shards."""
     checkpoint, attempt = snapshot.job.spec.checkpoint, snapshot.attempt
     if checkpoint is None:
         return False
@@ -46,13 +46,16 @@ def _copies_to_peers(snapshot: JobSnapshot, result: Plan, uploading: bool) -> bo
     # The field may have been changed since the attempt began, or since the shards were saved.
     if attempt and result.status.phase == "Running" and attempt.policy.peer_copies != "never":
         return True
-    return uploading and bool(snapshot.records.peers.pods)
+    peers = snapshot.records.peers
+    return uploading and bool(peers.pods) and not peers.probes_only
 
 
-def _listed(snapshot: JobSnapshot) -> Peers:
+def _listed(snapshot: JobSnapshot, *, probes_only: bool) -> Peers:
     """Returns the record of all the job's pods whose sidecars can be reached, by worker number."""
     pods = sorted(snapshot.reporting_pods, key=lambda pod: (pod.worker, pod.created, pod.uid))
-    return Peers(tuple(peer for pod in pods if (peer := _peer(snapshot, pod))))
+    reachable = (pod for pod in pods if pod.uid not in snapshot.unreachable)
+    listed = tuple(peer for pod in reachable if (peer := _peer(snapshot, pod)))
+    return Peers(listed, tuple(sorted(snapshot.unreachable)), probes_only) if listed else Peers()
 
 
 def _peer(snapshot: JobSnapshot, pod: Pod) -> Peer | None:

@@ -194,11 +194,13 @@ class _Assignment:
 
     def _may_stand_in(self, pod: Pod) -> bool:
         """Returns whether a spare is likely to train no later than a new pod would."""
-        if pod.termination or self._snapshot.has_expired_lease(pod.uid):
+        snapshot = self._snapshot
+        is_silent = pod.uid in snapshot.unreachable or snapshot.has_expired_lease(pod.uid)
+        if pod.termination or is_silent:
             return False
         if pod.node is None:
             # A worker's own pod could use the fallback's nodes, or preempt other pods.
-            return not (self._fallback or self._snapshot.job.spec.spare_priority_class_name)
+            return not (self._fallback or snapshot.job.spec.spare_priority_class_name)
         # A spare that has died with a member's node keeps its lease for some seconds more.
         return not pod.blocker and all(pod.node != member.node for member in self._silent)
 
@@ -318,7 +320,7 @@ def _is_ready(snapshot: JobSnapshot, pod: Pod) -> bool:
     if not (pod.ip and pod.uid in snapshot.records.alive and report and report.attached):
         return False
     launcher = report.launcher
-    if launcher is None or launcher.running or pod.termination:
+    if launcher is None or launcher.running or pod.termination or pod.uid in snapshot.unreachable:
         return False
     return snapshot.attempt is None or launcher.token == snapshot.attempt.token
 

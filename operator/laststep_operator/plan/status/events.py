@@ -108,6 +108,9 @@ def _of_attempt(
         yield Event(
             f"rollback/{rollback.step}/{rollback.id}", "RollbackRefused", message, "Warning"
         )
+    for pod in snapshot.unreachable_members if attempt.stage != "ended" else ():
+        message = f"The probes of {formatting.place(pod.worker, pod.node)} get no answer"
+        yield Event(f"unreachable/{token}/{pod.uid}", "WorkerUnreachable", message, "Warning")
     if attempt.stage == "running" and (outage := snapshot.sidecar_outage):
         message = f"No checkpoint can be committed: {outage}"
         yield Event(f"away/{token}/{checkpoint_state.settled}", "SidecarAway", message, "Warning")

@@ -106,6 +106,8 @@ def _awaited_upload(snapshot: JobSnapshot, attempt: Attempt) -> str:
 def _activity(snapshot: JobSnapshot, attempt: Attempt, notice: Request | None) -> str:
     """Returns a short phrase for what the attempt is doing, such as "restoring step 40"."""
     rounds, checkpoint_state = snapshot.records.rounds, snapshot.records.checkpoint_state
+    if lost := snapshot.unreachable_members:
+        return f"{formatting.place(lost[0].worker, lost[0].node)} does not answer its peers"
     if rounds and rounds.interruption:
         return f"saving at step {rounds.interruption.step} ({rounds.interruption.reason})"
     if not snapshot.passed_start_barrier:

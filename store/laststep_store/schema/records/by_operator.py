@@ -169,6 +169,8 @@ class Peers:
     pods: tuple[Peer, ...] = ()
     unreachable: tuple[str, ...] = ()
     """The UIDs of the pods that are left out of `pods`, since they do not answer probes."""
+    probes_only: bool = False
+    """Whether the job copies no shards between its pods, which then only probe each other."""
 
     @cached_property
     def by_uid(self) -> Mapping[str, Peer]:

@@ -139,6 +139,8 @@ class Report:
     """Whether all of the worker's ranks are new enough to follow `Decision.max_unsaved_steps`."""
     not_finite_metrics: dict[str, str] = field(default_factory=dict)
     """The metrics whose latest value is `nan`, `inf` or `-inf`, which JSON cannot hold."""
+    silent_peers: tuple[str, ...] = ()
+    """The UIDs of the pods that have stopped answering this sidecar's probes."""
     listener: Listener | None = None
     copies: tuple[Copy, ...] | None = None
     """The shards that this pod holds. A sidecar of an earlier release sends None."""
