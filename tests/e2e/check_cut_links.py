@@ -34,7 +34,9 @@ def test_a_job_trains_on_after_network_faults_that_pass(cluster):
 
 
 def test_a_power_cut_is_noticed_by_probes_and_the_node_commits_nothing_when_it_returns(cluster):
-    job = PlainJob(cluster, spares=1, maxFailures=0, checkpoint={"everySteps": 5, "keep": 1}).start()
+    job = PlainJob(
+        cluster, spares=1, maxFailures=0, checkpoint={"everySteps": 5, "keep": 1}
+    ).start()
     with watching(job) as records:
         assert records.wait_for(
             lambda cache: sum(report.attached for report in cache.reports.values()) == 3,
