@@ -573,6 +573,8 @@ class Job:
         self._probe.joined(rank.step)
         with self._lock:
             rank.set_step_limit(self._probe.last_step())
+            if steps := self._probe.frequent_steps():
+                rank.fix_frequent_steps(steps)
 
     @property
     def _request(self) -> SaveRequest | None:

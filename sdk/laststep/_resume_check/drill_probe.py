@@ -22,7 +22,7 @@ from laststep import _heap
 from laststep._adapters.base import Adapter, jax_tree
 from laststep._resume_check import drill_variables
 from laststep._telemetry.metrics import to_float
-from laststep_common.formats.drill import STEPS_VARIABLE
+from laststep_common.formats.drill import FREQUENT_VARIABLE, STEPS_VARIABLE
 
 
 class Probe:
@@ -45,6 +45,10 @@ class Probe:
         """
         with self._path.open() as file:
             return int(json.loads(file.readline())["step"]) + int(os.environ[STEPS_VARIABLE])
+
+    def frequent_steps(self) -> set[int]:
+        """Returns the steps at which the drill wants frequent saves."""
+        return {int(step) for step in os.environ.get(FREQUENT_VARIABLE, "").split(",") if step}
 
     def reported(self, step: int, metrics: Mapping[str, Any]) -> None:
         """Records the metrics of a call of `job.report`."""

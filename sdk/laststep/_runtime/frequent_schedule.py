@@ -39,6 +39,8 @@ class FrequentSchedule:
     """One rank's schedule of frequent saves. Its steps are the same on all ranks."""
 
     def __init__(self) -> None:
+        self.fixed_steps: set[int] | None = None
+        """The steps that take the place of any interval in a drill, whose result must repeat."""
         self._interval: int | None = None
         self._last_due: int | None = None
         self._due: int | None = None
@@ -78,6 +80,8 @@ class FrequentSchedule:
         if save := self._at_midpoint(step):
             save.midpoint, save.passed_midpoint = step, now
             save.is_copied = settled_step >= save.step
+        if self.fixed_steps:
+            return step in self.fixed_steps
         if self._interval is None or step != self._due:
             return False
         if self._saves and self._saves[-1].step == self._last_due:

@@ -373,6 +373,11 @@ class SyncState:
         """Tells the coordinator that this rank's state allows frequent saves."""
         self._offers_frequent_saves = True
 
+    def fix_frequent_steps(self, steps: set[int]) -> None:
+        """Makes frequent saves at these steps only, if the state allows any, as a drill needs."""
+        if self._offers_frequent_saves:
+            self.frequent.fixed_steps = steps
+
     def frequent_save(self) -> Save:
         """Returns the `Save` for a frequent save of the current step."""
         return Save(self._saves_begun, self._step, "periodic", frequent=True)

@@ -105,6 +105,9 @@ class TrainingThread:
     async def _save_frequent(self) -> None:
         """Makes a frequent save, or tells the sidecar that this rank skips it."""
         state, io = self._state, self._io
+        if state.frequent.fixed_steps:  # a drill's save must not be skipped by chance
+            await io.finish_write()
+            await self._wait_until(lambda: state.frequent.is_settled(state.orders.frequent_settled))
         began, save = io.monotonic(), state.frequent_save()
         is_settled = state.frequent.is_settled(state.orders.frequent_settled)
         with state.activity("save"), io.stall():
