@@ -41,10 +41,26 @@ class Format(StrEnum):
     json = "json"
 
 
+class Fault(StrEnum):
+    """The ways in which a drill can take a worker away."""
+
+    preempt = "preempt"
+    kill = "kill"
+    freeze = "freeze"
+
+
 Manifest = Annotated[
     Path, typer.Argument(metavar="FILE", help="The manifest to read, or - for standard input.")
 ]
 Output = Annotated[Format, typer.Option("--output", "-o", help="The format of standard output.")]
+Spares = Annotated[
+    int | None,
+    typer.Option(
+        min=0,
+        metavar="N",
+        help="Keep N spare pods ready to take a worker's place. [default: spec.spares]",
+    ),
+]
 
 
 @contextlib.contextmanager
@@ -114,6 +130,14 @@ def run(
             help="Simulate a preemption: give a worker a 30 s notice at STEP, and then kill it.",
         ),
     ] = None,
+    handover_at: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="STEP[:WORKER]",
+            help="Simulate a handover: give a worker a 30 s notice at STEP, and let it train on "
+            "until its replacement is ready.",
+        ),
+    ] = None,
     kill_at: Annotated[
         list[str] | None,
         typer.Option(
@@ -121,6 +145,15 @@ def run(
             help="Simulate a lost node: kill a worker at STEP, with no notice.",
         ),
     ] = None,
+    freeze_at: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="STEP[:WORKER]",
+            help="Simulate a node that hangs: stop all of a worker's processes at STEP, with no "
+            "notice.",
+        ),
+    ] = None,
+    spares: Spares = None,
     report: Annotated[
         Path | None,
         typer.Option(
@@ -131,13 +164,21 @@ def run(
 ) -> None:
     """Run a TrainingJob on this machine, as local processes.
 
-    Ctrl-C saves a checkpoint and exits. Run the same command again to resume.
+    Ctrl-C saves a checkpoint and exits. Run the same command again to resume. The exit code is 1 if
+    the job fails, or if a resume was not exact.
     """
-    from laststep_cli.run import run_job
+    from laststep_cli.local.disruptions import Kind
+    from laststep_cli.run import run_job, with_spares
 
+    flags = {
+        Kind.PREEMPT: preempt_at or [],
+        Kind.HANDOVER: handover_at or [],
+        Kind.KILL: kill_at or [],
+        Kind.FREEZE: freeze_at or [],
+    }
     with _exit_on_error():
-        job, as_json = _one_job(file), output == Format.json
-        code = run_job(job, directory, preempt_at or [], kill_at or [], as_json, report)
+        job, as_json = with_spares(_one_job(file), spares), output == Format.json
+        code = run_job(job, directory, flags, as_json, report)
     raise typer.Exit(code)
 
 
@@ -145,17 +186,28 @@ def run(
 def drill(
     file: Manifest,
     steps: Annotated[int, typer.Option(min=4, help="Stop each run after this many steps.")] = 60,
+    fault: Annotated[
+        Fault,
+        typer.Option(
+            help="How workers are lost, as with `laststep run --preempt-at`, `--kill-at` or "
+            "`--freeze-at`. A kill or a freeze checks the resume of a save made during training."
+        ),
+    ] = Fault.preempt,
+    spares: Spares = None,
     output: Output = Format.text,
 ) -> None:
     """Check that a job resumes exactly.
 
-    The command runs the job on this machine with and without preemptions, and reports the first
+    The command runs the job on this machine with and without losing workers, and reports the first
     difference between the runs and its likely cause.
     """
     from laststep_cli.drill import command
+    from laststep_cli.local.disruptions import Kind
+    from laststep_cli.run import with_spares
 
     with _exit_on_error():
-        code = command.drill(_one_job(file), steps, output == Format.json)
+        job = with_spares(_one_job(file), spares)
+        code = command.drill(job, steps, Kind(fault), output == Format.json)
     raise typer.Exit(code)
 
 

@@ -9,16 +9,17 @@ import signal
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from laststep_cli.local.display import Display
-from laststep_cli.local.disruptions import Disruption
+from laststep_cli.local.disruptions import Disruption, Kind, parse_flags
 from laststep_cli.local.runner import Runner
 from laststep_cli.locations import resolve
 from laststep_cli.report import page
 from laststep_cli.terminal import CommandError, print_error
-from laststep_operator.api.job import TrainingJob
+from laststep_operator.api.job import TrainingJob, parse_job
+from laststep_operator.api.spec import TrainingJobSpec
 from laststep_operator.plan import formatting
 from laststep_operator.plan.status import findings
 from laststep_store.schema.records import in_object_storage
@@ -32,18 +33,20 @@ INTERRUPTED = 130
 def run_job(
     job: TrainingJob,
     directory: str | None,
-    preempt_at: Sequence[str],
-    kill_at: Sequence[str],
+    flags: Mapping[Kind, Sequence[str]],
     as_json: bool,
     report: Path | None,
 ) -> int:
-    """Runs a job as local processes until it ends, and returns the command's exit code."""
+    """Runs a job as local processes until it ends, and returns the command's exit code.
+
+    `flags` has the values of `--preempt-at` and the like.
+    """
     spec, name = job.spec, job.metadata.name
     try:
-        disruptions = [Disruption.parse(text, True, spec.workers) for text in preempt_at]
-        disruptions += [Disruption.parse(text, False, spec.workers) for text in kill_at]
+        disruptions = parse_flags(flags, spec)
     except ValueError as error:
         raise CommandError(error) from None
+    check_size(spec)
     if report:
         page.check_destination(report)
     with contextlib.ExitStack() as stack:
@@ -70,7 +73,23 @@ def run_job(
         print(json.dumps({**summary, "attempts": max(status.attempts, 1)}))
     if report:
         page.write_page(report, name, status, time.time())
-    return {"Succeeded": 0, "Suspended": INTERRUPTED}.get(status.phase, 1)
+    if status.phase == "Suspended":
+        return INTERRUPTED
+    return 0 if status.phase == "Succeeded" and not status.differences else 1
+
+
+def check_size(spec: TrainingJobSpec) -> None:
+    """Raises `CommandError` if the job is too large for a local run."""
+    if spec.workers * spec.ranks > MAX_RANKS:
+        raise CommandError(
+            f"the job has {spec.workers * spec.ranks} ranks, and a local run takes at most "
+            f"{MAX_RANKS}: lower spec.workers or spec.ranksPerWorker"
+        )
+    if spec.pod_count * spec.ranks > MAX_RANKS:
+        raise CommandError(
+            f"with its spares the job has room for {spec.pod_count * spec.ranks} ranks, and a "
+            f"local run takes at most {MAX_RANKS}: lower --spares"
+        )
 
 
 def for_this_machine(job: TrainingJob, path: str | None, **changes: object) -> TrainingJob:
@@ -79,19 +98,28 @@ def for_this_machine(job: TrainingJob, path: str | None, **changes: object) -> T
     `changes` are further fields of the spec to replace.
     """
     spec = job.spec
-    if spec.workers * spec.ranks > MAX_RANKS:
-        raise CommandError(
-            f"the job has {spec.workers * spec.ranks} ranks, and a local run takes at most "
-            f"{MAX_RANKS}: lower spec.workers or spec.ranksPerWorker"
-        )
     changes |= {"suspend": False, "ttl_seconds_after_finished": None}
     if spec.checkpoint:
         changes["checkpoint"] = spec.checkpoint.model_copy(update={"path": path})
-    return job.model_copy(update={"spec": spec.model_copy(update=changes)})
+    return with_spec(job, **changes)
+
+
+def with_spares(job: TrainingJob, spares: int | None) -> TrainingJob:
+    """Returns the job with the value of `--spares`, if any. Raises `InvalidJob` if that is bad."""
+    if spares is None:
+        return job
+    manifest = job.model_dump(by_alias=True, exclude_unset=True)
+    manifest["spec"]["spares"] = spares
+    return parse_job(manifest)
+
+
+def with_spec(job: TrainingJob, **changes: object) -> TrainingJob:
+    """Returns a copy of the job with these fields of its spec replaced."""
+    return job.model_copy(update={"spec": job.spec.model_copy(update=changes)})
 
 
 def execute(job: TrainingJob, disruptions: list[Disruption], display: Display) -> Runner:
-    """Runs a job with the given simulated preemptions, and returns the runner once it has ended."""
+    """Runs a job with the given simulated disruptions, and returns the runner once it has ended."""
     with tempfile.TemporaryDirectory(prefix="laststep-") as scratch:
         return asyncio.run(_run(job, disruptions, display, Path(scratch)))
 
@@ -141,10 +169,13 @@ def _print_summary(runner: Runner, display: Display, resumable: bool) -> None:
     if status.phase == "Succeeded":
         for disruption in runner.disruptions:
             display.say(
-                f"{disruption.flag} {disruption.step} had no effect: "
+                f"{disruption.kind.flag} {disruption.step} had no effect: "
                 "the job ended before that step",
                 "red",
             )
+        if (strike := runner.last_strike) and strike.attempt == status.attempts:
+            flags = " and ".join(sorted(kind.flag for kind in strike.kinds))
+            display.say(f"{flags} {strike.step} replaced no worker: the job ended first", "red")
     if status.goodput:
         spent = status.goodput.at(time.time()).items()
         parts = (

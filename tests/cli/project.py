@@ -57,9 +57,9 @@ class Project:
         assert self.processes() == []
         return result, done.stderr
 
-    def start(self):
+    def start(self, *flags):
         """`laststep run` in the background. `said` is its output."""
-        command, log = [self.program, "run", "job.yaml"], self.folder / "log"
+        command, log = [self.program, "run", "job.yaml", *flags], self.folder / "log"
         self._started.append(children.spawn(command, log, cwd=self.folder, env=self.environment))
         return self._started[-1]
 

@@ -7,6 +7,7 @@ import re
 import signal
 import subprocess
 
+import psutil
 import pytest
 from typer.testing import CliRunner
 
@@ -38,8 +39,59 @@ def test_a_kill_resumes_from_the_last_commit_and_is_no_failure(project):
     result, said = project.run("--kill-at", "7")
     assert result == summary(attempts=2, preemptions=1)
     assert "rank 1 begins at 6" in said
+    assert "The loss at step 7 cost 1 step: attempt 2 resumed the periodic save of step 6" in said
     assert "1 step lost" in said
     assert exports(said) == [weights_after(10)] * 2
+
+
+@pytest.mark.slow
+def test_a_handover_starts_the_replacement_first_and_switches_before_the_end(project):
+    project.write(12)
+    result, said = project.run("--handover-at", "4:1")
+    assert result == summary(step=12, attempts=2, preemptions=1)
+    story = (
+        "Notice of 30 s: --handover-at for worker 1.*training on.*"
+        r"Starting a replacement for worker 1.*Switching to the replacement at step (\d+).*"
+        r"Attempt 1 ended at step \1, with no step lost.*Attempt 2 resumes from step \1"
+    )
+    assert re.search(story, said, re.DOTALL)
+    assert exports(said) == [weights_after(12)] * 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_frozen_worker_is_replaced_and_is_no_failure(project, workers):
+    changes = {"spec.workers": workers, "spec.checkpoint.everySteps": 5, "spec.maxFailures": 0}
+    project.write(10, changes=changes)
+    result, said = project.run("--freeze-at", "6")
+    assert result == summary(attempts=2, preemptions=1)
+    story = "Freezing worker 0.*replacement for worker 0.*resumed the periodic save of step 5"
+    assert re.search(story, said, re.DOTALL)
+    assert exports(said) == [weights_after(10)] * workers
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
+def test_a_frozen_worker_does_not_outlive_the_command(project, number, code):
+    project.write(10, "1:globals().update(child=__import__('subprocess').Popen(['sleep', '600']))")
+    process = project.start("--freeze-at", "4")
+    # They are the launcher, the rank and its child.
+    until(lambda: [p.status() for p in project.processes()].count(psutil.STATUS_STOPPED) == 3)
+    os.killpg(process.pid, number)
+    assert process.wait(PATIENCE) == code
+    until(lambda: not project.processes())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("in_spec", "flags"), [(1, []), (3, ["--spares", "1"])])
+def test_a_spare_takes_each_lost_place_and_is_replaced(project, in_spec, flags):
+    project.write(12, changes={"spec.spares": in_spec, "spec.maxFailures": 0})
+    result, said = project.run("--handover-at", "2:1", "--kill-at", "7:1", *flags)
+    assert result == summary(step=12, attempts=3, preemptions=2)
+    assert re.findall(r"The spare \S+ is now worker 1 on (\S+)", said) == ["local-3", "local-4"]
+    assert "1 spare ready" in said
+    assert "Starting a replacement" not in said
+    assert exports(said) == [weights_after(12)] * 2
 
 
 def test_several_preemptions_happen_in_the_order_of_their_steps(project):
@@ -172,6 +224,13 @@ def test_env_and_variables_are_as_in_a_pod_and_a_script_need_not_join(project):
         (["--preempt-at", "soon"], "--preempt-at takes STEP or STEP:WORKER"),
         (["--kill-at=-1"], "--kill-at takes STEP or STEP:WORKER"),
         (["--kill-at", "5:2"], "numbered 0 to 1"),
+        (["--freeze-at", "5:2"], "--freeze-at 5:2: the job's workers are numbered 0 to 1"),
+        (["--handover-at", "0"], "there is no handover before the first step"),
+        (["--handover-at", "5", "--kill-at", "5:1"], "--kill-at 5:1 cannot happen at the same"),
+        (["--freeze-at", "5", "--preempt-at", "5"], "a frozen worker does nothing more"),
+        (["--spares", "-1"], "Invalid value for '--spares'"),
+        (["--spares", "200"], "spec.spares: must be at most 128"),
+        (["--spares", "63"], "room for 65 ranks, and a local run takes at most 64"),
         (["--dir", "job.yaml"], "cannot keep checkpoints in"),
         (["-o", "xml"], "'xml' is not one of"),
     ],
@@ -183,6 +242,20 @@ def test_bad_flags_are_refused_before_anything_starts(project, monkeypatch, flag
     assert (done.exit_code != 0, done.stdout) == (True, "")
     assert message in done.stderr
     assert not project.checkpoints.exists()
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"spec.checkpoint": ABSENT}, "a job with no spec.checkpoint has no handover"),
+        ({"spec.handoverTimeout": "0s"}, "spec.handoverTimeout turns handovers off"),
+    ],
+)
+def test_a_handover_is_refused_for_a_job_that_has_none(project, changes, message):
+    project.write(10, changes=changes)
+    done = CliRunner().invoke(app, ["run", str(project.folder / "job.yaml"), "--handover-at", "5"])
+    assert (done.exit_code, done.stdout) == (1, "")
+    assert f"--handover-at 5:0: {message}. Use --preempt-at instead" in done.stderr
 
 
 def test_a_terminal_gets_a_progress_bar(project):

@@ -105,6 +105,61 @@ def test_a_difference_that_the_job_finds_by_itself_fails_the_drill(tmp_path):
     assert "Not exact: total at step 2 (attempt 2, rank 0): it is another\n" in result.stdout
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("script", "flaw", "sign"),
+    [
+        ("plain_trainer.py", "none", "Resumed at 3 and 6, the run of 12 steps is the same"),
+        ("plain_trainer.py", "timestamp", "differs in any two runs: file when"),
+        ("plain_trainer.py", "rng", "a random number generator is not saved (random)"),
+        ("plain_trainer.py", "hidden", "Different at the end: file state.json"),
+        ("plain_trainer.py", "unseeded", "differs from run to run by itself"),
+        ("local_trainer.py", "fetch ahead", "batch (local_trainer.py, train()): keep its value"),
+        ("local_trainer.py", "average", "does not restore the variable average"),
+        ("local_trainer.py", "generator", "the loop variable i"),
+        ("local_trainer.py", "finding", "Not exact: total at step 3"),
+        ("torch_trainer.py", "data", "the data order is not saved"),
+        ("torch_trainer.py", "scheduler", "the learning rate scheduler is not saved"),
+    ],
+)
+def test_kills_reveal_the_same_flaws_as_preemptions(tmp_path, script, flaw, sign):
+    result = drill(tmp_path, script, flaw, "--fault", "kill", "--steps", 12)
+
+    assert result.returncode == (0 if flaw in ("none", "timestamp") else 1)
+    assert sign in result.stdout
+    assert "at step 8 cost 2 steps: attempt 3 resumed the periodic save of step 6" in result.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("flags", "flaw", "percent", "resumed"),
+    [
+        ("--fault freeze --spares 1", "none", 2, (4, "frequent")),
+        ("--fault kill", "counter", 2, (4, "frequent")),
+        ("--fault kill", "none", 0, (3, "periodic")),
+    ],
+)
+def test_a_loss_resumes_a_frequent_save_if_the_job_makes_them(
+    tmp_path, flags, flaw, percent, resumed
+):
+    checkpoint = {"path": "/data/job", "frequentSavePercent": percent}
+    path = manifest(tmp_path, [HERE / "ddp_trainer.py", flaw], workers=2, checkpoint=checkpoint)
+
+    result = laststep("drill", path, *flags.split(), "--steps", 6, "-o", "json", cwd=tmp_path)
+
+    found = json.loads(result.stdout)
+    assert [(each["resumed_step"], each["checkpoint"]) for each in found["losses"]] == [resumed]
+    assert found["same"] == (flaw == "none")
+    assert found["variables"] == (["count (ddp_trainer.py)"] if flaw == "counter" else [])
+
+
+def test_a_drill_with_kills_refuses_too_few_steps(tmp_path):
+    result = drill(tmp_path, "plain_trainer.py", "none", "--fault", "kill", "--steps", 5)
+
+    assert (result.returncode, result.stdout) == (1, "")
+    assert "--fault kill needs --steps of at least 6" in result.stderr
+
+
 def test_only_variables_that_outlive_an_iteration_are_read():
     source = """
 best = 0

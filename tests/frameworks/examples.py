@@ -88,7 +88,8 @@ class Run:
         assert printed, f"laststep run exited with {self.process.returncode}"
         self.summary = json.loads(printed)
         assert self.summary["phase"] == phase
-        assert (self.process.returncode == 0) == (phase == "Succeeded")
+        is_exact = not self.summary["differences"]
+        assert (self.process.returncode == 0) == (phase == "Succeeded" and is_exact)
         assert "Ranks start cold" not in self.output
         return self
 

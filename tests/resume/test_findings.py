@@ -20,3 +20,4 @@ def test_findings_arrive_even_if_the_rank_exits_right_after_them(tmp_path):
     assert "Edited: optimizer (attempt 1): lr is now 0.01\n" in result.stderr
     assert f"Not exact: model.count at step 8 (attempt 1, rank 1): {message}\n" in result.stderr
     assert result.stderr.endswith("no step lost, but a resume was NOT EXACT\n")
+    assert (summary["phase"], result.returncode) == ("Succeeded", 1)

@@ -7,18 +7,18 @@ import tempfile
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from laststep_cli.drill import states, traces, variables
+from laststep_cli.drill import faults, states, traces, variables
 from laststep_cli.local.display import Display
-from laststep_cli.local.disruptions import Disruption
-from laststep_cli.run import execute, for_this_machine
+from laststep_cli.local.disruptions import Kind
+from laststep_cli.local.narration import Loss
+from laststep_cli.run import check_size, execute, for_this_machine, with_spec
 from laststep_cli.terminal import CommandError, plain, print_error
-from laststep_common.formats.drill import DIRECTORY_VARIABLE, STEPS_VARIABLE
+from laststep_common.formats.drill import DIRECTORY_VARIABLE, FREQUENT_VARIABLE, STEPS_VARIABLE
 from laststep_operator.api.job import TrainingJob
 from laststep_operator.api.status import ResumeDifference, ScriptEdit, TrainingJobStatus
 from laststep_operator.plan import formatting
 from laststep_operator.plan.status import findings
 
-LEAST_STEPS = 4
 _LOG_LINES = 30
 
 
@@ -30,6 +30,7 @@ class Run:
     traces: dict[int, traces.Trace]
     state: dict[str, object]
     """A fingerprint of each item or file in the run's last checkpoint."""
+    losses: list[Loss]
 
     @property
     def step(self) -> int:
@@ -59,36 +60,39 @@ class Verdict:
     """What the job itself reported as not restored exactly, in the preempted run."""
     edits: list[ScriptEdit] = field(default_factory=list)
     """The edits of the script that the job itself reported, in the preempted run."""
+    losses: list[Loss] = field(default_factory=list)
+    """What each kill or freeze cost, and which checkpoint was resumed after it."""
 
 
-def drill(job: TrainingJob, steps: int, as_json: bool) -> int:
-    """Runs the drill and prints its verdict.
+def drill(job: TrainingJob, steps: int, kind: Kind, as_json: bool) -> int:
+    """Runs the drill with faults of the given kind, and prints its verdict.
 
     Returns 0 if the runs are the same, and otherwise 1.
     """
     if job.spec.checkpoint is None:
         raise CommandError("the job has no spec.checkpoint, so it has no resume to check")
+    if steps < (least := faults.least_steps(kind)):
+        raise CommandError(f"--fault {kind} needs --steps of at least {least}")
+    check_size(job.spec)
     with tempfile.TemporaryDirectory(prefix="laststep-drill-") as scratch:
-        calm = _run(job, Path(scratch, "calm"), steps, [])
+        calm = _run(job, Path(scratch, "calm"), steps, faults.NONE)
         if not calm.traces:
             raise CommandError(
                 "the script never calls laststep.join(), so its steps cannot be compared"
             )
         first = min(step for trace in calm.traces.values() for step in trace.joined)
-        if calm.step - first < LEAST_STEPS:
-            raise CommandError(
-                f"a drill needs {LEAST_STEPS} steps; the job made {calm.step - first}"
-            )
-        preempted = _run(
-            job, Path(scratch, "preempted"), steps, _choose_preemptions(job, first, calm.step)
-        )
+        if calm.step - first < least:
+            raise CommandError(f"a drill needs {least} steps; the job made {calm.step - first}")
+        planned = faults.choose(kind, job.spec, first, calm.step)
+        preempted = _run(job, Path(scratch, "preempted"), steps, planned)
         if len(preempted.traces[0].joined) < 2:
             raise CommandError("the preempted run never resumed: `laststep run` shows why")
         verdict = _compare(calm, preempted)
         if _may_be_chance(verdict):
             # Files and variables may hold a time or a random name. Another calm run shows which.
-            again = _run(job, Path(scratch, "calm again"), steps, [])
+            again = _run(job, Path(scratch, "calm again"), steps, faults.NONE)
             verdict = _compare(calm, preempted, again)
+    verdict.losses = preempted.losses
     if as_json:
         print(json.dumps(asdict(verdict), default=lambda model: model.model_dump()))
     else:
@@ -106,23 +110,7 @@ def _may_be_chance(verdict: Verdict) -> bool:
     return only_variables and bool(verdict.final_items or verdict.first_items)
 
 
-def _choose_preemptions(job: TrainingJob, first: int, last: int) -> list[Disruption]:
-    """Plans up to two preemptions, about a third and two thirds of the way through the run.
-
-    They are an odd number of steps apart, so that not both can fall on the boundary of an epoch or
-    of another cycle.
-    """
-    early = first + max((last - first) // 3, 1)
-    late = early + ((last - first) // 3 | 1)
-    preemptions = [Disruption(early, job.spec.workers - 1, announced=True)]
-    return (
-        [*preemptions, Disruption(late, 0, announced=True)]
-        if early + 1 < late < last - 1
-        else preemptions
-    )
-
-
-def _run(job: TrainingJob, directory: Path, steps: int, preemptions: list[Disruption]) -> Run:
+def _run(job: TrainingJob, directory: Path, steps: int, planned: faults.Faults) -> Run:
     """Runs the job once with its ranks' steps traced, and keeps all its files in `directory`."""
     print_error(f"running the job {directory.name}")
     directory.mkdir()
@@ -131,12 +119,17 @@ def _run(job: TrainingJob, directory: Path, steps: int, preemptions: list[Disrup
         [
             {"name": DIRECTORY_VARIABLE, "value": str(directory)},
             {"name": STEPS_VARIABLE, "value": str(steps)},
+            {"name": FREQUENT_VARIABLE, "value": ",".join(map(str, planned.frequent_steps))},
         ]
     )
+    if planned.every_steps and job.spec.checkpoint:
+        checkpoint = job.spec.checkpoint.model_copy(update={"every_steps": planned.every_steps})
+        job = with_spec(job, checkpoint=checkpoint)
     job = for_this_machine(job, str(directory / "checkpoints"), template=template, max_failures=0)
     log = directory / "log"
     with log.open("w") as file, Display(job.metadata.name, file, file) as display:
-        status = execute(job, preemptions, display).status
+        runner = execute(job, list(planned.disruptions), display)
+    status = runner.status
     if status.phase != "Succeeded":
         lines = log.read_text(errors="replace").splitlines()[-_LOG_LINES:]
         raise CommandError(
@@ -144,7 +137,7 @@ def _run(job: TrainingJob, directory: Path, steps: int, preemptions: list[Disrup
         )
     found = traces.read(directory)
     state = asyncio.run(states.fingerprints(directory / "checkpoints")) if found else {}
-    return Run(status, found, state)
+    return Run(status, found, state, list(runner.losses.values()))
 
 
 def _compare(calm: Run, preempted: Run, again: Run | None = None) -> Verdict:
@@ -207,6 +200,7 @@ def _verdict_lines(verdict: Verdict) -> list[str]:
     resumes = " and ".join(map(str, verdict.resumed_at))
     outcome = "the same as" if verdict.same else "DIFFERENT from"
     lines = [f"Resumed at {resumes}, the run of {verdict.steps} steps is {outcome} a calm one."]
+    lines += [loss.event.message for loss in verdict.losses]
     if verdict.first_step is not None:
         lines.append(f"First difference, in step {verdict.first_step} on rank {verdict.rank}:")
         for name, (calm, preempted) in list(verdict.first_items.items())[:10]:

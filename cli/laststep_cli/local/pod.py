@@ -3,9 +3,12 @@
 import asyncio
 import contextlib
 import dataclasses
+import fcntl
 import functools
+import os
 import secrets
 import signal
+import socket
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -54,6 +57,9 @@ class LocalPod:
         self._launcher: asyncio.subprocess.Process | None = None
         self._serving: asyncio.Task[None] | None = None
         self._node_lost = False
+        self._resources = contextlib.ExitStack()
+        """What stays open until the pod has ended."""
+        self.is_frozen = False
 
     async def run(
         self,
@@ -66,14 +72,18 @@ class LocalPod:
         """Runs the launcher until it exits, and the sidecar until it has no upload left either."""
         environment = {**environment, shared_memory.FOLDER_VARIABLE: str(self._tier or "")}
         try:
+            read_end, write_end = os.pipe()
+            self._resources.callback(os.close, read_end)
+            self._resources.callback(os.close, write_end)
             self._launcher = process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-I", str(launcher), "--", *command),
                 env={**environment, messages.SOCKET_VARIABLE: str(self._socket_path)},
                 stdin=asyncio.subprocess.DEVNULL,
                 stdout=asyncio.subprocess.PIPE,
                 stderr=asyncio.subprocess.PIPE,
+                pass_fds=[read_end],
                 start_new_session=True,  # Ctrl-C is for us, to turn into a save
-                preexec_fn=functools.partial(process_tree.die_with_parent, signal.SIGHUP),
+                preexec_fn=functools.partial(_end_with_command, read_end),
             )
             assert process.stdout and process.stderr
             if self.view.deleting:
@@ -91,6 +101,7 @@ class LocalPod:
                 self._serving.cancel()
         finally:
             self.kill()
+            self._resources.close()
             shared_memory.clear(self._tier)
         self.view = dataclasses.replace(self.view, finished=True)
 
@@ -109,8 +120,27 @@ class LocalPod:
         """Deletes the pod as a kubelet does: with SIGTERM, and SIGKILL after the grace period."""
         self.view = dataclasses.replace(self.view, deleting=True)
         asyncio.get_running_loop().call_later(grace_seconds, self.take_away)
-        if self._launcher and self._launcher.returncode is None:
+        if self.is_frozen:  # the command would only wait for the grace period to pass
+            self.take_away()
+        elif self._launcher and self._launcher.returncode is None:
             self._launcher.terminate()
+
+    def freeze(self) -> None:
+        """Simulates a machine that hangs: all processes stop, and nothing answers or is closed."""
+        assert self._serving, "only a pod that has joined an attempt is frozen"
+        self.is_frozen = True
+        self.node = dataclasses.replace(self.node, ready=False)
+        self._stop_processes()
+        # The sidecar is not a process of its own, so it ends, and a mute socket takes its port.
+        self._serving.add_done_callback(lambda _: self._hold_port())
+        self._serving.cancel()
+
+    def _hold_port(self) -> None:
+        """Listens on the sidecar's port and never accepts, so that its peers wait in vain."""
+        if self.worker.listener and not self._node_lost:
+            with contextlib.suppress(OSError):  # another program has been quicker
+                address = ADDRESS, self.worker.listener.port
+                self._resources.enter_context(socket.create_server(address))
 
     def take_away(self) -> None:
         """Simulates the loss of the pod's node: the sidecar and all processes end at once."""
@@ -121,13 +151,33 @@ class LocalPod:
 
     def kill(self) -> None:
         """Sends SIGKILL to the launcher and to all its descendants."""
+        process_tree.send(reversed(self._stop_processes()), signal.SIGKILL)
+
+    def _stop_processes(self) -> list[int]:
+        """Sends SIGSTOP to the launcher and then to all its descendants, and returns their pids."""
         if self._launcher is None or self._launcher.returncode is not None:
-            return
+            return []
+        stopped: list[int] = []
         with contextlib.suppress(psutil.NoSuchProcess):
             launcher = psutil.Process(self._launcher.pid)
-            launcher.suspend()
-            process_tree.send([p.pid for p in launcher.children(recursive=True)], signal.SIGKILL)
-            launcher.kill()
+            found = [launcher.pid]
+            while found:  # a process may have forked just before it stopped
+                process_tree.send(found, signal.SIGSTOP)
+                stopped += found
+                found = [p.pid for p in launcher.children(recursive=True) if p.pid not in stopped]
+        return stopped
+
+
+def _end_with_command(pipe: int) -> None:
+    """Has the kernel send this process SIGHUP and SIGCONT when the command dies, even of SIGKILL.
+
+    The launcher answers SIGHUP by killing its descendants, but not while it is stopped. `pipe` is
+    the read end of a pipe that only the command can write to, and its closing sends the SIGCONT.
+    """
+    process_tree.die_with_parent(signal.SIGHUP)
+    fcntl.fcntl(pipe, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGCONT)
+    fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC)
 
 
 async def _copy(source: asyncio.StreamReader, sink: Sink) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import itertools
 import secrets
 import tempfile
@@ -10,9 +11,9 @@ import uuid
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from laststep_cli.local import container, disruptions
+from laststep_cli.local import container, disruptions, narration
 from laststep_cli.local.display import Display
-from laststep_cli.local.disruptions import Disruption
+from laststep_cli.local.disruptions import Disruption, Kind, Strike
 from laststep_cli.local.pod import ADDRESS, LocalPod, create_memory_tier
 from laststep_common.protocol.messages import PRELOAD_VARIABLE, RANKS_VARIABLE
 from laststep_operator import executor
@@ -20,7 +21,7 @@ from laststep_operator.api.job import TrainingJob
 from laststep_operator.api.spec import TrainingJobSpec
 from laststep_operator.api.status import TrainingJobStatus
 from laststep_operator.executor import Result
-from laststep_operator.plan.actions import Action, CreatePod, DeletePod, Event
+from laststep_operator.plan.actions import Action, CreatePod, DeletePod, Event, LabelWorker
 from laststep_operator.plan.objects import JobView, Notice, Pod
 from laststep_operator.plan.planner import plan
 from laststep_operator.plan.snapshot import DEFAULT_GRACE_SECONDS
@@ -44,7 +45,10 @@ class Runner(executor.Backend):
     ) -> None:
         self.status = TrainingJobStatus()
         self.disruptions = list(planned)
-        """The planned preemptions and kills that have not happened yet."""
+        """The planned disruptions that have not happened yet."""
+        self.last_strike: Strike | None = None
+        self.losses: dict[int, narration.Loss] = {}
+        """What each loss without a notice has cost, by the number of the attempt that it ended."""
         self._job, self._spec = job, job.spec
         self._key = JobKey(job.metadata.namespace, job.metadata.name)
         self._uid = str(uuid.uuid4())
@@ -56,7 +60,6 @@ class Runner(executor.Backend):
         self._changed = asyncio.Event()
         self._tasks = asyncio.TaskGroup()
         self._printed_events: set[str] = set()
-        self._struck_attempt = 0
 
     def suspend(self) -> None:
         """Makes the job save and stop. A second call kills its pods without a save."""
@@ -65,6 +68,7 @@ class Runner(executor.Backend):
                 pod.take_away()
         else:
             self._display.say("Saving, to exit. Press Ctrl-C again to exit without.")
+            self._end_frozen_pods()
         self._spec = self._spec.model_copy(update={"suspend": True})
         self._changed.set()
 
@@ -76,6 +80,8 @@ class Runner(executor.Backend):
                 self._changed.clear()
                 await self._reconcile()
                 self._run_disruptions()
+                if self.status.completion_time:
+                    self._end_frozen_pods()
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(TICK_SECONDS):
                         await self._changed.wait()
@@ -84,6 +90,12 @@ class Runner(executor.Backend):
     def _is_over(self) -> bool:
         resting = self.status.phase in ("Succeeded", "Failed", "Suspended")
         return resting and all(pod.view.finished for pod in self._pods.values())
+
+    def _end_frozen_pods(self) -> None:
+        """Kills the frozen pods, which would never save or exit."""
+        for pod in self._pods.values():
+            if pod.is_frozen:
+                pod.take_away()
 
     async def _watch(self) -> None:
         async for update in self._store.watch(self._key.prefix):
@@ -105,9 +117,20 @@ class Runner(executor.Backend):
             time.time(),
             secrets.token_hex(16),
         )
+        # The records change while the plan is carried out, and these must match its Events.
+        loss = narration.loss(self.last_strike, result.status, self._records)
+        switch = narration.switch(self.last_strike, self._records)
         await executor.execute(result, self)
-        totals = (rank.total for pod in pods for rank in pod.worker.ranks.values())
-        self._display.show(self.status, next(totals, None))
+        if loss:
+            self.losses[loss.attempt] = loss
+        events = loss and loss.event, switch, narration.ready_spares(self.status)
+        self.record_events([event for event in events if event])
+        self._display.show(self.status, self._total_steps())
+
+    def _total_steps(self) -> int | None:
+        """Returns the step at which the script's loop ends, if a rank has said so."""
+        ranks = (rank for pod in self._pods.values() for rank in pod.worker.ranks.values())
+        return next((rank.total for rank in ranks), None)
 
     async def commit(self, transaction: Transaction) -> bool:
         """Commits a transaction to the in-memory store, and returns whether its guards held."""
@@ -130,6 +153,9 @@ class Runner(executor.Backend):
             match action:
                 case CreatePod():
                     self._create(action)
+                case LabelWorker():
+                    pod = self._pods[action.uid]
+                    pod.view = dataclasses.replace(pod.view, worker=action.worker)
                 case DeletePod():
                     self._pods[action.uid].delete(action.grace_seconds or DEFAULT_GRACE_SECONDS)
         return Result()
@@ -148,6 +174,8 @@ class Runner(executor.Backend):
             node,
             ADDRESS,
         )
+        if event := narration.new_pod(view, self.status):
+            self.record_events([event])
         variables = container.declared_variables(self._job, action.name, action.worker, node)
         command = [container.expand(word, variables) for word in self._spec.command]
         environment = container.base_environment(self._spec.workers * self._spec.ranks) | variables
@@ -166,39 +194,46 @@ class Runner(executor.Backend):
         ).add_done_callback(lambda _: self._changed.set())
 
     def _run_disruptions(self) -> None:
-        """Holds the ranks at the next `--preempt-at` or `--kill-at` step, and injects that fault.
+        """Holds the ranks at the step of the next planned disruption, and injects that fault.
 
         All that are planned for that step happen together, and later ones wait for the next
-        attempt. The ranks are released once a sync round has decided that they save and exit.
+        attempt.
         """
-        attempt, rounds = self._records.attempt, self._records.rounds
+        attempt, strike = self._records.attempt, self.last_strike
         if self._spec.suspend:
             self._hold_at(None)
-        elif attempt and attempt.number == self._struck_attempt and attempt.stage != "ended":
-            if rounds and rounds.interruption:
-                self._hold_at(None)
+        elif attempt and strike and attempt.number == strike.attempt and attempt.stage != "ended":
+            rounds, total = self._records.rounds, self._total_steps()
+            self._hold_at(disruptions.hold_after(strike, rounds, self.disruptions, total))
         elif due := disruptions.next_together(self._within_reach(attempt)):
             self._hold_at(due[0].step)
             reached = self.status.phase == "Running" and self.status.step >= due[0].step
-            if attempt and attempt.stage == "running" and reached:
-                members = [self._pods[uid] for uid in attempt.members if uid in self._pods]
-                current = [pod for pod in members if pod.worker.attempt == attempt]
-                by_worker = {pod.view.worker: pod for pod in current}
-                ranks = [rank for pod in current for rank in pod.worker.ranks.values()]
-                # On a cluster a second's steps may be lost unrecorded. Here the result must repeat.
-                recorded = not any(pod.worker.has_unstored_steps() for pod in current)
-                present = len(current) == len(attempt.members)
-                state = self._records.checkpoint_state
-                is_time = disruptions.is_time(due, ranks, attempt.world_size, state)
-                if present and recorded and is_time:
-                    self._struck_attempt = attempt.number
-                    for disruption in due:
-                        self._disrupt(disruption, by_worker[disruption.worker])
+            if attempt and attempt.stage == "running" and reached and not self._awaits_spare():
+                self._strike_if_ready(attempt, due)
         else:
             self._hold_at(None)
 
+    def _awaits_spare(self) -> bool:
+        """Returns whether a spare is still starting, so that a fault now would find none ready."""
+        spares, views = self.status.spares, (pod.view for pod in self._pods.values())
+        has_crashed = any(view.is_spare and view.termination for view in views)
+        return spares is not None and spares.ready < spares.wanted and not has_crashed
+
+    def _strike_if_ready(self, attempt: Attempt, due: list[Disruption]) -> None:
+        """Injects the faults in `due`, once all the attempt's ranks wait for them."""
+        members = [self._pods[uid] for uid in attempt.members if uid in self._pods]
+        current = [pod for pod in members if pod.worker.attempt == attempt]
+        workers, state = [pod.worker for pod in current], self._records.checkpoint_state
+        if disruptions.is_time(due, attempt, workers, state):
+            step = max(worker.step or 0 for worker in workers)
+            kinds = frozenset(disruption.kind for disruption in due)
+            self.last_strike = Strike(attempt.number, attempt.token, step, kinds)
+            by_worker = {attempt.worker_at(rank): pod for rank, pod in enumerate(current)}
+            for disruption in due:
+                self._disrupt(disruption, by_worker[disruption.worker])
+
     def _within_reach(self, attempt: Attempt | None) -> list[Disruption]:
-        """Returns the planned preemptions and kills whose worker takes part in the running attempt.
+        """Returns the planned disruptions whose worker takes part in the running attempt.
 
         An elastic job may run without some workers. If no attempt is running, all are returned.
         """
@@ -208,18 +243,20 @@ class Runner(executor.Backend):
         return [disruption for disruption in self.disruptions if disruption.worker in workers]
 
     def _disrupt(self, disruption: Disruption, pod: LocalPod) -> None:
-        """Gives a pod a preemption notice and kills it at the deadline, or kills it at once."""
+        """Kills or freezes a pod, or gives it a preemption notice and kills it at the deadline."""
         self.disruptions.remove(disruption)
         self._changed.set()
-        if disruption.announced:
-            # Urgent, since a handover would end the attempt at another step every time.
-            pod.give_notice(
-                Notice(disruption.flag, lead_seconds=disruptions.NOTICE_SECONDS, urgent=True)
-            )
-            asyncio.get_running_loop().call_later(disruptions.NOTICE_SECONDS, pod.take_away)
-        else:
-            self._display.say(f"Taking worker {disruption.worker} away, with no notice", "yellow")
+        kind, worker, seconds = disruption.kind, disruption.worker, disruptions.NOTICE_SECONDS
+        if kind is Kind.KILL:
+            self._display.say(f"Taking worker {worker} away, with no notice", "yellow")
             pod.take_away()
+        elif kind is Kind.FREEZE:
+            pod.freeze()
+            self._display.say(f"Freezing worker {worker}, with no notice", "yellow")
+        else:
+            # An urgent notice has no handover, so it ends the attempt at the same step every time.
+            pod.give_notice(Notice(kind.flag, lead_seconds=seconds, urgent=kind is Kind.PREEMPT))
+            asyncio.get_running_loop().call_later(seconds, pod.take_away)
 
     def _hold_at(self, step: int | None) -> None:
         """Makes every rank wait at `step`, or releases the ranks if `step` is `None`."""
