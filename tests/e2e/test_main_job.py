@@ -27,6 +27,7 @@ class Gpt(Job):
         manifest = yaml.safe_load((CHECKOUT / "examples/gpt/job.yaml").read_text())
         manifest["metadata"]["name"] = name
         manifest["spec"]["checkpoint"]["path"] = f"/checkpoints/{name}"
+        manifest["spec"]["checkpoint"]["frequentSavePercent"] = 0  # the kill is to lose 20 steps
         pod = manifest["spec"]["template"]["spec"]
         pod["affinity"] = spread(name)
         [trainer] = pod["containers"]

@@ -52,10 +52,17 @@ class SavingJob:
     def _restored(self):
         pass
 
+    def _is_frequent(self, reason):
+        """Every other step's save is a frequent one, so that each test resumes both kinds."""
+        state = self._state
+        allows = isinstance(state, Adapter) and not state.why_no_frequent_saves()
+        return allows and reason == "periodic" and self.step % 2 == 1
+
     def _save(self, reason):
         directory = self._folder / f"{self.step}-{reason}"
         directory.mkdir(parents=True, exist_ok=self.world_size > 1)
         place = {"rank": self.rank, "world_size": self.world_size}
+        place["frequent"] = self._is_frequent(reason)
         self.saves.append(Checkpoint(directory, str(directory), self.step, reason, True, **place))
         written = self._state.save(self.saves[-1])
         assert isinstance(written, Future)

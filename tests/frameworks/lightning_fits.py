@@ -1,5 +1,6 @@
 """Runs small Lightning scripts in a stand-in for a job, on one rank or on several."""
 
+import dataclasses
 import os
 import random
 import warnings
@@ -37,7 +38,8 @@ class RankJob(SavingJob):
     def _save(self, reason):
         directory = self._folder / f"{self.step}-{reason}"
         directory.mkdir(parents=True, exist_ok=True)
-        self.saves.append(checkpoint_in(directory, self.world_size))
+        checkpoint = checkpoint_in(directory, self.world_size)
+        self.saves.append(dataclasses.replace(checkpoint, frequent=self._is_frequent(reason)))
         if failure := self._state.save(self.saves[-1]).exception():
             self.failures.append(failure)
 

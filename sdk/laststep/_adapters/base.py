@@ -78,6 +78,13 @@ class Adapter:
         """
         return None
 
+    def why_no_frequent_saves(self) -> str | None:
+        """Returns why this script is to make no frequent saves, for the job's status, or `None`.
+
+        An example is a hook of the script's that every save calls, and that may have side effects.
+        """
+        return None
+
     def optimizers(self) -> Sequence[Any]:
         """Returns the PyTorch optimizers, whose learning rates the resume check compares."""
         return ()

@@ -39,6 +39,19 @@ def require_all_ranks(world_size: int, advice: str) -> None:
         )
 
 
+def package_of(definition: Any) -> str:
+    """Returns the name of the top-level package that defines a class or a function."""
+    return (getattr(definition, "__module__", None) or "").partition(".")[0]
+
+
+def side_effects_of(hook: Any) -> str | None:
+    """Returns the reason to make no frequent saves if each would call the script's `hook`."""
+    if hook is None:
+        return None
+    name = getattr(hook, "__qualname__", type(hook).__name__)
+    return f"a frequent save would call the script's {name}, which may have side effects"
+
+
 class Patches(contextlib.ExitStack):
     """Monkey-patches attributes of individual objects, and undoes the patches when it is closed.
 

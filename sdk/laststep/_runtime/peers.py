@@ -44,13 +44,16 @@ def rank_and_world_size() -> tuple[int, int] | None:
 class Peers:
     """A channel between the ranks of one job, through their framework's key-value store.
 
-    Values must be fit for JSON. All ranks must call `broadcast` and `gather` in the same order.
+    Values must be fit for JSON. All ranks must call `broadcast`, `gather` and `is_any` in the same
+    order.
     """
 
     def __init__(self, store: Any, name: str, rank: int, world_size: int) -> None:
         self._store, self._prefix = store, f"laststep/{name}/"
         self.rank, self.world_size = rank, world_size
         self._exchanges = 0
+        self._last_answer: str | None = None
+        """The key that holds the result of the last call of `is_any`."""
 
     @classmethod
     def of_process_group(cls, name: str) -> Peers | None:
@@ -112,6 +115,25 @@ class Peers:
         if self.rank == 0:
             self.delete(key)
         return value
+
+    def is_any(self, yes: bool) -> bool:
+        """Waits for all ranks to call this, and returns whether `yes` is true on any of them.
+
+        It takes each rank two requests at any world size, and leaves no more keys with each call.
+        It needs PyTorch's store, whose host must go on running.
+        """
+        self._exchanges += 1
+        count, answer = f"{self._exchanges}/count", f"{self._exchanges}/any"
+        # One counter holds both numbers, so that the last rank to arrive has seen every yes.
+        base = self.world_size + 1
+        yeses, arrived = divmod(self._store.add(self._prefix + count, yes * base + 1), base)
+        if arrived == self.world_size:
+            self.put(answer, yeses > 0)
+            self.delete(count)
+            if self._last_answer:  # every rank has read it, or it would not have arrived here
+                self.delete(self._last_answer)
+        self._last_answer = answer
+        return bool(self._wait_for(answer))
 
     def vote(self, key: str, yes: bool) -> bool:
         """Collects a yes or a no from every rank, and returns whether any of them said yes.

@@ -248,6 +248,7 @@ class Checkpointer:
             shared=tier.shared,
             leaving=leaving if len(leaving) < session.world_size else frozenset(),
             memory=memory,
+            frequent=save.frequent,
         )
 
         def deliver(result: SaveResult) -> None:

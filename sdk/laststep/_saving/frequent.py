@@ -34,15 +34,17 @@ class FrequentGate:
             return skip
         # A rank that skipped would leave the others waiting in a collective.
         name = f"{session.token}/frequent"
-        self._peers = self._peers or Peers.find(name, session.index, session.world_size)
+        self._peers = self._peers or Peers.of_process_group(name)
         if self._peers is None:
             return Skip("the ranks have no key-value store in which to agree on a frequent save")
-        anyone_skips = self._peers.broadcast(any(self._peers.gather(skip is not None)))
+        anyone_skips = self._peers.is_any(skip is not None)
         return skip or (Skip() if anyone_skips else None)
 
     def _check_own(self, memory: Path | None, is_busy: bool) -> Skip | None:
         if len(self._failures) >= MAX_FAILURES:
             return Skip(self._failures[-1])
+        if reason := self._state.why_no_frequent_saves():
+            return Skip(reason)
         if is_busy or not self._session.connected:
             return Skip()
         # The next regular save raises this as an error, and the checkpoint before it must stay.

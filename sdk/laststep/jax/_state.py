@@ -54,6 +54,9 @@ class State(TreeState):
         ```
     """
 
+    # A save to memory is never in a shared directory, so several processes write it without Orbax.
+    allows_frequent_saves = saves_alone = True
+
     def __init__(self, tree: Any) -> None:
         _leaves.require_data(tree)
         super().__init__(tree)

@@ -7,6 +7,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from laststep._adapters import trainers
+
 
 def builtin_callbacks(trainer: Any, name: str) -> list[Any]:
     """Returns the Trainer's callbacks that are instances of Lightning's class called `name`."""
@@ -21,4 +23,4 @@ def builtin_callbacks(trainer: Any, name: str) -> list[Any]:
 
 def defined_by_lightning(definition: Any) -> bool:
     """Returns whether a class or a function is defined by Lightning itself."""
-    return definition.__module__.partition(".")[0] in ("lightning", "pytorch_lightning")
+    return trainers.package_of(definition) in ("lightning", "pytorch_lightning")

@@ -100,14 +100,16 @@ class Fit(Adapter):
 
     # The job's state.
 
+    allows_frequent_saves = True
+
     @property
     def needs_shared_directory(self) -> bool:  # type: ignore[override]
         """Whether a strategy or a plugin of the script's own writes or reads the checkpoint."""
-        strategy = self._trainer.strategy
-        writers = (self._trainer, strategy, strategy.checkpoint_io)
-        methods = [each.save_checkpoint for each in writers]
-        methods += [each.load_checkpoint for each in writers[1:]]
-        return not all(map(defined_by_lightning, methods))
+        return _writing.has_own_files(self._trainer)
+
+    def why_no_frequent_saves(self) -> str | None:
+        """Returns which of the script's hooks for saving may have side effects, if it has one."""
+        return trainers.side_effects_of(_writing.own_hook(self._trainer))
 
     def check_first_step(self) -> None:
         """Raises `UsageError` if the attempt's first step shows that a resume would be inexact.
@@ -140,7 +142,7 @@ class Fit(Adapter):
         if self._mid_epoch is None:
             raise UsageError("a Trainer is saved only between steps: remove job.save()")
         random = _random.capture()
-        failure = _writing.write(self._trainer, checkpoint.directory / LIGHTNING_FILE)
+        failure = _writing.write(self._trainer, checkpoint)
         _random.restore(random)  # the script's hooks for saving may have drawn
         try:
             if failure is None:

@@ -2,12 +2,44 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from laststep._adapters import trainers
+from laststep.checkpoint import Checkpoint
+from laststep.lightning._builtins import defined_by_lightning
 from laststep.torch._trainers.framework_files import save_only_data
+from laststep_common.formats.files import LIGHTNING_FILE
+
+
+def has_own_files(trainer: Any) -> bool:
+    """Returns whether a strategy or a plugin of the script's own writes or reads the checkpoint."""
+    return not all(map(defined_by_lightning, _file_methods(trainer)))
+
+
+def own_hook(trainer: Any) -> Any:
+    """Returns a method of the script's that a save calls for more than a `state_dict`, or `None`.
+
+    `on_save_checkpoint` may change the checkpoint, so no save can leave it out. But scripts also
+    export their model from it.
+    """
+    owners = (trainer.lightning_module, trainer.precision_plugin, *trainer.callbacks)
+    methods = [*_file_methods(trainer), *(each.on_save_checkpoint for each in owners)]
+    return next((each for each in methods if not defined_by_lightning(each)), None)
+
+
+def _file_methods(trainer: Any) -> list[Any]:
+    """Returns the methods through which the Trainer writes and reads a checkpoint file."""
+    writers = [trainer.strategy]
+    # `AsyncCheckpointIO` wraps another plugin.
+    while (inner := getattr(writers[-1], "checkpoint_io", None)) is not None:
+        writers.append(inner)
+    methods = (method for w in writers for method in (w.save_checkpoint, w.load_checkpoint))
+    return [trainer.save_checkpoint, *methods]
 
 
 def keep_own_path(strategy: Any, path: Path, patches: trainers.Patches) -> None:
@@ -23,8 +55,8 @@ def keep_own_path(strategy: Any, path: Path, patches: trainers.Patches) -> None:
     patches.wrap(strategy, "broadcast", broadcast)
 
 
-def write(trainer: Any, path: Path) -> Exception | None:
-    """Calls `trainer.save_checkpoint(path)`, which all ranks must do together.
+def write(trainer: Any, checkpoint: Checkpoint) -> Exception | None:
+    """Has `trainer.save_checkpoint` write into `checkpoint`, which all ranks must do together.
 
     It returns `None`, or the error if only the writing of the file failed, since training can then
     go on. Any other error is raised, because this rank may have left the others waiting in a
@@ -38,8 +70,13 @@ def write(trainer: Any, path: Path) -> Exception | None:
         except Exception as failure:
             failures.append(failure)
 
-    writer = trainer.strategy.checkpoint_io
+    writer, path = trainer.strategy.checkpoint_io, checkpoint.directory / LIGHTNING_FILE
     with trainers.Patches() as patches:
+        if checkpoint.frequent:
+            # Lightning's writer goes through a copy in memory and then a file in /tmp, on the disk.
+            patches.set(writer, "save_checkpoint", lambda saved, to, **_: torch.save(saved, to))
+            # A profiler keeps the duration of every call.
+            patches.set(trainer.profiler, "profile", contextlib.nullcontext)
         patches.wrap(writer, "save_checkpoint", hold_failure)  # only rank 0 calls it
         keep_own_path(trainer.strategy, path, patches)
         for config in trainer.lr_scheduler_configs:
@@ -51,7 +88,7 @@ def write(trainer: Any, path: Path) -> Exception | None:
             if type(failure).__name__ != "CheckpointException":
                 raise
             failures.append(OSError(str(failure)))
-    if getattr(writer, "_executor", None) is not None:
+    if not checkpoint.frequent and getattr(writer, "_executor", None) is not None:
         # `AsyncCheckpointIO` returns early. This joins its thread, and it starts another.
         hold_failure(writer.teardown)
     return failures[0] if failures else None

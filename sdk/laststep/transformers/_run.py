@@ -31,6 +31,7 @@ from laststep.transformers import _arguments
 from laststep.transformers._checkpoint import output_dir, trainer_files, weights
 from laststep.transformers._checkpoint.changes import RunChanges, plain_optimizer
 from laststep.transformers._checkpoint.param_groups import plain_name
+from laststep.transformers._checkpoint.silence import Silence
 from laststep.transformers._data.epochs import Epochs
 from laststep_common.formats.files import TRANSFORMERS_FILE
 
@@ -58,6 +59,8 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
         self._changes: RunChanges | None = None
         self._best_model = trainers.BestModel()
         self._metrics = trainers.MetricForwarder()
+        self._own_saver = trainer_files.own_saver(trainer)  # before `patched` adds ours
+        self._silence = Silence()
         self._replicas = DdpWrappers({})
         self._finite = FiniteCheck()
         self._setup = trainers.Patches()
@@ -105,6 +108,17 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
 
     # The job's state.
 
+    allows_frequent_saves = True
+
+    @property
+    def saves_alone(self) -> bool:  # type: ignore[override]
+        """Whether the Trainer writes its files with no collective."""
+        return not trainer_files.may_use_collectives(self._trainer)
+
+    def why_no_frequent_saves(self) -> str | None:
+        """Returns which of the script's methods for saving may have side effects, if it has one."""
+        return trainers.side_effects_of(self._own_saver)
+
     @property
     def needs_shared_directory(self) -> bool:  # type: ignore[override]
         """Whether a subclass of the Trainer saves or loads in a way of its own."""
@@ -142,7 +156,8 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
             advice = "a Trainer is saved only between steps: use save_steps, not job.save"
             return _failed(UsageError(advice))
         try:
-            trainer_files.write(self._trainer, checkpoint.directory)
+            with self._silence.of_save() if checkpoint.frequent else contextlib.nullcontext():
+                trainer_files.write(self._trainer, checkpoint.directory)
         except Exception as error:
             if trainer_files.may_use_collectives(self._trainer):
                 raise

@@ -34,15 +34,25 @@ def has_own_files(trainer: Any) -> bool:
     return any(overrides(trainer, name) for name in (*_SAVERS, *loaders))
 
 
+def own_saver(trainer: Any) -> Any:
+    """Returns a method for saving that the script has overridden or replaced, or `None`."""
+    model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
+    methods = [getattr(trainer, name) for name in _SAVERS]
+    methods += [model.save_pretrained] if hasattr(model, "save_pretrained") else []
+    own = (each for each in methods if trainers.package_of(each) not in ("transformers", "peft"))
+    return next(own, None)
+
+
 def may_use_collectives(trainer: Any) -> bool:
     """Returns whether writing the Trainer's checkpoint files may involve collectives.
 
-    It may under FSDP, or if a subclass overrides a save method. A rank that fails during such a
-    write may leave the others waiting.
+    It may under FSDP or XLA, or if a subclass overrides a save method. A rank that fails during
+    such a write may leave the others waiting.
     """
     overridden = any(overrides(trainer, name) for name in _SAVERS)
-    sharded = trainer.is_fsdp_enabled or trainer.is_fsdp_xla_enabled
-    return trainer.args.world_size > 1 and bool(sharded or overridden)
+    is_sharded = trainer.is_fsdp_enabled or trainer.is_distributed_loading_by_transformers
+    is_collective = is_sharded or _transformers.utils.is_torch_xla_available()
+    return trainer.args.world_size > 1 and bool(is_collective or overridden)
 
 
 def write(trainer: Any, folder: Path) -> None:
