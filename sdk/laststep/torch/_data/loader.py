@@ -16,6 +16,7 @@ from laststep.torch._data.global_batch import GlobalBatch
 from laststep.torch._introspection import script
 from laststep.torch._loop.feed import Feed
 from laststep.torch._loop.passes import Position
+from laststep.torch._loop.tracker import PassTracker
 from laststep.torch._parallel.mesh import DataParallel
 from laststep.torch._sources.indexed import IndexedSource
 from laststep.torch._sources.settings import LoaderSettings
@@ -136,7 +137,7 @@ class Loader:
             if presharded:
                 raise ValueError("presharded is for streaming datasets: pass the whole dataset")
             self._source = IndexedSource(settings, bool(shuffle), self._ranks)
-        self._feed = Feed(self._source)
+        self._tracker = PassTracker(self._source)
         self._accelerator: accelerate.AccelerateHooks | None = None
         accelerate.watch_prepare()
         self._site = script.site(script.stack()[:2])
@@ -151,7 +152,7 @@ class Loader:
 
         Start the loop over epochs at this number, so that a resume continues in the right epoch.
         """
-        return self._feed.epoch()
+        return self._tracker.epoch()
 
     def on_join(self) -> None:
         """Starts to track which batches the training steps have used.
@@ -159,7 +160,7 @@ class Loader:
         A `State` calls this method during `laststep.join`, before it loads a checkpoint.
         """
         self._require_shareable()
-        self._feed.on_join()
+        self._tracker.on_join()
 
     def _require_shareable(self) -> None:
         """Raises `ValueError` if there are more data-parallel ranks than `global_batch_size`."""
@@ -182,7 +183,7 @@ class Loader:
         """
         if isinstance(self._source, StreamedSource):
             return None
-        return self._source.batches_left(self._feed.used().cursor)
+        return self._source.batches_left(self._tracker.used().cursor)
 
     def __iter__(self) -> Iterator[Any]:
         """Returns an iterator over the next epoch, or over the rest of an interrupted epoch.
@@ -191,7 +192,7 @@ class Loader:
             ValueError: There are more data-parallel ranks than `global_batch_size`.
         """
         self._require_shareable()
-        batches = self._feed.iterate(self._finish)
+        batches = Feed(self._source, self._tracker, self._finish).iterate()
         return batches if self._accelerator is None else self._accelerator.follow(batches)
 
     def _finish(self, batch: Any, position: Position) -> Any:
@@ -221,14 +222,14 @@ class Loader:
         Returns:
             The position as plain data, for `load_state_dict`.
         """
-        return self._state_at(*self._feed.describe())
+        return self._state_at(*self._tracker.describe())
 
     def _side_state(self) -> dict[str, Any]:
         """Returns the position to save for a Loader outside the State, such as one for validation.
 
         It takes the place of `state_dict`, which counts only batches that were trained on.
         """
-        return self._state_at(self._feed.next_start(), {})
+        return self._state_at(self._tracker.next_start(), {})
 
     def _state_at(self, position: Position, script: dict[str, Any]) -> dict[str, Any]:
         """Converts `position` to the dict that a checkpoint stores and `load_state_dict` takes.
@@ -252,7 +253,7 @@ class Loader:
         """
         cursor = self._source.seek(state)
         position = Position(state["epoch"], cursor, state.get("batches", 0))
-        self._feed.restart(position, state.get("script", {}))
+        self._tracker.restart(position, state.get("script", {}))
 
 
 _all: weakref.WeakValueDictionary[int, Loader] = weakref.WeakValueDictionary()
@@ -260,14 +261,14 @@ _serials = itertools.count()
 _on_build: Callable[[], Callable[[], None] | None] = lambda: None  # noqa: E731
 
 
-def live_loaders() -> list[tuple[Loader, Feed]]:
-    """Returns all live Loaders, oldest first, each with the `Feed` that runs its iterators."""
-    return [(loader, loader._feed) for loader in list(_all.values())]
+def live_loaders() -> list[tuple[Loader, PassTracker]]:
+    """Returns all live Loaders, oldest first, each with the `PassTracker` of its iterators."""
+    return [(loader, loader._tracker) for loader in list(_all.values())]
 
 
 def end_epoch(loader: Loader) -> None:
     """Moves a Loader on to its next epoch, unless it is at the start of an epoch."""
-    loader._feed.end_epoch()
+    loader._tracker.end_epoch()
 
 
 def call_on_new_loader(method: Callable[[], None]) -> None:

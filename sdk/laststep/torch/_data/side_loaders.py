@@ -40,8 +40,8 @@ class SideLoaders:
         return {
             key: loader._side_state()
             for key, loader in self._loaders()
-            if loader._feed.drawn or loader._feed.was_moved
-            if loader in self._lasting or loader._feed.served_several_steps
+            if loader._tracker.drawn or loader._tracker.was_moved
+            if loader in self._lasting or loader._tracker.served_several_steps
         } | self._pending
 
     def load(self, saved: Mapping[str, Any], at_once: bool) -> None:
@@ -74,7 +74,7 @@ class SideLoaders:
             self._lasting.add(loader)
             try:
                 loader.load_state_dict(self._pending.pop(key))
-                loader._feed.was_moved = True
+                loader._tracker.was_moved = True
             except ValueError as error:
                 message = f"a Loader outside the State starts its data again: {error}"
                 findings.note_difference("Loader", current_job.step() or 0, message)

@@ -33,7 +33,7 @@ class UnsavedLoaders:
         self._drawn: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         """How many batches each iterator or Loader had yielded at `join`."""
         self._drawn.update({each: each._num_yielded for each in _iterators()})
-        self._drawn.update({loader: feed.drawn for loader, feed in _loader.live_loaders()})
+        self._drawn.update({loader: tracker.drawn for loader, tracker in _loader.live_loaders()})
 
     def check(self) -> None:
         """Raises `UsageError` if the first step has trained on a data loader that is not saved.
@@ -41,15 +41,15 @@ class UnsavedLoaders:
         It also has each saved Loader check that a resume could continue the script's loop over it.
         """
         saved_datasets = [each.loader.dataset for each in other_loaders.adapted]
-        for loader, feed in _loader.live_loaders():
+        for loader, tracker in _loader.live_loaders():
             if self._is_saved(loader):
                 saved_datasets.append(loader.dataset)
-                feed.check_first_step()
+                tracker.check_first_step()
             # A later attempt may begin with a step that evaluates. `SideLoaders` saves that Loader.
             elif (
                 not current_job.step()
-                and feed.is_open()
-                and feed.drawn > self._drawn.get(loader, 0)
+                and tracker.is_open()
+                and tracker.drawn > self._drawn.get(loader, 0)
             ):
                 raise UsageError(
                     "a Loader feeds the steps and is not in the State, so a resume would start "

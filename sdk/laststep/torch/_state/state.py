@@ -179,8 +179,8 @@ class State(Adapter):
         if self._side_loaders:
             self._side_loaders.loop_starts()
         self._generators.end_set_up(at_loop_start=True)
-        for _, feed in live_loaders():
-            feed.loop_starts()
+        for _, tracker in live_loaders():
+            tracker.loop_starts()
 
     def _on_own_loop_start(self) -> None:
         """Finishes a resume at the start of a loop that uses `job.advance()`, not `job.steps()`."""
