@@ -198,6 +198,18 @@ def _handles(pid: int, number: int) -> bool:
     return bool(mask and int(mask[1], 16) >> (number - 1) & 1)
 
 
+def scheduling(pid: int) -> tuple[str, int] | None:
+    """Returns the state of a process's main thread, as `ps` shows it, and its context switches.
+
+    The result is `None` if the process is gone, or a debugger is attached to it.
+    """
+    status = _read(pid, "status")
+    state = re.search(rb"\nState:\s*(\w)", status)
+    if not state or re.search(rb"\nTracerPid:\s*[1-9]", status):
+        return None
+    return state[1].decode(), sum(map(int, re.findall(rb"_ctxt_switches:\s*(\d+)", status)))
+
+
 def send(pids: Iterable[int], number: int) -> None:
     """Sends the signal `number` to each process, skipping any that is gone or not ours."""
     for pid in pids:

@@ -2,12 +2,11 @@
 
 import math
 import statistics
-import subprocess
 
 import pytest
 
-from laststep._telemetry import energy
 from laststep._telemetry.timing import TimeBreakdown
+from laststep_common import nvml
 from laststep_common.protocol import codec
 from laststep_common.protocol import messages as protocol
 from laststep_common.protocol.merging import merge_measures
@@ -15,29 +14,7 @@ from laststep_common.protocol.messages import Measures, RankStatus, Timer
 from laststep_sidecar.worker import validation
 from laststep_sidecar.worker.step_rate import StepRate
 from tests.sidecar.rig import until
-from tests.support import children
-
-# NVML's signatures. Of three GPUs, the second has no counter; a file holds the others'.
-NVML = r"""
-#include <stdio.h>
-#include <stdlib.h>
-typedef struct Device { unsigned index; } *Handle;
-static struct Device devices[] = {{0}, {1}, {2}};
-int nvmlInit_v2(void) { return getenv("COUNTER") ? 0 : 9; }
-int nvmlDeviceGetCount_v2(unsigned *count) { *count = 3; return 0; }
-int nvmlDeviceGetHandleByIndex_v2(unsigned i, Handle *device) { *device = &devices[i]; return 0; }
-int nvmlDeviceGetUUID(Handle device, char *uuid, unsigned length) {
-    snprintf(uuid, length, "GPU-%u", device->index);
-    return 0;
-}
-int nvmlDeviceGetTotalEnergyConsumption(Handle device, unsigned long long *millijoules) {
-    if (device->index == 1) return 3;
-    FILE *file = fopen(getenv("COUNTER"), "r");
-    int found = fscanf(file, "%llu", millijoules);
-    fclose(file);
-    return found == 1 ? 0 : 999;
-}
-"""
+from tests.support.nvml import build
 
 
 def times(measures):
@@ -125,9 +102,7 @@ def test_waiting_at_a_fence_is_a_stall(rig):
 
 
 def test_energy_counts_each_of_the_pods_gpus_once_up_to_the_ranks_exit(rig, tmp_path):
-    library, counter = tmp_path / energy.LIBRARY, tmp_path / "counter"
-    build = [children.find("cc"), "-shared", "-fPIC", "-x", "c", "-o", library, "-"]
-    subprocess.run(build, input=NVML, text=True, check=True)
+    library, counter = build(tmp_path), tmp_path / "counter"
     counter.write_text(str(2**40))
     environments = [
         {"COUNTER": str(counter), "NVIDIA_VISIBLE_DEVICES": "GPU-0,GPU-1"},
@@ -136,7 +111,7 @@ def test_energy_counts_each_of_the_pods_gpus_once_up_to_the_ranks_exit(rig, tmp_
     ]
     for rank, environment in zip(rig.launch(workers=1, ranks=3), environments, strict=True):
         rank.run(
-            f"laststep._telemetry.energy.LIBRARY = {str(library)!r}; "
+            f"import laststep_common.nvml as nvml; nvml.LIBRARY = {str(library)!r}; "
             f"os.environ.update({environment})"
         )
     rig.all("join()")
@@ -160,7 +135,7 @@ def test_energy_counts_each_of_the_pods_gpus_once_up_to_the_ranks_exit(rig, tmp_
 )
 def test_the_environment_selects_a_ranks_own_gpus(environment, own):
     seen = ["GPU-a1", "GPU-b1", "GPU-c1"]
-    assert energy.own_gpus(seen, environment) == [f"GPU-{letter}1" for letter in own]
+    assert nvml.own_gpus(seen, environment) == [f"GPU-{letter}1" for letter in own]
 
 
 @pytest.mark.parametrize(

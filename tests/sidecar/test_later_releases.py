@@ -46,6 +46,7 @@ def test_every_enum_in_every_message_record_and_manifest_takes_an_unknown_value(
         for enum in enums_in(hint)
     }
     assert read == {
+        "LoggedError.kind": "unknown",
         **dict.fromkeys(
             [
                 f"{kind}.reason"

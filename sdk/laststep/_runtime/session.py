@@ -14,6 +14,7 @@ from laststep._resume_check import findings
 from laststep._runtime.sync_state import SyncState
 from laststep._telemetry import collectives
 from laststep._telemetry.energy import Meter
+from laststep._telemetry.flight_recorder import FlightRecorder
 from laststep._telemetry.metrics import Metrics
 from laststep._telemetry.timing import TimeBreakdown
 from laststep._telemetry.workload import Workload
@@ -55,6 +56,7 @@ class RankSession:
         self._current_step = lambda: rank.step
         self.time_breakdown = TimeBreakdown(self._current_step)
         self._meter = Meter()
+        self._flight_recorder = FlightRecorder(self.index)
         self._workload: Workload | None = None
         # Guards `rank`. It is never held while saving or waiting, so a round always gets a vote.
         self.lock = threading.Lock()
@@ -159,6 +161,7 @@ class RankSession:
         if self.describe_staging:
             may_stage, why_not = self.describe_staging(orders)
             status = dataclasses.replace(status, may_stage=may_stage, not_in_memory=why_not)
+        recorder, is_training = self._flight_recorder, status.begun and status.activity != "done"
         work = self._workload.work if self._workload else None
         measures = dataclasses.replace(
             self.time_breakdown.read(), joules=self._meter.joules, work=(work,) if work else ()
@@ -174,12 +177,18 @@ class RankSession:
             differences=findings.noted.differences,
             series=self._series,
             needs=self.needs,
+            pid=self._pid,
+            has_flight_recorder=recorder.exists,
+            position=recorder.position(status.beat if is_training else None),
+            dumped_flight_recorder=recorder.dumped,
         )
 
     def _on_orders(self, orders: RankOrders) -> None:
         with self.lock:
             self.rank.apply_orders(orders)
             self._changed.notify_all()
+        if orders.flight_recorder_directory:
+            self._flight_recorder.dump(orders.flight_recorder_directory, self.send_status)
 
     def _on_refusal(self, refusal: str) -> None:
         with self.lock:

@@ -3,62 +3,15 @@
 from __future__ import annotations
 
 import atexit
-import ctypes
 import os
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
+from laststep_common.nvml import Nvml, own_gpus
 from laststep_common.protocol.messages import MAX_GPUS
 
-LIBRARY = "libnvidia-ml.so.1"
 READ_SECONDS = 5.0
 LAST_READ_SECONDS = 0.5
-_SUCCESS = 0
-_UUID_BYTES = 96
-
-
-class Nvml:
-    """A binding to NVML's energy counters. Creating it raises `OSError` if there is no driver."""
-
-    def __init__(self) -> None:
-        self._library = library = ctypes.CDLL(LIBRARY)
-        count = ctypes.c_uint()
-        if code := library.nvmlInit_v2() or library.nvmlDeviceGetCount_v2(ctypes.byref(count)):
-            raise OSError(f"NVML error {code}")
-        self.devices: dict[str, ctypes.c_void_p] = {}
-        """The handles of the GPUs that this container sees, by UUID, in index order."""
-        for index in range(count.value):
-            device, uuid = ctypes.c_void_p(), ctypes.create_string_buffer(_UUID_BYTES)
-            if library.nvmlDeviceGetHandleByIndex_v2(index, ctypes.byref(device)) == _SUCCESS:
-                library.nvmlDeviceGetUUID(device, uuid, _UUID_BYTES)
-            self.devices[uuid.value.decode() or f"inaccessible: {index}"] = device
-
-    def millijoules(self, uuid: str) -> int | None:
-        """Returns a GPU's energy use since the driver was loaded, or `None` before Volta."""
-        count = ctypes.c_ulonglong()
-        read = self._library.nvmlDeviceGetTotalEnergyConsumption
-        return count.value if read(self.devices[uuid], ctypes.byref(count)) == _SUCCESS else None
-
-
-def own_gpus(seen: Sequence[str], environment: Mapping[str, str]) -> list[str]:
-    """Returns the UUIDs of the GPUs that belong to this process, out of all that NVML lists.
-
-    `seen` is NVML's list. `CUDA_VISIBLE_DEVICES` and `NVIDIA_VISIBLE_DEVICES` narrow it down.
-    """
-    # A privileged pod sees its neighbours' GPUs too, and so does a process outside any pod.
-    gpus = list(seen)
-    if (visible := environment.get("CUDA_VISIBLE_DEVICES")) is not None:
-        names = [name.strip() for name in visible.split(",") if name.strip()]
-        gpus = [
-            uuid
-            for index, uuid in enumerate(seen)
-            if any(name == str(index) or uuid.startswith(name) for name in names)
-        ]
-    # What the device plugin allotted. A MIG slice matches no GPU: the counter is the whole board's.
-    allotted = environment.get("NVIDIA_VISIBLE_DEVICES", "")
-    if allotted.startswith(("GPU-", "MIG-")):
-        gpus = [uuid for uuid in gpus if uuid in allotted.split(",")]
-    return [uuid for uuid in gpus if uuid.startswith("GPU-")][:MAX_GPUS]
 
 
 class Meter:
@@ -84,7 +37,7 @@ class Meter:
             nvml = Nvml()
         except OSError:
             return
-        gpus = own_gpus(list(nvml.devices), os.environ)
+        gpus = own_gpus(list(nvml.devices), os.environ)[:MAX_GPUS]
         self._read(nvml, gpus)
         closing = not gpus
         while not closing:

@@ -10,7 +10,8 @@ import threading
 import time
 from collections.abc import Iterator
 
-from laststep_common.protocol.messages import MAX_LOG_LENGTH
+from laststep.launcher import logged_errors
+from laststep_common.protocol.messages import MAX_LOG_LENGTH, LoggedError
 
 _KEPT_BYTES = 1 << 16
 _PARTIAL_LINE_MILLISECONDS = 200
@@ -77,6 +78,13 @@ class OutputRelay:
         if dumped and (stacks := _THREAD_STACK.findall(dump)):
             return str(stacks[-1]).rstrip()[:MAX_LOG_LENGTH]
         return "\n".join(text.splitlines()[-30:])[-MAX_LOG_LENGTH:]
+
+    def logged_error(self) -> LoggedError | None:
+        """Returns the error of CUDA or of a collective in the recent output, if there is one."""
+        # C++ frames and the stacks of all threads follow it, so the tail would not reach it.
+        for source in list(self._destinations):
+            self._read(source)
+        return logged_errors.find(self._recent.decode(errors="replace"))
 
     def flush(self) -> None:
         """Waits up to a second for each pipe to be closed and its content to be relayed."""

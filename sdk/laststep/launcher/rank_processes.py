@@ -12,16 +12,18 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from laststep.launcher import pod_sigterm
-from laststep.launcher.environment import ProcessSpec
+from laststep.launcher.environment import LAUNCH_VARIABLE, ProcessSpec
 from laststep.launcher.forkserver_client import ForkServer
 from laststep.launcher.output import OutputRelay
 from laststep_common import process_tree
-from laststep_common.protocol.messages import TERMINATED, Exit, printable
+from laststep_common.protocol.messages import INTERRUPTED_EXIT_CODE, TERMINATED, Exit, printable
 
 CANNOT_START = 127
 """The exit code that is reported for a command that could not be started, as in a shell."""
 MAX_LOGS = 32
 """How many of an attempt's exit reports include the last lines of the process's output."""
+FLIGHT_RECORDER_SECONDS = 2.0
+"""How long hung ranks have to dump their flight recorders, before they are held by SIGSTOP."""
 FREEZE_SECONDS = 2.0
 """How long hung ranks are held by SIGSTOP before SIGABRT, so all workers can stop theirs first.
 
@@ -50,6 +52,8 @@ class _RankProcess:
     output: OutputRelay
     session: int
     """The id of the process's session, which is its own pid and is inherited by its children."""
+    has_several_ranks: bool
+    """Whether the command starts all of the worker's ranks, which then share its output."""
     code: int = 0
     """The command's exit code, which is kept while processes that it started still run."""
     orphaned_at: float | None = None
@@ -77,6 +81,7 @@ class RankProcesses:
         self._outputs: list[OutputRelay] = []
         self._oom_counters = oom_counters
         self._oom_kills = process_tree.out_of_memory_kills(oom_counters)
+        self._freeze_at: float | None = None
         self._abort_at: float | None = None
         self._kill_at: float | None = None
         self._killed_on_order = self.signalled = self._has_children = False
@@ -88,6 +93,11 @@ class RankProcesses:
         A rank's leftover children count too, since they may still hold a GPU.
         """
         return self._has_children or bool(self._pending)
+
+    @property
+    def ended_abnormally(self) -> bool:
+        """Whether a rank has failed or been killed, rather than finished or left after a save."""
+        return any(_is_abnormal(exit.code) for exit in self.exits)
 
     def start(self, process_specs: Sequence[ProcessSpec], directory: str | None) -> None:
         """Creates the checkpoint `directory`, and starts the attempt's processes.
@@ -129,7 +139,9 @@ class RankProcesses:
             if (pid := self._fork_server.fork(spec, pipes)) is None:
                 process = process_tree.spawn(spec.command, spec.environment, pipes)
                 pid = process.pid
-        self._by_pid[pid] = _RankProcess(spec.rank, process, output, session=pid)
+        self._by_pid[pid] = _RankProcess(
+            spec.rank, process, output, pid, LAUNCH_VARIABLE in spec.environment
+        )
         self._has_children = True
 
     def signal_once(self, name: str) -> None:
@@ -144,24 +156,26 @@ class RankProcesses:
                 ranks = process_tree.find_ranks(pid) if rank_process.process else [pid]
                 process_tree.send(ranks, signal.Signals[name])
 
-    def kill(self, linger_seconds: float = 0.0, dump_stacks: bool = False) -> None:
+    def kill(
+        self,
+        linger_seconds: float = 0.0,
+        dump_stacks: bool = False,
+        dumps_flight_recorder: bool = False,
+    ) -> None:
         """Schedules a SIGKILL for all processes after `linger_seconds`, which `poll` carries out.
 
         With `dump_stacks`, they are stopped with SIGSTOP now, get SIGABRT after `FREEZE_SECONDS` so
-        that they print their stacks, and are killed `STACK_DUMP_SECONDS` after that. A later call
-        can only bring the kill forward.
+        that they print their stacks, and are killed `STACK_DUMP_SECONDS` after that. With
+        `dumps_flight_recorder`, all that comes `FLIGHT_RECORDER_SECONDS` later. A later call can
+        only bring the kill forward.
         """
         if dump_stacks and self._pending:
             self._fork_server.disable("importing spec.preload took longer than the startup timeout")
         self._pending = ()
+        delay = FLIGHT_RECORDER_SECONDS if dumps_flight_recorder else 0.0
         if dump_stacks and not self._killed_on_order:
-            self._killed_on_order = True
-            if self._by_pid:
-                process_tree.send(descendants := self._descendants(), signal.SIGSTOP)
-                # A rank's children share its pipe, and would garble its stack if aborted with it.
-                process_tree.abort(process_tree.descendants_of_ranks(descendants))
-                self._abort_at = time.monotonic() + FREEZE_SECONDS
-        grace = FREEZE_SECONDS + STACK_DUMP_SECONDS if dump_stacks else linger_seconds
+            self._killed_on_order, self._freeze_at = True, time.monotonic() + delay
+        grace = delay + FREEZE_SECONDS + STACK_DUMP_SECONDS if dump_stacks else linger_seconds
         at = time.monotonic() + grace
         self._kill_at = min(at, self._kill_at or at)
 
@@ -175,6 +189,9 @@ class RankProcesses:
         if not terminating:
             self._release_orphans()
         self._start_pending()
+        if self._freeze_at is not None and time.monotonic() >= self._freeze_at:
+            self._freeze_at = None
+            self._freeze()
         if self._abort_at is not None and time.monotonic() >= self._abort_at:
             self._abort_at = None
             for output in self._outputs:
@@ -186,6 +203,14 @@ class RankProcesses:
             left = self._descendants()
             process_tree.send(left, signal.SIGKILL)
             self._has_children = bool(left)
+
+    def _freeze(self) -> None:
+        """Stops the ranks where they are, and schedules the SIGABRT that prints their stacks."""
+        if self._by_pid:
+            process_tree.send(descendants := self._descendants(), signal.SIGSTOP)
+            # A rank's children share its pipe, and would garble its stack if aborted with it.
+            process_tree.abort(process_tree.descendants_of_ranks(descendants))
+            self._abort_at = time.monotonic() + FREEZE_SECONDS
 
     def _descendants(self) -> list[int]:
         """Returns the pids of all processes below the launcher, except the fork server's own."""
@@ -266,4 +291,11 @@ class RankProcesses:
             and process_tree.out_of_memory_kills(self._oom_counters) > self._oom_kills
         )
         when = raised if recent and raised else now
-        return Exit(rank_process.rank, code, when, log, ordered, out_of_memory)
+        error = rank_process.output.logged_error() if _is_abnormal(code) else None
+        if error and error.kind == "peer" and rank_process.has_several_ranks:
+            error = None  # the peer that it has lost may be another of the command's ranks
+        return Exit(rank_process.rank, code, when, log, ordered, out_of_memory, error)
+
+
+def _is_abnormal(code: int) -> bool:
+    return code not in (0, INTERRUPTED_EXIT_CODE)

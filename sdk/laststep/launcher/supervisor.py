@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 import queue
 import random
@@ -15,8 +16,10 @@ from pathlib import Path
 
 from laststep.launcher import environment, pod_sigterm
 from laststep.launcher.forkserver_client import ForkServer
+from laststep.launcher.gpu_health import GpuHealth
 from laststep.launcher.memory_watch import MemoryWatch
 from laststep.launcher.rank_processes import RankProcesses
+from laststep.launcher.stuck_ranks import StuckRanks
 from laststep_common import process_tree
 from laststep_common.protocol import messages
 from laststep_common.protocol.connection import SidecarConnection
@@ -24,6 +27,8 @@ from laststep_common.protocol.messages import Hello, LauncherOrders, LauncherSta
 
 SIDECAR_TIMEOUT_SECONDS = 10.0
 """How long a terminating launcher with no ranks waits for a lost sidecar before it exits."""
+BEAT_SECONDS = 2.0
+"""How often the launcher shows the sidecar that it runs, while the ranks' step is overdue."""
 # Below the ephemeral range, where an outgoing connection could take the port meanwhile.
 RENDEZVOUS_PORTS = range(20_000, 30_000)
 
@@ -66,12 +71,14 @@ class Supervisor:
         """Why the launcher must kill its ranks and exit with an error, or `None`."""
         self._hung_up = False
         self._memory = MemoryWatch()
+        self._gpus, self._stuck_ranks = GpuHealth(), StuckRanks()
+        self._has_checked_gpus = False
         self._status = LauncherStatus(self._port)
         self._connection = SidecarConnection(
             socket_path,
             Hello(messages.VERSION),
             LauncherOrders,
-            status=lambda: self._status,
+            status=self._status_with_beat,
             on_orders=self._on_orders,
             on_refusal=self._abort,
         )
@@ -131,7 +138,9 @@ class Supervisor:
         if self._abort_reason is not None or not current:
             self._rank_processes.kill()
         elif orders.launch is None:
-            self._rank_processes.kill(orders.linger_seconds, orders.dump_stacks)
+            self._rank_processes.kill(
+                orders.linger_seconds, orders.dump_stacks, orders.dumps_flight_recorder
+            )
         elif orders.signal:
             self._rank_processes.signal_once(orders.signal)
         if current:
@@ -139,9 +148,25 @@ class Supervisor:
         self._fork_server.poll()
         self._rank_processes.poll(self._terminating)
         self._memory.poll(self._rank_processes.running)
+        self._stuck_ranks.poll(orders.stalled_pids if current else ())
+        self._check_gpus(may_restart=current and orders.exit_code is None and not self._terminating)
         if not current and not self._rank_processes.running and self._abort_reason is None:
             self._begin_attempt(orders)
             self._memory.poll(self._rank_processes.running)
+
+    def _check_gpus(self, may_restart: bool) -> None:
+        """Asks NVML about the GPUs once the ranks have failed or been killed, if more may follow.
+
+        Ranks that have left after a save have just used their GPUs, so a handover does not wait.
+        """
+        rank_processes = self._rank_processes
+        self._gpus.poll()
+        if not may_restart and self._gpus.pid:
+            self._gpus.cancel()
+        is_due = rank_processes.ended_abnormally and not rank_processes.running
+        if may_restart and is_due and not self._has_checked_gpus:
+            self._has_checked_gpus = True
+            self._gpus.start()
 
     def _begin_attempt(self, orders: LauncherOrders) -> None:
         """Switches to the attempt in `orders`, and starts its ranks unless it is already ending."""
@@ -149,6 +174,7 @@ class Supervisor:
         self._past_tokens.add(self._token)
         self._token, self._observed_version = orders.token, orders.version
         self._rank_processes = RankProcesses(self._fork_server)
+        self._gpus, self._has_checked_gpus = GpuHealth(), False
         self._port = self._pick_unused_port()
         is_old = orders.token in self._past_tokens  # a restored etcd may bring an old token back
         if orders.launch and not (orders.signal or is_old or self._terminating):
@@ -167,7 +193,8 @@ class Supervisor:
         status = LauncherStatus(
             self._port,
             self._token,
-            rank_processes.running,
+            # The attempt's end waits for this, so it can take NVML's answer into account.
+            rank_processes.running or self._gpus.pid is not None,
             tuple(rank_processes.exits),
             self._terminating,
             rank_processes.signalled,
@@ -176,10 +203,18 @@ class Supervisor:
             # The SIGTERM may have ended the fork server, but this pod will start no more ranks.
             self._status.cold if self._terminating else self._fork_server.cold_reason,
             self._memory.budget,
+            self._gpus.problem,
+            self._stuck_ranks.stopped,
+            self._stuck_ranks.blocked,
         )
         if status != self._status:
             self._status = status
             self._connection.send_status()
+
+    def _status_with_beat(self) -> LauncherStatus:
+        """Returns the status to send. The connection's thread calls it, so a busy loop beats on."""
+        beat = int(time.monotonic() / BEAT_SECONDS) if self._orders.stalled_pids else 0
+        return dataclasses.replace(self._status, beat=beat)
 
     def _pick_unused_port(self) -> int:
         """Returns a free port for the next attempt's `MASTER_PORT`, avoiding recent attempts'."""

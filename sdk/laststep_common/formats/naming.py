@@ -6,6 +6,8 @@ import uuid
 
 from laststep_common.protocol.messages import Save
 
+FLIGHT_RECORDER_PREFIX = "laststep.flight-recorder."
+
 _NAMESPACE = uuid.UUID("5d0f3c1e-7b52-4c57-9a43-6c6173747374")
 
 
@@ -23,3 +25,8 @@ def checkpoint_name(token: str, save: Save) -> str:
 def frequent_name(token: str, step: int) -> str:
     """Returns the name of the folder of an attempt's frequent save at `step`."""
     return checkpoint_name(token, Save(0, step, "periodic", frequent=True))
+
+
+def flight_recorder_name(attempt: int, token: str) -> str:
+    """Returns the name of the folder that holds the flight recorders of an attempt's ranks."""
+    return f"{FLIGHT_RECORDER_PREFIX}{attempt:06d}-{uuid.uuid5(_NAMESPACE, token).hex[:8]}"

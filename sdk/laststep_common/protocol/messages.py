@@ -37,6 +37,7 @@ MAX_RECORDED_STEPS = 16
 """The most steps after one checkpoint whose digests a rank keeps, to check a resume against."""
 MAX_DIGESTS = 8
 MAX_RATES = 8
+MAX_PROCESS_GROUPS = 16
 
 BATCH, MODEL_INPUT, GENERATOR = "batch", "model input", "generator"
 """The keys of `StepRecord.digests`. A random generator's key is its name and then `GENERATOR`."""
@@ -379,6 +380,27 @@ class StepSeries:
 
 
 @dataclass(frozen=True)
+class Position:
+    """Where a rank stands in its collectives, once it has begun or finished none for a while."""
+
+    collective: str | None = None
+    """The rank's oldest unfinished collective, such as `nccl:all_gather`, or `None` for none.
+
+    It includes the number of elements if all ranks must agree on that.
+    """
+    group: str = ""
+    """The process group of that collective. It is empty for a send, a receive or a batch."""
+    number: int = 0
+    """The collective's sequence number in its process group."""
+    blocks: bool = False
+    """Whether the training thread is inside the call of that collective."""
+    entered: dict[str, int] = field(default_factory=dict)
+    """How many collectives a waiting rank has begun, for each process group that it is in."""
+    rank: int = 0
+    """The rank, which the sidecar fills in from the connection."""
+
+
+@dataclass(frozen=True)
 class RankStatus:
     """The whole state of one rank, which the rank sends to its sidecar whenever it changes."""
 
@@ -428,6 +450,14 @@ class RankStatus:
     """What the rank would load, until the start barrier opens, or `None` if it cannot tell."""
     frequent: FrequentStatus | None = None
     """The state of the rank's frequent saves, or `None` if it can make none."""
+    pid: int | None = None
+    """The rank's process id in the trainer's container."""
+    has_flight_recorder: bool = False
+    """Whether the rank has PyTorch's flight recorder, from which `position` is read."""
+    position: Position | None = None
+    """Where the rank stands, or `None` while its steps or its collectives advance."""
+    dumped_flight_recorder: bool = False
+    """Whether the rank has written its files into `RankOrders.flight_recorder_directory`."""
 
 
 @dataclass(frozen=True)
@@ -502,6 +532,8 @@ class RankOrders:
     """The checkpoint about which the sidecar wants `RankStatus.needs`, before the start barrier."""
     frequent_settled: int = 0
     """The step of the last frequent save that the sidecar has given to a peer, or has given up."""
+    flight_recorder_directory: str | None = None
+    """The folder into which the rank is to dump its flight recorder now, before it is killed."""
 
 
 @dataclass(frozen=True)
@@ -514,6 +546,24 @@ class MemoryBudget:
     """What the limit leaves beside the script's peak use and a reserve. It is rounded coarsely."""
     exceeded: bool = False
     """Whether the tier holds more than its budget now, so that the sidecar must delete copies."""
+
+
+ErrorKind = Annotated[Literal["hardware", "cuda", "peer", "unknown"], Otherwise("unknown")]
+"""What an error in a rank's output points to.
+
+`hardware` is a fault of the node. `cuda` is an error on the rank's own GPU that the script may have
+caused. `peer` only says that another rank has gone or has not answered.
+"""
+
+
+@dataclass(frozen=True)
+class LoggedError:
+    """An error of CUDA or of a collective that the launcher has found in a process's output."""
+
+    kind: ErrorKind
+    line: str
+    rank: int | None = None
+    """The rank that PyTorch names at the start of the line, if it names one."""
 
 
 @dataclass(frozen=True)
@@ -529,6 +579,7 @@ class Exit:
     ordered: bool = False
     """Whether the launcher killed the process."""
     out_of_memory: bool = False
+    error: LoggedError | None = None
 
 
 @dataclass(frozen=True)
@@ -553,6 +604,14 @@ class LauncherStatus:
     """Why the ranks start as new processes, although `spec.preload` asks for them to be forked."""
     memory: MemoryBudget | None = None
     """The memory tier's budget, or `None` if the tier is turned off."""
+    gpu_problem: str | None = None
+    """What NVML found wrong with the pod's GPUs after the ranks had failed or been killed."""
+    stopped_pids: tuple[int, ...] = ()
+    """Those of `LauncherOrders.stalled_pids` that a signal has stopped for good."""
+    blocked_pids: tuple[int, ...] = ()
+    """Those of `LauncherOrders.stalled_pids` that are stuck in uninterruptible sleep."""
+    beat: int | None = None
+    """A number that keeps changing while there are `stalled_pids`. Older launchers send none."""
 
 
 @dataclass(frozen=True)
@@ -591,6 +650,10 @@ class LauncherOrders:
     """The code with which the launcher is to exit, once this worker has nothing more to do."""
     version: int = 0
     """A counter of the coordinator's writes in this attempt. It falls only if etcd loses data."""
+    stalled_pids: tuple[int, ...] = ()
+    """The process ids of the ranks, while their step is overdue, for the launcher to examine."""
+    dumps_flight_recorder: bool = False
+    """Whether the ranks need time to dump their flight recorders before `dump_stacks` applies."""
 
 
 def recording_ranks(world_size: int) -> list[int]:
