@@ -17,6 +17,7 @@ from laststep_sidecar.storage.tiers.pod import PodTiers
 from laststep_sidecar.worker.copies.frequent_copier import FrequentCopier
 from laststep_sidecar.worker.copies.keeper import Keeper
 from laststep_sidecar.worker.copies.replicator import Replicator, ShardHost
+from laststep_sidecar.worker.flight_recorders import FlightRecorders
 from laststep_sidecar.worker.heartbeat import Heartbeat
 from laststep_sidecar.worker.orders import Orders
 from laststep_sidecar.worker.state import Identity, Worker
@@ -65,6 +66,7 @@ class Sidecar:
             "replicate": replicator.replicate,
             "check copies": replicator.check_copies,
             "frequent saves": FrequentCopier(context).copy,
+            "flight recorders": FlightRecorders(context).keep,
         }
         on_files = Uploader(context).tasks | Keeper(context).tasks
         self.tasks |= {name: self._on_storage(task) for name, task in on_files.items()}

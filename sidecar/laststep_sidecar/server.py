@@ -14,6 +14,7 @@ from laststep_common.protocol.messages import Hello, LauncherStatus, RankStatus,
 from laststep_sidecar.app import Sidecar
 from laststep_sidecar.context import Task
 from laststep_sidecar.probes.detector import FailureDetector
+from laststep_sidecar.probes.frozen_peers import FrozenPeers
 from laststep_sidecar.stopwatch import Stopwatch
 from laststep_sidecar.storage.backends import nofollow
 from laststep_sidecar.storage.tiers.peer_server import PeerServer
@@ -74,6 +75,7 @@ class Service:
                     self.sidecar.worker.listen_on(peers.listener)
                     tasks.create_task(peers.run())
                     tasks.create_task(self._probe())
+                    tasks.create_task(FrozenPeers().run(self.sidecar.worker))
                 tasks.create_task(self._watch())
                 tasks.create_task(self._tick())
                 for name, task in self.sidecar.tasks.items():

@@ -1,6 +1,5 @@
 """When the watchdog takes silent ranks for hung."""
 
-import dataclasses
 import signal
 
 import pytest
@@ -11,6 +10,7 @@ from laststep_sidecar.timeouts import background_save_timeout
 from laststep_store.schema.records import (
     Attempt,
     CheckpointState,
+    Hang,
     Outcome,
     Policy,
     Report,
@@ -150,7 +150,7 @@ def test_a_real_rank_that_hangs_in_a_section_is_found(rig):
     rig.all("train(2)")
     first.begin("with job.section('eval'): threading.Event().wait()", mode="exec")
     until(lambda: rig.report(0).activities == ("section:eval",) and rig.report(1).step == 2)
-    assert dataclasses.astuple(time_flies(rig)) == ("section:eval", 10)
+    assert time_flies(rig) == Hang("section:eval", 10)
 
 
 def test_a_frozen_rank_is_found_while_another_waits_for_its_stop(rig):

@@ -32,6 +32,8 @@ def _problems(records: RecordCache) -> Iterator[tuple[Hashable, str, dict[str, i
             f"no rank made progress for {hang.seconds:g} s, in {hang.activity}. If that can take "
             f"so long, raise spec.timeouts"
         )
+        if hang.stall and hang.stall.is_permanent:
+            message = f"no rank can make progress: {hang.stall.message}"
         yield "hang", message, {}
 
 

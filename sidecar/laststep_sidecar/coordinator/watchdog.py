@@ -1,23 +1,31 @@
 """Detects hangs. One hung rank stops them all, so it times how long no rank has made progress.
 
 The longest timeout among the ranks' activities applies. So a rank that waits in a collective for
-another's long evaluation is not taken for hung.
+another's long evaluation is not taken for hung. A hang is found sooner only if `stalls` shows that
+no progress can come, and the job's spec sets no timeout for what the ranks are doing.
 """
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from laststep_sidecar.coordinator import stalls
 from laststep_sidecar.timeouts import MARGIN, activity_timeout
 from laststep_store.schema.records import (
     Attempt,
     Hang,
     Report,
+    Stall,
     WatchdogState,
+    slowest_step_seconds,
 )
 
 REPORT_DELAY_SECONDS = 2.0
 # A longer gap between two checks means that the sidecar was paused, not the ranks.
 MAX_CHECK_GAP_SECONDS = 5.0
+LEAST_STALL_SECONDS = 30.0
+"""How long no rank makes progress before the reason is published, or is taken for a hang."""
+FIRST_STEP_STALL_SECONDS = 300.0
+"""The same for a late rank before any step has been timed, since ranks may be compiling."""
 
 _PRECEDENCE = ("step", "startup", "restore", "save")
 
@@ -29,6 +37,8 @@ class Watchdog:
         self._heartbeats: object = None
         self._activities: set[str] = set()
         self._silent_seconds = 0.0
+        self._stalled_seconds = 0.0
+        """The time without progress, including the waits that `_silent_seconds` leaves out."""
         self._checked_at: float | None = None
 
     def look(
@@ -41,7 +51,8 @@ class Watchdog:
     ) -> WatchdogState:
         """Checks the workers' reports for progress, and returns the watchdog's updated state.
 
-        Call it about once a second. It sets `hang` if no rank has made progress within the timeout.
+        Call it about once a second. It sets `hang` if no rank has made progress within the timeout,
+        or none ever can. Before that it sets `stall` while a step is long overdue.
         When progress does come, the time that it took is recorded, to derive later timeouts from.
         Time spent waiting for a sync round or for failing storage does not count. `blind` says that
         progress cannot be seen just now, as when the store or a sidecar is down, and resets the
@@ -59,8 +70,9 @@ class Watchdog:
             if not blind and any(report.joined for report in reports):
                 watchdog_state = self._learn(watchdog_state, longest)
             self._heartbeats, self._silent_seconds = heartbeats, 0.0
-            self._activities = _activities(attempt, reports, longest)
-            return watchdog_state
+            self._activities, self._stalled_seconds = _activities(attempt, reports, longest), 0.0
+            return _with_stall(watchdog_state, None)
+        self._stalled_seconds += elapsed
         # Killing ranks that wait for storage to come back would only lose their steps.
         awaits_storage = "save" in self._activities and any(r.storage_error for r in reports)
         if not (awaits_storage or any(report.waiting for report in reports)):
@@ -68,13 +80,34 @@ class Watchdog:
         limits = {
             name: activity_timeout(name, attempt.policy, longest) for name in self._activities
         }
-        if not limits or self._silent_seconds <= max(limits.values()) + REPORT_DELAY_SECONDS:
+        if not limits:
             return watchdog_state
+        if self._silent_seconds <= max(limits.values()) + REPORT_DELAY_SECONDS:
+            return self._before_timeout(watchdog_state, attempt, reports)
         activity = _most_specific(self._activities)
         limit = max(limits.values())
         # It may only have been slow, so next time it gets twice as long.
         lengthened = _max_by_key(watchdog_state.longest_seconds, {activity: 2 * limit / MARGIN})
-        return replace(watchdog_state, hang=Hang(activity, limit), longest_seconds=lengthened)
+        hang = Hang(activity, limit, stalls.explain(attempt, reports, seconds=0))
+        return replace(watchdog_state, hang=hang, longest_seconds=lengthened)
+
+    def _before_timeout(
+        self, watchdog_state: WatchdogState, attempt: Attempt, reports: Sequence[Report]
+    ) -> WatchdogState:
+        """Returns the state with the reason for a long stall, and `hang` if that is permanent."""
+        seconds = self._stalled_seconds
+        stall = (
+            stalls.explain(attempt, reports, seconds) if seconds >= LEAST_STALL_SECONDS else None
+        )
+        if stall and stall.is_permanent and self._activities.isdisjoint(attempt.policy.timeouts):
+            hang = Hang(_most_specific(self._activities), round(seconds), stall)
+            return replace(watchdog_state, hang=hang)
+        step_seconds = slowest_step_seconds(reports)
+        usual = MARGIN * step_seconds if step_seconds else FIRST_STEP_STALL_SECONDS
+        # In a section, a save or a sync round, it is no news that ranks wait for each other.
+        is_late = self._activities == {"step"} and self._silent_seconds >= usual
+        is_news = stall and (stall.is_permanent or is_late)
+        return _with_stall(watchdog_state, stall if is_news else None)
 
     def _learn(self, watchdog_state: WatchdogState, longest: Mapping[str, float]) -> WatchdogState:
         """Records how long the activity that has just ended took, if that is its longest time yet.
@@ -91,6 +124,10 @@ class Watchdog:
         return replace(
             watchdog_state, longest_seconds={**watchdog_state.longest_seconds, activity: seconds}
         )
+
+
+def _with_stall(watchdog_state: WatchdogState, stall: Stall | None) -> WatchdogState:
+    return watchdog_state if watchdog_state.stall == stall else replace(watchdog_state, stall=stall)
 
 
 def _activities(attempt: Attempt, reports: Sequence[Report], seen: Mapping[str, float]) -> set[str]:

@@ -1,1 +1,1 @@
-"""Notices the loss of another pod's node within two seconds, by probing that pod over TCP."""
+"""Notices a lost node or a frozen worker, by probing the job's other pods over TCP."""

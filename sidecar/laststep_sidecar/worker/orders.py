@@ -6,6 +6,7 @@ harm.
 
 from dataclasses import replace
 
+from laststep_common.formats.naming import flight_recorder_name
 from laststep_common.protocol import messages
 from laststep_common.protocol.messages import (
     TERMINATED,
@@ -127,6 +128,9 @@ class Orders:
             best_is_pending=bool(policy.best and state.inherited),
             frequent_settled=settled,
         )
+        if attempt.dump_stacks and orders.directory:
+            folder = flight_recorder_name(attempt.number, token)
+            orders = replace(orders, flight_recorder_directory=f"{orders.directory}/{folder}")
         supplied = worker.supplied_for(state.inspection)
         if gate == "closed" and resume and supplied is not None:
             orders = replace(orders, candidate=Candidate(resume, tuple(sorted(supplied))))
@@ -156,12 +160,16 @@ class Orders:
                 linger_seconds=attempt.linger_seconds,
                 dump_stacks=attempt.dump_stacks,
                 exit_code=attempt.exit_code,
+                stalled_pids=worker.stall.pids,
+                dumps_flight_recorder=bool(attempt.dump_stacks and attempt.policy.path)
+                and any(status.has_flight_recorder for status in worker.ranks.values()),
             )
         return LauncherOrders(
             attempt.token,
             attempt.launch(worker.node_rank, self._local_directory(attempt.policy.path)),
             attempt.policy.notice_signal if self._must_signal(launcher) else None,
             version=worker.highest_version,
+            stalled_pids=worker.stall.pids,
         )
 
     def _local_directory(self, path: str | None) -> str | None:

@@ -65,6 +65,9 @@ def build_report(worker: Worker, now: float) -> Report:
         uploading=_is_uploading(worker, attempt),
         unprotected=_why_unprotected(worker, attempt),
         frequent=_frequent(worker, attempt),
+        stall=worker.stall.report(worker.ranks, worker.launcher if worker.attached else None, now),
+        has_flight_recorder=everyone and all(status.has_flight_recorder for status in statuses),
+        dumped_flight_recorder=any(status.dumped_flight_recorder for status in statuses),
     )
 
 
@@ -153,6 +156,7 @@ def without_progress(report: Report) -> Report:
         train_state={},
         measures=Measures(),
         frequent=report.frequent and FrequentReport(),
+        stall=replace(report.stall, positions=()) if report.stall.positions else report.stall,
     )
 
 

@@ -18,6 +18,7 @@ from laststep_sidecar.worker.copies import frequent
 from laststep_sidecar.worker.copies.duties import Duties
 from laststep_sidecar.worker.copies.holdings import Holdings
 from laststep_sidecar.worker.repeats import RepeatChecker
+from laststep_sidecar.worker.stall import StallEvidence
 from laststep_sidecar.worker.step_rate import StepRate
 from laststep_sidecar.worker.uploads.queue import UploadQueue
 from laststep_store.schema.record_cache import RecordCache
@@ -103,6 +104,7 @@ class Worker(Observable):
         self.highest_version = 0
         """The highest `stored_version` seen in this attempt, to notice if the store loses data."""
         self.step_rate = StepRate()
+        self.stall = StallEvidence(self._on_change)
         self.frequent = frequent.FrequentProgress(self._on_change)
 
     # What follows from the state.
@@ -303,7 +305,7 @@ class Worker(Observable):
 
     def observe_launcher(self, status: LauncherStatus) -> None:
         """Records a status that the launcher has sent."""
-        self.launcher, self.attached = status, True
+        self.launcher, self.attached = self.stall.take_beat(status), True
         self._check_launcher_version()
 
     def launcher_disconnected(self) -> None:
@@ -356,6 +358,8 @@ class Worker(Observable):
     def report_stored(self, report: Report) -> None:
         """Records that the store has accepted this report."""
         self.reported_launcher = report.launcher
+        is_running = bool(report.launcher and report.launcher.running)
+        self.stall.observe_stall(report.stalled and is_running, self.ranks)
 
     def checkpoint_verified(self, attempt: Attempt, result: VerifyResult) -> None:
         """Records the answer to a `VerifyRequest`, unless `attempt` has been replaced meanwhile."""

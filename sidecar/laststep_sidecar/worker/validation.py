@@ -14,6 +14,7 @@ from laststep_common.protocol.messages import (
     Hello,
     LauncherStatus,
     Measures,
+    Position,
     RankStatus,
     SaveResult,
     StepSeries,
@@ -53,6 +54,18 @@ def _check(status: RankStatus) -> None:
     _check_text(status.not_in_memory)
     if status.frequent:
         _check_frequent(status.frequent)
+    if status.position:
+        _check_position(status.position)
+
+
+def _check_position(position: Position) -> None:
+    names = [position.collective or "", position.group, *position.entered]
+    if not (
+        len(position.entered) <= messages.MAX_PROCESS_GROUPS
+        and all(len(name) <= messages.MAX_NAME_LENGTH for name in names)
+        and all(0 <= each < MAX_COUNT for each in (position.number, *position.entered.values()))
+    ):
+        raise ValueError("a rank's position in its collectives is too long or out of range")
 
 
 def _check_frequent(status: FrequentStatus) -> None:

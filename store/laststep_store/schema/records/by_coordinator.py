@@ -301,11 +301,26 @@ class SaveMetrics:
 
 
 @dataclass(frozen=True)
+class Stall:
+    """The watchdog's explanation of why no rank makes progress."""
+
+    message: str
+    """A sentence for the job's status, which names the ranks that the others wait for."""
+    ranks: tuple[int, ...] = ()
+    """Those ranks, or the first few of them."""
+    is_permanent: bool = False
+    """Whether the evidence shows that no progress can come."""
+    is_node_fault: bool = False
+    """Whether the evidence points to the node of those ranks."""
+
+
+@dataclass(frozen=True)
 class Hang:
     """The watchdog's finding that no rank has made progress in `activity` for `seconds`."""
 
     activity: str
     seconds: float
+    stall: Stall | None = None
 
 
 @dataclass(frozen=True)
@@ -316,3 +331,5 @@ class WatchdogState:
     longest_seconds: dict[str, float] = field(default_factory=dict)
     """The longest that a step, a save or another activity has taken, which sets its timeout."""
     hang: Hang | None = None
+    stall: Stall | None = None
+    """Why the step is long overdue, while it is. That need not be a hang."""

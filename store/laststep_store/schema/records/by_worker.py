@@ -9,6 +9,7 @@ from laststep_common.protocol.messages import (
     File,
     LauncherStatus,
     Measures,
+    Position,
     Save,
     SaveResult,
     StepSeries,
@@ -87,6 +88,22 @@ class FrequentReport:
 
 
 @dataclass(frozen=True)
+class StallReport:
+    """What a worker has found out about why its step is overdue."""
+
+    positions: tuple[Position, ...] = ()
+    """Where those of its ranks stand whose collectives have stopped too."""
+    stopped_ranks: tuple[int, ...] = ()
+    """The ranks that a signal has stopped for good."""
+    blocked_ranks: tuple[int, ...] = ()
+    """The ranks that are stuck in uninterruptible sleep."""
+    is_launcher_frozen: bool = False
+    """Whether the launcher is connected but no longer runs, as in a frozen container."""
+    frozen_peers: tuple[str, ...] = ()
+    """The UIDs of the members whose kernel accepts a connection that their sidecar never takes."""
+
+
+@dataclass(frozen=True)
 class Report:
     """A sidecar's summary of its launcher and ranks, for the coordinator and the operator."""
 
@@ -152,6 +169,11 @@ class Report:
     """Why this worker's saves get no copy in another pod, as a phrase for the job's status."""
     frequent: FrequentReport | None = None
     """The state of the worker's frequent saves, or None if it can make none."""
+    stall: StallReport = StallReport()
+    has_flight_recorder: bool = False
+    """Whether all of the worker's ranks can tell which collective they wait in."""
+    dumped_flight_recorder: bool = False
+    """Whether any of the worker's ranks has dumped its flight recorder as the attempt ended."""
 
 
 @dataclass(frozen=True)
