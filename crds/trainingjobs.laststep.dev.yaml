@@ -1691,6 +1691,19 @@ spec:
                     shortage:
                       type: string
                       description: The resource that a node ran out of, if it evicted a worker for that.
+                    gpuError:
+                      type: string
+                      description: The CUDA error of the rank that caused the end, or what NVML found
+                        wrong with its node's GPUs.
+                    faultyNodes:
+                      description: The nodes that had a hardware fault or a frozen worker. The job avoids
+                        them while this entry is in its history.
+                      items:
+                        type: string
+                      type: array
+                    flightRecorder:
+                      type: string
+                      description: The path or URL of the folder with the ranks' PyTorch flight recorders.
                   required:
                   - attempt
                   - cause

@@ -126,6 +126,19 @@ class AttemptEnd(Model):
     shortage: str | None = Field(
         None, description="The resource that a node ran out of, if it evicted a worker for that."
     )
+    gpu_error: str | None = Field(
+        None,
+        description="The CUDA error of the rank that caused the end, or what NVML found wrong "
+        "with its node's GPUs.",
+    )
+    faulty_nodes: list[str] = Field(
+        [],
+        description="The nodes that had a hardware fault or a frozen worker. The job avoids them "
+        "while this entry is in its history.",
+    )
+    flight_recorder: str | None = Field(
+        None, description="The path or URL of the folder with the ranks' PyTorch flight recorders."
+    )
 
 
 class LossChange(Model):

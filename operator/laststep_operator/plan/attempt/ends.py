@@ -5,15 +5,17 @@
 
 import signal
 from collections import defaultdict
+from collections.abc import Iterable
 
-from laststep_common.protocol.messages import MAX_LOG_LENGTH, Exit, Reason
+from laststep_common.formats.naming import flight_recorder_name
+from laststep_common.protocol.messages import MAX_LOG_LENGTH, MAX_TEXT_LENGTH, Exit, Reason
 from laststep_operator.api.status import AttemptEnd, Cause
 from laststep_operator.plan import formatting, progress
-from laststep_operator.plan.attempt import failure_policy, finite_checkpoints
+from laststep_operator.plan.attempt import blame, failure_policy, finite_checkpoints
 from laststep_operator.plan.attempt.view import AttemptView
 from laststep_operator.plan.objects import Pod
 from laststep_operator.plan.snapshot import JobSnapshot, moment
-from laststep_store.schema.records import Hang
+from laststep_store.schema.records import Hang, Stall
 
 # Why an attempt ended after a requested save, if the request names no cause or was withdrawn.
 _CAUSES_BY_REASON: dict[Reason, Cause] = {
@@ -97,6 +99,9 @@ def worker_lost(view: AttemptView, node_rank: int | None) -> AttemptEnd:
     """
     if node_rank is None:
         return _end(view, "WorkerLost", "a worker was out of reach")
+    if node_rank in view.frozen:
+        message = f"{_place(view, node_rank)} is frozen: its processes have stopped running"
+        return _end(view, "WorkerLost", message, node_rank)
     pod = view.snapshot.members[node_rank]
     ended = pod.termination if pod else None
     detail = ": ".join(filter(None, [ended.reason, ended.message[:200]])) if ended else ""
@@ -121,7 +126,34 @@ def hung(view: AttemptView, hang: Hang) -> AttemptEnd:
         f"no rank made progress for {formatting.span(hang.seconds)} "
         f"(if that is normal, raise spec.timeouts), in {hang.activity}"
     )
-    return _end(view, "Hung", message).model_copy(update={"log": log or None})
+    stall, rank, node_rank = hang.stall, None, None
+    if stall:
+        why = describe(view.snapshot, stall)
+        message = f"no rank can make progress: {why}" if stall.is_permanent else f"{why}; {message}"
+        node_rank = _member_of(view.snapshot, stall)
+        rank = None if node_rank is None else stall.ranks[0]
+    if faulty := blame.faulty_members(view):
+        rank, node_rank = (rank, node_rank) if node_rank in faulty else (None, faulty[0])
+    end = _end(view, "Hung", message, node_rank)
+    return end.model_copy(update={"log": log or None, "rank": rank})
+
+
+def describe(snapshot: JobSnapshot, stall: Stall) -> str:
+    """Returns the watchdog's explanation of a stall, with the worker of the first rank it names."""
+    message, attempt = stall.message[:MAX_TEXT_LENGTH], snapshot.attempt
+    if attempt is None or not stall.ranks or not 0 <= stall.ranks[0] < attempt.world_size:
+        return message
+    node_rank = stall.ranks[0] // attempt.ranks_per_worker
+    pod = snapshot.members[node_rank]
+    place = formatting.place(attempt.worker_at(node_rank), pod.node if pod else None)
+    return f"{message}; rank {stall.ranks[0]} is in {place}"
+
+
+def _member_of(snapshot: JobSnapshot, stall: Stall) -> int | None:
+    """Returns the node rank of the member that runs all the ranks that a stall names, if any."""
+    assert snapshot.attempt
+    node_ranks = {rank // snapshot.attempt.ranks_per_worker for rank in stall.ranks}
+    return node_ranks.pop() if len(node_ranks) == 1 else None
 
 
 def rank_failure(view: AttemptView, node_rank: int, exit: Exit) -> AttemptEnd:
@@ -135,12 +167,40 @@ def rank_failure(view: AttemptView, node_rank: int, exit: Exit) -> AttemptEnd:
         how = f"exited with code {exit.code}"
     else:
         how = "exited without a final checkpoint: end the loop with break, or job.finish()"
-    message = f"rank {exit.rank} ({_place(view, node_rank)}) {how}"
-    end = _end(view, failure_policy.cause_of_exit(view.snapshot, code), message, node_rank)
-    log = exit.log[-MAX_LOG_LENGTH:] or None
-    return end.model_copy(
-        update={"rank": exit.rank, "exit_code": code, "signal": killer, "log": log}
+    cause, kind, rank = (
+        failure_policy.cause_of_exit(view.snapshot, code),
+        blame.kind_of(exit),
+        exit.rank,
     )
+    # The ranks that torchrun starts share one exit, and only the error's line tells them apart.
+    if exit.error and view.attempt.per_worker and exit.error.rank is not None:
+        is_own = exit.error.rank // view.attempt.ranks_per_worker == node_rank
+        rank = exit.error.rank if is_own else rank
+    gpu_error = _gpu_error(view, node_rank, [exit])
+    # `spec.exitCodes` is about the script's own exits.
+    if exit.ordered or (cause == "Fatal" and kind == "hardware"):
+        cause = "RankFailed"
+    if gpu_error:
+        how = f"had a GPU error: {gpu_error}" if exit.ordered else f"{how}: {gpu_error}"
+    elif exit.error and blame.only_lost_a_peer(exit):
+        how += f" after it lost another rank: {exit.error.line[:MAX_TEXT_LENGTH]}"
+    end = _end(view, cause, f"rank {rank} ({_place(view, node_rank)}) {how}", node_rank)
+    update = {"rank": rank, "log": exit.log[-MAX_LOG_LENGTH:] or None}
+    if not exit.ordered:
+        update |= {"exit_code": code, "signal": killer}
+    if blame.only_lost_a_peer(exit) and not gpu_error:
+        update["node"] = None  # which node has caused it is not known
+    return end.model_copy(update=update)
+
+
+def _gpu_error(view: AttemptView, node_rank: int, exits: Iterable[Exit]) -> str | None:
+    """Returns the CUDA error in one of a member's `exits`, and what NVML says of its GPUs."""
+    errors = (
+        each.error for each in exits if each.error and each.error.kind in ("hardware", "cuda")
+    )
+    first = min(errors, key=lambda error: error.kind != "hardware", default=None)
+    parts = first.line if first else None, blame.gpu_problem(view, node_rank)
+    return "; ".join(part[: MAX_TEXT_LENGTH // 2] for part in parts if part) or None
 
 
 def _why_unsaved(view: AttemptView) -> str | None:
@@ -187,9 +247,11 @@ def _end(view: AttemptView, cause: Cause, message: str, node_rank: int | None = 
 
     `node_rank` identifies the worker that caused the end, if one did.
     """
-    worker, pod = None, None
+    worker, pod, gpu_error = None, None, None
     if node_rank is not None and 0 <= node_rank < len(view.snapshot.members):
         worker, pod = view.attempt.worker_at(node_rank), view.snapshot.members[node_rank]
+        gpu_error = _gpu_error(view, node_rank, (e for each, e in view.exits if each == node_rank))
+    faulty = (view.snapshot.members[each] for each in blame.faulty_members(view))
     end = AttemptEnd(
         attempt=view.attempt.number,
         cause=cause,
@@ -197,8 +259,19 @@ def _end(view: AttemptView, cause: Cause, message: str, node_rank: int | None = 
         time=moment(view.snapshot.now),
         worker=worker,
         node=pod.node if pod else None,
+        gpu_error=gpu_error,
+        faulty_nodes=list(dict.fromkeys(each.node for each in faulty if each and each.node)),
+        flight_recorder=_flight_recorder(view),
     )
     return _with_steps(view, end)
+
+
+def _flight_recorder(view: AttemptView) -> str | None:
+    """Returns the folder into which ranks have dumped their flight recorders, if any has."""
+    attempt, path = view.attempt, view.attempt.policy.path
+    if not (path and any(report.dumped_flight_recorder for report in view.snapshot.reports)):
+        return None
+    return f"{path.rstrip('/')}/{flight_recorder_name(attempt.number, attempt.token)}"
 
 
 def _with_steps(view: AttemptView, end: AttemptEnd) -> AttemptEnd:

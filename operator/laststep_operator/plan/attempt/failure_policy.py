@@ -1,7 +1,7 @@
 """Holds the failure policy: which attempts count as failed, the backoff, and when a job gives up.
 
-`cause_of_exit` classifies an exit code, `blame_order` picks the rank to blame, and `after` applies
-an attempt's end to the job. The rule for repeated evictions is in `evictions`.
+`cause_of_exit` classifies an exit code, `blame_order` sorts exits by their codes, and `after`
+applies an attempt's end to the job. The rule for repeated evictions is in `evictions`.
 """
 
 import itertools
@@ -21,6 +21,8 @@ FIRST_BACKOFF_SECONDS = 2.0
 MAX_BACKOFF_SECONDS = 300.0
 PREEMPTION_WINDOW_SECONDS = 600.0
 PREEMPTIONS_WITHOUT_PAUSE = 4
+MAX_FREE_NODE_FAULTS = 5
+"""How many faulty nodes a job may meet without progress, before they count as its failures."""
 
 _PREEMPTIONS = ("Preempted", "WorkerLost")
 FAILURES = ("RankFailed", "Hung", "Fatal")
@@ -66,12 +68,13 @@ def after(snapshot: JobSnapshot, status: TrainingJobStatus, end: AttemptEnd) -> 
     backoff.
     """
     failed = end.cause in FAILURES
+    counts = failed and not _is_new_node_fault(status, end)
     status = status.model_copy(
         update={
             "history": [*status.history, end][-MAX_HISTORY:],
             "preemptions": status.preemptions + (end.cause in _PREEMPTIONS),
             "failures": status.failures + failed,
-            "recent_failures": status.recent_failures + failed,
+            "recent_failures": status.recent_failures + counts,
         }
     )
     if end.cause == "Completed":
@@ -80,7 +83,7 @@ def after(snapshot: JobSnapshot, status: TrainingJobStatus, end: AttemptEnd) -> 
         return _finish(snapshot, status, "Succeeded", stopped if status.stop_reason else finished)
     if end.cause == "Fatal":
         return _finish(snapshot, status, "Failed", end.message)
-    if failed and status.recent_failures > (most := snapshot.job.spec.max_failures):
+    if counts and status.recent_failures > (most := snapshot.job.spec.max_failures):
         failures = formatting.count(status.recent_failures, "failure")
         message = f"{end.message}; {failures} without progress, and maxFailures is {most}"
         return _finish(snapshot, status, "Failed", message)
@@ -93,6 +96,21 @@ def after(snapshot: JobSnapshot, status: TrainingJobStatus, end: AttemptEnd) -> 
         "next_attempt_time": moment(math.ceil(snapshot.now + delay)) if delay else None,
     }
     return status.model_copy(update=update)
+
+
+def _is_new_node_fault(status: TrainingJobStatus, end: AttemptEnd) -> bool:
+    """Returns whether a failure is spared from `spec.maxFailures`, as another node may mend it.
+
+    That holds once for each faulty node, and `MAX_FREE_NODE_FAULTS` times without progress. So a
+    job ends if it has only faulty nodes, or if its own bug looks like a fault on every node.
+    """
+    if end.node not in end.faulty_nodes:
+        return False
+    earlier = [each for each in status.history if each.faulty_nodes]
+    if any(end.node in each.faulty_nodes for each in earlier):
+        return False
+    saved_step = end.step - end.steps_lost
+    return sum(e.step - e.steps_lost >= saved_step for e in earlier) < MAX_FREE_NODE_FAULTS
 
 
 def fail_for_deadline(snapshot: JobSnapshot, status: TrainingJobStatus) -> TrainingJobStatus:

@@ -16,12 +16,7 @@ from typing import Any
 from laststep_common.protocol.messages import Reason
 from laststep_operator.api.status import AttemptEnd
 from laststep_operator.plan import progress
-from laststep_operator.plan.attempt import (
-    ends,
-    failure_policy,
-    restart_timeout,
-    unreachable_members,
-)
+from laststep_operator.plan.attempt import blame, ends, restart_timeout, unreachable_members
 from laststep_operator.plan.attempt.view import AttemptView
 from laststep_operator.plan.pods.pod_set import PodSet
 from laststep_operator.plan.pods.unresponsive import ANSWER_SECONDS
@@ -189,9 +184,8 @@ def _while_ending(view: AttemptView) -> AttemptEnd | Wait:
         return ends.member_crash(view, crashed[0])
     if view.hang and attempt.dump_stacks:
         return ends.hung(view, view.hang)
-    if attempt.for_failure and (failures := view.failures()):
-        node_rank, exit = min(failures, key=lambda each: failure_policy.blame_order(each[1]))
-        return ends.rank_failure(view, node_rank, exit)
+    if attempt.for_failure and view.failures():
+        return ends.rank_failure(view, *blame.culprit(view))
     return ends.worker_lost(view, silent[0] if silent else None)
 
 

@@ -3,7 +3,7 @@
 from laststep_common.protocol.messages import INTERRUPTED_EXIT_CODE, Exit, LauncherStatus
 from laststep_operator.api.commands import FORCE, STOP
 from laststep_operator.plan import commands, progress
-from laststep_operator.plan.attempt import unreachable_members
+from laststep_operator.plan.attempt import frozen_members, unreachable_members
 from laststep_operator.plan.pods.pod_set import PodSet
 from laststep_operator.plan.snapshot import JobSnapshot
 from laststep_store.schema import attempt_lifecycle
@@ -43,6 +43,8 @@ class AttemptView:
             for uid, report in zip(attempt.members, snapshot.reports, strict=True)
         )
         """Whether the ranks of any live member are still completing steps."""
+        self.frozen = [] if self.advancing else frozen_members.find(snapshot)
+        """The node ranks of the members whose processes have stopped running."""
         self.signalled = any(launcher and launcher.signalled for launcher in self.launchers)
         """Whether a launcher has passed a notice on to its ranks as a signal."""
         self.interrupted = self._interrupting_save()
@@ -103,6 +105,8 @@ class AttemptView:
         """Returns whether the member's pod has ended, has vanished or is given up as lost."""
         snapshot, pod = self.snapshot, self.snapshot.members[node_rank]
         alive = self.attempt.members[node_rank] in snapshot.records.alive
+        if node_rank in self.frozen:
+            return True
         if pod is None:
             # A pod that was deleted by force may still be saving.
             return not (alive and snapshot.reports[node_rank].attached and self.advancing)

@@ -9,6 +9,7 @@ from laststep_operator.plan import formatting, progress
 from laststep_operator.plan.actions import Event
 from laststep_operator.plan.preemption import save_requests
 from laststep_operator.plan.snapshot import JobSnapshot
+from laststep_operator.plan.status import stalls
 from laststep_store.schema.attempt_lifecycle import Phase
 from laststep_store.schema.records import Attempt, Request
 
@@ -36,6 +37,8 @@ def of_running_job(
     """Returns `status.message` for a job whose attempt goes on."""
     if snapshot.attempt_phase is Phase.ENDING:
         return "stopping the ranks"
+    if stalled := stalls.message(snapshot):
+        return stalled
     notice = requests[save_requests.NOTICE]
     return _awaited_save(snapshot, status, requests) or _activity(snapshot, attempt, notice)
 

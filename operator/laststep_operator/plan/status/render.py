@@ -22,6 +22,7 @@ from laststep_operator.plan.status import (
     message,
     protection,
     spares,
+    stalls,
     stragglers,
     timeline,
     totals,
@@ -97,6 +98,7 @@ def collect_events(
     return [
         *events.events(snapshot, status, requests),
         *message.events(snapshot, status, requests),
+        *stalls.events(snapshot, status),
         *divergence.events(status),
         *protection.events(snapshot, status),
         *spares.events(snapshot, status),
