@@ -10,7 +10,7 @@ import sys
 import time
 
 from tests.simulation.faults import FAULTS
-from tests.simulation.injector import PHASES
+from tests.simulation.injector import ALL_PHASES
 from tests.simulation.mutations import SEEDS, remembered_seeds
 from tests.simulation.rules import MUTATIONS
 from tests.simulation.speed import speed_up
@@ -34,19 +34,25 @@ def main(arguments=None):
         metavar="NAME",
         help=f"use only these, of: {', '.join(FAULTS)}",
     )
+    parser.add_argument("--frequent", action="store_true", help="give every job frequent saves")
     parser.add_argument(
         "--mutations",
-        action="store_true",
-        help="instead, break each rule in turn, and remember the seed that catches it",
+        nargs="*",
+        choices=[mutation.name for mutation in MUTATIONS],
+        metavar="NAME",
+        help="instead, break these rules in turn, or all, and remember the seed that catches each",
     )
     options = parser.parse_args(arguments)
-    return _check_mutations() if options.mutations else _run_seeds(options)
+    return _run_seeds(options) if options.mutations is None else _check_mutations(options.mutations)
 
 
-def _check_mutations():
-    """Finds and records a seed that catches each mutation, and returns the exit code."""
+def _check_mutations(names):
+    """Records a seed that catches each named mutation, or each of all. Returns the exit code."""
     known, seeds = remembered_seeds(), {}
     for mutation in MUTATIONS:
+        if names and mutation.name not in names:
+            seeds[mutation.name] = known.get(mutation.name, 0)
+            continue
         if caught := mutation.find_failing_run(known.get(mutation.name, 0)):
             seeds[mutation.name] = caught.seed
         verdict = f"seed {caught.seed}, {caught.violation}" if caught else "NOT CAUGHT"
@@ -100,7 +106,8 @@ def _positive(text):
 
 
 def _results(options):
-    run = functools.partial(simulate, faults=options.faults, traced=options.trace)
+    fixed = {"frequent": True} if options.frequent else {}
+    run = functools.partial(simulate, faults=options.faults, traced=options.trace, **fixed)
     seeds = range(options.seed, options.seed + options.seeds)
     if options.jobs == 1:
         yield from map(run, seeds)
@@ -111,13 +118,13 @@ def _results(options):
 
 def _print_counts(faults, seen):
     def row(name, cells):
-        print(f"{name:20}", *(f"{cell:>9}" for cell in cells))
+        print(f"{name:20}", *(f"{cell:>10}" for cell in cells))
 
-    row("fault", [*PHASES, "all"])
+    row("fault", [*ALL_PHASES, "all"])
     for name in FAULTS:
-        counts = [faults[name, phase] for phase in PHASES]
+        counts = [faults[name, phase] for phase in ALL_PHASES]
         row(name, [*counts, sum(counts)])
-    totals = [sum(faults[name, phase] for name in FAULTS) for phase in PHASES]
+    totals = [sum(faults[name, phase] for name in FAULTS) for phase in ALL_PHASES]
     row("all", [*totals, sum(totals)])
     print()
     for what, count in sorted(seen.items()):

@@ -39,8 +39,8 @@ class Checkpoint:
     name: str
     token: str
     save: Save
-    age: tuple[int, int]
-    """The save's true place in time: the serial of its attempt, and its ordinal in that attempt."""
+    age: tuple[int, int, int, bool]
+    """The save's true place in time, which begins with the serial of its attempt."""
     world_size: int
     only_if_best: bool
     begun_at: float
@@ -174,7 +174,7 @@ class Facts:
         self.runs[trainer.token].trainers.append(trainer)
 
     def on_saving(self, trainer, save, name, only_if_best):
-        age = self.runs[trainer.token].serial, save.ordinal
+        age = self.runs[trainer.token].serial, save.step, save.ordinal, not save.frequent
         size, now = trainer.world_size, self._world.kernel.now
         begun = Checkpoint(name, trainer.token, save, age, size, only_if_best, now)
         self.checkpoints.setdefault(name, begun)

@@ -411,6 +411,14 @@ async def node_and_holder_kill(world, pod, _seconds):
     pod.lose_node()
 
 
+@fault()
+async def two_node_kill(world, pod, _seconds):
+    """Loses a node together with any other one."""
+    if others := [each for each in world.api.pods if each.running and each is not pod]:
+        world.random.choice(others).lose_node()
+    pod.lose_node()
+
+
 @fault(2, 10, 30)
 async def memory_shortage(world, pod, seconds):
     """The script takes more memory for a while, which leaves the tier room for a shard or none."""

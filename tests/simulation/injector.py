@@ -11,6 +11,9 @@ from tests.simulation.kernel import Flag, sleep
 from tests.simulation.scenario import COPY_FAULTS, ENDINGS, HINDRANCES
 
 PHASES = ("restart", "restore", "training", "round", "save", "transfer", "commit")
+FREQUENT_PHASES = ("collective", "update", "midpoint", "frequent", "peer copy")
+"""Only a job with frequent saves has these: the points of a step, and such a save and its copy."""
+ALL_PHASES = (*PHASES, *FREQUENT_PHASES)
 
 # A share of the seeds pairs a fault that endangers saves with one that needs a save.
 PAIRED_SHARE = 0.4
@@ -39,16 +42,25 @@ class Injector:
     async def _run(self):
         world, random = self._world, self._random
         length = world.scenario.steps * world.scenario.step_seconds
+        moments = [*PHASES, "round", "fence", "record", "upkeep"]
         await sleep(1 + random.random() * length * 0.4)
-        for _ in range(random.randint(2, 6) if self._names else 0):
-            moment = self._moment = Flag(world.kernel)
-            self._awaited = random.choice([*PHASES, "round", "fence", "record", "upkeep"])
-            world.kernel.after(random.random() * (1 + length / 2), moment.set)
-            await moment
+        fewest, most = 2, 6
+        if world.scenario.frequent:
+            # With one fault, the survivors keep their copies until the resume.
+            fewest, most = 1, 4
+            moments += [*FREQUENT_PHASES, "training"] * 2
+            await self._wait_for("frequent", length / 2)
+        for _ in range(random.randint(fewest, most) if self._names else 0):
+            await self._wait_for(random.choice(moments), random.random() * (1 + length / 2))
             await sleep(random.choice([0, 0.03, 0.15]) * random.random())
             world.kernel.spawn(self._inject(random.choice(self._names)))
             self._unhealed += 1
         self._heal()
+
+    async def _wait_for(self, phase, most_seconds):
+        self._awaited, self._moment = phase, Flag(self._world.kernel)
+        self._world.kernel.after(most_seconds, self._moment.set)
+        await self._moment
 
     async def _inject(self, name):
         world, random = self._world, self._random
@@ -59,7 +71,7 @@ class Injector:
             pod = random.choice((ends or pods) + coordinators)
             seconds = random.choice(durations) * random.uniform(0.7, 1.3)
             if applies(world, name, pod):
-                world.publish("fault", name, self._phase(), pod, seconds)
+                world.publish("fault", name, self._phase(pod), pod, seconds)
                 await inject(world, pod, seconds)
         self._heal()
 
@@ -72,11 +84,13 @@ class Injector:
         if not self._unhealed:
             self._world.publish("healed")
 
-    def _phase(self):
+    def _phase(self, pod):
         facts = self._world.facts
         attempt, rounds = facts.records[keys.ATTEMPT], facts.records[keys.ROUNDS]
+        if point := next((each.point for each in pod.launcher.trainers if each.point), None):
+            return point
         if self._transfer():
-            return "transfer"
+            return "peer copy" if "frequent saves" in pod.sidecar.busy else "transfer"
         if attempt is None or attempt.stage != "running":
             return "restart"
         trainers = facts.runs[attempt.token].trainers
@@ -109,11 +123,16 @@ class Injector:
         if before and checkpoint_state.settled > before.settled:
             self._reach("upkeep")
 
-    def on_transferring(self, _sender, _receiver, _name, _file):
-        self._reach("transfer")
+    def on_transferring(self, _sender, _receiver, name, _file):
+        self._reach(
+            "peer copy" if self._world.facts.checkpoints[name].save.frequent else "transfer"
+        )
 
-    def on_saving(self, _trainer, _save, _name, _only_if_best):
-        self._reach("save")
+    def on_saving(self, _trainer, save, _name, _only_if_best):
+        self._reach("frequent" if save.frequent else "save")
+
+    def on_reached(self, _trainer, point):
+        self._reach(point)
 
     def on_writing(self, _process, _token, _folder, file, _data):
         if file == layout.MANIFEST:

@@ -2,7 +2,8 @@
 
 import dataclasses
 
-from laststep._saving import backlog, placement
+from laststep._runtime.rank_io import Skip
+from laststep._saving import backlog, frequent, placement
 from laststep_common.formats import done_files, shared_memory
 from laststep_common.protocol.messages import SaveResult
 from laststep_sidecar.storage import manifest as layout
@@ -44,11 +45,21 @@ class Saver:
         is_gathered = note == shared_memory.resume_note(self._trainer.token, name)
         return self._memory if is_gathered and self._orders.memory_directory else self._disk
 
+    def check_frequent_save(self, is_busy):
+        """Returns why this rank would skip a frequent save, as `FrequentGate` decides, or None."""
+        if is_busy or not self._trainer.link.peer:
+            return Skip()
+        has_room = self._memory.has_room(2 * self._world.scenario.shard_bytes)
+        return None if has_room else Skip(frequent.NO_ROOM)
+
     def place(self, save, name):
         """Returns the volume for a save, as the first of the pod's ranks to reach it chooses."""
         trainer, memory = self._trainer, self._memory
-        if not self.may_stage or placement.skips_memory(self._orders, save):
+        needs_storage = trainer.rank.needs_storage(save)
+        if not self.may_stage or placement.skips_memory(self._orders, save, needs_storage):
             return self._disk
+        if save.frequent:
+            return memory
         own = placement.choose(
             save,
             connected=trainer.link.peer is not None,
@@ -72,7 +83,7 @@ class Saver:
         self.superseded = False
         if origin is not None:
             self._put(target, folder, writing, b"", make_folder=True)
-            if not (target is self._memory and world.scenario.bucket):
+            if not (target is self._memory and (world.scenario.bucket or blank.save.frequent)):
                 self._watch(Unsettled(name, blank, began))
         if written := self._put(target, name, file, data[:1], make_folder=True):
             seconds = world.scenario.save_seconds * world.random.uniform(0.5, 1)
@@ -88,7 +99,7 @@ class Saver:
             if not self.superseded:
                 self.fails_once = False
                 world.publish("save_failed", trainer, name)
-                if target is self._memory:
+                if target is self._memory and not blank.save.frequent:
                     target.last_failed[trainer.token] = blank.save.ordinal
         if self._remove(target, folder, writing):
             path, entry = done_files.entry(name, origin, result, self._own, trainer.world_size)

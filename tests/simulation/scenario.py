@@ -1,7 +1,7 @@
 """Defines the job that a seed runs, and the toy model that the job trains."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from laststep_operator.api.spec import TrainingJobSpec
 from laststep_store.schema.keys import JobKey
@@ -15,10 +15,15 @@ ENDINGS = ("notice", "late_replacement", "eviction", "shutdown", "node_kill", "r
 ENDINGS += ("suspension", "template_change", "resize", "command")
 """The faults that end an attempt."""
 COPY_FAULTS = ("changed_byte", "node_and_holder_kill", "memory_shortage", "firewall")
+COPY_FAULTS += ("two_node_kill",)
 """The faults that matter only to a job whose pods hold copies for each other."""
+LOSSES = ("node_kill", "rank_kill", "zombie", "two_node_kill")
+"""The faults that end an attempt without a notice, for which frequent saves are made."""
 FILE_BYTES = 26
 """The size of one rank's file in a checkpoint."""
 AMPLE_SHARDS = 100
+FREQUENT_SHARE = 0.08
+"""The share of the seeds whose job makes frequent saves. Such a run costs three times as much."""
 TYPO = "toy:0 "
 """An image for which the API server refuses a pod."""
 
@@ -59,6 +64,13 @@ class Scenario:
     """How the storage works from the first step until the faults are over: `quick`, `throttled`
     or `off`.
     """
+    frequent: bool = False
+    """Whether the script's state allows frequent saves."""
+    saves_alone: bool = True
+    """Whether a rank may skip a frequent save by itself, rather than agree with the others."""
+    frequent_percent: int = 2
+    saves_between_steps: bool = False
+    """Whether `job.save` follows the step's end, so that it may share a frequent save's step."""
 
     @classmethod
     def draw(cls, random, faults):
@@ -98,6 +110,31 @@ class Scenario:
             storage=random.choice(["throttled", "off"]) if is_hampered else "quick",
         )
 
+    def with_frequent_saves(self, random):
+        """Returns a job like this one that makes frequent saves, and lasts for several of them."""
+        workers = random.choice([2, 2, 2, 3, 3, 4])
+        steps = random.randint(14, 20)
+        return replace(
+            self,
+            frequent=True,
+            saves_alone=random.random() < 0.6,
+            frequent_percent=random.choice([10, 50, 50]),
+            workers=workers,
+            ranks_per_worker=self.ranks_per_worker if workers == 2 else 1,
+            steps=steps,
+            step_seconds=random.choice([0.6, 1.5, 1.5]),
+            save_seconds=random.choice([0.1, 0.1, 0.5, 0.5, 2.0]),
+            synchronised=random.random() < 0.8,
+            knows_total=random.random() < 0.6,
+            every="3600s" if self.every == "never" else "5s",
+            every_steps=random.choice([None, None, None, 4, 7]),
+            manual_saves=tuple(random.sample(range(steps), len(self.manual_saves))),
+            stop_at=self.stop_at and random.randrange(steps // 2, steps),
+            peer_copies=True,
+            saves_between_steps=random.random() < 0.5,
+            memory_shards=random.choice([3, 4, 6]) if random.random() < 0.15 else AMPLE_SHARDS,
+        )
+
     @property
     def every_seconds(self):
         return None if self.every == "never" else float(self.every.removesuffix("s"))
@@ -126,14 +163,16 @@ class Scenario:
         path = "s3://toys/toy" if self.bucket else "/data/toy"
         shape = workers or self.workers, self.ranks_per_worker
         saving = path, self.every, self.every_steps, self.keep, self.only_if_best
-        tiers = "Auto" if self.peer_copies else "Never", self.save_timeout
+        tiers = "Auto" if self.peer_copies else "Never", self.frequent_percent, self.save_timeout
         return _spec(*shape, *saving, *tiers, image, suspend)
 
 
 @functools.cache
-def _spec(workers, ranks, path, every, every_steps, keep, best, copies, timeout, image, suspend):
+def _spec(
+    workers, ranks, path, every, every_steps, keep, best, copies, percent, timeout, image, suspend
+):
     checkpoint = {"path": path, "every": every, "everySteps": every_steps, "keep": keep}
-    checkpoint["peerCopies"] = copies
+    checkpoint |= {"peerCopies": copies, "frequentSavePercent": percent}
     trainer = {
         "name": "trainer",
         "image": image,

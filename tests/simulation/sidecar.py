@@ -34,7 +34,7 @@ _CONTROL = JOB.prefix + keys.CONTROL
 _ONLY_ON_TICKS = ("lease", "watchdog", "probe", "prune", "fetch", "check copies")
 _FOR_REPORTS = ("rounds", "resume", "protection", "inheritance", "commits", "garbage collection")
 _ONLY_CONCERNS = {
-    "ranks": ("report", "queue"),
+    "ranks": ("report", "queue", "frequent saves"),
     "storage_errors": ("report",),
     "running": ("queue", "upload"),
     "_folders": ("garbage collection",),
@@ -65,8 +65,9 @@ class SidecarProcess(Process):
         )
         self.core.worker.listen_on(Listener(next(pod.ports), "secret"))
         self.busy = set()
-        # The simulated ranks record no steps, so that task would have nothing to do.
-        idle = ["steps"]
+        # The simulated ranks record no steps, and allocations take no time.
+        idle = ["steps", "reserve"]
+        idle += () if world.scenario.frequent else ["frequent saves"]
         idle += () if world.scenario.bucket or world.scenario.peer_copies else _ONLY_FOR_SHARDS
         idle += _ONLY_FOR_COORDINATORS if pod.worker else ()
         tasks = {name: task for name, task in self.core.tasks.items() if name not in idle}
@@ -78,6 +79,8 @@ class SidecarProcess(Process):
             attribute: [eager[name] for name in names if name in eager]
             for attribute, names in _ONLY_CONCERNS.items()
         }
+        if world.scenario.frequent:  # the ranks tell which of those saves may be deleted
+            self._concerned["ranks"].append(eager["drop"])
         for name, task in tasks.items():
             self.spawn(self._run_task(name, task))
         self._has_changed = self._terminating = False

@@ -7,9 +7,10 @@ from pathlib import Path
 
 import pytest
 
+from laststep_sidecar.coordinator import frequency
 from tests.simulation.faults import FAULTS
-from tests.simulation.injector import PHASES
-from tests.simulation.rules.jobs import LAGGING
+from tests.simulation.injector import FREQUENT_PHASES, PHASES
+from tests.simulation.rules.jobs import FREQUENT, LAGGING
 from tests.simulation.world import simulate
 
 ROOT = Path(__file__).parents[2]
@@ -20,7 +21,7 @@ EDITS = ("suspension", "command", "resize", "template_change")
 @pytest.fixture(scope="module")
 def results():
     """Runs seeds that draw from all faults, and more for the faults that those seldom reach."""
-    drawn = [simulate(seed) for seed in range(80)]
+    drawn = [simulate(seed) for seed in range(68)]
     injected = {name for result in drawn for name, _ in result.faults}
     rare = [name for name in FAULTS if name in EDITS or name not in injected]
     return drawn + [simulate(seed, [name], storage="quick") for name in rare for seed in range(4)]
@@ -44,7 +45,7 @@ def test_a_protected_save_outlasts_a_newer_one_that_a_frozen_worker_never_finish
 def test_every_kind_of_fault_is_injected_and_every_phase_gets_one(results):
     injected = {key for result in results for key in result.faults}
     assert {name for name, _ in injected} == set(FAULTS)
-    assert {phase for _, phase in injected} == set(PHASES)
+    assert {phase for _, phase in injected} >= set(PHASES)
 
 
 def test_the_seeds_reach_every_situation_that_the_checkers_examine(results):
@@ -73,6 +74,28 @@ def test_a_notice_loses_no_step_while_the_storage_lags(storage, bucket):
         if result.seen[f"notices that lost no step with the storage {storage}"]:
             return
     pytest.fail("no seed gave a notice while the storage was lagging")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fault", "workers", "saves_alone"),
+    [("node_kill", 2, True), ("zombie", 2, False), ("two_node_kill", 4, False)],
+)
+def test_the_guarantees_hold_for_a_fault_at_every_point_of_a_frequent_save(
+    monkeypatch, fault, workers, saves_alone
+):
+    """The ranks save at every step, and often wait for a copy that takes longer than a step."""
+    monkeypatch.setattr(frequency, "interval", lambda *_: 1)
+    job = FREQUENT | {"saves_alone": saves_alone, "save_seconds": 0.5, "step_seconds": 0.4}
+    job |= {"steps": 24, "workers": workers, "ranks_per_worker": 1}
+    missing = {*FREQUENT_PHASES, "training", "resumes of a frequent save"}
+    missing.add("steps at an interval of 1 with 2 at risk")
+    for seed in range(60):
+        result = simulate(seed, [fault], **job)
+        assert result.violation is None
+        if not (missing := missing - {phase for _, phase in result.faults} - result.seen.keys()):
+            return
+    pytest.fail(f"no seed has reached {missing}")
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -9,7 +9,12 @@ from tests.simulation.mutations import remembered_seeds
 from tests.simulation.rules import MUTATIONS
 
 
-@pytest.mark.parametrize("mutation", MUTATIONS, ids=lambda mutation: mutation.name)
+def case(mutation):
+    marks = [pytest.mark.slow] if mutation.job.get("frequent") else []
+    return pytest.param(mutation, id=mutation.name, marks=marks)
+
+
+@pytest.mark.parametrize("mutation", [case(mutation) for mutation in MUTATIONS])
 def test_a_broken_rule_is_caught(mutation):
     """If this has become slow, `python -m tests.simulation --mutations` renews the seeds."""
     assert mutation.find_failing_run(remembered_seeds().get(mutation.name, 0))

@@ -6,7 +6,7 @@ from laststep_store.schema import keys
 from tests.simulation.scenario import JOB
 
 # These events are left out, since they repeat the line for a `stored` event.
-_DERIVED = ("attempt", "rounds", "ledger", "tally", "pulse", "peers")
+_DERIVED = ("attempt", "rounds", "ledger", "tally", "pulse", "peers", "reached")
 _NOISE = ("policy", "step_seconds", "beat", "port", "files", "seconds", "time", "timestamp", "uuid")
 _NOISE += ("origin", "listener", "memory", "key", "host")
 

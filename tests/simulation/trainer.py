@@ -4,10 +4,12 @@
 writes on the virtual clock, as `BlockingIO` does with threads and files.
 """
 
+import collections
 import contextlib
 import dataclasses
+import math
 
-from laststep._runtime.rank_io import SaveRequest
+from laststep._runtime.rank_io import SaveRequest, Skip
 from laststep._runtime.sync_state import SyncState
 from laststep._runtime.training_thread import TrainingThread
 from laststep.errors import Interrupted, SaveFailed, UsageError
@@ -18,6 +20,9 @@ from tests.simulation.kernel import Flag, Process, sleep
 from tests.simulation.saver import Saver
 from tests.simulation.scenario import shard, shard_name, trained
 from tests.simulation.sidecar import PROGRESS_SECONDS, SidecarConnection
+
+UPDATE_SHARE = 0.1
+"""The part of a step that follows its collective, in a job with frequent saves."""
 
 
 class Crash(Exception):
@@ -30,6 +35,8 @@ class Group:
     def __init__(self):
         self.ranks = []
         self.broken = False
+        self.skips = collections.defaultdict(list)
+        """Each rank's answer on whether to skip the frequent save of a step, if they must agree."""
 
     def wake_all(self):
         for trainer in self.ranks:
@@ -52,6 +59,8 @@ class Trainer(Process):
         self.group.ranks.append(self)
         self.weights = self.collectives = 0
         self.saving = self.hangs = self.has_begun = False
+        self.point = None
+        """Which of the injector's `FREQUENT_PHASES` the rank is in, if any."""
         self.saver = Saver(world, self)
         self.link = None
         self._io = SimulatedIO(world, self)
@@ -89,19 +98,34 @@ class Trainer(Process):
             rank.set_total(script.steps)
         while rank.end is None and rank.step < script.steps:
             step = rank.step
-            await sleep(self._about(script.step_seconds))
+            await sleep(self._about(script.step_seconds * (1 - UPDATE_SHARE * script.frequent)))
             if self.hangs:
                 self._world.publish("hung", self)
                 await Flag(self.kernel)
-            await self.collective()
+            with self.at("collective"):
+                await self.collective()
+            if script.frequent:
+                with self.at("update"):
+                    await sleep(self._about(script.step_seconds * UPDATE_SHARE))
             self.weights = trained(self.weights, step)
-            if step in script.manual_saves:
-                metrics = {"loss": float(step * 7 % 5)}
-                self._thread.defer_save(SaveRequest(metrics, script.only_if_best))
+            request = SaveRequest({"loss": float(step * 7 % 5)}, script.only_if_best)
+            if step in script.manual_saves and not script.saves_between_steps:
+                self._thread.defer_save(request)
             if step == script.stop_at and self.number == script.stopper % self.world_size:
                 await self._thread.stop("converged")
             await self._advance()
+            if step in script.manual_saves and script.saves_between_steps and not rank.end:
+                await self._thread.save_now(request)
         await self._thread.finish("total" if script.knows_total else "finish")
+
+    @contextlib.contextmanager
+    def at(self, point):
+        """Shows the injector where the rank is, if its job makes frequent saves."""
+        if self._script.frequent:
+            self.point = point
+            self._world.publish("reached", self, point)
+        yield
+        self.point = None
 
     def _about(self, seconds):
         """Returns a random duration between half of `seconds` and all of it."""
@@ -112,10 +136,14 @@ class Trainer(Process):
         if not self._script.synchronised:
             return
         self.collectives += 1
-        group, size = self.group, self.world_size
-        group.wake_all()
-        while sum(trainer.collectives >= self.collectives for trainer in group.ranks) < size:
-            if group.broken:
+        ranks = self.group.ranks
+        await self.wait_for_all(lambda: sum(r.collectives >= self.collectives for r in ranks))
+
+    async def wait_for_all(self, count_arrived):
+        """Waits until `count_arrived` returns the number of ranks, or crashes if one is gone."""
+        self.group.wake_all()
+        while count_arrived() < self.world_size:
+            if self.group.broken:
                 raise Crash("a peer is gone")
             await self.changed
 
@@ -133,6 +161,8 @@ class Trainer(Process):
         )
         await self._thread.pass_start_barrier()
         self.has_begun = True
+        if self._script.frequent and self.saver.may_stage:
+            rank.offer_frequent_saves()
         if resume := rank.orders.resume:
             with rank.activity("restore"), io.stall():
                 await self._load(resume)
@@ -193,14 +223,19 @@ class SimulatedIO:
         if self._refusal:
             raise UsageError(self._refusal)
 
-    async def wait_while_connected(self, condition):
+    async def wait_while_connected(self, condition, seconds=math.inf):
         trainer, began = self._trainer, self._world.kernel.now
-        while trainer.link.peer and not condition():
-            await sleep(0.25)
-            self._world.publish("held_up", trainer, self._world.kernel.now - began)
+        is_midpoint = seconds < math.inf
+        with trainer.at("midpoint") if is_midpoint else contextlib.nullcontext():
+            while trainer.link.peer and not condition() and self.monotonic() < began + seconds:
+                self._world.publish("held_up", trainer, self.monotonic() - began)
+                await sleep(0.05 if is_midpoint else 0.25)
 
     def monotonic(self):
         return self._world.kernel.now
+
+    def send_status(self):
+        self._trainer.link.send_status()
 
     async def sleep(self, seconds):
         await sleep(seconds)
@@ -219,6 +254,17 @@ class SimulatedIO:
     async def before_save(self, save, request):
         self._trainer.announce_step(save)
 
+    async def check_frequent_save(self, *, is_settled):
+        trainer = self._trainer
+        trainer.announce_step(None)
+        skip = trainer.saver.check_frequent_save(trainer.saving or not is_settled)
+        if self._world.scenario.saves_alone:
+            return skip
+        answers = trainer.group.skips[trainer.rank.step]
+        answers.append(skip)
+        await trainer.wait_for_all(lambda: len(answers))
+        return skip or (Skip() if any(answers) else None)
+
     async def start_write(self, blank):
         trainer, save = self._trainer, blank.save
         name = checkpoint_name(trainer.token, save)
@@ -227,8 +273,10 @@ class SimulatedIO:
         target = trainer.saver.place(save, name)
         if self._world.scenario.background and not save.blocking:
             trainer.spawn(self._write(target, name, blank, data))
-        else:
+            return
+        if not (save.frequent and self._world.scenario.saves_alone):
             await trainer.collective()
+        with trainer.at("frequent") if save.frequent else contextlib.nullcontext():
             await self._write(target, name, blank, data)
 
     async def _write(self, target, name, blank, data):

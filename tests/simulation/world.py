@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import random
 import traceback
 from dataclasses import dataclass, field, replace
 
@@ -15,7 +16,7 @@ from tests.simulation.facts import Facts
 from tests.simulation.faults import FAULTS
 from tests.simulation.injector import Injector, draw_kinds
 from tests.simulation.kernel import Kernel
-from tests.simulation.scenario import Scenario
+from tests.simulation.scenario import FREQUENT_SHARE, LOSSES, Scenario
 from tests.simulation.volume import Volume
 
 PROGRESS_SECONDS = 240.0
@@ -40,7 +41,8 @@ class Result:
 def simulate(seed, faults=tuple(FAULTS), traced=False, **fixed):
     """Runs one seed with the given kinds of fault, and returns its Result.
 
-    `fixed` gives fields of the `Scenario` that are not left to the seed.
+    `fixed` gives fields of the `Scenario` that are not left to the seed. If it gives any, the job
+    makes frequent saves only with `frequent=True`.
     """
     world = World(seed, faults, traced, fixed)
     try:
@@ -67,7 +69,14 @@ class World:
         self.kernel = Kernel(seed)
         self.random = self.kernel.random
         kinds = draw_kinds(self.random, list(faults))
-        self.scenario = replace(Scenario.draw(self.random, kinds), **fixed)
+        scenario = Scenario.draw(self.random, kinds)
+        # With a generator of their own, these draws do not change the other jobs' recorded seeds.
+        variant = random.Random(f"frequent {seed}")
+        if fixed.get("frequent", variant.random() < FREQUENT_SHARE and not fixed):
+            scenario = scenario.with_frequent_saves(variant)
+            if losses := [name for name in LOSSES if name in faults]:
+                kinds = [variant.choice(losses), *kinds[:3]]
+        self.scenario = replace(scenario, **fixed)
         self.facts = Facts(self)
         self.groups, self._spec_changes = {}, {}
         self.transfers = []

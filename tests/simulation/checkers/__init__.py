@@ -3,6 +3,7 @@
 from tests.simulation.checkers.attempts import DoNoHarm, InterruptionsAreFree, Progress
 from tests.simulation.checkers.checkpoints import (
     CommittedMeansWhole,
+    OneCheckpointInEachPlace,
     OneStep,
     OnlyTheCurrentAttemptWrites,
     SameResult,
@@ -15,12 +16,14 @@ from tests.simulation.checkers.copies import (
     ProtectedMeansSafe,
     StaleAttemptCopiesNothing,
 )
+from tests.simulation.checkers.frequent import FrequentSavesAreSilent, NodeLossCostsFewSteps
 from tests.simulation.checkers.losses import LostStepsAreCounted, NothingHeldIsLost
 from tests.simulation.checkers.rounds import HandoverLosesNoStep, NoticeLosesNoStep, OrderlyRounds
 
 CHECKERS = (
     OneStep,
     CommittedMeansWhole,
+    OneCheckpointInEachPlace,
     NoticeLosesNoStep,
     HandoverLosesNoStep,
     SameResult,
@@ -33,6 +36,8 @@ CHECKERS = (
     NewestSaveIsResumed,
     StaleAttemptCopiesNothing,
     MemoryIsBounded,
+    NodeLossCostsFewSteps,
+    FrequentSavesAreSilent,
     LostStepsAreCounted,
     TalliedOnce,
     OrderlyRounds,

@@ -1,5 +1,6 @@
 """Checks what is saved, kept and resumed."""
 
+import json
 import math
 
 from laststep_sidecar.storage import manifest as layout
@@ -23,7 +24,9 @@ class OneStep(Checker):
         self._saves, self._passed, self._decided = {}, {}, set()
 
     def on_saving(self, trainer, save, _name, _only_if_best):
-        first = self._saves.setdefault((trainer.token, save.ordinal), save)
+        first = self._saves.setdefault(
+            (trainer.token, save.frequent and save.step, save.ordinal), save
+        )
         if save != first:
             self.fail(f"{trainer} makes {save}, where another rank made {first}")
 
@@ -118,6 +121,22 @@ class CommittedMeansWhole(Checker):
 
     def on_store_reset(self, _values):
         self._unmarked = dict.fromkeys(self._unmarked, ())
+
+
+class OneCheckpointInEachPlace(Checker):
+    """Checks that no two checkpoints have the same sequence number, by which they are ordered."""
+
+    def __init__(self, world):
+        super().__init__(world)
+        self._by_sequence = {}
+
+    def on_marked(self, checkpoint):
+        manifest = self.world.volume.folders[checkpoint.name].get(layout.MANIFEST)
+        if manifest and not checkpoint.damaged_at:
+            sequence = json.loads(manifest)["sequence"]
+            if (other := self._by_sequence.get(sequence)) and other.usable:
+                self.fail(f"{checkpoint.name} and {other.name} are both number {sequence}")
+            self._by_sequence[sequence] = checkpoint
 
 
 class SameResult(Checker):

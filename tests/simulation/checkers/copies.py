@@ -179,7 +179,7 @@ class NewestSaveIsResumed(Troubles):
         if state.protected and state.protected.name == checkpoint.name:
             return True
         if checkpoint.token == state.token:
-            return checkpoint.save.ordinal >= state.settled
+            return checkpoint.save.frequent or checkpoint.save.ordinal >= state.settled
         return checkpoint.name in state.inherited
 
     def on_loaded(self, trainer, name, _data):
@@ -188,6 +188,8 @@ class NewestSaveIsResumed(Troubles):
             return
         if loaded and loaded.marked_at is None:
             self.world.publish("checked", "resumes of a save that only the pods held")
+        if loaded and loaded.save.frequent:
+            self.world.publish("checked", "resumes of a frequent save")
         earlier = (each for each in self.facts.runs.values() if each.state and each.state.ready)
         since = max((each.started for each in earlier if each is not run), default=0)
         for checkpoint, ranks in self._held[trainer.token]:
@@ -214,10 +216,29 @@ class MemoryIsBounded(Checker):
 
     PER_WORKER = 6
     """The saves in the upload queue, the newest two, and the protected or durable one."""
+    FREQUENT_PER_WORKER = 4
+    """Three frequent saves, and one that has just arrived. An inherited one counts as regular."""
+
+    def __init__(self, world):
+        super().__init__(world)
+        self._frequent = set()
+
+    def on_saving(self, trainer, save, name, _only_if_best):
+        if save.frequent:
+            self._frequent.add(name)
+            unsealed = self._frequent.intersection(trainer.pod.memory.folders)
+            if len(unsealed) > self.FREQUENT_PER_WORKER:
+                self.fail(f"{trainer.pod} still has its ranks' folders {sorted(unsealed)}")
+
+    def on_ledger(self, _before, state):
+        self._frequent.difference_update(state.inherited)
 
     def on_holding(self, pod, folder):
         ranks, script = folder.rpartition(".")[2], self.scenario
-        held = [name for name in pod.memory.folders if name.endswith(f".{ranks}")]
+        names = {save_of(name) for name in pod.memory.folders if name.endswith(f".{ranks}")}
+        held, frequent = names - self._frequent, names & self._frequent
+        if len(frequent) > self.FREQUENT_PER_WORKER:
+            self.fail(f"{pod} holds {len(frequent)} frequent saves of the ranks {ranks}")
         # A `job.save` may be the best checkpoint, which no newer save replaces.
         if len(held) > self.PER_WORKER + script.only_if_best * len(script.manual_saves):
             self.fail(f"{pod} holds {len(held)} shards of the ranks {ranks}")

@@ -206,6 +206,8 @@ class NothingHeldIsLost(Checker):
 
     def on_saving(self, trainer, save, _name, _only_if_best):
         """Notes when a rank has surely been given its interval for saving without a round."""
+        if save.frequent:
+            return
         self._last_saves[trainer] = save.step
         step, time = self._resumes[trainer]
         timed = save.reason == "periodic" and save.step % (self.scenario.every_steps or math.inf)

@@ -31,3 +31,15 @@ LAGGING = {
     "every_steps": 2,
 }
 """A job whose saves are in its pods long before they are in the storage."""
+
+FREQUENT = LAGGING | {
+    "frequent": True,
+    "frequent_percent": 50,
+    "storage": "quick",
+    "synchronised": True,
+    "save_seconds": 0.1,
+    "every": "3600s",
+    "every_steps": None,
+    "manual_saves": (),
+}
+"""A job that makes a frequent save at every step or two, and no other until its end."""

@@ -109,7 +109,7 @@ MUTATIONS = [
     Mutation(
         "all_derive_the_same_uuid",
         NAMING,
-        'f"{token}/{save.step}/{save.ordinal}"',
+        'f"{token}/{save.step}/{number}"',
         "str(uuid.uuid4())",
         "",
         "DoNoHarm InterruptionsAreFree Progress",
