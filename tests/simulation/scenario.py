@@ -23,7 +23,7 @@ FILE_BYTES = 26
 """The size of one rank's file in a checkpoint."""
 AMPLE_SHARDS = 100
 FREQUENT_SHARE = 0.08
-"""The share of the seeds whose job makes frequent saves. Such a run costs three times as much."""
+"""The share of the seeds whose job makes frequent saves. Such a run costs 2.5 times as much."""
 TYPO = "toy:0 "
 """An image for which the API server refuses a pod."""
 

@@ -22,6 +22,7 @@ EDITS = ("suspension", "command", "resize", "template_change")
 def results():
     """Runs seeds that draw from all faults, and more for the faults that those seldom reach."""
     drawn = [simulate(seed) for seed in range(68)]
+    drawn += [simulate(seed, frequent=True) for seed in range(68, 72)]
     injected = {name for result in drawn for name, _ in result.faults}
     rare = [name for name in FAULTS if name in EDITS or name not in injected]
     return drawn + [simulate(seed, [name], storage="quick") for name in rare for seed in range(4)]
