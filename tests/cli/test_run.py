@@ -59,14 +59,15 @@ def test_a_handover_starts_the_replacement_first_and_switches_before_the_end(pro
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("workers", [1, 2])
-def test_a_frozen_worker_is_replaced_and_is_no_failure(project, workers):
+@pytest.mark.parametrize(("workers", "verdict"), [(1, "was lost"), (2, "is frozen")])
+def test_a_frozen_worker_is_replaced_and_is_no_failure(project, workers, verdict):
     changes = {"spec.workers": workers, "spec.checkpoint.everySteps": 5, "spec.maxFailures": 0}
     project.write(10, changes=changes)
     result, said = project.run("--freeze-at", "6")
     assert result == summary(attempts=2, preemptions=1)
     story = "Freezing worker 0.*replacement for worker 0.*resumed the periodic save of step 5"
     assert re.search(story, said, re.DOTALL)
+    assert f"worker 0 on local-1 {verdict}" in said
     assert exports(said) == [weights_after(10)] * workers
 
 

@@ -12,6 +12,8 @@ from laststep_sidecar.worker.state import Worker
 from laststep_store.schema.records import Attempt, CheckpointState, Rounds
 
 NOTICE_SECONDS = 30.0
+NOT_READY_SECONDS = 50.0
+"""When a frozen worker's node stops being ready: Kubernetes' `node-monitor-grace-period`."""
 
 
 class Kind(StrEnum):
@@ -156,6 +158,11 @@ def _is_copying(worker: Worker, ordered_step: int) -> bool:
         for status in worker.frequent_statuses
     )
     return min(steps, default=0) > worker.frequent.settled_step
+
+
+def has_witness(due: Sequence[Disruption], attempt: Attempt) -> bool:
+    """Returns whether the disruptions leave a worker that trains, and can find the frozen ones."""
+    return due[0].step > 0 and len(due) < len(attempt.members)
 
 
 def hold_after(

@@ -129,11 +129,14 @@ class LocalPod:
         """Simulates a machine that hangs: all processes stop, and nothing answers or is closed."""
         assert self._serving, "only a pod that has joined an attempt is frozen"
         self.is_frozen = True
-        self.node = dataclasses.replace(self.node, ready=False)
         self._stop_processes()
         # The sidecar is not a process of its own, so it ends, and a mute socket takes its port.
         self._serving.add_done_callback(lambda _: self._hold_port())
         self._serving.cancel()
+
+    def mark_node_not_ready(self) -> None:
+        """Shows the pod's node as Kubernetes does once it has missed the kubelet's heartbeats."""
+        self.node = dataclasses.replace(self.node, ready=False)
 
     def _hold_port(self) -> None:
         """Listens on the sidecar's port and never accepts, so that its peers wait in vain."""

@@ -229,8 +229,9 @@ class Runner(executor.Backend):
             kinds = frozenset(disruption.kind for disruption in due)
             self.last_strike = Strike(attempt.number, attempt.token, step, kinds)
             by_worker = {attempt.worker_at(rank): pod for rank, pod in enumerate(current)}
+            has_witness = disruptions.has_witness(due, attempt)
             for disruption in due:
-                self._disrupt(disruption, by_worker[disruption.worker])
+                self._disrupt(disruption, by_worker[disruption.worker], has_witness)
 
     def _within_reach(self, attempt: Attempt | None) -> list[Disruption]:
         """Returns the planned disruptions whose worker takes part in the running attempt.
@@ -242,7 +243,7 @@ class Runner(executor.Backend):
         workers = set(map(attempt.worker_at, range(len(attempt.members))))
         return [disruption for disruption in self.disruptions if disruption.worker in workers]
 
-    def _disrupt(self, disruption: Disruption, pod: LocalPod) -> None:
+    def _disrupt(self, disruption: Disruption, pod: LocalPod, has_witness: bool) -> None:
         """Kills or freezes a pod, or gives it a preemption notice and kills it at the deadline."""
         self.disruptions.remove(disruption)
         self._changed.set()
@@ -252,7 +253,12 @@ class Runner(executor.Backend):
             pod.take_away()
         elif kind is Kind.FREEZE:
             pod.freeze()
-            self._display.say(f"Freezing worker {worker}, with no notice", "yellow")
+            # With no other worker to notice, a user would only sit through the grace period.
+            grace = disruptions.NOT_READY_SECONDS if has_witness else 0.0
+            asyncio.get_running_loop().call_later(grace, pod.mark_node_not_ready)
+            wait = "the others find it frozen" if has_witness else "its lease runs out"
+            message = f"Freezing worker {worker}, with no notice. The job waits until {wait}"
+            self._display.say(message, "yellow")
         else:
             # An urgent notice has no handover, so it ends the attempt at the same step every time.
             pod.give_notice(Notice(kind.flag, lead_seconds=seconds, urgent=kind is Kind.PREEMPT))
