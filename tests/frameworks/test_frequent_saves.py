@@ -2,6 +2,7 @@
 
 import logging
 import tempfile
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -31,16 +32,16 @@ REGULAR_STEP, FREQUENT_STEP = 15, 20
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("example", "args", "lost", "saving"),
+    ("example", "args", "lost"),
     [
-        pytest.param("fsdp", "--steps=25", 1, {}, id="fsdp"),
-        pytest.param("jax", "--steps=25", 1, {"peerCopies": "Always"}, id="jax"),
+        pytest.param("fsdp", "--steps=25", 1, id="fsdp"),
+        pytest.param("jax", "--steps=25", 1, id="jax"),
         # Worker 0 writes all of a Trainer's weights.
-        pytest.param("lightning", "--epochs=2 --output={}", 0, {}, id="lightning"),
-        pytest.param("transformers", "--epochs=2 --output={}", 0, {}, id="transformers"),
+        pytest.param("lightning", "--epochs=2 --output={}", 0, id="lightning"),
+        pytest.param("transformers", "--epochs=2 --output={}", 0, id="transformers"),
     ],
 )
-def test_a_job_that_loses_a_worker_resumes_a_frequent_save(example, args, lost, saving, tmp_path):
+def test_a_job_that_loses_a_worker_resumes_a_frequent_save(example, args, lost, tmp_path):
     def run(folder, wrapper, spec, **options):
         words = [word.format(folder / "output") for word in args.split()]
         command = ["python", *wrapper, f"examples/{example}/train.py", *words]
@@ -51,7 +52,7 @@ def test_a_job_that_loses_a_worker_resumes_a_frequent_save(example, args, lost, 
     killed = run(
         tmp_path / "killed",
         ["tests/frameworks/scripts/saves_frequently.py", REGULAR_STEP],
-        {"ranksPerWorker": 1, "checkpoint": {**regular, **saving}},
+        {"ranksPerWorker": 1, "checkpoint": regular},
         kill_at=[f"{FREQUENT_STEP + 1}:{lost}"],
     )
 
@@ -59,7 +60,11 @@ def test_a_job_that_loses_a_worker_resumes_a_frequent_save(example, args, lost, 
     assert ending(killed) == ending(calm)
     assert killed.summary["differences"] == killed.summary["edits"] == []
     # Of the frequent saves, only the one that was resumed is committed.
-    assert [each["step"] for each in killed.checkpoints()][:2] == [REGULAR_STEP, FREQUENT_STEP]
+    checkpoints = killed.checkpoints()
+    assert [each["step"] for each in checkpoints[:2]] == [REGULAR_STEP, FREQUENT_STEP]
+    if example == "jax":
+        has_orbax = [Path(each["directory"], "orbax").is_dir() for each in checkpoints]
+        assert has_orbax == [True, False, True]
 
 
 def check_on_two_ranks(folder, ranks_without_room):

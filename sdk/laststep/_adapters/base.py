@@ -34,6 +34,9 @@ class Adapter:
     allows_frequent_saves: bool = False
     """Whether `save` may be called at every step, since it does nothing but write its files."""
 
+    frequent_saves_need_no_sharing: bool = False
+    """Whether frequent saves go to memory even if `needs_shared_directory` keeps others out."""
+
     saves_alone: bool = False
     """Whether `save` uses no collective, so that one rank may skip a frequent save."""
 

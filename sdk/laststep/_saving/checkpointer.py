@@ -245,7 +245,7 @@ class Checkpointer:
             metrics=blank.metrics,
             rank=session.index,
             world_size=session.world_size,
-            shared=tier.shared,
+            shared=tier.shared and not memory,
             leaving=leaving if len(leaving) < session.world_size else frozenset(),
             memory=memory,
             frequent=save.frequent,

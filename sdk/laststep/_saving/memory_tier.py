@@ -23,12 +23,13 @@ class MemoryTier:
         # The session outlives the job, and through this object must not keep the state's memory.
         self._session = session
         self._needs_shared_directory = placement.needs_shared_directory(state)
+        self._frequent_saves_need_no_sharing = placement.frequent_saves_need_no_sharing(state)
         self.announces_size = placement.announces_size(state)
         """Whether the state itself says how large its next save is."""
         self.folder: Path | None = None
         """The tier's root, once `open` has found that saves may go there."""
         self.shared = True
-        """The value of `Checkpoint.shared`."""
+        """The value of `Checkpoint.shared` for regular saves."""
         self._is_open = self._has_trained = self._sidecar_is_same_user = False
         self._not_in_memory: str | None = None
         self._estimate: SizeEstimate | None = None
@@ -39,7 +40,12 @@ class MemoryTier:
             owner = Path(os.environ[messages.SOCKET_VARIABLE]).stat().st_uid
             self._sidecar_is_same_user = owner == os.geteuid()
         turned_off = shared_memory.folder() is None
-        return Traits(self._needs_shared_directory, turned_off, self._sidecar_is_same_user)
+        return Traits(
+            self._needs_shared_directory,
+            turned_off,
+            self._sidecar_is_same_user,
+            self._frequent_saves_need_no_sharing,
+        )
 
     def _describe(self, orders: RankOrders) -> tuple[bool, str | None]:
         """Returns `may_stage` and `not_in_memory` for the rank's status."""
@@ -83,6 +89,8 @@ class MemoryTier:
         """Returns the tier's root if the pod's ranks write this save there, or else `None`."""
         memory, rank = self.folder, self._session.rank
         if memory is None or placement.skips_memory(rank.orders, save, rank.needs_storage(save)):
+            return None
+        if self.shared and not save.frequent:
             return None
         # Before the room is measured, or the launcher could give the same room to the sidecar.
         shared_memory.begin_write(memory, name)

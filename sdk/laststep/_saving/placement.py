@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from laststep._adapters.base import Adapter
@@ -35,6 +35,7 @@ class Traits:
     needs_shared_directory: bool
     turned_off: bool = False
     sidecar_is_same_user: bool = True
+    frequent_saves_need_no_sharing: bool = False
 
 
 def needs_shared_directory(state: object) -> bool:
@@ -52,6 +53,13 @@ def announces_size(state: object) -> bool:
 def allows_frequent_saves(state: Adapter) -> bool:
     """Returns whether the state's `save` is one that may be called at every step."""
     return not _is_outdated(state, "allows_frequent_saves") and state.allows_frequent_saves
+
+
+def frequent_saves_need_no_sharing(state: object) -> bool:
+    """Returns whether the state's frequent saves may go to memory even if no others may."""
+    if not isinstance(state, Adapter):
+        return False
+    return allows_frequent_saves(state) and state.frequent_saves_need_no_sharing
 
 
 def plans_load(state: object) -> bool:
@@ -75,18 +83,20 @@ def is_bucket(orders: RankOrders) -> bool:
 
 
 def is_shared(orders: RankOrders, traits: Traits) -> bool:
-    """Returns `Checkpoint.shared`. It depends only on what is the same in all pods."""
+    """Returns a regular save's `Checkpoint.shared`, from only what is the same in all pods."""
     excluded = traits.turned_off or _is_excluded(orders, traits)
     return not is_bucket(orders) and (orders.peer_copies == "never" or excluded)
 
 
 def may_stage(orders: RankOrders, traits: Traits) -> bool:
     """Returns whether any of the rank's saves may go to memory."""
+    if traits.frequent_saves_need_no_sharing:
+        traits = replace(traits, needs_shared_directory=False)
     return _is_offered(orders) and obstacle(orders, traits) is None
 
 
 def obstacle(orders: RankOrders, traits: Traits) -> str | None:
-    """Returns why no save can go to memory although the job's spec asks for that, or `None`."""
+    """Returns why no regular save can go to memory although the spec asks for that, or `None`."""
     if orders.peer_copies == "never" or orders.directory is None:
         return None
     if traits.turned_off:

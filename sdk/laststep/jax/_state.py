@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Mapping
 from concurrent.futures import Future
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -19,8 +20,10 @@ from laststep.jax._tree import finite
 from laststep.jax._tree import leaves as _leaves
 from laststep.jax._tree.leaves import Address, name_of
 from laststep.jax._tree_state import TreeState
+from laststep_common.formats import shared_memory
 
 ORBAX_FOLDER = "orbax"
+_INDEX_BYTES = 1 << 20
 
 
 class State(TreeState):
@@ -55,11 +58,28 @@ class State(TreeState):
     """
 
     # A save to memory is never in a shared directory, so several processes write it without Orbax.
-    allows_frequent_saves = saves_alone = True
+    allows_frequent_saves = frequent_saves_need_no_sharing = saves_alone = True
 
     def __init__(self, tree: Any) -> None:
         _leaves.require_data(tree)
         super().__init__(tree)
+        self._memory: Path | None = None
+
+    def use_memory_tier(self, folder: Path) -> None:
+        """Has the size of each save announced in the memory tier, whose root is `folder`."""
+        self._memory = folder
+
+    def prepare(self) -> None:
+        """Compiles what a save computes, and says how much memory it needs. The job calls this."""
+        super().prepare()
+        self._announce_size()
+
+    def _announce_size(self) -> None:
+        if self._memory:
+            arrays = (leaf for leaf in jax.tree.leaves(self._value) if hasattr(leaf, "dtype"))
+            size = sum(_written_bytes(_leaves.data_of(each)) for each in arrays)
+            # The arrays are copied to the host, and from there into the file.
+            shared_memory.announce(self._memory, 2 * size + _INDEX_BYTES)
 
     def check_first_step(self) -> None:
         """Raises `UsageError` if the attempt's first step left training state outside `value`.
@@ -90,6 +110,7 @@ class State(TreeState):
         _leaves.require_data(self._value)
         writer, for_orbax = self._begin_index(_rank_files.INDEX), {}
         checks = finite.start(self._value)
+        self._announce_size()
         for address, leaf in _leaves.addressed(self._value).items():
             name, data = name_of(address), _leaves.data_of(leaf)
             entry = writer.entries[name]
@@ -199,6 +220,13 @@ def _location_for(data: Any, checkpoint: Checkpoint) -> str:
         return "own"
     # Orbax also needs one directory for all processes, which a save in each pod lacks.
     return "orbax" if data.size and (checkpoint.shared or alone) else "ranks"
+
+
+def _written_bytes(data: Any) -> int:
+    """Returns how many bytes of an array this process writes in a save to memory."""
+    if not isinstance(data, jax.Array) or data.is_fully_addressable:
+        return int(data.nbytes)
+    return sum(shard.data.nbytes for shard in data.addressable_shards if shard.replica_id == 0)
 
 
 def _nested(leaves: Mapping[Address, Any]) -> dict[str, Any]:
