@@ -308,6 +308,7 @@ class Job:
             if not self._outside:
                 self._timeouts.lift()  # of the groups that were made since `join`
                 self._wait_for_device = run_ahead.limiter(self._state)
+                rank.frequent.runs_ahead = self._wait_for_device is not None
             self._checkpointer.prepare()
             if self._exit_hook and not self._looped:
                 self._exit_hook.trains_at(map(frames.position, frames.stack(sys._getframe(2))))

@@ -125,7 +125,7 @@ def test_a_file_is_used_again_only_once_no_checkpoint_links_it(tier, monkeypatch
     Pool.of(tier).trim()
     assert pool_files(tier) == before
 
-    monkeypatch.setattr(pool, "_IDLE_SECONDS", 0)
+    limit(monkeypatch, 3.5 * 4 * SIZE)
     Pool.of(tier).trim()
     assert sorted(path.stat().st_nlink for path in pool_files(tier)) == [1, 2]
 

@@ -3,17 +3,20 @@
 import pytest
 
 from laststep._runtime.frequent_schedule import FrequentSchedule
+from laststep_common.protocol.messages import Save, SaveResult
 
 
-def run(intervals, steps, stall=0.0, slowdown=0.0, copies=True):
+def run(intervals, steps, stall=0.0, slowdown=0.0, copies=True, runs_ahead=False):
     """Trains steps of 1 s. Each save stalls, and slows the next step down. Returns what it saw."""
     schedule, now, saves, protected = FrequentSchedule(), 0.0, [], {}
+    schedule.runs_ahead = runs_ahead
     for step in range(1, steps + 1):
         now += 1 + (slowdown if step - 1 in saves else 0)
         if step in intervals:
             schedule.set_interval(step, intervals[step])
         if schedule.next_step(step) == step and schedule.arrive(step, step * copies, now):
             schedule.saved(step, now, now := now + stall)
+            schedule.end_save(SaveResult(Save(0, step, "periodic", frequent=True)))
             saves.append(step)
         protected[step] = schedule.status(step).protected_step
     return saves, protected, schedule.status(steps).cost_seconds
@@ -38,6 +41,10 @@ def test_a_save_counts_as_protected_one_step_after_its_midpoint():
     assert [*run({1: 4}, 8)[1].values()] == [0, 0, 0, 1, 1, 1, 1, 5]
     assert [*run({1: 1}, 5)[1].values()] == [0, 0, 1, 2, 3]
     assert set(run({1: 1}, 5, copies=False)[1].values()) == {0}
+
+
+def test_a_host_that_runs_ahead_of_its_device_trusts_only_steps_that_it_has_saved():
+    assert [*run({1: 4}, 9, runs_ahead=True)[1].values()] == [0, 0, 0, 0, 1, 1, 1, 1, 5]
 
 
 def test_the_cost_includes_what_the_copy_takes_from_later_steps():

@@ -41,6 +41,9 @@ class FrequentSchedule:
     def __init__(self) -> None:
         self.fixed_steps: set[int] | None = None
         """The steps that take the place of any interval in a drill, whose result must repeat."""
+        self.runs_ahead = False
+        """Whether the rank counts steps that its device has yet to run, as with CUDA and JAX."""
+        self._written_step = 0
         self._interval: int | None = None
         self._last_due: int | None = None
         self._due: int | None = None
@@ -104,10 +107,13 @@ class FrequentSchedule:
     def end_save(self, result: SaveResult) -> None:
         """Records how this rank's part of a frequent save has ended, or why it was skipped."""
         self._result = result
+        self._written_step = self._written_step if result.error else result.save.step
         self._reported_step = max(self._reported_step, result.save.step)
 
     def status(self, step: int) -> FrequentStatus:
         """Returns what the sidecar needs to know, for a rank that has completed `step` steps."""
+        if self.runs_ahead:  # only a save shows that the device has completed a step's collectives
+            step = self._written_step
         copied = (save.step for save in self._saves if save.is_copied and step > save.midpoint)
         is_timed = len(self._costs) >= LEAST_COST_SAMPLES
         cost = statistics.median_low(self._costs) if is_timed else None

@@ -180,13 +180,16 @@ class Pool:
 
     def trim(self) -> None:
         """Deletes the free files that the next save will not need, or all if memory is short."""
+        # A peer's save for a notice must never be refused for files that are merely convenient.
+        shard = sum(shared_memory.announced(self._memory).values())
+        idle_seconds = _IDLE_SECONDS if shared_memory.has_room(self._memory, shard) else 0
         with self._lock:
             self._delete([each for each in self._files if not _links(each.path)])
             free = [each for each in self._files if each.is_free]
             if self._generation is not None:
                 # While the pool holds no save, one generation is for the next and one for after it.
                 wanted = self._generation * (2 if len(free) == len(self._files) else 1)
-                idle_since = time.monotonic() - _IDLE_SECONDS
+                idle_since = time.monotonic() - idle_seconds
                 suiting = [each for each in free if not _unmatched([each], self._generation)]
                 recent = [each for each in suiting if each.held_at > idle_since]
                 self._delete([each for each in _unmatched(free, wanted) if each not in recent])
