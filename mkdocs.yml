@@ -89,6 +89,7 @@ nav:
       - concepts/attempts.md
       - concepts/checkpoints.md
       - concepts/protected-checkpoints.md
+      - concepts/lost-nodes.md
       - concepts/exact-resume.md
       - concepts/goodput.md
       - concepts/guarantees.md
