@@ -47,6 +47,7 @@ def _row(parameter, context):
     names, meaning = parameter.get_help_record(context)
     names = parameter.metavar if parameter.param_type_name == "argument" else names
     meaning = " ".join(meaning.removesuffix("[required]").split())
+    meaning = meaning.replace("] [", "; ")  # Markdown would take two brackets for a link.
     # GitHub and MkDocs disagree on an escaped bar inside code in a table.
     return f"`{names.replace('|', ',')}`", meaning.replace("|", r"\|")
 
