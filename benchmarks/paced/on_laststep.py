@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.paced.journal import Journal
+from tests.e2e.harness import links
 from tests.e2e.harness.api import NotFound
 from tests.e2e.harness.jobs import Job, spread, write_whole
 from tests.e2e.harness.process_cluster import process_cluster
@@ -15,11 +16,11 @@ SCRIPT = "benchmarks.paced.train_with_laststep"
 
 
 @contextlib.contextmanager
-def installed_cluster(parent):
+def installed_cluster(parent, nodes=3):
     """Yields a process cluster with laststep installed, in a new folder under `parent`."""
     with (
         tempfile.TemporaryDirectory(dir=parent) as directory,
-        process_cluster(Path(directory)) as cluster,
+        process_cluster(Path(directory), nodes) as cluster,
     ):
         cluster.install(store_members=1)
         cluster.begin()
@@ -36,7 +37,7 @@ class OnLaststep(Job):
         self.folder.mkdir()
         self.journal = Journal(self.folder)
         self._replacement_seconds = replacement_seconds
-        self._next_lost = None
+        self._next_lost, self._cut = None, contextlib.ExitStack()
         common = {
             "image": cluster.image,
             "volumeMounts": [{"name": "shared", "mountPath": "/shared"}],
@@ -76,9 +77,6 @@ class OnLaststep(Job):
             with contextlib.suppress(NotFound):
                 self.cluster.delete("pod", pod["metadata"]["name"], gracePeriodSeconds=0)
 
-    def save_every(self, seconds):
-        self.patch(checkpoint={"every": f"{round(1000 * seconds)}ms"})
-
     def choose(self, worker):
         """Selects this worker's node as the next node to be lost."""
         self._next_lost = self.node(worker)
@@ -88,10 +86,14 @@ class OnLaststep(Job):
         self.cluster.annotate(self._next_lost, f"{seconds}s")
 
     def lose(self):
-        """Powers the chosen node off."""
-        self.cluster.node(self._next_lost).power_off()
+        """Powers the chosen node off. In a network namespace, it then answers no packet."""
+        node = self.cluster.node(self._next_lost)
+        if links.has_own_network():
+            self._cut.enter_context(node.disconnected())
+        node.power_off()
 
     def recycle(self):
         """Powers the lost node on again, so that it can serve as a new node."""
+        self._cut.close()
         self.cluster.annotate(self._next_lost, None)
         self.cluster.node(self._next_lost).power_on()

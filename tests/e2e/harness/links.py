@@ -25,6 +25,11 @@ def in_own_network(*command):
     return ["unshare", "--map-root-user", "--net", "sh", "-ec", _SET_UP, "sh", *command]
 
 
+def has_own_network():
+    """Returns whether this process is in the network namespace that `in_own_network` has made."""
+    return os.environ.get(_VARIABLE) == str(Path("/proc/self/ns/net").readlink())
+
+
 def cut(address):
     """Drops every packet to or from the /16 network of a node's address."""
     for end in "src", "dst":
@@ -36,7 +41,6 @@ def restore(address):
 
 
 def _filter(verb, address, rule=""):
-    namespace = str(Path("/proc/self/ns/net").readlink())
-    assert os.environ.get(_VARIABLE) == namespace, "use in_own_network"
+    assert has_own_network(), "use in_own_network"
     arguments = f"filter {verb} dev lo parent 1: priority {address.packed[1]} {rule}"
     subprocess.run([children.find("tc"), *arguments.split()], check=True)
