@@ -20,7 +20,8 @@ class Weights:
         (checkpoint.directory / f"weights-{checkpoint.rank}").write_text(f"{self.value:010d}")
 
     def load(self, checkpoint):
-        self.value = int((checkpoint.directory / f"weights-{checkpoint.rank}").read_text())
+        rank = checkpoint.rank % checkpoint.world_size  # an elastic job may have grown
+        self.value = int((checkpoint.directory / f"weights-{rank}").read_text())
 
 
 def once(name):

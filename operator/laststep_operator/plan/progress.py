@@ -48,9 +48,10 @@ def frequent_step(snapshot: JobSnapshot) -> int | None:
 
     Reports are not written for each such save, so the peers may hold a later one.
     """
-    copied = [report.frequent.step if report.frequent else None for report in snapshot.reports]
-    steps = [step for step in copied if step is not None]
-    return min(steps) if steps and len(steps) == len(copied) else None
+    reports = [report.frequent for report in snapshot.reports]
+    # Once a pod has missed a save, the others delete the last one that it has copied.
+    steps = [each.step for each in reports if each and each.step is not None and not each.problem]
+    return min(steps) if steps and len(steps) == len(reports) else None
 
 
 def reported_step(snapshot: JobSnapshot) -> int | None:

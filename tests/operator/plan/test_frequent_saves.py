@@ -63,6 +63,7 @@ def test_the_status_gives_the_interval_and_the_steps_at_risk(every, text):
         ({}, {}, "worker 1: the script's state allows no frequent saves"),
         ({}, {"unprotected": "no other node has a pod"}, "worker 1: no other node has a pod"),
         ({}, {"frequent": FrequentReport(problem="no room")}, "worker 1: no room"),
+        ({}, {"frequent": FrequentReport(235, problem="no room")}, "worker 1: no room"),
         ({}, {"frequent": FrequentReport()}, "frequent saves have yet to begin"),
     ],
 )

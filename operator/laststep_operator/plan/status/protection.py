@@ -73,9 +73,6 @@ def _in_pods(snapshot: JobSnapshot, status: TrainingJobStatus) -> ProtectedCheck
         return status.pending_checkpoint
     if (protected := state.protected) is None:
         return None
-    condition = status.condition(PROTECTED)
-    if condition and condition.reason == _NO_PEER_COPY and not state.handed_over:
-        return None  # a peer may have dropped its copy since
     save = protected.save
     return ProtectedCheckpoint(step=save.step, reason=save.reason, timestamp=moment(protected.time))
 
