@@ -130,3 +130,14 @@ def test_a_job_that_fails_loses_its_frequent_saves():
     world = saving_frequently(maxFailures=0)
     world.fail()
     assert (world.status.phase, world.end.steps_lost, lost(world)) == ("Failed", 228, 228)
+
+
+def test_the_lost_steps_are_final_at_once_if_the_job_makes_no_frequent_saves():
+    world = World(**{PERCENT: 0}).start()
+    world.save(10)
+    for worker in 0, 1:
+        world.report(worker, step=238, copies=(), frequent=FrequentReport())
+
+    lose_a_worker(world)
+
+    assert (world.status.totals.steps_lost, world.status.totals.steps_unconfirmed) == (228, 0)

@@ -62,7 +62,8 @@ def _may_be_recovered(snapshot: JobSnapshot, end: AttemptEnd) -> bool:
     state = snapshot.records.checkpoint_state
     if snapshot.path is None or state is None:
         return False
-    if any(report.frequent for report in snapshot.reports):
+    has_budget = snapshot.attempt is not None and snapshot.attempt.policy.frequent_budget > 0
+    if any(each.frequent and (has_budget or each.frequent.step) for each in snapshot.reports):
         return True
     counted = state.settled
     if protected := state.protected:
