@@ -17,8 +17,15 @@ import pytest
 from laststep_common.formats import done_files, shared_memory
 from laststep_common.formats.naming import checkpoint_name
 from laststep_common.memory_allocator import Allocator
-from laststep_common.protocol.messages import LauncherStatus, MemoryBudget, Save, SaveResult
+from laststep_common.protocol.messages import (
+    LauncherStatus,
+    MemoryBudget,
+    RankStatus,
+    Save,
+    SaveResult,
+)
 from laststep_sidecar.app import Sidecar
+from laststep_sidecar.storage.backends import memory_folder
 from laststep_sidecar.storage.locations import open_pod_tiers, open_repository
 from laststep_sidecar.storage.origin import Origin
 from laststep_sidecar.storage.repository import Damage, Missing, one_by_one
@@ -28,6 +35,7 @@ from laststep_sidecar.storage.tiers.interface import PeerError, Sender
 from laststep_sidecar.storage.tiers.peer import PeerTier
 from laststep_sidecar.storage.tiers.peer_server import PeerServer
 from laststep_sidecar.storage.tiers.stored import StorageTier
+from laststep_sidecar.worker.copies import keeper
 from laststep_sidecar.worker.state import Identity
 from laststep_store.kv.memory import MemoryStore
 from laststep_store.schema.keys import JobKey
@@ -251,6 +259,19 @@ async def test_a_notice_frees_the_spare_files_for_the_pods_own_save(sender, rece
     await sender.sidecar.tasks["reserve"]()
 
     assert shared_memory.size_of(sender.memory) == (0 if leaving else 1 << 20)
+
+
+@pytest.mark.parametrize(("activity", "spares"), [("restore", 0), ("step", 1)])
+async def test_spare_files_are_allocated_only_while_the_ranks_train(
+    sender, shard, monkeypatch, activity, spares
+):
+    monkeypatch.setattr(keeper, "RESERVE_SECONDS", -1)
+    monkeypatch.setattr(memory_folder, "SMALLEST_SPARE", 1000)
+    sender.worker.ranks = {0: RankStatus(activity=activity)}
+
+    await sender.sidecar.tasks["reserve"]()
+
+    assert len([*sender.memory.glob(f"{memory_folder.SPARES}/*")]) == spares
 
 
 # The storage.

@@ -152,7 +152,11 @@ class Keeper:
         model = max(shards, key=lambda shard: (shard.writer != uid, shard.age), default=None)
         # In a steady run, a copy that has used the spare files soon frees the one before it.
         quiet = self._unchanged.read(model and model.key, context.clock.monotonic())
-        is_wanted = not worker.is_over and placement.has_candidate(worker.peers, uid)
+        # A restart needs the CPUs for its resume.
+        is_training = any(rank.activity == "step" for rank in worker.ranks.values())
+        is_wanted = (
+            is_training and not worker.is_over and placement.has_candidate(worker.peers, uid)
+        )
         if model and is_wanted and quiet > RESERVE_SECONDS and model.key != self._reserved_for:
             self._reserved_for = model.key
             await memory.files.reserve([file.size for file in model.result.files])
