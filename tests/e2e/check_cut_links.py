@@ -5,8 +5,7 @@
 
 import time
 
-import psutil
-
+from tests.e2e.harness import returning_nodes
 from tests.e2e.harness.background import watching
 from tests.e2e.harness.jobs import PlainJob
 
@@ -61,18 +60,7 @@ def test_a_power_cut_is_noticed_by_probes_and_the_node_commits_nothing_when_it_r
             assert records.wait_for(condition, cluster.patience)
             print(f"{what} after {time.monotonic() - cut_at:.1f} s")
         job.await_training(2)
-        job.until(lambda: job.status["lastCheckpoint"]["step"] > job.resumed_at(2) + 5)
-        job.hold("step", rank=0)
-        job.await_held("step", attempt=2)
-        last_save = job.steps(attempt=2)[-1] // 5 * 5
-        job.until(lambda: [each["step"] for each in job.checkpoints()] == [last_save])
-        before = job.checkpoints()
+        before = returning_nodes.hold_after_a_new_commit(job)
     node.thaw()
 
-    assert not psutil.wait_procs(zombies, cluster.patience)[1]
-    job.until(lambda: not cluster.exists("pod", lost["name"]))
-    assert job.checkpoints() == before
-    job.release("step", rank=0)
-    job.finish()
-    assert job.causes == ["WorkerLost", "Completed"]
-    assert job.counts == (2, 1, 0)
+    returning_nodes.assert_pod_ends_without_a_commit(job, lost["name"], zombies, before)

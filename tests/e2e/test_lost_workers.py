@@ -6,10 +6,9 @@ import sys
 import time
 from pathlib import Path
 
-import psutil
 import pytest
 
-from tests.e2e.harness import links
+from tests.e2e.harness import links, returning_nodes
 from tests.e2e.harness.background import watching
 from tests.e2e.harness.jobs import SPOT_TAINT, PlainJob
 
@@ -99,22 +98,11 @@ def test_a_node_that_thaws_after_its_replacement_has_started_commits_nothing(clu
 
     job.await_training(2)
     assert "deletionTimestamp" in cluster.get("pod", stuck)["metadata"]
-    job.until(lambda: job.status["lastCheckpoint"]["step"] > job.resumed_at(2) + 5)
-    job.hold("step", rank=0)
-    job.await_held("step", attempt=2)
-    last_save = job.steps(attempt=2)[-1] // 5 * 5
-    job.until(lambda: [each["step"] for each in job.checkpoints()] == [last_save])
-    before = job.checkpoints()
+    before = returning_nodes.hold_after_a_new_commit(job)
 
     node.thaw()
 
-    assert not psutil.wait_procs(zombies, cluster.patience)[1]
-    job.until(lambda: not cluster.exists("pod", stuck))
-    assert job.checkpoints() == before
-    job.release("step", rank=0)
-    job.finish()
-    assert job.causes == ["WorkerLost", "Completed"]
-    assert job.counts == (2, 1, 0)
+    returning_nodes.assert_pod_ends_without_a_commit(job, stuck, zombies, before)
 
 
 def test_survivors_wait_for_a_replacement_that_stays_pending(cluster):

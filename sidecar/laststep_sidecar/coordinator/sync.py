@@ -62,7 +62,8 @@ class SyncCoordinator:
             inputs = replace(
                 inputs,
                 leaving=protection.leaving_node_ranks(attempt, records),
-                needs_storage=not protection.is_within_reach(attempt, records),
+                # Only a decision reads this, and it takes a pass over all pods.
+                needs_storage=rounds.open and not protection.is_within_reach(attempt, records),
                 protect_seconds=records.save_metrics.last_protect_seconds,
             )
         if (following := next_rounds(rounds, inputs)) is not rounds:

@@ -181,8 +181,8 @@ class Pool:
     def trim(self) -> None:
         """Deletes the free files that the next save will not need, or all if memory is short."""
         # A peer's save for a notice must never be refused for files that are merely convenient.
-        shard = sum(shared_memory.announced(self._memory).values())
-        idle_seconds = _IDLE_SECONDS if shared_memory.has_room(self._memory, shard) else 0
+        has_room = shared_memory.has_room(self._memory, self._shard_bytes())
+        idle_seconds = _IDLE_SECONDS if has_room else 0
         with self._lock:
             self._delete([each for each in self._files if not _links(each.path)])
             free = [each for each in self._files if each.is_free]
@@ -205,11 +205,16 @@ class Pool:
         found = zip(sizes, match(sizes, free), strict=True)
         lacking = [with_slack(size) for size, index in found if index is None and is_holding]
         was_lacking, self._is_lacking = self._is_lacking, bool(lacking)
-        while was_lacking and lacking:
+        if not (was_lacking and lacking):
+            return
+        shard = max(self._shard_bytes(), sum(sizes))
+        while lacking:
             size = lacking.pop()
-            # A shard has the files of all of a pod's ranks.
-            shard = max(sum(shared_memory.announced(self._memory).values()), sum(sizes))
             self._add(size, sum(lacking) + _SHARDS_LEFT_FREE * shard, training=True, taken=False)
+
+    def _shard_bytes(self) -> int:
+        """Returns the size of a shard, which has the files of all of a pod's ranks."""
+        return sum(shared_memory.announced(self._memory).values())
 
     def _run(self) -> None:
         """Serves `prepare`, and resizes the pool now and then, until the tier is deleted."""

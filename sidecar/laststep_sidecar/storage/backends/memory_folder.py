@@ -87,11 +87,10 @@ class MemoryFolder(DiskFolder):
     async def recycle_folder(self, folder: str) -> None:
         """Deletes a folder, and makes its large files the spare files unless memory is scarce."""
         # Renamed first, or a shard that has lost files could pass for a whole copy after a crash.
-        deleted = f"{DELETED_PREFIX}{secrets.token_hex(8)}"
         with contextlib.suppress(FileNotFoundError):
-            (self._root / folder).rename(self._root / deleted)
-        await self._keep_as_spares(deleted)
-        await self.delete_folder(deleted)
+            deleted = self._rename_for_deletion(folder)
+            await self._keep_as_spares(deleted)
+            await self.delete_folder(deleted)
 
     async def _keep_as_spares(self, folder: str) -> None:
         with contextlib.suppress(OSError):

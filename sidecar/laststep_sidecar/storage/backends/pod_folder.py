@@ -30,10 +30,14 @@ class DiskFolder(Volume):
 
     async def delete_folder(self, folder: str) -> None:
         """Deletes a folder at the top, so that no crash can leave a part of it under its name."""
-        deleted = f"{DELETED_PREFIX}{secrets.token_hex(8)}"
         with contextlib.suppress(FileNotFoundError):
-            (self._root / folder).rename(self._root / deleted)
-            await super().delete_folder(deleted)
+            await super().delete_folder(self._rename_for_deletion(folder))
+
+    def _rename_for_deletion(self, folder: str) -> str:
+        """Gives a folder a name that a restarted sidecar deletes, and returns that name."""
+        deleted = f"{DELETED_PREFIX}{secrets.token_hex(8)}"
+        (self._root / folder).rename(self._root / deleted)
+        return deleted
 
     def open(self, name: str) -> BinaryIO:
         """Opens a regular file for reading."""
