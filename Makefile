@@ -12,6 +12,7 @@ LOCK := $(VENV)/bin/uv pip compile --quiet --upgrade --universal --python-versio
 	--generate-hashes --custom-compile-command 'make lock'
 # The last release, from which the upgrade is tested.
 FROM := 33143aa
+STACKS := $(patsubst tests/stacks/requirements/%.txt,.tools/stacks/%,$(wildcard tests/stacks/requirements/*.txt))
 
 .PHONY: demo test test-all test-kubelet test-upgrade benchmarks docs lint lock programs
 .NOTPARALLEL:
@@ -23,7 +24,7 @@ test: programs lint
 	$(RUN) pytest --numprocesses 2 -m 'not slow' $(PYTEST_ARGS)
 
 # Many slow tests only wait for timers, so a third worker keeps two cores busy.
-test-all: programs lint .tools/deepspeed
+test-all: programs lint $(STACKS)
 	$(RUN) LASTSTEP_UPGRADE_FROM='$(FROM)' pytest --numprocesses 3 \
 		--override-ini 'python_files=test_*.py check_upgrade.py' $(PYTEST_ARGS)
 
@@ -73,6 +74,7 @@ $(VENV)/.test-installed: pyproject.toml | $(VENV)/bin/pip
 	$(VENV)/bin/python -m tests.support.programs .tools
 	@touch $@
 
-# Not in .venv, where Accelerate would import it in every test.
-.tools/deepspeed: | $(VENV)/.test-installed
-	$(VENV)/bin/python -m pip install --quiet --no-deps --target $@ deepspeed einops hjson msgpack ninja py-cpuinfo
+# A training stack lies over .venv in its own tests only, as the stacks' pins clash with each other.
+.tools/stacks/%: tests/stacks/requirements/%.txt | $(VENV)/.test-installed
+	rm -rf $@
+	$(VENV)/bin/python -m pip install --quiet --no-deps --target $@ --requirement $<

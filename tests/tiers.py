@@ -25,6 +25,7 @@ SLOW = (
     "pytorch/test_edits.py",
     "pytorch/test_loader_habits.py",
     "sdk/test_stragglers.py",
+    "stacks",
     "storage/test_bucket_runs.py",
     "storage/test_fsdp.py",
     "storage/test_history.py",

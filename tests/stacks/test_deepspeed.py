@@ -4,9 +4,7 @@ import os
 import subprocess
 import sys
 
-import pytest
-
-from tests.frameworks.examples import ROOT
+from tests.stacks.environments import stack_variables
 from tests.support.ports import free_ports
 
 SCRIPT = """
@@ -34,12 +32,10 @@ for items in (
 """
 
 
-@pytest.mark.slow
 def test_an_engine_is_refused_however_its_parts_are_passed():
     [port] = free_ports(1)
     environment = os.environ | {
-        # Apart from the other packages, since Accelerate imports DeepSpeed wherever it finds it.
-        "PYTHONPATH": str(ROOT / ".tools/deepspeed"),
+        **stack_variables("deepspeed"),
         "DS_ACCELERATOR": "cpu",
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(port),
