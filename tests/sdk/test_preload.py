@@ -273,6 +273,7 @@ OBSTACLES = {
     "in compiled code": {"early": NATIVE_THREAD},
     "starts a process": {"early": "import subprocess; subprocess.Popen(['sleep', '600'])"},
     "early.py open": {"early": "file = open(__file__)"},
+    "ptmx open": {"early": "device = os.open('/dev/ptmx', os.O_RDWR)"},
     "initialises JAX's devices": {"early": "import jax; jax.devices()", "JAX_PLATFORMS": "cpu"},
     "starts with env": {"command": ["env", "python", "train.py"]},
     "python -I": {"command": ["python", "-I", "train.py"]},

@@ -1,7 +1,8 @@
 """Checks whether the fork server is still safe to fork after it has imported a module.
 
 It is not if the import has initialized CUDA or JAX, started a thread or a process, or left a file
-open. A forked rank would lack these, or would share them with the other ranks.
+or an accelerator's device open. A forked rank would lack these, or would share them with the
+other ranks.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ import contextlib
 import ctypes
 import fcntl
 import os
+import re
 import stat
 import sys
 import threading
@@ -20,6 +22,11 @@ from pathlib import Path
 _NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
 _FORK_SAFE_THREADS = {"jemalloc_bg_thd"}  # of pyarrow's allocator
 _THREAD_EXIT_SECONDS = 1.0
+# NVML leaves NVIDIA's devices open, and its driver is asked whether CUDA is in use too. Any other
+# accelerator's runtime, such as ROCm's at /dev/kfd, shows by its open device that it has started.
+_SHAREABLE_DEVICES = re.compile(
+    r"/dev/(null|zero|full|u?random|tty|pts/\d+|nvidia(ctl|\d+|-uvm|-caps/.*|-nvswitch.*))"
+)
 
 
 @contextlib.contextmanager
@@ -62,10 +69,12 @@ def open_descriptors() -> set[int]:
 def _can_be_shared(descriptor: int) -> bool:
     """Returns whether forked ranks can safely inherit this open file descriptor.
 
-    They can if it is a character device, or a file in append mode such as a log.
+    They can if it is a device such as `/dev/null`, or a file in append mode such as a log.
     """
-    appends = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_APPEND
-    return bool(appends) or stat.S_ISCHR(os.fstat(descriptor).st_mode)
+    if stat.S_ISCHR(os.fstat(descriptor).st_mode):
+        path = Path(f"/proc/self/fd/{descriptor}").readlink()
+        return _SHAREABLE_DEVICES.fullmatch(str(path)) is not None
+    return bool(fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_APPEND)
 
 
 def _cuda_is_initialised() -> bool:
